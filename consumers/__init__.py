@@ -1,0 +1,1 @@
+"""The Faust stream processors: the grouper and the masker."""

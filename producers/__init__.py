@@ -1,0 +1,1 @@
+"""Roles that put work on the log: the dispatcher and the rollout worker."""

@@ -1,0 +1,1 @@
+"""Pure functions: advantages, masks, losses and staleness."""

@@ -1,0 +1,1 @@
+"""Kafka: topics, readers, writers, the ledger and the embedded broker."""

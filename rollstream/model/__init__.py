@@ -1,0 +1,1 @@
+"""Loading a model, packing prefix trees and computing log-probs."""

@@ -1,0 +1,51 @@
+"""A version's tensors on disk: safetensors, verified by a checksum of their content."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from rollstream.schemas.base import FORMAT
+from rollstream.schemas.errors import RollstreamError
+
+_FILE = "model.safetensors"
+
+
+class WeightsGone(RollstreamError):
+    """The version's files are not there, usually because newer versions replaced them."""
+
+
+def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Covers names, types, shapes and bytes, and so does not depend on the file layout."""
+    digest = xxhash.xxh3_128()
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu().contiguous()
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return f"xxh3-128:{digest.hexdigest()}"
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, torch.Tensor]) -> str:
+    """Writes the tensors into a new folder and returns their checksum."""
+    try:
+        folder.mkdir(parents=True)
+        save_file(dict(tensors), folder / _FILE, {"format": "pt", "rollstream": str(FORMAT)})
+    except (OSError, SafetensorError) as error:
+        raise RollstreamError(f"cannot write weights to {folder}: {error}") from error
+    return checksum(tensors)
+
+
+def read_tensors(uri: str, expected_checksum: str) -> dict[str, torch.Tensor]:
+    path = Path(uri, _FILE)
+    try:
+        tensors = load_file(path)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        if not path.exists():
+            raise WeightsGone(f"the weights at {path} are missing") from error
+        raise RollstreamError(f"the weights at {path} are unreadable: {error}") from error
+    if checksum(tensors) != expected_checksum:
+        raise RollstreamError(f"the weights at {path} do not match their published checksum")
+    return tensors

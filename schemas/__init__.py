@@ -1,0 +1,1 @@
+"""The vocabulary: records, their wire format and the recipe."""

@@ -1,0 +1,105 @@
+"""What every record shares: the format stamp, ids, size limits and array fields."""
+
+import re
+import time
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
+
+FORMAT = 1
+
+MAX_GROUP_SIZE = 1024
+MAX_SEGMENTS = 65_536
+MAX_TRAJECTORY_TOKENS = 4_000_000
+MAX_GROUP_TOKENS = 16_000_000
+MAX_DETAIL_CHARS = 2_000
+
+_TICKET_ID = re.compile(r"ticket-(0|[1-9][0-9]{0,17})")
+
+
+def ticket_group(number: int) -> str:
+    return f"ticket-{number}"
+
+
+def ticket_number(group: str) -> int | None:
+    """The ticket that a group answers, or None for a group from an outside producer."""
+    match = _TICKET_ID.fullmatch(group)
+    return int(match[1]) if match else None
+
+
+def below_floor(group: str, floor: int) -> bool:
+    """Whether the group's ticket is known to be closed, so that it can be forgotten."""
+    number = ticket_number(group)
+    return number is not None and number < floor
+
+
+def _array(value: object, list_types: set[type], kinds: str, what: str) -> NDArray[Any]:
+    if isinstance(value, list) and set(map(type, value)) <= list_types:
+        return np.array(value, dtype=object)
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in kinds:
+        return value
+    raise ValueError(f"must be a list of {what}")
+
+
+def _token_ids(value: object) -> NDArray[np.int32]:
+    ids = _array(value, {int}, "iu", "whole numbers")
+    if ids.dtype != np.int32 and len(ids) and not -(2**31) <= ids.min() <= ids.max() < 2**31:
+        raise ValueError("holds a token id outside any vocabulary")
+    return ids.astype(np.int32, copy=False)
+
+
+def _floats(value: object) -> NDArray[np.float32]:
+    # A null becomes NaN: the masks set that one token aside and count it.
+    numbers = _array(value, {int, float, type(None)}, "f", "numbers")
+    try:
+        with np.errstate(over="ignore"):
+            return numbers.astype(np.float32, copy=False)
+    except OverflowError:
+        raise ValueError("holds a number that is too large") from None
+
+
+def _flags(value: object) -> NDArray[np.bool_]:
+    return _array(value, {bool}, "b", "true or false").astype(np.bool_, copy=False)
+
+
+_AS_LIST = PlainSerializer(lambda array: array.tolist(), return_type=list, when_used="json")
+
+TokenIds = Annotated[NDArray[np.int32], PlainValidator(_token_ids), _AS_LIST]
+Floats = Annotated[NDArray[np.float32], PlainValidator(_floats), _AS_LIST]
+Flags = Annotated[NDArray[np.bool_], PlainValidator(_flags), _AS_LIST]
+Id = Annotated[str, Field(min_length=1, max_length=256)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class Part(BaseModel):
+    """A strict, immutable piece of a record."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+
+class Record(Part):
+    type: str
+    format: Literal[1] = 1
+    time: Finite = Field(default_factory=time.time)
+
+    def key(self) -> str:
+        """The Kafka key, which picks the partition."""
+        return self.type
+
+    def headers(self) -> dict[str, str]:
+        """Plain-text facts for tools that cannot open the record."""
+        return {"type": self.type, "format": str(self.format)}
+
+
+class GroupRecord(Record):
+    """A record about one group, and keyed by it."""
+
+    group: Id
+    floor: Count = 0
+    """Every ticket below this one was closed when the group's own ticket was issued."""
+
+    def key(self) -> str:
+        return self.group

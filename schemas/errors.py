@@ -1,0 +1,21 @@
+"""Failures with a known cause. The CLI prints their message alone, with no traceback."""
+
+
+class RollstreamError(Exception):
+    """The run cannot go on, for the reason in the message."""
+
+    exit_code = 1
+
+
+class InputError(RollstreamError):
+    """The recipe, or a file that it names, is wrong."""
+
+    exit_code = 2
+
+
+class BadRecord(RollstreamError):
+    """A record on the log cannot be used. `reason` is the word that `drops` shows."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason

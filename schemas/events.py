@@ -1,0 +1,146 @@
+"""The records without tokens: on `tasks`, `weights`, `drops`, `metrics` and `control`."""
+
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from rollstream.schemas.base import (
+    MAX_DETAIL_CHARS,
+    Count,
+    Finite,
+    GroupRecord,
+    Id,
+    Part,
+    Record,
+)
+from rollstream.schemas.rollouts import GroupSize
+
+
+class Task(Part):
+    """One row of the user's data."""
+
+    row: dict[str, Any]
+    source: str
+    """Where the row came from, such as `train.jsonl:12`, for messages."""
+
+
+class OpenTicket(Part):
+    number: Count
+    partition: Count
+    deadline: Finite
+
+
+class DispatcherState(Part):
+    """All that a new dispatcher needs, as it stood when a ticket was issued."""
+
+    clock: Finite
+    """Seconds that a dispatcher has been up in this run. Deadlines are on this clock."""
+    open: list[OpenTicket]
+    weights_offset: Count
+    drops_offsets: list[Count]
+
+
+class Ticket(GroupRecord):
+    type: Literal["ticket"] = "ticket"
+    number: Count
+    task: Task
+    group_size: GroupSize
+    min_version: Count
+    deadline: Finite
+    trajectories_offset: Count
+    """No rollout of this ticket lies before this offset of the group's partition."""
+    dispatcher: DispatcherState
+
+
+class Span(Part):
+    """Where a record lies. One that travels in parts covers several offsets."""
+
+    partition: Count
+    first: Count
+    last: Count
+
+
+class Checkpoint(Part):
+    version: Count
+    uri: str
+
+
+class TrainerState(Part):
+    """Where a new trainer goes on reading `samples`, and what it must not train again."""
+
+    offsets: list[Count]
+    floor: Count
+    trained: list[Id]
+
+
+class Weights(Record):
+    """The commit of one step."""
+
+    type: Literal["weights"] = "weights"
+    version: Count
+    uri: str
+    checksum: str
+    groups: list[Id]
+    spans: list[Span]
+    """Each group's place on `samples`, from which the step can be trained again."""
+    checkpoint: Checkpoint | None
+    """The newest optimizer checkpoint at or below this version."""
+    trainer: TrainerState
+    metrics: dict[str, Finite]
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | {"version": str(self.version)}
+
+
+class Drop(Record):
+    """Something left the flow. Only a drop whose scope is `group` closes a group."""
+
+    type: Literal["drop"] = "drop"
+    group: str
+    scope: Literal["group", "rollout", "record"] = "group"
+    stage: str
+    reason: str
+    detail: str = ""
+    reward: Finite | None = None
+    """The mean reward of a dropped group's finished rollouts."""
+    span: Span | None = None
+    """A rejected record's place on the topic that the stage reads."""
+
+    @field_validator("group", "detail")
+    @classmethod
+    def _shorten(cls, text: str) -> str:
+        return text[:MAX_DETAIL_CHARS]
+
+    def key(self) -> str:
+        return self.group
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | {"reason": self.reason}
+
+
+class Metric(Record):
+    type: Literal["metric"] = "metric"
+    role: str
+    name: str
+    """`heartbeat`, `notice`, or the thing measured, such as `group` or `step`."""
+    values: dict[str, Finite] = {}
+    message: str = ""
+
+    def key(self) -> str:
+        return self.role
+
+
+class Start(Record):
+    """The resolved recipe, written whenever a run starts with a new one."""
+
+    type: Literal["start"] = "start"
+    recipe: dict[str, Any]
+    rollstream: str
+
+
+class Stop(Record):
+    """The run is over, and every role exits."""
+
+    type: Literal["stop"] = "stop"
+    outcome: Literal["done", "solved", "failed"]
+    message: str

@@ -1,0 +1,213 @@
+"""The recipe: every setting of a run, with its default and its rules."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from rollstream.schemas.base import MAX_GROUP_SIZE
+
+Positive = Annotated[float, Field(gt=0)]
+AtLeastOne = Annotated[int, Field(ge=1)]
+Level = Literal["batch", "group"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class RunSettings(Section):
+    # No dots: Kafka takes `a.b` and `a_b` for the same topic.
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
+    dir: Path | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    patience: AtLeastOne = 64
+
+    @property
+    def folder(self) -> Path:
+        return (self.dir or Path("runs", self.name)).expanduser().absolute()
+
+
+class KafkaSettings(Section):
+    bootstrap: str | None = None
+    partitions: Annotated[int, Field(ge=1, le=1024)] = 2
+    replication: AtLeastOne = 1
+    timeout: Positive = 15
+
+
+class ModelSettings(Section):
+    path: Annotated[str, Field(min_length=1)]
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+
+class DataSettings(Section):
+    train: str | None = None
+    subset: str | None = None
+    prompt_field: str = "prompt"
+    fields: list[str] = []
+    system: str | None = None
+    suffix: str = ""
+
+
+class RewardSettings(Section):
+    function: str | None = None
+    timeout: Positive = 30
+    workers: Annotated[int, Field(ge=1, le=1024)] = 4
+    solved_at: float = 1.0
+
+
+class RolloutSettings(Section):
+    engine: Literal["local"] = "local"
+    workers: Annotated[int, Field(ge=1, le=1024)] = 1
+    group_size: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 8
+    max_new_tokens: AtLeastOne = 256
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: AtLeastOne | None = None
+    max_batch: AtLeastOne = 64
+    deadline: Positive = 3600
+
+
+class Normalization(Section):
+    mean_level: Level | None = "batch"
+    mean_leave1out: bool = False
+    std_level: Level | None = "batch"
+    std_unbiased: bool = True
+    eps: Positive = 1e-5
+
+
+class RewardNormalization(Normalization):
+    mean_level: Level | None = "group"
+    std_level: Level | None = "group"
+
+
+class AdvantageSettings(Section):
+    drop_no_signal: bool = True
+    reward_bias: float = 0.0
+    reward_scaling: float = 1.0
+    reward_clip: Positive = 20.0
+    reward_norm: RewardNormalization | None = RewardNormalization()
+    adv_norm: Normalization | None = None
+
+    @property
+    def group_relative(self) -> bool:
+        """Whether a rollout is judged against the others of its group."""
+        norms = (self.reward_norm, self.adv_norm)
+        return any(norm is not None and norm.mean_level == "group" for norm in norms)
+
+
+class StalenessSettings(Section):
+    run_ahead: Annotated[int, Field(ge=0, le=1024)] = 2
+    max_lag: Annotated[int, Field(ge=0)] | None = None
+
+    @property
+    def lag_limit(self) -> int:
+        return 4 * self.run_ahead if self.max_lag is None else self.max_lag
+
+    @model_validator(mode="after")
+    def _max_lag_covers_run_ahead(self) -> Self:
+        if self.lag_limit < self.run_ahead:
+            raise ValueError(
+                f"max_lag ({self.max_lag}) is below run_ahead ({self.run_ahead}), so rollouts "
+                "would be started only to be dropped: raise max_lag or lower run_ahead"
+            )
+        return self
+
+
+class MaskerSettings(Section):
+    score: bool = True
+
+
+class RejectionSampling(Section):
+    level: Literal["token", "sequence"] = "token"
+    action: Literal["mask", "clamp"] = "mask"
+    metric: Literal["ratio", "kl_k1", "kl_k2", "kl_k3", "binary_kl"] = "ratio"
+    agg: Literal["sum", "mean", "max"] = "mean"
+    lower: float | None = None
+    upper: float = 5.0
+    max_weight: Annotated[float, Field(ge=1)] = 5.0
+    """Caps the importance weight under the KL metrics, which do not bound it themselves."""
+
+    @model_validator(mode="after")
+    def _bounds_suit_the_metric(self) -> Self:
+        if self.action == "clamp" and self.metric != "ratio":
+            raise ValueError(f"action clamp needs metric ratio, not {self.metric}")
+        if self.lower is not None and self.lower > self.upper:
+            raise ValueError(f"lower ({self.lower}) is above upper ({self.upper})")
+        if self.metric == "ratio" and self.upper <= 1:
+            raise ValueError("upper must be above 1 for metric ratio")
+        if self.metric == "ratio" and self.lower is not None and self.lower <= 0:
+            raise ValueError("lower must be above 0 for metric ratio")
+        if self.metric in ("kl_k2", "kl_k3", "binary_kl") and self.upper <= 0:
+            raise ValueError(f"upper must be above 0 for metric {self.metric}")
+        return self
+
+
+class LossSettings(Section):
+    eps_clip: Annotated[float, Field(ge=0)] = 0.2
+    eps_clip_higher: Annotated[float, Field(ge=0)] | None = None
+    c_clip: Annotated[float, Field(gt=1)] | None = None
+
+
+class TrainSettings(Section):
+    steps: AtLeastOne = 100
+    groups_per_step: Annotated[int, Field(ge=1, le=65_536)] = 4
+    lr: Annotated[float, Field(ge=0)] = 1e-6
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
+        0.9,
+        0.999,
+    )
+    eps: Positive = 1e-8
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    max_grad_norm: Positive | None = 1.0
+    micro_batch_tokens: AtLeastOne = 2048
+    ranks: Annotated[int, Field(ge=1, le=4096)] = 1
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
+    checkpoint_every: AtLeastOne = 20
+    keep_versions: Annotated[int, Field(ge=2)] = 3
+
+
+class Recipe(Section):
+    run: RunSettings
+    kafka: KafkaSettings = KafkaSettings()
+    model: ModelSettings
+    data: DataSettings = DataSettings()
+    reward: RewardSettings = RewardSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    advantage: AdvantageSettings = AdvantageSettings()
+    staleness: StalenessSettings = StalenessSettings()
+    masker: MaskerSettings = MaskerSettings()
+    rejection_sampling: RejectionSampling | None = RejectionSampling()
+    loss: LossSettings = LossSettings()
+    train: TrainSettings = TrainSettings()
+
+    @model_validator(mode="after")
+    def _tasks_come_with_a_reward(self) -> Self:
+        if self.data.train is not None and self.reward.function is None:
+            raise ValueError("data.train needs reward.function, such as reward.py:reward")
+        if self.data.train is None and self.reward.function is not None:
+            raise ValueError("reward.function needs data.train, the tasks that it scores")
+        return self
+
+    @model_validator(mode="after")
+    def _a_group_has_something_to_compare(self) -> Self:
+        advantage = self.advantage
+        if self.rollout.group_size == 1 and (advantage.group_relative or advantage.drop_no_signal):
+            raise ValueError(
+                "rollout.group_size 1 learns nothing, because a lone reward equals its group's "
+                "mean: set rollout.group_size to 2 or more, or compare across the batch with "
+                "advantage.reward_norm.mean_level=batch, advantage.reward_norm.std_level=batch "
+                "and advantage.drop_no_signal=false"
+            )
+        return self
+
+    def warnings(self) -> list[str]:
+        """Settings that are allowed but probably unwise."""
+        run_ahead, max_lag = self.staleness.run_ahead, self.staleness.lag_limit
+        if max_lag >= 2 * run_ahead:
+            return []
+        return [
+            f"staleness.max_lag ({max_lag}) is below twice run_ahead ({run_ahead}): slow "
+            "rollouts will be dropped, and training will favour short ones"
+        ]

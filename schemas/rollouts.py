@@ -1,0 +1,213 @@
+"""The records that carry rollouts: on `trajectories`, `groups` and `samples`."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from rollstream.schemas.base import (
+    MAX_DETAIL_CHARS,
+    MAX_GROUP_SIZE,
+    MAX_SEGMENTS,
+    MAX_TRAJECTORY_TOKENS,
+    Count,
+    Finite,
+    Flags,
+    Floats,
+    GroupRecord,
+    Id,
+    Part,
+    TokenIds,
+)
+
+MAX_REWARD = 1e30  # sums and squares of rewards stay finite
+MAX_REWARD_PARTS = 256
+
+GroupSize = Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)]
+RewardValue = Annotated[Finite, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
+RewardParts = Annotated[dict[Id, RewardValue], Field(max_length=MAX_REWARD_PARTS)]
+Finish = Literal["stop", "length"]
+
+
+class Segment(Part):
+    """A run of tokens that were either given to the model or sampled by one version of it."""
+
+    tokens: TokenIds
+    logprobs: Floats | None = None
+    """After temperature, before top-p and top-k. Entry i belongs to token i."""
+    version: Count | None = None
+    temperature: Annotated[Finite, Field(ge=0, le=100)] = 1.0
+    parent: Annotated[int, Field(ge=-1)] | None = None
+    """The segment that this one continues: unset for the one before it, -1 for none."""
+
+    @property
+    def sampled(self) -> bool:
+        """Whether these tokens are trained on. Greedy ones are context only."""
+        return self.logprobs is not None and self.temperature > 0
+
+    @model_validator(mode="after")
+    def _columns_line_up(self) -> Self:
+        if not len(self.tokens):
+            raise ValueError("a segment needs at least one token")
+        if self.logprobs is not None:
+            if len(self.logprobs) != len(self.tokens):
+                raise ValueError(f"{len(self.tokens)} tokens have {len(self.logprobs)} logprobs")
+            if self.version is None:
+                raise ValueError("a segment with logprobs needs the version that sampled it")
+        if 0 < self.temperature < 1e-6:
+            raise ValueError("a temperature must be 0 (greedy) or at least 1e-6")
+        return self
+
+
+class Trajectory(GroupRecord):
+    """One rollout: a tree of segments, in which every parent comes before its children."""
+
+    type: Literal["trajectory"] = "trajectory"
+    group_size: GroupSize
+    rollout: Id
+    """This attempt's own id, which a later reward names."""
+    slot: Count | None = None
+    """Attempts at the same slot are repeats. Unset, every rollout id is its own slot."""
+    reward: RewardValue | None = None
+    reward_parts: RewardParts = {}
+    finish: Finish | None = None
+    segments: Annotated[list[Segment], Field(min_length=1, max_length=MAX_SEGMENTS)]
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> Self:
+        for index, parent in enumerate(self.parents()):
+            if parent >= index:
+                raise ValueError(f"segment {index} must come after its parent {parent}")
+            if parent < 0 and self.segments[index].sampled:
+                raise ValueError(f"segment {index} was sampled, so it needs a prompt before it")
+        if self.token_count > MAX_TRAJECTORY_TOKENS:
+            raise ValueError(f"a trajectory holds at most {MAX_TRAJECTORY_TOKENS:,} tokens")
+        return self
+
+    def parents(self) -> list[int]:
+        """Each segment's parent index, -1 for a root."""
+        return [i - 1 if s.parent is None else s.parent for i, s in enumerate(self.segments)]
+
+    def depth(self) -> int:
+        """The length in tokens of the longest path, which must fit the model's context."""
+        ends: list[int] = []
+        for segment, parent in zip(self.segments, self.parents(), strict=True):
+            ends.append(len(segment.tokens) + (ends[parent] if parent >= 0 else 0))
+        return max(ends)
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments)
+
+    @property
+    def sampled_count(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments if segment.sampled)
+
+    @property
+    def versions(self) -> list[int]:
+        """The versions that sampled any token, oldest first."""
+        return sorted({s.version for s in self.segments if s.sampled and s.version is not None})
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | _token_headers(self.versions, self.token_count, self.reward)
+
+
+class Reward(GroupRecord):
+    """A reward that comes apart from its trajectory. The first one for a rollout wins."""
+
+    type: Literal["reward"] = "reward"
+    rollout: Id
+    reward: RewardValue
+    reward_parts: RewardParts = {}
+
+
+class Failure(GroupRecord):
+    """A rollout that ended with no reward. It fills its slot and is never scored as 0."""
+
+    type: Literal["failure"] = "failure"
+    group_size: GroupSize
+    rollout: Id
+    slot: Count | None = None
+    reason: Id
+    detail: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] = ""
+
+
+class Expiry(GroupRecord):
+    """The group's deadline has passed. The grouper drops it unless it is already closed."""
+
+    type: Literal["expiry"] = "expiry"
+
+
+class _ScoredRollouts(GroupRecord):
+    trajectories: Annotated[list[Trajectory], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
+    advantages: list[Finite]
+    """One group-relative score for each trajectory."""
+
+    @model_validator(mode="after")
+    def _every_rollout_is_scored(self) -> Self:
+        if len(self.advantages) != len(self.trajectories):
+            raise ValueError("there must be one advantage for each trajectory")
+        if any(t.reward is None or not t.sampled_count for t in self.trajectories):
+            raise ValueError("every trajectory needs a reward and a sampled token")
+        return self
+
+    @property
+    def rewards(self) -> list[float]:
+        return [t.reward for t in self.trajectories if t.reward is not None]
+
+    @property
+    def versions(self) -> list[int]:
+        return sorted({version for t in self.trajectories for version in t.versions})
+
+    @property
+    def token_count(self) -> int:
+        return sum(t.token_count for t in self.trajectories)
+
+    def headers(self) -> dict[str, str]:
+        reward = float(np.mean(self.rewards))
+        return super().headers() | _token_headers(self.versions, self.token_count, reward)
+
+
+class Group(_ScoredRollouts):
+    type: Literal["group"] = "group"
+
+
+class Sample(_ScoredRollouts):
+    """A group that is ready to train on. Its arrays follow the order of `sampled_logprobs`."""
+
+    type: Literal["sample"] = "sample"
+    keep: Flags
+    scored_logprobs: Floats | None = None
+    """The masker's log-probs under `scored_version`; unset when it did not score."""
+    scored_version: Count | None = None
+
+    @model_validator(mode="after")
+    def _arrays_cover_the_sampled_tokens(self) -> Self:
+        sampled = sum(t.sampled_count for t in self.trajectories)
+        for array in (self.keep, self.scored_logprobs):
+            if array is not None and len(array) != sampled:
+                raise ValueError(f"{sampled} sampled tokens have {len(array)} mask entries")
+        return self
+
+
+def sampled_logprobs(trajectories: Iterable[Trajectory]) -> NDArray[np.float32]:
+    """The recorded log-probs of all sampled tokens, by trajectory and then by segment."""
+    arrays = [
+        segment.logprobs
+        for trajectory in trajectories
+        for segment in trajectory.segments
+        if segment.sampled and segment.logprobs is not None
+    ]
+    return np.concatenate(arrays) if arrays else np.empty(0, np.float32)
+
+
+def _token_headers(versions: list[int], tokens: int, reward: float | None) -> dict[str, str]:
+    headers = {"tokens": str(tokens)}
+    if versions:
+        oldest, newest = versions[0], versions[-1]
+        headers["versions"] = str(oldest) if oldest == newest else f"{oldest}-{newest}"
+    if reward is not None:
+        headers["reward"] = f"{reward:g}"
+    return headers
