@@ -1,0 +1,87 @@
+"""From rewards to advantages.
+
+Arrays are flat. `group_sizes` counts the rollouts of consecutive groups, and `lengths` the
+sampled tokens of consecutive rollouts.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rollstream.schemas.recipe import AdvantageSettings, Level, Normalization
+
+
+def has_signal(rewards: ArrayLike) -> bool:
+    """Whether some rollout of a group did better than another."""
+    return len(np.unique(np.asarray(rewards))) > 1
+
+
+def rollout_scores(
+    rewards: ArrayLike, group_sizes: ArrayLike, settings: AdvantageSettings
+) -> NDArray[np.float64]:
+    """One score for each rollout: its reward shifted, scaled, clipped and normalised."""
+    with np.errstate(over="ignore"):
+        scaled = (np.asarray(rewards, np.float64) + settings.reward_bias) * settings.reward_scaling
+    clipped = np.clip(scaled, -settings.reward_clip, settings.reward_clip)
+    return normalize(clipped, group_sizes, settings.reward_norm)
+
+
+def scores_need_batch(settings: AdvantageSettings) -> bool:
+    """Whether a rollout's score depends on other groups than its own."""
+    norm = settings.reward_norm
+    return norm is not None and "batch" in (norm.mean_level, norm.std_level)
+
+
+def token_advantages(
+    scores: ArrayLike, lengths: ArrayLike, group_sizes: ArrayLike, settings: AdvantageSettings
+) -> NDArray[np.float64]:
+    """Gives every sampled token its rollout's score, and normalises over tokens."""
+    spread = np.repeat(np.asarray(scores, np.float64), np.asarray(lengths, np.intp))
+    return normalize(spread, group_sizes, settings.adv_norm, lengths)
+
+
+def normalize(
+    values: ArrayLike,
+    group_sizes: ArrayLike,
+    settings: Normalization | None,
+    lengths: ArrayLike | None = None,
+) -> NDArray[np.float64]:
+    """Centres and scales values: one for each rollout or, given `lengths`, for each token."""
+    result = np.asarray(values, np.float64)
+    if settings is None:
+        return result
+    if settings.mean_level is not None:
+        pools = _Pools(settings.mean_level, group_sizes, lengths)
+        result = result - pools.mean(result, settings.mean_leave1out)
+    if settings.std_level is not None:
+        pools = _Pools(settings.std_level, group_sizes, lengths)
+        result = result / (pools.deviation(result, settings.std_unbiased) + settings.eps)
+    return result
+
+
+class _Pools:
+    """Statistics of each value's group, or of the whole batch, with one entry for each value."""
+
+    def __init__(self, level: Level, group_sizes: ArrayLike, lengths: ArrayLike | None) -> None:
+        sizes = np.asarray(group_sizes, np.intp)
+        group = np.repeat(np.arange(len(sizes)), sizes)
+        if lengths is not None:
+            group = np.repeat(group, np.asarray(lengths, np.intp))
+        self._pool = group if level == "group" else np.zeros_like(group)
+        self._size = np.bincount(self._pool)[self._pool]
+        self._others = np.maximum(self._size - 1, 1)
+        self._lone_rollout = (sizes[group] == 1) & (level == "group")
+
+    def mean(self, values: NDArray[np.float64], leave_one_out: bool) -> NDArray[np.float64]:
+        if not leave_one_out:
+            return self._sum(values) / self._size
+        return np.where(self._lone_rollout, values, (self._sum(values) - values) / self._others)
+
+    def deviation(self, centred: NDArray[np.float64], unbiased: bool) -> NDArray[np.float64]:
+        squares = self._sum(centred**2)
+        if not unbiased:
+            return np.sqrt(squares / self._size)
+        undefined = self._lone_rollout | (self._size == 1)
+        return np.where(undefined, 1.0, np.sqrt(squares / self._others))
+
+    def _sum(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.asarray(np.bincount(self._pool, values)[self._pool], np.float64)

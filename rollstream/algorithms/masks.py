@@ -1,0 +1,122 @@
+"""Rejection sampling: which off-policy tokens to train on, and with what importance weight.
+
+Arrays are flat over sampled tokens. The gap is the proximal log-prob less the behaviour one.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rollstream.schemas.recipe import RejectionSampling
+
+WEIGHT_CEILING = 1e8
+"""Bounds the weights that no setting bounds, so that squared gradients still fit in float32."""
+
+_LEAST_PROBABILITY = 1e-8
+
+Numbers = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    keep: NDArray[np.bool_]
+    weight: Numbers
+    """The importance weight of each kept token, and 0 for the others."""
+    clamped: int
+    """Kept tokens whose weight was changed by a bound."""
+    non_finite: int
+    """Tokens dropped because one of their log-probs is NaN or infinite."""
+
+    @property
+    def filtered(self) -> int:
+        """Tokens that were dropped, for any reason, or clamped."""
+        return int(np.count_nonzero(~self.keep)) + self.clamped
+
+
+def reject(
+    prox_logprobs: ArrayLike,
+    behaviour_logprobs: ArrayLike,
+    lengths: ArrayLike,
+    settings: RejectionSampling | None,
+) -> Verdict:
+    """Judges the tokens of whole rollouts; `lengths` counts the sampled tokens of each."""
+    prox = np.asarray(prox_logprobs, np.float64)
+    behaviour = np.asarray(behaviour_logprobs, np.float64)
+    counts = np.asarray(lengths, np.intp)
+    rollout = np.repeat(np.arange(len(counts)), counts)
+    finite = np.isfinite(prox) & np.isfinite(behaviour)
+
+    # A score that overflows is infinite, and so fails its bound as it should.
+    with np.errstate(over="ignore"):
+        passed, ratio, bounded = _judge(prox[finite], behaviour[finite], rollout[finite], settings)
+    bounded = np.minimum(bounded, WEIGHT_CEILING)
+
+    keep = np.zeros_like(finite)
+    keep[finite] = passed
+    weight = np.zeros_like(prox)
+    weight[keep] = bounded[passed]
+    return Verdict(
+        keep=keep,
+        weight=weight,
+        clamped=int(np.count_nonzero(passed & (bounded != ratio))),
+        non_finite=int(np.count_nonzero(~finite)),
+    )
+
+
+def _judge(
+    prox: Numbers, behaviour: Numbers, rollout: NDArray[np.intp], settings: RejectionSampling | None
+) -> tuple[NDArray[np.bool_], Numbers, Numbers]:
+    """Which tokens are kept, and their weights before and after the settings' bounds."""
+    gap = prox - behaviour
+    ratio = np.exp(gap)
+    everything = np.ones(len(gap), np.bool_)
+    if settings is None:
+        return everything, ratio, ratio
+
+    if settings.metric != "ratio":
+        score = _divergence(settings.metric, prox, behaviour)
+        if settings.level == "sequence":
+            score = _over_rollout(settings.agg, score, rollout)
+        return _within(score, settings), ratio, np.minimum(ratio, settings.max_weight)
+
+    score = ratio
+    if settings.level == "sequence":
+        score = np.exp(_over_rollout(settings.agg, gap, rollout))
+        ratio = np.exp(_over_rollout("mean", gap, rollout))
+    passed = _within(score, settings)
+    if settings.action == "mask":
+        return passed, ratio, ratio
+    return everything, ratio, np.where(passed, ratio, ratio.clip(settings.lower, settings.upper))
+
+
+def _within(score: Numbers, settings: RejectionSampling) -> NDArray[np.bool_]:
+    lower = -np.inf if settings.lower is None else settings.lower
+    return (lower <= score) & (score <= settings.upper)
+
+
+def _divergence(metric: str, prox: Numbers, behaviour: Numbers) -> Numbers:
+    gap = prox - behaviour
+    match metric:
+        case "kl_k1":
+            return gap
+        case "kl_k2":
+            return gap**2 / 2
+        case "kl_k3":
+            return np.expm1(-gap) + gap
+        case _:
+            # In float32 the upper limit would round to 1, and a certain token would score NaN.
+            p, q = np.exp([prox, behaviour]).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+            return np.maximum(_bernoulli_kl(p, q), _bernoulli_kl(q, p))
+
+
+def _bernoulli_kl(p: Numbers, q: Numbers) -> Numbers:
+    divergence: Numbers = p * np.log(p / q) + (1 - p) * np.log((1 - p) / (1 - q))
+    return divergence
+
+
+def _over_rollout(agg: str, values: Numbers, rollout: NDArray[np.intp]) -> Numbers:
+    """Replaces each token's value by the sum, mean or max over its rollout."""
+    _, starts, counts = np.unique(rollout, return_index=True, return_counts=True)
+    totals = (np.maximum if agg == "max" else np.add).reduceat(values, starts)
+    return np.repeat(totals / counts if agg == "mean" else totals, counts)
