@@ -1,0 +1,83 @@
+"""Whatever needs the whole batch, and then its division into forward and backward passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.algorithms.advantages import rollout_scores, scores_need_batch, token_advantages
+from rollstream.model.cutting import cut
+from rollstream.model.tree import pack
+from rollstream.schemas.recipe import AdvantageSettings
+from rollstream.schemas.rollouts import Sample, Trajectory
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The whole rollouts of one pass. Arrays follow the order of `sampled_logprobs`."""
+
+    trajectories: list[Trajectory]
+    advantages: NDArray[np.float64]
+    keep: NDArray[np.bool_]
+    """The masker's verdict."""
+
+
+FILLER = MicroBatch([], np.empty(0), np.empty(0, np.bool_))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's work. Every rank computes the same one from the same samples."""
+
+    passes: list[list[MicroBatch]]
+    """For each rank, equally many: under ZeRO a rank that sat one out would hang its peers."""
+    sampled_tokens: int
+    """The loss's denominator. Rejected tokens count, so that they do not amplify the others."""
+
+    @classmethod
+    def of(
+        cls, samples: Sequence[Sample], settings: AdvantageSettings, *, budget: int, ranks: int
+    ) -> Self:
+        trajectories = [t for sample in samples for t in sample.trajectories]
+        lengths = [t.sampled_count for t in trajectories]
+        group_sizes = [len(sample.trajectories) for sample in samples]
+        if scores_need_batch(settings):
+            rewards = np.concatenate([sample.rewards for sample in samples])
+            scores = rollout_scores(rewards, group_sizes, settings)
+        else:
+            scores = np.concatenate([sample.advantages for sample in samples])
+        advantages = token_advantages(scores, lengths, group_sizes, settings)
+        keep = np.concatenate([sample.keep for sample in samples])
+        starts = np.cumsum([0, *lengths])
+
+        def micro_batch(first: int, end: int) -> MicroBatch:
+            tokens = slice(starts[first], starts[end])
+            return MicroBatch(trajectories[first:end], advantages[tokens], keep[tokens])
+
+        passes = [
+            [
+                micro_batch(share.start + piece[0], share.start + piece[-1] + 1)
+                for piece in cut(trajectories[share], budget)
+            ]
+            for share in _shares(samples, ranks)
+        ]
+        most = max(map(len, passes))
+        return cls([own + [FILLER] * (most - len(own)) for own in passes], sum(lengths))
+
+
+def _shares(samples: Sequence[Sample], ranks: int) -> list[slice]:
+    """Consecutive rollouts for each rank, about equal in packed tokens. Few groups are parted."""
+    if ranks == 1:
+        return [slice(0, None)]
+    costs = np.concatenate([_costs(sample) for sample in samples])
+    middles = costs.cumsum() - costs / 2
+    edges = np.searchsorted(middles, np.linspace(0, costs.sum(), ranks + 1)).tolist()
+    return [slice(edges[rank], edges[rank + 1]) for rank in range(ranks)]
+
+
+def _costs(sample: Sample) -> NDArray[np.float64]:
+    """The group's packed tokens, charged to its rollouts by their length."""
+    sizes = np.array([t.token_count for t in sample.trajectories], np.float64)
+    return sizes * (len(pack(sample.trajectories)) / sample.token_count)

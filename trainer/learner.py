@@ -1,0 +1,103 @@
+"""The update step: samples in, new weights out. It knows nothing of Kafka."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from rollstream.model.device import pick_dtype
+from rollstream.model.loading import assign_weights, load_model
+from rollstream.model.scorer import Scorer
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Sample
+from rollstream.trainer.batch import Batch
+from rollstream.trainer.objective import Tally, policy_loss, summarize
+from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.zero import ZeroEngine
+
+
+class Learner(Protocol):
+    """All ranks call every method, in one order and from the thread that built the learner."""
+
+    notice: str | None
+    """A sentence for the user, if this model cannot take the fast path."""
+
+    def step(self, samples: list[Sample]) -> dict[str, float]:
+        """Makes one update from the whole batch, and returns the same finite metrics on all ranks.
+
+        If no token is kept, nothing changes. If the loss or the gradient is not finite, nothing
+        changes and all ranks raise `RollstreamError`.
+        """
+
+    def weights(self) -> dict[str, torch.Tensor] | None:
+        """On rank 0, CPU tensors in the compute type, valid until the weights next change."""
+
+    def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Overwrites the weights and their master copies. The optimizer's moments stay."""
+
+    def save_checkpoint(self, folder: Path) -> None:
+        """Writes weights and optimizer state into a folder that all ranks can reach."""
+
+    def load_checkpoint(self, folder: Path) -> None:
+        """Restores a checkpoint of the same layout. The recipe's learning rate and the like win."""
+
+
+class DeepSpeedLearner(Learner):
+    """Data-parallel training, at any ZeRO stage."""
+
+    def __init__(self, recipe: Recipe, model_folder: Path, ranks: Ranks) -> None:
+        self._recipe = recipe
+        self._ranks = ranks
+        dtype = pick_dtype(recipe.model.dtype, ranks.device)
+        self._model = load_model(model_folder, ranks.device, dtype)
+        scorer = Scorer(self._model)
+        self._engine = ZeroEngine(scorer, dtype, recipe.train, ranks)
+        self.notice = scorer.self_check()
+
+    def step(self, samples: list[Sample]) -> dict[str, float]:
+        tallies = self._ranks.gather(self._accumulate_gradient(samples))
+        metrics = summarize([tally for of_rank in tallies for tally in of_rank])
+        if not math.isfinite(metrics["loss"]):
+            self._engine.discard()
+            raise _diverged("loss")
+        # Momentum and weight decay would move the weights even with a gradient of zero.
+        norm = self._engine.update() if metrics["kept_tokens"] else self._engine.discard()
+        if not math.isfinite(norm):
+            raise _diverged("gradient")
+        return metrics | {"grad_norm": norm}
+
+    def weights(self) -> dict[str, torch.Tensor] | None:
+        return self._engine.collect(dict(self._model.named_parameters()))
+
+    def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        with self._engine.overwriting():
+            assign_weights(self._model, tensors)
+
+    def save_checkpoint(self, folder: Path) -> None:
+        self._engine.save(folder)
+
+    def load_checkpoint(self, folder: Path) -> None:
+        self._engine.load(folder)
+
+    def _accumulate_gradient(self, samples: list[Sample]) -> list[Tally]:
+        recipe, ranks = self._recipe, self._ranks
+        budget = recipe.train.micro_batch_tokens
+        batch = Batch.of(samples, recipe.advantage, budget=budget, ranks=ranks.size)
+        passes = batch.passes[ranks.rank]
+        tallies = []
+        for number, part in enumerate(passes, 1):
+            logprobs = self._engine.forward(part.trajectories)
+            loss, tally = policy_loss(logprobs, part, batch.sampled_tokens, recipe)
+            self._engine.backward(loss, last=number == len(passes))
+            tallies.append(tally)
+        return tallies
+
+
+def _diverged(what: str) -> RollstreamError:
+    return RollstreamError(
+        f"the {what} is not finite, so the step was not applied: check the rewards and the "
+        "model's weights, or lower train.lr"
+    )

@@ -1,0 +1,106 @@
+"""The trainer's processes: how they find each other, and the little that they say."""
+
+import ipaddress
+import os
+import socket
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rollstream.model.device import pick_device
+from rollstream.schemas.errors import InputError, RollstreamError
+
+T = TypeVar("T")
+
+_MEETING_TIMEOUT = timedelta(minutes=10)
+# The next batch may be days away. A rank that dies closes its sockets, which ends the wait.
+_IDLE_TIMEOUT = timedelta(days=365)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among the ranks. All of them make the same calls in the same order."""
+
+    rank: int
+    size: int
+    device: torch.device
+    _messages: dist.ProcessGroup
+    """A group on the CPU, so that a waiting rank neither spins nor trips a device's watchdog."""
+
+    @classmethod
+    def join(cls, device_setting: str) -> Self:
+        """Meets the ranks that the environment names. Call it before DeepSpeed is imported."""
+        rank, size = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
+        local_rank = int(os.getenv("LOCAL_RANK", "0"))
+        device = pick_device(device_setting, local_rank)
+
+        # DeepSpeed takes its kind of device from the first, on import, and the index from the last.
+        os.environ["DS_ACCELERATOR"] = device.type
+        os.environ["LOCAL_RANK"] = str(local_rank if device.index is None else device.index)
+        import deepspeed
+
+        # With no op listed, DeepSpeed neither probes compilers nor builds its shared-memory op.
+        deepspeed.ops.__compatible_ops__ = {}
+        accelerator = deepspeed.get_accelerator()
+        accelerator.set_device(device.index or 0)
+        backend = accelerator.communication_backend_name()
+        dist.init_process_group(backend, store=_meet(rank, size), rank=rank, world_size=size)
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False)
+        return cls(rank, size, device, dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._messages)
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in order of rank, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._messages)
+        return values
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
+
+
+def _meet(rank: int, size: int) -> dist.Store:
+    """Opens the store through which the ranks exchange their addresses."""
+    host = os.getenv("MASTER_ADDR", "localhost")
+    host = "127.0.0.1" if host == "localhost" else host
+    local = size == 1 or _is_loopback(host)
+    if local:
+        interface = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
+    if size == 1:
+        return dist.HashStore()
+
+    if "MASTER_PORT" not in os.environ:
+        raise InputError(f"WORLD_SIZE is {size}, so MASTER_PORT must name the port of rank 0")
+    port = int(os.environ["MASTER_PORT"])
+    try:
+        # Left to itself, torch listens on every interface, whatever the host.
+        listener = _listen(host, port) if local and rank == 0 else None
+        return dist.TCPStore(
+            host, port, size, rank == 0, timeout=_MEETING_TIMEOUT, master_listen_fd=listener
+        )
+    except (OSError, dist.DistError) as error:
+        raise RollstreamError(f"the ranks cannot meet at {host}:{port}: {error}") from error
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _listen(host: str, port: int) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family).detach()
