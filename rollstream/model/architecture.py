@@ -1,0 +1,30 @@
+"""What a model's config says about whether its attention can be rearranged."""
+
+import torch
+from transformers import PreTrainedModel
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def mixes_by_attention_alone(model: PreTrainedModel) -> bool:
+    """False for recurrent or convolutional layers, and for attention written by hand."""
+    return model.is_backend_compatible() and _layer_types(model) <= _ATTENTION_LAYERS
+
+
+def attention_window(model: PreTrainedModel) -> int | None:
+    """The length beyond which some layer stops seeing the whole sequence, if there is one."""
+    if _layer_types(model) == {"full_attention"}:
+        return None
+    config = model.config.get_text_config()
+    windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    return min(filter(None, windows), default=None)
+
+
+def logprobs_agree(ours: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether a fast path differs from the stock forward pass by rounding only."""
+    tolerance = 2e-4 if dtype == torch.float32 else 0.15
+    return bool((ours - stock).abs().mean() <= tolerance)
+
+
+def _layer_types(model: PreTrainedModel) -> set[str]:
+    return set(getattr(model.config.get_text_config(), "layer_types", None) or ())

@@ -1,0 +1,37 @@
+"""Where a model runs, and in which number type."""
+
+import torch
+
+from rollstream.schemas.errors import InputError
+
+
+def pick_device(setting: str, local_rank: int = 0) -> torch.device:
+    """Resolves `model.device`. An accelerator named without an index goes by the local rank."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if setting == "auto":
+        # Apple's GPU has no distributed backend, so it is used only when asked for.
+        setting = "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
+    try:
+        device = torch.device(setting)
+    except RuntimeError:
+        raise InputError(
+            f"model.device: {setting!r} is not a device; use auto, cpu, cuda or cuda:1, for example"
+        ) from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if accelerator is None or accelerator.type != device.type:
+        raise InputError(f"model.device: torch finds no {device.type} device on this machine")
+    index = local_rank if device.index is None else device.index
+    if index >= (count := torch.accelerator.device_count()):
+        raise InputError(
+            f"model.device: {device.type}:{index} is needed, but this machine has {count} "
+            f"{device.type} device(s)"
+        )
+    return torch.device(device.type, index)
+
+
+def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """Resolves `model.dtype`. A CPU takes float32, as bfloat16 rounds small updates away."""
+    if setting == "auto":
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]

@@ -1,0 +1,43 @@
+"""Two ways to show a prefix tree to a stock model."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rollstream.model.tree import PrefixTree
+
+
+class Layout(NamedTuple):
+    inputs: dict[str, torch.Tensor]
+    places: NDArray[np.int64]
+    """Where each node's output lies, once batch and sequence are flattened into one axis."""
+
+
+def one_row(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> Layout:
+    """Every node once, with a mask that shows it only its ancestors."""
+    nodes = torch.arange(len(tree), device=device)
+    queries = nodes[:, None]
+    visible = (nodes <= queries) & (queries < torch.tensor(tree.subtree_ends, device=device))
+    # Additive, because eager attention would add a boolean mask as 0 and 1.
+    mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
+    inputs = {
+        "input_ids": torch.tensor(tree.tokens, dtype=torch.long, device=device)[None],
+        "position_ids": torch.tensor(tree.positions, device=device)[None],
+        "attention_mask": mask.masked_fill_(visible, 0)[None, None],
+    }
+    return Layout(inputs, np.arange(len(tree)))
+
+
+def padded_paths(tree: PrefixTree, device: torch.device) -> Layout:
+    """A row for each path from root to leaf. No token sees the padding, which comes after it."""
+    nodes = np.arange(len(tree))
+    leaves = np.flatnonzero(tree.subtree_ends == nodes + 1)
+    width = int(tree.positions.max()) + 1
+    rows = np.zeros((len(leaves), width), np.int64)
+    for row, leaf in zip(rows, leaves, strict=True):
+        path = tree.tokens[(nodes <= leaf) & (leaf < tree.subtree_ends)]
+        row[: len(path)] = path
+    inputs = {"input_ids": torch.tensor(rows, device=device)}
+    return Layout(inputs, np.searchsorted(leaves, nodes) * width + tree.positions)

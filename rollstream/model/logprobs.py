@@ -1,0 +1,133 @@
+"""Log-probs of chosen tokens from hidden states, without a tokens-by-vocabulary tensor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from transformers import PreTrainedModel
+
+from rollstream.model.layouts import Layout
+from rollstream.model.tree import PrefixTree
+
+CHUNK_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The distributions to compute, called rows, and the sampled tokens to look up in them."""
+
+    # One entry for each row.
+    places: Tensor
+    temperatures: Tensor
+    # One entry for each sampled token.
+    rows: Tensor
+    tokens: Tensor
+
+    @classmethod
+    def of(cls, tree: PrefixTree, layout: Layout, device: torch.device) -> Self:
+        """Tokens with the same predictor and temperature share a row."""
+        keys = tree.predictors << 32 | tree.temperatures.view(np.int32)
+        _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
+        return cls(
+            places=torch.tensor(layout.places[tree.predictors[firsts]], device=device),
+            temperatures=torch.tensor(tree.temperatures[firsts], device=device)[:, None],
+            rows=torch.tensor(rows, device=device),
+            tokens=torch.tensor(tree.targets, dtype=torch.long, device=device),
+        )
+
+    def chunks(self) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor]]]:
+        """Yields a span of rows, its sampled tokens, and their cells in that span's logits."""
+        for start in range(0, len(self.places), CHUNK_ROWS):
+            end = start + CHUNK_ROWS
+            (chosen,) = torch.where((start <= self.rows) & (self.rows < end))
+            yield slice(start, end), chosen, (self.rows[chosen] - start, self.tokens[chosen])
+
+
+class ChunkedHead(torch.nn.Module):
+    """Stands in for the model's output layer, and is called once however many chunks there are.
+
+    It holds that layer's parameters as its own, as tied layers do, so that ZeRO-3 gathers them
+    around both its forward and its backward pass.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        self.weight = layer.weight
+        self.bias = layer.bias
+        # Cohere multiplies its logits, Granite divides them and Gemma caps them.
+        multiplier = getattr(config, "logit_scale", None) or 1.0
+        self.scale = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
+        self.cap = getattr(config, "final_logit_softcapping", None)
+
+    def forward(self, hidden: Tensor, targets: Targets) -> Tensor:
+        """`hidden` has one entry for each row of `targets`."""
+        logprobs: Tensor = _ChunkedLogprobs.apply(
+            hidden, self.weight, self.bias, targets, self.scale, self.cap
+        )
+        return logprobs
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Keeps no logits: the backward pass computes each chunk's again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Targets,
+        scale: float,
+        cap: float | None,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.settings = targets, scale, cap
+        logprobs = hidden.new_empty(len(targets.tokens), dtype=torch.float32)
+        for span, chosen, cells in targets.chunks():
+            logits = _logits(hidden[span], weight, bias, scale, cap)
+            logprobs[chosen] = logits.div_(targets.temperatures[span]).log_softmax(-1)[cells]
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        targets, scale, cap = ctx.settings
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        for span, chosen, cells in targets.chunks():
+            logits = _logits(hidden[span], weight, bias, scale, cap)
+            temperatures = targets.temperatures[span]
+            cap_slope = 1 - (logits / cap).square_() if cap else None
+
+            # The slope of a log-prob in its row's logits is one-hot minus the probabilities.
+            pulls = upstream[chosen] * scale / temperatures[cells[0], 0]
+            row_pulls = pulls.new_zeros(len(logits)).index_add_(0, cells[0], pulls)
+            grad = logits.div_(temperatures).softmax(-1).mul_(-row_pulls[:, None])
+            grad.index_put_(cells, pulls, accumulate=True)
+            if cap_slope is not None:
+                grad *= cap_slope
+
+            if bias_grad is not None:
+                bias_grad += grad.sum(0)
+            grad = grad.to(weight.dtype)
+            hidden_grad[span] = grad @ weight
+            if weight.dtype == torch.float32:
+                weight_grad.addmm_(grad.T, hidden[span])
+            else:
+                weight_grad += grad.T @ hidden[span]
+        return hidden_grad, weight_grad, bias_grad, None, None, None
+
+
+def _logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None
+) -> Tensor:
+    logits = linear(hidden, weight, bias).float()
+    if scale != 1:
+        logits *= scale
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits

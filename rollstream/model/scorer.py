@@ -1,0 +1,114 @@
+"""The log-probs of sampled tokens under a model, for the masker and the trainer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from rollstream.model.architecture import attention_window, logprobs_agree, mixes_by_attention_alone
+from rollstream.model.cutting import cut
+from rollstream.model.layouts import one_row, padded_paths
+from rollstream.model.logprobs import ChunkedHead, Targets
+from rollstream.model.tree import PrefixTree, pack
+from rollstream.schemas.rollouts import Segment, Trajectory
+
+# From fastest to plainest. `padded` gives up the shared prefixes, `stock` the chunked head too.
+_Method = Literal["tree", "padded", "stock"]
+
+
+class Scorer(torch.nn.Module):
+    """Every batch, even an empty one, calls the same modules in the same order, as ZeRO-3 needs."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self.head = ChunkedHead(model)
+        self._window = attention_window(model)
+        self._method: _Method = "tree" if mixes_by_attention_alone(model) else "padded"
+
+    def forward(self, trajectories: Sequence[Trajectory]) -> torch.Tensor:
+        """Float32 log-probs after temperature, in the order of `sampled_logprobs`."""
+        tree = pack(trajectories)
+        return self._logprobs(tree if len(tree) else _with_filler(tree), self._method)
+
+    @torch.no_grad()
+    def score(self, trajectories: Sequence[Trajectory], budget: int) -> NDArray[np.float32]:
+        """The same without gradients, at most `budget` packed tokens at a time."""
+        pieces = [
+            self([trajectories[index] for index in piece]).cpu().numpy()
+            for piece in cut(trajectories, budget)
+        ]
+        return np.concatenate([np.empty(0, np.float32), *pieces])
+
+    @torch.no_grad()
+    def self_check(self) -> str | None:
+        """Gives up any shortcut that is wrong for this model, and returns a sentence if so."""
+        probe = pack(_probe(self.model.config.get_text_config().vocab_size))
+        stock = self._logprobs(probe, "stock")
+        if self._method == "tree" and not self._reproduces(probe, stock):
+            self._method = "padded"
+        if self._method == "padded" and not self._reproduces(probe, stock):
+            self._method = "stock"
+
+        name = type(self.model).__name__
+        slower = "scored in plain padded batches, which take more time and memory"
+        if self._method == "stock":
+            return f"{name} computes its logits in its own way, so it is {slower}."
+        if self._method == "padded":
+            return f"Prefix trees are wrong for {name}, so it is {slower}."
+        if self._window is not None:
+            return f"{name} has a window of {self._window} tokens, so longer rollouts are {slower}."
+        return None
+
+    def _reproduces(self, probe: PrefixTree, stock: torch.Tensor) -> bool:
+        try:
+            ours = self._logprobs(probe, self._method)
+        except Exception:  # each architecture refuses a 4D mask in its own way
+            return False
+        return logprobs_agree(ours, stock, self.model.dtype)
+
+    def _logprobs(self, tree: PrefixTree, method: _Method) -> torch.Tensor:
+        device = self.model.device
+        # A 4D mask replaces the model's own, and with it any window.
+        if method == "tree" and (self._window is None or tree.positions.max() < self._window):
+            layout = one_row(tree, device, self.model.dtype)
+        else:
+            layout = padded_paths(tree, device)
+        targets = Targets.of(tree, layout, device)
+        if method == "stock":
+            logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1)
+            tempered = logits[targets.places].float() / targets.temperatures
+            logprobs: torch.Tensor = tempered.log_softmax(-1)[targets.rows, targets.tokens]
+        else:
+            hidden = self.model.base_model(**layout.inputs, use_cache=False).last_hidden_state
+            logprobs = self.head(hidden.flatten(0, 1)[targets.places], targets)
+        return logprobs
+
+
+def _with_filler(empty: PrefixTree) -> PrefixTree:
+    """One token that predicts nothing, so that a rank with no work still runs both passes."""
+    zero = np.zeros(1, np.int64)
+    return replace(empty, tokens=zero.astype(np.int32), positions=zero, subtree_ends=zero + 1)
+
+
+def _probe(vocab_size: int) -> list[Trajectory]:
+    """Three replies to one prompt, of which two begin alike."""
+    tokens = np.random.default_rng(0).integers(vocab_size, size=15, dtype=np.int32)
+    prompt = Segment(tokens=tokens[:3])
+    replies = [tokens[3:8], np.concatenate([tokens[3:5], tokens[8:11]]), tokens[11:]]
+    return [
+        Trajectory(
+            group="probe",
+            group_size=len(replies),
+            rollout=str(index),
+            segments=[
+                prompt,
+                Segment(tokens=reply, logprobs=np.zeros(len(reply), np.float32), version=0),
+            ],
+        )
+        for index, reply in enumerate(replies)
+    ]

@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+import torch
+
+from rollstream.model import logprobs
+from rollstream.model.scorer import Scorer
+from tests.model.support import (
+    ARCHITECTURES,
+    WINDOW,
+    build,
+    count_tokens_fed,
+    given,
+    plain_logprobs,
+    sampled,
+    trajectory,
+)
+from tests.support.tiny import VOCAB_SIZE
+
+PROMPT = [5, 6, 7, 8]
+BATCH = [
+    trajectory(given(PROMPT), sampled([9, 10, 11])),
+    trajectory(given(PROMPT), sampled([9, 10, 11])),
+    trajectory(given(PROMPT), sampled([9, 12, 13, 14], temperature=0.7)),
+    trajectory(
+        given([5, 6, 20]),
+        sampled([21, 22]),
+        given(range(23, 33)),
+        sampled([33, 34, 35], temperature=1.3),
+        sampled([36, 37], parent=0),
+        given([38, 39], parent=-1),
+        sampled([40]),
+        given([41]),
+    ),
+]
+
+
+@pytest.fixture(autouse=True)
+def several_chunks(monkeypatch):
+    monkeypatch.setattr(logprobs, "CHUNK_ROWS", 4)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return build("llama", tmp_path)
+
+
+def gradient(model, values):
+    weights = torch.linspace(-1, 2, len(values), device=values.device)
+    parts = torch.autograd.grad(values @ weights, list(model.parameters()))
+    return torch.cat([part.flatten().float() for part in parts])
+
+
+def assert_matches_plain(scorer, batch, tolerance=1e-4):
+    ours, plain = scorer(batch), plain_logprobs(scorer.model, batch)
+    torch.testing.assert_close(ours, plain, atol=tolerance, rtol=0)
+    ours, plain = gradient(scorer.model, ours), gradient(scorer.model, plain)
+    assert (ours - plain).norm() < tolerance * plain.norm()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_values_and_gradients_match_plain_passes(architecture, tmp_path):
+    scorer = Scorer(build(architecture, tmp_path))
+    notice = scorer.self_check()
+    assert (notice is not None) == (architecture in {"gemma2", "mistral", "bloom", "lfm2"})
+    assert notice is None or not notice.count("its own way")
+    assert_matches_plain(scorer, BATCH)
+
+
+def test_packing_does_not_shift_logprobs(llama):
+    batch = [trajectory(given([n]), sampled(range(10, 9 + n))) for n in (3, 5, 2)]
+    scorer = Scorer(llama)
+    torch.testing.assert_close(scorer(batch), torch.cat([scorer([alone]) for alone in batch]))
+
+
+@pytest.mark.parametrize(("depth", "fed"), [(WINDOW, WINDOW + 1), (WINDOW + 1, 2 * WINDOW + 2)])
+def test_a_tree_is_used_up_to_the_window_and_no_further(depth, fed, tmp_path):
+    scorer = Scorer(build("mistral", tmp_path))
+    batch = [trajectory(given(range(2, depth + 1)), sampled([first, 9])) for first in (20, 21)]
+    counts = count_tokens_fed(scorer.model)
+    assert_matches_plain(scorer, batch)
+    assert counts[0] == fed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_self_check_notices_a_model_that_discards_the_mask(dtype, tmp_path):
+    scorer = Scorer(build("llama", tmp_path, dtype=dtype))
+    assert scorer.self_check() is None
+    scorer.model.base_model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+    )
+    assert "Prefix trees are wrong" in scorer.self_check()
+    assert_matches_plain(scorer, BATCH, 1e-4 if dtype == torch.float32 else 0.1)
+
+
+def test_self_check_notices_an_unknown_change_to_the_logits(llama):
+    llama.lm_head.register_forward_hook(lambda _, inputs, logits: logits * 1.1)
+    scorer = Scorer(llama)
+    assert "its own way" in scorer.self_check()
+    assert_matches_plain(scorer, BATCH)
+
+
+@pytest.mark.parametrize("budget", [1, 8, 1000])
+def test_score_does_not_depend_on_the_budget(llama, budget):
+    plain = plain_logprobs(llama, BATCH).detach().numpy()
+    np.testing.assert_allclose(Scorer(llama).score(BATCH, budget), plain, atol=1e-4)
+
+
+def test_no_logits_are_kept_for_the_backward_pass(llama):
+    widths = []
+
+    def note(tensor):
+        widths.extend(tensor.shape[-1:])
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        Scorer(llama)(BATCH)
+    assert widths and VOCAB_SIZE not in widths
+
+
+def test_every_batch_calls_the_same_modules(llama):
+    scorer, calls = Scorer(llama), []
+    for module in scorer.modules():
+        module.register_forward_pre_hook(lambda module, _: calls[-1].append(module))
+    for batch in (BATCH, BATCH[:1], []):
+        calls.append([])
+        scorer(batch)
+    assert calls[0] == calls[1] == calls[2]
+
+
+def test_an_empty_batch_gives_every_parameter_a_zero_gradient(llama):
+    assert not gradient(llama, Scorer(llama)([])).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.2)])
+def test_on_a_gpu(dtype, tolerance, tmp_path):
+    scorer = Scorer(build("llama", tmp_path, torch.device("cuda"), dtype))
+    assert scorer.self_check() is None
+    assert_matches_plain(scorer, BATCH, tolerance)
+    assert not gradient(scorer.model, scorer([])).any()
