@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,7 +21,7 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> PreTra
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             # The default attention kernel silently skips a cap on attention scores.
             capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder,
                 dtype=dtype,
                 attn_implementation="eager" if capped else None,
@@ -33,13 +34,13 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> PreTra
     except Exception as error:  # a bad folder surfaces as almost any type
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model in {folder}: {cause}") from error
+    model, report = loaded
     # transformers fills such weights with random numbers and carries on.
     if missing := report["missing_keys"]:
         raise InputError(f"the weights in {folder} are incomplete: they lack {_some(missing)}")
     if misshapen := [name for name, *_ in report["mismatched_keys"]]:
         raise InputError(f"the weights in {folder} do not fit its config.json: {_some(misshapen)}")
-    loaded: PreTrainedModel = model.to(device).eval()
-    return loaded
+    return cast(PreTrainedModel, model.to(device).eval())
 
 
 def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:

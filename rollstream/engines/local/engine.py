@@ -1,0 +1,131 @@
+"""The engine's face to the event loop. All that touches the model happens on one other thread."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from rollstream.engines.interface import Generation, Sampling
+from rollstream.engines.local.request import Request
+from rollstream.engines.local.scheduler import Scheduler
+from rollstream.engines.local.self_check import choose_batch
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.events import Weights
+from rollstream.store.tensors import read_tensors
+
+_CLOSED = "the local engine is closed"
+
+
+class LocalEngine:
+    """Steps and weight swaps take turns on the model's thread, so nothing is ever paused.
+
+    The engine changes the model's weights in place, and nobody else may use the model meanwhile.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        *,
+        end_tokens: frozenset[int],
+        context_length: int,
+        max_batch: int,
+        version: int = 0,
+    ) -> None:
+        batch, self.notice = choose_batch(model, max_batch, context_length)
+        self._scheduler = Scheduler(
+            model,
+            batch,
+            end_tokens=end_tokens,
+            context_length=context_length,
+            max_batch=max_batch,
+            version=version,
+        )
+        self._context_length = context_length
+        self._vocab_size: int = model.config.get_text_config().vocab_size
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        self._arrivals: list[Request] = []
+        self._calls: dict[Request, asyncio.Future[Generation]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+        self._loading = asyncio.Lock()
+        self._closed = False
+
+    @property
+    def version(self) -> int:
+        return self._scheduler.version
+
+    async def generate(self, prompt: NDArray[np.int32], sampling: Sampling) -> Generation:
+        self._check(prompt, sampling)
+        request = Request(prompt, sampling)
+        self._calls[request] = asyncio.get_running_loop().create_future()
+        self._arrivals.append(request)
+        # The task starts after the calls that were made together with this one.
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_while_called())
+        try:
+            return await self._calls[request]
+        finally:
+            request.abandoned = True
+            del self._calls[request]
+
+    async def load(self, weights: Weights) -> None:
+        async with self._loading:  # versions take effect in the order of the calls
+            tensors = await asyncio.to_thread(read_tensors, weights.uri, weights.checksum)
+            if self._closed:
+                raise RollstreamError(_CLOSED)
+            await asyncio.wrap_future(
+                self._thread.submit(self._scheduler.swap, tensors, weights.version)
+            )
+
+    async def close(self) -> None:
+        self._closed = True
+        self._fail_calls(_CLOSED)
+        if self._stepping is not None:
+            await asyncio.wait([self._stepping])
+        await asyncio.to_thread(self._thread.shutdown)
+
+    def _check(self, prompt: NDArray[np.int32], sampling: Sampling) -> None:
+        """Refuses here what would otherwise fail the whole batch."""
+        if self._closed:
+            raise RollstreamError(_CLOSED)
+        if not len(prompt):
+            raise RollstreamError("the prompt is empty")
+        if len(prompt) >= self._context_length:
+            raise RollstreamError(
+                f"a prompt of {len(prompt)} tokens leaves no room for a reply "
+                f"in the context of {self._context_length} tokens"
+            )
+        if prompt.min() < 0 or prompt.max() >= self._vocab_size:
+            raise RollstreamError(
+                f"the prompt holds a token id outside the vocabulary of {self._vocab_size}"
+            )
+        if not (
+            sampling.max_new_tokens >= 1
+            and (sampling.temperature == 0 or 1e-6 <= sampling.temperature <= 100)
+            and 0 < sampling.top_p <= 1
+            and (sampling.top_k is None or sampling.top_k >= 1)
+        ):
+            raise RollstreamError(f"a setting is out of range in {sampling}")
+
+    async def _step_while_called(self) -> None:
+        while not all(call.done() for call in self._calls.values()):
+            arrivals, self._arrivals = self._arrivals, []
+            try:
+                ended = await asyncio.wrap_future(
+                    self._thread.submit(self._scheduler.step, arrivals)
+                )
+            except Exception as error:
+                self._fail_calls(f"the local engine failed: {error}", error)
+                continue
+            for request, generation in ended.items():
+                if (call := self._calls.get(request)) and not call.done():
+                    call.set_result(generation)
+
+    def _fail_calls(self, message: str, cause: Exception | None = None) -> None:
+        self._arrivals.clear()
+        for call in self._calls.values():
+            if not call.done():
+                error = RollstreamError(message)
+                error.__cause__ = cause
+                call.set_exception(error)

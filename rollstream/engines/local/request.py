@@ -1,0 +1,47 @@
+"""One reply in the making."""
+
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.engines.interface import Generation, Sampling
+from rollstream.schemas.rollouts import Finish, Segment
+
+
+class Request:
+    def __init__(self, prompt: NDArray[np.int32], sampling: Sampling) -> None:
+        self.tokens = prompt.astype(np.int32)
+        """The prompt and the reply so far."""
+        self.sampling = sampling
+        self.random = np.random.default_rng(sampling.seed % 2**64)
+        self.abandoned = False
+        self._logprobs: list[float] = []
+        self._versions: list[int] = []
+
+    @property
+    def reply_length(self) -> int:
+        return len(self._versions)
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        self.tokens = np.append(self.tokens, np.int32(token))
+        self._logprobs.append(logprob)
+        self._versions.append(version)
+
+    def generation(self, finish: Finish) -> Generation:
+        reply = self.tokens[-self.reply_length :].copy()
+        logprobs = np.array(self._logprobs, np.float32)
+        temperature = self.sampling.temperature
+        segments, start = [], 0
+        for version, run in groupby(self._versions):
+            end = start + len(list(run))
+            segments.append(
+                Segment(
+                    tokens=reply[start:end],
+                    logprobs=logprobs[start:end] if temperature > 0 else None,
+                    version=version,
+                    temperature=temperature,
+                )
+            )
+            start = end
+        return Generation(segments, finish)

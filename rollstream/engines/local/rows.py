@@ -1,0 +1,42 @@
+"""The keys and values of running sequences."""
+
+import torch
+from transformers import PreTrainedModel
+
+_LENGTH_STEP = 64
+
+
+class Rows:
+    """One dense row for each sequence, with no gaps, so that decoding attends over a view."""
+
+    def __init__(self, model: PreTrainedModel, max_rows: int, max_length: int) -> None:
+        config = model.config.get_text_config()
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
+        shape = (config.num_hidden_layers, 2, 0, heads, 0, width)
+        self.states = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        """Axes: layer, key or value, row, head, position, feature."""
+        self._max_rows, self._max_length = max_rows, max_length
+
+    @property
+    def length(self) -> int:
+        return self.states.shape[-2]
+
+    def row(self, index: int) -> torch.Tensor:
+        return self.states[:, :, index]
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self.row(target)[..., :length, :] = self.row(source)[..., :length, :]
+
+    def reserve(self, rows: int, length: int) -> None:
+        """Grows on demand, since most runs use a small part of the model's context."""
+        layers, _, old_rows, heads, old_length, width = self.states.shape
+        if rows <= old_rows and length <= old_length:
+            return
+        rows = old_rows if rows <= old_rows else min(2 * rows, self._max_rows)
+        roomy = -(-(length + length // 4) // _LENGTH_STEP) * _LENGTH_STEP
+        length = old_length if length <= old_length else min(roomy, self._max_length)
+        # Zeros, because a mask does not hide a NaN in unused memory.
+        grown = self.states.new_zeros(layers, 2, rows, heads, length, width)
+        grown[:, :, :old_rows, :, :old_length] = self.states
+        self.states = grown

@@ -1,0 +1,76 @@
+"""Choosing next tokens, by inverting the cumulative distribution at each request's own draw."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollstream.engines.local.request import Request
+from rollstream.schemas.errors import RollstreamError
+
+_FIRST_CANDIDATES = 256
+
+
+def sample(
+    logits: Tensor, readers: Sequence[tuple[Request, int]]
+) -> Iterator[tuple[Request, int, float]]:
+    """Yields a token and its log-prob for each request, from the row of logits paired with it.
+
+    The log-prob is taken after temperature and before top-p and top-k.
+    """
+    alike: defaultdict[tuple[float, float, int | None], list[tuple[Request, int]]]
+    alike = defaultdict(list)
+    for request, row in readers:
+        sampling = request.sampling
+        alike[sampling.temperature, sampling.top_p, sampling.top_k].append((request, row))
+
+    for (temperature, top_p, top_k), members in alike.items():
+        requests, rows = zip(*members, strict=True)
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        own_rows = torch.tensor(inverse, device=logits.device)
+        scores = logits[torch.tensor(distinct, device=logits.device)].float()
+        if temperature == 0:
+            scores = scores.log_softmax(-1)
+            tokens = scores.argmax(-1)[own_rows]
+        else:
+            scores = scores.div_(temperature).log_softmax(-1)
+            # Never 0, which would select a first token that has no probability.
+            draws = scores.new_tensor([1 - request.random.random() for request in requests])
+            tokens = _draw(scores.exp(), own_rows, draws, top_p, top_k)
+        logprobs = scores[own_rows, tokens].tolist()
+        if not all(map(math.isfinite, logprobs)):
+            raise RollstreamError("the model's output is not finite, so its weights are broken")
+        yield from zip(requests, tokens.tolist(), logprobs, strict=True)
+
+
+def _draw(
+    probabilities: Tensor, rows: Tensor, draws: Tensor, top_p: float, top_k: int | None
+) -> Tensor:
+    if top_p >= 1 and top_k is None:
+        cumulative = probabilities.cumsum_(-1)
+        return _invert(cumulative, cumulative[:, -1:], rows, draws)
+    cumulative, candidates = _likeliest(probabilities, top_p, top_k)
+    last_kept = (cumulative[:, :-1] < top_p).sum(-1, keepdim=True)
+    return candidates[rows, _invert(cumulative, cumulative.gather(1, last_kept), rows, draws)]
+
+
+def _likeliest(probabilities: Tensor, top_p: float, top_k: int | None) -> tuple[Tensor, Tensor]:
+    """The cumulative mass and the ids of enough top tokens. Sorting them all is seldom needed."""
+    vocab_size = probabilities.shape[-1]
+    limit = min(top_k or vocab_size, vocab_size)
+    count = _FIRST_CANDIDATES
+    while True:
+        masses, candidates = probabilities.topk(min(count, limit))
+        cumulative = masses.cumsum_(-1)
+        if count >= limit or cumulative[:, -1].min() >= top_p:
+            return cumulative, candidates
+        count *= 16
+
+
+def _invert(cumulative: Tensor, kept_mass: Tensor, rows: Tensor, draws: Tensor) -> Tensor:
+    # Searching every row for every draw costs less than copying a row for each draw.
+    found = torch.searchsorted(cumulative, kept_mass * draws)
+    return found.gather(0, rows[None])[0].clamp_(max=cumulative.shape[-1] - 1)

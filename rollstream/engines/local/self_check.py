@@ -1,0 +1,53 @@
+"""Deciding at start-up whether the shared batch is right for a model."""
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from rollstream.engines.interface import Sampling
+from rollstream.engines.local.batch import Batch, PlainBatch, SharedBatch
+from rollstream.engines.local.request import Request
+from rollstream.model.architecture import logprobs_agree, mixes_by_attention_alone
+
+
+@torch.inference_mode()
+def choose_batch(
+    model: PreTrainedModel, max_batch: int, context_length: int
+) -> tuple[Batch, str | None]:
+    """The fastest batch that is right, and a sentence if that is the slow one."""
+    try:
+        if not mixes_by_attention_alone(model):
+            cause = "it has its own kind of layers"
+        elif not _reproduces_stock(model, context_length):
+            cause = "the results differ from its own forward pass"
+        else:
+            return SharedBatch(model, max_batch, context_length), None
+    except Exception as error:  # each architecture refuses in its own way
+        cause = str(error).partition("\n")[0]
+    return PlainBatch(model), (
+        f"The local engine cannot batch {type(model).__name__} ({cause}), "
+        "so it computes each reply apart, which is much slower."
+    )
+
+
+def _reproduces_stock(model: PreTrainedModel, context_length: int) -> bool:
+    """Two prompts that begin alike, of which the second joins while the first decodes."""
+    vocab_size = model.config.get_text_config().vocab_size
+    paths = np.random.default_rng(0).integers(vocab_size, size=(2, 7), dtype=np.int32)
+    paths[1, :2] = paths[0, :2]
+    stock = model(torch.tensor(paths, dtype=torch.long, device=model.device)).logits
+
+    batch = SharedBatch(model, len(paths), max(context_length, paths.shape[1]))
+    ours, expected = [], []
+    for prompt in (paths[0, :4], paths[1, :6]):
+        batch.join(Request(prompt, Sampling(max_new_tokens=2)))
+        logits, rows = batch.forward()
+        for index, (request, row) in enumerate(zip(batch.requests, rows, strict=True)):
+            ours.append(logits[row])
+            expected.append(stock[index, len(request.tokens) - 1])
+            request.append(paths[index, len(request.tokens)], logprob=0, version=0)
+    return logprobs_agree(_logprobs(ours), _logprobs(expected), model.dtype)
+
+
+def _logprobs(logits: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(logits).float().log_softmax(-1)

@@ -1,0 +1,47 @@
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+
+import numpy as np
+import torch
+
+from rollstream.engines.interface import Sampling
+from tests.model.support import given, ids, plain_logprobs, trajectory
+
+PROMPT = list(range(5, 17))
+
+
+def ask(engine, prompt=PROMPT, length=6, **sampling):
+    return asyncio.create_task(engine.generate(ids(prompt), Sampling(length, **sampling)))
+
+
+def reply(generation):
+    return [token for segment in generation.segments for token in segment.tokens.tolist()]
+
+
+def assert_sampled_by(model, prompt, segment, tolerance=1e-4):
+    with torch.no_grad():
+        plain = plain_logprobs(model, [trajectory(given(prompt), segment)])
+    np.testing.assert_allclose(segment.logprobs, plain.cpu(), atol=tolerance)
+
+
+@asynccontextmanager
+async def held_in_pass(model, number):
+    """Enters once the model's thread is inside its n-th pass from now, and holds it there."""
+    reached, released = threading.Event(), threading.Event()
+    passes = 0
+
+    def hold(*_):
+        nonlocal passes
+        passes += 1
+        if passes == number:
+            reached.set()
+            released.wait()
+
+    hook = model.get_input_embeddings().register_forward_pre_hook(hold)
+    try:
+        assert await asyncio.to_thread(reached.wait, 60)
+        yield
+    finally:
+        released.set()
+        hook.remove()
