@@ -9,7 +9,12 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import attention_window, logprobs_agree, mixes_by_attention_alone
+from rollstream.model.architecture import (
+    attention_window,
+    logprobs_agree,
+    mixes_by_attention_alone,
+    rescaling_length,
+)
 from rollstream.model.cutting import cut
 from rollstream.model.layouts import one_row, padded_paths
 from rollstream.model.logprobs import ChunkedHead, Targets
@@ -56,6 +61,11 @@ class Scorer(torch.nn.Module):
 
         name = type(self.model).__name__
         slower = "scored in plain padded batches, which take more time and memory"
+        if length := rescaling_length(self.model):
+            return (
+                f"{name} encodes all positions of a batch differently once one is beyond {length}, "
+                "so log-probs are exact only while every rollout stays within that length."
+            )
         if self._method == "stock":
             return f"{name} computes its logits in its own way, so it is {slower}."
         if self._method == "padded":

@@ -62,7 +62,7 @@ def test_values_and_gradients_match_plain_passes(architecture, tmp_path):
     scorer = Scorer(build(architecture, tmp_path))
     notice = scorer.self_check()
     assert (notice is not None) == (architecture in {"gemma2", "mistral", "bloom", "lfm2"})
-    assert notice is None or not notice.count("its own way")
+    assert notice is None or "its own way" not in notice
     assert_matches_plain(scorer, BATCH)
 
 
@@ -97,6 +97,14 @@ def test_self_check_notices_an_unknown_change_to_the_logits(llama):
     scorer = Scorer(llama)
     assert "its own way" in scorer.self_check()
     assert_matches_plain(scorer, BATCH)
+
+
+def test_self_check_warns_of_positions_that_depend_on_the_batch(llama):
+    llama.config.rope_parameters |= {
+        "rope_type": "longrope",
+        "original_max_position_embeddings": 64,
+    }
+    assert "beyond 64" in Scorer(llama).self_check()
 
 
 @pytest.mark.parametrize("budget", [1, 8, 1000])
