@@ -2,11 +2,11 @@
 
 import re
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, model_validator
 
 FORMAT = 1
 
@@ -100,6 +100,13 @@ class GroupRecord(Record):
     group: Id
     floor: Count = 0
     """Every ticket below this one was closed when the group's own ticket was issued."""
+
+    @model_validator(mode="after")
+    def _floor_is_inherited(self) -> Self:
+        # A wrong floor would make every stage forget the open tickets.
+        if self.floor > (ticket_number(self.group) or 0):
+            raise ValueError("a floor cannot be above the number of the group's own ticket")
+        return self
 
     def key(self) -> str:
         return self.group

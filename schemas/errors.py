@@ -19,3 +19,7 @@ class BadRecord(RollstreamError):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
         self.reason = reason
+
+
+class WeightsGone(RollstreamError):
+    """A version's files are not there, usually because newer versions replaced them."""

@@ -69,6 +69,9 @@ class TrainerState(Part):
     """Where a new trainer goes on reading `samples`, and what it must not train again."""
 
     offsets: list[Count]
+    """Each partition's lowest offset that is neither trained nor dropped."""
+    read_to: list[Count] = []
+    """How far each partition had been read. Trained groups may lie anywhere below."""
     floor: Count
     trained: list[Id]
 
@@ -83,7 +86,7 @@ class Weights(Record):
     groups: list[Id]
     spans: list[Span]
     """Each group's place on `samples`, from which the step can be trained again."""
-    checkpoint: Checkpoint | None
+    checkpoint: Checkpoint | None = None
     """The newest optimizer checkpoint at or below this version."""
     trainer: TrainerState
     metrics: dict[str, Finite]
@@ -104,7 +107,7 @@ class Drop(Record):
     reward: Finite | None = None
     """The mean reward of a dropped group's finished rollouts."""
     span: Span | None = None
-    """A rejected record's place on the topic that the stage reads."""
+    """Where a rejected record or failed rollout lies, on the topic that the stage reads."""
 
     @field_validator("group", "detail")
     @classmethod

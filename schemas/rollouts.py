@@ -158,6 +158,10 @@ class _ScoredRollouts(GroupRecord):
         return [t.reward for t in self.trajectories if t.reward is not None]
 
     @property
+    def mean_reward(self) -> float:
+        return float(np.mean(self.rewards))
+
+    @property
     def versions(self) -> list[int]:
         return sorted({version for t in self.trajectories for version in t.versions})
 
@@ -166,8 +170,7 @@ class _ScoredRollouts(GroupRecord):
         return sum(t.token_count for t in self.trajectories)
 
     def headers(self) -> dict[str, str]:
-        reward = float(np.mean(self.rewards))
-        return super().headers() | _token_headers(self.versions, self.token_count, reward)
+        return super().headers() | _token_headers(self.versions, self.token_count, self.mean_reward)
 
 
 class Group(_ScoredRollouts):

@@ -9,13 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from rollstream.schemas.base import FORMAT
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import RollstreamError, WeightsGone
 
 _FILE = "model.safetensors"
-
-
-class WeightsGone(RollstreamError):
-    """The version's files are not there, usually because newer versions replaced them."""
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> str:

@@ -1,0 +1,166 @@
+"""The grouper: from trajectories to finished groups with advantages. A pure function of its log."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+
+from rollstream.algorithms.admission import misfit
+from rollstream.algorithms.advantages import has_signal, rollout_scores
+from rollstream.consumers.closed import ClosedGroups, Mark
+from rollstream.consumers.cursor import Output
+from rollstream.consumers.open_group import OpenGroup
+from rollstream.consumers.stage import run_stage
+from rollstream.log.parts import Entry
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.base import below_floor, ticket_number
+from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Expiry, Failure, Group, Reward, Trajectory
+from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
+
+STAGE = "grouper"
+
+Incoming = Trajectory | Reward | Failure | Expiry
+
+
+async def run_grouper(recipe: Recipe, log: RunLog) -> None:
+    facts = read_facts(fetch_model(recipe.model.path, weights=False))
+    home = partial(log.partition_of, Topic.TRAJECTORIES)
+    await run_stage(log, STAGE, partial(Grouper, recipe, facts, home))
+
+
+class Grouper:
+    def __init__(
+        self, recipe: Recipe, facts: ModelFacts, home: Callable[[str], int], closed: ClosedGroups
+    ) -> None:
+        self._recipe = recipe
+        self._facts = facts
+        self._home = home
+        self._closed = closed
+        self._open: dict[str, OpenGroup] = {}
+
+    async def handle(self, entry: Entry) -> list[Output]:
+        record = entry.record
+        try:
+            if not isinstance(record, Incoming):
+                raise entry.fault()
+            # Clients hash keys differently, and only one partition may own a group.
+            if entry.span.partition != self._home(record.group):
+                return [(Topic.TRAJECTORIES, record)]
+            if record.group in self._closed:
+                self._refuse_if_late(record)
+                return []
+            return self._accept(entry, record)
+        except BadRecord as fault:
+            return [(Topic.DROPS, entry.rejection(STAGE, fault))]
+
+    def first_open_offset(self) -> int | None:
+        return min((group.first_offset for group in self._open.values()), default=None)
+
+    def due(self, now: float) -> list[Output]:
+        """Expires outside groups. The dispatcher does that for tickets, on its own clock."""
+        cutoff = now - self._recipe.rollout.deadline
+        return [
+            (Topic.TRAJECTORIES, Expiry(group=name))
+            for name, group in self._open.items()
+            if group.first_time < cutoff and ticket_number(name) is None
+        ]
+
+    def _accept(self, entry: Entry, record: Incoming) -> list[Output]:
+        if isinstance(record, Trajectory) and (
+            fault := misfit([record], self._facts.vocab_size, self._facts.context_length)
+        ):
+            raise fault
+        group = self._open.get(record.group) or OpenGroup(entry.span.first, entry.time)
+        is_new = isinstance(record, Expiry) or group.add(record)
+        self._open[record.group] = group
+        self._raise_floor(record.floor)
+
+        outputs: list[Output] = []
+        if is_new and (failure := _as_failure(record)):
+            drop = entry.rejection(STAGE, BadRecord(failure.reason, failure.detail))
+            outputs.append((Topic.DROPS, drop.model_copy(update={"scope": "rollout"})))
+        if isinstance(record, Expiry) or group.complete:
+            del self._open[record.group]
+            self._closed.close(record.group, Mark(offset=entry.span.last, rewards=group.rewards))
+            outputs += self._close(record.group, group)
+        return outputs
+
+    def _raise_floor(self, floor: int) -> None:
+        if floor > self._closed.floor:
+            self._closed.raise_floor(floor)
+            self._open = {n: g for n, g in self._open.items() if not below_floor(n, floor)}
+
+    def _refuse_if_late(self, record: Incoming) -> None:
+        mark = self._closed.mark(record.group)
+        if mark is None or isinstance(record, Expiry):
+            return
+        if record.rollout not in mark.rewards or (
+            isinstance(record, Reward) and record.reward != mark.rewards[record.rollout]
+        ):
+            raise BadRecord("late", f"the {record.type} of {record.rollout} found its group closed")
+
+    def _close(self, name: str, group: OpenGroup) -> list[Output]:
+        finished = [each for each in group.slots.values() if isinstance(each, Trajectory)]
+        verdict = self._judge(name, group, finished)
+        outputs: list[Output] = [
+            (Topic.GROUPS if isinstance(verdict, Group) else Topic.DROPS, verdict)
+        ]
+        if finished:
+            outputs.append((Topic.METRICS, _reward_metric(finished)))
+        return outputs
+
+    def _judge(self, name: str, group: OpenGroup, finished: list[Trajectory]) -> Group | Drop:
+        def drop(reason: str, detail: str) -> Drop:
+            reward = fmean(_rewards(finished)) if finished else None
+            return Drop(group=name, stage=STAGE, reason=reason, detail=detail, reward=reward)
+
+        if not group.complete:
+            done = f"{len(group.slots)} of {group.size}" if group.size else "none"
+            return drop("expired", f"its deadline passed with {done} of its rollouts finished")
+        settings = self._recipe.advantage
+        usable = [trajectory for trajectory in finished if trajectory.sampled_count]
+        failures = [failure for each in group.slots.values() if (failure := _as_failure(each))]
+        if failures and len(usable) < (2 if settings.group_relative else 1):
+            return drop(failures[0].reason, failures[0].detail)
+        rewards = np.array(_rewards(usable))
+        if settings.drop_no_signal and not has_signal(rewards):
+            return drop("no_signal", f"all {len(rewards)} rollouts got the reward {rewards[0]:g}")
+        return Group(
+            group=name,
+            floor=max(trajectory.floor for trajectory in usable),
+            trajectories=usable,
+            advantages=rollout_scores(rewards, [len(rewards)], settings).tolist(),
+        )
+
+
+def _as_failure(record: Incoming) -> Failure | None:
+    if isinstance(record, Trajectory) and not record.sampled_count:
+        return Failure(
+            group=record.group,
+            group_size=record.group_size,
+            rollout=record.rollout,
+            reason="nothing_sampled",
+            detail="no segment has logprobs and a temperature above 0, so it teaches nothing",
+        )
+    return record if isinstance(record, Failure) else None
+
+
+def _rewards(trajectories: list[Trajectory]) -> list[float]:
+    return [each.reward for each in trajectories if each.reward is not None]
+
+
+def _reward_metric(finished: list[Trajectory]) -> Metric:
+    """Covers dropped groups too: a mean over trained groups alone is biased by the filter."""
+    parts = defaultdict(list)
+    for trajectory in finished:
+        for part, value in trajectory.reward_parts.items():
+            parts[f"reward/{part}"].append(value)
+    values = {"rollouts": float(len(finished)), "reward": fmean(_rewards(finished))}
+    values |= {part: fmean(scores) for part, scores in parts.items()}
+    return Metric(role=STAGE, name="group", values=values)

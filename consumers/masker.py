@@ -1,0 +1,120 @@
+"""The masker: drops stale groups, and marks the tokens that the newest weights disown.
+
+It filters first so that broken groups never take a place in a batch and masks show on the log.
+A sample ages while it waits, so the trainer checks both again.
+"""
+
+import asyncio
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.algorithms.admission import group_drop, misfit, version_drop
+from rollstream.algorithms.masks import reject
+from rollstream.consumers.closed import ClosedGroups, Mark
+from rollstream.consumers.cursor import Output
+from rollstream.consumers.stage import run_stage
+from rollstream.engines.follower import Follower
+from rollstream.log.parts import Entry
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.events import Drop, Weights
+from rollstream.schemas.recipe import Recipe, RejectionSampling
+from rollstream.schemas.rollouts import Group, Sample, Trajectory, sampled_logprobs
+from rollstream.store.folders import weight_folders
+from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
+
+STAGE = "masker"
+
+
+class Policy(Protocol):
+    async def load(self, weights: Weights) -> None: ...
+
+    async def score(self, trajectories: list[Trajectory]) -> NDArray[np.float32]: ...
+
+
+async def run_masker(recipe: Recipe, log: RunLog) -> None:
+    facts = read_facts(fetch_model(recipe.model.path, weights=False))
+    policy = None
+    if recipe.masker.score and recipe.rejection_sampling is not None:
+        # Only a masker that scores pays for torch.
+        from rollstream.consumers.policy import LocalPolicy
+
+        policy = await asyncio.to_thread(LocalPolicy, recipe)
+        if policy.notice:
+            await log.report(STAGE, "notice", policy.notice)
+    async with Follower.open(log, weight_folders(recipe.run.folder)) as follower:
+        await run_stage(log, STAGE, partial(Masker, recipe, facts, follower, policy))
+
+
+def apply_masks(
+    group: Group,
+    scored: NDArray[np.float32] | None,
+    version: int,
+    settings: RejectionSampling | None,
+) -> Sample | Drop:
+    behaviour = sampled_logprobs(group.trajectories)
+    if scored is None:
+        keep = np.isfinite(behaviour)
+    else:
+        lengths = [trajectory.sampled_count for trajectory in group.trajectories]
+        keep = reject(scored, behaviour, lengths, settings).keep
+    if not keep.any():
+        return group_drop(group, STAGE, "all_masked", f"all {len(keep)} tokens were rejected")
+    return Sample(
+        group=group.group,
+        floor=group.floor,
+        trajectories=group.trajectories,
+        advantages=group.advantages,
+        keep=keep,
+        scored_logprobs=scored,
+        scored_version=None if scored is None else version,
+    )
+
+
+class Masker:
+    def __init__(
+        self,
+        recipe: Recipe,
+        facts: ModelFacts,
+        follower: Follower,
+        policy: Policy | None,
+        closed: ClosedGroups,
+    ) -> None:
+        self._recipe = recipe
+        self._facts = facts
+        self._follower = follower
+        self._policy = policy
+        self._closed = closed
+
+    async def handle(self, entry: Entry) -> list[Output]:
+        group = entry.record
+        if not isinstance(group, Group):
+            return [(Topic.DROPS, entry.rejection(STAGE, entry.fault()))]
+        if group.group in self._closed:
+            return []
+        if fault := misfit(group.trajectories, self._facts.vocab_size, self._facts.context_length):
+            return [(Topic.DROPS, entry.rejection(STAGE, fault))]
+        verdict = await self._judge(group)
+        self._closed.raise_floor(group.floor)
+        self._closed.close(group.group, Mark(offset=entry.span.last))
+        return [(Topic.SAMPLES if isinstance(verdict, Sample) else Topic.DROPS, verdict)]
+
+    def first_open_offset(self) -> None:
+        """A group is closed by its only record."""
+
+    def due(self, now: float) -> list[Output]:
+        return []
+
+    async def _judge(self, group: Group) -> Sample | Drop:
+        follower = self._follower
+        await follower.catch_up()
+        if drop := version_drop(group, follower.newest, self._recipe.staleness.lag_limit, STAGE):
+            return drop
+        scored = None
+        if self._policy is not None:
+            await follower.load_newest(self._policy.load)
+            scored = await self._policy.score(group.trajectories)
+        return apply_masks(group, scored, follower.loaded, self._recipe.rejection_sampling)

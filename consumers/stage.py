@@ -1,0 +1,158 @@
+"""The Faust app around a stage: it shares out partitions and delivers their records to cursors."""
+
+import asyncio
+import tempfile
+import time
+from typing import Any
+
+import faust
+from faust.types import StreamT
+
+from rollstream.consumers.cursor import Cursor, MakeLogic
+from rollstream.consumers.state import PartitionState
+from rollstream.log.cluster import OUTAGE_SECONDS, SESSION_SECONDS
+from rollstream.log.parts import Message
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import STAGE_SOURCES, changelog_name
+from rollstream.schemas.errors import RollstreamError
+
+CHECK_SECONDS = 1.0
+# A rebalance waits for the record in hand, so this must exceed twice the longest forward pass.
+REBALANCE_SECONDS = 600
+
+
+async def run_stage(log: RunLog, name: str, make_logic: MakeLogic) -> None:
+    """Runs until it is cancelled. Any failure ends it, so that no record is passed over."""
+    with tempfile.TemporaryDirectory() as scratch:
+        stage = _Stage(log, name, make_logic, scratch)
+        try:
+            await stage.run()
+        finally:
+            await stage.stop()
+
+
+class _Stage:
+    def __init__(self, log: RunLog, name: str, make_logic: MakeLogic, scratch: str) -> None:
+        self._log = log
+        self._name = name
+        self._source = STAGE_SOURCES[name]
+        self._make_logic = make_logic
+        self._cursors: dict[int, Cursor] = {}
+        self._rebalances_seen = 0
+        self._turn = asyncio.Lock()
+        self._failure: Exception | None = None
+
+        self._app = app = _faust_app(log, name, scratch)
+        partitions = log.partitions[self._source]
+        changelog = app.topic(
+            changelog_name(log.name, name),
+            partitions=partitions,
+            key_serializer="json",
+            value_serializer="json",
+            acks=False,
+            allow_empty=True,
+        )
+        self._table = app.Table("state", partitions=partitions, changelog_topic=changelog)
+        source = app.topic(log.full_name(self._source), partitions=partitions, allow_empty=True)
+        app.agent(source, name=name)(self._consume)
+
+    async def run(self) -> None:
+        try:
+            await asyncio.wait_for(self._app.start(), OUTAGE_SECONDS + REBALANCE_SECONDS)
+        except TimeoutError:
+            raise RollstreamError(f"the {self._name} could not join its consumer group") from None
+        await self._log.report(self._name, "ready")
+        behind: dict[int, tuple[int, int]] = {}
+        while not self._app.should_stop and self._failure is None:
+            await asyncio.sleep(CHECK_SECONDS)
+            behind = await self._check(behind)
+        raise self._failure or RollstreamError(f"Faust stopped: {self._app.crash_reason!r}")
+
+    async def stop(self) -> None:
+        await self._app.stop()
+
+    async def _consume(self, stream: StreamT[Any]) -> None:
+        async for event in stream.events():
+            raw = event.message
+            headers = raw.headers.items() if isinstance(raw.headers, dict) else raw.headers or ()
+            message = Message(
+                raw.partition, raw.offset, raw.timestamp, raw.key, raw.value, list(headers)
+            )
+            try:
+                async with self._turn:
+                    if self._failure is None:
+                        await self._cursor(message.partition).deliver(message)
+            except asyncio.CancelledError:
+                # The record in hand is half done, so the partition starts again from its snapshot.
+                self._cursors.pop(message.partition, None)
+                raise
+            except Exception as error:
+                # Faust would log this, restart the agent and go on with the next record.
+                self._failure = error
+
+    async def _check(self, behind: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+        """Catches up a partition that has not moved since the last check, though it is behind.
+
+        A hole at the end of a partition has no later record to reveal it.
+        """
+        ends = await self._log.ends(self._source)
+        still_behind = {}
+        async with self._turn:
+            for partition in self._owned():
+                if self._app.rebalancing or self._failure is not None:
+                    return {}
+                cursor = self._cursor(partition)
+                standing = (self._app.rebalancing_count, cursor.position)
+                if behind.get(partition) == standing:
+                    await cursor.catch_up(ends[partition])
+                if cursor.position < ends[partition]:
+                    still_behind[partition] = standing
+                else:
+                    await cursor.write_due(time.time())
+        return still_behind
+
+    def _owned(self) -> set[int]:
+        source = self._log.full_name(self._source)
+        return {each.partition for each in self._app.consumer.assignment() if each.topic == source}
+
+    def _cursor(self, partition: int) -> Cursor:
+        if self._rebalances_seen != self._app.rebalancing_count and not self._app.rebalancing:
+            # Another owner may have got further in the meantime.
+            self._rebalances_seen = self._app.rebalancing_count
+            self._cursors = {
+                each: cursor
+                for each, cursor in self._cursors.items()
+                if each in self._owned()
+                and cursor.position >= self._state(each).highest_snapshot().position
+            }
+        if partition not in self._cursors:
+            state = self._state(partition)
+            self._cursors[partition] = Cursor(self._log, self._source, state, self._make_logic)
+        return self._cursors[partition]
+
+    def _state(self, partition: int) -> PartitionState:
+        return PartitionState(self._log.cluster, self._table, partition)
+
+
+def _faust_app(log: RunLog, name: str, scratch: str) -> faust.App:
+    return faust.App(
+        f"{log.name}.{name}",
+        broker=[f"kafka://{address}" for address in log.cluster.bootstrap.split(",")],
+        loop=asyncio.get_running_loop(),
+        datadir=scratch,
+        store="memory://",
+        key_serializer="raw",
+        value_serializer="raw",
+        web_enabled=False,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        table_standby_replicas=0,
+        stream_recovery_delay=0,
+        stream_buffer_maxsize=64,
+        stream_wait_empty=False,
+        stream_processing_timeout=REBALANCE_SECONDS,
+        broker_session_timeout=SESSION_SECONDS,
+        broker_heartbeat_interval=1,
+        broker_rebalance_timeout=REBALANCE_SECONDS,
+        broker_request_timeout=REBALANCE_SECONDS + 10,
+    )

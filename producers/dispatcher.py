@@ -1,0 +1,105 @@
+"""The dispatcher: issues tickets, and keeps as many open as the staleness rule allows."""
+
+import asyncio
+import time
+
+from rollstream.data import load_tasks, task_index
+from rollstream.log.reader import Reader
+from rollstream.log.run_log import RunLog, only
+from rollstream.log.topics import Topic
+from rollstream.producers.tickets import TicketBook
+from rollstream.schemas.base import ticket_group
+from rollstream.schemas.events import DispatcherState, Drop, Stop, Task, Ticket, Weights
+from rollstream.schemas.recipe import Recipe
+
+_POLL_SECONDS = 0.05
+
+
+async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
+    """Returns only when the tasks have nothing more to teach."""
+    tasks = await asyncio.to_thread(load_tasks, recipe.data)
+    newest = await log.last(Topic.TASKS, Ticket, await log.ends(Topic.TASKS))
+    last = max(newest, key=lambda ticket: ticket.number, default=None)
+    weights_start = {0: last.dispatcher.weights_offset if last else 0}
+    drops_start = dict(enumerate(last.dispatcher.drops_offsets if last else []))
+    async with (
+        log.reader(Topic.WEIGHTS, weights_start) as weights,
+        log.reader(Topic.DROPS, await log.starts(Topic.DROPS) | drops_start) as drops,
+    ):
+        return await _Dispatcher(recipe, log, tasks, last, weights, drops).run()
+
+
+class _Dispatcher:
+    def __init__(
+        self,
+        recipe: Recipe,
+        log: RunLog,
+        tasks: list[Task],
+        last: Ticket | None,
+        weights: Reader,
+        drops: Reader,
+    ) -> None:
+        self._recipe = recipe
+        self._log = log
+        self._tasks = tasks
+        self._weights = weights
+        self._drops = drops
+        partitions = min(log.partitions[Topic.TASKS], recipe.rollout.workers)
+        self._book = TicketBook(recipe, partitions, last)
+        # The clock stands still while no dispatcher is up, so that downtime expires nothing.
+        self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)
+
+    async def run(self) -> Stop:
+        await self._catch_up()
+        await self._log.report("dispatcher", "ready")
+        while True:
+            await self._issue_tickets()
+            for expiry in self._book.overdue(self._clock()):
+                await self._log.write(Topic.TRAJECTORIES, expiry)
+            for event in only(Weights, await self._weights.poll(_POLL_SECONDS)):
+                self._book.on_weights(event)
+            for drop in only(Drop, await self._drops.poll(0)):
+                if stop := self._book.on_drop(drop):
+                    return stop
+
+    async def _catch_up(self) -> None:
+        """Old drops stop nothing: their cause may be what the user has just mended."""
+        async for entry in self._weights.until(await self._log.ends(Topic.WEIGHTS)):
+            if isinstance(entry.record, Weights):
+                self._book.on_weights(entry.record)
+        async for entry in self._drops.until(await self._log.ends(Topic.DROPS)):
+            if isinstance(entry.record, Drop):
+                self._book.on_drop(entry.record)
+        self._book.forgive()
+
+    async def _issue_tickets(self) -> None:
+        """One at a time, so that the highest ticket on the log always holds the whole state."""
+        book = self._book
+        if not book.has_room():
+            return
+        trajectory_ends = await self._log.ends(Topic.TRAJECTORIES)
+        while book.has_room():
+            opened = book.issue(self._clock())
+            group = ticket_group(opened.number)
+            row = task_index(self._recipe.run.seed, opened.number, len(self._tasks))
+            home = self._log.partition_of(Topic.TRAJECTORIES, group)
+            ticket = Ticket(
+                group=group,
+                floor=book.floor,
+                number=opened.number,
+                task=self._tasks[row],
+                group_size=self._recipe.rollout.group_size,
+                min_version=book.version,
+                deadline=opened.deadline,
+                trajectories_offset=trajectory_ends[home],
+                dispatcher=DispatcherState(
+                    clock=self._clock(),
+                    open=list(book.open.values()),
+                    weights_offset=self._weights.restart_offsets()[0],
+                    drops_offsets=self._drops.restart_offsets(),
+                ),
+            )
+            await self._log.write(Topic.TASKS, ticket, opened.partition)
+
+    def _clock(self) -> float:
+        return time.monotonic() - self._epoch

@@ -1,0 +1,120 @@
+"""The dispatcher's decisions: which ticket comes next, which are overdue, and when to give up."""
+
+from collections import Counter
+from statistics import fmean
+
+from rollstream.algorithms.staleness import capacity
+from rollstream.schemas.base import ticket_group, ticket_number
+from rollstream.schemas.events import Drop, OpenTicket, Stop, Ticket, Weights
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Expiry
+
+EXPIRY_REPEAT_SECONDS = 10
+# Groups lost to errors say more than groups without signal do, so fewer of them stop the run.
+ERROR_PATIENCE = 8
+
+_ADVICE = {
+    "no_signal": "The model must sometimes do better and sometimes worse on a task: "
+    "look at its replies and rewards with `rollstream try`",
+    "stale": "Raise staleness.max_lag",
+    "all_masked": "Sampler and trainer disagree: widen the bounds of rejection_sampling",
+    "expired": "Raise rollout.deadline, or see whether the rollout workers are alive",
+}
+
+
+class TicketBook:
+    def __init__(self, recipe: Recipe, partitions: int, last: Ticket | None) -> None:
+        self._recipe = recipe
+        self._partitions = partitions
+        self._dropped: dict[int, Drop] = {}
+        self._expiry_sent: dict[int, float] = {}
+        self.version = last.min_version if last else 0
+        self.next_number = last.number + 1 if last else 0
+        self.open = {each.number: each for each in last.dispatcher.open} if last else {}
+
+    @property
+    def floor(self) -> int:
+        return next(iter(self.open), self.next_number)
+
+    def has_room(self) -> bool:
+        per_step = self._recipe.train.groups_per_step
+        room = capacity(
+            version=self.version,
+            accepted=self.version * per_step,
+            running=len(self.open),
+            groups_per_step=per_step,
+            run_ahead=self._recipe.staleness.run_ahead,
+        )
+        return room > 0
+
+    def issue(self, clock: float) -> OpenTicket:
+        # Hashing tickets to partitions would leave some workers idle.
+        load = Counter(each.partition for each in self.open.values())
+        ticket = OpenTicket(
+            number=self.next_number,
+            partition=min(range(self._partitions), key=load.__getitem__),
+            deadline=clock + self._recipe.rollout.deadline,
+        )
+        self.open[ticket.number] = ticket
+        self.next_number += 1
+        return ticket
+
+    def overdue(self, clock: float) -> list[Expiry]:
+        """Repeated until the grouper's drop comes back, since only the grouper decides."""
+        due = [
+            number
+            for number, ticket in self.open.items()
+            if clock >= self._expiry_sent.get(number, ticket.deadline)
+        ]
+        self._expiry_sent |= dict.fromkeys(due, clock + EXPIRY_REPEAT_SECONDS)
+        return [Expiry(group=ticket_group(number), floor=self.floor) for number in due]
+
+    def on_weights(self, event: Weights) -> None:
+        self.version = max(self.version, event.version)
+        for group in event.groups:
+            self._close(group)
+
+    def on_drop(self, drop: Drop) -> Stop | None:
+        """Returns why the run must stop, once too many tickets in a row were dropped."""
+        if drop.scope != "group" or (number := self._close(drop.group)) is None:
+            return None
+        patience = self._recipe.run.patience
+        self._dropped[number] = drop
+        if len(self._dropped) > 4 * patience:
+            self._dropped = {n: d for n, d in self._dropped.items() if n >= self.floor - patience}
+        streak = self._streak_around(number)
+        if len(streak) >= patience:
+            return self._verdict(streak)
+        errors = [each for each in streak if each.reward is None]
+        return self._verdict(errors) if len(errors) >= ERROR_PATIENCE else None
+
+    def forgive(self) -> None:
+        self._dropped.clear()
+
+    def _close(self, group: str) -> int | None:
+        number = ticket_number(group)
+        if number is None or self.open.pop(number, None) is None:
+            return None
+        self._expiry_sent.pop(number, None)
+        return number
+
+    def _streak_around(self, number: int) -> list[Drop]:
+        """By ticket number, so that neither the batch size nor a slow trainer makes a streak."""
+        first = last = number
+        while first - 1 in self._dropped:
+            first -= 1
+        while last + 1 in self._dropped:
+            last += 1
+        return [self._dropped[each] for each in range(first, last + 1)]
+
+    def _verdict(self, streak: list[Drop]) -> Stop:
+        reason = Counter(drop.reason for drop in streak).most_common(1)[0][0]
+        alike = [drop for drop in streak if drop.reason == reason]
+        if reason == "no_signal":
+            reward = fmean(drop.reward or 0.0 for drop in alike)
+            if reward >= self._recipe.reward.solved_at:
+                message = f"the task is solved: {len(alike)} groups in a row averaged {reward:g}"
+                return Stop(outcome="solved", message=message)
+        message = f"{len(streak)} groups were dropped in a row ({reason}): {alike[-1].detail}"
+        advice = f". {_ADVICE[reason]}" if reason in _ADVICE else ""
+        return Stop(outcome="failed", message=message + advice)

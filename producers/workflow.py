@@ -1,0 +1,97 @@
+"""The single-turn workflow: a task's prompt, one reply, and its reward."""
+
+import asyncio
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from rollstream.data import prompt_messages
+from rollstream.engines.interface import Engine, Sampling
+from rollstream.producers.rewards.function import RewardFailed, RewardRunner
+from rollstream.schemas.base import MAX_DETAIL_CHARS
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Failure, Segment, Trajectory
+from rollstream.text.chat import Chat
+
+
+@dataclass(frozen=True)
+class Job:
+    """One slot of one group."""
+
+    task: Task
+    group: str
+    group_size: int
+    slot: int
+    floor: int = 0
+
+
+@dataclass(frozen=True)
+class Rollout:
+    record: Trajectory | Failure
+    transcript: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class SingleTurn:
+    recipe: Recipe
+    chat: Chat
+    context_length: int
+    engine: Engine
+    reward: RewardRunner
+
+    async def run(self, job: Job, deadline: float | None) -> Rollout:
+        """A fault of this one rollout ends in a Failure. A fault of the engine is raised."""
+        identity: dict[str, Any] = {
+            "group": job.group,
+            "floor": job.floor,
+            "group_size": job.group_size,
+            "slot": job.slot,
+            "rollout": f"{job.group}-{job.slot}-{uuid.uuid4().hex[:8]}",
+        }
+        transcript = prompt_messages(job.task, self.recipe.data)
+        try:
+            async with asyncio.timeout(deadline):
+                return Rollout(await self._converse(job, identity, transcript), transcript)
+        except RewardFailed as error:
+            reason, detail = str(error.reason), str(error)
+        except InputError as error:
+            reason, detail = "bad_task", f"{job.task.source}: {error}"
+        except TimeoutError:
+            reason, detail = "expired", f"{job.task.source}: no end within {deadline:g} s"
+        failure = Failure(**identity, reason=reason, detail=detail[:MAX_DETAIL_CHARS])
+        return Rollout(failure, transcript)
+
+    async def _converse(
+        self, job: Job, identity: dict[str, Any], transcript: list[dict[str, Any]]
+    ) -> Trajectory:
+        prompt = self.chat.prompt_tokens(transcript)
+        if len(prompt) >= self.context_length:
+            raise InputError(
+                f"the prompt's {len(prompt):,} tokens leave no room for a reply "
+                f"in the model's context of {self.context_length:,}"
+            )
+        reply = await self.engine.generate(prompt, self._sampling(job))
+        tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
+        transcript.append({"role": "assistant", "content": self.chat.reply_text(tokens)})
+        score = await self.reward.score(job.task, transcript)
+        return Trajectory(
+            **identity,
+            reward=score.total,
+            reward_parts=score.parts,
+            finish=reply.finish,
+            segments=[Segment(tokens=prompt), *reply.segments],
+        )
+
+    def _sampling(self, job: Job) -> Sampling:
+        settings = self.recipe.rollout
+        return Sampling(
+            max_new_tokens=settings.max_new_tokens,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
+            seed=xxhash.xxh32_intdigest(f"{job.group}/{job.slot}".encode(), self.recipe.run.seed),
+        )

@@ -1,0 +1,43 @@
+"""Whether rollouts may be trained on at all. Every stage asks the same questions."""
+
+from collections.abc import Iterable
+
+from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.events import Drop
+from rollstream.schemas.rollouts import Group, Sample, Trajectory
+
+
+def misfit(
+    trajectories: Iterable[Trajectory], vocab_size: int, context_length: int
+) -> BadRecord | None:
+    """Why the model cannot take these tokens, if it cannot."""
+    for trajectory in trajectories:
+        for segment in trajectory.segments:
+            for token in (int(segment.tokens.min()), int(segment.tokens.max())):
+                if not 0 <= token < vocab_size:
+                    detail = f"token id {token} is outside the vocabulary of {vocab_size:,}"
+                    return BadRecord("out_of_vocabulary", detail)
+        if (depth := trajectory.depth()) > context_length:
+            detail = f"{depth:,} tokens do not fit the model's context of {context_length:,}"
+            return BadRecord("too_long", detail)
+    return None
+
+
+def lag_of(group: Group | Sample, version: int) -> int:
+    """Versions since the group's oldest sampled token."""
+    return version - group.versions[0]
+
+
+def version_drop(group: Group | Sample, version: int, max_lag: int, stage: str) -> Drop | None:
+    """Drops a group that is too old for `version`, or claims a version that does not exist."""
+    if (claimed := group.versions[-1]) > version:
+        detail = f"it claims version {claimed}, and the newest is {version}"
+        return group_drop(group, stage, "unknown_version", detail)
+    if (lag := lag_of(group, version)) > max_lag:
+        return group_drop(group, stage, "stale", f"its lag of {lag} is over max_lag {max_lag}")
+    return None
+
+
+def group_drop(group: Group | Sample, stage: str, reason: str, detail: str) -> Drop:
+    reward = group.mean_reward
+    return Drop(group=group.group, stage=stage, reason=reason, detail=detail, reward=reward)

@@ -1,0 +1,58 @@
+"""Running the embedded broker on a folder's data."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from rollstream.cli.interrupts import first_to_end
+from rollstream.cli.locks import try_lock
+from rollstream.cli.processes import Children
+from rollstream.log.cluster import Cluster
+from rollstream.log.embedded import prepare_broker
+
+_START_SECONDS = 120
+_STOP_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Broker:
+    bootstrap: str
+    pid: int
+    _children: Children
+
+    async def fail_on_exit(self) -> NoReturn:
+        raise (await self._children.first_exit()).failure()
+
+
+@asynccontextmanager
+async def embedded_broker(folder: Path, say: Callable[[str], None]) -> AsyncIterator[Broker]:
+    folder.mkdir(parents=True, exist_ok=True)
+    async with _sole_use(folder, say), Children.open(_STOP_SECONDS) as children:
+        launch = await asyncio.to_thread(prepare_broker, folder, say)
+        child = children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)
+        broker = Broker(launch.bootstrap, child.process.pid, children)
+        await first_to_end(broker.fail_on_exit(), _answers(launch.bootstrap))
+        yield broker
+
+
+async def _answers(bootstrap: str) -> None:
+    async with Cluster(bootstrap, _START_SECONDS).admin():
+        pass
+
+
+@asynccontextmanager
+async def _sole_use(folder: Path, say: Callable[[str], None]) -> AsyncIterator[None]:
+    """Two brokers on one folder would damage it."""
+    waiting = False
+    while True:
+        with try_lock(folder / "lock") as held:
+            if held:
+                yield
+                return
+        if not waiting:
+            say(f"waiting for another rollstream command that has the broker of {folder} open")
+            waiting = True
+        await asyncio.sleep(0.2)

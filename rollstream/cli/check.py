@@ -1,0 +1,74 @@
+"""`rollstream check`: validates a recipe and its data, and prints the plan."""
+
+from pathlib import Path
+
+from rollstream.cli.launch import process_counts
+from rollstream.cli.preflight import Inputs, check_reward_loads, read_inputs
+from rollstream.cli.terminal import clip, say
+from rollstream.data import prompt_messages
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe, RejectionSampling
+from rollstream.schemas.recipe_file import load_recipe
+from rollstream.text.decoding import Decoder
+from rollstream.text.model_files import fetch_model
+
+
+def command(path: Path, overrides: list[str]) -> None:
+    recipe = load_recipe(path, overrides)
+    inputs = read_inputs(recipe)
+    check_reward_loads(recipe)
+    if Path(recipe.model.path).is_dir():
+        fetch_model(recipe.model.path)
+    for label, text in (_plan(recipe, inputs) | _prompts(recipe, inputs)).items():
+        say(f"{label:<10} {text}")
+    say("the recipe is valid")
+
+
+def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
+    train, rollout, staleness = recipe.train, recipe.rollout, recipe.staleness
+    data = f"{len(inputs.tasks):,} tasks from {recipe.data.train}"
+    tickets = (staleness.run_ahead + 1) * train.groups_per_step
+    return {
+        "run": f"{recipe.run.name} in {recipe.run.folder}, seed {recipe.run.seed}",
+        "kafka": recipe.kafka.bootstrap or "an embedded broker on loopback",
+        "processes": ", ".join(f"{n} {role}" for role, n in process_counts(recipe).items()),
+        "model": f"{recipe.model.path}, with a context of {inputs.facts.context_length:,} tokens",
+        "data": data if inputs.tasks else "none: the run waits for outside producers",
+        "reward": recipe.reward.function or "given by the producers",
+        "steps": f"{train.steps} of {train.groups_per_step} groups x {rollout.group_size} "
+        f"rollouts, each up to {rollout.max_new_tokens} new tokens",
+        "update": f"AdamW at {train.lr:g}, ZeRO stage {train.zero_stage}",
+        "staleness": f"at most {tickets} tickets open; "
+        f"groups more than {staleness.lag_limit} versions old are dropped",
+        "masks": _describe_masks(recipe.rejection_sampling),
+    }
+
+
+def _describe_masks(settings: RejectionSampling | None) -> str:
+    if settings is None:
+        return "none"
+    bounds = f"above {settings.upper:g}"
+    if settings.lower is not None:
+        bounds = f"below {settings.lower:g} or {bounds}"
+    return f"{settings.action} each {settings.level} whose {settings.metric} is {bounds}"
+
+
+def _prompts(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
+    """Renders every task, so that a row which the template or the context refuses shows now."""
+    if not inputs.tasks:
+        return {}
+    from rollstream.text.chat import Chat
+
+    chat, context = Chat(inputs.model), inputs.facts.context_length
+    longest = 0
+    for task in inputs.tasks:
+        try:
+            length = len(chat.prompt_tokens(prompt_messages(task, recipe.data)))
+        except InputError as error:
+            raise InputError(f"{task.source}: {error}") from error
+        if length >= context:
+            raise InputError(f"{task.source}: {length:,} tokens fill the context of {context:,}")
+        longest = max(longest, length)
+    first = chat.prompt_tokens(prompt_messages(inputs.tasks[0], recipe.data))
+    text = clip(Decoder(inputs.model).decode(first), 400)
+    return {"prompts": f"up to {longest:,} tokens; the first is: {text}"}

@@ -1,0 +1,114 @@
+"""The `rollstream` command. Each command is imported only when it runs, to keep the rest quick."""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from rollstream import __version__
+from rollstream.cli.terminal import printable
+from rollstream.schemas.errors import InputError, RollstreamError
+
+ROLES = ["dispatcher", "rollout", "grouper", "masker", "trainer"]
+TOPICS = ["tasks", "trajectories", "groups", "samples", "weights", "drops", "metrics", "control"]
+INTERRUPTED = 130
+ERROR_PREFIX = "error: "
+
+
+def main() -> None:
+    sys.exit(run_command(sys.argv[1:]))
+
+
+def run_command(argv: list[str]) -> int:
+    options = _parse(argv)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        if sys.platform == "win32":
+            raise InputError("Rollstream does not run on native Windows: use WSL2")
+        importlib.import_module(f"rollstream.cli.{options.pop('module')}").command(**options)
+    except BrokenPipeError:
+        # The reader of a pipe, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (RollstreamError, OSError) as error:
+        return report(error)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0
+
+
+def report(error: RollstreamError | OSError) -> int:
+    print(ERROR_PREFIX + printable(str(error), keep_lines=True), file=sys.stderr, flush=True)
+    return error.exit_code if isinstance(error, RollstreamError) else 1
+
+
+def _parse(argv: list[str]) -> dict[str, object]:
+    parser = _parser()
+    # Overrides may stand before and after options, which argparse alone does not allow.
+    options, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        options.overrides += rest
+    return vars(options)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "rollstream", description="Asynchronous reinforcement learning for LLM agents, on Kafka."
+    )
+    parser.add_argument("--version", action="version", version=f"rollstream {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(module=module)
+        return command
+
+    _takes_recipe(add("up", "up", "run every role on this machine; the same command resumes"))
+
+    run = add("run", "role", "run one role of a run")
+    run.add_argument("role", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
+    _takes_recipe(run, "a recipe file, or the folder of a run that is up")
+
+    _takes_recipe(add("check", "check", "validate recipe and data, print the plan, start nothing"))
+
+    trial = add("try", "trial", "run a few rollouts in this process, to debug a task")
+    _takes_recipe(trial)
+    trial.add_argument("--groups", type=_positive, default=4, help="tasks to try (default 4)")
+
+    tail = add("tail", "tail", "show a topic's last records, and follow it while the run is up")
+    _takes_run(tail)
+    tail.add_argument("topic", choices=TOPICS, metavar="TOPIC", help=", ".join(TOPICS))
+    tail.add_argument("--json", action="store_true", dest="as_json", help="one object a line")
+    tail.add_argument("--from-start", action="store_true", help="show every record")
+    tail.add_argument("--no-follow", action="store_false", dest="follow", help="stop at the end")
+    tail.add_argument("--group", help="only this group's records, from the start")
+
+    ledger = add("ledger", "ledger", "count what became of every group")
+    _takes_run(ledger)
+    ledger.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
+
+    export = add("export", "export", "write a version as a folder that from_pretrained loads")
+    _takes_run(export)
+    export.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
+    export.add_argument("--version", type=_positive, help="a kept version (default: the newest)")
+    return parser
+
+
+def _takes_recipe(command: argparse.ArgumentParser, summary: str = "a YAML file") -> None:
+    command.add_argument("path", type=Path, metavar="RECIPE", help=summary)
+    command.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help="such as train.lr=1e-5"
+    )
+
+
+def _takes_run(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run", metavar="RUN", help="a run's folder, or its name with --bootstrap")
+    command.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

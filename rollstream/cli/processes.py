@@ -1,0 +1,123 @@
+"""Child processes that never outlive this one."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from rollstream.cli.main import ERROR_PREFIX
+from rollstream.schemas.errors import InputError, RollstreamError
+
+_POLL_SECONDS = 0.05
+_LOG_TAIL_BYTES = 16_384
+
+
+@dataclass(frozen=True)
+class Child:
+    role: str
+    process: subprocess.Popen[bytes]
+    log: Path | None
+    log_start: int
+
+    def failure(self) -> RollstreamError:
+        """Why it ended: in its own words, if it had time for any."""
+        code, lines = self.process.returncode, self._last_lines()
+        where = f" (see {self.log})" if self.log else ""
+        if code < 0:
+            name = signal.Signals(-code).name
+            hint = ", perhaps for lack of memory" if name == "SIGKILL" else ""
+            return RollstreamError(f"the {self.role} process was killed by {name}{hint}{where}")
+        own = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
+        if own:
+            kind = InputError if code == InputError.exit_code else RollstreamError
+            return kind(f"{self.role}: {own[-1]}")
+        last_words = f": {lines[-1]}" if lines else ""
+        return RollstreamError(f"the {self.role} process exited with {code}{last_words}{where}")
+
+    def _last_lines(self) -> list[str]:
+        if self.log is None:
+            return []
+        with self.log.open("rb") as file:
+            file.seek(max(self.log_start, self.log.stat().st_size - _LOG_TAIL_BYTES))
+            return file.read().decode(errors="replace").strip().splitlines()
+
+
+class Children:
+    """Each child leads a process group, so Ctrl-C reaches us alone and its own children end too."""
+
+    def __init__(self, reaper: subprocess.Popen[bytes]) -> None:
+        self._reaper = reaper
+        self.running: list[Child] = []
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, grace: float) -> AsyncIterator[Self]:
+        """On leaving, children get `grace` seconds to stop by themselves."""
+        script = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
+        with subprocess.Popen(
+            script, stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+        ) as reaper:
+            children = cls(reaper)
+            try:
+                yield children
+            finally:
+                await children._stop(grace)
+
+    def start(
+        self,
+        role: str,
+        command: Sequence[str],
+        *,
+        log: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> Child:
+        with ExitStack() as stack:
+            output = stack.enter_context(log.open("ab")) if log else None
+            log_start = output.tell() if output else 0
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
+            )
+        self._tell_reaper(f"+{process.pid}")
+        self.running.append(child := Child(role, process, log, log_start))
+        return child
+
+    async def first_exit(self) -> Child:
+        """Of several that ended together, the killed one is the cause and the rest its effects."""
+        while not (ended := [each for each in self.running if each.process.poll() is not None]):
+            await asyncio.sleep(_POLL_SECONDS)
+        return min(ended, key=lambda child: child.process.returncode)
+
+    async def _stop(self, grace: float) -> None:
+        for child in self.running:
+            child.process.terminate()
+        deadline = time.monotonic() + grace
+        try:
+            while time.monotonic() < deadline and any(
+                child.process.poll() is None for child in self.running
+            ):
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            for child in self.running:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.process.pid, signal.SIGKILL)
+                child.process.wait()
+                self._tell_reaper(f"-{child.process.pid}")
+
+    def _tell_reaper(self, line: str) -> None:
+        assert self._reaper.stdin is not None
+        with suppress(BrokenPipeError):
+            self._reaper.stdin.write(f"{line}\n".encode())

@@ -1,0 +1,124 @@
+"""Records as lines for a person, or for a program."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.cli.terminal import printable
+from rollstream.log.parts import Entry
+from rollstream.schemas import wire
+from rollstream.schemas.base import Record
+from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.events import Drop, Metric, Start, Stop, Ticket, Weights
+from rollstream.schemas.rollouts import Failure, Group, Reward, Sample, Segment, Trajectory
+from rollstream.text.decoding import Decoder
+
+
+def as_json_line(entry: Entry) -> str:
+    if isinstance(entry.record, BadRecord):
+        fault = {"reason": entry.record.reason, "detail": str(entry.record)}
+        return json.dumps({"type": "unreadable", "time": entry.time, "key": entry.key} | fault)
+    # Through json, whose ASCII output holds nothing that a terminal would act on.
+    return json.dumps(json.loads(wire.to_json(entry.record)))
+
+
+@dataclass(frozen=True)
+class TextRenderer:
+    decoder: Decoder | None
+    colour: bool
+
+    def __call__(self, entry: Entry) -> str:
+        record = entry.record
+        clock = time.strftime("%H:%M:%S", time.localtime(min(max(entry.time, 0), 2**33)))
+        if isinstance(record, BadRecord):
+            return printable(f"{clock} unreadable record ({record.reason}): {record}")
+        lines = [printable(f"{clock} {record.type} {_summary(record)}")]
+        if isinstance(record, Trajectory):
+            lines += self._segments(record, None, "  ", None)
+        elif isinstance(record, Group | Sample):
+            lines += self._rollouts(record)
+        return "\n".join(lines)
+
+    def _rollouts(self, group: Group | Sample) -> Iterator[str]:
+        prompt = group.trajectories[0].segments[0]
+        yield f"  prompt: {self._text(prompt, None)}"
+        start = 0
+        for trajectory, advantage in zip(group.trajectories, group.advantages, strict=True):
+            end = start + trajectory.sampled_count
+            keep = group.keep[start:end] if isinstance(group, Sample) else None
+            start = end
+            scores = f"reward {trajectory.reward:g}  advantage {advantage:+.2f}"
+            yield printable(f"  {trajectory.rollout}  {scores}")
+            yield from self._segments(trajectory, keep, "    ", prompt)
+
+    def _segments(
+        self,
+        trajectory: Trajectory,
+        keep: NDArray[np.bool_] | None,
+        indent: str,
+        shown: Segment | None,
+    ) -> Iterator[str]:
+        for index, segment in enumerate(trajectory.segments):
+            if index == 0 and shown and np.array_equal(segment.tokens, shown.tokens):
+                continue
+            label = f"v{segment.version}" if segment.sampled else "context" if index else "prompt"
+            if segment.parent not in (None, index - 1):
+                label += " (new root)" if segment.parent == -1 else f" (after {segment.parent})"
+            own = None
+            if keep is not None and segment.sampled:
+                own, keep = keep[: len(segment.tokens)], keep[len(segment.tokens) :]
+            yield f"{indent}{label}: {self._text(segment, own)}"
+
+    def _text(self, segment: Segment, keep: NDArray[np.bool_] | None) -> str:
+        ids = segment.tokens
+        if keep is None or keep.all():
+            return printable(self.decoder.decode(ids)) if self.decoder else str(ids.tolist())
+        pieces = self.decoder.pieces(ids) if self.decoder else [f"{token} " for token in ids]
+        runs = []
+        for kept, run in groupby(zip(keep.tolist(), pieces, strict=True), key=lambda p: p[0]):
+            text = printable("".join(piece for _, piece in run))
+            runs.append(text if kept else self._masked(text))
+        return "".join(runs)
+
+    def _masked(self, text: str) -> str:
+        return f"\x1b[31m⟦{text}⟧\x1b[0m" if self.colour else f"⟦{text}⟧"
+
+
+def _summary(record: Record) -> str:
+    match record:
+        case Trajectory():
+            reward = "no reward yet" if record.reward is None else f"reward {record.reward:g}"
+            cut = "  cut at the length limit" if record.finish == "length" else ""
+            return f"{record.group} {record.rollout}  {reward}{cut}"
+        case Group():
+            return f"{record.group}  mean reward {record.mean_reward:.2f}"
+        case Sample():
+            masked = f"{int((~record.keep).sum())} of {len(record.keep)} tokens ⟦masked⟧"
+            scored = "" if record.scored_version is None else f" under v{record.scored_version}"
+            return f"{record.group}  mean reward {record.mean_reward:.2f}  {masked}{scored}"
+        case Reward():
+            return f"{record.group} {record.rollout}  {record.reward:g}"
+        case Failure():
+            return f"{record.group} {record.rollout}  {record.reason}: {record.detail}"
+        case Ticket():
+            row = json.dumps(record.task.row, ensure_ascii=False)
+            return f"{record.group}  from v{record.min_version}  {record.task.source}  {row}"
+        case Weights():
+            return f"v{record.version}  {record.checksum}  {' '.join(record.groups)}"
+        case Drop():
+            place = f" at {record.span.partition}:{record.span.first}" if record.span else ""
+            what = f"{record.scope}{place} by the {record.stage}"
+            return f"{record.group}  {record.reason} ({what}): {record.detail}"
+        case Metric():
+            values = " ".join(f"{name}={value:.4g}" for name, value in record.values.items())
+            return f"{record.role} {record.name}  {values}{record.message}".rstrip()
+        case Start():
+            return json.dumps(record.recipe)
+        case Stop():
+            return f"{record.outcome}: {record.message}"
+    return record.key()

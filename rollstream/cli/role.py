@@ -1,0 +1,121 @@
+"""`rollstream run ROLE`: one role, until the run stops."""
+
+import asyncio
+import importlib
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from rollstream.cli.interrupts import first_to_end, run_until_interrupted
+from rollstream.cli.launch import place
+from rollstream.cli.main import INTERRUPTED, report
+from rollstream.cli.processes import Children
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.terminal import say
+from rollstream.log.cluster import Cluster
+from rollstream.log.control import begin_run, read_control, wait_for_stop
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic, create_topics
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import Stop
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import load_recipe
+
+HEARTBEAT_SECONDS = 10
+
+_ENTRY_POINTS = {
+    "dispatcher": ("rollstream.producers.dispatcher", "run_dispatcher"),
+    "rollout": ("rollstream.producers.worker", "run_worker"),
+    "grouper": ("rollstream.consumers.grouper", "run_grouper"),
+    "masker": ("rollstream.consumers.masker", "run_masker"),
+    "trainer": ("rollstream.trainer.role", "run_trainer"),
+}
+
+
+def command(role: str, path: Path, overrides: list[str]) -> None:
+    recipe = _recipe(path, overrides)
+    if role in ("dispatcher", "rollout") and recipe.data.train is None:
+        raise InputError(f"the {role} role has no work in a recipe without data.train")
+    bootstrap = recipe.kafka.bootstrap or RunFolder(recipe.run.folder).live_bootstrap()
+    if bootstrap is None:
+        raise InputError(
+            f"no run is up in {recipe.run.folder}: set kafka.bootstrap, or start `rollstream up`"
+        )
+    if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
+        run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides]))
+        return
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
+    _exit(_play(role, recipe, Cluster(bootstrap, recipe.kafka.timeout)))
+
+
+def _recipe(path: Path, overrides: list[str]) -> Recipe:
+    if not path.is_dir():
+        return load_recipe(path, overrides)
+    if overrides:
+        raise InputError("overrides need a recipe file: a run's folder has its settings already")
+    return RunFolder(path).recipe()
+
+
+def _play(role: str, recipe: Recipe, cluster: Cluster) -> int:
+    try:
+        stop = run_until_interrupted(_until_stop(role, recipe, cluster))
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except (RollstreamError, OSError) as error:
+        return report(error)
+    except Exception:
+        traceback.print_exc()
+        return 1
+    if stop.outcome == "failed":
+        return report(RollstreamError(stop.message))
+    say(stop.message)
+    return 0
+
+
+def _exit(code: int) -> NoReturn:
+    """Does not wait for a thread that is in the middle of a pass: the log has all that matters."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+async def _until_stop(role: str, recipe: Recipe, cluster: Cluster) -> Stop:
+    await create_topics(cluster, recipe)
+    # Before any connection stays open, since torch holds up the event loop for seconds.
+    module, function = _ENTRY_POINTS[role]
+    run_role = getattr(importlib.import_module(module), function)
+    async with RunLog.open(recipe.run.name, cluster) as log:
+        if finished := await begin_run(log, recipe):
+            return finished
+
+        async def work() -> Stop:
+            stop: Stop = await run_role(recipe, log)
+            await log.write(Topic.CONTROL, stop)
+            return stop
+
+        try:
+            return await first_to_end(work(), wait_for_stop(log), _beat(log, role))
+        except RuntimeError:
+            # A rank that is waiting for rank 0 loses it when the run ends.
+            if (stop := (await read_control(log))[1]) is None:
+                raise
+            return stop
+
+
+async def _beat(log: RunLog, role: str) -> NoReturn:
+    """Also ends an idle role when the broker stays away."""
+    while True:
+        await log.report(role, "heartbeat")
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+async def _launch_ranks(recipe: Recipe, arguments: list[str]) -> None:
+    async with Children.open(grace=10) as ranks:
+        for rank in place("trainer", recipe.train.ranks):
+            ranks.start("trainer", rank.command(*arguments), env=rank.env)
+        ended = await ranks.first_exit()
+    if ended.process.returncode:
+        raise ended.failure()

@@ -1,0 +1,103 @@
+"""`rollstream tail`: a topic's records, as text or as JSON."""
+
+import asyncio
+import heapq
+import logging
+import sys
+from collections.abc import AsyncIterator, Callable
+
+from rollstream.cli.attach import AttachedRun, attach
+from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.render import TextRenderer, as_json_line
+from rollstream.cli.terminal import note
+from rollstream.log.parts import Entry
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Weights
+from rollstream.text.decoding import Decoder
+from rollstream.text.model_files import fetch_model
+
+LAST_RECORDS = 10
+
+_WITH_TOKENS = (Topic.TRAJECTORIES, Topic.GROUPS, Topic.SAMPLES)
+
+
+def command(
+    run: str,
+    bootstrap: str | None,
+    topic: str,
+    as_json: bool,
+    from_start: bool,
+    follow: bool,
+    group: str | None,
+) -> None:
+    async def tail() -> None:
+        async with attach(run, bootstrap) as attached:
+            source = Topic(topic)
+            render = as_json_line if as_json else _text_renderer(attached, source)
+
+            def show(entry: Entry) -> None:
+                if group is None or _concerns(entry, group):
+                    print(render(entry), flush=True)
+
+            ends = await attached.log.ends(source)
+            history = _everything if from_start or group is not None else _last_few
+            async for entry in history(attached.log, source, ends):
+                show(entry)
+            if follow:
+                await _follow(attached, source, ends, show)
+
+    logging.disable()
+    run_until_interrupted(tail())
+
+
+def _text_renderer(run: AttachedRun, topic: Topic) -> TextRenderer:
+    decoder = None
+    if topic in _WITH_TOKENS:
+        try:
+            decoder = Decoder(fetch_model(run.recipe.model.path, weights=False))
+        except InputError as error:
+            note(f"showing token ids in place of text: {error}")
+    return TextRenderer(decoder, colour=sys.stdout.isatty())
+
+
+def _concerns(entry: Entry, group: str) -> bool:
+    if isinstance(entry.record, Weights):
+        return group in entry.record.groups
+    return bool(getattr(entry.record, "group", entry.key) == group)
+
+
+async def _everything(log: RunLog, topic: Topic, ends: dict[int, int]) -> AsyncIterator[Entry]:
+    """Merges the partitions by time."""
+    scans = {p: log.scan(topic, {p: start}, ends) for p, start in (await log.starts(topic)).items()}
+    heads: list[tuple[float, int, Entry]] = []
+
+    async def advance(partition: int) -> None:
+        if entry := await anext(scans[partition], None):
+            heapq.heappush(heads, (entry.time, partition, entry))
+
+    await asyncio.gather(*map(advance, scans))
+    while heads:
+        _, partition, entry = heapq.heappop(heads)
+        yield entry
+        await advance(partition)
+
+
+async def _last_few(log: RunLog, topic: Topic, ends: dict[int, int]) -> AsyncIterator[Entry]:
+    entries = []
+    for partition, end in ends.items():
+        entries += await log.scan_back(topic, partition, end, lambda e: len(e) >= LAST_RECORDS)
+    for entry in sorted(entries, key=lambda entry: entry.time)[-LAST_RECORDS:]:
+        yield entry
+
+
+async def _follow(
+    run: AttachedRun, topic: Topic, starts: dict[int, int], show: Callable[[Entry], None]
+) -> None:
+    if run.is_over():
+        return
+    async with run.log.reader(topic, starts) as reader:
+        while not run.is_over():
+            for entry in await reader.poll(0.5):
+                show(entry)

@@ -1,0 +1,76 @@
+"""`rollstream try`: a few rollouts with no broker and no child process, so breakpoints work."""
+
+import asyncio
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from rollstream.algorithms.advantages import has_signal
+from rollstream.cli.preflight import read_inputs
+from rollstream.cli.terminal import say
+from rollstream.data import task_index
+from rollstream.producers.rewards.inline import InlineReward
+from rollstream.producers.workflow import Job, Rollout
+from rollstream.schemas.base import ticket_group
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.rollouts import Failure, Trajectory
+
+
+def command(path: Path, overrides: list[str], groups: int) -> None:
+    recipe = load_recipe(path, overrides)
+    tasks = read_inputs(recipe).tasks
+    if not tasks:
+        raise InputError("there is nothing to try: the recipe has no data.train")
+    # The tasks of the run's own first tickets.
+    chosen = [tasks[task_index(recipe.run.seed, n, len(tasks))] for n in range(groups)]
+    _summarise(asyncio.run(_roll_out(recipe, chosen)))
+
+
+async def _roll_out(recipe: Recipe, tasks: list[Task]) -> list[list[Trajectory]]:
+    from rollstream.producers.setup import open_workflow
+
+    size = recipe.rollout.group_size
+    groups = []
+    async with open_workflow(recipe, InlineReward(recipe.reward)) as (workflow, notice):
+        if notice:
+            say(notice)
+        for number, task in enumerate(tasks):
+            jobs = [Job(task, ticket_group(number), size, slot) for slot in range(size)]
+            rollouts = await asyncio.gather(*(workflow.run(job, deadline=None) for job in jobs))
+            groups.append(_show(task, rollouts))
+    return groups
+
+
+def _show(task: Task, rollouts: list[Rollout]) -> list[Trajectory]:
+    """Stops at the first rollout that failed, below the reply that caused it."""
+    say(task.source)
+    for message in rollouts[0].transcript:
+        if message is not rollouts[0].transcript[-1] or message["role"] != "assistant":
+            say(f"  {message['role']}: {message['content']}")
+    trajectories = []
+    for rollout in rollouts:
+        record, last = rollout.record, rollout.transcript[-1]
+        reply = last["content"] if last["role"] == "assistant" else ""
+        if isinstance(record, Failure):
+            say(f"  {'failed':>6}  {reply}")
+            raise InputError(record.detail)
+        notes = [f"{part} {value:g}" for part, value in record.reward_parts.items()]
+        notes += ["cut at the length limit"] if record.finish == "length" else []
+        say(f"  {record.reward:6.2f}  {reply}" + (f"  [{', '.join(notes)}]" if notes else ""))
+        trajectories.append(record)
+    say()
+    return trajectories
+
+
+def _summarise(groups: list[list[Trajectory]]) -> None:
+    rewards = [np.array([each.reward for each in group]) for group in groups]
+    with_signal = sum(map(has_signal, rewards))
+    share = with_signal / len(groups)
+    mean = fmean(np.concatenate(rewards))
+    say(f"mean reward {mean:.2f}; {with_signal} of {len(groups)} groups have signal ({share:.0%})")
+    if not with_signal:
+        say("a group teaches only if its rewards differ, so none of these would be trained on")

@@ -1,0 +1,34 @@
+"""Writing to `weights`, which only the newest trainer may do."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from aiokafka.errors import InvalidProducerEpoch, ProducerFenced
+
+from rollstream.log.run_log import RunLog, send
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.events import Weights
+
+Commit = Callable[[Weights], Awaitable[None]]
+
+
+@asynccontextmanager
+async def fence(log: RunLog) -> AsyncIterator[Commit]:
+    """From here on no earlier trainer can commit, so the end of `weights` is final."""
+    # Readers wait behind a dead trainer's open transaction until it times out.
+    options = {"transactional_id": f"{log.name}.trainer", "transaction_timeout_ms": 30_000}
+    async with log.cluster.producer(**options) as producer:
+
+        async def commit(event: Weights) -> None:
+            async with log.cluster.bounded(f"commit version {event.version}"):
+                try:
+                    async with producer.transaction():
+                        await send(producer, log.full_name(Topic.WEIGHTS), 0, event)
+                except (ProducerFenced, InvalidProducerEpoch) as error:
+                    raise RollstreamError(
+                        f"another trainer has taken over, so version {event.version} "
+                        "of this one was not committed"
+                    ) from error
+
+        yield commit

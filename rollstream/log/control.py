@@ -1,0 +1,64 @@
+"""The `control` topic: the recipe that a run has, and whether it is over."""
+
+from typing import Any
+
+from rollstream import __version__
+from rollstream.log.run_log import RunLog, only
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Start, Stop
+from rollstream.schemas.recipe import Recipe
+
+# What is already on the log would mean something else if one of these changed.
+_FIXED_KEYS = [("model", "path"), ("run", "seed")]
+
+
+async def read_control(log: RunLog) -> tuple[Start | None, Stop | None, int]:
+    """The newest start, the stop that followed it, and the offset up to which this holds."""
+    end = (await log.ends(Topic.CONTROL))[0]
+    entries = await log.scan_back(Topic.CONTROL, 0, end, lambda e: any(only(Start, e)))
+    start, stop = None, None
+    for entry in entries:
+        if isinstance(entry.record, Start):
+            start, stop = entry.record, None
+        elif isinstance(entry.record, Stop):
+            stop = stop or entry.record
+    return start, stop, end
+
+
+async def begin_run(log: RunLog, recipe: Recipe) -> Stop | None:
+    """Logs the recipe if it is new. Returns the stop of a run that has already completed it."""
+    wanted = _portable(recipe.model_dump(mode="json"))
+    start, stop, _ = await read_control(log)
+    if start is not None:
+        # Through Recipe, so that keys added since then compare by their defaults.
+        logged = _portable(Recipe.model_validate(start.recipe).model_dump(mode="json"))
+        _refuse_fixed_changes(log.name, logged, wanted)
+        if logged == wanted and (stop is None or stop.outcome != "failed"):
+            return stop
+    await log.write(Topic.CONTROL, Start(recipe=wanted, rollstream=__version__))
+    return None
+
+
+async def wait_for_stop(log: RunLog) -> Stop:
+    _, stop, end = await read_control(log)
+    async with log.reader(Topic.CONTROL, {0: end}) as reader:
+        while stop is None:
+            stop = next(iter(only(Stop, await reader.poll(1.0))), None)
+    return stop
+
+
+def _portable(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the two addresses that differ from host to host."""
+    recipe["kafka"]["bootstrap"] = recipe["run"]["dir"] = None
+    return recipe
+
+
+def _refuse_fixed_changes(run: str, logged: dict[str, Any], wanted: dict[str, Any]) -> None:
+    for section, key in _FIXED_KEYS:
+        was, now = logged[section][key], wanted[section][key]
+        if was != now:
+            raise InputError(
+                f"the run {run!r} began with {section}.{key}={was} and cannot go on with {now}: "
+                "set another run.name (and run.dir, if you set one) to start a new run"
+            )

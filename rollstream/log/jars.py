@@ -1,0 +1,69 @@
+"""Apache Kafka's own jars: pinned, verified and cached per user."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rollstream.schemas.errors import RollstreamError
+
+KAFKA_VERSION = "4.3.1"
+MIRROR_VARIABLE = "ROLLSTREAM_MAVEN_MIRROR"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollstream")
+    return Path(os.environ.get("ROLLSTREAM_CACHE") or default).absolute()
+
+
+def pinned_jars() -> dict[str, str]:
+    """SHA-256 sums by Maven coordinate."""
+    lines = Path(__file__).with_name("kafka.sha256").read_text().splitlines()
+    return {coordinate: digest for digest, coordinate in map(str.split, lines)}
+
+
+def ensure_jars(say: Callable[[str], None]) -> list[Path]:
+    """The class path. A jar that is missing or damaged is downloaded first."""
+    folder = cache_folder() / f"kafka-{KAFKA_VERSION}"
+    sums = pinned_jars()
+    paths = {name: folder / f"{'-'.join(name.split(':')[1:])}.jar" for name in sums}
+    missing = [name for name in sums if _sha256(paths[name]) != sums[name]]
+    if missing:
+        say(f"downloading Apache Kafka {KAFKA_VERSION} into {folder}")
+        pool = ThreadPoolExecutor(8)
+        try:
+            list(pool.map(lambda name: _download(name, sums[name], paths[name]), missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return list(paths.values())
+
+
+def _download(coordinate: str, expected: str, target: Path) -> None:
+    from jgo.maven import MavenContext
+
+    group, artifact, version = coordinate.split(":")
+    mirror = os.environ.get(MIRROR_VARIABLE)
+    repositories = {"mirror": mirror.rstrip("/")} if mirror else None
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            maven = MavenContext(repo_cache=Path(scratch), remote_repos=repositories, timeout=30)
+            jar = maven.project(group, artifact).at_version(version).artifact().resolve()
+            if _sha256(jar) != expected:
+                raise RuntimeError("it does not match its pinned SHA-256 sum")
+            jar.replace(target)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise RollstreamError(
+            f"cannot download {coordinate} from {mirror or 'Maven Central'}: {error}. "
+            f"Name a mirror in {MIRROR_VARIABLE}, or a running cluster in kafka.bootstrap"
+        ) from error
+
+
+def _sha256(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None

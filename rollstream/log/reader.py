@@ -1,0 +1,73 @@
+"""Reading a topic from known offsets, outside any consumer group."""
+
+from collections.abc import AsyncIterator, Mapping
+
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka.errors import OffsetOutOfRangeError
+
+from rollstream.log.cluster import Cluster
+from rollstream.log.parts import Assembler, Entry, Message
+from rollstream.schemas.errors import RollstreamError
+
+
+def as_message(raw: ConsumerRecord) -> Message:
+    time = (raw.timestamp or 0) / 1000
+    return Message(raw.partition, raw.offset, time, raw.key, raw.value, raw.headers or ())
+
+
+class Reader:
+    def __init__(
+        self, cluster: Cluster, consumer: AIOKafkaConsumer, topic: str, starts: Mapping[int, int]
+    ) -> None:
+        self._cluster = cluster
+        self._consumer = consumer
+        self._topic = topic
+        self._assemblers = {partition: Assembler() for partition in starts}
+        self.positions = dict(starts)
+        """The next offset to be read in each partition."""
+        consumer.assign([TopicPartition(topic, partition) for partition in starts])
+        for partition, offset in starts.items():
+            consumer.seek(TopicPartition(topic, partition), offset)
+
+    def restart_offsets(self) -> list[int]:
+        """By partition, where another reader must start to see all that this one has not."""
+        return [
+            position if (first := self._assemblers[partition].first_unfinished) is None else first
+            for partition, position in sorted(self.positions.items())
+        ]
+
+    async def poll(self, timeout: float) -> list[Entry]:
+        """Whatever has arrived, after waiting up to `timeout` seconds for something."""
+        return self._assemble(await self.poll_messages(timeout))
+
+    async def until(self, ends: Mapping[int, int]) -> AsyncIterator[Entry]:
+        """Every entry up to these offsets, and perhaps a few beyond them."""
+        while not self.reached(ends):
+            for entry in self._assemble(await self.advance()):
+                yield entry
+
+    def reached(self, ends: Mapping[int, int]) -> bool:
+        return all(self.positions[partition] >= end for partition, end in ends.items())
+
+    async def advance(self) -> list[Message]:
+        """Waits until a position moves, which it also does over a transaction's marker."""
+        before = dict(self.positions)
+        async with self._cluster.bounded(f"read {self._topic}"):
+            while True:
+                messages = await self.poll_messages(0.02)
+                if self.positions != before:
+                    return messages
+
+    async def poll_messages(self, timeout: float) -> list[Message]:
+        try:
+            batches = await self._consumer.getmany(timeout_ms=int(timeout * 1000))
+        except OffsetOutOfRangeError as error:
+            raise RollstreamError(
+                f"records of {self._topic} that the run still needs are gone: {error}"
+            ) from error
+        for assigned in self._consumer.assignment():
+            self.positions[assigned.partition] = await self._consumer.position(assigned)
+        return [as_message(raw) for batch in batches.values() for raw in batch]
+
+    def _assemble(self, messages: list[Message]) -> list[Entry]:
+        return [e for m in messages for e in self._assemblers[m.partition].add(m)]

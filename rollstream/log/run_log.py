@@ -1,0 +1,134 @@
+"""One run's topics, as its roles read and write them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Self, TypeVar
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+
+from rollstream.log.cluster import Cluster
+from rollstream.log.parts import Entry, split
+from rollstream.log.reader import Reader
+from rollstream.log.topics import Topic, partition_of
+from rollstream.schemas.base import Record
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Metric
+
+R = TypeVar("R", bound=Record)
+
+# Thousands of sends waiting on one producer make it crawl after an outage.
+_SENDS_IN_FLIGHT = 32
+
+
+class RunLog:
+    def __init__(
+        self,
+        name: str,
+        cluster: Cluster,
+        producer: AIOKafkaProducer,
+        offsets: AIOKafkaConsumer,
+        partitions: Mapping[Topic, int],
+    ) -> None:
+        self.name = name
+        self.cluster = cluster
+        self.partitions = partitions
+        self._producer = producer
+        self._offsets = offsets
+        self._sends = asyncio.Semaphore(_SENDS_IN_FLIGHT)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, name: str, cluster: Cluster) -> AsyncIterator[Self]:
+        async with cluster.admin() as admin, cluster.bounded("list the run's topics"):
+            described = await admin.describe_topics()
+        found = {topic["topic"]: len(topic["partitions"]) for topic in described}
+        partitions = {topic: found.get(f"{name}.{topic}", 0) for topic in Topic}
+        if not all(partitions.values()):
+            raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}")
+        # Uncommitted, so that a topic's end lies beyond a transaction that is still settling.
+        offsets = cluster.consumer(isolation_level="read_uncommitted")
+        async with cluster.producer() as producer, offsets as consumer:
+            yield cls(name, cluster, producer, consumer, partitions)
+
+    def full_name(self, topic: Topic) -> str:
+        return f"{self.name}.{topic}"
+
+    def partition_of(self, topic: Topic, key: str) -> int:
+        return partition_of(key, self.partitions[topic])
+
+    async def write(self, topic: Topic, record: Record, partition: int | None = None) -> None:
+        """Returns once the broker has the whole record."""
+        if partition is None:
+            partition = self.partition_of(topic, record.key())
+        async with self._sends, self.cluster.bounded(f"write to {self.full_name(topic)}"):
+            await send(self._producer, self.full_name(topic), partition, record)
+
+    async def report(self, role: str, name: str, message: str = "") -> None:
+        await self.write(Topic.METRICS, Metric(role=role, name=name, message=message))
+
+    async def starts(self, topic: Topic) -> dict[int, int]:
+        async with self.cluster.bounded(f"find the start of {self.full_name(topic)}"):
+            offsets = await self._offsets.beginning_offsets(self._all_partitions(topic))
+        return {each.partition: offset for each, offset in offsets.items()}
+
+    async def ends(self, topic: Topic) -> dict[int, int]:
+        async with self.cluster.bounded(f"find the end of {self.full_name(topic)}"):
+            offsets = await self._offsets.end_offsets(self._all_partitions(topic))
+        return {each.partition: offset for each, offset in offsets.items()}
+
+    @asynccontextmanager
+    async def reader(self, topic: Topic, starts: Mapping[int, int]) -> AsyncIterator[Reader]:
+        async with self.cluster.consumer() as consumer:
+            yield Reader(self.cluster, consumer, self.full_name(topic), starts)
+
+    async def scan(
+        self,
+        topic: Topic,
+        starts: Mapping[int, int] | None = None,
+        ends: Mapping[int, int] | None = None,
+    ) -> AsyncIterator[Entry]:
+        """The entries between two sets of offsets; by default, all that the topic holds now."""
+        starts = await self.starts(topic) if starts is None else starts
+        ends = await self.ends(topic) if ends is None else ends
+        ends = {partition: ends[partition] for partition in starts}
+        if all(starts[partition] >= end for partition, end in ends.items()):
+            return
+        async with self.reader(topic, starts) as reader:
+            async for entry in reader.until(ends):
+                if entry.span.last < ends[entry.span.partition]:
+                    yield entry
+
+    async def scan_back(
+        self, topic: Topic, partition: int, end: int, enough: Callable[[list[Entry]], bool]
+    ) -> list[Entry]:
+        """The entries before `end`, in order, from as far back as it takes to have enough."""
+        first = (await self.starts(topic))[partition]
+        reach = 16
+        while True:
+            start = max(first, end - reach)
+            entries = [e async for e in self.scan(topic, {partition: start}, {partition: end})]
+            if start == first or enough(entries):
+                return entries
+            reach *= 4
+
+    async def last(self, topic: Topic, kind: type[R], ends: Mapping[int, int]) -> list[R]:
+        """The last record of a kind before each of these ends, where there is one."""
+        found: list[R] = []
+        for partition, end in ends.items():
+            entries = await self.scan_back(topic, partition, end, lambda e: any(only(kind, e)))
+            found += only(kind, entries)[-1:]
+        return found
+
+    def _all_partitions(self, topic: Topic) -> list[TopicPartition]:
+        return [TopicPartition(self.full_name(topic), p) for p in range(self.partitions[topic])]
+
+
+def only(kind: type[R], entries: list[Entry]) -> list[R]:
+    return [entry.record for entry in entries if isinstance(entry.record, kind)]
+
+
+async def send(producer: AIOKafkaProducer, topic: str, partition: int, record: Record) -> None:
+    key = record.key().encode()
+    for value, headers in split(record):
+        await producer.send_and_wait(topic, value, key, partition, headers=list(headers))

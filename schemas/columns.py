@@ -1,0 +1,81 @@
+"""The binary body of a record with tokens: a JSON header, then one column for each array field.
+
+    "RSC1" | header length, uint32 | header | columns
+
+In the header an array is replaced by its length, and `columns` gives each column's length. A
+column is stored as byte planes, which compress far better than whole numbers do.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json, to_json
+
+MAGIC = b"RSC1"
+MAX_HEADER_BYTES = 32 * 2**20
+
+_PREFIX = struct.Struct("<4sI")
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "tokens": np.dtype("<i4"),
+    "logprobs": np.dtype("<f4"),
+    "scored_logprobs": np.dtype("<f4"),
+    "keep": np.dtype("?"),
+}
+
+
+def pack_columns(fields: dict[str, Any]) -> bytes:
+    """Turns a dumped record into bytes. `fields` is consumed."""
+    arrays: dict[str, list[NDArray[Any]]] = {}
+    for holder, name in _array_fields(fields):
+        arrays.setdefault(name, []).append(holder[name])
+        holder[name] = len(holder[name])
+    columns = {name: np.concatenate(parts, dtype=_DTYPES[name]) for name, parts in arrays.items()}
+    header = to_json({"record": fields, "columns": {n: len(c) for n, c in columns.items()}})
+    planes = [c.view(np.uint8).reshape(-1, c.itemsize).T.tobytes() for c in columns.values()]
+    return b"".join([_PREFIX.pack(MAGIC, len(header)), header, *planes])
+
+
+def unpack_columns(body: bytes) -> dict[str, Any]:
+    """The inverse of `pack_columns`. Raises ValueError for anything else."""
+    try:
+        _, header_size = _PREFIX.unpack_from(body)
+        if header_size > MAX_HEADER_BYTES:
+            raise ValueError(f"its header is over {MAX_HEADER_BYTES:,} bytes")
+        start = _PREFIX.size + header_size
+        header = from_json(body[_PREFIX.size : start])
+        unread = _read_columns(body, start, header["columns"])
+        fields: dict[str, Any] = header["record"]
+        for holder, name in _array_fields(fields):
+            length = holder[name]
+            if not 0 <= length <= len(unread[name]):
+                raise ValueError(f"the column {name} is shorter than its header says")
+            holder[name], unread[name] = unread[name][:length], unread[name][length:]
+    except (struct.error, KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"its column header is malformed ({error!r})") from error
+    if any(len(rest) for rest in unread.values()):
+        raise ValueError("a column is longer than its header says")
+    return fields
+
+
+def _read_columns(body: bytes, start: int, lengths: dict[str, int]) -> dict[str, NDArray[Any]]:
+    columns = {}
+    for name, length in lengths.items():
+        dtype = _DTYPES[name]
+        planes = np.frombuffer(body, np.uint8, length * dtype.itemsize, start)
+        columns[name] = planes.reshape(dtype.itemsize, length).T.copy().view(dtype).reshape(-1)
+        start += len(planes)
+    if start != len(body):
+        raise ValueError("bytes follow its last column")
+    return columns
+
+
+def _array_fields(fields: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    for name in _DTYPES:
+        if fields.get(name) is not None:
+            yield fields, name
+    for children in ("trajectories", "segments"):
+        for child in fields.get(children, ()):
+            yield from _array_fields(child)

@@ -1,0 +1,86 @@
+"""The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to do."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Sample
+from rollstream.store.tensors import checksum, read_tensors, write_tensors
+from rollstream.text.model_files import fetch_model
+from rollstream.trainer.learner import DeepSpeedLearner, Learner
+from rollstream.trainer.ranks import Ranks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Crew:
+    def __init__(self, thread: ThreadPoolExecutor, ranks: Ranks, learner: DeepSpeedLearner) -> None:
+        self._thread = thread
+        self._ranks = ranks
+        self._learner = learner
+        self.leads = ranks.rank == 0
+        self.notice = learner.notice
+
+    @classmethod
+    async def assemble(cls, recipe: Recipe) -> "Crew":
+        # One thread does all the work, since a device and a process group belong to their thread.
+        thread = ThreadPoolExecutor(1, "learner")
+
+        def build() -> "Crew":
+            ranks = Ranks.join(recipe.model.device)
+            return cls(
+                thread, ranks, DeepSpeedLearner(recipe, fetch_model(recipe.model.path), ranks)
+            )
+
+        return await asyncio.wrap_future(thread.submit(build))
+
+    async def order(
+        self, job: Callable[Concatenate[Learner, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """On rank 0: every rank runs `job`, one of this module's functions."""
+        return await asyncio.wrap_future(self._thread.submit(self._run, (job, args, kwargs)))
+
+    async def obey(self) -> None:
+        """On the other ranks: until the process is ended."""
+        while True:
+            await asyncio.wrap_future(self._thread.submit(self._run, None))
+
+    def _run(self, order: tuple[Callable[..., T], Any, Any] | None) -> T:
+        order = self._ranks.broadcast(order)
+        assert order is not None
+        job, args, kwargs = order
+        return job(self._learner, *args, **kwargs)
+
+
+def step(learner: Learner, samples: list[Sample]) -> dict[str, float]:
+    return learner.step(samples)
+
+
+def publish(learner: Learner, folder: Path) -> str:
+    weights = learner.weights()
+    return "" if weights is None else write_tensors(folder, weights)
+
+
+def weights_checksum(learner: Learner) -> str:
+    weights = learner.weights()
+    return "" if weights is None else checksum(weights)
+
+
+def adopt(learner: Learner, uri: str, expected_checksum: str) -> None:
+    learner.load_weights(read_tensors(uri, expected_checksum))
+
+
+def save_checkpoint(learner: Learner, folder: Path) -> None:
+    learner.save_checkpoint(folder)
+
+
+def load_checkpoint(learner: Learner, folder: Path) -> None:
+    learner.load_checkpoint(folder)
+
+
+def stand_by(learner: Learner) -> None:
+    """Keeps the other ranks' wait from timing out while no samples come."""

@@ -1,0 +1,95 @@
+"""The samples that wait for a step. This has the last word on stale and repeated ones."""
+
+from dataclasses import dataclass
+
+from rollstream.algorithms.admission import misfit, version_drop
+from rollstream.log.parts import Entry
+from rollstream.schemas.base import below_floor, ticket_number
+from rollstream.schemas.events import Drop, Span, TrainerState
+from rollstream.schemas.rollouts import Sample
+from rollstream.text.model_files import ModelFacts
+
+STAGE = "trainer"
+# Repeats of an outside group come from a masker's restart, so they are never far behind it.
+OUTSIDE_WINDOW = 1_000
+
+
+@dataclass(frozen=True)
+class Queued:
+    sample: Sample
+    span: Span
+
+
+class SampleQueue:
+    def __init__(self, facts: ModelFacts, max_lag: int, state: TrainerState | None) -> None:
+        self._facts = facts
+        self._max_lag = max_lag
+        self._floor = state.floor if state else 0
+        self._waiting: dict[str, Queued] = {}
+        # A group from before a restart has no span until it is met again.
+        self._trained: dict[str, Span | None] = dict.fromkeys(state.trained if state else [])
+        self._read_before_restart = state.read_to if state else []
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def offer(self, entry: Entry) -> Drop | None:
+        sample = entry.record
+        if not isinstance(sample, Sample):
+            return entry.rejection(STAGE, entry.fault())
+        if sample.group in self._trained:
+            self._trained[sample.group] = entry.span
+            return None
+        if sample.group in self._waiting or below_floor(sample.group, self._floor):
+            return None
+        if fault := misfit(sample.trajectories, self._facts.vocab_size, self._facts.context_length):
+            return entry.rejection(STAGE, fault)
+        self._waiting[sample.group] = Queued(sample, entry.span)
+        self._floor = max(self._floor, sample.floor)
+        return None
+
+    def drop_stale(self, version: int) -> list[Drop]:
+        drops = [
+            drop
+            for group, queued in self._waiting.items()
+            if not below_floor(group, self._floor)
+            and (drop := version_drop(queued.sample, version, self._max_lag, STAGE))
+        ]
+        gone = {drop.group for drop in drops}
+        self._waiting = {
+            group: queued
+            for group, queued in self._waiting.items()
+            if group not in gone and not below_floor(group, self._floor)
+        }
+        return drops
+
+    def take(self, count: int) -> list[Queued]:
+        """Oldest first."""
+        by_age = sorted(self._waiting.values(), key=lambda q: (q.sample.versions[0], q.sample.time))
+        for queued in by_age[:count]:
+            del self._waiting[queued.sample.group]
+            self._trained[queued.sample.group] = queued.span
+        return by_age[:count]
+
+    def state(self, read_to: list[int]) -> TrainerState:
+        """What the step's event must hold, given how far each partition has been read."""
+        offsets = list(read_to)
+        for queued in self._waiting.values():
+            offsets[queued.span.partition] = min(offsets[queued.span.partition], queued.span.first)
+        self._forget(offsets, read_to)
+        furthest = list(map(max, read_to, self._read_before_restart or read_to))
+        return TrainerState(
+            offsets=offsets, read_to=furthest, floor=self._floor, trained=list(self._trained)
+        )
+
+    def _forget(self, offsets: list[int], read_to: list[int]) -> None:
+        """Keeps every id that a new trainer could meet again as it reads from `offsets`."""
+        rereading = any(map(int.__lt__, read_to, self._read_before_restart))
+        outside = [group for group in self._trained if ticket_number(group) is None]
+        forgotten = [group for group in self._trained if below_floor(group, self._floor)]
+        for group in outside[:-OUTSIDE_WINDOW]:
+            span = self._trained[group]
+            if span.first < offsets[span.partition] if span else not rereading:
+                forgotten.append(group)
+        for group in forgotten:
+            del self._trained[group]
