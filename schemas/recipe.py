@@ -1,9 +1,10 @@
 """The recipe: every setting of a run, with its default and its rules."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from rollstream.schemas.base import MAX_GROUP_SIZE
 
@@ -17,11 +18,18 @@ class Section(BaseModel):
 
 
 class RunSettings(Section):
-    # No dots: Kafka takes `a.b` and `a_b` for the same topic.
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
+    name: str
     dir: Path | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     patience: AtLeastOne = 64
+
+    @field_validator("name")
+    @classmethod
+    def _name_suits_a_topic(cls, name: str) -> str:
+        # No dots: Kafka takes `a.b` and `a_b` for the same topic.
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
+            raise ValueError("must be 1 to 100 letters, digits, - or _, and not start with - or _")
+        return name
 
     @property
     def folder(self) -> Path:
@@ -34,6 +42,18 @@ class KafkaSettings(Section):
     replication: AtLeastOne = 1
     timeout: Positive = 15
 
+    @field_validator("bootstrap")
+    @classmethod
+    def _lists_hosts_and_ports(cls, bootstrap: str | None) -> str | None:
+        if bootstrap is None:
+            return None
+        addresses = [address.strip() for address in bootstrap.split(",")]
+        for address in addresses:
+            match = re.fullmatch(r"(?:[\w.-]{1,253}|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", address)
+            if not match or not 0 < int(match[1]) < 65_536:
+                raise ValueError("must be host:port, or several of those with commas between")
+        return ",".join(addresses)
+
 
 class ModelSettings(Section):
     path: Annotated[str, Field(min_length=1)]
@@ -42,7 +62,7 @@ class ModelSettings(Section):
 
 
 class DataSettings(Section):
-    train: str | None = None
+    train: Annotated[str, Field(min_length=1)] | None = None
     subset: str | None = None
     prompt_field: str = "prompt"
     fields: list[str] = []
@@ -55,6 +75,15 @@ class RewardSettings(Section):
     timeout: Positive = 30
     workers: Annotated[int, Field(ge=1, le=1024)] = 4
     solved_at: float = 1.0
+
+    @field_validator("function")
+    @classmethod
+    def _names_a_function(cls, function: str | None) -> str | None:
+        if function is not None:
+            source, _, name = function.rpartition(":")
+            if not source or not name.isidentifier():
+                raise ValueError("must be file.py:function or module:function")
+        return function
 
 
 class RolloutSettings(Section):

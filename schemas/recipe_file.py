@@ -1,0 +1,79 @@
+"""Loads a recipe from its YAML file and the command line's overrides."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_keys import KEYS, blocks_around
+from rollstream.schemas.recipe_paths import resolve_paths
+from rollstream.schemas.recipe_references import resolve_references
+from rollstream.schemas.recipe_syntax import Place, Setting, Settings, read_file, read_override
+from rollstream.schemas.user_input import one_line
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    whole_file = Place(str(path), in_file=True)
+    settings = read_file(path)
+    for override in overrides:
+        settings = _replace(settings, *read_override(override))
+    if "run.name" not in settings or settings["run.name"].value is None:
+        settings["run.name"] = Setting(_run_name(path), whole_file)
+    settings = resolve_paths(resolve_references(settings), path.parent)
+    try:
+        return Recipe.model_validate(_nest(settings))
+    except ValidationError as error:
+        raise _explain(error, settings, whole_file) from None
+
+
+def _replace(settings: Settings, name: str, new: Settings) -> Settings:
+    kept = {key: s for key, s in settings.items() if key != name and not key.startswith(name + ".")}
+    return kept | new
+
+
+def _run_name(path: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", path.stem).strip("_-")[:100] or "run"
+
+
+def _nest(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {"model": {}}
+    # A block sorts before its keys, so a key switches a null block on again.
+    for name, setting in sorted(settings.items()):
+        *blocks, last = name.split(".")
+        parent = tree
+        for block in blocks:
+            parent[block] = parent.get(block) or {}
+            parent = parent[block]
+        key, value = KEYS[name], setting.value
+        if key.kind == "block":
+            parent[last] = None if value is None and key.nullable else {}
+        elif key.kind == "list" and not isinstance(value, list | tuple):
+            parent[last] = [] if value is None else [value]
+        else:
+            parent[last] = value
+    return tree
+
+
+def _explain(invalid: ValidationError, settings: Settings, whole_file: Place) -> InputError:
+    error = invalid.errors()[0]
+    name = ".".join(part for part in error["loc"] if isinstance(part, str))
+    rule = error["msg"].removeprefix("Value error, ")
+    if not name:
+        return whole_file.error(rule)
+    if KEYS[name].kind == "block":
+        # A rule about several keys: blame the one that was set last.
+        inside = [s.place for key, s in settings.items() if name in blocks_around(key)]
+        return inside[-1].error(f"in {name}, {rule}")
+    if name not in settings:
+        return whole_file.error(f"{name} is required")
+    setting = settings[name]
+    if setting.value is None:
+        return setting.place.error(f"{name} needs a value")
+    rule = re.sub(r"^\w+ should", "must", rule).partition(", unable to ")[0]
+    if error["type"] == "missing":
+        rule = "must have more items"
+    return setting.place.error(f"{name} {rule} (got {one_line(repr(setting.value), 100)})")

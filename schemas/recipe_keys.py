@@ -1,0 +1,59 @@
+"""The recipe's keys as a flat table, read from its models."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import NoneType
+from typing import Annotated, Literal, get_args, get_origin
+
+from rollstream.schemas.recipe import Recipe, Section
+from rollstream.schemas.user_input import nearest, one_line
+
+
+@dataclass(frozen=True)
+class Key:
+    kind: Literal["block", "list", "text", "scalar"]
+    nullable: bool
+    default: object
+
+
+def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, Key]]:
+    for name, field in section.model_fields.items():
+        nullable = NoneType in get_args(field.annotation)
+        held = get_args(field.annotation)[0] if nullable else field.annotation
+        if get_origin(held) is Annotated:
+            held = get_args(held)[0]
+        default = None if field.is_required() else field.default
+        if isinstance(held, type) and issubclass(held, Section):
+            yield prefix + name, Key("block", nullable, default)
+            yield from _walk(held, f"{prefix}{name}.")
+        elif get_origin(held) in (list, tuple):
+            yield prefix + name, Key("list", nullable, default)
+        else:
+            yield prefix + name, Key("text" if held in (str, Path) else "scalar", nullable, default)
+
+
+KEYS = dict(_walk(Recipe, ""))
+
+
+def blocks_around(name: str) -> list[str]:
+    """`a.b.c` lies in `a` and in `a.b`."""
+    return [name[:index] for index, character in enumerate(name) if character == "."]
+
+
+def unknown_key(name: str) -> str:
+    """Says that there is no such key, and which one may be meant."""
+    block, _, last = name.rpartition(".")
+    siblings = {key.rpartition(".")[2]: key for key in KEYS if key.rpartition(".")[0] == block}
+    meant = [key for key in KEYS if key.rpartition(".")[2] == last]
+    if not meant and (sibling := nearest(last, siblings)):
+        meant = [siblings[sibling]]
+    if not meant and not siblings and (anywhere := nearest(name, KEYS)):
+        meant = [anywhere]
+
+    problem = f"unknown key {one_line(repr(name), 100)}"
+    if meant:
+        return f"{problem}: did you mean {' or '.join(meant)}?"
+    if siblings:
+        return f"{problem}: {block or 'a recipe'} takes {', '.join(siblings)}"
+    return problem
