@@ -1,0 +1,59 @@
+"""Reads the train split of a data set on the Hugging Face hub."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from rollstream.data.limits import DATA_TOO_LARGE, MAX_DATA_BYTES
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_input import one_line
+
+HUB_TIMEOUT = 5.0
+
+
+def read_hub_rows(name: str, subset: str | None) -> Iterator[tuple[object, str]]:
+    if find_spec("datasets") is None:
+        raise InputError(
+            f"data.train {name} is not a file or folder. To read it from the hub, "
+            "install the extra: pip install 'rollstream[hub]'"
+        )
+    rows = _load(name, subset, _outage(name))
+    if rows.data.nbytes > MAX_DATA_BYTES:
+        raise InputError(f"{name}: {DATA_TOO_LARGE}")
+    for number, row in enumerate(rows, start=1):
+        yield row, f"{name}:{number}"
+
+
+def _outage(name: str) -> str | None:
+    """Why the hub cannot be used now. Asking first spares the long retries of `datasets`."""
+    from huggingface_hub import HfApi, errors
+
+    api = HfApi()
+    try:
+        api.dataset_info(name, timeout=HUB_TIMEOUT)
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"data.train {name} is not a file or folder, and the hub has no such data set "
+            "(for a private or gated one, run `hf auth login`)"
+        ) from None
+    except Exception as error:  # which errors a connection raises depends on the hub's client
+        return f"the hub at {api.endpoint} cannot be reached ({one_line(error, 150)})"
+    return None
+
+
+def _load(name: str, subset: str | None, outage: str | None) -> Any:
+    import datasets
+
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = was_offline or outage is not None
+    try:
+        return datasets.load_dataset(name, subset, split="train")
+    except Exception as error:  # `datasets` has no common base for its errors
+        if outage:
+            raise InputError(
+                f"data.train {name} is not a file or folder, it is not in the cache, and {outage}"
+            ) from None
+        hint = " (data.subset names the config)" if "config" in str(error).lower() else ""
+        raise InputError(f"cannot load the data set {name}: {one_line(error)}{hint}") from None
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline

@@ -1,0 +1,11 @@
+"""How large data may be. All rows are held in memory, and each one travels in a ticket."""
+
+MAX_ROW_BYTES = 4_000_000
+MAX_ROW_DEPTH = 64
+MAX_ROWS = 10_000_000
+MAX_DATA_BYTES = 2_000_000_000
+MAX_FOLDER_ENTRIES = 100_000
+
+ROW_TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES // 10**6} MB"
+ROW_TOO_DEEP = f"the row is nested more than {MAX_ROW_DEPTH} levels deep"
+DATA_TOO_LARGE = f"the data is larger than {MAX_DATA_BYTES // 10**9} GB: train on a part of it"
