@@ -1,0 +1,90 @@
+"""Finds a model's files and reads its facts, without the seconds that importing torch takes."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollstream.schemas.errors import InputError
+from rollstream.text.model_folder import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    NO_CONFIG,
+    TOKENIZER_CONFIG,
+    has_chat_template,
+    read_json,
+    read_tokenizer,
+    what_is_missing,
+)
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    vocab_size: int
+    context_length: int
+    end_tokens: frozenset[int]
+    """Every token that ends a reply, whichever of the model's files declares it."""
+
+
+def fetch_model(path: str, *, weights: bool = True) -> Path:
+    """The folder of a local or hub model. A whole copy in the cache needs no network."""
+    if os.path.isdir(path):
+        folder = Path(path)
+    elif os.path.exists(path):
+        raise InputError(f"model.path {path} is a file: name the folder that holds {CONFIG}")
+    elif os.path.isabs(path):
+        raise InputError(f"model.path {path} does not exist")
+    else:
+        from rollstream.text.hub import snapshot  # slow to import
+
+        folder = snapshot(path, weights=weights)
+    if problem := what_is_missing(folder, weights=weights):
+        raise InputError(f"the model {path} {problem}")
+    return folder
+
+
+def read_facts(folder: Path) -> ModelFacts:
+    config = read_json(folder / CONFIG)
+    if not config:
+        raise InputError(f"{folder} {NO_CONFIG}")
+    # A multimodal model keeps its language model's settings one level down.
+    nested = config.get("text_config")
+    text = config | nested if isinstance(nested, dict) else config
+
+    end_tokens = _tokenizer_end(folder)
+    for settings in (config, text, read_json(folder / GENERATION_CONFIG)):
+        declared = settings.get("eos_token_id")
+        end_tokens += declared if isinstance(declared, list) else [declared]
+    return ModelFacts(
+        vocab_size=_size(text, ("vocab_size",), folder),
+        context_length=_size(text, _CONTEXT_KEYS, folder),
+        end_tokens=frozenset(token for token in end_tokens if isinstance(token, int)),
+    )
+
+
+def require_chat_template(folder: Path) -> None:
+    if not has_chat_template(folder):
+        raise InputError(
+            f"the model in {folder} has no chat template: use its instruction-tuned version "
+            f"(often named -Instruct), or add a {CHAT_TEMPLATE} to a local copy"
+        )
+
+
+def _size(config: dict[str, Any], keys: tuple[str, ...], folder: Path) -> int:
+    for key in keys:
+        if isinstance(size := config.get(key), int) and size > 0:
+            return size
+    raise InputError(f"{folder / CONFIG} needs a whole number for {keys[0]}")
+
+
+def _tokenizer_end(folder: Path) -> list[object]:
+    for name in (TOKENIZER_CONFIG, "special_tokens_map.json"):
+        token = read_json(folder / name).get("eos_token")
+        if isinstance(token, dict):
+            token = token.get("content")
+        if isinstance(token, str):
+            return [read_tokenizer(folder).token_to_id(token)]
+    return []

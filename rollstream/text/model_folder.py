@@ -1,0 +1,88 @@
+"""Reads the small files of a Hugging Face model folder, and says what a folder lacks."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_input import one_line
+
+MAX_JSON_BYTES = 256_000_000
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+NO_CONFIG = f"has no {CONFIG}, so it is not a Hugging Face model"
+NO_WEIGHTS = f"has no {WEIGHTS}: load it with transformers and write it with save_pretrained"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's settings. A file that is absent has none."""
+    if not os.path.exists(path):
+        return {}
+    try:
+        settings = json.loads(_read(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {one_line(error)}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return settings
+
+
+def read_tokenizer(folder: Path) -> Any:
+    path = folder / TOKENIZER
+    if not os.path.exists(path):
+        raise InputError(
+            f"the model in {folder} has no {TOKENIZER}: load its tokenizer with transformers "
+            "and write it there with save_pretrained"
+        )
+    content = _read(path)
+    try:
+        return Tokenizer.from_buffer(content)
+    except Exception as error:  # `tokenizers` has no error class of its own
+        raise InputError(f"{path} is not a tokenizer: {one_line(error)}") from None
+
+
+def has_chat_template(folder: Path) -> bool:
+    if os.path.exists(folder / CHAT_TEMPLATE):
+        return bool(_read(folder / CHAT_TEMPLATE).strip())
+    return bool(read_json(folder / TOKENIZER_CONFIG).get("chat_template"))
+
+
+def what_is_missing(folder: Path, *, weights: bool) -> str | None:
+    """Why the folder is not a whole model, worded to follow the model's name."""
+    if not os.path.isfile(folder / CONFIG):
+        return NO_CONFIG
+    if not weights:
+        return None
+    names = [WEIGHTS]
+    if not os.path.isfile(folder / WEIGHTS):
+        shards = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+        if not shards or not isinstance(shards, dict):
+            return NO_WEIGHTS
+        names = sorted(set(map(str, shards.values())))
+    for name in names:
+        if not os.path.isfile(folder / name):
+            return f"lacks {name}, which its {WEIGHTS_INDEX} lists"
+        if os.path.getsize(folder / name) < 1024 and _read(folder / name).startswith(b"version "):
+            return f"has a Git LFS pointer in place of {name}: run `git lfs pull`"
+    return None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise InputError(f"{path} is larger than {MAX_JSON_BYTES // 10**6} MB")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
