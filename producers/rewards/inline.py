@@ -1,0 +1,101 @@
+"""Runs the reward function in this process, so that a breakpoint in it works."""
+
+import asyncio
+import copy
+import inspect
+import signal
+import sys
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
+
+from rollstream.producers.rewards.function import Score, Transcript, function_name, to_score
+from rollstream.producers.rewards.user_code import Outcome, load_function, raised, returned
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe import RewardSettings
+
+_RING_AGAIN = 0.5  # for a function that swallows the first alarm
+_LONGEST_TIMER = 1e8  # the most that every system's setitimer takes
+
+
+class _Overdue(BaseException):
+    """Not an Exception, which reward functions like to catch."""
+
+
+class InlineReward:
+    """Calls one at a time on the main thread. The caller's event loop stands still meanwhile."""
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self._settings = settings
+        self._loop = asyncio.new_event_loop()
+
+    async def start(self) -> None:
+        with _outside_the_event_loop():
+            self._function = load_function(function_name(self._settings))
+
+    async def score(self, task: Task, transcript: Transcript) -> Score:
+        with _outside_the_event_loop():
+            outcome = self._call(task, transcript)
+        return to_score(outcome, self._settings, task)
+
+    async def close(self) -> None:
+        self._loop.close()
+
+    def _call(self, task: Task, transcript: Transcript) -> Outcome:
+        # A child process would get copies too.
+        arguments = copy.deepcopy((task.row, transcript))
+        try:
+            with _time_limit(self._settings.timeout):
+                result = self._function(*arguments)
+                return returned(self._finish(result) if inspect.isawaitable(result) else result)
+        except _Overdue:
+            return {"timed_out": True}
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return raised(error)
+
+    def _finish(self, awaitable: Awaitable[object]) -> object:
+        call = asyncio.ensure_future(awaitable, loop=self._loop)
+        try:
+            return self._loop.run_until_complete(call)
+        finally:
+            if call.cancel():
+                self._loop.run_until_complete(asyncio.wait([call]))
+
+
+@contextmanager
+def _outside_the_event_loop() -> Iterator[None]:
+    """Lets the function call asyncio.run(), as it can in a child process."""
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    rang = False
+
+    def ring(*_: object) -> None:
+        nonlocal rang
+        if _debugger_attached():
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        else:
+            rang = True
+            raise _Overdue
+
+    old_handler = signal.signal(signal.SIGALRM, ring)
+    old_timer = signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_TIMER), _RING_AGAIN)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *old_timer)
+        signal.signal(signal.SIGALRM, old_handler)
+    if rang:
+        raise _Overdue  # the function caught it, and its result is no verdict on the reply
+
+
+def _debugger_attached() -> bool:
+    # Since Python 3.12 a debugger can use sys.monitoring in place of a trace function.
+    monitoring = getattr(sys, "monitoring", None)
+    return bool(sys.gettrace() or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)))

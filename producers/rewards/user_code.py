@@ -1,0 +1,149 @@
+"""Loads the user's reward function and puts what it did into plain JSON.
+
+Every child process imports this, so it stays clear of pydantic and NumPy.
+"""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import reprlib
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypedDict
+
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_input import nearest, one_line
+
+Function = Callable[[Any, Any], Any]
+
+_LIBRARIES = ("<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+_CALLERS = {os.path.join(os.path.dirname(__file__), f"{name}.py") for name in ("child", "inline")}
+
+
+class Outcome(TypedDict, total=False):
+    """How a call ended: one of these is set."""
+
+    value: float | dict[str, float]
+    error: str
+    timed_out: bool
+
+
+def load_function(name: str) -> Function:
+    """Imports `file.py:function` or `module:function`."""
+    source, _, attribute = name.rpartition(":")
+    try:
+        is_file = source.endswith(".py") or "/" in source
+        module = _import_file(Path(source).absolute()) if is_file else _import_module(source)
+    except InputError:
+        raise
+    except SyntaxError as error:
+        place = f"{error.filename or source}:{error.lineno or 1}"
+        raise InputError(f"{place}: the reward has a syntax error: {error.msg}") from None
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing the reward {source} raised {_describe(error)}") from None
+
+    function: Function | None = getattr(module, attribute, None)
+    if not callable(function):
+        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        meant = nearest(attribute, names)
+        hint = f"did you mean {meant}?" if meant else f"it has {', '.join(names) or 'none'}"
+        raise InputError(f"{source} has no function {attribute}: {one_line(hint)}")
+    _check_signature(function, source, attribute)
+    return function
+
+
+def is_async(function: Function) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def returned(result: object) -> Outcome:
+    if not isinstance(result, Mapping):
+        if (number := _number(result)) is None:
+            return {"error": f"returned {_show(result)}, not a number or a dict of numbers"}
+        return {"value": number}
+    parts: dict[str, float] = {}
+    for name, value in result.items():
+        if not isinstance(name, str):
+            return {"error": f"returned a part whose name, {_show(name)}, is not text"}
+        if (number := _number(value)) is None:
+            return {"error": f"returned {_show(value)} for the part {_show(name)}, not a number"}
+        parts[name] = number
+    return {"value": parts}
+
+
+def raised(error: BaseException) -> Outcome:
+    return {"error": f"raised {_describe(error)}"}
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not os.path.isfile(path):
+        raise InputError(f"the reward file {path} does not exist")
+    # A file called math.py must not take the place of the real module.
+    taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
+    spec = importlib.util.spec_from_file_location(f"_{path.stem}_" if taken else path.stem, path)
+    if spec is None or spec.loader is None:
+        raise InputError(f"the reward file {path} must end in .py")
+    sys.path.insert(0, str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(
+            f"reward.function names the module {name}, which is neither installed nor in the "
+            "working folder (a file is named as file.py:function)"
+        ) from None
+
+
+def _check_signature(function: Function, source: str, name: str) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:
+        return  # compiled functions may not tell
+    try:
+        signature.bind("task", "transcript")
+    except TypeError:
+        code = getattr(function, "__code__", None)
+        place = f"{code.co_filename}:{code.co_firstlineno}" if code else source
+        raise InputError(
+            f"{place}: a reward takes (task, transcript), but this is {name}{one_line(signature)}"
+        ) from None
+
+
+def _number(value: Any) -> float | None:
+    # float() would parse text, which NumPy's strings also offer to do.
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        return None
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _show(value: object) -> str:
+    return one_line(reprlib.repr(value))
+
+
+def _describe(error: BaseException) -> str:
+    """The exception, and the innermost line that is the user's own."""
+    what = one_line(traceback.format_exception_only(error)[-1])
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename not in (__file__, *_CALLERS)
+    ]
+    # A reward may itself be installed among the libraries.
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    return f"{what} at {own[-1].filename}:{own[-1].lineno}" if own else what
