@@ -1,0 +1,28 @@
+# Teaches a small model to add two digits:  rollstream up examples/quickstart.yaml
+# For your own task, copy this file and change `data` and `reward`. docs/recipe.md has every key.
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct # a hub name or a folder
+
+data:
+  train: addition.jsonl # one JSON object a line, each with a "prompt"
+  fields: [answer] # what the reward reads; every row is checked for these
+
+reward:
+  function: addition.py:reward
+
+rollout:
+  group_size: 8 # replies to one prompt, which are compared with each other
+  max_new_tokens: 10
+
+staleness:
+  run_ahead: 2 # steps that sampling may be ahead of training; 0 is synchronous
+
+rejection_sampling: # KPop: masks tokens on which the sampler and the newest weights disagree
+  metric: binary_kl
+  upper: 2
+
+train:
+  steps: 30
+  groups_per_step: 4
+  lr: 1e-5
