@@ -34,7 +34,7 @@ def _resolve(name: str, value: str, place: Place, recipe_folder: Path) -> str:
         folders.reverse()
     if name == "reward.function":
         file, colon, function = value.rpartition(":")
-        if not colon or not (file.endswith(".py") or "/" in file):
+        if not colon or not (file.lower().endswith(".py") or "/" in file):
             return value
         return f"{_find(file, folders) or _refuse(name, file, place, folders)}:{function}"
 

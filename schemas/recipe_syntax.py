@@ -23,6 +23,7 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "timestamp", "value")}
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
+_LINE_START = re.compile(r"^[ \xa0]*+(?:[\w.]++:[ \xa0]*+)?", re.MULTILINE)
 _QUOTED = re.compile(r"""\"[^"]*"|'[^']*'""")
 
 
@@ -49,7 +50,9 @@ Settings = dict[str, Setting]
 
 def read_file(path: Path) -> Settings:
     document = _Document(str(path), in_file=True)
-    root = document.compose(_read_text(path))
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), _read_text(path))
+    root = document.compose(text)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path}: a recipe is a YAML mapping with at least model.path")
     return document.block("", root)
@@ -129,7 +132,8 @@ class _Document:
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise self.at(event.start_mark.line).error(f"nested over {MAX_DEPTH} levels deep")
+                line = event.start_mark.line if event.start_mark else 0
+                raise self.at(line).error(f"nested over {MAX_DEPTH} levels deep")
 
     def _syntax_error(self, text: str, error: yaml.MarkedYAMLError) -> InputError:
         index = error.problem_mark.line if error.problem_mark else 0
@@ -137,6 +141,8 @@ class _Document:
         problem = f"not valid YAML: {error.problem}"
         if re.match(r" *\t", line):
             problem = "indent with spaces, not tabs"
+        elif line.startswith("```"):
+            problem = "remove the Markdown fence (```) around the recipe"
         elif "escape" in problem:
             problem += ": put text with a backslash in 'single quotes'"
         elif "mapping values" in problem:

@@ -1,0 +1,234 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.recipe_keys import KEYS
+
+MODEL = "model:\n  path: org/model\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text="", *overrides, name="recipe.yaml"):
+        path = tmp_path / name
+        path.write_bytes(text if isinstance(text, bytes) else (MODEL + text).encode())
+        recipe = load_recipe(path, overrides)
+        assert Recipe.model_validate_json(recipe.model_dump_json()) == recipe
+        return recipe
+
+    return load
+
+
+def refusal(load, *arguments):
+    with pytest.raises(InputError) as error:
+        load(*arguments)
+    assert "\n" not in str(error.value)
+    return str(error.value)
+
+
+def test_the_key_decides_the_type(load):
+    recipe = load("run: {name: 007, seed: 010}\ntrain: {lr: 1e-5}\ndata: {system: no}\n")
+    assert (recipe.run.name, recipe.run.seed) == ("007", 10)
+    assert (recipe.train.lr, recipe.data.system) == (1e-5, "no")
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("run.name=007", "007"),
+        ("data.system=a: b # c", "a: b # c"),
+        ('data.system="a: b"', "a: b"),
+        ("data.system='null'", "null"),
+        ("data.system=null", None),
+        (r"data.suffix= Use \boxed{}, x=1", r" Use \boxed{}, x=1"),
+        (r'data.suffix="\boxed{}"', r"\boxed{}"),
+        ("data.suffix=$${x}", "${x}"),
+        ("data.fields=a,b", ["a", "b"]),
+        ("data.fields=[]", []),
+        ("train.betas=[0.8, 0.9]", (0.8, 0.9)),
+        ("train.lr=3e-4", 3e-4),
+        ("masker.score=false", False),
+        ("kafka.bootstrap=", None),
+        ("kafka.bootstrap=a:1, [::1]:9092", "a:1,[::1]:9092"),
+    ],
+)
+def test_an_override_sets_its_value(load, override, value):
+    section, key = override.partition("=")[0].split(".")
+    assert getattr(getattr(load("", override), section), key) == value
+
+
+def test_blocks_switch_off_and_on_in_the_order_given(load):
+    kpop = "rejection_sampling: {metric: binary_kl, upper: 2}\n"
+    assert load(kpop, "rejection_sampling=null").rejection_sampling is None
+    again = load(kpop, "rejection_sampling=null", "rejection_sampling.upper=3").rejection_sampling
+    assert (again.metric, again.upper) == ("ratio", 3)
+    assert load("", "advantage.adv_norm={}").advantage.adv_norm.mean_level == "batch"
+    assert load("train:\n  # steps: 3\n").train.steps == 100
+
+
+def test_references_see_overrides_and_defaults(load):
+    text = (
+        "run:\n  name: g${rollout.group_size}-s${train.steps}\n"
+        "rollout:\n  max_batch: ${train.steps}\n  top_k: ${staleness.max_lag}\n"
+    )
+    recipe = load(text, "train.steps=7")
+    assert (recipe.run.name, recipe.rollout.max_batch, recipe.rollout.top_k) == ("g8-s7", 7, None)
+
+
+def test_anchors_merges_and_dotted_keys(load):
+    recipe = load(
+        "train.steps: 3\nadvantage:\n  reward_norm: &n {eps: 0.5, std_level: null}\n"
+        "  adv_norm: {<<: *n, eps: 0.25}\n"
+    )
+    norm = recipe.advantage.adv_norm
+    assert (recipe.train.steps, norm.eps, norm.std_level) == (3, 0.25, None)
+
+
+@pytest.mark.parametrize(
+    ("stem", "name"), [("my run.v2", "my-run-v2"), ("_x", "x"), ("数学", "run")]
+)
+def test_the_run_is_named_after_the_file(load, stem, name):
+    assert load("run:\n  dir: /out/${run.name}\n", name=f"{stem}.yaml").run.dir == Path(
+        "/out", name
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_files_as_windows_saves_them(load, encoding):
+    text = "---\n" + MODEL + "data:\n  system:\tSé bref\t# a tab\n---\n"
+    assert load(text.replace("\n", "\r\n").encode(encoding)).data.system == "Sé bref"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trian:\n  lr: 1\n", ":3: unknown key 'trian': did you mean train?"),
+        ("train:\n  step: 1\n", ":4: unknown key 'train.step': did you mean train.steps?"),
+        ("train:\n  group_size: 4\n", "did you mean rollout.group_size?"),
+        ("lr: 1\n", "did you mean train.lr?"),
+        ("advantage:\n  reward_norm:\n    meanlevel: group\n", "advantage.reward_norm.mean_level?"),
+        ("masker:\n  xyzzy: 1\n", "masker takes score"),
+        ("train:\n  lr: 1\n  lr: 2\n", ":5: train.lr is set twice"),
+        ("model:\n  device: cpu\n", ":3: model is set twice"),
+        ("train:\n\tlr: 1\n", ":4: indent with spaces"),
+        ("train:\n  steps: true\n", ":4: train.steps must be a valid integer (got 'true')"),
+        ("train:\n  lr: yes\n", ":4: train.lr must be a valid number"),
+        ("train:\n  lr: nan\n", ":4: train.lr must be a finite number"),
+        ("train:\n  steps: 0\n", ":4: train.steps must be greater than or equal to 1"),
+        ("train:\n  steps:\n", ":4: train.steps needs a value"),
+        ("train:\n  betas: [0.9]\n", ":4: train.betas must have more items"),
+        ("train: 5\n", ":3: train is a block"),
+        ("data:\n  system: a: b\n", ":4: not valid YAML"),
+        ('data:\n  suffix: "\\boxed{}"\n', "use 'single quotes'"),
+        ("data:\n  system: !!python/name:os.getcwd ''\n", ":4: data.system takes one plain value"),
+        ("data:\n  system: \x01\n", ":4: YAML allows no control characters"),
+        ("data:\n  system: ${train.step}\n", "did you mean train.steps?"),
+        ("data:\n  system: x${data.subset}\n", "${data.subset}, which is not set"),
+        ("data:\n  system: ${data.suffix}\n  suffix: x${data.system}\n", ":4: references go in a"),
+        ("kafka:\n  bootstrap: localhost\n", ":4: kafka.bootstrap must be host:port"),
+        ("kafka:\n  bootstrap: kafka://a:9092\n", "must be host:port"),
+        ("kafka:\n  bootstrap: a:99999\n", "must be host:port"),
+        ("run:\n  name: a.b\n", ":4: run.name must be 1 to 100 letters"),
+        ("reward:\n  function: reward.py\n", ":4: reward.function must be file.py:function"),
+        ("staleness:\n  max_lag: 1\n", ":4: in staleness, max_lag (1) is below run_ahead (2)"),
+        ("rollout:\n  group_size: 1\n", "set rollout.group_size to 2 or more"),
+        ("---\ntrain: {}\n", ":4: a recipe is one YAML document"),
+        (b"```yaml\nmodel: {path: a}\n```\n", ":1: remove the Markdown fence"),
+        (b"", "a recipe is a YAML mapping"),
+        (b"train: {}\n", "model.path is required"),
+        (b"model:\n  path: caf\xe9\n", ":2: this is not UTF-8"),
+    ],
+)
+def test_a_bad_file_gets_one_message(load, text, message):
+    assert message in refusal(load, text)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=3", "did you mean train.steps?"),
+        ("trian.lr=3", "did you mean train.lr?"),
+        ("train.steps", "write it as key=value"),
+        ("train.steps=true", "train.steps must be a valid integer"),
+        ("train.steps=[", "not valid YAML"),
+        ("rejection_sampling.metric=kpop", "'binary_kl'"),
+    ],
+)
+def test_a_bad_override_is_named(load, override, message):
+    assert refusal(load, "", override).startswith(f"override {override}: ")
+    assert message in refusal(load, "", override)
+
+
+def test_bombs_are_refused(load):
+    lists = [f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 30)]
+    assert "one plain value" in refusal(load, f"data:\n  fields: [&a0 x, {', '.join(lists)}]\n")
+    assert "cannot merge another" in refusal(load, "train: &t {<<: *t}\n")
+    assert "levels deep" in refusal(load, "train: " + "[" * 20 + "]" * 20)
+    assert ":3: " in refusal(load, "train: " + "[" * 500_000)
+    assert "at most 1,000,000 bytes" in refusal(load, "#" * 1_000_000)
+    growing = (
+        f"data:\n  subset: {'x' * 1000}\n  system: {'${data.subset}' * 1000}\n"
+        f"  suffix: {'${data.system}' * 1000}\n"
+    )
+    assert "expands to megabytes" in refusal(load, growing)
+
+
+def test_text_copied_from_a_web_page(load):
+    assert load("data:\xa0\n\xa0\xa0system:\xa0a\xa0b\n").data.system == "a\xa0b"
+
+
+def test_a_missing_recipe(tmp_path):
+    with pytest.raises(InputError, match=r"cannot read the recipe .*absent\.yaml"):
+        load_recipe(tmp_path / "absent.yaml")
+
+
+def test_where_paths_are_looked_for(load, tmp_path, monkeypatch):
+    work = tmp_path / "work"
+    work.mkdir()
+    monkeypatch.chdir(work)
+    for file in (tmp_path / "both.jsonl", work / "both.jsonl", work / "r.py", tmp_path / "s.py"):
+        file.touch()
+    text = "data:\n  train: both.jsonl\nreward:\n  function: r.py:f\nrun:\n  dir: out\n"
+
+    recipe = load(text)
+    assert recipe.data.train == str(tmp_path / "both.jsonl")
+    assert recipe.reward.function == f"{work}/r.py:f"
+    assert (recipe.model.path, recipe.run.dir) == ("org/model", work / "out")
+
+    recipe = load(text, "data.train=both.jsonl", "reward.function=s.py:f")
+    assert recipe.data.train == str(work / "both.jsonl")
+    assert recipe.reward.function == f"{tmp_path}/s.py:f"
+
+
+@pytest.mark.parametrize("path", ["train.jsonl", "data/train.json", "./data", "a/b/c", "/absent"])
+def test_a_missing_path_is_not_taken_for_a_hub_name(load, path):
+    message = refusal(load, f"data:\n  train: {path}\nreward:\n  function: a.b:f\n")
+    assert f"recipe.yaml:4: data.train names {path}, which does not exist" in message
+
+
+FRAGMENTS = [
+    *"[]{}:,&*!|>'\"#-~/. \n\t0a",
+    "null",
+    "1e9",
+    "<<",
+    "${",
+    "${run.name}",
+    "${data.fields}",
+]
+
+
+@given(st.sampled_from(sorted(KEYS)), st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join))
+def test_any_value_loads_or_is_refused_cleanly(tmp_path_factory, key, value):
+    path = tmp_path_factory.getbasetemp() / "fuzz.yaml"
+    for text, overrides in ((f"{key}: {value}\n", []), ("", [f"{key}={value}"])):
+        path.write_text(MODEL + text)
+        try:
+            recipe = load_recipe(path, overrides)
+        except InputError:
+            continue
+        assert Recipe.model_validate_json(recipe.model_dump_json()) == recipe
