@@ -4,6 +4,7 @@ from typing import Any
 
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import DataSettings
+from rollstream.schemas.user_input import one_line
 
 
 def prompt_messages(task: Task, settings: DataSettings) -> list[dict[str, Any]]:
@@ -31,8 +32,8 @@ def prompt_problem(prompt: object) -> str | None:
     for number, message in enumerate(prompt, start=1):
         if not _is_message(message):
             return f'has a message (number {number}) without text in "role" and "content"'
-    if all(message["role"] != "user" for message in prompt):
-        return 'has no message with the role "user"'
+    if "user" not in (roles := [message["role"] for message in prompt]):
+        return f"has no message with the role 'user'; its roles: {one_line(roles)}"
     if prompt[-1]["role"] == "assistant":
         return "ends with the assistant's message, which leaves the model nothing to answer"
     return None

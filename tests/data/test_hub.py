@@ -1,0 +1,45 @@
+import pytest
+
+from rollstream.data import hub, load_tasks
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import DataSettings
+from tests.text.mock_hub import MockHub
+
+CARD = b"""---
+configs:
+- config_name: main
+  data_files: [{split: train, path: a.jsonl}, {split: test, path: b.jsonl}]
+- config_name: other
+  data_files: [{split: train, path: b.jsonl}]
+---
+"""
+SUMS = {"README.md": CARD, "a.jsonl": b'{"prompt": "1+1"}\n', "b.jsonl": b'{"prompt": "2+2"}\n'}
+SETUP = """
+import datasets
+datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
+from rollstream.data import load_tasks
+from rollstream.schemas.recipe import DataSettings
+def load(name, subset=None):
+    return [(t.source, t.row) for t in load_tasks(DataSettings(train=name, subset=subset))]
+"""
+
+
+def test_a_hub_data_set_online_and_then_from_the_cache(tmp_path):
+    with MockHub({"org/sums": SUMS}, tmp_path) as server:
+        rows, no_subset, unknown = server.run(
+            SETUP, "load('org/sums', 'main')", "load('org/sums')", "load('org/absent')"
+        )
+    assert rows == "[('org/sums:1', {'prompt': '1+1'})]"
+    assert "['main', 'other']" in no_subset
+    assert "data.subset" in no_subset
+    assert "the hub has no such data set" in unknown
+
+    cached, unreachable = server.run(SETUP, "load('org/sums', 'main')", "load('org/absent')")
+    assert cached == rows
+    assert f"the hub at http://127.0.0.1:{server.server_port} cannot be reached" in unreachable
+
+
+def test_without_the_extra(monkeypatch):
+    monkeypatch.setattr(hub, "find_spec", lambda _: None)
+    with pytest.raises(InputError, match=r"rollstream\[hub\]"):
+        load_tasks(DataSettings(train="org/sums"))
