@@ -6,4 +6,4 @@ import re
 def reward(task: dict, transcript: list[dict]) -> float:
     """`task` is a row of the data, and `transcript` ends with the model's reply."""
     numbers = re.findall(r"\d+", transcript[-1]["content"])
-    return float(numbers[-1:] == [str(task["answer"])])
+    return 1.0 if numbers and float(numbers[-1]) == float(task["answer"]) else 0.0

@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -110,8 +111,10 @@ async def _serve_together(channel: _Channel, function: Function, timeout: float)
             outcome = raised(error)
         channel.answer(request, {"timed_out": True} if limit.expired() else outcome, started)
 
+    loop = asyncio.get_running_loop()
+    intake = ThreadPoolExecutor(1)  # the function may keep the default executor busy
     async with asyncio.TaskGroup() as calls:
-        while request := await asyncio.to_thread(channel.receive):
+        while request := await loop.run_in_executor(intake, channel.receive):
             calls.create_task(serve(request))
 
 

@@ -16,9 +16,11 @@ _TAGGED = re.compile(r"<answer>\s*+([^<]++)</answer>")
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*+([^\n]{1,500})")
 _NUMBERED_HEADING = re.compile(r"#### \**+\d++[.):]\** ++\**[A-Z][^\n.!]{0,100}+\n")
 _PHRASE = re.compile(
-    r"\banswer(?:\*\*)?(?: is\b| would be\b| ?[:=]|(?<=final answer) *+\n)"
+    # Not "each correct answer is worth 2 points".
+    r"(?:\b(?:the|my|our|final) (?:correct |right )?|(?:^|[.!] )[#* ]{0,8})"
+    r"answer(?:\*\*)?(?: is\b| would be\b| ?[:=]|(?<=final answer) *+\n)"
     r"(?:[\s:*$]|\\\[)*+(?=([^\n]{1,500}))",
-    re.IGNORECASE,
+    re.IGNORECASE | re.MULTILINE,
 )
 _AFTERTHOUGHT = re.compile(r"[.!](?:\s|$)|\b(?:because|since|which)\b|, not\b|(?<=\w) \(")
 _LABEL_WITH_UNIT = re.compile(r"[-\d.,/ e+]++(?:%|(?<= )[A-Za-z]{2}[A-Za-z ]*+)?")
@@ -36,13 +38,13 @@ def reward(task: dict[str, Any], transcript: list[dict[str, Any]]) -> float:
 
 
 def _label(answer: object) -> str:
-    if not isinstance(answer, str | int | float) or not str(answer).strip():
-        raise ValueError(f"the row's answer must be a number or text, not {answer!r}")
-    text = str(answer)
+    text = str(answer) if isinstance(answer, str | int | float) else ""
     if "####" in text:
         text = text.rpartition("####")[2]
     elif boxed := _last(_BOXED, text):
         text = boxed[1]
+    if not text.strip():
+        raise ValueError(f"the row's answer must give a number or text, but is {answer!r}")
     return numerals.plain(text).strip()
 
 
@@ -92,7 +94,7 @@ def _latest(*matches: re.Match[str] | None) -> re.Match[str] | None:
 def _equal(given: Fraction, expected: Fraction) -> bool:
     if expected.denominator == 1:
         return given == expected
-    return abs(given - expected) <= min(1, abs(expected)) / Fraction(10**5)  # 0.333333 for 1/3
+    return abs(given - expected) <= min(Fraction(1), abs(expected)) / 10**5  # 0.333333 for 1/3
 
 
 def _squeeze(text: str) -> str:

@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypedDict
@@ -37,7 +38,7 @@ def load_function(name: str) -> Function:
     """Imports `file.py:function` or `module:function`."""
     source, _, attribute = name.rpartition(":")
     try:
-        is_file = source.endswith(".py") or "/" in source
+        is_file = source.lower().endswith(".py") or "/" in source
         module = _import_file(Path(source).absolute()) if is_file else _import_module(source)
     except InputError:
         raise
@@ -85,12 +86,12 @@ def _import_file(path: Path) -> ModuleType:
         raise InputError(f"the reward file {path} does not exist")
     # A file called math.py must not take the place of the real module.
     taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
-    spec = importlib.util.spec_from_file_location(f"_{path.stem}_" if taken else path.stem, path)
-    if spec is None or spec.loader is None:
-        raise InputError(f"the reward file {path} must end in .py")
+    loader = SourceFileLoader(f"_{path.stem}_" if taken else path.stem, str(path))
+    spec = ModuleSpec(loader.name, loader, origin=loader.path)
+    spec.has_location = True  # gives the module its __file__
     sys.path.insert(0, str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module
 
 
