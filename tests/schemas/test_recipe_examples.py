@@ -1,0 +1,56 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rollstream.data import load_tasks
+from rollstream.producers.rewards.pool import RewardPool
+from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.recipe_keys import KEYS
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_every_example_loads(path):
+    assert load_recipe(path).warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [("grpo", ("ratio", None, 5)), ("icepop", ("ratio", 0.5, 5)), ("kpop", ("binary_kl", None, 2))],
+)
+def test_the_gsm8k_recipes_differ_in_their_masks_alone(name, block):
+    recipe = load_recipe(EXAMPLES / f"gsm8k/{name}.yaml")
+    masks = recipe.rejection_sampling
+    assert (masks.metric, masks.lower, masks.upper) == block
+    grpo = load_recipe(EXAMPLES / "gsm8k/grpo.yaml")
+    assert (
+        recipe.model_copy(update={"run": grpo.run, "rejection_sampling": grpo.rejection_sampling})
+        == grpo
+    )
+
+
+async def test_the_quickstart_rewards_the_right_sum():
+    recipe = load_recipe(EXAMPLES / "quickstart.yaml")
+    tasks = load_tasks(recipe.data)
+    assert len({task.row["prompt"] for task in tasks}) == 81
+    pool = RewardPool(recipe.reward)
+    await pool.start()
+    try:
+        for task in tasks:
+            a, b = map(int, re.findall(r"\d", task.row["prompt"]))
+            for reply, reward in ((f"{a} + {b} = {a + b}.", 1), (f"{a + b} or 19", 0), ("", 0)):
+                score = await pool.score(task, [{"role": "assistant", "content": reply}])
+                assert score.total == reward
+    finally:
+        await pool.close()
+
+
+def test_the_reference_lists_exactly_the_recipes_keys():
+    table_keys = re.findall(
+        r"^\| (`[\w.]+\.\w+`.*?) \|", (ROOT / "docs/recipe.md").read_text(), re.M
+    )
+    documented = set(re.findall(r"`([\w.]+)`", " ".join(table_keys)))
+    assert {name for name, key in KEYS.items() if key.kind != "block"} <= documented <= set(KEYS)
