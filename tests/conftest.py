@@ -1,9 +1,12 @@
 import os
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.support.kafka import broker_in_background, open_log
+from tests.support.records import recipe
 from tests.support.tiny import write_tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -36,3 +39,29 @@ def shared():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def bootstrap(tmp_path_factory):
+    """The address of a real broker, which the whole session shares."""
+    with broker_in_background(tmp_path_factory.mktemp("kafka")) as address:
+        yield address
+
+
+@pytest.fixture
+def make_recipe(bootstrap, tiny_model, tmp_path):
+    """Builds recipes for one new run on that broker."""
+    name = f"test-{uuid.uuid4().hex[:8]}"
+
+    def make(**sections):
+        run = {"name": name, "dir": tmp_path / "run"} | sections.pop("run", {})
+        kafka = {"bootstrap": bootstrap} | sections.pop("kafka", {})
+        return recipe(run=run, kafka=kafka, model={"path": str(tiny_model)}, **sections)
+
+    return make
+
+
+@pytest.fixture
+async def log(make_recipe):
+    async with open_log(make_recipe()) as opened:
+        yield opened

@@ -63,6 +63,8 @@ async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
         tasks = f"{run}.{Topic.TASKS}"
         if found[tasks] < recipe.rollout.workers:
             await admin.create_partitions({tasks: NewPartitions(recipe.rollout.workers)})
+        while found[tasks] < recipe.rollout.workers:
+            found = await _partitions_once_led(admin, [tasks])
 
 
 async def _partitions_once_led(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, int]:

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+RECIPE ?= examples/quickstart.yaml
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt \
+	--compile-bytecode
+
+.PHONY: run test test-slow lint bench constraints kafka
+
+run: .venv/base.installed
+	$(BIN)/rollstream up $(RECIPE) $(ARGS)
+
+test: lint kafka
+	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/dev.installed kafka
+	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \
+		fetch_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks.quickstart $(ARGS)
+
+# Tests talk only to loopback, so the broker's jars are fetched first.
+kafka: .venv/dev.installed
+	$(BIN)/python -c "from rollstream.log.jars import ensure_jars; ensure_jars(print)"
+
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file constraints.txt $(ARGS)
+
+$(BIN)/uv:
+	@$(PYTHON) -c "import sys; sys.exit('Rollstream does not run on native Windows: use WSL2' \
+		if sys.platform == 'win32' else 'Rollstream needs Python 3.11 or newer: \
+	name one with make PYTHON=...' if sys.version_info < (3, 11) else 0)"
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+EXTRAS_base := hub
+EXTRAS_dev := hub,dev
+EXTRAS_bench := hub,bench
+
+# PyTorch's own index has a far smaller build for a machine without a GPU, but not every network
+# reaches it.
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	UV_HTTP_RETRIES=1 $(INSTALL) --torch-backend auto --editable '.[$(EXTRAS_$*)]' \
+		|| { echo "trying again with the default build of torch"; \
+			$(INSTALL) --editable '.[$(EXTRAS_$*)]'; }
+	touch $@

@@ -1,0 +1,147 @@
+"""The grouper as a real Faust app on a real broker."""
+
+import asyncio
+import os
+
+import pytest
+import zstandard
+
+from rollstream.consumers import stage
+from rollstream.consumers.grouper import Grouper, run_grouper
+from rollstream.consumers.state import PartitionState
+from rollstream.log.topics import Topic
+from rollstream.schemas import wire
+from rollstream.schemas.rollouts import Segment
+from tests.support.kafka import records, running, send_raw, wait_for_records
+from tests.support.records import trajectory
+from tests.support.tiny import VOCAB_SIZE
+
+
+@pytest.fixture(autouse=True)
+def quick_checks(monkeypatch):
+    monkeypatch.setattr(stage, "CHECK_SECONDS", 0.2)
+
+
+async def write_groups(log, names):
+    for name in names:
+        for number in range(2):
+            await log.write(Topic.TRAJECTORIES, trajectory(name, number, float(number)))
+
+
+def names(groups):
+    return sorted(group.group for group in groups)
+
+
+async def test_bad_records_go_to_drops_and_the_stream_goes_on(log, make_recipe):
+    good = wire.to_json(trajectory("bad")).encode()
+    bad = [
+        (os.urandom(100), "unreadable"),
+        (None, "unreadable"),
+        (wire.encode(trajectory())[:-20], "unreadable"),
+        (good.replace(b'"format":1', b'"format":99'), "unknown_format"),
+        (good.replace(b'"reward":1.0', b'"reward":"1"'), "invalid"),
+        (zstandard.compress(b"0" * (wire.MAX_JSON_BYTES + 1)), "too_large"),
+        (wire.encode(trajectory("bad", prompt=[VOCAB_SIZE])), "out_of_vocabulary"),
+    ]
+    home = log.partition_of(Topic.TRAJECTORIES, "bad")
+    async with running(run_grouper(make_recipe(), log)):
+        for value, _ in bad:
+            await send_raw(log, Topic.TRAJECTORIES, value, b"bad", home)
+        await write_groups(log, ["bad"])
+        assert names(await wait_for_records(log, Topic.GROUPS, 1)) == ["bad"]
+    found = [(d.span.partition, d.span.first, d.reason) for d in await records(log, Topic.DROPS)]
+    assert found == [(home, offset, reason) for offset, (_, reason) in enumerate(bad)]
+
+
+async def test_a_group_that_a_client_spread_over_partitions_is_joined(log, make_recipe):
+    async with running(run_grouper(make_recipe(), log)):
+        for number in range(2):
+            value = wire.to_json(trajectory("g", number, float(number))).encode()
+            await send_raw(log, Topic.TRAJECTORIES, value, None, partition=number)
+        (group,) = await wait_for_records(log, Topic.GROUPS, 1)
+    assert sorted(group.rewards) == [0, 1]
+
+
+async def test_records_that_faust_skips_are_read_from_the_log(log, make_recipe, monkeypatch):
+    deliver = stage.Cursor.deliver
+
+    async def lossy(cursor, message):
+        # Holes in the middle, and one at each partition's end.
+        if message.offset % 3 == 0 and message.offset < 7:
+            await deliver(cursor, message)
+
+    monkeypatch.setattr(stage.Cursor, "deliver", lossy)
+    sent = [f"g{number:02}" for number in range(16)]
+    await write_groups(log, sent)
+    async with running(run_grouper(make_recipe(), log)):
+        assert names(await wait_for_records(log, Topic.GROUPS, len(sent))) == sent
+
+
+async def test_a_new_owner_rebuilds_open_groups_and_repeats_no_closed_one(
+    log, make_recipe, monkeypatch
+):
+    saved, save = set(), PartitionState.save
+
+    async def noting_save(state, marks, **rest):
+        await save(state, marks, **rest)
+        saved.update(marks)
+
+    monkeypatch.setattr(PartitionState, "save", noting_save)
+    closed = [f"closed{number}" for number in range(6)]
+    await log.write(Topic.TRAJECTORIES, trajectory("open", 0, 0.0))
+    await write_groups(log, closed)
+    async with running(run_grouper(make_recipe(), log)):
+        while len(saved) < len(closed):
+            await asyncio.sleep(0.05)
+    await write_groups(log, closed)
+    await log.write(Topic.TRAJECTORIES, trajectory("open", 1, 1.0))
+    await write_groups(log, last := [f"z{number}" for number in range(6)])
+    async with running(run_grouper(make_recipe(), log)):
+        found = await wait_for_records(log, Topic.GROUPS, lambda g: set(last) <= set(names(g)))
+    assert names(found) == [*closed, "open", *last]
+
+
+async def test_a_handlers_error_ends_the_stage_and_skips_nothing(log, make_recipe, monkeypatch):
+    sent = [f"g{number}" for number in range(10)]
+    await write_groups(log, sent)
+    handle = Grouper.handle
+
+    async def failing(grouper, entry):
+        if entry.record.group == "g4":
+            raise ZeroDivisionError
+        return await handle(grouper, entry)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Grouper, "handle", failing)
+        await run_grouper(make_recipe(), log)
+    async with running(run_grouper(make_recipe(), log)):
+        assert names(await wait_for_records(log, Topic.GROUPS, len(sent))) == sent
+
+
+async def test_a_second_grouper_takes_a_share_and_loses_nothing(log, make_recipe):
+    sent = [f"g{number:02}" for number in range(30)]
+    async with running(run_grouper(make_recipe(), log)):
+        for name in sent:
+            await log.write(Topic.TRAJECTORIES, trajectory(name, 0, 0.0))
+        await write_groups(log, ["first"])
+        await wait_for_records(log, Topic.GROUPS, 1)
+        async with running(run_grouper(make_recipe(), log)):
+            await wait_for_records(
+                log, Topic.METRICS, lambda m: sum(x.name == "ready" for x in m) > 1
+            )
+            for name in sent:
+                await log.write(Topic.TRAJECTORIES, trajectory(name, 1, 1.0))
+            found = await wait_for_records(log, Topic.GROUPS, lambda g: set(sent) < set(names(g)))
+    assert set(names(found)) == {"first", *sent}
+    assert await records(log, Topic.DROPS) == []
+
+
+async def test_an_unfinished_outside_group_expires(log, make_recipe):
+    await log.write(
+        Topic.TRAJECTORIES, trajectory("g", segments=[Segment(tokens=[2])], reward=None)
+    )
+    async with running(run_grouper(make_recipe(rollout={"deadline": 0.5}), log)):
+        found = await wait_for_records(
+            log, Topic.DROPS, lambda d: any(x.scope == "group" for x in d)
+        )
+    assert (found[-1].group, found[-1].reason) == ("g", "expired")

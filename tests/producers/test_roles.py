@@ -1,0 +1,91 @@
+"""Dispatcher and rollout worker on a real broker."""
+
+import asyncio
+import json
+
+import pytest
+
+from rollstream.log.topics import Topic
+from rollstream.producers.dispatcher import run_dispatcher
+from rollstream.producers.worker import run_worker
+from rollstream.schemas.events import Drop
+from tests.support.kafka import records, running, wait_for_records
+from tests.support.records import trajectory, weights
+from tests.support.tiny import CONTEXT
+
+REWARD = """
+import asyncio
+
+async def reward(task, transcript):
+    if task["prompt"] == "hang":
+        await asyncio.sleep(1000)
+    return 1 / (task["prompt"] != "raise")
+"""
+
+
+@pytest.fixture
+def recipe_for(make_recipe, tmp_path):
+    def build(prompts, per_step=2, **rollout):
+        data = tmp_path / "tasks.jsonl"
+        data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+        (tmp_path / "reward.py").write_text(REWARD)
+        return make_recipe(
+            data={"train": str(data)},
+            reward={"function": f"{tmp_path / 'reward.py'}:reward"},
+            rollout={"group_size": 3, "max_new_tokens": 4} | rollout,
+            staleness={"run_ahead": 0},
+            train={"groups_per_step": per_step},
+        )
+
+    return build
+
+
+async def test_a_new_dispatcher_goes_on_where_the_log_ends(log, recipe_for):
+    recipe = recipe_for([f"task {number}" for number in range(5)])
+    async with running(run_dispatcher(recipe, log)):
+        await wait_for_records(log, Topic.TASKS, 2)
+        await log.write(Topic.DROPS, Drop(group="ticket-1", stage="grouper", reason="no_signal"))
+        await wait_for_records(log, Topic.TASKS, 3)
+    await log.write(Topic.WEIGHTS, weights(1, ["ticket-0", "ticket-2"]))
+    async with running(run_dispatcher(recipe, log)):
+        await wait_for_records(log, Topic.TASKS, 5)
+        await asyncio.sleep(0.3)
+    tickets = await records(log, Topic.TASKS)
+    facts = [(ticket.number, ticket.floor, ticket.min_version) for ticket in tickets]
+    assert facts == [(0, 0, 0), (1, 0, 0), (2, 0, 0), (3, 3, 1), (4, 3, 1)]
+    assert len({ticket.task.row["prompt"] for ticket in tickets}) == 5
+
+
+async def test_an_unanswered_ticket_gets_an_expiry(log, recipe_for):
+    async with running(run_dispatcher(recipe_for(["a"], deadline=0.2), log)):
+        found = await wait_for_records(log, Topic.TRAJECTORIES, 2)
+    assert {(each.type, each.group) for each in found} == {
+        ("expiry", f"ticket-{n}") for n in (0, 1)
+    }
+
+
+async def test_a_worker_that_takes_over_makes_only_the_missing_rollouts(log, recipe_for):
+    recipe = recipe_for(["a"], per_step=1)
+    async with running(run_dispatcher(recipe, log)):
+        await wait_for_records(log, Topic.TASKS, 1)
+    await log.write(Topic.TRAJECTORIES, trajectory("ticket-0", size=3, slot=1))
+    async with running(run_worker(recipe, log)):
+        await wait_for_records(log, Topic.TRAJECTORIES, 3)
+        await asyncio.sleep(0.5)
+    assert sorted(each.slot for each in await records(log, Topic.TRAJECTORIES)) == [0, 1, 2]
+
+
+async def test_a_bad_task_fails_its_own_rollouts_and_no_others(log, recipe_for):
+    recipe = recipe_for(["fine", "raise", "hang", "x" * CONTEXT], per_step=4, deadline=5)
+    async with running(run_dispatcher(recipe, log)):
+        tickets = await wait_for_records(log, Topic.TASKS, 4)
+    async with running(run_worker(recipe, log)):
+        found = await wait_for_records(log, Topic.TRAJECTORIES, 12)
+    prompts = {ticket.group: ticket.task.row["prompt"][:5] for ticket in tickets}
+    ends = {(prompts[each.group], getattr(each, "reason", each.type)) for each in found}
+    assert ends == {
+        ("fine", "trajectory"),
+        ("raise", "reward_error"),
+        ("hang", "expired"),
+        ("xxxxx", "bad_task"),
+    }

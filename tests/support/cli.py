@@ -1,0 +1,100 @@
+"""Driving the real `rollstream` command, and the tiny task that it trains."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from statistics import fmean
+
+import psutil
+
+COMMAND = [sys.executable, "-m", "rollstream"]
+
+REWARD = """
+def reward(task, transcript):
+    reply = transcript[-1]["content"]
+    return sum(character.isdigit() for character in reply) / 6
+"""
+RECIPE = """
+model: {{path: {model}}}
+data: {{train: tasks.jsonl}}
+reward: {{function: "reward.py:reward"}}
+rollout: {{max_new_tokens: 6}}
+rejection_sampling: {{metric: binary_kl, upper: 2}}
+train: {{steps: 12, lr: 3e-3}}
+"""
+
+
+def write_task(folder, model):
+    """A random model writes digits a fifth of the time, and is rewarded for each."""
+    (folder / "reward.py").write_text(REWARD)
+    rows = [json.dumps({"prompt": f"say {word}"}) for word in ("one", "two", "six", "ten")]
+    (folder / "tasks.jsonl").write_text("\n".join(rows) + "\n")
+    (folder / "tiny.yaml").write_text(RECIPE.format(model=json.dumps(str(model))))
+    return folder
+
+
+def rollstream(*arguments, cwd, code=0, env=None, stdin=""):
+    result = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        input=stdin,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == code, result.stdout + result.stderr
+    assert "Traceback" not in result.stdout + result.stderr
+    return result
+
+
+@contextmanager
+def in_background(*arguments, cwd, output="up.out"):
+    with (cwd / output).open("w") as file:
+        command = [*COMMAND, *map(str, arguments)]
+        process = subprocess.Popen(command, cwd=cwd, stdout=file, stderr=file)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def tail(topic, *where, cwd):
+    options = ["--json", "--from-start", "--no-follow"]
+    output = rollstream("tail", where[0], topic, *where[1:], *options, cwd=cwd).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def ledger(*where, cwd):
+    return json.loads(rollstream("ledger", *where, "--json", cwd=cwd).stdout)
+
+
+def version_of(trajectory):
+    return min(segment["version"] for segment in trajectory["segments"] if "version" in segment)
+
+
+def first_and_last_reward(trajectories, count=64):
+    """Over all finished rollouts, trained or not."""
+    rewards = [each["reward"] for each in sorted(trajectories, key=lambda each: each["time"])]
+    return fmean(rewards[:count]), fmean(rewards[-count:])
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+def alive(processes):
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if runs(process)]

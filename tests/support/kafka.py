@@ -1,0 +1,70 @@
+"""A real broker for tests, and waiting on what it holds."""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from rollstream.cli.broker import embedded_broker
+from rollstream.log.cluster import Cluster
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import create_topics
+
+
+@contextmanager
+def broker_in_background(folder):
+    address, finished = Future(), threading.Event()
+
+    async def serve():
+        try:
+            async with embedded_broker(folder, print) as broker:
+                address.set_result(broker.bootstrap)
+                await asyncio.to_thread(finished.wait)
+        except Exception as error:
+            address.set_exception(error)
+
+    thread = threading.Thread(target=asyncio.run, args=[serve()])
+    thread.start()
+    try:
+        yield address.result()
+    finally:
+        finished.set()
+        thread.join()
+
+
+@asynccontextmanager
+async def open_log(recipe):
+    cluster = Cluster(recipe.kafka.bootstrap)
+    await create_topics(cluster, recipe)
+    async with RunLog.open(recipe.run.name, cluster) as log:
+        yield log
+
+
+@asynccontextmanager
+async def running(role):
+    """Runs a role's coroutine beside the test, which fails at once if the role does."""
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(role)
+        yield task
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
+async def records(log, topic):
+    return [entry.record async for entry in log.scan(topic)]
+
+
+async def wait_for_records(log, topic, enough):
+    """`enough` is a count, or a test of the records so far."""
+    async with asyncio.timeout(90):
+        while True:
+            found = await records(log, topic)
+            if enough(found) if callable(enough) else len(found) >= enough:
+                return found
+            await asyncio.sleep(0.1)
+
+
+async def send_raw(log, topic, value, key=b"raw", partition=0):
+    async with log.cluster.producer() as producer:
+        await producer.send_and_wait(log.full_name(topic), value, key, partition)
