@@ -4,12 +4,15 @@ import ipaddress
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
 from rollstream.model.device import pick_device
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -46,31 +49,44 @@ class Ranks:
         # With no op listed, DeepSpeed neither probes compilers nor builds its shared-memory op.
         deepspeed.ops.__compatible_ops__ = {}
         accelerator = deepspeed.get_accelerator()
+        assert accelerator.device_name() == device.type, "DeepSpeed was imported too early"
         accelerator.set_device(device.index or 0)
         backend = accelerator.communication_backend_name()
         dist.init_process_group(backend, store=_meet(rank, size), rank=rank, world_size=size)
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
-        return cls(rank, size, device, dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
+        messages = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        assert isinstance(messages, dist.ProcessGroup)
+        return cls(rank, size, device, messages)
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._messages)
+            with _peers_alive():
+                dist.broadcast_object_list(box, src=0, group=self._messages)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in order of rank, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._messages)
+            with _peers_alive():
+                dist.all_gather_object(values, value, group=self._messages)
         return values
 
     def leave(self) -> None:
         dist.destroy_process_group()
 
 
-def _meet(rank: int, size: int) -> dist.Store:
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RollstreamError(f"another trainer rank has stopped: {error}") from error
+
+
+def _meet(rank: int, size: int) -> Store:
     """Opens the store through which the ranks exchange their addresses."""
     host = os.getenv("MASTER_ADDR", "localhost")
     host = "127.0.0.1" if host == "localhost" else host
@@ -79,7 +95,7 @@ def _meet(rank: int, size: int) -> dist.Store:
         interface = "lo0" if sys.platform == "darwin" else "lo"
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
     if size == 1:
-        return dist.HashStore()
+        return HashStore()
 
     if "MASTER_PORT" not in os.environ:
         raise InputError(f"WORLD_SIZE is {size}, so MASTER_PORT must name the port of rank 0")
@@ -87,7 +103,7 @@ def _meet(rank: int, size: int) -> dist.Store:
     try:
         # Left to itself, torch listens on every interface, whatever the host.
         listener = _listen(host, port) if local and rank == 0 else None
-        return dist.TCPStore(
+        return TCPStore(
             host, port, size, rank == 0, timeout=_MEETING_TIMEOUT, master_listen_fd=listener
         )
     except (OSError, dist.DistError) as error:

@@ -1,0 +1,172 @@
+"""Real trainer ranks in subprocesses, which outlive a test because starting one is slow."""
+
+import gc
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.tensors import write_tensors
+from rollstream.trainer.batch import Batch
+from rollstream.trainer.learner import DeepSpeedLearner
+from rollstream.trainer.objective import policy_loss
+from rollstream.trainer.ranks import Ranks
+
+REPLY_TIMEOUT = 200
+# ZeRO-3 keeps a parameter of under 100,000 numbers gathered, as all of the tiny model's are.
+SHARDED = {"vocab_size": 1601, "intermediate_size": 1601}
+
+
+class RankPool:
+    """Calling a method of `Rank` on the pool calls it on every rank, and lists their answers."""
+
+    def __init__(self, folder, size, device="cpu"):
+        self.output = folder / f"{size}-{device}.log"
+        self.builds = folder / "builds"
+        self.pipes, self.processes = [], []
+        env = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_EXTENSIONS_DIR": str(self.builds)}
+        if size > 1:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            env |= {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        for rank in range(size):
+            ours, theirs = Pipe()
+            with theirs, self.output.open("a") as output:
+                process = subprocess.Popen(
+                    [sys.executable, "-um", __spec__.name, str(theirs.fileno()), device],
+                    cwd=Path(__file__).parents[2],
+                    env=env | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if size > 1 else {}),
+                    pass_fds=[theirs.fileno()],
+                    stdout=output,
+                    stderr=output,
+                )
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def __getattr__(self, method):
+        return partial(self._call, method)
+
+    def _call(self, method, *args, **kwargs):
+        answers = self.attempt(method, *args, **kwargs)
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return answers
+
+    def attempt(self, method, *args, **kwargs):
+        """Like a call, but an exception is an answer."""
+        try:
+            for pipe in self.pipes:
+                pipe.send_bytes(pickle.dumps((method, args, kwargs)))
+            if not all(pipe.poll(REPLY_TIMEOUT) for pipe in self.pipes):
+                raise TimeoutError
+            return [pickle.loads(pipe.recv_bytes()) for pipe in self.pipes]
+        except (EOFError, OSError) as error:
+            self.close()
+            raise AssertionError(f"a rank hung or died:\n{self.output.read_text()}") from error
+
+    def lose_rank_zero(self):
+        self.processes[0].kill()
+        del self.pipes[0]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+@contextmanager
+def rank_pools(folder):
+    """Yields `pool(size, device)`, which starts each layout once."""
+    with ExitStack() as stack:
+        # The reference is tiny too, and threads that wait for each other crawl on a busy machine.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+
+        @cache
+        def launch(size, device):
+            started = RankPool(folder, size, device)
+            stack.callback(started.close)
+            return started
+
+        yield lambda size, device="cpu": launch(size, device)
+
+
+class Rank:
+    """One process's learner, with what tests need around it."""
+
+    def __init__(self, device):
+        self.ranks = Ranks.join(device)
+        self.learner = None
+
+    def __getattr__(self, method):
+        return getattr(self.learner, method)
+
+    def start(self, folder, *, dtype="float32", rejection_sampling=None, **train):
+        recipe = Recipe(
+            run={"name": "test"},
+            model={"path": str(folder), "dtype": dtype},
+            rejection_sampling=rejection_sampling,
+            train=train,
+        )
+        self.learner = DeepSpeedLearner(recipe, folder, self.ranks)
+        return self.learner.notice
+
+    def step_with_half_the_denominator(self, samples):
+        def halved(*args, of=Batch.of, **kwargs):
+            batch = of(*args, **kwargs)
+            return replace(batch, sampled_tokens=batch.sampled_tokens / 2)
+
+        with mock.patch.object(Batch, "of", halved):
+            return self.learner.step(samples)
+
+    def step_with_an_infinite_slope_on_the_last_rank(self, samples):
+        def steep(logprobs, *args):
+            loss, tally = policy_loss(logprobs, *args)
+            if self.ranks.rank == self.ranks.size - 1:
+                loss = loss + (logprobs - logprobs.detach()).sqrt().sum()
+            return loss, tally
+
+        with mock.patch("rollstream.trainer.learner.policy_loss", steep):
+            return self.learner.step(samples)
+
+    def publish(self, folder):
+        weights = self.learner.weights()
+        return weights and write_tensors(folder, weights)
+
+    def broadcast_own_rank(self):
+        return self.ranks.broadcast({"from": self.ranks.rank})
+
+
+def serve(pipe, device):
+    rank = Rank(device)
+    gc.freeze()  # DeepSpeed collects garbage whenever a learner starts
+    while True:
+        try:
+            method, args, kwargs = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return rank.ranks.leave()
+        try:
+            answer = getattr(rank, method)(*args, **kwargs)
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            answer = error
+        pipe.send_bytes(pickle.dumps(answer))
+
+
+if __name__ == "__main__":
+    # Off the main thread, as in the trainer.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(serve, Connection(int(sys.argv[1])), sys.argv[2]).result()

@@ -1,0 +1,218 @@
+"""The learner's state: AdamW over several steps, steps that must change nothing, checkpoints."""
+
+import math
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from rollstream.schemas.errors import RollstreamError
+from rollstream.store.tensors import read_tensors
+from tests.support.tiny import write_tiny_model
+from tests.trainer import reference
+from tests.trainer.rank_pool import SHARDED, RankPool, rank_pools
+from tests.trainer.reference import flat, make_batch, relative_error
+
+# An epsilon well above rounding noise, which AdamW would otherwise blow up into whole steps.
+ADAMW = {"lr": 1e-3, "betas": (0.8, 0.95), "eps": 1e-4, "weight_decay": 0.1}
+
+
+def layouts(*cpu, cuda=()):
+    on_cpu = [pytest.param((*layout, "cpu")) for layout in cpu]
+    on_cuda = [pytest.param((1, *layout, "cuda"), marks=pytest.mark.gpu) for layout in cuda]
+    return pytest.mark.parametrize(
+        "layout", on_cpu + on_cuda, ids=lambda layout: "ranks{}-zero{}-{}-{}".format(*layout)
+    )
+
+
+FLOAT32 = [(1, 0, "float32"), *((2, stage, "float32") for stage in range(4))]
+BFLOAT16 = [(1, 0, "bfloat16"), (2, 2, "bfloat16"), (2, 3, "bfloat16")]
+CUDA_FLOAT32 = [(stage, "float32") for stage in range(4)]
+CUDA_BFLOAT16 = [(stage, "bfloat16") for stage in range(4)]
+every_layout = layouts(*FLOAT32, *BFLOAT16, cuda=[(0, "float32"), *CUDA_BFLOAT16])
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"), **SHARDED)
+
+
+@pytest.fixture(scope="module")
+def samples(folder):
+    return make_batch(reference.load(folder))
+
+
+@pytest.fixture
+def start(pool, folder, layout):
+    """Builds a new learner in place of the last."""
+    size, stage, dtype, device = layout
+
+    def start(**train):
+        ranks = pool(size, device)
+        settings = ADAMW | {"zero_stage": stage, "micro_batch_tokens": 60} | train
+        ranks.start(folder, dtype=dtype, **settings)
+        return ranks
+
+    return start
+
+
+def weights_of(ranks):
+    return flat(ranks.weights()[0])
+
+
+def after_steps(ranks, *batches):
+    for batch in batches:
+        ranks.step(batch)
+    return weights_of(ranks)
+
+
+def assert_same(got, expected, layout):
+    # A GPU adds up in no fixed order.
+    torch.testing.assert_close(got, expected, rtol=0, atol=0 if layout[-1] == "cpu" else 1e-3)
+    assert (got - expected).abs().mean() < 1e-6
+
+
+@layouts(*FLOAT32, cuda=CUDA_FLOAT32)
+def test_three_steps_equal_plain_adamw_with_clipping(start, folder, samples):
+    model = reference.load(folder)
+    initial = flat(reference.weights(model))
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+    for sample in samples:
+        reference.backward(model, [sample])
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 1
+        optimizer.step()
+    moved = after_steps(start(), *([sample] for sample in samples)) - initial
+    assert relative_error(moved, flat(reference.weights(model)) - initial) < 1e-3
+
+
+@layouts(*BFLOAT16, cuda=CUDA_BFLOAT16)
+def test_updates_too_small_for_bfloat16_add_up_in_the_master_weights(start, samples):
+    # The norms' weights start at 1, where bfloat16 rounds away a change below 0.0019.
+    ranks = start(lr=1e-3, weight_decay=0)
+    ranks.step(samples)
+    assert (ranks.weights()[0]["model.norm.weight"] == 1).all()
+    after_steps(ranks, *[samples] * 3)
+    assert (ranks.weights()[0]["model.norm.weight"] != 1).any()
+
+
+@every_layout
+def test_steps_that_cannot_learn_leave_no_trace(start, samples, layout):
+    expected = after_steps(start(), samples, samples)
+    rejected = [s.model_copy(update={"keep": np.zeros_like(s.keep)}) for s in samples]
+    ranks = start()
+    ranks.step(rejected)
+    before = after_steps(ranks, samples)
+
+    metrics = ranks.step(rejected)[0]
+    assert all(map(math.isfinite, metrics.values()))
+    assert (metrics["masked_share"], metrics["loss"], metrics["grad_norm"]) == (1, 0, 0)
+    huge = [*samples[:-1], samples[-1].model_copy(update={"advantages": [1e300] * 3})]
+    failures = {
+        "loss": ranks.attempt("step", huge),
+        "gradient": ranks.attempt("step_with_an_infinite_slope_on_the_last_rank", samples),
+    }
+    for what, errors in failures.items():
+        assert all(isinstance(error, RollstreamError) for error in errors)
+        assert all(f"the {what} is not finite" in str(error) for error in errors)
+    assert torch.equal(weights_of(ranks), before)
+    assert_same(after_steps(ranks, samples), expected, layout)
+
+
+@layouts((1, 0, "float32"), (2, 3, "float32"))
+def test_broken_weights_are_an_error_and_not_a_masked_step(start, samples):
+    ranks = start()
+    weights = ranks.weights()[0]
+    weights["model.norm.weight"][0] = math.nan
+    ranks.load_weights(weights)
+    with pytest.raises(RollstreamError, match="not finite"):
+        ranks.step(samples)
+
+
+@every_layout
+@pytest.mark.parametrize("steps", [0, 2], ids="after{}".format)
+def test_a_checkpoint_continues_exactly(start, samples, layout, steps, tmp_path):
+    ranks = start()
+    saved = after_steps(ranks, *[samples] * steps)
+    ranks.save_checkpoint(tmp_path / "wanted")
+    expected = after_steps(ranks, samples[:1], samples[1:])
+    ranks.save_checkpoint(tmp_path / "newer")
+
+    for fresh in (False, True):
+        ranks = start() if fresh else ranks
+        ranks.load_checkpoint(tmp_path / "wanted")
+        assert torch.equal(weights_of(ranks), saved)
+        assert_same(after_steps(ranks, samples[:1], samples[1:]), expected, layout)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["newer", "wanted"]
+
+
+@layouts(*FLOAT32, *BFLOAT16)
+def test_the_recipes_learning_rate_wins_over_the_checkpoints(start, samples, tmp_path):
+    ranks = start()
+    saved = after_steps(ranks, samples)
+    ranks.save_checkpoint(tmp_path)
+    ranks = start(lr=0)
+    ranks.load_checkpoint(tmp_path)
+    assert torch.equal(after_steps(ranks, samples), saved)
+
+
+@layouts((1, 0, "float32"))
+def test_an_unusable_checkpoint_is_named(start, tmp_path):
+    with pytest.raises(RollstreamError, match=r"cannot read the checkpoint in .*absent"):
+        start().load_checkpoint(tmp_path / "absent")
+    start().save_checkpoint(tmp_path)
+    with pytest.raises(RollstreamError, match=r"needs 1 rank.* stage 0.*, not 1 rank.* stage 2"):
+        start(zero_stage=2).load_checkpoint(tmp_path)
+    (state,) = tmp_path.rglob("*.pt")
+    state.write_bytes(state.read_bytes()[:1000])
+    with pytest.raises(RollstreamError, match="cannot read the checkpoint"):
+        start().load_checkpoint(tmp_path)
+    with pytest.raises(RollstreamError, match="cannot write a checkpoint"):
+        start().save_checkpoint(state)
+
+
+@every_layout
+def test_loaded_weights_are_published_and_survive_a_step(start, folder, samples, layout, tmp_path):
+    dtype = getattr(torch, layout[2])
+    stock = reference.weights(reference.load(folder))
+    other = {name: (weight * 0.9).to(dtype) for name, weight in stock.items()}
+    ranks = start(lr=0)
+    ranks.step(samples)
+    ranks.load_weights(other)
+    ranks.step(samples)  # copies the master weights over the parameters
+
+    checksum, *rest = ranks.publish(tmp_path / "version")
+    assert not any(rest)
+    published = read_tensors(str(tmp_path / "version"), checksum)
+    torch.testing.assert_close(published, other, rtol=0, atol=0)
+    with pytest.raises(RollstreamError, match="do not fit"):
+        ranks.load_weights(other | {"model.norm.weight": torch.ones(3)})
+    assert torch.equal(weights_of(ranks), flat(other))
+
+
+def test_rank_zero_is_heard_by_all_and_its_death_ends_the_wait(tmp_path):
+    with closing(RankPool(tmp_path, 2)) as ranks:
+        assert ranks.broadcast_own_rank() == [{"from": 0}] * 2
+        ranks.lose_rank_zero()
+        with pytest.raises(RollstreamError, match="another trainer rank has stopped"):
+            ranks.broadcast_own_rank()
+
+
+@layouts((1, 0, "bfloat16"), (2, 3, "float32"))
+def test_ranks_are_quiet_compile_nothing_and_listen_on_loopback(start, samples):
+    ranks = start()
+    ranks.step(samples)
+    lines = ranks.output.read_text().splitlines()
+    assert not [line for line in lines if "[Gloo]" not in line]
+    assert not ranks.builds.exists()
+    sockets = [c for p in ranks.processes for c in psutil.Process(p.pid).net_connections()]
+    listening = {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN}
+    assert listening
+    assert listening <= {"127.0.0.1", "::1"}
