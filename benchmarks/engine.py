@@ -1,24 +1,23 @@
 """The local engine beside transformers' `generate`, on the same model, prompts and cores.
 
-python benchmarks/engine.py [MODEL]
+python -m benchmarks.engine [MODEL]
 """
 
 import argparse
 import asyncio
-import platform
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from benchmarks.harness import machine
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine
 from rollstream.model.device import pick_device, pick_dtype
 from rollstream.model.loading import load_model
+from rollstream.text.model_files import fetch_model
 
 SEQUENCES, NEW_TOKENS, ROUNDS = 32, 10, 3
 GROUP_SIZES = (8, 1)
@@ -61,24 +60,16 @@ async def time_engine(model: PreTrainedModel, prompts: list[list[int]], seed: in
     return seconds
 
 
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    return next(names, platform.processor())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
-    files = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
+    folder = fetch_model(name)
     device = pick_device("auto")
     model = load_model(folder, device, pick_dtype("auto", device))
     tokenizer = AutoTokenizer.from_pretrained(folder)
 
-    print(f"{cpu_name()}, {torch.get_num_threads()} threads; {name} on {device} in {model.dtype}")
+    print(f"{machine()}, {torch.get_num_threads()} threads; {name} on {device} in {model.dtype}")
     print(f"{SEQUENCES} replies of {NEW_TOKENS} tokens, median of {ROUNDS} rounds after a warm-up")
     for group_size in GROUP_SIZES:
         prompts = addition_prompts(tokenizer, group_size)

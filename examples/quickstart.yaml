@@ -23,6 +23,6 @@ rejection_sampling: # KPop: masks tokens on which the sampler and the newest wei
   upper: 2
 
 train:
-  steps: 30
+  steps: 14
   groups_per_step: 4
   lr: 1e-5

@@ -56,7 +56,8 @@ def make_recipe(bootstrap, tiny_model, tmp_path):
     def make(**sections):
         run = {"name": name, "dir": tmp_path / "run"} | sections.pop("run", {})
         kafka = {"bootstrap": bootstrap} | sections.pop("kafka", {})
-        return recipe(run=run, kafka=kafka, model={"path": str(tiny_model)}, **sections)
+        model = {"path": str(tiny_model), "device": "cpu"}
+        return recipe(run=run, kafka=kafka, model=model, **sections)
 
     return make
 

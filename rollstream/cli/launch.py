@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from rollstream.log.embedded import LOOPBACK, free_ports
 from rollstream.schemas.recipe import Recipe
 
-_DEFAULTS = {
+# glibc keeps freed memory, which spares every pass its page faults.
+ALLOCATOR_SETTINGS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_ARENA_MAX": "1",
+}
+_DEFAULTS = ALLOCATOR_SETTINGS | {
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
     # Roles share the cores, so an idle thread must sleep and not spin.
     "OMP_WAIT_POLICY": "PASSIVE",
     "OPENBLAS_NUM_THREADS": "1",
-    # glibc keeps freed memory, which spares every pass its page faults.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "MALLOC_ARENA_MAX": "1",
 }
 
 

@@ -48,6 +48,8 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
         run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides]))
         return
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
+    # It logs each retry of a connection. One that fails for good ends in our own message.
+    logging.getLogger("aiokafka").addFilter(lambda record: "connect" not in str(record.msg))
     _exit(_play(role, recipe, Cluster(bootstrap, recipe.kafka.timeout)))
 
 

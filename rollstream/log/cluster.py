@@ -60,8 +60,10 @@ class Cluster:
         self, kind: Callable[..., Any], stop: str, options: dict[str, Any]
     ) -> AsyncIterator[Any]:
         async def close(client: Any) -> None:
-            with suppress(TimeoutError, KafkaError):
-                await asyncio.wait_for(getattr(client, stop)(), _CLOSE_SECONDS)
+            # In a task of its own: without its broker, a client may hang or raise CancelledError.
+            closing = asyncio.create_task(getattr(client, stop)())
+            await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
+            closing.cancel()
 
         client = None
         try:

@@ -18,7 +18,7 @@ def reward(task, transcript):
     return sum(character.isdigit() for character in reply) / 6
 """
 RECIPE = """
-model: {{path: {model}}}
+model: {{path: {model}, device: cpu}}
 data: {{train: tasks.jsonl}}
 reward: {{function: "reward.py:reward"}}
 rollout: {{max_new_tokens: 6}}

@@ -1,0 +1,56 @@
+"""Running a command under measurement, and reading a run's log afterwards."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+QUICKSTART = Path(__file__).parents[1] / "examples" / "quickstart.yaml"
+ROLLSTREAM = [sys.executable, "-m", "rollstream"]
+
+
+@dataclass(frozen=True)
+class Measured:
+    began: float
+    seconds: float
+    peak_gigabytes: float
+    """The resident memory of all its processes, with shared pages counted in each."""
+
+
+def measure(command: list[str], log: Path, env: dict[str, str] | None = None) -> Measured:
+    began, peak = time.time(), 0
+    with log.open("w") as output:
+        process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {}))
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(0.25)
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
+    return Measured(began, time.time() - began, peak / 1e9)
+
+
+def run_quickstart(folder: Path, overrides: list[str]) -> Measured:
+    command = [*ROLLSTREAM, "up", str(QUICKSTART), f"run.dir={folder}", *overrides]
+    return measure(command, folder.with_suffix(".log"))
+
+
+def read_topic(folder: Path, topic: str) -> list[dict[str, Any]]:
+    command = [*ROLLSTREAM, "tail", str(folder), topic, "--json", "--from-start", "--no-follow"]
+    return [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.processor())}, {os.cpu_count()} cores"

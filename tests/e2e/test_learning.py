@@ -1,0 +1,107 @@
+"""A tiny random model through the whole loop, with a broker that `up` starts itself."""
+
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rollstream.model.loading import named_weights
+from rollstream.store.tensors import checksum
+from tests.support.cli import first_and_last_reward, ledger, rollstream, tail, write_task
+
+RUN = "runs/tiny"
+
+# The engine takes each version's number and keeps its old weights.
+DEAF_ENGINE = """
+import sys
+
+if "rollout" in sys.orig_argv:
+    import rollstream.model.loading
+
+    rollstream.model.loading.assign_weights = lambda model, tensors: None
+"""
+
+
+def assert_learned(trajectories):
+    before, after = first_and_last_reward(trajectories)
+    assert before < 0.35, "the task is too easy"
+    assert after > 0.8, f"the reward went from {before:.2f} to {after:.2f}"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, tiny_model):
+    folder = write_task(tmp_path_factory.mktemp("trained"), tiny_model)
+    output = rollstream("up", "tiny.yaml", cwd=folder).stdout
+    return SimpleNamespace(folder=folder, output=output, events=tail("weights", RUN, cwd=folder))
+
+
+def test_the_reward_rises(trained):
+    assert_learned(tail("trajectories", RUN, cwd=trained.folder))
+
+
+def test_it_does_not_rise_if_weights_stop_reaching_the_engine(task, on_cluster):
+    (task / "site").mkdir()
+    (task / "site/sitecustomize.py").write_text(DEAF_ENGINE)
+    rollstream("up", "tiny.yaml", *on_cluster, cwd=task, env={"PYTHONPATH": str(task / "site")})
+    with pytest.raises(AssertionError, match="the reward went from"):
+        assert_learned(tail("trajectories", "run", cwd=task))
+
+
+@pytest.mark.gpu
+def test_the_reward_rises_on_a_gpu_in_bfloat16(task):
+    print(rollstream("up", "tiny.yaml", "model.device=auto", cwd=task).stdout)
+    assert_learned(tail("trajectories", RUN, cwd=task))
+    tensors = load_file(max((task / RUN).glob("weights/*/model.safetensors")))
+    assert {tensor.dtype for tensor in tensors.values()} == {torch.bfloat16}
+
+
+def test_sampling_ran_ahead_of_training(trained):
+    assert [event["version"] for event in trained.events] == list(range(1, 13))
+    assert max(event["metrics"]["lag_max"] for event in trained.events) > 0
+
+
+def test_up_shows_a_line_a_step_and_a_sample(trained):
+    line = r"step +(\d+)/12  reward +\S+  lag \S+  masked \S+%  \S+ tokens/s  dropped"
+    assert re.findall(line, trained.output) == [str(step) for step in range(1, 13)]
+    assert re.search(r"before \(version 0,.*after \(version .*say", trained.output, re.DOTALL)
+
+
+def test_the_ledger_balances(trained):
+    counts = ledger(RUN, cwd=trained.folder)
+    tickets = len(tail("tasks", RUN, cwd=trained.folder))
+    assert (counts["version"], counts["trained"], counts["trained_twice"]) == (12, 48, 0)
+    assert counts["trained"] + counts["open"] + sum(counts["dropped"].values()) == tickets
+    assert counts["open"] <= 12
+
+
+def test_old_versions_are_deleted(trained):
+    kept = sorted(path.name[:7] for path in (trained.folder / RUN / "weights").iterdir())
+    assert kept == ["v000010", "v000011", "v000012"]
+    result = rollstream("export", RUN, "old", "--version", "2", cwd=trained.folder, code=2)
+    assert "train.keep_versions" in result.stderr
+
+
+def test_a_moved_run_exports_a_model_that_plain_transformers_loads(trained, tmp_path):
+    shutil.move(trained.folder / RUN, tmp_path / "moved")
+    try:
+        rollstream("export", "moved", "model", cwd=tmp_path)
+    finally:
+        shutil.move(tmp_path / "moved", trained.folder / RUN)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert checksum(named_weights(model)) == trained.events[-1]["checksum"]
+    chat = [{"role": "user", "content": "say six"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    with torch.no_grad():
+        reply = model.generate(prompt["input_ids"], max_new_tokens=6, do_sample=False)[0, -6:]
+    assert tokenizer.decode(reply).isdigit()
+
+
+def test_a_finished_run_says_so(trained):
+    output = rollstream("up", "tiny.yaml", cwd=trained.folder).stdout
+    assert "already finished" in output
+    assert not re.search(r"step +\d", output)

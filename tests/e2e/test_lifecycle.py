@@ -1,0 +1,79 @@
+"""Stopping, killing and resuming `up`."""
+
+import json
+import os
+import signal
+
+import psutil
+
+from tests.support.cli import alive, in_background, ledger, rollstream, tail, wait_until
+
+# Never solved and never short of groups, so that it runs until it is told to stop.
+ENDLESS = ["train.lr=1e-5", "advantage.drop_no_signal=false", "train.steps=100000"]
+ROLES = {"dispatcher", "rollout", "grouper", "masker", "trainer"}
+
+
+def printed(task, words):
+    return lambda: words in (task / "up.out").read_text()
+
+
+def status(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def test_ctrl_c_stops_everything_and_the_same_command_goes_on(task):
+    settings = ["tiny.yaml", *ENDLESS, "train.checkpoint_every=3"]
+    with in_background("up", *settings, cwd=task) as up:
+        wait_until(printed(task, " 5/100000"))
+        family = psutil.Process(up.pid).children(recursive=True)
+        pids = status(task / "runs/tiny")["pids"]
+        assert set(pids) == ROLES | {"broker"}
+        assert {pid for each in pids.values() for pid in each} <= {each.pid for each in family}
+        sockets = [c for p in alive(family) for c in p.net_connections() if c.status == "LISTEN"]
+        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        assert "already up" in rollstream("up", *settings, cwd=task, code=2).stderr
+
+        with in_background("tail", "runs/tiny", "weights", cwd=task, output="tail.out") as follower:
+            wait_until(lambda: (task / "tail.out").read_text().count("weights v") > 11)
+            up.send_signal(signal.SIGINT)
+            assert up.wait(60) == 130
+            assert follower.wait(60) == 0
+    assert not alive(family)
+    assert "Traceback" not in (task / "up.out").read_text()
+    assert not (task / "runs/tiny/run.json").exists()
+
+    stopped_at = ledger("runs/tiny", cwd=task)["version"]
+    output = rollstream("up", *settings, f"train.steps={stopped_at + 4}", cwd=task).stdout
+    assert f"resuming at version {stopped_at}" in output
+    assert "bit for bit" not in output
+    counts = ledger("runs/tiny", cwd=task)
+    assert (counts["trained"], counts["trained_twice"]) == (4 * (stopped_at + 4), 0)
+    assert counts["dropped"] == {}
+    slots = [(each["group"], each["slot"]) for each in tail("trajectories", "runs/tiny", cwd=task)]
+    assert len(slots) == len(set(slots))
+
+
+def test_no_process_outlives_a_killed_supervisor(task):
+    with in_background("up", "tiny.yaml", *ENDLESS, cwd=task) as up:
+        wait_until(printed(task, "rollout is ready"))
+        family = psutil.Process(up.pid).children(recursive=True)
+        assert len(family) > len(ROLES) + 1
+        os.kill(status(task / "runs/tiny")["pids"]["grouper"][0], signal.SIGSTOP)
+        up.kill()
+    wait_until(lambda: not alive(family), seconds=10)
+
+
+def test_a_dead_role_ends_the_run_with_its_name(task, on_cluster):
+    with in_background("up", "tiny.yaml", *on_cluster, *ENDLESS, cwd=task) as up:
+        wait_until(printed(task, "grouper is ready"))
+        os.kill(status(task / "run")["pids"]["grouper"][0], signal.SIGKILL)
+        assert up.wait(60) == 1
+    assert "error: the grouper process was killed by SIGKILL" in (task / "up.out").read_text()
+
+
+def test_a_reward_that_always_raises_ends_the_run_with_its_line(task, on_cluster):
+    (task / "reward.py").write_text("def reward(task, transcript):\n    return task['answer']\n")
+    result = rollstream("up", "tiny.yaml", *on_cluster, "masker.score=false", cwd=task, code=1)
+    (message,) = result.stderr.splitlines()
+    for words in ("KeyError", "'answer'", "reward.py:2", "tasks.jsonl:"):
+        assert words in message

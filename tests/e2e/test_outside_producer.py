@@ -1,0 +1,41 @@
+import json
+from contextlib import ExitStack
+
+from rollstream.log.topics import Topic
+from tests.support.cli import in_background, ledger
+from tests.support.kafka import send_raw
+
+
+def rollout(group, number):
+    reply = {"tokens": [10 + number, 1], "logprobs": [-3.8, -3.9], "version": 0}
+    segments = [{"tokens": [2, 20, 3]}, reply]
+    identity = {"format": 1, "group": group, "rollout": f"{group}-{number}"}
+    yield identity | {"type": "trajectory", "group_size": 2, "segments": segments}
+    yield identity | {"type": "reward", "reward": number}
+
+
+async def test_roles_started_one_by_one_train_on_plain_json(log, bootstrap, tiny_model, tmp_path):
+    recipe = {
+        "run": {"name": log.name},
+        "kafka": {"bootstrap": bootstrap},
+        "model": {"path": str(tiny_model), "device": "cpu"},
+        "masker": {"score": False},
+        "train": {"steps": 2, "groups_per_step": 1, "ranks": 2},
+    }
+    (tmp_path / "outside.yaml").write_text(json.dumps(recipe))
+    await send_raw(log, Topic.TRAJECTORIES, b"garbage")
+    await send_raw(log, Topic.SAMPLES, b"garbage")
+    for record in (each for group in "ab" for number in (0, 1) for each in rollout(group, number)):
+        await send_raw(log, Topic.TRAJECTORIES, json.dumps(record).encode())
+
+    with ExitStack() as stack:
+        roles = [
+            stack.enter_context(
+                in_background("run", role, "outside.yaml", cwd=tmp_path, output=role)
+            )
+            for role in ("grouper", "masker", "trainer")
+        ]
+        assert [role.wait(180) for role in roles] == [0, 0, 0], (tmp_path / "trainer").read_text()
+    counts = ledger(log.name, "--bootstrap", bootstrap, cwd=tmp_path)
+    assert (counts["version"], counts["trained"], counts["open"]) == (2, 2, 0)
+    assert counts["rejected_records"] == {"unreadable": 2}
