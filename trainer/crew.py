@@ -80,7 +80,3 @@ def save_checkpoint(learner: Learner, folder: Path) -> None:
 
 def load_checkpoint(learner: Learner, folder: Path) -> None:
     learner.load_checkpoint(folder)
-
-
-def stand_by(learner: Learner) -> None:
-    """Keeps the other ranks' wait from timing out while no samples come."""

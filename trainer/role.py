@@ -19,7 +19,7 @@ from rollstream.trainer.crew import Crew
 from rollstream.trainer.queue import Queued, SampleQueue
 from rollstream.trainer.recovery import recover
 
-_IDLE_SECONDS = 5.0
+_POLL_SECONDS = 1.0
 
 
 async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
@@ -103,9 +103,7 @@ class _Trainer:
                 await self._log.write(Topic.DROPS, drop)
             if len(self._queue) >= size and not entries:
                 return self._queue.take(size)
-            if wait and not entries:
-                await self._crew.order(jobs.stand_by)
-            wait = _IDLE_SECONDS if len(self._queue) < size else 0.0
+            wait = _POLL_SECONDS if len(self._queue) < size else 0.0
 
     async def _checkpoint_if_due(self, version: int) -> None:
         settings = self._recipe.train

@@ -100,11 +100,11 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster) -> Stop:
 
         try:
             return await first_to_end(work(), wait_for_stop(log), _beat(log, role))
-        except RuntimeError:
+        except RollstreamError:
             # A rank that is waiting for rank 0 loses it when the run ends.
-            if (stop := (await read_control(log))[1]) is None:
-                raise
-            return stop
+            if role == "trainer" and (stop := (await read_control(log))[1]):
+                return stop
+            raise
 
 
 async def _beat(log: RunLog, role: str) -> NoReturn:
