@@ -41,16 +41,17 @@ def run_seed(scratch: Path, overrides: list[str]) -> bool:
     subprocess.run(
         [*ROLLSTREAM, "export", folder, scratch / "model"], check=True, capture_output=True
     )
+    lag = max(event["metrics"]["lag_max"] for event in events)
+    accuracy = greedy_accuracy(scratch / "model")
     first_step = events[0]["time"] - run.began
     print(
         f"{' '.join(overrides)}: reward {means[0]:.2f} to {means[-1]:.2f}, {GOAL} after "
         f"{reached:.0f} s; {len(events)} steps, the first after {first_step:.0f} s, "
         f"exit after {run.seconds:.0f} s; peak {run.peak_gigabytes:.1f} GB; "
-        f"largest lag {max(event['metrics']['lag_max'] for event in events):.0f}; "
-        f"exported model {greedy_accuracy(scratch / 'model'):.0%} right",
+        f"largest lag {lag:.0f}; exported model {accuracy:.0%} right",
         flush=True,
     )
-    learned = means[0] < START_BELOW and means[-1] >= GOAL
+    learned = means[0] < START_BELOW and means[-1] >= GOAL and accuracy >= GOAL and lag > 0
     return learned and reached <= WITHIN_SECONDS and run.peak_gigabytes < UNDER_GIGABYTES
 
 

@@ -24,6 +24,7 @@ from rollstream.schemas.rollouts import Expiry, Failure, Group, Reward, Trajecto
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 
 STAGE = "grouper"
+MAX_OPEN_TOKENS = 100_000_000
 
 Incoming = Trajectory | Reward | Failure | Expiry
 
@@ -43,6 +44,7 @@ class Grouper:
         self._home = home
         self._closed = closed
         self._open: dict[str, OpenGroup] = {}
+        self._held = 0
 
     async def handle(self, entry: Entry) -> list[Output]:
         record = entry.record
@@ -53,8 +55,7 @@ class Grouper:
             if entry.span.partition != self._home(record.group):
                 return [(Topic.TRAJECTORIES, record)]
             if record.group in self._closed:
-                self._refuse_if_late(record)
-                return []
+                return self._after_close(record)
             return self._accept(entry, record)
         except BadRecord as fault:
             return [(Topic.DROPS, entry.rejection(STAGE, fault))]
@@ -77,8 +78,10 @@ class Grouper:
         ):
             raise fault
         group = self._open.get(record.group) or OpenGroup(entry.span.first, entry.time)
+        weight_before = group.weight if record.group in self._open else 0
         is_new = isinstance(record, Expiry) or group.add(record)
         self._open[record.group] = group
+        self._held += group.weight - weight_before
         self._raise_floor(record.floor)
 
         outputs: list[Output] = []
@@ -86,24 +89,47 @@ class Grouper:
             drop = entry.rejection(STAGE, BadRecord(failure.reason, failure.detail))
             outputs.append((Topic.DROPS, drop.model_copy(update={"scope": "rollout"})))
         if isinstance(record, Expiry) or group.complete:
-            del self._open[record.group]
-            self._closed.close(record.group, Mark(offset=entry.span.last, rewards=group.rewards))
+            self._forget(record.group, entry)
             outputs += self._close(record.group, group)
-        return outputs
+        return outputs + self._make_room(entry) if self._held > MAX_OPEN_TOKENS else outputs
 
     def _raise_floor(self, floor: int) -> None:
         if floor > self._closed.floor:
             self._closed.raise_floor(floor)
             self._open = {n: g for n, g in self._open.items() if not below_floor(n, floor)}
+            self._held = sum(group.weight for group in self._open.values())
 
-    def _refuse_if_late(self, record: Incoming) -> None:
+    def _after_close(self, record: Incoming) -> list[Output]:
         mark = self._closed.mark(record.group)
-        if mark is None or isinstance(record, Expiry):
-            return
-        if record.rollout not in mark.rewards or (
-            isinstance(record, Reward) and record.reward != mark.rewards[record.rollout]
+        if isinstance(record, Expiry):
+            if mark is not None:
+                return []
+            # The dispatcher still waits for it, so the floor may have come from another run.
+            detail = f"a record put the floor at {self._closed.floor}, above this open ticket"
+            drop = Drop(group=record.group, stage=STAGE, reason="below_floor", detail=detail)
+            return [(Topic.DROPS, drop)]
+        if mark is not None and (
+            record.rollout not in mark.rewards
+            or (isinstance(record, Reward) and record.reward != mark.rewards[record.rollout])
         ):
             raise BadRecord("late", f"the {record.type} of {record.rollout} found its group closed")
+        return []
+
+    def _make_room(self, entry: Entry) -> list[Output]:
+        """Tickets are bounded by the dispatcher, and outside groups by this."""
+        outputs: list[Output] = []
+        outside = (name for name in list(self._open) if ticket_number(name) is None)
+        while self._held > MAX_OPEN_TOKENS and (name := next(outside, None)):
+            self._forget(name, entry)
+            detail = f"unfinished groups hold over {MAX_OPEN_TOKENS:,} tokens, and it is the oldest"
+            drop = Drop(group=name, stage=STAGE, reason="crowded_out", detail=detail)
+            outputs.append((Topic.DROPS, drop))
+        return outputs
+
+    def _forget(self, name: str, entry: Entry) -> None:
+        group = self._open.pop(name)
+        self._held -= group.weight
+        self._closed.close(name, Mark(offset=entry.span.last, rewards=group.rewards))
 
     def _close(self, name: str, group: OpenGroup) -> list[Output]:
         finished = [each for each in group.slots.values() if isinstance(each, Trajectory)]

@@ -95,8 +95,6 @@ class Masker:
             return [(Topic.DROPS, entry.rejection(STAGE, entry.fault()))]
         if group.group in self._closed:
             return []
-        if fault := misfit(group.trajectories, self._facts.vocab_size, self._facts.context_length):
-            return [(Topic.DROPS, entry.rejection(STAGE, fault))]
         verdict = await self._judge(group)
         self._closed.raise_floor(group.floor)
         self._closed.close(group.group, Mark(offset=entry.span.last))
@@ -109,6 +107,8 @@ class Masker:
         return []
 
     async def _judge(self, group: Group) -> Sample | Drop:
+        if fault := misfit(group.trajectories, self._facts.vocab_size, self._facts.context_length):
+            return group_drop(group, STAGE, fault.reason, str(fault))
         follower = self._follower
         await follower.catch_up()
         if drop := version_drop(group, follower.newest, self._recipe.staleness.lag_limit, STAGE):

@@ -27,6 +27,11 @@ class OpenGroup:
         return len(self.slots) == self.size
 
     @property
+    def weight(self) -> int:
+        """In tokens, with a share for its bookkeeping that also bounds how many can be open."""
+        return self._tokens + 5_000
+
+    @property
     def rewards(self) -> dict[str, float | None]:
         """By every rollout id that was seen."""
         known = {rollout: record.reward for rollout, record in self._rewards.items()}

@@ -63,14 +63,12 @@ class _Dispatcher:
                     return stop
 
     async def _catch_up(self) -> None:
-        """Old drops stop nothing: their cause may be what the user has just mended."""
         async for entry in self._weights.until(await self._log.ends(Topic.WEIGHTS)):
             if isinstance(entry.record, Weights):
                 self._book.on_weights(entry.record)
         async for entry in self._drops.until(await self._log.ends(Topic.DROPS)):
             if isinstance(entry.record, Drop):
                 self._book.on_drop(entry.record)
-        self._book.forgive()
 
     async def _issue_tickets(self) -> None:
         """One at a time, so that the highest ticket on the log always holds the whole state."""

@@ -22,8 +22,8 @@ from rollstream.schemas.rollouts import Expiry, Failure, Trajectory
 class Claim:
     ticket: Ticket
     span: Span
-    inherited: bool
-    """It was on the log before this worker got the partition, so another may have begun it."""
+    slots: list[int]
+    """The rollouts that the log still lacks."""
 
 
 class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -60,35 +60,46 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
     async def poll(self) -> list[Claim]:
         await self._commit()
         batches = await self._consumer.getmany(timeout_ms=500)
-        claims, rejections = [], []
+        tickets: dict[Span, Ticket] = {}
         for message in (as_message(raw) for batch in batches.values() for raw in batch):
             self._read_to[message.partition] = message.offset + 1
-            inherited_below = self._ends_when_assigned.get(message.partition, message.offset + 1)
             for entry in self._assemblers[message.partition].add(message):
                 if not isinstance(entry.record, Ticket):
-                    rejections.append(entry.rejection("rollout", entry.fault()))
+                    await self._log.write(Topic.DROPS, entry.rejection("rollout", entry.fault()))
                 elif entry.span not in self._unfinished:
-                    self._unfinished.add(entry.span)
-                    claims.append(Claim(entry.record, entry.span, message.offset < inherited_below))
-        for rejection in rejections:
-            await self._log.write(Topic.DROPS, rejection)
-        return claims
+                    tickets[entry.span] = entry.record
+        floor = max((ticket.floor for ticket in tickets.values()), default=0)
+        tickets = {span: ticket for span, ticket in tickets.items() if ticket.number >= floor}
+        self._unfinished.update(tickets)
+        filled = await self._filled_slots(
+            [t for span, t in tickets.items() if self._inherited(span)]
+        )
+        return [
+            Claim(ticket, span, sorted(set(range(ticket.group_size)) - filled[ticket.group]))
+            for span, ticket in tickets.items()
+        ]
 
-    async def missing_slots(self, claim: Claim) -> list[int]:
-        """Leaves out the rollouts that are on the log already, so none is made twice."""
-        ticket = claim.ticket
-        missing = set(range(ticket.group_size))
-        if claim.inherited:
+    def _inherited(self, span: Span) -> bool:
+        """It was on the log before this worker got the partition, so another may have begun it."""
+        return span.first < self._ends_when_assigned.get(span.partition, span.first + 1)
+
+    async def _filled_slots(self, tickets: list[Ticket]) -> dict[str, set[int | None]]:
+        """Reads the log once for all of them, so that no finished rollout is made again."""
+        filled: dict[str, set[int | None]] = defaultdict(set)
+        sizes = {ticket.group: ticket.group_size for ticket in tickets}
+        starts: dict[int, int] = {}
+        for ticket in sorted(tickets, key=lambda ticket: ticket.trajectories_offset):
             home = self._log.partition_of(Topic.TRAJECTORIES, ticket.group)
-            async for entry in self._log.scan(
-                Topic.TRAJECTORIES, {home: ticket.trajectories_offset}
-            ):
-                record = entry.record
-                if isinstance(record, Expiry) and record.group == ticket.group:
-                    missing.clear()
-                elif isinstance(record, Trajectory | Failure) and record.group == ticket.group:
-                    missing -= {record.slot}
-        return sorted(missing)
+            starts.setdefault(home, ticket.trajectories_offset)
+        if not starts:
+            return filled
+        async for entry in self._log.scan(Topic.TRAJECTORIES, starts):
+            record = entry.record
+            if isinstance(record, Expiry) and record.group in sizes:
+                filled[record.group].update(range(sizes[record.group]))
+            elif isinstance(record, Trajectory | Failure) and record.group in sizes:
+                filled[record.group].add(record.slot)
+        return filled
 
     def finish(self, claim: Claim) -> None:
         self._unfinished.discard(claim.span)

@@ -1,8 +1,9 @@
 """The dispatcher's decisions: which ticket comes next, which are overdue, and when to give up."""
 
 from collections import Counter
-from statistics import fmean
+from statistics import fmean, median
 
+from rollstream.algorithms.admission import explain_streak
 from rollstream.algorithms.staleness import capacity
 from rollstream.schemas.base import ticket_group, ticket_number
 from rollstream.schemas.events import Drop, OpenTicket, Stop, Ticket, Weights
@@ -13,14 +14,6 @@ EXPIRY_REPEAT_SECONDS = 10
 # Groups lost to errors say more than groups without signal do, so fewer of them stop the run.
 ERROR_PATIENCE = 8
 
-_ADVICE = {
-    "no_signal": "The model must sometimes do better and sometimes worse on a task: "
-    "look at its replies and rewards with `rollstream try`",
-    "stale": "Raise staleness.max_lag",
-    "all_masked": "Sampler and trainer disagree: widen the bounds of rejection_sampling",
-    "expired": "Raise rollout.deadline, or see whether the rollout workers are alive",
-}
-
 
 class TicketBook:
     def __init__(self, recipe: Recipe, partitions: int, last: Ticket | None) -> None:
@@ -30,6 +23,8 @@ class TicketBook:
         self._expiry_sent: dict[int, float] = {}
         self.version = last.min_version if last else 0
         self.next_number = last.number + 1 if last else 0
+        # What became of earlier tickets stops nothing: the user may just have mended its cause.
+        self._first_judged = self.next_number
         self.open = {each.number: each for each in last.dispatcher.open} if last else {}
 
     @property
@@ -78,6 +73,8 @@ class TicketBook:
         """Returns why the run must stop, once too many tickets in a row were dropped."""
         if drop.scope != "group" or (number := self._close(drop.group)) is None:
             return None
+        if number < self._first_judged:
+            return None
         patience = self._recipe.run.patience
         self._dropped[number] = drop
         if len(self._dropped) > 4 * patience:
@@ -87,9 +84,6 @@ class TicketBook:
             return self._verdict(streak)
         errors = [each for each in streak if each.reward is None]
         return self._verdict(errors) if len(errors) >= ERROR_PATIENCE else None
-
-    def forgive(self) -> None:
-        self._dropped.clear()
 
     def _close(self, group: str) -> int | None:
         number = ticket_number(group)
@@ -110,11 +104,11 @@ class TicketBook:
     def _verdict(self, streak: list[Drop]) -> Stop:
         reason = Counter(drop.reason for drop in streak).most_common(1)[0][0]
         alike = [drop for drop in streak if drop.reason == reason]
-        if reason == "no_signal":
-            reward = fmean(drop.reward or 0.0 for drop in alike)
-            if reward >= self._recipe.reward.solved_at:
-                message = f"the task is solved: {len(alike)} groups in a row averaged {reward:g}"
-                return Stop(outcome="solved", message=message)
-        message = f"{len(streak)} groups were dropped in a row ({reason}): {alike[-1].detail}"
-        advice = f". {_ADVICE[reason]}" if reason in _ADVICE else ""
-        return Stop(outcome="failed", message=message + advice)
+        # The median, since a few tasks that are always wrong teach nothing either.
+        rewards = [drop.reward or 0.0 for drop in alike]
+        if reason == "no_signal" and median(rewards) >= self._recipe.reward.solved_at:
+            message = (
+                f"the task is solved: {len(alike)} groups in a row averaged {fmean(rewards):.3g}"
+            )
+            return Stop(outcome="solved", message=message)
+        return Stop(outcome="failed", message=explain_streak(len(streak), alike[-1]))

@@ -52,11 +52,10 @@ class _Worker:
 
     async def serve(self, claim: Claim) -> None:
         ticket = claim.ticket
-        slots = await self._inbox.missing_slots(claim)
         async with self._loaded:
             await self._loaded.wait_for(lambda: self._follower.loaded >= ticket.min_version)
         async with asyncio.TaskGroup() as rollouts:
-            for slot in slots:
+            for slot in claim.slots:
                 job = Job(ticket.task, ticket.group, ticket.group_size, slot, ticket.floor)
                 rollouts.create_task(self._roll_out(job))
         self._inbox.finish(claim)

@@ -52,8 +52,9 @@ class SingleTurn:
             "slot": job.slot,
             "rollout": f"{job.group}-{job.slot}-{uuid.uuid4().hex[:8]}",
         }
-        transcript = prompt_messages(job.task, self.recipe.data)
+        transcript: list[dict[str, Any]] = []
         try:
+            transcript += prompt_messages(job.task, self.recipe.data)
             async with asyncio.timeout(deadline):
                 return Rollout(await self._converse(job, identity, transcript), transcript)
         except RewardFailed as error:

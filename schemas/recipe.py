@@ -115,7 +115,7 @@ class AdvantageSettings(Section):
     drop_no_signal: bool = True
     reward_bias: float = 0.0
     reward_scaling: float = 1.0
-    reward_clip: Positive = 20.0
+    reward_clip: Positive | None = None
     reward_norm: RewardNormalization | None = RewardNormalization()
     adv_norm: Normalization | None = None
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rollstream.algorithms.admission import misfit, version_drop
+from rollstream.algorithms.admission import group_drop, misfit, version_drop
 from rollstream.log.parts import Entry
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.events import Drop, Span, TrainerState
@@ -43,7 +43,7 @@ class SampleQueue:
         if sample.group in self._waiting or below_floor(sample.group, self._floor):
             return None
         if fault := misfit(sample.trajectories, self._facts.vocab_size, self._facts.context_length):
-            return entry.rejection(STAGE, fault)
+            return group_drop(sample, STAGE, fault.reason, str(fault))
         self._waiting[sample.group] = Queued(sample, entry.span)
         self._floor = max(self._floor, sample.floor)
         return None

@@ -1,5 +1,5 @@
 # GRPO on GSM8K, with the settings of AReaL's gsm8k_grpo example. It is sized for GPUs, and reading
-# the data from the hub needs `pip install 'rollstream[hub]'`. On a laptop, with a local file:
+# the data from the hub needs the `hub` extra. On a laptop, with a local file:
 #
 #   rollstream up examples/gsm8k/grpo.yaml data.train=train.jsonl \
 #     model.path=HuggingFaceTB/SmolLM2-135M-Instruct rollout.max_new_tokens=256 \
@@ -32,6 +32,7 @@ advantage:
   drop_no_signal: false
   reward_bias: -0.5
   reward_scaling: 10
+  reward_clip: 20
   reward_norm: { mean_level: group, std_level: group }
   adv_norm: { mean_level: batch, std_level: batch }
 

@@ -6,6 +6,17 @@ from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Drop
 from rollstream.schemas.rollouts import Group, Sample, Trajectory
 
+# A trajectory goes through the model in one pass, under a mask of its size squared.
+MAX_BRANCHED_TOKENS = 32_768
+
+_ADVICE = {
+    "no_signal": "The model must sometimes do better and sometimes worse on a task: "
+    "look at its replies and rewards with `rollstream try` or `rollstream tail`",
+    "stale": "Raise staleness.max_lag",
+    "all_masked": "Sampler and trainer disagree: widen the bounds of rejection_sampling",
+    "expired": "Raise rollout.deadline, or see whether the producers are alive",
+}
+
 
 def misfit(
     trajectories: Iterable[Trajectory], vocab_size: int, context_length: int
@@ -19,6 +30,9 @@ def misfit(
                     return BadRecord("out_of_vocabulary", detail)
         if (depth := trajectory.depth()) > context_length:
             detail = f"{depth:,} tokens do not fit the model's context of {context_length:,}"
+            return BadRecord("too_long", detail)
+        if trajectory.token_count > (limit := max(context_length, MAX_BRANCHED_TOKENS)):
+            detail = f"its branches hold {trajectory.token_count:,} tokens, over {limit:,}"
             return BadRecord("too_long", detail)
     return None
 
@@ -41,3 +55,8 @@ def version_drop(group: Group | Sample, version: int, max_lag: int, stage: str) 
 def group_drop(group: Group | Sample, stage: str, reason: str, detail: str) -> Drop:
     reward = group.mean_reward
     return Drop(group=group.group, stage=stage, reason=reason, detail=detail, reward=reward)
+
+
+def explain_streak(count: int, typical: Drop) -> str:
+    message = f"{count} groups were dropped in a row ({typical.reason}): {typical.detail}"
+    return f"{message}. {_ADVICE[typical.reason]}" if typical.reason in _ADVICE else message

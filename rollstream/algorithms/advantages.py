@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rollstream.schemas.recipe import AdvantageSettings, Level, Normalization
+from rollstream.schemas.rollouts import MAX_REWARD
 
 
 def has_signal(rewards: ArrayLike) -> bool:
@@ -21,7 +22,8 @@ def rollout_scores(
     """One score for each rollout: its reward shifted, scaled, clipped and normalised."""
     with np.errstate(over="ignore"):
         scaled = (np.asarray(rewards, np.float64) + settings.reward_bias) * settings.reward_scaling
-    clipped = np.clip(scaled, -settings.reward_clip, settings.reward_clip)
+    limit = settings.reward_clip or MAX_REWARD
+    clipped = np.clip(scaled, -limit, limit)
     return normalize(clipped, group_sizes, settings.reward_norm)
 
 

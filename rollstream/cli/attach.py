@@ -1,15 +1,15 @@
 """Opening the log of a run, whether it is up or finished."""
 
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollstream.cli.broker import embedded_broker
+from rollstream.cli.broker import BrokerInUse, embedded_broker
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import note
 from rollstream.log.cluster import Cluster
-from rollstream.log.control import read_control
+from rollstream.log.control import logged_recipe, read_control
 from rollstream.log.run_log import RunLog
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import KafkaSettings, Recipe
@@ -19,11 +19,8 @@ from rollstream.schemas.recipe import KafkaSettings, Recipe
 class AttachedRun:
     log: RunLog
     recipe: Recipe
-    folder: RunFolder | None
-
-    def is_over(self) -> bool:
-        """Only an embedded broker ends with its run. Anyone may write to a cluster at any time."""
-        return bool(self.folder and not self.recipe.kafka.bootstrap and not self.folder.is_up())
+    is_over: Callable[[], bool] = lambda: False
+    """Only an embedded broker ends with its run. Anyone may write to a cluster at any time."""
 
 
 @asynccontextmanager
@@ -34,7 +31,7 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
             start, _, _ = await read_control(log)
             if start is None:
                 raise InputError(f"the run {run!r} has not logged its recipe yet")
-            yield AttachedRun(log, Recipe.model_validate(start.recipe), None)
+            yield AttachedRun(log, logged_recipe(start))
         return
 
     folder = RunFolder(Path(run))
@@ -42,13 +39,23 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
         folder = RunFolder(Path("runs", run))
     recipe = folder.recipe()
     async with AsyncExitStack() as stack:
-        address = recipe.kafka.bootstrap or folder.live_bootstrap()
+        address, is_over = recipe.kafka.bootstrap, lambda: False
         if address is None:
-            broker = await stack.enter_async_context(embedded_broker(folder.kafka.absolute(), note))
-            address = broker.bootstrap
+            address, is_over = await _reach_embedded(folder, stack)
         cluster = Cluster(address, recipe.kafka.timeout)
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
-        yield AttachedRun(log, recipe, folder)
+        yield AttachedRun(log, recipe, is_over)
+
+
+async def _reach_embedded(
+    folder: RunFolder, stack: AsyncExitStack
+) -> tuple[str, Callable[[], bool]]:
+    """The broker of the `up` that has the folder, or else one of our own."""
+    while not (address := await folder.live_bootstrap()):
+        with suppress(BrokerInUse):
+            own = embedded_broker(folder.kafka.absolute(), note, give_up=folder.is_up)
+            return (await stack.enter_async_context(own)).bootstrap, lambda: True
+    return address, lambda: not folder.is_up()
 
 
 def _named_cluster(bootstrap: str) -> Cluster:

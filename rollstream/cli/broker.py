@@ -17,6 +17,10 @@ _START_SECONDS = 120
 _STOP_SECONDS = 20
 
 
+class BrokerInUse(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Broker:
     bootstrap: str
@@ -28,9 +32,12 @@ class Broker:
 
 
 @asynccontextmanager
-async def embedded_broker(folder: Path, say: Callable[[str], None]) -> AsyncIterator[Broker]:
+async def embedded_broker(
+    folder: Path, say: Callable[[str], None], give_up: Callable[[], bool] = lambda: False
+) -> AsyncIterator[Broker]:
+    """Waits while another command has the folder, and raises BrokerInUse once `give_up` holds."""
     folder.mkdir(parents=True, exist_ok=True)
-    async with _sole_use(folder, say), Children.open(_STOP_SECONDS) as children:
+    async with _sole_use(folder, say, give_up), Children.open(_STOP_SECONDS) as children:
         launch = await asyncio.to_thread(prepare_broker, folder, say)
         child = children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)
         broker = Broker(launch.bootstrap, child.process.pid, children)
@@ -44,7 +51,9 @@ async def _answers(bootstrap: str) -> None:
 
 
 @asynccontextmanager
-async def _sole_use(folder: Path, say: Callable[[str], None]) -> AsyncIterator[None]:
+async def _sole_use(
+    folder: Path, say: Callable[[str], None], give_up: Callable[[], bool]
+) -> AsyncIterator[None]:
     """Two brokers on one folder would damage it."""
     waiting = False
     while True:
@@ -52,6 +61,8 @@ async def _sole_use(folder: Path, say: Callable[[str], None]) -> AsyncIterator[N
             if held:
                 yield
                 return
+        if give_up():
+            raise BrokerInUse
         if not waiting:
             say(f"waiting for another rollstream command that has the broker of {folder} open")
             waiting = True

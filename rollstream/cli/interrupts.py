@@ -18,16 +18,19 @@ def run_until_interrupted(work: Coroutine[Any, Any, T]) -> T:
         if not task.cancelling():
             task.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup, a hang-up must stay ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            loop.add_signal_handler(number, interrupt)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        loop.add_signal_handler(number, interrupt)
     try:
         return loop.run_until_complete(task)
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     finally:
         loop.run_until_complete(loop.shutdown_asyncgens())
+        for number in numbers:
+            loop.remove_signal_handler(number)
 
 
 async def first_to_end(*work: Coroutine[Any, Any, T]) -> T:

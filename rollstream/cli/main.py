@@ -22,14 +22,16 @@ def main() -> None:
 
 def run_command(argv: list[str]) -> int:
     options = _parse(argv)
+    module = options.pop("module")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         if sys.platform == "win32":
             raise InputError("Rollstream does not run on native Windows: use WSL2")
-        importlib.import_module(f"rollstream.cli.{options.pop('module')}").command(**options)
+        importlib.import_module(f"rollstream.cli.{module}").command(**options)
     except BrokenPipeError:
-        # The reader of a pipe, such as `head`, has seen enough.
+        # The reader of a pipe, such as `head`, has seen enough. That cuts a run short.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return INTERRUPTED if module in ("up", "role") else 0
     except (RollstreamError, OSError) as error:
         return report(error)
     except KeyboardInterrupt:

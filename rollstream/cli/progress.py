@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
+from rollstream.algorithms.admission import explain_streak
 from rollstream.cli.terminal import say
 from rollstream.log.parts import Entry
 from rollstream.log.reader import Reader
@@ -48,6 +49,10 @@ class Progress:
     def _on_drop(self, drop: Drop) -> None:
         if drop.scope == "group":
             self._drops[drop.reason] += 1
+            # Without tickets no dispatcher stops the run, so it must not wait in silence.
+            count = self._drops.total()
+            if self._recipe.data.train is None and count % self._recipe.run.patience == 0:
+                self.milestone(f"warning: {explain_streak(count, drop)}")
         if drop.reason not in _ROUTINE_DROPS | self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(drop.reason)
             self.milestone(f"warning: a {drop.scope} was dropped ({drop.reason}): {drop.detail}")

@@ -16,7 +16,7 @@ from rollstream.cli.processes import Children
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
 from rollstream.log.cluster import Cluster
-from rollstream.log.control import begin_run, read_control, wait_for_stop
+from rollstream.log.control import begin_run, portable, read_control, wait_for_stop
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic, create_topics
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -39,7 +39,14 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
     recipe = _recipe(path, overrides)
     if role in ("dispatcher", "rollout") and recipe.data.train is None:
         raise InputError(f"the {role} role has no work in a recipe without data.train")
-    bootstrap = recipe.kafka.bootstrap or RunFolder(recipe.run.folder).live_bootstrap()
+    folder = RunFolder(recipe.run.folder)
+    supervised = asyncio.run(folder.live_bootstrap())
+    if supervised and portable(folder.recipe()) != portable(recipe):
+        raise InputError(
+            f"the run that is up in {folder.path} has other settings: "
+            "name that folder in place of the recipe to join it"
+        )
+    bootstrap = supervised or recipe.kafka.bootstrap
     if bootstrap is None:
         raise InputError(
             f"no run is up in {recipe.run.folder}: set kafka.bootstrap, or start `rollstream up`"
@@ -86,12 +93,12 @@ def _exit(code: int) -> NoReturn:
 
 async def _until_stop(role: str, recipe: Recipe, cluster: Cluster) -> Stop:
     await create_topics(cluster, recipe)
-    # Before any connection stays open, since torch holds up the event loop for seconds.
-    module, function = _ENTRY_POINTS[role]
-    run_role = getattr(importlib.import_module(module), function)
     async with RunLog.open(recipe.run.name, cluster) as log:
+        # Before the slow import, so that a role of this start never reopens a run that has failed.
         if finished := await begin_run(log, recipe):
             return finished
+        module, function = _ENTRY_POINTS[role]
+        run_role = getattr(importlib.import_module(module), function)
 
         async def work() -> Stop:
             stop: Stop = await run_role(recipe, log)

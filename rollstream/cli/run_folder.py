@@ -1,5 +1,6 @@
 """A run's folder: `recipe.json` for good, and `run.json` while the run is up."""
 
+import asyncio
 import json
 import time
 from collections.abc import Iterator
@@ -40,10 +41,10 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"run.dir: cannot create {self.path}: {error.strerror}") from error
         with self._lock():
-            if self.exists:
-                self._refuse_another_run(self.recipe(), recipe)
-            else:
+            if not self.exists:
                 self.save_recipe(recipe)
+            elif (name := self.recipe().run.name) != recipe.run.name:
+                raise InputError(f"{self.path} holds the run {name!r}: set another run.dir")
             status = self.path / "run.json"
             status.unlink(missing_ok=True)
             try:
@@ -72,13 +73,13 @@ class RunFolder:
         with try_lock(self.path / "lock", shared=True) as free:
             return not free
 
-    def live_bootstrap(self) -> str | None:
+    async def live_bootstrap(self) -> str | None:
         """The broker's address, once a run that is up has one. None if the run is not up."""
         while self.exists and self.is_up():
             try:
                 return str(self._read("run.json")["bootstrap"])
             except FileNotFoundError:
-                time.sleep(0.1)
+                await asyncio.sleep(0.1)
         return None
 
     @contextmanager
@@ -91,18 +92,6 @@ class RunFolder:
                     return
             time.sleep(0.05)
         raise InputError(f"a run is already up in {self.path}: stop it, or set another run.dir")
-
-    def _refuse_another_run(self, stored: Recipe, wanted: Recipe) -> None:
-        if stored.run.name != wanted.run.name:
-            raise InputError(f"{self.path} holds the run {stored.run.name!r}: set another run.dir")
-        moves = (stored.kafka.bootstrap is None) != (wanted.kafka.bootstrap is None)
-        # The new log would know nothing of these versions, and would reuse their numbers.
-        if moves and (self.path / "weights").exists():
-            home = stored.kafka.bootstrap or "its embedded broker"
-            raise InputError(
-                f"the log of the run in {self.path} is on {home}: "
-                "keep kafka.bootstrap as it was, or set another run.name or run.dir"
-            )
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:
         draft = self.path / f".{name}.draft"

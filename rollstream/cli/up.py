@@ -17,12 +17,14 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import begin_run, read_control, wait_for_stop
+from rollstream.log.jars import ensure_jars
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic, create_topics
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
+from rollstream.store.folders import weight_folders
 from rollstream.text.model_files import fetch_model
 
 _ROLE_STOP_SECONDS = 10
@@ -37,6 +39,9 @@ def command(path: Path, overrides: list[str]) -> None:
         progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.train}")
     progress.milestone(f"getting the model {recipe.model.path}")
     fetch_model(recipe.model.path)
+    if recipe.kafka.bootstrap is None:
+        # Here, where Ctrl-C need not wait for the download.
+        ensure_jars(progress.milestone)
 
     folder = RunFolder(recipe.run.folder)
     with folder.claim(recipe):
@@ -62,6 +67,7 @@ async def _supervise(recipe: Recipe, folder: RunFolder, model: Path, progress: P
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
         progress.milestone(f"Kafka is at {bootstrap}, and the run's files are in {folder.path}")
 
+        await _refuse_another_log(folder, log)
         if stop := await begin_run(log, recipe):
             say(f"this run is already finished: {stop.message}")
             say("raise train.steps to go on, or set another run.name to start again")
@@ -74,6 +80,15 @@ async def _supervise(recipe: Recipe, folder: RunFolder, model: Path, progress: P
         await show_before_and_after(log, model)
         if (await log.ends(Topic.WEIGHTS))[0]:
             say(f"save the model with: rollstream export {shlex.quote(str(folder.path))} FOLDER")
+
+
+async def _refuse_another_log(folder: RunFolder, log: RunLog) -> None:
+    """A new log would reuse the numbers of the folder's versions, and then delete them."""
+    if weight_folders(folder.path).root.exists() and (await read_control(log))[0] is None:
+        raise InputError(
+            f"{folder.path} holds weights that this broker knows nothing of: keep "
+            "kafka.bootstrap as it was, or set another run.name or run.dir"
+        )
 
 
 async def _run_roles(

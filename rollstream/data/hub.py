@@ -15,7 +15,7 @@ def read_hub_rows(name: str, subset: str | None) -> Iterator[tuple[object, str]]
     if find_spec("datasets") is None:
         raise InputError(
             f"data.train {name} is not a file or folder. To read it from the hub, "
-            "install the extra: pip install 'rollstream[hub]'"
+            "install the extra in Rollstream's checkout: pip install '.[hub]'"
         )
     rows = _load(name, subset, _outage(name))
     if rows.data.nbytes > MAX_DATA_BYTES:

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import DataSettings
 from rollstream.schemas.user_input import one_line
 
 
 def prompt_messages(task: Task, settings: DataSettings) -> list[dict[str, Any]]:
-    prompt = task.row[settings.prompt_field]
+    """Checks the row again, since an open ticket may be older than the recipe."""
+    prompt: Any = task.row.get(settings.prompt_field)
+    if problem := prompt_problem(prompt):
+        raise InputError(f"the field {settings.prompt_field!r} {problem}")
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     # Table formats pad every message with the others' keys, and a template would render those.

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import ValidationError
+
 from rollstream import __version__
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
@@ -28,11 +30,11 @@ async def read_control(log: RunLog) -> tuple[Start | None, Stop | None, int]:
 
 async def begin_run(log: RunLog, recipe: Recipe) -> Stop | None:
     """Logs the recipe if it is new. Returns the stop of a run that has already completed it."""
-    wanted = _portable(recipe.model_dump(mode="json"))
+    wanted = portable(recipe)
     start, stop, _ = await read_control(log)
     if start is not None:
         # Through Recipe, so that keys added since then compare by their defaults.
-        logged = _portable(Recipe.model_validate(start.recipe).model_dump(mode="json"))
+        logged = portable(logged_recipe(start))
         _refuse_fixed_changes(log.name, logged, wanted)
         if logged == wanted and (stop is None or stop.outcome != "failed"):
             return stop
@@ -48,10 +50,20 @@ async def wait_for_stop(log: RunLog) -> Stop:
     return stop
 
 
-def _portable(recipe: dict[str, Any]) -> dict[str, Any]:
+def logged_recipe(start: Start) -> Recipe:
+    try:
+        return Recipe.model_validate(start.recipe)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(
+            f"Rollstream {__version__} cannot read the key {key!r} of the run's recipe, "
+            f"which Rollstream {start.rollstream} logged"
+        ) from None
+
+
+def portable(recipe: Recipe) -> dict[str, Any]:
     """Leaves out the two addresses that differ from host to host."""
-    recipe["kafka"]["bootstrap"] = recipe["run"]["dir"] = None
-    return recipe
+    return recipe.model_dump(mode="json", exclude={"kafka": {"bootstrap"}, "run": {"dir"}})
 
 
 def _refuse_fixed_changes(run: str, logged: dict[str, Any], wanted: dict[str, Any]) -> None:

@@ -72,6 +72,8 @@ def split(record: Record) -> list[tuple[bytes, Headers]]:
 @dataclass
 class _Unfinished:
     first: Message
+    time: float = 0.0
+    """Of the latest part."""
     parts: list[bytes] = field(default_factory=list)
 
 
@@ -87,14 +89,17 @@ class Assembler:
         return min((each.first.offset for each in self._unfinished.values()), default=None)
 
     def add(self, message: Message) -> list[Entry]:
-        entries = self._abandon(message)
+        # In this order, so that a record whose last part comes late is still whole.
+        return self._add(message) + self._abandon(message)
+
+    def _add(self, message: Message) -> list[Entry]:
         header = next((value for name, value in message.headers if name == "part"), None)
         if header is None:
-            return [*entries, _entry(message, message, message.value or b"")]
+            return [_entry(message, message, message.value or b"")]
         match = _PART_HEADER.fullmatch(header)
         if not match or not 1 <= int(match[1]) <= int(match[2]) <= MAX_PARTS:
             fault = BadRecord("invalid", f"its part header is not 'i/n id' with n <= {MAX_PARTS}")
-            return [*entries, _entry(message, message, fault)]
+            return [_entry(message, message, fault)]
 
         number, count, whole = int(match[1]), int(match[2]), match[3]
         if number == 1:
@@ -103,15 +108,16 @@ class Assembler:
         # Otherwise it is a repeat, or the rest of a record that began before this reader did.
         if record is not None and number == len(record.parts) + 1:
             record.parts.append(message.value or b"")
+            record.time = message.time
             if number == count:
                 del self._unfinished[whole]
-                entries.append(_entry(record.first, message, b"".join(record.parts)))
-        return entries
+                return [_entry(record.first, message, b"".join(record.parts))]
+        return []
 
     def _abandon(self, now: Message) -> list[Entry]:
         """Gives up on records whose producer died between two parts."""
         cutoff = now.time - PART_WAIT_SECONDS
-        late = [whole for whole, each in self._unfinished.items() if each.first.time < cutoff]
+        late = [whole for whole, each in self._unfinished.items() if each.time < cutoff]
         firsts = [self._unfinished.pop(whole).first for whole in late]
         fault = BadRecord("unreadable", "it is truncated: its last parts never came")
         return [_entry(first, first, fault) for first in firsts]

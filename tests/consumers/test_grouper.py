@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.consumers import closed as closed_module
+from rollstream.consumers import grouper as grouper_module
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.grouper import Grouper
 from rollstream.log.topics import Topic
@@ -128,7 +129,6 @@ def test_groups_below_the_floor_are_ignored_and_forgotten():
         trajectory("ticket-1", 0, 0.0),
         trajectory("ticket-7", 0, floor=5),
         trajectory("ticket-1", 1, 1.0),
-        Expiry(group="ticket-2"),
         grouper=grouper,
     )
     assert not any(written.values())
@@ -180,3 +180,26 @@ def test_closed_groups_are_forgotten_unless_a_new_owner_would_meet_them(monkeypa
     closed.raise_floor(2)
     assert closed.forget(reread_from=3) == ["a", "b", "ticket-1"]
     assert [name in closed for name in ["a", "c", "d", "ticket-1"]] == [False, True, True, True]
+
+
+def test_a_ticket_under_another_runs_floor_still_ends():
+    written = run(trajectory("ticket-500", floor=490), Expiry(group="ticket-2"))
+    assert drops(written) == [("group", "below_floor")]
+
+
+def test_unfinished_outside_groups_cannot_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(grouper_module, "MAX_OPEN_TOKENS", 16_000)
+    finished = [trajectory(f"done{g}", n, float(n)) for g in range(9) for n in range(2)]
+    written = run(*finished, *map(trajectory, ["ticket-0", "a", "b", "c", "d"]))
+    assert [(d.group, d.reason) for d in written[Topic.DROPS]] == [(n, "crowded_out") for n in "ab"]
+
+
+def test_branches_that_no_single_pass_could_hold_are_rejected():
+    branches = [Segment(tokens=[9] * 400, logprobs=[-1] * 400, version=0, parent=0)] * 100
+    written = run(trajectory(segments=[Segment(tokens=[2]), *branches]))
+    assert drops(written) == [("record", "too_long")]
+
+
+def test_large_rewards_keep_their_differences():
+    written = run(trajectory("g", 0, 30.0), trajectory("g", 1, 90.0))
+    assert written[Topic.GROUPS][0].advantages == pytest.approx([-0.707, 0.707], abs=1e-3)

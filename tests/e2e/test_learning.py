@@ -105,3 +105,9 @@ def test_a_finished_run_says_so(trained):
     output = rollstream("up", "tiny.yaml", cwd=trained.folder).stdout
     assert "already finished" in output
     assert not re.search(r"step +\d", output)
+
+
+def test_a_runs_weights_are_not_handed_to_another_log(trained, bootstrap):
+    elsewhere = f"kafka.bootstrap={bootstrap}"
+    result = rollstream("up", "tiny.yaml", elsewhere, cwd=trained.folder, code=2)
+    assert "knows nothing of" in result.stderr

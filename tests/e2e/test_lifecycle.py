@@ -32,6 +32,9 @@ def test_ctrl_c_stops_everything_and_the_same_command_goes_on(task):
         sockets = [c for p in alive(family) for c in p.net_connections() if c.status == "LISTEN"]
         assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
         assert "already up" in rollstream("up", *settings, cwd=task, code=2).stderr
+        assert (
+            "other settings" in rollstream("run", "rollout", "tiny.yaml", cwd=task, code=2).stderr
+        )
 
         with in_background("tail", "runs/tiny", "weights", cwd=task, output="tail.out") as follower:
             wait_until(lambda: (task / "tail.out").read_text().count("weights v") > 11)

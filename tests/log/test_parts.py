@@ -56,3 +56,10 @@ def test_a_record_whose_producer_died_is_given_up_with_a_reason():
 def test_a_malformed_part_header_is_a_bad_record(header):
     (entry,) = feed(Assembler(), [(b"x", [("part", header)])])
     assert entry.record.reason == "invalid"
+
+
+def test_a_producer_that_slept_between_two_parts_loses_nothing():
+    assembler, messages = Assembler(), split(sample())
+    feed(assembler, messages[:1])
+    (entry,) = feed(assembler, messages[1:], time=10 * PART_WAIT_SECONDS, first_offset=1)
+    assert entry.record.type == "sample"

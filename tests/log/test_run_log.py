@@ -13,7 +13,7 @@ from rollstream.log.run_log import RunLog, send
 from rollstream.log.topics import Topic, create_topics
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Drop, Span, Stop, Weights
+from rollstream.schemas.events import Drop, Span, Start, Stop, Weights
 from rollstream.schemas.rollouts import Segment
 from tests.support.kafka import open_log, records, send_raw
 from tests.support.records import trajectory, weights
@@ -155,3 +155,10 @@ async def test_the_ledger_counts_each_group_once(log):
         failed_rollouts={},
         rejected_records={"late": 1},
     )
+
+
+async def test_a_recipe_from_a_newer_release_is_refused_by_its_key(log, make_recipe):
+    newer = make_recipe().model_dump(mode="json") | {"novelty": 1}
+    await log.write(Topic.CONTROL, Start(recipe=newer, rollstream="9.0"))
+    with pytest.raises(InputError, match=r"'novelty' .* Rollstream 9\.0"):
+        await begin_run(log, make_recipe())

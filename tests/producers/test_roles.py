@@ -9,6 +9,7 @@ from rollstream.log.topics import Topic
 from rollstream.producers.dispatcher import run_dispatcher
 from rollstream.producers.worker import run_worker
 from rollstream.schemas.events import Drop
+from rollstream.schemas.recipe import DataSettings
 from tests.support.kafka import records, running, wait_for_records
 from tests.support.records import trajectory, weights
 from tests.support.tiny import CONTEXT
@@ -89,3 +90,18 @@ async def test_a_bad_task_fails_its_own_rollouts_and_no_others(log, recipe_for):
         ("hang", "expired"),
         ("xxxxx", "bad_task"),
     }
+
+
+async def test_tickets_from_before_a_change_of_data_fail_without_stopping_the_run(log, recipe_for):
+    recipe = recipe_for(["a"], per_step=10)
+    async with running(run_dispatcher(recipe, log)):
+        tickets = await wait_for_records(log, Topic.TASKS, 10)
+    changed = recipe.model_copy(update={"data": DataSettings(prompt_field="question")})
+    async with running(run_worker(changed, log)):
+        failures = await wait_for_records(log, Topic.TRAJECTORIES, 30)
+    assert {each.reason for each in failures} == {"bad_task"}
+    async with running(run_dispatcher(recipe, log)):
+        await wait_for_records(log, Topic.METRICS, lambda m: len(m) == 3)
+        for ticket in tickets:
+            await log.write(Topic.DROPS, Drop(group=ticket.group, stage="s", reason="bad_task"))
+        await wait_for_records(log, Topic.TASKS, 20)

@@ -88,3 +88,11 @@ def test_a_hard_task_that_sometimes_has_signal_goes_on():
         fill(book)
         if number % 50:
             assert book.on_drop(drop(number)) is None
+
+
+def test_one_task_that_is_always_wrong_does_not_unsolve_the_rest():
+    book, stop = make_book(), None
+    while stop is None:
+        fill(book)
+        stop = book.on_drop(drop(book.floor, reward=float(book.floor != 7)))
+    assert stop.outcome == "solved"
