@@ -51,13 +51,13 @@ def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def assign_weights(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
     """Copies in place, casting as needed. If the tensors do not fit, nothing is changed."""
     weights = named_weights(model)
+    # A weight file knows its shapes without reading the tensors.
+    shapes = getattr(tensors, "shapes", None) or {name: tensors[name].shape for name in tensors}
     faults = {
-        "missing": weights.keys() - tensors.keys(),
-        "unknown": tensors.keys() - weights.keys(),
+        "missing": weights.keys() - shapes.keys(),
+        "unknown": shapes.keys() - weights.keys(),
         "of another shape": {
-            name
-            for name in weights.keys() & tensors.keys()
-            if weights[name].shape != tensors[name].shape
+            name for name in weights.keys() & shapes.keys() if weights[name].shape != shapes[name]
         },
     }
     if found := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:

@@ -1,17 +1,41 @@
 """A version's tensors on disk: safetensors, verified by a checksum of their content."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 import xxhash
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import RollstreamError, WeightsGone
 
 _FILE = "model.safetensors"
+
+
+class TensorFile(Mapping[str, torch.Tensor]):
+    """Reads a tensor each time it is asked for, so that no second model is ever in memory.
+
+    The file stays open, and so stays readable after its version is deleted.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = safe_open(path, "pt", backend="pread")
+        names = self._file.keys()
+        self.shapes = {name: torch.Size(self._file.get_slice(name).get_shape()) for name in names}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self.shapes:
+            raise KeyError(name)
+        tensor: torch.Tensor = self._file.get_tensor(name)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
@@ -34,14 +58,15 @@ def write_tensors(folder: Path, tensors: Mapping[str, torch.Tensor]) -> str:
     return checksum(tensors)
 
 
-def read_tensors(uri: str, expected_checksum: str) -> dict[str, torch.Tensor]:
+def read_tensors(uri: str, expected_checksum: str) -> TensorFile:
     path = Path(uri, _FILE)
     try:
-        tensors = load_file(path)
+        tensors = TensorFile(path)
+        intact = checksum(tensors) == expected_checksum
     except (OSError, RuntimeError, SafetensorError) as error:
         if not path.exists():
             raise WeightsGone(f"the weights at {path} are missing") from error
         raise RollstreamError(f"the weights at {path} are unreadable: {error}") from error
-    if checksum(tensors) != expected_checksum:
+    if not intact:
         raise RollstreamError(f"the weights at {path} do not match their published checksum")
     return tensors

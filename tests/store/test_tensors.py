@@ -1,0 +1,44 @@
+import shutil
+
+import psutil
+import pytest
+import torch
+
+from rollstream.schemas.errors import RollstreamError, WeightsGone
+from rollstream.store.tensors import read_tensors, write_tensors
+
+TENSORS = {"b": torch.arange(6.0).reshape(2, 3), "a": torch.tensor(7, dtype=torch.bfloat16)}
+
+
+def test_an_open_version_is_not_mapped_and_outlasts_its_folder(tmp_path):
+    folder = tmp_path / "version"
+    read = read_tensors(str(folder), write_tensors(folder, TENSORS))
+    if hasattr(psutil.Process, "memory_maps"):
+        assert not [m for m in psutil.Process().memory_maps() if str(folder) in m.path]
+    shutil.rmtree(folder)
+
+    torch.testing.assert_close(dict(read), TENSORS, rtol=0, atol=0)
+    assert read.shapes == {"a": (), "b": (2, 3)}
+    assert "c" not in read
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-1] + b"\x01", "do not match their published checksum"),
+        (lambda data: data[:-1], "are unreadable"),
+        (lambda data: b"", "are unreadable"),
+    ],
+)
+def test_a_damaged_version_is_refused(tmp_path, damage, message):
+    folder = tmp_path / "version"
+    checksum = write_tensors(folder, TENSORS)
+    file = folder / "model.safetensors"
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(RollstreamError, match=message):
+        read_tensors(str(folder), checksum)
+
+
+def test_a_deleted_version_is_gone(tmp_path):
+    with pytest.raises(WeightsGone):
+        read_tensors(str(tmp_path / "version"), "")
