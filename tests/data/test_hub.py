@@ -41,5 +41,5 @@ def test_a_hub_data_set_online_and_then_from_the_cache(tmp_path):
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.setattr(hub, "find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"rollstream\[hub\]"):
+    with pytest.raises(InputError, match=r"pip install .\.\[hub\]"):
         load_tasks(DataSettings(train="org/sums"))
