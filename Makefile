@@ -49,6 +49,6 @@ EXTRAS_bench := hub,bench
 # reaches it.
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	UV_HTTP_RETRIES=1 $(INSTALL) --torch-backend auto --editable '.[$(EXTRAS_$*)]' \
-		|| { echo "trying again with the default build of torch"; \
+		|| { echo "If PyTorch's index is out of reach, the default build will do. Trying that."; \
 			$(INSTALL) --editable '.[$(EXTRAS_$*)]'; }
 	touch $@

@@ -29,4 +29,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 def one_line(text: object, limit: int = 300) -> str:
     """Fits any text into a message."""
     words = " ".join(str(text)[: 10 * limit].split()).encode(errors="backslashreplace").decode()
-    return words if len(words) <= limit else words[: limit - 3] + "..."
+    if len(words) <= limit:
+        return words
+    cut = words.rfind(" ", limit - 20, limit - 2)
+    return words[: cut if cut > 0 else limit - 3] + "..."

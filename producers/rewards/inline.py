@@ -5,6 +5,7 @@ import copy
 import inspect
 import signal
 import sys
+from bdb import BdbQuit
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
@@ -49,6 +50,10 @@ class InlineReward:
                 return returned(self._finish(result) if inspect.isawaitable(result) else result)
         except _Overdue:
             return {"timed_out": True}
+        except BdbQuit:
+            # As Ctrl-C, which cancels the other rollouts before they meet the breakpoint too.
+            signal.raise_signal(signal.SIGINT)
+            raise asyncio.CancelledError from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             return raised(error)
 

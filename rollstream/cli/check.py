@@ -19,7 +19,7 @@ def command(path: Path, overrides: list[str]) -> None:
     check_reward_loads(recipe)
     if Path(recipe.model.path).is_dir():
         fetch_model(recipe.model.path)
-    for label, text in (_plan(recipe, inputs) | _prompts(recipe, inputs)).items():
+    for label, text in (_plan(recipe, inputs) | _device(recipe) | _prompts(recipe, inputs)).items():
         say(f"{label:<10} {text}")
     say("the recipe is valid")
 
@@ -42,6 +42,14 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
         f"groups more than {staleness.lag_limit} versions old are dropped",
         "masks": _describe_masks(recipe.rejection_sampling),
     }
+
+
+def _device(recipe: Recipe) -> dict[str, str]:
+    from rollstream.model.device import pick_device, pick_dtype
+
+    device = pick_device(recipe.model.device, local_rank=recipe.train.ranks - 1)
+    dtype = str(pick_dtype(recipe.model.dtype, device)).removeprefix("torch.")
+    return {"device": f"{device.type}, in {dtype}"}
 
 
 def _describe_masks(settings: RejectionSampling | None) -> str:

@@ -26,7 +26,7 @@ def command(run: str, bootstrap: str | None, target: Path, version: int | None) 
     from transformers import AutoTokenizer
 
     from rollstream.model.loading import assign_weights, load_model
-    from rollstream.store.tensors import read_tensors
+    from rollstream.store.tensors import inherit_permissions, read_tensors
 
     recipe, event = run_until_interrupted(_find(run, bootstrap, version))
     try:
@@ -45,7 +45,7 @@ def command(run: str, bootstrap: str | None, target: Path, version: int | None) 
         AutoTokenizer.from_pretrained(base).save_pretrained(draft)
         target.mkdir(exist_ok=True)
         for file in Path(draft).iterdir():
-            shutil.move(file, target)
+            inherit_permissions(Path(shutil.move(file, target)))
     say(f"wrote version {event.version} to {target}")
 
 

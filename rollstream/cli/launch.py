@@ -39,11 +39,14 @@ def process_counts(recipe: Recipe) -> dict[str, int]:
 
 
 def place_roles(recipe: Recipe) -> list[Placement]:
-    return [each for role, count in process_counts(recipe).items() for each in place(role, count)]
+    return [each for role in process_counts(recipe) for each in place(role, recipe)]
 
 
-def place(role: str, count: int) -> list[Placement]:
-    threads = {"OMP_NUM_THREADS": str(max(1, _cores() // count))} if count > 1 else {}
+def place(role: str, recipe: Recipe) -> list[Placement]:
+    count = process_counts(recipe)[role]
+    # The masker has the least to do. Beside busy roles, more threads only wait for each other.
+    shares = 2 if role == "masker" and recipe.staleness.run_ahead else count
+    threads = {"OMP_NUM_THREADS": str(max(1, _cores() // shares))} if shares > 1 else {}
     env = _DEFAULTS | threads | dict(os.environ)
     if role != "trainer" or count == 1:
         return [Placement(role, index, env) for index in range(count)]

@@ -123,7 +123,7 @@ async def _beat(log: RunLog, role: str) -> NoReturn:
 
 async def _launch_ranks(recipe: Recipe, arguments: list[str]) -> None:
     async with Children.open(grace=10) as ranks:
-        for rank in place("trainer", recipe.train.ranks):
+        for rank in place("trainer", recipe):
             ranks.start("trainer", rank.command(*arguments), env=rank.env)
         ended = await ranks.first_exit()
     if ended.process.returncode:

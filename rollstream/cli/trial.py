@@ -27,7 +27,7 @@ def command(path: Path, overrides: list[str], groups: int) -> None:
         raise InputError("there is nothing to try: the recipe has no data.train")
     # The tasks of the run's own first tickets.
     chosen = [tasks[task_index(recipe.run.seed, n, len(tasks))] for n in range(groups)]
-    _summarise(asyncio.run(_roll_out(recipe, chosen)))
+    _summarise(asyncio.run(_roll_out(recipe, chosen)), recipe)
 
 
 async def _roll_out(recipe: Recipe, tasks: list[Task]) -> list[list[Trajectory]]:
@@ -66,11 +66,13 @@ def _show(task: Task, rollouts: list[Rollout]) -> list[Trajectory]:
     return trajectories
 
 
-def _summarise(groups: list[list[Trajectory]]) -> None:
+def _summarise(groups: list[list[Trajectory]], recipe: Recipe) -> None:
     rewards = [np.array([each.reward for each in group]) for group in groups]
     with_signal = sum(map(has_signal, rewards))
     share = with_signal / len(groups)
     mean = fmean(np.concatenate(rewards))
     say(f"mean reward {mean:.2f}; {with_signal} of {len(groups)} groups have signal ({share:.0%})")
-    if not with_signal:
+    if not with_signal and recipe.advantage.drop_no_signal:
         say("a group teaches only if its rewards differ, so none of these would be trained on")
+    elif not with_signal and recipe.advantage.group_relative:
+        say("a group teaches only if its rewards differ, so these would give no gradient")

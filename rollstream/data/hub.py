@@ -36,6 +36,8 @@ def _outage(name: str) -> str | None:
             f"data.train {name} is not a file or folder, and the hub has no such data set "
             "(for a private or gated one, run `hf auth login`)"
         ) from None
+    except errors.HfHubHTTPError as error:
+        return f"the hub at {api.endpoint} answered with status {error.response.status_code}"
     except Exception as error:  # which errors a connection raises depends on the hub's client
         return f"the hub at {api.endpoint} cannot be reached ({one_line(error, 150)})"
     return None

@@ -38,6 +38,8 @@ async def begin_run(log: RunLog, recipe: Recipe) -> Stop | None:
         _refuse_fixed_changes(log.name, logged, wanted)
         if logged == wanted and (stop is None or stop.outcome != "failed"):
             return stop
+        if stop and stop.outcome == "done" and recipe.train.steps <= logged["train"]["steps"]:
+            return stop
     await log.write(Topic.CONTROL, Start(recipe=wanted, rollstream=__version__))
     return None
 

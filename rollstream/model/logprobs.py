@@ -73,7 +73,7 @@ class ChunkedHead(torch.nn.Module):
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Keeps no logits: the backward pass computes each chunk's again."""
+    """Keeps one chunk's logits, and computes the others again in the backward pass."""
 
     @staticmethod
     def forward(
@@ -88,9 +88,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias)
         ctx.settings = targets, scale, cap
         logprobs = hidden.new_empty(len(targets.tokens), dtype=torch.float32)
+        ctx.last_logits = None
         for span, chosen, cells in targets.chunks():
-            logits = _logits(hidden[span], weight, bias, scale, cap)
-            logprobs[chosen] = logits.div_(targets.temperatures[span]).log_softmax(-1)[cells]
+            ctx.last_logits = logits = _logits(hidden[span], weight, bias, scale, cap)
+            logprobs[chosen] = (logits / targets.temperatures[span]).log_softmax(-1)[cells]
         return logprobs
 
     @staticmethod
@@ -100,8 +101,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32)
         bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        for span, chosen, cells in targets.chunks():
-            logits = _logits(hidden[span], weight, bias, scale, cap)
+        for span, chosen, cells in reversed(list(targets.chunks())):
+            logits, ctx.last_logits = ctx.last_logits, None
+            if logits is None:
+                logits = _logits(hidden[span], weight, bias, scale, cap)
             temperatures = targets.temperatures[span]
             cap_slope = 1 - (logits / cap).square_() if cap else None
 

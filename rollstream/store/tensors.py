@@ -53,9 +53,15 @@ def write_tensors(folder: Path, tensors: Mapping[str, torch.Tensor]) -> str:
     try:
         folder.mkdir(parents=True)
         save_file(dict(tensors), folder / _FILE, {"format": "pt", "rollstream": str(FORMAT)})
+        inherit_permissions(folder / _FILE)
     except (OSError, SafetensorError) as error:
         raise RollstreamError(f"cannot write weights to {folder}: {error}") from error
     return checksum(tensors)
+
+
+def inherit_permissions(file: Path) -> None:
+    """safetensors ignores the umask, and makes files that only their owner can read."""
+    file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 def read_tensors(uri: str, expected_checksum: str) -> TensorFile:

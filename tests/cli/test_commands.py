@@ -38,6 +38,7 @@ def ids(text):
         (["up", "tiny.yaml", "rollout.group_size=1"], "group_size"),
         (["up", "tiny.yaml", "staleness.max_lag=1"], "below run_ahead"),
         (["up", "tiny.yaml", "run.dir=tiny.yaml/run"], "cannot create"),
+        (["check", "tiny.yaml", "model.device=cuda:99"], "model.device"),
         (["run", "grouper", "tiny.yaml"], "kafka.bootstrap"),
         (["tail", "nowhere", "weights"], "nowhere is not a run's folder"),
         (["ledger", "name", "--bootstrap", "no port"], "HOST:PORT"),
@@ -94,6 +95,7 @@ def test_check_prints_the_plan_and_starts_nothing(task):
     result = rollstream("check", "tiny.yaml", "staleness.max_lag=3", cwd=task)
     for words in ("4 tasks", "12 tickets", "binary_kl is above 2", "<user>say one<end>"):
         assert words in result.stdout
+    assert "cpu, in float32" in result.stdout
     assert "below twice run_ahead" in result.stderr
     assert not (task / "runs").exists()
 
@@ -119,6 +121,12 @@ def test_try_stops_at_a_breakpoint_and_has_no_child_process(task):
     assert "children: []" in output
     assert len(re.findall(r"^ +[01]\.00  ", output, re.MULTILINE)) == 16
     assert "mean reward 0.06; 1 of 2 groups have signal (50%)" in output
+
+
+def test_quitting_the_debugger_ends_try(task):
+    (task / "reward.py").write_text("def reward(task, transcript):\n    breakpoint()\n    pass\n")
+    result = rollstream("try", "tiny.yaml", cwd=task, stdin="quit\ny\n", code=130)
+    assert result.stdout.count("(Pdb)") == 1
 
 
 def test_try_reports_a_reward_that_returns_nan(task):

@@ -111,12 +111,14 @@ async def test_a_missing_broker_is_named():
             pass
 
 
-async def test_a_run_is_over_until_its_recipe_changes(log, make_recipe):
+async def test_a_run_is_over_until_it_has_more_steps(log, make_recipe):
     assert await begin_run(log, make_recipe()) is None
     assert await begin_run(log, make_recipe()) is None
     assert len(await records(log, Topic.CONTROL)) == 1
     await log.write(Topic.CONTROL, Stop(outcome="done", message="all steps"))
     assert (await begin_run(log, make_recipe())).message == "all steps"
+    for idle in ({"lr": 0.5}, {"steps": 2}):
+        assert (await begin_run(log, make_recipe(train=idle))).message == "all steps"
     assert await begin_run(log, make_recipe(train={"steps": 500})) is None
     start, stop, _ = await read_control(log)
     assert (start.recipe["train"]["steps"], stop) == (500, None)

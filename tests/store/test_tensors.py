@@ -42,3 +42,10 @@ def test_a_damaged_version_is_refused(tmp_path, damage, message):
 def test_a_deleted_version_is_gone(tmp_path):
     with pytest.raises(WeightsGone):
         read_tensors(str(tmp_path / "version"), "")
+
+
+def test_weights_are_as_readable_as_any_other_file(tmp_path):
+    write_tensors(tmp_path / "v1", {"w": torch.ones(2)})
+    (tmp_path / "plain").touch()
+    (file,) = (tmp_path / "v1").iterdir()
+    assert file.stat().st_mode == (tmp_path / "plain").stat().st_mode
