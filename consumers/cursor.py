@@ -10,11 +10,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rollstream.consumers.closed import ClosedGroups
-from rollstream.consumers.state import PartitionState, Snapshot
+from rollstream.consumers.state import PartitionState
 from rollstream.log.parts import Assembler, Entry, Message
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import Record
+from rollstream.schemas.events import Snapshot
 
 Output = tuple[Topic, Record]
 

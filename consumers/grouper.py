@@ -1,29 +1,24 @@
 """The grouper: from trajectories to finished groups with advantages. A pure function of its log."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from statistics import fmean
-
-import numpy as np
 
 from rollstream.algorithms.admission import misfit
-from rollstream.algorithms.advantages import has_signal, rollout_scores
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.open_group import OpenGroup
 from rollstream.consumers.stage import run_stage
+from rollstream.consumers.verdict import STAGE, as_failure, close_group
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Expiry, Failure, Group, Reward, Trajectory
+from rollstream.schemas.rollouts import Expiry, Failure, Reward, Trajectory
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 
-STAGE = "grouper"
 MAX_OPEN_TOKENS = 100_000_000
 
 Incoming = Trajectory | Reward | Failure | Expiry
@@ -85,12 +80,12 @@ class Grouper:
         self._raise_floor(record.floor)
 
         outputs: list[Output] = []
-        if is_new and (failure := _as_failure(record)):
+        if is_new and (failure := as_failure(record)):
             drop = entry.rejection(STAGE, BadRecord(failure.reason, failure.detail))
             outputs.append((Topic.DROPS, drop.model_copy(update={"scope": "rollout"})))
         if isinstance(record, Expiry) or group.complete:
             self._forget(record.group, entry)
-            outputs += self._close(record.group, group)
+            outputs += close_group(record.group, group, self._recipe.advantage)
         return outputs + self._make_room(entry) if self._held > MAX_OPEN_TOKENS else outputs
 
     def _raise_floor(self, floor: int) -> None:
@@ -130,63 +125,3 @@ class Grouper:
         group = self._open.pop(name)
         self._held -= group.weight
         self._closed.close(name, Mark(offset=entry.span.last, rewards=group.rewards))
-
-    def _close(self, name: str, group: OpenGroup) -> list[Output]:
-        finished = [each for each in group.slots.values() if isinstance(each, Trajectory)]
-        verdict = self._judge(name, group, finished)
-        outputs: list[Output] = [
-            (Topic.GROUPS if isinstance(verdict, Group) else Topic.DROPS, verdict)
-        ]
-        if finished:
-            outputs.append((Topic.METRICS, _reward_metric(finished)))
-        return outputs
-
-    def _judge(self, name: str, group: OpenGroup, finished: list[Trajectory]) -> Group | Drop:
-        def drop(reason: str, detail: str) -> Drop:
-            reward = fmean(_rewards(finished)) if finished else None
-            return Drop(group=name, stage=STAGE, reason=reason, detail=detail, reward=reward)
-
-        if not group.complete:
-            done = f"{len(group.slots)} of {group.size}" if group.size else "none"
-            return drop("expired", f"its deadline passed with {done} of its rollouts finished")
-        settings = self._recipe.advantage
-        usable = [trajectory for trajectory in finished if trajectory.sampled_count]
-        failures = [failure for each in group.slots.values() if (failure := _as_failure(each))]
-        if failures and len(usable) < (2 if settings.group_relative else 1):
-            return drop(failures[0].reason, failures[0].detail)
-        rewards = np.array(_rewards(usable))
-        if settings.drop_no_signal and not has_signal(rewards):
-            return drop("no_signal", f"all {len(rewards)} rollouts got the reward {rewards[0]:g}")
-        return Group(
-            group=name,
-            floor=max(trajectory.floor for trajectory in usable),
-            trajectories=usable,
-            advantages=rollout_scores(rewards, [len(rewards)], settings).tolist(),
-        )
-
-
-def _as_failure(record: Incoming) -> Failure | None:
-    if isinstance(record, Trajectory) and not record.sampled_count:
-        return Failure(
-            group=record.group,
-            group_size=record.group_size,
-            rollout=record.rollout,
-            reason="nothing_sampled",
-            detail="no segment has logprobs and a temperature above 0, so it teaches nothing",
-        )
-    return record if isinstance(record, Failure) else None
-
-
-def _rewards(trajectories: list[Trajectory]) -> list[float]:
-    return [each.reward for each in trajectories if each.reward is not None]
-
-
-def _reward_metric(finished: list[Trajectory]) -> Metric:
-    """Covers dropped groups too: a mean over trained groups alone is biased by the filter."""
-    parts = defaultdict(list)
-    for trajectory in finished:
-        for part, value in trajectory.reward_parts.items():
-            parts[f"reward/{part}"].append(value)
-    values = {"rollouts": float(len(finished)), "reward": fmean(_rewards(finished))}
-    values |= {part: fmean(scores) for part, scores in parts.items()}
-    return Metric(role=STAGE, name="group", values=values)

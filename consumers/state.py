@@ -6,21 +6,14 @@ Any snapshot is safe to start from; an old one only costs repeats.
 """
 
 import asyncio
-from typing import Any, Literal
+from typing import Any
 
 from faust.types import TableT
 
 from rollstream.consumers.closed import Mark
 from rollstream.log.cluster import Cluster
-from rollstream.schemas.base import Count, Part
-
-
-class Snapshot(Part):
-    format: Literal[1] = 1
-    position: Count = 0
-    reread_from: Count = 0
-    """The first offset of the oldest group that was still open."""
-    floor: Count = 0
+from rollstream.schemas.base import Part
+from rollstream.schemas.events import Snapshot
 
 
 class PartitionState:

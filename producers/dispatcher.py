@@ -4,9 +4,10 @@ import asyncio
 import time
 
 from rollstream.data import load_tasks, task_index
+from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
-from rollstream.log.topics import Topic
+from rollstream.log.topics import Topic, task_partitions
 from rollstream.producers.tickets import TicketBook
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import DispatcherState, Drop, Stop, Task, Ticket, Weights
@@ -18,9 +19,8 @@ _POLL_SECONDS = 0.05
 async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
     """Returns only when the tasks have nothing more to teach."""
     tasks = await asyncio.to_thread(load_tasks, recipe.data)
-    newest = await log.last(Topic.TASKS, Ticket, await log.ends(Topic.TASKS))
-    last = max(newest, key=lambda ticket: ticket.number, default=None)
-    weights_start = {0: last.dispatcher.weights_offset if last else 0}
+    last = await highest_ticket(log)
+    weights_start = {0: last.dispatcher.weights_offset} if last else await log.starts(Topic.WEIGHTS)
     drops_start = dict(enumerate(last.dispatcher.drops_offsets if last else []))
     async with (
         log.reader(Topic.WEIGHTS, weights_start) as weights,
@@ -44,7 +44,7 @@ class _Dispatcher:
         self._tasks = tasks
         self._weights = weights
         self._drops = drops
-        partitions = min(log.partitions[Topic.TASKS], recipe.rollout.workers)
+        partitions = min(log.partitions[Topic.TASKS], task_partitions(recipe))
         self._book = TicketBook(recipe, partitions, last)
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
         self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)

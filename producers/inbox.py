@@ -93,6 +93,9 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
             starts.setdefault(home, ticket.trajectories_offset)
         if not starts:
             return filled
+        # Retention deletes no rollout of an open ticket, but may delete what lay before them.
+        kept = await self._log.starts(Topic.TRAJECTORIES)
+        starts = {home: max(offset, kept[home]) for home, offset in starts.items()}
         async for entry in self._log.scan(Topic.TRAJECTORIES, starts):
             record = entry.record
             if isinstance(record, Expiry) and record.group in sizes:

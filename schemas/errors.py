@@ -13,6 +13,10 @@ class InputError(RollstreamError):
     exit_code = 2
 
 
+class RunFailed(RollstreamError):
+    """Restarting the role would not help, so the whole run stops."""
+
+
 class BadRecord(RollstreamError):
     """A record on the log cannot be used. `reason` is the word that `drops` shows."""
 

@@ -88,6 +88,8 @@ class Weights(Record):
     """Each group's place on `samples`, from which the step can be trained again."""
     checkpoint: Checkpoint | None = None
     """The newest optimizer checkpoint at or below this version."""
+    recipe_offset: Count = 0
+    """Where on `control` the recipe lies that this step was trained with."""
     trainer: TrainerState
     metrics: dict[str, Finite]
 
@@ -128,9 +130,18 @@ class Metric(Record):
     """`heartbeat`, `notice`, or the thing measured, such as `group` or `step`."""
     values: dict[str, Finite] = {}
     message: str = ""
+    process: str = ""
+    """`HOST:PID` of the writer of a heartbeat, a `ready` or a notice."""
 
     def key(self) -> str:
         return self.role
+
+
+class Origin(Part):
+    """Where a fork left its parent. Versions that its trajectories name are the parent's."""
+
+    run: str
+    version: Count
 
 
 class Start(Record):
@@ -139,6 +150,50 @@ class Start(Record):
     type: Literal["start"] = "start"
     recipe: dict[str, Any]
     rollstream: str
+    origin: Origin | None = None
+
+
+class Inputs(Record):
+    """Fingerprints of what the recipe's paths led to, written when one is new or has changed."""
+
+    type: Literal["inputs"] = "inputs"
+    fingerprints: dict[str, str]
+
+
+class Outcomes(Part):
+    """How groups, rollouts and records ended. The last three are by reason."""
+
+    trained: int = 0
+    trained_twice: int = 0
+    dropped: dict[str, int] = {}
+    failed_rollouts: dict[str, int] = {}
+    rejected_records: dict[str, int] = {}
+
+
+class Deleted(Part):
+    """What the ledger must know of the records that retention has deleted."""
+
+    outcomes: Outcomes = Outcomes()
+    weights_below: Count = 0
+    drops_below: Count = 0
+    floor: Count = 0
+
+
+class Bookmark(Part):
+    """A moment of the run, up to which the log is deleted when it next outgrows its limit."""
+
+    time: Finite
+    checkpoint: Checkpoint | None = None
+
+
+class Retention(Record):
+    """Written before anything is deleted. The newest one holds."""
+
+    type: Literal["retention"] = "retention"
+    replay_from: Checkpoint | None = None
+    """Kept so that every step still on the log can be replayed. Unset, that is version 0."""
+    bookmark: Bookmark | None = None
+    deleted: Deleted = Deleted()
 
 
 class Stop(Record):
@@ -147,3 +202,13 @@ class Stop(Record):
     type: Literal["stop"] = "stop"
     outcome: Literal["done", "solved", "failed"]
     message: str
+
+
+class Snapshot(Part):
+    """A stage's place in one partition, as its changelog holds it."""
+
+    format: Literal[1] = 1
+    position: Count = 0
+    reread_from: Count = 0
+    """The first offset of the oldest group that was still open."""
+    floor: Count = 0

@@ -22,6 +22,8 @@ class RunSettings(Section):
     dir: Path | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     patience: AtLeastOne = 64
+    restarts: Annotated[int, Field(ge=0)] = 5
+    hang_timeout: Annotated[float, Field(ge=10)] = 300
 
     @field_validator("name")
     @classmethod
@@ -41,6 +43,8 @@ class KafkaSettings(Section):
     partitions: Annotated[int, Field(ge=1, le=1024)] = 2
     replication: AtLeastOne = 1
     timeout: Positive = 15
+    fsync: bool = False
+    keep_gb: Annotated[float, Field(ge=0.001, le=1e6)] = 10
 
     @field_validator("bootstrap")
     @classmethod

@@ -1,7 +1,7 @@
 """Loads a recipe from its YAML file and the command line's overrides."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,40 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         settings = _replace(settings, *read_override(override))
     if "run.name" not in settings or settings["run.name"].value is None:
         settings["run.name"] = Setting(_run_name(path), whole_file)
-    settings = resolve_paths(resolve_references(settings), path.parent)
+    return _validate(resolve_paths(resolve_references(settings), path.parent), whole_file)
+
+
+def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    """Applies overrides to a recipe that is already resolved, such as a run's."""
+    logged = Place("the run's recipe", in_file=False)
+    settings = {name: Setting(_quoted(value), logged) for name, value in flatten(recipe).items()}
+    for override in overrides:
+        settings = _replace(settings, *read_override(override))
+    settings = resolve_references(settings)
+    new = {name: setting for name, setting in settings.items() if setting.place != logged}
+    return _validate(settings | resolve_paths(new, Path.cwd()), logged)
+
+
+def flatten(recipe: Recipe) -> dict[str, object]:
+    """Every value by its dotted key. A block that is switched off is one None."""
+
+    def walk(block: dict[str, object], prefix: str) -> Iterator[tuple[str, object]]:
+        for name, value in block.items():
+            if isinstance(value, dict):
+                yield from walk(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name, value
+
+    return dict(walk(recipe.model_dump(mode="json"), ""))
+
+
+def _quoted(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_quoted, value))
+    return value.replace("${", "$${") if isinstance(value, str) else value
+
+
+def _validate(settings: Settings, whole_file: Place) -> Recipe:
     try:
         return Recipe.model_validate(_nest(settings))
     except ValidationError as error:

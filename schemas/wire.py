@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from rollstream.schemas.base import FORMAT, Record
 from rollstream.schemas.columns import MAGIC, pack_columns, unpack_columns
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop, Metric, Start, Stop, Ticket, Weights
+from rollstream.schemas.events import Drop, Inputs, Metric, Retention, Start, Stop, Ticket, Weights
 from rollstream.schemas.rollouts import Expiry, Failure, Group, Reward, Sample, Trajectory
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -22,7 +22,7 @@ MAX_COLUMN_BYTES = 256 * 2**20
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _CHUNK_BYTES = 2**20
 _WITH_TOKENS = (Trajectory, Group, Sample)
-_PLAIN = (Reward, Failure, Expiry, Ticket, Weights, Drop, Metric, Start, Stop)
+_PLAIN = (Reward, Failure, Expiry, Ticket, Weights, Drop, Metric, Start, Stop, Inputs, Retention)
 _TYPES: dict[str, type[Record]] = {
     kind.model_fields["type"].default: kind for kind in (*_WITH_TOKENS, *_PLAIN)
 }

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.cli import write_task
 from tests.support.kafka import broker_in_background, open_log
 from tests.support.records import recipe
 from tests.support.tiny import write_tiny_model
@@ -66,3 +67,14 @@ def make_recipe(bootstrap, tiny_model, tmp_path):
 async def log(make_recipe):
     async with open_log(make_recipe()) as opened:
         yield opened
+
+
+@pytest.fixture
+def task(tmp_path, tiny_model):
+    return write_task(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def on_cluster(bootstrap):
+    """Overrides that put a new run, in the folder `run`, on the session's broker."""
+    return [f"kafka.bootstrap={bootstrap}", f"run.name=e2e-{uuid.uuid4().hex[:8]}", "run.dir=run"]

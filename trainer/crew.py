@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.tensors import checksum, read_tensors, write_tensors
@@ -56,13 +57,22 @@ class Crew:
         return job(self._learner, *args, **kwargs)
 
 
-def step(learner: Learner, samples: list[Sample]) -> dict[str, float]:
+def step(learner: Learner, samples: list[Sample], recipe: Recipe) -> dict[str, float]:
+    learner.configure(recipe)
     return learner.step(samples)
 
 
 def publish(learner: Learner, folder: Path) -> str:
     weights = learner.weights()
-    return "" if weights is None else write_tensors(folder, weights)
+    if weights is None:
+        return ""
+    for name, weight in weights.items():
+        # A finite gradient can still overflow in the update. One bad number spoils the sum.
+        if not weight.sum().isfinite():
+            raise RunFailed(
+                f"the update made {name} not finite, so it was not published: lower train.lr"
+            )
+    return write_tensors(folder, weights)
 
 
 def weights_checksum(learner: Learner) -> str:

@@ -1,6 +1,7 @@
 """The update step: samples in, new weights out. It knows nothing of Kafka."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
@@ -10,9 +11,10 @@ import torch
 from rollstream.model.device import pick_dtype
 from rollstream.model.loading import assign_weights, load_model
 from rollstream.model.scorer import Scorer
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
+from rollstream.store.checkpoints import read_checkpoint, write_checkpoint
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.objective import Tally, policy_loss, summarize
 from rollstream.trainer.ranks import Ranks
@@ -29,7 +31,7 @@ class Learner(Protocol):
         """Makes one update from the whole batch, and returns the same finite metrics on all ranks.
 
         If no token is kept, nothing changes. If the loss or the gradient is not finite, nothing
-        changes and all ranks raise `RollstreamError`.
+        changes and all ranks raise `RunFailed`.
         """
 
     def weights(self) -> dict[str, torch.Tensor] | None:
@@ -39,10 +41,13 @@ class Learner(Protocol):
         """Overwrites the weights and their master copies. The optimizer's moments stay."""
 
     def save_checkpoint(self, folder: Path) -> None:
-        """Writes weights and optimizer state into a folder that all ranks can reach."""
+        """Writes weights and optimizer state, in a form that any layout can load."""
 
     def load_checkpoint(self, folder: Path) -> None:
-        """Restores a checkpoint of the same layout. The recipe's learning rate and the like win."""
+        """The recipe's learning rate and the like stay as they are."""
+
+    def configure(self, recipe: Recipe) -> None:
+        """The next steps follow this recipe's loss, masks and optimizer, in the same layout."""
 
 
 class DeepSpeedLearner(Learner):
@@ -77,10 +82,22 @@ class DeepSpeedLearner(Learner):
             assign_weights(self._model, tensors)
 
     def save_checkpoint(self, folder: Path) -> None:
-        self._engine.save(folder)
+        parameters = self._model.named_parameters()
+        states = ((name, self._engine.state_of(parameter)) for name, parameter in parameters)
+        if self._ranks.rank == 0:
+            write_checkpoint(folder, states)
+        else:
+            deque(states, maxlen=0)  # takes part in each gathering
+        self._ranks.gather(None)
 
     def load_checkpoint(self, folder: Path) -> None:
-        self._engine.load(folder)
+        parameters = dict(self._model.named_parameters())
+        for name, state in read_checkpoint(folder, parameters.keys()):
+            self._engine.restore(parameters[name], state)
+
+    def configure(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._engine.configure(recipe.train)
 
     def _accumulate_gradient(self, samples: list[Sample]) -> list[Tally]:
         recipe, ranks = self._recipe, self._ranks
@@ -96,8 +113,8 @@ class DeepSpeedLearner(Learner):
         return tallies
 
 
-def _diverged(what: str) -> RollstreamError:
-    return RollstreamError(
+def _diverged(what: str) -> RunFailed:
+    return RunFailed(
         f"the {what} is not finite, so the step was not applied: check the rewards and the "
         "model's weights, or lower train.lr"
     )

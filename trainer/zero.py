@@ -4,17 +4,15 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import TrainSettings
+from rollstream.store.checkpoints import ParameterState
 from rollstream.trainer.ranks import Ranks
 
-_CHECKPOINT_TAG = "deepspeed"
-_LAYOUT_FILE = "layout.txt"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class ZeroEngine:
@@ -26,20 +24,19 @@ class ZeroEngine:
         import deepspeed  # only once `Ranks.join` has told it the device
 
         self._deepspeed = deepspeed
-        self._settings = settings
         self._ranks = ranks
-        self._layout = f"{ranks.size} rank(s) at ZeRO stage {settings.zero_stage} in {dtype}"
         # At stage 0 DeepSpeed would add up bfloat16 gradients in bfloat16, and count one step that
         # never happened. Stage 1 does neither, and differs only in sharing out the optimizer.
         self._stage = max(settings.zero_stage, dtype != torch.float32)
         self._adamw = torch.optim.AdamW(module.parameters(), fused=True)
-        self._set_hyperparameters()
         with redirect_stdout(io.StringIO()):  # it prints memory reports at any log level
             self._engine, *_ = deepspeed.initialize(
                 model=module, optimizer=self._adamw, config=self._config(dtype)
             )
         if self._stage == 0 and ranks.size == 1:
             self._engine.enable_backward_allreduce = False
+        self.configure(settings)
+        self._create_moments()
 
     def forward(self, *inputs: object) -> torch.Tensor:
         output: torch.Tensor = self._engine(*inputs)
@@ -92,25 +89,64 @@ class ZeroEngine:
         if self._stage > 0:
             self._engine.optimizer.refresh_fp32_params()
 
-    def save(self, folder: Path) -> None:
-        try:
-            self._engine.save_checkpoint(str(folder), _CHECKPOINT_TAG, save_latest=False)
-            if self._ranks.rank == 0:
-                (folder / _LAYOUT_FILE).write_text(self._layout)
-        except (OSError, RuntimeError) as error:
-            raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
-        self._ranks.gather(None)  # no rank goes on before the checkpoint is whole
+    def state_of(self, parameter: torch.nn.Parameter) -> ParameterState:
+        """Whole and in float32, whatever the layout."""
+        if self._stage == 0:
+            moments = self._adamw.state[parameter]
+            tensors = {"weight": parameter.detach()} | {key: moments[key] for key in _MOMENTS}
+            return ParameterState(tensors, int(moments["step"]))
+        tools = self._deepspeed.utils
+        tensors = {"weight": tools.safe_get_full_fp32_param(parameter)}
+        tensors |= {key: tools.safe_get_full_optimizer_state(parameter, key) for key in _MOMENTS}
+        return ParameterState(tensors, int(self._adamw.state[self._masters()[0]]["step"]))
 
-    def load(self, folder: Path) -> None:
-        try:
-            saved = (folder / _LAYOUT_FILE).read_text()
-            if saved == self._layout:
-                self._engine.load_checkpoint(str(folder), _CHECKPOINT_TAG)
-        except Exception as error:  # a damaged pickle surfaces as almost any type
-            raise RollstreamError(f"cannot read the checkpoint in {folder}: {error}") from error
-        if saved != self._layout:
-            raise RollstreamError(f"the checkpoint in {folder} needs {saved}, not {self._layout}")
-        self._set_hyperparameters()
+    def restore(self, parameter: torch.nn.Parameter, state: ParameterState) -> None:
+        tensors = {key: value.to(self._ranks.device) for key, value in state.tensors.items()}
+        with self._gathered([parameter], modifier_rank=0):
+            parameter.data.copy_(tensors["weight"])
+        for master in [parameter] if self._stage == 0 else self._masters():
+            self._adamw.state[master]["step"].fill_(state.steps)
+        tools = self._deepspeed.utils
+        if self._stage == 0:
+            for key in _MOMENTS:
+                self._adamw.state[parameter][key].copy_(tensors[key])
+        elif self._stage < 3:
+            tools.safe_set_full_fp32_param(parameter, tensors["weight"])
+            for key in _MOMENTS:
+                tools.safe_set_full_optimizer_state(parameter, tensors[key], key)
+        else:
+            # The setters of whole tensors fail on one that does not divide among the ranks.
+            tools.safe_set_local_fp32_param(parameter, self._share(tensors["weight"]))
+            for key in _MOMENTS:
+                tools.safe_set_local_optimizer_state(parameter, self._share(tensors[key]), key)
+
+    def configure(self, settings: TrainSettings) -> None:
+        """Takes new settings for the update. The layout stays."""
+        self._settings = settings
+        for group in self._adamw.param_groups:
+            group.update(settings.model_dump(include={"lr", "betas", "eps", "weight_decay"}))
+        if self._stage > 0:
+            self._engine.optimizer.clip_grad = settings.max_grad_norm or 0
+
+    def _masters(self) -> list[torch.Tensor]:
+        """The float32 tensors that AdamW updates."""
+        if self._stage == 0:
+            return list(self._engine.parameters())
+        if self._stage < 3:
+            return list(self._engine.optimizer.single_partition_of_fp32_groups)
+        return list(self._engine.optimizer.fp32_partitioned_groups_flat)
+
+    def _create_moments(self) -> None:
+        """AdamW would wait for its first step, and a checkpoint needs them before that."""
+        for master in self._masters():
+            moments = {key: torch.zeros_like(master) for key in _MOMENTS}
+            self._adamw.state[master] = moments | {"step": torch.zeros((), device=master.device)}
+        if self._stage in (1, 2):
+            self._engine.optimizer._relink_hp_params_optimizer_state()
+
+    def _share(self, whole: torch.Tensor) -> torch.Tensor:
+        padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self._ranks.size))
+        return padded.view(self._ranks.size, -1)[self._ranks.rank]
 
     def _gathered(
         self, parameters: list[torch.nn.Parameter], modifier_rank: int | None
@@ -120,15 +156,11 @@ class ZeroEngine:
         )
         return context
 
-    def _set_hyperparameters(self) -> None:
-        for group in self._adamw.param_groups:
-            group.update(self._settings.model_dump(include={"lr", "betas", "eps", "weight_decay"}))
-
     def _config(self, dtype: torch.dtype) -> dict[str, Any]:
         return {
             # A formality: `backward` is told where a batch ends.
             "train_micro_batch_size_per_gpu": 1,
-            "gradient_clipping": (self._settings.max_grad_norm or 0) if self._stage > 0 else 0,
+            "gradient_clipping": 0,  # `configure` and `update` see to it
             "bf16": {"enabled": dtype == torch.bfloat16},
             "data_types": {"grad_accum_dtype": "fp32"},
             "communication_data_type": "fp32",

@@ -31,7 +31,9 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
             start, _, _ = await read_control(log)
             if start is None:
                 raise InputError(f"the run {run!r} has not logged its recipe yet")
-            yield AttachedRun(log, logged_recipe(start))
+            recipe = logged_recipe(start)
+            kafka = recipe.kafka.model_copy(update={"bootstrap": log.cluster.bootstrap})
+            yield AttachedRun(log, recipe.model_copy(update={"kafka": kafka}))
         return
 
     folder = RunFolder(Path(run))

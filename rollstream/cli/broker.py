@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from rollstream.cli.interrupts import first_to_end
 from rollstream.cli.locks import try_lock
-from rollstream.cli.processes import Children
+from rollstream.cli.processes import Child, Children
+from rollstream.cli.supervisor import Unit
 from rollstream.log.cluster import Cluster
 from rollstream.log.embedded import prepare_broker
 
@@ -24,8 +25,17 @@ class BrokerInUse(Exception):
 @dataclass(frozen=True)
 class Broker:
     bootstrap: str
-    pid: int
     _children: Children
+    _start: Callable[[], list[Child]]
+    """On the same ports each time, so that clients find it again."""
+
+    @property
+    def pid(self) -> int:
+        return self._children.running[0].process.pid
+
+    def as_unit(self) -> Unit:
+        running = list(self._children.running)
+        return Unit("broker", self._children, self._start, running, reports=False)
 
     async def fail_on_exit(self) -> NoReturn:
         raise (await self._children.first_exit()).failure()
@@ -39,8 +49,12 @@ async def embedded_broker(
     folder.mkdir(parents=True, exist_ok=True)
     async with _sole_use(folder, say, give_up), Children.open(_STOP_SECONDS) as children:
         launch = await asyncio.to_thread(prepare_broker, folder, say)
-        child = children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)
-        broker = Broker(launch.bootstrap, child.process.pid, children)
+
+        def start() -> list[Child]:
+            return [children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)]
+
+        start()
+        broker = Broker(launch.bootstrap, children, start)
         await first_to_end(broker.fail_on_exit(), _answers(launch.bootstrap))
         yield broker
 

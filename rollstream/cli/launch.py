@@ -38,10 +38,6 @@ def process_counts(recipe: Recipe) -> dict[str, int]:
     return producers | {"grouper": 1, "masker": 1, "trainer": recipe.train.ranks}
 
 
-def place_roles(recipe: Recipe) -> list[Placement]:
-    return [each for role in process_counts(recipe) for each in place(role, recipe)]
-
-
 def place(role: str, recipe: Recipe) -> list[Placement]:
     count = process_counts(recipe)[role]
     # The masker has the least to do. Beside busy roles, more threads only wait for each other.

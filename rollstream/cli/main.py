@@ -31,7 +31,7 @@ def run_command(argv: list[str]) -> int:
     except BrokenPipeError:
         # The reader of a pipe, such as `head`, has seen enough. That cuts a run short.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return INTERRUPTED if module in ("up", "role") else 0
+        return INTERRUPTED if module in ("up", "role", "replay") else 0
     except (RollstreamError, OSError) as error:
         return report(error)
     except KeyboardInterrupt:
@@ -67,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(module=module)
         return command
 
-    _takes_recipe(add("up", "up", "run every role on this machine; the same command resumes"))
+    up = add("up", "up", "run every role on this machine; the same command resumes")
+    _takes_recipe(up)
+    up.add_argument("--fresh", action="store_true", help="set the old run aside and start over")
 
     run = add("run", "role", "run one role of a run")
     run.add_argument("role", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
@@ -91,6 +93,29 @@ def _parser() -> argparse.ArgumentParser:
     _takes_run(ledger)
     ledger.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
+    status = add("status", "status", "show each role's health and lag, and the bottleneck")
+    _takes_run(status)
+    status.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
+
+    explain = add("explain", "explain", "show a group's life, or what went into a version")
+    _takes_run(explain)
+    explain.add_argument("subject", metavar="GROUP|VERSION", help="such as ticket-7, or 3")
+    explain.add_argument("--group", action="store_true", help="take a number for a group's id")
+
+    replay = add("replay", "replay", "train again from the log and compare checksums, or fork")
+    _takes_run(replay)
+    replay.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help="what a fork does otherwise"
+    )
+    replay.add_argument("--into", metavar="NAME", help="fork a new run from the logged rollouts")
+    replay.add_argument(
+        "--from",
+        type=_whole,
+        dest="start",
+        metavar="VERSION",
+        help="where to begin (default: the oldest version that the log reaches back to)",
+    )
+
     export = add("export", "export", "write a version as a folder that from_pretrained loads")
     _takes_run(export)
     export.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
@@ -108,6 +133,12 @@ def _takes_recipe(command: argparse.ArgumentParser, summary: str = "a YAML file"
 def _takes_run(command: argparse.ArgumentParser) -> None:
     command.add_argument("run", metavar="RUN", help="a run's folder, or its name with --bootstrap")
     command.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal() or len(text) > 18:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version's number")
+    return int(text)
 
 
 def _positive(text: str) -> int:

@@ -45,7 +45,9 @@ class Child:
         if self.log is None:
             return []
         with self.log.open("rb") as file:
-            file.seek(max(self.log_start, self.log.stat().st_size - _LOG_TAIL_BYTES))
+            size = self.log.stat().st_size
+            start = self.log_start if self.log_start <= size else 0  # it may have been rotated
+            file.seek(max(start, size - _LOG_TAIL_BYTES))
             return file.read().decode(errors="replace").strip().splitlines()
 
 
@@ -95,11 +97,20 @@ class Children:
         self.running.append(child := Child(role, process, log, log_start))
         return child
 
-    async def first_exit(self) -> Child:
+    async def first_exit(self, among: Sequence[Child] | None = None) -> Child:
         """Of several that ended together, the killed one is the cause and the rest its effects."""
-        while not (ended := [each for each in self.running if each.process.poll() is not None]):
+        watched = self.running if among is None else among
+        while not (ended := [each for each in watched if each.process.poll() is not None]):
             await asyncio.sleep(_POLL_SECONDS)
         return min(ended, key=lambda child: child.process.returncode)
+
+    def kill(self, children: Sequence[Child]) -> None:
+        for child in list(children):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.process.pid, signal.SIGKILL)
+            child.process.wait()
+            self._tell_reaper(f"-{child.process.pid}")
+            self.running.remove(child)
 
     async def _stop(self, grace: float) -> None:
         for child in self.running:
@@ -111,11 +122,7 @@ class Children:
             ):
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
-            for child in self.running:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.process.pid, signal.SIGKILL)
-                child.process.wait()
-                self._tell_reaper(f"-{child.process.pid}")
+            self.kill(self.running)
 
     def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin is not None

@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import NoReturn
+from dataclasses import dataclass, field
+from typing import NoReturn, Self
 
 from rollstream.algorithms.admission import explain_streak
 from rollstream.cli.terminal import say
@@ -23,7 +23,7 @@ _MAX_WARNINGS = 100
 
 class Progress:
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self.recipe = recipe
         self._began = time.monotonic()
         self._reward_sum = self._rollouts = 0.0
         self._drops: Counter[str] = Counter()
@@ -32,26 +32,18 @@ class Progress:
     def milestone(self, text: str) -> None:
         say(f"[{time.monotonic() - self._began:6.1f} s] {text}")
 
-    @asynccontextmanager
-    async def watching(self, log: RunLog) -> AsyncIterator["Watch"]:
-        async with (
-            log.reader(Topic.METRICS, await log.ends(Topic.METRICS)) as metrics,
-            log.reader(Topic.DROPS, await log.ends(Topic.DROPS)) as drops,
-        ):
-            yield Watch(self, log, metrics, drops)
-
-    def show(self, entry: Entry) -> None:
-        if isinstance(entry.record, Drop):
-            self._on_drop(entry.record)
-        elif isinstance(entry.record, Metric):
-            self._on_metric(entry.record)
+    def show(self, record: object) -> None:
+        if isinstance(record, Drop):
+            self._on_drop(record)
+        elif isinstance(record, Metric):
+            self._on_metric(record)
 
     def _on_drop(self, drop: Drop) -> None:
         if drop.scope == "group":
             self._drops[drop.reason] += 1
             # Without tickets no dispatcher stops the run, so it must not wait in silence.
             count = self._drops.total()
-            if self._recipe.data.train is None and count % self._recipe.run.patience == 0:
+            if self.recipe.data.train is None and count % self.recipe.run.patience == 0:
                 self.milestone(f"warning: {explain_streak(count, drop)}")
         if drop.reason not in _ROUTINE_DROPS | self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(drop.reason)
@@ -60,8 +52,8 @@ class Progress:
     def _on_metric(self, metric: Metric) -> None:
         values = Counter(metric.values)
         match metric.name:
-            case "ready" if metric.role == "trainer" and self._recipe.data.train is None:
-                topic = f"{self._recipe.run.name}.{Topic.TRAJECTORIES}"
+            case "ready" if metric.role == "trainer" and self.recipe.data.train is None:
+                topic = f"{self.recipe.run.name}.{Topic.TRAJECTORIES}"
                 self.milestone(f"trainer is ready, and waits for outside producers on {topic}")
             case "ready":
                 self.milestone(f"{metric.role} is ready")
@@ -77,7 +69,7 @@ class Progress:
 
     def _step_line(self, step: Counter[str]) -> str:
         """Reward and drops cover every rollout that finished since the line before."""
-        steps = self._recipe.train.steps
+        steps = self.recipe.train.steps
         reward = f"{self._reward_sum / self._rollouts:.2f}" if self._rollouts else "   -"
         reasons = ", ".join(f"{count} {reason}" for reason, count in self._drops.most_common())
         columns = [
@@ -93,20 +85,34 @@ class Progress:
         return "  ".join(columns)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Watch:
-    progress: Progress
+    """Hands every new metric and drop to its listeners."""
+
     log: RunLog
-    metrics: Reader
-    drops: Reader
+    readers: dict[Topic, Reader]
+    listeners: list[Callable[[object], None]] = field(default_factory=list)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, log: RunLog) -> AsyncIterator[Self]:
+        async with (
+            log.reader(Topic.DROPS, await log.ends(Topic.DROPS), skip_deleted=True) as drops,
+            log.reader(Topic.METRICS, await log.ends(Topic.METRICS), skip_deleted=True) as metrics,
+        ):
+            yield cls(log, {Topic.DROPS: drops, Topic.METRICS: metrics})
 
     async def follow(self) -> NoReturn:
         while True:
-            for reader, wait in ((self.metrics, 0.2), (self.drops, 0)):
-                for entry in await reader.poll(wait):
-                    self.progress.show(entry)
+            for topic, wait in ((Topic.METRICS, 0.2), (Topic.DROPS, 0)):
+                for entry in await self.readers[topic].poll(wait):
+                    self._tell(entry)
 
     async def drain(self) -> None:
-        for reader, topic in ((self.drops, Topic.DROPS), (self.metrics, Topic.METRICS)):
+        for topic, reader in self.readers.items():
             async for entry in reader.until(await self.log.ends(topic)):
-                self.progress.show(entry)
+                self._tell(entry)
+
+    def _tell(self, entry: Entry) -> None:
+        for listener in self.listeners:
+            listener(entry.record)

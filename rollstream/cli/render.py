@@ -1,6 +1,7 @@
 """Records as lines for a person, or for a program."""
 
 import json
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,14 +10,15 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.cli.terminal import printable
+from rollstream.cli.terminal import note, printable
 from rollstream.log.parts import Entry
 from rollstream.schemas import wire
 from rollstream.schemas.base import Record
-from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop, Metric, Start, Stop, Ticket, Weights
+from rollstream.schemas.errors import BadRecord, InputError
+from rollstream.schemas.events import Drop, Inputs, Metric, Retention, Start, Stop, Ticket, Weights
 from rollstream.schemas.rollouts import Failure, Group, Reward, Sample, Segment, Trajectory
 from rollstream.text.decoding import Decoder
+from rollstream.text.model_files import fetch_model
 
 
 def as_json_line(entry: Entry) -> str:
@@ -34,15 +36,19 @@ class TextRenderer:
 
     def __call__(self, entry: Entry) -> str:
         record = entry.record
-        clock = time.strftime("%H:%M:%S", time.localtime(min(max(entry.time, 0), 2**33)))
-        if isinstance(record, BadRecord):
-            return printable(f"{clock} unreadable record ({record.reason}): {record}")
-        lines = [printable(f"{clock} {record.type} {_summary(record)}")]
+        lines = [self.headline(entry)]
         if isinstance(record, Trajectory):
             lines += self._segments(record, None, "  ", None)
         elif isinstance(record, Group | Sample):
             lines += self._rollouts(record)
         return "\n".join(lines)
+
+    def headline(self, entry: Entry) -> str:
+        record = entry.record
+        clock = time.strftime("%H:%M:%S", time.localtime(min(max(entry.time, 0), 2**33)))
+        if isinstance(record, BadRecord):
+            return printable(f"{clock} unreadable record ({record.reason}): {record}")
+        return printable(f"{clock} {record.type} {_summary(record)}")
 
     def _rollouts(self, group: Group | Sample) -> Iterator[str]:
         prompt = group.trajectories[0].segments[0]
@@ -89,6 +95,17 @@ class TextRenderer:
         return f"\x1b[31m⟦{text}⟧\x1b[0m" if self.colour else f"⟦{text}⟧"
 
 
+def text_renderer(model: str | None) -> TextRenderer:
+    """Without a model, or without its tokenizer, it shows token ids."""
+    decoder = None
+    if model is not None:
+        try:
+            decoder = Decoder(fetch_model(model, weights=False))
+        except InputError as error:
+            note(f"showing token ids in place of text: {error}")
+    return TextRenderer(decoder, colour=sys.stdout.isatty())
+
+
 def _summary(record: Record) -> str:
     match record:
         case Trajectory():
@@ -121,4 +138,6 @@ def _summary(record: Record) -> str:
             return json.dumps(record.recipe)
         case Stop():
             return f"{record.outcome}: {record.message}"
+        case Inputs() | Retention():
+            return record.model_dump_json(exclude={"type", "format", "time"}, exclude_none=True)
     return record.key()

@@ -6,25 +6,29 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from rollstream.cli import fingerprints
 from rollstream.cli.interrupts import first_to_end, run_until_interrupted
 from rollstream.cli.launch import place
 from rollstream.cli.main import INTERRUPTED, report
 from rollstream.cli.processes import Children
+from rollstream.cli.resume import follow_fresh_name
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
+from rollstream.data import load_tasks
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import begin_run, portable, read_control, wait_for_stop
+from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic, create_topics
-from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
 from rollstream.schemas.events import Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
-
-HEARTBEAT_SECONDS = 10
+from rollstream.text.model_files import fetch_model
 
 _ENTRY_POINTS = {
     "dispatcher": ("rollstream.producers.dispatcher", "run_dispatcher"),
@@ -57,20 +61,23 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
     # It logs each retry of a connection. One that fails for good ends in our own message.
     logging.getLogger("aiokafka").addFilter(lambda record: "connect" not in str(record.msg))
-    _exit(_play(role, recipe, Cluster(bootstrap, recipe.kafka.timeout)))
+    cluster = Cluster(bootstrap, recipe.kafka.timeout)
+    # Under `up`, the broker may be restarting too.
+    work = _until_stop(role, recipe, cluster.patient() if supervised else cluster, bool(supervised))
+    _exit(_play(work))
 
 
 def _recipe(path: Path, overrides: list[str]) -> Recipe:
     if not path.is_dir():
-        return load_recipe(path, overrides)
+        return follow_fresh_name(load_recipe(path, overrides))
     if overrides:
         raise InputError("overrides need a recipe file: a run's folder has its settings already")
     return RunFolder(path).recipe()
 
 
-def _play(role: str, recipe: Recipe, cluster: Cluster) -> int:
+def _play(work: Coroutine[Any, Any, Stop]) -> int:
     try:
-        stop = run_until_interrupted(_until_stop(role, recipe, cluster))
+        stop = run_until_interrupted(work)
     except KeyboardInterrupt:
         return INTERRUPTED
     except (RollstreamError, OSError) as error:
@@ -91,17 +98,23 @@ def _exit(code: int) -> NoReturn:
     os._exit(code)
 
 
-async def _until_stop(role: str, recipe: Recipe, cluster: Cluster) -> Stop:
+async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: bool) -> Stop:
     await create_topics(cluster, recipe)
     async with RunLog.open(recipe.run.name, cluster) as log:
         # Before the slow import, so that a role of this start never reopens a run that has failed.
-        if finished := await begin_run(log, recipe):
+        if finished := (await read_control(log))[1] if supervised else await begin_run(log, recipe):
             return finished
+        await log.report(role, "heartbeat")
+        if not supervised or role != "dispatcher":  # `up` has just read the data
+            await _report_changes(log, role, recipe)
         module, function = _ENTRY_POINTS[role]
         run_role = getattr(importlib.import_module(module), function)
 
         async def work() -> Stop:
-            stop: Stop = await run_role(recipe, log)
+            try:
+                stop: Stop = await run_role(recipe, log)
+            except RunFailed as error:
+                stop = Stop(outcome="failed", message=f"{role}: {error}")
             await log.write(Topic.CONTROL, stop)
             return stop
 
@@ -112,6 +125,18 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster) -> Stop:
             if role == "trainer" and (stop := (await read_control(log))[1]):
                 return stop
             raise
+
+
+async def _report_changes(log: RunLog, role: str, recipe: Recipe) -> None:
+    """Each role looks at what it reads, since files can change between two of its starts."""
+    if role == "dispatcher":
+        found = fingerprints.of_tasks(load_tasks(recipe.data))
+    else:
+        found = fingerprints.of_model(fetch_model(recipe.model.path, weights=False))
+    if role == "rollout":
+        found |= fingerprints.of_reward(recipe.reward.function)
+    for sentence in await fingerprints.log_changes(log, found):
+        await log.report(role, "notice", sentence)
 
 
 async def _beat(log: RunLog, role: str) -> NoReturn:

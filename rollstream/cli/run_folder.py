@@ -1,10 +1,12 @@
 """A run's folder: `recipe.json` for good, and `run.json` while the run is up."""
 
 import asyncio
+import itertools
 import json
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,10 @@ from rollstream.cli.locks import try_lock
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
+from rollstream.store.disk import flush, require_room
+
+MAX_LOG_BYTES = 16 * 2**20
+_MOVING = "earlier/moving"
 
 
 @dataclass(frozen=True)
@@ -34,23 +40,54 @@ class RunFolder:
         return (self.path / "recipe.json").exists()
 
     @contextmanager
-    def claim(self, recipe: Recipe) -> Iterator[None]:
-        """Holds the folder for one `up`."""
+    def hold(self) -> Iterator[None]:
+        """Keeps every other `up` out."""
+        require_room(self.path)
         try:
-            self.logs.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"run.dir: cannot create {self.path}: {error.strerror}") from error
         with self._lock():
-            if not self.exists:
-                self.save_recipe(recipe)
-            elif (name := self.recipe().run.name) != recipe.run.name:
-                raise InputError(f"{self.path} holds the run {name!r}: set another run.dir")
             status = self.path / "run.json"
             status.unlink(missing_ok=True)
+            if (self.path / _MOVING).exists():
+                self.set_aside()
             try:
                 yield
             finally:
                 status.unlink(missing_ok=True)
+
+    def claim(self, recipe: Recipe) -> None:
+        """Makes a folder that is held this run's, unless it is another's."""
+        self.logs.mkdir(exist_ok=True)
+        if not self.exists:
+            self.save_recipe(recipe)
+        elif (name := self.recipe().run.name) != recipe.run.name:
+            raise InputError(f"{self.path} holds the run {name!r}: set another run.dir")
+
+    def set_aside(self) -> Path | None:
+        """Moves the run into `earlier/N`. If that is cut short, the next `hold` completes it."""
+        moving = self.path / _MOVING
+        if not self.exists and not moving.exists():
+            return None
+        with try_lock(self.kafka / "lock") if self.kafka.exists() else nullcontext(True) as free:
+            if not free:
+                raise InputError(f"another rollstream command is reading {self.path}: end it first")
+            moving.mkdir(parents=True, exist_ok=True)
+            for name in ("kafka", "logs", "weights", "checkpoints", "recipe.json"):
+                if (self.path / name).exists():
+                    (self.path / name).rename(moving / name)
+        numbered = (moving.with_name(str(number)) for number in itertools.count(1))
+        return moving.rename(next(path for path in numbered if not path.exists()))
+
+    def rotate_logs(self) -> None:
+        """In place, since the processes keep their files open."""
+        for log in (*self.logs.glob("*.log"), *self.kafka.glob("*.log")):
+            if log.stat().st_size > MAX_LOG_BYTES:
+                with log.open("rb+") as file:
+                    file.seek(-MAX_LOG_BYTES, os.SEEK_END)
+                    log.with_suffix(".log.old").write_bytes(file.read(MAX_LOG_BYTES))
+                    file.truncate(0)
 
     def save_recipe(self, recipe: Recipe) -> None:
         self._write("recipe.json", {"recipe": recipe.model_dump(mode="json")})
@@ -96,6 +133,7 @@ class RunFolder:
     def _write(self, name: str, fields: dict[str, Any]) -> None:
         draft = self.path / f".{name}.draft"
         draft.write_text(json.dumps({"format": FORMAT} | fields, indent=2) + "\n")
+        flush(draft)
         draft.replace(self.path / name)
 
     def _read(self, name: str) -> dict[str, Any]:

@@ -3,20 +3,15 @@
 import asyncio
 import heapq
 import logging
-import sys
 from collections.abc import AsyncIterator, Callable
 
 from rollstream.cli.attach import AttachedRun, attach
 from rollstream.cli.interrupts import run_until_interrupted
-from rollstream.cli.render import TextRenderer, as_json_line
-from rollstream.cli.terminal import note
+from rollstream.cli.render import as_json_line, text_renderer
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Weights
-from rollstream.text.decoding import Decoder
-from rollstream.text.model_files import fetch_model
 
 LAST_RECORDS = 10
 
@@ -35,7 +30,8 @@ def command(
     async def tail() -> None:
         async with attach(run, bootstrap) as attached:
             source = Topic(topic)
-            render = as_json_line if as_json else _text_renderer(attached, source)
+            model = attached.recipe.model.path if source in _WITH_TOKENS else None
+            render = as_json_line if as_json else text_renderer(model)
 
             def show(entry: Entry) -> None:
                 if group is None or _concerns(entry, group):
@@ -50,16 +46,6 @@ def command(
 
     logging.disable()
     run_until_interrupted(tail())
-
-
-def _text_renderer(run: AttachedRun, topic: Topic) -> TextRenderer:
-    decoder = None
-    if topic in _WITH_TOKENS:
-        try:
-            decoder = Decoder(fetch_model(run.recipe.model.path, weights=False))
-        except InputError as error:
-            note(f"showing token ids in place of text: {error}")
-    return TextRenderer(decoder, colour=sys.stdout.isatty())
 
 
 def _concerns(entry: Entry, group: str) -> bool:
@@ -97,7 +83,7 @@ async def _follow(
 ) -> None:
     if run.is_over():
         return
-    async with run.log.reader(topic, starts) as reader:
+    async with run.log.reader(topic, starts, skip_deleted=True) as reader:
         while not run.is_over():
             for entry in await reader.poll(0.5):
                 show(entry)

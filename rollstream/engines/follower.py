@@ -29,7 +29,7 @@ class Follower:
     async def open(cls, log: RunLog, folders: VersionFolders) -> AsyncIterator[Self]:
         ends = await log.ends(Topic.WEIGHTS)
         last = await log.last(Topic.WEIGHTS, Weights, ends)
-        async with log.reader(Topic.WEIGHTS, ends) as reader:
+        async with log.reader(Topic.WEIGHTS, ends, skip_deleted=True) as reader:
             yield cls(log, reader, folders, last[0] if last else None)
 
     @property

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
@@ -21,6 +21,10 @@ _CLOSE_SECONDS = 3
 class Cluster:
     bootstrap: str
     timeout: float = 15
+
+    def patient(self) -> Self:
+        """For a cluster that has answered once: from then on, silence is an outage to ride out."""
+        return replace(self, timeout=max(self.timeout, OUTAGE_SECONDS))
 
     @asynccontextmanager
     async def producer(self, **options: Any) -> AsyncIterator[AIOKafkaProducer]:

@@ -12,12 +12,17 @@ from rollstream.schemas.events import Weights
 
 Commit = Callable[[Weights], Awaitable[None]]
 
+# Readers wait behind a dead trainer's open transaction until it times out.
+_OPEN_SECONDS = 30
+
 
 @asynccontextmanager
 async def fence(log: RunLog) -> AsyncIterator[Commit]:
     """From here on no earlier trainer can commit, so the end of `weights` is final."""
-    # Readers wait behind a dead trainer's open transaction until it times out.
-    options = {"transactional_id": f"{log.name}.trainer", "transaction_timeout_ms": 30_000}
+    options = {
+        "transactional_id": f"{log.name}.trainer",
+        "transaction_timeout_ms": _OPEN_SECONDS * 1000,
+    }
     async with log.cluster.producer(**options) as producer:
 
         async def commit(event: Weights) -> None:
@@ -27,8 +32,8 @@ async def fence(log: RunLog) -> AsyncIterator[Commit]:
                         await send(producer, log.full_name(Topic.WEIGHTS), 0, event)
                 except (ProducerFenced, InvalidProducerEpoch) as error:
                     raise RollstreamError(
-                        f"another trainer has taken over, so version {event.version} "
-                        "of this one was not committed"
+                        f"another trainer has taken over, or this one stalled for {_OPEN_SECONDS} "
+                        f"s, so its version {event.version} was not committed"
                     ) from error
 
         yield commit

@@ -8,7 +8,7 @@ from rollstream import __version__
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Start, Stop
+from rollstream.schemas.events import Inputs, Start, Stop
 from rollstream.schemas.recipe import Recipe
 
 # What is already on the log would mean something else if one of these changed.
@@ -33,6 +33,11 @@ async def begin_run(log: RunLog, recipe: Recipe) -> Stop | None:
     wanted = portable(recipe)
     start, stop, _ = await read_control(log)
     if start is not None:
+        if start.origin is not None:
+            raise InputError(
+                f"the run {log.name!r} is a fork, which makes no rollouts: to go on from it, "
+                "export it and name that folder in model.path"
+            )
         # Through Recipe, so that keys added since then compare by their defaults.
         logged = portable(logged_recipe(start))
         _refuse_fixed_changes(log.name, logged, wanted)
@@ -50,6 +55,21 @@ async def wait_for_stop(log: RunLog) -> Stop:
         while stop is None:
             stop = next(iter(only(Stop, await reader.poll(1.0))), None)
     return stop
+
+
+async def logged_recipes(log: RunLog) -> dict[int, Recipe]:
+    """Every recipe that the run has had, by its offset."""
+    return {
+        entry.span.first: logged_recipe(entry.record)
+        async for entry in log.scan(Topic.CONTROL)
+        if isinstance(entry.record, Start)
+    }
+
+
+async def logged_inputs(log: RunLog) -> dict[str, str]:
+    """The newest fingerprint of each input."""
+    entries = [entry async for entry in log.scan(Topic.CONTROL)]
+    return {name: value for e in only(Inputs, entries) for name, value in e.fingerprints.items()}
 
 
 def logged_recipe(start: Start) -> Recipe:
@@ -74,5 +94,5 @@ def _refuse_fixed_changes(run: str, logged: dict[str, Any], wanted: dict[str, An
         if was != now:
             raise InputError(
                 f"the run {run!r} began with {section}.{key}={was} and cannot go on with {now}: "
-                "set another run.name (and run.dir, if you set one) to start a new run"
+                "add --fresh to start over"
             )

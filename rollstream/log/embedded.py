@@ -37,7 +37,6 @@ _LOGGING = {
 }
 _SETTINGS = {
     "process.roles": "broker,controller",
-    "node.id": 1,
     "controller.listener.names": "CONTROLLER",
     "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT",
     # Relative, because Kafka would split a path at its commas.
@@ -51,6 +50,14 @@ _SETTINGS = {
     "share.coordinator.state.topic.replication.factor": 1,
     "share.coordinator.state.topic.min.isr": 1,
     "log.cleaner.dedupe.buffer.size": 16 * 2**20,
+    # Deleted records leave the disk within seconds, and Kafka's own topics stay small.
+    "log.retention.check.interval.ms": 2000,
+    "log.initial.task.delay.ms": 2000,
+    "log.cleaner.backoff.ms": 5000,
+    "log.index.size.max.bytes": 2**20,
+    "offsets.topic.segment.bytes": 2**20,
+    "transaction.state.log.segment.bytes": 2**20,
+    "metadata.max.idle.interval.ms": 0,
     # Joining a group takes milliseconds, and a killed broker is back in half the time.
     "group.initial.rebalance.delay.ms": 0,
     "broker.session.timeout.ms": 3000,
@@ -72,28 +79,45 @@ def free_ports(count: int) -> list[int]:
 
 
 def prepare_broker(folder: Path, say: Callable[[str], None]) -> Launch:
-    """Picks free ports, and formats the storage if the folder has none yet."""
-    java = [str(JAVA), *_JVM_FLAGS, "-cp", os.pathsep.join(map(str, ensure_jars(say)))]
+    """A cluster of one, on free ports."""
     client, controller = (f"{LOOPBACK}:{port}" for port in free_ports(2))
+    return prepare_node(folder, say, 1, {1: (client, controller)}, new_cluster_id(), {})
+
+
+def prepare_node(
+    folder: Path,
+    say: Callable[[str], None],
+    number: int,
+    nodes: Mapping[int, tuple[str, str]],
+    cluster_id: str,
+    settings: Mapping[str, object],
+) -> Launch:
+    """`nodes` gives each one's client and controller address. New storage gets `cluster_id`."""
+    java = [str(JAVA), *_JVM_FLAGS, "-cp", os.pathsep.join(map(str, ensure_jars(say)))]
+    client, controller = nodes[number]
     addresses = {
+        "node.id": number,
         "listeners": f"PLAINTEXT://{client},CONTROLLER://{controller}",
         "advertised.listeners": f"PLAINTEXT://{client},CONTROLLER://{controller}",
         # A static quorum is not stored with the data, so the ports may change between starts.
-        "controller.quorum.voters": f"1@{controller}",
+        "controller.quorum.voters": ",".join(f"{n}@{voter}" for n, (_, voter) in nodes.items()),
     }
-    _write_properties(folder / "server.properties", _SETTINGS | addresses)
+    _write_properties(folder / "server.properties", {**_SETTINGS, **addresses, **settings})
     _write_properties(folder / "log4j2.properties", _LOGGING)
     if not (folder / "data" / "meta.properties").exists():
-        _format_storage(java, folder)
+        _format_storage(java, folder, cluster_id)
     return Launch([*java, "kafka.Kafka", "server.properties"], client)
+
+
+def new_cluster_id() -> str:
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
 
 
 def _write_properties(path: Path, values: Mapping[str, object]) -> None:
     path.write_text("".join(f"{key}={value}\n" for key, value in values.items()))
 
 
-def _format_storage(java: list[str], folder: Path) -> None:
-    cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+def _format_storage(java: list[str], folder: Path, cluster_id: str) -> None:
     arguments = ["format", f"--cluster-id={cluster_id}", "--config=server.properties"]
     result = subprocess.run(
         [*java, "kafka.tools.StorageTool", *arguments], cwd=folder, capture_output=True, text=True

@@ -1,11 +1,13 @@
 """What became of every group, worked out from the log alone."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Drop, Span, Ticket, Weights
+from rollstream.schemas.base import below_floor
+from rollstream.schemas.events import Deleted, Drop, Outcomes, Retention, Span, Ticket, Weights
 from rollstream.schemas.rollouts import Failure, Reward, Trajectory
 
 
@@ -20,35 +22,83 @@ class Ledger:
     rejected_records: dict[str, int]
 
 
-async def read_ledger(log: RunLog) -> Ledger:
-    version = 0
-    trained: Counter[str] = Counter()
-    async for entry in log.scan(Topic.WEIGHTS):
-        if isinstance(entry.record, Weights):
-            version = entry.record.version
-            trained.update(entry.record.groups)
+@dataclass
+class _Endings:
+    """Delivery is at least once, so each ending is held by what it names."""
 
-    # Delivery is at least once, so each drop is counted by what it names.
-    dropped: dict[str, str] = {}
-    lesser: dict[tuple[str, str, str, Span | None], str] = {}
-    async for entry in log.scan(Topic.DROPS):
+    version: int = 0
+    trained: Counter[str] = field(default_factory=Counter)
+    dropped: dict[str, str] = field(default_factory=dict)
+    lesser: dict[tuple[str, str, str, Span | None], str] = field(default_factory=dict)
+
+    def outcomes(self) -> Outcomes:
+        return Outcomes(
+            trained=len(self.trained),
+            trained_twice=sum(times > 1 for times in self.trained.values()),
+            dropped=Counter(self.dropped.values()),
+            failed_rollouts=Counter(r for key, r in self.lesser.items() if key[0] == "rollout"),
+            rejected_records=Counter(r for key, r in self.lesser.items() if key[0] == "record"),
+        )
+
+
+async def read_ledger(log: RunLog) -> Ledger:
+    deleted = (await log.newest(Topic.CONTROL, Retention) or Retention()).deleted
+    ended = await _read_endings(log, deleted, await _ends(log))
+    rejected = {key[3] for key in ended.lesser if key[:2] == ("record", "grouper")}
+    unended = await _begun(log, rejected) - ended.trained.keys() - ended.dropped.keys()
+    return Ledger(
+        version=ended.version,
+        open=sum(not below_floor(group, deleted.floor) for group in unended),
+        **_add(deleted.outcomes, ended.outcomes()).model_dump(),
+    )
+
+
+async def outcomes_below(
+    log: RunLog, before: Deleted, cut: Mapping[Topic, Mapping[int, int]], floor: int
+) -> Deleted:
+    """The totals that keep the ledger as it is, once the records below `cut` are gone."""
+    after = Deleted(
+        weights_below=max(before.weights_below, cut[Topic.WEIGHTS][0]),
+        drops_below=max(before.drops_below, cut[Topic.DROPS][0]),
+        floor=max(before.floor, floor),
+    )
+    ends = await _ends(log)
+    total = _add(before.outcomes, (await _read_endings(log, before, ends)).outcomes())
+    remaining = (await _read_endings(log, after, ends)).outcomes()
+    return after.model_copy(update={"outcomes": _add(total, remaining, sign=-1)})
+
+
+async def _ends(log: RunLog) -> dict[Topic, dict[int, int]]:
+    return {topic: await log.ends(topic) for topic in (Topic.WEIGHTS, Topic.DROPS)}
+
+
+async def _read_endings(
+    log: RunLog, deleted: Deleted, ends: dict[Topic, dict[int, int]]
+) -> _Endings:
+    ended = _Endings()
+    async for entry in log.scan(Topic.WEIGHTS, {0: deleted.weights_below}, ends[Topic.WEIGHTS]):
+        if isinstance(entry.record, Weights):
+            ended.version = entry.record.version
+            ended.trained.update(entry.record.groups)
+    async for entry in log.scan(Topic.DROPS, {0: deleted.drops_below}, ends[Topic.DROPS]):
         if not isinstance(drop := entry.record, Drop):
             continue
         if drop.scope != "group":
-            lesser[drop.scope, drop.stage, drop.group, drop.span] = drop.reason
-        elif drop.group not in trained:
-            dropped.setdefault(drop.group, drop.reason)
+            ended.lesser[drop.scope, drop.stage, drop.group, drop.span] = drop.reason
+        elif drop.group not in ended.trained:
+            ended.dropped.setdefault(drop.group, drop.reason)
+    return ended
 
-    rejected = {span for scope, stage, _, span in lesser if (scope, stage) == ("record", "grouper")}
-    return Ledger(
-        version=version,
-        trained=len(trained),
-        open=len(await _begun(log, rejected) - trained.keys() - dropped.keys()),
-        dropped=dict(Counter(dropped.values())),
-        trained_twice=sum(times > 1 for times in trained.values()),
-        failed_rollouts=dict(Counter(r for key, r in lesser.items() if key[0] == "rollout")),
-        rejected_records=dict(Counter(r for key, r in lesser.items() if key[0] == "record")),
-    )
+
+def _add(first: Outcomes, second: Outcomes, sign: int = 1) -> Outcomes:
+    total = first.model_dump()
+    for name, count in second:
+        if isinstance(count, int):
+            total[name] += sign * count
+        else:
+            sums = total[name] | {r: total[name].get(r, 0) + sign * n for r, n in count.items()}
+            total[name] = {reason: each for reason, each in sums.items() if each}
+    return Outcomes(**total)
 
 
 async def _begun(log: RunLog, rejected: set[Span | None]) -> set[str]:

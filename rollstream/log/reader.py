@@ -46,6 +46,19 @@ class Reader:
             for entry in self._assemble(await self.advance()):
                 yield entry
 
+    async def select(self, ends: Mapping[int, int], key: str | None) -> AsyncIterator[Entry]:
+        """The entries that end below these offsets and have this key. No other is decoded."""
+        while not self.reached(ends):
+            wanted = [
+                message
+                for message in await self.advance()
+                if message.offset < ends[message.partition]
+                and (key is None or message.key == key.encode())
+            ]
+            for message in wanted:
+                for entry in self._assemblers[message.partition].add(message):
+                    yield entry
+
     def reached(self, ends: Mapping[int, int]) -> bool:
         return all(self.positions[partition] >= end for partition, end in ends.items())
 

@@ -1,7 +1,9 @@
 """One run's topics, as its roles read and write them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Self, TypeVar
 
@@ -12,8 +14,8 @@ from rollstream.log.parts import Entry, split
 from rollstream.log.reader import Reader
 from rollstream.log.topics import Topic, partition_of
 from rollstream.schemas.base import Record
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Metric
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import Metric, Span
 
 R = TypeVar("R", bound=Record)
 
@@ -36,6 +38,7 @@ class RunLog:
         self._producer = producer
         self._offsets = offsets
         self._sends = asyncio.Semaphore(_SENDS_IN_FLIGHT)
+        self._ready = False
 
     @classmethod
     @asynccontextmanager
@@ -49,7 +52,7 @@ class RunLog:
         # Uncommitted, so that a topic's end lies beyond a transaction that is still settling.
         offsets = cluster.consumer(isolation_level="read_uncommitted")
         async with cluster.producer() as producer, offsets as consumer:
-            yield cls(name, cluster, producer, consumer, partitions)
+            yield cls(name, cluster.patient(), producer, consumer, partitions)
 
     def full_name(self, topic: Topic) -> str:
         return f"{self.name}.{topic}"
@@ -57,15 +60,20 @@ class RunLog:
     def partition_of(self, topic: Topic, key: str) -> int:
         return partition_of(key, self.partitions[topic])
 
-    async def write(self, topic: Topic, record: Record, partition: int | None = None) -> None:
+    async def write(self, topic: Topic, record: Record, partition: int | None = None) -> Span:
         """Returns once the broker has the whole record."""
         if partition is None:
             partition = self.partition_of(topic, record.key())
         async with self._sends, self.cluster.bounded(f"write to {self.full_name(topic)}"):
-            await send(self._producer, self.full_name(topic), partition, record)
+            return await send(self._producer, self.full_name(topic), partition, record)
 
     async def report(self, role: str, name: str, message: str = "") -> None:
-        await self.write(Topic.METRICS, Metric(role=role, name=name, message=message))
+        """A heartbeat also says whether this process has reported `ready`."""
+        self._ready |= name == "ready"
+        values = {"ready": float(self._ready)} if name == "heartbeat" else {}
+        process = process_name(os.getpid())
+        metric = Metric(role=role, name=name, values=values, message=message, process=process)
+        await self.write(Topic.METRICS, metric)
 
     async def starts(self, topic: Topic) -> dict[int, int]:
         async with self.cluster.bounded(f"find the start of {self.full_name(topic)}"):
@@ -73,13 +81,29 @@ class RunLog:
         return {each.partition: offset for each, offset in offsets.items()}
 
     async def ends(self, topic: Topic) -> dict[int, int]:
-        async with self.cluster.bounded(f"find the end of {self.full_name(topic)}"):
-            offsets = await self._offsets.end_offsets(self._all_partitions(topic))
+        return await self.ends_of(self.full_name(topic), self.partitions[topic])
+
+    async def ends_of(self, name: str, partitions: int) -> dict[int, int]:
+        places = [TopicPartition(name, partition) for partition in range(partitions)]
+        async with self.cluster.bounded(f"find the end of {name}"):
+            offsets = await self._offsets.end_offsets(places)
         return {each.partition: offset for each, offset in offsets.items()}
 
+    async def offsets_at(self, topic: Topic, time: float) -> dict[int, int]:
+        """Where the records begin that were written at this time or later."""
+        ends = await self.ends(topic)
+        async with self.cluster.bounded(f"search {self.full_name(topic)}"):
+            times = dict.fromkeys(self._all_partitions(topic), int(time * 1000))
+            found = await self._offsets.offsets_for_times(times)
+        return ends | {each.partition: hit.offset for each, hit in found.items() if hit}
+
     @asynccontextmanager
-    async def reader(self, topic: Topic, starts: Mapping[int, int]) -> AsyncIterator[Reader]:
-        async with self.cluster.consumer() as consumer:
+    async def reader(
+        self, topic: Topic, starts: Mapping[int, int], *, skip_deleted: bool = False
+    ) -> AsyncIterator[Reader]:
+        """Only a reader that wants nothing but the news may skip what retention has deleted."""
+        reset = "earliest" if skip_deleted else "none"
+        async with self.cluster.consumer(auto_offset_reset=reset) as consumer:
             yield Reader(self.cluster, consumer, self.full_name(topic), starts)
 
     async def scan(
@@ -87,6 +111,7 @@ class RunLog:
         topic: Topic,
         starts: Mapping[int, int] | None = None,
         ends: Mapping[int, int] | None = None,
+        key: str | None = None,
     ) -> AsyncIterator[Entry]:
         """The entries between two sets of offsets; by default, all that the topic holds now."""
         starts = await self.starts(topic) if starts is None else starts
@@ -95,9 +120,25 @@ class RunLog:
         if all(starts[partition] >= end for partition, end in ends.items()):
             return
         async with self.reader(topic, starts) as reader:
-            async for entry in reader.until(ends):
-                if entry.span.last < ends[entry.span.partition]:
-                    yield entry
+            async for entry in reader.select(ends, key):
+                yield entry
+
+    async def fetch(self, topic: Topic, kind: type[R], spans: Sequence[Span]) -> list[R]:
+        """The records that lie in these places."""
+        starts: dict[int, int] = {}
+        ends: dict[int, int] = {}
+        for span in spans:
+            starts[span.partition] = min(span.first, starts.get(span.partition, span.first))
+            ends[span.partition] = max(span.last + 1, ends.get(span.partition, 0))
+        wanted = set(spans)
+        found = {
+            entry.span: entry.record
+            async for entry in self.scan(topic, starts, ends)
+            if entry.span in wanted and isinstance(entry.record, kind)
+        }
+        if missing := wanted - found.keys():
+            raise RollstreamError(f"a record is missing from {topic} at {missing.pop()}")
+        return [found[span] for span in spans]
 
     async def scan_back(
         self, topic: Topic, partition: int, end: int, enough: Callable[[list[Entry]], bool]
@@ -114,11 +155,17 @@ class RunLog:
 
     async def last(self, topic: Topic, kind: type[R], ends: Mapping[int, int]) -> list[R]:
         """The last record of a kind before each of these ends, where there is one."""
-        found: list[R] = []
-        for partition, end in ends.items():
-            entries = await self.scan_back(topic, partition, end, lambda e: any(only(kind, e)))
-            found += only(kind, entries)[-1:]
-        return found
+        scans = [
+            self.scan_back(topic, partition, end, lambda entries: any(only(kind, entries)))
+            for partition, end in ends.items()
+        ]
+        return [
+            last for entries in await asyncio.gather(*scans) for last in only(kind, entries)[-1:]
+        ]
+
+    async def newest(self, topic: Topic, kind: type[R]) -> R | None:
+        """The last record of a kind on a topic with one partition."""
+        return next(iter(await self.last(topic, kind, await self.ends(topic))), None)
 
     def _all_partitions(self, topic: Topic) -> list[TopicPartition]:
         return [TopicPartition(self.full_name(topic), p) for p in range(self.partitions[topic])]
@@ -128,7 +175,15 @@ def only(kind: type[R], entries: list[Entry]) -> list[R]:
     return [entry.record for entry in entries if isinstance(entry.record, kind)]
 
 
-async def send(producer: AIOKafkaProducer, topic: str, partition: int, record: Record) -> None:
+async def send(producer: AIOKafkaProducer, topic: str, partition: int, record: Record) -> Span:
     key = record.key().encode()
-    for value, headers in split(record):
-        await producer.send_and_wait(topic, value, key, partition, headers=list(headers))
+    offsets = [
+        (await producer.send_and_wait(topic, value, key, partition, headers=list(headers))).offset
+        for value, headers in split(record)
+    ]
+    # A broker that acknowledges a repeated send may give -1 for its offset.
+    return Span(partition=partition, first=max(offsets[0], 0), last=max(offsets[-1], 0))
+
+
+def process_name(pid: int) -> str:
+    return f"{socket.gethostname()}:{pid}"

@@ -1,10 +1,12 @@
 """A run's topics, and creating them."""
 
 import asyncio
+import math
+from contextlib import suppress
 from enum import StrEnum
 
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
-from aiokafka.errors import TopicAlreadyExistsError, for_code
+from aiokafka.errors import InvalidPartitionsError, TopicAlreadyExistsError, for_code
 from aiokafka.partitioner import murmur2
 
 from rollstream.log.cluster import Cluster
@@ -27,7 +29,13 @@ STAGE_SOURCES = {"grouper": Topic.TRAJECTORIES, "masker": Topic.GROUPS}
 
 # Kafka's default of seven days would delete the recipe and the versions.
 _FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
-_COMPACTED = {"cleanup.policy": "compact", "segment.bytes": str(8 * 2**20)}
+# A stage reads all of its changelog as it starts, so dead entries must go soon.
+_COMPACTED = {
+    "cleanup.policy": "compact",
+    "segment.bytes": str(2**20),
+    "delete.retention.ms": "10000",
+}
+_MAX_TASK_PARTITIONS = 24
 
 
 def changelog_name(run: str, stage: str) -> str:
@@ -38,18 +46,32 @@ def partition_of(key: str, partitions: int) -> int:
     return (int(murmur2(key.encode())) & 0x7FFFFFFF) % partitions
 
 
+def task_partitions(recipe: Recipe) -> int:
+    """About one for each open ticket, so that workers who join later get an even share."""
+    tickets = (recipe.staleness.run_ahead + 1) * recipe.train.groups_per_step
+    workers = recipe.rollout.workers
+    return workers * math.ceil(min(tickets, _MAX_TASK_PARTITIONS) / workers)
+
+
 async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
     """Creates whatever is missing. Every role may call this, also at the same time."""
     run, keyed = recipe.run.name, recipe.kafka.partitions
-    counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: recipe.rollout.workers}
+    counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: task_partitions(recipe)}
     counts |= dict.fromkeys([Topic.TRAJECTORIES, Topic.GROUPS, Topic.SAMPLES], keyed)
-    wanted = {f"{run}.{topic}": (count, _FOR_EVER) for topic, count in counts.items()}
+    # Deleted records free their space a whole segment at a time.
+    segment_bytes = min(max(int(recipe.kafka.keep_gb * 1e9) // 200, 2**20), 2**28)
+    kept = _FOR_EVER | {"segment.bytes": str(segment_bytes), "file.delete.delay.ms": "1000"}
+    wanted = {f"{run}.{topic}": (count, kept) for topic, count in counts.items()}
     wanted |= {changelog_name(run, stage): (keyed, _COMPACTED) for stage in STAGE_SOURCES}
+
+    # With three replicas, a write waits for two, so that losing the leader loses nothing.
+    durable = {"min.insync.replicas": str(recipe.kafka.replication // 2 + 1)}
+    durable |= {"flush.messages": "1"} if recipe.kafka.fsync else {}
 
     async with cluster.admin() as admin, cluster.bounded("create the run's topics"):
         existing = set(await admin.list_topics())
         missing = [
-            NewTopic(name, count, recipe.kafka.replication, topic_configs=config)
+            NewTopic(name, count, recipe.kafka.replication, topic_configs=config | durable)
             for name, (count, config) in wanted.items()
             if name not in existing
         ]
@@ -61,9 +83,10 @@ async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
                 raise InputError(f"Kafka refused to create the topic {name}: {cause}")
         found = await _partitions_once_led(admin, list(wanted))
         tasks = f"{run}.{Topic.TASKS}"
-        if found[tasks] < recipe.rollout.workers:
-            await admin.create_partitions({tasks: NewPartitions(recipe.rollout.workers)})
-        while found[tasks] < recipe.rollout.workers:
+        if found[tasks] < counts[Topic.TASKS]:
+            with suppress(InvalidPartitionsError):  # another role was quicker
+                await admin.create_partitions({tasks: NewPartitions(counts[Topic.TASKS])})
+        while found[tasks] < counts[Topic.TASKS]:
             found = await _partitions_once_led(admin, [tasks])
 
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,9 +23,16 @@ class VersionFolders:
         here = self.root / Path(uri).name
         return str(here) if here.exists() else uri
 
-    def delete_below(self, version: int) -> None:
-        for folder in self.root.glob("v*"):
-            if (match := _NAME.fullmatch(folder.name)) and int(match[1]) < version:
+    def versions(self) -> dict[Path, int]:
+        """Every folder here, committed or not."""
+        matches = ((folder, _NAME.fullmatch(folder.name)) for folder in self.root.glob("v*"))
+        return {folder: int(match[1]) for folder, match in matches if match}
+
+    def delete_below(self, version: int, spare: Collection[str] = ()) -> None:
+        """`spare` holds URIs."""
+        spared = {Path(uri).name for uri in spare}
+        for folder, own in self.versions().items():
+            if own < version and folder.name not in spared:
                 shutil.rmtree(folder, ignore_errors=True)
 
 

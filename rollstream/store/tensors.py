@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import RollstreamError, WeightsGone
+from rollstream.store.disk import require_room
 
 _FILE = "model.safetensors"
 
@@ -50,6 +51,7 @@ def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
 
 def write_tensors(folder: Path, tensors: Mapping[str, torch.Tensor]) -> str:
     """Writes the tensors into a new folder and returns their checksum."""
+    require_room(folder, sum(tensor.nbytes for tensor in tensors.values()))
     try:
         folder.mkdir(parents=True)
         save_file(dict(tensors), folder / _FILE, {"format": "pt", "rollstream": str(FORMAT)})

@@ -7,7 +7,7 @@ from rollstream.cli.locks import try_lock
 from rollstream.cli.progress import Progress
 from rollstream.cli.run_folder import RunFolder
 from rollstream.schemas.events import Drop
-from tests.support.records import entry, recipe
+from tests.support.records import recipe
 
 
 async def test_a_reader_that_waits_for_the_broker_joins_an_up_that_starts(log, make_recipe):
@@ -23,7 +23,7 @@ async def test_a_reader_that_waits_for_the_broker_joins_an_up_that_starts(log, m
     with try_lock(folder.kafka / "lock"):
         reading = asyncio.create_task(read())
         await asyncio.sleep(0.1)
-        with folder.claim(embedded):
+        with folder.hold():
             await asyncio.sleep(0.3)
             folder.publish(log.name, log.cluster.bootstrap, {})
             assert await reading == (log.cluster.bootstrap, False)
@@ -32,6 +32,6 @@ async def test_a_reader_that_waits_for_the_broker_joins_an_up_that_starts(log, m
 def test_a_run_whose_outside_groups_are_all_dropped_says_so(capsys):
     progress = Progress(recipe(run={"name": "test", "patience": 3}))
     for name in "abcd":
-        progress.show(entry(Drop(group=name, stage="masker", reason="stale", detail="too old")))
+        progress.show(Drop(group=name, stage="masker", reason="stale", detail="too old"))
     (line,) = capsys.readouterr().out.splitlines()
     assert "3 groups were dropped in a row (stale): too old. Raise staleness.max_lag" in line

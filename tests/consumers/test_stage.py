@@ -9,6 +9,8 @@ import zstandard
 from rollstream.consumers import stage
 from rollstream.consumers.grouper import Grouper, run_grouper
 from rollstream.consumers.state import PartitionState
+from rollstream.log.health import read_health
+from rollstream.log.run_log import send
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.rollouts import Segment
@@ -116,6 +118,41 @@ async def test_a_handlers_error_ends_the_stage_and_skips_nothing(log, make_recip
         await run_grouper(make_recipe(), log)
     async with running(run_grouper(make_recipe(), log)):
         assert names(await wait_for_records(log, Topic.GROUPS, len(sent))) == sent
+
+
+async def test_a_slow_record_is_handled_after_a_restart(log, make_recipe, monkeypatch):
+    sent = [f"g{number}" for number in range(6)]
+    await write_groups(log, sent)
+    handle, begun = Grouper.handle, asyncio.Event()
+
+    async def slow_at_first(grouper, entry):
+        if entry.record.group == "g0":
+            begun.set()
+            await asyncio.Event().wait()
+        return await handle(grouper, entry)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Grouper, "handle", slow_at_first)
+        async with running(run_grouper(make_recipe(), log)):
+            await begun.wait()
+            await asyncio.sleep(3)  # Faust commits every 2.8 s
+    async with running(run_grouper(make_recipe(), log)):
+        found = await wait_for_records(log, Topic.GROUPS, lambda g: set(names(g)) == set(sent))
+    assert names(found).count("g0") == 1
+
+
+async def test_a_stage_gets_past_the_gaps_that_transactions_leave(log, make_recipe):
+    topic, home = log.full_name(Topic.TRAJECTORIES), log.partition_of(Topic.TRAJECTORIES, "g")
+    async with log.cluster.producer(transactional_id=log.name) as producer:
+        for number in range(3):
+            async with producer.transaction():
+                await send(producer, topic, home, trajectory("g", number, float(number), size=3))
+    async with running(run_grouper(make_recipe(), log)):
+        (group,) = await wait_for_records(log, Topic.GROUPS, 1)
+        async with asyncio.timeout(60):
+            while (await read_health(log)).lag["grouper"]:
+                await asyncio.sleep(0.2)
+    assert group.rewards == [0, 1, 2]
 
 
 async def test_a_second_grouper_takes_a_share_and_loses_nothing(log, make_recipe):

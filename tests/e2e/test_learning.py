@@ -11,18 +11,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollstream.model.loading import named_weights
 from rollstream.store.tensors import checksum
-from tests.support.cli import first_and_last_reward, ledger, rollstream, tail, write_task
+from tests.support.cli import first_and_last_reward, ledger, rollstream, sabotage, tail, write_task
 
 RUN = "runs/tiny"
 
 # The engine takes each version's number and keeps its old weights.
 DEAF_ENGINE = """
-import sys
+import rollstream.model.loading
 
-if "rollout" in sys.orig_argv:
-    import rollstream.model.loading
-
-    rollstream.model.loading.assign_weights = lambda model, tensors: None
+rollstream.model.loading.assign_weights = lambda model, tensors: None
 """
 
 
@@ -44,9 +41,7 @@ def test_the_reward_rises(trained):
 
 
 def test_it_does_not_rise_if_weights_stop_reaching_the_engine(task, on_cluster):
-    (task / "site").mkdir()
-    (task / "site/sitecustomize.py").write_text(DEAF_ENGINE)
-    rollstream("up", "tiny.yaml", *on_cluster, cwd=task, env={"PYTHONPATH": str(task / "site")})
+    rollstream("up", "tiny.yaml", *on_cluster, cwd=task, env=sabotage(task, "rollout", DEAF_ENGINE))
     with pytest.raises(AssertionError, match="the reward went from"):
         assert_learned(tail("trajectories", "run", cwd=task))
 

@@ -64,19 +64,3 @@ def test_no_process_outlives_a_killed_supervisor(task):
         os.kill(status(task / "runs/tiny")["pids"]["grouper"][0], signal.SIGSTOP)
         up.kill()
     wait_until(lambda: not alive(family), seconds=10)
-
-
-def test_a_dead_role_ends_the_run_with_its_name(task, on_cluster):
-    with in_background("up", "tiny.yaml", *on_cluster, *ENDLESS, cwd=task) as up:
-        wait_until(printed(task, "grouper is ready"))
-        os.kill(status(task / "run")["pids"]["grouper"][0], signal.SIGKILL)
-        assert up.wait(60) == 1
-    assert "error: the grouper process was killed by SIGKILL" in (task / "up.out").read_text()
-
-
-def test_a_reward_that_always_raises_ends_the_run_with_its_line(task, on_cluster):
-    (task / "reward.py").write_text("def reward(task, transcript):\n    return task['answer']\n")
-    result = rollstream("up", "tiny.yaml", *on_cluster, "masker.score=false", cwd=task, code=1)
-    (message,) = result.stderr.splitlines()
-    for words in ("KeyError", "'answer'", "reward.py:2", "tasks.jsonl:"):
-        assert words in message

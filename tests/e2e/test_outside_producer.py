@@ -1,9 +1,10 @@
 import json
 from contextlib import ExitStack
 
+from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
 from tests.support.cli import in_background, ledger
-from tests.support.kafka import send_raw
+from tests.support.kafka import send_raw, wait_for_records
 
 
 def rollout(group, number):
@@ -39,3 +40,14 @@ async def test_roles_started_one_by_one_train_on_plain_json(log, bootstrap, tiny
     counts = ledger(log.name, "--bootstrap", bootstrap, cwd=tmp_path)
     assert (counts["version"], counts["trained"], counts["open"]) == (2, 2, 0)
     assert counts["rejected_records"] == {"unreadable": 2}
+
+
+async def test_outside_agents_cannot_bypass_the_staleness_limit(log, bootstrap, task):
+    for record in (each for group in range(10) for n in (0, 1) for each in rollout(f"g{group}", n)):
+        await send_raw(log, Topic.TRAJECTORIES, json.dumps(record).encode())
+    settings = ["data=null", "reward=null", "masker.score=false", "train.groups_per_step=2"]
+    settings += ["staleness.run_ahead=0", f"run.name={log.name}", f"kafka.bootstrap={bootstrap}"]
+    with in_background("up", "tiny.yaml", *settings, cwd=task):
+        await wait_for_records(log, Topic.DROPS, 8)
+        counts = await read_ledger(log)
+    assert (counts.version, counts.trained, counts.dropped, counts.open) == (1, 2, {"stale": 8}, 0)

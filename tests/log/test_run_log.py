@@ -88,9 +88,9 @@ async def test_topics_never_expire(log):
     assert [resource[4][0][1] for resource in response.resources] == ["-1"] * len(Topic)
 
 
-async def test_tasks_grows_to_one_partition_a_worker(log, make_recipe):
-    async with open_log(make_recipe(rollout={"workers": 3})) as grown:
-        assert (log.partitions[Topic.TASKS], grown.partitions[Topic.TASKS]) == (1, 3)
+async def test_tasks_grows_to_an_even_share_for_each_worker(log, make_recipe):
+    async with open_log(make_recipe(rollout={"workers": 5})) as grown:
+        assert (log.partitions[Topic.TASKS], grown.partitions[Topic.TASKS]) == (12, 15)
 
 
 async def test_a_refused_topic_is_reported(bootstrap, make_recipe):

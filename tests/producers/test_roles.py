@@ -4,15 +4,20 @@ import asyncio
 import json
 
 import pytest
+import torch
 
 from rollstream.log.topics import Topic
+from rollstream.model.loading import load_model, named_weights
+from rollstream.model.scorer import Scorer
 from rollstream.producers.dispatcher import run_dispatcher
 from rollstream.producers.worker import run_worker
 from rollstream.schemas.events import Drop
-from rollstream.schemas.recipe import DataSettings
+from rollstream.schemas.recipe import DataSettings, StalenessSettings
+from rollstream.schemas.rollouts import sampled_logprobs
+from rollstream.store.tensors import write_tensors
 from tests.support.kafka import records, running, wait_for_records
 from tests.support.records import trajectory, weights
-from tests.support.tiny import CONTEXT
+from tests.support.tiny import CONTEXT, write_tiny_model
 
 REWARD = """
 import asyncio
@@ -51,10 +56,45 @@ async def test_a_new_dispatcher_goes_on_where_the_log_ends(log, recipe_for):
     async with running(run_dispatcher(recipe, log)):
         await wait_for_records(log, Topic.TASKS, 5)
         await asyncio.sleep(0.3)
-    tickets = await records(log, Topic.TASKS)
+    tickets = sorted(await records(log, Topic.TASKS), key=lambda ticket: ticket.number)
     facts = [(ticket.number, ticket.floor, ticket.min_version) for ticket in tickets]
     assert facts == [(0, 0, 0), (1, 0, 0), (2, 0, 0), (3, 3, 1), (4, 3, 1)]
     assert len({ticket.task.row["prompt"] for ticket in tickets}) == 5
+
+
+async def test_the_staleness_limit_holds_after_a_resume(log, recipe_for):
+    recipe = recipe_for(["a", "b"], per_step=4)
+    recipe = recipe.model_copy(update={"staleness": StalenessSettings(run_ahead=1)})
+    for version in range(1, 51):
+        await log.write(Topic.WEIGHTS, weights(version))
+    for _ in range(2):
+        async with running(run_dispatcher(recipe, log)):
+            await wait_for_records(log, Topic.TASKS, 8)
+            await asyncio.sleep(1)
+    assert [ticket.min_version for ticket in await records(log, Topic.TASKS)] == [50] * 8
+
+
+async def test_a_rollout_that_never_returns_fails_alone(log, recipe_for):
+    recipe = recipe_for(["hang", "fine"], deadline=2)
+    async with running(run_dispatcher(recipe, log)):
+        await wait_for_records(log, Topic.TASKS, 2)
+    async with running(run_worker(recipe, log)):
+        ended = await wait_for_records(log, Topic.TRAJECTORIES, 6)
+    assert [getattr(each, "reason", "finished") for each in ended].count("expired") == 3
+    assert [each.type for each in ended].count("trajectory") == 3
+
+
+async def test_a_restarted_worker_samples_from_the_newest_version(log, recipe_for, tmp_path):
+    newer = load_model(
+        write_tiny_model(tmp_path / "new", seed=1), torch.device("cpu"), torch.float32
+    )
+    checksum = write_tensors(tmp_path / "v1", named_weights(newer))
+    await log.write(Topic.WEIGHTS, weights(1, uri=tmp_path / "v1", checksum=checksum))
+    recipe = recipe_for(["a", "b"])
+    async with running(run_dispatcher(recipe, log)), running(run_worker(recipe, log)):
+        sampled = await wait_for_records(log, Topic.TRAJECTORIES, 6)
+    assert {version for each in sampled for version in each.versions} == {1}
+    assert abs(Scorer(newer).score(sampled, 512) - sampled_logprobs(sampled)).max() < 1e-4
 
 
 async def test_an_unanswered_ticket_gets_an_expiry(log, recipe_for):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import contextmanager
 from statistics import fmean
@@ -51,15 +52,25 @@ def rollstream(*arguments, cwd, code=0, env=None, stdin=""):
 
 
 @contextmanager
-def in_background(*arguments, cwd, output="up.out"):
+def in_background(*arguments, cwd, output="up.out", env=None):
     with (cwd / output).open("w") as file:
         command = [*COMMAND, *map(str, arguments)]
-        process = subprocess.Popen(command, cwd=cwd, stdout=file, stderr=file)
+        process = subprocess.Popen(
+            command, cwd=cwd, env=os.environ | (env or {}), stdout=file, stderr=file
+        )
     try:
         yield process
     finally:
         process.kill()
         process.wait()
+
+
+def sabotage(folder, role, code):
+    """An environment in which this code runs as each process of a role starts."""
+    (folder / "site").mkdir()
+    source = f"import sys\nif {role!r} in sys.orig_argv:\n{textwrap.indent(code, '    ')}"
+    (folder / "site/sitecustomize.py").write_text(source)
+    return {"PYTHONPATH": str(folder / "site")}
 
 
 def tail(topic, *where, cwd):

@@ -153,6 +153,21 @@ def test_a_checkpoint_continues_exactly(start, samples, layout, steps, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["newer", "wanted"]
 
 
+@layouts((1, 0, "float32"), (2, 1, "float32"), (2, 3, "float32"))
+def test_a_checkpoint_goes_on_under_any_other_layout(start, pool, folder, samples, tmp_path):
+    ranks = start()
+    saved = after_steps(ranks, samples, samples[:1])
+    ranks.save_checkpoint(tmp_path)
+    expected = after_steps(ranks, samples[1:]) - saved
+    for size, stage in ((1, 0), (1, 2), (2, 2), (2, 3)):
+        other = pool(size)
+        other.start(folder, zero_stage=stage, **ADAMW)
+        other.load_checkpoint(tmp_path)
+        assert torch.equal(weights_of(other), saved)
+        # The size of the step shows the moments and the step count.
+        assert relative_error(after_steps(other, samples[1:]) - saved, expected) < 1e-3
+
+
 @layouts(*FLOAT32, *BFLOAT16)
 def test_the_recipes_learning_rate_wins_over_the_checkpoints(start, samples, tmp_path):
     ranks = start()
@@ -168,13 +183,11 @@ def test_an_unusable_checkpoint_is_named(start, tmp_path):
     with pytest.raises(RollstreamError, match=r"cannot read the checkpoint in .*absent"):
         start().load_checkpoint(tmp_path / "absent")
     start().save_checkpoint(tmp_path)
-    with pytest.raises(RollstreamError, match=r"needs 1 rank.* stage 0.*, not 1 rank.* stage 2"):
-        start(zero_stage=2).load_checkpoint(tmp_path)
-    (state,) = tmp_path.rglob("*.pt")
+    (state,) = tmp_path.rglob("*.safetensors")
     state.write_bytes(state.read_bytes()[:1000])
     with pytest.raises(RollstreamError, match="cannot read the checkpoint"):
         start().load_checkpoint(tmp_path)
-    with pytest.raises(RollstreamError, match="cannot write a checkpoint"):
+    with pytest.raises(RollstreamError, match="cannot write"):
         start().save_checkpoint(state)
 
 

@@ -1,0 +1,78 @@
+"""What a group becomes when it closes: rollouts with advantages, or a drop."""
+
+from collections import defaultdict
+from statistics import fmean
+
+import numpy as np
+
+from rollstream.algorithms.advantages import has_signal, rollout_scores
+from rollstream.consumers.cursor import Output
+from rollstream.consumers.open_group import OpenGroup
+from rollstream.log.topics import Topic
+from rollstream.schemas.base import Record
+from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.recipe import AdvantageSettings
+from rollstream.schemas.rollouts import Failure, Group, Trajectory
+
+STAGE = "grouper"
+
+
+def close_group(name: str, group: OpenGroup, settings: AdvantageSettings) -> list[Output]:
+    finished = [each for each in group.slots.values() if isinstance(each, Trajectory)]
+    verdict = _judge(name, group, finished, settings)
+    outputs: list[Output] = [(Topic.GROUPS if isinstance(verdict, Group) else Topic.DROPS, verdict)]
+    if finished:
+        outputs.append((Topic.METRICS, _reward_metric(finished)))
+    return outputs
+
+
+def as_failure(record: Record) -> Failure | None:
+    if isinstance(record, Trajectory) and not record.sampled_count:
+        return Failure(
+            group=record.group,
+            group_size=record.group_size,
+            rollout=record.rollout,
+            reason="nothing_sampled",
+            detail="no segment has logprobs and a temperature above 0, so it teaches nothing",
+        )
+    return record if isinstance(record, Failure) else None
+
+
+def _judge(
+    name: str, group: OpenGroup, finished: list[Trajectory], settings: AdvantageSettings
+) -> Group | Drop:
+    def drop(reason: str, detail: str) -> Drop:
+        reward = fmean(_rewards(finished)) if finished else None
+        return Drop(group=name, stage=STAGE, reason=reason, detail=detail, reward=reward)
+
+    if not group.complete:
+        done = f"{len(group.slots)} of {group.size}" if group.size else "none"
+        return drop("expired", f"its deadline passed with {done} of its rollouts finished")
+    usable = [trajectory for trajectory in finished if trajectory.sampled_count]
+    failures = [failure for each in group.slots.values() if (failure := as_failure(each))]
+    if failures and len(usable) < (2 if settings.group_relative else 1):
+        return drop(failures[0].reason, failures[0].detail)
+    rewards = np.array(_rewards(usable))
+    if settings.drop_no_signal and not has_signal(rewards):
+        return drop("no_signal", f"all {len(rewards)} rollouts got the reward {rewards[0]:g}")
+    return Group(
+        group=name,
+        floor=max(trajectory.floor for trajectory in usable),
+        trajectories=usable,
+        advantages=rollout_scores(rewards, [len(rewards)], settings).tolist(),
+    )
+
+
+def _rewards(trajectories: list[Trajectory]) -> list[float]:
+    return [each.reward for each in trajectories if each.reward is not None]
+
+
+def _reward_metric(finished: list[Trajectory]) -> Metric:
+    """Covers dropped groups too: a mean over trained groups alone is biased by the filter."""
+    parts = defaultdict(list)
+    for trajectory in finished:
+        for part, value in trajectory.reward_parts.items():
+            parts[f"reward/{part}"].append(value)
+    values = {"rollouts": float(len(finished)), "reward": fmean(_rewards(finished))}
+    values |= {part: fmean(scores) for part, scores in parts.items()}
+    return Metric(role=STAGE, name="group", values=values)

@@ -1,0 +1,66 @@
+"""What holds a run back, in plain words."""
+
+from rollstream.cli.launch import process_counts
+from rollstream.log.health import Health
+from rollstream.schemas.recipe import Recipe
+
+# Below this share of its time spent waiting, the trainer sets the pace.
+_BUSY_TRAINER_WAITS = 0.25
+
+
+def role_state(health: Health, role: str) -> str:
+    alive = [each for each in health.processes.get(role, []) if each.alive]
+    if health.stop is not None:
+        return "stopped"
+    if not alive:
+        return "down"
+    return "up" if any(each.ready for each in alive) else "starting"
+
+
+def bottleneck(health: Health, recipe: Recipe) -> str:
+    if health.stop is not None:
+        return f"the run is over ({health.stop.outcome}): {health.stop.message}"
+    states = {role: role_state(health, role) for role in process_counts(recipe)}
+    if set(states.values()) == {"down"}:
+        return "no role is running: the same `rollstream up` command goes on from here"
+    for state in ("down", "starting"):
+        if roles := [role for role in states if states[role] == state]:
+            verb = "are" if len(roles) > 1 else "is"
+            return f"the run waits for the {' and the '.join(roles)}, which {verb} {state}"
+    return _slowest_stage(health, recipe)
+
+
+def _slowest_stage(health: Health, recipe: Recipe) -> str:
+    batch, lag = recipe.train.groups_per_step, health.lag
+    seconds = sum(step.metrics.get("seconds", 0) for step in health.steps)
+    waited = sum(step.metrics.get("waited_seconds", 0) for step in health.steps)
+    waits = waited / seconds if seconds else 1.0
+    if lag["trainer"] >= 2 * batch or (lag["trainer"] >= batch and waits < _BUSY_TRAINER_WAITS):
+        return (
+            f"the trainer is the bottleneck, with {lag['trainer']} groups waiting for it: "
+            "give it more ranks or a faster device"
+        )
+    if lag["masker"] >= batch and lag["masker"] >= lag["rollout"]:
+        return (
+            f"the masker is the bottleneck, with {lag['masker']} groups waiting for it: "
+            "add one with `rollstream run masker RUN`, or set masker.score=false"
+        )
+    if lag["grouper"] > 4 * batch * recipe.rollout.group_size:
+        return (
+            f"the grouper is the bottleneck, with {lag['grouper']} records waiting for it: "
+            "add one with `rollstream run grouper RUN`"
+        )
+    trained, dropped = sum(len(step.groups) for step in health.steps), health.drops.total()
+    if dropped > max(trained, batch):
+        reason = health.drops.most_common(1)[0][0]
+        return (
+            f"drops are the bottleneck: {dropped} of the last {dropped + trained} groups, "
+            f"mostly as {reason}"
+        )
+    if recipe.data.train is None:
+        return f"the run waits for outside producers on {recipe.run.name}.trajectories"
+    share = f", and the trainer waits {waits:.0%} of its time" if seconds else ""
+    advice = "add a worker with `rollstream run rollout RUN`"
+    if recipe.staleness.run_ahead == 0:
+        advice = "with staleness.run_ahead at 0, sampling and training take turns"
+    return f"rollouts are the bottleneck, with {lag['rollout']} tickets unfinished{share}: {advice}"

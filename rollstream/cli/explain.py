@@ -1,0 +1,135 @@
+"""`rollstream explain`: a group's life, or what went into a version."""
+
+import logging
+import re
+from collections.abc import Iterator
+
+from rollstream.cli.attach import AttachedRun, attach
+from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.render import text_renderer
+from rollstream.cli.terminal import say
+from rollstream.log.control import read_control
+from rollstream.log.history import History
+from rollstream.log.parts import Entry
+from rollstream.log.run_log import RunLog, only
+from rollstream.log.topics import Topic
+from rollstream.schemas.base import ticket_number
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Drop, Weights
+from rollstream.schemas.recipe_file import flatten
+from rollstream.schemas.rollouts import Sample
+
+_STEP_SETTINGS = ("train.lr", "train.max_grad_norm", "loss.", "rejection_sampling")
+_WAITING_FOR = {
+    Topic.SAMPLES: "the trainer",
+    Topic.GROUPS: "the masker",
+    Topic.TRAJECTORIES: "the grouper, or for its other rollouts and rewards",
+    Topic.TASKS: "a rollout worker",
+}
+_TRIMMED = "kafka.keep_gb has deleted the oldest records"
+
+
+def command(run: str, bootstrap: str | None, subject: str, group: bool) -> None:
+    async def explain() -> None:
+        async with attach(run, bootstrap) as attached:
+            if not group and (number := re.fullmatch(r"v?([0-9]{1,18})", subject)):
+                await _explain_version(attached, int(number[1]))
+            else:
+                await _explain_group(attached, subject)
+
+    logging.disable()
+    run_until_interrupted(explain())
+
+
+async def _explain_group(run: AttachedRun, group: str) -> None:
+    log = run.log
+    life = {topic: await _records_of(log, topic, group) for topic in (*_WAITING_FOR, Topic.DROPS)}
+    life[Topic.WEIGHTS] = [
+        entry
+        async for entry in log.scan(Topic.WEIGHTS)
+        if isinstance(entry.record, Weights) and group in entry.record.groups
+    ]
+    if not any(life.values()):
+        trimmed = f": {_TRIMMED}" if any((await log.starts(Topic.TRAJECTORIES)).values()) else ""
+        raise InputError(f"the log of {log.name!r} has no group {group!r:.300}{trimmed}")
+
+    say(f"{group} {_fate(life)}")
+    render = text_renderer(run.recipe.model.path)
+    # The text is shown once, at the last stage that the group reached.
+    fullest = next((life[topic] for topic in _WAITING_FOR if life[topic]), [])
+    for entry in sorted((e for entries in life.values() for e in entries), key=lambda e: e.time):
+        print(render(entry) if any(entry is each for each in fullest) else render.headline(entry))
+
+
+async def _records_of(log: RunLog, topic: Topic, group: str) -> list[Entry]:
+    starts = await log.starts(topic)
+    if topic != Topic.TASKS:
+        home = log.partition_of(topic, group)
+        starts = {home: starts[home]}
+    # Outside producers may leave the key out.
+    keyed = topic != Topic.TRAJECTORIES or ticket_number(group) is not None
+    entries = log.scan(topic, starts, key=group if keyed else None)
+    return [entry async for entry in entries if getattr(entry.record, "group", entry.key) == group]
+
+
+def _fate(life: dict[Topic, list[Entry]]) -> str:
+    for event in only(Weights, life[Topic.WEIGHTS]):
+        samples = [entry for entry in life[Topic.SAMPLES] if entry.span in event.spans]
+        lags = [f", at a lag of {_lag(each, event)}" for each in only(Sample, samples)]
+        return f"was trained into version {event.version}{''.join(lags)}"
+    for drop in only(Drop, life[Topic.DROPS]):
+        if drop.scope == "group":
+            return f"was dropped by the {drop.stage} ({drop.reason}): {drop.detail}"
+    waits = (who for topic, who in _WAITING_FOR.items() if life[topic])
+    return f"is open, and waits for {next(waits, 'its rollouts')}"
+
+
+async def _explain_version(run: AttachedRun, version: int) -> None:
+    history = await History.whole(run.log, run.recipe.run.folder)
+    start = (await read_control(run.log))[0]
+    if start and start.origin and version <= start.origin.version and version:
+        say(f"version {version} is that of {start.origin.run}, from which this run was forked")
+    elif version == 0:
+        say(f"version 0 is the recipe's own model, {run.recipe.model.path}")
+    elif event := history.events.get(version):
+        for line in _step_lines(history, event):
+            say(line)
+        await _show_groups(run.log, event)
+    else:
+        newest = history.last.version if history.last else 0
+        cause = f"the newest is {newest}" if version > newest else _TRIMMED
+        raise InputError(f"the log of {run.log.name!r} has no version {version}: {cause}")
+
+
+def _step_lines(history: History, event: Weights) -> Iterator[str]:
+    settings = flatten(history.recipes[event.recipe_offset])
+    used = [
+        f"{k}={v}" for k, v in settings.items() if k.startswith(_STEP_SETTINGS) and v is not None
+    ]
+    kept = "" if history.has_files(event) else " (deleted)"
+    yield f"version {event.version} is version {event.version - 1} after one step"
+    yield f"  checksum  {event.checksum}"
+    yield f"  files     {event.uri}{kept}"
+    yield f"  settings  {' '.join(used)}"
+    yield f"  metrics   {' '.join(f'{name}={value:.4g}' for name, value in event.metrics.items())}"
+
+
+async def _show_groups(log: RunLog, event: Weights) -> None:
+    starts = await log.starts(Topic.SAMPLES)
+    kept = [span for span in event.spans if span.first >= starts[span.partition]]
+    samples = {sample.group: sample for sample in await log.fetch(Topic.SAMPLES, Sample, kept)}
+    for group in event.groups:
+        if (sample := samples.get(group)) is None:
+            say(f"  {group}  ({_TRIMMED})")
+            continue
+        versions = ", ".join(map(str, sample.versions))
+        say(
+            f"  {group}  sampled by version {versions}  lag {_lag(sample, event)}  "
+            f"{int((~sample.keep).sum())} of {len(sample.keep)} tokens masked on the stream"
+        )
+        say(f"    rewards     {' '.join(f'{reward:6.3g}' for reward in sample.rewards)}")
+        say(f"    advantages  {' '.join(f'{each:+6.2f}' for each in sample.advantages)}")
+
+
+def _lag(sample: Sample, event: Weights) -> int:
+    return max(0, event.version - 1 - sample.versions[0])

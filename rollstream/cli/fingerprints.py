@@ -1,0 +1,121 @@
+"""Noticing that a recipe's paths lead to other things than when the run last started."""
+
+import ast
+import json
+import os
+import sys
+from collections.abc import Iterable
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import xxhash
+
+from rollstream.log.control import logged_inputs
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Inputs, Task
+from rollstream.text.model_folder import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    read_json,
+)
+
+REWARD = "reward code"
+
+# The token ids and weights on the log would mean something else.
+_FIXED = ("tokenizer", "model config")
+_CONSEQUENCES = {
+    "chat template": "new rollouts use the new one",
+    "data": "open tickets keep their rows, and new ones come from the new data",
+    REWARD: "logged rewards stay as they are, and new rollouts get the new one",
+}
+_BOOKKEEPING_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
+
+
+def of_model(folder: Path) -> dict[str, str]:
+    """By content, so that writing the same settings again changes nothing."""
+    config = {k: v for k, v in read_json(folder / CONFIG).items() if k not in _BOOKKEEPING_KEYS}
+    template = folder / CHAT_TEMPLATE
+    inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template")
+    return {
+        "tokenizer": _digest([read_json(folder / TOKENIZER)]),
+        "model config": _digest([config]),
+        "chat template": _digest([template.read_text("utf-8") if template.exists() else inline]),
+    }
+
+
+def of_tasks(tasks: list[Task]) -> dict[str, str]:
+    return {"data": _digest(task.row for task in tasks)} if tasks else {}
+
+
+def of_reward(function: str | None) -> dict[str, str]:
+    """Covers the reward's file and the neighbours that it imports, and runs none of them."""
+    if function is None:
+        return {}
+    source = function.rpartition(":")[0]
+    first = Path(source) if os.path.isfile(source) else _find(source, [*sys.path, os.getcwd()])
+    texts: dict[Path, str] = {}
+    unread = [first] if first else []
+    while first and unread:
+        if (file := unread.pop()) not in texts:
+            code = file.read_bytes()
+            texts[file] = xxhash.xxh3_64_hexdigest(code)
+            beside = [str(first.parent), str(file.parent)]
+            unread += filter(None, (_find(name, beside) for name in _imports(code)))
+    return {REWARD: _digest(sorted(texts.values()))}
+
+
+async def changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
+    """The names of the inputs that have changed. Refuses a change that cannot be honoured."""
+    logged = await logged_inputs(log)
+    changed = [name for name, now in fingerprints.items() if logged.get(name, now) != now]
+    if fixed := [name for name in changed if name in _FIXED]:
+        raise InputError(
+            f"the {fixed[0]} in model.path is not the one that the run {log.name!r} began with: "
+            "put that one back, or start over with `rollstream up --fresh`"
+        )
+    return changed
+
+
+async def log_changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
+    """Returns a sentence for each change."""
+    changed = await changes(log, fingerprints)
+    if not fingerprints.items() <= (await logged_inputs(log)).items():
+        await log.write(Topic.CONTROL, Inputs(fingerprints=fingerprints))
+    return [f"the {name} has changed: {_CONSEQUENCES[name]}" for name in changed]
+
+
+def _digest(values: Iterable[object]) -> str:
+    digest = xxhash.xxh3_64()
+    for value in values:
+        digest.update(json.dumps(value, sort_keys=True, default=str).encode())
+    return digest.hexdigest()
+
+
+def _find(module: str, folders: list[str]) -> Path | None:
+    """Unlike importlib.util.find_spec, this imports no parent package."""
+    origin = None
+    for name in module.split("."):
+        if not name or (spec := PathFinder.find_spec(name, folders)) is None:
+            return None
+        parents = [os.path.join(folder, name) for folder in folders]
+        origin, folders = spec.origin, [folder for folder in parents if os.path.isdir(folder)]
+    return Path(origin) if origin else None
+
+
+def _imports(code: bytes) -> list[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(code)))
+    except (SyntaxError, ValueError):
+        return []
+    names = []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            prefix = f"{node.module}." if node.module else ""
+            names += [node.module or "", *(prefix + alias.name for alias in node.names)]
+    return names

@@ -1,0 +1,142 @@
+"""`rollstream replay --into`: a new run that trains on another's logged rollouts."""
+
+import shlex
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from rollstream import __version__
+from rollstream.cli import fingerprints
+from rollstream.cli.attach import AttachedRun
+from rollstream.cli.broker import embedded_broker
+from rollstream.cli.local_crew import become_rank_zero, local_crew
+from rollstream.cli.progress import Progress, Watch
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.terminal import say
+from rollstream.log.cluster import Cluster
+from rollstream.log.commits import fence
+from rollstream.log.control import logged_inputs, portable, read_control
+from rollstream.log.history import History
+from rollstream.log.retention import Janitor
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic, create_topics
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import (
+    Checkpoint,
+    Inputs,
+    Origin,
+    Retention,
+    Start,
+    Stop,
+    TrainerState,
+)
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import flatten, override_recipe
+
+# The logged rollouts were made with these.
+_SETTLED = ("model.path", "run.seed", "data.", "rollout.", "staleness.")
+_AS_GOOD_AS_NO_LIMIT = 10**9
+
+
+async def fork(
+    parent: AttachedRun,
+    history: History,
+    checkpoint: Checkpoint | None,
+    version: int,
+    name: str,
+    overrides: list[str],
+) -> None:
+    recipe = _forked_recipe(parent, name, overrides)
+    reward = fingerprints.of_reward(recipe.reward.function)
+    inherited = await logged_inputs(parent.log)
+    rescore = recipe.reward.function != parent.recipe.reward.function
+    rescore |= not reward.items() <= inherited.items()
+    # A fork trains on all that there is, unless it is told how far to go.
+    limited = any(each.partition("=")[0].strip() == "train.steps" for each in overrides)
+    last_version = recipe.train.steps if limited else _AS_GOOD_AS_NO_LIMIT
+    if last_version <= version:
+        raise InputError(f"train.steps must be above {version}, where the fork starts")
+    other_ranks = become_rank_zero(recipe)
+
+    from rollstream.cli.regroup import Regrouper
+    from rollstream.trainer.publisher import Publisher
+    from rollstream.trainer.recovery import reach
+
+    progress = Progress(recipe)
+    async with AsyncExitStack() as stack:
+        # All that can be refused comes before the new run is created.
+        regrouper = await stack.enter_async_context(Regrouper.open(history, recipe, rescore))
+        folder = RunFolder(recipe.run.folder)
+        if folder.exists:
+            raise InputError(f"{folder.path} holds a run already: give the fork another name")
+        crew = await stack.enter_async_context(local_crew(recipe, other_ranks))
+        await reach(history, crew, checkpoint, version)
+        log = await stack.enter_async_context(_new_run(recipe, folder, progress))
+
+        origin = Origin(run=parent.log.name, version=version)
+        start = Start(recipe=portable(recipe), rollstream=__version__, origin=origin)
+        recipe_offset = (await log.write(Topic.CONTROL, start)).first
+        await log.write(Topic.CONTROL, Inputs(fingerprints=inherited | reward))
+        scored = "scored again" if rescore else "with their logged rewards"
+        progress.milestone(f"forking {origin.run} at version {version}: its rollouts, {scored}")
+
+        commit = await stack.enter_async_context(fence(log))
+        janitor = Janitor(log, recipe.kafka.keep_gb * 1e9, Retention())
+        publisher = Publisher(recipe, recipe_offset, log, crew, commit, janitor, None)
+        if version:
+            await publisher.publish(version, [], await _state(log), {}, checkpoint=True)
+            await janitor.replay_from(publisher.checkpoint)
+        watch = await stack.enter_async_context(Watch.open(log))
+        watch.listeners.append(progress.show)
+        async for batch in regrouper.batches(log, version, parent.recipe):
+            await publisher.step(batch, await _state(log), checkpoint=False)
+            await watch.drain()
+            if publisher.version >= last_version:
+                break
+        await watch.drain()
+
+        stop = Stop(outcome="done", message=f"trained to version {publisher.version}")
+        if publisher.version == version:
+            stop = Stop(outcome="failed", message=regrouper.why_nothing())
+        await log.write(Topic.CONTROL, stop)
+    if stop.outcome == "failed":
+        raise RollstreamError(stop.message)
+    progress.milestone(stop.message)
+    say(f"save the model with: rollstream export {shlex.quote(str(folder.path))} FOLDER")
+
+
+def _forked_recipe(parent: AttachedRun, name: str, overrides: list[str]) -> Recipe:
+    named = override_recipe(parent.recipe, [f"run.name={name}"])
+    beside = parent.recipe.run.folder.with_name(named.run.name)
+    run = named.run.model_copy(update={"dir": beside})
+    recipe = override_recipe(named.model_copy(update={"run": run}), overrides)
+    was = flatten(parent.recipe)
+    for key, value in flatten(recipe).items():
+        if key.startswith(_SETTLED) and value != was.get(key):
+            raise InputError(f"a fork makes no new rollouts, so it cannot change {key}")
+    return recipe
+
+
+@asynccontextmanager
+async def _new_run(recipe: Recipe, folder: RunFolder, progress: Progress) -> AsyncIterator[RunLog]:
+    async with AsyncExitStack() as stack:
+        stack.enter_context(folder.hold())
+        bootstrap = recipe.kafka.bootstrap
+        if bootstrap is None:
+            broker = await stack.enter_async_context(
+                embedded_broker(folder.kafka, progress.milestone)
+            )
+            bootstrap = broker.bootstrap
+        cluster = Cluster(bootstrap, recipe.kafka.timeout)
+        await create_topics(cluster, recipe)
+        log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
+        if (await read_control(log))[0] is not None:
+            raise InputError(f"{bootstrap} has a run {log.name!r}: give the fork another name")
+        folder.claim(recipe)
+        folder.publish(log.name, bootstrap, {})
+        yield log
+
+
+async def _state(log: RunLog) -> TrainerState:
+    """A batch is written just before its step, so no sample is ever left waiting."""
+    ends = [end for _, end in sorted((await log.ends(Topic.SAMPLES)).items())]
+    return TrainerState(offsets=ends, read_to=ends, floor=0, trained=[])

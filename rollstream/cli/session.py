@@ -1,0 +1,117 @@
+"""One `up` from the start of its roles to their end."""
+
+import asyncio
+import os
+import time
+from functools import partial
+from typing import NoReturn
+
+from rollstream.cli.broker import Broker
+from rollstream.cli.diagnosis import bottleneck
+from rollstream.cli.interrupts import first_to_end
+from rollstream.cli.launch import place, process_counts
+from rollstream.cli.processes import Child, Children
+from rollstream.cli.progress import Progress, Watch
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.supervisor import Supervisor, Unit
+from rollstream.log.control import read_control, wait_for_stop
+from rollstream.log.health import HEARTBEAT_SECONDS, read_health
+from rollstream.log.run_log import RunLog
+from rollstream.schemas.events import Metric, Stop
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.disk import require_room
+
+_ROLE_STOP_SECONDS = 10
+_DISK_CHECK_SECONDS = 0.5
+_STALL_SECONDS = 300
+
+
+async def run_roles(
+    recipe: Recipe, folder: RunFolder, log: RunLog, broker: Broker | None, progress: Progress
+) -> Stop:
+    async with Watch.open(log) as watch, Children.open(_ROLE_STOP_SECONDS) as children:
+        session = _Session(recipe, folder, log, progress, children, broker)
+        watch.listeners += [progress.show, session.hear]
+        stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
+        await watch.drain()
+        return stop
+
+
+class _Session:
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: RunFolder,
+        log: RunLog,
+        progress: Progress,
+        children: Children,
+        broker: Broker | None,
+    ) -> None:
+        self._recipe = recipe
+        self._folder = folder
+        self._log = log
+        self._progress = progress
+        self._children = children
+        self._last_step = time.monotonic()
+        self._roles = [
+            Unit(role, children, partial(self._launch, role, index))
+            for role, count in process_counts(recipe).items()
+            for index in ([None] if role == "trainer" else range(count))
+        ]
+        units = ([broker.as_unit()] if broker else []) + self._roles
+        self._supervisor = Supervisor(units, recipe.run, progress.milestone, self._publish)
+
+    async def run(self) -> Stop:
+        for unit in self._roles:
+            unit.start()
+        self._publish()
+        self._progress.milestone(f"starting {', '.join(process_counts(self._recipe))}")
+        keepers = map(self._keep_alive, self._supervisor.units)
+        return await first_to_end(*keepers, self._guard_disk(), self._beat())
+
+    def hear(self, record: object) -> None:
+        if isinstance(record, Metric):
+            self._supervisor.hear(record)
+            if record.name == "step":
+                self._last_step = time.monotonic()
+
+    def _launch(self, role: str, index: int | None) -> list[Child]:
+        return [
+            self._children.start(
+                role,
+                each.command(str(self._folder.path)),
+                log=self._folder.logs / f"{role}-{each.index}.log",
+                env=each.env,
+            )
+            for each in place(role, self._recipe)
+            if index in (None, each.index)
+        ]
+
+    def _publish(self) -> None:
+        require_room(self._folder.path)
+        self._folder.publish(self._log.name, self._log.cluster.bootstrap, self._supervisor.pids())
+
+    async def _keep_alive(self, unit: Unit) -> Stop:
+        while True:
+            cause = await self._supervisor.wait_for_exit(unit)
+            # A role also exits because the run is over.
+            if unit.reports and (stop := (await read_control(self._log))[1]):
+                return stop
+            await self._supervisor.restart(unit, cause)
+
+    async def _guard_disk(self) -> NoReturn:
+        while True:
+            require_room(self._folder.path)
+            self._folder.rotate_logs()
+            await asyncio.sleep(_DISK_CHECK_SECONDS)
+
+    async def _beat(self) -> NoReturn:
+        """A write that returns shows that the roles could have written too."""
+        while True:
+            await self._log.report("up", "heartbeat", os.fspath(self._folder.path))
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._supervisor.pass_time(HEARTBEAT_SECONDS)
+            if (idle := time.monotonic() - self._last_step) > _STALL_SECONDS:
+                self._last_step = time.monotonic()
+                why = bottleneck(await read_health(self._log), self._recipe)
+                self._progress.milestone(f"no step for another {idle / 60:.0f} minutes: {why}")

@@ -1,0 +1,187 @@
+"""Keeping a run's topics below `kafka.keep_gb`.
+
+At half the limit a bookmark names the newest checkpoint. At the limit, what lies before the
+bookmark is deleted, and that checkpoint is kept, so the rest can still be replayed. No record is
+deleted that recovery or a reader still needs, whatever the size.
+"""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from aiokafka import TopicPartition
+from aiokafka.admin import RecordsToDelete
+
+from rollstream.log.ledger import outcomes_below
+from rollstream.log.positions import Offsets, group_offsets, highest_ticket, stage_snapshots
+from rollstream.log.run_log import RunLog
+from rollstream.log.sizes import bytes_on_disk
+from rollstream.log.topics import STAGE_SOURCES, Topic
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.events import Bookmark, Checkpoint, Deleted, Retention, Ticket, Weights
+
+_CHECK_SECONDS = 5
+_CHECKPOINT_WAIT_SECONDS = 600
+# Their commits say nothing of what they need: tickets and snapshots do.
+_OWN_GROUPS = {"rollout", *STAGE_SOURCES}
+
+
+class Janitor:
+    """The trainer calls it between steps, so the checkpoint that it is shown cannot vanish."""
+
+    def __init__(self, log: RunLog, limit_bytes: float, state: Retention) -> None:
+        self._log = log
+        self._limit = limit_bytes
+        self._state = state
+        self._due = time.monotonic() + _CHECK_SECONDS
+        self._last_notice = ""
+
+    @classmethod
+    async def open(cls, log: RunLog, keep_gb: float) -> Self:
+        return cls(log, keep_gb * 1e9, await log.newest(Topic.CONTROL, Retention) or Retention())
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those that replay needs."""
+        bookmark = self._state.bookmark
+        return [c for c in (self._state.replay_from, bookmark and bookmark.checkpoint) if c]
+
+    async def replay_from(self, checkpoint: Checkpoint | None) -> None:
+        """For a run that does not begin at version 0."""
+        await self._record(checkpoint, None, self._state.deleted)
+
+    async def tidy_if_due(self, version: int, checkpoint: Checkpoint | None) -> None:
+        if time.monotonic() < self._due:
+            return
+        try:
+            await self.tidy(version, checkpoint)
+        except RollstreamError as error:
+            await self._notice(f"old records were not deleted: {error}")
+        self._due = time.monotonic() + _CHECK_SECONDS
+
+    async def tidy(self, version: int, checkpoint: Checkpoint | None) -> None:
+        size, bookmark = await log_bytes(self._log), self._state.bookmark
+        if size < (self._limit if bookmark else self._limit / 2):
+            return
+        if bookmark and bookmark.checkpoint == checkpoint and _is_recent(bookmark):
+            return  # a new checkpoint frees far more
+        newest = await self._log.newest(Topic.WEIGHTS, Weights)
+        if newest and newest.version > version:
+            return  # another trainer has taken over
+        here = Bookmark(time=time.time(), checkpoint=checkpoint)
+        if bookmark is None:
+            await self._record(self._state.replay_from, here, self._state.deleted)
+            return
+        cut = await plan_cut(self._log, bookmark)
+        deleted = await outcomes_below(self._log, self._state.deleted, cut.offsets, cut.floor)
+        await self._record(bookmark.checkpoint or self._state.replay_from, here, deleted)
+        await _delete_below(self._log, cut.offsets)
+        if cut.held_by and size > 1.5 * self._limit:
+            await self._notice(f"the log is over kafka.keep_gb, and waits for {cut.held_by}")
+
+    async def _record(
+        self, base: Checkpoint | None, bookmark: Bookmark | None, deleted: Deleted
+    ) -> None:
+        state = Retention(replay_from=base, bookmark=bookmark, deleted=deleted)
+        await self._log.write(Topic.CONTROL, state)
+        self._state = state
+
+    async def _notice(self, message: str) -> None:
+        if message != self._last_notice:
+            self._last_notice = message
+            await self._log.report("trainer", "notice", message)
+
+
+@dataclass
+class Cut:
+    offsets: dict[Topic, Offsets]
+    """Everything below these can go."""
+    floor: int
+    held_by: str = ""
+
+    def keep(self, topic: Topic, needed: Mapping[int, int], reader: str = "") -> None:
+        for partition, offset in needed.items():
+            if offset < self.offsets[topic][partition]:
+                self.offsets[topic][partition] = offset
+                self.held_by = reader or self.held_by
+
+
+async def log_bytes(log: RunLog) -> int:
+    partitions = {log.full_name(topic): count for topic, count in log.partitions.items()}
+    async with log.cluster.admin() as admin, log.cluster.bounded("measure the run's topics"):
+        return await bytes_on_disk(admin, partitions)
+
+
+async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
+    anchor_offset, anchor = await _event_of(log, bookmark.checkpoint)
+    floor = anchor.trainer.floor if anchor else 0
+    tickets, first_issued = await _tickets_from(log, floor)
+    # Every group that was trained after the checkpoint keeps its whole life.
+    horizon = min(bookmark.time, first_issued)
+    trimmed = [topic for topic in Topic if topic != Topic.CONTROL]
+    cut = Cut({topic: await log.offsets_at(topic, horizon) for topic in trimmed}, floor)
+    cut.keep(Topic.TASKS, tickets)
+
+    samples = dict(enumerate(anchor.trainer.offsets)) if anchor else await log.starts(Topic.SAMPLES)
+    cut.keep(Topic.SAMPLES, samples, "the trainer's next checkpoint")
+    cut.keep(Topic.WEIGHTS, {0: anchor_offset})
+    if ticket := await highest_ticket(log):
+        cut.keep(Topic.WEIGHTS, {0: ticket.dispatcher.weights_offset}, "the dispatcher")
+        cut.keep(Topic.DROPS, dict(enumerate(ticket.dispatcher.drops_offsets)), "the dispatcher")
+    for stage, source in STAGE_SOURCES.items():
+        snapshots = await stage_snapshots(log, stage)
+        cut.keep(source, {p: each.reread_from for p, each in snapshots.items()}, f"the {stage}")
+    for group, committed in (await group_offsets(log)).items():
+        for topic in committed.keys() & trimmed if group not in _OWN_GROUPS else ():
+            cut.keep(topic, committed[topic], f"the consumer group {log.name}.{group}")
+
+    # The ledger would take a group for open if its end were deleted before its rollouts.
+    oldest = await _time_of_first(log, Topic.TRAJECTORIES, cut.offsets[Topic.TRAJECTORIES])
+    for topic in (Topic.WEIGHTS, Topic.DROPS):
+        cut.keep(topic, await log.offsets_at(topic, min(horizon, oldest)))
+    return cut
+
+
+def _is_recent(bookmark: Bookmark) -> bool:
+    return time.time() - bookmark.time < _CHECKPOINT_WAIT_SECONDS
+
+
+async def _event_of(log: RunLog, checkpoint: Checkpoint | None) -> tuple[int, Weights | None]:
+    if checkpoint is not None:
+        async for entry in log.scan(Topic.WEIGHTS):
+            if isinstance(entry.record, Weights) and entry.record.version == checkpoint.version:
+                return entry.span.first, entry.record
+    return 0, None
+
+
+async def _tickets_from(log: RunLog, floor: int) -> tuple[Offsets, float]:
+    """Where the tickets from this number on begin, and when the first of them was issued."""
+    offsets: Offsets = {}
+    issued = time.time()
+    async for entry in log.scan(Topic.TASKS):
+        if isinstance(entry.record, Ticket) and entry.record.number >= floor:
+            offsets.setdefault(entry.span.partition, entry.span.first)
+            issued = min(issued, entry.time)
+    return offsets, issued
+
+
+async def _time_of_first(log: RunLog, topic: Topic, offsets: Offsets) -> float:
+    starts, ends = await log.starts(topic), await log.ends(topic)
+    firsts = {partition: max(offset, starts[partition]) for partition, offset in offsets.items()}
+    times = [time.time()]
+    for partition, first in firsts.items():
+        if first < ends[partition]:
+            async with log.reader(topic, {partition: first}) as reader:
+                times += [message.time for message in (await reader.advance())[:1]]
+    return min(times)
+
+
+async def _delete_below(log: RunLog, offsets: dict[Topic, Offsets]) -> None:
+    wanted = {
+        TopicPartition(log.full_name(topic), partition): RecordsToDelete(offset)
+        for topic, below in offsets.items()
+        for partition, offset in below.items()
+    }
+    async with log.cluster.admin() as admin, log.cluster.bounded("delete old records"):
+        await admin.delete_records(wanted)

@@ -1,0 +1,45 @@
+"""How much disk topics take, through Kafka's DescribeLogDirs request, which aiokafka lacks."""
+
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Int64, Schema, String
+
+_TEXT = String("utf-8")
+_REPLICAS = Array(("partition", Int32), ("size", Int64), ("lag", Int64), ("future", Boolean))
+_TOPICS = Array(("name", _TEXT), ("replicas", _REPLICAS))
+
+
+class _Answer(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 35, 1
+    SCHEMA = Schema(
+        ("throttle_time_ms", Int32),
+        ("folders", Array(("error_code", Int16), ("path", _TEXT), ("topics", _TOPICS))),
+    )
+
+
+class _Question(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION = 35, 1
+    RESPONSE_TYPE = _Answer
+    SCHEMA = Schema(("topics", Array(("name", _TEXT), ("partitions", Array(Int32)))))
+
+
+class _DescribeLogDirs(Request[_Question]):  # type: ignore[misc]
+    API_KEY = 35
+
+    def __init__(self, partitions: dict[str, int]) -> None:
+        self._topics = [(name, list(range(count))) for name, count in partitions.items()]
+
+    def build(self, kind: type[_Question]) -> _Question:
+        return kind(self._topics)
+
+
+async def bytes_on_disk(admin: AIOKafkaAdminClient, partitions: dict[str, int]) -> int:
+    """Of one replica of each partition. `partitions` gives their number for each topic."""
+    sizes: dict[tuple[str, int], int] = {}
+    for broker in (await admin.describe_cluster())["brokers"]:
+        answer = await admin._send_request(_DescribeLogDirs(partitions), broker["node_id"])
+        for _, _, topics in answer.folders:
+            for name, replicas in topics:
+                for partition, size, *_ in replicas:
+                    sizes[name, partition] = max(size, sizes.get((name, partition), 0))
+    return sum(sizes.values())

@@ -1,0 +1,82 @@
+"""Checkpoints: each parameter's weight and optimizer state, whole, so any layout can load them.
+
+They are safetensors in parts of a bounded size. DeepSpeed's own are pickles tied to one layout.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+from pydantic import ValidationError
+
+from rollstream.schemas.base import Part
+from rollstream.schemas.errors import RollstreamError, RunFailed
+from rollstream.store.disk import flush
+from rollstream.store.tensors import read_tensors, write_tensors
+
+_MANIFEST = "checkpoint.json"
+_PART_BYTES = 2**29
+
+
+class ParameterState(NamedTuple):
+    tensors: dict[str, torch.Tensor]
+    steps: int
+
+
+class _Shard(Part):
+    checksum: str
+    steps: dict[str, int]
+    """By parameter. Its tensors are named `PARAMETER/KIND`."""
+
+
+class _Manifest(Part):
+    format: Literal[1] = 1
+    parts: list[_Shard]
+
+
+def write_checkpoint(folder: Path, states: Iterable[tuple[str, ParameterState]]) -> None:
+    parts: list[_Shard] = []
+    for batch in _in_parts(states):
+        tensors = {
+            f"{name}/{kind}": tensor
+            for name, state in batch.items()
+            for kind, tensor in state.tensors.items()
+        }
+        checksum = write_tensors(folder / f"part-{len(parts)}", tensors)
+        parts.append(_Shard(checksum=checksum, steps={n: s.steps for n, s in batch.items()}))
+    try:
+        (folder / _MANIFEST).write_text(_Manifest(parts=parts).model_dump_json())
+        # The checkpoint before this one is deleted as soon as this one is committed.
+        flush(*folder.rglob("*"), folder, folder.parent)
+    except OSError as error:
+        raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
+
+
+def read_checkpoint(folder: Path, names: Collection[str]) -> Iterator[tuple[str, ParameterState]]:
+    try:
+        manifest = _Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
+        if {name for part in manifest.parts for name in part.steps} != set(names):
+            raise RollstreamError("it is another model's")
+        for number, part in enumerate(manifest.parts):
+            stored = read_tensors(str(folder / f"part-{number}"), part.checksum)
+            for name, steps in part.steps.items():
+                keys = [key for key in stored if key.startswith(f"{name}/")]
+                yield name, ParameterState({k.rpartition("/")[2]: stored[k] for k in keys}, steps)
+    except (OSError, RollstreamError, ValidationError) as error:
+        cause = f"{_MANIFEST} is damaged" if isinstance(error, ValidationError) else error
+        raise RunFailed(f"cannot read the checkpoint in {folder}: {cause}") from error
+
+
+def _in_parts(states: Iterable[tuple[str, ParameterState]]) -> Iterator[dict[str, ParameterState]]:
+    batch: dict[str, ParameterState] = {}
+    size = 0
+    for name, state in states:
+        tensors = {kind: tensor.cpu().contiguous() for kind, tensor in state.tensors.items()}
+        batch[name] = ParameterState(tensors, state.steps)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        if size >= _PART_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch

@@ -1,0 +1,31 @@
+"""Noticing a full disk before a write fails."""
+
+import os
+import shutil
+from pathlib import Path
+
+from rollstream.schemas.errors import RunFailed
+
+# Lets the broker log the stop and shut down in order.
+RESERVE_BYTES = 32 * 2**20
+
+
+def require_room(path: Path, size: int = 0) -> None:
+    """`path` need not exist yet."""
+    folder = next(each for each in (path, *path.parents) if os.path.exists(each))
+    free, needed = shutil.disk_usage(folder).free, size + RESERVE_BYTES
+    if free < needed:
+        raise RunFailed(
+            f"the disk of {folder} is full ({free / 1e6:,.0f} MB free, {needed / 1e6:,.0f} MB "
+            "needed): make room, and the same command goes on from here"
+        )
+
+
+def flush(*paths: Path) -> None:
+    """Makes files, or the entries of folders, outlast a power loss."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

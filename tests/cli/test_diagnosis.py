@@ -1,0 +1,49 @@
+from collections import Counter
+
+import pytest
+
+from rollstream.cli.diagnosis import bottleneck
+from rollstream.cli.main import ROLES
+from rollstream.log.health import Health, Process, read_health
+from rollstream.log.topics import Topic
+from tests.support.records import group, recipe, sample, trajectory, weights
+
+RECIPE = recipe(data={"train": "tasks"}, reward={"function": "reward.py:reward"})
+
+
+def health(waited=0.9, drops=(), processes=None, **lag):
+    step = weights(1, "abcd").model_copy(
+        update={"metrics": {"seconds": 1, "waited_seconds": waited}}
+    )
+    everyone = {role: [Process("host:1", 1, True)] for role in ROLES} | (processes or {})
+    return Health(None, everyone, dict.fromkeys(ROLES, 0) | lag, [step], Counter(drops))
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        (health(rollout=12), "rollouts are the bottleneck, with 12 tickets unfinished"),
+        (health(waited=0, trainer=4, rollout=4), "the trainer is the bottleneck"),
+        (health(masker=9, rollout=2), "the masker is the bottleneck"),
+        (health(grouper=5000), "the grouper is the bottleneck"),
+        (health(drops=["no_signal"] * 30), "30 of the last 34 groups, mostly as no_signal"),
+        (health(processes={"masker": [Process("h:1", 40, True)]}), "the masker, which is down"),
+        (health(processes={"trainer": [Process("h:1", 1, False)]}), "trainer, which is starting"),
+        (health(processes={role: [] for role in ROLES}), "no role is running"),
+    ],
+)
+def test_the_bottleneck_is_named(state, words):
+    assert words in bottleneck(state, RECIPE)
+
+
+async def test_lag_and_health_are_read_from_the_log(log):
+    for number in range(5):
+        await log.write(Topic.TRAJECTORIES, trajectory(number=number))
+    for name in "abc":
+        await log.write(Topic.GROUPS, group(name))
+    for name in "abb":
+        await log.write(Topic.SAMPLES, sample(name))
+    await log.report("masker", "heartbeat")
+    found = await read_health(log)
+    assert found.lag == {"rollout": 0, "grouper": 5, "masker": 3, "trainer": 2}
+    assert [(p.alive, p.ready) for p in found.processes["masker"]] == [(True, False)]

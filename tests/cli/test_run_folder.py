@@ -1,0 +1,73 @@
+from rollstream.cli import fingerprints, run_folder
+from rollstream.cli.run_folder import RunFolder
+from rollstream.schemas.recipe_file import override_recipe
+from tests.support.records import recipe
+
+
+def claimed(path):
+    folder = RunFolder(path)
+    with folder.hold():
+        folder.claim(recipe())
+    (path / "weights").mkdir()
+    return folder
+
+
+def test_setting_aside_moves_the_run_and_nothing_else(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    for number in ("1", "2"):
+        assert claimed(tmp_path).set_aside() == tmp_path / "earlier" / number
+        assert RunFolder(tmp_path / "earlier" / number).recipe().run.name == "test"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["earlier", "lock", "notes.txt"]
+    assert RunFolder(tmp_path).set_aside() is None
+
+
+def test_a_move_that_was_cut_short_is_completed(tmp_path):
+    folder = claimed(tmp_path)
+    (tmp_path / "earlier/moving").mkdir(parents=True)
+    (tmp_path / "weights").rename(tmp_path / "earlier/moving/weights")
+    with folder.hold():
+        assert not folder.exists
+    assert {p.name for p in (tmp_path / "earlier/1").iterdir()} == {
+        "logs",
+        "recipe.json",
+        "weights",
+    }
+
+
+def test_a_log_that_is_still_being_written_is_rotated(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder, "MAX_LOG_BYTES", 4)
+    folder = claimed(tmp_path)
+    with (folder.logs / "rollout-0.log").open("ab", buffering=0) as output:
+        output.write(b"abcdef")
+        folder.rotate_logs()
+        output.write(b"g")
+    assert sorted(path.read_text() for path in folder.logs.iterdir()) == ["cdef", "g"]
+
+
+def test_a_rewards_fingerprint_covers_what_it_imports_and_no_more(tmp_path):
+    (tmp_path / "checks").mkdir()
+    files = {
+        "reward.py": "import json\nfrom checks import exact\nraise SystemExit",
+        "checks/__init__.py": "",
+        "checks/exact.py": "from . import limits",
+        "checks/limits.py": "",
+        "unrelated.py": "",
+    }
+    for name, code in files.items():
+        (tmp_path / name).write_text(code)
+
+    def changes(name):
+        before = fingerprints.of_reward(f"{tmp_path}/reward.py:reward")
+        (tmp_path / name).write_text(files[name] + "\nx = 1")
+        return fingerprints.of_reward(f"{tmp_path}/reward.py:reward") != before
+
+    assert [changes(name) for name in files] == [True, True, True, True, False]
+
+
+def test_overriding_a_resolved_recipe_changes_only_what_is_named():
+    data = {"train": "/gone/tasks.jsonl", "suffix": " in ${braces}", "fields": ["007"]}
+    logged = recipe(data=data, reward={"function": "/gone/r.py:f"}, rejection_sampling=None)
+    assert override_recipe(logged, []) == logged
+    changed = override_recipe(logged, ["rejection_sampling.upper=3"])
+    assert changed.rejection_sampling.upper == 3
+    assert changed.model_copy(update={"rejection_sampling": None}) == logged

@@ -1,0 +1,85 @@
+import asyncio
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+
+from rollstream.cli.processes import Children
+from rollstream.cli.supervisor import Supervisor, Unit
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import Metric
+from rollstream.schemas.recipe import RunSettings
+
+CRASH = "import sys; print('error: out of widgets'); sys.exit({})"
+WAIT = "import time; time.sleep(100)"
+STEP = Metric(role="trainer", name="step")
+
+
+@asynccontextmanager
+async def supervised(folder, *programs, **settings):
+    async with Children.open(grace=0) as children:
+
+        def launch():
+            return [
+                children.start("masker", [sys.executable, "-Sc", code], log=folder / f"{n}.log")
+                for n, code in enumerate(programs)
+            ]
+
+        unit, said = Unit("masker", children, launch), []
+        unit.start()
+        yield Supervisor([unit], RunSettings(name="t", **settings), said.append, list), unit, said
+
+
+async def crash(supervisor, unit):
+    await supervisor.restart(unit, await supervisor.wait_for_exit(unit))
+
+
+def from_member(unit, name):
+    return Metric(role=unit.role, name=name, process=next(iter(unit.silence)))
+
+
+async def test_it_backs_off_and_gives_up_with_the_cause(tmp_path):
+    async with supervised(tmp_path, CRASH.format(1), restarts=2) as (supervisor, unit, said):
+        with pytest.raises(
+            RollstreamError, match="failed 3 times in a row: masker: out of widgets"
+        ):
+            while True:
+                supervisor.hear(STEP)  # others make progress, but this one never gets ready
+                await crash(supervisor, unit)
+    assert [line.rpartition("; ")[2] for line in said] == ["restarting it", "restarting it in 1 s"]
+
+
+async def test_a_step_while_it_is_ready_forgives_its_crashes(tmp_path):
+    async with supervised(tmp_path, CRASH.format(1), restarts=1) as (supervisor, unit, said):
+        for _ in range(4):
+            supervisor.hear(from_member(unit, "ready"))
+            supervisor.hear(STEP)
+            await crash(supervisor, unit)
+    assert len(said) == 4
+
+
+async def test_bad_input_is_not_tried_again(tmp_path):
+    async with supervised(tmp_path, CRASH.format(2)) as (supervisor, unit, _):
+        with pytest.raises(InputError, match="out of widgets"):
+            await crash(supervisor, unit)
+
+
+async def test_ranks_end_and_start_together(tmp_path):
+    async with supervised(tmp_path, WAIT, WAIT) as (supervisor, unit, _):
+        old = unit.members
+        old[1].process.kill()
+        await crash(supervisor, unit)
+        assert [member.process.poll() for member in old + unit.members] == [-9, -9, None, None]
+        assert supervisor.pids() == {"masker": [member.process.pid for member in unit.members]}
+
+
+async def test_silence_is_a_hang(tmp_path):
+    async with supervised(tmp_path, WAIT, hang_timeout=10) as (supervisor, unit, said):
+        for _ in range(3):
+            supervisor.pass_time(8)
+            supervisor.hear(from_member(unit, "heartbeat"))
+        await asyncio.sleep(0.1)
+        assert unit.members[0].process.poll() is None
+        supervisor.pass_time(11)
+        await crash(supervisor, unit)
+    assert said == ["the masker process gave no heartbeat for 10 s; restarting it"]

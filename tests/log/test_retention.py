@@ -1,0 +1,156 @@
+"""Retention on a real broker, with a log that the test writes step by step."""
+
+import json
+
+import pytest
+from aiokafka import TopicPartition
+
+from rollstream.log.history import History
+from rollstream.log.ledger import read_ledger
+from rollstream.log.positions import require_whole_log
+from rollstream.log.retention import Janitor
+from rollstream.log.topics import STAGE_SOURCES, Topic, changelog_name
+from rollstream.schemas.errors import RunFailed
+from rollstream.schemas.events import (
+    Checkpoint,
+    DispatcherState,
+    Drop,
+    Retention,
+    Snapshot,
+    Task,
+    Ticket,
+    TrainerState,
+)
+from tests.support.kafka import open_log, records
+from tests.support.records import group, sample, trajectory, weights
+
+
+class Run:
+    """Each step trains one ticket, drops one outside group, and has a checkpoint."""
+
+    def __init__(self, log, folder):
+        self.log, self.folder, self.version, self.checkpoint = log, folder, 0, None
+        self.janitor = Janitor(log, 1, Retention())
+
+    async def end(self, topic):
+        return (await self.log.ends(topic))[0]
+
+    async def steps(self, count, *, stages=tuple(STAGE_SOURCES)):
+        for _ in range(count):
+            await self._step()
+        for stage in stages:
+            await self.snapshot(stage, await self.end(STAGE_SOURCES[stage]))
+
+    async def snapshot(self, stage, position):
+        key = json.dumps(f"0/snapshot/{position}").encode()
+        value = Snapshot(position=position, reread_from=position).model_dump_json().encode()
+        async with self.log.cluster.producer() as producer:
+            await producer.send_and_wait(changelog_name(self.log.name, stage), value, key, 0)
+
+    async def tidy(self):
+        before = await read_ledger(self.log)
+        await self.janitor.tidy(self.version, self.checkpoint)
+        assert await read_ledger(self.log) == before
+
+    async def groups_on(self, topic):
+        return [record.group for record in await records(self.log, topic)]
+
+    async def _step(self):
+        log, number = self.log, self.version
+        name, outside = f"ticket-{number}", f"outside-{number}"
+        offsets = {"weights_offset": number, "drops_offsets": [number]}
+        place = {"number": number, "min_version": number, "trajectories_offset": 0}
+        dispatcher = DispatcherState(clock=0, open=[], **offsets)
+        task = {"task": Task(row={}, source="row"), "group_size": 2, "deadline": 1}
+        await log.write(Topic.TASKS, Ticket(group=name, dispatcher=dispatcher, **place, **task), 0)
+        for each in (name, outside):
+            await log.write(Topic.TRAJECTORIES, trajectory(each))
+        await log.write(Topic.DROPS, Drop(group=outside, stage="grouper", reason="expired"))
+        await log.write(Topic.GROUPS, group(name))
+        span = await log.write(Topic.SAMPLES, sample(name))
+
+        self.version += 1
+        (folder := self.folder / f"v{self.version}").mkdir()
+        self.checkpoint = Checkpoint(version=self.version, uri=str(folder))
+        state = TrainerState(offsets=[span.last + 1], floor=number, trained=[name])
+        fields = {"spans": [span], "checkpoint": self.checkpoint, "trainer": state}
+        await log.write(Topic.WEIGHTS, weights(self.version, [name]).model_copy(update=fields))
+
+
+@pytest.fixture
+async def run(make_recipe, tmp_path):
+    async with open_log(make_recipe(kafka={"partitions": 1})) as log:
+        yield Run(log, tmp_path)
+
+
+async def test_a_log_within_its_limit_is_left_alone(run):
+    run.janitor = Janitor(run.log, 1e6, Retention())
+    for _ in range(2):
+        await run.steps(2)
+        await run.tidy()
+    assert await records(run.log, Topic.CONTROL) == []
+
+
+async def test_what_is_left_can_be_replayed_and_the_ledger_stays(run):
+    for _ in range(3):
+        await run.steps(3)
+        await run.tidy()
+    kept = [f"ticket-{number}" for number in range(5, 9)]
+    for topic in (Topic.TASKS, Topic.GROUPS, Topic.SAMPLES):
+        assert await run.groups_on(topic) == kept
+    assert [checkpoint.version for checkpoint in run.janitor.checkpoints] == [6, 9]
+    history = await History.whole(run.log, run.folder)
+    assert min(await history.starting_points()) <= 6 < 9 == history.last.version
+    assert 1 not in history.events
+    ledger = await read_ledger(run.log)
+    assert (ledger.trained, ledger.dropped, ledger.open) == (9, {"expired": 9}, 0)
+
+
+async def test_a_stage_that_is_behind_keeps_its_records(run):
+    await run.steps(1)
+    for _ in range(3):
+        await run.steps(2, stages=["masker"])
+        await run.tidy()
+    assert (await run.groups_on(Topic.TRAJECTORIES))[0] == "ticket-1"
+    assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-4"
+    assert "waits for the grouper" in (await records(run.log, Topic.METRICS))[-1].message
+
+
+async def test_an_outside_reader_keeps_its_records(run):
+    await run.steps(4)
+    place = TopicPartition(run.log.full_name(Topic.SAMPLES), 0)
+    async with run.log.cluster.consumer(group_id=f"{run.log.name}.audit") as reader:
+        reader.assign([place])
+        await reader.commit({place: 1})
+    await run.tidy()
+    await run.steps(1)
+    await run.tidy()
+    assert (await run.groups_on(Topic.SAMPLES))[0] == "ticket-1"
+    assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-3"
+
+
+async def test_without_a_checkpoint_every_step_is_kept(run, monkeypatch):
+    monkeypatch.setattr("rollstream.log.retention._CHECKPOINT_WAIT_SECONDS", 0)
+    for _ in range(3):
+        await run.steps(2)
+        run.checkpoint = None
+        await run.tidy()
+    assert (
+        len(await run.groups_on(Topic.SAMPLES)) == len(await records(run.log, Topic.WEIGHTS)) == 6
+    )
+
+
+async def test_a_replaced_trainer_deletes_nothing(run):
+    await run.steps(2)
+    await run.tidy()
+    await run.steps(2)
+    await run.janitor.tidy(3, Checkpoint(version=3, uri="v3"))
+    assert len(await run.groups_on(Topic.SAMPLES)) == 4
+
+
+async def test_a_log_that_lost_its_tail_is_refused(run):
+    await run.steps(2)
+    await require_whole_log(run.log)
+    await run.snapshot("masker", 5)
+    with pytest.raises(RunFailed, match=r"\.groups has lost its last 3 records"):
+        await require_whole_log(run.log)
