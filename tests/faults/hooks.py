@@ -1,0 +1,138 @@
+"""Runs inside each role: journals what Kafka acknowledged, and freezes at points on request.
+
+The journal is a plain file, so it is evidence that does not depend on Kafka or on the product.
+"""
+
+import hashlib
+import json
+import os
+import signal
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+
+VARIABLE = "FAULT_FOLDER"
+POINTS = {
+    "trainer": [
+        "before_storing",
+        "while_storing",
+        "while_checkpointing",
+        "before_publishing",
+        "before_committing",
+        "after_committing",
+        "while_deleting",
+    ],
+    "grouper": ["before_output", "before_snapshot"],
+    "masker": ["before_output", "before_snapshot"],
+    "rollout": ["after_acknowledgement"],
+    "dispatcher": ["after_acknowledgement"],
+}
+
+
+def digest(trajectory):
+    content = [(each.tokens.tolist(), each.version) for each in trajectory.segments]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+
+def journal(folder, kind, **fields):
+    line = json.dumps({"kind": kind, "pid": os.getpid()} | fields) + "\n"
+    descriptor = os.open(folder / "journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.write(descriptor, line.encode())
+    os.close(descriptor)
+
+
+def journal_trajectory(folder, record):
+    fields = {"group": record.group, "rollout": record.rollout, "slot": record.slot}
+    journal(folder, "trajectory", **fields, digest=digest(record))
+
+
+def install(role):
+    from aiokafka import AIOKafkaProducer
+
+    from rollstream.engines.follower import Follower
+    from rollstream.log import commits
+    from rollstream.log.run_log import RunLog
+
+    folder = Path(os.environ[VARIABLE])
+
+    def reach(point):
+        with suppress(FileNotFoundError):
+            (folder / f"armed.{role}.{point}").unlink()
+            journal(folder, "frozen", point=point)
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def wrote(_, topic, record, *partition):
+        if record.type == "trajectory" and role == "rollout":
+            journal_trajectory(folder, record)
+        if record.type in ("trajectory", "ticket"):
+            reach("after_acknowledgement")
+        if record.type == "metric" and record.name == "ready":
+            journal(folder, "ready")
+
+    around(RunLog, "write", after=wrote)
+
+    load_newest = Follower.load_newest
+
+    async def journal_loads(follower, load):
+        async def journalled(event):
+            await load(event)
+            journal(folder, "loaded", **event.model_dump(include={"version", "checksum", "uri"}))
+
+        await load_newest(follower, journalled)
+
+    Follower.load_newest = journal_loads
+
+    if role in ("grouper", "masker"):
+        from rollstream.consumers.cursor import Cursor
+
+        around(Cursor, "_write", before=lambda _, outputs: outputs and reach("before_output"))
+        around(Cursor, "_save", before=lambda _: reach("before_snapshot"))
+    if role == "trainer":
+        sent = {}
+
+        def published(*arguments):
+            sent.update(arguments[-1].model_dump(include={"version", "checksum", "uri"}))
+            journal(folder, "published", **sent)
+            reach("before_committing")
+
+        def committed(_):
+            journal(folder, "committed", **sent)
+            reach("after_committing")
+
+        around(commits, "send", before=lambda *_: reach("before_publishing"), after=published)
+        around(AIOKafkaProducer, "commit_transaction", after=committed)
+        hook_storage(reach)
+
+
+def hook_storage(reach):
+    from rollstream.store import folders, tensors
+
+    save_file, delete_below = tensors.save_file, folders.VersionFolders.delete_below
+
+    def save_in_two_halves(content, path, metadata):
+        reach("before_storing")
+        save_file(content, path, metadata)
+        whole = path.read_bytes()
+        os.truncate(path, len(whole) // 2)
+        reach("while_checkpointing" if "checkpoints" in path.parts else "while_storing")
+        path.write_bytes(whole)
+
+    def delete(self, *arguments):
+        delete_below(self, *arguments)
+        reach("while_deleting")
+
+    tensors.save_file = save_in_two_halves
+    folders.VersionFolders.delete_below = delete
+
+
+def around(owner, name, before=lambda *_: None, after=lambda *_: None):
+    original = getattr(owner, name)
+
+    @wraps(original)
+    async def hooked(*arguments):
+        before(*arguments)
+        result = await original(*arguments)
+        after(*arguments)
+        return result
+
+    setattr(owner, name, hooked)

@@ -1,0 +1,173 @@
+import asyncio
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+
+from rollstream.log.topics import Topic
+from tests.faults import harness
+from tests.faults.checker import summary, violations
+from tests.faults.harness import Fault
+from tests.faults.hooks import POINTS
+from tests.faults.rig import Rig
+from tests.support.cli import rollstream
+from tests.support.three_brokers import three_brokers
+
+SHORT = [
+    [
+        Fault("trainer", None, point=("trainer", "before_committing")),
+        Fault("dispatcher", None, delay=1),
+        Fault("grouper", 13.0),
+    ],
+    [
+        Fault("grouper", None, point=("grouper", "before_snapshot")),
+        Fault("broker", None, delay=1),
+        Fault("rollout", None),
+    ],
+    [Fault("trainer", None, point=("trainer", "while_checkpointing")), Fault("masker", None)],
+]
+
+
+@pytest.fixture(scope="module")
+def hurt(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("hurt")
+    evidence, output = asyncio.run(harness.run(folder, tiny_model, SHORT, [], ["grouper"]))
+    return folder, evidence, output
+
+
+def test_a_few_faults_lose_and_repeat_nothing(hurt):
+    _, evidence, output = hurt
+    assert violations(evidence) == []
+    assert summary(evidence)["aborted versions"] >= 1
+    for role in ("trainer", "dispatcher", "broker", "rollout", "masker"):
+        assert f"the {role} process was killed by SIGKILL" in output
+
+
+def test_recovery_and_replay_are_bit_for_bit(hurt):
+    folder, _, output = hurt
+    assert output.count("resuming at version") >= 2
+    assert "bit for bit" not in output
+    assert "after version 0 came out bit for bit" in rollstream("replay", "run", cwd=folder).stdout
+
+
+def test_no_attempt_leaves_files_behind(hurt):
+    names = [path.name[:7] for path in hurt[0].glob("run/weights/*")]
+    assert len(names) == len(set(names)) <= 5
+    assert 1 <= len(list(hurt[0].glob("run/checkpoints/*"))) <= 2
+
+
+def plant(evidence, topic, change):
+    return replace(evidence, topics=evidence.topics | {topic: change(evidence.topics[topic])})
+
+
+def changed(entry, **fields):
+    return replace(entry, record=entry.record.model_copy(update=fields))
+
+
+def test_the_checker_catches_a_planted_loss(hurt):
+    evidence = hurt[1]
+    victim = evidence.lines("trajectory")[0]["rollout"]
+    gone = plant(
+        evidence, Topic.TRAJECTORIES, lambda e: [x for x in e if x.record.rollout != victim]
+    )
+    assert f"lost: {victim} was acknowledged and is not on the log" in violations(gone)
+
+    skipped = plant(evidence, Topic.WEIGHTS, lambda e: [changed(e[0], spans=[]), *e[1:]])
+    assert any("its slot was never trained" in each for each in violations(skipped))
+
+
+def test_the_checker_catches_a_planted_repeat(hurt):
+    def again(entries):
+        return [*entries[:-1], changed(entries[-1], groups=entries[0].record.groups[:1])]
+
+    (found,) = violations(plant(hurt[1], Topic.WEIGHTS, again))
+    assert found.endswith("was trained 2 times")
+
+
+def test_the_checker_catches_a_second_checksum_and_an_aborted_load(hurt):
+    evidence = hurt[1]
+    forged = {"kind": "loaded", "version": 1, "checksum": "other", "uri": "v000001-aborted"}
+    assert violations(replace(evidence, journal=[*evidence.journal, forged])) == [
+        "versions: v000001-aborted was loaded and has no committed event",
+        "versions: version 1 has 2 checksums",
+    ]
+
+
+def test_the_long_plan_strikes_everything_everywhere():
+    faults = [fault for faults in harness.plan(1, 200) for fault in faults]
+    assert len(faults) == 200
+    assert {(f.target, f.pause is None) for f in faults} == {
+        (target, kill) for target in harness.TARGETS for kill in (True, False)
+    }
+    for kill in (True, False):
+        struck = {f.point for f in faults if f.point and (f.pause is None) == kill}
+        assert struck == {(role, point) for role in POINTS for point in POINTS[role]}
+
+
+async def test_a_trainer_that_wakes_after_its_replacement_commits_nothing(
+    tmp_path, tiny_model, on_cluster
+):
+    async with Rig.start(tmp_path, tiny_model, *on_cluster, "masker.score=false") as rig:
+        sleeper = await rig.freeze_at("trainer", "before_committing")
+        aborted = rig.journal("published")[-1]
+        rig.join("trainer")
+        await rig.steps(3)
+        committed = len([line for line in rig.journal("committed") if line["pid"] == sleeper])
+        os.kill(sleeper, signal.SIGCONT)
+        await rig.until(lambda: "another trainer has taken over" in rig.output, "its end")
+        await rig.steps(2)
+        evidence = await rig.evidence()
+    assert violations(evidence) == []
+    assert len([e for e in evidence.lines("committed") if e["pid"] == sleeper]) == committed
+    assert aborted["uri"] not in [line["uri"] for line in evidence.lines("loaded", "committed")]
+
+
+@pytest.mark.slow
+async def test_workers_and_stages_come_and_go(tmp_path, tiny_model, on_cluster):
+    async with Rig.start(tmp_path, tiny_model, *on_cluster) as rig:
+        joined = [rig.join(role) for role in ("rollout", "grouper", "masker")]
+        for kind, process in (("trajectory", joined[0]), ("loaded", joined[2])):
+            await rig.until(
+                lambda k=kind, p=process: any(line["pid"] == p.pid for line in rig.journal(k)),
+                "a newcomer's work",
+            )
+        await rig.steps(5)
+        for process in joined:
+            process.send_signal(signal.SIGINT)
+        assert [await asyncio.to_thread(process.wait, 60) for process in joined] == [130] * 3
+        await rig.steps(5)
+        assert violations(await rig.evidence()) == []
+        assert "restarting" not in rig.output
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_killing_the_leader_of_three_brokers_loses_nothing(tmp_path, tiny_model):
+    async with three_brokers(tmp_path / "cluster") as cluster:
+        settings = [f"kafka.bootstrap={cluster.bootstrap}", "kafka.replication=3"]
+        async with Rig.start(tmp_path, tiny_model, *settings) as rig:
+            outside = asyncio.create_task(rig.produce_from_outside())
+            for topic in (Topic.TRAJECTORIES, Topic.WEIGHTS, Topic.SAMPLES):
+                await rig.steps(5)
+                leader = await cluster.leader_when_in_sync(rig.log.full_name(topic))
+                cluster.kill(leader)
+                await rig.steps(8)
+                if topic != Topic.SAMPLES:  # the last one stays dead while the log is checked
+                    cluster.start(leader)
+            evidence = await rig.evidence()
+            outside.cancel()
+    print(summary(evidence))
+    assert violations(evidence) == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(5400)
+async def test_two_hundred_faults(tmp_path, tiny_model):
+    evidence, output = await harness.run(tmp_path, tiny_model, harness.plan(1, 200))
+    print(summary(evidence))
+    assert violations(evidence) == []
+    assert "bit for bit" not in output
+    assert (
+        "after version 0 came out bit for bit" in rollstream("replay", "run", cwd=tmp_path).stdout
+    )
