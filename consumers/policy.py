@@ -1,14 +1,12 @@
 """The masker's own copy of the model."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.model.device import pick_device, pick_dtype
 from rollstream.model.loading import assign_weights, load_model
 from rollstream.model.scorer import Scorer
+from rollstream.model.thread import ModelThread
 from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Trajectory
@@ -22,16 +20,14 @@ class LocalPolicy:
         dtype = pick_dtype(recipe.model.dtype, device)
         self._scorer = Scorer(load_model(fetch_model(recipe.model.path), device, dtype))
         self._budget = recipe.train.micro_batch_tokens
-        # Off the event loop, so that heartbeats go on; one thread, so that no load meets a pass.
-        self._thread = ThreadPoolExecutor(1, "policy")
+        self._thread = ModelThread("policy", recipe.run.work_timeout)
         self.notice = self._scorer.self_check()
 
     async def load(self, weights: Weights) -> None:
         def assign() -> None:
             assign_weights(self._scorer.model, read_tensors(weights.uri, weights.checksum))
 
-        await asyncio.wrap_future(self._thread.submit(assign))
+        await self._thread.run(assign)
 
     async def score(self, trajectories: list[Trajectory]) -> NDArray[np.float32]:
-        work = self._thread.submit(self._scorer.score, trajectories, self._budget)
-        return await asyncio.wrap_future(work)
+        return await self._thread.run(lambda: self._scorer.score(trajectories, self._budget))

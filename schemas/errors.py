@@ -25,5 +25,13 @@ class BadRecord(RollstreamError):
         self.reason = reason
 
 
-class WeightsGone(RollstreamError):
+class RecordsGone(RollstreamError):
+    """Records that a reader needs have been deleted from their topic."""
+
+
+class WeightsUnreadable(RollstreamError):
+    """A version's files cannot be read, or are not the bytes that were published."""
+
+
+class WeightsGone(WeightsUnreadable):
     """A version's files are not there, usually because newer versions replaced them."""

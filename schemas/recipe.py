@@ -24,6 +24,7 @@ class RunSettings(Section):
     patience: AtLeastOne = 64
     restarts: Annotated[int, Field(ge=0)] = 5
     hang_timeout: Annotated[float, Field(ge=10)] = 300
+    work_timeout: Annotated[float, Field(ge=10)] = 3600
 
     @field_validator("name")
     @classmethod

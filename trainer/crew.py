@@ -1,11 +1,10 @@
 """The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to do."""
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from rollstream.model.thread import ModelThread
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
@@ -19,7 +18,7 @@ T = TypeVar("T")
 
 
 class Crew:
-    def __init__(self, thread: ThreadPoolExecutor, ranks: Ranks, learner: DeepSpeedLearner) -> None:
+    def __init__(self, thread: ModelThread, ranks: Ranks, learner: DeepSpeedLearner) -> None:
         self._thread = thread
         self._ranks = ranks
         self._learner = learner
@@ -29,7 +28,7 @@ class Crew:
     @classmethod
     async def assemble(cls, recipe: Recipe) -> "Crew":
         # One thread does all the work, since a device and a process group belong to their thread.
-        thread = ThreadPoolExecutor(1, "learner")
+        thread = ModelThread("learner", recipe.run.work_timeout)
 
         def build() -> "Crew":
             ranks = Ranks.join(recipe.model.device)
@@ -37,18 +36,18 @@ class Crew:
                 thread, ranks, DeepSpeedLearner(recipe, fetch_model(recipe.model.path), ranks)
             )
 
-        return await asyncio.wrap_future(thread.submit(build))
+        return await thread.run(build)
 
     async def order(
         self, job: Callable[Concatenate[Learner, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """On rank 0: every rank runs `job`, one of this module's functions."""
-        return await asyncio.wrap_future(self._thread.submit(self._run, (job, args, kwargs)))
+        return await self._thread.run(lambda: self._run((job, args, kwargs)))
 
     async def obey(self) -> None:
         """On the other ranks: until the process is ended."""
         while True:
-            await asyncio.wrap_future(self._thread.submit(self._run, None))
+            await self._thread.run_untimed(lambda: self._run(None))
 
     def _run(self, order: tuple[Callable[..., T], Any, Any] | None) -> T:
         order = self._ranks.broadcast(order)
@@ -88,5 +87,10 @@ def save_checkpoint(learner: Learner, folder: Path) -> None:
     learner.save_checkpoint(folder)
 
 
-def load_checkpoint(learner: Learner, folder: Path) -> None:
-    learner.load_checkpoint(folder)
+def load_checkpoint(learner: Learner, folder: Path) -> str | None:
+    """Returns a fault, since one that was raised would end the other ranks."""
+    try:
+        learner.load_checkpoint(folder)
+    except RunFailed as error:
+        return str(error)
+    return None

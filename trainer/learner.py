@@ -44,7 +44,7 @@ class Learner(Protocol):
         """Writes weights and optimizer state, in a form that any layout can load."""
 
     def load_checkpoint(self, folder: Path) -> None:
-        """The recipe's learning rate and the like stay as they are."""
+        """Keeps the recipe's learning rate and the like. A failure leaves a new optimizer."""
 
     def configure(self, recipe: Recipe) -> None:
         """The next steps follow this recipe's loss, masks and optimizer, in the same layout."""
@@ -92,8 +92,12 @@ class DeepSpeedLearner(Learner):
 
     def load_checkpoint(self, folder: Path) -> None:
         parameters = dict(self._model.named_parameters())
-        for name, state in read_checkpoint(folder, parameters.keys()):
-            self._engine.restore(parameters[name], state)
+        try:
+            for name, state in read_checkpoint(folder, parameters.keys()):
+                self._engine.restore(parameters[name], state)
+        except RunFailed:
+            self._engine.clear_moments()
+            raise
 
     def configure(self, recipe: Recipe) -> None:
         self._recipe = recipe

@@ -11,7 +11,7 @@ from rollstream.text.model_files import ModelFacts
 
 STAGE = "trainer"
 # Repeats of an outside group come from a masker's restart, so they are never far behind it.
-OUTSIDE_WINDOW = 1_000
+OUTSIDE_WINDOW, MAX_OUTSIDE_WINDOW = 1_000, 10_000
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,11 @@ class Queued:
 
 
 class SampleQueue:
-    def __init__(self, facts: ModelFacts, max_lag: int, state: TrainerState | None) -> None:
+    def __init__(
+        self, facts: ModelFacts, max_lag: int, state: TrainerState | None, per_step: int = 0
+    ) -> None:
+        # A repeat that is older than `max_lag` steps is stale, and needs no remembering.
+        self._window = min(max(OUTSIDE_WINDOW, (max_lag + 1) * per_step), MAX_OUTSIDE_WINDOW)
         self._facts = facts
         self._max_lag = max_lag
         self._floor = state.floor if state else 0
@@ -87,7 +91,7 @@ class SampleQueue:
         rereading = any(map(int.__lt__, read_to, self._read_before_restart))
         outside = [group for group in self._trained if ticket_number(group) is None]
         forgotten = [group for group in self._trained if below_floor(group, self._floor)]
-        for group in outside[:-OUTSIDE_WINDOW]:
+        for group in outside[: -self._window]:
             span = self._trained[group]
             if span.first < offsets[span.partition] if span else not rereading:
                 forgotten.append(group)

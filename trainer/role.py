@@ -1,19 +1,20 @@
 """The trainer: recovers, and then takes a batch and commits a step until the run is done."""
 
-from rollstream.log.commits import fence
+from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History
 from rollstream.log.reader import Reader
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model, read_facts
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued, SampleQueue
-from rollstream.trainer.recovery import delete_uncommitted, recover, stored_folders
+from rollstream.trainer.recovery import recover, stored_folders
 
 _POLL_SECONDS = 1.0
 
@@ -24,29 +25,35 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
         await crew.obey()
     if crew.notice:
         await log.report("trainer", "notice", crew.notice)
-    facts = read_facts(fetch_model(recipe.model.path))
     stored = stored_folders(recipe.run.folder)
     async with fence(log) as commit:
         history = await History.since_checkpoint(log, recipe.run.folder)
-        delete_uncommitted(stored, history)
-        exact = await recover(history, crew)
-
-        last = history.last
         own = max(at for at, each in history.recipes.items() if portable(each) == portable(recipe))
         janitor = await Janitor.open(log, recipe.kafka.keep_gb)
-        publisher = Publisher(recipe, own, log, crew, commit, janitor, last)
-        queue = SampleQueue(facts, recipe.staleness.lag_limit, last.trainer if last else None)
-        starts = dict(enumerate(last.trainer.offsets)) if last else await log.starts(Topic.SAMPLES)
-        async with log.reader(Topic.SAMPLES, starts) as samples:
-            await log.report("trainer", "ready")
-            while publisher.version < recipe.train.steps:
-                batch = await _next_batch(recipe, log, samples, queue, publisher)
-                # After an inexact recovery the log alone no longer leads to this state.
-                checkpoint = not exact or publisher.version + 1 == recipe.train.steps
-                state = queue.state(samples.restart_offsets())
-                await publisher.step(batch, state, checkpoint=checkpoint)
-                exact = True
+        publisher = Publisher(recipe, own, log, crew, commit, janitor, history.last)
+        try:
+            exact = await recover(history, crew, stored)
+            await _train(recipe, history, publisher, exact)
+        except RunFailed:
+            await require_not_replaced(log, publisher.version)
+            raise
     return Stop(outcome="done", message=f"trained to version {publisher.version}")
+
+
+async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: bool) -> None:
+    log, state = history.log, history.last.trainer if history.last else None
+    facts = read_facts(fetch_model(recipe.model.path))
+    queue = SampleQueue(facts, recipe.staleness.lag_limit, state, recipe.train.groups_per_step)
+    starts = dict(enumerate(state.offsets)) if state else await log.starts(Topic.SAMPLES)
+    async with log.reader(Topic.SAMPLES, starts) as samples:
+        await log.report("trainer", "ready")
+        while publisher.version < recipe.train.steps:
+            batch = await _next_batch(recipe, log, samples, queue, publisher)
+            # After an inexact recovery the log alone no longer leads to this state.
+            checkpoint = not exact or publisher.version + 1 == recipe.train.steps
+            state = queue.state(samples.restart_offsets())
+            await publisher.step(batch, state, checkpoint=checkpoint)
+            exact = True
 
 
 async def _next_batch(
@@ -60,7 +67,10 @@ async def _next_batch(
         await publisher.tidy()
         entries = await samples.poll(wait) if len(queue) < enough else []
         drops = [drop for entry in entries if (drop := queue.offer(entry))]
-        for drop in drops + queue.drop_stale(publisher.version):
+        drops += queue.drop_stale(publisher.version)
+        if drops:
+            await require_not_replaced(log, publisher.version)
+        for drop in drops:
             await log.write(Topic.DROPS, drop)
         if len(queue) >= size and not entries:
             return queue.take(size)

@@ -120,6 +120,11 @@ class ZeroEngine:
             for key in _MOMENTS:
                 tools.safe_set_local_optimizer_state(parameter, self._share(tensors[key]), key)
 
+    def clear_moments(self) -> None:
+        for master in self._masters():
+            for tensor in self._adamw.state[master].values():
+                tensor.zero_()
+
     def configure(self, settings: TrainSettings) -> None:
         """Takes new settings for the update. The layout stays."""
         self._settings = settings

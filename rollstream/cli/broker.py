@@ -43,12 +43,16 @@ class Broker:
 
 @asynccontextmanager
 async def embedded_broker(
-    folder: Path, say: Callable[[str], None], give_up: Callable[[], bool] = lambda: False
+    folder: Path,
+    say: Callable[[str], None],
+    give_up: Callable[[], bool] = lambda: False,
+    *,
+    fsync: bool = False,
 ) -> AsyncIterator[Broker]:
     """Waits while another command has the folder, and raises BrokerInUse once `give_up` holds."""
     folder.mkdir(parents=True, exist_ok=True)
     async with _sole_use(folder, say, give_up), Children.open(_STOP_SECONDS) as children:
-        launch = await asyncio.to_thread(prepare_broker, folder, say)
+        launch = await asyncio.to_thread(prepare_broker, folder, say, fsync=fsync)
 
         def start() -> list[Child]:
             return [children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)]

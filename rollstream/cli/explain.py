@@ -13,9 +13,9 @@ from rollstream.log.history import History
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.base import ticket_number
+from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Drop, Weights
+from rollstream.schemas.events import Drop, Retention, Weights
 from rollstream.schemas.recipe_file import flatten
 from rollstream.schemas.rollouts import Sample
 
@@ -53,7 +53,8 @@ async def _explain_group(run: AttachedRun, group: str) -> None:
         trimmed = f": {_TRIMMED}" if any((await log.starts(Topic.TRAJECTORIES)).values()) else ""
         raise InputError(f"the log of {log.name!r} has no group {group!r:.300}{trimmed}")
 
-    say(f"{group} {_fate(life)}")
+    floor = (await log.newest(Topic.CONTROL, Retention) or Retention()).deleted.floor
+    say(f"{group} {_fate(life, has_ended=below_floor(group, floor))}")
     render = text_renderer(run.recipe.model.path)
     # The text is shown once, at the last stage that the group reached.
     fullest = next((life[topic] for topic in _WAITING_FOR if life[topic]), [])
@@ -72,7 +73,7 @@ async def _records_of(log: RunLog, topic: Topic, group: str) -> list[Entry]:
     return [entry async for entry in entries if getattr(entry.record, "group", entry.key) == group]
 
 
-def _fate(life: dict[Topic, list[Entry]]) -> str:
+def _fate(life: dict[Topic, list[Entry]], has_ended: bool) -> str:
     for event in only(Weights, life[Topic.WEIGHTS]):
         samples = [entry for entry in life[Topic.SAMPLES] if entry.span in event.spans]
         lags = [f", at a lag of {_lag(each, event)}" for each in only(Sample, samples)]
@@ -80,6 +81,8 @@ def _fate(life: dict[Topic, list[Entry]]) -> str:
     for drop in only(Drop, life[Topic.DROPS]):
         if drop.scope == "group":
             return f"was dropped by the {drop.stage} ({drop.reason}): {drop.detail}"
+    if has_ended:
+        return f"has ended, but the log no longer says how: {_TRIMMED}"
     waits = (who for topic, who in _WAITING_FOR.items() if life[topic])
     return f"is open, and waits for {next(waits, 'its rollouts')}"
 

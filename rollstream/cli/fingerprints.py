@@ -26,12 +26,13 @@ from rollstream.text.model_folder import (
 REWARD = "reward code"
 
 # The token ids and weights on the log would mean something else.
-_FIXED = ("tokenizer", "model config")
+_FIXED = ("tokenizer", "model config", "base model")
 _CONSEQUENCES = {
     "chat template": "new rollouts use the new one",
     "data": "open tickets keep their rows, and new ones come from the new data",
     REWARD: "logged rewards stay as they are, and new rollouts get the new one",
 }
+_SPOTS, _SPOT_BYTES = 64, 2**14
 _BOOKKEEPING_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
 
 
@@ -40,7 +41,9 @@ def of_model(folder: Path) -> dict[str, str]:
     config = {k: v for k, v in read_json(folder / CONFIG).items() if k not in _BOOKKEEPING_KEYS}
     template = folder / CHAT_TEMPLATE
     inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template")
-    return {
+    # A role that needs no weights may not have fetched them.
+    weights = [_spot_check(file) for file in sorted(folder.glob("model*.safetensors"))]
+    return ({"base model": _digest(weights)} if weights else {}) | {
         "tokenizer": _digest([read_json(folder / TOKENIZER)]),
         "model config": _digest([config]),
         "chat template": _digest([template.read_text("utf-8") if template.exists() else inline]),
@@ -52,11 +55,13 @@ def of_tasks(tasks: list[Task]) -> dict[str, str]:
 
 
 def of_reward(function: str | None) -> dict[str, str]:
-    """Covers the reward's file and the neighbours that it imports, and runs none of them."""
+    """Covers the reward's file and what it imports from its folder or package. Runs nothing."""
     if function is None:
         return {}
     source = function.rpartition(":")[0]
-    first = Path(source) if os.path.isfile(source) else _find(source, [*sys.path, os.getcwd()])
+    everywhere = [*sys.path, os.getcwd()]
+    first = Path(source) if os.path.isfile(source) else _find(source, everywhere)
+    own_package = f"{source.partition('.')[0]}."
     texts: dict[Path, str] = {}
     unread = [first] if first else []
     while first and unread:
@@ -64,7 +69,9 @@ def of_reward(function: str | None) -> dict[str, str]:
             code = file.read_bytes()
             texts[file] = xxhash.xxh3_64_hexdigest(code)
             beside = [str(first.parent), str(file.parent)]
-            unread += filter(None, (_find(name, beside) for name in _imports(code)))
+            for name in _imports(code):
+                if found := _find(name, everywhere if name.startswith(own_package) else beside):
+                    unread.append(found)
     return {REWARD: _digest(sorted(texts.values()))}
 
 
@@ -93,6 +100,16 @@ def _digest(values: Iterable[object]) -> str:
     for value in values:
         digest.update(json.dumps(value, sort_keys=True, default=str).encode())
     return digest.hexdigest()
+
+
+def _spot_check(file: Path) -> str:
+    """Reading all of a large model would slow every start, and training changes nearly all."""
+    size, digest = file.stat().st_size, xxhash.xxh3_64()
+    with file.open("rb") as content:
+        for spot in range(_SPOTS):
+            content.seek(size * spot // _SPOTS)
+            digest.update(content.read(_SPOT_BYTES))
+    return f"{size} {digest.hexdigest()}"
 
 
 def _find(module: str, folders: list[str]) -> Path | None:

@@ -8,14 +8,14 @@ from rollstream import __version__
 from rollstream.cli import fingerprints
 from rollstream.cli.attach import AttachedRun
 from rollstream.cli.broker import embedded_broker
-from rollstream.cli.local_crew import become_rank_zero, local_crew
+from rollstream.cli.local_crew import become_rank_zero, layout_of, local_crew
 from rollstream.cli.progress import Progress, Watch
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
 from rollstream.log.cluster import Cluster
 from rollstream.log.commits import fence
 from rollstream.log.control import logged_inputs, portable, read_control
-from rollstream.log.history import History
+from rollstream.log.history import History, version_of
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic, create_topics
@@ -33,7 +33,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten, override_recipe
 
 # The logged rollouts were made with these.
-_SETTLED = ("model.path", "run.seed", "data.", "rollout.", "staleness.")
+_SETTLED = ("model.path", "run.seed", "data.", "rollout.", "staleness.", "masker.")
 _AS_GOOD_AS_NO_LIMIT = 10**9
 
 
@@ -52,9 +52,11 @@ async def fork(
     rescore |= not reward.items() <= inherited.items()
     # A fork trains on all that there is, unless it is told how far to go.
     limited = any(each.partition("=")[0].strip() == "train.steps" for each in overrides)
+    limited |= recipe.train.steps != parent.recipe.train.steps
     last_version = recipe.train.steps if limited else _AS_GOOD_AS_NO_LIMIT
     if last_version <= version:
         raise InputError(f"train.steps must be above {version}, where the fork starts")
+    _require_reachable(history, recipe, checkpoint, version)
     other_ranks = become_rank_zero(recipe)
 
     from rollstream.cli.regroup import Regrouper
@@ -69,7 +71,8 @@ async def fork(
         if folder.exists:
             raise InputError(f"{folder.path} holds a run already: give the fork another name")
         crew = await stack.enter_async_context(local_crew(recipe, other_ranks))
-        await reach(history, crew, checkpoint, version)
+        if inexact := await reach(history, crew, checkpoint, version):
+            progress.milestone(inexact)
         log = await stack.enter_async_context(_new_run(recipe, folder, progress))
 
         origin = Origin(run=parent.log.name, version=version)
@@ -116,6 +119,20 @@ def _forked_recipe(parent: AttachedRun, name: str, overrides: list[str]) -> Reci
     return recipe
 
 
+def _require_reachable(
+    history: History, recipe: Recipe, checkpoint: Checkpoint | None, version: int
+) -> None:
+    steps = [history.events[each] for each in range(version_of(checkpoint) + 1, version + 1)]
+    others = {layout_of(history.recipes[each.recipe_offset]) for each in steps} - {
+        layout_of(recipe)
+    }
+    if others and not history.has_files(steps[-1]):
+        raise InputError(
+            f"version {version} is no longer kept, and only {others.pop()} can make it again: "
+            f"with another layout, fork --from {version_of(checkpoint)} or a version that is kept"
+        )
+
+
 @asynccontextmanager
 async def _new_run(recipe: Recipe, folder: RunFolder, progress: Progress) -> AsyncIterator[RunLog]:
     async with AsyncExitStack() as stack:
@@ -123,7 +140,7 @@ async def _new_run(recipe: Recipe, folder: RunFolder, progress: Progress) -> Asy
         bootstrap = recipe.kafka.bootstrap
         if bootstrap is None:
             broker = await stack.enter_async_context(
-                embedded_broker(folder.kafka, progress.milestone)
+                embedded_broker(folder.kafka, progress.milestone, fsync=recipe.kafka.fsync)
             )
             bootstrap = broker.bootstrap
         cluster = Cluster(bootstrap, recipe.kafka.timeout)

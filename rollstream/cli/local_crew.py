@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from rollstream.trainer.crew import Crew
 
 
+def layout_of(recipe: Recipe) -> str:
+    """Steps give the same bits only under the same one."""
+    train = recipe.train
+    return (
+        f"{train.ranks} rank(s) at ZeRO stage {train.zero_stage}, model.dtype {recipe.model.dtype}"
+    )
+
+
 def become_rank_zero(recipe: Recipe) -> list[dict[str, str]]:
     """Before torch is imported: the number of threads decides how sums are rounded."""
     first, *others = place("trainer", recipe)

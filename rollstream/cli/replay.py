@@ -1,16 +1,17 @@
 """`rollstream replay`: trains again from the log and compares checksums."""
 
 import logging
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from rollstream.cli import fingerprints
 from rollstream.cli.attach import AttachedRun, attach
 from rollstream.cli.interrupts import run_until_interrupted
-from rollstream.cli.local_crew import become_rank_zero, local_crew
+from rollstream.cli.local_crew import become_rank_zero, layout_of, local_crew
 from rollstream.cli.terminal import say
 from rollstream.log.history import History
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Checkpoint
+from rollstream.schemas.events import Checkpoint, Weights
 from rollstream.text.model_files import fetch_model
 
 if TYPE_CHECKING:
@@ -60,27 +61,43 @@ async def _compare(
     run: AttachedRun, history: History, checkpoint: Checkpoint | None, version: int
 ) -> None:
     layout = history.recipes[history.events[version + 1].recipe_offset]
+    steps = history.after(version)
+    alike = list(
+        takewhile(lambda e: layout_of(history.recipes[e.recipe_offset]) == layout_of(layout), steps)
+    )
     async with local_crew(layout, become_rank_zero(layout)) as crew:
         from rollstream.trainer.recovery import reach
 
-        await reach(history, crew, checkpoint, version)
-        same, different = await _train_and_compare(history, crew, version)
+        if inexact := await reach(history, crew, checkpoint, version):
+            say(inexact)
+        same, different = await _train_and_compare(history, crew, alike)
     if different:
         raise RollstreamError(
             f"version {different[0]} did not come out as it was published. A replay is exact only "
             "with the same ranks, threads, kind of CPU, libraries and base model"
         )
-    say(f"all {same} versions of {run.log.name} after version {version} came out bit for bit")
+    if alike == steps:
+        say(f"all {same} versions of {run.log.name} after version {version} came out bit for bit")
+        return
+    other = steps[len(alike)].version
+    later = [
+        point for point in await history.starting_points() if other <= point < steps[-1].version
+    ]
+    say(f"versions {version + 1} to {other - 1} of {run.log.name} came out bit for bit")
+    advice = f": replay --from {later[0]} for those after it" if later else ""
+    say(f"from version {other} on it had another layout, so those were not compared{advice}")
 
 
-async def _train_and_compare(history: History, crew: "Crew", after: int) -> tuple[int, list[int]]:
+async def _train_and_compare(
+    history: History, crew: "Crew", steps: list[Weights]
+) -> tuple[int, list[int]]:
     """After a difference nothing can match, until a kept checkpoint puts the state right."""
     from rollstream.trainer import crew as jobs
     from rollstream.trainer.recovery import reach, train_again
 
     points = await history.starting_points()
     same, different, on_track = 0, [], True
-    for event in history.after(after):
+    for event in steps:
         if on_track:
             await train_again(history, crew, event)
             checksum = await crew.order(jobs.weights_checksum)
@@ -90,7 +107,7 @@ async def _train_and_compare(history: History, crew: "Crew", after: int) -> tupl
             else:
                 different.append(event.version)
                 say(f"version {event.version}  DIFFERENT  {checksum}, not {event.checksum}")
-        if not on_track and event.version in points and event is not history.last:
+        if not on_track and event.version in points and event is not steps[-1]:
             say(f"going on from the checkpoint of version {event.version}")
-            on_track = await reach(history, crew, points[event.version], event.version)
+            on_track = not await reach(history, crew, points[event.version], event.version)
     return same, different

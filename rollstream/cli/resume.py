@@ -84,16 +84,16 @@ def _stem(recipe: Recipe) -> str:
 
 
 async def _refuse_if_up_elsewhere(log: RunLog, folder: RunFolder) -> None:
-    """The folder's lock cannot see an `up` in another folder or on another host."""
+    """The folder's lock sees neither an `up` in another folder nor roles started by hand."""
 
     async def heartbeats(starts: dict[int, int]) -> list[Metric]:
         records = [entry.record async for entry in log.scan(Topic.METRICS, starts)]
         return [each for each in records if isinstance(each, Metric) and each.name == "heartbeat"]
 
     def elsewhere(beats: list[Metric]) -> list[Metric]:
-        here = (socket.gethostname(), os.fspath(folder.path))
-        ups = [beat for beat in beats if beat.role == "up"]
-        return [beat for beat in ups if (beat.process.rpartition(":")[0], beat.message) != here]
+        here = ("up", socket.gethostname(), os.fspath(folder.path))
+        claims = [beat for beat in beats if beat.message]
+        return [b for b in claims if (b.role, b.process.rpartition(":")[0], b.message) != here]
 
     recent = await heartbeats(await log.offsets_at(Topic.METRICS, time.time() - SILENT_SECONDS))
     if elsewhere(recent):

@@ -104,7 +104,10 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
         # Before the slow import, so that a role of this start never reopens a run that has failed.
         if finished := (await read_control(log))[1] if supervised else await begin_run(log, recipe):
             return finished
-        await log.report(role, "heartbeat")
+        # A run has one of each of these, so `up` must not start its own beside them.
+        sole = role in ("dispatcher", "trainer") and not supervised
+        claim = os.fspath(recipe.run.folder) if sole else ""
+        await log.report(role, "heartbeat", claim)
         if not supervised or role != "dispatcher":  # `up` has just read the data
             await _report_changes(log, role, recipe)
         module, function = _ENTRY_POINTS[role]
@@ -119,7 +122,7 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
             return stop
 
         try:
-            return await first_to_end(work(), wait_for_stop(log), _beat(log, role))
+            return await first_to_end(work(), wait_for_stop(log), _beat(log, role, claim))
         except RollstreamError:
             # A rank that is waiting for rank 0 loses it when the run ends.
             if role == "trainer" and (stop := (await read_control(log))[1]):
@@ -139,10 +142,10 @@ async def _report_changes(log: RunLog, role: str, recipe: Recipe) -> None:
         await log.report(role, "notice", sentence)
 
 
-async def _beat(log: RunLog, role: str) -> NoReturn:
+async def _beat(log: RunLog, role: str, claim: str) -> NoReturn:
     """Also ends an idle role when the broker stays away."""
     while True:
-        await log.report(role, "heartbeat")
+        await log.report(role, "heartbeat", claim)
         await asyncio.sleep(HEARTBEAT_SECONDS)
 
 

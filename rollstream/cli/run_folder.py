@@ -68,7 +68,7 @@ class RunFolder:
     def set_aside(self) -> Path | None:
         """Moves the run into `earlier/N`. If that is cut short, the next `hold` completes it."""
         moving = self.path / _MOVING
-        if not self.exists and not moving.exists():
+        if not (self.exists or moving.exists() or (self.path / "weights").exists()):
             return None
         with try_lock(self.kafka / "lock") if self.kafka.exists() else nullcontext(True) as free:
             if not free:

@@ -69,7 +69,7 @@ async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Prog
         if bootstrap is None:
             progress.milestone("starting Kafka")
             broker = await stack.enter_async_context(
-                embedded_broker(folder.kafka, progress.milestone)
+                embedded_broker(folder.kafka, progress.milestone, fsync=recipe.kafka.fsync)
             )
             bootstrap = broker.bootstrap
         cluster = Cluster(bootstrap, recipe.kafka.timeout)

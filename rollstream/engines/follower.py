@@ -1,13 +1,15 @@
 """Keeping a model on the newest committed version."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Self
 
+from rollstream.log.health import HEARTBEAT_SECONDS, read_processes
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import WeightsGone
+from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.events import Weights
 from rollstream.store.folders import VersionFolders
 
@@ -52,7 +54,16 @@ class Follower:
             try:
                 await load(event.model_copy(update={"uri": self._folders.locate(event.uri)}))
                 self.loaded = event.version
-            except WeightsGone:
+            except WeightsUnreadable:
                 await self.catch_up()
                 if self.newest == event.version:
-                    raise
+                    if not await self._trainer_is_recovering():
+                        raise
+                    await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _trainer_is_recovering(self) -> bool:
+        """It writes the newest version again if that is lost, once it has trained up to it."""
+        ranks = [
+            each for each in (await read_processes(self._log)).get("trainer", []) if each.alive
+        ]
+        return bool(ranks) and not any(each.ready for each in ranks)

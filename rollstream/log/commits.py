@@ -37,3 +37,10 @@ async def fence(log: RunLog) -> AsyncIterator[Commit]:
                     ) from error
 
         yield commit
+
+
+async def require_not_replaced(log: RunLog, own_version: int) -> None:
+    """The fence guards only commits, so a trainer asks this before it drops a group or the run."""
+    newest = await log.newest(Topic.WEIGHTS, Weights)
+    if newest and newest.version > own_version:
+        raise RollstreamError(f"another trainer has taken over, and is at version {newest.version}")

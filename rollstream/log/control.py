@@ -13,6 +13,8 @@ from rollstream.schemas.recipe import Recipe
 
 # What is already on the log would mean something else if one of these changed.
 _FIXED_KEYS = [("model", "path"), ("run", "seed")]
+# The topics were created with these.
+_FIXED_KEYS += [("kafka", "partitions"), ("kafka", "replication"), ("kafka", "fsync")]
 
 
 async def read_control(log: RunLog) -> tuple[Start | None, Stop | None, int]:

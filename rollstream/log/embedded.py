@@ -78,10 +78,12 @@ def free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in sockets]
 
 
-def prepare_broker(folder: Path, say: Callable[[str], None]) -> Launch:
+def prepare_broker(folder: Path, say: Callable[[str], None], *, fsync: bool = False) -> Launch:
     """A cluster of one, on free ports."""
     client, controller = (f"{LOOPBACK}:{port}" for port in free_ports(2))
-    return prepare_node(folder, say, 1, {1: (client, controller)}, new_cluster_id(), {})
+    # For Kafka's own topics too, since that is where a commit is decided.
+    settings = {"log.flush.interval.messages": 1} if fsync else {}
+    return prepare_node(folder, say, 1, {1: (client, controller)}, new_cluster_id(), settings)
 
 
 def prepare_node(

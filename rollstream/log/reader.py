@@ -7,7 +7,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.parts import Assembler, Entry, Message
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import RecordsGone
 
 
 def as_message(raw: ConsumerRecord) -> Message:
@@ -75,7 +75,7 @@ class Reader:
         try:
             batches = await self._consumer.getmany(timeout_ms=int(timeout * 1000))
         except OffsetOutOfRangeError as error:
-            raise RollstreamError(
+            raise RecordsGone(
                 f"records of {self._topic} that the run still needs are gone: {error}"
             ) from error
         for assigned in self._consumer.assignment():

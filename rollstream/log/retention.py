@@ -121,6 +121,8 @@ async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
     horizon = min(bookmark.time, first_issued)
     trimmed = [topic for topic in Topic if topic != Topic.CONTROL]
     cut = Cut({topic: await log.offsets_at(topic, horizon) for topic in trimmed}, floor)
+    if bookmark.time - first_issued > _CHECKPOINT_WAIT_SECONDS:
+        cut.held_by = f"ticket {floor}, which is still open"
     cut.keep(Topic.TASKS, tickets)
 
     samples = dict(enumerate(anchor.trainer.offsets)) if anchor else await log.starts(Topic.SAMPLES)

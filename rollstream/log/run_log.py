@@ -14,7 +14,7 @@ from rollstream.log.parts import Entry, split
 from rollstream.log.reader import Reader
 from rollstream.log.topics import Topic, partition_of
 from rollstream.schemas.base import Record
-from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.errors import InputError, RecordsGone
 from rollstream.schemas.events import Metric, Span
 
 R = TypeVar("R", bound=Record)
@@ -137,7 +137,7 @@ class RunLog:
             if entry.span in wanted and isinstance(entry.record, kind)
         }
         if missing := wanted - found.keys():
-            raise RollstreamError(f"a record is missing from {topic} at {missing.pop()}")
+            raise RecordsGone(f"a record is missing from {topic} at {missing.pop()}")
         return [found[span] for span in spans]
 
     async def scan_back(

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from rollstream.schemas.base import FORMAT
-from rollstream.schemas.errors import RollstreamError, WeightsGone
+from rollstream.schemas.errors import RollstreamError, WeightsGone, WeightsUnreadable
 from rollstream.store.disk import require_room
 
 _FILE = "model.safetensors"
@@ -74,7 +74,7 @@ def read_tensors(uri: str, expected_checksum: str) -> TensorFile:
     except (OSError, RuntimeError, SafetensorError) as error:
         if not path.exists():
             raise WeightsGone(f"the weights at {path} are missing") from error
-        raise RollstreamError(f"the weights at {path} are unreadable: {error}") from error
+        raise WeightsUnreadable(f"the weights at {path} are unreadable: {error}") from error
     if not intact:
-        raise RollstreamError(f"the weights at {path} do not match their published checksum")
+        raise WeightsUnreadable(f"the weights at {path} do not match their published checksum")
     return tensors

@@ -1,3 +1,5 @@
+import shutil
+
 from rollstream.cli import fingerprints, run_folder
 from rollstream.cli.run_folder import RunFolder
 from rollstream.schemas.recipe_file import override_recipe
@@ -19,6 +21,11 @@ def test_setting_aside_moves_the_run_and_nothing_else(tmp_path):
         assert RunFolder(tmp_path / "earlier" / number).recipe().run.name == "test"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["earlier", "lock", "notes.txt"]
     assert RunFolder(tmp_path).set_aside() is None
+
+
+def test_a_folder_of_roles_started_by_hand_is_set_aside_too(tmp_path):
+    (tmp_path / "weights").mkdir()
+    assert (RunFolder(tmp_path).set_aside() / "weights").exists()
 
 
 def test_a_move_that_was_cut_short_is_completed(tmp_path):
@@ -62,6 +69,27 @@ def test_a_rewards_fingerprint_covers_what_it_imports_and_no_more(tmp_path):
         return fingerprints.of_reward(f"{tmp_path}/reward.py:reward") != before
 
     assert [changes(name) for name in files] == [True, True, True, True, False]
+
+
+def test_a_reward_in_a_package_is_covered_with_its_helpers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "judge").mkdir()
+    (tmp_path / "judge/reward.py").write_text("from judge.helpers import x")
+    found = set()
+    for code in ("x = 1", "x = 22"):
+        (tmp_path / "judge/helpers.py").write_text(code)
+        found |= set(fingerprints.of_reward("judge.reward:reward").values())
+    assert len(found) == 2
+
+
+def test_other_base_weights_are_noticed(tmp_path, tiny_model):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    before = fingerprints.of_model(tiny_model)
+    assert fingerprints.of_model(tmp_path) == before
+    content = (tmp_path / "model.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").write_bytes(content[:-20_000] + bytes(20_000))
+    changed = fingerprints.of_model(tmp_path).items() - before.items()
+    assert [name for name, _ in changed] == ["base model"]
 
 
 def test_overriding_a_resolved_recipe_changes_only_what_is_named():

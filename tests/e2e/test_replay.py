@@ -76,6 +76,7 @@ def test_a_version_is_explained_by_its_ingredients(run):
         (["replay", "run", "--into", "../up"], "run.name must be"),
         (["replay", "run", "--into", "f", "rollout.top_p=0.5"], "cannot change rollout.top_p"),
         (["replay", "run", "--into", "f", "train.lrr=1"], "did you mean train.lr"),
+        (["replay", "run", "--into", "f", "--from", "1", "train.ranks=2"], "fork --from 0"),
         (["replay", "run", "--into", "run"], "holds a run already"),
     ],
 )

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import subprocess
 from collections import Counter
 from contextlib import ExitStack
 
 import psutil
 import pytest
 
-from tests.support.cli import in_background, ledger, rollstream, tail, wait_until
+from tests.support.cli import COMMAND, in_background, ledger, rollstream, tail, wait_until
 
 RUN = "runs/tiny"
 # Tasks 3 and 7 take for ever, while the file `slow` is there.
@@ -53,6 +54,7 @@ def test_after_kill_9_of_everything_it_goes_on_with_other_ranks(task):
     assert set(trained.values()) == {1}
     slots = [(each["group"], each["slot"]) for each in tail("trajectories", RUN, cwd=task)]
     assert len(slots) == len(set(slots))
+    assert "had another layout" in rollstream("replay", RUN, cwd=task).stdout
 
 
 def test_changes_are_reported_or_refused_and_fresh_keeps_the_old_run(task, tiny_model, on_cluster):
@@ -74,6 +76,7 @@ def test_changes_are_reported_or_refused_and_fresh_keeps_the_old_run(task, tiny_
     # Each step is trained again under the recipe that it had.
     assert "all 4 versions" in rollstream("replay", "run", cwd=task).stdout
 
+    assert "kafka.fsync=False" in rollstream(*up, "kafka.fsync=true", cwd=task, code=2).stderr
     tokenizer = json.loads((task / "model/tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
@@ -120,3 +123,31 @@ def test_roles_resume_in_either_order_with_nothing_queued(task, on_cluster, orde
         assert process.wait(120) == 0
     last = tail("weights", "run", cwd=task)[-1]
     assert (last["version"], last["metrics"]["lag_max"]) == (4, 0)
+
+
+@pytest.mark.slow
+def test_a_run_whose_log_was_cut_resumes_replays_and_forks(task):
+    settings = ["tiny.yaml", "kafka.keep_gb=0.001", "train.checkpoint_every=10", "train.lr=1e-5"]
+    settings += ["advantage.drop_no_signal=false", "staleness.max_lag=100"]
+    with in_background("up", *settings, "train.steps=1000", cwd=task):
+        wait_until(lambda: " 205/1000" in (task / "up.out").read_text())
+    assert "bit for bit" not in rollstream("up", *settings, "train.steps=230", cwd=task).stdout
+
+    counts = ledger(RUN, cwd=task)
+    assert (counts["trained"], counts["trained_twice"], counts["dropped"]) == (920, 0, {})
+    assert "kafka.keep_gb" in rollstream("explain", RUN, "1", cwd=task, code=2).stderr
+    assert "came out bit for bit" in rollstream("replay", RUN, cwd=task).stdout
+    rollstream("replay", RUN, "--into", "fork", cwd=task)
+    newest = [tail("weights", run, cwd=task)[-1] for run in (RUN, "fork")]
+    assert len({(each["version"], each["checksum"]) for each in newest}) == 1
+
+
+@pytest.mark.slow
+def test_up_is_refused_beside_roles_that_were_started_by_hand(task, on_cluster):
+    place = dict(each.split("=") for each in on_cluster)
+    watch = [*COMMAND, "tail", place["run.name"], "control", "--no-follow", "--json"]
+    watch += ["--bootstrap", place["kafka.bootstrap"]]
+    with in_background("run", "dispatcher", "tiny.yaml", *on_cluster, cwd=task):
+        wait_until(lambda: "inputs" in subprocess.run(watch, capture_output=True, text=True).stdout)
+        result = rollstream("up", "tiny.yaml", *on_cluster, cwd=task, code=2)
+    assert "is already up" in result.stderr

@@ -124,6 +124,18 @@ async def test_a_trainer_that_wakes_after_its_replacement_commits_nothing(
 
 
 @pytest.mark.slow
+async def test_a_trainer_that_wakes_between_steps_drops_nothing(tmp_path, tiny_model, on_cluster):
+    async with Rig.start(tmp_path, tiny_model, *on_cluster, "masker.score=false") as rig:
+        sleeper = await rig.freeze_at("trainer", "while_deleting")
+        rig.join("trainer")
+        await rig.steps(6)
+        os.kill(sleeper, signal.SIGCONT)
+        await rig.until(lambda: "another trainer has taken over" in rig.output, "its end")
+        await rig.steps(2)
+        assert violations(await rig.evidence()) == []
+
+
+@pytest.mark.slow
 async def test_workers_and_stages_come_and_go(tmp_path, tiny_model, on_cluster):
     async with Rig.start(tmp_path, tiny_model, *on_cluster) as rig:
         joined = [rig.join(role) for role in ("rollout", "grouper", "masker")]

@@ -31,6 +31,7 @@ class Run:
     def __init__(self, log, folder):
         self.log, self.folder, self.version, self.checkpoint = log, folder, 0, None
         self.janitor = Janitor(log, 1, Retention())
+        self.first_waiting = self.dispatcher_at = None
 
     async def end(self, topic):
         return (await self.log.ends(topic))[0]
@@ -58,7 +59,8 @@ class Run:
     async def _step(self):
         log, number = self.log, self.version
         name, outside = f"ticket-{number}", f"outside-{number}"
-        offsets = {"weights_offset": number, "drops_offsets": [number]}
+        read_to = self.dispatcher_at or number
+        offsets = {"weights_offset": read_to, "drops_offsets": [read_to]}
         place = {"number": number, "min_version": number, "trajectories_offset": 0}
         dispatcher = DispatcherState(clock=0, open=[], **offsets)
         task = {"task": Task(row={}, source="row"), "group_size": 2, "deadline": 1}
@@ -72,7 +74,9 @@ class Run:
         self.version += 1
         (folder := self.folder / f"v{self.version}").mkdir()
         self.checkpoint = Checkpoint(version=self.version, uri=str(folder))
-        state = TrainerState(offsets=[span.last + 1], floor=number, trained=[name])
+        state = TrainerState(
+            offsets=[self.first_waiting or span.last + 1], floor=number, trained=[name]
+        )
         fields = {"spans": [span], "checkpoint": self.checkpoint, "trainer": state}
         await log.write(Topic.WEIGHTS, weights(self.version, [name]).model_copy(update=fields))
 
@@ -127,6 +131,26 @@ async def test_an_outside_reader_keeps_its_records(run):
     await run.tidy()
     assert (await run.groups_on(Topic.SAMPLES))[0] == "ticket-1"
     assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-3"
+
+
+async def test_a_sample_that_waited_at_the_checkpoint_is_kept(run):
+    await run.steps(4)
+    run.first_waiting = 1
+    for _ in range(2):
+        await run.steps(1)
+        await run.tidy()
+    assert (await run.groups_on(Topic.SAMPLES))[0] == "ticket-1"
+    assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-4"
+
+
+async def test_a_dispatcher_that_is_behind_keeps_its_records(run):
+    run.dispatcher_at = 2
+    for _ in range(2):
+        await run.steps(5)
+        await run.tidy()
+    assert (await run.groups_on(Topic.DROPS))[0] == "outside-2"
+    assert (await records(run.log, Topic.WEIGHTS))[0].version == 3
+    assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-4"
 
 
 async def test_without_a_checkpoint_every_step_is_kept(run, monkeypatch):

@@ -42,6 +42,16 @@ def test_tickets_below_the_floor_are_ignored_and_forgotten():
     assert queue.state([4]).trained == ["ticket-4", "ticket-9"]
 
 
+def test_a_repeat_is_remembered_for_as_long_as_it_is_not_stale():
+    queue = SampleQueue(FACTS, 8, None, per_step=256)
+    for offset in range(8 * 256):
+        queue.offer(entry(sample(f"outside-{offset}"), offset))
+    queue.take(8 * 256)
+    queue.state([8 * 256])
+    queue.offer(entry(sample("outside-0"), 8 * 256))
+    assert len(queue) == 0
+
+
 def test_another_kind_of_record_is_rejected():
     assert filled().offer(entry(group())).reason == "wrong_topic"
 

@@ -1,0 +1,103 @@
+"""A new trainer on a log or a folder that has lost something, with a real learner."""
+
+import asyncio
+import shutil
+
+import pytest
+from aiokafka import TopicPartition
+from aiokafka.admin import RecordsToDelete
+
+from rollstream.engines.follower import Follower
+from rollstream.log.control import begin_run
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import WeightsGone
+from rollstream.schemas.events import Metric, Weights
+from rollstream.store.folders import weight_folders
+from tests.support.cli import COMMAND
+from tests.support.kafka import records
+from tests.support.records import sample, weights
+
+
+async def train(log, recipe, steps):
+    """Returns the exit code, and its errors and notices."""
+    recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"steps": steps})})
+    (path := recipe.run.folder.with_suffix(".json")).write_text(recipe.model_dump_json())
+    before = len(await records(log, Topic.METRICS))
+    trainer = await asyncio.create_subprocess_exec(
+        *COMMAND, "run", "trainer", path, stderr=asyncio.subprocess.PIPE
+    )
+    _, errors = await trainer.communicate()
+    notices = [each.message for each in (await records(log, Topic.METRICS))[before:]]
+    return trainer.returncode, errors.decode() + "\n".join(notices)
+
+
+@pytest.fixture
+async def recipe(log, make_recipe):
+    """Of a run at version 3, with samples for more."""
+    recipe = make_recipe(train={"groups_per_step": 1, "lr": 1e-4}, rejection_sampling=None)
+    for number in range(5):
+        await log.write(Topic.SAMPLES, sample(f"g{number}"), 0)
+    assert (await train(log, recipe, 3))[0] == 0
+    return recipe
+
+
+async def test_after_damage_to_the_checkpoint_the_published_weights_win(log, recipe):
+    (part,) = recipe.run.folder.glob("checkpoints/*/part-0/model.safetensors")
+    part.write_bytes(b"")
+    code, output = await train(log, recipe, 4)
+    assert code == 0, output
+    assert "the optimizer's state is lost" in output
+    assert "going on from the published weights of version 3" in output
+
+    # As after a power loss that took the newest events: only later files are left.
+    for folder in [*recipe.run.folder.glob("*/v000004-*")]:
+        folder.rename(folder.with_name("v000009-00000000"))
+    files = sorted(recipe.run.folder.glob("*/v*"))
+    code, output = await train(log, recipe, 5)
+    assert code == 1
+    assert "power loss" in output
+    assert sorted(recipe.run.folder.glob("*/v*")) == files
+
+
+@pytest.mark.slow
+async def test_without_the_logged_batches_the_published_weights_win(log, recipe):
+    last = await log.newest(Topic.WEIGHTS, Weights)
+    await log.write(Topic.WEIGHTS, last.model_copy(update={"checkpoint": None}))
+    shutil.rmtree(recipe.run.folder / "checkpoints")
+    async with log.cluster.admin() as admin:
+        await admin.delete_records(
+            {TopicPartition(log.full_name(Topic.SAMPLES), 0): RecordsToDelete(2)}
+        )
+    code, output = await train(log, recipe, 4)
+    assert code == 0, output
+    assert "cannot be trained again" in output
+
+
+@pytest.mark.slow
+async def test_another_runs_files_are_not_deleted(log, make_recipe):
+    recipe = make_recipe()
+    (theirs := weight_folders(recipe.run.folder).new(7)).mkdir(parents=True)
+    code, output = await train(log, recipe, 1)
+    assert code == 1
+    assert "holds version 7" in output
+    assert theirs.exists()
+
+
+async def test_a_follower_waits_for_a_lost_version_while_the_trainer_recovers(
+    log, make_recipe, tmp_path
+):
+    await begin_run(log, make_recipe())
+    await log.write(Topic.WEIGHTS, weights(1, []))
+    attempts = []
+
+    async def load(event):
+        attempts.append(event.version)
+        ready = float(len(attempts) == 2)
+        beat = Metric(role="trainer", name="heartbeat", values={"ready": ready}, process="host:1")
+        await log.write(Topic.METRICS, beat)
+        raise WeightsGone("missing")
+
+    async with Follower.open(log, weight_folders(tmp_path)) as follower:
+        with pytest.raises(WeightsGone):
+            await follower.load_newest(load)
+    assert attempts == [1, 1]
