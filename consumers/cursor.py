@@ -63,6 +63,12 @@ class Cursor:
                         await self._handle(message)
         self.position = end
 
+    async def catch_up_and_save(self, end: int) -> None:
+        """A transaction's marker at the end has no output, and would show as lag for ever."""
+        await self.catch_up(end)
+        if self.position > self._already_output:
+            await self._save()
+
     async def write_due(self, now: float) -> None:
         await self._write(self._logic.due(now))
 

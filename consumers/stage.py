@@ -104,7 +104,7 @@ class _Stage:
                 cursor = self._cursor(partition)
                 standing = (self._app.rebalancing_count, cursor.position)
                 if behind.get(partition) == standing:
-                    await cursor.catch_up(ends[partition])
+                    await cursor.catch_up_and_save(ends[partition])
                 if cursor.position < ends[partition]:
                     still_behind[partition] = standing
                 else:

@@ -135,10 +135,8 @@ class ZeroEngine:
 
     def _masters(self) -> list[torch.Tensor]:
         """The float32 tensors that AdamW updates."""
-        if self._stage == 0:
-            return list(self._engine.parameters())
         if self._stage < 3:
-            return list(self._engine.optimizer.single_partition_of_fp32_groups)
+            return [master for group in self._adamw.param_groups for master in group["params"]]
         return list(self._engine.optimizer.fp32_partitioned_groups_flat)
 
     def _create_moments(self) -> None:

@@ -55,7 +55,8 @@ async def test_after_damage_to_the_checkpoint_the_published_weights_win(log, rec
     files = sorted(recipe.run.folder.glob("*/v*"))
     code, output = await train(log, recipe, 5)
     assert code == 1
-    assert "power loss" in output
+    assert "cannot read the checkpoint" in output
+    assert "are missing" in output
     assert sorted(recipe.run.folder.glob("*/v*")) == files
 
 
