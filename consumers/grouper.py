@@ -107,7 +107,7 @@ class Grouper:
             record.rollout not in mark.rewards
             or (isinstance(record, Reward) and record.reward != mark.rewards[record.rollout])
         ):
-            raise BadRecord("late", f"the {record.type} of {record.rollout} found its group closed")
+            raise BadRecord("late", f"a {record.type} found its group closed: {record.rollout}")
         return []
 
     def _make_room(self, entry: Entry) -> list[Output]:

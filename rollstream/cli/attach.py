@@ -1,5 +1,6 @@
 """Opening the log of a run, whether it is up or finished."""
 
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ class AttachedRun:
     recipe: Recipe
     is_over: Callable[[], bool] = lambda: False
     """Only an embedded broker ends with its run. Anyone may write to a cluster at any time."""
+    is_up: Callable[[], bool] = lambda: False
+    """Whether an `up` on this machine holds the run's folder."""
 
 
 @asynccontextmanager
@@ -45,8 +48,10 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
         if address is None:
             address, is_over = await _reach_embedded(folder, stack)
         cluster = Cluster(address, recipe.kafka.timeout)
+        if recipe.kafka.bootstrap is None:
+            cluster = cluster.patient()  # `up` may be restarting it
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
-        yield AttachedRun(log, recipe, is_over)
+        yield AttachedRun(log, recipe, is_over, folder.is_up)
 
 
 async def _reach_embedded(
@@ -54,6 +59,8 @@ async def _reach_embedded(
 ) -> tuple[str, Callable[[], bool]]:
     """The broker of the `up` that has the folder, or else one of our own."""
     while not (address := await folder.live_bootstrap()):
+        if sys.stderr.isatty():
+            note("starting the run's own Kafka broker")
         with suppress(BrokerInUse):
             own = embedded_broker(folder.kafka.absolute(), note, give_up=folder.is_up)
             return (await stack.enter_async_context(own)).bootstrap, lambda: True

@@ -6,6 +6,7 @@ from rollstream.schemas.recipe import Recipe
 
 # Below this share of its time spent waiting, the trainer sets the pace.
 _BUSY_TRAINER_WAITS = 0.25
+_NAMES = {"rollout": "rollout worker"}
 
 
 def role_state(health: Health, role: str) -> str:
@@ -13,7 +14,7 @@ def role_state(health: Health, role: str) -> str:
     if health.stop is not None:
         return "stopped"
     if not alive:
-        return "down"
+        return "starting" if health.supervised else "down"
     return "up" if any(each.ready for each in alive) else "starting"
 
 
@@ -26,7 +27,9 @@ def bottleneck(health: Health, recipe: Recipe) -> str:
     for state in ("down", "starting"):
         if roles := [role for role in states if states[role] == state]:
             verb = "are" if len(roles) > 1 else "is"
-            return f"the run waits for the {' and the '.join(roles)}, which {verb} {state}"
+            names = [_NAMES.get(role, role) for role in roles]
+            listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+            return f"the run waits for the {listed}, which {verb} {state}"
     return _slowest_stage(health, recipe)
 
 

@@ -51,7 +51,8 @@ async def _explain_group(run: AttachedRun, group: str) -> None:
     ]
     if not any(life.values()):
         trimmed = f": {_TRIMMED}" if any((await log.starts(Topic.TRAJECTORIES)).values()) else ""
-        raise InputError(f"the log of {log.name!r} has no group {group!r:.300}{trimmed}")
+        hint = ": a ticket's group is named like ticket-6" if ticket_number(group) is None else ""
+        raise InputError(f"the log of {log.name!r} has no group {group!r:.300}{trimmed or hint}")
 
     floor = (await log.newest(Topic.CONTROL, Retention) or Retention()).deleted.floor
     say(f"{group} {_fate(life, has_ended=below_floor(group, floor))}")
@@ -128,7 +129,7 @@ async def _show_groups(log: RunLog, event: Weights) -> None:
         versions = ", ".join(map(str, sample.versions))
         say(
             f"  {group}  sampled by version {versions}  lag {_lag(sample, event)}  "
-            f"{int((~sample.keep).sum())} of {len(sample.keep)} tokens masked on the stream"
+            f"{int((~sample.keep).sum())} of {len(sample.keep)} tokens masked by the masker"
         )
         say(f"    rewards     {' '.join(f'{reward:6.3g}' for reward in sample.rewards)}")
         say(f"    advantages  {' '.join(f'{each:+6.2f}' for each in sample.advantages)}")

@@ -33,7 +33,10 @@ def command(run: str, bootstrap: str | None, target: Path, version: int | None) 
         tensors = read_tensors(weight_folders(recipe.run.folder).locate(event.uri), event.checksum)
     except WeightsGone as error:
         kept = recipe.train.keep_versions
-        raise InputError(f"{error}: train.keep_versions keeps the newest {kept}") from error
+        raise InputError(
+            f"version {event.version} is no longer in {recipe.run.folder}: train.keep_versions "
+            f"keeps the newest {kept}. `rollstream replay --into` can train an older one again"
+        ) from error
 
     base = fetch_model(recipe.model.path)
     # In the published type: the base model's narrower one would round the training away.

@@ -13,6 +13,7 @@ from rollstream.log.parts import Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.schemas.base import ticket_number
 from rollstream.schemas.events import Drop, Metric
 from rollstream.schemas.recipe import Recipe
 
@@ -45,6 +46,9 @@ class Progress:
             count = self._drops.total()
             if self.recipe.data.train is None and count % self.recipe.run.patience == 0:
                 self.milestone(f"warning: {explain_streak(count, drop)}")
+        # Two workers make the same rollout when a ticket changes hands while it is under way.
+        if drop.reason in ("late", "second_attempt") and ticket_number(drop.group) is not None:
+            return
         if drop.reason not in _ROUTINE_DROPS | self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(drop.reason)
             self.milestone(f"warning: a {drop.scope} was dropped ({drop.reason}): {drop.detail}")

@@ -108,6 +108,7 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
         sole = role in ("dispatcher", "trainer") and not supervised
         claim = os.fspath(recipe.run.folder) if sole else ""
         await log.report(role, "heartbeat", claim)
+        say(f"this {role} process ({os.getpid()}) is joining {log.name} on {cluster.bootstrap}")
         if not supervised or role != "dispatcher":  # `up` has just read the data
             await _report_changes(log, role, recipe)
         module, function = _ENTRY_POINTS[role]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,9 @@ from rollstream.cli.diagnosis import bottleneck, role_state
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.launch import process_counts
 from rollstream.cli.terminal import say
-from rollstream.log.health import read_health
+from rollstream.log.health import Process, read_health
 from rollstream.log.retention import log_bytes
+from rollstream.log.run_log import process_name
 
 _UNITS = {"rollout": "tickets", "grouper": "records", "masker": "groups", "trainer": "groups"}
 
@@ -27,8 +29,8 @@ def command(run: str, bootstrap: str | None, as_json: bool) -> None:
         f"{status['log_bytes'] / 1e6:,.1f} MB of topics"
     )
     for role, each in status["roles"].items():
-        lag = f"lag {each['lag']:,} {_UNITS[role]}" if role in _UNITS else ""
-        say(f"  {role:<12}{each['state']:<10}{lag:<22}{' '.join(each['processes'])}".rstrip())
+        lag = "" if each["lag"] is None else f"{_UNITS[role]} to do: {each['lag']:,}"
+        say(f"  {role:<12}{each['state']:<10}{lag:<24}{' '.join(each['processes'])}".rstrip())
     say(status["bottleneck"])
 
 
@@ -38,10 +40,13 @@ async def _read(run: str, bootstrap: str | None) -> dict[str, Any]:
         size = await log_bytes(attached.log)
         if attached.is_over() or health.stop:
             health = replace(health, processes={})  # however fresh their last heartbeats are
+        elif attached.is_up():
+            alive = {role: list(filter(_exists, each)) for role, each in health.processes.items()}
+            health = replace(health, processes=alive, supervised=True)
     roles = {
         role: {
             "state": role_state(health, role),
-            "lag": health.lag.get(role),
+            "lag": None if health.stop else health.lag.get(role),
             "processes": [each.name for each in health.processes.get(role, []) if each.alive],
         }
         for role in process_counts(recipe)
@@ -54,3 +59,14 @@ async def _read(run: str, bootstrap: str | None) -> dict[str, Any]:
         "roles": roles,
         "bottleneck": bottleneck(health, recipe),
     }
+
+
+def _exists(process: Process) -> bool:
+    """On this machine there is no need to wait for its heartbeats to grow old."""
+    pid = process.name.rpartition(":")[2]
+    if pid.isdecimal() and len(pid) < 10 and process.name == process_name(int(pid)):
+        try:
+            os.getpgid(int(pid))
+        except ProcessLookupError:
+            return False
+    return True

@@ -40,6 +40,8 @@ class Health:
     """The last few."""
     drops: Counter[str]
     """Groups dropped during those steps and since, by reason."""
+    supervised: bool = False
+    """Whether an `up` is known to be starting whatever is down."""
 
 
 async def read_health(log: RunLog) -> Health:

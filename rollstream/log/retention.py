@@ -36,6 +36,7 @@ class Janitor:
         self._state = state
         self._due = time.monotonic() + _CHECK_SECONDS
         self._last_notice = ""
+        self._failed_before = False
 
     @classmethod
     async def open(cls, log: RunLog, keep_gb: float) -> Self:
@@ -56,8 +57,11 @@ class Janitor:
             return
         try:
             await self.tidy(version, checkpoint)
+            self._failed_before = False
         except RollstreamError as error:
-            await self._notice(f"old records were not deleted: {error}")
+            if self._failed_before:  # once is a broker's restart
+                await self._notice(f"old records were not deleted: {error}")
+            self._failed_before = True
         self._due = time.monotonic() + _CHECK_SECONDS
 
     async def tidy(self, version: int, checkpoint: Checkpoint | None) -> None:

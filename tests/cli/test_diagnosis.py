@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -30,6 +31,12 @@ def health(waited=0.9, drops=(), processes=None, **lag):
         (health(processes={"masker": [Process("h:1", 40, True)]}), "the masker, which is down"),
         (health(processes={"trainer": [Process("h:1", 1, False)]}), "trainer, which is starting"),
         (health(processes={role: [] for role in ROLES}), "no role is running"),
+        (
+            replace(
+                health(processes={"rollout": [], "masker": [], "trainer": []}), supervised=True
+            ),
+            "the rollout worker, masker and trainer, which are starting",
+        ),
     ],
 )
 def test_the_bottleneck_is_named(state, words):

@@ -104,6 +104,11 @@ def test_a_second_up_from_another_folder_is_refused(task, on_cluster):
         wait_until(lambda: "waits for outside producers" in status()["bottleneck"], 30)
         assert {each["state"] for each in status()["roles"].values()} == {"up"}
 
+        (name,) = status()["roles"]["trainer"]["processes"]
+        psutil.Process(int(name.rpartition(":")[2])).kill()
+        wait_until(lambda: "restarting it" in (task / "up.out").read_text())
+        assert name not in status()["roles"]["trainer"]["processes"]
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1], ids=["trainer-first", "trainer-last"])
