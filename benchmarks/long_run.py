@@ -6,13 +6,14 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import psutil
 
 from benchmarks.harness import machine
 from benchmarks.tiny_run import tiny_run
 
-WARM_UP_STEPS, SAMPLE_EVERY = 300, 20
+WARM_UP_STEPS, SAMPLE_EVERY, RESUMES = 300, 20, 3
 MAX_GROWTH, MAX_DISK_GROWTH, MAX_RESTART_RATIO = 0.10, 0.10, 1.25
 # Small, so that retention has to work within the run.
 SETTINGS = ["kafka.keep_gb=0.016", "train.lr=1e-6"]
@@ -27,11 +28,18 @@ def disk_bytes(folder: Path) -> int:
 
 
 def seconds_to_resume(scratch: Path) -> tuple[float, int]:
-    """From the command to its first new step. Returns that step too."""
-    began = time.monotonic()
-    with tiny_run(scratch, SETTINGS) as run:
-        run.wait_for(1)
-        return time.monotonic() - began, run.version()
+    """The median time from the command to its first new step. Returns the last such step too."""
+    times = []
+    for _ in range(RESUMES):
+        began = time.monotonic()
+        with tiny_run(scratch, SETTINGS) as run:
+            run.wait_for(1)
+            times.append(time.monotonic() - began)
+            version = run.version()
+    print(
+        f"resumes up to step {version}: {', '.join(f'{each:.1f}' for each in times)} s", flush=True
+    )
+    return median(times), version
 
 
 def main() -> None:

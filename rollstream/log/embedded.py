@@ -18,6 +18,8 @@ from rollstream.schemas.errors import RollstreamError
 LOOPBACK = "127.0.0.1"
 
 _JVM_FLAGS = [
+    # A larger heap would only fill up with garbage.
+    "-Xms96m",
     # Half the start-up CPU of the defaults, and no slower at one machine's rates.
     "-Xmx512m",
     "-XX:TieredStopAtLevel=1",

@@ -33,6 +33,8 @@ _FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "d
 _COMPACTED = {
     "cleanup.policy": "compact",
     "segment.bytes": str(2**20),
+    "segment.ms": "15000",
+    "min.cleanable.dirty.ratio": "0.1",
     "delete.retention.ms": "10000",
 }
 _MAX_TASK_PARTITIONS = 24

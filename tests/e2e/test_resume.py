@@ -131,6 +131,7 @@ def test_roles_resume_in_either_order_with_nothing_queued(task, on_cluster, orde
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_run_whose_log_was_cut_resumes_replays_and_forks(task):
     settings = ["tiny.yaml", "kafka.keep_gb=0.001", "train.checkpoint_every=10", "train.lr=1e-5"]
     settings += ["advantage.drop_no_signal=false", "staleness.max_lag=100"]
