@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from rollstream.producers.rewards.function import Score, Transcript, function_name, to_score
 from rollstream.producers.rewards.user_code import Outcome, load_function, raised, returned
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import RewardSettings
 
@@ -22,12 +23,20 @@ class _Overdue(BaseException):
     """Not an Exception, which reward functions like to catch."""
 
 
+class _DebuggerQuit(RollstreamError):
+    exit_code = 130
+
+    def __init__(self) -> None:
+        super().__init__("the debugger was quit")
+
+
 class InlineReward:
     """Calls one at a time on the main thread. The caller's event loop stands still meanwhile."""
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         self._loop = asyncio.new_event_loop()
+        self._quit = False
 
     async def start(self) -> None:
         with _outside_the_event_loop():
@@ -42,6 +51,8 @@ class InlineReward:
         self._loop.close()
 
     def _call(self, task: Task, transcript: Transcript) -> Outcome:
+        if self._quit:  # or each of the other rollouts would stop at the breakpoint too
+            raise _DebuggerQuit
         # A child process would get copies too.
         arguments = copy.deepcopy((task.row, transcript))
         try:
@@ -51,9 +62,8 @@ class InlineReward:
         except _Overdue:
             return {"timed_out": True}
         except BdbQuit:
-            # As Ctrl-C, which cancels the other rollouts before they meet the breakpoint too.
-            signal.raise_signal(signal.SIGINT)
-            raise asyncio.CancelledError from None
+            self._quit = True
+            raise _DebuggerQuit from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             return raised(error)
 
