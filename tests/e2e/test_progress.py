@@ -82,6 +82,7 @@ def test_a_reward_that_is_always_zero_and_then_always_one(task, on_cluster):
     assert "the task is solved" in output
 
 
+@pytest.mark.slow
 def test_an_engine_that_crashes_is_restarted_and_then_given_up(task, on_cluster):
     env = sabotage(task, "rollout", BROKEN_ENGINE)
     message, output = failure(task, on_cluster, "run.restarts=1", env=env)

@@ -111,6 +111,7 @@ def test_a_fork_with_no_change_is_its_parent_and_can_be_replayed(run, bootstrap)
     assert "is a fork" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_fork_with_another_reward_and_mask_makes_no_new_rollouts(run):
     (run.folder / "other.py").write_text(
         "def score(task, transcript):\n"

@@ -24,6 +24,7 @@ async def reward(task, transcript):
 """
 
 
+@pytest.mark.slow
 def test_after_kill_9_of_everything_it_goes_on_with_other_ranks(task):
     rows = [json.dumps({"prompt": f"say {n}", "number": n}) + "\n" for n in range(20)]
     (task / "tasks.jsonl").write_text("".join(rows))
@@ -57,6 +58,7 @@ def test_after_kill_9_of_everything_it_goes_on_with_other_ranks(task):
     assert "had another layout" in rollstream("replay", RUN, cwd=task).stdout
 
 
+@pytest.mark.slow
 def test_changes_are_reported_or_refused_and_fresh_keeps_the_old_run(task, tiny_model, on_cluster):
     shutil.copytree(tiny_model, task / "model")
     up = ["up", "tiny.yaml", *on_cluster, "model.path=model", "masker.score=false"]
@@ -89,6 +91,7 @@ def test_changes_are_reported_or_refused_and_fresh_keeps_the_old_run(task, tiny_
     assert len(list(task.glob("run/earlier/1/weights/*/model.safetensors"))) == 3
 
 
+@pytest.mark.slow
 def test_a_second_up_from_another_folder_is_refused(task, on_cluster):
     settings = ["tiny.yaml", *on_cluster, "data=null", "reward=null", "masker.score=false"]
     with in_background("up", *settings, cwd=task):

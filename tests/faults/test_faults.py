@@ -105,6 +105,7 @@ def test_the_long_plan_strikes_everything_everywhere():
         assert struck == {(role, point) for role in POINTS for point in POINTS[role]}
 
 
+@pytest.mark.slow
 async def test_a_trainer_that_wakes_after_its_replacement_commits_nothing(
     tmp_path, tiny_model, on_cluster
 ):

@@ -41,6 +41,7 @@ async def recipe(log, make_recipe):
     return recipe
 
 
+@pytest.mark.slow
 async def test_after_damage_to_the_checkpoint_the_published_weights_win(log, recipe):
     (part,) = recipe.run.folder.glob("checkpoints/*/part-0/model.safetensors")
     part.write_bytes(b"")
