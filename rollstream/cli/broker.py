@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -13,6 +13,9 @@ from rollstream.cli.processes import Child, Children
 from rollstream.cli.supervisor import Unit
 from rollstream.log.cluster import Cluster
 from rollstream.log.embedded import prepare_broker
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import create_topics
+from rollstream.schemas.recipe import Recipe
 
 _START_SECONDS = 120
 _STOP_SECONDS = 20
@@ -61,6 +64,22 @@ async def embedded_broker(
         broker = Broker(launch.bootstrap, children, start)
         await first_to_end(broker.fail_on_exit(), _answers(launch.bootstrap))
         yield broker
+
+
+@asynccontextmanager
+async def writable_log(
+    recipe: Recipe, folder: Path, say: Callable[[str], None]
+) -> AsyncIterator[tuple[RunLog, Broker | None]]:
+    """The run's topics, created on the recipe's cluster or else on a broker in `folder`."""
+    async with AsyncExitStack() as stack:
+        broker, bootstrap = None, recipe.kafka.bootstrap
+        if bootstrap is None:
+            own = embedded_broker(folder, say, fsync=recipe.kafka.fsync)
+            broker = await stack.enter_async_context(own)
+            bootstrap = broker.bootstrap
+        cluster = Cluster(bootstrap, recipe.kafka.timeout)
+        await create_topics(cluster, recipe)
+        yield await stack.enter_async_context(RunLog.open(recipe.run.name, cluster)), broker
 
 
 async def _answers(bootstrap: str) -> None:

@@ -77,7 +77,10 @@ def of_reward(function: str | None) -> dict[str, str]:
 
 async def changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
     """The names of the inputs that have changed. Refuses a change that cannot be honoured."""
-    logged = await logged_inputs(log)
+    return _compare(log, await logged_inputs(log), fingerprints)
+
+
+def _compare(log: RunLog, logged: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
     changed = [name for name, now in fingerprints.items() if logged.get(name, now) != now]
     if fixed := [name for name in changed if name in _FIXED]:
         raise InputError(
@@ -89,8 +92,9 @@ async def changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
 
 async def log_changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
     """Returns a sentence for each change."""
-    changed = await changes(log, fingerprints)
-    if not fingerprints.items() <= (await logged_inputs(log)).items():
+    logged = await logged_inputs(log)
+    changed = _compare(log, logged, fingerprints)
+    if not fingerprints.items() <= logged.items():
         await log.write(Topic.CONTROL, Inputs(fingerprints=fingerprints))
     return [f"the {name} has changed: {_CONSEQUENCES[name]}" for name in changed]
 

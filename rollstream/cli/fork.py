@@ -7,18 +7,17 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from rollstream import __version__
 from rollstream.cli import fingerprints
 from rollstream.cli.attach import AttachedRun
-from rollstream.cli.broker import embedded_broker
+from rollstream.cli.broker import writable_log
 from rollstream.cli.local_crew import become_rank_zero, layout_of, local_crew
 from rollstream.cli.progress import Progress, Watch
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
-from rollstream.log.cluster import Cluster
 from rollstream.log.commits import fence
 from rollstream.log.control import logged_inputs, portable, read_control
 from rollstream.log.history import History, version_of
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
-from rollstream.log.topics import Topic, create_topics
+from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import (
     Checkpoint,
@@ -135,22 +134,14 @@ def _require_reachable(
 
 @asynccontextmanager
 async def _new_run(recipe: Recipe, folder: RunFolder, progress: Progress) -> AsyncIterator[RunLog]:
-    async with AsyncExitStack() as stack:
-        stack.enter_context(folder.hold())
-        bootstrap = recipe.kafka.bootstrap
-        if bootstrap is None:
-            broker = await stack.enter_async_context(
-                embedded_broker(folder.kafka, progress.milestone, fsync=recipe.kafka.fsync)
-            )
-            bootstrap = broker.bootstrap
-        cluster = Cluster(bootstrap, recipe.kafka.timeout)
-        await create_topics(cluster, recipe)
-        log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
-        if (await read_control(log))[0] is not None:
-            raise InputError(f"{bootstrap} has a run {log.name!r}: give the fork another name")
-        folder.claim(recipe)
-        folder.publish(log.name, bootstrap, {})
-        yield log
+    with folder.hold():
+        async with writable_log(recipe, folder.kafka, progress.milestone) as (log, _):
+            bootstrap = log.cluster.bootstrap
+            if (await read_control(log))[0] is not None:
+                raise InputError(f"{bootstrap} has a run {log.name!r}: give the fork another name")
+            folder.claim(recipe)
+            folder.publish(log.name, bootstrap, {})
+            yield log
 
 
 async def _state(log: RunLog) -> TrainerState:

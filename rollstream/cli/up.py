@@ -2,12 +2,11 @@
 
 import logging
 import shlex
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 from rollstream.cli import fingerprints
 from rollstream.cli.before_after import show_before_and_after
-from rollstream.cli.broker import embedded_broker
+from rollstream.cli.broker import writable_log
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.preflight import Inputs, check_reward_loads, read_inputs
 from rollstream.cli.progress import Progress
@@ -17,8 +16,7 @@ from rollstream.cli.session import run_roles
 from rollstream.cli.terminal import say
 from rollstream.log.cluster import Cluster
 from rollstream.log.jars import ensure_jars
-from rollstream.log.run_log import RunLog
-from rollstream.log.topics import Topic, create_topics
+from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
@@ -64,17 +62,10 @@ def _start_over(recipe: Recipe, folder: RunFolder, progress: Progress) -> Recipe
 async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Progress) -> None:
     found = fingerprints.of_model(inputs.model) | fingerprints.of_tasks(inputs.tasks)
     found |= fingerprints.of_reward(recipe.reward.function)
-    async with AsyncExitStack() as stack:
-        broker, bootstrap = None, recipe.kafka.bootstrap
-        if bootstrap is None:
-            progress.milestone("starting Kafka")
-            broker = await stack.enter_async_context(
-                embedded_broker(folder.kafka, progress.milestone, fsync=recipe.kafka.fsync)
-            )
-            bootstrap = broker.bootstrap
-        cluster = Cluster(bootstrap, recipe.kafka.timeout)
-        await create_topics(cluster, recipe)
-        log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
+    if recipe.kafka.bootstrap is None:
+        progress.milestone("starting Kafka")
+    async with writable_log(recipe, folder.kafka, progress.milestone) as (log, broker):
+        bootstrap = log.cluster.bootstrap
         progress.milestone(f"Kafka is at {bootstrap}, and the run's files are in {folder.path}")
 
         if stop := await begin_or_resume(log, recipe, folder, found, progress.milestone):
