@@ -1,5 +1,7 @@
 PYTHON ?= python3
 RECIPE ?= examples/quickstart.yaml
+# Much of a test is waiting for processes, so there are more workers than a small machine has cores.
+WORKERS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt \
 	--compile-bytecode
@@ -10,7 +12,7 @@ run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
 
 test: lint kafka
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
 test-slow: .venv/dev.installed kafka
 	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \

@@ -111,7 +111,7 @@ class Masker:
             return group_drop(group, STAGE, fault.reason, str(fault))
         follower = self._follower
         await follower.catch_up()
-        if drop := version_drop(group, follower.newest, self._recipe.staleness.lag_limit, STAGE):
+        if drop := version_drop(group, follower.newest, self._recipe.lag_limit, STAGE):
             return drop
         scored = None
         if self._policy is not None:

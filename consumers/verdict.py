@@ -3,8 +3,6 @@
 from collections import defaultdict
 from statistics import fmean
 
-import numpy as np
-
 from rollstream.algorithms.advantages import has_signal, rollout_scores
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.open_group import OpenGroup
@@ -52,9 +50,11 @@ def _judge(
     failures = [failure for each in group.slots.values() if (failure := as_failure(each))]
     if failures and len(usable) < (2 if settings.group_relative else 1):
         return drop(failures[0].reason, failures[0].detail)
-    rewards = np.array(_rewards(usable))
-    if settings.drop_no_signal and not has_signal(rewards):
-        return drop("no_signal", f"all {len(rewards)} rollouts got the reward {rewards[0]:g}")
+    returns = [each for trajectory in usable for each in trajectory.returns()]
+    # The trainer compares a lone rollout with a running baseline.
+    if settings.drop_no_signal and group.size != 1 and not has_signal(returns):
+        return drop("no_signal", f"all {len(usable)} rollouts got the reward {returns[0]:g}")
+    rewards = [trajectory.mean_return for trajectory in usable]
     return Group(
         group=name,
         floor=max(trajectory.floor for trajectory in usable),

@@ -1,1 +1,1 @@
-"""Roles that put work on the log: the dispatcher and the rollout worker."""
+"""Roles that put work on the log: dispatcher, rollout worker, gateway and evaluator."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from rollstream.data import load_tasks, task_index
+from rollstream.data import task_index, training_tasks
 from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.05
 
 async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
     """Returns only when the tasks have nothing more to teach."""
-    tasks = await asyncio.to_thread(load_tasks, recipe.data)
+    tasks = await asyncio.to_thread(training_tasks, recipe)
     last = await highest_ticket(log)
     weights_start = {0: last.dispatcher.weights_offset} if last else await log.starts(Topic.WEIGHTS)
     drops_start = dict(enumerate(last.dispatcher.drops_offsets if last else []))

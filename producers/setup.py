@@ -1,8 +1,9 @@
-"""Building the workflow that a recipe describes, with its engine and reward."""
+"""Building the policy that a recipe describes, and the workflow around it."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 from rollstream.engines.local import LocalEngine
 from rollstream.model.device import pick_device, pick_dtype
@@ -14,11 +15,15 @@ from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, read_facts
 
 
+@dataclass(frozen=True)
+class Policy:
+    chat: Chat
+    context_length: int
+    engine: LocalEngine
+
+
 @asynccontextmanager
-async def open_workflow(
-    recipe: Recipe, reward: RewardRunner
-) -> AsyncIterator[tuple[SingleTurn, str | None]]:
-    """Yields the workflow, and the engine's notice if it had to take a slower path."""
+async def open_policy(recipe: Recipe) -> AsyncIterator[Policy]:
     folder = fetch_model(recipe.model.path)
     facts = read_facts(folder)
     device = pick_device(recipe.model.device)
@@ -29,12 +34,25 @@ async def open_workflow(
             end_tokens=facts.end_tokens,
             context_length=facts.context_length,
             max_batch=recipe.rollout.max_batch,
+            tokenizer=folder,
         )
 
+    chat = Chat(folder, recipe.model)
+    engine = await asyncio.to_thread(start_engine)
+    try:
+        yield Policy(chat, facts.context_length, engine)
+    finally:
+        await engine.close()
+
+
+@asynccontextmanager
+async def open_workflow(
+    recipe: Recipe, reward: RewardRunner
+) -> AsyncIterator[tuple[SingleTurn, str | None]]:
+    """Yields the workflow, and the engine's notice if it had to take a slower path."""
     async with AsyncExitStack() as stack:
         stack.push_async_callback(reward.close)
         await reward.start()
-        chat = Chat(folder)
-        engine = await asyncio.to_thread(start_engine)
-        stack.push_async_callback(engine.close)
-        yield SingleTurn(recipe, chat, facts.context_length, engine, reward), engine.notice
+        policy = await stack.enter_async_context(open_policy(recipe))
+        workflow = SingleTurn(recipe, policy.chat, policy.context_length, policy.engine, reward)
+        yield workflow, policy.engine.notice

@@ -73,7 +73,9 @@ class TicketBook:
         """Returns why the run must stop, once too many tickets in a row were dropped."""
         if drop.scope != "group" or (number := self._close(drop.group)) is None:
             return None
-        if number < self._first_judged:
+        agent = self._recipe.agent
+        # Remote agents come when they like, and the run waits for them.
+        if number < self._first_judged or (agent and agent.remote and drop.reason == "expired"):
             return None
         patience = self._recipe.run.patience
         self._dropped[number] = drop

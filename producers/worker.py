@@ -1,65 +1,89 @@
 """The rollout worker: runs each ticket's rollouts, and publishes each as soon as it ends."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
 
 from rollstream.engines.follower import Follower
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.producers.agents.workflow import AgentWorkflow
+from rollstream.producers.gateway.keys import admin_key
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.producers.rewards.pool import RewardPool
-from rollstream.producers.setup import open_workflow
 from rollstream.producers.workflow import Job, SingleTurn
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.folders import weight_folders
 
 
 async def run_worker(recipe: Recipe, log: RunLog) -> None:
-    async with open_workflow(recipe, RewardPool(recipe.reward)) as (workflow, notice):
+    await (_run_agents if recipe.agent else _run_built_in)(recipe, log)
+
+
+async def _run_agents(recipe: Recipe, log: RunLog) -> None:
+    """The gateway has the model, and publishes what the agent does."""
+    assert recipe.gateway is not None
+    reward = RewardPool(recipe.reward) if recipe.reward.function else None
+    async with AgentWorkflow.open(
+        recipe, recipe.gateway.address, admin_key(recipe), reward
+    ) as agent:
+        await agent.gateway.wait_until_up()
+        await _serve_tickets(log, agent.run)
+
+
+async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
+    from rollstream.producers.setup import open_workflow  # only this kind pays for torch
+
+    async with (
+        open_workflow(recipe, RewardPool(recipe.reward)) as (workflow, notice),
+        Follower.open(log, weight_folders(recipe.run.folder)) as follower,
+    ):
         if notice:
             await log.report("rollout", "notice", notice)
-        await serve_tickets(recipe, log, workflow)
-
-
-async def serve_tickets(recipe: Recipe, log: RunLog, workflow: SingleTurn) -> None:
-    async with Follower.open(log, weight_folders(recipe.run.folder)) as follower:
         await follower.load_newest(workflow.engine.load)
-        async with Inbox.open(log) as inbox, asyncio.TaskGroup() as running:
-            worker = _Worker(recipe, log, workflow, follower, inbox)
+        worker = _OwnEngine(recipe, log, workflow, follower)
+        async with asyncio.TaskGroup() as running:
             running.create_task(worker.follow_weights())
-            await log.report("rollout", "ready")
-            while True:
-                for claim in await inbox.poll():
-                    running.create_task(worker.serve(claim))
+            running.create_task(_serve_tickets(log, worker.roll_out))
 
 
-class _Worker:
+async def _serve_tickets(
+    log: RunLog, roll_out: Callable[[Job], Coroutine[Any, Any, object]]
+) -> None:
+    async def serve(claim: Claim) -> None:
+        t = claim.ticket
+        async with asyncio.TaskGroup() as rollouts:
+            for slot in claim.slots:
+                job = Job(t.task, t.group, t.group_size, slot, t.floor, t.min_version)
+                rollouts.create_task(roll_out(job))
+        inbox.finish(claim)
+
+    async with Inbox.open(log) as inbox, asyncio.TaskGroup() as running:
+        await log.report("rollout", "ready")
+        while True:
+            for claim in await inbox.poll():
+                running.create_task(serve(claim))
+
+
+class _OwnEngine:
     def __init__(
-        self, recipe: Recipe, log: RunLog, workflow: SingleTurn, follower: Follower, inbox: Inbox
+        self, recipe: Recipe, log: RunLog, workflow: SingleTurn, follower: Follower
     ) -> None:
         self._recipe = recipe
         self._log = log
         self._workflow = workflow
         self._follower = follower
-        self._inbox = inbox
         self._loaded = asyncio.Condition()
 
-    async def follow_weights(self) -> None:
+    async def follow_weights(self) -> NoReturn:
         while True:
             await self._follower.wait_for_newer()
             await self._follower.load_newest(self._workflow.engine.load)
             async with self._loaded:
                 self._loaded.notify_all()
 
-    async def serve(self, claim: Claim) -> None:
-        ticket = claim.ticket
+    async def roll_out(self, job: Job) -> None:
         async with self._loaded:
-            await self._loaded.wait_for(lambda: self._follower.loaded >= ticket.min_version)
-        async with asyncio.TaskGroup() as rollouts:
-            for slot in claim.slots:
-                job = Job(ticket.task, ticket.group, ticket.group_size, slot, ticket.floor)
-                rollouts.create_task(self._roll_out(job))
-        self._inbox.finish(claim)
-
-    async def _roll_out(self, job: Job) -> None:
+            await self._loaded.wait_for(lambda: self._follower.loaded >= job.min_version)
         rollout = await self._workflow.run(job, self._recipe.rollout.deadline)
         await self._log.write(Topic.TRAJECTORIES, rollout.record)

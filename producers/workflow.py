@@ -9,12 +9,15 @@ import xxhash
 
 from rollstream.data import prompt_messages
 from rollstream.engines.interface import Engine, Sampling
+from rollstream.producers.recorder.prompts import exact_prompt, require_room
+from rollstream.producers.recorder.trajectories import stitch
+from rollstream.producers.recorder.turns import record_turn
 from rollstream.producers.rewards.function import RewardFailed, RewardRunner
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Failure, Segment, Trajectory
+from rollstream.schemas.rollouts import Failure, Trajectory
 from rollstream.text.chat import Chat
 
 
@@ -27,6 +30,7 @@ class Job:
     group_size: int
     slot: int
     floor: int = 0
+    min_version: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,22 +73,29 @@ class SingleTurn:
     async def _converse(
         self, job: Job, identity: dict[str, Any], transcript: list[dict[str, Any]]
     ) -> Trajectory:
-        prompt = self.chat.prompt_tokens(transcript)
-        if len(prompt) >= self.context_length:
-            raise InputError(
-                f"the prompt's {len(prompt):,} tokens leave no room for a reply "
-                f"in the model's context of {self.context_length:,}"
-            )
-        reply = await self.engine.generate(prompt, self._sampling(job))
+        prompt = exact_prompt(self.chat, self.chat.render(transcript), (), self.context_length)
+        require_room(prompt, self.context_length)
+        reply = await self.engine.generate(prompt.tokens, self._sampling(job))
         tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
-        transcript.append({"role": "assistant", "content": self.chat.reply_text(tokens)})
+        message = {"role": "assistant", "content": self.chat.reply_text(tokens)}
+        names = {"conversation": identity["rollout"], "id": identity["rollout"]}
+        turn = record_turn(
+            transcript,
+            [],
+            (prompt, reply.segments),
+            (),
+            reply=message,
+            finish=reply.finish,
+            **names,
+        )
+        transcript.append(message)
         score = await self.reward.score(job.task, transcript)
         return Trajectory(
             **identity,
             reward=score.total,
             reward_parts=score.parts,
             finish=reply.finish,
-            segments=[Segment(tokens=prompt), *reply.segments],
+            segments=stitch({turn: None}),
         )
 
     def _sampling(self, job: Job) -> Sampling:

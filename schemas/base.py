@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    model_validator,
+)
 
 FORMAT = 1
 
@@ -66,8 +74,11 @@ def _flags(value: object) -> NDArray[np.bool_]:
 
 _AS_LIST = PlainSerializer(lambda array: array.tolist(), return_type=list, when_used="json")
 
-TokenIds = Annotated[NDArray[np.int32], PlainValidator(_token_ids), _AS_LIST]
-Floats = Annotated[NDArray[np.float32], PlainValidator(_floats), _AS_LIST]
+_IDS = WithJsonSchema({"type": "array", "minItems": 1, "items": {"type": "integer", "minimum": 0}})
+_NUMBERS = WithJsonSchema({"type": "array", "items": {"type": ["number", "null"]}})
+
+TokenIds = Annotated[NDArray[np.int32], PlainValidator(_token_ids), _AS_LIST, _IDS]
+Floats = Annotated[NDArray[np.float32], PlainValidator(_floats), _AS_LIST, _NUMBERS]
 Flags = Annotated[NDArray[np.bool_], PlainValidator(_flags), _AS_LIST]
 Id = Annotated[str, Field(min_length=1, max_length=256)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]

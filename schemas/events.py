@@ -76,13 +76,27 @@ class TrainerState(Part):
     trained: list[Id]
 
 
-class Weights(Record):
-    """The commit of one step."""
+class Baseline(Part):
+    """A running mean of the rewards of rollouts that have no group to be compared with."""
 
-    type: Literal["weights"] = "weights"
+    weight: Finite = 0.0
+    mean: Finite = 0.0
+    variance: Finite = 0.0
+
+
+class StoredVersion(Record):
     version: Count
     uri: str
     checksum: str
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | {"version": str(self.version)}
+
+
+class Weights(StoredVersion):
+    """The commit of one step."""
+
+    type: Literal["weights"] = "weights"
     groups: list[Id]
     spans: list[Span]
     """Each group's place on `samples`, from which the step can be trained again."""
@@ -92,9 +106,36 @@ class Weights(Record):
     """Where on `control` the recipe lies that this step was trained with."""
     trainer: TrainerState
     metrics: dict[str, Finite]
+    baseline: Baseline | None = None
+    """What this step's lone rollouts were compared with."""
+    restores: Count | None = None
+    """Set if this is no step, but a rollback to that version's bytes."""
+    rollbacks: Count = 0
+    """How many of the rollbacks on `control` have been carried out."""
 
-    def headers(self) -> dict[str, str]:
-        return super().headers() | {"version": str(self.version)}
+
+class Promotion(StoredVersion):
+    """From now on, gateways that serve only promoted versions serve this one."""
+
+    type: Literal["promotion"] = "promotion"
+    reward: Finite | None = None
+    """On `data.eval`. Unset for a version that was promoted by hand."""
+
+
+class Rollback(StoredVersion):
+    """Promotes an earlier version, and has the trainer go on from its bytes."""
+
+    type: Literal["rollback"] = "rollback"
+
+
+class Erasure(Record):
+    """Written before records are deleted on purpose, so that readers may pass over the gap."""
+
+    type: Literal["erasure"] = "erasure"
+    groups: list[Id] = []
+    """They must not be trained on."""
+    below: dict[str, list[Count]] = {}
+    """By topic, each partition's first offset that stays."""
 
 
 class Drop(Record):

@@ -2,19 +2,18 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rollstream.schemas.base import MAX_GROUP_SIZE
+from rollstream.schemas.recipe_agents import AgentSettings, GatewaySettings, PromotionSettings
+from rollstream.schemas.recipe_base import AtLeastOne, FunctionName, Positive, Section, Text
 
-Positive = Annotated[float, Field(gt=0)]
-AtLeastOne = Annotated[int, Field(ge=1)]
 Level = Literal["batch", "group"]
 
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+NO_LAG_LIMIT = 10**9
+ONLINE_BATCH_WAIT = 60.0
 
 
 class RunSettings(Section):
@@ -61,13 +60,18 @@ class KafkaSettings(Section):
 
 
 class ModelSettings(Section):
-    path: Annotated[str, Field(min_length=1)]
+    path: Text
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, bool | int | float | str] = {}
+    tool_parser: Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral"] = "auto"
+    reasoning_parser: Literal["auto", "think", "mistral", "off"] = "auto"
 
 
 class DataSettings(Section):
-    train: Annotated[str, Field(min_length=1)] | None = None
+    train: Text | None = None
+    eval: Text | None = None
     subset: str | None = None
     prompt_field: str = "prompt"
     fields: list[str] = []
@@ -76,19 +80,10 @@ class DataSettings(Section):
 
 
 class RewardSettings(Section):
-    function: str | None = None
+    function: FunctionName | None = None
     timeout: Positive = 30
     workers: Annotated[int, Field(ge=1, le=1024)] = 4
     solved_at: float = 1.0
-
-    @field_validator("function")
-    @classmethod
-    def _names_a_function(cls, function: str | None) -> str | None:
-        if function is not None:
-            source, _, name = function.rpartition(":")
-            if not source or not name.isidentifier():
-                raise ValueError("must be file.py:function or module:function")
-        return function
 
 
 class RolloutSettings(Section):
@@ -123,6 +118,7 @@ class AdvantageSettings(Section):
     reward_clip: Positive | None = None
     reward_norm: RewardNormalization | None = RewardNormalization()
     adv_norm: Normalization | None = None
+    baseline_window: Annotated[int, Field(ge=2)] = 64
 
     @property
     def group_relative(self) -> bool:
@@ -187,6 +183,7 @@ class LossSettings(Section):
 class TrainSettings(Section):
     steps: AtLeastOne = 100
     groups_per_step: Annotated[int, Field(ge=1, le=65_536)] = 4
+    batch_wait: Positive | None = None
     lr: Annotated[float, Field(ge=0)] = 1e-6
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
         0.9,
@@ -215,19 +212,71 @@ class Recipe(Section):
     rejection_sampling: RejectionSampling | None = RejectionSampling()
     loss: LossSettings = LossSettings()
     train: TrainSettings = TrainSettings()
+    agent: AgentSettings | None = None
+    gateway: GatewaySettings | None = None
+    promotion: PromotionSettings = PromotionSettings()
+
+    @property
+    def online(self) -> bool:
+        """Whether the run learns from whatever agents bring to its gateway, with no tasks."""
+        return self.gateway is not None and self.data.train is None
+
+    @property
+    def lag_limit(self) -> int:
+        """A rating may come hours late, so an online run relies on the masks instead."""
+        unlimited = self.online and self.staleness.max_lag is None
+        return NO_LAG_LIMIT if unlimited else self.staleness.lag_limit
+
+    @property
+    def batch_wait(self) -> float | None:
+        return self.train.batch_wait or (ONLINE_BATCH_WAIT if self.online else None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_agent_gets_a_gateway(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("agent") and fields.get("gateway") is None:
+            return fields | {"gateway": {}}
+        return fields
 
     @model_validator(mode="after")
     def _tasks_come_with_a_reward(self) -> Self:
-        if self.data.train is not None and self.reward.function is None:
+        data, scored = self.data, self.reward.function is not None
+        if self.agent and data.train is None:
+            raise ValueError("agent needs data.train, the tasks that it is given")
+        if self.agent and self.agent.remote and scored:
+            raise ValueError("a remote agent sets its own rewards: unset reward.function")
+        if data.train is not None and not (scored or self.agent):
             raise ValueError("data.train needs reward.function, such as reward.py:reward")
-        if self.data.train is None and self.reward.function is not None:
+        if data.eval is not None and not scored:
+            raise ValueError("data.eval needs reward.function, such as reward.py:reward")
+        if scored and data.train is None and data.eval is None:
             raise ValueError("reward.function needs data.train, the tasks that it scores")
+        return self
+
+    @model_validator(mode="after")
+    def _promotion_guards_an_online_run(self) -> Self:
+        guarded = self.gateway is not None and self.gateway.serve == "promoted"
+        if guarded and self.data.train is not None:
+            raise ValueError(
+                "gateway.serve=promoted is for online runs: the tasks of data.train are always "
+                "sampled from the newest version"
+            )
+        if self.data.eval is not None and not guarded:
+            raise ValueError(
+                "data.eval decides which versions are served: set gateway.serve=promoted"
+            )
         return self
 
     @model_validator(mode="after")
     def _a_group_has_something_to_compare(self) -> Self:
         advantage = self.advantage
-        if self.rollout.group_size == 1 and (advantage.group_relative or advantage.drop_no_signal):
+        if self.online and advantage.adv_norm and advantage.adv_norm.mean_level == "group":
+            raise ValueError(
+                "an online conversation is a group of one, so advantage.adv_norm.mean_level=group "
+                "would centre it on itself: set it to batch, or null"
+            )
+        lone = self.rollout.group_size == 1 and not self.online
+        if lone and (advantage.group_relative or advantage.drop_no_signal):
             raise ValueError(
                 "rollout.group_size 1 learns nothing, because a lone reward equals its group's "
                 "mean: set rollout.group_size to 2 or more, or compare across the batch with "
@@ -238,7 +287,7 @@ class Recipe(Section):
 
     def warnings(self) -> list[str]:
         """Settings that are allowed but probably unwise."""
-        run_ahead, max_lag = self.staleness.run_ahead, self.staleness.lag_limit
+        run_ahead, max_lag = self.staleness.run_ahead, self.lag_limit
         if max_lag >= 2 * run_ahead:
             return []
         return [

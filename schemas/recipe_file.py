@@ -23,6 +23,8 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         settings = _replace(settings, *read_override(override))
     if "run.name" not in settings or settings["run.name"].value is None:
         settings["run.name"] = Setting(_run_name(path), whole_file)
+    if (command := settings.get("agent.command")) and command.value is not None:
+        settings.setdefault("agent.dir", Setting(".", command.place))
     return _validate(resolve_paths(resolve_references(settings), path.parent), whole_file)
 
 
@@ -42,7 +44,7 @@ def flatten(recipe: Recipe) -> dict[str, object]:
 
     def walk(block: dict[str, object], prefix: str) -> Iterator[tuple[str, object]]:
         for name, value in block.items():
-            if isinstance(value, dict):
+            if isinstance(value, dict) and KEYS[prefix + name].kind == "block":
                 yield from walk(value, f"{prefix}{name}.")
             else:
                 yield prefix + name, value
@@ -84,6 +86,8 @@ def _nest(settings: Settings) -> dict[str, Any]:
         key, value = KEYS[name], setting.value
         if key.kind == "block":
             parent[last] = None if value is None and key.nullable else {}
+        elif key.kind == "mapping":
+            parent[last] = value or {}
         elif key.kind == "list" and not isinstance(value, list | tuple):
             parent[last] = [] if value is None else [value]
         else:
@@ -100,13 +104,19 @@ def _explain(invalid: ValidationError, settings: Settings, whole_file: Place) ->
     if KEYS[name].kind == "block":
         # A rule about several keys: blame the one that was set last.
         inside = [s.place for key, s in settings.items() if name in blocks_around(key)]
-        return inside[-1].error(f"in {name}, {rule}")
+        return (inside or [whole_file])[-1].error(f"in {name}, {rule}")
     if name not in settings:
         return whole_file.error(f"{name} is required")
     setting = settings[name]
     if setting.value is None:
         return setting.place.error(f"{name} needs a value")
     rule = re.sub(r"^\w+ should", "must", rule).partition(", unable to ")[0]
+    if error["type"] == "string_pattern_mismatch":
+        secret = name == "gateway.admin_key"
+        form = (
+            "1 to 256 ASCII characters without spaces" if secret else "http(s)://host[:port][/path]"
+        )
+        return whole_file.error(f"{name} must be {form}")
     if error["type"] == "missing":
         rule = "must have more items"
     return setting.place.error(f"{name} {rule} (got {one_line(repr(setting.value), 100)})")

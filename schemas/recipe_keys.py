@@ -6,13 +6,14 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Literal, get_args, get_origin
 
-from rollstream.schemas.recipe import Recipe, Section
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_base import Section
 from rollstream.schemas.user_input import nearest, one_line
 
 
 @dataclass(frozen=True)
 class Key:
-    kind: Literal["block", "list", "text", "scalar"]
+    kind: Literal["block", "list", "mapping", "text", "scalar"]
     nullable: bool
     default: object
 
@@ -29,6 +30,8 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, Key]]:
             yield from _walk(held, f"{prefix}{name}.")
         elif get_origin(held) in (list, tuple):
             yield prefix + name, Key("list", nullable, default)
+        elif get_origin(held) is dict:
+            yield prefix + name, Key("mapping", nullable, default)
         else:
             yield prefix + name, Key("text" if held in (str, Path) else "scalar", nullable, default)
 

@@ -9,6 +9,9 @@ from typing import NoReturn
 from rollstream.schemas.recipe_syntax import Place, Settings
 from rollstream.schemas.user_input import one_line
 
+_FILES = ("model.chat_template", "agent.dir")
+_FILES_OR_HUB_NAMES = ("model.path", "data.train", "data.eval")
+_FUNCTIONS = ("reward.function", "agent.function", "gateway.redact")
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _FILE_NAME = re.compile(
     r".*\.(jsonl?|ndjson|gz|zip|zst|[ct]sv|txt|xlsx|parquet|arrow|safetensors)", re.IGNORECASE
@@ -17,7 +20,7 @@ _FILE_NAME = re.compile(
 
 def resolve_paths(settings: Settings, recipe_folder: Path) -> Settings:
     resolved = dict(settings)
-    for name in ("model.path", "data.train", "reward.function", "run.dir"):
+    for name in ("run.dir", *_FILES, *_FILES_OR_HUB_NAMES, *_FUNCTIONS):
         setting = settings.get(name)
         if setting and isinstance(setting.value, str) and setting.value:
             value = _resolve(name, setting.value, setting.place, recipe_folder)
@@ -32,7 +35,7 @@ def _resolve(name: str, value: str, place: Place, recipe_folder: Path) -> str:
     folders = [recipe_folder.resolve(), Path.cwd()]
     if not place.in_file:
         folders.reverse()
-    if name == "reward.function":
+    if name in _FUNCTIONS:
         file, colon, function = value.rpartition(":")
         if not colon or not (file.lower().endswith(".py") or "/" in file):
             return value
@@ -40,7 +43,7 @@ def _resolve(name: str, value: str, place: Place, recipe_folder: Path) -> str:
 
     if found := _find(value, folders):
         return found
-    if _HUB_NAME.fullmatch(value) and not _FILE_NAME.fullmatch(value):
+    if name not in _FILES and _HUB_NAME.fullmatch(value) and not _FILE_NAME.fullmatch(value):
         return value
     return _refuse(name, value, place, folders)
 

@@ -64,7 +64,9 @@ class _Resolver:
         place, target = self._settings[name].place, reference.strip()
         if target not in KEYS:
             raise place.error(f"{name} refers to the {unknown_key(target)} ($${{ is a plain ${{)")
-        if KEYS[target].kind == "block":
+        if target == "gateway.admin_key":
+            raise place.error(f"{name} refers to {target}, which must stay off the log")
+        if KEYS[target].kind in ("block", "mapping"):
             raise place.error(f"{name} refers to {target}, which is a block and not a value")
         return self.value(target)
 

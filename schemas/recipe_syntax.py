@@ -4,6 +4,7 @@ Values stay text here. The recipe's models convert them, so the key decides the 
 name, `1e-5` is a rate, and `yes` is never a number.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "timestamp", "value")}
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 _LINE_START = re.compile(r"^[ \xa0]*+(?:[\w.]++:[ \xa0]*+)?", re.MULTILINE)
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _QUOTED = re.compile(r"""\"[^"]*"|'[^']*'""")
 
 
@@ -41,7 +43,7 @@ class Place:
 @dataclass(frozen=True)
 class Setting:
     value: object
-    """Text, a list of texts or None. A block that is switched on holds an empty dict."""
+    """Text, a list of texts, a mapping or None. A block that is switched on holds an empty dict."""
     place: Place
 
 
@@ -65,6 +67,9 @@ def read_override(override: str) -> tuple[str, Settings]:
     name = name.strip()
     if not equals:
         raise place.error("write it as key=value, such as train.lr=1e-5")
+    holder, _, member = name.rpartition(".")
+    if holder in KEYS and KEYS[holder].kind == "mapping":
+        raise place.error(f"set the whole of it, as '{holder}={{{member}: {text}}}'")
     if name not in KEYS:
         raise place.error(unknown_key(name))
     if len(text) > MAX_RECIPE_BYTES:
@@ -187,8 +192,29 @@ class _Document:
                 raise place.error(f"{name} holds at most {MAX_LIST_ITEMS:,} items")
             items = [_scalar(f"an item of {name}", item, place) for item in node.value]
             yield name, Setting(items, place)
+        elif kind == "mapping":
+            yield name, Setting(_mapping(name, node, place), place)
         else:
             yield name, Setting(_scalar(name, node, place), place)
+
+
+def _mapping(name: str, node: yaml.Node, place: Place) -> dict[str, object]:
+    """No key of ours decides the types here, so they are JSON's: `false` is no text."""
+    if not isinstance(node, yaml.MappingNode) or len(node.value) > MAX_LIST_ITEMS:
+        raise place.error(
+            f"{name} takes up to {MAX_LIST_ITEMS} names with values, as {{name: value}}"
+        )
+    mapping: dict[str, object] = {}
+    for key_node, value_node in node.value:
+        key = _scalar(f"a name in {name}", key_node, place)
+        if key in mapping:
+            raise place.error(f"{name} sets {one_line(key, 100)} twice")
+        mapping[key] = text = _scalar(f"{name}.{one_line(key, 100)}", value_node, place)
+        if value_node.tag == _TAG + "bool":
+            mapping[key] = text.lower() in ("true", "yes", "on")
+        elif not value_node.style and _NUMBER.fullmatch(text):
+            mapping[key] = json.loads(text)
+    return mapping
 
 
 def _scalar(name: str, node: yaml.Node, place: Place) -> str:

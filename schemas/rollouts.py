@@ -41,6 +41,8 @@ class Segment(Part):
     temperature: Annotated[Finite, Field(ge=0, le=100)] = 1.0
     parent: Annotated[int, Field(ge=-1)] | None = None
     """The segment that this one continues: unset for the one before it, -1 for none."""
+    turn_return: RewardValue | None = None
+    """The discounted rewards from this turn on. Unset, it is the trajectory's reward."""
 
     @property
     def sampled(self) -> bool:
@@ -104,6 +106,20 @@ class Trajectory(GroupRecord):
     @property
     def sampled_count(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments if segment.sampled)
+
+    def returns(self) -> list[float]:
+        """What each sampled segment earned."""
+        own = (segment.turn_return for segment in self.segments if segment.sampled)
+        return [self.reward or 0.0 if each is None else each for each in own]
+
+    @property
+    def mean_return(self) -> float:
+        """Over its sampled tokens: the one number with which a rollout enters a baseline."""
+        returns = self.returns()
+        if len(set(returns)) <= 1:
+            return returns[0] if returns else self.reward or 0.0
+        lengths = [len(segment.tokens) for segment in self.segments if segment.sampled]
+        return float(np.average(returns, weights=lengths))
 
     @property
     def versions(self) -> list[int]:

@@ -20,6 +20,13 @@ def encoding_of(head: bytes) -> str:
     return "utf-8-sig"
 
 
+def deeper_than(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(deeper_than(child, levels - 1) for child in children)
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(word[:200].casefold(), by_folded, n=1)

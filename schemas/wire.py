@@ -7,13 +7,26 @@ reader also takes any record as JSON, plain or in a frame, which is what outside
 from typing import Any
 
 import zstandard
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from rollstream.schemas.base import FORMAT, Record
 from rollstream.schemas.columns import MAGIC, pack_columns, unpack_columns
+from rollstream.schemas.conversations import Key, Milestone, Rating, Session, Turn
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop, Inputs, Metric, Retention, Start, Stop, Ticket, Weights
+from rollstream.schemas.events import (
+    Drop,
+    Erasure,
+    Inputs,
+    Metric,
+    Promotion,
+    Retention,
+    Rollback,
+    Start,
+    Stop,
+    Ticket,
+    Weights,
+)
 from rollstream.schemas.rollouts import Expiry, Failure, Group, Reward, Sample, Trajectory
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -21,8 +34,12 @@ MAX_COLUMN_BYTES = 256 * 2**20
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _CHUNK_BYTES = 2**20
-_WITH_TOKENS = (Trajectory, Group, Sample)
-_PLAIN = (Reward, Failure, Expiry, Ticket, Weights, Drop, Metric, Start, Stop, Inputs, Retention)
+_WITH_TOKENS = (Trajectory, Group, Sample, Turn)
+_PLAIN = (
+    *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
+    *(Start, Stop, Inputs, Retention, Promotion, Rollback, Erasure),
+    *(Session, Rating, Milestone, Key),
+)
 _TYPES: dict[str, type[Record]] = {
     kind.model_fields["type"].default: kind for kind in (*_WITH_TOKENS, *_PLAIN)
 }
@@ -30,6 +47,16 @@ _TYPES: dict[str, type[Record]] = {
 
 def to_json(record: Record) -> str:
     return record.model_dump_json(exclude_none=True)
+
+
+def producer_schema() -> dict[str, Any]:
+    """The JSON Schema of what an outside producer may write to `trajectories`."""
+    schema = TypeAdapter(Trajectory | Reward | Failure).json_schema()
+    for name in ("Trajectory", "Reward", "Failure"):
+        record = schema["$defs"][name]
+        record["required"] = ["type", "format", *record["required"]]
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, "title": f"Rollstream producer record, format {FORMAT}"} | schema
 
 
 def encode(record: Record) -> bytes:

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.advantages import rollout_scores, scores_need_batch, token_advantages
+from rollstream.algorithms.advantages import scores_need_batch, token_advantages, turn_scores
 from rollstream.model.cutting import cut
 from rollstream.model.tree import pack
+from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import AdvantageSettings
 from rollstream.schemas.rollouts import Sample, Trajectory
 
@@ -38,17 +39,17 @@ class Batch:
 
     @classmethod
     def of(
-        cls, samples: Sequence[Sample], settings: AdvantageSettings, *, budget: int, ranks: int
+        cls,
+        samples: Sequence[Sample],
+        settings: AdvantageSettings,
+        *,
+        budget: int,
+        ranks: int,
+        baseline: Baseline | None = None,
     ) -> Self:
         trajectories = [t for sample in samples for t in sample.trajectories]
         lengths = [t.sampled_count for t in trajectories]
-        group_sizes = [len(sample.trajectories) for sample in samples]
-        if scores_need_batch(settings):
-            rewards = np.concatenate([sample.rewards for sample in samples])
-            scores = rollout_scores(rewards, group_sizes, settings)
-        else:
-            scores = np.concatenate([sample.advantages for sample in samples])
-        advantages = token_advantages(scores, lengths, group_sizes, settings)
+        advantages = _advantages(samples, settings, baseline)
         keep = np.concatenate([sample.keep for sample in samples])
         starts = np.cumsum([0, *lengths])
 
@@ -65,6 +66,27 @@ class Batch:
         ]
         most = max(map(len, passes))
         return cls([own + [FILLER] * (most - len(own)) for own in passes], sum(lengths))
+
+
+def _advantages(
+    samples: Sequence[Sample], settings: AdvantageSettings, baseline: Baseline | None
+) -> NDArray[np.float64]:
+    """For each sampled token. The grouper's scores stand wherever it could know them."""
+    trajectories = [t for sample in samples for t in sample.trajectories]
+    group_sizes = [len(sample.trajectories) for sample in samples]
+    segments = [segment for t in trajectories for segment in t.segments if segment.sampled]
+    returns = [t.returns() for t in trajectories]
+    counts = list(map(len, returns))
+    by_turn = any(segment.turn_return is not None for segment in segments)
+    if scores_need_batch(settings) or by_turn or 1 in group_sizes:
+        rewards = [t.mean_return for t in trajectories]
+        flat = np.concatenate(returns)
+        scores = turn_scores(flat, counts, rewards, group_sizes, settings, baseline)
+    else:
+        scores = np.repeat(np.concatenate([sample.advantages for sample in samples]), counts)
+    lengths = [t.sampled_count for t in trajectories]
+    turn_lengths = [len(segment.tokens) for segment in segments]
+    return token_advantages(scores, lengths, group_sizes, settings, turn_lengths)
 
 
 def _shares(samples: Sequence[Sample], ranks: int) -> list[slice]:

@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.errors import RunFailed
+from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.tensors import checksum, read_tensors, write_tensors
@@ -56,9 +57,11 @@ class Crew:
         return job(self._learner, *args, **kwargs)
 
 
-def step(learner: Learner, samples: list[Sample], recipe: Recipe) -> dict[str, float]:
+def step(
+    learner: Learner, samples: list[Sample], recipe: Recipe, baseline: Baseline | None
+) -> dict[str, float]:
     learner.configure(recipe)
-    return learner.step(samples)
+    return learner.step(samples, baseline)
 
 
 def publish(learner: Learner, folder: Path) -> str:
@@ -81,6 +84,12 @@ def weights_checksum(learner: Learner) -> str:
 
 def adopt(learner: Learner, uri: str, expected_checksum: str) -> None:
     learner.load_weights(read_tensors(uri, expected_checksum))
+
+
+def roll_back(learner: Learner, uri: str, expected_checksum: str) -> None:
+    """The moments would lead straight back to the weights that were given up."""
+    adopt(learner, uri, expected_checksum)
+    learner.clear_moments()
 
 
 def save_checkpoint(learner: Learner, folder: Path) -> None:

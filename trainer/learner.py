@@ -12,6 +12,7 @@ from rollstream.model.device import pick_dtype
 from rollstream.model.loading import assign_weights, load_model
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.errors import RunFailed
+from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import read_checkpoint, write_checkpoint
@@ -27,7 +28,7 @@ class Learner(Protocol):
     notice: str | None
     """A sentence for the user, if this model cannot take the fast path."""
 
-    def step(self, samples: list[Sample]) -> dict[str, float]:
+    def step(self, samples: list[Sample], baseline: Baseline | None = None) -> dict[str, float]:
         """Makes one update from the whole batch, and returns the same finite metrics on all ranks.
 
         If no token is kept, nothing changes. If the loss or the gradient is not finite, nothing
@@ -39,6 +40,9 @@ class Learner(Protocol):
 
     def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Overwrites the weights and their master copies. The optimizer's moments stay."""
+
+    def clear_moments(self) -> None:
+        """The optimizer starts anew."""
 
     def save_checkpoint(self, folder: Path) -> None:
         """Writes weights and optimizer state, in a form that any layout can load."""
@@ -62,8 +66,8 @@ class DeepSpeedLearner(Learner):
         self._engine = ZeroEngine(scorer, dtype, recipe.train, ranks)
         self.notice = scorer.self_check()
 
-    def step(self, samples: list[Sample]) -> dict[str, float]:
-        tallies = self._ranks.gather(self._accumulate_gradient(samples))
+    def step(self, samples: list[Sample], baseline: Baseline | None = None) -> dict[str, float]:
+        tallies = self._ranks.gather(self._accumulate_gradient(samples, baseline))
         metrics = summarize([tally for of_rank in tallies for tally in of_rank])
         if not math.isfinite(metrics["loss"]):
             self._engine.discard()
@@ -80,6 +84,9 @@ class DeepSpeedLearner(Learner):
     def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
         with self._engine.overwriting():
             assign_weights(self._model, tensors)
+
+    def clear_moments(self) -> None:
+        self._engine.clear_moments()
 
     def save_checkpoint(self, folder: Path) -> None:
         parameters = self._model.named_parameters()
@@ -103,10 +110,12 @@ class DeepSpeedLearner(Learner):
         self._recipe = recipe
         self._engine.configure(recipe.train)
 
-    def _accumulate_gradient(self, samples: list[Sample]) -> list[Tally]:
+    def _accumulate_gradient(self, samples: list[Sample], baseline: Baseline | None) -> list[Tally]:
         recipe, ranks = self._recipe, self._ranks
         budget = recipe.train.micro_batch_tokens
-        batch = Batch.of(samples, recipe.advantage, budget=budget, ranks=ranks.size)
+        batch = Batch.of(
+            samples, recipe.advantage, budget=budget, ranks=ranks.size, baseline=baseline
+        )
         passes = batch.passes[ranks.rank]
         tallies = []
         for number, part in enumerate(passes, 1):

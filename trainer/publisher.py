@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rollstream.algorithms.admission import lag_of
+from rollstream.algorithms.advantages import updated_baseline
 from rollstream.log.commits import Commit
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Checkpoint, Metric, TrainerState, Weights
+from rollstream.schemas.events import Checkpoint, Metric, Rollback, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.folders import checkpoint_folders, weight_folders
+from rollstream.store.folders import checkpoint_folders, promoted_folders, weight_folders
 from rollstream.trainer import crew as jobs
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.queue import Queued
+from rollstream.trainer.recovery import fault_in
 
 
 class Publisher:
@@ -40,12 +42,16 @@ class Publisher:
         self._idle_since = time.monotonic()
         self.checkpoint = last.checkpoint if last else None
         self.version = last.version if last else 0
+        self.baseline = last.baseline if last else None
+        self.rollbacks = last.rollbacks if last else 0
 
     async def step(self, batch: Sequence[Queued], state: TrainerState, *, checkpoint: bool) -> None:
         waited = time.monotonic() - self._idle_since
         samples = [queued.sample for queued in batch]
         lags = [max(0, lag_of(sample, self.version)) for sample in samples]
-        metrics = await self._crew.order(jobs.step, samples, self._recipe) | {
+        lone = [each.trajectories[0].mean_return for each in samples if len(each.trajectories) == 1]
+        self.baseline = updated_baseline(self.baseline, lone, self._recipe.advantage)
+        metrics = await self._crew.order(jobs.step, samples, self._recipe, self.baseline) | {
             "lag_mean": fmean(lags),
             "lag_max": float(max(lags)),
             "rollouts": float(sum(len(sample.trajectories) for sample in samples)),
@@ -58,6 +64,21 @@ class Publisher:
         values = event.metrics | {"version": float(version)}
         await self._log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))
 
+    async def roll_back(self, order: Rollback, count: int, state: TrainerState) -> None:
+        """Commits a new version with an old one's bytes, which settles `count` rollbacks."""
+        self.rollbacks = count
+        files = promoted_folders(self._recipe.run.folder).locate(order.uri)
+        if fault := await fault_in(files, order):
+            message = f"cannot roll back to version {order.version}: {fault}"
+        else:
+            await self._crew.order(jobs.roll_back, files, order.checksum)
+            version = self.version + 1
+            await self.publish(version, [], state, {}, checkpoint=True, restores=order.version)
+            # No step leads to this version, so a replay can only begin here.
+            await self._janitor.replay_from(self.checkpoint)
+            message = f"rolled back: version {version} is version {order.version} again"
+        await self._log.report("trainer", "notice", message)
+
     async def publish(
         self,
         version: int,
@@ -66,6 +87,7 @@ class Publisher:
         metrics: dict[str, float],
         *,
         checkpoint: bool,
+        restores: int | None = None,
     ) -> Weights:
         """Stores the weights, stores a checkpoint, commits, and only then deletes old files."""
         folder = self._weight_folders.new(version)
@@ -82,6 +104,9 @@ class Publisher:
             recipe_offset=self._recipe_offset,
             trainer=state,
             metrics=metrics | {"seconds": now - self._idle_since},
+            baseline=self.baseline,
+            restores=restores,
+            rollbacks=self.rollbacks,
         )
         await self._commit(event)
         self.version, self.checkpoint, self._idle_since = version, newest, now

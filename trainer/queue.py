@@ -1,5 +1,6 @@
 """The samples that wait for a step. This has the last word on stale and repeated ones."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from rollstream.algorithms.admission import group_drop, misfit, version_drop
@@ -66,6 +67,10 @@ class SampleQueue:
             if group not in gone and not below_floor(group, self._floor)
         }
         return drops
+
+    def drop_erased(self, erased: Container[str]) -> list[Drop]:
+        gone = [self._waiting.pop(group) for group in list(self._waiting) if group in erased]
+        return [group_drop(each.sample, STAGE, "forgotten", "it was erased") for each in gone]
 
     def take(self, count: int) -> list[Queued]:
         """Oldest first."""

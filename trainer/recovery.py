@@ -7,7 +7,7 @@ from pathlib import Path
 from rollstream.log.history import History, version_of
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RecordsGone, RunFailed, WeightsUnreadable
-from rollstream.schemas.events import Checkpoint, Weights
+from rollstream.schemas.events import Checkpoint, StoredVersion, Weights
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.folders import checkpoint_folders, weight_folders
 from rollstream.store.tensors import read_tensors
@@ -38,7 +38,7 @@ async def reach(
     if (event := history.events.get(version)) is None:
         raise RunFailed(obstacle)
     files = weight_folders(history.folder).locate(event.uri)
-    if unreadable := await _fault_in(files, event):
+    if unreadable := await fault_in(files, event):
         raise RunFailed(f"{obstacle}, and {unreadable}")
     await crew.order(jobs.adopt, files, event.checksum)
     return f"{obstacle}: going on from the published weights of version {version}"
@@ -46,7 +46,7 @@ async def reach(
 
 async def train_again(history: History, crew: Crew, event: Weights) -> None:
     samples = await history.log.fetch(Topic.SAMPLES, Sample, event.spans)
-    await crew.order(jobs.step, samples, history.recipes[event.recipe_offset])
+    await crew.order(jobs.step, samples, history.recipes[event.recipe_offset], event.baseline)
 
 
 def _uncommitted(stored_before_fence: dict[Path, int], history: History) -> list[Path]:
@@ -101,7 +101,7 @@ async def _train_up_to(
     )
 
 
-async def _fault_in(files: str, event: Weights) -> WeightsUnreadable | None:
+async def fault_in(files: str, event: StoredVersion) -> WeightsUnreadable | None:
     try:
         await asyncio.to_thread(read_tensors, files, event.checksum)
     except WeightsUnreadable as error:
@@ -112,7 +112,7 @@ async def _fault_in(files: str, event: Weights) -> WeightsUnreadable | None:
 async def _rewrite_if_damaged(run_folder: Path, crew: Crew, event: Weights) -> bool:
     """Versions are not flushed to disk, because they can be made again."""
     folders = weight_folders(run_folder)
-    if await _fault_in(folders.locate(event.uri), event) is None:
+    if await fault_in(folders.locate(event.uri), event) is None:
         return False
     draft, target = folders.new(event.version), folders.root / Path(event.uri).name
     await crew.order(jobs.publish, draft)

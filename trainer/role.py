@@ -1,8 +1,12 @@
 """The trainer: recovers, and then takes a batch and commits a step until the run is done."""
 
+import math
+import time
+
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History
+from rollstream.log.orders import Orders
 from rollstream.log.reader import Reader
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
@@ -43,35 +47,52 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
 async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: bool) -> None:
     log, state = history.log, history.last.trainer if history.last else None
     facts = read_facts(fetch_model(recipe.model.path))
-    queue = SampleQueue(facts, recipe.staleness.lag_limit, state, recipe.train.groups_per_step)
+    queue = SampleQueue(facts, recipe.lag_limit, state, recipe.train.groups_per_step)
     starts = dict(enumerate(state.offsets)) if state else await log.starts(Topic.SAMPLES)
-    async with log.reader(Topic.SAMPLES, starts) as samples:
+    async with log.reader(Topic.SAMPLES, starts) as samples, Orders.open(log) as orders:
         await log.report("trainer", "ready")
+        last_erasure = orders.last_erasure
         while publisher.version < recipe.train.steps:
-            batch = await _next_batch(recipe, log, samples, queue, publisher)
-            # After an inexact recovery the log alone no longer leads to this state.
-            checkpoint = not exact or publisher.version + 1 == recipe.train.steps
+            batch = await _next_batch(recipe, log, samples, orders, queue, publisher)
             state = queue.state(samples.restart_offsets())
+            if not batch:
+                await publisher.roll_back(orders.rollbacks[-1], len(orders.rollbacks), state)
+                continue
+            # After an inexact recovery or an erasure, the log no longer leads to this state.
+            exact &= last_erasure == orders.last_erasure
+            checkpoint = not exact or publisher.version + 1 == recipe.train.steps
             await publisher.step(batch, state, checkpoint=checkpoint)
-            exact = True
+            exact, last_erasure = True, orders.last_erasure
 
 
 async def _next_batch(
-    recipe: Recipe, log: RunLog, samples: Reader, queue: SampleQueue, publisher: Publisher
+    recipe: Recipe,
+    log: RunLog,
+    samples: Reader,
+    orders: Orders,
+    queue: SampleQueue,
+    publisher: Publisher,
 ) -> list[Queued]:
+    """Empty if a rollback comes first."""
     size = recipe.train.groups_per_step
     # All the tickets that can be open fit, and a flood of outside groups stays on the log.
     enough = (recipe.staleness.run_ahead + 1) * size
-    wait = 0.0
+    wait, empty_at = 0.0, time.monotonic()
     while True:
         await publisher.tidy()
         entries = await samples.poll(wait) if len(queue) < enough else []
+        await orders.poll(0)
         drops = [drop for entry in entries if (drop := queue.offer(entry))]
-        drops += queue.drop_stale(publisher.version)
+        drops += queue.drop_erased(orders.erased) + queue.drop_stale(publisher.version)
         if drops:
             await require_not_replaced(log, publisher.version)
         for drop in drops:
             await log.write(Topic.DROPS, drop)
-        if len(queue) >= size and not entries:
+        if len(orders.rollbacks) > publisher.rollbacks:
+            return []
+        if not len(queue):
+            empty_at = time.monotonic()
+        overdue = time.monotonic() - empty_at > (recipe.batch_wait or math.inf)
+        if (len(queue) >= size and not entries) or (len(queue) and overdue):
             return queue.take(size)
         wait = _POLL_SECONDS if len(queue) < size else 0.0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from rollstream.producers.rewards.user_code import Outcome
+from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import RewardSettings
@@ -50,12 +50,13 @@ def to_score(outcome: Outcome, settings: RewardSettings, task: Task) -> Score:
         problem = f"ran longer than reward.timeout ({settings.timeout:g} s)"
         raise RewardFailed("reward_timeout", f"the reward {name} {problem}, on {task.source}")
     try:
-        return _score(outcome)
+        return read_score(outcome)
     except ValueError as error:
         raise RewardFailed("reward_error", f"the reward {name} {error}, on {task.source}") from None
 
 
-def _score(outcome: Outcome) -> Score:
+def read_score(outcome: Outcome) -> Score:
+    """Raises ValueError, worded to follow the function's name."""
     if "error" in outcome:
         raise ValueError(outcome["error"])
     value = outcome["value"]

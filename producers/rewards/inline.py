@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
 from rollstream.producers.rewards.function import Score, Transcript, function_name, to_score
-from rollstream.producers.rewards.user_code import Outcome, load_function, raised, returned
+from rollstream.producers.user_code.loading import REWARD, Outcome, load_function, raised, returned
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import RewardSettings
@@ -40,7 +40,7 @@ class InlineReward:
 
     async def start(self) -> None:
         with _outside_the_event_loop():
-            self._function = load_function(function_name(self._settings))
+            self._function = load_function(function_name(self._settings), REWARD)
 
     async def score(self, task: Task, transcript: Transcript) -> Score:
         with _outside_the_event_loop():

@@ -1,141 +1,18 @@
-"""Runs the reward function in child processes, where a hang or a crash costs one rollout."""
+"""The reward function in child processes."""
 
-import asyncio
-import time
-from dataclasses import dataclass
-
-from rollstream.producers.rewards.function import Score, Transcript, to_score
-from rollstream.producers.rewards.process import Answer, RewardProcess
-from rollstream.producers.rewards.user_code import Outcome
-from rollstream.schemas.errors import InputError
+from rollstream.producers.rewards.function import Score, Transcript, function_name, to_score
+from rollstream.producers.user_code.loading import REWARD
+from rollstream.producers.user_code.pool import CallPool
+from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import RewardSettings
 
-_TICK = 0.1
-_GROW_AFTER = 0.25  # seconds of calls that others queued behind: about the cost of a new process
-_BLOCKED_AFTER = 1.0  # seconds past the time-out in which a working event loop reports it itself
 
-
-@dataclass(frozen=True)
-class _Job:
-    task: Task
-    transcript: Transcript
-    outcome: asyncio.Future[Outcome]
-
-
-class RewardPool:
-    """Sync calls queue for a process each. Async calls share the event loop of one process.
-
-    When that shared process blocks or dies, nobody knows which call did it. Its calls then go
-    through the queue, alone in a process each, so that only the guilty one fails.
-    """
-
+class RewardPool(CallPool):
     def __init__(self, settings: RewardSettings) -> None:
+        name = function_name(settings)
+        super().__init__(UserFunction(name, REWARD, settings.timeout, settings.workers))
         self._settings = settings
-        self._processes: list[RewardProcess] = []
-        self._shared: RewardProcess | None = None
-        self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
-        self._workers: list[asyncio.Task[None]] = []
-        self._queued_seconds = 0.0
-        self._closed = False
-
-    async def start(self) -> None:
-        process = self._spawn()
-        try:
-            if await process.loaded():
-                self._shared = process
-        except BaseException:
-            await self.close()
-            raise
-        self._workers.append(asyncio.create_task(self._work(None if self._shared else process)))
 
     async def score(self, task: Task, transcript: Transcript) -> Score:
-        outcome = await self._call_shared(task, transcript)
-        if outcome is None:
-            outcome = await self._call_alone(task, transcript)
-        return to_score(outcome, self._settings, task)
-
-    async def close(self) -> None:
-        """Ends every process. Calls that are still waiting are cancelled."""
-        self._closed = True
-        for worker in self._workers:
-            worker.cancel()
-        while not self._jobs.empty():
-            self._jobs.get_nowait().outcome.cancel()
-        for process in self._processes:
-            if process.open_calls:
-                process.kill()
-        await asyncio.gather(*(process.close() for process in self._processes))
-
-    def _spawn(self) -> RewardProcess:
-        process = RewardProcess(self._settings)
-        self._processes = [*(other for other in self._processes if not other.ended), process]
-        return process
-
-    async def _call_shared(self, task: Task, transcript: Transcript) -> Outcome | None:
-        """The outcome on the shared event loop, or None if the call has to run alone."""
-        if self._shared is None or self._closed:
-            return None
-        try:
-            if not self._shared.alive:
-                self._shared = self._spawn()
-            process = self._shared
-            await process.loaded()
-        except (InputError, OSError) as error:
-            return _not_restarted(error)
-        answer = process.call(task, transcript)
-        await asyncio.wait([answer], timeout=self._settings.timeout)
-        await asyncio.wait([answer], timeout=_BLOCKED_AFTER)
-        if not answer.done():
-            process.kill()
-            return {"timed_out": True} if process.open_calls == 1 else None
-        return None if answer.result().lost else answer.result().outcome
-
-    async def _call_alone(self, task: Task, transcript: Transcript) -> Outcome:
-        if self._closed:
-            raise asyncio.CancelledError
-        job = _Job(task, transcript, asyncio.get_running_loop().create_future())
-        self._jobs.put_nowait(job)
-        return await job.outcome
-
-    async def _work(self, process: RewardProcess | None) -> None:
-        while True:
-            job = await self._jobs.get()
-            if job.outcome.cancelled():
-                continue
-            try:
-                if process is None or not process.alive:
-                    process = self._spawn()
-                    await process.loaded()
-                outcome = await self._watch(process, process.call(job.task, job.transcript))
-            except (InputError, OSError) as error:
-                outcome = _not_restarted(error)
-            except BaseException:
-                job.outcome.cancel()
-                raise
-            if not job.outcome.cancelled():
-                job.outcome.set_result(outcome)
-
-    async def _watch(self, process: RewardProcess, answer: asyncio.Future[Answer]) -> Outcome:
-        deadline = time.monotonic() + self._settings.timeout
-        while True:
-            # Looks once more after the deadline, in case it was this event loop that was late.
-            overdue = time.monotonic() > deadline
-            await asyncio.wait([answer], timeout=_TICK)
-            if answer.done():
-                self._grow_if_behind(answer.result().seconds)
-                return answer.result().outcome
-            if overdue:
-                process.kill()
-                return {"timed_out": True}
-            self._grow_if_behind(_TICK)
-
-    def _grow_if_behind(self, seconds: float) -> None:
-        self._queued_seconds = 0.0 if self._jobs.empty() else self._queued_seconds + seconds
-        if self._queued_seconds > _GROW_AFTER and len(self._workers) < self._settings.workers:
-            self._queued_seconds = 0.0
-            self._workers.append(asyncio.create_task(self._work(None)))
-
-
-def _not_restarted(error: Exception) -> Outcome:
-    return {"error": f"could not be started again: {error}"}
+        return to_score(await self.call([task.row, transcript]), self._settings, task)

@@ -31,10 +31,15 @@ def misfit(
         if (depth := trajectory.depth()) > context_length:
             detail = f"{depth:,} tokens do not fit the model's context of {context_length:,}"
             return BadRecord("too_long", detail)
-        if trajectory.token_count > (limit := max(context_length, MAX_BRANCHED_TOKENS)):
+        if trajectory.token_count > (limit := branch_limit(context_length)):
             detail = f"its branches hold {trajectory.token_count:,} tokens, over {limit:,}"
             return BadRecord("too_long", detail)
     return None
+
+
+def branch_limit(context_length: int) -> int:
+    """The most tokens in all branches of a trajectory together."""
+    return max(context_length, MAX_BRANCHED_TOKENS)
 
 
 def lag_of(group: Group | Sample, version: int) -> int:

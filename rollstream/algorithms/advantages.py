@@ -7,6 +7,7 @@ sampled tokens of consecutive rollouts.
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import AdvantageSettings, Level, Normalization
 from rollstream.schemas.rollouts import MAX_REWARD
 
@@ -20,11 +21,59 @@ def rollout_scores(
     rewards: ArrayLike, group_sizes: ArrayLike, settings: AdvantageSettings
 ) -> NDArray[np.float64]:
     """One score for each rollout: its reward shifted, scaled, clipped and normalised."""
+    return normalize(_shaped(rewards, settings), group_sizes, settings.reward_norm)
+
+
+def turn_scores(
+    returns: ArrayLike,
+    turn_counts: ArrayLike,
+    rewards: ArrayLike,
+    group_sizes: ArrayLike,
+    settings: AdvantageSettings,
+    baseline: Baseline | None,
+) -> NDArray[np.float64]:
+    """One score for each turn's return, on the scale that the rollouts' rewards set.
+
+    So a rollout counts once, however many turns it has. One that is alone in its group is
+    compared with `baseline` in place of the group.
+    """
+    norm = settings.reward_norm
+    shaped, sizes = _shaped(rewards, settings), np.asarray(group_sizes, np.intp)
+    mean, deviation = np.zeros_like(shaped), np.ones_like(shaped)
+    lone = np.repeat(sizes == 1, sizes)
+    if norm is not None and norm.mean_level is not None:
+        mean = _Pools(norm.mean_level, sizes, None).mean(shaped, norm.mean_leave1out)
+        if baseline is not None and norm.mean_level == "group":
+            mean = np.where(lone, baseline.mean, mean)
+    if norm is not None and norm.std_level is not None:
+        deviation = _Pools(norm.std_level, sizes, None).deviation(shaped - mean, norm.std_unbiased)
+        if baseline is not None and norm.std_level == "group":
+            # Until two rewards have differed there is no scale to divide by.
+            deviation = np.where(lone, baseline.variance**0.5 or 1.0, deviation)
+        deviation = deviation + norm.eps
+    counts = np.asarray(turn_counts, np.intp)
+    return (_shaped(returns, settings) - np.repeat(mean, counts)) / np.repeat(deviation, counts)
+
+
+def updated_baseline(
+    baseline: Baseline | None, lone_rewards: ArrayLike, settings: AdvantageSettings
+) -> Baseline | None:
+    """An exponential mean and variance over about `baseline_window` rollouts."""
+    decay = 1 - 1 / settings.baseline_window
+    for reward in _shaped(lone_rewards, settings).tolist():
+        old = baseline or Baseline()
+        weight = old.weight * decay + 1
+        step = (reward - old.mean) / weight
+        variance = (1 - 1 / weight) * (old.variance + step * (reward - old.mean))
+        baseline = Baseline(weight=weight, mean=old.mean + step, variance=variance)
+    return baseline
+
+
+def _shaped(rewards: ArrayLike, settings: AdvantageSettings) -> NDArray[np.float64]:
     with np.errstate(over="ignore"):
         scaled = (np.asarray(rewards, np.float64) + settings.reward_bias) * settings.reward_scaling
     limit = settings.reward_clip or MAX_REWARD
-    clipped = np.clip(scaled, -limit, limit)
-    return normalize(clipped, group_sizes, settings.reward_norm)
+    return np.clip(scaled, -limit, limit)
 
 
 def scores_need_batch(settings: AdvantageSettings) -> bool:
@@ -34,10 +83,15 @@ def scores_need_batch(settings: AdvantageSettings) -> bool:
 
 
 def token_advantages(
-    scores: ArrayLike, lengths: ArrayLike, group_sizes: ArrayLike, settings: AdvantageSettings
+    scores: ArrayLike,
+    lengths: ArrayLike,
+    group_sizes: ArrayLike,
+    settings: AdvantageSettings,
+    turn_lengths: ArrayLike | None = None,
 ) -> NDArray[np.float64]:
-    """Gives every sampled token its rollout's score, and normalises over tokens."""
-    spread = np.repeat(np.asarray(scores, np.float64), np.asarray(lengths, np.intp))
+    """Gives every sampled token its rollout's score, or its turn's, and normalises over tokens."""
+    runs = np.asarray(lengths if turn_lengths is None else turn_lengths, np.intp)
+    spread = np.repeat(np.asarray(scores, np.float64), runs)
     return normalize(spread, group_sizes, settings.adv_norm, lengths)
 
 

@@ -12,6 +12,7 @@ from rollstream.cli.terminal import note
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import logged_recipe, read_control
 from rollstream.log.run_log import RunLog
+from rollstream.producers.gateway.journal import Journal, KafkaJournal
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import KafkaSettings, Recipe
 
@@ -52,6 +53,16 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
             cluster = cluster.patient()  # `up` may be restarting it
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
         yield AttachedRun(log, recipe, is_over, folder.is_up)
+
+
+@asynccontextmanager
+async def attach_journal(run: str, bootstrap: str | None) -> AsyncIterator[Journal]:
+    """The gateway's conversations and keys, whether or not a gateway is up."""
+    async with attach(run, bootstrap) as attached:
+        if (settings := attached.recipe.gateway) is None:
+            raise InputError(f"the run {attached.log.name!r} has no gateway")
+        async with KafkaJournal.open(attached.log, settings) as journal:
+            yield journal
 
 
 async def _reach_embedded(

@@ -44,7 +44,8 @@ async def _groups(log: RunLog, starts: dict[int, int], ends: dict[int, int]) -> 
         record = entry.record
         if isinstance(record, Trajectory) and record.versions and record.reward is not None:
             groups[record.group].append(record)
-    whole = [group for group in groups.values() if len(group) == group[0].group_size]
+    # A lone conversation is somebody's own, and says nothing about progress.
+    whole = [group for group in groups.values() if len(group) == group[0].group_size > 1]
     return sorted(whole, key=lambda group: (_version(group), group[0].time))
 
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from rollstream.cli.launch import process_counts
-from rollstream.cli.preflight import Inputs, check_reward_loads, read_inputs
+from rollstream.cli.preflight import Inputs, check_user_code, read_inputs
 from rollstream.cli.terminal import clip, say
-from rollstream.data import prompt_messages
+from rollstream.data import evaluation_tasks, prompt_messages
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe import Recipe, RejectionSampling
+from rollstream.schemas.recipe import NO_LAG_LIMIT, Recipe, RejectionSampling
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
@@ -16,7 +16,7 @@ from rollstream.text.model_files import fetch_model
 def command(path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(path, overrides)
     inputs = read_inputs(recipe)
-    check_reward_loads(recipe)
+    check_user_code(recipe)
     if Path(recipe.model.path).is_dir():
         fetch_model(recipe.model.path)
     for label, text in (_plan(recipe, inputs) | _device(recipe) | _prompts(recipe, inputs)).items():
@@ -28,7 +28,7 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     train, rollout, staleness = recipe.train, recipe.rollout, recipe.staleness
     data = f"{len(inputs.tasks):,} tasks from {recipe.data.train}"
     tickets = (staleness.run_ahead + 1) * train.groups_per_step
-    return {
+    plan = {
         "run": f"{recipe.run.name} in {recipe.run.folder}, seed {recipe.run.seed}",
         "kafka": recipe.kafka.bootstrap or "an embedded broker on loopback",
         "processes": ", ".join(f"{n} {role}" for role, n in process_counts(recipe).items()),
@@ -39,9 +39,34 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
         f"rollouts, each up to {rollout.max_new_tokens} new tokens",
         "update": f"AdamW at {train.lr:g}, ZeRO stage {train.zero_stage}",
         "staleness": f"at most {tickets} tickets open; "
-        f"groups more than {staleness.lag_limit} versions old are dropped",
+        f"groups more than {recipe.lag_limit} versions old are dropped",
         "masks": _describe_masks(recipe.rejection_sampling),
     }
+    return plan | _gateway(recipe)
+
+
+def _gateway(recipe: Recipe) -> dict[str, str]:
+    if (gateway := recipe.gateway) is None:
+        return {}
+    port = gateway.port or "a free port"
+    plan = {"gateway": f"on {gateway.host}:{port}, serving the {gateway.serve} version"}
+    if provider := gateway.forward:
+        plan["forward"] = f"{1 - provider.policy_share:.0%} of conversations go to {provider.url}"
+    if agent := recipe.agent:
+        plan["agent"] = agent.command or agent.function or "remote: it asks the gateway for tasks"
+        plan["reward"] = recipe.reward.function or "given by the agent"
+    if recipe.online:
+        train, limited = recipe.train, recipe.lag_limit < NO_LAG_LIMIT
+        plan["data"] = "none: the run waits for agents"
+        plan["reward"] = f"ratings, for up to {gateway.rating_window:g} s after the last turn"
+        plan["steps"] = (
+            f"{train.steps} of {train.groups_per_step} rated conversations, "
+            f"or of fewer after {recipe.batch_wait:g} s"
+        )
+        plan["staleness"] = (
+            f"max_lag is {recipe.lag_limit}" if limited else "no limit but the masks"
+        )
+    return plan
 
 
 def _device(recipe: Recipe) -> dict[str, str]:
@@ -63,13 +88,15 @@ def _describe_masks(settings: RejectionSampling | None) -> str:
 
 def _prompts(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     """Renders every task, so that a row which the template or the context refuses shows now."""
-    if not inputs.tasks:
+    if not (inputs.tasks or recipe.gateway):
         return {}
     from rollstream.text.chat import Chat
 
-    chat, context = Chat(inputs.model), inputs.facts.context_length
+    chat, context = Chat(inputs.model, recipe.model), inputs.facts.context_length
+    if not (tasks := evaluation_tasks(recipe) or ([] if recipe.agent else inputs.tasks)):
+        return {"template": clip(chat.render([{"role": "user", "content": "Hello"}]), 400)}
     longest = 0
-    for task in inputs.tasks:
+    for task in tasks:
         try:
             length = len(chat.prompt_tokens(prompt_messages(task, recipe.data)))
         except InputError as error:
@@ -77,6 +104,6 @@ def _prompts(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
         if length >= context:
             raise InputError(f"{task.source}: {length:,} tokens fill the context of {context:,}")
         longest = max(longest, length)
-    first = chat.prompt_tokens(prompt_messages(inputs.tasks[0], recipe.data))
+    first = chat.prompt_tokens(prompt_messages(tasks[0], recipe.data))
     text = clip(Decoder(inputs.model).decode(first), 400)
     return {"prompts": f"up to {longest:,} tokens; the first is: {text}"}

@@ -1,5 +1,7 @@
 """What holds a run back, in plain words."""
 
+from collections import Counter
+
 from rollstream.cli.launch import process_counts
 from rollstream.log.health import Health
 from rollstream.schemas.recipe import Recipe
@@ -53,13 +55,18 @@ def _slowest_stage(health: Health, recipe: Recipe) -> str:
             f"the grouper is the bottleneck, with {lag['grouper']} records waiting for it: "
             "add one with `rollstream run grouper RUN`"
         )
-    trained, dropped = sum(len(step.groups) for step in health.steps), health.drops.total()
+    drops = health.drops - Counter(unrated=health.drops["unrated"] if recipe.online else 0)
+    trained, dropped = sum(len(step.groups) for step in health.steps), drops.total()
     if dropped > max(trained, batch):
-        reason = health.drops.most_common(1)[0][0]
+        reason = drops.most_common(1)[0][0]
         return (
             f"drops are the bottleneck: {dropped} of the last {dropped + trained} groups, "
             f"mostly as {reason}"
         )
+    if recipe.online:
+        return f"the run waits for rated conversations: {lag['trainer']} of {batch} are there"
+    if recipe.agent and recipe.agent.remote:
+        return "the run waits for remote agents to ask the gateway for tasks, and to finish them"
     if recipe.data.train is None:
         return f"the run waits for outside producers on {recipe.run.name}.trajectories"
     share = f", and the trainer waits {waits:.0%} of its time" if seconds else ""

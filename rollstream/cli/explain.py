@@ -95,7 +95,9 @@ async def _explain_version(run: AttachedRun, version: int) -> None:
         say(f"version {version} is that of {start.origin.run}, from which this run was forked")
     elif version == 0:
         say(f"version 0 is the recipe's own model, {run.recipe.model.path}")
-    elif event := history.events.get(version):
+    elif (event := history.events.get(version)) and event.restores is not None:
+        say(f"version {version} is a rollback, with the weights of version {event.restores}")
+    elif event:
         for line in _step_lines(history, event):
             say(line)
         await _show_groups(run.log, event)
@@ -115,6 +117,9 @@ def _step_lines(history: History, event: Weights) -> Iterator[str]:
     yield f"  checksum  {event.checksum}"
     yield f"  files     {event.uri}{kept}"
     yield f"  settings  {' '.join(used)}"
+    if event.baseline:
+        spread = event.baseline.variance**0.5
+        yield f"  baseline  {event.baseline.mean:.3g} ± {spread:.3g}, for groups of one"
     yield f"  metrics   {' '.join(f'{name}={value:.4g}' for name, value in event.metrics.items())}"
 
 

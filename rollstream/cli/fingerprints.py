@@ -15,6 +15,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Inputs, Task
+from rollstream.text.model_files import read_template
 from rollstream.text.model_folder import (
     CHAT_TEMPLATE,
     CONFIG,
@@ -36,17 +37,18 @@ _SPOTS, _SPOT_BYTES = 64, 2**14
 _BOOKKEEPING_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
 
 
-def of_model(folder: Path) -> dict[str, str]:
+def of_model(folder: Path, own_template: str | None = None) -> dict[str, str]:
     """By content, so that writing the same settings again changes nothing."""
     config = {k: v for k, v in read_json(folder / CONFIG).items() if k not in _BOOKKEEPING_KEYS}
     template = folder / CHAT_TEMPLATE
     inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template")
+    source = template.read_text("utf-8") if template.exists() else inline
     # A role that needs no weights may not have fetched them.
     weights = [_spot_check(file) for file in sorted(folder.glob("model*.safetensors"))]
     return ({"base model": _digest(weights)} if weights else {}) | {
         "tokenizer": _digest([read_json(folder / TOKENIZER)]),
         "model config": _digest([config]),
-        "chat template": _digest([template.read_text("utf-8") if template.exists() else inline]),
+        "chat template": _digest([read_template(own_template) if own_template else source]),
     }
 
 

@@ -32,7 +32,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten, override_recipe
 
 # The logged rollouts were made with these.
-_SETTLED = ("model.path", "run.seed", "data.", "rollout.", "staleness.", "masker.")
+_SETTLED = ("model.path", "run.seed", "data.", "rollout.", "staleness.", "masker.", "agent")
 _AS_GOOD_AS_NO_LIMIT = 10**9
 
 
@@ -49,6 +49,8 @@ async def fork(
     inherited = await logged_inputs(parent.log)
     rescore = recipe.reward.function != parent.recipe.reward.function
     rescore |= not reward.items() <= inherited.items()
+    if rescore and parent.recipe.agent:
+        raise InputError("an agent's rollouts keep their logged rewards: a fork cannot score them")
     # A fork trains on all that there is, unless it is told how far to go.
     limited = any(each.partition("=")[0].strip() == "train.steps" for each in overrides)
     limited |= recipe.train.steps != parent.recipe.train.steps
@@ -85,6 +87,7 @@ async def fork(
         janitor = Janitor(log, recipe.kafka.keep_gb * 1e9, Retention())
         publisher = Publisher(recipe, recipe_offset, log, crew, commit, janitor, None)
         if version:
+            publisher.baseline = history.events[version].baseline
             await publisher.publish(version, [], await _state(log), {}, checkpoint=True)
             await janitor.replay_from(publisher.checkpoint)
         watch = await stack.enter_async_context(Watch.open(log))

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 
 from rollstream.log.embedded import LOOPBACK, free_ports
+from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE
 from rollstream.schemas.recipe import Recipe
 
 # glibc keeps freed memory, which spares every pass its page faults.
@@ -34,8 +35,17 @@ class Placement:
 
 
 def process_counts(recipe: Recipe) -> dict[str, int]:
-    producers = {"dispatcher": 1, "rollout": recipe.rollout.workers} if recipe.data.train else {}
-    return producers | {"grouper": 1, "masker": 1, "trainer": recipe.train.ranks}
+    has_workers = recipe.data.train and not (recipe.agent and recipe.agent.remote)
+    counts = {
+        "dispatcher": int(recipe.data.train is not None),
+        "rollout": recipe.rollout.workers if has_workers else 0,
+        "gateway": int(recipe.gateway is not None),
+        "grouper": 1,
+        "masker": 1,
+        "trainer": recipe.train.ranks,
+        "evaluator": int(recipe.data.eval is not None),
+    }
+    return {role: count for role, count in counts.items() if count}
 
 
 def place(role: str, recipe: Recipe) -> list[Placement]:
@@ -44,6 +54,7 @@ def place(role: str, recipe: Recipe) -> list[Placement]:
     shares = 2 if role == "masker" and recipe.staleness.run_ahead else count
     threads = {"OMP_NUM_THREADS": str(max(1, _cores() // shares))} if shares > 1 else {}
     env = _DEFAULTS | threads | dict(os.environ)
+    env.pop(ADMIN_KEY_VARIABLE, None)  # `up` has stored the one that holds
     if role != "trainer" or count == 1:
         return [Placement(role, index, env) for index in range(count)]
     env |= {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(*free_ports(1))}

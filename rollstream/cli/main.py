@@ -10,8 +10,9 @@ from rollstream import __version__
 from rollstream.cli.terminal import printable
 from rollstream.schemas.errors import InputError, RollstreamError
 
-ROLES = ["dispatcher", "rollout", "grouper", "masker", "trainer"]
+ROLES = ["dispatcher", "rollout", "gateway", "grouper", "masker", "trainer", "evaluator"]
 TOPICS = ["tasks", "trajectories", "groups", "samples", "weights", "drops", "metrics", "control"]
+TOPICS += ["turns", "keys"]
 INTERRUPTED = 130
 ERROR_PREFIX = "error: "
 
@@ -120,6 +121,40 @@ def _parser() -> argparse.ArgumentParser:
     _takes_run(export)
     export.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
     export.add_argument("--version", type=_positive, help="a kept version (default: the newest)")
+
+    key = add("key", "keys", "make a key for an agent, revoke it, or list the keys")
+    _takes_run(key)
+    key.add_argument("name", nargs="?", metavar="NAME", help="without it, the keys are listed")
+    key.add_argument("--revoke", action="store_true", help="the key stops working at once")
+
+    rate = add("rate", "rate", "reward a conversation; by default, the latest")
+    _takes_run(rate)
+    rate.add_argument("reward", type=float, metavar="REWARD", help="any number, such as 1 or -1")
+    rate.add_argument("--conversation", metavar="ID", help="the caller's own id, or the gateway's")
+    rate.add_argument("--response", metavar="ID", help="one response, such as chatcmpl-...")
+    rate.add_argument("--user", help="only this user's conversations")
+    rate.add_argument("--key", metavar="NAME", help="only this key's conversations")
+
+    listing = add("conversations", "conversations", "print recorded conversations as JSON lines")
+    _takes_run(listing)
+    listing.add_argument("--min-reward", type=float, metavar="R", help="only those rated R or more")
+
+    for name, summary in (
+        ("promote", "serve a version; by default, the newest"),
+        ("rollback", "serve and train from an earlier version; by default, the one before"),
+    ):
+        choice = add(name, "promote", summary)
+        _takes_run(choice)
+        choice.add_argument("version", type=_whole, nargs="?", metavar="VERSION")
+        choice.set_defaults(back=name == "rollback")
+
+    forget = add("forget", "forget", "erase a conversation or a user from every topic")
+    _takes_run(forget)
+    whom = forget.add_mutually_exclusive_group(required=True)
+    whom.add_argument("--conversation", metavar="ID", help="any of its ids, or a response's")
+    whom.add_argument("--user", help="as requests named them in `user` or `metadata.user_id`")
+
+    add("schema", "schema", "print the JSON Schema of what outside producers write")
     return parser
 
 

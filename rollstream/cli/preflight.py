@@ -1,15 +1,28 @@
 """The checks that cost little, so that a bad input stops a command before anything starts."""
 
 import asyncio
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
 from rollstream.cli.terminal import note
-from rollstream.data import load_tasks
+from rollstream.data import evaluation_tasks, training_tasks
+from rollstream.producers.agents.workflow import agent_pool
+from rollstream.producers.gateway.errors import cannot_listen
+from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.user_code.loading import REDACTION
+from rollstream.producers.user_code.pool import CallPool
+from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
-from rollstream.text.model_files import ModelFacts, fetch_model, read_facts, require_chat_template
+from rollstream.text.model_files import (
+    ModelFacts,
+    fetch_model,
+    read_facts,
+    read_template,
+    require_chat_template,
+)
 
 
 @dataclass(frozen=True)
@@ -23,20 +36,42 @@ def read_inputs(recipe: Recipe) -> Inputs:
     """Downloads the model's small files, but not its weights."""
     for warning in recipe.warnings():
         note(f"warning: {warning}")
-    tasks = load_tasks(recipe.data) if recipe.data.train else []
+    tasks = training_tasks(recipe)
+    evaluation_tasks(recipe)
     model = fetch_model(recipe.model.path, weights=False)
-    if tasks:
+    if recipe.model.chat_template:
+        read_template(recipe.model.chat_template)
+    elif tasks or recipe.gateway:
         require_chat_template(model)
     return Inputs(tasks, model, read_facts(model))
 
 
-def check_reward_loads(recipe: Recipe) -> None:
-    async def load() -> None:
-        pool = RewardPool(recipe.reward)
+def check_user_code(recipe: Recipe) -> None:
+    async def load(pool: CallPool) -> None:
         try:
             await pool.start()
         finally:
             await pool.close()
 
+    gateway = recipe.gateway
     if recipe.reward.function:
-        asyncio.run(load())
+        asyncio.run(load(RewardPool(recipe.reward)))
+    if agent := agent_pool(recipe):
+        asyncio.run(load(agent))
+    if gateway and gateway.redact:
+        asyncio.run(load(CallPool(UserFunction(gateway.redact, REDACTION, timeout=1, workers=1))))
+    if gateway and gateway.forward:
+        provider_key(gateway.forward)
+
+
+def with_gateway_port(recipe: Recipe) -> Recipe:
+    """Sees that the port is free. For 0 it picks one, which a restarted gateway then keeps."""
+    if (gateway := recipe.gateway) is None:
+        return recipe
+    try:
+        family = socket.getaddrinfo(gateway.host, gateway.port, type=socket.SOCK_STREAM)[0][0]
+        with socket.create_server((gateway.host, gateway.port), family=family) as listener:
+            port = listener.getsockname()[1]
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(gateway.host, gateway.port, error) from None
+    return recipe.model_copy(update={"gateway": gateway.model_copy(update={"port": port})})

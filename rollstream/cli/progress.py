@@ -1,5 +1,7 @@
 """What `up` prints while a run goes: its start-up, then a line for each step."""
 
+import os
+import shlex
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -18,7 +20,7 @@ from rollstream.schemas.events import Drop, Metric
 from rollstream.schemas.recipe import Recipe
 
 # A healthy run drops groups for these reasons, so they are counted and not announced.
-_ROUTINE_DROPS = {"no_signal", "stale"}
+_ROUTINE_DROPS = {"no_signal", "stale", "unrated", "forgotten"}
 _MAX_WARNINGS = 100
 
 
@@ -43,8 +45,9 @@ class Progress:
         if drop.scope == "group":
             self._drops[drop.reason] += 1
             # Without tickets no dispatcher stops the run, so it must not wait in silence.
-            count = self._drops.total()
-            if self.recipe.data.train is None and count % self.recipe.run.patience == 0:
+            count = self._drops.total() - self._drops["unrated"] - self._drops["forgotten"]
+            outside = self.recipe.data.train is None and drop.reason not in ("unrated", "forgotten")
+            if outside and count % self.recipe.run.patience == 0:
                 self.milestone(f"warning: {explain_streak(count, drop)}")
         # Two workers make the same rollout when a ticket changes hands while it is under way.
         if drop.reason in ("late", "second_attempt") and ticket_number(drop.group) is not None:
@@ -56,7 +59,13 @@ class Progress:
     def _on_metric(self, metric: Metric) -> None:
         values = Counter(metric.values)
         match metric.name:
-            case "ready" if metric.role == "trainer" and self.recipe.data.train is None:
+            case "ready" if metric.role == "gateway":
+                self._on_gateway(metric.message)
+            case "unrecorded":
+                self._on_unrecorded(values)
+            case "ready" if metric.role == "trainer" and not (
+                self.recipe.data.train or self.recipe.online
+            ):
                 topic = f"{self.recipe.run.name}.{Topic.TRAJECTORIES}"
                 self.milestone(f"trainer is ready, and waits for outside producers on {topic}")
             case "ready":
@@ -70,6 +79,21 @@ class Progress:
                 self.milestone(self._step_line(values))
                 self._reward_sum = self._rollouts = 0.0
                 self._drops.clear()
+
+    def _on_gateway(self, url: str) -> None:
+        recipe, folder = self.recipe, shlex.quote(os.path.relpath(self.recipe.run.folder))
+        waits = recipe.online or (recipe.agent and recipe.agent.remote)
+        self.milestone(f"gateway is ready at {url}" + (", and waits for agents" if waits else ""))
+        if waits and "gateway" not in self._warned:
+            self._warned.add("gateway")
+            say(f"  base_url: {url}/v1")
+            say(f"  api_key:  make one with `rollstream key {folder} NAME`")
+            if recipe.online:
+                say(f"  then rate the latest conversation with `rollstream rate {folder} 1`")
+
+    def _on_unrecorded(self, counts: Counter[str]) -> None:
+        if outage := counts["broker_down"]:
+            self.milestone(f"warning: {outage:.0f} turns went unrecorded while the broker was away")
 
     def _step_line(self, step: Counter[str]) -> str:
         """Reward and drops cover every rollout that finished since the line before."""

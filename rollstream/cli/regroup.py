@@ -43,7 +43,7 @@ class Regrouper:
         self._reward = reward
         model = fetch_model(recipe.model.path, weights=False)
         self._facts = read_facts(model)
-        self._chat = Chat(model) if reward else None
+        self._chat = Chat(model, recipe.model) if reward else None
         self._last_drop: Drop | None = None
         self._dropped = 0
 

@@ -14,8 +14,20 @@ from rollstream.cli.terminal import note, printable
 from rollstream.log.parts import Entry
 from rollstream.schemas import wire
 from rollstream.schemas.base import Record
+from rollstream.schemas.conversations import ConversationRecord, Key, Message, Turn
 from rollstream.schemas.errors import BadRecord, InputError
-from rollstream.schemas.events import Drop, Inputs, Metric, Retention, Start, Stop, Ticket, Weights
+from rollstream.schemas.events import (
+    Drop,
+    Erasure,
+    Inputs,
+    Metric,
+    Retention,
+    Start,
+    Stop,
+    StoredVersion,
+    Ticket,
+    Weights,
+)
 from rollstream.schemas.rollouts import Failure, Group, Reward, Sample, Segment, Trajectory
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
@@ -41,6 +53,8 @@ class TextRenderer:
             lines += self._segments(record, None, "  ", None)
         elif isinstance(record, Group | Sample):
             lines += self._rollouts(record)
+        elif isinstance(record, Turn):
+            lines += [printable(f"  {_spoken(each)}") for each in (*record.messages, record.reply)]
         return "\n".join(lines)
 
     def headline(self, entry: Entry) -> str:
@@ -106,6 +120,14 @@ def text_renderer(model: str | None) -> TextRenderer:
     return TextRenderer(decoder, colour=sys.stdout.isatty())
 
 
+def _spoken(message: Message) -> str:
+    thought = f"({message['reasoning_content']}) " if message.get("reasoning_content") else ""
+    calls = [
+        json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
+    ]
+    return f"{message['role']}: {thought}{' '.join([message['content'], *calls])}"
+
+
 def _summary(record: Record) -> str:
     match record:
         case Trajectory():
@@ -138,6 +160,18 @@ def _summary(record: Record) -> str:
             return json.dumps(record.recipe)
         case Stop():
             return f"{record.outcome}: {record.message}"
-        case Inputs() | Retention():
+        case Turn():
+            how = (
+                "forwarded" if record.forwarded else f"after {record.shared_tokens:,} known tokens"
+            )
+            return f"{record.conversation} {record.id}  {how}"
+        case Key():
+            return f"{record.name}{' (revoked)' if record.revoked else ''}"
+        case ConversationRecord():
+            shown = {"stage", "reason", "turn", "reward", "slot"}
+            return (
+                f"{record.conversation}  {record.model_dump_json(include=shown, exclude_none=True)}"
+            )
+        case Inputs() | Retention() | Erasure() | StoredVersion():
             return record.model_dump_json(exclude={"type", "format", "time"}, exclude_none=True)
     return record.key()

@@ -22,7 +22,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten
 from rollstream.store.folders import weight_folders
 
-_ADDRESSES = ("kafka.bootstrap", "run.dir")
+_ADDRESSES = ("kafka.bootstrap", "run.dir", "gateway.host", "gateway.port", "gateway.url")
 
 
 def renamed(recipe: Recipe, name: str) -> Recipe:

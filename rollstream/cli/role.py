@@ -7,42 +7,54 @@ import os
 import sys
 import traceback
 from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rollstream.cli import fingerprints
 from rollstream.cli.interrupts import first_to_end, run_until_interrupted
-from rollstream.cli.launch import place
+from rollstream.cli.launch import place, process_counts
 from rollstream.cli.main import INTERRUPTED, report
 from rollstream.cli.processes import Children
 from rollstream.cli.resume import follow_fresh_name
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
-from rollstream.data import load_tasks
+from rollstream.data import training_tasks
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import begin_run, portable, read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic, create_topics
+from rollstream.producers.gateway.journal import persist
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
 from rollstream.schemas.events import Stop
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.text.model_files import fetch_model
 
 _ENTRY_POINTS = {
     "dispatcher": ("rollstream.producers.dispatcher", "run_dispatcher"),
     "rollout": ("rollstream.producers.worker", "run_worker"),
+    "gateway": ("rollstream.producers.gateway.role", "run_gateway"),
+    "evaluator": ("rollstream.producers.evaluator", "run_evaluator"),
     "grouper": ("rollstream.consumers.grouper", "run_grouper"),
     "masker": ("rollstream.consumers.masker", "run_masker"),
     "trainer": ("rollstream.trainer.role", "run_trainer"),
 }
+_NEEDS = {
+    "dispatcher": "without data.train",
+    "rollout": "without data.train, or with a remote agent",
+    "gateway": "without a gateway block",
+    "evaluator": "without data.eval",
+}
+_OWN_ADDRESS = ("gateway.host=", "gateway.port=", "gateway.url=")
 
 
 def command(role: str, path: Path, overrides: list[str]) -> None:
     recipe = _recipe(path, overrides)
-    if role in ("dispatcher", "rollout") and recipe.data.train is None:
-        raise InputError(f"the {role} role has no work in a recipe without data.train")
+    if role not in process_counts(recipe):
+        raise InputError(f"the {role} role has no work in a recipe {_NEEDS[role]}")
     folder = RunFolder(recipe.run.folder)
     supervised = asyncio.run(folder.live_bootstrap())
     if supervised and portable(folder.recipe()) != portable(recipe):
@@ -70,9 +82,10 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
 def _recipe(path: Path, overrides: list[str]) -> Recipe:
     if not path.is_dir():
         return follow_fresh_name(load_recipe(path, overrides))
-    if overrides:
+    if not all(each.startswith(_OWN_ADDRESS) for each in overrides):
         raise InputError("overrides need a recipe file: a run's folder has its settings already")
-    return RunFolder(path).recipe()
+    recipe = RunFolder(path).recipe()
+    return override_recipe(recipe, overrides) if overrides else recipe
 
 
 def _play(work: Coroutine[Any, Any, Stop]) -> int:
@@ -102,7 +115,9 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
     await create_topics(cluster, recipe)
     async with RunLog.open(recipe.run.name, cluster) as log:
         # Before the slow import, so that a role of this start never reopens a run that has failed.
-        if finished := (await read_control(log))[1] if supervised else await begin_run(log, recipe):
+        finished = (await read_control(log))[1] if supervised else await begin_run(log, recipe)
+        outlasts_failure = role == "gateway" and recipe.online
+        if finished and not (outlasts_failure and finished.outcome == "failed"):
             return finished
         # A run has one of each of these, so `up` must not start its own beside them.
         sole = role in ("dispatcher", "trainer") and not supervised
@@ -123,6 +138,9 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
             return stop
 
         try:
+            if outlasts_failure:
+                beat = persist(partial(_beat, log, role, claim))
+                return await first_to_end(work(), _wait_for_the_end(log), beat)
             return await first_to_end(work(), wait_for_stop(log), _beat(log, role, claim))
         except RollstreamError:
             # A rank that is waiting for rank 0 loses it when the run ends.
@@ -131,12 +149,21 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
             raise
 
 
+async def _wait_for_the_end(log: RunLog) -> Stop:
+    """People's agents depend on an online gateway, so neither training nor the broker ends it."""
+    while True:
+        with suppress(RollstreamError):
+            return await wait_for_stop(log, unless_failed=True)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
 async def _report_changes(log: RunLog, role: str, recipe: Recipe) -> None:
     """Each role looks at what it reads, since files can change between two of its starts."""
     if role == "dispatcher":
-        found = fingerprints.of_tasks(load_tasks(recipe.data))
+        found = fingerprints.of_tasks(training_tasks(recipe))
     else:
-        found = fingerprints.of_model(fetch_model(recipe.model.path, weights=False))
+        model = fetch_model(recipe.model.path, weights=False)
+        found = fingerprints.of_model(model, recipe.model.chat_template)
     if role == "rollout":
         found |= fingerprints.of_reward(recipe.reward.function)
     for sentence in await fingerprints.log_changes(log, found):

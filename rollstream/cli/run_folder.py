@@ -74,7 +74,7 @@ class RunFolder:
             if not free:
                 raise InputError(f"another rollstream command is reading {self.path}: end it first")
             moving.mkdir(parents=True, exist_ok=True)
-            for name in ("kafka", "logs", "weights", "checkpoints", "recipe.json"):
+            for name in ("kafka", "logs", "weights", "checkpoints", "promoted", "recipe.json"):
                 if (self.path / name).exists():
                     (self.path / name).rename(moving / name)
         numbered = (moving.with_name(str(number)) for number in itertools.count(1))
@@ -103,8 +103,11 @@ class RunFolder:
         except (KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{self.path / 'recipe.json'} is damaged") from error
 
-    def publish(self, name: str, bootstrap: str, pids: dict[str, list[int]]) -> None:
-        self._write("run.json", {"name": name, "bootstrap": bootstrap, "pids": pids})
+    def publish(
+        self, name: str, bootstrap: str, pids: dict[str, list[int]], gateway_url: str | None = None
+    ) -> None:
+        serving = {"gateway_url": gateway_url} if gateway_url else {}
+        self._write("run.json", {"name": name, "bootstrap": bootstrap, "pids": pids} | serving)
 
     def is_up(self) -> bool:
         with try_lock(self.path / "lock", shared=True) as free:

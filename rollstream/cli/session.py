@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -17,6 +18,8 @@ from rollstream.cli.supervisor import Supervisor, Unit
 from rollstream.log.control import read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS, read_health
 from rollstream.log.run_log import RunLog
+from rollstream.producers.gateway.journal import persist
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Metric, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.disk import require_room
@@ -32,7 +35,14 @@ async def run_roles(
     async with Watch.open(log) as watch, Children.open(_ROLE_STOP_SECONDS) as children:
         session = _Session(recipe, folder, log, progress, children, broker)
         watch.listeners += [progress.show, session.hear]
-        stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
+        try:
+            stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
+        except RollstreamError as error:
+            if not session.can_go_on_serving:
+                raise
+            stop = Stop(outcome="failed", message=str(error))
+        if stop.outcome == "failed" and session.can_go_on_serving:
+            await first_to_end(session.serve_only(stop.message), persist(watch.follow))
         await watch.drain()
         return stop
 
@@ -53,6 +63,9 @@ class _Session:
         self._progress = progress
         self._children = children
         self._last_step = time.monotonic()
+        self._gateway_url: str | None = None
+        self._gateway_failed = False
+        self._patience = 12 if recipe.online else 1  # ratings are rare
         self._roles = [
             Unit(role, children, partial(self._launch, role, index))
             for role, count in process_counts(recipe).items()
@@ -69,9 +82,39 @@ class _Session:
         keepers = map(self._keep_alive, self._supervisor.units)
         return await first_to_end(*keepers, self._guard_disk(), self._beat())
 
+    @property
+    def can_go_on_serving(self) -> bool:
+        """A gateway that is still starting gets its chance too."""
+        return self._recipe.online and not self._gateway_failed
+
+    async def serve_only(self, cause: str) -> NoReturn:
+        """People's agents depend on an online gateway, whatever has become of training."""
+        serving = [unit for unit in self._supervisor.units if unit.role in ("broker", "gateway")]
+        for unit in self._roles:
+            if unit not in serving:
+                unit.owner.kill(unit.members)
+                unit.members = []
+        self._progress.milestone(f"training has stopped: {cause}")
+        self._progress.milestone(
+            "the gateway goes on serving and recording; to train again, repeat this command"
+        )
+        with suppress(RollstreamError):
+            self._publish()
+        await first_to_end(*map(self._keep_serving, serving))
+
+    async def _keep_serving(self, unit: Unit) -> NoReturn:
+        if not unit.members:  # it was between two starts
+            unit.start()
+        while True:
+            cause = await self._supervisor.wait_for_exit(unit)
+            await self._supervisor.restart(unit, cause)
+
     def hear(self, record: object) -> None:
         if isinstance(record, Metric):
             self._supervisor.hear(record)
+            if (record.role, record.name) == ("gateway", "ready") and not self._gateway_url:
+                self._gateway_url = record.message
+                self._publish()
             if record.name == "step":
                 self._last_step = time.monotonic()
 
@@ -89,7 +132,8 @@ class _Session:
 
     def _publish(self) -> None:
         require_room(self._folder.path)
-        self._folder.publish(self._log.name, self._log.cluster.bootstrap, self._supervisor.pids())
+        log, pids = self._log, self._supervisor.pids()
+        self._folder.publish(log.name, log.cluster.bootstrap, pids, self._gateway_url)
 
     async def _keep_alive(self, unit: Unit) -> Stop:
         while True:
@@ -97,7 +141,11 @@ class _Session:
             # A role also exits because the run is over.
             if unit.reports and (stop := (await read_control(self._log))[1]):
                 return stop
-            await self._supervisor.restart(unit, cause)
+            try:
+                await self._supervisor.restart(unit, cause)
+            except RollstreamError:
+                self._gateway_failed = unit.role == "gateway"
+                raise
 
     async def _guard_disk(self) -> NoReturn:
         while True:
@@ -111,7 +159,7 @@ class _Session:
             await self._log.report("up", "heartbeat", os.fspath(self._folder.path))
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._supervisor.pass_time(HEARTBEAT_SECONDS)
-            if (idle := time.monotonic() - self._last_step) > _STALL_SECONDS:
+            if (idle := time.monotonic() - self._last_step) > _STALL_SECONDS * self._patience:
                 self._last_step = time.monotonic()
                 why = bottleneck(await read_health(self._log), self._recipe)
                 self._progress.milestone(f"no step for another {idle / 60:.0f} minutes: {why}")

@@ -1,6 +1,7 @@
 """Keeping processes alive: restarts with back-off, and giving up on a crash loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -12,9 +13,10 @@ from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import RunSettings
 
 _MAX_BACK_OFF_SECONDS = 30
+_STEADY_SECONDS = 600
 
 
-@dataclass
+@dataclass(eq=False)
 class Unit:
     """Processes that start and end together: one of a role, or all of the trainer's ranks."""
 
@@ -30,10 +32,12 @@ class Unit:
     silence: dict[str, float] = field(default_factory=dict)
     """Seconds since each member's last heartbeat."""
     hung: bool = False
+    started: float = 0.0
 
     def start(self) -> None:
         self.members = self.launch()
         self.ready = self.hung = False
+        self.started = time.monotonic()
         names = [process_name(member.process.pid) for member in self.members]
         self.silence = dict.fromkeys(names if self.reports else [], 0.0)
 
@@ -56,6 +60,9 @@ class Supervisor:
             if metric.process in unit.silence:
                 unit.silence[metric.process] = 0.0
                 unit.ready |= metric.name == "ready"
+                # An online run may take no step for days.
+                if unit.role == "gateway" and time.monotonic() - unit.started > _STEADY_SECONDS:
+                    unit.crashes = 0
             if metric.name == "step" and unit.members and (unit.ready or not unit.reports):
                 unit.crashes = 0
 

@@ -10,12 +10,11 @@ from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.render import as_json_line, text_renderer
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
-from rollstream.log.topics import Topic
+from rollstream.log.topics import FLOW, Topic
+from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.events import Weights
 
 LAST_RECORDS = 10
-
-_WITH_TOKENS = (Topic.TRAJECTORIES, Topic.GROUPS, Topic.SAMPLES)
 
 
 def command(
@@ -30,7 +29,7 @@ def command(
     async def tail() -> None:
         async with attach(run, bootstrap) as attached:
             source = Topic(topic)
-            model = attached.recipe.model.path if source in _WITH_TOKENS else None
+            model = attached.recipe.model.path if source in FLOW else None
             render = as_json_line if as_json else text_renderer(model)
 
             def show(entry: Entry) -> None:
@@ -51,6 +50,8 @@ def command(
 def _concerns(entry: Entry, group: str) -> bool:
     if isinstance(entry.record, Weights):
         return group in entry.record.groups
+    if isinstance(entry.record, ConversationRecord):
+        return entry.record.conversation == group
     return bool(getattr(entry.record, "group", entry.key) == group)
 
 

@@ -8,7 +8,7 @@ from rollstream.cli import fingerprints
 from rollstream.cli.before_after import show_before_and_after
 from rollstream.cli.broker import writable_log
 from rollstream.cli.interrupts import run_until_interrupted
-from rollstream.cli.preflight import Inputs, check_reward_loads, read_inputs
+from rollstream.cli.preflight import Inputs, check_user_code, read_inputs, with_gateway_port
 from rollstream.cli.progress import Progress
 from rollstream.cli.resume import begin_or_resume, follow_fresh_name, with_unused_name
 from rollstream.cli.run_folder import RunFolder
@@ -17,6 +17,7 @@ from rollstream.cli.terminal import say
 from rollstream.log.cluster import Cluster
 from rollstream.log.jars import ensure_jars
 from rollstream.log.topics import Topic
+from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
@@ -27,7 +28,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     recipe = load_recipe(path, overrides)
     progress = Progress(recipe)
     inputs = read_inputs(recipe)
-    check_reward_loads(recipe)
+    check_user_code(recipe)
     if inputs.tasks:
         progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.train}")
     progress.milestone(f"getting the model {recipe.model.path}")
@@ -39,8 +40,10 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     folder = RunFolder(recipe.run.folder)
     with folder.hold():
         recipe = _start_over(recipe, folder, progress) if fresh else follow_fresh_name(recipe)
-        progress.recipe = recipe
+        progress.recipe = recipe = with_gateway_port(recipe)
         folder.claim(recipe)
+        if recipe.gateway:
+            store_admin_key(recipe)
         logging.basicConfig(filename=folder.logs / "up.log", level=logging.WARNING)
         try:
             run_until_interrupted(_run(recipe, folder, inputs, progress))
@@ -60,7 +63,9 @@ def _start_over(recipe: Recipe, folder: RunFolder, progress: Progress) -> Recipe
 
 
 async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Progress) -> None:
-    found = fingerprints.of_model(inputs.model) | fingerprints.of_tasks(inputs.tasks)
+    found = fingerprints.of_model(inputs.model, recipe.model.chat_template) | fingerprints.of_tasks(
+        inputs.tasks
+    )
     found |= fingerprints.of_reward(recipe.reward.function)
     if recipe.kafka.bootstrap is None:
         progress.milestone("starting Kafka")

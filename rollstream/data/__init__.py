@@ -2,6 +2,6 @@
 
 from rollstream.data.order import task_index
 from rollstream.data.prompts import prompt_messages
-from rollstream.data.tasks import load_tasks
+from rollstream.data.tasks import evaluation_tasks, load_tasks, training_tasks
 
-__all__ = ["load_tasks", "prompt_messages", "task_index"]
+__all__ = ["evaluation_tasks", "load_tasks", "prompt_messages", "task_index", "training_tasks"]

@@ -13,13 +13,23 @@ from rollstream.data.json_files import read_rows
 from rollstream.data.prompts import prompt_problem
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe import DataSettings
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.recipe import DataSettings, Recipe
+from rollstream.schemas.user_input import deeper_than, one_line
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
-def load_tasks(settings: DataSettings) -> list[Task]:
+def training_tasks(recipe: Recipe) -> list[Task]:
+    """An agent is handed the whole row, which need not have a prompt."""
+    return load_tasks(recipe.data, prompted=recipe.agent is None) if recipe.data.train else []
+
+
+def evaluation_tasks(recipe: Recipe) -> list[Task]:
+    settings = recipe.data.model_copy(update={"train": recipe.data.eval})
+    return load_tasks(settings) if recipe.data.eval else []
+
+
+def load_tasks(settings: DataSettings, *, prompted: bool = True) -> list[Task]:
     if settings.train is None:
         raise InputError("data.train is not set, so there are no tasks")
     tasks: list[Task] = []
@@ -28,7 +38,7 @@ def load_tasks(settings: DataSettings) -> list[Task]:
         if not isinstance(row, dict):
             raise InputError(f"{source}: a row must be a JSON object, not {one_line(row, 60)}")
         total_bytes += _size(row, source)
-        _check_fields(row, source, settings)
+        _check_fields(row, source, settings, prompted)
         tasks.append(Task(row=row, source=source))
         if total_bytes > limits.MAX_DATA_BYTES:
             raise InputError(f"{settings.train}: {limits.DATA_TOO_LARGE}")
@@ -63,7 +73,7 @@ def _size(row: dict[str, Any], source: str) -> int:
     if len(encoded) > limits.MAX_ROW_BYTES:
         raise InputError(f"{source}: {limits.ROW_TOO_LARGE}")
     may_be_deep = encoded.count(b"[") + encoded.count(b"{") > limits.MAX_ROW_DEPTH
-    if may_be_deep and _deeper_than(row, limits.MAX_ROW_DEPTH):
+    if may_be_deep and deeper_than(row, limits.MAX_ROW_DEPTH):
         raise InputError(f"{source}: {limits.ROW_TOO_DEEP}")
     return len(encoded)
 
@@ -83,19 +93,12 @@ def _why_not_json(row: dict[str, Any]) -> str:
     return limits.ROW_TOO_DEEP
 
 
-def _deeper_than(value: object, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_deeper_than(child, levels - 1) for child in children)
-
-
-def _check_fields(row: dict[str, Any], source: str, settings: DataSettings) -> None:
-    for field in (settings.prompt_field, *settings.fields):
+def _check_fields(row: dict[str, Any], source: str, settings: DataSettings, prompted: bool) -> None:
+    for field in (*[settings.prompt_field] * prompted, *settings.fields):
         if row.get(field) is None:
             key = "data.prompt_field" if field == settings.prompt_field else "data.fields"
             what = "has null in the field" if field in row else "has no field"
             present = one_line(", ".join(map(repr, row))) or "none"
             raise InputError(f"{source}: the row {what} {field!r} ({key}); its fields: {present}")
-    if problem := prompt_problem(row[settings.prompt_field]):
+    if prompted and (problem := prompt_problem(row[settings.prompt_field])):
         raise InputError(f"{source}: the field {settings.prompt_field!r} {problem}")

@@ -51,10 +51,10 @@ async def begin_run(log: RunLog, recipe: Recipe) -> Stop | None:
     return None
 
 
-async def wait_for_stop(log: RunLog) -> Stop:
+async def wait_for_stop(log: RunLog, *, unless_failed: bool = False) -> Stop:
     _, stop, end = await read_control(log)
     async with log.reader(Topic.CONTROL, {0: end}) as reader:
-        while stop is None:
+        while stop is None or (unless_failed and stop.outcome == "failed"):
             stop = next(iter(only(Stop, await reader.poll(1.0))), None)
     return stop
 
@@ -86,8 +86,9 @@ def logged_recipe(start: Start) -> Recipe:
 
 
 def portable(recipe: Recipe) -> dict[str, Any]:
-    """Leaves out the two addresses that differ from host to host."""
-    return recipe.model_dump(mode="json", exclude={"kafka": {"bootstrap"}, "run": {"dir"}})
+    """Leaves out the addresses that differ from host to host."""
+    addresses = {"kafka": {"bootstrap"}, "run": {"dir"}, "gateway": {"host", "port", "url"}}
+    return recipe.model_dump(mode="json", exclude=addresses)
 
 
 def _refuse_fixed_changes(run: str, logged: dict[str, Any], wanted: dict[str, Any]) -> None:

@@ -54,7 +54,8 @@ class History:
         cut_short = [
             event.version
             for event in self.events.values()
-            if any(span.first < starts[span.partition] for span in event.spans)
+            if event.restores is not None
+            or any(span.first < starts[span.partition] for span in event.spans)
         ]
         first = next(iter(self.events.values()), None)
         # A fork's first event has no step of its own.

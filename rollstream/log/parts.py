@@ -17,6 +17,9 @@ PART_WAIT_SECONDS = 600
 
 Headers = Sequence[tuple[str, bytes | None]]
 
+TOMBSTONE = ("type", b"tombstone")
+"""The header of an empty message that erasing writes, and that is no record."""
+
 _PART_HEADER = re.compile(rb"(\d{1,6})/(\d{1,6}) (\S{1,64})")
 
 
@@ -93,6 +96,8 @@ class Assembler:
         return self._add(message) + self._abandon(message)
 
     def _add(self, message: Message) -> list[Entry]:
+        if message.value is None and TOMBSTONE in message.headers:
+            return []
         header = next((value for name, value in message.headers if name == "part"), None)
         if header is None:
             return [_entry(message, message, message.value or b"")]

@@ -3,6 +3,7 @@
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import STAGE_SOURCES, Topic, changelog_name
+from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Snapshot, Ticket, Weights
 
@@ -13,6 +14,12 @@ async def highest_ticket(log: RunLog) -> Ticket | None:
     """It holds the dispatcher's whole state."""
     newest = await log.last(Topic.TASKS, Ticket, await log.ends(Topic.TASKS))
     return max(newest, key=lambda ticket: ticket.number, default=None)
+
+
+async def open_conversations_from(log: RunLog) -> int:
+    """Where on `turns` a new gateway starts to read."""
+    newest = await log.newest(Topic.TURNS, ConversationRecord)
+    return max((await log.starts(Topic.TURNS))[0], newest.reread_from if newest else 0)
 
 
 async def stage_snapshots(log: RunLog, stage: str) -> dict[int, Snapshot]:

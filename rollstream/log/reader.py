@@ -1,6 +1,6 @@
 """Reading a topic from known offsets, outside any consumer group."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
@@ -17,8 +17,14 @@ def as_message(raw: ConsumerRecord) -> Message:
 
 class Reader:
     def __init__(
-        self, cluster: Cluster, consumer: AIOKafkaConsumer, topic: str, starts: Mapping[int, int]
+        self,
+        cluster: Cluster,
+        consumer: AIOKafkaConsumer,
+        topic: str,
+        starts: Mapping[int, int],
+        erased_below: Callable[[], Awaitable[dict[int, int]]] | None = None,
     ) -> None:
+        self._erased_below = erased_below
         self._cluster = cluster
         self._consumer = consumer
         self._topic = topic
@@ -75,12 +81,22 @@ class Reader:
         try:
             batches = await self._consumer.getmany(timeout_ms=int(timeout * 1000))
         except OffsetOutOfRangeError as error:
+            if await self._pass_over_erased():
+                return []
             raise RecordsGone(
                 f"records of {self._topic} that the run still needs are gone: {error}"
             ) from error
         for assigned in self._consumer.assignment():
             self.positions[assigned.partition] = await self._consumer.position(assigned)
         return [as_message(raw) for batch in batches.values() for raw in batch]
+
+    async def _pass_over_erased(self) -> bool:
+        erased = await self._erased_below() if self._erased_below else {}
+        ahead = {p: erased[p] for p, at in self.positions.items() if erased.get(p, 0) > at}
+        for partition, offset in ahead.items():
+            self._consumer.seek(TopicPartition(self._topic, partition), offset)
+        self.positions |= ahead
+        return bool(ahead)
 
     def _assemble(self, messages: list[Message]) -> list[Entry]:
         return [e for m in messages for e in self._assemblers[m.partition].add(m)]

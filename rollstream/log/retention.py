@@ -14,7 +14,13 @@ from aiokafka import TopicPartition
 from aiokafka.admin import RecordsToDelete
 
 from rollstream.log.ledger import outcomes_below
-from rollstream.log.positions import Offsets, group_offsets, highest_ticket, stage_snapshots
+from rollstream.log.positions import (
+    Offsets,
+    group_offsets,
+    highest_ticket,
+    open_conversations_from,
+    stage_snapshots,
+)
 from rollstream.log.run_log import RunLog
 from rollstream.log.sizes import bytes_on_disk
 from rollstream.log.topics import STAGE_SOURCES, Topic
@@ -80,7 +86,7 @@ class Janitor:
         cut = await plan_cut(self._log, bookmark)
         deleted = await outcomes_below(self._log, self._state.deleted, cut.offsets, cut.floor)
         await self._record(bookmark.checkpoint or self._state.replay_from, here, deleted)
-        await _delete_below(self._log, cut.offsets)
+        await delete_below(self._log, cut.offsets)
         if cut.held_by and size > 1.5 * self._limit:
             await self._notice(f"the log is over kafka.keep_gb, and waits for {cut.held_by}")
 
@@ -123,7 +129,7 @@ async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
     tickets, first_issued = await _tickets_from(log, floor)
     # Every group that was trained after the checkpoint keeps its whole life.
     horizon = min(bookmark.time, first_issued)
-    trimmed = [topic for topic in Topic if topic != Topic.CONTROL]
+    trimmed = [topic for topic in Topic if topic not in (Topic.CONTROL, Topic.KEYS)]
     cut = Cut({topic: await log.offsets_at(topic, horizon) for topic in trimmed}, floor)
     if bookmark.time - first_issued > _CHECKPOINT_WAIT_SECONDS:
         cut.held_by = f"ticket {floor}, which is still open"
@@ -135,6 +141,8 @@ async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
     if ticket := await highest_ticket(log):
         cut.keep(Topic.WEIGHTS, {0: ticket.dispatcher.weights_offset}, "the dispatcher")
         cut.keep(Topic.DROPS, dict(enumerate(ticket.dispatcher.drops_offsets)), "the dispatcher")
+    if log.partitions[Topic.TURNS]:
+        cut.keep(Topic.TURNS, {0: await open_conversations_from(log)}, "open conversations")
     for stage, source in STAGE_SOURCES.items():
         snapshots = await stage_snapshots(log, stage)
         cut.keep(source, {p: each.reread_from for p, each in snapshots.items()}, f"the {stage}")
@@ -183,7 +191,7 @@ async def _time_of_first(log: RunLog, topic: Topic, offsets: Offsets) -> float:
     return min(times)
 
 
-async def _delete_below(log: RunLog, offsets: dict[Topic, Offsets]) -> None:
+async def delete_below(log: RunLog, offsets: dict[Topic, Offsets]) -> None:
     wanted = {
         TopicPartition(log.full_name(topic), partition): RecordsToDelete(offset)
         for topic, below in offsets.items()

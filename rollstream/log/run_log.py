@@ -2,20 +2,23 @@
 
 import asyncio
 import os
+import secrets
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Self, TypeVar
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from rollstream.log.cluster import Cluster
-from rollstream.log.parts import Entry, split
+from rollstream.log.parts import TOMBSTONE, Entry, split
 from rollstream.log.reader import Reader
-from rollstream.log.topics import Topic, partition_of
+from rollstream.log.topics import WITH_CONVERSATIONS, Topic, partition_of
 from rollstream.schemas.base import Record
+from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import InputError, RecordsGone
-from rollstream.schemas.events import Metric, Span
+from rollstream.schemas.events import Erasure, Metric, Span, Start
 
 R = TypeVar("R", bound=Record)
 
@@ -47,7 +50,10 @@ class RunLog:
             described = await admin.describe_topics()
         found = {topic["topic"]: len(topic["partitions"]) for topic in described}
         partitions = {topic: found.get(f"{name}.{topic}", 0) for topic in Topic}
-        if not all(partitions.values()):
+        # A run that has never had a gateway may lack its topics, which then read as empty.
+        if not all(
+            count or topic in (Topic.TURNS, Topic.KEYS) for topic, count in partitions.items()
+        ):
             raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}")
         # Uncommitted, so that a topic's end lies beyond a transaction that is still settling.
         offsets = cluster.consumer(isolation_level="read_uncommitted")
@@ -66,6 +72,16 @@ class RunLog:
             partition = self.partition_of(topic, record.key())
         async with self._sends, self.cluster.bounded(f"write to {self.full_name(topic)}"):
             return await send(self._producer, self.full_name(topic), partition, record)
+
+    async def write_tombstones(self, topic: Topic, partition: int, keys: Sequence[bytes]) -> int:
+        """Returns the offset of the last."""
+        name = self.full_name(topic)
+        async with self.cluster.bounded(f"write to {name}"):
+            sent = [
+                await self._producer.send(name, None, key, partition, headers=[TOMBSTONE])
+                for key in keys
+            ]
+            return int((await asyncio.gather(*sent))[-1].offset)
 
     async def report(self, role: str, name: str, message: str = "") -> None:
         """A heartbeat also says whether this process has reported `ready`."""
@@ -89,6 +105,13 @@ class RunLog:
             offsets = await self._offsets.end_offsets(places)
         return {each.partition: offset for each, offset in offsets.items()}
 
+    async def ends_of_each(self, topics: Sequence[Topic]) -> dict[Topic, int]:
+        """Of topics with one partition, in one request."""
+        places = {TopicPartition(self.full_name(topic), 0): topic for topic in topics}
+        async with self.cluster.bounded(f"find the end of {self.full_name(topics[0])}"):
+            offsets = await self._offsets.end_offsets(list(places))
+        return {places[each]: offset for each, offset in offsets.items()}
+
     async def offsets_at(self, topic: Topic, time: float) -> dict[int, int]:
         """Where the records begin that were written at this time or later."""
         ends = await self.ends(topic)
@@ -103,8 +126,19 @@ class RunLog:
     ) -> AsyncIterator[Reader]:
         """Only a reader that wants nothing but the news may skip what retention has deleted."""
         reset = "earliest" if skip_deleted else "none"
+        erased = partial(self._erased_below, topic)
         async with self.cluster.consumer(auto_offset_reset=reset) as consumer:
-            yield Reader(self.cluster, consumer, self.full_name(topic), starts)
+            yield Reader(self.cluster, consumer, self.full_name(topic), starts, erased)
+
+    async def _erased_below(self, topic: Topic) -> dict[int, int]:
+        """Where a partition now starts because of `rollstream forget` or `gateway.max_age`."""
+        if topic not in WITH_CONVERSATIONS:
+            return {}
+        starts, control = await self.starts(topic), [e async for e in self.scan(Topic.CONTROL)]
+        if any((each.recipe.get("gateway") or {}).get("max_age") for each in only(Start, control)):
+            return starts
+        cuts = [each.below[topic] for each in only(Erasure, control) if topic in each.below]
+        return {p: start for p, start in starts.items() if any(cut[p] >= start for cut in cuts)}
 
     async def scan(
         self,
@@ -176,11 +210,13 @@ def only(kind: type[R], entries: list[Entry]) -> list[R]:
 
 
 async def send(producer: AIOKafkaProducer, topic: str, partition: int, record: Record) -> Span:
-    key = record.key().encode()
-    offsets = [
-        (await producer.send_and_wait(topic, value, key, partition, headers=list(headers))).offset
-        for value, headers in split(record)
-    ]
+    offsets = []
+    for value, headers in split(record):
+        key = record.key()
+        if isinstance(record, ConversationRecord):  # compaction keeps one message for each key
+            key += f"/{secrets.token_hex(8)}"
+        sent = producer.send_and_wait(topic, value, key.encode(), partition, headers=list(headers))
+        offsets.append((await sent).offset)
     # A broker that acknowledges a repeated send may give -1 for its offset.
     return Span(partition=partition, first=max(offsets[0], 0), last=max(offsets[-1], 0))
 

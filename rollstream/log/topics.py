@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from enum import StrEnum
 
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
+from aiokafka.admin.config_resource import ConfigResource
 from aiokafka.errors import InvalidPartitionsError, TopicAlreadyExistsError, for_code
 from aiokafka.partitioner import murmur2
 
@@ -23,9 +25,13 @@ class Topic(StrEnum):
     DROPS = "drops"
     METRICS = "metrics"
     CONTROL = "control"
+    TURNS = "turns"
+    KEYS = "keys"
 
 
 STAGE_SOURCES = {"grouper": Topic.TRAJECTORIES, "masker": Topic.GROUPS}
+FLOW = (Topic.TRAJECTORIES, Topic.GROUPS, Topic.SAMPLES)
+WITH_CONVERSATIONS = (Topic.TURNS, *FLOW)
 
 # Kafka's default of seven days would delete the recipe and the versions.
 _FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
@@ -38,6 +44,7 @@ _COMPACTED = {
     "delete.retention.ms": "10000",
 }
 _MAX_TASK_PARTITIONS = 24
+_SET_ON_THE_TOPIC = 1
 
 
 def changelog_name(run: str, stage: str) -> str:
@@ -59,11 +66,13 @@ async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
     """Creates whatever is missing. Every role may call this, also at the same time."""
     run, keyed = recipe.run.name, recipe.kafka.partitions
     counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: task_partitions(recipe)}
-    counts |= dict.fromkeys([Topic.TRAJECTORIES, Topic.GROUPS, Topic.SAMPLES], keyed)
+    counts |= dict.fromkeys(FLOW, keyed)
     # Deleted records free their space a whole segment at a time.
     segment_bytes = min(max(int(recipe.kafka.keep_gb * 1e9) // 200, 2**20), 2**28)
     kept = _FOR_EVER | {"segment.bytes": str(segment_bytes), "file.delete.delay.ms": "1000"}
     wanted = {f"{run}.{topic}": (count, kept) for topic, count in counts.items()}
+    # Each of its messages has a key of its own, so compaction removes only what is erased.
+    wanted[f"{run}.{Topic.TURNS}"] = (1, kept | {"cleanup.policy": "compact,delete"})
     wanted |= {changelog_name(run, stage): (keyed, _COMPACTED) for stage in STAGE_SOURCES}
 
     # With three replicas, a write waits for two, so that losing the leader loses nothing.
@@ -90,6 +99,20 @@ async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
                 await admin.create_partitions({tasks: NewPartitions(counts[Topic.TASKS])})
         while found[tasks] < counts[Topic.TASKS]:
             found = await _partitions_once_led(admin, [tasks])
+
+
+async def configure_topic(cluster: Cluster, name: str, changes: Mapping[str, str | None]) -> None:
+    """None gives a setting its default again. The topic's other settings stay."""
+    async with cluster.admin() as admin, cluster.bounded(f"configure {name}"):
+        (described,) = await admin.describe_configs([ConfigResource("topic", name)])
+        entries = described.resources[0][4]
+        own = {key: value for key, value, _, source, *_ in entries if source == _SET_ON_THE_TOPIC}
+        wanted = {key: value for key, value in (own | dict(changes)).items() if value is not None}
+        if wanted != own:
+            (altered,) = await admin.alter_configs([ConfigResource("topic", name, wanted)])
+            code, message, *_ = altered.resources[0]
+            if code:
+                raise InputError(f"Kafka refused to configure {name}: {message or for_code(code)}")
 
 
 async def _partitions_once_led(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, int]:

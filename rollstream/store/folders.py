@@ -40,5 +40,10 @@ def weight_folders(run_folder: Path) -> VersionFolders:
     return VersionFolders(run_folder / "weights")
 
 
+def promoted_folders(run_folder: Path) -> VersionFolders:
+    """Versions that are served or may be rolled back to, however far training has gone on."""
+    return VersionFolders(run_folder / "promoted")
+
+
 def checkpoint_folders(run_folder: Path) -> VersionFolders:
     return VersionFolders(run_folder / "checkpoints")

@@ -1,21 +1,37 @@
-"""Turns messages into a prompt's tokens, and a reply's tokens into text."""
+"""Turns messages into a prompt's text and tokens, and a reply's tokens into text."""
 
-from collections.abc import Iterable
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsInt
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import ModelSettings
 from rollstream.schemas.user_input import one_line
-from rollstream.text.model_files import read_facts, require_chat_template
+from rollstream.text.model_files import read_facts, read_template, require_chat_template
+from rollstream.text.plain_tools import spell_out_tools
+from rollstream.text.reply_formats import REASONING_TAGS, TOOL_FORMATS, detect_formats
+
+# Never valid in text. Tokenising starts anew here, so no special token can span it.
+_SEAM = "\ufdd0"
+_PROBE = "probe_of_the_template"
+_NOT_VARIABLES = {"messages", "conversations", "return_assistant_tokens_mask", "self"}
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
-        require_chat_template(folder)
-        self._end_tokens = read_facts(folder).end_tokens
+    def __init__(self, folder: Path, settings: ModelSettings | None = None) -> None:
+        settings = settings or ModelSettings(path=str(folder))
+        self._template = read_template(settings.chat_template) if settings.chat_template else None
+        if self._template is None:
+            require_chat_template(folder)
+        self.end_tokens = read_facts(folder).end_tokens
 
         from transformers import AutoTokenizer  # takes seconds
 
@@ -23,28 +39,100 @@ class Chat:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers has no common base for its errors
             raise InputError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from None
+        self._settings = settings
+        self._added: dict[int, Any] = dict(self._tokenizer.added_tokens_decoder)
+        self.added_tokens = {token.content: number for number, token in self._added.items()}
+        self.end_texts = [self.decode([token]) for token in sorted(self.end_tokens)]
+        arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = _NOT_VARIABLES | arguments.keys()
 
-    def prompt_tokens(self, messages: list[dict[str, Any]]) -> NDArray[np.int32]:
+        source = str(self._template or self._tokenizer.chat_template)
+        tools, reasoning = detect_formats(source, settings)
+        self.tool_format, self.reasoning_tags = TOOL_FORMATS[tools], REASONING_TAGS[reasoning]
+
+    def prompt_tokens(self, messages: list[Message]) -> NDArray[np.int32]:
         """The conversation, followed by the opening of the assistant's turn."""
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise InputError(f"the model's chat template failed: {one_line(error)}") from None
-        # The template has already written the special tokens.
-        tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if not tokens:
+        return self.encode(self.render(messages))
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        variables = {**self._settings.chat_template_kwargs, **(variables or {})}
+        if taken := sorted(self._reserved & variables.keys()):
+            raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
+        uses_tools = tools or any(each.get("tool_calls") for each in messages)
+        if uses_tools and not self._knows_tools:
+            messages, tools = spell_out_tools(messages, tools), ()
+        if not (text := self._apply(messages, tools, variables)):
             raise InputError("the model's chat template made an empty prompt")
-        return np.array(tokens, dtype=np.int32)
+        return text
+
+    def encode(self, text: str, *, continues: bool = False) -> NDArray[np.int32]:
+        """`continues` is for text that follows other tokens, and so takes no leading space."""
+        first, *others = text.split(_SEAM)
+        ids = self._encode_within(first) if continues else self._encode(first)
+        for other in others:
+            ids += self._encode_within(other)
+        return np.array(ids, dtype=np.int32)
+
+    def as_plain_text(self, text: str) -> str:
+        """Keeps a user's `<|im_end|>` from being taken for the token that ends a turn."""
+        return self._special.sub(lambda found: found[0][0] + _SEAM + found[0][1:], text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
 
     def reply_text(self, tokens: Iterable[SupportsInt]) -> str:
         """Drops the closing end token only: tags such as <think> may be special tokens too."""
         ids = list(map(int, tokens))
-        if ids and ids[-1] in self._end_tokens:
+        if ids and ids[-1] in self.end_tokens:
             ids.pop()
-        return str(
-            self._tokenizer.decode(
-                ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        return self.decode(ids)
+
+    def _apply(
+        self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages,
+                tools=list(tools) or None,
+                chat_template=self._template,
+                add_generation_prompt=True,
+                tokenize=False,
+                **variables,
             )
-        )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"the model's chat template failed: {one_line(error)}") from None
+        return text
+
+    def _encode(self, text: str) -> list[int]:
+        # The template has already written the special tokens.
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _encode_within(self, text: str) -> list[int]:
+        anchor = next((each for each in sorted(self.end_tokens) if each in self._added), None)
+        if anchor is None:
+            return self._encode(text)
+        ids = self._encode(self._added[anchor].content + text)
+        return ids[ids.index(anchor) + 1 :]
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        names = [each.content for each in self._added.values() if each.special]
+        return re.compile("|".join(re.escape(name) for name in names if len(name) > 1) or "(?!)")
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        """Many small models' templates pass over tools in silence."""
+        function = {
+            "name": _PROBE,
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        with suppress(InputError):
+            question = [{"role": "user", "content": "?"}]
+            return _PROBE in self._apply(question, [{"type": "function", "function": function}], {})
+        return False

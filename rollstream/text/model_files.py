@@ -1,11 +1,13 @@
 """Finds a model's files and reads its facts, without the seconds that importing torch takes."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_input import encoding_of
 from rollstream.text.model_folder import (
     CHAT_TEMPLATE,
     CONFIG,
@@ -13,10 +15,13 @@ from rollstream.text.model_folder import (
     NO_CONFIG,
     TOKENIZER_CONFIG,
     has_chat_template,
+    read_file,
     read_json,
     read_tokenizer,
     what_is_missing,
 )
+
+MAX_TEMPLATE_BYTES = 1_000_000
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
@@ -71,6 +76,19 @@ def require_chat_template(folder: Path) -> None:
             f"the model in {folder} has no chat template: use its instruction-tuned version "
             f"(often named -Instruct), or add a {CHAT_TEMPLATE} to a local copy"
         )
+
+
+def read_template(path: str) -> str:
+    """The file that `model.chat_template` names."""
+    raw = read_file(Path(path), MAX_TEMPLATE_BYTES)
+    try:
+        # As transformers reads one: an editor's line endings are not meant for the model.
+        template = re.sub(r"\r\n?", "\n", raw.decode(encoding_of(raw)))
+    except UnicodeDecodeError:
+        raise InputError(f"model.chat_template {path} is not UTF-8 text") from None
+    if "{{" not in template or "messages" not in template:
+        raise InputError(f"model.chat_template {path} is no Jinja template that renders `messages`")
+    return template
 
 
 def _size(config: dict[str, Any], keys: tuple[str, ...], folder: Path) -> int:

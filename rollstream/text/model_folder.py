@@ -29,7 +29,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if not os.path.exists(path):
         return {}
     try:
-        settings = json.loads(_read(path))
+        settings = json.loads(read_file(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
@@ -46,7 +46,7 @@ def read_tokenizer(folder: Path) -> Any:
             f"the model in {folder} has no {TOKENIZER}: load its tokenizer with transformers "
             "and write it there with save_pretrained"
         )
-    content = _read(path)
+    content = read_file(path)
     try:
         return Tokenizer.from_buffer(content)
     except Exception as error:  # `tokenizers` has no error class of its own
@@ -55,7 +55,7 @@ def read_tokenizer(folder: Path) -> Any:
 
 def has_chat_template(folder: Path) -> bool:
     if os.path.exists(folder / CHAT_TEMPLATE):
-        return bool(_read(folder / CHAT_TEMPLATE).strip())
+        return bool(read_file(folder / CHAT_TEMPLATE).strip())
     return bool(read_json(folder / TOKENIZER_CONFIG).get("chat_template"))
 
 
@@ -74,15 +74,17 @@ def what_is_missing(folder: Path, *, weights: bool) -> str | None:
     for name in names:
         if not os.path.isfile(folder / name):
             return f"lacks {name}, which its {WEIGHTS_INDEX} lists"
-        if os.path.getsize(folder / name) < 1024 and _read(folder / name).startswith(b"version "):
+        if os.path.getsize(folder / name) < 1024 and read_file(folder / name).startswith(
+            b"version "
+        ):
             return f"has a Git LFS pointer in place of {name}: run `git lfs pull`"
     return None
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise InputError(f"{path} is larger than {MAX_JSON_BYTES // 10**6} MB")
+        if path.stat().st_size > limit:
+            raise InputError(f"{path} is larger than {limit // 10**6} MB")
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -2,17 +2,19 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from rollstream.engines.interface import Generation, Sampling
+from rollstream.engines.interface import Generation, Sampling, Watch
+from rollstream.engines.local.grammar import Grammars
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.scheduler import Scheduler
 from rollstream.engines.local.self_check import choose_batch
-from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Weights
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import StoredVersion
 from rollstream.store.tensors import read_tensors
 
 _CLOSED = "the local engine is closed"
@@ -32,7 +34,9 @@ class LocalEngine:
         context_length: int,
         max_batch: int,
         version: int = 0,
+        tokenizer: Path | None = None,
     ) -> None:
+        """`tokenizer` is the model's folder, which only grammars need."""
         batch, self.notice = choose_batch(model, max_batch, context_length)
         self._scheduler = Scheduler(
             model,
@@ -44,6 +48,8 @@ class LocalEngine:
         )
         self._context_length = context_length
         self._vocab_size: int = model.config.get_text_config().vocab_size
+        self._grammars = Grammars(tokenizer, self._vocab_size, end_tokens) if tokenizer else None
+        self._watches: dict[Request, Watch] = {}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._arrivals: list[Request] = []
         self._calls: dict[Request, asyncio.Future[Generation]] = {}
@@ -55,9 +61,17 @@ class LocalEngine:
     def version(self) -> int:
         return self._scheduler.version
 
-    async def generate(self, prompt: NDArray[np.int32], sampling: Sampling) -> Generation:
+    async def generate(
+        self, prompt: NDArray[np.int32], sampling: Sampling, watch: Watch | None = None
+    ) -> Generation:
         self._check(prompt, sampling)
         request = Request(prompt, sampling)
+        if sampling.grammar is not None:
+            if self._grammars is None:
+                raise InputError("this engine has no tokenizer, so it cannot follow a grammar")
+            request.guide = await asyncio.to_thread(self._grammars.guide, sampling.grammar)
+        if watch is not None:
+            self._watches[request] = watch
         self._calls[request] = asyncio.get_running_loop().create_future()
         self._arrivals.append(request)
         # The task starts after the calls that were made together with this one.
@@ -68,8 +82,9 @@ class LocalEngine:
         finally:
             request.abandoned = True
             del self._calls[request]
+            self._watches.pop(request, None)
 
-    async def load(self, weights: Weights) -> None:
+    async def load(self, weights: StoredVersion) -> None:
         async with self._loading:  # versions take effect in the order of the calls
             tensors = await asyncio.to_thread(read_tensors, weights.uri, weights.checksum)
             if self._closed:
@@ -118,9 +133,26 @@ class LocalEngine:
             except Exception as error:
                 self._fail_calls(f"the local engine failed: {error}", error)
                 continue
-            for request, generation in ended.items():
+            for request, generation in (ended | self._show_new_tokens()).items():
                 if (call := self._calls.get(request)) and not call.done():
-                    call.set_result(generation)
+                    if request.guide and (fault := request.guide.fault):
+                        call.set_exception(fault)
+                    else:
+                        call.set_result(generation)
+
+    def _show_new_tokens(self) -> dict[Request, Generation]:
+        """Between two steps, so that a reply which its watch ends gains no further token."""
+        stopped = {}
+        for request, watch in self._watches.items():
+            if request.shown < request.reply_length and not self._calls[request].done():
+                request.shown += 1
+                try:
+                    if watch(int(request.tokens[-1])):
+                        stopped[request] = request.generation("stop")
+                except Exception as error:
+                    self._calls[request].set_exception(error)
+                request.abandoned = request in stopped or self._calls[request].done()
+        return stopped
 
     def _fail_calls(self, message: str, cause: Exception | None = None) -> None:
         self._arrivals.clear()

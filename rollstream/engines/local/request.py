@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.engines.interface import Generation, Sampling
+from rollstream.engines.local.grammar import Guide
 from rollstream.schemas.rollouts import Finish, Segment
 
 
@@ -16,6 +17,9 @@ class Request:
         self.sampling = sampling
         self.random = np.random.default_rng(sampling.seed % 2**64)
         self.abandoned = False
+        self.guide: Guide | None = None
+        self.shown = 0
+        """How many of the reply's tokens its watch has seen."""
         self._logprobs: list[float] = []
         self._versions: list[int] = []
 
@@ -26,6 +30,8 @@ class Request:
     def append(self, token: int, logprob: float, version: int) -> None:
         self.tokens = np.append(self.tokens, np.int32(token))
         self._logprobs.append(logprob)
+        if self.guide:
+            self.guide.take(token)
         self._versions.append(version)
 
     def generation(self, finish: Finish) -> Generation:
@@ -38,7 +44,7 @@ class Request:
             segments.append(
                 Segment(
                     tokens=reply[start:end],
-                    logprobs=logprobs[start:end] if temperature > 0 else None,
+                    logprobs=logprobs[start:end] if temperature > 0 and not self.guide else None,
                     version=version,
                     temperature=temperature,
                 )

@@ -19,31 +19,49 @@ def sample(
 ) -> Iterator[tuple[Request, int, float]]:
     """Yields a token and its log-prob for each request, from the row of logits paired with it.
 
-    The log-prob is taken after temperature and before top-p and top-k.
+    The log-prob is taken after temperature, and before penalties, top-p and top-k.
     """
-    alike: defaultdict[tuple[float, float, int | None], list[tuple[Request, int]]]
+    alike: defaultdict[tuple[float, float, int | None, Request | None], list[tuple[Request, int]]]
     alike = defaultdict(list)
     for request, row in readers:
         sampling = request.sampling
-        alike[sampling.temperature, sampling.top_p, sampling.top_k].append((request, row))
+        penalized = sampling.frequency_penalty or sampling.presence_penalty
+        steered = request if request.guide or penalized else None
+        alike[sampling.temperature, sampling.top_p, sampling.top_k, steered].append((request, row))
 
-    for (temperature, top_p, top_k), members in alike.items():
+    for (temperature, top_p, top_k, steered), members in alike.items():
         requests, rows = zip(*members, strict=True)
         distinct, inverse = np.unique(rows, return_inverse=True)
         own_rows = torch.tensor(inverse, device=logits.device)
         scores = logits[torch.tensor(distinct, device=logits.device)].float()
         if temperature == 0:
             scores = scores.log_softmax(-1)
-            tokens = scores.argmax(-1)[own_rows]
+            tokens = _steer(scores, steered).argmax(-1)[own_rows]
         else:
             scores = scores.div_(temperature).log_softmax(-1)
             # Never 0, which would select a first token that has no probability.
             draws = scores.new_tensor([1 - request.random.random() for request in requests])
-            tokens = _draw(scores.exp(), own_rows, draws, top_p, top_k)
+            tokens = _draw(_steer(scores, steered).exp(), own_rows, draws, top_p, top_k)
         logprobs = scores[own_rows, tokens].tolist()
         if not all(map(math.isfinite, logprobs)):
             raise RollstreamError("the model's output is not finite, so its weights are broken")
         yield from zip(requests, tokens.tolist(), logprobs, strict=True)
+
+
+def _steer(scores: Tensor, request: Request | None) -> Tensor:
+    """One row of log-probs, after the request's penalties and grammar."""
+    if request is None:
+        return scores
+    sampling, steered = request.sampling, scores.clone()
+    reply = request.tokens[len(request.tokens) - request.reply_length :]
+    seen, counts = np.unique(reply, return_counts=True)
+    penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
+    columns = torch.tensor(seen, dtype=torch.long, device=scores.device)
+    steered[0, columns] -= scores.new_tensor(penalties / (sampling.temperature or 1))
+    if request.guide:
+        allowed = torch.tensor(request.guide.allowed(), device=scores.device)
+        steered[0, ~allowed] = -math.inf
+    return steered.log_softmax(-1)
 
 
 def _draw(

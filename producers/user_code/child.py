@@ -1,7 +1,7 @@
-"""The program that a reward runs in: JSON lines in and out on a channel that print() cannot reach.
+"""The program that a function runs in: JSON lines on a channel that print() cannot reach.
 
-It first answers `{"async": bool}` or `{"error": str}`, and then each `{"id", "task",
-"transcript"}` with `{"id", "outcome", "seconds"}`.
+It first answers `{"async": bool}` or `{"error": str}`, and then each `{"id", "arguments"}`
+with `{"id", "outcome", "seconds"}`.
 """
 
 import asyncio
@@ -18,7 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from rollstream.producers.rewards.user_code import (
+from rollstream.producers.user_code.loading import (
+    Contract,
     Function,
     Outcome,
     is_async,
@@ -66,7 +67,7 @@ class _Channel:
         os._exit(0)
 
 
-def main(descriptor: int, name: str, timeout: float) -> None:
+def main(descriptor: int, name: str, timeout: float, contract: Contract) -> None:
     # Ctrl-C reaches the whole process group, and the parent decides when to stop.
     signal.signal(signal.SIGINT, lambda *_: None)
     if sys.platform == "linux":
@@ -74,7 +75,7 @@ def main(descriptor: int, name: str, timeout: float) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     channel = _Channel(descriptor)
     try:
-        function = load_function(name)
+        function = load_function(name, contract)
     except InputError as error:
         channel.send({"error": str(error)})
         return
@@ -90,7 +91,7 @@ def _serve_in_turn(channel: _Channel, function: Function) -> None:
     while request := channel.receive():
         started = time.monotonic()
         try:
-            result = function(request["task"], request["transcript"])
+            result = function(*request["arguments"])
             # A plain decorator can hide that a function is async.
             outcome = returned(
                 loop.run_until_complete(result) if inspect.isawaitable(result) else result
@@ -106,7 +107,7 @@ async def _serve_together(channel: _Channel, function: Function, timeout: float)
         limit = asyncio.timeout(timeout)
         try:
             async with limit:
-                outcome = returned(await function(request["task"], request["transcript"]))
+                outcome = returned(await function(*request["arguments"]))
         except BaseException as error:
             outcome = raised(error)
         channel.answer(request, {"timed_out": True} if limit.expired() else outcome, started)
@@ -119,4 +120,4 @@ async def _serve_together(channel: _Channel, function: Function, timeout: float)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2], float(sys.argv[3]))
+    main(int(sys.argv[1]), sys.argv[2], float(sys.argv[3]), Contract(*json.loads(sys.argv[4])))

@@ -1,4 +1,4 @@
-"""The parent's handle on one child process that runs the reward function."""
+"""The parent's handle on one child process that runs a function of the user's."""
 
 import asyncio
 import itertools
@@ -11,16 +11,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rollstream.producers.rewards.function import Transcript, function_name
-from rollstream.producers.rewards.user_code import Outcome
+from rollstream.producers.user_code.loading import Contract, Outcome
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
-from rollstream.schemas.recipe import RewardSettings
 
 LOAD_TIMEOUT = 300.0
 MAX_ANSWER_BYTES = 16_000_000
 _EXIT_TIMEOUT = 2.0
 _STDERR = 2
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    name: str
+    contract: Contract
+    timeout: float
+    workers: int
+    """The most processes for calls that cannot share an event loop."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +37,18 @@ class Answer:
     """The process ended before it answered."""
 
 
-class RewardProcess:
+class CallProcess:
     """Starts at once. Every call gets an answer, also when the process dies."""
 
-    def __init__(self, settings: RewardSettings) -> None:
-        self._name = function_name(settings)
+    def __init__(self, function: UserFunction) -> None:
+        self._name = f"the {function.contract.noun} {function.name}"
+        arguments = [function.name, str(function.timeout), json.dumps(function.contract)]
         self._socket, theirs = socket.socketpair()
         with theirs:
             # -P: a file in the working folder must not shadow a module that the child needs.
-            program = [sys.executable, "-P", "-u", "-m", "rollstream.producers.rewards.child"]
+            program = [sys.executable, "-P", "-u", "-m", "rollstream.producers.user_code.child"]
             self._process = subprocess.Popen(
-                [*program, str(theirs.fileno()), self._name, str(settings.timeout)],
+                [*program, str(theirs.fileno()), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
                 pass_fds=[theirs.fileno()],
@@ -69,16 +76,16 @@ class RewardProcess:
         await asyncio.wait([self._greeting], timeout=LOAD_TIMEOUT)
         if not self._greeting.done():
             self.kill()
-            raise InputError(f"importing the reward {self._name} took over {LOAD_TIMEOUT:g} s")
+            raise InputError(f"importing {self._name} took over {LOAD_TIMEOUT:g} s")
         greeting = self._greeting.result()
         if "error" in greeting:
             self.kill()
             raise InputError(greeting["error"])
         return bool(greeting["async"])
 
-    def call(self, task: Task, transcript: Transcript) -> asyncio.Future[Answer]:
+    def call(self, arguments: list[Any]) -> asyncio.Future[Answer]:
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        request = {"id": (number := next(self._ids)), "task": task.row, "transcript": transcript}
+        request = {"id": (number := next(self._ids)), "arguments": arguments}
         if self.ended:
             answer.set_result(self._lost())
         else:
@@ -116,7 +123,7 @@ class RewardProcess:
         await asyncio.to_thread(self._reap)
         lost = self._lost()
         if not self._greeting.done():
-            problem = f"importing the reward {self._name} {lost.outcome['error']}"
+            problem = f"importing {self._name} {lost.outcome['error']}"
             self._greeting.set_result({"error": problem})
         while self._calls:
             self._calls.popitem()[1].set_result(lost)

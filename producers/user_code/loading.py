@@ -1,4 +1,4 @@
-"""Loads the user's reward function and puts what it did into plain JSON.
+"""Loads a function of the user's and puts what it did into plain JSON.
 
 Every child process imports this, so it stays clear of pydantic and NumPy.
 """
@@ -15,15 +15,32 @@ from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import nearest, one_line
 
-Function = Callable[[Any, Any], Any]
+Function = Callable[..., Any]
 
 _LIBRARIES = ("<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
-_CALLERS = {os.path.join(os.path.dirname(__file__), f"{name}.py") for name in ("child", "inline")}
+_PRODUCERS = os.path.dirname(os.path.dirname(__file__))
+_CALLERS = {
+    os.path.join(_PRODUCERS, name)
+    for name in ("user_code/child.py", "rewards/inline.py", "gateway/redaction.py")
+}
+
+
+class Contract(NamedTuple):
+    """What a function is called in messages, the recipe's key for it, and its parameters."""
+
+    noun: str
+    key: str
+    parameters: tuple[str, ...]
+
+
+REWARD = Contract("reward", "reward.function", ("task", "transcript"))
+AGENT = Contract("agent", "agent.function", ("task", "base_url", "api_key"))
+REDACTION = Contract("redaction hook", "gateway.redact", ("text",))
 
 
 class Outcome(TypedDict, total=False):
@@ -32,21 +49,24 @@ class Outcome(TypedDict, total=False):
     value: float | dict[str, float]
     error: str
     timed_out: bool
+    nothing: bool
+    """Set beside `error` if it returned None, which an agent may."""
 
 
-def load_function(name: str) -> Function:
+def load_function(name: str, contract: Contract) -> Function:
     """Imports `file.py:function` or `module:function`."""
     source, _, attribute = name.rpartition(":")
+    noun = contract.noun
     try:
         is_file = source.lower().endswith(".py") or "/" in source
-        module = _import_file(Path(source).absolute()) if is_file else _import_module(source)
+        module = (_import_file if is_file else _import_module)(source, contract)
     except InputError:
         raise
     except SyntaxError as error:
         place = f"{error.filename or source}:{error.lineno or 1}"
-        raise InputError(f"{place}: the reward has a syntax error: {error.msg}") from None
+        raise InputError(f"{place}: the {noun} has a syntax error: {error.msg}") from None
     except (Exception, SystemExit) as error:
-        raise InputError(f"importing the reward {source} raised {_describe(error)}") from None
+        raise InputError(f"importing the {noun} {source} raised {describe(error)}") from None
 
     function: Function | None = getattr(module, attribute, None)
     if not callable(function):
@@ -54,7 +74,7 @@ def load_function(name: str) -> Function:
         meant = nearest(attribute, names)
         hint = f"did you mean {meant}?" if meant else f"it has {', '.join(names) or 'none'}"
         raise InputError(f"{source} has no function {attribute}: {one_line(hint)}")
-    _check_signature(function, source, attribute)
+    _check_signature(function, source, attribute, contract)
     return function
 
 
@@ -65,7 +85,8 @@ def is_async(function: Function) -> bool:
 def returned(result: object) -> Outcome:
     if not isinstance(result, Mapping):
         if (number := _number(result)) is None:
-            return {"error": f"returned {_show(result)}, not a number or a dict of numbers"}
+            problem = f"returned {_show(result)}, not a number or a dict of numbers"
+            return {"error": problem, "nothing": result is None}
         return {"value": number}
     parts: dict[str, float] = {}
     for name, value in result.items():
@@ -78,12 +99,13 @@ def returned(result: object) -> Outcome:
 
 
 def raised(error: BaseException) -> Outcome:
-    return {"error": f"raised {_describe(error)}"}
+    return {"error": f"raised {describe(error)}"}
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(name: str, contract: Contract) -> ModuleType:
+    path = Path(name).absolute()
     if not os.path.isfile(path):
-        raise InputError(f"the reward file {path} does not exist")
+        raise InputError(f"the {contract.noun} file {path} does not exist")
     # A file called math.py must not take the place of the real module.
     taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
     loader = SourceFileLoader(f"_{path.stem}_" if taken else path.stem, str(path))
@@ -95,7 +117,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _import_module(name: str) -> ModuleType:
+def _import_module(name: str, contract: Contract) -> ModuleType:
     sys.path.append(os.getcwd())
     try:
         return importlib.import_module(name)
@@ -103,23 +125,25 @@ def _import_module(name: str) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise InputError(
-            f"reward.function names the module {name}, which is neither installed nor in the "
+            f"{contract.key} names the module {name}, which is neither installed nor in the "
             "working folder (a file is named as file.py:function)"
         ) from None
 
 
-def _check_signature(function: Function, source: str, name: str) -> None:
+def _check_signature(function: Function, source: str, name: str, contract: Contract) -> None:
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except ValueError:
         return  # compiled functions may not tell
     try:
-        signature.bind("task", "transcript")
+        signature.bind(*contract.parameters)
     except TypeError:
         code = getattr(function, "__code__", None)
         place = f"{code.co_filename}:{code.co_firstlineno}" if code else source
+        noun = f"{'an' if contract.noun[0] in 'aeiou' else 'a'} {contract.noun}"
         raise InputError(
-            f"{place}: a reward takes (task, transcript), but this is {name}{one_line(signature)}"
+            f"{place}: {noun} takes ({', '.join(contract.parameters)}), "
+            f"but this is {name}{one_line(signature)}"
         ) from None
 
 
@@ -137,14 +161,14 @@ def _show(value: object) -> str:
     return one_line(reprlib.repr(value))
 
 
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException, *, quoting: bool = True) -> str:
     """The exception, and the innermost line that is the user's own."""
-    what = one_line(traceback.format_exception_only(error)[-1])
+    what = one_line(traceback.format_exception_only(error)[-1]) if quoting else type(error).__name__
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if frame.filename not in (__file__, *_CALLERS)
     ]
-    # A reward may itself be installed among the libraries.
+    # The function may itself be installed among the libraries.
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
     return f"{what} at {own[-1].filename}:{own[-1].lineno}" if own else what

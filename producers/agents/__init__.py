@@ -1,0 +1,1 @@
+"""Running the user's own agent on a task, against the gateway."""

@@ -1,0 +1,109 @@
+"""An agent that is a shell command: the task on its input, the reward on its last line."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE
+from rollstream.producers.user_code.loading import Outcome, returned
+from rollstream.schemas.user_input import one_line
+
+_KEPT_BYTES = 65_536
+# The pipe closes when the worker dies, however it dies, and the command's processes go with it.
+_WATCHED = '(read _ </dev/fd/{pipe}; kill -9 0) </dev/null >/dev/null 2>&1 & exec /bin/sh -c "$1"'
+# Output is still arriving when a process has ended, and its children may hold the pipes for ever.
+_LAST_OUTPUT_SECONDS = 1
+_POLL_SECONDS = 0.02
+
+
+async def run_command(
+    command: str, folder: str, timeout: float, task: dict[str, Any], url: str, key: str
+) -> Outcome:
+    """The task is never part of the command line, so no row can be taken for shell code."""
+    watched, alive = os.pipe()
+    try:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *("/bin/sh", "-c", _WATCHED.format(pipe=watched), "sh", command),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                cwd=folder,
+                env=_environment(url, key),
+                pass_fds=[watched],
+                start_new_session=True,
+            )
+        except OSError as error:
+            return {"error": f"could not be started: {error}"}
+        finally:
+            os.close(watched)
+        return await _outcome(process, timeout, task, key)
+    finally:
+        os.close(alive)
+
+
+def _environment(url: str, key: str) -> dict[str, str]:
+    own = {name: value for name, value in os.environ.items() if name != ADMIN_KEY_VARIABLE}
+    own.pop("ANTHROPIC_AUTH_TOKEN", None)
+    return own | {
+        # So that `python` is this one, also where its environment was not activated.
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), own.get("PATH", os.defpath)]),
+        "OPENAI_BASE_URL": f"{url}/v1",
+        "OPENAI_API_KEY": key,
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_API_KEY": key,
+    }
+
+
+async def _outcome(
+    process: asyncio.subprocess.Process, timeout: float, task: dict[str, Any], key: str
+) -> Outcome:
+    assert process.stdin and process.stdout and process.stderr
+    output, errors = bytearray(), bytearray()
+    readers = [
+        asyncio.create_task(_keep_end(stream, kept))
+        for stream, kept in ((process.stdout, output), (process.stderr, errors))
+    ]
+    try:
+        process.stdin.write(json.dumps(task, ensure_ascii=False).encode() + b"\n")
+        process.stdin.close()
+        async with asyncio.timeout(timeout):
+            while process.returncode is None:  # wait() would wait for the pipes too
+                await asyncio.sleep(_POLL_SECONDS)
+    except TimeoutError:
+        return {"timed_out": True}
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await asyncio.wait(readers, timeout=_LAST_OUTPUT_SECONDS)
+        for reader in readers:
+            reader.cancel()
+
+    said, complained = (
+        kept.decode(errors="replace").replace(key, "<key>") for kept in (output, errors)
+    )
+    if complained:
+        print(complained.rstrip(), file=sys.stderr, flush=True)
+    if process.returncode:
+        return {
+            "error": f"exited with {process.returncode}: {one_line(_last_line(complained or said))}"
+        }
+    try:
+        return returned(json.loads(_last_line(said)))
+    except (ValueError, RecursionError):
+        last = one_line(repr(_last_line(said)), 100)
+        return {"error": f"printed {last} as its last line, not a reward", "nothing": True}
+
+
+async def _keep_end(stream: asyncio.StreamReader, kept: bytearray) -> None:
+    while chunk := await stream.read(_KEPT_BYTES):
+        kept += chunk
+        del kept[:-_KEPT_BYTES]
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]

@@ -1,0 +1,117 @@
+"""The evaluator: scores versions on `data.eval`, and promotes those that pass."""
+
+import asyncio
+import shutil
+from statistics import fmean
+from typing import NoReturn
+
+from rollstream.data import evaluation_tasks
+from rollstream.engines.follower import Follower
+from rollstream.log.orders import Orders
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.setup import open_workflow
+from rollstream.producers.workflow import Job, SingleTurn
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.events import Metric, Promotion, StoredVersion, Weights
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_agents import PromotionSettings
+from rollstream.schemas.rollouts import Failure, Trajectory
+from rollstream.store.folders import promoted_folders, weight_folders
+from rollstream.store.promoted import keep_for_serving
+
+ROLE = "evaluator"
+_POLL_SECONDS = 0.5
+
+
+class _Unscored(RollstreamError):
+    pass
+
+
+async def run_evaluator(recipe: Recipe, log: RunLog) -> None:
+    # Greedy, so that a version's score does not depend on luck.
+    rollout = recipe.rollout.model_copy(update={"temperature": 0.0})
+    greedy = recipe.model_copy(update={"rollout": rollout})
+    async with (
+        open_workflow(greedy, RewardPool(recipe.reward)) as (workflow, _),
+        Orders.open(log) as orders,
+        Follower.open(log, weight_folders(recipe.run.folder)) as follower,
+    ):
+        await _Evaluator(recipe, log, workflow, orders, follower).run()
+
+
+def shortfall(reward: float, served_reward: float, settings: PromotionSettings) -> str | None:
+    """Why a version with this reward is not promoted."""
+    if settings.min_reward is not None and reward < settings.min_reward:
+        return f"below promotion.min_reward ({settings.min_reward:g})"
+    if reward < served_reward - settings.tolerance:
+        return f"below the served version's {served_reward:.4g}"
+    return None
+
+
+class _Evaluator:
+    def __init__(
+        self, recipe: Recipe, log: RunLog, workflow: SingleTurn, orders: Orders, follower: Follower
+    ) -> None:
+        self._recipe, self._log, self._workflow = recipe, log, workflow
+        self._orders, self._follower = orders, follower
+        self._tasks = evaluation_tasks(recipe)
+        self._served: tuple[int, float] | None = None
+        """Scored by this process, since the data or the reward may have changed."""
+
+    async def run(self) -> NoReturn:
+        await self._log.report(ROLE, "ready")
+        await self._served_reward()
+        follower = self._follower
+        while True:
+            await self._orders.poll(_POLL_SECONDS)
+            await follower.catch_up()
+            served = self._orders.served.version if self._orders.served else 0
+            if follower.newest >= max(served, follower.loaded) + self._recipe.promotion.every:
+                await follower.load_newest(self._judge)
+
+    async def _judge(self, event: Weights) -> None:
+        folder = await asyncio.to_thread(keep_for_serving, self._recipe.run.folder, event)
+        candidate = Promotion(version=event.version, uri=str(folder), checksum=event.checksum)
+        try:
+            reward = await self._score(candidate)
+            await self._orders.catch_up()
+            why_not = shortfall(reward, await self._served_reward(), self._recipe.promotion)
+            await self._orders.catch_up()
+            if event.rollbacks < len(self._orders.rollbacks):
+                why_not = "but a rollback has given it up"
+            verdict = f"version {event.version} scores {reward:.4g}, {why_not or 'and is promoted'}"
+        except _Unscored as error:
+            why_not = verdict = f"version {event.version} is not promoted: {error}"
+        if why_not:
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            self._served = event.version, reward
+            await self._orders.give(
+                candidate.model_copy(update={"reward": reward}), self._recipe.run.folder
+            )
+        await self._log.report(ROLE, "notice", verdict)
+
+    async def _served_reward(self) -> float:
+        served = self._orders.served
+        version = served.version if served else 0
+        if self._served is None or self._served[0] != version:
+            self._served = version, await self._score(served)
+        return self._served[1]
+
+    async def _score(self, stored: StoredVersion | None) -> float:
+        """None is version 0, which the engine has at its start."""
+        if stored:
+            files = promoted_folders(self._recipe.run.folder).locate(stored.uri)
+            await self._workflow.engine.load(stored.model_copy(update={"uri": files}))
+        jobs = [Job(task, f"eval-{number}", 1, 0) for number, task in enumerate(self._tasks)]
+        deadline = self._recipe.rollout.deadline
+        rollouts = await asyncio.gather(*(self._workflow.run(job, deadline) for job in jobs))
+        records = [rollout.record for rollout in rollouts]
+        if failure := next((each for each in records if isinstance(each, Failure)), None):
+            raise _Unscored(f"an evaluation failed: {failure.detail}")
+        reward = fmean(each.reward or 0 for each in records if isinstance(each, Trajectory))
+        values = {"version": float(stored.version if stored else 0), "reward": reward}
+        await self._log.write(Topic.METRICS, Metric(role=ROLE, name="evaluation", values=values))
+        return reward

@@ -1,0 +1,1 @@
+"""The gateway: OpenAI's and Anthropic's APIs in front of the policy, recording what it samples."""

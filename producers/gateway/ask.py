@@ -1,0 +1,69 @@
+"""A request for a reply, and the reply, whichever dialect they travel in."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.schemas.conversations import Message, Tool, TurnFinish
+from rollstream.text.reply_parser import Call, Piece
+
+
+@dataclass
+class Ask:
+    model: str
+    messages: list[Message] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: list[str] | None = None
+    """With `required`, the ones to choose from."""
+    parallel_calls: bool = True
+    schema: dict[str, Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None
+    stop: list[str] = field(default_factory=list)
+
+    stream: bool = False
+    store: bool = True
+    name: str | None = None
+    user: str | None = None
+    previous: str | None = None
+    """The response whose history comes before `messages`."""
+    resumes: bool = False
+    """The history of the conversation `name` comes before `messages`."""
+
+    echo: dict[str, Any] = field(default_factory=dict)
+    """What the dialect needs again for its answer."""
+    refusals: list[ApiError] = field(default_factory=list)
+    """What the policy cannot do. A provider that is forwarded to may."""
+    notices: list[str] = field(default_factory=list)
+
+    def refuse(self, param: str, why: str) -> None:
+        self.refusals.append(
+            ApiError(400, f"{param}: {why}", code="unsupported_parameter", param=param)
+        )
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+
+
+@dataclass(frozen=True)
+class Reply:
+    pieces: list[Piece]
+    finish: TurnFinish
+    stop_string: str | None
+    tokens: int
+    reasoning_tokens: int
+
+    @property
+    def calls(self) -> list[Call]:
+        return [piece for piece in self.pieces if isinstance(piece, Call)]

@@ -1,0 +1,110 @@
+"""One conversation as the log has it so far, and what is next due for it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rollstream.producers.recorder.nodes import Node
+from rollstream.schemas.base import MAX_TRAJECTORY_TOKENS, ticket_number
+from rollstream.schemas.conversations import Caller, Milestone, Rating, Session, Slot
+from rollstream.schemas.recipe_agents import GatewaySettings
+
+MAX_TURNS = 4096
+# A task's session is held this long after it is sent, to tell a late rating why it is refused.
+_TASK_MEMORY_SECONDS = 60
+
+Step = Literal["end", "close", "send", "release"]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Turns that were closed together, and so make one trajectory."""
+
+    group: str
+    nodes: list[Node]
+    ratings: dict[str, Rating]
+    closing: Milestone
+
+
+@dataclass(eq=False)
+class Conversation:
+    id: str
+    caller: Caller
+    first_offset: int
+    began: float
+    session: Session | None = None
+    nodes: list[Node] = field(default_factory=list)
+    places: dict[str, int] = field(default_factory=dict)
+    """Each turn's index, by its id."""
+    ratings: dict[str, Rating] = field(default_factory=dict)
+    """Of the turns that are still open."""
+    all_ratings: dict[str, Rating] = field(default_factory=dict)
+    rated_at: dict[str, float] = field(default_factory=dict)
+    """By turn, the time of the newest rating that counted."""
+    closed_turns: int = 0
+    episodes: int = 0
+    unsent: dict[str | None, Episode] = field(default_factory=dict)
+    """By the turn that their closing names."""
+    ended: bool = False
+    active: float = 0.0
+    writer: str = ""
+    tokens: int = 0
+    size: int = 0
+    """An estimate of the bytes that it takes in memory."""
+
+    @property
+    def slot(self) -> Slot | None:
+        return self.session.slot if self.session else None
+
+    @property
+    def next_group(self) -> str:
+        if self.slot:
+            return self.slot.group
+        return f"{self.id}-{self.episodes + 1}" if self.episodes else self.id
+
+    @property
+    def full(self) -> bool:
+        return len(self.nodes) >= MAX_TURNS or self.tokens >= MAX_TRAJECTORY_TOKENS
+
+    def is_open(self, turn: str) -> bool:
+        """Whether a rating of this turn still counts."""
+        over = self.session is not None and self.episodes > 0
+        return self.places.get(turn, -1) >= self.closed_turns and not over
+
+    def last_to_close(self) -> str | None:
+        """A session closes whole. Otherwise, turns after the last rated one await their own."""
+        if self.session:
+            return self.nodes[-1].turn.id if self.nodes else None
+        return max(self.ratings, key=self.places.__getitem__)
+
+    def end(self, ending: Milestone) -> None:
+        if self.session and not self.ended:
+            self.ended = True
+            if self.ratings or ending.reason or not self.nodes:
+                self.close(ending.model_copy(update={"turn": self.last_to_close()}))
+
+    def close(self, closing: Milestone) -> None:
+        if closing.turn is not None and not self.is_open(closing.turn):
+            return
+        end = 0 if closing.turn is None else self.places[closing.turn] + 1
+        nodes = self.nodes[self.closed_turns : end]
+        rated = [node.turn.id for node in nodes if node.turn.id in self.ratings]
+        ratings = {turn: self.ratings.pop(turn) for turn in rated}
+        self.unsent[closing.turn] = Episode(self.next_group, nodes, ratings, closing)
+        self.closed_turns, self.episodes = end, self.episodes + 1
+
+    def due(self, settings: GatewaySettings) -> tuple[float, Step]:
+        if self.unsent:
+            return min(episode.closing.time for episode in self.unsent.values()), "send"
+        session = self.session
+        if session and not self.ended:
+            return self.active + session.timeout, "end"
+        if session and self.episodes:
+            is_task = self.slot and ticket_number(self.slot.group) is not None
+            return self.active + (
+                _TASK_MEMORY_SECONDS if is_task else settings.rating_window
+            ), "release"
+        if self.ratings:
+            return max(rating.time for rating in self.ratings.values()) + settings.settle, "close"
+        if session and self.slot:  # its group must not wait for a whole window
+            return self.active + session.timeout, "close"
+        return self.active + settings.rating_window, "release"

@@ -1,0 +1,58 @@
+"""Pieces joined into blocks, for the dialects whose replies are a list of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rollstream.producers.gateway.ask import Reply
+from rollstream.producers.gateway.dialects.common import Event
+from rollstream.text.reply_parser import Call, Piece, Reasoning, Text
+
+
+@dataclass
+class Block:
+    index: int
+    first: Piece
+    parts: list[str]
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class BlockWriter(ABC):
+    """A block ends when the next begins, so the last one ends only once the turn is recorded."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+
+    def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
+        last = self.blocks[-1] if self.blocks else None
+        if last is None or isinstance(piece, Call) or type(piece) is not type(last.first):
+            if last:
+                yield from self.block_end(last)
+            self.blocks.append(last := Block(len(self.blocks), piece, []))
+            yield from self.block_start(last)
+        if not isinstance(piece, Call):
+            last.parts.append(piece.text)
+        yield from self.block_delta(last, piece)
+
+    def end_blocks(self) -> Iterator[Event]:
+        # Without a block of its own, an empty answer would vanish from the client's history.
+        if all(isinstance(block.first, Reasoning) for block in self.blocks):
+            yield from self.piece(0, Text(""))
+        yield from self.block_end(self.blocks[-1])
+
+    def take_whole(self, reply: Reply) -> None:
+        for piece in reply.pieces:
+            list(self.piece(0, piece))
+        list(self.end_blocks())
+
+    @abstractmethod
+    def block_start(self, block: Block) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def block_delta(self, block: Block, piece: Piece) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def block_end(self, block: Block) -> Iterator[Event]: ...

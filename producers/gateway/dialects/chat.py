@@ -1,0 +1,217 @@
+"""OpenAI's Chat Completions."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.dialects.common import (
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    Answered,
+    Dialect,
+    Event,
+    Json,
+    Shape,
+    StopStrings,
+    Tokens,
+    finish_ask,
+    openai_error,
+    parse_arguments,
+    set_effort,
+    spell_arguments,
+)
+from rollstream.producers.gateway.dialects.openai_shapes import (
+    HINTS,
+    Format,
+    OpenAIBody,
+    Part,
+    text_of,
+)
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.schemas.conversations import Message
+from rollstream.text.reply_parser import Call, Piece, Reasoning
+from rollstream.text.reply_reader import as_message, tool_call
+
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class _Called(Shape):
+    name: str
+    arguments: str | Json | None = None
+
+
+class _ToolCall(Shape):
+    id: str = ""
+    function: _Called | None = None
+
+
+class _Message(Shape):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class _Body(OpenAIBody):
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    max_tokens: Tokens | None = None
+    max_completion_tokens: Tokens | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stop: Annotated[str, Field(max_length=256)] | StopStrings | None = None
+    seed: int | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    response_format: Format | None = None
+    reasoning_effort: str | None = None
+    modalities: list[str] | None = None
+
+
+def _read(fields: Json) -> Ask:
+    body = _Body.model_validate(fields)
+    ask = body.begin_ask(HINTS)
+    body.read_shared(ask, body.response_format)
+    ask.n, ask.seed = body.n or 1, body.seed
+    ask.max_tokens = min(filter(None, (body.max_tokens, body.max_completion_tokens)), default=None)
+    ask.stop = list(filter(None, body.stop if isinstance(body.stop, list) else [body.stop]))
+    ask.frequency_penalty = body.frequency_penalty or 0
+    ask.presence_penalty = body.presence_penalty or 0
+    ask.echo["usage_chunk"] = bool((body.stream_options or {}).get("include_usage"))
+    set_effort(ask, body.reasoning_effort)
+    if set(body.modalities or ()) - {"text"}:
+        ask.refuse("modalities", "only text is supported")
+    return finish_ask(ask, [_message(ask, each) for each in body.messages])
+
+
+def _message(ask: Ask, given: _Message) -> Message:
+    message: Message = {"role": given.role, "content": text_of(ask, "messages", given.content)}
+    calls = []
+    for call in given.tool_calls or ():
+        if (function := call.function) is None:
+            ask.refuse("messages", "only calls of functions are supported")
+        elif isinstance(arguments := function.arguments or "", str):
+            calls.append(tool_call(call.id, function.name, parse_arguments(arguments)))
+        else:
+            calls.append(tool_call(call.id, function.name, arguments))
+    further = {
+        "name": given.name,
+        "reasoning_content": given.reasoning_content or given.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": given.tool_call_id,
+    }
+    return message | {key: value for key, value in further.items() if value}
+
+
+class _Writer:
+    def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
+        self._ask, self._prompt_tokens = ask, prompt_tokens
+        self._head = {"id": id, "created": int(time.time()), "model": ask.model}
+        self._calls: Counter[int] = Counter()
+
+    def opening(self) -> Iterator[Event]:
+        for choice in range(self._ask.n):
+            yield self._chunk(choice, {"role": "assistant", "content": ""})
+
+    def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
+        if not isinstance(piece, Call):
+            field = "reasoning_content" if isinstance(piece, Reasoning) else "content"
+            yield self._chunk(choice, {field: piece.text})
+            return
+        index = {"index": self._calls[choice]}
+        self._calls[choice] += 1
+        yield self._chunk(choice, {"tool_calls": [index | tool_call(piece.id, piece.name, "")]})
+        arguments = {"function": {"arguments": spell_arguments(piece.arguments)}}
+        yield self._chunk(choice, {"tool_calls": [index | arguments]})
+
+    def closing(self, replies: list[Reply]) -> Iterator[Event]:
+        usage, apart = {"usage": self._usage(replies)}, self._ask.echo["usage_chunk"]
+        for choice, reply in enumerate(replies):
+            _, chunk = self._chunk(choice, {}, _finish_reason(reply))
+            yield None, chunk | (usage if not apart and reply is replies[-1] else {})
+        if apart:
+            yield None, self._head | {"object": "chat.completion.chunk", "choices": []} | usage
+        yield None, "[DONE]"
+
+    def failure(self, error: ApiError) -> Event:
+        return None, openai_error(error)
+
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = []
+        for index, reply in enumerate(replies):
+            message = as_message(reply.pieces)
+            if calls := reply.calls:
+                spelled = [tool_call(c.id, c.name, spell_arguments(c.arguments)) for c in calls]
+                message |= {"content": message["content"] or None, "tool_calls": spelled}
+            choice = {"index": index, "message": message, "logprobs": None}
+            choices.append(choice | {"finish_reason": _finish_reason(reply)})
+        body = {"object": "chat.completion", "choices": choices, "usage": self._usage(replies)}
+        return self._head | body
+
+    def _chunk(self, index: int, delta: Json, finish: str | None = None) -> tuple[None, Json]:
+        choice = {"index": index, "delta": delta, "finish_reason": finish}
+        return None, self._head | {"object": "chat.completion.chunk", "choices": [choice]}
+
+    def _usage(self, replies: list[Reply]) -> Json:
+        prompt, sampled = self._prompt_tokens, sum(reply.tokens for reply in replies)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": sampled,
+            "total_tokens": prompt + sampled,
+        }
+
+
+def _finish_reason(reply: Reply) -> str:
+    return "length" if reply.finish == "length" else "tool_calls" if reply.calls else "stop"
+
+
+def _read_answer(response: Json) -> list[Answered]:
+    return [
+        Answered(
+            response["id"],
+            _message(Ask(""), _Message.model_validate(choice["message"] | {"role": "assistant"})),
+            "length" if choice.get("finish_reason") == "length" else "stop",
+        )
+        for choice in response["choices"]
+    ]
+
+
+def _assemble(chunks: list[Json]) -> Json:
+    choices: dict[int, Json] = {}
+    for part in (choice for chunk in chunks for choice in chunk.get("choices") or ()):
+        choice = choices.setdefault(part.get("index", 0), {"message": {}, "calls": {}})
+        choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
+        delta = part.get("delta") or {}
+        _extend(choice["message"], delta, ("content", "reasoning_content", "reasoning"))
+        for piece in delta.get("tool_calls") or ():
+            call = choice["calls"].setdefault(piece.get("index", 0), {"function": {}})
+            call["id"] = piece.get("id") or call.get("id", "")
+            _extend(call["function"], piece.get("function") or {}, ("name", "arguments"))
+    for choice in choices.values():
+        if not choice["finish_reason"]:
+            raise ValueError("the stream ended before the reply did")
+        choice["message"]["tool_calls"] = list(choice["calls"].values())
+    id = next(chunk["id"] for chunk in chunks if chunk.get("id"))
+    return {"id": id, "choices": [choices[index] for index in sorted(choices)]}
+
+
+def _extend(whole: Json, delta: Json, fields: tuple[str, ...]) -> None:
+    for field in fields:
+        whole[field] = whole.get(field, "") + (delta.get(field) or "")
+
+
+DIALECT = Dialect(
+    path="/chat/completions",
+    id_prefix="chatcmpl-",
+    read=_read,
+    writer=_Writer,
+    error=openai_error,
+    read_answer=_read_answer,
+    assemble=_assemble,
+    is_closing=lambda chunk: any(each.get("finish_reason") for each in chunk.get("choices") or ()),
+)

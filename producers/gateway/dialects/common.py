@@ -1,0 +1,186 @@
+"""What the dialects have in common."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.schemas.base import Id
+from rollstream.schemas.conversations import Message, Tool, TurnFinish
+from rollstream.schemas.user_input import one_line
+from rollstream.text.reply_formats import parse_json
+from rollstream.text.reply_parser import Piece
+
+MAX_MESSAGES, MAX_TOOLS, MAX_CHOICES = 20_000, 1024, 128
+
+Json = dict[str, Any]
+Event = tuple[str | None, Json | str]
+"""A server-sent event's name and data."""
+
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)
+]
+Tokens = Annotated[int, Field(ge=1)]
+
+# Claude Code changes it on every call, so no two prompts would begin alike.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+
+class Body(Shape):
+    model: Annotated[str, Field(max_length=1024)] = ""
+    stream: bool | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    store: bool | None = None
+    metadata: Json | None = None
+    chat_template_kwargs: Json | None = None
+
+    def begin_ask(self, hints: Collection[str]) -> Ask:
+        """`hints` are the parameters that a reply may be given without."""
+        labels = _Labels.model_validate(self.metadata or {})
+        ask = Ask(
+            model=self.model,
+            stream=bool(self.stream),
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k if (self.top_k or 0) > 0 else None,
+            store=self.store is not False,
+            name=labels.conversation_id or labels.session_id,
+            variables=dict(self.chat_template_kwargs or {}),
+        )
+        for name, value in (self.model_extra or {}).items():
+            if value and name in hints:
+                ask.notice(f"{name} has no effect here")
+            elif value:
+                name = one_line(name, 100)
+                ask.refuse(
+                    name,
+                    "this parameter cannot be honoured: leave it out, or add it to gateway.ignore",
+                )
+        return ask
+
+
+class _Labels(Shape):
+    conversation_id: Id | None = None
+    session_id: Id | None = None
+
+
+class Writer(Protocol):
+    """One response, as a stream of events or whole."""
+
+    def opening(self) -> Iterable[Event]: ...
+
+    def piece(self, choice: int, piece: Piece) -> Iterable[Event]: ...
+
+    def closing(self, replies: list[Reply]) -> Iterable[Event]:
+        """Sent only once the turn is on the log."""
+
+    def failure(self, error: ApiError) -> Event: ...
+
+    def whole(self, replies: list[Reply]) -> Json: ...
+
+
+@dataclass(frozen=True)
+class Answered:
+    """One choice of a provider's response."""
+
+    id: str
+    message: Message
+    finish: TurnFinish
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: str
+    id_prefix: str
+    read: Callable[[Json], Ask]
+    writer: Callable[[Ask, str, int], Writer]
+    """From the request, the response's id and the prompt's length."""
+    error: Callable[[ApiError], Json]
+    read_answer: Callable[[Json], list[Answered]]
+    assemble: Callable[[list[Json]], Json]
+    """A provider's whole response, from its events."""
+    is_closing: Callable[[Json], bool]
+    """Whether an event tells the client that a reply is complete."""
+
+
+def as_tool(
+    name: str, description: str | None, parameters: Json | None, strict: bool | None
+) -> Tool:
+    function = {
+        "name": name,
+        "description": description or "",
+        "parameters": parameters or {"type": "object", "properties": {}},
+    }
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def parse_arguments(text: str) -> object:
+    """Templates take an object. What is none stays as the client wrote it."""
+    try:
+        return value if isinstance(value := parse_json(text or "{}"), dict) else text
+    except ValueError:
+        return text
+
+
+def spell_arguments(arguments: Mapping[str, Any]) -> str:
+    return json.dumps(arguments, ensure_ascii=False)
+
+
+def not_text(ask: Ask, param: str, kind: str) -> str:
+    """Returns what stands for it in a forwarded conversation's record."""
+    kind = one_line(kind, 60)
+    ask.refuse(param, f"only text is supported, not {kind}")
+    return f"[{kind}]"
+
+
+def set_thinking(ask: Ask, on: bool) -> None:
+    ask.variables.setdefault("enable_thinking", on)
+
+
+def set_effort(ask: Ask, effort: str | None) -> None:
+    if effort is not None:
+        set_thinking(ask, effort not in ("none", "minimal"))
+        ask.variables.setdefault("reasoning_effort", effort)
+
+
+def force_tools(ask: Ask, names: list[str] | None) -> None:
+    known = {tool["function"]["name"] for tool in ask.tools}
+    ask.tool_choice, ask.allowed_tools = "required", names
+    if not known or names == []:
+        ask.refuse("tool_choice", "it needs tools to choose from")
+    elif unknown := [name for name in names or () if name not in known]:
+        ask.refuse("tool_choice", f"no tool is named {unknown[0]!r:.100}")
+
+
+def finish_ask(ask: Ask, messages: list[Message]) -> Ask:
+    """Templates know one system message at the start, and no developer."""
+    for message in messages:
+        if message["role"] in ("system", "developer"):
+            message |= {"role": "system", "content": _BILLING_LINE.sub("", message["content"])}
+    lead = next((i for i, each in enumerate(messages) if each["role"] != "system"), len(messages))
+    system = "\n\n".join(filter(None, (each["content"] for each in messages[:lead])))
+    ask.messages = ([{"role": "system", "content": system}] if system else []) + messages[lead:]
+    if not ask.messages:
+        raise ApiError(400, "there is no message to answer", param="messages")
+    return ask
+
+
+def openai_error(error: ApiError) -> Json:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = (
+        "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    )
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }

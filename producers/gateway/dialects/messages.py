@@ -1,0 +1,296 @@
+"""Anthropic's Messages."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
+from rollstream.producers.gateway.dialects.common import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Answered,
+    Body,
+    Dialect,
+    Event,
+    Json,
+    Shape,
+    StopStrings,
+    Tokens,
+    as_tool,
+    finish_ask,
+    force_tools,
+    not_text,
+    parse_arguments,
+    set_thinking,
+    spell_arguments,
+)
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.schemas.base import Id
+from rollstream.schemas.conversations import Message
+from rollstream.text.reply_parser import Call, Piece, Reasoning
+from rollstream.text.reply_reader import tool_call
+
+_HINTS = {
+    "cache_control",
+    "context_management",
+    "service_tier",
+    "speed",
+    "inference_geo",
+    "diagnostics",
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+# Clients discard a thinking block without a signature. Nothing checks it.
+_SIGNATURE = "unsigned"
+
+
+class _Block(Shape):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = {}
+    tool_use_id: str = ""
+    content: "str | list[_Block] | Json | None" = None
+
+
+class _Message(Shape):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(Shape):
+    type: str | None = None
+    name: Id | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Choice(Shape):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Shape):
+    type: str
+    budget_tokens: int | None = None
+
+
+class _Format(Shape):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class _Output(Shape):
+    format: _Format | None = None
+    effort: str | None = None
+
+
+class _Metadata(Shape):
+    user_id: Annotated[str, Field(max_length=1024)] | None = None
+
+
+class _Body(Body):
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | list[_Block] | None = None
+    max_tokens: Tokens | None = None
+    stop_sequences: StopStrings | None = None
+    tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: _Choice | None = None
+    thinking: _Thinking | None = None
+    output_config: _Output | None = None
+    output_format: _Format | None = None
+
+
+def _read(fields: Json) -> Ask:
+    body = _Body.model_validate(fields)
+    ask = body.begin_ask(_HINTS)
+    ask.max_tokens, ask.stop = body.max_tokens, body.stop_sequences or []
+    ask.user = _Metadata.model_validate(body.metadata or {}).user_id or None
+    _read_tools(ask, body)
+    output = body.output_config or _Output()
+    if form := output.format or body.output_format:
+        ask.schema = form.schema_
+    if body.thinking:
+        set_thinking(ask, body.thinking.type != "disabled")
+    if output.effort or (body.thinking and body.thinking.budget_tokens):
+        ask.notice("thinking is on or off here: effort and budget_tokens have no effect")
+    if body.messages[-1].role == "assistant":
+        ask.refuse("messages", "a reply cannot be prefilled: end with the user's message")
+    system = {"role": "system", "content": _text(ask, body.system)}
+    return finish_ask(ask, [system, *(m for each in body.messages for m in _messages(ask, each))])
+
+
+def _read_tools(ask: Ask, body: _Body) -> None:
+    for tool in body.tools or ():
+        if tool.type in (None, "custom") and tool.name:
+            ask.tools.append(as_tool(tool.name, tool.description, tool.input_schema, tool.strict))
+        else:
+            ask.refuse("tools", f"only named custom tools are supported, not {tool.type!r:.60}")
+    choice = body.tool_choice or _Choice(type="auto")
+    ask.parallel_calls = not choice.disable_parallel_tool_use and choice.type != "tool"
+    if choice.type == "none":
+        ask.tool_choice = "none"
+    elif choice.type != "auto":
+        force_tools(ask, [choice.name] if choice.type == "tool" else None)
+
+
+def _text(ask: Ask, content: str | list[_Block] | Json | None) -> str:
+    if not isinstance(content, list):
+        return (
+            not_text(ask, "messages", "an object") if isinstance(content, dict) else content or ""
+        )
+    texts = (b.text if b.type == "text" else not_text(ask, "messages", b.type) for b in content)
+    return "\n".join(texts)
+
+
+def _messages(ask: Ask, given: _Message) -> Iterator[Message]:
+    """Tool results are messages of their own, before whatever the user says with them."""
+    blocks = (
+        [_Block(type="text", text=given.content)]
+        if isinstance(given.content, str)
+        else given.content
+    )
+    message: Message = {"role": given.role}
+    others, results = [], 0
+    for block in blocks:
+        if block.type == "tool_result":
+            results += 1
+            yield {
+                "role": "tool",
+                "content": _text(ask, block.content),
+                "tool_call_id": block.tool_use_id,
+            }
+        elif block.type == "tool_use":
+            message.setdefault("tool_calls", []).append(
+                tool_call(block.id, block.name, block.input)
+            )
+        elif block.type == "thinking":
+            message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
+        elif block.type != "redacted_thinking":
+            others.append(block)
+    if others or not results:
+        yield message | {"content": _text(ask, others)}
+
+
+class _Writer(BlockWriter):
+    def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
+        super().__init__()
+        self._head = {"id": id, "type": "message", "role": "assistant", "model": ask.model}
+        self._prompt_tokens = prompt_tokens
+
+    def opening(self) -> Iterator[Event]:
+        unended: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        yield _event("message_start", message=self._head | unended | {"usage": self._usage(0)})
+
+    def block_start(self, block: Block) -> Iterator[Event]:
+        empty = _content(block)
+        empty |= {key: type(empty[key])() for key in empty.keys() & {"input", "signature"}}
+        yield _event("content_block_start", index=block.index, content_block=empty)
+
+    def block_delta(self, block: Block, piece: Piece) -> Iterator[Event]:
+        if isinstance(piece, Call):
+            delta = {"type": "input_json_delta", "partial_json": spell_arguments(piece.arguments)}
+        elif isinstance(piece, Reasoning):
+            delta = {"type": "thinking_delta", "thinking": piece.text}
+        else:
+            delta = {"type": "text_delta", "text": piece.text}
+        yield _event("content_block_delta", index=block.index, delta=delta)
+
+    def block_end(self, block: Block) -> Iterator[Event]:
+        if isinstance(block.first, Reasoning):
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield _event("content_block_delta", index=block.index, delta=delta)
+        yield _event("content_block_stop", index=block.index)
+
+    def closing(self, replies: list[Reply]) -> Iterator[Event]:
+        yield from self.end_blocks()
+        yield _event(
+            "message_delta", delta=_ending(replies[0]), usage=self._usage(replies[0].tokens)
+        )
+        yield _event("message_stop")
+
+    def failure(self, error: ApiError) -> Event:
+        return "error", _error(error)
+
+    def whole(self, replies: list[Reply]) -> Json:
+        self.take_whole(reply := replies[0])
+        body = {"content": list(map(_content, self.blocks)), "usage": self._usage(reply.tokens)}
+        return self._head | _ending(reply) | body
+
+    def _usage(self, sampled: int) -> Json:
+        uncached = {"cache_creation_input_tokens": 0, "cache_read_input_tokens": 0}
+        return {"input_tokens": self._prompt_tokens, "output_tokens": sampled} | uncached
+
+
+def _event(kind: str, **fields: object) -> Event:
+    return kind, {"type": kind} | fields
+
+
+def _content(block: Block) -> Json:
+    if isinstance(call := block.first, Call):
+        return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+    if isinstance(block.first, Reasoning):
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
+    return {"type": "text", "text": block.text}
+
+
+def _ending(reply: Reply) -> Json:
+    reasons = {"length": "max_tokens", "stop_string": "stop_sequence"}
+    reason = reasons.get(reply.finish, "tool_use" if reply.calls else "end_turn")
+    return {"stop_reason": reason, "stop_sequence": reply.stop_string}
+
+
+def _error(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(
+        error.status, "api_error" if error.status >= 500 else "invalid_request_error"
+    )
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def _read_answer(response: Json) -> list[Answered]:
+    given = _Message.model_validate({"role": "assistant", "content": response["content"]})
+    cut = response.get("stop_reason") == "max_tokens"
+    return [Answered(response["id"], next(_messages(Ask(""), given)), "length" if cut else "stop")]
+
+
+def _assemble(events: list[Json]) -> Json:
+    message: Json = next(each["message"] for each in events if each["type"] == "message_start")
+    blocks: dict[int, Json] = {}
+    for event in events:
+        if event["type"] == "content_block_start":
+            blocks[event["index"]] = event["content_block"]
+        elif event["type"] == "content_block_delta":
+            block = blocks[event["index"]]
+            for field in event["delta"].keys() & {"text", "thinking", "partial_json"}:
+                block[field] = block.get(field, "") + event["delta"][field]
+    for block in blocks.values():
+        if (
+            isinstance(arguments := parse_arguments(block.pop("partial_json", "")), dict)
+            and arguments
+        ):
+            block["input"] = arguments
+    ending: Json = next(each["delta"] for each in events if each["type"] == "message_delta")
+    return message | ending | {"content": list(blocks.values())}
+
+
+DIALECT = Dialect(
+    path="/messages",
+    id_prefix="msg_",
+    read=_read,
+    writer=_Writer,
+    error=_error,
+    read_answer=_read_answer,
+    assemble=_assemble,
+    is_closing=lambda event: event.get("type") == "message_delta",
+)

@@ -1,0 +1,256 @@
+"""OpenAI's Responses."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
+from rollstream.producers.gateway.dialects.common import (
+    MAX_MESSAGES,
+    Answered,
+    Dialect,
+    Event,
+    Json,
+    Shape,
+    Tokens,
+    finish_ask,
+    not_text,
+    openai_error,
+    parse_arguments,
+    set_effort,
+    spell_arguments,
+)
+from rollstream.producers.gateway.dialects.openai_shapes import (
+    HINTS,
+    Format,
+    OpenAIBody,
+    Part,
+    text_of,
+)
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.schemas.base import Id
+from rollstream.schemas.conversations import Message
+from rollstream.text.reply_parser import Call, Piece, Reasoning
+from rollstream.text.reply_reader import tool_call
+
+_ENDINGS = ("response.completed", "response.incomplete")
+
+
+class _Item(Shape):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | Json | None = None
+    output: str | list[Part] | None = None
+
+
+class _Text(Shape):
+    format: Format | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(Shape):
+    effort: str | None = None
+
+
+class _Named(Shape):
+    id: Id
+
+
+class _Body(OpenAIBody):
+    input: str | Annotated[list[_Item], Field(max_length=MAX_MESSAGES)]
+    instructions: str | None = None
+    max_output_tokens: Tokens | None = None
+    previous_response_id: Id | None = None
+    conversation: Id | _Named | None = None
+    text: _Text | None = None
+    reasoning: _Reasoning | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+
+
+def _read(fields: Json) -> Ask:
+    body = _Body.model_validate(fields)
+    ask = body.begin_ask({*HINTS, "include", "max_tool_calls"})
+    body.read_shared(ask, body.text.format if body.text else None)
+    ask.max_tokens, ask.previous = body.max_output_tokens, body.previous_response_id
+    if named := body.conversation:
+        ask.name, ask.resumes = named if isinstance(named, str) else named.id, True
+    set_effort(ask, body.reasoning.effort if body.reasoning else None)
+    if body.text and body.text.verbosity:
+        ask.notice("verbosity has no effect here")
+    if body.truncation == "auto":
+        ask.notice("truncation has no effect here: a context that is too long is refused")
+    ask.echo = {
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": ask.parallel_calls,
+    } | {key: fields[key] for key in _ECHOED if fields.get(key) is not None}
+    items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    system = [{"role": "system", "content": body.instructions or ""}]
+    return finish_ask(ask, system + _messages(ask, items))
+
+
+_ECHOED = (
+    *("tools", "tool_choice", "instructions", "metadata", "previous_response_id"),
+    *("temperature", "top_p", "max_output_tokens", "text"),
+)
+
+
+def _messages(ask: Ask, items: list[_Item]) -> list[Message]:
+    """The items of one reply become one message again."""
+    messages: list[Message] = []
+
+    def reply() -> Message:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        if item.type == "message" and item.role is None:
+            raise ApiError(400, "input: a message needs a role", param="input")
+        if item.type == "message" and item.role == "assistant":
+            reply()["content"] += text_of(ask, "input", item.content)
+        elif item.type == "message":
+            messages.append({"role": item.role, "content": text_of(ask, "input", item.content)})
+        elif item.type == "reasoning":
+            if thought := text_of(ask, "input", item.content or item.summary):
+                reply()["reasoning_content"] = thought
+        elif item.type == "function_call":
+            given = item.arguments or ""
+            arguments = parse_arguments(given) if isinstance(given, str) else given
+            call = tool_call(item.call_id or "", item.name or "", arguments)
+            reply().setdefault("tool_calls", []).append(call)
+        elif item.type == "function_call_output":
+            output = text_of(ask, "input", item.output)
+            messages.append({"role": "tool", "content": output, "tool_call_id": item.call_id or ""})
+        else:
+            not_text(ask, "input", item.type)
+    return messages
+
+
+class _Writer(BlockWriter):
+    def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
+        super().__init__()
+        self._id, self._prompt_tokens = id, prompt_tokens
+        head = {"id": id, "object": "response", "created_at": int(time.time()), "model": ask.model}
+        self._head = ask.echo | head | {"error": None, "incomplete_details": None}
+        self._numbers = itertools.count()
+
+    def opening(self) -> Iterator[Event]:
+        response = self._head | {"status": "in_progress", "output": []}
+        yield self._event("created", response=response)
+        yield self._event("in_progress", response=response)
+
+    def block_start(self, block: Block) -> Iterator[Event]:
+        item = self._item(block) | {"status": "in_progress"}
+        is_call = isinstance(block.first, Call)
+        empty: Json = {"arguments": ""} if is_call else {"content": []}
+        yield self._event("output_item.added", output_index=block.index, item=item | empty)
+        if not is_call:
+            yield self._within(block, "content_part.added", part=item["content"][0])
+
+    def block_delta(self, block: Block, piece: Piece) -> Iterator[Event]:
+        if isinstance(piece, Call):
+            arguments = spell_arguments(piece.arguments)
+            yield self._within(block, "function_call_arguments.delta", delta=arguments)
+        else:
+            yield self._within(block, f"{_kind(block)}.delta", delta=piece.text, logprobs=[])
+
+    def block_end(self, block: Block) -> Iterator[Event]:
+        item = self._item(block)
+        if isinstance(block.first, Call):
+            done = {"arguments": item["arguments"], "name": item["name"]}
+            yield self._within(block, "function_call_arguments.done", **done)
+        else:
+            yield self._within(block, f"{_kind(block)}.done", text=block.text, logprobs=[])
+            yield self._within(block, "content_part.done", part=item["content"][0])
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def closing(self, replies: list[Reply]) -> Iterator[Event]:
+        yield from self.end_blocks()
+        response = self._response(replies[0])
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: ApiError) -> Event:
+        details = {"code": "server_error", "message": str(error)}
+        response = self._head | {"status": "failed", "output": [], "error": details}
+        # The SDK raises on an `error` beside the response.
+        return self._event("failed", response=response, **openai_error(error))
+
+    def whole(self, replies: list[Reply]) -> Json:
+        self.take_whole(replies[0])
+        return self._response(replies[0])
+
+    def _response(self, reply: Reply) -> Json:
+        usage = {
+            "input_tokens": self._prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": reply.tokens,
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+            "total_tokens": self._prompt_tokens + reply.tokens,
+        }
+        ending: Json = {"status": "completed"}
+        if reply.finish == "length":
+            ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return self._head | ending | {"output": list(map(self._item, self.blocks)), "usage": usage}
+
+    def _item(self, block: Block) -> Json:
+        first, suffix = block.first, f"{self._id.partition('-')[2]}{block.index}"
+        if isinstance(first, Call):
+            call = {
+                "call_id": first.id,
+                "name": first.name,
+                "arguments": spell_arguments(first.arguments),
+            }
+            return {"id": f"fc_{suffix}", "type": "function_call", "status": "completed"} | call
+        part = {"type": _kind(block), "text": block.text}
+        if isinstance(first, Reasoning):
+            return {"id": f"rs_{suffix}", "type": "reasoning", "summary": [], "content": [part]}
+        message = {"role": "assistant", "content": [part | {"annotations": []}]}
+        return {"id": f"msg_{suffix}", "type": "message", "status": "completed"} | message
+
+    def _within(self, block: Block, name: str, /, **fields: object) -> Event:
+        place = {"item_id": self._item_id(block), "output_index": block.index}
+        part = {} if isinstance(block.first, Call) else {"content_index": 0}
+        return self._event(name, **place, **part, **fields)
+
+    def _item_id(self, block: Block) -> str:
+        return str(self._item(Block(block.index, block.first, []))["id"])
+
+    def _event(self, name: str, /, **fields: object) -> Event:
+        kind = f"response.{name}"
+        return kind, {"type": kind, "sequence_number": next(self._numbers)} | fields
+
+
+def _kind(block: Block) -> str:
+    return "reasoning_text" if isinstance(block.first, Reasoning) else "output_text"
+
+
+def _read_answer(response: Json) -> list[Answered]:
+    items = [_Item(role="assistant"), *map(_Item.model_validate, response["output"])]
+    cut = response.get("status") == "incomplete"
+    return [Answered(response["id"], _messages(Ask(""), items)[0], "length" if cut else "stop")]
+
+
+def _assemble(events: list[Json]) -> Json:
+    response: Json = next(each["response"] for each in events if each.get("type") in _ENDINGS)
+    return response
+
+
+DIALECT = Dialect(
+    path="/responses",
+    id_prefix="resp-",
+    read=_read,
+    writer=_Writer,
+    error=openai_error,
+    read_answer=_read_answer,
+    assemble=_assemble,
+    is_closing=lambda event: event.get("type") in _ENDINGS,
+)

@@ -1,0 +1,45 @@
+"""A refusal, before a dialect has given it its own shape."""
+
+import os
+
+from pydantic import ValidationError
+
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_input import one_line
+
+
+class ApiError(InputError):
+    def __init__(
+        self, status: int, message: str, *, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+class LogDown(ApiError):
+    def __init__(self) -> None:
+        super().__init__(503, "the gateway cannot reach its log: try again", code="log_unavailable")
+
+
+def invalid_field(error: ValidationError, status: int = 400) -> ApiError:
+    """Of a union's complaints, the one that got furthest is about what the caller meant."""
+    errors = error.errors(include_url=False, include_input=False)
+    first = max(
+        (e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"])
+    )
+    named = [
+        str(p) for p in first["loc"] if p not in ("str", "constrained-str") and "[" not in str(p)
+    ]
+    param = one_line(".".join(part for part in named if not part.startswith("_")), 200)
+    rule = first["msg"].removeprefix("Value error, ")
+    return ApiError(status, f"{param or 'the body'}: {rule}", param=param or None)
+
+
+def cannot_listen(host: str, port: int, error: Exception) -> InputError:
+    number = getattr(error, "errno", None) or 0
+    cause = os.strerror(number) if number > 0 else error
+    return InputError(
+        f"the gateway cannot listen on {host}:{port} ({cause}): set gateway.port, or 0 for any"
+    )

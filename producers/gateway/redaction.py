@@ -1,0 +1,60 @@
+"""The user's hook that takes personal data out of every text before it is recorded."""
+
+from functools import lru_cache
+from typing import Any
+
+from rollstream.producers.user_code.loading import REDACTION, describe, load_function
+from rollstream.schemas.conversations import Message, Tool
+from rollstream.schemas.errors import RollstreamError
+
+_REMEMBERED_TEXTS, _LONGEST_REMEMBERED = 4096, 16_384
+
+
+class RedactionFailed(RollstreamError):
+    pass
+
+
+class Redactor:
+    def __init__(self, name: str) -> None:
+        self._function = load_function(name, REDACTION)
+        # Every turn brings the whole history again.
+        self._remembering = lru_cache(_REMEMBERED_TEXTS)(self._call)
+
+    def message(self, message: Message) -> Message:
+        redacted = dict(message)
+        for field in message.keys() & {"content", "reasoning_content"}:
+            redacted[field] = self._within(message[field])
+        if calls := message.get("tool_calls"):
+            redacted["tool_calls"] = [
+                call
+                | {
+                    "function": call["function"]
+                    | {"arguments": self._within(call["function"]["arguments"])}
+                }
+                for call in calls
+            ]
+        return redacted
+
+    def tools(self, tools: list[Tool]) -> list[Tool]:
+        return [self._within(tool) for tool in tools]
+
+    def _within(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._within(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._within, value))
+        if isinstance(value, str) and value:
+            return (self._remembering if len(value) <= _LONGEST_REMEMBERED else self._call)(value)
+        return value
+
+    def _call(self, text: str) -> str:
+        try:
+            redacted = self._function(text)
+        except Exception as error:
+            # Its message may quote the text.
+            raise RedactionFailed(
+                f"gateway.redact raised {describe(error, quoting=False)}"
+            ) from None
+        if not isinstance(redacted, str):
+            raise RedactionFailed(f"gateway.redact returned {type(redacted).__name__}, not text")
+        return redacted

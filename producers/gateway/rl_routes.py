@@ -1,0 +1,154 @@
+"""The routes under /rl: AReaL's three, and ours for tasks, transcripts and keys."""
+
+from typing import Annotated, Self, TypeVar
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from rollstream.producers.gateway import keys, ratings, sessions
+from rollstream.producers.gateway.errors import ApiError, invalid_field
+from rollstream.producers.gateway.task_board import TaskBoard
+from rollstream.producers.gateway.transport import DESK, identity_of, json_body, json_response
+from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Id, ticket_number
+from rollstream.schemas.conversations import Slot
+from rollstream.schemas.rollouts import GroupSize
+
+TASK_BOARD = web.AppKey("task_board", TaskBoard)
+
+B = TypeVar("B", bound=BaseModel)
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class _Start(_Body):
+    task_id: Annotated[str, Field(max_length=200, coerce_numbers_to_str=True)]
+    api_key: str | None = None
+    group: Id | None = None
+    group_size: GroupSize | None = None
+    slot: Count | None = None
+    floor: Count = 0
+    min_version: Count = 0
+
+    @model_validator(mode="after")
+    def _names_a_whole_place(self) -> Self:
+        if (self.group is None) != (self.group_size is None):
+            raise ValueError("group and group_size go together")
+        if self.slot is not None and self.slot >= (self.group_size or 0):
+            raise ValueError("slot must be below group_size")
+        if self.floor > (ticket_number(self.group or "") or 0):
+            raise ValueError("floor cannot be above the number of the group's ticket")
+        return self
+
+
+class _End(_Body):
+    error: str | None = None
+    reason: Annotated[str, Field(pattern=r"^[a-z_]{1,40}$")] = "agent_error"
+    discard: bool = False
+
+
+class _Next(_Body):
+    wait: Annotated[float, Field(ge=0, le=600)] = 20
+
+
+class _KeyName(_Body):
+    name: str
+
+
+async def start_session(request: web.Request) -> web.Response:
+    await _require_admin(request)
+    desk, body = request.app[DESK], await _read(request, _Start)
+    slot = None
+    if body.group is not None and body.group_size is not None:
+        slot = Slot(group=body.group, group_size=body.group_size, slot=body.slot, floor=body.floor)
+    await desk.reach_version(body.min_version)
+    session = await sessions.start_session(desk, body.task_id, body.api_key, slot)
+    return json_response(session, headers={"x-rollstream-gateway": desk.journal.writer})
+
+
+async def set_reward(request: web.Request) -> web.Response:
+    identity = await identity_of(request)
+    body = await _read(request, ratings.RatingBody)
+    return json_response(await ratings.rate(request.app[DESK].journal, identity, body))
+
+
+async def end_session(request: web.Request) -> web.Response:
+    """Ending it again is no error, so that a client can retry."""
+    desk, identity = request.app[DESK], await identity_of(request)
+    body = await _read(request, _End)
+    if (conversation := identity.session) is None:
+        raise ApiError(401, "this key has no session to end")
+    if body.discard:
+        await desk.clerk.mark(conversation, "released", reason="discarded")
+    else:
+        reason = None if body.error is None else body.reason
+        await sessions.end_session(
+            desk, conversation, reason, (body.error or "")[:MAX_DETAIL_CHARS]
+        )
+    return json_response({"message": "success", "interaction_count": len(conversation.nodes)})
+
+
+async def next_task(request: web.Request) -> web.Response:
+    identity = await identity_of(request)
+    if identity.owner is not None and not identity.long_lived:
+        raise ApiError(401, "a session's key cannot ask for tasks: use the agent's own")
+    body = await _read(request, _Next)
+    if (board := request.app.get(TASK_BOARD)) is None:
+        raise ApiError(404, "this run hands out no tasks: its recipe needs agent.remote")
+    return json_response(await board.next_task(body.wait))
+
+
+async def transcript(request: web.Request) -> web.Response:
+    book, identity = request.app[DESK].book, await identity_of(request)
+    node = ratings.find_turn(book, identity, await _read(request, ratings.Target))
+    conversation = book.by_turn[node.turn.id]
+    return json_response(
+        {
+            "conversation_id": conversation.id,
+            "interaction_ids": list(conversation.places),
+            "rated": list(conversation.all_ratings),
+            "messages": node.messages(),
+        }
+    )
+
+
+async def create_key(request: web.Request) -> web.Response:
+    await _require_admin(request)
+    name = (await _read(request, _KeyName)).name
+    return json_response(
+        {"name": name, "api_key": await keys.create_key(request.app[DESK].journal, name)}
+    )
+
+
+async def revoke_key(request: web.Request) -> web.Response:
+    await _require_admin(request)
+    await keys.revoke_key(request.app[DESK].journal, (await _read(request, _KeyName)).name)
+    return json_response({"message": "success"})
+
+
+def error_response(error: ApiError) -> web.Response:
+    """In AReaL's shapes."""
+    if error.status == 401:
+        return web.Response(text=str(error), status=401)
+    problem = {
+        "loc": ["body", *filter(None, [error.param])],
+        "msg": str(error),
+        "type": "value_error",
+    }
+    return json_response({"detail": [problem] if error.status == 422 else str(error)}, error.status)
+
+
+async def _require_admin(request: web.Request) -> None:
+    if await identity_of(request) is not keys.ADMIN:
+        raise ApiError(401, "this needs the admin key")
+
+
+async def _read(request: web.Request, shape: type[B]) -> B:
+    try:
+        return shape.model_validate(await json_body(request, 422))
+    except ValidationError as error:
+        raise invalid_field(error, 422) from None
+
+
+ROUTES = [start_session, set_reward, end_session, next_task, transcript, create_key, revoke_key]

@@ -1,0 +1,84 @@
+"""The gateway as a role: the server, and the work that goes on behind it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from rollstream.engines.interface import Engine
+from rollstream.log.erasure import limit_age
+from rollstream.log.run_log import RunLog
+from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.forwarding import provider_key
+from rollstream.producers.gateway.journal import Journal, KafkaJournal, persist
+from rollstream.producers.gateway.keys import admin_key, digest_of
+from rollstream.producers.gateway.server import serve
+from rollstream.producers.gateway.task_board import TaskBoard
+from rollstream.producers.gateway.versions import follow_versions
+from rollstream.schemas.recipe import Recipe
+from rollstream.text.chat import Chat
+
+
+async def run_gateway(recipe: Recipe, log: RunLog) -> None:
+    from rollstream.producers.setup import open_policy  # the rest needs no torch
+
+    async with open_policy(recipe) as policy:
+        if policy.engine.notice:
+            await log.report("gateway", "notice", policy.engine.notice)
+        async with open_gateway(recipe, log, policy.chat, policy.context_length, policy.engine) as (
+            _,
+            url,
+        ):
+            await log.report("gateway", "ready", url)
+            await asyncio.Event().wait()
+
+
+@asynccontextmanager
+async def open_gateway(
+    recipe: Recipe, log: RunLog, chat: Chat, context_length: int, engine: Engine
+) -> AsyncIterator[tuple[Desk, str]]:
+    """Listens once it has the open conversations and the right version, and yields its URL."""
+    settings = recipe.gateway
+    assert settings is not None
+    if settings.forward:
+        provider_key(settings.forward)
+    await limit_age(log, settings.max_age)
+    async with KafkaJournal.open(log, settings) as journal:
+        desk = Desk(
+            recipe, settings, chat, context_length, engine, journal, digest_of(admin_key(recipe))
+        )
+        board = TaskBoard(desk) if recipe.agent and recipe.agent.remote else None
+        settled = asyncio.Event()
+        chores: list[Callable[[], Awaitable[object]]] = [
+            desk.clerk.run,
+            desk.report_unrecorded,
+            partial(follow_versions, desk, log, settled.set),
+        ]
+        async with _in_background(*chores, *([partial(board.follow, log)] if board else [])):
+            await settled.wait()
+            async with serve(desk, board) as port:
+                yield desk, settings.model_copy(update={"port": port}).address
+
+
+@asynccontextmanager
+async def trial_gateway(
+    recipe: Recipe, chat: Chat, context_length: int, engine: Engine, admin: str
+) -> AsyncIterator[tuple[Journal, str]]:
+    """On a free port, with its records in memory."""
+    assert recipe.gateway is not None
+    local = {"host": "127.0.0.1", "port": 0, "url": None, "forward": None}
+    settings = recipe.gateway.model_copy(update=local)
+    desk = Desk(recipe, settings, chat, context_length, engine, Journal(), digest_of(admin))
+    async with serve(desk) as port:
+        yield desk.journal, settings.model_copy(update={"port": port}).address
+
+
+@asynccontextmanager
+async def _in_background(*chores: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(persist(chore)) for chore in chores]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,0 +1,113 @@
+"""The gateway's HTTP server: its routes, its limit on concurrency, and the shape of its errors."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import aiohttp
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rollstream.producers.gateway import completions, rl_routes
+from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.dialects import chat, messages, responses
+from rollstream.producers.gateway.errors import ApiError, cannot_listen
+from rollstream.producers.gateway.forwarding import PROVIDER
+from rollstream.producers.gateway.task_board import TaskBoard
+from rollstream.producers.gateway.transport import DESK, json_response
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_input import one_line
+
+# SDKs disagree on whether a base URL ends in /v1, and Anthropic's adds one of its own.
+_PREFIXES = ("", "/v1", "/v1/v1")
+_DRAIN_SECONDS = 3
+
+
+@asynccontextmanager
+async def serve(desk: Desk, board: TaskBoard | None = None) -> AsyncIterator[int]:
+    """Yields the port."""
+    settings = desk.settings
+    app = web.Application(
+        middlewares=[_Guard(desk).handle], client_max_size=int(settings.max_body_mb * 1e6)
+    )
+    app[DESK] = desk
+    if board:
+        app[rl_routes.TASK_BOARD] = board
+    for prefix in _PREFIXES:
+        _add_routes(app.router, prefix)
+    # No access log: some clients put their key in the query.
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=_DRAIN_SECONDS
+    )
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), trust_env=True
+    ) as provider:
+        app[PROVIDER] = provider
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, settings.host, settings.port, backlog=2048).start()
+            except OSError as error:
+                raise cannot_listen(settings.host, settings.port, error) from None
+            yield int(runner.addresses[0][1])
+        finally:
+            await runner.cleanup()
+
+
+def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
+    for dialect in (chat.DIALECT, responses.DIALECT, messages.DIALECT):
+        router.add_post(prefix + dialect.path, partial(completions.complete, dialect))
+    router.add_post(f"{prefix}/messages/count_tokens", completions.count_tokens)
+    router.add_get(f"{prefix}/models", completions.list_models)
+    router.add_get(prefix + "/models/{name:.+}", completions.list_models)
+    router.add_get(f"{prefix}/health", _health)
+    for route in rl_routes.ROUTES:
+        router.add_post(f"{prefix}/rl/{route.__name__}", route)
+
+
+async def _health(request: web.Request) -> web.Response:
+    desk = request.app[DESK]
+    state = {"version": desk.version, "unrecorded": desk.unrecorded, "gateway": desk.journal.writer}
+    return json_response({"status": "ok", "workers": 1} | state)
+
+
+class _Guard:
+    def __init__(self, desk: Desk) -> None:
+        self._limit = desk.settings.max_concurrent
+        self._running = 0
+
+    @web.middleware
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._running += 1
+        try:
+            if self._running > self._limit and handler is not _health:
+                problem = f"over gateway.max_concurrent ({self._limit}) requests are running"
+                raise ApiError(429, problem, code="rate_limit_exceeded")
+            return await handler(request)
+        except ApiError as error:
+            return _refusal(request, error)
+        except InputError as error:
+            return _refusal(request, ApiError(400, str(error)))
+        except web.HTTPException as error:
+            problem = f"{error.reason}: {request.method} {one_line(request.path, 200)}"
+            return _refusal(request, ApiError(error.status, problem))
+        except Exception:
+            logging.getLogger("gateway").exception("a request failed")
+            return _refusal(
+                request, ApiError(500, "the gateway has a fault: its log has the cause")
+            )
+        finally:
+            self._running -= 1
+
+
+def _refusal(request: web.Request, error: ApiError) -> web.Response:
+    if "/rl/" in request.path:
+        response = rl_routes.error_response(error)
+    else:
+        is_anthropic = "/messages" in request.path or "anthropic-version" in request.headers
+        dialect = messages.DIALECT if is_anthropic else chat.DIALECT
+        response = json_response(dialect.error(error), error.status)
+    if error.status in (429, 503):
+        response.headers["retry-after"] = "1"
+    return response

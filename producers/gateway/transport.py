@@ -1,0 +1,89 @@
+"""Reading requests and writing responses, within the gateway's limits."""
+
+import asyncio
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from pydantic_core import from_json, to_json
+
+from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.dialects.common import Event, Json
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.producers.gateway.keys import Identity
+from rollstream.schemas.user_input import one_line
+from rollstream.text.reply_formats import MAX_JSON_DEPTH
+
+DESK = web.AppKey("desk", Desk)
+STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+
+_MAX_VALUES = 250_000
+_BODY_SECONDS = 60
+
+
+async def identity_of(request: web.Request, *, needs_log: bool = True) -> Identity:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    keys = [
+        bearer.strip() if scheme.lower() == "bearer" else "",
+        request.headers.get("x-api-key", ""),
+    ]
+    desk = request.app[DESK]
+    try:
+        return await desk.identify(keys[0] or keys[1], needs_log=needs_log)
+    except ApiError as error:
+        # Anthropic's SDK sends both if its environment holds a token as well.
+        if error.status == 401 and all(keys):
+            return await desk.identify(keys[1], needs_log=needs_log)
+        raise
+
+
+async def json_body(request: web.Request, status: int = 400) -> Json:
+    """An empty body is an empty object. `status` is for one that is not JSON."""
+    megabytes = request.app[DESK].settings.max_body_mb
+    too_large = ApiError(413, f"the body is over gateway.max_body_mb ({megabytes:g} MB)")
+    if (request.content_length or 0) > request.client_max_size:
+        raise too_large
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            raw = (await request.read()).removeprefix(b"\xef\xbb\xbf")
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
+    except (web.RequestPayloadError, HttpProcessingError) as error:
+        raise ApiError(400, f"the body cannot be read: {one_line(error)}") from None
+    try:
+        fields = from_json(raw.strip() or b"{}")
+    except ValueError as error:
+        raise ApiError(status, f"the body is not valid JSON: {one_line(error)}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(status, "the body must be a JSON object")
+    if problem := _too_complex(fields):
+        raise ApiError(status, f"the body {problem}")
+    return fields
+
+
+def json_response(
+    body: Any, status: int = 200, headers: dict[str, str] | None = None
+) -> web.Response:
+    return web.Response(
+        body=to_json(body), status=status, headers=headers, content_type="application/json"
+    )
+
+
+def encode_event(event: Event) -> bytes:
+    name, data = event
+    line = b"data: " + (data.encode() if isinstance(data, str) else to_json(data)) + b"\n\n"
+    return (f"event: {name}\n".encode() if name else b"") + line
+
+
+def _too_complex(fields: Json) -> str | None:
+    level: list[Any] = [fields]
+    count = 0
+    for _ in range(MAX_JSON_DEPTH):
+        if (count := count + sum(map(len, level))) > _MAX_VALUES:
+            return f"holds over {_MAX_VALUES:,} values"
+        values = (v for each in level for v in (each.values() if isinstance(each, dict) else each))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return None
+    return f"is nested over {MAX_JSON_DEPTH} levels deep"

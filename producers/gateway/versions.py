@@ -1,0 +1,50 @@
+"""Keeping the gateway's engine on the version that it should serve."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+from rollstream.engines.follower import Follower
+from rollstream.log.orders import Orders
+from rollstream.log.run_log import RunLog
+from rollstream.producers.gateway.desk import Desk
+from rollstream.schemas.errors import WeightsUnreadable
+from rollstream.schemas.events import StoredVersion
+from rollstream.store.folders import promoted_folders, weight_folders
+
+
+async def follow_versions(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
+    """`settled` is called whenever the engine has the version that it should."""
+    try:
+        if desk.settings.serve == "promoted":
+            await _follow_promotions(desk, log, settled)
+        await _follow_newest(desk, log, settled)
+    except WeightsUnreadable as error:
+        desk.announce(f"{error}: it goes on serving version {desk.version}")
+        settled()
+        raise
+
+
+async def _follow_newest(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
+    async with Follower.open(log, weight_folders(desk.recipe.run.folder)) as follower:
+        follower.loaded = desk.version
+        while True:
+            await follower.load_newest(partial(_load, desk))
+            settled()
+            await follower.wait_for_newer()
+
+
+async def _follow_promotions(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
+    folders = promoted_folders(desk.recipe.run.folder)
+    async with Orders.open(log) as orders:
+        while True:
+            if (served := orders.served) and served.version != desk.version:
+                await _load(desk, served.model_copy(update={"uri": folders.locate(served.uri)}))
+                await log.report("gateway", "notice", f"serving version {served.version}")
+            settled()
+            await orders.poll(1.0)
+
+
+async def _load(desk: Desk, stored: StoredVersion) -> None:
+    await desk.engine.load(stored)
+    desk.version = stored.version

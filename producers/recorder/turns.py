@@ -1,0 +1,46 @@
+"""The record of a turn, cut down to what an earlier one does not hold already."""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+from rollstream.model.trie import common_length
+from rollstream.producers.recorder.nodes import Node
+from rollstream.producers.recorder.prompts import Prompt, text_digest
+from rollstream.schemas.conversations import Message, Tool, Turn
+from rollstream.schemas.rollouts import Segment
+
+
+def record_turn(
+    messages: list[Message],
+    tools: list[Tool],
+    sampled: tuple[Prompt, Sequence[Segment]] | None,
+    candidates: Iterable[Node],
+    **fields: Any,
+) -> Node:
+    """Without `sampled`, it records text only. Its parent is the candidate that shares most."""
+    parent, shared = None, (0, 0)
+    for candidate in dict.fromkeys(candidates):
+        tokens = common_length(candidate.tokens(), sampled[0].tokens) if sampled else 0
+        own = tokens, sum(takewhile(bool, map(eq, candidate.messages(), messages)))
+        if own > shared:
+            parent, shared = candidate, own
+    if sampled:
+        prompt, reply = sampled
+        context = prompt.tokens[shared[0] :]
+        fields |= {
+            "segments": [*([Segment(tokens=context.copy())] if len(context) else []), *reply],
+            "prompt_tokens": len(prompt.tokens),
+            "prompt_chars": len(prompt.text),
+            "prompt_digest": text_digest(prompt.text),
+        }
+    turn = Turn(
+        parent=parent.turn.id if parent else None,
+        shared_tokens=shared[0],
+        shared_messages=shared[1],
+        messages=messages[shared[1] :],
+        tools=None if tools == (parent.tools() if parent else []) else tools,
+        **fields,
+    )
+    return Node(turn, parent)

@@ -1,0 +1,1 @@
+"""Loading the user's Python functions, and running them where they can do no harm to a role."""

@@ -1,0 +1,55 @@
+"""`rollstream conversations`: what the gateway recorded, as JSON lines for reading or for SFT."""
+
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from rollstream.cli.attach import attach
+from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.log.topics import Topic
+from rollstream.producers.gateway.book import Book
+from rollstream.producers.gateway.conversation import Conversation
+from rollstream.schemas.conversations import Milestone
+
+
+def command(run: str, bootstrap: str | None, min_reward: float | None) -> None:
+    def show(conversation: Conversation) -> None:
+        for row in rows(conversation):
+            if min_reward is None or (row["reward"] is not None and row["reward"] >= min_reward):
+                print(json.dumps(row))
+
+    async def read() -> None:
+        book = Book()
+        async with attach(run, bootstrap) as attached:
+            async for entry in attached.log.scan(Topic.TURNS):
+                record = entry.record
+                if isinstance(record, Milestone) and record.stage == "released":
+                    ending = book.conversations.get(record.conversation)
+                    if ending and record.reason != "forgotten":
+                        show(ending)
+                book.apply(record, entry.span.first)
+                book.changed.clear()
+        for conversation in book.conversations.values():
+            show(conversation)
+
+    logging.disable()
+    run_until_interrupted(read())
+
+
+def rows(conversation: Conversation) -> Iterator[dict[str, Any]]:
+    """One for each rated response, and one for the last."""
+    for node in conversation.nodes:
+        rating = conversation.all_ratings.get(node.turn.id)
+        if rating or node is conversation.nodes[-1]:
+            yield {
+                "conversation": conversation.id,
+                "name": conversation.caller.name,
+                "user": conversation.caller.user,
+                "response": node.turn.id,
+                "time": node.turn.time,
+                "forwarded": node.turn.forwarded,
+                "reward": rating.reward if rating else None,
+                "messages": node.messages(),
+                "tools": node.tools(),
+            }

@@ -1,0 +1,92 @@
+"""`rollstream promote` and `rollback`: choosing by hand which version is served."""
+
+import logging
+from contextlib import suppress
+
+from rollstream.cli.attach import AttachedRun, attach
+from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.terminal import say
+from rollstream.log.history import History
+from rollstream.log.orders import Orders
+from rollstream.schemas.errors import InputError, WeightsGone
+from rollstream.schemas.events import Promotion, Rollback, StoredVersion
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.disk import flush
+from rollstream.store.folders import promoted_folders, weight_folders
+from rollstream.store.promoted import KEPT_PROMOTIONS, keep_for_serving
+from rollstream.text.model_files import fetch_model
+
+
+def command(run: str, bootstrap: str | None, version: int | None, back: bool) -> None:
+    async def order() -> None:
+        async with attach(run, bootstrap) as attached, Orders.open(attached.log) as orders:
+            history = await History.whole(attached.log, attached.recipe.run.folder)
+            if history.last is None:
+                raise InputError(f"the run {attached.log.name!r} has not trained a version yet")
+            await (_roll_back if back else _promote)(attached, orders, history, version)
+
+    logging.disable()
+    run_until_interrupted(order())
+
+
+async def _promote(run: AttachedRun, orders: Orders, history: History, version: int | None) -> None:
+    if not _serves_promoted(run.recipe):
+        raise InputError(
+            "this run serves its newest version: promotion needs gateway.serve=promoted"
+        )
+    version = max(history.events) if version is None else version
+    uri, checksum = _keep(run.recipe, orders, history, version)
+    await orders.give(Promotion(version=version, uri=uri, checksum=checksum), run.recipe.run.folder)
+    say(f"promoted version {version}")
+
+
+async def _roll_back(
+    run: AttachedRun, orders: Orders, history: History, version: int | None
+) -> None:
+    if version is None:
+        version = max(history.events) - 1
+        if _serves_promoted(run.recipe):
+            if not (orders.served and orders.served.version):
+                raise InputError("version 0 is served: to take training back too, name a version")
+            earlier = (
+                each.version for each in orders.promoted if each.version < orders.served.version
+            )
+            version = max(earlier, default=0)
+    uri, checksum = _keep(run.recipe, orders, history, version)
+    await orders.give(Rollback(version=version, uri=uri, checksum=checksum), run.recipe.run.folder)
+    served = "is served again, and " if _serves_promoted(run.recipe) else ""
+    say(f"version {version} {served}is where the trainer goes on from, under a new number")
+
+
+def _serves_promoted(recipe: Recipe) -> bool:
+    return recipe.gateway is not None and recipe.gateway.serve == "promoted"
+
+
+def _keep(recipe: Recipe, orders: Orders, history: History, version: int) -> tuple[str, str]:
+    """The URI and checksum of a copy that training does not delete."""
+    if version == 0:
+        return _write_base_model(recipe)
+    if version > (newest := max(history.events)):
+        raise InputError(f"there is no version {version}: the newest is {newest}")
+    sources: list[StoredVersion] = [*orders.promoted, *history.events.values()]
+    for stored in (each for each in sources if each.version == version):
+        with suppress(WeightsGone):
+            return str(keep_for_serving(recipe.run.folder, stored)), stored.checksum
+    kept = {0, *weight_folders(recipe.run.folder).versions().values()}
+    kept |= {each.version for each in orders.promoted[-KEPT_PROMOTIONS:]}
+    raise InputError(
+        f"version {version} is no longer kept; these are: {', '.join(map(str, sorted(kept)))}"
+    )
+
+
+def _write_base_model(recipe: Recipe) -> tuple[str, str]:
+    import torch
+
+    from rollstream.model.loading import load_model, named_weights
+    from rollstream.store.tensors import write_tensors
+
+    model = load_model(fetch_model(recipe.model.path), torch.device("cpu"), torch.float32)
+    folder = promoted_folders(recipe.run.folder).new(0)
+    checksum = write_tensors(folder, named_weights(model))
+    flush(*folder.iterdir(), folder, folder.parent)
+    return str(folder), checksum

@@ -1,0 +1,43 @@
+"""`rollstream rate`: gives a conversation or one of its responses a reward."""
+
+import logging
+
+from pydantic import ValidationError
+
+from rollstream.cli.attach import attach_journal
+from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.terminal import say
+from rollstream.producers.gateway.errors import invalid_field
+from rollstream.producers.gateway.keys import ADMIN, Identity, live_keys
+from rollstream.producers.gateway.ratings import RatingBody, rate
+from rollstream.schemas.errors import InputError
+
+
+def command(
+    run: str,
+    bootstrap: str | None,
+    reward: float,
+    conversation: str | None,
+    response: str | None,
+    user: str | None,
+    key: str | None,
+) -> None:
+    try:
+        body = RatingBody(
+            reward=reward, conversation_id=conversation, interaction_id=response, user=user
+        )
+    except ValidationError as error:
+        raise invalid_field(error) from None
+
+    async def give() -> dict[str, str]:
+        async with attach_journal(run, bootstrap) as journal:
+            named = live_keys(journal.book, key) if key else []
+            if key and not named:
+                raise InputError(f"no key is named {key!r:.200}")
+            return await rate(journal, Identity(named[-1].digest) if named else ADMIN, body)
+
+    logging.disable()
+    rated = run_until_interrupted(give())
+    say(f"gave {reward:g} to {rated['interaction_id']} of {rated['conversation_id']}")
+    if notice := rated.get("notice"):
+        say(f"warning: {notice}")

@@ -1,0 +1,70 @@
+"""Writing rollouts straight to a run's Kafka topics. It imports no torch.
+
+async with connect("my-run", "localhost:9092") as run:
+    segments = [{"tokens": prompt}, {"tokens": reply, "logprobs": logprobs, "version": 0}]
+    await run.send_trajectory("q7", "q7-a", segments, group_size=4, reward=1.0)
+"""
+
+import json
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from rollstream.log.cluster import Cluster
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas import wire
+from rollstream.schemas.base import FORMAT
+from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.events import Weights
+
+__all__ = ["Run", "connect"]
+
+
+class Run:
+    """Each method returns once the broker has the record, and raises ValueError for a bad one."""
+
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
+
+    async def send_trajectory(
+        self,
+        group: str,
+        rollout: str,
+        segments: Sequence[Mapping[str, Any]],
+        *,
+        group_size: int,
+        reward: float | None = None,
+    ) -> None:
+        fields = {"segments": segments, "group_size": group_size, "reward": reward}
+        await self._send("trajectory", group, rollout, fields)
+
+    async def send_reward(self, group: str, rollout: str, reward: float) -> None:
+        await self._send("reward", group, rollout, {"reward": reward})
+
+    async def send_failure(self, group: str, rollout: str, reason: str, *, group_size: int) -> None:
+        """Lets the group go on without this rollout."""
+        await self._send("failure", group, rollout, {"reason": reason, "group_size": group_size})
+
+    async def newest_version(self) -> tuple[int, str | None]:
+        """Its number, and the folder with its `model.safetensors`. Version 0 is `model.path`."""
+        event = await self._log.newest(Topic.WEIGHTS, Weights)
+        return (event.version, event.uri) if event else (0, None)
+
+    async def _send(self, kind: str, group: str, rollout: str, fields: dict[str, Any]) -> None:
+        head = {"type": kind, "format": FORMAT, "group": group, "rollout": rollout}
+        try:
+            # Through JSON, so that arrays, tensors and their numbers are all taken.
+            text = json.dumps(head | fields, default=lambda array: array.tolist())
+            record = wire.decode(text.encode(), time=time.time())
+        except (BadRecord, AttributeError) as error:
+            raise ValueError(str(error)) from None
+        await self._log.write(Topic.TRAJECTORIES, record)
+
+
+@asynccontextmanager
+async def connect(run: str, bootstrap: str) -> AsyncIterator[Run]:
+    """`<run.dir>/run.json` has both while the run is up."""
+    async with RunLog.open(run, Cluster(bootstrap)) as log:
+        yield Run(log)

@@ -1,0 +1,129 @@
+"""Removing conversations from the topics, and from the broker's disk.
+
+`turns` is compacted, so tombstones remove single messages there. The topics of the flow are not,
+and lose a whole partition's history: what a stage still needs of it is written again first.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+
+from rollstream.log.positions import Offsets, stage_snapshots
+from rollstream.log.retention import delete_below
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import FLOW, STAGE_SOURCES, WITH_CONVERSATIONS, Topic, configure_topic
+from rollstream.schemas.base import GroupRecord
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.events import Erasure, Weights
+from rollstream.schemas.rollouts import Group, Sample, Trajectory
+
+_COMPACTION_SECONDS = 600
+_ROLL_MILLISECONDS = 200
+_FILLER = b"filler"
+
+
+async def limit_age(log: RunLog, max_age: float | None) -> None:
+    """Kafka deletes a segment once its newest record is too old, so segments are kept short."""
+    for topic in WITH_CONVERSATIONS:
+        await configure_topic(log.cluster, log.full_name(topic), _age_settings(max_age))
+
+
+async def erase_turns(log: RunLog, conversations: Collection[str], max_age: float | None) -> int:
+    """Returns once none of their messages can be read, with how many there were."""
+    count = len(keys := await _message_keys(log, conversations))
+    eager = {"min.cleanable.dirty.ratio": "0", "max.compaction.lag.ms": str(_ROLL_MILLISECONDS)}
+    try:
+        async with _rolling(log, Topic.TURNS, max_age, eager), asyncio.timeout(_COMPACTION_SECONDS):
+            while keys:
+                await log.write_tombstones(Topic.TURNS, 0, keys)
+                await _begin_segment(log, Topic.TURNS, 0)
+                await asyncio.sleep(1)
+                keys = await _message_keys(log, conversations)
+    except TimeoutError:
+        raise RollstreamError(
+            f"the broker has not compacted {log.full_name(Topic.TURNS)} in {_COMPACTION_SECONDS} "
+            "s: see that log.cleaner.enable is on, and run this command again"
+        ) from None
+    return count
+
+
+async def erase_groups(log: RunLog, groups: Collection[str], max_age: float | None) -> bool:
+    """Says whether the flow held any of them."""
+    found = False
+    for topic in FLOW:
+        partitions = {
+            entry.span.partition
+            async for entry in log.scan(topic)
+            if isinstance(entry.record, Trajectory | Group | Sample)
+            and entry.record.group in groups
+        }
+        if partitions:
+            async with _rolling(log, topic, max_age, {}):
+                cut = {each: await _begin_segment(log, topic, each) for each in partitions}
+            await _write_needed_again(log, topic, cut, groups)
+            below = [cut.get(partition, 0) for partition in range(log.partitions[topic])]
+            await log.write(Topic.CONTROL, Erasure(below={topic.value: below}))
+            await delete_below(log, {topic: cut})
+            found = True
+    return found
+
+
+def _age_settings(max_age: float | None) -> dict[str, str | None]:
+    if max_age is None:
+        return {"retention.ms": "-1", "segment.ms": None}
+    return {"retention.ms": str(int(max_age * 900)), "segment.ms": str(max(1, int(max_age * 100)))}
+
+
+@asynccontextmanager
+async def _rolling(
+    log: RunLog, topic: Topic, max_age: float | None, further: dict[str, str]
+) -> AsyncIterator[None]:
+    """Kafka removes nothing from the segment that it is writing to."""
+    name = log.full_name(topic)
+    await configure_topic(log.cluster, name, further | {"segment.ms": str(_ROLL_MILLISECONDS)})
+    try:
+        yield
+    finally:
+        await configure_topic(log.cluster, name, dict.fromkeys(further) | _age_settings(max_age))
+
+
+async def _begin_segment(log: RunLog, topic: Topic, partition: int) -> int:
+    """Returns an offset in a segment that holds nothing from before this call."""
+    await asyncio.sleep(5 * _ROLL_MILLISECONDS / 1000)
+    return await log.write_tombstones(topic, partition, [_FILLER])
+
+
+async def _message_keys(log: RunLog, conversations: Collection[str]) -> list[bytes]:
+    """By key, which also finds the parts of a record that was never finished."""
+    keys: list[bytes] = []
+    ends = await log.ends(Topic.TURNS)
+    async with log.reader(Topic.TURNS, await log.starts(Topic.TURNS)) as reader:
+        while not reader.reached(ends):
+            keys += [
+                message.key
+                for message in await reader.advance()
+                if message.key and message.value
+                if message.key.rpartition(b"/")[0].decode(errors="replace") in conversations
+                # It names nothing but the id, and tells a gateway that is behind to let go.
+                if ("stage", b"released") not in message.headers
+            ]
+    return keys
+
+
+async def _write_needed_again(
+    log: RunLog, topic: Topic, cut: Offsets, erased: Collection[str]
+) -> None:
+    """Repeats are harmless, so a reader that is past them loses nothing either."""
+    starts, done = await log.starts(topic), set(erased)
+    needed: Offsets = {}
+    if stage := next((name for name, source in STAGE_SOURCES.items() if source == topic), None):
+        needed = {p: each.reread_from for p, each in (await stage_snapshots(log, stage)).items()}
+    elif event := await log.newest(Topic.WEIGHTS, Weights):
+        needed = dict(enumerate(event.trainer.offsets))
+        done.update(event.trainer.trained)
+    firsts = {partition: max(starts[partition], needed.get(partition, 0)) for partition in cut}
+    # Beyond the cut, for a record whose parts lie on both sides of it.
+    async for entry in log.scan(topic, firsts):
+        record, doomed = entry.record, entry.span.first < cut[entry.span.partition]
+        if doomed and isinstance(record, GroupRecord) and record.group not in done:
+            await log.write(topic, record, entry.span.partition)

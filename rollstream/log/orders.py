@@ -1,0 +1,69 @@
+"""What people and the evaluator have decided on `control`: promotions, rollbacks and erasures."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Self
+
+from rollstream.log.parts import Entry
+from rollstream.log.reader import Reader
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.events import Erasure, Promotion, Rollback
+from rollstream.store.promoted import KEPT_PROMOTIONS, delete_superseded
+
+
+class Orders:
+    def __init__(self, log: RunLog, reader: Reader) -> None:
+        self._log = log
+        self._reader = reader
+        self.promoted: list[Promotion | Rollback] = []
+        """The version that is served comes last. A rollback removes those that it undoes."""
+        self.rollbacks: list[Rollback] = []
+        self.erased: set[str] = set()
+        self.last_erasure = 0.0
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, log: RunLog) -> AsyncIterator[Self]:
+        async with log.reader(Topic.CONTROL, {0: 0}) as reader:
+            orders = cls(log, reader)
+            await orders.catch_up()
+            yield orders
+
+    @property
+    def served(self) -> Promotion | Rollback | None:
+        """None stands for version 0."""
+        return self.promoted[-1] if self.promoted else None
+
+    async def give(self, order: Promotion | Rollback, run_folder: Path) -> None:
+        """Then deletes the files of versions that can no longer be served or rolled back to."""
+        await self.catch_up()
+        before = list(self.promoted)
+        await self._log.write(Topic.CONTROL, order)
+        await self.catch_up()
+        # The trainer may not have carried out the last rollback yet.
+        delete_superseded(
+            run_folder, before, [*self.promoted[-KEPT_PROMOTIONS:], *self.rollbacks[-1:]]
+        )
+
+    async def catch_up(self) -> None:
+        async for entry in self._reader.until(await self._log.ends(Topic.CONTROL)):
+            self._note(entry)
+
+    async def poll(self, timeout: float) -> None:
+        for entry in await self._reader.poll(timeout):
+            self._note(entry)
+
+    def _note(self, entry: Entry) -> None:
+        match order := entry.record:
+            case Promotion():
+                others = [each for each in self.promoted if each.version != order.version]
+                self.promoted = [*others, order]
+            case Rollback():
+                earlier = [each for each in self.promoted if each.version < order.version]
+                self.promoted = [*earlier, order]
+                self.rollbacks.append(order)
+            case Erasure():
+                self.erased.update(order.groups)
+                self.last_erasure = order.time

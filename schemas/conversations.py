@@ -1,0 +1,123 @@
+"""What gateways share: the records on `turns` and on `keys`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Finite, Id, Part, Record
+from rollstream.schemas.rollouts import GroupSize, RewardParts, RewardValue, Segment
+
+Message = dict[str, Any]
+"""As chat templates take it: `role`, `content`, and perhaps `reasoning_content`, `tool_calls` or
+`tool_call_id`."""
+Tool = dict[str, Any]
+"""`{"type": "function", "function": {"name", "description", "parameters"}}`"""
+UserId = Annotated[str, Field(min_length=1, max_length=1024)]
+TurnFinish = Literal["stop", "stop_string", "length"]
+
+
+class Caller(Part):
+    owner: Id
+    """The digest of the key that was used."""
+    name: Id | None = None
+    """The caller's own id for the conversation, or a session's id."""
+    user: UserId | None = None
+
+
+class Slot(Part):
+    """A session's place in a group."""
+
+    group: Id
+    group_size: GroupSize
+    slot: Count | None = None
+    floor: Count = 0
+
+
+class ConversationRecord(Record):
+    conversation: Id
+    writer: str = ""
+    """The gateway that wrote it, which is the first to close the conversation when that is due."""
+    reread_from: Count = 0
+    """No conversation that the writer held began before this offset."""
+
+    def key(self) -> str:
+        return self.conversation
+
+
+class Session(ConversationRecord):
+    """Opens a conversation that has a key of its own, and lasts until it is ended."""
+
+    type: Literal["session"] = "session"
+    caller: Caller
+    slot: Slot | None = None
+    timeout: Finite
+    """Idle seconds after which it is taken for ended."""
+
+
+class Turn(ConversationRecord):
+    """One request and its reply. It holds only what its parent does not."""
+
+    type: Literal["turn"] = "turn"
+    id: Id
+    caller: Caller | None = None
+    """Set on a turn that opens its conversation."""
+    user: UserId | None = None
+    """The request's, within a session, whose caller names none."""
+    continues: Id | None = None
+    """The conversation that grew too old or too long, and whose history this one begins with."""
+    parent: Id | None = None
+    shared_tokens: Count = 0
+    """How many of the parent's tokens, prompt and reply, come before `segments`."""
+    shared_messages: Count = 0
+    """How many of the parent's messages, with its reply, come before `messages`."""
+    messages: list[Message]
+    tools: list[Tool] | None = None
+    """Unset, they are the parent's."""
+    reply: Message
+    finish: TurnFinish
+    segments: list[Segment] = []
+    """The rest of the prompt, then the reply. A turn without any is recorded as text only."""
+    prompt_tokens: Count = 0
+    prompt_chars: Count = 0
+    prompt_digest: str = ""
+    """Of the prompt's text, to tell whether a later prompt begins with it."""
+    marks: list[str] = []
+    """Digests by which a later history is seen to hold this reply."""
+    forwarded: bool = False
+
+
+class Rating(ConversationRecord):
+    """A reward for one turn. The last one before the turn is closed wins."""
+
+    type: Literal["rating"] = "rating"
+    turn: Id
+    reward: RewardValue
+    reward_parts: RewardParts = {}
+
+
+class Milestone(ConversationRecord):
+    """A conversation's next stage. Any gateway may write one, and repeats change nothing."""
+
+    type: Literal["milestone"] = "milestone"
+    stage: Literal["ended", "closed", "sent", "released"]
+    """A session takes no more turns; the turns up to `turn` take no more ratings; they are on
+    `trajectories`; gateways hold the conversation no longer."""
+    turn: Id | None = None
+    reason: Id | None = None
+    """Why a session failed, or why a conversation was released."""
+    detail: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] = ""
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | {"stage": self.stage}
+
+
+class Key(Record):
+    """An agent's long-lived key. The newest record for a digest holds."""
+
+    type: Literal["key"] = "key"
+    digest: Id
+    name: Id
+    revoked: bool = False
+
+    def key(self) -> str:
+        return self.digest

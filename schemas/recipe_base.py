@@ -1,0 +1,22 @@
+"""What the recipe's sections are made of."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+
+def _names_a_function(function: str) -> str:
+    source, _, name = function.rpartition(":")
+    if not source or not name.isidentifier():
+        raise ValueError("must be file.py:function or module:function")
+    return function
+
+
+Positive = Annotated[float, Field(gt=0)]
+AtLeastOne = Annotated[int, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+FunctionName = Annotated[str, AfterValidator(_names_a_function)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
