@@ -5,12 +5,15 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.chat_model import write_chat_model
 from tests.support.cli import write_task
 from tests.support.kafka import broker_in_background, open_log
 from tests.support.records import recipe
 from tests.support.tiny import write_tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -27,6 +30,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return write_chat_model(tmp_path_factory.mktemp("chat-model"))
 
 
 @pytest.fixture(scope="session")
@@ -57,7 +65,7 @@ def make_recipe(bootstrap, tiny_model, tmp_path):
     def make(**sections):
         run = {"name": name, "dir": tmp_path / "run"} | sections.pop("run", {})
         kafka = {"bootstrap": bootstrap} | sections.pop("kafka", {})
-        model = {"path": str(tiny_model), "device": "cpu"}
+        model = {"path": str(tiny_model), "device": "cpu"} | sections.pop("model", {})
         return recipe(run=run, kafka=kafka, model=model, **sections)
 
     return make

@@ -77,7 +77,7 @@ def _kept_of_reply(chat: Chat, node: Node, reply: list[int], after: str) -> tupl
     tags = chat.reasoning_tags
     # A short thought may also be a word of the answer.
     thought = spelled.partition(tags[1])[0] if tags and tags[1] in spelled else ""
-    stripped = reasoning not in thought or (tags and tags[1] in sampled and tags[1] not in spelled)
+    stripped = reasoning not in thought or any((t in sampled) != (t in spelled) for t in tags or ())
     swallowed = squeezed(turn.reply["content"]) not in squeezed(spelled)
     if start >= 0 and turn.finish != "stop_string" and not (stripped or swallowed):
         return len(reply), after[end if ended else start :]

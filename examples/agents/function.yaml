@@ -1,0 +1,26 @@
+# The quickstart, solved by a function:  rollstream up examples/agents/function.yaml
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: ../addition.jsonl
+
+agent:
+  function: solve.py:run
+
+gateway:
+  port: 0 # any that is free
+
+rollout:
+  group_size: 8
+  max_new_tokens: 10
+
+rejection_sampling:
+  metric: binary_kl
+  upper: 2
+
+train:
+  steps: 14
+  groups_per_step: 4
+  lr: 1e-5

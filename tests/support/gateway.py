@@ -1,0 +1,108 @@
+"""A gateway in the test's own process, on a real broker, and clients for it."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from functools import cache
+from pathlib import Path
+
+import aiohttp
+import anthropic
+import openai
+
+from rollstream.log.topics import Topic
+from rollstream.producers.gateway.keys import create_key
+from rollstream.producers.gateway.role import open_gateway
+from rollstream.schemas.recipe import ModelSettings
+from rollstream.text.chat import Chat
+from tests.support.chat_model import CONTEXT
+from tests.support.kafka import records, wait_for_records
+from tests.support.scripted import ScriptedEngine
+
+ADMIN = "the-admin-key"
+READ = {
+    "name": "read",
+    "description": "Reads a file.",
+    "parameters": {"type": "object", "properties": {"path": {"type": "string"}}},
+}
+READ_CALL = '<tool_call>\n{"name": "read", "arguments": {"path": "a.txt"}}\n</tool_call>'
+
+
+@cache
+def chat_for(folder, template="keeping"):
+    return Chat(folder, ModelSettings(path="tiny", chat_template=f"{folder}/{template}.jinja"))
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **fields):
+    return {"role": "assistant", "content": text} | fields
+
+
+class Gateway:
+    def __init__(self, log, desk, url, http):
+        self.log, self.desk, self.url, self.http = log, desk, url, http
+        self.engine, self.chat = desk.engine, desk.chat
+        self.key = None
+        self._clients = []
+
+    def openai(self, key=None, **options):
+        return self._client(openai.AsyncOpenAI, f"{self.url}/v1", key, options)
+
+    def anthropic(self, key=None, **options):
+        return self._client(anthropic.AsyncAnthropic, self.url, key, options)
+
+    def _client(self, kind, url, key, options):
+        self._clients.append(kind(base_url=url, api_key=key or self.key, max_retries=0, **options))
+        return self._clients[-1]
+
+    async def new_key(self, name):
+        return await create_key(self.desk.journal, name)
+
+    async def post(self, path, body=None, key=None, status=200, **options):
+        """Returns the answer as JSON, or as text if it is none."""
+        headers = {"authorization": f"Bearer {key or self.key}"} | options.pop("headers", {})
+        async with self.http.post(self.url + path, json=body, headers=headers, **options) as answer:
+            is_json = answer.content_type == "application/json"
+            content = await (answer.json() if is_json else answer.text())
+        assert status in (None, answer.status), (answer.status, content)
+        self.last = answer
+        return content
+
+    async def say(self, *messages, key=None, status=200, headers=None, **fields):
+        body = {"model": "any", "messages": list(messages)} | fields
+        return await self.post("/v1/chat/completions", body, key, status, headers=headers or {})
+
+    async def rate(self, reward, key=None, status=200, **target):
+        return await self.post("/rl/set_reward", {"reward": reward} | target, key, status)
+
+    async def start_session(self, task_id="task", **fields):
+        return await self.post("/rl/start_session", {"task_id": task_id} | fields, ADMIN)
+
+    async def turns(self):
+        return [each for each in await records(self.log, Topic.TURNS) if each.type == "turn"]
+
+    async def trajectories(self, count=1):
+        found = await wait_for_records(self.log, Topic.TRAJECTORIES, count)
+        return sorted(found, key=lambda each: each.time)
+
+    async def drops(self, count=1):
+        return await wait_for_records(self.log, Topic.DROPS, count)
+
+    def prompt(self, number=-1):
+        return self.chat.decode(self.engine.sampled[number].prompt)
+
+
+@asynccontextmanager
+async def gateway_on(recipe, log, template="keeping", engine=None, context=CONTEXT):
+    chat = chat_for(Path(recipe.model.path), template)
+    async with (
+        open_gateway(recipe, log, chat, context, engine or ScriptedEngine(chat)) as (desk, url),
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
+    ):
+        gateway = Gateway(log, desk, url, http)
+        try:
+            yield gateway
+        finally:
+            await asyncio.gather(*(client.close() for client in gateway._clients))
