@@ -6,6 +6,7 @@ Beside it, in the same process, a bare server gives a fixed reply: the differenc
 
 import asyncio
 import json
+import logging
 import random
 import sys
 import tempfile
@@ -193,6 +194,7 @@ async def _measure(folder: str) -> bool:
 def main() -> None:
     if len(sys.argv) > 1:
         asyncio.run(_serve(*sys.argv[1:]))
+    logging.disable()
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(not asyncio.run(_measure(folder)))
