@@ -81,7 +81,8 @@ class Progress:
                 self._drops.clear()
 
     def _on_gateway(self, url: str) -> None:
-        recipe, folder = self.recipe, shlex.quote(os.path.relpath(self.recipe.run.folder))
+        recipe, path = self.recipe, self.recipe.run.folder
+        folder = shlex.quote(min(os.path.relpath(path), str(path), key=len))
         waits = recipe.online or (recipe.agent and recipe.agent.remote)
         self.milestone(f"gateway is ready at {url}" + (", and waits for agents" if waits else ""))
         if waits and "gateway" not in self._warned:

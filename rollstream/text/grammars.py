@@ -11,6 +11,7 @@ from rollstream.text.reply_parser import opens_reasoning
 
 # Free whitespace lets a weak model pad its reply up to the length limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MERGING = {"anyOf", "oneOf", "$ref"}
 _OPTIONS = {"x-guidance": _LAYOUT | {"coerce_one_of": True}}
 
 
@@ -31,7 +32,10 @@ def reply_grammar(
     for number, function in enumerate(tool["function"] for tool in tools):
         head = f'{{"name": {json.dumps(function["name"])}, "{chat.tool_format.arguments_key}": '
         rules[f"call_{number}"] = f'{json.dumps(head)} arguments_{number} "}}"'
-        rules[f"arguments_{number}"] = _json({"type": "object"} | function["parameters"])
+        parameters = {"type": "object"} | function["parameters"]
+        if parameters.get("properties") == {} and not parameters.get("required"):
+            parameters.setdefault("additionalProperties", False)
+        rules[f"arguments_{number}"] = _json(parameters)
     return "\n".join(f"{name}: {rule}" for name, rule in ({"start": start} | rules).items())
 
 
@@ -47,7 +51,26 @@ def _calls(chat: Chat, parallel: bool) -> str:
 
 
 def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | _OPTIONS)}"
+    closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+    return f"%json {json.dumps(closed | _OPTIONS)}"
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others, which JSON Schema would allow."""
+    if isinstance(schema, list):
+        return list(map(_closed, schema))
+    if not isinstance(schema, dict) or ("properties" in schema and schema.keys() & _MERGING):
+        return schema
+    closed = dict(schema)
+    for key in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf"}:
+        closed[key] = _closed(schema[key])
+    for key in schema.keys() & {"properties", "$defs", "definitions"}:
+        if isinstance(schema[key], dict):
+            closed[key] = {name: _closed(each) for name, each in schema[key].items()}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if listed and isinstance(listed, dict) and isinstance(required, list):
+        closed.setdefault("additionalProperties", any(str(n) not in listed for n in required))
+    return closed
 
 
 def _literal(chat: Chat, text: str) -> str:

@@ -104,7 +104,7 @@ async def test_a_conversation_that_outlives_the_window_goes_on_with_its_exact_to
 
 
 async def test_the_idlest_conversations_make_room(start):
-    gateway = await start(max_open_mb=0.05)
+    gateway = await start(max_open_mb=0.04)
     ids = [(await gateway.say(user(f"{n}")))["id"] for n in range(6)]
     assert {drop.reason for drop in await gateway.drops(3)} == {"crowded_out"}
     await gateway.rate(1, interaction_id=ids[-1])

@@ -90,7 +90,7 @@ async def test_a_forced_tool_is_called_with_valid_arguments(real, parser, monkey
         ],
         tool_choice={"type": "any", "disable_parallel_tool_use": True},
     )
-    assert [block.type for block in message.content] == ["tool_use"]
+    assert [block.type for block in message.content] == ["tool_use"], message
 
 
 @pytest.mark.parametrize("stream", [False, True])

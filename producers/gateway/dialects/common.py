@@ -172,7 +172,7 @@ def finish_ask(ask: Ask, messages: list[Message]) -> Ask:
     system = "\n\n".join(filter(None, (each["content"] for each in messages[:lead])))
     ask.messages = ([{"role": "system", "content": system}] if system else []) + messages[lead:]
     if not ask.messages:
-        raise ApiError(400, "there is no message to answer", param="messages")
+        raise next(iter(ask.refusals), ApiError(400, "there is no message to answer"))
     return ask
 
 
