@@ -17,6 +17,7 @@ test: lint kafka
 test-slow: .venv/dev.installed kafka
 	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \
 		fetch_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
+	-npm install --silent --prefix examples/kafka
 	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/dev.installed

@@ -145,9 +145,8 @@ async def _crowd(client: Client, log: RunLog) -> bool:
 
 async def _lone(client: Client, bare: str) -> bool:
     added = [each for _ in range(50) for each in (await client.converse(TURNS_EACH, bare))[1]]
-    print(
-        f"a lone client: median {median(added):.1f} ms added, 99% {quantiles(added, n=100)[-1]:.1f} ms"
-    )
+    slowest = quantiles(added, n=100)[-1]
+    print(f"a lone client: median {median(added):.1f} ms added, 99% {slowest:.1f} ms")
     return median(added) < MAX_ADDED_MS
 
 
@@ -161,9 +160,7 @@ async def _long(client: Client, log: RunLog, bare: str) -> bool:
     totals = {turns: sum(sizes[:turns]) for turns in (25, 50, 100, 200)}
     growth = sum(sizes[-50:]) / sum(sizes[:50])
     print(f"log bytes by turns: {totals}; the last 50 take {growth:.2f} times the first 50")
-    print(
-        f"added latency in that conversation: median {median(added):.1f} ms, last 20 {median(added[-20:]):.1f} ms"
-    )
+    print(f"added there: median {median(added):.1f} ms, last 20 {median(added[-20:]):.1f} ms")
     return growth < MAX_GROWTH
 
 

@@ -1,4 +1,4 @@
-"""An agent that runs anywhere and asks for its tasks. It reads OPENAI_BASE_URL and OPENAI_API_KEY."""
+"""An agent that asks for its tasks, at OPENAI_BASE_URL and with OPENAI_API_KEY."""
 
 import asyncio
 import re

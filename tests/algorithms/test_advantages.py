@@ -14,6 +14,8 @@ from rollstream.algorithms.advantages import (
     rollout_scores,
     scores_need_batch,
     token_advantages,
+    turn_scores,
+    updated_baseline,
 )
 from rollstream.schemas.recipe import AdvantageSettings, Normalization, Recipe
 
@@ -117,3 +119,24 @@ def test_only_the_loss_needs_torch():
     imports = "from rollstream.algorithms import advantages, masks, staleness"
     code = f"import sys; {imports}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@given(st.lists(st.lists(st.floats(-9, 9), min_size=2, max_size=4), min_size=1, max_size=3), NORMS)
+def test_turns_that_all_earn_the_reward_score_as_their_rollout_does(groups, norm):
+    settings = AdvantageSettings(reward_norm=norm.model_dump(), reward_scaling=2, reward_clip=15)
+    rewards, sizes = np.concatenate(groups), list(map(len, groups))
+    turns = np.arange(len(rewards)) % 3 + 1
+    scores = turn_scores(np.repeat(rewards, turns), turns, rewards, sizes, settings, None)
+    assert scores == pytest.approx(np.repeat(rollout_scores(rewards, sizes, settings), turns))
+
+
+@given(st.lists(st.floats(-9, 9), min_size=1, max_size=30), st.integers(0, 30))
+def test_the_baseline_is_the_weighted_mean_and_variance_however_it_is_fed(rewards, cut):
+    settings = AdvantageSettings(baseline_window=4)
+    baseline = updated_baseline(
+        updated_baseline(None, rewards[:cut], settings), rewards[cut:], settings
+    )
+    weights = 0.75 ** np.arange(len(rewards))[::-1]
+    mean = np.average(rewards, weights=weights)
+    variance = np.average((np.array(rewards) - mean) ** 2, weights=weights)
+    assert (baseline.mean, baseline.variance) == pytest.approx((mean, variance), abs=1e-9)

@@ -203,3 +203,8 @@ def test_branches_that_no_single_pass_could_hold_are_rejected():
 def test_large_rewards_keep_their_differences():
     written = run(trajectory("g", 0, 30.0), trajectory("g", 1, 90.0))
     assert written[Topic.GROUPS][0].advantages == pytest.approx([-0.707, 0.707], abs=1e-3)
+
+
+def test_a_group_of_one_is_left_to_the_trainers_baseline():
+    written = run(trajectory("alone", size=1, reward=0.0))
+    assert ([each.group for each in written[Topic.GROUPS]], drops(written)) == (["alone"], [])

@@ -1,10 +1,17 @@
 import json
+import shutil
+import subprocess
 from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
 
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
-from tests.support.cli import in_background, ledger
+from tests.support.cli import in_background, ledger, tail, wait_until
 from tests.support.kafka import send_raw, wait_for_records
+
+SCRIPTS = Path(__file__).parents[2] / "examples/kafka"
 
 
 def rollout(group, number):
@@ -51,3 +58,25 @@ async def test_outside_agents_cannot_bypass_the_staleness_limit(log, bootstrap, 
         await wait_for_records(log, Topic.DROPS, 8)
         counts = await read_ledger(log)
     assert (counts.version, counts.trained, counts.dropped, counts.open) == (1, 2, {"stale": 8}, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "script"), [("kcat", ["sh", "produce.sh"]), ("node", ["node", "produce.mjs"])]
+)
+def test_the_example_scripts_get_a_group_trained(task, program, script):
+    if not shutil.which(program) or (program == "node" and not (SCRIPTS / "node_modules").exists()):
+        pytest.skip(f"needs {program}; for node, also `npm install --prefix examples/kafka`")
+    lines = [json.dumps(each) + "\n" for number in (0, 1) for each in rollout(program, number)]
+    (task / "group.jsonl").write_text("".join(lines))
+    settings = [
+        "data=null",
+        "reward=null",
+        "masker.score=false",
+        "train={steps: 1, groups_per_step: 1}",
+    ]
+    with in_background("up", "tiny.yaml", "run.dir=run", *settings, cwd=task) as up:
+        wait_until((task / "run/run.json").exists)
+        subprocess.run([*script, task / "run", task / "group.jsonl"], cwd=SCRIPTS, check=True)
+        assert up.wait(180) == 0
+    assert [event["groups"] for event in tail("weights", "run", cwd=task)] == [[program]]

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from rollstream.engines.interface import Sampling
 from rollstream.engines.local import sampling
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import sampled_logprobs
-from tests.engines.support import PROMPT, ask, reply
+from tests.engines.support import PROMPT, ask, assert_sampled_by, reply
 from tests.model.support import build, fix_logits, given, ids, trajectory
 
 
@@ -112,3 +113,22 @@ async def test_a_bad_request_fails_alone(prompt, settings, message, start, model
     with pytest.raises(RollstreamError, match=message):
         await ask(engine, ids(prompt), **settings)
     assert len(reply(await good)) == 6
+
+
+async def test_a_watch_sees_each_token_and_can_end_the_reply_with_it(start, model):
+    engine, seen = start(model), []
+    whole = await ask(engine, length=8, seed=1)
+    other = ask(engine, length=8, seed=1)
+    cut = await engine.generate(
+        ids(PROMPT), Sampling(8, seed=1), lambda t: seen.append(t) or len(seen) == 3
+    )
+    assert (reply(cut), cut.finish) == (seen, "stop")
+    assert (seen, reply(await other)) == (reply(whole)[:3], reply(whole))
+
+
+async def test_a_penalty_changes_the_choice_and_not_the_recorded_log_prob(start, model):
+    engine = start(model)
+    plain = await ask(engine, length=40, temperature=0.05)
+    penalized = await ask(engine, length=40, temperature=0.05, presence_penalty=50)
+    assert len(set(reply(plain))) < len(set(reply(penalized))) == 40
+    assert_sampled_by(model, PROMPT, penalized.segments[0], tolerance=1e-2)

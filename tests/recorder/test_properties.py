@@ -38,7 +38,9 @@ THOUGHT = st.one_of(st.just([]), WORDS.map(lambda words: ["<think>", *words, "</
 MOVES = ["go on"] * 4 + ["retry", "edit", "compact", "sub-agent", "strip", "new system"]
 TURN = st.fixed_dictionaries(
     {
-        "reply": st.tuples(THOUGHT, WORDS, CALL).map(lambda parts: sum(parts, [])),
+        "reply": st.tuples(THOUGHT, WORDS, CALL).map(
+            lambda parts: [*parts[0], *parts[1], *parts[2]]
+        ),
         "move": st.sampled_from(MOVES),
         "said": WORDS.map("".join),
         "max_tokens": st.sampled_from([None, None, None, 2, 5]),

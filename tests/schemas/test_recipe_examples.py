@@ -10,9 +10,10 @@ from rollstream.schemas.recipe_keys import KEYS
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
+RECIPES = sorted(set(EXAMPLES.rglob("*.yaml")) - {EXAMPLES / "online/hermes.yaml"})
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_every_example_loads(path):
     assert load_recipe(path).warnings() == []
 

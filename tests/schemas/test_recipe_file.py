@@ -232,3 +232,38 @@ def test_any_value_loads_or_is_refused_cleanly(tmp_path_factory, key, value):
         except InputError:
             continue
         assert Recipe.model_validate_json(recipe.model_dump_json()) == recipe
+
+
+def test_template_variables_have_the_types_that_they_are_written_in(load):
+    text = "  chat_template_kwargs: {enable_thinking: false, effort: low, budget: 12, id: '12'}\n"
+    variables = {"enable_thinking": False, "effort": "low", "budget": 12, "id": "12"}
+    assert load(text).model.chat_template_kwargs == variables
+    assert load(text, "model.chat_template_kwargs={a: true}").model.chat_template_kwargs == {
+        "a": True
+    }
+    assert "{a: 1}" in refusal(load, "", "model.chat_template_kwargs.a=1")
+
+
+def test_an_online_run_has_no_lag_limit_and_does_not_wait_for_a_full_batch(load):
+    online, offline = load("gateway: {}\n"), load()
+    assert (online.lag_limit > 10**6, online.batch_wait) == (True, 60)
+    assert (offline.lag_limit, offline.batch_wait) == (8, None)
+    assert load("gateway: {}\n", "staleness.max_lag=5").lag_limit == 5
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["agent.remote=true"], "agent needs data.train"),
+        (["agent.remote=true", "agent.command=x", "data.train=a/b"], "exactly one"),
+        (["agent.remote=true", "data.train=a/b", "reward.function=m:f"], "sets its own rewards"),
+        (["data.eval=a/b", "reward.function=m:f"], "gateway.serve=promoted"),
+        (["gateway.serve=promoted", "data.train=a/b", "reward.function=m:f"], "for online runs"),
+        (["gateway.max_age=60"], "twice rating_window"),
+        (["gateway.forward={url: nowhere, key_env: K}"], "gateway.forward.url must be http"),
+        (["gateway.admin_key=k", "data.system=${gateway.admin_key}"], "off the log"),
+        (["model.chat_template=lost.jinja"], "does not exist"),
+    ],
+)
+def test_settings_for_agents_that_cannot_work(load, overrides, message):
+    assert message in refusal(load, "", *overrides)

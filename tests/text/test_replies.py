@@ -16,7 +16,8 @@ PROPERTIES = {"path": {"type": "string"}, "lines": {"type": "integer"}}
 TOOLS = [{"function": {"name": "read", "parameters": {"properties": PROPERTIES}}}]
 CALLED = [{"name": "read", "arguments": {"path": "12", "lines": 3}}]
 ARGUMENTS = '{"path": "12", "lines": 3}'
-XML = "<function=read>\n<parameter=path>\n12\n</parameter>\n<parameter=lines>\n3\n</parameter>\n</function>"
+XML = "<function=read>\n<parameter=path>\n12\n</parameter>\n"
+XML += "<parameter=lines>\n3\n</parameter>\n</function>"
 
 
 def parse(chunks, form="hermes", prompt=""):

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.model.tree import pack
+from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import AdvantageSettings
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
 from rollstream.trainer.batch import Batch
@@ -95,3 +96,32 @@ def test_batch_level_scores_come_from_the_raw_rewards():
 def test_token_normalisation_sees_the_whole_batch():
     samples = [sample(1, [1, 2]), sample(2, [1])]
     assert advantages(samples, adv_norm={"std_level": None}) == [-3, -2, -2, 7]
+
+
+def test_a_lone_rollout_is_compared_with_the_baseline_and_a_group_with_itself():
+    samples = [sample(0, [1], [3]), sample(1, [1, 1], [0, 1])]
+    baseline = Baseline(weight=9, mean=1, variance=16)
+    batch = Batch.of(samples, DEFAULTS, budget=99, ranks=1, baseline=baseline)
+    assert parts(batch)[0].advantages == pytest.approx([0.5, -0.707, 0.707], abs=1e-3)
+
+
+def with_branches(logged, returns):
+    first = logged.trajectories[0]
+    prompt, reply = first.segments
+    branches = [reply.model_copy(update={"parent": 0, "turn_return": each}) for each in returns]
+    trajectories = [
+        first.model_copy(update={"segments": [prompt, *branches]}),
+        *logged.trajectories[1:],
+    ]
+    keep = np.ones(sum(each.sampled_count for each in trajectories), bool)
+    return logged.model_copy(update={"trajectories": trajectories, "keep": keep})
+
+
+def test_a_rollout_counts_once_in_its_baseline_however_many_branches_it_has():
+    branched = with_branches(sample(0, [1, 1], [1, 0]), [1.0] * 5)
+    assert advantages([branched], reward_norm={"std_level": None}) == [0.5] * 5 + [-0.5]
+
+
+def test_each_turn_is_scored_by_its_own_return():
+    by_turn = with_branches(sample(0, [1, 1], [1, 0]), [0.5, 1.5])
+    assert advantages([by_turn], reward_norm={"std_level": None}) == [0, 1, -0.5]

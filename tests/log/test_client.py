@@ -1,0 +1,71 @@
+"""What a producer in any language is given: the JSON Schema, and the client for Python."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+
+from rollstream.client import connect
+from rollstream.log.topics import Topic
+from rollstream.schemas import wire
+from rollstream.schemas.errors import BadRecord
+from tests.support.kafka import records
+from tests.support.records import weights
+
+ROOT = Path(__file__).parents[2]
+SCHEMA = json.loads((ROOT / "docs/producer.schema.json").read_text())
+GOOD = [json.loads(line) for line in (ROOT / "examples/kafka/group.jsonl").read_text().splitlines()]
+
+
+def test_the_published_schema_is_current():
+    assert wire.producer_schema() == SCHEMA, "rollstream schema > docs/producer.schema.json"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"format": 2},
+        {"group": ""},
+        {"group_size": 0},
+        {"reward": "1"},
+        {"segments": []},
+        {"more": 1},
+    ]
+    + [{"segments": [{"tokens": tokens}]} for tokens in ([], ["a"], [0.5])],
+)
+def test_the_schema_and_the_reader_agree(change):
+    for record in GOOD:
+        jsonschema.validate(record, SCHEMA)
+        wire.decode(json.dumps(record).encode())
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(GOOD[0] | change, SCHEMA)
+    with pytest.raises(BadRecord):
+        wire.decode(json.dumps(GOOD[0] | change).encode())
+
+
+async def test_the_client_writes_what_the_grouper_reads(log, bootstrap):
+    reply = {"tokens": np.array([8, 1]), "logprobs": np.float32([-1, -2]), "version": 0}
+    async with connect(log.name, bootstrap) as run:
+        assert await run.newest_version() == (0, None)
+        await run.send_trajectory("g", "a", [{"tokens": [2, 3]}, reply], group_size=2)
+        await run.send_reward("g", "a", np.float32(0.5))
+        await run.send_failure("g", "b", "crashed", group_size=2)
+        with pytest.raises(ValueError, match="reward"):
+            await run.send_reward("g", "a", float("nan"))
+        await log.write(Topic.WEIGHTS, weights(3, uri="there"))
+        assert await run.newest_version() == (3, "there")
+    sent, reward, failure = await records(log, Topic.TRAJECTORIES)
+    assert (sent.segments[1].logprobs.tolist(), reward.reward, failure.reason) == (
+        [-1, -2],
+        0.5,
+        "crashed",
+    )
+
+
+def test_the_client_imports_no_torch():
+    check = "import sys, rollstream.client; assert not {'torch', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
