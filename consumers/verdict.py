@@ -50,10 +50,10 @@ def _judge(
     failures = [failure for each in group.slots.values() if (failure := as_failure(each))]
     if failures and len(usable) < (2 if settings.group_relative else 1):
         return drop(failures[0].reason, failures[0].detail)
-    returns = [each for trajectory in usable for each in trajectory.returns()]
+    totals = _rewards(usable)
     # The trainer compares a lone rollout with a running baseline.
-    if settings.drop_no_signal and group.size != 1 and not has_signal(returns):
-        return drop("no_signal", f"all {len(usable)} rollouts got the reward {returns[0]:g}")
+    if settings.drop_no_signal and group.size != 1 and not has_signal(totals):
+        return drop("no_signal", f"all {len(totals)} rollouts got the reward {totals[0]:g}")
     rewards = [trajectory.mean_return for trajectory in usable]
     return Group(
         group=name,

@@ -62,7 +62,10 @@ class _Evaluator:
 
     async def run(self) -> NoReturn:
         await self._log.report(ROLE, "ready")
-        await self._served_reward()
+        try:
+            await self._served_reward()
+        except _Unscored as error:
+            await self._log.report(ROLE, "notice", str(error))
         follower = self._follower
         while True:
             await self._orders.poll(_POLL_SECONDS)
@@ -72,6 +75,8 @@ class _Evaluator:
                 await follower.load_newest(self._judge)
 
     async def _judge(self, event: Weights) -> None:
+        if event.restores is not None:  # the version that it copies is the served one
+            return
         folder = await asyncio.to_thread(keep_for_serving, self._recipe.run.folder, event)
         candidate = Promotion(version=event.version, uri=str(folder), checksum=event.checksum)
         try:

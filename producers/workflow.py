@@ -73,7 +73,7 @@ class SingleTurn:
     async def _converse(
         self, job: Job, identity: dict[str, Any], transcript: list[dict[str, Any]]
     ) -> Trajectory:
-        prompt = exact_prompt(self.chat, self.chat.render(transcript), (), self.context_length)
+        prompt = exact_prompt(self.chat, self.chat.render(transcript), {}, self.context_length)
         require_room(prompt, self.context_length)
         reply = await self.engine.generate(prompt.tokens, self._sampling(job))
         tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]

@@ -39,6 +39,9 @@ class ConversationRecord(Record):
     """The gateway that wrote it, which is the first to close the conversation when that is due."""
     reread_from: Count = 0
     """No conversation that the writer held began before this offset."""
+    name: Id | None = None
+    user: UserId | None = None
+    """On every record, so that `forget` finds what is left after the first ones are deleted."""
 
     def key(self) -> str:
         return self.conversation
@@ -61,8 +64,6 @@ class Turn(ConversationRecord):
     id: Id
     caller: Caller | None = None
     """Set on a turn that opens its conversation."""
-    user: UserId | None = None
-    """The request's, within a session, whose caller names none."""
     continues: Id | None = None
     """The conversation that grew too old or too long, and whose history this one begins with."""
     parent: Id | None = None
@@ -93,6 +94,8 @@ class Rating(ConversationRecord):
     turn: Id
     reward: RewardValue
     reward_parts: RewardParts = {}
+    by_id: bool = False
+    """It names this response, and not the conversation."""
 
 
 class Milestone(ConversationRecord):
@@ -103,6 +106,8 @@ class Milestone(ConversationRecord):
     """A session takes no more turns; the turns up to `turn` take no more ratings; they are on
     `trajectories`; gateways hold the conversation no longer."""
     turn: Id | None = None
+    group: Id | None = None
+    """What they were sent as."""
     reason: Id | None = None
     """Why a session failed, or why a conversation was released."""
     detail: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] = ""

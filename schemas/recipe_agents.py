@@ -70,9 +70,9 @@ class GatewaySettings(Section):
 
     @model_validator(mode="after")
     def _conversations_end_before_they_are_deleted(self) -> Self:
-        if self.max_age is not None and self.max_age < 2 * self.rating_window:
+        if self.max_age is not None and self.max_age < 3 * self.rating_window:
             raise ValueError(
-                f"max_age ({self.max_age:g}) must be at least twice rating_window "
+                f"max_age ({self.max_age:g}) must be at least 3 times rating_window "
                 f"({self.rating_window:g}), or conversations are deleted while they wait"
             )
         return self

@@ -77,15 +77,19 @@ def _advantages(
     segments = [segment for t in trajectories for segment in t.segments if segment.sampled]
     returns = [t.returns() for t in trajectories]
     counts = list(map(len, returns))
-    by_turn = any(segment.turn_return is not None for segment in segments)
-    if scores_need_batch(settings) or by_turn or 1 in group_sizes:
-        rewards = [t.mean_return for t in trajectories]
-        flat = np.concatenate(returns)
-        scores = turn_scores(flat, counts, rewards, group_sizes, settings, baseline)
-    else:
-        scores = np.repeat(np.concatenate([sample.advantages for sample in samples]), counts)
-    lengths = [t.sampled_count for t in trajectories]
     turn_lengths = [len(segment.tokens) for segment in segments]
+    scores = np.repeat(np.concatenate([sample.advantages for sample in samples]), counts)
+    unknown = [
+        scores_need_batch(settings)
+        or (baseline is not None and len(sample.trajectories) == 1)
+        or any(s.turn_return is not None for t in sample.trajectories for s in t.segments)
+        for sample in samples
+    ]
+    if any(unknown):
+        flat = np.concatenate(returns)
+        own = turn_scores(flat, turn_lengths, counts, group_sizes, settings, baseline)
+        scores = np.where(np.repeat(np.repeat(unknown, group_sizes), counts), own, scores)
+    lengths = [t.sampled_count for t in trajectories]
     return token_advantages(scores, lengths, group_sizes, settings, turn_lengths)
 
 

@@ -110,8 +110,10 @@ class AgentWorkflow:
             await post("end_session", **ending)
         return await self._attempt(job, False) if "discard" in ending else list(seen["messages"])
 
-    async def _scores(self, job: Job, outcome: Outcome, seen: dict[str, Any]) -> dict[str, Score]:
-        """By response id. A reward function has the last word, and then the agent's result."""
+    async def _scores(
+        self, job: Job, outcome: Outcome, seen: dict[str, Any]
+    ) -> dict[str | None, Score]:
+        """By response id, or None for the whole. A reward function overrules the agent."""
         source, turns = job.task.source, seen["interaction_ids"]
         if "timed_out" in outcome:
             raise _Failed("expired", f"the agent ran longer than rollout.deadline, on {source}")
@@ -121,7 +123,7 @@ class AgentWorkflow:
             raise _Failed("nothing_sampled", f"the agent {problem}, on {source}")
         try:
             if self._reward and not crashed:
-                return {turns[-1]: await self._reward.score(job.task, seen["messages"])}
+                return {None: await self._reward.score(job.task, seen["messages"])}
             if outcome.get("nothing") and seen["rated"]:
                 return {}
             score = read_score(outcome)
@@ -131,4 +133,4 @@ class AgentWorkflow:
             raise _Failed("agent_error", f"the agent {error}, on {source}") from None
         if score.parts and score.parts.keys() <= set(turns):
             return {turn: Score(reward, {}) for turn, reward in score.parts.items()}
-        return {turns[-1]: score}
+        return {None: score}

@@ -7,6 +7,9 @@ from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message, Tool, TurnFinish
 from rollstream.text.reply_parser import Call, Piece
 
+INSTRUCTIONS = "instructions"
+"""The `name` of the system message that holds a Responses request's instructions."""
+
 
 @dataclass
 class Ask:
@@ -31,6 +34,8 @@ class Ask:
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
 
+    size: int = 0
+    """Of the body, in bytes."""
     stream: bool = False
     store: bool = True
     name: str | None = None
@@ -39,6 +44,7 @@ class Ask:
     """The response whose history comes before `messages`."""
     resumes: bool = False
     """The history of the conversation `name` comes before `messages`."""
+    names_stored_items: bool = False
 
     echo: dict[str, Any] = field(default_factory=dict)
     """What the dialect needs again for its answer."""

@@ -5,7 +5,6 @@ rebuilds what a dead one held.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from itertools import islice
 
 from pydantic_core import to_json
@@ -17,6 +16,7 @@ from rollstream.schemas.conversations import (
     Caller,
     ConversationRecord,
     Key,
+    Message,
     Milestone,
     Rating,
     Session,
@@ -79,7 +79,12 @@ class Book:
                 conversation.close(record)
             case Milestone(stage="sent"):
                 conversation.unsent.pop(record.turn, None)
+            case Milestone(stage="released", reason=None | "crowded_out") if (
+                conversation.ratings or conversation.unsent
+            ):
+                pass  # a rating got in before it
             case Milestone(stage="released"):
+                conversation.forgotten = record.reason == "forgotten"
                 self._release(conversation)
                 self.last_released = conversation.id if record.reason else self.last_released
 
@@ -91,28 +96,24 @@ class Book:
         alike = reversed(self.by_name.get(caller.name or "", []))
         return next((each for each in alike if each.caller == caller and not each.session), None)
 
-    def recognise(self, marks: Marks) -> list[Node]:
-        """The turns whose replies a history holds, the last first.
+    def recognise(self, marks: Marks) -> dict[Node, Message]:
+        """The turns whose replies a history holds, the last first, each with that message.
 
         Conversations with the same words so far are twins. The newest is tried first, and goes to
         the back, so that twins which go on at the same time take one each.
         """
-        found: list[Node] = []
+        found: dict[Node, Message] = {}
         homes: set[Conversation] = set()
-        for holders in self._holders(marks):
-            if found:
-                own = islice(reversed(holders), _TWINS_TRIED)
-                found += [node for node in own if self.by_turn[node.turn.id] in homes]
-            else:
-                found = list(islice(reversed(holders), _TWINS_TRIED))
-                homes = {self.by_turn[node.turn.id] for node in found}
-                holders.move_to_end(found[0], last=False)
-        return found
-
-    def _holders(self, marks: Marks) -> Iterator[OrderedDict[Node, None]]:
-        for alternatives in marks.of_history():
+        for message, alternatives in marks.of_history():
             if holders := next(filter(None, map(self._marks.get, alternatives)), None):
-                yield holders
+                twins = list(islice(reversed(holders), _TWINS_TRIED))
+                if not found:
+                    homes = {self.by_turn[node.turn.id] for node in twins}
+                    holders.move_to_end(twins[0], last=False)
+                for node in twins:
+                    if self.by_turn[node.turn.id] in homes:
+                        found.setdefault(node, message)
+        return found
 
     def _open(self, record: Session | Turn, caller: Caller, offset: int) -> Conversation:
         conversation = Conversation(record.conversation, caller, offset, record.time)

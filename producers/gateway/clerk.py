@@ -51,6 +51,8 @@ class Clerk:
         await asyncio.shield(task)
 
     async def mark(self, conversation: Conversation, stage: str, **fields: Any) -> None:
+        if stage != "released":  # that one stays when the conversation is erased
+            fields |= conversation.labels
         milestone = Milestone.model_validate(
             {"conversation": conversation.id, "stage": stage} | fields
         )
@@ -115,7 +117,7 @@ class Clerk:
         )
         for topic, record in outputs:
             await self._journal.write(topic, record)
-        await self.mark(conversation, "sent", turn=turn)
+        await self.mark(conversation, "sent", turn=turn, group=episode.group)
 
     async def _release(self, conversation: Conversation, reason: str, detail: str) -> None:
         for topic, record in release_records(conversation, reason, detail):

@@ -50,8 +50,8 @@ async def complete(dialect: Dialect, request: web.Request) -> web.StreamResponse
 
 async def count_tokens(request: web.Request) -> web.Response:
     _, exchange = await _begin(messages.DIALECT, request)
-    if exchange.ask.refusals:
-        raise exchange.ask.refusals[0]
+    if refusal := next((e for e in exchange.ask.refusals if e.param != messages.PREFILL), None):
+        raise refusal
     return json_response({"input_tokens": len((await exchange.prompt()).tokens)})
 
 
@@ -77,16 +77,24 @@ async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, Exchange
     desk = request.app[DESK]
     identity = await identity_of(request, needs_log=False)
     body = await json_body(request)
-    ignored = [name for name in desk.settings.ignore if name in body]
     try:
-        ask = dialect.read({name: value for name, value in body.items() if name not in ignored})
+        ask = dialect.read(_without(desk.settings.ignore, body))
     except ValidationError as error:
         raise invalid_field(error) from None
     if named := next(filter(None, map(request.headers.get, _ID_HEADERS)), None):
         if len(named) > _MAX_ID or not named.isprintable():
             raise ApiError(400, f"a conversation's id is up to {_MAX_ID} printable characters")
         ask.name = ask.name or named
+    ask.size = len(await request.read())
     return body, await Exchange.begin(desk, identity, ask)
+
+
+def _without(ignored: list[str], body: Json) -> Json:
+    """`gateway.ignore` names parameters, and types of tools."""
+    kept = {name: value for name, value in body.items() if name not in ignored}
+    if isinstance(tools := kept.get("tools"), list):
+        kept["tools"] = [t for t in tools if not (isinstance(t, dict) and t.get("type") in ignored)]
+    return kept
 
 
 async def _prompt_for_the_policy(desk: Desk, dialect: Dialect, exchange: Exchange) -> Prompt | None:

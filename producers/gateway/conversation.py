@@ -1,7 +1,7 @@
 """One conversation as the log has it so far, and what is next due for it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from rollstream.producers.recorder.nodes import Node
 from rollstream.schemas.base import MAX_TRAJECTORY_TOKENS, ticket_number
@@ -45,6 +45,7 @@ class Conversation:
     unsent: dict[str | None, Episode] = field(default_factory=dict)
     """By the turn that their closing names."""
     ended: bool = False
+    forgotten: bool = False
     active: float = 0.0
     writer: str = ""
     tokens: int = 0
@@ -54,6 +55,15 @@ class Conversation:
     @property
     def slot(self) -> Slot | None:
         return self.session.slot if self.session else None
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        newest = self.nodes[-1].turn.user if self.nodes else None
+        return {"name": self.caller.name, "user": self.caller.user or newest}
+
+    @property
+    def is_task(self) -> bool:
+        return self.slot is not None and ticket_number(self.slot.group) is not None
 
     @property
     def next_group(self) -> str:
@@ -99,10 +109,8 @@ class Conversation:
         if session and not self.ended:
             return self.active + session.timeout, "end"
         if session and self.episodes:
-            is_task = self.slot and ticket_number(self.slot.group) is not None
-            return self.active + (
-                _TASK_MEMORY_SECONDS if is_task else settings.rating_window
-            ), "release"
+            memory = _TASK_MEMORY_SECONDS if self.is_task else settings.rating_window
+            return self.active + memory, "release"
         if self.ratings:
             return max(rating.time for rating in self.ratings.values()) + settings.settle, "close"
         if session and self.slot:  # its group must not wait for a whole window

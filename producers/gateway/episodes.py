@@ -9,8 +9,8 @@ from rollstream.producers.gateway.conversation import Conversation, Episode
 from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.trajectories import (
     bounded,
+    newest_that_fit,
     stitch,
-    stitched_length,
     turn_returns,
 )
 from rollstream.schemas.base import Record
@@ -29,17 +29,16 @@ def episode_records(
     """Whichever gateway sends an episode, and however often, it gives the same ids."""
     slot = conversation.slot or Slot(group=episode.group, group_size=1)
     identity = _identity(conversation, slot)
-    nodes = [node for node in episode.nodes if node.turn.segments]
+    returns = turn_returns(episode.nodes, episode.ratings, discount)
+    nodes = [node for node in returns if node.turn.segments]
     if cause := _why_no_trajectory(episode, nodes):
         # Only a slot must be filled. A forwarded conversation stays on `turns`, as text.
         if conversation.slot or (nodes and episode.closing.reason):
             return [(Topic.TRAJECTORIES, Failure(**identity, reason=cause[0], detail=cause[1]))]
         return []
 
-    rewards = {turn: rating.reward for turn, rating in episode.ratings.items()}
-    total = bounded(sum(rewards.values()))
-    returns = turn_returns(episode.nodes, rewards, discount)
-    kept = _newest_that_fit(nodes, limit := branch_limit(context_length))
+    total = bounded(sum(rating.reward for rating in episode.ratings.values()))
+    kept = newest_that_fit(nodes, limit := branch_limit(context_length))
     parts: Counter[str] = Counter()
     for rating in episode.ratings.values():
         parts.update(rating.reward_parts)
@@ -85,13 +84,3 @@ def _why_no_trajectory(episode: Episode, nodes: list[Node]) -> tuple[str, str] |
     if not nodes:
         return "nothing_sampled", "the agent ended its session with no recorded call to the model"
     return None if episode.ratings else ("unrated", "the session ended, and no reward came")
-
-
-def _newest_that_fit(nodes: list[Node], limit: int) -> list[Node]:
-    if stitched_length(nodes) <= limit:
-        return nodes
-    kept: list[Node] = []
-    for node in reversed(nodes):
-        if stitched_length([node, *kept]) <= limit:
-            kept.insert(0, node)
-    return kept

@@ -39,6 +39,10 @@ async def forward(
 ) -> web.StreamResponse:
     settings = request.app[DESK].settings.forward
     assert settings is not None
+    if exchange.ask.resumes or exchange.ask.names_stored_items:
+        # The provider sees one customer, so it would show one key another's conversation.
+        problem = "conversation and item_reference are not forwarded: use previous_response_id"
+        raise ApiError(400, problem, code="unsupported_parameter")
     headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
     headers["content-type"] = "application/json"
     url = settings.url.rstrip("/")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, Self
 
 from rollstream.log.positions import open_conversations_from
@@ -108,11 +108,11 @@ class KafkaJournal(Journal):
             await self._wanted.wait()
             self._wanted.clear()
             served, self._next_sync = self._next_sync, asyncio.Event()
-            try:
-                ends = await self._log.ends_of_each(_FOLLOWED)
-            except RollstreamError:
-                self._wanted.set()
-                raise
+            ends = None
+            while ends is None:
+                with suppress(RollstreamError):  # those who wait have their own time limit
+                    ends = await self._log.ends_of_each(_FOLLOWED)
+                await asyncio.sleep(0 if ends else _RETRY_SECONDS)
             while any(self._applied[topic] < end for topic, end in ends.items()):
                 self._moved.clear()
                 await self._moved.wait()

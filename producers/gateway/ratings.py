@@ -71,7 +71,12 @@ async def rate(journal: Journal, identity: Identity, body: RatingBody) -> dict[s
     if not conversation.is_open(turn):
         raise late
     rating = Rating(
-        conversation=conversation.id, turn=turn, reward=body.reward, reward_parts=body.reward_parts
+        conversation=conversation.id,
+        turn=turn,
+        reward=body.reward,
+        reward_parts=body.reward_parts,
+        by_id=body.interaction_id is not None,
+        **conversation.labels,
     )
     await journal.append(rating)
     await journal.sync()

@@ -4,8 +4,9 @@ from functools import lru_cache
 from typing import Any
 
 from rollstream.producers.user_code.loading import REDACTION, describe, load_function
-from rollstream.schemas.conversations import Message, Tool
+from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import RollstreamError
+from rollstream.text.reply_reader import tool_call
 
 _REMEMBERED_TEXTS, _LONGEST_REMEMBERED = 4096, 16_384
 
@@ -22,30 +23,28 @@ class Redactor:
 
     def message(self, message: Message) -> Message:
         redacted = dict(message)
-        for field in message.keys() & {"content", "reasoning_content"}:
-            redacted[field] = self._within(message[field])
+        for field in message.keys() & {"content", "reasoning_content", "name"}:
+            redacted[field] = self.within(message[field])
         if calls := message.get("tool_calls"):
             redacted["tool_calls"] = [
-                call
-                | {
-                    "function": call["function"]
-                    | {"arguments": self._within(call["function"]["arguments"])}
-                }
+                tool_call(
+                    call["id"], call["function"]["name"], self.within(call["function"]["arguments"])
+                )
                 for call in calls
             ]
         return redacted
 
-    def tools(self, tools: list[Tool]) -> list[Tool]:
-        return [self._within(tool) for tool in tools]
-
-    def _within(self, value: Any) -> Any:
+    def within(self, value: Any) -> Any:
+        """Every text in it. A number that the hook changes becomes text."""
         if isinstance(value, dict):
-            return {key: self._within(each) for key, each in value.items()}
+            return {self.within(key): self.within(each) for key, each in value.items()}
         if isinstance(value, list):
-            return list(map(self._within, value))
-        if isinstance(value, str) and value:
-            return (self._remembering if len(value) <= _LONGEST_REMEMBERED else self._call)(value)
-        return value
+            return list(map(self.within, value))
+        if value in (None, "") or isinstance(value, bool):
+            return value
+        text = str(value)
+        redacted = (self._remembering if len(text) <= _LONGEST_REMEMBERED else self._call)(text)
+        return value if redacted == text else redacted
 
     def _call(self, text: str) -> str:
         try:

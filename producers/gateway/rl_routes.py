@@ -83,8 +83,10 @@ async def end_session(request: web.Request) -> web.Response:
         await desk.clerk.mark(conversation, "released", reason="discarded")
     else:
         reason = None if body.error is None else body.reason
+        # It goes on to `drops`, which is never erased, so only a task's error is quoted.
+        detail = body.error if conversation.is_task else "the agent reported an error"
         await sessions.end_session(
-            desk, conversation, reason, (body.error or "")[:MAX_DETAIL_CHARS]
+            desk, conversation, reason, ((reason and detail) or "")[:MAX_DETAIL_CHARS]
         )
     return json_response({"message": "success", "interaction_count": len(conversation.nodes)})
 

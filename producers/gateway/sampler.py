@@ -107,6 +107,8 @@ def _sampling(desk: Desk, ask: Ask) -> Sampling:
     if temperature < _LOWEST_TEMPERATURE:
         temperature = 0
         ask.notice("a reply at temperature 0 teaches nothing: gateway.temperature overrides it")
+    if (ask.max_tokens or 0) > defaults.max_new_tokens:
+        ask.notice(f"rollout.max_new_tokens limits a reply to {defaults.max_new_tokens} tokens")
     return Sampling(
         max_new_tokens=min(ask.max_tokens or defaults.max_new_tokens, defaults.max_new_tokens),
         temperature=temperature,

@@ -7,6 +7,7 @@ from functools import partial
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from rollstream.producers.gateway import completions, rl_routes
@@ -37,6 +38,8 @@ async def serve(desk: Desk, board: TaskBoard | None = None) -> AsyncIterator[int
     for prefix in _PREFIXES:
         _add_routes(app.router, prefix)
     # No access log: some clients put their key in the query.
+    for name in ("aiohttp.server", "aiohttp.web"):
+        logging.getLogger(name).addFilter(_quotes_no_request)
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_DRAIN_SECONDS
     )
@@ -53,6 +56,11 @@ async def serve(desk: Desk, board: TaskBoard | None = None) -> AsyncIterator[int
             yield int(runner.addresses[0][1])
         finally:
             await runner.cleanup()
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed header as it came, with the key in it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:

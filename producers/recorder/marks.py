@@ -28,11 +28,11 @@ class Marks:
     def of_reply(self, reply: Message) -> list[str]:
         return self._at(len(self._messages), reply, _gist(reply))
 
-    def of_history(self) -> Iterator[list[str]]:
+    def of_history(self) -> Iterator[tuple[Message, list[str]]]:
         """For each assistant message, the last first. Each list has the surest mark first."""
         for index in reversed(range(len(self._messages))):
-            if self._messages[index]["role"] == "assistant":
-                yield self._at(index, self._messages[index], self._gists[index])
+            if (message := self._messages[index])["role"] == "assistant":
+                yield message, self._at(index, message, self._gists[index])
 
     def _at(self, index: int, reply: Message, gist: str) -> list[str]:
         marks = []

@@ -5,10 +5,11 @@ its spelling of that reply. Where it or the client has changed what was said, th
 from there on, and the turn begins a branch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from rollstream.producers.recorder.marks import squeezed
 from rollstream.producers.recorder.nodes import Node
+from rollstream.schemas.conversations import Message, Tool, Turn
 from rollstream.schemas.errors import InputError
 from rollstream.text.chat import Chat
 
@@ -44,17 +46,34 @@ def text_digest(text: str) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 
-def exact_prompt(chat: Chat, text: str, earlier: Iterable[Node], context_length: int) -> Prompt:
-    """`earlier` holds the turns whose replies are in the history, the last first."""
+def prompt_text(
+    chat: Chat, messages: list[Message], tools: list[Tool], variables: Mapping[str, Any]
+) -> str:
+    """For messages from outside. Templates expect one system message at the start, if any."""
+    lead = list(takewhile(lambda message: message["role"] == "system", messages))
+    system = [{"role": "system", "content": "\n\n".join(each["content"] for each in lead)}]
+    others = [
+        each | {"content": chat.as_plain_text(each["content"])}
+        if each["role"] in ("user", "tool")
+        else each
+        for each in messages[len(lead) :]
+    ]
+    return chat.render(system * bool(lead) + others, tools, variables)
+
+
+def exact_prompt(
+    chat: Chat, text: str, earlier: Mapping[Node, Message], context_length: int
+) -> Prompt:
+    """`earlier` has the turns whose replies are in the history, as they came back, last first."""
     most = _CHARACTERS_A_TOKEN * context_length
     if len(text) > most and (count := len(chat.encode(text[:most]))) >= context_length:
         raise PromptTooLong(count, context_length, at_least=True)
-    for node in earlier:
+    for node, returned in earlier.items():
         turn = node.turn
         if turn.segments and text_digest(text[: turn.prompt_chars]) == turn.prompt_digest:
             tokens = node.tokens()
             reply = tokens[turn.prompt_tokens :].tolist()
-            kept, rest = _kept_of_reply(chat, node, reply, text[turn.prompt_chars :])
+            kept, rest = _kept_of_reply(chat, turn, reply, returned, text[turn.prompt_chars :])
             known = tokens[: turn.prompt_tokens + kept]
             return Prompt(text, np.concatenate([known, chat.encode(rest, continues=True)]), node)
     return Prompt(text, chat.encode(text))
@@ -65,23 +84,37 @@ def require_room(prompt: Prompt, context_length: int) -> None:
         raise PromptTooLong(len(prompt.tokens), context_length)
 
 
-def _kept_of_reply(chat: Chat, node: Node, reply: list[int], after: str) -> tuple[int, str]:
+def _kept_of_reply(
+    chat: Chat, turn: Turn, reply: list[int], returned: Message, after: str
+) -> tuple[int, str]:
     """How many of the reply's tokens stand for the beginning of `after`, and the rest of that."""
     sampled = chat.decode(reply)
     if after.startswith(sampled):
         return len(reply), after[len(sampled) :]
-    turn, ended = node.turn, reply[-1] in chat.end_tokens
     start, end = _end_of_turn(chat, after, chat.reply_text(reply))
     spelled = after[:start]
-    reasoning = turn.reply.get("reasoning_content", "").strip()
-    tags = chat.reasoning_tags
-    # A short thought may also be a word of the answer.
-    thought = spelled.partition(tags[1])[0] if tags and tags[1] in spelled else ""
-    stripped = reasoning not in thought or any((t in sampled) != (t in spelled) for t in tags or ())
-    swallowed = squeezed(turn.reply["content"]) not in squeezed(spelled)
-    if start >= 0 and turn.finish != "stop_string" and not (stripped or swallowed):
-        return len(reply), after[end if ended else start :]
+    shown = squeezed(turn.reply["content"]) in squeezed(spelled) and all(
+        (tag in sampled) == (tag in spelled) for tag in chat.reasoning_tags or ()
+    )
+    if start >= 0 and shown and turn.finish != "stop_string" and _unedited(turn.reply, returned):
+        return len(reply), after[end if reply[-1] in chat.end_tokens else start :]
     return _common_tokens(chat, reply, sampled, after)
+
+
+def _unedited(sent: Message, returned: Message) -> bool:
+    """A client may add a tool's default arguments, and change nothing else."""
+    thoughts = {squeezed(each.get("reasoning_content", "")) for each in (sent, returned)}
+    ours, theirs = ([c["function"] for c in m.get("tool_calls", ())] for m in (sent, returned))
+    return (
+        len(thoughts) == 1
+        and len(ours) == len(theirs)
+        and all(
+            one["name"] == other["name"]
+            and isinstance(other["arguments"], dict)
+            and one["arguments"].items() <= other["arguments"].items()
+            for one, other in zip(ours, theirs, strict=True)
+        )
+    )
 
 
 def _end_of_turn(chat: Chat, after: str, said: str) -> tuple[int, int]:

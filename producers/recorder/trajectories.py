@@ -5,26 +5,29 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from rollstream.producers.recorder.nodes import Node
+from rollstream.schemas.conversations import Rating
 from rollstream.schemas.rollouts import MAX_REWARD, Segment
 
 
 def turn_returns(
-    nodes: Sequence[Node], rewards: Mapping[str, float], discount: float
+    nodes: Sequence[Node], ratings: Mapping[str, Rating], discount: float
 ) -> dict[Node, float]:
     """A turn earns its own reward and, discounted, those of the turns after it in time.
 
-    A reply that was rated and then asked for again keeps its own rating and passes it to no other.
+    Replies to one prompt are rivals. One that was rated and then replaced passes its rating to no
+    other turn, and where a rating names one by its id, its unrated rivals are left out.
     """
+    chosen = {n.turn.prompt_digest for n in nodes if (r := ratings.get(n.turn.id)) and r.by_id}
     returns, later = {}, 0.0
     asked_again: set[str] = set()
     for node in reversed(nodes):
-        turn = node.turn
-        if turn.id in rewards and turn.prompt_digest in asked_again:
-            returns[node] = rewards[turn.id]
-        else:
-            later = returns[node] = bounded(rewards.get(turn.id, 0.0) + discount * later)
-        if turn.prompt_digest:
-            asked_again.add(turn.prompt_digest)
+        prompt, rating = node.turn.prompt_digest, ratings.get(node.turn.id)
+        if rating and prompt in asked_again:
+            returns[node] = rating.reward
+        elif rating or prompt not in chosen:
+            later = returns[node] = bounded((rating.reward if rating else 0.0) + discount * later)
+            if prompt:
+                asked_again.add(prompt)
     return dict(reversed(returns.items()))
 
 
@@ -57,10 +60,23 @@ def stitch(trained: Mapping[Node, float | None]) -> list[Segment]:
     return segments
 
 
-def stitched_length(nodes: Sequence[Node]) -> int:
-    return sum(
-        max(ends) - node.turn.shared_tokens for node, ends in _cuts(dict.fromkeys(nodes)).items()
-    )
+def newest_that_fit(nodes: Sequence[Node], limit: int) -> list[Node]:
+    """The turns whose branches together hold at most `limit` tokens, in their order."""
+    reach: dict[Node, int] = {}
+    kept = []
+    for leaf in reversed(nodes):
+        further, node, end = {}, leaf, leaf.length
+        while end > reach.get(node, 0):
+            further[node] = end
+            if node in reach or not node.turn.shared_tokens:
+                break
+            node, end = _holder(node)
+        added = sum(end - reach.get(n, n.turn.shared_tokens) for n, end in further.items())
+        if added <= limit:
+            reach |= further
+            limit -= added
+            kept.append(leaf)
+    return kept[::-1]
 
 
 def _cuts(trained: Mapping[Node, object]) -> dict[Node, set[int]]:

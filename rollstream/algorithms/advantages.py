@@ -26,33 +26,40 @@ def rollout_scores(
 
 def turn_scores(
     returns: ArrayLike,
+    turn_lengths: ArrayLike,
     turn_counts: ArrayLike,
-    rewards: ArrayLike,
     group_sizes: ArrayLike,
     settings: AdvantageSettings,
     baseline: Baseline | None,
 ) -> NDArray[np.float64]:
-    """One score for each turn's return, on the scale that the rollouts' rewards set.
+    """One score for each turn's return. A rollout counts once, however many turns it has.
 
-    So a rollout counts once, however many turns it has. One that is alone in its group is
-    compared with `baseline` in place of the group.
+    It enters the mean with its mean over tokens, and the variance also with the spread of its own
+    turns. One that is alone in its group is compared with `baseline` in place of the group.
     """
-    norm = settings.reward_norm
-    shaped, sizes = _shaped(rewards, settings), np.asarray(group_sizes, np.intp)
-    mean, deviation = np.zeros_like(shaped), np.ones_like(shaped)
-    lone = np.repeat(sizes == 1, sizes)
-    if norm is not None and norm.mean_level is not None:
-        mean = _Pools(norm.mean_level, sizes, None).mean(shaped, norm.mean_leave1out)
+    norm, sizes = settings.reward_norm, np.asarray(group_sizes, np.intp)
+    shaped, weights = _shaped(returns, settings), np.asarray(turn_lengths, np.float64)
+    if norm is None:
+        return shaped
+    rollout = np.repeat(np.arange(sizes.sum()), np.asarray(turn_counts, np.intp))
+    weights = weights / np.bincount(rollout, weights)[rollout]
+    first = shaped[np.searchsorted(rollout, np.arange(sizes.sum()))]  # keeps equal returns exact
+    values = first + np.bincount(rollout, weights * (shaped - first[rollout]))
+    within = np.asarray(np.bincount(rollout, weights * (shaped - values[rollout]) ** 2), np.float64)
+
+    lone, mean = np.repeat(sizes == 1, sizes), np.zeros_like(values)
+    if norm.mean_level is not None:
+        mean = _Pools(norm.mean_level, sizes, None).mean(values, norm.mean_leave1out)
         if baseline is not None and norm.mean_level == "group":
             mean = np.where(lone, baseline.mean, mean)
-    if norm is not None and norm.std_level is not None:
-        deviation = _Pools(norm.std_level, sizes, None).deviation(shaped - mean, norm.std_unbiased)
-        if baseline is not None and norm.std_level == "group":
-            # Until two rewards have differed there is no scale to divide by.
-            deviation = np.where(lone, baseline.variance**0.5 or 1.0, deviation)
-        deviation = deviation + norm.eps
-    counts = np.asarray(turn_counts, np.intp)
-    return (_shaped(returns, settings) - np.repeat(mean, counts)) / np.repeat(deviation, counts)
+    if norm.std_level is None:
+        return np.asarray(shaped - mean[rollout], np.float64)
+    pools = _Pools(norm.std_level, sizes, None)
+    between = pools.deviation(values - mean, norm.std_unbiased) ** 2
+    if baseline is not None and norm.std_level == "group":
+        between = np.where(lone, baseline.variance, between)
+    deviation = np.sqrt(between + pools.mean(within, False))
+    return np.asarray((shaped - mean[rollout]) / (deviation[rollout] + norm.eps), np.float64)
 
 
 def updated_baseline(

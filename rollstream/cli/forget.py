@@ -15,7 +15,7 @@ from rollstream.log.positions import open_conversations_from
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import FLOW, Topic
 from rollstream.producers.gateway.book import Book
-from rollstream.schemas.conversations import Milestone, Session, Turn
+from rollstream.schemas.conversations import ConversationRecord, Milestone, Session, Turn
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Drop, Erasure
 from rollstream.schemas.rollouts import Expiry
@@ -46,14 +46,18 @@ async def _forget(run: AttachedRun, conversation: str | None, user: str | None) 
     if not (found := await _find(log, conversation, user)).conversations:
         what = f"of the user {user!r:.200}" if user else f"with the id {conversation!r:.200}"
         raise InputError(f"the log of {log.name!r} has no conversation {what}")
-    reread_from = await open_conversations_from(log)
-    for name in found.conversations:
-        release = Milestone(
-            conversation=name, stage="released", reason=REASON, reread_from=reread_from
-        )
-        await log.write(Topic.TURNS, release)
-    await asyncio.sleep(_SETTLE_SECONDS)  # for a gateway that was just sending one of them
-    groups = found.groups | (await _find(log, conversation, user)).groups
+    released: set[str] = set()
+    while new := found.conversations - released:
+        reread_from = await open_conversations_from(log)
+        for name in new:
+            release = Milestone(
+                conversation=name, stage="released", reason=REASON, reread_from=reread_from
+            )
+            await log.write(Topic.TURNS, release)
+        released |= new
+        await asyncio.sleep(_SETTLE_SECONDS)  # for a gateway that was just writing one of them
+        found = await _find(log, conversation, user)
+    groups = found.groups
     await log.write(Topic.CONTROL, Erasure(groups=sorted(groups)))
 
     await _end_groups(run, groups)
@@ -78,17 +82,21 @@ async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Fou
         record = entry.record
         book.apply(record, entry.span.first)
         book.changed.clear()
-        if held := book.conversations.get(getattr(record, "conversation", "")):
-            own = groups.setdefault(held.id, set())
+        if not isinstance(record, ConversationRecord):
+            continue
+        own = groups.setdefault(record.conversation, set())
+        if isinstance(record, Milestone) and record.group:
+            own.add(record.group)
+        if held := book.conversations.get(record.conversation):
             own.update(episode.group for episode in held.unsent.values())
             if held.nodes[held.closed_turns :] or held.slot:
                 own.add(held.next_group)
-        if isinstance(record, Session | Turn):
-            caller = record.caller
-            ids = {record.conversation, getattr(record, "id", None), caller and caller.name}
-            users = {caller and caller.user, getattr(record, "user", None)}
-            if (conversation and conversation in ids) or (user and user in users):
-                found.conversations.add(record.conversation)
+        if isinstance(record, Milestone) and record.stage == "released":
+            continue
+        session = record.caller.name if isinstance(record, Session) else None
+        ids = {record.conversation, record.name, session, getattr(record, "id", None)}
+        if (conversation and conversation in ids) or (user and user == record.user):
+            found.conversations.add(record.conversation)
         if isinstance(record, Turn) and record.continues:
             links.append({record.conversation, record.continues})
     for link in (*links, *reversed(links), *links):

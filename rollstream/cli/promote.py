@@ -44,7 +44,8 @@ async def _roll_back(
     run: AttachedRun, orders: Orders, history: History, version: int | None
 ) -> None:
     if version is None:
-        version = max(history.events) - 1
+        newest = history.events[max(history.events)]
+        version = (newest.version if newest.restores is None else newest.restores) - 1
         if _serves_promoted(run.recipe):
             if not (orders.served and orders.served.version):
                 raise InputError("version 0 is served: to take training back too, name a version")
@@ -52,6 +53,8 @@ async def _roll_back(
                 each.version for each in orders.promoted if each.version < orders.served.version
             )
             version = max(earlier, default=0)
+        if version < 0:
+            raise InputError("the newest version has the weights of version 0 already")
     uri, checksum = _keep(run.recipe, orders, history, version)
     await orders.give(Rollback(version=version, uri=uri, checksum=checksum), run.recipe.run.folder)
     served = "is served again, and " if _serves_promoted(run.recipe) else ""

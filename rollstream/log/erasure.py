@@ -15,7 +15,7 @@ from rollstream.log.topics import FLOW, STAGE_SOURCES, WITH_CONVERSATIONS, Topic
 from rollstream.schemas.base import GroupRecord
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Erasure, Weights
-from rollstream.schemas.rollouts import Group, Sample, Trajectory
+from rollstream.schemas.rollouts import Failure, Group, Sample, Trajectory
 
 _COMPACTION_SECONDS = 600
 _ROLL_MILLISECONDS = 200
@@ -54,7 +54,7 @@ async def erase_groups(log: RunLog, groups: Collection[str], max_age: float | No
         partitions = {
             entry.span.partition
             async for entry in log.scan(topic)
-            if isinstance(entry.record, Trajectory | Group | Sample)
+            if isinstance(entry.record, Trajectory | Failure | Group | Sample)
             and entry.record.group in groups
         }
         if partitions:

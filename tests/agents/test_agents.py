@@ -14,6 +14,7 @@ from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.dispatcher import run_dispatcher
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.workflow import Job
+from rollstream.schemas.base import ticket_number
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from tests.support.cli import alive, wait_until
@@ -31,14 +32,14 @@ def act(task, url, key):
     plan = task["plan"]
     if plan == "idle":
         return 1
-    ask = lambda text: post(f"{url}/chat/completions", key, messages=[{"role": "user", "content": text}])["id"]
-    first, second = ask("one"), ask("two")
+    asked = [[{"role": "user", "content": text}] for text in ("one", "two")]
+    first, second = (post(f"{url}/chat/completions", key, messages=m, store=False) for m in asked)
     if plan == "raise":
         raise ValueError(f"broken {key}")
     if plan == "rates itself":
         post(f"{url}/rl/set_reward", key, reward=0.25)
-    by_plan = {"number": 0.5, "parts": {"a": 1, "b": 2}, "by turn": {first: 1, second: 2}, "nan": float("nan")}
-    return by_plan.get(plan)
+    by_turn, parts = {first["id"]: 1, second["id"]: 2}, {"a": 1, "b": 2}
+    return {"number": 0.5, "parts": parts, "by turn": by_turn, "nan": float("nan")}.get(plan)
 
 async def run(task, base_url, api_key):
     return await asyncio.to_thread(act, task, base_url, api_key)
@@ -86,7 +87,9 @@ def recipe_with(make_recipe, chat_model, tmp_path):
 
 
 def job(plan):
-    return Job(Task(row={"plan": plan}, source="tasks.jsonl:1"), plan, 2, 1)
+    return Job(
+        Task(row={"plan": plan}, source="tasks.jsonl:1"), f"ticket-{list(ENDS).index(plan)}", 2, 1
+    )
 
 
 @pytest.mark.parametrize("way", ["command", "function"])
@@ -98,7 +101,10 @@ async def test_each_way_that_an_agent_can_end(recipe_with, log, way, monkeypatch
         AgentWorkflow.open(recipe, gateway.url, ADMIN, None) as agent,
     ):
         await asyncio.gather(*(agent.run(job(plan)) for plan in ENDS))
-    ends = {each.group: each for each in await records(log, Topic.TRAJECTORIES)}
+    ends = {
+        list(ENDS)[ticket_number(each.group)]: each
+        for each in await records(log, Topic.TRAJECTORIES)
+    }
     assert {plan: getattr(e, "reason", None) or e.returns() for plan, e in ends.items()} == ENDS
     assert {(each.group_size, each.slot) for each in ends.values()} == {(2, 1)}
     assert ends["parts"].reward_parts == {"a": 1, "b": 2}

@@ -17,6 +17,7 @@ from rollstream.algorithms.advantages import (
     turn_scores,
     updated_baseline,
 )
+from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import AdvantageSettings, Normalization, Recipe
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -126,7 +127,9 @@ def test_turns_that_all_earn_the_reward_score_as_their_rollout_does(groups, norm
     settings = AdvantageSettings(reward_norm=norm.model_dump(), reward_scaling=2, reward_clip=15)
     rewards, sizes = np.concatenate(groups), list(map(len, groups))
     turns = np.arange(len(rewards)) % 3 + 1
-    scores = turn_scores(np.repeat(rewards, turns), turns, rewards, sizes, settings, None)
+    scores = turn_scores(
+        np.repeat(rewards, turns), np.arange(turns.sum()) + 1, turns, sizes, settings, None
+    )
     assert scores == pytest.approx(np.repeat(rollout_scores(rewards, sizes, settings), turns))
 
 
@@ -140,3 +143,10 @@ def test_the_baseline_is_the_weighted_mean_and_variance_however_it_is_fed(reward
     mean = np.average(rewards, weights=weights)
     variance = np.average((np.array(rewards) - mean) ** 2, weights=weights)
     assert (baseline.mean, baseline.variance) == pytest.approx((mean, variance), abs=1e-9)
+
+
+@pytest.mark.parametrize("baseline", [None, Baseline(weight=1, mean=0.5, variance=0)])
+def test_turns_that_differ_among_rollouts_that_do_not_get_scores_of_a_usual_size(baseline):
+    sizes = [1] * 4 if baseline else [4]
+    scores = turn_scores([1, 0] * 4, [3] * 8, [2] * 4, sizes, AdvantageSettings(), baseline)
+    assert scores == pytest.approx([1, -1] * 4, abs=1e-3)

@@ -84,7 +84,8 @@ def test_forget_erases_a_user_from_every_topic_and_from_the_disk(run):
             async with log.reader(topic, await log.starts(topic)) as reader:
                 while not reader.reached(await log.ends(topic)):
                     found += await reader.advance()
-        return [m.value for m in found if m.key.startswith(group.encode()) and m.value[:1] != b"{"]
+        own = [m.value for m in found if m.key.startswith(group.encode()) and m.value]
+        return [value for value in own if not value.startswith(b"{")]
 
     group = run.rate(run.say(user("my secret"), user="ann"), 1)
     unrated, bystander = run.say(user("more secrets"), user="ann"), run.say(user("hi"), user="bob")

@@ -96,3 +96,13 @@ async def test_requests_over_the_limit_are_told_to_come_back(start):
     gateway.engine.gate.release()
     await asyncio.gather(*running)
     await gateway.say(user("hi"))
+
+
+async def test_a_malformed_header_does_not_put_its_key_in_the_log(gateway, caplog):
+    reader, writer = await asyncio.open_connection(*gateway.url.removeprefix("http://").split(":"))
+    writer.write(
+        f"GET /v1/models HTTP/1.1\r\nAuthorization: Bearer {gateway.key}\r\r\n\r\n".encode()
+    )
+    assert b" 400 " in await reader.read()
+    writer.close()
+    assert gateway.key not in caplog.text

@@ -66,12 +66,13 @@ async def test_a_body_that_is_not_json(gateway):
 
 
 async def test_a_parameter_that_changes_nothing_is_named_and_one_can_be_ignored_by_name(start):
-    gateway = await start(ignore=["logit_bias", "store"])
+    gateway = await start(ignore=["logit_bias", "store", "web_search"])
+    await gateway.post("/responses", {"input": "hi", "tools": [{"type": "web_search"}]})
     await gateway.say(
         user("hi"), service_tier="flex", logit_bias={"1": 5}, store=False, logprobs=False
     )
     assert gateway.last.headers["x-rollstream-notice"] == "service_tier has no effect here"
-    assert len(await gateway.turns()) == 1
+    assert len(await gateway.turns()) == 2
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -216,11 +216,16 @@ async def test_thinking_is_switched_in_each_dialects_own_way(start):
 
 async def test_responses_keeps_the_history_by_response_or_by_conversation(gateway):
     responses = gateway.openai().responses
+    opening = [{"role": "developer", "content": "Use metres."}, user("one")]
+    always = {"instructions": "Be brief.", "user": "ann"}
     gateway.engine.will_say("he", "llo")
-    first = await responses.create(model="m", input="one", instructions="Be brief.")
-    await responses.create(model="m", input="two", previous_response_id=first.id)
+    first = await responses.create(model="m", input=opening, conversation="c0", **always)
+    await responses.create(model="m", input="two", previous_response_id=first.id, **always)
     one, two = gateway.engine.sampled
     assert two.prompt[: len(one.prompt + one.tokens)] == one.prompt + one.tokens
+    assert "system\nBe brief.\n\nUse metres.<" in gateway.prompt()
+    await responses.create(model="m", input="two", previous_response_id=first.id)
+    assert "system\nUse metres.<" in gateway.prompt()
     for text in ("three", "four"):
         await responses.create(model="m", input=text, conversation="c1")
     assert "three" in gateway.prompt()

@@ -175,3 +175,13 @@ async def test_a_users_text_cannot_end_its_turn(gateway):
     assert text in gateway.prompt()
     assert sum(token in gateway.chat.end_tokens for token in gateway.engine.sampled[0].prompt) == 1
     assert (await gateway.turns())[0].messages == [user(text)]
+
+
+async def test_a_tool_call_whose_argument_was_edited_is_seen_as_edited(gateway):
+    gateway.engine.will_say(READ_CALL)
+    history = [user("hi")]
+    message = await reply_to(gateway, history, tools=TOOLS)
+    message["tool_calls"][0]["function"]["arguments"] = '{"path": "edited.txt"}'
+    await gateway.say(*history, result_of(message), tools=TOOLS)
+    assert "edited.txt" in gateway.prompt()
+    await assert_one_exact_trajectory(gateway)

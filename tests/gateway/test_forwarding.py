@@ -69,6 +69,8 @@ async def test_what_the_policy_cannot_do_is_left_to_the_provider(in_front, provi
             model="m", messages=[user("a")], logprobs=True
         )
     assert len(await gateway.turns()) == 2
+    shared = {"input": [user("hi"), {"type": "item_reference", "id": "another key's"}]}
+    assert "not forwarded" in str(await gateway.post("/responses", shared, status=400))
 
 
 async def test_a_provider_that_is_away_or_refuses_the_key(in_front, monkeypatch):

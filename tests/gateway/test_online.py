@@ -141,3 +141,20 @@ async def test_a_turn_takes_as_many_bytes_late_as_early(start):
             history.append((await gateway.say(*history))["choices"][0]["message"])
         sizes = [len(wire.encode(turn)) for turn in (await gateway.turns())[-40:]]
         assert sum(sizes[-10:]) < 1.1 * sum(sizes[1:11])
+
+
+async def test_a_reply_that_was_replaced_does_not_share_the_rating_that_names_the_other(gateway):
+    for text in ("bad", "good"):
+        gateway.engine.will_say(text)
+        reply = await gateway.say(user("hi"), headers={"x-conversation-id": "c"})
+    await gateway.rate(1, interaction_id=reply["id"])
+    (trajectory,) = await gateway.trajectories()
+    assert trained_tokens(trajectory.segments) == sampled_tokens(gateway.engine.sampled[1:])
+
+
+async def test_a_rating_that_gets_in_just_before_the_expiry_counts(start):
+    gateway = await start(settle=1)
+    await gateway.say(user("hi"))
+    conversation = gateway.desk.book.conversations[(await gateway.rate(1))["conversation_id"]]
+    await gateway.desk.clerk.mark(conversation, "released")
+    assert (await gateway.trajectories())[0].reward == 1

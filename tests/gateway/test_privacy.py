@@ -33,13 +33,20 @@ async def everything_logged(gateway):
 
 
 async def test_neither_the_model_nor_the_log_sees_what_the_hook_removes(redacting):
-    call = {"id": "c", "function": {"name": "mail", "arguments": '{"to": ["bob@work"]}'}}
-    history = [user("I am ann@home"), assistant("", tool_calls=[call]), user("ok?")]
+    call = {
+        "id": "c",
+        "function": {"name": "mail", "arguments": '{"to": ["bob@work"], "ed@den": 1}'},
+    }
+    history = [
+        user("I am ann@home"),
+        assistant("", tool_calls=[call]),
+        user("ok?") | {"name": "flo@flat"},
+    ]
     await redacting.say(*history)
     await redacting.say(*history, assistant("ok"), user("cy@club too"))
     await redacting.rate(1)
     (trajectory,) = await redacting.trajectories()
-    assert redacting.prompt().count("EMAIL") == 3
+    assert redacting.prompt().count("EMAIL") == 4
     assert trajectory.parents() == [-1, 0, 1, 2]
     assert "@" not in await everything_logged(redacting)
 
@@ -76,7 +83,7 @@ async def test_store_false_leaves_nothing_but_a_count(gateway):
 async def test_records_past_the_maximum_age_are_deleted_and_readers_go_on(
     start, gateway_recipe, log
 ):
-    settings = {"max_age": 4, "rating_window": 2}
+    settings = {"max_age": 6, "rating_window": 2}
     await begin_run(log, gateway_recipe(**settings))
     gateway = await start(**settings)
     await gateway.say(user("ancient"))
@@ -91,3 +98,17 @@ async def test_records_past_the_maximum_age_are_deleted_and_readers_go_on(
     await gateway.trajectories()
     everywhere = dict.fromkeys(range(2), 0)
     assert [e.record.reward async for e in log.scan(Topic.TRAJECTORIES, everywhere)] == [0.5]
+
+
+async def test_a_reply_under_way_does_not_bring_a_forgotten_conversation_back(gateway):
+    await gateway.say(user("secret"))
+    gateway.engine.gate = asyncio.Semaphore(0)
+    under_way = asyncio.create_task(gateway.say(user("secret"), assistant("ok"), user("more")))
+    while len(gateway.engine.samplings) < 2:
+        await asyncio.sleep(0.01)
+    (conversation,) = gateway.desk.book.conversations.values()
+    await gateway.desk.clerk.mark(conversation, "released", reason="forgotten")
+    for _ in "ok":
+        gateway.engine.gate.release()
+    await under_way
+    assert (len(await gateway.turns()), gateway.desk.unrecorded) == (1, {"forgotten": 1})

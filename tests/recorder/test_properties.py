@@ -4,7 +4,7 @@ import asyncio
 import copy
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from rollstream.log.topics import Topic
@@ -68,7 +68,8 @@ def next_history(history, reply, turn):
         case "strip":
             return [{k: v for k, v in m.items() if k != "reasoning_content"} for m in longer]
         case "new system":
-            return [{"role": "system", "content": turn["said"]}, *longer]
+            others = [message for message in longer if message["role"] != "system"]
+            return [{"role": "system", "content": turn["said"]}, *others]
     return longer
 
 
@@ -95,7 +96,7 @@ async def converse(chat, turns):
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
-@settings(max_examples=150)
+@settings(max_examples=150, phases=[Phase.generate])  # shrinking a conversation takes minutes
 @given(st.lists(TURN, min_size=1, max_size=7))
 def test_trained_tokens_equal_sampled_tokens(chat_model, template, turns):
     chat = chat_for(chat_model, template)

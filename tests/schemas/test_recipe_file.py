@@ -259,7 +259,7 @@ def test_an_online_run_has_no_lag_limit_and_does_not_wait_for_a_full_batch(load)
         (["agent.remote=true", "data.train=a/b", "reward.function=m:f"], "sets its own rewards"),
         (["data.eval=a/b", "reward.function=m:f"], "gateway.serve=promoted"),
         (["gateway.serve=promoted", "data.train=a/b", "reward.function=m:f"], "for online runs"),
-        (["gateway.max_age=60"], "twice rating_window"),
+        (["gateway.max_age=60"], "3 times rating_window"),
         (["gateway.forward={url: nowhere, key_env: K}"], "gateway.forward.url must be http"),
         (["gateway.admin_key=k", "data.system=${gateway.admin_key}"], "off the log"),
         (["model.chat_template=lost.jinja"], "does not exist"),

@@ -98,11 +98,11 @@ def test_token_normalisation_sees_the_whole_batch():
     assert advantages(samples, adv_norm={"std_level": None}) == [-3, -2, -2, 7]
 
 
-def test_a_lone_rollout_is_compared_with_the_baseline_and_a_group_with_itself():
+def test_a_lone_rollout_is_compared_with_the_baseline_and_a_group_keeps_its_scores():
     samples = [sample(0, [1], [3]), sample(1, [1, 1], [0, 1])]
     baseline = Baseline(weight=9, mean=1, variance=16)
     batch = Batch.of(samples, DEFAULTS, budget=99, ranks=1, baseline=baseline)
-    assert parts(batch)[0].advantages == pytest.approx([0.5, -0.707, 0.707], abs=1e-3)
+    assert parts(batch)[0].advantages == pytest.approx([0.5, 10, 11], abs=1e-3)
 
 
 def with_branches(logged, returns):

@@ -164,13 +164,11 @@ def force_tools(ask: Ask, names: list[str] | None) -> None:
 
 
 def finish_ask(ask: Ask, messages: list[Message]) -> Ask:
-    """Templates know one system message at the start, and no developer."""
+    """Templates know no developer."""
     for message in messages:
         if message["role"] in ("system", "developer"):
             message |= {"role": "system", "content": _BILLING_LINE.sub("", message["content"])}
-    lead = next((i for i, each in enumerate(messages) if each["role"] != "system"), len(messages))
-    system = "\n\n".join(filter(None, (each["content"] for each in messages[:lead])))
-    ask.messages = ([{"role": "system", "content": system}] if system else []) + messages[lead:]
+    ask.messages = [each for each in messages if each["content"] or each["role"] != "system"]
     if not ask.messages:
         raise next(iter(ask.refusals), ApiError(400, "there is no message to answer"))
     return ask

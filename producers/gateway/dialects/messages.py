@@ -32,6 +32,8 @@ from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Call, Piece, Reasoning
 from rollstream.text.reply_reader import tool_call
 
+PREFILL = "messages.-1.role"
+
 _HINTS = {
     "cache_control",
     "context_management",
@@ -126,7 +128,7 @@ def _read(fields: Json) -> Ask:
     if output.effort or (body.thinking and body.thinking.budget_tokens):
         ask.notice("thinking is on or off here: effort and budget_tokens have no effect")
     if body.messages[-1].role == "assistant":
-        ask.refuse("messages", "a reply cannot be prefilled: end with the user's message")
+        ask.refuse(PREFILL, "a reply cannot be prefilled: end with the user's message")
     system = {"role": "system", "content": _text(ask, body.system)}
     return finish_ask(ask, [system, *(m for each in body.messages for m in _messages(ask, each))])
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask, Reply
 from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
 from rollstream.producers.gateway.dialects.common import (
     MAX_MESSAGES,
@@ -77,7 +77,7 @@ class _Body(OpenAIBody):
 
 def _read(fields: Json) -> Ask:
     body = _Body.model_validate(fields)
-    ask = body.begin_ask({*HINTS, "include", "max_tool_calls"})
+    ask = body.begin_ask({*HINTS, "include", "max_tool_calls", "client_metadata"})
     body.read_shared(ask, body.text.format if body.text else None)
     ask.max_tokens, ask.previous = body.max_output_tokens, body.previous_response_id
     if named := body.conversation:
@@ -93,7 +93,7 @@ def _read(fields: Json) -> Ask:
         "parallel_tool_calls": ask.parallel_calls,
     } | {key: fields[key] for key in _ECHOED if fields.get(key) is not None}
     items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    system = [{"role": "system", "content": body.instructions or ""}]
+    system = [{"role": "system", "name": INSTRUCTIONS, "content": body.instructions or ""}]
     return finish_ask(ask, system + _messages(ask, items))
 
 
@@ -132,6 +132,7 @@ def _messages(ask: Ask, items: list[_Item]) -> list[Message]:
             messages.append({"role": "tool", "content": output, "tool_call_id": item.call_id or ""})
         else:
             not_text(ask, "input", item.type)
+            ask.names_stored_items |= item.type == "item_reference"
     return messages
 
 

@@ -1,0 +1,98 @@
+"""Which conversation a request belongs to."""
+
+import secrets
+import time
+from hashlib import blake2b
+from typing import Any
+
+from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask
+from rollstream.producers.gateway.book import Book
+from rollstream.producers.gateway.conversation import MAX_TURNS, Conversation
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.producers.gateway.keys import Identity
+from rollstream.producers.recorder.nodes import Node
+from rollstream.schemas.conversations import Caller, Message
+
+# A turn must be on the log before its conversation can expire.
+_SHARE_OF_WINDOW = 0.9
+_RACE_SECONDS = 60
+
+
+class Placement:
+    """The key's session, or else the caller's own id, or else the history decides."""
+
+    def __init__(self, book: Book, identity: Identity, ask: Ask, window: float) -> None:
+        if identity.owner is None:
+            hint = "make an agent's key with `rollstream key RUN NAME`, or start a session"
+            raise ApiError(401, f"the admin key cannot generate: {hint}", code="invalid_api_key")
+        self.session = session = identity.session
+        if session and session.ended:
+            raise ApiError(401, "the API key's session has ended", code="invalid_api_key")
+        if session and session.full:
+            raise ApiError(400, f"a session takes at most {MAX_TURNS:,} turns and 4 million tokens")
+        self._book, self._window = book, window
+        self._source = _holder_of_previous(book, identity, ask)
+        """Where the history comes from, if not from the client."""
+        inherited = self._source.caller if self._source and not self._source.session else None
+        self.caller = Caller(
+            owner=identity.owner,
+            name=ask.name or (inherited.name if inherited else None),
+            user=ask.user or (inherited.user if inherited else None),
+        )
+        self.home = session or book.named(self.caller)
+
+    @property
+    def scope(self) -> str:
+        return self.session.id if self.session else self.caller.model_dump_json()
+
+    @property
+    def forgotten(self) -> bool:
+        """Whether its history was erased while the reply was being sampled."""
+        return any(each and each.forgotten for each in (self.home, self._source))
+
+    def kept_history(self, ask: Ask) -> list[Message]:
+        """What the Responses API expects the server to remember. Instructions do not carry over."""
+        kept: list[Message] = []
+        if ask.previous:
+            kept = self._book.node(ask.previous).messages()
+        elif ask.resumes and self.home and self.home.nodes:
+            kept = self.home.nodes[-1].messages()
+        elif ask.resumes:
+            ask.notice("a conversation that is new or has expired starts with no history")
+        return [message for message in kept if message.get("name") != INSTRUCTIONS]
+
+    def follow(self, recognised: Node | None) -> None:
+        if recognised and not (self.session or self.caller.name):
+            self.home = self._book.by_turn.get(recognised.turn.id, self.home)
+
+    def open_home(self) -> Conversation | None:
+        """One that is too old or too long hands over to another, so that none is held for ever."""
+        if self.session:
+            return self.session
+        if (home := self._book.named(self.caller) or self.home) is None:
+            return None
+        held = self._book.conversations.get(home.id) is home
+        young = time.time() - home.began < _SHARE_OF_WINDOW * self._window
+        return home if held and young and not home.full else None
+
+    def new_conversation(self) -> dict[str, Any]:
+        """The fields of the turn that opens it."""
+        before = self.home or self._source
+        continues, suffix = before.id if before else None, secrets.token_hex(8)
+        if self.caller.name:
+            # First turns that race, perhaps on two gateways, then open the same conversation.
+            moment = time.time() // min(_RACE_SECONDS, self._window / 2)
+            origin = repr((self.caller, continues, moment, self._book.last_released))
+            suffix = blake2b(origin.encode(), digest_size=8).hexdigest()
+        return {"conversation": f"conv-{suffix}", "caller": self.caller, "continues": continues}
+
+
+def _holder_of_previous(book: Book, identity: Identity, ask: Ask) -> Conversation | None:
+    if ask.previous is None:
+        return None
+    if (home := book.by_turn.get(ask.previous)) is None or not identity.may_see(home):
+        message = f"no response has the id {ask.previous!r}: it may have expired"
+        raise ApiError(
+            400, message, code="previous_response_not_found", param="previous_response_id"
+        )
+    return home
