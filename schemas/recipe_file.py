@@ -66,6 +66,12 @@ def _validate(settings: Settings, whole_file: Place) -> Recipe:
 
 
 def _replace(settings: Settings, name: str, new: Settings) -> Settings:
+    if name not in KEYS:  # one entry of a mapping
+        ((holder, given),) = new.items()
+        old = settings[holder].value if holder in settings else None
+        assert isinstance(given.value, dict)
+        merged = (old if isinstance(old, dict) else {}) | given.value
+        return settings | {holder: Setting(merged, given.place)}
     kept = {key: s for key, s in settings.items() if key != name and not key.startswith(name + ".")}
     return kept | new
 

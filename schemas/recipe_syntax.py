@@ -69,7 +69,7 @@ def read_override(override: str) -> tuple[str, Settings]:
         raise place.error("write it as key=value, such as train.lr=1e-5")
     holder, _, member = name.rpartition(".")
     if holder in KEYS and KEYS[holder].kind == "mapping":
-        raise place.error(f"set the whole of it, as '{holder}={{{member}: {text}}}'")
+        return name, read_override(f"{holder}={{{json.dumps(member)}: {text}}}")[1]
     if name not in KEYS:
         raise place.error(unknown_key(name))
     if len(text) > MAX_RECIPE_BYTES:

@@ -42,6 +42,7 @@ async def open_gateway(
     assert settings is not None
     if settings.forward:
         provider_key(settings.forward)
+    chat.render([{"role": "user", "content": "Hello"}])  # or every request would be refused
     await limit_age(log, settings.max_age)
     async with KafkaJournal.open(log, settings) as journal:
         desk = Desk(

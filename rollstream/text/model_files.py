@@ -82,13 +82,13 @@ def read_template(path: str) -> str:
     """The file that `model.chat_template` names."""
     raw = read_file(Path(path), MAX_TEMPLATE_BYTES)
     try:
-        # As transformers reads one: an editor's line endings are not meant for the model.
+        # An editor's line endings and last blank lines are not meant for the model.
         template = re.sub(r"\r\n?", "\n", raw.decode(encoding_of(raw)))
     except UnicodeDecodeError:
         raise InputError(f"model.chat_template {path} is not UTF-8 text") from None
     if "{{" not in template or "messages" not in template:
         raise InputError(f"model.chat_template {path} is no Jinja template that renders `messages`")
-    return template
+    return template.rstrip() if template.rstrip().endswith(("%}", "}}")) else template
 
 
 def _size(config: dict[str, Any], keys: tuple[str, ...], folder: Path) -> int:

@@ -242,6 +242,6 @@ async def test_both_sdks_list_the_model(gateway):
 
 
 async def test_sampling_settings_reach_the_engine(gateway):
-    settings = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": 3, "frequency_penalty": 0.1}
+    settings = {"temperature": 0.5, "top_p": 0.9, "top_k": 7.0, "seed": 3, "frequency_penalty": 0.1}
     await gateway.say(user("hi"), **settings)
     assert {name: getattr(gateway.engine.samplings[0], name) for name in settings} == settings

@@ -241,7 +241,9 @@ def test_template_variables_have_the_types_that_they_are_written_in(load):
     assert load(text, "model.chat_template_kwargs={a: true}").model.chat_template_kwargs == {
         "a": True
     }
-    assert "{a: 1}" in refusal(load, "", "model.chat_template_kwargs.a=1")
+    one = load(text, "model.chat_template_kwargs.budget=3")
+    assert one.model.chat_template_kwargs == variables | {"budget": 3}
+    assert "one plain value" in refusal(load, "", "model.chat_template_kwargs.a=[1]")
 
 
 def test_an_online_run_has_no_lag_limit_and_does_not_wait_for_a_full_batch(load):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import ModelSettings
 from rollstream.text.chat import Chat
 from rollstream.text.decoding import Decoder
 from tests.support import tiny
@@ -34,3 +35,10 @@ def test_a_template_that_raises(tiny_model, tmp_path, template, message):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(InputError, match=message):
         Chat(folder).prompt_tokens(QUESTION)
+
+
+def test_a_template_file_as_an_editor_saves_it(tiny_model, tmp_path):
+    saved = tiny.TEMPLATE.replace("{% endfor %}", "{% endfor %}\r\n") + "\r\n\r\n"
+    (tmp_path / "own.jinja").write_text(saved, encoding="utf-16", newline="")
+    chat = Chat(tiny_model, ModelSettings(path="m", chat_template=str(tmp_path / "own.jinja")))
+    assert chat.render(QUESTION) == "<user>1 + 2?<end><assistant>"

@@ -18,6 +18,7 @@ from rollstream.producers.gateway.dialects.common import (
     Shape,
     StopStrings,
     Tokens,
+    Whole,
     finish_ask,
     openai_error,
     parse_arguments,
@@ -63,9 +64,9 @@ class _Body(OpenAIBody):
     messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Tokens | None = None
     max_completion_tokens: Tokens | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] | None = None
     stop: Annotated[str, Field(max_length=256)] | StopStrings | None = None
-    seed: int | None = None
+    seed: Whole | None = None
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
     response_format: Format | None = None

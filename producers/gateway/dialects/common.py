@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from rollstream.producers.gateway.ask import Ask, Reply
 from rollstream.producers.gateway.errors import ApiError
@@ -25,7 +25,11 @@ Event = tuple[str | None, Json | str]
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)
 ]
-Tokens = Annotated[int, Field(ge=1)]
+# Languages with one kind of number write 20.0.
+Whole = Annotated[
+    int, BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)
+]
+Tokens = Annotated[Whole, Field(ge=1)]
 
 # Claude Code changes it on every call, so no two prompts would begin alike.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
@@ -40,7 +44,7 @@ class Body(Shape):
     stream: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_k: Annotated[Whole, Field(ge=-1)] | None = None
     store: bool | None = None
     metadata: Json | None = None
     chat_template_kwargs: Json | None = None
