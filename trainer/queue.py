@@ -7,6 +7,7 @@ from rollstream.algorithms.admission import group_drop, misfit, version_drop
 from rollstream.log.parts import Entry
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.events import Drop, Span, TrainerState
+from rollstream.schemas.recipe import NO_LAG_LIMIT
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import ModelFacts
 
@@ -26,7 +27,8 @@ class SampleQueue:
         self, facts: ModelFacts, max_lag: int, state: TrainerState | None, per_step: int = 0
     ) -> None:
         # A repeat that is older than `max_lag` steps is stale, and needs no remembering.
-        self._window = min(max(OUTSIDE_WINDOW, (max_lag + 1) * per_step), MAX_OUTSIDE_WINDOW)
+        steps = 1 if max_lag == NO_LAG_LIMIT else max_lag + 1  # every event carries these ids
+        self._window = min(max(OUTSIDE_WINDOW, steps * per_step), MAX_OUTSIDE_WINDOW)
         self._facts = facts
         self._max_lag = max_lag
         self._floor = state.floor if state else 0
