@@ -116,6 +116,13 @@ class Milestone(ConversationRecord):
         return super().headers() | {"stage": self.stage}
 
 
+class Unrecorded(ConversationRecord):
+    """A turn was served and not kept, so a rating of the latest conversation must not be taken."""
+
+    type: Literal["unrecorded"] = "unrecorded"
+    owner: Id
+
+
 class Key(Record):
     """An agent's long-lived key. The newest record for a digest holds."""
 

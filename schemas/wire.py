@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from rollstream.schemas.base import FORMAT, Record
 from rollstream.schemas.columns import MAGIC, pack_columns, unpack_columns
-from rollstream.schemas.conversations import Key, Milestone, Rating, Session, Turn
+from rollstream.schemas.conversations import Key, Milestone, Rating, Session, Turn, Unrecorded
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import (
     Drop,
@@ -38,7 +38,7 @@ _WITH_TOKENS = (Trajectory, Group, Sample, Turn)
 _PLAIN = (
     *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
     *(Start, Stop, Inputs, Retention, Promotion, Rollback, Erasure),
-    *(Session, Rating, Milestone, Key),
+    *(Session, Rating, Milestone, Unrecorded, Key),
 )
 _TYPES: dict[str, type[Record]] = {
     kind.model_fields["type"].default: kind for kind in (*_WITH_TOKENS, *_PLAIN)

@@ -56,6 +56,7 @@ class Publisher:
             "lag_max": float(max(lags)),
             "rollouts": float(sum(len(sample.trajectories) for sample in samples)),
             "tokens": float(sum(sample.token_count for sample in samples)),
+            "trained_reward": fmean(reward for sample in samples for reward in sample.rewards),
             "waited_seconds": waited,
         }
         version = self.version + 1

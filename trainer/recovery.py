@@ -92,7 +92,7 @@ async def _train_up_to(
         for each in range(version_of(checkpoint) + 1, version + 1):
             await train_again(history, crew, history.events[each])
     except RecordsGone as error:
-        return f"the steps since the checkpoint cannot be trained again ({error})"
+        return f"the steps since the checkpoint cannot be trained again ({error}, as after forget)"
     if version == 0 or await crew.order(jobs.weights_checksum) == history.events[version].checksum:
         return None
     return (

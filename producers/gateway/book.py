@@ -21,9 +21,11 @@ from rollstream.schemas.conversations import (
     Rating,
     Session,
     Turn,
+    Unrecorded,
 )
 
 _TWINS_TRIED = 16
+_UNRECORDED_CALLERS = 100_000
 _BYTES_A_RECORD, _BYTES_A_TOKEN = 6_000, 12
 
 
@@ -39,6 +41,8 @@ class Book:
         self.sessions: dict[str, Conversation] = {}
         """Each key's latest."""
         self.slots: dict[tuple[str, int | None], Conversation] = {}
+        self.last_unrecorded: OrderedDict[tuple[str | None, str | None], float] = OrderedDict()
+        """By key and user. None stands for any."""
         self.changed: set[Conversation] = set()
         self.size = 0
         self.last_released = ""
@@ -58,6 +62,8 @@ class Book:
         if not isinstance(record, ConversationRecord):
             return
         self._position = offset
+        if isinstance(record, Unrecorded):
+            self.note_unrecorded(record)
         conversation = self.conversations.get(record.conversation)
         if conversation is None and isinstance(record, Session | Turn) and record.caller:
             conversation = self._open(record, record.caller, offset)
@@ -87,6 +93,13 @@ class Book:
                 conversation.forgotten = record.reason == "forgotten"
                 self._release(conversation)
                 self.last_released = conversation.id if record.reason else self.last_released
+
+    def note_unrecorded(self, record: Unrecorded) -> None:
+        for caller in {(key, user) for key in (None, record.owner) for user in (None, record.user)}:
+            self.last_unrecorded[caller] = record.time
+            self.last_unrecorded.move_to_end(caller)
+        while len(self.last_unrecorded) > _UNRECORDED_CALLERS:
+            self.last_unrecorded.popitem(last=False)
 
     def node(self, turn: str) -> Node:
         conversation = self.by_turn[turn]

@@ -1,7 +1,9 @@
 """One request from its history to its turn on the log, whoever answers it."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask
@@ -14,7 +16,7 @@ from rollstream.producers.recorder.marks import Marks
 from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.prompts import Prompt, exact_prompt, prompt_text
 from rollstream.producers.recorder.turns import record_turn
-from rollstream.schemas.conversations import Message
+from rollstream.schemas.conversations import Message, Unrecorded
 from rollstream.schemas.rollouts import Segment
 
 T = TypeVar("T")
@@ -72,6 +74,17 @@ class Exchange:
         """Returns once the turn is on the log, or counted as unrecorded. Raises LogDown."""
         await asyncio.shield(self._desk.in_background(self._record(reply, sampled, fields)))
 
+    async def leave_unrecorded(self, reason: str) -> None:
+        desk, caller = self._desk, self._place.caller
+        desk.unrecorded[reason] += 1
+        user = None if reason == "forgotten" else caller.user
+        note = Unrecorded(
+            conversation=f"none-{secrets.token_hex(8)}", owner=caller.owner, user=user
+        )
+        desk.book.note_unrecorded(note)
+        with suppress(LogDown):
+            await desk.journal.append(note)
+
     async def _recognise(self) -> None:
         if redactor := self._desk.redactor:
             try:
@@ -110,7 +123,7 @@ class Exchange:
             self._unrecorded = "broker_down"
             self.ask.notice("the broker is out of reach, so this turn is not recorded")
         if self._unrecorded:
-            desk.unrecorded[self._unrecorded] += 1
+            await self.leave_unrecorded(self._unrecorded)
 
     async def _append(
         self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]

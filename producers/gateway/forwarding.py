@@ -118,7 +118,7 @@ class _Relay:
             choices = self._dialect.read_answer(response())
             id = choices[0].id
         except _MALFORMED:
-            self._desk.unrecorded["unreadable_answer"] += 1
+            await self._exchange.leave_unrecorded("unreadable_answer")
             return
         if not isinstance(id, str) or not 0 < len(id) <= 200 or id in self._desk.book.by_turn:
             id = self._dialect.id_prefix + secrets.token_hex(16)

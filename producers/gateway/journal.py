@@ -28,6 +28,8 @@ class Journal:
     def __init__(self) -> None:
         self.book = Book()
         self.writer = secrets.token_hex(4)
+        self.down = False
+        """Whether the log was out of reach at the last try."""
         self.written: list[tuple[Topic, Record]] = []
 
     async def sync(self) -> None:
@@ -55,7 +57,6 @@ class KafkaJournal(Journal):
         self._moved = asyncio.Event()
         self._wanted = asyncio.Event()
         self._next_sync = asyncio.Event()
-        self._down = False
 
     @classmethod
     @asynccontextmanager
@@ -92,13 +93,13 @@ class KafkaJournal(Journal):
     @asynccontextmanager
     async def _in_time(self) -> AsyncIterator[None]:
         # A gateway that serves without its log must not make every request wait for it.
-        if self._down and self._settings.when_broker_down == "serve":
+        if self.down and self._settings.when_broker_down == "serve":
             raise LogDown
         try:
             async with asyncio.timeout(self._settings.log_timeout):
                 yield
         except (TimeoutError, RollstreamError) as error:
-            self._down = True
+            self.down = True
             self._wanted.set()
             raise LogDown from error
 
@@ -116,7 +117,7 @@ class KafkaJournal(Journal):
             while any(self._applied[topic] < end for topic, end in ends.items()):
                 self._moved.clear()
                 await self._moved.wait()
-            self._down = False
+            self.down = False
             served.set()
 
     async def _follow(self, topic: Topic) -> NoReturn:

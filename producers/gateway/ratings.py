@@ -58,6 +58,10 @@ def find_turn(book: Book, identity: Identity, target: Target) -> Node:
         conversation = identity.session or next(filter(fits, reversed(book.by_activity)), None)
     if conversation is None or not conversation.nodes:
         raise ApiError(400, "there is no recorded interaction to rate", code="no_interactions")
+    unrecorded_at = book.last_unrecorded.get((identity.owner, target.user), 0)
+    if not (name or identity.session) and unrecorded_at > conversation.nodes[-1].turn.time:
+        problem = "the latest turn was not recorded, as with store: false: name an earlier one's id"
+        raise ApiError(400, problem, code="not_recorded")
     return conversation.nodes[-1]
 
 

@@ -30,6 +30,7 @@ async def run_gateway(recipe: Recipe, log: RunLog) -> None:
             url,
         ):
             await log.report("gateway", "ready", url)
+            print(f"the gateway is ready at {url}", flush=True)
             await asyncio.Event().wait()
 
 

@@ -70,7 +70,9 @@ class Sampler:
 
         sampling = replace(self._sampling, seed=self._sampling.seed + number)
         generation = await self._desk.engine.generate(self._prompt.tokens, sampling, watch)
-        on_pieces(number, reader.finish())
+        # A forced reply holds nothing but calls, so what is left is one that was cut off.
+        only_calls = ask.tool_choice == "required" and bool(reader.pieces)
+        on_pieces(number, [] if only_calls and generation.finish == "length" else reader.finish())
         tokens = sum(len(segment.tokens) for segment in generation.segments)
         reply = Reply(
             reader.pieces,

@@ -77,7 +77,9 @@ def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
 async def _health(request: web.Request) -> web.Response:
     desk = request.app[DESK]
     state = {"version": desk.version, "unrecorded": desk.unrecorded, "gateway": desk.journal.writer}
-    return json_response({"status": "ok", "workers": 1} | state)
+    refusing = desk.journal.down and desk.settings.when_broker_down == "refuse"
+    status = "log_unavailable" if desk.journal.down else "ok"
+    return json_response({"status": status, "workers": 1} | state, 503 if refusing else 200)
 
 
 class _Guard:

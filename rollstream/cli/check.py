@@ -48,8 +48,8 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
 def _gateway(recipe: Recipe) -> dict[str, str]:
     if (gateway := recipe.gateway) is None:
         return {}
-    port = gateway.port or "a free port"
-    plan = {"gateway": f"on {gateway.host}:{port}, serving the {gateway.serve} version"}
+    port = f"port {gateway.port}" if gateway.port else "a free port"
+    plan = {"gateway": f"on {port} of {gateway.host}, serving the {gateway.serve} version"}
     if provider := gateway.forward:
         plan["forward"] = f"{1 - provider.policy_share:.0%} of conversations go to {provider.url}"
     if agent := recipe.agent:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 
+from rollstream.algorithms.advantages import turn_scores
 from rollstream.cli.attach import AttachedRun, attach
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.render import text_renderer
@@ -14,8 +15,10 @@ from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor, ticket_number
+from rollstream.schemas.conversations import Milestone, Turn
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Drop, Retention, Weights
+from rollstream.schemas.recipe import AdvantageSettings
 from rollstream.schemas.recipe_file import flatten
 from rollstream.schemas.rollouts import Sample
 
@@ -26,7 +29,7 @@ _WAITING_FOR = {
     Topic.TRAJECTORIES: "the grouper, or for its other rollouts and rewards",
     Topic.TASKS: "a rollout worker",
 }
-_TRIMMED = "kafka.keep_gb has deleted the oldest records"
+_TRIMMED = "forget, gateway.max_age or kafka.keep_gb has deleted the oldest records"
 
 
 def command(run: str, bootstrap: str | None, subject: str, group: bool) -> None:
@@ -50,8 +53,13 @@ async def _explain_group(run: AttachedRun, group: str) -> None:
         if isinstance(entry.record, Weights) and group in entry.record.groups
     ]
     if not any(life.values()):
+        if lines := await _conversation_lines(log, group):
+            for line in lines:
+                say(line)
+            return
         trimmed = f": {_TRIMMED}" if any((await log.starts(Topic.TRAJECTORIES)).values()) else ""
-        hint = ": a ticket's group is named like ticket-6" if ticket_number(group) is None else ""
+        unlike_a_ticket = run.recipe.data.train and ticket_number(group) is None
+        hint = ": a ticket's group is named like ticket-6" if unlike_a_ticket else ""
         raise InputError(f"the log of {log.name!r} has no group {group!r:.300}{trimmed or hint}")
 
     floor = (await log.newest(Topic.CONTROL, Retention) or Retention()).deleted.floor
@@ -61,6 +69,25 @@ async def _explain_group(run: AttachedRun, group: str) -> None:
     fullest = next((life[topic] for topic in _WAITING_FOR if life[topic]), [])
     for entry in sorted((e for entries in life.values() for e in entries), key=lambda e: e.time):
         print(render(entry) if any(entry is each for each in fullest) else render.headline(entry))
+
+
+async def _conversation_lines(log: RunLog, name: str) -> list[str]:
+    """For the caller's own id, or a conversation that has not become a group yet."""
+    lines = {}
+    async for entry in log.scan(Topic.TURNS):
+        record = entry.record
+        if isinstance(record, Turn | Milestone) and name in (record.conversation, record.name):
+            own = record.conversation
+            if isinstance(record, Turn):
+                lines[own, ""] = (
+                    f"{own} has turns that were not sent to training: it needs a rating"
+                )
+            elif record.group:
+                lines.pop((own, ""), None)
+                lines[own, record.group] = (
+                    f"{own} was sent as the group {record.group}: explain that"
+                )
+    return list(lines.values())
 
 
 async def _records_of(log: RunLog, topic: Topic, group: str) -> list[Entry]:
@@ -100,7 +127,7 @@ async def _explain_version(run: AttachedRun, version: int) -> None:
     elif event:
         for line in _step_lines(history, event):
             say(line)
-        await _show_groups(run.log, event)
+        await _show_groups(run.log, event, history.recipes[event.recipe_offset].advantage)
     else:
         newest = history.last.version if history.last else 0
         cause = f"the newest is {newest}" if version > newest else _TRIMMED
@@ -123,7 +150,7 @@ def _step_lines(history: History, event: Weights) -> Iterator[str]:
     yield f"  metrics   {' '.join(f'{name}={value:.4g}' for name, value in event.metrics.items())}"
 
 
-async def _show_groups(log: RunLog, event: Weights) -> None:
+async def _show_groups(log: RunLog, event: Weights, settings: AdvantageSettings) -> None:
     starts = await log.starts(Topic.SAMPLES)
     kept = [span for span in event.spans if span.first >= starts[span.partition]]
     samples = {sample.group: sample for sample in await log.fetch(Topic.SAMPLES, Sample, kept)}
@@ -137,7 +164,11 @@ async def _show_groups(log: RunLog, event: Weights) -> None:
             f"{int((~sample.keep).sum())} of {len(sample.keep)} tokens masked by the masker"
         )
         say(f"    rewards     {' '.join(f'{reward:6.3g}' for reward in sample.rewards)}")
-        say(f"    advantages  {' '.join(f'{each:+6.2f}' for each in sample.advantages)}")
+        scores = sample.advantages
+        if len(scores) == 1 and event.baseline:
+            value = [sample.trajectories[0].mean_return]
+            scores = turn_scores(value, [1], [1], [1], settings, event.baseline).tolist()
+        say(f"    advantages  {' '.join(f'{each:+6.2f}' for each in scores)}")
 
 
 def _lag(sample: Sample, event: Weights) -> int:

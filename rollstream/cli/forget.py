@@ -19,6 +19,7 @@ from rollstream.schemas.conversations import ConversationRecord, Milestone, Sess
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Drop, Erasure
 from rollstream.schemas.rollouts import Expiry
+from rollstream.store.promoted import kept_versions
 
 REASON = "forgotten"
 _STAGES = ("grouper", "masker", "trainer")
@@ -145,7 +146,8 @@ async def _versions(run: AttachedRun, groups: set[str]) -> str:
     unknown = f"; the log no longer says what went into versions below {known}" if known > 1 else ""
     if not trained:
         return f"no version was trained on them{unknown}"
+    before = max(each for each in kept_versions(run.recipe.run.folder) if each < trained[0])
     return (
-        f"versions trained on them: {', '.join(map(str, trained))}. Each later version builds on "
-        f"those, unless it follows a rollback to version {trained[0] - 1} or earlier{unknown}"
+        f"versions trained on them: {', '.join(map(str, trained))}. Later ones build on those; the "
+        f"newest before them that `rollback` can still go to is {before}{unknown}"
     )

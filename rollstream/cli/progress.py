@@ -52,7 +52,9 @@ class Progress:
         # Two workers make the same rollout when a ticket changes hands while it is under way.
         if drop.reason in ("late", "second_attempt") and ticket_number(drop.group) is not None:
             return
-        if drop.reason not in _ROUTINE_DROPS | self._warned and len(self._warned) < _MAX_WARNINGS:
+        # A stale conversation is somebody's rating that is lost.
+        routine = _ROUTINE_DROPS - ({"stale"} if drop.group.startswith("conv-") else set())
+        if drop.reason not in routine | self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(drop.reason)
             self.milestone(f"warning: a {drop.scope} was dropped ({drop.reason}): {drop.detail}")
 
@@ -100,6 +102,8 @@ class Progress:
         """Reward and drops cover every rollout that finished since the line before."""
         steps = self.recipe.train.steps
         reward = f"{self._reward_sum / self._rollouts:.2f}" if self._rollouts else "   -"
+        if self.recipe.online:  # nothing is filtered, and a step may take ratings from long ago
+            reward = f"{step['trained_reward']:.2f}"
         reasons = ", ".join(f"{count} {reason}" for reason, count in self._drops.most_common())
         columns = [
             f"step {step['version']:{len(str(steps))}.0f}/{steps}",

@@ -12,8 +12,8 @@ from rollstream.schemas.errors import InputError, WeightsGone
 from rollstream.schemas.events import Promotion, Rollback, StoredVersion
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.disk import flush
-from rollstream.store.folders import promoted_folders, weight_folders
-from rollstream.store.promoted import KEPT_PROMOTIONS, keep_for_serving
+from rollstream.store.folders import promoted_folders
+from rollstream.store.promoted import keep_for_serving, kept_versions
 from rollstream.text.model_files import fetch_model
 
 
@@ -75,11 +75,8 @@ def _keep(recipe: Recipe, orders: Orders, history: History, version: int) -> tup
     for stored in (each for each in sources if each.version == version):
         with suppress(WeightsGone):
             return str(keep_for_serving(recipe.run.folder, stored)), stored.checksum
-    kept = {0, *weight_folders(recipe.run.folder).versions().values()}
-    kept |= {each.version for each in orders.promoted[-KEPT_PROMOTIONS:]}
-    raise InputError(
-        f"version {version} is no longer kept; these are: {', '.join(map(str, sorted(kept)))}"
-    )
+    kept = ", ".join(map(str, kept_versions(recipe.run.folder)))
+    raise InputError(f"version {version} is no longer kept; these are: {kept}")
 
 
 def _write_base_model(recipe: Recipe) -> tuple[str, str]:

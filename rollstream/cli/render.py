@@ -72,7 +72,8 @@ class TextRenderer:
             end = start + trajectory.sampled_count
             keep = group.keep[start:end] if isinstance(group, Sample) else None
             start = end
-            scores = f"reward {trajectory.reward:g}  advantage {advantage:+.2f}"
+            score = f"{advantage:+.2f}" if len(group.advantages) > 1 else "left to the trainer"
+            scores = f"reward {trajectory.reward:g}  advantage {score}"
             yield printable(f"  {trajectory.rollout}  {scores}")
             yield from self._segments(trajectory, keep, "    ", prompt)
 

@@ -47,7 +47,10 @@ async def _starting_point(history: History, wanted: int | None) -> tuple[int, Ch
         raise InputError(f"the run {history.log.name!r} has not trained a version yet")
     newest, points = history.last.version, await history.starting_points()
     if not points or min(points) == newest:
-        raise InputError(f"no step of {history.log.name!r} can be trained again from what is kept")
+        raise InputError(
+            f"no step of {history.log.name!r} can be trained again from what is kept: "
+            "a rollback, forget, gateway.max_age and kafka.keep_gb each cut the history"
+        )
     version = min(points) if wanted is None else wanted
     if not min(points) <= version < newest:
         raise InputError(

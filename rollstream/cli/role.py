@@ -73,13 +73,30 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
     # It logs each retry of a connection. One that fails for good ends in our own message.
     logging.getLogger("aiokafka").addFilter(lambda record: "connect" not in str(record.msg))
+    logging.getLogger().handlers[0].addFilter(_Seldom())
     cluster = Cluster(bootstrap, recipe.kafka.timeout)
     # Under `up`, the broker may be restarting too.
     work = _until_stop(role, recipe, cluster.patient() if supervised else cluster, bool(supervised))
     _exit(_play(work))
 
 
+class _Seldom(logging.Filter):
+    """Without its broker, a Kafka client complains a hundred times a second."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[str, int], float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        place = record.pathname, record.lineno
+        if record.name.startswith("aiokafka") and record.created < self._last.get(place, 0) + 30:
+            return False
+        self._last[place] = record.created
+        return True
+
+
 def _recipe(path: Path, overrides: list[str]) -> Recipe:
+    if not path.exists() and RunFolder("runs" / path).exists:
+        path = "runs" / path
     if not path.is_dir():
         return follow_fresh_name(load_recipe(path, overrides))
     if not all(each.startswith(_OWN_ADDRESS) for each in overrides):
@@ -140,7 +157,8 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
         try:
             if outlasts_failure:
                 beat = persist(partial(_beat, log, role, claim))
-                return await first_to_end(work(), _wait_for_the_end(log), beat)
+                borrowed = [_until_up_ends(recipe, cluster)] if supervised else []
+                return await first_to_end(work(), _wait_for_the_end(log), beat, *borrowed)
             return await first_to_end(work(), wait_for_stop(log), _beat(log, role, claim))
         except RollstreamError:
             # A rank that is waiting for rank 0 loses it when the run ends.
@@ -155,6 +173,14 @@ async def _wait_for_the_end(log: RunLog) -> Stop:
         with suppress(RollstreamError):
             return await wait_for_stop(log, unless_failed=True)
         await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+async def _until_up_ends(recipe: Recipe, cluster: Cluster) -> NoReturn:
+    """The next `up` has its embedded broker on another port, so waiting would be in vain."""
+    folder = RunFolder(recipe.run.folder)
+    while recipe.kafka.bootstrap or await folder.live_bootstrap() == cluster.bootstrap:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+    raise RollstreamError(f"the `up` in {folder.path} has ended, and its broker with it")
 
 
 async def _report_changes(log: RunLog, role: str, recipe: Recipe) -> None:

@@ -95,7 +95,9 @@ class RunFolder:
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest `up`, pointed at where the folder is now."""
         if not self.exists:
-            raise InputError(f"{self.path} is not a run's folder: it has no recipe.json")
+            raise InputError(
+                f"{self.path} is not a run's folder: it has no recipe.json, or not yet"
+            )
         try:
             fields = self._read("recipe.json")["recipe"]
             fields["run"]["dir"] = self.path.absolute()

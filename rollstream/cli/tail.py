@@ -51,7 +51,7 @@ def _concerns(entry: Entry, group: str) -> bool:
     if isinstance(entry.record, Weights):
         return group in entry.record.groups
     if isinstance(entry.record, ConversationRecord):
-        return entry.record.conversation == group
+        return group in (entry.record.conversation, entry.record.name)
     return bool(getattr(entry.record, "group", entry.key) == group)
 
 

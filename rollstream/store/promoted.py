@@ -16,6 +16,12 @@ KEPT_PROMOTIONS = 4
 _CANDIDATE_SECONDS = 86_400
 
 
+def kept_versions(run_folder: Path) -> list[int]:
+    """Those that can be promoted or rolled back to."""
+    stored = weight_folders(run_folder).versions() | promoted_folders(run_folder).versions()
+    return sorted({0, *stored.values()})
+
+
 def keep_for_serving(run_folder: Path, stored: StoredVersion) -> Path:
     """Links the version's files into a new folder, or copies them where it cannot."""
     folders = promoted_folders(run_folder)

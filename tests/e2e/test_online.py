@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
 
 from rollstream.log.topics import Topic
-from tests.support.cli import ledger, wait_until, write_task
+from tests.support.cli import in_background, ledger, wait_until, write_task
 from tests.support.gateway import assistant, user
 from tests.support.online import online_run
 
@@ -60,6 +61,7 @@ def test_a_lone_rollout_moves_the_weights_and_the_gateway_follows(run):
     assert event.metrics["grad_norm"] > 0
     assert -1 < event.baseline.mean < 1
     wait_until(lambda: run.served_version() == event.version)
+    assert "advantages   +0.99" in run.cli("explain", str(event.version))
 
 
 def test_a_rollback_commits_the_old_bytes_and_training_goes_on(run):
@@ -90,6 +92,8 @@ def test_forget_erases_a_user_from_every_topic_and_from_the_disk(run):
     group = run.rate(run.say(user("my secret"), user="ann"), 1)
     unrated, bystander = run.say(user("more secrets"), user="ann"), run.say(user("hi"), user="bob")
     version = trained_in(run, group).version
+    run.say(user("secret too"), user="ann", metadata={"conversation_id": "hers"})
+    assert "needs a rating" in run.cli("explain", "hers")
     values = run.on_log(raw_messages)
     assert len(values) == 4
     assert all(value in stored_bytes(run) for value in values)
@@ -105,7 +109,7 @@ def test_forget_erases_a_user_from_every_topic_and_from_the_disk(run):
     os.kill(run.status()["pids"]["trainer"][0], signal.SIGKILL)
     assert trained_in(run, run.rate(bystander, 0)).version == version + 1
     counts = ledger("run", cwd=run.folder)
-    assert (counts["trained_twice"], counts["dropped"], counts["open"]) == (0, {"forgotten": 1}, 0)
+    assert (counts["trained_twice"], counts["dropped"], counts["open"]) == (0, {"forgotten": 2}, 0)
 
 
 def test_the_gateway_goes_on_serving_when_training_is_given_up(run):
@@ -123,3 +127,17 @@ def test_no_file_but_its_own_holds_a_key(run):
     for key, allowed in ((run.key, []), ("hush-hush", ["admin.key"])):
         holders = [f.name for f in files if f.is_file() and key.encode() in f.read_bytes()]
         assert holders == allowed
+
+
+def test_a_second_gateway_joins_and_ends_with_the_up_whose_broker_it_uses(run):
+    arguments = ["run", "gateway", "run", "gateway.port=0"]
+    with in_background(*arguments, cwd=run.folder, output="second.out") as second:
+        said = (run.folder / "second.out").read_text
+        url = wait_until(lambda: re.search(r"ready at (\S+)", said()))[1]
+        run.client.with_options(base_url=url).chat.completions.create(
+            model="m", messages=[user("hi")]
+        )
+        run.process.terminate()
+        assert second.wait(90) == 1
+    assert "has ended" in said()
+    assert len(said().splitlines()) < 50

@@ -117,6 +117,8 @@ async def test_without_its_broker_a_gateway_refuses_or_by_a_setting_serves_and_c
                 async for chunk in events:
                     assert chunk.choices[0].finish_reason is None
             await strict.say(user("hi"), status=503)
+            async with strict.http.get(f"{strict.url}/health") as health:
+                assert health.status == 503
             for _ in range(3):
                 await lenient.say(user("during"))
             await lenient.say(user("during"), key="wrong", status=401)

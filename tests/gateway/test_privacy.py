@@ -71,7 +71,17 @@ async def test_a_hook_that_raises_means_served_and_not_recorded(redacting):
     assert redacting.desk.unrecorded == {"redaction_failed": 1}
 
 
-async def test_store_false_leaves_nothing_but_a_count(gateway):
+async def test_a_rating_meant_for_an_unrecorded_turn_does_not_land_on_the_one_before(start):
+    gateway, other = await start(settle=600), await start(settle=600)
+    await gateway.say(user("kept"), user="ann")
+    await gateway.say(user("private"), user="bob", store=False)
+    assert "not recorded" in (await other.rate(1, status=400))["detail"]
+    await other.rate(1, user="ann")
+    await gateway.say(user("kept"))
+    await other.rate(1)
+
+
+async def test_store_false_leaves_no_text(gateway):
     id = (await gateway.say(user("private"), store=False))["id"]
     assert "gateway.ignore=store" in gateway.last.headers["x-rollstream-notice"]
     await gateway.post("/responses", {"input": "private", "store": False})

@@ -24,7 +24,7 @@ from rollstream.model.loading import load_model
 from rollstream.text.model_files import read_facts
 from rollstream.text.reply_formats import TOOL_FORMATS
 from tests.support.chat_model import CONTEXT
-from tests.support.gateway import chat_for, user
+from tests.support.gateway import READ, READ_CALL, chat_for, user
 from tests.support.scripted import ScriptedEngine, sampled_tokens, trained_tokens
 
 
@@ -200,3 +200,12 @@ async def test_a_langgraph_graph(calling, method, stream):
     assert (len(events) > 15) == stream
     trajectory = await assert_one_conversation_with_the_call_as_sampled(calling, 3)
     assert trained_tokens(trajectory.segments) == sampled_tokens(calling.engine.script.sampled)
+
+
+async def test_a_forced_call_that_is_cut_off_after_a_whole_one_leaves_no_markup(gateway):
+    gateway.engine.will_say(READ_CALL, "\n", READ_CALL)
+    tools = [{"type": "function", "function": READ}]
+    said = await gateway.say(user("hi"), tools=tools, tool_choice="required", max_tokens=70)
+    (choice,) = said["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (None, "length")
+    assert len(choice["message"]["tool_calls"]) == 1
