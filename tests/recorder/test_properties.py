@@ -17,6 +17,7 @@ from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.gateway.ratings import RatingBody, rate
 from rollstream.producers.gateway.sampler import Sampler
 from rollstream.producers.recorder.marks import squeezed
+from rollstream.producers.recorder.trajectories import newest_that_fit, stitch
 from rollstream.schemas import wire
 from rollstream.text.reply_reader import as_message
 from tests.support.chat_model import TEMPLATES
@@ -92,6 +93,10 @@ async def converse(chat, turns):
     rated = await rate(journal, caller, RatingBody(reward=1))
     await desk.clerk.attend(journal.book.conversations[rated["conversation_id"]])
     (trajectory,) = (record for topic, record in journal.written if topic == Topic.TRAJECTORIES)
+    nodes = journal.book.conversations[rated["conversation_id"]].nodes
+    assert newest_that_fit(nodes, trajectory.token_count) == nodes
+    fewer = dict.fromkeys(newest_that_fit(nodes, trajectory.token_count - 1))
+    assert sum(len(segment.tokens) for segment in stitch(fewer)) < trajectory.token_count
     return engine.sampled, rendered, replies, wire.decode(wire.encode(trajectory))
 
 

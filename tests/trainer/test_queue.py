@@ -73,3 +73,13 @@ def test_restarts_train_every_group_exactly_once(rng, prefix):
             if restarts and restarts.pop():
                 queue, position = SampleQueue(FACTS, 8, state), state.offsets[0]
     assert trained == Counter(each.group for each in log)
+
+
+def test_a_sample_that_was_erased_while_it_waited_is_never_trained():
+    queue = SampleQueue(FACTS, 8, None)
+    for offset, name in enumerate(("kept", "erased")):
+        queue.offer(entry(sample(name), offset))
+    assert [(drop.group, drop.reason) for drop in queue.drop_erased({"erased"})] == [
+        ("erased", "forgotten")
+    ]
+    assert [queued.sample.group for queued in queue.take(2)] == ["kept"]
