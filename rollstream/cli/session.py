@@ -19,7 +19,7 @@ from rollstream.log.control import read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS, read_health
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.journal import persist
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Metric, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.disk import require_room
@@ -38,7 +38,7 @@ async def run_roles(
         try:
             stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
         except RollstreamError as error:
-            if not session.can_go_on_serving:
+            if not session.can_go_on_serving or (isinstance(error, InputError) and not session.url):
                 raise
             stop = Stop(outcome="failed", message=str(error))
         if stop.outcome == "failed" and session.can_go_on_serving:
@@ -63,7 +63,8 @@ class _Session:
         self._progress = progress
         self._children = children
         self._last_step = time.monotonic()
-        self._gateway_url: str | None = None
+        self.url: str | None = None
+        """The gateway's, once it serves."""
         self._gateway_failed = False
         self._patience = 12 if recipe.online else 1  # ratings are rare
         self._roles = [
@@ -96,7 +97,7 @@ class _Session:
                 unit.members = []
         self._progress.milestone(f"training has stopped: {cause}")
         self._progress.milestone(
-            "the gateway goes on serving and recording; to train again, repeat this command"
+            "the gateway goes on serving and recording; to train again, stop and repeat this"
         )
         with suppress(RollstreamError):
             self._publish()
@@ -112,8 +113,8 @@ class _Session:
     def hear(self, record: object) -> None:
         if isinstance(record, Metric):
             self._supervisor.hear(record)
-            if (record.role, record.name) == ("gateway", "ready") and not self._gateway_url:
-                self._gateway_url = record.message
+            if (record.role, record.name) == ("gateway", "ready") and not self.url:
+                self.url = record.message
                 self._publish()
             if record.name == "step":
                 self._last_step = time.monotonic()
@@ -133,7 +134,7 @@ class _Session:
     def _publish(self) -> None:
         require_room(self._folder.path)
         log, pids = self._log, self._supervisor.pids()
-        self._folder.publish(log.name, log.cluster.bootstrap, pids, self._gateway_url)
+        self._folder.publish(log.name, log.cluster.bootstrap, pids, self.url)
 
     async def _keep_alive(self, unit: Unit) -> Stop:
         while True:
