@@ -53,6 +53,8 @@ class Placement:
     def kept_history(self, ask: Ask) -> list[Message]:
         """What the Responses API expects the server to remember. Instructions do not carry over."""
         kept: list[Message] = []
+        if ask.resumes and self.session:
+            ask.notice("a session has one history, whichever conversation a request names")
         if ask.previous:
             kept = self._book.node(ask.previous).messages()
         elif ask.resumes and self.home and self.home.nodes:

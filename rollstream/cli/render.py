@@ -72,7 +72,7 @@ class TextRenderer:
             end = start + trajectory.sampled_count
             keep = group.keep[start:end] if isinstance(group, Sample) else None
             start = end
-            score = f"{advantage:+.2f}" if len(group.advantages) > 1 else "left to the trainer"
+            score = "left to the trainer" if trajectory.group_size == 1 else f"{advantage:+.2f}"
             scores = f"reward {trajectory.reward:g}  advantage {score}"
             yield printable(f"  {trajectory.rollout}  {scores}")
             yield from self._segments(trajectory, keep, "    ", prompt)

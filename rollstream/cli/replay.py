@@ -80,7 +80,8 @@ async def _compare(
             "with the same ranks, threads, kind of CPU, libraries and base model"
         )
     if alike == steps:
-        say(f"all {same} versions of {run.log.name} after version {version} came out bit for bit")
+        count = "the one version" if same == 1 else f"all {same} versions"
+        say(f"{count} of {run.log.name} after version {version} came out bit for bit")
         return
     other = steps[len(alike)].version
     later = [

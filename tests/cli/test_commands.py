@@ -159,6 +159,15 @@ async def test_tail_shows_text_versions_and_masks_of_one_group(log, make_recipe,
     ]
 
 
+async def test_tail_gives_a_lone_rollout_no_advantage(log, make_recipe, tmp_path):
+    await begin_run(log, make_recipe())
+    lone = Sample(group="g", trajectories=[trajectory(size=1)], advantages=[0.0], keep=[True] * 2)
+    await log.write(Topic.SAMPLES, lone)
+    where = ["--bootstrap", log.cluster.bootstrap, "--no-follow"]
+    text = rollstream("tail", log.name, "samples", *where, cwd=tmp_path).stdout
+    assert "  g-0  reward 1  advantage left to the trainer" in text.splitlines()
+
+
 async def test_tail_shows_the_last_records_with_escape_codes_as_text(log, make_recipe, tmp_path):
     await begin_run(log, make_recipe())
     for number in range(30):

@@ -27,6 +27,13 @@ async def test_a_session_from_start_to_training(gateway):
     assert "too late" in (await gateway.rate(1, key, status=409))["detail"]
 
 
+async def test_a_session_says_that_it_has_one_history(gateway):
+    key = (await gateway.start_session())["api_key"]
+    for name in ("first", "second"):
+        await gateway.post("/responses", {"input": "hi", "conversation": name}, key)
+        assert "a session has one history" in gateway.last.headers["x-rollstream-notice"]
+
+
 async def test_rewards_by_turn_are_discounted_in_request_order(start):
     gateway = await start(discount=0.9)
     key = (await gateway.start_session())["api_key"]
