@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from rollstream.data import task_index, training_tasks
+from rollstream.log.control import logged_recipes
 from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
@@ -44,6 +45,7 @@ class _Dispatcher:
         self._tasks = tasks
         self._weights = weights
         self._drops = drops
+        self._last_version = recipe.train.steps
         partitions = min(log.partitions[Topic.TASKS], task_partitions(recipe))
         self._book = TicketBook(recipe, partitions, last)
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
@@ -73,7 +75,7 @@ class _Dispatcher:
     async def _issue_tickets(self) -> None:
         """One at a time, so that the highest ticket on the log always holds the whole state."""
         book = self._book
-        if not book.has_room():
+        if not book.has_room() or await self._is_trained():
             return
         trajectory_ends = await self._log.ends(Topic.TRAJECTORIES)
         while book.has_room():
@@ -98,6 +100,13 @@ class _Dispatcher:
                 ),
             )
             await self._log.write(Topic.TASKS, ticket, opened.partition)
+
+    async def _is_trained(self) -> bool:
+        if self._book.version >= self._last_version:
+            # The trainer alone may have been restarted with more steps.
+            for recipe in (await logged_recipes(self._log)).values():
+                self._last_version = max(self._last_version, recipe.train.steps)
+        return self._book.version >= self._last_version
 
     def _clock(self) -> float:
         return time.monotonic() - self._epoch

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.loading import load_model, named_weights
 from rollstream.model.scorer import Scorer
@@ -13,6 +14,7 @@ from rollstream.producers.dispatcher import run_dispatcher
 from rollstream.producers.worker import run_worker
 from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import DataSettings, StalenessSettings
+from rollstream.schemas.recipe_file import override_recipe
 from rollstream.schemas.rollouts import sampled_logprobs
 from rollstream.store.tensors import write_tensors
 from tests.support.kafka import records, running, wait_for_records
@@ -72,6 +74,19 @@ async def test_the_staleness_limit_holds_after_a_resume(log, recipe_for):
             await wait_for_records(log, Topic.TASKS, 8)
             await asyncio.sleep(1)
     assert [ticket.min_version for ticket in await records(log, Topic.TASKS)] == [50] * 8
+
+
+async def test_the_last_version_opens_no_tickets_unless_the_run_is_extended(log, recipe_for):
+    recipe = override_recipe(recipe_for(["a", "b"]), ["train.steps=1"])
+    await begin_run(log, recipe)
+    async with running(run_dispatcher(recipe, log)):
+        await wait_for_records(log, Topic.TASKS, 2)
+        await log.write(Topic.WEIGHTS, weights(1, ["ticket-0", "ticket-1"]))
+        await asyncio.sleep(1)
+        assert len(await records(log, Topic.TASKS)) == 2
+        await begin_run(log, override_recipe(recipe, ["train.steps=2"]))
+        tickets = await wait_for_records(log, Topic.TASKS, 4)
+    assert sorted(ticket.min_version for ticket in tickets) == [0, 0, 1, 1]
 
 
 async def test_a_rollout_that_never_returns_fails_alone(log, recipe_for):
