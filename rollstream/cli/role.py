@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import logging
 import os
 import sys
 import traceback
@@ -15,6 +14,7 @@ from typing import Any, NoReturn
 from rollstream.cli import fingerprints
 from rollstream.cli.interrupts import first_to_end, run_until_interrupted
 from rollstream.cli.launch import place, process_counts
+from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.main import INTERRUPTED, report
 from rollstream.cli.processes import Children
 from rollstream.cli.resume import follow_fresh_name
@@ -70,28 +70,11 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
     if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
         run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides]))
         return
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
-    # It logs each retry of a connection. One that fails for good ends in our own message.
-    logging.getLogger("aiokafka").addFilter(lambda record: "connect" not in str(record.msg))
-    logging.getLogger().handlers[0].addFilter(_Seldom())
+    keep_warnings()
     cluster = Cluster(bootstrap, recipe.kafka.timeout)
     # Under `up`, the broker may be restarting too.
     work = _until_stop(role, recipe, cluster.patient() if supervised else cluster, bool(supervised))
     _exit(_play(work))
-
-
-class _Seldom(logging.Filter):
-    """Without its broker, a Kafka client complains a hundred times a second."""
-
-    def __init__(self) -> None:
-        self._last: dict[tuple[str, int], float] = {}
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        place = record.pathname, record.lineno
-        if record.name.startswith("aiokafka") and record.created < self._last.get(place, 0) + 30:
-            return False
-        self._last[place] = record.created
-        return True
 
 
 def _recipe(path: Path, overrides: list[str]) -> Recipe:

@@ -1,6 +1,5 @@
 """`rollstream up`: runs the broker and every role on this machine."""
 
-import logging
 import shlex
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from rollstream.cli import fingerprints
 from rollstream.cli.before_after import show_before_and_after
 from rollstream.cli.broker import writable_log
 from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.preflight import Inputs, check_user_code, read_inputs, with_gateway_port
 from rollstream.cli.progress import Progress
 from rollstream.cli.resume import begin_or_resume, follow_fresh_name, with_unused_name
@@ -44,7 +44,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
         folder.claim(recipe)
         if recipe.gateway:
             store_admin_key(recipe)
-        logging.basicConfig(filename=folder.logs / "up.log", level=logging.WARNING)
+        keep_warnings(folder.logs / "up.log")
         try:
             run_until_interrupted(_run(recipe, folder, inputs, progress))
         except KeyboardInterrupt:
