@@ -6,15 +6,15 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt \
 	--compile-bytecode
 
-.PHONY: run test test-slow lint bench constraints kafka
+.PHONY: run test test-slow lint bench constraints kafka tools
 
 run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
 
-test: lint kafka
+test: lint kafka tools
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
-test-slow: .venv/dev.installed kafka
+test-slow: .venv/dev.installed kafka tools
 	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \
 		fetch_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
 	-npm install --silent --prefix examples/kafka
@@ -33,6 +33,11 @@ bench: .venv/bench.installed
 kafka: .venv/dev.installed
 	$(BIN)/python -c "from rollstream.log.jars import ensure_jars; ensure_jars(print)"
 
+# An S3 server and Compose's own parser. Without them, the tests that need them skip.
+tools: | $(BIN)/uv
+	@test -d .venv/tools/bin || ! command -v micromamba >/dev/null || micromamba create --yes \
+		--quiet --prefix $(CURDIR)/.venv/tools --channel conda-forge seaweedfs docker-compose
+
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file constraints.txt $(ARGS)
@@ -45,8 +50,8 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 EXTRAS_base := hub
-EXTRAS_dev := hub,dev
-EXTRAS_bench := hub,bench
+EXTRAS_dev := hub,ray,s3,dev
+EXTRAS_bench := hub,s3,bench
 
 # PyTorch's own index has a far smaller build for a machine without a GPU, but not every network
 # reaches it.

@@ -23,7 +23,6 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.events import Drop, Weights
 from rollstream.schemas.recipe import Recipe, RejectionSampling
 from rollstream.schemas.rollouts import Group, Sample, Trajectory, sampled_logprobs
-from rollstream.store.folders import weight_folders
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 
 STAGE = "masker"
@@ -45,7 +44,7 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
         policy = await asyncio.to_thread(LocalPolicy, recipe)
         if policy.notice:
             await log.report(STAGE, "notice", policy.notice)
-    async with Follower.open(log, weight_folders(recipe.run.folder)) as follower:
+    async with Follower.open(log, recipe) as follower:
         await run_stage(log, STAGE, partial(Masker, recipe, facts, follower, policy))
 
 

@@ -18,7 +18,7 @@ from rollstream.schemas.events import Metric, Promotion, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_agents import PromotionSettings
 from rollstream.schemas.rollouts import Failure, Trajectory
-from rollstream.store.folders import promoted_folders, weight_folders
+from rollstream.store.folders import promoted_folders
 from rollstream.store.promoted import keep_for_serving
 
 ROLE = "evaluator"
@@ -36,7 +36,7 @@ async def run_evaluator(recipe: Recipe, log: RunLog) -> None:
     async with (
         open_workflow(greedy, RewardPool(recipe.reward)) as (workflow, _),
         Orders.open(log) as orders,
-        Follower.open(log, weight_folders(recipe.run.folder)) as follower,
+        Follower.open(log, recipe) as follower,
     ):
         await _Evaluator(recipe, log, workflow, orders, follower).run()
 

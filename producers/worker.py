@@ -13,7 +13,6 @@ from rollstream.producers.inbox import Claim, Inbox
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.workflow import Job, SingleTurn
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.folders import weight_folders
 
 
 async def run_worker(recipe: Recipe, log: RunLog) -> None:
@@ -36,7 +35,7 @@ async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
 
     async with (
         open_workflow(recipe, RewardPool(recipe.reward)) as (workflow, notice),
-        Follower.open(log, weight_folders(recipe.run.folder)) as follower,
+        Follower.open(log, recipe, files=recipe.rollout.engine_reads_files) as follower,
     ):
         if notice:
             await log.report("rollout", "notice", notice)

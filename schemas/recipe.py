@@ -8,7 +8,16 @@ from pydantic import Field, field_validator, model_validator
 
 from rollstream.schemas.base import MAX_GROUP_SIZE
 from rollstream.schemas.recipe_agents import AgentSettings, GatewaySettings, PromotionSettings
-from rollstream.schemas.recipe_base import AtLeastOne, FunctionName, Positive, Section, Text
+from rollstream.schemas.recipe_base import (
+    AtLeastOne,
+    FunctionName,
+    PerHost,
+    Positive,
+    Section,
+    Text,
+)
+from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.schemas.recipe_store import StoreSettings
 
 Level = Literal["batch", "group"]
 
@@ -18,7 +27,7 @@ ONLINE_BATCH_WAIT = 60.0
 
 class RunSettings(Section):
     name: str
-    dir: Path | None = None
+    dir: Annotated[Path | None, PerHost] = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     patience: AtLeastOne = 64
     restarts: Annotated[int, Field(ge=0)] = 5
@@ -36,27 +45,6 @@ class RunSettings(Section):
     @property
     def folder(self) -> Path:
         return (self.dir or Path("runs", self.name)).expanduser().absolute()
-
-
-class KafkaSettings(Section):
-    bootstrap: str | None = None
-    partitions: Annotated[int, Field(ge=1, le=1024)] = 2
-    replication: AtLeastOne = 1
-    timeout: Positive = 15
-    fsync: bool = False
-    keep_gb: Annotated[float, Field(ge=0.001, le=1e6)] = 10
-
-    @field_validator("bootstrap")
-    @classmethod
-    def _lists_hosts_and_ports(cls, bootstrap: str | None) -> str | None:
-        if bootstrap is None:
-            return None
-        addresses = [address.strip() for address in bootstrap.split(",")]
-        for address in addresses:
-            match = re.fullmatch(r"(?:[\w.-]{1,253}|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", address)
-            if not match or not 0 < int(match[1]) < 65_536:
-                raise ValueError("must be host:port, or several of those with commas between")
-        return ",".join(addresses)
 
 
 class ModelSettings(Section):
@@ -96,6 +84,11 @@ class RolloutSettings(Section):
     top_k: AtLeastOne | None = None
     max_batch: AtLeastOne = 64
     deadline: Positive = 3600
+
+    @property
+    def engine_reads_files(self) -> bool:
+        """SGLang's servers get their weights from followers of their own."""
+        return self.engine == "local"
 
 
 class Normalization(Section):
@@ -202,6 +195,7 @@ class TrainSettings(Section):
 class Recipe(Section):
     run: RunSettings
     kafka: KafkaSettings = KafkaSettings()
+    store: StoreSettings = StoreSettings()
     model: ModelSettings
     data: DataSettings = DataSettings()
     reward: RewardSettings = RewardSettings()

@@ -4,9 +4,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollstream.schemas.recipe_base import AtLeastOne, FunctionName, Positive, Section, Text
+from rollstream.schemas.recipe_base import (
+    AtLeastOne,
+    FunctionName,
+    PerHost,
+    Positive,
+    Section,
+    Text,
+    Url,
+)
 
-Url = Annotated[str, Field(pattern=r"^https?://[^\s/?#@]+(/[^\s?#]*)?$")]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 
 
@@ -34,9 +41,9 @@ class ForwardSettings(Section):
 
 
 class GatewaySettings(Section):
-    host: Text = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65_535)] = 8400
-    url: Url | None = None
+    host: Annotated[Text, PerHost] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65_535), PerHost] = 8400
+    url: Annotated[Url | None, PerHost] = None
     # Excluded from every dump, so that it reaches neither the log nor `recipe.json`.
     admin_key: Annotated[str, Field(pattern=r"^[!-~]{1,256}$")] | None = Field(
         None, exclude=True, repr=False

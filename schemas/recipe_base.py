@@ -17,6 +17,12 @@ AtLeastOne = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 FunctionName = Annotated[str, AfterValidator(_names_a_function)]
 
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/?#@]+(/[^\s?#]*)?$")]
+
+
+class PerHost:
+    """Marks a key or block that may differ between a run's processes, and stays off the log."""
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)

@@ -117,6 +117,8 @@ def _explain(invalid: ValidationError, settings: Settings, whole_file: Place) ->
     if setting.value is None:
         return setting.place.error(f"{name} needs a value")
     rule = re.sub(r"^\w+ should", "must", rule).partition(", unable to ")[0]
+    if error["type"] == "string_pattern_mismatch" and name == "kafka.host":
+        return setting.place.error(f"{name} must be a host's name or IPv4 address, without a port")
     if error["type"] == "string_pattern_mismatch":
         secret = name == "gateway.admin_key"
         form = (

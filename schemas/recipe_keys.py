@@ -7,7 +7,7 @@ from types import NoneType
 from typing import Annotated, Literal, get_args, get_origin
 
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_base import Section
+from rollstream.schemas.recipe_base import PerHost, Section
 from rollstream.schemas.user_input import nearest, one_line
 
 
@@ -16,24 +16,31 @@ class Key:
     kind: Literal["block", "list", "mapping", "text", "scalar"]
     nullable: bool
     default: object
+    per_host: bool
 
 
-def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, Key]]:
+def _walk(
+    section: type[Section], prefix: str, in_own_block: bool = False
+) -> Iterator[tuple[str, Key]]:
     for name, field in section.model_fields.items():
         nullable = NoneType in get_args(field.annotation)
         held = get_args(field.annotation)[0] if nullable else field.annotation
         if get_origin(held) is Annotated:
             held = get_args(held)[0]
         default = None if field.is_required() else field.default
+        own = in_own_block or PerHost in field.metadata
         if isinstance(held, type) and issubclass(held, Section):
-            yield prefix + name, Key("block", nullable, default)
-            yield from _walk(held, f"{prefix}{name}.")
+            yield prefix + name, Key("block", nullable, default, own)
+            yield from _walk(held, f"{prefix}{name}.", own)
         elif get_origin(held) in (list, tuple):
-            yield prefix + name, Key("list", nullable, default)
+            yield prefix + name, Key("list", nullable, default, own)
         elif get_origin(held) is dict:
-            yield prefix + name, Key("mapping", nullable, default)
+            yield prefix + name, Key("mapping", nullable, default, own)
         else:
-            yield prefix + name, Key("text" if held in (str, Path) else "scalar", nullable, default)
+            yield (
+                prefix + name,
+                Key("text" if held in (str, Path) else "scalar", nullable, default, own),
+            )
 
 
 KEYS = dict(_walk(Recipe, ""))

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests.support.chat_model import write_chat_model
 from tests.support.cli import write_task
+from tests.support.hosts import open_network
 from tests.support.kafka import broker_in_background, open_log
 from tests.support.records import recipe
 from tests.support.tiny import write_tiny_model
@@ -80,6 +81,12 @@ async def log(make_recipe):
 @pytest.fixture
 def task(tmp_path, tiny_model):
     return write_task(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def network(tmp_path_factory):
+    with open_network(tmp_path_factory.mktemp("hosts")) as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.desk import Desk
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.events import StoredVersion
-from rollstream.store.folders import promoted_folders, weight_folders
+from rollstream.store.folders import promoted_folders
 
 
 async def follow_versions(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
@@ -26,7 +26,9 @@ async def follow_versions(desk: Desk, log: RunLog, settled: Callable[[], None]) 
 
 
 async def _follow_newest(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
-    async with Follower.open(log, weight_folders(desk.recipe.run.folder)) as follower:
+    async with Follower.open(
+        log, desk.recipe, files=desk.recipe.rollout.engine_reads_files
+    ) as follower:
         follower.loaded = desk.version
         while True:
             await follower.load_newest(partial(_load, desk))

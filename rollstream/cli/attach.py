@@ -14,7 +14,8 @@ from rollstream.log.control import logged_recipe, read_control
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.journal import Journal, KafkaJournal
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe import KafkaSettings, Recipe
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_kafka import KafkaSettings
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
         address, is_over = recipe.kafka.bootstrap, lambda: False
         if address is None:
             address, is_over = await _reach_embedded(folder, stack)
-        cluster = Cluster(address, recipe.kafka.timeout)
+        cluster = Cluster.of(recipe.kafka, address)
         if recipe.kafka.bootstrap is None:
             cluster = cluster.patient()  # `up` may be restarting it
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))

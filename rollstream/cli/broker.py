@@ -77,7 +77,7 @@ async def writable_log(
             own = embedded_broker(folder, say, fsync=recipe.kafka.fsync)
             broker = await stack.enter_async_context(own)
             bootstrap = broker.bootstrap
-        cluster = Cluster(bootstrap, recipe.kafka.timeout)
+        cluster = Cluster.of(recipe.kafka, bootstrap)
         await create_topics(cluster, recipe)
         yield await stack.enter_async_context(RunLog.open(recipe.run.name, cluster)), broker
 

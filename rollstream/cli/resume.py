@@ -20,9 +20,8 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Metric, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten
+from rollstream.schemas.recipe_keys import KEYS
 from rollstream.store.folders import weight_folders
-
-_ADDRESSES = ("kafka.bootstrap", "run.dir", "gateway.host", "gateway.port", "gateway.url")
 
 
 def renamed(recipe: Recipe, name: str) -> Recipe:
@@ -72,7 +71,7 @@ async def begin_or_resume(
     if start is not None:
         was, now = flatten(logged_recipe(start)), flatten(recipe)
         for key in now:
-            if was.get(key) != now[key] and key not in _ADDRESSES:
+            if was.get(key) != now[key] and not KEYS[key].per_host:
                 say(f"{key} has changed from {was.get(key)} to {now[key]}")
     for sentence in await log_changes(log, fingerprints):
         say(sentence)

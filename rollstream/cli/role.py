@@ -31,6 +31,7 @@ from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
 from rollstream.schemas.events import Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
+from rollstream.schemas.recipe_keys import KEYS
 from rollstream.text.model_files import fetch_model
 
 _ENTRY_POINTS = {
@@ -48,7 +49,6 @@ _NEEDS = {
     "gateway": "without a gateway block",
     "evaluator": "without data.eval",
 }
-_OWN_ADDRESS = ("gateway.host=", "gateway.port=", "gateway.url=")
 
 
 def command(role: str, path: Path, overrides: list[str]) -> None:
@@ -71,7 +71,7 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
         run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides]))
         return
     keep_warnings()
-    cluster = Cluster(bootstrap, recipe.kafka.timeout)
+    cluster = Cluster.of(recipe.kafka, bootstrap)
     # Under `up`, the broker may be restarting too.
     work = _until_stop(role, recipe, cluster.patient() if supervised else cluster, bool(supervised))
     _exit(_play(work))
@@ -82,7 +82,8 @@ def _recipe(path: Path, overrides: list[str]) -> Recipe:
         path = "runs" / path
     if not path.is_dir():
         return follow_fresh_name(load_recipe(path, overrides))
-    if not all(each.startswith(_OWN_ADDRESS) for each in overrides):
+    keys = (KEYS.get(each.partition("=")[0].strip()) for each in overrides)
+    if not all(key and key.per_host for key in keys):
         raise InputError("overrides need a recipe file: a run's folder has its settings already")
     recipe = RunFolder(path).recipe()
     return override_recipe(recipe, overrides) if overrides else recipe

@@ -55,7 +55,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
 
 def _start_over(recipe: Recipe, folder: RunFolder, progress: Progress) -> Recipe:
     if recipe.kafka.bootstrap is not None:
-        cluster = Cluster(recipe.kafka.bootstrap, recipe.kafka.timeout)
+        cluster = Cluster.of(recipe.kafka, recipe.kafka.bootstrap)
         recipe = run_until_interrupted(with_unused_name(recipe, cluster))
     if earlier := folder.set_aside():
         progress.milestone(f"starting over as {recipe.run.name}: the old run is now in {earlier}")

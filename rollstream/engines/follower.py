@@ -11,7 +11,8 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.events import Weights
-from rollstream.store.folders import VersionFolders
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.folders import VersionFolders, weight_folders
 
 
 class Follower:
@@ -28,7 +29,9 @@ class Follower:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, log: RunLog, folders: VersionFolders) -> AsyncIterator[Self]:
+    async def open(cls, log: RunLog, recipe: Recipe, *, files: bool = True) -> AsyncIterator[Self]:
+        """Without `files` nothing is fetched, for an engine whose servers get them elsewhere."""
+        folders = weight_folders(recipe.run.folder)
         ends = await log.ends(Topic.WEIGHTS)
         last = await log.last(Topic.WEIGHTS, Weights, ends)
         async with log.reader(Topic.WEIGHTS, ends, skip_deleted=True) as reader:

@@ -11,6 +11,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.recipe_kafka import KafkaSettings
 
 OUTAGE_SECONDS = 120
 SESSION_SECONDS = 10
@@ -21,6 +22,10 @@ _CLOSE_SECONDS = 3
 class Cluster:
     bootstrap: str
     timeout: float = 15
+
+    @classmethod
+    def of(cls, settings: KafkaSettings, bootstrap: str) -> Self:
+        return cls(bootstrap, settings.timeout)
 
     def patient(self) -> Self:
         """For a cluster that has answered once: from then on, silence is an outage to ride out."""

@@ -10,6 +10,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Inputs, Start, Stop
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_keys import KEYS
 
 # What is already on the log would mean something else if one of these changed.
 _FIXED_KEYS = [("model", "path"), ("run", "seed")]
@@ -86,9 +87,17 @@ def logged_recipe(start: Start) -> Recipe:
 
 
 def portable(recipe: Recipe) -> dict[str, Any]:
-    """Leaves out the addresses that differ from host to host."""
-    addresses = {"kafka": {"bootstrap"}, "run": {"dir"}, "gateway": {"host", "port", "url"}}
-    return recipe.model_dump(mode="json", exclude=addresses)
+    """Leaves out what may differ from host to host."""
+
+    def shared(block: dict[str, Any], prefix: str) -> dict[str, Any]:
+        keys = ((name, KEYS[prefix + name], value) for name, value in block.items())
+        return {
+            name: shared(value, f"{prefix}{name}.") if key.kind == "block" and value else value
+            for name, key, value in keys
+            if not key.per_host
+        }
+
+    return shared(recipe.model_dump(mode="json"), "")
 
 
 def _refuse_fixed_changes(run: str, logged: dict[str, Any], wanted: dict[str, Any]) -> None:

@@ -85,9 +85,7 @@ async def test_another_runs_files_are_not_deleted(log, make_recipe):
     assert theirs.exists()
 
 
-async def test_a_follower_waits_for_a_lost_version_while_the_trainer_recovers(
-    log, make_recipe, tmp_path
-):
+async def test_a_follower_waits_for_a_lost_version_while_the_trainer_recovers(log, make_recipe):
     await begin_run(log, make_recipe())
     await log.write(Topic.WEIGHTS, weights(1, []))
     attempts = []
@@ -99,7 +97,7 @@ async def test_a_follower_waits_for_a_lost_version_while_the_trainer_recovers(
         await log.write(Topic.METRICS, beat)
         raise WeightsGone("missing")
 
-    async with Follower.open(log, weight_folders(tmp_path)) as follower:
+    async with Follower.open(log, make_recipe()) as follower:
         with pytest.raises(WeightsGone):
             await follower.load_newest(load)
     assert attempts == [1, 1]

@@ -1,0 +1,31 @@
+"""The recipe's section for Kafka."""
+
+import re
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from rollstream.schemas.recipe_base import AtLeastOne, PerHost, Positive, Section
+
+
+class KafkaSettings(Section):
+    bootstrap: Annotated[str | None, PerHost] = None
+    host: Annotated[str | None, Field(pattern=r"^[A-Za-z0-9.-]{1,253}$"), PerHost] = None
+    """Where the embedded broker listens, if not on loopback."""
+    partitions: Annotated[int, Field(ge=1, le=1024)] = 2
+    replication: AtLeastOne = 1
+    timeout: Positive = 15
+    fsync: bool = False
+    keep_gb: Annotated[float, Field(ge=0.001, le=1e6)] = 10
+
+    @field_validator("bootstrap")
+    @classmethod
+    def _lists_hosts_and_ports(cls, bootstrap: str | None) -> str | None:
+        if bootstrap is None:
+            return None
+        addresses = [address.strip() for address in bootstrap.split(",")]
+        for address in addresses:
+            match = re.fullmatch(r"(?:[\w.-]{1,253}|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", address)
+            if not match or not 0 < int(match[1]) < 65_536:
+                raise ValueError("must be host:port, or several of those with commas between")
+        return ",".join(addresses)
