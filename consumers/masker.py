@@ -44,7 +44,7 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
         policy = await asyncio.to_thread(LocalPolicy, recipe)
         if policy.notice:
             await log.report(STAGE, "notice", policy.notice)
-    async with Follower.open(log, recipe) as follower:
+    async with Follower.open(log, recipe, files=policy is not None) as follower:
         await run_stage(log, STAGE, partial(Masker, recipe, facts, follower, policy))
 
 

@@ -1,12 +1,13 @@
 """The evaluator: scores versions on `data.eval`, and promotes those that pass."""
 
 import asyncio
-import shutil
+from pathlib import Path
 from statistics import fmean
 from typing import NoReturn
 
 from rollstream.data import evaluation_tasks
-from rollstream.engines.follower import Follower
+from rollstream.engines.follower import Follower, fetch_promoted
+from rollstream.log.history import run_files
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -18,8 +19,7 @@ from rollstream.schemas.events import Metric, Promotion, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_agents import PromotionSettings
 from rollstream.schemas.rollouts import Failure, Trajectory
-from rollstream.store.folders import promoted_folders
-from rollstream.store.promoted import keep_for_serving
+from rollstream.store.run_files import RunFiles
 
 ROLE = "evaluator"
 _POLL_SECONDS = 0.5
@@ -38,7 +38,8 @@ async def run_evaluator(recipe: Recipe, log: RunLog) -> None:
         Orders.open(log) as orders,
         Follower.open(log, recipe) as follower,
     ):
-        await _Evaluator(recipe, log, workflow, orders, follower).run()
+        files = await run_files(log, recipe)
+        await _Evaluator(recipe, log, files, workflow, orders, follower).run()
 
 
 def shortfall(reward: float, served_reward: float, settings: PromotionSettings) -> str | None:
@@ -52,10 +53,16 @@ def shortfall(reward: float, served_reward: float, settings: PromotionSettings) 
 
 class _Evaluator:
     def __init__(
-        self, recipe: Recipe, log: RunLog, workflow: SingleTurn, orders: Orders, follower: Follower
+        self,
+        recipe: Recipe,
+        log: RunLog,
+        files: RunFiles,
+        workflow: SingleTurn,
+        orders: Orders,
+        follower: Follower,
     ) -> None:
         self._recipe, self._log, self._workflow = recipe, log, workflow
-        self._orders, self._follower = orders, follower
+        self._files, self._orders, self._follower = files, orders, follower
         self._tasks = evaluation_tasks(recipe)
         self._served: tuple[int, float] | None = None
         """Scored by this process, since the data or the reward may have changed."""
@@ -77,8 +84,9 @@ class _Evaluator:
     async def _judge(self, event: Weights) -> None:
         if event.restores is not None:  # the version that it copies is the served one
             return
-        folder = await asyncio.to_thread(keep_for_serving, self._recipe.run.folder, event)
-        candidate = Promotion(version=event.version, uri=str(folder), checksum=event.checksum)
+        kept = await asyncio.to_thread(self._files.keep_for_serving, event, Path(event.uri))
+        # Scored from the kept copy, which shows that gateways can load it.
+        candidate = Promotion(version=event.version, uri=kept.uri, checksum=event.checksum)
         try:
             reward = await self._score(candidate)
             await self._orders.catch_up()
@@ -90,12 +98,10 @@ class _Evaluator:
         except _Unscored as error:
             why_not = verdict = f"version {event.version} is not promoted: {error}"
         if why_not:
-            shutil.rmtree(folder, ignore_errors=True)
+            await asyncio.to_thread(self._files.promoted.delete, kept.uri)
         else:
             self._served = event.version, reward
-            await self._orders.give(
-                candidate.model_copy(update={"reward": reward}), self._recipe.run.folder
-            )
+            await self._orders.give(candidate.model_copy(update={"reward": reward}), self._files)
         await self._log.report(ROLE, "notice", verdict)
 
     async def _served_reward(self) -> float:
@@ -108,8 +114,7 @@ class _Evaluator:
     async def _score(self, stored: StoredVersion | None) -> float:
         """None is version 0, which the engine has at its start."""
         if stored:
-            files = promoted_folders(self._recipe.run.folder).locate(stored.uri)
-            await self._workflow.engine.load(stored.model_copy(update={"uri": files}))
+            await self._workflow.engine.load(await fetch_promoted(self._recipe, stored))
         jobs = [Job(task, f"eval-{number}", 1, 0) for number, task in enumerate(self._tasks)]
         deadline = self._recipe.rollout.deadline
         rollouts = await asyncio.gather(*(self._workflow.run(job, deadline) for job in jobs))

@@ -48,7 +48,10 @@ class Run:
         await self._send("failure", group, rollout, {"reason": reason, "group_size": group_size})
 
     async def newest_version(self) -> tuple[int, str | None]:
-        """Its number, and the folder with its `model.safetensors`. Version 0 is `model.path`."""
+        """Its number, and the folder with its `model.safetensors`. Version 0 is `model.path`.
+
+        With `store.uri`, the folder lies in the store and may hold only a delta.
+        """
         event = await self._log.newest(Topic.WEIGHTS, Weights)
         return (event.version, event.uri) if event else (0, None)
 

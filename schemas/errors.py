@@ -35,3 +35,7 @@ class WeightsUnreadable(RollstreamError):
 
 class WeightsGone(WeightsUnreadable):
     """A version's files are not there, usually because newer versions replaced them."""
+
+
+class StoreUnreachable(RollstreamError):
+    """The store does not answer, or refuses us. That says nothing about what it holds."""

@@ -1,5 +1,6 @@
 """The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to do."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -9,7 +10,7 @@ from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
-from rollstream.store.tensors import checksum, read_tensors, write_tensors
+from rollstream.store.tensors import checksum, write_tensors
 from rollstream.text.model_files import fetch_model
 from rollstream.trainer.learner import DeepSpeedLearner, Learner
 from rollstream.trainer.ranks import Ranks
@@ -64,7 +65,7 @@ def step(
     return learner.step(samples, baseline)
 
 
-def publish(learner: Learner, folder: Path) -> str:
+def publish(learner: Learner, folder: Path, shard_bytes: float = math.inf) -> str:
     weights = learner.weights()
     if weights is None:
         return ""
@@ -74,7 +75,7 @@ def publish(learner: Learner, folder: Path) -> str:
             raise RunFailed(
                 f"the update made {name} not finite, so it was not published: lower train.lr"
             )
-    return write_tensors(folder, weights)
+    return write_tensors(folder, weights, shard_bytes)
 
 
 def weights_checksum(learner: Learner) -> str:
@@ -82,13 +83,13 @@ def weights_checksum(learner: Learner) -> str:
     return "" if weights is None else checksum(weights)
 
 
-def adopt(learner: Learner, uri: str, expected_checksum: str) -> None:
-    learner.load_weights(read_tensors(uri, expected_checksum))
+def adopt(learner: Learner, folder: Path, expected_checksum: str) -> None:
+    learner.load_version(folder, expected_checksum)
 
 
-def roll_back(learner: Learner, uri: str, expected_checksum: str) -> None:
+def roll_back(learner: Learner, folder: Path, expected_checksum: str) -> None:
     """The moments would lead straight back to the weights that were given up."""
-    adopt(learner, uri, expected_checksum)
+    adopt(learner, folder, expected_checksum)
     learner.clear_moments()
 
 

@@ -15,10 +15,11 @@ from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
-from rollstream.store.checkpoints import read_checkpoint, write_checkpoint
+from rollstream.store.checkpoints import write_checkpoint
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.objective import Tally, policy_loss, summarize
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.relay import RelayedVersion, relayed_checkpoint
 from rollstream.trainer.zero import ZeroEngine
 
 
@@ -40,6 +41,9 @@ class Learner(Protocol):
 
     def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Overwrites the weights and their master copies. The optimizer's moments stay."""
+
+    def load_version(self, folder: Path, checksum: str) -> None:
+        """The same, from files. Every folder here is rank 0's, and no other rank opens it."""
 
     def clear_moments(self) -> None:
         """The optimizer starts anew."""
@@ -85,6 +89,9 @@ class DeepSpeedLearner(Learner):
         with self._engine.overwriting():
             assign_weights(self._model, tensors)
 
+    def load_version(self, folder: Path, checksum: str) -> None:
+        self.load_weights(RelayedVersion(self._ranks, folder, checksum))
+
     def clear_moments(self) -> None:
         self._engine.clear_moments()
 
@@ -100,7 +107,7 @@ class DeepSpeedLearner(Learner):
     def load_checkpoint(self, folder: Path) -> None:
         parameters = dict(self._model.named_parameters())
         try:
-            for name, state in read_checkpoint(folder, parameters.keys()):
+            for name, state in relayed_checkpoint(self._ranks, folder, parameters.keys()):
                 self._engine.restore(parameters[name], state)
         except RunFailed:
             self._engine.clear_moments()

@@ -1,8 +1,13 @@
-"""Making a version, in the order that a crash at any point survives."""
+"""Making a version, in the order that a crash at any point survives.
+
+With a store, a version is uploaded and committed while the next step runs. Only one is ever on its
+way, so commits keep their order, and a crash loses no more than steps that were not committed.
+"""
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from statistics import fmean
 
 from rollstream.algorithms.admission import lag_of
@@ -11,13 +16,15 @@ from rollstream.log.commits import Commit
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.schemas.errors import RunFailed, WeightsUnreadable
 from rollstream.schemas.events import Checkpoint, Metric, Rollback, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.folders import checkpoint_folders, promoted_folders, weight_folders
+from rollstream.store.run_files import RunFiles
 from rollstream.trainer import crew as jobs
 from rollstream.trainer.crew import Crew
+from rollstream.trainer.mender import Mender
 from rollstream.trainer.queue import Queued
-from rollstream.trainer.recovery import fault_in
+from rollstream.trainer.recovery import sound_copy
 
 
 class Publisher:
@@ -26,6 +33,7 @@ class Publisher:
         recipe: Recipe,
         recipe_offset: int,
         log: RunLog,
+        files: RunFiles,
         crew: Crew,
         commit: Commit,
         janitor: Janitor,
@@ -37,13 +45,35 @@ class Publisher:
         self._crew = crew
         self._commit = commit
         self._janitor = janitor
-        self._weight_folders = weight_folders(recipe.run.folder)
-        self._checkpoint_folders = checkpoint_folders(recipe.run.folder)
+        self._files = files
+        self._mender = Mender(log, files, last)
+        self._delivery: asyncio.Task[None] | None = None
         self._idle_since = time.monotonic()
         self.checkpoint = last.checkpoint if last else None
         self.version = last.version if last else 0
+        """Of the learner's weights. It is the committed one after `settle`."""
         self.baseline = last.baseline if last else None
         self.rollbacks = last.rollbacks if last else 0
+
+    @asynccontextmanager
+    async def at_work(self) -> AsyncIterator[None]:
+        """A run that ends, even by a step that fails, ends with its last good version committed."""
+        try:
+            async with self._mender.listening():
+                try:
+                    yield
+                except RunFailed:
+                    await self.settle()
+                    raise
+                await self.settle()
+        finally:
+            if self._delivery:
+                self._delivery.cancel()
+
+    async def settle(self) -> None:
+        """Waits for the version that is on its way."""
+        if self._delivery:
+            await self._delivery
 
     async def step(self, batch: Sequence[Queued], state: TrainerState, *, checkpoint: bool) -> None:
         waited = time.monotonic() - self._idle_since
@@ -61,20 +91,22 @@ class Publisher:
         }
         version = self.version + 1
         due = checkpoint or version % self._recipe.train.checkpoint_every == 0
-        event = await self.publish(version, batch, state, metrics, checkpoint=due)
-        values = event.metrics | {"version": float(version)}
-        await self._log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))
+        await self.publish(version, batch, state, metrics, checkpoint=due)
 
     async def roll_back(self, order: Rollback, count: int, state: TrainerState) -> None:
         """Commits a new version with an old one's bytes, which settles `count` rollbacks."""
+        await self.settle()
         self.rollbacks = count
-        files = promoted_folders(self._recipe.run.folder).locate(order.uri)
-        if fault := await fault_in(files, order):
+        try:
+            async with self._mender.paused():
+                folder = await sound_copy(self._files, order)
+                await self._crew.order(jobs.roll_back, folder, order.checksum)
+        except WeightsUnreadable as fault:
             message = f"cannot roll back to version {order.version}: {fault}"
         else:
-            await self._crew.order(jobs.roll_back, files, order.checksum)
             version = self.version + 1
             await self.publish(version, [], state, {}, checkpoint=True, restores=order.version)
+            await self.settle()
             # No step leads to this version, so a replay can only begin here.
             await self._janitor.replay_from(self.checkpoint)
             message = f"rolled back: version {version} is version {order.version} again"
@@ -89,15 +121,17 @@ class Publisher:
         *,
         checkpoint: bool,
         restores: int | None = None,
-    ) -> Weights:
-        """Stores the weights, stores a checkpoint, commits, and only then deletes old files."""
-        folder = self._weight_folders.new(version)
-        checksum = await self._crew.order(jobs.publish, folder)
+    ) -> None:
+        """Writes the weights and any checkpoint, and starts their delivery."""
+        await self.settle()
+        files = self._files
+        uri = files.weights.new_uri(version)
+        checksum = await self._crew.order(jobs.publish, files.draft(uri), files.shard_bytes)
         newest = await self._save_checkpoint(version) if checkpoint else self.checkpoint
         now = time.monotonic()
         event = Weights(
             version=version,
-            uri=str(folder),
+            uri=uri,
             checksum=checksum,
             groups=[queued.sample.group for queued in batch],
             spans=[queued.span for queued in batch],
@@ -109,22 +143,45 @@ class Publisher:
             restores=restores,
             rollbacks=self.rollbacks,
         )
-        await self._commit(event)
-        self.version, self.checkpoint, self._idle_since = version, newest, now
-        await asyncio.to_thread(self._delete_old_files)
-        return event
+        self._idle_since = now
+        self._delivery = asyncio.create_task(self._deliver(event))
+        if files.in_store:
+            self.version = version
+        else:
+            await self.settle()
 
     async def tidy(self) -> None:
-        await self._janitor.tidy_if_due(self.version, self.checkpoint)
+        """Also raises what a delivery has failed with, so that no wait for a batch hides it."""
+        if self._delivery is None or self._delivery.done():
+            await self.settle()
+            await self._janitor.tidy_if_due(self.version, self.checkpoint)
+
+    async def _deliver(self, event: Weights) -> None:
+        """Stores the weights, stores a checkpoint, commits, and only then deletes old files."""
+        async with self._mender.paused():
+            metrics = event.metrics | await asyncio.to_thread(self._files.send_version, event)
+            if event.checkpoint and event.checkpoint != self.checkpoint:
+                await asyncio.to_thread(self._files.send_checkpoint, event.checkpoint)
+            event = event.model_copy(update={"metrics": metrics, "time": time.time()})
+            await self._commit(event)
+            self.version, self.checkpoint = event.version, event.checkpoint
+            self._mender.newest = event
+            await asyncio.to_thread(self._delete_old_files)
+        if event.groups:
+            values = event.metrics | {"version": float(event.version)}
+            await self._log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))
+        if self._files.in_store:  # a busy trainer always has a delivery under way
+            await self._janitor.tidy_if_due(self.version, self.checkpoint)
 
     async def _save_checkpoint(self, version: int) -> Checkpoint:
-        folder = self._checkpoint_folders.new(version)
-        await self._crew.order(jobs.save_checkpoint, folder)
-        return Checkpoint(version=version, uri=str(folder))
+        uri = self._files.checkpoints.new_uri(version)
+        await self._crew.order(jobs.save_checkpoint, self._files.draft(uri))
+        return Checkpoint(version=version, uri=uri)
 
     def _delete_old_files(self) -> None:
         """A follower that finds its version gone takes a newer one."""
-        self._weight_folders.delete_below(self.version - self._recipe.train.keep_versions + 1)
+        self._files.release()
+        self._files.delete_versions_below(self.version - self._recipe.train.keep_versions + 1)
         if self.checkpoint:
             for_replay = [checkpoint.uri for checkpoint in self._janitor.checkpoints]
-            self._checkpoint_folders.delete_below(self.checkpoint.version, for_replay)
+            self._files.checkpoints.delete_below(self.checkpoint.version, for_replay)

@@ -1,7 +1,6 @@
 """Bringing a new trainer to the last committed version. It commits nothing."""
 
 import asyncio
-import shutil
 from pathlib import Path
 
 from rollstream.log.history import History, version_of
@@ -9,23 +8,23 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RecordsGone, RunFailed, WeightsUnreadable
 from rollstream.schemas.events import Checkpoint, StoredVersion, Weights
 from rollstream.schemas.rollouts import Sample
-from rollstream.store.folders import checkpoint_folders, weight_folders
+from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer import crew as jobs
 from rollstream.trainer.crew import Crew
 
 
-def stored_folders(run_folder: Path) -> dict[Path, int]:
-    return weight_folders(run_folder).versions() | checkpoint_folders(run_folder).versions()
+def stored_folders(files: RunFiles) -> dict[str, int]:
+    return files.weights.versions() | files.checkpoints.versions()
 
 
-async def recover(history: History, crew: Crew, stored_before_fence: dict[Path, int]) -> bool:
+async def recover(history: History, crew: Crew, stored_before_fence: dict[str, int]) -> bool:
     """Trains the steps since the last checkpoint again. False if that was not exact."""
     uncommitted = _uncommitted(stored_before_fence, history)
     exact = history.last is None or await _resume(history, crew, history.last)
     # Only now: if the log has lost its tail, these may be the only weights that are left.
-    for folder in uncommitted:
-        shutil.rmtree(folder, ignore_errors=True)
+    for uri in uncommitted:
+        await asyncio.to_thread(history.files.weights.delete, uri)  # or a checkpoint
     return exact
 
 
@@ -37,10 +36,11 @@ async def reach(
         return None
     if (event := history.events.get(version)) is None:
         raise RunFailed(obstacle)
-    files = weight_folders(history.folder).locate(event.uri)
-    if unreadable := await fault_in(files, event):
-        raise RunFailed(f"{obstacle}, and {unreadable}")
-    await crew.order(jobs.adopt, files, event.checksum)
+    try:
+        folder = await sound_copy(history.files, event)
+    except WeightsUnreadable as error:
+        raise RunFailed(f"{obstacle}, and {error}") from error
+    await crew.order(jobs.adopt, folder, event.checksum)
     return f"{obstacle}: going on from the published weights of version {version}"
 
 
@@ -49,21 +49,22 @@ async def train_again(history: History, crew: Crew, event: Weights) -> None:
     await crew.order(jobs.step, samples, history.recipes[event.recipe_offset], event.baseline)
 
 
-def _uncommitted(stored_before_fence: dict[Path, int], history: History) -> list[Path]:
+def _uncommitted(stored_before_fence: dict[str, int], history: History) -> list[str]:
     """What lay there before the fence and is not committed now never will be."""
     uris = [event.uri for event in history.events.values()]
     uris += [event.checkpoint.uri for event in history.events.values() if event.checkpoint]
     committed = {Path(uri).name for uri in uris}
     logged, stored = max(history.events, default=0), max(stored_before_fence.values(), default=0)
-    if stored > logged + 1 and committed.isdisjoint(each.name for each in stored_before_fence):
+    names = {Path(uri).name for uri in stored_before_fence}
+    if stored > logged + 1 and committed.isdisjoint(names):
         raise RunFailed(
-            f"{history.folder} holds version {stored}, but the log of {history.log.name!r} ends at "
-            f"{logged}: the folder is another run's, or a power loss has cut the log short"
+            f"{history.files.place} holds version {stored}, but the log of {history.log.name!r} "
+            f"ends at {logged}: the folder is another run's, or a power loss has cut the log short"
         )
     return [
-        folder
-        for folder, version in stored_before_fence.items()
-        if version >= min(history.events, default=0) and folder.name not in committed
+        uri
+        for uri, version in stored_before_fence.items()
+        if version >= min(history.events, default=0) and Path(uri).name not in committed
     ]
 
 
@@ -75,7 +76,7 @@ async def _resume(history: History, crew: Crew, last: Weights) -> bool:
     await notice(f"resuming at version {last.version}; logged steps to train again: {steps}")
     if inexact := await reach(history, crew, last.checkpoint, last.version):
         await notice(inexact)
-    elif await _rewrite_if_damaged(history.folder, crew, last):
+    elif await _rewrite_if_damaged(history.files, crew, last):
         await notice(f"the files of version {last.version} were lost or damaged: wrote them again")
     return not inexact
 
@@ -84,10 +85,12 @@ async def _train_up_to(
     history: History, crew: Crew, checkpoint: Checkpoint | None, version: int
 ) -> str | None:
     """Returns what kept it from that version's exact state."""
-    if checkpoint and (
-        fault := await crew.order(jobs.load_checkpoint, history.path_of(checkpoint))
-    ):
-        return f"the optimizer's state is lost ({fault})"
+    if checkpoint:
+        folder = await asyncio.to_thread(history.files.fetch_checkpoint, checkpoint)
+        fault = await crew.order(jobs.load_checkpoint, folder)
+        await asyncio.to_thread(history.files.release)
+        if fault:
+            return f"the optimizer's state is lost ({fault.replace(str(folder), checkpoint.uri)})"
     try:
         for each in range(version_of(checkpoint) + 1, version + 1):
             await train_again(history, crew, history.events[each])
@@ -101,21 +104,20 @@ async def _train_up_to(
     )
 
 
-async def fault_in(files: str, event: StoredVersion) -> WeightsUnreadable | None:
-    try:
-        await asyncio.to_thread(read_tensors, files, event.checksum)
-    except WeightsUnreadable as error:
-        return error
-    return None
+async def sound_copy(files: RunFiles, stored: StoredVersion) -> Path:
+    """Raises WeightsUnreadable. An outage of the store is another error, and ends the process."""
+    folder = await asyncio.to_thread(files.fetch, stored)
+    await asyncio.to_thread(read_tensors, str(folder), stored.checksum)
+    return folder
 
 
-async def _rewrite_if_damaged(run_folder: Path, crew: Crew, event: Weights) -> bool:
+async def _rewrite_if_damaged(files: RunFiles, crew: Crew, event: Weights) -> bool:
     """Versions are not flushed to disk, because they can be made again."""
-    folders = weight_folders(run_folder)
-    if await fault_in(folders.locate(event.uri), event) is None:
-        return False
-    draft, target = folders.new(event.version), folders.root / Path(event.uri).name
-    await crew.order(jobs.publish, draft)
-    shutil.rmtree(target, ignore_errors=True)
-    draft.rename(target)
-    return True
+    try:
+        await sound_copy(files, event)
+    except WeightsUnreadable:
+        draft = files.draft(files.weights.new_uri(event.version))
+        await crew.order(jobs.publish, draft, files.shard_bytes)
+        await asyncio.to_thread(files.replace, event, draft)
+        return True
+    return False

@@ -1,11 +1,12 @@
 """The trainer: recovers, and then takes a batch and commits a step until the run is done."""
 
+import asyncio
 import math
 import time
 
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
-from rollstream.log.history import History
+from rollstream.log.history import History, run_files
 from rollstream.log.orders import Orders
 from rollstream.log.reader import Reader
 from rollstream.log.retention import Janitor
@@ -29,18 +30,24 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
         await crew.obey()
     if crew.notice:
         await log.report("trainer", "notice", crew.notice)
-    stored = stored_folders(recipe.run.folder)
+    files = await run_files(log, recipe)
+    if not (await log.ends(Topic.WEIGHTS))[0]:
+        await asyncio.to_thread(files.prepare)
+    stored = await asyncio.to_thread(stored_folders, files)
     async with fence(log) as commit:
-        history = await History.since_checkpoint(log, recipe.run.folder)
+        history = await History.since_checkpoint(log, files)
         own = max(at for at, each in history.recipes.items() if portable(each) == portable(recipe))
         janitor = await Janitor.open(log, recipe.kafka.keep_gb)
-        publisher = Publisher(recipe, own, log, crew, commit, janitor, history.last)
+        publisher = Publisher(recipe, own, log, files, crew, commit, janitor, history.last)
         try:
             exact = await recover(history, crew, stored)
-            await _train(recipe, history, publisher, exact)
+            async with publisher.at_work():
+                await _train(recipe, history, publisher, exact)
         except RunFailed:
             await require_not_replaced(log, publisher.version)
             raise
+        finally:
+            files.close()
     return Stop(outcome="done", message=f"trained to version {publisher.version}")
 
 
@@ -85,6 +92,7 @@ async def _next_batch(
         drops = [drop for entry in entries if (drop := queue.offer(entry))]
         drops += queue.drop_erased(orders.erased) + queue.drop_stale(publisher.version)
         if drops:
+            await publisher.settle()  # or a crash could take back the version that aged them
             await require_not_replaced(log, publisher.version)
         for drop in drops:
             await log.write(Topic.DROPS, drop)

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from rollstream.engines.follower import Follower
+from rollstream.engines.follower import Follower, fetch_promoted
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.desk import Desk
-from rollstream.schemas.errors import WeightsUnreadable
+from rollstream.schemas.errors import StoreUnreachable, WeightsUnreadable
 from rollstream.schemas.events import StoredVersion
-from rollstream.store.folders import promoted_folders
 
 
 async def follow_versions(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
@@ -19,7 +18,7 @@ async def follow_versions(desk: Desk, log: RunLog, settled: Callable[[], None]) 
         if desk.settings.serve == "promoted":
             await _follow_promotions(desk, log, settled)
         await _follow_newest(desk, log, settled)
-    except WeightsUnreadable as error:
+    except (WeightsUnreadable, StoreUnreachable) as error:
         desk.announce(f"{error}: it goes on serving version {desk.version}")
         settled()
         raise
@@ -37,11 +36,12 @@ async def _follow_newest(desk: Desk, log: RunLog, settled: Callable[[], None]) -
 
 
 async def _follow_promotions(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
-    folders = promoted_folders(desk.recipe.run.folder)
+    recipe = desk.recipe
     async with Orders.open(log) as orders:
         while True:
             if (served := orders.served) and served.version != desk.version:
-                await _load(desk, served.model_copy(update={"uri": folders.locate(served.uri)}))
+                reads_files = recipe.rollout.engine_reads_files
+                await _load(desk, await fetch_promoted(recipe, served) if reads_files else served)
                 await log.report("gateway", "notice", f"serving version {served.version}")
             settled()
             await orders.poll(1.0)

@@ -16,7 +16,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.conversations import Milestone, Turn
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, StoreUnreachable
 from rollstream.schemas.events import Drop, Retention, Weights
 from rollstream.schemas.recipe import AdvantageSettings
 from rollstream.schemas.recipe_file import flatten
@@ -116,7 +116,7 @@ def _fate(life: dict[Topic, list[Entry]], has_ended: bool) -> str:
 
 
 async def _explain_version(run: AttachedRun, version: int) -> None:
-    history = await History.whole(run.log, run.recipe.run.folder)
+    history = await History.for_command(run.log, run.recipe)
     start = (await read_control(run.log))[0]
     if start and start.origin and version <= start.origin.version and version:
         say(f"version {version} is that of {start.origin.run}, from which this run was forked")
@@ -139,7 +139,10 @@ def _step_lines(history: History, event: Weights) -> Iterator[str]:
     used = [
         f"{k}={v}" for k, v in settings.items() if k.startswith(_STEP_SETTINGS) and v is not None
     ]
-    kept = "" if history.has_files(event) else " (deleted)"
+    try:
+        kept = "" if history.has_files(event) else " (deleted)"
+    except StoreUnreachable as error:
+        kept = f" ({error})"
     yield f"version {event.version} is version {event.version - 1} after one step"
     yield f"  checksum  {event.checksum}"
     yield f"  files     {event.uri}{kept}"

@@ -8,12 +8,13 @@ from pathlib import Path
 from rollstream.cli.attach import attach
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.terminal import say
+from rollstream.log.history import COMMAND_PATIENCE, run_files
 from rollstream.log.run_log import only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, WeightsGone
 from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.folders import weight_folders
+from rollstream.store.run_files import RunFiles
 from rollstream.text.model_files import fetch_model
 
 
@@ -28,13 +29,15 @@ def command(run: str, bootstrap: str | None, target: Path, version: int | None) 
     from rollstream.model.loading import assign_weights, load_model
     from rollstream.store.tensors import inherit_permissions, read_tensors
 
-    recipe, event = run_until_interrupted(_find(run, bootstrap, version))
+    recipe, files, event = run_until_interrupted(_find(run, bootstrap, version))
     try:
-        tensors = read_tensors(weight_folders(recipe.run.folder).locate(event.uri), event.checksum)
+        tensors = read_tensors(str(files.fetch(event)), event.checksum)
     except WeightsGone as error:
         kept = recipe.train.keep_versions
+        if files.in_store and files.weights.holding([event.uri]):
+            raise  # it is kept, but lacks a file
         raise InputError(
-            f"version {event.version} is no longer in {recipe.run.folder}: train.keep_versions "
+            f"version {event.version} is no longer in {files.place}: train.keep_versions "
             f"keeps the newest {kept}. `rollstream replay --into` can train an older one again"
         ) from error
 
@@ -52,7 +55,9 @@ def command(run: str, bootstrap: str | None, target: Path, version: int | None) 
     say(f"wrote version {event.version} to {target}")
 
 
-async def _find(run: str, bootstrap: str | None, version: int | None) -> tuple[Recipe, Weights]:
+async def _find(
+    run: str, bootstrap: str | None, version: int | None
+) -> tuple[Recipe, RunFiles, Weights]:
     async with attach(run, bootstrap) as attached:
         entries = await attached.log.scan_back(
             Topic.WEIGHTS,
@@ -60,9 +65,10 @@ async def _find(run: str, bootstrap: str | None, version: int | None) -> tuple[R
             (await attached.log.ends(Topic.WEIGHTS))[0],
             lambda found: any(not version or e.version <= version for e in only(Weights, found)),
         )
+        files = await run_files(attached.log, attached.recipe, COMMAND_PATIENCE)
     events = {event.version: event for event in only(Weights, entries)}
     if not events:
         raise InputError(f"the run {attached.recipe.run.name!r} has not trained a version yet")
     if version is not None and version not in events:
         raise InputError(f"there is no version {version}: the newest is {max(events)}")
-    return attached.recipe, events[version or max(events)]
+    return attached.recipe, files, events[version or max(events)]

@@ -140,13 +140,13 @@ async def _ended(log: RunLog) -> set[str]:
 
 
 async def _versions(run: AttachedRun, groups: set[str]) -> str:
-    history = await History.whole(run.log, run.recipe.run.folder)
+    history = await History.for_command(run.log, run.recipe)
     trained = [version for version, event in history.events.items() if groups & set(event.groups)]
     known = min(history.events, default=1)
     unknown = f"; the log no longer says what went into versions below {known}" if known > 1 else ""
     if not trained:
         return f"no version was trained on them{unknown}"
-    before = max(each for each in kept_versions(run.recipe.run.folder) if each < trained[0])
+    before = max(each for each in kept_versions(history.files) if each < trained[0])
     return (
         f"versions trained on them: {', '.join(map(str, trained))}. Later ones build on those; the "
         f"newest before them that `rollback` can still go to is {before}{unknown}"

@@ -14,7 +14,7 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
 from rollstream.log.commits import fence
 from rollstream.log.control import logged_inputs, portable, read_control
-from rollstream.log.history import History, version_of
+from rollstream.log.history import History, run_files, version_of
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -30,6 +30,7 @@ from rollstream.schemas.events import (
 )
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten, override_recipe
+from rollstream.store import require_usable
 
 # The logged rollouts were made with these.
 _SETTLED = ("model.path", "run.seed", "data.", "rollout.", "staleness.", "masker.", "agent")
@@ -58,6 +59,7 @@ async def fork(
     if last_version <= version:
         raise InputError(f"train.steps must be above {version}, where the fork starts")
     _require_reachable(history, recipe, checkpoint, version)
+    require_usable(recipe)
     other_ranks = become_rank_zero(recipe)
 
     from rollstream.cli.regroup import Regrouper
@@ -85,10 +87,13 @@ async def fork(
 
         commit = await stack.enter_async_context(fence(log))
         janitor = Janitor(log, recipe.kafka.keep_gb * 1e9, Retention())
-        publisher = Publisher(recipe, recipe_offset, log, crew, commit, janitor, None)
+        files = await run_files(log, recipe)
+        publisher = Publisher(recipe, recipe_offset, log, files, crew, commit, janitor, None)
+        await stack.enter_async_context(publisher.at_work())
         if version:
             publisher.baseline = history.events[version].baseline
             await publisher.publish(version, [], await _state(log), {}, checkpoint=True)
+            await publisher.settle()
             await janitor.replay_from(publisher.checkpoint)
         watch = await stack.enter_async_context(Watch.open(log))
         watch.listeners.append(progress.show)
@@ -97,6 +102,7 @@ async def fork(
             await watch.drain()
             if publisher.version >= last_version:
                 break
+        await publisher.settle()
         await watch.drain()
 
         stop = Stop(outcome="done", message=f"trained to version {publisher.version}")

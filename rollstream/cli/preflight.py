@@ -16,6 +16,7 @@ from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.store import require_usable
 from rollstream.text.model_files import (
     ModelFacts,
     fetch_model,
@@ -32,10 +33,12 @@ class Inputs:
     facts: ModelFacts
 
 
-def read_inputs(recipe: Recipe) -> Inputs:
+def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     """Downloads the model's small files, but not its weights."""
     for warning in recipe.warnings():
         note(f"warning: {warning}")
+    if trains:
+        require_usable(recipe)
     tasks = training_tasks(recipe)
     evaluation_tasks(recipe)
     model = fetch_model(recipe.model.path, weights=False)

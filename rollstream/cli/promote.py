@@ -11,16 +11,15 @@ from rollstream.log.orders import Orders
 from rollstream.schemas.errors import InputError, WeightsGone
 from rollstream.schemas.events import Promotion, Rollback, StoredVersion
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.disk import flush
-from rollstream.store.folders import promoted_folders
-from rollstream.store.promoted import keep_for_serving, kept_versions
+from rollstream.store.promoted import kept_versions
+from rollstream.store.run_files import RunFiles
 from rollstream.text.model_files import fetch_model
 
 
 def command(run: str, bootstrap: str | None, version: int | None, back: bool) -> None:
     async def order() -> None:
         async with attach(run, bootstrap) as attached, Orders.open(attached.log) as orders:
-            history = await History.whole(attached.log, attached.recipe.run.folder)
+            history = await History.for_command(attached.log, attached.recipe)
             if history.last is None:
                 raise InputError(f"the run {attached.log.name!r} has not trained a version yet")
             await (_roll_back if back else _promote)(attached, orders, history, version)
@@ -36,7 +35,7 @@ async def _promote(run: AttachedRun, orders: Orders, history: History, version: 
         )
     version = max(history.events) if version is None else version
     uri, checksum = _keep(run.recipe, orders, history, version)
-    await orders.give(Promotion(version=version, uri=uri, checksum=checksum), run.recipe.run.folder)
+    await orders.give(Promotion(version=version, uri=uri, checksum=checksum), history.files)
     say(f"promoted version {version}")
 
 
@@ -56,7 +55,7 @@ async def _roll_back(
         if version < 0:
             raise InputError("the newest version has the weights of version 0 already")
     uri, checksum = _keep(run.recipe, orders, history, version)
-    await orders.give(Rollback(version=version, uri=uri, checksum=checksum), run.recipe.run.folder)
+    await orders.give(Rollback(version=version, uri=uri, checksum=checksum), history.files)
     served = "is served again, and " if _serves_promoted(run.recipe) else ""
     say(f"version {version} {served}is where the trainer goes on from, under a new number")
 
@@ -67,26 +66,27 @@ def _serves_promoted(recipe: Recipe) -> bool:
 
 def _keep(recipe: Recipe, orders: Orders, history: History, version: int) -> tuple[str, str]:
     """The URI and checksum of a copy that training does not delete."""
+    files = history.files
     if version == 0:
-        return _write_base_model(recipe)
+        return _write_base_model(recipe, files)
     if version > (newest := max(history.events)):
         raise InputError(f"there is no version {version}: the newest is {newest}")
     sources: list[StoredVersion] = [*orders.promoted, *history.events.values()]
     for stored in (each for each in sources if each.version == version):
         with suppress(WeightsGone):
-            return str(keep_for_serving(recipe.run.folder, stored)), stored.checksum
-    kept = ", ".join(map(str, kept_versions(recipe.run.folder)))
+            return files.keep_for_serving(stored, files.fetch(stored)).uri, stored.checksum
+    kept = ", ".join(map(str, kept_versions(files)))
     raise InputError(f"version {version} is no longer kept; these are: {kept}")
 
 
-def _write_base_model(recipe: Recipe) -> tuple[str, str]:
+def _write_base_model(recipe: Recipe, files: RunFiles) -> tuple[str, str]:
     import torch
 
     from rollstream.model.loading import load_model, named_weights
     from rollstream.store.tensors import write_tensors
 
     model = load_model(fetch_model(recipe.model.path), torch.device("cpu"), torch.float32)
-    folder = promoted_folders(recipe.run.folder).new(0)
-    checksum = write_tensors(folder, named_weights(model))
-    flush(*folder.iterdir(), folder, folder.parent)
-    return str(folder), checksum
+    uri = files.promoted.new_uri(0)
+    checksum = write_tensors(files.draft(uri), named_weights(model), files.shard_bytes)
+    files.send_promoted(Promotion(version=0, uri=uri, checksum=checksum))
+    return uri, checksum

@@ -26,7 +26,7 @@ def command(
 
     async def replay() -> None:
         async with attach(run, bootstrap) as attached:
-            history = await History.whole(attached.log, attached.recipe.run.folder)
+            history = await History.for_command(attached.log, attached.recipe)
             version, checkpoint = await _starting_point(history, start)
             model = fetch_model(attached.recipe.model.path)
             await fingerprints.changes(attached.log, fingerprints.of_model(model))

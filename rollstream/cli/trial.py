@@ -29,7 +29,7 @@ Run = Callable[[Job], Awaitable[Rollout]]
 
 def command(path: Path, overrides: list[str], groups: int) -> None:
     recipe = load_recipe(path, overrides)
-    tasks = read_inputs(recipe).tasks
+    tasks = read_inputs(recipe, trains=False).tasks
     if not tasks:
         raise InputError("there is nothing to try: the recipe has no data.train")
     if recipe.agent and recipe.agent.remote:

@@ -1,8 +1,10 @@
 """Keeping a model on the newest committed version."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Self
 
 from rollstream.log.health import HEARTBEAT_SECONDS, read_processes
@@ -10,20 +12,51 @@ from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import WeightsUnreadable
-from rollstream.schemas.events import Weights
+from rollstream.schemas.events import StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.folders import VersionFolders, weight_folders
+from rollstream.store.bucket import Bucket
+from rollstream.store.cache import Cache
+from rollstream.store.folders import promoted_folders, weight_folders
+from rollstream.store.store_files import cache_folder
+
+UNREADABLE = "unreadable"
+"""The metric by which a follower asks the trainer to store the newest version whole."""
+
+_promoted_caches: dict[tuple[str, Path], Cache] = {}
+
+
+async def fetch_promoted(recipe: Recipe, stored: StoredVersion) -> StoredVersion:
+    """With a folder on this host for its `uri`, which lasts until two others have been fetched."""
+    if recipe.store.uri is None:
+        folder = Path(promoted_folders(recipe.run.folder).locate(stored.uri))
+    else:
+        cache = _promoted_caches.setdefault((recipe.store.uri, recipe.run.folder), _cache(recipe))
+        before = cache.held
+        if (folder := await asyncio.to_thread(cache.fetch, stored)) != before:
+            await asyncio.to_thread(cache.keep_only, before, folder)
+    return stored.model_copy(update={"uri": str(folder)})
+
+
+def _cache(recipe: Recipe) -> Cache:
+    return Cache(Bucket(recipe.store), cache_folder(recipe))
 
 
 class Follower:
     """Version 0 is the recipe's own model, and has no event. One task uses a follower at a time."""
 
     def __init__(
-        self, log: RunLog, reader: Reader, folders: VersionFolders, newest: Weights | None
+        self,
+        log: RunLog,
+        reader: Reader,
+        recipe: Recipe,
+        cache: Cache | None,
+        newest: Weights | None,
     ) -> None:
         self._log = log
         self._reader = reader
-        self._folders = folders
+        self._recipe = recipe
+        self._cache = cache
+        self._in_use: Path | None = None
         self._newest = newest
         self.loaded = 0
 
@@ -31,11 +64,15 @@ class Follower:
     @asynccontextmanager
     async def open(cls, log: RunLog, recipe: Recipe, *, files: bool = True) -> AsyncIterator[Self]:
         """Without `files` nothing is fetched, for an engine whose servers get them elsewhere."""
-        folders = weight_folders(recipe.run.folder)
+        cache = _cache(recipe) if files and recipe.store.uri else None
         ends = await log.ends(Topic.WEIGHTS)
         last = await log.last(Topic.WEIGHTS, Weights, ends)
         async with log.reader(Topic.WEIGHTS, ends, skip_deleted=True) as reader:
-            yield cls(log, reader, folders, last[0] if last else None)
+            try:
+                yield cls(log, reader, recipe, cache, last[0] if last else None)
+            finally:
+                if cache:
+                    cache.keep_only()
 
     @property
     def newest(self) -> int:
@@ -52,21 +89,47 @@ class Follower:
                 self._newest = event
 
     async def load_newest(self, load: Callable[[Weights], Awaitable[None]]) -> None:
-        """Skips any versions in between."""
+        """Skips any versions in between.
+
+        `load` gets an event whose `uri` is a folder on this host with the whole version. The
+        folder lasts until the next load has returned.
+        """
+        deadline = None
         while (event := self._newest) and event.version > self.loaded:
             try:
-                await load(event.model_copy(update={"uri": self._folders.locate(event.uri)}))
-                self.loaded = event.version
-            except WeightsUnreadable:
+                await self._load(event, load)
+                self.loaded, deadline = event.version, None
+            except WeightsUnreadable as error:
+                deadline = deadline or time.monotonic() + self._recipe.store.timeout
                 await self.catch_up()
                 if self.newest == event.version:
-                    if not await self._trainer_is_recovering():
+                    if self._cache:
+                        await self._log.report("follower", UNREADABLE, str(error))
+                    if not await self._will_be_mended(deadline):
                         raise
                     await asyncio.sleep(HEARTBEAT_SECONDS)
 
-    async def _trainer_is_recovering(self) -> bool:
-        """It writes the newest version again if that is lost, once it has trained up to it."""
+    async def _load(self, event: Weights, load: Callable[[Weights], Awaitable[None]]) -> None:
+        if self._cache is None:
+            folders = weight_folders(self._recipe.run.folder)
+            in_store = self._recipe.store.uri is not None
+            uri = event.uri if in_store else folders.locate(event.uri)
+            await load(event.model_copy(update={"uri": uri}))
+            return
+        try:
+            folder = await asyncio.to_thread(self._cache.fetch, event)
+            await load(event.model_copy(update={"uri": str(folder)}))
+            self._in_use = folder
+        except Exception:
+            self._cache.keep_only(self._in_use)
+            self._cache.held = self._in_use
+            raise
+        await asyncio.to_thread(self._cache.keep_only, folder)
+
+    async def _will_be_mended(self, deadline: float) -> bool:
+        """A trainer writes a lost version again as it recovers, and in a store when asked."""
         ranks = [
             each for each in (await read_processes(self._log)).get("trainer", []) if each.alive
         ]
-        return bool(ranks) and not any(each.ready for each in ranks)
+        asked = self._cache is not None and time.monotonic() < deadline
+        return bool(ranks) and (asked or not any(each.ready for each in ranks))

@@ -13,7 +13,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_keys import KEYS
 
 # What is already on the log would mean something else if one of these changed.
-_FIXED_KEYS = [("model", "path"), ("run", "seed")]
+_FIXED_KEYS = [("model", "path"), ("run", "seed"), ("store", "uri")]
 # The topics were created with these.
 _FIXED_KEYS += [("kafka", "partitions"), ("kafka", "replication"), ("kafka", "fsync")]
 

@@ -1,32 +1,50 @@
 """A run's committed steps, with the recipes and checkpoints that they name."""
 
+import asyncio
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import UTC, datetime
 from typing import Self
 
 from rollstream.log.control import logged_recipes
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Checkpoint, Weights
+from rollstream.schemas.events import Checkpoint, Start, Weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.folders import checkpoint_folders, weight_folders
+from rollstream.store.run_files import RunFiles
+from rollstream.store.store_files import StoreFiles
+
+COMMAND_PATIENCE = 10
+"""Seconds for which a command waits for the store, since someone is waiting for the command."""
+
+
+async def run_files(log: RunLog, recipe: Recipe, patience: float | None = None) -> RunFiles:
+    """In a store, runs of one name are told apart by the microsecond at which their logs began."""
+    if recipe.store.uri is None:
+        return RunFiles(recipe.run.folder)
+    first = only(Start, [entry async for entry in log.scan(Topic.CONTROL)])[0]
+    run_id = f"{datetime.fromtimestamp(first.time, UTC):%Y%m%d-%H%M%S-%f}"
+    return StoreFiles(recipe, run_id, patience)
 
 
 @dataclass(frozen=True)
 class History:
     log: RunLog
-    folder: Path
+    files: RunFiles
     events: dict[int, Weights]
     """By version, oldest first."""
     recipes: dict[int, Recipe]
 
     @classmethod
-    async def whole(cls, log: RunLog, folder: Path) -> Self:
-        return await cls._of(log, folder, [entry async for entry in log.scan(Topic.WEIGHTS)])
+    async def for_command(cls, log: RunLog, recipe: Recipe) -> Self:
+        return await cls.whole(log, await run_files(log, recipe, COMMAND_PATIENCE))
 
     @classmethod
-    async def since_checkpoint(cls, log: RunLog, folder: Path) -> Self:
+    async def whole(cls, log: RunLog, files: RunFiles) -> Self:
+        return await cls._of(log, files, [entry async for entry in log.scan(Topic.WEIGHTS)])
+
+    @classmethod
+    async def since_checkpoint(cls, log: RunLog, files: RunFiles) -> Self:
         """Reads no further back than recovery needs, however long the run."""
 
         def enough(entries: list[Entry]) -> bool:
@@ -34,12 +52,12 @@ class History:
             return bool(events) and events[0].version <= version_of(events[-1].checkpoint)
 
         end = (await log.ends(Topic.WEIGHTS))[0]
-        return await cls._of(log, folder, await log.scan_back(Topic.WEIGHTS, 0, end, enough))
+        return await cls._of(log, files, await log.scan_back(Topic.WEIGHTS, 0, end, enough))
 
     @classmethod
-    async def _of(cls, log: RunLog, folder: Path, entries: list[Entry]) -> Self:
+    async def _of(cls, log: RunLog, files: RunFiles, entries: list[Entry]) -> Self:
         events = {event.version: event for event in only(Weights, entries)}
-        return cls(log, folder, events, await logged_recipes(log))
+        return cls(log, files, events, await logged_recipes(log))
 
     @property
     def last(self) -> Weights | None:
@@ -61,14 +79,12 @@ class History:
         # A fork's first event has no step of its own.
         oldest = max([*cut_short, first.version - bool(first.spans) if first else 0])
         named = {event.checkpoint for event in self.events.values() if event.checkpoint}
-        points = {0: None} | {c.version: c for c in named if self.path_of(c).exists()}
+        kept = await asyncio.to_thread(self.files.checkpoints.holding, {c.uri for c in named})
+        points = {0: None} | {c.version: c for c in named if c.uri in kept}
         return {version: points[version] for version in sorted(points) if version >= oldest}
 
     def has_files(self, event: Weights) -> bool:
-        return Path(weight_folders(self.folder).locate(event.uri)).exists()
-
-    def path_of(self, checkpoint: Checkpoint) -> Path:
-        return Path(checkpoint_folders(self.folder).locate(checkpoint.uri))
+        return bool(self.files.weights.holding([event.uri]))
 
 
 def version_of(checkpoint: Checkpoint | None) -> int:

@@ -1,8 +1,8 @@
 """What people and the evaluator have decided on `control`: promotions, rollbacks and erasures."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Self
 
 from rollstream.log.parts import Entry
@@ -11,6 +11,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Erasure, Promotion, Rollback
 from rollstream.store.promoted import KEPT_PROMOTIONS, delete_superseded
+from rollstream.store.run_files import RunFiles
 
 
 class Orders:
@@ -36,16 +37,15 @@ class Orders:
         """None stands for version 0."""
         return self.promoted[-1] if self.promoted else None
 
-    async def give(self, order: Promotion | Rollback, run_folder: Path) -> None:
+    async def give(self, order: Promotion | Rollback, files: RunFiles) -> None:
         """Then deletes the files of versions that can no longer be served or rolled back to."""
         await self.catch_up()
         before = list(self.promoted)
         await self._log.write(Topic.CONTROL, order)
         await self.catch_up()
         # The trainer may not have carried out the last rollback yet.
-        delete_superseded(
-            run_folder, before, [*self.promoted[-KEPT_PROMOTIONS:], *self.rollbacks[-1:]]
-        )
+        kept = [*self.promoted[-KEPT_PROMOTIONS:], *self.rollbacks[-1:]]
+        await asyncio.to_thread(delete_superseded, files, before, kept)
 
     async def catch_up(self) -> None:
         async for entry in self._reader.until(await self._log.ends(Topic.CONTROL)):

@@ -1,1 +1,5 @@
-"""Weight files and their checksums."""
+"""Weight files, deltas and checksums, in the run's folder or in a store."""
+
+from rollstream.store.bucket import require_usable
+
+__all__ = ["require_usable"]

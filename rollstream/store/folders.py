@@ -2,38 +2,99 @@
 
 import re
 import shutil
+import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollstream.schemas.errors import WeightsUnreadable
+from rollstream.store.bucket import Bucket
+from rollstream.store.manifest import Manifest
+
 _NAME = re.compile(r"v(\d+)-[0-9a-f]{8}")
 
 
+class Shelf(ABC):
+    """One folder for each attempt at a version."""
+
+    root: Path | str
+
+    def new_uri(self, version: int) -> str:
+        """A name of this attempt's own, so that a fenced trainer overwrites nothing."""
+        return f"{self.root}/v{version:06d}-{uuid.uuid4().hex[:8]}"
+
+    def versions(self) -> dict[str, int]:
+        """By URI, every folder here, committed or not."""
+        matches = filter(None, map(_NAME.fullmatch, self._names()))
+        return {f"{self.root}/{match[0]}": int(match[1]) for match in matches}
+
+    def delete_below(self, version: int, spare: Collection[str] = ()) -> None:
+        """`spare` holds URIs."""
+        spared = {Path(uri).name for uri in spare}
+        for uri, own in self.versions().items():
+            if own < version and Path(uri).name not in spared:
+                self.delete(uri)
+
+    @abstractmethod
+    def holding(self, uris: Collection[str]) -> set[str]:
+        """Those that have not been deleted."""
+
+    @abstractmethod
+    def delete(self, uri: str) -> None: ...
+
+    @abstractmethod
+    def age(self, uri: str) -> float: ...
+
+    @abstractmethod
+    def _names(self) -> Collection[str]: ...
+
+
 @dataclass(frozen=True)
-class VersionFolders:
+class VersionFolders(Shelf):
     root: Path
 
     def new(self, version: int) -> Path:
-        """A name of this attempt's own, so that a fenced trainer overwrites nothing."""
-        return self.root / f"v{version:06d}-{uuid.uuid4().hex[:8]}"
+        return Path(self.new_uri(version))
 
     def locate(self, uri: str) -> str:
         """Prefers this run folder's copy, so that a moved or copied run still opens."""
         here = self.root / Path(uri).name
         return str(here) if here.exists() else uri
 
-    def versions(self) -> dict[Path, int]:
-        """Every folder here, committed or not."""
-        matches = ((folder, _NAME.fullmatch(folder.name)) for folder in self.root.glob("v*"))
-        return {folder: int(match[1]) for folder, match in matches if match}
+    def holding(self, uris: Collection[str]) -> set[str]:
+        return {uri for uri in uris if Path(self.locate(uri)).exists()}
 
-    def delete_below(self, version: int, spare: Collection[str] = ()) -> None:
-        """`spare` holds URIs."""
-        spared = {Path(uri).name for uri in spare}
-        for folder, own in self.versions().items():
-            if own < version and folder.name not in spared:
-                shutil.rmtree(folder, ignore_errors=True)
+    def delete(self, uri: str) -> None:
+        shutil.rmtree(uri, ignore_errors=True)
+
+    def age(self, uri: str) -> float:
+        return time.time() - Path(uri).stat().st_mtime
+
+    def _names(self) -> Collection[str]:
+        return [folder.name for folder in self.root.glob("v*")]
+
+
+@dataclass(frozen=True)
+class StoreFolders(Shelf):
+    root: str
+    bucket: Bucket
+
+    def holding(self, uris: Collection[str]) -> set[str]:
+        return self.versions().keys() & uris
+
+    def delete(self, uri: str) -> None:
+        self.bucket.delete(uri)
+
+    def age(self, uri: str) -> float:
+        try:
+            return time.time() - Manifest.read(self.bucket, uri).time
+        except WeightsUnreadable:
+            return 0
+
+    def _names(self) -> Collection[str]:
+        return {path.partition("/")[0] for path in self.bucket.files(self.root)}
 
 
 def weight_folders(run_folder: Path) -> VersionFolders:

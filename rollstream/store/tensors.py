@@ -1,6 +1,8 @@
 """A version's tensors on disk: safetensors, verified by a checksum of their content."""
 
-from collections.abc import Iterator, Mapping
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,25 +13,24 @@ from safetensors.torch import save_file
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import RollstreamError, WeightsGone, WeightsUnreadable
 from rollstream.store.disk import require_room
-
-_FILE = "model.safetensors"
+from rollstream.store.layout import INDEX, SINGLE_FILE, shards_in
 
 
 class TensorFile(Mapping[str, torch.Tensor]):
     """Reads a tensor each time it is asked for, so that no second model is ever in memory.
 
-    The file stays open, and so stays readable after its version is deleted.
+    The files stay open, and so stay readable after their version is deleted.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._file = safe_open(path, "pt", backend="pread")
-        names = self._file.keys()
-        self.shapes = {name: torch.Size(self._file.get_slice(name).get_shape()) for name in names}
+    def __init__(self, paths: Sequence[Path]) -> None:
+        files = [safe_open(path, "pt", backend="pread") for path in paths]
+        self._files = {name: file for file in files for name in list(file.keys())}
+        self.shapes = {
+            name: torch.Size(file.get_slice(name).get_shape()) for name, file in self._files.items()
+        }
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self.shapes:
-            raise KeyError(name)
-        tensor: torch.Tensor = self._file.get_tensor(name)
+        tensor: torch.Tensor = self._files[name].get_tensor(name)
         return tensor
 
     def __iter__(self) -> Iterator[str]:
@@ -49,16 +50,41 @@ def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
     return f"xxh3-128:{digest.hexdigest()}"
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, torch.Tensor]) -> str:
+def write_tensors(
+    folder: Path, tensors: Mapping[str, torch.Tensor], shard_bytes: float = math.inf
+) -> str:
     """Writes the tensors into a new folder and returns their checksum."""
-    require_room(folder, sum(tensor.nbytes for tensor in tensors.values()))
+    require_room(folder, size := sum(tensor.nbytes for tensor in tensors.values()))
+    shards = _sharded(tensors, shard_bytes)
     try:
         folder.mkdir(parents=True)
-        save_file(dict(tensors), folder / _FILE, {"format": "pt", "rollstream": str(FORMAT)})
-        inherit_permissions(folder / _FILE)
+        for file, shard in shards.items():
+            save_file(shard, folder / file, {"format": "pt", "rollstream": str(FORMAT)})
+            inherit_permissions(folder / file)
+        if len(shards) > 1:
+            places = {name: file for file, shard in shards.items() for name in shard}
+            index = {"metadata": {"total_size": size}, "weight_map": places}
+            (folder / INDEX).write_text(json.dumps(index))
     except (OSError, SafetensorError) as error:
         raise RollstreamError(f"cannot write weights to {folder}: {error}") from error
     return checksum(tensors)
+
+
+def _sharded(
+    tensors: Mapping[str, torch.Tensor], limit: float
+) -> dict[str, dict[str, torch.Tensor]]:
+    """By file name. A tensor above the limit has a file to itself."""
+    shards: list[dict[str, torch.Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + tensor.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    if len(shards) == 1:
+        return {SINGLE_FILE: shards[0]}
+    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": s for n, s in enumerate(shards, 1)}
 
 
 def inherit_permissions(file: Path) -> None:
@@ -67,14 +93,23 @@ def inherit_permissions(file: Path) -> None:
 
 
 def read_tensors(uri: str, expected_checksum: str) -> TensorFile:
-    path = Path(uri, _FILE)
+    paths = [Path(uri, INDEX)]
     try:
-        tensors = TensorFile(path)
+        paths = shards_in(Path(uri))
+        tensors = TensorFile(paths)
         intact = checksum(tensors) == expected_checksum
-    except (OSError, RuntimeError, SafetensorError) as error:
-        if not path.exists():
-            raise WeightsGone(f"the weights at {path} are missing") from error
-        raise WeightsUnreadable(f"the weights at {path} are unreadable: {error}") from error
+    except (OSError, RuntimeError, SafetensorError, ValueError, KeyError) as error:
+        if missing := [path for path in paths if not path.exists()]:
+            raise WeightsGone(f"the weights at {missing[0]} are missing") from error
+        raise WeightsUnreadable(
+            f"the weights at {_named(paths)} are unreadable: {error}"
+        ) from error
     if not intact:
-        raise WeightsUnreadable(f"the weights at {path} do not match their published checksum")
+        raise WeightsUnreadable(
+            f"the weights at {_named(paths)} do not match their published checksum"
+        )
     return tensors
+
+
+def _named(paths: list[Path]) -> Path:
+    return paths[0] if len(paths) == 1 else paths[0].parent

@@ -107,7 +107,7 @@ def install(role):
 def hook_storage(reach):
     from rollstream.store import folders, tensors
 
-    save_file, delete_below = tensors.save_file, folders.VersionFolders.delete_below
+    save_file, delete_below = tensors.save_file, folders.Shelf.delete_below
 
     def save_in_two_halves(content, path, metadata):
         reach("before_storing")
@@ -122,7 +122,7 @@ def hook_storage(reach):
         reach("while_deleting")
 
     tensors.save_file = save_in_two_halves
-    folders.VersionFolders.delete_below = delete
+    folders.Shelf.delete_below = delete
 
 
 def around(owner, name, before=lambda *_: None, after=lambda *_: None):

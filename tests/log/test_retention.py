@@ -21,6 +21,7 @@ from rollstream.schemas.events import (
     Ticket,
     TrainerState,
 )
+from rollstream.store.run_files import RunFiles
 from tests.support.kafka import open_log, records
 from tests.support.records import group, sample, trajectory, weights
 
@@ -103,7 +104,7 @@ async def test_what_is_left_can_be_replayed_and_the_ledger_stays(run):
     for topic in (Topic.TASKS, Topic.GROUPS, Topic.SAMPLES):
         assert await run.groups_on(topic) == kept
     assert [checkpoint.version for checkpoint in run.janitor.checkpoints] == [6, 9]
-    history = await History.whole(run.log, run.folder)
+    history = await History.whole(run.log, RunFiles(run.folder))
     assert min(await history.starting_points()) <= 6 < 9 == history.last.version
     assert 1 not in history.events
     ledger = await read_ledger(run.log)

@@ -1,0 +1,190 @@
+"""The place that `store.uri` names, through fsspec. It tells a missing file from an outage."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from rollstream.schemas.base import FORMAT
+from rollstream.schemas.errors import InputError, RollstreamError, StoreUnreachable
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_store import StoreSettings
+from rollstream.store.disk import flush, require_room
+
+T = TypeVar("T")
+
+# A store that has lost its disk, or a folder that is not mounted, calls every file missing.
+_MARK = "rollstream-store.json"
+# A socket that is being written to never times out, so each request has a limit as a whole.
+_REQUEST_SECONDS, _SLOWEST_BYTES_A_SECOND = 60, 2**20
+_LONGEST_PAUSE_SECONDS = 4
+
+
+def require_usable(recipe: Recipe) -> None:
+    """Refuses a store that this host cannot read and write right now."""
+    if recipe.store.uri is not None:
+        try:
+            Bucket(recipe.store, patience=0).mark()
+        except StoreUnreachable as error:
+            raise InputError(str(error)) from error
+
+
+class Bucket:
+    """Its methods block. They raise FileNotFoundError only if the store says so and is well."""
+
+    def __init__(self, settings: StoreSettings, patience: float | None = None) -> None:
+        assert settings.uri is not None
+        self.uri = settings.uri
+        self._is_s3 = self.uri.startswith(("s3://", "s3a://"))
+        self._endpoint = settings.endpoint
+        self._patience = settings.timeout if patience is None else patience
+        self._has_answered = False
+
+    def mark(self) -> None:
+        def write() -> None:
+            try:
+                self._read_mark()
+            except FileNotFoundError as error:
+                # Some servers would make the bucket at the first write, and so hide a typo.
+                if "NoSuchBucket" in str(error.__cause__):
+                    raise InputError(f"store.uri: the bucket of {self.uri} is missing") from error
+                if not self._fs.async_impl and not self._fs.isdir(self.uri):
+                    raise InputError(f"store.uri: the folder {self.uri} is missing") from error
+            content = json.dumps({"format": FORMAT}).encode()
+            self._fs.pipe_file(f"{self.uri}/{_MARK}", content, **self._limit())
+
+        self._retry("write to", self.uri, write)
+
+    def read(self, uri: str) -> bytes:
+        return self._retry("read", uri, lambda: bytes(self._fs.cat_file(uri, **self._limit())))
+
+    def write(self, uri: str, content: bytes) -> None:
+        self._store(uri, lambda: self._fs.pipe_file(uri, content, **self._limit()))
+
+    def get(self, uri: str, file: Path, size: int) -> None:
+        require_room(file, size)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        self._retry("read", uri, lambda: self._fs.get_file(uri, str(file), **self._limit(size)))
+
+    def put(self, file: Path, uri: str) -> None:
+        size = file.stat().st_size
+        self._store(uri, lambda: self._fs.put_file(str(file), uri, **self._limit(size)))
+
+    def files(self, uri: str) -> dict[str, int]:
+        """Each file's size, by its path below the folder. Empty folders do not count."""
+
+        def below(path: str) -> dict[str, int]:
+            if self._is_s3:
+                found = self._fs.find(path, detail=True, **self._limit()).values()
+            else:  # fsspec's own walk passes over folders that it cannot list
+                found = self._fs.ls(path, detail=True, **self._limit())
+            sizes = {each["name"]: each["size"] for each in found if each["type"] == "file"}
+            for each in found:
+                if each["type"] == "directory" and each["name"].rstrip("/") != path:
+                    with suppress(FileNotFoundError):
+                        sizes |= below(each["name"].rstrip("/"))
+            return sizes
+
+        top = self._fs._strip_protocol(uri)
+        try:
+            sizes = self._retry("list", uri, lambda: below(top))
+        except FileNotFoundError:
+            return {}
+        return {str(PurePosixPath(path).relative_to(top)): size for path, size in sizes.items()}
+
+    def get_folder(self, uri: str, folder: Path) -> None:
+        for name, size in self.files(uri).items():
+            self.get(f"{uri}/{name}", folder / name, size)
+
+    def put_folder(self, folder: Path, uri: str) -> None:
+        for file in filter(Path.is_file, sorted(folder.rglob("*"))):
+            self.put(file, f"{uri}/{file.relative_to(folder)}")
+
+    def delete(self, uri: str) -> None:
+        with suppress(FileNotFoundError):
+            self._retry("delete", uri, lambda: self._fs.rm(uri, recursive=True, **self._limit()))
+
+    @cached_property
+    def _fs(self) -> Any:
+        import fsspec
+
+        options: dict[str, object] = {}
+        if is_s3 := self._is_s3:
+            # boto's retries, inside those of s3fs, would take minutes to report a wrong address.
+            options = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+            options |= {"endpoint_url": self._endpoint} if self._endpoint else {}
+        try:
+            fs, _ = fsspec.url_to_fs(
+                self.uri, use_listings_cache=False, skip_instance_cache=True, **options
+            )
+        except (ImportError, ValueError) as error:
+            cause = "it needs the s3 extra: pip install 'rollstream[s3]'" if is_s3 else error
+            raise InputError(f"store.uri: cannot open {self.uri}: {cause}") from error
+        if is_s3:
+            fs.retries, fs.max_concurrency = 2, 4
+        return fs
+
+    def _limit(self, size: int = 0) -> dict[str, float]:
+        seconds = _REQUEST_SECONDS + size / _SLOWEST_BYTES_A_SECOND
+        return {"timeout": seconds} if self._fs.async_impl else {}
+
+    def _read_mark(self) -> None:
+        self._fs.cat_file(f"{self.uri}/{_MARK}", **self._limit())
+
+    def _store(self, uri: str, write: Callable[[], object]) -> None:
+        def in_its_folder() -> None:
+            if not self._fs.async_impl:  # the others are object stores, which have no folders
+                self._read_mark()
+                self._fs.makedirs(uri.rpartition("/")[0], exist_ok=True)
+            write()
+            if "file" in self._fs.protocol:
+                file, top = (Path(self._fs._strip_protocol(each)) for each in (uri, self.uri))
+                flush(file, *(each for each in file.parents if each.is_relative_to(top)))
+
+        self._retry("write", uri, in_its_folder)
+
+    def _retry(self, verb: str, uri: str, request: Callable[[], T]) -> T:
+        # URIs come from the log, and must not lead our credentials anywhere else.
+        if not f"{uri}/".startswith(f"{self.uri}/") or ".." in uri[len(self.uri) :].split("/"):
+            raise FileNotFoundError(f"{uri} is outside store.uri")
+        failing_since, pause = None, 0.25
+        while True:
+            try:
+                try:
+                    result = request()
+                except FileNotFoundError:
+                    self._read_mark()
+                    break
+                self._has_answered = True
+                return result
+            except RollstreamError:
+                raise
+            except Exception as error:  # each of fsspec's backends has types of its own
+                fault = f"store.uri: cannot {verb} {uri}: {_cause(error)}"
+                if failing_since is None:
+                    failing_since = time.monotonic()
+                    if self._patience:
+                        logging.getLogger("store").warning("%s", fault)
+                never_let_in = _is_refusal(error) and not self._has_answered
+                if never_let_in or time.monotonic() - failing_since >= self._patience:
+                    raise StoreUnreachable(fault) from error
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        raise FileNotFoundError(uri)
+
+
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, PermissionError) or "Credential" in type(error).__name__
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return f"the store lacks its {_MARK}, so it is not mounted or has been emptied"
+    text = str(error).partition("\n")[0] or "no answer"
+    if _is_refusal(error):
+        return f"access is refused ({text}): check the credentials in the environment"
+    return text

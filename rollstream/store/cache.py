@@ -1,0 +1,140 @@
+"""One reader's own copies of what a store holds, as whole and verified folders."""
+
+import fcntl
+import shutil
+import uuid
+import weakref
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from rollstream.schemas.errors import WeightsUnreadable
+from rollstream.schemas.events import StoredVersion
+from rollstream.store.bucket import Bucket
+from rollstream.store.deltas import apply_delta
+from rollstream.store.disk import require_room
+from rollstream.store.layout import content_checksum
+from rollstream.store.manifest import Delta, Manifest, StoredFile
+
+_LOCK = "lock"
+
+
+class _Route(NamedTuple):
+    start: str
+    snapshot: list[StoredFile]
+    """Empty if it starts from the copy that is held."""
+    deltas: list[tuple[str, Delta]]
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in [*self.snapshot, *(d.file for _, d in self.deltas)])
+
+
+class Cache:
+    """No two share a file, so that one reader never deletes what another is loading."""
+
+    def __init__(self, bucket: Bucket, root: Path) -> None:
+        self._bucket = bucket
+        self._root = root
+        self.held: Path | None = None
+        """The version that the next deltas apply to, under the name that it has in the store."""
+
+    @cached_property
+    def folder(self) -> Path:
+        """Making it clears away the folders of readers that have died."""
+        self._root.mkdir(parents=True, exist_ok=True)
+        with (self._root / _LOCK).open("a") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            for other in filter(_is_abandoned, self._root.glob("*/")):
+                shutil.rmtree(other, ignore_errors=True)
+            (folder := self._root / uuid.uuid4().hex[:12]).mkdir()
+            lock = (folder / _LOCK).open("a")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        weakref.finalize(self, lock.close)
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def fetch(self, stored: StoredVersion) -> Path:
+        """By the way with the fewest bytes that gives the published checksum."""
+        target = self.folder / Path(stored.uri).name
+        if target == self.held:
+            return target
+        faults: list[WeightsUnreadable] = []
+        for route in self._routes(stored.uri, faults):
+            draft = self.folder / "draft"
+            try:
+                self._follow(route, draft, stored)
+                shutil.rmtree(target, ignore_errors=True)
+                self.held = draft.rename(target)
+                return target
+            except WeightsUnreadable as error:
+                faults.append(error)
+                if route.snapshot and str(error) in map(str, faults[:-1]):
+                    break  # a delta that every longer way needs too
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        raise faults[0]
+
+    def keep_only(self, *folders: Path | None) -> None:
+        if "folder" in vars(self):
+            for each in set(self.folder.glob("*/")) - set(folders):
+                shutil.rmtree(each, ignore_errors=True)
+        if self.held not in folders:
+            self.held = None
+
+    def _routes(self, uri: str, faults: list[WeightsUnreadable]) -> Iterator[_Route]:
+        """Cheapest first. It walks back along the deltas only as far as that takes."""
+        found: list[_Route] = []
+        deltas: list[tuple[str, Delta]] = []
+        broken = WeightsUnreadable(f"the deltas at {uri} lead to no snapshot")
+        while uri not in dict(deltas):
+            from_here = _Route(uri, [], deltas)
+            if self.held and self.held.name == Path(uri).name:
+                found.append(from_here)
+            found.sort(key=lambda route: route.size)
+            while found and found[0].size <= from_here.size:
+                yield found.pop(0)
+            try:
+                manifest = Manifest.read(self._bucket, uri)
+            except WeightsUnreadable as error:
+                broken = error
+                break
+            if manifest.snapshot:
+                found.append(_Route(uri, manifest.snapshot, deltas))
+            if manifest.delta is None:
+                break
+            deltas = [(uri, manifest.delta), *deltas]
+            uri = f"{uri.rpartition('/')[0]}/{manifest.delta.base}"
+        yield from sorted(found, key=lambda route: route.size)
+        faults.append(broken)
+
+    def _follow(self, route: _Route, draft: Path, stored: StoredVersion) -> None:
+        for file in route.snapshot:
+            file.download(self._bucket, route.start, draft)
+        try:
+            if not route.snapshot:
+                assert self.held is not None
+                require_room(draft, sum(file.stat().st_size for file in self.held.iterdir()))
+                shutil.copytree(self.held, draft)
+            for uri, delta in route.deltas:
+                apply_delta(path := delta.file.download(self._bucket, uri, draft), draft)
+                path.unlink()
+            intact = content_checksum(draft) == stored.checksum
+        except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
+            raise WeightsUnreadable(
+                f"the weights at {stored.uri} are unreadable: {error}"
+            ) from error
+        if not intact:
+            raise WeightsUnreadable(
+                f"the weights at {stored.uri} do not match their published checksum"
+            )
+
+
+def _is_abandoned(folder: Path) -> bool:
+    try:
+        with (folder / _LOCK).open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,103 @@
+"""The store on a real S3 server."""
+
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from rollstream.log.embedded import free_ports
+from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsGone
+from rollstream.store import bucket, require_usable
+from rollstream.store.store_files import StoreFiles
+from rollstream.store.tensors import read_tensors
+from tests.store.support import Writer, store_recipe
+from tests.support.cli import wait_until
+from tests.support.s3 import s3_on_loopback, start_s3
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with s3_on_loopback(tmp_path_factory.mktemp("s3")) as started:
+        yield started
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    return server
+
+
+def test_the_server_listens_on_loopback_alone(s3):
+    sockets = psutil.Process(s3.process.pid).net_connections()
+    assert {end.ip for each in sockets for end in (each.laddr, each.raddr) if end} == {"127.0.0.1"}
+
+
+def test_versions_come_back_and_old_ones_go(s3, tmp_path):
+    recipe = store_recipe(tmp_path, s3.uri)
+    writer, namesake = Writer(recipe, "one"), Writer(recipe, "one-more")
+    theirs, versions = namesake.send(1), writer.send_up_to(7)
+    writer.files.delete_versions_below(6)
+    assert sorted(writer.files.weights.versions().values()) == [5, 6, 7]
+    reader = StoreFiles(recipe, "one")
+    for stored in (versions[6], versions[7], theirs):
+        read_tensors(str(reader.fetch(stored)), stored.checksum)
+    with pytest.raises(WeightsGone, match=versions[4].uri):
+        reader.fetch(versions[4])
+
+
+def test_what_cannot_work_is_refused_by_name(s3, tmp_path, monkeypatch):
+    def refusal(uri=s3.uri, **store):
+        with pytest.raises(InputError, match=r"store\.uri") as raised:
+            require_usable(store_recipe(tmp_path, uri, **store))
+        return str(raised.value)
+
+    require_usable(store_recipe(tmp_path, s3.uri))
+    assert "the bucket of s3://typo/runs is missing" in refusal("s3://typo/runs")
+    closed = f"http://127.0.0.1:{free_ports(1)[0]}"
+    assert closed in refusal(endpoint=closed)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    assert "access is refused" in (message := refusal()) and "hunter2" not in message
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert "check the credentials" in refusal()
+
+
+def test_a_silent_server_is_waited_for_and_never_taken_for_an_empty_one(s3, tmp_path, monkeypatch):
+    recipe = store_recipe(tmp_path, s3.uri)
+    stored = (writer := Writer(recipe, "silent")).send(1)
+    monkeypatch.setattr(bucket, "_REQUEST_SECONDS", 1)
+    hasty = StoreFiles(recipe, "silent", patience=0)
+    s3.process.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        try:
+            sending = pool.submit(writer.send, 2)
+            for call in (lambda: hasty.fetch(stored), hasty.checkpoints.versions):
+                with pytest.raises(StoreUnreachable, match="no answer"):
+                    call()
+            assert not sending.done()
+        finally:
+            s3.process.send_signal(signal.SIGCONT)
+    monkeypatch.setattr(bucket, "_REQUEST_SECONDS", 60)
+    assert writer.metrics["delta_bytes"]
+    read_tensors(str(hasty.fetch(sending.result())), sending.result().checksum)
+
+
+def test_a_partition_between_two_hosts_is_ridden_out(network):
+    server, client = network.host("server"), network.host("client")
+    env, uri = start_s3(server)
+    code = "import sys; from rollstream.schemas.recipe_store import StoreSettings\n"
+    code += "from rollstream.store.bucket import Bucket\n"
+    code += (
+        f"print(Bucket(StoreSettings(uri={uri.rpartition('/')[0]!r})).read('s3://bucket/ready'))"
+    )
+    server.cut_off()
+    reading = client.start("read.log", sys.executable, "-c", code, env=env)
+    output = client.folder / "read.log"
+    wait_until(lambda: "cannot read s3://bucket/ready" in output.read_text())
+    server.connect()
+    assert reading.wait(60) == 0
+    assert "b'yes'" in output.read_text()

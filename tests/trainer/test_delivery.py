@@ -1,0 +1,178 @@
+"""The publisher and followers around a store, on a real broker and with a scripted learner."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from rollstream.engines.follower import Follower
+from rollstream.log.commits import fence
+from rollstream.log.control import begin_run
+from rollstream.log.history import run_files
+from rollstream.log.retention import Janitor
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import InputError, RunFailed, StoreUnreachable, WeightsUnreadable
+from rollstream.schemas.events import Span, TrainerState
+from rollstream.store.bucket import Bucket
+from rollstream.store.tensors import read_tensors
+from rollstream.trainer.publisher import Publisher
+from rollstream.trainer.queue import Queued
+from tests.store.support import weights_of
+from tests.support.kafka import records, wait_for_records
+from tests.support.records import sample
+
+
+class Crew:
+    def __init__(self):
+        self.steps, self.fails_at = 0, None
+        self._learner = SimpleNamespace(
+            configure=lambda _: None,
+            step=self._step,
+            weights=lambda: weights_of(self.steps),
+            save_checkpoint=lambda at: (at.mkdir(parents=True), (at / "state").touch()),
+        )
+
+    def _step(self, *_):
+        self.steps += 1
+        if self.steps == self.fails_at:
+            raise RunFailed("diverged")
+        return {}
+
+    async def order(self, job, *arguments):
+        return job(self._learner, *arguments)
+
+
+@pytest.fixture
+async def recipe(log, make_recipe, tmp_path):
+    (tmp_path / "store").mkdir()
+    recipe = make_recipe(store={"uri": str(tmp_path / "store"), "shard_gb": 1e-5})
+    await begin_run(log, recipe)
+    return recipe
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """They wait while this event is clear."""
+    (gate := threading.Event()).set()
+    put = Bucket.put
+    monkeypatch.setattr(Bucket, "put", lambda *arguments: (gate.wait(60), put(*arguments)))
+    yield gate
+    gate.set()
+
+
+@asynccontextmanager
+async def trainer(log, recipe, crew=None):
+    (files := await run_files(log, recipe)).prepare()
+    async with fence(log) as commit:
+        janitor = await Janitor.open(log, 10)
+        publisher = Publisher(recipe, 0, log, files, crew or Crew(), commit, janitor, None)
+        async with publisher.at_work():
+            yield publisher
+
+
+async def step(publisher, checkpoint=False):
+    batch = [Queued(sample(f"g{publisher.version}"), Span(partition=0, first=0, last=0))]
+    state = TrainerState(offsets=[0, 0], floor=0, trained=[])
+    await publisher.step(batch, state, checkpoint=checkpoint)
+
+
+async def test_the_next_step_runs_during_an_upload_and_the_commit_needs_no_batch(
+    log, recipe, uploads
+):
+    async with trainer(log, recipe, crew := Crew()) as publisher:
+        uploads.clear()
+        await step(publisher, checkpoint=True)
+        second = asyncio.create_task(step(publisher))
+        assert await records(log, Topic.WEIGHTS) == []
+        assert (crew.steps, second.done()) == (2, False)
+        uploads.set()
+        await second
+        first, last = await wait_for_records(log, Topic.WEIGHTS, 2)
+    assert (first.version, last.version, last.checkpoint) == (1, 2, first.checkpoint)
+    assert Path(first.checkpoint.uri, "state").exists()
+    assert last.metrics["delta_bytes"] > last.metrics["snapshot_bytes"] == 0
+
+
+async def test_a_step_that_fails_leaves_the_one_before_committed(log, recipe, uploads):
+    (crew := Crew()).fails_at = 2
+    with pytest.raises(RunFailed):
+        async with trainer(log, recipe, crew) as publisher:
+            uploads.clear()
+            await step(publisher)
+            asyncio.get_running_loop().call_soon(uploads.set)
+            await step(publisher)
+    assert [event.version for event in await records(log, Topic.WEIGHTS)] == [1]
+
+
+async def test_an_upload_that_fails_commits_nothing_and_ends_the_wait(log, recipe, monkeypatch):
+    def refuse(*_):
+        raise StoreUnreachable("no answer")
+
+    monkeypatch.setattr(Bucket, "put_folder", refuse)
+    with pytest.raises(StoreUnreachable):
+        async with trainer(log, recipe) as publisher, asyncio.timeout(60):
+            await step(publisher)
+            while True:
+                await publisher.tidy()
+                await asyncio.sleep(0.01)
+    assert await records(log, Topic.WEIGHTS) == []
+
+
+async def test_a_follower_gets_whole_folders_and_has_a_broken_chain_mended(
+    log, recipe, monkeypatch
+):
+    monkeypatch.setattr("rollstream.engines.follower.HEARTBEAT_SECONDS", 0.1)
+    loaded = []
+
+    async def load(event):
+        for each in [*loaded[-1:], event]:
+            read_tensors(each.uri, each.checksum)
+        loaded.append(event)
+
+    async def train_and_catch_up(steps):
+        for _ in range(steps):
+            await step(publisher)
+        await publisher.settle()
+        await follower.catch_up()
+
+    async with trainer(log, recipe) as publisher, Follower.open(log, recipe) as follower:
+        await train_and_catch_up(2)
+        await follower.load_newest(load)
+        await train_and_catch_up(2)
+        (delta := Path((await records(log, Topic.WEIGHTS))[2].uri, "delta")).write_bytes(b"?")
+        await log.report("trainer", "ready")
+        await log.report("trainer", "heartbeat")
+        await follower.load_newest(load)
+        await train_and_catch_up(1)
+        await follower.load_newest(load)
+        assert [event.version for event in loaded] == [2, 4, 5]
+        assert [Path(event.uri).exists() for event in loaded] == [False, False, True]
+        assert Path(loaded[-1].uri).is_relative_to(recipe.run.folder)
+        assert Path(loaded[-1].uri, "model.safetensors.index.json").exists()
+    notices = [each.message for each in await records(log, Topic.METRICS) if each.name == "notice"]
+    assert notices == [
+        f"the weights at {delta} are damaged or cut short: stored version 4 whole again"
+    ]
+
+
+async def test_without_a_trainer_damage_is_raised_but_only_where_files_are_read(log, recipe):
+    async with trainer(log, recipe) as publisher:
+        await step(publisher)
+    (event,) = await records(log, Topic.WEIGHTS)
+    (shard := next(Path(event.uri).glob("*.safetensors"))).write_bytes(b"")
+    loaded = asyncio.Queue()
+    async with Follower.open(log, recipe) as follower:
+        with pytest.raises(WeightsUnreadable, match=str(shard)):
+            await follower.load_newest(loaded.put)
+    assert loaded.empty()
+    async with Follower.open(log, recipe, files=False) as follower:
+        await follower.load_newest(loaded.put)
+    assert loaded.get_nowait() == event
+
+
+async def test_a_run_cannot_change_its_store(log, recipe, make_recipe):
+    with pytest.raises(InputError, match=r"began with store\.uri"):
+        await begin_run(log, make_recipe())
