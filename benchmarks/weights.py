@@ -1,0 +1,133 @@
+"""Deltas beside full weights, over real steps of the learner in bfloat16.
+
+python -m benchmarks.weights [--store URI] [--steps N] [--lr RATE] [MODEL]
+
+Each step trains on fresh replies to the quickstart's tasks, with its reward. Without --store, the
+store is a temporary folder.
+"""
+
+import argparse
+import asyncio
+import itertools
+import random
+import statistics
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from benchmarks.harness import QUICKSTART, machine
+from rollstream.data import training_tasks
+from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.setup import open_workflow
+from rollstream.producers.workflow import Job, SingleTurn
+from rollstream.schemas.events import StoredVersion, Task
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import load_recipe, override_recipe
+from rollstream.schemas.rollouts import Sample, Trajectory
+from rollstream.store.bucket import Bucket
+from rollstream.store.deltas import write_delta
+from rollstream.store.store_files import StoreFiles
+from rollstream.store.tensors import read_tensors
+from rollstream.trainer import crew as jobs
+from rollstream.trainer.crew import Crew
+
+T = TypeVar("T")
+
+
+def timed(work: Callable[..., T], *arguments: object) -> tuple[T, float]:
+    start = time.perf_counter()
+    return work(*arguments), time.perf_counter() - start
+
+
+async def batch_of(
+    recipe: Recipe, workflow: SingleTurn, tasks: Iterator[tuple[int, Task]]
+) -> list[Sample]:
+    """Groups whose rewards differ, as the grouper would pass them on."""
+    samples: list[Sample] = []
+    size = recipe.rollout.group_size
+    while len(samples) < recipe.train.groups_per_step:
+        number, task = next(tasks)
+        group = f"group-{number}"
+        runs = (workflow.run(Job(task, group, size, slot), 3600) for slot in range(size))
+        records = [each.record for each in await asyncio.gather(*runs)]
+        replies = [each for each in records if isinstance(each, Trajectory)]
+        rewards = [each.reward or 0 for each in replies]
+        if spread := statistics.stdev(rewards):
+            scores = [(each - statistics.fmean(rewards)) / spread for each in rewards]
+            keep = [True] * sum(each.sampled_count for each in replies)
+            samples.append(Sample(group=group, trajectories=replies, advantages=scores, keep=keep))
+    return samples
+
+
+def same_bits(folder: Path, stored: StoredVersion, weights: dict[str, torch.Tensor]) -> bool:
+    read = read_tensors(str(folder), stored.checksum)
+    return read.keys() == weights.keys() and all(
+        torch.equal(read[name].view(torch.uint8), weight.view(torch.uint8))
+        for name, weight in weights.items()
+    )
+
+
+async def measure(recipe: Recipe, steps: int) -> None:
+    run_id = uuid.uuid4().hex
+    trainer, follower = StoreFiles(recipe, run_id), StoreFiles(recipe, run_id)
+    trainer.prepare()
+    tasks = training_tasks(recipe)
+    order = enumerate(itertools.cycle(random.Random(0).sample(tasks, len(tasks))))
+    crew = await Crew.assemble(recipe)
+    # The same weights, in the type that every CPU samples quickly with.
+    sampling = override_recipe(recipe, ["model.dtype=float32"])
+    async with open_workflow(sampling, RewardPool(recipe.reward)) as (workflow, _):
+        before = None
+        try:
+            for version in range(steps + 1):
+                if version:
+                    await crew.order(
+                        jobs.step, await batch_of(recipe, workflow, order), recipe, None
+                    )
+                draft = trainer.draft(uri := trainer.weights.new_uri(version))
+                checksum = await crew.order(jobs.publish, draft, trainer.shard_bytes)
+                stored = StoredVersion(type="weights", version=version, uri=uri, checksum=checksum)
+                full = sum(file.stat().st_size for file in draft.iterdir())
+                encoding = (
+                    timed(write_delta, before, draft, draft.with_name("x"))[1] if before else 0
+                )
+                sent = trainer.send_version(stored)
+                trainer.release()
+                before, fetching = timed(follower.fetch, stored)
+                weights = await crew.order(lambda learner: learner.weights())
+                assert weights and same_bits(before, stored, weights)
+                size = sent["snapshot_bytes"] or sent["delta_bytes"]
+                print(
+                    f"{f'step {version}' if version else 'whole':8}{size / 1e6:8.2f} MB "
+                    f"{full / size:6.0f} times smaller  bit-identical  encode {encoding:.2f} s  "
+                    f"encode and upload {sent['upload_seconds']:.2f} s  "
+                    f"fetch, apply and verify {fetching:.2f} s",
+                    flush=True,
+                )
+                await workflow.engine.load(stored.model_copy(update={"uri": str(before)}))
+        finally:
+            Bucket(recipe.store).delete(trainer.place)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--store")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--lr", type=float, default=1e-6)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [f"model.path={options.model}", "model.dtype=bfloat16", f"train.lr={options.lr}"]
+        settings += [f"run.dir={folder}", f"store.uri={options.store or folder}"]
+        print(f"{machine()}; {options.model} in bfloat16 at a learning rate of {options.lr:g}")
+        recipe = load_recipe(QUICKSTART, [*settings, "store.snapshot_every=1000"])
+        asyncio.run(measure(recipe, options.steps))
+
+
+if __name__ == "__main__":
+    main()
