@@ -34,7 +34,7 @@ async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
     from rollstream.producers.setup import open_workflow  # only this kind pays for torch
 
     async with (
-        open_workflow(recipe, RewardPool(recipe.reward)) as (workflow, notice),
+        open_workflow(recipe, RewardPool(recipe.reward), log) as (workflow, notice),
         Follower.open(log, recipe, files=recipe.rollout.engine_reads_files) as follower,
     ):
         if notice:

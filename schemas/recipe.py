@@ -16,6 +16,7 @@ from rollstream.schemas.recipe_base import (
     Section,
     Text,
 )
+from rollstream.schemas.recipe_hosts import GpuSettings, SchedulerSettings, SGLangSettings
 from rollstream.schemas.recipe_kafka import KafkaSettings
 from rollstream.schemas.recipe_store import StoreSettings
 
@@ -75,7 +76,8 @@ class RewardSettings(Section):
 
 
 class RolloutSettings(Section):
-    engine: Literal["local"] = "local"
+    engine: str = "local"
+    engine_options: dict[str, bool | int | float | str] = {}
     workers: Annotated[int, Field(ge=1, le=1024)] = 1
     group_size: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 8
     max_new_tokens: AtLeastOne = 256
@@ -88,7 +90,15 @@ class RolloutSettings(Section):
     @property
     def engine_reads_files(self) -> bool:
         """SGLang's servers get their weights from followers of their own."""
-        return self.engine == "local"
+        return self.engine != "sglang"
+
+    @field_validator("engine")
+    @classmethod
+    def _names_an_engine(cls, engine: str) -> str:
+        source, _, function = engine.rpartition(":")
+        if engine not in ("local", "sglang") and not (source and function.isidentifier()):
+            raise ValueError("must be local, sglang, or file.py:function for one of your own")
+        return engine
 
 
 class Normalization(Section):
@@ -187,9 +197,16 @@ class TrainSettings(Section):
     max_grad_norm: Positive | None = 1.0
     micro_batch_tokens: AtLeastOne = 2048
     ranks: Annotated[int, Field(ge=1, le=4096)] = 1
+    nodes: AtLeastOne = 1
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     checkpoint_every: AtLeastOne = 20
     keep_versions: Annotated[int, Field(ge=2)] = 3
+
+    @model_validator(mode="after")
+    def _nodes_share_the_ranks_evenly(self) -> Self:
+        if self.ranks % self.nodes:
+            raise ValueError(f"ranks ({self.ranks}) must be a multiple of nodes ({self.nodes})")
+        return self
 
 
 class Recipe(Section):
@@ -209,6 +226,9 @@ class Recipe(Section):
     agent: AgentSettings | None = None
     gateway: GatewaySettings | None = None
     promotion: PromotionSettings = PromotionSettings()
+    sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()
+    gpus: Annotated[GpuSettings, PerHost] = GpuSettings()
+    scheduler: Annotated[SchedulerSettings, PerHost] = SchedulerSettings()
 
     @property
     def online(self) -> bool:

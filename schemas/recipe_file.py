@@ -105,7 +105,7 @@ def _explain(invalid: ValidationError, settings: Settings, whole_file: Place) ->
     error = invalid.errors()[0]
     name = ".".join(part for part in error["loc"] if isinstance(part, str))
     rule = error["msg"].removeprefix("Value error, ")
-    if name in ("", "store"):  # an override of store.uri may hold a secret
+    if name in ("", "store", "sglang"):  # the override itself may hold a secret
         return whole_file.error(rule)
     if KEYS[name].kind == "block":
         # A rule about several keys: blame the one that was set last.

@@ -11,7 +11,7 @@ from rollstream.schemas.user_input import one_line
 
 _FILES = ("model.chat_template", "agent.dir")
 _FILES_OR_HUB_NAMES = ("model.path", "data.train", "data.eval")
-_FUNCTIONS = ("reward.function", "agent.function", "gateway.redact")
+_FUNCTIONS = ("rollout.engine", "reward.function", "agent.function", "gateway.redact")
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _FILE_NAME = re.compile(
     r".*\.(jsonl?|ndjson|gz|zip|zst|[ct]sv|txt|xlsx|parquet|arrow|safetensors)", re.IGNORECASE

@@ -22,9 +22,9 @@ from rollstream.text.chat import Chat
 async def run_gateway(recipe: Recipe, log: RunLog) -> None:
     from rollstream.producers.setup import open_policy  # the rest needs no torch
 
-    async with open_policy(recipe) as policy:
-        if policy.engine.notice:
-            await log.report("gateway", "notice", policy.engine.notice)
+    async with open_policy(recipe, log) as policy:
+        if policy.notice:
+            await log.report("gateway", "notice", policy.notice)
         async with open_gateway(recipe, log, policy.chat, policy.context_length, policy.engine) as (
             _,
             url,

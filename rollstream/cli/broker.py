@@ -51,11 +51,12 @@ async def embedded_broker(
     give_up: Callable[[], bool] = lambda: False,
     *,
     fsync: bool = False,
+    host: str | None = None,
 ) -> AsyncIterator[Broker]:
     """Waits while another command has the folder, and raises BrokerInUse once `give_up` holds."""
     folder.mkdir(parents=True, exist_ok=True)
     async with _sole_use(folder, say, give_up), Children.open(_STOP_SECONDS) as children:
-        launch = await asyncio.to_thread(prepare_broker, folder, say, fsync=fsync)
+        launch = await asyncio.to_thread(prepare_broker, folder, say, fsync=fsync, host=host)
 
         def start() -> list[Child]:
             return [children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)]
@@ -74,7 +75,7 @@ async def writable_log(
     async with AsyncExitStack() as stack:
         broker, bootstrap = None, recipe.kafka.bootstrap
         if bootstrap is None:
-            own = embedded_broker(folder, say, fsync=recipe.kafka.fsync)
+            own = embedded_broker(folder, say, fsync=recipe.kafka.fsync, host=recipe.kafka.host)
             broker = await stack.enter_async_context(own)
             bootstrap = broker.bootstrap
         cluster = Cluster.of(recipe.kafka, bootstrap)

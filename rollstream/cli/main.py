@@ -11,6 +11,7 @@ from rollstream.cli.terminal import printable
 from rollstream.schemas.errors import InputError, RollstreamError
 
 ROLES = ["dispatcher", "rollout", "gateway", "grouper", "masker", "trainer", "evaluator"]
+ROLES += ["sglang"]
 TOPICS = ["tasks", "trajectories", "groups", "samples", "weights", "drops", "metrics", "control"]
 TOPICS += ["turns", "keys"]
 INTERRUPTED = 130
@@ -68,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(module=module)
         return command
 
-    up = add("up", "up", "run every role on this machine; the same command resumes")
+    up = add("up", "up", "run every role of a run; the same command resumes")
     _takes_recipe(up)
     up.add_argument("--fresh", action="store_true", help="set the old run aside and start over")
 
@@ -153,6 +154,12 @@ def _parser() -> argparse.ArgumentParser:
     whom = forget.add_mutually_exclusive_group(required=True)
     whom.add_argument("--conversation", metavar="ID", help="any of its ids, or a response's")
     whom.add_argument("--user", help="as requests named them in `user` or `metadata.user_id`")
+
+    install = add("install", "install", "install SGLang in an environment of its own")
+    install.add_argument("what", choices=["sglang"])
+    install.add_argument(
+        "folder", type=Path, nargs="?", metavar="FOLDER", help="default: the cache"
+    )
 
     add("schema", "schema", "print the JSON Schema of what outside producers write")
     return parser

@@ -10,6 +10,7 @@ from rollstream.data import evaluation_tasks, training_tasks
 from rollstream.producers.agents.workflow import agent_pool
 from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.gateway.forwarding import provider_key
+from rollstream.producers.own_engine import ENGINE
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.user_code.loading import REDACTION
 from rollstream.producers.user_code.pool import CallPool
@@ -63,6 +64,8 @@ def check_user_code(recipe: Recipe) -> None:
         asyncio.run(load(agent))
     if gateway and gateway.redact:
         asyncio.run(load(CallPool(UserFunction(gateway.redact, REDACTION, timeout=1, workers=1))))
+    if ":" in (engine := recipe.rollout.engine):
+        asyncio.run(load(CallPool(UserFunction(engine, ENGINE, timeout=1, workers=1))))
     if gateway and gateway.forward:
         provider_key(gateway.forward)
 

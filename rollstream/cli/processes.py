@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -16,6 +17,7 @@ from rollstream.cli.main import ERROR_PREFIX
 from rollstream.schemas.errors import InputError, RollstreamError
 
 _POLL_SECONDS = 0.05
+_CANCEL_SECONDS = 5
 _LOG_TAIL_BYTES = 16_384
 
 
@@ -25,10 +27,21 @@ class Child:
     process: subprocess.Popen[bytes]
     log: Path | None
     log_start: int
+    launch: str | None = None
+    """Set if this process stands in for one on another host."""
+
+    def end(self) -> None:
+        """A stand-in needs a moment to cancel its job, which would outlive SIGKILL."""
+        if self.launch:
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_CANCEL_SECONDS)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     def failure(self) -> RollstreamError:
         """Why it ended: in its own words, if it had time for any."""
-        code, lines = self.process.returncode, self._last_lines()
+        code, lines = self.process.returncode, self.last_lines()
         where = f" (see {self.log})" if self.log else ""
         if code < 0:
             name = signal.Signals(-code).name
@@ -41,7 +54,7 @@ class Child:
         last_words = f": {lines[-1]}" if lines else ""
         return RollstreamError(f"the {self.role} process exited with {code}{last_words}{where}")
 
-    def _last_lines(self) -> list[str]:
+    def last_lines(self) -> list[str]:
         if self.log is None:
             return []
         with self.log.open("rb") as file:
@@ -80,21 +93,27 @@ class Children:
         log: Path | None = None,
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
+        feed: bytes | None = None,
+        launch: str | None = None,
     ) -> Child:
+        """After `feed`, the child's input stays open for as long as this process lives."""
         with ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
             log_start = output.tell() if output else 0
             process = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.DEVNULL if feed is None else subprocess.PIPE,
+                bufsize=0,
                 stdout=output,
                 stderr=output,
                 env=env,
                 cwd=cwd,
                 start_new_session=True,
             )
-        self._tell_reaper(f"+{process.pid}")
-        self.running.append(child := Child(role, process, log, log_start))
+        self._tell_reaper(f"{'~' if launch else '+'}{process.pid}")
+        if feed is not None:  # it may not fit in the pipe
+            threading.Thread(target=_feed, args=(process, feed), daemon=True).start()
+        self.running.append(child := Child(role, process, log, log_start, launch))
         return child
 
     async def first_exit(self, among: Sequence[Child] | None = None) -> Child:
@@ -106,9 +125,10 @@ class Children:
 
     def kill(self, children: Sequence[Child]) -> None:
         for child in list(children):
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.process.pid, signal.SIGKILL)
+            child.end()
             child.process.wait()
+            if child.process.stdin:
+                child.process.stdin.close()
             self._tell_reaper(f"-{child.process.pid}")
             self.running.remove(child)
 
@@ -128,3 +148,10 @@ class Children:
         assert self._reaper.stdin is not None
         with suppress(BrokenPipeError):
             self._reaper.stdin.write(f"{line}\n".encode())
+
+
+def _feed(process: subprocess.Popen[bytes], feed: bytes) -> None:
+    assert process.stdin is not None
+    with suppress(OSError, ValueError):
+        while feed:
+            feed = feed[process.stdin.write(feed) :]

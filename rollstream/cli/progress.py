@@ -70,6 +70,8 @@ class Progress:
             ):
                 topic = f"{self.recipe.run.name}.{Topic.TRAJECTORIES}"
                 self.milestone(f"trainer is ready, and waits for outside producers on {topic}")
+            case "ready" if metric.role == "sglang":
+                self.milestone(f"sglang is ready at {metric.message}")
             case "ready":
                 self.milestone(f"{metric.role} is ready")
             case "notice":

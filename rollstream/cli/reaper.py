@@ -1,6 +1,7 @@
 """A script that kills the supervisor's children when the supervisor dies, even by SIGKILL.
 
-It reads `+PID` and `-PID` lines. Its input ends only when the process that writes them is gone.
+It reads `+PID` and `-PID` lines, and `~PID` for a child that must get to cancel a remote job. Its
+input ends only when the process that writes them is gone.
 """
 
 import os
@@ -9,9 +10,11 @@ import sys
 from contextlib import suppress
 
 if __name__ == "__main__":
-    groups: set[int] = set()
+    groups: dict[int, str] = {}
     for line in sys.stdin:
-        (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))
-    for group in groups:
+        groups[int(line[1:])] = line[0]
+        if line[0] == "-":
+            del groups[int(line[1:])]
+    for group, kind in groups.items():
         with suppress(OSError):
-            os.killpg(group, signal.SIGKILL)
+            os.killpg(group, signal.SIGTERM if kind == "~" else signal.SIGKILL)

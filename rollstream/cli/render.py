@@ -156,7 +156,7 @@ def _summary(record: Record) -> str:
             return f"{record.group}  {record.reason} ({what}): {record.detail}"
         case Metric():
             values = " ".join(f"{name}={value:.4g}" for name, value in record.values.items())
-            return f"{record.role} {record.name}  {values}{record.message}".rstrip()
+            return f"{record.role} {record.name}  {f'{values} {record.message}'.strip()}".rstrip()
         case Start():
             return json.dumps(record.recipe)
         case Stop():

@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rollstream.cli import fingerprints
+from rollstream.cli.gpus import limit_memory
+from rollstream.cli.handover import Handover
 from rollstream.cli.interrupts import first_to_end, run_until_interrupted
-from rollstream.cli.launch import place, process_counts
+from rollstream.cli.launch import SERVING_ROLES, place_node, process_counts
 from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.main import INTERRUPTED, report
+from rollstream.cli.meeting import after_meeting, must_meet
 from rollstream.cli.processes import Children
 from rollstream.cli.resume import follow_fresh_name
 from rollstream.cli.run_folder import RunFolder
@@ -24,7 +27,7 @@ from rollstream.data import training_tasks
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import begin_run, portable, read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
-from rollstream.log.run_log import RunLog
+from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
 from rollstream.log.topics import Topic, create_topics
 from rollstream.producers.gateway.journal import persist
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
@@ -39,6 +42,7 @@ _ENTRY_POINTS = {
     "rollout": ("rollstream.producers.worker", "run_worker"),
     "gateway": ("rollstream.producers.gateway.role", "run_gateway"),
     "evaluator": ("rollstream.producers.evaluator", "run_evaluator"),
+    "sglang": ("rollstream.cli.sglang_role", "run_sglang"),
     "grouper": ("rollstream.consumers.grouper", "run_grouper"),
     "masker": ("rollstream.consumers.masker", "run_masker"),
     "trainer": ("rollstream.trainer.role", "run_trainer"),
@@ -47,34 +51,42 @@ _NEEDS = {
     "dispatcher": "without data.train",
     "rollout": "without data.train, or with a remote agent",
     "gateway": "without a gateway block",
+    "sglang": "without rollout.engine=sglang",
     "evaluator": "without data.eval",
 }
 
 
 def command(role: str, path: Path, overrides: list[str]) -> None:
-    recipe = _recipe(path, overrides)
-    if role not in process_counts(recipe):
+    handover = Handover.receive() if str(path) == "-" else None
+    recipe = handover.recipe if handover else _recipe(path, overrides)
+    extra_server = role == "sglang" and recipe.rollout.engine == "sglang"
+    if role not in process_counts(recipe) and not extra_server:
         raise InputError(f"the {role} role has no work in a recipe {_NEEDS[role]}")
-    folder = RunFolder(recipe.run.folder)
-    supervised = asyncio.run(folder.live_bootstrap())
-    if supervised and portable(folder.recipe()) != portable(recipe):
-        raise InputError(
-            f"the run that is up in {folder.path} has other settings: "
-            "name that folder in place of the recipe to join it"
-        )
+    supervised = handover.bootstrap if handover else _broker_of_up(recipe)
     bootstrap = supervised or recipe.kafka.bootstrap
     if bootstrap is None:
         raise InputError(
             f"no run is up in {recipe.run.folder}: set kafka.bootstrap, or start `rollstream up`"
         )
+    limit_memory(role, recipe)
     if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
-        run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides]))
-        return
+        _exit(run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover)))
     keep_warnings()
     cluster = Cluster.of(recipe.kafka, bootstrap)
     # Under `up`, the broker may be restarting too.
     work = _until_stop(role, recipe, cluster.patient() if supervised else cluster, bool(supervised))
     _exit(_play(work))
+
+
+def _broker_of_up(recipe: Recipe) -> str | None:
+    folder = RunFolder(recipe.run.folder)
+    bootstrap = asyncio.run(folder.live_bootstrap())
+    if bootstrap and portable(folder.recipe()) != portable(recipe):
+        raise InputError(
+            f"the run that is up in {folder.path} has other settings: "
+            "name that folder in place of the recipe to join it"
+        )
+    return bootstrap
 
 
 def _recipe(path: Path, overrides: list[str]) -> Recipe:
@@ -117,7 +129,7 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
     async with RunLog.open(recipe.run.name, cluster) as log:
         # Before the slow import, so that a role of this start never reopens a run that has failed.
         finished = (await read_control(log))[1] if supervised else await begin_run(log, recipe)
-        outlasts_failure = role == "gateway" and recipe.online
+        outlasts_failure = role in SERVING_ROLES and recipe.online
         if finished and not (outlasts_failure and finished.outcome == "failed"):
             return finished
         # A run has one of each of these, so `up` must not start its own beside them.
@@ -128,11 +140,13 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
         if not supervised or role != "dispatcher":  # `up` has just read the data
             await _report_changes(log, role, recipe)
         module, function = _ENTRY_POINTS[role]
-        run_role = getattr(importlib.import_module(module), function)
+        run_role = partial(getattr(importlib.import_module(module), function), recipe, log)
+        if role == "trainer" and must_meet():
+            run_role = partial(after_meeting, log, run_role)
 
         async def work() -> Stop:
             try:
-                stop: Stop = await run_role(recipe, log)
+                stop: Stop = await run_role()
             except RunFailed as error:
                 stop = Stop(outcome="failed", message=f"{role}: {error}")
             await log.write(Topic.CONTROL, stop)
@@ -141,7 +155,8 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
         try:
             if outlasts_failure:
                 beat = persist(partial(_beat, log, role, claim))
-                borrowed = [_until_up_ends(recipe, cluster)] if supervised else []
+                beside_up = supervised and LAUNCH_VARIABLE not in os.environ
+                borrowed = [_until_up_ends(recipe, cluster)] if beside_up else []
                 return await first_to_end(work(), _wait_for_the_end(log), beat, *borrowed)
             return await first_to_end(work(), wait_for_stop(log), _beat(log, role, claim))
         except RollstreamError:
@@ -187,10 +202,13 @@ async def _beat(log: RunLog, role: str, claim: str) -> NoReturn:
         await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
-async def _launch_ranks(recipe: Recipe, arguments: list[str]) -> None:
+async def _launch_ranks(recipe: Recipe, arguments: list[str], handover: Handover | None) -> int:
+    """A rank that exits by itself has said why."""
     async with Children.open(grace=10) as ranks:
-        for rank in place("trainer", recipe):
-            ranks.start("trainer", rank.command(*arguments), env=rank.env)
+        for rank in place_node(recipe):
+            feed = handover.line() if handover else None
+            ranks.start("trainer", rank.command(*arguments), env=rank.env, feed=feed)
         ended = await ranks.first_exit()
-    if ended.process.returncode:
+    if ended.process.returncode < 0:
         raise ended.failure()
+    return ended.process.returncode

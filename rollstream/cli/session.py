@@ -10,10 +10,11 @@ from typing import NoReturn
 from rollstream.cli.broker import Broker
 from rollstream.cli.diagnosis import bottleneck
 from rollstream.cli.interrupts import first_to_end
-from rollstream.cli.launch import place, process_counts
-from rollstream.cli.processes import Child, Children
+from rollstream.cli.launch import SERVING_ROLES, process_counts
+from rollstream.cli.processes import Children
 from rollstream.cli.progress import Progress, Watch
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.schedulers import Launcher
 from rollstream.cli.supervisor import Supervisor, Unit
 from rollstream.log.control import read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS, read_health
@@ -27,13 +28,19 @@ from rollstream.store.disk import require_room
 _ROLE_STOP_SECONDS = 10
 _DISK_CHECK_SECONDS = 0.5
 _STALL_SECONDS = 300
+_QUEUE_SECONDS = 60
 
 
 async def run_roles(
-    recipe: Recipe, folder: RunFolder, log: RunLog, broker: Broker | None, progress: Progress
+    recipe: Recipe,
+    folder: RunFolder,
+    log: RunLog,
+    broker: Broker | None,
+    progress: Progress,
+    launcher: Launcher,
 ) -> Stop:
     async with Watch.open(log) as watch, Children.open(_ROLE_STOP_SECONDS) as children:
-        session = _Session(recipe, folder, log, progress, children, broker)
+        session = _Session(recipe, folder, log, progress, children, broker, launcher)
         watch.listeners += [progress.show, session.hear]
         try:
             stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
@@ -56,19 +63,25 @@ class _Session:
         progress: Progress,
         children: Children,
         broker: Broker | None,
+        launcher: Launcher,
     ) -> None:
+        self._launcher = launcher
         self._recipe = recipe
         self._folder = folder
         self._log = log
         self._progress = progress
-        self._children = children
         self._last_step = time.monotonic()
         self.url: str | None = None
         """The gateway's, once it serves."""
         self._gateway_failed = False
+        self._queued: set[Unit] = set()
         self._patience = 12 if recipe.online else 1  # ratings are rare
         self._roles = [
-            Unit(role, children, partial(self._launch, role, index))
+            Unit(
+                role,
+                children,
+                partial(launcher.start, role, index, children, folder, log.cluster.bootstrap),
+            )
             for role, count in process_counts(recipe).items()
             for index in ([None] if role == "trainer" else range(count))
         ]
@@ -80,6 +93,8 @@ class _Session:
             unit.start()
         self._publish()
         self._progress.milestone(f"starting {', '.join(process_counts(self._recipe))}")
+        for line in self._launcher.placement():
+            self._progress.milestone(line)
         keepers = map(self._keep_alive, self._supervisor.units)
         return await first_to_end(*keepers, self._guard_disk(), self._beat())
 
@@ -90,7 +105,9 @@ class _Session:
 
     async def serve_only(self, cause: str) -> NoReturn:
         """People's agents depend on an online gateway, whatever has become of training."""
-        serving = [unit for unit in self._supervisor.units if unit.role in ("broker", "gateway")]
+        serving = [
+            unit for unit in self._supervisor.units if unit.role in ("broker", *SERVING_ROLES)
+        ]
         for unit in self._roles:
             if unit not in serving:
                 unit.owner.kill(unit.members)
@@ -119,18 +136,6 @@ class _Session:
             if record.name == "step":
                 self._last_step = time.monotonic()
 
-    def _launch(self, role: str, index: int | None) -> list[Child]:
-        return [
-            self._children.start(
-                role,
-                each.command(str(self._folder.path)),
-                log=self._folder.logs / f"{role}-{each.index}.log",
-                env=each.env,
-            )
-            for each in place(role, self._recipe)
-            if index in (None, each.index)
-        ]
-
     def _publish(self) -> None:
         require_room(self._folder.path)
         log, pids = self._log, self._supervisor.pids()
@@ -145,7 +150,7 @@ class _Session:
             try:
                 await self._supervisor.restart(unit, cause)
             except RollstreamError:
-                self._gateway_failed = unit.role == "gateway"
+                self._gateway_failed = unit.role in SERVING_ROLES
                 raise
 
     async def _guard_disk(self) -> NoReturn:
@@ -154,12 +159,20 @@ class _Session:
             self._folder.rotate_logs()
             await asyncio.sleep(_DISK_CHECK_SECONDS)
 
+    def _mention_the_queue(self) -> None:
+        for unit in self._roles:
+            if unit.queued_seconds > _QUEUE_SECONDS and unit not in self._queued:
+                self._queued.add(unit)
+                scheduler, request = self._recipe.scheduler.type, self._launcher.requests[unit.role]
+                self._progress.milestone(f"the {unit.role} waits for {request} from {scheduler}")
+
     async def _beat(self) -> NoReturn:
         """A write that returns shows that the roles could have written too."""
         while True:
             await self._log.report("up", "heartbeat", os.fspath(self._folder.path))
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._supervisor.pass_time(HEARTBEAT_SECONDS)
+            self._mention_the_queue()
             if (idle := time.monotonic() - self._last_step) > _STALL_SECONDS * self._patience:
                 self._last_step = time.monotonic()
                 why = bottleneck(await read_health(self._log), self._recipe)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from rollstream.cli.launch import SERVING_ROLES
 from rollstream.cli.processes import Child, Children
 from rollstream.log.run_log import process_name
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -38,8 +39,18 @@ class Unit:
         self.members = self.launch()
         self.ready = self.hung = False
         self.started = time.monotonic()
-        names = [process_name(member.process.pid) for member in self.members]
+        names = [process_name(member.process.pid) for member in self.members if not member.launch]
         self.silence = dict.fromkeys(names if self.reports else [], 0.0)
+
+    def owns(self, process: str) -> bool:
+        """A remote process is known from its first heartbeat on: until then it may be queued."""
+        launch = process.partition("@")[2]
+        return process in self.silence or any(each.launch == launch for each in self.members)
+
+    @property
+    def queued_seconds(self) -> float:
+        queued = self.reports and self.members and not self.silence
+        return time.monotonic() - self.started if queued else 0
 
 
 @dataclass(frozen=True)
@@ -57,11 +68,11 @@ class Supervisor:
 
     def hear(self, metric: Metric) -> None:
         for unit in self.units:
-            if metric.process in unit.silence:
+            if unit.owns(metric.process):
                 unit.silence[metric.process] = 0.0
                 unit.ready |= metric.name == "ready"
                 # An online run may take no step for days.
-                if unit.role == "gateway" and time.monotonic() - unit.started > _STEADY_SECONDS:
+                if unit.role in SERVING_ROLES and time.monotonic() - unit.started > _STEADY_SECONDS:
                     unit.crashes = 0
             if metric.name == "step" and unit.members and (unit.ready or not unit.reports):
                 unit.crashes = 0
@@ -73,7 +84,7 @@ class Supervisor:
             if max(unit.silence.values(), default=0) > self.settings.hang_timeout:
                 unit.hung = True
                 for member in unit.members:
-                    member.process.kill()
+                    member.end()
 
     async def wait_for_exit(self, unit: Unit) -> RollstreamError:
         """Ends the rest of the unit, and returns the cause."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from rollstream.algorithms.advantages import has_signal
 from rollstream.cli.preflight import read_inputs
-from rollstream.cli.terminal import say
+from rollstream.cli.terminal import note, say
 from rollstream.data import task_index
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.gateway.keys import new_key
@@ -34,6 +34,8 @@ def command(path: Path, overrides: list[str], groups: int) -> None:
         raise InputError("there is nothing to try: the recipe has no data.train")
     if recipe.agent and recipe.agent.remote:
         raise InputError("a remote agent comes to a run that is up: `try` has none to start")
+    if recipe.rollout.engine == "sglang":
+        note("`try` starts no server, so it samples with the local engine")
     # The tasks of the run's own first tickets.
     chosen = [tasks[task_index(recipe.run.seed, n, len(tasks))] for n in range(groups)]
     _summarise(asyncio.run(_roll_out(recipe, chosen)), recipe)

@@ -12,6 +12,7 @@ from rollstream.cli.preflight import Inputs, check_user_code, read_inputs, with_
 from rollstream.cli.progress import Progress
 from rollstream.cli.resume import begin_or_resume, follow_fresh_name, with_unused_name
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.schedulers import Launcher
 from rollstream.cli.session import run_roles
 from rollstream.cli.terminal import say
 from rollstream.log.cluster import Cluster
@@ -29,6 +30,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     progress = Progress(recipe)
     inputs = read_inputs(recipe)
     check_user_code(recipe)
+    Launcher(recipe)
     if inputs.tasks:
         progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.train}")
     progress.milestone(f"getting the model {recipe.model.path}")
@@ -79,7 +81,7 @@ async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Prog
         else:
             folder.save_recipe(recipe)
             folder.publish(log.name, bootstrap, {"broker": [broker.pid]} if broker else {})
-            stop = await run_roles(recipe, folder, log, broker, progress)
+            stop = await run_roles(recipe, folder, log, broker, progress, Launcher(recipe))
             if stop.outcome == "failed":
                 raise RollstreamError(stop.message)
             progress.milestone(stop.message)

@@ -1,1 +1,18 @@
-"""Engines turn token ids into token ids with log-probs, and follow the weights."""
+"""Engines turn token ids into token ids with log-probs. These names are all that one needs."""
+
+from rollstream.engines.interface import Engine, EngineSetup, Generation, Sampling, Watch
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.rollouts import Segment
+
+__all__ = [
+    "Engine",
+    "EngineSetup",
+    "Generation",
+    "InputError",
+    "RollstreamError",
+    "Sampling",
+    "Segment",
+    "StoredVersion",
+    "Watch",
+]

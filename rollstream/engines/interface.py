@@ -1,17 +1,34 @@
 """What workers and gateways need from an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import StoredVersion
 from rollstream.schemas.rollouts import Finish, Segment
 
 Watch = Callable[[int], bool]
 """Sees each token as it is sampled, and ends the reply with it by returning True."""
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """What the function that `rollout.engine` names is given."""
+
+    model: Path
+    """The Hugging Face folder of version 0."""
+    device: str
+    dtype: str
+    vocab_size: int
+    context_length: int
+    end_tokens: frozenset[int]
+    max_batch: int
+    options: Mapping[str, bool | int | float | str]
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,31 @@ class Engine(Protocol):
         """
 
     async def load(self, weights: StoredVersion) -> None:
-        """Switches to a version. Running replies go on under it, in a new segment."""
+        """Switches to a version, whose `uri` is a local folder of safetensors.
+
+        Running replies go on under it, in a new segment.
+        """
 
     async def close(self) -> None: ...
+
+
+def check_request(
+    prompt: NDArray[np.int32], sampling: Sampling, vocab_size: int, context_length: int
+) -> None:
+    """Refuses what would otherwise fail a whole batch, or kill a server."""
+    if not len(prompt):
+        raise RollstreamError("the prompt is empty")
+    if len(prompt) >= context_length:
+        raise RollstreamError(
+            f"a prompt of {len(prompt)} tokens leaves no room for a reply "
+            f"in the context of {context_length} tokens"
+        )
+    if prompt.min() < 0 or prompt.max() >= vocab_size:
+        raise RollstreamError(f"the prompt holds a token id outside the vocabulary of {vocab_size}")
+    if not (
+        sampling.max_new_tokens >= 1
+        and (sampling.temperature == 0 or 1e-6 <= sampling.temperature <= 100)
+        and 0 < sampling.top_p <= 1
+        and (sampling.top_k is None or sampling.top_k >= 1)
+    ):
+        raise RollstreamError(f"a setting is out of range in {sampling}")

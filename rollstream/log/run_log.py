@@ -24,6 +24,8 @@ R = TypeVar("R", bound=Record)
 
 # Thousands of sends waiting on one producer make it crawl after an outage.
 _SENDS_IN_FLIGHT = 32
+LAUNCH_VARIABLE = "ROLLSTREAM_LAUNCH"
+"""By this `up` knows the heartbeats of what it has started on another host."""
 
 
 class RunLog:
@@ -87,7 +89,8 @@ class RunLog:
         """A heartbeat also says whether this process has reported `ready`."""
         self._ready |= name == "ready"
         values = {"ready": float(self._ready)} if name == "heartbeat" else {}
-        process = process_name(os.getpid())
+        launch = os.environ.get(LAUNCH_VARIABLE)
+        process = process_name(os.getpid()) + (f"@{launch}" if launch else "")
         metric = Metric(role=role, name=name, values=values, message=message, process=process)
         await self.write(Topic.METRICS, metric)
 

@@ -76,7 +76,7 @@ class RunFiles:
         kept = stored.model_copy(update={"uri": self.promoted.new_uri(stored.version)})
         target = self.draft(kept.uri)
         try:
-            shutil.copytree(source, target, copy_function=_link_or_copy)
+            shutil.copytree(source, target, copy_function=link_or_copy)
             if not any(target.iterdir()):
                 raise FileNotFoundError
         except (FileNotFoundError, shutil.Error) as error:
@@ -88,7 +88,7 @@ class RunFiles:
         return kept
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except FileNotFoundError:

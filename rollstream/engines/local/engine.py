@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from rollstream.engines.interface import Generation, Sampling, Watch
+from rollstream.engines.interface import Generation, Sampling, Watch, check_request
 from rollstream.engines.local.grammar import Grammars
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.scheduler import Scheduler
@@ -64,7 +64,9 @@ class LocalEngine:
     async def generate(
         self, prompt: NDArray[np.int32], sampling: Sampling, watch: Watch | None = None
     ) -> Generation:
-        self._check(prompt, sampling)
+        if self._closed:
+            raise RollstreamError(_CLOSED)
+        check_request(prompt, sampling, self._vocab_size, self._context_length)
         request = Request(prompt, sampling)
         if sampling.grammar is not None:
             if self._grammars is None:
@@ -99,29 +101,6 @@ class LocalEngine:
         if self._stepping is not None:
             await asyncio.wait([self._stepping])
         await asyncio.to_thread(self._thread.shutdown)
-
-    def _check(self, prompt: NDArray[np.int32], sampling: Sampling) -> None:
-        """Refuses here what would otherwise fail the whole batch."""
-        if self._closed:
-            raise RollstreamError(_CLOSED)
-        if not len(prompt):
-            raise RollstreamError("the prompt is empty")
-        if len(prompt) >= self._context_length:
-            raise RollstreamError(
-                f"a prompt of {len(prompt)} tokens leaves no room for a reply "
-                f"in the context of {self._context_length} tokens"
-            )
-        if prompt.min() < 0 or prompt.max() >= self._vocab_size:
-            raise RollstreamError(
-                f"the prompt holds a token id outside the vocabulary of {self._vocab_size}"
-            )
-        if not (
-            sampling.max_new_tokens >= 1
-            and (sampling.temperature == 0 or 1e-6 <= sampling.temperature <= 100)
-            and 0 < sampling.top_p <= 1
-            and (sampling.top_k is None or sampling.top_k >= 1)
-        ):
-            raise RollstreamError(f"a setting is out of range in {sampling}")
 
     async def _step_while_called(self) -> None:
         while not all(call.done() for call in self._calls.values()):

@@ -1,0 +1,39 @@
+"""Where other hosts reach this one."""
+
+import os
+import socket
+
+import psutil
+
+from rollstream.schemas.errors import InputError
+
+ADDRESS_VARIABLE = "ROLLSTREAM_HOST_ADDRESS"
+
+
+def own_address(bootstrap: str) -> str:
+    """The IPv4 address on the way to the broker, which every host of a run can reach."""
+    given = os.environ.get(ADDRESS_VARIABLE, "").strip()
+    for broker in [] if given else bootstrap.split(","):
+        host, _, port = broker.rpartition(":")
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            try:
+                probe.connect((host, int(port)))  # picks a route, and sends nothing
+            except OSError:
+                continue
+            return str(probe.getsockname()[0])
+    try:
+        if given and free_port(address := socket.gethostbyname(given)):
+            return address
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{ADDRESS_VARIABLE} ({given}) is not this host's: {error}") from None
+    raise InputError(f"no IPv4 route leads to {bootstrap}: set {ADDRESS_VARIABLE}")
+
+
+def interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if address in [a.address for a in own]), None)
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as listener:
+        return int(listener.getsockname()[1])

@@ -1,0 +1,126 @@
+"""Which of this machine's GPUs each process gets."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+from rollstream.cli.launch import process_counts
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+
+Process = tuple[str, int]
+"""A role, and the number of its process or rank."""
+
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Seat:
+    gpus: tuple[str, ...]
+    share: float
+    """Of each one's memory."""
+
+
+def visible_gpus(recipe: Recipe) -> list[str]:
+    """Without importing torch. None are placed if the recipe names one device for everything."""
+    if recipe.model.device not in ("auto", "cuda"):
+        return []
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in listed.split(",")]
+        return [name for name in names if name.isdecimal() or name.startswith(("GPU-", "MIG-"))]
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.run(
+            query, capture_output=True, text=True, timeout=60, check=True
+        ).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def holds_a_model(role: str, recipe: Recipe) -> bool:
+    own_engine = recipe.rollout.engine != "sglang"
+    return {
+        "trainer": True,
+        "sglang": not recipe.sglang.urls,
+        "rollout": own_engine and recipe.agent is None,
+        "gateway": own_engine,
+        "masker": recipe.masker.score and recipe.rejection_sampling is not None,
+        "evaluator": True,
+    }.get(role, False)
+
+
+def seat_processes(recipe: Recipe, gpus: list[str], roles: list[str]) -> dict[Process, Seat]:
+    """Stated shares go first, largest first. The rest spread out, and split what is left."""
+    counts = process_counts(recipe)
+    wishes: dict[Process, float | None] = {
+        (role, index): share
+        for role, share in recipe.gpus
+        if gpus and role in roles and holds_a_model(role, recipe)
+        for index in range(counts[role])
+    }
+    free = dict.fromkeys(gpus, 1.0)
+    chosen: dict[Process, tuple[str, ...]] = {}
+
+    def with_room(role: str, share: float) -> list[str]:
+        # NCCL refuses two ranks on one GPU.
+        ranks = {gpu for (other, _), own in chosen.items() if other == "trainer" for gpu in own}
+        taken = ranks if role == "trainer" else set()
+        return [gpu for gpu in gpus if free[gpu] >= share - _ROUNDING and gpu not in taken]
+
+    stated = {process: share for process, share in wishes.items() if share is not None}
+    for process, share in sorted(stated.items(), key=lambda item: -item[1]):
+        count = int(share) if share >= 1 else int(share > 0)
+        chosen[process] = tuple(with_room(process[0], min(share, 1))[:count])
+        if len(chosen[process]) < count:
+            raise _no_room(process, gpus)
+        for gpu in chosen[process]:
+            free[gpu] -= min(share, 1)
+    guests = dict.fromkeys(gpus, 0)
+    for process in (each for each in wishes if each not in stated):
+        if not (options := with_room(process[0], 0.01)):
+            raise _no_room(process, gpus)
+        # Of equals the first that is empty, or else the last, away from the trainer.
+        roomiest = max(free[gpu] / (guests[gpu] + 1) for gpu in options)
+        equals = [gpu for gpu in options if free[gpu] / (guests[gpu] + 1) == roomiest]
+        gpu = equals[0 if roomiest == 1 else -1]
+        chosen[process], guests[gpu] = (gpu,), guests[gpu] + 1
+
+    def share_of(process: Process) -> float:
+        if process in stated:
+            return min(stated[process], 1)
+        (gpu,) = chosen[process]
+        return round(free[gpu] / guests[gpu], 3)
+
+    return {process: Seat(chosen[process], share_of(process)) for process in wishes}
+
+
+def describe(seats: dict[Process, Seat]) -> list[str]:
+    lines: dict[str, list[str]] = {}
+    for (role, index), seat in seats.items():
+        name = f"{role} {index}" if (role, 1) in seats else role
+        place = f"GPU {','.join(seat.gpus)}" if seat.gpus else "CPU"
+        lines.setdefault(place, []).append(
+            f"{name} ({seat.share:.0%})" if 0 < seat.share < 1 else name
+        )
+    return [f"{place}: {', '.join(names)}" for place, names in lines.items()]
+
+
+def limit_memory(role: str, recipe: Recipe) -> None:
+    """Holds this process to a stated share. Call it before torch is imported."""
+    share = getattr(recipe.gpus, role, None)
+    if share == 0:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif share is not None and share < 1 and role != "sglang":
+        name = "PYTORCH_ALLOC_CONF"
+        name = name if name in os.environ else "PYTORCH_CUDA_ALLOC_CONF"
+        if "per_process_memory_fraction" not in (settings := os.environ.get(name, "")):
+            os.environ[name] = f"{settings},per_process_memory_fraction:{share:g}".lstrip(",")
+
+
+def _no_room(process: Process, gpus: list[str]) -> InputError:
+    role, index = process
+    what = f"rank {index} of the trainer" if role == "trainer" else f"{role} process {index}"
+    return InputError(
+        f"the {len(gpus)} visible GPU(s) have no room for {what}: lower the shares under gpus, "
+        "or start fewer processes. Each trainer rank needs a GPU that no other rank has"
+    )

@@ -1,0 +1,53 @@
+"""What a role on another host is told on its standard input, as `rollstream run ROLE -`.
+
+It needs no shared disk, shows in no job listing, and ends when the `up` that it came from does.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+
+MAX_HANDOVER_BYTES = 16 * 2**20
+_GRACE_SECONDS = 15
+
+
+class Handover(BaseModel):
+    format: Literal[1] = 1
+    recipe: Recipe
+    bootstrap: str
+    env: dict[str, str]
+
+    def line(self) -> bytes:
+        return self.model_dump_json().encode() + b"\n"
+
+    @classmethod
+    def receive(cls) -> Self:
+        try:
+            line = b"" if sys.stdin.isatty() else sys.stdin.buffer.readline(MAX_HANDOVER_BYTES)
+            handover = cls.model_validate_json(line)
+        except ValidationError:
+            raise InputError(
+                "a RECIPE of - is for the launchers of `rollstream up`, of this same release"
+            ) from None
+        os.environ.update(handover.env)
+        end_with_input()
+        return handover
+
+
+def end_with_input() -> None:
+    def wait() -> None:
+        while os.read(0, 4096):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_GRACE_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

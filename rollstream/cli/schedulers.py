@@ -1,0 +1,171 @@
+"""Starting a role for `up`: here, or through a local command that stands in for a remote one."""
+
+import importlib.util
+import math
+import os
+import secrets
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+
+from rollstream.cli.addresses import ADDRESS_VARIABLE
+from rollstream.cli.gpus import describe, holds_a_model, seat_processes, visible_gpus
+from rollstream.cli.handover import Handover
+from rollstream.cli.install import sglang_python
+from rollstream.cli.launch import DEFAULT_ENV, place, process_counts, role_command
+from rollstream.cli.processes import Child, Children
+from rollstream.cli.run_folder import RunFolder
+from rollstream.log.embedded import LOOPBACK
+from rollstream.log.run_log import LAUNCH_VARIABLE
+from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE, admin_key
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+
+_FORWARDED = ("ROLLSTREAM_", "SGLANG_", "AWS_", "FSSPEC_", "HF_", "NCCL_", "GLOO_", "PYTHONPATH")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the scheduler is asked for. The tasks start together."""
+
+    tasks: int
+    cpus: int
+    gpus: float
+
+    def __str__(self) -> str:
+        each = f"{self.cpus} CPU(s)" + (f" and {self.gpus:g} GPU(s)" if self.gpus else "")
+        return each if self.tasks == 1 else f"{self.tasks} times {each}"
+
+
+class Launcher:
+    def __init__(self, recipe: Recipe) -> None:
+        """Refuses what cannot be started, before anything is."""
+        self._recipe = recipe
+        _require_scheduler(recipe)
+        roles = list(process_counts(recipe))
+        self.requests = {role: _request(role, recipe) for role in roles if _is_remote(role, recipe)}
+        here = [role for role in roles if role not in self.requests]
+        self._seats = seat_processes(recipe, visible_gpus(recipe), here)
+        if "sglang" in here and not recipe.sglang.urls:
+            sglang_python(recipe)
+
+    def placement(self) -> list[str]:
+        scheduler = self._recipe.scheduler.type
+        remote = [f"{role} on {scheduler}: {request}" for role, request in self.requests.items()]
+        return describe(self._seats) + remote
+
+    def start(
+        self, role: str, index: int | None, children: Children, folder: RunFolder, bootstrap: str
+    ) -> list[Child]:
+        """No index stands for all of the trainer's ranks."""
+        if role in self.requests:
+            launch = secrets.token_hex(4)
+            handover = Handover(
+                recipe=self._recipe, bootstrap=bootstrap, env=self._remote_env(role, launch)
+            )
+            log = folder.logs / f"{role}-{index or 0}.log"
+            command, env = self._stand_in(role), DEFAULT_ENV | dict(os.environ)
+            return [
+                children.start(role, command, log=log, env=env, feed=handover.line(), launch=launch)
+            ]
+        return [
+            children.start(
+                role,
+                each.command(str(folder.path), *self._overrides(role, each.index)),
+                log=folder.logs / f"{role}-{each.index}.log",
+                env=each.env | self._local_env(role, each.env, each.index),
+            )
+            for each in place(role, self._recipe)
+            if index in (None, each.index)
+        ]
+
+    def _overrides(self, role: str, index: int) -> list[str]:
+        """Unlike torch, SGLang takes all the memory that it is not told to leave."""
+        seat = self._seats.get((role, index))
+        return [f"gpus.sglang={seat.share}"] if role == "sglang" and seat and seat.share < 1 else []
+
+    def _local_env(self, role: str, given: dict[str, str], index: int) -> dict[str, str]:
+        env = {ADDRESS_VARIABLE: given.get(ADDRESS_VARIABLE, self._recipe.kafka.host or LOOPBACK)}
+        if (role, index) in self._seats:
+            # A rank finds its own among the trainer's by LOCAL_RANK.
+            own = [
+                s for p, s in self._seats.items() if p == (role, index) or p[0] == role == "trainer"
+            ]
+            if "CUDA_VISIBLE_DEVICES" not in given:
+                env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi counts
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu for seat in own for gpu in seat.gpus)
+        return env
+
+    def _remote_env(self, role: str, launch: str) -> dict[str, str]:
+        recipe = self._recipe
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(_FORWARDED) or name in recipe.scheduler.env
+        }
+        env |= {ADMIN_KEY_VARIABLE: admin_key(recipe) if recipe.agent and role == "rollout" else ""}
+        threads = recipe.scheduler.cpus if holds_a_model(role, recipe) else 1
+        return env | {
+            LAUNCH_VARIABLE: launch,
+            ADDRESS_VARIABLE: "",
+            "OMP_NUM_THREADS": str(threads),
+        }
+
+    def _stand_in(self, role: str) -> list[str]:
+        request, settings = self.requests[role], self._recipe.scheduler
+        if settings.type == "ray":
+            sizes = map(str, (request.tasks, request.cpus, request.gpus))
+            return [
+                sys.executable,
+                "-P",
+                "-m",
+                "rollstream.cli.on_ray",
+                settings.address,
+                *sizes,
+                role,
+            ]
+        flags = [
+            f"--job-name={self._recipe.run.name}.{role}",
+            f"--nodes=1-{request.tasks}",
+            f"--ntasks={request.tasks}",
+            f"--cpus-per-task={request.cpus}",
+            *([f"--gpus-per-task={math.ceil(request.gpus)}"] if request.gpus else []),
+            "--exact",  # inside an allocation, a step would take all of it
+            "--kill-on-bad-exit=1",
+            "--export=ALL",
+        ]
+        return ["srun", *flags, *shlex.split(settings.args), *role_command(role, "-")]
+
+
+def _is_remote(role: str, recipe: Recipe) -> bool:
+    """The data, the address that agents know and attached servers' files are on this host."""
+    stays = role in ("dispatcher", "gateway") or (role == "sglang" and bool(recipe.sglang.urls))
+    return recipe.scheduler.type != "local" and not stays
+
+
+def _request(role: str, recipe: Recipe) -> Request:
+    if not holds_a_model(role, recipe):
+        return Request(1, recipe.scheduler.cpus if role == "rollout" else 1, 0)
+    share = getattr(recipe.gpus, role)
+    gpus = float(recipe.model.device != "cpu") if share is None else share
+    tasks = recipe.train.nodes if role == "trainer" else 1
+    ranks = recipe.train.ranks // tasks if role == "trainer" else 1
+    whole = ranks > 1 or tasks > 1 or recipe.scheduler.type == "slurm"
+    return Request(tasks, recipe.scheduler.cpus * ranks, math.ceil(gpus) * ranks if whole else gpus)
+
+
+def _require_scheduler(recipe: Recipe) -> None:
+    scheduler = recipe.scheduler.type
+    if scheduler == "ray" and importlib.util.find_spec("ray") is None:
+        raise InputError("scheduler.type=ray needs Ray: install Rollstream with its `ray` extra")
+    if scheduler == "slurm" and shutil.which("srun") is None:
+        raise InputError("scheduler.type=slurm needs srun, which is not on this machine's PATH")
+    if scheduler != "local" and not (recipe.kafka.bootstrap or recipe.kafka.host):
+        raise InputError(
+            f"roles on {scheduler} cannot reach a broker on loopback: name a cluster in "
+            "kafka.bootstrap, or this machine's address in kafka.host"
+        )
+    for name in recipe.scheduler.env if scheduler != "local" else []:
+        if name not in os.environ:
+            raise InputError(f"scheduler.env names {name}, which is not set")

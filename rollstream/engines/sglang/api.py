@@ -1,0 +1,148 @@
+"""The part of SGLang's HTTP API that a run uses."""
+
+import json
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.user_input import one_line
+
+ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+API_KEY_VARIABLE = "SGLANG_API_KEY"
+ANSWER_SECONDS = 30
+MAX_ANSWER_BYTES = 2**28
+
+Json = dict[str, Any]
+
+
+class ServerDown(RollstreamError):
+    """It gave no usable answer, and may be back later."""
+
+
+class Refused(InputError):
+    """It would refuse the same request again."""
+
+
+class KeyRefused(InputError):
+    pass
+
+
+def open_session() -> aiohttp.ClientSession:
+    # SGLang closes an idle connection after 5 s.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    return aiohttp.ClientSession(connector=connector)
+
+
+def label_of(run: str, version: int) -> str:
+    """What a server calls a version. Any other label marks weights that are not the run's."""
+    return f"{run}/{version}"
+
+
+def version_in(label: object, run: str) -> int | None:
+    name, _, number = str(label).rpartition("/")
+    return int(number) if name == run and number.isdecimal() and len(number) < 19 else None
+
+
+class Api:
+    def __init__(self, session: aiohttp.ClientSession, url: str, admin_key: str = "") -> None:
+        self.url = url.rstrip("/")
+        self._session = session
+        self._admin_key = admin_key
+
+    def __str__(self) -> str:
+        return f"the SGLang server at {self.url}"
+
+    async def require_ready(self) -> None:
+        async with self._request("/ready", None, ANSWER_SECONDS):
+            pass
+
+    async def get(self, path: str) -> Json:
+        async with self._request(path, None, ANSWER_SECONDS) as response:
+            return self._parse(await self._read(response))
+
+    async def admin(self, path: str, body: Json, seconds: float = ANSWER_SECONDS) -> None:
+        async with self._request(path, body, seconds, admin=True):
+            pass
+
+    async def generate(self, body: Json) -> AsyncGenerator[Json]:
+        """A stream's events, or else the one reply. Closing this ends the generation."""
+        async with self._request("/generate", body, None) as response:
+            if not body["stream"]:
+                yield self._parse(await self._read(response))
+                return
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                self._limit(len(rest))
+                for line in lines:
+                    if line.startswith(b"data: {"):
+                        yield self._event(self._parse(line.removeprefix(b"data: ")))
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: Json | None, seconds: float | None, *, admin: bool = False
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        key = self._admin_key if admin else os.environ.get(API_KEY_VARIABLE, "").strip()
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                json=body,
+                headers={"Authorization": f"Bearer {key}"} if key else None,
+                timeout=aiohttp.ClientTimeout(seconds, sock_connect=10),
+                allow_redirects=False,
+            ) as response:
+                if response.status != 200:
+                    raise self._failure(path, response.status, await self._read(response), admin)
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerDown(f"{self} does not answer: {str(error) or 'timed out'}") from error
+
+    def _failure(self, path: str, status: int, body: bytes, admin: bool) -> RollstreamError:
+        if status == 403 and admin:
+            return KeyRefused(f"{self} takes no updates: start it with {ADMIN_KEY_VARIABLE} set")
+        if status in (401, 403):
+            variable = ADMIN_KEY_VARIABLE if admin else API_KEY_VARIABLE
+            return KeyRefused(f"{self} refused the key: set {variable} to the server's")
+        if status == 404:
+            return Refused(f"{self.url} has no {path}: name an SGLang server itself, without /v1")
+        try:
+            cause = _message(json.loads(body))
+        except ValueError:
+            cause = body.decode(errors="replace")
+        kind = Refused if status == 400 else ServerDown
+        return kind(f"{self} answered {path} with {status}: {one_line(cause, 500)}")
+
+    def _event(self, event: Json) -> Json:
+        """A stream answers 200 whatever is wrong."""
+        if error := event.get("error"):
+            kind = Refused if isinstance(error, dict) and error.get("code") == 400 else ServerDown
+            raise kind(f"{self} ended a reply: {one_line(_message(event), 500)}")
+        return event
+
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        body = bytearray()
+        async for chunk in response.content.iter_any():
+            body += chunk
+            self._limit(len(body))
+        return bytes(body)
+
+    def _limit(self, size: int) -> None:
+        if size > MAX_ANSWER_BYTES:
+            raise ServerDown(f"{self} sent an answer of over {MAX_ANSWER_BYTES >> 20} MB")
+
+    def _parse(self, text: bytes) -> Json:
+        try:
+            return dict(json.loads(text))
+        except (ValueError, TypeError):
+            raise ServerDown(f"{self} sent something that is no JSON object") from None
+
+
+def _message(answer: object) -> str:
+    while isinstance(answer, dict) and (inner := answer.get("error") or answer.get("message")):
+        answer = inner
+    return str(answer)

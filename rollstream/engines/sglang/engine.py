@@ -1,0 +1,207 @@
+"""The engine that samples from a run's SGLang servers."""
+
+import asyncio
+import resource
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from itertools import groupby
+from typing import NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.engines.interface import Generation, Sampling, Watch, check_request
+from rollstream.engines.sglang.api import Json, KeyRefused, ServerDown
+from rollstream.engines.sglang.reply import Reply, Token
+from rollstream.engines.sglang.router import Router, Server
+from rollstream.log.run_log import RunLog, only
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
+from rollstream.schemas.events import Metric, StoredVersion
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Finish, Segment
+from rollstream.text.model_files import ModelFacts
+
+# A request that kills every server that it reaches must not be sent for ever.
+MAX_ATTEMPTS = 8
+STRAGGLER_SECONDS = 10.0
+
+
+class SGLangEngine:
+    def __init__(self, recipe: Recipe, facts: ModelFacts) -> None:
+        self.router = Router(recipe.run.name, recipe.sglang.wait, recipe.rollout.max_batch)
+        self._recipe = recipe
+        self._facts = facts
+
+    async def generate(
+        self, prompt: NDArray[np.int32], sampling: Sampling, watch: Watch | None = None
+    ) -> Generation:
+        """A reply that its server gives up goes on from its last token, on any server."""
+        check_request(prompt, sampling, self._facts.vocab_size, self._facts.context_length)
+        tokens: list[Token] = []
+        fruitless = 0
+        while True:
+            context = np.append(prompt, np.array([each.id for each in tokens], np.int32))
+            before = len(tokens)
+            try:
+                async with self.router.lease(context) as server:
+                    if finish := await self._ask(server, context, sampling, watch, tokens):
+                        return Generation(_segments(tokens, sampling), finish)
+                    fault = f"{server.api} aborted it"
+            except ServerDown as error:
+                fault = str(error)
+            except KeyRefused as error:  # no fault of this one task
+                raise RunFailed(str(error)) from None
+            if sampling.grammar and not watch:
+                tokens.clear()  # a server cannot begin in the middle of a grammar
+            fruitless = 0 if len(tokens) > before else fruitless + 1
+            if fruitless == MAX_ATTEMPTS or (sampling.grammar and tokens):
+                raise RollstreamError(f"a reply could not be completed: {fault}")
+
+    async def load(self, weights: StoredVersion) -> None:
+        """Followers do the loading. From now on, only servers with this version are used."""
+        if self._recipe.gateway and self._recipe.gateway.serve == "promoted":
+            return  # versions may go down, and each follower obeys the same orders
+        router, wait = self.router, self._recipe.sglang.wait
+        try:
+            async with asyncio.timeout(wait):
+                while max(router.versions, default=-1) < weights.version:
+                    await router.news()
+        except TimeoutError:
+            raise WeightsUnreadable(
+                f"no SGLang server has loaded version {weights.version} in {wait:g} s (sglang.wait)"
+            ) from None
+        # Or the first to load it would get all the work that the version has set free.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STRAGGLER_SECONDS):
+                while any(router.least_version <= v < weights.version for v in router.versions):
+                    await router.news()
+        router.least_version = weights.version
+
+    async def close(self) -> None:
+        await self.router.close()
+
+    async def _ask(
+        self,
+        server: Server,
+        context: NDArray[np.int32],
+        sampling: Sampling,
+        watch: Watch | None,
+        tokens: list[Token],
+    ) -> Finish | None:
+        """Adds to `tokens`, also when it fails. None if the server aborted the reply."""
+        able = server.abilities
+        if tokens and tokens[-1].id in self._facts.end_tokens:
+            return "stop"
+        total = min(able.max_total, self._facts.context_length)
+        room = min(sampling.max_new_tokens - len(tokens), total - len(context))
+        if len(context) > able.max_prompt or room < 1:
+            if tokens:
+                return "length"
+            raise InputError(
+                f"a prompt of {len(context):,} tokens is over the {able.max_prompt:,} "
+                f"that {server.api} takes"
+            )
+        if sampling.grammar and not able.grammars:
+            raise InputError(f"{server.api} needs --grammar-backend llguidance for a schema")
+        body = {
+            "input_ids": context.tolist(),
+            "sampling_params": self._parameters(sampling, room, able.seeded),
+            "return_logprob": True,
+            "stream": watch is not None,
+        }
+        reply = Reply(server.api, self.router.run, server.version)
+        shown, stopped = 0, False
+        try:
+            async with aclosing(server.api.generate(body)) as events:
+                async for event in events:
+                    reply.take(event)
+                    while shown < len(reply.tokens) and not stopped:
+                        shown += 1
+                        stopped = bool(watch and watch(reply.tokens[shown - 1].id))
+                    # Across an update, only the end of the stream tells each token's version.
+                    if stopped and reply.tokens[shown - 1].version is not None:
+                        break
+        except ServerDown:
+            if not stopped:
+                raise
+        finally:
+            tokens += reply.tokens[:shown]
+        if stopped or (tokens and reply.finish == "stop"):
+            return "stop"
+        if reply.finish is None:
+            raise ServerDown(f"{server.api} broke a reply off")
+        return "length" if tokens and reply.finish == "length" else None
+
+    def _parameters(self, sampling: Sampling, room: int, seeded: bool) -> Json:
+        """Every one is given, since a server fills in the model's own defaults."""
+        parameters: Json = {
+            "max_new_tokens": room,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": sampling.frequency_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "stop_token_ids": sorted(self._facts.end_tokens),
+        }
+        # A seed slows sampling, but a deterministic server would give all requests the same one.
+        parameters |= {"sampling_seed": sampling.seed % 2**63} if seeded else {}
+        return parameters | ({"ebnf": sampling.grammar} if sampling.grammar else {})
+
+
+def _segments(tokens: list[Token], sampling: Sampling) -> list[Segment]:
+    # SGLang takes log-probs after penalties, and at top-k 1 with or without the temperature.
+    skewed = sampling.frequency_penalty or sampling.presence_penalty or sampling.grammar
+    trainable = sampling.temperature > 0 and not skewed
+    trainable &= sampling.top_k != 1 or sampling.temperature == 1
+    segments = []
+    for version, run in groupby(tokens, lambda token: token.version):
+        ids, logprobs, _ = zip(*run, strict=True)
+        known = trainable and version is not None
+        segments.append(
+            Segment(
+                tokens=np.array(ids, np.int32),
+                logprobs=np.array(logprobs, np.float32) if known else None,
+                version=version,
+                temperature=sampling.temperature,
+            )
+        )
+    return segments
+
+
+@asynccontextmanager
+async def open_sglang(
+    recipe: Recipe, facts: ModelFacts, log: RunLog
+) -> AsyncIterator[SGLangEngine]:
+    _allow_many_connections()
+    engine = SGLangEngine(recipe, facts)
+    listening = asyncio.create_task(_listen(log, engine.router))
+    try:
+        yield engine
+    finally:
+        listening.cancel()
+        await asyncio.wait([listening])
+        await engine.close()
+
+
+async def _listen(log: RunLog, router: Router) -> NoReturn:
+    """Known servers stay in use while the broker is away."""
+    while True:
+        with suppress(RollstreamError):
+            recent = await log.offsets_at(Topic.METRICS, time.time() - 5)
+            async with log.reader(Topic.METRICS, recent, skip_deleted=True) as reader:
+                while True:
+                    for metric in only(Metric, await reader.poll(1.0)):
+                        router.hear(metric)
+        await asyncio.sleep(1)
+
+
+def _allow_many_connections() -> None:
+    """Each running reply has one, and the usual limit of 1,024 files is below one GPU's batch."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,177 @@
+"""The follower beside a server: it keeps the server on the right version, and announces it."""
+
+import asyncio
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from rollstream.engines.follower import Follower, fetch_promoted
+from rollstream.engines.sglang.api import Api, Refused, ServerDown, label_of, version_in
+from rollstream.engines.sglang.identity import examine
+from rollstream.engines.sglang.router import ROLE, Abilities
+from rollstream.engines.sglang.staging import Staging
+from rollstream.log.health import HEARTBEAT_SECONDS
+from rollstream.log.orders import Orders
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
+from rollstream.schemas.events import Metric, StoredVersion
+from rollstream.schemas.recipe import Recipe
+
+RETRY_SECONDS = 5.0
+_POLL_SECONDS = 0.25
+
+
+class Spoilt(RollstreamError):
+    """The server's weights can no longer be trusted."""
+
+
+async def update(api: Api, folder: Path, label: str, seconds: float) -> float:
+    """Returns how long the server was paused. However it ends, the server goes on."""
+    began = time.monotonic()
+    try:
+        # Running requests keep their tokens, and are prefilled again under the new weights.
+        await api.admin("/pause_generation", {"mode": "retract"})
+        body = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
+        await api.admin("/update_weights_from_disk", body, seconds)
+    finally:
+        await api.admin("/continue_generation", {})
+    return time.monotonic() - began
+
+
+class Keeper:
+    def __init__(
+        self, recipe: Recipe, log: RunLog, api: Api, model: Path, staging: Staging
+    ) -> None:
+        self._recipe, self._log, self._api = recipe, log, api
+        self._model, self._staging = model, staging
+        self._version: int | None = None
+        """What this follower has loaded since the server last started."""
+        self._has_served = False
+        self._updating = asyncio.Lock()
+        self._last_notice = ""
+
+    async def run(self, *, starting: bool = False) -> NoReturn:
+        """A server that is `starting` is not expected to answer yet."""
+        while True:
+            try:
+                await self._api.require_ready()
+                await self._serve(await examine(self._api, self._model))
+            except ServerDown as error:
+                if self._has_served or not starting:
+                    await self._notice(f"waiting, since {error}")
+            except InputError as error:
+                if not self._has_served:
+                    raise
+                await self._notice(str(error))
+                await asyncio.sleep(RETRY_SECONDS)
+            except (Spoilt, RunFailed):
+                raise
+            except RollstreamError as error:  # the server goes on while the broker is away
+                print(error, flush=True)
+                await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _serve(self, abilities: Abilities) -> None:
+        self._abilities, self._version = abilities, None
+        gateway = self._recipe.gateway
+        promoted = gateway is not None and gateway.serve == "promoted"
+        try:
+            async with asyncio.TaskGroup() as chores:
+                chores.create_task(self._follow_orders() if promoted else self._follow_newest())
+                chores.create_task(self._watch())
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _follow_newest(self) -> NoReturn:
+        async with Follower.open(self._log, self._recipe) as follower:
+            if not follower.newest:
+                await self._load(None)
+            while True:
+                try:
+                    await follower.load_newest(self._load)
+                    await follower.wait_for_newer()
+                except WeightsUnreadable as error:
+                    await self._make_do(error)
+                    await follower.catch_up()
+
+    async def _follow_orders(self) -> NoReturn:
+        async with Orders.open(self._log) as orders:
+            while True:
+                served = orders.served
+                try:
+                    if self._version != (served.version if served else 0):
+                        await self._load(served and await fetch_promoted(self._recipe, served))
+                except WeightsUnreadable as error:
+                    await self._make_do(error)
+                await orders.poll(1.0)
+
+    async def _load(self, weights: StoredVersion | None) -> None:
+        """None is version 0, which is loaded too: a server may have begun with other weights."""
+        folder = await asyncio.to_thread(self._staging.prepare, weights) if weights else self._model
+        version = weights.version if weights else 0
+        label, seconds = label_of(self._log.name, version), self._recipe.run.work_timeout
+        async with self._updating:
+            try:
+                paused = await update(self._api, folder, label, seconds)
+            except Refused as error:
+                raise self._explain(error, folder, first=weights is None) from None
+            self._version = version
+        await self._announce()
+        values = {"version": float(version), "pause_seconds": paused}
+        values |= {"since_commit_seconds": time.time() - weights.time} if weights else {}
+        metric = Metric(role=ROLE, name="update", message=self._api.url, values=values)
+        await self._log.write(Topic.METRICS, metric)
+        await asyncio.to_thread(self._staging.keep_only, folder)
+
+    def _explain(self, error: Refused, folder: Path, first: bool) -> RollstreamError:
+        if "rollback" in str(error).lower():  # it could not put its old weights back
+            return Spoilt(str(error))
+        if first or "weights iterator" in str(error):
+            return InputError(f"{error}. It must see {folder} under that path")
+        return WeightsUnreadable(str(error))
+
+    async def _make_do(self, error: WeightsUnreadable) -> None:
+        """Old weights keep serving until the version is mended or replaced."""
+        if self._version is None:
+            async with self._updating:
+                await self._api.admin("/continue_generation", {})  # a follower may have died
+                self._version = version_in(await self._label(), self._log.name)
+            await (self._load(None) if self._version is None else self._announce())
+        await self._notice(f"{error}: {self._api} goes on serving version {self._version}")
+        await asyncio.sleep(RETRY_SECONDS)
+
+    async def _watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if self._version is None:
+                continue
+            if not self._updating.locked():
+                version, label = self._version, await self._label()
+                changed = label != label_of(self._log.name, version)
+                if changed and version == self._version and not self._updating.locked():
+                    if "/" in label:
+                        raise Spoilt(f"another follower has put {label} on {self._api}")
+                    raise ServerDown(f"{self._api} has restarted")
+            await self._announce()
+
+    async def _label(self) -> str:
+        return str((await self._api.get("/model_info")).get("weight_version"))
+
+    async def _announce(self) -> None:
+        assert self._version is not None
+        announcement = self._abilities.announce(self._api.url, self._version)
+        await self._log.write(Topic.METRICS, announcement)
+        if not self._has_served:
+            self._has_served = True
+            await self._log.report(ROLE, "ready", self._api.url)
+        elif self._last_notice.startswith("waiting"):
+            await self._notice(f"{self._api} is back, on version {self._version}")
+
+    async def _notice(self, message: str) -> None:
+        if message != self._last_notice:
+            self._last_notice = message
+            print(message, flush=True)
+            with suppress(RollstreamError):
+                await self._log.report(ROLE, "notice", message)

@@ -1,0 +1,56 @@
+"""Reading one request's answer: its tokens, their log-probs, and the version of each."""
+
+import math
+from typing import NamedTuple
+
+from rollstream.engines.sglang.api import Api, Json, Refused, ServerDown, version_in
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    version: int | None
+    """None if the stream broke off before it said."""
+
+
+class Reply:
+    """Events may be cumulative or incremental. Only the last one says where versions change."""
+
+    def __init__(self, api: Api, run: str, version: int | None) -> None:
+        """`version` is one that the server had before the request."""
+        self.tokens: list[Token] = []
+        self.finish: str | None = None
+        """`stop`, `length` or `abort`."""
+        self._api, self._run, self._version = api, run, version
+
+    def take(self, event: Json) -> None:
+        try:
+            self._take(event["meta_info"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ServerDown(f"{self._api} sent a reply that cannot be read: {error!r}") from None
+
+    def _take(self, meta: Json) -> None:
+        reason = meta["finish_reason"]
+        if reason and reason["type"] == "abort" and reason.get("status_code") == 400:
+            raise Refused(f"{self._api} refused a request: {reason.get('message')}")
+        if self._read_label(meta["weight_version"]) != self._version:
+            self._version = None
+        sampled = meta.get("output_token_logprobs") or []
+        new = meta["completion_tokens"] - len(self.tokens)
+        if not 0 <= new <= len(sampled):
+            raise ValueError(f"{len(sampled)} log-probs for {new} new tokens")
+        tokens = self.tokens
+        tokens += [
+            # The masks set a token without a number aside.
+            Token(int(token), math.nan if logprob is None else float(logprob), self._version)
+            for logprob, token, *_ in sampled[len(sampled) - new :]
+        ]
+        for span in meta.get("weight_versions") or []:
+            version, part = self._read_label(span["version"]), slice(span["start"], span["end"])
+            tokens[part] = [token._replace(version=version) for token in tokens[part]]
+        self.finish = reason and reason["type"]
+
+    def _read_label(self, label: object) -> int:
+        if (version := version_in(label, self._run)) is None:
+            raise ServerDown(f"{self._api} has weights that are not this run's")
+        return version

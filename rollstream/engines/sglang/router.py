@@ -1,0 +1,175 @@
+"""Which servers there are, which of them answer, and where a request goes."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.engines.sglang.affinity import Affinity
+from rollstream.engines.sglang.api import Api, ServerDown, open_session, version_in
+from rollstream.schemas.errors import RollstreamError, RunFailed
+from rollstream.schemas.events import Metric
+
+ROLE = "sglang"
+PROBE_SECONDS = 2.0
+_FOLLOWED_SECONDS = 15
+_FORGET_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a follower has found out about its server."""
+
+    max_prompt: int
+    max_total: int
+    grammars: bool
+    seeded: bool
+
+    def announce(self, url: str, version: int) -> Metric:
+        values = {name: float(value) for name, value in vars(self).items()} | {"version": version}
+        return Metric(role=ROLE, name="server", message=url, values=values)
+
+    @classmethod
+    def announced(cls, metric: Metric) -> Self | None:
+        values = metric.values
+        if (metric.role, metric.name) != (ROLE, "server") or set(cls.__annotations__) - set(values):
+            return None
+        sizes = int(values["max_prompt"]), int(values["max_total"])
+        return cls(*sizes, bool(values["grammars"]), bool(values["seeded"]))
+
+
+@dataclass(eq=False)
+class Server:
+    api: Api
+    abilities: Abilities
+    version: int | None = None
+    """None while it is down, or has weights that are not the run's."""
+    announced_at: float = field(default_factory=time.monotonic)
+    requests: set[asyncio.Timeout] = field(default_factory=set)
+    probe_now: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Router:
+    def __init__(self, run: str, wait: float, max_batch: int) -> None:
+        self.run = run
+        self.least_version = 0
+        self._wait = wait
+        self._max_batch = max_batch
+        self._session = open_session()
+        self._servers: dict[str, Server] = {}
+        self._probes: set[asyncio.Task[None]] = set()
+        self._affinity: Affinity[tuple[Server, int | None]] = Affinity()
+        self._news = asyncio.Event()
+        self._last_fault = "none has been announced by a `rollstream run sglang`"
+
+    @property
+    def versions(self) -> list[int]:
+        return [each.version for each in self._servers.values() if each.version is not None]
+
+    def hear(self, metric: Metric) -> None:
+        if (abilities := Abilities.announced(metric)) is None:
+            return
+        if (server := self._servers.get(url := metric.message)) is None:
+            server = self._servers[url] = Server(Api(self._session, url), abilities)
+            self._probes.add(probe := asyncio.create_task(self._probe(url, server)))
+            probe.add_done_callback(self._probes.discard)
+        server.abilities, server.announced_at = abilities, time.monotonic()
+        if server.version != metric.values.get("version"):
+            server.probe_now.set()
+
+    async def news(self) -> None:
+        """Until a server has come, gone or changed its version."""
+        await self._news.wait()
+
+    @asynccontextmanager
+    async def lease(self, prompt: NDArray[np.int32]) -> AsyncIterator[Server]:
+        """If the server falls silent meanwhile, the body ends with ServerDown."""
+        server = await self._choose(prompt)
+        try:
+            async with asyncio.timeout(None) as request:
+                server.requests.add(request)
+                try:
+                    yield server
+                finally:
+                    server.requests.discard(request)
+        except TimeoutError:
+            raise ServerDown(f"{server.api} has stopped answering") from None
+        except ServerDown as error:
+            self._set_version(server, None, error)
+            raise
+
+    async def close(self) -> None:
+        for probe in self._probes:
+            probe.cancel()
+        await asyncio.gather(*self._probes, return_exceptions=True)
+        await self._session.close()
+
+    async def _choose(self, prompt: NDArray[np.int32]) -> Server:
+        try:
+            async with asyncio.timeout(self._wait):
+                while not (usable := self._usable()):
+                    await self.news()
+        except TimeoutError:
+            cause = f"none has version {self.least_version}" if self.versions else self._last_fault
+            raise RunFailed(
+                f"no SGLang server could be used for {self._wait:g} s (sglang.wait): {cause}"
+            ) from None
+        usable = [each for each in usable if len(prompt) <= each.abilities.max_prompt] or usable
+        # At random among equals, or all workers would begin on the same one.
+        chosen = min(usable, key=lambda each: (len(each.requests), random.random()))
+        home, version = self._affinity.home_of(prompt) or (chosen, None)
+        # An update has emptied the cache, and a cache is not worth a wait for a whole batch.
+        cached = home in usable and home.version == version
+        if cached and len(home.requests) < len(chosen.requests) + self._max_batch:
+            chosen = home
+        self._affinity.remember(prompt, (chosen, chosen.version))
+        return chosen
+
+    def _usable(self) -> list[Server]:
+        """A server without its follower may have missed a rollback, so it is the last resort."""
+        servers = [
+            each
+            for each in self._servers.values()
+            if each.version is not None and each.version >= self.least_version
+        ]
+        latest = max((each.announced_at for each in servers), default=0)
+        return [each for each in servers if each.announced_at > latest - _FOLLOWED_SECONDS]
+
+    async def _probe(self, url: str, server: Server) -> None:
+        while (
+            server.version is not None or time.monotonic() < server.announced_at + _FORGET_SECONDS
+        ):
+            server.probe_now.clear()
+            try:
+                label = (await server.api.get("/model_info")).get("weight_version")
+                foreign = f"{server.api} has weights that are not this run's"
+                self._set_version(server, version_in(label, self.run), foreign)
+            except RollstreamError as error:
+                self._set_version(server, None, error)
+                # No connection is told of a lost host or a frozen process.
+                if isinstance(error.__cause__, TimeoutError | OSError):
+                    _give_up(server)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PROBE_SECONDS):
+                    await server.probe_now.wait()
+        del self._servers[url]
+
+    def _set_version(self, server: Server, version: int | None, fault: object) -> None:
+        if version is None:
+            self._last_fault = str(fault)
+        if version != server.version:
+            server.version = version
+            self._news.set()
+            self._news = asyncio.Event()
+
+
+def _give_up(server: Server) -> None:
+    for request in server.requests:
+        if not request.expired():
+            request.reschedule(0)

@@ -1,0 +1,90 @@
+"""Laying a version out for SGLang, which loads an incomplete checkpoint without a word."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from rollstream.model.loading import named_weights
+from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
+from rollstream.schemas.events import StoredVersion
+from rollstream.store.run_files import link_or_copy
+from rollstream.store.tensors import read_tensors, write_tensors
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Staging:
+    """Each version gets a folder that nothing else deletes while the server reads it."""
+
+    def __init__(self, model: Path, folder: Path) -> None:
+        self._folder = folder
+        with torch.device("meta"):
+            config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+            self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        parameters = named_weights(self._skeleton)
+        self._published = _shapes(parameters)
+        # transformers fuses experts in memory, and SGLang knows only the names in a checkpoint.
+        self._saved = _shapes(revert_weight_conversion(self._skeleton, parameters))
+        self._require_whole(model)
+
+    def prepare(self, weights: StoredVersion) -> Path:
+        target = self._folder / f"v{weights.version:06d}"
+        shutil.rmtree(target, ignore_errors=True)
+        try:
+            tensors = read_tensors(weights.uri, weights.checksum)
+            found = {name: tuple(shape) for name, shape in tensors.shapes.items()}
+            if misfit := _first_misfit(self._published, found) or _first_misfit(
+                found, self._published
+            ):
+                raise WeightsUnreadable(f"the weights at {weights.uri} lack or misshape {misfit}")
+            if self._saved != self._published:
+                saved = revert_weight_conversion(self._skeleton, dict(tensors))
+                write_tensors(target, {name: each.contiguous() for name, each in saved.items()})
+            else:
+                shutil.copytree(weights.uri, target, copy_function=link_or_copy)
+            # The source may have been half deleted by the time that it was linked.
+            if misfit := _first_misfit(self._saved, _shapes_in(target)):
+                raise WeightsGone(f"the weights at {weights.uri} have lost {misfit}")
+        except (OSError, SafetensorError) as error:
+            raise WeightsUnreadable(f"cannot prepare {weights.uri} for SGLang: {error}") from error
+        return target
+
+    def keep_only(self, loaded: Path) -> None:
+        """After a failed update SGLang reads the last good folder again, so that one stays."""
+        for folder in self._folder.glob("v*"):
+            if folder != loaded:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _require_whole(self, model: Path) -> None:
+        try:
+            found = dict(_shapes_in(model))
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"a weight file in {model} is damaged: {error}") from error
+        found |= {f"{self._skeleton.base_model_prefix}.{name}": s for name, s in found.items()}
+        if (misfit := _first_misfit(self._saved, found)) and _first_misfit(self._published, found):
+            raise InputError(
+                f"the weights in {model} lack {misfit} under that name, so SGLang would not "
+                "take all of an update"
+            )
+
+
+def _shapes(tensors: Mapping[str, torch.Tensor]) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _shapes_in(folder: Path) -> Shapes:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    return shapes
+
+
+def _first_misfit(wanted: Shapes, found: Shapes) -> str | None:
+    return next((name for name, shape in wanted.items() if found.get(name) != shape), None)

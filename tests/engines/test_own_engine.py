@@ -1,0 +1,60 @@
+"""`rollout.engine` names a function of the user's."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rollstream.engines import InputError, RollstreamError, Sampling
+from rollstream.producers.setup import open_policy
+from tests.e2e.test_learning import assert_learned
+from tests.support.cli import rollstream, tail
+from tests.support.records import recipe
+
+THIRD_ENGINE = Path(__file__).with_name("third_engine.py")
+FAULTY = """
+from rollstream.engines import Generation, Segment
+
+class Engine:
+    async def generate(self, prompt, sampling, watch=None):
+        return {reply}
+    async def load(self, weights): ...
+    async def close(self): ...
+
+async def engine(setup):
+    return {made}
+"""
+SEGMENT = "Segment(tokens=[7], logprobs=[-1.0], version=0)"
+
+
+@pytest.mark.slow
+def test_a_third_engine_trains(task, on_cluster):
+    own = [f"rollout.engine={THIRD_ENGINE}:engine", "rollout.engine_options.seed=1"]
+    rollstream("up", "tiny.yaml", *own, *on_cluster, cwd=task)
+    assert_learned(tail("trajectories", "run", cwd=task))
+    for sample in tail("samples", "run", cwd=task):
+        segments = [s for each in sample["trajectories"] for s in each["segments"]]
+        sampled = [(s["version"], logprob) for s in segments for logprob in s.get("logprobs", [])]
+        for (version, logprob), scored in zip(sampled, sample["scored_logprobs"], strict=True):
+            assert version != sample["scored_version"] or abs(logprob - scored) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("made", "reply", "words"),
+    [
+        ("1 / 0", "None", r"raised ZeroDivisionError.* at .*own\.py:11"),
+        ("None", "None", "no async method generate"),
+        ("Engine()", "[7]", "a list, not a Generation"),
+        ("Engine()", "Generation([], 'stop')", "no list of Segments"),
+        ("Engine()", f"Generation([{SEGMENT}], 'eos')", "the finish 'eos'"),
+        ("Engine()", f"Generation([{SEGMENT}], 'stop')", r"temperature .*0\.5"),
+    ],
+)
+async def test_an_engines_mistake_is_named(tmp_path, tiny_model, made, reply, words):
+    (tmp_path / "own.py").write_text(FAULTY.format(made=made, reply=reply))
+    settings = recipe(
+        model={"path": str(tiny_model)}, rollout={"engine": f"{tmp_path}/own.py:engine"}
+    )
+    with pytest.raises(InputError if reply == "None" else RollstreamError, match=words):
+        async with open_policy(settings) as policy:
+            await policy.engine.generate(np.array([2], np.int32), Sampling(1, temperature=0.5))

@@ -1,0 +1,51 @@
+"""A real SGLang server on loopback, started as the `sglang` role starts one."""
+
+import os
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+from urllib.request import urlopen
+
+import pytest
+
+from rollstream.cli.addresses import free_port
+from rollstream.cli.install import sglang_python
+from rollstream.cli.sglang_role import server_command
+from rollstream.engines import InputError
+from tests.support.cli import wait_until
+from tests.support.records import recipe
+
+KEY = "the-admin-key"
+
+
+def require_sglang():
+    try:
+        sglang_python(recipe())
+    except InputError:
+        pytest.skip("needs SGLang: ROLLSTREAM_SGLANG names its environment")
+
+
+@contextmanager
+def real_server(model, folder):
+    require_sglang()
+    port = free_port("127.0.0.1")
+    settings = recipe(model={"path": str(model), "dtype": "float32"}, gateway={})
+    command, env = server_command(settings, model, "127.0.0.1", port, folder)
+    with (folder / "server.log").open("w") as output:
+        env |= {"SGLANG_ADMIN_API_KEY": KEY, "OMP_WAIT_POLICY": "PASSIVE"}
+        server = subprocess.Popen(
+            command, env=env, stdout=output, stderr=output, start_new_session=True
+        )
+
+    def ready():
+        assert server.poll() is None, (folder / "server.log").read_text()
+        with suppress(OSError):
+            return urlopen(f"http://127.0.0.1:{port}/ready").status == 200
+        return False
+
+    try:
+        wait_until(ready, seconds=280)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
