@@ -16,9 +16,10 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import QUICKSTART, machine
 from rollstream.data import training_tasks
@@ -35,8 +36,24 @@ from rollstream.store.store_files import StoreFiles
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer import crew as jobs
 from rollstream.trainer.crew import Crew
+from rollstream.trainer.learner import Learner
 
 T = TypeVar("T")
+PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+
+class ProductsInFloat32(TorchDispatchMode):
+    """Adds up in float32 and rounds, as bfloat16 hardware does. Many CPUs are far faster so."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in PRODUCTS and args[0].dtype == torch.bfloat16 and args[0].is_cpu:
+            return func(*(each.float() for each in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})
+
+
+def step(learner: Learner, samples: list[Sample]) -> None:
+    with ProductsInFloat32():
+        learner.step(samples)
 
 
 def timed(work: Callable[..., T], *arguments: object) -> tuple[T, float]:
@@ -86,9 +103,7 @@ async def measure(recipe: Recipe, steps: int) -> None:
         try:
             for version in range(steps + 1):
                 if version:
-                    await crew.order(
-                        jobs.step, await batch_of(recipe, workflow, order), recipe, None
-                    )
+                    await crew.order(step, await batch_of(recipe, workflow, order))
                 draft = trainer.draft(uri := trainer.weights.new_uri(version))
                 checksum = await crew.order(jobs.publish, draft, trainer.shard_bytes)
                 stored = StoredVersion(type="weights", version=version, uri=uri, checksum=checksum)

@@ -13,7 +13,6 @@ from typing import NoReturn
 from rollstream.engines.follower import UNREADABLE
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Metric, Weights
 from rollstream.store.run_files import RunFiles
 
@@ -53,7 +52,7 @@ class Mender:
                         for metric in only(Metric, await reader.poll(1.0)):
                             if metric.name == UNREADABLE:
                                 await self._mend(metric.message)
-            except (RollstreamError, OSError) as error:
+            except Exception as error:  # if the broker or the store stays away, a delivery says so
                 logging.getLogger("trainer").warning("%s", error)
                 await asyncio.sleep(1)
 

@@ -12,6 +12,7 @@ from rollstream.store.bucket import Bucket
 from rollstream.store.cache import Cache
 from rollstream.store.deltas import write_delta
 from rollstream.store.folders import StoreFolders
+from rollstream.store.layout import content_checksum
 from rollstream.store.manifest import Delta, Manifest, StoredFile, snapshot_of
 from rollstream.store.run_files import RunFiles
 
@@ -97,7 +98,7 @@ class StoreFiles(RunFiles):
 
     def mend(self, stored: StoredVersion) -> bool:
         held = self._cache.held
-        if held is None or held.name != Path(stored.uri).name:
+        if held is None or content_checksum(held) != stored.checksum:
             return False
         self.replace(stored, held)
         return True

@@ -1,5 +1,7 @@
 """Only versions that pass the evaluation are served."""
 
+import pytest
+
 from rollstream.log.topics import Topic
 from rollstream.producers.evaluator import shortfall
 from rollstream.schemas.recipe_agents import PromotionSettings
@@ -18,7 +20,8 @@ def test_what_keeps_a_version_from_promotion():
     assert "min_reward" in shortfall(0.2, 0.1, settings)
 
 
-def test_promotion_by_evaluation_and_by_hand_and_rollbacks(task):
+@pytest.mark.parametrize("in_store", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_promotion_by_evaluation_and_by_hand_and_rollbacks(task, in_store):
     def train(score, verdict):
         (task / "score").write_text(str(score))
         run.rate(run.say(user("say six")), len(run.records(Topic.WEIGHTS)) % 2)
@@ -32,6 +35,9 @@ def test_promotion_by_evaluation_and_by_hand_and_rollbacks(task):
         "reward.function=reward.py:reward",
     ]
     settings += ["promotion.every=1", "train.groups_per_step=1", "train.keep_versions=2"]
+    if in_store:
+        (task / "store").mkdir()
+        settings += ["store.uri=store", "store.snapshot_every=1"]
     with online_run(task, *settings) as run:
         wait_until(lambda: any(each.name == "evaluation" for each in run.records(Topic.METRICS)))
         train(0.4, "version 1 scores 0.4, below the served version's 0.5")

@@ -105,7 +105,7 @@ def install(role):
 
 
 def hook_storage(reach):
-    from rollstream.store import folders, tensors
+    from rollstream.store import bucket, folders, tensors
 
     save_file, delete_below = tensors.save_file, folders.Shelf.delete_below
 
@@ -121,6 +121,11 @@ def hook_storage(reach):
         delete_below(self, *arguments)
         reach("while_deleting")
 
+    def put_and_stop(*arguments, put=bucket.Bucket.put):
+        put(*arguments)
+        reach("while_uploading")  # not among POINTS, since only a run with a store comes here
+
+    bucket.Bucket.put = put_and_stop
     tensors.save_file = save_in_two_halves
     folders.Shelf.delete_below = delete
 

@@ -137,6 +137,27 @@ async def test_a_trainer_that_wakes_between_steps_drops_nothing(tmp_path, tiny_m
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_a_trainer_that_dies_on_its_way_to_a_store_loses_and_repeats_nothing(
+    tmp_path, tiny_model, on_cluster
+):
+    (store := tmp_path / "store").mkdir()
+    settings = [f"store.uri={store}", "store.snapshot_every=4", "model.dtype=bfloat16"]
+    settings += [*on_cluster, "train.lr=1e-5", "masker.score=false"]
+    rounds = [
+        [Fault("trainer", None, point=("trainer", "while_uploading")), Fault("rollout", None)],
+        [Fault("trainer", None, point=("trainer", "before_committing"))],
+    ]
+    evidence, output = await harness.run(tmp_path, tiny_model, rounds, settings, [])
+    assert violations(evidence) == []
+    assert summary(evidence)["aborted versions"] >= 1
+    assert "bit for bit" not in output
+    assert "whole again" not in output
+    names = [path.name[:7] for path in store.glob("*/*/weights/*")]
+    assert 3 <= len(names) == len(set(names)) <= 8
+
+
+@pytest.mark.slow
 async def test_workers_and_stages_come_and_go(tmp_path, tiny_model, on_cluster):
     async with Rig.start(tmp_path, tiny_model, *on_cluster) as rig:
         joined = [rig.join(role) for role in ("rollout", "grouper", "masker")]

@@ -146,6 +146,10 @@ class Rank:
         weights = self.learner.weights()
         return weights and write_tensors(folder, weights)
 
+    def with_rank_zeros_disk(self, method, folder, *args):
+        """As on several hosts, the other ranks have no such folder."""
+        getattr(self.learner, method)(folder / "absent" if self.ranks.rank else folder, *args)
+
     def broadcast_own_rank(self):
         return self.ranks.broadcast({"from": self.ranks.rank})
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from pathlib import Path
 
 import pytest
 from aiokafka import TopicPartition
@@ -9,6 +10,7 @@ from aiokafka.admin import RecordsToDelete
 
 from rollstream.engines.follower import Follower
 from rollstream.log.control import begin_run
+from rollstream.log.history import run_files
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import WeightsGone
 from rollstream.schemas.events import Metric, Weights
@@ -73,6 +75,35 @@ async def test_without_the_logged_batches_the_published_weights_win(log, recipe)
     code, output = await train(log, recipe, 4)
     assert code == 0, output
     assert "cannot be trained again" in output
+
+
+@pytest.mark.slow
+async def test_in_a_store_the_chain_stays_right_after_damage(log, make_recipe, tmp_path):
+    (tmp_path / "store").mkdir()
+    recipe = make_recipe(
+        train={"groups_per_step": 1, "lr": 1e-5},
+        model={"dtype": "bfloat16"},
+        store={"uri": str(tmp_path / "store")},
+        rejection_sampling=None,
+    )
+    for number in range(4):
+        await log.write(Topic.SAMPLES, sample(f"g{number}"), 0)
+
+    async def train_and_fetch(steps):
+        code, output = await train(log, recipe, steps)
+        assert code == 0, output
+        event = await log.newest(Topic.WEIGHTS, Weights)
+        assert (event.version, event.metrics["snapshot_bytes"]) == (steps, 0)
+        (await run_files(log, recipe)).fetch(event)
+        return event, output
+
+    second, _ = await train_and_fetch(2)
+    Path(second.uri, "delta").unlink()
+    third, output = await train_and_fetch(3)
+    assert "the files of version 2 were lost or damaged: wrote them again" in output
+    Path(third.checkpoint.uri, "part-0/model.safetensors").write_bytes(b"")
+    _, output = await train_and_fetch(4)
+    assert f"state is lost (cannot read the checkpoint in {third.checkpoint.uri}" in output
 
 
 @pytest.mark.slow
