@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt \
 	--compile-bytecode
 
-.PHONY: run test test-slow lint bench constraints kafka tools
+.PHONY: run test test-slow lint bench constraints kafka tools test-image
 
 run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
@@ -19,6 +19,10 @@ test-slow: .venv/dev.installed kafka tools
 		fetch_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
 	-npm install --silent --prefix examples/kafka
 	$(BIN)/pytest -m slow $(ARGS)
+
+# As root, with debootstrap: the Dockerfile's own steps in a bare Debian, with no Docker engine.
+test-image: .venv/dev.installed kafka
+	$(BIN)/python -m tests.compose.build_image $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check

@@ -37,6 +37,8 @@ from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.recipe_keys import KEYS
 from rollstream.text.model_files import fetch_model
 
+# Set by whoever has begun the run and restarts its roles.
+JOIN_ONLY_VARIABLE = "ROLLSTREAM_JOIN_ONLY"
 _ENTRY_POINTS = {
     "dispatcher": ("rollstream.producers.dispatcher", "run_dispatcher"),
     "rollout": ("rollstream.producers.worker", "run_worker"),
@@ -128,7 +130,8 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
     await create_topics(cluster, recipe)
     async with RunLog.open(recipe.run.name, cluster) as log:
         # Before the slow import, so that a role of this start never reopens a run that has failed.
-        finished = (await read_control(log))[1] if supervised else await begin_run(log, recipe)
+        joins = supervised or JOIN_ONLY_VARIABLE in os.environ
+        finished = (await read_control(log))[1] if joins else await begin_run(log, recipe)
         outlasts_failure = role in SERVING_ROLES and recipe.online
         if finished and not (outlasts_failure and finished.outcome == "failed"):
             return finished

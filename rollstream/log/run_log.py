@@ -12,6 +12,7 @@ from typing import Self, TypeVar
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from rollstream.log.cluster import Cluster
+from rollstream.log.health_file import show_health
 from rollstream.log.parts import TOMBSTONE, Entry, split
 from rollstream.log.reader import Reader
 from rollstream.log.topics import WITH_CONVERSATIONS, Topic, partition_of
@@ -93,6 +94,8 @@ class RunLog:
         process = process_name(os.getpid()) + (f"@{launch}" if launch else "")
         metric = Metric(role=role, name=name, values=values, message=message, process=process)
         await self.write(Topic.METRICS, metric)
+        if self._ready:
+            show_health()
 
     async def starts(self, topic: Topic) -> dict[int, int]:
         async with self.cluster.bounded(f"find the start of {self.full_name(topic)}"):

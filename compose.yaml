@@ -1,0 +1,51 @@
+# `docker compose up` trains the quickstart on a CPU. docs/compose.md is the manual.
+name: rollstream
+
+services:
+  kafka:
+    extends: { file: compose/kafka.yaml, service: broker }
+
+  kafka-ui:
+    extends: { file: compose/kafka.yaml, service: ui }
+    depends_on:
+      kafka: { condition: service_healthy }
+
+  # Runs once at every `up`: checks the recipe, downloads the model, and begins or resumes the run.
+  prepare:
+    extends: { file: compose/rollstream.yaml, service: container }
+    command: >-
+      prepare ${RECIPE:-examples/quickstart.yaml} gateway.url=http://gateway:8400 ${ARGS:-}
+      kafka.bootstrap=kafka:19092 run.dir=/data/runs/$${run.name}
+    restart: "no"
+    depends_on:
+      kafka: { condition: service_healthy }
+
+  # Prints a line for each step, and outlasts the run: `docker compose exec cli rollstream ...`
+  cli:
+    <<: &prepared
+      extends: { file: compose/rollstream.yaml, service: role }
+      depends_on:
+        prepare: { condition: service_completed_successfully }
+    command: watch
+    working_dir: /data
+    restart: unless-stopped
+
+  dispatcher: { <<: *prepared, command: run dispatcher }
+  rollout: { <<: *prepared, command: run rollout }
+  grouper: { <<: *prepared, command: run grouper }
+  masker: { <<: *prepared, command: run masker }
+  trainer: { <<: *prepared, command: run trainer, shm_size: 1gb }
+  evaluator: { <<: *prepared, command: run evaluator }
+
+  gateway:
+    <<: *prepared
+    # Its own gateway.url is only what it tells the user.
+    command: >-
+      run gateway gateway.host=0.0.0.0 gateway.port=8400
+      gateway.url=http://127.0.0.1:${GATEWAY_PORT:-8400}
+    ports: ["127.0.0.1:${GATEWAY_PORT:-8400}:8400"]
+
+volumes:
+  kafka:
+  data:
+  models:

@@ -1,0 +1,69 @@
+# One Apache Kafka node, broker and controller at once, and a UI for it. compose.yaml extends these.
+
+x-quiet: &quiet
+  attach: false # `docker compose logs` still has their output
+  restart: unless-stopped
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging: { driver: local } # which rotates its files
+
+services:
+  broker:
+    <<: *quiet
+    image: apache/kafka:4.3.1
+    user: appuser
+    ports: ["127.0.0.1:${KAFKA_PORT:-9092}:9092"]
+    volumes: ["kafka:/var/lib/kafka/data"]
+    stop_grace_period: 30s
+    healthcheck:
+      # The port opens once the broker serves. Kafka's own tools would start a JVM each time.
+      test: [CMD, bash, -c, "exec 3<>/dev/tcp/127.0.0.1/19092"]
+      interval: 3s
+      timeout: 3s
+      retries: 5
+      start_period: 2m
+    environment:
+      KAFKA_HEAP_OPTS: -Xms96m -Xmx512m
+      CLUSTER_ID: cm9sbHN0cmVhbS1rYWZrYQ
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+      # A client is told the address of the listener by which it came in.
+      KAFKA_LISTENERS: SERVICES://:19092,HOST://:9092,CONTROLLER://127.0.0.1:9093
+      KAFKA_ADVERTISED_LISTENERS: SERVICES://kafka:19092,HOST://127.0.0.1:${KAFKA_PORT:-9092}
+      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: SERVICES:PLAINTEXT,HOST:PLAINTEXT,CONTROLLER:PLAINTEXT
+      KAFKA_INTER_BROKER_LISTENER_NAME: SERVICES
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@127.0.0.1:9093
+      KAFKA_AUTO_CREATE_TOPICS_ENABLE: "false"
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_OFFSETS_TOPIC_NUM_PARTITIONS: 1
+      KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
+      KAFKA_TRANSACTION_STATE_LOG_NUM_PARTITIONS: 1
+      KAFKA_SHARE_COORDINATOR_STATE_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_SHARE_COORDINATOR_STATE_TOPIC_MIN_ISR: 1
+      KAFKA_LOG_CLEANER_DEDUPE_BUFFER_SIZE: 16777216
+      # Deleted records leave the disk within seconds.
+      KAFKA_LOG_RETENTION_CHECK_INTERVAL_MS: 2000
+      KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
+
+  ui:
+    <<: *quiet
+    image: kafbat/kafka-ui:v1.5.0
+    user: kafkaui
+    ports: ["127.0.0.1:${UI_PORT:-8080}:8080"]
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8080/actuator/health"]
+      interval: 10s
+      timeout: 5s
+      retries: 3
+      start_period: 2m
+    environment:
+      JAVA_OPTS: -Xmx256m
+      KAFKA_CLUSTERS_0_NAME: rollstream
+      KAFKA_CLUSTERS_0_BOOTSTRAPSERVERS: kafka:19092
+      KAFKA_CLUSTERS_0_READONLY: "true" # it asks for no password, and a write can steer the run
+      GITHUB_RELEASE_INFO_ENABLED: "false"
+      LOGGING_LEVEL_IO_KAFBAT_UI: INFO

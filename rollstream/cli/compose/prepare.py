@@ -1,0 +1,73 @@
+"""All that must happen once, before any role starts. Only this reopens a run that has failed."""
+
+from pathlib import Path
+
+from rollstream.cli import fingerprints
+from rollstream.cli.compose.current import cluster_of, current_folder, make_current, open_log
+from rollstream.cli.compose.sglang import describe_server
+from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.library_logs import keep_warnings
+from rollstream.cli.preflight import Inputs, check_user_code, read_inputs
+from rollstream.cli.resume import begin_or_resume
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.terminal import say
+from rollstream.log.control import read_control
+from rollstream.log.health import read_processes
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import create_topics
+from rollstream.producers.gateway.keys import store_admin_key
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import flatten, load_recipe
+from rollstream.text.model_files import fetch_model
+
+
+def command(path: Path, overrides: list[str]) -> None:
+    recipe = load_recipe(path, overrides)
+    inputs = read_inputs(recipe)
+    check_user_code(recipe)
+    say(f"getting the model {recipe.model.path}")
+    fetch_model(recipe.model.path)
+    keep_warnings()
+    try:
+        run_until_interrupted(_prepare(recipe, inputs))
+    except InputError as error:
+        # A flag that stayed in ARGS would start over at every `up`, so there is none.
+        raise InputError(str(error).replace("add --fresh", "set another run.name")) from None
+
+
+async def _prepare(recipe: Recipe, inputs: Inputs) -> None:
+    folder = RunFolder(recipe.run.folder)
+    await create_topics(cluster_of(recipe), recipe)
+    async with open_log(recipe) as log:
+        if await _goes_on_unchanged(log, recipe, folder):  # as at `up --scale`
+            say(f"the run {log.name} goes on")
+        else:
+            await _begin_or_resume(log, recipe, folder, inputs)
+    if recipe.gateway:
+        store_admin_key(recipe)
+    if recipe.rollout.engine == "sglang":
+        describe_server(recipe, inputs.model)
+    make_current(folder)
+
+
+async def _begin_or_resume(log: RunLog, recipe: Recipe, folder: RunFolder, inputs: Inputs) -> None:
+    found = fingerprints.of_model(inputs.model, recipe.model.chat_template)
+    found |= fingerprints.of_tasks(inputs.tasks) | fingerprints.of_reward(recipe.reward.function)
+    with folder.hold():
+        folder.claim(recipe)
+        if stop := await begin_or_resume(log, recipe, folder, found, say):
+            say(f"this run is already finished: {stop.message}")
+            say("raise train.steps to go on, or set another run.name to start over")
+        else:
+            folder.save_recipe(recipe)
+            say(f"the run {log.name} can start, with its files in {folder.path}")
+
+
+async def _goes_on_unchanged(log: RunLog, recipe: Recipe, folder: RunFolder) -> bool:
+    if not folder.exists or current_folder().path != folder.path.resolve():
+        return False
+    if flatten(folder.recipe()) != flatten(recipe) or (await read_control(log))[1]:
+        return False
+    processes = await read_processes(log)
+    return any(each.alive for role in ("dispatcher", "trainer") for each in processes.get(role, []))

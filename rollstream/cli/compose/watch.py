@@ -1,0 +1,51 @@
+"""Prints what `up` would, for whichever run is current, until it is stopped."""
+
+import asyncio
+from typing import NoReturn
+
+from rollstream.cli.compose.current import current_folder, open_log
+from rollstream.cli.interrupts import first_to_end, run_until_interrupted
+from rollstream.cli.library_logs import keep_warnings
+from rollstream.cli.progress import Progress, Watch
+from rollstream.log.control import wait_for_stop
+from rollstream.log.health import HEARTBEAT_SECONDS
+from rollstream.log.health_file import show_health
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+
+
+def command() -> None:
+    keep_warnings()
+    run_until_interrupted(_watch())
+
+
+async def _watch() -> NoReturn:
+    while True:
+        begun, recipe = _begun_at(), current_folder().recipe()
+        progress = Progress(recipe)
+        async with open_log(recipe) as log, Watch.open(log) as watch:
+            watch.listeners.append(progress.show)
+            await first_to_end(_narrate(log, watch, progress), _until_begun_again(log, begun))
+
+
+async def _narrate(log: RunLog, watch: Watch, progress: Progress) -> NoReturn:
+    stop = await first_to_end(wait_for_stop(log), watch.follow())
+    await watch.drain()
+    progress.milestone(f"the run is over ({stop.outcome}): {stop.message}")
+    if stop.outcome == "failed":
+        progress.milestone("`docker compose up` goes on from here")
+    else:
+        export = f"docker compose exec cli rollstream export {log.name} FOLDER"
+        progress.milestone(f"save the model with: {export}")
+    await watch.follow()
+
+
+def _begun_at() -> int:
+    return (current_folder().path / "recipe.json").stat().st_mtime_ns
+
+
+async def _until_begun_again(log: RunLog, begun: int) -> None:
+    while _begun_at() == begun:
+        await log.ends(Topic.CONTROL)  # healthy means that the broker answers
+        show_health()
+        await asyncio.sleep(HEARTBEAT_SECONDS / 3)

@@ -1,0 +1,178 @@
+"""What the compose files promise, read from their expansion by the real `docker-compose`."""
+
+import re
+import subprocess
+import tomllib
+
+import pytest
+
+from rollstream.cli.compose import sglang
+from rollstream.cli.compose.__main__ import parse
+from rollstream.cli.launch import process_counts
+from rollstream.cli.main import ROLES
+from rollstream.log.jars import KAFKA_VERSION
+from rollstream.schemas.recipe_file import load_recipe, override_recipe
+from rollstream.schemas.recipe_keys import KEYS
+from tests.compose.dockerfile import ROOT, copy_context, final_image
+from tests.compose.model import GPU, copy_checkout, expand
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    return copy_checkout(tmp_path_factory.mktemp("checkout"))
+
+
+@pytest.fixture(scope="module")
+def cpu(checkout):
+    return expand(checkout)["services"]
+
+
+@pytest.fixture(scope="module")
+def gpu(checkout):
+    return expand(checkout, GPU)["services"]
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def services(request):
+    return request.getfixturevalue(request.param)
+
+
+def commands(services):
+    return {name: parse(each["command"]) for name, each in services.items() if "build" in each}
+
+
+def recipe_of(services, checkout):
+    prepare = commands(services)["prepare"]
+    return load_recipe(checkout / prepare["path"], prepare["overrides"])
+
+
+def mounts(service):
+    return {each["target"]: each["source"] for each in service["volumes"]}
+
+
+def test_images_are_pinned(gpu):
+    images = [each["image"] for each in gpu.values() if "build" not in each]
+    assert f"apache/kafka:{KAFKA_VERSION}" in images
+    for image in [*images, final_image().base]:
+        assert re.search(r":v?\d+\.\d+\.\d+", image)
+
+
+def test_nothing_runs_as_root_or_as_process_one(services):
+    for each in services.values():
+        user = each.get("user", final_image().user) if "build" in each else each["user"]
+        assert user.partition(":")[0] not in ("", "0", "root")
+        assert each["init"] and each["cap_drop"] == ["ALL"] and "privileged" not in each
+
+
+def test_three_ports_are_published_and_on_loopback(services):
+    ports = {
+        (name, port["host_ip"], port["published"])
+        for name, each in services.items()
+        for port in each.get("ports", [])
+    }
+    expected = {"kafka": "9092", "kafka-ui": "8080", "gateway": "8400"}
+    assert ports == {(name, "127.0.0.1", port) for name, port in expected.items()}
+    assert not any("network_mode" in each for each in services.values())
+
+
+def test_all_but_prepare_are_checked_and_restarted_and_a_finished_role_stays_down(services):
+    assert services["prepare"]["restart"] == "no"
+    for name in services.keys() - {"prepare"}:
+        assert services[name]["healthcheck"]["test"][0] in ("CMD", "CMD-SHELL")
+        stays = name in ("kafka", "kafka-ui", "cli")
+        assert services[name]["restart"].startswith("unless-stopped" if stays else "on-failure")
+
+
+def test_state_is_in_named_volumes_and_the_checkout_is_only_read(services):
+    kafka = services["kafka"]
+    assert mounts(kafka) == {kafka["environment"]["KAFKA_LOG_DIRS"]: "kafka"}
+    for name in services.keys() - {"kafka", "kafka-ui"}:
+        assert mounts(services[name]) == mounts(services["prepare"])
+        for volume in services[name]["volumes"]:
+            assert volume["type"] == "volume" or volume["read_only"]
+    assert mounts(services["prepare"])[final_image().env["HF_HOME"]] == "models"
+
+
+def test_workers_can_be_scaled(services):
+    assert not {"ports", "container_name", "hostname"} & services["rollout"].keys()
+
+
+def test_the_ui_only_reads_and_asks_for_no_updates(cpu):
+    env = cpu["kafka-ui"]["environment"]
+    assert (env["KAFKA_CLUSTERS_0_READONLY"], env["GITHUB_RELEASE_INFO_ENABLED"]) == (
+        "true",
+        "false",
+    )
+    advertised = cpu["kafka"]["environment"]["KAFKA_ADVERTISED_LISTENERS"]
+    assert f"://{env['KAFKA_CLUSTERS_0_BOOTSTRAPSERVERS']}," in advertised
+
+
+def test_every_command_parses_and_every_role_of_its_recipe_has_a_service(services, checkout):
+    recipe = recipe_of(services, checkout)
+    assert recipe.warnings() == []
+    assert str(recipe.run.folder) == f"/data/runs/{recipe.run.name}"
+    runs = [each for each in commands(services).values() if each["module"] == "run"]
+    assert {"gateway", *process_counts(recipe)} <= {each["role"] for each in runs}
+    for each in runs:
+        assert all(KEYS[override.partition("=")[0]].per_host for override in each["overrides"])
+        override_recipe(recipe, each["overrides"])
+
+
+def test_there_is_a_service_for_every_role(gpu):
+    assert {each.get("role") for each in commands(gpu).values()} == {None, *ROLES}
+
+
+def test_dot_env_picks_the_recipe_and_reaches_the_roles_alone(tmp_path, cpu):
+    (copy_checkout(tmp_path) / ".env").write_text(
+        "RECIPE=examples/online.yaml\n"
+        "ARGS=\"run.name=mine 'data.system=Be brief.' run.dir=/elsewhere\"\n"
+        "HF_TOKEN=secret\n"
+    )
+    services = expand(tmp_path)["services"]
+    recipe = recipe_of(services, tmp_path)
+    assert (recipe.online, recipe.data.system) == (True, "Be brief.")
+    assert str(recipe.run.folder) == "/data/runs/mine"
+    assert services["kafka"] == cpu["kafka"] and services["kafka-ui"] == cpu["kafka-ui"]
+    for name in commands(services):
+        assert services[name]["environment"]["HF_TOKEN"] == "secret"
+        assert services[name]["labels"] != cpu[name]["labels"]
+
+
+def test_the_overlay_gives_each_rank_a_gpu_and_a_torch_that_can_use_it(gpu, checkout):
+    recipe = recipe_of(gpu, checkout)
+    assert recipe.rollout.engine == "sglang"
+    devices = gpu["trainer"]["environment"]["CUDA_VISIBLE_DEVICES"].split(",")
+    assert len(devices) == recipe.train.ranks > 1
+    for name in ("trainer", "masker", "sglang"):
+        assert gpu[name]["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+    assert {gpu[name]["build"]["args"]["TORCH_BACKEND"] for name in ("trainer", "masker")} == {""}
+
+
+def test_sglang_gets_the_recipes_model_and_the_followers_key(gpu, checkout, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLSTREAM_CURRENT_RUN", str(tmp_path / "current"))
+    recipe = recipe_of(gpu, checkout)
+    sglang.describe_server(recipe, tmp_path / "first")
+    (key,) = sglang.admin_key().values()
+    sglang.describe_server(recipe, model := tmp_path / "it's a model")
+    assert (tmp_path / "sglang.env").stat().st_mode & 0o777 == 0o600
+
+    (python := tmp_path / "python3").write_text(
+        '#!/bin/sh\nprintf "%s\\n" "$SGLANG_ADMIN_API_KEY" "$@"'
+    )
+    python.chmod(0o755)
+    words = [word.replace("/data", str(tmp_path)) for word in gpu["sglang"]["entrypoint"]]
+    output = subprocess.check_output(
+        words + gpu["sglang"]["command"], env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, text=True
+    )
+    assert output.replace("\n", "|").startswith(
+        f"{key}|-m|sglang.launch_server|--model-path|{model}|--dtype|bfloat16|--host|0.0.0.0|"
+        "--port|30000|--grammar-backend|llguidance|--incremental-streaming-output|"
+    )
+
+
+def test_the_build_context_has_the_whole_package(tmp_path):
+    copy_context(tmp_path)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert (tmp_path / project["readme"]).exists()
+    links = [each for each in (tmp_path / "rollstream").iterdir() if each.is_symlink()]
+    assert links and all(each.resolve(strict=True).is_relative_to(tmp_path) for each in links)

@@ -1,0 +1,66 @@
+"""What a container decides as it starts, and what its probe sees."""
+
+import os
+import subprocess
+import tempfile
+import time
+
+import pytest
+
+from rollstream.cli.compose import run
+from rollstream.cli.compose.current import make_current
+from rollstream.cli.run_folder import RunFolder
+from rollstream.log.control import begin_run, read_control
+from rollstream.log.topics import Topic
+from rollstream.schemas.events import Stop
+from tests.compose.model import copy_checkout, expand
+
+
+@pytest.fixture(autouse=True)
+def health_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLSTREAM_CURRENT_RUN", str(tmp_path / "current"))
+    monkeypatch.setenv("ROLLSTREAM_HEALTH_FILE", str(tmp_path / "healthy"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    make_current(RunFolder(tmp_path / "run"))
+    return tmp_path / "healthy"
+
+
+def test_a_step_a_steady_time_or_an_up_ends_a_row_of_crashes(health_file, tmp_path):
+    assert [run._count_crashes(version) for version in (0, 0, 0, 1, 1)] == [0, 1, 2, 1, 2]
+    health_file.touch()
+    assert run._count_crashes(1) == 3
+    os.utime(health_file, (time.time() + 700,) * 2)
+    assert run._count_crashes(1) == 1
+    time.sleep(0.02)  # a tick of the file system's clock
+    make_current(RunFolder(tmp_path / "run"))
+    assert run._count_crashes(1) == 0
+
+
+async def test_a_crash_loop_fails_the_run(log, make_recipe):
+    await begin_run(log, recipe := make_recipe(run={"restarts": 1}))
+    first, second, third = [await run._reason_to_stay_down("masker", recipe) for _ in range(3)]
+    assert (first, second) == (None, None) and "masker failed 2 times" in third.message
+    assert (await read_control(log))[1].outcome == "failed"
+
+
+async def test_only_an_online_gateway_comes_back_after_a_failure(log, make_recipe):
+    await begin_run(log, recipe := make_recipe(gateway={}, data={}))
+    await log.write(Topic.CONTROL, Stop(outcome="failed", message="not finite"))
+    assert await run._reason_to_stay_down("gateway", recipe) is None
+    assert (await run._reason_to_stay_down("trainer", recipe)).message == "not finite"
+
+
+async def test_a_role_is_healthy_once_ready_and_while_it_beats(log, health_file, tmp_path):
+    trainer = expand(copy_checkout(tmp_path / "checkout"))["services"]["trainer"]
+
+    def healthy():
+        return subprocess.run(trainer["healthcheck"]["test"][1], shell=True).returncode == 0
+
+    await log.report("trainer", "heartbeat")
+    assert not healthy()
+    await log.report("trainer", "ready")
+    assert healthy()
+    os.utime(health_file, (time.time() - 20,) * 2)
+    assert not healthy()
+    await log.report("trainer", "heartbeat")
+    assert healthy()
