@@ -7,12 +7,14 @@ from typing import Any
 
 import faust
 from faust.types import StreamT
+from faust.types.auth import CredentialsT
 
 from rollstream.consumers.cursor import Cursor, MakeLogic
 from rollstream.consumers.state import PartitionState
 from rollstream.log.cluster import OUTAGE_SECONDS, SESSION_SECONDS
 from rollstream.log.parts import Message
 from rollstream.log.run_log import RunLog
+from rollstream.log.security import Security
 from rollstream.log.topics import STAGE_SOURCES, changelog_name
 from rollstream.schemas.errors import RollstreamError
 
@@ -138,6 +140,7 @@ def _faust_app(log: RunLog, name: str, scratch: str) -> faust.App:
     return faust.App(
         f"{log.name}.{name}",
         broker=[f"kafka://{address}" for address in log.cluster.bootstrap.split(",")],
+        broker_credentials=_credentials(log.cluster.security),
         loop=asyncio.get_running_loop(),
         datadir=scratch,
         store="memory://",
@@ -156,3 +159,16 @@ def _faust_app(log: RunLog, name: str, scratch: str) -> faust.App:
         broker_rebalance_timeout=REBALANCE_SECONDS,
         broker_request_timeout=REBALANCE_SECONDS + 10,
     )
+
+
+def _credentials(security: Security) -> CredentialsT | None:
+    if security.tokens:
+        return faust.OAuthCredentials(oauth_cb=security.tokens, ssl_context=security.tls)
+    if security.mechanism:
+        return faust.SASLCredentials(
+            username=security.username,
+            password=security.password,
+            ssl_context=security.tls,
+            mechanism=security.mechanism,
+        )
+    return faust.SSLCredentials(security.tls) if security.tls else None

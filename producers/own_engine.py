@@ -15,10 +15,11 @@ from rollstream.engines.interface import (
     Watch,
     check_request,
 )
-from rollstream.producers.user_code.loading import Contract, describe, is_async, load_function
+from rollstream.producers.user_code.loading import is_async
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.events import StoredVersion
 from rollstream.schemas.rollouts import Segment
+from rollstream.schemas.user_functions import Contract, describe, load_function
 
 ENGINE = Contract("engine", "rollout.engine", ("setup",))
 

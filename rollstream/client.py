@@ -9,15 +9,18 @@ import json
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from os import PathLike, fspath
 from typing import Any
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog
+from rollstream.log.security import Security
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Weights
+from rollstream.schemas.recipe_kafka import KafkaSettings
 
 __all__ = ["Run", "connect"]
 
@@ -67,7 +70,15 @@ class Run:
 
 
 @asynccontextmanager
-async def connect(run: str, bootstrap: str) -> AsyncIterator[Run]:
-    """`<run.dir>/run.json` has both while the run is up."""
-    async with RunLog.open(run, Cluster(bootstrap)) as log:
+async def connect(
+    run: str, bootstrap: str, **connection: str | PathLike[str] | bool
+) -> AsyncIterator[Run]:
+    """`<run.dir>/run.json` has the name and the address while the run is up.
+
+    `connection` takes the recipe's keys for TLS and SASL, such as `ca_file` and `sasl`. The
+    variables `ROLLSTREAM_KAFKA_*` give the others, and the secrets.
+    """
+    given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in connection.items()}
+    security = Security.of(KafkaSettings.model_validate(given))
+    async with RunLog.open(run, Cluster(bootstrap, security=security)) as log:
         yield Run(log)

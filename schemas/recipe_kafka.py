@@ -1,11 +1,20 @@
 """The recipe's section for Kafka."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from rollstream.schemas.recipe_base import AtLeastOne, PerHost, Positive, Section
+from rollstream.schemas.recipe_base import (
+    AtLeastOne,
+    FunctionName,
+    PerHost,
+    Positive,
+    Section,
+    Text,
+)
+
+Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"]
 
 
 class KafkaSettings(Section):
@@ -17,6 +26,15 @@ class KafkaSettings(Section):
     timeout: Positive = 15
     fsync: bool = False
     keep_gb: Annotated[float, Field(ge=0.001, le=1e6)] = 10
+
+    # How to reach `bootstrap`. Secrets have no key, so that no recipe can hold one.
+    tls: Annotated[bool | None, PerHost] = None
+    ca_file: Annotated[Text | None, PerHost] = None
+    cert_file: Annotated[Text | None, PerHost] = None
+    key_file: Annotated[Text | None, PerHost] = None
+    sasl: Annotated[Mechanism | None, PerHost] = None
+    username: Annotated[Text | None, PerHost] = None
+    token_function: Annotated[FunctionName | None, PerHost] = None
 
     @field_validator("bootstrap")
     @classmethod

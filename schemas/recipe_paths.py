@@ -9,9 +9,15 @@ from typing import NoReturn
 from rollstream.schemas.recipe_syntax import Place, Settings
 from rollstream.schemas.user_input import one_line
 
-_FILES = ("model.chat_template", "agent.dir")
+_FILES = ("model.chat_template", "agent.dir", "kafka.ca_file", "kafka.cert_file", "kafka.key_file")
 _FILES_OR_HUB_NAMES = ("model.path", "data.train", "data.eval")
-_FUNCTIONS = ("rollout.engine", "reward.function", "agent.function", "gateway.redact")
+_FUNCTIONS = (
+    "rollout.engine",
+    "reward.function",
+    "agent.function",
+    "gateway.redact",
+    "kafka.token_function",
+)
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _FILE_NAME = re.compile(
     r".*\.(jsonl?|ndjson|gz|zip|zst|[ct]sv|txt|xlsx|parquet|arrow|safetensors)", re.IGNORECASE

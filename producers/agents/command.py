@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from rollstream.log.security import environment_without_secrets
 from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE
 from rollstream.producers.user_code.loading import Outcome, returned
 from rollstream.schemas.user_input import one_line
@@ -47,7 +48,8 @@ async def run_command(
 
 
 def _environment(url: str, key: str) -> dict[str, str]:
-    own = {name: value for name, value in os.environ.items() if name != ADMIN_KEY_VARIABLE}
+    own = environment_without_secrets()
+    own.pop(ADMIN_KEY_VARIABLE, None)
     own.pop("ANTHROPIC_AUTH_TOKEN", None)
     return own | {
         # So that `python` is this one, also where its environment was not activated.

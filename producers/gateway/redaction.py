@@ -3,9 +3,10 @@
 from functools import lru_cache
 from typing import Any
 
-from rollstream.producers.user_code.loading import REDACTION, describe, load_function
+from rollstream.producers.user_code.loading import REDACTION
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.user_functions import describe, load_function
 from rollstream.text.reply_reader import tool_call
 
 _REMEMBERED_TEXTS, _LONGEST_REMEMBERED = 4096, 16_384

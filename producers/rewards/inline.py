@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
 from rollstream.producers.rewards.function import Score, Transcript, function_name, to_score
-from rollstream.producers.user_code.loading import REWARD, Outcome, load_function, raised, returned
+from rollstream.producers.user_code.loading import REWARD, Outcome, raised, returned
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import RewardSettings
+from rollstream.schemas.user_functions import load_function
 
 _RING_AGAIN = 0.5  # for a function that swallows the first alarm
 _LONGEST_TIMER = 1e8  # the most that every system's setitimer takes

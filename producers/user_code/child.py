@@ -18,16 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from rollstream.producers.user_code.loading import (
-    Contract,
-    Function,
-    Outcome,
-    is_async,
-    load_function,
-    raised,
-    returned,
-)
+from rollstream.producers.user_code.loading import Outcome, is_async, raised, returned
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_functions import Contract, Function, load_function
 
 _PR_SET_PDEATHSIG = 1
 

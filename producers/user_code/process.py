@@ -11,8 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rollstream.producers.user_code.loading import Contract, Outcome
+from rollstream.log.security import environment_without_secrets
+from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_functions import Contract
 
 LOAD_TIMEOUT = 300.0
 MAX_ANSWER_BYTES = 16_000_000
@@ -51,6 +53,7 @@ class CallProcess:
                 [*program, str(theirs.fileno()), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
+                env=environment_without_secrets(),
                 pass_fds=[theirs.fileno()],
             )
         self._ids = itertools.count()

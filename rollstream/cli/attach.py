@@ -81,6 +81,7 @@ async def _reach_embedded(
 
 def _named_cluster(bootstrap: str) -> Cluster:
     try:
-        return Cluster(str(KafkaSettings(bootstrap=bootstrap).bootstrap))
+        settings = KafkaSettings(bootstrap=bootstrap)
     except ValueError:
         raise InputError(f"--bootstrap takes HOST:PORT, not {bootstrap!r}") from None
+    return Cluster.of(settings, str(settings.bootstrap))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rollstream.cli.cluster_check import check_cluster
 from rollstream.cli.launch import process_counts
 from rollstream.cli.preflight import Inputs, check_user_code, read_inputs
 from rollstream.cli.terminal import clip, say
@@ -21,6 +22,7 @@ def command(path: Path, overrides: list[str]) -> None:
         fetch_model(recipe.model.path)
     for label, text in (_plan(recipe, inputs) | _device(recipe) | _prompts(recipe, inputs)).items():
         say(f"{label:<10} {text}")
+    check_cluster(recipe)
     say("the recipe is valid")
 
 

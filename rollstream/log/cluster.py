@@ -1,35 +1,66 @@
 """Reaching a Kafka cluster, within a time limit."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaError
+from aiokafka.errors import (
+    ClusterAuthorizationFailedError,
+    GroupAuthorizationFailedError,
+    KafkaConnectionError,
+    KafkaError,
+    TopicAuthorizationFailedError,
+    TransactionalIdAuthorizationFailed,
+)
 
-from rollstream.schemas.errors import RollstreamError
+from rollstream.log.refusals import find_refusal
+from rollstream.log.security import Security
+from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe_kafka import KafkaSettings
 
 OUTAGE_SECONDS = 120
 SESSION_SECONDS = 10
 _CLOSE_SECONDS = 3
+_DENIED = (
+    ClusterAuthorizationFailedError,
+    GroupAuthorizationFailedError,
+    TopicAuthorizationFailedError,
+    TransactionalIdAuthorizationFailed,
+)
+
+# aiokafka logs each failed try, with the broker's words. `_connect` names the cause once.
+_starting = ContextVar("starting", default=False)
+logging.getLogger("aiokafka").addFilter(
+    lambda record: not (_starting.get() and record.funcName == "bootstrap")
+)
+
+
+class Unreachable(RollstreamError):
+    """No broker has answered, not even with a refusal."""
 
 
 @dataclass(frozen=True)
 class Cluster:
     bootstrap: str
     timeout: float = 15
+    security: Security = field(default_factory=Security)
+    answered: bool = False
 
     @classmethod
     def of(cls, settings: KafkaSettings, bootstrap: str) -> Self:
-        return cls(bootstrap, settings.timeout)
+        """Without `kafka.bootstrap` the address is the embedded broker's, which is plaintext."""
+        security = Security.of(settings) if settings.bootstrap else Security()
+        return cls(bootstrap, settings.timeout, security)
 
     def patient(self) -> Self:
         """For a cluster that has answered once: from then on, silence is an outage to ride out."""
-        return replace(self, timeout=max(self.timeout, OUTAGE_SECONDS))
+        return replace(self, timeout=max(self.timeout, OUTAGE_SECONDS), answered=True)
 
     @asynccontextmanager
     async def producer(self, **options: Any) -> AsyncIterator[AIOKafkaProducer]:
@@ -52,6 +83,8 @@ class Cluster:
     @asynccontextmanager
     async def admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
         async with self._client(AIOKafkaAdminClient, "close", {}) as admin:
+            if self.security.mechanism:
+                _repeat_after_hang_up(admin._client)
             yield admin
 
     @asynccontextmanager
@@ -62,34 +95,93 @@ class Cluster:
                 yield
         except (TimeoutError, KafkaError) as error:
             cause = str(error) or "no answer"
+            if self.security.is_on and not isinstance(error, _DENIED):
+                cause = await find_refusal(self.bootstrap, self.security) or cause
             raise RollstreamError(f"cannot {doing} on {self.bootstrap}: {cause}") from error
 
     @asynccontextmanager
     async def _client(
         self, kind: Callable[..., Any], stop: str, options: dict[str, Any]
     ) -> AsyncIterator[Any]:
-        async def close(client: Any) -> None:
-            # In a task of its own: without its broker, a client may hang or raise CancelledError.
-            closing = asyncio.create_task(getattr(client, stop)())
-            await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
-            closing.cancel()
-
-        client = None
+        client = await self._connect(kind, stop, options)
         try:
-            try:
-                async with asyncio.timeout(self.timeout):
-                    while True:
-                        client = kind(bootstrap_servers=self.bootstrap.split(","), **options)
-                        with suppress(KafkaError, OSError):
-                            await client.start()
-                            break
-                        await close(client)
-                        await asyncio.sleep(0.1)
-            except TimeoutError:
-                raise RollstreamError(
-                    f"no Kafka broker answered at {self.bootstrap} within {self.timeout:g} s"
-                ) from None
             yield client
+        except _DENIED as error:
+            raise self._denied(error, options) from None
         finally:
-            if client is not None:
-                await close(client)
+            await _close(client, stop)
+
+    async def _connect(self, kind: Callable[..., Any], stop: str, options: dict[str, Any]) -> Any:
+        settings = {"bootstrap_servers": self.bootstrap.split(","), **self.security.options()}
+        refusal = None
+        # aiokafka takes a rejected token for an accepted one, and starts a client that is useless.
+        ask_first = self.security.tokens is not None
+        try:
+            async with asyncio.timeout(self.timeout):
+                while True:
+                    if ask_first:
+                        refusal = await find_refusal(self.bootstrap, self.security)
+                    if refusal is None:
+                        client = kind(**settings, **options)
+                        if await _start(client, stop):
+                            return client
+                    elif not self.answered:
+                        raise InputError(refusal)
+                    ask_first = True
+                    await asyncio.sleep(1 if refusal else 0.1)
+        except _DENIED as error:
+            raise self._denied(error, options) from None
+        except TimeoutError:
+            if refusal:
+                raise RollstreamError(refusal) from None
+            raise Unreachable(
+                f"no Kafka broker answered at {self.bootstrap} within {self.timeout:g} s"
+            ) from None
+
+    def _denied(self, error: KafkaError, options: dict[str, Any]) -> InputError:
+        if isinstance(error, TransactionalIdAuthorizationFailed):
+            resource = f"the transactional id {options.get('transactional_id')}"
+        elif isinstance(error, GroupAuthorizationFailedError):
+            resource = f"the group {options.get('group_id')}"
+        elif isinstance(error, TopicAuthorizationFailedError):
+            resource = f"the topic {error.args[0]}" if error.args else "a topic"
+        else:
+            resource = "the cluster"
+        return InputError(
+            f"Kafka at {self.bootstrap} denies access to {resource}: "
+            "`rollstream check` lists the rights that a run needs"
+        )
+
+
+def _repeat_after_hang_up(client: Any) -> None:
+    """A broker ends a SASL session by hanging up. Only producers and consumers repeat a request."""
+    send = client.send
+
+    async def send_again(*arguments: Any, **options: Any) -> Any:
+        try:
+            return await send(*arguments, **options)
+        except KafkaConnectionError:
+            return await send(*arguments, **options)
+
+    client.send = send_again
+
+
+async def _start(client: Any, stop: str) -> bool:
+    before = _starting.set(True)
+    try:
+        await client.start()
+    except BaseException as error:
+        await _close(client, stop)
+        if isinstance(error, _DENIED) or not isinstance(error, KafkaError | OSError):
+            raise
+        return False
+    finally:
+        _starting.reset(before)
+    return True
+
+
+async def _close(client: Any, stop: str) -> None:
+    # In a task of its own: without its broker, a client may hang or raise CancelledError.
+    closing = asyncio.create_task(getattr(client, stop)())
+    await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
+    closing.cancel()

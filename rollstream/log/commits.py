@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from aiokafka.errors import InvalidProducerEpoch, ProducerFenced
 
+from rollstream.log.rights import transactional_id
 from rollstream.log.run_log import RunLog, send
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RollstreamError
@@ -20,7 +21,7 @@ _OPEN_SECONDS = 30
 async def fence(log: RunLog) -> AsyncIterator[Commit]:
     """From here on no earlier trainer can commit, so the end of `weights` is final."""
     options = {
-        "transactional_id": f"{log.name}.trainer",
+        "transactional_id": transactional_id(log.name),
         "transaction_timeout_ms": _OPEN_SECONDS * 1000,
     }
     async with log.cluster.producer(**options) as producer:

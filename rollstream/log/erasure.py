@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from rollstream.log.positions import Offsets, stage_snapshots
 from rollstream.log.retention import delete_below
 from rollstream.log.run_log import RunLog
+from rollstream.log.topic_settings import ROLL_MILLISECONDS, age_settings, read_settings
 from rollstream.log.topics import FLOW, STAGE_SOURCES, WITH_CONVERSATIONS, Topic, configure_topic
 from rollstream.schemas.base import GroupRecord
 from rollstream.schemas.errors import RollstreamError
@@ -18,20 +19,25 @@ from rollstream.schemas.events import Erasure, Weights
 from rollstream.schemas.rollouts import Failure, Group, Sample, Trajectory
 
 _COMPACTION_SECONDS = 600
-_ROLL_MILLISECONDS = 200
 _FILLER = b"filler"
 
 
 async def limit_age(log: RunLog, max_age: float | None) -> None:
     """Kafka deletes a segment once its newest record is too old, so segments are kept short."""
-    for topic in WITH_CONVERSATIONS:
-        await configure_topic(log.cluster, log.full_name(topic), _age_settings(max_age))
+    names = [log.full_name(topic) for topic in WITH_CONVERSATIONS]
+    if max_age is None:
+        # A run without an age needs no right to alter topics, and leaves others' settings alone.
+        async with log.cluster.admin() as admin, log.cluster.bounded("read the topics' settings"):
+            found = await read_settings(admin, names)
+        names = [name for name in names if found[name].values["retention.ms"] != "-1"]
+    for name in names:
+        await configure_topic(log.cluster, name, age_settings(max_age))
 
 
 async def erase_turns(log: RunLog, conversations: Collection[str], max_age: float | None) -> int:
     """Returns once none of their messages can be read, with how many there were."""
     count = len(keys := await _message_keys(log, conversations))
-    eager = {"min.cleanable.dirty.ratio": "0", "max.compaction.lag.ms": str(_ROLL_MILLISECONDS)}
+    eager = {"min.cleanable.dirty.ratio": "0", "max.compaction.lag.ms": str(ROLL_MILLISECONDS)}
     try:
         async with _rolling(log, Topic.TURNS, max_age, eager), asyncio.timeout(_COMPACTION_SECONDS):
             while keys:
@@ -68,28 +74,22 @@ async def erase_groups(log: RunLog, groups: Collection[str], max_age: float | No
     return found
 
 
-def _age_settings(max_age: float | None) -> dict[str, str | None]:
-    if max_age is None:
-        return {"retention.ms": "-1", "segment.ms": None}
-    return {"retention.ms": str(int(max_age * 900)), "segment.ms": str(max(1, int(max_age * 100)))}
-
-
 @asynccontextmanager
 async def _rolling(
     log: RunLog, topic: Topic, max_age: float | None, further: dict[str, str]
 ) -> AsyncIterator[None]:
     """Kafka removes nothing from the segment that it is writing to."""
     name = log.full_name(topic)
-    await configure_topic(log.cluster, name, further | {"segment.ms": str(_ROLL_MILLISECONDS)})
+    await configure_topic(log.cluster, name, further | {"segment.ms": str(ROLL_MILLISECONDS)})
     try:
         yield
     finally:
-        await configure_topic(log.cluster, name, dict.fromkeys(further) | _age_settings(max_age))
+        await configure_topic(log.cluster, name, dict.fromkeys(further) | age_settings(max_age))
 
 
 async def _begin_segment(log: RunLog, topic: Topic, partition: int) -> int:
     """Returns an offset in a segment that holds nothing from before this call."""
-    await asyncio.sleep(5 * _ROLL_MILLISECONDS / 1000)
+    await asyncio.sleep(5 * ROLL_MILLISECONDS / 1000)
     return await log.write_tombstones(topic, partition, [_FILLER])
 
 

@@ -57,7 +57,8 @@ class RunLog:
         if not all(
             count or topic in (Topic.TURNS, Topic.KEYS) for topic, count in partitions.items()
         ):
-            raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}")
+            hidden = f", or no right to see the topics {name}.*" if cluster.security.is_on else ""
+            raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}{hidden}")
         # Uncommitted, so that a topic's end lies beyond a transaction that is still settling.
         offsets = cluster.consumer(isolation_level="read_uncommitted")
         async with cluster.producer() as producer, offsets as consumer:

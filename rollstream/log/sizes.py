@@ -4,6 +4,8 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Int64, Schema, String
 
+from rollstream.schemas.errors import RollstreamError
+
 _TEXT = String("utf-8")
 _REPLICAS = Array(("partition", Int32), ("size", Int64), ("lag", Int64), ("future", Boolean))
 _TOPICS = Array(("name", _TEXT), ("replicas", _REPLICAS))
@@ -38,6 +40,8 @@ async def bytes_on_disk(admin: AIOKafkaAdminClient, partitions: dict[str, int]) 
     sizes: dict[tuple[str, int], int] = {}
     for broker in (await admin.describe_cluster())["brokers"]:
         answer = await admin._send_request(_DescribeLogDirs(partitions), broker["node_id"])
+        if not answer.folders:  # how this version of the request is denied
+            raise RollstreamError("measuring the topics needs the right Describe on the cluster")
         for _, _, topics in answer.folders:
             for name, replicas in topics:
                 for partition, size, *_ in replicas:

@@ -4,14 +4,31 @@ import asyncio
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from enum import StrEnum
 
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource
-from aiokafka.errors import InvalidPartitionsError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    InvalidPartitionsError,
+    TopicAlreadyExistsError,
+    TopicAuthorizationFailedError,
+    for_code,
+)
 from aiokafka.partitioner import murmur2
 
 from rollstream.log.cluster import Cluster
+from rollstream.log.rights import require_rights
+from rollstream.log.topic_settings import (
+    FoundTopic,
+    TopicSpec,
+    find_topics,
+    has_age_limit,
+    read_settings,
+    require_room_for_requests,
+    summary,
+    unsafe_settings,
+)
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
@@ -36,15 +53,13 @@ WITH_CONVERSATIONS = (Topic.TURNS, *FLOW)
 # Kafka's default of seven days would delete the recipe and the versions.
 _FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
 # A stage reads all of its changelog as it starts, so dead entries must go soon.
-_COMPACTED = {
-    "cleanup.policy": "compact",
+_EAGER_COMPACTION = {
     "segment.bytes": str(2**20),
     "segment.ms": "15000",
     "min.cleanable.dirty.ratio": "0.1",
     "delete.retention.ms": "10000",
 }
 _MAX_TASK_PARTITIONS = 24
-_SET_ON_THE_TOPIC = 1
 
 
 def changelog_name(run: str, stage: str) -> str:
@@ -62,57 +77,106 @@ def task_partitions(recipe: Recipe) -> int:
     return workers * math.ceil(min(tickets, _MAX_TASK_PARTITIONS) / workers)
 
 
-async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
-    """Creates whatever is missing. Every role may call this, also at the same time."""
+def topic_specs(recipe: Recipe) -> dict[str, TopicSpec]:
+    """Every topic of the run, by its full name."""
     run, keyed = recipe.run.name, recipe.kafka.partitions
-    counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: task_partitions(recipe)}
-    counts |= dict.fromkeys(FLOW, keyed)
     # Deleted records free their space a whole segment at a time.
     segment_bytes = min(max(int(recipe.kafka.keep_gb * 1e9) // 200, 2**20), 2**28)
-    kept = _FOR_EVER | {"segment.bytes": str(segment_bytes), "file.delete.delay.ms": "1000"}
-    wanted = {f"{run}.{topic}": (count, kept) for topic, count in counts.items()}
-    # Each of its messages has a key of its own, so compaction removes only what is erased.
-    wanted[f"{run}.{Topic.TURNS}"] = (1, kept | {"cleanup.policy": "compact,delete"})
-    wanted |= {changelog_name(run, stage): (keyed, _COMPACTED) for stage in STAGE_SOURCES}
-
     # With three replicas, a write waits for two, so that losing the leader loses nothing.
     durable = {"min.insync.replicas": str(recipe.kafka.replication // 2 + 1)}
     durable |= {"flush.messages": "1"} if recipe.kafka.fsync else {}
+    tuning = durable | {"segment.bytes": str(segment_bytes), "file.delete.delay.ms": "1000"}
 
+    counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: task_partitions(recipe)}
+    counts |= dict.fromkeys(FLOW, keyed)
+    # Each message on `turns` has a key of its own, so compaction removes only what is erased.
+    turns = _FOR_EVER | {"cleanup.policy": "compact,delete"}
+    specs = {
+        f"{run}.{topic}": TopicSpec(count, turns if topic == Topic.TURNS else _FOR_EVER, tuning)
+        for topic, count in counts.items()
+    }
+    changelog = TopicSpec(keyed, {"cleanup.policy": "compact"}, _EAGER_COMPACTION | durable)
+    return specs | {changelog_name(run, stage): changelog for stage in STAGE_SOURCES}
+
+
+def require_safe_topics(recipe: Recipe, found: Mapping[str, FoundTopic]) -> None:
+    """Refuses those of these topics that would lose records, or could not take ours."""
+    run, specs, gateway = recipe.run.name, topic_specs(recipe), recipe.gateway
+    aging = {f"{run}.{topic}" for topic in WITH_CONVERSATIONS}
+    keyed = [f"{run}.{topic}" for topic in FLOW] + [changelog_name(run, s) for s in STAGE_SOURCES]
+    # Their number may differ from `kafka.partitions`, but not from one of them to the next.
+    shared = next((found[name].partitions for name in keyed if name in found), 0)
+    faults = {}
+    for name, topic in found.items():
+        spec = specs[name]
+        if name in keyed or name == f"{run}.{Topic.TASKS}":
+            spec = replace(spec, partitions=shared if name in keyed else topic.partitions)
+        # The gateway sets this age as it starts, and lifts one that it set before.
+        if gateway and name in aging and (gateway.max_age or has_age_limit(topic.settings)):
+            required = {k: v for k, v in spec.required.items() if k != "retention.ms"}
+            spec = replace(spec, required=required)
+        faults[name] = unsafe_settings(spec, topic)
+    if any(faults.values()):
+        raise InputError(f"these topics are unsafe for a run: {summary(faults)}")
+
+
+async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
+    """Creates what is missing and checks all. Every role may call this, also at the same time."""
+    specs, tasks = topic_specs(recipe), f"{recipe.run.name}.{Topic.TASKS}"
     async with cluster.admin() as admin, cluster.bounded("create the run's topics"):
         existing = set(await admin.list_topics())
-        missing = [
-            NewTopic(name, count, recipe.kafka.replication, topic_configs=config | durable)
-            for name, (count, config) in wanted.items()
-            if name not in existing
-        ]
-        # aiokafka reports a refusal in the response and raises nothing.
-        refusals = (await admin.create_topics(missing)).topic_errors if missing else []
-        for name, code, *message in refusals:
-            if code not in (0, TopicAlreadyExistsError.errno):
-                cause = next(filter(None, message), for_code(code).__name__)
-                raise InputError(f"Kafka refused to create the topic {name}: {cause}")
-        found = await _partitions_once_led(admin, list(wanted))
-        tasks = f"{run}.{Topic.TASKS}"
-        if found[tasks] < counts[Topic.TASKS]:
-            with suppress(InvalidPartitionsError):  # another role was quicker
-                await admin.create_partitions({tasks: NewPartitions(counts[Topic.TASKS])})
-        while found[tasks] < counts[Topic.TASKS]:
-            found = await _partitions_once_led(admin, [tasks])
+        missing = {name: spec for name, spec in specs.items() if name not in existing}
+        await _create(admin, missing, recipe.kafka.replication)
+        counts = await _partitions_once_led(admin, list(specs))
+        if cluster.security.is_on:
+            await require_rights(admin, recipe, list(specs))
+        require_safe_topics(recipe, await find_topics(admin, specs))
+        if recipe.kafka.bootstrap:
+            await require_room_for_requests(admin)
+        if counts[tasks] < specs[tasks].partitions:
+            await _grow(admin, tasks, specs[tasks].partitions)
 
 
 async def configure_topic(cluster: Cluster, name: str, changes: Mapping[str, str | None]) -> None:
     """None gives a setting its default again. The topic's other settings stay."""
     async with cluster.admin() as admin, cluster.bounded(f"configure {name}"):
-        (described,) = await admin.describe_configs([ConfigResource("topic", name)])
-        entries = described.resources[0][4]
-        own = {key: value for key, value, _, source, *_ in entries if source == _SET_ON_THE_TOPIC}
+        own = (await read_settings(admin, [name]))[name].own
         wanted = {key: value for key, value in (own | dict(changes)).items() if value is not None}
         if wanted != own:
             (altered,) = await admin.alter_configs([ConfigResource("topic", name, wanted)])
             code, message, *_ = altered.resources[0]
             if code:
                 raise InputError(f"Kafka refused to configure {name}: {message or for_code(code)}")
+
+
+async def _create(admin: AIOKafkaAdminClient, specs: dict[str, TopicSpec], replicas: int) -> None:
+    topics = [
+        NewTopic(name, spec.partitions, replicas, topic_configs={**spec.required, **spec.tuning})
+        for name, spec in specs.items()
+    ]
+    # aiokafka reports a refusal in the response and raises nothing.
+    refusals = (await admin.create_topics(topics)).topic_errors if topics else []
+    for name, code, *message in refusals:
+        if code == TopicAuthorizationFailedError.errno:
+            raise InputError(
+                f"the topic {name} is missing or hidden, and Kafka denies Create on it: "
+                "`rollstream check` lists the topics and rights that a run needs"
+            )
+        if code not in (0, TopicAlreadyExistsError.errno):
+            cause = next(filter(None, message), for_code(code).__name__)
+            raise InputError(f"Kafka refused to create the topic {name}: {cause}")
+
+
+async def _grow(admin: AIOKafkaAdminClient, name: str, partitions: int) -> None:
+    try:
+        with suppress(InvalidPartitionsError):  # another role was quicker
+            await admin.create_partitions({name: NewPartitions(partitions)})
+    except TopicAuthorizationFailedError:
+        raise InputError(
+            f"the topic {name} needs {partitions} partitions, and Kafka denies Alter on it"
+        ) from None
+    while (await _partitions_once_led(admin, [name]))[name] < partitions:
+        pass
 
 
 async def _partitions_once_led(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, int]:

@@ -1,0 +1,151 @@
+"""TLS and SASL for a cluster, from the recipe's keys and the variables `ROLLSTREAM_KAFKA_*`."""
+
+import os
+import ssl
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from rollstream.log.tokens import Tokens
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe_kafka import KafkaSettings
+
+PASSWORD = "ROLLSTREAM_KAFKA_PASSWORD"
+KEY_PASSWORD = "ROLLSTREAM_KAFKA_KEY_PASSWORD"
+_KEYS = ("tls", "ca_file", "cert_file", "key_file", "sasl", "username", "token_function")
+
+
+def named(key: str) -> str:
+    """For messages, since some commands have no recipe."""
+    return f"kafka.{key} ({_variable(key)})"
+
+
+def environment_without_secrets() -> dict[str, str]:
+    """For the user's rewards and agents, whose output goes to logs and topics."""
+    return {k: v for k, v in os.environ.items() if k not in (PASSWORD, KEY_PASSWORD)}
+
+
+@dataclass(frozen=True)
+class Security:
+    """By default, none."""
+
+    tls: ssl.SSLContext | None = None
+    mechanism: str | None = None
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+    tokens: Tokens | None = None
+
+    @classmethod
+    def of(cls, settings: KafkaSettings) -> Self:
+        given = _with_variables(settings)
+        # On unless it is switched off, so that no secret travels in the clear by oversight.
+        implied = any((given.ca_file, given.cert_file, given.key_file, given.sasl))
+        tls = _tls_context(given) if given.tls or (given.tls is None and implied) else None
+        if given.sasl is None:
+            return cls(tls)
+        if given.sasl == "OAUTHBEARER":
+            if given.token_function is None:
+                raise InputError(f"OAUTHBEARER needs {named('token_function')}")
+            return cls(tls, given.sasl, tokens=Tokens.of(given.token_function))
+        if given.username is None:
+            raise InputError(f"{given.sasl} needs {named('username')}")
+        if (password := _secret(PASSWORD)) is None:
+            raise InputError(f"{given.sasl} needs a password in the variable {PASSWORD}")
+        return cls(tls, given.sasl, given.username, password)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.tls or self.mechanism)
+
+    def options(self) -> dict[str, Any]:
+        """For any of aiokafka's clients, and its connections."""
+        transport = "SSL" if self.tls else "PLAINTEXT"
+        if self.mechanism is None:
+            return {"security_protocol": transport, "ssl_context": self.tls}
+        return {
+            "security_protocol": f"SASL_{transport}",
+            "ssl_context": self.tls,
+            "sasl_mechanism": self.mechanism,
+            "sasl_plain_username": self.username,
+            "sasl_plain_password": self.password,
+            "sasl_oauth_token_provider": self.tokens,
+        }
+
+
+def _variable(key: str) -> str:
+    return f"ROLLSTREAM_KAFKA_{key.upper()}"
+
+
+def _with_variables(settings: KafkaSettings) -> KafkaSettings:
+    """A variable stands in for a key that is unset."""
+    found = {key: value for key in _KEYS if (value := os.environ.get(_variable(key), "").strip())}
+    given = settings.model_dump(include=set(_KEYS), exclude_none=True)
+    try:
+        return KafkaSettings.model_validate(found | given)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        rule = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        rule = rule.partition(", unable to ")[0]
+        raise InputError(f"{_variable(str(error['loc'][0]))} {rule}") from None
+
+
+def _secret(variable: str) -> str | None:
+    # A secret that was read from a file often keeps the file's last line break.
+    secret = os.environ.get(variable, "").rstrip("\r\n")
+    try:
+        secret.encode()
+    except UnicodeError:
+        raise InputError(f"the variable {variable} is not UTF-8 text") from None
+    return secret or None
+
+
+def _tls_context(given: KafkaSettings) -> ssl.SSLContext:
+    ca, certificate, key = (_file(given, key) for key in ("ca_file", "cert_file", "key_file"))
+    if key and not certificate:
+        raise InputError(f"{named('key_file')} needs {named('cert_file')}")
+    context = _trusting(ca, "ca_file")
+    if certificate is None:
+        return context
+    _trusting(certificate, "cert_file")  # OpenSSL's error would not say which file is at fault
+    key_name = f"{named('key_file')} {key}" if key else f"{named('cert_file')} {certificate}"
+    encrypted = False
+
+    def password() -> str:
+        nonlocal encrypted
+        encrypted = True
+        if (secret := _secret(KEY_PASSWORD)) is None:  # OpenSSL would ask on the terminal
+            raise InputError(f"{key_name} is encrypted: put its password in {KEY_PASSWORD}")
+        return secret
+
+    try:
+        context.load_cert_chain(certificate, key, password)
+    except (ssl.SSLError, ValueError) as error:
+        if getattr(error, "reason", "") in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            raise InputError(f"{key_name} is not the key of {certificate}") from None
+        if encrypted:
+            raise InputError(f"{KEY_PASSWORD} does not open {key_name}") from None
+        raise InputError(f"{key_name} holds no private key in PEM form") from None
+    return context
+
+
+def _file(given: KafkaSettings, key: str) -> str | None:
+    if (name := getattr(given, key)) is None:
+        return None
+    path: str = os.path.expanduser(name)
+    if "-----BEGIN" in path:  # not shown, since it may be a private key
+        raise InputError(f"{named(key)} takes the path of a file, not its content")
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        raise InputError(f"{named(key)} names {path}, which is not a file that can be read")
+    return path
+
+
+def _trusting(path: str | None, key: str) -> ssl.SSLContext:
+    """Checks the broker's certificate and name against this file, or else the system's store."""
+    try:
+        return ssl.create_default_context(cafile=path)
+    except ssl.SSLError:
+        raise InputError(
+            f"{named(key)} {path} is not a certificate in PEM form: "
+            "ASCII text whose first line is -----BEGIN CERTIFICATE-----"
+        ) from None
