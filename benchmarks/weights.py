@@ -1,9 +1,10 @@
 """Deltas beside full weights, over real steps of the learner in bfloat16.
 
-python -m benchmarks.weights [--store URI] [--steps N] [--lr RATE] [MODEL]
+python -m benchmarks.weights [--store URI] [--sglang] [--steps N] [--lr RATE] [MODEL]
 
 Each step trains on fresh replies to the quickstart's tasks, with its reward. Without --store, the
-store is a temporary folder.
+store is a temporary folder. With --sglang, each version is also committed, and loaded by a real
+server that is idle otherwise.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +24,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import QUICKSTART, machine
+from benchmarks.serving import sglang_server
 from rollstream.data import training_tasks
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.setup import open_workflow
@@ -89,7 +92,7 @@ def same_bits(folder: Path, stored: StoredVersion, weights: dict[str, torch.Tens
     )
 
 
-async def measure(recipe: Recipe, steps: int) -> None:
+async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
     run_id = uuid.uuid4().hex
     trainer, follower = StoreFiles(recipe, run_id), StoreFiles(recipe, run_id)
     trainer.prepare()
@@ -98,7 +101,10 @@ async def measure(recipe: Recipe, steps: int) -> None:
     crew = await Crew.assemble(recipe)
     # The same weights, in the type that every CPU samples quickly with.
     sampling = override_recipe(recipe, ["model.dtype=float32"])
-    async with open_workflow(sampling, RewardPool(recipe.reward)) as (workflow, _):
+    async with (
+        open_workflow(sampling, RewardPool(recipe.reward)) as (workflow, _),
+        sglang_server(recipe) if sglang else nullcontext() as serve,
+    ):
         before = None
         try:
             for version in range(steps + 1):
@@ -122,6 +128,7 @@ async def measure(recipe: Recipe, steps: int) -> None:
                     f"{full / size:6.0f} times smaller  bit-identical  encode {encoding:.2f} s  "
                     f"encode and upload {sent['upload_seconds']:.2f} s  "
                     f"fetch, apply and verify {fetching:.2f} s",
+                    await serve(stored) if serve else "",
                     flush=True,
                 )
                 await workflow.engine.load(stored.model_copy(update={"uri": str(before)}))
@@ -133,6 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--store")
+    parser.add_argument("--sglang", action="store_true")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--lr", type=float, default=1e-6)
     options = parser.parse_args()
@@ -141,7 +149,7 @@ def main() -> None:
         settings += [f"run.dir={folder}", f"store.uri={options.store or folder}"]
         print(f"{machine()}; {options.model} in bfloat16 at a learning rate of {options.lr:g}")
         recipe = load_recipe(QUICKSTART, [*settings, "store.snapshot_every=1000"])
-        asyncio.run(measure(recipe, options.steps))
+        asyncio.run(measure(recipe, options.steps, options.sglang))
 
 
 if __name__ == "__main__":

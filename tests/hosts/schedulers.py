@@ -50,6 +50,9 @@ def start_slurm(host):
     )
     folder = host.folder
     (folder / "slurm.conf").write_text(SLURM.format(name=host.name, folder=folder))
+    # No cgroup is used, but without a plugin's name slurmd looks for their file system.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "spool").mkdir()
     (folder / "munge.key").write_bytes(os.urandom(128))
     host.env["SLURM_CONF"] = str(folder / "slurm.conf")
     files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed", "log")]

@@ -1,0 +1,57 @@
+"""A broker and a real SGLang server with its follower, to time updates against."""
+
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from rollstream.cli.broker import writable_log
+from rollstream.cli.interrupts import first_to_end
+from rollstream.cli.launch import DEFAULT_ENV, role_command
+from rollstream.cli.processes import Children
+from rollstream.log.commits import fence
+from rollstream.log.run_log import only
+from rollstream.log.topics import Topic
+from rollstream.schemas.events import Metric, StoredVersion, TrainerState, Weights
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import override_recipe
+
+Serve = Callable[[StoredVersion], Awaitable[str]]
+
+
+@asynccontextmanager
+async def sglang_server(recipe: Recipe) -> AsyncIterator[Serve]:
+    """Yields a function that commits a version, and says how long it took to be served."""
+    folder = recipe.run.folder / "server"
+    (folder / "kafka").mkdir(parents=True)
+    async with (
+        writable_log(recipe, folder / "kafka", print) as (log, _),
+        fence(log) as commit,
+        log.reader(Topic.METRICS, {0: 0}) as metrics,
+        Children.open(grace=10) as children,
+    ):
+
+        async def updated() -> Metric:
+            while True:
+                for metric in only(Metric, await metrics.poll(1.0)):
+                    if metric.name == "update":
+                        return metric
+
+        async def died() -> Metric:
+            raise (await children.first_exit()).failure()
+
+        async def serve(stored: StoredVersion) -> str:
+            state = TrainerState(offsets=[], floor=0, trained=[])
+            fields = {"version": stored.version + 1, "uri": stored.uri, "checksum": stored.checksum}
+            began = time.perf_counter()
+            await commit(Weights(**fields, groups=[], spans=[], trainer=state, metrics={}))
+            pause = (await first_to_end(updated(), died())).values["pause_seconds"]
+            return f"commit to serving {time.perf_counter() - began:.2f} s  pause {pause:.2f} s"
+
+        own = [f"kafka.bootstrap={log.cluster.bootstrap}", f"run.dir={folder}"]
+        settings = override_recipe(recipe, ["rollout.engine=sglang", *own])
+        (path := folder / "settings.json").write_text(settings.model_dump_json())
+        command = role_command("sglang", str(path))
+        children.start("sglang", command, log=folder / "log", env=DEFAULT_ENV | dict(os.environ))
+        await first_to_end(updated(), died())
+        yield serve
