@@ -32,6 +32,7 @@ def start_ray(head, *workers):
     ray = Path(sys.executable).with_name("ray")
     for host in (head, *workers):
         host.env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/mnt"}
+        host.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-tests-token"}
         # Short, since the paths of Ray's sockets must be.
         (scratch := host.folder / "ray").mkdir()
         host.mounts[Path("/mnt")] = scratch
