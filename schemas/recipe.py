@@ -302,9 +302,14 @@ class Recipe(Section):
     def warnings(self) -> list[str]:
         """Settings that are allowed but probably unwise."""
         run_ahead, max_lag = self.staleness.run_ahead, self.lag_limit
-        if max_lag >= 2 * run_ahead:
-            return []
-        return [
-            f"staleness.max_lag ({max_lag}) is below twice run_ahead ({run_ahead}): slow "
-            "rollouts will be dropped, and training will favour short ones"
-        ]
+        spread, found = self.scheduler.type != "local", []
+        if max_lag < 2 * run_ahead:
+            found.append(
+                f"staleness.max_lag ({max_lag}) is below twice run_ahead ({run_ahead}): slow "
+                "rollouts will be dropped, and training will favour short ones"
+            )
+        if spread and self.store.uri is None:
+            found.append(f"without store.uri, every node must share {self.run.folder}")
+        if spread and self.agent and self.gateway and "//127.0.0.1:" in self.gateway.address:
+            found.append("workers on other nodes need an address in gateway.host or gateway.url")
+        return found

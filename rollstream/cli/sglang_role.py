@@ -6,7 +6,7 @@ import re
 import secrets
 import shlex
 import socket
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,7 +26,8 @@ from rollstream.model.device import pick_device, pick_dtype
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
-from rollstream.store.serving import serving_folder
+from rollstream.store.scratch import Scratch
+from rollstream.store.store_files import cache_folder
 from rollstream.text.model_files import fetch_model, read_facts
 
 _STOP_SECONDS = 3
@@ -43,8 +44,8 @@ async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
         session = await stack.enter_async_context(open_session())
 
         async def follow(url: str, key: str, starting: bool = False) -> NoReturn:
-            with serving_folder(recipe.run.folder) as folder:
-                staging = await asyncio.to_thread(Staging, model, folder)
+            with closing(Scratch(cache_folder(recipe))) as scratch:
+                staging = await asyncio.to_thread(Staging, model, scratch.path)
                 await Keeper(recipe, log, Api(session, url, key), model, staging).run(
                     starting=starting
                 )
@@ -55,7 +56,7 @@ async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
         host, key = own_address(log.cluster.bootstrap), key or secrets.token_hex(32)
         port = free_port(host)
         (logs := RunFolder(recipe.run.folder).logs).mkdir(parents=True, exist_ok=True)
-        scratch = stack.enter_context(serving_folder(recipe.run.folder))
+        scratch = stack.enter_context(closing(Scratch(cache_folder(recipe)))).path
         command, env = server_command(recipe, model, host, port, scratch)
         output = logs / f"sglang-server-{socket.gethostname()}-{port}.log"
         children.start("SGLang", command, env=env | {ADMIN_KEY_VARIABLE: key}, log=output)

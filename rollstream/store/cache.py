@@ -1,9 +1,6 @@
 """One reader's own copies of what a store holds, as whole and verified folders."""
 
-import fcntl
 import shutil
-import uuid
-import weakref
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +13,7 @@ from rollstream.store.deltas import apply_delta
 from rollstream.store.disk import require_room
 from rollstream.store.layout import content_checksum
 from rollstream.store.manifest import Delta, Manifest, StoredFile
-
-_LOCK = "lock"
+from rollstream.store.scratch import Scratch
 
 
 class _Route(NamedTuple):
@@ -41,19 +37,12 @@ class Cache:
         """The version that the next deltas apply to, under the name that it has in the store."""
 
     @cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch(self._root)
+
+    @property
     def folder(self) -> Path:
-        """Making it clears away the folders of readers that have died."""
-        self._root.mkdir(parents=True, exist_ok=True)
-        with (self._root / _LOCK).open("a") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            for other in filter(_is_abandoned, self._root.glob("*/")):
-                shutil.rmtree(other, ignore_errors=True)
-            (folder := self._root / uuid.uuid4().hex[:12]).mkdir()
-            lock = (folder / _LOCK).open("a")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        weakref.finalize(self, lock.close)
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return folder
+        return self._scratch.path
 
     def fetch(self, stored: StoredVersion) -> Path:
         """By the way with the fewest bytes that gives the published checksum."""
@@ -77,7 +66,7 @@ class Cache:
         raise faults[0]
 
     def keep_only(self, *folders: Path | None) -> None:
-        if "folder" in vars(self):
+        if "_scratch" in vars(self):
             for each in set(self.folder.glob("*/")) - set(folders):
                 shutil.rmtree(each, ignore_errors=True)
         if self.held not in folders:
@@ -129,12 +118,3 @@ class Cache:
             raise WeightsUnreadable(
                 f"the weights at {stored.uri} do not match their published checksum"
             )
-
-
-def _is_abandoned(folder: Path) -> bool:
-    try:
-        with (folder / _LOCK).open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True

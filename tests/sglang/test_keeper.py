@@ -19,7 +19,6 @@ from rollstream.log.topics import Topic
 from rollstream.model.loading import load_model, named_weights
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.events import Promotion, Rollback
-from rollstream.store.serving import serving_folder
 from rollstream.store.tensors import write_tensors
 from tests.sglang.support import Stub, until
 from tests.support.kafka import running, wait_for_records
@@ -187,12 +186,3 @@ def test_an_incomplete_base_model_or_a_half_deleted_version_is_refused(
         Staging(tiny_model, tmp_path / "staged").prepare(
             Promotion(**stored(tmp_path, tiny_model, 2))
         )
-
-
-def test_a_dead_followers_folder_is_cleared_and_a_live_ones_is_not(tmp_path):
-    with serving_folder(tmp_path) as live:
-        (dead := live.with_name("dead")).mkdir()
-        dead.with_suffix(".lock").touch()
-        with serving_folder(tmp_path):
-            assert (live.exists(), dead.exists()) == (True, False)
-    assert not list(live.parent.iterdir())
