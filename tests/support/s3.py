@@ -33,7 +33,7 @@ else:
 
 def start_s3(host):
     """Returns the clients' environment and a `store.uri`. The server ends with the network."""
-    ports = range(8333, 8341)
+    ports = free_ports(8)  # it names sockets in /tmp after them, which all hosts share
     host.start("s3.log", *_command(host.folder, host.address, ports))
     wait_until(lambda: host.listens_on(ports[0]))
     env = _environment(host.address, ports[0])
