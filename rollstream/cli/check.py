@@ -5,6 +5,7 @@ from pathlib import Path
 from rollstream.cli.cluster_check import check_cluster
 from rollstream.cli.launch import process_counts
 from rollstream.cli.preflight import Inputs, check_user_code, read_inputs
+from rollstream.cli.schedulers import Launcher
 from rollstream.cli.terminal import clip, say
 from rollstream.data import evaluation_tasks, prompt_messages
 from rollstream.schemas.errors import InputError
@@ -22,6 +23,8 @@ def command(path: Path, overrides: list[str]) -> None:
         fetch_model(recipe.model.path)
     for label, text in (_plan(recipe, inputs) | _device(recipe) | _prompts(recipe, inputs)).items():
         say(f"{label:<10} {text}")
+    for line in Launcher(recipe).placement():
+        say(f"{'placement':<10} {line}")
     check_cluster(recipe)
     say("the recipe is valid")
 
@@ -32,7 +35,10 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     tickets = (staleness.run_ahead + 1) * train.groups_per_step
     plan = {
         "run": f"{recipe.run.name} in {recipe.run.folder}, seed {recipe.run.seed}",
-        "kafka": recipe.kafka.bootstrap or "an embedded broker on loopback",
+        "kafka": recipe.kafka.bootstrap
+        or f"an embedded broker on {recipe.kafka.host or 'loopback'}",
+        "weights": f"in {recipe.store.uri or 'the folder of the run'}",
+        "engine": rollout.engine,
         "processes": ", ".join(f"{n} {role}" for role, n in process_counts(recipe).items()),
         "model": f"{recipe.model.path}, with a context of {inputs.facts.context_length:,} tokens",
         "data": data if inputs.tasks else "none: the run waits for outside producers",
@@ -72,9 +78,13 @@ def _gateway(recipe: Recipe) -> dict[str, str]:
 
 
 def _device(recipe: Recipe) -> dict[str, str]:
+    if recipe.scheduler.type != "local":
+        return {}  # this machine's are not the nodes'
     from rollstream.model.device import pick_device, pick_dtype
 
-    device = pick_device(recipe.model.device, local_rank=recipe.train.ranks - 1)
+    device = pick_device(
+        recipe.model.device, local_rank=recipe.train.ranks // recipe.train.nodes - 1
+    )
     dtype = str(pick_dtype(recipe.model.dtype, device)).removeprefix("torch.")
     return {"device": f"{device.type}, in {dtype}"}
 
