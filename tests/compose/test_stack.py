@@ -51,7 +51,7 @@ def wait_for_rest(stack):
 
 def test_a_run_trains_serves_the_host_survives_a_kill_and_is_resumed_to_its_end(stack):
     def up(steps, workers):
-        arguments = f"run.name=quickstart train.steps={steps} run.patience=100000"
+        arguments = f"run.name=quickstart train.steps={steps} advantage.drop_no_signal=false"
         ports = {"KAFKA_PORT": "9192", "GATEWAY_PORT": "8500"}
         assert stack.up(
             scale={"rollout": workers}, RECIPE="mine/tiny.yaml", ARGS=arguments, **ports
