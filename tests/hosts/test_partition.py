@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 SETTINGS = ["train.ranks=2", "train.nodes=2", "train.zero_stage=3", "train.checkpoint_every=3"]
 SETTINGS += ["train.lr=1e-4", "advantage.drop_no_signal=false", "train.steps=100000"]
-SETTINGS += ["run.dir=/mnt/run", "kafka.timeout=300"]
+SETTINGS += ["run.dir=/mnt/run", "kafka.timeout=100"]
 # As systemd or Kubernetes would.
 RESTARTING = ["sh", "-c", 'until "$@"; do echo "exited with $?"; sleep 1; done', "-"]
 
