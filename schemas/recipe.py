@@ -308,6 +308,8 @@ class Recipe(Section):
                 f"staleness.max_lag ({max_lag}) is below twice run_ahead ({run_ahead}): slow "
                 "rollouts will be dropped, and training will favour short ones"
             )
+        if self.sglang.urls and self.rollout.engine != "sglang":
+            found.append("sglang.urls has no effect without rollout.engine=sglang")
         if spread and self.store.uri is None:
             found.append(f"without store.uri, every node must share {self.run.folder}")
         if spread and self.agent and self.gateway and "//127.0.0.1:" in self.gateway.address:

@@ -35,11 +35,16 @@ class SGLangSettings(Section):
     urls: list[Url] = []
     args: Arguments = ""
     environment: Text | None = None
-    wait: Positive = 900
+    wait: Positive = 600
 
     @property
     def flags(self) -> set[str]:
         return {word.partition("=")[0] for word in shlex.split(self.args)}
+
+    @property
+    def sets_layout(self) -> bool:
+        layouts = ("--tp", "--dp", "--pp", "--tensor-p", "--data-p", "--pipeline-p")
+        return any(flag.startswith(layouts) for flag in self.flags)
 
     def model_post_init(self, context: object) -> None:
         # A rule of the block, since an error about the key would quote its value, secrets and all.

@@ -62,6 +62,8 @@ def unknown_key(name: str) -> str:
         meant = [anywhere]
 
     problem = f"unknown key {one_line(repr(name), 100)}"
+    if block == "kafka" and last in ("password", "key_password"):
+        return f"{problem}: a secret comes from the environment, as ROLLSTREAM_KAFKA_{last.upper()}"
     if meant:
         return f"{problem}: did you mean {' or '.join(meant)}?"
     if siblings:

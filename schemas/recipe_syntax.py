@@ -71,7 +71,8 @@ def read_override(override: str) -> tuple[str, Settings]:
     if holder in KEYS and KEYS[holder].kind == "mapping":
         return name, read_override(f"{holder}={{{json.dumps(member)}: {text}}}")[1]
     if name not in KEYS:
-        raise place.error(unknown_key(name))
+        secret = "password" in name or "secret" in name
+        raise (Place("override", in_file=False) if secret else place).error(unknown_key(name))
     if len(text) > MAX_RECIPE_BYTES:
         raise place.error(f"a value holds at most {MAX_RECIPE_BYTES:,} characters")
     if _CONTROL.search(text):

@@ -1,8 +1,11 @@
 """Which of this machine's GPUs each process gets."""
 
 import os
+import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
+from functools import cache
 
 from rollstream.cli.launch import process_counts
 from rollstream.schemas.errors import InputError
@@ -22,19 +25,28 @@ class Seat:
 
 
 def visible_gpus(recipe: Recipe) -> list[str]:
-    """Without importing torch. None are placed if the recipe names one device for everything."""
-    if recipe.model.device not in ("auto", "cuda"):
+    """Those that torch can use. None are placed if the recipe names one device for everything."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if recipe.model.device not in ("auto", "cuda") or not (listed or shutil.which("nvidia-smi")):
         return []
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in listed.split(",")]
-        return [name for name in names if name.isdecimal() or name.startswith(("GPU-", "MIG-"))]
+    count = int(ask_torch("torch.cuda.is_available() * torch.cuda.device_count()") or 0)
+    names = [name.strip() for name in listed.split(",")] if listed else map(str, range(count))
+    return list(names)[:count]
+
+
+def free_share() -> float:
+    """Of the first visible GPU's memory."""
+    return ask_torch("(memory := torch.cuda.mem_get_info())[0] / memory[1]") or 1
+
+
+@cache
+def ask_torch(expression: str) -> float | None:
+    """In a process of its own, so that this one keeps neither torch nor a CUDA context."""
+    command = [sys.executable, "-P", "-c", f"import torch; print({expression})"]
     try:
-        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        return subprocess.run(
-            query, capture_output=True, text=True, timeout=60, check=True
-        ).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
+        return float(subprocess.run(command, capture_output=True, timeout=300).stdout.split()[-1])
+    except (subprocess.SubprocessError, ValueError, IndexError):
+        return None
 
 
 def holds_a_model(role: str, recipe: Recipe) -> bool:
@@ -120,7 +132,12 @@ def limit_memory(role: str, recipe: Recipe) -> None:
 def _no_room(process: Process, gpus: list[str]) -> InputError:
     role, index = process
     what = f"rank {index} of the trainer" if role == "trainer" else f"{role} process {index}"
+    remedy = (
+        "each rank needs a GPU that no other has"
+        if role == "trainer"
+        else f"gpus.{role}=0 puts it on the CPU"
+    )
     return InputError(
         f"the {len(gpus)} visible GPU(s) have no room for {what}: lower the shares under gpus, "
-        "or start fewer processes. Each trainer rank needs a GPU that no other rank has"
+        f"or start fewer processes ({remedy})"
     )

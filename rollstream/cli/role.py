@@ -149,7 +149,7 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
 
         async def work() -> Stop:
             try:
-                stop: Stop = await run_role()
+                stop: Stop = await first_to_end(run_role())  # which unwraps a task group's error
             except RunFailed as error:
                 stop = Stop(outcome="failed", message=f"{role}: {error}")
             await log.write(Topic.CONTROL, stop)

@@ -49,6 +49,9 @@ class Launcher:
         self._seats = seat_processes(recipe, visible_gpus(recipe), here)
         if "sglang" in here and not recipe.sglang.urls:
             sglang_python(recipe)
+        allotted = ("sglang", 0) in self._seats or "sglang" in self.requests
+        if allotted and recipe.sglang.sets_layout and recipe.gpus.sglang is None:
+            raise InputError("sglang.args spreads a server over GPUs: say how many in gpus.sglang")
 
     def placement(self) -> list[str]:
         scheduler = self._recipe.scheduler.type
@@ -92,8 +95,6 @@ class Launcher:
             own = [
                 s for p, s in self._seats.items() if p == (role, index) or p[0] == role == "trainer"
             ]
-            if "CUDA_VISIBLE_DEVICES" not in given:
-                env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi counts
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu for seat in own for gpu in seat.gpus)
         return env
 
@@ -131,7 +132,9 @@ class Launcher:
             f"--ntasks={request.tasks}",
             f"--cpus-per-task={request.cpus}",
             *([f"--gpus-per-task={math.ceil(request.gpus)}"] if request.gpus else []),
-            "--exact",  # inside an allocation, a step would take all of it
+            # Inside an allocation, a step would take all of its CPUs and GPUs.
+            "--exact",
+            *(["--gres=none"] if "SLURM_JOB_ID" in os.environ and not request.gpus else []),
             "--kill-on-bad-exit=1",
             "--export=ALL",
         ]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollstream.cli.addresses import free_port, own_address
+from rollstream.cli.gpus import free_share
 from rollstream.cli.install import has_package, sglang_python
 from rollstream.cli.interrupts import first_to_end
 from rollstream.cli.launch import ALLOCATOR_SETTINGS
@@ -31,9 +32,8 @@ from rollstream.store.store_files import cache_folder
 from rollstream.text.model_files import fetch_model, read_facts
 
 _STOP_SECONDS = 3
-# SGLang's own fraction covers weights and cache, and leaves its activations out.
+# SGLang's own fraction is of the memory that is free, and leaves its activations out.
 _STATIC_SHARE = 0.85
-_LAYOUT_FLAGS = ("--tp", "--dp", "--pp", "--tensor-p", "--data-p", "--pipeline-p")
 _BAD_ARGUMENTS = 2
 
 
@@ -57,7 +57,7 @@ async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
         port = free_port(host)
         (logs := RunFolder(recipe.run.folder).logs).mkdir(parents=True, exist_ok=True)
         scratch = stack.enter_context(closing(Scratch(cache_folder(recipe)))).path
-        command, env = server_command(recipe, model, host, port, scratch)
+        command, env = await asyncio.to_thread(server_command, recipe, model, host, port, scratch)
         output = logs / f"sglang-server-{socket.gethostname()}-{port}.log"
         children.start("SGLang", command, env=env | {ADMIN_KEY_VARIABLE: key}, log=output)
         await first_to_end(follow(f"http://{host}:{port}", key, True), _fail_on_exit(children))
@@ -87,8 +87,8 @@ def server_command(
         flags |= {"--attention-backend": "torch_native", "--max-total-tokens": 32_768}
         env["SGLANG_USE_CPU_ENGINE"] = "1"
     elif share < 1:
-        flags["--mem-fraction-static"] = round(_STATIC_SHARE * share, 3)
-    elif share > 1 and not any(flag.startswith(_LAYOUT_FLAGS) for flag in recipe.sglang.flags):
+        flags["--mem-fraction-static"] = round(_STATIC_SHARE * min(share / free_share(), 1), 3)
+    elif share > 1 and not recipe.sglang.sets_layout:
         flags["--tp-size"] = int(share)
     if recipe.gateway and has_package(python.parents[1], "llguidance") and _takes_grammars(model):
         flags["--grammar-backend"] = "llguidance"
@@ -102,6 +102,7 @@ def server_command(
         env = meeting | {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": host} | env
     words = [str(word) for pair in flags.items() for word in pair]
     # Of two equal flags the later one counts, so the user's come last.
+    words += ["--sleep-on-idle"] if device.type == "cpu" else []  # it shares the cores
     words += ["--incremental-streaming-output", *shlex.split(recipe.sglang.args)]
     return [str(python), "-P", "-m", "sglang.launch_server", *words], env
 

@@ -4,12 +4,13 @@ import asyncio
 import os
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.errors import KafkaTimeoutError
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.health_file import show_health
@@ -100,7 +101,7 @@ class RunLog:
 
     async def starts(self, topic: Topic) -> dict[int, int]:
         async with self.cluster.bounded(f"find the start of {self.full_name(topic)}"):
-            offsets = await self._offsets.beginning_offsets(self._all_partitions(topic))
+            offsets = await _patiently(self._offsets.beginning_offsets, self._all_partitions(topic))
         return {each.partition: offset for each, offset in offsets.items()}
 
     async def ends(self, topic: Topic) -> dict[int, int]:
@@ -109,14 +110,14 @@ class RunLog:
     async def ends_of(self, name: str, partitions: int) -> dict[int, int]:
         places = [TopicPartition(name, partition) for partition in range(partitions)]
         async with self.cluster.bounded(f"find the end of {name}"):
-            offsets = await self._offsets.end_offsets(places)
+            offsets = await _patiently(self._offsets.end_offsets, places)
         return {each.partition: offset for each, offset in offsets.items()}
 
     async def ends_of_each(self, topics: Sequence[Topic]) -> dict[Topic, int]:
         """Of topics with one partition, in one request."""
         places = {TopicPartition(self.full_name(topic), 0): topic for topic in topics}
         async with self.cluster.bounded(f"find the end of {self.full_name(topics[0])}"):
-            offsets = await self._offsets.end_offsets(list(places))
+            offsets = await _patiently(self._offsets.end_offsets, list(places))
         return {places[each]: offset for each, offset in offsets.items()}
 
     async def offsets_at(self, topic: Topic, time: float) -> dict[int, int]:
@@ -124,7 +125,7 @@ class RunLog:
         ends = await self.ends(topic)
         async with self.cluster.bounded(f"search {self.full_name(topic)}"):
             times = dict.fromkeys(self._all_partitions(topic), int(time * 1000))
-            found = await self._offsets.offsets_for_times(times)
+            found = await _patiently(self._offsets.offsets_for_times, times)
         return ends | {each.partition: hit.offset for each, hit in found.items() if hit}
 
     @asynccontextmanager
@@ -210,6 +211,13 @@ class RunLog:
 
     def _all_partitions(self, topic: Topic) -> list[TopicPartition]:
         return [TopicPartition(self.full_name(topic), p) for p in range(self.partitions[topic])]
+
+
+async def _patiently(ask: Callable[[Any], Awaitable[Any]], places: object) -> Any:
+    """aiokafka gives up on offsets after 40 s, long before an outage is over."""
+    while True:
+        with suppress(KafkaTimeoutError):
+            return await ask(places)
 
 
 def only(kind: type[R], entries: list[Entry]) -> list[R]:

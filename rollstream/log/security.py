@@ -23,7 +23,8 @@ def named(key: str) -> str:
 
 def environment_without_secrets() -> dict[str, str]:
     """For the user's rewards and agents, whose output goes to logs and topics."""
-    return {k: v for k, v in os.environ.items() if k not in (PASSWORD, KEY_PASSWORD)}
+    secrets = (PASSWORD, KEY_PASSWORD, "SGLANG_ADMIN_API_KEY")
+    return {k: v for k, v in os.environ.items() if k not in secrets}
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ class Bucket:
                 self.uri, use_listings_cache=False, skip_instance_cache=True, **options
             )
         except (ImportError, ValueError) as error:
-            cause = "it needs the s3 extra: pip install 'rollstream[s3]'" if is_s3 else error
+            cause = "it needs the s3 extra of Rollstream" if is_s3 else error
             raise InputError(f"store.uri: cannot open {self.uri}: {cause}") from error
         if is_s3:
             fs.retries, fs.max_concurrency = 2, 4

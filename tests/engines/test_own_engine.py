@@ -39,6 +39,16 @@ def test_a_third_engine_trains(task, on_cluster):
             assert version != sample["scored_version"] or abs(logprob - scored) < 1e-4
 
 
+@pytest.mark.slow
+def test_a_faulty_engine_fails_the_run_without_a_restart(task, on_cluster):
+    (task / "own.py").write_text(FAULTY.format(made="Engine()", reply="[7]"))
+    result = rollstream(
+        "up", "tiny.yaml", "rollout.engine=own.py:engine", *on_cluster, cwd=task, code=1
+    )
+    assert "a list, not a Generation" in result.stderr
+    assert "restarting" not in result.stdout
+
+
 @pytest.mark.parametrize(
     ("made", "reply", "words"),
     [

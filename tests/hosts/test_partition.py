@@ -57,19 +57,19 @@ def test_a_trainer_on_two_hosts_goes_on_after_a_partition_heals(task, network):
     one.cut_off()
     time.sleep(5)
     stalled = version()
-    time.sleep(15)
+    time.sleep(45)  # past the time-outs of Kafka's client
     assert version() == stalled
     one.connect()
     go_on()
+    assert (exits(one), exits(two)) == (0, 0)
 
     # A long one, in which the other side also loses its rank, so that no socket ever tells.
-    before = exits(two)
     two.cut_off()
     for pid in one.pids():
         with open(f"/proc/{pid}/environ", "rb") as variables:
             if b"RANK=0" in variables.read().split(b"\0"):
                 os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: exits(two) > before, seconds=300)
+    wait_until(lambda: exits(two), seconds=300)
     two.connect()
     go_on()
 

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli import sglang_role
+from rollstream.cli import gpus, sglang_role
 from rollstream.cli.gpus import describe, limit_memory, seat_processes, visible_gpus
 from rollstream.cli.launch import place_node, process_counts
 from rollstream.cli.run_folder import RunFolder
@@ -90,7 +90,8 @@ def test_no_gpu_is_overbooked_or_has_two_ranks(trainer, sglang, masker, ranks, s
 
 
 def test_each_process_sees_its_own_gpus_among_the_visible_ones(monkeypatch, sglang_installed):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3,GPU-ab")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3,GPU-ab,-1")
+    monkeypatch.setattr(gpus, "ask_torch", lambda _: 3)
     settings = recipe(**TASKS, rollout={"engine": "sglang"}, train={"ranks": 2})
     ranks = [given["env"] for _, given in started(settings, "trainer")]
     assert [(e["CUDA_VISIBLE_DEVICES"], e["LOCAL_RANK"]) for e in ranks] == [
@@ -99,6 +100,14 @@ def test_each_process_sees_its_own_gpus_among_the_visible_ones(monkeypatch, sgla
     ((command, given),) = started(settings, "sglang", 0)
     assert (given["env"]["CUDA_VISIBLE_DEVICES"], command[-1]) == ("GPU-ab", "gpus.sglang=0.5")
     assert visible_gpus(recipe(model={"path": "m", "device": "cuda:1"})) == []
+    with pytest.raises(InputError, match=r"say how many in gpus\.sglang"):
+        Launcher(recipe(**TASKS, rollout={"engine": "sglang"}, sglang={"args": "--tp-size 2"}))
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_placed(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
+    assert Launcher(recipe(train={"ranks": 2})).placement() == []
+    assert gpus.ask_torch("torch.cuda.is_available() * torch.cuda.device_count()") == 0
 
 
 def test_a_stated_share_caps_torchs_allocator(monkeypatch):
@@ -126,7 +135,7 @@ torch.empty(torch.cuda.mem_get_info()[1] // 10, dtype=torch.uint8, device="cuda"
 @pytest.mark.parametrize(
     ("share", "args", "end"),
     [
-        (0.4, "", "--mem-fraction-static 0.34 --incremental-streaming-output"),
+        (0.4, "", "--mem-fraction-static 0.68 --incremental-streaming-output"),
         (
             2,
             "--chunked-prefill-size 8",
@@ -137,6 +146,7 @@ torch.empty(torch.cuda.mem_get_info()[1] // 10, dtype=torch.uint8, device="cuda"
 )
 def test_a_server_is_told_its_gpus(monkeypatch, sglang_installed, tmp_path, share, args, end):
     monkeypatch.setattr(sglang_role, "pick_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(sglang_role, "free_share", lambda: 0.5)
     settings = recipe(gpus={"sglang": share}, sglang={"args": args})
     command, _ = sglang_role.server_command(settings, tmp_path, "10.0.0.1", 1, tmp_path)
     assert " ".join(command).endswith(end)
@@ -152,6 +162,8 @@ def test_slurm_is_asked_for_whole_gpus_and_shown_no_secret(monkeypatch, sglang_i
     assert command[-4:] == ["rollstream", "run", "trainer", "-"]
     assert json.loads(given["feed"])["env"]["AWS_SECRET_ACCESS_KEY"] == "hush"
     assert "hush" not in " ".join(command)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert ["--gres=none" in started(settings, r)[0][0] for r in ("grouper", "masker")] == [1, 0]
 
 
 def test_moving_to_a_cluster_leaves_the_logged_recipe_as_it_is():
@@ -182,6 +194,7 @@ def test_a_node_starts_its_own_ranks(monkeypatch):
         (["gpus.sglang=1.5"], "a fraction of one GPU, or a whole number"),
         (["sglang.args='--tp-size 2"], "no closing quotation"),
         (["sglang.args=--api-key=hush"], "must not hold --api-key: set SGLANG_API_KEY$"),
+        (["kafka.password=hush"], "as ROLLSTREAM_KAFKA_PASSWORD"),
         (["sglang.urls=localhost:30000"], r"http\(s\)://host"),
     ],
 )

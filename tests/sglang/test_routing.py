@@ -10,7 +10,7 @@ from rollstream.engines import InputError, RollstreamError, Sampling
 from rollstream.engines.sglang import api, router
 from rollstream.engines.sglang import engine as engine_module
 from rollstream.engines.sglang.affinity import Affinity
-from rollstream.schemas.errors import RunFailed, WeightsUnreadable
+from rollstream.schemas.errors import WeightsUnreadable
 from tests.sglang.support import ABLE, Stub, engine_on, ids, spans_of, tokens_of, until
 from tests.support.records import weights
 
@@ -160,6 +160,18 @@ async def test_a_new_version_waits_for_stragglers_and_then_leaves_them_out(monke
     assert (len(quick.requests), len(slow.requests)) == (6, 0)
 
 
+async def test_a_rollback_counts_once_a_server_has_it_and_the_others_are_left_out():
+    quick, slow = Stub("run/9"), Stub("run/9")
+    async with engine_on(quick, slow, gateway={"serve": "promoted"}) as engine:
+        loading = asyncio.create_task(engine.load(version(3)))
+        assert spans_of(await engine.generate(ids(10), FOUR)) == [(9, 4)]
+        assert not loading.done()
+        quick.label = "run/3"
+        await loading
+        replies = await asyncio.gather(*(engine.generate(ids(n), FOUR) for n in range(10, 16)))
+    assert [spans_of(each) for each in replies] == [[(3, 4)]] * 6
+
+
 async def test_a_version_that_no_server_loads_is_named_and_the_old_one_keeps_serving():
     async with engine_on(Stub(), sglang={"wait": 0.1}) as engine:
         with pytest.raises(WeightsUnreadable, match="has loaded version 1"):
@@ -167,11 +179,11 @@ async def test_a_version_that_no_server_loads_is_named_and_the_old_one_keeps_ser
         assert spans_of(await engine.generate(ids(10), FOUR)) == [(0, 4)]
 
 
-async def test_without_a_server_the_run_fails_with_the_address():
+async def test_without_a_server_the_error_has_its_address():
     server = Stub()
     async with engine_on(server, sglang={"wait": 0.3}) as engine:
         await server.stop()
-        with pytest.raises(RunFailed, match=f"{server.url} does not answer"):
+        with pytest.raises(RollstreamError, match=f"{server.url} does not answer"):
             await engine.generate(ids(10), FOUR)
 
 

@@ -61,17 +61,28 @@ class SGLangEngine:
 
     async def load(self, weights: StoredVersion) -> None:
         """Followers do the loading. From now on, only servers with this version are used."""
-        if self._recipe.gateway and self._recipe.gateway.serve == "promoted":
-            return  # versions may go down, and each follower obeys the same orders
         router, wait = self.router, self._recipe.sglang.wait
+        promoted = self._recipe.gateway is not None and self._recipe.gateway.serve == "promoted"
+        before = set(router.versions)
+
+        def arrived() -> bool:
+            """A follower skips to the newest version, or to the latest order, which may go down."""
+            now = set(router.versions)
+            if promoted:
+                return weights.version in now or bool(before and now - before)
+            return max(now, default=-1) >= weights.version
+
         try:
             async with asyncio.timeout(wait):
-                while max(router.versions, default=-1) < weights.version:
+                while not arrived():
                     await router.news()
         except TimeoutError:
             raise WeightsUnreadable(
                 f"no SGLang server has loaded version {weights.version} in {wait:g} s (sglang.wait)"
             ) from None
+        if promoted:
+            router.promoted = weights.version
+            return
         # Or the first to load it would get all the work that the version has set free.
         with suppress(TimeoutError):
             async with asyncio.timeout(STRAGGLER_SECONDS):

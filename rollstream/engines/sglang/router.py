@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rollstream.engines.sglang.affinity import Affinity
 from rollstream.engines.sglang.api import Api, ServerDown, open_session, version_in
-from rollstream.schemas.errors import RollstreamError, RunFailed
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Metric
 
 ROLE = "sglang"
@@ -59,6 +59,7 @@ class Router:
     def __init__(self, run: str, wait: float, max_batch: int) -> None:
         self.run = run
         self.least_version = 0
+        self.promoted: int | None = None
         self._wait = wait
         self._max_batch = max_batch
         self._session = open_session()
@@ -117,7 +118,7 @@ class Router:
                     await self.news()
         except TimeoutError:
             cause = f"none has version {self.least_version}" if self.versions else self._last_fault
-            raise RunFailed(
+            raise RollstreamError(
                 f"no SGLang server could be used for {self._wait:g} s (sglang.wait): {cause}"
             ) from None
         usable = [each for each in usable if len(prompt) <= each.abilities.max_prompt] or usable
@@ -138,6 +139,7 @@ class Router:
             for each in self._servers.values()
             if each.version is not None and each.version >= self.least_version
         ]
+        servers = [each for each in servers if each.version == self.promoted] or servers
         latest = max((each.announced_at for each in servers), default=0)
         return [each for each in servers if each.announced_at > latest - _FOLLOWED_SECONDS]
 
