@@ -82,6 +82,11 @@ def test_a_run_on_slurm(task, network):
     jobs = node.run("squeue", "-h", "--states=all", "-o%j").stdout.split()
     assert set(jobs) == {f"tiny.{role}" for role in ("rollout", "grouper", "masker", "trainer")}
 
+    inside = ["scheduler.type=slurm", "kafka.host=node", "scheduler.cpus=1", "train.steps=1"]
+    command = [*COMMAND, "up", task / "tiny.yaml", "run.name=inside", *inside]
+    assert "trained to version 1" in node.run("salloc", "--ntasks=4", *command).stdout
+    assert len(node.run("squeue", "-h", "--states=all").stdout.splitlines()) == len(jobs) + 1
+
     refused = ["scheduler.type=slurm", "kafka.host=node", "scheduler.args=-p nowhere"]
     result = node.rollstream("up", task / "tiny.yaml", *refused, "run.restarts=0", code=1)
     assert "Invalid partition" in result.stderr
