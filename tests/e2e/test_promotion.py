@@ -20,7 +20,8 @@ def test_what_keeps_a_version_from_promotion():
     assert "min_reward" in shortfall(0.2, 0.1, settings)
 
 
-@pytest.mark.parametrize("in_store", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("in_store", [False, True])
 def test_promotion_by_evaluation_and_by_hand_and_rollbacks(task, in_store):
     def train(score, verdict):
         (task / "score").write_text(str(score))
