@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollstream.engines.interface import Engine, EngineSetup
-from rollstream.engines.local import LocalEngine
 from rollstream.engines.sglang.engine import open_sglang
 from rollstream.log.run_log import RunLog
-from rollstream.model.device import pick_device, pick_dtype
-from rollstream.model.loading import load_model
 from rollstream.producers.own_engine import start_own_engine
 from rollstream.producers.rewards.function import RewardRunner
 from rollstream.producers.workflow import SingleTurn
@@ -49,6 +46,11 @@ async def open_policy(recipe: Recipe, log: RunLog | None = None) -> AsyncIterato
 async def _start_engine(
     recipe: Recipe, folder: Path, facts: ModelFacts
 ) -> tuple[Engine, str | None]:
+    # Only an engine in this process pays for torch.
+    from rollstream.engines.local import LocalEngine
+    from rollstream.model.device import pick_device, pick_dtype
+    from rollstream.model.loading import load_model
+
     rollout, device = recipe.rollout, pick_device(recipe.model.device)
     dtype = pick_dtype(recipe.model.dtype, device)
     if rollout.engine not in ("local", "sglang"):

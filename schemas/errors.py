@@ -13,6 +13,14 @@ class InputError(RollstreamError):
     exit_code = 2
 
 
+class CannotResume(InputError):
+    """How to start over depends on how the run was started, so a caller may name another way."""
+
+    def __init__(self, cause: str, way: str = "add --fresh") -> None:
+        super().__init__(f"{cause} {way} to start over")
+        self.cause = cause
+
+
 class RunFailed(RollstreamError):
     """Restarting the role would not help, so the whole run stops."""
 

@@ -5,6 +5,7 @@ import socket
 
 import psutil
 
+from rollstream.log.embedded import free_ports
 from rollstream.schemas.errors import InputError
 
 ADDRESS_VARIABLE = "ROLLSTREAM_HOST_ADDRESS"
@@ -22,7 +23,7 @@ def own_address(bootstrap: str) -> str:
                 continue
             return str(probe.getsockname()[0])
     try:
-        if given and free_port(address := socket.gethostbyname(given)):
+        if given and free_ports(1, address := socket.gethostbyname(given)):
             return address
     except (OSError, UnicodeError) as error:
         raise InputError(f"{ADDRESS_VARIABLE} ({given}) is not this host's: {error}") from None
@@ -32,8 +33,3 @@ def own_address(bootstrap: str) -> str:
 def interface_of(address: str) -> str | None:
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, own in interfaces if address in [a.address for a in own]), None)
-
-
-def free_port(host: str) -> int:
-    with socket.create_server((host, 0)) as listener:
-        return int(listener.getsockname()[1])

@@ -13,10 +13,12 @@ import xxhash
 from rollstream.log.control import logged_inputs
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.events import Inputs, Task
+from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import read_template
 from rollstream.text.model_folder import (
+    BOOKKEEPING_KEYS,
     CHAT_TEMPLATE,
     CONFIG,
     TOKENIZER,
@@ -34,12 +36,16 @@ _CONSEQUENCES = {
     REWARD: "logged rewards stay as they are, and new rollouts get the new one",
 }
 _SPOTS, _SPOT_BYTES = 64, 2**14
-_BOOKKEEPING_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
+
+
+def of_run(recipe: Recipe, model: Path, tasks: list[Task]) -> dict[str, str]:
+    found = of_model(model, recipe.model.chat_template) | of_tasks(tasks)
+    return found | of_reward(recipe.reward.function)
 
 
 def of_model(folder: Path, own_template: str | None = None) -> dict[str, str]:
     """By content, so that writing the same settings again changes nothing."""
-    config = {k: v for k, v in read_json(folder / CONFIG).items() if k not in _BOOKKEEPING_KEYS}
+    config = {k: v for k, v in read_json(folder / CONFIG).items() if k not in BOOKKEEPING_KEYS}
     template = folder / CHAT_TEMPLATE
     inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template")
     source = template.read_text("utf-8") if template.exists() else inline
@@ -85,9 +91,10 @@ async def changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
 def _compare(log: RunLog, logged: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
     changed = [name for name, now in fingerprints.items() if logged.get(name, now) != now]
     if fixed := [name for name in changed if name in _FIXED]:
-        raise InputError(
+        raise CannotResume(
             f"the {fixed[0]} in model.path is not the one that the run {log.name!r} began with: "
-            "put that one back, or start over with `rollstream up --fresh`"
+            "put that one back, or",
+            "use `rollstream up --fresh`",
         )
     return changed
 

@@ -42,6 +42,11 @@ def role_command(role: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", "rollstream", "run", role, *arguments]
 
 
+def outlasts_failure(role: str, recipe: Recipe) -> bool:
+    """People's agents depend on an online run, so it serves on when training has failed."""
+    return role in SERVING_ROLES and recipe.online
+
+
 def process_counts(recipe: Recipe) -> dict[str, int]:
     has_workers = recipe.data.train and not (recipe.agent and recipe.agent.remote)
     samples = has_workers or recipe.gateway is not None

@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
-from rollstream.cli.addresses import free_port, interface_of, own_address
+from rollstream.cli.addresses import interface_of, own_address
 from rollstream.cli.interrupts import first_to_end
+from rollstream.log.embedded import free_ports
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
@@ -53,7 +54,7 @@ class Meeting:
                 noticed = float("inf")
                 absent = sorted(set(range(self._size)) - self._callers.keys())
                 await self._log.report("trainer", "notice", f"waiting for the ranks {absent}")
-        place = f"{host}:{free_port(host)}"
+        place = f"{host}:{free_ports(1, host)[0]}"
         await self._write("meeting", f"{self._callers[0]} {place}")
         return place
 

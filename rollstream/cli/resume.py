@@ -16,7 +16,7 @@ from rollstream.log.health import HEARTBEAT_SECONDS, SILENT_SECONDS
 from rollstream.log.positions import require_whole_log
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.events import Metric, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten
@@ -56,9 +56,9 @@ async def begin_or_resume(
     start, _, _ = await read_control(log)
     if start is None and weight_folders(folder.path).root.exists():
         # A new log would reuse the numbers of the folder's versions, and then delete them.
-        raise InputError(
+        raise CannotResume(
             f"{folder.path} holds weights that this broker knows nothing of: keep "
-            "kafka.bootstrap as it was, or add --fresh to start over"
+            "kafka.bootstrap as it was, or"
         )
     if start is not None:
         await _refuse_if_up_elsewhere(log, folder)

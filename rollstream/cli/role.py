@@ -15,7 +15,7 @@ from rollstream.cli import fingerprints
 from rollstream.cli.gpus import limit_memory
 from rollstream.cli.handover import Handover
 from rollstream.cli.interrupts import first_to_end, run_until_interrupted
-from rollstream.cli.launch import SERVING_ROLES, place_node, process_counts
+from rollstream.cli.launch import outlasts_failure, place_node, process_counts
 from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.main import INTERRUPTED, report
 from rollstream.cli.meeting import after_meeting, must_meet
@@ -132,8 +132,8 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
         # Before the slow import, so that a role of this start never reopens a run that has failed.
         joins = supervised or JOIN_ONLY_VARIABLE in os.environ
         finished = (await read_control(log))[1] if joins else await begin_run(log, recipe)
-        outlasts_failure = role in SERVING_ROLES and recipe.online
-        if finished and not (outlasts_failure and finished.outcome == "failed"):
+        serves_on = outlasts_failure(role, recipe)
+        if finished and not (serves_on and finished.outcome == "failed"):
             return finished
         # A run has one of each of these, so `up` must not start its own beside them.
         sole = role in ("dispatcher", "trainer") and not supervised
@@ -156,7 +156,7 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
             return stop
 
         try:
-            if outlasts_failure:
+            if serves_on:
                 beat = persist(partial(_beat, log, role, claim))
                 beside_up = supervised and LAUNCH_VARIABLE not in os.environ
                 borrowed = [_until_up_ends(recipe, cluster)] if beside_up else []

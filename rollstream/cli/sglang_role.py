@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import NoReturn
 
-from rollstream.cli.addresses import free_port, own_address
+from rollstream.cli.addresses import own_address
 from rollstream.cli.gpus import free_share
 from rollstream.cli.install import has_package, sglang_python
 from rollstream.cli.interrupts import first_to_end
@@ -21,7 +21,7 @@ from rollstream.engines.local.grammar import Grammars
 from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Api, open_session
 from rollstream.engines.sglang.keeper import Keeper
 from rollstream.engines.sglang.staging import Staging
-from rollstream.log.embedded import LOOPBACK
+from rollstream.log.embedded import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog
 from rollstream.model.device import pick_device, pick_dtype
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -54,7 +54,7 @@ async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
             await first_to_end(*(follow(url, key) for url in recipe.sglang.urls))
         children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
         host, key = own_address(log.cluster.bootstrap), key or secrets.token_hex(32)
-        port = free_port(host)
+        (port,) = free_ports(1, host)
         (logs := RunFolder(recipe.run.folder).logs).mkdir(parents=True, exist_ok=True)
         scratch = stack.enter_context(closing(Scratch(cache_folder(recipe)))).path
         command, env = await asyncio.to_thread(server_command, recipe, model, host, port, scratch)

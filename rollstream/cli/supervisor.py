@@ -14,7 +14,8 @@ from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import RunSettings
 
 _MAX_BACK_OFF_SECONDS = 30
-_STEADY_SECONDS = 600
+STEADY_SECONDS = 600
+"""Being up for so long ends a row of crashes, since an online run may take no step for days."""
 
 
 @dataclass(eq=False)
@@ -71,8 +72,7 @@ class Supervisor:
             if unit.owns(metric.process):
                 unit.silence[metric.process] = 0.0
                 unit.ready |= metric.name == "ready"
-                # An online run may take no step for days.
-                if unit.role in SERVING_ROLES and time.monotonic() - unit.started > _STEADY_SECONDS:
+                if unit.role in SERVING_ROLES and time.monotonic() - unit.started > STEADY_SECONDS:
                     unit.crashes = 0
             if metric.name == "step" and unit.members and (unit.ready or not unit.reports):
                 unit.crashes = 0

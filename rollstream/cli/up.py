@@ -30,7 +30,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     progress = Progress(recipe)
     inputs = read_inputs(recipe)
     check_user_code(recipe)
-    Launcher(recipe)
+    Launcher(recipe)  # only to refuse early: the run's name and port are not settled yet
     if inputs.tasks:
         progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.train}")
     progress.milestone(f"getting the model {recipe.model.path}")
@@ -65,10 +65,7 @@ def _start_over(recipe: Recipe, folder: RunFolder, progress: Progress) -> Recipe
 
 
 async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Progress) -> None:
-    found = fingerprints.of_model(inputs.model, recipe.model.chat_template) | fingerprints.of_tasks(
-        inputs.tasks
-    )
-    found |= fingerprints.of_reward(recipe.reward.function)
+    found = fingerprints.of_run(recipe, inputs.model, inputs.tasks)
     if recipe.kafka.bootstrap is None:
         progress.milestone("starting Kafka")
     async with writable_log(recipe, folder.kafka, progress.milestone) as (log, broker):

@@ -30,7 +30,9 @@ async def fetch_promoted(recipe: Recipe, stored: StoredVersion) -> StoredVersion
     if recipe.store.uri is None:
         folder = Path(promoted_folders(recipe.run.folder).locate(stored.uri))
     else:
-        cache = _promoted_caches.setdefault((recipe.store.uri, recipe.run.folder), _cache(recipe))
+        if (place := (recipe.store.uri, recipe.run.folder)) not in _promoted_caches:
+            _promoted_caches[place] = _cache(recipe)
+        cache = _promoted_caches[place]
         before = cache.held
         if (folder := await asyncio.to_thread(cache.fetch, stored)) != before:
             await asyncio.to_thread(cache.keep_only, before, folder)

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from rollstream import __version__
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.events import Inputs, Start, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_keys import KEYS
@@ -104,7 +104,6 @@ def _refuse_fixed_changes(run: str, logged: dict[str, Any], wanted: dict[str, An
     for section, key in _FIXED_KEYS:
         was, now = logged[section][key], wanted[section][key]
         if was != now:
-            raise InputError(
-                f"the run {run!r} began with {section}.{key}={was} and cannot go on with {now}: "
-                "add --fresh to start over"
+            raise CannotResume(
+                f"the run {run!r} began with {section}.{key}={was} and cannot go on with {now}:"
             )

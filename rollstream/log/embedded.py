@@ -74,9 +74,9 @@ class Launch:
     bootstrap: str
 
 
-def free_ports(count: int) -> list[int]:
+def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
         return [each.getsockname()[1] for each in sockets]
 
 
@@ -87,8 +87,7 @@ def prepare_broker(
     client, controller = (f"{LOOPBACK}:{port}" for port in free_ports(2))
     if host:
         try:
-            with socket.create_server((host, 0)) as listener:
-                address, port = listener.getsockname()
+            (port,) = free_ports(1, address := socket.gethostbyname(host))
         except (OSError, UnicodeError) as error:
             raise InputError(f"kafka.host: {host} is not this machine's: {error}") from None
         if address == "0.0.0.0":

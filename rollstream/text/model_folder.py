@@ -20,6 +20,9 @@ CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
+# In a config, they say how a copy was saved, and not what it computes.
+BOOKKEEPING_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
+
 NO_CONFIG = f"has no {CONFIG}, so it is not a Hugging Face model"
 NO_WEIGHTS = f"has no {WEIGHTS}: load it with transformers and write it with save_pretrained"
 

@@ -5,6 +5,7 @@ python -m tests.faults.harness --faults 200 --seed 1
 
 import argparse
 import asyncio
+import json
 import logging
 import os
 import random
@@ -91,12 +92,25 @@ async def recover(rig):
             if process.poll() is not None:
                 rig.extras.remove((role, process))
                 rig.join(role)
-        # Only rank 0 of the trainer reports.
-        pids = [rig.pids(role)[: 1 if role == "trainer" else None] for role in POINTS]
-        return all(each and all(map(rig.is_ready, each)) for each in pids)
+        return not unready(rig)
 
-    await rig.until(whole, "every role to be ready")
-    await rig.steps(3)
+    try:
+        await rig.until(whole, "every role to be ready")
+        await rig.steps(3)
+    except AssertionError as error:
+        late = unready(rig)
+        for pid in filter(None, late.values()):
+            send(pid, signal.SIGUSR1)
+        await asyncio.sleep(2)
+        error.add_note(f"not ready: {late}\n{json.dumps(rig.journal('waits'), indent=1)}")
+        raise
+
+
+def unready(rig):
+    """By role, a process that is not ready, or None if it has no process."""
+    # Only rank 0 of the trainer reports.
+    pids = {role: rig.pids(role)[: 1 if role == "trainer" else None] or [None] for role in POINTS}
+    return {role: pid for role in pids for pid in pids[role] if not rig.is_ready(pid)}
 
 
 async def run(folder, model, rounds, overrides=CLUSTER_LIKE, extras=("grouper", "masker")):

@@ -3,6 +3,7 @@
 The journal is a plain file, so it is evidence that does not depend on Kafka or on the product.
 """
 
+import asyncio
 import hashlib
 import json
 import os
@@ -46,6 +47,19 @@ def journal_trajectory(folder, record):
     journal(folder, "trajectory", **fields, digest=digest(record))
 
 
+def journal_waits(folder):
+    """What each task is waiting for, which no traceback of a thread shows."""
+
+    def places(coroutine):
+        while frame := getattr(coroutine, "cr_frame", None):
+            yield f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+            coroutine = coroutine.cr_await
+
+    with suppress(RuntimeError):  # no loop yet
+        waits = {" > ".join(places(task.get_coro())) for task in asyncio.all_tasks()}
+        journal(folder, "waits", waits=sorted(waits))
+
+
 def install(role):
     from aiokafka import AIOKafkaProducer
 
@@ -54,6 +68,8 @@ def install(role):
     from rollstream.log.run_log import RunLog
 
     folder = Path(os.environ[VARIABLE])
+
+    signal.signal(signal.SIGUSR1, lambda *_: journal_waits(folder))
 
     def reach(point):
         with suppress(FileNotFoundError):

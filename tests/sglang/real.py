@@ -8,10 +8,10 @@ from urllib.request import urlopen
 
 import pytest
 
-from rollstream.cli.addresses import free_port
 from rollstream.cli.install import sglang_python
 from rollstream.cli.sglang_role import server_command
 from rollstream.engines import InputError
+from rollstream.log.embedded import free_ports
 from tests.support.cli import wait_until
 from tests.support.records import recipe
 
@@ -28,7 +28,7 @@ def require_sglang():
 @contextmanager
 def real_server(model, folder):
     require_sglang()
-    port = free_port("127.0.0.1")
+    (port,) = free_ports(1)
     settings = recipe(model={"path": str(model), "dtype": "float32"}, gateway={})
     command, env = server_command(settings, model, "127.0.0.1", port, folder)
     with (folder / "server.log").open("w") as output:

@@ -16,7 +16,7 @@ from rollstream.log.health import read_processes
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics
 from rollstream.producers.gateway.keys import store_admin_key
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten, load_recipe
 from rollstream.text.model_files import fetch_model
@@ -31,9 +31,9 @@ def command(path: Path, overrides: list[str]) -> None:
     keep_warnings()
     try:
         run_until_interrupted(_prepare(recipe, inputs))
-    except InputError as error:
+    except CannotResume as error:
         # A flag that stayed in ARGS would start over at every `up`, so there is none.
-        raise InputError(str(error).replace("add --fresh", "set another run.name")) from None
+        raise CannotResume(error.cause, "set another run.name") from None
 
 
 async def _prepare(recipe: Recipe, inputs: Inputs) -> None:
@@ -52,8 +52,7 @@ async def _prepare(recipe: Recipe, inputs: Inputs) -> None:
 
 
 async def _begin_or_resume(log: RunLog, recipe: Recipe, folder: RunFolder, inputs: Inputs) -> None:
-    found = fingerprints.of_model(inputs.model, recipe.model.chat_template)
-    found |= fingerprints.of_tasks(inputs.tasks) | fingerprints.of_reward(recipe.reward.function)
+    found = fingerprints.of_run(recipe, inputs.model, inputs.tasks)
     with folder.hold():
         folder.claim(recipe)
         if stop := await begin_or_resume(log, recipe, folder, found, say):

@@ -10,18 +10,16 @@ from pathlib import Path
 from rollstream.cli.compose import sglang
 from rollstream.cli.compose.current import current_folder, open_log, prepared_at
 from rollstream.cli.interrupts import run_until_interrupted
-from rollstream.cli.launch import SERVING_ROLES, place, process_counts, role_command
+from rollstream.cli.launch import outlasts_failure, place, process_counts, role_command
 from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.role import JOIN_ONLY_VARIABLE
+from rollstream.cli.supervisor import STEADY_SECONDS
 from rollstream.cli.terminal import say
 from rollstream.log.control import read_control
 from rollstream.log.health_file import last_sign_of_health
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Stop, Weights
 from rollstream.schemas.recipe import Recipe
-
-# An online run may take no step for days.
-_STEADY_SECONDS = 600
 
 
 def command(role: str, overrides: list[str]) -> None:
@@ -48,7 +46,7 @@ def _environment(role: str, recipe: Recipe) -> dict[str, str]:
 async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:
     async with open_log(recipe) as log:
         stop = (await read_control(log))[1]
-        if stop and not (stop.outcome == "failed" and role in SERVING_ROLES and recipe.online):
+        if stop and not (stop.outcome == "failed" and outlasts_failure(role, recipe)):
             return stop
         newest = await log.newest(Topic.WEIGHTS, Weights)
         crashes = _count_crashes(newest.version if newest else 0)
@@ -65,7 +63,7 @@ def _count_crashes(progress: int) -> int:
     start = {"prepared": prepared_at(), "progress": progress, "time": time.time(), "crashes": 0}
     with suppress(FileNotFoundError, ValueError):
         last = json.loads(file.read_text())
-        steady = last_sign_of_health() - last["time"] > _STEADY_SECONDS
+        steady = last_sign_of_health() - last["time"] > STEADY_SECONDS
         if last["prepared"] == start["prepared"]:
             start["crashes"] = 1 if steady or last["progress"] != progress else last["crashes"] + 1
     file.write_text(json.dumps(start))

@@ -6,14 +6,13 @@ import shlex
 from pathlib import Path
 
 from rollstream.cli.compose.current import link
+from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE
 from rollstream.schemas.recipe import Recipe
-
-_KEY = "SGLANG_ADMIN_API_KEY"
 
 
 def describe_server(recipe: Recipe, model: Path) -> None:
     # A server that is still running has the old key.
-    key = admin_key() if _file().exists() else {_KEY: secrets.token_hex(32)}
+    key = admin_key() if _file().exists() else {ADMIN_KEY_VARIABLE: secrets.token_hex(32)}
     dtype = "bfloat16" if recipe.model.dtype == "auto" else recipe.model.dtype
     values = {"MODEL": str(model), "DTYPE": dtype} | key
     draft = _file().with_suffix(".draft")
@@ -24,7 +23,8 @@ def describe_server(recipe: Recipe, model: Path) -> None:
 
 def admin_key() -> dict[str, str]:
     """As a variable for the follower."""
-    return {_KEY: dict(line.split("=", 1) for line in shlex.split(_file().read_text()))[_KEY]}
+    values = dict(line.split("=", 1) for line in shlex.split(_file().read_text()))
+    return {ADMIN_KEY_VARIABLE: values[ADMIN_KEY_VARIABLE]}
 
 
 def _file() -> Path:

@@ -9,11 +9,10 @@ from rollstream.engines.sglang.api import Api, Refused
 from rollstream.engines.sglang.router import Abilities
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
-from rollstream.text.model_folder import CONFIG, read_json, read_tokenizer
+from rollstream.text.model_folder import BOOKKEEPING_KEYS, CONFIG, read_json, read_tokenizer
 
-# They describe how a copy was saved or samples by default, and not what it computes.
-_IMMATERIAL = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
-_IMMATERIAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"}
+# Defaults for sampling or for new weights, which no forward pass reads.
+_DEFAULTS = {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"}
 
 
 async def examine(api: Api, model: Path) -> Abilities:
@@ -38,7 +37,7 @@ async def examine(api: Api, model: Path) -> Abilities:
 def _compare(server: str, model: Path, path: str, tokenizer: str, overrides: object) -> None:
     ours = _settings(model)
     theirs = _settings(_locate(server, path)) | (overrides if isinstance(overrides, dict) else {})
-    for key in sorted((ours.keys() | theirs.keys()) - _IMMATERIAL):
+    for key in sorted((ours.keys() | theirs.keys()) - BOOKKEEPING_KEYS - _DEFAULTS):
         if ours.get(key) != theirs.get(key):
             raise InputError(
                 f"{server} has another model, {path}: its {key} is "

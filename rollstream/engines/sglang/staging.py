@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -13,7 +13,7 @@ from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
 from rollstream.schemas.events import StoredVersion
 from rollstream.store.run_files import link_or_copy
-from rollstream.store.tensors import read_tensors, write_tensors
+from rollstream.store.tensors import TensorFile, read_tensors, write_tensors
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -37,7 +37,7 @@ class Staging:
         shutil.rmtree(target, ignore_errors=True)
         try:
             tensors = read_tensors(weights.uri, weights.checksum)
-            found = {name: tuple(shape) for name, shape in tensors.shapes.items()}
+            found = tensors.shapes
             if misfit := _first_misfit(self._published, found) or _first_misfit(
                 found, self._published
             ):
@@ -78,12 +78,7 @@ def _shapes(tensors: Mapping[str, torch.Tensor]) -> Shapes:
 
 
 def _shapes_in(folder: Path) -> Shapes:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    return shapes
+    return TensorFile(list(folder.glob("*.safetensors"))).shapes
 
 
 def _first_misfit(wanted: Shapes, found: Shapes) -> str | None:
