@@ -5,22 +5,28 @@ async with connect("my-run", "localhost:9092") as run:
     await run.send_trajectory("q7", "q7-a", segments, group_size=4, reward=1.0)
 """
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from os import PathLike, fspath
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from rollstream.log.cluster import Cluster
+from rollstream.log.control import logged_recipe, read_control
 from rollstream.log.run_log import RunLog
 from rollstream.log.security import Security
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.base import FORMAT
-from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.errors import BadRecord, WeightsGone
 from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.store.bucket import Bucket
+from rollstream.store.cache import Cache
 
 __all__ = ["Run", "connect"]
 
@@ -30,6 +36,8 @@ class Run:
 
     def __init__(self, log: RunLog) -> None:
         self._log = log
+        self._cache: Cache | None = None
+        self._copies = ExitStack()
 
     async def send_trajectory(
         self,
@@ -51,12 +59,29 @@ class Run:
         await self._send("failure", group, rollout, {"reason": reason, "group_size": group_size})
 
     async def newest_version(self) -> tuple[int, str | None]:
-        """Its number, and the folder with its `model.safetensors`. Version 0 is `model.path`.
+        """Its number, and the folder with its safetensors. Version 0 is `model.path`.
 
-        With `store.uri`, the folder lies in the store and may hold only a delta.
+        With `store.uri` the folder is a copy on this host, which lasts until the next call.
         """
         event = await self._log.newest(Topic.WEIGHTS, Weights)
+        while event and (cache := await self._store_cache()):
+            try:
+                folder = await asyncio.to_thread(cache.fetch, event)
+            except WeightsGone:
+                tried, event = event, await self._log.newest(Topic.WEIGHTS, Weights)
+                if event and event.version == tried.version:
+                    raise
+            else:
+                await asyncio.to_thread(cache.keep_only, folder)
+                return event.version, str(folder)
         return (event.version, event.uri) if event else (0, None)
+
+    async def _store_cache(self) -> Cache | None:
+        start = None if self._cache else (await read_control(self._log))[0]
+        if start and (store := logged_recipe(start).store).uri:
+            folder = self._copies.enter_context(TemporaryDirectory(prefix="rollstream-"))
+            self._cache = Cache(Bucket(store), Path(folder))
+        return self._cache
 
     async def _send(self, kind: str, group: str, rollout: str, fields: dict[str, Any]) -> None:
         head = {"type": kind, "format": FORMAT, "group": group, "rollout": rollout}
@@ -81,4 +106,6 @@ async def connect(
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in connection.items()}
     security = Security.of(KafkaSettings.model_validate(given))
     async with RunLog.open(run, Cluster(bootstrap, security=security)) as log:
-        yield Run(log)
+        joined = Run(log)
+        with joined._copies:
+            yield joined

@@ -26,8 +26,8 @@ async def main(folder: Path) -> None:
 
     async with connect(address["name"], address["bootstrap"]) as run:
         version, files = await run.newest_version()
-        if files:  # a tied embedding is stored once
-            model.load_state_dict(load_file(f"{files}/model.safetensors"), strict=False)
+        for file in Path(files).glob("*.safetensors") if files else []:
+            model.load_state_dict(load_file(file), strict=False)  # a tied embedding is stored once
         for number in range(SIZE):
             sampled = model.generate(
                 **prompt,

@@ -1,4 +1,4 @@
-"""A whole run on a real S3 server, whose folder holds nothing that it needs."""
+"""Whole runs with a store. On a real S3 server, the run's folder holds nothing that it needs."""
 
 import asyncio
 import shutil
@@ -12,8 +12,10 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
 from rollstream.store.tensors import checksum
-from tests.support.cli import rollstream
+from tests.support.cli import rollstream, wait_until
+from tests.support.gateway import user
 from tests.support.kafka import records
+from tests.support.online import online_run
 from tests.support.s3 import s3_on_loopback
 
 SETTINGS = [
@@ -75,3 +77,32 @@ def test_a_run_on_s3_goes_on_from_an_empty_folder(task, on_cluster, bootstrap, m
             "replay", "--into", f"{name}-fork", "--from", "5", "train.steps=6"
         )
         assert set(stored) <= set(s3fs.S3FileSystem(skip_instance_cache=True).find(s3.uri))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_forgetting_and_starting_over_with_a_store(task):
+    (store := task / "store").mkdir()
+    settings = [f"store.uri={store}", "train.groups_per_step=1", "train.steps=1000"]
+
+    def train_on(run, person, version):
+        run.rate(run.say(user("hi"), user=person), 1)
+        wait_until(lambda: run.served_version() == version)
+
+    with online_run(task, *settings) as run:
+        train_on(run, "bob", 1)
+        train_on(run, "ann", 2)
+        verdict = run.cli("forget", "--user", "ann")
+        assert "versions trained on them: 2." in verdict
+        assert "can still go to is 1" in verdict
+        run.process.terminate()
+        run.process.wait(60)
+    (old,) = store.glob("*/*/weights")
+    kept = sorted(old.rglob("*"))
+    (task / "run/run.json").unlink(missing_ok=True)
+
+    with online_run(task, *settings, "--fresh") as run:
+        assert run.served_version() == 0
+        train_on(run, "bob", 1)
+    assert len(list(store.glob("*/*/weights"))) == 2
+    assert sorted(old.rglob("*")) == kept

@@ -1,6 +1,7 @@
 """What a producer in any language is given: the JSON Schema, and the client for Python."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,12 @@ import numpy as np
 import pytest
 
 from rollstream.client import connect
+from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
-from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.errors import BadRecord, WeightsGone
+from rollstream.store.tensors import checksum, read_tensors
+from tests.store.support import Writer, store_recipe, weights_of
 from tests.support.kafka import records
 from tests.support.records import weights
 
@@ -64,6 +68,32 @@ async def test_the_client_writes_what_the_grouper_reads(log, bootstrap):
         0.5,
         "crashed",
     )
+
+
+async def test_the_client_fetches_whole_versions_from_a_store(log, bootstrap, tmp_path):
+    await begin_run(log, recipe := store_recipe(tmp_path / "run", tmp_path))
+    versions, folders = Writer(recipe).send_up_to(4), []
+
+    async def publish(version):
+        stored = versions[version]
+        await log.write(Topic.WEIGHTS, weights(version, uri=stored.uri, checksum=stored.checksum))
+
+    async with connect(log.name, bootstrap) as run:
+        for version in (2, 3):
+            assert not list(Path(versions[version].uri).glob("*.safetensors"))
+            await publish(version)
+            number, folder = await run.newest_version()
+            assert number == version
+            assert checksum(read_tensors(folder, versions[version].checksum)) == checksum(
+                weights_of(version)
+            )
+            folders.append(Path(folder))
+        assert [folder.exists() for folder in folders] == [False, True]
+        await publish(4)
+        shutil.rmtree(versions[4].uri)
+        with pytest.raises(WeightsGone):
+            await run.newest_version()
+    assert not folders[1].exists()
 
 
 def test_the_client_imports_no_torch():
