@@ -3,9 +3,10 @@
 import asyncio
 import tempfile
 import time
-from typing import Any
+from typing import Any, cast
 
 import faust
+from faust.tables import TableManager
 from faust.types import StreamT
 from faust.types.auth import CredentialsT
 
@@ -21,6 +22,7 @@ from rollstream.schemas.errors import RollstreamError
 CHECK_SECONDS = 1.0
 # A rebalance waits for the record in hand, so this must exceed twice the longest forward pass.
 REBALANCE_SECONDS = 600
+RESTORE_SECONDS = 60.0
 
 
 async def run_stage(log: RunLog, name: str, make_logic: MakeLogic) -> None:
@@ -57,13 +59,15 @@ class _Stage:
         self._table = app.Table("state", partitions=partitions, changelog_topic=changelog)
         source = app.topic(log.full_name(self._source), partitions=partitions, allow_empty=True)
         app.agent(source, name=name)(self._consume)
+        app.on_partitions_assigned.connect(self._on_assigned)
 
     async def run(self) -> None:
         try:
             await asyncio.wait_for(self._app.start(), OUTAGE_SECONDS + REBALANCE_SECONDS)
         except TimeoutError:
             raise RollstreamError(f"the {self._name} could not join its consumer group") from None
-        await self._log.report(self._name, "ready")
+        if not self._app.should_stop:
+            await self._log.report(self._name, "ready")
         behind: dict[int, tuple[int, int]] = {}
         while not self._app.should_stop and self._failure is None:
             await asyncio.sleep(CHECK_SECONDS)
@@ -72,6 +76,24 @@ class _Stage:
 
     async def stop(self) -> None:
         await self._app.stop()
+
+    async def _on_assigned(self, *_: Any, **__: Any) -> None:
+        self._app.add_future(self._watch_restore(self._app.rebalancing_count))
+
+    async def _watch_restore(self, rebalance: int) -> None:
+        """If a changelog's last record is among those that Faust skips, it waits for ever."""
+        app = self._app
+        offsets = cast(TableManager, app.tables).recovery.active_offsets
+        before = None
+        while app.rebalancing and app.rebalancing_count == rebalance and not app.should_stop:
+            if dict(offsets) == before:
+                self._failure = RollstreamError(
+                    f"the {self._name} got no further with its state for {RESTORE_SECONDS:g} s"
+                )
+                await app.crash(self._failure)
+                return
+            before = dict(offsets)
+            await app.sleep(RESTORE_SECONDS)
 
     async def _consume(self, stream: StreamT[Any]) -> None:
         async for event in stream.events():

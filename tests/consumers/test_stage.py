@@ -5,6 +5,7 @@ import os
 
 import pytest
 import zstandard
+from faust.tables.recovery import Recovery
 
 from rollstream.consumers import stage
 from rollstream.consumers.grouper import Grouper, run_grouper
@@ -13,6 +14,7 @@ from rollstream.log.health import read_health
 from rollstream.log.run_log import send
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Segment
 from tests.support.kafka import records, running, send_raw, wait_for_records
 from tests.support.records import trajectory
@@ -101,6 +103,38 @@ async def test_a_new_owner_rebuilds_open_groups_and_repeats_no_closed_one(
     async with running(run_grouper(make_recipe(), log)):
         found = await wait_for_records(log, Topic.GROUPS, lambda g: set(last) <= set(names(g)))
     assert names(found) == [*closed, "open", *last]
+
+
+@pytest.mark.parametrize("when", ["at its start", "on taking over"])
+async def test_a_stage_whose_state_never_arrives_ends(log, make_recipe, monkeypatch, when):
+    async def until_ready(count):
+        await wait_for_records(
+            log, Topic.METRICS, lambda m: sum(x.name == "ready" for x in m) >= count
+        )
+
+    async def first_owner():
+        async with running(run_grouper(make_recipe(), log)):
+            await leave.wait()
+
+    leave, sent = asyncio.Event(), [f"g{number}" for number in range(12)]
+    leaving = asyncio.create_task(first_owner())
+    await until_ready(1)
+    if when == "on taking over":
+        heir = asyncio.create_task(run_grouper(make_recipe(), log))
+        await until_ready(2)
+    await write_groups(log, sent)
+    await wait_for_records(log, Topic.GROUPS, len(sent))
+    with monkeypatch.context() as patch:
+        patch.setattr(stage, "RESTORE_SECONDS", 1.0)
+        # What a skipped record at the changelog's end looks like.
+        patch.setattr(Recovery, "need_recovery", lambda _: True)
+        leave.set()
+        await leaving
+        with pytest.raises(RollstreamError, match="grouper got no further with its state for 1 s"):
+            async with asyncio.timeout(60):
+                await (heir if when == "on taking over" else run_grouper(make_recipe(), log))
+    ready = [each for each in await records(log, Topic.METRICS) if each.name == "ready"]
+    assert len(ready) == (2 if when == "on taking over" else 1)
 
 
 async def test_a_handlers_error_ends_the_stage_and_skips_nothing(log, make_recipe, monkeypatch):
