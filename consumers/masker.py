@@ -21,7 +21,8 @@ from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Drop, Weights
-from rollstream.schemas.recipe import Recipe, RejectionSampling
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Group, Sample, Trajectory, sampled_logprobs
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 

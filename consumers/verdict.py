@@ -9,7 +9,7 @@ from rollstream.consumers.open_group import OpenGroup
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import Record
 from rollstream.schemas.events import Drop, Metric
-from rollstream.schemas.recipe import AdvantageSettings
+from rollstream.schemas.recipe_algorithm import AdvantageSettings
 from rollstream.schemas.rollouts import Failure, Group, Trajectory
 
 STAGE = "grouper"

@@ -22,6 +22,8 @@ class Task(Part):
     row: dict[str, Any]
     source: str
     """Where the row came from, such as `train.jsonl:12`, for messages."""
+    dataset: str | None = None
+    """Its set's name in `data.mix`."""
 
 
 class OpenTicket(Part):

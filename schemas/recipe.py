@@ -2,27 +2,31 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
 from rollstream.schemas.base import MAX_GROUP_SIZE
 from rollstream.schemas.recipe_agents import AgentSettings, GatewaySettings, PromotionSettings
-from rollstream.schemas.recipe_base import (
-    AtLeastOne,
-    FunctionName,
-    PerHost,
-    Positive,
-    Section,
-    Text,
+from rollstream.schemas.recipe_algorithm import (
+    AdvantageSettings,
+    CriticSettings,
+    LoraSettings,
+    LossSettings,
+    ReferenceSettings,
+    RejectionSampling,
+    Share,
+    TeacherSettings,
 )
+from rollstream.schemas.recipe_base import AtLeastOne, PerHost, Positive, Section, Text
+from rollstream.schemas.recipe_data import DataSettings, RewardSettings
 from rollstream.schemas.recipe_hosts import GpuSettings, SchedulerSettings, SGLangSettings
 from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.schemas.recipe_presets import Algorithm, Offline, preset_of, with_default
+from rollstream.schemas.recipe_rules import conflicts
 from rollstream.schemas.recipe_store import StoreSettings
 
-Level = Literal["batch", "group"]
-
-NO_LAG_LIMIT = 10**9
+NO_LAG_LIMIT = NO_STEP_LIMIT = 10**9
 ONLINE_BATCH_WAIT = 60.0
 
 
@@ -58,23 +62,6 @@ class ModelSettings(Section):
     reasoning_parser: Literal["auto", "think", "mistral", "off"] = "auto"
 
 
-class DataSettings(Section):
-    train: Text | None = None
-    eval: Text | None = None
-    subset: str | None = None
-    prompt_field: str = "prompt"
-    fields: list[str] = []
-    system: str | None = None
-    suffix: str = ""
-
-
-class RewardSettings(Section):
-    function: FunctionName | None = None
-    timeout: Positive = 30
-    workers: Annotated[int, Field(ge=1, le=1024)] = 4
-    solved_at: float = 1.0
-
-
 class RolloutSettings(Section):
     engine: str = "local"
     engine_options: dict[str, bool | int | float | str] = {}
@@ -101,35 +88,6 @@ class RolloutSettings(Section):
         return engine
 
 
-class Normalization(Section):
-    mean_level: Level | None = "batch"
-    mean_leave1out: bool = False
-    std_level: Level | None = "batch"
-    std_unbiased: bool = True
-    eps: Positive = 1e-5
-
-
-class RewardNormalization(Normalization):
-    mean_level: Level | None = "group"
-    std_level: Level | None = "group"
-
-
-class AdvantageSettings(Section):
-    drop_no_signal: bool = True
-    reward_bias: float = 0.0
-    reward_scaling: float = 1.0
-    reward_clip: Positive | None = None
-    reward_norm: RewardNormalization | None = RewardNormalization()
-    adv_norm: Normalization | None = None
-    baseline_window: Annotated[int, Field(ge=2)] = 64
-
-    @property
-    def group_relative(self) -> bool:
-        """Whether a rollout is judged against the others of its group."""
-        norms = (self.reward_norm, self.adv_norm)
-        return any(norm is not None and norm.mean_level == "group" for norm in norms)
-
-
 class StalenessSettings(Section):
     run_ahead: Annotated[int, Field(ge=0, le=1024)] = 2
     max_lag: Annotated[int, Field(ge=0)] | None = None
@@ -152,42 +110,16 @@ class MaskerSettings(Section):
     score: bool = True
 
 
-class RejectionSampling(Section):
-    level: Literal["token", "sequence"] = "token"
-    action: Literal["mask", "clamp"] = "mask"
-    metric: Literal["ratio", "kl_k1", "kl_k2", "kl_k3", "binary_kl"] = "ratio"
-    agg: Literal["sum", "mean", "max"] = "mean"
-    lower: float | None = None
-    upper: float = 5.0
-    max_weight: Annotated[float, Field(ge=1)] = 5.0
-    """Caps the importance weight under the KL metrics, which do not bound it themselves."""
-
-    @model_validator(mode="after")
-    def _bounds_suit_the_metric(self) -> Self:
-        if self.action == "clamp" and self.metric != "ratio":
-            raise ValueError(f"action clamp needs metric ratio, not {self.metric}")
-        if self.lower is not None and self.lower > self.upper:
-            raise ValueError(f"lower ({self.lower}) is above upper ({self.upper})")
-        if self.metric == "ratio" and self.upper <= 1:
-            raise ValueError("upper must be above 1 for metric ratio")
-        if self.metric == "ratio" and self.lower is not None and self.lower <= 0:
-            raise ValueError("lower must be above 0 for metric ratio")
-        if self.metric in ("kl_k2", "kl_k3", "binary_kl") and self.upper <= 0:
-            raise ValueError(f"upper must be above 0 for metric {self.metric}")
-        return self
-
-
-class LossSettings(Section):
-    eps_clip: Annotated[float, Field(ge=0)] = 0.2
-    eps_clip_higher: Annotated[float, Field(ge=0)] | None = None
-    c_clip: Annotated[float, Field(gt=1)] | None = None
-
-
 class TrainSettings(Section):
     steps: AtLeastOne = 100
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     groups_per_step: Annotated[int, Field(ge=1, le=65_536)] = 4
+    minibatches: AtLeastOne = 1
     batch_wait: Positive | None = None
     lr: Annotated[float, Field(ge=0)] = 1e-6
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup: Share = 0.0
+    min_lr_ratio: Share = 0.0
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
         0.9,
         0.999,
@@ -196,11 +128,18 @@ class TrainSettings(Section):
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     max_grad_norm: Positive | None = 1.0
     micro_batch_tokens: AtLeastOne = 2048
+    gradient_checkpointing: bool = False
     ranks: Annotated[int, Field(ge=1, le=4096)] = 1
     nodes: AtLeastOne = 1
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     checkpoint_every: AtLeastOne = 20
     keep_versions: Annotated[int, Field(ge=2)] = 3
+
+    @model_validator(mode="before")
+    @classmethod
+    def _epochs_lift_the_default_steps(cls, fields: Any) -> Any:
+        by_epochs = isinstance(fields, dict) and fields.get("epochs") is not None
+        return {"steps": NO_STEP_LIMIT} | fields if by_epochs else fields
 
     @model_validator(mode="after")
     def _nodes_share_the_ranks_evenly(self) -> Self:
@@ -209,7 +148,15 @@ class TrainSettings(Section):
         return self
 
 
+class EvalSettings(Section):
+    every: AtLeastOne = 10
+    samples: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 1
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    max_rows: AtLeastOne | None = None
+
+
 class Recipe(Section):
+    algorithm: Algorithm = "grpo"
     run: RunSettings
     kafka: KafkaSettings = KafkaSettings()
     store: StoreSettings = StoreSettings()
@@ -222,7 +169,12 @@ class Recipe(Section):
     masker: MaskerSettings = MaskerSettings()
     rejection_sampling: RejectionSampling | None = RejectionSampling()
     loss: LossSettings = LossSettings()
+    reference: ReferenceSettings = ReferenceSettings()
+    teacher: TeacherSettings | None = None
+    critic: CriticSettings | None = None
+    lora: LoraSettings | None = None
     train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
     agent: AgentSettings | None = None
     gateway: GatewaySettings | None = None
     promotion: PromotionSettings = PromotionSettings()
@@ -233,12 +185,41 @@ class Recipe(Section):
     @property
     def online(self) -> bool:
         """Whether the run learns from whatever agents bring to its gateway, with no tasks."""
-        return self.gateway is not None and self.data.train is None
+        return self.gateway is not None and not self.data.has_tasks
+
+    @property
+    def offline(self) -> bool:
+        """Whether the replies are in the data, so that nothing is sampled."""
+        return self.algorithm in get_args(Offline)
+
+    @property
+    def on_pairs(self) -> bool:
+        return self.offline and self.algorithm != "sft"
+
+    @property
+    def reference_path(self) -> str | None:
+        """Set if anything is measured against a reference."""
+        needed = self.algorithm in ("dpo", "ipo") or self.advantage.kl_ctl or self.loss.kl_weight
+        return (self.reference.path or self.model.path) if needed else None
+
+    @property
+    def masker_scores(self) -> bool:
+        return self.masker.score and self.rejection_sampling is not None
+
+    @property
+    def scores_replies(self) -> bool:
+        """Whether a function or a model of the recipe's gives the rewards."""
+        own = self.data.own_rewards.values()
+        return bool(self.reward.function or self.reward.model or (own and all(own)))
+
+    @property
+    def promotes(self) -> bool:
+        return self.gateway is not None and self.gateway.serve == "promoted"
 
     @property
     def lag_limit(self) -> int:
-        """A rating may come hours late, so an online run relies on the masks instead."""
-        unlimited = self.online and self.staleness.max_lag is None
+        """Data never ages. A rating may come hours late, so an online run relies on the masks."""
+        unlimited = self.offline or (self.online and self.staleness.max_lag is None)
         return NO_LAG_LIMIT if unlimited else self.staleness.lag_limit
 
     @property
@@ -252,51 +233,18 @@ class Recipe(Section):
             return fields | {"gateway": {}}
         return fields
 
-    @model_validator(mode="after")
-    def _tasks_come_with_a_reward(self) -> Self:
-        data, scored = self.data, self.reward.function is not None
-        if self.agent and data.train is None:
-            raise ValueError("agent needs data.train, the tasks that it is given")
-        if self.agent and self.agent.remote and scored:
-            raise ValueError("a remote agent sets its own rewards: unset reward.function")
-        if data.train is not None and not (scored or self.agent):
-            raise ValueError("data.train needs reward.function, such as reward.py:reward")
-        if data.eval is not None and not scored:
-            raise ValueError("data.eval needs reward.function, such as reward.py:reward")
-        if scored and data.train is None and data.eval is None:
-            raise ValueError("reward.function needs data.train, the tasks that it scores")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _the_algorithm_gives_defaults(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            for key, value in preset_of(fields.get("algorithm")).items():
+                fields = with_default(fields, key, value)
+        return fields
 
     @model_validator(mode="after")
-    def _promotion_guards_an_online_run(self) -> Self:
-        guarded = self.gateway is not None and self.gateway.serve == "promoted"
-        if guarded and self.data.train is not None:
-            raise ValueError(
-                "gateway.serve=promoted is for online runs: the tasks of data.train are always "
-                "sampled from the newest version"
-            )
-        if self.data.eval is not None and not guarded:
-            raise ValueError(
-                "data.eval decides which versions are served: set gateway.serve=promoted"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _a_group_has_something_to_compare(self) -> Self:
-        advantage = self.advantage
-        if self.online and advantage.adv_norm and advantage.adv_norm.mean_level == "group":
-            raise ValueError(
-                "an online conversation is a group of one, so advantage.adv_norm.mean_level=group "
-                "would centre it on itself: set it to batch, or null"
-            )
-        lone = self.rollout.group_size == 1 and not self.online
-        if lone and (advantage.group_relative or advantage.drop_no_signal):
-            raise ValueError(
-                "rollout.group_size 1 learns nothing, because a lone reward equals its group's "
-                "mean: set rollout.group_size to 2 or more, or compare across the batch with "
-                "advantage.reward_norm.mean_level=batch, advantage.reward_norm.std_level=batch "
-                "and advantage.drop_no_signal=false"
-            )
+    def _the_sections_fit_together(self) -> Self:
+        for problem in conflicts(self):
+            raise ValueError(problem)
         return self
 
     def warnings(self) -> list[str]:
@@ -308,6 +256,8 @@ class Recipe(Section):
                 f"staleness.max_lag ({max_lag}) is below twice run_ahead ({run_ahead}): slow "
                 "rollouts will be dropped, and training will favour short ones"
             )
+        if self.reference.path and not self.reference_path:
+            found.append("reference.path has no effect without advantage.kl_ctl or loss.kl_weight")
         if self.sglang.urls and self.rollout.engine != "sglang":
             found.append("sglang.urls has no effect without rollout.engine=sglang")
         if spread and self.store.uri is None:

@@ -11,6 +11,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_keys import KEYS, blocks_around
 from rollstream.schemas.recipe_paths import resolve_paths
+from rollstream.schemas.recipe_presets import preset_of
 from rollstream.schemas.recipe_references import resolve_references
 from rollstream.schemas.recipe_syntax import Place, Setting, Settings, read_file, read_override
 from rollstream.schemas.user_input import one_line
@@ -32,8 +33,14 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     """Applies overrides to a recipe that is already resolved, such as a run's."""
     logged = Place("the run's recipe", in_file=False)
     settings = {name: Setting(_quoted(value), logged) for name, value in flatten(recipe).items()}
-    for override in overrides:
-        settings = _replace(settings, *read_override(override))
+    changes = list(map(read_override, overrides))
+    for name, given in changes:
+        if name == "algorithm":  # or the old one's defaults would overrule the new one's
+            keys = preset_of(recipe.algorithm) | preset_of(given[name].value)
+            for key in keys:
+                settings = _replace(settings, key, {})
+    for change in changes:
+        settings = _replace(settings, *change)
     settings = resolve_references(settings)
     new = {name: setting for name, setting in settings.items() if setting.place != logged}
     return _validate(settings | resolve_paths(new, Path.cwd()), logged)

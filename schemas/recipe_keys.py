@@ -51,11 +51,17 @@ def blocks_around(name: str) -> list[str]:
     return [name[:index] for index, character in enumerate(name) if character == "."]
 
 
+def _off_by_default(block: str) -> bool:
+    return KEYS[block].nullable and KEYS[block].default is None
+
+
 def unknown_key(name: str) -> str:
     """Says that there is no such key, and which one may be meant."""
     block, _, last = name.rpartition(".")
     siblings = {key.rpartition(".")[2]: key for key in KEYS if key.rpartition(".")[0] == block}
     meant = [key for key in KEYS if key.rpartition(".")[2] == last]
+    # A key of a block that is off by default is the less likely one.
+    meant = [k for k in meant if not any(map(_off_by_default, blocks_around(k)))] or meant
     if not meant and (sibling := nearest(last, siblings)):
         meant = [siblings[sibling]]
     if not meant and not siblings and (anywhere := nearest(name, KEYS)):

@@ -10,10 +10,16 @@ from rollstream.schemas.recipe_syntax import Place, Settings
 from rollstream.schemas.user_input import one_line
 
 _FILES = ("model.chat_template", "agent.dir", "kafka.ca_file", "kafka.cert_file", "kafka.key_file")
-_FILES_OR_HUB_NAMES = ("model.path", "data.train", "data.eval")
+_FILES_OR_HUB_NAMES = (
+    *("model.path", "reference.path", "teacher.path", "critic.path", "reward.model"),
+    *("data.train", "data.eval"),
+)
 _FUNCTIONS = (
     "rollout.engine",
     "reward.function",
+    "advantage.function",
+    "loss.function",
+    "loss.mask_function",
     "agent.function",
     "gateway.redact",
     "kafka.token_function",

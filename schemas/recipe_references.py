@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from rollstream.schemas.recipe_keys import KEYS, blocks_around, unknown_key
+from rollstream.schemas.recipe_presets import preset_of
 from rollstream.schemas.recipe_syntax import MAX_RECIPE_BYTES, Settings
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}")
@@ -23,7 +24,9 @@ class _Resolver:
 
     def value(self, name: str) -> object:
         if name not in self._settings:
-            return None if any(map(self._is_off, blocks_around(name))) else KEYS[name].default
+            if any(map(self._is_off, blocks_around(name))):
+                return None
+            return self._default(name)
         if name in self._trail:
             cycle = " -> ".join([*self._trail[self._trail.index(name) :], name])
             raise self._settings[name].place.error(f"references go in a circle: {cycle}")
@@ -37,7 +40,11 @@ class _Resolver:
         if not KEYS[block].nullable or any(key.startswith(block + ".") for key in self._settings):
             return False
         given = self._settings.get(block)
-        return (given.value if given else KEYS[block].default) is None
+        return (given.value if given else self._default(block)) is None
+
+    def _default(self, name: str) -> object:
+        algorithm = self._settings.get("algorithm")
+        return preset_of(algorithm and algorithm.value).get(name, KEYS[name].default)
 
     def _expand(self, name: str, value: object) -> object:
         if isinstance(value, list):

@@ -11,7 +11,7 @@ from rollstream.algorithms.advantages import scores_need_batch, token_advantages
 from rollstream.model.cutting import cut
 from rollstream.model.tree import pack
 from rollstream.schemas.events import Baseline
-from rollstream.schemas.recipe import AdvantageSettings
+from rollstream.schemas.recipe_algorithm import AdvantageSettings
 from rollstream.schemas.rollouts import Sample, Trajectory
 
 

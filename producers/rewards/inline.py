@@ -13,7 +13,7 @@ from rollstream.producers.rewards.function import Score, Transcript, function_na
 from rollstream.producers.user_code.loading import REWARD, Outcome, raised, returned
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe import RewardSettings
+from rollstream.schemas.recipe_data import RewardSettings
 from rollstream.schemas.user_functions import load_function
 
 _RING_AGAIN = 0.5  # for a function that swallows the first alarm

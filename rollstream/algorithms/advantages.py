@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rollstream.schemas.events import Baseline
-from rollstream.schemas.recipe import AdvantageSettings, Level, Normalization
+from rollstream.schemas.recipe_algorithm import AdvantageSettings, Level, Normalization
 from rollstream.schemas.rollouts import MAX_REWARD
 
 

@@ -3,7 +3,7 @@
 import torch
 from numpy.typing import ArrayLike
 
-from rollstream.schemas.recipe import LossSettings
+from rollstream.schemas.recipe_algorithm import LossSettings
 
 
 def ppo_loss(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rollstream.schemas.recipe import RejectionSampling
+from rollstream.schemas.recipe_algorithm import RejectionSampling
 
 WEIGHT_CEILING = 1e8
 """Bounds the weights that no setting bounds, so that squared gradients still fit in float32."""

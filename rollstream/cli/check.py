@@ -9,7 +9,8 @@ from rollstream.cli.schedulers import Launcher
 from rollstream.cli.terminal import clip, say
 from rollstream.data import evaluation_tasks, prompt_messages
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe import NO_LAG_LIMIT, Recipe, RejectionSampling
+from rollstream.schemas.recipe import NO_LAG_LIMIT, Recipe
+from rollstream.schemas.recipe_algorithm import RejectionSampling
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
@@ -31,7 +32,7 @@ def command(path: Path, overrides: list[str]) -> None:
 
 def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     train, rollout, staleness = recipe.train, recipe.rollout, recipe.staleness
-    data = f"{len(inputs.tasks):,} tasks from {recipe.data.train}"
+    data = f"{len(inputs.tasks):,} tasks from {recipe.data.name}"
     tickets = (staleness.run_ahead + 1) * train.groups_per_step
     plan = {
         "run": f"{recipe.run.name} in {recipe.run.folder}, seed {recipe.run.seed}",

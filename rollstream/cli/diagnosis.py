@@ -67,7 +67,7 @@ def _slowest_stage(health: Health, recipe: Recipe) -> str:
         return f"the run waits for rated conversations: {lag['trainer']} of {batch} are there"
     if recipe.agent and recipe.agent.remote:
         return "the run waits for remote agents to ask the gateway for tasks, and to finish them"
-    if recipe.data.train is None:
+    if not recipe.data.has_tasks:
         return f"the run waits for outside producers on {recipe.run.name}.trajectories"
     share = f", and the trainer waits {waits:.0%} of its time" if seconds else ""
     advice = "add a worker with `rollstream run rollout RUN`"

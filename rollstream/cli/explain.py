@@ -18,7 +18,7 @@ from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.conversations import Milestone, Turn
 from rollstream.schemas.errors import InputError, StoreUnreachable
 from rollstream.schemas.events import Drop, Retention, Weights
-from rollstream.schemas.recipe import AdvantageSettings
+from rollstream.schemas.recipe_algorithm import AdvantageSettings
 from rollstream.schemas.recipe_file import flatten
 from rollstream.schemas.rollouts import Sample
 
@@ -58,7 +58,7 @@ async def _explain_group(run: AttachedRun, group: str) -> None:
                 say(line)
             return
         trimmed = f": {_TRIMMED}" if any((await log.starts(Topic.TRAJECTORIES)).values()) else ""
-        unlike_a_ticket = run.recipe.data.train and ticket_number(group) is None
+        unlike_a_ticket = run.recipe.data.has_tasks and ticket_number(group) is None
         hint = ": a ticket's group is named like ticket-6" if unlike_a_ticket else ""
         raise InputError(f"the log of {log.name!r} has no group {group!r:.300}{trimmed or hint}")
 

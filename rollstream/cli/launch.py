@@ -48,18 +48,18 @@ def outlasts_failure(role: str, recipe: Recipe) -> bool:
 
 
 def process_counts(recipe: Recipe) -> dict[str, int]:
-    has_workers = recipe.data.train and not (recipe.agent and recipe.agent.remote)
+    has_workers = recipe.data.has_tasks and not (recipe.agent and recipe.agent.remote)
     samples = has_workers or recipe.gateway is not None
     servers = 1 if recipe.sglang.urls else recipe.sglang.servers  # one follows all that run
     counts = {
-        "dispatcher": int(recipe.data.train is not None),
+        "dispatcher": int(recipe.data.has_tasks),
         "rollout": recipe.rollout.workers if has_workers else 0,
         "gateway": int(recipe.gateway is not None),
         "sglang": servers if samples and recipe.rollout.engine == "sglang" else 0,
         "grouper": 1,
         "masker": 1,
         "trainer": recipe.train.ranks,
-        "evaluator": int(recipe.data.eval is not None),
+        "evaluator": int(recipe.data.has_eval),
     }
     return {role: count for role, count in counts.items() if count}
 

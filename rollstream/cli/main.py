@@ -121,7 +121,29 @@ def _parser() -> argparse.ArgumentParser:
     export = add("export", "export", "write a version as a folder that from_pretrained loads")
     _takes_run(export)
     export.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
-    export.add_argument("--version", type=_positive, help="a kept version (default: the newest)")
+    export.add_argument(
+        "--version", type=_version, help="a kept one, or best (default: newest)"
+    )
+    export.add_argument("--adapter", action="store_true", help="the LoRA adapter alone, for PEFT")
+
+    evaluate = add("eval", "evaluate", "measure a recipe's model or a run's version on data.eval")
+    _takes_recipe(evaluate, "a recipe file, a run's folder, or a run's name with --bootstrap")
+    evaluate.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
+    evaluate.add_argument("--version", type=_version, help="a run's, or best (default: the newest)")
+    evaluate.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
+
+    masks = add("masks", "masks", "show what each metric and threshold would mask in a run")
+    _takes_run(masks)
+    masks.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
+
+    best = add("best", "best", "print a run's best-rated trajectories as rows for SFT")
+    _takes_run(best)
+    best.add_argument("--top", type=_positive, metavar="N", help="at most this many rollouts")
+    best.add_argument("--min-reward", type=float, metavar="R", help="only those rated R or more")
+
+    areal = add("import-areal", "import_areal", "write the recipe that matches an AReaL config")
+    areal.add_argument("config", type=Path, metavar="CONFIG", help="AReaL's YAML file")
+    areal.add_argument("--output", type=Path, metavar="RECIPE", help="a new file")
 
     key = add("key", "keys", "make a key for an agent, revoke it, or list the keys")
     _takes_run(key)
@@ -181,6 +203,10 @@ def _whole(text: str) -> int:
     if not text.isdecimal() or len(text) > 18:
         raise argparse.ArgumentTypeError(f"{text!r} is not a version's number")
     return int(text)
+
+
+def _version(text: str) -> int | str:
+    return text if text == "best" else _positive(text)
 
 
 def _positive(text: str) -> int:

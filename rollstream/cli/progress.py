@@ -46,8 +46,8 @@ class Progress:
             self._drops[drop.reason] += 1
             # Without tickets no dispatcher stops the run, so it must not wait in silence.
             count = self._drops.total() - self._drops["unrated"] - self._drops["forgotten"]
-            outside = self.recipe.data.train is None and drop.reason not in ("unrated", "forgotten")
-            if outside and count % self.recipe.run.patience == 0:
+            counts = drop.reason not in ("unrated", "forgotten")
+            if counts and not self.recipe.data.has_tasks and count % self.recipe.run.patience == 0:
                 self.milestone(f"warning: {explain_streak(count, drop)}")
         # Two workers make the same rollout when a ticket changes hands while it is under way.
         if drop.reason in ("late", "second_attempt") and ticket_number(drop.group) is not None:
@@ -66,7 +66,7 @@ class Progress:
             case "unrecorded":
                 self._on_unrecorded(values)
             case "ready" if metric.role == "trainer" and not (
-                self.recipe.data.train or self.recipe.online
+                self.recipe.data.has_tasks or self.recipe.online
             ):
                 topic = f"{self.recipe.run.name}.{Topic.TRAJECTORIES}"
                 self.milestone(f"trainer is ready, and waits for outside producers on {topic}")

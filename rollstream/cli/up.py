@@ -32,7 +32,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     check_user_code(recipe)
     Launcher(recipe)  # only to refuse early: the run's name and port are not settled yet
     if inputs.tasks:
-        progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.train}")
+        progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.name}")
     progress.milestone(f"getting the model {recipe.model.path}")
     fetch_model(recipe.model.path)
     if recipe.kafka.bootstrap is None:

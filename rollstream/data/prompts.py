@@ -4,7 +4,7 @@ from typing import Any
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe import DataSettings
+from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 

@@ -13,7 +13,8 @@ from rollstream.data.json_files import read_rows
 from rollstream.data.prompts import prompt_problem
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe import DataSettings, Recipe
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.user_input import deeper_than, one_line
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode

@@ -1,10 +1,13 @@
 """Finds a model's files and reads its facts, without the seconds that importing torch takes."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import encoding_of
@@ -68,6 +71,12 @@ def read_facts(folder: Path) -> ModelFacts:
         context_length=_size(text, _CONTEXT_KEYS, folder),
         end_tokens=frozenset(token for token in end_tokens if isinstance(token, int)),
     )
+
+
+def vocabulary_digest(folder: Path) -> str:
+    """Equal for two models in which every token id means the same."""
+    vocabulary = sorted(read_tokenizer(folder).get_vocab().items())
+    return xxhash.xxh3_64_hexdigest(json.dumps(vocabulary).encode())
 
 
 def require_chat_template(folder: Path) -> None:

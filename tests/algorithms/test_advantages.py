@@ -18,7 +18,8 @@ from rollstream.algorithms.advantages import (
     updated_baseline,
 )
 from rollstream.schemas.events import Baseline
-from rollstream.schemas.recipe import AdvantageSettings, Normalization, Recipe
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_algorithm import AdvantageSettings, Normalization
 
 pytestmark = pytest.mark.filterwarnings("error")
 

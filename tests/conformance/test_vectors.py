@@ -16,7 +16,7 @@ from rollstream.algorithms.advantages import normalize, rollout_scores, token_ad
 from rollstream.algorithms.losses import ppo_loss
 from rollstream.algorithms.masks import reject
 from rollstream.algorithms.staleness import capacity
-from rollstream.schemas.recipe import (
+from rollstream.schemas.recipe_algorithm import (
     AdvantageSettings,
     LossSettings,
     Normalization,

@@ -2,7 +2,7 @@ import pytest
 
 from rollstream.data import hub, load_tasks
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe import DataSettings
+from rollstream.schemas.recipe_data import DataSettings
 from tests.text.mock_hub import MockHub
 
 CARD = b"""---
@@ -18,7 +18,7 @@ SETUP = """
 import datasets
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
 from rollstream.data import load_tasks
-from rollstream.schemas.recipe import DataSettings
+from rollstream.schemas.recipe_data import DataSettings
 def load(name, subset=None):
     return [(t.source, t.row) for t in load_tasks(DataSettings(train=name, subset=subset))]
 """

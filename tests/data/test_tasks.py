@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rollstream.data import limits, load_tasks, prompt_messages
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe import DataSettings
+from rollstream.schemas.recipe_data import DataSettings
 
 ROWS = [{"prompt": "José\u2028?", "answer": 2}, {"prompt": "2 + 2", "answer": "4"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

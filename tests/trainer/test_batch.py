@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rollstream.model.tree import pack
 from rollstream.schemas.events import Baseline
-from rollstream.schemas.recipe import AdvantageSettings
+from rollstream.schemas.recipe_algorithm import AdvantageSettings
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
 from rollstream.trainer.batch import Batch
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rollstream.model.tree import pack
-from rollstream.schemas.recipe import AdvantageSettings
+from rollstream.schemas.recipe_algorithm import AdvantageSettings
 from rollstream.trainer.batch import Batch
 from tests.support.tiny import write_tiny_model
 from tests.trainer import reference

@@ -1,0 +1,95 @@
+"""The rules that span several sections of a recipe."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rollstream.schemas.recipe import Recipe
+
+_A_REWARD = "reward.function, such as reward.py:reward, or reward.model"
+
+
+def conflicts(recipe: "Recipe") -> Iterator[str]:
+    data = recipe.data
+    for key, value in (("train.epochs", recipe.train.epochs), ("data.holdout", data.holdout)):
+        if value and not data.has_tasks:
+            yield f"{key} needs data.train"
+    if data.eval and data.holdout:
+        yield "data.eval and data.holdout both say what to evaluate on: set one of them"
+    if recipe.offline:
+        yield from _offline(recipe)
+    else:
+        yield from _rewards(recipe)
+        yield from _groups(recipe)
+
+
+def _offline(recipe: "Recipe") -> Iterator[str]:
+    advantage, loss = recipe.advantage, recipe.loss
+    for_rl = {
+        "agent": recipe.agent,
+        "gateway": recipe.gateway,
+        "critic": recipe.critic,
+        "teacher": recipe.teacher,
+        "rejection_sampling": recipe.rejection_sampling,
+        "reward.function": recipe.reward.function or any(recipe.data.own_rewards.values()),
+        "reward.model": recipe.reward.model,
+        "advantage.kl_ctl": advantage.kl_ctl,
+        "advantage.function": advantage.function,
+    }
+    for key in ("kl_weight", "entropy_bonus", "m2_threshold", "function", "mask_function"):
+        for_rl[f"loss.{key}"] = getattr(loss, key)
+    for key in (key for key, value in for_rl.items() if value):
+        yield f"algorithm {recipe.algorithm} trains on the data's own replies: unset {key}"
+    if recipe.rollout.group_size != 1 + recipe.on_pairs:
+        yield f"algorithm {recipe.algorithm} samples nothing: unset rollout.group_size"
+    if recipe.rollout.engine != "local":
+        yield f"algorithm {recipe.algorithm} samples nothing: unset rollout.engine"
+
+
+def _rewards(recipe: "Recipe") -> Iterator[str]:
+    data, agent, scored = recipe.data, recipe.agent, recipe.scores_replies
+    taught = recipe.teacher is not None and not recipe.teacher.rl_loss_weight
+    if recipe.algorithm == "distill" and recipe.teacher is None:
+        yield "algorithm distill needs teacher.path"
+    if agent and not data.has_tasks:
+        yield "agent needs data.train, the tasks that it is given"
+    if agent and agent.remote and scored:
+        yield "a remote agent sets its own rewards: unset reward.function and reward.model"
+    if agent and agent.remote and data.has_eval:
+        yield "a remote agent comes only for training tasks: unset data.eval and data.holdout"
+    if not scored and any(data.own_rewards.values()):
+        lacking = next(name for name, own in data.own_rewards.items() if not own)
+        yield f"the set {lacking} of data.mix needs a reward of its own, or {_A_REWARD}"
+    if data.has_tasks and not (scored or agent or taught):
+        yield f"data.train needs {_A_REWARD}"
+    if data.has_eval and not (scored or agent):
+        yield f"{'data.eval' if data.eval else 'data.holdout'} needs {_A_REWARD}"
+    if scored and not (data.has_tasks or data.has_eval):
+        key = "reward.function" if recipe.reward.function else "reward.model"
+        yield f"{key} needs data.train, the tasks that it scores"
+    if taught and not (scored or agent) and recipe.advantage.drop_no_signal and data.has_tasks:
+        yield "without a reward every group would be dropped: set advantage.drop_no_signal=false"
+    if recipe.promotes and data.has_tasks:
+        yield (
+            "gateway.serve=promoted is for online runs: the tasks of data.train are always "
+            "sampled from the newest version"
+        )
+
+
+def _groups(recipe: "Recipe") -> Iterator[str]:
+    advantage = recipe.advantage
+    if recipe.online and advantage.adv_norm and advantage.adv_norm.mean_level == "group":
+        yield (
+            "an online conversation is a group of one, so advantage.adv_norm.mean_level=group "
+            "would centre it on itself: set it to batch, or null"
+        )
+    lone = recipe.rollout.group_size == 1 and not recipe.online
+    if lone and (advantage.group_relative or advantage.drop_no_signal):
+        yield (
+            "rollout.group_size 1 learns nothing, because a lone reward equals its group's "
+            "mean: set rollout.group_size to 2 or more, or compare across the batch with "
+            "advantage.reward_norm.mean_level=batch, advantage.reward_norm.std_level=batch "
+            "and advantage.drop_no_signal=false"
+        )
+    if (advantage.overlong_tokens or 0) > recipe.rollout.max_new_tokens:
+        yield "advantage.overlong_tokens is above rollout.max_new_tokens, whose last part it is"
