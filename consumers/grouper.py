@@ -85,7 +85,7 @@ class Grouper:
             outputs.append((Topic.DROPS, drop.model_copy(update={"scope": "rollout"})))
         if isinstance(record, Expiry) or group.complete:
             self._forget(record.group, entry)
-            outputs += close_group(record.group, group, self._recipe.advantage)
+            outputs += close_group(record.group, group, self._recipe)
         return outputs + self._make_room(entry) if self._held > MAX_OPEN_TOKENS else outputs
 
     def _raise_floor(self, floor: int) -> None:

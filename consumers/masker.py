@@ -1,17 +1,19 @@
 """The masker: drops stale groups, and marks the tokens that the newest weights disown.
 
+It also adds the log-probs of frozen models, so that the trainer holds none of them.
 It filters first so that broken groups never take a place in a batch and masks show on the log.
 A sample ages while it waits, so the trainer checks both again.
 """
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.admission import group_drop, misfit, version_drop
+from rollstream.algorithms.admission import group_drop, misfit, untrainable, version_drop
 from rollstream.algorithms.masks import reject
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Output
@@ -35,18 +37,30 @@ class Policy(Protocol):
     async def score(self, trajectories: list[Trajectory]) -> NDArray[np.float32]: ...
 
 
+class Frozen(Protocol):
+    async def add_logprobs(self, sample: Sample) -> Sample: ...
+
+
 async def run_masker(recipe: Recipe, log: RunLog) -> None:
-    facts = read_facts(fetch_model(recipe.model.path, weights=False))
-    policy = None
-    if recipe.masker.score and recipe.rejection_sampling is not None:
-        # Only a masker that scores pays for torch.
+    paths = (recipe.model.path, *recipe.frozen_paths.values())
+    own, *others = (read_facts(fetch_model(path, weights=False)) for path in paths)
+    facts = replace(own, context_length=min(each.context_length for each in (own, *others)))
+    policy, frozen, notices = None, None, []
+    # Only a masker that scores pays for torch.
+    if recipe.masker_scores:
         from rollstream.consumers.policy import LocalPolicy
 
         policy = await asyncio.to_thread(LocalPolicy, recipe)
-        if policy.notice:
-            await log.report(STAGE, "notice", policy.notice)
+        notices += [policy.notice] if policy.notice else []
+    if recipe.frozen_paths:
+        from rollstream.consumers.frozen import FrozenModels
+
+        frozen = await asyncio.to_thread(FrozenModels, recipe)
+        notices += frozen.notices
+    for notice in dict.fromkeys(notices):
+        await log.report(STAGE, "notice", notice)
     async with Follower.open(log, recipe, files=policy is not None) as follower:
-        await run_stage(log, STAGE, partial(Masker, recipe, facts, follower, policy))
+        await run_stage(log, STAGE, partial(Masker, recipe, facts, follower, policy, frozen=frozen))
 
 
 def apply_masks(
@@ -82,12 +96,14 @@ class Masker:
         follower: Follower,
         policy: Policy | None,
         closed: ClosedGroups,
+        frozen: Frozen | None = None,
     ) -> None:
         self._recipe = recipe
         self._facts = facts
         self._follower = follower
         self._policy = policy
         self._closed = closed
+        self._frozen = frozen
 
     async def handle(self, entry: Entry) -> list[Output]:
         group = entry.record
@@ -107,7 +123,8 @@ class Masker:
         return []
 
     async def _judge(self, group: Group) -> Sample | Drop:
-        if fault := misfit(group.trajectories, self._facts.vocab_size, self._facts.context_length):
+        fault = misfit(group.trajectories, self._facts.vocab_size, self._facts.context_length)
+        if fault := fault or untrainable(group, self._recipe):
             return group_drop(group, STAGE, fault.reason, str(fault))
         follower = self._follower
         await follower.catch_up()
@@ -117,4 +134,7 @@ class Masker:
         if self._policy is not None:
             await follower.load_newest(self._policy.load)
             scored = await self._policy.score(group.trajectories)
-        return apply_masks(group, scored, follower.loaded, self._recipe.rejection_sampling)
+        verdict = apply_masks(group, scored, follower.loaded, self._recipe.rejection_sampling)
+        if self._frozen and isinstance(verdict, Sample):
+            return await self._frozen.add_logprobs(verdict)
+        return verdict

@@ -1,8 +1,11 @@
-"""The masker's own copy of the model."""
+"""The masker's own copy of a model."""
+
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_device, pick_dtype
 from rollstream.model.loading import assign_weights, load_model
 from rollstream.model.scorer import Scorer
@@ -15,10 +18,12 @@ from rollstream.text.model_files import fetch_model
 
 
 class LocalPolicy:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, frozen: str | None = None) -> None:
+        """The run's own model, or the one at the path `frozen`."""
         device = pick_device(recipe.model.device)
         dtype = pick_dtype(recipe.model.dtype, device)
-        self._scorer = Scorer(load_model(fetch_model(recipe.model.path), device, dtype))
+        load = load_model if frozen else partial(load_policy, recipe)
+        self._scorer = Scorer(load(fetch_model(frozen or recipe.model.path), device, dtype))
         self._budget = recipe.train.micro_batch_tokens
         self._thread = ModelThread("policy", recipe.run.work_timeout)
         self.notice = self._scorer.self_check()

@@ -3,23 +3,23 @@
 from collections import defaultdict
 from statistics import fmean
 
-from rollstream.algorithms.advantages import has_signal, rollout_scores
+from rollstream.algorithms.advantages import has_signal, length_penalty, rollout_scores
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.open_group import OpenGroup
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import Record
 from rollstream.schemas.events import Drop, Metric
-from rollstream.schemas.recipe_algorithm import AdvantageSettings
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Failure, Group, Trajectory
 
 STAGE = "grouper"
 
 
-def close_group(name: str, group: OpenGroup, settings: AdvantageSettings) -> list[Output]:
+def close_group(name: str, group: OpenGroup, recipe: Recipe) -> list[Output]:
     finished = [each for each in group.slots.values() if isinstance(each, Trajectory)]
-    verdict = _judge(name, group, finished, settings)
+    verdict = _judge(name, group, finished, recipe)
     outputs: list[Output] = [(Topic.GROUPS if isinstance(verdict, Group) else Topic.DROPS, verdict)]
-    if finished:
+    if finished and not recipe.offline:
         outputs.append((Topic.METRICS, _reward_metric(finished)))
     return outputs
 
@@ -36,9 +36,9 @@ def as_failure(record: Record) -> Failure | None:
     return record if isinstance(record, Failure) else None
 
 
-def _judge(
-    name: str, group: OpenGroup, finished: list[Trajectory], settings: AdvantageSettings
-) -> Group | Drop:
+def _judge(name: str, group: OpenGroup, finished: list[Trajectory], recipe: Recipe) -> Group | Drop:
+    settings = recipe.advantage
+
     def drop(reason: str, detail: str) -> Drop:
         reward = fmean(_rewards(finished)) if finished else None
         return Drop(group=name, stage=STAGE, reason=reason, detail=detail, reward=reward)
@@ -54,7 +54,7 @@ def _judge(
     # The trainer compares a lone rollout with a running baseline.
     if settings.drop_no_signal and group.size != 1 and not has_signal(totals):
         return drop("no_signal", f"all {len(totals)} rollouts got the reward {totals[0]:g}")
-    rewards = [trajectory.mean_return for trajectory in usable]
+    rewards = [t.mean_return + length_penalty(t.sampled_count, recipe) for t in usable]
     return Group(
         group=name,
         floor=max(trajectory.floor for trajectory in usable),

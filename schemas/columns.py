@@ -22,6 +22,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "tokens": np.dtype("<i4"),
     "logprobs": np.dtype("<f4"),
     "scored_logprobs": np.dtype("<f4"),
+    "reference_logprobs": np.dtype("<f4"),
+    "teacher_logprobs": np.dtype("<f4"),
     "keep": np.dtype("?"),
 }
 

@@ -114,6 +114,8 @@ class Weights(StoredVersion):
     """Set if this is no step, but a rollback to that version's bytes."""
     rollbacks: Count = 0
     """How many of the rollbacks on `control` have been carried out."""
+    lr_share: Finite = 1.0
+    """What the schedule made of `train.lr` in this step."""
 
 
 class Promotion(StoredVersion):
@@ -128,6 +130,40 @@ class Rollback(StoredVersion):
     """Promotes an earlier version, and has the trainer go on from its bytes."""
 
     type: Literal["rollback"] = "rollback"
+
+
+class Estimate(Part):
+    """A mean, and its 95% interval."""
+
+    mean: Finite
+    low: Finite
+    high: Finite
+
+
+class Evaluation(Record):
+    """How a version did on the held-out data."""
+
+    type: Literal["evaluation"] = "evaluation"
+    version: Count
+    metrics: dict[str, Estimate]
+    rows: Count
+    left_out: dict[str, Count] = {}
+    """By reason, the rows that are not among `rows`."""
+    setup: str = ""
+    """A digest of the data and the settings. Evaluations are comparable only if it is equal."""
+    uri: str | None = None
+    checksum: str | None = None
+    """Set for a version that is the best so far, and is kept there."""
+
+
+class Extent(Record):
+    """Where `train.epochs` ends the run."""
+
+    type: Literal["extent"] = "extent"
+    epochs: Finite
+    tickets: Count
+    remaining: list[Id] | None = None
+    """Once the last ticket is issued: those that were still open. No other sample will come."""
 
 
 class Erasure(Record):
@@ -245,6 +281,13 @@ class Stop(Record):
     type: Literal["stop"] = "stop"
     outcome: Literal["done", "solved", "failed"]
     message: str
+
+
+class Ending(Record):
+    """Training is over. The evaluator measures the last version, and then writes the stop."""
+
+    type: Literal["ending"] = "ending"
+    stop: Stop
 
 
 class Snapshot(Part):

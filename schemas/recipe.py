@@ -203,6 +203,13 @@ class Recipe(Section):
         return (self.reference.path or self.model.path) if needed else None
 
     @property
+    def frozen_paths(self) -> dict[str, str]:
+        """By the field of a sample that holds its log-probs, each model that is not trained."""
+        teacher = self.teacher.path if self.teacher else None
+        paths = {"reference_logprobs": self.reference_path, "teacher_logprobs": teacher}
+        return {field: path for field, path in paths.items() if path}
+
+    @property
     def masker_scores(self) -> bool:
         return self.masker.score and self.rejection_sampling is not None
 

@@ -99,7 +99,7 @@ class LossSettings(Section):
     use_decoupled_loss: bool = True
     prox_logp_method: Literal["recompute", "loglinear", "linear", "metrics"] = "recompute"
     kl_weight: Weight = 0.0
-    kl_estimator: KlEstimator = "k3"
+    kl_estimator: Literal["k2", "k3"] = "k3"  # the gradient of k1 ignores the reference
     entropy_bonus: Weight = 0.0
     beta: Positive = 0.1
     function: FunctionName | None = None

@@ -107,6 +107,15 @@ class Trajectory(GroupRecord):
     def sampled_count(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments if segment.sampled)
 
+    def turn_lengths(self) -> list[int]:
+        """A reply that spans two versions is two segments, and one turn."""
+        lengths: list[int] = []
+        for index, (segment, parent) in enumerate(zip(self.segments, self.parents(), strict=True)):
+            if segment.sampled:
+                goes_on = parent == index - 1 and self.segments[parent].sampled
+                lengths.append(len(segment.tokens) + (lengths.pop() if goes_on else 0))
+        return lengths
+
     def returns(self) -> list[float]:
         """What each sampled segment earned."""
         own = (segment.turn_return for segment in self.segments if segment.sampled)
@@ -201,11 +210,14 @@ class Sample(_ScoredRollouts):
     scored_logprobs: Floats | None = None
     """The masker's log-probs under `scored_version`; unset when it did not score."""
     scored_version: Count | None = None
+    reference_logprobs: Floats | None = None
+    teacher_logprobs: Floats | None = None
 
     @model_validator(mode="after")
     def _arrays_cover_the_sampled_tokens(self) -> Self:
         sampled = sum(t.sampled_count for t in self.trajectories)
-        for array in (self.keep, self.scored_logprobs):
+        frozen = (self.reference_logprobs, self.teacher_logprobs)
+        for array in (self.keep, self.scored_logprobs, *frozen):
             if array is not None and len(array) != sampled:
                 raise ValueError(f"{sampled} sampled tokens have {len(array)} mask entries")
         return self

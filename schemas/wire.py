@@ -16,7 +16,10 @@ from rollstream.schemas.conversations import Key, Milestone, Rating, Session, Tu
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import (
     Drop,
+    Ending,
     Erasure,
+    Evaluation,
+    Extent,
     Inputs,
     Metric,
     Promotion,
@@ -38,6 +41,7 @@ _WITH_TOKENS = (Trajectory, Group, Sample, Turn)
 _PLAIN = (
     *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
     *(Start, Stop, Inputs, Retention, Promotion, Rollback, Erasure),
+    *(Evaluation, Extent, Ending),
     *(Session, Rating, Milestone, Unrecorded, Key),
 )
 _TYPES: dict[str, type[Record]] = {

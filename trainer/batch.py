@@ -1,109 +1,78 @@
-"""Whatever needs the whole batch, and then its division into forward and backward passes."""
+"""A step's rollouts, with all that is known about their sampled tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.advantages import scores_need_batch, token_advantages, turn_scores
-from rollstream.model.cutting import cut
-from rollstream.model.tree import pack
-from rollstream.schemas.events import Baseline
-from rollstream.schemas.recipe_algorithm import AdvantageSettings
-from rollstream.schemas.rollouts import Sample, Trajectory
+from rollstream.schemas.rollouts import Sample, Trajectory, sampled_logprobs
 
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """The whole rollouts of one pass. Arrays follow the order of `sampled_logprobs`."""
-
-    trajectories: list[Trajectory]
-    advantages: NDArray[np.float64]
-    keep: NDArray[np.bool_]
-    """The masker's verdict."""
-
-
-FILLER = MicroBatch([], np.empty(0), np.empty(0, np.bool_))
+Numbers = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's work. Every rank computes the same one from the same samples."""
+    """Arrays follow the order of `sampled_logprobs`. One that no setting needs stays unset."""
 
-    passes: list[list[MicroBatch]]
-    """For each rank, equally many: under ZeRO a rank that sat one out would hang its peers."""
-    sampled_tokens: int
-    """The loss's denominator. Rejected tokens count, so that they do not amplify the others."""
+    trajectories: list[Trajectory]
+    keep: NDArray[np.bool_]
+    """The masker's verdict."""
+    reference: Numbers | None = None
+    teacher: Numbers | None = None
+    advantages: Numbers | None = None
+    values: Numbers | None = None
+    returns: Numbers | None = None
+    prox: Numbers | None = None
+    """Unset in a step's first update too, whose own log-probs they are."""
+    counted: NDArray[np.bool_] | None = None
+    """The tokens that M2PO leaves."""
 
     @classmethod
-    def of(
-        cls,
-        samples: Sequence[Sample],
-        settings: AdvantageSettings,
-        *,
-        budget: int,
-        ranks: int,
-        baseline: Baseline | None = None,
-    ) -> Self:
-        trajectories = [t for sample in samples for t in sample.trajectories]
-        lengths = [t.sampled_count for t in trajectories]
-        advantages = _advantages(samples, settings, baseline)
-        keep = np.concatenate([sample.keep for sample in samples])
-        starts = np.cumsum([0, *lengths])
+    def of(cls, samples: Sequence[Sample]) -> Self:
+        return cls(
+            [t for sample in samples for t in sample.trajectories],
+            np.concatenate([sample.keep for sample in samples]),
+            _joined([sample.reference_logprobs for sample in samples]),
+            _joined([sample.teacher_logprobs for sample in samples]),
+        )
 
-        def micro_batch(first: int, end: int) -> MicroBatch:
-            tokens = slice(starts[first], starts[end])
-            return MicroBatch(trajectories[first:end], advantages[tokens], keep[tokens])
+    def __getitem__(self, rollouts: slice) -> Self:
+        tokens = slice(self._starts[rollouts.start], self._starts[rollouts.stop])
+        columns = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        parts = {name: column[tokens] for name, column in columns.items() if column is not None}
+        return replace(self, trajectories=self.trajectories[rollouts], **parts)
 
-        passes = [
-            [
-                micro_batch(share.start + piece[0], share.start + piece[-1] + 1)
-                for piece in cut(trajectories[share], budget)
-            ]
-            for share in _shares(samples, ranks)
-        ]
-        most = max(map(len, passes))
-        return cls([own + [FILLER] * (most - len(own)) for own in passes], sum(lengths))
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [t.sampled_count for t in self.trajectories]
 
+    @property
+    def behaviour(self) -> Numbers:
+        return sampled_logprobs(self.trajectories).astype(np.float64)
 
-def _advantages(
-    samples: Sequence[Sample], settings: AdvantageSettings, baseline: Baseline | None
-) -> NDArray[np.float64]:
-    """For each sampled token. The grouper's scores stand wherever it could know them."""
-    trajectories = [t for sample in samples for t in sample.trajectories]
-    group_sizes = [len(sample.trajectories) for sample in samples]
-    segments = [segment for t in trajectories for segment in t.segments if segment.sampled]
-    returns = [t.returns() for t in trajectories]
-    counts = list(map(len, returns))
-    turn_lengths = [len(segment.tokens) for segment in segments]
-    scores = np.repeat(np.concatenate([sample.advantages for sample in samples]), counts)
-    unknown = [
-        scores_need_batch(settings)
-        or (baseline is not None and len(sample.trajectories) == 1)
-        or any(s.turn_return is not None for t in sample.trajectories for s in t.segments)
-        for sample in samples
-    ]
-    if any(unknown):
-        flat = np.concatenate(returns)
-        own = turn_scores(flat, turn_lengths, counts, group_sizes, settings, baseline)
-        scores = np.where(np.repeat(np.repeat(unknown, group_sizes), counts), own, scores)
-    lengths = [t.sampled_count for t in trajectories]
-    return token_advantages(scores, lengths, group_sizes, settings, turn_lengths)
+    @property
+    def versions(self) -> NDArray[np.int64]:
+        sampled = [s for t in self.trajectories for s in t.segments if s.sampled]
+        versions = np.array([segment.version for segment in sampled], np.int64)
+        return np.repeat(versions, np.array([len(s.tokens) for s in sampled], np.intp))
+
+    @property
+    def counted_tokens(self) -> int:
+        """Rejected tokens count, so that they do not amplify the others."""
+        return len(self.keep) if self.counted is None else int(self.counted.sum())
+
+    def spans(self) -> list[slice]:
+        """Each rollout's place in the arrays."""
+        return list(map(slice, self._starts, self._starts[1:]))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(np.cumsum([0, *self.lengths]).tolist())
 
 
-def _shares(samples: Sequence[Sample], ranks: int) -> list[slice]:
-    """Consecutive rollouts for each rank, about equal in packed tokens. Few groups are parted."""
-    if ranks == 1:
-        return [slice(0, None)]
-    costs = np.concatenate([_costs(sample) for sample in samples])
-    middles = costs.cumsum() - costs / 2
-    edges = np.searchsorted(middles, np.linspace(0, costs.sum(), ranks + 1)).tolist()
-    return [slice(edges[rank], edges[rank + 1]) for rank in range(ranks)]
-
-
-def _costs(sample: Sample) -> NDArray[np.float64]:
-    """The group's packed tokens, charged to its rollouts by their length."""
-    sizes = np.array([t.token_count for t in sample.trajectories], np.float64)
-    return sizes * (len(pack(sample.trajectories)) / sample.token_count)
+def _joined(columns: list[NDArray[np.float32] | None]) -> Numbers | None:
+    present = [column for column in columns if column is not None]
+    return np.concatenate(present, dtype=np.float64) if len(present) == len(columns) else None

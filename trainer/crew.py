@@ -59,10 +59,15 @@ class Crew:
 
 
 def step(
-    learner: Learner, samples: list[Sample], recipe: Recipe, baseline: Baseline | None
+    learner: Learner,
+    samples: list[Sample],
+    recipe: Recipe,
+    baseline: Baseline | None,
+    version: int,
+    lr_share: float,
 ) -> dict[str, float]:
     learner.configure(recipe)
-    return learner.step(samples, baseline)
+    return learner.step(samples, baseline, version, lr_share)
 
 
 def publish(learner: Learner, folder: Path, shard_bytes: float = math.inf) -> str:

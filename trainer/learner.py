@@ -1,26 +1,34 @@
 """The update step: samples in, new weights out. It knows nothing of Kafka."""
 
-import math
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import torch
 
+from rollstream.algorithms.masks import m2po_survivors
+from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_dtype
-from rollstream.model.loading import assign_weights, load_model
+from rollstream.model.loading import assign_weights
 from rollstream.model.scorer import Scorer
+from rollstream.model.values import ValueScorer
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import write_checkpoint
+from rollstream.text.model_files import fetch_model
 from rollstream.trainer.batch import Batch
-from rollstream.trainer.objective import Tally, policy_loss, summarize
+from rollstream.trainer.division import Minibatch, divide
+from rollstream.trainer.objective import Objective, Update, objective_of, value
 from rollstream.trainer.ranks import Ranks
 from rollstream.trainer.relay import RelayedVersion, relayed_checkpoint
-from rollstream.trainer.zero import ZeroEngine
+from rollstream.trainer.tally import add_up
+from rollstream.trainer.targets import with_targets
+from rollstream.trainer.trainee import Trainee
 
 
 class Learner(Protocol):
@@ -29,11 +37,17 @@ class Learner(Protocol):
     notice: str | None
     """A sentence for the user, if this model cannot take the fast path."""
 
-    def step(self, samples: list[Sample], baseline: Baseline | None = None) -> dict[str, float]:
-        """Makes one update from the whole batch, and returns the same finite metrics on all ranks.
+    def step(
+        self,
+        samples: list[Sample],
+        baseline: Baseline | None = None,
+        version: int = 0,
+        lr_share: float = 1.0,
+    ) -> dict[str, float]:
+        """Trains `version` on the whole batch, and returns the same finite metrics on all ranks.
 
-        If no token is kept, nothing changes. If the loss or the gradient is not finite, nothing
-        changes and all ranks raise `RunFailed`.
+        An update that keeps no token changes nothing. Nor does one whose loss or gradient is not
+        finite, and all ranks then raise `RunFailed`.
         """
 
     def weights(self) -> dict[str, torch.Tensor] | None:
@@ -65,39 +79,73 @@ class DeepSpeedLearner(Learner):
         self._recipe = recipe
         self._ranks = ranks
         dtype = pick_dtype(recipe.model.dtype, ranks.device)
-        self._model = load_model(model_folder, ranks.device, dtype)
-        scorer = Scorer(self._model)
-        self._engine = ZeroEngine(scorer, dtype, recipe.train, ranks)
-        self.notice = scorer.self_check()
+        model = load_policy(recipe, model_folder, ranks.device, dtype)
+        scorer = (ValueScorer if recipe.algorithm == "reward_model" else Scorer)(model)
+        self._policy = Trainee(scorer, recipe.train, ranks)
+        self._critic = None
+        self._by_prefix = {"": self._policy}
+        if recipe.critic:
+            folder = fetch_model(recipe.critic.path) if recipe.critic.path else model_folder
+            model = load_policy(recipe, folder, ranks.device, dtype, critic=True)
+            self._critic = Trainee(ValueScorer(model), recipe.train, ranks)
+            self._by_prefix["critic."] = self._critic
+        self.notice = " ".join(t.notice for t in self._by_prefix.values() if t.notice) or None
 
-    def step(self, samples: list[Sample], baseline: Baseline | None = None) -> dict[str, float]:
-        tallies = self._ranks.gather(self._accumulate_gradient(samples, baseline))
-        metrics = summarize([tally for of_rank in tallies for tally in of_rank])
-        if not math.isfinite(metrics["loss"]):
-            self._engine.discard()
-            raise _diverged("loss")
-        # Momentum and weight decay would move the weights even with a gradient of zero.
-        norm = self._engine.update() if metrics["kept_tokens"] else self._engine.discard()
-        if not math.isfinite(norm):
-            raise _diverged("gradient")
-        return metrics | {"grad_norm": norm}
+    def step(
+        self,
+        samples: list[Sample],
+        baseline: Baseline | None = None,
+        version: int = 0,
+        lr_share: float = 1.0,
+    ) -> dict[str, float]:
+        recipe, train = self._recipe, self._recipe.train
+        plan = divide(
+            samples,
+            minibatches=train.minibatches,
+            budget=train.micro_batch_tokens,
+            ranks=self._ranks.size,
+            unit=1 + recipe.on_pairs,
+        )
+        batch = Batch.of(samples)
+        if not recipe.offline:
+            batch = self._with_targets(batch, plan, samples, baseline)
+        minibatches = [(batch[each.rollouts], each) for each in plan]
+
+        def train_on(
+            trainee: Trainee, objective: Objective, work: list[tuple[Batch, Minibatch]], lr: float
+        ) -> dict[str, float]:
+            trainee.engine.configure(train.model_copy(update={"lr": lr * lr_share}))
+            updates = []
+            for own, division in work:
+                update = Update(recipe, version, own.counted_tokens, len(own.trajectories))
+                updates.append(trainee.update(objective, self._parts(own, division), update))
+            return add_up(updates).metrics()
+
+        ready = [(self._with_prox(*each), each[1]) for each in minibatches]
+        metrics = train_on(self._policy, objective_of(recipe), ready, train.lr)
+        if self._critic and recipe.critic:
+            lr = train.lr if recipe.critic.lr is None else recipe.critic.lr
+            own = train_on(self._critic, value, minibatches, lr)
+            metrics |= {f"critic_{name}": own[name] for name in ("loss", "grad_norm", "value_mean")}
+        return metrics
 
     def weights(self) -> dict[str, torch.Tensor] | None:
-        return self._engine.collect(dict(self._model.named_parameters()))
+        return self._policy.engine.collect(self._policy.parameters)
 
     def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        with self._engine.overwriting():
-            assign_weights(self._model, tensors)
+        with self._policy.engine.overwriting():
+            assign_weights(self._policy.model, tensors)
 
     def load_version(self, folder: Path, checksum: str) -> None:
         self.load_weights(RelayedVersion(self._ranks, folder, checksum))
 
     def clear_moments(self) -> None:
-        self._engine.clear_moments()
+        for trainee in self._by_prefix.values():
+            trainee.engine.clear_moments()
 
     def save_checkpoint(self, folder: Path) -> None:
-        parameters = self._model.named_parameters()
-        states = ((name, self._engine.state_of(parameter)) for name, parameter in parameters)
+        owned = self._parameters().items()
+        states = ((name, owner.engine.state_of(parameter)) for name, (owner, parameter) in owned)
         if self._ranks.rank == 0:
             write_checkpoint(folder, states)
         else:
@@ -105,36 +153,44 @@ class DeepSpeedLearner(Learner):
         self._ranks.gather(None)
 
     def load_checkpoint(self, folder: Path) -> None:
-        parameters = dict(self._model.named_parameters())
+        parameters = self._parameters()
         try:
             for name, state in relayed_checkpoint(self._ranks, folder, parameters.keys()):
-                self._engine.restore(parameters[name], state)
+                owner, parameter = parameters[name]
+                owner.engine.restore(parameter, state)
         except RunFailed:
-            self._engine.clear_moments()
+            self.clear_moments()
             raise
 
     def configure(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._engine.configure(recipe.train)
 
-    def _accumulate_gradient(self, samples: list[Sample], baseline: Baseline | None) -> list[Tally]:
-        recipe, ranks = self._recipe, self._ranks
-        budget = recipe.train.micro_batch_tokens
-        batch = Batch.of(
-            samples, recipe.advantage, budget=budget, ranks=ranks.size, baseline=baseline
-        )
-        passes = batch.passes[ranks.rank]
-        tallies = []
-        for number, part in enumerate(passes, 1):
-            logprobs = self._engine.forward(part.trajectories)
-            loss, tally = policy_loss(logprobs, part, batch.sampled_tokens, recipe)
-            self._engine.backward(loss, last=number == len(passes))
-            tallies.append(tally)
-        return tallies
+    def _parameters(self) -> dict[str, tuple[Trainee, torch.nn.Parameter]]:
+        return {
+            prefix + name: (trainee, parameter)
+            for prefix, trainee in self._by_prefix.items()
+            for name, parameter in trainee.parameters.items()
+        }
 
+    def _parts(self, minibatch: Batch, division: Minibatch) -> list[Batch]:
+        return [minibatch[rollouts] for rollouts in division.passes[self._ranks.rank]]
 
-def _diverged(what: str) -> RunFailed:
-    return RunFailed(
-        f"the {what} is not finite, so the step was not applied: check the rewards and the "
-        "model's weights, or lower train.lr"
-    )
+    def _with_targets(
+        self, batch: Batch, plan: list[Minibatch], samples: list[Sample], baseline: Baseline | None
+    ) -> Batch:
+        final = None
+        if critic := self._critic:
+            outputs = [critic.infer(self._parts(batch[each.rollouts], each)) for each in plan]
+            values, final = map(np.concatenate, zip(*outputs, strict=True))
+            batch = replace(batch, values=values)
+        return with_targets(batch, samples, self._recipe, baseline, final)
+
+    def _with_prox(self, minibatch: Batch, division: Minibatch) -> Batch:
+        """Before any update. The first needs no pass of its own for this, unless under M2PO."""
+        settings, is_first = self._recipe.loss, division.rollouts.start == 0
+        threshold = settings.m2_threshold
+        if self._recipe.offline or not settings.recomputes_prox or (is_first and not threshold):
+            return minibatch
+        (prox,) = self._policy.infer(self._parts(minibatch, division))
+        counted = m2po_survivors(prox, minibatch.behaviour, threshold) if threshold else None
+        return replace(minibatch, prox=prox, counted=counted)

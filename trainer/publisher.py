@@ -11,7 +11,8 @@ from contextlib import asynccontextmanager
 from statistics import fmean
 
 from rollstream.algorithms.admission import lag_of
-from rollstream.algorithms.advantages import updated_baseline
+from rollstream.algorithms.advantages import length_penalty, updated_baseline
+from rollstream.algorithms.schedule import Course, lr_share
 from rollstream.log.commits import Commit
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
@@ -19,6 +20,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RunFailed, WeightsUnreadable
 from rollstream.schemas.events import Checkpoint, Metric, Rollback, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Sample
 from rollstream.store.run_files import RunFiles
 from rollstream.trainer import crew as jobs
 from rollstream.trainer.crew import Crew
@@ -75,23 +77,42 @@ class Publisher:
         if self._delivery:
             await self._delivery
 
-    async def step(self, batch: Sequence[Queued], state: TrainerState, *, checkpoint: bool) -> None:
-        waited = time.monotonic() - self._idle_since
+    async def step(
+        self,
+        batch: Sequence[Queued],
+        state: TrainerState,
+        *,
+        checkpoint: bool,
+        course: Course | None = None,
+    ) -> None:
+        waited, recipe = time.monotonic() - self._idle_since, self._recipe
         samples = [queued.sample for queued in batch]
-        lags = [max(0, lag_of(sample, self.version)) for sample in samples]
-        lone = [each.trajectories[0].mean_return for each in samples if len(each.trajectories) == 1]
-        self.baseline = updated_baseline(self.baseline, lone, self._recipe.advantage)
-        metrics = await self._crew.order(jobs.step, samples, self._recipe, self.baseline) | {
-            "lag_mean": fmean(lags),
-            "lag_max": float(max(lags)),
+        done, total = course or Course(self.version, recipe.train.steps)
+        share = lr_share(done, total, recipe.train)
+        metrics = {} if recipe.offline else self._weigh_up(samples)
+        job = (samples, recipe, self.baseline, self.version, share)
+        metrics |= await self._crew.order(jobs.step, *job) | {
             "rollouts": float(sum(len(sample.trajectories) for sample in samples)),
             "tokens": float(sum(sample.token_count for sample in samples)),
-            "trained_reward": fmean(reward for sample in samples for reward in sample.rewards),
             "waited_seconds": waited,
+            "lr": recipe.train.lr * share,
+            "planned_steps": float(total),
         }
         version = self.version + 1
         due = checkpoint or version % self._recipe.train.checkpoint_every == 0
-        await self.publish(version, batch, state, metrics, checkpoint=due)
+        await self.publish(version, batch, state, metrics, checkpoint=due, lr_share=share)
+
+    def _weigh_up(self, samples: list[Sample]) -> dict[str, float]:
+        """Moves the baseline on, and returns what only sampled rollouts have."""
+        lone = [each.trajectories[0] for each in samples if len(each.trajectories) == 1]
+        rewards = [t.mean_return + length_penalty(t.sampled_count, self._recipe) for t in lone]
+        self.baseline = updated_baseline(self.baseline, rewards, self._recipe.advantage)
+        lags = [max(0, lag_of(sample, self.version)) for sample in samples]
+        return {
+            "lag_mean": fmean(lags),
+            "lag_max": float(max(lags)),
+            "trained_reward": fmean(reward for sample in samples for reward in sample.rewards),
+        }
 
     async def roll_back(self, order: Rollback, count: int, state: TrainerState) -> None:
         """Commits a new version with an old one's bytes, which settles `count` rollbacks."""
@@ -121,6 +142,7 @@ class Publisher:
         *,
         checkpoint: bool,
         restores: int | None = None,
+        lr_share: float = 1.0,
     ) -> None:
         """Writes the weights and any checkpoint, and starts their delivery."""
         await self.settle()
@@ -142,6 +164,7 @@ class Publisher:
             baseline=self.baseline,
             restores=restores,
             rollbacks=self.rollbacks,
+            lr_share=lr_share,
         )
         self._idle_since = now
         self._delivery = asyncio.create_task(self._deliver(event))

@@ -1,11 +1,12 @@
 """The samples that wait for a step. This has the last word on stale and repeated ones."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
 from rollstream.algorithms.admission import group_drop, misfit, version_drop
 from rollstream.log.parts import Entry
 from rollstream.schemas.base import below_floor, ticket_number
+from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Drop, Span, TrainerState
 from rollstream.schemas.recipe import NO_LAG_LIMIT
 from rollstream.schemas.rollouts import Sample
@@ -24,12 +25,18 @@ class Queued:
 
 class SampleQueue:
     def __init__(
-        self, facts: ModelFacts, max_lag: int, state: TrainerState | None, per_step: int = 0
+        self,
+        facts: ModelFacts,
+        max_lag: int,
+        state: TrainerState | None,
+        per_step: int = 0,
+        untrainable: Callable[[Sample], BadRecord | None] = lambda _: None,
     ) -> None:
         # A repeat that is older than `max_lag` steps is stale, and needs no remembering.
         steps = 1 if max_lag == NO_LAG_LIMIT else max_lag + 1  # every event carries these ids
         self._window = min(max(OUTSIDE_WINDOW, steps * per_step), MAX_OUTSIDE_WINDOW)
         self._facts = facts
+        self._untrainable = untrainable
         self._max_lag = max_lag
         self._floor = state.floor if state else 0
         self._waiting: dict[str, Queued] = {}
@@ -49,11 +56,17 @@ class SampleQueue:
             return None
         if sample.group in self._waiting or below_floor(sample.group, self._floor):
             return None
-        if fault := misfit(sample.trajectories, self._facts.vocab_size, self._facts.context_length):
+        fault = misfit(sample.trajectories, self._facts.vocab_size, self._facts.context_length)
+        if fault := fault or self._untrainable(sample):
             return group_drop(sample, STAGE, fault.reason, str(fault))
         self._waiting[sample.group] = Queued(sample, entry.span)
         self._floor = max(self._floor, sample.floor)
         return None
+
+    def has_had(self, groups: Iterable[str]) -> bool:
+        """Whether none of these is still to come."""
+        known = self._waiting.keys() | self._trained.keys()
+        return all(group in known or below_floor(group, self._floor) for group in groups)
 
     def drop_stale(self, version: int) -> list[Drop]:
         drops = [

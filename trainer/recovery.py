@@ -46,7 +46,8 @@ async def reach(
 
 async def train_again(history: History, crew: Crew, event: Weights) -> None:
     samples = await history.log.fetch(Topic.SAMPLES, Sample, event.spans)
-    await crew.order(jobs.step, samples, history.recipes[event.recipe_offset], event.baseline)
+    recipe = history.recipes[event.recipe_offset]
+    await crew.order(jobs.step, samples, recipe, event.baseline, event.version - 1, event.lr_share)
 
 
 def _uncommitted(stored_before_fence: dict[str, int], history: History) -> list[str]:

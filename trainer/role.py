@@ -3,7 +3,10 @@
 import asyncio
 import math
 import time
+from functools import partial
 
+from rollstream.algorithms.admission import untrainable
+from rollstream.algorithms.schedule import Course
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
@@ -13,7 +16,7 @@ from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RunFailed
-from rollstream.schemas.events import Stop
+from rollstream.schemas.events import Extent, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model, read_facts
 from rollstream.trainer.crew import Crew
@@ -48,13 +51,16 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
             raise
         finally:
             files.close()
+    if not publisher.version:
+        raise RunFailed("every row was dropped, so nothing was trained: see `rollstream ledger`")
     return Stop(outcome="done", message=f"trained to version {publisher.version}")
 
 
 async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: bool) -> None:
     log, state = history.log, history.last.trainer if history.last else None
     facts = read_facts(fetch_model(recipe.model.path))
-    queue = SampleQueue(facts, recipe.lag_limit, state, recipe.train.groups_per_step)
+    train, unfit = recipe.train, partial(untrainable, recipe=recipe)
+    queue = SampleQueue(facts, recipe.lag_limit, state, train.groups_per_step, unfit)
     starts = dict(enumerate(state.offsets)) if state else await log.starts(Topic.SAMPLES)
     async with log.reader(Topic.SAMPLES, starts) as samples, Orders.open(log) as orders:
         await log.report("trainer", "ready")
@@ -62,13 +68,18 @@ async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: 
         while publisher.version < recipe.train.steps:
             batch = await _next_batch(recipe, log, samples, orders, queue, publisher)
             state = queue.state(samples.restart_offsets())
-            if not batch:
+            if len(orders.rollbacks) > publisher.rollbacks:
                 await publisher.roll_back(orders.rollbacks[-1], len(orders.rollbacks), state)
                 continue
+            if not batch:
+                return
             # After an inexact recovery or an erasure, the log no longer leads to this state.
             exact &= last_erasure == orders.last_erasure
-            checkpoint = not exact or publisher.version + 1 == recipe.train.steps
-            await publisher.step(batch, state, checkpoint=checkpoint)
+            extent = orders.extents.get(train.epochs)
+            is_last = publisher.version + 1 == train.steps
+            is_last |= _data_has_ended(extent, queue) and not len(queue)
+            course = Course.of(publisher.version, state.floor, train, extent)
+            await publisher.step(batch, state, checkpoint=is_last or not exact, course=course)
             exact, last_erasure = True, orders.last_erasure
 
 
@@ -80,7 +91,7 @@ async def _next_batch(
     queue: SampleQueue,
     publisher: Publisher,
 ) -> list[Queued]:
-    """Empty if a rollback comes first."""
+    """Empty if a rollback comes first, or the end of the data."""
     size = recipe.train.groups_per_step
     # All the tickets that can be open fit, and a flood of outside groups stays on the log.
     enough = (recipe.staleness.run_ahead + 1) * size
@@ -101,6 +112,15 @@ async def _next_batch(
         if not len(queue):
             empty_at = time.monotonic()
         overdue = time.monotonic() - empty_at > (recipe.batch_wait or math.inf)
-        if (len(queue) >= size and not entries) or (len(queue) and overdue):
+        extent = orders.extents.get(recipe.train.epochs)
+        if recipe.train.epochs and extent is None:  # the schedule needs the length of the run
+            await orders.poll(_POLL_SECONDS)
+            continue
+        is_full = len(queue) >= size and not entries
+        if is_full or (len(queue) and overdue) or _data_has_ended(extent, queue):
             return queue.take(size)
         wait = _POLL_SECONDS if len(queue) < size else 0.0
+
+
+def _data_has_ended(extent: Extent | None, queue: SampleQueue) -> bool:
+    return extent is not None and extent.remaining is not None and queue.has_had(extent.remaining)

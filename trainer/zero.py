@@ -28,7 +28,8 @@ class ZeroEngine:
         # At stage 0 DeepSpeed would add up bfloat16 gradients in bfloat16, and count one step that
         # never happened. Stage 1 does neither, and differs only in sharing out the optimizer.
         self._stage = max(settings.zero_stage, dtype != torch.float32)
-        self._adamw = torch.optim.AdamW(module.parameters(), fused=True)
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._adamw = torch.optim.AdamW(trained, fused=True)
         with redirect_stdout(io.StringIO()):  # it prints memory reports at any log level
             self._engine, *_ = deepspeed.initialize(
                 model=module, optimizer=self._adamw, config=self._config(dtype)
@@ -38,9 +39,8 @@ class ZeroEngine:
         self.configure(settings)
         self._create_moments()
 
-    def forward(self, *inputs: object) -> torch.Tensor:
-        output: torch.Tensor = self._engine(*inputs)
-        return output
+    def forward(self, *inputs: object) -> Any:
+        return self._engine(*inputs)
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         """Adds to the gradient, which is the sum over all passes of all ranks."""
@@ -84,7 +84,8 @@ class ZeroEngine:
     @contextmanager
     def overwriting(self) -> Iterator[None]:
         """Inside, the parameters are whole and writable. The master weights follow them."""
-        with self._gathered(list(self._engine.parameters()), modifier_rank=0):
+        trained = [each for each in self._engine.parameters() if each.requires_grad]
+        with self._gathered(trained, modifier_rank=0):
             yield
         if self._stage > 0:
             self._engine.optimizer.refresh_fp32_params()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Drop
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Group, Sample, Trajectory
 
 # A trajectory goes through the model in one pass, under a mask of its size squared.
@@ -12,6 +13,7 @@ MAX_BRANCHED_TOKENS = 32_768
 _ADVICE = {
     "no_signal": "The model must sometimes do better and sometimes worse on a task: "
     "look at its replies and rewards with `rollstream try` or `rollstream tail`",
+    "too_long": "Raise data.max_tokens, up to the model's context",
     "stale": "Raise staleness.max_lag",
     "all_masked": "Sampler and trainer disagree: widen the bounds of rejection_sampling",
     "expired": "Raise rollout.deadline, or see whether the producers are alive",
@@ -34,6 +36,16 @@ def misfit(
         if trajectory.token_count > (limit := branch_limit(context_length)):
             detail = f"its branches hold {trajectory.token_count:,} tokens, over {limit:,}"
             return BadRecord("too_long", detail)
+    return None
+
+
+def untrainable(group: Group | Sample, recipe: Recipe) -> BadRecord | None:
+    """Why the recipe's objective cannot use this group, if it cannot."""
+    if recipe.on_pairs and not len(group.rewards) == len(set(group.rewards)) == 2:
+        return BadRecord("no_pair", f"{recipe.algorithm} needs two rollouts with unequal rewards")
+    for field in recipe.frozen_paths if isinstance(group, Sample) else ():
+        if getattr(group, field) is None:
+            return BadRecord("unscored", f"it passed the masker before the recipe needed {field}")
     return None
 
 

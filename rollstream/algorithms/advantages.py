@@ -4,10 +4,13 @@ Arrays are flat. `group_sizes` counts the rollouts of consecutive groups, and `l
 sampled tokens of consecutive rollouts.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rollstream.schemas.events import Baseline
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_algorithm import AdvantageSettings, Level, Normalization
 from rollstream.schemas.rollouts import MAX_REWARD
 
@@ -15,6 +18,15 @@ from rollstream.schemas.rollouts import MAX_REWARD
 def has_signal(rewards: ArrayLike) -> bool:
     """Whether some rollout of a group did better than another."""
     return len(np.unique(np.asarray(rewards))) > 1
+
+
+def length_penalty(length: int, recipe: Recipe) -> float:
+    """Added to a reward: it falls from 0 over the last tokens before the length limit."""
+    settings, limit = recipe.advantage, recipe.rollout.max_new_tokens
+    if not settings.overlong_reward_penalty:
+        return 0.0
+    span = settings.overlong_tokens or math.ceil(limit / 8)
+    return -settings.overlong_penalty_factor * max(0, length - (limit - span)) / span
 
 
 def rollout_scores(
@@ -87,19 +99,6 @@ def scores_need_batch(settings: AdvantageSettings) -> bool:
     """Whether a rollout's score depends on other groups than its own."""
     norm = settings.reward_norm
     return norm is not None and "batch" in (norm.mean_level, norm.std_level)
-
-
-def token_advantages(
-    scores: ArrayLike,
-    lengths: ArrayLike,
-    group_sizes: ArrayLike,
-    settings: AdvantageSettings,
-    turn_lengths: ArrayLike | None = None,
-) -> NDArray[np.float64]:
-    """Gives every sampled token its rollout's score, or its turn's, and normalises over tokens."""
-    runs = np.asarray(lengths if turn_lengths is None else turn_lengths, np.intp)
-    spread = np.repeat(np.asarray(scores, np.float64), runs)
-    return normalize(spread, group_sizes, settings.adv_norm, lengths)
 
 
 def normalize(

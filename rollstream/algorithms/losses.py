@@ -1,36 +1,97 @@
-"""The policy loss. This is the only module of the package that needs torch."""
+"""The losses over sampled tokens. Arrays are flat, and `lengths` counts each rollout's tokens.
 
+A `denominator` counts the tokens of the whole minibatch, so that the losses of its parts add up to
+the same number however it was cut.
+"""
+
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
-from rollstream.schemas.recipe_algorithm import LossSettings
+from rollstream.schemas.recipe_algorithm import CriticSettings, LossSettings
+
+_MAX_LOG_RATIO = 20.0  # an infinite ratio would make even a clipped token's gradient NaN
+_HUBER_DELTA = 10.0
 
 
-def ppo_loss(
-    logprobs: torch.Tensor,
-    prox_logprobs: torch.Tensor,
+def surrogate_loss(
+    logprobs: Tensor,
+    prox_logprobs: Tensor,
     *,
     advantages: ArrayLike,
     keep: ArrayLike,
     weight: ArrayLike,
     denominator: int,
     settings: LossSettings,
-) -> torch.Tensor:
-    """Decoupled PPO, summed over the kept tokens of these flat arrays.
-
-    `denominator` counts the sampled tokens of the whole batch, so that the losses of its parts add
-    up to the same number however it was cut.
-    """
+    lengths: ArrayLike | None = None,
+) -> Tensor:
+    """PPO, SAPO or CISPO, summed over the kept tokens. Without `lengths` they are one rollout's."""
     # Selecting, where multiplying by a mask would turn a rejected token's infinity into NaN.
     kept = torch.tensor(keep, dtype=torch.bool, device=logprobs.device)
-    ratio = (logprobs[kept] - prox_logprobs.detach()[kept]).exp()
+    log_ratio = logprobs[kept] - prox_logprobs.detach()[kept]
     advantage = logprobs.new_tensor(advantages)[kept]
+    if settings.importance_sampling_level == "sequence":
+        counts = np.asarray([len(kept)] if lengths is None else lengths, np.intp)
+        rollout = torch.tensor(np.repeat(np.arange(len(counts)), counts), device=kept.device)[kept]
+        log_ratio, advantage = _over_rollout(log_ratio, rollout), _over_rollout(advantage, rollout)
+    ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
 
-    higher = settings.eps_clip if settings.eps_clip_higher is None else settings.eps_clip_higher
-    plain = -advantage * ratio
-    clipped = -advantage * ratio.clamp(1 - settings.eps_clip, 1 + higher)
-    # Not `maximum`, which shares the gradient between both sides of a tie.
-    losses = torch.where(clipped > plain, clipped, plain)
-    if settings.c_clip is not None:
-        losses = losses.clamp(max=settings.c_clip * advantage.abs())
+    match settings.type:
+        case "ppo":
+            losses = _ppo(ratio, advantage, settings)
+        case "sapo":
+            tau = torch.where(advantage > 0, settings.sapo_tau_pos, settings.sapo_tau_neg)
+            losses = -advantage * 4 / tau * torch.sigmoid(tau * (ratio - 1))
+        case "cispo":
+            losses = -_clip(ratio, settings).detach() * advantage * logprobs[kept]
     return (logprobs.new_tensor(weight)[kept] * losses).sum() / max(denominator, 1)
+
+
+def distillation_losses(logprobs: Tensor, prox_logprobs: Tensor, teacher: Tensor) -> Tensor:
+    """For each token. Weighted for importance, their gradient is that of KL(policy, teacher)."""
+    ratio = (logprobs - prox_logprobs.detach()).clamp(max=_MAX_LOG_RATIO).exp()
+    return -ratio * (teacher - logprobs.detach())
+
+
+def critic_loss(
+    values: Tensor,
+    old_values: ArrayLike,
+    returns: ArrayLike,
+    *,
+    denominator: int,
+    settings: CriticSettings,
+) -> Tensor:
+    old, wanted = values.new_tensor(old_values), values.new_tensor(returns)
+
+    def error(guess: Tensor) -> Tensor:
+        if settings.loss_type == "huber":
+            huber = torch.nn.functional.huber_loss
+            return huber(guess, wanted, reduction="none", delta=_HUBER_DELTA)
+        return (guess - wanted).square() / 2
+
+    near_old = old + (values - old).clamp(-settings.eps_clip, settings.eps_clip)
+    return _larger(error(values), error(near_old)).sum() / max(denominator, 1)
+
+
+def _ppo(ratio: Tensor, advantage: Tensor, settings: LossSettings) -> Tensor:
+    losses = _larger(-advantage * ratio, -advantage * _clip(ratio, settings))
+    if settings.c_clip is None:
+        return losses
+    return losses.clamp(max=settings.c_clip * advantage.abs())
+
+
+def _clip(ratio: Tensor, settings: LossSettings) -> Tensor:
+    higher = settings.eps_clip if settings.eps_clip_higher is None else settings.eps_clip_higher
+    return ratio.clamp(1 - settings.eps_clip, 1 + higher)
+
+
+def _larger(plain: Tensor, clipped: Tensor) -> Tensor:
+    """Not `maximum`, which shares the gradient between both sides of a tie."""
+    return torch.where(clipped > plain, clipped, plain)
+
+
+def _over_rollout(values: Tensor, rollout: Tensor) -> Tensor:
+    """Replaces each token's value by its rollout's mean."""
+    counts = torch.bincount(rollout)
+    return (values.new_zeros(len(counts)).index_add(0, rollout, values) / counts.clamp(1))[rollout]

@@ -39,21 +39,26 @@ def reject(
     behaviour_logprobs: ArrayLike,
     lengths: ArrayLike,
     settings: RejectionSampling | None,
+    among: NDArray[np.bool_] | None = None,
 ) -> Verdict:
-    """Judges the tokens of whole rollouts; `lengths` counts the sampled tokens of each."""
+    """Judges the tokens of whole rollouts; `lengths` counts the sampled tokens of each.
+
+    A token that is not `among` them is dropped, and has no part in its rollout's score.
+    """
     prox = np.asarray(prox_logprobs, np.float64)
     behaviour = np.asarray(behaviour_logprobs, np.float64)
     counts = np.asarray(lengths, np.intp)
     rollout = np.repeat(np.arange(len(counts)), counts)
     finite = np.isfinite(prox) & np.isfinite(behaviour)
+    judged = finite if among is None else finite & among
 
     # A score that overflows is infinite, and so fails its bound as it should.
     with np.errstate(over="ignore"):
-        passed, ratio, bounded = _judge(prox[finite], behaviour[finite], rollout[finite], settings)
+        passed, ratio, bounded = _judge(prox[judged], behaviour[judged], rollout[judged], settings)
     bounded = np.minimum(bounded, WEIGHT_CEILING)
 
     keep = np.zeros_like(finite)
-    keep[finite] = passed
+    keep[judged] = passed
     weight = np.zeros_like(prox)
     weight[keep] = bounded[passed]
     return Verdict(
@@ -62,6 +67,17 @@ def reject(
         clamped=int(np.count_nonzero(passed & (bounded != ratio))),
         non_finite=int(np.count_nonzero(~finite)),
     )
+
+
+def m2po_survivors(prox: Numbers, behaviour: Numbers, threshold: float) -> NDArray[np.bool_]:
+    """Leaves out the largest squared gaps, until the others' mean is below the threshold."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        squares = (prox - behaviour) ** 2
+        smallest_first = np.argsort(-np.nan_to_num(squares, nan=np.inf), kind="stable")[::-1]
+        means = squares[smallest_first].cumsum() / np.arange(1, len(squares) + 1)
+    survivors = np.zeros(len(squares), np.bool_)
+    survivors[smallest_first[: max(np.count_nonzero(means < threshold), 1)]] = True
+    return survivors
 
 
 def _judge(

@@ -121,9 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     export = add("export", "export", "write a version as a folder that from_pretrained loads")
     _takes_run(export)
     export.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
-    export.add_argument(
-        "--version", type=_version, help="a kept one, or best (default: newest)"
-    )
+    export.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
     export.add_argument("--adapter", action="store_true", help="the LoRA adapter alone, for PEFT")
 
     evaluate = add("eval", "evaluate", "measure a recipe's model or a run's version on data.eval")

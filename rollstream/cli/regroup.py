@@ -137,7 +137,7 @@ class Regrouper:
                 cause = record.model_dump(include={"group", "reason", "detail"})
                 await log.write(Topic.DROPS, Drop(scope="rollout", stage=STAGE, span=span, **cause))
 
-        outputs = close_group(logged.name, group, self._recipe.advantage)
+        outputs = close_group(logged.name, group, self._recipe)
         verdict = outputs[0][1]
         if isinstance(verdict, Group):
             verdict = self._mask(verdict, logged.sample)

@@ -1,5 +1,6 @@
 """The `control` topic: the recipe that a run has, and whether it is over."""
 
+import math
 from typing import Any
 
 from pydantic import ValidationError
@@ -44,9 +45,11 @@ async def begin_run(log: RunLog, recipe: Recipe) -> Stop | None:
         # Through Recipe, so that keys added since then compare by their defaults.
         logged = portable(logged_recipe(start))
         _refuse_fixed_changes(log.name, logged, wanted)
+        if change := other_weights(logged_recipe(start), recipe):
+            raise CannotResume(f"the run {log.name!r} cannot go on with another {change}:")
         if logged == wanted and (stop is None or stop.outcome != "failed"):
             return stop
-        if stop and stop.outcome == "done" and recipe.train.steps <= logged["train"]["steps"]:
+        if stop and stop.outcome == "done" and not _goes_further(recipe, logged_recipe(start)):
             return stop
     await log.write(Topic.CONTROL, Start(recipe=wanted, rollstream=__version__))
     return None
@@ -98,6 +101,19 @@ def portable(recipe: Recipe) -> dict[str, Any]:
         }
 
     return shared(recipe.model_dump(mode="json"), "")
+
+
+def other_weights(was: Recipe, now: Recipe) -> str | None:
+    """The key, if there is one, by which logged samples, versions or checkpoints would not fit."""
+    kinds = [(r.offline, r.on_pairs, r.algorithm == "reward_model") for r in (was, now)]
+    critics = [r.critic and (r.critic.path or r.model.path) for r in (was, now)]
+    pairs = {"kind of algorithm": kinds, "critic": critics, "lora block": [was.lora, now.lora]}
+    return next((name for name, (before, after) in pairs.items() if before != after), None)
+
+
+def _goes_further(now: Recipe, was: Recipe) -> bool:
+    more_epochs = (now.train.epochs or math.inf) > (was.train.epochs or math.inf)
+    return more_epochs or now.train.steps > was.train.steps
 
 
 def _refuse_fixed_changes(run: str, logged: dict[str, Any], wanted: dict[str, Any]) -> None:

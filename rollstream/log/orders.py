@@ -1,4 +1,4 @@
-"""What people and the evaluator have decided on `control`: promotions, rollbacks and erasures."""
+"""What people and other roles have decided on `control`, such as promotions and rollbacks."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,7 +9,16 @@ from rollstream.log.parts import Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Erasure, Promotion, Rollback
+from rollstream.schemas.events import (
+    Ending,
+    Erasure,
+    Evaluation,
+    Extent,
+    Promotion,
+    Rollback,
+    Start,
+    Stop,
+)
 from rollstream.store.promoted import KEPT_PROMOTIONS, delete_superseded
 from rollstream.store.run_files import RunFiles
 
@@ -23,6 +32,10 @@ class Orders:
         self.rollbacks: list[Rollback] = []
         self.erased: set[str] = set()
         self.last_erasure = 0.0
+        self.extents: dict[float | None, Extent] = {}
+        """The newest, under the `train.epochs` that it holds for."""
+        self.evaluations: list[Evaluation] = []
+        self.ending: Stop | None = None
 
     @classmethod
     @asynccontextmanager
@@ -36,6 +49,10 @@ class Orders:
     def served(self) -> Promotion | Rollback | None:
         """None stands for version 0."""
         return self.promoted[-1] if self.promoted else None
+
+    @property
+    def best(self) -> Evaluation | None:
+        return next((each for each in reversed(self.evaluations) if each.uri), None)
 
     async def give(self, order: Promotion | Rollback, files: RunFiles) -> None:
         """Then deletes the files of versions that can no longer be served or rolled back to."""
@@ -67,3 +84,11 @@ class Orders:
             case Erasure():
                 self.erased.update(order.groups)
                 self.last_erasure = order.time
+            case Extent():
+                self.extents = {order.epochs: order}
+            case Evaluation():
+                self.evaluations.append(order)
+            case Ending():
+                self.ending = self.ending or order.stop
+            case Start():
+                self.ending = None

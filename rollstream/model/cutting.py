@@ -7,17 +7,23 @@ from rollstream.model.trie import Trie
 from rollstream.schemas.rollouts import Trajectory
 
 
-def cut(trajectories: Sequence[Trajectory], budget: int) -> list[list[int]]:
-    """Consecutive indices that pack within `budget` tokens. A longer trajectory goes alone."""
+def cut(trajectories: Sequence[Trajectory], budget: int, unit: int = 1) -> list[list[int]]:
+    """Consecutive indices that pack within `budget` tokens.
+
+    Every `unit` trajectories stay together, and go alone if they are longer.
+    """
     pieces: list[list[int]] = []
     trie = Trie()
-    for index, trajectory in enumerate(trajectories):
-        grow(trie, trajectory)
+    for first in range(0, len(trajectories), unit):
+        together = trajectories[first : first + unit]
+        for trajectory in together:
+            grow(trie, trajectory)
         if not pieces:
             pieces.append([])
         elif len(trie) > budget:
             pieces.append([])
             trie = Trie()
-            grow(trie, trajectory)
-        pieces[-1].append(index)
+            for trajectory in together:
+                grow(trie, trajectory)
+        pieces[-1] += range(first, first + len(together))
     return pieces

@@ -15,6 +15,15 @@ class Layout(NamedTuple):
     """Where each node's output lies, once batch and sequence are flattened into one axis."""
 
 
+def lay_out(
+    tree: PrefixTree, as_tree: bool, window: int | None, device: torch.device, dtype: torch.dtype
+) -> Layout:
+    # A 4D mask replaces the model's own, and with it any window.
+    if as_tree and (window is None or tree.positions.max() < window):
+        return one_row(tree, device, dtype)
+    return padded_paths(tree, device)
+
+
 def one_row(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> Layout:
     """Every node once, with a mask that shows it only its ancestors."""
     nodes = torch.arange(len(tree), device=device)

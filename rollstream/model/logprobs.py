@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from rollstream.model.layouts import Layout
 from rollstream.model.tree import PrefixTree
 
 CHUNK_ROWS = 512
+
+Beside = Literal["entropy", "is_top"] | None
+"""A second number for each token: its distribution's entropy, or whether it is the likeliest."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,16 @@ class Targets:
             yield slice(start, end), chosen, (self.rows[chosen] - start, self.tokens[chosen])
 
 
+def read_off(table: Tensor, cells: tuple[Tensor, Tensor], beside: Beside) -> Tensor:
+    """From rows of log-probs, those of the cells, and below them any second number."""
+    logprobs = table[cells]
+    if beside == "entropy":
+        return torch.stack([logprobs, _entropy(table)[cells[0]]])
+    if beside == "is_top":
+        return torch.stack([logprobs, (logprobs == table.detach().amax(-1)[cells[0]]).float()])
+    return logprobs[None]
+
+
 class ChunkedHead(torch.nn.Module):
     """Stands in for the model's output layer, and is called once however many chunks there are.
 
@@ -64,10 +77,10 @@ class ChunkedHead(torch.nn.Module):
         self.scale = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.cap = getattr(config, "final_logit_softcapping", None)
 
-    def forward(self, hidden: Tensor, targets: Targets) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Targets, beside: Beside) -> Tensor:
         """`hidden` has one entry for each row of `targets`."""
         logprobs: Tensor = _ChunkedLogprobs.apply(
-            hidden, self.weight, self.bias, targets, self.scale, self.cap
+            hidden, self.weight, self.bias, targets, self.scale, self.cap, beside
         )
         return logprobs
 
@@ -84,22 +97,25 @@ class _ChunkedLogprobs(torch.autograd.Function):
         targets: Targets,
         scale: float,
         cap: float | None,
+        beside: Beside,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.settings = targets, scale, cap
-        logprobs = hidden.new_empty(len(targets.tokens), dtype=torch.float32)
+        ctx.settings = targets, scale, cap, beside
+        found = hidden.new_empty(1 + bool(beside), len(targets.tokens), dtype=torch.float32)
         ctx.last_logits = None
         for span, chosen, cells in targets.chunks():
             ctx.last_logits = logits = _logits(hidden[span], weight, bias, scale, cap)
-            logprobs[chosen] = (logits / targets.temperatures[span]).log_softmax(-1)[cells]
-        return logprobs
+            table = (logits / targets.temperatures[span]).log_softmax(-1)
+            found[:, chosen] = read_off(table, cells, beside)
+        return found
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
-        targets, scale, cap = ctx.settings
+        targets, scale, cap, beside = ctx.settings
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        frozen = not ctx.needs_input_grad[1]
+        weight_grad = None if frozen else torch.zeros_like(weight, dtype=torch.float32)
         bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for span, chosen, cells in reversed(list(targets.chunks())):
             logits, ctx.last_logits = ctx.last_logits, None
@@ -109,10 +125,16 @@ class _ChunkedLogprobs(torch.autograd.Function):
             cap_slope = 1 - (logits / cap).square_() if cap else None
 
             # The slope of a log-prob in its row's logits is one-hot minus the probabilities.
-            pulls = upstream[chosen] * scale / temperatures[cells[0], 0]
-            row_pulls = pulls.new_zeros(len(logits)).index_add_(0, cells[0], pulls)
-            grad = logits.div_(temperatures).softmax(-1).mul_(-row_pulls[:, None])
-            grad.index_put_(cells, pulls, accumulate=True)
+            pulls = upstream[:, chosen] * scale / temperatures[cells[0], 0]
+            row_pulls = pulls.new_zeros(len(pulls), len(logits)).index_add_(1, cells[0], pulls)
+            grad = logits.div_(temperatures).softmax(-1)
+            if beside == "entropy":  # whose slope is -p (log p + entropy)
+                table = logits.log_softmax(-1)
+                surprise = table + _entropy(table)[:, None]
+                grad *= surprise.mul_(-row_pulls[1, :, None]).sub_(row_pulls[0, :, None])
+            else:
+                grad *= -row_pulls[0, :, None]
+            grad.index_put_(cells, pulls[0], accumulate=True)
             if cap_slope is not None:
                 grad *= cap_slope
 
@@ -120,11 +142,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 bias_grad += grad.sum(0)
             grad = grad.to(weight.dtype)
             hidden_grad[span] = grad @ weight
+            if weight_grad is None:
+                continue
             if weight.dtype == torch.float32:
                 weight_grad.addmm_(grad.T, hidden[span])
             else:
                 weight_grad += grad.T @ hidden[span]
-        return hidden_grad, weight_grad, bias_grad, None, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None
+
+
+def _entropy(table: Tensor) -> Tensor:
+    return -(table.exp() * table).sum(-1)
 
 
 def _logits(

@@ -1,7 +1,6 @@
 """The log-probs of sampled tokens under a model, for the masker and the trainer."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -16,9 +15,9 @@ from rollstream.model.architecture import (
     rescaling_length,
 )
 from rollstream.model.cutting import cut
-from rollstream.model.layouts import one_row, padded_paths
-from rollstream.model.logprobs import ChunkedHead, Targets
-from rollstream.model.tree import PrefixTree, pack
+from rollstream.model.layouts import lay_out
+from rollstream.model.logprobs import Beside, ChunkedHead, Targets, read_off
+from rollstream.model.tree import PrefixTree, pack, with_filler
 from rollstream.schemas.rollouts import Segment, Trajectory
 
 # From fastest to plainest. `padded` gives up the shared prefixes, `stock` the chunked head too.
@@ -35,10 +34,12 @@ class Scorer(torch.nn.Module):
         self._window = attention_window(model)
         self._method: _Method = "tree" if mixes_by_attention_alone(model) else "padded"
 
-    def forward(self, trajectories: Sequence[Trajectory]) -> torch.Tensor:
-        """Float32 log-probs after temperature, in the order of `sampled_logprobs`."""
-        tree = pack(trajectories)
-        return self._logprobs(tree if len(tree) else _with_filler(tree), self._method)
+    def forward(self, trajectories: Sequence[Trajectory], beside: Beside = None) -> torch.Tensor:
+        """Float32 log-probs after temperature, in the order of `sampled_logprobs`.
+
+        With `beside`, they are the first of two rows.
+        """
+        return self._logprobs(with_filler(pack(trajectories)), self._method, beside)
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], budget: int) -> NDArray[np.float32]:
@@ -52,7 +53,7 @@ class Scorer(torch.nn.Module):
     @torch.no_grad()
     def self_check(self) -> str | None:
         """Gives up any shortcut that is wrong for this model, and returns a sentence if so."""
-        probe = pack(_probe(self.model.config.get_text_config().vocab_size))
+        probe = pack(probe_trajectories(self.model.config.get_text_config().vocab_size))
         stock = self._logprobs(probe, "stock")
         if self._method == "tree" and not self._reproduces(probe, stock):
             self._method = "padded"
@@ -81,31 +82,21 @@ class Scorer(torch.nn.Module):
             return False
         return logprobs_agree(ours, stock, self.model.dtype)
 
-    def _logprobs(self, tree: PrefixTree, method: _Method) -> torch.Tensor:
+    def _logprobs(self, tree: PrefixTree, method: _Method, beside: Beside = None) -> torch.Tensor:
         device = self.model.device
-        # A 4D mask replaces the model's own, and with it any window.
-        if method == "tree" and (self._window is None or tree.positions.max() < self._window):
-            layout = one_row(tree, device, self.model.dtype)
-        else:
-            layout = padded_paths(tree, device)
+        layout = lay_out(tree, method == "tree", self._window, device, self.model.dtype)
         targets = Targets.of(tree, layout, device)
         if method == "stock":
             logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1)
             tempered = logits[targets.places].float() / targets.temperatures
-            logprobs: torch.Tensor = tempered.log_softmax(-1)[targets.rows, targets.tokens]
+            found = read_off(tempered.log_softmax(-1), (targets.rows, targets.tokens), beside)
         else:
             hidden = self.model.base_model(**layout.inputs, use_cache=False).last_hidden_state
-            logprobs = self.head(hidden.flatten(0, 1)[targets.places], targets)
-        return logprobs
+            found = self.head(hidden.flatten(0, 1)[targets.places], targets, beside)
+        return found if beside else found[0]
 
 
-def _with_filler(empty: PrefixTree) -> PrefixTree:
-    """One token that predicts nothing, so that a rank with no work still runs both passes."""
-    zero = np.zeros(1, np.int64)
-    return replace(empty, tokens=zero.astype(np.int32), positions=zero, subtree_ends=zero + 1)
-
-
-def _probe(vocab_size: int) -> list[Trajectory]:
+def probe_trajectories(vocab_size: int) -> list[Trajectory]:
     """Three replies to one prompt, of which two begin alike."""
     tokens = np.random.default_rng(0).integers(vocab_size, size=15, dtype=np.int32)
     prompt = Segment(tokens=tokens[:3])

@@ -1,7 +1,7 @@
 """Packing trajectories into one row, with every shared prefix held once."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -50,6 +50,14 @@ def pack(trajectories: Sequence[Trajectory]) -> PrefixTree:
             (np.full(len(s.tokens), s.temperature, np.float32) for s in sampled), np.float32
         ),
     )
+
+
+def with_filler(tree: PrefixTree) -> PrefixTree:
+    """One token that predicts nothing, so that a rank with no work still runs both passes."""
+    if len(tree):
+        return tree
+    zero = np.zeros(1, np.int64)
+    return replace(tree, tokens=zero.astype(np.int32), positions=zero, subtree_ends=zero + 1)
 
 
 def grow(trie: Trie, trajectory: Trajectory) -> list[NDArray[np.int64]]:

@@ -1,0 +1,48 @@
+"""Means over an evaluation's rows, with 95% intervals for the luck of which rows those were."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rollstream.schemas.events import Estimate
+
+_Z = 1.959964
+_RESAMPLES = 2000
+
+
+def share(values: ArrayLike) -> Estimate:
+    """Wilson's interval, for values from 0 to 1. It keeps a width when all of them are equal."""
+    count, mean = np.size(values), float(np.mean(np.asarray(values, np.float64)))
+    centre = (count * mean + _Z**2 / 2) / (count + _Z**2)
+    half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
+    low, high = max(centre - half, 0), min(centre + half, 1)
+    return Estimate(mean=mean, low=min(low, mean), high=max(high, mean))
+
+
+def mean(sums: ArrayLike, counts: ArrayLike = 1) -> Estimate:
+    """The sum of `sums` over that of `counts`, with a seeded bootstrap over rows."""
+    tops = np.asarray(sums, np.float64)
+    bottoms = np.broadcast_to(np.asarray(counts, np.float64), tops.shape)
+    random = np.random.default_rng(0)
+    draws = (random.integers(len(tops), size=len(tops)) for _ in range(_RESAMPLES))
+    means = [tops[rows].sum() / bottoms[rows].sum() for rows in draws]
+    low, high = np.quantile(means, [0.025, 0.975]).tolist()
+    return Estimate(mean=float(tops.sum() / bottoms.sum()), low=low, high=high)
+
+
+def reward_estimates(rewards: Sequence[Sequence[float]], passes_at: float) -> dict[str, Estimate]:
+    """From equally many rewards for each task.
+
+    pass@k is the chance that one of k attempts passes, and pass^k that all of them do.
+    """
+    table = np.asarray(rewards, np.float64)
+    samples, passed = table.shape[1], (table >= passes_at).sum(1).tolist()
+    found = {"reward": (share if np.isin(table, (0, 1)).all() else mean)(table.mean(1))}
+    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+        ways = math.comb(samples, k)
+        found[f"pass@{k}"] = share([1 - math.comb(samples - c, k) / ways for c in passed])
+        if k > 1:
+            found[f"pass^{k}"] = share([math.comb(c, k) / ways for c in passed])
+    return found

@@ -1,0 +1,63 @@
+"""A model with a scalar head, over prefix trees: the critic, and the reward model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from rollstream.model.architecture import attention_window, logprobs_agree, mixes_by_attention_alone
+from rollstream.model.layouts import lay_out
+from rollstream.model.scorer import probe_trajectories
+from rollstream.model.tree import pack, with_filler
+from rollstream.schemas.rollouts import Segment, Trajectory
+
+# A tree holds only tokens that predict another, so this brings the last one in.
+_BEYOND = Segment(tokens=np.zeros(1, np.int32), logprobs=np.zeros(1, np.float32), version=0)
+
+
+class Values(NamedTuple):
+    before: torch.Tensor
+    """Of the state before each sampled token, in the order of `sampled_logprobs`."""
+    final: torch.Tensor
+    """At each trajectory's last token."""
+
+
+class ValueScorer(torch.nn.Module):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self._window = attention_window(model)
+        self._as_tree = mixes_by_attention_alone(model)
+
+    def forward(self, trajectories: Sequence[Trajectory]) -> Values:
+        longer = [t.model_copy(update={"segments": [*t.segments, _BEYOND]}) for t in trajectories]
+        hidden = self._hidden(longer, self._as_tree)
+        values = self.model.get_submodule("score")(hidden)[:, 0].float()
+        is_final = torch.zeros(len(values), dtype=torch.bool, device=values.device)
+        is_final[(np.cumsum([t.sampled_count for t in longer], dtype=int) - 1).tolist()] = True
+        return Values(values[~is_final], values[is_final])
+
+    @torch.no_grad()
+    def self_check(self) -> str | None:
+        """Compares hidden states, since a new head gives 0 whatever it is shown."""
+        probe = probe_trajectories(self.model.config.get_text_config().vocab_size)
+        plain = self._hidden(probe, False).float()
+        size = plain.abs().mean()
+        try:
+            self._as_tree = self._as_tree and logprobs_agree(
+                self._hidden(probe, True) / size, plain / size, self.model.dtype
+            )
+        except Exception:  # each architecture refuses a 4D mask in its own way
+            self._as_tree = False
+        name = type(self.model).__name__
+        return None if self._as_tree else f"Prefix trees are wrong for {name}, so it is padded."
+
+    def _hidden(self, trajectories: Sequence[Trajectory], as_tree: bool) -> torch.Tensor:
+        model, tree = self.model, with_filler(pack(trajectories))
+        layout = lay_out(tree, as_tree, self._window, model.device, model.dtype)
+        hidden = model.base_model(**layout.inputs, use_cache=False).last_hidden_state
+        places = torch.tensor(layout.places[tree.predictors], device=model.device)
+        chosen: torch.Tensor = hidden.flatten(0, 1)[places]
+        return chosen
