@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from rollstream.data import task_index, training_tasks
+from rollstream.data import Tasks, training_tasks
 from rollstream.log.control import logged_recipes
 from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
@@ -11,7 +11,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic, task_partitions
 from rollstream.producers.tickets import TicketBook
 from rollstream.schemas.base import ticket_group
-from rollstream.schemas.events import DispatcherState, Drop, Stop, Task, Ticket, Weights
+from rollstream.schemas.events import DispatcherState, Drop, Extent, Stop, Ticket, Weights
 from rollstream.schemas.recipe import Recipe
 
 _POLL_SECONDS = 0.05
@@ -35,7 +35,7 @@ class _Dispatcher:
         self,
         recipe: Recipe,
         log: RunLog,
-        tasks: list[Task],
+        tasks: Tasks,
         last: Ticket | None,
         weights: Reader,
         drops: Reader,
@@ -47,7 +47,8 @@ class _Dispatcher:
         self._drops = drops
         self._last_version = recipe.train.steps
         partitions = min(log.partitions[Topic.TASKS], task_partitions(recipe))
-        self._book = TicketBook(recipe, partitions, last)
+        self._book = TicketBook(recipe, partitions, last, len(tasks))
+        self._extent: Extent | None = None
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
         self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)
 
@@ -55,6 +56,7 @@ class _Dispatcher:
         await self._catch_up()
         await self._log.report("dispatcher", "ready")
         while True:
+            await self._announce_extent()
             await self._issue_tickets()
             for expiry in self._book.overdue(self._clock()):
                 await self._log.write(Topic.TRAJECTORIES, expiry)
@@ -72,6 +74,13 @@ class _Dispatcher:
             if isinstance(entry.record, Drop):
                 self._book.on_drop(entry.record)
 
+    async def _announce_extent(self) -> None:
+        """The trainer learns from this how long the run is, and which batch is the last."""
+        old, new = self._extent, self._book.extent()
+        if new and (old is None or old.remaining != new.remaining):
+            await self._log.write(Topic.CONTROL, new)
+            self._extent = new
+
     async def _issue_tickets(self) -> None:
         """One at a time, so that the highest ticket on the log always holds the whole state."""
         book = self._book
@@ -81,13 +90,12 @@ class _Dispatcher:
         while book.has_room():
             opened = book.issue(self._clock())
             group = ticket_group(opened.number)
-            row = task_index(self._recipe.run.seed, opened.number, len(self._tasks))
             home = self._log.partition_of(Topic.TRAJECTORIES, group)
             ticket = Ticket(
                 group=group,
                 floor=book.floor,
                 number=opened.number,
-                task=self._tasks[row],
+                task=self._tasks.for_ticket(self._recipe.run.seed, opened.number),
                 group_size=self._recipe.rollout.group_size,
                 min_version=book.version,
                 deadline=opened.deadline,

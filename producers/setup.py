@@ -48,8 +48,8 @@ async def _start_engine(
 ) -> tuple[Engine, str | None]:
     # Only an engine in this process pays for torch.
     from rollstream.engines.local import LocalEngine
+    from rollstream.model.adapters import load_policy
     from rollstream.model.device import pick_device, pick_dtype
-    from rollstream.model.loading import load_model
 
     rollout, device = recipe.rollout, pick_device(recipe.model.device)
     dtype = pick_dtype(recipe.model.dtype, device)
@@ -64,11 +64,11 @@ async def _start_engine(
             max_batch=rollout.max_batch,
             options=rollout.engine_options,
         )
-        return await start_own_engine(rollout.engine, setup), None
+        return await start_own_engine(recipe, setup), None
 
     def start() -> LocalEngine:
         return LocalEngine(
-            load_model(folder, device, dtype),
+            load_policy(recipe, folder, device, dtype),
             end_tokens=facts.end_tokens,
             context_length=facts.context_length,
             max_batch=rollout.max_batch,

@@ -6,7 +6,7 @@ from statistics import fmean, median
 from rollstream.algorithms.admission import explain_streak
 from rollstream.algorithms.staleness import capacity
 from rollstream.schemas.base import ticket_group, ticket_number
-from rollstream.schemas.events import Drop, OpenTicket, Stop, Ticket, Weights
+from rollstream.schemas.events import Drop, Extent, OpenTicket, Stop, Ticket, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Expiry
 
@@ -16,7 +16,8 @@ ERROR_PATIENCE = 8
 
 
 class TicketBook:
-    def __init__(self, recipe: Recipe, partitions: int, last: Ticket | None) -> None:
+    def __init__(self, recipe: Recipe, partitions: int, last: Ticket | None, rows: int = 0) -> None:
+        self._limit = recipe.train.tickets(rows) if recipe.train.epochs else None
         self._recipe = recipe
         self._partitions = partitions
         self._dropped: dict[int, Drop] = {}
@@ -31,6 +32,16 @@ class TicketBook:
     def floor(self) -> int:
         return next(iter(self.open), self.next_number)
 
+    @property
+    def _all_issued(self) -> bool:
+        return self._limit is not None and self.next_number >= self._limit
+
+    def extent(self) -> Extent | None:
+        if self._limit is None or self._recipe.train.epochs is None:
+            return None
+        remaining = list(map(ticket_group, self.open)) if self._all_issued else None
+        return Extent(epochs=self._recipe.train.epochs, tickets=self._limit, remaining=remaining)
+
     def has_room(self) -> bool:
         per_step = self._recipe.train.groups_per_step
         room = capacity(
@@ -40,7 +51,7 @@ class TicketBook:
             groups_per_step=per_step,
             run_ahead=self._recipe.staleness.run_ahead,
         )
-        return room > 0
+        return room > 0 and not self._all_issued
 
     def issue(self, clock: float) -> OpenTicket:
         # Hashing tickets to partitions would leave some workers idle.
@@ -84,7 +95,7 @@ class TicketBook:
         streak = self._streak_around(number)
         if len(streak) >= patience:
             return self._verdict(streak)
-        errors = [each for each in streak if each.reward is None]
+        errors = [e for e in streak if e.reward is None and not self._recipe.offline]
         return self._verdict(errors) if len(errors) >= ERROR_PATIENCE else None
 
     def _close(self, group: str) -> int | None:

@@ -10,19 +10,34 @@ from rollstream.log.topics import Topic
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.gateway.keys import admin_key
 from rollstream.producers.inbox import Claim, Inbox
-from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.rewards.choice import reward_runner
 from rollstream.producers.workflow import Job, SingleTurn
 from rollstream.schemas.recipe import Recipe
 
 
 async def run_worker(recipe: Recipe, log: RunLog) -> None:
-    await (_run_agents if recipe.agent else _run_built_in)(recipe, log)
+    run = _run_offline if recipe.offline else _run_agents if recipe.agent else _run_built_in
+    await run(recipe, log)
+
+
+async def _run_offline(recipe: Recipe, log: RunLog) -> None:
+    """The replies are in the data, so this worker has a tokenizer and no model."""
+    examples = await asyncio.to_thread(Examples, recipe)
+    turn = asyncio.Lock()
+
+    async def publish(job: Job) -> None:
+        async with turn:
+            record = await asyncio.to_thread(examples.record, job)
+        await log.write(Topic.TRAJECTORIES, record)
+
+    await _serve_tickets(log, publish)
 
 
 async def _run_agents(recipe: Recipe, log: RunLog) -> None:
     """The gateway has the model, and publishes what the agent does."""
     assert recipe.gateway is not None
-    reward = RewardPool(recipe.reward) if recipe.reward.function else None
+    reward = reward_runner(recipe) if recipe.scores_replies else None
     async with AgentWorkflow.open(
         recipe, recipe.gateway.address, admin_key(recipe), reward
     ) as agent:
@@ -34,7 +49,7 @@ async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
     from rollstream.producers.setup import open_workflow  # only this kind pays for torch
 
     async with (
-        open_workflow(recipe, RewardPool(recipe.reward), log) as (workflow, notice),
+        open_workflow(recipe, reward_runner(recipe), log) as (workflow, notice),
         Follower.open(log, recipe, files=recipe.rollout.engine_reads_files) as follower,
     ):
         if notice:

@@ -139,6 +139,9 @@ class Estimate(Part):
     low: Finite
     high: Finite
 
+    def __str__(self) -> str:
+        return f"{self.mean:.3f} ({self.low:.3f} to {self.high:.3f})"
+
 
 class Evaluation(Record):
     """How a version did on the held-out data."""
@@ -154,6 +157,17 @@ class Evaluation(Record):
     uri: str | None = None
     checksum: str | None = None
     """Set for a version that is the best so far, and is kept there."""
+
+    def headline(self) -> str:
+        left_out = ", ".join(f"{count:,} {reason}" for reason, count in self.left_out.items())
+        rows = f"{self.rows:,} held-out rows" + (f" (left out: {left_out})" if left_out else "")
+        return f"version {self.version} on {rows}"
+
+    def summary(self) -> str:
+        main = [name for name in ("reward", "loss", "accuracy") if name in self.metrics]
+        main += [name for name in self.metrics if name.startswith("pass")][-2:]
+        figures = ", ".join(f"{name} {self.metrics[name]}" for name in main)
+        return f"{self.headline()}: {figures}" + (", the best so far" if self.uri else "")
 
 
 class Extent(Record):

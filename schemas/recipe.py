@@ -1,5 +1,6 @@
 """The recipe: every setting of a run, with its default and its rules."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -134,6 +135,18 @@ class TrainSettings(Section):
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     checkpoint_every: AtLeastOne = 20
     keep_versions: Annotated[int, Field(ge=2)] = 3
+
+    @property
+    def length_key(self) -> str:
+        return "train.epochs" if self.steps == NO_STEP_LIMIT else "train.steps"
+
+    def planned_steps(self, rows: int) -> int:
+        """Fewer come out if groups are dropped."""
+        by_epochs = math.ceil(self.tickets(rows) / self.groups_per_step) if self.epochs else None
+        return min(self.steps, by_epochs or self.steps)
+
+    def tickets(self, rows: int) -> int:
+        return max(round((self.epochs or 0) * rows), 1)
 
     @model_validator(mode="before")
     @classmethod

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollstream.algorithms import losses, preferences
+from rollstream.algorithms import losses
 from rollstream.algorithms.kl import kl_estimate
 from rollstream.algorithms.masks import reject
+from rollstream.algorithms.preferences import compare_pairs
 from rollstream.algorithms.proximal import approximate_prox
-from rollstream.model.values import Values
 from rollstream.schemas.recipe import Recipe
 from rollstream.trainer.batch import Batch, Numbers
 from rollstream.trainer.plugins import Tokens, own_losses, own_mask
@@ -49,20 +49,15 @@ def supervised(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally
 
 
 def preference(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
-    each = compare_pairs(model(part.trajectories), part, update.recipe)
+    output = model(part.trajectories)
+    if update.recipe.algorithm == "reward_model":
+        each = compare_pairs(output[1], None, part.trajectories, update.recipe)
+    else:
+        reference = output.new_tensor(part.reference)
+        each = compare_pairs(output, reference, part.trajectories, update.recipe)
     loss = each.pop("loss").sum() / (update.rollouts // 2)
     means = {name: (values.sum().item(), len(values)) for name, values in each.items()}
     return loss.float(), Tally(counts={"kept_tokens": len(part.keep)}, means=means)
-
-
-def compare_pairs(output: Values | Tensor, part: Batch, recipe: Recipe) -> dict[str, Tensor]:
-    rewards = np.array([t.reward for t in part.trajectories]).reshape(-1, 2)
-    chosen_first = (np.argsort(-rewards) + 2 * np.arange(len(rewards))[:, None]).ravel().tolist()
-    if not isinstance(output, Tensor):
-        return preferences.bradley_terry(output[1][chosen_first].view(-1, 2))
-    gains = preferences.reply_gains(output, output.new_tensor(part.reference), part.lengths)
-    gains, lengths = (x[chosen_first].view(-1, 2) for x in (gains, gains.new_tensor(part.lengths)))
-    return preferences.dpo(gains, lengths, recipe.loss.beta, ipo=recipe.algorithm == "ipo")
 
 
 def value(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:

@@ -1,13 +1,31 @@
-"""The losses over pairs. Each argument has a row for each pair: the chosen, then the rejected.
+"""The losses over pairs. They return a number for each pair under each name.
 
-They return a number for each pair under each name, and `loss` carries the gradient.
+Scores, gains and lengths have a row for each pair: the chosen reply's, then the rejected one's.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Trajectory
+
+
+def compare_pairs(
+    output: Tensor, reference: Tensor | None, trajectories: Sequence[Trajectory], recipe: Recipe
+) -> dict[str, Tensor]:
+    """For consecutive pairs in either order: from log-probs, or without a reference from scores."""
+    rewards = np.array([t.reward for t in trajectories], np.float64).reshape(-1, 2)
+    chosen_first = (np.argsort(-rewards) + 2 * np.arange(len(rewards))[:, None]).ravel().tolist()
+    if reference is None:
+        return bradley_terry(output[chosen_first].view(-1, 2))
+    counts = [t.sampled_count for t in trajectories]
+    gains = reply_gains(output, reference, counts)
+    gains, lengths = (each[chosen_first].view(-1, 2) for each in (gains, gains.new_tensor(counts)))
+    return dpo(gains, lengths, recipe.loss.beta, ipo=recipe.algorithm == "ipo")
 
 
 def bradley_terry(scores: Tensor) -> dict[str, Tensor]:

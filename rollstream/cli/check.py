@@ -1,10 +1,12 @@
 """`rollstream check`: validates a recipe and its data, and prints the plan."""
 
+from itertools import chain
 from pathlib import Path
 
+from rollstream.cli.check_examples import describe_rows
 from rollstream.cli.cluster_check import check_cluster
 from rollstream.cli.launch import process_counts
-from rollstream.cli.preflight import Inputs, check_user_code, read_inputs
+from rollstream.cli.preflight import Inputs, check_user_code, model_paths, read_inputs
 from rollstream.cli.schedulers import Launcher
 from rollstream.cli.terminal import clip, say
 from rollstream.data import evaluation_tasks, prompt_messages
@@ -20,8 +22,9 @@ def command(path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(path, overrides)
     inputs = read_inputs(recipe)
     check_user_code(recipe)
-    if Path(recipe.model.path).is_dir():
-        fetch_model(recipe.model.path)
+    for model in model_paths(recipe):
+        if Path(model).is_dir():
+            fetch_model(model)
     for label, text in (_plan(recipe, inputs) | _device(recipe) | _prompts(recipe, inputs)).items():
         say(f"{label:<10} {text}")
     for line in Launcher(recipe).placement():
@@ -34,24 +37,48 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     train, rollout, staleness = recipe.train, recipe.rollout, recipe.staleness
     data = f"{len(inputs.tasks):,} tasks from {recipe.data.name}"
     tickets = (staleness.run_ahead + 1) * train.groups_per_step
+    steps = train.planned_steps(len(inputs.tasks))
     plan = {
         "run": f"{recipe.run.name} in {recipe.run.folder}, seed {recipe.run.seed}",
         "kafka": recipe.kafka.bootstrap
         or f"an embedded broker on {recipe.kafka.host or 'loopback'}",
         "weights": f"in {recipe.store.uri or 'the folder of the run'}",
+        "algorithm": _describe_algorithm(recipe),
         "engine": rollout.engine,
         "processes": ", ".join(f"{n} {role}" for role, n in process_counts(recipe).items()),
         "model": f"{recipe.model.path}, with a context of {inputs.facts.context_length:,} tokens",
         "data": data if inputs.tasks else "none: the run waits for outside producers",
-        "reward": recipe.reward.function or "given by the producers",
-        "steps": f"{train.steps} of {train.groups_per_step} groups x {rollout.group_size} "
+        "reward": _describe_rewards(recipe) or "given by the producers",
+        "steps": f"{steps} of {train.groups_per_step} groups x {rollout.group_size} "
         f"rollouts, each up to {rollout.max_new_tokens} new tokens",
         "update": f"AdamW at {train.lr:g}, ZeRO stage {train.zero_stage}",
         "staleness": f"at most {tickets} tickets open; "
         f"groups more than {recipe.lag_limit} versions old are dropped",
         "masks": _describe_masks(recipe.rejection_sampling),
     }
+    if recipe.offline:
+        plan = {
+            k: v for k, v in plan.items() if k not in ("engine", "reward", "staleness", "masks")
+        }
+        plan["steps"] = f"{steps} of {train.groups_per_step} rows"
     return plan | _gateway(recipe)
+
+
+def _describe_algorithm(recipe: Recipe) -> str:
+    parts = {
+        f"the reference {recipe.reference_path}": recipe.reference_path,
+        f"the teacher {recipe.teacher and recipe.teacher.path}": recipe.teacher,
+        "a critic": recipe.critic,
+        f"LoRA of rank {recipe.lora and recipe.lora.rank}": recipe.lora,
+    }
+    used = ", ".join(text for text, setting in parts.items() if setting)
+    return f"{recipe.algorithm}, with {used}" if used else recipe.algorithm
+
+
+def _describe_rewards(recipe: Recipe) -> str:
+    named = (recipe.reward.function, *recipe.data.own_rewards.values(), recipe.reward.model)
+    only_taught = recipe.teacher and recipe.data.has_tasks and not recipe.agent
+    return ", ".join(dict.fromkeys(filter(None, named))) or ("none" if only_taught else "")
 
 
 def _gateway(recipe: Recipe) -> dict[str, str]:
@@ -63,7 +90,7 @@ def _gateway(recipe: Recipe) -> dict[str, str]:
         plan["forward"] = f"{1 - provider.policy_share:.0%} of conversations go to {provider.url}"
     if agent := recipe.agent:
         plan["agent"] = agent.command or agent.function or "remote: it asks the gateway for tasks"
-        plan["reward"] = recipe.reward.function or "given by the agent"
+        plan["reward"] = _describe_rewards(recipe) or "given by the agent"
     if recipe.online:
         train, limited = recipe.train, recipe.lag_limit < NO_LAG_LIMIT
         plan["data"] = "none: the run waits for agents"
@@ -103,13 +130,17 @@ def _prompts(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     """Renders every task, so that a row which the template or the context refuses shows now."""
     if not (inputs.tasks or recipe.gateway):
         return {}
+    if recipe.offline:
+        sets = {"training": inputs.tasks, "held-out": evaluation_tasks(recipe)}
+        return describe_rows(recipe, inputs.model, {k: rows for k, rows in sets.items() if rows})
     from rollstream.text.chat import Chat
 
     chat, context = Chat(inputs.model, recipe.model), inputs.facts.context_length
-    if not (tasks := evaluation_tasks(recipe) or ([] if recipe.agent else inputs.tasks)):
+    held_out = evaluation_tasks(recipe)
+    if recipe.agent or not (tasks := inputs.tasks or held_out):
         return {"template": clip(chat.render([{"role": "user", "content": "Hello"}]), 400)}
     longest = 0
-    for task in tasks:
+    for task in chain(inputs.tasks, held_out):
         try:
             length = len(chat.prompt_tokens(prompt_messages(task, recipe.data)))
         except InputError as error:

@@ -46,9 +46,10 @@ def _slowest_stage(health: Health, recipe: Recipe) -> str:
             "give it more ranks or a faster device"
         )
     if lag["masker"] >= batch and lag["masker"] >= lag["rollout"]:
+        advice = ", or set masker.score=false" if recipe.masker_scores else ""
         return (
             f"the masker is the bottleneck, with {lag['masker']} groups waiting for it: "
-            "add one with `rollstream run masker RUN`, or set masker.score=false"
+            f"add one with `rollstream run masker RUN`{advice}"
         )
     if lag["grouper"] > 4 * batch * recipe.rollout.group_size:
         return (

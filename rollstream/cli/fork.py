@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollstream import __version__
+from rollstream.algorithms.schedule import Course
 from rollstream.cli import fingerprints
 from rollstream.cli.attach import AttachedRun
 from rollstream.cli.broker import writable_log
@@ -13,7 +14,7 @@ from rollstream.cli.progress import Progress, Watch
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
 from rollstream.log.commits import fence
-from rollstream.log.control import logged_inputs, portable, read_control
+from rollstream.log.control import logged_inputs, other_weights, portable, read_control
 from rollstream.log.history import History, run_files, version_of
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
@@ -28,13 +29,12 @@ from rollstream.schemas.events import (
     Stop,
     TrainerState,
 )
-from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe import NO_STEP_LIMIT, Recipe
 from rollstream.schemas.recipe_file import flatten, override_recipe
 from rollstream.store import require_usable
 
 # The logged rollouts were made with these.
 _SETTLED = ("model.path", "run.seed", "data.", "rollout.", "staleness.", "masker.", "agent")
-_AS_GOOD_AS_NO_LIMIT = 10**9
 
 
 async def fork(
@@ -48,14 +48,18 @@ async def fork(
     recipe = _forked_recipe(parent, name, overrides)
     reward = fingerprints.of_reward(recipe.reward.function)
     inherited = await logged_inputs(parent.log)
-    rescore = recipe.reward.function != parent.recipe.reward.function
+    scoring = {"function", "model", "model_weight"}
+    now, was = (each.reward.model_dump(include=scoring) for each in (recipe, parent.recipe))
+    rescore = now != was
     rescore |= not reward.items() <= inherited.items()
     if rescore and parent.recipe.agent:
         raise InputError("an agent's rollouts keep their logged rewards: a fork cannot score them")
     # A fork trains on all that there is, unless it is told how far to go.
     limited = any(each.partition("=")[0].strip() == "train.steps" for each in overrides)
     limited |= recipe.train.steps != parent.recipe.train.steps
-    last_version = recipe.train.steps if limited else _AS_GOOD_AS_NO_LIMIT
+    last_version = recipe.train.steps if limited else NO_STEP_LIMIT
+    # Only a dispatcher knows how many steps the epochs make, so the parent's count stands.
+    planned = max(history.events) if recipe.train.steps == NO_STEP_LIMIT else recipe.train.steps
     if last_version <= version:
         raise InputError(f"train.steps must be above {version}, where the fork starts")
     _require_reachable(history, recipe, checkpoint, version)
@@ -98,7 +102,8 @@ async def fork(
         watch = await stack.enter_async_context(Watch.open(log))
         watch.listeners.append(progress.show)
         async for batch in regrouper.batches(log, version, parent.recipe):
-            await publisher.step(batch, await _state(log), checkpoint=False)
+            course = Course(publisher.version, planned)
+            await publisher.step(batch, await _state(log), checkpoint=False, course=course)
             await watch.drain()
             if publisher.version >= last_version:
                 break
@@ -124,6 +129,8 @@ def _forked_recipe(parent: AttachedRun, name: str, overrides: list[str]) -> Reci
     for key, value in flatten(recipe).items():
         if key.startswith(_SETTLED) and value != was.get(key):
             raise InputError(f"a fork makes no new rollouts, so it cannot change {key}")
+    if change := other_weights(parent.recipe, recipe):
+        raise InputError(f"a fork goes on from the run's weights: they fit no other {change}")
     return recipe
 
 

@@ -54,9 +54,10 @@ def holds_a_model(role: str, recipe: Recipe) -> bool:
     return {
         "trainer": True,
         "sglang": not recipe.sglang.urls,
-        "rollout": own_engine and recipe.agent is None,
+        "rollout": (own_engine and not (recipe.agent or recipe.offline))
+        or bool(recipe.reward.model),
         "gateway": own_engine,
-        "masker": recipe.masker.score and recipe.rejection_sampling is not None,
+        "masker": recipe.masker_scores or bool(recipe.frozen_paths),
         "evaluator": True,
     }.get(role, False)
 

@@ -2,20 +2,22 @@
 
 import asyncio
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from rollstream.cli.terminal import note
-from rollstream.data import evaluation_tasks, training_tasks
+from rollstream.data import Tasks, evaluation_tasks, training_tasks
+from rollstream.data.examples import UnfitRow
 from rollstream.producers.agents.workflow import agent_pool
 from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.gateway.forwarding import provider_key
+from rollstream.producers.offline.workflow import Examples
 from rollstream.producers.own_engine import ENGINE
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.user_code.loading import REDACTION
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.store import require_usable
 from rollstream.text.model_files import (
@@ -24,12 +26,15 @@ from rollstream.text.model_files import (
     read_facts,
     read_template,
     require_chat_template,
+    vocabulary_digest,
 )
+from rollstream.text.model_folder import CONFIG, read_json
+from rollstream.trainer.plugins import named_in
 
 
 @dataclass(frozen=True)
 class Inputs:
-    tasks: list[Task]
+    tasks: Tasks
     model: Path
     facts: ModelFacts
 
@@ -45,9 +50,43 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     model = fetch_model(recipe.model.path, weights=False)
     if recipe.model.chat_template:
         read_template(recipe.model.chat_template)
-    elif tasks or recipe.gateway:
+    elif (tasks or recipe.gateway) and not recipe.offline:  # whose rows may be plain text
         require_chat_template(model)
+    _check_other_models(recipe, model)
+    if recipe.offline and tasks:
+        with suppress(UnfitRow):
+            Examples(recipe).group(tasks[0])
     return Inputs(tasks, model, read_facts(model))
+
+
+def model_paths(recipe: Recipe) -> list[str]:
+    """Of every model that the run loads."""
+    others = (recipe.critic and recipe.critic.path, recipe.reward.model)
+    return list(
+        dict.fromkeys([recipe.model.path, *recipe.frozen_paths.values(), *filter(None, others)])
+    )
+
+
+def _check_other_models(recipe: Recipe, own: Path) -> None:
+    readers = {
+        "reference.path": recipe.reference_path,
+        "teacher.path": recipe.teacher and recipe.teacher.path,
+        "critic.path": recipe.critic and recipe.critic.path,
+    }
+    for key, path in readers.items():
+        if not path or (other := fetch_model(path, weights=False)) == own:
+            continue
+        too_small = read_facts(other).vocab_size < read_facts(own).vocab_size
+        if too_small or vocabulary_digest(other) != vocabulary_digest(own):
+            raise InputError(f"{key} reads the policy's token ids, but has another vocabulary")
+    if recipe.reward.model:
+        folder = fetch_model(recipe.reward.model, weights=False)
+        require_chat_template(folder)
+        if "SequenceClassification" not in str(read_json(folder / CONFIG).get("architectures")):
+            raise InputError(
+                f"reward.model {recipe.reward.model} is no reward model: train one with "
+                "`algorithm: reward_model`, and export it"
+            )
 
 
 def check_user_code(recipe: Recipe) -> None:
@@ -58,8 +97,10 @@ def check_user_code(recipe: Recipe) -> None:
             await pool.close()
 
     gateway = recipe.gateway
-    if recipe.reward.function:
-        asyncio.run(load(RewardPool(recipe.reward)))
+    for name in filter(None, {recipe.reward.function, *recipe.data.own_rewards.values()}):
+        asyncio.run(load(RewardPool(recipe.reward.model_copy(update={"function": name}))))
+    for name, contract in named_in(recipe):
+        asyncio.run(load(CallPool(UserFunction(name, contract, timeout=1, workers=1))))
     if agent := agent_pool(recipe):
         asyncio.run(load(agent))
     if gateway and gateway.redact:

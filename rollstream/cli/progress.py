@@ -76,6 +76,8 @@ class Progress:
                 self.milestone(f"{metric.role} is ready")
             case "notice":
                 self.milestone(f"{metric.role}: {metric.message}")
+            case "evaluation" if metric.message:
+                self.milestone(metric.message)
             case "group":
                 self._reward_sum += values["reward"] * values["rollouts"]
                 self._rollouts += values["rollouts"]
@@ -102,22 +104,32 @@ class Progress:
 
     def _step_line(self, step: Counter[str]) -> str:
         """Reward and drops cover every rollout that finished since the line before."""
-        steps = self.recipe.train.steps
-        reward = f"{self._reward_sum / self._rollouts:.2f}" if self._rollouts else "   -"
-        if self.recipe.online:  # nothing is filtered, and a step may take ratings from long ago
-            reward = f"{step['trained_reward']:.2f}"
+        steps = int(step["planned_steps"]) or self.recipe.train.steps
         reasons = ", ".join(f"{count} {reason}" for reason, count in self._drops.most_common())
         columns = [
             f"step {step['version']:{len(str(steps))}.0f}/{steps}",
-            f"reward {reward}",
-            f"lag {step['lag_mean']:.1f}",
-            f"masked {step['masked_share']:.1%}",
+            *self._learning_columns(step),
             f"{step['tokens'] / (step['seconds'] or 1):,.0f} tokens/s",
             f"dropped {reasons or 0}",
         ]
         if not step["kept_tokens"]:
             columns.append("(every token was masked, so nothing was learned)")
         return "  ".join(columns)
+
+    def _learning_columns(self, step: Counter[str]) -> list[str]:
+        if self.recipe.offline:
+            names = [name for name in ("loss", "accuracy", "margin") if name in step]
+            return [f"{name} {step[name]:.3f}" for name in names]
+        reward = f"{self._reward_sum / self._rollouts:.2f}" if self._rollouts else "   -"
+        if self.recipe.online:  # nothing is filtered, and a step may take ratings from long ago
+            reward = f"{step['trained_reward']:.2f}"
+        extras = ("reference_kl", "teacher_kl", "critic_loss", "entropy")
+        return [
+            f"reward {reward}",
+            f"lag {step['lag_mean']:.1f}",
+            f"masked {step['masked_share']:.1%}",
+            *(f"{name} {step[name]:.3f}" for name in extras if name in step),
+        ]
 
 
 @dataclass

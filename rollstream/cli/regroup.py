@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rollstream.algorithms.admission import explain_streak, misfit
+from rollstream.consumers.frozen import FrozenModels
 from rollstream.consumers.masker import apply_masks
 from rollstream.consumers.open_group import OpenGroup
 from rollstream.consumers.verdict import STAGE, close_group
@@ -15,8 +16,8 @@ from rollstream.data import prompt_messages
 from rollstream.log.history import History
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.producers.rewards.function import RewardFailed
-from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.rewards.choice import reward_runner
+from rollstream.producers.rewards.function import RewardFailed, RewardRunner
 from rollstream.schemas.base import MAX_DETAIL_CHARS, GroupRecord
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Drop, Span, Ticket
@@ -37,13 +38,14 @@ class _Logged:
 
 
 class Regrouper:
-    def __init__(self, history: History, recipe: Recipe, reward: RewardPool | None) -> None:
+    def __init__(self, history: History, recipe: Recipe, reward: RewardRunner | None) -> None:
         self._history = history
         self._recipe = recipe
         self._reward = reward
         model = fetch_model(recipe.model.path, weights=False)
         self._facts = read_facts(model)
         self._chat = Chat(model, recipe.model) if reward else None
+        self._frozen = FrozenModels(recipe)
         self._last_drop: Drop | None = None
         self._dropped = 0
 
@@ -51,7 +53,7 @@ class Regrouper:
     @asynccontextmanager
     async def open(cls, history: History, recipe: Recipe, rescore: bool) -> AsyncIterator[Self]:
         async with AsyncExitStack() as stack:
-            reward = RewardPool(recipe.reward) if rescore else None
+            reward = reward_runner(recipe) if rescore else None
             if reward:
                 stack.push_async_callback(reward.close)
                 await reward.start()
@@ -141,6 +143,8 @@ class Regrouper:
         verdict = outputs[0][1]
         if isinstance(verdict, Group):
             verdict = self._mask(verdict, logged.sample)
+            if isinstance(verdict, Sample):
+                verdict = await self._frozen.add_logprobs(verdict)
             outputs.append((Topic.SAMPLES if isinstance(verdict, Sample) else Topic.DROPS, verdict))
         spans = [await log.write(topic, record) for topic, record in outputs]
         if isinstance(verdict, Sample):

@@ -18,7 +18,10 @@ from rollstream.schemas.conversations import ConversationRecord, Key, Message, T
 from rollstream.schemas.errors import BadRecord, InputError
 from rollstream.schemas.events import (
     Drop,
+    Ending,
     Erasure,
+    Evaluation,
+    Extent,
     Inputs,
     Metric,
     Retention,
@@ -161,6 +164,10 @@ def _summary(record: Record) -> str:
             return json.dumps(record.recipe)
         case Stop():
             return f"{record.outcome}: {record.message}"
+        case Evaluation():
+            return record.summary()
+        case Ending():
+            return record.stop.message
         case Turn():
             how = (
                 "forwarded" if record.forwarded else f"after {record.shared_tokens:,} known tokens"
@@ -173,6 +180,6 @@ def _summary(record: Record) -> str:
             return (
                 f"{record.conversation}  {record.model_dump_json(include=shown, exclude_none=True)}"
             )
-        case Inputs() | Retention() | Erasure() | StoredVersion():
+        case Inputs() | Extent() | Retention() | Erasure() | StoredVersion():
             return record.model_dump_json(exclude={"type", "format", "time"}, exclude_none=True)
     return record.key()

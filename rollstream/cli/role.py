@@ -31,7 +31,7 @@ from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
 from rollstream.log.topics import Topic, create_topics
 from rollstream.producers.gateway.journal import persist
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
-from rollstream.schemas.events import Stop
+from rollstream.schemas.events import Ending, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.recipe_keys import KEYS
@@ -43,7 +43,7 @@ _ENTRY_POINTS = {
     "dispatcher": ("rollstream.producers.dispatcher", "run_dispatcher"),
     "rollout": ("rollstream.producers.worker", "run_worker"),
     "gateway": ("rollstream.producers.gateway.role", "run_gateway"),
-    "evaluator": ("rollstream.producers.evaluator", "run_evaluator"),
+    "evaluator": ("rollstream.producers.evaluation.role", "run_evaluator"),
     "sglang": ("rollstream.cli.sglang_role", "run_sglang"),
     "grouper": ("rollstream.consumers.grouper", "run_grouper"),
     "masker": ("rollstream.consumers.masker", "run_masker"),
@@ -54,7 +54,7 @@ _NEEDS = {
     "rollout": "without data.train, or with a remote agent",
     "gateway": "without a gateway block",
     "sglang": "without rollout.engine=sglang",
-    "evaluator": "without data.eval",
+    "evaluator": "without data.eval or data.holdout",
 }
 
 
@@ -152,6 +152,10 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
                 stop: Stop = await first_to_end(run_role())  # which unwraps a task group's error
             except RunFailed as error:
                 stop = Stop(outcome="failed", message=f"{role}: {error}")
+            evaluates = recipe.data.has_eval and not recipe.promotes
+            if evaluates and role != "evaluator" and stop.outcome != "failed":
+                await log.write(Topic.CONTROL, Ending(stop=stop))
+                return await wait_for_stop(log)
             await log.write(Topic.CONTROL, stop)
             return stop
 

@@ -45,7 +45,7 @@ async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
 
         async def follow(url: str, key: str, starting: bool = False) -> NoReturn:
             with closing(Scratch(cache_folder(recipe))) as scratch:
-                staging = await asyncio.to_thread(Staging, model, scratch.path)
+                staging = await asyncio.to_thread(Staging, model, scratch.path, recipe)
                 await Keeper(recipe, log, Api(session, url, key), model, staging).run(
                     starting=starting
                 )

@@ -11,9 +11,10 @@ from rollstream.cli.diagnosis import bottleneck, role_state
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.launch import process_counts
 from rollstream.cli.terminal import say
-from rollstream.log.health import Process, read_health
+from rollstream.log.health import Health, Process, read_health
 from rollstream.log.retention import log_bytes
 from rollstream.log.run_log import process_name
+from rollstream.schemas.recipe import Recipe
 
 _UNITS = {"rollout": "tickets", "grouper": "records", "masker": "groups", "trainer": "groups"}
 
@@ -25,7 +26,7 @@ def command(run: str, bootstrap: str | None, as_json: bool) -> None:
         print(json.dumps(status))
         return
     say(
-        f"{status['name']}: version {status['version']} of {status['steps']}, "
+        f"{status['name']}: version {status['version']} of {status['steps'] or '?'}, "
         f"{status['log_bytes'] / 1e6:,.1f} MB of topics"
     )
     for role, each in status["roles"].items():
@@ -54,11 +55,19 @@ async def _read(run: str, bootstrap: str | None) -> dict[str, Any]:
     return {
         "name": recipe.run.name,
         "version": health.steps[-1].version if health.steps else 0,
-        "steps": recipe.train.steps,
+        "steps": _planned_steps(health, recipe),
         "log_bytes": size,
         "roles": roles,
         "bottleneck": bottleneck(health, recipe),
     }
+
+
+def _planned_steps(health: Health, recipe: Recipe) -> int | None:
+    """How many steps the epochs make is on the log from the first one on."""
+    if not recipe.train.epochs:
+        return recipe.train.steps
+    planned = health.steps[-1].metrics.get("planned_steps") if health.steps else None
+    return int(planned) if planned else None
 
 
 def _exists(process: Process) -> bool:

@@ -1,9 +1,6 @@
 """`rollstream try`: a few rollouts with no broker, and the reward here, so breakpoints work."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -12,23 +9,21 @@ import numpy as np
 from rollstream.algorithms.advantages import has_signal
 from rollstream.cli.preflight import read_inputs
 from rollstream.cli.terminal import note, say
-from rollstream.data import task_index
-from rollstream.producers.agents.workflow import AgentWorkflow
-from rollstream.producers.gateway.keys import new_key
-from rollstream.producers.rewards.inline import InlineReward
+from rollstream.producers.local_rollouts import local_rollouts
+from rollstream.producers.setup import open_policy
 from rollstream.producers.workflow import Job, Rollout
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Metric, Task
+from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.schemas.rollouts import Failure, Trajectory
 
-Run = Callable[[Job], Awaitable[Rollout]]
-
 
 def command(path: Path, overrides: list[str], groups: int) -> None:
     recipe = load_recipe(path, overrides)
+    if recipe.offline:
+        raise InputError(f"{recipe.algorithm} samples nothing: `rollstream check` shows a row")
     tasks = read_inputs(recipe, trains=False).tasks
     if not tasks:
         raise InputError("there is nothing to try: the recipe has no data.train")
@@ -37,57 +32,23 @@ def command(path: Path, overrides: list[str], groups: int) -> None:
     if recipe.rollout.engine == "sglang":
         note("`try` starts no server, so it samples with the local engine")
     # The tasks of the run's own first tickets.
-    chosen = [tasks[task_index(recipe.run.seed, n, len(tasks))] for n in range(groups)]
+    chosen = [tasks.for_ticket(recipe.run.seed, n) for n in range(groups)]
     _summarise(asyncio.run(_roll_out(recipe, chosen)), recipe)
 
 
 async def _roll_out(recipe: Recipe, tasks: list[Task]) -> list[list[Trajectory]]:
     size = recipe.rollout.group_size
     groups = []
-    async with (_with_agent if recipe.agent else _built_in)(recipe) as run:
+    async with (
+        open_policy(recipe) as policy,
+        local_rollouts(recipe, policy, debugging=True, say=say) as run,
+    ):
+        if policy.notice:
+            say(policy.notice)
         for number, task in enumerate(tasks):
             jobs = [Job(task, ticket_group(number), size, slot) for slot in range(size)]
             groups.append(_show(task, await asyncio.gather(*map(run, jobs))))
     return groups
-
-
-@asynccontextmanager
-async def _built_in(recipe: Recipe) -> AsyncIterator[Run]:
-    from rollstream.producers.setup import open_workflow
-
-    async with open_workflow(recipe, InlineReward(recipe.reward)) as (workflow, notice):
-        if notice:
-            say(notice)
-        yield partial(workflow.run, deadline=None)
-
-
-@asynccontextmanager
-async def _with_agent(recipe: Recipe) -> AsyncIterator[Run]:
-    from rollstream.producers.gateway.role import trial_gateway
-    from rollstream.producers.setup import open_policy
-
-    admin, reward = new_key(), InlineReward(recipe.reward) if recipe.reward.function else None
-    async with (
-        open_policy(recipe) as policy,
-        trial_gateway(recipe, policy.chat, policy.context_length, policy.engine, admin) as (
-            journal,
-            url,
-        ),
-        AgentWorkflow.open(recipe, url, admin, reward) as agent,
-    ):
-
-        async def run(job: Job) -> Rollout:
-            transcript = await agent.run(job)
-            ends = (each for _, each in journal.written if isinstance(each, Trajectory | Failure))
-            own = (each for each in ends if (each.group, each.slot) == (job.group, job.slot))
-            if (record := next(own, None)) is None:
-                raise InputError("the agent ended its session itself, and set no reward")
-            return Rollout(record, transcript)
-
-        yield run
-        for _, record in journal.written:
-            if isinstance(record, Metric) and record.name == "notice":
-                say(f"gateway: {record.message}")
 
 
 def _show(task: Task, rollouts: list[Rollout]) -> list[Trajectory]:

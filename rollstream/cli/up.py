@@ -8,7 +8,13 @@ from rollstream.cli.before_after import show_before_and_after
 from rollstream.cli.broker import writable_log
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
-from rollstream.cli.preflight import Inputs, check_user_code, read_inputs, with_gateway_port
+from rollstream.cli.preflight import (
+    Inputs,
+    check_user_code,
+    model_paths,
+    read_inputs,
+    with_gateway_port,
+)
 from rollstream.cli.progress import Progress
 from rollstream.cli.resume import begin_or_resume, follow_fresh_name, with_unused_name
 from rollstream.cli.run_folder import RunFolder
@@ -17,6 +23,8 @@ from rollstream.cli.session import run_roles
 from rollstream.cli.terminal import say
 from rollstream.log.cluster import Cluster
 from rollstream.log.jars import ensure_jars
+from rollstream.log.ledger import read_ledger
+from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.schemas.errors import RollstreamError
@@ -33,8 +41,9 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     Launcher(recipe)  # only to refuse early: the run's name and port are not settled yet
     if inputs.tasks:
         progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.name}")
-    progress.milestone(f"getting the model {recipe.model.path}")
-    fetch_model(recipe.model.path)
+    for model in model_paths(recipe):
+        progress.milestone(f"getting the model {model}")
+        fetch_model(model)
     if recipe.kafka.bootstrap is None:
         # Here, where Ctrl-C need not wait for the download.
         ensure_jars(progress.milestone)
@@ -74,7 +83,7 @@ async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Prog
 
         if stop := await begin_or_resume(log, recipe, folder, found, progress.milestone):
             say(f"this run is already finished: {stop.message}")
-            say("raise train.steps to go on, or add --fresh to start over")
+            say(f"raise {recipe.train.length_key} to go on, or add --fresh to start over")
         else:
             folder.save_recipe(recipe)
             folder.publish(log.name, bootstrap, {"broker": [broker.pid]} if broker else {})
@@ -82,6 +91,17 @@ async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Prog
             if stop.outcome == "failed":
                 raise RollstreamError(stop.message)
             progress.milestone(stop.message)
-        await show_before_and_after(log, inputs.model)
+        if recipe.offline:
+            await _show_row_counts(log)
+        else:
+            await show_before_and_after(log, inputs.model)
         if (await log.ends(Topic.WEIGHTS))[0]:
-            say(f"save the model with: rollstream export {shlex.quote(str(folder.path))} FOLDER")
+            best = " --version best" if recipe.data.has_eval and not recipe.promotes else ""
+            export = f"rollstream export {shlex.quote(str(folder.path))} FOLDER{best}"
+            say(f"save the model with: {export}")
+
+
+async def _show_row_counts(log: RunLog) -> None:
+    ledger = await read_ledger(log)
+    passed_over = ", ".join(f"{count:,} {reason}" for reason, count in ledger.dropped.items())
+    say(f"trained on {ledger.trained:,} rows; passed over: {passed_over or 'none'}")

@@ -107,8 +107,9 @@ def other_weights(was: Recipe, now: Recipe) -> str | None:
     """The key, if there is one, by which logged samples, versions or checkpoints would not fit."""
     kinds = [(r.offline, r.on_pairs, r.algorithm == "reward_model") for r in (was, now)]
     critics = [r.critic and (r.critic.path or r.model.path) for r in (was, now)]
-    pairs = {"kind of algorithm": kinds, "critic": critics, "lora block": [was.lora, now.lora]}
-    return next((name for name, (before, after) in pairs.items() if before != after), None)
+    if kinds[0] != kinds[1]:
+        return "kind of algorithm"
+    return "critic" if critics[0] != critics[1] else "lora block" if was.lora != now.lora else None
 
 
 def _goes_further(now: Recipe, was: Recipe) -> bool:

@@ -18,9 +18,12 @@ from rollstream.schemas.events import (
     Rollback,
     Start,
     Stop,
+    StoredVersion,
 )
 from rollstream.store.promoted import KEPT_PROMOTIONS, delete_superseded
 from rollstream.store.run_files import RunFiles
+
+_PLACE = {"version", "uri", "checksum"}
 
 
 class Orders:
@@ -54,15 +57,24 @@ class Orders:
     def best(self) -> Evaluation | None:
         return next((each for each in reversed(self.evaluations) if each.uri), None)
 
+    @property
+    def bests(self) -> list[StoredVersion]:
+        """Where each version that has been the best was kept, oldest first."""
+        kept = [each for each in self.evaluations if each.uri]
+        return [StoredVersion(type="best", **each.model_dump(include=_PLACE)) for each in kept]
+
+    @property
+    def needed(self) -> list[StoredVersion]:
+        """The trainer may not have carried out the last rollback yet."""
+        return [*self.promoted[-KEPT_PROMOTIONS:], *self.rollbacks[-1:], *self.bests[-1:]]
+
     async def give(self, order: Promotion | Rollback, files: RunFiles) -> None:
         """Then deletes the files of versions that can no longer be served or rolled back to."""
         await self.catch_up()
         before = list(self.promoted)
         await self._log.write(Topic.CONTROL, order)
         await self.catch_up()
-        # The trainer may not have carried out the last rollback yet.
-        kept = [*self.promoted[-KEPT_PROMOTIONS:], *self.rollbacks[-1:]]
-        await asyncio.to_thread(delete_superseded, files, before, kept)
+        await asyncio.to_thread(delete_superseded, files, before, self.needed)
 
     async def catch_up(self) -> None:
         async for entry in self._reader.until(await self._log.ends(Topic.CONTROL)):

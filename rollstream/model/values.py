@@ -13,8 +13,12 @@ from rollstream.model.scorer import probe_trajectories
 from rollstream.model.tree import pack, with_filler
 from rollstream.schemas.rollouts import Segment, Trajectory
 
-# A tree holds only tokens that predict another, so this brings the last one in.
 _BEYOND = Segment(tokens=np.zeros(1, np.int32), logprobs=np.zeros(1, np.float32), version=0)
+
+
+def with_end(trajectory: Trajectory) -> Trajectory:
+    """A tree holds only tokens that predict another, so one more brings the last one in."""
+    return trajectory.model_copy(update={"segments": [*trajectory.segments, _BEYOND]})
 
 
 class Values(NamedTuple):
@@ -32,7 +36,7 @@ class ValueScorer(torch.nn.Module):
         self._as_tree = mixes_by_attention_alone(model)
 
     def forward(self, trajectories: Sequence[Trajectory]) -> Values:
-        longer = [t.model_copy(update={"segments": [*t.segments, _BEYOND]}) for t in trajectories]
+        longer = list(map(with_end, trajectories))
         hidden = self._hidden(longer, self._as_tree)
         values = self.model.get_submodule("score")(hidden)[:, 0].float()
         is_final = torch.zeros(len(values), dtype=torch.bool, device=values.device)

@@ -26,10 +26,13 @@ _NOT_VARIABLES = {"messages", "conversations", "return_assistant_tokens_mask", "
 
 
 class Chat:
-    def __init__(self, folder: Path, settings: ModelSettings | None = None) -> None:
+    def __init__(
+        self, folder: Path, settings: ModelSettings | None = None, *, needs_template: bool = True
+    ) -> None:
         settings = settings or ModelSettings(path=str(folder))
         self._template = read_template(settings.chat_template) if settings.chat_template else None
-        if self._template is None:
+        self._folder = folder
+        if self._template is None and needs_template:
             require_chat_template(folder)
         self.end_tokens = read_facts(folder).end_tokens
 
@@ -43,6 +46,10 @@ class Chat:
         self._added: dict[int, Any] = dict(self._tokenizer.added_tokens_decoder)
         self.added_tokens = {token.content: number for number, token in self._added.items()}
         self.end_texts = [self.decode([token]) for token in sorted(self.end_tokens)]
+        self.text_end: str = self._tokenizer.eos_token or next(iter(self.end_texts), "")
+        opened = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
+        self.text_start = np.array([self._tokenizer.bos_token_id] * opened, np.int32)
+        """With `text_end`, what stands around a text that no template applies to."""
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved = _NOT_VARIABLES | arguments.keys()
 
@@ -59,14 +66,19 @@ class Chat:
         messages: list[Message],
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
+        *,
+        opening: bool = True,
     ) -> str:
+        """`opening` adds the beginning of the assistant's next turn."""
+        if not (self._template or self._tokenizer.chat_template):
+            require_chat_template(self._folder)
         variables = {**self._settings.chat_template_kwargs, **(variables or {})}
         if taken := sorted(self._reserved & variables.keys()):
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
         uses_tools = tools or any(each.get("tool_calls") for each in messages)
         if uses_tools and not self._knows_tools:
             messages, tools = spell_out_tools(messages, tools), ()
-        if not (text := self._apply(messages, tools, variables)):
+        if not (text := self._apply(messages, tools, variables, opening)):
             raise InputError("the model's chat template made an empty prompt")
         return text
 
@@ -93,14 +105,18 @@ class Chat:
         return self.decode(ids)
 
     def _apply(
-        self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
+        self,
+        messages: list[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        opening: bool = True,
     ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=list(tools) or None,
                 chat_template=self._template,
-                add_generation_prompt=True,
+                add_generation_prompt=opening,
                 tokenize=False,
                 **variables,
             )

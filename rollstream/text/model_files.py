@@ -12,7 +12,6 @@ import xxhash
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import encoding_of
 from rollstream.text.model_folder import (
-    CHAT_TEMPLATE,
     CONFIG,
     GENERATION_CONFIG,
     NO_CONFIG,
@@ -83,7 +82,7 @@ def require_chat_template(folder: Path) -> None:
     if not has_chat_template(folder):
         raise InputError(
             f"the model in {folder} has no chat template: use its instruction-tuned version "
-            f"(often named -Instruct), or add a {CHAT_TEMPLATE} to a local copy"
+            f"(often named -Instruct), or name a Jinja file in model.chat_template"
         )
 
 

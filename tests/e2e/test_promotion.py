@@ -3,7 +3,7 @@
 import pytest
 
 from rollstream.log.topics import Topic
-from rollstream.producers.evaluator import shortfall
+from rollstream.producers.evaluation.promotion import shortfall
 from rollstream.schemas.recipe_agents import PromotionSettings
 from tests.support.cli import wait_until
 from tests.support.gateway import user

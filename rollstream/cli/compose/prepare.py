@@ -7,7 +7,7 @@ from rollstream.cli.compose.current import cluster_of, current_folder, make_curr
 from rollstream.cli.compose.sglang import describe_server
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
-from rollstream.cli.preflight import Inputs, check_user_code, read_inputs
+from rollstream.cli.preflight import Inputs, check_user_code, model_paths, read_inputs
 from rollstream.cli.resume import begin_or_resume
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
@@ -27,7 +27,8 @@ def command(path: Path, overrides: list[str]) -> None:
     inputs = read_inputs(recipe)
     check_user_code(recipe)
     say(f"getting the model {recipe.model.path}")
-    fetch_model(recipe.model.path)
+    for model in model_paths(recipe):
+        fetch_model(model)
     keep_warnings()
     try:
         run_until_interrupted(_prepare(recipe, inputs))
@@ -57,7 +58,7 @@ async def _begin_or_resume(log: RunLog, recipe: Recipe, folder: RunFolder, input
         folder.claim(recipe)
         if stop := await begin_or_resume(log, recipe, folder, found, say):
             say(f"this run is already finished: {stop.message}")
-            say("raise train.steps to go on, or set another run.name to start over")
+            say(f"raise {recipe.train.length_key} to go on, or set another run.name to start over")
         else:
             folder.save_recipe(recipe)
             say(f"the run {log.name} can start, with its files in {folder.path}")

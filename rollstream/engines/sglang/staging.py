@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,9 +10,11 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
+from rollstream.model.adapters import whole_model
 from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
 from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_files import link_or_copy
 from rollstream.store.tensors import TensorFile, read_tensors, write_tensors
 
@@ -21,8 +24,10 @@ Shapes = Mapping[str, tuple[int, ...]]
 class Staging:
     """Each version gets a folder that nothing else deletes while the server reads it."""
 
-    def __init__(self, model: Path, folder: Path) -> None:
+    def __init__(self, model: Path, folder: Path, recipe: Recipe | None = None) -> None:
+        """With a `recipe` that has LoRA, versions are adapters, and are merged here."""
         self._folder = folder
+        self._merge = partial(whole_model, recipe, model) if recipe and recipe.lora else None
         with torch.device("meta"):
             config = AutoConfig.from_pretrained(model, trust_remote_code=False)
             self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -36,13 +41,14 @@ class Staging:
         target = self._folder / f"v{weights.version:06d}"
         shutil.rmtree(target, ignore_errors=True)
         try:
-            tensors = read_tensors(weights.uri, weights.checksum)
-            found = tensors.shapes
+            stored = read_tensors(weights.uri, weights.checksum)
+            tensors = named_weights(self._merge(stored)) if self._merge else stored
+            found = _shapes(tensors) if self._merge else stored.shapes
             if misfit := _first_misfit(self._published, found) or _first_misfit(
                 found, self._published
             ):
                 raise WeightsUnreadable(f"the weights at {weights.uri} lack or misshape {misfit}")
-            if self._saved != self._published:
+            if self._merge or self._saved != self._published:
                 saved = revert_weight_conversion(self._skeleton, dict(tensors))
                 write_tensors(target, {name: each.contiguous() for name, each in saved.items()})
             else:

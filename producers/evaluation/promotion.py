@@ -1,4 +1,4 @@
-"""The evaluator: scores versions on `data.eval`, and promotes those that pass."""
+"""The evaluator of a run that serves only promoted versions: it promotes those that pass."""
 
 import asyncio
 from pathlib import Path
@@ -11,7 +11,7 @@ from rollstream.log.history import run_files
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.rewards.choice import reward_runner
 from rollstream.producers.setup import open_workflow
 from rollstream.producers.workflow import Job, SingleTurn
 from rollstream.schemas.errors import RollstreamError
@@ -29,17 +29,17 @@ class _Unscored(RollstreamError):
     pass
 
 
-async def run_evaluator(recipe: Recipe, log: RunLog) -> None:
+async def run_promoter(recipe: Recipe, log: RunLog) -> NoReturn:
     # Greedy, so that a version's score does not depend on luck.
     rollout = recipe.rollout.model_copy(update={"temperature": 0.0})
     greedy = recipe.model_copy(update={"rollout": rollout})
     async with (
-        open_workflow(greedy, RewardPool(recipe.reward)) as (workflow, _),
+        open_workflow(greedy, reward_runner(recipe)) as (workflow, _),
         Orders.open(log) as orders,
         Follower.open(log, recipe) as follower,
     ):
         files = await run_files(log, recipe)
-        await _Evaluator(recipe, log, files, workflow, orders, follower).run()
+        await _Promoter(recipe, log, files, workflow, orders, follower).run()
 
 
 def shortfall(reward: float, served_reward: float, settings: PromotionSettings) -> str | None:
@@ -51,7 +51,7 @@ def shortfall(reward: float, served_reward: float, settings: PromotionSettings) 
     return None
 
 
-class _Evaluator:
+class _Promoter:
     def __init__(
         self,
         recipe: Recipe,

@@ -1,0 +1,63 @@
+"""Evaluation by sampling: the mean reward, pass@k and pass^k."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+
+from rollstream.algorithms.estimates import reward_estimates
+from rollstream.producers.evaluation.judge import Measures, NothingMeasured
+from rollstream.producers.local_rollouts import local_rollouts
+from rollstream.producers.setup import Policy
+from rollstream.producers.workflow import Job
+from rollstream.schemas.events import StoredVersion, Task
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Failure, Trajectory
+
+
+class RewardJudge:
+    def __init__(self, recipe: Recipe, tasks: Sequence[Task], policy: Policy) -> None:
+        self._recipe = _for_evaluation(recipe)
+        self._tasks = tasks
+        self._policy = policy
+
+    async def load(self, weights: StoredVersion) -> None:
+        await self._policy.engine.load(weights)
+
+    async def measure(self) -> Measures:
+        """A task with a failed rollout is left out and counted. It never scores 0."""
+        recipe, samples = self._recipe, self._recipe.eval.samples
+        rewards: dict[int, list[float]] = {}
+        failures: list[Failure] = []
+        unbegun = enumerate(self._tasks)
+
+        async def work() -> None:
+            for number, task in unbegun:
+                jobs = (Job(task, f"eval-{number}", samples, slot) for slot in range(samples))
+                records = [each.record for each in await asyncio.gather(*map(run, jobs))]
+                if failed := [each for each in records if isinstance(each, Failure)]:
+                    failures.append(failed[0])
+                else:
+                    rewards[number] = [t.reward or 0 for t in records if isinstance(t, Trajectory)]
+
+        async with local_rollouts(recipe, self._policy) as run, asyncio.TaskGroup() as workers:
+            # Enough to fill the engine, and too few to use up their deadlines in its queue.
+            for _ in range(2 * recipe.rollout.max_batch // samples + 1):
+                workers.create_task(work())
+        if not rewards:
+            raise NothingMeasured(failures[0].detail)
+        table = [rewards[number] for number in sorted(rewards)]
+        metrics = reward_estimates(table, recipe.reward.solved_at)
+        return Measures(metrics, len(table), Counter(each.reason for each in failures))
+
+
+def _for_evaluation(recipe: Recipe) -> Recipe:
+    """A lone reply is greedy, so that it does not depend on luck. An agent keeps its own way."""
+    temperature = recipe.eval.temperature
+    if recipe.agent and recipe.gateway and temperature is not None:
+        gateway = recipe.gateway.model_copy(update={"temperature": max(temperature, 0.01)})
+        return recipe.model_copy(update={"gateway": gateway})
+    if temperature is None:
+        lone = recipe.eval.samples == 1 and not recipe.agent
+        temperature = 0.0 if lone else recipe.rollout.temperature
+    rollout = recipe.rollout.model_copy(update={"temperature": temperature})
+    return recipe.model_copy(update={"rollout": rollout})

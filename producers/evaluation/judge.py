@@ -1,0 +1,52 @@
+"""What measures a version, whichever way the run trains."""
+
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple, Protocol
+
+from rollstream.data import evaluation_tasks
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.events import Estimate, Evaluation, StoredVersion
+from rollstream.schemas.recipe import Recipe
+
+
+class Measures(NamedTuple):
+    metrics: dict[str, Estimate]
+    rows: int
+    left_out: Counter[str]
+
+
+class NothingMeasured(RollstreamError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"no row could be evaluated: {cause}")
+
+
+class Judge(Protocol):
+    """It begins with version 0."""
+
+    async def load(self, weights: StoredVersion) -> None: ...
+
+    async def measure(self) -> Measures: ...
+
+
+def is_better(new: Evaluation, best: Evaluation) -> bool:
+    """Of equals the later one, which has seen more data."""
+    if "reward" in new.metrics:
+        return new.metrics["reward"].mean >= best.metrics["reward"].mean
+    return new.metrics["loss"].mean <= best.metrics["loss"].mean
+
+
+@asynccontextmanager
+async def open_judge(recipe: Recipe) -> AsyncIterator[Judge]:
+    tasks = evaluation_tasks(recipe)
+    if recipe.offline:
+        from rollstream.producers.evaluation.by_loss import LossJudge
+
+        yield await LossJudge.start(recipe, tasks)
+    else:
+        from rollstream.producers.evaluation.by_reward import RewardJudge
+        from rollstream.producers.setup import open_policy
+
+        async with open_policy(recipe) as policy:
+            yield RewardJudge(recipe, tasks, policy)

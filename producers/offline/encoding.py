@@ -1,0 +1,105 @@
+"""An example's tokens, and which of them carry a loss."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized
+from rollstream.schemas.conversations import Message
+from rollstream.text.chat import Chat
+
+_NOTHING = np.empty(0, np.int32)
+
+
+class Strand(NamedTuple):
+    """One sequence from its first token on."""
+
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, context: NDArray[np.int32], reply: NDArray[np.int32]) -> "Strand":
+        ids = np.concatenate([context, reply])
+        return cls(ids, np.arange(len(ids)) >= len(context))
+
+    def from_token(self, first: int) -> "Strand":
+        return Strand(self.ids, self.trained & (np.arange(len(self.ids)) >= first))
+
+
+def strands(chat: Chat, example: Example) -> list[Strand]:
+    """Several, if the template rewrites earlier turns: each reply follows its own prompt."""
+    match example:
+        case Tokenized():
+            found = [Strand(np.array(example.ids, np.int32), np.array(example.trained, np.bool_))]
+        case PlainText():
+            found = [_plain(chat, example)]
+        case Dialogue():
+            found = _replies(chat, example)
+    return [strand.from_token(1) for strand in found]  # nothing predicts the first
+
+
+def whole_text(chat: Chat, example: Example) -> Strand:
+    """What a reward model reads: all that the template writes, as other tools would show it."""
+    if not isinstance(example, Dialogue):
+        return Strand.of(_NOTHING, strands(chat, example)[0].ids).from_token(1)
+    text = chat.render(_as_text(chat, example.messages), example.tools, opening=False)
+    return Strand.of(_NOTHING, chat.encode(text)).from_token(1)
+
+
+def shared_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    length = min(len(a), len(b))
+    return int(np.argmin(np.append(a[:length] == b[:length], False)))
+
+
+def _plain(chat: Chat, example: PlainText) -> Strand:
+    context = np.concatenate([chat.text_start, chat.encode(example.prompt)])
+    reply = chat.encode(example.completion, continues=bool(example.prompt))
+    ended = len(reply) and reply[-1] in chat.end_tokens
+    return Strand.of(context, reply if ended else np.append(reply, chat.encode(chat.text_end)))
+
+
+def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
+    messages = _as_text(chat, example.messages)
+    found: list[Strand] = []
+    written = ""
+    for end in range(max(example.context, 1), len(messages)):
+        if messages[end]["role"] != "assistant":
+            continue
+        prompt = chat.render(messages[:end], example.tools)
+        closed = chat.render(messages[: end + 1], example.tools, opening=False)
+        closed = _up_to_the_end(chat, closed, after=shared_length(*map(_letters, (prompt, closed))))
+        if not closed.startswith(prompt):  # it opens a reply with text that it later leaves out
+            ids = chat.encode(closed)
+            shared = shared_length(ids, chat.encode(prompt))
+            found.append(Strand.of(ids[:shared], ids[shared:]))
+        else:
+            # Apart from its prompt, as the model will have to write it.
+            reply = chat.encode(closed[len(prompt) :], continues=True)
+            if found and prompt.startswith(written):
+                more = Strand.of(chat.encode(prompt[len(written) :], continues=True), reply)
+                found.append(Strand(*map(np.concatenate, zip(found.pop(), more, strict=True))))
+            else:
+                found.append(Strand.of(chat.encode(prompt), reply))
+        written = closed
+    return found
+
+
+def _letters(text: str) -> NDArray[np.int32]:
+    return np.frombuffer(text.encode("utf-32-le"), np.int32)
+
+
+def _up_to_the_end(chat: Chat, text: str, after: int) -> str:
+    """A model writes its end token and no more. It must learn one even if the template has none."""
+    ends = [at + len(end) for end in chat.end_texts if (at := text.rfind(end, after)) >= 0]
+    return text[: max(ends)] if ends else text + chat.text_end
+
+
+def _as_text(chat: Chat, messages: list[Message]) -> list[Message]:
+    """Only a reply may spell a special token, such as a tag around its reasoning."""
+    return [
+        each
+        if each["role"] == "assistant"
+        else each | {"content": chat.as_plain_text(each["content"])}
+        for each in messages
+    ]

@@ -1,0 +1,77 @@
+"""Finding the version of a run that a command names."""
+
+from dataclasses import dataclass
+
+from rollstream.cli.attach import attach
+from rollstream.cli.terminal import note
+from rollstream.log.history import COMMAND_PATIENCE, run_files
+from rollstream.log.orders import Orders
+from rollstream.log.run_log import RunLog, only
+from rollstream.log.topics import Topic
+from rollstream.producers.evaluation.judge import is_better
+from rollstream.schemas.errors import InputError, WeightsGone
+from rollstream.schemas.events import StoredVersion, Weights
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.run_files import RunFiles
+
+
+@dataclass(frozen=True)
+class Found:
+    recipe: Recipe
+    files: RunFiles
+    stored: StoredVersion
+
+    def fetch(self) -> StoredVersion:
+        """With a folder on this host for its `uri`."""
+        files, stored = self.files, self.stored
+        try:
+            if not (folder := files.fetch(stored)).exists():
+                raise WeightsGone(f"the weights at {folder} are missing")
+        except WeightsGone as error:
+            if files.in_store and files.weights.holding([stored.uri]):
+                raise  # it is kept, but lacks a file
+            raise InputError(
+                f"version {stored.version} is no longer in {files.place}: train.keep_versions "
+                f"keeps the newest {self.recipe.train.keep_versions}. "
+                "`rollstream replay --into` can train an older one again"
+            ) from error
+        return stored.model_copy(update={"uri": str(folder)})
+
+
+async def find_version(run: str, bootstrap: str | None, wanted: int | str | None) -> Found:
+    """`wanted` is a number, `best`, or None for the newest."""
+    async with attach(run, bootstrap) as attached, Orders.open(attached.log) as orders:
+        log, recipe = attached.log, attached.recipe
+        files = await run_files(log, recipe, COMMAND_PATIENCE)
+        if isinstance(wanted, str):
+            return Found(recipe, files, _best(orders, recipe))
+        if orders.bests and orders.bests[-1].version == wanted:
+            return Found(recipe, files, orders.bests[-1])
+        return Found(recipe, files, await _committed(log, wanted))
+
+
+def _best(orders: Orders, recipe: Recipe) -> StoredVersion:
+    if recipe.promotes and orders.served and orders.served.version:
+        return orders.served
+    if (best := orders.best) is None:
+        cause = "none has been evaluated yet" if recipe.data.has_eval else "it has no data.eval"
+        raise InputError(f"the run {recipe.run.name!r} has no best version: {cause}")
+    base = (each for each in orders.evaluations if (each.version, each.setup) == (0, best.setup))
+    if not all(is_better(best, each) for each in base):
+        note(f"warning: the untrained model did better than version {best.version}, the best")
+    return orders.bests[-1]
+
+
+async def _committed(log: RunLog, version: int | None) -> Weights:
+    entries = await log.scan_back(
+        Topic.WEIGHTS,
+        0,
+        (await log.ends(Topic.WEIGHTS))[0],
+        lambda found: any(not version or e.version <= version for e in only(Weights, found)),
+    )
+    events = {event.version: event for event in only(Weights, entries)}
+    if not events:
+        raise InputError(f"the run {log.name!r} has not trained a version yet")
+    if version is not None and version not in events:
+        raise InputError(f"there is no version {version}: the newest is {max(events)}")
+    return events[version or max(events)]
