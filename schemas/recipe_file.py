@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_keys import KEYS, blocks_around
+from rollstream.schemas.recipe_keys import KEYS, MIX, blocks_around, find_key, key_of
 from rollstream.schemas.recipe_paths import resolve_paths
 from rollstream.schemas.recipe_presets import preset_of
 from rollstream.schemas.recipe_references import resolve_references
@@ -32,7 +32,8 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     """Applies overrides to a recipe that is already resolved, such as a run's."""
     logged = Place("the run's recipe", in_file=False)
-    settings = {name: Setting(_quoted(value), logged) for name, value in flatten(recipe).items()}
+    values = flatten(recipe) | {MIX: {}} | _keys_of_sets(recipe)
+    settings = {name: Setting(_quoted(value), logged) for name, value in values.items()}
     changes = list(map(read_override, overrides))
     for name, given in changes:
         if name == "algorithm":  # or the old one's defaults would overrule the new one's
@@ -47,7 +48,7 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
 
 
 def flatten(recipe: Recipe) -> dict[str, object]:
-    """Every value by its dotted key. A block that is switched off is one None."""
+    """Every value by its dotted key. A block that is switched off is one None, a mix one dict."""
 
     def walk(block: dict[str, object], prefix: str) -> Iterator[tuple[str, object]]:
         for name, value in block.items():
@@ -57,6 +58,11 @@ def flatten(recipe: Recipe) -> dict[str, object]:
                 yield prefix + name, value
 
     return dict(walk(recipe.model_dump(mode="json"), ""))
+
+
+def _keys_of_sets(recipe: Recipe) -> dict[str, object]:
+    sets = recipe.data.mix.items()
+    return {f"{MIX}.{name}.{key}": value for name, each in sets for key, value in each}
 
 
 def _quoted(value: object) -> object:
@@ -73,7 +79,7 @@ def _validate(settings: Settings, whole_file: Place) -> Recipe:
 
 
 def _replace(settings: Settings, name: str, new: Settings) -> Settings:
-    if name not in KEYS:  # one entry of a mapping
+    if find_key(name) is None:  # one entry of a mapping
         ((holder, given),) = new.items()
         old = settings[holder].value if holder in settings else None
         assert isinstance(given.value, dict)
@@ -96,8 +102,10 @@ def _nest(settings: Settings) -> dict[str, Any]:
         for block in blocks:
             parent[block] = parent.get(block) or {}
             parent = parent[block]
-        key, value = KEYS[name], setting.value
-        if key.kind == "block":
+        key, value = key_of(name), setting.value
+        if value is None and name.startswith(MIX + "."):
+            continue  # a set that is left out, or a key of it that follows `data`
+        if key.kind in ("block", "sets"):
             parent[last] = None if value is None and key.nullable else {}
         elif key.kind == "mapping":
             parent[last] = value or {}
@@ -114,7 +122,9 @@ def _explain(invalid: ValidationError, settings: Settings, whole_file: Place) ->
     rule = error["msg"].removeprefix("Value error, ")
     if name in ("", "store", "sglang"):  # the override itself may hold a secret
         return whole_file.error(rule)
-    if KEYS[name].kind == "block":
+    if find_key(name) is None:  # one entry of a mapping
+        name = next(filter(find_key, reversed(blocks_around(name))))
+    if key_of(name).kind == "block":
         # A rule about several keys: blame the one that was set last.
         inside = [s.place for key, s in settings.items() if name in blocks_around(key)]
         return (inside or [whole_file])[-1].error(f"in {name}, {rule}")

@@ -1,5 +1,6 @@
 """The recipe's keys as a flat table, read from its models."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,22 @@ from types import NoneType
 from typing import Annotated, Literal, get_args, get_origin
 
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_base import PerHost, Section
+from rollstream.schemas.recipe_base import PerHost, Section, Text
+from rollstream.schemas.recipe_data import SetSettings
 from rollstream.schemas.user_input import nearest, one_line
+
+MIX = "data.mix"
+_IN_A_SET = re.compile(r"(data\.mix\.[^\W_][\w-]{0,63})(?:\.(.+))?")
 
 
 @dataclass(frozen=True)
 class Key:
-    kind: Literal["block", "list", "mapping", "text", "scalar"]
+    kind: Literal["block", "sets", "list", "mapping", "text", "scalar"]
     nullable: bool
     default: object
     per_host: bool
+    of_text: bool = False
+    """For a mapping: its values are text, whatever they look like."""
 
 
 def _walk(
@@ -34,8 +41,10 @@ def _walk(
             yield from _walk(held, f"{prefix}{name}.", own)
         elif get_origin(held) in (list, tuple):
             yield prefix + name, Key("list", nullable, default, own)
+        elif prefix + name == MIX:
+            yield MIX, Key("sets", nullable, default, own)
         elif get_origin(held) is dict:
-            yield prefix + name, Key("mapping", nullable, default, own)
+            yield prefix + name, Key("mapping", nullable, default, own, get_args(held)[1] == Text)
         else:
             yield (
                 prefix + name,
@@ -44,6 +53,21 @@ def _walk(
 
 
 KEYS = dict(_walk(Recipe, ""))
+SET_KEYS = dict(_walk(SetSettings, ""))
+_A_SET = Key("block", nullable=True, default=None, per_host=False)
+
+
+def find_key(name: str) -> Key | None:
+    """Also knows `data.mix.NAME` and its keys, which no table can list."""
+    if in_a_set := _IN_A_SET.fullmatch(name):
+        return SET_KEYS.get(in_a_set[2]) if in_a_set[2] else _A_SET
+    return KEYS.get(name)
+
+
+def key_of(name: str) -> Key:
+    if (key := find_key(name)) is None:
+        raise KeyError(name)
+    return key
 
 
 def blocks_around(name: str) -> list[str]:
@@ -57,6 +81,8 @@ def _off_by_default(block: str) -> bool:
 
 def unknown_key(name: str) -> str:
     """Says that there is no such key, and which one may be meant."""
+    if name.startswith(MIX + "."):
+        return _unknown_in_the_mix(name)
     block, _, last = name.rpartition(".")
     siblings = {key.rpartition(".")[2]: key for key in KEYS if key.rpartition(".")[0] == block}
     meant = [key for key in KEYS if key.rpartition(".")[2] == last]
@@ -75,3 +101,12 @@ def unknown_key(name: str) -> str:
     if siblings:
         return f"{problem}: {block or 'a recipe'} takes {', '.join(siblings)}"
     return problem
+
+
+def _unknown_in_the_mix(name: str) -> str:
+    problem = f"unknown key {one_line(repr(name), 100)}"
+    if (in_a_set := _IN_A_SET.fullmatch(name)) is None:
+        return f"{problem}: a set's name is 1 to 64 letters, digits, - or _"
+    if meant := nearest(in_a_set[2], SET_KEYS):
+        return f"{problem}: did you mean {in_a_set[1]}.{meant}?"
+    return f"{problem}: a set takes {', '.join(SET_KEYS)}"

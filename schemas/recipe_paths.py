@@ -12,11 +12,12 @@ from rollstream.schemas.user_input import one_line
 _FILES = ("model.chat_template", "agent.dir", "kafka.ca_file", "kafka.cert_file", "kafka.key_file")
 _FILES_OR_HUB_NAMES = (
     *("model.path", "reference.path", "teacher.path", "critic.path", "reward.model"),
-    *("data.train", "data.eval"),
+    *("data.train", "data.eval", "data.mix.*.path", "data.mix.*.eval"),
 )
 _FUNCTIONS = (
     "rollout.engine",
     "reward.function",
+    "data.mix.*.reward",
     "advantage.function",
     "loss.function",
     "loss.mask_function",
@@ -24,6 +25,8 @@ _FUNCTIONS = (
     "gateway.redact",
     "kafka.token_function",
 )
+_PATHS = ("run.dir", *_FILES, *_FILES_OR_HUB_NAMES, *_FUNCTIONS)
+_SET_NAME = re.compile(r"(?<=^data\.mix\.)[^.]+")
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _FILE_NAME = re.compile(
     r".*\.(jsonl?|ndjson|gz|zip|zst|[ct]sv|txt|xlsx|parquet|arrow|safetensors)", re.IGNORECASE
@@ -32,12 +35,15 @@ _FILE_NAME = re.compile(
 
 def resolve_paths(settings: Settings, recipe_folder: Path) -> Settings:
     resolved = dict(settings)
-    for name in ("run.dir", *_FILES, *_FILES_OR_HUB_NAMES, *_FUNCTIONS):
-        setting = settings.get(name)
-        if setting and isinstance(setting.value, str) and setting.value:
+    for name, setting in settings.items():
+        if _for_any_set(name) in _PATHS and isinstance(setting.value, str) and setting.value:
             value = _resolve(name, setting.value, setting.place, recipe_folder)
             resolved[name] = replace(setting, value=value)
     return resolved
+
+
+def _for_any_set(name: str) -> str:
+    return _SET_NAME.sub("*", name)
 
 
 def _resolve(name: str, value: str, place: Place, recipe_folder: Path) -> str:
@@ -47,7 +53,7 @@ def _resolve(name: str, value: str, place: Place, recipe_folder: Path) -> str:
     folders = [recipe_folder.resolve(), Path.cwd()]
     if not place.in_file:
         folders.reverse()
-    if name in _FUNCTIONS:
+    if _for_any_set(name) in _FUNCTIONS:
         file, colon, function = value.rpartition(":")
         if not colon or not (file.lower().endswith(".py") or "/" in file):
             return value

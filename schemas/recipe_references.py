@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from rollstream.schemas.recipe_keys import KEYS, blocks_around, unknown_key
+from rollstream.schemas.recipe_keys import blocks_around, find_key, key_of, unknown_key
 from rollstream.schemas.recipe_presets import preset_of
 from rollstream.schemas.recipe_syntax import MAX_RECIPE_BYTES, Settings
 
@@ -37,14 +37,14 @@ class _Resolver:
         return self._resolved[name]
 
     def _is_off(self, block: str) -> bool:
-        if not KEYS[block].nullable or any(key.startswith(block + ".") for key in self._settings):
+        if not key_of(block).nullable or any(key.startswith(block + ".") for key in self._settings):
             return False
         given = self._settings.get(block)
         return (given.value if given else self._default(block)) is None
 
     def _default(self, name: str) -> object:
         algorithm = self._settings.get("algorithm")
-        return preset_of(algorithm and algorithm.value).get(name, KEYS[name].default)
+        return preset_of(algorithm and algorithm.value).get(name, key_of(name).default)
 
     def _expand(self, name: str, value: object) -> object:
         if isinstance(value, list):
@@ -69,11 +69,11 @@ class _Resolver:
 
     def _target(self, name: str, reference: str) -> object:
         place, target = self._settings[name].place, reference.strip()
-        if target not in KEYS:
+        if (key := find_key(target)) is None:
             raise place.error(f"{name} refers to the {unknown_key(target)} ($${{ is a plain ${{)")
         if target == "gateway.admin_key":
             raise place.error(f"{name} refers to {target}, which must stay off the log")
-        if KEYS[target].kind in ("block", "mapping"):
+        if key.kind in ("block", "sets", "mapping"):
             raise place.error(f"{name} refers to {target}, which is a block and not a value")
         return self.value(target)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_keys import KEYS, unknown_key
+from rollstream.schemas.recipe_keys import KEYS, MIX, find_key, key_of, unknown_key
 from rollstream.schemas.user_input import encoding_of, one_line
 
 MAX_RECIPE_BYTES = 1_000_000
@@ -68,9 +68,9 @@ def read_override(override: str) -> tuple[str, Settings]:
     if not equals:
         raise place.error("write it as key=value, such as train.lr=1e-5")
     holder, _, member = name.rpartition(".")
-    if holder in KEYS and KEYS[holder].kind == "mapping":
+    if (holder_key := find_key(holder)) and holder_key.kind == "mapping":
         return name, read_override(f"{holder}={{{json.dumps(member)}: {text}}}")[1]
-    if name not in KEYS:
+    if (key := find_key(name)) is None:
         secret = "password" in name or "secret" in name
         raise (Place("override", in_file=False) if secret else place).error(unknown_key(name))
     if len(text) > MAX_RECIPE_BYTES:
@@ -78,7 +78,6 @@ def read_override(override: str) -> tuple[str, Settings]:
     if _CONTROL.search(text):
         raise place.error("the value holds a control character or is not UTF-8")
 
-    key = KEYS[name]
     if text == "null" or (not text and (key.nullable or key.kind != "text")):
         return name, {name: Setting(None, place)}
     if key.kind == "text":
@@ -177,16 +176,18 @@ class _Document:
         return inherited | settings
 
     def entry(self, name: str, node: yaml.Node, place: Place) -> Iterator[tuple[str, Setting]]:
-        if name not in KEYS:
+        if (key := find_key(name)) is None:
             raise place.error(unknown_key(name))
-        kind = KEYS[name].kind
+        kind = key.kind
         if node.tag == _TAG + "null":
             yield name, Setting(None, place)
-        elif kind == "block" and isinstance(node, yaml.MappingNode):
+        elif kind in ("block", "sets") and isinstance(node, yaml.MappingNode):
             yield name, Setting({}, place)
             yield from self.block(name + ".", node).items()
+        elif kind == "sets":
+            raise place.error(f"{MIX} takes named sets, as {{maths: {{path: maths.jsonl}}}}")
         elif kind == "block":
-            example = next(key for key in KEYS if key.startswith(name + "."))
+            example = next((each for each in KEYS if each.startswith(name + ".")), f"{name}.path")
             raise place.error(f"{name} is a block of settings, such as {example}, not a value")
         elif kind == "list" and isinstance(node, yaml.SequenceNode):
             if len(node.value) > MAX_LIST_ITEMS:
@@ -211,6 +212,8 @@ def _mapping(name: str, node: yaml.Node, place: Place) -> dict[str, object]:
         if key in mapping:
             raise place.error(f"{name} sets {one_line(key, 100)} twice")
         mapping[key] = text = _scalar(f"{name}.{one_line(key, 100)}", value_node, place)
+        if key_of(name).of_text:
+            continue
         if value_node.tag == _TAG + "bool":
             mapping[key] = text.lower() in ("true", "yes", "on")
         elif not value_node.style and _NUMBER.fullmatch(text):

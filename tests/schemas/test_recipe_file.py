@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import load_recipe
-from rollstream.schemas.recipe_keys import KEYS
+from rollstream.schemas.recipe_file import load_recipe, override_recipe
+from rollstream.schemas.recipe_keys import KEYS, SET_KEYS
 
 MODEL = "model:\n  path: org/model\n"
 
@@ -222,7 +222,10 @@ FRAGMENTS = [
 ]
 
 
-@given(st.sampled_from(sorted(KEYS)), st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join))
+ALL_KEYS = [*sorted(KEYS), "data.mix.a", *(f"data.mix.a.{key}" for key in SET_KEYS)]
+
+
+@given(st.sampled_from(ALL_KEYS), st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join))
 def test_any_value_loads_or_is_refused_cleanly(tmp_path_factory, key, value):
     path = tmp_path_factory.getbasetemp() / "fuzz.yaml"
     for text, overrides in ((f"{key}: {value}\n", []), ("", [f"{key}={value}"])):
@@ -259,7 +262,7 @@ def test_an_online_run_has_no_lag_limit_and_does_not_wait_for_a_full_batch(load)
         (["agent.remote=true"], "agent needs data.train"),
         (["agent.remote=true", "agent.command=x", "data.train=a/b"], "exactly one"),
         (["agent.remote=true", "data.train=a/b", "reward.function=m:f"], "sets its own rewards"),
-        (["data.eval=a/b", "reward.function=m:f"], "gateway.serve=promoted"),
+        (["data.eval=a/b"], "data.eval needs reward.function"),
         (["gateway.serve=promoted", "data.train=a/b", "reward.function=m:f"], "for online runs"),
         (["gateway.max_age=60"], "3 times rating_window"),
         (["gateway.forward={url: nowhere, key_env: K}"], "gateway.forward.url must be http"),
@@ -269,3 +272,63 @@ def test_an_online_run_has_no_lag_limit_and_does_not_wait_for_a_full_batch(load)
 )
 def test_settings_for_agents_that_cannot_work(load, overrides, message):
     assert message in refusal(load, "", *overrides)
+
+
+MIX = """\
+data:
+  system: Be brief.
+  mix:
+    maths: {path: maths.jsonl, weight: 3, reward: 'r.py:f', columns: {prompt: 2024, answer: no}}
+    chat-2: {path: org/chat, reward: 'm:f', eval: maths.jsonl, suffix: '$${x} ${data.system}'}
+"""
+
+
+@pytest.fixture
+def mix_files(tmp_path):
+    for name in ("maths.jsonl", "r.py"):
+        (tmp_path / name).touch()
+
+
+def test_the_sets_of_a_mix_have_their_own_paths_and_settings(load, tmp_path, mix_files):
+    data = load(MIX).data
+    assert data.own_rewards == {"maths": f"{tmp_path}/r.py:f", "chat-2": "m:f"}
+    assert (data.has_tasks, data.has_eval, data.name) == (True, True, "the mix of chat-2, maths")
+    maths, chat = data.of_set("maths"), data.of_set("chat-2")
+    assert (maths.train, maths.eval) == (f"{tmp_path}/maths.jsonl", None)
+    assert (maths.columns, maths.system) == ({"prompt": "2024", "answer": "no"}, "Be brief.")
+    assert (chat.train, chat.eval, chat.suffix) == ("org/chat", maths.train, "${x} Be brief.")
+
+
+@pytest.mark.parametrize("of_a_run", [False, True])
+def test_overrides_change_add_and_remove_sets(load, mix_files, of_a_run):
+    def data(*overrides):
+        return (override_recipe(load(MIX), overrides) if of_a_run else load(MIX, *overrides)).data
+
+    assert data("train.lr=1") == load(MIX).data
+    changed = data("data.mix.maths.weight=0.5", "data.mix.maths.columns.prompt=q").mix["maths"]
+    assert (changed.weight, changed.columns) == (0.5, {"prompt": "q", "answer": "no"})
+    assert data("data.mix.new={path: a/b, reward: 'm:g'}").own_rewards["new"] == "m:g"
+    without = data("data.mix.chat-2=null")
+    assert (list(without.mix), without.has_eval) == (["maths"], False)
+    assert data("data.mix=null", "data.train=a/b", "reward.function=m:f").name == "a/b"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=a/b", "train and mix both say what to train on"),
+        ("data.eval=a/b", "move eval to data.mix.NAME.eval"),
+        ("data.holdout=3", "holdout and a set's eval"),
+        ("data.mix.maths.wieght=2", "did you mean data.mix.maths.weight?"),
+        ("data.mix.maths.weight=0", "data.mix.maths.weight must be greater than 0"),
+        ("data.mix.maths.path=lost.csv", "data.mix.maths.path names lost.csv, which does not"),
+        ("data.mix.maths.reward=null", "the set maths of data.mix needs a reward"),
+        ("data.mix.maths.columns={prompt: ''}", "data.mix.maths.columns must have at least 1"),
+        ("data.mix.new.weight=2", "data.mix.new.path is required"),
+        ("data.mix.a b.path=a/b", "a set's name is 1 to 64 letters"),
+        ("data.mix.new=a.jsonl", "a block of settings, such as data.mix.new.path"),
+        ("data.mix=[a, b]", "data.mix takes named sets"),
+    ],
+)
+def test_a_bad_mix_gets_one_message(load, mix_files, override, message):
+    assert message in refusal(load, MIX, override)
