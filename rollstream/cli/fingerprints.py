@@ -4,7 +4,7 @@ import ast
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -38,9 +38,9 @@ _CONSEQUENCES = {
 _SPOTS, _SPOT_BYTES = 64, 2**14
 
 
-def of_run(recipe: Recipe, model: Path, tasks: list[Task]) -> dict[str, str]:
+def of_run(recipe: Recipe, model: Path, tasks: Sequence[Task]) -> dict[str, str]:
     found = of_model(model, recipe.model.chat_template) | of_tasks(tasks)
-    return found | of_reward(recipe.reward.function)
+    return found | of_rewards(recipe)
 
 
 def of_model(folder: Path, own_template: str | None = None) -> dict[str, str]:
@@ -58,8 +58,16 @@ def of_model(folder: Path, own_template: str | None = None) -> dict[str, str]:
     }
 
 
-def of_tasks(tasks: list[Task]) -> dict[str, str]:
-    return {"data": _digest(task.row for task in tasks)} if tasks else {}
+def of_tasks(tasks: Sequence[Task]) -> dict[str, str]:
+    rows = (task.row if task.dataset is None else [task.dataset, task.row] for task in tasks)
+    return {"data": _digest(rows)} if tasks else {}
+
+
+def of_rewards(recipe: Recipe) -> dict[str, str]:
+    """Covers `reward.function` and the rewards of a mix's sets."""
+    common = of_reward(recipe.reward.function)
+    own = {name: of_reward(each) for name, each in recipe.data.own_rewards.items() if each}
+    return {REWARD: _digest([common, own])} if own else common
 
 
 def of_reward(function: str | None) -> dict[str, str]:

@@ -1,7 +1,18 @@
-"""Reading the user's tasks."""
+"""Reading the user's data: files become rows, and rows become prompts or examples."""
 
+from rollstream.data.layouts import demonstration, preference
+from rollstream.data.loading import evaluation_tasks, load_tasks, training_tasks
 from rollstream.data.order import task_index
 from rollstream.data.prompts import prompt_messages
-from rollstream.data.tasks import evaluation_tasks, load_tasks, training_tasks
+from rollstream.data.tasks import Tasks
 
-__all__ = ["evaluation_tasks", "load_tasks", "prompt_messages", "task_index", "training_tasks"]
+__all__ = [
+    "Tasks",
+    "demonstration",
+    "evaluation_tasks",
+    "load_tasks",
+    "preference",
+    "prompt_messages",
+    "task_index",
+    "training_tasks",
+]

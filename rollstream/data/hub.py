@@ -1,27 +1,41 @@
-"""Reads the train split of a data set on the Hugging Face hub."""
+"""Reads one split of a data set on the Hugging Face hub."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
+from rollstream.data.arrow_rows import without_padding
 from rollstream.data.limits import DATA_TOO_LARGE, MAX_DATA_BYTES
+from rollstream.data.splits import Split
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
 HUB_TIMEOUT = 5.0
 
 
-def read_hub_rows(name: str, subset: str | None) -> Iterator[tuple[object, str]]:
+def read_hub_rows(name: str, subset: str | None, split: Split) -> Iterator[tuple[object, str]]:
     if find_spec("datasets") is None:
         raise InputError(
-            f"data.train {name} is not a file or folder. To read it from the hub, "
+            f"the data {name} is not a file or folder. To read it from the hub, "
             "install the extra in Rollstream's checkout: pip install '.[hub]'"
         )
-    rows = _load(name, subset, _outage(name))
+    splits = _load(name, subset, _outage(name))
+    chosen = _choose(name, list(splits), split)
+    rows = splits[chosen]
     if rows.data.nbytes > MAX_DATA_BYTES:
         raise InputError(f"{name}: {DATA_TOO_LARGE}")
+    label = name if chosen == "train" else f"{name}[{chosen}]"
     for number, row in enumerate(rows, start=1):
-        yield row, f"{name}:{number}"
+        yield without_padding(row), f"{label}:{number}"
+
+
+def _choose(name: str, names: list[str], split: Split) -> str:
+    if (usual := split.name or "train") in names and (split.name or not split.held_out):
+        return usual
+    fitting = [] if split.name else split.among(names)
+    if len(fitting) != 1:
+        raise InputError(f"{name} has the splits {one_line(names)}: name one in {split.key}")
+    return fitting[0]
 
 
 def _outage(name: str) -> str | None:
@@ -33,7 +47,7 @@ def _outage(name: str) -> str | None:
         api.dataset_info(name, timeout=HUB_TIMEOUT)
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
-            f"data.train {name} is not a file or folder, and the hub has no such data set "
+            f"the data {name} is not a file or folder, and the hub has no such data set "
             "(for a private or gated one, run `hf auth login`)"
         ) from None
     except errors.HfHubHTTPError as error:
@@ -49,11 +63,11 @@ def _load(name: str, subset: str | None, outage: str | None) -> Any:
     was_offline = datasets.config.HF_HUB_OFFLINE
     datasets.config.HF_HUB_OFFLINE = was_offline or outage is not None
     try:
-        return datasets.load_dataset(name, subset, split="train")
+        return datasets.load_dataset(name, subset)
     except Exception as error:  # `datasets` has no common base for its errors
         if outage:
             raise InputError(
-                f"data.train {name} is not a file or folder, it is not in the cache, and {outage}"
+                f"the data {name} is not a file or folder, it is not in the cache, and {outage}"
             ) from None
         hint = " (data.subset names the config)" if "config" in str(error).lower() else ""
         raise InputError(f"cannot load the data set {name}: {one_line(error)}{hint}") from None

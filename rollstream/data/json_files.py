@@ -1,62 +1,25 @@
-"""Reads rows from JSONL or a JSON array. The content decides the format, not the file's name."""
+"""Reads rows from JSONL or a JSON array."""
 
-import gzip
-import io
 import json
 import re
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 from rollstream.data import limits
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import encoding_of, one_line
+from rollstream.schemas.user_input import one_line
 
-_GZIP = b"\x1f\x8b"
-_LFS_POINTER = b"version https://git-lfs"
-_OTHER_FORMATS = {
-    b"PAR1": "Parquet",
-    b"ARROW1": "Arrow",
-    b"\xff\xff\xff\xff": "Arrow",
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
-    b"\x28\xb5\x2f\xfd": "zstandard",
-    b"\xfd7zXZ": "xz",
-    b"BZh": "bzip2",
-}
-_SUPPORTED = "data must be JSONL (one JSON object a line) or a JSON array, gzipped or not"
+SUPPORTED = (
+    "data must be JSONL (one JSON object a line), a JSON array, Parquet, "
+    "or a table named .csv or .tsv, gzipped or not"
+)
 # Files that were joined end to end have a byte-order mark in the middle.
 _GAP = re.compile(r"[\s,\ufeff]*")
 _READ_AHEAD = limits.MAX_ROW_BYTES + 16
 
 
-def read_rows(path: Path, name: str) -> Iterator[tuple[object, str]]:
-    """Each row with its source, in which the file is called `name`."""
-    try:
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-            head = stream.peek(64)
-            _refuse_other_formats(head, name)
-            # Bad bytes pass here, so that the check of their row can name its line.
-            with io.TextIOWrapper(stream, encoding_of(head), errors="surrogateescape") as text:
-                yield from _rows(_Scanner(text, name))
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{name}: the gzip file is damaged or cut off: {error}") from None
-    except UnicodeError:
-        raise InputError(f"{name}: this is not valid text: save the file as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read the data file {path}: {error.strerror}") from None
-
-
-def _refuse_other_formats(head: bytes, name: str) -> None:
-    if head.startswith(_LFS_POINTER):
-        raise InputError(f"{name} is a Git LFS pointer: fetch the data with `git lfs pull`")
-    for magic, what in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise InputError(f"{name} is {what}, but {_SUPPORTED}")
-
-
-def _rows(scanner: "_Scanner") -> Iterator[tuple[object, str]]:
+def read_json(text: TextIO, name: str) -> Iterator[tuple[object, str]]:
+    scanner = _Scanner(text, name)
     first = scanner.peek()
     if first == "[":
         yield from _array_rows(scanner)
@@ -65,7 +28,7 @@ def _rows(scanner: "_Scanner") -> Iterator[tuple[object, str]]:
             source = scanner.source
             yield scanner.value(), source
     else:
-        raise InputError(f"{scanner.source}: this is not a JSON object: {_SUPPORTED}")
+        raise InputError(f"{scanner.source}: this is not a JSON object: {SUPPORTED}")
 
 
 def _array_rows(scanner: "_Scanner") -> Iterator[tuple[object, str]]:
@@ -79,7 +42,7 @@ def _array_rows(scanner: "_Scanner") -> Iterator[tuple[object, str]]:
         yield scanner.value(), source
     scanner.skip(1)
     if scanner.peek():
-        raise InputError(f"{scanner.source}: there is more after the array, but {_SUPPORTED}")
+        raise InputError(f"{scanner.source}: there is more after the array, but {SUPPORTED}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""How large data may be. All rows are held in memory, and each one travels in a ticket."""
+"""How large data may be. Each row travels in a ticket, and memory holds only where the rows are."""
 
 MAX_ROW_BYTES = 4_000_000
 MAX_ROW_DEPTH = 64
-MAX_ROWS = 10_000_000
-MAX_DATA_BYTES = 2_000_000_000
+MAX_ROWS = 100_000_000
+MAX_DATA_BYTES = 200_000_000_000
 MAX_FOLDER_ENTRIES = 100_000
+MAX_ROWS_ABOVE_HEADER = 50
 
 ROW_TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES // 10**6} MB"
 ROW_TOO_DEEP = f"the row is nested more than {MAX_ROW_DEPTH} levels deep"

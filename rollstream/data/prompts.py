@@ -1,50 +1,114 @@
-"""What a row's prompt may be, and the messages that it becomes."""
+"""Where a row has its prompt, and the messages that it becomes."""
 
-from typing import Any
+from collections.abc import Sequence
 
+from rollstream.data.columns import Row, require
+from rollstream.data.messages import (
+    as_messages,
+    as_text,
+    field,
+    is_transcript,
+    link_calls,
+    said,
+    transcript_messages,
+)
+from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.user_input import one_line
 
+CONVERSATIONS = ("messages", "conversations")
 
-def prompt_messages(task: Task, settings: DataSettings) -> list[dict[str, Any]]:
+
+def prompt_messages(task: Task, settings: DataSettings) -> list[Message]:
     """Checks the row again, since an open ticket may be older than the recipe."""
-    prompt: Any = task.row.get(settings.prompt_field)
-    if problem := prompt_problem(prompt):
-        raise InputError(f"the field {settings.prompt_field!r} {problem}")
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    # Table formats pad every message with the others' keys, and a template would render those.
-    messages = [
-        {key: value for key, value in message.items() if value is not None or key == "content"}
-        for message in prompt
-    ]
-    if settings.system and all(message["role"] != "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": settings.system})
-    question = next(message for message in reversed(messages) if message["role"] == "user")
-    question["content"] += settings.suffix
-    return messages
+    return prompt_in(task.row, settings.of_set(task.dataset))
 
 
-def prompt_problem(prompt: object) -> str | None:
-    """What keeps a value from being a prompt, worded to follow the field's name."""
-    if isinstance(prompt, str):
-        return None if prompt.strip() else "is empty"
-    if not isinstance(prompt, list):
-        return "must be text or a list of messages"
-    for number, message in enumerate(prompt, start=1):
-        if not _is_message(message):
-            return f'has a message (number {number}) without text in "role" and "content"'
-    if "user" not in (roles := [message["role"] for message in prompt]):
-        return f"has no message with the role 'user'; its roles: {one_line(roles)}"
-    if prompt[-1]["role"] == "assistant":
-        return "ends with the assistant's message, which leaves the model nothing to answer"
+def prompt_in(row: Row, settings: DataSettings) -> list[Message]:
+    name, system = settings.prompt_field, settings.system
+    # A recipe that names its own field means that one.
+    other = _prompt_of_a_layout(row) if name == "prompt" and row.get(name) is None else None
+    if other:
+        (name, messages), system = other, field(row, "system", as_text) or system
+    else:
+        require(row, name, "data.prompt_field")
+        messages = field(row, name, as_prompt)
+    if other or name in CONVERSATIONS:
+        messages = without_last_reply(messages)
+    if "user" not in (roles := [message["role"] for message in messages]):
+        problem = f"has no message with the role 'user'; its roles: {one_line(roles)}"
+        raise InputError(f"the field {name!r} {problem}")
+    if roles[-1] == "assistant":
+        problem = "ends with the assistant's message, which leaves the model nothing to answer"
+        raise InputError(f"the field {name!r} {problem}")
+    link_calls(messages, [])
+    add_suffix(messages, settings.suffix)
+    return [*system_for(messages, system), *messages]
+
+
+def as_prompt(value: object) -> list[Message]:
+    if isinstance(value, list):
+        return as_messages(value)
+    if not isinstance(value, str):
+        raise InputError("must be text or a list of messages")
+    if not value.strip():
+        raise InputError("is empty")
+    return [said("user", value)]
+
+
+def as_dialogue(value: object) -> list[Message]:
+    """A whole side of a pair, with its prompt."""
+    if isinstance(value, str) and is_transcript(value):
+        return transcript_messages(value)
+    return as_messages(value or [])
+
+
+def instruction_in(row: Row) -> list[Message]:
+    """Alpaca's instruction and input, after the exchanges that some sets have in `history`."""
+    parts = (field(row, name, as_text) for name in ("instruction", "input"))
+    question = "\n\n".join(part for part in parts if part.strip())
+    return [*field(row, "history", _as_history), said("user", question)]
+
+
+def without_last_reply(messages: list[Message]) -> list[Message]:
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return messages[:end]
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
+def system_for(messages: list[Message], system: str | None) -> list[Message]:
+    has_one = any(message["role"] == "system" for message in messages)
+    return [said("system", system)] if system and not has_one else []
+
+
+def add_suffix(messages: list[Message], suffix: str) -> None:
+    for question in [message for message in messages if message["role"] == "user"][-1:]:
+        question["content"] += suffix
+
+
+def _prompt_of_a_layout(row: Row) -> tuple[str, list[Message]] | None:
+    for name in CONVERSATIONS:
+        if row.get(name):
+            return name, field(row, name, as_messages)
+    if row.get("instruction"):
+        return "instruction", instruction_in(row)
+    if isinstance(row.get("chosen"), list) or is_transcript(row.get("chosen")):
+        chosen, rejected = (field(row, name, as_dialogue) for name in ("chosen", "rejected"))
+        return "chosen", chosen[: shared_length(chosen, rejected or chosen)]
     return None
 
 
-def _is_message(message: object) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    only_calls_tools = message["role"] == "assistant" and bool(message.get("tool_calls"))
-    return isinstance(message.get("content"), str) or only_calls_tools
+def _as_history(value: object) -> list[Message]:
+    pairs = value or []
+    if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
+        raise InputError("must be a list of [question, answer] pairs")
+    roles = ("user", "assistant")
+    return [said(r, as_text(words)) for pair in pairs for r, words in zip(roles, pair, strict=True)]

@@ -39,6 +39,32 @@ def test_a_hub_data_set_online_and_then_from_the_cache(tmp_path):
     assert f"the hub at http://127.0.0.1:{server.server_port} cannot be reached" in unreachable
 
 
+def test_evaluation_takes_a_held_out_split_or_the_one_that_is_named(tmp_path):
+    setup = (
+        SETUP
+        + """
+from rollstream.data import evaluation_tasks
+from rollstream.schemas.recipe import Recipe
+def held_out(**keys):
+    fields = {"run": {"name": "r"}, "model": {"path": "m"}, "reward": {"function": "m:f"}}
+    recipe = Recipe(**fields, data={"eval": "org/sums", "subset": "main"} | keys)
+    return [(t.source, t.row["prompt"]) for t in evaluation_tasks(recipe)]
+"""
+    )
+    with MockHub({"org/sums": SUMS}, tmp_path) as server:
+        usual, named, only, absent = server.run(
+            setup,
+            "held_out()",
+            "held_out(eval_split='train')",
+            "held_out(subset='other')",
+            "held_out(eval_split='dev')",
+        )
+    assert usual == "[('org/sums[test]:1', '2+2')]"
+    assert named == "[('org/sums:1', '1+1')]"
+    assert only == "[('org/sums:1', '2+2')]"
+    assert absent == "org/sums has the splits ['train', 'test']: name one in data.eval_split"
+
+
 def test_without_the_extra(monkeypatch):
     monkeypatch.setattr(hub, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"pip install .\.\[hub\]"):

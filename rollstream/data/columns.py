@@ -1,0 +1,73 @@
+"""Gives a row the column names that the recipe and the layouts ask for."""
+
+from typing import Any
+
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.user_input import one_line
+
+Row = dict[str, Any]
+
+_PROMPTS = {"system", "instruction", "input"}
+_REPLIES = {"completion", "response", "output", "chosen", "rejected", "text", "tokenizer"}
+_NESTED = {"messages", "conversations", "history", "tools"}
+_NESTED |= {"input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask"}
+
+
+def folded(name: str) -> str:
+    """What is left of a name without its letter case and its kind of spaces."""
+    return "_".join(name.replace("\ufeff", "").casefold().split())
+
+
+def listed(row: Row) -> str:
+    return f"its fields: {one_line(', '.join(map(repr, row))) or 'none'}"
+
+
+class Columns:
+    def __init__(self, settings: DataSettings, *, by_layout: bool, has_replies: bool) -> None:
+        """Without `by_layout`, only the names in the recipe matter, as for an agent's rows."""
+        self._settings = settings
+        self._by_layout = by_layout
+        self._has_replies = has_replies
+        layouts = {settings.prompt_field, *_PROMPTS, *_REPLIES, *_NESTED}
+        self._of_layouts = {folded(name): name for name in layouts}
+        self._of_recipe = {folded(name): name for name in settings.fields}
+        text = {settings.prompt_field, *_PROMPTS, *(_REPLIES if has_replies else ())} - _NESTED
+        mapped = settings.columns
+        self.known = {*self._of_layouts, *self._of_recipe, *map(folded, mapped.values())}
+        """The folded names by which a table's header is found."""
+        self.text = {folded(mapped.get(name, name)) for name in text}
+        """The folded names of the columns that hold text even where it looks like a number."""
+
+    def named(self, row: Row) -> Row:
+        """Adds names and removes none, so that a reward finds a column under either."""
+        row = row | {ours: _follow(row, theirs) for ours, theirs in self._settings.columns.items()}
+        wanted = self._of_recipe
+        if self._has_replies or (self._by_layout and self._settings.prompt_field not in row):
+            wanted = self._of_layouts | wanted
+        for name in list(row) if wanted else ():
+            if (ours := wanted.get(folded(name))) and ours not in row:
+                row[ours] = row[name]
+        return row
+
+
+def require(row: Row, field: str, key: str) -> None:
+    if row.get(field) is None:
+        what = "has null in the field" if field in row else "has no field"
+        raise InputError(f"the row {what} {field!r} ({key}); {listed(row)}")
+
+
+def _follow(row: Row, path: str) -> Any:
+    """`extra_info.answer` is a column of that name, or else a field inside a column."""
+    if (whole := _spelling(row, path)) is not None:
+        return row[whole]
+    value: Any = row
+    for step in path.split("."):
+        if not isinstance(value, dict) or (name := _spelling(value, step)) is None:
+            raise InputError(f"the row has no field {path!r} (data.columns); {listed(row)}")
+        value = value[name]
+    return value
+
+
+def _spelling(row: Row, name: str) -> str | None:
+    return name if name in row else next((n for n in row if folded(n) == folded(name)), None)

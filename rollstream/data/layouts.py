@@ -1,0 +1,168 @@
+"""Tells a row's layout from its columns, and reads the replies that it has for training."""
+
+from copy import deepcopy
+
+from rollstream.data.columns import Row, listed
+from rollstream.data.dialogues import (
+    dialogue,
+    dialogues_with_one_prompt,
+    texts_with_one_prompt,
+    what_is_empty,
+)
+from rollstream.data.examples import Example, PlainText, Tokenized, UnfitRow
+from rollstream.data.messages import (
+    as_messages,
+    as_text,
+    field,
+    is_transcript,
+    said,
+    transcript_messages,
+)
+from rollstream.data.prompts import CONVERSATIONS, as_dialogue, instruction_in, without_last_reply
+from rollstream.data.tokenized import tokenized_in
+from rollstream.schemas.conversations import Message
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe_data import DataSettings
+
+_SIDES = ("chosen", "rejected")
+# In the order in which they count. `rollstream conversations` has an id in `response`.
+_REPLIES = ("input_ids", "chosen", "completion", *CONVERSATIONS, "output", "response", "text")
+_MAP_THEM = "data.columns gives a column another name"
+
+
+def demonstration(task: Task, settings: DataSettings) -> Example:
+    return demonstration_in(task.row, settings.of_set(task.dataset))
+
+
+def preference(task: Task, settings: DataSettings) -> tuple[Example, Example]:
+    """The chosen side and the rejected one."""
+    return preference_in(task.row, settings.of_set(task.dataset))
+
+
+def demonstration_in(row: Row, settings: DataSettings) -> Example:
+    _refuse_a_blank(row)
+    mapped = tuple(name for name in _REPLIES if name in settings.columns)
+    if (name := _first_of(row, mapped or _REPLIES)) is None:
+        raise InputError(
+            "the row has no reply to learn from: it needs messages, conversations, completion, "
+            f"output, chosen, text or input_ids ({_MAP_THEM}); {listed(row)}"
+        )
+    example: Example
+    if name == "chosen":
+        example, rejected = _sides(row, settings)
+        _refuse_twins(_filled(example), rejected)
+    elif name == "input_ids":
+        example = tokenized_in(row)
+    elif name == "text":
+        example = PlainText("", field(row, name, as_text))
+    elif name in CONVERSATIONS:
+        example = dialogue(field(row, name, as_dialogue), 0, row, settings)
+    elif (prompt := _prompt(row, settings)) is not None:
+        example = _answered(prompt, name, row, settings)
+    else:
+        raise _no_prompt(row, name, settings)
+    return _filled(example)
+
+
+def preference_in(row: Row, settings: DataSettings) -> tuple[Example, Example]:
+    _refuse_a_blank(row)
+    for name in _SIDES:
+        if name not in row:
+            raise InputError(f"the row has no field {name!r} ({_MAP_THEM}); {listed(row)}")
+    chosen, rejected = _sides(row, settings)
+    _refuse_twins(_filled(chosen, "chosen "), _filled(rejected, "rejected "))
+    return chosen, rejected
+
+
+def _sides(row: Row, settings: DataSettings) -> list[Example]:
+    # Some sets have a prompt column although each side begins with the prompt.
+    whole = any(field(row, name, _begins_with_a_prompt) for name in _SIDES)
+    if not whole and (prompt := _prompt(row, settings)) is not None:
+        return [_answered(prompt, name, row, settings) for name in _SIDES]
+    if any(isinstance(row.get(name), list | dict) for name in _SIDES) or (whole and settings.chat):
+        sides = [field(row, name, as_dialogue) for name in _SIDES]
+        return [*dialogues_with_one_prompt(sides, row, settings)]
+    chosen, rejected = (field(row, name, as_text) for name in _SIDES)
+    # Sides with nothing in common hold no prompt, so it is in a column of another name.
+    if chosen.strip() and rejected.strip() and chosen[0] != rejected[0] and len(row) > len(_SIDES):
+        raise _no_prompt(row, "chosen", settings)
+    return [*texts_with_one_prompt([chosen, rejected])]
+
+
+def _no_prompt(row: Row, reply: str, settings: DataSettings) -> InputError:
+    lacking = f"no field {settings.prompt_field!r} (data.prompt_field)"
+    return InputError(f"the row has {reply!r} but {lacking}; {listed(row)}")
+
+
+def _begins_with_a_prompt(side: object) -> bool:
+    if isinstance(side, list) and side:
+        return as_messages(side[:1])[0]["role"].lower() in ("system", "developer", "user", "human")
+    return is_transcript(side)
+
+
+def _prompt(row: Row, settings: DataSettings) -> str | list[Message] | None:
+    name = _first_of(row, (settings.prompt_field, *CONVERSATIONS, "instruction"))
+    if name is None:
+        return None
+    if name in CONVERSATIONS:
+        return without_last_reply(field(row, name, as_dialogue))
+    if name == "instruction" and not isinstance(row[name], list):
+        messages = instruction_in(row)
+        return messages if len(messages) > 1 else str(messages[0]["content"])
+    if isinstance(row[name], list):
+        return field(row, name, as_messages)
+    return field(row, name, as_text)
+
+
+def _answered(prompt: str | list[Message], name: str, row: Row, settings: DataSettings) -> Example:
+    if isinstance(row.get(name), list | dict):
+        reply = field(row, name, as_messages)
+    else:
+        text = field(row, name, as_text)
+        if isinstance(prompt, str) and not settings.chat:
+            return PlainText(prompt + settings.suffix, text)
+        reply = [said("assistant", text.removeprefix(" ") if is_transcript(prompt) else text)]
+    if isinstance(prompt, list):
+        opening = deepcopy(prompt)
+    elif is_transcript(prompt):
+        opening = transcript_messages(prompt.rstrip(" ").removesuffix("\n\nAssistant:"))
+    else:
+        opening = [said("user", prompt)]
+    return dialogue([*opening, *reply], len(opening), row, settings)
+
+
+def _first_of(row: Row, names: tuple[str, ...]) -> str | None:
+    """A table that joins several layouts has all their columns in each row, most of them empty."""
+    present = [name for name in names if name in row]
+    return next(
+        (name for name in present if _has_value(row[name])), present[0] if present else None
+    )
+
+
+def _has_value(value: object) -> bool:
+    return value not in (None, "", [])
+
+
+def _refuse_a_blank(row: Row) -> None:
+    if not any(map(_has_value, row.values())):
+        raise UnfitRow("empty", "the row is empty")
+
+
+def _refuse_twins(chosen: Example, rejected: Example) -> None:
+    if chosen == rejected:
+        raise UnfitRow("identical", "the chosen and the rejected answer are the same")
+
+
+def _filled(example: Example, side: str = "") -> Example:
+    empty: str | None
+    if isinstance(example, Tokenized):
+        # Nothing predicts the first token.
+        empty = None if any(example.trained[1:]) else "answer"
+    elif isinstance(example, PlainText):
+        empty = None if example.completion.strip() else "answer"
+    else:
+        empty = what_is_empty(example)
+    if empty:
+        raise UnfitRow("empty", f"the {side * (empty == 'answer')}{empty} is empty")
+    return example

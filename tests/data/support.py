@@ -1,0 +1,27 @@
+import json
+
+from rollstream.schemas.recipe import Recipe
+
+
+def recipe_of(algorithm="grpo", *, seed=0, max_rows=None, **data):
+    offline = algorithm in ("sft", "dpo")
+    return Recipe(
+        algorithm=algorithm,
+        run={"name": "run", "seed": seed},
+        model={"path": "org/model"},
+        reward={} if offline else {"function": "module:reward"},
+        eval={"max_rows": max_rows},
+        data=data,
+    )
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def chat(*turns):
+    """`chat("u:Hi", "a:Hello")`"""
+    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+    return [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]
