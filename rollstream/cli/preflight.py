@@ -18,6 +18,7 @@ from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.user_code.loading import REDACTION
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store import require_usable
 from rollstream.text.model_files import (

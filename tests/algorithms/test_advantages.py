@@ -13,7 +13,6 @@ from rollstream.algorithms.advantages import (
     normalize,
     rollout_scores,
     scores_need_batch,
-    token_advantages,
     turn_scores,
     updated_baseline,
 )
@@ -95,9 +94,8 @@ def test_groups_can_be_scored_alone_unless_the_batch_is_needed(norm):
 
 
 def test_token_normalisation_weighs_rollouts_by_their_length():
-    assert token_advantages([3, -1], [1, 3], [2], AdvantageSettings()).tolist() == [3, -1, -1, -1]
-    centring = AdvantageSettings(adv_norm={"std_level": None})
-    assert token_advantages([4, 0], [1, 3], [2], centring).tolist() == [3, -1, -1, -1]
+    centring = Normalization(std_level=None)
+    assert normalize([4, 0, 0, 0], [2], centring, [1, 3]).tolist() == [3, -1, -1, -1]
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@ from math import inf, log, nan
 import pytest
 import torch
 
-from rollstream.algorithms.losses import ppo_loss
+from rollstream.algorithms.losses import surrogate_loss
 from rollstream.algorithms.masks import reject
 from rollstream.schemas.recipe_algorithm import LossSettings, RejectionSampling
 
 
 def loss_and_gradient(logprobs, prox, advantages, keep, weight, denominator, **settings):
     logprobs = torch.tensor(logprobs, dtype=torch.float32, requires_grad=True)
-    loss = ppo_loss(
+    loss = surrogate_loss(
         logprobs,
         logprobs.new_tensor(prox),
         advantages=advantages,

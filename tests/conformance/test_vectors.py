@@ -5,23 +5,36 @@ The vectors are not part of the project. `ROLLSTREAM_VECTORS=FILE` names a file 
 
 import json
 import os
-from itertools import chain
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from rollstream.algorithms.advantages import normalize, rollout_scores, token_advantages
-from rollstream.algorithms.losses import ppo_loss
-from rollstream.algorithms.masks import reject
+from rollstream.algorithms.advantages import length_penalty, normalize, rollout_scores
+from rollstream.algorithms.credit import gae
+from rollstream.algorithms.kl import kl_estimate, unlimited_kl
+from rollstream.algorithms.losses import critic_loss, distillation_losses, surrogate_loss
+from rollstream.algorithms.masks import m2po_survivors, reject
+from rollstream.algorithms.preferences import bradley_terry, dpo, reply_gains
+from rollstream.algorithms.proximal import approximate_prox
 from rollstream.algorithms.staleness import capacity
 from rollstream.schemas.recipe_algorithm import (
     AdvantageSettings,
+    CriticSettings,
     LossSettings,
     Normalization,
     RejectionSampling,
 )
+from rollstream.schemas.rollouts import Sample, Segment, Trajectory
+from rollstream.trainer.batch import Batch
+from rollstream.trainer.targets import with_targets
+from tests.support.records import recipe
+
+SIDES = ("chosen", "rejected")
 
 
 class Tokens:
@@ -33,6 +46,9 @@ class Tokens:
 
     def take(self, field):
         return flatten(field)[self.trained]
+
+    def leaf(self, field):
+        return torch.tensor(self.take(field), dtype=torch.float32, requires_grad=True)
 
     def spread(self, values):
         full = np.zeros(len(self.trained))
@@ -53,10 +69,10 @@ def section(kind, params):
     return kind(**{key: params[key] for key in kind.model_fields if key in params})
 
 
-def judge(block, inputs, tokens):
+def judge(block, inputs, tokens, among=None):
     settings = block and RejectionSampling(**block)
     prox, behaviour = tokens.take(inputs["prox_logp"]), tokens.take(inputs["behav_logp"])
-    return reject(prox, behaviour, tokens.lengths, settings)
+    return reject(prox, behaviour, tokens.lengths, settings, among)
 
 
 def check_rejection(params, inputs, expected):
@@ -67,22 +83,126 @@ def check_rejection(params, inputs, expected):
     assert_close(verdict.filtered / max(sum(tokens.lengths), 1), expected["filtered_fraction"])
 
 
-def check_ppo_loss(params, inputs, expected):
-    tokens = Tokens(inputs["mask"])
-    verdict = judge(params["rejection_sampling"], inputs, tokens)
-    logprobs = torch.tensor(tokens.take(inputs["logp"]), dtype=torch.float32, requires_grad=True)
-    loss = ppo_loss(
+def assert_loss(loss, leaf, tokens, expected):
+    loss.backward()
+    assert_close(loss.item(), expected["loss"])
+    assert_close(tokens.spread(leaf.grad.numpy()), flatten(expected["grad"]))
+
+
+def check_surrogate(params, inputs, expected, **kind):
+    inputs = {"prox_logp": inputs["behav_logp"]} | inputs
+    tokens, counted = Tokens(inputs["mask"]), None
+    prox = tokens.take(inputs["prox_logp"])
+    if threshold := params.get("m2_threshold"):
+        counted = m2po_survivors(prox, tokens.take(inputs["behav_logp"]), threshold)
+        assert tokens.spread(counted).tolist() == flatten(expected["m2_mask"]).tolist()
+    verdict = judge(params.get("rejection_sampling"), inputs, tokens, counted)
+    logprobs = tokens.leaf(inputs["logp"])
+    loss = surrogate_loss(
         logprobs,
-        logprobs.new_tensor(tokens.take(inputs["prox_logp"])),
+        logprobs.new_tensor(prox),
         advantages=tokens.take(inputs["advantages"]),
         keep=verdict.keep,
         weight=verdict.weight,
-        denominator=sum(tokens.lengths),
-        settings=section(LossSettings, params),
+        denominator=len(prox) if counted is None else counted.sum(),
+        settings=section(LossSettings, params | kind),
+        lengths=tokens.lengths,
     )
-    loss.backward()
-    assert_close(loss.item(), expected["loss"])
-    assert_close(tokens.spread(logprobs.grad.numpy()), flatten(expected["grad"]))
+    assert_loss(loss, logprobs, tokens, expected)
+
+
+def check_distillation(params, inputs, expected):
+    tokens = Tokens(inputs["mask"])
+    logprobs = tokens.leaf(inputs["logp"])
+    # As in a step's first update: the proximal policy is the one in training.
+    verdict = judge(None, inputs | {"prox_logp": inputs["logp"]}, tokens)
+    losses = distillation_losses(logprobs, logprobs, tokens.leaf(inputs["teacher_logp"]))
+    loss = params["distill_loss_weight"] * (torch.tensor(verdict.weight) * losses).mean()
+    assert_loss(loss, logprobs, tokens, expected)
+
+
+def check_critic_loss(params, inputs, expected):
+    tokens = Tokens(inputs["mask"])
+    values, settings = tokens.leaf(inputs["values"]), CriticSettings(**params)
+    old, returns = tokens.take(inputs["old_values"]), tokens.take(inputs["returns"])
+    loss = critic_loss(values, old, returns, denominator=len(old), settings=settings)
+    assert_loss(loss, values, tokens, expected)
+
+
+def assert_pairs(each, leaves, sides, expected, names):
+    each["loss"].mean().backward()
+    for theirs, ours in names.items():
+        assert_close(each[ours].mean().item(), expected[theirs])
+    for name, leaf, tokens in zip(SIDES, leaves, sides, strict=True):
+        assert_close(tokens.spread(leaf.grad.numpy()), flatten(expected[f"{name}_grad"]))
+
+
+def check_bradley_terry(params, inputs, expected):
+    fields = [inputs[f"{name}_scores"] for name in SIDES]
+    sides = [Tokens([[0] * (len(row) - 1) + [1] for row in field]) for field in fields]
+    leaves = [tokens.leaf(field) for tokens, field in zip(sides, fields, strict=True)]
+    names = {"loss": "loss", "correct_ratio": "accuracy"}
+    names |= {"pos_score": "chosen_reward", "neg_score": "rejected_reward"}
+    assert_pairs(bradley_terry(torch.stack(leaves, 1)), leaves, sides, expected, names)
+
+
+def check_dpo(params, inputs, expected):
+    sides = [Tokens(inputs[f"{name}_mask"]) for name in SIDES]
+    leaves, gains = [], []
+    for name, tokens in zip(SIDES, sides, strict=True):
+        leaves.append(tokens.leaf(inputs[f"{name}_logp"]))
+        reference = tokens.leaf(inputs[f"{name}_ref_logp"])
+        gains.append(reply_gains(leaves[-1], reference, tokens.lengths))
+    lengths = torch.tensor([tokens.lengths for tokens in sides]).T
+    each = dpo(torch.stack(gains, 1), lengths, params["beta"], ipo=params["loss_type"] == "ipo")
+    names = {name: name for name in ("loss", "chosen_reward", "rejected_reward")}
+    names |= {"reward_margin": "margin", "reward_accuracy": "accuracy"}
+    assert_pairs(each, leaves, sides, expected, names)
+
+
+def check_prox_approx(params, inputs, expected):
+    columns = [flatten(inputs[name]) for name in ("logp", "behav_logp", "versions")]
+    prox = approximate_prox(params["method"], *columns, params["current_version"])
+    assert_close(prox, flatten(expected["prox_logp"]))
+
+
+def check_kl(params, inputs, expected):
+    logprobs, reference = flatten(inputs["logp"]), flatten(inputs["ref_logp"])
+    for kind in (np.array, torch.tensor):
+        if params["clamp"]:
+            found = kl_estimate(kind(logprobs), kind(reference), params["kl_estimator"])
+        else:
+            found = unlimited_kl(kind(logprobs - reference), params["kl_estimator"])
+        assert_close(found.tolist(), flatten(expected["kl"]))
+
+
+def recipe_with(params):
+    known = {key: params[key] for key in AdvantageSettings.model_fields if key in params}
+    if known.get("overlong_penalty_factor", 0) is None:
+        del known["overlong_penalty_factor"]
+    return recipe(advantage=known, rollout={"max_new_tokens": params["max_new_tokens"]})
+
+
+def check_overlong(params, inputs, expected):
+    settings = recipe_with(params | {"overlong_reward_penalty": True})
+    penalties = [length_penalty(length, settings) for length in inputs["lengths"]]
+    assert_close(np.add(inputs["rewards"], penalties), expected["rewards"])
+
+
+def check_gae(params, inputs, expected):
+    if isinstance(rule := params["gae_lambda"], str):
+        (parameter,) = params["gae_lambda_kwargs"].values()
+        by_length = "vapo" if rule.startswith("vapo") else "relative_position"
+        params = params | {"gae_lambda": 1, "gae_lambda_by_length": by_length}
+        params["gae_lambda_parameter"] = parameter
+    for row, mask in enumerate(inputs["mask"]):
+        tokens = Tokens([mask])
+        rewards, values = (tokens.take([inputs[name][row]]) for name in ("rewards", "values"))
+        turns = np.unique(tokens.take([inputs["turn_ids"][row]]), return_counts=True)[1]
+        settings = section(AdvantageSettings, params)
+        found = gae(rewards, values, inputs["bootstrap"][row], turns, settings)
+        for name, column in zip(("advantages", "returns"), found, strict=True):
+            assert_close(tokens.spread(column), expected[name][row])
 
 
 def check_normalization(params, inputs, expected):
@@ -95,13 +215,30 @@ def check_normalization(params, inputs, expected):
     assert_close(tokens.spread(normalized), flatten(expected["normalized"]))
 
 
+def as_trajectory(reward, logprobs, turn_ids):
+    segments = []
+    for turn in sorted(set(turn_ids) - {-1}):
+        own = [b for b, each in zip(logprobs, turn_ids, strict=True) if each == turn]
+        segments += [Segment(tokens=[0]), Segment(tokens=[0] * len(own), logprobs=own, version=0)]
+    return Trajectory(group="g", group_size=1, rollout="r", reward=float(reward), segments=segments)
+
+
 def check_advantages(params, inputs, expected):
-    settings, groups = section(AdvantageSettings, params), inputs["group_sizes"]
-    tokens = Tokens(inputs["mask"])
-    scores = rollout_scores(inputs["rewards"], groups, settings)
-    advantages = token_advantages(scores, tokens.lengths, groups, settings)
-    assert_close(tokens.spread(advantages), flatten(expected["advantages"]))
-    assert_close(tokens.spread(np.repeat(scores, tokens.lengths)), flatten(expected["returns"]))
+    """Through the grouper's scores and the trainer's own function."""
+    settings, tokens = recipe_with(params), Tokens(inputs["mask"])
+    rollouts = map(as_trajectory, inputs["rewards"], inputs["behav_logp"], inputs["turn_ids"])
+    samples = []
+    for size in inputs["group_sizes"]:
+        group = list(islice(rollouts, size))
+        rewards = [t.reward + length_penalty(t.sampled_count, settings) for t in group]
+        scores = rollout_scores(rewards, [size], settings.advantage).tolist()
+        keep = [True] * sum(t.sampled_count for t in group)
+        samples.append(Sample(group="g", trajectories=group, advantages=scores, keep=keep))
+    values = inputs["values"] and tokens.take(inputs["values"])
+    batch = replace(Batch.of(samples), reference=tokens.take(inputs["ref_logp"]), values=values)
+    batch = with_targets(batch, samples, settings)
+    assert_close(tokens.spread(batch.advantages), flatten(expected["advantages"]))
+    assert_close(tokens.spread(batch.returns), flatten(expected["returns"]))
 
 
 def check_staleness(params, inputs, expected):
@@ -121,30 +258,23 @@ def check_staleness(params, inputs, expected):
 
 CHECKS = {
     "advantages": check_advantages,
+    "bradley_terry": check_bradley_terry,
+    "cispo": partial(check_surrogate, type="cispo"),
+    "critic_loss": check_critic_loss,
+    "distillation": check_distillation,
+    "dpo": check_dpo,
+    "gae": check_gae,
+    "gspo": check_surrogate,
+    "kl": check_kl,
+    "m2po": check_surrogate,
     "normalization": check_normalization,
-    "ppo_loss": check_ppo_loss,
+    "overlong": check_overlong,
+    "ppo_loss": check_surrogate,
+    "prox_approx": check_prox_approx,
     "rejection": check_rejection,
+    "sapo": partial(check_surrogate, type="sapo", use_decoupled_loss=False),
     "staleness": check_staleness,
 }
-UNBUILT_FAMILIES = {
-    *("gspo", "m2po", "sapo", "cispo", "prox_approx", "overlong", "kl", "gae"),
-    *("critic_loss", "distillation", "bradley_terry", "dpo"),
-}
-
-
-def what_is_missing(case):
-    """Why the case cannot run, or None. A family that nobody has heard of must run, and fail."""
-    params = case["params"]
-    if case["family"] in UNBUILT_FAMILIES:
-        return f"not built: {', '.join(sorted(UNBUILT_FAMILIES))}"
-    if case["family"] == "advantages" and (
-        params["kl_ctl"]
-        or params["overlong_reward_penalty"]
-        or case["inputs"]["values"] is not None
-        or (params["discount"], params["gae_lambda"]) != (1, 1)
-    ):
-        return "not built: advantages with a KL reward, GAE, a critic or an overlong penalty"
-    return None
 
 
 def pytest_generate_tests(metafunc):
@@ -160,7 +290,5 @@ def pytest_generate_tests(metafunc):
 
 
 def test_case(case):
-    if missing := what_is_missing(case):
-        pytest.skip(missing)
     assert case["family"] in CHECKS, f"unknown family {case['family']}"
     CHECKS[case["family"]](case["params"], case["inputs"], case["expected"])

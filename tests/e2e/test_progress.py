@@ -44,13 +44,13 @@ NAN_IN_THE_THIRD_STEP = """
 from itertools import count
 import rollstream.trainer.objective as objective
 
-loss, calls = objective.policy_loss, count(1)
+loss, calls = objective.policy, count(1)
 
 def spoilt(*arguments):
     value, tally = loss(*arguments)
     return value * (float("nan") if next(calls) == 3 else 1), tally
 
-objective.policy_loss = spoilt
+objective.policy = spoilt
 """
 
 

@@ -19,9 +19,8 @@ import torch
 
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import write_tensors
-from rollstream.trainer.batch import Batch
 from rollstream.trainer.learner import DeepSpeedLearner
-from rollstream.trainer.objective import policy_loss
+from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
 
 REPLY_TIMEOUT = 200
@@ -114,33 +113,38 @@ class Rank:
     def __getattr__(self, method):
         return getattr(self.learner, method)
 
-    def start(self, folder, *, dtype="float32", rejection_sampling=None, **train):
+    def start(self, folder, *, dtype="float32", rejection_sampling=None, sections=(), **train):
         recipe = Recipe(
             run={"name": "test"},
             model={"path": str(folder), "dtype": dtype},
             rejection_sampling=rejection_sampling,
             train=train,
+            **dict(sections),
         )
         self.learner = DeepSpeedLearner(recipe, folder, self.ranks)
         return self.learner.notice
 
     def step_with_half_the_denominator(self, samples):
-        def halved(*args, of=Batch.of, **kwargs):
-            batch = of(*args, **kwargs)
-            return replace(batch, sampled_tokens=batch.sampled_tokens / 2)
+        def halved(model, part, update):
+            return policy(model, part, replace(update, tokens=update.tokens / 2))
 
-        with mock.patch.object(Batch, "of", halved):
+        with mock.patch("rollstream.trainer.objective.policy", halved):
             return self.learner.step(samples)
 
     def step_with_an_infinite_slope_on_the_last_rank(self, samples):
-        def steep(logprobs, *args):
-            loss, tally = policy_loss(logprobs, *args)
+        def steep(model, part, update):
+            logprobs = model(part.trajectories)
+            loss, tally = policy(lambda _: logprobs, part, update)
             if self.ranks.rank == self.ranks.size - 1:
                 loss = loss + (logprobs - logprobs.detach()).sqrt().sum()
             return loss, tally
 
-        with mock.patch("rollstream.trainer.learner.policy_loss", steep):
+        with mock.patch("rollstream.trainer.objective.policy", steep):
             return self.learner.step(samples)
+
+    def critic_weights(self):
+        critic = self.learner._critic
+        return critic.engine.collect(critic.parameters)
 
     def publish(self, folder):
         weights = self.learner.weights()

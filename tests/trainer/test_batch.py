@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,11 +7,11 @@ from hypothesis import strategies as st
 
 from rollstream.model.tree import pack
 from rollstream.schemas.events import Baseline
-from rollstream.schemas.recipe_algorithm import AdvantageSettings
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
 from rollstream.trainer.batch import Batch
-
-DEFAULTS = AdvantageSettings()
+from rollstream.trainer.division import divide
+from rollstream.trainer.targets import with_targets
+from tests.support.records import recipe
 
 
 def sample(number, lengths, rewards=None, prompt=5):
@@ -35,32 +37,38 @@ def sample(number, lengths, rewards=None, prompt=5):
     )
 
 
-def parts(batch):
-    return [part for own in batch.passes for part in own]
+def whole(samples, baseline=None, **sections):
+    return with_targets(Batch.of(samples), samples, recipe(**sections), baseline)
+
+
+def parts(samples, minibatches=1, **layout):
+    batch, plan = whole(samples), divide(samples, minibatches=minibatches, **layout)
+    for _, passes in plan:
+        assert len(passes) == layout["ranks"]
+        assert len({len(own) for own in passes}) == 1
+    return [batch[rollouts][part] for rollouts, passes in plan for own in passes for part in own]
 
 
 def advantages(samples, **settings):
-    batch = Batch.of(samples, AdvantageSettings(**settings), budget=1, ranks=2)
-    return np.concatenate([part.advantages for part in parts(batch)]).tolist()
+    return whole(samples, advantage=settings).advantages.tolist()
 
 
 @given(
     st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=5), min_size=1, max_size=5),
     st.integers(1, 80),
     st.integers(1, 6),
+    st.integers(1, 3),
 )
-def test_every_token_is_in_one_pass_with_its_own_advantage_and_mask(groups, budget, ranks):
+def test_every_token_is_in_one_pass_with_its_own_advantage_and_mask(groups, budget, ranks, count):
     samples = [sample(number, lengths) for number, lengths in enumerate(groups)]
-    batch = Batch.of(samples, DEFAULTS, budget=budget, ranks=ranks)
-    assert batch.sampled_tokens == sum(map(sum, groups))
-    assert len(batch.passes) == ranks
-    assert len({len(own) for own in batch.passes}) == 1
+    passes = parts(samples, count, budget=budget, ranks=ranks)
+    assert Batch.of(samples).counted_tokens == sum(map(sum, groups))
 
-    rollouts = [t.rollout for part in parts(batch) for t in part.trajectories]
+    rollouts = [t.rollout for part in passes for t in part.trajectories]
     assert rollouts == [t.rollout for s in samples for t in s.trajectories]
-    keep = np.concatenate([part.keep for part in parts(batch)])
+    keep = np.concatenate([part.keep for part in passes])
     assert keep.tolist() == np.concatenate([s.keep for s in samples]).tolist()
-    for part in parts(batch):
+    for part in passes:
         scores = [int(t.rollout.replace("-", "")) for t in part.trajectories]
         lengths = np.array([t.sampled_count for t in part.trajectories], int)
         assert part.advantages.tolist() == np.repeat(scores, lengths).tolist()
@@ -79,8 +87,15 @@ def test_every_token_is_in_one_pass_with_its_own_advantage_and_mask(groups, budg
     ],
 )
 def test_ranks_get_about_equal_packed_tokens(samples, rollouts):
-    batch = Batch.of(samples, DEFAULTS, budget=2048, ranks=2)
-    assert [len(part.trajectories) for part in parts(batch)] == rollouts
+    assert [len(part.trajectories) for part in parts(samples, budget=2048, ranks=2)] == rollouts
+
+
+@given(st.lists(st.tuples(*[st.integers(1, 20)] * 2), min_size=1, max_size=6), st.integers(1, 4))
+def test_a_pair_stays_in_one_pass_on_one_rank(pairs, ranks):
+    samples = [sample(number, lengths) for number, lengths in enumerate(pairs)]
+    passes = [part.trajectories for part in parts(samples, 2, budget=9, ranks=ranks, unit=2)]
+    assert [t.rollout for own in passes for t in own[::2]] == [f"{n}-0" for n in range(len(pairs))]
+    assert all(len(own) % 2 == 0 for own in passes)
 
 
 def test_group_level_scores_come_from_the_log():
@@ -101,8 +116,7 @@ def test_token_normalisation_sees_the_whole_batch():
 def test_a_lone_rollout_is_compared_with_the_baseline_and_a_group_keeps_its_scores():
     samples = [sample(0, [1], [3]), sample(1, [1, 1], [0, 1])]
     baseline = Baseline(weight=9, mean=1, variance=16)
-    batch = Batch.of(samples, DEFAULTS, budget=99, ranks=1, baseline=baseline)
-    assert parts(batch)[0].advantages == pytest.approx([0.5, 10, 11], abs=1e-3)
+    assert whole(samples, baseline).advantages == pytest.approx([0.5, 10, 11], abs=1e-3)
 
 
 def with_branches(logged, returns):
@@ -125,3 +139,37 @@ def test_a_rollout_counts_once_in_its_baseline_however_many_branches_it_has():
 def test_each_turn_is_scored_by_its_own_return():
     by_turn = with_branches(sample(0, [1, 1], [1, 0]), [0.5, 1.5])
     assert advantages([by_turn], reward_norm={"std_level": None}) == [0, 1, -0.5]
+
+
+def cut_short(logged):
+    first, *others = logged.trajectories
+    ended = first.model_copy(update={"finish": "length"})
+    return logged.model_copy(update={"trajectories": [ended, *others]})
+
+
+def test_a_reply_that_was_cut_short_can_score_nothing():
+    assert advantages([cut_short(sample(1, [2, 1]))], mask_no_eos_with_zero=True) == [0, 0, 11]
+
+
+def test_only_a_reply_that_was_cut_short_counts_on_the_value_after_it():
+    samples = [cut_short(sample(1, [2, 1]))]
+    batch = replace(Batch.of(samples), values=np.array([1.0, 2, 3]))
+    settings = recipe(advantage={"discount": 0.5})
+    batch = with_targets(batch, samples, settings, None, np.array([8.0, 100]))
+    assert batch.returns.tolist() == [7, 14, 11]
+    assert batch.advantages.tolist() == [6, 12, 8]
+
+
+def test_returns_by_turn_outlast_a_kl_reward_and_a_token_without_a_logprob():
+    (by_turn,) = samples = [with_branches(sample(0, [1, 1], [1, 0]), [0.5, 1.5])]
+    by_turn.trajectories[1].segments[1].logprobs[0] = np.nan
+    settings = recipe(advantage={"reward_norm": None, "kl_ctl": 0.25})
+    batch = replace(Batch.of(samples), reference=np.array([-2.0, -3, -1]))
+    assert with_targets(batch, samples, settings).advantages.tolist() == [-0.25, 1, 0]
+
+
+def test_a_reply_that_spans_two_versions_is_one_turn():
+    prompt, reply = sample(0, [2]).trajectories[0].segments
+    segments = [prompt, reply, reply, prompt, reply, reply.model_copy(update={"parent": 0})]
+    rollout = Trajectory(group="g", group_size=1, rollout="r", segments=segments)
+    assert rollout.turn_lengths() == [4, 2, 2]

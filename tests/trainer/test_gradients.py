@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from rollstream.model.tree import pack
-from rollstream.schemas.recipe_algorithm import AdvantageSettings
-from rollstream.trainer.batch import Batch
+from rollstream.trainer.division import FILLER, divide
 from tests.support.tiny import write_tiny_model
 from tests.trainer import reference
 from tests.trainer.rank_pool import SHARDED, rank_pools
@@ -117,8 +116,8 @@ def test_a_planted_factor_of_two_fails_the_check(pool, folder, model, stale, siz
 )
 def test_a_rank_with_less_work_or_none(pool, folder, model, stage, groups, work):
     samples = [make_sample(model, seed, replies) for seed, replies in enumerate(groups)]
-    passes = Batch.of(samples, AdvantageSettings(), budget=14, ranks=2).passes
-    assert [sum(bool(part.trajectories) for part in own) for own in passes] == work
+    ((_, passes),) = divide(samples, minibatches=1, budget=14, ranks=2)
+    assert [sum(part != FILLER for part in own) for own in passes] == work
     ranks = pool(2)
     ranks.start(folder, zero_stage=stage, micro_batch_tokens=14, **PLAIN_DESCENT)
     check(ranks, model, samples)
