@@ -8,7 +8,8 @@ from contextlib import suppress
 from rollstream.schemas.errors import InputError
 
 # Longer digits are an id, and a leading zero makes one too.
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[-+][0-9]{2})?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")
+_SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE][-+][0-9]{2}")
 _WITH_COMMA = re.compile(r"-?[0-9][0-9.]*(,[0-9]+)?")
 _MESSAGES = re.compile(r"""\s*(\[\s*)?\{""")
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
@@ -57,10 +58,13 @@ class ColumnType:
 
 
 def _typed(cell: str) -> object | None:
-    if _NUMBER.fullmatch(cell):
-        number = json.loads(cell)
+    digits = cell.replace("\N{MINUS SIGN}", "-")
+    if _SCIENTIFIC.fullmatch(digits):
+        return float(digits)
+    if _NUMBER.fullmatch(digits):
+        number = json.loads(digits)
         # Only if nothing is lost: 1.10 may be a version.
-        return number if str(number) == cell else None
+        return number if str(number) == digits else None
     return _nested(cell) if cell[0] in "[{" else _FLAGS.get(cell.lower())
 
 

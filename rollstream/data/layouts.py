@@ -85,7 +85,7 @@ def _sides(row: Row, settings: DataSettings) -> list[Example]:
         return [*dialogues_with_one_prompt(sides, row, settings)]
     chosen, rejected = (field(row, name, as_text) for name in _SIDES)
     # Sides with nothing in common hold no prompt, so it is in a column of another name.
-    if chosen.strip() and rejected.strip() and chosen[0] != rejected[0] and len(row) > len(_SIDES):
+    if chosen.strip() and rejected.strip() and chosen[0] != rejected[0]:
         raise _no_prompt(row, "chosen", settings)
     return [*texts_with_one_prompt([chosen, rejected])]
 

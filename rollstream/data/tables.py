@@ -46,9 +46,13 @@ def read_table(
 
     # A column has one type, so all its cells are seen before the first row is made.
     types = {each: ColumnType(each, is_text=folded(each) in columns.text) for each in names}
+    first_cell = source = ""
     for cells, source in _body(text, name, header):
+        first_cell = next(iter(cells.values()), "")
         for column, cell in cells.items():
             types[column].see(cell, source)
+    if folded(first_cell) in ("total", "total:", "totals", "grand_total"):
+        raise InputError(f"{source}: the last row is a spreadsheet's total, not a task: remove it")
     if header.separator == ";":
         for each in types.values():
             each.refuse_decimal_commas()

@@ -100,6 +100,8 @@ def test_a_column_is_found_in_any_letter_case_and_keeps_its_own_name(load):
     ("cells", "values"),
     [
         (["1", " 20 ", "", "0.5"], [1, 20, None, 0.5]),
+        (["\N{MINUS SIGN}3", "1.5E+02", "1e-05"], [-3, 150.0, 1e-5]),
+        (["1", "1E5"], ["1", "1E5"]),
         (["7", "007"], ["7", "007"]),
         (["1.1", "1.10"], ["1.1", "1.10"]),
         (["1", "12345678901234567890"], ["1", "12345678901234567890"]),
@@ -135,6 +137,7 @@ BAD = {
     ":3: the header on line 1 has 2 columns, but this row has 3": "prompt,n\na,1\nb, c,2\n",
     ":3: the header on line 1 has 2 columns, but this row has 1": "prompt,n\na,1\n1 row\n",
     ":2: a cell that begins with a quote must end with one": 'prompt,n\n"a,1\nb,2\n',
+    ":3: the last row is a spreadsheet's total": "prompt,n\na,1\nTotal,1\n",
     ":1: the column 'n' appears twice": "prompt,n,n \na,1,2\n",
     ":3: the comma in '1,5' (column 'n') may mark decimals": "prompt;n\na;1\nb;1,5\n",
     ":2: the column 'prompt' holds messages that are not valid JSON": table(

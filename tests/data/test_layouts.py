@@ -134,7 +134,7 @@ WORDS = st.text("ab \n", max_size=6)
 
 @given(WORDS, WORDS, WORDS)
 def test_prompt_and_answer_rebuild_each_text(start, one, other):
-    texts = [start + one, start + other]
+    texts = ["a" + start + one, "a" + start + other]
     assume(texts[0] != texts[1] and all(map(str.strip, texts)))
     chosen, rejected = read(preference, dict(zip(("chosen", "rejected"), texts, strict=True)))
     assert [each.prompt + each.completion for each in (chosen, rejected)] == texts
@@ -219,6 +219,7 @@ def test_a_useless_row_loads_and_is_unfit(tmp_path, reader, row, reason):
         ("sft", {"input_ids": [1, 2], "labels": [2]}, "the field 'labels' has 1 entries for 2"),
         ("sft", {"input_ids": [1, 2], "labels": [2, -100]}, "the field 'labels' must repeat"),
         ("sft", {"input_ids": [1, 2.5]}, "the field 'input_ids' must be a list of whole"),
+        ("dpo", {"chosen": "A", "rejected": "B"}, "the row has 'chosen' but no field 'prompt'"),
         ("dpo", {"prompt": "Q", "chosen": "A"}, "the row has no field 'rejected'"),
         ("dpo", {"q": "Q", "chosen": "A", "rejected": "B"}, "the row has 'chosen' but no field"),
     ],
