@@ -12,7 +12,7 @@ from rollstream.engines.interface import Engine, Sampling
 from rollstream.producers.recorder.prompts import exact_prompt, require_room
 from rollstream.producers.recorder.trajectories import stitch
 from rollstream.producers.recorder.turns import record_turn
-from rollstream.producers.rewards.function import RewardFailed, RewardRunner
+from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Sampled
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
@@ -73,7 +73,8 @@ class SingleTurn:
     async def _converse(
         self, job: Job, identity: dict[str, Any], transcript: list[dict[str, Any]]
     ) -> Trajectory:
-        prompt = exact_prompt(self.chat, self.chat.render(transcript), {}, self.context_length)
+        rendered = self.chat.render(transcript)
+        prompt = exact_prompt(self.chat, rendered, {}, self.context_length)
         require_room(prompt, self.context_length)
         reply = await self.engine.generate(prompt.tokens, self._sampling(job))
         tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
@@ -89,7 +90,9 @@ class SingleTurn:
             **names,
         )
         transcript.append(message)
-        score = await self.reward.score(job.task, transcript)
+        score = await self.reward.score(
+            job.task, transcript, Sampled(rendered, prompt.tokens, tokens)
+        )
         return Trajectory(
             **identity,
             reward=score.total,

@@ -28,6 +28,9 @@ _CALLERS = {
     for name in (
         "producers/user_code/child.py",
         "producers/rewards/inline.py",
+        "producers/rewards/foreign.py",
+        "producers/rewards/styles.py",
+        "producers/agents/styles.py",
         "producers/gateway/redaction.py",
         "log/tokens.py",
     )
@@ -44,6 +47,13 @@ class Contract(NamedTuple):
 
 def load_function(name: str, contract: Contract) -> Function:
     """Imports `file.py:function` or `module:function`."""
+    function: Function = import_named(name, contract)
+    check_signature(function, name, contract)
+    return function
+
+
+def import_named(name: str, contract: Contract, usable: Callable[[Any], bool] = callable) -> Any:
+    """Whatever has that name, for callers that take more than one kind of function."""
     source, _, attribute = name.rpartition(":")
     noun = contract.noun
     try:
@@ -57,14 +67,13 @@ def load_function(name: str, contract: Contract) -> Function:
     except (Exception, SystemExit) as error:
         raise InputError(f"importing the {noun} {source} raised {describe(error)}") from None
 
-    function: Function | None = getattr(module, attribute, None)
-    if not callable(function):
+    found = getattr(module, attribute, None)
+    if not usable(found):
         names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         meant = nearest(attribute, names)
         hint = f"did you mean {meant}?" if meant else f"it has {', '.join(names) or 'none'}"
         raise InputError(f"{source} has no function {attribute}: {one_line(hint)}")
-    _check_signature(function, source, attribute, contract)
-    return function
+    return found
 
 
 def _import_file(name: str, contract: Contract) -> ModuleType:
@@ -95,7 +104,8 @@ def _import_module(name: str, contract: Contract) -> ModuleType:
         ) from None
 
 
-def _check_signature(function: Function, source: str, name: str, contract: Contract) -> None:
+def check_signature(function: Function, full_name: str, contract: Contract) -> None:
+    source, _, name = full_name.rpartition(":")
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except ValueError:

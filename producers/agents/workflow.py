@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import aiohttp
 
+from rollstream.data import prompt_messages
 from rollstream.producers.agents.command import run_command
 from rollstream.producers.agents.gateway_client import GatewayClient, Refused
 from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Score, read_score
@@ -15,9 +16,11 @@ from rollstream.producers.user_code.loading import AGENT, Outcome
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
 from rollstream.producers.workflow import Job
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 
-Agent = Callable[[dict[str, Any], str, str], Awaitable[Outcome]]
+Agent = Callable[[Task, str, str], Awaitable[Outcome]]
 """From a task, the gateway's URL and a key."""
 
 # A command is a process for each rollout, and the calls of an async function share one.
@@ -38,6 +41,14 @@ def agent_pool(recipe: Recipe) -> CallPool | None:
     return CallPool(UserFunction(recipe.agent.function, AGENT, recipe.rollout.deadline, processes))
 
 
+def _prompt(task: Task, recipe: Recipe) -> list[dict[str, Any]] | None:
+    """An agent's row need not have one."""
+    try:
+        return prompt_messages(task, recipe.data)
+    except InputError:
+        return None
+
+
 class AgentWorkflow:
     def __init__(
         self, agent: Agent, gateway: GatewayClient, reward: RewardRunner | None, at_once: int
@@ -54,12 +65,16 @@ class AgentWorkflow:
     ) -> AsyncIterator[Self]:
         settings, pool = recipe.agent, agent_pool(recipe)
         assert settings is not None
+        if not recipe.scores_replies:
+            reward = None  # its 0 would overrule the agent
 
-        async def call(task: dict[str, Any], url: str, key: str) -> Outcome:
+        async def call(task: Task, url: str, key: str) -> Outcome:
+            if pool and pool.foreign:
+                return await pool.call([task.row, url, key, _prompt(task, recipe)])
             if pool:
-                return await pool.call([task, f"{url}/v1", key])
+                return await pool.call([task.row, f"{url}/v1", key])
             return await run_command(
-                str(settings.command), settings.dir, recipe.rollout.deadline, task, url, key
+                str(settings.command), settings.dir, recipe.rollout.deadline, task.row, url, key
             )
 
         async with AsyncExitStack() as stack:
@@ -87,7 +102,7 @@ class AgentWorkflow:
             task_id=job.group, min_version=job.min_version, **place
         )
         post = partial(self.gateway.post, key=key)
-        outcome = await self._agent(job.task.row, self.gateway.url, key)
+        outcome = await self._agent(job.task, self.gateway.url, key)
         seen: dict[str, Any] = {"messages": [], "interaction_ids": [], "rated": []}
         with suppress(Refused):  # it made no call
             seen = await post("transcript")

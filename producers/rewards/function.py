@@ -1,7 +1,8 @@
 """What a reward function gives: a score, or a failure that is never taken for a score of 0."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, SupportsInt
 
 from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -21,6 +22,15 @@ class Score:
     parts: dict[str, float]
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """What the engine was given and gave, which other libraries hand to their rewards."""
+
+    prompt_text: str
+    prompt_ids: Iterable[SupportsInt]
+    completion_ids: Iterable[SupportsInt]
+
+
 class RewardFailed(RollstreamError):
     def __init__(self, reason: Literal["reward_error", "reward_timeout"], message: str) -> None:
         super().__init__(message)
@@ -31,7 +41,9 @@ class RewardRunner(Protocol):
     async def start(self) -> None:
         """Loads the function, or raises InputError."""
 
-    async def score(self, task: Task, transcript: Transcript) -> Score:
+    async def score(
+        self, task: Task, transcript: Transcript, sampled: Sampled | None = None
+    ) -> Score:
         """Calls the function, or raises RewardFailed."""
 
     async def close(self) -> None: ...

@@ -9,12 +9,19 @@ from bdb import BdbQuit
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
-from rollstream.producers.rewards.function import Score, Transcript, function_name, to_score
-from rollstream.producers.user_code.loading import REWARD, Outcome, raised, returned
+from rollstream.producers.rewards.context import ContextSource
+from rollstream.producers.rewards.function import (
+    Sampled,
+    Score,
+    Transcript,
+    function_name,
+    to_score,
+)
+from rollstream.producers.rewards.styles import load_reward
+from rollstream.producers.user_code.loading import Outcome, raised, returned
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe_data import RewardSettings
-from rollstream.schemas.user_functions import load_function
 
 _RING_AGAIN = 0.5  # for a function that swallows the first alarm
 _LONGEST_TIMER = 1e8  # the most that every system's setitimer takes
@@ -34,28 +41,34 @@ class _DebuggerQuit(RollstreamError):
 class InlineReward:
     """Calls one at a time on the main thread. The caller's event loop stands still meanwhile."""
 
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, context: ContextSource | None = None) -> None:
+        self._context = context or ContextSource()
         self._settings = settings
         self._loop = asyncio.new_event_loop()
         self._quit = False
 
     async def start(self) -> None:
         with _outside_the_event_loop():
-            self._function = load_function(function_name(self._settings), REWARD)
+            self._function, self._foreign = load_reward(function_name(self._settings))
 
-    async def score(self, task: Task, transcript: Transcript) -> Score:
+    async def score(
+        self, task: Task, transcript: Transcript, sampled: Sampled | None = None
+    ) -> Score:
+        arguments: list[object] = [task.row, transcript]
+        if self._foreign:
+            arguments.append(await self._context.of(task, transcript, sampled))
         with _outside_the_event_loop():
-            outcome = self._call(task, transcript)
+            outcome = self._call(arguments)
         return to_score(outcome, self._settings, task)
 
     async def close(self) -> None:
         self._loop.close()
 
-    def _call(self, task: Task, transcript: Transcript) -> Outcome:
+    def _call(self, arguments: list[object]) -> Outcome:
         if self._quit:  # or each of the other rollouts would stop at the breakpoint too
             raise _DebuggerQuit
         # A child process would get copies too.
-        arguments = copy.deepcopy((task.row, transcript))
+        arguments = copy.deepcopy(arguments)
         try:
             with _time_limit(self._settings.timeout):
                 result = self._function(*arguments)

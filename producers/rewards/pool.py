@@ -1,6 +1,13 @@
 """The reward function in child processes."""
 
-from rollstream.producers.rewards.function import Score, Transcript, function_name, to_score
+from rollstream.producers.rewards.context import ContextSource
+from rollstream.producers.rewards.function import (
+    Sampled,
+    Score,
+    Transcript,
+    function_name,
+    to_score,
+)
 from rollstream.producers.user_code.loading import REWARD
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
@@ -9,10 +16,16 @@ from rollstream.schemas.recipe_data import RewardSettings
 
 
 class RewardPool(CallPool):
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, context: ContextSource | None = None) -> None:
         name = function_name(settings)
         super().__init__(UserFunction(name, REWARD, settings.timeout, settings.workers))
         self._settings = settings
+        self._context = context or ContextSource()
 
-    async def score(self, task: Task, transcript: Transcript) -> Score:
-        return to_score(await self.call([task.row, transcript]), self._settings, task)
+    async def score(
+        self, task: Task, transcript: Transcript, sampled: Sampled | None = None
+    ) -> Score:
+        arguments: list[object] = [task.row, transcript]
+        if self.foreign:
+            arguments.append(await self._context.of(task, transcript, sampled))
+        return to_score(await self.call(arguments), self._settings, task)

@@ -1,6 +1,6 @@
 """The program that a function runs in: JSON lines on a channel that print() cannot reach.
 
-It first answers `{"async": bool}` or `{"error": str}`, and then each `{"id", "arguments"}`
+It first answers `{"async", "foreign"}` or `{"error"}`, and then each `{"id", "arguments"}`
 with `{"id", "outcome", "seconds"}`.
 """
 
@@ -18,7 +18,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from rollstream.producers.user_code.loading import Outcome, is_async, raised, returned
+from rollstream.producers.agents.styles import load_agent
+from rollstream.producers.rewards.styles import load_reward
+from rollstream.producers.user_code.loading import (
+    AGENT,
+    REWARD,
+    Loaded,
+    Outcome,
+    is_async,
+    raised,
+    returned,
+)
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_functions import Contract, Function, load_function
 
@@ -68,15 +78,20 @@ def main(descriptor: int, name: str, timeout: float, contract: Contract) -> None
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     channel = _Channel(descriptor)
     try:
-        function = load_function(name, contract)
+        function, foreign = _load(name, contract)
     except InputError as error:
         channel.send({"error": str(error)})
         return
-    channel.send({"async": is_async(function)})
+    channel.send({"async": is_async(function), "foreign": foreign})
     if is_async(function):
         asyncio.run(_serve_together(channel, function, timeout))
     else:
         _serve_in_turn(channel, function)
+
+
+def _load(name: str, contract: Contract) -> Loaded:
+    adapting = {REWARD.key: load_reward, AGENT.key: load_agent}.get(contract.key)
+    return adapting(name) if adapting else Loaded(load_function(name, contract))
 
 
 def _serve_in_turn(channel: _Channel, function: Function) -> None:

@@ -6,7 +6,7 @@ Every child process imports this, so it stays clear of pydantic and NumPy.
 import inspect
 import reprlib
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from rollstream.schemas.user_functions import Contract, Function, describe
 from rollstream.schemas.user_input import one_line
@@ -26,31 +26,41 @@ class Outcome(TypedDict, total=False):
     """Set beside `error` if it returned None, which an agent may."""
 
 
+class Loaded(NamedTuple):
+    function: Function
+    foreign: bool = False
+    """Written for another library. It then takes one more argument, with what that one passes."""
+
+
+class CallProblem(Exception):
+    """Found by an adapter, and worded to follow the function's name."""
+
+
 def is_async(function: Function) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def returned(result: object) -> Outcome:
     if not isinstance(result, Mapping):
-        if (number := _number(result)) is None:
-            problem = f"returned {_show(result)}, not a number or a dict of numbers"
+        if (number := as_number(result)) is None:
+            problem = f"returned {show(result)}, not a number or a dict of numbers"
             return {"error": problem, "nothing": result is None}
         return {"value": number}
     parts: dict[str, float] = {}
     for name, value in result.items():
         if not isinstance(name, str):
-            return {"error": f"returned a part whose name, {_show(name)}, is not text"}
-        if (number := _number(value)) is None:
-            return {"error": f"returned {_show(value)} for the part {_show(name)}, not a number"}
+            return {"error": f"returned a part whose name, {show(name)}, is not text"}
+        if (number := as_number(value)) is None:
+            return {"error": f"returned {show(value)} for the part {show(name)}, not a number"}
         parts[name] = number
     return {"value": parts}
 
 
 def raised(error: BaseException) -> Outcome:
-    return {"error": f"raised {describe(error)}"}
+    return {"error": str(error) if isinstance(error, CallProblem) else f"raised {describe(error)}"}
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     # float() would parse text, which NumPy's strings also offer to do.
     if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
         return None
@@ -60,5 +70,5 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _show(value: object) -> str:
+def show(value: object) -> str:
     return one_line(reprlib.repr(value))

@@ -35,12 +35,14 @@ class CallPool:
         self._workers: list[asyncio.Task[None]] = []
         self._queued_seconds = 0.0
         self._closed = False
+        self.foreign = False
 
     async def start(self) -> None:
         process = self._spawn()
         try:
             if await process.loaded():
                 self._shared = process
+            self.foreign = process.foreign
         except BaseException:
             await self.close()
             raise

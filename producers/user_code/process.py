@@ -74,6 +74,11 @@ class CallProcess:
     def open_calls(self) -> int:
         return len(self._calls)
 
+    @property
+    def foreign(self) -> bool:
+        """Once it is loaded: whether the function was written for another library."""
+        return bool(self._greeting.result()["foreign"])
+
     async def loaded(self) -> bool:
         """Waits for the function to be imported, and says whether it is async."""
         await asyncio.wait([self._greeting], timeout=LOAD_TIMEOUT)

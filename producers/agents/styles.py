@@ -1,0 +1,111 @@
+"""Loads an agent function of ours, or adapts one that was written for AReaL.
+
+Every child process imports this, so it stays clear of pydantic and NumPy.
+"""
+
+import dis
+import importlib
+import importlib.util
+import inspect
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from rollstream.producers.user_code.loading import AGENT, Loaded, is_async
+from rollstream.producers.user_code.parameters import Parameters
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_functions import Function, check_signature, describe, import_named
+
+Row = dict[str, Any]
+
+
+def load_agent(name: str) -> Loaded:
+    found = import_named(name, AGENT, lambda each: callable(each) or _has_run(each))
+    run = _entry_point(found, name)
+    parameters = Parameters(run)
+    ours = parameters.take(3) and "http_client" not in parameters.positional[:3]
+    keywords = parameters.accepted(dict.fromkeys(("base_url", "api_key", "http_client")))
+    if ours or not (is_async(inspect.unwrap(run)) and parameters.take(1, keywords)):
+        try:
+            check_signature(run, name, AGENT)
+        except InputError as error:
+            raise InputError(f"{error}; nor is that AReaL's async run(data, **kwargs)") from None
+        return Loaded(run)
+    adapt = _by_keywords if _reads_keywords(run, parameters) else _by_environment
+    return Loaded(adapt(run, parameters), foreign=True)
+
+
+def _has_run(found: object) -> bool:
+    return callable(getattr(found, "run", None))
+
+
+def _entry_point(found: Any, name: str) -> Any:
+    if not _has_run(found):
+        return found
+    if not inspect.isclass(found):
+        run = found.run
+        return found if callable(found) and Parameters(found).take(3) else run
+    if not Parameters(found).take(0):
+        raise InputError(
+            f"the agent {name} needs arguments: make one in its file, as "
+            f"agent = {found.__name__}(...), and name that"
+        )
+    try:
+        return found().run
+    except Exception as error:
+        raise InputError(f"making the agent {name} raised {describe(error)}") from None
+
+
+def _reads_keywords(run: Function, parameters: Parameters) -> bool:
+    """AReaL's config says how an agent learns its address. Here only the code can tell."""
+    if "base_url" in parameters.named or parameters.rest is None:
+        return "base_url" in parameters.named
+    code = getattr(inspect.unwrap(run), "__code__", None)
+    return code is None or any(
+        parameters.rest in (step.argval if isinstance(step.argval, tuple) else (step.argval,))
+        for step in dis.get_instructions(code)
+        if "LOAD" in step.opname
+    )
+
+
+def _by_keywords(run: Function, parameters: Parameters) -> Function:
+    """AReaL's inline mode. The environment is left alone: it may hold the key of a judge."""
+    new_client = _http_clients()
+
+    async def call(row: Row, url: str, key: str, prompt: list[Row] | None) -> object:
+        # One for each call, because closing an SDK's client closes this too.
+        async with new_client() as http:
+            keywords = {"base_url": url, "api_key": key, "http_client": http}
+            return await run(_data(row, prompt), **parameters.accepted(keywords))
+
+    return call
+
+
+def _by_environment(run: Function, parameters: Parameters) -> Function:
+    """AReaL's subproc mode. The adapter is not async, so each call has a process to itself."""
+
+    def call(row: Row, url: str, key: str, prompt: list[Row] | None) -> object:
+        os.environ.pop("ANTHROPIC_AUTH_TOKEN", None)
+        for provider in ("OPENAI", "ANTHROPIC"):
+            os.environ.update({f"{provider}_BASE_URL": url, f"{provider}_API_KEY": key})
+        lacking = {"api_key": key, "http_client": None}
+        named = {name: value for name, value in lacking.items() if name in parameters.named}
+        return run(_data(row, prompt), **named)
+
+    return call
+
+
+def _data(row: Row, prompt: list[Row] | None) -> Row:
+    """AReaL's loaders put the prompt under `messages`."""
+    return ({"messages": prompt} if prompt else {}) | row
+
+
+def _http_clients() -> Callable[[], Any]:
+    # The SDKs that have moved to httpx2 may refuse a client of httpx.
+    name = next(filter(importlib.util.find_spec, ("httpx2", "httpx")), None)
+    if name is None:
+        return nullcontext
+    httpx = importlib.import_module(name)
+    certificates = httpx.create_ssl_context()  # slow to load
+    return lambda: httpx.AsyncClient(verify=certificates, timeout=None)
