@@ -1,0 +1,1 @@
+"""Reading an AReaL config, and turning it into a recipe."""

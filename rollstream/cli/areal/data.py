@@ -1,0 +1,133 @@
+"""Carries over the data and the evaluation, and fills in what AReaL keeps in Python."""
+
+import os
+
+from rollstream.cli.areal.draft import Draft
+
+_GSM8K = {
+    "data.fields": ["answer"],
+    "data.suffix": r" Work step by step, and end with the answer in \boxed{}.",
+    "reward.function": "rollstream.producers.rewards.maths:reward",
+}
+_WITH_IMAGES = ("clevr_count", "geometry3k", "virl39k")
+_TRAINING_ROWS = {"openai/gsm8k": 7473, "Anthropic/hh-rlhf": 160_800}
+
+
+def carry_data(draft: Draft, kind: str) -> None:
+    config = draft.config
+    if kind == "rl" and config["rollout.agent.mode"] == "online":
+        _online(draft)
+        return
+    draft.carry("train.epochs", "total_train_epochs")
+    draft.carry("data.max_tokens", "train_dataset.max_length")
+    if path := config["train_dataset.path"]:
+        draft.carry("data.train", "train_dataset.path")
+    else:
+        draft.stand_ins["data.train"] = "rows.jsonl"
+        draft.to_do.append("data.train: the config names no data")
+    if "gsm8k" in (path or "") and kind in ("rl", "sft"):
+        _gsm8k(draft, kind)
+    elif kind == "rl":
+        _unknown_task(draft)
+    elif "hh-rlhf" not in (path or ""):
+        draft.notes.append(
+            "AReaL reads this data in Python: see with rollstream check that it fits"
+        )
+    if any(name in (path or "").lower() for name in _WITH_IMAGES):
+        draft.to_do.append("data.train: this set has images, and Rollstream trains on text only")
+    if kind == "rl":
+        _agent(draft)
+    _evaluation(draft, kind)
+
+
+def _online(draft: Draft) -> None:
+    draft.settings["gateway"] = {}
+    draft.carry("gateway.discount", "rollout.agent.turn_discount")
+    draft.carry("gateway.session_timeout", "rollout.agent.session_timeout_seconds")
+    draft.idle |= {"total_train_epochs", "train_dataset", "valid_dataset", "evaluator"}
+
+
+def _gsm8k(draft: Draft, kind: str) -> None:
+    draft.settings["data.prompt_field"] = "question"
+    if not os.path.exists(draft.settings["data.train"]):
+        draft.settings["data.subset"] = "main"
+    if kind == "sft":
+        draft.to_do.append("data.columns: set {completion: answer}, where GSM8K has its replies")
+    else:
+        draft.settings |= _GSM8K
+        draft.notes.append(
+            "AReaL's prompt and reward are in Python: the recipe has Rollstream's own for GSM8K, "
+            "with one reply to each question"
+        )
+
+
+def _unknown_task(draft: Draft) -> None:
+    prompt = "data.prompt_field: the field with the prompt, unless it is called prompt"
+    draft.to_do.append(prompt)
+    if draft.settings["algorithm"] != "distill":
+        draft.stand_ins["reward.function"] = "reward:reward"
+        draft.to_do.append(
+            "reward.function or agent.function: AReaL's training script names these. "
+            "Its reward function or agent class works unchanged, as file.py:name"
+        )
+
+
+def _agent(draft: Draft) -> None:
+    config = draft.config
+    if config["rollout.agent.turn_discount"] != 1:
+        draft.lost["rollout.agent.turn_discount"] = "with an agent, set it as gateway.discount"
+    if workflow := config["workflow"]:
+        module, _, name = workflow.rpartition(".")
+        draft.lost["workflow"] = (
+            f"if it is a class with run(data, **kwargs), set agent.function={module}:{name} and "
+            "unset reward.function; a RolloutWorkflow has to be rewritten as such an agent"
+        )
+
+
+def _evaluation(draft: Draft, kind: str) -> None:
+    config, settings = draft.config, draft.settings
+    if not config.has("valid_dataset") or not config["valid_dataset.path"]:
+        draft.idle |= {"valid_dataset", "evaluator", "eval_gconfig"}
+        return
+    if not any(config[f"evaluator.freq_{unit}"] for unit in ("steps", "epochs", "secs")):
+        draft.idle |= {"valid_dataset", "eval_gconfig"}
+        return
+    if reason := _why_no_evaluation(draft, kind):
+        draft.lost |= dict.fromkeys(("valid_dataset", "evaluator", "eval_gconfig"), reason)
+        return
+    draft.carry("data.eval", "valid_dataset.path")
+    if config["valid_dataset.max_length"] not in (None, settings["data.max_tokens"]):
+        draft.lost["valid_dataset.max_length"] = "data.max_tokens is one limit for both sets"
+    _interval(draft)
+    if kind == "rl":
+        block = "eval_gconfig" if config.has("eval_gconfig") else "gconfig"
+        draft.carry("eval.samples", f"{block}.n_samples")
+        draft.carry("eval.temperature", f"{block}.temperature")
+        if block == "eval_gconfig" and config["eval_gconfig.greedy"]:
+            settings["eval.temperature"] = 0.0
+
+
+def _why_no_evaluation(draft: Draft, kind: str) -> str | None:
+    path = draft.config["valid_dataset.path"]
+    local = os.path.exists(path) or os.path.isabs(path)
+    if local and path == draft.settings.get("data.train"):
+        return "it names the training data: set data.eval to other rows, or data.holdout"
+    if kind == "rl" and "reward.function" not in draft.settings | draft.stand_ins:
+        return "evaluation needs reward.function: set that and data.eval"
+    return None
+
+
+def _interval(draft: Draft) -> None:
+    config, settings = draft.config, draft.settings
+    epochs, rows = (
+        config["evaluator.freq_epochs"],
+        _TRAINING_ROWS.get(settings.get("data.train", "")),
+    )
+    if config["evaluator.freq_steps"]:
+        draft.carry("eval.every", "evaluator.freq_steps")
+    elif epochs and rows:
+        settings["eval.every"] = epochs * max(1, rows // max(1, settings["train.groups_per_step"]))
+        epochs = None
+    for unit, given in (("epochs", epochs), ("secs", config["evaluator.freq_secs"])):
+        if given:
+            draft.lost[f"evaluator.freq_{unit}"] = "eval.every counts steps: set it"

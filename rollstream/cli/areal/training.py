@@ -1,0 +1,87 @@
+"""Carries over what every objective has: the run, the model, the optimiser and LoRA."""
+
+import re
+
+from rollstream.cli.areal.draft import Draft
+
+_OPTIMIZER = {
+    "train.lr": "lr",
+    "train.eps": "eps",
+    "train.weight_decay": "weight_decay",
+    "train.lr_schedule": "lr_scheduler_type",
+    "train.min_lr_ratio": "min_lr_ratio",
+    "train.warmup": "warmup_steps_proportion",
+}
+_MEGATRON_LAYERS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
+
+
+def carry_training(draft: Draft) -> None:
+    config = draft.config
+    name = "-".join(filter(None, (config["experiment_name"], config["trial_name"])))
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", name or config.path.stem).strip("_-")
+    draft.settings["run.name"] = name[:100] or "run"
+    draft.carry("run.seed", "seed")
+    _model(draft)
+    _optimizer(draft)
+    _lora(draft)
+    draft.carry("train.groups_per_step", "train_dataset.batch_size")
+    draft.carry("train.gradient_checkpointing", "actor.gradient_checkpointing")
+    for ours, theirs in {
+        "train.steps": "total_train_steps",
+        "train.micro_batch_tokens": "actor.mb_spec.max_tokens_per_mb",
+        "train.checkpoint_every": "recover.freq_steps",
+    }.items():
+        if config[theirs] is not None:
+            draft.carry(ours, theirs)
+
+
+def carry_reference(draft: Draft) -> None:
+    if draft.config["ref.path"] not in ("", draft.settings["model.path"]):
+        draft.carry("reference.path", "ref.path")
+
+
+def _model(draft: Draft) -> None:
+    config, path = draft.config, draft.carry("model.path", "actor.path")
+    if config["tokenizer_path"] not in ("", path):
+        draft.lost["tokenizer_path"] = "the tokenizer is always the model's own"
+    dtype = {"bf16": "bfloat16", "fp32": "float32"}.get(
+        config["actor.dtype"], config["actor.dtype"]
+    )
+    if dtype in ("bfloat16", "float32"):
+        draft.settings["model.dtype"] = dtype
+    else:
+        draft.lost["actor.dtype"] = "model.dtype is bfloat16 or float32, and is left at auto"
+
+
+def _optimizer(draft: Draft) -> None:
+    config, settings = draft.config, draft.settings
+    for ours, theirs in _OPTIMIZER.items():
+        draft.carry(ours, f"actor.optimizer.{theirs}")
+    settings["train.betas"] = [config[f"actor.optimizer.beta{n}"] for n in (1, 2)]
+    if draft.carry("train.max_grad_norm", "actor.optimizer.gradient_clipping") == 0:
+        settings["train.max_grad_norm"] = None
+    warmup, steps = config["actor.optimizer.warmup_steps"], config["total_train_steps"]
+    if warmup is not None and steps and 0 <= warmup <= steps:
+        settings["train.warmup"] = warmup / steps
+    elif warmup is not None:
+        draft.lost["actor.optimizer.warmup_steps"] = "set train.warmup, as a share of the run"
+
+
+def _lora(draft: Draft) -> None:
+    if not draft.config["actor.use_lora"]:
+        draft.idle |= {"actor.lora_rank", "actor.lora_alpha", "actor.target_modules"}
+        return
+    draft.carry("lora.rank", "actor.lora_rank")
+    draft.carry("lora.alpha", "actor.lora_alpha")
+    names = draft.config["actor.target_modules"] or []
+    layers = [layer for name in names for layer in _MEGATRON_LAYERS.get(name, [name])]
+    if layers != names:
+        draft.notes.append(
+            "Megatron's fused layers became Llama's and Qwen's in lora.target_modules"
+        )
+    draft.settings |= {"lora": {}, "lora.target_modules": [] if "all-linear" in names else layers}
