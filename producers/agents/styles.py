@@ -41,10 +41,9 @@ def _has_run(found: object) -> bool:
 
 
 def _entry_point(found: Any, name: str) -> Any:
-    if not _has_run(found):
+    if not callable(run := getattr(found, "run", None)):
         return found
     if not inspect.isclass(found):
-        run = found.run
         return found if callable(found) and Parameters(found).take(3) else run
     if not Parameters(found).take(0):
         raise InputError(
@@ -52,7 +51,8 @@ def _entry_point(found: Any, name: str) -> Any:
             f"agent = {found.__name__}(...), and name that"
         )
     try:
-        return found().run
+        agent: Any = found()
+        return agent.run
     except Exception as error:
         raise InputError(f"making the agent {name} raised {describe(error)}") from None
 

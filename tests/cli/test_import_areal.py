@@ -223,6 +223,12 @@ def test_a_config_saved_on_windows(run, encoding):
     assert settings()["train.lr"] == 3e-6
 
 
+@pytest.mark.parametrize("name", ["Zo\u00eb", "Zoe\u0308", "Zoe \U0001f469\u200d\U0001f527"])
+def test_a_name_that_no_topic_could_have(run, name):
+    assert "run.name is Zoe," in run(changed(f"experiment_name={name} trial_name=null"))
+    assert settings()["run.name"] == "Zoe"
+
+
 def bomb(line):
     return "k0: &k0 {a: b}\n" + "".join(line.format(n=n + 1, m=n) + "\n" for n in range(25))
 
@@ -232,6 +238,7 @@ BAD = {
     "is not one YAML mapping": "just words",
     "a.yaml:2: not valid YAML": "a: [1\nb: {",
     "indent with spaces": "actor:\n\tpath: x",
+    "remove the Markdown fence": f"```yaml{CONFIG}```",
     "not UTF-8": b"a: \xe9\xff",
     "control characters": "a: b\x01cd",
     "at most 1,000,000 bytes": "#" * 1_000_001,

@@ -21,6 +21,7 @@ Key = tuple[str, ...]
 
 _ABSENT = object()
 _REFERENCE = re.compile(r"\\\$\{|\$\{([^{}]*)\}")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -66,9 +67,11 @@ class Config:
         if kind is float and value in (".inf", ".Inf"):
             return math.inf
         with suppress(ValidationError):
-            typed = TypeAdapter(list[str] if kind is list else kind).validate_python(value)
+            typed: Any = TypeAdapter(list[str] if kind is list else kind).validate_python(value)
             texts = typed if kind is list else [str(typed)]
-            if all(map(str.isprintable, texts)) and (kind is not float or not math.isnan(typed)):
+            if not any(map(_CONTROL.search, texts)) and (
+                kind is not float or not math.isnan(typed)
+            ):
                 return typed
         given = "null" if value is None else one_line(reprlib.repr(value), 60)
         raise self.error(f"{name} must be {_KINDS[kind]}, not {given}")

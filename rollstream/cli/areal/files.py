@@ -62,8 +62,12 @@ def _read(path: Path) -> Tree:
         nodes = [node for node in yaml.compose_all(text, _Loader) if node.tag != _TAG + "null"]
     except yaml.MarkedYAMLError as error:
         index = error.problem_mark.line if error.problem_mark else 0
-        tabbed = re.match(r" *\t", "".join(text.splitlines()[index : index + 1]))
-        problem = "indent with spaces, not tabs" if tabbed else f"not valid YAML: {error.problem}"
+        line = "".join(text.splitlines()[index : index + 1])
+        problem = f"not valid YAML: {error.problem}"
+        if re.match(r" *\t", line):
+            problem = "indent with spaces, not tabs"
+        elif line.startswith("```"):
+            problem = "remove the Markdown fence (```) around the config"
         raise InputError(f"{path}:{index + 1}: {problem}") from None
     except yaml.YAMLError:
         raise InputError(f"{path}: not valid YAML: it holds control characters") from None

@@ -1,6 +1,7 @@
 """Carries over what every objective has: the run, the model, the optimiser and LoRA."""
 
 import re
+import unicodedata
 
 from rollstream.cli.areal.draft import Draft
 
@@ -22,9 +23,7 @@ _MEGATRON_LAYERS = {
 
 def carry_training(draft: Draft) -> None:
     config = draft.config
-    name = "-".join(filter(None, (config["experiment_name"], config["trial_name"])))
-    name = re.sub(r"[^A-Za-z0-9_-]+", "-", name or config.path.stem).strip("_-")
-    draft.settings["run.name"] = name[:100] or "run"
+    _name(draft)
     draft.carry("run.seed", "seed")
     _model(draft)
     _optimizer(draft)
@@ -43,6 +42,17 @@ def carry_training(draft: Draft) -> None:
 def carry_reference(draft: Draft) -> None:
     if draft.config["ref.path"] not in ("", draft.settings["model.path"]):
         draft.carry("reference.path", "ref.path")
+
+
+def _name(draft: Draft) -> None:
+    config = draft.config
+    given = "-".join(filter(None, (config["experiment_name"], config["trial_name"])))
+    letters = unicodedata.normalize("NFKD", given or config.path.stem)
+    plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", plain).strip("_-")[:100] or "run"
+    draft.settings["run.name"] = name
+    if given and name != given:
+        draft.notes.append(f"run.name is {name}, since it names topics: letters, digits, - and _")
 
 
 def _model(draft: Draft) -> None:
