@@ -164,7 +164,7 @@ class Evaluation(Record):
         return f"version {self.version} on {rows}"
 
     def summary(self) -> str:
-        main = [name for name in ("reward", "loss", "accuracy") if name in self.metrics]
+        main: list[str] = [name for name in ("reward", "loss", "accuracy") if name in self.metrics]
         main += [name for name in self.metrics if name.startswith("pass")][-2:]
         figures = ", ".join(f"{name} {self.metrics[name]}" for name in main)
         return f"{self.headline()}: {figures}" + (", the best so far" if self.uri else "")

@@ -115,8 +115,8 @@ class _Evaluator:
 def _setup_digest(recipe: Recipe) -> str:
     sampling = recipe.rollout.model_dump(include={"max_new_tokens", "temperature", "top_p"})
     scoring = recipe.reward.model_dump(exclude={"timeout", "workers"})
-    settings = [recipe.algorithm if recipe.offline else [sampling, scoring], recipe.loss.beta]
-    settings += [recipe.eval.model_dump(exclude={"every"}), recipe.data.model_dump(mode="json")]
+    judging = [recipe.algorithm, recipe.loss.beta] if recipe.offline else [sampling, scoring]
+    settings = [judging, recipe.eval.model_dump(exclude={"every"}), recipe.data.model_dump()]
     digest = xxhash.xxh3_64(json.dumps(settings).encode())
     for task in evaluation_tasks(recipe):
         digest.update(json.dumps(task.row).encode())

@@ -23,6 +23,9 @@ class Strand(NamedTuple):
         ids = np.concatenate([context, reply])
         return cls(ids, np.arange(len(ids)) >= len(context))
 
+    def then(self, more: "Strand") -> "Strand":
+        return Strand(np.append(self.ids, more.ids), np.append(self.trained, more.trained))
+
     def from_token(self, first: int) -> "Strand":
         return Strand(self.ids, self.trained & (np.arange(len(self.ids)) >= first))
 
@@ -78,7 +81,7 @@ def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
             reply = chat.encode(closed[len(prompt) :], continues=True)
             if found and prompt.startswith(written):
                 more = Strand.of(chat.encode(prompt[len(written) :], continues=True), reply)
-                found.append(Strand(*map(np.concatenate, zip(found.pop(), more, strict=True))))
+                found.append(found.pop().then(more))
             else:
                 found.append(Strand.of(chat.encode(prompt), reply))
         written = closed

@@ -22,7 +22,7 @@ class ContextSource:
         self._loading = asyncio.Lock()
 
     async def of(self, task: Task, transcript: Transcript, sampled: Sampled | None) -> Context:
-        prompt = task.row.get(self._data.prompt_field)
+        prompt = task.row.get(self._data.of_set(task.dataset).prompt_field)
         length = len(transcript) - 1 if sampled else _prompt_length(prompt, transcript)
         sampled = sampled or await self._encode(task, transcript[:length], transcript[length:])
         return {

@@ -46,7 +46,7 @@ async def fork(
     overrides: list[str],
 ) -> None:
     recipe = _forked_recipe(parent, name, overrides)
-    reward = fingerprints.of_reward(recipe.reward.function)
+    reward = fingerprints.of_rewards(recipe)
     inherited = await logged_inputs(parent.log)
     scoring = {"function", "model", "model_weight"}
     now, was = (each.reward.model_dump(include=scoring) for each in (recipe, parent.recipe))

@@ -136,7 +136,9 @@ def _parser() -> argparse.ArgumentParser:
 
     best = add("best", "best", "print a run's best-rated trajectories as rows for SFT")
     _takes_run(best)
-    best.add_argument("--top", type=_positive, metavar="N", help="at most this many rollouts")
+    best.add_argument(
+        "--top", type=_positive, metavar="N", help="at most N (default: the best tenth)"
+    )
     best.add_argument("--min-reward", type=float, metavar="R", help="only those rated R or more")
 
     areal = add("import-areal", "import_areal", "write the recipe that matches an AReaL config")

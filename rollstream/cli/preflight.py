@@ -14,7 +14,8 @@ from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.offline.workflow import Examples
 from rollstream.producers.own_engine import ENGINE
-from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.rewards.choice import reward_runner
+from rollstream.producers.rewards.function import RewardRunner
 from rollstream.producers.user_code.loading import REDACTION
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
@@ -62,7 +63,7 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
 
 def model_paths(recipe: Recipe) -> list[str]:
     """Of every model that the run loads."""
-    others = (recipe.critic and recipe.critic.path, recipe.reward.model)
+    others = (recipe.critic.path if recipe.critic else None, recipe.reward.model)
     return list(
         dict.fromkeys([recipe.model.path, *recipe.frozen_paths.values(), *filter(None, others)])
     )
@@ -91,15 +92,15 @@ def _check_other_models(recipe: Recipe, own: Path) -> None:
 
 
 def check_user_code(recipe: Recipe) -> None:
-    async def load(pool: CallPool) -> None:
+    async def load(pool: CallPool | RewardRunner) -> None:
         try:
             await pool.start()
         finally:
             await pool.close()
 
     gateway = recipe.gateway
-    for name in filter(None, {recipe.reward.function, *recipe.data.own_rewards.values()}):
-        asyncio.run(load(RewardPool(recipe.reward.model_copy(update={"function": name}))))
+    without_model = recipe.reward.model_copy(update={"model": None})
+    asyncio.run(load(reward_runner(recipe.model_copy(update={"reward": without_model}))))
     for name, contract in named_in(recipe):
         asyncio.run(load(CallPool(UserFunction(name, contract, timeout=1, workers=1))))
     if agent := agent_pool(recipe):

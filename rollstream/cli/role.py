@@ -197,7 +197,7 @@ async def _report_changes(log: RunLog, role: str, recipe: Recipe) -> None:
         model = fetch_model(recipe.model.path, weights=False)
         found = fingerprints.of_model(model, recipe.model.chat_template)
     if role == "rollout":
-        found |= fingerprints.of_reward(recipe.reward.function)
+        found |= fingerprints.of_rewards(recipe)
     for sentence in await fingerprints.log_changes(log, found):
         await log.report(role, "notice", sentence)
 

@@ -52,7 +52,7 @@ def _gsm8k(draft: Draft, kind: str) -> None:
     if not os.path.exists(draft.settings["data.train"]):
         draft.settings["data.subset"] = "main"
     if kind == "sft":
-        draft.to_do.append("data.columns: set {completion: answer}, where GSM8K has its replies")
+        draft.settings["data.columns"] = {"completion": "answer"}
     else:
         draft.settings |= _GSM8K
         draft.notes.append(

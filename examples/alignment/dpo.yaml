@@ -1,0 +1,28 @@
+# Direct preference optimisation on Anthropic's hh-rlhf, some of whose text is offensive:
+#   rollstream up examples/alignment/dpo.yaml
+# With a file of your own, add data.train=FILE. docs/post-training.md goes on from here.
+
+algorithm: dpo # or ipo
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct # also the reference; after SFT, name its export
+
+data:
+  train: Anthropic/hh-rlhf
+  holdout: 300 # rows that are never trained on, to evaluate with
+  max_tokens: 512 # longer rows are counted and passed over
+
+loss:
+  beta: 0.1
+
+train:
+  epochs: 1
+  groups_per_step: 16 # pairs
+  lr: 1e-5
+  lr_schedule: cosine
+  warmup: 0.1
+  min_lr_ratio: 0.1
+  micro_batch_tokens: 512 # suits a CPU; a GPU wants thousands
+
+eval:
+  every: 100

@@ -1,0 +1,25 @@
+# Supervised fine-tuning on the chosen answers of Anthropic's hh-rlhf, some of which are offensive:
+#   rollstream up examples/alignment/sft.yaml
+# With a file of your own, add data.train=FILE. docs/post-training.md goes on from here.
+
+algorithm: sft
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: Anthropic/hh-rlhf
+  holdout: 300 # rows that are never trained on, to evaluate with
+  max_tokens: 512 # longer rows are counted and passed over
+
+train:
+  epochs: 1
+  groups_per_step: 16 # rows
+  lr: 1e-4
+  lr_schedule: cosine
+  warmup: 0.1
+  min_lr_ratio: 0.1
+  micro_batch_tokens: 512 # suits a CPU; a GPU wants thousands
+
+eval:
+  every: 100
