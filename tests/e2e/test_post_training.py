@@ -31,7 +31,7 @@ from tests.support.tiny import TEMPLATE
 OFFLINE = """
 algorithm: {algorithm}
 model: {{path: {model}, device: cpu}}
-data: {{train: pairs.jsonl, holdout: 20, max_tokens: 40}}
+data: {{train: pairs.jsonl, eval: held.jsonl, max_tokens: 40}}
 train: {{epochs: 1, groups_per_step: 8, lr: 3e-3, lr_schedule: linear, min_lr_ratio: 0.5}}
 eval: {{every: 5}}
 """
@@ -50,7 +50,8 @@ def write_pairs(folder, model, algorithm):
         for _ in range(120)
     ]
     rows[0]["chosen"], rows[1]["rejected"], rows[2]["chosen"] = "", rows[1]["chosen"], "1" * 50
-    (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for name, own in (("pairs", rows[:100]), ("held", rows[100:])):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
     recipe = OFFLINE.format(algorithm=algorithm, model=json.dumps(str(model)))
     (folder / f"{algorithm}.yaml").write_text(recipe)
     return folder
@@ -211,7 +212,13 @@ def test_ppo_with_a_reference_resumes_exactly_and_its_best_rollouts_teach(task, 
     (task / "best.jsonl").write_text(rollstream("best", "run", "--top", 40, cwd=task).stdout)
     path = json.loads((task / "run/recipe.json").read_text())["recipe"]["model"]["path"]
     write_pairs(task, path, "sft")
-    data = ["data.train=best.jsonl", "data.holdout=8", "train.epochs=3", "run.name=taught"]
+    data = [
+        "data.train=best.jsonl",
+        "data.eval=",
+        "data.holdout=8",
+        "train.epochs=3",
+        "run.name=taught",
+    ]
     rollstream("up", "sft.yaml", on_cluster[0], *data, cwd=task)
     rollstream("export", "runs/taught", "taught", cwd=task)
     measure = ["eval", "tiny.yaml", "model.path=taught", "data.eval=tasks.jsonl", "--json"]
