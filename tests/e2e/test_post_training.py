@@ -182,7 +182,10 @@ def test_only_adapters_travel_and_none_is_applied_twice_after_a_resume(task, on_
     assert max(event["metrics"]["logprob_gap_max"] for event in events) < 1e-3
     assert all(".lora_" in name for name in load_file(f"{events[-1]['uri']}/model.safetensors"))
     found = evaluations("run", task)
-    assert set(found[0]["metrics"]) == {"reward", *"pass@1 pass@2 pass^2 pass@4 pass^4".split()}
+    assert set(found[0]["metrics"]) == {
+        "reward",
+        *["pass@1", "pass@2", "pass^2", "pass@4", "pass^4"],
+    }
     assert found[-1]["metrics"]["reward"]["low"] > found[0]["metrics"]["reward"]["high"]
 
     rollstream("export", "run", "merged", "--version", "best", cwd=task)

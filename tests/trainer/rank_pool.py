@@ -121,7 +121,10 @@ class Rank:
             train=train,
             **dict(sections),
         )
-        self.learner = DeepSpeedLearner(recipe, folder, self.ranks)
+        return self.begin(recipe)
+
+    def begin(self, recipe):
+        self.learner = DeepSpeedLearner(recipe, Path(recipe.model.path), self.ranks)
         return self.learner.notice
 
     def step_with_half_the_denominator(self, samples):
@@ -141,10 +144,6 @@ class Rank:
 
         with mock.patch("rollstream.trainer.objective.policy", steep):
             return self.learner.step(samples)
-
-    def critic_weights(self):
-        critic = self.learner._critic
-        return critic.engine.collect(critic.parameters)
 
     def publish(self, folder):
         weights = self.learner.weights()

@@ -1,0 +1,25 @@
+import pytest
+
+from rollstream.algorithms.schedule import Course, lr_share
+from rollstream.schemas.events import Extent
+from rollstream.schemas.recipe import TrainSettings
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({}, [1] * 6),
+        ({"warmup": 0.5}, [1 / 3, 2 / 3, 1, 1, 1, 1]),
+        ({"warmup": 0.2, "lr_schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"lr_schedule": "cosine", "min_lr_ratio": 0.2}, [1, 0.9464, 0.8, 0.6, 0.4, 0.2536]),
+    ],
+)
+def test_the_share_of_each_step(settings, shares):
+    found = [lr_share(done, 6, TrainSettings(**settings)) for done in range(6)]
+    assert found == pytest.approx(shares, abs=1e-4)
+
+
+def test_dropped_groups_move_the_schedule_on_unless_steps_end_the_run_first():
+    extent = Extent(epochs=1.0, tickets=41)
+    assert Course.of(2, 20, TrainSettings(epochs=1), extent) == (5, 11)
+    assert Course.of(2, 20, TrainSettings(epochs=1, steps=3), extent) == (2, 3)
