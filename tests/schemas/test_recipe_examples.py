@@ -52,6 +52,6 @@ async def test_the_quickstart_rewards_the_right_sum():
 def test_the_reference_lists_exactly_the_recipes_keys():
     pages = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     tables = re.findall(r"^\| Key \| Default \|.*?(?=\n\n|\Z)", pages, re.M | re.S)
-    table_keys = re.findall(r"^\| (`[\w.]+\.\w+`.*?) \|", "\n".join(tables), re.M)
+    table_keys = re.findall(r"^\| (`(?:algorithm|[\w.]+\.\w+)`.*?) \|", "\n".join(tables), re.M)
     documented = set(re.findall(r"`([\w.]+)`", " ".join(table_keys)))
     assert {name for name, key in KEYS.items() if key.kind != "block"} <= documented <= set(KEYS)
