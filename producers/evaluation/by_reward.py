@@ -9,6 +9,7 @@ from rollstream.producers.evaluation.judge import Measures, NothingMeasured
 from rollstream.producers.local_rollouts import local_rollouts
 from rollstream.producers.setup import Policy
 from rollstream.producers.workflow import Job
+from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Failure, Trajectory
@@ -32,7 +33,7 @@ class RewardJudge:
 
         async def work() -> None:
             for number, task in unbegun:
-                jobs = (Job(task, f"eval-{number}", samples, slot) for slot in range(samples))
+                jobs = (Job(task, ticket_group(number), samples, slot) for slot in range(samples))
                 records = [each.record for each in await asyncio.gather(*map(run, jobs))]
                 if failed := [each for each in records if isinstance(each, Failure)]:
                     failures.append(failed[0])

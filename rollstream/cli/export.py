@@ -8,7 +8,11 @@ from pathlib import Path
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.terminal import say
 from rollstream.cli.versions import find_version
+from rollstream.data.examples import Dialogue, Example, PlainText
+from rollstream.producers.offline.encoding import whole_text
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, read_template
 
 
@@ -40,9 +44,25 @@ def command(
         if adapter:
             write_adapter(recipe, base, tensors, Path(draft))
         else:
-            whole_model(recipe, base, tensors).save_pretrained(draft)
+            model = whole_model(recipe, base, tensors)
+            if recipe.algorithm == "reward_model" and _may_end_in(
+                model.config.pad_token_id, recipe
+            ):
+                # transformers would take that token for padding, and score the one before it.
+                model.config.pad_token_id = None
+            model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         target.mkdir(exist_ok=True)
         for file in Path(draft).iterdir():
             inherit_permissions(Path(shutil.move(file, target)))
     say(f"wrote version {stored.version} to {target}")
+
+
+def _may_end_in(token: int | None, recipe: Recipe) -> bool:
+    """Whether that is the last token of the texts that a reward model was trained on."""
+    chat = Chat(fetch_model(recipe.model.path), recipe.model, needs_template=False)
+    example: Example = PlainText("a", "b")
+    if recipe.data.chat and chat.has_template:
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        example = Dialogue(turns, [])
+    return bool(whole_text(chat, example).ids[-1] == token)

@@ -82,10 +82,11 @@ def _keep(recipe: Recipe, orders: Orders, history: History, version: int) -> tup
 def _write_base_model(recipe: Recipe, files: RunFiles) -> tuple[str, str]:
     import torch
 
-    from rollstream.model.loading import load_model, named_weights
+    from rollstream.model.adapters import load_policy
+    from rollstream.model.loading import named_weights
     from rollstream.store.tensors import write_tensors
 
-    model = load_model(fetch_model(recipe.model.path), torch.device("cpu"), torch.float32)
+    model = load_policy(recipe, fetch_model(recipe.model.path), torch.device("cpu"), torch.float32)
     uri = files.promoted.new_uri(0)
     checksum = write_tensors(files.draft(uri), named_weights(model), files.shard_bytes)
     files.send_promoted(Promotion(version=0, uri=uri, checksum=checksum))

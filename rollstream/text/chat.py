@@ -53,6 +53,7 @@ class Chat:
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved = _NOT_VARIABLES | arguments.keys()
 
+        self.has_template = bool(self._template or self._tokenizer.chat_template)
         source = str(self._template or self._tokenizer.chat_template)
         tools, reasoning = detect_formats(source, settings)
         self.tool_format, self.reasoning_tags = TOOL_FORMATS[tools], REASONING_TAGS[reasoning]
@@ -70,7 +71,7 @@ class Chat:
         opening: bool = True,
     ) -> str:
         """`opening` adds the beginning of the assistant's next turn."""
-        if not (self._template or self._tokenizer.chat_template):
+        if not self.has_template:
             require_chat_template(self._folder)
         variables = {**self._settings.chat_template_kwargs, **(variables or {})}
         if taken := sorted(self._reserved & variables.keys()):

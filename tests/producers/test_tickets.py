@@ -96,3 +96,21 @@ def test_one_task_that_is_always_wrong_does_not_unsolve_the_rest():
         fill(book)
         stop = book.on_drop(drop(book.floor, reward=float(book.floor != 7)))
     assert stop.outcome == "solved"
+
+
+def test_epochs_end_the_tickets_and_name_those_that_remain():
+    sections = {"algorithm": "sft", "data": {"train": "rows"}, "staleness": {"run_ahead": 0}}
+    book = TicketBook(recipe(**sections, train={"epochs": 1.5}), 1, None, rows=4)
+    fill(book)
+    assert (book.extent().tickets, book.extent().remaining) == (6, None)
+    book.on_weights(weights(1, map(ticket_group, range(4))))
+    fill(book)
+    book.on_drop(drop(4, "empty", None))
+    fill(book)
+    assert (book.next_number, book.extent().remaining) == (6, ["ticket-5"])
+
+
+def test_unfit_rows_stop_a_run_only_as_late_as_groups_without_signal():
+    count, stop = drop_until_stop(make_book(algorithm="dpo"), reason="too_long", reward=None)
+    assert count == 64
+    assert "data.max_tokens" in stop.message

@@ -107,6 +107,17 @@ def test_the_update_does_not_depend_on_the_cut(pool, folder, groups, pairs, name
     assert cut_metrics == pytest.approx(metrics, rel=2e-3, abs=1e-5)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_cuda_makes_the_same_update(pool, folder, groups, pairs, name):
+    samples = pairs if name in ("reward_model", "dpo", "ipo") else groups
+    moves = []
+    for ranks in (pool(1), pool(1, "cuda")):
+        ranks.start(folder, sections=CASES[name], **PLAIN_DESCENT | {"lr": 1e7})
+        moves.append(movement(ranks, samples, steps=2)[0])
+    assert relative_error(*moves) < 1e-2
+
+
 def tokens_of(model, samples):
     """Every sampled token's columns, with the model's own from plain forward passes."""
     rows = []
