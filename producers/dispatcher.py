@@ -2,16 +2,18 @@
 
 import asyncio
 import time
+from contextlib import nullcontext
 
 from rollstream.data import Tasks, training_tasks
 from rollstream.log.control import logged_recipes
+from rollstream.log.orders import Orders
 from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic, task_partitions
 from rollstream.producers.tickets import TicketBook
 from rollstream.schemas.base import ticket_group
-from rollstream.schemas.events import DispatcherState, Drop, Extent, Stop, Ticket, Weights
+from rollstream.schemas.events import DispatcherState, Drop, Stop, Ticket, Weights
 from rollstream.schemas.recipe import Recipe
 
 _POLL_SECONDS = 0.05
@@ -26,8 +28,9 @@ async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
     async with (
         log.reader(Topic.WEIGHTS, weights_start) as weights,
         log.reader(Topic.DROPS, await log.starts(Topic.DROPS) | drops_start) as drops,
+        Orders.open(log) if recipe.train.epochs else nullcontext() as orders,
     ):
-        return await _Dispatcher(recipe, log, tasks, last, weights, drops).run()
+        return await _Dispatcher(recipe, log, tasks, last, weights, drops).run(orders)
 
 
 class _Dispatcher:
@@ -48,15 +51,15 @@ class _Dispatcher:
         self._last_version = recipe.train.steps
         partitions = min(log.partitions[Topic.TASKS], task_partitions(recipe))
         self._book = TicketBook(recipe, partitions, last, len(tasks))
-        self._extent: Extent | None = None
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
         self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)
 
-    async def run(self) -> Stop:
+    async def run(self, orders: Orders | None) -> Stop:
         await self._catch_up()
         await self._log.report("dispatcher", "ready")
         while True:
-            await self._announce_extent()
+            if orders:
+                await self._announce_extent(orders)
             await self._issue_tickets()
             for expiry in self._book.overdue(self._clock()):
                 await self._log.write(Topic.TRAJECTORIES, expiry)
@@ -74,12 +77,13 @@ class _Dispatcher:
             if isinstance(entry.record, Drop):
                 self._book.on_drop(entry.record)
 
-    async def _announce_extent(self) -> None:
+    async def _announce_extent(self, orders: Orders) -> None:
         """The trainer learns from this how long the run is, and which batch is the last."""
-        old, new = self._extent, self._book.extent()
-        if new and (old is None or old.remaining != new.remaining):
+        await orders.poll(0)
+        old, new = orders.extent, self._book.extent()
+        if new and (old is None or (old.tickets, old.remaining) != (new.tickets, new.remaining)):
             await self._log.write(Topic.CONTROL, new)
-            self._extent = new
+            await orders.catch_up()
 
     async def _issue_tickets(self) -> None:
         """One at a time, so that the highest ticket on the log always holds the whole state."""

@@ -37,10 +37,10 @@ class TicketBook:
         return self._limit is not None and self.next_number >= self._limit
 
     def extent(self) -> Extent | None:
-        if self._limit is None or self._recipe.train.epochs is None:
+        if self._limit is None:
             return None
         remaining = list(map(ticket_group, self.open)) if self._all_issued else None
-        return Extent(epochs=self._recipe.train.epochs, tickets=self._limit, remaining=remaining)
+        return Extent(tickets=self._limit, remaining=remaining)
 
     def has_room(self) -> bool:
         per_step = self._recipe.train.groups_per_step
@@ -124,4 +124,9 @@ class TicketBook:
                 f"the task is solved: {len(alike)} groups in a row averaged {fmean(rewards):.3g}"
             )
             return Stop(outcome="solved", message=message)
-        return Stop(outcome="failed", message=explain_streak(len(streak), alike[-1]))
+        message = explain_streak(len(streak), alike[-1])
+        if self._recipe.offline and reason == "too_long":
+            message += ". Raise data.max_tokens, up to the model's context"
+        if self._limit:
+            message += ". Dropped rows count towards train.epochs: --fresh gives them another turn"
+        return Stop(outcome="failed", message=message)

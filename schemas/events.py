@@ -166,6 +166,7 @@ class Evaluation(Record):
     def summary(self) -> str:
         main: list[str] = [name for name in ("reward", "loss", "accuracy") if name in self.metrics]
         main += [name for name in self.metrics if name.startswith("pass")][-2:]
+        main += [name for name in self.metrics if name.startswith("reward/")]
         figures = ", ".join(f"{name} {self.metrics[name]}" for name in main)
         return f"{self.headline()}: {figures}" + (", the best so far" if self.uri else "")
 
@@ -174,7 +175,6 @@ class Extent(Record):
     """Where `train.epochs` ends the run."""
 
     type: Literal["extent"] = "extent"
-    epochs: Finite
     tickets: Count
     remaining: list[Id] | None = None
     """Once the last ticket is issued: those that were still open. No other sample will come."""

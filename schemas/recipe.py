@@ -276,6 +276,8 @@ class Recipe(Section):
                 f"staleness.max_lag ({max_lag}) is below twice run_ahead ({run_ahead}): slow "
                 "rollouts will be dropped, and training will favour short ones"
             )
+        if self.data.max_tokens and not self.offline:
+            found.append("data.max_tokens has no effect in RL: it is for SFT and pairs")
         if self.reference.path and not self.reference_path:
             found.append("reference.path has no effect without advantage.kl_ctl or loss.kl_weight")
         if self.sglang.urls and self.rollout.engine != "sglang":

@@ -73,7 +73,7 @@ class DataSettings(Section):
         if self.mix and self.train:
             raise ValueError("train and mix both say what to train on: set one of them")
         if self.mix and self.eval:
-            raise ValueError("a mix is evaluated set by set: move eval to data.mix.NAME.eval")
+            raise ValueError("each set of a mix names its own: move eval to data.mix.NAME.eval")
         if self.holdout and any(each.eval for each in self.mix.values()):
             raise ValueError("holdout and a set's eval both say what to evaluate on: set one")
         if len(self.mix) > MAX_SETS:

@@ -1,7 +1,7 @@
 """Loads a recipe from its YAML file and the command line's overrides."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,7 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     changes = list(map(read_override, overrides))
     for name, given in changes:
         if name == "algorithm":  # or the old one's defaults would overrule the new one's
-            keys = preset_of(recipe.algorithm) | preset_of(given[name].value)
-            for key in keys:
+            for key in _left_at_default(recipe, preset_of(given[name].value)):
                 settings = _replace(settings, key, {})
     for change in changes:
         settings = _replace(settings, *change)
@@ -63,6 +62,22 @@ def flatten(recipe: Recipe) -> dict[str, object]:
 def _keys_of_sets(recipe: Recipe) -> dict[str, object]:
     sets = recipe.data.mix.items()
     return {f"{MIX}.{name}.{key}": value for name, each in sets for key, value in each}
+
+
+def _left_at_default(recipe: Recipe, others: Iterable[str]) -> Iterator[str]:
+    """Of its preset's keys and some others, those that the recipe gave no value of its own."""
+    bare: dict[str, object] = {
+        "algorithm": recipe.algorithm,
+        "run": recipe.run,
+        "model": recipe.model,
+    }
+    if recipe.algorithm == "distill" and recipe.teacher:
+        bare["teacher"] = {"path": recipe.teacher.path}
+    own, defaults = flatten(recipe), flatten(Recipe.model_validate(bare))
+    changed = {name for name, value in own.items() if value != defaults.get(name)}
+    for key in {*preset_of(recipe.algorithm), *others}:
+        if not any(key in (name, *blocks_around(name)) for name in changed):
+            yield key
 
 
 def _quoted(value: object) -> object:

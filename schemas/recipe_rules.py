@@ -15,7 +15,7 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
         if value and not data.has_tasks:
             yield f"{key} needs data.train"
     if data.eval and data.holdout:
-        yield "data.eval and data.holdout both say what to evaluate on: set one of them"
+        yield "data.eval and data.holdout both say what to evaluate on: set data.holdout=null"
     if recipe.offline:
         yield from _offline(recipe)
     else:

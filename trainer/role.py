@@ -52,7 +52,10 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
         finally:
             files.close()
     if not publisher.version:
-        raise RunFailed("every row was dropped, so nothing was trained: see `rollstream ledger`")
+        raise RunFailed(
+            "every row was dropped, so nothing was trained: `rollstream tail RUN drops` says why. "
+            "Once that is mended, start over with --fresh"
+        )
     return Stop(outcome="done", message=f"trained to version {publisher.version}")
 
 
@@ -75,7 +78,7 @@ async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: 
                 return
             # After an inexact recovery or an erasure, the log no longer leads to this state.
             exact &= last_erasure == orders.last_erasure
-            extent = orders.extents.get(train.epochs)
+            extent = orders.extent
             is_last = publisher.version + 1 == train.steps
             is_last |= _data_has_ended(extent, queue) and not len(queue)
             course = Course.of(publisher.version, state.floor, train, extent)
@@ -112,7 +115,7 @@ async def _next_batch(
         if not len(queue):
             empty_at = time.monotonic()
         overdue = time.monotonic() - empty_at > (recipe.batch_wait or math.inf)
-        extent = orders.extents.get(recipe.train.epochs)
+        extent = orders.extent
         if recipe.train.epochs and extent is None:  # the schedule needs the length of the run
             await orders.poll(_POLL_SECONDS)
             continue

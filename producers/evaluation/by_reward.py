@@ -1,10 +1,10 @@
 """Evaluation by sampling: the mean reward, pass@k and pass^k."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from rollstream.algorithms.estimates import reward_estimates
+from rollstream.algorithms.estimates import mean_reward, reward_estimates
 from rollstream.producers.evaluation.judge import Measures, NothingMeasured
 from rollstream.producers.local_rollouts import local_rollouts
 from rollstream.producers.setup import Policy
@@ -28,6 +28,7 @@ class RewardJudge:
         """A task with a failed rollout is left out and counted. It never scores 0."""
         recipe, samples = self._recipe, self._recipe.eval.samples
         rewards: dict[int, list[float]] = {}
+        by_set: dict[str, list[int]] = defaultdict(list)
         failures: list[Failure] = []
         unbegun = enumerate(self._tasks)
 
@@ -39,6 +40,8 @@ class RewardJudge:
                     failures.append(failed[0])
                 else:
                     rewards[number] = [t.reward or 0 for t in records if isinstance(t, Trajectory)]
+                    if task.dataset:
+                        by_set[task.dataset].append(number)
 
         async with local_rollouts(recipe, self._policy) as run, asyncio.TaskGroup() as workers:
             # Enough to fill the engine, and too few to use up their deadlines in its queue.
@@ -48,6 +51,8 @@ class RewardJudge:
             raise NothingMeasured(failures[0].detail)
         table = [rewards[number] for number in sorted(rewards)]
         metrics = reward_estimates(table, recipe.reward.solved_at)
+        for name, numbers in sorted(by_set.items()):
+            metrics[f"reward/{name}"] = mean_reward([rewards[each] for each in sorted(numbers)])
         return Measures(metrics, len(table), Counter(each.reason for each in failures))
 
 

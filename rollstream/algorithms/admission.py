@@ -13,7 +13,6 @@ MAX_BRANCHED_TOKENS = 32_768
 _ADVICE = {
     "no_signal": "The model must sometimes do better and sometimes worse on a task: "
     "look at its replies and rewards with `rollstream try` or `rollstream tail`",
-    "too_long": "Raise data.max_tokens, up to the model's context",
     "stale": "Raise staleness.max_lag",
     "all_masked": "Sampler and trainer disagree: widen the bounds of rejection_sampling",
     "expired": "Raise rollout.deadline, or see whether the producers are alive",

@@ -32,6 +32,11 @@ def mean(sums: ArrayLike, counts: ArrayLike = 1) -> Estimate:
     return Estimate(mean=float(tops.sum() / bottoms.sum()), low=low, high=high)
 
 
+def mean_reward(rewards: Sequence[Sequence[float]]) -> Estimate:
+    table = np.asarray(rewards, np.float64)
+    return (share if np.isin(table, (0, 1)).all() else mean)(table.mean(1))
+
+
 def reward_estimates(rewards: Sequence[Sequence[float]], passes_at: float) -> dict[str, Estimate]:
     """From equally many rewards for each task.
 
@@ -39,7 +44,7 @@ def reward_estimates(rewards: Sequence[Sequence[float]], passes_at: float) -> di
     """
     table = np.asarray(rewards, np.float64)
     samples, passed = table.shape[1], (table >= passes_at).sum(1).tolist()
-    found = {"reward": (share if np.isin(table, (0, 1)).all() else mean)(table.mean(1))}
+    found = {"reward": mean_reward(rewards)}
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
         ways = math.comb(samples, k)
         found[f"pass@{k}"] = share([1 - math.comb(samples - c, k) / ways for c in passed])

@@ -71,7 +71,7 @@ def _keep(recipe: Recipe, orders: Orders, history: History, version: int) -> tup
         return _write_base_model(recipe, files)
     if version > (newest := max(history.events)):
         raise InputError(f"there is no version {version}: the newest is {newest}")
-    sources: list[StoredVersion] = [*orders.promoted, *history.events.values()]
+    sources: list[StoredVersion] = [*orders.promoted, *orders.bests[-1:], *history.events.values()]
     for stored in (each for each in sources if each.version == version):
         with suppress(WeightsGone):
             return files.keep_for_serving(stored, files.fetch(stored)).uri, stored.checksum

@@ -23,6 +23,8 @@ from rollstream.schemas.recipe_file import flatten
 from rollstream.schemas.recipe_keys import KEYS
 from rollstream.store.folders import weight_folders
 
+OTHER_HOLDOUT = "data.holdout now picks other rows, and the run may have trained on them"
+
 
 def renamed(recipe: Recipe, name: str) -> Recipe:
     """In the same folder."""
@@ -73,6 +75,9 @@ async def begin_or_resume(
         for key in now:
             if was.get(key) != now[key] and not KEYS[key].per_host:
                 say(f"{key} has changed from {was.get(key)} to {now[key]}")
+        other_rows = "data" in changed or was["data.holdout"] != now["data.holdout"]
+        if recipe.data.holdout and other_rows:
+            say(f"warning: {OTHER_HOLDOUT}")
     for sentence in await log_changes(log, fingerprints):
         say(sentence)
     return None

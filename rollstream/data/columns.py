@@ -34,7 +34,8 @@ class Columns:
         self._of_recipe = {folded(name): name for name in settings.fields}
         text = {settings.prompt_field, *_PROMPTS, *(_REPLIES if has_replies else ())} - _NESTED
         mapped = settings.columns
-        self.known = {*self._of_layouts, *self._of_recipe, *map(folded, mapped.values())}
+        own = {folded(settings.prompt_field), *self._of_recipe, *map(folded, mapped.values())}
+        self.known = own | self._of_layouts.keys() if by_layout or has_replies else own
         """The folded names by which a table's header is found."""
         self.text = {folded(mapped.get(name, name)) for name in text}
         """The folded names of the columns that hold text even where it looks like a number."""

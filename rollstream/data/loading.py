@@ -67,7 +67,7 @@ def _hold_out(sets: list[TaskSet], data: DataSettings) -> tuple[list[TaskSet], l
     if count > (total := sum(sizes.values())) - len(sets):
         raise InputError(
             f"data.holdout ({count:,}) leaves too little to train on: "
-            f"{data.name} has {total:,} rows"
+            f"{data.name} has {total:,} rows. Lower it, or unset it with data.holdout=null"
         )
     marks = fixed_choice("holdout", sizes, count, leave_one=True)
     rest = [each.only(~held) for each, held in zip(sets, marks, strict=True)]

@@ -70,7 +70,11 @@ def _find_header(text: TextIO, name: str, known: set[str], separators: str) -> _
         return None
 
     def known_names(row: _Header) -> int:
-        return len({folded(each.strip('"')) for each in row.names} & known)
+        count = len({folded(each.strip('"')) for each in row.names} & known)
+        # A lone `text` or `history` below two full rows of its width is a cell of the table.
+        above = [cells for line, cells in starts[row.separator] if line < row.line][-2:]
+        full = [len(cells) == len(row.cells) > 1 and all(map(str.strip, cells)) for cells in above]
+        return 0 if count == 1 and full == [True, True] else count
 
     if known_names(best := max(rows, key=lambda row: (known_names(row), -row.line))):
         return best

@@ -14,6 +14,7 @@ from rollstream.schemas.events import (
     Erasure,
     Evaluation,
     Extent,
+    Inputs,
     Promotion,
     Rollback,
     Start,
@@ -35,8 +36,8 @@ class Orders:
         self.rollbacks: list[Rollback] = []
         self.erased: set[str] = set()
         self.last_erasure = 0.0
-        self.extents: dict[float | None, Extent] = {}
-        """The newest, under the `train.epochs` that it holds for."""
+        self.extent: Extent | None = None
+        """Unset from a change of the recipe or the data until the dispatcher has answered it."""
         self.evaluations: list[Evaluation] = []
         self.ending: Stop | None = None
 
@@ -97,10 +98,12 @@ class Orders:
                 self.erased.update(order.groups)
                 self.last_erasure = order.time
             case Extent():
-                self.extents = {order.epochs: order}
+                self.extent = order
             case Evaluation():
                 self.evaluations.append(order)
             case Ending():
                 self.ending = self.ending or order.stop
             case Start():
-                self.ending = None
+                self.ending = self.extent = None
+            case Inputs():
+                self.extent = None

@@ -20,6 +20,6 @@ def test_the_share_of_each_step(settings, shares):
 
 
 def test_dropped_groups_move_the_schedule_on_unless_steps_end_the_run_first():
-    extent = Extent(epochs=1.0, tickets=41)
+    extent = Extent(tickets=41)
     assert Course.of(2, 20, TrainSettings(epochs=1), extent) == (5, 11)
     assert Course.of(2, 20, TrainSettings(epochs=1, steps=3), extent) == (2, 3)

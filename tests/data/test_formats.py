@@ -226,3 +226,11 @@ def test_rows_are_not_held_in_memory(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < path.stat().st_size / 3
+
+
+@pytest.mark.parametrize("subjects", [("history", "art"), ("art", "maths", "prompt", "art")])
+def test_a_cell_that_reads_like_a_column_name_is_no_header(tmp_path, subjects):
+    rows = [{"question": f"q{number}", "subject": each} for number, each in enumerate(subjects)]
+    lines = ["question,subject", *(",".join(row.values()) for row in rows)]
+    (file := tmp_path / "rows.csv").write_text("\n".join(lines))
+    assert [task.row for task in load_tasks(DataSettings(train=str(file)), prompted=False)] == rows

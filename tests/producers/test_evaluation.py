@@ -106,3 +106,20 @@ async def test_a_task_that_fails_is_counted_and_never_scores_0(
     async with open_judge(on(0)) as judge:
         with pytest.raises(NothingMeasured, match="ZeroDivisionError"):
             await judge.measure()
+
+
+async def test_each_set_of_a_mix_has_its_own_figure(make_recipe, tmp_path):
+    (tmp_path / "own.py").write_text(REWARD)
+    mix = {}
+    for name, divisors in (("one", [1]), ("two", [2, 2, 2])):
+        file = write_rows(
+            tmp_path / f"{name}.jsonl", [{"prompt": "a", "divisor": d} for d in divisors]
+        )
+        mix[name] = {"path": file, "eval": file, "reward": f"{tmp_path}/own.py:reward"}
+    async with open_judge(make_recipe(data={"mix": mix}, rollout={"max_new_tokens": 2})) as judge:
+        metrics = (await judge.measure()).metrics
+    assert [metrics[name].mean for name in ("reward", "reward/one", "reward/two")] == [
+        0.625,
+        1,
+        0.5,
+    ]

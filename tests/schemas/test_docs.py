@@ -22,4 +22,4 @@ def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         text = (page.parent / file if file else page).read_text()
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"\W+", "-", each.lower()) for each in headings]
+        assert not anchor or anchor in [re.sub(r"\W+", "-", h.lower()).strip("-") for h in headings]

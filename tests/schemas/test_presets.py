@@ -39,6 +39,9 @@ def test_the_recipes_own_keys_overrule_the_preset(tmp_path):
 
 def test_a_logged_recipe_takes_another_preset_whole():
     assert override_recipe(named("sapo"), ["algorithm=rloo"]) == named("rloo")
+    kpop = recipe(rejection_sampling={"metric": "binary_kl"}, train={"minibatches": 3})
+    changed = override_recipe(kpop, ["algorithm=sapo", "algorithm=gspo"])
+    assert (changed.rejection_sampling, changed.train) == (kpop.rejection_sampling, kpop.train)
 
 
 @pytest.mark.parametrize(

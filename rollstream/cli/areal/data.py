@@ -19,7 +19,10 @@ def carry_data(draft: Draft, kind: str) -> None:
         _online(draft)
         return
     draft.carry("train.epochs", "total_train_epochs")
-    draft.carry("data.max_tokens", "train_dataset.max_length")
+    if kind != "rl":
+        draft.carry("data.max_tokens", "train_dataset.max_length")
+    elif config["train_dataset.max_length"]:
+        draft.lost["train_dataset.max_length"] = "in RL only the model's context limits a prompt"
     if path := config["train_dataset.path"]:
         draft.carry("data.train", "train_dataset.path")
     else:
@@ -96,8 +99,8 @@ def _evaluation(draft: Draft, kind: str) -> None:
         draft.lost |= dict.fromkeys(("valid_dataset", "evaluator", "eval_gconfig"), reason)
         return
     draft.carry("data.eval", "valid_dataset.path")
-    if config["valid_dataset.max_length"] not in (None, settings["data.max_tokens"]):
-        draft.lost["valid_dataset.max_length"] = "data.max_tokens is one limit for both sets"
+    if config["valid_dataset.max_length"] not in (None, settings.get("data.max_tokens")):
+        draft.lost["valid_dataset.max_length"] = "held-out rows have the limit of training rows"
     _interval(draft)
     if kind == "rl":
         block = "eval_gconfig" if config.has("eval_gconfig") else "gconfig"
