@@ -48,7 +48,9 @@ loss, calls = objective.policy, count(1)
 
 def spoilt(*arguments):
     value, tally = loss(*arguments)
-    return value * (float("nan") if next(calls) == 3 else 1), tally
+    if next(calls) == 3:
+        value.register_hook(lambda slope: slope * float("nan"))
+    return value, tally
 
 objective.policy = spoilt
 """
