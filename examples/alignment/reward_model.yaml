@@ -1,6 +1,6 @@
 # A Bradley-Terry reward model on Anthropic's hh-rlhf, some of whose text is offensive:
 #   rollstream up examples/alignment/reward_model.yaml
-# With a file of your own, add data.train=FILE. docs/post-training.md goes on from here.
+# A whole epoch needs a GPU; on a laptop, add train.steps=30. For your own rows, add data.train=FILE.
 
 algorithm: reward_model
 

@@ -1,6 +1,6 @@
 # Supervised fine-tuning on the chosen answers of Anthropic's hh-rlhf, some of which are offensive:
 #   rollstream up examples/alignment/sft.yaml
-# With a file of your own, add data.train=FILE. docs/post-training.md goes on from here.
+# A whole epoch needs a GPU; on a laptop, add train.steps=30. For your own rows, add data.train=FILE.
 
 algorithm: sft
 
