@@ -53,7 +53,7 @@ Settings = dict[str, Setting]
 def read_file(path: Path) -> Settings:
     document = _Document(str(path), in_file=True)
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
-    text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), _read_text(path))
+    text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), read_text(path))
     root = document.compose(text)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path}: a recipe is a YAML mapping with at least model.path")
@@ -91,14 +91,14 @@ def read_override(override: str) -> tuple[str, Settings]:
     return name, dict(document.entry(name, node, place))
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, noun: str = "recipe") -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_RECIPE_BYTES + 1)
     except OSError as error:
-        raise InputError(f"cannot read the recipe {path}: {error.strerror}") from None
+        raise InputError(f"cannot read the {noun} {path}: {error.strerror}") from None
     if len(raw) > MAX_RECIPE_BYTES:
-        raise InputError(f"{path}: a recipe holds at most {MAX_RECIPE_BYTES:,} bytes")
+        raise InputError(f"{path}: a {noun} holds at most {MAX_RECIPE_BYTES:,} bytes")
     try:
         return raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized
+from rollstream.model.trie import common_length
 from rollstream.schemas.conversations import Message
 from rollstream.text.chat import Chat
 
@@ -50,11 +51,6 @@ def whole_text(chat: Chat, example: Example) -> Strand:
     return Strand.of(_NOTHING, chat.encode(text)).from_token(1)
 
 
-def shared_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
-    length = min(len(a), len(b))
-    return int(np.argmin(np.append(a[:length] == b[:length], False)))
-
-
 def _plain(chat: Chat, example: PlainText) -> Strand:
     context = np.concatenate([chat.text_start, chat.encode(example.prompt)])
     reply = chat.encode(example.completion, continues=bool(example.prompt))
@@ -71,10 +67,10 @@ def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
             continue
         prompt = chat.render(messages[:end], example.tools)
         closed = chat.render(messages[: end + 1], example.tools, opening=False)
-        closed = _up_to_the_end(chat, closed, after=shared_length(*map(_letters, (prompt, closed))))
+        closed = _up_to_the_end(chat, closed, after=common_length(*map(_letters, (prompt, closed))))
         if not closed.startswith(prompt):  # it opens a reply with text that it later leaves out
             ids = chat.encode(closed)
-            shared = shared_length(ids, chat.encode(prompt))
+            shared = common_length(ids, chat.encode(prompt))
             found.append(Strand.of(ids[:shared], ids[shared:]))
         else:
             # Apart from its prompt, as the model will have to write it.

@@ -9,7 +9,8 @@ import numpy as np
 from rollstream.algorithms.admission import misfit
 from rollstream.data import demonstration, preference
 from rollstream.data.examples import Example, Tokenized, UnfitRow
-from rollstream.producers.offline.encoding import Strand, shared_length, strands, whole_text
+from rollstream.model.trie import common_length
+from rollstream.producers.offline.encoding import Strand, strands, whole_text
 from rollstream.producers.workflow import Job
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
@@ -73,7 +74,7 @@ class Examples:
         if np.array_equal(chosen.ids, rejected.ids):
             raise UnfitRow("identical", "both answers are the same tokens")
         # What both begin with cancels out, so it is context. Each keeps a token to be scored at.
-        shared = shared_length(chosen.ids[:-1], rejected.ids[:-1])
+        shared = common_length(chosen.ids[:-1], rejected.ids[:-1])
         return [[chosen.from_token(shared)], [rejected.from_token(shared)]]
 
     def _own(self, example: Example) -> Example:

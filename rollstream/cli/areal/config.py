@@ -13,8 +13,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from rollstream.cli.areal.defaults import DEFAULTS, NULLABLE
-from rollstream.cli.areal.files import MAX_BYTES, MAX_DEPTH, MAX_NODES, read_config
+from rollstream.cli.areal.files import MAX_DEPTH, MAX_NODES, read_config
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe_syntax import MAX_RECIPE_BYTES
 from rollstream.schemas.user_input import one_line
 
 Key = tuple[str, ...]
@@ -43,7 +44,7 @@ class Config:
         self._tree = read_config(path)
         self._resolved: dict[Key, object] = {}
         self._trail: list[Key] = []
-        self._room = 4 * MAX_BYTES
+        self._room = 4 * MAX_RECIPE_BYTES
         self.taken: set[Key] = set()
         self.keys = list(islice(self._leaves(()), MAX_NODES + 1))
         if len(self.keys) > MAX_NODES:

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import encoding_of, one_line
+from rollstream.schemas.recipe_syntax import read_text
+from rollstream.schemas.user_input import one_line
 
-MAX_BYTES = 1_000_000
 MAX_NODES = 50_000
 MAX_DEPTH = 32
 MAX_FILES = 16
@@ -79,19 +79,8 @@ def _read(path: Path) -> Tree:
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path}: a config holds at most {MAX_BYTES:,} bytes")
-    try:
-        # Text copied from a web page has no-break spaces where YAML needs plain ones.
-        return raw.decode(encoding_of(raw)).replace("\xa0", " ")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text: save the file as UTF-8") from None
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    return read_text(path, "config").replace("\xa0", " ")
 
 
 class _Builder:
