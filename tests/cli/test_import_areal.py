@@ -161,6 +161,14 @@ def test_areals_defaults_replace_ours(run):
             "total_train_steps=100 actor.optimizer.warmup_steps=5",
             {"train.steps": 100, "train.warmup": 0.05},
         ),
+        ("total_train_steps=1000 actor.optimizer.warmup_steps=45", {"train.warmup": 45 / 225}),
+        (
+            "train_dataset.split=socratic valid_dataset.split=test",
+            {"data.split": "socratic", "data.eval_split": "test"},
+        ),
+        ("valid_dataset.split=train", {"data.eval": None}),
+        ("train_dataset.type=SFT", {"algorithm": "sft"}),
+        ("actor.c_clip=${oc.env:NOT_SET_ANYWHERE,null}", {"loss.c_clip": None}),
         (
             "rollout.agent.mode=online rollout.agent.turn_discount=0.9 gconfig.n_samples=1",
             {"gateway.discount": 0.9, "data.train": None},
@@ -209,6 +217,34 @@ def test_what_the_user_must_add_is_all_that_the_recipe_lacks(run):
     assert "reward.function or agent.function" in report
     assert "data.train: data/rows.jsonl is neither a path" in report
     assert settings("data.train=own/set", "reward.function=own:reward")["train.epochs"] == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ("actor.optimizer=null", "train.lr: the config has no actor.optimizer"),
+        ("train_dataset.split=train[:9]", "train_dataset.split: data.split takes a whole split"),
+        ("train_dataset.type=grpo", "train_dataset.type: not rl, sft, rw or dpo"),
+        ("train_dataset.type=sft", "its columns are question and answer"),
+        ("rollout.agent.mode=online", "train.steps: an online run has no epochs"),
+        ("critic={}", "the critic has the policy's optimiser settings"),
+        (
+            "train_dataset.path=own/set total_train_steps=9 actor.optimizer.warmup_steps=3",
+            "too short if the epochs end before step 9",
+        ),
+    ],
+)
+def test_a_guess_is_reported(run, changes, words):
+    assert words in run(changed(changes))
+
+
+@pytest.mark.parametrize(("files", "evaluates"), [("train test", True), ("train", False)])
+def test_one_folder_may_hold_both_splits(run, tmp_path, files, evaluates):
+    (tmp_path / "rows").mkdir()
+    for name in files.split():
+        (tmp_path / f"rows/{name}.jsonl").write_text('{"text": "a"}')
+    run(changed("train_dataset={type: sft, path: rows}"))
+    assert bool(settings()["data.eval"]) == evaluates
 
 
 def test_a_config_builds_on_its_defaults(run):
@@ -260,6 +296,12 @@ BAD = {
     "seed must be a whole number, not null": changed("seed=null"),
     "actor.kl_ctl must be a number, not ['1']": changed("actor.kl_ctl=[1]"),
     "actor.adv_norm must be a block": changed("actor.adv_norm=true"),
+    "actor.optimizer.lr is ???": changed("actor.optimizer.lr='???'"),
+    "needs a resolver other than oc.env": changed("seed=${now:%Y}"),
+    "a.yaml: its defaults name base.yaml": "defaults: [base]",
+    "mode must be inline, subproc or online": changed("rollout.agent.mode=onlin"),
+    "beta1 and beta2 (our train.betas)": changed("actor.optimizer.beta2=1.5"),
+    "(see actor.gae_lambda_kwargs.alpha)": changed("actor.gae_lambda=vapo_length_adaptive_gae"),
     "gconfig must be a block": changed("gconfig=4"),
     "gconfig.n_samples (our rollout.group_size)": changed("gconfig.n_samples=0"),
     "sapo needs use_decoupled_loss=false": changed(DECOUPLED + "actor.use_sapo_loss=true"),

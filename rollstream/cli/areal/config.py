@@ -59,6 +59,8 @@ class Config:
         """The value, without counting it as carried over."""
         default, value = DEFAULTS[name], self._find(tuple(name.split(".")))
         kind = default if isinstance(default, type) else type(default)
+        if value == "???" and not isinstance(default, type) and default != "":
+            raise self.error(f"{name} is ???, which AReaL has you set on its command line: set it")
         if value is _ABSENT or value == "???":
             return None if isinstance(default, type) else default
         if value is None and name in NULLABLE:
@@ -155,7 +157,10 @@ class Config:
             variable, comma, fallback = name.removeprefix("oc.env:").partition(",")
             if not (comma or variable in os.environ):
                 raise self._unresolved(key, reference, "is not set in the environment")
-            return os.environ.get(variable, fallback.strip(" '\""))
+            default = None if fallback.strip() == "null" else fallback.strip(" '\"")
+            return os.environ.get(variable, default)
+        if ":" in name:
+            raise self._unresolved(key, reference, "needs a resolver other than oc.env")
         dots = len(name) - len(name.lstrip("."))
         target = (*key[: -dots or 0], *re.findall(r"[^.\[\]]+", name))
         value = self._find(target) if 0 < len(target) <= MAX_DEPTH else _ABSENT

@@ -1,8 +1,13 @@
 """Carries over the data and the evaluation, and fills in what AReaL keeps in Python."""
 
 import os
+import re
+from pathlib import Path
 
 from rollstream.cli.areal.draft import Draft
+from rollstream.data.folders import files_of
+from rollstream.data.splits import Split
+from rollstream.schemas.errors import InputError
 
 _GSM8K = {
     "data.fields": ["answer"],
@@ -15,6 +20,8 @@ _TRAINING_ROWS = {"openai/gsm8k": 7473, "Anthropic/hh-rlhf": 160_800}
 
 def carry_data(draft: Draft, kind: str) -> None:
     config = draft.config
+    if kind == "rl" and config["rollout.agent.mode"] not in ("inline", "subproc", "online"):
+        raise config.error("rollout.agent.mode must be inline, subproc or online")
     if kind == "rl" and config["rollout.agent.mode"] == "online":
         _online(draft)
         return
@@ -25,6 +32,7 @@ def carry_data(draft: Draft, kind: str) -> None:
         draft.lost["train_dataset.max_length"] = "in RL only the model's context limits a prompt"
     if path := config["train_dataset.path"]:
         draft.carry("data.train", "train_dataset.path")
+        _split(draft, "data.split", "train_dataset.split", usual="train")
     else:
         draft.stand_ins["data.train"] = "rows.jsonl"
         draft.to_do.append("data.train: the config names no data")
@@ -43,11 +51,29 @@ def carry_data(draft: Draft, kind: str) -> None:
     _evaluation(draft, kind)
 
 
+def training_rows(draft: Draft) -> int | None:
+    """For the sets that AReaL's own examples use."""
+    settings = draft.settings
+    return None if "data.split" in settings else _TRAINING_ROWS.get(settings.get("data.train", ""))
+
+
+def _split(draft: Draft, ours: str, theirs: str, usual: str | None) -> None:
+    name = draft.config[theirs]
+    if name and not re.fullmatch(r"[\w.-]+", name):
+        draft.lost[theirs] = f"{ours} takes a whole split, by its name"
+    elif name and name != usual:
+        draft.carry(ours, theirs)
+
+
 def _online(draft: Draft) -> None:
     draft.settings["gateway"] = {}
     draft.carry("gateway.discount", "rollout.agent.turn_discount")
     draft.carry("gateway.session_timeout", "rollout.agent.session_timeout_seconds")
-    draft.idle |= {"total_train_epochs", "train_dataset", "valid_dataset", "evaluator"}
+    draft.idle |= {"total_train_epochs", "valid_dataset", "evaluator"}
+    rows = {".".join(key) for key in draft.config.keys if key[0] == "train_dataset"}
+    draft.idle |= rows - {"train_dataset.batch_size"}
+    if "train.steps" not in draft.settings:
+        draft.to_do.append("train.steps: an online run has no epochs, so say when it ends")
 
 
 def _gsm8k(draft: Draft, kind: str) -> None:
@@ -56,6 +82,9 @@ def _gsm8k(draft: Draft, kind: str) -> None:
         draft.settings["data.subset"] = "main"
     if kind == "sft":
         draft.settings["data.columns"] = {"completion": "answer"}
+        draft.notes.append(
+            "the data's name has gsm8k in it, so its columns are question and answer"
+        )
     else:
         draft.settings |= _GSM8K
         draft.notes.append(
@@ -99,6 +128,7 @@ def _evaluation(draft: Draft, kind: str) -> None:
         draft.lost |= dict.fromkeys(("valid_dataset", "evaluator", "eval_gconfig"), reason)
         return
     draft.carry("data.eval", "valid_dataset.path")
+    _split(draft, "data.eval_split", "valid_dataset.split", usual=None)
     if config["valid_dataset.max_length"] not in (None, settings.get("data.max_tokens")):
         draft.lost["valid_dataset.max_length"] = "held-out rows have the limit of training rows"
     _interval(draft)
@@ -112,20 +142,28 @@ def _evaluation(draft: Draft, kind: str) -> None:
 
 def _why_no_evaluation(draft: Draft, kind: str) -> str | None:
     path = draft.config["valid_dataset.path"]
-    local = os.path.exists(path) or os.path.isabs(path)
-    if local and path == draft.settings.get("data.train"):
+    if path == draft.settings.get("data.train") and not _has_held_out_rows(draft, path):
         return "it names the training data: set data.eval to other rows, or data.holdout"
     if kind == "rl" and "reward.function" not in draft.settings | draft.stand_ins:
         return "evaluation needs reward.function: set that and data.eval"
     return None
 
 
+def _has_held_out_rows(draft: Draft, path: str) -> bool:
+    split = draft.config.peek("valid_dataset.split")
+    if not os.path.isdir(path):
+        is_on_the_hub = not (os.path.exists(path) or os.path.isabs(path))
+        return is_on_the_hub and split != draft.settings.get("data.split", "train")
+    try:
+        trained = files_of(Path(path), Split(draft.settings.get("data.split"), held_out=False))
+        return not {*trained} & {*files_of(Path(path), Split(split, held_out=True))}
+    except InputError:
+        return False
+
+
 def _interval(draft: Draft) -> None:
     config, settings = draft.config, draft.settings
-    epochs, rows = (
-        config["evaluator.freq_epochs"],
-        _TRAINING_ROWS.get(settings.get("data.train", "")),
-    )
+    epochs, rows = config["evaluator.freq_epochs"], training_rows(draft)
     if config["evaluator.freq_steps"]:
         draft.carry("eval.every", "evaluator.freq_steps")
     elif epochs and rows:

@@ -1,5 +1,6 @@
 """A recipe in the making, with what its user has yet to know and to do."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,9 @@ class Draft:
         for name in names.split():
             self.carry(f"{ours}.{name}", f"{theirs}.{name}")
 
+    def derive(self, ours: str, theirs: str, value: object) -> None:
+        self._origins[ours], self.settings[ours] = theirs, value
+
     def validate(self) -> None:
         try:
             Recipe.model_validate(_nested(self.settings | self.stand_ins))
@@ -44,7 +48,13 @@ class Draft:
             ours = ".".join(part for part in error["loc"] if isinstance(part, str))
             rule = error["msg"].removeprefix("Value error, ")
             where = f"{self._origins[ours]} (our {ours})" if ours in self._origins else ours
-            raise self.config.error(f"no recipe matches: {where}{where and ': '}{rule}") from None
+            # A rule about several keys names them by their last word.
+            words = re.findall(r"\w+", rule)
+            named = {key for key in self._origins if key.rpartition(".")[2] in words}
+            theirs = ", ".join(sorted(self._origins[key] for key in named - {ours}))
+            hint = f" (see {theirs})" if theirs else ""
+            problem = f"no recipe matches: {where}{where and ': '}{rule}{hint}"
+            raise self.config.error(problem) from None
 
     def tree(self) -> dict[str, Any]:
         """Without what the algorithm's defaults already say, and in the manual's order."""

@@ -1,5 +1,6 @@
 """Reads an AReaL config, with the files that its `defaults` list builds on, as one tree."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ def _with_defaults(path: Path, opened: list[Path]) -> Tree:
         if package not in ("", "_global_", "_here_") or not entry.isprintable():
             raise InputError(f"{path}: defaults has {one_line(entry)}, but only @_global_ is read")
         base = path.parent / f"{name.removesuffix('.yaml')}.yaml"
+        if entry != "_self_" and not os.path.exists(base):
+            raise InputError(f"{path}: its defaults name {one_line(str(base))}, which is missing")
         tree = _merged(tree, own if entry == "_self_" else _with_defaults(base, opened))
     return tree
 

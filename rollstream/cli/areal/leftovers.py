@@ -50,8 +50,6 @@ _UNSUPPORTED = [
     ),
     (r"train_dataset\.shuffle", ("true",), "rows are always shuffled, by run.seed"),
     (r"train_dataset\.drop_last", (), "batches run on across the end of an epoch"),
-    (r"train_dataset\.split", ("train",), "a hub set's train split is read"),
-    (r"valid_dataset\.split", ("test", "validation"), "the test or validation split is read"),
     (r"\w+_dataset\.dataset_kwargs.*", (), "they are for AReaL's loader: see the data block"),
     (r"total_train_n_seqs", (), "set train.steps or train.epochs"),
     (r"evaluator\.eval_before_train", _OFF, "eval.every alone says when to evaluate"),

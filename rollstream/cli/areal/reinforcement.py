@@ -143,6 +143,10 @@ def _critic(draft: Draft) -> None:
         draft.carry("critic.lr", "critic.optimizer.lr")
     if config["critic.ppo_n_minibatches"] != settings["train.minibatches"]:
         draft.lost["critic.ppo_n_minibatches"] = "the critic takes the policy's minibatches"
+    draft.notes.append(
+        "but for its rate, the critic has the policy's optimiser settings, schedule and "
+        "minibatches, also where AReaL would give it defaults of its own"
+    )
 
 
 def _teacher(draft: Draft) -> None:

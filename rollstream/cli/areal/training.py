@@ -1,5 +1,6 @@
 """Carries over what every objective has: the run, the model, the optimiser and LoRA."""
 
+import math
 import re
 import unicodedata
 
@@ -44,6 +45,23 @@ def carry_reference(draft: Draft) -> None:
         draft.carry("reference.path", "ref.path")
 
 
+def carry_warmup(draft: Draft, rows: int | None) -> None:
+    """Ours is a share of the run, whose length may hang on the number of rows."""
+    settings, warmup = draft.settings, draft.config["actor.optimizer.warmup_steps"]
+    if warmup is None:
+        return
+    steps, epochs = settings.get("train.steps"), settings.get("train.epochs")
+    if epochs and rows:
+        by_epochs = math.ceil(epochs * rows / max(1, settings["train.groups_per_step"]))
+        steps = min(steps or by_epochs, by_epochs)
+    if not (steps and 0 <= warmup <= steps):
+        draft.lost["actor.optimizer.warmup_steps"] = "set train.warmup, as a share of the run"
+        return
+    settings["train.warmup"] = warmup / steps
+    if epochs and not rows:
+        draft.to_do.append(f"train.warmup: it is too short if the epochs end before step {steps}")
+
+
 def _name(draft: Draft) -> None:
     config = draft.config
     given = "-".join(filter(None, (config["experiment_name"], config["trial_name"])))
@@ -72,14 +90,12 @@ def _optimizer(draft: Draft) -> None:
     config, settings = draft.config, draft.settings
     for ours, theirs in _OPTIMIZER.items():
         draft.carry(ours, f"actor.optimizer.{theirs}")
-    settings["train.betas"] = [config[f"actor.optimizer.beta{n}"] for n in (1, 2)]
+    betas = [config[f"actor.optimizer.beta{n}"] for n in (1, 2)]
+    draft.derive("train.betas", "actor.optimizer.beta1 and beta2", betas)
+    if not config.has("actor.optimizer"):
+        draft.to_do.append("train.lr: the config has no actor.optimizer, so this is only a default")
     if draft.carry("train.max_grad_norm", "actor.optimizer.gradient_clipping") == 0:
         settings["train.max_grad_norm"] = None
-    warmup, steps = config["actor.optimizer.warmup_steps"], config["total_train_steps"]
-    if warmup is not None and steps and 0 <= warmup <= steps:
-        settings["train.warmup"] = warmup / steps
-    elif warmup is not None:
-        draft.lost["actor.optimizer.warmup_steps"] = "set train.warmup, as a share of the run"
 
 
 def _lora(draft: Draft) -> None:

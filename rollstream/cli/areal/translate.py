@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from rollstream.cli.areal.config import Config
-from rollstream.cli.areal.data import carry_data
+from rollstream.cli.areal.data import carry_data, training_rows
 from rollstream.cli.areal.draft import Draft
 from rollstream.cli.areal.reinforcement import carry_reinforcement
-from rollstream.cli.areal.training import carry_reference, carry_training
+from rollstream.cli.areal.training import carry_reference, carry_training, carry_warmup
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_paths import resolve_paths
 from rollstream.schemas.recipe_syntax import Place, Setting
@@ -18,6 +18,8 @@ def translate(config: Config, recipe_folder: Path) -> Draft:
     if not (config.has("actor") and config["actor.path"]):
         raise config.error("it has no actor.path, so it is not a config for AReaL's trainers")
     draft, kind = Draft(config), _kind(config)
+    if (given := config["train_dataset.type"]) and given.lower() != kind:
+        draft.lost["train_dataset.type"] = "not rl, sft, rw or dpo: the config is taken for RL"
     carry_training(draft)
     if kind == "rl":
         carry_reinforcement(draft)
@@ -26,6 +28,7 @@ def translate(config: Config, recipe_folder: Path) -> Draft:
     else:
         draft.settings["algorithm"] = "sft" if kind == "sft" else "reward_model"
     carry_data(draft, kind)
+    carry_warmup(draft, training_rows(draft))
     draft.validate()
     _check_paths(draft, recipe_folder)
     return draft
@@ -33,7 +36,7 @@ def translate(config: Config, recipe_folder: Path) -> Draft:
 
 def _kind(config: Config) -> str:
     """The training script decides in AReaL, so the config only gives signs."""
-    kind = config["train_dataset.type"]
+    kind = (config["train_dataset.type"] or "").lower()
     if kind in ("rl", "sft", "rw", "dpo"):
         return str(kind)
     if config.has("gconfig") or config.has("rollout"):
