@@ -12,7 +12,7 @@ Row = dict[str, Any]
 Messages = list[dict[str, Any]]
 
 NO_OPINION = object()
-"""TRL's None: the function does not apply to this row."""
+"""TRL's None or NaN: the function does not apply to this row."""
 
 
 class Context(TypedDict):
@@ -55,7 +55,7 @@ def trl(parameters: Parameters, row: Row, transcript: Messages, context: Context
 
     def read(result: Any) -> object:
         score = _only_item(result, "TRL")
-        if score is None:
+        if score is None or (isinstance(score, float) and math.isnan(score)):
             return NO_OPINION
         return _with_extras(score, metrics) if metrics else score
 
@@ -63,11 +63,13 @@ def trl(parameters: Parameters, row: Row, transcript: Messages, context: Context
 
 
 def verl(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> Call:
-    return Call((), _fitted(parameters, _verl_keywords(row, transcript, context)), _verl_score)
+    keywords = _verl_keywords(parameters, row, transcript, context)
+    return Call((), _fitted(parameters, keywords), _verl_score)
 
 
 def verl_batch(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> Call:
-    lists = {f"{name}s": [each] for name, each in _verl_keywords(row, transcript, context).items()}
+    keywords = _verl_keywords(parameters, row, transcript, context)
+    lists = {f"{name}s": [each] for name, each in keywords.items()}
     return Call((), _fitted(parameters, lists), lambda got: _verl_score(_only_item(got, "verl")))
 
 
@@ -122,18 +124,18 @@ def _only_item(result: Any, library: str) -> Any:
     return items[0]
 
 
-def _verl_keywords(row: Row, transcript: Messages, context: Context) -> Row:
+def _verl_keywords(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> Row:
     nested = row["reward_model"] if isinstance(row.get("reward_model"), dict) else {}
     places = ((nested, "ground_truth"), (row, "ground_truth"), (row, "answer"))
     truths = [place[name] for place, name in places if name in place]
-    if not truths:
+    if not truths and parameters.named.keys() & {"ground_truth", "ground_truths"}:
         raise CallProblem("needs reward_model.ground_truth, ground_truth or answer in the row")
     extra = row.get("extra_info") or {}
     added = {"num_turns": len(transcript), "rollout_reward_scores": {}}
     return {
         "data_source": row.get("data_source", context["dataset"]),
         "solution_str": _text(_split(transcript, context)[1]),
-        "ground_truth": truths[0],
+        "ground_truth": truths[0] if truths else None,
         "extra_info": added | extra if isinstance(extra, dict) else extra,
     }
 

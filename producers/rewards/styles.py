@@ -16,6 +16,7 @@ from rollstream.schemas.user_functions import Function, check_signature, import_
 
 _TRL = ("prompts", "completions", "completion_ids")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_BATCH = tuple(f"{name}s" for name in _VERL)
 
 
 def load_reward(name: str) -> Loaded:
@@ -50,6 +51,9 @@ def style_of(parameters: Parameters) -> Style:
             return foreign.areal
         if first and first[0] in _VERL and "solution_str" in names and parameters.take(0, _VERL):
             return foreign.verl
+        plural = first and first[0] in _VERL_BATCH and "solution_strs" in names
+        if plural and parameters.take(0, _VERL_BATCH):
+            return foreign.verl_batch
         return foreign.trl if first and first[0] in _TRL and parameters.rest else foreign.ours
     if "solution_str" in names:
         return foreign.verl
@@ -99,7 +103,7 @@ def _run(functions: Sequence[Function], calls: list[Call], combine: Combine) -> 
 
 def _alone(_: Sequence[Function], scores: list[object]) -> object:
     if scores[0] is NO_OPINION:
-        raise CallProblem("returned [None], so this reply has no score")
+        raise CallProblem("returned [None] or [nan], so this reply has no score")
     return scores[0]
 
 

@@ -44,7 +44,10 @@ SIGNATURES = {
         "solution_str, ground_truth, **kwargs",
         "data_source=None, solution_str=None, ground_truth=None, extra_info=None",
     ],
-    foreign.verl_batch: ["data_sources, solution_strs, ground_truths, extra_infos, **kwargs"],
+    foreign.verl_batch: [
+        "data_sources, solution_strs, ground_truths, extra_infos, **kwargs",
+        "solution_strs, ground_truths, **kwargs",
+    ],
     foreign.areal: [
         "prompt, completions, prompt_ids, completion_ids, answer, **kwargs",
         "prompt, completions, prompt_ids=None, completion_ids=None, **data",
@@ -105,6 +108,7 @@ async def test_the_rewards_that_ship_with_trl_as_a_list(start, runner):
             rewards.get_soft_overlong_punishment(max_completion_len=10, soft_punish_cache=4),
             rewards.get_repetition_penalty_reward(ngram_size=1),
             abstains,
+            lambda completions, **kwargs: [float("nan")],
             lambda task, transcript: {"a": 1, "b": 2},
         ]
     """
@@ -138,6 +142,11 @@ async def test_verl(start, runner, kind):
         await ask(started, **row, extra_info={"key": "total"})
     with pytest.raises(RewardFailed, match=r"needs reward_model\.ground_truth"):
         await ask(started)
+
+
+async def test_verl_needs_no_truth_that_it_does_not_take(start):
+    code = "def reward(solution_str, **kwargs): return len(solution_str)"
+    assert (await ask(await start(code, InlineReward))).total == 2
 
 
 async def test_verl_in_batches(start):
