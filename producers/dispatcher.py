@@ -2,10 +2,9 @@
 
 import asyncio
 import time
-from contextlib import nullcontext
 
 from rollstream.data import Tasks, training_tasks
-from rollstream.log.control import logged_recipes
+from rollstream.log.control import logged_recipe, logged_recipes
 from rollstream.log.orders import Orders
 from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
@@ -13,7 +12,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic, task_partitions
 from rollstream.producers.tickets import TicketBook
 from rollstream.schemas.base import ticket_group
-from rollstream.schemas.events import DispatcherState, Drop, Stop, Ticket, Weights
+from rollstream.schemas.events import DispatcherState, Drop, Start, Stop, Ticket, Weights
 from rollstream.schemas.recipe import Recipe
 
 _POLL_SECONDS = 0.05
@@ -28,7 +27,7 @@ async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
     async with (
         log.reader(Topic.WEIGHTS, weights_start) as weights,
         log.reader(Topic.DROPS, await log.starts(Topic.DROPS) | drops_start) as drops,
-        Orders.open(log) if recipe.train.epochs else nullcontext() as orders,
+        Orders.open(log) as orders,
     ):
         return await _Dispatcher(recipe, log, tasks, last, weights, drops).run(orders)
 
@@ -49,17 +48,17 @@ class _Dispatcher:
         self._weights = weights
         self._drops = drops
         self._last_version = recipe.train.steps
+        self._start: Start | None = None
         partitions = min(log.partitions[Topic.TASKS], task_partitions(recipe))
         self._book = TicketBook(recipe, partitions, last, len(tasks))
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
         self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)
 
-    async def run(self, orders: Orders | None) -> Stop:
+    async def run(self, orders: Orders) -> Stop:
         await self._catch_up()
         await self._log.report("dispatcher", "ready")
         while True:
-            if orders:
-                await self._announce_extent(orders)
+            await self._announce_extent(orders)
             await self._issue_tickets()
             for expiry in self._book.overdue(self._clock()):
                 await self._log.write(Topic.TRAJECTORIES, expiry)
@@ -80,6 +79,10 @@ class _Dispatcher:
     async def _announce_extent(self, orders: Orders) -> None:
         """The trainer learns from this how long the run is, and which batch is the last."""
         await orders.poll(0)
+        if orders.start and orders.start is not self._start:
+            # The trainer alone may have been restarted with other epochs.
+            self._start = orders.start
+            self._book.follow_epochs(logged_recipe(orders.start))
         old, new = orders.extent, self._book.extent()
         if new and (old is None or (old.tickets, old.remaining) != (new.tickets, new.remaining)):
             await self._log.write(Topic.CONTROL, new)

@@ -17,7 +17,8 @@ ERROR_PATIENCE = 8
 
 class TicketBook:
     def __init__(self, recipe: Recipe, partitions: int, last: Ticket | None, rows: int = 0) -> None:
-        self._limit = recipe.train.tickets(rows) if recipe.train.epochs else None
+        self._rows = rows
+        self.follow_epochs(recipe)
         self._recipe = recipe
         self._partitions = partitions
         self._dropped: dict[int, Drop] = {}
@@ -35,6 +36,9 @@ class TicketBook:
     @property
     def _all_issued(self) -> bool:
         return self._limit is not None and self.next_number >= self._limit
+
+    def follow_epochs(self, recipe: Recipe) -> None:
+        self._limit = recipe.train.tickets(self._rows) if recipe.train.epochs else None
 
     def extent(self) -> Extent | None:
         if self._limit is None:

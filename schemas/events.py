@@ -116,6 +116,8 @@ class Weights(StoredVersion):
     """How many of the rollbacks on `control` have been carried out."""
     lr_share: Finite = 1.0
     """What the schedule made of `train.lr` in this step."""
+    course: tuple[Count, Count] | None = None
+    """This step's place in the schedule: so many steps done, of so many."""
 
 
 class Promotion(StoredVersion):

@@ -74,7 +74,8 @@ def _left_at_default(recipe: Recipe, others: Iterable[str]) -> Iterator[str]:
     if recipe.algorithm == "distill" and recipe.teacher:
         bare["teacher"] = {"path": recipe.teacher.path}
     own, defaults = flatten(recipe), flatten(Recipe.model_validate(bare))
-    changed = {name for name, value in own.items() if value != defaults.get(name)}
+    on = {block for name in defaults for block in blocks_around(name)}
+    changed = {name for name, value in own.items() if name in on or value != defaults.get(name)}
     for key in {*preset_of(recipe.algorithm), *others}:
         if not any(key in (name, *blocks_around(name)) for name in changed):
             yield key

@@ -87,7 +87,7 @@ class Publisher:
     ) -> None:
         waited, recipe = time.monotonic() - self._idle_since, self._recipe
         samples = [queued.sample for queued in batch]
-        done, total = course or Course(self.version, recipe.train.steps)
+        done, total = course = course or Course(self.version, recipe.train.steps)
         share = lr_share(done, total, recipe.train)
         metrics = {} if recipe.offline else self._weigh_up(samples)
         job = (samples, recipe, self.baseline, self.version, share)
@@ -96,11 +96,13 @@ class Publisher:
             "tokens": float(sum(sample.token_count for sample in samples)),
             "waited_seconds": waited,
             "lr": recipe.train.lr * share,
-            "planned_steps": float(total),
+            "planned_steps": float(self.version + total - done),
         }
         version = self.version + 1
         due = checkpoint or version % self._recipe.train.checkpoint_every == 0
-        await self.publish(version, batch, state, metrics, checkpoint=due, lr_share=share)
+        await self.publish(
+            version, batch, state, metrics, checkpoint=due, lr_share=share, course=course
+        )
 
     def _weigh_up(self, samples: list[Sample]) -> dict[str, float]:
         """Moves the baseline on, and returns what only sampled rollouts have."""
@@ -143,6 +145,7 @@ class Publisher:
         checkpoint: bool,
         restores: int | None = None,
         lr_share: float = 1.0,
+        course: Course | None = None,
     ) -> None:
         """Writes the weights and any checkpoint, and starts their delivery."""
         await self.settle()
@@ -165,6 +168,7 @@ class Publisher:
             restores=restores,
             rollbacks=self.rollbacks,
             lr_share=lr_share,
+            course=course,
         )
         self._idle_since = now
         self._delivery = asyncio.create_task(self._deliver(event))

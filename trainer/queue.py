@@ -68,6 +68,12 @@ class SampleQueue:
         known = self._waiting.keys() | self._trained.keys()
         return all(group in known or below_floor(group, self._floor) for group in groups)
 
+    @property
+    def closed_tickets(self) -> int:
+        """A dropped one counts only once the floor has passed it."""
+        numbers = map(ticket_number, self._trained)
+        return self._floor + sum(n is not None and n >= self._floor for n in numbers)
+
     def drop_stale(self, version: int) -> list[Drop]:
         drops = [
             drop

@@ -81,7 +81,8 @@ async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: 
             extent = orders.extent
             is_last = publisher.version + 1 == train.steps
             is_last |= _data_has_ended(extent, queue) and not len(queue)
-            course = Course.of(publisher.version, state.floor, train, extent)
+            closed = max(queue.closed_tickets - len(batch), 0)
+            course = Course.of(publisher.version, closed, train, extent)
             await publisher.step(batch, state, checkpoint=is_last or not exact, course=course)
             exact, last_erasure = True, orders.last_erasure
 

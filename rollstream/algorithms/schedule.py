@@ -10,23 +10,28 @@ from rollstream.schemas.recipe import TrainSettings
 class Course(NamedTuple):
     """How far a run is, in steps."""
 
-    done: float
+    done: int
     total: int
 
     @classmethod
-    def of(cls, version: int, floor: int, settings: TrainSettings, extent: Extent | None) -> Self:
-        """Dropped groups use up an epoch without making a step, so closed tickets count too."""
-        steps = math.ceil(extent.tickets / settings.groups_per_step) if extent else None
-        if steps is None or steps > settings.steps:
-            return cls(version, settings.steps)
-        return cls(max(version, floor / settings.groups_per_step), steps)
+    def of(cls, version: int, closed: int, settings: TrainSettings, extent: Extent | None) -> Self:
+        """By steps or by closed tickets, whichever is nearer its end.
+
+        Versions say nothing about epochs: drops, rollbacks and a new batch size all part the two.
+        """
+        courses = [cls(version, settings.steps)]
+        if extent:
+            size = settings.groups_per_step
+            total = math.ceil(extent.tickets / size)
+            courses.append(cls(min(closed // size, total - 1), total))
+        return max(courses, key=lambda each: (each.done / each.total, -each.total))
 
 
-def lr_share(done: float, total: int, settings: TrainSettings) -> float:
+def lr_share(done: int, total: int, settings: TrainSettings) -> float:
     """The share of `train.lr` for the step that follows `done` of `total`."""
     warmup = math.ceil(settings.warmup * total)
     if done < warmup:
-        return min((done + 1) / warmup, 1)  # from above 0, so that no batch is wasted
+        return (done + 1) / warmup  # from above 0, so that no batch is wasted
     if settings.lr_schedule == "constant":
         return 1.0
     progress = min((done - warmup) / max(total - warmup, 1), 1)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from rollstream.cli.interrupts import run_until_interrupted
-from rollstream.cli.resume import OTHER_HOLDOUT
+from rollstream.cli.resume import OTHER_HOLDOUT, holds_out_other_rows
 from rollstream.cli.terminal import note, say
 from rollstream.cli.versions import find_version
 from rollstream.log.control import other_weights
@@ -36,7 +36,7 @@ def command(
             raise InputError(f"the run's versions do not fit another {change}")
         if not recipe.data.has_eval:
             raise InputError("there is nothing to evaluate on: add data.eval=FILE")
-        if found and recipe.data.holdout not in (None, found.recipe.data.holdout):
+        if found and holds_out_other_rows(found.recipe, recipe):
             note(f"warning: {OTHER_HOLDOUT}")
         async with open_judge(recipe) as judge:
             if found:

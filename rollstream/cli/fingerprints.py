@@ -32,7 +32,8 @@ REWARD = "reward code"
 _FIXED = ("tokenizer", "model config", "base model")
 _CONSEQUENCES = {
     "chat template": "new rollouts use the new one",
-    "data": "open tickets keep their rows, and new ones come from the new data",
+    "data": "open tickets keep their rows, and new ones come from the new data, in which this "
+    "epoch may repeat or miss rows",
     REWARD: "logged rewards stay as they are, and new rollouts get the new one",
 }
 _SPOTS, _SPOT_BYTES = 64, 2**14

@@ -58,8 +58,6 @@ async def fork(
     limited = any(each.partition("=")[0].strip() == "train.steps" for each in overrides)
     limited |= recipe.train.steps != parent.recipe.train.steps
     last_version = recipe.train.steps if limited else NO_STEP_LIMIT
-    # Only a dispatcher knows how many steps the epochs make, so the parent's count stands.
-    planned = max(history.events) if recipe.train.steps == NO_STEP_LIMIT else recipe.train.steps
     if last_version <= version:
         raise InputError(f"train.steps must be above {version}, where the fork starts")
     _require_reachable(history, recipe, checkpoint, version)
@@ -101,8 +99,12 @@ async def fork(
             await janitor.replay_from(publisher.checkpoint)
         watch = await stack.enter_async_context(Watch.open(log))
         watch.listeners.append(progress.show)
+        # The schedule goes with the data, so that it fits any batch size.
+        courses = {} if limited else _courses(history, version)
+        course = next(iter(courses.values()), None)
         async for batch in regrouper.batches(log, version, parent.recipe):
-            course = Course(publisher.version, planned)
+            known = (courses.get(queued.sample.group) for queued in batch)
+            course = next(filter(None, known), course)
             await publisher.step(batch, await _state(log), checkpoint=False, course=course)
             await watch.drain()
             if publisher.version >= last_version:
@@ -132,6 +134,15 @@ def _forked_recipe(parent: AttachedRun, name: str, overrides: list[str]) -> Reci
     if change := other_weights(parent.recipe, recipe):
         raise InputError(f"a fork goes on from the run's weights: they fit no other {change}")
     return recipe
+
+
+def _courses(history: History, version: int) -> dict[str, Course]:
+    """Where in its schedule the parent was when it trained each later group."""
+    courses: dict[str, Course] = {}
+    for event in history.after(version):
+        by_steps = event.version - 1, history.recipes[event.recipe_offset].train.steps
+        courses |= dict.fromkeys(event.groups, Course(*event.course or by_steps))
+    return courses
 
 
 def _require_reachable(

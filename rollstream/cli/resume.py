@@ -19,11 +19,28 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.events import Metric, Stop
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.recipe_file import flatten
 from rollstream.schemas.recipe_keys import KEYS
 from rollstream.store.folders import weight_folders
 
 OTHER_HOLDOUT = "data.holdout now picks other rows, and the run may have trained on them"
+
+
+def holds_out_other_rows(was: Recipe, now: Recipe) -> bool:
+    """A lower count keeps to the rows of a higher one."""
+    if not now.data.holdout:
+        return False
+    sources = [
+        [(name, each.train, each.subset, each.split) for name, each in _sets(recipe)]
+        for recipe in (was, now)
+    ]
+    return now.data.holdout > (was.data.holdout or 0) or sources[0] != sources[1]
+
+
+def _sets(recipe: Recipe) -> list[tuple[str | None, DataSettings]]:
+    names: list[str | None] = [*sorted(recipe.data.mix)] or [None]
+    return [(name, recipe.data.of_set(name)) for name in names]
 
 
 def renamed(recipe: Recipe, name: str) -> Recipe:
@@ -75,8 +92,8 @@ async def begin_or_resume(
         for key in now:
             if was.get(key) != now[key] and not KEYS[key].per_host:
                 say(f"{key} has changed from {was.get(key)} to {now[key]}")
-        other_rows = "data" in changed or was["data.holdout"] != now["data.holdout"]
-        if recipe.data.holdout and other_rows:
+        edited = recipe.data.holdout and "data" in changed
+        if edited or holds_out_other_rows(logged_recipe(start), recipe):
             say(f"warning: {OTHER_HOLDOUT}")
     for sentence in await log_changes(log, fingerprints):
         say(sentence)

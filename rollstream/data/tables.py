@@ -17,6 +17,8 @@ from rollstream.schemas.user_input import one_line
 Record = tuple[int, list[str]]
 """The line on which a row begins, and its cells."""
 
+_USUAL_NAMES = {"id", "index", "answer", "solution", "label", "target", "ground_truth", "source"}
+
 
 @dataclass(frozen=True)
 class _Header:
@@ -70,11 +72,13 @@ def _find_header(text: TextIO, name: str, known: set[str], separators: str) -> _
         return None
 
     def known_names(row: _Header) -> int:
-        count = len({folded(each.strip('"')) for each in row.names} & known)
+        names = {folded(each.strip('"')) for each in row.names}
+        count = len(names & known)
         # A lone `text` or `history` below two full rows of its width is a cell of the table.
         above = [cells for line, cells in starts[row.separator] if line < row.line][-2:]
         full = [len(cells) == len(row.cells) > 1 and all(map(str.strip, cells)) for cells in above]
-        return 0 if count == 1 and full == [True, True] else count
+        lone = len(names & (known | _USUAL_NAMES)) == 1
+        return 0 if lone and full == [True, True] else count
 
     if known_names(best := max(rows, key=lambda row: (known_names(row), -row.line))):
         return best

@@ -36,6 +36,7 @@ class Orders:
         self.rollbacks: list[Rollback] = []
         self.erased: set[str] = set()
         self.last_erasure = 0.0
+        self.start: Start | None = None
         self.extent: Extent | None = None
         """Unset from a change of the recipe or the data until the dispatcher has answered it."""
         self.evaluations: list[Evaluation] = []
@@ -104,6 +105,7 @@ class Orders:
             case Ending():
                 self.ending = self.ending or order.stop
             case Start():
+                self.start = order
                 self.ending = self.extent = None
             case Inputs():
                 self.extent = None

@@ -234,3 +234,10 @@ def test_a_cell_that_reads_like_a_column_name_is_no_header(tmp_path, subjects):
     lines = ["question,subject", *(",".join(row.values()) for row in rows)]
     (file := tmp_path / "rows.csv").write_text("\n".join(lines))
     assert [task.row for task in load_tasks(DataSettings(train=str(file)), prompted=False)] == rows
+
+
+@pytest.mark.parametrize("prompted", [True, False])
+def test_a_title_as_wide_as_the_table(tmp_path, prompted):
+    (file := tmp_path / "rows.csv").write_text("Made by,export\nDay,Monday\nprompt,answer\nq,1")
+    tasks = load_tasks(DataSettings(train=str(file)), prompted=prompted)
+    assert [task.row for task in tasks] == [{"prompt": "q", "answer": 1}]

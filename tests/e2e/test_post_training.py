@@ -123,6 +123,19 @@ def test_more_epochs_go_on_and_replay_bit_for_bit(sft):
 
 
 @pytest.mark.slow
+def test_a_fork_keeps_the_schedule_of_the_epochs_at_any_batch_size(sft):
+    def forked(name, *changes):
+        rollstream("replay", "runs/sft", "--into", name, "--from", 0, *changes, cwd=sft.folder)
+        return tail("weights", f"runs/{name}", cwd=sft.folder)
+
+    parent = tail("weights", "runs/sft", cwd=sft.folder)
+    same = forked("sft-same")
+    assert [each["checksum"] for each in same[:12]] == [each["checksum"] for each in parent[:12]]
+    halved = forked("sft-halved", "train.groups_per_step=4")
+    assert [each["lr_share"] for each in halved[:24:2]] == [e["lr_share"] for e in parent[:12]]
+
+
+@pytest.mark.slow
 def test_dpo_on_two_ranks_begins_at_ln_2_and_loses_no_pair_to_crashes(sft, tmp_path, on_cluster):
     write_pairs(tmp_path, sft.folder / "tuned", "dpo")
     layout = ["train.ranks=2", "train.zero_stage=3", "train.lr=1e-3", "train.checkpoint_every=3"]

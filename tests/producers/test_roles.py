@@ -90,6 +90,17 @@ async def test_the_last_version_opens_no_tickets_unless_the_run_is_extended(log,
     assert sorted(ticket.min_version for ticket in tickets) == [0, 0, 1, 1]
 
 
+async def test_the_epochs_are_those_of_the_newest_recipe(log, recipe_for):
+    recipe = override_recipe(recipe_for(["a", "b"], per_step=8), ["train.epochs=1"])
+    await begin_run(log, recipe)
+    async with running(run_dispatcher(recipe, log)):
+        await wait_for_records(log, Topic.CONTROL, 3)
+        await begin_run(log, override_recipe(recipe, ["train.epochs=3"]))
+        control = await wait_for_records(log, Topic.CONTROL, 6)
+    assert [getattr(each, "tickets", None) for each in control] == [None, 2, 2, None, 6, 6]
+    assert len(await records(log, Topic.TASKS)) == 6
+
+
 async def test_a_rollout_that_never_returns_fails_alone(log, recipe_for):
     recipe = recipe_for(["hang", "fine"], deadline=2)
     async with running(run_dispatcher(recipe, log)):

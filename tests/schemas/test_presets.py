@@ -42,6 +42,8 @@ def test_a_logged_recipe_takes_another_preset_whole():
     kpop = recipe(rejection_sampling={"metric": "binary_kl"}, train={"minibatches": 3})
     changed = override_recipe(kpop, ["algorithm=sapo", "algorithm=gspo"])
     assert (changed.rejection_sampling, changed.train) == (kpop.rejection_sampling, kpop.train)
+    off = recipe(algorithm="reinforce_pp", advantage={"adv_norm": None})
+    assert override_recipe(off, ["algorithm=reinforce_pp_baseline"]).advantage.adv_norm is None
 
 
 @pytest.mark.parametrize(

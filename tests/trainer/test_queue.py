@@ -39,6 +39,7 @@ def test_tickets_below_the_floor_are_ignored_and_forgotten():
     for offset, each in enumerate([sample("ticket-9", floor=3), sample("ticket-2")], 2):
         queue.offer(entry(each, offset))
     assert names(queue.take(5)) == ["ticket-9"]
+    assert queue.closed_tickets == 5
     assert queue.state([4]).trained == ["ticket-4", "ticket-9"]
 
 
