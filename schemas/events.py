@@ -86,6 +86,13 @@ class Baseline(Part):
     variance: Finite = 0.0
 
 
+class Course(Part):
+    """How far a run is, in steps."""
+
+    done: Count
+    total: Count
+
+
 class StoredVersion(Record):
     version: Count
     uri: str
@@ -116,8 +123,8 @@ class Weights(StoredVersion):
     """How many of the rollbacks on `control` have been carried out."""
     lr_share: Finite = 1.0
     """What the schedule made of `train.lr` in this step."""
-    course: tuple[Count, Count] | None = None
-    """This step's place in the schedule: so many steps done, of so many."""
+    course: Course | None = None
+    """This step's place in the schedule."""
 
 
 class Promotion(StoredVersion):

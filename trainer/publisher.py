@@ -12,13 +12,13 @@ from statistics import fmean
 
 from rollstream.algorithms.admission import lag_of
 from rollstream.algorithms.advantages import length_penalty, updated_baseline
-from rollstream.algorithms.schedule import Course, lr_share
+from rollstream.algorithms.schedule import lr_share
 from rollstream.log.commits import Commit
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RunFailed, WeightsUnreadable
-from rollstream.schemas.events import Checkpoint, Metric, Rollback, TrainerState, Weights
+from rollstream.schemas.events import Checkpoint, Course, Metric, Rollback, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.run_files import RunFiles
@@ -87,8 +87,8 @@ class Publisher:
     ) -> None:
         waited, recipe = time.monotonic() - self._idle_since, self._recipe
         samples = [queued.sample for queued in batch]
-        done, total = course = course or Course(self.version, recipe.train.steps)
-        share = lr_share(done, total, recipe.train)
+        course = course or Course(done=self.version, total=recipe.train.steps)
+        share = lr_share(course.done, course.total, recipe.train)
         metrics = {} if recipe.offline else self._weigh_up(samples)
         job = (samples, recipe, self.baseline, self.version, share)
         metrics |= await self._crew.order(jobs.step, *job) | {
@@ -96,7 +96,7 @@ class Publisher:
             "tokens": float(sum(sample.token_count for sample in samples)),
             "waited_seconds": waited,
             "lr": recipe.train.lr * share,
-            "planned_steps": float(self.version + total - done),
+            "planned_steps": float(self.version + course.total - course.done),
         }
         version = self.version + 1
         due = checkpoint or version % self._recipe.train.checkpoint_every == 0

@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from rollstream.algorithms.admission import untrainable
-from rollstream.algorithms.schedule import Course
+from rollstream.algorithms.schedule import course_at
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
@@ -82,7 +82,7 @@ async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: 
             is_last = publisher.version + 1 == train.steps
             is_last |= _data_has_ended(extent, queue) and not len(queue)
             closed = max(queue.closed_tickets - len(batch), 0)
-            course = Course.of(publisher.version, closed, train, extent)
+            course = course_at(publisher.version, closed, train, extent)
             await publisher.step(batch, state, checkpoint=is_last or not exact, course=course)
             exact, last_erasure = True, orders.last_erasure
 

@@ -1,30 +1,22 @@
 """The learning rate over a run."""
 
 import math
-from typing import NamedTuple, Self
 
-from rollstream.schemas.events import Extent
+from rollstream.schemas.events import Course, Extent
 from rollstream.schemas.recipe import TrainSettings
 
 
-class Course(NamedTuple):
-    """How far a run is, in steps."""
+def course_at(version: int, closed: int, settings: TrainSettings, extent: Extent | None) -> Course:
+    """By steps or by closed tickets, whichever is nearer its end.
 
-    done: int
-    total: int
-
-    @classmethod
-    def of(cls, version: int, closed: int, settings: TrainSettings, extent: Extent | None) -> Self:
-        """By steps or by closed tickets, whichever is nearer its end.
-
-        Versions say nothing about epochs: drops, rollbacks and a new batch size all part the two.
-        """
-        courses = [cls(version, settings.steps)]
-        if extent:
-            size = settings.groups_per_step
-            total = math.ceil(extent.tickets / size)
-            courses.append(cls(min(closed // size, total - 1), total))
-        return max(courses, key=lambda each: (each.done / each.total, -each.total))
+    Versions say nothing about epochs: drops, rollbacks and a new batch size all part the two.
+    """
+    courses = [Course(done=version, total=settings.steps)]
+    if extent:
+        size = settings.groups_per_step
+        total = math.ceil(extent.tickets / size)
+        courses.append(Course(done=min(closed // size, total - 1), total=total))
+    return max(courses, key=lambda each: (each.done / each.total, -each.total))
 
 
 def lr_share(done: int, total: int, settings: TrainSettings) -> float:

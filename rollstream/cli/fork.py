@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollstream import __version__
-from rollstream.algorithms.schedule import Course
 from rollstream.cli import fingerprints
 from rollstream.cli.attach import AttachedRun
 from rollstream.cli.broker import writable_log
@@ -22,6 +21,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import (
     Checkpoint,
+    Course,
     Inputs,
     Origin,
     Retention,
@@ -140,8 +140,9 @@ def _courses(history: History, version: int) -> dict[str, Course]:
     """Where in its schedule the parent was when it trained each later group."""
     courses: dict[str, Course] = {}
     for event in history.after(version):
-        by_steps = event.version - 1, history.recipes[event.recipe_offset].train.steps
-        courses |= dict.fromkeys(event.groups, Course(*event.course or by_steps))
+        steps = history.recipes[event.recipe_offset].train.steps
+        by_steps = Course(done=event.version - 1, total=steps)
+        courses |= dict.fromkeys(event.groups, event.course or by_steps)
     return courses
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from rollstream.algorithms.schedule import Course, lr_share
-from rollstream.schemas.events import Extent
+from rollstream.algorithms.schedule import course_at, lr_share
+from rollstream.schemas.events import Course, Extent
 from rollstream.schemas.recipe import TrainSettings
 
 
@@ -21,13 +21,13 @@ def test_the_share_of_each_step(settings, shares):
 
 def test_dropped_groups_move_the_schedule_on_unless_steps_end_the_run_first():
     extent = Extent(tickets=41)
-    assert Course.of(2, 20, TrainSettings(epochs=1), extent) == (5, 11)
-    assert Course.of(2, 20, TrainSettings(epochs=1, steps=3), extent) == (2, 3)
+    assert course_at(2, 20, TrainSettings(epochs=1), extent) == Course(done=5, total=11)
+    assert course_at(2, 20, TrainSettings(epochs=1, steps=3), extent) == Course(done=2, total=3)
 
 
 def test_epochs_are_measured_in_rows_whatever_the_versions():
     """Such as after 50 steps of 4 rows, or after rollbacks."""
     settings, extent = TrainSettings(epochs=1, groups_per_step=16, steps=1000), Extent(tickets=400)
-    courses = [Course.of(50 + step, 200 + 16 * step, settings, extent) for step in range(13)]
-    assert courses == [(done, 25) for done in range(12, 25)]
-    assert Course.of(70, 400, settings, extent) == (24, 25)
+    courses = [course_at(50 + step, 200 + 16 * step, settings, extent) for step in range(13)]
+    assert courses == [Course(done=done, total=25) for done in range(12, 25)]
+    assert course_at(70, 400, settings, extent) == Course(done=24, total=25)

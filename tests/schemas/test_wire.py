@@ -72,6 +72,28 @@ def test_the_json_form_reads_back(sent):
     assert wire.to_json(wire.decode(wire.to_json(sent).encode())) == wire.to_json(sent)
 
 
+def filled(shape, definitions):
+    """A value for this JSON schema, with every optional part present."""
+    if "$ref" in shape:
+        return filled(definitions[shape["$ref"].rsplit("/")[-1]], definitions)
+    if "anyOf" in shape:
+        return filled(shape["anyOf"][0], definitions)
+    if "const" in shape or "enum" in shape:
+        return shape.get("enum", [shape.get("const")])[0]
+    if shape.get("type") == "array":
+        return [filled(each, definitions) for each in shape.get("prefixItems") or [shape["items"]]]
+    if shape.get("type") == "object":
+        return {name: filled(s, definitions) for name, s in shape.get("properties", {}).items()}
+    return {"integer": 1, "number": 0.5, "boolean": True}.get(shape.get("type"), "ticket-1")
+
+
+@pytest.mark.parametrize("kind", wire._PLAIN)
+def test_a_plain_record_reads_back_with_every_field_set(kind):
+    shape = kind.model_json_schema()
+    sent = kind.model_validate_json(json.dumps(filled(shape, shape.get("$defs"))))
+    assert wire.decode(wire.encode(sent)) == sent
+
+
 def streamed(data):
     compressor = zstandard.ZstdCompressor().compressobj()
     return compressor.compress(data) + compressor.flush()
