@@ -5,6 +5,7 @@ import os
 import signal
 
 import psutil
+import pytest
 
 from tests.support.cli import alive, in_background, ledger, rollstream, tail, wait_until
 
@@ -21,6 +22,7 @@ def status(folder):
     return json.loads((folder / "run.json").read_text())
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_everything_and_the_same_command_goes_on(task):
     settings = ["tiny.yaml", *ENDLESS, "train.checkpoint_every=3"]
     with in_background("up", *settings, cwd=task) as up:
