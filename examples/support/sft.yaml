@@ -1,0 +1,22 @@
+# The first stage: 48 dialogues show the model how to call the shop's tools.
+#   rollstream up examples/support/sft.yaml
+#   rollstream export runs/support-sft runs/support-model
+
+algorithm: sft
+
+run:
+  name: support-sft
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: demonstrations.jsonl
+
+train:
+  epochs: 3
+  groups_per_step: 8 # dialogues
+  lr: 2e-4
+  lr_schedule: cosine
+  warmup: 0.1
+  min_lr_ratio: 0.1
