@@ -54,7 +54,7 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 EXTRAS_base := hub
-EXTRAS_dev := hub,ray,s3,dev
+EXTRAS_dev := hub,mcp,ray,s3,dev
 EXTRAS_bench := hub,s3,bench
 
 # PyTorch's own index has a far smaller build for a machine without a GPU, but not every network

@@ -26,9 +26,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.harness import QUICKSTART, machine
 from benchmarks.serving import sglang_server
 from rollstream.data import training_tasks
+from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.setup import open_workflow
-from rollstream.producers.workflow import Job, SingleTurn
+from rollstream.producers.workflow import SingleTurn
 from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe, override_recipe

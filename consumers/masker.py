@@ -70,11 +70,12 @@ def apply_masks(
     settings: RejectionSampling | None,
 ) -> Sample | Drop:
     behaviour = sampled_logprobs(group.trajectories)
+    lengths = [trajectory.sampled_count for trajectory in group.trajectories]
     if scored is None:
         keep = np.isfinite(behaviour)
     else:
-        lengths = [trajectory.sampled_count for trajectory in group.trajectories]
         keep = reject(scored, behaviour, lengths, settings).keep
+    keep = keep & np.repeat([not trajectory.masked for trajectory in group.trajectories], lengths)
     if not keep.any():
         return group_drop(group, STAGE, "all_masked", f"all {len(keep)} tokens were rejected")
     return Sample(

@@ -6,9 +6,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.gateway.keys import new_key
 from rollstream.producers.gateway.role import trial_gateway
+from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.choice import reward_runner
+from rollstream.producers.rewards.review import Review
+from rollstream.producers.sandbox.sandbox import export_settings
 from rollstream.producers.setup import Policy
-from rollstream.producers.workflow import Job, Rollout, SingleTurn
+from rollstream.producers.workflow import Rollout, SingleTurn
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import Recipe
@@ -26,13 +29,15 @@ async def local_rollouts(
     say: Callable[[str], None] = lambda notice: None,
 ) -> AsyncIterator[Run]:
     """While `debugging`, the reward runs here and nothing has a deadline, so breakpoints work."""
+    export_settings(recipe.sandbox)
     chat, context, engine = policy.chat, policy.context_length, policy.engine
     reward = reward_runner(recipe, inline=debugging)
     if recipe.agent is None:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(reward.close)
             await reward.start()
-            workflow = SingleTurn(recipe, chat, context, engine, reward)
+            review = await stack.enter_async_context(Review.open(recipe))
+            workflow = SingleTurn(recipe, chat, context, engine, reward, review)
             yield lambda job: workflow.run(job, None if debugging else recipe.rollout.deadline)
         return
 

@@ -11,6 +11,7 @@ from rollstream.engines.sglang.engine import open_sglang
 from rollstream.log.run_log import RunLog
 from rollstream.producers.own_engine import start_own_engine
 from rollstream.producers.rewards.function import RewardRunner
+from rollstream.producers.rewards.review import Review
 from rollstream.producers.workflow import SingleTurn
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.chat import Chat
@@ -88,5 +89,7 @@ async def open_workflow(
         stack.push_async_callback(reward.close)
         await reward.start()
         policy = await stack.enter_async_context(open_policy(recipe, log))
-        workflow = SingleTurn(recipe, policy.chat, policy.context_length, policy.engine, reward)
+        review = await stack.enter_async_context(Review.open(recipe))
+        chat, context = policy.chat, policy.context_length
+        workflow = SingleTurn(recipe, chat, context, policy.engine, reward, review)
         yield workflow, policy.notice

@@ -10,13 +10,16 @@ from rollstream.log.topics import Topic
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.gateway.keys import admin_key
 from rollstream.producers.inbox import Claim, Inbox
+from rollstream.producers.jobs import Job
 from rollstream.producers.offline.workflow import Examples
 from rollstream.producers.rewards.choice import reward_runner
-from rollstream.producers.workflow import Job, SingleTurn
+from rollstream.producers.sandbox.sandbox import export_settings
+from rollstream.producers.workflow import SingleTurn
 from rollstream.schemas.recipe import Recipe
 
 
 async def run_worker(recipe: Recipe, log: RunLog) -> None:
+    export_settings(recipe.sandbox)
     run = _run_offline if recipe.offline else _run_agents if recipe.agent else _run_built_in
     await run(recipe, log)
 
@@ -66,9 +69,10 @@ async def _serve_tickets(
 ) -> None:
     async def serve(claim: Claim) -> None:
         t = claim.ticket
+        whole = len(claim.slots) == t.group_size
         async with asyncio.TaskGroup() as rollouts:
             for slot in claim.slots:
-                job = Job(t.task, t.group, t.group_size, slot, t.floor, t.min_version)
+                job = Job(t.task, t.group, t.group_size, slot, t.floor, t.min_version, whole)
                 rollouts.create_task(roll_out(job))
         inbox.finish(claim)
 

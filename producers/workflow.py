@@ -2,35 +2,24 @@
 
 import asyncio
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from rollstream.data import prompt_messages
 from rollstream.engines.interface import Engine, Sampling
+from rollstream.producers.jobs import Job
 from rollstream.producers.recorder.prompts import exact_prompt, require_room
 from rollstream.producers.recorder.trajectories import stitch
 from rollstream.producers.recorder.turns import record_turn
 from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Sampled
+from rollstream.producers.rewards.review import Review
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Failure, Trajectory
 from rollstream.text.chat import Chat
-
-
-@dataclass(frozen=True)
-class Job:
-    """One slot of one group."""
-
-    task: Task
-    group: str
-    group_size: int
-    slot: int
-    floor: int = 0
-    min_version: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +35,7 @@ class SingleTurn:
     context_length: int
     engine: Engine
     reward: RewardRunner
+    review: Review = field(default_factory=Review)
 
     async def run(self, job: Job, deadline: float | None) -> Rollout:
         """A fault of this one rollout ends in a Failure. A fault of the engine is raised."""
@@ -67,6 +57,8 @@ class SingleTurn:
             reason, detail = "bad_task", f"{job.task.source}: {error}"
         except TimeoutError:
             reason, detail = "expired", f"{job.task.source}: no end within {deadline:g} s"
+        finally:
+            self.review.leave(job)
         failure = Failure(**identity, reason=reason, detail=detail[:MAX_DETAIL_CHARS])
         return Rollout(failure, transcript)
 
@@ -93,6 +85,7 @@ class SingleTurn:
         score = await self.reward.score(
             job.task, transcript, Sampled(rendered, prompt.tokens, tokens)
         )
+        score = await self.review.add_to(score, job, transcript)
         return Trajectory(
             **identity,
             reward=score.total,

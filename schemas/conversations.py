@@ -96,6 +96,8 @@ class Rating(ConversationRecord):
     reward_parts: RewardParts = {}
     by_id: bool = False
     """It names this response, and not the conversation."""
+    masked: bool | None = None
+    """Passed on to the trajectory."""
 
 
 class Milestone(ConversationRecord):

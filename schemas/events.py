@@ -166,11 +166,13 @@ class Evaluation(Record):
     uri: str | None = None
     checksum: str | None = None
     """Set for a version that is the best so far, and is kept there."""
+    caveat: str | None = None
+    """Why the figures cannot be set beside a benchmark's published ones."""
 
     def headline(self) -> str:
         left_out = ", ".join(f"{count:,} {reason}" for reason, count in self.left_out.items())
         rows = f"{self.rows:,} held-out rows" + (f" (left out: {left_out})" if left_out else "")
-        return f"version {self.version} on {rows}"
+        return f"version {self.version} on {rows}" + (f" ({self.caveat})" if self.caveat else "")
 
     def summary(self) -> str:
         main: list[str] = [name for name in ("reward", "loss", "accuracy") if name in self.metrics]

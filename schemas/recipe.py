@@ -21,6 +21,15 @@ from rollstream.schemas.recipe_algorithm import (
 )
 from rollstream.schemas.recipe_base import AtLeastOne, PerHost, Positive, Section, Text
 from rollstream.schemas.recipe_data import DataSettings, RewardSettings
+from rollstream.schemas.recipe_environments import (
+    EnvironmentSettings,
+    JudgeSettings,
+    SandboxSettings,
+    SpeakerSettings,
+    SweSettings,
+    SynthSettings,
+    Tau2Settings,
+)
 from rollstream.schemas.recipe_hosts import GpuSettings, SchedulerSettings, SGLangSettings
 from rollstream.schemas.recipe_kafka import KafkaSettings
 from rollstream.schemas.recipe_presets import Algorithm, Offline, preset_of, with_default
@@ -189,6 +198,12 @@ class Recipe(Section):
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     agent: AgentSettings | None = None
+    environment: EnvironmentSettings | None = None
+    user: SpeakerSettings | None = None
+    judge: JudgeSettings | None = None
+    swe: SweSettings | None = None
+    sandbox: Annotated[SandboxSettings, PerHost] = SandboxSettings()
+    synth: SynthSettings | None = None
     gateway: GatewaySettings | None = None
     promotion: PromotionSettings = PromotionSettings()
     sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()
@@ -233,6 +248,23 @@ class Recipe(Section):
         return bool(self.reward.function or self.reward.model or (own and all(own)))
 
     @property
+    def reviews(self) -> bool:
+        """Whether a judge or a group reward adds to each rollout's own."""
+        return bool(self.reward.group or (self.judge and self.judge.rubric))
+
+    @property
+    def tau2(self) -> Tau2Settings | None:
+        return self.environment.tau2 if self.environment else None
+
+    @property
+    def speakers(self) -> dict[str, SpeakerSettings]:
+        """By its block's key, each model that is asked and not trained."""
+        blocks = {"user": self.user, "judge": self.judge}
+        if self.synth:
+            blocks |= {"synth.writer": self.synth.writer, "synth.agent": self.synth.agent}
+        return {key: settings for key, settings in blocks.items() if settings}
+
+    @property
     def promotes(self) -> bool:
         return self.gateway is not None and self.gateway.serve == "promoted"
 
@@ -249,6 +281,9 @@ class Recipe(Section):
     @model_validator(mode="before")
     @classmethod
     def _an_agent_gets_a_gateway(cls, fields: Any) -> Any:
+        """An environment takes an agent's place."""
+        if isinstance(fields, dict) and fields.get("environment") and not fields.get("agent"):
+            fields = fields | {"agent": {"remote": False}}
         if isinstance(fields, dict) and fields.get("agent") and fields.get("gateway") is None:
             return fields | {"gateway": {}}
         return fields
@@ -282,6 +317,8 @@ class Recipe(Section):
             found.append("reference.path has no effect without advantage.kl_ctl or loss.kl_weight")
         if self.sglang.urls and self.rollout.engine != "sglang":
             found.append("sglang.urls has no effect without rollout.engine=sglang")
+        if self.sandbox.type == "unsafe":
+            found.append("sandbox.type is unsafe: code that a model writes runs with your rights")
         if spread and self.store.uri is None:
             found.append(f"without store.uri, every node must share {self.run.folder}")
         if spread and self.agent and self.gateway and "//127.0.0.1:" in self.gateway.address:

@@ -25,9 +25,14 @@ class AgentSettings(Section):
     concurrency: Annotated[int, Field(ge=1, le=65_536)] | None = None
     idle_timeout: Seconds = 600
 
+    @property
+    def ways(self) -> int:
+        """It has none if the recipe's environment takes its place."""
+        return sum(map(bool, (self.command, self.function, self.remote)))
+
     @model_validator(mode="after")
     def _runs_in_one_way(self) -> Self:
-        if sum(map(bool, (self.command, self.function, self.remote))) != 1:
+        if self.ways > 1:
             raise ValueError("set exactly one of command, function and remote")
         return self
 

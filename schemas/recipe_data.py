@@ -83,6 +83,7 @@ class DataSettings(Section):
 
 class RewardSettings(Section):
     function: FunctionName | None = None
+    group: FunctionName | None = None
     model: Text | None = None
     model_weight: float = 1.0
     timeout: Positive = 30

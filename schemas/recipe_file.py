@@ -24,8 +24,9 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         settings = _replace(settings, *read_override(override))
     if "run.name" not in settings or settings["run.name"].value is None:
         settings["run.name"] = Setting(_run_name(path), whole_file)
-    if (command := settings.get("agent.command")) and command.value is not None:
-        settings.setdefault("agent.dir", Setting(".", command.place))
+    for key in ("agent.command", "environment.mcp"):
+        if (command := settings.get(key)) and command.value is not None:
+            settings.setdefault("agent.dir", Setting(".", command.place))
     return _validate(resolve_paths(resolve_references(settings), path.parent), whole_file)
 
 

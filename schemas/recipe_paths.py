@@ -9,10 +9,15 @@ from typing import NoReturn
 from rollstream.schemas.recipe_syntax import Place, Settings
 from rollstream.schemas.user_input import one_line
 
-_FILES = ("model.chat_template", "agent.dir", "kafka.ca_file", "kafka.cert_file", "kafka.key_file")
+_FILES = (
+    *("model.chat_template", "agent.dir", "kafka.ca_file", "kafka.cert_file", "kafka.key_file"),
+    *("swe.repos", "swe.environments", "synth.steer"),
+)
+_SPEAKERS = ("user", "judge", "synth.writer", "synth.agent")
 _FILES_OR_HUB_NAMES = (
     *("model.path", "reference.path", "teacher.path", "critic.path", "reward.model"),
     *("data.train", "data.eval", "data.mix.*.path", "data.mix.*.eval"),
+    *(f"{block}.path" for block in _SPEAKERS),
 )
 _FUNCTIONS = (
     "rollout.engine",
@@ -22,10 +27,15 @@ _FUNCTIONS = (
     "loss.function",
     "loss.mask_function",
     "agent.function",
+    "reward.group",
+    "environment.function",
+    "environment.check",
+    *(f"{block}.script" for block in _SPEAKERS),
     "gateway.redact",
     "kafka.token_function",
 )
-_PATHS = ("run.dir", *_FILES, *_FILES_OR_HUB_NAMES, *_FUNCTIONS)
+_TAU2 = "environment.tau2.python"
+_PATHS = ("run.dir", _TAU2, *_FILES, *_FILES_OR_HUB_NAMES, *_FUNCTIONS)
 _SET_NAME = re.compile(r"(?<=^data\.mix\.)[^.]+")
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _FILE_NAME = re.compile(
@@ -61,6 +71,8 @@ def _resolve(name: str, value: str, place: Place, recipe_folder: Path) -> str:
 
     if found := _find(value, folders):
         return found
+    if name == _TAU2:  # looked for when it is started, so that a recipe loads without it
+        return os.path.normpath(folders[0] / os.path.expanduser(value)) if "/" in value else value
     if name not in _FILES and _HUB_NAME.fullmatch(value) and not _FILE_NAME.fullmatch(value):
         return value
     return _refuse(name, value, place, folders)

@@ -19,6 +19,7 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
     if recipe.offline:
         yield from _offline(recipe)
     else:
+        yield from _environments(recipe)
         yield from _rewards(recipe)
         yield from _groups(recipe)
 
@@ -26,7 +27,13 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
 def _offline(recipe: "Recipe") -> Iterator[str]:
     advantage, loss = recipe.advantage, recipe.loss
     for_rl = {
+        "environment": recipe.environment,
         "agent": recipe.agent,
+        "user": recipe.user,
+        "judge": recipe.judge,
+        "swe": recipe.swe,
+        "synth": recipe.synth,
+        "reward.group": recipe.reward.group,
         "gateway": recipe.gateway,
         "critic": recipe.critic,
         "teacher": recipe.teacher,
@@ -46,13 +53,40 @@ def _offline(recipe: "Recipe") -> Iterator[str]:
         yield f"algorithm {recipe.algorithm} samples nothing: unset rollout.engine"
 
 
+def _environments(recipe: "Recipe") -> Iterator[str]:
+    agent, environment, judge = recipe.agent, recipe.environment, recipe.judge
+    if agent and not (agent.ways or environment):
+        yield "in agent, set exactly one of command, function and remote"
+    if agent and agent.ways and environment:
+        yield "an environment takes the agent's place: unset agent.command, function and remote"
+    for key in ("user", "synth"):
+        if getattr(recipe, key) and not environment:
+            yield f"{key} needs an environment: set environment.function, mcp or tau2"
+    if recipe.tau2 and not recipe.user:
+        yield "environment.tau2 needs a simulated user: set user.url and user.model, or user.path"
+    if recipe.synth and not recipe.user:
+        yield "synth needs a simulated user: set user.url and user.model, user.path or user.script"
+    if recipe.synth and recipe.tau2 and not recipe.tau2.domain:
+        yield "synth needs environment.tau2.domain"
+    if recipe.swe and not (agent and agent.command):
+        yield "swe needs agent.command, the coding agent"
+    if judge and not (judge.rubric or recipe.tau2):
+        yield "judge needs judge.rubric, which says what is good"
+    if recipe.reviews and not recipe.data.has_tasks:
+        yield "a judge or a group reward needs data.train, the tasks that it scores"
+    if recipe.reviews and agent and agent.remote:
+        yield "a remote agent sets its own rewards: unset judge and reward.group"
+
+
 def _rewards(recipe: "Recipe") -> Iterator[str]:
     data, agent, scored = recipe.data, recipe.agent, recipe.scores_replies
+    rated = scored or agent or recipe.reviews
     taught = recipe.teacher is not None and not recipe.teacher.rl_loss_weight
     if recipe.algorithm == "distill" and recipe.teacher is None:
         yield "algorithm distill needs teacher.path"
-    if agent and not data.has_tasks:
-        yield "agent needs data.train, the tasks that it is given"
+    if agent and not (data.has_tasks or recipe.synth):
+        key = "environment" if recipe.environment else "agent"
+        yield f"{key} needs data.train, the tasks that it is given"
     if agent and agent.remote and scored:
         yield "a remote agent sets its own rewards: unset reward.function and reward.model"
     if agent and agent.remote and data.has_eval:
@@ -60,14 +94,14 @@ def _rewards(recipe: "Recipe") -> Iterator[str]:
     if not scored and any(data.own_rewards.values()):
         lacking = next(name for name, own in data.own_rewards.items() if not own)
         yield f"the set {lacking} of data.mix needs a reward of its own, or {_A_REWARD}"
-    if data.has_tasks and not (scored or agent or taught):
+    if data.has_tasks and not (rated or taught):
         yield f"data.train needs {_A_REWARD}"
-    if data.has_eval and not (scored or agent):
+    if data.has_eval and not rated:
         yield f"{'data.eval' if data.eval else 'data.holdout'} needs {_A_REWARD}"
     if scored and not (data.has_tasks or data.has_eval):
         key = "reward.function" if recipe.reward.function else "reward.model"
         yield f"{key} needs data.train, the tasks that it scores"
-    if taught and not (scored or agent) and recipe.advantage.drop_no_signal and data.has_tasks:
+    if taught and not rated and recipe.advantage.drop_no_signal and data.has_tasks:
         yield "without a reward every group would be dropped: set advantage.drop_no_signal=false"
     if recipe.promotes and data.has_tasks:
         yield (

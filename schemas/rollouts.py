@@ -75,6 +75,8 @@ class Trajectory(GroupRecord):
     reward: RewardValue | None = None
     reward_parts: RewardParts = {}
     finish: Finish | None = None
+    masked: bool | None = None
+    """If true, its reward counts in its group's baseline, and none of its tokens is trained on."""
     segments: Annotated[list[Segment], Field(min_length=1, max_length=MAX_SEGMENTS)]
 
     @model_validator(mode="after")

@@ -31,6 +31,7 @@ from rollstream.schemas.events import (
     Weights,
 )
 from rollstream.schemas.rollouts import Expiry, Failure, Group, Reward, Sample, Trajectory
+from rollstream.schemas.synthesis import Synthesis
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_COLUMN_BYTES = 256 * 2**20
@@ -41,7 +42,7 @@ _WITH_TOKENS = (Trajectory, Group, Sample, Turn)
 _PLAIN = (
     *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
     *(Start, Stop, Inputs, Retention, Promotion, Rollback, Erasure),
-    *(Evaluation, Extent, Ending),
+    *(Evaluation, Extent, Ending, Synthesis),
     *(Session, Rating, Milestone, Unrecorded, Key),
 )
 _TYPES: dict[str, type[Record]] = {

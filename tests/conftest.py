@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests.support.chat_model import write_chat_model
 from tests.support.cli import write_task
+from tests.support.episodes import Bench, need_bubblewrap
 from tests.support.hosts import open_network
 from tests.support.kafka import broker_in_background, open_log
 from tests.support.records import recipe
@@ -94,3 +95,16 @@ def network(tmp_path_factory):
 def on_cluster(bootstrap):
     """Overrides that put a new run, in the folder `run`, on the session's broker."""
     return [f"kafka.bootstrap={bootstrap}", f"run.name=e2e-{uuid.uuid4().hex[:8]}", "run.dir=run"]
+
+
+@pytest.fixture
+def bench(tmp_path, chat_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROLLSTREAM_SANDBOX", "{}")  # so that what a recipe exports is undone
+    monkeypatch.setattr("rollstream.producers.speakers.endpoint._PAUSES", (0, 0))
+    return Bench(tmp_path, chat_model)
+
+
+@pytest.fixture
+def bubblewrap(monkeypatch):
+    need_bubblewrap(monkeypatch)

@@ -23,7 +23,7 @@ gateway:
   port: 0 # any that is free
 
 rollout:
-  group_size: 8
+  group_size: 4
   max_new_tokens: 48
 
 eval:
@@ -38,4 +38,5 @@ masker:
 train:
   steps: 30
   groups_per_step: 8
-  lr: 2e-5
+  lr: 3e-5
+  micro_batch_tokens: 1280

@@ -51,9 +51,16 @@ def _environment(url: str, key: str) -> dict[str, str]:
     own = environment_without_secrets()
     own.pop(ADMIN_KEY_VARIABLE, None)
     own.pop("ANTHROPIC_AUTH_TOKEN", None)
-    return own | {
-        # So that `python` is this one, also where its environment was not activated.
-        "PATH": os.pathsep.join([os.path.dirname(sys.executable), own.get("PATH", os.defpath)]),
+    return own | {"PATH": path_with_this_python()} | api_variables(url, key)
+
+
+def path_with_this_python() -> str:
+    """So that `python` is this one, also where its environment was not activated."""
+    return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+
+
+def api_variables(url: str, key: str) -> dict[str, str]:
+    return {
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_KEY": key,
         "ANTHROPIC_BASE_URL": url,

@@ -22,6 +22,8 @@ Row = dict[str, Any]
 
 def load_agent(name: str) -> Loaded:
     found = import_named(name, AGENT, lambda each: callable(each) or _has_run(each))
+    if getattr(found, "is_scaffold", False) is True:
+        return Loaded(_entry_point(found, name), foreign=True)  # so that it gets the prompt too
     run = _entry_point(found, name)
     parameters = Parameters(run)
     ours = parameters.take(3) and "http_client" not in parameters.positional[:3]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from rollstream.algorithms.estimates import mean_reward, reward_estimates
 from rollstream.producers.evaluation.judge import Measures, NothingMeasured
+from rollstream.producers.jobs import Job
 from rollstream.producers.local_rollouts import local_rollouts
 from rollstream.producers.setup import Policy
-from rollstream.producers.workflow import Job
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
@@ -17,7 +17,7 @@ from rollstream.schemas.rollouts import Failure, Trajectory
 
 class RewardJudge:
     def __init__(self, recipe: Recipe, tasks: Sequence[Task], policy: Policy) -> None:
-        self._recipe = _for_evaluation(recipe)
+        self._recipe = _for_evaluation(_unbiased(recipe))
         self._tasks = tasks
         self._policy = policy
 
@@ -50,10 +50,20 @@ class RewardJudge:
         if not rewards:
             raise NothingMeasured(failures[0].detail)
         table = [rewards[number] for number in sorted(rewards)]
-        metrics = reward_estimates(table, recipe.reward.solved_at)
+        metrics = reward_estimates(table, recipe.reward.solved_at, every_k=bool(recipe.environment))
         for name, numbers in sorted(by_set.items()):
             metrics[f"reward/{name}"] = mean_reward([rewards[each] for each in sorted(numbers)])
         return Measures(metrics, len(table), Counter(each.reason for each in failures))
+
+
+def _unbiased(recipe: Recipe) -> Recipe:
+    """Leaving out long episodes would flatter a model, and ranks always have the same mean."""
+    changes: dict[str, object] = {}
+    if recipe.environment:
+        changes["environment"] = recipe.environment.model_copy(update={"overflow": "score"})
+    if recipe.judge:
+        changes["judge"] = recipe.judge.model_copy(update={"mode": "alone"})
+    return recipe.model_copy(update=changes)
 
 
 def _for_evaluation(recipe: Recipe) -> Recipe:

@@ -11,9 +11,10 @@ from rollstream.log.history import run_files
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.choice import reward_runner
 from rollstream.producers.setup import open_workflow
-from rollstream.producers.workflow import Job, SingleTurn
+from rollstream.producers.workflow import SingleTurn
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Metric, Promotion, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe

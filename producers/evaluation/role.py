@@ -14,6 +14,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.evaluation.judge import Judge, NothingMeasured, is_better, open_judge
 from rollstream.producers.evaluation.promotion import ROLE, run_promoter
+from rollstream.producers.tau2.install import caveat
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.events import Evaluation, Metric, Stop, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
@@ -100,7 +101,12 @@ class _Evaluator:
             await self._log.report(ROLE, "notice", f"version {version}: {error}")
             return None
         return Evaluation(
-            version=version, metrics=metrics, rows=rows, left_out=left_out, setup=self._setup
+            version=version,
+            metrics=metrics,
+            rows=rows,
+            left_out=left_out,
+            setup=self._setup,
+            caveat=caveat(self._recipe),
         )
 
     async def _publish(self, result: Evaluation) -> None:
@@ -114,9 +120,18 @@ class _Evaluator:
 
 def _setup_digest(recipe: Recipe) -> str:
     sampling = recipe.rollout.model_dump(include={"max_new_tokens", "temperature", "top_p"})
-    scoring = recipe.reward.model_dump(exclude={"timeout", "workers"})
+    scoring = recipe.reward.model_dump(exclude={"timeout", "workers", "group"})
     judging = [recipe.algorithm, recipe.loss.beta] if recipe.offline else [sampling, scoring]
-    settings = [judging, recipe.eval.model_dump(exclude={"every"}), recipe.data.model_dump()]
+    settings: list[object] = [
+        judging,
+        recipe.eval.model_dump(exclude={"every"}),
+        recipe.data.model_dump(),
+    ]
+    blocks = (recipe.environment, recipe.user, recipe.judge, recipe.swe)
+    settings += [
+        *(block.model_dump() for block in blocks if block),
+        *filter(None, [recipe.reward.group]),
+    ]
     digest = xxhash.xxh3_64(json.dumps(settings).encode())
     for task in evaluation_tasks(recipe):
         digest.update(json.dumps(task.row).encode())

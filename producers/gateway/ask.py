@@ -26,6 +26,8 @@ class Ask:
 
     n: int = 1
     max_tokens: int | None = None
+    max_total_tokens: int | None = None
+    """For prompt and reply together."""
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None

@@ -106,7 +106,8 @@ async def _prompt_for_the_policy(desk: Desk, dialect: Dialect, exchange: Exchang
         if exchange.ask.refusals:
             raise exchange.ask.refusals[0]
         prompt = await exchange.prompt()
-        require_room(prompt, desk.context_length)
+        context = desk.context_length
+        require_room(prompt, min(context, exchange.ask.max_total_tokens or context))
     except InputError as error:
         if provider:
             return None

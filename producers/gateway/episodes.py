@@ -47,6 +47,7 @@ def episode_records(
         reward=total,
         reward_parts={name: bounded(parts[name]) for name in list(parts)[:MAX_REWARD_PARTS]},
         finish="length" if nodes[-1].turn.finish == "length" else "stop",
+        masked=any(rating.masked for rating in episode.ratings.values()) or None,
         segments=stitch({node: None if returns[node] == total else returns[node] for node in kept}),
     )
     outputs: Outputs = [(Topic.TRAJECTORIES, trajectory)]

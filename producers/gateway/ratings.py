@@ -29,6 +29,7 @@ class Target(BaseModel):
 class RatingBody(Target):
     reward: RewardValue
     reward_parts: RewardParts = {}
+    masked: bool = False
 
 
 def find_turn(book: Book, identity: Identity, target: Target) -> Node:
@@ -79,6 +80,7 @@ async def rate(journal: Journal, identity: Identity, body: RatingBody) -> dict[s
         turn=turn,
         reward=body.reward,
         reward_parts=body.reward_parts,
+        masked=body.masked or None,
         by_id=body.interaction_id is not None,
         **conversation.labels,
     )

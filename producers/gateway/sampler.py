@@ -28,7 +28,7 @@ class Sampler:
         self._desk, self._exchange, self._prompt, self._id = desk, exchange, prompt, id
         self._ask = ask = exchange.ask
         self._tools = [] if ask.tool_choice == "none" else ask.tools
-        self._sampling = replace(_sampling(desk, ask), grammar=self._grammar())
+        self._sampling = replace(_sampling(desk, ask, len(prompt.tokens)), grammar=self._grammar())
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[Reply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
@@ -98,7 +98,7 @@ class Sampler:
         return reply_grammar(self._desk.chat, self._prompt.text, schema, tools, ask.parallel_calls)
 
 
-def _sampling(desk: Desk, ask: Ask) -> Sampling:
+def _sampling(desk: Desk, ask: Ask, prompt_tokens: int) -> Sampling:
     """The recipe fills in what the request leaves open, and caps its length."""
     defaults = desk.recipe.rollout
     temperature = defaults.temperature if ask.temperature is None else ask.temperature
@@ -111,8 +111,9 @@ def _sampling(desk: Desk, ask: Ask) -> Sampling:
         ask.notice("a reply at temperature 0 teaches nothing: gateway.temperature overrides it")
     if (ask.max_tokens or 0) > defaults.max_new_tokens:
         ask.notice(f"rollout.max_new_tokens limits a reply to {defaults.max_new_tokens} tokens")
+    room = ask.max_total_tokens and ask.max_total_tokens - prompt_tokens
     return Sampling(
-        max_new_tokens=min(ask.max_tokens or defaults.max_new_tokens, defaults.max_new_tokens),
+        max_new_tokens=min(filter(None, (ask.max_tokens, room, defaults.max_new_tokens))),
         temperature=temperature,
         top_p=defaults.top_p if ask.top_p is None else max(ask.top_p, 1e-9),
         top_k=ask.top_k or defaults.top_k,

@@ -23,13 +23,11 @@ async def start_session(
 
     names = (f"{task_id}-{number}" for number in itertools.count())
     name = next(each for each in names if each not in book.by_name and each not in desk.starting)
-    agent = desk.recipe.agent
-    is_task = agent and slot and ticket_number(slot.group) is not None
     session = Session(
         conversation=f"conv-{secrets.token_hex(8)}",
         caller=Caller(owner=digest_of(key), name=name),
         slot=slot,
-        timeout=agent.idle_timeout if agent and is_task else desk.settings.session_timeout,
+        timeout=_idle_timeout(desk, slot),
     )
     desk.starting.add(name)
     try:
@@ -47,3 +45,12 @@ async def end_session(
     if not conversation.ended:
         await desk.clerk.mark(conversation, "ended", reason=reason, detail=detail)
     await desk.clerk.attend(conversation)
+
+
+def _idle_timeout(desk: Desk, slot: Slot | None) -> float:
+    recipe = desk.recipe
+    if not (recipe.agent and slot and ticket_number(slot.group) is not None):
+        return desk.settings.session_timeout
+    # These are silent while tools or tests run, or while the rest of their group does.
+    waits = recipe.environment or recipe.swe or recipe.reviews
+    return max(recipe.agent.idle_timeout, recipe.rollout.deadline if waits else 0)

@@ -10,8 +10,8 @@ from rollstream.algorithms.admission import misfit
 from rollstream.data import demonstration, preference
 from rollstream.data.examples import Example, Tokenized, UnfitRow
 from rollstream.model.trie import common_length
+from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import Strand, strands, whole_text
-from rollstream.producers.workflow import Job
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task

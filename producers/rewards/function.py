@@ -32,7 +32,9 @@ class Sampled:
 
 
 class RewardFailed(RollstreamError):
-    def __init__(self, reason: Literal["reward_error", "reward_timeout"], message: str) -> None:
+    def __init__(
+        self, reason: Literal["reward_error", "reward_timeout", "judge_error"], message: str
+    ) -> None:
         super().__init__(message)
         self.reason = reason
 

@@ -17,13 +17,26 @@ REDACTION = Contract("redaction hook", "gateway.redact", ("text",))
 
 
 class Outcome(TypedDict, total=False):
-    """How a call ended: one of these is set."""
+    """How a call ended: one of the first three is set."""
 
     value: float | dict[str, float]
     error: str
     timed_out: bool
     nothing: bool
     """Set beside `error` if it returned None, which an agent may."""
+    reason: str
+    """Set beside `error` if that is a whole sentence about something else than the agent."""
+    counts: dict[str, float]
+    """Metrics of the episode, which are no part of its reward."""
+    masked: bool
+    transcript: list[dict[str, Any]]
+    """What is to be scored, if that is not the agent's last call."""
+
+
+class Chosen(NamedTuple):
+    """What a scaffold gives in the place of a reward."""
+
+    transcript: list[dict[str, Any]]
 
 
 class Loaded(NamedTuple):
@@ -41,6 +54,9 @@ def is_async(function: Function) -> bool:
 
 
 def returned(result: object) -> Outcome:
+    if isinstance(result, Chosen):
+        problem = "is a scaffold, and needs reward.function or a judge to score its answer"
+        return {"error": problem, "nothing": True, "transcript": result.transcript}
     if not isinstance(result, Mapping):
         if (number := as_number(result)) is None:
             problem = f"returned {show(result)}, not a number or a dict of numbers"

@@ -37,17 +37,21 @@ def mean_reward(rewards: Sequence[Sequence[float]]) -> Estimate:
     return (share if np.isin(table, (0, 1)).all() else mean)(table.mean(1))
 
 
-def reward_estimates(rewards: Sequence[Sequence[float]], passes_at: float) -> dict[str, Estimate]:
+def reward_estimates(
+    rewards: Sequence[Sequence[float]], passes_at: float, *, every_k: bool = False
+) -> dict[str, Estimate]:
     """From equally many rewards for each task.
 
-    pass@k is the chance that one of k attempts passes, and pass^k that all of them do.
+    pass@k is the chance that one of k attempts passes, and pass^k that all of them do. k runs
+    through the powers of 2, and with `every_k` also from 1 to 8, as τ²-bench's does.
     """
     table = np.asarray(rewards, np.float64)
     samples, passed = table.shape[1], (table >= passes_at).sum(1).tolist()
     found = {"reward": mean_reward(rewards)}
-    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+    sizes = {2**power for power in range(samples.bit_length())} | {samples}
+    for k in sorted(sizes.union(range(1, min(samples, 8) + 1) if every_k else ())):
         ways = math.comb(samples, k)
         found[f"pass@{k}"] = share([1 - math.comb(samples - c, k) / ways for c in passed])
-        if k > 1:
+        if k > 1 or every_k:
             found[f"pass^{k}"] = share([math.comb(c, k) / ways for c in passed])
     return found

@@ -3,6 +3,7 @@
 from itertools import chain
 from pathlib import Path
 
+from rollstream.cli.check_agents import describe_agents
 from rollstream.cli.check_examples import describe_rows
 from rollstream.cli.cluster_check import check_cluster
 from rollstream.cli.launch import process_counts
@@ -77,6 +78,8 @@ def _describe_algorithm(recipe: Recipe) -> str:
 
 def _describe_rewards(recipe: Recipe) -> str:
     named = (recipe.reward.function, *recipe.data.own_rewards.values(), recipe.reward.model)
+    judge = f"the judge {recipe.judge.name}" if recipe.judge and recipe.judge.rubric else None
+    named += (recipe.reward.group, judge)
     only_taught = recipe.teacher and recipe.data.has_tasks and not recipe.agent
     return ", ".join(dict.fromkeys(filter(None, named))) or ("none" if only_taught else "")
 
@@ -91,6 +94,7 @@ def _gateway(recipe: Recipe) -> dict[str, str]:
     if agent := recipe.agent:
         plan["agent"] = agent.command or agent.function or "remote: it asks the gateway for tasks"
         plan["reward"] = _describe_rewards(recipe) or "given by the agent"
+        plan |= describe_agents(recipe)
     if recipe.online:
         train, limited = recipe.train, recipe.lag_limit < NO_LAG_LIMIT
         plan["data"] = "none: the run waits for agents"

@@ -9,6 +9,7 @@ from rollstream.cli.terminal import note, say
 from rollstream.cli.versions import find_version
 from rollstream.log.control import other_weights
 from rollstream.producers.evaluation.judge import open_judge
+from rollstream.producers.tau2.install import caveat
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Evaluation
@@ -46,7 +47,9 @@ def command(
                 await judge.load(found.fetch())
             metrics, rows, left_out = await judge.measure()
         number = found.stored.version if found else 0
-        return Evaluation(version=number, metrics=metrics, rows=rows, left_out=left_out)
+        return Evaluation(
+            version=number, metrics=metrics, rows=rows, left_out=left_out, caveat=caveat(recipe)
+        )
 
     result = run_until_interrupted(evaluate())
     if as_json:

@@ -54,6 +54,9 @@ async def fork(
     rescore |= not reward.items() <= inherited.items()
     if rescore and parent.recipe.agent:
         raise InputError("an agent's rollouts keep their logged rewards: a fork cannot score them")
+    reviewing = [(each.judge, each.reward.group) for each in (recipe, parent.recipe)]
+    if reviewing[0] != reviewing[1] or (rescore and recipe.reviews):
+        raise InputError("rewards from a judge or a group stay as logged: a fork cannot score anew")
     # A fork trains on all that there is, unless it is told how far to go.
     limited = any(each.partition("=")[0].strip() == "train.steps" for each in overrides)
     limited |= recipe.train.steps != parent.recipe.train.steps

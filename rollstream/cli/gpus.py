@@ -51,11 +51,12 @@ def ask_torch(expression: str) -> float | None:
 
 def holds_a_model(role: str, recipe: Recipe) -> bool:
     own_engine = recipe.rollout.engine != "sglang"
+    speaks = any(each.path for each in recipe.speakers.values())
     samples = own_engine and not (recipe.agent or recipe.offline)
     return {
         "trainer": True,
         "sglang": not recipe.sglang.urls,
-        "rollout": samples or recipe.reward.model is not None,
+        "rollout": samples or recipe.reward.model is not None or speaks,
         "gateway": own_engine,
         "masker": recipe.masker_scores or bool(recipe.frozen_paths),
         "evaluator": True,

@@ -13,7 +13,7 @@ from rollstream.schemas.errors import InputError, RollstreamError
 ROLES = ["dispatcher", "rollout", "gateway", "grouper", "masker", "trainer", "evaluator"]
 ROLES += ["sglang"]
 TOPICS = ["tasks", "trajectories", "groups", "samples", "weights", "drops", "metrics", "control"]
-TOPICS += ["turns", "keys"]
+TOPICS += ["turns", "keys", "synth"]
 INTERRUPTED = 130
 ERROR_PREFIX = "error: "
 
@@ -33,7 +33,7 @@ def run_command(argv: list[str]) -> int:
     except BrokenPipeError:
         # The reader of a pipe, such as `head`, has seen enough. That cuts a run short.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return INTERRUPTED if module in ("up", "role", "replay") else 0
+        return INTERRUPTED if module in ("up", "role", "replay", "synth") else 0
     except (RollstreamError, OSError) as error:
         return report(error)
     except KeyboardInterrupt:
@@ -82,6 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     trial = add("try", "trial", "run a few rollouts in this process, to debug a task")
     _takes_recipe(trial)
     trial.add_argument("--groups", type=_positive, default=4, help="tasks to try (default 4)")
+
+    _takes_recipe(add("synth", "synth", "write tasks and dialogues; the same command resumes"))
 
     tail = add("tail", "tail", "show a topic's last records, and follow it while the run is up")
     _takes_run(tail)

@@ -4,18 +4,20 @@ import asyncio
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
+from rollstream.cli.check_agents import check_agents, require_what_rows_need
 from rollstream.cli.terminal import note
 from rollstream.data import Tasks, evaluation_tasks, training_tasks
 from rollstream.data.examples import UnfitRow
-from rollstream.producers.agents.workflow import agent_pool
 from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.offline.workflow import Examples
 from rollstream.producers.own_engine import ENGINE
 from rollstream.producers.rewards.choice import reward_runner
 from rollstream.producers.rewards.function import RewardRunner
+from rollstream.producers.sandbox.sandbox import export_settings
 from rollstream.producers.user_code.loading import REDACTION
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
@@ -43,12 +45,14 @@ class Inputs:
 
 def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     """Downloads the model's small files, but not its weights."""
+    if recipe.synth:
+        raise InputError("a recipe with a synth block writes tasks: run it with `rollstream synth`")
     for warning in recipe.warnings():
         note(f"warning: {warning}")
     if trains:
         require_usable(recipe)
     tasks = training_tasks(recipe)
-    evaluation_tasks(recipe)
+    require_what_rows_need(recipe, chain(tasks, evaluation_tasks(recipe)))
     model = fetch_model(recipe.model.path, weights=False)
     if recipe.model.chat_template:
         read_template(recipe.model.chat_template)
@@ -64,8 +68,11 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
 def model_paths(recipe: Recipe) -> list[str]:
     """Of every model that the run loads."""
     others = (recipe.critic.path if recipe.critic else None, recipe.reward.model)
+    speakers = [each.path for each in recipe.speakers.values()]
     return list(
-        dict.fromkeys([recipe.model.path, *recipe.frozen_paths.values(), *filter(None, others)])
+        dict.fromkeys(
+            [recipe.model.path, *recipe.frozen_paths.values(), *filter(None, [*others, *speakers])]
+        )
     )
 
 
@@ -98,13 +105,13 @@ def check_user_code(recipe: Recipe) -> None:
         finally:
             await pool.close()
 
+    export_settings(recipe.sandbox)
     gateway = recipe.gateway
     without_model = recipe.reward.model_copy(update={"model": None})
     asyncio.run(load(reward_runner(recipe.model_copy(update={"reward": without_model}))))
     for name, contract in named_in(recipe):
         asyncio.run(load(CallPool(UserFunction(name, contract, timeout=1, workers=1))))
-    if agent := agent_pool(recipe):
-        asyncio.run(load(agent))
+    asyncio.run(check_agents(recipe))
     if gateway and gateway.redact:
         asyncio.run(load(CallPool(UserFunction(gateway.redact, REDACTION, timeout=1, workers=1))))
     if ":" in (engine := recipe.rollout.engine):

@@ -32,6 +32,7 @@ from rollstream.schemas.events import (
     Weights,
 )
 from rollstream.schemas.rollouts import Failure, Group, Reward, Sample, Segment, Trajectory
+from rollstream.schemas.synthesis import Synthesis
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
 
@@ -57,7 +58,9 @@ class TextRenderer:
         elif isinstance(record, Group | Sample):
             lines += self._rollouts(record)
         elif isinstance(record, Turn):
-            lines += [printable(f"  {_spoken(each)}") for each in (*record.messages, record.reply)]
+            lines += [printable(f"  {spoken(each)}") for each in (*record.messages, record.reply)]
+        elif isinstance(record, Synthesis):
+            lines += [printable(f"  {spoken(each)}") for each in record.data.get("messages", ())]
         return "\n".join(lines)
 
     def headline(self, entry: Entry) -> str:
@@ -124,12 +127,12 @@ def text_renderer(model: str | None) -> TextRenderer:
     return TextRenderer(decoder, colour=sys.stdout.isatty())
 
 
-def _spoken(message: Message) -> str:
+def spoken(message: Message) -> str:
     thought = f"({message['reasoning_content']}) " if message.get("reasoning_content") else ""
     calls = [
         json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
     ]
-    return f"{message['role']}: {thought}{' '.join([message['content'], *calls])}"
+    return f"{message['role']}: {thought}{' '.join(filter(None, [message['content'], *calls]))}"
 
 
 def _summary(record: Record) -> str:
@@ -173,6 +176,11 @@ def _summary(record: Record) -> str:
                 "forwarded" if record.forwarded else f"after {record.shared_tokens:,} known tokens"
             )
             return f"{record.conversation} {record.id}  {how}"
+        case Synthesis():
+            made = {name: value for name, value in record.data.items() if name != "messages"}
+            what = json.dumps(made, ensure_ascii=False) if made else "passed"
+            what = f"rejected ({record.rejected}): {record.detail}" if record.rejected else what
+            return f"{record.item} {record.stage}  {what}"
         case Key():
             return f"{record.name}{' (revoked)' if record.revoked else ''}"
         case ConversationRecord():

@@ -8,10 +8,12 @@ import numpy as np
 
 from rollstream.algorithms.advantages import has_signal
 from rollstream.cli.preflight import read_inputs
+from rollstream.cli.render import spoken
 from rollstream.cli.terminal import note, say
+from rollstream.producers.jobs import Job
 from rollstream.producers.local_rollouts import local_rollouts
 from rollstream.producers.setup import open_policy
-from rollstream.producers.workflow import Job, Rollout
+from rollstream.producers.workflow import Rollout
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
@@ -56,7 +58,7 @@ def _show(task: Task, rollouts: list[Rollout]) -> list[Trajectory]:
     say(task.source)
     for message in rollouts[0].transcript:
         if message is not rollouts[0].transcript[-1] or message["role"] != "assistant":
-            say(f"  {message['role']}: {message['content']}")
+            say(f"  {spoken(message)}")
     trajectories = []
     for rollout in rollouts:
         record, last = rollout.record, rollout.transcript[-1:]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollstream.data import limits
+from rollstream.data.agent_rows import AgentRows, agent_rows
 from rollstream.data.columns import Columns, Row, require
 from rollstream.data.examples import UnfitRow
 from rollstream.data.files import read_rows
@@ -22,7 +23,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.user_input import one_line
 
-Reading = Callable[[Row, DataSettings], object] | None
+Reading = Callable[[Row, DataSettings], object] | AgentRows | None
 """What the run will do with each row. An agent is handed the row whole."""
 
 
@@ -51,7 +52,7 @@ def load_tasks(settings: DataSettings, *, prompted: bool = True) -> Tasks:
 def _reading(recipe: Recipe) -> Reading:
     if recipe.offline:
         return preference_in if recipe.on_pairs else demonstration_in
-    return None if recipe.agent else prompt_in
+    return agent_rows(recipe) if recipe.agent else prompt_in
 
 
 def _training(data: DataSettings, reading: Reading) -> Tasks:
@@ -89,6 +90,9 @@ def _sets(data: DataSettings, reading: Reading, *, held_out: bool) -> list[TaskS
 def _checked(
     path: str, split: Split, settings: DataSettings, reading: Reading, dataset: str | None
 ) -> Spool:
+    for_agent = reading if isinstance(reading, AgentRows) else None
+    reading = None if isinstance(reading, AgentRows) else reading
+    prepare = for_agent.of_file(Path(path), split, settings) if for_agent else None
     has_replies = reading in (demonstration_in, preference_in)
     columns = Columns(settings, by_layout=reading is not None, has_replies=has_replies)
     spool = Spool()
@@ -99,6 +103,8 @@ def _checked(
             if not isinstance(row, dict):
                 raise InputError(f"a row must be a JSON object, not {one_line(row, 60)}")
             row = columns.named(row)
+            if prepare and (row := prepare(row)) is None:
+                continue
             encoded = encode_row(row)
             for field in settings.fields:
                 require(row, field, "data.fields")
@@ -113,7 +119,8 @@ def _checked(
         if len(spool) > limits.MAX_ROWS:
             raise InputError(f"{path} has more than {limits.MAX_ROWS:,} rows")
     if not spool:
-        raise InputError(f"{path} has no rows")
+        of_split = f" in the split {split.name!r}" if prepare and split.name else ""
+        raise InputError(f"{path} has no rows{of_split}")
     spool.flush()
     return spool
 

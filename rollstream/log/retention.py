@@ -129,7 +129,7 @@ async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
     tickets, first_issued = await _tickets_from(log, floor)
     # Every group that was trained after the checkpoint keeps its whole life.
     horizon = min(bookmark.time, first_issued)
-    trimmed = [topic for topic in Topic if topic not in (Topic.CONTROL, Topic.KEYS)]
+    trimmed = [topic for topic in Topic if topic not in (Topic.CONTROL, Topic.KEYS, Topic.SYNTH)]
     cut = Cut({topic: await log.offsets_at(topic, horizon) for topic in trimmed}, floor)
     if bookmark.time - first_issued > _CHECKPOINT_WAIT_SECONDS:
         cut.held_by = f"ticket {floor}, which is still open"

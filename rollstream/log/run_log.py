@@ -54,9 +54,10 @@ class RunLog:
             described = await admin.describe_topics()
         found = {topic["topic"]: len(topic["partitions"]) for topic in described}
         partitions = {topic: found.get(f"{name}.{topic}", 0) for topic in Topic}
-        # A run that has never had a gateway may lack its topics, which then read as empty.
+        # Topics that only some runs need may be lacking, and then read as empty.
         if not all(
-            count or topic in (Topic.TURNS, Topic.KEYS) for topic, count in partitions.items()
+            count or topic in (Topic.TURNS, Topic.KEYS, Topic.SYNTH)
+            for topic, count in partitions.items()
         ):
             hidden = f", or no right to see the topics {name}.*" if cluster.security.is_on else ""
             raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}{hidden}")

@@ -44,6 +44,7 @@ class Topic(StrEnum):
     CONTROL = "control"
     TURNS = "turns"
     KEYS = "keys"
+    SYNTH = "synth"
 
 
 STAGE_SOURCES = {"grouper": Topic.TRAJECTORIES, "masker": Topic.GROUPS}
@@ -89,6 +90,8 @@ def topic_specs(recipe: Recipe) -> dict[str, TopicSpec]:
 
     counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: task_partitions(recipe)}
     counts |= dict.fromkeys(FLOW, keyed)
+    if recipe.synth is None:
+        del counts[Topic.SYNTH]
     # Each message on `turns` has a key of its own, so compaction removes only what is erased.
     turns = _FOR_EVER | {"cleanup.policy": "compact,delete"}
     specs = {

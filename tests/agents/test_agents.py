@@ -12,8 +12,8 @@ from rollstream.log.topics import Topic
 from rollstream.producers.agents.command import run_command
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.dispatcher import run_dispatcher
+from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.pool import RewardPool
-from rollstream.producers.workflow import Job
 from rollstream.schemas.base import ticket_number
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task

@@ -8,9 +8,9 @@ import pytest
 from rollstream.log.topics import Topic
 from rollstream.producers.agents.styles import load_agent
 from rollstream.producers.agents.workflow import AgentWorkflow
+from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.choice import reward_runner
 from rollstream.producers.user_code.loading import is_async
-from rollstream.producers.workflow import Job
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from tests.support.gateway import ADMIN, gateway_on

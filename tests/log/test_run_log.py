@@ -82,10 +82,11 @@ async def test_topics_never_expire(log):
     resources = [
         ConfigResource(ConfigResourceType.TOPIC, log.full_name(topic), {"retention.ms": None})
         for topic in Topic
+        if topic != Topic.SYNTH
     ]
     async with log.cluster.admin() as admin:
         (response,) = await admin.describe_configs(resources)
-    assert [resource[4][0][1] for resource in response.resources] == ["-1"] * len(Topic)
+    assert [resource[4][0][1] for resource in response.resources] == ["-1"] * (len(Topic) - 1)
 
 
 async def test_tasks_grows_to_an_even_share_for_each_worker(log, make_recipe):

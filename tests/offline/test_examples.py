@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from rollstream.cli.check_examples import describe_rows
 from rollstream.data.examples import UnfitRow
+from rollstream.producers.jobs import Job
 from rollstream.producers.offline.workflow import Examples
-from rollstream.producers.workflow import Job
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.text.chat import Chat

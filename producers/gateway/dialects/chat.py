@@ -64,6 +64,7 @@ class _Body(OpenAIBody):
     messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Tokens | None = None
     max_completion_tokens: Tokens | None = None
+    max_total_tokens: Tokens | None = None
     n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] | None = None
     stop: Annotated[str, Field(max_length=256)] | StopStrings | None = None
     seed: Whole | None = None
@@ -80,6 +81,7 @@ def _read(fields: Json) -> Ask:
     body.read_shared(ask, body.response_format)
     ask.n, ask.seed = body.n or 1, body.seed
     ask.max_tokens = min(filter(None, (body.max_tokens, body.max_completion_tokens)), default=None)
+    ask.max_total_tokens = body.max_total_tokens
     ask.stop = list(filter(None, body.stop if isinstance(body.stop, list) else [body.stop]))
     ask.frequency_penalty = body.frequency_penalty or 0
     ask.presence_penalty = body.presence_penalty or 0

@@ -1,0 +1,73 @@
+"""Opens whatever plays a task against the gateway: the user's agent, or one of ours."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from rollstream.data import prompt_messages
+from rollstream.producers.agents.command import run_command
+from rollstream.producers.environments.agent import run_episode
+from rollstream.producers.environments.episode import Environment
+from rollstream.producers.speakers.endpoint import http_session
+from rollstream.producers.swe.episode import Workshop
+from rollstream.producers.user_code.loading import AGENT, Outcome
+from rollstream.producers.user_code.pool import CallPool
+from rollstream.producers.user_code.process import UserFunction
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe import Recipe
+
+# A command is a process for each rollout, and an episode a fork. Async calls share a process.
+_COMMANDS_AT_ONCE, _EPISODES_AT_ONCE, _CALLS_AT_ONCE = 16, 128, 1024
+_SYNC_PROCESSES = 16
+
+
+class Agent(NamedTuple):
+    play: Callable[[Task, str, str], Awaitable[Outcome]]
+    """From a task, the gateway's URL and a key."""
+    at_once: int
+
+
+@asynccontextmanager
+async def open_agent(recipe: Recipe) -> AsyncIterator[Agent]:
+    settings = recipe.agent
+    assert settings is not None
+    async with AsyncExitStack() as stack:
+        http = await stack.enter_async_context(http_session())
+        if recipe.environment:
+            environment = await stack.enter_async_context(Environment.open(recipe))
+            agent = Agent(partial(run_episode, environment, http), _EPISODES_AT_ONCE)
+        elif recipe.swe:
+            agent = Agent(Workshop(recipe, http).play, _COMMANDS_AT_ONCE)
+        elif settings.function:
+            processes = settings.concurrency or _SYNC_PROCESSES
+            pool = CallPool(
+                UserFunction(settings.function, AGENT, recipe.rollout.deadline, processes)
+            )
+            stack.push_async_callback(pool.close)
+            await pool.start()
+            agent = Agent(partial(_call_function, recipe, pool), _CALLS_AT_ONCE)
+        else:
+            agent = Agent(partial(_call_command, recipe), _COMMANDS_AT_ONCE)
+        yield agent._replace(at_once=settings.concurrency or agent.at_once)
+
+
+async def _call_function(recipe: Recipe, pool: CallPool, task: Task, url: str, key: str) -> Outcome:
+    if pool.foreign:
+        return await pool.call([task.row, url, key, _prompt(task, recipe)])
+    return await pool.call([task.row, f"{url}/v1", key])
+
+
+async def _call_command(recipe: Recipe, task: Task, url: str, key: str) -> Outcome:
+    assert recipe.agent and recipe.agent.command
+    command, folder = recipe.agent.command, recipe.agent.dir
+    return await run_command(command, folder, recipe.rollout.deadline, task.row, url, key)
+
+
+def _prompt(task: Task, recipe: Recipe) -> list[dict[str, Any]] | None:
+    """An agent's row need not have one."""
+    try:
+        return prompt_messages(task, recipe.data)
+    except InputError:
+        return None

@@ -1,0 +1,119 @@
+"""The user's environment as a fork runs it: one task, its tools, and its final state."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from rollstream.producers.environments.tools import FunctionTool
+from rollstream.producers.user_code.function_host import describe_error as describe_error
+from rollstream.producers.user_code.loading import Outcome, returned
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_functions import (
+    Contract,
+    Function,
+    check_signature,
+    import_named,
+    load_function,
+)
+
+ENVIRONMENT = Contract("environment", "environment.function", ("task",))
+CHECK = Contract("check", "environment.check", ("task", "state", "transcript"))
+# What a tool raises at a wrong request. Anything else is a fault of the environment.
+_REFUSALS = (ValueError, LookupError, ArithmeticError)
+
+
+def load(settings: dict[str, Any]) -> Callable[[object], "Host"]:
+    make = _load_maker(settings["function"]) if settings["function"] else lambda task: []
+    check = load_function(settings["check"], CHECK) if settings["check"] else None
+    if settings["mcp"]:
+        try:
+            import rollstream.producers.environments.mcp_tools  # noqa: F401
+        except ImportError:
+            raise InputError("environment.mcp needs `pip install 'rollstream[mcp]'`") from None
+    FunctionTool(_warm_up)
+    return lambda ask: Host(make, check, settings)
+
+
+def _load_maker(name: str) -> Function:
+    found = import_named(name, ENVIRONMENT, lambda each: callable(each) or isinstance(each, list))
+    if isinstance(found, list):
+        return lambda task: found
+    check_signature(found, name, ENVIRONMENT)
+    return found  # type: ignore[no-any-return]
+
+
+def _warm_up(text: str) -> None:
+    """Pydantic imports much at its first use, which the forks are spared."""
+
+
+class Host:
+    def __init__(self, make: Function, check: Function | None, settings: dict[str, Any]) -> None:
+        self._make, self._check, self._settings = make, check, settings
+        self._loop = asyncio.new_event_loop()
+        self._stack = ExitStack()
+        self._server: Any = None
+
+    def begin(self, task: dict[str, Any]) -> dict[str, Any]:
+        self._task = task
+        made = self._awaited(self._make(task))
+        self._own = SimpleNamespace(tools=made) if isinstance(made, list | tuple) else made
+        if not isinstance(functions := getattr(self._own, "tools", None), list | tuple):
+            raise InputError("must give a list of functions, or an object with one in `tools`")
+        if close := getattr(self._own, "close", None):
+            self._stack.callback(lambda: self._awaited(close()))
+        tools = list(map(FunctionTool, functions))
+        self._tools = {tool.name: tool for tool in tools}
+        schemas: list[Any] = [tool.schema for tool in tools]
+        instructions = getattr(self._own, "instructions", "")
+        if not isinstance(instructions, str):
+            raise InputError("has `instructions` that are not text")
+        if self._settings["mcp"]:
+            from rollstream.producers.environments.mcp_tools import McpTools
+
+            self._server = McpTools(self._settings["mcp"], self._settings["dir"], task, self._stack)
+            schemas += self._server.schemas
+            instructions = instructions or self._server.instructions
+        names = [schema["function"]["name"] for schema in schemas]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"has two tools named {twice[0]}")
+        return {"instructions": instructions, "tools": schemas}
+
+    def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        """The result's text, and whether it is an error."""
+        if (tool := self._tools.get(name)) is None:
+            return self._server.call(name, arguments)  # type: ignore[no-any-return]
+        try:
+            result = self._awaited(tool(tool.checked(arguments)))
+        except _REFUSALS as error:
+            is_bare_key = isinstance(error, KeyError) and " " not in str(error)
+            return f"{error} was not found" if is_bare_key else str(error), True
+        if not isinstance(result, str):
+            result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
+        return result, False
+
+    def state(self) -> Any:
+        return to_jsonable_python(self._state(), inf_nan_mode="strings")
+
+    def check(self, transcript: list[Any]) -> Outcome | None:
+        if self._check:
+            return returned(self._awaited(self._check(self._task, self._state(), transcript)))
+        own = getattr(self._own, "check", None)
+        return returned(self._awaited(own(transcript))) if own else None
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _state(self) -> Any:
+        if hasattr(self._own, "state"):
+            state = self._own.state
+            return self._awaited(state()) if callable(state) else state
+        return self._server.state() if self._server else None
+
+    def _awaited(self, result: Any) -> Any:
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result

@@ -1,0 +1,88 @@
+"""An MCP server's tools for one rollout: a process of its own, or a session of its own."""
+
+import json
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.types import INVALID_PARAMS, TextContent
+
+from rollstream.producers.agents.command import path_with_this_python
+
+
+class McpTools:
+    def __init__(self, server: str, folder: str, task: dict[str, Any], stack: ExitStack) -> None:
+        target: str | StdioServerParameters = server
+        if not server.startswith(("http://", "https://")):
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollstream-")))
+            (scratch / "state").mkdir()
+            (scratch / "task.json").write_text(json.dumps(task))
+            env = dict(os.environ) | {
+                "PATH": path_with_this_python(),
+                "ROLLSTREAM_TASK": str(scratch / "task.json"),
+                "ROLLSTREAM_STATE_DIR": str(scratch / "state"),
+            }
+            target = StdioServerParameters(
+                command="/bin/sh", args=["-c", server], env=env, cwd=folder
+            )
+        self._portal = stack.enter_context(start_blocking_portal())
+        self._client = stack.enter_context(self._portal.wrap_async_context_manager(Client(target)))
+        self.instructions = self._client.instructions or ""
+        self.schemas = [
+            {
+                "type": "function",
+                "function": {
+                    "name": tool.name,
+                    "description": tool.description or "",
+                    "parameters": tool.input_schema,
+                },
+            }
+            for tool in self._listed(self._client.list_tools, "tools")
+        ]
+
+    def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        """The result's text, and whether it is an error."""
+        try:
+            result = self._portal.call(self._client.call_tool, name, arguments)
+        except MCPError as error:
+            if error.code != INVALID_PARAMS:
+                raise
+            return error.message, True
+        parts = [p.text if isinstance(p, TextContent) else f"[{p.type}]" for p in result.content]
+        if not parts and result.structured_content is not None:
+            parts = [json.dumps(result.structured_content, ensure_ascii=False)]
+        return "\n".join(parts), bool(result.is_error)
+
+    def state(self) -> dict[str, Any] | None:
+        """Its resources by URI, parsed where they are JSON."""
+        if not self._client.server_capabilities.resources:
+            return None
+        state = {}
+        for resource in self._listed(self._client.list_resources, "resources"):
+            read = self._portal.call(self._read, str(resource.uri))
+            text = "".join(
+                getattr(part, "text", None) or getattr(part, "blob", "") for part in read.contents
+            )
+            try:
+                state[str(resource.uri)] = json.loads(text)
+            except ValueError:
+                state[str(resource.uri)] = text
+        return state or None
+
+    async def _read(self, uri: str) -> Any:
+        return await self._client.read_resource(uri, cache_mode="bypass")
+
+    def _listed(self, method: Any, field: str) -> list[Any]:
+        async def pages() -> list[Any]:
+            found, cursor = [], None
+            while True:
+                page = await method(cursor=cursor, cache_mode="bypass")
+                found += getattr(page, field)
+                if not (cursor := page.next_cursor):
+                    return found
+
+        return self._portal.call(pages)

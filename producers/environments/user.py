@@ -1,0 +1,61 @@
+"""The simulated user. A model plays it as the assistant, so it sees the roles swapped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollstream.data.scenarios import scenario_text
+from rollstream.producers.environments.world import NotThePolicy
+from rollstream.producers.speakers.interface import Question, Speaker, SpeakerFailed
+from rollstream.schemas.conversations import Message, Tool
+
+ENDINGS = ("###STOP###", "###TRANSFER###", "###OUT-OF-SCOPE###")
+_GREETING = "Hello. What can I do for you?"
+_SILENCE = "(no answer)"
+_PART = """You play a person who has come to an assistant for help. Write only what that person \
+says next, in a few plain sentences. Give details when you are asked for them, and invent none. \
+Once you have what you came for, or it is clear that you cannot have it, write ###STOP###.
+
+Who you are and what you want:
+{scenario}"""
+_SWAPPED = {"user": "assistant", "assistant": "user"}
+
+
+@dataclass(frozen=True)
+class SimulatedUser:
+    speaker: Speaker
+    is_script: bool
+
+    async def next_words(self, task: dict[str, Any], transcript: list[Message]) -> str | None:
+        """None once the user is done. It sees no tool call, and no text that came with one."""
+        heard = [
+            {"role": each["role"], "content": each["content"].strip() or _SILENCE}
+            for each, after in zip(transcript, [*transcript[1:], {}], strict=False)
+            if each["role"] in _SWAPPED and after.get("role") != "tool"
+        ]
+        part = {"role": "system", "content": _PART.format(scenario=scenario_text(task))}
+        greeting = [] if self.is_script else [{"role": "user", "content": _GREETING}]
+        words = (await self.speak(task, [part, *greeting, *_swapped(heard)]))["content"].strip()
+        if not any(ending in words for ending in ENDINGS):
+            return str(words)
+        if not heard:
+            raise NotThePolicy("user_error", "the simulated user left before it asked for anything")
+        return None
+
+    async def speak(
+        self, task: dict[str, Any], view: list[Message], tools: Sequence[Tool] = ()
+    ) -> Message:
+        """`view` is the model's. A script gets the dialogue alone, with the roles as they are."""
+        if self.is_script:
+            view = _swapped([each for each in view if each["role"] != "system"])
+        try:
+            message = (await self.speaker.answer(Question(view, tools, subject=task))).message
+        except SpeakerFailed as error:
+            raise NotThePolicy("user_error", f"the simulated user {error}") from error
+        if not (message["content"].strip() or (tools and message.get("tool_calls"))):
+            raise NotThePolicy("user_error", "the simulated user said nothing")
+        return message
+
+
+def _swapped(messages: list[Message]) -> list[Message]:
+    return [each | {"role": _SWAPPED.get(each["role"], each["role"])} for each in messages]

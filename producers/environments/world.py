@@ -1,0 +1,88 @@
+"""One rollout's environment, in a fork of its own, as the worker sees it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from rollstream.producers.tau2.install import tau2_forks
+from rollstream.producers.user_code.forks import Answerer, Fork, ForkFailed, Forks
+from rollstream.schemas.conversations import Tool
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.user_input import nearest, one_line
+
+_HOST = Path(__file__).with_name("host.py")
+_CLOSE_SECONDS = 10
+
+
+class NotThePolicy(RollstreamError):
+    """Something else broke the episode, so the policy has no score for it."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+class Result(NamedTuple):
+    text: str
+    failed: bool
+
+
+def world_forks(recipe: Recipe) -> Forks:
+    settings = recipe.environment
+    assert settings is not None and recipe.agent is not None
+    if settings.tau2:
+        return tau2_forks(settings.tau2)
+    named = settings.model_dump(include={"function", "mcp", "check"})
+    return Forks("the environment", _HOST, named | {"dir": recipe.agent.dir})
+
+
+class World:
+    instructions: str
+    tools: list[Tool]
+
+    def __init__(self, fork: Fork, timeout: float) -> None:
+        self._fork, self._timeout = fork, timeout
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, forks: Forks, row: dict[str, Any], timeout: float) -> AsyncIterator[Self]:
+        """Raises NotThePolicy, as its methods do."""
+        try:
+            async with forks.fork() as fork:
+                world = cls(fork, timeout)
+                try:
+                    begun = await world.run("the environment", "begin", row)
+                    world.instructions, world.tools = begun["instructions"], begun["tools"]
+                    yield world
+                finally:
+                    with suppress(ForkFailed):
+                        if not fork.busy:
+                            await fork.call("close", timeout=_CLOSE_SECONDS)
+        except ForkFailed as error:
+            raise NotThePolicy("environment_error", f"the environment {error}") from None
+
+    async def call(self, name: str, arguments: object) -> Result:
+        """A wrong call gets an error that the model can act on."""
+        names = [tool["function"]["name"] for tool in self.tools]
+        if name not in names:
+            meant = nearest(name, names)
+            hint = f"did you mean {meant}?" if meant else f"there are {', '.join(names) or 'none'}"
+            return Result(f"Error: there is no tool {one_line(repr(name), 80)}: {hint}", True)
+        if not isinstance(arguments, dict):
+            return Result("Error: the arguments must be a JSON object", True)
+        text, failed = await self.run(f"the tool {name}", "call", name, arguments)
+        text = text.encode(errors="replace").decode()
+        return Result(f"Error: {text}" if failed and not text.startswith("Error") else text, failed)
+
+    async def state(self) -> Any:
+        return await self.run("the environment's state", "state")
+
+    async def run(
+        self, what: str, method: str, *arguments: object, answer: Answerer | None = None
+    ) -> Any:
+        try:
+            return await self._fork.call(method, *arguments, timeout=self._timeout, answer=answer)
+        except ForkFailed as error:
+            raise NotThePolicy("environment_error", f"{what} {error}") from None

@@ -1,0 +1,19 @@
+"""One rollout to be made."""
+
+from dataclasses import dataclass
+
+from rollstream.schemas.events import Task
+
+
+@dataclass(frozen=True)
+class Job:
+    """One slot of one group."""
+
+    task: Task
+    group: str
+    group_size: int
+    slot: int
+    floor: int = 0
+    min_version: int = 0
+    whole_group: bool = True
+    """Whether all of the group's slots are made in this process."""

@@ -1,0 +1,1 @@
+"""Running code that a model wrote, with no network, no files of the host, and limits."""

@@ -1,0 +1,66 @@
+"""What a simulated user, a judge, a task writer and the policy have in common."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rollstream.schemas.conversations import Message, Tool
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.user_input import one_line
+
+_MAX_OPENINGS = 20
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: list[Message]
+    tools: Sequence[Tool] = ()
+    schema: dict[str, Any] | None = None
+    """The JSON Schema that the reply is to follow."""
+    subject: Mapping[str, Any] = field(default_factory=dict)
+    """What the question is about, as data. A script gets it beside the messages."""
+    max_total_tokens: int | None = None
+    """For prompt and reply together."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    message: Message
+    cut: bool = False
+    tokens: int = 0
+    """Of prompt and reply, where that is known."""
+
+
+class SpeakerFailed(RollstreamError):
+    """Worded to follow the speaker's name."""
+
+
+class Unavailable(SpeakerFailed):
+    """It cannot be reached or refuses us, whatever the question."""
+
+
+class ContextFull(SpeakerFailed):
+    """The messages leave no room for a reply."""
+
+
+class Speaker(Protocol):
+    async def answer(self, question: Question) -> Answer:
+        """Raises SpeakerFailed."""
+
+
+def json_in(text: str) -> dict[str, Any]:
+    """The object in a reply, also where a fence or a sentence stands around it."""
+    rest = text.rpartition("</think>")[2]
+    for _ in range(_MAX_OPENINGS):
+        if (start := rest.find("{")) < 0:
+            break
+        try:
+            found = json.JSONDecoder().raw_decode(rest, start)[0]
+            json.dumps(found, allow_nan=False, ensure_ascii=False).encode()  # it goes on the log
+            return dict(found)
+        except json.JSONDecodeError as error:
+            rest = rest[max(error.pos, start + 1) :]
+        except (ValueError, RecursionError):
+            break
+    raise ValueError(f"holds no whole JSON object: {one_line(repr(text), 120)}")

@@ -1,0 +1,73 @@
+"""A speaker in this process, on the local engine. Its weights never change."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from rollstream.engines.interface import Sampling
+from rollstream.producers.recorder.prompts import PromptTooLong, exact_prompt, prompt_text
+from rollstream.producers.setup import Policy, open_policy
+from rollstream.producers.speakers.interface import Answer, ContextFull, Question, SpeakerFailed
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.recipe import ModelSettings, Recipe, RolloutSettings
+from rollstream.schemas.recipe_environments import SpeakerSettings
+from rollstream.text.grammars import reply_grammar
+from rollstream.text.reply_reader import ReplyReader, as_message
+
+
+@dataclass(frozen=True)
+class LocalSpeaker:
+    settings: SpeakerSettings
+    model: Policy
+
+    async def answer(self, question: Question) -> Answer:
+        try:
+            async with asyncio.timeout(self.settings.timeout):
+                return await self._sample(question)
+        except TimeoutError:
+            raise SpeakerFailed(f"gave no answer within {self.settings.timeout:g} s") from None
+        except PromptTooLong as error:
+            raise ContextFull(f"has no room: {error}") from None
+        except RollstreamError as error:
+            raise SpeakerFailed(f"failed: {error}") from None
+
+    async def _sample(self, question: Question) -> Answer:
+        chat, context = self.model.chat, self.model.context_length
+        context = min(context, question.max_total_tokens or context)
+        text = prompt_text(chat, question.messages, list(question.tools), {})
+        prompt = exact_prompt(chat, text, {}, context).tokens
+        if len(prompt) >= context:
+            raise PromptTooLong(len(prompt), context)
+        temperature = self.settings.temperature
+        sampling = Sampling(
+            max_new_tokens=min(self.settings.max_tokens, context - len(prompt)),
+            temperature=1.0 if temperature is None else temperature,
+            seed=secrets.randbits(62),
+            grammar=reply_grammar(chat, text, question.schema, [], False)
+            if question.schema
+            else None,
+        )
+        reply = await self.model.engine.generate(prompt, sampling)
+        tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
+        reader = ReplyReader(chat, text, question.tools)
+        for token in tokens:
+            reader.feed(token)
+        reader.finish()
+        return Answer(
+            as_message(reader.pieces), reply.finish == "length", len(prompt) + len(tokens)
+        )
+
+
+@asynccontextmanager
+async def open_local(recipe: Recipe, settings: SpeakerSettings) -> AsyncIterator[LocalSpeaker]:
+    own = recipe.model
+    model = ModelSettings(path=str(settings.path), device=own.device, dtype=own.dtype)
+    frozen = {
+        "model": own if own.path == settings.path else model,
+        "rollout": RolloutSettings(max_batch=recipe.rollout.max_batch),
+        "lora": None,
+    }
+    async with open_policy(recipe.model_copy(update=frozen)) as opened:
+        yield LocalSpeaker(settings, opened)

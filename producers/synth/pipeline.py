@@ -1,0 +1,176 @@
+"""A round: plans, tasks, their checks, dialogues, their checks. Its failures rewrite the plans."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rollstream.producers.synth import prompts
+from rollstream.producers.synth.dialogues import Dialogues
+from rollstream.producers.synth.excerpts import excerpt
+from rollstream.producers.synth.novelty import Likeness
+from rollstream.producers.synth.results import Item, failures, yield_of
+from rollstream.producers.synth.steering import PassRate, advice, shares
+from rollstream.producers.synth.steps import Data, Rejected, Steps
+from rollstream.producers.synth.task_check import check_task
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.synthesis import Stage, Synthesis
+
+_OTHER_PLANS_SHOWN = 16
+
+
+@dataclass(frozen=True)
+class Round:
+    plans: list[Data]
+    """Empty where the writer gave none."""
+    items: list[Item]
+    counts: Data
+
+
+class Pipeline:
+    def __init__(
+        self, recipe: Recipe, steps: Steps, dialogues: Dialogues, state: Any, held_out: Likeness
+    ) -> None:
+        assert recipe.synth is not None
+        self._recipe, self._settings, self._steps = recipe, recipe.synth, steps
+        self._dialogues, self._writer = dialogues, dialogues.writer
+        self._state, self._held_out = state, held_out
+        self._written = Likeness(recipe.synth.similarity)
+        self.rounds: list[Round] = []
+
+    async def next_round(self, pass_rates: Callable[[], Awaitable[Sequence[PassRate]]]) -> Round:
+        name = f"r{len(self.rounds) + 1}"
+        size = (await self._once("round", name, partial(self._size, pass_rates))).data
+        plans = await self._plans(name, size)
+        items = [
+            Item(f"{name}-p{plan}-t{number}", plan)
+            for plan, count in enumerate(size["tasks"])
+            for number in range(count)
+        ]
+        await _together(self._write_and_check(item, plans[item.plan]) for item in items)
+        for item in items:  # in order, so that which of two twins stays is no matter of timing
+            await self._weed_out(item)
+        await _together(self._try_out(item, plans[item.plan], size["dialogues"]) for item in items)
+
+        async def count() -> Data:
+            agent = self._settings.agent or self._settings.writer
+            cast = {"writer": self._settings.writer.name, "agent": agent.name}
+            cast["user"] = self._recipe.speakers["user"].name
+            return yield_of(items, self._settings.keep_unsolved) | cast
+
+        self.rounds.append(Round(plans, items, (await self._once("yield", name, count)).data))
+        return self.rounds[-1]
+
+    async def _size(self, pass_rates: Callable[[], Awaitable[Sequence[PassRate]]]) -> Data:
+        """On the log, so that a round stays what it was when the recipe changes."""
+        settings, rates = self._settings, await pass_rates()
+        return {
+            "tasks": shares(rates, settings.plans, settings.plans * settings.tasks_per_plan),
+            "dialogues": settings.dialogues_per_task,
+            "steering": [advice(rates, plan) if rates else None for plan in range(settings.plans)],
+        }
+
+    async def _plans(self, name: str, size: Data) -> list[Data]:
+        """One after another, so that each can differ from those before."""
+        plans: list[Data] = []
+        for number, steering in enumerate(size["steering"]):
+            work = partial(self._plan, number, plans, steering)
+            plans.append((await self._once("plan", f"{name}-p{number}", work)).data)
+        return plans
+
+    async def _plan(self, number: int, others: list[Data], steering: Data | None) -> Data:
+        last = self.rounds[-1] if self.rounds else None
+        old = last.plans[number] if last and number < len(last.plans) else {}
+        material: Data = {"steering": steering} if steering else {}
+        if last and old:
+            items = [item for item in last.items if item.plan == number]
+            material |= {"plan": old, "failures": failures(items)}
+            material["yield"] = yield_of(items, self._settings.keep_unsolved)
+        else:
+            shown = [plan["synthesis"][:300] for plan in others if plan]
+            material["other_plans"] = shown[-_OTHER_PLANS_SHOWN:]
+        stage, request = ("reflection", prompts.REFLECT) if old else ("plan", prompts.PLAN)
+        try:
+            return (await self._writer.ask(stage, request, material, prompts.Plan)).model_dump()
+        except Rejected as no:
+            raise Rejected(no.reason, str(no), old) from None  # the old plan goes on
+
+    async def _write_and_check(self, item: Item, plan: Data) -> None:
+        async def check() -> Data:
+            environment = self._dialogues.environment
+            return {"change": await check_task(environment, item.row, self._dialogues.solved_at)}
+
+        if item.passes(
+            draft := await self._once("task", item.name, partial(self._draft, item, plan))
+        ):
+            item.row = draft.data
+            item.passes(checked := await self._once("task_check", item.name, check))
+            item.change = checked.data.get("change")
+
+    async def _draft(self, item: Item, plan: Data) -> Data:
+        if not plan:
+            raise Rejected("no_plan", "the writer gave no plan for it")
+        with_code = self._settings.checker == "code"
+        records = excerpt(self._state, f"{self._recipe.run.seed}/{item.name}")
+        draft = await self._writer.ask(
+            "task",
+            prompts.TASK + prompts.CHECKER * with_code,
+            {"plan": plan["synthesis"], "records": records},
+            prompts.DraftWithChecker if with_code else prompts.Draft,
+        )
+        wishes = draft.model_dump(include={"reason_for_call", "known_info"})
+        if tau2 := self._recipe.tau2:
+            wishes |= {"domain": tau2.domain, "task_instructions": ""}
+        return {
+            "id": item.name,
+            "plan": item.plan,
+            "user_scenario": {"instructions": wishes},
+            "evaluation_criteria": draft.model_dump(include={"actions", "communicate_info"}),
+        } | draft.model_dump(include={"checker"})
+
+    async def _weed_out(self, item: Item) -> None:
+        async def compare() -> Data:
+            if twin := self._held_out.twin_of(item.row, item.change):
+                raise Rejected("in_eval", f"it is like the held-out task {twin}")
+            if twin := self._written.twin_of(item.row):
+                raise Rejected("duplicate", f"it is like {twin}")
+            return {}
+
+        if not item.rejection and item.passes(await self._once("novelty", item.name, compare)):
+            self._written.add(item.name, item.row)
+
+    async def _try_out(self, item: Item, plan: Data, count: int) -> None:
+        async def review() -> Data:
+            material = {"evaluation": plan["evaluation"], "task": item.row}
+            material["records"] = excerpt(self._state, f"{self._recipe.run.seed}/{item.name}")
+            said = await self._writer.ask(
+                "task_review", prompts.REVIEW_TASK, material, prompts.TaskReview
+            )
+            if not said.sound:
+                raise Rejected("unsound", said.reason)
+            return {"reason": said.reason}
+
+        if item.rejection or not item.passes(await self._once("task_review", item.name, review)):
+            return
+        for name in (f"{item.name}-d{number}" for number in range(count)):
+            played = await self._once("dialogue", name, partial(self._dialogues.play, item.row))
+            check = partial(self._dialogues.check, item.row, plan["evaluation"], played.data)
+            item.dialogues.append(played)
+            item.verdicts.append(
+                played if played.rejected else await self._once("dialogue_check", name, check)
+            )
+
+    async def _once(
+        self, stage: Stage, item: str, work: Callable[[], Awaitable[Data]]
+    ) -> Synthesis:
+        return await self._steps.once(len(self.rounds) + 1, stage, item, work)
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for each in work:
+                tasks.create_task(each)
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None

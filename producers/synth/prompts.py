@@ -1,0 +1,99 @@
+"""What the writer is asked at each stage, and the form that its answer must have."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rollstream.schemas.conversations import Tool
+
+MAX_ACTIONS = 50
+
+DOMAIN = """You help to make training tasks for an agent that serves users with tools.
+
+The agent's instructions:
+{instructions}
+
+Its tools:
+{tools}
+
+{brief}"""
+
+PLAN = """Write a plan for one family of tasks. `synthesis` says what the users want, how hard \
+that is, and how they talk. `evaluation` says what a reviewer should look for in such tasks and \
+their dialogues. Make it unlike the other plans."""
+
+REFLECT = """This plan was used for a round of tasks. Read what became of them, and rewrite both \
+of its parts so that fewer are rejected for the same causes. Where there is `steering`, aim at \
+tasks like those that the model in training solves only sometimes."""
+
+TASK = """Write one task by the plan, about the records shown.
+- `actions`: every tool call that a perfect agent would make, in order, lookups included. They \
+must keep to the agent's instructions.
+- `reason_for_call`: the user's first message, in the user's own words.
+- `known_info`: what the user adds if asked, such as an id.
+- `communicate_info`: short values from the tools' results that the user must be told, if any.
+Each argument must come from the user's words or from an earlier call's result."""
+
+CHECKER = """
+- `checker`: Python source that defines `check(state, transcript)`. It gets all records as they \
+are in the end, and returns True only if the task was done and nothing was harmed."""
+
+REVIEW_TASK = """Review this task by the evaluation plan. It is `sound` only if the user's wish is \
+clear, and the actions are just what the agent's instructions demand for it."""
+
+REVIEW_DIALOGUE = """Review this dialogue by the evaluation plan. `solved` says if it passed \
+the check. Put the `blame` on the `task` if that is unclear or its actions are wrong, on the \
+`user` if they strayed from it, on the `agent` if it made a mistake, and else on `nobody`."""
+
+
+class _Form(BaseModel):
+    model_config = ConfigDict(strict=True, str_strip_whitespace=True)
+
+
+class Plan(_Form):
+    synthesis: str = Field(min_length=10, max_length=4000)
+    evaluation: str = Field(min_length=10, max_length=4000)
+
+
+class Action(_Form):
+    name: str = Field(max_length=256)
+    arguments: dict[str, Any] = {}
+
+
+class Draft(_Form):
+    actions: list[Action] = Field(max_length=MAX_ACTIONS)
+    reason_for_call: str = Field(min_length=1, max_length=4000)
+    known_info: str = Field("", max_length=4000)
+    communicate_info: list[str] = Field([], max_length=MAX_ACTIONS)
+
+
+class DraftWithChecker(Draft):
+    checker: str = Field(min_length=1, max_length=20_000)
+
+
+class TaskReview(_Form):
+    reason: str = Field("", max_length=4000)
+    sound: bool
+
+
+class DialogueReview(_Form):
+    reason: str = Field("", max_length=4000)
+    blame: Literal["nobody", "agent", "user", "task"]
+
+
+def schema_of(form: type[BaseModel], tools: list[Tool]) -> dict[str, Any]:
+    """With every field required, and a task's calls held to the tools' own schemas."""
+    properties = {
+        name: {key: value for key, value in each.items() if key in ("type", "enum", "items")}
+        for name, each in form.model_json_schema()["properties"].items()
+    }
+    if "actions" in properties:
+        properties["actions"]["items"] = {"anyOf": [_call_of(tool["function"]) for tool in tools]}
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _call_of(function: dict[str, Any]) -> dict[str, Any]:
+    own = function["parameters"]
+    arguments = {"type": "object"} if "$defs" in own else own  # references would not resolve here
+    properties = {"name": {"enum": [function["name"]]}, "arguments": arguments}
+    return {"type": "object", "properties": properties, "required": list(properties)}

@@ -1,0 +1,1 @@
+"""τ²-bench, run from the user's own install of it."""

@@ -1,0 +1,39 @@
+"""Starts the benchmark in its own Python."""
+
+import os
+from pathlib import Path
+
+from rollstream.producers.user_code.forks import Forks
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_environments import Tau2Settings
+
+_BRIDGE = Path(__file__).with_name("bridge.py")
+# Or importing it would fetch a price list.
+_OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"}
+_USUAL_LIMITS = (200, 10)
+
+
+def tau2_forks(settings: Tau2Settings) -> Forks:
+    python = os.path.expanduser(settings.python)
+    if os.path.isdir(python):  # a virtual environment, or a checkout that holds one
+        inside = (os.path.join(python, each, "bin/python") for each in ("", ".venv"))
+        python = next(filter(os.path.exists, inside), python)
+    return Forks(f"τ²-bench in {python}", _BRIDGE, settings.model_dump(), python, _OFFLINE)
+
+
+def caveat(recipe: Recipe) -> str | None:
+    """Why this recipe's scores cannot be set beside published ones, if that is so."""
+    if (tau2 := recipe.tau2) is None:
+        return None
+    assert recipe.environment is not None
+    causes = {
+        "no judge model, so nl_assertions are not checked": not (
+            recipe.judge and not recipe.judge.script
+        ),
+        "a script plays the user": recipe.user and recipe.user.script,
+        "other limits than the benchmark's": (tau2.max_steps, tau2.max_errors) != _USUAL_LIMITS,
+        "environment.max_tokens cuts episodes short": recipe.environment.max_tokens,
+        "the recipe's own reward counts": recipe.scores_replies or recipe.reviews,
+    }
+    found = [cause for cause, holds in causes.items() if holds]
+    return f"unofficial: {'; '.join(found)}" if found else None

@@ -1,0 +1,7 @@
+"""What the user's own agents, tools and rewards can import: scaffolds, search and the sandbox."""
+
+from rollstream.producers.sandbox.sandbox import Ran, Sandbox
+from rollstream.producers.scaffolds.search import Search
+from rollstream.producers.scaffolds.workflows import Ask, BestOf, Retry, Vote, Workflow
+
+__all__ = ["Ask", "BestOf", "Ran", "Retry", "Sandbox", "Search", "Vote", "Workflow"]

@@ -1,0 +1,64 @@
+"""Checks the rows of an environment or of coding tasks, whose fields Rollstream itself reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollstream.data.columns import Row
+from rollstream.data.issues import checked_issue
+from rollstream.data.prompts import prompt_in
+from rollstream.data.scenarios import checked_task, domain_of, has_scenario, ids_of_split
+from rollstream.data.splits import Split
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_data import DataSettings
+
+Prepare = Callable[[Row], Row | None]
+"""Gives a row as tickets carry it, or None for one of another split."""
+
+
+@dataclass(frozen=True)
+class AgentRows:
+    recipe: Recipe
+
+    def of_file(self, path: Path, split: Split, data: DataSettings) -> Prepare:
+        if self.recipe.swe:
+            return checked_issue
+        if self.recipe.tau2:
+            return self._of_the_benchmark(path, split)
+        return lambda row: self._of_an_environment(row, data)
+
+    def _of_an_environment(self, row: Row, data: DataSettings) -> Row:
+        row, user = checked_task(row), self.recipe.user
+        if has_scenario(row) and user is None and row.get(data.prompt_field) is None:
+            raise InputError(
+                "its user_scenario needs a simulated user: set user.url, path or script"
+            )
+        if user and not user.script:
+            checked_task(row, needed=("user_scenario",))
+        if not has_scenario(row) or row.get(data.prompt_field) is not None:
+            prompt_in(row, data)
+        return row
+
+    def _of_the_benchmark(self, path: Path, split: Split) -> Prepare:
+        assert self.recipe.tau2 is not None
+        domain = self.recipe.tau2.domain
+        wanted = ids_of_split(path, split.name) if split.name and path.is_file() else None
+        folder = path if path.is_dir() else path.parent
+
+        def prepare(row: Row) -> Row | None:
+            row = checked_task(row, folder, ("id", "user_scenario", "evaluation_criteria"))
+            own = domain_of(row)
+            if not (own or domain):
+                problem = "user_scenario.instructions has no domain: set environment.tau2.domain"
+                raise InputError(f"task {row['id']!r}: {problem}")
+            in_split = wanted is None or str(row["id"]) in wanted
+            # One file may hold all domains, and `telecom-workflow` takes telecom's tasks.
+            return row if in_split and (not (domain and own) or domain.startswith(own)) else None
+
+        return prepare
+
+
+def agent_rows(recipe: Recipe) -> AgentRows | None:
+    """The user's own agent gets its rows unread."""
+    return AgentRows(recipe) if recipe.environment or recipe.swe else None
