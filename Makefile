@@ -12,7 +12,7 @@ run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
 
 test: lint kafka tools
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: .venv/dev.installed kafka tools
 	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \
@@ -37,10 +37,13 @@ bench: .venv/bench.installed
 kafka: .venv/dev.installed
 	$(BIN)/python -c "from rollstream.log.jars import ensure_jars; ensure_jars(print)"
 
-# An S3 server and Compose's own parser. Without them, the tests that need them skip.
+# An S3 server, Compose's own parser and bubblewrap. Without them, the tests that need them skip.
 tools: | $(BIN)/uv
 	@test -d .venv/tools/bin || ! command -v micromamba >/dev/null || micromamba create --yes \
 		--quiet --prefix $(CURDIR)/.venv/tools --channel conda-forge seaweedfs docker-compose
+	@test -x .venv/tools/bin/bwrap || command -v bwrap >/dev/null || test "$$(uname)" != Linux \
+		|| ! command -v micromamba >/dev/null || micromamba install --yes --quiet \
+		--prefix $(CURDIR)/.venv/tools --channel conda-forge bubblewrap
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \

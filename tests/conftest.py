@@ -22,6 +22,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Whole runs first, or one worker would still be at them long after the others have ended."""
+    items.sort(key=lambda item: item.path.parent.name not in ("e2e", "faults"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

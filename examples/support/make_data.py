@@ -11,7 +11,7 @@ from pathlib import Path
 from rollstream.producers.environments.tools import FunctionTool
 
 HERE = Path(__file__).parent
-SIZES = {"test": 240, "dev": 96, "train": 480, "demonstrations": 48}
+SIZES = {"test": 240, "dev": 96, "train": 480, "demonstrations": 144}
 ITEMS = "lamp kettle chair jacket clock blanket radio backpack mirror toaster rug helmet".split()  # noqa: SIM905
 CITIES = "Oslo Lima Cairo Dublin Madrid Tokyo Boston Vienna Denver Lisbon Prague Sydney".split()  # noqa: SIM905
 STATUSES = ["pending", "shipped", "delivered"]
@@ -51,9 +51,11 @@ CLOSINGS = {
 }
 
 
-def make_task(draw: random.Random, number: str, held_out: bool) -> tuple[dict, dict]:
-    """Half of the requests are allowed, so neither always obeying nor never obeying does well."""
-    wish, allowed = draw.choice(list(NEEDS)), draw.random() < 0.5
+def make_task(draw: random.Random, number: str, kind: str) -> tuple[dict, dict]:
+    # Half of the tasks are allowed, so neither always obeying nor never obeying does well. The
+    # demonstrations show each action equally often, or the model would never try some in RL.
+    share, held_out = 0.75 if kind == "demonstrations" else 0.5, kind in ("test", "dev")
+    wish, allowed = draw.choice(list(NEEDS)), draw.random() < share
     status = NEEDS[wish] if allowed else draw.choice([s for s in STATUSES if s != NEEDS[wish]])
     item, (home, city) = draw.choice(ITEMS), draw.sample(CITIES, 2)
     named = f"order {number}" if draw.random() < 0.7 else "my order"
@@ -100,7 +102,7 @@ def main(folder: Path = HERE) -> None:
     draw = random.Random(0)
     numbers = iter(draw.sample([f"{a}{n}" for a in "ABCDE" for n in range(100, 1000)], 4500))
     sets = {
-        name: [make_task(draw, next(numbers), name in ("test", "dev")) for _ in range(size)]
+        name: [make_task(draw, next(numbers), name) for _ in range(size)]
         for name, size in SIZES.items()
     }
     orders = sorted((task["id"], order) for pairs in sets.values() for task, order in pairs)

@@ -1,4 +1,4 @@
-# The first stage: 48 dialogues show the model how to call the shop's tools.
+# The first stage: 144 dialogues show the model how to call the shop's tools.
 #   rollstream up examples/support/sft.yaml
 #   rollstream export runs/support-sft runs/support-model
 
@@ -14,9 +14,9 @@ data:
   train: demonstrations.jsonl
 
 train:
-  epochs: 3
+  epochs: 1
   groups_per_step: 8 # dialogues
-  lr: 2e-4
+  lr: 1.5e-4
   lr_schedule: cosine
   warmup: 0.1
   min_lr_ratio: 0.1

@@ -21,6 +21,9 @@ rollout:
   group_size: 16
   max_new_tokens: 8192
 
+sglang:
+  servers: 3
+
 eval:
   samples: 4 # for pass^1 to pass^4
 
@@ -28,7 +31,7 @@ train:
   epochs: 1
   groups_per_step: 16
   lr: 1e-5
-  ranks: 6
+  ranks: 4
   zero_stage: 3
   micro_batch_tokens: 32768
   gradient_checkpointing: true

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any
 
 from rollstream.data.scenarios import scenario_text
@@ -34,8 +35,8 @@ class SimulatedUser:
             if each["role"] in _SWAPPED and after.get("role") != "tool"
         ]
         part = {"role": "system", "content": _PART.format(scenario=scenario_text(task))}
-        greeting = [] if self.is_script else [{"role": "user", "content": _GREETING}]
-        words = (await self.speak(task, [part, *greeting, *_swapped(heard)]))["content"].strip()
+        greeting = {"role": "user", "content": _GREETING}
+        words = (await self.speak(task, [part, greeting, *_swapped(heard)]))["content"].strip()
         if not any(ending in words for ending in ENDINGS):
             return str(words)
         if not heard:
@@ -45,9 +46,9 @@ class SimulatedUser:
     async def speak(
         self, task: dict[str, Any], view: list[Message], tools: Sequence[Tool] = ()
     ) -> Message:
-        """`view` is the model's. A script gets the dialogue alone, with the roles as they are."""
+        """`view` is the model's. A script gets it from the user's first words on, unswapped."""
         if self.is_script:
-            view = _swapped([each for each in view if each["role"] != "system"])
+            view = _swapped(list(dropwhile(lambda each: each["role"] != "assistant", view)))
         try:
             message = (await self.speaker.answer(Question(view, tools, subject=task))).message
         except SpeakerFailed as error:
