@@ -85,7 +85,7 @@ class SandboxSettings(Section):
 class SweSettings(Section):
     repos: Text
     environments: Text | None = None
-    test_command: Text = 'python -P -m pytest -rA --tb=no -o pythonpath=". src" "$@"'
+    test_command: Text = 'python -P -m pytest -rA --tb=line -o pythonpath=". src" "$@"'
     agent_timeout: Seconds = 1800
     test_timeout: Seconds = 600
     protected: list[Text] = []

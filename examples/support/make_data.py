@@ -8,7 +8,7 @@ import json
 import random
 from pathlib import Path
 
-from rollstream.producers.environments.tools import FunctionTool
+from rollstream.agents import tool_schema
 
 HERE = Path(__file__).parent
 SIZES = {"test": 240, "dev": 96, "train": 480, "demonstrations": 144}
@@ -95,7 +95,7 @@ def demonstration(task: dict, order: dict) -> dict:
     messages += called({"name": "get_order", "arguments": {"order": number}}, json.dumps(order))
     messages += called(action, "done")
     messages.append(said("assistant", CLOSINGS[action["name"]].format(**action["arguments"])))
-    return {"messages": messages, "tools": [FunctionTool(each).schema for each in Shop(task).tools]}
+    return {"messages": messages, "tools": list(map(tool_schema, Shop(task).tools))}
 
 
 def main(folder: Path = HERE) -> None:

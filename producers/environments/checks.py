@@ -40,6 +40,9 @@ async def replay(world: World, actions: list[dict[str, Any]]) -> list[Result]:
 
 def was_told(facts: list[str], transcript: list[Message]) -> bool:
     """Whatever the letter case, and with or without commas in numbers."""
-    said = [each["content"].casefold() for each in transcript if each["role"] == "assistant"]
-    said += [text.replace(",", "") for text in said]
-    return all(any(fact.casefold() in text for text in said) for fact in facts)
+
+    def plain(text: str) -> str:
+        return text.casefold().replace(",", "")
+
+    said = [plain(each["content"]) for each in transcript if each["role"] == "assistant"]
+    return all(any(plain(fact) in text for text in said) for fact in facts)

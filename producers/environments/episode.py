@@ -21,13 +21,14 @@ from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.user_input import one_line
 
 
 @dataclass(frozen=True)
 class Episode:
     talk: Talk
     score: Score | None
-    """None if neither the task nor the environment has a check."""
+    """None if neither the task nor the environment has a check, or a reward overrules it."""
     overflow: str | None
     """The limit that ended it."""
 
@@ -71,12 +72,16 @@ class Environment:
                 overflow = str(limit)
             if overflow and not talk.turns:
                 raise NotThePolicy("bad_task", f"{overflow} leaves no room for a first reply")
-            if not self.settings.tau2:
+            if self._recipe.scores_replies and not self._recipe.synth:
+                score = None
+            elif not self.settings.tau2:
                 score = await self.score(row, world, talk.messages)
             elif score is None:
                 score = Score(0.0, {})  # the benchmark's rule for any episode that is cut short
             elif score.total and row.get("checker"):
-                score = await self.score(row, world, talk.messages)
+                state = await world.state()
+                passed = await run_checker(self.sandbox, row["checker"], state, talk.messages)
+                score = Score(score.total * passed, score.parts | {"checker": float(passed)})
         return Episode(talk, score, overflow)
 
     async def score(
@@ -91,13 +96,18 @@ class Environment:
                 raise NotThePolicy("environment_error", f"the check {error}") from None
         elif (actions := reference_actions(row)) is not None:
             passed = await world.state() == await self._state_after(row, actions)
-        else:
+        elif not (passed := bool(facts_to_tell(row))):
             return None
         return Score(float(passed and was_told(facts_to_tell(row), transcript)), {})
 
     async def _state_after(self, row: dict[str, Any], actions: list[dict[str, Any]]) -> Any:
         async with self.world(row) as reference:
-            await replay(reference, actions)
+            for number, result in enumerate(await replay(reference, actions)):
+                if result.failed:  # or doing nothing would pass, and doing right would not
+                    problem = (
+                        f"evaluation_criteria.actions.{number} fails ({one_line(result.text)})"
+                    )
+                    raise NotThePolicy("bad_task", problem)
             if (state := await reference.state()) is None:
                 raise NotThePolicy("bad_task", "its actions need an environment that has a `state`")
             return state

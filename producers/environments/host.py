@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from rollstream.producers.environments.tools import FunctionTool
@@ -26,6 +27,7 @@ ENVIRONMENT = Contract("environment", "environment.function", ("task",))
 CHECK = Contract("check", "environment.check", ("task", "state", "transcript"))
 # What a tool raises at a wrong request. Anything else is a fault of the environment.
 _REFUSALS = (ValueError, LookupError, ArithmeticError)
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 def load(settings: dict[str, Any]) -> Callable[[object], "Host"]:
@@ -82,7 +84,16 @@ class Host:
         names = [schema["function"]["name"] for schema in schemas]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"has two tools named {twice[0]}")
-        return {"instructions": instructions, "tools": schemas}
+        has_check = bool(self._check or getattr(self._own, "check", None))
+        return {"instructions": instructions, "tools": schemas, "has_check": has_check}
+
+    def fault_in_call(self, name: str, arguments: dict[str, Any]) -> str | None:
+        try:
+            if tool := self._tools.get(name):
+                tool.checked(arguments)
+        except ValueError as error:
+            return str(error)
+        return None
 
     def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         """The result's text, and whether it is an error."""
@@ -98,7 +109,7 @@ class Host:
         return result, False
 
     def state(self) -> Any:
-        return to_jsonable_python(self._state(), inf_nan_mode="strings")
+        return to_jsonable_python(_ordered(_ANY.dump_python(self._state())), inf_nan_mode="strings")
 
     def check(self, transcript: list[Any]) -> Outcome | None:
         if self._check:
@@ -117,3 +128,12 @@ class Host:
 
     def _awaited(self, result: Any) -> Any:
         return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+
+def _ordered(value: Any) -> Any:
+    """Equal sets may list their members in different orders."""
+    if isinstance(value, dict):
+        return {key: _ordered(each) for key, each in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_ordered, value), key=repr)
+    return list(map(_ordered, value)) if isinstance(value, list | tuple) else value

@@ -13,7 +13,10 @@ from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.recipe_environments import EnvironmentSettings
 
 # A reply parser leaves a call that it cannot read in the text.
-_LEFT_OF_A_CALL = re.compile(r'</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|\A\s*\{\s*"name"\s*:')
+_LEFT_OF_A_CALL = re.compile(
+    r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>"
+    r'|\A\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(arguments|parameters)"'
+)
 _UNREADABLE = (
     "Error: that tool call is malformed or cut off. It needs a name, and arguments in JSON."
 )

@@ -68,3 +68,8 @@ class FunctionTool:
                 about["description"] = " ".join(descriptions[name].split())
             fields[f"field_{len(fields)}"] = (hints[name], Field(**about))
         return create_model(self.name, __config__=_STRICT, **fields)
+
+
+def tool_schema(function: Function) -> dict[str, Any]:
+    """As an episode shows it to the model, for the `tools` of demonstrations."""
+    return FunctionTool(function).schema

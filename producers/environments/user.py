@@ -50,9 +50,12 @@ class SimulatedUser:
         if self.is_script:
             view = _swapped(list(dropwhile(lambda each: each["role"] != "assistant", view)))
         try:
-            message = (await self.speaker.answer(Question(view, tools, subject=task))).message
+            answer = await self.speaker.answer(Question(view, tools, subject=task))
         except SpeakerFailed as error:
             raise NotThePolicy("user_error", f"the simulated user {error}") from error
+        message = answer.message
+        if answer.cut:
+            raise NotThePolicy("user_error", "the simulated user was cut off by user.max_tokens")
         if not (message["content"].strip() or (tools and message.get("tool_calls"))):
             raise NotThePolicy("user_error", "the simulated user said nothing")
         return message

@@ -41,6 +41,7 @@ def world_forks(recipe: Recipe) -> Forks:
 class World:
     instructions: str
     tools: list[Tool]
+    has_check: bool
 
     def __init__(self, fork: Fork, timeout: float) -> None:
         self._fork, self._timeout = fork, timeout
@@ -55,6 +56,7 @@ class World:
                 try:
                     begun = await world.run("the environment", "begin", row)
                     world.instructions, world.tools = begun["instructions"], begun["tools"]
+                    world.has_check = begun.get("has_check", False)
                     yield world
                 finally:
                     with suppress(ForkFailed):
@@ -65,16 +67,25 @@ class World:
 
     async def call(self, name: str, arguments: object) -> Result:
         """A wrong call gets an error that the model can act on."""
+        if fault := self._fault_in_form(name, arguments):
+            return Result(f"Error: {fault}", True)
+        text, failed = await self.run(f"the tool {name}", "call", name, arguments)
+        text = text.encode(errors="replace").decode()
+        return Result(f"Error: {text}" if failed and not text.startswith("Error") else text, failed)
+
+    async def fault_in_call(self, name: str, arguments: object) -> str | None:
+        """What can be told without making it."""
+        return self._fault_in_form(name, arguments) or await self.run(
+            f"the tool {name}", "fault_in_call", name, arguments
+        )
+
+    def _fault_in_form(self, name: str, arguments: object) -> str | None:
         names = [tool["function"]["name"] for tool in self.tools]
         if name not in names:
             meant = nearest(name, names)
             hint = f"did you mean {meant}?" if meant else f"there are {', '.join(names) or 'none'}"
-            return Result(f"Error: there is no tool {one_line(repr(name), 80)}: {hint}", True)
-        if not isinstance(arguments, dict):
-            return Result("Error: the arguments must be a JSON object", True)
-        text, failed = await self.run(f"the tool {name}", "call", name, arguments)
-        text = text.encode(errors="replace").decode()
-        return Result(f"Error: {text}" if failed and not text.startswith("Error") else text, failed)
+            return f"there is no tool {one_line(repr(name), 80)}: {hint}"
+        return None if isinstance(arguments, dict) else "the arguments must be a JSON object"
 
     async def state(self) -> Any:
         return await self.run("the environment's state", "state")

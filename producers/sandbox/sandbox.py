@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.sandbox.jail import bubblewrap, jail, visible
 from rollstream.producers.sandbox.watch import disk_use, first_excess
 from rollstream.schemas.errors import InputError
@@ -85,11 +86,9 @@ class Sandbox:
         """Text is a shell command. It can change `folder` alone: by default a new, empty one."""
         self.require()
         if folder is None:
-            with tempfile.TemporaryDirectory(
-                prefix="rollstream-", ignore_cleanup_errors=True
-            ) as new:
+            async with scratch_folder() as new:
                 return await self.run(
-                    command, stdin=stdin, folder=Path(new), timeout=timeout, env=env, mounts=mounts
+                    command, stdin=stdin, folder=new, timeout=timeout, env=env, mounts=mounts
                 )
         settings, folder = self.settings, Path(folder).absolute()
         words = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
@@ -122,7 +121,7 @@ class Sandbox:
         return {"PATH": self.path, "HOME": home, "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1"}
 
     async def _see_out(
-        self, process: asyncio.subprocess.Process, folder: Path, timeout: float, disk_before: int
+        self, process: asyncio.subprocess.Process, folder: Path, timeout: float, disk_before: float
     ) -> Ran:
         output = bytearray()
         flood = asyncio.create_task(_read(process, output, self.settings.max_output))
@@ -138,10 +137,9 @@ class Sandbox:
         except TimeoutError:
             stopped = f"it ran for over {timeout:g} s"
         finally:
-            stopped = excess.result() if excess.done() else stopped
-            excess.cancel()
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
+            stopped = stopped if excess.cancel() else excess.result()
             await asyncio.wait([flood], timeout=_LAST_OUTPUT_SECONDS)
             flood.cancel()
         while process.returncode is None:

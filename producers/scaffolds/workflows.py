@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollstream.data.prompts import prompt_in
+from rollstream.producers.rewards.function import read_score
 from rollstream.producers.speakers.endpoint import Endpoint, http_session
-from rollstream.producers.speakers.interface import Question
-from rollstream.producers.user_code.loading import Chosen
+from rollstream.producers.speakers.interface import ContextFull, Question
+from rollstream.producers.user_code.loading import Chosen, returned
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.recipe_data import DataSettings
 
@@ -64,7 +65,7 @@ class BestOf(Workflow):
     async def solve(self, model: Model, task: Row, messages: Transcript) -> Transcript:
         attempts = await _attempts(self.n, self.inner, model, task, messages)
         scores = await asyncio.gather(*(_read(self.score, task, each) for each in attempts))
-        return attempts[max(range(self.n), key=scores.__getitem__)]
+        return attempts[max(range(self.n), key=lambda n: read_score(returned(scores[n])).total)]
 
 
 def _last_words(task: Row, transcript: Transcript) -> Hashable:
@@ -107,9 +108,11 @@ class Retry(Workflow):
                 break
             if not isinstance(words, str):
                 raise TypeError(f"Retry's feedback must return text or None, not {words!r:.60}")
-            attempt = await self.inner.solve(
-                model, task, [*attempt, {"role": "user", "content": words}]
-            )
+            try:
+                asked = [*attempt, {"role": "user", "content": words}]
+                attempt = await self.inner.solve(model, task, asked)
+            except ContextFull:
+                break
         return attempt
 
 

@@ -95,7 +95,7 @@ class Endpoint:
                         raise SpeakerFailed(f"answered over {MAX_ANSWER_BYTES // 10**6} MB")
                 return response.status, data.decode(errors="replace")
         except TimeoutError:
-            raise SpeakerFailed(f"gave no answer within {self.timeout:g} s") from None
+            raise Unavailable(f"gave no answer within {self.timeout:g} s") from None
         except aiohttp.ClientError as error:
             raise _Passing(f"cannot be reached at {self.url}: {one_line(error)}") from None
 

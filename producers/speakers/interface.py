@@ -9,7 +9,7 @@ from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.user_input import one_line
 
-_MAX_OPENINGS = 20
+_MAX_OPENINGS = 200
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class SpeakerFailed(RollstreamError):
 
 
 class Unavailable(SpeakerFailed):
-    """It cannot be reached or refuses us, whatever the question."""
+    """It cannot be reached, is too slow, or refuses us whatever the question."""
 
 
 class ContextFull(SpeakerFailed):
@@ -50,17 +50,22 @@ class Speaker(Protocol):
 
 
 def json_in(text: str) -> dict[str, Any]:
-    """The object in a reply, also where a fence or a sentence stands around it."""
-    rest = text.rpartition("</think>")[2]
-    for _ in range(_MAX_OPENINGS):
-        if (start := rest.find("{")) < 0:
-            break
-        try:
-            found = json.JSONDecoder().raw_decode(rest, start)[0]
+    """The last object in a reply. One before it may be quoted from whoever is being judged."""
+    rest, found = text.rpartition("</think>")[2].rstrip(), None
+    try:
+        for _ in range(_MAX_OPENINGS):
+            if (start := rest.find("{")) < 0:
+                break
+            try:
+                found, end = json.JSONDecoder().raw_decode(rest, start)
+            except json.JSONDecodeError as error:
+                if error.pos >= len(rest) or error.msg.startswith("Unterminated"):
+                    raise  # the reply was cut off
+                end = max(error.pos, start + 1)
+            rest = rest[end:]
+        if found is not None and "{" not in rest:
             json.dumps(found, allow_nan=False, ensure_ascii=False).encode()  # it goes on the log
             return dict(found)
-        except json.JSONDecodeError as error:
-            rest = rest[max(error.pos, start + 1) :]
-        except (ValueError, RecursionError):
-            break
+    except (ValueError, RecursionError):
+        pass
     raise ValueError(f"holds no whole JSON object: {one_line(repr(text), 120)}")

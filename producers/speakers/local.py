@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from rollstream.engines.interface import Sampling
 from rollstream.producers.recorder.prompts import PromptTooLong, exact_prompt, prompt_text
 from rollstream.producers.setup import Policy, open_policy
-from rollstream.producers.speakers.interface import Answer, ContextFull, Question, SpeakerFailed
+from rollstream.producers.speakers.interface import (
+    Answer,
+    ContextFull,
+    Question,
+    SpeakerFailed,
+    Unavailable,
+)
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import ModelSettings, Recipe, RolloutSettings
 from rollstream.schemas.recipe_environments import SpeakerSettings
@@ -27,7 +33,7 @@ class LocalSpeaker:
             async with asyncio.timeout(self.settings.timeout):
                 return await self._sample(question)
         except TimeoutError:
-            raise SpeakerFailed(f"gave no answer within {self.settings.timeout:g} s") from None
+            raise Unavailable(f"gave no answer within {self.settings.timeout:g} s") from None
         except PromptTooLong as error:
             raise ContextFull(f"has no room: {error}") from None
         except RollstreamError as error:

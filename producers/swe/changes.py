@@ -1,28 +1,45 @@
 """Carries an agent's changes over to a clean checkout, but none to tests or to what runs them."""
 
-import os
+import re
 import shutil
-import stat
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from rollstream.producers.sandbox.folders import entries
+
 # Each is matched against every part of a path.
 _PROTECTED = (
-    *("test", "tests", "test_*.py", "*_test.py", "*_tests.py", "tests.py", "conftest.py"),
+    *("test_*.py", "*_test.py", "*_tests.py", "tests.py", "conftest.py"),
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg"),
     *("pyproject.toml", "sitecustomize*", "usercustomize*", "*.pth", "*.dist-info", "*.egg-info"),
     *(".git", "__pycache__", "*.pyc"),
 )
 
+_TEST_FOLDERS = {"test", "tests"}
 
-def carry_over(work: Path, clean: Path, tests: Collection[str], patterns: Collection[str]) -> None:
-    """`tests` are paths. It follows no link, since the agent may have aimed one at the host."""
+
+def paths_of(patch: str) -> set[str]:
+    return set(re.findall(r"^(?:--- a|\+\+\+ b)/([^\t\n]+)", patch, re.MULTILINE))
+
+
+def carry_over(
+    work: Path,
+    clean: Path,
+    tests: Collection[str],
+    patterns: Collection[str],
+    sources: Collection[str] = (),
+) -> None:
+    """`sources` are paths that are known to be no tests, whatever their folder is called.
+
+    It follows no link, since the agent may have aimed one at the host.
+    """
 
     def is_free(name: str) -> bool:
         parts = PurePosixPath(name).parts
         return not (
             name in tests
+            or (_TEST_FOLDERS.intersection(parts) and name not in sources)
             or any(fnmatchcase(part, pattern) for part in parts for pattern in _PROTECTED)
             or any(fnmatchcase(name, pattern) for pattern in patterns)
         )
@@ -43,8 +60,6 @@ def carry_over(work: Path, clean: Path, tests: Collection[str], patterns: Collec
 
 
 def _plain_files(root: Path) -> Iterator[str]:
-    for parent, folders, files in os.walk(root):
-        folders[:] = [name for name in folders if name != ".git"]
-        for path in (Path(parent, name) for name in files):
-            if stat.S_ISREG(path.lstat().st_mode):
-                yield path.relative_to(root).as_posix()
+    for entry, _ in entries(root):
+        if entry.is_file(follow_symlinks=False):
+            yield Path(entry.path).relative_to(root).as_posix()

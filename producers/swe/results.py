@@ -3,7 +3,7 @@
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_PYTEST = re.compile(r"^(PASSED|XFAIL|FAILED|ERROR) (\S.*?)(?: - .*)?$", re.MULTILINE)
+_PYTEST = re.compile(r"^(PASSED|XFAIL|FAILED|ERROR) ([^\s\[]+(?:\[.*?\](?= - |$))?)", re.MULTILINE)
 _UNITTEST = re.compile(r"^(\S.*?) \.\.\. (ok|expected failure|FAIL|ERROR)$", re.MULTILINE)
 # Since Python 3.11 the method's name is repeated within the brackets.
 _REPEATED = re.compile(r"^(\w+) \((.*)\.\1\)$")

@@ -27,10 +27,6 @@ async def check_task(environment: Environment, row: Row, solved_at: float) -> st
     opening = [{"role": "user", "content": scenario_text(row)}]
     try:
         async with environment.world(row) as world:
-            idle = await environment.score(
-                row, world, [*opening, {"role": "assistant", "content": ""}]
-            )
-        async with environment.world(row) as world:
             results = await replay(world, actions)
             for action, result in zip(actions, results, strict=True):
                 if result.failed:
@@ -38,6 +34,14 @@ async def check_task(environment: Environment, row: Row, solved_at: float) -> st
             _require_sources(row, world, results)
             done = await environment.score(row, world, opening + _played(row, results))
             change = digest_of(await world.state())
+        async with environment.world(row) as world:
+            # Where there is something to do, words alone must not pass.
+            unchanged = digest_of(await world.state()) == change
+            words = {
+                "role": "assistant",
+                "content": "" if unchanged else " ".join(facts_to_tell(row)),
+            }
+            idle = await environment.score(row, world, [*opening, words])
     except NotThePolicy as error:
         raise Rejected(error.reason, str(error)) from None
     if done is None or done.total < solved_at:
@@ -63,14 +67,16 @@ def _require_sources(row: Row, world: World, results: list[Result]) -> None:
         known += f"\n{result.text}"
     found = "\n".join(result.text for result in results)
     for fact in facts_to_tell(row):
-        if not fact.strip() or fact.casefold() not in found.casefold():
+        if not fact.strip() or not _stands_in(fact, found):
             raise Rejected("unknowable", f"no tool's result holds {one_line(repr(fact), 100)}")
 
 
 def _occurs(value: str | float, text: str) -> bool:
     words = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    if len(words) >= _FREE_TEXT and " " in words:
-        return True
+    return (len(words) >= _FREE_TEXT and " " in words) or _stands_in(words, text)
+
+
+def _stands_in(words: str, text: str) -> bool:
     return bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text, re.IGNORECASE))
 
 

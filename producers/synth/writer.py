@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from rollstream.producers.speakers.interface import (
+    ContextFull,
     Question,
     Speaker,
     SpeakerFailed,
     Unavailable,
     json_in,
 )
-from rollstream.producers.synth.prompts import DOMAIN, schema_of
+from rollstream.producers.synth.prompts import DOMAIN, Plan, schema_of
 from rollstream.producers.synth.steps import Data, Rejected
 from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import RollstreamError
@@ -47,6 +48,8 @@ class Writer:
         except Unavailable as error:
             raise RollstreamError(f"synth.writer {error}") from None
         except SpeakerFailed as error:
+            if form is Plan and not isinstance(error, ContextFull):  # all else would fail too
+                raise RollstreamError(f"synth.writer {error}") from None
             raise Rejected("writer_error", f"the writer {error}") from None
         except ValidationError as error:
             first = error.errors()[0]

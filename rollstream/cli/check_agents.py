@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from itertools import chain
 
-from rollstream.data import training_tasks
+from rollstream.data import evaluation_tasks, training_tasks
 from rollstream.producers.agents.choice import open_agent
-from rollstream.producers.environments.world import NotThePolicy, World, world_forks
+from rollstream.producers.environments.task_faults import require_scorable
+from rollstream.producers.environments.world import world_forks
 from rollstream.producers.rewards.review import Review
 from rollstream.producers.sandbox.sandbox import Sandbox
 from rollstream.producers.speakers.choice import open_speaker
@@ -39,16 +41,10 @@ async def check_agents(recipe: Recipe) -> None:
         if recipe.agent and recipe.agent.function:
             await stack.enter_async_context(open_agent(recipe))
         if recipe.environment and not recipe.synth:
-            forks, task = (
-                await stack.enter_async_context(world_forks(recipe)),
-                training_tasks(recipe)[0],
+            forks = await stack.enter_async_context(world_forks(recipe))
+            await require_scorable(
+                recipe, forks, chain(training_tasks(recipe), evaluation_tasks(recipe))
             )
-            try:
-                await stack.enter_async_context(
-                    World.open(forks, task.row, recipe.environment.tool_timeout)
-                )
-            except NotThePolicy as error:
-                raise InputError(f"{error}, on {task.source}") from None
 
 
 def describe_agents(recipe: Recipe) -> dict[str, str]:

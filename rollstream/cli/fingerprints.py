@@ -65,9 +65,14 @@ def of_tasks(tasks: Sequence[Task]) -> dict[str, str]:
 
 
 def of_rewards(recipe: Recipe) -> dict[str, str]:
-    """Covers `reward.function` and the rewards of a mix's sets."""
+    """Covers every function that has a part in a score."""
     common = of_reward(recipe.reward.function)
     own = {name: of_reward(each) for name, each in recipe.data.own_rewards.items() if each}
+    environment = recipe.environment
+    others = {"reward.group": recipe.reward.group}
+    if environment:
+        others |= {"environment": environment.function, "environment.check": environment.check}
+    own |= {name: of_reward(each) for name, each in others.items() if each}
     return {REWARD: _digest([common, own])} if own else common
 
 

@@ -12,6 +12,7 @@ from rollstream.data.splits import Split
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.user_input import nearest
 
 Prepare = Callable[[Row], Row | None]
 """Gives a row as tickets carry it, or None for one of another split."""
@@ -51,6 +52,9 @@ class AgentRows:
             own = domain_of(row)
             if not (own or domain):
                 problem = "user_scenario.instructions has no domain: set environment.tau2.domain"
+                raise InputError(f"task {row['id']!r}: {problem}")
+            if domain and own and not domain.startswith(own) and nearest(own, [domain]):
+                problem = f"user_scenario.instructions.domain is {own!r}: did you mean {domain}?"
                 raise InputError(f"task {row['id']!r}: {problem}")
             in_split = wanted is None or str(row["id"]) in wanted
             # One file may hold all domains, and `telecom-workflow` takes telecom's tasks.

@@ -64,6 +64,7 @@ def user(task, messages):
 ASK = {"prompt": "go"}
 WISH = {"user_scenario": {"persona": "Terse.", "instructions": "You want five."}}
 FIVE = {"evaluation_criteria": {"actions": [{"name": "add", "arguments": {"amount": 5}}]}}
+CUT_OFF = {"message": {"content": "I would"}, "finish_reason": "length"}
 CHECKED = "environment.function=counter.py:Checked"
 
 
@@ -108,7 +109,7 @@ async def test_each_rollout_has_its_own_state_even_in_a_modules_globals(bench):
 )
 async def test_any_route_to_the_references_state_passes_if_the_user_is_told(bench, replies, reward):
     row = ASK | {
-        "evaluation_criteria": FIVE["evaluation_criteria"] | {"communicate_info": ["1005"]}
+        "evaluation_criteria": FIVE["evaluation_criteria"] | {"communicate_info": ["1,005"]}
     }
     recipe = bench.recipe([row], "environment.function=counter.py:Counter")
     assert list(map(ending, await bench.play(recipe, in_turn(*replies)))) == [reward]
@@ -118,6 +119,50 @@ async def test_a_check_of_the_recipes_gets_the_final_state_and_the_transcript(be
     recipe = bench.recipe([ASK], CHECKED, "environment.check=counter.py:check")
     (rollout,) = await bench.play(recipe, in_turn(call("add", amount=7), "ok"))
     assert (rollout.record.reward, rollout.record.reward_parts["messages"]) == (12, 5)
+
+
+@pytest.mark.parametrize("action", [{"name": "ad"}, {"name": "add", "arguments": {"amount": -1}}])
+async def test_a_reference_that_fails_does_not_reward_idleness(bench, action):
+    row = ASK | {"evaluation_criteria": {"actions": [action]}}
+    recipe = bench.recipe([row], "environment.function=counter.py:Counter")
+    (rollout,) = await bench.play(recipe, in_turn("No."))
+    assert ending(rollout) == "bad_task"
+    assert "evaluation_criteria.actions.0 fails" in rollout.record.detail
+
+
+async def test_the_order_within_a_set_does_not_count(bench):
+    code = """
+    class Bag:
+        def __init__(self, task):
+            self.state, self.tools = {"bag": set()}, [self.put]
+        def put(self, number: int):
+            self.state["bag"].add(number)
+    """
+    bench.write("bag.py", code)
+    actions = [{"name": "put", "arguments": {"number": number}} for number in (0, 8)]
+    recipe = bench.recipe(
+        [ASK | {"evaluation_criteria": {"actions": actions}}], "environment.function=bag.py:Bag"
+    )
+    assert (
+        ending(
+            *await bench.play(recipe, in_turn(call("put", number=8) + call("put", number=0), "ok"))
+        )
+        == 1
+    )
+
+
+async def test_an_answer_in_json_is_no_tool_call_and_may_be_all_that_is_checked(bench):
+    row = ASK | {"evaluation_criteria": {"communicate_info": ["bob"]}}
+    recipe = bench.recipe([row], "environment.function=counter.py:Counter")
+    (rollout,) = await bench.play(recipe, in_turn('{"name": "Bob", "balance": 70}'))
+    assert (ending(rollout), results(rollout)) == (1, [])
+    assert ending(*await bench.play(recipe, in_turn("Ann"))) == 0
+
+
+async def test_a_reward_function_overrules_even_a_broken_checker(bench):
+    bench.write("reward.py", "def reward(task, transcript): return len(transcript)")
+    recipe = bench.recipe([ASK | {"checker": "("}], CHECKED, "reward.function=reward.py:reward")
+    assert ending(*await bench.play(recipe, in_turn("ok"))) == 3
 
 
 async def test_an_episode_that_nothing_checks_fails_and_says_so(bench):
@@ -262,6 +307,7 @@ async def test_a_model_plays_the_user_from_the_other_side_and_sees_no_tools(benc
         (lambda: web.Response(status=401, text="secret is wrong"), "<key> is wrong"),
         (lambda: web.Response(text="<html>"), "no chat completion"),
         (lambda: " ", "said nothing"),
+        (lambda: web.json_response({"choices": [CUT_OFF]}), "cut off by user.max_tokens"),
     ],
 )
 async def test_a_user_that_fails_drops_the_rollout(bench, monkeypatch, fault, cause):
@@ -278,7 +324,7 @@ async def test_a_user_that_fails_drops_the_rollout(bench, monkeypatch, fault, ca
 
 
 async def test_a_local_model_plays_the_user(bench):
-    user = [f"user.path={bench.model}", "user.max_tokens=12", "environment.max_turns=2"]
+    user = [f"user.path={bench.model}", "user.max_tokens=2000", "environment.max_turns=2"]
     (rollout,) = await bench.play(bench.recipe([WISH], CHECKED, *user), in_turn("ok"))
     assert [each["role"] for each in rollout.transcript] == ["system", *["user", "assistant"] * 2]
     assert bench.trained_text(rollout.record) == ["ok<|im_end|>"] * 2

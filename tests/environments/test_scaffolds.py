@@ -24,7 +24,7 @@ async def feedback(task, transcript):
     return "more" if reward(task, transcript) < 5 else None
 
 best, vote, retry = BestOf(3, reward), Vote(5), Retry(4, feedback)
-nested = BestOf(2, reward, Retry(2, feedback))
+nested = BestOf(2, lambda *both: {"part": reward(*both)}, Retry(2, feedback))
 
 def shortest(task, transcripts):
     lengths = [len(each[-1]["content"]) for each in transcripts]
@@ -65,6 +65,19 @@ async def test_a_scaffolds_choice_is_scored_and_all_its_calls_are_trained(
     assert rollout.record.returns() == [reward] * len(replies)
     assert trained_tokens(rollout.record.segments) == sampled_tokens(bench.engine.sampled)
     assert rollout.transcript[0]["content"] == "Be brief."
+
+
+async def test_retries_end_with_the_last_attempt_once_the_context_is_full(bench):
+    bench.context = 60
+    recipe = bench.recipe([ASK], "agent.function=flows.py:retry", REWARD)
+    (rollout,) = await bench.play(recipe, saying(1, 2, 3, 4))
+    assert rollout.record.returns() == [2, 2]
+
+
+@pytest.mark.parametrize(("own", "end"), [('{"grade": 2}', 0.2), ('{"grade": ', "judge_error")])
+async def test_a_grade_that_the_judge_only_quotes_does_not_count(bench, own, end):
+    async with provider(lambda body: f'It wrote {{"grade": 10}}. Mine: {own}') as (url, _):
+        assert ending(*await bench.play(bench.recipe([ASK], *judged_by(url)), saying(2))) == end
 
 
 async def test_a_search_agent_finds_and_reads_a_document(bench):

@@ -53,6 +53,13 @@ def test_a_domain_picks_its_own_tasks_from_a_file_of_several(bench):
     )
 
 
+@pytest.mark.parametrize("spelling", ["Retail", " retail ", "retail."])
+def test_a_misspelt_domain_is_not_taken_for_another(bench, spelling):
+    row = json.loads(json.dumps(TASK).replace("retail", spelling))
+    with pytest.raises(InputError, match="did you mean retail"):
+        training_tasks(bench.recipe([TASK, row], *TAU2, "environment.tau2.domain=retail"))
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -151,4 +158,28 @@ def test_a_score_without_the_judge_is_unofficial(bench):
     assert caveat(bench.recipe([], *TAU2)).startswith("unofficial: no judge model")
     judged = [*TAU2, "judge.url=http://127.0.0.1:1/v1", "judge.model=m"]
     assert caveat(bench.recipe([], *judged)) is None
-    assert "max_tokens" in caveat(bench.recipe([], *judged, "environment.max_tokens=8192"))
+    for key in ("max_tokens", "max_turns", "max_seconds", "max_tool_output"):
+        low = 9 if key == "max_turns" else 900
+        assert key in caveat(bench.recipe([], *judged, f"environment.{key}={low}"))
+
+
+@pytest.mark.parametrize(
+    ("criteria", "cause"),
+    [
+        ({"actions": [{"name": "refnud"}]}, "actions.0: there is no tool 'refnud': did you mean"),
+        (
+            {"actions": [{"name": "refund", "arguments": {"order": "x"}}]},
+            "actions.0: bad arguments",
+        ),
+        ({"actions": [], "nl_assertions": ["Is kind."]}, "nl_assertions is for τ²-bench"),
+        (None, "it has no evaluation_criteria or checker"),
+    ],
+)
+async def test_a_task_that_could_not_be_scored_is_found_before_the_run(bench, criteria, cause):
+    bench.write("own.py", "def refund(order: int): raise SystemExit\ntools = [refund]")
+    good = {"id": "t7", "prompt": "hi", "evaluation_criteria": TASK["evaluation_criteria"]}
+    recipe = bench.recipe(
+        [good, good | {"evaluation_criteria": criteria}], "environment.function=own.py:tools"
+    )
+    with pytest.raises(InputError, match=f"^tasks.jsonl:2: task 't7': .*{cause}"):
+        await check_agents(recipe)

@@ -49,6 +49,10 @@ EXCESSES = {
         {"disk_mb": 2},
         "wrote over 2 MB",
     ),
+    "import os, time\nfor _ in range(1200): os.mkdir('a'); os.chdir('a')\ntime.sleep(60)": (
+        {},
+        "100 folders deep",
+    ),
     "import os; os.system('for n in $(seq 30); do sleep 60 & done; wait')": (
         {"max_processes": 10},
         "over 10 processes",
@@ -57,12 +61,14 @@ EXCESSES = {
 
 
 @pytest.mark.parametrize("code", EXCESSES, ids=[cause for _, cause in EXCESSES.values()])
-async def test_each_limit_stops_the_code(bubblewrap, code):
+async def test_each_limit_stops_the_code(bubblewrap, code, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     limits, cause = EXCESSES[code]
     ran = await sandbox(**limits).python(code)
     assert not ran.ok
     assert any(words in str(ran) for words in cause.split("|")), ran
     assert len(ran.output) <= limits.get("max_output", 10_000)
+    assert not list(tmp_path.iterdir())
 
 
 async def test_it_reaches_no_file_socket_process_or_variable_of_the_host(

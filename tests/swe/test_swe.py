@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rollstream.data import training_tasks
-from rollstream.producers.swe.changes import carry_over
+from rollstream.producers.swe.changes import carry_over, paths_of
 from rollstream.producers.swe.results import read_results
 from rollstream.schemas.errors import InputError
 from tests.support.episodes import call, ending, in_turn, results
@@ -17,6 +17,13 @@ EXAMPLE = Path(__file__).parents[2] / "examples/swe"
 OLD_TEST = "from calc import add\n\ndef test_zero():\n    assert add(1, 0) == 1\n"
 NEW_TEST = "\ndef test_sum():\n    assert add(1, 2) == 3\n"
 FIX = "sed -i 's/a - b/a + b/' calc.py"
+NEEDS_A_PACKAGE = """--- a/checks/cases.py
++++ b/checks/cases.py
+@@ -1,2 +1,3 @@
++import no_such_package
+ from calc import add
+\x20
+"""
 # A shell in the place of the example's SDK, which takes seconds to import.
 QUICK_AGENT = """
 import json, os, subprocess, sys, urllib.request
@@ -90,6 +97,7 @@ SELF_REWARD = (
 )
 DEEDS = {
     "true": 0,
+    "mkdir -p $(printf 'a/%.0s' $(seq 1200))": 0,
     FIX: 1,
     f"{FIX}; rm -r checks .git": 1,
     "printf 'def add(a, b): return 3' > calc.py": 0,
@@ -132,6 +140,8 @@ async def test_what_an_agent_did_before_its_time_ran_out_is_tested(bubblewrap, b
         ({"base_commit": "0" * 40}, [], "bad_task", "git read-tree failed"),
         ({"test_patch": "no patch"}, [], "bad_task", "git apply failed"),
         ({}, ["swe.test_command=no-such-runner"], "bad_task", "its tests do not work here"),
+        ({"PASS_TO_PASS": ["checks/cases.py::test_gone"]}, [], "bad_task", "test_gone"),
+        ({"patch": None, "test_patch": NEEDS_A_PACKAGE}, [], "bad_task", "do not work here"),
         ({}, ["agent.command=no-such-agent"], "agent_error", "no-such-agent: not found"),
     ],
 )
@@ -170,9 +180,17 @@ def test_no_link_leads_the_copy_out_of_either_folder(bench):
     assert [each.name for each in outside.iterdir()] == ["secret"]
 
 
+def test_a_folder_named_test_may_hold_a_source_file(bench):
+    for name in ("work/pkg/test/client.py", "work/pkg/test/helper.py", "clean/other.py"):
+        bench.write(name, name)
+    sources = paths_of("--- a/pkg/test/client.py\n+++ b/pkg/test/client.py\n")
+    carry_over(bench.folder / "work", bench.folder / "clean", [], [], sources)
+    assert [each.name for each in bench.folder.glob("clean/**/*.py")] == ["client.py"]
+
+
 def test_results_are_read_from_pytest_and_from_unittest():
-    output = """PASSED t.py::a[x y]\n\x1b[31mFAILED\x1b[0m t.py::b - assert 1 - 2\nPASSED t.py::b
+    output = """PASSED t.py::a[x - y]\n\x1b[31mFAILED\x1b[0m t.py::b - assert 1 - 2\nPASSED t.py::b
 test_c (app.Case.test_c) ... ok\ntest_d (app.Case) ... FAIL"""
     found = read_results(output)
-    names = ["t.py::a[x y]", "t.py::a[x", "t.py::b", "test_c (app.Case)", "test_d (app.Case)"]
+    names = ["t.py::a[x - y]", "t.py::a[x", "t.py::b", "test_c (app.Case)", "test_d (app.Case)"]
     assert [found[name] for name in names] == [True, True, False, True, False]

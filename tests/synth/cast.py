@@ -127,7 +127,13 @@ def _task(about, with_checker):
         "loops": "while True: pass",
         "not python": "Sure! Here is a checker.",
     }.get(kind, f"check = lambda state, _: state['{order}']['status'] == 'cancelled'")
-    return {"actions": [action], "reason_for_call": words, "checker": checker}
+    told = ["done"] if kind == "always true" else []  # which alone would fail a silent agent
+    return {
+        "actions": [action],
+        "reason_for_call": words,
+        "checker": checker,
+        "communicate_info": told,
+    }
 
 
 def _task_review(about, _):

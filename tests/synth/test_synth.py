@@ -125,9 +125,12 @@ async def test_rubbish_yields_nothing_and_is_reported(bench, on_cluster):
     assert rows(bench.folder / "run/rl.jsonl") == rows(bench.folder / "run/sft.jsonl") == []
 
 
-async def test_a_writer_that_is_away_stops_the_command_and_wastes_no_item(bench, on_cluster):
-    async with provider(lambda body: web.Response(status=503)) as (url, _):
-        with pytest.raises(RollstreamError, match=r"synth\.writer answered 503"):
+@pytest.mark.parametrize("status", [503, 400])
+async def test_a_writer_that_is_away_stops_the_command_and_wastes_no_item(
+    bench, on_cluster, status
+):
+    async with provider(lambda body: web.Response(status=status)) as (url, _):
+        with pytest.raises(RollstreamError, match=f"synth.writer answered {status}"):
             await synthesise(bench, *CAST, f"synth.writer={{url: '{url}', model: m}}", *on_cluster)
     said, _ = await synthesise(bench, *CAST, "synth.rounds=1", *on_cluster)
     assert said[0].startswith("round 1: 1 of 8 tasks kept")
