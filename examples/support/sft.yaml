@@ -15,8 +15,8 @@ data:
 
 train:
   epochs: 1
-  groups_per_step: 8 # dialogues
+  groups_per_step: 4 # dialogues
   lr: 1.5e-4
-  lr_schedule: cosine
+  lr_schedule: linear
   warmup: 0.1
-  min_lr_ratio: 0.1
+  min_lr_ratio: 0.3
