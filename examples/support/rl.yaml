@@ -30,15 +30,15 @@ eval:
   temperature: 0
 
 staleness:
-  run_ahead: 3 # keeps the engine's batch full
+  run_ahead: 1
 
 masker:
   score: false # saves a pass and a copy of the model; the trainer still masks
 
 train:
-  steps: 24
-  groups_per_step: 4
-  lr: 3e-5
+  steps: 7
+  groups_per_step: 8
+  lr: 7e-6 # at 3e-5 it swings from one action to another
   lr_schedule: linear
   min_lr_ratio: 0.2
   micro_batch_tokens: 1280

@@ -115,9 +115,10 @@ async def test_a_spoiled_write_gets_zero_as_it_does_from_the_benchmark(bench, ch
     actions = {task["id"]: spoiled(actions_of(task)) for task in tasks}
     rollouts = await bench.play(bench.recipe(tasks, *settings), acting(actions.get))
     ours = dict(zip(actions, map(ending, rollouts), strict=True))
-    print(Counter(ours.values()), [name for name, reward in ours.items() if reward])
     assert list(ours.values()) == oracle(checkout, "db", list(actions.items()))
-    assert set(ours.values()) == {0}
+    # The benchmark refuses this task's own write, so its reference changes nothing.
+    assert (ours.pop("105"), oracle(checkout, "db", [("105", [])])) == (1, [1])
+    assert list(ours.values()) == [0] * 103
 
 
 async def test_our_pass_hat_k_is_the_benchmarks(bench, checkout, settings):
