@@ -1,6 +1,6 @@
 # Has a model write more tasks and dialogues for the shop:
 #   rollstream synth examples/support/synth.yaml
-# This writer fits a laptop, and few of its tasks pass the checks. For real use, name a strong one:
+# This writer fits a laptop, and is too weak for real use. Name a strong one:
 #   synth.writer='{url: https://HOST/v1, model: NAME, key_env: MY_KEY}'
 
 run:
