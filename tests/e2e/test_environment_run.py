@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from rollstream.cli.synth import pass_rates
 from tests.e2e.test_learning import assert_learned
 from tests.support.cli import ledger, rollstream, tail
@@ -30,6 +32,8 @@ def user(task, messages):
 """
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_tiny_model_learns_in_an_environment(bubblewrap, task, on_cluster):
     (task / "game.py").write_text(GAME)
     settings = ["environment={function: 'game.py:Game', max_turns: 2, overflow: mask, retries: 5}"]

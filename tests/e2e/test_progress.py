@@ -73,6 +73,7 @@ def test_a_reward_that_always_raises(task, on_cluster):
         assert words in message
 
 
+@pytest.mark.slow
 def test_a_reward_that_is_always_zero_and_then_always_one(task, on_cluster):
     write_reward(task, "0")
     message, _ = failure(task, on_cluster, "run.patience=16")
