@@ -126,8 +126,14 @@ def check_signature(function: Function, full_name: str, contract: Contract) -> N
         ) from None
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """A task group's own message says only how many of its tasks failed."""
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def describe(error: BaseException, *, quoting: bool = True) -> str:
     """The exception, and the innermost line that is the user's own."""
+    error = first_cause(error)
     what = one_line(traceback.format_exception_only(error)[-1]) if quoting else type(error).__name__
     frames = [
         frame

@@ -23,7 +23,7 @@ synth:
   writer:
     path: HuggingFaceTB/SmolLM2-360M-Instruct
     temperature: 0.7
-    max_tokens: 200
+    max_tokens: 300
     timeout: 1800
   brief: Each user has one wish about one order, and names that order by its number.
   rounds: 2

@@ -9,6 +9,7 @@ from rollstream.data import prompt_messages
 from rollstream.producers.agents.command import run_command
 from rollstream.producers.environments.agent import run_episode
 from rollstream.producers.environments.episode import Environment
+from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.speakers.endpoint import http_session
 from rollstream.producers.swe.episode import Workshop
 from rollstream.producers.user_code.loading import AGENT, Outcome
@@ -30,13 +31,13 @@ class Agent(NamedTuple):
 
 
 @asynccontextmanager
-async def open_agent(recipe: Recipe) -> AsyncIterator[Agent]:
+async def open_agent(recipe: Recipe, speakers: Speakers | None = None) -> AsyncIterator[Agent]:
     settings = recipe.agent
     assert settings is not None
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(http_session())
         if recipe.environment:
-            environment = await stack.enter_async_context(Environment.open(recipe))
+            environment = await stack.enter_async_context(Environment.open(recipe, speakers))
             agent = Agent(partial(run_episode, environment, http), _EPISODES_AT_ONCE)
         elif recipe.swe:
             agent = Agent(Workshop(recipe, http).play, _COMMANDS_AT_ONCE)

@@ -12,6 +12,7 @@ from rollstream.producers.agents.gateway_client import GatewayClient, Refused
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Score, read_score
 from rollstream.producers.rewards.review import Review
+from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.speakers.endpoint import http_session
 from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.recipe import Recipe
@@ -64,8 +65,9 @@ class AgentWorkflow:
         if not recipe.scores_replies:
             reward = None  # its 0 would overrule the agent
         async with AsyncExitStack() as stack:
-            agent = await stack.enter_async_context(open_agent(recipe))
-            review = await stack.enter_async_context(Review.open(recipe))
+            speakers = Speakers(recipe, stack)
+            agent = await stack.enter_async_context(open_agent(recipe, speakers))
+            review = await stack.enter_async_context(Review.open(recipe, speakers))
             if reward is not None:
                 stack.push_async_callback(reward.close)
                 await reward.start()

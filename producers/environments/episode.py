@@ -15,7 +15,7 @@ from rollstream.producers.rewards.function import Score, read_score
 from rollstream.producers.sandbox.sandbox import Sandbox
 from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.speakers.interface import Speaker
-from rollstream.producers.tau2.episode import play_benchmark
+from rollstream.producers.tau2.episode import final_score, play_benchmark
 from rollstream.producers.user_code.forks import Forks
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
@@ -74,14 +74,10 @@ class Environment:
                 raise NotThePolicy("bad_task", f"{overflow} leaves no room for a first reply")
             if self._recipe.scores_replies and not self._recipe.synth:
                 score = None
-            elif not self.settings.tau2:
+            elif self.settings.tau2:
+                score = await final_score(score, row, world, talk.messages, self.sandbox)
+            else:
                 score = await self.score(row, world, talk.messages)
-            elif score is None:
-                score = Score(0.0, {})  # the benchmark's rule for any episode that is cut short
-            elif score.total and row.get("checker"):
-                state = await world.state()
-                passed = await run_checker(self.sandbox, row["checker"], state, talk.messages)
-                score = Score(score.total * passed, score.parts | {"checker": float(passed)})
         return Episode(talk, score, overflow)
 
     async def score(

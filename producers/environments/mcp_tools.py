@@ -12,6 +12,8 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import INVALID_PARAMS, TextContent
 
 from rollstream.producers.agents.command import path_with_this_python
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_functions import first_cause
 
 
 class McpTools:
@@ -30,7 +32,12 @@ class McpTools:
                 command="/bin/sh", args=["-c", server], env=env, cwd=folder
             )
         self._portal = stack.enter_context(start_blocking_portal())
-        self._client = stack.enter_context(self._portal.wrap_async_context_manager(Client(target)))
+        try:
+            client = self._portal.wrap_async_context_manager(Client(target))
+            self._client = stack.enter_context(client)
+        except Exception as error:
+            problem = f"cannot reach the MCP server {server}: {first_cause(error)}"
+            raise InputError(problem) from None
         self.instructions = self._client.instructions or ""
         self.schemas = [
             {

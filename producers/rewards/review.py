@@ -9,7 +9,7 @@ from typing import Self
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.function import RewardFailed, Score, Transcript, read_score
 from rollstream.producers.rewards.judge import ModelJudge
-from rollstream.producers.speakers.choice import open_speaker
+from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.user_code.forks import ForkFailed, Forks
 from rollstream.producers.user_code.function_host import FUNCTION_HOST
 from rollstream.producers.user_code.loading import returned, show
@@ -45,11 +45,11 @@ class Review:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, recipe: Recipe) -> AsyncIterator[Self]:
+    async def open(cls, recipe: Recipe, speakers: Speakers | None = None) -> AsyncIterator[Self]:
         judge = function = None
         async with AsyncExitStack() as stack:
             if recipe.judge and recipe.judge.rubric:
-                speaker = await stack.enter_async_context(open_speaker(recipe, "judge"))
+                speaker = await (speakers or Speakers(recipe, stack)).get("judge")
                 judge = ModelJudge(speaker, recipe.judge)
             if name := recipe.reward.group:
                 function = Forks(GROUP_REWARD.key, FUNCTION_HOST, [name, GROUP_REWARD])

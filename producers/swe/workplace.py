@@ -47,18 +47,24 @@ class Workplace:
         env: Mapping[str, str] = {},
     ) -> Ran:
         mounts = {self.inside(door): str(door)}
-        if own := self._environment_of(row):
+        if own := find_environment(self.settings, row):
             env = {**env, "PATH": os.pathsep.join([os.path.join(own, "bin"), self.sandbox.path])}
             mounts[own] = own
         return await self.sandbox.run(
             command, folder=folder, timeout=timeout, stdin=stdin, env=env, mounts=mounts
         )
 
-    def _environment_of(self, row: Row) -> str | None:
-        if (folder := self.settings.environments) is None:
-            return None
-        names = [row["instance_id"], row["repo"].replace("/", "__")]
-        found = next((name for name in names if name in os.listdir(folder)), None)
-        if found is None:
-            raise InputError(f"swe.environments has neither {' nor '.join(names)}")
-        return os.path.join(folder, found)
+
+def find_environment(settings: SweSettings, row: Row) -> str | None:
+    if (folder := settings.environments) is None:
+        return None
+    if not os.path.isdir(folder):
+        raise InputError(f"swe.environments is no folder: {folder}")
+    names = [row["instance_id"], row["repo"].replace("/", "__")]
+    present = os.listdir(folder)  # so that no name leads out of the folder
+    if (found := next((name for name in names if name in present), None)) is None:
+        raise InputError(f"swe.environments has neither {' nor '.join(names)}")
+    own = os.path.join(folder, found)
+    if not os.path.isdir(os.path.join(own, "bin")):
+        raise InputError(f"swe.environments: {own} is no environment, since it has no bin folder")
+    return own

@@ -18,6 +18,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.synthesis import Stage, Synthesis
 
 _OTHER_PLANS_SHOWN = 16
+_PLAN_TRIES = 3  # a lost plan costs all of its tasks
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,12 @@ class Pipeline:
             shown = [plan["synthesis"][:300] for plan in others if plan]
             material["other_plans"] = shown[-_OTHER_PLANS_SHOWN:]
         stage, request = ("reflection", prompts.REFLECT) if old else ("plan", prompts.PLAN)
-        try:
-            return (await self._writer.ask(stage, request, material, prompts.Plan)).model_dump()
-        except Rejected as no:
-            raise Rejected(no.reason, str(no), old) from None  # the old plan goes on
+        for _ in range(_PLAN_TRIES):
+            try:
+                return (await self._writer.ask(stage, request, material, prompts.Plan)).model_dump()
+            except Rejected as no:
+                failure = Rejected(no.reason, str(no), old)  # the old plan goes on
+        raise failure
 
     async def _write_and_check(self, item: Item, plan: Data) -> None:
         async def check() -> Data:

@@ -25,7 +25,7 @@ from rollstream.producers.synth.writer import Writer
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.synthesis import Synthesis
-from rollstream.store.disk import flush
+from rollstream.store.disk import write_whole
 
 SFT_FILE, RL_FILE = "sft.jsonl", "rl.jsonl"
 _NO_TASK = {"id": "synth", "user_scenario": {"instructions": "None."}, "evaluation_criteria": {}}
@@ -100,8 +100,4 @@ async def _held_out(
 
 
 def _write_rows(path: Path, rows: Iterable[Data]) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    flush(draft)
-    draft.replace(path)
+    write_whole(path, (json.dumps(row, ensure_ascii=False) for row in rows))

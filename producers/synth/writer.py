@@ -58,7 +58,8 @@ class Writer:
                 "unreadable", f"in the writer's {stage}, {field}: {first['msg']}"
             ) from None
         except ValueError as error:
-            raise Rejected("unreadable", f"the writer's {stage} {error}") from None
+            problem = "was cut off: raise synth.writer.max_tokens" if answer.cut else error
+            raise Rejected("unreadable", f"the writer's {stage} {problem}") from None
 
 
 def _json(value: Any) -> str:

@@ -3,10 +3,12 @@
 import json
 from typing import Any
 
+from rollstream.producers.environments.checks import run_checker
 from rollstream.producers.environments.talk import Overflow, Talk
 from rollstream.producers.environments.user import SimulatedUser
 from rollstream.producers.environments.world import NotThePolicy, Result, World
 from rollstream.producers.rewards.function import Score
+from rollstream.producers.sandbox.sandbox import Sandbox
 from rollstream.producers.speakers.endpoint import as_received, as_sent
 from rollstream.producers.speakers.interface import Question, Speaker, SpeakerFailed, json_in
 from rollstream.schemas.conversations import Message
@@ -38,6 +40,18 @@ async def play_benchmark(
     if ended["reason"] == "user_error":
         raise NotThePolicy("user_error", "the simulated user's tool calls kept failing")
     return Score(ended["reward"], ended["parts"])
+
+
+async def final_score(
+    own: Score | None, row: dict[str, Any], world: World, messages: list[Message], sandbox: Sandbox
+) -> Score:
+    """The benchmark's `own` score, which a task's checker can only take away."""
+    if own is None:
+        return Score(0.0, {})  # its rule for any episode that is cut short
+    if not (own.total and row.get("checker")):
+        return own
+    passed = await run_checker(sandbox, row["checker"], await world.state(), messages)
+    return Score(own.total * passed, own.parts | {"checker": float(passed)})
 
 
 async def _agent_reply(talk: Talk, history: list[Message]) -> Message:

@@ -12,6 +12,7 @@ from rollstream.producers.rewards.review import Review
 from rollstream.producers.sandbox.sandbox import Sandbox
 from rollstream.producers.speakers.choice import open_speaker
 from rollstream.producers.swe.repositories import find_repository
+from rollstream.producers.swe.workplace import find_environment
 from rollstream.producers.tau2.install import caveat
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
@@ -19,14 +20,14 @@ from rollstream.schemas.recipe import Recipe
 
 
 def require_what_rows_need(recipe: Recipe, tasks: Iterable[Task]) -> None:
-    if not (recipe.environment or recipe.swe):
+    if recipe.swe or (recipe.environment and any(task.row.get("checker") for task in tasks)):
+        Sandbox(recipe.sandbox).require()
+    if recipe.swe is None:
         return
     for task in tasks:
-        if recipe.swe or task.row.get("checker"):
-            Sandbox(recipe.sandbox).require()
         try:
-            if recipe.swe:
-                find_repository(recipe.swe.repos, task.row["repo"])
+            find_repository(recipe.swe.repos, task.row["repo"])
+            find_environment(recipe.swe, task.row)
         except InputError as error:
             raise InputError(f"{task.source}: {error}") from None
 

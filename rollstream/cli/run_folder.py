@@ -17,7 +17,7 @@ from rollstream.cli.locks import try_lock
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.disk import flush, require_room
+from rollstream.store.disk import require_room, write_whole
 
 MAX_LOG_BYTES = 16 * 2**20
 _MOVING = "earlier/moving"
@@ -136,10 +136,7 @@ class RunFolder:
         raise InputError(f"a run is already up in {self.path}: stop it, or set another run.dir")
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:
-        draft = self.path / f".{name}.draft"
-        draft.write_text(json.dumps({"format": FORMAT} | fields, indent=2) + "\n")
-        flush(draft)
-        draft.replace(self.path / name)
+        write_whole(self.path / name, [json.dumps({"format": FORMAT} | fields, indent=2)])
 
     def _read(self, name: str) -> dict[str, Any]:
         path = self.path / name

@@ -1,7 +1,8 @@
-"""Noticing a full disk before a write fails."""
+"""Writes that outlast a crash, and noticing a full disk before one fails."""
 
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from rollstream.schemas.errors import RunFailed
@@ -29,3 +30,12 @@ def flush(*paths: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def write_whole(path: Path, lines: Iterable[str]) -> None:
+    """A crash leaves the old file or the new one."""
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("w", encoding="utf-8") as file:
+        file.writelines(f"{line}\n" for line in lines)
+    flush(draft)
+    draft.replace(path)

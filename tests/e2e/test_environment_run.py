@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 
 from rollstream.cli.synth import pass_rates
 from tests.e2e.test_learning import assert_learned
 from tests.support.cli import ledger, rollstream, tail
+from tests.synth import cast
+from tests.synth.test_synth import CAST
 
 GAME = """
 import random
@@ -53,3 +56,11 @@ def test_the_tiny_model_learns_in_an_environment(bubblewrap, task, on_cluster):
     )
     assert sum(each.tried for each in rates) == len(trajectories)
     assert sum(each.passed for each in rates) == sum(each["reward"] >= 1 for each in trajectories)
+
+    shutil.copy(cast.__file__, task)
+    (task / "synth.yaml").write_text("model: {path: unused}\nrun: {name: steered}")
+    steered = [*CAST, "data.eval=null", "synth.rounds=1", "synth.steer=run"]
+    said = rollstream("synth", "synth.yaml", *steered, cwd=task).stdout
+    assert f"steering by the pass rates of {len(rates)} tasks" in said
+    asked = json.loads((task / "asked.jsonl").read_text().splitlines()[0])
+    assert sum(kind["tasks"] for kind in asked["steering"].values()) == len(rates)

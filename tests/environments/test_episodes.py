@@ -1,6 +1,9 @@
 """Episodes with tools and a user, from the recipe to the trajectory."""
 
 import re
+import socket
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -9,8 +12,10 @@ from aiohttp import web
 
 from rollstream.consumers.masker import apply_masks
 from rollstream.data import training_tasks
+from rollstream.log.embedded import free_ports
 from rollstream.producers.evaluation.by_reward import RewardJudge
 from rollstream.schemas.rollouts import Group
+from tests.support.cli import wait_until
 from tests.support.episodes import call, ending, in_turn, provider, results
 from tests.support.scripted import sampled_tokens, trained_tokens
 
@@ -368,3 +373,62 @@ async def test_an_mcp_server_is_started_for_each_rollout_and_its_resources_are_t
     assert list(map(ending, rollouts)) == [1, 0, "environment_error"]
     assert rollouts[0].transcript[0]["content"] == "Keep notes."
     assert [text.startswith("Error") or text for text in results(rollouts[1])] == [True, "2 notes"]
+
+
+HTTP_SERVER = """
+import sys
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("doubler")
+
+@server.tool()
+def double(number: int) -> int:
+    return 2 * number
+
+server.run("streamable-http", port=int(sys.argv[1]))
+"""
+
+
+async def test_an_mcp_server_is_reached_by_its_url_and_its_absence_is_no_zero(bench):
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    (port,) = free_ports(1)
+    url = f"http://127.0.0.1:{port}/mcp"
+    row = {"prompt": "twice 21", "evaluation_criteria": {"communicate_info": ["42"]}}
+    recipe = bench.recipe([row], f"environment.mcp={url}", "environment.retries=0")
+    policy = in_turn(call("double", number=21), "42")
+    with subprocess.Popen([sys.executable, "-c", HTTP_SERVER, str(port)]) as server:
+        try:
+            wait_until(listens)
+            rollouts = await bench.play(recipe, policy, size=2)
+        finally:
+            server.kill()
+    assert [(ending(each), results(each)) for each in rollouts] == [(1, ["42"])] * 2
+    (lost,) = await bench.play(recipe, policy)
+    assert ending(lost) == "environment_error"
+    assert f"the MCP server {url}" in lost.record.detail
+
+
+async def test_a_command_that_is_no_mcp_server_is_named(bench):
+    recipe = bench.recipe([{"prompt": "hi"}], "environment.mcp=exit 1", "environment.retries=0")
+    (lost,) = await bench.play(recipe, in_turn("hello"))
+    assert "cannot reach the MCP server exit 1: Connection closed" in lost.record.detail
+
+
+async def test_what_failed_in_a_task_group_is_named(bench):
+    bench.write("broken.py", "def make(task): raise ExceptionGroup('some', [OSError('no disk')])")
+    recipe = bench.recipe([{"prompt": "hi"}], "environment.function=broken.py:make")
+    (lost,) = await bench.play(recipe, in_turn("hello"))
+    assert "raised OSError: no disk" in lost.record.detail
+
+
+async def test_a_model_that_is_both_user_and_judge_is_loaded_once(bench, monkeypatch):
+    from rollstream.producers.speakers import local
+
+    loads, load = [], local.open_policy
+    monkeypatch.setattr(local, "open_policy", lambda recipe: loads.append(1) or load(recipe))
+    models = [f"{who}={{path: {bench.model}, max_tokens: 4}}" for who in ("user", "judge")]
+    await bench.play(bench.recipe([WISH], CHECKED, *models, "judge.rubric=Kind?"), in_turn("ok"))
+    assert loads == [1]

@@ -3,10 +3,13 @@
 import json
 import re
 import subprocess
+import sys
+import venv
 from pathlib import Path
 
 import pytest
 
+from rollstream.cli.check_agents import require_what_rows_need
 from rollstream.data import training_tasks
 from rollstream.producers.swe.changes import carry_over, paths_of
 from rollstream.producers.swe.results import read_results
@@ -125,6 +128,35 @@ async def test_an_eval_script_decides_by_its_exit_code(bubblewrap, bench, issue)
     recipe = quick(bench, [row, row | {"problem_statement": "leave it"}])
     rollouts = await bench.play(recipe, lambda prompt: "true" if "leave it" in prompt else FIX)
     assert list(map(ending, rollouts)) == [1, 0]
+
+
+async def test_agent_and_tests_run_in_the_projects_own_environment(bubblewrap, bench, issue):
+    own = bench.folder / "envs/acme__calc"
+    venv.create(own, symlinks=True)
+    version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    bench.write(f"{own}/lib/{version}/site-packages/only_here.py", "SUM = 3")
+    script = (
+        "cd /testbed && python -c 'import calc, only_here as o; assert calc.add(1, 2) == o.SUM'"
+    )
+    row = issue | {"eval_script": script, "FAIL_TO_PASS": None, "PASS_TO_PASS": None}
+    recipe = quick(bench, [row], "swe.environments=envs")
+    (rollout,) = await bench.play(recipe, lambda _: f"python -c 'import only_here' && {FIX}")
+    assert ending(rollout) == 1
+
+
+@pytest.mark.parametrize(
+    ("made", "cause"),
+    [
+        ("envs", "swe.environments is no folder"),
+        ("envs/calc/bin/python", "has neither acme__calc-1 nor acme__calc"),
+        ("envs/acme__calc/file", "has no bin folder"),
+    ],
+)
+def test_a_missing_environment_is_named_before_the_run(bubblewrap, bench, issue, made, cause):
+    bench.write(made, "")
+    recipe = quick(bench, [issue], "swe.environments=envs")
+    with pytest.raises(InputError, match=f"tasks.jsonl:1: .*{cause}"):
+        require_what_rows_need(recipe, training_tasks(recipe))
 
 
 async def test_what_an_agent_did_before_its_time_ran_out_is_tested(bubblewrap, bench, issue):

@@ -125,6 +125,19 @@ async def test_rubbish_yields_nothing_and_is_reported(bench, on_cluster):
     assert rows(bench.folder / "run/rl.jsonl") == rows(bench.folder / "run/sft.jsonl") == []
 
 
+async def test_a_plan_gets_more_tries_and_a_reply_that_was_cut_names_its_limit(bench, on_cluster):
+    plan = json.dumps({"synthesis": "people who cancel", "evaluation": "nothing else changes"})
+    cut = {"choices": [{"message": {"content": '{"act'}, "finish_reason": "length"}]}
+    plans = iter(["no", "not yet", plan])
+    async with provider(lambda _: next(plans, None) or web.json_response(cut)) as (url, _):
+        writer = f"synth.writer={{url: '{url}', model: m}}"
+        said, log = await synthesise(bench, *CAST, writer, "synth.rounds=1", *on_cluster)
+    assert said == ["round 1: 0 of 8 tasks kept (8 unreadable); 0 of 0 dialogues kept"]
+    assert {each.detail for each in log if each.stage == "task"} == {
+        "the writer's task was cut off: raise synth.writer.max_tokens"
+    }
+
+
 @pytest.mark.parametrize("status", [503, 400])
 async def test_a_writer_that_is_away_stops_the_command_and_wastes_no_item(
     bench, on_cluster, status

@@ -235,3 +235,46 @@ def test_eval_labels_a_score_without_the_judge(bench, checkout, settings, tmp_pa
     output = rollstream("eval", "recipe.yaml", *settings, *mock, *short, cwd=tmp_path).stdout
     assert "unofficial: no judge model" in output
     assert "pass^2" in output
+
+
+CAST = """
+import json, os
+
+def writer(about, messages):
+    if about["stage"] != "task":
+        plan = {"synthesis": "people who cancel", "evaluation": "nothing else changes"}
+        return json.dumps(plan | {"sound": True, "blame": "nobody"})
+    order = os.listdir("orders")[0]
+    os.remove(f"orders/{order}")
+    wish = f"Cancel {order} as it is no longer needed"
+    return json.dumps({"actions": [cancel(order)], "reason_for_call": wish})
+
+def cancel(order):
+    arguments = {"order_id": order, "reason": "no longer needed"}
+    return {"name": "cancel_pending_order", "arguments": arguments}
+
+def user(task, messages):
+    return "###STOP###" if messages else task["user_scenario"]["instructions"]["reason_for_call"]
+
+def agent(task, messages):
+    last = messages[-1]
+    return "Done." if last["role"] == "tool" else {"tool_calls": [cancel(last["content"].split()[1])]}
+"""
+
+
+def test_synth_writes_retail_tasks_that_can_be_trained_on(bench, checkout, settings, on_cluster):
+    orders = tasks_of(checkout, "retail", "db.json")["orders"]
+    by_status = {each["status"]: name for name, each in orders.items()}
+    for status in ("pending", "delivered"):
+        bench.write(f"orders/{by_status[status]}", "")
+    bench.write("cast.py", CAST)
+    bench.recipe(tasks_of(checkout, "retail")[:1], *settings)
+    cast = [f"synth.{who}.script=cast.py:{who}" for who in ("writer", "agent")]
+    cast += ["user.script=cast.py:user", "environment.tau2.domain=retail", "synth.concurrency=1"]
+    size = ["synth.rounds=1", "synth.plans=1", "synth.tasks_per_plan=2"]
+    done = rollstream(
+        "synth", "recipe.yaml", *settings, *cast, *size, *on_cluster, cwd=bench.folder
+    )
+    assert "1 of 2 tasks kept (1 action_fails); 1 of 1 dialogues kept" in done.stdout
+    (task,) = training_tasks(bench.recipe([], *settings, "data.train=run/rl.jsonl"))
+    assert actions_of(task.row)[0]["arguments"]["order_id"] == by_status["pending"]
