@@ -257,8 +257,9 @@ def user(task, messages):
     return "###STOP###" if messages else task["user_scenario"]["instructions"]["reason_for_call"]
 
 def agent(task, messages):
-    last = messages[-1]
-    return "Done." if last["role"] == "tool" else {"tool_calls": [cancel(last["content"].split()[1])]}
+    if messages[-1]["role"] == "tool":
+        return "Done."
+    return {"tool_calls": [cancel(messages[-1]["content"].split()[1])]}
 """
 
 
