@@ -1,6 +1,6 @@
 """Runs in τ²-bench's own Python, with nothing of ours: what the benchmark itself makes of things.
 
-python oracle.py db|pass_hat < QUESTION
+python oracle.py db|airline_db|pass_hat < QUESTION
 """
 
 import json
@@ -22,9 +22,9 @@ def tasks_of(domain):
     return {task.id: task for task in registry.get_tasks_loader(domain)(None)}
 
 
-def db(episodes):
-    """For each pair of a retail task's id and some actions, the database reward."""
-    tasks, construct = tasks_of("retail"), registry.get_env_constructor("retail")
+def db(episodes, domain="retail"):
+    """For each pair of a task's id and some actions, the database reward."""
+    tasks, construct = tasks_of(domain), registry.get_env_constructor(domain)
     for name, actions in episodes:
         environment, messages = construct(), []
         for number, action in enumerate(actions):
@@ -70,4 +70,5 @@ def pass_hat(rewards):
     ).pass_hat_ks.items()
 
 
-print(json.dumps(list({"db": db, "pass_hat": pass_hat}[sys.argv[1]](json.load(sys.stdin)))))
+KINDS = {"db": db, "airline_db": lambda episodes: db(episodes, "airline"), "pass_hat": pass_hat}
+print(json.dumps(list(KINDS[sys.argv[1]](json.load(sys.stdin)))))

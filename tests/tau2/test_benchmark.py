@@ -121,6 +121,23 @@ async def test_a_spoiled_write_gets_zero_as_it_does_from_the_benchmark(bench, ch
     assert list(ours.values()) == [0] * 103
 
 
+async def test_airline_references_pass_and_without_their_last_call_are_scored_alike(
+    bench, checkout, settings
+):
+    if not (checkout / "data/tau2/domains/airline/db.json").exists():
+        pytest.skip("the checkout lacks airline's db.json")
+    tasks = tasks_of(checkout, "airline")
+
+    async def rewards(actions):
+        rollouts = await bench.play(bench.recipe(tasks, *settings), acting(actions.get))
+        ours = [each.record.reward_parts["db"] for each in rollouts]
+        assert ours == oracle(checkout, "airline_db", list(actions.items()))
+        return ours
+
+    assert await rewards({task["id"]: actions_of(task) for task in tasks}) == [1] * 50
+    assert 0 in await rewards({task["id"]: actions_of(task)[:-1] for task in tasks})
+
+
 async def test_our_pass_hat_k_is_the_benchmarks(bench, checkout, settings):
     tasks = tasks_of(checkout, "retail")[:5]
     passes = {task["id"]: number for number, task in enumerate(tasks)}
