@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from rollstream.schemas.conversations import Tool
 
@@ -32,7 +32,8 @@ must keep to the agent's instructions.
 - `reason_for_call`: the user's first message, in the user's own words.
 - `known_info`: what the user adds if asked, such as an id.
 - `communicate_info`: short values from the tools' results that the user must be told, if any.
-Each argument must come from the user's words or from an earlier call's result."""
+Each argument must come from the user's words or from an earlier call's result. An agent that \
+does nothing must fail, so the actions must change a record, or find a value for the user."""
 
 CHECKER = """
 - `checker`: Python source that defines `check(state, transcript)`. It gets all records as they \
@@ -66,6 +67,12 @@ class Draft(_Form):
     known_info: str = Field("", max_length=4000)
     communicate_info: list[str] = Field([], max_length=MAX_ACTIONS)
 
+    @field_validator("communicate_info")
+    @classmethod
+    def _without_blanks(cls, facts: list[str]) -> list[str]:
+        """Models write `[""]` for none."""
+        return list(filter(None, facts))
+
 
 class DraftWithChecker(Draft):
     checker: str = Field(min_length=1, max_length=20_000)
@@ -89,6 +96,7 @@ def schema_of(form: type[BaseModel], tools: list[Tool]) -> dict[str, Any]:
     }
     if "actions" in properties:
         properties["actions"]["items"] = {"anyOf": [_call_of(tool["function"]) for tool in tools]}
+        properties["actions"]["minItems"] = 1  # a task with none never passes its check
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 

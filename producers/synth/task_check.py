@@ -67,7 +67,7 @@ def _require_sources(row: Row, world: World, results: list[Result]) -> None:
         known += f"\n{result.text}"
     found = "\n".join(result.text for result in results)
     for fact in facts_to_tell(row):
-        if not fact.strip() or not _stands_in(fact, found):
+        if not _stands_in(fact, found):
             raise Rejected("unknowable", f"no tool's result holds {one_line(repr(fact), 100)}")
 
 

@@ -128,6 +128,7 @@ def _task(about, with_checker):
         "not python": "Sure! Here is a checker.",
     }.get(kind, f"check = lambda state, _: state['{order}']['status'] == 'cancelled'")
     told = ["done"] if kind == "always true" else []  # which alone would fail a silent agent
+    told += [" "] if kind == "good" else []  # which asks for nothing, and is no fault
     return {
         "actions": [action],
         "reason_for_call": words,
