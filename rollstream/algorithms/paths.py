@@ -23,11 +23,16 @@ def token_paths(trajectory: Trajectory) -> Iterator[TokenPath]:
     segments, parents = trajectory.segments, trajectory.parents()
     untrained = {index for index, segment in enumerate(segments) if segment.sampled}
     for leaf in sorted(set(range(len(segments))) - set(parents)):
-        path = [leaf]
-        while parents[path[-1]] >= 0:
-            path.append(parents[path[-1]])
-        path.reverse()
+        path = path_to(leaf, parents)
         if any(trained := [index in untrained for index in path]):
             untrained -= set(path)
             parts = [segments[index].tokens for index in path]
             yield TokenPath(np.concatenate(parts), np.repeat(trained, list(map(len, parts))))
+
+
+def path_to(segment: int, parents: list[int]) -> list[int]:
+    """The segments from its root to it."""
+    path = [segment]
+    while parents[path[-1]] >= 0:
+        path.append(parents[path[-1]])
+    return path[::-1]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
+from rollstream.algorithms.paths import path_to
 from rollstream.cli.terminal import clip, say
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -29,7 +30,9 @@ async def show_before_and_after(log: RunLog, model: Path) -> None:
         # The median rollout, so that the sample flatters nothing.
         typical = sorted(group, key=lambda each: each.reward or 0)[len(group) // 2]
         reward = fmean(each.reward or 0 for each in group)
-        prompt, *reply = (decoder.decode(segment.tokens) for segment in typical.segments)
+        # One branch, since a vote's attempts in a row would read as one reply.
+        path = path_to(len(typical.segments) - 1, typical.parents())
+        prompt, *reply = (decoder.decode(typical.segments[index].tokens) for index in path)
         say(
             f"{label} (version {_version(group)}, mean reward {reward:.2f} of {len(group)} replies)"
         )
