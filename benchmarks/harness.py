@@ -3,15 +3,19 @@
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from rollstream.cli.launch import ALLOCATOR_SETTINGS
 
 QUICKSTART = Path(__file__).parents[1] / "examples" / "quickstart.yaml"
 ROLLSTREAM = [sys.executable, "-m", "rollstream"]
@@ -54,3 +58,22 @@ def machine() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
     return f"{next(names, platform.processor())}, {os.cpu_count()} cores"
+
+
+def judge(what: str, figures: Sequence[float], target: float, *, at_most: bool = False) -> bool:
+    """Prints the median and its spread, and returns whether it meets the target."""
+    median = statistics.median(figures)
+    met = median <= target if at_most else median >= target
+    spread = f" (from {min(figures):.2f} to {max(figures):.2f})" if len(figures) > 1 else ""
+    print(f"{what}: {median:.2f}{spread}; target {target:g}: {'met' if met else 'MISSED'}")
+    return met
+
+
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def with_roles_allocator() -> None:
+    """Starts this program again as a role is started. glibc reads its settings only once."""
+    if not ALLOCATOR_SETTINGS.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | ALLOCATOR_SETTINGS)

@@ -17,6 +17,7 @@ from rollstream.algorithms.admission import group_drop, misfit, untrainable, ver
 from rollstream.algorithms.masks import reject
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Output
+from rollstream.consumers.spot_checks import SpotChecks
 from rollstream.consumers.stage import run_stage
 from rollstream.engines.follower import Follower
 from rollstream.log.parts import Entry
@@ -105,6 +106,7 @@ class Masker:
         self._policy = policy
         self._closed = closed
         self._frozen = frozen
+        self._spot_checks = SpotChecks() if recipe.masker.spot_check else None
 
     async def handle(self, entry: Entry) -> list[Output]:
         group = entry.record
@@ -131,11 +133,18 @@ class Masker:
         await follower.catch_up()
         if drop := version_drop(group, follower.newest, self._recipe.lag_limit, STAGE):
             return drop
-        scored = None
-        if self._policy is not None:
-            await follower.load_newest(self._policy.load)
-            scored = await self._policy.score(group.trajectories)
+        scored = await self._score(group)
         verdict = apply_masks(group, scored, follower.loaded, self._recipe.rejection_sampling)
         if self._frozen and isinstance(verdict, Sample):
             return await self._frozen.add_logprobs(verdict)
         return verdict
+
+    async def _score(self, group: Group) -> NDArray[np.float32] | None:
+        follower, checks = self._follower, self._spot_checks
+        if self._policy is None or (checks and checks.spares(group, follower.newest)):
+            return None
+        await follower.load_newest(self._policy.load)
+        scored = await self._policy.score(group.trajectories)
+        if checks:
+            checks.compare(group, scored, follower.loaded)
+        return scored

@@ -74,6 +74,7 @@ async def _start_engine(
             context_length=facts.context_length,
             max_batch=rollout.max_batch,
             tokenizer=folder,
+            shares_cores=device.type == "cpu",
         )
 
     engine = await asyncio.to_thread(start)

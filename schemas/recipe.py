@@ -118,6 +118,7 @@ class StalenessSettings(Section):
 
 class MaskerSettings(Section):
     score: bool = True
+    spot_check: bool = False
 
 
 class TrainSettings(Section):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import torch
+
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Baseline
@@ -71,16 +73,32 @@ def step(
 
 
 def publish(learner: Learner, folder: Path, shard_bytes: float = math.inf) -> str:
-    weights = learner.weights()
-    if weights is None:
-        return ""
+    return prepare_to_publish(learner, folder, shard_bytes)()
+
+
+def prepare_to_publish(learner: Learner, folder: Path, shard_bytes: float) -> Callable[[], str]:
+    """The result writes the files, and may run beside the next step's passes."""
+    if (weights := learner.weights()) is None:
+        return lambda: ""
+    release = learner.hold_weights()
+
+    def write() -> str:
+        try:
+            _require_finite(weights)
+            return write_tensors(folder, weights, shard_bytes)
+        finally:
+            release()
+
+    return write
+
+
+def _require_finite(weights: dict[str, torch.Tensor]) -> None:
     for name, weight in weights.items():
         # A finite gradient can still overflow in the update. One bad number spoils the sum.
         if not weight.sum().isfinite():
             raise RunFailed(
                 f"the update made {name} not finite, so it was not published: lower train.lr"
             )
-    return write_tensors(folder, weights, shard_bytes)
 
 
 def weights_checksum(learner: Learner) -> str:

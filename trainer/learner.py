@@ -1,7 +1,7 @@
 """The update step: samples in, new weights out. It knows nothing of Kafka."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -52,6 +52,9 @@ class Learner(Protocol):
 
     def weights(self) -> dict[str, torch.Tensor] | None:
         """On rank 0, CPU tensors in the compute type, valid until the weights next change."""
+
+    def hold_weights(self) -> Callable[[], None]:
+        """The weights do not change until another thread calls the result: a step waits for it."""
 
     def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Overwrites the weights and their master copies. The optimizer's moments stay."""
@@ -131,6 +134,10 @@ class DeepSpeedLearner(Learner):
 
     def weights(self) -> dict[str, torch.Tensor] | None:
         return self._policy.engine.collect(self._policy.parameters)
+
+    def hold_weights(self) -> Callable[[], None]:
+        self._policy.engine.may_change.clear()
+        return self._policy.engine.may_change.set
 
     def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
         with self._policy.engine.overwriting():

@@ -1,12 +1,12 @@
 """Making a version, in the order that a crash at any point survives.
 
-With a store, a version is uploaded and committed while the next step runs. Only one is ever on its
+A version is written, uploaded and committed while the next step runs. Only one is ever on its
 way, so commits keep their order, and a crash loses no more than steps that were not committed.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from statistics import fmean
 
@@ -17,6 +17,7 @@ from rollstream.log.commits import Commit
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.model.thread import ModelThread
 from rollstream.schemas.errors import RunFailed, WeightsUnreadable
 from rollstream.schemas.events import Checkpoint, Course, Metric, Rollback, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
@@ -49,6 +50,7 @@ class Publisher:
         self._janitor = janitor
         self._files = files
         self._mender = Mender(log, files, last)
+        self._writer = ModelThread("writer", recipe.run.work_timeout)
         self._delivery: asyncio.Task[None] | None = None
         self._idle_since = time.monotonic()
         self.checkpoint = last.checkpoint if last else None
@@ -147,17 +149,17 @@ class Publisher:
         lr_share: float = 1.0,
         course: Course | None = None,
     ) -> None:
-        """Writes the weights and any checkpoint, and starts their delivery."""
+        """Writes any checkpoint, and starts the version's delivery."""
         await self.settle()
         files = self._files
         uri = files.weights.new_uri(version)
-        checksum = await self._crew.order(jobs.publish, files.draft(uri), files.shard_bytes)
         newest = await self._save_checkpoint(version) if checkpoint else self.checkpoint
+        write = await self._crew.order(jobs.prepare_to_publish, files.draft(uri), files.shard_bytes)
         now = time.monotonic()
         event = Weights(
             version=version,
             uri=uri,
-            checksum=checksum,
+            checksum="",  # known once the files are written
             groups=[queued.sample.group for queued in batch],
             spans=[queued.span for queued in batch],
             checkpoint=newest,
@@ -171,11 +173,8 @@ class Publisher:
             course=course,
         )
         self._idle_since = now
-        self._delivery = asyncio.create_task(self._deliver(event))
-        if files.in_store:
-            self.version = version
-        else:
-            await self.settle()
+        self._delivery = asyncio.create_task(self._deliver(event, write))
+        self.version = version
 
     async def tidy(self) -> None:
         """Also raises what a delivery has failed with, so that no wait for a batch hides it."""
@@ -183,8 +182,13 @@ class Publisher:
             await self.settle()
             await self._janitor.tidy_if_due(self.version, self.checkpoint)
 
-    async def _deliver(self, event: Weights) -> None:
+    async def _deliver(self, event: Weights, write: Callable[[], str]) -> None:
         """Stores the weights, stores a checkpoint, commits, and only then deletes old files."""
+        try:
+            event = event.model_copy(update={"checksum": await self._writer.run(write)})
+        except RunFailed:
+            self.version = event.version - 1  # or a successor's commit would pass for our own
+            raise
         async with self._mender.paused():
             metrics = event.metrics | await asyncio.to_thread(self._files.send_version, event)
             if event.checkpoint and event.checkpoint != self.checkpoint:
@@ -197,8 +201,8 @@ class Publisher:
         if event.groups:
             values = event.metrics | {"version": float(event.version)}
             await self._log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))
-        if self._files.in_store:  # a busy trainer always has a delivery under way
-            await self._janitor.tidy_if_due(self.version, self.checkpoint)
+        # A busy trainer always has a delivery under way, so `tidy` would never get to it.
+        await self._janitor.tidy_if_due(self.version, self.checkpoint)
 
     async def _save_checkpoint(self, version: int) -> Checkpoint:
         uri = self._files.checkpoints.new_uri(version)

@@ -41,6 +41,8 @@ class Ranks:
         local_rank = int(os.getenv("LOCAL_RANK", "0"))
         device = pick_device(device_setting, local_rank)
 
+        # Until it is told a number, MKL may use fewer threads, and so add in another order.
+        torch.set_num_threads(torch.get_num_threads())
         # DeepSpeed takes its kind of device from the first, on import, and the index from the last.
         os.environ["DS_ACCELERATOR"] = device.type
         os.environ["LOCAL_RANK"] = str(local_rank if device.index is None else device.index)

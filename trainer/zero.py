@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import Any
@@ -25,6 +26,9 @@ class ZeroEngine:
 
         self._deepspeed = deepspeed
         self._ranks = ranks
+        self.may_change = threading.Event()
+        """While it is clear, another thread is reading the weights."""
+        self.may_change.set()
         # At stage 0 DeepSpeed would add up bfloat16 gradients in bfloat16, and count one step that
         # never happened. Stage 1 does neither, and differs only in sharing out the optimizer.
         self._stage = max(settings.zero_stage, dtype != torch.float32)
@@ -49,6 +53,7 @@ class ZeroEngine:
 
     def update(self) -> float:
         """Applies the gradient unless its norm is not finite. Returns the norm before clipping."""
+        self.may_change.wait()
         if self._stage > 0:
             self._engine.step()
             applied = self._engine.was_step_applied()
@@ -84,6 +89,7 @@ class ZeroEngine:
     @contextmanager
     def overwriting(self) -> Iterator[None]:
         """Inside, the parameters are whole and writable. The master weights follow them."""
+        self.may_change.wait()
         trained = [each for each in self._engine.parameters() if each.requires_grad]
         with self._gathered(trained, modifier_rank=0):
             yield
@@ -102,6 +108,7 @@ class ZeroEngine:
         return ParameterState(tensors, int(self._adamw.state[self._masters()[0]]["step"]))
 
     def restore(self, parameter: torch.nn.Parameter, state: ParameterState) -> None:
+        self.may_change.wait()
         tensors = {key: value.to(self._ranks.device) for key, value in state.tensors.items()}
         with self._gathered([parameter], modifier_rank=0):
             parameter.data.copy_(tensors["weight"])

@@ -64,13 +64,18 @@ def process_counts(recipe: Recipe) -> dict[str, int]:
     return {role: count for role, count in counts.items() if count}
 
 
+def inherited_env() -> dict[str, str]:
+    env = DEFAULT_ENV | dict(os.environ)
+    env.pop(ADMIN_KEY_VARIABLE, None)  # `up` has stored the one that holds
+    return env
+
+
 def place(role: str, recipe: Recipe) -> list[Placement]:
     count = process_counts(recipe)[role]
     # The masker has the least to do. Beside busy roles, more threads only wait for each other.
     shares = 2 if role == "masker" and recipe.staleness.run_ahead else count
     threads = {"OMP_NUM_THREADS": str(max(1, _cores() // shares))} if shares > 1 else {}
-    env = DEFAULT_ENV | threads | dict(os.environ)
-    env.pop(ADMIN_KEY_VARIABLE, None)  # `up` has stored the one that holds
+    env = threads | inherited_env()
     if role != "trainer" or count == 1:
         return [Placement(role, index, env) for index in range(count)]
     env |= {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(*free_ports(1))}

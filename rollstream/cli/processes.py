@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from rollstream.cli.main import ERROR_PREFIX
+from rollstream.cli.warm_start import Forked, WarmStart
 from rollstream.schemas.errors import InputError, RollstreamError
 
 _POLL_SECONDS = 0.05
@@ -24,7 +25,7 @@ _LOG_TAIL_BYTES = 16_384
 @dataclass(frozen=True)
 class Child:
     role: str
-    process: subprocess.Popen[bytes]
+    process: subprocess.Popen[bytes] | Forked
     log: Path | None
     log_start: int
     launch: str | None = None
@@ -32,7 +33,7 @@ class Child:
 
     def end(self) -> None:
         """A stand-in needs a moment to cancel its job, which would outlive SIGKILL."""
-        if self.launch:
+        if self.launch and not isinstance(self.process, Forked):
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(_CANCEL_SECONDS)
@@ -41,7 +42,7 @@ class Child:
 
     def failure(self) -> RollstreamError:
         """Why it ended: in its own words, if it had time for any."""
-        code, lines = self.process.returncode, self.last_lines()
+        code, lines = self.process.returncode or 0, self.last_lines()
         where = f" (see {self.log})" if self.log else ""
         if code < 0:
             name = signal.Signals(-code).name
@@ -116,12 +117,24 @@ class Children:
         self.running.append(child := Child(role, process, log, log_start, launch))
         return child
 
+    def fork(
+        self, warm: WarmStart, role: str, command: Sequence[str], log: Path, env: Mapping[str, str]
+    ) -> Child:
+        """Like `start`, which it falls back on."""
+        log.touch()
+        log_start = log.stat().st_size
+        if (process := warm.fork(command, log, env)) is None:
+            return self.start(role, command, log=log, env=env)
+        self._tell_reaper(f"+{process.pid}")
+        self.running.append(child := Child(role, process, log, log_start))
+        return child
+
     async def first_exit(self, among: Sequence[Child] | None = None) -> Child:
         """Of several that ended together, the killed one is the cause and the rest its effects."""
         watched = self.running if among is None else among
         while not (ended := [each for each in watched if each.process.poll() is not None]):
             await asyncio.sleep(_POLL_SECONDS)
-        return min(ended, key=lambda child: child.process.returncode)
+        return min(ended, key=lambda child: child.process.returncode or 0)
 
     def kill(self, children: Sequence[Child]) -> None:
         for child in list(children):

@@ -216,6 +216,6 @@ async def _launch_ranks(recipe: Recipe, arguments: list[str], handover: Handover
             feed = handover.line() if handover else None
             ranks.start("trainer", rank.command(*arguments), env=rank.env, feed=feed)
         ended = await ranks.first_exit()
-    if ended.process.returncode < 0:
+    if (code := ended.process.returncode or 0) < 0:
         raise ended.failure()
-    return ended.process.returncode
+    return code

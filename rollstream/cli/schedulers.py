@@ -7,15 +7,19 @@ import secrets
 import shlex
 import shutil
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from rollstream.cli.addresses import ADDRESS_VARIABLE
 from rollstream.cli.gpus import describe, holds_a_model, seat_processes, visible_gpus
 from rollstream.cli.handover import Handover
 from rollstream.cli.install import sglang_python
-from rollstream.cli.launch import DEFAULT_ENV, place, process_counts, role_command
+from rollstream.cli.launch import DEFAULT_ENV, inherited_env, place, process_counts, role_command
 from rollstream.cli.processes import Child, Children
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.warm_start import WarmStart
 from rollstream.log.embedded import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
 from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE, admin_key
@@ -42,6 +46,7 @@ class Launcher:
     def __init__(self, recipe: Recipe) -> None:
         """Refuses what cannot be started, before anything is."""
         self._recipe = recipe
+        self._warm: WarmStart | None = None
         _require_scheduler(recipe)
         roles = list(process_counts(recipe))
         self.requests = {role: _request(role, recipe) for role in roles if _is_remote(role, recipe)}
@@ -52,6 +57,30 @@ class Launcher:
         allotted = ("sglang", 0) in self._seats or "sglang" in self.requests
         if allotted and recipe.sglang.sets_layout and recipe.gpus.sglang is None:
             raise InputError("sglang.args spreads a server over GPUs: say how many in gpus.sglang")
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Only on the CPU: an import may look at the GPUs, which would then be fixed for all."""
+        has_gpus = self._seats or shutil.which("nvidia-smi") or os.path.exists("/dev/kfd")
+        on_cpu = self._recipe.model.device in ("auto", "cpu") and not has_gpus
+        if sys.platform == "linux" and on_cpu and not self.requests:
+            self._warm = WarmStart(inherited_env())
+        try:
+            yield
+        finally:
+            self.cool_down()
+
+    def forks(self, role: str) -> bool:
+        return self._warm is not None and role != "sglang" and holds_a_model(role, self._recipe)
+
+    async def wait_until_warm(self) -> None:
+        if self._warm:
+            await self._warm.wait_until_ready(self._recipe.run.hang_timeout)
+
+    def cool_down(self) -> None:
+        if self._warm:
+            self._warm.close()
+            self._warm = None
 
     def placement(self) -> list[str]:
         scheduler = self._recipe.scheduler.type
@@ -72,8 +101,11 @@ class Launcher:
             return [
                 children.start(role, command, log=log, env=env, feed=handover.line(), launch=launch)
             ]
+        start: Callable[..., Child] = children.start
+        if self._warm and self.forks(role):
+            start = partial(children.fork, self._warm)
         return [
-            children.start(
+            start(
                 role,
                 each.command(str(folder.path), *self._overrides(role, each.index)),
                 log=folder.logs / f"{role}-{each.index}.log",

@@ -89,14 +89,24 @@ class _Session:
         self._supervisor = Supervisor(units, recipe.run, progress.milestone, self._publish)
 
     async def run(self) -> Stop:
-        for unit in self._roles:
-            unit.start()
-        self._publish()
         self._progress.milestone(f"starting {', '.join(process_counts(self._recipe))}")
         for line in self._launcher.placement():
             self._progress.milestone(line)
-        keepers = map(self._keep_alive, self._supervisor.units)
-        return await first_to_end(*keepers, self._guard_disk(), self._beat())
+        return await first_to_end(self._start_and_keep_alive(), self._guard_disk(), self._beat())
+
+    async def _start_and_keep_alive(self) -> Stop:
+        forked = [unit for unit in self._roles if self._launcher.forks(unit.role)]
+        for unit in self._roles:
+            if unit not in forked:
+                unit.start()
+        try:
+            await self._launcher.wait_until_warm()
+            for unit in forked:
+                unit.start()
+        finally:
+            self._launcher.cool_down()
+        self._publish()
+        return await first_to_end(*map(self._keep_alive, self._supervisor.units))
 
     @property
     def can_go_on_serving(self) -> bool:

@@ -56,8 +56,10 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
         if recipe.gateway:
             store_admin_key(recipe)
         keep_warnings(folder.logs / "up.log")
+        launcher = Launcher(recipe)
         try:
-            run_until_interrupted(_run(recipe, folder, inputs, progress))
+            with launcher.warming_up():
+                run_until_interrupted(_run(recipe, folder, inputs, progress, launcher))
         except KeyboardInterrupt:
             again = "the same command without --fresh" if fresh else "the same command"
             say(f"stopped: {again} goes on from here")
@@ -73,7 +75,9 @@ def _start_over(recipe: Recipe, folder: RunFolder, progress: Progress) -> Recipe
     return recipe
 
 
-async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Progress) -> None:
+async def _run(
+    recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Progress, launcher: Launcher
+) -> None:
     found = fingerprints.of_run(recipe, inputs.model, inputs.tasks)
     if recipe.kafka.bootstrap is None:
         progress.milestone("starting Kafka")
@@ -87,7 +91,7 @@ async def _run(recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Prog
         else:
             folder.save_recipe(recipe)
             folder.publish(log.name, bootstrap, {"broker": [broker.pid]} if broker else {})
-            stop = await run_roles(recipe, folder, log, broker, progress, Launcher(recipe))
+            stop = await run_roles(recipe, folder, log, broker, progress, launcher)
             if stop.outcome == "failed":
                 raise RollstreamError(stop.message)
             progress.milestone(stop.message)

@@ -3,6 +3,9 @@
 import torch
 from transformers import PreTrainedModel
 
+PROBE_SEEDS = range(3)
+"""A fast path must agree on one probe: on some random tokens, a model magnifies all rounding."""
+
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 

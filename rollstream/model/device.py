@@ -1,5 +1,6 @@
 """Where a model runs, and in which number type."""
 
+import psutil
 import torch
 
 from rollstream.schemas.errors import InputError
@@ -35,3 +36,10 @@ def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
     if setting == "auto":
         return torch.float32 if device.type == "cpu" else torch.bfloat16
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]
+
+
+def memory_of(device: torch.device) -> int:
+    """In bytes, used or not."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return psutil.virtual_memory().total

@@ -1,12 +1,17 @@
-"""Two ways to show a prefix tree to a stock model."""
+"""Three ways to show a prefix tree to a stock model."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
+from rollstream.model.architecture import mixes_by_attention_alone
+from rollstream.model.sparse_attention import allow_sparse_attention, as_mask, attention_for
 from rollstream.model.tree import PrefixTree
+
+Form = Literal["sparse", "dense", "padded"]
 
 
 class Layout(NamedTuple):
@@ -15,28 +20,41 @@ class Layout(NamedTuple):
     """Where each node's output lies, once batch and sequence are flattened into one axis."""
 
 
+def forms_for(model: PreTrainedModel) -> list[Form]:
+    """Those worth trying, from fastest to plainest."""
+    if not mixes_by_attention_alone(model):
+        return ["padded"]
+    return ["sparse", "dense", "padded"] if allow_sparse_attention(model) else ["dense", "padded"]
+
+
 def lay_out(
-    tree: PrefixTree, as_tree: bool, window: int | None, device: torch.device, dtype: torch.dtype
+    tree: PrefixTree, form: Form, window: int | None, device: torch.device, dtype: torch.dtype
 ) -> Layout:
     # A 4D mask replaces the model's own, and with it any window.
-    if as_tree and (window is None or tree.positions.max() < window):
-        return one_row(tree, device, dtype)
-    return padded_paths(tree, device)
+    if form == "padded" or (window is not None and tree.positions.max() >= window):
+        return padded_paths(tree, device)
+    if form == "sparse":
+        return one_row(tree, device, as_mask(attention_for(tree, device, dtype)))
+    return one_row(tree, device, dense_mask(tree, device, dtype))
 
 
-def one_row(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> Layout:
+def one_row(tree: PrefixTree, device: torch.device, mask: torch.Tensor) -> Layout:
     """Every node once, with a mask that shows it only its ancestors."""
+    inputs = {
+        "input_ids": torch.tensor(tree.tokens, dtype=torch.long, device=device)[None],
+        "position_ids": torch.tensor(tree.positions, device=device)[None],
+        "attention_mask": mask,
+    }
+    return Layout(inputs, np.arange(len(tree)))
+
+
+def dense_mask(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     nodes = torch.arange(len(tree), device=device)
     queries = nodes[:, None]
     visible = (nodes <= queries) & (queries < torch.tensor(tree.subtree_ends, device=device))
     # Additive, because eager attention would add a boolean mask as 0 and 1.
     mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
-    inputs = {
-        "input_ids": torch.tensor(tree.tokens, dtype=torch.long, device=device)[None],
-        "position_ids": torch.tensor(tree.positions, device=device)[None],
-        "attention_mask": mask.masked_fill_(visible, 0)[None, None],
-    }
-    return Layout(inputs, np.arange(len(tree)))
+    return mask.masked_fill_(visible, 0)[None, None]
 
 
 def padded_paths(tree: PrefixTree, device: torch.device) -> Layout:

@@ -15,6 +15,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
+from rollstream.model.products import use_fast_products
 from rollstream.schemas.errors import InputError, RollstreamError
 
 Head = Literal["tokens", "scalar", "scalar or new"]
@@ -58,7 +59,8 @@ def load_model(
         raise InputError(f"the weights in {folder} are incomplete: they lack {_some(missing)}")
     if misshapen := [name for name, *_ in report["mismatched_keys"]]:
         raise InputError(f"the weights in {folder} do not fit its config.json: {_some(misshapen)}")
-    return cast(PreTrainedModel, model.to(device).eval())
+    use_fast_products(model.to(device).eval())
+    return cast(PreTrainedModel, model)
 
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:

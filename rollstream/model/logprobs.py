@@ -1,5 +1,6 @@
 """Log-probs of chosen tokens from hidden states, without a tokens-by-vocabulary tensor."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -7,13 +8,15 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from rollstream.model.layouts import Layout
+from rollstream.model.products import product
 from rollstream.model.tree import PrefixTree
 
 CHUNK_ROWS = 512
+KEPT_LOGITS = 2**27
+"""How many logits may wait for the backward pass, if they are more than one chunk."""
 
 Beside = Literal["entropy", "is_top"] | None
 """A second number for each token: its distribution's entropy, or whether it is the likeliest."""
@@ -86,7 +89,7 @@ class ChunkedHead(torch.nn.Module):
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Keeps one chunk's logits, and computes the others again in the backward pass."""
+    """Keeps the last chunks' logits, and computes the others again in the backward pass."""
 
     @staticmethod
     def forward(
@@ -102,9 +105,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias)
         ctx.settings = targets, scale, cap, beside
         found = hidden.new_empty(1 + bool(beside), len(targets.tokens), dtype=torch.float32)
-        ctx.last_logits = None
+        room = max(KEPT_LOGITS // (CHUNK_ROWS * len(weight)), 1) if hidden.requires_grad else 0
+        ctx.kept = deque(maxlen=room)
         for span, chosen, cells in targets.chunks():
-            ctx.last_logits = logits = _logits(hidden[span], weight, bias, scale, cap)
+            logits = _logits(hidden[span], weight, bias, scale, cap)
+            ctx.kept.append(logits)
             table = (logits / targets.temperatures[span]).log_softmax(-1)
             found[:, chosen] = read_off(table, cells, beside)
         return found
@@ -115,12 +120,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
         targets, scale, cap, beside = ctx.settings
         hidden_grad = torch.empty_like(hidden)
         frozen = not ctx.needs_input_grad[1]
-        weight_grad = None if frozen else torch.zeros_like(weight, dtype=torch.float32)
+        weight_grad = None
         bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for span, chosen, cells in reversed(list(targets.chunks())):
-            logits, ctx.last_logits = ctx.last_logits, None
-            if logits is None:
-                logits = _logits(hidden[span], weight, bias, scale, cap)
+            logits = ctx.kept.pop() if ctx.kept else _logits(hidden[span], weight, bias, scale, cap)
             temperatures = targets.temperatures[span]
             cap_slope = 1 - (logits / cap).square_() if cap else None
 
@@ -141,13 +144,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad += grad.sum(0)
             grad = grad.to(weight.dtype)
-            hidden_grad[span] = grad @ weight
-            if weight_grad is None:
-                continue
-            if weight.dtype == torch.float32:
-                weight_grad.addmm_(grad.T, hidden[span])
-            else:
-                weight_grad += grad.T @ hidden[span]
+            hidden_grad[span] = product(grad, weight.T)
+            if not frozen:
+                part = product(grad.T, hidden[span].T)
+                weight_grad = part.float() if weight_grad is None else weight_grad.add_(part)
+        if weight_grad is None and not frozen:
+            weight_grad = torch.zeros_like(weight)
         return hidden_grad, weight_grad, bias_grad, None, None, None, None
 
 
@@ -158,7 +160,9 @@ def _entropy(table: Tensor) -> Tensor:
 def _logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None
 ) -> Tensor:
-    logits = linear(hidden, weight, bias).float()
+    logits = product(hidden, weight).float()
+    if bias is not None:
+        logits += bias
     if scale != 1:
         logits *= scale
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits

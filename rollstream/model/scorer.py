@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from rollstream.model.architecture import (
+    PROBE_SEEDS,
     attention_window,
     logprobs_agree,
-    mixes_by_attention_alone,
     rescaling_length,
 )
 from rollstream.model.cutting import cut
-from rollstream.model.layouts import lay_out
+from rollstream.model.layouts import Form, forms_for, lay_out
 from rollstream.model.logprobs import Beside, ChunkedHead, Targets, read_off
 from rollstream.model.tree import PrefixTree, pack, with_filler
 from rollstream.schemas.rollouts import Segment, Trajectory
 
-# From fastest to plainest. `padded` gives up the shared prefixes, `stock` the chunked head too.
-_Method = Literal["tree", "padded", "stock"]
+# `stock` is padded, and gives up the chunked head too.
+_Method = Form | Literal["stock"]
 
 
 class Scorer(torch.nn.Module):
@@ -32,7 +32,8 @@ class Scorer(torch.nn.Module):
         self.model = model
         self.head = ChunkedHead(model)
         self._window = attention_window(model)
-        self._method: _Method = "tree" if mixes_by_attention_alone(model) else "padded"
+        self._forms = forms_for(model)
+        self._method: _Method = self._forms[0]
 
     def forward(self, trajectories: Sequence[Trajectory], beside: Beside = None) -> torch.Tensor:
         """Float32 log-probs after temperature, in the order of `sampled_logprobs`.
@@ -53,12 +54,8 @@ class Scorer(torch.nn.Module):
     @torch.no_grad()
     def self_check(self) -> str | None:
         """Gives up any shortcut that is wrong for this model, and returns a sentence if so."""
-        probe = pack(probe_trajectories(self.model.config.get_text_config().vocab_size))
-        stock = self._logprobs(probe, "stock")
-        if self._method == "tree" and not self._reproduces(probe, stock):
-            self._method = "padded"
-        if self._method == "padded" and not self._reproduces(probe, stock):
-            self._method = "stock"
+        right = (f for f in self._forms if any(self._passes_probe(f, s) for s in PROBE_SEEDS))
+        self._method = next(right, "stock")
 
         name = type(self.model).__name__
         slower = "scored in plain padded batches, which take more time and memory"
@@ -73,18 +70,26 @@ class Scorer(torch.nn.Module):
             return f"Prefix trees are wrong for {name}, so it is {slower}."
         if self._window is not None:
             return f"{name} has a window of {self._window} tokens, so longer rollouts are {slower}."
+        if self._method == "dense":
+            return (
+                f"Block-sparse attention does not work for {name} here, so the cost of a pass "
+                "grows with the square of train.micro_batch_tokens."
+            )
         return None
 
-    def _reproduces(self, probe: PrefixTree, stock: torch.Tensor) -> bool:
+    def _passes_probe(self, form: Form, seed: int) -> bool:
+        probe = pack(probe_trajectories(self.model.config.get_text_config().vocab_size, seed))
+        stock = self._logprobs(probe, "stock")
         try:
-            ours = self._logprobs(probe, self._method)
+            ours = self._logprobs(probe, form)
         except Exception:  # each architecture refuses a 4D mask in its own way
             return False
         return logprobs_agree(ours, stock, self.model.dtype)
 
     def _logprobs(self, tree: PrefixTree, method: _Method, beside: Beside = None) -> torch.Tensor:
         device = self.model.device
-        layout = lay_out(tree, method == "tree", self._window, device, self.model.dtype)
+        form = "padded" if method == "stock" else method
+        layout = lay_out(tree, form, self._window, device, self.model.dtype)
         targets = Targets.of(tree, layout, device)
         if method == "stock":
             logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1)
@@ -96,9 +101,9 @@ class Scorer(torch.nn.Module):
         return found if beside else found[0]
 
 
-def probe_trajectories(vocab_size: int) -> list[Trajectory]:
+def probe_trajectories(vocab_size: int, seed: int) -> list[Trajectory]:
     """Three replies to one prompt, of which two begin alike."""
-    tokens = np.random.default_rng(0).integers(vocab_size, size=15, dtype=np.int32)
+    tokens = np.random.default_rng(seed).integers(vocab_size, size=15, dtype=np.int32)
     prompt = Segment(tokens=tokens[:3])
     replies = [tokens[3:8], np.concatenate([tokens[3:5], tokens[8:11]]), tokens[11:]]
     return [

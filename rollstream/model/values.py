@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import attention_window, logprobs_agree, mixes_by_attention_alone
-from rollstream.model.layouts import lay_out
+from rollstream.model.architecture import PROBE_SEEDS, attention_window, logprobs_agree
+from rollstream.model.layouts import Form, forms_for, lay_out
 from rollstream.model.scorer import probe_trajectories
 from rollstream.model.tree import pack, with_filler
 from rollstream.schemas.rollouts import Segment, Trajectory
@@ -33,11 +33,12 @@ class ValueScorer(torch.nn.Module):
         super().__init__()
         self.model = model
         self._window = attention_window(model)
-        self._as_tree = mixes_by_attention_alone(model)
+        self._forms = forms_for(model)
+        self._form = self._forms[0]
 
     def forward(self, trajectories: Sequence[Trajectory]) -> Values:
         longer = list(map(with_end, trajectories))
-        hidden = self._hidden(longer, self._as_tree)
+        hidden = self._hidden(longer, self._form)
         values = self.model.get_submodule("score")(hidden)[:, 0].float()
         is_final = torch.zeros(len(values), dtype=torch.bool, device=values.device)
         is_final[(np.cumsum([t.sampled_count for t in longer], dtype=int) - 1).tolist()] = True
@@ -45,22 +46,25 @@ class ValueScorer(torch.nn.Module):
 
     @torch.no_grad()
     def self_check(self) -> str | None:
+        right = (f for f in self._forms[:-1] if any(self._passes_probe(f, s) for s in PROBE_SEEDS))
+        self._form = next(right, "padded")
+        if self._form != "padded":
+            return None
+        return f"Prefix trees are wrong for {type(self.model).__name__}, so it is padded."
+
+    def _passes_probe(self, form: Form, seed: int) -> bool:
         """Compares hidden states, since a new head gives 0 whatever it is shown."""
-        probe = probe_trajectories(self.model.config.get_text_config().vocab_size)
-        plain = self._hidden(probe, False).float()
+        probe = probe_trajectories(self.model.config.get_text_config().vocab_size, seed)
+        plain = self._hidden(probe, "padded").float()
         size = plain.abs().mean()
         try:
-            self._as_tree = self._as_tree and logprobs_agree(
-                self._hidden(probe, True) / size, plain / size, self.model.dtype
-            )
+            return logprobs_agree(self._hidden(probe, form) / size, plain / size, self.model.dtype)
         except Exception:  # each architecture refuses a 4D mask in its own way
-            self._as_tree = False
-        name = type(self.model).__name__
-        return None if self._as_tree else f"Prefix trees are wrong for {name}, so it is padded."
+            return False
 
-    def _hidden(self, trajectories: Sequence[Trajectory], as_tree: bool) -> torch.Tensor:
+    def _hidden(self, trajectories: Sequence[Trajectory], form: Form) -> torch.Tensor:
         model, tree = self.model, with_filler(pack(trajectories))
-        layout = lay_out(tree, as_tree, self._window, model.device, model.dtype)
+        layout = lay_out(tree, form, self._window, model.device, model.dtype)
         hidden = model.base_model(**layout.inputs, use_cache=False).last_hidden_state
         places = torch.tensor(layout.places[tree.predictors], device=model.device)
         chosen: torch.Tensor = hidden.flatten(0, 1)[places]

@@ -19,18 +19,16 @@ from rollstream.schemas.events import Weights
 from rollstream.schemas.rollouts import Reward
 from tests.faults import hooks
 from tests.faults.checker import Evidence
-from tests.support.cli import COMMAND, write_task
+from tests.support.cli import COMMAND, at_each_start, write_task
 from tests.support.records import trajectory
 
-SITE = f"""
-import sys
-
+SITE = at_each_start(f"""
 if sys.orig_argv[3:5] == ["rollstream", "run"]:
     sys.path.append({str(Path(__file__).parents[2])!r})
     from tests.faults.hooks import install
 
     install(sys.orig_argv[5])
-"""
+""")
 # Rollouts take a while, so that a fault finds some under way and restarts find a free core.
 REWARD = """
 import asyncio

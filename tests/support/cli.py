@@ -65,10 +65,28 @@ def in_background(*arguments, cwd, output="up.out", env=None):
         process.wait()
 
 
+def at_each_start(code):
+    """A sitecustomize.py that runs this code in new processes, and in roles that `up` forks."""
+    return f"""
+import sys
+
+if "rollstream.cli.warm_process" in sys.orig_argv:
+    import runpy
+
+    def run_module(*args, _run=runpy.run_module, **kwargs):
+        exec({code!r}, globals())
+        return _run(*args, **kwargs)
+
+    runpy.run_module = run_module
+else:
+    exec({code!r})
+"""
+
+
 def sabotage(folder, role, code):
     """An environment in which this code runs as each process of a role starts."""
     (folder / "site").mkdir()
-    source = f"import sys\nif {role!r} in sys.orig_argv:\n{textwrap.indent(code, '    ')}"
+    source = at_each_start(f"if {role!r} in sys.orig_argv:\n{textwrap.indent(code, '    ')}")
     (folder / "site/sitecustomize.py").write_text(source)
     return {"PYTHONPATH": str(folder / "site")}
 

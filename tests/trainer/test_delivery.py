@@ -32,6 +32,7 @@ class Crew:
             configure=lambda _: None,
             step=self._step,
             weights=lambda: weights_of(self.steps),
+            hold_weights=lambda: lambda: None,
             save_checkpoint=lambda at: (at.mkdir(parents=True), (at / "state").touch()),
         )
 

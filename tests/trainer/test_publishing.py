@@ -9,7 +9,8 @@ from rollstream.trainer.crew import publish
 
 
 def learner(*values):
-    return SimpleNamespace(weights=lambda: {"ok": torch.ones(2), "head": torch.tensor(values)})
+    weights = {"ok": torch.ones(2), "head": torch.tensor(values)}
+    return SimpleNamespace(weights=lambda: weights, hold_weights=lambda: lambda: None)
 
 
 @pytest.mark.parametrize("bad", [[1.0, torch.nan], [torch.inf, -torch.inf], [-torch.inf]])

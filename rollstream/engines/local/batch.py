@@ -8,11 +8,16 @@ from numpy.typing import NDArray
 from transformers import Cache, PreTrainedModel
 
 from rollstream.engines.local.attention import RowAttention, plugged_into
+from rollstream.engines.local.graphs import DecodeGraphs, Recorder
 from rollstream.engines.local.plan import Plan
 from rollstream.engines.local.prefix_cache import PrefixCache
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.rows import Rows
 from rollstream.model.architecture import attention_window
+from rollstream.model.device import memory_of
+
+CACHE_SHARE = 0.1
+"""The prefix cache takes at most this much of the device's memory, or what a full batch does."""
 
 
 class Batch(Protocol):
@@ -35,11 +40,19 @@ class Batch(Protocol):
 class SharedBatch:
     """Decodes and prefills in one pass, and computes no prefix twice."""
 
-    def __init__(self, model: PreTrainedModel, max_batch: int, context_length: int) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        max_batch: int,
+        context_length: int,
+        recorder: Recorder | None = None,
+    ) -> None:
         self.requests: list[Request] = []
         self._model, self._max_batch = model, max_batch
         self._rows = Rows(model, max_batch, context_length)
         self._prefixes = PrefixCache()
+        self._most_cached = int(CACHE_SHARE * memory_of(model.device)) // self._rows.bytes_per_token
+        self._graphs = DecodeGraphs(model, recorder) if recorder else None
         self._plan: Plan | None = None
         window = attention_window(model)
         self._window = window if window is not None and window < context_length else None
@@ -65,6 +78,9 @@ class SharedBatch:
     def forward(self) -> tuple[torch.Tensor, list[int]]:
         plan, self._plan = self._next_plan(), None
         self._rows.reserve(len(self.requests), max(plan.decode_lengths, default=0))
+        if self._graphs and len(plan.decode_lengths) == len(self.requests):
+            logits = self._graphs.decode(self.requests, self._rows.states)
+            return logits, list(range(len(logits)))
         attention = RowAttention(plan, self._rows.states)
         ends, logit_rows = np.unique([places[-1] for places in plan.sources], return_inverse=True)
         line = np.stack([np.concatenate(plan.tokens), np.concatenate(plan.positions)])
@@ -95,8 +111,8 @@ class SharedBatch:
         return self._plan
 
     def _keep(self, row: int, tokens: NDArray[np.int32]) -> None:
-        # The cache may take as much memory as a full batch does.
-        self._prefixes.keep(tokens, self._rows.row(row), self._max_batch * self._rows.length)
+        limit = min(self._max_batch * self._rows.length, self._most_cached)
+        self._prefixes.keep(tokens, self._rows.row(row), limit)
 
 
 class PlainBatch:

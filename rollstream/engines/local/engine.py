@@ -13,6 +13,7 @@ from rollstream.engines.local.grammar import Grammars
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.scheduler import Scheduler
 from rollstream.engines.local.self_check import choose_batch
+from rollstream.engines.local.threads import ThreadShare
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import StoredVersion
 from rollstream.store.tensors import read_tensors
@@ -35,6 +36,7 @@ class LocalEngine:
         max_batch: int,
         version: int = 0,
         tokenizer: Path | None = None,
+        shares_cores: bool = False,
     ) -> None:
         """`tokenizer` is the model's folder, which only grammars need."""
         batch, self.notice = choose_batch(model, max_batch, context_length)
@@ -46,6 +48,7 @@ class LocalEngine:
             max_batch=max_batch,
             version=version,
         )
+        self._threads = ThreadShare() if shares_cores else None
         self._context_length = context_length
         self._vocab_size: int = model.config.get_text_config().vocab_size
         self._grammars = Grammars(tokenizer, self._vocab_size, end_tokens) if tokenizer else None
@@ -106,9 +109,7 @@ class LocalEngine:
         while not all(call.done() for call in self._calls.values()):
             arrivals, self._arrivals = self._arrivals, []
             try:
-                ended = await asyncio.wrap_future(
-                    self._thread.submit(self._scheduler.step, arrivals)
-                )
+                ended = await asyncio.wrap_future(self._thread.submit(self._step, arrivals))
             except Exception as error:
                 self._fail_calls(f"the local engine failed: {error}", error)
                 continue
@@ -118,6 +119,11 @@ class LocalEngine:
                         call.set_exception(fault)
                     else:
                         call.set_result(generation)
+
+    def _step(self, arrivals: list[Request]) -> dict[Request, Generation]:
+        if self._threads:
+            self._threads.adapt()
+        return self._scheduler.step(arrivals)
 
     def _show_new_tokens(self) -> dict[Request, Generation]:
         """Between two steps, so that a reply which its watch ends gains no further token."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.model.trie import Trie
+from rollstream.model.trie import Trie, common_length
 
 
 class Prefill(NamedTuple):
@@ -30,15 +30,23 @@ class Plan:
         self.starts: list[int] = []
         """For each row, the position of the first of those tokens."""
 
+        self._trunk: NDArray[np.int32] | None = None
         self._decoded: dict[bytes, NDArray[np.int64]] = {}
         self._trie = Trie()
         self._node_places = np.empty(0, np.int64)
+
+    @property
+    def trunk(self) -> int:
+        """How many tokens all decoding rows begin with."""
+        return 0 if self._trunk is None else len(self._trunk)
 
     def decode(self, tokens: NDArray[np.int32]) -> None:
         """Adds a row that lacks only its last token. Replies that are still alike share it."""
         key = tokens.tobytes()
         if key not in self._decoded:
             self._decoded[key] = self._feed(tokens, len(tokens) - 1)
+            trunk = tokens[:-1] if self._trunk is None else self._trunk
+            self._trunk = trunk[: common_length(trunk, tokens[:-1])]
         self.decode_lengths.append(len(tokens))
         self.sources.append(self._decoded[key])
         self.starts.append(len(tokens) - 1)

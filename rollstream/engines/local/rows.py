@@ -6,6 +6,11 @@ from transformers import PreTrainedModel
 _LENGTH_STEP = 64
 
 
+def round_up(count: int) -> int:
+    """To a power of two."""
+    return 1 << (count - 1).bit_length()
+
+
 class Rows:
     """One dense row for each sequence, with no gaps, so that decoding attends over a view."""
 
@@ -22,6 +27,11 @@ class Rows:
     def length(self) -> int:
         return self.states.shape[-2]
 
+    @property
+    def bytes_per_token(self) -> int:
+        layers, kinds, _, heads, _, width = self.states.shape
+        return layers * kinds * heads * width * self.states.itemsize
+
     def row(self, index: int) -> torch.Tensor:
         return self.states[:, :, index]
 
@@ -33,7 +43,7 @@ class Rows:
         layers, _, old_rows, heads, old_length, width = self.states.shape
         if rows <= old_rows and length <= old_length:
             return
-        rows = old_rows if rows <= old_rows else min(2 * rows, self._max_rows)
+        rows = old_rows if rows <= old_rows else min(round_up(rows), self._max_rows)
         roomy = -(-(length + length // 4) // _LENGTH_STEP) * _LENGTH_STEP
         length = old_length if length <= old_length else min(roomy, self._max_length)
         # Zeros, because a mask does not hide a NaN in unused memory.

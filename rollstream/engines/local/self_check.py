@@ -1,13 +1,16 @@
 """Deciding at start-up whether the shared batch is right for a model."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local.batch import Batch, PlainBatch, SharedBatch
+from rollstream.engines.local.graphs import Recorder, recorder_for
 from rollstream.engines.local.request import Request
-from rollstream.model.architecture import logprobs_agree, mixes_by_attention_alone
+from rollstream.model.architecture import PROBE_SEEDS, logprobs_agree, mixes_by_attention_alone
 
 
 @torch.inference_mode()
@@ -21,7 +24,8 @@ def choose_batch(
         elif not _reproduces_stock(model, context_length):
             cause = "the results differ from its own forward pass"
         else:
-            return SharedBatch(model, max_batch, context_length), None
+            recorder, notice = _choose_recorder(model, context_length)
+            return SharedBatch(model, max_batch, context_length, recorder), notice
     except Exception as error:  # each architecture refuses in its own way
         cause = str(error).partition("\n")[0]
     return PlainBatch(model), (
@@ -30,20 +34,41 @@ def choose_batch(
     )
 
 
-def _reproduces_stock(model: PreTrainedModel, context_length: int) -> bool:
+def _choose_recorder(
+    model: PreTrainedModel, context_length: int
+) -> tuple[Recorder | None, str | None]:
+    if (recorder := recorder_for(model.device)) is None:
+        return None, None
+    # A model that reads a result on the host in mid-pass cannot be recorded.
+    with suppress(Exception):
+        if _reproduces_stock(model, context_length, recorder):
+            return recorder, None
+    return None, f"{type(model).__name__} cannot run as a CUDA graph, so it decodes more slowly."
+
+
+def _reproduces_stock(
+    model: PreTrainedModel, context_length: int, recorder: Recorder | None = None
+) -> bool:
+    return any(_passes_probe(model, context_length, recorder, seed) for seed in PROBE_SEEDS)
+
+
+def _passes_probe(
+    model: PreTrainedModel, context_length: int, recorder: Recorder | None, seed: int
+) -> bool:
     """Two prompts that begin alike, of which the second joins while the first decodes."""
     vocab_size = model.config.get_text_config().vocab_size
-    paths = np.random.default_rng(0).integers(vocab_size, size=(2, 7), dtype=np.int32)
+    paths = np.random.default_rng(seed).integers(vocab_size, size=(2, 10), dtype=np.int32)
     paths[1, :2] = paths[0, :2]
     stock = model(torch.tensor(paths, dtype=torch.long, device=model.device)).logits
 
-    batch = SharedBatch(model, len(paths), max(context_length, paths.shape[1]))
+    batch = SharedBatch(model, len(paths), max(context_length, paths.shape[1]), recorder)
     ours, expected = [], []
-    for prompt in (paths[0, :4], paths[1, :6]):
-        batch.join(Request(prompt, Sampling(max_new_tokens=2)))
+    for prompt in (paths[0, :4], paths[1, :6], *[None] * (2 if recorder else 0)):
+        if prompt is not None:
+            batch.join(Request(prompt, Sampling(max_new_tokens=4)))
         logits, rows = batch.forward()
         for index, (request, row) in enumerate(zip(batch.requests, rows, strict=True)):
-            ours.append(logits[row])
+            ours.append(logits[row].clone())
             expected.append(stock[index, len(request.tokens) - 1])
             request.append(paths[index, len(request.tokens)], logprob=0, version=0)
     return logprobs_agree(_logprobs(ours), _logprobs(expected), model.dtype)

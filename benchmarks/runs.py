@@ -1,0 +1,105 @@
+"""One training run by Rollstream or by TRL, reduced to the same facts.
+
+A sample counts when it got a backward pass. Dynamic filtering is off on both sides, and all of
+Rollstream's processes share the cores that TRL has to itself.
+"""
+
+import json
+import math
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.harness import ROLLSTREAM, Measured, machine, measure, read_topic
+from rollstream.cli.launch import ALLOCATOR_SETTINGS
+from rollstream.schemas.recipe_file import load_recipe
+
+WORKLOADS = Path(__file__).with_name("workloads")
+
+
+@dataclass(frozen=True)
+class Run:
+    process: Measured
+    step_ends: list[float]
+    step_samples: list[float]
+    step_tokens: list[float]
+    """Those that were sampled, and so have a loss."""
+    rewards: list[tuple[float, float]]
+    """Of every finished rollout, trained or not, with its time."""
+    training_began: float = math.nan
+    """After the imports and the loading. Known of TRL only."""
+
+    @property
+    def first_step(self) -> float:
+        return self.step_ends[0] - self.process.began
+
+    def rate(self, counts: Sequence[float], warm_up: int) -> float:
+        """A second, over the steps after the first `warm_up`."""
+        return sum(counts[warm_up:]) / (self.step_ends[-1] - self.step_ends[warm_up - 1])
+
+    def finished_per_trained(self, warm_up: int) -> float:
+        """Below 1, the timed steps drew on rollouts that were made before them."""
+        start, end = self.step_ends[warm_up - 1], self.step_ends[-1]
+        return sum(start < time <= end for time, _ in self.rewards) / sum(
+            self.step_samples[warm_up:]
+        )
+
+    def seconds_to_reward(self, goal: float, window: int) -> float:
+        """From the command until `window` rollouts in a row average `goal`."""
+        for end in range(window, len(self.rewards) + 1):
+            if statistics.fmean(reward for _, reward in self.rewards[end - window : end]) >= goal:
+                return self.rewards[end - 1][0] - self.process.began
+        return math.inf
+
+    def curve(self, window: int) -> str:
+        starts = range(0, len(self.rewards) - window + 1, window)
+        means = (statistics.fmean(r for _, r in self.rewards[s : s + window]) for s in starts)
+        return " ".join(f"{mean:.2f}" for mean in means)
+
+
+def run_ours(recipe: Path, overrides: list[str], env: dict[str, str] | None = None) -> Run:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "run")
+        settings = [f"run.dir={folder}", "advantage.drop_no_signal=false", *overrides]
+        process = measure([*ROLLSTREAM, "up", str(recipe), *settings], Path(scratch, "log"), env)
+        events, rollouts = read_topic(folder, "weights"), read_topic(folder, "trajectories")
+    return Run(
+        process,
+        step_ends=[event["time"] for event in events],
+        step_samples=[event["metrics"]["rollouts"] for event in events],
+        step_tokens=[event["metrics"]["sampled_tokens"] for event in events],
+        rewards=sorted(
+            ((each["time"], each["reward"]) for each in rollouts if "reward" in each),
+            key=lambda pair: pair[0],
+        ),
+    )
+
+
+def run_trl(recipe: Path, overrides: list[str], per_pass: int) -> Run:
+    """`per_pass` rollouts go through the model together."""
+    with tempfile.TemporaryDirectory() as scratch:
+        notes = Path(scratch, "trl.json")
+        arguments = [str(notes), str(per_pass), str(recipe), *overrides]
+        # The allocator settings that speed up our roles speed up TRL as well.
+        env = ALLOCATOR_SETTINGS | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-m", "benchmarks.trl_grpo", *arguments]
+        process = measure(command, Path(scratch, "log"), env)
+        found = json.loads(notes.read_text())
+    settings = load_recipe(recipe, overrides)
+    batch = settings.train.groups_per_step * settings.rollout.group_size
+    return Run(process, step_samples=[batch] * len(found["step_ends"]), **found)
+
+
+def alternate(rounds: int, sides: dict[str, Callable[[int], Run]]) -> Iterator[tuple[str, Run]]:
+    """Each side gets the round's number as its seed, and every other round is in reverse."""
+    print(f"{machine()}; torch {version('torch')}, TRL {version('trl')}", flush=True)
+    for seed in range(rounds):
+        for name in reversed(sides) if seed % 2 else sides:
+            run = sides[name](seed)
+            print(f"seed {seed}, {name}, peak {run.process.peak_gigabytes:.1f} GB:", end=" ")
+            yield name, run
+            sys.stdout.flush()

@@ -1,0 +1,49 @@
+"""Steps an hour, with and without running ahead, when each rollout waits for a tool.
+
+A wait is lognormal with sigma 1. Its median is the time of a synchronous step without any wait.
+"""
+
+import argparse
+import sys
+from collections import defaultdict
+from functools import partial
+
+from benchmarks.harness import QUICKSTART, judge, ratios
+from benchmarks.runs import WORKLOADS, Run, alternate, run_ours
+
+WARM_UP = 4
+WAITING = [f"reward.function={WORKLOADS / 'slow_tool.py'}:reward", "reward.timeout=3000"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=16, help="in each run")
+    parser.add_argument("--run-ahead", type=int, nargs="+", default=[2, 4])
+    options = parser.parse_args()
+    steps = f"train.steps={options.steps}"
+
+    plain = run_ours(QUICKSTART, [steps, "staleness.run_ahead=0"])
+    median = 1 / plain.rate([1] * options.steps, WARM_UP)
+    print(f"one step's compute: {median:.2f} s")
+
+    def run(run_ahead: int, seed: int) -> Run:
+        settings = [*WAITING, steps, f"run.seed={seed}", f"staleness.run_ahead={run_ahead}"]
+        return run_ours(QUICKSTART, settings, {"MEDIAN_WAIT": str(median)})
+
+    sides = {f"run_ahead {n}": partial(run, n) for n in (0, *options.run_ahead)}
+    rates = defaultdict(list)
+    for name, result in alternate(options.rounds, sides):
+        rates[name].append(3600 * result.rate([1] * options.steps, WARM_UP))
+        print(
+            f"{rates[name][-1]:.0f} steps an hour "
+            f"({result.finished_per_trained(WARM_UP):.2f} finished for each trained), reward 0.9 "
+            f"after {result.seconds_to_reward(0.9, 96):.0f} s; {result.curve(32)}"
+        )
+    synchronous = rates.pop("run_ahead 0")
+    met = [judge(f"{name}, over 0", ratios(own, synchronous), 4) for name, own in rates.items()]
+    sys.exit(not any(met))
+
+
+if __name__ == "__main__":
+    main()

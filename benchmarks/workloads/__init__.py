@@ -1,0 +1,1 @@
+"""Recipes, rewards and agents that both sides of a comparison read."""

@@ -1,0 +1,63 @@
+"""Attention over a prefix tree on a GPU: FlexAttention, which skips the tiles that no node sees."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from rollstream.model.tree import PrefixTree
+
+TILE = 128
+
+
+class FlexAttention:
+    """One pass's attention. The block mask is made once, and serves every layer."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self.mask = _block_mask(tree, device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        length = query.shape[2]
+        padding = (0, 0, 0, self.mask.shape[-1] - length)
+        # With one layout for every length, the kernel is not compiled anew.
+        padded = [
+            torch.nn.functional.pad(each, padding).contiguous() for each in (query, key, value)
+        ]
+        return _kernel()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)[:, :, :length]
+
+
+def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
+    """From each tile's extremes, so that nothing has the size of nodes times nodes."""
+    # torch compiles a size of 1 apart, and has another kernel for short queries.
+    tiles = max(-(-len(tree) // TILE), 2)
+    # The padding sees itself, since a row that sees nothing has no softmax.
+    ends = np.append(tree.subtree_ends, np.arange(len(tree), tiles * TILE) + 1)
+    by_tile, number = ends.reshape(tiles, TILE), np.arange(tiles)
+    query_tile = number[:, None]
+    some = (number <= query_tile) & (query_tile * TILE < by_tile.max(1))
+    whole = (number < query_tile) & ((query_tile + 1) * TILE <= by_tile.min(1))
+    subtree_ends = torch.tensor(ends, dtype=torch.int32, device=device)
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < subtree_ends[key])
+
+    def listed(chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
+        counts, order = chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable")
+        return (
+            torch.tensor(counts, dtype=torch.int32, device=device)[None, None],
+            torch.tensor(order, dtype=torch.int32, device=device)[None, None],
+        )
+
+    return BlockMask.from_kv_blocks(
+        *listed(some & ~whole), *listed(whole), BLOCK_SIZE=TILE, mask_mod=sees
+    )
+
+
+@cache
+def _kernel() -> Callable[..., Tensor]:
+    kernel: Callable[..., Tensor] = torch.compile(flex_attention)
+    return kernel

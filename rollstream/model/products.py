@@ -1,0 +1,78 @@
+"""Float32 matrix products on a CPU, each by the faster of the two libraries that torch ships.
+
+The choice follows from the processor and the shapes, never from a timing, so a replay repeats it.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+FEW_ROWS = 128
+
+OneDnnUse = Literal["never", "few rows", "always"]
+
+
+@cache
+def onednn_use() -> OneDnnUse:
+    """On AMD processors MKL, torch's default, is slow with few rows and leaves AVX-512 unused."""
+    info = Path("/proc/cpuinfo")
+    on_amd = info.exists() and "AuthenticAMD" in info.read_text()
+    if not (on_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return "never"
+    return "always" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "few rows"
+
+
+def product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`, outside autograd."""
+    use = onednn_use() if _suits_onednn(weight) and rows.numel() else "never"
+    if use != "never" and 1 < len(rows) <= FEW_ROWS and weight.is_contiguous():
+        # oneDNN reorders its second operand at each call, so that should be the small one.
+        return _onednn(weight, rows).T.contiguous()
+    return _onednn(rows, weight) if use == "always" else rows @ weight.T
+
+
+def use_fast_products(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and _suits_onednn(layer.weight):
+            layer.__class__ = Linear
+
+
+class Linear(torch.nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        use, rows = onednn_use(), input.reshape(-1, input.shape[-1])
+        if use == "never" or (use == "few rows" and len(rows) > FEW_ROWS):
+            return super().forward(input)
+        multiply = _Product.apply if torch.is_grad_enabled() else product
+        output: Tensor = multiply(rows, self.weight)
+        output = output if self.bias is None else output + self.bias
+        return output.view(*input.shape[:-1], self.out_features)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return product(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        of_rows, of_weight = ctx.needs_input_grad
+        return (
+            product(upstream, weight.T) if of_rows else None,
+            product(upstream.T, rows.T) if of_weight else None,
+        )
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32
+
+
+def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
+    # It reads a transposed matrix rightly, but not one with gaps or repeats.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return output
