@@ -1,26 +1,39 @@
 """The local engine beside transformers' `generate`, on the same model, prompts and cores.
 
-python -m benchmarks.engine [MODEL]
+If llama.cpp's programs are on the PATH, it is timed too.
 """
 
 import argparse
 import asyncio
+import shutil
 import statistics
+import sys
+import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
-from benchmarks.harness import machine
+from benchmarks.harness import judge, machine, ratios, with_roles_allocator
+from benchmarks.llama_cpp import PROGRAM, time_llama_cpp, write_gguf
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine
 from rollstream.model.device import pick_device, pick_dtype
 from rollstream.model.loading import load_model
 from rollstream.text.model_files import fetch_model
 
-SEQUENCES, NEW_TOKENS, ROUNDS = 32, 10, 3
-GROUP_SIZES = (8, 1)
+SEQUENCES, ROUNDS = 32, 3
+# Replies to each prompt, and their tokens. The target is for the first: the quickstart's batch.
+CASES = ((8, 10), (1, 10), (8, 64))
 
 
 def addition_prompts(tokenizer: PreTrainedTokenizerBase, group_size: int) -> list[list[int]]:
@@ -29,7 +42,7 @@ def addition_prompts(tokenizer: PreTrainedTokenizerBase, group_size: int) -> lis
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
 
-def time_transformers(model: PreTrainedModel, prompts: list[list[int]]) -> float:
+def time_transformers(model: PreTrainedModel, prompts: list[list[int]], length: int) -> float:
     tokens = torch.tensor(prompts, device=model.device)  # all of one length
     start = time.perf_counter()
     model.generate(
@@ -39,19 +52,19 @@ def time_transformers(model: PreTrainedModel, prompts: list[list[int]]) -> float
         temperature=1.0,
         top_k=0,
         top_p=1.0,
-        max_new_tokens=NEW_TOKENS,
+        max_new_tokens=length,
         eos_token_id=None,
     ).cpu()
     return time.perf_counter() - start
 
 
-async def time_engine(model: PreTrainedModel, prompts: list[list[int]], seed: int) -> float:
+async def time_engine(model: PreTrainedModel, prompts: list[list[int]], length: int) -> float:
     # A new engine each time, so that it starts with an empty cache as it does after a swap.
     engine = LocalEngine(model, end_tokens=frozenset(), context_length=512, max_batch=SEQUENCES)
     start = time.perf_counter()
     await asyncio.gather(
         *(
-            engine.generate(np.array(prompt, np.int32), Sampling(NEW_TOKENS, seed=seed + index))
+            engine.generate(np.array(prompt, np.int32), Sampling(length, seed=index))
             for index, prompt in enumerate(prompts)
         )
     )
@@ -64,25 +77,42 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
-    folder = fetch_model(name)
-    device = pick_device("auto")
+    with_roles_allocator()
+    folder, device = fetch_model(name), pick_device("auto")
     model = load_model(folder, device, pick_dtype("auto", device))
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=model.dtype).to(device)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-
     print(f"{machine()}, {torch.get_num_threads()} threads; {name} on {device} in {model.dtype}")
-    print(f"{SEQUENCES} replies of {NEW_TOKENS} tokens, median of {ROUNDS} rounds after a warm-up")
-    for group_size in GROUP_SIZES:
-        prompts = addition_prompts(tokenizer, group_size)
-        rounds = [
-            (time_transformers(model, prompts), asyncio.run(time_engine(model, prompts, seed)))
-            for seed in range(0, (ROUNDS + 1) * SEQUENCES, SEQUENCES)
-        ]
-        theirs, ours = (statistics.median(side) for side in zip(*rounds[1:], strict=True))
-        tokens = SEQUENCES * NEW_TOKENS
-        print(
-            f"groups of {group_size}: generate {tokens / theirs:.0f} tokens/s, "
-            f"local engine {tokens / ours:.0f} tokens/s, ratio {theirs / ours:.2f}"
-        )
+
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "model.gguf")
+        if device.type == "cpu" and shutil.which(PROGRAM):
+            write_gguf(stock, file)
+        met = []
+        for group_size, length in CASES:
+            prompts = addition_prompts(tokenizer, group_size)
+            sides = {
+                "generate": partial(time_transformers, stock, prompts, length),
+                "local engine": lambda p=prompts, n=length: asyncio.run(time_engine(model, p, n)),
+            }
+            if file.exists():
+                sizes = (SEQUENCES, len(prompts[0]), length)
+                sides["llama.cpp"] = partial(time_llama_cpp, file, *sizes)
+            times = time_in_turn(sides)
+            for side, own in times.items():
+                print(f"  {side}: {SEQUENCES * length / statistics.median(own):.0f} tokens/s")
+            what = f"groups of {group_size}, {length} tokens, over generate"
+            met.append(judge(what, ratios(times["generate"], times["local engine"]), 2))
+    sys.exit(not met[0])
+
+
+def time_in_turn(sides: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """After a round that is not counted."""
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for number in range(ROUNDS + 1):
+        for name in reversed(sides) if number % 2 else sides:
+            times[name].append(sides[name]())
+    return {name: own[1:] for name, own in times.items()}
 
 
 if __name__ == "__main__":

@@ -37,8 +37,8 @@ def measure(command: list[str], log: Path, env: dict[str, str] | None = None) ->
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.25)
-    if process.returncode:
+                process.wait(1)
+    if process.wait():
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
     return Measured(began, time.time() - began, peak / 1e9)
 

@@ -62,11 +62,14 @@ class Run:
 
 
 def run_ours(recipe: Path, overrides: list[str], env: dict[str, str] | None = None) -> Run:
+    """Takes a step more than it reports: the last one saves a checkpoint, and TRL saves none."""
+    steps = load_recipe(recipe, overrides).train.steps
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
         settings = [f"run.dir={folder}", "advantage.drop_no_signal=false", *overrides]
+        settings.append(f"train.steps={steps + 1}")
         process = measure([*ROLLSTREAM, "up", str(recipe), *settings], Path(scratch, "log"), env)
-        events, rollouts = read_topic(folder, "weights"), read_topic(folder, "trajectories")
+        events, rollouts = read_topic(folder, "weights")[:-1], read_topic(folder, "trajectories")
     return Run(
         process,
         step_ends=[event["time"] for event in events],

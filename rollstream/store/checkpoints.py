@@ -12,7 +12,6 @@ from pydantic import ValidationError
 
 from rollstream.schemas.base import Part
 from rollstream.schemas.errors import RollstreamError, RunFailed
-from rollstream.store.disk import flush
 from rollstream.store.tensors import read_tensors, write_tensors
 
 _MANIFEST = "checkpoint.json"
@@ -47,8 +46,6 @@ def write_checkpoint(folder: Path, states: Iterable[tuple[str, ParameterState]])
         parts.append(_Shard(checksum=checksum, steps={n: s.steps for n, s in batch.items()}))
     try:
         (folder / _MANIFEST).write_text(_Manifest(parts=parts).model_dump_json())
-        # The checkpoint before this one is deleted as soon as this one is committed.
-        flush(*folder.rglob("*"), folder, folder.parent)
     except OSError as error:
         raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
 

@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from rollstream.schemas.errors import WeightsGone
+from rollstream.schemas.errors import RollstreamError, WeightsGone
 from rollstream.schemas.events import Checkpoint, StoredVersion
 from rollstream.store.disk import flush, require_room
 from rollstream.store.folders import Shelf, checkpoint_folders, promoted_folders, weight_folders
@@ -51,7 +51,12 @@ class RunFiles:
         return {}
 
     def send_checkpoint(self, checkpoint: Checkpoint) -> None:
-        pass
+        folder = Path(checkpoint.uri)
+        try:
+            # The checkpoint before this one is deleted as soon as this one is committed.
+            flush(*folder.rglob("*"), folder, folder.parent)
+        except OSError as error:
+            raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
 
     def send_promoted(self, stored: StoredVersion) -> None:
         folder = Path(stored.uri)
