@@ -1,10 +1,11 @@
 """The data plane with no model: a real broker, and a process for each stage.
 
 The masker scores with a stand-in that echoes the recorded log-probs, so its mask is computed and
-its scores travel. The last stage does all that the trainer does to a batch before a pass.
+its scores travel. The last stage queues samples, and makes and divides batches as the trainer does.
 """
 
 import asyncio
+import logging
 import multiprocessing
 import tempfile
 import time
@@ -17,7 +18,6 @@ from typing import Any
 import psutil
 
 from benchmarks.shapes import Shape, random_batch
-from rollstream.algorithms.masks import reject
 from rollstream.cli.broker import writable_log
 from rollstream.consumers.grouper import Grouper
 from rollstream.consumers.masker import Masker
@@ -26,7 +26,6 @@ from rollstream.engines.follower import Follower
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.model.tree import pack
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import Recipe
@@ -123,13 +122,8 @@ async def trainer(flow: Flow, log: RunLog) -> None:
                     assert queue.offer(entry) is None
             samples = [each.sample for each in queue.take(size)]
             queue.state(reader.restart_offsets())
-            batch = with_targets(Batch.of(samples), samples, recipe, None, None)
-            (plan,) = divide(samples, minibatches=1, budget=32_768, ranks=1)
-            for part in map(batch.__getitem__, plan.passes[0]):
-                pack(part.trajectories)
-                reject(
-                    part.behaviour * 1.01, part.behaviour, part.lengths, recipe.rejection_sampling
-                )
+            with_targets(Batch.of(samples), samples, recipe, None, None)
+            divide(samples, minibatches=1, budget=32_768, ranks=1)
             trained |= {sample.group for sample in samples}
             while ticket_group(flow.floor.value) in trained:
                 trained.remove(ticket_group(flow.floor.value))
@@ -139,6 +133,8 @@ async def trainer(flow: Flow, log: RunLog) -> None:
 
 
 def _play(stage: Any, flow: Flow) -> None:
+    logging.disable(logging.ERROR)  # aiokafka's, while the broker picks a group's coordinator
+
     async def play() -> None:
         async with RunLog.open(flow.recipe.run.name, Cluster(flow.bootstrap)) as log:
             await stage(flow, log)

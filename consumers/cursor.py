@@ -46,11 +46,21 @@ class Cursor:
         self._assembler = Assembler()
         # Records below the snapshot's position only rebuild the open groups.
         self._already_output = snapshot.position
+        self._held: list[Output] = []
         self.position = snapshot.reread_from
 
-    async def deliver(self, message: Message) -> None:
+    async def deliver(self, message: Message, *, hold: bool = False) -> None:
+        """Outputs that are held wait for `flush`. Until then no snapshot passes their records."""
         await self.catch_up(message.offset)
         await self._handle(message)
+        if not hold:
+            await self.flush()
+
+    async def flush(self) -> None:
+        if self._held:
+            await self._write(self._held)
+            self._held = []
+            await self._save()
 
     async def catch_up(self, end: int) -> None:
         if self.position >= end:
@@ -61,10 +71,12 @@ class Cursor:
                 for message in await reader.advance():
                     if message.offset < end:
                         await self._handle(message)
+                        await self.flush()
         self.position = end
 
     async def catch_up_and_save(self, end: int) -> None:
         """A transaction's marker at the end has no output, and would show as lag for ever."""
+        await self.flush()
         await self.catch_up(end)
         if self.position > self._already_output:
             await self._save()
@@ -79,9 +91,8 @@ class Cursor:
         for entry in self._assembler.add(message):
             outputs += await self._logic.handle(entry)
         self.position = message.offset + 1
-        if outputs and message.offset >= self._already_output:
-            await self._write(outputs)
-            await self._save()
+        if message.offset >= self._already_output:
+            self._held += outputs
 
     async def _write(self, outputs: list[Output]) -> None:
         await asyncio.gather(*(self._log.write(topic, record) for topic, record in outputs))

@@ -6,6 +6,7 @@ A sample ages while it waits, so the trainer checks both again.
 """
 
 import asyncio
+import time
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -30,6 +31,7 @@ from rollstream.schemas.rollouts import Group, Sample, Trajectory, sampled_logpr
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 
 STAGE = "masker"
+_ANSWER_SECONDS = 0.1
 
 
 class Policy(Protocol):
@@ -106,6 +108,7 @@ class Masker:
         self._policy = policy
         self._closed = closed
         self._frozen = frozen
+        self._asked = 0.0
         self._spot_checks = SpotChecks() if recipe.masker.spot_check else None
 
     async def handle(self, entry: Entry) -> list[Output]:
@@ -114,7 +117,7 @@ class Masker:
             return [(Topic.DROPS, entry.rejection(STAGE, entry.fault()))]
         if group.group in self._closed:
             return []
-        verdict = await self._judge(group)
+        verdict = await self._judge(group, entry.time)
         self._closed.raise_floor(group.floor)
         self._closed.close(group.group, Mark(offset=entry.span.last))
         return [(Topic.SAMPLES if isinstance(verdict, Sample) else Topic.DROPS, verdict)]
@@ -125,12 +128,16 @@ class Masker:
     def due(self, now: float) -> list[Output]:
         return []
 
-    async def _judge(self, group: Group) -> Sample | Drop:
+    async def _judge(self, group: Group, written: float) -> Sample | Drop:
         fault = misfit(group.trajectories, self._facts.vocab_size, self._facts.context_length)
         if fault := fault or untrainable(group, self._recipe):
             return group_drop(group, STAGE, fault.reason, str(fault))
         follower = self._follower
-        await follower.catch_up()
+        # Groups that were all waiting when the broker was last asked share its answer.
+        is_recent = written < self._asked < time.time() < self._asked + _ANSWER_SECONDS
+        if not is_recent or group.versions[-1] > follower.newest:
+            self._asked = time.time()
+            await follower.catch_up()
         if drop := version_drop(group, follower.newest, self._recipe.lag_limit, STAGE):
             return drop
         scored = await self._score(group)

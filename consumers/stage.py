@@ -23,6 +23,8 @@ CHECK_SECONDS = 1.0
 # A rebalance waits for the record in hand, so this must exceed twice the longest forward pass.
 REBALANCE_SECONDS = 600
 RESTORE_SECONDS = 60.0
+HOLD_SECONDS = 0.1
+"""While more records wait, those of this long share one write and one snapshot."""
 
 
 async def run_stage(log: RunLog, name: str, make_logic: MakeLogic) -> None:
@@ -59,6 +61,9 @@ class _Stage:
         self._table = app.Table("state", partitions=partitions, changelog_topic=changelog)
         source = app.topic(log.full_name(self._source), partitions=partitions, allow_empty=True)
         app.agent(source, name=name)(self._consume)
+        # Faust would rest a partition for a second whenever its queue is nearly full. A full queue
+        # holds up the fetching in any case.
+        cast(Any, app.consumer).on_buffer_full = lambda partition: None
         app.on_partitions_assigned.connect(self._on_assigned)
 
     async def run(self) -> None:
@@ -96,7 +101,9 @@ class _Stage:
             await app.sleep(RESTORE_SECONDS)
 
     async def _consume(self, stream: StreamT[Any]) -> None:
+        holding_since = None
         async for event in stream.events():
+            holding_since = holding_since or time.monotonic()
             raw = event.message
             headers = raw.headers.items() if isinstance(raw.headers, dict) else raw.headers or ()
             message = Message(
@@ -105,14 +112,21 @@ class _Stage:
             try:
                 async with self._turn:
                     if self._failure is None:
-                        await self._cursor(message.partition).deliver(message)
+                        await self._cursor(message.partition).deliver(message, hold=True)
+                        overdue = time.monotonic() - holding_since > HOLD_SECONDS
+                        if overdue or cast(Any, stream.channel).empty():
+                            holding_since = None
+                            await self._flush()
             except asyncio.CancelledError:
-                # The record in hand is half done, so the partition starts again from its snapshot.
-                self._cursors.pop(message.partition, None)
+                # The record in hand is half done, so the partitions start again from snapshots.
+                self._cursors = {}
                 raise
             except Exception as error:
                 # Faust would log this, restart the agent and go on with the next record.
                 self._failure = error
+
+    async def _flush(self) -> None:
+        await asyncio.gather(*(cursor.flush() for cursor in self._cursors.values()))
 
     async def _check(self, behind: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
         """Catches up a partition that has not moved since the last check, though it is behind.
@@ -126,6 +140,7 @@ class _Stage:
                 if self._app.rebalancing or self._failure is not None:
                     return {}
                 cursor = self._cursor(partition)
+                await cursor.flush()  # Faust may have skipped the records that were waiting
                 standing = (self._app.rebalancing_count, cursor.position)
                 if behind.get(partition) == standing:
                     await cursor.catch_up_and_save(ends[partition])

@@ -43,6 +43,10 @@ def below_floor(group: str, floor: int) -> bool:
     return number is not None and number < floor
 
 
+# Arrays of these pass at once: every stage validates each segment that it reads.
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
+
+
 def _array(value: object, list_types: set[type], kinds: str, what: str) -> NDArray[Any]:
     if isinstance(value, list) and set(map(type, value)) <= list_types:
         return np.array(value, dtype=object)
@@ -52,6 +56,8 @@ def _array(value: object, list_types: set[type], kinds: str, what: str) -> NDArr
 
 
 def _token_ids(value: object) -> NDArray[np.int32]:
+    if type(value) is np.ndarray and value.dtype is _INT32 and value.ndim == 1:
+        return value
     ids = _array(value, {int}, "iu", "whole numbers")
     if ids.dtype != np.int32 and len(ids) and not -(2**31) <= ids.min() <= ids.max() < 2**31:
         raise ValueError("holds a token id outside any vocabulary")
@@ -59,6 +65,8 @@ def _token_ids(value: object) -> NDArray[np.int32]:
 
 
 def _floats(value: object) -> NDArray[np.float32]:
+    if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.ndim == 1:
+        return value
     # A null becomes NaN: the masks set that one token aside and count it.
     numbers = _array(value, {int, float, type(None)}, "f", "numbers")
     try:

@@ -7,7 +7,6 @@ column is stored as byte planes, which compress far better than whole numbers do
 """
 
 import struct
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,8 @@ def pack_columns(fields: dict[str, Any]) -> bytes:
         arrays.setdefault(name, []).append(holder[name])
         holder[name] = len(holder[name])
     columns = {name: np.concatenate(parts, dtype=_DTYPES[name]) for name, parts in arrays.items()}
-    header = to_json({"record": fields, "columns": {n: len(c) for n, c in columns.items()}})
+    lengths = {name: len(column) for name, column in columns.items()}
+    header = to_json({"record": fields, "columns": lengths}, exclude_none=True)
     planes = [c.view(np.uint8).reshape(-1, c.itemsize).T.tobytes() for c in columns.values()]
     return b"".join([_PREFIX.pack(MAGIC, len(header)), header, *planes])
 
@@ -48,16 +48,17 @@ def unpack_columns(body: bytes) -> dict[str, Any]:
             raise ValueError(f"its header is over {MAX_HEADER_BYTES:,} bytes")
         start = _PREFIX.size + header_size
         header = from_json(body[_PREFIX.size : start])
-        unread = _read_columns(body, start, header["columns"])
+        columns = _read_columns(body, start, header["columns"])
+        read = dict.fromkeys(columns, 0)
         fields: dict[str, Any] = header["record"]
         for holder, name in _array_fields(fields):
-            length = holder[name]
-            if not 0 <= length <= len(unread[name]):
+            first, end = read[name], read[name] + holder[name]
+            if not first <= end <= len(columns[name]):
                 raise ValueError(f"the column {name} is shorter than its header says")
-            holder[name], unread[name] = unread[name][:length], unread[name][length:]
+            holder[name], read[name] = columns[name][first:end], end
     except (struct.error, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its column header is malformed ({error!r})") from error
-    if any(len(rest) for rest in unread.values()):
+    if any(read[name] < len(column) for name, column in columns.items()):
         raise ValueError("a column is longer than its header says")
     return fields
 
@@ -67,17 +68,24 @@ def _read_columns(body: bytes, start: int, lengths: dict[str, int]) -> dict[str,
     for name, length in lengths.items():
         dtype = _DTYPES[name]
         planes = np.frombuffer(body, np.uint8, length * dtype.itemsize, start)
-        columns[name] = planes.reshape(dtype.itemsize, length).T.copy().view(dtype).reshape(-1)
+        numbers = np.empty((length, dtype.itemsize), np.uint8)
+        # Five times as fast as a transposed copy, whose inner loop would run over 4 bytes.
+        for place, plane in enumerate(planes.reshape(dtype.itemsize, length)):
+            numbers[:, place] = plane
+        columns[name] = numbers.view(dtype).reshape(-1)
         start += len(planes)
     if start != len(body):
         raise ValueError("bytes follow its last column")
     return columns
 
 
-def _array_fields(fields: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    for name in _DTYPES:
-        if fields.get(name) is not None:
-            yield fields, name
-    for children in ("trajectories", "segments"):
-        for child in fields.get(children, ()):
-            yield from _array_fields(child)
+def _array_fields(fields: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    holders = [fields]
+    for child in (*fields.get("trajectories", ()), *fields.get("segments", ())):
+        holders += [child, *child.get("segments", ())]
+    return [
+        (holder, name)
+        for holder in holders
+        for name in _DTYPES
+        if name in holder and holder[name] is not None
+    ]

@@ -10,7 +10,7 @@ import zstandard
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from rollstream.schemas.base import FORMAT, Record
+from rollstream.schemas.base import FORMAT, Part, Record
 from rollstream.schemas.columns import MAGIC, pack_columns, unpack_columns
 from rollstream.schemas.conversations import Key, Milestone, Rating, Session, Turn, Unrecorded
 from rollstream.schemas.errors import BadRecord
@@ -67,7 +67,7 @@ def producer_schema() -> dict[str, Any]:
 def encode(record: Record) -> bytes:
     if not isinstance(record, _WITH_TOKENS):
         return to_json(record).encode()
-    body = pack_columns(record.model_dump(exclude_none=True))
+    body = pack_columns(_set_fields(record))
     return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(body)
 
 
@@ -86,6 +86,14 @@ def decode(data: bytes, *, time: float = 0.0) -> Record:
         place = ".".join(map(str, [name, *first["loc"]]))
         problem = first["msg"].removeprefix("Value error, ")
         raise BadRecord("invalid", f"{place}: {problem}") from None
+
+
+def _set_fields(part: Part) -> dict[str, Any]:
+    """Pydantic's own dump is slow to pass over arrays."""
+    fields = {name: value for name, value in vars(part).items() if value is not None}
+    for children in fields.keys() & {"trajectories", "segments"}:
+        fields[children] = list(map(_set_fields, fields[children]))
+    return fields
 
 
 def _parse(body: bytes) -> dict[str, Any]:

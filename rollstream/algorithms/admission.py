@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
@@ -24,11 +26,11 @@ def misfit(
 ) -> BadRecord | None:
     """Why the model cannot take these tokens, if it cannot."""
     for trajectory in trajectories:
-        for segment in trajectory.segments:
-            for token in (int(segment.tokens.min()), int(segment.tokens.max())):
-                if not 0 <= token < vocab_size:
-                    detail = f"token id {token} is outside the vocabulary of {vocab_size:,}"
-                    return BadRecord("out_of_vocabulary", detail)
+        tokens = np.concatenate([segment.tokens for segment in trajectory.segments])
+        for token in (int(tokens.min()), int(tokens.max())):
+            if not 0 <= token < vocab_size:
+                detail = f"token id {token} is outside the vocabulary of {vocab_size:,}"
+                return BadRecord("out_of_vocabulary", detail)
         if (depth := trajectory.depth()) > context_length:
             detail = f"{depth:,} tokens do not fit the model's context of {context_length:,}"
             return BadRecord("too_long", detail)

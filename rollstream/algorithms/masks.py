@@ -51,16 +51,17 @@ def reject(
     rollout = np.repeat(np.arange(len(counts)), counts)
     finite = np.isfinite(prox) & np.isfinite(behaviour)
     judged = finite if among is None else finite & among
+    chosen = slice(None) if judged.all() else judged  # a slice copies nothing
 
     # A score that overflows is infinite, and so fails its bound as it should.
     with np.errstate(over="ignore"):
-        passed, ratio, bounded = _judge(prox[judged], behaviour[judged], rollout[judged], settings)
+        passed, ratio, bounded = _judge(prox[chosen], behaviour[chosen], rollout[chosen], settings)
     bounded = np.minimum(bounded, WEIGHT_CEILING)
 
     keep = np.zeros_like(finite)
-    keep[judged] = passed
+    keep[chosen] = passed
     weight = np.zeros_like(prox)
-    weight[keep] = bounded[passed]
+    weight[chosen] = np.where(passed, bounded, 0)
     return Verdict(
         keep=keep,
         weight=weight,
@@ -123,11 +124,14 @@ def _divergence(metric: str, prox: Numbers, behaviour: Numbers) -> Numbers:
         case _:
             # In float32 the upper limit would round to 1, and a certain token would score NaN.
             p, q = np.exp([prox, behaviour]).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
-            return np.maximum(_bernoulli_kl(p, q), _bernoulli_kl(q, p))
+            return _larger_bernoulli_kl(p, q)
 
 
-def _bernoulli_kl(p: Numbers, q: Numbers) -> Numbers:
-    divergence: Numbers = p * np.log(p / q) + (1 - p) * np.log((1 - p) / (1 - q))
+def _larger_bernoulli_kl(p: Numbers, q: Numbers) -> Numbers:
+    """Of the two directions, which share their logarithms."""
+    not_p, not_q = 1 - p, 1 - q
+    hit, miss = np.log(p / q), np.log(not_p / not_q)
+    divergence: Numbers = np.maximum(p * hit + not_p * miss, -(q * hit + not_q * miss))
     return divergence
 
 

@@ -51,6 +51,9 @@ _SETTINGS = {
     "transaction.state.log.num.partitions": 1,
     "share.coordinator.state.topic.replication.factor": 1,
     "share.coordinator.state.topic.min.isr": 1,
+    # The system's own, which grow: with Kafka's 100 kB, a batch takes many wake-ups.
+    "socket.send.buffer.bytes": -1,
+    "socket.receive.buffer.bytes": -1,
     "log.cleaner.dedupe.buffer.size": 16 * 2**20,
     # Deleted records leave the disk within seconds, and Kafka's own topics stay small.
     "log.retention.check.interval.ms": 2000,

@@ -31,6 +31,9 @@ class Reader:
         self._assemblers = {partition: Assembler() for partition in starts}
         self.positions = dict(starts)
         """The next offset to be read in each partition."""
+        # Once a partition's records have lain unread this long, aiokafka fetches the others alone.
+        # If those are empty, that fetch waits out its time and holds up the busy one's next.
+        consumer._fetcher._prefetch_backoff = 3600
         consumer.assign([TopicPartition(topic, partition) for partition in starts])
         for partition, offset in starts.items():
             consumer.seek(TopicPartition(topic, partition), offset)
