@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.model.cutting import cut
-from rollstream.model.tree import pack
+from rollstream.model.tree import packed_size
 from rollstream.schemas.rollouts import Sample
 
 FILLER = slice(0, 0)
@@ -60,4 +60,4 @@ def _shares(samples: Sequence[Sample], ranks: int, unit: int) -> list[slice]:
 def _costs(sample: Sample) -> NDArray[np.float64]:
     """The group's packed tokens, charged to its rollouts by their length."""
     sizes = np.array([t.token_count for t in sample.trajectories], np.float64)
-    return sizes * (len(pack(sample.trajectories)) / sample.token_count)
+    return sizes * (packed_size(sample.trajectories) / sample.token_count)

@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollstream.model.loading import trained_parameters
 from rollstream.model.scorer import Scorer
-from rollstream.model.tree import pack
+from rollstream.model.tree import packed_size
 from rollstream.model.values import ValueScorer
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.recipe import TrainSettings
@@ -53,7 +53,7 @@ class Trainee:
             tally.counts |= {
                 "loss": loss.item(),
                 "sampled_tokens": len(part.keep),
-                "packed_tokens": len(pack(part.trajectories)),
+                "packed_tokens": packed_size(part.trajectories),
             }
             tallies.append(tally)
         whole = add_up(each for of_rank in self._ranks.gather(tallies) for each in of_rank)

@@ -7,6 +7,7 @@ import json
 import os
 import runpy
 import sys
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -74,4 +75,14 @@ def _show_in_ps(command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    become(**serve())
+    code = 0
+    try:
+        become(**serve())
+    except SystemExit as ended:
+        code = int(ended.code or 0)
+    except BaseException:
+        traceback.print_exc()
+        code = 1
+    # At an ordinary exit, triton would bury a role's last words in a report of frozen objects.
+    sys.stdout.flush()
+    os._exit(code)

@@ -8,10 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad
 
 from rollstream.model.tree import PrefixTree
 
 TILE = 128
+_MOST_KERNELS = 128  # beyond its own limit of 8, torch would quietly compute every tile
 
 
 class FlexAttention:
@@ -23,17 +25,16 @@ class FlexAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         length = query.shape[2]
         padding = (0, 0, 0, self.mask.shape[-1] - length)
-        # With one layout for every length, the kernel is not compiled anew.
-        padded = [
-            torch.nn.functional.pad(each, padding).contiguous() for each in (query, key, value)
-        ]
-        return _kernel()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)[:, :, :length]
+        padded = [pad(each, padding).contiguous() for each in (query, key, value)]
+        with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
+            output = _kernel()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)
+        return output[:, :, :length]
 
 
 def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
     """From each tile's extremes, so that nothing has the size of nodes times nodes."""
-    # torch compiles a size of 1 apart, and has another kernel for short queries.
-    tiles = max(-(-len(tree) // TILE), 2)
+    # A kernel is compiled for each length, so lengths are powers of two. Padding costs little.
+    tiles = 1 << (max(-(-len(tree) // TILE), 2) - 1).bit_length()
     # The padding sees itself, since a row that sees nothing has no softmax.
     ends = np.append(tree.subtree_ends, np.arange(len(tree), tiles * TILE) + 1)
     by_tile, number = ends.reshape(tiles, TILE), np.arange(tiles)
@@ -59,5 +60,5 @@ def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
 
 @cache
 def _kernel() -> Callable[..., Tensor]:
-    kernel: Callable[..., Tensor] = torch.compile(flex_attention)
+    kernel: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False)
     return kernel

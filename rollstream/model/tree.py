@@ -52,6 +52,14 @@ def pack(trajectories: Sequence[Trajectory]) -> PrefixTree:
     )
 
 
+def packed_size(trajectories: Sequence[Trajectory]) -> int:
+    """`len(pack(...))`, at a quarter of the cost."""
+    trie = Trie()
+    for trajectory in trajectories:
+        grow(trie, trajectory)
+    return len(trie)
+
+
 def with_filler(tree: PrefixTree) -> PrefixTree:
     """One token that predicts nothing, so that a rank with no work still runs both passes."""
     if len(tree):

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from rollstream.consumers.masker import run_masker
 from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
+from rollstream.schemas.base import ticket_group
 from rollstream.schemas.rollouts import Group, Segment
 from rollstream.store.tensors import write_tensors
 from tests.support.kafka import records, running, send_raw, wait_for_records
@@ -93,3 +94,31 @@ async def test_without_scoring_it_masks_missing_logprobs_alone(log, make_recipe)
     assert samples[0].keep.tolist() == [True, False] + [True] * 5
     assert samples[0].scored_logprobs is None
     assert [drop.reason for drop in await records(log, Topic.DROPS)] == ["unreadable"]
+
+
+@pytest.mark.parametrize(
+    ("names", "wrong", "version", "scored"),
+    [
+        (ticket_group, None, 0, [0, 8]),
+        (ticket_group, 8, 0, [0, *range(8, 12)]),
+        (ticket_group, 0, 0, list(range(12))),
+        (ticket_group, None, 1, list(range(12))),
+        ("outside-{}".format, None, 0, list(range(12))),
+    ],
+    ids=["agreeing", "a later check fails", "the first fails", "older", "outside"],
+)
+async def test_spot_checks_spare_only_fresh_groups_of_a_sampler_that_agrees(
+    log, make_recipe, tiny_model, tmp_path, names, wrong, version, scored
+):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    if version:
+        checksum = write_tensors(tmp_path / "v1", named_weights(model))
+        await log.write(Topic.WEIGHTS, weights(1, uri=tmp_path / "v1", checksum=checksum))
+    for number in range(12):
+        logprobs = true_logprobs(model) - 0.01 * (number == wrong)
+        await log.write(Topic.GROUPS, group_with(names(number), logprobs), partition=0)
+    async with running(run_masker(make_recipe(masker={"spot_check": True}), log)):
+        samples = await wait_for_records(log, Topic.SAMPLES, 12)
+    found = {sample.group for sample in samples if sample.scored_logprobs is not None}
+    assert found == set(map(names, scored))
+    assert all(sample.keep.all() for sample in samples)

@@ -69,16 +69,35 @@ async def test_a_group_that_a_client_spread_over_partitions_is_joined(log, make_
 async def test_records_that_faust_skips_are_read_from_the_log(log, make_recipe, monkeypatch):
     deliver = stage.Cursor.deliver
 
-    async def lossy(cursor, message):
+    async def lossy(cursor, message, **options):
         # Holes in the middle, and one at each partition's end.
         if message.offset % 3 == 0 and message.offset < 7:
-            await deliver(cursor, message)
+            await deliver(cursor, message, **options)
 
     monkeypatch.setattr(stage.Cursor, "deliver", lossy)
     sent = [f"g{number:02}" for number in range(16)]
     await write_groups(log, sent)
     async with running(run_grouper(make_recipe(), log)):
         assert names(await wait_for_records(log, Topic.GROUPS, len(sent))) == sent
+
+
+async def test_waiting_records_share_a_snapshot_which_follows_all_their_outputs(
+    log, make_recipe, monkeypatch
+):
+    saves, save = [], PartitionState.save
+
+    async def noting_save(state, marks, **rest):
+        saves.append((set(marks), set(names(await records(log, Topic.GROUPS)))))
+        await save(state, marks, **rest)
+
+    monkeypatch.setattr(stage, "HOLD_SECONDS", 60)
+    monkeypatch.setattr(PartitionState, "save", noting_save)
+    await write_groups(log, sent := [f"g{number:02}" for number in range(20)])
+    async with running(run_grouper(make_recipe(), log)):
+        while sum(len(marked) for marked, _ in saves) < len(sent):
+            await asyncio.sleep(0.05)
+    assert len(saves) < len(sent) / 2
+    assert all(marked <= written for marked, written in saves)
 
 
 async def test_a_new_owner_rebuilds_open_groups_and_repeats_no_closed_one(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.engines.local import scheduler
+from rollstream.engines.local import attention, batch, scheduler, self_check
 from rollstream.schemas.errors import RollstreamError
 from tests.engines.support import PROMPT, ask, assert_sampled_by, held_in_pass, reply
 from tests.model.support import ARCHITECTURES, build, count_tokens_fed
@@ -41,6 +41,61 @@ async def test_each_architecture_is_right_or_falls_back(architecture, start, tmp
 async def test_many_conversations_at_once(budget, start, model, monkeypatch):
     monkeypatch.setattr(scheduler, "PREFILL_BUDGET", budget)
     await assert_conversations_are_right(start(model), model, 40)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
+async def test_rows_that_begin_alike_read_that_from_the_first(
+    architecture, start, tmp_path, monkeypatch
+):
+    trunks, attend = [], attention._attend_past_trunk
+    monkeypatch.setattr(attention, "LEAST_TRUNK", 2)
+    model = build(architecture, tmp_path)
+    engine = start(model)
+    monkeypatch.setattr(
+        attention, "_attend_past_trunk", lambda *a: trunks.append(a[-1]) or attend(*a)
+    )
+    prompts = [[*PROMPT, *range(20 + n, 20 + 2 * n)] for n in range(1, 6)]
+    calls = [ask(engine, prompt, 9 - n, seed=n) for n, prompt in enumerate(prompts)]
+    for prompt, generation in zip(prompts, await asyncio.gather(*calls), strict=True):
+        assert_sampled_by(model, prompt, *generation.segments)
+    assert set(trunks) == {len(PROMPT)}
+
+
+def record_on_a_cpu(recorded):
+    """Like a CUDA graph, its result takes no arguments and writes to one tensor."""
+
+    def record(step):
+        recorded.append(output := step())
+        return lambda: output.copy_(step())
+
+    return record
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gpt2"])
+async def test_steps_of_a_fixed_shape_are_right_and_are_recorded_once(
+    architecture, start, tmp_path, monkeypatch
+):
+    recorded, model = [], build(architecture, tmp_path)
+    monkeypatch.setattr(self_check, "recorder_for", lambda _: record_on_a_cpu(recorded))
+    engine = start(model, max_batch=6)
+    assert engine.notice is None
+    recorded.clear()
+    await assert_conversations_are_right(engine, model, 12)
+    for count in range(1, 7):
+        await asyncio.gather(*(ask(engine, seed=seed) for seed in range(count)))
+    assert sorted(len(logits) for logits in recorded) == [1, 2, 4, 6]
+    generation = await ask(engine, length=80)  # which moves the keys to a larger tensor
+    assert_sampled_by(model, PROMPT, *generation.segments)
+
+
+@pytest.mark.parametrize("record", [lambda _: 1 / 0, lambda step: step().clone])
+async def test_a_recording_that_fails_or_ignores_its_input_is_not_used(
+    record, start, model, monkeypatch
+):
+    monkeypatch.setattr(self_check, "recorder_for", lambda _: record)
+    engine = start(model)
+    assert "cannot run as a CUDA graph" in engine.notice
+    await assert_conversations_are_right(engine, model, 4)
 
 
 async def test_the_self_check_notices_a_model_that_ignores_positions(start, model):
@@ -90,6 +145,15 @@ async def test_the_prefix_cache_forgets_the_least_recently_used(start, model):
     for first in (20, 21, 20, 22, 20, 21):
         await ask(engine, [first, *PROMPT], 1)
     assert fed == [13, 13, 1, 13, 1, 13]
+
+
+async def test_the_prefix_cache_keeps_to_its_share_of_the_memory(start, model, monkeypatch):
+    token_bytes = 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, features, float32
+    monkeypatch.setattr(batch, "memory_of", lambda _: 20 * token_bytes / batch.CACHE_SHARE)
+    engine, fed = start(model), count_tokens_fed(model)
+    for first in (20, 20, 21, 20):
+        await ask(engine, [first, *PROMPT], 1)
+    assert fed == [13, 1, 13, 13]
 
 
 async def test_a_late_request_joins_at_once_and_leaves_at_once(start, model):

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.model import logprobs
+from rollstream.model import block_attention, logprobs
+from rollstream.model import scorer as scorer_module
 from rollstream.model.scorer import Scorer
 from tests.model.support import (
     ARCHITECTURES,
@@ -37,6 +38,8 @@ BATCH = [
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_ROWS", 4)
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", 2 * 4 * VOCAB_SIZE)  # the others are recomputed
+    monkeypatch.setattr(block_attention, "BLOCK_NODES", 5)
 
 
 @pytest.fixture
@@ -97,6 +100,26 @@ def test_self_check_notices_an_unknown_change_to_the_logits(llama):
     scorer = Scorer(llama)
     assert "its own way" in scorer.self_check()
     assert_matches_plain(scorer, BATCH)
+
+
+def test_a_model_that_reads_its_mask_gets_a_dense_one(llama):
+    llama.base_model.register_forward_pre_hook(
+        lambda _, args, kwargs: (
+            (args, kwargs | {"attention_mask": kwargs["attention_mask"] + 0})
+            if kwargs.get("attention_mask") is not None
+            else None
+        ),
+        with_kwargs=True,
+    )
+    scorer = Scorer(llama)
+    assert "Block-sparse attention does not work" in scorer.self_check()
+    assert_matches_plain(scorer, BATCH)
+
+
+def test_one_probe_that_magnifies_rounding_does_not_cost_the_fast_path(llama, monkeypatch):
+    verdicts = iter([False, True])
+    monkeypatch.setattr(scorer_module, "logprobs_agree", lambda *_: next(verdicts))
+    assert Scorer(llama).self_check() is None
 
 
 def test_self_check_warns_of_positions_that_depend_on_the_batch(llama):

@@ -3,7 +3,7 @@ from hypothesis import given as for_all
 from hypothesis import strategies as st
 
 from rollstream.model.cutting import cut
-from rollstream.model.tree import pack
+from rollstream.model.tree import pack, packed_size
 from tests.model.support import given, sampled, sampled_in_context, trajectory
 
 
@@ -42,6 +42,7 @@ def test_replies_share_their_prompt_and_their_common_start():
 @for_all(batches)
 def test_each_predictor_sees_exactly_the_context_of_its_token(batch):
     tree = pack(batch)
+    assert packed_size(batch) == len(tree)
     nodes = np.arange(len(tree))
     seen = []
     for node, token, temperature in zip(

@@ -1,11 +1,14 @@
 """Real trainer ranks in subprocesses, which outlive a test because starting one is slow."""
 
 import gc
+import math
 import os
 import pickle
 import socket
 import subprocess
 import sys
+import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -19,9 +22,11 @@ import torch
 
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import write_tensors
+from rollstream.trainer.crew import prepare_to_publish
 from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.zero import ZeroEngine
 
 REPLY_TIMEOUT = 200
 # ZeRO-3 keeps a parameter of under 100,000 numbers gathered, as all of the tiny model's are.
@@ -148,6 +153,21 @@ class Rank:
     def publish(self, folder):
         weights = self.learner.weights()
         return weights and write_tensors(folder, weights)
+
+    def publish_slowly_beside_a_step(self, folder, samples):
+        """Writes only once the step has had its last backward pass, and ample time to update."""
+        write = prepare_to_publish(self.learner, folder, math.inf)
+        passed, backward = threading.Event(), ZeroEngine.backward
+
+        def note(engine, loss, *, last):
+            backward(engine, loss, last=last)
+            if last:
+                passed.set()
+
+        with ThreadPoolExecutor(1) as writer, mock.patch.object(ZeroEngine, "backward", note):
+            written = writer.submit(lambda: passed.wait(60) and (time.sleep(0.3) or write()))
+            self.learner.step(samples)
+        return written.result()
 
     def with_rank_zeros_disk(self, method, folder, *args):
         """As on several hosts, the other ranks have no such folder."""

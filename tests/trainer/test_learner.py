@@ -242,3 +242,14 @@ def test_ranks_are_quiet_compile_nothing_and_listen_on_loopback(start, samples):
     listening = {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN}
     assert listening
     assert listening <= {"127.0.0.1", "::1"}
+
+
+@layouts((1, 0, "float32"), (2, 2, "float32"))
+def test_a_version_is_written_beside_the_next_step_and_untouched_by_it(
+    pool, layout, folder, samples, tmp_path
+):
+    ranks = pool(layout[0])
+    ranks.start(folder, zero_stage=layout[1], **ADAMW)
+    before = ranks.publish(tmp_path / "before")[0]
+    assert ranks.publish_slowly_beside_a_step(tmp_path / "beside", samples)[0] == before
+    assert ranks.publish(tmp_path / "after")[0] != before

@@ -1,0 +1,58 @@
+"""That the benchmarks run and count rightly. Nothing here is timed."""
+
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.harness import Measured
+from benchmarks.pipeline import Load, carry
+from benchmarks.runs import Run
+from benchmarks.shapes import Shape, random_batch, training_flops
+from tests.model.support import build
+from tests.support.tiny import VOCAB_SIZE
+
+
+def test_a_run_counts_only_its_timed_steps_and_whole_windows():
+    rewards = list(enumerate([1, 0, 1, 1, 1, 0], 101))
+    run = Run(Measured(100, 50, 1), [110, 120, 124, 128], [8, 8, 8, 4], [], rewards)
+    assert (run.first_step, run.rate(run.step_samples, 2)) == (10, 1.5)
+    assert (run.seconds_to_reward(0.9, 3), run.seconds_to_reward(0.9, 4)) == (5, math.inf)
+
+
+def test_flops_are_torchs_count_less_the_masked_half_of_attention(tmp_path):
+    model = build("llama", tmp_path)
+    (rollout,) = random_batch(Shape(4, 1, 6, groups=1, group_size=1), VOCAB_SIZE)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.__class__ = torch.nn.Linear  # the counter does not know oneDNN's product
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        model(torch.ones(1, 10, dtype=torch.long), logits_to_keep=6).logits.sum().backward()
+    masked = 6 * 2 * 32 * 2 * (10 * 9 // 2)
+    assert training_flops(model, [rollout]) == pytest.approx(
+        counter.get_total_flops() - masked, rel=1e-3
+    )
+
+
+@pytest.mark.slow
+async def test_the_data_plane_carries_every_token():
+    costs = await carry(Load(Shape(30, 5, 20, turns=2, observation=4), steps=30))
+    assert set(costs.cpu_seconds) == {"producer", "grouper", "masker", "trainer", "broker"}
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_the_gpu_benchmark_runs_on_a_tiny_model(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--rounds", "1"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert "block-sparse trees" in output and "without CUDA graphs" in output
+    assert "cannot" not in output
