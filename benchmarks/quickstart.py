@@ -1,6 +1,7 @@
 """The quickstart beside TRL: samples a second, time to reward 0.9, and time to the first step."""
 
 import argparse
+import math
 import statistics
 import sys
 from collections import defaultdict
@@ -33,7 +34,9 @@ def main() -> None:
     rates, to_reward, to_first_step = (defaultdict(list) for _ in range(3))
     for name, run in alternate(options.rounds, sides):
         rates[name].append(run.rate(run.step_samples, WARM_UP))
-        to_reward[name].append(run.seconds_to_reward(GOAL, WINDOW))
+        # Where TRL ends short of the goal, its whole time stands in, which favours it.
+        longest = run.step_ends[-1] - run.process.began if name == "TRL" else math.inf
+        to_reward[name].append(min(run.seconds_to_reward(GOAL, WINDOW), longest))
         to_first_step[name].append(run.first_step)
         print(describe(run))
 

@@ -30,16 +30,15 @@ class Run:
     """Those that were sampled, and so have a loss."""
     rewards: list[tuple[float, float]]
     """Of every finished rollout, trained or not, with its time."""
-    training_began: float = math.nan
-    """After the imports and the loading. Known of TRL only."""
 
     @property
     def first_step(self) -> float:
         return self.step_ends[0] - self.process.began
 
     def rate(self, counts: Sequence[float], warm_up: int) -> float:
-        """A second, over the steps after the first `warm_up`."""
-        return sum(counts[warm_up:]) / (self.step_ends[-1] - self.step_ends[warm_up - 1])
+        """A second, over the steps after the first `warm_up`. Earlier sampling gains nothing."""
+        seconds = self.step_ends[-1] - self.step_ends[warm_up - 1]
+        return sum(counts[warm_up:]) / seconds * min(self.finished_per_trained(warm_up), 1)
 
     def finished_per_trained(self, warm_up: int) -> float:
         """Below 1, the timed steps drew on rollouts that were made before them."""

@@ -26,9 +26,6 @@ class Notes(TrainerCallback):
         self.step_tokens: list[int] = []
         self.rewards: list[tuple[float, float]] = []
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.training_began = time.time()
-
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.step_ends.append(time.time())
 

@@ -20,16 +20,13 @@ def main() -> None:
     sides = {
         "Rollstream": lambda seed: run_ours(RECIPE, [f"run.seed={seed}", steps]),
         # A step of TRL's takes minutes on a CPU, and it has no pipeline to fill.
-        "TRL": lambda seed: run_trl(RECIPE, [f"run.seed={seed}", "train.steps=1"], per_pass=2),
+        "TRL": lambda seed: run_trl(RECIPE, [f"run.seed={seed}", "train.steps=2"], per_pass=2),
     }
     rates = defaultdict(list)
     for name, run in alternate(options.rounds, sides):
-        if name == "TRL":
-            rate, remark = run.step_tokens[0] / (run.step_ends[0] - run.training_began), ""
-        else:
-            rate = run.rate(run.step_tokens, WARM_UP)
-            remark = f" ({run.finished_per_trained(WARM_UP):.2f} finished for each trained)"
-        rates[name].append(rate)
+        warm_up = 1 if name == "TRL" else WARM_UP
+        rates[name].append(rate := run.rate(run.step_tokens, warm_up))
+        remark = f" ({run.finished_per_trained(warm_up):.2f} finished for each trained)"
         print(f"{rate:.2f} tokens/s, {run.step_tokens[-1]:.0f} in the last step{remark}")
     sys.exit(not judge("tokens a second, over TRL's", ratios(rates["Rollstream"], rates["TRL"]), 8))
 

@@ -63,7 +63,8 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
     for notice in dict.fromkeys(notices):
         await log.report(STAGE, "notice", notice)
     async with Follower.open(log, recipe, files=policy is not None) as follower:
-        await run_stage(log, STAGE, partial(Masker, recipe, facts, follower, policy, frozen=frozen))
+        logic = partial(Masker, recipe, facts, follower, policy, frozen=frozen)
+        await run_stage(log, STAGE, logic, slow=bool(policy or frozen))
 
 
 def apply_masks(

@@ -27,10 +27,13 @@ HOLD_SECONDS = 0.1
 """While more records wait, those of this long share one write and one snapshot."""
 
 
-async def run_stage(log: RunLog, name: str, make_logic: MakeLogic) -> None:
-    """Runs until it is cancelled. Any failure ends it, so that no record is passed over."""
+async def run_stage(log: RunLog, name: str, make_logic: MakeLogic, *, slow: bool = False) -> None:
+    """Runs until it is cancelled. Any failure ends it, so that no record is passed over.
+
+    A `slow` stage holds no output back, since the next record might take seconds.
+    """
     with tempfile.TemporaryDirectory() as scratch:
-        stage = _Stage(log, name, make_logic, scratch)
+        stage = _Stage(log, name, make_logic, scratch, slow)
         try:
             await stage.run()
         finally:
@@ -38,8 +41,11 @@ async def run_stage(log: RunLog, name: str, make_logic: MakeLogic) -> None:
 
 
 class _Stage:
-    def __init__(self, log: RunLog, name: str, make_logic: MakeLogic, scratch: str) -> None:
+    def __init__(
+        self, log: RunLog, name: str, make_logic: MakeLogic, scratch: str, slow: bool
+    ) -> None:
         self._log = log
+        self._slow = slow
         self._name = name
         self._source = STAGE_SOURCES[name]
         self._make_logic = make_logic
@@ -114,7 +120,7 @@ class _Stage:
                     if self._failure is None:
                         await self._cursor(message.partition).deliver(message, hold=True)
                         overdue = time.monotonic() - holding_since > HOLD_SECONDS
-                        if overdue or cast(Any, stream.channel).empty():
+                        if self._slow or overdue or cast(Any, stream.channel).empty():
                             holding_since = None
                             await self._flush()
             except asyncio.CancelledError:

@@ -30,7 +30,7 @@ class Trainee:
         if settings.gradient_checkpointing:
             _recompute_layers(self.model)
         self.engine = ZeroEngine(scorer, self.model.dtype, settings, ranks)
-        self.notice = scorer.self_check()
+        self.notice = scorer.self_check(trains=True)
         self._ranks = ranks
 
     @torch.no_grad()

@@ -79,7 +79,11 @@ if __name__ == "__main__":
     try:
         become(**serve())
     except SystemExit as ended:
-        code = int(ended.code or 0)
+        if ended.code is None or isinstance(ended.code, int):
+            code = ended.code or 0
+        else:
+            print(ended.code, file=sys.stderr)
+            code = 1
     except BaseException:
         traceback.print_exc()
         code = 1

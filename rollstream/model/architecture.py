@@ -3,15 +3,20 @@
 import torch
 from transformers import PreTrainedModel
 
-PROBE_SEEDS = range(3)
-"""A fast path must agree on one probe: on some random tokens, a model magnifies all rounding."""
-
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def mixes_by_attention_alone(model: PreTrainedModel) -> bool:
     """False for recurrent or convolutional layers, and for attention written by hand."""
     return model.is_backend_compatible() and _layer_types(model) <= _ATTENTION_LAYERS
+
+
+def head_shape(model: PreTrainedModel) -> tuple[int, int, int]:
+    """How many query heads and key heads there are, and how wide each is."""
+    config = model.config.get_text_config()
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", 0) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, width
 
 
 def attention_window(model: PreTrainedModel) -> int | None:
@@ -28,6 +33,14 @@ def rescaling_length(model: PreTrainedModel) -> int | None:
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     switches = rope.get("rope_type") == "longrope"
     return rope.get("original_max_position_embeddings") if switches else None
+
+
+def probe_seeds(dtype: torch.dtype) -> range:
+    """A fast path must agree on one probe: on some random tokens, a model magnifies rounding.
+
+    The tolerance of a narrower type is too wide to give a wrong path several chances.
+    """
+    return range(3 if dtype == torch.float32 else 1)
 
 
 def logprobs_agree(ours: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> bool:

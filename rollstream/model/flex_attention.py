@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from rollstream.model.tree import PrefixTree
 
 TILE = 128
+_LEAST_WIDTH = 16  # of a head that the kernel takes
 _MOST_KERNELS = 128  # beyond its own limit of 8, torch would quietly compute every tile
 
 
@@ -23,12 +24,13 @@ class FlexAttention:
         self.mask = _block_mask(tree, device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        length = query.shape[2]
-        padding = (0, 0, 0, self.mask.shape[-1] - length)
+        length, width = query.shape[2:]
+        scale = scale or width**-0.5
+        padding = (0, max(_LEAST_WIDTH - width, 0), 0, self.mask.shape[-1] - length)
         padded = [pad(each, padding).contiguous() for each in (query, key, value)]
         with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
             output = _kernel()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)
-        return output[:, :, :length]
+        return output[:, :, :length, :width]
 
 
 def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:

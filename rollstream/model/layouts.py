@@ -1,5 +1,6 @@
 """Three ways to show a prefix tree to a stock model."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -7,8 +8,13 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import mixes_by_attention_alone
-from rollstream.model.sparse_attention import allow_sparse_attention, as_mask, attention_for
+from rollstream.model.architecture import mixes_by_attention_alone, probe_seeds
+from rollstream.model.sparse_attention import (
+    allow_sparse_attention,
+    as_mask,
+    attention_for,
+    has_backward_pass,
+)
 from rollstream.model.tree import PrefixTree
 
 Form = Literal["sparse", "dense", "padded"]
@@ -25,6 +31,17 @@ def forms_for(model: PreTrainedModel) -> list[Form]:
     if not mixes_by_attention_alone(model):
         return ["padded"]
     return ["sparse", "dense", "padded"] if allow_sparse_attention(model) else ["dense", "padded"]
+
+
+def first_right(
+    forms: list[Form], model: PreTrainedModel, passes: Callable[[Form, int], bool], trains: bool
+) -> Form | None:
+    """`passes` takes a form and a probe's seed."""
+    for form in forms:
+        right = any(passes(form, seed) for seed in probe_seeds(model.dtype))
+        if right and not (trains and form == "sparse" and not has_backward_pass(model)):
+            return form
+    return None
 
 
 def lay_out(

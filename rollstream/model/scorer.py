@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from rollstream.model.architecture import (
-    PROBE_SEEDS,
     attention_window,
     logprobs_agree,
     rescaling_length,
 )
 from rollstream.model.cutting import cut
-from rollstream.model.layouts import Form, forms_for, lay_out
+from rollstream.model.layouts import Form, first_right, forms_for, lay_out
 from rollstream.model.logprobs import Beside, ChunkedHead, Targets, read_off
 from rollstream.model.tree import PrefixTree, pack, with_filler
 from rollstream.schemas.rollouts import Segment, Trajectory
@@ -52,10 +51,9 @@ class Scorer(torch.nn.Module):
         return np.concatenate([np.empty(0, np.float32), *pieces])
 
     @torch.no_grad()
-    def self_check(self) -> str | None:
+    def self_check(self, *, trains: bool = False) -> str | None:
         """Gives up any shortcut that is wrong for this model, and returns a sentence if so."""
-        right = (f for f in self._forms if any(self._passes_probe(f, s) for s in PROBE_SEEDS))
-        self._method = next(right, "stock")
+        self._method = first_right(self._forms, self.model, self._passes_probe, trains) or "stock"
 
         name = type(self.model).__name__
         slower = "scored in plain padded batches, which take more time and memory"

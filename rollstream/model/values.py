@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import PROBE_SEEDS, attention_window, logprobs_agree
-from rollstream.model.layouts import Form, forms_for, lay_out
+from rollstream.model.architecture import attention_window, logprobs_agree
+from rollstream.model.layouts import Form, first_right, forms_for, lay_out
 from rollstream.model.scorer import probe_trajectories
 from rollstream.model.tree import pack, with_filler
 from rollstream.schemas.rollouts import Segment, Trajectory
@@ -45,9 +45,9 @@ class ValueScorer(torch.nn.Module):
         return Values(values[~is_final], values[is_final])
 
     @torch.no_grad()
-    def self_check(self) -> str | None:
-        right = (f for f in self._forms[:-1] if any(self._passes_probe(f, s) for s in PROBE_SEEDS))
-        self._form = next(right, "padded")
+    def self_check(self, *, trains: bool = False) -> str | None:
+        trees = self._forms[:-1]
+        self._form = first_right(trees, self.model, self._passes_probe, trains) or "padded"
         if self._form != "padded":
             return None
         return f"Prefix trees are wrong for {type(self.model).__name__}, so it is padded."

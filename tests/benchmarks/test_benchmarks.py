@@ -19,9 +19,9 @@ from tests.support.tiny import VOCAB_SIZE
 
 
 def test_a_run_counts_only_its_timed_steps_and_whole_windows():
-    rewards = list(enumerate([1, 0, 1, 1, 1, 0], 101))
+    rewards = [*enumerate([1, 0, 1, 1, 1, 0], 101), *[(121, 0)] * 6]
     run = Run(Measured(100, 50, 1), [110, 120, 124, 128], [8, 8, 8, 4], [], rewards)
-    assert (run.first_step, run.rate(run.step_samples, 2)) == (10, 1.5)
+    assert (run.first_step, run.rate(run.step_samples, 2)) == (10, 12 / 8 * 6 / 12)
     assert (run.seconds_to_reward(0.9, 3), run.seconds_to_reward(0.9, 4)) == (5, math.inf)
 
 

@@ -100,6 +100,27 @@ async def test_waiting_records_share_a_snapshot_which_follows_all_their_outputs(
     assert all(marked <= written for marked, written in saves)
 
 
+async def test_outputs_that_were_held_when_a_stage_ended_are_made_again(
+    log, make_recipe, monkeypatch
+):
+    holding, flush = asyncio.Event(), stage.Cursor.flush
+
+    async def hang(cursor):
+        if cursor._held:
+            holding.set()
+            await asyncio.Event().wait()
+        await flush(cursor)
+
+    await write_groups(log, sent := [f"g{number}" for number in range(8)])
+    with monkeypatch.context() as patch:
+        patch.setattr(stage.Cursor, "flush", hang)
+        async with running(run_grouper(make_recipe(), log)):
+            await holding.wait()
+    assert not await records(log, Topic.GROUPS)
+    async with running(run_grouper(make_recipe(), log)):
+        assert names(await wait_for_records(log, Topic.GROUPS, len(sent))) == sent
+
+
 async def test_a_new_owner_rebuilds_open_groups_and_repeats_no_closed_one(
     log, make_recipe, monkeypatch
 ):

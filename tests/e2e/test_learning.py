@@ -17,9 +17,9 @@ RUN = "runs/tiny"
 
 # The engine takes each version's number and keeps its old weights.
 DEAF_ENGINE = """
-import rollstream.model.loading
+import rollstream.engines.local.scheduler
 
-rollstream.model.loading.assign_weights = lambda model, tensors: None
+rollstream.engines.local.scheduler.assign_weights = lambda model, tensors: None
 """
 
 

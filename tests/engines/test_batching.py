@@ -98,6 +98,18 @@ async def test_a_recording_that_fails_or_ignores_its_input_is_not_used(
     await assert_conversations_are_right(engine, model, 4)
 
 
+async def test_a_step_that_cannot_be_recorded_later_runs_plainly(start, model, monkeypatch):
+    def refuse(_):
+        raise torch.OutOfMemoryError
+
+    recorders = [record_on_a_cpu([])]
+    monkeypatch.setattr(self_check, "recorder_for", lambda _: lambda step: recorders[-1](step))
+    engine = start(model)
+    recorders.append(refuse)
+    assert engine.notice is None
+    await assert_conversations_are_right(engine, model, 4)
+
+
 async def test_the_self_check_notices_a_model_that_ignores_positions(start, model):
     model.base_model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True

@@ -116,6 +116,15 @@ def test_a_model_that_reads_its_mask_gets_a_dense_one(llama):
     assert_matches_plain(scorer, BATCH)
 
 
+def test_only_a_trainer_needs_the_sparse_backward_pass(llama, monkeypatch):
+    scorer = Scorer(llama)
+    assert scorer.self_check(trains=True) is None
+    monkeypatch.setattr(block_attention._Attend, "backward", lambda *_: 1 / 0)
+    assert scorer.self_check() is None
+    assert "Block-sparse attention does not work" in scorer.self_check(trains=True)
+    assert_matches_plain(scorer, BATCH)
+
+
 def test_one_probe_that_magnifies_rounding_does_not_cost_the_fast_path(llama, monkeypatch):
     verdicts = iter([False, True])
     monkeypatch.setattr(scorer_module, "logprobs_agree", lambda *_: next(verdicts))

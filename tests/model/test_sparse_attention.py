@@ -32,9 +32,7 @@ LARGE = [
 def inputs(tree, device=CPU, dtype=torch.float32):
     """Laid out by token, as a model's are."""
     torch.manual_seed(0)
-    drawn = (
-        torch.randn(1, len(tree), heads, 16, device=device, dtype=dtype) for heads in (4, 2, 2)
-    )
+    drawn = (torch.randn(1, len(tree), heads, 8, device=device, dtype=dtype) for heads in (4, 2, 2))
     return [each.transpose(1, 2).requires_grad_() for each in drawn]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from rollstream.engines.follower import Follower
 from rollstream.log.commits import fence
@@ -106,6 +107,31 @@ async def test_a_step_that_fails_leaves_the_one_before_committed(log, recipe, up
             asyncio.get_running_loop().call_soon(uploads.set)
             await step(publisher)
     assert [event.version for event in await records(log, Topic.WEIGHTS)] == [1]
+
+
+async def test_a_version_that_cannot_be_written_does_not_count(log, recipe):
+    crew = Crew()
+    crew._learner.weights = lambda: {"head": torch.tensor([torch.nan])}
+    with pytest.raises(RunFailed, match="not finite"):
+        async with trainer(log, recipe, crew) as publisher:
+            await step(publisher)
+    assert (publisher.version, await records(log, Topic.WEIGHTS)) == (0, [])
+
+
+async def test_a_checkpoint_in_the_runs_folder_is_flushed_before_its_commit(
+    log, make_recipe, monkeypatch
+):
+    flushed = []
+    await begin_run(log, recipe := make_recipe())
+    monkeypatch.setattr("rollstream.store.run_files.flush", lambda *paths: flushed.extend(paths))
+
+    async def commit(event):
+        assert Path(event.checkpoint.uri, "state") in flushed
+
+    async with trainer(log, recipe) as publisher:
+        publisher._commit = commit
+        await step(publisher, checkpoint=True)
+    assert publisher.checkpoint.version == 1
 
 
 async def test_an_upload_that_fails_commits_nothing_and_ends_the_wait(log, recipe, monkeypatch):

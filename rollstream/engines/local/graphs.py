@@ -4,6 +4,7 @@ A graph has fixed shapes and addresses, so rows and length are rounded up, and i
 Weights change in place, so a graph outlasts them.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -19,6 +20,8 @@ Recorder = Callable[[Step], Step]
 """Returns what repeats a step's kernels. It may run the step meanwhile."""
 
 _LEAST_LENGTH = 256
+# torch allows a process one capture at a time, and a judge or a user may have an engine too.
+_CAPTURING = threading.Lock()
 
 
 class DecodeGraphs:
@@ -60,6 +63,18 @@ def recorder_for(device: torch.device) -> Recorder | None:
     return _CudaRecorder(device) if device.type == "cuda" else None
 
 
+def forgiving(record: Recorder) -> Recorder:
+    """A step that cannot be recorded, for lack of memory say, runs without a graph."""
+
+    def record_or_not(step: Step) -> Step:
+        try:
+            return record(step)
+        except RuntimeError:
+            return step
+
+    return record_or_not
+
+
 class _CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -70,7 +85,11 @@ class _CudaRecorder:
     def __call__(self, step: Step) -> Step:
         graph, pool = torch.cuda.CUDAGraph(), self._last.pool() if self._last else None
         # The outer stream is restored even by a capture that fails.
-        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream()):
+        with (
+            _CAPTURING,
+            torch.cuda.device(self._device),
+            torch.cuda.stream(torch.cuda.current_stream()),
+        ):
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 step()  # libraries set themselves up on a first call, which cannot be recorded

@@ -3,6 +3,8 @@
 import torch
 from transformers import PreTrainedModel
 
+from rollstream.model.architecture import head_shape
+
 _LENGTH_STEP = 64
 
 
@@ -15,10 +17,8 @@ class Rows:
     """One dense row for each sequence, with no gaps, so that decoding attends over a view."""
 
     def __init__(self, model: PreTrainedModel, max_rows: int, max_length: int) -> None:
-        config = model.config.get_text_config()
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        width = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
-        shape = (config.num_hidden_layers, 2, 0, heads, 0, width)
+        _, heads, width = head_shape(model)
+        shape = (model.config.get_text_config().num_hidden_layers, 2, 0, heads, 0, width)
         self.states = torch.zeros(shape, dtype=model.dtype, device=model.device)
         """Axes: layer, key or value, row, head, position, feature."""
         self._max_rows, self._max_length = max_rows, max_length

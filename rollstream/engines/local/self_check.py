@@ -8,9 +8,9 @@ from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local.batch import Batch, PlainBatch, SharedBatch
-from rollstream.engines.local.graphs import Recorder, recorder_for
+from rollstream.engines.local.graphs import Recorder, forgiving, recorder_for
 from rollstream.engines.local.request import Request
-from rollstream.model.architecture import PROBE_SEEDS, logprobs_agree, mixes_by_attention_alone
+from rollstream.model.architecture import logprobs_agree, mixes_by_attention_alone, probe_seeds
 
 
 @torch.inference_mode()
@@ -42,14 +42,15 @@ def _choose_recorder(
     # A model that reads a result on the host in mid-pass cannot be recorded.
     with suppress(Exception):
         if _reproduces_stock(model, context_length, recorder):
-            return recorder, None
+            return forgiving(recorder), None
     return None, f"{type(model).__name__} cannot run as a CUDA graph, so it decodes more slowly."
 
 
 def _reproduces_stock(
     model: PreTrainedModel, context_length: int, recorder: Recorder | None = None
 ) -> bool:
-    return any(_passes_probe(model, context_length, recorder, seed) for seed in PROBE_SEEDS)
+    seeds = probe_seeds(model.dtype)
+    return any(_passes_probe(model, context_length, recorder, seed) for seed in seeds)
 
 
 def _passes_probe(
@@ -71,7 +72,8 @@ def _passes_probe(
             ours.append(logits[row].clone())
             expected.append(stock[index, len(request.tokens) - 1])
             request.append(paths[index, len(request.tokens)], logprob=0, version=0)
-    return logprobs_agree(_logprobs(ours), _logprobs(expected), model.dtype)
+    judged = slice(-4 if recorder else 0, None)  # only the last two steps are graphs
+    return logprobs_agree(_logprobs(ours[judged]), _logprobs(expected[judged]), model.dtype)
 
 
 def _logprobs(logits: list[torch.Tensor]) -> torch.Tensor:
