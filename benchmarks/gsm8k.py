@@ -34,7 +34,8 @@ def main() -> None:
         rates[name].append(run.rate(run.step_samples, warm_up))
         print(
             f"{rates[name][-1]:.3f} samples/s, {run.rate(run.step_tokens, warm_up):.1f} tokens/s "
-            f"({run.finished_per_trained(warm_up):.2f} finished for each trained)"
+            f"({run.finished_per_trained(warm_up):.2f} finished for each trained); "
+            f"{run.profile(warm_up)}"
         )
     sys.exit(
         not judge("samples a second, over TRL's", ratios(rates["Rollstream"], rates["TRL"]), 2)

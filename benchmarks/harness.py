@@ -7,9 +7,10 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +28,36 @@ class Measured:
     seconds: float
     peak_gigabytes: float
     """The resident memory of all its processes, with shared pages counted in each."""
+    cpu_seconds: dict[float, Counter[str]] = field(default_factory=dict)
+    """At about every second, what each role has used so far."""
+
+    def cores_used(self, start: float, end: float) -> dict[str, float]:
+        first, last = (min(self.cpu_seconds, key=lambda t: abs(t - at)) for at in (start, end))
+        used = self.cpu_seconds[last] - self.cpu_seconds[first]
+        return {role: seconds / (last - first) for role, seconds in used.most_common()}
 
 
 def measure(command: list[str], log: Path, env: dict[str, str] | None = None) -> Measured:
-    began, peak = time.time(), 0
+    began, peak, cpu_seconds = time.time(), 0, {}
     with log.open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {}))
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_info().rss for member in family))
+                used = Counter()
+                for member in family:
+                    used[_role(member.cmdline())] += sum(member.cpu_times()[:2])
+                cpu_seconds[time.time()] = used
                 process.wait(1)
     if process.wait():
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-2000:]}")
-    return Measured(began, time.time() - began, peak / 1e9)
+    return Measured(began, time.time() - began, peak / 1e9, cpu_seconds)
+
+
+def _role(command: list[str]) -> str:
+    named = (role for role in ("trainer", "masker", "rollout", "gateway") if role in command)
+    return next(named, "other")
 
 
 def run_quickstart(folder: Path, overrides: list[str]) -> Measured:

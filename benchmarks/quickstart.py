@@ -58,7 +58,8 @@ def describe(run: Run) -> str:
         f"{run.rate(run.step_samples, WARM_UP):.2f} samples/s "
         f"({run.finished_per_trained(WARM_UP):.2f} finished for each trained), "
         f"first step after {run.first_step:.1f} s, "
-        f"reward {GOAL} after {run.seconds_to_reward(GOAL, WINDOW):.0f} s; {run.curve(32)}"
+        f"reward {GOAL} after {run.seconds_to_reward(GOAL, WINDOW):.0f} s; {run.curve(32)}; "
+        f"{run.profile(WARM_UP)}"
     )
 
 

@@ -47,6 +47,14 @@ class Run:
             self.step_samples[warm_up:]
         )
 
+    def profile(self, warm_up: int) -> str:
+        """Where the timed steps' CPU time went."""
+        start, end = self.step_ends[warm_up - 1], self.step_ends[-1]
+        step = (end - start) / len(self.step_ends[warm_up:])
+        used = self.process.cores_used(start, end)
+        parts = ", ".join(f"{role} {cores * step:.2f}" for role, cores in used.items())
+        return f"a step takes {step:.2f} s, and in core-seconds: {parts}"
+
     def seconds_to_reward(self, goal: float, window: int) -> float:
         """From the command until `window` rollouts in a row average `goal`."""
         for end in range(window, len(self.rewards) + 1):

@@ -26,8 +26,11 @@ def main() -> None:
     for name, run in alternate(options.rounds, sides):
         warm_up = 1 if name == "TRL" else WARM_UP
         rates[name].append(rate := run.rate(run.step_tokens, warm_up))
-        remark = f" ({run.finished_per_trained(warm_up):.2f} finished for each trained)"
-        print(f"{rate:.2f} tokens/s, {run.step_tokens[-1]:.0f} in the last step{remark}")
+        print(
+            f"{rate:.2f} tokens/s, {run.step_tokens[-1]:.0f} in the last step "
+            f"({run.finished_per_trained(warm_up):.2f} finished for each trained); "
+            f"{run.profile(warm_up)}"
+        )
     sys.exit(not judge("tokens a second, over TRL's", ratios(rates["Rollstream"], rates["TRL"]), 8))
 
 

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,12 @@ def test_a_run_counts_only_its_timed_steps_and_whole_windows():
     run = Run(Measured(100, 50, 1), [110, 120, 124, 128], [8, 8, 8, 4], [], rewards)
     assert (run.first_step, run.rate(run.step_samples, 2)) == (10, 12 / 8 * 6 / 12)
     assert (run.seconds_to_reward(0.9, 3), run.seconds_to_reward(0.9, 4)) == (5, math.inf)
+
+
+def test_a_profile_covers_only_the_timed_steps():
+    used = {110.2: Counter(trainer=9), 119.9: Counter(trainer=20), 127.9: Counter(trainer=32)}
+    run = Run(Measured(100, 50, 1, used), [110, 120, 124, 128], [], [], [])
+    assert run.profile(2) == "a step takes 4.00 s, and in core-seconds: trainer 6.00"
 
 
 def test_flops_are_torchs_count_less_the_masked_half_of_attention(tmp_path):
