@@ -61,10 +61,10 @@ def find_environment(settings: SweSettings, row: Row) -> str | None:
     if not os.path.isdir(folder):
         raise InputError(f"swe.environments is no folder: {folder}")
     names = [row["instance_id"], row["repo"].replace("/", "__")]
-    present = os.listdir(folder)  # so that no name leads out of the folder
-    if (found := next((name for name in names if name in present), None)) is None:
+    inside = (name for name in names if "/" not in name and name not in ("", ".", ".."))
+    paths = (os.path.join(folder, name) for name in inside)
+    if (own := next(filter(os.path.lexists, paths), None)) is None:
         raise InputError(f"swe.environments has neither {' nor '.join(names)}")
-    own = os.path.join(folder, found)
     if not os.path.isdir(os.path.join(own, "bin")):
         raise InputError(f"swe.environments: {own} is no environment, since it has no bin folder")
     return own

@@ -18,10 +18,10 @@ from rollstream.schemas.errors import InputError, RollstreamError
 LOOPBACK = "127.0.0.1"
 
 _JVM_FLAGS = [
-    # A larger heap would only fill up with garbage.
     "-Xms96m",
-    # Half the start-up CPU of the defaults, and no slower at one machine's rates.
+    # A larger heap would only fill up with garbage.
     "-Xmx512m",
+    # Half the start-up CPU of the defaults, and no slower at one machine's rates.
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
     "-XX:-UsePerfData",

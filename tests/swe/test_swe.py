@@ -6,6 +6,7 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from rollstream.cli.check_agents import require_what_rows_need
 from rollstream.data import training_tasks
 from rollstream.producers.swe.changes import carry_over, paths_of
 from rollstream.producers.swe.results import read_results
+from rollstream.producers.swe.workplace import find_environment
 from rollstream.schemas.errors import InputError
 from tests.support.episodes import call, ending, in_turn, results
 
@@ -157,6 +159,15 @@ def test_a_missing_environment_is_named_before_the_run(bubblewrap, bench, issue,
     recipe = quick(bench, [issue], "swe.environments=envs")
     with pytest.raises(InputError, match=f"tasks.jsonl:1: .*{cause}"):
         require_what_rows_need(recipe, training_tasks(recipe))
+
+
+@pytest.mark.parametrize("name", ["..", ".", "", "../other", "a\0b"])
+def test_a_tasks_name_finds_only_an_entry_of_the_environments_folder(tmp_path, name):
+    for each in ("bin", "envs/bin", "other/bin"):
+        (tmp_path / each).mkdir(parents=True)
+    settings = SimpleNamespace(environments=str(tmp_path / "envs"))
+    with pytest.raises(InputError, match="has neither"):
+        find_environment(settings, {"instance_id": name, "repo": name})
 
 
 async def test_what_an_agent_did_before_its_time_ran_out_is_tested(bubblewrap, bench, issue):
