@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollstream.model.attention_kernels import Operands, kernel_for
 from rollstream.model.tree import PrefixTree
 
 BLOCK_NODES = 128
@@ -18,6 +19,10 @@ class _Block(NamedTuple):
     queries: slice
     keys: Tensor
     mask: Tensor
+
+    def operands(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Operands:
+        seen = key.index_select(2, self.keys), value.index_select(2, self.keys)
+        return Operands(query[:, :, self.queries], *seen, self.mask, scale)
 
 
 class BlockAttention:
@@ -36,6 +41,7 @@ class BlockAttention:
             self._blocks.append(_Block(slice(start, stop), torch.from_numpy(keys), mask))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
         output: Tensor = _Attend.apply(query, key, value, self._blocks, scale)
         return output
 
@@ -50,18 +56,14 @@ class _Attend(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         blocks: list[_Block],
-        scale: float | None,
+        scale: float,
     ) -> Tensor:
         # By token first, as the next layer wants it, so that the two save one tensor.
         output = query.new_empty(query.transpose(1, 2).shape).transpose(1, 2)
         sums = query.new_empty(query.shape[:3], dtype=torch.float32)
-        for queries, keys, mask in blocks:
-            seen = key.index_select(2, keys), value.index_select(2, keys)
-            output[:, :, queries], sums[:, :, queries] = (
-                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                    query[:, :, queries], *seen, attn_mask=mask, scale=scale
-                )
-            )
+        for block in blocks:
+            given = block.operands(query, key, value, scale)
+            kernel_for(given).forward(given, output[:, :, block.queries], sums[:, :, block.queries])
         ctx.save_for_backward(query, key, value, output, sums)
         ctx.settings = blocks, scale
         return output
@@ -72,21 +74,11 @@ class _Attend(torch.autograd.Function):
         blocks, scale = ctx.settings
         query_grad = torch.empty_like(query)
         key_grad, value_grad = torch.zeros(2, *key.shape)
-        for queries, keys, mask in blocks:
-            query_grad[:, :, queries], of_keys, of_values = (
-                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    upstream[:, :, queries],
-                    query[:, :, queries],
-                    key.index_select(2, keys),
-                    value.index_select(2, keys),
-                    output[:, :, queries],
-                    sums[:, :, queries],
-                    dropout_p=0.0,
-                    is_causal=False,
-                    attn_mask=mask,
-                    scale=scale,
-                )
-            )
-            key_grad.index_add_(2, keys, of_keys.float())
-            value_grad.index_add_(2, keys, of_values.float())
+        for block in blocks:
+            given = block.operands(query, key, value, scale)
+            own = (each[:, :, block.queries] for each in (output, sums, upstream))
+            of_queries, of_keys, of_values = kernel_for(given).backward(given, *own)
+            query_grad[:, :, block.queries] = of_queries
+            key_grad.index_add_(2, block.keys, of_keys.float())
+            value_grad.index_add_(2, block.keys, of_values.float())
         return query_grad, key_grad, value_grad, None, None

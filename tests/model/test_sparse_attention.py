@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.shapes import Shape, random_batch
-from rollstream.model import block_attention
+from rollstream.model import attention_kernels, block_attention, products
 from rollstream.model import flex_attention as flex
 from rollstream.model.layouts import dense_mask
 from rollstream.model.tree import pack, with_filler
@@ -58,6 +58,20 @@ def test_blocks_give_the_values_and_gradients_of_a_dense_mask(tree, size):
     with mock.patch.object(block_attention, "BLOCK_NODES", size):
         attention = block_attention.BlockAttention(tree, torch.float32)
     assert_like_dense(attention, tree, inputs(tree))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@settings(max_examples=60)
+@for_all(trees | st.sampled_from(LARGE), st.sampled_from([1, 2, 7, 128]), st.integers(1, 9))
+def test_so_do_blocks_by_plain_products_among_fused_ones(tree, size, fewest_keys):
+    size = 128 if len(tree) > 300 else size
+    with (
+        mock.patch.object(block_attention, "BLOCK_NODES", size),
+        mock.patch.object(attention_kernels, "KEYS_FOR_PRODUCTS", range(fewest_keys, 400)),
+        mock.patch.object(products, "onednn_use", lambda: "always"),
+    ):
+        attention = block_attention.BlockAttention(tree, torch.float32)
+        assert_like_dense(attention, tree, inputs(tree), 1e-4)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
