@@ -5,6 +5,7 @@ import asyncio
 import statistics
 import sys
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import judge, machine, with_roles_allocator
 from benchmarks.pipeline import Load, carry
 from benchmarks.shapes import Shape
@@ -14,8 +15,8 @@ SHAPE = Shape(system=900, question=100, reply=600, turns=4, observation=200, gro
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=50, help="of 256 trajectories each")
+    parser.add_argument("--rounds", type=at_least(1), default=3)
+    parser.add_argument("--steps", type=at_least(1), default=50, help="of 256 trajectories each")
     options = parser.parse_args()
     with_roles_allocator()
     print(machine())

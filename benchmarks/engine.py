@@ -23,6 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from benchmarks.arguments import model_name
 from benchmarks.harness import judge, machine, ratios, with_roles_allocator
 from benchmarks.llama_cpp import PROGRAM, time_llama_cpp, write_gguf
 from rollstream.engines.interface import Sampling
@@ -75,7 +76,9 @@ async def time_engine(model: PreTrainedModel, prompts: list[list[int]], length: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "model", nargs="?", type=model_name, default="HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
     name = parser.parse_args().model
     with_roles_allocator()
     folder, device = fetch_model(name), pick_device("auto")
@@ -103,7 +106,7 @@ def main() -> None:
                 print(f"  {side}: {SEQUENCES * length / statistics.median(own):.0f} tokens/s")
             what = f"groups of {group_size}, {length} tokens, over generate"
             met.append(judge(what, ratios(times["generate"], times["local engine"]), 2))
-    sys.exit(not met[0])
+    sys.exit(not all(met))
 
 
 def time_in_turn(sides: dict[str, Callable[[], float]]) -> dict[str, list[float]]:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen2Config
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import judge, ratios
 from benchmarks.shapes import Shape, random_batch, training_flops
 from rollstream.engines.interface import Sampling
@@ -78,7 +79,7 @@ async def decode_rate(model: PreTrainedModel, batch: list[Trajectory]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=at_least(1), default=5)
     parser.add_argument("--peak-tflops", type=float, help="the GPU's, dense and in bfloat16")
     options = parser.parse_args()
     device = pick_device("auto")

@@ -3,8 +3,8 @@
 import argparse
 import sys
 from collections import defaultdict
-from pathlib import Path
 
+from benchmarks.arguments import at_least, existing_file
 from benchmarks.harness import judge, ratios
 from benchmarks.runs import WORKLOADS, alternate, run_ours, run_trl
 
@@ -15,9 +15,9 @@ WARM_UP = {"Rollstream": 3, "TRL": 1}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in each run")
+    parser.add_argument("file", type=existing_file, help="GSM8K's train.jsonl")
+    parser.add_argument("--rounds", type=at_least(1), default=2)
+    parser.add_argument("--steps", type=at_least(1), default=3, help="timed steps in each run")
     options = parser.parse_args()
 
     def settings(name: str, seed: int) -> list[str]:

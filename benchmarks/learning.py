@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, ROLLSTREAM, machine, read_topic, run_quickstart
 
 WINDOW = 96  # finished rollouts, trained or not: three steps' worth
@@ -58,7 +59,7 @@ def run_seed(scratch: Path, overrides: list[str]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=at_least(1), default=3)
     options = parser.parse_args()
     print(machine())
     met = 0

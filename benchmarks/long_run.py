@@ -10,6 +10,7 @@ from statistics import median
 
 import psutil
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import machine
 from benchmarks.tiny_run import tiny_run
 
@@ -44,7 +45,7 @@ def seconds_to_resume(scratch: Path) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000, help="after the warm-up")
+    parser.add_argument("--steps", type=at_least(1), default=2000, help="after the warm-up")
     steps = parser.parse_args().steps
     print(machine())
     memory: dict[str, list[int]] = {}

@@ -14,6 +14,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import machine
 from benchmarks.masks_loop import Curve, train
 from benchmarks.masks_task import write_starting_model
@@ -64,8 +65,8 @@ def summary(curves: list[Curve]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=250)
+    parser.add_argument("--seeds", type=at_least(1), default=3)
+    parser.add_argument("--steps", type=at_least(1), default=250)
     options = parser.parse_args()
     torch.set_num_threads(1)
     ranks = Ranks.join("cpu")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, ROLLSTREAM, Measured, machine, measure, read_topic
 from rollstream.cli.launch import ALLOCATOR_SETTINGS
 from rollstream.data import preference, training_tasks
@@ -66,9 +67,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="preference pairs, such as Anthropic/hh-rlhf or a file")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=at_least(1), default=6)
     parser.add_argument("--only", choices=TARGETS)
-    parser.add_argument("--trl-sizes", type=int, nargs="+", help="pairs a pass, or tokens a pack")
+    parser.add_argument(
+        "--trl-sizes", type=at_least(1), nargs="+", help="pairs a pass, or tokens a pack"
+    )
     options = parser.parse_args()
     recipe = load_recipe(RECIPES / "dpo.yaml", [f"data.train={options.data}", *options.overrides])
     count, model = options.steps * recipe.train.groups_per_step, fetch_model(recipe.model.path)

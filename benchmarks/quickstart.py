@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections import defaultdict
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, judge, ratios
 from benchmarks.runs import Run, alternate, run_ours, run_trl
 
@@ -17,8 +18,8 @@ OURS, SCORING_ALL = "Rollstream", "Rollstream scoring every group"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=12, help="timed steps in each run")
+    parser.add_argument("--rounds", type=at_least(1), default=3)
+    parser.add_argument("--steps", type=at_least(1), default=12, help="timed steps in each run")
     options = parser.parse_args()
 
     def settings(seed: int) -> list[str]:

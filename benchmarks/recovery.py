@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import machine
 from benchmarks.tiny_run import TinyRun, tiny_run
 
@@ -31,7 +32,7 @@ def seconds_to_recover(run: TinyRun, role: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=at_least(1), default=2)
     parser.add_argument("--roles", nargs="+", default=ROLES, choices=ROLES)
     options = parser.parse_args()
     print(machine())

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import json
 import multiprocessing
-import resource
+import re
 import sys
 import tempfile
 import time
@@ -40,8 +40,13 @@ def deal(file: Path) -> tuple[float, float]:
     for number in range(len(tasks)):
         tasks.for_ticket(0, number)
     seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return seconds, max(peak, psutil.Process().memory_info().rss) - before
+    return seconds, _peak_bytes() - before
+
+
+def _peak_bytes() -> int:
+    """Not `ru_maxrss`, which a new process inherits from its parent."""
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024
 
 
 def data_set(rows: int) -> tuple[float, float]:

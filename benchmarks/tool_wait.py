@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from functools import partial
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, judge, ratios
 from benchmarks.runs import WORKLOADS, Run, alternate, run_ours
 
@@ -17,9 +18,9 @@ WAITING = [f"reward.function={WORKLOADS / 'slow_tool.py'}:reward", "reward.timeo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=16, help="in each run")
-    parser.add_argument("--run-ahead", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--rounds", type=at_least(1), default=1)
+    parser.add_argument("--steps", type=at_least(WARM_UP + 1), default=16, help="in each run")
+    parser.add_argument("--run-ahead", type=at_least(1), nargs="+", default=[2, 4])
     options = parser.parse_args()
     steps = f"train.steps={options.steps}"
 
@@ -42,7 +43,7 @@ def main() -> None:
         )
     synchronous = rates.pop("run_ahead 0")
     met = [judge(f"{name}, over 0", ratios(own, synchronous), 4) for name, own in rates.items()]
-    sys.exit(not any(met))
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

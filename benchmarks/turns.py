@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections import defaultdict
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import judge, ratios
 from benchmarks.runs import WORKLOADS, alternate, run_ours, run_trl
 
@@ -13,8 +14,8 @@ WARM_UP = 3
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps of Rollstream's")
+    parser.add_argument("--rounds", type=at_least(1), default=2)
+    parser.add_argument("--steps", type=at_least(1), default=3, help="timed steps of Rollstream's")
     options = parser.parse_args()
     steps = f"train.steps={WARM_UP + options.steps}"
     sides = {

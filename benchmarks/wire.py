@@ -3,10 +3,10 @@
 import argparse
 import asyncio
 import sys
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.arguments import at_least, existing_file
 from benchmarks.harness import judge
 from benchmarks.runs import WORKLOADS
 from rollstream.data import training_tasks
@@ -39,8 +39,8 @@ def size_of(trajectory: Trajectory) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--replies", type=int, default=32)
+    parser.add_argument("file", type=existing_file, help="GSM8K's train.jsonl")
+    parser.add_argument("--replies", type=at_least(1), default=32)
     options = parser.parse_args()
     overrides = [f"data.train={options.file.absolute()}", "rollout.max_new_tokens=512"]
     recipe = load_recipe(WORKLOADS / "gsm8k.yaml", overrides)

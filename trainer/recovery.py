@@ -100,8 +100,8 @@ async def _train_up_to(
     if version == 0 or await crew.order(jobs.weights_checksum) == history.events[version].checksum:
         return None
     return (
-        f"training again did not give version {version} bit for bit, as happens on another layout "
-        "or other hardware"
+        f"training again did not give version {version} bit for bit, as happens on another layout, "
+        "other hardware or another release of Rollstream"
     )
 
 

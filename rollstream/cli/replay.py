@@ -77,7 +77,8 @@ async def _compare(
     if different:
         raise RollstreamError(
             f"version {different[0]} did not come out as it was published. A replay is exact only "
-            "with the same ranks, threads, kind of CPU, libraries and base model"
+            "with the same ranks, threads, kind of CPU, libraries, base model and release of "
+            "Rollstream"
         )
     if alike == steps:
         count = "the one version" if same == 1 else f"all {same} versions"

@@ -34,7 +34,7 @@ _OWN_GROUPS = {"rollout", *STAGE_SOURCES}
 
 
 class Janitor:
-    """The trainer calls it between steps, so the checkpoint that it is shown cannot vanish."""
+    """The trainer calls it between commits, so the checkpoint that it is shown cannot vanish."""
 
     def __init__(self, log: RunLog, limit_bytes: float, state: Retention) -> None:
         self._log = log

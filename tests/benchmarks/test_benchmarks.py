@@ -1,5 +1,6 @@
 """That the benchmarks run and count rightly. Nothing here is timed."""
 
+import importlib
 import math
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.harness import Measured
 from benchmarks.pipeline import Load, carry
 from benchmarks.runs import Run
+from benchmarks.scaling import data_set
 from benchmarks.shapes import Shape, random_batch, training_flops
 from tests.model.support import build
 from tests.support.tiny import VOCAB_SIZE
@@ -44,6 +46,30 @@ def test_flops_are_torchs_count_less_the_masked_half_of_attention(tmp_path):
     assert training_flops(model, [rollout]) == pytest.approx(
         counter.get_total_flops() - masked, rel=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("quickstart --rounds 0", "--rounds: must be at least 1"),
+        ("data_plane --steps 0", "--steps: must be at least 1"),
+        ("tool_wait --steps 4", "--steps: must be at least 5"),
+        ("gsm8k missing.jsonl", "missing.jsonl is not a file"),
+        ("trainer_pass ./missing", "argument model:"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_any_work(command, cause, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", command.split())
+    with pytest.raises(SystemExit, match="2"):
+        importlib.import_module(f"benchmarks.{sys.argv[0]}").main()
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_data_sets_memory_leaves_out_the_parents():
+    ballast = b"x" * 400_000_000
+    _, grown = data_set(1000)
+    assert 0 <= grown < len(ballast) / 4
 
 
 @pytest.mark.slow
