@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, judge, machine, with_roles_allocator
 from benchmarks.pipeline import Load, carry
 from benchmarks.shapes import Shape
@@ -73,18 +74,24 @@ CASES = {
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=at_least(1), default=3)
+    rounds = parser.parse_args().rounds
     with_roles_allocator()
     print(f"{machine()}; memory is the growth of all stages, each at its peak")
     met = []
     for name, (small, large) in CASES.items():
-        (seconds, memory), (more_seconds, more_memory) = small(), large()
-        print(
-            f"{name}: {seconds:.1f} and {more_seconds:.1f} s, "
-            f"{memory / 1e6:.0f} and {more_memory / 1e6:.0f} MB"
-        )
-        met.append(judge("  time", [more_seconds / seconds], LIMIT, at_most=True))
-        met.append(judge("  memory", [more_memory / memory], LIMIT, at_most=True))
+        times, memories = [], []
+        for _ in range(rounds):
+            (seconds, memory), (more_seconds, more_memory) = small(), large()
+            print(
+                f"{name}: {seconds:.1f} and {more_seconds:.1f} s, "
+                f"{memory / 1e6:.0f} and {more_memory / 1e6:.0f} MB"
+            )
+            times.append(more_seconds / seconds)
+            memories.append(more_memory / memory)
+        met.append(judge("  time", times, LIMIT, at_most=True))
+        met.append(judge("  memory", memories, LIMIT, at_most=True))
     sys.exit(not all(met))
 
 

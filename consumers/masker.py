@@ -7,6 +7,7 @@ A sample ages while it waits, so the trainer checks both again.
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -60,10 +61,11 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
 
         frozen = await asyncio.to_thread(FrozenModels, recipe)
         notices += frozen.notices
+    tell = partial(log.report, STAGE, "notice")
     for notice in dict.fromkeys(notices):
-        await log.report(STAGE, "notice", notice)
+        await tell(notice)
     async with Follower.open(log, recipe, files=policy is not None) as follower:
-        logic = partial(Masker, recipe, facts, follower, policy, frozen=frozen)
+        logic = partial(Masker, recipe, facts, follower, policy, frozen=frozen, tell=tell)
         await run_stage(log, STAGE, logic, slow=bool(policy or frozen))
 
 
@@ -102,6 +104,7 @@ class Masker:
         policy: Policy | None,
         closed: ClosedGroups,
         frozen: Frozen | None = None,
+        tell: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
         self._recipe = recipe
         self._facts = facts
@@ -109,6 +112,7 @@ class Masker:
         self._policy = policy
         self._closed = closed
         self._frozen = frozen
+        self._tell = tell
         self._asked = 0.0
         self._spot_checks = SpotChecks() if recipe.masker.spot_check else None
 
@@ -153,6 +157,6 @@ class Masker:
             return None
         await follower.load_newest(self._policy.load)
         scored = await self._policy.score(group.trajectories)
-        if checks:
-            checks.compare(group, scored, follower.loaded)
+        if checks and (notice := checks.compare(group, scored, follower.loaded)) and self._tell:
+            await self._tell(notice)
         return scored

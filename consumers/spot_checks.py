@@ -27,10 +27,18 @@ class SpotChecks:
         self._fresh_groups += 1
         return self._fresh_groups % EVERY != 1
 
-    def compare(self, group: Group, scored: NDArray[np.float32], version: int) -> None:
-        if _is_fresh(group, version):
-            gap = np.abs(scored - sampled_logprobs(group.trajectories)).mean()
-            self._trusts &= bool(gap <= ROUNDING)
+    def compare(self, group: Group, scored: NDArray[np.float32], version: int) -> str | None:
+        """Returns a notice for the user if this group ends the sparing."""
+        if not (self._trusts and _is_fresh(group, version)):
+            return None
+        gap = np.abs(scored - sampled_logprobs(group.trajectories)).mean()
+        if gap <= ROUNDING:
+            return None
+        self._trusts = False
+        return (
+            f"the log-probs of {group.group} are a mean of {gap:.2g} from the masker's, so "
+            "masker.spot_check now spares no group of its partition"
+        )
 
 
 def _is_fresh(group: Group, version: int) -> bool:

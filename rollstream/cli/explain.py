@@ -162,9 +162,11 @@ async def _show_groups(log: RunLog, event: Weights, settings: AdvantageSettings)
             say(f"  {group}  ({_TRIMMED})")
             continue
         versions = ", ".join(map(str, sample.versions))
+        unscored = ", which did not score them" if sample.scored_logprobs is None else ""
         say(
             f"  {group}  sampled by version {versions}  lag {_lag(sample, event)}  "
             f"{int((~sample.keep).sum())} of {len(sample.keep)} tokens masked by the masker"
+            f"{unscored}"
         )
         say(f"    rewards     {' '.join(f'{reward:6.3g}' for reward in sample.rewards)}")
         scores = sample.advantages

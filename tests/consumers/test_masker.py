@@ -122,3 +122,6 @@ async def test_spot_checks_spare_only_fresh_groups_of_a_sampler_that_agrees(
     found = {sample.group for sample in samples if sample.scored_logprobs is not None}
     assert found == set(map(names, scored))
     assert all(sample.keep.all() for sample in samples)
+    notices = [m.message for m in await records(log, Topic.METRICS) if "spot_check" in m.message]
+    assert len(notices) == (wrong is not None)
+    assert all(f"{names(wrong)} are a mean of 0.01 " in notice for notice in notices)
