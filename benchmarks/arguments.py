@@ -1,6 +1,6 @@
-"""Types for the benchmarks' arguments, so that a bad one is refused before minutes of work."""
+"""The benchmarks' arguments, checked so that a bad one is refused before minutes of work."""
 
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,7 +23,13 @@ def existing_file(text: str) -> Path:
     return Path(text)
 
 
-def model_name(text: str) -> str:
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", type=_model_name, default="HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+
+
+def _model_name(text: str) -> str:
     try:
         fetch_model(text)
     except RollstreamError as error:

@@ -23,7 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from benchmarks.arguments import model_name
+from benchmarks.arguments import add_model
 from benchmarks.harness import judge, machine, ratios, with_roles_allocator
 from benchmarks.llama_cpp import PROGRAM, time_llama_cpp, write_gguf
 from rollstream.engines.interface import Sampling
@@ -76,9 +76,7 @@ async def time_engine(model: PreTrainedModel, prompts: list[list[int]], length: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "model", nargs="?", type=model_name, default="HuggingFaceTB/SmolLM2-135M-Instruct"
-    )
+    add_model(parser)
     name = parser.parse_args().model
     with_roles_allocator()
     folder, device = fetch_model(name), pick_device("auto")

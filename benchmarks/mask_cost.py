@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks.arguments import model_name
+from benchmarks.arguments import add_model
 from benchmarks.harness import machine
 from rollstream.algorithms.mask_survey import ICEPOP, KPOP
 from rollstream.algorithms.masks import reject
@@ -77,9 +77,7 @@ def random_sample(scorer: Scorer, vocab_size: int) -> Sample:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "model", nargs="?", type=model_name, default="HuggingFaceTB/SmolLM2-135M-Instruct"
-    )
+    add_model(parser)
     name = parser.parse_args().model
     torch.set_num_threads(1)
     ranks, folder = Ranks.join("cpu"), fetch_model(name)

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.arguments import at_least, model_name
+from benchmarks.arguments import add_model, at_least
 from benchmarks.harness import judge, machine, with_roles_allocator
 from benchmarks.shapes import Shape, random_batch, training_flops
 from rollstream.model.loading import load_model
@@ -47,9 +47,7 @@ def train_on(scorer: Scorer, batch: list[Trajectory]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "model", nargs="?", type=model_name, default="HuggingFaceTB/SmolLM2-135M-Instruct"
-    )
+    add_model(parser)
     parser.add_argument("--rounds", type=at_least(1), default=3)
     options = parser.parse_args()
     with_roles_allocator()

@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.arguments import at_least, model_name
+from benchmarks.arguments import add_model, at_least
 from benchmarks.harness import QUICKSTART, machine
 from benchmarks.serving import sglang_server
 from rollstream.data import training_tasks
@@ -140,9 +140,7 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "model", nargs="?", type=model_name, default="HuggingFaceTB/SmolLM2-135M-Instruct"
-    )
+    add_model(parser)
     parser.add_argument("--store")
     parser.add_argument("--sglang", action="store_true")
     parser.add_argument("--steps", type=at_least(1), default=5)
