@@ -2,8 +2,11 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 from rollstream.data import Tasks, training_tasks
+from rollstream.data.images import with_stored_images
+from rollstream.images.shelf import Shelf
 from rollstream.log.control import logged_recipe, logged_recipes
 from rollstream.log.orders import Orders
 from rollstream.log.positions import highest_ticket
@@ -12,7 +15,8 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic, task_partitions
 from rollstream.producers.tickets import TicketBook
 from rollstream.schemas.base import ticket_group
-from rollstream.schemas.events import DispatcherState, Drop, Start, Stop, Ticket, Weights
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import DispatcherState, Drop, Start, Stop, Task, Ticket, Weights
 from rollstream.schemas.recipe import Recipe
 
 _POLL_SECONDS = 0.05
@@ -45,6 +49,8 @@ class _Dispatcher:
         self._recipe = recipe
         self._log = log
         self._tasks = tasks
+        # An agent is handed its row as it is, and sends the images itself.
+        self._shelf = Shelf(recipe) if recipe.model.images and not recipe.agent else None
         self._weights = weights
         self._drops = drops
         self._last_version = recipe.train.steps
@@ -102,7 +108,7 @@ class _Dispatcher:
                 group=group,
                 floor=book.floor,
                 number=opened.number,
-                task=self._tasks.for_ticket(self._recipe.run.seed, opened.number),
+                task=await self._task_of(opened.number),
                 group_size=self._recipe.rollout.group_size,
                 min_version=book.version,
                 deadline=opened.deadline,
@@ -125,3 +131,10 @@ class _Dispatcher:
 
     def _clock(self) -> float:
         return time.monotonic() - self._epoch
+
+    async def _task_of(self, number: int) -> Task:
+        task = self._tasks.for_ticket(self._recipe.run.seed, number)
+        if self._shelf:
+            with suppress(InputError):  # its rollouts will fail with the reason
+                return await asyncio.to_thread(with_stored_images, task, self._shelf)
+        return task

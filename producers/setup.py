@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollstream.engines.interface import Engine, EngineSetup
 from rollstream.engines.sglang.engine import open_sglang
+from rollstream.images.vision import vision_for
 from rollstream.log.run_log import RunLog
 from rollstream.producers.own_engine import start_own_engine
 from rollstream.producers.rewards.function import RewardRunner
@@ -32,7 +33,7 @@ async def open_policy(recipe: Recipe, log: RunLog | None = None) -> AsyncIterato
     """SGLang's servers belong to the run, so without its log the local engine stands in."""
     remote = log is not None and recipe.rollout.engine == "sglang"
     folder = fetch_model(recipe.model.path, weights=not remote)
-    facts, chat = read_facts(folder), Chat(folder, recipe.model)
+    facts, chat = read_facts(folder), Chat(folder, recipe.model, vision=vision_for(recipe, folder))
     if remote and log:
         async with open_sglang(recipe, facts, log) as servers:
             yield Policy(chat, facts.context_length, servers)
@@ -75,6 +76,7 @@ async def _start_engine(
             max_batch=rollout.max_batch,
             tokenizer=folder,
             shares_cores=device.type == "cpu",
+            routes=recipe.moe.routing_replay,
         )
 
     engine = await asyncio.to_thread(start)

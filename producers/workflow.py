@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from rollstream.data import prompt_messages
+from rollstream.data.images import images_of, with_markers
 from rollstream.engines.interface import Engine, Sampling
 from rollstream.producers.jobs import Job
 from rollstream.producers.recorder.prompts import exact_prompt, require_room
@@ -65,17 +66,22 @@ class SingleTurn:
     async def _converse(
         self, job: Job, identity: dict[str, Any], transcript: list[dict[str, Any]]
     ) -> Trajectory:
-        rendered = self.chat.render(transcript)
+        shown, images = transcript, list[bytes]()
+        if vision := self.chat.vision:
+            images = await asyncio.to_thread(images_of, job.task, vision.shelf)
+            digests = [await asyncio.to_thread(vision.admit, each) for each in images]
+            shown = with_markers(shown, digests)
+        rendered = self.chat.render(shown)
         prompt = exact_prompt(self.chat, rendered, {}, self.context_length)
         require_room(prompt, self.context_length)
-        reply = await self.engine.generate(prompt.tokens, self._sampling(job))
+        reply = await self.engine.generate(prompt.tokens, self._sampling(job, images))
         tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
         message = {"role": "assistant", "content": self.chat.reply_text(tokens)}
         names = {"conversation": identity["rollout"], "id": identity["rollout"]}
         turn = record_turn(
             transcript,
             [],
-            (prompt, reply.segments),
+            (prompt.routed(reply.prompt_experts), reply.segments),
             (),
             reply=message,
             finish=reply.finish,
@@ -94,12 +100,14 @@ class SingleTurn:
             segments=stitch({turn: None}),
         )
 
-    def _sampling(self, job: Job) -> Sampling:
+    def _sampling(self, job: Job, images: list[bytes]) -> Sampling:
         settings = self.recipe.rollout
         return Sampling(
             max_new_tokens=settings.max_new_tokens,
             temperature=settings.temperature,
             top_p=settings.top_p,
             top_k=settings.top_k,
+            images=tuple(images),
+            routes=self.recipe.moe.routing_replay,
             seed=xxhash.xxh32_intdigest(f"{job.group}/{job.slot}".encode(), self.recipe.run.seed),
         )

@@ -22,6 +22,7 @@ MAX_GROUP_SIZE = 1024
 MAX_SEGMENTS = 65_536
 MAX_TRAJECTORY_TOKENS = 4_000_000
 MAX_GROUP_TOKENS = 16_000_000
+MAX_ROUTE_LENGTH = 4096
 MAX_DETAIL_CHARS = 2_000
 
 _TICKET_ID = re.compile(r"ticket-(0|[1-9][0-9]{0,17})")
@@ -76,6 +77,13 @@ def _floats(value: object) -> NDArray[np.float32]:
         raise ValueError("holds a number that is too large") from None
 
 
+def _expert_ids(value: object) -> NDArray[np.int16]:
+    ids = _array(value, {int}, "iu", "whole numbers")
+    if ids.dtype != np.int16 and len(ids) and not -1 <= ids.min() <= ids.max() < 2**15:
+        raise ValueError("holds the number of no expert")
+    return ids.astype(np.int16, copy=False)
+
+
 def _flags(value: object) -> NDArray[np.bool_]:
     return _array(value, {bool}, "b", "true or false").astype(np.bool_, copy=False)
 
@@ -87,6 +95,8 @@ _NUMBERS = WithJsonSchema({"type": "array", "items": {"type": ["number", "null"]
 
 TokenIds = Annotated[NDArray[np.int32], PlainValidator(_token_ids), _AS_LIST, _IDS]
 Floats = Annotated[NDArray[np.float32], PlainValidator(_floats), _AS_LIST, _NUMBERS]
+_EXPERTS = WithJsonSchema({"type": "array", "items": {"type": "integer", "minimum": -1}})
+ExpertIds = Annotated[NDArray[np.int16], PlainValidator(_expert_ids), _AS_LIST, _EXPERTS]
 Flags = Annotated[NDArray[np.bool_], PlainValidator(_flags), _AS_LIST]
 Id = Annotated[str, Field(min_length=1, max_length=256)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]

@@ -23,6 +23,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "scored_logprobs": np.dtype("<f4"),
     "reference_logprobs": np.dtype("<f4"),
     "teacher_logprobs": np.dtype("<f4"),
+    "experts": np.dtype("<i2"),
     "keep": np.dtype("?"),
 }
 

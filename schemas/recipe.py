@@ -32,6 +32,7 @@ from rollstream.schemas.recipe_environments import (
 )
 from rollstream.schemas.recipe_hosts import GpuSettings, SchedulerSettings, SGLangSettings
 from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.schemas.recipe_parallel import MoeSettings, ParallelSettings
 from rollstream.schemas.recipe_presets import Algorithm, Offline, preset_of, with_default
 from rollstream.schemas.recipe_rules import conflicts
 from rollstream.schemas.recipe_store import StoreSettings
@@ -70,6 +71,8 @@ class ModelSettings(Section):
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
     tool_parser: Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral"] = "auto"
     reasoning_parser: Literal["auto", "think", "mistral", "off"] = "auto"
+    images: bool = False
+    image_options: dict[str, bool | int | float | str | dict[str, int]] = {}
 
 
 class RolloutSettings(Section):
@@ -118,6 +121,7 @@ class StalenessSettings(Section):
 
 class MaskerSettings(Section):
     score: bool = True
+    engine: Literal["local", "sglang"] = "local"
     spot_check: bool = False
 
 
@@ -143,12 +147,25 @@ class TrainSettings(Section):
     ranks: Annotated[int, Field(ge=1, le=4096)] = 1
     nodes: AtLeastOne = 1
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
+    offload: Literal["none", "optimizer", "all"] = "none"
+    parallel: ParallelSettings = ParallelSettings()
     checkpoint_every: AtLeastOne = 20
     keep_versions: Annotated[int, Field(ge=2)] = 3
 
     @property
     def length_key(self) -> str:
         return "train.epochs" if self.steps == NO_STEP_LIMIT else "train.steps"
+
+    @property
+    def data_ranks(self) -> int:
+        """Among how many copies of the model a batch is divided."""
+        return self.ranks // self.parallel.ranks_per_copy
+
+    @property
+    def layout(self) -> str:
+        parts = [f"{self.ranks} rank(s) at ZeRO stage {self.zero_stage}"]
+        parts += [f"{kind} {degree}" for kind, degree in self.parallel.in_use.items()]
+        return ", ".join(parts + [f"offload {self.offload}"] * (self.offload != "none"))
 
     def planned_steps(self, rows: int) -> int:
         """Fewer come out if groups are dropped."""
@@ -196,6 +213,7 @@ class Recipe(Section):
     teacher: TeacherSettings | None = None
     critic: CriticSettings | None = None
     lora: LoraSettings | None = None
+    moe: MoeSettings = MoeSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     agent: AgentSettings | None = None
@@ -237,6 +255,31 @@ class Recipe(Section):
         teacher = self.teacher.path if self.teacher else None
         paths = {"reference_logprobs": self.reference_path, "teacher_logprobs": teacher}
         return {field: path for field, path in paths.items() if path}
+
+    @property
+    def frozen_in_trainer(self) -> dict[str, str]:
+        """Those of `frozen_paths` that the trainer's ranks share. The masker has the others."""
+        blocks = {"reference_logprobs": self.reference, "teacher_logprobs": self.teacher}
+        sharded = {field for field, block in blocks.items() if block and block.sharded}
+        return {field: path for field, path in self.frozen_paths.items() if field in sharded}
+
+    @property
+    def frozen_in_masker(self) -> dict[str, str]:
+        return {f: path for f, path in self.frozen_paths.items() if f not in self.frozen_in_trainer}
+
+    @property
+    def frozen_urls(self) -> dict[str, str]:
+        """For those of `frozen_in_masker` that an SGLang server computes, its address."""
+        blocks = {"reference_logprobs": self.reference, "teacher_logprobs": self.teacher}
+        urls = {field: block.url for field, block in blocks.items() if block and block.url}
+        return {field: url for field, url in urls.items() if field in self.frozen_in_masker}
+
+    @property
+    def masker_models(self) -> list[str]:
+        """The path of each model that the masker holds itself."""
+        frozen = {p for field, p in self.frozen_in_masker.items() if field not in self.frozen_urls}
+        own = self.masker_scores and self.masker.engine == "local"
+        return [self.model.path] * own + sorted(frozen)
 
     @property
     def masker_scores(self) -> bool:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollstream.schemas.recipe_base import AtLeastOne, FunctionName, Positive, Section, Text
+from rollstream.schemas.recipe_base import AtLeastOne, FunctionName, Positive, Section, Text, Url
 
 Level = Literal["batch", "group"]
 KlEstimator = Literal["k1", "k2", "k3"]
@@ -129,10 +129,14 @@ class LossSettings(Section):
 
 class ReferenceSettings(Section):
     path: Text | None = None
+    sharded: bool = False
+    url: Url | None = None
 
 
 class TeacherSettings(Section):
     path: Text
+    sharded: bool = False
+    url: Url | None = None
     distill_loss_weight: Positive = 0.005
     rl_loss_weight: Weight = 1.0
 

@@ -16,12 +16,67 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
             yield f"{key} needs data.train"
     if data.eval and data.holdout:
         yield "data.eval and data.holdout both say what to evaluate on: set data.holdout=null"
+    yield from _layout(recipe)
+    yield from _scoring_servers(recipe)
     if recipe.offline:
         yield from _offline(recipe)
     else:
         yield from _environments(recipe)
         yield from _rewards(recipe)
         yield from _groups(recipe)
+
+
+def _layout(recipe: "Recipe") -> Iterator[str]:
+    train, parallel = recipe.train, recipe.train.parallel
+    if train.ranks % parallel.ranks_per_copy:
+        yield (
+            f"train.ranks ({train.ranks}) must be a multiple of train.parallel's tensor x context "
+            f"x pipeline ({parallel.ranks_per_copy})"
+        )
+    if (of_a_stage := train.ranks // parallel.pipeline) % parallel.expert:
+        yield (
+            f"train.parallel.expert ({parallel.expert}) must divide the {of_a_stage} rank(s) that "
+            "hold each layer, which is train.ranks / train.parallel.pipeline"
+        )
+    if train.offload == "optimizer" and parallel.in_use:
+        yield (
+            "train.parallel runs on PyTorch's FSDP, which offloads the optimizer only together "
+            "with the parameters: set train.offload=all"
+        )
+    if train.offload == "all" and train.zero_stage < 3:
+        yield "train.offload=all fetches each layer as it is used, which needs train.zero_stage=3"
+    if train.offload == "optimizer" and train.zero_stage == 0:
+        yield "train.offload=optimizer needs train.zero_stage 1, 2 or 3"
+
+
+def _scoring_servers(recipe: "Recipe") -> Iterator[str]:
+    keys = []
+    if recipe.masker.engine == "sglang":
+        keys.append("masker.engine=sglang")
+        if recipe.rollout.engine != "sglang":
+            yield "masker.engine=sglang scores on the run's servers: set rollout.engine=sglang"
+        if recipe.moe.routing_replay:
+            yield (
+                "a server would not replay the routes of moe.routing_replay as it scores: "
+                "set masker.engine=local, or masker.score=false without masker.engine"
+            )
+    for name, block in (("reference", recipe.reference), ("teacher", recipe.teacher)):
+        if block and block.url:
+            keys.append(f"{name}.url")
+            if block.sharded:
+                yield f"{name}.url and {name}.sharded both say where that model runs: unset one"
+            if block.url.rstrip("/") in {url.rstrip("/") for url in recipe.sglang.urls}:
+                yield (
+                    f"{name}.url is among sglang.urls, which follow the run's versions: "
+                    "a frozen model needs a server of its own"
+                )
+    temperatures = {
+        "rollout.temperature": recipe.rollout.temperature,
+        "gateway.temperature": recipe.gateway.temperature if recipe.gateway else None,
+    }
+    for key, temperature in temperatures.items():
+        if keys and temperature not in (None, 1):
+            yield f"{keys[0]} needs {key}=1, not {temperature:g}: SGLang scores at no other"
 
 
 def _offline(recipe: "Recipe") -> Iterator[str]:
@@ -42,6 +97,7 @@ def _offline(recipe: "Recipe") -> Iterator[str]:
         "reward.model": recipe.reward.model,
         "advantage.kl_ctl": advantage.kl_ctl,
         "advantage.function": advantage.function,
+        "moe.routing_replay": recipe.moe.routing_replay,
     }
     for key in ("kl_weight", "entropy_bonus", "m2_threshold", "function", "mask_function"):
         for_rl[f"loss.{key}"] = getattr(loss, key)

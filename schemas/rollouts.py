@@ -10,9 +10,11 @@ from pydantic import Field, model_validator
 from rollstream.schemas.base import (
     MAX_DETAIL_CHARS,
     MAX_GROUP_SIZE,
+    MAX_ROUTE_LENGTH,
     MAX_SEGMENTS,
     MAX_TRAJECTORY_TOKENS,
     Count,
+    ExpertIds,
     Finite,
     Flags,
     Floats,
@@ -31,6 +33,13 @@ RewardParts = Annotated[dict[Id, RewardValue], Field(max_length=MAX_REWARD_PARTS
 Finish = Literal["stop", "length"]
 
 
+class ImageRef(Part):
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    """The SHA-256 under which the run has stored it."""
+    at: Count
+    """Where its first image token lies."""
+
+
 class Segment(Part):
     """A run of tokens that were either given to the model or sampled by one version of it."""
 
@@ -43,11 +52,23 @@ class Segment(Part):
     """The segment that this one continues: unset for the one before it, -1 for none."""
     turn_return: RewardValue | None = None
     """The discounted rewards from this turn on. Unset, it is the trajectory's reward."""
+    experts: ExpertIds | None = None
+    """By token, then by layer: the experts used at the position before that token, or -1."""
+    images: list[ImageRef] | None = None
 
     @property
     def sampled(self) -> bool:
         """Whether these tokens are trained on. Greedy ones are context only."""
         return self.logprobs is not None and self.temperature > 0
+
+    def part(self, start: int, stop: int) -> Self:
+        """Those of its tokens, with all that is recorded about them."""
+        columns = {"tokens": self.tokens, "logprobs": self.logprobs, "experts": self.experts}
+        rows = {k: v.reshape(len(self.tokens), -1) for k, v in columns.items() if v is not None}
+        inside = [each for each in self.images or () if start <= each.at < stop]
+        images = [ImageRef(digest=each.digest, at=each.at - start) for each in inside]
+        parts = {name: each[start:stop].ravel() for name, each in rows.items()}
+        return self.model_copy(update=parts | {"images": images or None})
 
     @model_validator(mode="after")
     def _columns_line_up(self) -> Self:
@@ -58,6 +79,12 @@ class Segment(Part):
                 raise ValueError(f"{len(self.tokens)} tokens have {len(self.logprobs)} logprobs")
             if self.version is None:
                 raise ValueError("a segment with logprobs needs the version that sampled it")
+        if self.images and max(each.at for each in self.images) >= len(self.tokens):
+            raise ValueError("an image begins beyond its segment's tokens")
+        if self.experts is not None:
+            length, rest = divmod(len(self.experts), len(self.tokens))
+            if rest or not 0 < length <= MAX_ROUTE_LENGTH:
+                raise ValueError(f"each token needs equally many experts, 1 to {MAX_ROUTE_LENGTH}")
         if 0 < self.temperature < 1e-6:
             raise ValueError("a temperature must be 0 (greedy) or at least 1e-6")
         return self
@@ -104,6 +131,12 @@ class Trajectory(GroupRecord):
     @property
     def token_count(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments)
+
+    @property
+    def bulk(self) -> int:
+        """In tokens' worth of room on the log: eight recorded experts take as much as one."""
+        experts = (len(each.experts) for each in self.segments if each.experts is not None)
+        return self.token_count + sum(experts) // 8
 
     @property
     def sampled_count(self) -> int:

@@ -1,20 +1,22 @@
 """The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to do."""
 
 import math
-from collections.abc import Callable
+import shutil
+from collections import deque
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
 from rollstream.model.thread import ModelThread
-from rollstream.schemas.errors import RunFailed
+from rollstream.schemas.errors import RollstreamError, RunFailed
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
-from rollstream.store.tensors import checksum, write_tensors
+from rollstream.store.tensors import checksum, checksum_of_stream, write_stream, write_tensors
 from rollstream.text.model_files import fetch_model
-from rollstream.trainer.learner import DeepSpeedLearner, Learner
+from rollstream.trainer.learner import DeepSpeedLearner, Learner, Stream
 from rollstream.trainer.ranks import Ranks
 
 P = ParamSpec("P")
@@ -78,30 +80,44 @@ def publish(learner: Learner, folder: Path, shard_bytes: float = math.inf) -> st
 
 def prepare_to_publish(learner: Learner, folder: Path, shard_bytes: float) -> Callable[[], str]:
     """The result writes the files, and may run beside the next step's passes."""
+    if stream := learner.stream():
+        written = _write_now(*stream, folder, shard_bytes) if learner.leads else ""
+        deque(stream[1], maxlen=0)  # the other ranks take part in each gathering
+        return lambda: written
     if (weights := learner.weights()) is None:
         return lambda: ""
     release = learner.hold_weights()
 
     def write() -> str:
         try:
-            _require_finite(weights)
-            return write_tensors(folder, weights, shard_bytes)
+            return write_tensors(folder, dict(map(_finite, weights.items())), shard_bytes)
         finally:
             release()
 
     return write
 
 
-def _require_finite(weights: dict[str, torch.Tensor]) -> None:
-    for name, weight in weights.items():
-        # A finite gradient can still overflow in the update. One bad number spoils the sum.
-        if not weight.sum().isfinite():
-            raise RunFailed(
-                f"the update made {name} not finite, so it was not published: lower train.lr"
-            )
+def _write_now(plan: Mapping[str, torch.Tensor], tensors: Stream, folder: Path, size: float) -> str:
+    try:
+        return write_stream(folder, plan, map(_finite, tensors), size)
+    except RollstreamError:
+        deque(tensors, maxlen=0)  # or the other ranks would wait for ever
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _finite(named: tuple[str, torch.Tensor]) -> tuple[str, torch.Tensor]:
+    # A finite gradient can still overflow in the update. One bad number spoils the sum.
+    if not named[1].sum().isfinite():
+        raise RunFailed(
+            f"the update made {named[0]} not finite, so it was not published: lower train.lr"
+        )
+    return named
 
 
 def weights_checksum(learner: Learner) -> str:
+    if stream := learner.stream():
+        return checksum_of_stream(stream[1])
     weights = learner.weights()
     return "" if weights is None else checksum(weights)
 

@@ -1,20 +1,16 @@
 """The update step: samples in, new weights out. It knows nothing of Kafka."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from rollstream.algorithms.masks import m2po_survivors
-from rollstream.model.adapters import load_policy
-from rollstream.model.device import pick_dtype
-from rollstream.model.loading import assign_weights
-from rollstream.model.scorer import Scorer
-from rollstream.model.values import ValueScorer
+from rollstream.model.weight_names import Publication
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
@@ -30,12 +26,15 @@ from rollstream.trainer.tally import add_up
 from rollstream.trainer.targets import with_targets
 from rollstream.trainer.trainee import Trainee
 
+Stream = Iterator[tuple[str, torch.Tensor]]
+
 
 class Learner(Protocol):
     """All ranks call every method, in one order and from the thread that built the learner."""
 
     notice: str | None
     """A sentence for the user, if this model cannot take the fast path."""
+    leads: bool
 
     def step(
         self,
@@ -52,6 +51,12 @@ class Learner(Protocol):
 
     def weights(self) -> dict[str, torch.Tensor] | None:
         """On rank 0, CPU tensors in the compute type, valid until the weights next change."""
+
+    def stream(self) -> tuple[Mapping[str, torch.Tensor], Stream] | None:
+        """If `weights` would not fit or has other names: a version's plan, and its tensors.
+
+        Only rank 0 is given any, but all ranks must go through them.
+        """
 
     def hold_weights(self) -> Callable[[], None]:
         """The weights do not change until another thread calls the result: a step waits for it."""
@@ -76,23 +81,28 @@ class Learner(Protocol):
 
 
 class DeepSpeedLearner(Learner):
-    """Data-parallel training, at any ZeRO stage."""
+    """Training in any layout: data-parallel under DeepSpeed's ZeRO, or on a device mesh."""
 
     def __init__(self, recipe: Recipe, model_folder: Path, ranks: Ranks) -> None:
         self._recipe = recipe
         self._ranks = ranks
-        dtype = pick_dtype(recipe.model.dtype, ranks.device)
-        model = load_policy(recipe, model_folder, ranks.device, dtype)
-        scorer = (ValueScorer if recipe.algorithm == "reward_model" else Scorer)(model)
-        self._policy = Trainee(scorer, recipe.train, ranks)
+        self._ranks_per_copy = recipe.train.parallel.ranks_per_copy
+        self.leads = ranks.rank == 0
+        self._policy = policy = Trainee(recipe, model_folder, ranks)
+        self._publication = None
+        if policy.engine.is_sharded or policy.twin:
+            self._publication = Publication(policy.plan, policy.twin)
         self._critic = None
-        self._by_prefix = {"": self._policy}
+        self._by_prefix = {"": policy}
         if recipe.critic:
             folder = fetch_model(recipe.critic.path) if recipe.critic.path else model_folder
-            model = load_policy(recipe, folder, ranks.device, dtype, critic=True)
-            self._critic = Trainee(ValueScorer(model), recipe.train, ranks)
-            self._by_prefix["critic."] = self._critic
-        self.notice = " ".join(t.notice for t in self._by_prefix.values() if t.notice) or None
+            self._critic = self._by_prefix["critic."] = Trainee(recipe, folder, ranks, "critic")
+        self._frozen = {
+            path: Trainee(recipe, fetch_model(path), ranks, "frozen")
+            for path in dict.fromkeys(recipe.frozen_in_trainer.values())
+        }
+        notices = (each.notice for each in (*self._by_prefix.values(), *self._frozen.values()))
+        self.notice = " ".join(dict.fromkeys(filter(None, notices))) or None
 
     def step(
         self,
@@ -106,10 +116,10 @@ class DeepSpeedLearner(Learner):
             samples,
             minibatches=train.minibatches,
             budget=train.micro_batch_tokens,
-            ranks=self._ranks.size,
+            ranks=self._ranks.size // self._ranks_per_copy,
             unit=1 + recipe.on_pairs,
         )
-        batch = Batch.of(samples)
+        batch = self._with_frozen(Batch.of(samples), plan)
         if not recipe.offline:
             batch = self._with_targets(batch, plan, samples, baseline)
         minibatches = [(batch[each.rollouts], each) for each in plan]
@@ -133,15 +143,20 @@ class DeepSpeedLearner(Learner):
         return metrics
 
     def weights(self) -> dict[str, torch.Tensor] | None:
-        return self._policy.engine.collect(self._policy.parameters)
+        found = {name: self._policy.engine.weight(name) for name in self._policy.plan}
+        return {name: whole for name, whole in found.items() if whole is not None} or None
+
+    def stream(self) -> tuple[Mapping[str, torch.Tensor], Stream] | None:
+        if self._publication is None:
+            return None
+        return self._publication.plan, self._publication.tensors(self._policy.engine.weight)
 
     def hold_weights(self) -> Callable[[], None]:
         self._policy.engine.may_change.clear()
         return self._policy.engine.may_change.set
 
     def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        with self._policy.engine.overwriting():
-            assign_weights(self._policy.model, tensors)
+        self._policy.assign(tensors)
 
     def load_version(self, folder: Path, checksum: str) -> None:
         self.load_weights(RelayedVersion(self._ranks, folder, checksum))
@@ -152,7 +167,7 @@ class DeepSpeedLearner(Learner):
 
     def save_checkpoint(self, folder: Path) -> None:
         owned = self._parameters().items()
-        states = ((name, owner.engine.state_of(parameter)) for name, (owner, parameter) in owned)
+        states = ((name, owner.engine.state_of(own)) for name, (owner, own) in owned)
         if self._ranks.rank == 0:
             write_checkpoint(folder, states)
         else:
@@ -163,24 +178,34 @@ class DeepSpeedLearner(Learner):
         parameters = self._parameters()
         try:
             for name, state in relayed_checkpoint(self._ranks, folder, parameters.keys()):
-                owner, parameter = parameters[name]
-                owner.engine.restore(parameter, state)
+                owner, own = parameters[name]
+                owner.engine.restore(own, state)
         except RunFailed:
             self.clear_moments()
             raise
 
     def configure(self, recipe: Recipe) -> None:
         self._recipe = recipe
+        self._policy.configure(recipe)
 
-    def _parameters(self) -> dict[str, tuple[Trainee, torch.nn.Parameter]]:
+    def _parameters(self) -> dict[str, tuple[Trainee, str]]:
         return {
-            prefix + name: (trainee, parameter)
+            prefix + name: (trainee, name)
             for prefix, trainee in self._by_prefix.items()
-            for name, parameter in trainee.parameters.items()
+            for name in trainee.plan
         }
 
     def _parts(self, minibatch: Batch, division: Minibatch) -> list[Batch]:
-        return [minibatch[rollouts] for rollouts in division.passes[self._ranks.rank]]
+        return [minibatch[rollouts] for rollouts in division.passes[self._policy.engine.share]]
+
+    def _with_frozen(self, batch: Batch, plan: list[Minibatch]) -> Batch:
+        columns: dict[str, Any] = {}
+        for field, path in self._recipe.frozen_in_trainer.items():
+            if path not in self._frozen:  # a logged step, from before the recipe was changed
+                self._frozen[path] = Trainee(self._recipe, fetch_model(path), self._ranks, "frozen")
+            outputs = [self._frozen[path].infer(self._parts(batch[e.rollouts], e)) for e in plan]
+            columns[field.removesuffix("_logprobs")] = np.concatenate(outputs, axis=1)[0]
+        return replace(batch, **columns)
 
     def _with_targets(
         self, batch: Batch, plan: list[Minibatch], samples: list[Sample], baseline: Baseline | None

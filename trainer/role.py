@@ -3,10 +3,10 @@
 import asyncio
 import math
 import time
-from functools import partial
 
 from rollstream.algorithms.admission import untrainable
 from rollstream.algorithms.schedule import course_at
+from rollstream.images.vision import vision_for
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
@@ -15,9 +15,10 @@ from rollstream.log.reader import Reader
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import RunFailed
+from rollstream.schemas.errors import BadRecord, RunFailed
 from rollstream.schemas.events import Extent, Stop
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.publisher import Publisher
@@ -61,8 +62,14 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
 
 async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: bool) -> None:
     log, state = history.log, history.last.trainer if history.last else None
-    facts = read_facts(fetch_model(recipe.model.path))
-    train, unfit = recipe.train, partial(untrainable, recipe=recipe)
+    facts = read_facts(folder := fetch_model(recipe.model.path))
+    train, vision = recipe.train, await asyncio.to_thread(vision_for, recipe, folder)
+
+    def unfit(sample: Sample) -> BadRecord | None:
+        return untrainable(sample, recipe) or (
+            vision.misfit(sample.trajectories) if vision else None
+        )
+
     queue = SampleQueue(facts, recipe.lag_limit, state, train.groups_per_step, unfit)
     starts = dict(enumerate(state.offsets)) if state else await log.starts(Topic.SAMPLES)
     async with log.reader(Topic.SAMPLES, starts) as samples, Orders.open(log) as orders:

@@ -1,61 +1,101 @@
-"""One model under ZeRO, the policy or the critic. Every method is collective."""
+"""One model on the ranks: the policy, the critic or a frozen one. Every method is collective."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollstream.model.loading import trained_parameters
+from rollstream.model.adapters import head_of, load_policy
+from rollstream.model.device import pick_dtype
+from rollstream.model.loading import fitted, trained_parameters
 from rollstream.model.scorer import Scorer
+from rollstream.model.skeleton import open_model
 from rollstream.model.tree import packed_size
 from rollstream.model.values import ValueScorer
+from rollstream.model.weight_names import is_published_under_file_names, twin_of
 from rollstream.schemas.errors import InputError, RunFailed
-from rollstream.schemas.recipe import TrainSettings
+from rollstream.schemas.recipe import Recipe
+from rollstream.trainer.balance import Balance
 from rollstream.trainer.batch import Batch, Numbers
-from rollstream.trainer.objective import Objective, Update
+from rollstream.trainer.engine import Engine
+from rollstream.trainer.objective import Model, Objective, Update
 from rollstream.trainer.ranks import Ranks
 from rollstream.trainer.tally import Tally, add_up
 from rollstream.trainer.zero import ZeroEngine
 
+Role = Literal["policy", "critic", "frozen"]
+
 
 class Trainee:
-    def __init__(self, scorer: Scorer | ValueScorer, settings: TrainSettings, ranks: Ranks) -> None:
-        self.model = scorer.model
-        self.parameters = trained_parameters(self.model)
-        if settings.gradient_checkpointing:
-            _recompute_layers(self.model)
-        self.engine = ZeroEngine(scorer, self.model.dtype, settings, ranks)
-        self.notice = scorer.self_check(trains=True)
+    def __init__(self, recipe: Recipe, folder: Path, ranks: Ranks, role: Role = "policy") -> None:
+        train, frozen = recipe.train, role == "frozen"
+        dtype = pick_dtype(recipe.model.dtype, ranks.device)
+        head = "tokens" if frozen else head_of(recipe, role == "critic")
+        on_mesh, values = frozen or bool(train.parallel.in_use), None
+        if on_mesh or train.zero_stage == 3:
+            own = recipe.model_copy(update={"lora": None}) if frozen else recipe
+            model, values = open_model(folder, dtype, head, own)
+        else:
+            model = load_policy(recipe, folder, ranks.device, dtype, critic=role == "critic")
+        self.plan = {
+            name: torch.empty_like(parameter, device="meta")
+            for name, parameter in trained_parameters(model).items()
+        }
+        """What is trained, without memory."""
+        self.twin = twin_of(model) if is_published_under_file_names(model) else None
+        self._scorer = (Scorer if head == "tokens" else ValueScorer)(model)
+        self._replays = role == "policy"
         self._ranks = ranks
+        if frozen:
+            model.requires_grad_(False)
+            # Nothing else is kept for it, so its weights are shared out at any stage.
+            train = train.model_copy(update={"zero_stage": 3})
+        elif train.gradient_checkpointing:
+            _recompute_layers(model)
+        _require_layout(model, recipe, role)
+        self.engine: Engine
+        if on_mesh and values is not None:
+            from rollstream.trainer.parallel.engine import MeshEngine  # slow to import
 
-    @torch.no_grad()
+            self.engine = MeshEngine(self._scorer, values, train, ranks)
+        else:
+            self.engine = ZeroEngine(self._scorer, values, train, ranks)
+        self.notice = self.engine.self_check(trains=not frozen)
+        self.configure(recipe)
+
+    def configure(self, recipe: Recipe) -> None:
+        self._scorer.replay_routes(self._replays and recipe.moe.routing_replay)
+
+    def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.engine.assign(fitted(tensors, self.plan, self.twin))
+
     def infer(self, parts: Sequence[Batch]) -> list[Numbers]:
         """Each of the model's outputs, over this rank's parts and all the other ranks'."""
-        outputs = (self.engine.forward(part.trajectories) for part in parts)
-        own = [
-            [tensor.cpu().numpy() for tensor in (each if isinstance(each, tuple) else [each])]
-            for each in outputs
-        ]
+        own = self.engine.run(parts, _outputs, trains=False)
         passes = [each for of_rank in self._ranks.gather(own) for each in of_rank]
         return [np.concatenate(column, dtype=np.float64) for column in zip(*passes, strict=True)]
 
     def update(self, objective: Objective, parts: Sequence[Batch], update: Update) -> Tally:
         """One optimizer step on the gradient of all ranks' parts."""
-        tallies = []
-        for number, part in enumerate(parts, 1):
-            loss, tally = objective(self.engine.forward, part, update)
-            self.engine.backward(loss, last=number == len(parts))
+
+        def work(model: Model, part: Batch) -> tuple[torch.Tensor, Tally]:
+            loss, tally = objective(model, part, update)
             tally.counts |= {
                 "loss": loss.item(),
                 "sampled_tokens": len(part.keep),
                 "packed_tokens": packed_size(part.trajectories),
             }
-            tallies.append(tally)
+            return loss, tally
+
+        balance = Balance(self._scorer, self.engine, self._ranks)
+        with balance.watching(update.recipe.moe.aux_loss_weight, partial(self.infer, parts)):
+            tallies = self.engine.run(parts, work, trains=True)
         whole = add_up(each for of_rank in self._ranks.gather(tallies) for each in of_rank)
         if not math.isfinite(total := whole.counts.pop("loss")):
             self.engine.discard()
@@ -64,8 +104,24 @@ class Trainee:
         norm = self.engine.update() if whole.counts["kept_tokens"] else self.engine.discard()
         if not math.isfinite(norm):
             raise _diverged("gradient")
-        whole.means |= {"loss": (total, 1), "grad_norm": (norm, 1)}
+        metrics = {"loss": total, "grad_norm": norm} | balance.metrics
+        whole.means |= {name: (value, 1) for name, value in metrics.items()}
         return whole
+
+
+def _require_layout(model: Any, recipe: Recipe, role: Role) -> None:
+    if recipe.train.parallel.in_use or any(value for _, value in recipe.moe):
+        from rollstream.trainer.parallel.rules import layout_faults, routing_faults
+
+        routing = routing_faults(model, recipe) if role == "policy" else ()
+        for fault in (*layout_faults(model, recipe.train.parallel), *routing):
+            raise InputError(fault)
+
+
+def _outputs(model: Model, part: Batch) -> tuple[torch.Tensor, list[Any]]:
+    found = model(part.trajectories)
+    tensors = found if isinstance(found, tuple) else [found]
+    return torch.zeros(()), [tensor.cpu().numpy() for tensor in tensors]
 
 
 def _recompute_layers(model: torch.nn.Module) -> None:

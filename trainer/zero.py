@@ -3,56 +3,80 @@
 import io
 import math
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
 
 import torch
 
+from rollstream.model.loading import trained_parameters
+from rollstream.model.products import use_fast_products
+from rollstream.model.skeleton import replace
+from rollstream.model.tree_model import TreeModel
 from rollstream.schemas.recipe import TrainSettings
 from rollstream.store.checkpoints import ParameterState
+from rollstream.trainer.batch import Batch
+from rollstream.trainer.engine import MOMENTS, Engine, T, Work
 from rollstream.trainer.ranks import Ranks
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
-
-class ZeroEngine:
-    """Takes over a module's parameters. Every method is collective."""
+class ZeroEngine(Engine):
+    repeats_another = False
 
     def __init__(
-        self, module: torch.nn.Module, dtype: torch.dtype, settings: TrainSettings, ranks: Ranks
+        self,
+        module: TreeModel,
+        values: Mapping[str, torch.Tensor] | None,
+        settings: TrainSettings,
+        ranks: Ranks,
     ) -> None:
+        """With `values`, the module is a skeleton, and each is partitioned once it is read."""
         import deepspeed  # only once `Ranks.join` has told it the device
 
+        dtype = module.dtype
+        module.compute_on(ranks.device, dtype)
+        self._module, self._parameters = module, trained_parameters(module.model)
+        self.share, self.loss_scale = ranks.rank, ranks.size  # DeepSpeed averages over ranks
         self._deepspeed = deepspeed
         self._ranks = ranks
         self.may_change = threading.Event()
-        """While it is clear, another thread is reading the weights."""
         self.may_change.set()
         # At stage 0 DeepSpeed would add up bfloat16 gradients in bfloat16, and count one step that
         # never happened. Stage 1 does neither, and differs only in sharing out the optimizer.
         self._stage = max(settings.zero_stage, dtype != torch.float32)
+        self.is_sharded = self._stage == 3
+        config = self._config(dtype, settings.offload)
+        if values is not None:
+            self._load_in_shares(values, config)
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._adamw = torch.optim.AdamW(trained, fused=True)
         with redirect_stdout(io.StringIO()):  # it prints memory reports at any log level
             self._engine, *_ = deepspeed.initialize(
-                model=module, optimizer=self._adamw, config=self._config(dtype)
+                model=module, optimizer=self._adamw, config=config
             )
         if self._stage == 0 and ranks.size == 1:
             self._engine.enable_backward_allreduce = False
         self.configure(settings)
         self._create_moments()
 
-    def forward(self, *inputs: object) -> Any:
-        return self._engine(*inputs)
+    def self_check(self, trains: bool) -> str | None:
+        return self._module.self_check(trains=trains)
+
+    def run(self, parts: Sequence[Batch], work: Work[T], trains: bool) -> list[T]:
+        results = []
+        for number, part in enumerate(parts, 1):
+            with torch.set_grad_enabled(trains):
+                loss, result = work(self._engine, part)
+            if trains:
+                self.backward(loss, last=number == len(parts))
+            results.append(result)
+        return results
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        """Adds to the gradient, which is the sum over all passes of all ranks."""
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss * self._ranks.size)  # DeepSpeed averages over ranks
+        self._engine.backward(loss * self.loss_scale)
 
     def update(self) -> float:
-        """Applies the gradient unless its norm is not finite. Returns the norm before clipping."""
         self.may_change.wait()
         if self._stage > 0:
             self._engine.step()
@@ -72,42 +96,38 @@ class ZeroEngine:
         return norm
 
     def discard(self) -> float:
-        """Like `update`, but leaves the weights and AdamW's moments as they are."""
         # Only a step empties ZeRO's buffers, and AdamW passes over parameters with no gradient.
         with self._adamw.register_step_pre_hook(lambda adamw, *_: adamw.zero_grad()):
             return self.update()
 
-    def collect(self, parameters: dict[str, torch.nn.Parameter]) -> dict[str, torch.Tensor] | None:
-        """The parameters on rank 0's CPU, copied only if they are sharded or on a device."""
-        tensors = {}
-        for name, parameter in parameters.items():
-            with self._gathered([parameter], modifier_rank=None):
-                if self._ranks.rank == 0:
-                    tensors[name] = parameter.detach().to("cpu", copy=self._stage == 3).contiguous()
-        return tensors if self._ranks.rank == 0 else None
+    def weight(self, name: str) -> torch.Tensor | None:
+        with self._gathered([parameter := self._parameters[name]], modifier_rank=None):
+            if self._ranks.rank == 0:
+                return parameter.detach().to("cpu", copy=self.is_sharded).contiguous()
+        return None
 
-    @contextmanager
-    def overwriting(self) -> Iterator[None]:
-        """Inside, the parameters are whole and writable. The master weights follow them."""
+    def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.may_change.wait()
-        trained = [each for each in self._engine.parameters() if each.requires_grad]
-        with self._gathered(trained, modifier_rank=0):
-            yield
+        for name, parameter in self._parameters.items():
+            whole = tensors[name]
+            with self._gathered([parameter], modifier_rank=0):
+                parameter.data.copy_(whole)
         if self._stage > 0:
             self._engine.optimizer.refresh_fp32_params()
 
-    def state_of(self, parameter: torch.nn.Parameter) -> ParameterState:
-        """Whole and in float32, whatever the layout."""
+    def state_of(self, name: str) -> ParameterState:
+        parameter = self._parameters[name]
         if self._stage == 0:
             moments = self._adamw.state[parameter]
-            tensors = {"weight": parameter.detach()} | {key: moments[key] for key in _MOMENTS}
+            tensors = {"weight": parameter.detach()} | {key: moments[key] for key in MOMENTS}
             return ParameterState(tensors, int(moments["step"]))
         tools = self._deepspeed.utils
         tensors = {"weight": tools.safe_get_full_fp32_param(parameter)}
-        tensors |= {key: tools.safe_get_full_optimizer_state(parameter, key) for key in _MOMENTS}
+        tensors |= {key: tools.safe_get_full_optimizer_state(parameter, key) for key in MOMENTS}
         return ParameterState(tensors, int(self._adamw.state[self._masters()[0]]["step"]))
 
-    def restore(self, parameter: torch.nn.Parameter, state: ParameterState) -> None:
+    def restore(self, name: str, state: ParameterState) -> None:
+        parameter = self._parameters[name]
         self.may_change.wait()
         tensors = {key: value.to(self._ranks.device) for key, value in state.tensors.items()}
         with self._gathered([parameter], modifier_rank=0):
@@ -116,16 +136,16 @@ class ZeroEngine:
             self._adamw.state[master]["step"].fill_(state.steps)
         tools = self._deepspeed.utils
         if self._stage == 0:
-            for key in _MOMENTS:
+            for key in MOMENTS:
                 self._adamw.state[parameter][key].copy_(tensors[key])
         elif self._stage < 3:
             tools.safe_set_full_fp32_param(parameter, tensors["weight"])
-            for key in _MOMENTS:
+            for key in MOMENTS:
                 tools.safe_set_full_optimizer_state(parameter, tensors[key], key)
         else:
             # The setters of whole tensors fail on one that does not divide among the ranks.
             tools.safe_set_local_fp32_param(parameter, self._share(tensors["weight"]))
-            for key in _MOMENTS:
+            for key in MOMENTS:
                 tools.safe_set_local_optimizer_state(parameter, self._share(tensors[key]), key)
 
     def clear_moments(self) -> None:
@@ -134,12 +154,20 @@ class ZeroEngine:
                 tensor.zero_()
 
     def configure(self, settings: TrainSettings) -> None:
-        """Takes new settings for the update. The layout stays."""
         self._settings = settings
         for group in self._adamw.param_groups:
             group.update(settings.model_dump(include={"lr", "betas", "eps", "weight_decay"}))
         if self._stage > 0:
             self._engine.optimizer.clip_grad = settings.max_grad_norm or 0
+
+    def _load_in_shares(self, values: Mapping[str, torch.Tensor], config: dict[str, Any]) -> None:
+        for name, parameter in self._module.model.named_parameters():
+            replace(parameter, values[name].to(self._ranks.device, parameter.dtype))
+            holder = torch.nn.ParameterList([parameter])
+            self._deepspeed.zero.Init(holder, config_dict_or_path=config, dtype=parameter.dtype)
+        for buffer in self._module.buffers():
+            buffer.data = buffer.to(self._ranks.device)
+        use_fast_products(self._module)
 
     def _masters(self) -> list[torch.Tensor]:
         """The float32 tensors that AdamW updates."""
@@ -150,7 +178,7 @@ class ZeroEngine:
     def _create_moments(self) -> None:
         """AdamW would wait for its first step, and a checkpoint needs them before that."""
         for master in self._masters():
-            moments = {key: torch.zeros_like(master) for key in _MOMENTS}
+            moments = {key: torch.zeros_like(master) for key in MOMENTS}
             self._adamw.state[master] = moments | {"step": torch.zeros((), device=master.device)}
         if self._stage in (1, 2):
             self._engine.optimizer._relink_hp_params_optimizer_state()
@@ -167,7 +195,9 @@ class ZeroEngine:
         )
         return context
 
-    def _config(self, dtype: torch.dtype) -> dict[str, Any]:
+    def _config(self, dtype: torch.dtype, offload: str) -> dict[str, Any]:
+        host = {"device": "cpu", "pin_memory": self._ranks.device.type != "cpu"}
+        offloaded = {"none": [], "optimizer": ["optimizer"], "all": ["optimizer", "param"]}
         return {
             # A formality: `backward` is told where a batch ends.
             "train_micro_batch_size_per_gpu": 1,
@@ -178,7 +208,9 @@ class ZeroEngine:
             "zero_optimization": {
                 "stage": self._stage,
                 "reduce_bucket_size": 50_000_000,  # the default takes 2 GB
+                **{f"offload_{what}": host for what in offloaded[offload]},
             },
+            "zero_force_ds_cpu_optimizer": False,  # torch's is fused too, and needs no compiler
             "timers": {"throughput": {"enabled": False}},
             "log_level": "error",
         }

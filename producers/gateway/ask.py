@@ -1,7 +1,7 @@
 """A request for a reply, and the reply, whichever dialect they travel in."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message, Tool, TurnFinish
@@ -9,6 +9,12 @@ from rollstream.text.reply_parser import Call, Piece
 
 INSTRUCTIONS = "instructions"
 """The `name` of the system message that holds a Responses request's instructions."""
+
+
+class NotedImage(NamedTuple):
+    param: str
+    kind: str
+    url: str
 
 
 @dataclass
@@ -23,6 +29,10 @@ class Ask:
     schema: dict[str, Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     """For the chat template."""
+    noted_images: dict[str, NotedImage] = field(default_factory=dict)
+    """By what stands for each in the messages, until they are settled."""
+    images: dict[str, bytes] = field(default_factory=dict)
+    """By digest."""
 
     n: int = 1
     max_tokens: int | None = None

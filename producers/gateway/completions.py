@@ -15,6 +15,7 @@ from rollstream.producers.gateway.dialects.common import Dialect, Event, Json, W
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.forwarding import forward
+from rollstream.producers.gateway.images import settle_images
 from rollstream.producers.gateway.sampler import Sampler
 from rollstream.producers.gateway.transport import (
     DESK,
@@ -86,6 +87,10 @@ async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, Exchange
             raise ApiError(400, f"a conversation's id is up to {_MAX_ID} printable characters")
         ask.name = ask.name or named
     ask.size = len(await request.read())
+    if ask.noted_images:
+        await asyncio.to_thread(settle_images, ask, desk.chat.vision)
+    else:
+        settle_images(ask, desk.chat.vision)
     return body, await Exchange.begin(desk, identity, ask)
 
 

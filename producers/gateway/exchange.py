@@ -70,6 +70,16 @@ class Exchange:
         self._place.follow(prompt.follows)
         return prompt
 
+    async def images_in(self, prompt: Prompt) -> tuple[bytes, ...]:
+        """Those of a history that the gateway keeps come from the store."""
+        own, vision = self.ask.images, self._desk.chat.vision
+        if not (vision and prompt.images):
+            return ()
+        digests = [each.digest for each in prompt.images]
+        return await asyncio.to_thread(
+            lambda: tuple(own.get(each) or vision.shelf.get(each) for each in digests)
+        )
+
     async def record(self, reply: Message, sampled: Sampled | None, **fields: Any) -> None:
         """Returns once the turn is on the log, or counted as unrecorded. Raises LogDown."""
         await asyncio.shield(self._desk.in_background(self._record(reply, sampled, fields)))
@@ -129,6 +139,9 @@ class Exchange:
         self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
     ) -> None:
         caller = self._place.caller
+        if vision := self._desk.chat.vision:  # only now, since an unrecorded turn leaves nothing
+            for data in self.ask.images.values():
+                await asyncio.to_thread(vision.shelf.put, data)
         fields |= {"reply": reply, "marks": self._marks.of_reply(reply)}
         fields |= {"name": caller.name, "user": caller.user}
         if first := self._first_choice:

@@ -5,14 +5,13 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
-from rollstream.engines.interface import Sampling
+from rollstream.engines.interface import Generation, Sampling
 from rollstream.producers.gateway.ask import Ask, Reply
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.recorder.prompts import Prompt
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.rollouts import Segment
 from rollstream.text.grammars import reply_grammar
 from rollstream.text.reply_parser import Piece
 from rollstream.text.reply_reader import ReplyReader, as_message
@@ -48,16 +47,16 @@ class Sampler:
         finally:
             for task in tasks:
                 task.cancel()
-        for number, (reply, segments) in enumerate(choices):
+        for number, (reply, generation) in enumerate(choices):
             await self._exchange.record(
                 as_message(reply.pieces),
-                (self._prompt, segments),
+                (self._prompt.routed(generation.prompt_experts), generation.segments),
                 id=f"{self._id}.{number}" if number else self._id,
                 finish=reply.finish,
             )
         return [reply for reply, _ in choices]
 
-    async def _sample(self, number: int, on_pieces: OnPieces) -> tuple[Reply, list[Segment]]:
+    async def _sample(self, number: int, on_pieces: OnPieces) -> tuple[Reply, Generation]:
         ask = self._ask
         one_call = not ask.parallel_calls and self._sampling.grammar is None
         reader = ReplyReader(
@@ -68,7 +67,8 @@ class Sampler:
             on_pieces(number, reader.feed(token))
             return reader.done
 
-        sampling = replace(self._sampling, seed=self._sampling.seed + number)
+        images = await self._exchange.images_in(self._prompt)
+        sampling = replace(self._sampling, seed=self._sampling.seed + number, images=images)
         generation = await self._desk.engine.generate(self._prompt.tokens, sampling, watch)
         # A forced reply holds nothing but calls, so what is left is one that was cut off.
         only_calls = ask.tool_choice == "required" and bool(reader.pieces)
@@ -81,7 +81,7 @@ class Sampler:
             tokens,
             reader.reasoning_tokens,
         )
-        return reply, generation.segments
+        return reply, generation
 
     def _grammar(self) -> str | None:
         ask, required = self._ask, self._ask.tool_choice == "required"
@@ -120,4 +120,5 @@ def _sampling(desk: Desk, ask: Ask, prompt_tokens: int) -> Sampling:
         seed=secrets.randbits(62) if ask.seed is None else ask.seed,
         frequency_penalty=ask.frequency_penalty,
         presence_penalty=ask.presence_penalty,
+        routes=desk.recipe.moe.routing_replay,
     )

@@ -25,6 +25,20 @@ class Node:
             node, end = node.parent, min(end, start)
         return np.concatenate(pieces[::-1])
 
+    def images(self) -> set[tuple[int, str]]:
+        """Each one's place in `tokens`, and its digest."""
+        found: set[tuple[int, str]] = set()
+        node: Node | None = self
+        end = self.length
+        while node is not None and end:
+            start = node.turn.shared_tokens
+            for segment in node.turn.segments:
+                own = ((start + each.at, each.digest) for each in segment.images or ())
+                found |= {(at, digest) for at, digest in own if at < end}
+                start += len(segment.tokens)
+            end, node = min(end, node.turn.shared_tokens), node.parent
+        return found
+
     def messages(self) -> list[Message]:
         """The whole history and the reply."""
         pieces = []

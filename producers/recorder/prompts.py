@@ -6,19 +6,21 @@ from there on, and the turn begins a branch.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import eq
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from rollstream.images.markers import around_markers
 from rollstream.producers.recorder.marks import squeezed
 from rollstream.producers.recorder.nodes import Node
 from rollstream.schemas.conversations import Message, Tool, Turn
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.rollouts import ImageRef
 from rollstream.text.chat import Chat
 
 # No real text has this many characters to a token, so a flood is refused before it is all encoded.
@@ -40,6 +42,11 @@ class Prompt:
     text: str
     tokens: NDArray[np.int32]
     follows: Node | None = None
+    experts: NDArray[np.int16] | None = None
+    images: list[ImageRef] | None = None
+
+    def routed(self, experts: NDArray[np.int16] | None) -> Self:
+        return replace(self, experts=experts)
 
 
 def text_digest(text: str) -> str:
@@ -65,6 +72,15 @@ def exact_prompt(
     chat: Chat, text: str, earlier: Mapping[Node, Message], context_length: int
 ) -> Prompt:
     """`earlier` has the turns whose replies are in the history, as they came back, last first."""
+    prompt = _tokenised(chat, text, earlier, context_length)
+    if chat.vision is None:
+        return prompt
+    return replace(prompt, images=chat.vision.locate(around_markers(text)[1], prompt.tokens))
+
+
+def _tokenised(
+    chat: Chat, text: str, earlier: Mapping[Node, Message], context_length: int
+) -> Prompt:
     most = _CHARACTERS_A_TOKEN * context_length
     if len(text) > most and (count := len(chat.encode(text[:most]))) >= context_length:
         raise PromptTooLong(count, context_length, at_least=True)

@@ -49,12 +49,12 @@ def stitch(trained: Mapping[Node, float | None]) -> list[Segment]:
             end = min(start + len(segment.tokens), max(cuts[node]))
             edges = sorted({start, end} | {cut for cut in cuts[node] if start < cut < end})
             for first, last in pairwise(edges):
-                part = slice(first - start, last - start)
-                fields: dict[str, object] = {"tokens": segment.tokens[part], "logprobs": None}
+                part = segment.part(first - start, last - start)
+                fields: dict[str, object] = {"logprobs": None}
                 if node in trained and segment.logprobs is not None:
-                    fields |= {"logprobs": segment.logprobs[part], "turn_return": trained[node]}
+                    fields = {"turn_return": trained[node]}
                 fields["parent"] = None if parent == len(segments) - 1 else parent
-                segments.append(segment.model_copy(update=fields))
+                segments.append(part.model_copy(update=fields))
                 parent = ends[node, last] = len(segments) - 1
             start = end
     return segments

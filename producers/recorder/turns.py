@@ -22,15 +22,17 @@ def record_turn(
     """Without `sampled`, it records text only. Its parent is the candidate that shares most."""
     parent, shared = None, (0, 0)
     for candidate in dict.fromkeys(candidates):
-        tokens = common_length(candidate.tokens(), sampled[0].tokens) if sampled else 0
+        tokens = _shared_tokens(candidate, sampled[0]) if sampled else 0
         own = tokens, sum(takewhile(bool, map(eq, candidate.messages(), messages)))
         if own > shared:
             parent, shared = candidate, own
     if sampled:
         prompt, reply = sampled
-        context = prompt.tokens[shared[0] :]
+        whole = Segment(tokens=prompt.tokens, experts=prompt.experts, images=prompt.images)
+        # A copy, since a view would keep the whole prompt in memory for every turn.
+        context = whole.part(shared[0], len(prompt.tokens)).model_copy(deep=True)
         fields |= {
-            "segments": [*([Segment(tokens=context.copy())] if len(context) else []), *reply],
+            "segments": [*([context] if len(context.tokens) else []), *reply],
             "prompt_tokens": len(prompt.tokens),
             "prompt_chars": len(prompt.text),
             "prompt_digest": text_digest(prompt.text),
@@ -44,3 +46,12 @@ def record_turn(
         **fields,
     )
     return Node(turn, parent)
+
+
+def _shared_tokens(node: Node, prompt: Prompt) -> int:
+    """Two images may have the same tokens."""
+    length = common_length(node.tokens(), prompt.tokens)
+    if not prompt.images:
+        return length
+    theirs = node.images()
+    return min([length, *(i.at for i in prompt.images if (i.at, i.digest) not in theirs)])

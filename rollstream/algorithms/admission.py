@@ -44,7 +44,9 @@ def untrainable(group: Group | Sample, recipe: Recipe) -> BadRecord | None:
     """Why the recipe's objective cannot use this group, if it cannot."""
     if recipe.on_pairs and not len(group.rewards) == len(set(group.rewards)) == 2:
         return BadRecord("no_pair", f"{recipe.algorithm} needs two rollouts with unequal rewards")
-    for field in recipe.frozen_paths if isinstance(group, Sample) else ():
+    if not recipe.model.images and any(s.images for t in group.trajectories for s in t.segments):
+        return BadRecord("bad_image", "it has images, and model.images is not set")
+    for field in recipe.frozen_in_masker if isinstance(group, Sample) else ():
         if getattr(group, field) is None:
             return BadRecord("unscored", f"it passed the masker before the recipe needed {field}")
     return None

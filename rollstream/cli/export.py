@@ -26,6 +26,7 @@ def command(
     from transformers import AutoTokenizer
 
     from rollstream.model.adapters import whole_model, write_adapter
+    from rollstream.model.architecture import vision_of
     from rollstream.store.tensors import inherit_permissions, read_tensors
 
     found = run_until_interrupted(find_version(run, bootstrap, version))
@@ -51,6 +52,9 @@ def command(
                 # transformers would take that token for padding, and score the one before it.
                 model.config.pad_token_id = None
             model.save_pretrained(draft)
+            if vision := vision_of(model):
+                vision.processor.save_pretrained(draft)
+                tokenizer.chat_template = tokenizer.chat_template or vision.processor.chat_template
         tokenizer.save_pretrained(draft)
         target.mkdir(exist_ok=True)
         for file in Path(draft).iterdir():

@@ -3,11 +3,14 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from rollstream.cli.attach import AttachedRun, attach
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.terminal import say
+from rollstream.images.markers import around_markers
+from rollstream.images.shelf import Shelf
 from rollstream.log.erasure import erase_groups, erase_turns
 from rollstream.log.health import read_processes
 from rollstream.log.history import History
@@ -30,6 +33,8 @@ _SETTLE_SECONDS = 1
 class _Found:
     conversations: set[str] = field(default_factory=set)
     groups: set[str] = field(default_factory=set)
+    images: set[str] = field(default_factory=set)
+    """Those that no other conversation on the log has."""
 
 
 def command(run: str, bootstrap: str | None, conversation: str | None, user: str | None) -> None:
@@ -65,6 +70,8 @@ async def _forget(run: AttachedRun, conversation: str | None, user: str | None) 
     cut = False
     while await erase_groups(log, groups, max_age):
         cut = True
+    for digest in found.images:
+        await asyncio.to_thread(Shelf(run.recipe).delete, digest)
     count = await erase_turns(log, found.conversations, max_age)
     say(f"erased conversations: {len(found.conversations):,}, with {count:,} records on turns")
     if cut:
@@ -79,6 +86,7 @@ async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Fou
     book, found = Book(), _Found()
     groups: dict[str, set[str]] = {}
     links: list[set[str]] = []
+    showers: dict[str, set[str]] = defaultdict(set)
     async for entry in log.scan(Topic.TURNS):
         record = entry.record
         book.apply(record, entry.span.first)
@@ -98,12 +106,16 @@ async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Fou
         ids = {record.conversation, record.name, session, getattr(record, "id", None)}
         if (conversation and conversation in ids) or (user and user == record.user):
             found.conversations.add(record.conversation)
+        for message in record.messages if isinstance(record, Turn) else ():
+            for digest in around_markers(message["content"])[1]:
+                showers[digest].add(record.conversation)
         if isinstance(record, Turn) and record.continues:
             links.append({record.conversation, record.continues})
     for link in (*links, *reversed(links), *links):
         if link & found.conversations:
             found.conversations |= link
     found.groups = {group for name in found.conversations for group in groups.get(name, ())}
+    found.images = {digest for digest, own in showers.items() if own <= found.conversations}
     return found
 
 

@@ -20,10 +20,7 @@ if TYPE_CHECKING:
 
 def layout_of(recipe: Recipe) -> str:
     """Steps give the same bits only under the same one."""
-    train = recipe.train
-    return (
-        f"{train.ranks} rank(s) at ZeRO stage {train.zero_stage}, model.dtype {recipe.model.dtype}"
-    )
+    return f"{recipe.train.layout}, model.dtype {recipe.model.dtype}"
 
 
 def become_rank_zero(recipe: Recipe) -> list[dict[str, str]]:

@@ -12,6 +12,7 @@ from rollstream.data.examples import UnfitRow
 from rollstream.data.files import read_rows
 from rollstream.data.folders import files_of
 from rollstream.data.hub import read_hub_rows
+from rollstream.data.images import FIELD, require_places, with_checked_images
 from rollstream.data.layouts import demonstration_in, preference_in
 from rollstream.data.order import fixed_choice
 from rollstream.data.prompts import prompt_in
@@ -28,12 +29,16 @@ Reading = Callable[[Row, DataSettings], object] | AgentRows | None
 
 
 def training_tasks(recipe: Recipe) -> Tasks:
-    return _training(recipe.data, _reading(recipe)) if recipe.data.has_tasks else Tasks()
+    return (
+        _training(recipe.data, _reading(recipe), recipe.model.images)
+        if recipe.data.has_tasks
+        else Tasks()
+    )
 
 
 def evaluation_tasks(recipe: Recipe) -> Tasks:
     data, reading = recipe.data, _reading(recipe)
-    sets = _sets(data, reading, held_out=not data.holdout)
+    sets = _sets(data, reading, recipe.model.images, held_out=not data.holdout)
     if data.holdout:
         sets = _hold_out(sets, data)[1]
     if sets and recipe.eval.max_rows:
@@ -55,8 +60,8 @@ def _reading(recipe: Recipe) -> Reading:
     return agent_rows(recipe) if recipe.agent else prompt_in
 
 
-def _training(data: DataSettings, reading: Reading) -> Tasks:
-    sets = _sets(data, reading, held_out=False)
+def _training(data: DataSettings, reading: Reading, images: bool = False) -> Tasks:
+    sets = _sets(data, reading, images, held_out=False)
     if data.holdout:
         sets = _hold_out(sets, data)[0]
     return Tasks(sets, [data.mix[name].weight for name in sorted(data.mix)])
@@ -75,7 +80,7 @@ def _hold_out(sets: list[TaskSet], data: DataSettings) -> tuple[list[TaskSet], l
     return rest, list(map(TaskSet.only, sets, marks))
 
 
-def _sets(data: DataSettings, reading: Reading, *, held_out: bool) -> list[TaskSet]:
+def _sets(data: DataSettings, reading: Reading, images: bool, *, held_out: bool) -> list[TaskSet]:
     # By name, so that the order in which the recipe lists them changes nothing.
     names: list[str | None] = [*sorted(data.mix)] or [None]
     sets = []
@@ -83,19 +88,24 @@ def _sets(data: DataSettings, reading: Reading, *, held_out: bool) -> list[TaskS
         settings = data.of_set(name)
         if path := settings.eval if held_out else settings.train:
             split = Split(settings.eval_split if held_out else settings.split, held_out)
-            sets.append(TaskSet(name, _checked(path, split, settings, reading, name)))
+            sets.append(TaskSet(name, _checked(path, split, settings, reading, name, images)))
     return sets
 
 
 def _checked(
-    path: str, split: Split, settings: DataSettings, reading: Reading, dataset: str | None
+    path: str,
+    split: Split,
+    settings: DataSettings,
+    reading: Reading,
+    dataset: str | None,
+    images: bool,
 ) -> Spool:
     for_agent = reading if isinstance(reading, AgentRows) else None
     reading = None if isinstance(reading, AgentRows) else reading
     prepare = for_agent.of_file(Path(path), split, settings) if for_agent else None
     has_replies = reading in (demonstration_in, preference_in)
     columns = Columns(settings, by_layout=reading is not None, has_replies=has_replies)
-    spool = Spool()
+    spool, folder = Spool(), Path(path) if os.path.isdir(path) else Path(path).parent
     # The sets of a mix are often each a train.jsonl.
     label = f"{dataset}/" if dataset else ""
     for row, source in _read(path, split, settings.subset, columns, label):
@@ -105,12 +115,16 @@ def _checked(
             row = columns.named(row)
             if prepare and (row := prepare(row)) is None:
                 continue
+            if images:
+                row = with_checked_images(row, folder)
             encoded = encode_row(row)
             for field in settings.fields:
                 require(row, field, "data.fields")
             if reading:
                 with suppress(UnfitRow):
-                    reading(row, settings)
+                    read = reading(row, settings)
+                    if images and isinstance(read, list):
+                        require_places(read, len(row[FIELD]))
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
         spool.append(encoded, source)

@@ -1,7 +1,7 @@
 """What workers and gateways need from an engine."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -43,6 +43,10 @@ class Sampling:
     """Like top-p, the penalties act after the log-probs are taken."""
     grammar: str | None = None
     """In llguidance's Lark syntax. A reply under a grammar has no log-probs."""
+    routes: bool = False
+    """Whether to record the experts that each token was routed to."""
+    images: tuple[bytes, ...] = field(default=(), repr=False)
+    """The files of the prompt's images, in order. Their tokens are in the prompt already."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Generation:
     segments: list[Segment]
     """One for each version that the reply spans. The end token, if any, is included."""
     finish: Finish
+    prompt_experts: NDArray[np.int16] | None = None
+    """As `Segment.experts`, for the prompt. Nothing comes before its first token, which has -1."""
 
 
 class Engine(Protocol):

@@ -8,10 +8,11 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rollstream.model.loading import assign_weights, load_model, named_weights
+from rollstream.images.vision import vision_for
+from rollstream.model.loading import Head, assign_weights, load_model, named_weights
+from rollstream.model.weight_names import Publication, is_published_under_file_names, twin_of
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_algorithm import LoraSettings
 from rollstream.store.tensors import write_tensors
 
 _NAME = "default"
@@ -21,13 +22,15 @@ def load_policy(
     recipe: Recipe, folder: Path, device: torch.device, dtype: torch.dtype, *, critic: bool = False
 ) -> PreTrainedModel:
     """Version 0, in the shape that the run's versions are assigned to."""
-    scalar = critic or recipe.algorithm == "reward_model"
-    model = load_model(folder, device, dtype, head="scalar or new" if scalar else "tokens")
+    head = head_of(recipe, critic)
+    model = load_model(folder, device, dtype, head, vision_for(recipe, folder))
     if recipe.lora:
-        _add_adapters(model, recipe.lora, recipe.run.seed)
-        if scalar:
-            model.get_submodule("score").requires_grad_(True)
+        add_adapters(model, recipe, head)
     return model
+
+
+def head_of(recipe: Recipe, critic: bool = False) -> Head:
+    return "scalar or new" if critic or recipe.algorithm == "reward_model" else "tokens"
 
 
 def whole_model(
@@ -52,7 +55,10 @@ def write_merged(
     recipe: Recipe, folder: Path, tensors: Mapping[str, torch.Tensor], target: Path
 ) -> str:
     """For an engine that knows nothing of adapters. Returns the checksum."""
-    return write_tensors(target, named_weights(whole_model(recipe, folder, tensors)))
+    model = whole_model(recipe, folder, tensors)
+    weights = named_weights(model)
+    twin = twin_of(model) if is_published_under_file_names(model) else None
+    return write_tensors(target, dict(Publication(weights, twin).tensors(weights.get)))
 
 
 def write_adapter(
@@ -70,9 +76,11 @@ def write_adapter(
     save_file(renamed, target / "adapter_model.safetensors", {"format": "pt"})
 
 
-def _add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int) -> None:
+def add_adapters(model: PreTrainedModel, recipe: Recipe, head: Head) -> None:
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds
 
+    settings = recipe.lora
+    assert settings is not None
     # Not the output layer, which the scorer and the engine read without calling it.
     layers = {
         name.rpartition(".")[2]: layer
@@ -91,6 +99,8 @@ def _add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int) -> 
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
     with torch.random.fork_rng(devices=[]):  # a replay must begin with the same random half
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(recipe.run.seed)
         inject_adapter_in_model(config, model, _NAME)
+    if head != "tokens":
+        model.get_submodule("score").requires_grad_(True)
     model.eval()

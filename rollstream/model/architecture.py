@@ -3,12 +3,19 @@
 import torch
 from transformers import PreTrainedModel
 
+from rollstream.images.vision import Vision
+
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def mixes_by_attention_alone(model: PreTrainedModel) -> bool:
     """False for recurrent or convolutional layers, and for attention written by hand."""
     return model.is_backend_compatible() and _layer_types(model) <= _ATTENTION_LAYERS
+
+
+def vision_of(model: torch.nn.Module) -> Vision | None:
+    """Set on a model that was loaded to read images."""
+    return getattr(model, "image_reader", None)
 
 
 def head_shape(model: PreTrainedModel) -> tuple[int, int, int]:

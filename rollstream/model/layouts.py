@@ -1,19 +1,18 @@
 """Three ways to show a prefix tree to a stock model."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import mixes_by_attention_alone, probe_seeds
+from rollstream.model.architecture import mixes_by_attention_alone, vision_of
 from rollstream.model.sparse_attention import (
     allow_sparse_attention,
     as_mask,
     attention_for,
-    has_backward_pass,
 )
 from rollstream.model.tree import PrefixTree
 
@@ -24,35 +23,37 @@ class Layout(NamedTuple):
     inputs: dict[str, torch.Tensor]
     places: NDArray[np.int64]
     """Where each node's output lies, once batch and sequence are flattened into one axis."""
+    nodes: NDArray[np.int64]
+    """The node at each of those places. Padding has node 0."""
 
 
 def forms_for(model: PreTrainedModel) -> list[Form]:
     """Those worth trying, from fastest to plainest."""
-    if not mixes_by_attention_alone(model):
+    # Many vision-language models work out positions or masks from whole rows of tokens.
+    if vision_of(model) or not mixes_by_attention_alone(model):
         return ["padded"]
     return ["sparse", "dense", "padded"] if allow_sparse_attention(model) else ["dense", "padded"]
 
 
-def first_right(
-    forms: list[Form], model: PreTrainedModel, passes: Callable[[Form, int], bool], trains: bool
-) -> Form | None:
-    """`passes` takes a form and a probe's seed."""
-    for form in forms:
-        right = any(passes(form, seed) for seed in probe_seeds(model.dtype))
-        if right and not (trains and form == "sparse" and not has_backward_pass(model)):
-            return form
-    return None
+def plainest(forms: Iterable[Form]) -> Form:
+    return max(forms, key=get_args(Form).index)
 
 
 def lay_out(
     tree: PrefixTree, form: Form, window: int | None, device: torch.device, dtype: torch.dtype
 ) -> Layout:
-    # A 4D mask replaces the model's own, and with it any window.
-    if form == "padded" or (window is not None and tree.positions.max() >= window):
+    if _is_padded(tree, form, window):
         return padded_paths(tree, device)
     if form == "sparse":
         return one_row(tree, device, as_mask(attention_for(tree, device, dtype)))
     return one_row(tree, device, dense_mask(tree, device, dtype))
+
+
+def padded_size(tree: PrefixTree, form: Form, window: int | None) -> int:
+    """How many places `lay_out` makes."""
+    if _is_padded(tree, form, window):
+        return len(_leaves(tree)) * (int(tree.positions.max()) + 1)
+    return len(tree)
 
 
 def one_row(tree: PrefixTree, device: torch.device, mask: torch.Tensor) -> Layout:
@@ -62,7 +63,7 @@ def one_row(tree: PrefixTree, device: torch.device, mask: torch.Tensor) -> Layou
         "position_ids": torch.tensor(tree.positions, device=device)[None],
         "attention_mask": mask,
     }
-    return Layout(inputs, np.arange(len(tree)))
+    return Layout(inputs, np.arange(len(tree)), np.arange(len(tree)))
 
 
 def dense_mask(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
@@ -76,12 +77,20 @@ def dense_mask(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> to
 
 def padded_paths(tree: PrefixTree, device: torch.device) -> Layout:
     """A row for each path from root to leaf. No token sees the padding, which comes after it."""
-    nodes = np.arange(len(tree))
-    leaves = np.flatnonzero(tree.subtree_ends == nodes + 1)
+    nodes, leaves = np.arange(len(tree)), _leaves(tree)
     width = int(tree.positions.max()) + 1
-    rows = np.zeros((len(leaves), width), np.int64)
-    for row, leaf in zip(rows, leaves, strict=True):
-        path = tree.tokens[(nodes <= leaf) & (leaf < tree.subtree_ends)]
-        row[: len(path)] = path
-    inputs = {"input_ids": torch.tensor(rows, device=device)}
-    return Layout(inputs, np.searchsorted(leaves, nodes) * width + tree.positions)
+    rows, tokens = np.zeros((2, len(leaves), width), np.int64)
+    for row, own, leaf in zip(rows, tokens, leaves, strict=True):
+        path = nodes[(nodes <= leaf) & (leaf < tree.subtree_ends)]
+        row[: len(path)], own[: len(path)] = path, tree.tokens[path]
+    inputs = {"input_ids": torch.tensor(tokens, device=device)}
+    return Layout(inputs, np.searchsorted(leaves, nodes) * width + tree.positions, rows.ravel())
+
+
+def _is_padded(tree: PrefixTree, form: Form, window: int | None) -> bool:
+    # A 4D mask replaces the model's own, and with it any window.
+    return form == "padded" or (window is not None and int(tree.positions.max()) >= window)
+
+
+def _leaves(tree: PrefixTree) -> NDArray[np.int64]:
+    return np.flatnonzero(tree.subtree_ends == np.arange(len(tree)) + 1)

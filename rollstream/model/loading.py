@@ -8,14 +8,18 @@ from typing import Any, Literal, cast
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedModel,
 )
 from transformers.utils import logging
 
+from rollstream.images.vision import Vision
 from rollstream.model.products import use_fast_products
+from rollstream.model.weight_names import ByParameter, is_published_under_file_names, shapes_of
 from rollstream.schemas.errors import InputError, RollstreamError
 
 Head = Literal["tokens", "scalar", "scalar or new"]
@@ -23,44 +27,88 @@ _SCALAR_HEAD = {"score.weight", "score.bias"}
 
 
 def load_model(
-    folder: Path, device: torch.device, dtype: torch.dtype, head: Head = "tokens"
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    head: Head = "tokens",
+    vision: Vision | None = None,
 ) -> PreTrainedModel:
     """Loads in eval mode, so without dropout. Never runs a pickle or the folder's own code."""
-    _check_files(folder)
+    check_files(folder)
+    with loading(folder):
+        kind, config, options = model_class(folder, head, vision is not None)
+        model, report = kind.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    # transformers fills such weights with random numbers and carries on.
+    missing, unknown = set(report["missing_keys"]), set(report["unexpected_keys"])
+    misshapen = {name for name, *_ in report["mismatched_keys"]}
+    for name in require_whole(model, folder, head, missing, unknown, misshapen):
+        torch.nn.init.zeros_(model.get_parameter(name))
+    model.image_reader = vision
+    use_fast_products(model.to(device).eval())
+    return cast(PreTrainedModel, model)
+
+
+def model_class(folder: Path, head: Head, images: bool) -> tuple[Any, Any, dict[str, Any]]:
+    """Its auto class, its config, and what it is built with."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # The default attention kernel silently skips a cap on attention scores.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    options = {"attn_implementation": "eager" if capped else None, "trust_remote_code": False}
+    if head == "tokens" and images:
+        return AutoModelForImageTextToText, config, options
+    if head == "tokens":
+        if hasattr(config, "vision_config") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError("it is a vision-language model, which needs model.images=true")
+        return AutoModelForCausalLM, config, options
+    config.num_labels = 1
+    return AutoModelForSequenceClassification, config, options
+
+
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    """Keeps transformers quiet, and names the folder in its errors."""
+    verbosity = logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
     try:
-        with _quiet_transformers():
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            # The default attention kernel silently skips a cap on attention scores.
-            capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-            kind = AutoModelForCausalLM if head == "tokens" else AutoModelForSequenceClassification
-            loaded: Any = kind.from_pretrained(
-                folder,
-                **({} if head == "tokens" else {"num_labels": 1}),
-                dtype=dtype,
-                attn_implementation="eager" if capped else None,
-                use_safetensors=True,
-                trust_remote_code=False,
-                local_files_only=True,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
+        yield
     except Exception as error:  # a bad folder surfaces as almost any type
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model in {folder}: {cause}") from error
-    model, report = loaded
-    # transformers fills such weights with random numbers and carries on.
-    missing = set(report["missing_keys"])
-    if head == "tokens" and _SCALAR_HEAD & set(report["unexpected_keys"]):
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def require_whole(
+    model: Any, folder: Path, head: Head, missing: set[str], unknown: set[str], misshapen: set[str]
+) -> set[str]:
+    """Returns the weights that begin at 0: a random head would begin by ranking at random."""
+    if head == "tokens" and _SCALAR_HEAD & unknown:
         raise InputError(f"{folder} is a reward model, which writes no text: see reward.model")
-    if head != "tokens":
-        _settle_scalar_head(model, folder, missing, may_be_new=head == "scalar or new")
-        missing -= _SCALAR_HEAD
-    if missing:
-        raise InputError(f"the weights in {folder} are incomplete: they lack {_some(missing)}")
-    if misshapen := [name for name, *_ in report["mismatched_keys"]]:
+    new = set() if head == "tokens" else missing & _SCALAR_HEAD
+    if head != "tokens" and not isinstance(getattr(model, "score", None), torch.nn.Linear):
+        raise InputError(
+            f"{folder} is a {type(model).__name__}, but a reward model or a critic must be a "
+            "decoder with one linear layer on its last token"
+        )
+    if new and head != "scalar or new":
+        raise InputError(
+            f"{folder} is no reward model: train one with `algorithm: reward_model`, and export it"
+        )
+    if lacking := missing - new:
+        raise InputError(f"the weights in {folder} are incomplete: they lack {_some(lacking)}")
+    if misshapen:
         raise InputError(f"the weights in {folder} do not fit its config.json: {_some(misshapen)}")
-    use_fast_products(model.to(device).eval())
-    return cast(PreTrainedModel, model)
+    return new
 
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
@@ -77,8 +125,18 @@ def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def assign_weights(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
     """Copies in place, casting as needed. If the tensors do not fit, nothing is changed."""
     weights = named_weights(model)
-    # A weight file knows its shapes without reading the tensors.
-    shapes = getattr(tensors, "shapes", None) or {name: tensors[name].shape for name in tensors}
+    tensors = fitted(tensors, weights, model if is_published_under_file_names(model) else None)
+    for name, weight in weights.items():
+        weight.copy_(tensors[name])
+
+
+def fitted(
+    tensors: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor], model: Any
+) -> Mapping[str, torch.Tensor]:
+    """Under the names of `weights`. With a model, they may come under those of its files."""
+    if model is not None and shapes_of(tensors) != shapes_of(weights):
+        tensors = ByParameter(model, tensors)
+    shapes = shapes_of(tensors)
     faults = {
         "missing": weights.keys() - shapes.keys(),
         "unknown": shapes.keys() - weights.keys(),
@@ -88,25 +146,10 @@ def assign_weights(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) 
     }
     if found := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
         raise RollstreamError(f"the weights do not fit the model ({'; '.join(found)})")
-    for name, weight in weights.items():
-        weight.copy_(tensors[name])
+    return tensors
 
 
-def _settle_scalar_head(model: Any, folder: Path, missing: set[str], may_be_new: bool) -> None:
-    if not isinstance(getattr(model, "score", None), torch.nn.Linear):
-        raise InputError(
-            f"{folder} is a {type(model).__name__}, but a reward model or a critic must be a "
-            "decoder with one linear layer on its last token"
-        )
-    if missing & _SCALAR_HEAD and not may_be_new:
-        raise InputError(
-            f"{folder} is no reward model: train one with `algorithm: reward_model`, and export it"
-        )
-    for name in missing & _SCALAR_HEAD:  # a random head would begin by ranking at random
-        torch.nn.init.zeros_(model.get_parameter(name))
-
-
-def _check_files(folder: Path) -> None:
+def check_files(folder: Path) -> None:
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} is not a model folder: it has no config.json")
     files = sorted(folder.glob("*.safetensors"))
@@ -117,17 +160,6 @@ def _check_files(folder: Path) -> None:
             safe_open(file, "pt")
         except (OSError, SafetensorError) as error:
             raise InputError(f"the weight file {file} is damaged or cut short: {error}") from error
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    verbosity = logging.get_verbosity()
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def _some(names: Collection[str]) -> str:

@@ -34,14 +34,14 @@ def attention_for(tree: PrefixTree, device: torch.device, dtype: torch.dtype) ->
     return FlexAttention(tree, device)
 
 
-def has_backward_pass(model: PreTrainedModel) -> bool:
+def has_backward_pass(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> bool:
     """On a GPU that is a kernel of its own, which may not fit where the forward one does."""
     heads, key_heads, width = head_shape(model)
-    kind: dict[str, Any] = {"device": model.device, "dtype": model.dtype, "requires_grad": True}
+    kind: dict[str, Any] = {"device": device, "dtype": dtype, "requires_grad": True}
     query, key, value = (torch.ones(1, n, 1, width, **kind) for n in (heads, key_heads, key_heads))
     try:
         with torch.enable_grad():
-            attention = attention_for(with_filler(pack([])), model.device, model.dtype)
+            attention = attention_for(with_filler(pack([])), device, dtype)
             attention(query, key, value, width**-0.5).sum().backward()
     except Exception:  # a compiler fails in many ways
         return False
@@ -53,6 +53,17 @@ def as_mask(attention: Attention) -> Tensor:
     mask: Any = torch.empty(1, 1, 0, 0)
     mask.tree_attention = attention
     return mask  # type: ignore[no-any-return]
+
+
+def attention_in(mask: Tensor) -> Attention:
+    """The inverse of `as_mask`, which takes a dense mask too."""
+
+    def dense(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, scale=scale, enable_gqa=True
+        )
+
+    return getattr(mask, "tree_attention", dense)
 
 
 def _attend(

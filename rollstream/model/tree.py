@@ -1,12 +1,13 @@
 """Packing trajectories into one row, with every shared prefix held once."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.model.marks import Marked, images_by_node, marks_of, routes_by_node
 from rollstream.model.trie import ROOT, Trie
 from rollstream.schemas.rollouts import Trajectory
 
@@ -30,18 +31,31 @@ class PrefixTree:
     targets: NDArray[np.int32]
     temperatures: NDArray[np.float32]
 
+    routes: NDArray[np.int16] | None = None
+    """For each node and layer, the experts that the sampler used, or -1."""
+    images: dict[int, str] = field(default_factory=dict)
+    """By the node at which each begins, its digest."""
+
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def only(self, kept: NDArray[np.bool_]) -> "PrefixTree":
+        """The same nodes, with some of the sampled tokens."""
+        columns = self.predictors[kept], self.targets[kept], self.temperatures[kept]
+        return replace(self, predictors=columns[0], targets=columns[1], temperatures=columns[2])
 
-def pack(trajectories: Sequence[Trajectory]) -> PrefixTree:
-    trie = Trie()
-    predictors = _join((nodes for t in trajectories for nodes in grow(trie, t)), np.int64)
+
+def pack(
+    trajectories: Sequence[Trajectory], route_shape: tuple[int, int] | None = None
+) -> PrefixTree:
+    """With a shape, the tree has the recorded routes that are of that shape."""
+    trie, marked = Trie(), list[Marked]()
+    predictors = _join((nodes for t in trajectories for nodes in grow(trie, t, marked)), np.int64)
     places, depths, sizes = _depth_first(trie)
     order = np.argsort(places)
     sampled = [segment for t in trajectories for segment in t.segments if segment.sampled]
     return PrefixTree(
-        tokens=_join((run.tokens for run in trie.runs), np.int32)[order],
+        tokens=_join((run.tokens for run in trie.runs), np.int32)[order].astype(np.int32),
         positions=depths[order],
         subtree_ends=(places + sizes)[order],
         predictors=places[predictors],
@@ -49,6 +63,8 @@ def pack(trajectories: Sequence[Trajectory]) -> PrefixTree:
         temperatures=_join(
             (np.full(len(s.tokens), s.temperature, np.float32) for s in sampled), np.float32
         ),
+        routes=routes_by_node(marked, places, route_shape) if route_shape else None,
+        images=images_by_node(marked, places),
     )
 
 
@@ -60,15 +76,25 @@ def packed_size(trajectories: Sequence[Trajectory]) -> int:
     return len(trie)
 
 
-def with_filler(tree: PrefixTree) -> PrefixTree:
-    """One token that predicts nothing, so that a rank with no work still runs both passes."""
-    if len(tree):
+def with_filler(tree: PrefixTree, multiple: int = 1) -> PrefixTree:
+    """Lone tokens that predict nothing, so that a rank with no work still runs both passes."""
+    if not (count := -len(tree) % multiple if len(tree) else multiple):
         return tree
-    zero = np.zeros(1, np.int64)
-    return replace(tree, tokens=zero.astype(np.int32), positions=zero, subtree_ends=zero + 1)
+    routes = tree.routes
+    if routes is not None:
+        routes = np.pad(routes, [(0, count), (0, 0), (0, 0)], constant_values=-1)
+    return replace(
+        tree,
+        tokens=np.pad(tree.tokens, (0, count)),
+        positions=np.pad(tree.positions, (0, count)),
+        subtree_ends=np.append(tree.subtree_ends, len(tree) + 1 + np.arange(count)),
+        routes=routes,
+    )
 
 
-def grow(trie: Trie, trajectory: Trajectory) -> list[NDArray[np.int64]]:
+def grow(
+    trie: Trie, trajectory: Trajectory, marked: list[Marked] | None = None
+) -> list[NDArray[np.int64]]:
     """Adds what the sampled tokens depend on, and returns each sampled segment's predictors."""
     segments, parents = trajectory.segments, trajectory.parents()
     precedes_sample = [False] * len(segments)
@@ -78,11 +104,15 @@ def grow(trie: Trie, trajectory: Trajectory) -> list[NDArray[np.int64]]:
 
     last_nodes = {ROOT: ROOT}
     predictors = []
+    marks = marks_of(trajectory)
     for index, segment in enumerate(segments):
         if not (segment.sampled or precedes_sample[index]):
             continue
         after = last_nodes[parents[index]]
-        nodes = trie.add(segment.tokens if precedes_sample[index] else segment.tokens[:-1], after)
+        keys = marks[index].keys if marks else segment.tokens
+        nodes = trie.add(keys if precedes_sample[index] else keys[:-1], after)
+        if marks and marked is not None:
+            marked.append((nodes, marks[index]))
         if precedes_sample[index]:
             last_nodes[index] = int(nodes[-1])
         if segment.sampled:

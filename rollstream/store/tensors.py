@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -14,6 +16,8 @@ from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import RollstreamError, WeightsGone, WeightsUnreadable
 from rollstream.store.disk import require_room
 from rollstream.store.layout import INDEX, SINGLE_FILE, shards_in
+
+_METADATA = {"format": "pt", "rollstream": str(FORMAT)}
 
 
 class TensorFile(Mapping[str, torch.Tensor]):
@@ -42,11 +46,15 @@ class TensorFile(Mapping[str, torch.Tensor]):
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
     """Covers names, types, shapes and bytes, and so does not depend on the file layout."""
+    return checksum_of_stream((name, tensors[name]) for name in sorted(tensors))
+
+
+def checksum_of_stream(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+    """They come in the order of their names."""
     digest = xxhash.xxh3_128()
-    for name in sorted(tensors):
-        tensor = tensors[name].detach().cpu().contiguous()
+    for name, tensor in tensors:
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(_bytes(tensor))
     return f"xxh3-128:{digest.hexdigest()}"
 
 
@@ -54,20 +62,65 @@ def write_tensors(
     folder: Path, tensors: Mapping[str, torch.Tensor], shard_bytes: float = math.inf
 ) -> str:
     """Writes the tensors into a new folder and returns their checksum."""
+    with _new_folder(folder, tensors, shard_bytes) as shards:
+        for file, shard in shards.items():
+            save_file(shard, folder / file, _METADATA)
+            inherit_permissions(folder / file)
+    return checksum(tensors)
+
+
+def write_stream(
+    folder: Path,
+    plan: Mapping[str, torch.Tensor],
+    tensors: Iterator[tuple[str, torch.Tensor]],
+    shard_bytes: float,
+) -> str:
+    """The same, one tensor at a time. `plan` has them without memory, sorted by name."""
+
+    def written(shards: dict[str, dict[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, shard in shards.items():
+            with (folder / name).open("wb") as file:
+                file.write(_header(shard))
+                for each in islice(tensors, len(shard)):
+                    file.write(_bytes(each[1]))
+                    yield each
+
+    with _new_folder(folder, plan, shard_bytes) as shards:
+        return checksum_of_stream(written(shards))
+
+
+@contextmanager
+def _new_folder(
+    folder: Path, tensors: Mapping[str, torch.Tensor], shard_bytes: float
+) -> Iterator[dict[str, dict[str, torch.Tensor]]]:
     require_room(folder, size := sum(tensor.nbytes for tensor in tensors.values()))
     shards = _sharded(tensors, shard_bytes)
     try:
         folder.mkdir(parents=True)
-        for file, shard in shards.items():
-            save_file(shard, folder / file, {"format": "pt", "rollstream": str(FORMAT)})
-            inherit_permissions(folder / file)
+        yield shards
         if len(shards) > 1:
             places = {name: file for file, shard in shards.items() for name in shard}
             index = {"metadata": {"total_size": size}, "weight_map": places}
             (folder / INDEX).write_text(json.dumps(index))
     except (OSError, SafetensorError) as error:
         raise RollstreamError(f"cannot write weights to {folder}: {error}") from error
-    return checksum(tensors)
+
+
+def _header(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    """safetensors' own writer wants all of a file's tensors in memory."""
+    header: dict[str, object] = {"__metadata__": _METADATA}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        kind = {torch.float32: "F32", torch.bfloat16: "BF16"}[tensor.dtype]
+        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def _sharded(

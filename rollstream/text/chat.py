@@ -11,6 +11,8 @@ from typing import Any, SupportsInt
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.images.markers import EDGE, around_markers, marker
+from rollstream.images.vision import Vision
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import ModelSettings
@@ -27,11 +29,18 @@ _NOT_VARIABLES = {"messages", "conversations", "return_assistant_tokens_mask", "
 
 class Chat:
     def __init__(
-        self, folder: Path, settings: ModelSettings | None = None, *, needs_template: bool = True
+        self,
+        folder: Path,
+        settings: ModelSettings | None = None,
+        *,
+        needs_template: bool = True,
+        vision: Vision | None = None,
     ) -> None:
         settings = settings or ModelSettings(path=str(folder))
         self._template = read_template(settings.chat_template) if settings.chat_template else None
-        self._folder = folder
+        self._folder, self.vision = folder, vision
+        if vision and self._template is None:
+            self._template = vision.processor.chat_template
         if self._template is None and needs_template:
             require_chat_template(folder)
         self.end_tokens = read_facts(folder).end_tokens
@@ -85,6 +94,12 @@ class Chat:
 
     def encode(self, text: str, *, continues: bool = False) -> NDArray[np.int32]:
         """`continues` is for text that follows other tokens, and so takes no leading space."""
+        texts, digests = around_markers(text) if self.vision else ([text], [])
+        if self.vision and digests:
+            pieces = [self.encode(texts[0], continues=continues)]
+            for digest, after in zip(digests, texts[1:], strict=True):
+                pieces += [self.vision.tokens_of(digest), self.encode(after, continues=True)]
+            return np.concatenate(pieces)
         first, *others = text.split(_SEAM)
         ids = self._encode_within(first) if continues else self._encode(first)
         for other in others:
@@ -112,6 +127,9 @@ class Chat:
         variables: Mapping[str, Any],
         opening: bool = True,
     ) -> str:
+        digests: list[str] = []
+        if self.vision:
+            messages = [_in_parts(each, digests) for each in messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
@@ -123,7 +141,16 @@ class Chat:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the model's chat template failed: {one_line(error)}") from None
-        return text
+        if self.vision is None:
+            return text
+        # The template's own token says nothing of which image it is.
+        first, *others = text.replace(EDGE, "").split(self.vision.token)
+        if len(others) != len(digests):
+            raise InputError(
+                f"the messages have {len(digests)} image(s), but the model's chat template made "
+                f"{len(others)} {self.vision.token} of them"
+            )
+        return first + "".join(marker(d) + after for d, after in zip(digests, others, strict=True))
 
     def _encode(self, text: str) -> list[int]:
         # The template has already written the special tokens.
@@ -153,3 +180,14 @@ class Chat:
             question = [{"role": "user", "content": "?"}]
             return _PROBE in self._apply(question, [{"type": "function", "function": function}], {})
         return False
+
+
+def _in_parts(message: Message, digests: list[str]) -> Message:
+    """As the templates of vision-language models take it. Its images are added to `digests`."""
+    texts, own = around_markers(message["content"])
+    digests += own
+    parts: list[dict[str, str]] = []
+    for number, text in enumerate(texts):
+        parts += [{"type": "image"}] * bool(number)
+        parts += [{"type": "text", "text": text}] * bool(text or not own)
+    return message | {"content": parts}

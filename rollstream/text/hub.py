@@ -30,7 +30,8 @@ HUB_TIMEOUT = 5.0
 
 _SMALL_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab)\.json"
-    r"|(merges|vocab)\.txt|\w+\.model|chat_template\.jinja"
+    r"|(merges|vocab)\.txt|\w+\.model|chat_template\.(jinja|json)"
+    r"|(video_)?(pre)?processor_config\.json"
 )
 _WEIGHT_FILE = re.compile(r"model[\w.-]*\.safetensors|model\.safetensors\.index\.json")
 _EXPECTED = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE)

@@ -59,7 +59,8 @@ def read_tokenizer(folder: Path) -> Any:
 def has_chat_template(folder: Path) -> bool:
     if os.path.exists(folder / CHAT_TEMPLATE):
         return bool(read_file(folder / CHAT_TEMPLATE).strip())
-    return bool(read_json(folder / TOKENIZER_CONFIG).get("chat_template"))
+    files = (TOKENIZER_CONFIG, "chat_template.json")  # the second is a processor's
+    return any(read_json(folder / name).get("chat_template") for name in files)
 
 
 def what_is_missing(folder: Path, *, weights: bool) -> str | None:

@@ -33,7 +33,9 @@ async def assert_conversations_are_right(engine, model, count, tolerance=1e-4):
 async def test_each_architecture_is_right_or_falls_back(architecture, start, tmp_path):
     model = build(architecture, tmp_path)
     engine = start(model, max_batch=3)
-    assert (engine.notice is not None) == (architecture in {"gemma2", "bloom", "lfm2"})
+    assert (engine.notice is not None) == (
+        architecture in {"gemma2", "bloom", "lfm2", "qwen3_next"}
+    )
     await assert_conversations_are_right(engine, model, 4)
 
 

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollstream.model.loading import load_model
 from rollstream.schemas.rollouts import Segment, Trajectory
+from tests.support.architectures import OWN_SETTINGS
 from tests.support.tiny import VOCAB_SIZE
 
 CPU = torch.device("cpu")
@@ -17,6 +18,7 @@ ARCHITECTURES = {
     "llama": _LLAMA | {"tie_word_embeddings": True},
     "qwen3": _LLAMA | {"head_dim": 16},
     "qwen3_moe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_next": _LLAMA | OWN_SETTINGS["qwen3_next"] | {"head_dim": 16},  # linear attention
     "gpt2": _SIZES,
     "phi": _LLAMA,  # a bias in the output layer
     "cohere": _LLAMA | {"logit_scale": 0.5},

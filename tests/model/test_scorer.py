@@ -64,7 +64,8 @@ def assert_matches_plain(scorer, batch, tolerance=1e-4):
 def test_values_and_gradients_match_plain_passes(architecture, tmp_path):
     scorer = Scorer(build(architecture, tmp_path))
     notice = scorer.self_check()
-    assert (notice is not None) == (architecture in {"gemma2", "mistral", "bloom", "lfm2"})
+    slower = {"gemma2", "mistral", "bloom", "lfm2", "qwen3_next"}
+    assert (notice is not None) == (architecture in slower)
     assert notice is None or "its own way" not in notice
     assert_matches_plain(scorer, BATCH)
 

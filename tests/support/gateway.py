@@ -95,8 +95,8 @@ class Gateway:
 
 
 @asynccontextmanager
-async def gateway_on(recipe, log, template="keeping", engine=None, context=CONTEXT):
-    chat = chat_for(Path(recipe.model.path), template)
+async def gateway_on(recipe, log, template="keeping", engine=None, context=CONTEXT, chat=None):
+    chat = chat or chat_for(Path(recipe.model.path), template)
     async with (
         open_gateway(recipe, log, chat, context, engine or ScriptedEngine(chat)) as (desk, url),
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,

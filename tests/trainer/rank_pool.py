@@ -22,7 +22,7 @@ import torch
 
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import write_tensors
-from rollstream.trainer.crew import prepare_to_publish
+from rollstream.trainer.crew import prepare_to_publish, publish, weights_checksum
 from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
@@ -153,6 +153,17 @@ class Rank:
     def publish(self, folder):
         weights = self.learner.weights()
         return weights and write_tensors(folder, weights)
+
+    def publish_in_shards(self, folder, shard_bytes):
+        return publish(self.learner, folder, shard_bytes)
+
+    def checksum(self):
+        return weights_checksum(self.learner)
+
+    def numbers_held(self):
+        parameters = self.learner._policy._scorer.parameters()
+        shares = (p.ds_tensor if hasattr(p, "ds_tensor") else p.to_local() for p in parameters)
+        return sum(share.numel() for share in shares)
 
     def publish_slowly_beside_a_step(self, folder, samples):
         """Writes only once the step has had its last backward pass, and ample time to update."""

@@ -10,7 +10,9 @@ from rollstream.trainer.crew import publish
 
 def learner(*values):
     weights = {"ok": torch.ones(2), "head": torch.tensor(values)}
-    return SimpleNamespace(weights=lambda: weights, hold_weights=lambda: lambda: None)
+    return SimpleNamespace(
+        weights=lambda: weights, hold_weights=lambda: lambda: None, stream=lambda: None
+    )
 
 
 @pytest.mark.parametrize("bad", [[1.0, torch.nan], [torch.inf, -torch.inf], [-torch.inf]])

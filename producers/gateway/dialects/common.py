@@ -2,13 +2,15 @@
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.images.markers import EDGE
+from rollstream.producers.gateway.ask import Ask, NotedImage, Reply
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Message, Tool, TurnFinish
@@ -146,6 +148,20 @@ def not_text(ask: Ask, param: str, kind: str) -> str:
     kind = one_line(kind, 60)
     ask.refuse(param, f"only text is supported, not {kind}")
     return f"[{kind}]"
+
+
+def note_image(ask: Ask, param: str, kind: str, url: object) -> str:
+    ask.noted_images[key := secrets.token_hex(16)] = NotedImage(param, kind, str(url))
+    return f"{EDGE}{key}{EDGE}"
+
+
+def joined(parts: Iterable[str]) -> str:
+    """Texts go on lines of their own. What surrounds an image is up to the template."""
+    pieces: list[str] = []
+    for part in parts:
+        touches = not pieces or part.startswith(EDGE) or pieces[-1].endswith(EDGE)
+        pieces.append(part if touches else f"\n{part}")
+    return "".join(pieces)
 
 
 def set_thinking(ask: Ask, on: bool) -> None:

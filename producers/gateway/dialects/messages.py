@@ -1,7 +1,7 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -21,7 +21,9 @@ from rollstream.producers.gateway.dialects.common import (
     as_tool,
     finish_ask,
     force_tools,
+    joined,
     not_text,
+    note_image,
     parse_arguments,
     set_thinking,
     spell_arguments,
@@ -61,6 +63,7 @@ class _Block(Shape):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
+    source: Any = None
     content: "str | list[_Block] | Json | None" = None
 
 
@@ -152,8 +155,14 @@ def _text(ask: Ask, content: str | list[_Block] | Json | None) -> str:
         return (
             not_text(ask, "messages", "an object") if isinstance(content, dict) else content or ""
         )
-    texts = (b.text if b.type == "text" else not_text(ask, "messages", b.type) for b in content)
-    return "\n".join(texts)
+    return joined(_text_of_block(ask, block) for block in content)
+
+
+def _text_of_block(ask: Ask, block: _Block) -> str:
+    if block.type != "image" or not isinstance(source := block.source, dict):
+        return block.text if block.type == "text" else not_text(ask, "messages", block.type)
+    url = f"data:;base64,{source['data']}" if "data" in source else source.get("url")
+    return note_image(ask, "messages", block.type, url)
 
 
 def _messages(ask: Ask, given: _Message) -> Iterator[Message]:

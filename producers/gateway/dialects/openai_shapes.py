@@ -12,7 +12,9 @@ from rollstream.producers.gateway.dialects.common import (
     Shape,
     as_tool,
     force_tools,
+    joined,
     not_text,
+    note_image,
 )
 from rollstream.schemas.base import Id
 
@@ -26,6 +28,7 @@ class Part(Shape):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = None
 
 
 class _Function(Shape):
@@ -106,7 +109,13 @@ class OpenAIBody(Body):
 def text_of(ask: Ask, param: str, content: str | list[Part] | None) -> str:
     if not isinstance(content, list):
         return content or ""
-    return "\n".join(
-        not_text(ask, param, part.type) if (text := part.refusal or part.text) is None else text
-        for part in content
-    )
+    return joined(_text_of_part(ask, param, part) for part in content)
+
+
+def _text_of_part(ask: Ask, param: str, part: Part) -> str:
+    if (text := part.refusal or part.text) is not None:
+        return text
+    if part.type not in ("image_url", "input_image"):
+        return not_text(ask, param, part.type)
+    url = part.image_url
+    return note_image(ask, param, part.type, url.get("url") if isinstance(url, dict) else url)

@@ -1,6 +1,7 @@
 """The running requests, and how their next logits are computed."""
 
-from typing import Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from rollstream.engines.local.graphs import DecodeGraphs, Recorder
 from rollstream.engines.local.plan import Plan
 from rollstream.engines.local.prefix_cache import PrefixCache
 from rollstream.engines.local.request import Request
+from rollstream.engines.local.routes import RouteNotes
 from rollstream.engines.local.rows import Rows
-from rollstream.model.architecture import attention_window
+from rollstream.model.architecture import attention_window, vision_of
 from rollstream.model.device import memory_of
 
 CACHE_SHARE = 0.1
@@ -46,11 +48,14 @@ class SharedBatch:
         max_batch: int,
         context_length: int,
         recorder: Recorder | None = None,
+        notes: RouteNotes | None = None,
     ) -> None:
         self.requests: list[Request] = []
         self._model, self._max_batch = model, max_batch
         self._rows = Rows(model, max_batch, context_length)
         self._prefixes = PrefixCache()
+        # It is told all that the other is, and so always holds the same tokens.
+        self._notes, self._prefix_routes = notes, PrefixCache()
         self._most_cached = int(CACHE_SHARE * memory_of(model.device)) // self._rows.bytes_per_token
         self._graphs = DecodeGraphs(model, recorder) if recorder else None
         self._plan: Plan | None = None
@@ -70,6 +75,10 @@ class SharedBatch:
         self._rows.reserve(row + 1, len(request.tokens))
         # The last token is always fed, because its logits are not cached.
         cached = self._prefixes.restore(request.tokens[:-1], self._rows.row(row))
+        if self._notes:
+            routes = torch.empty(cached, self._notes.width, dtype=torch.int16)
+            self._prefix_routes.restore(request.tokens[:-1], routes)
+            request.routes = [routes.numpy()]
         size_before = plan.size
         plan.join(request.tokens, cached)
         self.requests.append(request)
@@ -85,7 +94,7 @@ class SharedBatch:
         ends, logit_rows = np.unique([places[-1] for places in plan.sources], return_inverse=True)
         line = np.stack([np.concatenate(plan.tokens), np.concatenate(plan.positions)])
         tokens, positions = torch.tensor(line, device=self._model.device)
-        with plugged_into(self._model):
+        with plugged_into(self._model), _taking(self._notes):
             output = self._model(
                 input_ids=tokens[None],
                 position_ids=positions[None],
@@ -95,12 +104,17 @@ class SharedBatch:
             )
         if self._window is not None and self._window not in attention.windows:
             raise NotImplementedError("a window that only the model's own mask applies")
+        if self._notes:
+            routes = self._notes.of_last_pass()
+            for request, places in zip(self.requests, plan.sources, strict=True):
+                request.routes.append(routes[places])
         for row in range(len(plan.decode_lengths), len(self.requests)):
             self._keep(row, self.requests[row].tokens)
         return output.logits[0], logit_rows.tolist()
 
     def clear(self) -> None:
         self.requests, self._prefixes, self._plan = [], PrefixCache(), None
+        self._prefix_routes = PrefixCache()
         self._rows.states.zero_()  # broken weights may have left NaNs, which no mask hides
 
     def _next_plan(self) -> Plan:
@@ -113,14 +127,17 @@ class SharedBatch:
     def _keep(self, row: int, tokens: NDArray[np.int32]) -> None:
         limit = min(self._max_batch * self._rows.length, self._most_cached)
         self._prefixes.keep(tokens, self._rows.row(row), limit)
+        if self._notes:
+            routes = torch.from_numpy(np.concatenate(self.requests[row].routes))
+            self._prefix_routes.keep(tokens, routes, limit)
 
 
 class PlainBatch:
     """One stock forward pass for each request: slow, and right for any architecture."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, notes: RouteNotes | None = None) -> None:
         self.requests: list[Request] = []
-        self._model = model
+        self._model, self._notes, self._vision = model, notes, vision_of(model)
         self._caches: dict[Request, Cache | None] = {}
 
     def leave(self, request: Request) -> None:
@@ -143,8 +160,26 @@ class PlainBatch:
         cache = self._caches[request]
         unseen = request.tokens if cache is None else request.tokens[-1:]
         tokens = torch.tensor(unseen, dtype=torch.long, device=self._model.device)
-        output = self._model(tokens[None], past_key_values=cache, use_cache=True, logits_to_keep=1)
+        inputs: dict[str, Any] = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
+        if self._vision and cache is None:
+            inputs |= self._vision.inputs(self._model, tokens[None], [request.sampling.images])
+        base: Any = self._model.base_model
+        # Qwen's models keep on themselves by how much a prompt's images shift later positions.
+        if shifts := hasattr(base, "rope_deltas"):
+            base.rope_deltas = None if cache is None else request.position_shift
+        with _taking(self._notes):
+            output = self._model(input_ids=tokens[None], **inputs)
+        request.position_shift = base.rope_deltas if shifts else None
+        if self._notes:
+            request.routes = [
+                *(() if cache is None else request.routes),
+                self._notes.of_last_pass(),
+            ]
         # A model that keeps its state under another name is given all the tokens every time.
         self._caches[request] = output.get("past_key_values")
         logits: torch.Tensor = output.logits[0, -1]
         return logits
+
+
+def _taking(notes: RouteNotes | None) -> AbstractContextManager[None]:
+    return notes.taking() if notes else nullcontext()

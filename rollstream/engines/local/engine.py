@@ -14,6 +14,7 @@ from rollstream.engines.local.request import Request
 from rollstream.engines.local.scheduler import Scheduler
 from rollstream.engines.local.self_check import choose_batch
 from rollstream.engines.local.threads import ThreadShare
+from rollstream.model.architecture import vision_of
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import StoredVersion
 from rollstream.store.tensors import read_tensors
@@ -37,9 +38,10 @@ class LocalEngine:
         version: int = 0,
         tokenizer: Path | None = None,
         shares_cores: bool = False,
+        routes: bool = False,
     ) -> None:
-        """`tokenizer` is the model's folder, which only grammars need."""
-        batch, self.notice = choose_batch(model, max_batch, context_length)
+        """Only grammars need `tokenizer`, the model's folder, and only routing replay `routes`."""
+        batch, self.notice = choose_batch(model, max_batch, context_length, routes)
         self._scheduler = Scheduler(
             model,
             batch,
@@ -49,6 +51,7 @@ class LocalEngine:
             version=version,
         )
         self._threads = ThreadShare() if shares_cores else None
+        self._banned = vision.reserved if (vision := vision_of(model)) else []
         self._context_length = context_length
         self._vocab_size: int = model.config.get_text_config().vocab_size
         self._grammars = Grammars(tokenizer, self._vocab_size, end_tokens) if tokenizer else None
@@ -71,6 +74,7 @@ class LocalEngine:
             raise RollstreamError(_CLOSED)
         check_request(prompt, sampling, self._vocab_size, self._context_length)
         request = Request(prompt, sampling)
+        request.banned = self._banned
         if sampling.grammar is not None:
             if self._grammars is None:
                 raise InputError("this engine has no tokenizer, so it cannot follow a grammar")

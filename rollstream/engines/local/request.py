@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from rollstream.engines.interface import Generation, Sampling
 from rollstream.engines.local.grammar import Guide
+from rollstream.engines.local.routes import Routes
 from rollstream.schemas.rollouts import Finish, Segment
 
 
@@ -18,8 +19,13 @@ class Request:
         self.random = np.random.default_rng(sampling.seed % 2**64)
         self.abandoned = False
         self.guide: Guide | None = None
+        self.banned: list[int] = []
+        self.position_shift: object = None
         self.shown = 0
         """How many of the reply's tokens its watch has seen."""
+        self.routes: list[Routes] = []
+        """In pieces, those that its keys and values were computed with."""
+        self._predicting: list[Routes] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
 
@@ -30,6 +36,8 @@ class Request:
     def append(self, token: int, logprob: float, version: int) -> None:
         self.tokens = np.append(self.tokens, np.int32(token))
         self._logprobs.append(logprob)
+        if self.routes:  # a weight swap routes the earlier tokens anew, but they are sampled
+            self._predicting += [self.routes[-1][-1:]] if self._versions else self.routes
         if self.guide:
             self.guide.take(token)
         self._versions.append(version)
@@ -38,6 +46,10 @@ class Request:
         reply = self.tokens[-self.reply_length :].copy()
         logprobs = np.array(self._logprobs, np.float32)
         temperature = self.sampling.temperature
+        of_prompt = of_reply = None
+        if self.sampling.routes and self._predicting:
+            rows = np.concatenate([np.full_like(self._predicting[-1][:1], -1), *self._predicting])
+            of_prompt, of_reply = rows[: -len(reply)].ravel(), rows[-len(reply) :]
         segments, start = [], 0
         for version, run in groupby(self._versions):
             end = start + len(list(run))
@@ -47,7 +59,8 @@ class Request:
                     logprobs=logprobs[start:end] if temperature > 0 and not self.guide else None,
                     version=version,
                     temperature=temperature,
+                    experts=None if of_reply is None else of_reply[start:end].ravel(),
                 )
             )
             start = end
-        return Generation(segments, finish)
+        return Generation(segments, finish, of_prompt)

@@ -26,7 +26,7 @@ def sample(
     for request, row in readers:
         sampling = request.sampling
         penalized = sampling.frequency_penalty or sampling.presence_penalty
-        steered = request if request.guide or penalized else None
+        steered = request if request.guide or penalized or request.banned else None
         alike[sampling.temperature, sampling.top_p, sampling.top_k, steered].append((request, row))
 
     for (temperature, top_p, top_k, steered), members in alike.items():
@@ -58,6 +58,8 @@ def _steer(scores: Tensor, request: Request | None) -> Tensor:
     penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
     columns = torch.tensor(seen, dtype=torch.long, device=scores.device)
     steered[0, columns] -= scores.new_tensor(penalties / (sampling.temperature or 1))
+    if request.banned:
+        steered[0, request.banned] = -math.inf
     if request.guide:
         allowed = torch.tensor(request.guide.allowed(), device=scores.device)
         steered[0, ~allowed] = -math.inf

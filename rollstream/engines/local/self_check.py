@@ -10,25 +10,36 @@ from rollstream.engines.interface import Sampling
 from rollstream.engines.local.batch import Batch, PlainBatch, SharedBatch
 from rollstream.engines.local.graphs import Recorder, forgiving, recorder_for
 from rollstream.engines.local.request import Request
-from rollstream.model.architecture import logprobs_agree, mixes_by_attention_alone, probe_seeds
+from rollstream.engines.local.routes import RouteNotes
+from rollstream.model.architecture import (
+    logprobs_agree,
+    mixes_by_attention_alone,
+    probe_seeds,
+    vision_of,
+)
+from rollstream.model.experts import routers_in
 
 
 @torch.inference_mode()
 def choose_batch(
-    model: PreTrainedModel, max_batch: int, context_length: int
+    model: PreTrainedModel, max_batch: int, context_length: int, routes: bool = False
 ) -> tuple[Batch, str | None]:
     """The fastest batch that is right, and a sentence if that is the slow one."""
+    notes = RouteNotes(model) if routes and routers_in(model) else None
     try:
-        if not mixes_by_attention_alone(model):
+        if vision_of(model):
+            cause = "it reads images"
+        elif not mixes_by_attention_alone(model):
             cause = "it has its own kind of layers"
         elif not _reproduces_stock(model, context_length):
             cause = "the results differ from its own forward pass"
         else:
-            recorder, notice = _choose_recorder(model, context_length)
-            return SharedBatch(model, max_batch, context_length, recorder), notice
+            # A graph would run without the hooks that take the notes.
+            recorder, notice = (None, None) if notes else _choose_recorder(model, context_length)
+            return SharedBatch(model, max_batch, context_length, recorder, notes), notice
     except Exception as error:  # each architecture refuses in its own way
         cause = str(error).partition("\n")[0]
-    return PlainBatch(model), (
+    return PlainBatch(model, notes), (
         f"The local engine cannot batch {type(model).__name__} ({cause}), "
         "so it computes each reply apart, which is much slower."
     )

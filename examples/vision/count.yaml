@@ -1,0 +1,29 @@
+# A vision-language model learns to count circles. It needs the `vision` extra.
+#
+#   rollstream up examples/vision/count.yaml
+
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+  images: true
+  image_options:
+    do_image_splitting: false # 64 tokens an image, in the place of over 1,000
+
+data:
+  train: count.jsonl
+  fields: [answer]
+
+reward:
+  function: rollstream.producers.rewards.maths:reward
+
+rollout:
+  group_size: 4
+  max_new_tokens: 6
+
+masker:
+  score: false # the trainer's own masks spare a pass through the vision tower
+
+train:
+  steps: 20
+  groups_per_step: 2
+  lr: 5e-6
+  micro_batch_tokens: 128

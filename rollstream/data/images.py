@@ -1,0 +1,112 @@
+"""The images of a task. A checked row has them in `images`, as absolute paths or data URLs."""
+
+from pathlib import Path
+from typing import Any
+
+from rollstream.data.columns import Row
+from rollstream.images.files import (
+    MAX_IMAGES,
+    as_data_url,
+    from_data_url,
+    from_file,
+    require_image,
+)
+from rollstream.images.markers import EDGE, PLACE, marker
+from rollstream.images.shelf import Shelf
+from rollstream.schemas.conversations import Message
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
+from rollstream.schemas.user_input import one_line
+
+FIELD = "images"
+_STORED = "sha256:"
+_PARTS = ("image", "image_url", "input_image")
+
+
+def with_checked_images(row: Row, folder: Path) -> Row:
+    """Takes them from `images` or `image`, and from the parts of messages."""
+    column = FIELD if row.get(FIELD) is not None else "image"
+    given = row.get(column)
+    listed = list(given) if isinstance(given, list) else [given] if given else []
+    inline: list[object] = []
+    row = {name: _without_parts(value, inline) for name, value in row.items() if name != column}
+    if listed and any(inline):
+        raise InputError(f"the row has images both in its messages and in {column!r}")
+    if len(found := listed or list(filter(None, inline))) > MAX_IMAGES:
+        raise InputError(f"the row has more than {MAX_IMAGES:,} images")
+    return row | {FIELD: [_checked(each, folder) for each in found]}
+
+
+def images_of(task: Task, shelf: Shelf) -> list[bytes]:
+    def read(source: str) -> bytes:
+        if source.startswith(_STORED):
+            return shelf.get(source.removeprefix(_STORED))
+        return from_data_url(source) if source.startswith("data:") else from_file(source)
+
+    sources: Any = task.row.get(FIELD) or []
+    return list(map(read, sources))
+
+
+def with_stored_images(task: Task, shelf: Shelf) -> Task:
+    """For a ticket, which then carries no pixels and names no file of this host."""
+    stored = [_STORED + shelf.put(data) for data in images_of(task, shelf)]
+    return task.model_copy(update={"row": task.row | {FIELD: stored}})
+
+
+def with_markers(messages: list[Message], digests: list[str]) -> list[Message]:
+    """Each image goes where the next `<image>` is, or else before the first question."""
+    shown = [each | {"content": each["content"].replace(EDGE, "")} for each in messages]
+    if not (places := require_places(shown, len(digests))):
+        question = next(each for each in shown if each["role"] == "user")
+        question["content"] = PLACE * len(digests) + question["content"]
+    markers = map(marker, digests)
+    for message in shown if digests or places else ():
+        first, *others = message["content"].split(PLACE)
+        message["content"] = first + "".join(next(markers) + each for each in others)
+    return shown
+
+
+def require_places(messages: list[Message], images: int) -> int:
+    if (places := sum(each["content"].count(PLACE) for each in messages)) not in (0, images):
+        raise InputError(f"the prompt has {places} {PLACE}, and the row {images} image(s)")
+    return int(places)
+
+
+def _without_parts(value: object, found: list[object]) -> object:
+    if not isinstance(value, list):
+        return value
+    messages = []
+    for message in value:
+        if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
+            texts = [_text_for(part, found) for part in parts]
+            if PLACE in texts and all(isinstance(each, str) for each in texts):
+                message = message | {"content": "".join(map(str, texts))}
+        messages.append(message)
+    return messages
+
+
+def _text_for(part: object, found: list[object]) -> object:
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") not in _PARTS:
+        return part.get("text")
+    found.append(next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), None))
+    return PLACE
+
+
+def _checked(given: object, folder: Path) -> str:
+    if isinstance(given, dict):  # Hugging Face's, or OpenAI's
+        given = next(filter(None, map(given.get, ("bytes", "path", "url", "image"))), None)
+    if isinstance(given, bytes):
+        return as_data_url(given)
+    if not isinstance(given, str):
+        raise InputError(f"an image must be a path, a data URL or bytes: {one_line(given, 60)}")
+    if given.startswith(("data:", "http://", "https://")):
+        require_image(from_data_url(given))
+        return given
+    data = from_file(path := str((folder / given.removeprefix("file://")).absolute()))
+    try:
+        require_image(data)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return path

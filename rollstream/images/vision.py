@@ -1,0 +1,123 @@
+"""A vision-language model's own processor: an image's tokens, and its pixels as tensors."""
+
+import inspect
+import io
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.images.files import NEEDS_EXTRA, digest_of, picture
+from rollstream.images.shelf import Shelf
+from rollstream.schemas.errors import BadRecord, InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import ImageRef, Trajectory
+from rollstream.schemas.user_input import one_line
+
+_REMEMBERED = 16_384
+
+
+def vision_for(recipe: Recipe, folder: Path) -> "Vision | None":
+    return Vision(recipe, folder) if recipe.model.images else None
+
+
+class Vision:
+    def __init__(self, recipe: Recipe, folder: Path) -> None:
+        try:
+            import torchvision  # noqa: F401
+        except ImportError:
+            raise InputError(NEEDS_EXTRA) from None
+        from transformers import AutoProcessor
+
+        try:
+            self.processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            self.token, self._token_id = str(self.processor.image_token), self._image_token_id()
+        except Exception as error:  # transformers has no common base for its errors
+            raise InputError(
+                f"model.images is set, but {folder} has no processor for images: {one_line(error)}"
+            ) from None
+        for name, value in recipe.model.image_options.items():
+            if (known := getattr(self.processor.image_processor, name, ...)) is ...:
+                raise InputError(f"model.image_options: the model's processor has no {name!r}")
+            if isinstance(value, dict) and known is not None:  # a size has a class of its own
+                value = type(known)(**value)
+            setattr(self.processor.image_processor, name, value)
+        others = (*self.processor.video_token_ids, *self.processor.audio_token_ids)
+        self.reserved: list[int] = [self._token_id, *(each for each in others if each is not None)]
+        """Tokens that the model replaces, so that none may be sampled."""
+        self.shelf = Shelf(recipe)
+        self._tokens: OrderedDict[str, NDArray[np.int32]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def admit(self, data: bytes) -> str:
+        """Returns its digest, by which it can be encoded from now on. Nothing is stored."""
+        self.tokens_of(digest := digest_of(data), data)
+        return digest
+
+    def tokens_of(self, digest: str, data: bytes | None = None) -> NDArray[np.int32]:
+        """What stands in a prompt in the place of the template's one image token."""
+        if (tokens := self._tokens.get(digest)) is None:
+            image = picture(self.shelf.get(digest) if data is None else data)
+            try:
+                found = self.processor(
+                    text=[self.token], images=[[image]], add_special_tokens=False
+                )
+            except ValueError as error:
+                raise InputError(f"the model cannot take an image: {one_line(error)}") from None
+            tokens = np.array(found["input_ids"][0], np.int32)
+        with self._lock:
+            self._tokens[digest] = tokens
+            self._tokens.move_to_end(digest)
+            if len(self._tokens) > _REMEMBERED:
+                self._tokens.popitem(last=False)
+        return tokens
+
+    def locate(self, digests: Sequence[str], tokens: NDArray[np.int32]) -> list[ImageRef]:
+        """Where each of the images begins. Raises InputError unless the tokens are just theirs."""
+        places = np.flatnonzero(np.isin(tokens, self.reserved))
+        counts = [int((self.tokens_of(each) == self._token_id).sum()) for each in digests]
+        if len(places) != sum(counts) or (tokens[places] != self._token_id).any():
+            raise InputError(
+                f"{len(digests)} image(s) need {sum(counts):,} of the token {self.token}, and "
+                f"{len(places):,} such tokens are there"
+            )
+        firsts = places[np.cumsum([0, *counts])[:-1]].tolist()
+        return [ImageRef(digest=each, at=at) for each, at in zip(digests, firsts, strict=True)]
+
+    def misfit(self, trajectories: Sequence[Trajectory]) -> BadRecord | None:
+        """Why the model cannot take their images, if it cannot."""
+        try:
+            for segment in (each for t in trajectories for each in t.segments):
+                images = segment.images or []
+                if self.locate([each.digest for each in images], segment.tokens) != images:
+                    raise InputError("an image does not begin where its segment says")
+                for each in images:
+                    self.shelf.get(each.digest)
+        except InputError as error:
+            return BadRecord("bad_image", str(error))
+        return None
+
+    def inputs(self, model: Any, tokens: Any, rows: Sequence[Sequence[bytes]]) -> dict[str, Any]:
+        """What a model takes beside these rows of tokens, which have those images."""
+        if not (pictures := [list(map(picture, row)) for row in rows if row]):
+            return {}
+        found = dict(self.processor.image_processor(images=pictures, return_tensors="pt"))
+        found["mm_token_type_ids"] = (tokens == self._token_id).long()
+        names = inspect.signature(type(model.base_model).forward).parameters
+        return {name: value.to(tokens.device) for name, value in found.items() if name in names}
+
+    @cached_property
+    def blank(self) -> tuple[bytes, NDArray[np.int32]]:
+        """A small image and its tokens."""
+        from PIL import Image
+
+        Image.new("RGB", (64, 64), "white").save(file := io.BytesIO(), "PNG")
+        return file.getvalue(), self.tokens_of(self.admit(file.getvalue()))
+
+    def _image_token_id(self) -> int:
+        return int(self.processor.tokenizer.convert_tokens_to_ids(str(self.processor.image_token)))

@@ -1,0 +1,83 @@
+"""What tells equal tokens apart in a prefix tree: their image, and the experts that they went to.
+
+Tokens are shared only if that is equal too, or a result would depend on what it was packed with.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.schemas.rollouts import ImageRef, Segment, Trajectory
+
+
+class Marks(NamedTuple):
+    """One segment's, for each of its tokens."""
+
+    keys: NDArray[Any]
+    """The token in the lower 32 bits, and a digest of the rest above them."""
+    routes: NDArray[np.int16]
+    images: list[ImageRef]
+
+
+Marked = tuple[NDArray[np.int64], Marks]
+"""With the nodes that a segment's first tokens became."""
+
+
+def marks_of(trajectory: Trajectory) -> list[Marks]:
+    """Empty if its tokens say it all."""
+    segments = trajectory.segments
+    if all(segment.experts is None and not segment.images for segment in segments):
+        return []
+    followers: dict[int, Segment] = {}
+    for segment, parent in zip(segments, trajectory.parents(), strict=True):
+        if parent not in followers or segment.sampled > followers[parent].sampled:
+            followers[parent] = segment
+    widths = (len(s.experts) // len(s.tokens) for s in segments if s.experts is not None)
+    width = max(widths, default=0)
+    marks = []
+    for index, segment in enumerate(segments):
+        # A record has the route that predicted a token, and a node needs the one that it took.
+        routes = np.full((len(segment.tokens), width), -1, np.int16)
+        if (own := _rows(segment, width)) is not None:
+            routes[:-1] = own[1:]
+        if (following := _rows(followers.get(index), width)) is not None:
+            routes[-1] = following[0]
+        digests = (routes + 1) @ _multipliers(width) >> 32
+        for image in (images := segment.images or []):
+            # Two places, so that 64 bits tell images apart, where a clash would go unseen.
+            halves = np.frombuffer(bytes.fromhex(image.digest), np.int32, 2)
+            digests[image.at : image.at + 2] ^= halves[: len(digests) - image.at]
+        marks.append(Marks(digests << 32 | segment.tokens, routes, images))
+    return marks
+
+
+def routes_by_node(
+    marked: Sequence[Marked], places: NDArray[np.int64], shape: tuple[int, int]
+) -> NDArray[np.int16]:
+    routes = np.full((len(places), *shape), -1, np.int16)
+    for nodes, marks in marked:
+        if marks.routes.shape[1] == shape[0] * shape[1]:
+            routes[places[nodes]] = marks.routes[: len(nodes)].reshape(-1, *shape)
+    return routes
+
+
+def images_by_node(marked: Sequence[Marked], places: NDArray[np.int64]) -> dict[int, str]:
+    found = ((nodes, image) for nodes, marks in marked for image in marks.images)
+    return {
+        int(places[nodes[each.at]]): each.digest for nodes, each in found if each.at < len(nodes)
+    }
+
+
+def _rows(segment: Segment | None, width: int) -> NDArray[np.int16] | None:
+    if segment is None or segment.experts is None:
+        return None
+    rows = segment.experts.reshape(len(segment.tokens), -1)
+    return rows if rows.shape[1] == width else None
+
+
+@cache
+def _multipliers(width: int) -> NDArray[np.int64]:
+    return np.random.default_rng(0).integers(2**63, size=width)

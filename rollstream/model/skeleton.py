@@ -1,0 +1,91 @@
+"""A model without its weights, for ranks that each load only their share of them."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rollstream.images.vision import vision_for
+from rollstream.model.adapters import add_adapters
+from rollstream.model.loading import Head, check_files, loading, model_class, require_whole
+from rollstream.model.weight_names import ByParameter, twin_of
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.tensors import TensorFile
+
+
+def skeleton(
+    folder: Path, dtype: torch.dtype, head: Head = "tokens", images: bool = False
+) -> PreTrainedModel:
+    """From the config alone. Its parameters have no memory, and its buffers are real."""
+    from accelerate import init_empty_weights
+
+    with loading(folder):
+        kind, config, options = model_class(folder, head, images)
+        with init_empty_weights(include_buffers=False):
+            model = kind.from_config(config, dtype=dtype, **options)
+        model.tie_weights()
+    return cast(PreTrainedModel, model.eval())
+
+
+def open_model(
+    folder: Path, dtype: torch.dtype, head: Head, recipe: Recipe
+) -> tuple[PreTrainedModel, Mapping[str, Tensor]]:
+    """A skeleton with the recipe's adapters, and its parameters' values, read when asked for."""
+    check_files(folder)
+    model: Any = skeleton(folder, dtype, head, recipe.model.images)
+    model.image_reader = vision_for(recipe, folder)
+    stored = ByParameter(twin_of(model), TensorFile(sorted(folder.glob("*.safetensors"))))
+    own, sources = model.state_dict(keep_vars=True), dict[int, str]()
+    for name, tensor in own.items():
+        if name in stored:  # a tied weight may be stored under either name
+            sources.setdefault(id(tensor), name)
+    missing = {name for name, tensor in own.items() if id(tensor) not in sources}
+    misshapen = {name for name in sources.values() if stored.shapes[name] != own[name].shape}
+    for name in require_whole(model, folder, head, missing, set(stored) - set(own), misshapen):
+        replace(model.get_parameter(name), torch.zeros_like(own[name], device="cpu"))
+    for buffer in model.buffers():
+        if id(buffer) in sources:
+            buffer.copy_(stored[sources[id(buffer)]])
+    if recipe.lora:
+        _add_real_adapters(model, recipe, head, sources)
+    parameters = dict(model.named_parameters())
+    new: dict[str, Any] = {n: p.data for n, p in parameters.items() if id(p) not in sources}
+    for name in new:
+        replace(parameters[name], new[name].to("meta"))
+    names = {n: sources[id(p)] for n, p in parameters.items() if id(p) in sources}
+    return model, ChainMap(new, cast(Any, _Renamed(stored, names)))
+
+
+def replace(parameter: torch.nn.Parameter, value: Tensor) -> None:
+    """In place even from the meta device, so that whatever is tied to it stays so."""
+    torch.utils.swap_tensors(parameter, torch.nn.Parameter(value, parameter.requires_grad))
+
+
+def _add_real_adapters(
+    model: PreTrainedModel, recipe: Recipe, head: Head, stored: Mapping[int, str]
+) -> None:
+    """PEFT puts an adapter where its layer is, so each layer is lent one number on the CPU."""
+    base = [each for each in model.parameters() if id(each) in stored]
+    for parameter in base:
+        replace(parameter, torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
+    add_adapters(model, recipe, head)
+    for parameter in base:
+        replace(parameter, parameter.data.to("meta"))
+
+
+class _Renamed(Mapping[str, Tensor]):
+    def __init__(self, stored: Mapping[str, Tensor], names: dict[str, str]) -> None:
+        self._stored, self._names = stored, names
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._stored[self._names[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,68 @@
+"""A tiny mixture of experts and a tiny vision-language model, each through the whole loop."""
+
+import json
+from statistics import fmean
+
+import pytest
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+
+from rollstream.images.files import digest_of
+from tests.e2e.test_learning import assert_learned
+from tests.support.architectures import write_model
+from tests.support.cli import rollstream, tail, write_task
+from tests.support.vision import png, write_vision_model
+
+pytestmark = pytest.mark.slow
+
+# Only the image says whether digits or letters are wanted, so a blind model gets 0.5 at most.
+BY_COLOUR = """
+def reward(task, transcript):
+    right = str.isdigit if task["colour"] == "red" else "abcdefghij".__contains__
+    return sum(map(right, transcript[-1]["content"][:4])) / 4
+"""
+
+
+@pytest.mark.timeout(600)
+def test_a_mixture_of_experts_learns_on_a_mesh_and_its_steps_replay(tmp_path, on_cluster):
+    write_task(tmp_path, model := write_model(tmp_path / "moe", "qwen3_moe"))
+    layout = ["ranks=2", "zero_stage=3", "parallel.tensor=2", "parallel.expert=2", "steps=16"]
+    moe = ["moe.routing_replay=true", "moe.aux_loss_weight=0.001"]
+    rollstream("up", "tiny.yaml", *on_cluster, *moe, *(f"train.{s}" for s in layout), cwd=tmp_path)
+    assert_learned(tail("trajectories", "run", cwd=tmp_path))
+    metrics = [event["metrics"] for event in tail("weights", "run", cwd=tmp_path)]
+    assert [each["replayed_share"] for each in metrics] == pytest.approx([1] * 16)
+    assert metrics[0]["rerouted_share"] == 0 < max(each["rerouted_share"] for each in metrics)
+    assert metrics[0]["logprob_gap_max"] < 1e-4
+    published = load_file(max(tmp_path.glob("run/weights/*/model.safetensors")))
+    assert published.keys() == load_file(model / "model.safetensors").keys()
+
+    rollstream("replay", "run", cwd=tmp_path)
+    rollstream("export", "run", "exported", cwd=tmp_path)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "exported").config.num_experts == 8
+
+
+@pytest.mark.timeout(900)
+def test_a_vision_language_model_learns_what_only_the_image_says(tmp_path, on_cluster):
+    write_task(tmp_path, write_vision_model(tmp_path / "vlm"))
+    (tmp_path / "reward.py").write_text(BY_COLOUR)
+    images = {colour: png(colour) for colour in ("red", "blue")}
+    for colour, data in images.items():
+        (tmp_path / f"{colour}.png").write_bytes(data)
+    rows = [{"prompt": "say", "image": f"{colour}.png", "colour": colour} for colour in images]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = ["model.images=true", "rollout.max_new_tokens=4", "train.steps=40", "train.lr=1e-3"]
+    rollstream("up", "tiny.yaml", *on_cluster, *settings, cwd=tmp_path)
+
+    trajectories = sorted(tail("trajectories", "run", cwd=tmp_path), key=lambda t: t["time"])
+    digests = set(map(digest_of, images.values()))
+    assert {file.name for file in (tmp_path / "run/images/1").iterdir()} == digests
+    for digest in digests:
+        own = [t["reward"] for t in trajectories if t["segments"][0]["images"][0]["digest"] == digest]
+        print(f"reward {fmean(own[:32]):.2f} -> {fmean(own[-32:]):.2f}")
+        assert fmean(own[:32]) < 0.4
+        assert fmean(own[-32:]) > 0.8
+    assert tail("weights", "run", cwd=tmp_path)[0]["metrics"]["logprob_gap_max"] < 1e-4
+    rollstream("export", "run", "exported", cwd=tmp_path)
+    AutoModelForImageTextToText.from_pretrained(tmp_path / "exported")
+    assert "image_pad" in AutoProcessor.from_pretrained(tmp_path / "exported").chat_template

@@ -1,0 +1,143 @@
+"""Images from a request to the trainer's log-probs, against the model's own processor."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+
+from rollstream.images.files import digest_of, picture
+from rollstream.model.adapters import load_policy
+from rollstream.model.scorer import Scorer
+from rollstream.producers.setup import open_policy
+from rollstream.schemas.rollouts import sampled_logprobs
+from tests.model.support import CPU, given, sampled, trajectory
+from tests.support.gateway import ADMIN, assistant, gateway_on, user
+from tests.support.vision import png, url
+
+RED, BLUE, TALL = png("red"), png("blue"), png("green", (8, 32))
+
+
+@pytest.fixture
+def recipe(make_recipe, vision_model):
+    model, gateway = {"path": str(vision_model), "images": True}, {"port": 0, "settle": 0}
+    rollout = {"max_new_tokens": 5}
+    return make_recipe(model=model, gateway=gateway | {"admin_key": ADMIN}, rollout=rollout)
+
+
+@pytest.fixture
+async def gateway(recipe, log):
+    async with (
+        open_policy(recipe) as policy,
+        gateway_on(recipe, log, engine=policy.engine, context=512, chat=policy.chat) as gateway,
+    ):
+        gateway.key = await gateway.new_key("agent")
+        yield gateway
+
+
+@pytest.fixture
+def scorer(recipe, vision_model):
+    scorer = Scorer(load_policy(recipe, vision_model, CPU, torch.float32))
+    assert "reads images" in scorer.self_check()
+    return scorer
+
+
+def showing(colour, size=(16, 16), text="what"):
+    image = {"type": "image_url", "image_url": {"url": url(colour, size)}}
+    return user([image, {"type": "text", "text": text}])
+
+
+def stored(recipe):
+    return {file.name for file in recipe.run.folder.glob("images/1/*")}
+
+
+def digests(segments):
+    return [each.digest for segment in segments for each in segment.images or ()]
+
+
+async def test_every_dialect_gives_the_processors_own_prompt(gateway, recipe, scorer):
+    source = {"type": "base64", "media_type": "image/png", "data": url("red").partition(",")[2]}
+    text = {"type": "text", "text": "what"}
+    await gateway.openai().chat.completions.create(model="m", messages=[showing("red")])
+    await gateway.anthropic().messages.create(
+        model="m", max_tokens=5, messages=[user([{"type": "image", "source": source}, text])]
+    )
+    parts = [{"type": "input_image", "image_url": url("red")}, text | {"type": "input_text"}]
+    await gateway.openai().responses.create(model="m", input=[user(parts)])
+
+    plain = gateway.chat.vision.processor.apply_chat_template(
+        [user([{"type": "image", "image": picture(RED)}, text])],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    first = scorer.model(**plain).logits[0, -1].log_softmax(-1)
+    turns = await gateway.turns()
+    assert len(turns) == 3
+    for prompt, reply in (turn.segments for turn in turns):
+        assert prompt.tokens.tolist() == plain["input_ids"][0].tolist()
+        assert digests([prompt]) == [digest_of(RED)]
+        assert reply.logprobs[0] == pytest.approx(first[reply.tokens[0]].item(), abs=1e-4)
+    assert stored(recipe) == {digest_of(RED)}
+
+
+async def test_the_trainer_sees_the_images_that_each_turn_saw(gateway, scorer):
+    """Red and blue have the same tokens. The replies run at once, with positions of their own."""
+
+    async def converse(name, first, second):
+        def say(*messages):
+            return gateway.say(*messages, headers={"x-conversation-id": name}, seed=1)
+
+        reply = assistant((await say(first))["choices"][0]["message"]["content"])
+        await say(first, reply, second)
+        await say(showing("blue"), reply, second)
+        await gateway.rate(1, conversation_id=name)
+
+    await asyncio.gather(
+        converse("a", showing("red"), showing("green", (8, 32))),
+        converse("b", showing("green", (8, 32)), user("and")),
+    )
+    batch = await gateway.trajectories(2)
+    own = max((digests(each.segments) for each in batch), key=len)
+    assert own == list(map(digest_of, (RED, TALL, BLUE, TALL)))
+    assert gateway.chat.vision.misfit(batch) is None
+    for budget in (1, 1000):
+        np.testing.assert_allclose(scorer.score(batch, budget), sampled_logprobs(batch), atol=1e-4)
+
+
+async def test_an_image_token_is_neither_sampled_nor_made_of_text(gateway):
+    await gateway.say(user("<|image_pad|>"), n=64, temperature=50)
+    tokens = np.concatenate([s.tokens for turn in await gateway.turns() for s in turn.segments])
+    assert len(set(tokens.tolist())) > 45
+    assert not np.isin(tokens, gateway.chat.vision.reserved).any()
+
+
+async def test_what_is_refused_or_not_recorded_leaves_no_image(gateway, recipe):
+    await gateway.say(showing("red"), store=False)
+    for bad, cause in (("http://127.0.0.1:9/a.png", "not fetched"), ("data:;base64,", "damaged")):
+        part = {"type": "image_url", "image_url": {"url": bad}}
+        answer = await gateway.say(user([part]), status=400)
+        assert cause in answer["error"]["message"]
+    assert not stored(recipe)
+
+
+def test_an_outside_producers_images_must_fit_its_tokens(scorer):
+    vision = scorer.model.image_reader
+    tokens = [5, *vision.tokens_of(digest := vision.shelf.put(RED)).tolist()]
+
+    def fault(tokens, *images):
+        prompt = {"tokens": tokens, "images": [{"digest": d, "at": at} for d, at in images]}
+        return str(vision.misfit([trajectory(prompt, sampled([7]))]))
+
+    assert fault(tokens, (digest, 1)) == "None"
+    assert "0 image(s) need 0" in fault(tokens)
+    assert "need 4" in fault(tokens[:-1], (digest, 1))
+    assert "does not begin" in fault(tokens, (digest, 0))
+    assert "missing" in fault(tokens, ("0" * 64, 1))
+
+
+@pytest.mark.parametrize("batch", [[], [trajectory(given([5, 6]), sampled([7]))]])
+def test_a_pass_without_images_still_reaches_every_weight(scorer, batch):
+    scorer(batch).sum().backward()
+    assert all(parameter.grad is not None for parameter in scorer.parameters())

@@ -1,0 +1,134 @@
+"""Images as users bring them: the files, the rows that name them, and the run's shelf."""
+
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+from rollstream.data import prompt_messages, training_tasks
+from rollstream.data.images import images_of, with_markers, with_stored_images
+from rollstream.images import files
+from rollstream.images.markers import EDGE, around_markers, marker
+from rollstream.images.shelf import Shelf
+from rollstream.schemas.errors import InputError
+from tests.support.records import recipe
+from tests.support.vision import png, url
+
+RED, BLUE = png("red"), png("blue")
+
+
+def recipe_in(folder, name="tasks.jsonl", **sections):
+    model, data = {"path": "m", "images": True}, {"train": str(folder / name)}
+    run, reward = {"name": "test", "dir": folder / "run"}, {"function": "r.py:r"}
+    return recipe(run=run, model=model, data=data, reward=reward, **sections)
+
+
+def load(folder, row):
+    (folder / "red.png").write_bytes(RED)
+    (folder / "tasks.jsonl").write_text(json.dumps(row))
+    return training_tasks(recipe_in(folder))[0]
+
+
+def parts(*content):
+    return [{"role": "user", "content": list(content)}]
+
+
+TEXT = {"type": "text", "text": "what"}
+
+
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [
+        ({"prompt": "what", "image": "red.png"}, ["", "what"]),
+        ({"prompt": "is <image> red", "images": ["red.png"]}, ["is ", " red"]),
+        ({"prompt": "what", "images": [{"path": "red.png", "bytes": None}]}, ["", "what"]),
+        ({"prompt": "what", "images": [url("red")]}, ["", "what"]),
+        ({"prompt": parts(TEXT, {"type": "image"}), "images": ["red.png"]}, ["what", ""]),
+        ({"messages": parts({"type": "image", "image": "red.png"}, TEXT)}, ["", "what"]),
+        ({"prompt": parts({"type": "image_url", "image_url": {"url": url("red")}})}, ["", ""]),
+    ],
+)
+def test_the_layouts_of_a_row_with_an_image(tmp_path, row, texts):
+    task, settings = load(tmp_path, row), recipe_in(tmp_path)
+    shelf, digest = Shelf(settings), files.digest_of(RED)
+    ticket = with_stored_images(task, shelf)
+    assert "data:" not in json.dumps(ticket.row)
+    assert images_of(task, shelf) == images_of(ticket, shelf) == [RED]
+    (message,) = with_markers(prompt_messages(ticket, settings.data), [digest])
+    assert around_markers(message["content"]) == (texts, [digest])
+
+
+def test_parquet_as_the_hub_stores_images(tmp_path):
+    rows = [{"prompt": "a", "images": [{"bytes": each, "path": None} for each in (RED, BLUE)]}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "tasks.parquet")
+    settings = recipe_in(tmp_path, "tasks.parquet")
+    assert images_of(training_tasks(settings)[0], Shelf(settings)) == [RED, BLUE]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"image": "absent.png"}, "absent.png is no file"),
+        ({"image": "tasks.jsonl"}, "none of PNG, JPEG"),
+        ({"image": "https://example.invalid/a.png"}, "addresses are not fetched"),
+        ({"image": "data:image/png;base64,a"}, "not valid base64"),
+        ({"image": 4}, "must be a path"),
+        ({"image": "red.png", "prompt": "<image><image>"}, "2 <image>, and the row 1"),
+        ({"prompt": "<image>"}, "1 <image>, and the row 0"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, row, cause):
+    with pytest.raises(InputError, match=f"tasks.jsonl:1: .*{cause}"):
+        load(tmp_path, {"prompt": "what"} | row)
+
+
+def test_text_cannot_pass_for_an_image():
+    (shown,) = with_markers([{"role": "user", "content": marker("a" * 64)}], [])
+    assert EDGE not in shown["content"]
+
+
+@pytest.mark.parametrize(
+    ("data", "colour"),
+    [
+        (png((0, 0, 0, 0), mode="RGBA"), (255, 255, 255)),
+        (png(32768, mode="I;16"), (128, 128, 128)),
+        (png((0, 255, 255, 0), mode="CMYK", format="JPEG"), (255, 0, 0)),
+        (png("red", format="GIF"), (255, 0, 0)),
+        (png("red", format="WEBP", lossless=True), (255, 0, 0)),
+    ],
+    ids=["transparent", "16 bits", "cmyk", "gif", "webp"],
+)
+def test_a_picture_is_what_a_viewer_shows(data, colour):
+    assert files.picture(data).getpixel((3, 3)) == pytest.approx(colour, abs=2)
+
+
+def test_a_photo_is_turned_upright():
+    (exif := Image.Exif())[0x0112] = 6
+    assert files.picture(png("red", (8, 4), format="JPEG", exif=exif)).size == (4, 8)
+
+
+def test_an_image_that_is_cut_short_or_huge_is_refused():
+    with pytest.raises(InputError, match="cut short"):
+        files.picture(RED[:50])
+    Image.new("1", (9000, 9000)).save(huge := io.BytesIO(), "PNG")
+    with pytest.raises(InputError, match="64 million pixels"):
+        files.require_image(huge.getvalue())
+    with pytest.raises(InputError, match="larger than 32 MB"):
+        files.from_data_url("data:;base64," + "A" * 44_000_000)
+
+
+@pytest.mark.parametrize("in_store", [False, True])
+def test_the_shelf_holds_each_image_once_and_mends_a_damaged_one(tmp_path, in_store):
+    settings = recipe_in(tmp_path, store={"uri": str(tmp_path)} if in_store else {})
+    (tmp_path / "rollstream-store.json").write_text("{}")
+    (digest,) = {Shelf(settings).put(RED) for _ in range(2)}
+    (file,) = (tmp_path / ("test" if in_store else "run") / "images/1").iterdir()
+    file.write_bytes(BLUE)
+    with pytest.raises(InputError, match=r"missing from .*, or damaged"):
+        Shelf(settings).get(digest)
+    assert Shelf(settings).get(Shelf(settings).put(RED)) == RED
+    Shelf(settings).delete(digest)
+    assert not file.exists()

@@ -1,0 +1,1 @@
+"""Tensor, context, expert and pipeline parallelism, on one PyTorch device mesh."""
