@@ -1,5 +1,6 @@
 """`rollstream replay --into`: a new run that trains on another's logged rollouts."""
 
+import asyncio
 import shlex
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -12,6 +13,7 @@ from rollstream.cli.local_crew import become_rank_zero, layout_of, local_crew
 from rollstream.cli.progress import Progress, Watch
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
+from rollstream.images.shelf import Shelf
 from rollstream.log.commits import fence
 from rollstream.log.control import logged_inputs, other_weights, portable, read_control
 from rollstream.log.history import History, run_files, version_of
@@ -78,6 +80,8 @@ async def fork(
         folder = RunFolder(recipe.run.folder)
         if folder.exists:
             raise InputError(f"{folder.path} holds a run already: give the fork another name")
+        if recipe.model.images:
+            await asyncio.to_thread(Shelf(parent.recipe).copy_to, Shelf(recipe))
         crew = await stack.enter_async_context(local_crew(recipe, other_ranks))
         if inexact := await reach(history, crew, checkpoint, version):
             progress.milestone(inexact)

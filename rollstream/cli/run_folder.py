@@ -74,7 +74,8 @@ class RunFolder:
             if not free:
                 raise InputError(f"another rollstream command is reading {self.path}: end it first")
             moving.mkdir(parents=True, exist_ok=True)
-            for name in ("kafka", "logs", "weights", "checkpoints", "promoted", "recipe.json"):
+            stored = ("kafka", "logs", "weights", "checkpoints", "promoted", "images")
+            for name in (*stored, "recipe.json"):
                 if (self.path / name).exists():
                     (self.path / name).rename(moving / name)
         numbered = (moving.with_name(str(number)) for number in itertools.count(1))

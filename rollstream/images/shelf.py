@@ -3,6 +3,7 @@
 import uuid
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 
 from rollstream.images.files import digest_of
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -42,6 +43,12 @@ class Shelf:
         except OSError as error:
             raise RollstreamError(f"cannot store an image in {self._folder}: {error}") from error
         return digest
+
+    def copy_to(self, other: "Shelf") -> None:
+        stored = self._bucket.files(self._uri) if self._bucket else self._folder.glob("[!.]*")
+        for file in stored:
+            with suppress(InputError):  # a step that needs a damaged one says so
+                other.put(self._read(Path(file).name))
 
     def delete(self, digest: str) -> None:
         if self._bucket:

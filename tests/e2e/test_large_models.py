@@ -58,11 +58,16 @@ def test_a_vision_language_model_learns_what_only_the_image_says(tmp_path, on_cl
     digests = set(map(digest_of, images.values()))
     assert {file.name for file in (tmp_path / "run/images/1").iterdir()} == digests
     for digest in digests:
-        own = [t["reward"] for t in trajectories if t["segments"][0]["images"][0]["digest"] == digest]
+        own = [
+            t["reward"] for t in trajectories if t["segments"][0]["images"][0]["digest"] == digest
+        ]
         print(f"reward {fmean(own[:32]):.2f} -> {fmean(own[-32:]):.2f}")
         assert fmean(own[:32]) < 0.4
         assert fmean(own[-32:]) > 0.8
     assert tail("weights", "run", cwd=tmp_path)[0]["metrics"]["logprob_gap_max"] < 1e-4
     rollstream("export", "run", "exported", cwd=tmp_path)
+    rollstream(
+        "replay", "run", "--into", f"{on_cluster[1][9:]}-fork", "train.steps=2", cwd=tmp_path
+    )
     AutoModelForImageTextToText.from_pretrained(tmp_path / "exported")
     assert "image_pad" in AutoProcessor.from_pretrained(tmp_path / "exported").chat_template

@@ -18,7 +18,11 @@ from tests.trainer.test_parallel import layout
 EXPERTS, CHOSEN, LAYERS = 8, 2, 2
 layouts = pytest.mark.parametrize(
     ("size", "parallel", "budget"),
-    [(1, "", 2048), (2, "", 1), (2, "t2 e2", 30), (2, "c2", 30), (2, "p2", 30)],
+    [
+        (1, "", 2048),
+        (1, "", 1),
+        *(pytest.param(2, each, 30, marks=pytest.mark.slow) for each in ("", "t2 e2", "c2", "p2")),
+    ],
 )
 
 

@@ -3,6 +3,7 @@
 `pytest -rP` shows the measured errors.
 """
 
+import shutil
 from functools import cache
 
 import pytest
@@ -24,6 +25,8 @@ MODELS = {
     "dense": ("qwen3", {"tie_word_embeddings": True, "vocab_size": 51, "num_hidden_layers": 4}),
     "moe": ("qwen3_moe", {}),
     "mixed": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [0]}),
+    "lone key": ("llama", {"num_key_value_heads": 1}),
+    "one layer": ("llama", {"num_hidden_layers": 1}),
 }
 KINDS = {"t": "tensor", "c": "context", "e": "expert", "p": "pipeline"}
 
@@ -31,6 +34,12 @@ KINDS = {"t": "tensor", "c": "context", "e": "expert", "p": "pipeline"}
 def layout(text):
     """`t2 e4` is tensor 2 with expert 4."""
     return {KINDS[word[0]]: int(word[1:]) for word in text.split()}
+
+
+def by_size(*cases):
+    """Four ranks crawl on a small machine."""
+    marked = [pytest.param(*each, marks=[pytest.mark.slow] * (each[1] > 2)) for each in cases]
+    return pytest.mark.parametrize(("name", "size", "parallel"), marked)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +86,7 @@ TOGETHER = [
 ]
 
 
-@pytest.mark.parametrize(("name", "size", "parallel"), ALONE_AND_WITH_DATA + TOGETHER)
+@by_size(*ALONE_AND_WITH_DATA, *TOGETHER)
 def test_the_gradient_and_a_planted_factor_of_two(start, case, name, size, parallel):
     _, model, batch = case(name)
     ranks = start(name, size, parallel)
@@ -104,6 +113,7 @@ def test_the_gradient_and_a_planted_factor_of_two(start, case, name, size, paral
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_gradient_at_other_stages_and_offloaded(start, case, parallel, train):
     check(start("moe", 4, parallel, **train), *case("moe")[1:])
 
@@ -112,14 +122,19 @@ def test_the_gradient_at_other_stages_and_offloaded(start, case, parallel, train
     ("name", "parallel"),
     [("llama", "t2"), ("phi3", "t2"), ("mistral", "p2"), ("qwen3_next", "p2"), ("mixtral", "e2")],
 )
+@pytest.mark.slow
 def test_the_gradient_of_other_architectures(start, case, name, parallel):
     check(start(name, 2, parallel), *case(name)[1:])
 
 
 @pytest.mark.parametrize("parallel", ["t2 e2", "c2 p2"])
+@pytest.mark.slow
 def test_bfloat16_is_close(start, case, parallel):
     name = "moe" if "e" in parallel else "dense"
-    check(start(name, 4, parallel, dtype="bfloat16"), *case(name)[1:], tolerance=0.2)
+    ranks, (_, model, batch) = start(name, 4, parallel, dtype="bfloat16"), case(name)
+    gradient, _ = applied_gradient(ranks, ranks.step, batch)
+    reference.backward(model, batch)
+    assert relative_error(gradient, flat(reference.gradients(model))) < 0.1
 
 
 LORA = {"lora": {"rank": 3}}
@@ -131,6 +146,7 @@ PPO = {"algorithm": "ppo"}
     [(LORA, ""), (LORA, "t2 p2"), (PPO, "c2 p2"), (PPO, "t2")],
     ids=["lora-zero3", "lora-t2p2", "ppo-c2p2", "ppo-t2"],
 )
+@pytest.mark.slow
 def test_adapters_and_a_critic_learn_as_on_one_rank(start, case, sections, parallel):
     batch, moves = case("dense")[2], []
     for size, each, stage in ((1, "", 0), (4, parallel, 3)):
@@ -141,6 +157,7 @@ def test_adapters_and_a_critic_learn_as_on_one_rank(start, case, sections, paral
 
 
 @pytest.mark.parametrize("parallel", ["", "t2 p2"])
+@pytest.mark.slow
 def test_a_reference_in_the_trainer_gives_what_the_maskers_does(start, case, parallel, tmp_path):
     other = reference.load(write_model(tmp_path, "llama", vocab_size=51))
     batch, scored = case("dense")[2], []
@@ -165,6 +182,7 @@ def test_a_reference_in_the_trainer_gives_what_the_maskers_does(start, case, par
         ("dense", [(4, "t2 p2"), (2, ""), (4, "t2")]),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_goes_from_layout_to_layout(start, case, name, layouts, tmp_path):
     batch = case(name)[2]
     alone = start(name, 1, "", ADAMW, zero_stage=0)
@@ -181,6 +199,7 @@ def test_a_checkpoint_goes_from_layout_to_layout(start, case, name, layouts, tmp
 
 
 @pytest.mark.parametrize(("parallel", "offload"), [("p2 e2", "none"), ("", "all")])
+@pytest.mark.slow
 def test_a_checkpoint_continues_exactly(start, case, parallel, offload, tmp_path):
     batch = case("moe")[2]
     after_steps(ranks := start("moe", 4, parallel, ADAMW, offload=offload), batch)
@@ -190,12 +209,9 @@ def test_a_checkpoint_continues_exactly(start, case, parallel, offload, tmp_path
     assert torch.equal(after_steps(ranks, batch[1:]), expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "parallel"),
-    [("dense", 4, "t2 p2"), ("dense", 2, ""), ("moe", 4, "t2 e4"), ("moe", 4, "p2 e2")],
-)
+@by_size(("dense", 4, "t2 p2"), ("dense", 2, ""), ("moe", 2, "t2 e2"), ("moe", 4, "p2 e2"))
 def test_published_weights_load_in_plain_transformers(start, case, name, size, parallel, tmp_path):
-    folder, model, batch = case(name)
+    folder, _, batch = case(name)
     ranks = start(name, size, parallel, ADAMW)
     trained = after_steps(ranks, batch)
     checksum, *_ = ranks.publish_in_shards(version := tmp_path / "version", 100_000)
@@ -204,7 +220,8 @@ def test_published_weights_load_in_plain_transformers(start, case, name, size, p
     names = {name for file in files for name in load_file(file)}
     assert len(files) > 1
     assert names == set(load_file(folder / "model.safetensors"))
-    loaded = AutoModelForCausalLM.from_pretrained(version, config=model.config)
+    shutil.copy(folder / "config.json", version)
+    loaded = AutoModelForCausalLM.from_pretrained(version)
     assert torch.equal(flat(reference.weights(loaded)), trained)
 
     assert not torch.equal(after_steps(ranks, batch), trained)
@@ -223,18 +240,19 @@ def test_weights_that_are_not_finite_leave_no_files_and_no_rank_waiting(start, c
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("parallel", "most"), [("", 0.3), ("t2 e2", 0.3), ("p2", 0.3)])
-def test_no_rank_holds_the_whole_model(start, case, parallel, most):
+@pytest.mark.parametrize("parallel", ["", "t2 e2", "p2"])
+@pytest.mark.slow
+def test_no_rank_holds_the_whole_model(start, case, parallel):
     whole = sum(each.numel() for each in case("moe")[1].parameters())
-    assert all(whole / 5 < held < most * whole for held in start("moe", 4, parallel).numbers_held())
+    assert all(whole / 5 < held < 0.3 * whole for held in start("moe", 4, parallel).numbers_held())
 
 
 @pytest.mark.parametrize(
     ("name", "size", "parallel", "cause"),
     [
-        ("dense", 4, "t4", "must divide the 4 attention heads and the 2 key-value heads"),
+        ("lone key", 2, "t2", "must divide the 4 attention heads and the 1 key-value heads"),
         ("dense", 2, "e2", "it has no experts"),
-        ("moe", 4, "p4", "it has only 2 layers"),
+        ("one layer", 2, "p2", "it has only 1 layers"),
         ("mistral", 2, "c2", "sliding window of 12"),
         ("qwen3_next", 2, "c2", "need a whole sequence"),
     ],
