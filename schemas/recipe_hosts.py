@@ -63,6 +63,12 @@ class GpuSettings(Section):
     gateway: Share | None = None
     masker: Share | None = None
     evaluator: Share | None = None
+    memory_gb: Annotated[float, Field(gt=0, le=100_000)] | None = None
+
+    @property
+    def shares(self) -> dict[str, float | None]:
+        """By role."""
+        return {role: share for role, share in self if role != "memory_gb"}
 
     @field_validator("sglang")
     @classmethod

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
+from rollstream.model.accelerator import talk_over
 from rollstream.model.device import pick_device
 from rollstream.schemas.errors import InputError, RollstreamError
 
@@ -54,7 +55,8 @@ class Ranks:
         assert accelerator.device_name() == device.type, "DeepSpeed was imported too early"
         accelerator.set_device(device.index or 0)
         backend = accelerator.communication_backend_name()
-        dist.init_process_group(backend, store=_meet(rank, size), rank=rank, world_size=size)
+        store = _meet(rank, size, device)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
         messages = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         assert isinstance(messages, dist.ProcessGroup)
@@ -88,14 +90,13 @@ def _peers_alive() -> Iterator[None]:
         raise RollstreamError(f"another trainer rank has stopped: {error}") from error
 
 
-def _meet(rank: int, size: int) -> Store:
+def _meet(rank: int, size: int, device: torch.device) -> Store:
     """Opens the store through which the ranks exchange their addresses."""
     host = os.getenv("MASTER_ADDR", "localhost")
     host = "127.0.0.1" if host == "localhost" else host
     local = size == 1 or _is_loopback(host)
     if local:
-        interface = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
+        talk_over("lo0" if sys.platform == "darwin" else "lo", device.type)
     if size == 1:
         return HashStore()
 

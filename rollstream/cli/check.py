@@ -8,13 +8,14 @@ from rollstream.cli.check_examples import describe_rows
 from rollstream.cli.cluster_check import check_cluster
 from rollstream.cli.launch import process_counts
 from rollstream.cli.preflight import Inputs, check_user_code, model_paths, read_inputs
-from rollstream.cli.schedulers import Launcher
-from rollstream.cli.terminal import clip, say
+from rollstream.cli.schedulers import Launcher, local_seats
+from rollstream.cli.terminal import clip, note, say
 from rollstream.data import evaluation_tasks, prompt_messages
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import NO_LAG_LIMIT, Recipe
 from rollstream.schemas.recipe_algorithm import RejectionSampling
 from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.user_input import one_line
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
 
@@ -26,8 +27,11 @@ def command(path: Path, overrides: list[str]) -> None:
     for model in model_paths(recipe):
         if Path(model).is_dir():
             fetch_model(model)
-    for label, text in (_plan(recipe, inputs) | _device(recipe) | _prompts(recipe, inputs)).items():
+    device = _device(recipe)
+    prompts, longest = _prompts(recipe, inputs)
+    for label, text in (_plan(recipe, inputs) | device | prompts).items():
         say(f"{label:<10} {text}")
+    _show_memory(recipe, _longest_rollout(recipe, inputs, longest))
     for line in Launcher(recipe).placement():
         say(f"{'placement':<10} {line}")
     check_cluster(recipe)
@@ -52,7 +56,7 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
         "reward": _describe_rewards(recipe) or "given by the producers",
         "steps": f"{steps} of {train.groups_per_step} groups x {rollout.group_size} "
         f"rollouts, each up to {rollout.max_new_tokens} new tokens",
-        "update": f"AdamW at {train.lr:g}, ZeRO stage {train.zero_stage}",
+        "update": f"AdamW at {train.lr:g}, on {train.layout}",
         "staleness": f"at most {tickets} tickets open; "
         f"groups more than {recipe.lag_limit} versions old are dropped",
         "masks": _describe_masks(recipe.rejection_sampling),
@@ -121,6 +125,33 @@ def _device(recipe: Recipe) -> dict[str, str]:
     return {"device": f"{device.type}, in {dtype}"}
 
 
+def _show_memory(recipe: Recipe, length: int) -> None:
+    from rollstream.cli.memory.plan import Machine, MemoryPlan
+
+    seats = local_seats(recipe)
+    try:
+        plan = MemoryPlan(recipe, length, Machine.here(recipe), seats)
+        lines, warnings = list(plan.lines()), list(plan.warnings())
+    except Exception as error:  # an estimate refuses nothing, and configs differ in many ways
+        lines, warnings = [f"not planned: {one_line(str(error), 300)}"], []
+    else:
+        lines.insert(0, f"estimated for rollouts of up to {length:,} tokens")
+    for line in lines:
+        say(f"{'memory':<10} {line}")
+    for warning in warnings:
+        note(f"warning: {warning}")
+
+
+def _longest_rollout(recipe: Recipe, inputs: Inputs, prompt: int) -> int:
+    """Where the recipe does not bound it, it is taken to fill a pass."""
+    length = prompt + recipe.rollout.max_new_tokens
+    if recipe.offline:
+        length = recipe.data.max_tokens or recipe.train.micro_batch_tokens
+    elif recipe.gateway or not prompt:
+        length = max(length, recipe.train.micro_batch_tokens)
+    return min(length, inputs.facts.context_length)
+
+
 def _describe_masks(settings: RejectionSampling | None) -> str:
     if settings is None:
         return "none"
@@ -130,19 +161,22 @@ def _describe_masks(settings: RejectionSampling | None) -> str:
     return f"{settings.action} each {settings.level} whose {settings.metric} is {bounds}"
 
 
-def _prompts(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
-    """Renders every task, so that a row which the template or the context refuses shows now."""
+def _prompts(recipe: Recipe, inputs: Inputs) -> tuple[dict[str, str], int]:
+    """Renders every task, so that a row which the template or the context refuses shows now.
+
+    Also returns the longest prompt's length, or 0 if the tasks do not tell it.
+    """
     if not (inputs.tasks or recipe.gateway):
-        return {}
+        return {}, 0
     if recipe.offline:
         sets = {"training": inputs.tasks, "held-out": evaluation_tasks(recipe)}
-        return describe_rows(recipe, inputs.model, {k: rows for k, rows in sets.items() if rows})
+        return describe_rows(recipe, inputs.model, {k: rows for k, rows in sets.items() if rows}), 0
     from rollstream.text.chat import Chat
 
     chat, context = Chat(inputs.model, recipe.model), inputs.facts.context_length
     held_out = evaluation_tasks(recipe)
     if recipe.agent or not (tasks := inputs.tasks or held_out):
-        return {"template": clip(chat.render([{"role": "user", "content": "Hello"}]), 400)}
+        return {"template": clip(chat.render([{"role": "user", "content": "Hello"}]), 400)}, 0
     longest = 0
     for task in chain(inputs.tasks, held_out):
         try:
@@ -154,4 +188,4 @@ def _prompts(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
         longest = max(longest, length)
     first = chat.prompt_tokens(prompt_messages(tasks[0], recipe.data))
     text = clip(Decoder(inputs.model).decode(first), 400)
-    return {"prompts": f"up to {longest:,} tokens; the first is: {text}"}
+    return {"prompts": f"up to {longest:,} tokens; the first is: {text}"}, longest

@@ -1,13 +1,13 @@
 """Which of this machine's GPUs each process gets."""
 
 import os
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
 
 from rollstream.cli.launch import process_counts
+from rollstream.model.accelerator import hold_to_share, kind_for
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
@@ -26,22 +26,23 @@ class Seat:
 
 def visible_gpus(recipe: Recipe) -> list[str]:
     """Those that torch can use. None are placed if the recipe names one device for everything."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if recipe.model.device not in ("auto", "cuda") or not (listed or shutil.which("nvidia-smi")):
+    kind = kind_for(recipe.model.device)
+    if recipe.model.device not in ("auto", kind.type) or not kind.is_present:
         return []
-    count = int(ask_torch("torch.cuda.is_available() * torch.cuda.device_count()") or 0)
+    listed = os.environ.get(kind.visible)
+    count = int(ask_torch(kind.count_expression) or 0) if listed != "" else 0
     names = [name.strip() for name in listed.split(",")] if listed else map(str, range(count))
     return list(names)[:count]
 
 
 def free_share() -> float:
     """Of the first visible GPU's memory."""
-    return ask_torch("(memory := torch.cuda.mem_get_info())[0] / memory[1]") or 1
+    return ask_torch("(memory := torch.get_device_module().mem_get_info())[0] / memory[1]") or 1
 
 
 @cache
 def ask_torch(expression: str) -> float | None:
-    """In a process of its own, so that this one keeps neither torch nor a CUDA context."""
+    """In a process of its own, so that this one keeps neither torch nor a device's context."""
     command = [sys.executable, "-P", "-c", f"import torch; print({expression})"]
     try:
         return float(subprocess.run(command, capture_output=True, timeout=300).stdout.split()[-1])
@@ -58,7 +59,7 @@ def holds_a_model(role: str, recipe: Recipe) -> bool:
         "sglang": not recipe.sglang.urls,
         "rollout": samples or recipe.reward.model is not None or speaks,
         "gateway": own_engine,
-        "masker": recipe.masker_scores or bool(recipe.frozen_paths),
+        "masker": bool(recipe.masker_models),
         "evaluator": True,
     }.get(role, False)
 
@@ -68,7 +69,7 @@ def seat_processes(recipe: Recipe, gpus: list[str], roles: list[str]) -> dict[Pr
     counts = process_counts(recipe)
     wishes: dict[Process, float | None] = {
         (role, index): share
-        for role, share in recipe.gpus
+        for role, share in recipe.gpus.shares.items()
         if gpus and role in roles and holds_a_model(role, recipe)
         for index in range(counts[role])
     }
@@ -76,7 +77,7 @@ def seat_processes(recipe: Recipe, gpus: list[str], roles: list[str]) -> dict[Pr
     chosen: dict[Process, tuple[str, ...]] = {}
 
     def with_room(role: str, share: float) -> list[str]:
-        # NCCL refuses two ranks on one GPU.
+        # Collective libraries refuse two ranks on one GPU.
         ranks = {gpu for (other, _), own in chosen.items() if other == "trainer" for gpu in own}
         taken = ranks if role == "trainer" else set()
         return [gpu for gpu in gpus if free[gpu] >= share - _ROUNDING and gpu not in taken]
@@ -121,14 +122,11 @@ def describe(seats: dict[Process, Seat]) -> list[str]:
 
 def limit_memory(role: str, recipe: Recipe) -> None:
     """Holds this process to a stated share. Call it before torch is imported."""
-    share = getattr(recipe.gpus, role, None)
+    share, kind = recipe.gpus.shares.get(role), kind_for(recipe.model.device)
     if share == 0:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.update(kind.showing([]))
     elif share is not None and share < 1 and role != "sglang":
-        name = "PYTORCH_ALLOC_CONF"
-        name = name if name in os.environ else "PYTORCH_CUDA_ALLOC_CONF"
-        if "per_process_memory_fraction" not in (settings := os.environ.get(name, "")):
-            os.environ[name] = f"{settings},per_process_memory_fraction:{share:g}".lstrip(",")
+        hold_to_share(kind, share)
 
 
 def _no_room(process: Process, gpus: list[str]) -> InputError:

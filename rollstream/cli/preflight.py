@@ -59,6 +59,10 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     elif (tasks or recipe.gateway) and not recipe.offline:  # whose rows may be plain text
         require_chat_template(model)
     _check_other_models(recipe, model)
+    if trains and (recipe.train.parallel.in_use or any(value for _, value in recipe.moe)):
+        from rollstream.cli.layout_check import require_layout  # torch takes seconds to import
+
+        require_layout(recipe)
     if recipe.offline and tasks:
         with suppress(UnfitRow):
             Examples(recipe).group(tasks[0])

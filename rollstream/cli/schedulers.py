@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rollstream.cli.addresses import ADDRESS_VARIABLE
-from rollstream.cli.gpus import describe, holds_a_model, seat_processes, visible_gpus
+from rollstream.cli.gpus import Process, Seat, describe, holds_a_model, seat_processes, visible_gpus
 from rollstream.cli.handover import Handover
 from rollstream.cli.install import sglang_python
 from rollstream.cli.launch import DEFAULT_ENV, inherited_env, place, process_counts, role_command
@@ -22,11 +22,20 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.warm_start import WarmStart
 from rollstream.log.embedded import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
+from rollstream.model.accelerator import COLLECTIVE_PREFIXES, has_a_driver, kind_for
 from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE, admin_key
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
-_FORWARDED = ("ROLLSTREAM_", "SGLANG_", "AWS_", "FSSPEC_", "HF_", "NCCL_", "GLOO_", "PYTHONPATH")
+_FORWARDED = (
+    "ROLLSTREAM_",
+    "SGLANG_",
+    "AWS_",
+    "FSSPEC_",
+    "HF_",
+    "PYTHONPATH",
+    *COLLECTIVE_PREFIXES,
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Launcher:
         roles = list(process_counts(recipe))
         self.requests = {role: _request(role, recipe) for role in roles if _is_remote(role, recipe)}
         here = [role for role in roles if role not in self.requests]
-        self._seats = seat_processes(recipe, visible_gpus(recipe), here)
+        self._seats = local_seats(recipe)
         if "sglang" in here and not recipe.sglang.urls:
             sglang_python(recipe)
         allotted = ("sglang", 0) in self._seats or "sglang" in self.requests
@@ -61,7 +70,7 @@ class Launcher:
     @contextmanager
     def warming_up(self) -> Iterator[None]:
         """Only on the CPU: an import may look at the GPUs, which would then be fixed for all."""
-        has_gpus = self._seats or shutil.which("nvidia-smi") or os.path.exists("/dev/kfd")
+        has_gpus = self._seats or has_a_driver()
         on_cpu = self._recipe.model.device in ("auto", "cpu") and not has_gpus
         if sys.platform == "linux" and on_cpu and not self.requests:
             self._warm = WarmStart(inherited_env())
@@ -127,7 +136,8 @@ class Launcher:
             own = [
                 s for p, s in self._seats.items() if p == (role, index) or p[0] == role == "trainer"
             ]
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu for seat in own for gpu in seat.gpus)
+            kind = kind_for(self._recipe.model.device)
+            env |= kind.showing(gpu for seat in own for gpu in seat.gpus)
         return env
 
     def _remote_env(self, role: str, launch: str) -> dict[str, str]:
@@ -171,6 +181,11 @@ class Launcher:
             "--export=ALL",
         ]
         return ["srun", *flags, *shlex.split(settings.args), *role_command(role, "-")]
+
+
+def local_seats(recipe: Recipe) -> dict[Process, Seat]:
+    here = [role for role in process_counts(recipe) if not _is_remote(role, recipe)]
+    return seat_processes(recipe, visible_gpus(recipe), here)
 
 
 def _is_remote(role: str, recipe: Recipe) -> bool:

@@ -3,12 +3,15 @@
 import psutil
 import torch
 
+from rollstream.model.accelerator import apply_share, is_hidden
 from rollstream.schemas.errors import InputError
 
 
 def pick_device(setting: str, local_rank: int = 0) -> torch.device:
     """Resolves `model.device`. An accelerator named without an index goes by the local rank."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and is_hidden(accelerator.type):
+        accelerator = None
     if setting == "auto":
         # Apple's GPU has no distributed backend, so it is used only when asked for.
         setting = "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
@@ -16,7 +19,8 @@ def pick_device(setting: str, local_rank: int = 0) -> torch.device:
         device = torch.device(setting)
     except RuntimeError:
         raise InputError(
-            f"model.device: {setting!r} is not a device; use auto, cpu, cuda or cuda:1, for example"
+            f"model.device: {setting!r} is not a device that torch knows; use auto, cpu, cuda or "
+            "cuda:1, for example, or install the device's plug-in, such as torch_npu for npu"
         ) from None
     if device.type == "cpu":
         return torch.device("cpu")
@@ -28,7 +32,8 @@ def pick_device(setting: str, local_rank: int = 0) -> torch.device:
             f"model.device: {device.type}:{index} is needed, but this machine has {count} "
             f"{device.type} device(s)"
         )
-    return torch.device(device.type, index)
+    apply_share(device := torch.device(device.type, index))
+    return device
 
 
 def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
@@ -40,6 +45,6 @@ def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
 
 def memory_of(device: torch.device) -> int:
     """In bytes, used or not."""
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return psutil.virtual_memory().total
+    describe = getattr(torch.get_device_module(device.type), "get_device_properties", None)
+    # A CPU has no such function, nor has Apple's GPU, which uses the host's memory.
+    return int(describe(device).total_memory) if describe else psutil.virtual_memory().total

@@ -4,8 +4,7 @@ A graph has fixed shapes and addresses, so rows and length are rounded up, and i
 Weights change in place, so a graph outlasts them.
 """
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,14 +13,11 @@ from transformers import PreTrainedModel
 from rollstream.engines.local.attention import FixedAttention, plugged_into
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.rows import round_up
+from rollstream.model.accelerator import Recorder, Step, recorder_for
 
-Step = Callable[[], Tensor]
-Recorder = Callable[[Step], Step]
-"""Returns what repeats a step's kernels. It may run the step meanwhile."""
+__all__ = ["DecodeGraphs", "Recorder", "forgiving", "recorder_for"]
 
 _LEAST_LENGTH = 256
-# torch allows a process one capture at a time, and a judge or a user may have an engine too.
-_CAPTURING = threading.Lock()
 
 
 class DecodeGraphs:
@@ -59,10 +55,6 @@ class DecodeGraphs:
         return logits[0]
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    return _CudaRecorder(device) if device.type == "cuda" else None
-
-
 def forgiving(record: Recorder) -> Recorder:
     """A step that cannot be recorded, for lack of memory say, runs without a graph."""
 
@@ -73,34 +65,3 @@ def forgiving(record: Recorder) -> Recorder:
             return step
 
     return record_or_not
-
-
-class _CudaRecorder:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
-        # All graphs share the last one's memory, since only one runs at a time.
-        self._last: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, step: Step) -> Step:
-        graph, pool = torch.cuda.CUDAGraph(), self._last.pool() if self._last else None
-        # The outer stream is restored even by a capture that fails.
-        with (
-            _CAPTURING,
-            torch.cuda.device(self._device),
-            torch.cuda.stream(torch.cuda.current_stream()),
-        ):
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                step()  # libraries set themselves up on a first call, which cannot be recorded
-            # Other threads may be using the GPU, for a reward model or a simulated user.
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                output = step()
-        self._last = graph
-
-        def replay() -> Tensor:
-            with torch.cuda.device(self._device):
-                graph.replay()
-            return output
-
-        return replay

@@ -1,0 +1,40 @@
+# GRPO on GSM8K for a 7B model, on one machine with eight 80 GB GPUs: four train, three sample and
+# one scores. This layout is planned with `rollstream check`, and has not been run.
+#
+#   rollstream install sglang
+#   rollstream check examples/large/7b-on-8-gpus.yaml
+#   rollstream up examples/large/7b-on-8-gpus.yaml
+
+model:
+  path: Qwen/Qwen2.5-7B-Instruct
+
+data:
+  train: openai/gsm8k
+  subset: main
+  prompt_field: question
+  fields: [answer]
+  suffix: ' Work step by step, and end with the answer in \boxed{}.'
+
+reward:
+  function: rollstream.producers.rewards.maths:reward
+
+rollout:
+  engine: sglang
+  workers: 2
+  group_size: 8
+  max_new_tokens: 2048
+  max_batch: 256
+
+sglang:
+  servers: 3
+
+gpus:
+  memory_gb: 80
+
+train:
+  steps: 200
+  groups_per_step: 128
+  micro_batch_tokens: 8192
+  gradient_checkpointing: true
+  ranks: 4
+  zero_stage: 3

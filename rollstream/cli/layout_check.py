@@ -1,0 +1,54 @@
+"""Refusing a layout that a model cannot take, from its config alone. It imports torch."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from rollstream.model.adapters import head_of
+from rollstream.model.loading import Head
+from rollstream.model.skeleton import skeleton
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_parallel import ParallelSettings
+from rollstream.text.model_files import fetch_model
+
+
+def skeleton_of(path: str, head: Head = "tokens") -> PreTrainedModel:
+    return _skeleton(fetch_model(path, weights=False), head)
+
+
+def trained_models(recipe: Recipe) -> dict[str, PreTrainedModel]:
+    models = {"policy": skeleton_of(recipe.model.path, head_of(recipe))}
+    if recipe.critic:
+        path = recipe.critic.path or recipe.model.path
+        models["critic"] = skeleton_of(path, head_of(recipe, critic=True))
+    return models
+
+
+def sharded_models(recipe: Recipe) -> dict[str, PreTrainedModel]:
+    """The frozen ones on the trainer's ranks. One that has both jobs is held once."""
+    jobs = {path: f.removesuffix("_logprobs") for f, path in recipe.frozen_in_trainer.items()}
+    return {job: skeleton_of(path) for path, job in jobs.items()}
+
+
+def faults(recipe: Recipe, parallel: ParallelSettings) -> Iterator[str]:
+    from rollstream.trainer.parallel.rules import layout_faults, routing_faults  # slow to import
+
+    models = trained_models(recipe) | sharded_models(recipe)
+    yield from routing_faults(models["policy"], recipe)
+    for job, model in models.items():
+        for fault in layout_faults(model, parallel):
+            yield fault if job == "policy" else f"{fault} (it is the {job})"
+
+
+def require_layout(recipe: Recipe) -> None:
+    for fault in faults(recipe, recipe.train.parallel):
+        raise InputError(fault)
+
+
+@cache
+def _skeleton(folder: Path, head: Head) -> PreTrainedModel:
+    return skeleton(folder, torch.bfloat16, head)

@@ -1,0 +1,37 @@
+"""What a pass over tokens holds beside the weights. `width` is the compute type's, in bytes."""
+
+import math
+
+from rollstream.cli.memory.sizes import Sizes
+from rollstream.model.logprobs import CHUNK_ROWS, KEPT_LOGITS
+from rollstream.schemas.recipe import TrainSettings
+
+
+def in_a_layer(model: Sizes, width: int, tensor: int = 1) -> float:
+    """What one layer saves of each token for the backward pass."""
+    queries, keys = model.heads * model.head_width, model.key_heads * model.head_width
+    # Each of two norms keeps its input in float32, that input scaled, and its output.
+    norms = 2 * (4 + 2 * width) * model.hidden
+    attention = width * 2 * (queries + keys) + model.norms_heads * (4 + width) * (queries + keys)
+    # The gate, its activation, the up projection and their product. An expert has copies of the
+    # token as it comes and goes.
+    experts = model.experts_per_token * (4 * model.expert_inner + 2 * model.hidden)
+    return norms + (attention + width * (4 * model.inner + experts)) / tensor
+
+
+def activations(model: Sizes, width: int, tokens: int, train: TrainSettings) -> float:
+    parallel = train.parallel
+    layer = in_a_layer(model, width, parallel.tensor)
+    kept = width * model.hidden if train.gradient_checkpointing else layer
+    # A pipeline's first stage has as many passes under way as there are stages.
+    layers = math.ceil(model.layers / parallel.pipeline) * parallel.pipeline
+    # One more layer is being computed again, or has its gradients beside it.
+    return tokens / parallel.context * (layers * kept + layer)
+
+
+def logits(model: Sizes, tokens: float, trains: bool) -> float:
+    """In float32: the chunks that wait for the backward pass, and three that are worked on."""
+    if not model.outputs:
+        return 0
+    waiting = max(KEPT_LOGITS // (CHUNK_ROWS * model.outputs), 1) * CHUNK_ROWS if trains else 0
+    return 4 * model.outputs * (min(tokens, waiting) + 3 * min(tokens, CHUNK_ROWS))

@@ -1,0 +1,140 @@
+"""All that differs between makers of accelerators. Importing it does not import torch.
+
+Everything else goes through `torch.accelerator` and DeepSpeed's accelerator layer.
+"""
+
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+Step = Callable[[], "torch.Tensor"]
+Recorder = Callable[[Step], Step]
+"""Returns what repeats a step's kernels. It may run the step meanwhile."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    type: str
+    """As torch names it."""
+    visible: str
+    """The variable that lists the devices which a process may use."""
+    tool: str
+    """A program that comes with the driver."""
+    collectives: str
+    """How the variables of its collective library begin."""
+    ascending: bool = False
+    """Whether `visible` must be in order."""
+
+    @property
+    def is_present(self) -> bool:
+        """A hint that costs nothing. Only torch can tell."""
+        return bool(os.environ.get(self.visible) or shutil.which(self.tool))
+
+    @property
+    def count_expression(self) -> str:
+        return f"torch.{self.type}.is_available() * torch.{self.type}.device_count()"
+
+    def showing(self, devices: Iterable[str]) -> dict[str, str]:
+        """The environment of a process that sees only these."""
+        if self.ascending:
+            devices = sorted(devices, key=lambda name: (len(name), name))
+        return {self.visible: ",".join(devices)}
+
+
+CUDA = Kind("cuda", "CUDA_VISIBLE_DEVICES", "nvidia-smi", "NCCL_")
+KINDS = (
+    CUDA,
+    Kind("npu", "ASCEND_RT_VISIBLE_DEVICES", "npu-smi", "HCCL_", ascending=True),
+    Kind("xpu", "ZE_AFFINITY_MASK", "xpu-smi", "CCL_"),
+    Kind("mlu", "MLU_VISIBLE_DEVICES", "cnmon", "CNCL_"),
+)
+COLLECTIVE_PREFIXES = ("GLOO_", *(kind.collectives for kind in KINDS))
+
+_AMD_DRIVER = "/dev/kfd"
+# torch allows a process one capture at a time, and a judge or a user may have an engine too.
+_CAPTURING = threading.Lock()
+_shares: dict[str, float] = {}
+"""By type, the caps that can be set only once torch has the device."""
+
+
+def kind_for(setting: str) -> Kind:
+    """The kind that `model.device` names, or else the one that this machine seems to have."""
+    named = (kind for kind in KINDS if kind.type == setting.partition(":")[0])
+    return next(named, None) or next((kind for kind in KINDS if kind.is_present), CUDA)
+
+
+def has_a_driver() -> bool:
+    return any(shutil.which(kind.tool) for kind in KINDS) or os.path.exists(_AMD_DRIVER)
+
+
+def is_hidden(device_type: str) -> bool:
+    """Some drivers take an empty list for all devices. To us it means none."""
+    return any(kind.type == device_type and os.environ.get(kind.visible) == "" for kind in KINDS)
+
+
+def hold_to_share(kind: Kind, share: float) -> None:
+    """Of a device's memory. Call it before torch is imported."""
+    if kind is not CUDA:
+        _shares[kind.type] = share
+        return
+    name = "PYTORCH_ALLOC_CONF"
+    name = name if name in os.environ else "PYTORCH_CUDA_ALLOC_CONF"
+    if "per_process_memory_fraction" not in (settings := os.environ.get(name, "")):
+        os.environ[name] = f"{settings},per_process_memory_fraction:{share:g}".lstrip(",")
+
+
+def apply_share(device: "torch.device") -> None:
+    if device.type in _shares:
+        import torch
+
+        module = torch.get_device_module(device.type)
+        if cap := getattr(module, "set_per_process_memory_fraction", None):
+            cap(_shares[device.type], device.index)
+
+
+def talk_over(interface: str, device_type: str) -> None:
+    """Keeps the ranks' sockets on one network interface."""
+    own = (kind.collectives for kind in KINDS if kind is CUDA or kind.type == device_type)
+    for prefix in ("GLOO_", *own):
+        os.environ[f"{prefix}SOCKET_IFNAME"] = interface
+
+
+def recorder_for(device: "torch.device") -> Recorder | None:
+    """Other devices launch each kernel as it comes."""
+    return _cuda_recorder(device) if device.type == CUDA.type else None
+
+
+def _cuda_recorder(device: "torch.device") -> Recorder:
+    import torch
+
+    stream = torch.cuda.Stream(device)
+    # All graphs share the last one's memory, since only one runs at a time.
+    last: torch.cuda.CUDAGraph | None = None
+
+    def record(step: Step) -> Step:
+        nonlocal last
+        graph, pool = torch.cuda.CUDAGraph(), last.pool() if last else None
+        # The outer stream is restored even by a capture that fails.
+        with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step()  # libraries set themselves up on a first call, which cannot be recorded
+            # Other threads may be using the GPU, for a reward model or a simulated user.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                output = step()
+        last = graph
+
+        def replay() -> torch.Tensor:
+            with torch.cuda.device(device):
+                graph.replay()
+            return output
+
+        return replay
+
+    return record

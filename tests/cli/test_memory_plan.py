@@ -1,0 +1,236 @@
+"""The memory plan's arithmetic, verdicts and advice. benchmarks/memory.py measures it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from rollstream.cli import check, layout_check, up
+from rollstream.cli.gpus import seat_processes
+from rollstream.cli.launch import process_counts
+from rollstream.cli.layout_check import faults, skeleton_of
+from rollstream.cli.memory.need import GB
+from rollstream.cli.memory.plan import Machine, MemoryPlan
+from rollstream.cli.memory.sizes import Sizes
+from rollstream.model.adapters import load_policy
+from rollstream.model.loading import trained_parameters
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe_file import load_recipe, override_recipe
+from tests.support.architectures import write_model
+from tests.support.records import recipe
+
+LARGE = Path(__file__).parents[2] / "examples/large"
+SMALL, HUGE = "7b-on-8-gpus", "qwen3-235b-on-80-gpus"
+CONFIGS = {
+    "Qwen/Qwen2.5-7B-Instruct": AutoConfig.for_model(
+        "qwen2",
+        num_hidden_layers=28,
+        hidden_size=3584,
+        intermediate_size=18944,
+        num_attention_heads=28,
+        num_key_value_heads=4,
+        vocab_size=152064,
+    ),
+    "Qwen/Qwen3-235B-A22B": AutoConfig.for_model(
+        "qwen3_moe",
+        num_hidden_layers=94,
+        hidden_size=4096,
+        num_attention_heads=64,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=1536,
+        vocab_size=151936,
+    ),
+}
+LAPTOP = Machine(memory=16 * GB)
+SERVER = Machine(memory=1000 * GB, gpu_memory=80 * GB)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def configs(tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp("config") for name in CONFIGS}
+    for name, folder in folders.items():
+        CONFIGS[name].save_pretrained(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layout_check, "fetch_model", lambda p, weights: folders.get(p, Path(p)))
+        yield
+
+
+def example(name, *overrides):
+    return load_recipe(LARGE / f"{name}.yaml", overrides)
+
+
+def plan(settings, machine=LAPTOP, gpus=0):
+    seats = seat_processes(settings, list(map(str, range(gpus))), list(process_counts(settings)))
+    return MemoryPlan(settings, settings.rollout.max_new_tokens + 256, machine, seats)
+
+
+def rank(*overrides):
+    return plan(example(SMALL, *overrides)).planned["trainer"].need
+
+
+def state(terms):
+    return sum(terms.get(name, 0) for name in ("weights", "gradients", "optimizer"))
+
+
+def advised(settings, warning):
+    return override_recipe(settings, warning.rpartition(" with ")[2].split())
+
+
+@pytest.mark.parametrize(("name", "billions", "gpus"), [(SMALL, 7.6, 8), (HUGE, 235.1, 80)])
+def test_the_large_examples_fit_their_cards(name, billions, gpus):
+    settings = example(name)
+    assert round(Sizes.of(skeleton_of(settings.model.path)).parameters / 1e9, 1) == billions
+    assert list(plan(settings).warnings()) == list(faults(settings, settings.train.parallel)) == []
+    seats = seat_processes(settings, list(map(str, range(gpus))), list(process_counts(settings)))
+    assert sum(len(seat.gpus) for seat in seats.values()) == gpus
+    assert "has not been run" in (LARGE / f"{name}.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "on_device", "on_host"),
+    [
+        (["train.zero_stage=0", "model.dtype=float32"], 16, 0),
+        (["train.zero_stage=0"], 2 + 4 + 12 / 4, 0),  # bfloat16 runs at stage 1
+        (["train.zero_stage=2"], 2 + 16 / 4, 0),
+        ([], 18 / 4, 0),
+        (["train.offload=optimizer"], 2 / 4, 16 / 4),
+        (["train.offload=all"], 0, 18 / 4),
+        (["train.parallel.tensor=2"], 16 / 4, 0),
+        (["train.parallel.pipeline=2", "train.zero_stage=0"], 16 / 2, 0),
+        (["train.parallel.context=2", "train.offload=all"], 0, 16 / 4),
+    ],
+)
+def test_bytes_for_each_parameter_follow_the_layout(overrides, on_device, on_host):
+    need, count = rank(*overrides), 7.6156e9
+    found = state(need.device) / count, state(need.host) / count
+    assert found == pytest.approx((on_device, on_host), rel=1e-3)
+
+
+def test_a_critic_and_a_sharded_reference_are_the_trainers():
+    alone, with_critic = rank().device, rank("critic.lr=1e-5").device
+    assert state(with_critic) == pytest.approx(state(alone) * (1 + 7.07 / 7.62), rel=0.01)
+    assert with_critic["activations"] == alone["activations"]
+    beside = plan(example(SMALL, "loss.kl_weight=0.1")).planned
+    sharded = plan(example(SMALL, "loss.kl_weight=0.1", "reference.sharded=true")).planned
+    moved = beside["masker"].size - sharded["masker"].size
+    assert sharded["trainer"].need.device["frozen models"] == pytest.approx(moved / 4)
+
+
+@pytest.mark.parametrize("targets", [[], ["q_proj", "down_proj"]])
+def test_adapters_are_counted_as_peft_makes_them(tiny_model, targets):
+    settings = recipe(lora={"rank": 4, "target_modules": targets})
+    model = load_policy(settings, tiny_model, torch.device("cpu"), torch.float32)
+    made = sum(each.numel() for each in trained_parameters(model).values())
+    assert Sizes.of(skeleton_of(str(tiny_model)), settings.lora).adapters == made
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        (SMALL, ["train.zero_stage=0", "train.gradient_checkpointing=false"]),
+        (SMALL, ["train.ranks=1", "critic.lr=1e-5"]),
+        (SMALL, ["train.micro_batch_tokens=200000", "train.groups_per_step=1024"]),
+        (HUGE, ["train.parallel.pipeline=1", "train.parallel.expert=1", "gpus.memory_gb=80"]),
+    ],
+)
+def test_the_advised_layout_fits_and_is_accepted(name, overrides):
+    settings = example(name, *overrides)
+    (warning,) = plan(settings).warnings()
+    assert warning.startswith("the trainer needs about")
+    better = advised(settings, warning)
+    assert list(plan(better).warnings()) == list(faults(better, better.train.parallel)) == []
+    assert better.train.offload == "none"
+
+
+def test_offload_is_advised_only_to_a_host_with_room():
+    settings = example(SMALL, "train.ranks=1")
+    assert "train.offload=optimizer" in next(plan(settings, SERVER, 8).warnings())
+    assert "offload" not in next(plan(settings, Machine(100 * GB, 80 * GB), 8).warnings())
+
+
+def test_the_other_roles_get_advice_of_their_own():
+    server, masker = plan(example(HUGE, "gpus.sglang=1", "masker.engine=local")).warnings()
+    assert server.endswith("it fits with gpus.sglang=4")
+    assert "masker.engine=sglang" in masker
+    (copies,) = plan(example(HUGE, "sglang.args=--tp 2 --dp-size=4")).warnings()
+    assert copies.startswith("the sglang needs")
+    (share,) = plan(example(SMALL, "gpus.masker=0.1")).warnings()
+    assert "gpus.masker leaves it 8.0 GB" in share
+
+
+def test_roles_that_fit_alone_may_not_fit_together():
+    settings = example(SMALL, "rollout.engine=local", "train.ranks=1", "lora.rank=8")
+    assert list(plan(settings, SERVER, 4).warnings()) == []
+    (warning,) = plan(settings, SERVER, 1).warnings()
+    assert "together on GPU 0, which has 80.0 GB" in warning
+
+
+def test_on_a_cpu_all_roles_share_the_host():
+    (warning,) = plan(example(SMALL, "model.device=cpu")).warnings()
+    assert "of this host's 16.0 GB" in warning and "no layout fits" in warning
+
+
+def test_a_schedulers_gpus_are_judged_only_with_their_size():
+    found = plan(example(HUGE, "scheduler.type=ray", "gpus.memory_gb=null"), SERVER)
+    assert list(found.warnings()) == []
+    assert "set gpus.memory_gb" in list(found.lines())[-1]
+
+
+@pytest.fixture
+def tiny(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"model": {"path": str(tiny_model), "device": "cpu"}, "train": {"ranks": 4}}
+    (tmp_path / "tiny.yaml").write_text(json.dumps(settings))
+    return tmp_path / "tiny.yaml"
+
+
+def test_check_prints_the_layout_and_the_memory(tiny, capsys):
+    check.command(tiny, ["train.parallel.tensor=2"])
+    output = capsys.readouterr().out
+    assert "on 4 rank(s) at ZeRO stage 0, tensor 2" in output
+    assert "memory     4 x trainer: " in output and "on this host" in output
+
+
+def test_a_model_that_cannot_be_planned_passes_check(tiny, tiny_model, capsys):
+    config = shutil.copytree(tiny_model, tiny.parent / "odd") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "unheard_of"}))
+    check.command(tiny, ["model.path=./odd"])
+    output = capsys.readouterr().out
+    assert "not planned: cannot load" in output and "the recipe is valid" in output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("train.parallel.tensor=4", "the 2 key-value heads$"),
+        ("moe.routing_replay=true", "needs a mixture of experts"),
+        ("train.parallel.context=2 critic.path=./other", r"window .*\(it is the critic\)"),
+        ("train.parallel.context=2 teacher.path=./other teacher.sharded=true", "is the teacher"),
+    ],
+)
+def test_check_and_up_refuse_a_layout_that_a_model_cannot_take(tiny, overrides, words):
+    write_model(tiny.parent / "other", "mistral")
+    with pytest.raises(InputError, match=words):
+        check.command(tiny, overrides.split())
+    with pytest.raises(InputError, match=words):
+        up.command(tiny, overrides.split(), fresh=False)
+    assert not (tiny.parent / "runs").exists()
+
+
+def test_without_a_mesh_the_checks_of_up_import_no_torch(tiny):
+    script = """
+import sys, pathlib
+from rollstream.cli import up
+recipe = up.load_recipe(pathlib.Path("tiny.yaml"))
+up.read_inputs(recipe), up.Launcher(recipe)
+sys.exit("torch" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
