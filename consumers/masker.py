@@ -8,6 +8,7 @@ A sample ages while it waits, so the trainer checks both again.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -19,16 +20,19 @@ from rollstream.algorithms.admission import group_drop, misfit, untrainable, ver
 from rollstream.algorithms.masks import reject
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Output
+from rollstream.consumers.frozen import FrozenModels
+from rollstream.consumers.served_policy import ServedPolicy
 from rollstream.consumers.spot_checks import SpotChecks
 from rollstream.consumers.stage import run_stage
 from rollstream.engines.follower import Follower
+from rollstream.engines.sglang.engine import open_sglang
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Drop, Weights
+from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_algorithm import RejectionSampling
-from rollstream.schemas.rollouts import Group, Sample, Trajectory, sampled_logprobs
+from rollstream.schemas.rollouts import Group, Sample, sampled_logprobs
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 
 STAGE = "masker"
@@ -36,35 +40,40 @@ _ANSWER_SECONDS = 0.1
 
 
 class Policy(Protocol):
-    async def load(self, weights: Weights) -> None: ...
-
-    async def score(self, trajectories: list[Trajectory]) -> NDArray[np.float32]: ...
+    async def score_group(
+        self, group: Group, follower: Follower
+    ) -> tuple[NDArray[np.float32], int] | None:
+        """Log-probs and the one version that gave them, unless it cannot score this group."""
 
 
 class Frozen(Protocol):
-    async def add_logprobs(self, sample: Sample) -> Sample: ...
+    async def add_logprobs(self, sample: Sample) -> Sample | Drop: ...
 
 
 async def run_masker(recipe: Recipe, log: RunLog) -> None:
     paths = (recipe.model.path, *recipe.frozen_paths.values())
     own, *others = (read_facts(fetch_model(path, weights=False)) for path in paths)
     facts = replace(own, context_length=min(each.context_length for each in (own, *others)))
-    policy, frozen, notices = None, None, []
-    # Only a masker that scores pays for torch.
-    if recipe.masker_scores:
-        from rollstream.consumers.policy import LocalPolicy
-
-        policy = await asyncio.to_thread(LocalPolicy, recipe)
-        notices += [policy.notice] if policy.notice else []
-    if recipe.frozen_paths:
-        from rollstream.consumers.frozen import FrozenModels
-
-        frozen = await asyncio.to_thread(FrozenModels, recipe)
-        notices += frozen.notices
+    policy: Policy | None = None
+    frozen, notices = None, []
     tell = partial(log.report, STAGE, "notice")
-    for notice in dict.fromkeys(notices):
-        await tell(notice)
-    async with Follower.open(log, recipe, files=policy is not None) as follower:
+    holds_policy = recipe.masker_scores and recipe.masker.engine == "local"
+    async with AsyncExitStack() as stack:
+        if holds_policy:
+            # Only a masker that holds a model pays for torch.
+            from rollstream.consumers.policy import LocalPolicy
+
+            policy = local = await asyncio.to_thread(LocalPolicy, recipe)
+            notices += [local.notice] if local.notice else []
+        elif recipe.masker_scores:
+            engine = await stack.enter_async_context(open_sglang(recipe, facts, log))
+            policy = ServedPolicy(recipe, engine.router, tell)
+        if recipe.frozen_in_masker:
+            frozen = await asyncio.to_thread(FrozenModels, recipe)
+            notices += await frozen.check()
+        for notice in dict.fromkeys(notices):
+            await tell(notice)
+        follower = await stack.enter_async_context(Follower.open(log, recipe, files=holds_policy))
         logic = partial(Masker, recipe, facts, follower, policy, frozen=frozen, tell=tell)
         await run_stage(log, STAGE, logic, slow=bool(policy or frozen))
 
@@ -145,18 +154,17 @@ class Masker:
             await follower.catch_up()
         if drop := version_drop(group, follower.newest, self._recipe.lag_limit, STAGE):
             return drop
-        scored = await self._score(group)
-        verdict = apply_masks(group, scored, follower.loaded, self._recipe.rejection_sampling)
+        scored, version = await self._score(group) or (None, 0)
+        verdict = apply_masks(group, scored, version, self._recipe.rejection_sampling)
         if self._frozen and isinstance(verdict, Sample):
             return await self._frozen.add_logprobs(verdict)
         return verdict
 
-    async def _score(self, group: Group) -> NDArray[np.float32] | None:
+    async def _score(self, group: Group) -> tuple[NDArray[np.float32], int] | None:
         follower, checks = self._follower, self._spot_checks
         if self._policy is None or (checks and checks.spares(group, follower.newest)):
             return None
-        await follower.load_newest(self._policy.load)
-        scored = await self._policy.score(group.trajectories)
-        if checks and (notice := checks.compare(group, scored, follower.loaded)) and self._tell:
+        scored = await self._policy.score_group(group, follower)
+        if scored and checks and (notice := checks.compare(group, *scored)) and self._tell:
             await self._tell(notice)
         return scored

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.engines.follower import Follower
 from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_device, pick_dtype
 from rollstream.model.loading import assign_weights, load_model
@@ -12,7 +13,7 @@ from rollstream.model.scorer import Scorer
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Trajectory
+from rollstream.schemas.rollouts import Group, Trajectory
 from rollstream.store.tensors import read_tensors
 from rollstream.text.model_files import fetch_model
 
@@ -24,6 +25,7 @@ class LocalPolicy:
         dtype = pick_dtype(recipe.model.dtype, device)
         load = load_model if frozen else partial(load_policy, recipe)
         self._scorer = Scorer(load(fetch_model(frozen or recipe.model.path), device, dtype))
+        self._scorer.replay_routes(recipe.moe.routing_replay and not frozen)
         self._budget = recipe.train.micro_batch_tokens
         self._thread = ModelThread("policy", recipe.run.work_timeout)
         self.notice = self._scorer.self_check()
@@ -36,3 +38,9 @@ class LocalPolicy:
 
     async def score(self, trajectories: list[Trajectory]) -> NDArray[np.float32]:
         return await self._thread.run(lambda: self._scorer.score(trajectories, self._budget))
+
+    async def score_group(
+        self, group: Group, follower: Follower
+    ) -> tuple[NDArray[np.float32], int]:
+        await follower.load_newest(self.load)
+        return await self.score(group.trajectories), follower.loaded

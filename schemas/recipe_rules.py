@@ -70,6 +70,8 @@ def _scoring_servers(recipe: "Recipe") -> Iterator[str]:
                     f"{name}.url is among sglang.urls, which follow the run's versions: "
                     "a frozen model needs a server of its own"
                 )
+    if keys and recipe.model.images:
+        yield f"{keys[0]} gives a server only tokens to score, so it excludes model.images"
     temperatures = {
         "rollout.temperature": recipe.rollout.temperature,
         "gateway.temperature": recipe.gateway.temperature if recipe.gateway else None,

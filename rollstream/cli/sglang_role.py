@@ -20,6 +20,7 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.engines.local.grammar import Grammars
 from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Api, open_session
 from rollstream.engines.sglang.keeper import Keeper
+from rollstream.engines.sglang.routes import FLAG as ROUTES_FLAG
 from rollstream.engines.sglang.staging import Staging
 from rollstream.log.embedded import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog
@@ -103,6 +104,7 @@ def server_command(
     words = [str(word) for pair in flags.items() for word in pair]
     # Of two equal flags the later one counts, so the user's come last.
     words += ["--sleep-on-idle"] if device.type == "cpu" else []  # it shares the cores
+    words += [ROUTES_FLAG] if recipe.moe.routing_replay else []
     words += ["--incremental-streaming-output", *shlex.split(recipe.sglang.args)]
     return [str(python), "-P", "-m", "sglang.launch_server", *words], env
 

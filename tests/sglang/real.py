@@ -17,6 +17,30 @@ from tests.support.records import recipe
 
 KEY = "the-admin-key"
 
+# SGLang pins its buffer of routes through CUDA, and so would not start on a CPU.
+UNPINNED = """
+import sys
+from importlib.machinery import PathFinder
+
+
+class Unpin:
+    def find_spec(self, name, path, target=None):
+        if name != "sglang.srt.mem_cache.pool_host.common":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        run = spec.loader.exec_module
+
+        def exec_module(module):
+            run(module)
+            module._cuda_host_register = lambda *_, **__: None
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+sys.meta_path.insert(0, Unpin())
+"""
+
 
 def require_sglang():
     try:
@@ -26,11 +50,15 @@ def require_sglang():
 
 
 @contextmanager
-def real_server(model, folder):
+def real_server(model, folder, **sections):
     require_sglang()
     (port,) = free_ports(1)
-    settings = recipe(model={"path": str(model), "dtype": "float32"}, gateway={})
+    settings = recipe(model={"path": str(model), "dtype": "float32"}, gateway={}, **sections)
     command, env = server_command(settings, model, "127.0.0.1", port, folder)
+    if settings.moe.routing_replay:
+        (site := folder / "site").mkdir()
+        (site / "sitecustomize.py").write_text(UNPINNED)
+        env["PYTHONPATH"] = str(site)
     with (folder / "server.log").open("w") as output:
         env |= {"SGLANG_ADMIN_API_KEY": KEY, "OMP_WAIT_POLICY": "PASSIVE"}
         server = subprocess.Popen(

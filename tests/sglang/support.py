@@ -1,8 +1,10 @@
 """A stand-in for an SGLang server, whose faults a test can script. It counts up from the prompt."""
 
 import asyncio
+import base64
 import json
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,13 @@ from aiohttp import web
 
 from rollstream.engines.sglang.engine import SGLangEngine
 from rollstream.engines.sglang.router import Abilities
-from tests.support.records import FACTS, recipe
-from tests.support.tiny import CONTEXT
+from rollstream.schemas.rollouts import Group, Segment
+from tests.support.records import FACTS, recipe, trajectory
+from tests.support.tiny import CONTEXT, VOCAB_SIZE
 
 RUN = "run"
 ABLE = Abilities(max_prompt=CONTEXT - 7, max_total=CONTEXT, grammars=True, seeded=False)
+ROUTING = replace(ABLE, route_layers=2, route_experts=2)
 
 
 def ids(*tokens):
@@ -27,6 +31,40 @@ def tokens_of(generation):
 
 def spans_of(generation):
     return [(segment.version, len(segment.tokens)) for segment in generation.segments]
+
+
+def branched_group(name="g", version=0, temperature=1.0):
+    """A tree with a shared reply, a tool's answer, a greedy reply, a dead end and two roots."""
+
+    def given(*tokens, **fields):
+        return Segment(tokens=list(tokens), **fields)
+
+    def sampled(*tokens, **fields):
+        fields = {"version": version, "temperature": temperature} | fields
+        return given(*tokens, logprobs=[-5.0] * len(tokens), **fields)
+
+    tree = [given(2, 20, 3), sampled(9, 14), given(30, 7), sampled(11, 25, 4)]
+    tree += [sampled(12, parent=1), sampled(13, 15, temperature=0), sampled(16), given(17)]
+    tree += [given(5, parent=-1), sampled(18, 19), sampled(21, parent=0)]
+    line = [given(2, 20, 3), sampled(22, VOCAB_SIZE - 1, 23)]
+    rollouts = [trajectory(name, n, float(n), segments=each) for n, each in enumerate([tree, line])]
+    return Group(group=name, trajectories=rollouts, advantages=[-1.0, 1.0])
+
+
+def sampled_paths(group):
+    """For each sampled token, all tokens up to it and itself."""
+    for rollout in group.trajectories:
+        paths = []
+        for segment, parent in zip(rollout.segments, rollout.parents(), strict=True):
+            before = paths[parent] if parent >= 0 else []
+            paths.append(path := before + segment.tokens.tolist())
+            if segment.sampled:
+                yield from (path[: end + 1] for end in range(len(before), len(path)))
+
+
+def stub_logprob(path, label):
+    """Of the last token. It tells contexts and versions apart."""
+    return -4.0 - sum(n * token for n, token in enumerate(path, 1)) / 4096 - ord(label[-1]) / 256
 
 
 async def until(condition):
@@ -47,6 +85,10 @@ class Stub:
         self.held = 0
         self.frozen = False
         self.abort_after = None
+        self.first_expert = 0
+        """At position p, layer 1 uses this expert and the one p + 1 above. Layer 0 is dense."""
+        self.next_labels = []
+        """One is taken after each request for scores."""
 
     @property
     def url(self):
@@ -74,6 +116,8 @@ class Stub:
         if path in self.canned:
             status, kind, text = self.canned[path]
             return web.Response(status=status, body=text.encode(), headers={"Content-Type": kind})
+        if path == "/generate" and "logprob_start_len" in body:
+            return web.json_response({"meta_info": self._score(body)})
         if path == "/generate":
             return await self._generate(request, body)
         if path == "/update_weights_from_disk":
@@ -81,7 +125,23 @@ class Stub:
             self.loaded.append(sorted(each.name for each in Path(body["model_path"]).iterdir()))
         return web.json_response(self.info | {"weight_version": self.label})
 
+    def _score(self, body):
+        tokens, label = body["input_ids"], self.label
+        self.label = self.next_labels.pop(0) if self.next_labels else label
+        echoes = [token % (VOCAB_SIZE - 1) for token in tokens]  # as SGLang clips them
+        entries = [[stub_logprob(tokens[: n + 1], label), t, None] for n, t in enumerate(echoes)]
+        entries = entries[body["logprob_start_len"] :]
+        entries[0][0] = None
+        meta = {"finish_reason": {"type": "length"}, "weight_version": label}
+        return meta | {"input_token_logprobs": entries}
+
+    def _routes(self, body, sampled):
+        positions = range(body["routed_experts_start_len"], len(body["input_ids"]) + sampled - 1)
+        rows = [[0, 0, self.first_expert + p + 1, self.first_expert] for p in positions]
+        return base64.b64encode(np.array(rows, "<i4").tobytes()).decode()
+
     async def _generate(self, request, body):
+        body = {"stream": False} | body
         stream = web.StreamResponse()
         if body["stream"]:
             await stream.prepare(request)
@@ -98,6 +158,8 @@ class Stub:
             meta = {"weight_version": self.label, "finish_reason": None}
             meta |= {"output_token_logprobs": sampled, "completion_tokens": number}
             meta |= {"finish_reason": {"type": finish}, "weight_versions": spans} if finish else {}
+            if finish and body.get("return_routed_experts"):
+                meta["routed_experts"] = self._routes(body, number)
             if body["stream"]:
                 await stream.write(f"data: {json.dumps({'meta_info': meta})}\n\n".encode())
             if finish:

@@ -111,6 +111,26 @@ async def test_a_server_that_refuses_an_update_is_not_left_paused(
         await until(lambda: server.label == f"{log.name}/1")
 
 
+async def test_a_follower_that_is_stopped_does_not_hang_up_on_an_update(tmp_path):
+    sent, answer, done = asyncio.Event(), asyncio.Event(), []
+
+    class Slow:
+        async def admin(self, path, *_):
+            if path == UPDATE[1]:
+                sent.set()
+                await answer.wait()
+            done.append(path)
+
+    task = asyncio.create_task(keeper.update(Slow(), tmp_path, "run/1", 60))
+    await sent.wait()
+    task.cancel()
+    await asyncio.sleep(0.01)
+    answer.set()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert done == UPDATE
+
+
 async def test_a_guarded_gateways_servers_follow_orders_and_not_the_trainer(
     log, server, following, tiny_model, tmp_path
 ):

@@ -68,15 +68,22 @@ class Api:
         async with self._request(path, body, seconds, admin=True):
             pass
 
+    async def complete(self, body: Json) -> Json:
+        """A generation that is not streamed."""
+        async with self._request("/generate", body, None) as response:
+            return self._parse(await self._read(response))
+
     async def generate(self, body: Json) -> AsyncGenerator[Json]:
         """A stream's events, or else the one reply. Closing this ends the generation."""
+        if not body["stream"]:
+            yield await self.complete(body)
+            return
         async with self._request("/generate", body, None) as response:
-            if not body["stream"]:
-                yield self._parse(await self._read(response))
-                return
-            rest = b""
+            rest = bytearray()
             async for chunk in response.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
+                rest += chunk
+                # An event with experts has many chunks, and is searched only once.
+                *lines, rest = rest.split(b"\n") if b"\n" in chunk else [rest]
                 self._limit(len(rest))
                 for line in lines:
                     if line.startswith(b"data: {"):
@@ -135,7 +142,7 @@ class Api:
         if size > MAX_ANSWER_BYTES:
             raise ServerDown(f"{self} sent an answer of over {MAX_ANSWER_BYTES >> 20} MB")
 
-    def _parse(self, text: bytes) -> Json:
+    def _parse(self, text: bytes | bytearray) -> Json:
         try:
             return dict(json.loads(text))
         except (ValueError, TypeError):

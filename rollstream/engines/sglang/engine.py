@@ -4,17 +4,18 @@ import asyncio
 import resource
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
-from itertools import groupby
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
+from itertools import accumulate, groupby, pairwise
 from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
-from rollstream.engines.sglang.api import Json, KeyRefused, ServerDown
+from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown
 from rollstream.engines.sglang.reply import Reply, Token
 from rollstream.engines.sglang.router import Router, Server
+from rollstream.engines.sglang.routes import Routes
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
@@ -39,22 +40,29 @@ class SGLangEngine:
     ) -> Generation:
         """A reply that its server gives up goes on from its last token, on any server."""
         check_request(prompt, sampling, self._facts.vocab_size, self._facts.context_length)
+        if sampling.images:
+            raise InputError("SGLang is given only tokens: images need rollout.engine=local")
         tokens: list[Token] = []
+        routes = Routes() if sampling.routes else None
         fruitless = 0
         while True:
             context = np.append(prompt, np.array([each.id for each in tokens], np.int32))
             before = len(tokens)
             try:
                 async with self.router.lease(context) as server:
-                    if finish := await self._ask(server, context, sampling, watch, tokens):
-                        return Generation(_segments(tokens, sampling), finish)
-                    fault = f"{server.api} aborted it"
+                    finish = await self._ask(server, context, sampling, watch, tokens, routes)
+                if finish:
+                    reply = Generation(_segments(tokens, sampling), finish)
+                    return await self._with_routes(prompt, reply, routes) if routes else reply
+                fault = f"{server.api} aborted it"
             except ServerDown as error:
                 fault = str(error)
             except KeyRefused as error:  # no fault of this one task
                 raise RunFailed(str(error)) from None
             if sampling.grammar and not watch:
                 tokens.clear()  # a server cannot begin in the middle of a grammar
+                if routes:
+                    routes.keep(len(prompt))
             fruitless = 0 if len(tokens) > before else fruitless + 1
             if fruitless == MAX_ATTEMPTS or (sampling.grammar and tokens):
                 raise RollstreamError(f"a reply could not be completed: {fault}")
@@ -100,6 +108,7 @@ class SGLangEngine:
         sampling: Sampling,
         watch: Watch | None,
         tokens: list[Token],
+        routes: Routes | None,
     ) -> Finish | None:
         """Adds to `tokens`, also when it fails. None if the server aborted the reply."""
         able = server.abilities
@@ -122,6 +131,7 @@ class SGLangEngine:
             "return_logprob": True,
             "stream": watch is not None,
         }
+        body |= routes.request(server) if routes else {}
         reply = Reply(server.api, self.router.run, server.version)
         shown, stopped = 0, False
         try:
@@ -139,11 +149,43 @@ class SGLangEngine:
                 raise
         finally:
             tokens += reply.tokens[:shown]
+        if routes:
+            # An abort may come between a token and its route.
+            with suppress(RunFailed) if reply.finish == "abort" else nullcontext():
+                routes.take(server.api, reply.experts, len(context) + len(reply.tokens))
         if stopped or (tokens and reply.finish == "stop"):
             return "stop"
         if reply.finish is None:
             raise ServerDown(f"{server.api} broke a reply off")
         return "length" if tokens and reply.finish == "length" else None
+
+    async def _with_routes(
+        self, prompt: NDArray[np.int32], reply: Generation, routes: Routes
+    ) -> Generation:
+        tokens = np.concatenate([prompt, *(each.tokens for each in reply.segments)])
+        if not routes.covers(len(tokens)) and self.router.versions:
+            # The reply is worth more than its routes.
+            with suppress(RollstreamError, TimeoutError):
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    await self._read_routes(tokens, routes)
+        edges = accumulate((len(each.tokens) for each in reply.segments), initial=len(prompt))
+        segments = [
+            segment.model_copy(update={"experts": routes.of(*span)})
+            for segment, span in zip(reply.segments, pairwise(edges), strict=True)
+        ]
+        return Generation(segments, reply.finish, routes.of(0, len(prompt)))
+
+    async def _read_routes(self, tokens: NDArray[np.int32], routes: Routes) -> None:
+        """A stream that was left early has told none. One prefill costs less than its rest."""
+        async with self.router.lease(tokens) as server:
+            context = tokens[:-1][: server.abilities.max_prompt]
+            body = {
+                "input_ids": context.tolist(),
+                "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+            }
+            meta = (await server.api.complete(body | routes.request(server))).get("meta_info")
+            if isinstance(meta, dict):
+                routes.take(server.api, meta.get("routed_experts"), len(context) + 1)
 
     def _parameters(self, sampling: Sampling, room: int, seeded: bool) -> Json:
         """Every one is given, since a server fills in the model's own defaults."""

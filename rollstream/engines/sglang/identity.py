@@ -3,21 +3,65 @@
 import asyncio
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from rollstream.engines.sglang.api import Api, Refused
+from rollstream.engines.sglang.api import Api, Json, Refused
 from rollstream.engines.sglang.router import Abilities
+from rollstream.engines.sglang.routes import without_routes
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 from rollstream.text.model_folder import BOOKKEEPING_KEYS, CONFIG, read_json, read_tokenizer
 
 # Defaults for sampling or for new weights, which no forward pass reads.
 _DEFAULTS = {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"}
+# Files of every release spell these alike.
+_SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 
-async def examine(api: Api, model: Path) -> Abilities:
+async def examine(api: Api, model: Path, *, routes: bool = False) -> Abilities:
     """SGLang does not tell its model's shape, so this reads the files that it was started from."""
     info = await api.get("/server_info")
+    abilities, paths, overrides = _read(api, info)
+    await asyncio.to_thread(_compare, str(api), model, *paths, overrides)
+    if not routes:
+        return abilities
+    settings = _text_settings(await asyncio.to_thread(_settings, model))
+    layers, experts = settings.get("num_hidden_layers"), settings.get("num_experts_per_tok")
+    if not (isinstance(layers, int) and isinstance(experts, int)):
+        raise InputError(f"moe.routing_replay needs a mixture of experts, and {model} is none")
+    if not info.get("enable_return_routed_experts"):
+        raise without_routes(api)
+    return replace(abilities, route_layers=layers, route_experts=experts)
+
+
+async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
+    """Its longest prompt, and what is in doubt. It may be far away, and torch is not imported."""
+    abilities, (path, tokenizer), _ = _read(api, await api.get("/server_info"))
+    config = read_json(model / CONFIG)
+    kind = (await api.get("/model_info")).get("model_type")
+    if kind and kind not in (config.get("model_type"), _text_settings(config).get("model_type")):
+        raise InputError(
+            f"{api} has another model, {path}: it is a {one_line(kind, 80)}, "
+            f"and {model} is a {config.get('model_type')}"
+        )
+    doubt = f"{api} was started from {path}, whose weights are taken to be those of {model}"
+    try:
+        folder, words = _locate(str(api), path), _locate(str(api), tokenizer)
+    except InputError:
+        return abilities.max_prompt, doubt
+    ours, theirs = _text_settings(config), _text_settings(read_json(folder / CONFIG))
+    for key in (key for key in _SIZES if ours.get(key) != theirs.get(key)):
+        raise InputError(
+            f"{api} has another model, {path}: its {key} is {one_line(theirs.get(key), 80)}, "
+            f"and {model} has {one_line(ours.get(key), 80)}"
+        )
+    if not await asyncio.to_thread(_same_vocabulary, words, model):
+        raise InputError(f"{api} has another tokenizer than {model}: {tokenizer}")
+    return abilities.max_prompt, None if folder.samefile(model) else doubt
+
+
+def _read(api: Api, info: Json) -> tuple[Abilities, tuple[str, str], object]:
     try:
         paths = str(info["model_path"]), str(info.get("tokenizer_path") or info["model_path"])
         longest = int(info["max_req_input_len"])
@@ -30,8 +74,7 @@ async def examine(api: Api, model: Path) -> Abilities:
         overrides = json.loads(info.get("json_model_override_args") or "{}")
     except (KeyError, TypeError, ValueError) as error:
         raise Refused(f"{api.url} does not describe itself as SGLang does: {error!r}") from None
-    await asyncio.to_thread(_compare, str(api), model, *paths, overrides)
-    return abilities
+    return abilities, paths, overrides
 
 
 def _compare(server: str, model: Path, path: str, tokenizer: str, overrides: object) -> None:
@@ -43,8 +86,17 @@ def _compare(server: str, model: Path, path: str, tokenizer: str, overrides: obj
                 f"{server} has another model, {path}: its {key} is "
                 f"{one_line(theirs.get(key), 80)}, and model.path has {one_line(ours.get(key), 80)}"
             )
-    if read_tokenizer(_locate(server, tokenizer)).get_vocab() != read_tokenizer(model).get_vocab():
+    if not _same_vocabulary(_locate(server, tokenizer), model):
         raise InputError(f"{server} has another tokenizer than model.path: {tokenizer}")
+
+
+def _same_vocabulary(one: Path, other: Path) -> bool:
+    return bool(read_tokenizer(one).get_vocab() == read_tokenizer(other).get_vocab())
+
+
+def _text_settings(settings: dict[str, object]) -> dict[str, object]:
+    nested = settings.get("text_config")
+    return settings | nested if isinstance(nested, dict) else settings
 
 
 def _settings(folder: Path) -> dict[str, object]:

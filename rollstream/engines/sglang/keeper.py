@@ -2,12 +2,20 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from rollstream.engines.follower import Follower, fetch_promoted
-from rollstream.engines.sglang.api import Api, Refused, ServerDown, label_of, version_in
+from rollstream.engines.sglang.api import (
+    ANSWER_SECONDS,
+    Api,
+    Refused,
+    ServerDown,
+    label_of,
+    version_in,
+)
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.router import ROLE, Abilities
 from rollstream.engines.sglang.staging import Staging
@@ -34,10 +42,21 @@ async def update(api: Api, folder: Path, label: str, seconds: float) -> float:
         # Running requests keep their tokens, and are prefilled again under the new weights.
         await api.admin("/pause_generation", {"mode": "retract"})
         body = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
-        await api.admin("/update_weights_from_disk", body, seconds)
+        await _see_through(api.admin("/update_weights_from_disk", body, seconds))
     finally:
         await api.admin("/continue_generation", {})
     return time.monotonic() - began
+
+
+async def _see_through(request: Awaitable[None]) -> None:
+    """SGLang dies if the client of an update hangs up, so a cancellation waits a while for it."""
+    task = asyncio.ensure_future(request)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with suppress(RollstreamError, TimeoutError):
+            await asyncio.wait_for(task, ANSWER_SECONDS)
+        raise
 
 
 class Keeper:
@@ -57,7 +76,8 @@ class Keeper:
         while True:
             try:
                 await self._api.require_ready()
-                await self._serve(await examine(self._api, self._model))
+                routes = self._recipe.moe.routing_replay
+                await self._serve(await examine(self._api, self._model, routes=routes))
             except ServerDown as error:
                 if self._has_served or not starting:
                     await self._notice(f"waiting, since {error}")

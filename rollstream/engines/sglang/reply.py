@@ -21,6 +21,8 @@ class Reply:
         self.tokens: list[Token] = []
         self.finish: str | None = None
         """`stop`, `length` or `abort`."""
+        self.experts: object = None
+        """Still encoded. They come with the last event."""
         self._api, self._run, self._version = api, run, version
 
     def take(self, event: Json) -> None:
@@ -48,6 +50,7 @@ class Reply:
         for span in meta.get("weight_versions") or []:
             version, part = self._read_label(span["version"]), slice(span["start"], span["end"])
             tokens[part] = [token._replace(version=version) for token in tokens[part]]
+        self.experts = meta.get("routed_experts")
         self.finish = reason and reason["type"]
 
     def _read_label(self, label: object) -> int:

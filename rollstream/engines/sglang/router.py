@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Self
 
 import numpy as np
@@ -30,6 +30,9 @@ class Abilities:
     max_total: int
     grammars: bool
     seeded: bool
+    route_layers: int = 0
+    route_experts: int = 0
+    """The shape of a token's route, if it records experts."""
 
     def announce(self, url: str, version: int) -> Metric:
         values = {name: float(value) for name, value in vars(self).items()} | {"version": version}
@@ -38,10 +41,12 @@ class Abilities:
     @classmethod
     def announced(cls, metric: Metric) -> Self | None:
         values = metric.values
-        if (metric.role, metric.name) != (ROLE, "server") or set(cls.__annotations__) - set(values):
+        needed = {each.name for each in fields(cls) if each.default is MISSING}
+        if (metric.role, metric.name) != (ROLE, "server") or needed - set(values):
             return None
         sizes = int(values["max_prompt"]), int(values["max_total"])
-        return cls(*sizes, bool(values["grammars"]), bool(values["seeded"]))
+        route = int(values.get("route_layers", 0)), int(values.get("route_experts", 0))
+        return cls(*sizes, bool(values["grammars"]), bool(values["seeded"]), *route)
 
 
 @dataclass(eq=False)

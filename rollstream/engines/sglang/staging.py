@@ -32,7 +32,7 @@ class Staging:
             config = AutoConfig.from_pretrained(model, trust_remote_code=False)
             self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         parameters = named_weights(self._skeleton)
-        self._published = _shapes(parameters)
+        self._in_memory = _shapes(parameters)
         # transformers fuses experts in memory, and SGLang knows only the names in a checkpoint.
         self._saved = _shapes(revert_weight_conversion(self._skeleton, parameters))
         self._require_whole(model)
@@ -44,11 +44,12 @@ class Staging:
             stored = read_tensors(weights.uri, weights.checksum)
             tensors = named_weights(self._merge(stored)) if self._merge else stored
             found = _shapes(tensors) if self._merge else stored.shapes
-            if misfit := _first_misfit(self._published, found) or _first_misfit(
-                found, self._published
-            ):
+            # A merged adapter has its experts fused, and so has a version by an earlier release.
+            fused = not found.keys().isdisjoint(self._in_memory.keys() - self._saved.keys())
+            wanted = self._in_memory if fused or found == self._in_memory else self._saved
+            if misfit := _first_misfit(wanted, found) or _first_misfit(found, wanted):
                 raise WeightsUnreadable(f"the weights at {weights.uri} lack or misshape {misfit}")
-            if self._merge or self._saved != self._published:
+            if self._merge or wanted != self._saved:
                 saved = revert_weight_conversion(self._skeleton, dict(tensors))
                 write_tensors(target, {name: each.contiguous() for name, each in saved.items()})
             else:
@@ -72,7 +73,7 @@ class Staging:
         except (OSError, SafetensorError) as error:
             raise InputError(f"a weight file in {model} is damaged: {error}") from error
         found |= {f"{self._skeleton.base_model_prefix}.{name}": s for name, s in found.items()}
-        if (misfit := _first_misfit(self._saved, found)) and _first_misfit(self._published, found):
+        if (misfit := _first_misfit(self._saved, found)) and _first_misfit(self._in_memory, found):
             raise InputError(
                 f"the weights in {model} lack {misfit} under that name, so SGLang would not "
                 "take all of an update"

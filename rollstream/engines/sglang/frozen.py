@@ -1,0 +1,81 @@
+"""A running server that holds a reference or a teacher, and that no follower looks after."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.engines.sglang.api import Api, ServerDown, open_session
+from rollstream.engines.sglang.identity import examine_frozen
+from rollstream.engines.sglang.scoring import branches_of, score
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.rollouts import Trajectory
+
+RETRY_SECONDS = 1.0
+
+T = TypeVar("T")
+
+
+class FrozenServer:
+    def __init__(self, key: str, url: str, model: Path, wait: float) -> None:
+        """`key` is the recipe's for `url`. `model` needs no weights."""
+        self._key, self._url, self._model, self._wait = key, url, model, wait
+        self._label: str | None = None
+        self._max_prompt: int | None = None
+        """Unset until the server has been examined since it was last away."""
+
+    async def check(self) -> str | None:
+        """Returns a notice for the user if the server's model could not be made sure of."""
+        return await self._patiently(self._examine)
+
+    async def score(self, trajectories: Sequence[Trajectory]) -> NDArray[np.float32]:
+        """Raises BadRecord for rollouts that it will never score, and only for those."""
+        branches = branches_of(trajectories)
+
+        async def attempt(api: Api) -> NDArray[np.float32]:
+            if self._max_prompt is None:
+                await self._examine(api)
+            assert self._max_prompt is not None
+            logprobs, labels = await score(api, branches, self._max_prompt)
+            for label in labels:
+                self._require_frozen(api, label)
+            return logprobs
+
+        return await self._patiently(attempt)
+
+    async def _examine(self, api: Api) -> str | None:
+        await api.require_ready()
+        self._require_frozen(api, str((await api.get("/model_info")).get("weight_version")))
+        self._max_prompt, doubt = await examine_frozen(api, self._model)
+        return doubt and f"{self._key}: {doubt}"
+
+    def _require_frozen(self, api: Api, label: str) -> None:
+        if re.fullmatch(r".+/\d+", label):
+            raise InputError(
+                f"{api} follows a run's versions, and now has {label}: "
+                "start one of its own for the frozen model"
+            )
+        if self._label not in (None, label):
+            raise InputError(f"the weights of {api} have changed from {self._label} to {label}")
+        self._label = label
+
+    async def _patiently(self, attempt: Callable[[Api], Awaitable[T]]) -> T:
+        fault = "it has not answered"
+        try:
+            async with asyncio.timeout(self._wait), open_session() as session:
+                while True:
+                    try:
+                        return await attempt(Api(session, self._url))
+                    except ServerDown as error:
+                        fault, self._max_prompt = str(error), None
+                    await asyncio.sleep(RETRY_SECONDS)
+        except TimeoutError:
+            raise RollstreamError(
+                f"{self._key} could not be used for {self._wait:g} s (sglang.wait): {fault}"
+            ) from None
+        except InputError as error:
+            raise InputError(f"{self._key}: {error}") from None

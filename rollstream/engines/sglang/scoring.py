@@ -1,0 +1,118 @@
+"""The log-probs of a group's sampled tokens, read off a server's prefills."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.engines.sglang.api import Api, Refused, ServerDown
+from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.rollouts import Trajectory
+
+_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A path from a root to a sampled segment, which is one request."""
+
+    tokens: NDArray[np.int32]
+    positions: NDArray[np.int64]
+    """Ascending: its sampled tokens that no other branch scores."""
+    places: NDArray[np.int64]
+    """Where those stand in the order of `sampled_logprobs`."""
+
+
+def branches_of(trajectories: Sequence[Trajectory]) -> list[Branch]:
+    """Raises BadRecord for tokens whose log-probs a server would get wrong."""
+    for segment in (s for each in trajectories for s in each.segments):
+        if segment.images:
+            raise BadRecord(
+                "bad_image", "it has images, and a server is given only tokens to score"
+            )
+        if segment.sampled and segment.temperature != 1:
+            raise BadRecord(
+                "other_temperature",
+                f"it was sampled at temperature {segment.temperature:g}, and SGLang scores at 1",
+            )
+    firsts = accumulate((each.sampled_count for each in trajectories), initial=0)
+    return [b for t, first in zip(trajectories, firsts, strict=False) for b in _branches(t, first)]
+
+
+def _branches(trajectory: Trajectory, first: int) -> list[Branch]:
+    segments, parents = trajectory.segments, trajectory.parents()
+    places = list(accumulate((len(s.tokens) * s.sampled for s in segments), initial=first))
+    unscored = {index for index, segment in enumerate(segments) if segment.sampled}
+    branches = []
+    # Children come after their parents, so the last that is unscored has none below it.
+    while unscored:
+        path = [max(unscored)]
+        while parents[path[-1]] >= 0:
+            path.append(parents[path[-1]])
+        path.reverse()
+        starts = accumulate((len(segments[index].tokens) for index in path), initial=0)
+        own = [(i, start) for i, start in zip(path, starts, strict=False) if i in unscored]
+        unscored.difference_update(path)
+        branches.append(
+            Branch(
+                np.concatenate([segments[index].tokens for index in path]),
+                np.concatenate([start + np.arange(len(segments[i].tokens)) for i, start in own]),
+                np.concatenate([np.arange(places[i], places[i + 1]) for i, _ in own]),
+            )
+        )
+    return branches
+
+
+async def score(
+    api: Api, branches: Sequence[Branch], max_prompt: int
+) -> tuple[NDArray[np.float32], set[str]]:
+    """With the label of each version that had a part in it."""
+    if (longest := max(len(each.tokens) for each in branches)) > max_prompt:
+        raise BadRecord(
+            "too_long", f"{longest:,} tokens are over the {max_prompt:,} that {api} takes"
+        )
+    logprobs = np.empty(sum(len(each.places) for each in branches), np.float32)
+    labels: set[str] = set()
+    waiting = iter(branches)
+
+    async def work() -> None:
+        for branch in waiting:
+            logprobs[branch.places], label = await _ask(api, branch)
+            labels.add(label)
+
+    try:
+        async with asyncio.TaskGroup() as requests:
+            for _ in range(min(len(branches), _AT_ONCE)):
+                requests.create_task(work())
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    return logprobs, labels
+
+
+async def _ask(api: Api, branch: Branch) -> tuple[NDArray[np.float32], str]:
+    start = int(branch.positions[0]) - 1  # the first entry has no number
+    answer = await api.complete(
+        {
+            "input_ids": branch.tokens.tolist(),
+            "sampling_params": {"max_new_tokens": 0, "temperature": 0},
+            "return_logprob": True,
+            "logprob_start_len": start,
+        }
+    )
+    try:
+        meta = answer["meta_info"]
+        if (reason := meta["finish_reason"])["type"] == "abort":
+            kind = Refused if reason.get("status_code") == 400 else ServerDown
+            raise kind(f"{api} aborted a request: {reason.get('message')}")
+        entries = meta["input_token_logprobs"]
+        # It scores the vocabulary's last token rightly, but echoes it as 0.
+        echoes = zip(entries, branch.tokens[start:].tolist(), strict=True)
+        if any(entry[1] not in (token, 0) for entry, token in echoes):
+            raise ValueError("it scored other tokens")
+        logprobs = np.array([entry[0] for entry in entries], np.float32)
+        return logprobs[branch.positions - start], str(meta["weight_version"])
+    except (LookupError, TypeError, ValueError) as error:
+        raise ServerDown(f"{api} sent scores that cannot be read: {error!r}") from None

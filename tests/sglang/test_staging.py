@@ -1,0 +1,35 @@
+"""Handing a mixture of experts to a server, as the trainer publishes it."""
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from rollstream.engines.sglang.staging import Staging
+from rollstream.model.loading import named_weights
+from rollstream.model.weight_names import Publication, twin_of
+from rollstream.schemas.errors import WeightsUnreadable
+from rollstream.schemas.events import Promotion
+from rollstream.store.tensors import write_tensors
+from tests.support.architectures import write_model
+
+
+def published(model, folder, without=None):
+    weights = named_weights(model)
+    tensors = dict(Publication(weights, twin_of(model)).tensors(weights.get))
+    tensors = {name: each.clone() for name, each in tensors.items() if name != without}
+    return Promotion(version=1, uri=str(folder), checksum=write_tensors(folder, tensors))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "expert"),
+    [
+        ("qwen3_moe", "model.layers.1.mlp.experts.7.up_proj.weight"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.7.w3.weight"),
+    ],
+)
+def test_a_version_is_linked_as_it_is_unless_it_lacks_an_expert(tmp_path, architecture, expert):
+    folder = write_model(tmp_path / "model", architecture)
+    model, staging = AutoModelForCausalLM.from_pretrained(folder), Staging(folder, tmp_path / "s")
+    staged = staging.prepare(published(model, tmp_path / "whole"))
+    assert (staged / "model.safetensors").samefile(tmp_path / "whole" / "model.safetensors")
+    with pytest.raises(WeightsUnreadable, match=f"lack or misshape {expert}"):
+        staging.prepare(published(model, tmp_path / "partial", without=expert))
