@@ -26,6 +26,7 @@ from rollstream.consumers.spot_checks import SpotChecks
 from rollstream.consumers.stage import run_stage
 from rollstream.engines.follower import Follower
 from rollstream.engines.sglang.engine import open_sglang
+from rollstream.images.vision import Vision, vision_for
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -74,7 +75,13 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
         for notice in dict.fromkeys(notices):
             await tell(notice)
         follower = await stack.enter_async_context(Follower.open(log, recipe, files=holds_policy))
-        logic = partial(Masker, recipe, facts, follower, policy, frozen=frozen, tell=tell)
+        vision = None
+        if recipe.masker_models:  # or else the trainer looks at the images
+            folder = fetch_model(recipe.model.path, weights=False)
+            vision = await asyncio.to_thread(vision_for, recipe, folder)
+        logic = partial(
+            Masker, recipe, facts, follower, policy, frozen=frozen, tell=tell, vision=vision
+        )
         await run_stage(log, STAGE, logic, slow=bool(policy or frozen))
 
 
@@ -114,6 +121,7 @@ class Masker:
         closed: ClosedGroups,
         frozen: Frozen | None = None,
         tell: Callable[[str], Awaitable[None]] | None = None,
+        vision: Vision | None = None,
     ) -> None:
         self._recipe = recipe
         self._facts = facts
@@ -122,6 +130,7 @@ class Masker:
         self._closed = closed
         self._frozen = frozen
         self._tell = tell
+        self._vision = vision
         self._asked = 0.0
         self._spot_checks = SpotChecks() if recipe.masker.spot_check else None
 
@@ -144,6 +153,8 @@ class Masker:
 
     async def _judge(self, group: Group, written: float) -> Sample | Drop:
         fault = misfit(group.trajectories, self._facts.vocab_size, self._facts.context_length)
+        if self._vision and not fault:
+            fault = await asyncio.to_thread(self._vision.misfit, group.trajectories)
         if fault := fault or untrainable(group, self._recipe):
             return group_drop(group, STAGE, fault.reason, str(fault))
         follower = self._follower

@@ -43,7 +43,7 @@ class OpenGroup:
             return self._add_reward(record)
         if record.rollout in self._attempts:
             return False
-        tokens = record.token_count if isinstance(record, Trajectory) else 0
+        tokens = record.bulk if isinstance(record, Trajectory) else 0
         self._check_attempt(record, tokens)
         self.size = record.group_size
         self._tokens += tokens

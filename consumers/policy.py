@@ -1,11 +1,10 @@
 """The masker's own copy of a model."""
 
-from functools import partial
-
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.engines.follower import Follower
+from rollstream.images.vision import vision_for
 from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_device, pick_dtype
 from rollstream.model.loading import assign_weights, load_model
@@ -23,8 +22,12 @@ class LocalPolicy:
         """The run's own model, or the one at the path `frozen`."""
         device = pick_device(recipe.model.device)
         dtype = pick_dtype(recipe.model.dtype, device)
-        load = load_model if frozen else partial(load_policy, recipe)
-        self._scorer = Scorer(load(fetch_model(frozen or recipe.model.path), device, dtype))
+        folder = fetch_model(frozen or recipe.model.path)
+        if frozen:
+            model = load_model(folder, device, dtype, vision=vision_for(recipe, folder))
+        else:
+            model = load_policy(recipe, folder, device, dtype)
+        self._scorer = Scorer(model)
         self._scorer.replay_routes(recipe.moe.routing_replay and not frozen)
         self._budget = recipe.train.micro_batch_tokens
         self._thread = ModelThread("policy", recipe.run.work_timeout)

@@ -17,6 +17,7 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
     if data.eval and data.holdout:
         yield "data.eval and data.holdout both say what to evaluate on: set data.holdout=null"
     yield from _layout(recipe)
+    yield from _images(recipe)
     yield from _scoring_servers(recipe)
     if recipe.offline:
         yield from _offline(recipe)
@@ -79,6 +80,19 @@ def _scoring_servers(recipe: "Recipe") -> Iterator[str]:
     for key, temperature in temperatures.items():
         if keys and temperature not in (None, 1):
             yield f"{keys[0]} needs {key}=1, not {temperature:g}: SGLang scores at no other"
+
+
+def _images(recipe: "Recipe") -> Iterator[str]:
+    if not recipe.model.images:
+        if recipe.model.image_options:
+            yield "model.image_options needs model.images=true"
+        return
+    if recipe.offline:
+        yield f"model.images is for RL, and algorithm {recipe.algorithm} takes text only"
+    if recipe.critic:
+        yield "a critic reads text only, so it excludes model.images"
+    if recipe.rollout.engine == "sglang":
+        yield "SGLang is not given images, so model.images needs rollout.engine=local, or your own"
 
 
 def _offline(recipe: "Recipe") -> Iterator[str]:

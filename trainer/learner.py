@@ -17,6 +17,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import write_checkpoint
 from rollstream.text.model_files import fetch_model
+from rollstream.trainer.allocator import give_freed_memory_back
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.division import Minibatch, divide
 from rollstream.trainer.objective import Objective, Update, objective_of, value
@@ -88,6 +89,8 @@ class DeepSpeedLearner(Learner):
         self._ranks = ranks
         self._ranks_per_copy = recipe.train.parallel.ranks_per_copy
         self.leads = ranks.rank == 0
+        if recipe.train.zero_stage == 3 and ranks.device.type == "cpu":
+            give_freed_memory_back()
         self._policy = policy = Trainee(recipe, model_folder, ranks)
         self._publication = None
         if policy.engine.is_sharded or policy.twin:

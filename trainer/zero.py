@@ -208,6 +208,8 @@ class ZeroEngine(Engine):
             "zero_optimization": {
                 "stage": self._stage,
                 "reduce_bucket_size": 50_000_000,  # the default takes 2 GB
+                # The default keeps 500 million numbers gathered between a pass and its backward.
+                "stage3_max_reuse_distance": 0,
                 **{f"offload_{what}": host for what in offloaded[offload]},
             },
             "zero_force_ds_cpu_optimizer": False,  # torch's is fused too, and needs no compiler

@@ -3,6 +3,9 @@
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rollstream.cli.check_agents import describe_agents
 from rollstream.cli.check_examples import describe_rows
 from rollstream.cli.cluster_check import check_cluster
@@ -11,7 +14,10 @@ from rollstream.cli.preflight import Inputs, check_user_code, model_paths, read_
 from rollstream.cli.schedulers import Launcher, local_seats
 from rollstream.cli.terminal import clip, note, say
 from rollstream.data import evaluation_tasks, prompt_messages
+from rollstream.data.images import images_of, with_markers
+from rollstream.images.vision import vision_for
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import NO_LAG_LIMIT, Recipe
 from rollstream.schemas.recipe_algorithm import RejectionSampling
 from rollstream.schemas.recipe_file import load_recipe
@@ -173,19 +179,27 @@ def _prompts(recipe: Recipe, inputs: Inputs) -> tuple[dict[str, str], int]:
         return describe_rows(recipe, inputs.model, {k: rows for k, rows in sets.items() if rows}), 0
     from rollstream.text.chat import Chat
 
-    chat, context = Chat(inputs.model, recipe.model), inputs.facts.context_length
+    vision, context = vision_for(recipe, inputs.model), inputs.facts.context_length
+    chat = Chat(inputs.model, recipe.model, vision=vision)
+
+    def tokens_of(task: Task) -> NDArray[np.int32]:
+        messages = prompt_messages(task, recipe.data)
+        if vision:
+            messages = with_markers(messages, [*map(vision.admit, images_of(task, vision.shelf))])
+        return chat.prompt_tokens(messages)
+
     held_out = evaluation_tasks(recipe)
     if recipe.agent or not (tasks := inputs.tasks or held_out):
         return {"template": clip(chat.render([{"role": "user", "content": "Hello"}]), 400)}, 0
     longest = 0
     for task in chain(inputs.tasks, held_out):
         try:
-            length = len(chat.prompt_tokens(prompt_messages(task, recipe.data)))
+            length = len(tokens_of(task))
         except InputError as error:
             raise InputError(f"{task.source}: {error}") from error
         if length >= context:
             raise InputError(f"{task.source}: {length:,} tokens fill the context of {context:,}")
         longest = max(longest, length)
-    first = chat.prompt_tokens(prompt_messages(tasks[0], recipe.data))
+    first = tokens_of(tasks[0])
     text = clip(Decoder(inputs.model).decode(first), 400)
     return {"prompts": f"up to {longest:,} tokens; the first is: {text}"}, longest

@@ -16,12 +16,12 @@ from rollstream.schemas.recipe_parallel import ParallelSettings
 from rollstream.text.model_files import fetch_model
 
 
-def skeleton_of(path: str, head: Head = "tokens") -> PreTrainedModel:
-    return _skeleton(fetch_model(path, weights=False), head)
+def skeleton_of(path: str, head: Head = "tokens", images: bool = False) -> PreTrainedModel:
+    return _skeleton(fetch_model(path, weights=False), head, images)
 
 
 def trained_models(recipe: Recipe) -> dict[str, PreTrainedModel]:
-    models = {"policy": skeleton_of(recipe.model.path, head_of(recipe))}
+    models = {"policy": skeleton_of(recipe.model.path, head_of(recipe), recipe.model.images)}
     if recipe.critic:
         path = recipe.critic.path or recipe.model.path
         models["critic"] = skeleton_of(path, head_of(recipe, critic=True))
@@ -31,7 +31,7 @@ def trained_models(recipe: Recipe) -> dict[str, PreTrainedModel]:
 def sharded_models(recipe: Recipe) -> dict[str, PreTrainedModel]:
     """The frozen ones on the trainer's ranks. One that has both jobs is held once."""
     jobs = {path: f.removesuffix("_logprobs") for f, path in recipe.frozen_in_trainer.items()}
-    return {job: skeleton_of(path) for path, job in jobs.items()}
+    return {job: skeleton_of(path, images=recipe.model.images) for path, job in jobs.items()}
 
 
 def faults(recipe: Recipe, parallel: ParallelSettings) -> Iterator[str]:
@@ -50,5 +50,5 @@ def require_layout(recipe: Recipe) -> None:
 
 
 @cache
-def _skeleton(folder: Path, head: Head) -> PreTrainedModel:
-    return skeleton(folder, torch.bfloat16, head)
+def _skeleton(folder: Path, head: Head, images: bool) -> PreTrainedModel:
+    return skeleton(folder, torch.bfloat16, head, images)

@@ -11,6 +11,7 @@ from rollstream.cli.check_agents import check_agents, require_what_rows_need
 from rollstream.cli.terminal import note
 from rollstream.data import Tasks, evaluation_tasks, training_tasks
 from rollstream.data.examples import UnfitRow
+from rollstream.images.vision import vision_for
 from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.offline.workflow import Examples
@@ -59,6 +60,7 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     elif (tasks or recipe.gateway) and not recipe.offline:  # whose rows may be plain text
         require_chat_template(model)
     _check_other_models(recipe, model)
+    vision_for(recipe, model)  # only to refuse early
     if trains and (recipe.train.parallel.in_use or any(value for _, value in recipe.moe)):
         from rollstream.cli.layout_check import require_layout  # torch takes seconds to import
 
@@ -72,12 +74,9 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
 def model_paths(recipe: Recipe) -> list[str]:
     """Of every model that the run loads."""
     others = (recipe.critic.path if recipe.critic else None, recipe.reward.model)
+    frozen = [p for field, p in recipe.frozen_paths.items() if field not in recipe.frozen_urls]
     speakers = [each.path for each in recipe.speakers.values()]
-    return list(
-        dict.fromkeys(
-            [recipe.model.path, *recipe.frozen_paths.values(), *filter(None, [*others, *speakers])]
-        )
-    )
+    return list(dict.fromkeys([recipe.model.path, *frozen, *filter(None, [*others, *speakers])]))
 
 
 def _check_other_models(recipe: Recipe, own: Path) -> None:

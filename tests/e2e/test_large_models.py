@@ -18,8 +18,8 @@ pytestmark = pytest.mark.slow
 # Only the image says whether digits or letters are wanted, so a blind model gets 0.5 at most.
 BY_COLOUR = """
 def reward(task, transcript):
-    right = str.isdigit if task["colour"] == "red" else "abcdefghij".__contains__
-    return sum(map(right, transcript[-1]["content"][:4])) / 4
+    right = "0123456789" if task["colour"] == "red" else "abcdefghij"
+    return float(transcript[-1]["content"] in set(right))
 """
 
 
@@ -46,12 +46,14 @@ def test_a_mixture_of_experts_learns_on_a_mesh_and_its_steps_replay(tmp_path, on
 def test_a_vision_language_model_learns_what_only_the_image_says(tmp_path, on_cluster):
     write_task(tmp_path, write_vision_model(tmp_path / "vlm"))
     (tmp_path / "reward.py").write_text(BY_COLOUR)
-    images = {colour: png(colour) for colour in ("red", "blue")}
+    images = {colour: png(colour, (32, 32)) for colour in ("red", "blue")}
     for colour, data in images.items():
         (tmp_path / f"{colour}.png").write_bytes(data)
     rows = [{"prompt": "say", "image": f"{colour}.png", "colour": colour} for colour in images]
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    settings = ["model.images=true", "rollout.max_new_tokens=4", "train.steps=40", "train.lr=1e-3"]
+    settings = ["model.images=true", "rollout.max_new_tokens=1", "train.steps=30", "train.lr=1e-3"]
+    settings += ["rollout.group_size=16", "advantage.drop_no_signal=false", "staleness.run_ahead=1"]
+    settings += ["train.ranks=2", "train.zero_stage=3", "loss.entropy_bonus=0.05"]
     rollstream("up", "tiny.yaml", *on_cluster, *settings, cwd=tmp_path)
 
     trajectories = sorted(tail("trajectories", "run", cwd=tmp_path), key=lambda t: t["time"])

@@ -45,7 +45,7 @@ def carry_data(draft: Draft, kind: str) -> None:
             "AReaL reads this data in Python: see with rollstream check that it fits"
         )
     if any(name in (path or "").lower() for name in _WITH_IMAGES):
-        draft.to_do.append("data.train: this set has images, and Rollstream trains on text only")
+        draft.to_do.append("data.train: this set has images, so set model.images=true")
     if kind == "rl":
         _agent(draft)
     _evaluation(draft, kind)

@@ -49,14 +49,16 @@ class Roles:
         recipe, parts = self.recipe, []
         asks_the_gateway = role == "rollout" and recipe.agent is not None
         if role == "masker":
-            parts.append(self._scoring([_sizes(path) for path in recipe.masker_models], site))
+            parts.append(
+                self._scoring([_sizes(path, recipe) for path in recipe.masker_models], site)
+            )
         elif recipe.offline:  # the evaluator, which is done with a reference before it loads
             parts.append(self._scoring(self.trained[:1], site))
         elif role == "evaluator" or (recipe.rollout.engine != "sglang" and not asks_the_gateway):
             parts.append(self._engine(self.trained[0], site))
         if role in ("rollout", "evaluator"):
             paths = (each.path for each in recipe.speakers.values() if each.path)
-            parts += [self._engine(_sizes(path), site) for path in paths]
+            parts += [self._engine(_sizes(path, recipe), site) for path in paths]
             if recipe.reward.model:
                 reward = Sizes.of(skeleton_of(recipe.reward.model, "scalar"))
                 parts.append(self._scoring([reward], site))
@@ -125,8 +127,9 @@ class Roles:
         ]
 
 
-def _sizes(path: str) -> Sizes:
-    return Sizes.of(skeleton_of(path))
+def _sizes(path: str, recipe: Recipe) -> Sizes:
+    images = recipe.model.images and path in (recipe.model.path, *recipe.frozen_paths.values())
+    return Sizes.of(skeleton_of(path, images=images))
 
 
 def _loading(models: list[Sizes], width: int, site: Site) -> Need:

@@ -12,7 +12,6 @@ from rollstream.schemas.recipe import TrainSettings
 # DeepSpeed's sizes, in numbers. The first is ours, and the others are its defaults.
 _REDUCE_BUCKET = 5e7
 _PREFETCH = 5e7
-_REUSE_DISTANCE = 1e9
 _SUB_GROUP = 1e9
 _ALLREDUCE_BUCKET = 5e8
 
@@ -83,10 +82,7 @@ def _under_zero(model: Sizes, train: TrainSettings, width: int) -> _Held:
     # A parameter's gradient is whole until it is reduced. The output layer's is summed in float32.
     passing = {"buffers": buffers + (0 if model.adapters else (4 + width) * model.largest)}
     if stage == 3 and (ranks > 1 or train.offload == "all"):
-        # What is needed again within the reuse distance, there and back, stays gathered.
-        gathered = (
-            _REUSE_DISTANCE / 2 + _PREFETCH + max(model.largest, model.experts / model.layers)
-        )
+        gathered = _PREFETCH + max(model.largest, model.experts / model.layers)
         passing["gathered weights"] = width * min(whole, gathered)
     return _Held(always, Need(passing))
 
