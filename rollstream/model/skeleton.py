@@ -7,13 +7,15 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import add_adapters
 from rollstream.model.loading import Head, check_files, loading, model_class, require_whole
 from rollstream.model.weight_names import ByParameter, twin_of
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
+from rollstream.store.layout import SINGLE_FILE, shards_in
 from rollstream.store.tensors import TensorFile
 
 
@@ -38,7 +40,11 @@ def open_model(
     check_files(folder)
     model: Any = skeleton(folder, dtype, head, recipe.model.images)
     model.image_reader = vision_for(recipe, folder)
-    stored = ByParameter(twin_of(model), TensorFile(sorted(folder.glob("*.safetensors"))))
+    if is_quantised(folder):
+        raise InputError(f"{folder} is quantised, and cannot be loaded in shares: use its original")
+    # Those that transformers would read. A folder may hold other copies of the weights.
+    files = [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in(folder)
+    stored = ByParameter(twin_of(model), TensorFile(files))
     own, sources = model.state_dict(keep_vars=True), dict[int, str]()
     for name, tensor in own.items():
         if name in stored:  # a tied weight may be stored under either name
@@ -58,6 +64,13 @@ def open_model(
         replace(parameters[name], new[name].to("meta"))
     names = {n: sources[id(p)] for n, p in parameters.items() if id(p) in sources}
     return model, ChainMap(new, cast(Any, _Renamed(stored, names)))
+
+
+def is_quantised(folder: Path) -> bool:
+    """Only `from_pretrained` knows how to read such weights."""
+    with loading(folder):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return bool(getattr(config, "quantization_config", None))
 
 
 def replace(parameter: torch.nn.Parameter, value: Tensor) -> None:
