@@ -1,4 +1,4 @@
-# A vision-language model learns to count circles. It needs the `vision` extra.
+# Rewards a vision-language model for counting circles. It needs the `vision` extra.
 #
 #   rollstream up examples/vision/count.yaml
 

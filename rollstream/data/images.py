@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rollstream.data.columns import Row
+from rollstream.data.columns import Row, folded
 from rollstream.images.files import (
     MAX_IMAGES,
     as_data_url,
@@ -25,7 +25,8 @@ _PARTS = ("image", "image_url", "input_image")
 
 def with_checked_images(row: Row, folder: Path) -> Row:
     """Takes them from `images` or `image`, and from the parts of messages."""
-    column = FIELD if row.get(FIELD) is not None else "image"
+    filled = {folded(name): name for name, value in row.items() if value is not None}
+    column = filled.get(FIELD) or filled.get("image", FIELD)
     given = row.get(column)
     listed = list(given) if isinstance(given, list) else [given] if given else []
     inline: list[object] = []

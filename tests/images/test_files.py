@@ -43,6 +43,7 @@ TEXT = {"type": "text", "text": "what"}
     ("row", "texts"),
     [
         ({"prompt": "what", "image": "red.png"}, ["", "what"]),
+        ({"prompt": "what", "Image": "red.png"}, ["", "what"]),
         ({"prompt": "is <image> red", "images": ["red.png"]}, ["is ", " red"]),
         ({"prompt": "what", "images": [{"path": "red.png", "bytes": None}]}, ["", "what"]),
         ({"prompt": "what", "images": [url("red")]}, ["", "what"]),
