@@ -58,7 +58,7 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
     policy: Policy | None = None
     frozen, notices = None, []
     tell = partial(log.report, STAGE, "notice")
-    holds_policy = recipe.masker_scores and recipe.masker.engine == "local"
+    holds_policy = recipe.masker_holds_policy
     async with AsyncExitStack() as stack:
         if holds_policy:
             # Only a masker that holds a model pays for torch.

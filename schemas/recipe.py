@@ -278,8 +278,16 @@ class Recipe(Section):
     def masker_models(self) -> list[str]:
         """The path of each model that the masker holds itself."""
         frozen = {p for field, p in self.frozen_in_masker.items() if field not in self.frozen_urls}
-        own = self.masker_scores and self.masker.engine == "local"
-        return [self.model.path] * own + sorted(frozen)
+        return [self.model.path] * self.masker_holds_policy + sorted(frozen)
+
+    @property
+    def masker_holds_policy(self) -> bool:
+        return self.masker_scores and self.masker.engine == "local"
+
+    @property
+    def constrains_architecture(self) -> bool:
+        """Whether it has settings that only some models can take."""
+        return bool(self.train.parallel.in_use) or any(value for _, value in self.moe)
 
     @property
     def masker_scores(self) -> bool:

@@ -110,7 +110,7 @@ class Trainee:
 
 
 def _require_layout(model: Any, recipe: Recipe, role: Role) -> None:
-    if recipe.train.parallel.in_use or any(value for _, value in recipe.moe):
+    if recipe.constrains_architecture:
         from rollstream.trainer.parallel.rules import layout_faults, routing_faults
 
         routing = routing_faults(model, recipe) if role == "policy" else ()

@@ -19,6 +19,9 @@ from rollstream.trainer.batch import Batch
 from rollstream.trainer.engine import MOMENTS, Engine, T, Work
 from rollstream.trainer.ranks import Ranks
 
+REDUCE_BUCKET = 50_000_000
+"""In numbers. DeepSpeed's default takes 2 GB."""
+
 
 class ZeroEngine(Engine):
     repeats_another = False
@@ -207,7 +210,7 @@ class ZeroEngine(Engine):
             "communication_data_type": "fp32",
             "zero_optimization": {
                 "stage": self._stage,
-                "reduce_bucket_size": 50_000_000,  # the default takes 2 GB
+                "reduce_bucket_size": REDUCE_BUCKET,
                 # The default keeps 500 million numbers gathered between a pass and its backward.
                 "stage3_max_reuse_distance": 0,
                 **{f"offload_{what}": host for what in offloaded[offload]},

@@ -70,8 +70,9 @@ async def _forget(run: AttachedRun, conversation: str | None, user: str | None) 
     cut = False
     while await erase_groups(log, groups, max_age):
         cut = True
+    shelf = Shelf(run.recipe)
     for digest in found.images:
-        await asyncio.to_thread(Shelf(run.recipe).delete, digest)
+        await asyncio.to_thread(shelf.delete, digest)
     count = await erase_turns(log, found.conversations, max_age)
     say(f"erased conversations: {len(found.conversations):,}, with {count:,} records on turns")
     if cut:

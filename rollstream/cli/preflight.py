@@ -61,7 +61,7 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
         require_chat_template(model)
     _check_other_models(recipe, model)
     vision_for(recipe, model)  # only to refuse early
-    if trains and (recipe.train.parallel.in_use or any(value for _, value in recipe.moe)):
+    if trains and recipe.constrains_architecture:
         from rollstream.cli.layout_check import require_layout  # torch takes seconds to import
 
         require_layout(recipe)

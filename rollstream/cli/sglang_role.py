@@ -34,7 +34,8 @@ from rollstream.text.model_files import fetch_model, read_facts
 
 _STOP_SECONDS = 3
 # SGLang's own fraction is of the memory that is free, and leaves its activations out.
-_STATIC_SHARE = 0.85
+STATIC_SHARE = 0.85
+TOKENS_ON_A_CPU = 32_768
 _BAD_ARGUMENTS = 2
 
 
@@ -85,10 +86,10 @@ def server_command(
     share = recipe.gpus.sglang or 1
     if device.type == "cpu":
         # Left alone, its cache takes most of the machine's memory.
-        flags |= {"--attention-backend": "torch_native", "--max-total-tokens": 32_768}
+        flags |= {"--attention-backend": "torch_native", "--max-total-tokens": TOKENS_ON_A_CPU}
         env["SGLANG_USE_CPU_ENGINE"] = "1"
     elif share < 1:
-        flags["--mem-fraction-static"] = round(_STATIC_SHARE * min(share / free_share(), 1), 3)
+        flags["--mem-fraction-static"] = round(STATIC_SHARE * min(share / free_share(), 1), 3)
     elif share > 1 and not recipe.sglang.sets_layout:
         flags["--tp-size"] = int(share)
     if recipe.gateway and has_package(python.parents[1], "llguidance") and _takes_grammars(model):

@@ -57,11 +57,11 @@ def with_stored_images(task: Task, shelf: Shelf) -> Task:
 def with_markers(messages: list[Message], digests: list[str]) -> list[Message]:
     """Each image goes where the next `<image>` is, or else before the first question."""
     shown = [each | {"content": each["content"].replace(EDGE, "")} for each in messages]
-    if not (places := require_places(shown, len(digests))):
+    if not require_places(shown, len(digests)):
         question = next(each for each in shown if each["role"] == "user")
         question["content"] = PLACE * len(digests) + question["content"]
     markers = map(marker, digests)
-    for message in shown if digests or places else ():
+    for message in shown:
         first, *others = message["content"].split(PLACE)
         message["content"] = first + "".join(next(markers) + each for each in others)
     return shown

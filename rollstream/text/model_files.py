@@ -20,6 +20,7 @@ from rollstream.text.model_folder import (
     read_file,
     read_json,
     read_tokenizer,
+    text_settings,
     what_is_missing,
 )
 
@@ -57,9 +58,7 @@ def read_facts(folder: Path) -> ModelFacts:
     config = read_json(folder / CONFIG)
     if not config:
         raise InputError(f"{folder} {NO_CONFIG}")
-    # A multimodal model keeps its language model's settings one level down.
-    nested = config.get("text_config")
-    text = config | nested if isinstance(nested, dict) else config
+    text = text_settings(config)
 
     end_tokens = _tokenizer_end(folder)
     for settings in (config, text, read_json(folder / GENERATION_CONFIG)):

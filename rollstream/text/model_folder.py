@@ -42,6 +42,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
+def text_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model keeps its language model's settings one level down."""
+    nested = config.get("text_config")
+    return config | nested if isinstance(nested, dict) else config
+
+
 def read_tokenizer(folder: Path) -> Any:
     path = folder / TOKENIZER
     if not os.path.exists(path):

@@ -1,6 +1,6 @@
 """The tiny model's tokenizer, with other architectures."""
 
-from tests.support.tiny import CONTEXT, END, PAD, VOCAB_SIZE, write_tiny_model
+from tests.support.tiny import SETTINGS, write_tiny_model
 
 MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 OWN_SETTINGS = {
@@ -25,21 +25,7 @@ def write_model(folder, architecture, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": CONTEXT,
-        "initializer_range": 0.1,
-        "bos_token_id": None,
-        "eos_token_id": END,
-        "pad_token_id": PAD,
-    }
-    settings |= OWN_SETTINGS.get(architecture, {}) | changes
+    settings = SETTINGS | {"head_dim": 16} | OWN_SETTINGS.get(architecture, {}) | changes
     write_tiny_model(folder)
     torch.manual_seed(0)
     config = AutoConfig.for_model(architecture, **settings)

@@ -11,6 +11,20 @@ TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+SETTINGS = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    # Wide enough that a token's log-prob visibly depends on its context.
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": END,
+    "pad_token_id": PAD,
+}
 
 
 def write_tiny_model(folder, seed=0, **config):
@@ -29,21 +43,7 @@ def write_tiny_model(folder, seed=0, **config):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
 
-    settings = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT,
-        "tie_word_embeddings": True,
-        # Wide enough that a token's log-prob visibly depends on its context.
-        "initializer_range": 0.1,
-        "bos_token_id": None,
-        "eos_token_id": END,
-        "pad_token_id": PAD,
-    }
+    settings = SETTINGS | {"tie_word_embeddings": True}
     torch.manual_seed(seed)
     LlamaForCausalLM(LlamaConfig(**settings | config)).save_pretrained(folder)
     return folder

@@ -5,7 +5,7 @@ import io
 from PIL import Image
 
 from rollstream.images.files import as_data_url
-from tests.support.tiny import CONTEXT, END, PAD, write_tiny_model
+from tests.support.tiny import SETTINGS, write_tiny_model
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% for part in m.content %}"
@@ -42,20 +42,8 @@ def write_vision_model(folder):
     sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}}
     parts = Qwen2VLImageProcessor(**sizes), tokenizer, Qwen2VLVideoProcessor()
     Qwen2VLProcessor(*parts, chat_template=TEMPLATE).save_pretrained(folder)
-    text = {
-        "vocab_size": len(tokenizer),
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT,
-        "initializer_range": 0.1,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
-        "bos_token_id": None,
-        "eos_token_id": END,
-        "pad_token_id": PAD,
-    }
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    text = SETTINGS | {"vocab_size": len(tokenizer), "rope_parameters": rope}
     config = Qwen2VLConfig(
         text_config=text,
         vision_config={

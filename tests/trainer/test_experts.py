@@ -10,7 +10,6 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 from rollstream.schemas.errors import InputError
 from tests.support.architectures import write_model
 from tests.trainer import reference
-from tests.trainer.rank_pool import rank_pools
 from tests.trainer.reference import flat, make_batch, make_sample, relative_error
 from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient
 from tests.trainer.test_parallel import layout
@@ -24,12 +23,6 @@ layouts = pytest.mark.parametrize(
         *(pytest.param(2, each, 30, marks=pytest.mark.slow) for each in ("", "t2 e2", "c2", "p2")),
     ],
 )
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from rollstream.model.tree import pack
 from rollstream.trainer.division import FILLER, divide
 from tests.support.tiny import write_tiny_model
 from tests.trainer import reference
-from tests.trainer.rank_pool import SHARDED, rank_pools
+from tests.trainer.rank_pool import SHARDED
 from tests.trainer.reference import flat, make_batch, make_sample, relative_error
 
 TOLERANCE = 1e-4
@@ -25,12 +25,6 @@ KPOP = {"metric": "binary_kl", "upper": 2}
 
 stages = pytest.mark.parametrize("stage", range(4), ids="zero{}".format)
 sizes = pytest.mark.parametrize("size", [1, 2], ids="ranks{}".format)
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool
 
 
 @pytest.fixture(scope="module")

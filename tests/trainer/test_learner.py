@@ -12,7 +12,7 @@ from rollstream.schemas.errors import RollstreamError
 from rollstream.store.tensors import read_tensors
 from tests.support.tiny import write_tiny_model
 from tests.trainer import reference
-from tests.trainer.rank_pool import SHARDED, RankPool, rank_pools
+from tests.trainer.rank_pool import SHARDED, RankPool
 from tests.trainer.reference import flat, make_batch, relative_error
 
 # An epsilon well above rounding noise, which AdamW would otherwise blow up into whole steps.
@@ -32,12 +32,6 @@ BFLOAT16 = [(1, 0, "bfloat16"), (2, 2, "bfloat16"), (2, 3, "bfloat16")]
 CUDA_FLOAT32 = [(stage, "float32") for stage in range(4)]
 CUDA_BFLOAT16 = [(stage, "bfloat16") for stage in range(4)]
 every_layout = layouts(*FLOAT32, *BFLOAT16, cuda=[(0, "float32"), *CUDA_BFLOAT16])
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool
 
 
 @pytest.fixture(scope="module")

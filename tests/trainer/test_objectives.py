@@ -10,7 +10,7 @@ from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.rollouts import sampled_logprobs
 from tests.support.tiny import write_tiny_model
 from tests.trainer import reference
-from tests.trainer.rank_pool import SHARDED, rank_pools
+from tests.trainer.rank_pool import SHARDED
 from tests.trainer.reference import flat, make_batch, make_sample, relative_error
 
 RATE = 0.25
@@ -40,12 +40,6 @@ CASES = {
     "lora": {"lora": {"rank": 2}},
     "lora_ppo": {"lora": {"rank": 2}, "algorithm": "ppo"},
 }
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool
 
 
 @pytest.fixture(scope="module")

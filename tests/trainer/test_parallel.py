@@ -15,7 +15,6 @@ from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.store.layout import content_checksum
 from tests.support.architectures import write_model
 from tests.trainer import reference
-from tests.trainer.rank_pool import rank_pools
 from tests.trainer.reference import flat, make_batch, make_sample, relative_error
 from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
 from tests.trainer.test_learner import ADAMW, after_steps, weights_of
@@ -40,12 +39,6 @@ def by_size(*cases):
     """Four ranks crawl on a small machine."""
     marked = [pytest.param(*each, marks=[pytest.mark.slow] * (each[1] > 2)) for each in cases]
     return pytest.mark.parametrize(("name", "size", "parallel"), marked)
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool
 
 
 @pytest.fixture(scope="module")

@@ -11,11 +11,9 @@ from rollstream.cli.memory.need import Need
 from rollstream.cli.memory.passes import in_a_layer, logits
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.memory.trainer import rank_need
-from rollstream.cli.sglang_role import _STATIC_SHARE
+from rollstream.cli.sglang_role import STATIC_SHARE, TOKENS_ON_A_CPU
 from rollstream.engines.local.batch import CACHE_SHARE
 from rollstream.schemas.recipe import Recipe, TrainSettings
-
-_SGLANG_TOKENS_ON_A_CPU = 32_768
 
 
 @dataclass(frozen=True)
@@ -76,12 +74,12 @@ class Roles:
         """The least with which it serves. It fills the rest of its share with more cache."""
         model, width = self.trained[0], self._width(site)
         ways = max(1, gpus // _copies_in(self.recipe.sglang.args))
-        tokens = _SGLANG_TOKENS_ON_A_CPU if site.on_cpu else self.length
+        tokens = TOKENS_ON_A_CPU if site.on_cpu else self.length
         static = {
             "weights": width * model.parameters / ways,
             "cache": width * tokens * model.cached_per_token / min(ways, model.key_heads),
         }
-        working = {"working room": sum(static.values()) * (1 / _STATIC_SHARE - 1)}
+        working = {"working room": sum(static.values()) * (1 / STATIC_SHARE - 1)}
         merging = {"merged weights": float(width * model.parameters)} if model.adapters else {}
         return Need(static | working, merging).as_process(site.on_cpu)
 

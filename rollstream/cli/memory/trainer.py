@@ -8,9 +8,9 @@ from rollstream.cli.memory.need import Need
 from rollstream.cli.memory.passes import activations, in_a_layer, logits
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.schemas.recipe import TrainSettings
+from rollstream.trainer.zero import REDUCE_BUCKET
 
-# DeepSpeed's sizes, in numbers. The first is ours, and the others are its defaults.
-_REDUCE_BUCKET = 5e7
+# DeepSpeed's default sizes, in numbers.
 _PREFETCH = 5e7
 _SUB_GROUP = 1e9
 _ALLREDUCE_BUCKET = 5e8
@@ -74,7 +74,7 @@ def _under_zero(model: Sizes, train: TrainSettings, width: int) -> _Held:
         # into one piece, which the holes that a pass leaves cannot hold.
         piece = min(share, _SUB_GROUP) if stage == 3 and train.offload == "none" else share
         optimizer = {"optimizer": 12 * share, "update": 4 * piece}
-        buffers = 4 * min(trained, _REDUCE_BUCKET)
+        buffers = 4 * min(trained, REDUCE_BUCKET)
     always = Need(host=weights) if train.offload == "all" else Need(weights)
     always += Need(host=gradients) if train.offload != "none" and stage > 1 else Need(gradients)
     always += Need(optimizer) if train.offload == "none" else Need(host=optimizer)

@@ -11,7 +11,13 @@ from rollstream.engines.sglang.router import Abilities
 from rollstream.engines.sglang.routes import without_routes
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
-from rollstream.text.model_folder import BOOKKEEPING_KEYS, CONFIG, read_json, read_tokenizer
+from rollstream.text.model_folder import (
+    BOOKKEEPING_KEYS,
+    CONFIG,
+    read_json,
+    read_tokenizer,
+    text_settings,
+)
 
 # Defaults for sampling or for new weights, which no forward pass reads.
 _DEFAULTS = {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"}
@@ -26,7 +32,7 @@ async def examine(api: Api, model: Path, *, routes: bool = False) -> Abilities:
     await asyncio.to_thread(_compare, str(api), model, *paths, overrides)
     if not routes:
         return abilities
-    settings = _text_settings(await asyncio.to_thread(_settings, model))
+    settings = text_settings(await asyncio.to_thread(_settings, model))
     layers, experts = settings.get("num_hidden_layers"), settings.get("num_experts_per_tok")
     if not (isinstance(layers, int) and isinstance(experts, int)):
         raise InputError(f"moe.routing_replay needs a mixture of experts, and {model} is none")
@@ -40,7 +46,7 @@ async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
     abilities, (path, tokenizer), _ = _read(api, await api.get("/server_info"))
     config = read_json(model / CONFIG)
     kind = (await api.get("/model_info")).get("model_type")
-    if kind and kind not in (config.get("model_type"), _text_settings(config).get("model_type")):
+    if kind and kind not in (config.get("model_type"), text_settings(config).get("model_type")):
         raise InputError(
             f"{api} has another model, {path}: it is a {one_line(kind, 80)}, "
             f"and {model} is a {config.get('model_type')}"
@@ -50,7 +56,7 @@ async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
         folder, words = _locate(str(api), path), _locate(str(api), tokenizer)
     except InputError:
         return abilities.max_prompt, doubt
-    ours, theirs = _text_settings(config), _text_settings(read_json(folder / CONFIG))
+    ours, theirs = text_settings(config), text_settings(read_json(folder / CONFIG))
     for key in (key for key in _SIZES if ours.get(key) != theirs.get(key)):
         raise InputError(
             f"{api} has another model, {path}: its {key} is {one_line(theirs.get(key), 80)}, "
@@ -92,11 +98,6 @@ def _compare(server: str, model: Path, path: str, tokenizer: str, overrides: obj
 
 def _same_vocabulary(one: Path, other: Path) -> bool:
     return bool(read_tokenizer(one).get_vocab() == read_tokenizer(other).get_vocab())
-
-
-def _text_settings(settings: dict[str, object]) -> dict[str, object]:
-    nested = settings.get("text_config")
-    return settings | nested if isinstance(nested, dict) else settings
 
 
 def _settings(folder: Path) -> dict[str, object]:
