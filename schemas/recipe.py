@@ -287,7 +287,8 @@ class Recipe(Section):
     @property
     def constrains_architecture(self) -> bool:
         """Whether it has settings that only some models can take."""
-        return bool(self.train.parallel.in_use) or any(value for _, value in self.moe)
+        on_mesh = self.train.parallel.in_use or self.frozen_in_trainer
+        return bool(on_mesh) or any(value for _, value in self.moe)
 
     @property
     def masker_scores(self) -> bool:

@@ -202,13 +202,13 @@ class DeepSpeedLearner(Learner):
         return [minibatch[rollouts] for rollouts in division.passes[self._policy.engine.share]]
 
     def _with_frozen(self, batch: Batch, plan: list[Minibatch]) -> Batch:
-        columns: dict[str, Any] = {}
-        for field, path in self._recipe.frozen_in_trainer.items():
+        jobs, scored = self._recipe.frozen_in_trainer, dict[str, Any]()
+        for path in dict.fromkeys(jobs.values()):
             if path not in self._frozen:  # a logged step, from before the recipe was changed
                 self._frozen[path] = Trainee(self._recipe, fetch_model(path), self._ranks, "frozen")
             outputs = [self._frozen[path].infer(self._parts(batch[e.rollouts], e)) for e in plan]
-            columns[field.removesuffix("_logprobs")] = np.concatenate(outputs, axis=1)[0]
-        return replace(batch, **columns)
+            scored[path] = np.concatenate(outputs, axis=1)[0]
+        return replace(batch, **{f.removesuffix("_logprobs"): scored[p] for f, p in jobs.items()})
 
     def _with_targets(
         self, batch: Batch, plan: list[Minibatch], samples: list[Sample], baseline: Baseline | None

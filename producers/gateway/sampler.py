@@ -31,8 +31,11 @@ class Sampler:
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[Reply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
-        tasks = [asyncio.create_task(self._sample(n, on_pieces)) for n in range(self._ask.n)]
+        tasks = []
         try:
+            images = await self._exchange.images_in(self._prompt)
+            self._sampling = replace(self._sampling, images=images)
+            tasks = [asyncio.create_task(self._sample(n, on_pieces)) for n in range(self._ask.n)]
             choices = await asyncio.gather(*tasks)
         except asyncio.CancelledError:
             self._desk.drop_turn(
@@ -67,8 +70,7 @@ class Sampler:
             on_pieces(number, reader.feed(token))
             return reader.done
 
-        images = await self._exchange.images_in(self._prompt)
-        sampling = replace(self._sampling, seed=self._sampling.seed + number, images=images)
+        sampling = replace(self._sampling, seed=self._sampling.seed + number)
         generation = await self._desk.engine.generate(self._prompt.tokens, sampling, watch)
         # A forced reply holds nothing but calls, so what is left is one that was cut off.
         only_calls = ask.tool_choice == "required" and bool(reader.pieces)

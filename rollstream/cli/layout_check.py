@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from rollstream.model.adapters import head_of
 from rollstream.model.loading import Head
-from rollstream.model.skeleton import skeleton
+from rollstream.model.skeleton import require_unquantised, skeleton
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_parallel import ParallelSettings
@@ -47,6 +47,11 @@ def faults(recipe: Recipe, parallel: ParallelSettings) -> Iterator[str]:
 def require_layout(recipe: Recipe) -> None:
     for fault in faults(recipe, recipe.train.parallel):
         raise InputError(fault)
+    on_mesh = [*recipe.frozen_in_trainer.values()]
+    if recipe.train.parallel.in_use:
+        on_mesh += filter(None, [recipe.model.path, recipe.critic and recipe.critic.path])
+    for path in on_mesh:
+        require_unquantised(fetch_model(path, weights=False))
 
 
 @cache

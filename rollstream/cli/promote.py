@@ -82,12 +82,10 @@ def _keep(recipe: Recipe, orders: Orders, history: History, version: int) -> tup
 def _write_base_model(recipe: Recipe, files: RunFiles) -> tuple[str, str]:
     import torch
 
-    from rollstream.model.adapters import load_policy
-    from rollstream.model.loading import named_weights
-    from rollstream.store.tensors import write_tensors
+    from rollstream.model.adapters import load_policy, write_version
 
     model = load_policy(recipe, fetch_model(recipe.model.path), torch.device("cpu"), torch.float32)
     uri = files.promoted.new_uri(0)
-    checksum = write_tensors(files.draft(uri), named_weights(model), files.shard_bytes)
+    checksum = write_version(model, files.draft(uri), files.shard_bytes)
     files.send_promoted(Promotion(version=0, uri=uri, checksum=checksum))
     return uri, checksum

@@ -2,10 +2,11 @@
 
 import inspect
 import io
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,25 +29,9 @@ def vision_for(recipe: Recipe, folder: Path) -> "Vision | None":
 
 class Vision:
     def __init__(self, recipe: Recipe, folder: Path) -> None:
-        try:
-            import torchvision  # noqa: F401
-        except ImportError:
-            raise InputError(NEEDS_EXTRA) from None
-        from transformers import AutoProcessor
-
-        try:
-            self.processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-            self.token, self._token_id = str(self.processor.image_token), self._image_token_id()
-        except Exception as error:  # transformers has no common base for its errors
-            raise InputError(
-                f"model.images is set, but {folder} has no processor for images: {one_line(error)}"
-            ) from None
-        for name, value in recipe.model.image_options.items():
-            if (known := getattr(self.processor.image_processor, name, ...)) is ...:
-                raise InputError(f"model.image_options: the model's processor has no {name!r}")
-            if isinstance(value, dict) and known is not None:  # a size has a class of its own
-                value = type(known)(**value)
-            setattr(self.processor.image_processor, name, value)
+        self.processor = _processor(folder, json.dumps(recipe.model.image_options))
+        self.token = str(self.processor.image_token)
+        self._token_id = int(self.processor.tokenizer.convert_tokens_to_ids(self.token))
         others = (*self.processor.video_token_ids, *self.processor.audio_token_ids)
         self.reserved: list[int] = [self._token_id, *(each for each in others if each is not None)]
         """Tokens that the model replaces, so that none may be sampled."""
@@ -119,5 +104,27 @@ class Vision:
         Image.new("RGB", (64, 64), "white").save(file := io.BytesIO(), "PNG")
         return file.getvalue(), self.tokens_of(self.admit(file.getvalue()))
 
-    def _image_token_id(self) -> int:
-        return int(self.processor.tokenizer.convert_tokens_to_ids(str(self.processor.image_token)))
+
+@lru_cache(maxsize=4)
+def _processor(folder: Path, options: str) -> Any:
+    """A process asks for it several times, and each load reads the whole tokenizer."""
+    try:
+        import torchvision  # noqa: F401
+    except ImportError:
+        raise InputError(NEEDS_EXTRA) from None
+    from transformers import AutoProcessor
+
+    try:
+        processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        processor.tokenizer.convert_tokens_to_ids(str(processor.image_token))
+    except Exception as error:  # transformers has no common base for its errors
+        raise InputError(
+            f"model.images is set, but {folder} has no processor for images: {one_line(error)}"
+        ) from None
+    for name, value in json.loads(options).items():
+        if (known := getattr(processor.image_processor, name, ...)) is ...:
+            raise InputError(f"model.image_options: the model's processor has no {name!r}")
+        if isinstance(value, dict) and known is not None:  # a size has a class of its own
+            value = type(known)(**value)
+        setattr(processor.image_processor, name, value)
+    return processor

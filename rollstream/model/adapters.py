@@ -1,5 +1,6 @@
 """LoRA through PEFT. The model stays the one that was loaded, with some layers wrapped."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -55,10 +56,14 @@ def write_merged(
     recipe: Recipe, folder: Path, tensors: Mapping[str, torch.Tensor], target: Path
 ) -> str:
     """For an engine that knows nothing of adapters. Returns the checksum."""
-    model = whole_model(recipe, folder, tensors)
+    return write_version(whole_model(recipe, folder, tensors), target)
+
+
+def write_version(model: PreTrainedModel, target: Path, shard_bytes: float = math.inf) -> str:
+    """Under the names that the trainer would publish it with. Returns the checksum."""
     weights = named_weights(model)
     twin = twin_of(model) if is_published_under_file_names(model) else None
-    return write_tensors(target, dict(Publication(weights, twin).tensors(weights.get)))
+    return write_tensors(target, dict(Publication(weights, twin).tensors(weights.get)), shard_bytes)
 
 
 def write_adapter(

@@ -3,6 +3,7 @@
 Tokens are shared only if that is equal too, or a result would depend on what it was packed with.
 """
 
+import weakref
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,27 +11,54 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.schemas.rollouts import ImageRef, Segment, Trajectory
+from rollstream.schemas.rollouts import Segment, Trajectory
 
 
 class Marks(NamedTuple):
-    """One segment's, for each of its tokens."""
+    """One segment's."""
 
     keys: NDArray[Any]
-    """The token in the lower 32 bits, and a digest of the rest above them."""
-    routes: NDArray[np.int16]
-    images: list[ImageRef]
+    """For each token, itself in the lower 32 bits, and a digest of the rest above them."""
+    segment: Segment
+    follower: Segment | None
 
 
 Marked = tuple[NDArray[np.int64], Marks]
 """With the nodes that a segment's first tokens became."""
 
+_known: dict[int, list[Marks]] = {}
+"""By `id`, while it lives. A step packs a trajectory several times, and routes are large."""
+
 
 def marks_of(trajectory: Trajectory) -> list[Marks]:
     """Empty if its tokens say it all."""
-    segments = trajectory.segments
-    if all(segment.experts is None and not segment.images for segment in segments):
+    if all(segment.experts is None and not segment.images for segment in trajectory.segments):
         return []
+    if (key := id(trajectory)) not in _known:
+        _known[key] = _marks(trajectory)
+        weakref.finalize(trajectory, _known.pop, key, None)
+    return _known[key]
+
+
+def routes_by_node(
+    marked: Sequence[Marked], places: NDArray[np.int64], shape: tuple[int, int]
+) -> NDArray[np.int16]:
+    routes = np.full((len(places), *shape), -1, np.int16)
+    for nodes, marks in marked:
+        taken = _routes_taken(marks.segment, marks.follower, shape[0] * shape[1])
+        routes[places[nodes]] = taken[: len(nodes)].reshape(-1, *shape)
+    return routes
+
+
+def images_by_node(marked: Sequence[Marked], places: NDArray[np.int64]) -> dict[int, str]:
+    found = ((nodes, image) for nodes, marks in marked for image in marks.segment.images or ())
+    return {
+        int(places[nodes[each.at]]): each.digest for nodes, each in found if each.at < len(nodes)
+    }
+
+
+def _marks(trajectory: Trajectory) -> list[Marks]:
+    segments = trajectory.segments
     followers: dict[int, Segment] = {}
     for segment, parent in zip(segments, trajectory.parents(), strict=True):
         if parent not in followers or segment.sampled > followers[parent].sampled:
@@ -39,36 +67,24 @@ def marks_of(trajectory: Trajectory) -> list[Marks]:
     width = max(widths, default=0)
     marks = []
     for index, segment in enumerate(segments):
-        # A record has the route that predicted a token, and a node needs the one that it took.
-        routes = np.full((len(segment.tokens), width), -1, np.int16)
-        if (own := _rows(segment, width)) is not None:
-            routes[:-1] = own[1:]
-        if (following := _rows(followers.get(index), width)) is not None:
-            routes[-1] = following[0]
-        digests = (routes + 1) @ _multipliers(width) >> 32
-        for image in (images := segment.images or []):
+        follower = followers.get(index)
+        digests = (_routes_taken(segment, follower, width) + 1) @ _multipliers(width) >> 32
+        for image in segment.images or ():
             # Two places, so that 64 bits tell images apart, where a clash would go unseen.
             halves = np.frombuffer(bytes.fromhex(image.digest), np.int32, 2)
             digests[image.at : image.at + 2] ^= halves[: len(digests) - image.at]
-        marks.append(Marks(digests << 32 | segment.tokens, routes, images))
+        marks.append(Marks(digests << 32 | segment.tokens, segment, follower))
     return marks
 
 
-def routes_by_node(
-    marked: Sequence[Marked], places: NDArray[np.int64], shape: tuple[int, int]
-) -> NDArray[np.int16]:
-    routes = np.full((len(places), *shape), -1, np.int16)
-    for nodes, marks in marked:
-        if marks.routes.shape[1] == shape[0] * shape[1]:
-            routes[places[nodes]] = marks.routes[: len(nodes)].reshape(-1, *shape)
+def _routes_taken(segment: Segment, follower: Segment | None, width: int) -> NDArray[np.int16]:
+    """A record has the route that predicted a token, and a node needs the one that it took."""
+    routes = np.full((len(segment.tokens), width), -1, np.int16)
+    if (own := _rows(segment, width)) is not None:
+        routes[:-1] = own[1:]
+    if (following := _rows(follower, width)) is not None:
+        routes[-1] = following[0]
     return routes
-
-
-def images_by_node(marked: Sequence[Marked], places: NDArray[np.int64]) -> dict[int, str]:
-    found = ((nodes, image) for nodes, marks in marked for image in marks.images)
-    return {
-        int(places[nodes[each.at]]): each.digest for nodes, each in found if each.at < len(nodes)
-    }
 
 
 def _rows(segment: Segment | None, width: int) -> NDArray[np.int16] | None:

@@ -40,8 +40,7 @@ def open_model(
     check_files(folder)
     model: Any = skeleton(folder, dtype, head, recipe.model.images)
     model.image_reader = vision_for(recipe, folder)
-    if is_quantised(folder):
-        raise InputError(f"{folder} is quantised, and cannot be loaded in shares: use its original")
+    require_unquantised(folder)
     # Those that transformers would read. A folder may hold other copies of the weights.
     files = [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in(folder)
     stored = ByParameter(twin_of(model), TensorFile(files))
@@ -71,6 +70,11 @@ def is_quantised(folder: Path) -> bool:
     with loading(folder):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     return bool(getattr(config, "quantization_config", None))
+
+
+def require_unquantised(folder: Path) -> None:
+    if is_quantised(folder):
+        raise InputError(f"{folder} is quantised, and cannot be loaded in shares: use its original")
 
 
 def replace(parameter: torch.nn.Parameter, value: Tensor) -> None:

@@ -214,10 +214,13 @@ def test_a_model_that_cannot_be_planned_passes_check(tiny, tiny_model, capsys):
         ("moe.routing_replay=true", "needs a mixture of experts"),
         ("train.parallel.context=2 critic.path=./other", r"window .*\(it is the critic\)"),
         ("train.parallel.context=2 teacher.path=./other teacher.sharded=true", "is the teacher"),
+        ("train.parallel.tensor=2 model.path=./fp8", "fp8 is quantised"),
+        ("teacher.path=./fp8 teacher.sharded=true", "fp8 is quantised"),
     ],
 )
 def test_check_and_up_refuse_a_layout_that_a_model_cannot_take(tiny, overrides, words):
     write_model(tiny.parent / "other", "mistral")
+    write_model(tiny.parent / "fp8", "llama", quantization_config={"quant_method": "fp8"})
     with pytest.raises(InputError, match=words):
         check.command(tiny, overrides.split())
     with pytest.raises(InputError, match=words):

@@ -8,10 +8,15 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from rollstream.images.files import digest_of
+from rollstream.log.topics import Topic
+from rollstream.schemas.rollouts import Segment
 from tests.e2e.test_learning import assert_learned
 from tests.support.architectures import write_model
-from tests.support.cli import rollstream, tail, write_task
-from tests.support.vision import png, write_vision_model
+from tests.support.cli import rollstream, tail, wait_until, write_task
+from tests.support.gateway import user
+from tests.support.online import online_run
+from tests.support.records import trajectory
+from tests.support.vision import png, url, write_vision_model
 
 pytestmark = pytest.mark.slow
 
@@ -73,3 +78,17 @@ def test_a_vision_language_model_learns_what_only_the_image_says(tmp_path, on_cl
     )
     AutoModelForImageTextToText.from_pretrained(tmp_path / "exported")
     assert "image_pad" in AutoProcessor.from_pretrained(tmp_path / "exported").chat_template
+
+
+def test_the_trainer_drops_a_group_whose_image_is_gone_and_goes_on(tmp_path):
+    write_task(tmp_path, write_vision_model(tmp_path / "vlm"))
+    prompt = Segment(tokens=[5, 6], images=[{"digest": "0" * 64, "at": 0}])
+    reply = Segment(tokens=[7], logprobs=[-1.0], version=0)
+    gone = trajectory("gone", size=1, segments=[prompt, reply])
+    with online_run(tmp_path, "model.images=true", "train.groups_per_step=1") as run:
+        run.on_log(lambda log: log.write(Topic.TRAJECTORIES, gone))
+        (drop,) = wait_until(lambda: run.records(Topic.DROPS))
+        assert (drop.group, drop.stage, drop.reason) == ("gone", "trainer", "bad_image")
+        image = {"type": "image_url", "image_url": {"url": url("red")}}
+        group = run.rate(run.say(user([image])), 1)
+        assert wait_until(lambda: run.records(Topic.WEIGHTS))[0].groups == [group]

@@ -5,13 +5,15 @@ import asyncio
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from rollstream.engines.interface import Sampling
+from rollstream.model import marks
+from rollstream.model.adapters import write_version
 from rollstream.model.experts import ROUTED_TYPES, routers_in
 from rollstream.model.loading import load_model, named_weights
 from rollstream.model.scorer import Scorer
 from rollstream.model.tree import packed_size
-from rollstream.model.weight_names import Publication, twin_of
 from rollstream.producers.recorder.prompts import Prompt
 from rollstream.producers.recorder.trajectories import stitch
 from rollstream.producers.recorder.turns import record_turn
@@ -66,13 +68,13 @@ async def test_a_reply_across_a_weight_swap_has_each_versions_routes(names, star
     """Earlier releases published under the parameters' names."""
     folder = write_model(tmp_path / "model", "qwen3_moe")
     old, new, live = (load_model(folder, CPU, torch.float32) for _ in range(3))
-    weights = named_weights(new)
-    for weight in weights.values():
+    for weight in (weights := named_weights(new)).values():
         weight.copy_(weight.flip(0))
-    if names == "files":
-        weights = dict(Publication(weights, twin_of(new)).tensors(weights.get))
-    uri = str(tmp_path / "version")
-    version = Promotion(version=1, uri=uri, checksum=write_tensors(tmp_path / uri, weights))
+    uri = tmp_path / "version"
+    checksum = write_version(new, uri) if names == "files" else write_tensors(uri, weights)
+    own, base = (load_file(each / "model.safetensors").keys() for each in (uri, folder))
+    assert (own == base) == (names == "files")
+    version = Promotion(version=1, uri=str(uri), checksum=checksum)
     engine = start(live, routes=True)
     async with asyncio.TaskGroup() as tasks:
         reply = ask(engine, length=60, routes=True)
@@ -98,3 +100,12 @@ def test_routes_that_the_model_cannot_take_are_left_to_its_router(experts, tmp_p
     reply = {"tokens": [9], "logprobs": [0.0], "version": 0, "experts": experts}
     batch = [trajectory({"tokens": [5, 6]}, reply)]
     torch.testing.assert_close(scorer(batch), plain_logprobs(scorer.model, batch))
+
+
+def test_a_trajectorys_marks_are_worked_out_once_and_go_with_it():
+    before = len(marks._known)
+    rollout = trajectory({"tokens": [5, 6], "experts": [0, 1, 2, 3]})
+    assert marks.marks_of(rollout) is marks.marks_of(rollout)
+    assert len(marks._known) == before + 1
+    del rollout
+    assert len(marks._known) <= before

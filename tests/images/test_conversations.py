@@ -6,13 +6,20 @@ import numpy as np
 import pytest
 import torch
 
+from rollstream.cli import forget
+from rollstream.cli.attach import AttachedRun
+from rollstream.consumers.masker import run_masker
 from rollstream.images.files import digest_of, picture
+from rollstream.log.control import begin_run
+from rollstream.log.topics import Topic
 from rollstream.model.adapters import load_policy
 from rollstream.model.scorer import Scorer
 from rollstream.producers.setup import open_policy
-from rollstream.schemas.rollouts import sampled_logprobs
+from rollstream.schemas.recipe_algorithm import RejectionSampling
+from rollstream.schemas.rollouts import Group, sampled_logprobs
 from tests.model.support import CPU, given, sampled, trajectory
 from tests.support.gateway import ADMIN, assistant, gateway_on, user
+from tests.support.kafka import running, wait_for_records
 from tests.support.vision import png, url
 
 RED, BLUE, TALL = png("red"), png("blue"), png("green", (8, 32))
@@ -120,6 +127,32 @@ async def test_what_is_refused_or_not_recorded_leaves_no_image(gateway, recipe):
         answer = await gateway.say(user([part]), status=400)
         assert cause in answer["error"]["message"]
     assert not stored(recipe)
+
+
+async def test_forget_deletes_the_images_that_nobody_else_showed(gateway, recipe, log):
+    await begin_run(log, recipe)
+    await gateway.say(showing("red"), showing("blue"), user="ann")
+    await gateway.say(showing("blue"), user="bob")
+    assert stored(recipe) == {digest_of(RED), digest_of(BLUE)}
+    await forget._forget(AttachedRun(log, recipe), None, "ann")
+    assert stored(recipe) == {digest_of(BLUE)}
+    await forget._forget(AttachedRun(log, recipe), None, "bob")
+    assert not stored(recipe)
+
+
+async def test_the_masker_drops_a_group_whose_image_is_gone(recipe, log, scorer):
+    vision = scorer.model.image_reader
+    tokens = vision.tokens_of(digest := vision.shelf.put(RED)).tolist()
+    for name, named in (("gone", "0" * 64), ("whole", digest)):
+        prompt = {"tokens": tokens, "images": [{"digest": named, "at": 0}]}
+        rollout = trajectory(prompt, sampled([7]))
+        rollout = rollout.model_copy(update={"group": name, "reward": 1.0})
+        await log.write(Topic.GROUPS, Group(group=name, trajectories=[rollout], advantages=[1.0]))
+    masks = RejectionSampling(metric="binary_kl", upper=1e9)
+    async with running(run_masker(recipe.model_copy(update={"rejection_sampling": masks}), log)):
+        (drop,) = await wait_for_records(log, Topic.DROPS, 1)
+        (sample,) = await wait_for_records(log, Topic.SAMPLES, 1)
+    assert (drop.group, drop.reason, sample.group) == ("gone", "bad_image", "whole")
 
 
 def test_an_outside_producers_images_must_fit_its_tokens(scorer):
