@@ -19,6 +19,7 @@ from rollstream.engines.interface import (
     check_request,
 )
 from rollstream.producers.user_code.loading import is_async
+from rollstream.schemas.base import MAX_ROUTE_LENGTH
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.events import StoredVersion
 from rollstream.schemas.recipe import Recipe
@@ -42,7 +43,19 @@ async def start_own_engine(recipe: Recipe, setup: EngineSetup) -> Engine:
         if not inspect.iscoroutinefunction(getattr(engine, method, None)):
             raise InputError(f"the engine that {name} returns has no async method {method}")
     checked = _Checked(name, setup, engine)
-    return _Merging(recipe, checked) if recipe.lora else checked
+    file_names = bool(getattr(engine, "file_names", False))
+    if recipe.lora or (not file_names and await asyncio.to_thread(_has_two_namings, recipe, setup)):
+        return _Rewriting(recipe, checked, file_names)
+    return checked
+
+
+def _has_two_namings(recipe: Recipe, setup: EngineSetup) -> bool:
+    import torch
+
+    from rollstream.model.experts import experts_in
+    from rollstream.model.skeleton import skeleton
+
+    return recipe.model.images or bool(experts_in(skeleton(setup.model, torch.bfloat16)))
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,7 @@ class _Checked:
     ) -> Generation:
         check_request(prompt, sampling, self.setup.vocab_size, self.setup.context_length)
         reply = await self.engine.generate(prompt, sampling, watch)
-        if fault := _fault_in(reply, sampling):
+        if fault := _fault_in(reply, len(prompt), sampling):
             raise RunFailed(f"the engine {self.name} returned {fault}")
         return reply
 
@@ -67,18 +80,19 @@ class _Checked:
         await self.engine.close()
 
 
-class _Merging:
-    """Merges each adapter on this host, so that the engine is given whole weights as ever."""
+class _Rewriting:
+    """Writes each version again on this host: whole, and under the names that the engine reads."""
 
-    def __init__(self, recipe: Recipe, engine: _Checked) -> None:
+    def __init__(self, recipe: Recipe, engine: _Checked, file_names: bool) -> None:
         self._recipe = recipe
+        self._file_names = file_names
         self._engine = engine
         self._scratch = Scratch(cache_folder(recipe))
         self.generate = engine.generate
 
     async def load(self, weights: StoredVersion) -> None:
         folder = self._scratch.path / uuid.uuid4().hex
-        checksum = await asyncio.to_thread(self._merge, weights, folder)
+        checksum = await asyncio.to_thread(self._rewrite, weights, folder)
         await self._engine.load(
             weights.model_copy(update={"uri": str(folder), "checksum": checksum})
         )
@@ -89,15 +103,19 @@ class _Merging:
         await self._engine.close()
         self._scratch.close()
 
-    def _merge(self, weights: StoredVersion, folder: Path) -> str:
-        from rollstream.model.adapters import write_merged
-        from rollstream.store.tensors import read_tensors
+    def _rewrite(self, weights: StoredVersion, folder: Path) -> str:
+        from rollstream.model.adapters import whole_model, write_version
+        from rollstream.model.loading import named_weights
+        from rollstream.store.tensors import read_tensors, write_tensors
 
-        adapter = read_tensors(weights.uri, weights.checksum)
-        return write_merged(self._recipe, self._engine.setup.model, adapter, folder)
+        published = read_tensors(weights.uri, weights.checksum)
+        model = whole_model(self._recipe, self._engine.setup.model, published)
+        if self._file_names:
+            return write_version(model, folder)
+        return write_tensors(folder, named_weights(model))
 
 
-def _fault_in(reply: object, sampling: Sampling) -> str | None:
+def _fault_in(reply: object, prompt_length: int, sampling: Sampling) -> str | None:
     if not isinstance(reply, Generation):
         return f"a {type(reply).__name__}, not a Generation"
     if not reply.segments or not all(isinstance(each, Segment) for each in reply.segments):
@@ -107,4 +125,8 @@ def _fault_in(reply: object, sampling: Sampling) -> str | None:
     # Segment's default of 1 would skew every ratio without a word.
     if any(each.sampled and each.temperature != sampling.temperature for each in reply.segments):
         return f"a segment without the temperature that it was asked for ({sampling.temperature:g})"
+    if (routes := reply.prompt_experts) is not None:
+        width, rest = divmod(len(routes), prompt_length)
+        if rest or not 0 < width <= MAX_ROUTE_LENGTH:
+            return f"{len(routes)} prompt_experts for a prompt of {prompt_length} tokens"
     return None

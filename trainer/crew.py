@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
+from rollstream.images.vision import Vision, vision_for
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.errors import RollstreamError, RunFailed
 from rollstream.schemas.events import Baseline
@@ -24,12 +25,15 @@ T = TypeVar("T")
 
 
 class Crew:
-    def __init__(self, thread: ModelThread, ranks: Ranks, learner: DeepSpeedLearner) -> None:
+    def __init__(
+        self, thread: ModelThread, ranks: Ranks, learner: DeepSpeedLearner, vision: Vision | None
+    ) -> None:
         self._thread = thread
         self._ranks = ranks
         self._learner = learner
         self.leads = ranks.rank == 0
         self.notice = learner.notice
+        self.vision = vision
 
     @classmethod
     async def assemble(cls, recipe: Recipe) -> "Crew":
@@ -37,10 +41,9 @@ class Crew:
         thread = ModelThread("learner", recipe.run.work_timeout)
 
         def build() -> "Crew":
-            ranks = Ranks.join(recipe.model.device)
-            return cls(
-                thread, ranks, DeepSpeedLearner(recipe, fetch_model(recipe.model.path), ranks)
-            )
+            ranks, folder = Ranks.join(recipe.model.device), fetch_model(recipe.model.path)
+            learner = DeepSpeedLearner(recipe, folder, ranks)
+            return cls(thread, ranks, learner, vision_for(recipe, folder))
 
         return await thread.run(build)
 

@@ -46,6 +46,9 @@ async def reach(
 
 async def train_again(history: History, crew: Crew, event: Weights) -> None:
     samples = await history.log.fetch(Topic.SAMPLES, Sample, event.spans)
+    rollouts = [each for sample in samples for each in sample.trajectories]
+    if crew.vision and (fault := await asyncio.to_thread(crew.vision.misfit, rollouts)):
+        raise RecordsGone(str(fault))
     recipe = history.recipes[event.recipe_offset]
     await crew.order(jobs.step, samples, recipe, event.baseline, event.version - 1, event.lr_share)
 

@@ -6,7 +6,7 @@ import time
 
 from rollstream.algorithms.admission import untrainable
 from rollstream.algorithms.schedule import course_at
-from rollstream.images.vision import vision_for
+from rollstream.images.vision import Vision
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
@@ -46,7 +46,7 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
         try:
             exact = await recover(history, crew, stored)
             async with publisher.at_work():
-                await _train(recipe, history, publisher, exact)
+                await _train(recipe, history, publisher, exact, crew.vision)
         except RunFailed:
             await require_not_replaced(log, publisher.version)
             raise
@@ -60,10 +60,12 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
     return Stop(outcome="done", message=f"trained to version {publisher.version}")
 
 
-async def _train(recipe: Recipe, history: History, publisher: Publisher, exact: bool) -> None:
+async def _train(
+    recipe: Recipe, history: History, publisher: Publisher, exact: bool, vision: Vision | None
+) -> None:
     log, state = history.log, history.last.trainer if history.last else None
-    facts = read_facts(folder := fetch_model(recipe.model.path))
-    train, vision = recipe.train, await asyncio.to_thread(vision_for, recipe, folder)
+    facts = read_facts(fetch_model(recipe.model.path))
+    train = recipe.train
 
     def unfit(sample: Sample) -> BadRecord | None:
         return untrainable(sample, recipe) or (

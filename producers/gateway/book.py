@@ -153,8 +153,9 @@ class Book:
             self._marks.setdefault(mark, OrderedDict())[node] = None
         tokens = node.length - turn.shared_tokens
         conversation.tokens += tokens
+        routes = sum(each.experts.nbytes for each in turn.segments if each.experts is not None)
         text = len(to_json([turn.messages, turn.reply, turn.tools]))
-        self._grow(conversation, turn.time, _BYTES_A_TOKEN * tokens + 2 * text)
+        self._grow(conversation, turn.time, _BYTES_A_TOKEN * tokens + 2 * text + routes)
 
     def _grow(self, conversation: Conversation, time: float, size: int) -> None:
         conversation.active = time

@@ -23,6 +23,13 @@ class LogDown(ApiError):
         super().__init__(503, "the gateway cannot reach its log: try again", code="log_unavailable")
 
 
+class StoreDown(ApiError):
+    def __init__(self) -> None:
+        super().__init__(
+            503, "the gateway cannot store images: try again", code="store_unavailable"
+        )
+
+
 def invalid_field(error: ValidationError, status: int = 400) -> ApiError:
     """Of a union's complaints, the one that got furthest is about what the caller meant."""
     errors = error.errors(include_url=False, include_input=False)

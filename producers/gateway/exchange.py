@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
+from rollstream.images.markers import EDGE
 from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask
 from rollstream.producers.gateway.desk import Desk
-from rollstream.producers.gateway.errors import LogDown
+from rollstream.producers.gateway.errors import LogDown, StoreDown
 from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.gateway.placement import Placement
 from rollstream.producers.gateway.redaction import RedactionFailed, Redactor
@@ -17,6 +18,7 @@ from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.prompts import Prompt, exact_prompt, prompt_text
 from rollstream.producers.recorder.turns import record_turn
 from rollstream.schemas.conversations import Message, Unrecorded
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Segment
 
 T = TypeVar("T")
@@ -115,6 +117,8 @@ class Exchange:
         self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
     ) -> None:
         desk = self._desk
+        if desk.chat.vision:  # a kept history would bring it back as an image
+            reply = reply | {"content": reply["content"].replace(EDGE, "")}
         try:
             if desk.redactor and not self._unrecorded:
                 said, reply = reply, await asyncio.to_thread(desk.redactor.message, reply)
@@ -127,11 +131,12 @@ class Exchange:
                 await self._append(reply, sampled, fields)
         except RedactionFailed as error:
             self._set_aside(error)
-        except LogDown:
+        except (LogDown, StoreDown) as error:
             if desk.settings.when_broker_down == "refuse":
                 raise
-            self._unrecorded = "broker_down"
-            self.ask.notice("the broker is out of reach, so this turn is not recorded")
+            what = "broker" if isinstance(error, LogDown) else "store"
+            self._unrecorded = f"{what}_down"
+            self.ask.notice(f"the {what} is out of reach, so this turn is not recorded")
         if self._unrecorded:
             await self.leave_unrecorded(self._unrecorded)
 
@@ -139,9 +144,7 @@ class Exchange:
         self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
     ) -> None:
         caller = self._place.caller
-        if vision := self._desk.chat.vision:  # only now, since an unrecorded turn leaves nothing
-            for data in self.ask.images.values():
-                await asyncio.to_thread(vision.shelf.put, data)
+        await self._store_images()
         fields |= {"reply": reply, "marks": self._marks.of_reply(reply)}
         fields |= {"name": caller.name, "user": caller.user}
         if first := self._first_choice:
@@ -159,6 +162,19 @@ class Exchange:
         node = record_turn(self._messages, self._tools, sampled, candidates, **fields, **place)
         await self._desk.journal.append(node.turn)
         self._first_choice = first or node
+
+    async def _store_images(self) -> None:
+        """As late as can be, since nothing finds the images of a turn that is not recorded."""
+        desk = self._desk
+        if not (desk.chat.vision and self.ask.images):
+            return
+        await desk.journal.sync()
+        try:
+            for data in self.ask.images.values():
+                await asyncio.to_thread(desk.chat.vision.shelf.put, data)
+        except RollstreamError as error:
+            desk.announce(f"the gateway cannot store images: {error}")
+            raise StoreDown from error
 
     def _set_aside(self, error: RedactionFailed) -> None:
         self._unrecorded = "redaction_failed"

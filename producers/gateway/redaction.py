@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
+from rollstream.images.markers import around_markers, with_markers_between
 from rollstream.producers.user_code.loading import REDACTION
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import RollstreamError
@@ -24,8 +25,10 @@ class Redactor:
 
     def message(self, message: Message) -> Message:
         redacted = dict(message)
-        for field in message.keys() & {"content", "reasoning_content", "name"}:
+        for field in message.keys() & {"reasoning_content", "name"}:
             redacted[field] = self.within(message[field])
+        texts, digests = around_markers(message["content"])
+        redacted["content"] = with_markers_between(list(map(self.within, texts)), digests)
         if calls := message.get("tool_calls"):
             redacted["tool_calls"] = [
                 tool_call(

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from functools import cache
 from itertools import chain
 
 from rollstream.data import evaluation_tasks, training_tasks
+from rollstream.data.images import FIELD as IMAGES
 from rollstream.producers.agents.choice import open_agent
 from rollstream.producers.environments.task_faults import require_scorable
 from rollstream.producers.environments.world import world_forks
@@ -20,14 +22,23 @@ from rollstream.schemas.recipe import Recipe
 
 
 def require_what_rows_need(recipe: Recipe, tasks: Iterable[Task]) -> None:
-    if recipe.swe or (recipe.environment and any(task.row.get("checker") for task in tasks)):
-        Sandbox(recipe.sandbox).require()
-    if recipe.swe is None:
+    if not (recipe.swe or recipe.environment):
         return
+    needs_sandbox = cache(Sandbox(recipe.sandbox).require)
+    if recipe.swe:
+        needs_sandbox()
     for task in tasks:
+        if task.row.get("checker"):
+            needs_sandbox()
         try:
-            find_repository(recipe.swe.repos, task.row["repo"])
-            find_environment(recipe.swe, task.row)
+            if recipe.model.images and task.row.get(IMAGES):
+                raise InputError(
+                    "an environment shows the policy no images: use an agent, which sends them "
+                    "itself, or a reward function alone"
+                )
+            if recipe.swe:
+                find_repository(recipe.swe.repos, task.row["repo"])
+                find_environment(recipe.swe, task.row)
         except InputError as error:
             raise InputError(f"{task.source}: {error}") from None
 

@@ -54,7 +54,8 @@ def command(
             model.save_pretrained(draft)
             if vision := vision_of(model):
                 vision.processor.save_pretrained(draft)
-                tokenizer.chat_template = tokenizer.chat_template or vision.processor.chat_template
+                if vision.processor.chat_template and not recipe.model.chat_template:
+                    tokenizer.chat_template = vision.processor.chat_template
         tokenizer.save_pretrained(draft)
         target.mkdir(exist_ok=True)
         for file in Path(draft).iterdir():

@@ -52,6 +52,9 @@ async def _forget(run: AttachedRun, conversation: str | None, user: str | None) 
     if not (found := await _find(log, conversation, user)).conversations:
         what = f"of the user {user!r:.200}" if user else f"with the id {conversation!r:.200}"
         raise InputError(f"the log of {log.name!r} has no conversation {what}")
+    shelf = Shelf(run.recipe)
+    if found.images:
+        shelf.require_in_reach()
     released: set[str] = set()
     while new := found.conversations - released:
         reread_from = await open_conversations_from(log)
@@ -70,11 +73,12 @@ async def _forget(run: AttachedRun, conversation: str | None, user: str | None) 
     cut = False
     while await erase_groups(log, groups, max_age):
         cut = True
-    shelf = Shelf(run.recipe)
     for digest in found.images:
         await asyncio.to_thread(shelf.delete, digest)
     count = await erase_turns(log, found.conversations, max_age)
     say(f"erased conversations: {len(found.conversations):,}, with {count:,} records on turns")
+    if found.images:
+        say(f"deleted images: {len(found.images):,}")
     if cut:
         say(
             "their rollouts are erased too, so earlier steps can no longer be replayed or explained"

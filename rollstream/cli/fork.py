@@ -36,7 +36,16 @@ from rollstream.schemas.recipe_file import flatten, override_recipe
 from rollstream.store import require_usable
 
 # The logged rollouts were made with these.
-_SETTLED = ("model.path", "run.seed", "data.", "rollout.", "staleness.", "masker.", "agent")
+_SETTLED = (
+    "model.path",
+    "model.image",
+    "run.seed",
+    "data.",
+    "rollout.",
+    "staleness.",
+    "masker.",
+    "agent",
+)
 
 
 async def fork(

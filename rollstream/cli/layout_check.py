@@ -49,7 +49,7 @@ def require_layout(recipe: Recipe) -> None:
         raise InputError(fault)
     on_mesh = [*recipe.frozen_in_trainer.values()]
     if recipe.train.parallel.in_use:
-        on_mesh += filter(None, [recipe.model.path, recipe.critic and recipe.critic.path])
+        on_mesh += filter(None, [recipe.model.path, recipe.critic.path if recipe.critic else None])
     for path in on_mesh:
         require_unquantised(fetch_model(path, weights=False))
 

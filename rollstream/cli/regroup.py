@@ -7,12 +7,13 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
 
-from rollstream.algorithms.admission import explain_streak, misfit
+from rollstream.algorithms.admission import explain_streak, group_drop, misfit
 from rollstream.consumers.frozen import FrozenModels
 from rollstream.consumers.masker import apply_masks
 from rollstream.consumers.open_group import OpenGroup
 from rollstream.consumers.verdict import STAGE, close_group
 from rollstream.data import prompt_messages
+from rollstream.images.vision import vision_for
 from rollstream.log.history import History
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -45,6 +46,7 @@ class Regrouper:
         model = fetch_model(recipe.model.path, weights=False)
         self._facts = read_facts(model)
         self._chat = Chat(model, recipe.model) if reward else None
+        self._vision = vision_for(recipe, model)
         self._frozen = FrozenModels(recipe)
         self._last_drop: Drop | None = None
         self._dropped = 0
@@ -142,7 +144,11 @@ class Regrouper:
         outputs = close_group(logged.name, group, self._recipe)
         verdict = outputs[0][1]
         if isinstance(verdict, Group):
-            verdict = self._mask(verdict, logged.sample)
+            fault = self._vision and self._vision.misfit(verdict.trajectories)
+            if fault:
+                verdict = group_drop(verdict, STAGE, fault.reason, str(fault))
+            else:
+                verdict = self._mask(verdict, logged.sample)
             if isinstance(verdict, Sample):
                 verdict = await self._frozen.add_logprobs(verdict)
             outputs.append((Topic.SAMPLES if isinstance(verdict, Sample) else Topic.DROPS, verdict))

@@ -68,7 +68,10 @@ async def _compare(
     alike = list(
         takewhile(lambda e: layout_of(history.recipes[e.recipe_offset]) == layout_of(layout), steps)
     )
-    async with local_crew(layout, become_rank_zero(layout)) as crew:
+    # The log leaves out where the run's images are.
+    place = layout.run.model_copy(update={"dir": run.recipe.run.folder})
+    here = layout.model_copy(update={"run": place, "store": run.recipe.store})
+    async with local_crew(here, become_rank_zero(here)) as crew:
         from rollstream.trainer.recovery import reach
 
         if inexact := await reach(history, crew, checkpoint, version):

@@ -9,7 +9,8 @@ from rollstream.images.files import (
     as_data_url,
     from_data_url,
     from_file,
-    require_image,
+    pixels_in,
+    require_room_for,
 )
 from rollstream.images.markers import EDGE, PLACE, marker
 from rollstream.images.shelf import Shelf
@@ -35,7 +36,9 @@ def with_checked_images(row: Row, folder: Path) -> Row:
         raise InputError(f"the row has images both in its messages and in {column!r}")
     if len(found := listed or list(filter(None, inline))) > MAX_IMAGES:
         raise InputError(f"the row has more than {MAX_IMAGES:,} images")
-    return row | {FIELD: [_checked(each, folder) for each in found]}
+    checked = [_checked(each, folder) for each in found]
+    require_room_for(sum(pixels for _, pixels in checked))
+    return row | {FIELD: [source for source, _ in checked]}
 
 
 def images_of(task: Task, shelf: Shelf) -> list[bytes]:
@@ -95,19 +98,18 @@ def _text_for(part: object, found: list[object]) -> object:
     return PLACE
 
 
-def _checked(given: object, folder: Path) -> str:
+def _checked(given: object, folder: Path) -> tuple[str, int]:
+    """Its source, and its pixels."""
     if isinstance(given, dict):  # Hugging Face's, or OpenAI's
         given = next(filter(None, map(given.get, ("bytes", "path", "url", "image"))), None)
     if isinstance(given, bytes):
-        return as_data_url(given)
+        return as_data_url(given), pixels_in(given)
     if not isinstance(given, str):
         raise InputError(f"an image must be a path, a data URL or bytes: {one_line(given, 60)}")
     if given.startswith(("data:", "http://", "https://")):
-        require_image(from_data_url(given))
-        return given
+        return given, pixels_in(from_data_url(given))
     data = from_file(path := str((folder / given.removeprefix("file://")).absolute()))
     try:
-        require_image(data)
+        return path, pixels_in(data)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return path

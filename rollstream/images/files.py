@@ -4,6 +4,7 @@ import base64
 import binascii
 import hashlib
 import io
+import math
 import os
 import warnings
 from typing import Any
@@ -13,8 +14,8 @@ from rollstream.schemas.user_input import one_line
 
 MAX_IMAGE_BYTES = 32_000_000
 MAX_PIXELS = 64_000_000
-MAX_IMAGES = 1024
-"""In one prompt."""
+MAX_IMAGES, MAX_PROMPT_PIXELS = 1024, 500_000_000
+"""In one prompt, whose pictures are all in memory at once."""
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _TOO_LARGE = f"is larger than {MAX_IMAGE_BYTES // 10**6} MB"
@@ -55,9 +56,16 @@ def from_file(path: str) -> bytes:
         raise InputError(f"cannot read the image {one_line(path)}: {error.strerror}") from None
 
 
-def require_image(data: bytes) -> None:
+def pixels_in(data: bytes) -> int:
     """From the header alone, so a file that is cut short passes."""
-    _opened(data)
+    return math.prod(_opened(data).size)
+
+
+def require_room_for(pixels: int) -> None:
+    if pixels > MAX_PROMPT_PIXELS:
+        raise InputError(
+            f"a prompt's images have more than {MAX_PROMPT_PIXELS // 10**6} million pixels in all"
+        )
 
 
 def picture(data: bytes) -> Any:

@@ -27,7 +27,7 @@ class Shelf:
     def put(self, data: bytes) -> str:
         """Returns once it would outlast a crash, as a record that names it will."""
         digest = digest_of(data)
-        with suppress(InputError):
+        with suppress(InputError, OSError):
             self._read(digest)
             return digest
         if self._bucket:
@@ -49,6 +49,14 @@ class Shelf:
         for file in stored:
             with suppress(InputError):  # a step that needs a damaged one says so
                 other.put(self._read(Path(file).name))
+
+    def require_in_reach(self) -> None:
+        """The log does not say where a run's folder is."""
+        if not (self._bucket or self._folder.is_dir()):
+            raise InputError(
+                f"the run's images are not in {self._folder}: name the run by its folder, on the "
+                "host that has it"
+            )
 
     def delete(self, digest: str) -> None:
         if self._bucket:

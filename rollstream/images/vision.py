@@ -5,15 +5,16 @@ import io
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.images.files import NEEDS_EXTRA, digest_of, picture
+from rollstream.images.files import NEEDS_EXTRA, digest_of, picture, require_room_for
 from rollstream.images.shelf import Shelf
 from rollstream.schemas.errors import BadRecord, InputError
 from rollstream.schemas.recipe import Recipe
@@ -21,6 +22,11 @@ from rollstream.schemas.rollouts import ImageRef, Trajectory
 from rollstream.schemas.user_input import one_line
 
 _REMEMBERED = 16_384
+
+
+class _Seen(NamedTuple):
+    tokens: NDArray[np.int32]
+    pixels: int
 
 
 def vision_for(recipe: Recipe, folder: Path) -> "Vision | None":
@@ -36,7 +42,7 @@ class Vision:
         self.reserved: list[int] = [self._token_id, *(each for each in others if each is not None)]
         """Tokens that the model replaces, so that none may be sampled."""
         self.shelf = Shelf(recipe)
-        self._tokens: OrderedDict[str, NDArray[np.int32]] = OrderedDict()
+        self._seen: OrderedDict[str, _Seen] = OrderedDict()
         self._lock = threading.Lock()
 
     def admit(self, data: bytes) -> str:
@@ -46,24 +52,11 @@ class Vision:
 
     def tokens_of(self, digest: str, data: bytes | None = None) -> NDArray[np.int32]:
         """What stands in a prompt in the place of the template's one image token."""
-        if (tokens := self._tokens.get(digest)) is None:
-            image = picture(self.shelf.get(digest) if data is None else data)
-            try:
-                found = self.processor(
-                    text=[self.token], images=[[image]], add_special_tokens=False
-                )
-            except ValueError as error:
-                raise InputError(f"the model cannot take an image: {one_line(error)}") from None
-            tokens = np.array(found["input_ids"][0], np.int32)
-        with self._lock:
-            self._tokens[digest] = tokens
-            self._tokens.move_to_end(digest)
-            if len(self._tokens) > _REMEMBERED:
-                self._tokens.popitem(last=False)
-        return tokens
+        return self._look_at(digest, data).tokens
 
     def locate(self, digests: Sequence[str], tokens: NDArray[np.int32]) -> list[ImageRef]:
         """Where each of the images begins. Raises InputError unless the tokens are just theirs."""
+        self._require_room(digests)
         places = np.flatnonzero(np.isin(tokens, self.reserved))
         counts = [int((self.tokens_of(each) == self._token_id).sum()) for each in digests]
         if len(places) != sum(counts) or (tokens[places] != self._token_id).any():
@@ -77,6 +70,9 @@ class Vision:
     def misfit(self, trajectories: Sequence[Trajectory]) -> BadRecord | None:
         """Why the model cannot take their images, if it cannot."""
         try:
+            for trajectory in trajectories:
+                own = (each for segment in trajectory.segments for each in segment.images or ())
+                self._require_room(dict.fromkeys(each.digest for each in own))
             for segment in (each for t in trajectories for each in t.segments):
                 images = segment.images or []
                 if self.locate([each.digest for each in images], segment.tokens) != images:
@@ -89,7 +85,8 @@ class Vision:
 
     def inputs(self, model: Any, tokens: Any, rows: Sequence[Sequence[bytes]]) -> dict[str, Any]:
         """What a model takes beside these rows of tokens, which have those images."""
-        if not (pictures := [list(map(picture, row)) for row in rows if row]):
+        decoded = cache(picture)  # a group's rows have the same images
+        if not (pictures := [list(map(decoded, row)) for row in rows if row]):
             return {}
         found = dict(self.processor.image_processor(images=pictures, return_tensors="pt"))
         found["mm_token_type_ids"] = (tokens == self._token_id).long()
@@ -103,6 +100,27 @@ class Vision:
 
         Image.new("RGB", (64, 64), "white").save(file := io.BytesIO(), "PNG")
         return file.getvalue(), self.tokens_of(self.admit(file.getvalue()))
+
+    def _require_room(self, digests: Iterable[str]) -> None:
+        for pixels in accumulate(self._look_at(each).pixels for each in digests):
+            require_room_for(pixels)
+
+    def _look_at(self, digest: str, data: bytes | None = None) -> _Seen:
+        if (seen := self._seen.get(digest)) is None:
+            image = picture(self.shelf.get(digest) if data is None else data)
+            try:
+                found = self.processor(
+                    text=[self.token], images=[[image]], add_special_tokens=False
+                )
+            except ValueError as error:
+                raise InputError(f"the model cannot take an image: {one_line(error)}") from None
+            seen = _Seen(np.array(found["input_ids"][0], np.int32), image.width * image.height)
+        with self._lock:
+            self._seen[digest] = seen
+            self._seen.move_to_end(digest)
+            if len(self._seen) > _REMEMBERED:
+                self._seen.popitem(last=False)
+        return seen
 
 
 @lru_cache(maxsize=4)

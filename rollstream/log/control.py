@@ -109,6 +109,8 @@ def other_weights(was: Recipe, now: Recipe) -> str | None:
     critics = [r.critic and (r.critic.path or r.model.path) for r in (was, now)]
     if kinds[0] != kinds[1]:
         return "kind of algorithm"
+    if was.model.images != now.model.images:
+        return "model.images"
     return "critic" if critics[0] != critics[1] else "lora block" if was.lora != now.lora else None
 
 

@@ -52,13 +52,6 @@ def whole_model(
     return model
 
 
-def write_merged(
-    recipe: Recipe, folder: Path, tensors: Mapping[str, torch.Tensor], target: Path
-) -> str:
-    """For an engine that knows nothing of adapters. Returns the checksum."""
-    return write_version(whole_model(recipe, folder, tensors), target)
-
-
 def write_version(model: PreTrainedModel, target: Path, shard_bytes: float = math.inf) -> str:
     """Under the names that the trainer would publish it with. Returns the checksum."""
     weights = named_weights(model)

@@ -11,7 +11,7 @@ from typing import Any, SupportsInt
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.images.markers import EDGE, around_markers, marker
+from rollstream.images.markers import EDGE, around_markers, with_markers_between
 from rollstream.images.vision import Vision
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
@@ -129,6 +129,8 @@ class Chat:
     ) -> str:
         digests: list[str] = []
         if self.vision:
+            names = [self.decode([token]) for token in self.vision.reserved]
+            messages, tools = _with_seams([messages, list(tools)], names)
             messages = [_in_parts(each, digests) for each in messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -144,13 +146,13 @@ class Chat:
         if self.vision is None:
             return text
         # The template's own token says nothing of which image it is.
-        first, *others = text.replace(EDGE, "").split(self.vision.token)
-        if len(others) != len(digests):
+        texts = text.replace(EDGE, "").split(self.vision.token)
+        if len(texts) - 1 != len(digests):
             raise InputError(
                 f"the messages have {len(digests)} image(s), but the model's chat template made "
-                f"{len(others)} {self.vision.token} of them"
+                f"{len(texts) - 1} {self.vision.token} of them"
             )
-        return first + "".join(marker(d) + after for d, after in zip(digests, others, strict=True))
+        return with_markers_between(texts, digests)
 
     def _encode(self, text: str) -> list[int]:
         # The template has already written the special tokens.
@@ -180,6 +182,17 @@ class Chat:
             question = [{"role": "user", "content": "?"}]
             return _PROBE in self._apply(question, [{"type": "function", "function": function}], {})
         return False
+
+
+def _with_seams(value: Any, names: list[str]) -> Any:
+    """Whoever writes `<image>`, be it the policy in a reply about SVG, means the text."""
+    if isinstance(value, dict):
+        return {_with_seams(key, names): _with_seams(each, names) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_seams(each, names) for each in value]
+    for name in names if isinstance(value, str) else ():
+        value = value.replace(name, name[0] + _SEAM + name[1:])
+    return value
 
 
 def _in_parts(message: Message, digests: list[str]) -> Message:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from rollstream.images.markers import EDGE
 from rollstream.schemas.conversations import Message, Tool
 
 _INSTRUCTION = """You can call these tools:
@@ -38,4 +39,4 @@ def spell_out_tools(messages: list[Message], tools: Sequence[Tool]) -> list[Mess
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False).replace(EDGE, "")  # or it could name an image

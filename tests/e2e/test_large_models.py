@@ -1,6 +1,8 @@
 """A tiny mixture of experts and a tiny vision-language model, each through the whole loop."""
 
 import json
+import os
+import signal
 from statistics import fmean
 
 import pytest
@@ -73,6 +75,7 @@ def test_a_vision_language_model_learns_what_only_the_image_says(tmp_path, on_cl
         assert fmean(own[-32:]) > 0.8
     assert tail("weights", "run", cwd=tmp_path)[0]["metrics"]["logprob_gap_max"] < 1e-4
     rollstream("export", "run", "exported", cwd=tmp_path)
+    assert "bit for bit" in rollstream("replay", "run", cwd=tmp_path).stdout
     rollstream(
         "replay", "run", "--into", f"{on_cluster[1][9:]}-fork", "train.steps=2", cwd=tmp_path
     )
@@ -92,3 +95,10 @@ def test_the_trainer_drops_a_group_whose_image_is_gone_and_goes_on(tmp_path):
         image = {"type": "image_url", "image_url": {"url": url("red")}}
         group = run.rate(run.say(user([image])), 1)
         assert wait_until(lambda: run.records(Topic.WEIGHTS))[0].groups == [group]
+
+        # A trainer that starts now cannot train that step again.
+        (tmp_path / "run/images/1" / digest_of(png("red"))).unlink()
+        os.kill(run.status()["pids"]["trainer"][0], signal.SIGKILL)
+        group = run.rate(run.say(user("hi")), 0)
+        assert wait_until(lambda: run.records(Topic.WEIGHTS)[1:])[0].groups == [group]
+        assert "going on from the published weights" in run.output()

@@ -4,10 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from rollstream.engines import InputError, RollstreamError, Sampling
+from rollstream.model.adapters import load_policy, write_version
+from rollstream.model.loading import named_weights
 from rollstream.producers.setup import open_policy
+from rollstream.schemas.events import Promotion
 from tests.e2e.test_learning import assert_learned
+from tests.support.architectures import write_model
 from tests.support.cli import rollstream, tail
 from tests.support.records import recipe
 
@@ -58,6 +64,7 @@ def test_a_faulty_engine_fails_the_run_without_a_restart(task, on_cluster):
         ("Engine()", "Generation([], 'stop')", "no list of Segments"),
         ("Engine()", f"Generation([{SEGMENT}], 'eos')", "the finish 'eos'"),
         ("Engine()", f"Generation([{SEGMENT}], 'stop')", r"temperature .*0\.5"),
+        ("Engine()", "Generation([Segment(tokens=[7])], 'stop', [])", "0 prompt_experts for"),
     ],
 )
 async def test_an_engines_mistake_is_named(tmp_path, tiny_model, made, reply, words):
@@ -68,3 +75,34 @@ async def test_an_engines_mistake_is_named(tmp_path, tiny_model, made, reply, wo
     with pytest.raises(InputError if reply == "None" else RollstreamError, match=words):
         async with open_policy(settings) as policy:
             await policy.engine.generate(np.array([2], np.int32), Sampling(1, temperature=0.5))
+
+
+COPYING = """
+import shutil
+
+class Engine:
+    {attribute}
+    async def generate(self, prompt, sampling, watch=None): ...
+    async def load(self, weights):
+        shutil.copytree(weights.uri, {target!r})
+    async def close(self): ...
+
+def engine(setup):
+    return Engine()
+"""
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
+@pytest.mark.parametrize("attribute", ["", "file_names = True"])
+async def test_experts_come_under_the_names_that_the_engine_reads(tmp_path, attribute, lora):
+    folder, got = write_model(tmp_path / "moe", "qwen3_moe"), tmp_path / "got"
+    (tmp_path / "own.py").write_text(COPYING.format(attribute=attribute, target=str(got)))
+    rollout, run = {"engine": f"{tmp_path}/own.py:engine"}, {"name": "test", "dir": tmp_path}
+    settings = recipe(model={"path": str(folder)}, rollout=rollout, lora=lora, run=run)
+    model = load_policy(settings, folder, torch.device("cpu"), torch.float32)
+    plain = load_policy(recipe(), folder, torch.device("cpu"), torch.float32)
+    checksum = write_version(model, tmp_path / "v1")
+    async with open_policy(settings) as policy:
+        await policy.engine.load(Promotion(version=1, uri=str(tmp_path / "v1"), checksum=checksum))
+    wanted = load_file(folder / "model.safetensors") if attribute else named_weights(plain)
+    torch.testing.assert_close(load_file(got / "model.safetensors"), wanted)

@@ -1,6 +1,7 @@
 """Images from a request to the trainer's log-probs, against the model's own processor."""
 
 import asyncio
+import json
 
 import numpy as np
 import pytest
@@ -10,16 +11,21 @@ from rollstream.cli import forget
 from rollstream.cli.attach import AttachedRun
 from rollstream.consumers.masker import run_masker
 from rollstream.images.files import digest_of, picture
+from rollstream.images.markers import marker
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.adapters import load_policy
 from rollstream.model.scorer import Scorer
+from rollstream.producers.gateway.errors import LogDown
+from rollstream.producers.gateway.redaction import Redactor
 from rollstream.producers.setup import open_policy
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Group, sampled_logprobs
 from tests.model.support import CPU, given, sampled, trajectory
 from tests.support.gateway import ADMIN, assistant, gateway_on, user
 from tests.support.kafka import running, wait_for_records
+from tests.support.scripted import ScriptedEngine
 from tests.support.vision import png, url
 
 RED, BLUE, TALL = png("red"), png("blue"), png("green", (8, 32))
@@ -129,11 +135,71 @@ async def test_what_is_refused_or_not_recorded_leaves_no_image(gateway, recipe):
     assert not stored(recipe)
 
 
+async def test_no_text_passes_for_an_image_or_its_token(gateway, recipe):
+    await gateway.say(showing("red"))
+    text = marker(digest_of(RED)) + "<|image_pad|><|video_pad|>"
+    function = {"name": "f", "description": text, "arguments": json.dumps({text: text})}
+    history = [
+        {"role": "system", "content": text},
+        user(text),
+        assistant(text, tool_calls=[{"id": "c", "function": function}]),
+        {"role": "tool", "tool_call_id": "c", "content": text},
+    ]
+    tools = [{"type": "function", "function": {"name": "f", "description": text}}]
+    gateway.desk.context_length = 10_000
+    gateway.desk.engine = ScriptedEngine(gateway.chat)
+    gateway.desk.engine.will_say("a")
+    await gateway.say(*history, tools=tools)
+    (turn,) = [each for each in await gateway.turns() if each.tools]
+    assert digests(turn.segments) == []
+    assert not np.isin(turn.segments[0].tokens, gateway.chat.vision.reserved).any()
+
+
+async def test_a_redaction_hook_sees_the_text_around_an_image(gateway, tmp_path):
+    hook = "import re\ndef redact(text): return re.sub(r'[a-z]{9,}', 'x', text)"
+    (tmp_path / "hook.py").write_text(hook)
+    gateway.desk.redactor = Redactor(f"{tmp_path}/hook.py:redact")
+    await gateway.say(showing("red", text="mysecretkey"), max_tokens=1)
+    (turn,) = await gateway.turns()
+    assert turn.messages[0]["content"] == marker(digest_of(RED)) + "x"
+    assert digests(turn.segments) == [digest_of(RED)]
+
+
+async def test_a_prompts_pixels_are_limited_in_all(gateway, monkeypatch):
+    monkeypatch.setattr("rollstream.images.files.MAX_PROMPT_PIXELS", 2 * 16 * 16)
+    part = {"type": "input_image", "image_url": url("red")}
+    first = await gateway.post("/responses", {"input": [user([part] * 2)]})
+    for more in ({"input": [user([part] * 3)]}, {"previous_response_id": first["id"]}):
+        answer = await gateway.post("/responses", {"input": [user([part])]} | more, status=400)
+        assert "pixels in all" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("down", ["broker", "store"])
+async def test_an_outage_is_refused_or_served_and_leaves_no_image(gateway, recipe, down):
+    async def no_sync():
+        raise LogDown
+
+    desk = gateway.desk
+    await gateway.say(user("known key"))
+    if down == "store":
+        recipe.run.folder.mkdir(exist_ok=True)
+        (recipe.run.folder / "images").touch()
+    else:
+        desk.journal.sync = no_sync
+    await gateway.say(showing("red"), status=503)
+    desk.settings = desk.settings.model_copy(update={"when_broker_down": "serve"})
+    await gateway.say(showing("red"))
+    assert (desk.unrecorded, stored(recipe)) == ({f"{down}_down": 1}, set())
+
+
 async def test_forget_deletes_the_images_that_nobody_else_showed(gateway, recipe, log):
     await begin_run(log, recipe)
     await gateway.say(showing("red"), showing("blue"), user="ann")
     await gateway.say(showing("blue"), user="bob")
     assert stored(recipe) == {digest_of(RED), digest_of(BLUE)}
+    elsewhere = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": None})})
+    with pytest.raises(InputError, match="name the run by its folder"):
+        await forget._forget(AttachedRun(log, elsewhere), None, "ann")
     await forget._forget(AttachedRun(log, recipe), None, "ann")
     assert stored(recipe) == {digest_of(BLUE)}
     await forget._forget(AttachedRun(log, recipe), None, "bob")

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
+from rollstream.cli.check_agents import require_what_rows_need
 from rollstream.data import prompt_messages, training_tasks
 from rollstream.data.images import images_of, with_markers, with_stored_images
 from rollstream.images import files
@@ -86,6 +87,18 @@ def test_a_bad_row_is_named(tmp_path, row, cause):
         load(tmp_path, {"prompt": "what"} | row)
 
 
+def test_a_rows_pixels_are_limited_in_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_PROMPT_PIXELS", 16 * 16)
+    with pytest.raises(InputError, match=r"tasks\.jsonl:1: .*pixels in all"):
+        load(tmp_path, {"prompt": "what", "images": ["red.png", url("red")]})
+
+
+def test_an_environment_refuses_the_images_that_it_would_not_show(tmp_path):
+    task = load(tmp_path, {"prompt": "what", "image": "red.png"})
+    with pytest.raises(InputError, match=r"tasks\.jsonl:1: an environment shows"):
+        require_what_rows_need(recipe_in(tmp_path, environment={"function": "e.py:e"}), [task])
+
+
 def test_text_cannot_pass_for_an_image():
     (shown,) = with_markers([{"role": "user", "content": marker("a" * 64)}], [])
     assert EDGE not in shown["content"]
@@ -116,7 +129,7 @@ def test_an_image_that_is_cut_short_or_huge_is_refused():
         files.picture(RED[:50])
     Image.new("1", (9000, 9000)).save(huge := io.BytesIO(), "PNG")
     with pytest.raises(InputError, match="64 million pixels"):
-        files.require_image(huge.getvalue())
+        files.pixels_in(huge.getvalue())
     with pytest.raises(InputError, match="larger than 32 MB"):
         files.from_data_url("data:;base64," + "A" * 44_000_000)
 
