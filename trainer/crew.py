@@ -77,13 +77,17 @@ def step(
     return learner.step(samples, baseline, version, lr_share)
 
 
-def publish(learner: Learner, folder: Path, shard_bytes: float = math.inf) -> str:
-    return prepare_to_publish(learner, folder, shard_bytes)()
+def publish(
+    learner: Learner, folder: Path, shard_bytes: float = math.inf, fused: bool = False
+) -> str:
+    return prepare_to_publish(learner, folder, shard_bytes, fused)()
 
 
-def prepare_to_publish(learner: Learner, folder: Path, shard_bytes: float) -> Callable[[], str]:
+def prepare_to_publish(
+    learner: Learner, folder: Path, shard_bytes: float, fused: bool = False
+) -> Callable[[], str]:
     """The result writes the files, and may run beside the next step's passes."""
-    if stream := learner.stream():
+    if stream := learner.stream(fused):
         written = _write_now(*stream, folder, shard_bytes) if learner.leads else ""
         deque(stream[1], maxlen=0)  # the other ranks take part in each gathering
         return lambda: written
@@ -118,8 +122,8 @@ def _finite(named: tuple[str, torch.Tensor]) -> tuple[str, torch.Tensor]:
     return named
 
 
-def weights_checksum(learner: Learner) -> str:
-    if stream := learner.stream():
+def weights_checksum(learner: Learner, fused: bool = False) -> str:
+    if stream := learner.stream(fused):
         return checksum_of_stream(stream[1])
     weights = learner.weights()
     return "" if weights is None else checksum(weights)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -53,10 +54,11 @@ class Learner(Protocol):
     def weights(self) -> dict[str, torch.Tensor] | None:
         """On rank 0, CPU tensors in the compute type, valid until the weights next change."""
 
-    def stream(self) -> tuple[Mapping[str, torch.Tensor], Stream] | None:
+    def stream(self, fused: bool = False) -> tuple[Mapping[str, torch.Tensor], Stream] | None:
         """If `weights` would not fit or has other names: a version's plan, and its tensors.
 
-        Only rank 0 is given any, but all ranks must go through them.
+        Only rank 0 is given any, but all ranks must go through them. `fused` keeps the parameters'
+        names, under which earlier releases published experts.
         """
 
     def hold_weights(self) -> Callable[[], None]:
@@ -87,6 +89,8 @@ class DeepSpeedLearner(Learner):
     def __init__(self, recipe: Recipe, model_folder: Path, ranks: Ranks) -> None:
         self._recipe = recipe
         self._ranks = ranks
+        # Bound now, since a logged step's recipe may have another layout.
+        self._frozen = cache(lambda path: Trainee(recipe, fetch_model(path), ranks, "frozen"))
         self._ranks_per_copy = recipe.train.parallel.ranks_per_copy
         self.leads = ranks.rank == 0
         if recipe.train.zero_stage == 3 and ranks.device.type == "cpu":
@@ -100,11 +104,8 @@ class DeepSpeedLearner(Learner):
         if recipe.critic:
             folder = fetch_model(recipe.critic.path) if recipe.critic.path else model_folder
             self._critic = self._by_prefix["critic."] = Trainee(recipe, folder, ranks, "critic")
-        self._frozen = {
-            path: Trainee(recipe, fetch_model(path), ranks, "frozen")
-            for path in dict.fromkeys(recipe.frozen_in_trainer.values())
-        }
-        notices = (each.notice for each in (*self._by_prefix.values(), *self._frozen.values()))
+        frozen = map(self._frozen, recipe.frozen_in_trainer.values())
+        notices = (each.notice for each in (*self._by_prefix.values(), *frozen))
         self.notice = " ".join(dict.fromkeys(filter(None, notices))) or None
 
     def step(
@@ -149,10 +150,11 @@ class DeepSpeedLearner(Learner):
         found = {name: self._policy.engine.weight(name) for name in self._policy.plan}
         return {name: whole for name, whole in found.items() if whole is not None} or None
 
-    def stream(self) -> tuple[Mapping[str, torch.Tensor], Stream] | None:
+    def stream(self, fused: bool = False) -> tuple[Mapping[str, torch.Tensor], Stream] | None:
         if self._publication is None:
             return None
-        return self._publication.plan, self._publication.tensors(self._policy.engine.weight)
+        publication = Publication(self._policy.plan, None) if fused else self._publication
+        return publication.plan, publication.tensors(self._policy.engine.weight)
 
     def hold_weights(self) -> Callable[[], None]:
         self._policy.engine.may_change.clear()
@@ -195,7 +197,7 @@ class DeepSpeedLearner(Learner):
         return {
             prefix + name: (trainee, name)
             for prefix, trainee in self._by_prefix.items()
-            for name in trainee.plan
+            for name in trainee.optimized
         }
 
     def _parts(self, minibatch: Batch, division: Minibatch) -> list[Batch]:
@@ -204,9 +206,7 @@ class DeepSpeedLearner(Learner):
     def _with_frozen(self, batch: Batch, plan: list[Minibatch]) -> Batch:
         jobs, scored = self._recipe.frozen_in_trainer, dict[str, Any]()
         for path in dict.fromkeys(jobs.values()):
-            if path not in self._frozen:  # a logged step, from before the recipe was changed
-                self._frozen[path] = Trainee(self._recipe, fetch_model(path), self._ranks, "frozen")
-            outputs = [self._frozen[path].infer(self._parts(batch[e.rollouts], e)) for e in plan]
+            outputs = [self._frozen(path).infer(self._parts(batch[e.rollouts], e)) for e in plan]
             scored[path] = np.concatenate(outputs, axis=1)[0]
         return replace(batch, **{f.removesuffix("_logprobs"): scored[p] for f, p in jobs.items()})
 

@@ -53,6 +53,14 @@ async def train_again(history: History, crew: Crew, event: Weights) -> None:
     await crew.order(jobs.step, samples, recipe, event.baseline, event.version - 1, event.lr_share)
 
 
+async def has_weights_of(crew: Crew, event: Weights) -> bool:
+    """A checksum covers names, and earlier releases published experts under others."""
+    for fused in (False, True):
+        if await crew.order(jobs.weights_checksum, fused) == event.checksum:
+            return True
+    return False
+
+
 def _uncommitted(stored_before_fence: dict[str, int], history: History) -> list[str]:
     """What lay there before the fence and is not committed now never will be."""
     uris = [event.uri for event in history.events.values()]
@@ -100,7 +108,7 @@ async def _train_up_to(
             await train_again(history, crew, history.events[each])
     except RecordsGone as error:
         return f"the steps since the checkpoint cannot be trained again ({error}, as after forget)"
-    if version == 0 or await crew.order(jobs.weights_checksum) == history.events[version].checksum:
+    if version == 0 or await has_weights_of(crew, history.events[version]):
         return None
     return (
         f"training again did not give version {version} bit for bit, as happens on another layout, "
@@ -121,7 +129,8 @@ async def _rewrite_if_damaged(files: RunFiles, crew: Crew, event: Weights) -> bo
         await sound_copy(files, event)
     except WeightsUnreadable:
         draft = files.draft(files.weights.new_uri(event.version))
-        await crew.order(jobs.publish, draft, files.shard_bytes)
+        fused = await crew.order(jobs.weights_checksum) != event.checksum
+        await crew.order(jobs.publish, draft, files.shard_bytes, fused)
         await asyncio.to_thread(files.replace, event, draft)
         return True
     return False

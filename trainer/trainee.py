@@ -43,11 +43,14 @@ class Trainee:
             model, values = open_model(folder, dtype, head, own)
         else:
             model = load_policy(recipe, folder, ranks.device, dtype, critic=role == "critic")
+        published = trained_parameters(model)
         self.plan = {
-            name: torch.empty_like(parameter, device="meta")
-            for name, parameter in trained_parameters(model).items()
+            name: torch.empty_like(parameter, dtype=dtype, device="meta")
+            for name, parameter in published.items()
         }
-        """What is trained, without memory."""
+        """What is published, without memory."""
+        self.optimized = [name for name, each in published.items() if each.requires_grad]
+        """Some architectures have parameters that no gradient changes."""
         self.twin = twin_of(model) if is_published_under_file_names(model) else None
         self._scorer = (Scorer if head == "tokens" else ValueScorer)(model)
         self._replays = role == "policy"

@@ -100,13 +100,27 @@ class ZeroEngine(Engine):
 
     def discard(self) -> float:
         # Only a step empties ZeRO's buffers, and AdamW passes over parameters with no gradient.
-        with self._adamw.register_step_pre_hook(lambda adamw, *_: adamw.zero_grad()):
+        hidden: dict[torch.Tensor, torch.Tensor | None] = {}
+
+        def hide(adamw: torch.optim.Optimizer, *_: Any) -> None:
+            hidden.update({p: p.grad for group in adamw.param_groups for p in group["params"]})
+            adamw.zero_grad()
+
+        def put_back(*_: Any) -> None:  # with offload, DeepSpeed writes into them again
+            while hidden:
+                master, master.grad = hidden.popitem()
+
+        with (
+            self._adamw.register_step_pre_hook(hide),
+            self._adamw.register_step_post_hook(put_back),
+        ):
             return self.update()
 
     def weight(self, name: str) -> torch.Tensor | None:
         with self._gathered([parameter := self._parameters[name]], modifier_rank=None):
             if self._ranks.rank == 0:
-                return parameter.detach().to("cpu", copy=self.is_sharded).contiguous()
+                whole = parameter.detach().to("cpu", self._module.dtype, copy=self.is_sharded)
+                return whole.contiguous()
         return None
 
     def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -165,7 +179,7 @@ class ZeroEngine(Engine):
 
     def _load_in_shares(self, values: Mapping[str, torch.Tensor], config: dict[str, Any]) -> None:
         for name, parameter in self._module.model.named_parameters():
-            replace(parameter, values[name].to(self._ranks.device, parameter.dtype))
+            replace(parameter, values[name].to(self._ranks.device, self._module.dtype))
             holder = torch.nn.ParameterList([parameter])
             self._deepspeed.zero.Init(holder, config_dict_or_path=config, dtype=parameter.dtype)
         for buffer in self._module.buffers():

@@ -9,6 +9,9 @@
 #
 # A version takes 470 GB, and a checkpoint 2.8 TB.
 
+run:
+  work_timeout: 21600 # a checkpoint passes through rank 0
+
 model:
   path: Qwen/Qwen3-235B-A22B
 

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -53,7 +52,7 @@ def checksum_of_stream(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     """They come in the order of their names."""
     digest = xxhash.xxh3_128()
     for name, tensor in tensors:
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        digest.update(f"{_label(name, tensor)}\n".encode())
         digest.update(_bytes(tensor))
     return f"xxh3-128:{digest.hexdigest()}"
 
@@ -81,7 +80,10 @@ def write_stream(
         for name, shard in shards.items():
             with (folder / name).open("wb") as file:
                 file.write(_header(shard))
-                for each in islice(tensors, len(shard)):
+                for planned, each in zip(shard.items(), tensors, strict=False):
+                    # The checksum is of the tensors, and would pass a file with a wrong header.
+                    if (found := _label(*each)) != _label(*planned):
+                        raise RollstreamError(f"cannot write {found} as {_label(*planned)}")
                     file.write(_bytes(each[1]))
                     yield each
 
@@ -117,6 +119,10 @@ def _header(tensors: Mapping[str, torch.Tensor]) -> bytes:
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
+
+
+def _label(name: str, tensor: torch.Tensor) -> str:
+    return f"{name} {tensor.dtype} {list(tensor.shape)}"
 
 
 def _bytes(tensor: torch.Tensor) -> memoryview:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rollstream.schemas.errors import RollstreamError, WeightsGone
-from rollstream.store.tensors import read_tensors, write_tensors
+from rollstream.store.tensors import read_tensors, write_stream, write_tensors
 
 TENSORS = {"b": torch.arange(6.0).reshape(2, 3), "a": torch.tensor(7, dtype=torch.bfloat16)}
 
@@ -49,3 +49,9 @@ def test_weights_are_as_readable_as_any_other_file(tmp_path):
     (tmp_path / "plain").touch()
     (file,) = (tmp_path / "v1").iterdir()
     assert file.stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_a_stream_that_differs_from_its_plan_is_refused(tmp_path):
+    stream = iter([("w", torch.ones(2, dtype=torch.bfloat16))])
+    with pytest.raises(RollstreamError, match=r"w torch.bfloat16 \[2\] as w torch.float32"):
+        write_stream(tmp_path / "version", {"w": torch.empty(2, device="meta")}, stream, 1e9)

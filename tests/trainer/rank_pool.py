@@ -14,14 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.tensors import write_tensors
+from rollstream.store.tensors import TensorFile, write_tensors
 from rollstream.trainer.crew import prepare_to_publish, publish, weights_checksum
 from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.objective import policy
@@ -157,8 +159,35 @@ class Rank:
     def publish_in_shards(self, folder, shard_bytes):
         return publish(self.learner, folder, shard_bytes)
 
-    def checksum(self):
-        return weights_checksum(self.learner)
+    def checksum(self, fused=False):
+        return weights_checksum(self.learner, fused)
+
+    def most_bytes_of_whole_tensors(self, method, *args, **kwargs):
+        """Of those that were read from a file or gathered, and are in memory at one time."""
+        seen, most = [], 0
+
+        def watched(original):
+            def call(*args):
+                nonlocal most
+                found = original(*args)
+                for tensor in found.tensors.values() if hasattr(found, "tensors") else [found]:
+                    if tensor is not None:
+                        seen.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
+                most = max(most, sum(size for storage, size in seen if not storage.expired()))
+                return found
+
+            return call
+
+        from rollstream.trainer.parallel.engine import MeshEngine
+
+        engines = ZeroEngine, MeshEngine
+        sources = [(TensorFile, "__getitem__"), *product(engines, ("weight", "state_of"))]
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch("rollstream.store.checkpoints._PART_BYTES", 1))
+            for owner, name in sources:
+                stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
+            getattr(self, method)(*args, **kwargs)
+        return most
 
     def numbers_held(self):
         parameters = self.learner._policy._scorer.parameters()

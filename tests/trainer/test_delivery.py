@@ -33,7 +33,7 @@ class Crew:
             configure=lambda _: None,
             step=self._step,
             weights=lambda: weights_of(self.steps),
-            stream=lambda: None,
+            stream=lambda _: None,
             hold_weights=lambda: lambda: None,
             save_checkpoint=lambda at: (at.mkdir(parents=True), (at / "state").touch()),
         )

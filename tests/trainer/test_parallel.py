@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.store.layout import content_checksum
 from tests.support.architectures import write_model
+from tests.support.records import recipe
 from tests.trainer import reference
 from tests.trainer.reference import flat, make_batch, make_sample, relative_error
 from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
@@ -25,6 +26,10 @@ MODELS = {
     "moe": ("qwen3_moe", {}),
     "mixed": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [0]}),
     "lone key": ("llama", {"num_key_value_heads": 1}),
+    "deep": ("qwen3_moe", {"num_hidden_layers": 6}),
+    # Its routers are float32 in any model, and their biases take no gradient.
+    "ernie": ("ernie4_5_moe", {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
+    "head norms": ("cohere", {"use_qk_norm": True}),
     "one layer": ("llama", {"num_hidden_layers": 1}),
 }
 KINDS = {"t": "tensor", "c": "context", "e": "expert", "p": "pipeline"}
@@ -235,15 +240,64 @@ def test_weights_that_are_not_finite_leave_no_files_and_no_rank_waiting(start, c
 
 @pytest.mark.parametrize("parallel", ["", "t2 e2", "p2"])
 @pytest.mark.slow
-def test_no_rank_holds_the_whole_model(start, case, parallel):
-    whole = sum(each.numel() for each in case("moe")[1].parameters())
-    assert all(whole / 5 < held < 0.3 * whole for held in start("moe", 4, parallel).numbers_held())
+def test_no_rank_holds_the_whole_model(pool, case, parallel, tmp_path):
+    ranks, (folder, model, _) = pool(4), case("deep")
+    whole = sum(each.numel() for each in model.parameters())
+    train = {"ranks": 4, "zero_stage": 3, "parallel": layout(parallel)}
+    loading = ranks.most_bytes_of_whole_tensors("start", folder, **train)
+    assert all(whole / 5 < held < 0.3 * whole for held in ranks.numbers_held())
+    publishing = ranks.most_bytes_of_whole_tensors("publish_in_shards", tmp_path / "v", 1e9)
+    saving = ranks.most_bytes_of_whole_tensors("save_checkpoint", tmp_path / "c")
+    for peaks, bytes_each in ((loading, 4), (publishing, 4), (saving, 12)):
+        assert 0 < max(peaks) < 0.35 * whole * bytes_each
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(1, "optimizer"), (2, "optimizer"), (3, "all")])
+def test_an_offloaded_optimizer_goes_on_after_a_skipped_update(start, case, stage, offload):
+    batch = case("dense")[2]
+    masked = [each.model_copy(update={"keep": each.keep & False}) for each in batch]
+    expected, found = (
+        after_steps(start("dense", 2, "", ADAMW, zero_stage=stage, offload=offload), *batches)
+        for batches in ([batch, batch], [batch, masked, batch])
+    )
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(("stage", "parallel"), [(0, ""), (3, ""), (3, "e2"), (3, "p2")])
+@pytest.mark.slow
+def test_parameters_of_another_type_or_without_a_gradient(start, case, stage, parallel, tmp_path):
+    ranks = start("ernie", 2, parallel, ADAMW, zero_stage=stage, dtype="bfloat16")
+    trained = after_steps(ranks, case("ernie")[2])
+    checksum, _ = ranks.publish_in_shards(version := tmp_path / "version", 1e9)
+    assert checksum == content_checksum(version)
+    ranks.save_checkpoint(tmp_path / "checkpoint")
+    for method, *arguments in (
+        ("load_version", version, checksum),
+        ("load_checkpoint", tmp_path / "checkpoint"),
+    ):
+        assert not torch.equal(after_steps(ranks, case("ernie")[2]), trained)
+        ranks.with_rank_zeros_disk(method, *arguments)
+        assert torch.equal(weights_of(ranks), trained)
+
+
+def test_a_logged_steps_reference_takes_todays_layout(start, case):
+    folder, _, batch = case("dense")
+    logged = recipe(
+        model={"path": str(folder), "dtype": "float32"},
+        train={"ranks": 4, "parallel": layout("t2 p2")},
+        loss={"kl_weight": 1},
+        reference={"sharded": True},
+        rejection_sampling=None,
+    )
+    (ranks := start("dense", 2, "")).configure(logged)
+    assert ranks.step(batch)[0]["reference_kl"] == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize(
     ("name", "size", "parallel", "cause"),
     [
         ("lone key", 2, "t2", "must divide the 4 attention heads and the 1 key-value heads"),
+        ("head norms", 2, "t2", "a row for each head"),
         ("dense", 2, "e2", "it has no experts"),
         ("one layer", 2, "p2", "it has only 1 layers"),
         ("mistral", 2, "c2", "sliding window of 12"),

@@ -11,7 +11,7 @@ from rollstream.trainer.crew import publish
 def learner(*values):
     weights = {"ok": torch.ones(2), "head": torch.tensor(values)}
     return SimpleNamespace(
-        weights=lambda: weights, hold_weights=lambda: lambda: None, stream=lambda: None
+        weights=lambda: weights, hold_weights=lambda: lambda: None, stream=lambda _: None
     )
 
 

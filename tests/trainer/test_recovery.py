@@ -12,9 +12,13 @@ from rollstream.engines.follower import Follower
 from rollstream.log.control import begin_run
 from rollstream.log.history import run_files
 from rollstream.log.topics import Topic
+from rollstream.model.adapters import whole_model
+from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import WeightsGone
 from rollstream.schemas.events import Metric, Weights
 from rollstream.store.folders import weight_folders
+from rollstream.store.tensors import checksum, read_tensors
+from tests.support.architectures import write_model
 from tests.support.cli import COMMAND
 from tests.support.kafka import records
 from tests.support.records import sample, weights
@@ -132,3 +136,25 @@ async def test_a_follower_waits_for_a_lost_version_while_the_trainer_recovers(lo
         with pytest.raises(WeightsGone):
             await follower.load_newest(load)
     assert attempts == [1, 1]
+
+
+@pytest.mark.slow
+async def test_a_version_with_fused_experts_is_recognised_and_mended(log, make_recipe, tmp_path):
+    """Earlier releases published a mixture of experts under its parameters' names."""
+    model = {"path": str(write_model(tmp_path / "moe", "qwen3_moe"))}
+    recipe = make_recipe(model=model, train={"groups_per_step": 1}, rejection_sampling=None)
+    for number in range(2):
+        await log.write(Topic.SAMPLES, sample(f"g{number}"), 0)
+    assert (await train(log, recipe, 1))[0] == 0
+    last = await log.newest(Topic.WEIGHTS, Weights)
+    (folder,) = recipe.run.folder.glob("weights/v*")
+    published = read_tensors(str(folder), last.checksum)
+    fused = checksum(named_weights(whole_model(recipe, Path(model["path"]), published)))
+    assert fused != last.checksum
+    await log.write(Topic.WEIGHTS, last.model_copy(update={"checksum": fused}))
+
+    code, output = await train(log, recipe, 2)
+    assert code == 0, output
+    assert "wrote them again" in output
+    assert "bit for bit" not in output
+    assert any("gate_up_proj" in name for name in read_tensors(str(folder), fused))

@@ -51,8 +51,9 @@ class MeshEngine(Engine):
         model = scorer.model
         scorer.compute_on(ranks.device, model.dtype)
         names = {id(parameter): name for name, parameter in model.named_parameters()}
-        trained = {n: p for n, p in trained_parameters(model).items() if p.requires_grad}
-        self._shapes = {name: parameter.shape for name, parameter in trained.items()}
+        published = trained_parameters(model)
+        trained = {name: each for name, each in published.items() if each.requires_grad}
+        self._shapes = {name: parameter.shape for name, parameter in published.items()}
         for parameter in trained.values():
             replace(parameter, parameter.data.float())
         self._pipeline = Pipeline(scorer, meshes.pipeline) if meshes.pipeline.size() > 1 else None
@@ -64,13 +65,13 @@ class MeshEngine(Engine):
             self._local(name).copy_(self._share_of(name, values[name].to(scorer.dtype)))
 
         self._holders: dict[str, list[int]] = {name: [] for name in self._shapes}
-        """Of each trained parameter, the first rank of each stage that has it."""
+        """Of each published parameter, the first rank of each stage that has it."""
         for rank, held in list(enumerate(ranks.gather([*places])))[:: meshes.for_the_rest.size()]:
             for name in self._holders.keys() & held:
                 self._holders[name].append(rank)
         self._moments = {
             name: [torch.zeros_like(self._local(name)) for _ in MOMENTS]
-            for name in self._shapes
+            for name in trained
             if name in self._own
         }
         self._steps = 0
@@ -197,6 +198,8 @@ class MeshEngine(Engine):
 
     def _on_rank_zero(self, name: str, own: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         ranks, source = self._ranks, self._holders[name][0]
+        if self._pipeline:
+            ranks.gather(None)  # NCCL would time out while rank 0 writes the earlier stages
         if own is not None:
             like = self._own[name]
             whole = DTensor.from_local(

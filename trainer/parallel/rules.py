@@ -35,6 +35,9 @@ def _tensor(model: PreTrainedModel, parallel: ParallelSettings) -> Iterator[str]
     heads, key_heads, _ = head_shape(model)
     if heads % parallel.tensor or key_heads % parallel.tensor:
         yield f"it must divide the {heads} attention heads and the {key_heads} key-value heads"
+    for name, weight in model.base_model.named_parameters():
+        if name.endswith(("q_norm.weight", "k_norm.weight")) and weight.ndim > 1:
+            yield f"its plan does not split {name}, which has a row for each head"
     for name, style in splits.items():
         side = {"col": "out_features", "row": "in_features"}.get(style[:3], "")
         if (width := getattr(model.base_model.get_submodule(name), side, 0)) % parallel.tensor:
