@@ -366,8 +366,11 @@ class Recipe(Section):
             )
         if self.data.max_tokens and not self.offline:
             found.append("data.max_tokens has no effect in RL: it is for SFT and pairs")
-        if self.reference.path and not self.reference_path:
-            found.append("reference.path has no effect without advantage.kl_ctl or loss.kl_weight")
+        for key in ("path", "sharded") if not self.reference_path else ():
+            if getattr(self.reference, key):
+                found.append(
+                    f"reference.{key} has no effect without advantage.kl_ctl or loss.kl_weight"
+                )
         if self.sglang.urls and self.rollout.engine != "sglang":
             found.append("sglang.urls has no effect without rollout.engine=sglang")
         if self.sandbox.type == "unsafe":

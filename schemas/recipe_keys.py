@@ -24,6 +24,8 @@ class Key:
     per_host: bool
     of_text: bool = False
     """For a mapping: its values are text, whatever they look like."""
+    nests: bool = False
+    """For a mapping: a value may be a mapping of plain values."""
 
 
 def _walk(
@@ -44,7 +46,9 @@ def _walk(
         elif prefix + name == MIX:
             yield MIX, Key("sets", nullable, default, own)
         elif get_origin(held) is dict:
-            yield prefix + name, Key("mapping", nullable, default, own, get_args(held)[1] == Text)
+            values = get_args(held)[1]
+            nests = any(get_origin(each) is dict for each in get_args(values))
+            yield prefix + name, Key("mapping", nullable, default, own, values == Text, nests)
         else:
             yield (
                 prefix + name,
@@ -96,6 +100,8 @@ def unknown_key(name: str) -> str:
     problem = f"unknown key {one_line(repr(name), 100)}"
     if block == "kafka" and last in ("password", "key_password"):
         return f"{problem}: a secret comes from the environment, as ROLLSTREAM_KAFKA_{last.upper()}"
+    if name == "train.parallel.data":
+        return f"{problem}: data parallelism takes the train.ranks that the other kinds leave"
     if meant:
         return f"{problem}: did you mean {' or '.join(meant)}?"
     if siblings:

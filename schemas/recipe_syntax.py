@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_keys import KEYS, MIX, find_key, key_of, unknown_key
+from rollstream.schemas.recipe_keys import KEYS, MIX, Key, find_key, key_of, unknown_key
 from rollstream.schemas.user_input import encoding_of, one_line
 
 MAX_RECIPE_BYTES = 1_000_000
@@ -200,7 +200,9 @@ class _Document:
             yield name, Setting(_scalar(name, node, place), place)
 
 
-def _mapping(name: str, node: yaml.Node, place: Place) -> dict[str, object]:
+def _mapping(
+    name: str, node: yaml.Node, place: Place, outer: Key | None = None
+) -> dict[str, object]:
     """No key of ours decides the types here, so they are JSON's: `false` is no text."""
     if not isinstance(node, yaml.MappingNode) or len(node.value) > MAX_LIST_ITEMS:
         raise place.error(
@@ -211,8 +213,12 @@ def _mapping(name: str, node: yaml.Node, place: Place) -> dict[str, object]:
         key = _scalar(f"a name in {name}", key_node, place)
         if key in mapping:
             raise place.error(f"{name} sets {one_line(key, 100)} twice")
-        mapping[key] = text = _scalar(f"{name}.{one_line(key, 100)}", value_node, place)
-        if key_of(name).of_text:
+        own, kind = f"{name}.{one_line(key, 100)}", outer or key_of(name)
+        if kind.nests and not outer and isinstance(value_node, yaml.MappingNode):
+            mapping[key] = _mapping(own, value_node, place, kind)
+            continue
+        mapping[key] = text = _scalar(own, value_node, place)
+        if kind.of_text:
             continue
         if value_node.tag == _TAG + "bool":
             mapping[key] = text.lower() in ("true", "yes", "on")

@@ -108,7 +108,8 @@ class ZeroEngine(Engine):
 
         def put_back(*_: Any) -> None:  # with offload, DeepSpeed writes into them again
             while hidden:
-                master, master.grad = hidden.popitem()
+                master, gradient = hidden.popitem()
+                master.grad = gradient
 
         with (
             self._adamw.register_step_pre_hook(hide),

@@ -44,6 +44,8 @@ def _model_of(run: AttachedRun) -> Path:
         raise InputError(
             f"the run {run.log.name!r} is offline ({run.recipe.algorithm}): it has no rollouts"
         )
+    if run.recipe.model.images:
+        raise InputError(f"the run {run.log.name!r} has images, and rows for SFT are text only")
     return fetch_model(run.recipe.model.path, weights=False)
 
 

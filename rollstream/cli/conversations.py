@@ -7,31 +7,41 @@ from typing import Any
 
 from rollstream.cli.attach import attach
 from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.terminal import note
+from rollstream.data.images import with_image_parts
+from rollstream.images.shelf import Shelf
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.book import Book
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.schemas.conversations import Milestone
+from rollstream.schemas.errors import InputError
 
 
 def command(run: str, bootstrap: str | None, min_reward: float | None) -> None:
-    def show(conversation: Conversation) -> None:
+    def show(conversation: Conversation, shelf: Shelf) -> None:
         for row in rows(conversation):
             if min_reward is None or (row["reward"] is not None and row["reward"] >= min_reward):
-                print(json.dumps(row))
+                try:
+                    messages = [with_image_parts(each, shelf) for each in row["messages"]]
+                except InputError as error:
+                    note(f"left out {row['response']}: {error}")
+                else:
+                    print(json.dumps(row | {"messages": messages}))
 
     async def read() -> None:
         book = Book()
         async with attach(run, bootstrap) as attached:
+            shelf = Shelf(attached.recipe)
             async for entry in attached.log.scan(Topic.TURNS):
                 record = entry.record
                 if isinstance(record, Milestone) and record.stage == "released":
                     ending = book.conversations.get(record.conversation)
                     if ending and record.reason != "forgotten":
-                        show(ending)
+                        show(ending, shelf)
                 book.apply(record, entry.span.first)
                 book.changed.clear()
         for conversation in book.conversations.values():
-            show(conversation)
+            show(conversation, shelf)
 
     logging.disable()
     run_until_interrupted(read())

@@ -11,6 +11,7 @@ from rollstream.cli.check_agents import check_agents, require_what_rows_need
 from rollstream.cli.terminal import note
 from rollstream.data import Tasks, evaluation_tasks, training_tasks
 from rollstream.data.examples import UnfitRow
+from rollstream.data.images import image_column
 from rollstream.images.vision import vision_for
 from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.gateway.forwarding import provider_key
@@ -60,7 +61,7 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     elif (tasks or recipe.gateway) and not recipe.offline:  # whose rows may be plain text
         require_chat_template(model)
     _check_other_models(recipe, model)
-    vision_for(recipe, model)  # only to refuse early
+    _check_images(recipe, model, tasks)
     if trains and recipe.constrains_architecture:
         from rollstream.cli.layout_check import require_layout  # torch takes seconds to import
 
@@ -77,6 +78,19 @@ def model_paths(recipe: Recipe) -> list[str]:
     frozen = [p for field, p in recipe.frozen_paths.items() if field not in recipe.frozen_urls]
     speakers = [each.path for each in recipe.speakers.values()]
     return list(dict.fromkeys([recipe.model.path, *frozen, *filter(None, [*others, *speakers])]))
+
+
+def _check_images(recipe: Recipe, model: Path, tasks: Tasks) -> None:
+    if vision_for(recipe, model):
+        return
+    if "vision_config" in read_json(model / CONFIG):
+        from rollstream.model.loading import loading, model_class  # torch takes seconds to import
+
+        with loading(model):
+            model_class(model, "tokens", images=False)
+    # An agent's or an environment's column of that name may be a container's.
+    if tasks and not recipe.agent and (column := image_column(tasks[0].row)):
+        note(f"warning: the model is not shown the column {column!r} without model.images=true")
 
 
 def _check_other_models(recipe: Recipe, own: Path) -> None:

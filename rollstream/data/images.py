@@ -12,7 +12,7 @@ from rollstream.images.files import (
     pixels_in,
     require_room_for,
 )
-from rollstream.images.markers import EDGE, PLACE, marker
+from rollstream.images.markers import EDGE, PLACE, around_markers, marker
 from rollstream.images.shelf import Shelf
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
@@ -24,10 +24,14 @@ _STORED = "sha256:"
 _PARTS = ("image", "image_url", "input_image")
 
 
+def image_column(row: Row) -> str | None:
+    filled = {folded(name): name for name, value in row.items() if value is not None}
+    return filled.get(FIELD) or filled.get("image")
+
+
 def with_checked_images(row: Row, folder: Path) -> Row:
     """Takes them from `images` or `image`, and from the parts of messages."""
-    filled = {folded(name): name for name, value in row.items() if value is not None}
-    column = filled.get(FIELD) or filled.get("image", FIELD)
+    column = image_column(row) or FIELD
     given = row.get(column)
     listed = list(given) if isinstance(given, list) else [given] if given else []
     inline: list[object] = []
@@ -68,6 +72,18 @@ def with_markers(messages: list[Message], digests: list[str]) -> list[Message]:
         first, *others = message["content"].split(PLACE)
         message["content"] = first + "".join(next(markers) + each for each in others)
     return shown
+
+
+def with_image_parts(message: Message, shelf: Shelf) -> Message:
+    """From markers to OpenAI's parts, which a task's row may have too."""
+    texts, digests = around_markers(message["content"])
+    if not digests:
+        return message
+    parts: list[dict[str, Any]] = [{"type": "text", "text": texts[0]}]
+    for digest, text in zip(digests, texts[1:], strict=True):
+        image = {"type": "image_url", "image_url": {"url": as_data_url(shelf.get(digest))}}
+        parts += [image, {"type": "text", "text": text}]
+    return message | {"content": [each for each in parts if each.get("text") != ""]}
 
 
 def require_places(messages: list[Message], images: int) -> int:

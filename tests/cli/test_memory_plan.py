@@ -148,6 +148,7 @@ def test_the_advised_layout_fits_and_is_accepted(name, overrides):
     better = advised(settings, warning)
     assert list(plan(better).warnings()) == list(faults(better, better.train.parallel)) == []
     assert better.train.offload == "none"
+    assert plan(better).planned["trainer"].size <= 0.8 * better.gpus.memory_gb * GB
 
 
 def test_offload_is_advised_only_to_a_host_with_room():
@@ -161,7 +162,7 @@ def test_the_other_roles_get_advice_of_their_own():
     assert server.endswith("it fits with gpus.sglang=4")
     assert "masker.engine=sglang" in masker
     (copies,) = plan(example(HUGE, "sglang.args=--tp 2 --dp-size=4")).warnings()
-    assert copies.startswith("the sglang needs")
+    assert copies.startswith("SGLang needs")
     (share,) = plan(example(SMALL, "gpus.masker=0.1")).warnings()
     assert "gpus.masker leaves it 8.0 GB" in share
 

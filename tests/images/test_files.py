@@ -8,13 +8,15 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
+from rollstream.cli import check
 from rollstream.cli.check_agents import require_what_rows_need
 from rollstream.data import prompt_messages, training_tasks
-from rollstream.data.images import images_of, with_markers, with_stored_images
+from rollstream.data.images import images_of, with_image_parts, with_markers, with_stored_images
 from rollstream.images import files
 from rollstream.images.markers import EDGE, around_markers, marker
 from rollstream.images.shelf import Shelf
 from rollstream.schemas.errors import InputError
+from tests.support.cli import write_task
 from tests.support.records import recipe
 from tests.support.vision import png, url
 
@@ -146,3 +148,37 @@ def test_the_shelf_holds_each_image_once_and_mends_a_damaged_one(tmp_path, in_st
     assert Shelf(settings).get(Shelf(settings).put(RED)) == RED
     Shelf(settings).delete(digest)
     assert not file.exists()
+
+
+def test_a_conversations_images_come_out_as_a_row_takes_them(tmp_path):
+    shelf = Shelf(recipe_in(tmp_path))
+    message = {"role": "user", "content": f"is {marker(shelf.put(RED))}{marker(shelf.put(BLUE))}"}
+    task = load(tmp_path, {"messages": [with_image_parts(message, shelf)]})
+    assert images_of(task, shelf) == [RED, BLUE]
+    assert task.row["messages"][0]["content"] == "is <image><image>"
+
+
+@pytest.fixture
+def checked(tmp_path, vision_model, monkeypatch, capsys):
+    monkeypatch.chdir(write_task(tmp_path, vision_model))
+    load(tmp_path, {"prompt": "what", "Image": "red.png"})
+
+    def checked(*overrides):
+        check.command(tmp_path / "tiny.yaml", list(overrides))
+        return "".join(capsys.readouterr())
+
+    return checked
+
+
+def test_an_image_option_may_be_a_size(checked):
+    small = "model.image_options={size: {shortest_edge: 64, longest_edge: 64}}"
+    counts = [checked("model.images=true", *own).count("image_pad") for own in ([], [small])]
+    assert counts == [4, 1]
+    with pytest.raises(InputError, match=r"size\.a takes one plain value"):
+        checked("model.images=true", "model.image_options={size: {a: {b: 1}}}")
+
+
+def test_check_says_when_model_images_is_missing(checked, tiny_model):
+    with pytest.raises(InputError, match=r"needs model\.images=true"):
+        checked()
+    assert "not shown the column 'Image'" in checked(f"model.path={tiny_model}")

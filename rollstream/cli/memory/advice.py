@@ -19,6 +19,8 @@ _DEGREES = {
     "expert": (1, 2, 4, 8, 16, 32, 64),
     "pipeline": (1, 2, 4, 8, 16),
 }
+_SAFE_SHARE = 0.8
+"""Ranks have been measured at a fifth above their plan."""
 _ENGINE = "lower rollout.max_batch, or use rollout.engine=sglang, which can span GPUs"
 _OTHERS = {
     "masker": "masker.engine=sglang takes the policy out of it, and reference.sharded or "
@@ -73,7 +75,8 @@ def overrides(old: TrainSettings, new: TrainSettings) -> list[str]:
 
 
 def _for_the_trainer(roles: Roles, site: Site, room: float, host_room: float | None) -> str:
-    if (train := fitting_layout(roles, site, room, host_room)) is None:
+    layouts = (fitting_layout(roles, site, share * room, host_room) for share in (_SAFE_SHARE, 1))
+    if (train := next(filter(None, layouts), None)) is None:
         lora = "" if roles.recipe.lora else ", train adapters with lora.rank=16"
         return f"no layout fits: lower train.micro_batch_tokens{lora}, or give it more memory"
     need = roles.rank(train, site)

@@ -84,9 +84,10 @@ class MemoryPlan:
             room = each.share * (each.site.memory or 0)
             if room and not each.site.on_cpu and each.size > room:
                 too_large.add(role)
+                name = "SGLang" if role == "sglang" else f"the {role}"
                 limit = f"gpus.{role} leaves it" if each.share < 1 else "a GPU has"
                 yield (
-                    f"the {role} needs about {gigabytes(each.size)}, but {limit} "
+                    f"{name} needs about {gigabytes(each.size)}, but {limit} "
                     f"{gigabytes(room)}: {self._advice(role, room)}"
                 )
         yield from self._crowded_gpus(too_large)
