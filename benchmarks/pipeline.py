@@ -29,7 +29,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Trajectory, sampled_logprobs
+from rollstream.schemas.rollouts import Group, Trajectory, sampled_logprobs
 from rollstream.text.model_files import ModelFacts
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.division import divide
@@ -72,10 +72,8 @@ class Flow:
 
 
 class Echo:
-    async def load(self, weights: object) -> None: ...
-
-    async def score(self, trajectories: list[Trajectory]) -> Any:
-        return sampled_logprobs(trajectories) * 1.01
+    async def score_group(self, group: Group, follower: Follower) -> tuple[Any, int]:
+        return sampled_logprobs(group.trajectories) * 1.01, follower.newest
 
 
 async def producer(flow: Flow, log: RunLog) -> None:
