@@ -1,4 +1,4 @@
-"""`rollstream export`: a version as a folder that `from_pretrained` loads."""
+"""`rollstream export`: a version as a folder that `from_pretrained` loads, or the rollouts."""
 
 import logging
 import shutil
@@ -17,6 +17,24 @@ from rollstream.text.model_files import fetch_model, read_template
 
 
 def command(
+    run: str,
+    bootstrap: str | None,
+    target: Path,
+    version: int | str | None,
+    adapter: bool,
+    trajectories: bool = False,
+) -> None:
+    if not trajectories:
+        _export_model(run, bootstrap, target, version, adapter)
+    elif version is not None or adapter:
+        raise InputError("--version and --adapter choose a model: --trajectories takes neither")
+    else:
+        from rollstream.cli.export_trajectories import export_trajectories
+
+        export_trajectories(run, bootstrap, target)
+
+
+def _export_model(
     run: str, bootstrap: str | None, target: Path, version: int | str | None, adapter: bool
 ) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
