@@ -1,0 +1,90 @@
+"""Picks what the user's columns can teach: DPO, RL with the maths reward, or SFT."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from rollstream.cli.starter.survey import ANSWER, CHOSEN, PROMPT, REJECTED, Survey
+from rollstream.data.columns import folded
+from rollstream.data.prompts import CONVERSATIONS
+from rollstream.producers.rewards import numerals
+
+_MARKED = re.compile(r"\\boxed ?\{|(?<!#)#### *[-$]?\d[^\n]{0,30}\s*\Z")
+_LETTER = re.compile(r"\(?[A-J]\)?")
+_SHORT = 40  # characters of an answer that a reply can match as it is written
+_WHOLE = tuple((name,) for name in ("input_ids", *CONVERSATIONS))
+
+
+@dataclass(frozen=True)
+class Choice:
+    algorithm: Literal["dpo", "grpo", "sft"]
+    why: str
+    roles: dict[str, str]
+    """By the name that the product reads, the column that has it."""
+
+
+def choose(data: Survey) -> Choice:
+    prompt = _prompt(data)
+    chosen, rejected = data.column(CHOSEN, "the chosen"), data.column(REJECTED, "the rejected")
+    if chosen and rejected:
+        why = f"DPO, because {chosen!r} and {rejected!r} make pairs of a better and a worse reply"
+        return Choice("dpo", why, prompt | {"chosen": chosen, "rejected": rejected})
+
+    answer, whole = data.column(ANSWER, "the answer"), data.column(_WHOLE, "the conversation")
+    text = data.spellings.get("text")
+    if not prompt and whole and folded(whole) in CONVERSATIONS:
+        prompt = {folded(whole): whole}
+    elif not prompt and text and answer:
+        prompt = {"prompt": text}
+    if prompt and answer and (evidence := _checkable(data.values(answer))):
+        why = f"RL with the built-in maths reward, because in {answer!r} {evidence}"
+        return Choice("grpo", why, prompt | {"answer": answer})
+    if whole:
+        why = f"SFT, because {whole!r} holds replies to imitate, and no answer can be checked"
+        return Choice("sft", why, {folded(whole): whole})
+    if prompt and answer:
+        why = f"SFT, because {answer!r} holds free text, which no built-in reward can check"
+        return Choice("sft", why, prompt | {"completion": answer})
+    if text and not prompt:
+        return Choice("sft", f"SFT, because {text!r} is text without a prompt", {"text": text})
+    missing = {"the prompt": (prompt, PROMPT), "the answer": (answer, ANSWER)}
+    raise data.cannot_choose(
+        "; ".join(
+            f"no column is named like {role} ({', '.join(rank[0] for rank in names)})"
+            for role, (found, names) in missing.items()
+            if not found
+        )
+    )
+
+
+def _prompt(data: Survey) -> dict[str, str]:
+    if (column := data.column(PROMPT, "the prompt")) is None:
+        return {}
+    if folded(column) != "instruction":
+        return {"prompt": column}
+    # Alpaca's layout, which joins the two.
+    more = data.column((("input",), ("context",)), "the input")
+    return {"instruction": column} | ({"input": more} if more else {})
+
+
+def _checkable(answers: list[object]) -> str | None:
+    """Why the maths reward can check these, if it can."""
+    if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in answers):
+        return None
+    texts = [str(each).strip() for each in answers]
+    others = [text for text in texts if not _is_final_answer(text)]
+    if 2 * len(others) >= len(texts) or 20 * sum(len(t) > _SHORT for t in others) > len(texts):
+        return None
+    return (
+        f"{len(texts) - len(others):,} of the first {len(texts):,} answers are numbers, "
+        "letters of a choice, or solutions that mark their result"
+    )
+
+
+def _is_final_answer(text: str) -> bool:
+    if _MARKED.search(text) or _LETTER.fullmatch(text):
+        return True
+    if len(text) > _SHORT or len(text.split()) > 2:  # a number may have a unit
+        return False
+    plain = numerals.plain(text).strip()
+    return numerals.opens_with_number(plain) and bool(numerals.only_number(plain))

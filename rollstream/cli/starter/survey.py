@@ -1,0 +1,103 @@
+"""A first look at the user's data: its columns, its first rows, and which column is which."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from rollstream.data.columns import Columns, Row, folded
+from rollstream.data.files import read_rows
+from rollstream.data.folders import files_of
+from rollstream.data.splits import Split
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.user_input import one_line
+
+SAMPLE_ROWS = 1000
+
+Names = tuple[tuple[str, ...], ...]
+"""The usual names for a column. An earlier rank wins, and two of one rank are a tie."""
+
+PROMPT: Names = (("prompt",), ("instruction",), ("question", "problem", "query"), ("input",))
+ANSWER: Names = (
+    ("answer",),
+    ("final_answer", "correct_answer", "ground_truth", "reward_model.ground_truth"),
+    ("completion",),
+    ("response", "output", "reply", "expected_output"),
+    ("solution", "target"),
+    ("label",),
+)
+CHOSEN: Names = (("chosen",), ("chosen_response", "response_chosen", "preferred"))
+REJECTED: Names = (("rejected",), ("rejected_response", "response_rejected", "dispreferred"))
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str
+    count: int
+    sample: list[Row]
+    """By folded names. A field inside a column is there as `column.field`."""
+    spellings: dict[str, str]
+    """How the file spells each folded name that has a value."""
+
+    def column(self, names: Names, role: str) -> str | None:
+        for rank in names:
+            found = [self.spellings[name] for name in rank if name in self.spellings]
+            if len(found) > 1:
+                raise self.cannot_choose(f"{' and '.join(map(repr, found))} could each be {role}")
+            if found:
+                return found[0]
+        return None
+
+    def values(self, column: str) -> list[object]:
+        return [row[folded(column)] for row in self.sample if folded(column) in row]
+
+    @property
+    def columns(self) -> list[str]:
+        inner = {name for name in self.spellings if name.rpartition(".")[0] in self.spellings}
+        return [spelling for name, spelling in self.spellings.items() if name not in inner]
+
+    def cannot_choose(self, why: str) -> InputError:
+        seen = one_line(", ".join(map(repr, self.columns)), 500) or "none"
+        return InputError(
+            f"cannot choose how to train on {self.name}: {why}. Its columns with values: {seen}. "
+            "Name two of them `prompt` and `answer`, or run `rollstream init` without --data "
+            "and set data.columns and the reward yourself"
+        )
+
+
+def survey(path: Path) -> Survey:
+    rows = _rows(path)
+    sample, spellings = [], dict[str, str]()
+    for row in islice(rows, SAMPLE_ROWS):
+        filled = {name: value for name, value in _fields(row) if value not in (None, "", [])}
+        sample.append({folded(name): value for name, value in filled.items()})
+        for name in filled:
+            spellings.setdefault(folded(name), name)
+    count = len(sample) + sum(1 for _ in rows)
+    if count < 2:
+        raise InputError(f"{path} has {count} row(s): it takes one to train on and one to hold out")
+    return Survey(path.name, count, sample, spellings)
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    if not path.exists():
+        raise InputError(f"--data names {path}, which does not exist")
+    # So that a table's header is found below a title, whichever of the names it has.
+    usual = DataSettings(fields=list(chain(*PROMPT, *ANSWER, *CHOSEN, *REJECTED)))
+    columns = Columns(usual, by_layout=True, has_replies=True)
+    files = (
+        [path / name for name in files_of(path, Split(None, False))] if path.is_dir() else [path]
+    )
+    for file in files:
+        for row, source in read_rows(file, one_line(file.name), columns):
+            if not isinstance(row, dict):
+                raise InputError(f"{source}: a row must be a JSON object, not {one_line(row, 60)}")
+            yield row
+
+
+def _fields(row: Row) -> Iterator[tuple[str, object]]:
+    for name, value in row.items():
+        yield name, value
+        if isinstance(value, dict):
+            yield from ((f"{name}.{inner}", each) for inner, each in value.items())

@@ -1,0 +1,124 @@
+import json
+import runpy
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rollstream.cli import check, init
+from rollstream.data import demonstration, evaluation_tasks, prompt_messages, training_tasks
+from rollstream.producers.rewards import maths
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe_file import flatten, load_recipe
+from tests.support.cli import rollstream
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SUMS = "Sums for class 2\n\nId;Question;Final Answer\n" + "".join(
+    f"{n};what is {n} + 1?;{n + 1}\n" for n in range(20)
+)
+
+
+def turns(*texts):
+    return [{"role": r, "content": t} for r, t in zip(("user", "assistant"), texts, strict=False)]
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def started(rows, name="rows.jsonl", model=None):
+    if name.endswith(".parquet"):
+        pq.write_table(pa.Table.from_pylist(rows), name)
+    else:
+        Path(name).write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
+    init.command(Path("new/my task"), Path(name), model and str(model))
+    return load_recipe(Path("new/my task/recipe.yaml"))
+
+
+def test_without_data_it_writes_the_quickstart():
+    init.command(Path("mine"), None, None)
+    ours = flatten(load_recipe(Path("mine/recipe.yaml")))
+    theirs = flatten(load_recipe(EXAMPLES / "quickstart.yaml"))
+    differing = {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
+    assert differing == {"run.name", "data.train", "reward.function"}
+    assert Path("mine/data.jsonl").read_text() == (EXAMPLES / "addition.jsonl").read_text()
+    reward = runpy.run_path("mine/reward.py")["reward"]
+    assert [reward({"answer": 12}, turns("?", text)) for text in ("5 + 7 = 12", "2")] == [1, 0]
+
+
+def test_a_table_of_sums_gets_the_maths_reward(tiny_model, capsys):
+    recipe = started(SUMS, "sums ${x}.csv", tiny_model)
+    said = capsys.readouterr().out
+    assert "maths reward, because in 'Final Answer' 20 of the first 20" in said
+    assert "Not mapped: 'Id'" in said
+    tasks = training_tasks(recipe)
+    assert (len(tasks), len(evaluation_tasks(recipe)), recipe.run.name) == (18, 2, "my-task")
+    number = tasks[0].row["Id"]
+    assert prompt_messages(tasks[0], recipe.data)[0]["content"].startswith(f"what is {number} + 1?")
+    assert maths.reward(tasks[0].row, turns("?", str(number + 1))) == 1
+    check.command(Path("new/my task/recipe.yaml"), [])
+
+
+@pytest.mark.parametrize(
+    ("row", "algorithm"),
+    [
+        ({"question": "q", "answer": "2 + 2 = 4\n#### 4"}, "grpo"),
+        ({"problem": "q", "solution": "so \\boxed{x}"}, "grpo"),
+        ({"prompt": turns("q"), "reward_model": {"ground_truth": "$1,200"}}, "grpo"),
+        ({"messages": turns("q"), "answer": "B"}, "grpo"),
+        ({"question": "q", "answer": "it was in 1969"}, "sft"),
+        ({"question": "q", "answer": "#### 1. steps\nfirst this"}, "sft"),
+        ({"prompt": "q", "messages": turns("q", "a")}, "sft"),
+        ({"text": "some words"}, "sft"),
+        ({"text": "a fine film", "label": "good"}, "sft"),
+        ({"Question": "q", "preferred": "a", "rejected": "b"}, "dpo"),
+        ({"chosen": turns("q", "a"), "rejected": turns("q", "b")}, "dpo"),
+    ],
+)
+def test_the_columns_pick_the_algorithm_and_check_passes(row, algorithm, tiny_model):
+    assert started([row] * 3, "rows.parquet", tiny_model).algorithm == algorithm
+    check.command(Path("new/my task/recipe.yaml"), [])
+
+
+def test_an_instruction_keeps_its_context():
+    recipe = started([{"Instruction": "shorten", "context": "a long text", "reply": "text"}] * 2)
+    example = demonstration(training_tasks(recipe)[0], recipe.data)
+    assert example.messages == turns("shorten\n\na long text", "text")
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"de": "ja", "en": "yes"}] * 2, "named like the prompt.*like the answer.*'de', 'en'"),
+        ([{"prompt": "q", "answer": None}] * 2, ": no column is named like the answer"),
+        ([{"question": "q", "query": "q", "answer": 1}] * 2, "'question' and 'query' could each"),
+        ([{"prompt": "q", "answer": 1}], "has 1 row"),
+        ([{"prompt": "q", "answer": 1}] * 2 + [{"prompt": "q"}], "rows.jsonl:3: .*'answer'"),
+    ],
+)
+def test_data_that_it_cannot_use_is_explained_and_nothing_is_left(rows, message):
+    with pytest.raises(InputError, match=message):
+        started(rows)
+    assert not Path("new").exists()
+
+
+def test_it_never_overwrites(tmp_path):
+    Path("reward.py").write_text("mine")
+    assert "has reward.py already" in rollstream("init", ".", cwd=tmp_path, code=2).stderr
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.slow
+def test_from_a_table_to_a_conversation(tmp_path, tiny_model):
+    Path("faq.csv").write_text("Question,Reply\n" + "".join(f"q{n},yes\n" for n in range(24)))
+    rollstream("init", "faq", "--data", "faq.csv", "--model", tiny_model, cwd=tmp_path)
+    rollstream("up", "faq/recipe.yaml", "train.lr=1e-2", cwd=tmp_path)
+    answered = rollstream("chat", "runs/faq", "--temperature", 0, cwd=tmp_path, stdin="q3\n")
+    assert answered.stdout == "yes\n"
+    rollstream("export", "runs/faq", "rows.parquet", "--trajectories", cwd=tmp_path)
+    rows = pq.read_table("rows.parquet").to_pylist()
+    assert len(rows) == 3 * 22
+    assert {(row["outcome"], row["completion"]) for row in rows} == {("trained", "yes<end>")}
+    assert all(json.loads(row["task"])["Question"] in row["prompt"] for row in rows)
