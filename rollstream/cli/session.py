@@ -15,6 +15,7 @@ from rollstream.cli.processes import Children
 from rollstream.cli.progress import Progress, Watch
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.schedulers import Launcher
+from rollstream.cli.sinks_process import sinks_beside
 from rollstream.cli.supervisor import Supervisor, Unit
 from rollstream.log.control import read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS, read_health
@@ -39,7 +40,11 @@ async def run_roles(
     progress: Progress,
     launcher: Launcher,
 ) -> Stop:
-    async with Watch.open(log) as watch, Children.open(_ROLE_STOP_SECONDS) as children:
+    async with (
+        sinks_beside(recipe, folder, progress.milestone),  # ends after the roles
+        Watch.open(log) as watch,
+        Children.open(_ROLE_STOP_SECONDS) as children,
+    ):
         session = _Session(recipe, folder, log, progress, children, broker, launcher)
         watch.listeners += [progress.show, session.hear]
         try:

@@ -7,6 +7,7 @@ from rollstream.cli.compose.current import current_folder, open_log
 from rollstream.cli.interrupts import first_to_end, run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.progress import Progress, Watch
+from rollstream.cli.sinks_process import sinks_beside
 from rollstream.log.control import wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.health_file import show_health
@@ -21,9 +22,14 @@ def command() -> None:
 
 async def _watch() -> NoReturn:
     while True:
-        begun, recipe = _begun_at(), current_folder().recipe()
+        begun, folder = _begun_at(), current_folder()
+        recipe = folder.recipe()
         progress = Progress(recipe)
-        async with open_log(recipe) as log, Watch.open(log) as watch:
+        async with (
+            open_log(recipe) as log,
+            Watch.open(log) as watch,
+            sinks_beside(recipe, folder, progress.milestone),
+        ):
             watch.listeners.append(progress.show)
             await first_to_end(_narrate(log, watch, progress), _until_begun_again(log, begun))
 

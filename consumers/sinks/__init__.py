@@ -1,0 +1,1 @@
+"""Sending a run's metrics to TensorBoard, Weights & Biases and Prometheus."""

@@ -1,0 +1,63 @@
+"""An endpoint with the newest values. Prometheus keeps the history itself."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from rollstream.consumers.sinks.points import Point
+from rollstream.consumers.sinks.sink import Sink, Source
+from rollstream.schemas.errors import InputError
+
+_HELP = {
+    "train": "The newest step's numbers.",
+    "rollout": "Mean rewards of the groups that closed between two steps.",
+    "eval": "The newest evaluation on held-out data.",
+}
+
+
+def open_sink(source: Source) -> Sink:
+    return _Endpoint(source)
+
+
+class _Endpoint(Collector):
+    resume_at = 0
+
+    def __init__(self, source: Source) -> None:
+        self._run = source.recipe.run.name
+        self._newest: dict[str, dict[str, float]] = {}
+        registry = CollectorRegistry()
+        registry.register(self)
+        host, port = source.recipe.sinks.prometheus.host, source.recipe.sinks.prometheus.port
+        assert port is not None
+        try:
+            self._server, _ = start_http_server(port, host, registry)
+        except OSError as error:
+            raise InputError(
+                f"cannot listen on {host}:{port} ({error.strerror}): set another "
+                "sinks.prometheus.port or sinks.prometheus.host"
+            ) from None
+        self.where = f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+
+    def send(self, points: Sequence[Point]) -> None:
+        # Replaced whole, since a scrape may be reading it in another thread.
+        self._newest = self._newest | {
+            section: values | {"version": point.version}
+            for point in points
+            for section, values in point.sections.items()
+        }
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for section, values in self._newest.items():
+            # A label takes any text, such as `pass@4`, which a metric's name does not.
+            gauge = GaugeMetricFamily(
+                f"rollstream_{section}", _HELP[section], labels=["run", "name"]
+            )
+            for name, value in values.items():
+                gauge.add_metric([self._run, name], value)
+            yield gauge
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()

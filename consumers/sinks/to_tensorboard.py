@@ -1,0 +1,48 @@
+"""One event file for the whole run. What a crash left beyond the bookmark is written anew."""
+
+# mypy: disable-error-code="import-untyped"
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from rollstream.consumers.sinks.bookmark import Bookmark
+from rollstream.consumers.sinks.points import Point
+from rollstream.consumers.sinks.sink import Sink, Source
+
+
+def open_sink(source: Source) -> Sink:
+    return _EventFile(source.folder / "tensorboard" / source.id)
+
+
+class _EventFile:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        bookmark = Bookmark.read(folder)
+        self._file = (folder / "events.out.tfevents.rollstream").open("ab")
+        if self._file.tell() < bookmark.size:  # somebody has deleted it
+            (bookmark := Bookmark()).write(folder)
+        self._file.truncate(bookmark.size)
+        self._file.seek(bookmark.size)
+        self._records = RecordWriter(self._file)
+        if not bookmark.size:
+            self._records.write(Event(file_version="brain.Event:2").SerializeToString())
+        self.resume_at = bookmark.offset
+        self.where = str(folder)
+
+    def send(self, points: Sequence[Point]) -> None:
+        for point in points:
+            values = [Summary.Value(tag=tag, simple_value=v) for tag, v in point.flat().items()]
+            event = Event(wall_time=point.time, step=point.version, summary=Summary(value=values))
+            self._records.write(event.SerializeToString())
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        Bookmark(offset=points[-1].offset + 1, size=self._file.tell()).write(self._folder)
+
+    def close(self) -> None:
+        self._file.close()
