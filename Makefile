@@ -57,7 +57,7 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 EXTRAS_base := hub
-EXTRAS_dev := hub,mcp,ray,s3,vision,dev
+EXTRAS_dev := all,ray,dev
 EXTRAS_bench := hub,s3,bench
 
 # PyTorch's own index has a far smaller build for a machine without a GPU, but not every network

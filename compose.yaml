@@ -45,6 +45,13 @@ services:
       gateway.url=http://127.0.0.1:${GATEWAY_PORT:-8400}
     ports: ["127.0.0.1:${GATEWAY_PORT:-8400}:8400"]
 
+  # Its key: `docker compose exec cli cat /data/current/admin.key`
+  dashboard:
+    <<: *prepared
+    command: dashboard
+    restart: unless-stopped
+    ports: ["127.0.0.1:${DASHBOARD_PORT:-8500}:8500"]
+
 volumes:
   kafka:
   data:

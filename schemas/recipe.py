@@ -30,11 +30,17 @@ from rollstream.schemas.recipe_environments import (
     SynthSettings,
     Tau2Settings,
 )
-from rollstream.schemas.recipe_hosts import GpuSettings, SchedulerSettings, SGLangSettings
+from rollstream.schemas.recipe_hosts import (
+    DashboardSettings,
+    GpuSettings,
+    SchedulerSettings,
+    SGLangSettings,
+)
 from rollstream.schemas.recipe_kafka import KafkaSettings
 from rollstream.schemas.recipe_parallel import MoeSettings, ParallelSettings
 from rollstream.schemas.recipe_presets import Algorithm, Offline, preset_of, with_default
 from rollstream.schemas.recipe_rules import conflicts
+from rollstream.schemas.recipe_sinks import SinkSettings
 from rollstream.schemas.recipe_store import StoreSettings
 
 NO_LAG_LIMIT = NO_STEP_LIMIT = 10**9
@@ -228,6 +234,8 @@ class Recipe(Section):
     sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()
     gpus: Annotated[GpuSettings, PerHost] = GpuSettings()
     scheduler: Annotated[SchedulerSettings, PerHost] = SchedulerSettings()
+    dashboard: Annotated[DashboardSettings | None, PerHost] = DashboardSettings()
+    sinks: Annotated[SinkSettings, PerHost] = SinkSettings()
 
     @property
     def online(self) -> bool:

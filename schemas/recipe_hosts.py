@@ -84,3 +84,8 @@ class SchedulerSettings(Section):
     address: Text = "auto"
     args: Arguments = ""
     env: list[Text] = []
+
+
+class DashboardSettings(Section):
+    host: Text = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65_535)] | None = None

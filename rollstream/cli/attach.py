@@ -41,9 +41,7 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
             yield AttachedRun(log, recipe.model_copy(update={"kafka": kafka}))
         return
 
-    folder = RunFolder(Path(run))
-    if not folder.exists and RunFolder(Path("runs", run)).exists:
-        folder = RunFolder(Path("runs", run))
+    folder = find_folder(run)
     recipe = folder.recipe()
     async with AsyncExitStack() as stack:
         address, is_over = recipe.kafka.bootstrap, lambda: False
@@ -54,6 +52,11 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
             cluster = cluster.patient()  # `up` may be restarting it
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
         yield AttachedRun(log, recipe, is_over, folder.is_up)
+
+
+def find_folder(run: str) -> RunFolder:
+    given, by_name = RunFolder(Path(run)), RunFolder(Path("runs", run))
+    return by_name if by_name.exists and not given.exists else given
 
 
 @asynccontextmanager

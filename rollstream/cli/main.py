@@ -69,6 +69,11 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(module=module)
         return command
 
+    init = add("init", "init", "write a recipe, a reward and data to start from")
+    init.add_argument("folder", type=Path, metavar="DIR", help="where to write them")
+    init.add_argument("--data", type=Path, metavar="FILE", help="your own rows")
+    init.add_argument("--model", help="a hub name or a folder")
+
     up = add("up", "up", "run every role of a run; the same command resumes")
     _takes_recipe(up)
     up.add_argument("--fresh", action="store_true", help="set the old run aside and start over")
@@ -101,6 +106,16 @@ def _parser() -> argparse.ArgumentParser:
     _takes_run(status)
     status.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
+    dashboard = add("dashboard", "dashboard.command", "serve a web page with curves and rollouts")
+    _takes_run(dashboard)
+    dashboard.add_argument("--port", type=_whole, help="default: 8500, or any if that is taken")
+    dashboard.add_argument("--host", default="127.0.0.1", help="any other needs the admin key")
+    dashboard.add_argument("--compare", metavar="RUN", help="lay another run's curves over it")
+
+    sinks = add("sinks", "sinks", "send a run's metrics to W&B, TensorBoard or Prometheus")
+    _takes_run(sinks)
+    sinks.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="of `sinks`")
+
     explain = add("explain", "explain", "show a group's life, or what went into a version")
     _takes_run(explain)
     explain.add_argument("subject", metavar="GROUP|VERSION", help="such as ticket-7, or 3")
@@ -125,6 +140,15 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
     export.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
     export.add_argument("--adapter", action="store_true", help="the LoRA adapter alone, for PEFT")
+
+    export.add_argument(
+        "--trajectories", action="store_true", help="the rollouts, to a .jsonl or .parquet file"
+    )
+
+    chat = add("chat", "chat", "talk to a run's version")
+    _takes_run(chat)
+    chat.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
+    chat.add_argument("--temperature", type=float, help="0 is greedy")
 
     evaluate = add("eval", "evaluate", "measure a recipe's model or a run's version on data.eval")
     _takes_recipe(evaluate, "a recipe file, a run's folder, or a run's name with --bootstrap")
@@ -185,7 +209,8 @@ def _parser() -> argparse.ArgumentParser:
         "folder", type=Path, nargs="?", metavar="FOLDER", help="default: the cache"
     )
 
-    add("schema", "schema", "print the JSON Schema of what outside producers write")
+    schema = add("schema", "schema", "print a JSON Schema: of producers' records, or of a recipe")
+    schema.add_argument("what", choices=["records", "recipe"], nargs="?", default="records")
     return parser
 
 
@@ -203,7 +228,7 @@ def _takes_run(command: argparse.ArgumentParser) -> None:
 
 def _whole(text: str) -> int:
     if not text.isdecimal() or len(text) > 18:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a version's number")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 
 

@@ -1,9 +1,10 @@
-"""`rollstream schema`: the JSON Schema of the records that outside producers write."""
+"""`rollstream schema`: the JSON Schema of what outside producers write, or of a recipe."""
 
 import json
 
+from rollstream.schemas.recipe_schema import recipe_schema
 from rollstream.schemas.wire import producer_schema
 
 
-def command() -> None:
-    print(json.dumps(producer_schema(), indent=2))
+def command(what: str = "records") -> None:
+    print(json.dumps(recipe_schema() if what == "recipe" else producer_schema(), indent=2))

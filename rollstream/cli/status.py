@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from rollstream.cli.attach import attach
+from rollstream.cli.attach import AttachedRun, attach
 from rollstream.cli.diagnosis import bottleneck, role_state
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.launch import process_counts
@@ -16,7 +16,12 @@ from rollstream.log.retention import log_bytes
 from rollstream.log.run_log import process_name
 from rollstream.schemas.recipe import Recipe
 
-_UNITS = {"rollout": "tickets", "grouper": "records", "masker": "groups", "trainer": "groups"}
+BACKLOG_UNITS = {
+    "rollout": "tickets",
+    "grouper": "records",
+    "masker": "groups",
+    "trainer": "groups",
+}
 
 
 def command(run: str, bootstrap: str | None, as_json: bool) -> None:
@@ -30,20 +35,28 @@ def command(run: str, bootstrap: str | None, as_json: bool) -> None:
         f"{status['log_bytes'] / 1e6:,.1f} MB of topics"
     )
     for role, each in status["roles"].items():
-        lag = "" if each["lag"] is None else f"{_UNITS[role]} to do: {each['lag']:,}"
+        lag = "" if each["lag"] is None else f"{BACKLOG_UNITS[role]} to do: {each['lag']:,}"
         say(f"  {role:<12}{each['state']:<10}{lag:<24}{' '.join(each['processes'])}".rstrip())
     say(status["bottleneck"])
 
 
 async def _read(run: str, bootstrap: str | None) -> dict[str, Any]:
     async with attach(run, bootstrap) as attached:
-        recipe, health = attached.recipe, await read_health(attached.log)
-        size = await log_bytes(attached.log)
-        if attached.is_over() or health.stop:
-            health = replace(health, processes={})  # however fresh their last heartbeats are
-        elif attached.is_up():
-            alive = {role: list(filter(_exists, each)) for role, each in health.processes.items()}
-            health = replace(health, processes=alive, supervised=True)
+        status = summary(await health_of(attached), attached.recipe)
+        return status | {"log_bytes": await log_bytes(attached.log)}
+
+
+async def health_of(run: AttachedRun) -> Health:
+    health = await read_health(run.log)
+    if run.is_over() or health.stop:
+        return replace(health, processes={})  # however fresh their last heartbeats are
+    if run.is_up():
+        alive = {role: list(filter(_exists, each)) for role, each in health.processes.items()}
+        return replace(health, processes=alive, supervised=True)
+    return health
+
+
+def summary(health: Health, recipe: Recipe) -> dict[str, Any]:
     roles = {
         role: {
             "state": role_state(health, role),
@@ -56,7 +69,6 @@ async def _read(run: str, bootstrap: str | None) -> dict[str, Any]:
         "name": recipe.run.name,
         "version": health.steps[-1].version if health.steps else 0,
         "steps": _planned_steps(health, recipe),
-        "log_bytes": size,
         "roles": roles,
         "bottleneck": bottleneck(health, recipe),
     }

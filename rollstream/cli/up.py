@@ -1,11 +1,15 @@
 """`rollstream up`: runs the broker and every role on this machine."""
 
 import shlex
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from rollstream.cli import fingerprints
+from rollstream.cli.attach import AttachedRun
 from rollstream.cli.before_after import show_before_and_after
 from rollstream.cli.broker import writable_log
+from rollstream.cli.dashboard.server import serve
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.preflight import (
@@ -27,7 +31,7 @@ from rollstream.log.ledger import read_ledger
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.keys import store_admin_key
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.text.model_files import fetch_model
@@ -91,7 +95,8 @@ async def _run(
         else:
             folder.save_recipe(recipe)
             folder.publish(log.name, bootstrap, {"broker": [broker.pid]} if broker else {})
-            stop = await run_roles(recipe, folder, log, broker, progress, launcher)
+            async with _dashboard(AttachedRun(log, recipe, is_up=lambda: True), progress):
+                stop = await run_roles(recipe, folder, log, broker, progress, launcher)
             if stop.outcome == "failed":
                 raise RollstreamError(stop.message)
             progress.milestone(stop.message)
@@ -103,6 +108,19 @@ async def _run(
             best = " --version best" if recipe.data.has_eval and not recipe.promotes else ""
             export = f"rollstream export {shlex.quote(str(folder.path))} FOLDER{best}"
             say(f"save the model with: {export}")
+
+
+@asynccontextmanager
+async def _dashboard(run: AttachedRun, progress: Progress) -> AsyncIterator[None]:
+    """A run goes on without it."""
+    async with AsyncExitStack() as stack:
+        if settings := run.recipe.dashboard:
+            try:
+                url = await stack.enter_async_context(serve([run], settings.host, settings.port))
+                progress.milestone(f"the dashboard is at {url}")
+            except InputError as error:
+                progress.milestone(f"warning: {error}")
+        yield
 
 
 async def _show_row_counts(log: RunLog) -> None:

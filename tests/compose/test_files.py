@@ -64,13 +64,13 @@ def test_nothing_runs_as_root_or_as_process_one(services):
         assert each["init"] and each["cap_drop"] == ["ALL"] and "privileged" not in each
 
 
-def test_three_ports_are_published_and_on_loopback(services):
+def test_four_ports_are_published_and_on_loopback(services):
     ports = {
         (name, port["host_ip"], port["published"])
         for name, each in services.items()
         for port in each.get("ports", [])
     }
-    expected = {"kafka": "9092", "kafka-ui": "8080", "gateway": "8400"}
+    expected = {"kafka": "9092", "kafka-ui": "8080", "gateway": "8400", "dashboard": "8500"}
     assert ports == {(name, "127.0.0.1", port) for name, port in expected.items()}
     assert not any("network_mode" in each for each in services.values())
 
@@ -79,7 +79,7 @@ def test_all_but_prepare_are_checked_and_restarted_and_a_finished_role_stays_dow
     assert services["prepare"]["restart"] == "no"
     for name in services.keys() - {"prepare"}:
         assert services[name]["healthcheck"]["test"][0] in ("CMD", "CMD-SHELL")
-        stays = name in ("kafka", "kafka-ui", "cli")
+        stays = name in ("kafka", "kafka-ui", "cli", "dashboard")
         assert services[name]["restart"].startswith("unless-stopped" if stays else "on-failure")
 
 

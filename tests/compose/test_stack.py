@@ -44,7 +44,7 @@ def documented(stack, command, *more):
 
 
 def wait_for_rest(stack):
-    names = [name for name in stack.containers if name not in ("kafka", "cli")]
+    names = [name for name in stack.containers if name not in ("kafka", "cli", "dashboard")]
     stack.wait_until(lambda: all(stack[name].at_rest for name in names))
     assert {stack[name].code for name in names} == {0}
 
@@ -52,7 +52,7 @@ def wait_for_rest(stack):
 def test_a_run_trains_serves_the_host_survives_a_kill_and_is_resumed_to_its_end(stack):
     def up(steps, workers):
         arguments = f"run.name=quickstart train.steps={steps} advantage.drop_no_signal=false"
-        ports = {"KAFKA_PORT": "9192", "GATEWAY_PORT": "8500"}
+        ports = {"KAFKA_PORT": "9192", "GATEWAY_PORT": "8500", "DASHBOARD_PORT": "8600"}
         assert stack.up(
             scale={"rollout": workers}, RECIPE="mine/tiny.yaml", ARGS=arguments, **ports
         )
@@ -79,6 +79,10 @@ def test_a_run_trains_serves_the_host_survives_a_kill_and_is_resumed_to_its_end(
 
     key = documented(stack, "key").strip()
     assert int(stack.host.run(sys.executable, "-c", ASK, "http://127.0.0.1:8500/v1", key).stdout)
+    admin = stack.exec("cli", "cat", "/data/current/admin.key").strip()
+    curl = ["curl", "--silent", "--noproxy", "*", "http://127.0.0.1:8600/api/flow"]
+    assert "needs the run's admin key" in stack.host.run(*curl).stdout
+    assert '"name":"quickstart"' in stack.host.run(*curl, "--oauth2-bearer", admin).stdout
     assert "gateway is ready at http://127.0.0.1:8500" in stack["cli"].logs
     assert ledger(host=True)["version"] >= 1
 

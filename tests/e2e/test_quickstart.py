@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
 
 from benchmarks.harness import QUICKSTART
 from benchmarks.learning import greedy_accuracy
+from tests.dashboard.support import warnings_ever
 from tests.support.cli import first_and_last_reward, ledger, rollstream, tail
 
 
@@ -14,5 +17,6 @@ def test_the_real_model_learns_to_add(tmp_path):
     assert after >= 0.9
     assert max(e["metrics"]["lag_max"] for e in tail("weights", "quickstart", cwd=tmp_path)) > 0
     assert ledger("quickstart", cwd=tmp_path)["trained_twice"] == 0
+    assert asyncio.run(warnings_ever(tmp_path / "runs/quickstart")) == {}
     rollstream("export", "quickstart", "model", cwd=tmp_path)
     assert greedy_accuracy(tmp_path / "model") >= 0.9

@@ -2,11 +2,14 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
+from jsonschema import Draft202012Validator
 
 from rollstream.data import load_tasks
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.schemas.recipe_keys import KEYS
+from rollstream.schemas.recipe_schema import recipe_schema
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -55,3 +58,11 @@ def test_the_reference_lists_exactly_the_recipes_keys():
     table_keys = re.findall(r"^\| (`(?:algorithm|[\w.]+\.\w+)`.*?) \|", "\n".join(tables), re.M)
     documented = set(re.findall(r"`([\w.]+)`", " ".join(table_keys)))
     assert {name for name, key in KEYS.items() if key.kind != "block"} <= documented <= set(KEYS)
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
+def test_an_editor_accepts_every_example_and_marks_mistakes(path):
+    validator, fields = Draft202012Validator(recipe_schema()), yaml.safe_load(path.read_text())
+    validator.validate(fields)
+    for mistake in ({"trian": {}}, {"train": {"lr": "fast"}}, {"algorithm": "grop"}):
+        assert not validator.is_valid(fields | mistake)

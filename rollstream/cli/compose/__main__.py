@@ -19,6 +19,7 @@ def parse(argv: list[str]) -> dict[str, object]:
     for each in (prepare, run):
         each.add_argument("overrides", nargs="*", default=[], metavar="key=value")
     commands.add_parser("watch", help="print the current run's progress")
+    commands.add_parser("dashboard", help="serve the current run's dashboard")
     return vars(parser.parse_args(argv))
 
 

@@ -1,0 +1,49 @@
+"""`rollstream dashboard`: serves the page until it is interrupted."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+from typing import NoReturn
+
+from rollstream.cli.attach import AttachedRun, attach, find_folder
+from rollstream.cli.dashboard.server import is_loopback, serve
+from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.terminal import say
+from rollstream.producers.gateway.keys import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
+from rollstream.schemas.errors import InputError
+
+
+def command(
+    run: str, bootstrap: str | None, host: str, port: int | None, compare: str | None
+) -> None:
+    if port is not None and port > 65_535:
+        raise InputError("--port takes a number up to 65535, or 0 for any that is free")
+    logging.disable()
+    run_until_interrupted(_show([run, *filter(None, [compare])], bootstrap, host, port))
+
+
+async def _show(names: list[str], bootstrap: str | None, host: str, port: int | None) -> NoReturn:
+    """An embedded broker comes and goes with `up`, so the runs are then opened again."""
+    announced = False
+    while True:
+        async with AsyncExitStack() as stack:
+            runs = [await stack.enter_async_context(attach(name, bootstrap)) for name in names[:1]]
+            for name in names[1:]:
+                if find_folder(name).path.resolve() == runs[0].recipe.run.folder.resolve():
+                    raise InputError("--compare takes another run than the one that is shown")
+                runs.append(await stack.enter_async_context(attach(name, bootstrap)))
+            url = await stack.enter_async_context(serve(runs, host, port))
+            if not announced:
+                _announce(runs[0], url, host)
+            announced, port = True, int(url.rpartition(":")[2])
+            were_up = [each.is_up() for each in runs]
+            while [each.is_up() for each in runs] == were_up:
+                await asyncio.sleep(0.5)
+
+
+def _announce(run: AttachedRun, url: str, host: str) -> None:
+    say(f"the dashboard of {run.log.name} is at {url}")
+    if run.recipe.online or not is_loopback(host):
+        needs = "rating" if is_loopback(host) else "it"
+        file = run.recipe.run.folder / ADMIN_KEY_FILE
+        say(f"{needs} needs the key in {ADMIN_KEY_VARIABLE}, or if that is unset in {file}")

@@ -1,0 +1,103 @@
+"""A run's numbers by version, in memory that does not grow with the run."""
+
+from array import array
+from bisect import bisect_left
+from collections import deque
+
+import numpy as np
+
+from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.rollouts import Trajectory
+
+MAX_POINTS = 600
+MAX_CURVES = 200
+"""Outside producers choose the names of rewards' parts and of failures."""
+_RECENT_STEPS = 8
+_OF_A_STEP = ("loss", "grad_norm", "lag_mean", "masked_share", "logprob_gap_mean", "accuracy")
+
+
+class Curve:
+    """Weighted means. Neighbouring versions are merged once there are too many."""
+
+    def __init__(self) -> None:
+        self.width = 1
+        self._sums: dict[int, tuple[float, float]] = {}
+
+    def add(self, version: int, value: float, weight: float = 1) -> None:
+        self._put(version // self.width, value * weight, weight)
+        while len(self._sums) > MAX_POINTS:
+            finer, self._sums, self.width = self._sums, {}, 2 * self.width
+            for place, sums in finer.items():
+                self._put(place // 2, *sums)
+
+    def means(self) -> list[tuple[int, float]]:
+        filled = sorted((place, sums) for place, sums in self._sums.items() if sums[1] > 0)
+        return [(place * self.width, total / weight) for place, (total, weight) in filled]
+
+    def rates(self, newest: int) -> list[tuple[int, float]]:
+        """Sums for each version, with 0 where nothing was added."""
+        step = max(1, newest // self.width // MAX_POINTS)
+        places = range(0, newest // self.width + 1, step)
+        totals = (sum(self._sums.get(p + n, (0, 0))[0] for n in range(step)) for p in places)
+        return [
+            (p * self.width, t / step / self.width) for p, t in zip(places, totals, strict=True)
+        ]
+
+    def _put(self, place: int, total: float, weight: float) -> None:
+        before = self._sums.get(place, (0.0, 0.0))
+        self._sums[place] = before[0] + total, before[1] + weight
+
+
+class Curves:
+    def __init__(self) -> None:
+        self.version = 0
+        self.recent_steps: deque[dict[str, float]] = deque(maxlen=_RECENT_STEPS)
+        self._curves: dict[str, Curve] = {}
+        self._step_times, self._step_versions = array("d"), array("q")
+
+    def hear_metric(self, metric: Metric) -> None:
+        values = metric.values
+        version = min(max(int(values.get("version", 0)), 0), 2**62)
+        if metric.name == "group":
+            # Of every finished rollout, and not of trained ones alone, which filtering biases.
+            for name in (each for each in values if each.partition("/")[0] == "reward"):
+                self._add(name, self.version, values[name], values.get("rollouts", 1))
+        elif metric.name == "evaluation":
+            for name in values.keys() & {"reward", "loss", "accuracy"}:
+                self._add(f"evaluation/{name}", version, values[name])
+        elif metric.name == "step":
+            self.version = version
+            self.recent_steps.append(values)
+            self._step_times.append(metric.time)
+            self._step_versions.append(version)
+            for name in values.keys() & _OF_A_STEP:
+                self._add(name, version, values[name])
+            if seconds := values.get("seconds"):
+                self._add("throughput", version, values.get("tokens", 0) / seconds, seconds)
+
+    def hear_drop(self, drop: Drop) -> None:
+        if drop.scope == "group":
+            earlier = bisect_left(self._step_times, drop.time)
+            self._add(f"drops/{drop.reason}", self._step_versions[earlier - 1] if earlier else 0, 1)
+
+    def hear_trajectory(self, trajectory: Trajectory) -> None:
+        """A sampled token's negative log-prob estimates the entropy, at no cost to the trainer."""
+        for segment in trajectory.segments:
+            if segment.sampled and segment.logprobs is not None and segment.version is not None:
+                known = segment.logprobs[np.isfinite(segment.logprobs)]
+                if len(known):
+                    mean = float(known.sum(dtype=np.float64)) / len(known)
+                    self._add("entropy", segment.version, -mean, len(known))
+
+    def means(self, name: str) -> list[float]:
+        return [value for _, value in self._curves.get(name, Curve()).means()]
+
+    def points(self) -> dict[str, list[tuple[int, float]]]:
+        return {
+            name: curve.rates(self.version) if name.startswith("drops/") else curve.means()
+            for name, curve in self._curves.items()
+        }
+
+    def _add(self, name: str, version: int, value: float, weight: float = 1) -> None:
+        if name in self._curves or "/" not in name or len(self._curves) < MAX_CURVES:
+            self._curves.setdefault(name, Curve()).add(version, value, weight)

@@ -1,0 +1,36 @@
+"""The stages of a run, each with its state, backlog and rate."""
+
+import time
+from typing import Any
+
+from rollstream.cli.attach import AttachedRun
+from rollstream.cli.diagnosis import verdict_on
+from rollstream.cli.status import BACKLOG_UNITS, health_of, summary
+from rollstream.log.topics import Topic
+
+_WINDOW_SECONDS = 60
+_OUTPUTS = {
+    "dispatcher": (Topic.TASKS, "tickets"),
+    "rollout": (Topic.TRAJECTORIES, "rollouts"),
+    "gateway": (Topic.TURNS, "records"),
+    "grouper": (Topic.GROUPS, "groups"),
+    "masker": (Topic.SAMPLES, "groups"),
+}
+
+
+async def flow_of(run: AttachedRun) -> dict[str, Any]:
+    """The rates of a run that is over are those of its last minute."""
+    health = await health_of(run)
+    status, steps = summary(health, run.recipe), health.steps
+    is_over = health.stop or not any(health.processes.values())
+    until = steps[-1].time if is_over and steps else time.time()
+    for role, stage in status["roles"].items():
+        stage["backlog_unit"] = BACKLOG_UNITS.get(role)
+        if role in _OUTPUTS:
+            topic, stage["rate_unit"] = _OUTPUTS[role]
+            firsts = await run.log.offsets_at(topic, until - _WINDOW_SECONDS)
+            ends = await run.log.offsets_at(topic, until)
+            stage["rate"] = sum(ends[p] - firsts[p] for p in ends) * 60 / _WINDOW_SECONDS
+        elif role == "trainer" and (seconds := sum(e.metrics.get("seconds", 0) for e in steps)):
+            stage |= {"rate": 60 * len(steps) / seconds, "rate_unit": "steps"}
+    return status | {"slowest": verdict_on(health, run.recipe).role}

@@ -1,0 +1,67 @@
+"""Keeps one run's curves and index level with its topics."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from typing import NoReturn
+
+from rollstream.cli.dashboard.curves import Curves
+from rollstream.cli.dashboard.index import Index
+from rollstream.log.parts import Assembler, Entry
+from rollstream.log.reader import Reader
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.rollouts import Trajectory
+
+# A drop is placed among the steps, so those come first. What takes longest comes last.
+TOPICS = (Topic.METRICS, Topic.DROPS, Topic.WEIGHTS, Topic.TASKS, Topic.TRAJECTORIES, Topic.SAMPLES)
+_BETWEEN_PAUSES = 32
+_IDLE_SECONDS = 1
+
+
+class Following:
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
+        self.curves, self.index = Curves(), Index()
+        self.caught_up = False
+        self._assemblers: dict[tuple[Topic, int], Assembler] = defaultdict(Assembler)
+
+    async def run(self) -> NoReturn:
+        async with AsyncExitStack() as stack:
+            stack.callback(self.index.close)
+            readers: dict[Topic, Reader] = {}
+            while True:
+                for topic in TOPICS:
+                    if topic not in readers:
+                        starts = await self._log.starts(topic)
+                        opened = self._log.reader(topic, starts, skip_deleted=True)
+                        readers[topic] = await stack.enter_async_context(opened)
+                    await self._catch_up(topic, readers[topic])
+                self.caught_up = True
+                await asyncio.sleep(_IDLE_SECONDS)
+
+    async def _catch_up(self, topic: Topic, reader: Reader) -> None:
+        ends = await self._log.ends(topic)
+        while not reader.reached(ends):
+            before = dict(reader.positions)
+            for number, message in enumerate(await reader.poll_messages(1)):
+                for entry in self._assemblers[topic, message.partition].add(message):
+                    self.hear(topic, entry)
+                if number % _BETWEEN_PAUSES == 0:
+                    await asyncio.sleep(0)  # the page is served meanwhile
+            if reader.positions == before:  # an open transaction may hold its end back
+                return
+
+    def hear(self, topic: Topic, entry: Entry) -> None:
+        record = entry.record
+        if topic == Topic.SAMPLES:
+            self.index.hear_sample(entry.key, entry.span)
+        elif isinstance(record, Metric):
+            self.curves.hear_metric(record)
+        else:
+            self.index.hear(record, entry.span)
+            if isinstance(record, Drop):
+                self.curves.hear_drop(record)
+            elif isinstance(record, Trajectory):
+                self.curves.hear_trajectory(record)

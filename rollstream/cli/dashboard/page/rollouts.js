@@ -1,0 +1,112 @@
+// The list of groups, and one group's rollouts side by side.
+
+import { ask, attempt, byId, element, figure, fill, isNew } from "./shared.js";
+
+const LEGENDS = {
+  ratio: "Blue: the masker's weights find the token likelier than the sampler did. Red: less likely. Full colour is a log-ratio of 1.",
+  version: "Each version that sampled has a colour of its own.",
+  mask: "Green is kept by the masker, and red is masked.",
+};
+const TOOL_CALL = /<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>/;
+const LONG_CONTEXT = 600;
+let skip = 0;
+let shown = null;
+
+export async function listGroups() {
+  const wanted = [...new FormData(byId("filter")), ["skip", skip]].filter(([, value]) => value);
+  const { groups, next } = await ask(`groups?${new URLSearchParams(wanted)}`);
+  byId("newest").hidden = !skip;
+  byId("older").hidden = next == null;
+  byId("older").onclick = () => turnTo(next);
+  if (!isNew("groups", groups)) return;
+  const none = element("tr", {}, element("td", { colSpan: 5, className: "faint" }, "No group fits."));
+  fill(byId("groups"), groups.length ? groups.map(row) : [none]);
+}
+
+function turnTo(place) {
+  skip = place;
+  attempt("groups", listGroups);
+}
+
+function outcome(group) {
+  return group.outcome === "trained" ? `trained in ${group.trained_in}` : group.outcome;
+}
+
+function row(group) {
+  const link = element("a", { href: `#${encodeURIComponent(group.name)}` }, group.name);
+  const cells = [link, group.version ?? "–", figure(group.reward), outcome(group), group.task];
+  return element("tr", {}, cells.map((cell) => element("td", {}, cell)));
+}
+
+function tint(segment, place) {
+  const colouring = byId("colour").value;
+  if (colouring === "version") return `hsl(${(segment.version * 67 + 210) % 360} 80% 55% / 0.3)`;
+  if (colouring === "mask" && segment.keep) return `hsl(${segment.keep[place] ? 140 : 0} 70% 45% / 0.3)`;
+  const ratio = colouring === "ratio" ? segment.ratios?.[place] : null;
+  return ratio ? `hsl(${ratio > 0 ? 215 : 0} 85% 55% / ${Math.min(Math.abs(ratio), 1) * 0.6})` : "";
+}
+
+function token(segment, piece, place) {
+  const masked = segment.keep?.[place] === false;
+  const ratio = segment.ratios && `log-ratio ${figure(segment.ratios[place])}`;
+  const facts = [`log-prob ${figure(segment.logprobs[place])}`, ratio, masked && "masked"];
+  const title = facts.filter(Boolean).join(", ");
+  const span = element("span", { className: masked ? "masked" : "", title }, piece);
+  span.style.background = tint(segment, place);
+  return span;
+}
+
+function part(segment, number) {
+  const branch = segment.parent < 0 ? "a new root" : `a branch after ${segment.parent + 1}`;
+  const notes = [segment.parent !== number - 1 && branch, segment.images && `${segment.images} image(s)`];
+  const label = (...words) => `${number + 1}. ${[...words, ...notes].filter(Boolean).join(" · ")}`;
+  if (!segment.pieces) {
+    const summary = element("summary", {}, label(number ? "context" : "prompt"));
+    const open = segment.text.length < LONG_CONTEXT;
+    return element("details", { open }, summary, element("pre", { className: "faint" }, segment.text));
+  }
+  const kind = TOOL_CALL.test(segment.pieces.join("")) ? "tool call" : "reply";
+  const tokens = segment.pieces.map((piece, place) => token(segment, piece, place));
+  const summary = element("summary", {}, label(kind, `version ${segment.version}`));
+  return element("details", { open: true, className: "reply" }, summary, element("pre", {}, tokens));
+}
+
+function card(rollout, firstOwn) {
+  const facts = [
+    rollout.advantage != null && `advantage ${figure(rollout.advantage)}`,
+    ...Object.entries(rollout.reward_parts).map(([name, value]) => `${name} ${figure(value)}`),
+    rollout.finish === "length" && "cut at the length limit",
+  ];
+  const heading = element("h3", { title: rollout.rollout }, `Reward ${figure(rollout.reward)}`);
+  const about = element("p", { className: "faint" }, facts.filter(Boolean).join(" · "));
+  return element("article", {}, heading, about, rollout.segments.map(part).slice(firstOwn));
+}
+
+function drawGroup() {
+  const scored = shown.scored_version == null ? "not scored by the masker" : `scored under version ${shown.scored_version}`;
+  const more = shown.left_out && `${shown.left_out} more are too large to show: use rollstream explain`;
+  fill(byId("group-name"), [shown.name]);
+  fill(byId("group-about"), [[outcome(shown), shown.detail, shown.source, scored, more].filter(Boolean).join(" · ")]);
+  fill(byId("legend"), [LEGENDS[byId("colour").value], " Masked tokens are struck through."]);
+  const [prompt, ...others] = shown.rollouts.map((rollout) => rollout.segments[0]);
+  const shared = others.every((each) => each.text === prompt.text);
+  fill(byId("prompt"), shared ? [part(prompt, 0)] : []);
+  fill(byId("rollouts"), shown.rollouts.map((rollout) => card(rollout, shared ? 1 : 0)));
+}
+
+export async function openGroup() {
+  const name = decodeURIComponent(location.hash.slice(1));
+  if (name === (shown?.name ?? "")) return;
+  byId("group").hidden = true;
+  shown = null;
+  if (!name) return;
+  shown = await ask(`group?${new URLSearchParams({ name })}`);
+  drawGroup();
+  byId("group").hidden = false;
+  byId("group").scrollIntoView();
+}
+
+byId("filter").oninput = byId("newest").onclick = () => turnTo(0);
+byId("filter").onsubmit = (event) => event.preventDefault();
+byId("colour").onchange = drawGroup;
+addEventListener("hashchange", () => attempt("group", openGroup));

@@ -1,0 +1,66 @@
+// Building elements and asking the server. Text only ever becomes text nodes, never markup.
+
+export const byId = (id) => document.getElementById(id);
+
+// Control characters but the line break and the tab, and the marks that reorder a line.
+const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g;
+
+function spell(character) {
+  const hex = character.charCodeAt(0).toString(16);
+  return hex.length > 2 ? `\\u${hex}` : `\\x${hex.padStart(2, "0")}`;
+}
+
+export function fill(parent, children) {
+  parent.replaceChildren();
+  for (const child of children) {
+    if (child instanceof Node) parent.append(child);
+    else if (child != null && child !== false) parent.append(String(child).replace(UNSAFE, spell));
+  }
+  return parent;
+}
+
+export function element(tag, properties = {}, ...children) {
+  return fill(Object.assign(document.createElement(tag), properties), children.flat());
+}
+
+export function figure(value) {
+  if (value == null) return "–";
+  const size = Math.abs(value);
+  if (size && size < 0.001) return value.toExponential(1);
+  const digits = size < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 };
+  return value.toLocaleString("en", { ...digits, notation: size < 1e5 ? "standard" : "compact" });
+}
+
+export async function ask(route, body) {
+  const headers = { Authorization: `Bearer ${sessionStorage.getItem("key") ?? ""}` };
+  const post = body && { method: "POST", body: JSON.stringify(body) };
+  const answer = await fetch(`api/${route}`, { headers, ...post }).catch(() => {
+    throw new Error("The dashboard is out of reach. After a run, start it with: rollstream dashboard RUN");
+  });
+  if (answer.status === 401) byId("key").hidden = false;
+  const found = await answer.json().catch(() => ({ error: answer.statusText }));
+  if (!answer.ok) throw new Error(found.error);
+  return found;
+}
+
+const troubles = new Map();
+
+// Shows what went wrong until the same work goes right.
+export async function attempt(name, work) {
+  try {
+    await work();
+    troubles.delete(name);
+  } catch (error) {
+    troubles.set(name, error.message);
+  }
+  fill(byId("trouble"), [[...new Set(troubles.values())].join(" ")]).hidden = !troubles.size;
+}
+
+const drawn = new Map();
+
+// Drawing the same again would lose the reader's selection.
+export function isNew(name, data) {
+  const before = drawn.get(name);
+  drawn.set(name, JSON.stringify(data));
+  return before !== drawn.get(name);
+}

@@ -1,0 +1,129 @@
+"""The dashboard's routes, and who may use them."""
+
+import hmac
+import ipaddress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from rollstream.cli.attach import AttachedRun
+from rollstream.cli.dashboard.flow import flow_of
+from rollstream.cli.dashboard.index import Filter
+from rollstream.cli.dashboard.view import View
+from rollstream.producers.gateway.errors import ApiError, invalid_field
+from rollstream.producers.gateway.keys import admin_key, digest_of
+from rollstream.producers.gateway.ratings import RatingBody
+from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError
+
+_PAGE = Path(__file__).with_name("page")
+USUAL_PORT = 8500
+_MAX_BODY_BYTES = 65_536
+_HEADERS = {
+    # Whatever a rollout holds, the page runs no other script and reaches no other host.
+    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+@asynccontextmanager
+async def serve(runs: Sequence[AttachedRun], host: str, port: int | None) -> AsyncIterator[str]:
+    """Yields its URL. The curves of the other runs are laid over the first's."""
+    recipe, is_private = runs[0].recipe, is_loopback(host)
+    key = admin_key(recipe) if recipe.online or not is_private else None
+    async with AsyncExitStack() as stack:
+        views = [await stack.enter_async_context(View.open(run)) for run in runs]
+        app = web.Application(middlewares=[_gate(key, is_private)], client_max_size=_MAX_BODY_BYTES)
+        _add_routes(app, views)
+        await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
+        stack.push_async_callback(runner.cleanup)
+        for each in (ports := [USUAL_PORT, 0] if port is None else [port]):
+            try:
+                await web.TCPSite(runner, host, each).start()
+                break
+            except (OSError, UnicodeError) as error:
+                if each == ports[-1]:
+                    cause = f"the dashboard cannot listen on {host}:{each}: {error}"
+                    raise InputError(cause) from None
+        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        yield f"http://{f'[{shown}]' if ':' in shown else shown}:{runner.addresses[0][1]}"
+
+
+def _add_routes(app: web.Application, views: list[View]) -> None:
+    view = views[0]
+
+    async def overview(_: web.Request) -> web.Response:
+        return _json([each.overview() for each in views])
+
+    async def flow(_: web.Request) -> web.Response:
+        return _json(await flow_of(view.run))
+
+    async def groups(request: web.Request) -> web.Response:
+        return _json(view.groups(Filter.model_validate(dict(request.query))))
+
+    async def group(request: web.Request) -> web.Response:
+        return _json(await view.group(request.query.get("name", "")))
+
+    async def conversations(_: web.Request) -> web.Response:
+        return _json(await view.conversations())
+
+    async def rate(request: web.Request) -> web.Response:
+        return _json(await view.rate(RatingBody.model_validate_json(await request.read())))
+
+    async def front(_: web.Request) -> web.FileResponse:
+        return web.FileResponse(_PAGE / "index.html")
+
+    for handler in (overview, flow, groups, group, conversations):
+        app.router.add_get(f"/api/{handler.__name__}", handler)
+    app.router.add_post("/api/rate", rate)
+    app.router.add_get("/", front)
+    app.router.add_static("/page", _PAGE)
+
+
+def _gate(key: str | None, is_private: bool) -> Any:
+    def admit(request: web.Request) -> None:
+        # Another site's page can point a name of its own at 127.0.0.1.
+        if is_private and not is_loopback(request.url.host):
+            raise ApiError(403, "on loopback, the dashboard is reached as localhost or by address")
+        if request.path.startswith("/api/") and (request.method == "POST" or not is_private):
+            given = request.headers.get("Authorization", "").removeprefix("Bearer ")
+            if key is None or not hmac.compare_digest(digest_of(given), digest_of(key)):
+                raise ApiError(401, "this needs the run's admin key")
+
+    @web.middleware
+    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            admit(request)
+            response = await handler(request)
+        except ValidationError as error:
+            response = _json({"error": str(invalid_field(error))}, 400)
+        except RollstreamError as error:
+            response = _json({"error": str(error)}, _status_of(error))
+        response.headers.update(_HEADERS)
+        return response
+
+    return gate
+
+
+def _status_of(error: RollstreamError) -> int:
+    if isinstance(error, ApiError):
+        return error.status
+    return 404 if isinstance(error, RecordsGone) else 400 if isinstance(error, InputError) else 503
+
+
+def _json(value: object, status: int = 200) -> web.Response:
+    body = to_json(value, inf_nan_mode="null")
+    return web.Response(body=body, status=status, content_type="application/json")
