@@ -82,6 +82,12 @@ def test_the_columns_pick_the_algorithm_and_check_passes(row, algorithm, tiny_mo
     check.command(Path("new/my task/recipe.yaml"), [])
 
 
+@pytest.mark.parametrize("odd", ["n/a", "#DIV/0!", "NaN", "(4)", "4-"])
+def test_an_answer_that_is_no_number_among_numbers_is_pointed_out(odd, capsys):
+    started(f"question,answer\na,1\nb,{odd}\nc,3\n", "sums.csv")
+    assert f"such as {odd!r} in sums.csv:3" in capsys.readouterr().out
+
+
 def test_an_instruction_keeps_its_context():
     recipe = started([{"Instruction": "shorten", "context": "a long text", "reply": "text"}] * 2)
     example = demonstration(training_tasks(recipe)[0], recipe.data)

@@ -8,6 +8,7 @@ from rollstream.cli.starter.survey import ANSWER, CHOSEN, PROMPT, REJECTED, Surv
 from rollstream.data.columns import folded
 from rollstream.data.prompts import CONVERSATIONS
 from rollstream.producers.rewards import numerals
+from rollstream.schemas.user_input import one_line
 
 _MARKED = re.compile(r"\\boxed ?\{|(?<!#)#### *[-$]?\d[^\n]{0,30}\s*\Z")
 _LETTER = re.compile(r"\(?[A-J]\)?")
@@ -67,18 +68,23 @@ def _prompt(data: Survey) -> dict[str, str]:
     return {"instruction": column} | ({"input": more} if more else {})
 
 
-def _checkable(answers: list[object]) -> str | None:
+def _checkable(answers: list[tuple[object, str]]) -> str | None:
     """Why the maths reward can check these, if it can."""
-    if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in answers):
+    if any(type(value) not in (str, int, float) for value, _ in answers):
         return None
-    texts = [str(each).strip() for each in answers]
-    others = [text for text in texts if not _is_final_answer(text)]
-    if 2 * len(others) >= len(texts) or 20 * sum(len(t) > _SHORT for t in others) > len(texts):
+    texts = [(str(value).strip(), source) for value, source in answers]
+    others = [(text, source) for text, source in texts if not _is_final_answer(text)]
+    long = sum(len(text) > _SHORT for text, _ in others)
+    if 2 * len(others) >= len(texts) or 20 * long > len(texts):
         return None
-    return (
+    evidence = (
         f"{len(texts) - len(others):,} of the first {len(texts):,} answers are numbers, "
         "letters of a choice, or solutions that mark their result"
     )
+    if others:
+        text, source = others[0]
+        evidence += f". Look at the rest, such as {one_line(repr(text), 60)} in {source}"
+    return evidence
 
 
 def _is_final_answer(text: str) -> bool:
@@ -87,4 +93,6 @@ def _is_final_answer(text: str) -> bool:
     if len(text) > _SHORT or len(text.split()) > 2:  # a number may have a unit
         return False
     plain = numerals.plain(text).strip()
+    if plain.endswith("-"):  # a ledger's minus, which the reward would not see
+        return False
     return numerals.opens_with_number(plain) and bool(numerals.only_number(plain))

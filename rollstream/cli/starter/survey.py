@@ -35,8 +35,8 @@ REJECTED: Names = (("rejected",), ("rejected_response", "response_rejected", "di
 class Survey:
     name: str
     count: int
-    sample: list[Row]
-    """By folded names. A field inside a column is there as `column.field`."""
+    sample: list[tuple[Row, str]]
+    """Rows by folded names, with their sources. A field inside a column is `column.field`."""
     spellings: dict[str, str]
     """How the file spells each folded name that has a value."""
 
@@ -49,8 +49,9 @@ class Survey:
                 return found[0]
         return None
 
-    def values(self, column: str) -> list[object]:
-        return [row[folded(column)] for row in self.sample if folded(column) in row]
+    def values(self, column: str) -> list[tuple[object, str]]:
+        name = folded(column)
+        return [(row[name], source) for row, source in self.sample if name in row]
 
     @property
     def columns(self) -> list[str]:
@@ -69,9 +70,9 @@ class Survey:
 def survey(path: Path) -> Survey:
     rows = _rows(path)
     sample, spellings = [], dict[str, str]()
-    for row in islice(rows, SAMPLE_ROWS):
+    for row, source in islice(rows, SAMPLE_ROWS):
         filled = {name: value for name, value in _fields(row) if value not in (None, "", [])}
-        sample.append({folded(name): value for name, value in filled.items()})
+        sample.append(({folded(name): value for name, value in filled.items()}, source))
         for name in filled:
             spellings.setdefault(folded(name), name)
     count = len(sample) + sum(1 for _ in rows)
@@ -80,7 +81,7 @@ def survey(path: Path) -> Survey:
     return Survey(path.name, count, sample, spellings)
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def _rows(path: Path) -> Iterator[tuple[Row, str]]:
     if not path.exists():
         raise InputError(f"--data names {path}, which does not exist")
     # So that a table's header is found below a title, whichever of the names it has.
@@ -93,7 +94,7 @@ def _rows(path: Path) -> Iterator[Row]:
         for row, source in read_rows(file, one_line(file.name), columns):
             if not isinstance(row, dict):
                 raise InputError(f"{source}: a row must be a JSON object, not {one_line(row, 60)}")
-            yield row
+            yield row, source
 
 
 def _fields(row: Row) -> Iterator[tuple[str, object]]:
