@@ -135,9 +135,11 @@ def _parser() -> argparse.ArgumentParser:
         help="where to begin (default: the oldest version that the log reaches back to)",
     )
 
-    export = add("export", "export", "write a version as a folder that from_pretrained loads")
+    export = add("export", "export", "write a version for from_pretrained, or the rollouts")
     _takes_run(export)
-    export.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
+    export.add_argument(
+        "target", type=Path, metavar="FOLDER", help="new or empty; or the rollouts' file"
+    )
     export.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
     export.add_argument("--adapter", action="store_true", help="the LoRA adapter alone, for PEFT")
 
