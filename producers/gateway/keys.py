@@ -62,7 +62,7 @@ def identify(book: Book, admin_digest: str, key: str) -> Identity:
 def admin_key(recipe: Recipe) -> str:
     """The recipe's or the environment's, or else the one in the run's folder, made if need be."""
     path = recipe.run.folder / ADMIN_KEY_FILE
-    if given := _given_admin_key(recipe):
+    if given := given_admin_key(recipe):
         return given
     if not path.exists():
         _store(path, new_key(), replace=False)
@@ -99,7 +99,7 @@ def live_keys(book: Book, name: str | None = None) -> list[Key]:
     return [key for key in book.keys.values() if not key.revoked and name in (None, key.name)]
 
 
-def _given_admin_key(recipe: Recipe) -> str | None:
+def given_admin_key(recipe: Recipe) -> str | None:
     in_recipe = recipe.gateway.admin_key if recipe.gateway else None
     return in_recipe or os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
 

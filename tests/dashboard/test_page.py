@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from playwright.async_api import expect
 
 from rollstream.cli.attach import AttachedRun
-from rollstream.cli.dashboard.curves import MAX_POINTS, Curve
+from rollstream.cli.dashboard.curves import MAX_POINTS, Curve, Curves
 from rollstream.cli.dashboard.server import serve
 from rollstream.cli.render import text_renderer
+from rollstream.cli.run_folder import RunFolder
+from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.events import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Reward, Sample, Segment
 from tests.dashboard.browser import open_page
 from tests.support.cli import in_background, wait_until
@@ -108,9 +110,27 @@ async def test_rollouts_are_found_coloured_and_shown_as_text(log, recipe, chat_m
         await expect(page.locator("#rollouts h3")).to_have_text(["Reward 7"])
         assert await page.evaluate("window.hit ?? document.images.length") == 0
 
-    render = text_renderer(str(chat_model))
-    shown = "".join([render(entry) async for entry in log.scan(Topic.TRAJECTORIES)])
-    assert SPELLED in shown and not re.search("[\x1b\u202e]", shown)
+        render = text_renderer(str(chat_model))
+        shown = "".join([render(entry) async for entry in log.scan(Topic.TRAJECTORIES)])
+        assert SPELLED in shown and not re.search("[\x1b\u202e]", shown)
+
+        ends = await log.ends(Topic.TRAJECTORIES)
+        await delete_below(log, {Topic.TRAJECTORIES: ends})
+        await log.write(Topic.CONTROL, Erasure(below={"trajectories": list(ends.values())}))
+        await expect(page.locator("#rollouts h3, #groups a")).to_have_count(0)
+
+
+def test_odd_records_spoil_no_other_curve():
+    curves = Curves()
+    parts = {f"reward/{number}": 1 for number in range(256)}
+    curves.hear_metric(Metric(role="grouper", name="group", values=parts | {"reward": 1}))
+    curves.hear_trajectory(trajectory(version=10**9))
+    curves.hear_drop(Drop(group="g", stage="masker", reason="stale"))
+    curves.hear_metric(step(1e18))
+    assert {"reward", "drops/stale", "entropy"} & curves.points().keys() == {
+        "reward",
+        "drops/stale",
+    }
 
 
 async def test_two_runs_are_laid_over_each_other_and_followed(log, recipe, make_recipe):
@@ -160,9 +180,14 @@ async def test_who_may_read(log, recipe):
                 await serve(runs, "127.0.0.1", int(url.rpartition(":")[2])).__aenter__()
         with pytest.MonkeyPatch.context() as patch:  # so that the test still listens on loopback
             patch.setattr("rollstream.cli.dashboard.server.is_loopback", lambda _: False)
+            patch.delenv("ROLLSTREAM_ADMIN_KEY", raising=False)
+            with pytest.raises(InputError, match="needs a key"):
+                await serve(runs, "127.0.0.1", 0).__aenter__()
+            with (folder := RunFolder(recipe.run.folder)).hold():
+                folder.claim(recipe)
             async with serve(runs, "127.0.0.1", 0) as url:
                 key = (recipe.run.folder / "admin.key").read_text().strip()
-                for route in ("overview", "flow", "groups", "group", "conversations"):
+                for route in ("overview", "flow", "groups", "place", "group", "conversations"):
                     assert await status(f"{url}/api/{route}", Authorization="Bearer no") == 401
                 assert await status(f"{url}/api/groups", Authorization=f"Bearer {key}") == 200
 

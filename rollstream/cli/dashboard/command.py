@@ -36,7 +36,8 @@ async def _show(names: list[str], bootstrap: str | None, host: str, port: int | 
             if not announced:
                 _announce(runs[0], url, host)
             announced, port = True, int(url.rpartition(":")[2])
-            were_up = [each.is_up() for each in runs]
+            # One that is over has a broker of ours, which an `up` that has just begun waits for.
+            were_up = [each.is_up() and not each.is_over() for each in runs]
             while [each.is_up() for each in runs] == were_up:
                 await asyncio.sleep(0.5)
 

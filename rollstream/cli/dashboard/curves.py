@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 
 import numpy as np
 
@@ -10,9 +10,11 @@ from rollstream.schemas.events import Drop, Metric
 from rollstream.schemas.rollouts import Trajectory
 
 MAX_POINTS = 600
-MAX_CURVES = 200
-"""Outside producers choose the names of rewards' parts and of failures."""
+MAX_LINES = 50
+"""In one chart. Outside producers choose the names of rewards' parts and of failures."""
 _RECENT_STEPS = 8
+_UNREPORTED_STEPS = 100
+"""A version further ahead of the last step is a producer's mistake."""
 _OF_A_STEP = ("loss", "grad_norm", "lag_mean", "masked_share", "logprob_gap_mean", "accuracy")
 
 
@@ -37,11 +39,11 @@ class Curve:
     def rates(self, newest: int) -> list[tuple[int, float]]:
         """Sums for each version, with 0 where nothing was added."""
         step = max(1, newest // self.width // MAX_POINTS)
-        places = range(0, newest // self.width + 1, step)
-        totals = (sum(self._sums.get(p + n, (0, 0))[0] for n in range(step)) for p in places)
-        return [
-            (p * self.width, t / step / self.width) for p, t in zip(places, totals, strict=True)
-        ]
+        totals = dict.fromkeys(range(newest // self.width // step + 1), 0.0)
+        for place, (total, _) in self._sums.items():
+            totals[place // step] = totals.get(place // step, 0) + total
+        span = step * self.width
+        return [(place * span, total / span) for place, total in sorted(totals.items())]
 
     def _put(self, place: int, total: float, weight: float) -> None:
         before = self._sums.get(place, (0.0, 0.0))
@@ -53,6 +55,7 @@ class Curves:
         self.version = 0
         self.recent_steps: deque[dict[str, float]] = deque(maxlen=_RECENT_STEPS)
         self._curves: dict[str, Curve] = {}
+        self._lines: Counter[str] = Counter()
         self._step_times, self._step_versions = array("d"), array("q")
 
     def hear_metric(self, metric: Metric) -> None:
@@ -76,16 +79,15 @@ class Curves:
                 self._add("throughput", version, values.get("tokens", 0) / seconds, seconds)
 
     def hear_drop(self, drop: Drop) -> None:
-        if drop.scope == "group":
-            earlier = bisect_left(self._step_times, drop.time)
-            self._add(f"drops/{drop.reason}", self._step_versions[earlier - 1] if earlier else 0, 1)
+        earlier = bisect_left(self._step_times, drop.time)
+        self._add(f"drops/{drop.reason}", self._step_versions[earlier - 1] if earlier else 0, 1)
 
     def hear_trajectory(self, trajectory: Trajectory) -> None:
         """A sampled token's negative log-prob estimates the entropy, at no cost to the trainer."""
         for segment in trajectory.segments:
             if segment.sampled and segment.logprobs is not None and segment.version is not None:
                 known = segment.logprobs[np.isfinite(segment.logprobs)]
-                if len(known):
+                if len(known) and segment.version <= self.version + _UNREPORTED_STEPS:
                     mean = float(known.sum(dtype=np.float64)) / len(known)
                     self._add("entropy", segment.version, -mean, len(known))
 
@@ -99,5 +101,10 @@ class Curves:
         }
 
     def _add(self, name: str, version: int, value: float, weight: float = 1) -> None:
-        if name in self._curves or "/" not in name or len(self._curves) < MAX_CURVES:
-            self._curves.setdefault(name, Curve()).add(version, value, weight)
+        if name not in self._curves:
+            chart, is_part, _ = name.partition("/")
+            if is_part and self._lines[chart] >= MAX_LINES:
+                return
+            self._curves[name] = Curve()
+            self._lines[chart] += 1
+        self._curves[name].add(version, value, weight)

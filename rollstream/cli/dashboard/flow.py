@@ -11,7 +11,7 @@ from rollstream.log.topics import Topic
 _WINDOW_SECONDS = 60
 _OUTPUTS = {
     "dispatcher": (Topic.TASKS, "tickets"),
-    "rollout": (Topic.TRAJECTORIES, "rollouts"),
+    "rollout": (Topic.TRAJECTORIES, "records"),
     "gateway": (Topic.TURNS, "records"),
     "grouper": (Topic.GROUPS, "groups"),
     "masker": (Topic.SAMPLES, "groups"),
@@ -24,13 +24,16 @@ async def flow_of(run: AttachedRun) -> dict[str, Any]:
     status, steps = summary(health, run.recipe), health.steps
     is_over = health.stop or not any(health.processes.values())
     until = steps[-1].time if is_over and steps else time.time()
+    first = steps[0] if steps and steps[0].version == 1 else None
+    age = until - first.time + first.metrics.get("seconds", 0) if first else _WINDOW_SECONDS
+    window = min(max(age, 1), _WINDOW_SECONDS)
     for role, stage in status["roles"].items():
         stage["backlog_unit"] = BACKLOG_UNITS.get(role)
         if role in _OUTPUTS:
             topic, stage["rate_unit"] = _OUTPUTS[role]
-            firsts = await run.log.offsets_at(topic, until - _WINDOW_SECONDS)
+            firsts = await run.log.offsets_at(topic, until - window)
             ends = await run.log.offsets_at(topic, until)
-            stage["rate"] = sum(ends[p] - firsts[p] for p in ends) * 60 / _WINDOW_SECONDS
+            stage["rate"] = sum(ends[p] - firsts[p] for p in ends) * 60 / window
         elif role == "trainer" and (seconds := sum(e.metrics.get("seconds", 0) for e in steps)):
             stage |= {"rate": 60 * len(steps) / seconds, "rate_unit": "steps"}
     return status | {"slowest": verdict_on(health, run.recipe).role}

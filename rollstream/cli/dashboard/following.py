@@ -2,16 +2,15 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import AsyncExitStack
-from typing import NoReturn
+from contextlib import AsyncExitStack, suppress
 
 from rollstream.cli.dashboard.curves import Curves
 from rollstream.cli.dashboard.index import Index
 from rollstream.log.parts import Assembler, Entry
 from rollstream.log.reader import Reader
-from rollstream.log.run_log import RunLog
+from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.events import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Trajectory
 
 # A drop is placed among the steps, so those come first. What takes longest comes last.
@@ -27,9 +26,10 @@ class Following:
         self.caught_up = False
         self._assemblers: dict[tuple[Topic, int], Assembler] = defaultdict(Assembler)
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        """Ends once `forget` has cut the log, since the index then holds what is gone."""
+        control = await self._log.ends(Topic.CONTROL)
         async with AsyncExitStack() as stack:
-            stack.callback(self.index.close)
             readers: dict[Topic, Reader] = {}
             while True:
                 for topic in TOPICS:
@@ -40,6 +40,11 @@ class Following:
                     await self._catch_up(topic, readers[topic])
                 self.caught_up = True
                 await asyncio.sleep(_IDLE_SECONDS)
+                before, control = control, await self._log.ends(Topic.CONTROL)
+                news = [each async for each in self._log.scan(Topic.CONTROL, before, control)]
+                if any(each.below for each in only(Erasure, news)):
+                    await asyncio.sleep(_IDLE_SECONDS)  # it is written before the deletion
+                    return
 
     async def _catch_up(self, topic: Topic, reader: Reader) -> None:
         ends = await self._log.ends(topic)
@@ -47,7 +52,8 @@ class Following:
             before = dict(reader.positions)
             for number, message in enumerate(await reader.poll_messages(1)):
                 for entry in self._assemblers[topic, message.partition].add(message):
-                    self.hear(topic, entry)
+                    with suppress(UnicodeError, OverflowError):  # more than SQLite can hold
+                        self.hear(topic, entry)
                 if number % _BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)  # the page is served meanwhile
             if reader.positions == before:  # an open transaction may hold its end back
@@ -60,8 +66,8 @@ class Following:
         elif isinstance(record, Metric):
             self.curves.hear_metric(record)
         else:
-            self.index.hear(record, entry.span)
-            if isinstance(record, Drop):
+            if isinstance(record, Drop) and self.index.is_ended_by(record):
                 self.curves.hear_drop(record)
             elif isinstance(record, Trajectory):
                 self.curves.hear_trajectory(record)
+            self.index.hear(record, entry.span)

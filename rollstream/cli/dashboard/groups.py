@@ -16,7 +16,7 @@ from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.text.decoding import Decoder
 
 MAX_ROLLOUTS, MAX_TOKENS = 64, 200_000
-"""More would stall a browser. The first rollout is always shown."""
+"""More would stall a browser."""
 
 
 async def group_view(log: RunLog, index: Index, name: str, decoder: Decoder | None) -> Any:
@@ -46,7 +46,7 @@ def _rollouts(
     shown: list[dict[str, Any]] = []
     tokens = start = 0
     for number, trajectory in enumerate(trajectories[:MAX_ROLLOUTS]):
-        if (tokens := tokens + trajectory.token_count) > MAX_TOKENS and shown:
+        if (tokens := tokens + trajectory.token_count) > MAX_TOKENS:
             break
         segments = []
         for segment, parent in zip(trajectory.segments, trajectory.parents(), strict=True):

@@ -73,10 +73,17 @@ class Index:
             case Weights():
                 for group in record.groups:
                     self._set(group, outcome="trained", detail="", trained_in=record.version)
-            case Drop(scope="group") if (self.group(record.group) or {}).get("trained_in") is None:
+            case Drop() if self.is_ended_by(record):
                 self._set(record.group, outcome=record.reason, detail=record.detail)
                 if len(self.outcomes) < 100:
                     self.outcomes.add(record.reason)
+
+    def is_ended_by(self, drop: Drop) -> bool:
+        """As in the ledger, a group's first ending counts."""
+        return drop.scope == "group" and (self.group(drop.group) or {}).get("outcome") in (
+            None,
+            "open",
+        )
 
     def hear_sample(self, group: str, span: Span) -> None:
         self._set(group, **dict(span))

@@ -15,10 +15,17 @@ from rollstream.cli.attach import AttachedRun
 from rollstream.cli.dashboard.flow import flow_of
 from rollstream.cli.dashboard.index import Filter
 from rollstream.cli.dashboard.view import View
+from rollstream.cli.run_folder import RunFolder
 from rollstream.producers.gateway.errors import ApiError, invalid_field
-from rollstream.producers.gateway.keys import admin_key, digest_of
+from rollstream.producers.gateway.keys import (
+    ADMIN_KEY_VARIABLE,
+    admin_key,
+    digest_of,
+    given_admin_key,
+)
 from rollstream.producers.gateway.ratings import RatingBody
 from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError
+from rollstream.schemas.recipe import Recipe
 
 _PAGE = Path(__file__).with_name("page")
 USUAL_PORT = 8500
@@ -43,7 +50,9 @@ def is_loopback(host: str | None) -> bool:
 async def serve(runs: Sequence[AttachedRun], host: str, port: int | None) -> AsyncIterator[str]:
     """Yields its URL. The curves of the other runs are laid over the first's."""
     recipe, is_private = runs[0].recipe, is_loopback(host)
-    key = admin_key(recipe) if recipe.online or not is_private else None
+    key = _key_of(recipe) if recipe.online or not is_private else None
+    if key is None and not is_private:
+        raise InputError(f"off loopback the dashboard needs a key: set {ADMIN_KEY_VARIABLE}")
     async with AsyncExitStack() as stack:
         views = [await stack.enter_async_context(View.open(run)) for run in runs]
         app = web.Application(middlewares=[_gate(key, is_private)], client_max_size=_MAX_BODY_BYTES)
@@ -62,6 +71,20 @@ async def serve(runs: Sequence[AttachedRun], host: str, port: int | None) -> Asy
         yield f"http://{f'[{shown}]' if ':' in shown else shown}:{runner.addresses[0][1]}"
 
 
+def _key_of(recipe: Recipe) -> str | None:
+    """One is made only in the run's own folder, where its gateway would look too."""
+    try:
+        return (
+            admin_key(recipe)
+            if RunFolder(recipe.run.folder).exists
+            else given_admin_key(recipe) or None
+        )
+    except OSError as error:
+        raise InputError(
+            f"the dashboard cannot keep a key in {recipe.run.folder}: {error}"
+        ) from None
+
+
 def _add_routes(app: web.Application, views: list[View]) -> None:
     view = views[0]
 
@@ -73,6 +96,9 @@ def _add_routes(app: web.Application, views: list[View]) -> None:
 
     async def groups(request: web.Request) -> web.Response:
         return _json(view.groups(Filter.model_validate(dict(request.query))))
+
+    async def place(request: web.Request) -> web.Response:
+        return _json(view.place(request.query.get("name", "")))
 
     async def group(request: web.Request) -> web.Response:
         return _json(await view.group(request.query.get("name", "")))
@@ -86,7 +112,7 @@ def _add_routes(app: web.Application, views: list[View]) -> None:
     async def front(_: web.Request) -> web.FileResponse:
         return web.FileResponse(_PAGE / "index.html")
 
-    for handler in (overview, flow, groups, group, conversations):
+    for handler in (overview, flow, groups, place, group, conversations):
         app.router.add_get(f"/api/{handler.__name__}", handler)
     app.router.add_post("/api/rate", rate)
     app.router.add_get("/", front)

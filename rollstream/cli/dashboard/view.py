@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from rollstream.cli.attach import AttachedRun
 from rollstream.cli.dashboard.following import Following
-from rollstream.cli.dashboard.groups import group_view
+from rollstream.cli.dashboard.groups import MAX_ROLLOUTS, group_view
 from rollstream.cli.dashboard.index import PAGE, Filter
 from rollstream.cli.dashboard.warnings import warnings_for
 from rollstream.cli.render import spoken
@@ -43,6 +43,7 @@ class View:
                 if view._reading:
                     view._reading[1].cancel()
                     await asyncio.gather(view._reading[1], return_exceptions=True)
+                    view._reading[0].index.close()
 
     def overview(self) -> dict[str, Any]:
         following, recipe = self._following(), self.run.recipe
@@ -62,6 +63,11 @@ class View:
     def groups(self, wanted: Filter) -> dict[str, Any]:
         found = self._following().index.find(wanted)
         return {"groups": found[:PAGE], "next": wanted.skip + PAGE if found[PAGE:] else None}
+
+    def place(self, name: str) -> Any:
+        """Changes whenever the group does, and costs no reading of the log."""
+        index = self._following().index
+        return [index.group(name), index.rollouts_of(name)[:MAX_ROLLOUTS]]
 
     async def group(self, name: str) -> Any:
         if self._decoder is None:
@@ -94,14 +100,14 @@ class View:
 
     def _following(self) -> Following:
         """If reading has failed, the caller is told why, and the next one starts it anew."""
+        if self._reading and (task := self._reading[1]).done():
+            self._reading[0].index.close()
+            self._reading = None
+            task.result()
         if self._reading is None:
             following = Following(self.run.log)
             self._reading = following, asyncio.create_task(following.run())
-        following, task = self._reading
-        if task.done():
-            self._reading = None
-            task.result()
-        return following
+        return self._reading[0]
 
     async def _open_journal(self) -> Journal:
         if not (self.run.recipe.online and (settings := self.run.recipe.gateway)):

@@ -15,7 +15,8 @@ _BY_AGE = ("stale", "expired", "all_masked")
 def warnings_for(recipe: Recipe, curves: Curves, index: Index) -> dict[str, str]:
     if recipe.offline:
         return {}
-    rollouts, by_group = index.recent(_RECENT_ROLLOUTS), defaultdict(list)
+    count = max(_RECENT_ROLLOUTS, _RECENT_GROUPS * recipe.rollout.group_size)
+    rollouts, by_group = index.recent(count), defaultdict(list)
     for rollout in rollouts:
         by_group[rollout.group].append(rollout)
     found = {
@@ -60,8 +61,8 @@ def _disagreement(steps: Sequence[dict[str, float]]) -> str | None:
 
 
 def _no_signal(groups: list[list[Rollout]], recipe: Recipe) -> str | None:
-    rewards = ({each.reward for each in group} - {None} for group in groups if len(group) > 1)
-    stuck = sum(len(own) == 1 and not _is_solved(own.pop() or 0, recipe) for own in rewards)
+    rewards = ([each.reward for each in group if each.reward is not None] for group in groups)
+    stuck = sum(len(own) > len(set(own)) == 1 and not _is_solved(own[0], recipe) for own in rewards)
     if stuck <= 0.7 * len(groups) or not recipe.advantage.group_relative:
         return None
     return (

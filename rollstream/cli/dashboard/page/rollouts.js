@@ -11,6 +11,7 @@ const TOOL_CALL = /<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>/;
 const LONG_CONTEXT = 600;
 let skip = 0;
 let shown = null;
+let opening = Promise.resolve();
 
 export async function listGroups() {
   const wanted = [...new FormData(byId("filter")), ["skip", skip]].filter(([, value]) => value);
@@ -84,26 +85,36 @@ function card(rollout, firstOwn) {
 
 function drawGroup() {
   const scored = shown.scored_version == null ? "not scored by the masker" : `scored under version ${shown.scored_version}`;
-  const more = shown.left_out && `${shown.left_out} more are too large to show: use rollstream explain`;
+  const more = shown.left_out && `${shown.left_out} rollouts are too large to show: use rollstream explain`;
   fill(byId("group-name"), [shown.name]);
   fill(byId("group-about"), [[outcome(shown), shown.detail, shown.source, scored, more].filter(Boolean).join(" · ")]);
   fill(byId("legend"), [LEGENDS[byId("colour").value], " Masked tokens are struck through."]);
   const [prompt, ...others] = shown.rollouts.map((rollout) => rollout.segments[0]);
-  const shared = others.every((each) => each.text === prompt.text);
+  const shared = prompt && others.every((each) => each.text === prompt.text);
   fill(byId("prompt"), shared ? [part(prompt, 0)] : []);
   fill(byId("rollouts"), shown.rollouts.map((rollout) => card(rollout, shared ? 1 : 0)));
 }
 
-export async function openGroup() {
+// Asks again when its row changes, as it does when the group ends or is erased.
+async function openNamedGroup() {
   const name = decodeURIComponent(location.hash.slice(1));
-  if (name === (shown?.name ?? "")) return;
+  const query = new URLSearchParams({ name });
+  const place = name && (await ask(`place?${query}`));
+  if (!isNew("group", [name, place]) && shown) return;
+  const isOther = name !== shown?.name;
   byId("group").hidden = true;
   shown = null;
+  for (const id of ["prompt", "rollouts"]) fill(byId(id), []);
   if (!name) return;
-  shown = await ask(`group?${new URLSearchParams({ name })}`);
+  shown = await ask(`group?${query}`);
   drawGroup();
   byId("group").hidden = false;
-  byId("group").scrollIntoView();
+  if (isOther) byId("group").scrollIntoView();
+}
+
+// One at a time, so that a slow answer never replaces a later one.
+export function openGroup() {
+  return (opening = opening.catch(() => {}).then(openNamedGroup));
 }
 
 byId("filter").oninput = byId("newest").onclick = () => turnTo(0);
