@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rollstream.schemas.addresses import local_url
 from rollstream.schemas.recipe_base import (
     AtLeastOne,
     FunctionName,
@@ -76,9 +77,7 @@ class GatewaySettings(Section):
     @property
     def address(self) -> str:
         """Where the run's own workers, and agents on this machine, reach the gateway."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        own = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
-        return (self.url or own).rstrip("/")
+        return (self.url or local_url(self.host, self.port)).rstrip("/")
 
     @model_validator(mode="after")
     def _conversations_end_before_they_are_deleted(self) -> Self:

@@ -1,6 +1,5 @@
 """The trainer's processes: how they find each other, and the little that they say."""
 
-import ipaddress
 import os
 import socket
 import sys
@@ -16,6 +15,7 @@ from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
 from rollstream.model.accelerator import talk_over
 from rollstream.model.device import pick_device
+from rollstream.schemas.addresses import is_loopback
 from rollstream.schemas.errors import InputError, RollstreamError
 
 T = TypeVar("T")
@@ -94,7 +94,7 @@ def _meet(rank: int, size: int, device: torch.device) -> Store:
     """Opens the store through which the ranks exchange their addresses."""
     host = os.getenv("MASTER_ADDR", "localhost")
     host = "127.0.0.1" if host == "localhost" else host
-    local = size == 1 or _is_loopback(host)
+    local = size == 1 or is_loopback(host)
     if local:
         talk_over("lo0" if sys.platform == "darwin" else "lo", device.type)
     if size == 1:
@@ -111,13 +111,6 @@ def _meet(rank: int, size: int, device: torch.device) -> Store:
         )
     except (OSError, dist.DistError) as error:
         raise RollstreamError(f"the ranks cannot meet at {host}:{port}: {error}") from error
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _listen(host: str, port: int) -> int:

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from rollstream.consumers.sinks.points import Point
 from rollstream.consumers.sinks.sink import Sink, Source
+from rollstream.schemas.addresses import http_url
 from rollstream.schemas.errors import InputError
 
 _HELP = {
@@ -38,7 +39,7 @@ class _Endpoint(Collector):
                 f"cannot listen on {host}:{port} ({error.strerror}): set another "
                 "sinks.prometheus.port or sinks.prometheus.host"
             ) from None
-        self.where = f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+        self.where = f"{http_url(host, port)}/metrics"
 
     def send(self, points: Sequence[Point]) -> None:
         # Replaced whole, since a scrape may be reading it in another thread.

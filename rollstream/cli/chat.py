@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.terminal import note, printable
-from rollstream.cli.versions import find_version
+from rollstream.cli.versions import find_version, still_kept
 from rollstream.data.messages import said
 from rollstream.data.prompts import system_for
 from rollstream.engines.interface import Sampling
@@ -48,10 +48,7 @@ def command(
 
     async def start(stack: AsyncExitStack) -> Policy:
         policy = await stack.enter_async_context(open_policy(recipe))
-        latest = found
-        # Looked up again, since a run that is up moves on while the model loads.
-        if version is None and not found.files.weights.holding([found.stored.uri]):
-            latest = await find_version(run, bootstrap, version)
+        latest = await still_kept(found, run, bootstrap, version)
         await policy.engine.load(latest.fetch())
         note(f"talking to version {latest.stored.version} of {recipe.run.name}; Ctrl-D ends")
         return policy

@@ -6,7 +6,7 @@ from pathlib import Path
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.resume import OTHER_HOLDOUT, holds_out_other_rows
 from rollstream.cli.terminal import note, say
-from rollstream.cli.versions import find_version
+from rollstream.cli.versions import find_version, still_kept
 from rollstream.log.control import other_weights
 from rollstream.producers.evaluation.judge import open_judge
 from rollstream.producers.tau2.install import caveat
@@ -41,9 +41,7 @@ def command(
             note(f"warning: {OTHER_HOLDOUT}")
         async with open_judge(recipe) as judge:
             if found:
-                # Looked up again, since a run that is up moves on while the model loads.
-                if not found.files.weights.holding([found.stored.uri]) and version is None:
-                    found = await find_version(str(path), bootstrap, version)
+                found = await still_kept(found, str(path), bootstrap, version)
                 await judge.load(found.fetch())
             metrics, rows, left_out = await judge.measure()
         number = found.stored.version if found else 0

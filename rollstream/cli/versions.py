@@ -50,6 +50,15 @@ async def find_version(run: str, bootstrap: str | None, wanted: int | str | None
         return Found(recipe, files, await _committed(log, wanted))
 
 
+async def still_kept(
+    found: Found, run: str, bootstrap: str | None, wanted: int | str | None
+) -> Found:
+    """A run that is up moves on while a model loads, so its newest may have to be found again."""
+    if wanted is None and not found.files.weights.holding([found.stored.uri]):
+        return await find_version(run, bootstrap, wanted)
+    return found
+
+
 def _best(orders: Orders, recipe: Recipe) -> StoredVersion:
     if recipe.promotes and orders.served and orders.served.version:
         return orders.served

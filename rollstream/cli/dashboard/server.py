@@ -1,7 +1,6 @@
 """The dashboard's routes, and who may use them."""
 
 import hmac
-import ipaddress
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -24,6 +23,7 @@ from rollstream.producers.gateway.keys import (
     given_admin_key,
 )
 from rollstream.producers.gateway.ratings import RatingBody
+from rollstream.schemas.addresses import is_loopback, local_url
 from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError
 from rollstream.schemas.recipe import Recipe
 
@@ -37,13 +37,6 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 @asynccontextmanager
@@ -67,8 +60,7 @@ async def serve(runs: Sequence[AttachedRun], host: str, port: int | None) -> Asy
                 if each == ports[-1]:
                     cause = f"the dashboard cannot listen on {host}:{each}: {error}"
                     raise InputError(cause) from None
-        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        yield f"http://{f'[{shown}]' if ':' in shown else shown}:{runner.addresses[0][1]}"
+        yield local_url(host, runner.addresses[0][1])
 
 
 def _key_of(recipe: Recipe) -> str | None:
