@@ -20,7 +20,7 @@ import numpy as np
 from aiohttp import web
 
 from benchmarks.harness import machine
-from rollstream.cli.broker import writable_log
+from rollstream.cli.running.broker import writable_log
 from rollstream.engines.interface import Generation, Sampling, Watch
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog

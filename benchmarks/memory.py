@@ -16,11 +16,11 @@ import torch
 from benchmarks.arguments import add_model, at_least
 from benchmarks.harness import judge, machine
 from benchmarks.shapes import Shape, random_batch
-from rollstream.cli.launch import place
-from rollstream.cli.layout_check import skeleton_of
+from rollstream.cli.checking.layout import skeleton_of
 from rollstream.cli.memory.need import GB
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.memory.trainer import rank_need
+from rollstream.cli.running.launch import place
 from rollstream.model.device import pick_dtype
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe

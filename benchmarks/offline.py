@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, ROLLSTREAM, Measured, machine, measure, read_topic
-from rollstream.cli.launch import ALLOCATOR_SETTINGS
+from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
 from rollstream.data import preference, training_tasks
 from rollstream.data.examples import UnfitRow
 from rollstream.producers.offline.workflow import Examples

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from benchmarks.shapes import Shape, random_batch
-from rollstream.cli.broker import writable_log
+from rollstream.cli.running.broker import writable_log
 from rollstream.consumers.grouper import Grouper
 from rollstream.consumers.masker import Masker
 from rollstream.consumers.stage import run_stage

@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.harness import ROLLSTREAM, Measured, machine, measure, read_topic
-from rollstream.cli.launch import ALLOCATOR_SETTINGS
+from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
 from rollstream.schemas.recipe_file import load_recipe
 
 WORKLOADS = Path(__file__).with_name("workloads")

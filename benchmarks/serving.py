@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from rollstream.cli.broker import writable_log
 from rollstream.cli.interrupts import first_to_end
-from rollstream.cli.launch import DEFAULT_ENV, role_command
-from rollstream.cli.processes import Children
+from rollstream.cli.running.broker import writable_log
+from rollstream.cli.running.launch import DEFAULT_ENV, role_command
+from rollstream.cli.running.processes import Children
 from rollstream.log.commits import fence
 from rollstream.log.run_log import only
 from rollstream.log.topics import Topic

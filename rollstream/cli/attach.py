@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollstream.cli.broker import BrokerInUse, embedded_broker
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running.broker import BrokerInUse, embedded_broker
 from rollstream.cli.terminal import note
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import logged_recipe, read_control

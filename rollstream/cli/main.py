@@ -1,21 +1,14 @@
 """The `rollstream` command. Each command is imported only when it runs, to keep the rest quick."""
 
-import argparse
 import importlib
 import os
 import sys
-from pathlib import Path
 
-from rollstream import __version__
-from rollstream.cli.terminal import printable
+from rollstream.cli.arguments import parse
+from rollstream.cli.exits import INTERRUPTED, report
 from rollstream.schemas.errors import InputError, RollstreamError
 
-ROLES = ["dispatcher", "rollout", "gateway", "grouper", "masker", "trainer", "evaluator"]
-ROLES += ["sglang"]
-TOPICS = ["tasks", "trajectories", "groups", "samples", "weights", "drops", "metrics", "control"]
-TOPICS += ["turns", "keys", "synth"]
-INTERRUPTED = 130
-ERROR_PREFIX = "error: "
+_RUNS = ("running.up", "running.role", "running.synth", "replaying.replay")
 
 
 def main() -> None:
@@ -23,7 +16,7 @@ def main() -> None:
 
 
 def run_command(argv: list[str]) -> int:
-    options = _parse(argv)
+    options = parse(argv)
     module = options.pop("module")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
@@ -33,212 +26,9 @@ def run_command(argv: list[str]) -> int:
     except BrokenPipeError:
         # The reader of a pipe, such as `head`, has seen enough. That cuts a run short.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return INTERRUPTED if module in ("up", "role", "replay", "synth") else 0
+        return INTERRUPTED if module in _RUNS else 0
     except (RollstreamError, OSError) as error:
         return report(error)
     except KeyboardInterrupt:
         return INTERRUPTED
     return 0
-
-
-def report(error: RollstreamError | OSError) -> int:
-    print(ERROR_PREFIX + printable(str(error), keep_lines=True), file=sys.stderr, flush=True)
-    return error.exit_code if isinstance(error, RollstreamError) else 1
-
-
-def _parse(argv: list[str]) -> dict[str, object]:
-    parser = _parser()
-    # Overrides may stand before and after options, which argparse alone does not allow.
-    options, rest = parser.parse_known_args(argv)
-    if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:
-        options.overrides += rest
-    return vars(options)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "rollstream", description="Asynchronous reinforcement learning for LLM agents, on Kafka."
-    )
-    parser.add_argument("--version", action="version", version=f"rollstream {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def add(name: str, module: str, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(module=module)
-        return command
-
-    init = add("init", "init", "write a recipe, a reward and data to start from")
-    init.add_argument("folder", type=Path, metavar="DIR", help="where to write them")
-    init.add_argument("--data", type=Path, metavar="FILE", help="your own rows")
-    init.add_argument("--model", help="a hub name or a folder")
-
-    up = add("up", "up", "run every role of a run; the same command resumes")
-    _takes_recipe(up)
-    up.add_argument("--fresh", action="store_true", help="set the old run aside and start over")
-
-    run = add("run", "role", "run one role of a run")
-    run.add_argument("role", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
-    _takes_recipe(run, "a recipe file, or the folder of a run that is up")
-
-    _takes_recipe(add("check", "check", "validate recipe and data, print the plan, start nothing"))
-
-    trial = add("try", "trial", "run a few rollouts in this process, to debug a task")
-    _takes_recipe(trial)
-    trial.add_argument("--groups", type=_positive, default=4, help="tasks to try (default 4)")
-
-    _takes_recipe(add("synth", "synth", "write tasks and dialogues; the same command resumes"))
-
-    tail = add("tail", "tail", "show a topic's last records, and follow it while the run is up")
-    _takes_run(tail)
-    tail.add_argument("topic", choices=TOPICS, metavar="TOPIC", help=", ".join(TOPICS))
-    tail.add_argument("--json", action="store_true", dest="as_json", help="one object a line")
-    tail.add_argument("--from-start", action="store_true", help="show every record")
-    tail.add_argument("--no-follow", action="store_false", dest="follow", help="stop at the end")
-    tail.add_argument("--group", help="only this group's records, from the start")
-
-    ledger = add("ledger", "ledger", "count what became of every group")
-    _takes_run(ledger)
-    ledger.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
-
-    status = add("status", "status", "show each role's health and lag, and the bottleneck")
-    _takes_run(status)
-    status.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
-
-    dashboard = add("dashboard", "dashboard.command", "serve a web page with curves and rollouts")
-    _takes_run(dashboard)
-    dashboard.add_argument("--port", type=_whole, help="default: 8500, or any if that is taken")
-    dashboard.add_argument("--host", default="127.0.0.1", help="any other needs the admin key")
-    dashboard.add_argument("--compare", metavar="RUN", help="lay another run's curves over it")
-
-    sinks = add("sinks", "sinks", "send a run's metrics to W&B, TensorBoard or Prometheus")
-    _takes_run(sinks)
-    sinks.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="of `sinks`")
-
-    explain = add("explain", "explain", "show a group's life, or what went into a version")
-    _takes_run(explain)
-    explain.add_argument("subject", metavar="GROUP|VERSION", help="such as ticket-7, or 3")
-    explain.add_argument("--group", action="store_true", help="take a number for a group's id")
-
-    replay = add("replay", "replay", "train again from the log and compare checksums, or fork")
-    _takes_run(replay)
-    replay.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="what a fork does otherwise"
-    )
-    replay.add_argument("--into", metavar="NAME", help="fork a new run from the logged rollouts")
-    replay.add_argument(
-        "--from",
-        type=_whole,
-        dest="start",
-        metavar="VERSION",
-        help="where to begin (default: the oldest version that the log reaches back to)",
-    )
-
-    export = add("export", "export", "write a version for from_pretrained, or the rollouts")
-    _takes_run(export)
-    export.add_argument(
-        "target", type=Path, metavar="FOLDER", help="new or empty; or the rollouts' file"
-    )
-    export.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
-    export.add_argument("--adapter", action="store_true", help="the LoRA adapter alone, for PEFT")
-
-    export.add_argument(
-        "--trajectories", action="store_true", help="the rollouts, to a .jsonl or .parquet file"
-    )
-
-    chat = add("chat", "chat", "talk to a run's version")
-    _takes_run(chat)
-    chat.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
-    chat.add_argument("--temperature", type=float, help="0 is greedy")
-
-    evaluate = add("eval", "evaluate", "measure a recipe's model or a run's version on data.eval")
-    _takes_recipe(evaluate, "a recipe file, a run's folder, or a run's name with --bootstrap")
-    evaluate.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
-    evaluate.add_argument("--version", type=_version, help="a run's, or best (default: the newest)")
-    evaluate.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
-
-    masks = add("masks", "masks", "show what each metric and threshold would mask in a run")
-    _takes_run(masks)
-    masks.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
-
-    best = add("best", "best", "print a run's best-rated trajectories as rows for SFT")
-    _takes_run(best)
-    best.add_argument(
-        "--top", type=_positive, metavar="N", help="at most N (default: the best tenth)"
-    )
-    best.add_argument("--min-reward", type=float, metavar="R", help="only those rated R or more")
-
-    areal = add("import-areal", "import_areal", "write the recipe that matches an AReaL config")
-    areal.add_argument("config", type=Path, metavar="CONFIG", help="AReaL's YAML file")
-    areal.add_argument("--output", type=Path, metavar="RECIPE", help="a new file")
-
-    key = add("key", "keys", "make a key for an agent, revoke it, or list the keys")
-    _takes_run(key)
-    key.add_argument("name", nargs="?", metavar="NAME", help="without it, the keys are listed")
-    key.add_argument("--revoke", action="store_true", help="the key stops working at once")
-
-    rate = add("rate", "rate", "reward a conversation; by default, the latest")
-    _takes_run(rate)
-    rate.add_argument("reward", type=float, metavar="REWARD", help="any number, such as 1 or -1")
-    rate.add_argument("--conversation", metavar="ID", help="the caller's own id, or the gateway's")
-    rate.add_argument("--response", metavar="ID", help="one response, such as chatcmpl-...")
-    rate.add_argument("--user", help="only this user's conversations")
-    rate.add_argument("--key", metavar="NAME", help="only this key's conversations")
-
-    listing = add("conversations", "conversations", "print recorded conversations as JSON lines")
-    _takes_run(listing)
-    listing.add_argument("--min-reward", type=float, metavar="R", help="only those rated R or more")
-
-    for name, summary in (
-        ("promote", "serve a version; by default, the newest"),
-        ("rollback", "serve and train from an earlier version; by default, the one before"),
-    ):
-        choice = add(name, "promote", summary)
-        _takes_run(choice)
-        choice.add_argument("version", type=_whole, nargs="?", metavar="VERSION")
-        choice.set_defaults(back=name == "rollback")
-
-    forget = add("forget", "forget", "erase a conversation or a user from every topic")
-    _takes_run(forget)
-    whom = forget.add_mutually_exclusive_group(required=True)
-    whom.add_argument("--conversation", metavar="ID", help="any of its ids, or a response's")
-    whom.add_argument("--user", help="as requests named them in `user` or `metadata.user_id`")
-
-    install = add("install", "install", "install SGLang in an environment of its own")
-    install.add_argument("what", choices=["sglang"])
-    install.add_argument(
-        "folder", type=Path, nargs="?", metavar="FOLDER", help="default: the cache"
-    )
-
-    schema = add("schema", "schema", "print a JSON Schema: of producers' records, or of a recipe")
-    schema.add_argument("what", choices=["records", "recipe"], nargs="?", default="records")
-    return parser
-
-
-def _takes_recipe(command: argparse.ArgumentParser, summary: str = "a YAML file") -> None:
-    command.add_argument("path", type=Path, metavar="RECIPE", help=summary)
-    command.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="such as train.lr=1e-5"
-    )
-
-
-def _takes_run(command: argparse.ArgumentParser) -> None:
-    command.add_argument("run", metavar="RUN", help="a run's folder, or its name with --bootstrap")
-    command.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
-
-
-def _whole(text: str) -> int:
-    if not text.isdecimal() or len(text) > 18:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def _version(text: str) -> int | str:
-    return text if text == "best" else _positive(text)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)

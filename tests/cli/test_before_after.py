@@ -1,4 +1,4 @@
-from rollstream.cli.before_after import show_before_and_after
+from rollstream.cli.running.before_after import show_before_and_after
 from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Segment
 from tests.support.records import trajectory

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from rollstream.cli import finished_rollouts as joining
-from rollstream.cli.ranking import Ranking
+from rollstream.cli.results import finished_rollouts as joining
+from rollstream.cli.results.ranking import Ranking
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Erasure

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollstream.cli import chat
+from rollstream.cli.results import chat
 from rollstream.engines.interface import Generation
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rollstream.cli import main
+from rollstream.cli import arguments, main
 from rollstream.log.control import begin_run
 from rollstream.log.embedded import free_ports
 from rollstream.log.topics import Topic
@@ -80,11 +80,12 @@ def test_native_windows_gets_one_message(monkeypatch, capsys):
 
 
 def test_the_parser_knows_every_topic():
-    assert list(Topic) == main.TOPICS
+    assert list(Topic) == arguments.TOPICS
 
 
 def test_light_commands_and_roles_import_no_torch():
-    modules = ["cli.main", "cli.tail", "cli.ledger", "cli.up", "cli.role"]
+    modules = ["cli.main", "cli.watching.tail", "cli.watching.ledger"]
+    modules += ["cli.running.up", "cli.running.role"]
     modules += ["consumers.grouper", "consumers.masker", "producers.dispatcher"]
     imports = "".join(f"import rollstream.{module}\n" for module in modules)
     script = f"import sys\n{imports}sys.exit('torch' in sys.modules)"

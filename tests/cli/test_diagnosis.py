@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from rollstream.cli.diagnosis import bottleneck
-from rollstream.cli.main import ROLES
+from rollstream.cli.arguments import ROLES
+from rollstream.cli.watching.diagnosis import bottleneck
 from rollstream.log.health import Health, Process, read_health
 from rollstream.log.topics import Topic
 from tests.support.records import group, recipe, sample, trajectory, weights

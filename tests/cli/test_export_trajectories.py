@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import pyarrow.parquet as pq
 import pytest
 
-from rollstream.cli import trajectory_table
-from rollstream.cli.export import command
-from rollstream.cli.fates import Fate, Fates
+from rollstream.cli.results import trajectory_table
+from rollstream.cli.results.export import command
+from rollstream.cli.results.fates import Fate, Fates
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rollstream.cli.import_areal import command
+from rollstream.cli.areal.command import command
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_file import flatten, load_recipe
 from tests.support.cli import rollstream

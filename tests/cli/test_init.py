@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rollstream.cli import check, init
+from rollstream.cli.checking import check
+from rollstream.cli.starter import command as init
 from rollstream.data import demonstration, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.producers.rewards import maths
 from rollstream.schemas.errors import InputError

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rollstream.cli.attach import AttachedRun
-from rollstream.cli.masks import read_report
+from rollstream.cli.watching.masks import read_report
 from rollstream.consumers import closed
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
@@ -133,7 +133,6 @@ async def test_a_run_without_scored_tokens_is_told_why(log, make_recipe):
 
 
 def test_neither_masks_nor_best_imports_torch():
-    script = (
-        "import sys, rollstream.cli.masks, rollstream.cli.best; sys.exit('torch' in sys.modules)"
-    )
+    modules = "rollstream.cli.watching.masks, rollstream.cli.results.best"
+    script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

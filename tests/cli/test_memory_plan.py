@@ -10,13 +10,15 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from rollstream.cli import check, layout_check, up
-from rollstream.cli.gpus import seat_processes
-from rollstream.cli.launch import process_counts
-from rollstream.cli.layout_check import faults, skeleton_of
+from rollstream.cli.checking import check
+from rollstream.cli.checking import layout as layout_check
+from rollstream.cli.checking.layout import faults, skeleton_of
+from rollstream.cli.hosts.gpus import seat_processes
 from rollstream.cli.memory.need import GB
 from rollstream.cli.memory.plan import Machine, MemoryPlan
 from rollstream.cli.memory.sizes import Sizes
+from rollstream.cli.running import up
+from rollstream.cli.running.launch import process_counts
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import trained_parameters
 from rollstream.schemas.errors import InputError
@@ -232,7 +234,7 @@ def test_check_and_up_refuse_a_layout_that_a_model_cannot_take(tiny, overrides, 
 def test_without_a_mesh_the_checks_of_up_import_no_torch(tiny):
     script = """
 import sys, pathlib
-from rollstream.cli import up
+from rollstream.cli.running import up
 recipe = up.load_recipe(pathlib.Path("tiny.yaml"))
 up.read_inputs(recipe), up.Launcher(recipe)
 sys.exit("torch" in sys.modules)

@@ -1,6 +1,6 @@
 import pytest
 
-from rollstream.cli.resume import holds_out_other_rows
+from rollstream.cli.running.resume import holds_out_other_rows
 from rollstream.schemas.recipe_file import override_recipe
 from tests.support.records import recipe
 

@@ -1,7 +1,8 @@
 import shutil
 
-from rollstream.cli import fingerprints, run_folder
+from rollstream.cli import run_folder
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running import fingerprints
 from rollstream.schemas.recipe_file import override_recipe
 from tests.support.records import recipe
 

@@ -4,8 +4,8 @@ import asyncio
 
 from rollstream.cli.attach import attach
 from rollstream.cli.locks import try_lock
-from rollstream.cli.progress import Progress
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running.progress import Progress
 from rollstream.schemas.events import Drop
 from tests.support.records import recipe
 

@@ -4,8 +4,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from rollstream.cli.processes import Children
-from rollstream.cli.supervisor import Supervisor, Unit
+from rollstream.cli.running.processes import Children
+from rollstream.cli.running.supervisor import Supervisor, Unit
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import RunSettings

@@ -6,10 +6,10 @@ import tomllib
 
 import pytest
 
+from rollstream.cli.arguments import ROLES
 from rollstream.cli.compose import sglang
 from rollstream.cli.compose.__main__ import parse
-from rollstream.cli.launch import process_counts
-from rollstream.cli.main import ROLES
+from rollstream.cli.running.launch import process_counts
 from rollstream.log.jars import KAFKA_VERSION
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.recipe_keys import KEYS

@@ -13,8 +13,8 @@ from playwright.async_api import expect
 from rollstream.cli.attach import AttachedRun
 from rollstream.cli.dashboard.curves import MAX_POINTS, Curve, Curves
 from rollstream.cli.dashboard.server import serve
-from rollstream.cli.render import text_renderer
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.watching.render import text_renderer
 from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError

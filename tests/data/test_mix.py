@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli import fingerprints
+from rollstream.cli.running import fingerprints
 from rollstream.data import evaluation_tasks, prompt_messages, task_index, training_tasks
 from rollstream.data.order import whose_turn
 from rollstream.schemas.errors import InputError

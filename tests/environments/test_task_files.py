@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli.check_agents import check_agents
+from rollstream.cli.checking.agents import check_agents
 from rollstream.data import evaluation_tasks, training_tasks
 from rollstream.data.scenarios import checked_task, reference_actions, scenario_text
 from rollstream.producers.tau2.install import caveat

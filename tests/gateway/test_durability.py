@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from rollstream.cli.broker import writable_log
+from rollstream.cli.running.broker import writable_log
 from rollstream.log.positions import open_conversations_from
 from rollstream.log.topics import Topic
 from rollstream.schemas.conversations import Milestone

@@ -5,8 +5,8 @@ import random
 import openai
 import pytest
 
-from rollstream.cli.conversations import rows
-from rollstream.cli.resume import renamed
+from rollstream.cli.online.conversations import rows
+from rollstream.cli.running.resume import renamed
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError
 from tests.gateway.test_dialects import EVERYTHING, UNDERSTOOD, WAYS

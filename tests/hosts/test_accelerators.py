@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rollstream.cli import gpus
-from rollstream.cli.gpus import limit_memory, visible_gpus
-from rollstream.cli.schedulers import Launcher
+from rollstream.cli.hosts import gpus
+from rollstream.cli.hosts.gpus import limit_memory, visible_gpus
+from rollstream.cli.hosts.schedulers import Launcher
 from rollstream.model import accelerator, flex_attention, sparse_attention
 from rollstream.model.device import memory_of, pick_device
 from rollstream.model.loading import load_model

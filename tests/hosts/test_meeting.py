@@ -3,7 +3,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from rollstream.cli.meeting import Meeting
+from rollstream.cli.hosts.meeting import Meeting
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RollstreamError
 

@@ -12,11 +12,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli import gpus, sglang_role
-from rollstream.cli.gpus import describe, limit_memory, seat_processes, visible_gpus
-from rollstream.cli.launch import place_node, process_counts
+from rollstream.cli.hosts import gpus
+from rollstream.cli.hosts.gpus import describe, limit_memory, seat_processes, visible_gpus
+from rollstream.cli.hosts.schedulers import Launcher
 from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.schedulers import Launcher
+from rollstream.cli.running import sglang_role
+from rollstream.cli.running.launch import place_node, process_counts
 from rollstream.log.control import portable
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_file import load_recipe
@@ -122,7 +123,7 @@ def test_a_process_cannot_allocate_past_its_share():
     import subprocess
 
     code = """
-from rollstream.cli.gpus import limit_memory
+from rollstream.cli.hosts.gpus import limit_memory
 from tests.support.records import recipe
 limit_memory("masker", recipe(gpus={"masker": 0.05}))
 import torch

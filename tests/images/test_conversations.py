@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.cli import forget
 from rollstream.cli.attach import AttachedRun
+from rollstream.cli.online import forget
 from rollstream.consumers.masker import run_masker
 from rollstream.images.files import digest_of, picture
 from rollstream.images.markers import marker

@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from rollstream.cli import check
-from rollstream.cli.check_agents import require_what_rows_need
+from rollstream.cli.checking import check
+from rollstream.cli.checking.agents import require_what_rows_need
 from rollstream.data import prompt_messages, training_tasks
 from rollstream.data.images import images_of, with_image_parts, with_markers, with_stored_images
 from rollstream.images import files

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from rollstream.cli.cluster_check import check_cluster
+from rollstream.cli.checking.cluster import check_cluster
 from rollstream.log.cluster import Cluster
 from rollstream.log.commits import fence
 from rollstream.log.embedded import free_ports

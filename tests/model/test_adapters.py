@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from rollstream.cli.promote import _write_base_model
+from rollstream.cli.online.promote import _write_base_model
 from rollstream.engines import Sampling
 from rollstream.engines.sglang.staging import Staging
 from rollstream.model.adapters import load_policy, whole_model, write_adapter

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli.check_examples import describe_rows
+from rollstream.cli.checking.examples import describe_rows
 from rollstream.data.examples import UnfitRow
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.workflow import Examples

@@ -9,7 +9,7 @@ from urllib.request import urlopen
 import pytest
 
 from rollstream.cli.install import sglang_python
-from rollstream.cli.sglang_role import server_command
+from rollstream.cli.running.sglang_role import server_command
 from rollstream.engines import InputError
 from rollstream.log.embedded import free_ports
 from tests.support.cli import wait_until

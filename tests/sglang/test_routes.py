@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from rollstream.cli import sglang_role
+from rollstream.cli.running import sglang_role
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.identity import examine

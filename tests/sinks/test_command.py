@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollstream.cli.sinks import command
+from rollstream.cli.watching.sinks import command
 from rollstream.log.embedded import free_ports
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_keys import KEYS

@@ -9,7 +9,7 @@ from importlib import import_module
 import psutil
 import pytest
 
-from rollstream.cli.sinks_process import sinks_beside
+from rollstream.cli.running.sinks_process import sinks_beside
 from rollstream.consumers.sinks.outlet import Outlet
 from rollstream.consumers.sinks.points import Points
 from rollstream.consumers.sinks.relay import Relay
@@ -80,7 +80,7 @@ async def test_the_failure_of_the_only_sink_is_one_warning(run):
     [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "did not finish in time")],
 )
 async def test_a_process_that_dies_or_freezes_is_one_warning(run, monkeypatch, fate, why):
-    monkeypatch.setattr("rollstream.cli.sinks_process._STOP_SECONDS", 0.2)
+    monkeypatch.setattr("rollstream.cli.running.sinks_process._STOP_SECONDS", 0.2)
     said = []
     async with sinks_beside(run.set_sinks(tensorboard=True), run.folder, said.append):
         (process := sinks_process(run)).send_signal(fate)

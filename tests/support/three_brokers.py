@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from rollstream.cli.processes import Children
+from rollstream.cli.running.processes import Children
 from rollstream.log.cluster import Cluster
 from rollstream.log.embedded import LOOPBACK, free_ports, new_cluster_id, prepare_node
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollstream.cli.check_agents import require_what_rows_need
+from rollstream.cli.checking.agents import require_what_rows_need
 from rollstream.data import training_tasks
 from rollstream.producers.swe.changes import carry_over, paths_of
 from rollstream.producers.swe.results import read_results

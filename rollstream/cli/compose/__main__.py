@@ -5,7 +5,8 @@ import importlib
 import sys
 from pathlib import Path
 
-from rollstream.cli.main import INTERRUPTED, ROLES, report
+from rollstream.cli.arguments import ROLES
+from rollstream.cli.exits import INTERRUPTED, report
 from rollstream.schemas.errors import RollstreamError
 
 

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from rollstream.cli import fingerprints
+from rollstream.cli.checking.preflight import Inputs, check_user_code, model_paths, read_inputs
 from rollstream.cli.compose.current import cluster_of, current_folder, make_current, open_log
 from rollstream.cli.compose.sglang import describe_server
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
-from rollstream.cli.preflight import Inputs, check_user_code, model_paths, read_inputs
-from rollstream.cli.resume import begin_or_resume
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running import fingerprints
+from rollstream.cli.running.resume import begin_or_resume
 from rollstream.cli.terminal import say
 from rollstream.log.control import read_control
 from rollstream.log.health import read_processes

@@ -10,10 +10,10 @@ from pathlib import Path
 from rollstream.cli.compose import sglang
 from rollstream.cli.compose.current import current_folder, open_log, prepared_at
 from rollstream.cli.interrupts import run_until_interrupted
-from rollstream.cli.launch import outlasts_failure, place, process_counts, role_command
 from rollstream.cli.library_logs import keep_warnings
-from rollstream.cli.role import JOIN_ONLY_VARIABLE
-from rollstream.cli.supervisor import STEADY_SECONDS
+from rollstream.cli.running.launch import outlasts_failure, place, process_counts, role_command
+from rollstream.cli.running.role import JOIN_ONLY_VARIABLE
+from rollstream.cli.running.supervisor import STEADY_SECONDS
 from rollstream.cli.terminal import say
 from rollstream.log.control import read_control
 from rollstream.log.health_file import last_sign_of_health

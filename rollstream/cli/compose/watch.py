@@ -6,8 +6,8 @@ from typing import NoReturn
 from rollstream.cli.compose.current import current_folder, open_log
 from rollstream.cli.interrupts import first_to_end, run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
-from rollstream.cli.progress import Progress, Watch
-from rollstream.cli.sinks_process import sinks_beside
+from rollstream.cli.running.progress import Progress, Watch
+from rollstream.cli.running.sinks_process import sinks_beside
 from rollstream.log.control import wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.health_file import show_health

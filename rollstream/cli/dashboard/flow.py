@@ -4,8 +4,8 @@ import time
 from typing import Any
 
 from rollstream.cli.attach import AttachedRun
-from rollstream.cli.diagnosis import verdict_on
-from rollstream.cli.status import BACKLOG_UNITS, health_of, summary
+from rollstream.cli.watching.diagnosis import verdict_on
+from rollstream.cli.watching.status import BACKLOG_UNITS, health_of, summary
 from rollstream.log.topics import Topic
 
 _WINDOW_SECONDS = 60

@@ -11,7 +11,7 @@ from rollstream.cli.dashboard.following import Following
 from rollstream.cli.dashboard.groups import MAX_ROLLOUTS, group_view
 from rollstream.cli.dashboard.index import PAGE, Filter
 from rollstream.cli.dashboard.warnings import warnings_for
-from rollstream.cli.render import spoken
+from rollstream.cli.watching.render import spoken
 from rollstream.images.markers import MARKER
 from rollstream.producers.gateway.journal import Journal, KafkaJournal
 from rollstream.producers.gateway.keys import ADMIN

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from rollstream.cli.layout_check import faults
+from rollstream.cli.checking.layout import faults
 from rollstream.cli.memory.need import gigabytes
 from rollstream.cli.memory.roles import Roles, Site
 from rollstream.schemas.recipe import TrainSettings

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import psutil
 
-from rollstream.cli.gpus import Process, Seat, holds_a_model
-from rollstream.cli.launch import process_counts
+from rollstream.cli.hosts.gpus import Process, Seat, holds_a_model
 from rollstream.cli.memory.advice import advise
 from rollstream.cli.memory.need import GB, Need, Terms, gigabytes
 from rollstream.cli.memory.roles import Roles, Site
+from rollstream.cli.running.launch import process_counts
 from rollstream.model.device import memory_of, pick_device
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from rollstream.cli.layout_check import sharded_models, skeleton_of, trained_models
+from rollstream.cli.checking.layout import sharded_models, skeleton_of, trained_models
 from rollstream.cli.memory.need import Need
 from rollstream.cli.memory.passes import in_a_layer, logits
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.memory.trainer import rank_need
-from rollstream.cli.sglang_role import STATIC_SHARE, TOKENS_ON_A_CPU
+from rollstream.cli.running.sglang_role import STATIC_SHARE, TOKENS_ON_A_CPU
 from rollstream.engines.local.batch import CACHE_SHARE
 from rollstream.schemas.recipe import Recipe, TrainSettings
 

@@ -1,0 +1,205 @@
+"""`rollstream check`: validates a recipe and its data, and prints the plan."""
+
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.cli.checking.agents import describe_agents
+from rollstream.cli.checking.cluster import check_cluster
+from rollstream.cli.checking.examples import describe_rows
+from rollstream.cli.checking.preflight import Inputs, check_user_code, model_paths, read_inputs
+from rollstream.cli.hosts.schedulers import Launcher, local_seats
+from rollstream.cli.running.launch import process_counts
+from rollstream.cli.terminal import clip, note, say
+from rollstream.data import evaluation_tasks, prompt_messages
+from rollstream.data.images import images_of, with_markers
+from rollstream.images.vision import vision_for
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe import NO_LAG_LIMIT, Recipe
+from rollstream.schemas.recipe_algorithm import RejectionSampling
+from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.user_input import one_line
+from rollstream.text.decoding import Decoder
+from rollstream.text.model_files import fetch_model
+
+
+def command(path: Path, overrides: list[str]) -> None:
+    recipe = load_recipe(path, overrides)
+    inputs = read_inputs(recipe)
+    check_user_code(recipe)
+    for model in model_paths(recipe):
+        if Path(model).is_dir():
+            fetch_model(model)
+    device = _device(recipe)
+    prompts, longest = _prompts(recipe, inputs)
+    for label, text in (_plan(recipe, inputs) | device | prompts).items():
+        say(f"{label:<10} {text}")
+    _show_memory(recipe, _longest_rollout(recipe, inputs, longest))
+    for line in Launcher(recipe).placement():
+        say(f"{'placement':<10} {line}")
+    check_cluster(recipe)
+    say("the recipe is valid")
+
+
+def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
+    train, rollout, staleness = recipe.train, recipe.rollout, recipe.staleness
+    data = f"{len(inputs.tasks):,} tasks from {recipe.data.name}"
+    tickets = (staleness.run_ahead + 1) * train.groups_per_step
+    steps = train.planned_steps(len(inputs.tasks))
+    plan = {
+        "run": f"{recipe.run.name} in {recipe.run.folder}, seed {recipe.run.seed}",
+        "kafka": recipe.kafka.bootstrap
+        or f"an embedded broker on {recipe.kafka.host or 'loopback'}",
+        "weights": f"in {recipe.store.uri or 'the folder of the run'}",
+        "algorithm": _describe_algorithm(recipe),
+        "engine": rollout.engine,
+        "processes": ", ".join(f"{n} {role}" for role, n in process_counts(recipe).items()),
+        "model": f"{recipe.model.path}, with a context of {inputs.facts.context_length:,} tokens",
+        "data": data if inputs.tasks else "none: the run waits for outside producers",
+        "reward": _describe_rewards(recipe) or "given by the producers",
+        "steps": f"{steps} of {train.groups_per_step} groups x {rollout.group_size} "
+        f"rollouts, each up to {rollout.max_new_tokens} new tokens",
+        "update": f"AdamW at {train.lr:g}, on {train.layout}",
+        "staleness": f"at most {tickets} tickets open; "
+        f"groups more than {recipe.lag_limit} versions old are dropped",
+        "masks": _describe_masks(recipe.rejection_sampling),
+    }
+    if recipe.offline:
+        plan = {
+            k: v for k, v in plan.items() if k not in ("engine", "reward", "staleness", "masks")
+        }
+        plan["steps"] = f"{steps} of {train.groups_per_step} rows"
+    return plan | _gateway(recipe)
+
+
+def _describe_algorithm(recipe: Recipe) -> str:
+    parts = {
+        f"the reference {recipe.reference_path}": recipe.reference_path,
+        f"the teacher {recipe.teacher and recipe.teacher.path}": recipe.teacher,
+        "a critic": recipe.critic,
+        f"LoRA of rank {recipe.lora and recipe.lora.rank}": recipe.lora,
+    }
+    used = ", ".join(text for text, setting in parts.items() if setting)
+    return f"{recipe.algorithm}, with {used}" if used else recipe.algorithm
+
+
+def _describe_rewards(recipe: Recipe) -> str:
+    named = (recipe.reward.function, *recipe.data.own_rewards.values(), recipe.reward.model)
+    judge = f"the judge {recipe.judge.name}" if recipe.judge and recipe.judge.rubric else None
+    named += (recipe.reward.group, judge)
+    only_taught = recipe.teacher and recipe.data.has_tasks and not recipe.agent
+    return ", ".join(dict.fromkeys(filter(None, named))) or ("none" if only_taught else "")
+
+
+def _gateway(recipe: Recipe) -> dict[str, str]:
+    if (gateway := recipe.gateway) is None:
+        return {}
+    port = f"port {gateway.port}" if gateway.port else "a free port"
+    plan = {"gateway": f"on {port} of {gateway.host}, serving the {gateway.serve} version"}
+    if provider := gateway.forward:
+        plan["forward"] = f"{1 - provider.policy_share:.0%} of conversations go to {provider.url}"
+    if agent := recipe.agent:
+        plan["agent"] = agent.command or agent.function or "remote: it asks the gateway for tasks"
+        plan["reward"] = _describe_rewards(recipe) or "given by the agent"
+        plan |= describe_agents(recipe)
+    if recipe.online:
+        train, limited = recipe.train, recipe.lag_limit < NO_LAG_LIMIT
+        plan["data"] = "none: the run waits for agents"
+        plan["reward"] = f"ratings, for up to {gateway.rating_window:g} s after the last turn"
+        plan["steps"] = (
+            f"{train.steps} of {train.groups_per_step} rated conversations, "
+            f"or of fewer after {recipe.batch_wait:g} s"
+        )
+        plan["staleness"] = (
+            f"max_lag is {recipe.lag_limit}" if limited else "no limit but the masks"
+        )
+    return plan
+
+
+def _device(recipe: Recipe) -> dict[str, str]:
+    if recipe.scheduler.type != "local":
+        return {}  # this machine's are not the nodes'
+    from rollstream.model.device import pick_device, pick_dtype
+
+    device = pick_device(
+        recipe.model.device, local_rank=recipe.train.ranks // recipe.train.nodes - 1
+    )
+    dtype = str(pick_dtype(recipe.model.dtype, device)).removeprefix("torch.")
+    return {"device": f"{device.type}, in {dtype}"}
+
+
+def _show_memory(recipe: Recipe, length: int) -> None:
+    from rollstream.cli.memory.plan import Machine, MemoryPlan
+
+    seats = local_seats(recipe)
+    try:
+        plan = MemoryPlan(recipe, length, Machine.here(recipe), seats)
+        lines, warnings = list(plan.lines()), list(plan.warnings())
+    except Exception as error:  # an estimate refuses nothing, and configs differ in many ways
+        lines, warnings = [f"not planned: {one_line(str(error), 300)}"], []
+    else:
+        lines.insert(0, f"estimated for rollouts of up to {length:,} tokens")
+    for line in lines:
+        say(f"{'memory':<10} {line}")
+    for warning in warnings:
+        note(f"warning: {warning}")
+
+
+def _longest_rollout(recipe: Recipe, inputs: Inputs, prompt: int) -> int:
+    """Where the recipe does not bound it, it is taken to fill a pass."""
+    length = prompt + recipe.rollout.max_new_tokens
+    if recipe.offline:
+        length = recipe.data.max_tokens or recipe.train.micro_batch_tokens
+    elif recipe.gateway or not prompt:
+        length = max(length, recipe.train.micro_batch_tokens)
+    return min(length, inputs.facts.context_length)
+
+
+def _describe_masks(settings: RejectionSampling | None) -> str:
+    if settings is None:
+        return "none"
+    bounds = f"above {settings.upper:g}"
+    if settings.lower is not None:
+        bounds = f"below {settings.lower:g} or {bounds}"
+    return f"{settings.action} each {settings.level} whose {settings.metric} is {bounds}"
+
+
+def _prompts(recipe: Recipe, inputs: Inputs) -> tuple[dict[str, str], int]:
+    """Renders every task, so that a row which the template or the context refuses shows now.
+
+    Also returns the longest prompt's length, or 0 if the tasks do not tell it.
+    """
+    if not (inputs.tasks or recipe.gateway):
+        return {}, 0
+    if recipe.offline:
+        sets = {"training": inputs.tasks, "held-out": evaluation_tasks(recipe)}
+        return describe_rows(recipe, inputs.model, {k: rows for k, rows in sets.items() if rows}), 0
+    from rollstream.text.chat import Chat
+
+    vision, context = vision_for(recipe, inputs.model), inputs.facts.context_length
+    chat = Chat(inputs.model, recipe.model, vision=vision)
+
+    def tokens_of(task: Task) -> NDArray[np.int32]:
+        messages = prompt_messages(task, recipe.data)
+        if vision:
+            messages = with_markers(messages, [*map(vision.admit, images_of(task, vision.shelf))])
+        return chat.prompt_tokens(messages)
+
+    held_out = evaluation_tasks(recipe)
+    if recipe.agent or not (tasks := inputs.tasks or held_out):
+        return {"template": clip(chat.render([{"role": "user", "content": "Hello"}]), 400)}, 0
+    longest = 0
+    for task in chain(inputs.tasks, held_out):
+        try:
+            length = len(tokens_of(task))
+        except InputError as error:
+            raise InputError(f"{task.source}: {error}") from error
+        if length >= context:
+            raise InputError(f"{task.source}: {length:,} tokens fill the context of {context:,}")
+        longest = max(longest, length)
+    first = tokens_of(tasks[0])
+    text = clip(Decoder(inputs.model).decode(first), 400)
+    return {"prompts": f"up to {longest:,} tokens; the first is: {text}"}, longest

@@ -1,0 +1,150 @@
+"""The checks that cost little, so that a bad input stops a command before anything starts."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from rollstream.cli.checking.agents import check_agents, require_what_rows_need
+from rollstream.cli.terminal import note
+from rollstream.data import Tasks, evaluation_tasks, training_tasks
+from rollstream.data.examples import UnfitRow
+from rollstream.data.images import image_column
+from rollstream.images.vision import vision_for
+from rollstream.producers.gateway.errors import cannot_listen
+from rollstream.producers.gateway.forwarding import provider_key
+from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.own_engine import ENGINE
+from rollstream.producers.rewards.choice import reward_runner
+from rollstream.producers.rewards.function import RewardRunner
+from rollstream.producers.sandbox.sandbox import export_settings
+from rollstream.producers.user_code.loading import REDACTION
+from rollstream.producers.user_code.pool import CallPool
+from rollstream.producers.user_code.process import UserFunction
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.store import require_usable
+from rollstream.text.model_files import (
+    ModelFacts,
+    fetch_model,
+    read_facts,
+    read_template,
+    require_chat_template,
+    vocabulary_digest,
+)
+from rollstream.text.model_folder import CONFIG, read_json
+from rollstream.trainer.plugins import named_in
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tasks: Tasks
+    model: Path
+    facts: ModelFacts
+
+
+def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
+    """Downloads the model's small files, but not its weights."""
+    if recipe.synth:
+        raise InputError("a recipe with a synth block writes tasks: run it with `rollstream synth`")
+    for warning in recipe.warnings():
+        note(f"warning: {warning}")
+    if trains:
+        require_usable(recipe)
+    tasks = training_tasks(recipe)
+    require_what_rows_need(recipe, chain(tasks, evaluation_tasks(recipe)))
+    model = fetch_model(recipe.model.path, weights=False)
+    if recipe.model.chat_template:
+        read_template(recipe.model.chat_template)
+    elif (tasks or recipe.gateway) and not recipe.offline:  # whose rows may be plain text
+        require_chat_template(model)
+    _check_other_models(recipe, model)
+    _check_images(recipe, model, tasks)
+    if trains and recipe.constrains_architecture:
+        from rollstream.cli.checking.layout import require_layout  # torch takes seconds to import
+
+        require_layout(recipe)
+    if recipe.offline and tasks:
+        with suppress(UnfitRow):
+            Examples(recipe).group(tasks[0])
+    return Inputs(tasks, model, read_facts(model))
+
+
+def model_paths(recipe: Recipe) -> list[str]:
+    """Of every model that the run loads."""
+    others = (recipe.critic.path if recipe.critic else None, recipe.reward.model)
+    frozen = [p for field, p in recipe.frozen_paths.items() if field not in recipe.frozen_urls]
+    speakers = [each.path for each in recipe.speakers.values()]
+    return list(dict.fromkeys([recipe.model.path, *frozen, *filter(None, [*others, *speakers])]))
+
+
+def _check_images(recipe: Recipe, model: Path, tasks: Tasks) -> None:
+    if vision_for(recipe, model):
+        return
+    if "vision_config" in read_json(model / CONFIG):
+        from rollstream.model.loading import loading, model_class  # torch takes seconds to import
+
+        with loading(model):
+            model_class(model, "tokens", images=False)
+    # An agent's or an environment's column of that name may be a container's.
+    if tasks and not recipe.agent and (column := image_column(tasks[0].row)):
+        note(f"warning: the model is not shown the column {column!r} without model.images=true")
+
+
+def _check_other_models(recipe: Recipe, own: Path) -> None:
+    readers = {
+        "reference.path": recipe.reference_path,
+        "teacher.path": recipe.teacher and recipe.teacher.path,
+        "critic.path": recipe.critic and recipe.critic.path,
+    }
+    for key, path in readers.items():
+        if not path or (other := fetch_model(path, weights=False)) == own:
+            continue
+        too_small = read_facts(other).vocab_size < read_facts(own).vocab_size
+        if too_small or vocabulary_digest(other) != vocabulary_digest(own):
+            raise InputError(f"{key} reads the policy's token ids, but has another vocabulary")
+    if recipe.reward.model:
+        folder = fetch_model(recipe.reward.model, weights=False)
+        require_chat_template(folder)
+        if "SequenceClassification" not in str(read_json(folder / CONFIG).get("architectures")):
+            raise InputError(
+                f"reward.model {recipe.reward.model} is no reward model: train one with "
+                "`algorithm: reward_model`, and export it"
+            )
+
+
+def check_user_code(recipe: Recipe) -> None:
+    async def load(pool: CallPool | RewardRunner) -> None:
+        try:
+            await pool.start()
+        finally:
+            await pool.close()
+
+    export_settings(recipe.sandbox)
+    gateway = recipe.gateway
+    without_model = recipe.reward.model_copy(update={"model": None})
+    asyncio.run(load(reward_runner(recipe.model_copy(update={"reward": without_model}))))
+    for name, contract in named_in(recipe):
+        asyncio.run(load(CallPool(UserFunction(name, contract, timeout=1, workers=1))))
+    asyncio.run(check_agents(recipe))
+    if gateway and gateway.redact:
+        asyncio.run(load(CallPool(UserFunction(gateway.redact, REDACTION, timeout=1, workers=1))))
+    if ":" in (engine := recipe.rollout.engine):
+        asyncio.run(load(CallPool(UserFunction(engine, ENGINE, timeout=1, workers=1))))
+    if gateway and gateway.forward:
+        provider_key(gateway.forward)
+
+
+def with_gateway_port(recipe: Recipe) -> Recipe:
+    """Sees that the port is free. For 0 it picks one, which a restarted gateway then keeps."""
+    if (gateway := recipe.gateway) is None:
+        return recipe
+    try:
+        family = socket.getaddrinfo(gateway.host, gateway.port, type=socket.SOCK_STREAM)[0][0]
+        with socket.create_server((gateway.host, gateway.port), family=family) as listener:
+            port = listener.getsockname()[1]
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(gateway.host, gateway.port, error) from None
+    return recipe.model_copy(update={"gateway": gateway.model_copy(update={"port": port})})

@@ -1,0 +1,86 @@
+"""`rollstream try`: a few rollouts with no broker, and the reward here, so breakpoints work."""
+
+import asyncio
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from rollstream.algorithms.advantages import has_signal
+from rollstream.cli.checking.preflight import read_inputs
+from rollstream.cli.terminal import note, say
+from rollstream.cli.watching.render import spoken
+from rollstream.producers.jobs import Job
+from rollstream.producers.local_rollouts import local_rollouts
+from rollstream.producers.setup import open_policy
+from rollstream.producers.workflow import Rollout
+from rollstream.schemas.base import ticket_group
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.rollouts import Failure, Trajectory
+
+
+def command(path: Path, overrides: list[str], groups: int) -> None:
+    recipe = load_recipe(path, overrides)
+    if recipe.offline:
+        raise InputError(f"{recipe.algorithm} samples nothing: `rollstream check` shows a row")
+    tasks = read_inputs(recipe, trains=False).tasks
+    if not tasks:
+        raise InputError("there is nothing to try: the recipe has no data.train")
+    if recipe.agent and recipe.agent.remote:
+        raise InputError("a remote agent comes to a run that is up: `try` has none to start")
+    if recipe.rollout.engine == "sglang":
+        note("`try` starts no server, so it samples with the local engine")
+    # The tasks of the run's own first tickets.
+    chosen = [tasks.for_ticket(recipe.run.seed, n) for n in range(groups)]
+    _summarise(asyncio.run(_roll_out(recipe, chosen)), recipe)
+
+
+async def _roll_out(recipe: Recipe, tasks: list[Task]) -> list[list[Trajectory]]:
+    size = recipe.rollout.group_size
+    groups = []
+    async with (
+        open_policy(recipe) as policy,
+        local_rollouts(recipe, policy, debugging=True, say=say) as run,
+    ):
+        if policy.notice:
+            say(policy.notice)
+        for number, task in enumerate(tasks):
+            jobs = [Job(task, ticket_group(number), size, slot) for slot in range(size)]
+            groups.append(_show(task, await asyncio.gather(*map(run, jobs))))
+    return groups
+
+
+def _show(task: Task, rollouts: list[Rollout]) -> list[Trajectory]:
+    """Stops at the first rollout that failed, below the reply that caused it."""
+    say(task.source)
+    for message in rollouts[0].transcript:
+        if message is not rollouts[0].transcript[-1] or message["role"] != "assistant":
+            say(f"  {spoken(message)}")
+    trajectories = []
+    for rollout in rollouts:
+        record, last = rollout.record, rollout.transcript[-1:]
+        reply = "".join(each["content"] for each in last if each["role"] == "assistant")
+        if isinstance(record, Failure):
+            say(f"  {'failed':>6}  {reply}")
+            raise InputError(record.detail)
+        notes = [f"{part} {value:g}" for part, value in record.reward_parts.items()]
+        notes += ["cut at the length limit"] if record.finish == "length" else []
+        say(f"  {record.reward:6.2f}  {reply}" + (f"  [{', '.join(notes)}]" if notes else ""))
+        trajectories.append(record)
+    say()
+    return trajectories
+
+
+def _summarise(groups: list[list[Trajectory]], recipe: Recipe) -> None:
+    rewards = [np.array([each.reward for each in group]) for group in groups]
+    with_signal = sum(map(has_signal, rewards))
+    share = with_signal / len(groups)
+    mean = fmean(np.concatenate(rewards))
+    say(f"mean reward {mean:.2f}; {with_signal} of {len(groups)} groups have signal ({share:.0%})")
+    if not with_signal and recipe.advantage.drop_no_signal:
+        say("a group teaches only if its rewards differ, so none of these would be trained on")
+    elif not with_signal and recipe.advantage.group_relative:
+        say("a group teaches only if its rewards differ, so these would give no gradient")

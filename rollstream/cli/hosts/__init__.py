@@ -1,0 +1,1 @@
+"""Where processes run: GPUs, schedulers, and how hosts find each other."""

@@ -1,0 +1,1 @@
+"""Commands for a run that learns from use."""

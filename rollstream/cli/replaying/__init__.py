@@ -1,0 +1,1 @@
+"""Training again from the log: to compare, or to fork."""

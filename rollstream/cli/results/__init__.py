@@ -1,0 +1,1 @@
+"""Taking a run's weights and rollouts elsewhere."""

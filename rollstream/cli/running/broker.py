@@ -1,0 +1,107 @@
+"""Running the embedded broker on a folder's data."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from rollstream.cli.interrupts import first_to_end
+from rollstream.cli.locks import try_lock
+from rollstream.cli.running.processes import Child, Children
+from rollstream.cli.running.supervisor import Unit
+from rollstream.log.cluster import Cluster
+from rollstream.log.embedded import prepare_broker
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import create_topics
+from rollstream.schemas.recipe import Recipe
+
+_START_SECONDS = 120
+_STOP_SECONDS = 20
+
+
+class BrokerInUse(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Broker:
+    bootstrap: str
+    _children: Children
+    _start: Callable[[], list[Child]]
+    """On the same ports each time, so that clients find it again."""
+
+    @property
+    def pid(self) -> int:
+        return self._children.running[0].process.pid
+
+    def as_unit(self) -> Unit:
+        running = list(self._children.running)
+        return Unit("broker", self._children, self._start, running, reports=False)
+
+    async def fail_on_exit(self) -> NoReturn:
+        raise (await self._children.first_exit()).failure()
+
+
+@asynccontextmanager
+async def embedded_broker(
+    folder: Path,
+    say: Callable[[str], None],
+    give_up: Callable[[], bool] = lambda: False,
+    *,
+    fsync: bool = False,
+    host: str | None = None,
+) -> AsyncIterator[Broker]:
+    """Waits while another command has the folder, and raises BrokerInUse once `give_up` holds."""
+    folder.mkdir(parents=True, exist_ok=True)
+    async with _sole_use(folder, say, give_up), Children.open(_STOP_SECONDS) as children:
+        launch = await asyncio.to_thread(prepare_broker, folder, say, fsync=fsync, host=host)
+
+        def start() -> list[Child]:
+            return [children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)]
+
+        start()
+        broker = Broker(launch.bootstrap, children, start)
+        await first_to_end(broker.fail_on_exit(), _answers(launch.bootstrap))
+        yield broker
+
+
+@asynccontextmanager
+async def writable_log(
+    recipe: Recipe, folder: Path, say: Callable[[str], None]
+) -> AsyncIterator[tuple[RunLog, Broker | None]]:
+    """The run's topics, created on the recipe's cluster or else on a broker in `folder`."""
+    async with AsyncExitStack() as stack:
+        broker, bootstrap = None, recipe.kafka.bootstrap
+        if bootstrap is None:
+            own = embedded_broker(folder, say, fsync=recipe.kafka.fsync, host=recipe.kafka.host)
+            broker = await stack.enter_async_context(own)
+            bootstrap = broker.bootstrap
+        cluster = Cluster.of(recipe.kafka, bootstrap)
+        await create_topics(cluster, recipe)
+        yield await stack.enter_async_context(RunLog.open(recipe.run.name, cluster)), broker
+
+
+async def _answers(bootstrap: str) -> None:
+    async with Cluster(bootstrap, _START_SECONDS).admin():
+        pass
+
+
+@asynccontextmanager
+async def _sole_use(
+    folder: Path, say: Callable[[str], None], give_up: Callable[[], bool]
+) -> AsyncIterator[None]:
+    """Two brokers on one folder would damage it."""
+    waiting = False
+    while True:
+        with try_lock(folder / "lock") as held:
+            if held:
+                yield
+                return
+        if give_up():
+            raise BrokerInUse
+        if not waiting:
+            say(f"waiting for another rollstream command that has the broker of {folder} open")
+            waiting = True
+        await asyncio.sleep(0.2)

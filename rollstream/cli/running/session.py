@@ -1,0 +1,194 @@
+"""One `up` from the start of its roles to their end."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from rollstream.cli.hosts.schedulers import Launcher
+from rollstream.cli.interrupts import first_to_end
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running.broker import Broker
+from rollstream.cli.running.launch import SERVING_ROLES, process_counts
+from rollstream.cli.running.processes import Children
+from rollstream.cli.running.progress import Progress, Watch
+from rollstream.cli.running.sinks_process import sinks_beside
+from rollstream.cli.running.supervisor import Supervisor, Unit
+from rollstream.cli.watching.diagnosis import bottleneck
+from rollstream.log.control import read_control, wait_for_stop
+from rollstream.log.health import HEARTBEAT_SECONDS, read_health
+from rollstream.log.run_log import RunLog
+from rollstream.producers.gateway.journal import persist
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import Metric, Stop
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.disk import require_room
+
+_ROLE_STOP_SECONDS = 10
+_DISK_CHECK_SECONDS = 0.5
+_STALL_SECONDS = 300
+_QUEUE_SECONDS = 60
+
+
+async def run_roles(
+    recipe: Recipe,
+    folder: RunFolder,
+    log: RunLog,
+    broker: Broker | None,
+    progress: Progress,
+    launcher: Launcher,
+) -> Stop:
+    async with (
+        sinks_beside(recipe, folder, progress.milestone),  # ends after the roles
+        Watch.open(log) as watch,
+        Children.open(_ROLE_STOP_SECONDS) as children,
+    ):
+        session = _Session(recipe, folder, log, progress, children, broker, launcher)
+        watch.listeners += [progress.show, session.hear]
+        try:
+            stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
+        except RollstreamError as error:
+            if not session.can_go_on_serving or (isinstance(error, InputError) and not session.url):
+                raise
+            stop = Stop(outcome="failed", message=str(error))
+        if stop.outcome == "failed" and session.can_go_on_serving:
+            await first_to_end(session.serve_only(stop.message), persist(watch.follow))
+        await watch.drain()
+        return stop
+
+
+class _Session:
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: RunFolder,
+        log: RunLog,
+        progress: Progress,
+        children: Children,
+        broker: Broker | None,
+        launcher: Launcher,
+    ) -> None:
+        self._launcher = launcher
+        self._recipe = recipe
+        self._folder = folder
+        self._log = log
+        self._progress = progress
+        self._last_step = time.monotonic()
+        self.url: str | None = None
+        """The gateway's, once it serves."""
+        self._gateway_failed = False
+        self._queued: set[Unit] = set()
+        self._patience = 12 if recipe.online else 1  # ratings are rare
+        self._roles = [
+            Unit(
+                role,
+                children,
+                partial(launcher.start, role, index, children, folder, log.cluster.bootstrap),
+            )
+            for role, count in process_counts(recipe).items()
+            for index in ([None] if role == "trainer" else range(count))
+        ]
+        units = ([broker.as_unit()] if broker else []) + self._roles
+        self._supervisor = Supervisor(units, recipe.run, progress.milestone, self._publish)
+
+    async def run(self) -> Stop:
+        self._progress.milestone(f"starting {', '.join(process_counts(self._recipe))}")
+        for line in self._launcher.placement():
+            self._progress.milestone(line)
+        return await first_to_end(self._start_and_keep_alive(), self._guard_disk(), self._beat())
+
+    async def _start_and_keep_alive(self) -> Stop:
+        forked = [unit for unit in self._roles if self._launcher.forks(unit.role)]
+        for unit in self._roles:
+            if unit not in forked:
+                unit.start()
+        try:
+            await self._launcher.wait_until_warm()
+            for unit in forked:
+                unit.start()
+        finally:
+            self._launcher.cool_down()
+        self._publish()
+        return await first_to_end(*map(self._keep_alive, self._supervisor.units))
+
+    @property
+    def can_go_on_serving(self) -> bool:
+        """A gateway that is still starting gets its chance too."""
+        return self._recipe.online and not self._gateway_failed
+
+    async def serve_only(self, cause: str) -> NoReturn:
+        """People's agents depend on an online gateway, whatever has become of training."""
+        serving = [
+            unit for unit in self._supervisor.units if unit.role in ("broker", *SERVING_ROLES)
+        ]
+        for unit in self._roles:
+            if unit not in serving:
+                unit.owner.kill(unit.members)
+                unit.members = []
+        self._progress.milestone(f"training has stopped: {cause}")
+        self._progress.milestone(
+            "the gateway goes on serving and recording; to train again, stop and repeat this"
+        )
+        with suppress(RollstreamError):
+            self._publish()
+        await first_to_end(*map(self._keep_serving, serving))
+
+    async def _keep_serving(self, unit: Unit) -> NoReturn:
+        if not unit.members:  # it was between two starts
+            unit.start()
+        while True:
+            cause = await self._supervisor.wait_for_exit(unit)
+            await self._supervisor.restart(unit, cause)
+
+    def hear(self, record: object) -> None:
+        if isinstance(record, Metric):
+            self._supervisor.hear(record)
+            if (record.role, record.name) == ("gateway", "ready") and not self.url:
+                self.url = record.message
+                self._publish()
+            if record.name == "step":
+                self._last_step = time.monotonic()
+
+    def _publish(self) -> None:
+        require_room(self._folder.path)
+        log, pids = self._log, self._supervisor.pids()
+        self._folder.publish(log.name, log.cluster.bootstrap, pids, self.url)
+
+    async def _keep_alive(self, unit: Unit) -> Stop:
+        while True:
+            cause = await self._supervisor.wait_for_exit(unit)
+            # A role also exits because the run is over.
+            if unit.reports and (stop := (await read_control(self._log))[1]):
+                return stop
+            try:
+                await self._supervisor.restart(unit, cause)
+            except RollstreamError:
+                self._gateway_failed = unit.role in SERVING_ROLES
+                raise
+
+    async def _guard_disk(self) -> NoReturn:
+        while True:
+            require_room(self._folder.path)
+            self._folder.rotate_logs()
+            await asyncio.sleep(_DISK_CHECK_SECONDS)
+
+    def _mention_the_queue(self) -> None:
+        for unit in self._roles:
+            if unit.queued_seconds > _QUEUE_SECONDS and unit not in self._queued:
+                self._queued.add(unit)
+                scheduler, request = self._recipe.scheduler.type, self._launcher.requests[unit.role]
+                self._progress.milestone(f"the {unit.role} waits for {request} from {scheduler}")
+
+    async def _beat(self) -> NoReturn:
+        """A write that returns shows that the roles could have written too."""
+        while True:
+            await self._log.report("up", "heartbeat", os.fspath(self._folder.path))
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._supervisor.pass_time(HEARTBEAT_SECONDS)
+            self._mention_the_queue()
+            if (idle := time.monotonic() - self._last_step) > _STALL_SECONDS * self._patience:
+                self._last_step = time.monotonic()
+                why = bottleneck(await read_health(self._log), self._recipe)
+                self._progress.milestone(f"no step for another {idle / 60:.0f} minutes: {why}")

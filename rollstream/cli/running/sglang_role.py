@@ -1,0 +1,131 @@
+"""The `sglang` role: a server of its own, or running ones, each with its follower."""
+
+import asyncio
+import os
+import re
+import secrets
+import shlex
+import socket
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from typing import NoReturn
+
+from rollstream.cli.hosts.addresses import own_address
+from rollstream.cli.hosts.gpus import free_share
+from rollstream.cli.install import has_package, sglang_python
+from rollstream.cli.interrupts import first_to_end
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
+from rollstream.cli.running.processes import Children
+from rollstream.engines.local.grammar import Grammars
+from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Api, open_session
+from rollstream.engines.sglang.keeper import Keeper
+from rollstream.engines.sglang.routes import FLAG as ROUTES_FLAG
+from rollstream.engines.sglang.staging import Staging
+from rollstream.log.embedded import LOOPBACK, free_ports
+from rollstream.log.run_log import RunLog
+from rollstream.model.device import pick_device, pick_dtype
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.user_input import one_line
+from rollstream.store.scratch import Scratch
+from rollstream.store.store_files import cache_folder
+from rollstream.text.model_files import fetch_model, read_facts
+
+_STOP_SECONDS = 3
+# SGLang's own fraction is of the memory that is free, and leaves its activations out.
+STATIC_SHARE = 0.85
+TOKENS_ON_A_CPU = 32_768
+_BAD_ARGUMENTS = 2
+
+
+async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
+    model = await asyncio.to_thread(fetch_model, recipe.model.path)
+    key = os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
+    async with AsyncExitStack() as stack:
+        session = await stack.enter_async_context(open_session())
+
+        async def follow(url: str, key: str, starting: bool = False) -> NoReturn:
+            with closing(Scratch(cache_folder(recipe))) as scratch:
+                staging = await asyncio.to_thread(Staging, model, scratch.path, recipe)
+                await Keeper(recipe, log, Api(session, url, key), model, staging).run(
+                    starting=starting
+                )
+
+        if recipe.sglang.urls:
+            await first_to_end(*(follow(url, key) for url in recipe.sglang.urls))
+        children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
+        host, key = own_address(log.cluster.bootstrap), key or secrets.token_hex(32)
+        (port,) = free_ports(1, host)
+        (logs := RunFolder(recipe.run.folder).logs).mkdir(parents=True, exist_ok=True)
+        scratch = stack.enter_context(closing(Scratch(cache_folder(recipe)))).path
+        command, env = await asyncio.to_thread(server_command, recipe, model, host, port, scratch)
+        output = logs / f"sglang-server-{socket.gethostname()}-{port}.log"
+        children.start("SGLang", command, env=env | {ADMIN_KEY_VARIABLE: key}, log=output)
+        await first_to_end(follow(f"http://{host}:{port}", key, True), _fail_on_exit(children))
+    raise AssertionError("a follower ends only with an error")
+
+
+def server_command(
+    recipe: Recipe, model: Path, host: str, port: int, scratch: Path
+) -> tuple[list[str], dict[str, str]]:
+    python, device = sglang_python(recipe), pick_device(recipe.model.device)
+    flags: dict[str, object] = {
+        "--model-path": model,
+        "--host": host,
+        "--port": port,
+        "--device": device.type,
+        "--dtype": str(pick_dtype(recipe.model.dtype, device)).removeprefix("torch."),
+        "--max-running-requests": recipe.rollout.max_batch,
+        "--log-level": "warning",
+    }
+    # Our Python's paths and allocator are not its own, and log-probs must follow the temperature.
+    unwanted = {"PYTHONPATH", "SGLANG_RETURN_ORIGINAL_LOGPROB", *ALLOCATOR_SETTINGS}
+    env = {name: value for name, value in os.environ.items() if name not in unwanted}
+    env["PATH"] = os.pathsep.join([str(python.parent), env.get("PATH", os.defpath)])
+    share = recipe.gpus.sglang or 1
+    if device.type == "cpu":
+        # Left alone, its cache takes most of the machine's memory.
+        flags |= {"--attention-backend": "torch_native", "--max-total-tokens": TOKENS_ON_A_CPU}
+        env["SGLANG_USE_CPU_ENGINE"] = "1"
+    elif share < 1:
+        flags["--mem-fraction-static"] = round(STATIC_SHARE * min(share / free_share(), 1), 3)
+    elif share > 1 and not recipe.sglang.sets_layout:
+        flags["--tp-size"] = int(share)
+    if recipe.gateway and has_package(python.parents[1], "llguidance") and _takes_grammars(model):
+        flags["--grammar-backend"] = "llguidance"
+    if device.index:
+        flags["--base-gpu-id"] = device.index
+    if api_key := os.environ.get(API_KEY_VARIABLE, "").strip():
+        flags["--api-key"] = api_key
+    if host == LOOPBACK and "--nnodes" not in recipe.sglang.flags:
+        # --host covers HTTP alone: its ranks would meet on every interface.
+        meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch / 'ranks'}"}
+        env = meeting | {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": host} | env
+    words = [str(word) for pair in flags.items() for word in pair]
+    # Of two equal flags the later one counts, so the user's come last.
+    words += ["--sleep-on-idle"] if device.type == "cpu" else []  # it shares the cores
+    words += [ROUTES_FLAG] if recipe.moe.routing_replay else []
+    words += ["--incremental-streaming-output", *shlex.split(recipe.sglang.args)]
+    return [str(python), "-P", "-m", "sglang.launch_server", *words], env
+
+
+def _takes_grammars(model: Path) -> bool:
+    """With a tokenizer that llguidance cannot read, the server would not start."""
+    facts = read_facts(model)
+    try:
+        Grammars(model, facts.vocab_size, facts.end_tokens).guide('start: ""')
+    except InputError:
+        return False
+    return True
+
+
+async def _fail_on_exit(children: Children) -> NoReturn:
+    ended = await children.first_exit()
+    if ended.process.returncode == _BAD_ARGUMENTS:
+        raise InputError(f"sglang.args: {ended.failure()}")
+    # When one of its processes raises, the others kill themselves.
+    raised = [line for line in ended.last_lines() if re.match(r"[\w.]+(Error|Exception): ", line)]
+    if raised:
+        raise RollstreamError(f"SGLang ended with {one_line(raised[-1], 500)} (see {ended.log})")
+    raise ended.failure()

@@ -1,0 +1,129 @@
+"""`rollstream up`: runs the broker and every role on this machine."""
+
+import shlex
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from rollstream.cli.attach import AttachedRun
+from rollstream.cli.checking.preflight import (
+    Inputs,
+    check_user_code,
+    model_paths,
+    read_inputs,
+    with_gateway_port,
+)
+from rollstream.cli.dashboard.server import serve
+from rollstream.cli.hosts.schedulers import Launcher
+from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.library_logs import keep_warnings
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running import fingerprints
+from rollstream.cli.running.before_after import show_before_and_after
+from rollstream.cli.running.broker import writable_log
+from rollstream.cli.running.progress import Progress
+from rollstream.cli.running.resume import begin_or_resume, follow_fresh_name, with_unused_name
+from rollstream.cli.running.session import run_roles
+from rollstream.cli.terminal import say
+from rollstream.log.cluster import Cluster
+from rollstream.log.jars import ensure_jars
+from rollstream.log.ledger import read_ledger
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.producers.gateway.keys import store_admin_key
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_file import load_recipe
+from rollstream.text.model_files import fetch_model
+
+
+def command(path: Path, overrides: list[str], fresh: bool) -> None:
+    recipe = load_recipe(path, overrides)
+    progress = Progress(recipe)
+    inputs = read_inputs(recipe)
+    check_user_code(recipe)
+    Launcher(recipe)  # only to refuse early: the run's name and port are not settled yet
+    if inputs.tasks:
+        progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.name}")
+    for model in model_paths(recipe):
+        progress.milestone(f"getting the model {model}")
+        fetch_model(model)
+    if recipe.kafka.bootstrap is None:
+        # Here, where Ctrl-C need not wait for the download.
+        ensure_jars(progress.milestone)
+
+    folder = RunFolder(recipe.run.folder)
+    with folder.hold():
+        recipe = _start_over(recipe, folder, progress) if fresh else follow_fresh_name(recipe)
+        progress.recipe = recipe = with_gateway_port(recipe)
+        folder.claim(recipe)
+        if recipe.gateway:
+            store_admin_key(recipe)
+        keep_warnings(folder.logs / "up.log")
+        launcher = Launcher(recipe)
+        try:
+            with launcher.warming_up():
+                run_until_interrupted(_run(recipe, folder, inputs, progress, launcher))
+        except KeyboardInterrupt:
+            again = "the same command without --fresh" if fresh else "the same command"
+            say(f"stopped: {again} goes on from here")
+            raise
+
+
+def _start_over(recipe: Recipe, folder: RunFolder, progress: Progress) -> Recipe:
+    if recipe.kafka.bootstrap is not None:
+        cluster = Cluster.of(recipe.kafka, recipe.kafka.bootstrap)
+        recipe = run_until_interrupted(with_unused_name(recipe, cluster))
+    if earlier := folder.set_aside():
+        progress.milestone(f"starting over as {recipe.run.name}: the old run is now in {earlier}")
+    return recipe
+
+
+async def _run(
+    recipe: Recipe, folder: RunFolder, inputs: Inputs, progress: Progress, launcher: Launcher
+) -> None:
+    found = fingerprints.of_run(recipe, inputs.model, inputs.tasks)
+    if recipe.kafka.bootstrap is None:
+        progress.milestone("starting Kafka")
+    async with writable_log(recipe, folder.kafka, progress.milestone) as (log, broker):
+        bootstrap = log.cluster.bootstrap
+        progress.milestone(f"Kafka is at {bootstrap}, and the run's files are in {folder.path}")
+
+        if stop := await begin_or_resume(log, recipe, folder, found, progress.milestone):
+            say(f"this run is already finished: {stop.message}")
+            say(f"raise {recipe.train.length_key} to go on, or add --fresh to start over")
+        else:
+            folder.save_recipe(recipe)
+            folder.publish(log.name, bootstrap, {"broker": [broker.pid]} if broker else {})
+            async with _dashboard(AttachedRun(log, recipe, is_up=lambda: True), progress):
+                stop = await run_roles(recipe, folder, log, broker, progress, launcher)
+            if stop.outcome == "failed":
+                raise RollstreamError(stop.message)
+            progress.milestone(stop.message)
+        if recipe.offline:
+            await _show_row_counts(log)
+        else:
+            await show_before_and_after(log, inputs.model)
+        if (await log.ends(Topic.WEIGHTS))[0]:
+            best = " --version best" if recipe.data.has_eval and not recipe.promotes else ""
+            export = f"rollstream export {shlex.quote(str(folder.path))} FOLDER{best}"
+            say(f"save the model with: {export}")
+
+
+@asynccontextmanager
+async def _dashboard(run: AttachedRun, progress: Progress) -> AsyncIterator[None]:
+    """A run goes on without it."""
+    async with AsyncExitStack() as stack:
+        if settings := run.recipe.dashboard:
+            try:
+                url = await stack.enter_async_context(serve([run], settings.host, settings.port))
+                progress.milestone(f"the dashboard is at {url}")
+            except InputError as error:
+                progress.milestone(f"warning: {error}")
+        yield
+
+
+async def _show_row_counts(log: RunLog) -> None:
+    ledger = await read_ledger(log)
+    passed_over = ", ".join(f"{count:,} {reason}" for reason, count in ledger.dropped.items())
+    say(f"trained on {ledger.trained:,} rows; passed over: {passed_over or 'none'}")

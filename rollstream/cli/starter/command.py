@@ -1,0 +1,111 @@
+"""`rollstream init`: writes a recipe that works, for the quickstart's task or the user's data."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollstream.cli.starter import quickstart
+from rollstream.cli.starter.choice import Choice, choose
+from rollstream.cli.starter.settings import held_out, settings_for
+from rollstream.cli.starter.survey import Survey, survey
+from rollstream.cli.terminal import say
+from rollstream.data import training_tasks
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.user_input import one_line
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPE = "recipe.yaml"
+
+
+def command(folder: Path, data: Path | None, model: str | None) -> None:
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", folder.resolve().name).strip("_-")[:100] or "run"
+    model = DEFAULT_MODEL if model is None else model
+    if os.path.isdir(model):
+        model = _path_from(folder, Path(model))
+    body = _blocks({"run": {"name": name}, "model": {"path": model}}) + "\n"
+    if data is None:
+        report = ["The task is to add two digits. For your own, change data.jsonl and reward.py."]
+        body += quickstart.RECIPE
+        others = {"reward.py": quickstart.REWARD, "data.jsonl": quickstart.rows()}
+    else:
+        seen = survey(data)
+        choice = choose(seen)
+        report = list(_report(seen, choice))
+        body += _blocks(settings_for(choice, _path_from(folder, data), seen.count))
+        others = {}
+    header = "".join(f"# {line if line.isprintable() else ascii(line)}\n" for line in report)
+    files = {RECIPE: f"{header}\n{body}"} | others
+    _write(folder, files)
+
+    say(f"wrote {', '.join(files)} in {folder}")
+    for line in report:
+        say(line)
+    recipe = shlex.quote(str(folder / RECIPE))
+    for step in (f"check {recipe}", f"up {recipe}", f"chat runs/{name}"):
+        say(f"next: rollstream {step}")
+
+
+def _report(data: Survey, choice: Choice) -> Iterator[str]:
+    yield f"{choice.why}."
+    yield f"Columns: {', '.join(f'{theirs!r} as {ours}' for ours, theirs in choice.roles.items())}."
+    used = {*choice.roles.values(), *(each.partition(".")[0] for each in choice.roles.values())}
+    if others := [each for each in data.columns if each not in used]:
+        yield f"Not mapped: {one_line(', '.join(map(repr, others)), 300)}."
+    yield f"{held_out(choice, data.count):,} of {data.count:,} rows are held out to evaluate on."
+
+
+def _path_from(folder: Path, path: Path) -> str:
+    """Relative if it lies in the folder, so that the two can move together."""
+    whole, base = Path(os.path.abspath(path)), Path(os.path.abspath(folder))
+    return f"./{whole.relative_to(base)}" if whole.is_relative_to(base) else str(whole)
+
+
+def _blocks(settings: dict[str, Any]) -> str:
+    blocks = (
+        yaml.safe_dump({name: block}, sort_keys=False, allow_unicode=True, width=10_000)
+        for name, block in settings.items()
+    )
+    return "\n".join(blocks).replace("${", "$${")
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    """All of them, or none if one is in the way or the recipe would not load."""
+    if taken := [name for name in files if os.path.lexists(folder / name)]:
+        raise InputError(f"{folder} has {', '.join(taken)} already: name another folder")
+    with ExitStack() as undo:
+        try:
+            for each in reversed([folder, *folder.parents]):
+                if not each.is_dir():
+                    each.mkdir()
+                    undo.callback(_remove_if_empty, each)
+            for name, text in files.items():
+                with (folder / name).open("x", encoding="utf-8") as file:
+                    undo.callback((folder / name).unlink)
+                    file.write(text)
+        except OSError as error:
+            raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+        _validate(folder / RECIPE)
+        undo.pop_all()
+
+
+def _validate(path: Path) -> None:
+    """Reads every row as the run will. A model on the hub is left to `check`, which downloads."""
+    recipe = load_recipe(path)
+    if os.path.isdir(recipe.model.path):
+        from rollstream.cli.checking.preflight import read_inputs  # slow to import
+
+        read_inputs(recipe)
+    else:
+        training_tasks(recipe)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

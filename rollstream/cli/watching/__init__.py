@@ -1,0 +1,1 @@
+"""Commands that read a run's log and show it."""

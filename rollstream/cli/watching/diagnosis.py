@@ -1,0 +1,97 @@
+"""What holds a run back, in plain words."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from rollstream.cli.running.launch import process_counts
+from rollstream.log.health import Health
+from rollstream.schemas.recipe import Recipe
+
+# Below this share of its time spent waiting, the trainer sets the pace.
+_BUSY_TRAINER_WAITS = 0.25
+_NAMES = {"rollout": "rollout worker"}
+
+
+class Verdict(NamedTuple):
+    text: str
+    role: str | None = None
+
+
+def role_state(health: Health, role: str) -> str:
+    alive = [each for each in health.processes.get(role, []) if each.alive]
+    if health.stop is not None:
+        return "stopped"
+    if not alive:
+        return "starting" if health.supervised else "down"
+    return "up" if any(each.ready for each in alive) else "starting"
+
+
+def bottleneck(health: Health, recipe: Recipe) -> str:
+    return verdict_on(health, recipe).text
+
+
+def verdict_on(health: Health, recipe: Recipe) -> Verdict:
+    if health.stop is not None:
+        return Verdict(f"the run is over ({health.stop.outcome}): {health.stop.message}")
+    states = {role: role_state(health, role) for role in process_counts(recipe)}
+    if set(states.values()) == {"down"}:
+        return Verdict("no role is running: the same `rollstream up` command goes on from here")
+    for state in ("down", "starting"):
+        if roles := [role for role in states if states[role] == state]:
+            verb = "are" if len(roles) > 1 else "is"
+            names = [_NAMES.get(role, role) for role in roles]
+            listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+            return Verdict(f"the run waits for the {listed}, which {verb} {state}", roles[0])
+    return _slowest_stage(health, recipe)
+
+
+def _slowest_stage(health: Health, recipe: Recipe) -> Verdict:
+    batch, lag = recipe.train.groups_per_step, health.lag
+    seconds = sum(step.metrics.get("seconds", 0) for step in health.steps)
+    waited = sum(step.metrics.get("waited_seconds", 0) for step in health.steps)
+    waits = waited / seconds if seconds else 1.0
+    if lag["trainer"] >= 2 * batch or (lag["trainer"] >= batch and waits < _BUSY_TRAINER_WAITS):
+        return Verdict(
+            f"the trainer is the bottleneck, with {lag['trainer']} groups waiting for it: "
+            "give it more ranks or a faster device",
+            "trainer",
+        )
+    if lag["masker"] >= batch and lag["masker"] >= lag["rollout"]:
+        advice = ", or set masker.score=false" if recipe.masker_scores else ""
+        return Verdict(
+            f"the masker is the bottleneck, with {lag['masker']} groups waiting for it: "
+            f"add one with `rollstream run masker RUN`{advice}",
+            "masker",
+        )
+    if lag["grouper"] > 4 * batch * recipe.rollout.group_size:
+        return Verdict(
+            f"the grouper is the bottleneck, with {lag['grouper']} records waiting for it: "
+            "add one with `rollstream run grouper RUN`",
+            "grouper",
+        )
+    drops = health.drops - Counter(unrated=health.drops["unrated"] if recipe.online else 0)
+    trained, dropped = sum(len(step.groups) for step in health.steps), drops.total()
+    if dropped > max(trained, batch):
+        reason = drops.most_common(1)[0][0]
+        return Verdict(
+            f"drops are the bottleneck: {dropped} of the last {dropped + trained} groups, "
+            f"mostly as {reason}"
+        )
+    if recipe.online:
+        return Verdict(
+            f"the run waits for rated conversations: {lag['trainer']} of {batch} are there"
+        )
+    if recipe.agent and recipe.agent.remote:
+        return Verdict(
+            "the run waits for remote agents to ask the gateway for tasks, and to finish them"
+        )
+    if not recipe.data.has_tasks:
+        return Verdict(f"the run waits for outside producers on {recipe.run.name}.trajectories")
+    share = f", and the trainer waits {waits:.0%} of its time" if seconds else ""
+    advice = "add a worker with `rollstream run rollout RUN`"
+    if recipe.rollout.engine == "sglang":
+        advice = "add a server with `rollstream run sglang RUN`"
+    if recipe.staleness.run_ahead == 0:
+        advice = "with staleness.run_ahead at 0, sampling and training take turns"
+    unfinished = f"{lag['rollout']} tickets unfinished{share}"
+    return Verdict(f"rollouts are the bottleneck, with {unfinished}: {advice}", "rollout")
