@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt \
 	--compile-bytecode
 
-.PHONY: run test test-slow lint bench constraints kafka tools test-image
+.PHONY: run test test-slow lint docs bench constraints kafka tools test-image
 
 run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
@@ -29,6 +29,9 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/base.installed
+	$(BIN)/python -m rollstream.schemas.recipe_reference > docs/reference.md
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.quickstart $(ARGS)

@@ -49,12 +49,21 @@ ONLINE_BATCH_WAIT = 60.0
 
 class RunSettings(Section):
     name: str
+    """Prefix of the run's topics: up to 100 letters, digits, `-` and `_`."""
     dir: Annotated[Path | None, PerHost] = None
+    """Folder for the broker's data, weights and logs. Unset, it is `runs/NAME`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds the order of tasks and the sampling."""
     patience: AtLeastOne = 64
+    """The run stops after this many consecutive tickets were dropped. A ticket is one task, handed
+    out for one group of rollouts."""
     restarts: Annotated[int, Field(ge=0)] = 5
+    """Times in a row that `up` [restarts](recovery.md#restarts) a process before it gives up."""
     hang_timeout: Annotated[float, Field(ge=10)] = 300
+    """Seconds without a heartbeat after which `up` takes a process for hung, and restarts it."""
     work_timeout: Annotated[float, Field(ge=10)] = 3600
+    """Seconds for one piece of the trainer's or the masker's work, such as a step or a checkpoint.
+    After that the role exits as hung."""
 
     @field_validator("name")
     @classmethod
@@ -71,27 +80,54 @@ class RunSettings(Section):
 
 class ModelSettings(Section):
     path: Text
+    """A hub name, or a folder with `config.json`, `tokenizer.json`, safetensors and a chat
+    template. A whole copy in the Hugging Face cache is used without asking the hub for a newer
+    one."""
     device: str = "auto"
+    """A torch device, such as `cpu` or `cuda`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is float32 on a CPU and bfloat16 on a GPU."""
     chat_template: Text | None = None
+    """A Jinja file to use in place of the model's template."""
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
+    """Variables for the template, such as `{enable_thinking: false}`: true, false, numbers or text.
+    `model.chat_template_kwargs.NAME=VALUE` overrides one."""
     tool_parser: Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral"] = "auto"
+    """How the gateway [finds tool calls](gateway.md#parameters) in a reply."""
     reasoning_parser: Literal["auto", "think", "mistral", "off"] = "auto"
+    """How the gateway [finds reasoning](gateway.md#parameters) in a reply."""
     images: bool = False
+    """Loads the model with its [vision tower](images.md) and its processor. The tower is trained
+    too."""
     image_options: dict[str, bool | int | float | str | dict[str, int]] = {}
+    """Settings of the model's image processor, such as `do_image_splitting: false` or `size:
+    {longest_edge: 512}`. They decide how many tokens an image takes, so keep them for the whole
+    run."""
 
 
 class RolloutSettings(Section):
     engine: str = "local"
+    """What generates: `local` is torch in the worker's process. Or [`sglang`, or a function of
+    yours](sglang.md)."""
     engine_options: dict[str, bool | int | float | str] = {}
+    """Settings for an engine of your own: true, false, numbers or text."""
     workers: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Worker processes, each with an engine."""
     group_size: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 8
+    """Rollouts for each task."""
     max_new_tokens: AtLeastOne = 256
+    """Limit for one reply."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """From 0.01 to 100."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Samples from the likeliest tokens that have this share of the probability. Log-probs are
+    recorded before it applies."""
     top_k: AtLeastOne | None = None
+    """Samples from so many likeliest tokens. Log-probs are recorded before it applies."""
     max_batch: AtLeastOne = 64
+    """Replies that one engine decodes at once."""
     deadline: Positive = 3600
+    """Seconds until a ticket expires, or an outside group, counted from its first record."""
 
     @property
     def engine_reads_files(self) -> bool:
@@ -109,7 +145,10 @@ class RolloutSettings(Section):
 
 class StalenessSettings(Section):
     run_ahead: Annotated[int, Field(ge=0, le=1024)] = 2
+    """Steps that sampling may be ahead of training. 0 is synchronous."""
     max_lag: Annotated[int, Field(ge=0)] | None = None
+    """Groups more than this many versions old are dropped. Below `run_ahead` is refused, and below
+    twice it draws a warning. Unset, it is 4 times `run_ahead`, and online there is no limit."""
 
     @property
     def lag_limit(self) -> int:
@@ -127,36 +166,70 @@ class StalenessSettings(Section):
 
 class MaskerSettings(Section):
     score: bool = True
+    """The masker scores groups with its own copy of the model. False saves that copy and leaves
+    masking to the trainer."""
     engine: Literal["local", "sglang"] = "local"
+    """`sglang` scores the policy on the run's own servers. It needs `rollout.engine=sglang`, and
+    excludes `moe.routing_replay`, since a server replays no routes."""
     spot_check: bool = False
+    """Scores only [one in eight](masks.md#spot-checks) of the groups that the newest version
+    sampled, while those match their recorded log-probs."""
 
 
 class TrainSettings(Section):
     steps: AtLeastOne = 100
+    """Versions in the run. With `epochs`, there is no limit unless this is set."""
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Passes over the data, or a fraction of one. Dropped groups count, and the last batch may be
+    short. With `steps` too, the run ends at the earlier."""
     groups_per_step: Annotated[int, Field(ge=1, le=65_536)] = 4
+    """Groups, or rows, in one step."""
     minibatches: AtLeastOne = 1
+    """Updates in one step, at most one for each group."""
     batch_wait: Positive | None = None
+    """Seconds after which a part-filled batch is trained. Unset, it is 60 online, and otherwise
+    there is no such limit."""
     lr: Annotated[float, Field(ge=0)] = 1e-6
+    """AdamW's learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How `lr` falls towards the run's end. Epochs are measured in rows, so the batch size may
+    change on the way. A resume with more steps or epochs stretches the schedule."""
     warmup: Share = 0.0
+    """The share of the run over which `lr` rises."""
     min_lr_ratio: Share = 0.0
+    """The share of `lr` at which the schedule ends."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
         0.9,
         0.999,
     )
+    """AdamW's β₁ and β₂."""
     eps: Positive = 1e-8
+    """AdamW's ε."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """AdamW's weight decay."""
     max_grad_norm: Positive | None = 1.0
+    """Clips the gradient; `null` for never."""
     micro_batch_tokens: AtLeastOne = 2048
+    """Token budget of one forward and backward pass. It sets the memory needed and leaves the
+    gradient unchanged."""
     gradient_checkpointing: bool = False
+    """Computes each layer again in the backward pass, to save memory."""
     ranks: Annotated[int, Field(ge=1, le=4096)] = 1
+    """Trainer processes."""
     nodes: AtLeastOne = 1
+    """[Hosts](clusters.md) that share the ranks evenly. A local `up` runs all of them itself."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
+    """DeepSpeed's ZeRO stage, 0 to 3."""
     offload: Literal["none", "optimizer", "all"] = "none"
+    """`optimizer` keeps AdamW's state and the master weights in the host's memory, and needs ZeRO
+    stage 1 or more. `all` keeps the weights there too, and needs stage 3."""
     parallel: ParallelSettings = ParallelSettings()
+    """How the ranks [split a large model](large-models.md)."""
     checkpoint_every: AtLeastOne = 20
+    """Steps between optimizer checkpoints. A resume trains the logged steps since the last one
+    again."""
     keep_versions: Annotated[int, Field(ge=2)] = 3
+    """Newest weight versions kept on disk. At least 2."""
 
     @property
     def length_key(self) -> str:
@@ -196,46 +269,91 @@ class TrainSettings(Section):
 
 class EvalSettings(Section):
     every: AtLeastOne = 10
+    """Versions between evaluations."""
     samples: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 1
+    """Rollouts for each task, in RL."""
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    """Unset, it is 0 for one sample, and otherwise `rollout.temperature`. An agent keeps its own
+    unless this is set; it is then at least 0.01."""
     max_rows: AtLeastOne | None = None
+    """A fixed spread of so many rows, in place of all."""
 
 
 class Recipe(Section):
     algorithm: Algorithm = "grpo"
+    """A [preset for RL](algorithms.md), or [an objective on data](post-training.md). It changes
+    some defaults of other keys."""
     run: RunSettings
+    """The run's name, folder and patience with failures."""
     kafka: KafkaSettings = KafkaSettings()
+    """The broker, and [how to reach a cluster](kafka.md). `partitions`, `replication` and `fsync`
+    are fixed once the run has begun."""
     store: StoreSettings = StoreSettings()
+    """Where [weights and checkpoints](weights.md) are kept."""
     model: ModelSettings
+    """The model to train."""
     data: DataSettings = DataSettings()
+    """The [rows](data.md) to train and evaluate on."""
     reward: RewardSettings = RewardSettings()
+    """What [scores a reply](your-task.md#reward)."""
     rollout: RolloutSettings = RolloutSettings()
+    """How replies are sampled."""
     advantage: AdvantageSettings = AdvantageSettings()
+    """A reward becomes `(reward + reward_bias) * reward_scaling`, is clipped, and is normalised by
+    `reward_norm`. `adv_norm` then normalises the tokens' advantages."""
     staleness: StalenessSettings = StalenessSettings()
+    """How far sampling may be from training."""
     masker: MaskerSettings = MaskerSettings()
+    """The stage that scores groups under the newest weights."""
     rejection_sampling: RejectionSampling | None = RejectionSampling()
+    """Compares each token's probability under the newest weights with its probability when it was
+    sampled. [KPop](masks.md) is `metric: binary_kl, upper: 2`. IcePop is `metric: ratio, lower:
+    0.5, upper: 5`."""
     loss: LossSettings = LossSettings()
+    """[The loss](algorithms.md#the-loss) of an update."""
     reference: ReferenceSettings = ReferenceSettings()
+    """The frozen model of DPO, IPO and both KL terms."""
     teacher: TeacherSettings | None = None
+    """A model to distil."""
     critic: CriticSettings | None = None
+    """A value model, for [GAE](algorithms.md#gae-and-the-critic)."""
     lora: LoraSettings | None = None
+    """Trains [adapters](post-training.md#lora) in place of the weights."""
     moe: MoeSettings = MoeSettings()
+    """For [mixtures of experts](large-models.md#mixtures-of-experts)."""
     train: TrainSettings = TrainSettings()
+    """Steps, the optimizer and the trainer's ranks."""
     eval: EvalSettings = EvalSettings()
+    """[Evaluation](post-training.md#evaluation) on held-out rows."""
     agent: AgentSettings | None = None
+    """[Your own agent](your-agent.md). Set one of `command`, `function` and `remote`. It switches
+    the gateway on."""
     environment: EnvironmentSettings | None = None
+    """[Tools and checks](environments.md) for episodes of several turns."""
     user: SpeakerSettings | None = None
+    """The [simulated user](environments.md#the-simulated-user)."""
     judge: JudgeSettings | None = None
+    """[A model as the reward](scaffolds.md#a-judge)."""
     swe: SweSettings | None = None
+    """[Coding tasks](swe.md)."""
     sandbox: Annotated[SandboxSettings, PerHost] = SandboxSettings()
+    """The [limits](sandbox.md) on code that a model writes."""
     synth: SynthSettings | None = None
+    """For [`rollstream synth`](synth.md)."""
     gateway: GatewaySettings | None = None
+    """Starts [the gateway](gateway.md). Without `data.train` the run is then online."""
     promotion: PromotionSettings = PromotionSettings()
+    """Which versions [are served](production.md#promotion), with `gateway.serve=promoted`."""
     sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()
+    """The [servers](sglang.md) of `rollout.engine=sglang`."""
     gpus: Annotated[GpuSettings, PerHost] = GpuSettings()
+    """What each process gets of [the GPUs](clusters.md#placement-on-one-machine)."""
     scheduler: Annotated[SchedulerSettings, PerHost] = SchedulerSettings()
+    """What starts the roles: this machine, or [a cluster](clusters.md)."""
     dashboard: Annotated[DashboardSettings | None, PerHost] = DashboardSettings()
+    """The [page](dashboard.md) that `up` serves."""
     sinks: Annotated[SinkSettings, PerHost] = SinkSettings()
+    """Where [metrics are sent](sinks.md) besides the log."""
 
     @property
     def online(self) -> bool:

@@ -14,37 +14,64 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class Normalization(Section):
     mean_level: Level | None = "batch"
+    """Subtracts the mean of the `group` or the `batch`; `null` for neither."""
     mean_leave1out: bool = False
+    """Leaves each value out of its own mean."""
     std_level: Level | None = "batch"
+    """Divides by that standard deviation; `null` for neither."""
     std_unbiased: bool = True
+    """Uses n - 1 in the variance."""
     eps: Positive = 1e-5
+    """Added to the standard deviation."""
 
 
 class RewardNormalization(Normalization):
     mean_level: Level | None = "group"
+    """Subtracts the mean of the `group` or the `batch`; `null` for neither."""
     std_level: Level | None = "group"
+    """Divides by that standard deviation; `null` for neither."""
 
 
 class AdvantageSettings(Section):
     drop_no_signal: bool = True
+    """Drops groups whose rewards are all equal (dynamic filtering)."""
     reward_bias: float = 0.0
+    """Added to each reward."""
     reward_scaling: float = 1.0
+    """Multiplies each reward, after the bias."""
     reward_clip: Positive | None = None
+    """Clips to plus or minus this."""
     reward_norm: RewardNormalization | None = RewardNormalization()
+    """Normalises the rewards."""
     adv_norm: Normalization | None = None
+    """Normalises the tokens' advantages."""
     baseline_window: Annotated[int, Field(ge=2)] = 64
+    """About how many rollouts the [running baseline](algorithms.md#groups-of-one) covers."""
     overlong_reward_penalty: bool = False
+    """Penalises replies that come near the length limit."""
     overlong_tokens: AtLeastOne | None = None
+    """The last tokens over which that penalty grows. Unset, an eighth of
+    `rollout.max_new_tokens`."""
     overlong_penalty_factor: Weight = 1.0
+    """That penalty at the limit."""
     mask_no_eos_with_zero: bool = False
+    """A reply that was cut at the length limit scores 0."""
     kl_ctl: Weight = 0.0
+    """Weight of a KL reward."""
     kl_estimator: KlEstimator = "k1"
+    """The KL reward's estimator."""
     discount: Share = 1.0
+    """[GAE's](algorithms.md#gae-and-the-critic) discount."""
     gae_lambda: Share = 1.0
+    """GAE's lambda."""
     gae_lambda_by_length: Literal["vapo", "relative_position"] | None = None
+    """A rule that takes λ from a rollout's length, in place of `gae_lambda`."""
     gae_lambda_parameter: Positive | None = None
+    """That rule's parameter."""
     gae_timestep_unit: Literal["token", "turn"] = "token"
+    """What GAE takes for one step."""
     function: FunctionName | None = None
+    """[Your own](algorithms.md#your-own-advantage-mask-or-loss) scores."""
 
     @property
     def group_relative(self) -> bool:
@@ -64,13 +91,19 @@ class AdvantageSettings(Section):
 
 class RejectionSampling(Section):
     level: Literal["token", "sequence"] = "token"
+    """What is judged as one."""
     action: Literal["mask", "clamp"] = "mask"
+    """`mask` removes what is out of bounds. `clamp` limits its weight, and needs metric `ratio`."""
     metric: Literal["ratio", "kl_k1", "kl_k2", "kl_k3", "binary_kl"] = "ratio"
+    """How the two probabilities are compared."""
     agg: Literal["sum", "mean", "max"] = "mean"
+    """How a sequence's tokens are combined."""
     lower: float | None = None
+    """The lower bound on the metric."""
     upper: float = 5.0
+    """The upper bound on the metric."""
     max_weight: Annotated[float, Field(ge=1)] = 5.0
-    """Caps the importance weight under the KL metrics, which do not bound it themselves."""
+    """Caps the importance weight under the KL metrics."""
 
     @model_validator(mode="after")
     def _bounds_suit_the_metric(self) -> Self:
@@ -89,21 +122,38 @@ class RejectionSampling(Section):
 
 class LossSettings(Section):
     type: Literal["ppo", "sapo", "cispo"] = "ppo"
+    """The policy loss."""
     eps_clip: Weight = 0.2
+    """The ratio is clipped to 1 plus or minus this. With one minibatch, this key and the next two
+    [change nothing](algorithms.md#minibatches-and-x)."""
     eps_clip_higher: Weight | None = None
+    """A separate width for the upper side."""
     c_clip: Annotated[float, Field(gt=1)] | None = None
+    """Dual clip: caps the ratio where the advantage is negative. Above 1."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
+    """`sequence` is GSPO."""
     sapo_tau_pos: Positive = 1.0
+    """SAPO's temperature where the advantage is positive."""
     sapo_tau_neg: Positive = 1.05
+    """SAPO's temperature where it is negative."""
     m2_threshold: Positive | None = None
+    """M2PO's bound."""
     use_decoupled_loss: bool = True
+    """False takes the ratio against the sampler's log-probs."""
     prox_logp_method: Literal["recompute", "loglinear", "linear", "metrics"] = "recompute"
+    """Where the [proximal log-probs](algorithms.md#minibatches-and-x) come from."""
     kl_weight: Weight = 0.0
-    kl_estimator: Literal["k2", "k3"] = "k3"  # the gradient of k1 ignores the reference
+    """Weight of a KL term in the loss."""
+    kl_estimator: Literal["k2", "k3"] = "k3"
+    """The KL term's estimator. The gradient of `k1` would ignore the reference."""
     entropy_bonus: Weight = 0.0
+    """Weight of the entropy."""
     beta: Positive = 0.1
+    """DPO's and IPO's β."""
     function: FunctionName | None = None
+    """[Your own](algorithms.md#your-own-advantage-mask-or-loss) loss."""
     mask_function: FunctionName | None = None
+    """[Your own](algorithms.md#your-own-advantage-mask-or-loss) mask."""
 
     @property
     def recomputes_prox(self) -> bool:
@@ -129,26 +179,46 @@ class LossSettings(Section):
 
 class ReferenceSettings(Section):
     path: Text | None = None
+    """A hub name or a folder. Unset, it is `model.path`."""
     sharded: bool = False
+    """The trainer's ranks share this model, in the policy's layout, and the masker does not load
+    it."""
     url: Url | None = None
+    """A running [SGLang server](sglang.md#scoring-on-servers) that has this model. It excludes
+    `sharded`."""
 
 
 class TeacherSettings(Section):
     path: Text
+    """A hub name or a folder."""
     sharded: bool = False
+    """The trainer's ranks share this model, in the policy's layout, and the masker does not load
+    it."""
     url: Url | None = None
+    """A running [SGLang server](sglang.md#scoring-on-servers) that has this model. `path` still
+    names it, for its config and tokenizer."""
     distill_loss_weight: Positive = 0.005
+    """Weight of the distillation loss."""
     rl_loss_weight: Weight = 1.0
+    """Weight of the policy loss."""
 
 
 class CriticSettings(Section):
     path: Text | None = None
+    """Where the critic starts, which may be a reward model. Unset, it is `model.path`."""
     lr: Weight | None = None
+    """Its learning rate. Unset, it is `train.lr`."""
     eps_clip: Positive = 0.5
+    """The clip on its values."""
     loss_type: Literal["mse", "huber"] = "mse"
+    """Its loss."""
 
 
 class LoraSettings(Section):
     rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    """PEFT's `r`. There is no dropout."""
     alpha: Positive = 32
+    """PEFT's `lora_alpha`."""
     target_modules: list[Text] = []
+    """The last names of the layers to adapt, such as `q_proj,v_proj`. Empty, it is all linear
+    layers. The embeddings and the output layer cannot be adapted."""

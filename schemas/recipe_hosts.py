@@ -32,10 +32,19 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class SGLangSettings(Section):
     servers: Annotated[int, Field(ge=0, le=1024)] = 1
+    """Servers that `up` starts. With 0, it waits for ones that you start."""
     urls: list[Url] = []
+    """Running servers to attach to, in place of starting any."""
     args: Arguments = ""
+    """Flags for the servers, as in a shell: `sglang.args="--chunked-prefill-size 4096"`. They
+    override ours. Address, model and keys are refused here. Up to 16,384 characters."""
     environment: Text | None = None
+    """A virtual environment with SGLang. Unset, it is `ROLLSTREAM_SGLANG`, or where `install` puts
+    it."""
     wait: Positive = 600
+    """Seconds without a usable server, or without one that has the newest version, after which a
+    worker exits with the cause, which counts as a [crash](recovery.md#restarts). A gateway answers
+    503."""
 
     @property
     def flags(self) -> set[str]:
@@ -58,12 +67,21 @@ class GpuSettings(Section):
     """What one process of each role gets. The trainer's is for one rank."""
 
     trainer: Share | None = None
+    """The share of one GPU's memory for each rank, from 0 to 1. With 0 it runs on the CPU."""
     sglang: Annotated[float, Field(ge=0, le=64)] | None = None
+    """The share for each SGLang server, or a whole number of GPUs, which becomes its
+    `--tp-size`."""
     rollout: Share | None = None
+    """The share for each rollout worker."""
     gateway: Share | None = None
+    """The gateway's share."""
     masker: Share | None = None
+    """The masker's share."""
     evaluator: Share | None = None
+    """The evaluator's share."""
     memory_gb: Annotated[float, Field(gt=0, le=100_000)] | None = None
+    """One GPU's memory, in GB, for [the memory plan](memory.md) of `check`. It counts where the
+    GPUs are not this machine's: under Ray or Slurm, or if it has none."""
 
     @property
     def shares(self) -> dict[str, float | None]:
@@ -80,12 +98,19 @@ class GpuSettings(Section):
 
 class SchedulerSettings(Section):
     type: Literal["local", "ray", "slurm"] = "local"
+    """`local` starts them on this machine."""
     cpus: AtLeastOne = 4
+    """CPUs to ask for, for each rank, worker and process with a model. Others get 1."""
     address: Text = "auto"
+    """Ray's head, as `host:port`. `auto` is the cluster that this machine is part of."""
     args: Arguments = ""
+    """Flags for every `srun`, such as a partition, a time limit and memory."""
     env: list[Text] = []
+    """Further environment variables that remote roles get, by name."""
 
 
 class DashboardSettings(Section):
     host: Text = "127.0.0.1"
+    """Where it listens. Any but loopback needs the admin key."""
     port: Annotated[int, Field(ge=0, le=65_535)] | None = None
+    """With 0, any free one. Unset, it is 8500, or any if that is taken."""

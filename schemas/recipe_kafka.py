@@ -19,22 +19,39 @@ Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"]
 
 class KafkaSettings(Section):
     bootstrap: Annotated[str | None, PerHost] = None
+    """`host:port` of a cluster, or several with commas between. Unset, a broker is started for the
+    run."""
     host: Annotated[str | None, Field(pattern=r"^[A-Za-z0-9.-]{1,253}$"), PerHost] = None
-    """Where the embedded broker listens, if not on loopback."""
+    """This machine's address on which the run's own broker listens, for roles on other hosts. That
+    broker checks no password. Unset, it is loopback."""
     partitions: Annotated[int, Field(ge=1, le=1024)] = 2
+    """Partitions of each topic that is keyed by group."""
     replication: AtLeastOne = 1
+    """Replicas of each topic. A write waits for most of them."""
     timeout: Positive = 15
+    """Seconds to wait for a broker at the start."""
     fsync: bool = False
+    """The broker flushes each write to disk, so that a [power loss](recovery.md#limits) loses
+    none."""
     keep_gb: Annotated[float, Field(ge=0.001, le=1e6)] = 10
+    """Size of the run's topics above which [the oldest records are deleted](recovery.md#disk)."""
 
     # How to reach `bootstrap`. Secrets have no key, so that no recipe can hold one.
     tls: Annotated[bool | None, PerHost] = None
+    """Encrypts, and checks the broker's certificate and name. Unset, it is on if `sasl` or a file
+    is set; `false` allows SASL in the clear."""
     ca_file: Annotated[Text | None, PerHost] = None
+    """PEM file of the authorities to trust, in place of the system's."""
     cert_file: Annotated[Text | None, PerHost] = None
+    """The client's PEM certificate, for mutual TLS."""
     key_file: Annotated[Text | None, PerHost] = None
+    """The certificate's PEM key, unless that is in `cert_file`."""
     sasl: Annotated[Mechanism | None, PerHost] = None
+    """The mechanism to log in with."""
     username: Annotated[Text | None, PerHost] = None
+    """For PLAIN and SCRAM."""
     token_function: Annotated[FunctionName | None, PerHost] = None
+    """For OAUTHBEARER: `file.py:function` or `module:function`."""
 
     @field_validator("bootstrap")
     @classmethod

@@ -11,9 +11,14 @@ Degree = Annotated[int, Field(ge=1, le=4096)]
 
 class ParallelSettings(Section):
     tensor: Degree = 1
+    """Ranks that split each layer's heads and features. Keep them on one host."""
     context: Degree = 1
+    """Ranks that split each pass's tokens. `train.micro_batch_tokens` is for all of them
+    together."""
     expert: Degree = 1
+    """Ranks that split each layer's experts."""
     pipeline: Degree = 1
+    """Stages that split the layers, as evenly as they go."""
 
     @property
     def in_use(self) -> dict[str, int]:
@@ -27,4 +32,6 @@ class ParallelSettings(Section):
 
 class MoeSettings(Section):
     aux_loss_weight: Annotated[float, Field(ge=0)] = 0.0
+    """Weight of the load-balancing loss."""
     routing_replay: bool = False
+    """Masker and trainer use the experts that the sampler used."""

@@ -1,5 +1,6 @@
 """The recipe's JSON Schema, for editors. It describes the file, which is looser than the models."""
 
+import re
 from typing import Any
 
 from rollstream.schemas.recipe import Recipe
@@ -13,6 +14,7 @@ def recipe_schema() -> dict[str, Any]:
     schema = Recipe.model_json_schema()
     for block in (schema, *schema["$defs"].values()):
         for name, key in block.get("properties", {}).items():
+            hint = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", " ".join(key.pop("description").split()))
             kinds = key.get("anyOf", [key])
             if not any("$ref" in kind for kind in kinds):
                 is_number = any(kind.get("type") == "number" for kind in kinds)
@@ -22,6 +24,7 @@ def recipe_schema() -> dict[str, Any]:
                 block["properties"][name] = {"anyOf": [key, *others]} | default
             else:
                 key.pop("default", None)
+            block["properties"][name]["description"] = hint
     # A run is named after its file.
     schema["required"].remove("run")
     del schema["$defs"]["RunSettings"]["required"]

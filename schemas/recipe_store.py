@@ -11,10 +11,17 @@ from rollstream.schemas.recipe_base import AtLeastOne, PerHost, Positive, Sectio
 
 class StoreSettings(Section):
     uri: Text | None = None
+    """A URI such as `s3://bucket/runs`, or a folder that every host has at the same path. The
+    bucket or folder must exist. It cannot change during a run."""
     endpoint: Annotated[Url | None, PerHost] = None
+    """The S3 server, such as `http://storage:8333`. Unset, it is `AWS_ENDPOINT_URL`, or else
+    AWS."""
     snapshot_every: Annotated[AtLeastOne, Field(le=1000)] = 20
+    """A version is stored whole at least this often. At most 1,000."""
     shard_gb: Annotated[Positive, Field(le=1000)] = 2
+    """The size of a weight file. A larger tensor has a file to itself."""
     timeout: Annotated[Positive, PerHost] = 300
+    """Seconds for which a role waits for the store, or for a repair."""
 
     @field_validator("uri")
     @classmethod

@@ -8,7 +8,8 @@ from jsonschema import Draft202012Validator
 from rollstream.data import load_tasks
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.recipe_file import load_recipe
-from rollstream.schemas.recipe_keys import KEYS
+from rollstream.schemas.recipe_keys import KEYS, SET_KEYS
+from rollstream.schemas.recipe_reference import reference
 from rollstream.schemas.recipe_schema import recipe_schema
 
 ROOT = Path(__file__).parents[2]
@@ -52,12 +53,18 @@ async def test_the_quickstart_rewards_the_right_sum():
         await pool.close()
 
 
-def test_the_reference_lists_exactly_the_recipes_keys():
-    pages = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    tables = re.findall(r"^\| Key \| Default \|.*?(?=\n\n|\Z)", pages, re.M | re.S)
-    table_keys = re.findall(r"^\| (`(?:algorithm|[\w.]+\.\w+)`.*?) \|", "\n".join(tables), re.M)
-    documented = set(re.findall(r"`([\w.]+)`", " ".join(table_keys)))
-    assert {name for name, key in KEYS.items() if key.kind != "block"} <= documented <= set(KEYS)
+def test_the_reference_is_current_and_lists_exactly_the_recipes_keys():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert page == reference(), "run `make docs`"
+    listed = re.findall(r"^(?:\| `|## )([\w.]+)", page, re.MULTILINE)
+    assert set(listed) == {*KEYS, *(f"data.mix.NAME.{key}" for key in SET_KEYS)}
+
+
+def test_an_editor_is_told_what_each_key_means():
+    schema = recipe_schema()
+    for block in (schema, *schema["$defs"].values()):
+        for key in block["properties"].values():
+            assert key["description"].endswith(".") and "](" not in key["description"]
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
