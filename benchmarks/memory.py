@@ -27,7 +27,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import override_recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
-from rollstream.trainer.crew import publish
+from rollstream.trainer.jobs import publish
 from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.ranks import Ranks
 

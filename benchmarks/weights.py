@@ -39,7 +39,7 @@ from rollstream.store.bucket import Bucket
 from rollstream.store.deltas import write_delta
 from rollstream.store.store_files import StoreFiles
 from rollstream.store.tensors import read_tensors
-from rollstream.trainer import crew as jobs
+from rollstream.trainer import jobs
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.learner import Learner
 

@@ -37,6 +37,8 @@ class Learner(Protocol):
     notice: str | None
     """A sentence for the user, if this model cannot take the fast path."""
     leads: bool
+    has_two_namings: bool
+    """Whether its files may name its weights otherwise than its parameters do."""
 
     def step(
         self,
@@ -96,6 +98,7 @@ class DeepSpeedLearner(Learner):
         if recipe.train.zero_stage == 3 and ranks.device.type == "cpu":
             give_freed_memory_back()
         self._policy = policy = Trainee(recipe, model_folder, ranks)
+        self.has_two_namings = policy.twin is not None
         self._publication = None
         if policy.engine.is_sharded or policy.twin:
             self._publication = Publication(policy.plan, policy.twin)

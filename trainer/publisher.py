@@ -23,7 +23,7 @@ from rollstream.schemas.events import Checkpoint, Course, Metric, Rollback, Trai
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.run_files import RunFiles
-from rollstream.trainer import crew as jobs
+from rollstream.trainer import jobs
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.mender import Mender
 from rollstream.trainer.queue import Queued

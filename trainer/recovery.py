@@ -10,7 +10,7 @@ from rollstream.schemas.events import Checkpoint, StoredVersion, Weights
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import read_tensors
-from rollstream.trainer import crew as jobs
+from rollstream.trainer import jobs
 from rollstream.trainer.crew import Crew
 
 
@@ -55,7 +55,7 @@ async def train_again(history: History, crew: Crew, event: Weights) -> None:
 
 async def has_weights_of(crew: Crew, event: Weights) -> bool:
     """A checksum covers names, and earlier releases published experts under others."""
-    for fused in (False, True):
+    for fused in (False, True) if crew.has_two_namings else (False,):
         if await crew.order(jobs.weights_checksum, fused) == event.checksum:
             return True
     return False
@@ -129,7 +129,7 @@ async def _rewrite_if_damaged(files: RunFiles, crew: Crew, event: Weights) -> bo
         await sound_copy(files, event)
     except WeightsUnreadable:
         draft = files.draft(files.weights.new_uri(event.version))
-        fused = await crew.order(jobs.weights_checksum) != event.checksum
+        fused = crew.has_two_namings and await crew.order(jobs.weights_checksum) != event.checksum
         await crew.order(jobs.publish, draft, files.shard_bytes, fused)
         await asyncio.to_thread(files.replace, event, draft)
         return True

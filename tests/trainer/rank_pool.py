@@ -24,7 +24,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import TensorFile, write_tensors
-from rollstream.trainer.crew import prepare_to_publish, publish, weights_checksum
+from rollstream.trainer.jobs import prepare_to_publish, publish, weights_checksum
 from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks

@@ -5,7 +5,7 @@ import torch
 
 from rollstream.schemas.errors import RunFailed
 from rollstream.store import disk
-from rollstream.trainer.crew import publish
+from rollstream.trainer.jobs import publish
 
 
 def learner(*values):

@@ -100,7 +100,7 @@ async def _train_and_compare(
     history: History, crew: "Crew", steps: list[Weights]
 ) -> tuple[int, list[int]]:
     """After a difference nothing can match, until a kept checkpoint puts the state right."""
-    from rollstream.trainer import crew as jobs
+    from rollstream.trainer import jobs
     from rollstream.trainer.recovery import has_weights_of, reach, train_again
 
     points = await history.starting_points()

@@ -1,0 +1,115 @@
+"""Reading `samples` and `control` until there is a batch to train on."""
+
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Self
+
+from rollstream.algorithms.admission import untrainable
+from rollstream.algorithms.schedule import course_at
+from rollstream.images.vision import Vision
+from rollstream.log.commits import require_not_replaced
+from rollstream.log.history import History
+from rollstream.log.orders import Orders
+from rollstream.log.parts import Entry
+from rollstream.log.reader import Reader
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.events import Course, TrainerState
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Sample
+from rollstream.text.model_files import fetch_model, read_facts
+from rollstream.trainer.publisher import Publisher
+from rollstream.trainer.queue import Queued, SampleQueue
+
+_POLL_SECONDS = 1.0
+
+
+class Intake:
+    def __init__(
+        self,
+        recipe: Recipe,
+        log: RunLog,
+        samples: Reader,
+        orders: Orders,
+        queue: SampleQueue,
+        publisher: Publisher,
+    ) -> None:
+        self._recipe, self._log, self._samples = recipe, log, samples
+        self._queue, self._publisher = queue, publisher
+        self.orders = orders
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, recipe: Recipe, history: History, publisher: Publisher, vision: Vision | None
+    ) -> AsyncIterator[Self]:
+        """Goes on where the last committed step left off."""
+
+        def unfit(sample: Sample) -> BadRecord | None:
+            fault = untrainable(sample, recipe)
+            return fault or (vision.misfit(sample.trajectories) if vision else None)
+
+        log, state = history.log, history.last.trainer if history.last else None
+        facts = read_facts(fetch_model(recipe.model.path))
+        queue = SampleQueue(facts, recipe.lag_limit, state, recipe.train.groups_per_step, unfit)
+        starts = dict(enumerate(state.offsets)) if state else await log.starts(Topic.SAMPLES)
+        async with log.reader(Topic.SAMPLES, starts) as samples, Orders.open(log) as orders:
+            yield cls(recipe, log, samples, orders, queue, publisher)
+
+    @property
+    def rollback_is_due(self) -> bool:
+        return len(self.orders.rollbacks) > self._publisher.rollbacks
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._data_has_ended() and not len(self._queue)
+
+    def state(self) -> TrainerState:
+        return self._queue.state(self._samples.restart_offsets())
+
+    def course_of(self, batch: list[Queued]) -> Course:
+        """How far the run was before this batch, which has just been taken."""
+        closed = max(self._queue.closed_tickets - len(batch), 0)
+        return course_at(self._publisher.version, closed, self._recipe.train, self.orders.extent)
+
+    async def next_batch(self) -> list[Queued]:
+        """Empty if a rollback comes first, or the end of the data."""
+        recipe, queue, size = self._recipe, self._queue, self._recipe.train.groups_per_step
+        # All the tickets that can be open fit, and a flood of outside groups stays on the log.
+        enough = (recipe.staleness.run_ahead + 1) * size
+        wait, empty_at = 0.0, time.monotonic()
+        while True:
+            await self._publisher.tidy()
+            entries = await self._samples.poll(wait) if len(queue) < enough else []
+            await self.orders.poll(0)
+            await self._queue_or_drop(entries)
+            if self.rollback_is_due:
+                return []
+            if not len(queue):
+                empty_at = time.monotonic()
+            if recipe.train.epochs and self.orders.extent is None:
+                await self.orders.poll(_POLL_SECONDS)  # the schedule needs the length of the run
+                continue
+            overdue = time.monotonic() - empty_at > (recipe.batch_wait or math.inf)
+            is_full = len(queue) >= size and not entries
+            if is_full or (len(queue) and overdue) or self._data_has_ended():
+                return queue.take(size)
+            wait = _POLL_SECONDS if len(queue) < size else 0.0
+
+    async def _queue_or_drop(self, entries: list[Entry]) -> None:
+        """Also drops the waiting samples that have been erased or have gone stale."""
+        queue, publisher = self._queue, self._publisher
+        drops = [drop for entry in entries if (drop := queue.offer(entry))]
+        drops += queue.drop_erased(self.orders.erased) + queue.drop_stale(publisher.version)
+        if drops:
+            await publisher.settle()  # or a crash could take back the version that aged them
+            await require_not_replaced(self._log, publisher.version)
+        for drop in drops:
+            await self._log.write(Topic.DROPS, drop)
+
+    def _data_has_ended(self) -> bool:
+        remaining = self.orders.extent.remaining if self.orders.extent else None
+        return remaining is not None and self._queue.has_had(remaining)
