@@ -9,8 +9,8 @@ from rollstream.data import prompt_messages
 from rollstream.producers.agents.command import run_command
 from rollstream.producers.environments.agent import run_episode
 from rollstream.producers.environments.episode import Environment
+from rollstream.producers.http_client import http_session
 from rollstream.producers.speakers.choice import Speakers
-from rollstream.producers.speakers.endpoint import http_session
 from rollstream.producers.swe.episode import Workshop
 from rollstream.producers.user_code.loading import AGENT, Outcome
 from rollstream.producers.user_code.pool import CallPool

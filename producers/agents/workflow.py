@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from rollstream.producers.agents.choice import Agent, open_agent
 from rollstream.producers.agents.gateway_client import GatewayClient, Refused
+from rollstream.producers.http_client import http_session
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Score, read_score
 from rollstream.producers.rewards.review import Review
 from rollstream.producers.speakers.choice import Speakers
-from rollstream.producers.speakers.endpoint import http_session
 from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.recipe import Recipe
 

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from rollstream.producers.gateway.ask import Ask
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.dialects import messages
-from rollstream.producers.gateway.dialects.common import Dialect, Event, Json, Writer
-from rollstream.producers.gateway.errors import ApiError, invalid_field
+from rollstream.producers.gateway.dialects.interface import Dialect, Event, Json, Writer
+from rollstream.producers.gateway.errors import ApiError, as_api_error, invalid_field
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.forwarding import forward
 from rollstream.producers.gateway.images import settle_images
@@ -157,13 +157,7 @@ async def _stream(
         try:
             await send(writer.closing(sampling.result()))
         except InputError as error:
-            await send(
-                [
-                    writer.failure(
-                        error if isinstance(error, ApiError) else ApiError(400, str(error))
-                    )
-                ]
-            )
+            await send([writer.failure(as_api_error(error))])
     except ConnectionError:
         pass  # the sampler records the drop as it is cancelled
     finally:

@@ -30,6 +30,10 @@ class StoreDown(ApiError):
         )
 
 
+def as_api_error(error: InputError) -> ApiError:
+    return error if isinstance(error, ApiError) else ApiError(400, str(error))
+
+
 def invalid_field(error: ValidationError, status: int = 400) -> ApiError:
     """Of a union's complaints, the one that got furthest is about what the caller meant."""
     errors = error.errors(include_url=False, include_input=False)

@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic_core import from_json, to_json
 
 from rollstream.producers.gateway.dialects import messages
-from rollstream.producers.gateway.dialects.common import Dialect, Json
+from rollstream.producers.gateway.dialects.interface import Dialect, Json
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.transport import DESK, STREAM_HEADERS, encode_event

@@ -4,7 +4,7 @@ from rollstream.images.files import MAX_IMAGES, from_data_url, pixels_in, requir
 from rollstream.images.markers import EDGE, marker
 from rollstream.images.vision import Vision
 from rollstream.producers.gateway.ask import Ask
-from rollstream.producers.gateway.dialects.common import not_text
+from rollstream.producers.gateway.dialects.reading import not_text
 from rollstream.schemas.errors import InputError
 
 

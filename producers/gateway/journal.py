@@ -1,10 +1,10 @@
 """Keeps a book level with the log, and writes to the log within a time limit."""
 
 import asyncio
-import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NoReturn, Self
 
 from rollstream.log.positions import open_conversations_from
@@ -12,6 +12,7 @@ from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.book import Book
+from rollstream.producers.gateway.chores import running_chores
 from rollstream.producers.gateway.errors import LogDown
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
@@ -72,14 +73,9 @@ class KafkaJournal(Journal):
                 async for entry in reader.until(await log.ends(topic)):
                     journal.book.apply(entry.record, entry.span.first)
                 journal._applied[topic] = reader.positions[0]
-            tasks = [asyncio.create_task(journal._follow(topic)) for topic in _FOLLOWED]
-            tasks.append(asyncio.create_task(persist(journal._serve_syncs)))
-            try:
+            following = (partial(journal._follow, topic) for topic in _FOLLOWED)
+            async with running_chores(*following, journal._serve_syncs):
                 yield journal
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
 
     async def sync(self) -> None:
         self._wanted.set()
@@ -122,24 +118,8 @@ class KafkaJournal(Journal):
 
     async def _follow(self, topic: Topic) -> NoReturn:
         reader = self._readers[topic]
-
-        async def read() -> None:
-            while True:
-                for entry in await reader.poll(1.0):
-                    self.book.apply(entry.record, entry.span.first)
-                self._applied[topic] = reader.positions[0]
-                self._moved.set()
-
-        await persist(read)
-
-
-async def persist(work: Callable[[], Awaitable[object]]) -> NoReturn:
-    """Does the work again and again: nothing behind the gateway may take it down."""
-    while True:
-        try:
-            await work()
-        except RollstreamError as error:
-            logging.getLogger("gateway").warning("%s", error)
-        except Exception:
-            logging.getLogger("gateway").exception("unexpected error")
-        await asyncio.sleep(_RETRY_SECONDS)
+        while True:
+            for entry in await reader.poll(1.0):
+                self.book.apply(entry.record, entry.span.first)
+            self._applied[topic] = reader.positions[0]
+            self._moved.set()

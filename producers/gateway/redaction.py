@@ -8,7 +8,7 @@ from rollstream.producers.user_code.loading import REDACTION
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.user_functions import describe, load_function
-from rollstream.text.reply_reader import tool_call
+from rollstream.text.tool_calls import tool_call
 
 _REMEMBERED_TEXTS, _LONGEST_REMEMBERED = 4096, 16_384
 

@@ -8,9 +8,10 @@ from functools import partial
 from rollstream.engines.interface import Engine
 from rollstream.log.erasure import limit_age
 from rollstream.log.run_log import RunLog
+from rollstream.producers.gateway.chores import running_chores
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.forwarding import provider_key
-from rollstream.producers.gateway.journal import Journal, KafkaJournal, persist
+from rollstream.producers.gateway.journal import Journal, KafkaJournal
 from rollstream.producers.gateway.keys import admin_key, digest_of
 from rollstream.producers.gateway.server import serve
 from rollstream.producers.gateway.task_board import TaskBoard
@@ -25,10 +26,8 @@ async def run_gateway(recipe: Recipe, log: RunLog) -> None:
     async with open_policy(recipe, log) as policy:
         if policy.notice:
             await log.report("gateway", "notice", policy.notice)
-        async with open_gateway(recipe, log, policy.chat, policy.context_length, policy.engine) as (
-            _,
-            url,
-        ):
+        gateway = open_gateway(recipe, log, policy.chat, policy.context_length, policy.engine)
+        async with gateway as (_, url):
             await log.report("gateway", "ready", url)
             print(f"the gateway is ready at {url}", flush=True)
             await asyncio.Event().wait()
@@ -56,7 +55,9 @@ async def open_gateway(
             desk.report_unrecorded,
             partial(follow_versions, desk, log, settled.set),
         ]
-        async with _in_background(*chores, *([partial(board.follow, log)] if board else [])):
+        if board:
+            chores.append(partial(board.follow, log))
+        async with running_chores(*chores):
             await settled.wait()
             async with serve(desk, board) as port:
                 yield desk, settings.model_copy(update={"port": port}).address
@@ -73,14 +74,3 @@ async def trial_gateway(
     desk = Desk(recipe, settings, chat, context_length, engine, Journal(), digest_of(admin))
     async with serve(desk) as port:
         yield desk.journal, settings.model_copy(update={"port": port}).address
-
-
-@asynccontextmanager
-async def _in_background(*chores: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(persist(chore)) for chore in chores]
-    try:
-        yield
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
@@ -13,10 +12,11 @@ from aiohttp.typedefs import Handler
 from rollstream.producers.gateway import completions, rl_routes
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.dialects import chat, messages, responses
-from rollstream.producers.gateway.errors import ApiError, cannot_listen
+from rollstream.producers.gateway.errors import ApiError, as_api_error, cannot_listen
 from rollstream.producers.gateway.forwarding import PROVIDER
 from rollstream.producers.gateway.task_board import TaskBoard
 from rollstream.producers.gateway.transport import DESK, json_response
+from rollstream.producers.http_client import http_session
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
@@ -43,9 +43,7 @@ async def serve(desk: Desk, board: TaskBoard | None = None) -> AsyncIterator[int
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_DRAIN_SECONDS
     )
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), trust_env=True
-    ) as provider:
+    async with http_session(trust_env=True) as provider:
         app[PROVIDER] = provider
         await runner.setup()
         try:
@@ -95,10 +93,8 @@ class _Guard:
                 problem = f"over gateway.max_concurrent ({self._limit}) requests are running"
                 raise ApiError(429, problem, code="rate_limit_exceeded")
             return await handler(request)
-        except ApiError as error:
-            return _refusal(request, error)
         except InputError as error:
-            return _refusal(request, ApiError(400, str(error)))
+            return _refusal(request, as_api_error(error))
         except web.HTTPException as error:
             problem = f"{error.reason}: {request.method} {one_line(request.path, 200)}"
             return _refusal(request, ApiError(error.status, problem))

@@ -8,7 +8,7 @@ from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json, to_json
 
 from rollstream.producers.gateway.desk import Desk
-from rollstream.producers.gateway.dialects.common import Event, Json
+from rollstream.producers.gateway.dialects.interface import Event, Json
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.keys import Identity
 from rollstream.schemas.user_input import one_line

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollstream.data.prompts import prompt_in
+from rollstream.producers.http_client import http_session
 from rollstream.producers.rewards.function import read_score
-from rollstream.producers.speakers.endpoint import Endpoint, http_session
+from rollstream.producers.speakers.endpoint import Endpoint
 from rollstream.producers.speakers.interface import ContextFull, Question
 from rollstream.producers.user_code.loading import Chosen, returned
 from rollstream.schemas.conversations import Message

@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from rollstream.producers.speakers.endpoint import Endpoint, as_received, http_session
+from rollstream.producers.http_client import http_session
+from rollstream.producers.speakers.endpoint import Endpoint, as_received
 from rollstream.producers.speakers.interface import Answer, Question, Speaker, SpeakerFailed
 from rollstream.producers.user_code.forks import ForkFailed, Forks
 from rollstream.producers.user_code.function_host import FUNCTION_HOST

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from rollstream.producers.speakers.interface import (
 )
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.user_input import one_line
+from rollstream.text.tool_calls import new_call_id, spell_arguments, tool_call
 
 MAX_ANSWER_BYTES = 16_000_000
 _PAUSES = (0.5, 2.0, 8.0)
@@ -102,10 +102,10 @@ class Endpoint:
 
 def as_sent(message: Message) -> Message:
     """The API wants a call's arguments as text."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": _spelled(call["function"])}}
-        for call in message.get("tool_calls") or ()
-    ]
+    calls = []
+    for call in message.get("tool_calls") or ():
+        spelled = {"arguments": spell_arguments(call["function"]["arguments"])}
+        calls.append(call | {"function": call["function"] | spelled})
     return message | {"tool_calls": calls} if calls else message
 
 
@@ -132,16 +132,7 @@ def _call(given: Any) -> dict[str, Any]:
         json.dumps(arguments, allow_nan=False)
     except (ValueError, RecursionError):
         arguments = str(function["arguments"])
-    return {
-        "id": str(given.get("id") or f"call_{secrets.token_hex(12)}"),
-        "type": "function",
-        "function": {"name": str(function["name"]), "arguments": arguments},
-    }
-
-
-def _spelled(function: dict[str, Any]) -> str:
-    arguments = function["arguments"]
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return tool_call(str(given.get("id") or new_call_id()), str(function["name"]), arguments)
 
 
 def _read(text: str) -> Answer:
@@ -152,8 +143,3 @@ def _read(text: str) -> Answer:
         return Answer(as_received(choice["message"]), cut, int(usage.get("total_tokens") or 0))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise _Passing(f"answered with no chat completion: {one_line(repr(text), 120)}") from None
-
-
-def http_session(*, trust_env: bool = False) -> aiohttp.ClientSession:
-    """With no cap on connections, so that slow replies keep no other request waiting."""
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), trust_env=trust_env)

@@ -14,7 +14,7 @@ from rollstream.producers.synth.excerpts import leaves
 from rollstream.producers.synth.steps import Rejected
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.user_input import one_line
-from rollstream.text.reply_reader import tool_call
+from rollstream.text.tool_calls import tool_call
 
 _FREE_TEXT = 40  # characters from which an argument is the agent's own prose
 

@@ -1,12 +1,12 @@
 """Splits a reply's text, as it arrives, into reasoning, text and tool calls."""
 
-import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollstream.schemas.conversations import Tool
 from rollstream.text.reply_formats import ToolFormat
+from rollstream.text.tool_calls import new_call_id
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Reasoning:
 class Call:
     name: str
     arguments: dict[str, Any]
-    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
+    id: str = field(default_factory=new_call_id)
 
 
 Piece = Text | Reasoning | Call

@@ -12,6 +12,7 @@ from rollstream.text.reply_parser import (
     Text,
     unfinished_length,
 )
+from rollstream.text.tool_calls import tool_call
 
 _LONGEST_CHARACTER = 8  # tokens to wait for the rest of one
 
@@ -83,7 +84,3 @@ def as_message(pieces: Sequence[Piece]) -> Message:
     if calls := [piece for piece in pieces if isinstance(piece, Call)]:
         message["tool_calls"] = [tool_call(call.id, call.name, call.arguments) for call in calls]
     return message
-
-
-def tool_call(id: str, name: str, arguments: object) -> dict[str, object]:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rollstream.producers.gateway.ask import Reply
-from rollstream.producers.gateway.dialects.common import Event
+from rollstream.producers.gateway.dialects.interface import Event
 from rollstream.text.reply_parser import Call, Piece, Reasoning, Text
 
 

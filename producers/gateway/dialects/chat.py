@@ -8,34 +8,30 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rollstream.producers.gateway.ask import Ask, Reply
-from rollstream.producers.gateway.dialects.common import (
-    MAX_CHOICES,
-    MAX_MESSAGES,
-    Answered,
-    Dialect,
-    Event,
-    Json,
-    Shape,
-    StopStrings,
-    Tokens,
-    Whole,
-    finish_ask,
-    openai_error,
-    parse_arguments,
-    set_effort,
-    spell_arguments,
-)
+from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.openai_shapes import (
     HINTS,
     Format,
     OpenAIBody,
     Part,
+    openai_error,
     text_of,
+)
+from rollstream.producers.gateway.dialects.reading import (
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    Shape,
+    StopStrings,
+    Tokens,
+    Whole,
+    finish_ask,
+    set_effort,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Call, Piece, Reasoning
-from rollstream.text.reply_reader import as_message, tool_call
+from rollstream.text.reply_reader import as_message
+from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -98,10 +94,8 @@ def _message(ask: Ask, given: _Message) -> Message:
     for call in given.tool_calls or ():
         if (function := call.function) is None:
             ask.refuse("messages", "only calls of functions are supported")
-        elif isinstance(arguments := function.arguments or "", str):
-            calls.append(tool_call(call.id, function.name, parse_arguments(arguments)))
         else:
-            calls.append(tool_call(call.id, function.name, arguments))
+            calls.append(tool_call(call.id, function.name, parse_arguments(function.arguments)))
     further = {
         "name": given.name,
         "reasoning_content": given.reasoning_content or given.reasoning,

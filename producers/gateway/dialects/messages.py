@@ -7,14 +7,11 @@ from pydantic import Field
 
 from rollstream.producers.gateway.ask import Ask, Reply
 from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
-from rollstream.producers.gateway.dialects.common import (
+from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
+from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    Answered,
     Body,
-    Dialect,
-    Event,
-    Json,
     Shape,
     StopStrings,
     Tokens,
@@ -24,15 +21,13 @@ from rollstream.producers.gateway.dialects.common import (
     joined,
     not_text,
     note_image,
-    parse_arguments,
     set_thinking,
-    spell_arguments,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Call, Piece, Reasoning
-from rollstream.text.reply_reader import tool_call
+from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
 
 PREFILL = "messages.-1.role"
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rollstream.producers.gateway.ask import Ask
-from rollstream.producers.gateway.dialects.common import (
+from rollstream.producers.gateway.dialects.interface import Json
+from rollstream.producers.gateway.dialects.reading import (
     MAX_TOOLS,
     Body,
-    Json,
     Shape,
     as_tool,
     force_tools,
@@ -16,6 +16,7 @@ from rollstream.producers.gateway.dialects.common import (
     not_text,
     note_image,
 )
+from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 
 HINTS = {
@@ -119,3 +120,13 @@ def _text_of_part(ask: Ask, param: str, part: Part) -> str:
         return not_text(ask, param, part.type)
     url = part.image_url
     return note_image(ask, param, part.type, url.get("url") if isinstance(url, dict) else url)
+
+
+def openai_error(error: ApiError) -> Json:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = (
+        "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    )
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }

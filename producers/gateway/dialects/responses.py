@@ -9,33 +9,28 @@ from pydantic import Field
 
 from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask, Reply
 from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
-from rollstream.producers.gateway.dialects.common import (
-    MAX_MESSAGES,
-    Answered,
-    Dialect,
-    Event,
-    Json,
-    Shape,
-    Tokens,
-    finish_ask,
-    not_text,
-    openai_error,
-    parse_arguments,
-    set_effort,
-    spell_arguments,
-)
+from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.openai_shapes import (
     HINTS,
     Format,
     OpenAIBody,
     Part,
+    openai_error,
     text_of,
+)
+from rollstream.producers.gateway.dialects.reading import (
+    MAX_MESSAGES,
+    Shape,
+    Tokens,
+    finish_ask,
+    not_text,
+    set_effort,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Call, Piece, Reasoning
-from rollstream.text.reply_reader import tool_call
+from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
 
 _ENDINGS = ("response.completed", "response.incomplete")
 
@@ -123,9 +118,7 @@ def _messages(ask: Ask, items: list[_Item]) -> list[Message]:
             if thought := text_of(ask, "input", item.content or item.summary):
                 reply()["reasoning_content"] = thought
         elif item.type == "function_call":
-            given = item.arguments or ""
-            arguments = parse_arguments(given) if isinstance(given, str) else given
-            call = tool_call(item.call_id or "", item.name or "", arguments)
+            call = tool_call(item.call_id or "", item.name or "", parse_arguments(item.arguments))
             reply().setdefault("tool_calls", []).append(call)
         elif item.type == "function_call_output":
             output = text_of(ask, "input", item.output)

@@ -29,7 +29,7 @@ from rollstream.log.control import begin_run, portable, read_control, wait_for_s
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
 from rollstream.log.topics import Topic, create_topics
-from rollstream.producers.gateway.journal import persist
+from rollstream.producers.gateway.chores import persist
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
 from rollstream.schemas.events import Ending, Stop
 from rollstream.schemas.recipe import Recipe

@@ -20,7 +20,7 @@ from rollstream.cli.watching.diagnosis import bottleneck
 from rollstream.log.control import read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS, read_health
 from rollstream.log.run_log import RunLog
-from rollstream.producers.gateway.journal import persist
+from rollstream.producers.gateway.chores import persist
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Metric, Stop
 from rollstream.schemas.recipe import Recipe

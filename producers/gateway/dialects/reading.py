@@ -1,28 +1,21 @@
-"""What the dialects have in common."""
+"""What all dialects share in reading a request into an `Ask`."""
 
-import json
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Protocol
+from collections.abc import Collection, Iterable
+from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from rollstream.images.markers import EDGE
-from rollstream.producers.gateway.ask import Ask, NotedImage, Reply
+from rollstream.producers.gateway.ask import Ask, NotedImage
+from rollstream.producers.gateway.dialects.interface import Json
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
-from rollstream.schemas.conversations import Message, Tool, TurnFinish
+from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.user_input import one_line
-from rollstream.text.reply_formats import parse_json
-from rollstream.text.reply_parser import Piece
 
 MAX_MESSAGES, MAX_TOOLS, MAX_CHOICES = 20_000, 1024, 128
-
-Json = dict[str, Any]
-Event = tuple[str | None, Json | str]
-"""A server-sent event's name and data."""
 
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)
@@ -81,45 +74,6 @@ class _Labels(Shape):
     session_id: Id | None = None
 
 
-class Writer(Protocol):
-    """One response, as a stream of events or whole."""
-
-    def opening(self) -> Iterable[Event]: ...
-
-    def piece(self, choice: int, piece: Piece) -> Iterable[Event]: ...
-
-    def closing(self, replies: list[Reply]) -> Iterable[Event]:
-        """Sent only once the turn is on the log."""
-
-    def failure(self, error: ApiError) -> Event: ...
-
-    def whole(self, replies: list[Reply]) -> Json: ...
-
-
-@dataclass(frozen=True)
-class Answered:
-    """One choice of a provider's response."""
-
-    id: str
-    message: Message
-    finish: TurnFinish
-
-
-@dataclass(frozen=True)
-class Dialect:
-    path: str
-    id_prefix: str
-    read: Callable[[Json], Ask]
-    writer: Callable[[Ask, str, int], Writer]
-    """From the request, the response's id and the prompt's length."""
-    error: Callable[[ApiError], Json]
-    read_answer: Callable[[Json], list[Answered]]
-    assemble: Callable[[list[Json]], Json]
-    """A provider's whole response, from its events."""
-    is_closing: Callable[[Json], bool]
-    """Whether an event tells the client that a reply is complete."""
-
-
 def as_tool(
     name: str, description: str | None, parameters: Json | None, strict: bool | None
 ) -> Tool:
@@ -129,18 +83,6 @@ def as_tool(
         "parameters": parameters or {"type": "object", "properties": {}},
     }
     return {"type": "function", "function": function | ({"strict": True} if strict else {})}
-
-
-def parse_arguments(text: str) -> object:
-    """Templates take an object. What is none stays as the client wrote it."""
-    try:
-        return value if isinstance(value := parse_json(text or "{}"), dict) else text
-    except ValueError:
-        return text
-
-
-def spell_arguments(arguments: Mapping[str, Any]) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
 
 
 def not_text(ask: Ask, param: str, kind: str) -> str:
@@ -192,13 +134,3 @@ def finish_ask(ask: Ask, messages: list[Message]) -> Ask:
     if not ask.messages:
         raise next(iter(ask.refusals), ApiError(400, "there is no message to answer"))
     return ask
-
-
-def openai_error(error: ApiError) -> Json:
-    kinds = {401: "authentication_error", 429: "rate_limit_error"}
-    kind = (
-        "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
-    )
-    return {
-        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    }
