@@ -1,5 +1,6 @@
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -72,6 +73,7 @@ def test_a_table_of_sums_gets_the_maths_reward(tiny_model, capsys):
         ({"question": "q", "answer": "it was in 1969"}, "sft"),
         ({"question": "q", "answer": "#### 1. steps\nfirst this"}, "sft"),
         ({"prompt": "q", "messages": turns("q", "a")}, "sft"),
+        ({"prompt": turns("q"), "completion": turns("q", "a")[1:], "label": True}, "sft"),
         ({"text": "some words"}, "sft"),
         ({"text": "a fine film", "label": "good"}, "sft"),
         ({"Question": "q", "preferred": "a", "rejected": "b"}, "dpo"),
@@ -102,6 +104,14 @@ def test_an_instruction_keeps_its_context():
         ([{"prompt": "q", "answer": None}] * 2, ": no column is named like the answer"),
         ([{"question": "q", "query": "q", "answer": 1}] * 2, "'question' and 'query' could each"),
         ([{"prompt": "q", "answer": 1}], "has 1 row"),
+        ([{"prompt": "q", "answer": True}] * 2, "not True. 'completion' is your column 'answer'"),
+        ([{"prompt": "q", "answer": ["a", "b"]}] * 2, r"'answer' holds \['a', 'b'\] in rows"),
+        ([{"prompt": "q", "answer": {"value": "a"}}] * 2, "neither a reply to imitate nor"),
+        (
+            [{"prompt": "q", "completion": "so so", "label": good} for good in (True, False)],
+            "rows.jsonl:2: its label is false",
+        ),
+        ([{"prompt": "q", "chosen": "a", "rejected": "a"}] * 2, "same, .*no usable row to train"),
         ([{"prompt": "q", "answer": 1}] * 2 + [{"prompt": "q"}], "rows.jsonl:3: .*'answer'"),
     ],
 )
@@ -109,6 +119,23 @@ def test_data_that_it_cannot_use_is_explained_and_nothing_is_left(rows, message)
     with pytest.raises(InputError, match=message):
         started(rows)
     assert not Path("new").exists()
+
+
+def test_an_empty_row_is_passed_over_unless_it_alone_is_held_out(tiny_model):
+    refused = []
+    for empty in range(3):
+        shutil.rmtree("new", ignore_errors=True)
+        rows = [{"prompt": "q", "reply": "" if n == empty else "so so"} for n in range(3)]
+        try:
+            started(rows, model=tiny_model)
+        except InputError as error:
+            refused.append(str(error).replace(f"rows.jsonl:{empty + 1}", "ROW"))
+        else:
+            check.command(Path("new/my task/recipe.yaml"), [])
+    assert refused == [
+        "ROW: the answer is empty, which leaves no usable row that is held out: "
+        "mend or remove such rows"
+    ]
 
 
 def test_it_never_overwrites(tmp_path):

@@ -8,6 +8,7 @@ from rollstream.cli.starter.survey import ANSWER, CHOSEN, PROMPT, REJECTED, Surv
 from rollstream.data.columns import folded
 from rollstream.data.prompts import CONVERSATIONS
 from rollstream.producers.rewards import numerals
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
 _MARKED = re.compile(r"\\boxed ?\{|(?<!#)#### *[-$]?\d[^\n]{0,30}\s*\Z")
@@ -44,6 +45,7 @@ def choose(data: Survey) -> Choice:
         why = f"SFT, because {whole!r} holds replies to imitate, and no answer can be checked"
         return Choice("sft", why, {folded(whole): whole})
     if prompt and answer:
+        _require_replies(data, answer)
         why = f"SFT, because {answer!r} holds free text, which no built-in reward can check"
         return Choice("sft", why, prompt | {"completion": answer})
     if text and not prompt:
@@ -66,6 +68,23 @@ def _prompt(data: Survey) -> dict[str, str]:
     # Alpaca's layout, which joins the two.
     more = data.column((("input",), ("context",)), "the input")
     return {"instruction": column} | ({"input": more} if more else {})
+
+
+def _require_replies(data: Survey, answer: str) -> None:
+    for value, source in data.values(answer):
+        first = value[0] if isinstance(value, list) else value
+        is_message = isinstance(first, dict) and bool(first.keys() & {"role", "from"})
+        if isinstance(value, list | dict) and not is_message:
+            raise data.cannot_choose(
+                f"{answer!r} holds {one_line(repr(value), 60)} in {source}, which is neither a "
+                "reply to imitate nor an answer that a built-in reward can check"
+            )
+    labels = data.values("label") if folded(answer) != "label" else []
+    for source in (source for value, source in labels if value is False):
+        raise InputError(
+            f"{source}: its label is false, and SFT would imitate that reply as well: remove such "
+            "rows, or the column if it does not mark bad replies"
+        )
 
 
 def _checkable(answers: list[tuple[object, str]]) -> str | None:

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from rollstream.cli.starter.choice import Choice, choose
 from rollstream.cli.starter.settings import held_out, settings_for
 from rollstream.cli.starter.survey import Survey, survey
 from rollstream.cli.terminal import say
-from rollstream.data import training_tasks
+from rollstream.data import Tasks, demonstration, evaluation_tasks, preference, training_tasks
+from rollstream.data.examples import UnfitRow
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.schemas.user_input import one_line
 
@@ -30,6 +32,7 @@ def command(folder: Path, data: Path | None, model: str | None) -> None:
     if os.path.isdir(model):
         model = _path_from(folder, Path(model))
     body = _blocks({"run": {"name": name}, "model": {"path": model}}) + "\n"
+    roles: dict[str, str] = {}
     if data is None:
         report = ["The task is to add two digits. For your own, change data.jsonl and reward.py."]
         body += quickstart.RECIPE
@@ -39,10 +42,11 @@ def command(folder: Path, data: Path | None, model: str | None) -> None:
         choice = choose(seen)
         report = list(_report(seen, choice))
         body += _blocks(settings_for(choice, _path_from(folder, data), seen.count))
-        others = {}
+        others, roles = {}, choice.roles
     header = "".join(f"# {line if line.isprintable() else ascii(line)}\n" for line in report)
     files = {RECIPE: f"{header}\n{body}"} | others
-    _write(folder, files)
+    with _naming_columns(roles):
+        _write(folder, files)
 
     say(f"wrote {', '.join(files)} in {folder}")
     for line in report:
@@ -59,6 +63,18 @@ def _report(data: Survey, choice: Choice) -> Iterator[str]:
     if others := [each for each in data.columns if each not in used]:
         yield f"Not mapped: {one_line(', '.join(map(repr, others)), 300)}."
     yield f"{held_out(choice, data.count):,} of {data.count:,} rows are held out to evaluate on."
+
+
+@contextmanager
+def _naming_columns(roles: dict[str, str]) -> Iterator[None]:
+    """An error names a field as the recipe does, and the user has not seen that recipe."""
+    try:
+        yield
+    except InputError as error:
+        for ours, theirs in roles.items():
+            if ours != theirs and f"the field {ours!r}" in str(error):
+                raise InputError(f"{error}. {ours!r} is your column {theirs!r}") from None
+        raise
 
 
 def _path_from(folder: Path, path: Path) -> str:
@@ -101,9 +117,24 @@ def _validate(path: Path) -> None:
     if os.path.isdir(recipe.model.path):
         from rollstream.cli.checking.preflight import read_inputs  # slow to import
 
-        read_inputs(recipe)
+        tasks = read_inputs(recipe).tasks
     else:
-        training_tasks(recipe)
+        tasks = training_tasks(recipe)
+    if recipe.offline:
+        _require_a_usable_row(recipe, tasks, "to train on")
+        _require_a_usable_row(recipe, evaluation_tasks(recipe), "that is held out")
+
+
+def _require_a_usable_row(recipe: Recipe, tasks: Tasks, which: str) -> None:
+    """A run passes over an empty row, but in a small file that may be the only one held out."""
+    read, first = preference if recipe.on_pairs else demonstration, None
+    for task in tasks:
+        try:
+            read(task, recipe.data)
+            return
+        except UnfitRow as error:
+            first = first or f"{task.source}: {error}"
+    raise InputError(f"{first}, which leaves no usable row {which}: mend or remove such rows")
 
 
 def _remove_if_empty(folder: Path) -> None:
