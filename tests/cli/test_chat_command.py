@@ -60,7 +60,7 @@ def test_it_talks_as_transformers_does_with_that_version(
     assert "version 1" in notes
 
 
-def talk(model, reply, context=10_000, **data):
+def talk(model, reply, context=10_000, algorithm="grpo", **data):
     """A conversation with an engine that always says the same, and the prompts that it got."""
     template, prompts = Chat(model), []
 
@@ -71,13 +71,29 @@ def talk(model, reply, context=10_000, **data):
         return Generation([], "stop")
 
     policy = Policy(template, context, SimpleNamespace(generate=generate))
-    return chat.Conversation(recipe(data=data), policy, None), prompts
+    return chat.Conversation(recipe(algorithm=algorithm, data=data), policy, None), prompts
 
 
 async def test_escape_codes_stay_text(chat_model, capsys):
     conversation, _ = talk(chat_model, "a\x1b[2Jb\nc")
     await conversation.answer("hello")
     assert capsys.readouterr().out == "a\\x1b[2Jb\nc\n"
+
+
+async def test_code_keeps_its_tabs(chat_model, capsys):
+    conversation, _ = talk(chat_model, "all:\n\tcc a.c")
+    await conversation.answer("hello")
+    assert capsys.readouterr().out == "all:\n\tcc a.c\n"
+
+
+async def test_a_run_that_trained_without_the_template_is_prompted_without_it(tiny_model):
+    settings = {"train": "own/rows", "chat": False, "suffix": "?"}
+    conversation, prompts = talk(tiny_model, "ok", 36, "sft", **settings)
+    for line in ("one", "two"):
+        await conversation.answer(line)
+    assert prompts == ["one?", "two?"]
+    with pytest.raises(PromptTooLong):
+        await conversation.answer("a" * 36)
 
 
 async def test_a_full_context_loses_its_oldest_turns_and_keeps_the_system_prompt(

@@ -20,6 +20,7 @@ from rollstream.data.messages import said
 from rollstream.data.prompts import system_for
 from rollstream.engines.interface import Sampling
 from rollstream.producers.recorder.prompts import (
+    Prompt,
     PromptTooLong,
     exact_prompt,
     prompt_text,
@@ -80,10 +81,15 @@ class Conversation:
             top_k=rollout.top_k,
         )
         self._turns: list[Message] = []
+        self._is_plain = recipe.offline and not recipe.data.chat
 
     async def answer(self, line: str) -> None:
         """Prints the reply as it is sampled."""
-        turns, text, prompt = self._fitted([*self._turns, said("user", line + self._data.suffix)])
+        line += self._data.suffix
+        if self._is_plain:
+            turns, text, prompt = list[Message](), line, self._as_it_is(line)
+        else:
+            turns, text, prompt = self._fitted([*self._turns, said("user", line)])
         room = min(self._sampling.max_new_tokens, self._policy.context_length - len(prompt))
         sampling = replace(self._sampling, max_new_tokens=room, seed=secrets.randbits(62))
         reader = ReplyReader(self._policy.chat, text)
@@ -98,6 +104,13 @@ class Conversation:
         if reply.finish == "length":
             note(f"(cut after {room:,} tokens)")
         self._turns = [*turns, as_message(reader.pieces)]
+
+    def _as_it_is(self, line: str) -> NDArray[np.int32]:
+        """A run that trained without the template knows neither it nor earlier turns."""
+        chat = self._policy.chat
+        prompt = Prompt(line, np.concatenate([chat.text_start, chat.encode(line)]))
+        require_room(prompt, self._policy.context_length)
+        return prompt.tokens
 
     def _fitted(self, turns: list[Message]) -> tuple[list[Message], str, NDArray[np.int32]]:
         """Without as many of the oldest exchanges as it takes to leave room for a reply."""
@@ -140,4 +153,5 @@ def _show(pieces: Iterable[Piece]) -> None:
         else:
             text = piece.text
         stream = sys.stderr if isinstance(piece, Reasoning) else sys.stdout
-        print(printable(text, keep_lines=True), end="", file=stream, flush=True)
+        parts = (printable(part, keep_lines=True) for part in text.split("\t"))
+        print(*parts, sep="\t", end="", file=stream, flush=True)  # code may be indented with tabs
