@@ -37,6 +37,10 @@ def command(
 def _export_model(
     run: str, bootstrap: str | None, target: Path, version: int | str | None, adapter: bool
 ) -> None:
+    if target.suffix.lower() in (".jsonl", ".parquet") and not target.is_dir():
+        raise InputError(
+            f"a model is written to a folder: add --trajectories to write the rollouts to {target}"
+        )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already: name a new or empty folder")
     logging.disable()
