@@ -1,18 +1,21 @@
 import asyncio
 import json
+from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
 
 import pyarrow.parquet as pq
 import pytest
 
+from rollstream.cli.dashboard.index import Index
 from rollstream.cli.results import trajectory_table
 from rollstream.cli.results.export import command
 from rollstream.cli.results.fates import Fate, Fates
 from rollstream.log.control import begin_run
+from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import DispatcherState, Drop, Erasure, Task, Ticket
+from rollstream.schemas.events import DispatcherState, Drop, Erasure, Span, Task, Ticket
 from rollstream.schemas.rollouts import Reward, Segment
 from rollstream.text.decoding import Decoder
 from tests.support.kafka import open_log
@@ -148,6 +151,35 @@ def test_a_refusal_says_why_and_leaves_no_file(exporter, tmp_path):
         with pytest.raises(InputError, match=message):
             export(*arguments)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_files_name_without_the_flag_does_not_become_a_models_folder(tmp_path):
+    with pytest.raises(InputError, match="add --trajectories"):
+        command("run", None, tmp_path / "rows.jsonl", None, False)
+
+
+async def test_the_ledger_the_dashboard_and_the_export_agree_on_each_ending(log):
+    endings = [
+        Drop(group="late", stage="masker", reason="stale"),
+        weights(1, ["late", "early", "twice"]),
+        weights(2, ["twice"]),
+        Drop(group="early", stage="masker", reason="stale"),
+        Drop(group="lost", scope="rollout", stage="grouper", reason="reward_error"),
+        Drop(group="lost", stage="grouper", reason="no_signal"),
+        Drop(group="lost", stage="masker", reason="stale"),
+    ]
+    with closing(Index()) as index, Fates.open() as fates:
+        for record in endings:
+            await log.write(Topic.DROPS if isinstance(record, Drop) else Topic.WEIGHTS, record)
+            index.hear(record, Span(partition=0, first=0, last=0))
+        await fates.read(log)
+        for name in ("late", "early", "twice"):
+            shown = index.group(name)
+            assert (shown["outcome"], "", shown["trained_in"]) == fates.of(name)[:3]
+            assert fates.of(name)[:3] == ("trained", "", 1)
+        assert index.group("lost")["outcome"] == fates.of("lost").drop_reason == "no_signal"
+    ledger = await read_ledger(log)
+    assert (ledger.trained, ledger.dropped) == (3, {"no_signal": 1})
 
 
 def test_a_failure_half_way_leaves_no_file(exporter, tmp_path, monkeypatch):

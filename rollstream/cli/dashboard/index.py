@@ -72,18 +72,17 @@ class Index:
                 )
             case Weights():
                 for group in record.groups:
-                    self._set(group, outcome="trained", detail="", trained_in=record.version)
+                    first = (self.group(group) or {}).get("trained_in") or record.version
+                    self._set(group, outcome="trained", detail="", trained_in=first)
             case Drop() if self.is_ended_by(record):
                 self._set(record.group, outcome=record.reason, detail=record.detail)
                 if len(self.outcomes) < 100:
                     self.outcomes.add(record.reason)
 
     def is_ended_by(self, drop: Drop) -> bool:
-        """As in the ledger, a group's first ending counts."""
-        return drop.scope == "group" and (self.group(drop.group) or {}).get("outcome") in (
-            None,
-            "open",
-        )
+        """As in the ledger, a step outranks a drop, and the first drop the later ones."""
+        outcome = (self.group(drop.group) or {}).get("outcome", "open")
+        return drop.scope == "group" and outcome == "open"
 
     def hear_sample(self, group: str, span: Span) -> None:
         self._set(group, **dict(span))
