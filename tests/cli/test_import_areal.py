@@ -167,6 +167,18 @@ def test_areals_defaults_replace_ours(run):
             {"data.split": "socratic", "data.eval_split": "test"},
         ),
         ("valid_dataset.split=train", {"data.eval": None}),
+        (
+            "stats_logger.wandb={mode: offline, entity: us}",
+            {"sinks.wandb.project": "sums v1.5", "sinks.wandb.entity": "us"}
+            | {"sinks.wandb.mode": "offline", "sinks.tensorboard": False},
+        ),
+        ("stats_logger.wandb={mode: online, project: p}", {"sinks.wandb.project": "p"}),
+        ("stats_logger.wandb={mode: disabled, project: p}", {"sinks.wandb.project": None}),
+        ("stats_logger.wandb={mode: online, wandb_base_url: own}", {"sinks.wandb.project": None}),
+        (
+            "stats_logger.tensorboard.path=${cluster.fileroot}/curves",
+            {"sinks.tensorboard": True, "sinks.wandb.project": None},
+        ),
         ("train_dataset.type=SFT", {"algorithm": "sft"}),
         ("actor.c_clip=${oc.env:NOT_SET_ANYWHERE,null}", {"loss.c_clip": None}),
         (
@@ -227,6 +239,7 @@ def test_what_the_user_must_add_is_all_that_the_recipe_lacks(run):
         ("train_dataset.type=grpo", "train_dataset.type: not rl, sft, rw or dpo"),
         ("train_dataset.type=sft", "its columns are question and answer"),
         ("rollout.agent.mode=online", "train.steps: an online run has no epochs"),
+        ("stats_logger.wandb={mode: online, wandb_base_url: own}", "WANDB_BASE_URL"),
         ("critic={}", "the critic has the policy's optimiser settings"),
         (
             "train_dataset.path=own/set total_train_steps=9 actor.optimizer.warmup_steps=3",

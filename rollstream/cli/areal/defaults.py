@@ -28,6 +28,7 @@ DEFAULTS: dict[str, object] = {
     **_under("valid_dataset", path=str, split=str, max_length=int),
     **_under("evaluator", freq_epochs=int, freq_steps=int, freq_secs=float),
     **_under("recover", freq_steps=int),
+    **_under("stats_logger.wandb", mode="disabled", project=str, entity=str),
     **_generation("gconfig"),
     **_generation("eval_gconfig"),
     **_under("rollout", max_head_offpolicyness=0, consumer_batch_size=1),

@@ -6,6 +6,7 @@ from rollstream.cli.areal.config import Config
 from rollstream.cli.areal.data import carry_data, training_rows
 from rollstream.cli.areal.draft import Draft
 from rollstream.cli.areal.reinforcement import carry_reinforcement
+from rollstream.cli.areal.sinks import carry_sinks
 from rollstream.cli.areal.training import carry_reference, carry_training, carry_warmup
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_paths import resolve_paths
@@ -29,6 +30,7 @@ def translate(config: Config, recipe_folder: Path) -> Draft:
         draft.settings["algorithm"] = "sft" if kind == "sft" else "reward_model"
     carry_data(draft, kind)
     carry_warmup(draft, training_rows(draft))
+    carry_sinks(draft)
     draft.validate()
     _check_paths(draft, recipe_folder)
     return draft
