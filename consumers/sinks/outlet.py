@@ -11,6 +11,8 @@ from rollstream.consumers.sinks.sink import Sink
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.user_input import one_line
 
+_BATCH = 500  # points to a call, so that a long backlog is not taken for a hang
+
 
 class Outlet:
     def __init__(self, name: str, open_sink: Callable[[], Sink]) -> None:
@@ -30,8 +32,9 @@ class Outlet:
         return not (self._closed or self.failure)
 
     def offer(self, points: Sequence[Point]) -> None:
-        if points and self.is_working:
-            self._batches.put(points)
+        if self.is_working:
+            for first in range(0, len(points), _BATCH):
+                self._batches.put(points[first : first + _BATCH])
 
     def close(self) -> None:
         """Returns at once. The sink closes when it has had all that was offered."""

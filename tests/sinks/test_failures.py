@@ -5,14 +5,16 @@ import signal
 import threading
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from rollstream.cli.running.sinks_process import sinks_beside
 from rollstream.consumers.sinks.outlet import Outlet
-from rollstream.consumers.sinks.points import Points
-from rollstream.consumers.sinks.relay import Relay
+from rollstream.consumers.sinks.points import Point, Points
+from rollstream.consumers.sinks.relay import HANG_SECONDS, Relay
 from rollstream.consumers.sinks.sink import Source, open_sink
 from tests.sinks.readers import tensorboard_curves, wandb_curves
 from tests.support.cli import alive, rollstream
@@ -56,6 +58,21 @@ async def test_a_sink_that_hangs_holds_up_no_other(run, monkeypatch, limit, why)
     (warning,) = warnings_in(said)
     assert f"the stuck sink is off: it {why}" in warning
     assert tensorboard_curves(run.path) == {"train/loss": [(1, 4), (2, 3)]}
+
+
+async def test_a_long_backlog_is_not_taken_for_a_hang(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("rollstream.consumers.sinks.outlet.time", clock)
+
+    def send(points):
+        clock.now += 0.01 * len(points)
+        outlet.give_up_if_stuck(HANG_SECONDS)
+
+    outlet = Outlet("slow", lambda: Mock(resume_at=0, send=send))
+    outlet.offer([Point(n, n, 0, {}) for n in range(20_000)])
+    outlet.close()
+    await until(lambda: not outlet.is_working)
+    assert (outlet.failure, outlet.sent) == (None, 20_000)
 
 
 async def test_a_run_without_sinks_starts_no_process(run):
