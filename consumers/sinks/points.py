@@ -18,12 +18,12 @@ class Point:
     time: float
     sections: dict[str, dict[str, float]]
 
-    def flat(self) -> dict[str, float]:
-        return {
-            f"{section}/{name}": value
-            for section, values in self.sections.items()
-            for name, value in values.items()
-        }
+    def version_of(self, section: str) -> int:
+        """Rollouts belong to the version that was the newest when their groups closed."""
+        return max(self.version - 1, 0) if section == "rollout" else self.version
+
+    def named(self, section: str) -> dict[str, float]:
+        return {f"{section}/{name}": value for name, value in self.sections[section].items()}
 
 
 class Points:

@@ -44,7 +44,7 @@ class _Endpoint(Collector):
     def send(self, points: Sequence[Point]) -> None:
         # Replaced whole, since a scrape may be reading it in another thread.
         self._newest = self._newest | {
-            section: values | {"version": point.version}
+            section: values | {"version": point.version_of(section)}
             for point in points
             for section, values in point.sections.items()
         }

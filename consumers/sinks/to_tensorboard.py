@@ -37,12 +37,17 @@ class _EventFile:
 
     def send(self, points: Sequence[Point]) -> None:
         for point in points:
-            values = [Summary.Value(tag=tag, simple_value=v) for tag, v in point.flat().items()]
-            event = Event(wall_time=point.time, step=point.version, summary=Summary(value=values))
-            self._records.write(event.SerializeToString())
+            for section in point.sections:
+                self._records.write(_event(point, section).SerializeToString())
         self._file.flush()
         os.fsync(self._file.fileno())
         Bookmark(offset=points[-1].offset + 1, size=self._file.tell()).write(self._folder)
 
     def close(self) -> None:
         self._file.close()
+
+
+def _event(point: Point, section: str) -> Event:
+    values = [Summary.Value(tag=tag, simple_value=v) for tag, v in point.named(section).items()]
+    summary = Summary(value=values)
+    return Event(wall_time=point.time, step=point.version_of(section), summary=summary)

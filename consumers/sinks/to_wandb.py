@@ -19,6 +19,10 @@ from rollstream.consumers.sinks.bookmark import Bookmark
 from rollstream.consumers.sinks.points import Point
 from rollstream.consumers.sinks.sink import Sink, Source
 from rollstream.log.control import portable
+from rollstream.schemas.errors import InputError
+
+# A step and the rollouts before it share a row, but not their version.
+_AXES = {"train": "version", "eval": "version", "rollout": "rollout_version"}
 
 
 def open_sink(source: Source) -> Sink:
@@ -36,7 +40,9 @@ def open_sink(source: Source) -> Sink:
     if mode:
         settings.mode = mode
     folder = source.folder / "wandb" / source.id
-    offline = wandb.setup(settings).settings.mode in ("offline", "dryrun")
+    if (in_effect := wandb.setup(settings).settings.mode) == "disabled":
+        raise InputError("WANDB_MODE is disabled: unset it, or set sinks.wandb.mode")
+    offline = in_effect in ("offline", "dryrun")
     return _OfflineRun(source, folder) if offline else _Run(source, folder / "online")
 
 
@@ -53,14 +59,18 @@ class _Run:
             dir=folder,
             config=portable(recipe),
         )
-        self._run.define_metric("version")
-        self._run.define_metric("*", step_metric="version")
+        for section, axis in _AXES.items():
+            self._run.define_metric(axis)
+            self._run.define_metric(f"{section}/*", step_metric=axis)
         self.resume_at = self._run.step
         self.where = str(folder if self._run.offline else self._run.url)
 
     def send(self, points: Sequence[Point]) -> None:
         for point in points:
-            self._run.log(point.flat() | {"version": point.version}, step=point.offset, commit=True)
+            row: dict[str, float] = {}
+            for section in point.sections:
+                row |= point.named(section) | {_AXES[section]: point.version_of(section)}
+            self._run.log(row, step=point.offset, commit=True)
 
     def close(self) -> None:
         self._run.finish()

@@ -36,11 +36,14 @@ def wandb_records(run):
 
 def wandb_curves(run):
     curves = {}
+    axes = {}
     for record in wandb_records(run):
+        axes[record.metric.glob_name] = record.metric.step_metric
         items = record.history.item
         row = {each.key or each.nested_key[0]: json.loads(each.value_json) for each in items}
         for name in filter(lambda name: "/" in name, row):
-            curves.setdefault(name, []).append((row["version"], row[name]))
+            axis = axes[name.partition("/")[0] + "/*"]
+            curves.setdefault(name, []).append((row[axis], row[name]))
     return curves
 
 

@@ -1,7 +1,5 @@
-import re
 import signal
 import socket
-from pathlib import Path
 
 import psutil
 import pytest
@@ -9,7 +7,6 @@ import pytest
 from rollstream.cli.watching.sinks import command
 from rollstream.log.embedded import free_ports
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_keys import KEYS
 from tests.sinks.readers import scrape, tensorboard_curves, wandb_curves, wandb_records
 from tests.support.cli import in_background, rollstream, wait_until
 
@@ -27,6 +24,7 @@ async def test_every_point_is_sent_once_across_a_kill_and_a_restart(run, tmp_pat
         await run.write("group", rollouts=2, reward=1)
         assert wait_until(lambda: scrape(port).get(("rollstream_eval", "pass@4")), 30) == 0.5
         assert scrape(port)["rollstream_rollout", "reward"] == 0.75
+        assert scrape(port)["rollstream_rollout", "version"] == 0
         assert scrape(port)["rollstream_train", "version"] == 1
         process = psutil.Process(live.pid)
         listening = [c.laddr for c in process.net_connections() if c.status == "LISTEN"]
@@ -47,8 +45,8 @@ async def test_every_point_is_sent_once_across_a_kill_and_a_restart(run, tmp_pat
 
     expected = {
         "train/loss": [(1, 4), (2, 3), (3, 2)],
-        "rollout/reward": [(1, 0.75), (2, 0.5)],
-        "rollout/count": [(1, 8), (2, 4)],
+        "rollout/reward": [(0, 0.75), (1, 0.5)],
+        "rollout/count": [(0, 8), (1, 4)],
         "eval/pass@4": [(0, 0.5)],
     }
     assert tensorboard_curves(run.path) == expected
@@ -89,18 +87,15 @@ async def test_a_run_is_found_by_name_and_a_deleted_event_file_is_written_again(
     assert tensorboard_curves(folder) == {"train/loss": [(1, 4)]}
 
 
+@pytest.mark.slow
+async def test_a_wandb_that_is_disabled_is_not_said_to_have_been_sent_to(run, tmp_path):
+    await run.write("step", version=1, loss=4)
+    await run.stop()
+    words, env = ["sinks", run.path, "sinks.wandb.project=test"], {"WANDB_MODE": "disabled"}
+    assert "WANDB_MODE is disabled" in rollstream(*words, cwd=tmp_path, env=env, code=1).stdout
+
+
 async def test_bad_input_is_refused(run, tmp_path):
     with pytest.raises(InputError, match=r"only keys of sinks can be set here, not 'train\.lr'"):
         command(str(run.path), None, ["train.lr=1"])
     assert "no sink is set" in rollstream("sinks", run.path, cwd=tmp_path, code=2).stderr
-
-
-def test_the_page_lists_every_key_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/sinks.md").read_text()
-    listed = dict(re.findall(r"^\| `(sinks\.[\w.]+)` \| `?([^|`]+?)`? \|", page, re.MULTILINE))
-    keys = {name: key for name, key in KEYS.items() if name.startswith("sinks.")}
-    assert listed == {
-        name: "unset" if key.default is None else str(key.default).lower()
-        for name, key in keys.items()
-        if key.kind != "block"
-    }

@@ -1,7 +1,10 @@
+import pytest
+
+from rollstream.cli.dashboard.curves import Curves
 from rollstream.consumers.sinks.points import Points
 from rollstream.log.parts import Entry
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Metric, Span
+from rollstream.schemas.events import Drop, Metric, Span
 
 
 def metric(name, values):
@@ -11,7 +14,8 @@ def metric(name, values):
 def points_of(*records, with_rewards=True):
     points = Points(with_rewards=with_rewards)
     entries = [Entry(Span(partition=0, first=n, last=n), "", 0, r) for n, r in enumerate(records)]
-    return [(point.version, point.flat()) for point in map(points.add, entries) if point]
+    found = filter(None, map(points.add, entries))
+    return [(p.version_of(section), p.named(section)) for p in found for section in p.sections]
 
 
 def test_a_step_has_the_mean_reward_of_the_rollouts_since_the_step_before():
@@ -23,13 +27,28 @@ def test_a_step_has_the_mean_reward_of_the_rollouts_since_the_step_before():
         metric("step", {"version": 2, "loss": 1}),
     ) == [
         (0, {"eval/reward": 0.1}),
-        (
-            1,
-            {"train/loss": 2, "rollout/reward": 0.75, "rollout/reward/style": 0.5}
-            | {"rollout/count": 8},
-        ),
+        (1, {"train/loss": 2}),
+        (0, {"rollout/reward": 0.75, "rollout/reward/style": 0.5, "rollout/count": 8}),
         (2, {"train/loss": 1}),
     ]
+
+
+@pytest.mark.parametrize("first", [0, 5000])
+def test_the_dashboard_has_the_same_reward_curve_wherever_the_log_begins(first):
+    records = [
+        metric("group", {"rollouts": 6, "reward": 1}),
+        metric("group", {"rollouts": 2, "reward": 0}),
+        metric("step", {"version": first + 1}),
+        metric("group", {"rollouts": 2, "reward": 0.5}),
+        metric("step", {"version": first + 2}),
+    ]
+    curves = Curves()
+    for record in records:
+        curves.hear_metric(record)
+    curves.hear_drop(Drop(group="g", stage="masker", reason="stale", time=1))
+    sent = [(version, each["rollout/reward"]) for version, each in points_of(*records) if each]
+    assert sent == curves.points()["reward"] == [(first, 0.75), (first + 1, 0.5)]
+    assert [version for version, rate in curves.points()["drops/stale"] if rate] == [first]
 
 
 def test_a_run_that_samples_nothing_has_no_reward():

@@ -32,6 +32,9 @@ class Curve:
             for place, sums in finer.items():
                 self._put(place // 2, *sums)
 
+    def shift(self, versions: int) -> None:
+        self._sums = {place + versions // self.width: sums for place, sums in self._sums.items()}
+
     def means(self) -> list[tuple[int, float]]:
         filled = sorted((place, sums) for place, sums in self._sums.items() if sums[1] > 0)
         return [(place * self.width, total / weight) for place, (total, weight) in filled]
@@ -52,7 +55,7 @@ class Curve:
 
 class Curves:
     def __init__(self) -> None:
-        self.version = 0
+        self.version = self._first_version = 0
         self.recent_steps: deque[dict[str, float]] = deque(maxlen=_RECENT_STEPS)
         self._curves: dict[str, Curve] = {}
         self._lines: Counter[str] = Counter()
@@ -69,6 +72,8 @@ class Curves:
             for name in values.keys() & {"reward", "loss", "accuracy"}:
                 self._add(f"evaluation/{name}", version, values[name])
         elif metric.name == "step":
+            if not self._step_versions:
+                self._begin_at(max(version - 1, 0))
             self.version = version
             self.recent_steps.append(values)
             self._step_times.append(metric.time)
@@ -80,7 +85,8 @@ class Curves:
 
     def hear_drop(self, drop: Drop) -> None:
         earlier = bisect_left(self._step_times, drop.time)
-        self._add(f"drops/{drop.reason}", self._step_versions[earlier - 1] if earlier else 0, 1)
+        version = self._step_versions[earlier - 1] if earlier else self._first_version
+        self._add(f"drops/{drop.reason}", version, 1)
 
     def hear_trajectory(self, trajectory: Trajectory) -> None:
         """A sampled token's negative log-prob estimates the entropy, at no cost to the trainer."""
@@ -99,6 +105,13 @@ class Curves:
             name: curve.rates(self.version) if name.startswith("drops/") else curve.means()
             for name, curve in self._curves.items()
         }
+
+    def _begin_at(self, version: int) -> None:
+        """A log that retention has cut, or a fork's, does not begin at version 0."""
+        self._first_version = version
+        for name, curve in self._curves.items():
+            if name.partition("/")[0] in ("reward", "drops"):
+                curve.shift(version)
 
     def _add(self, name: str, version: int, value: float, weight: float = 1) -> None:
         if name not in self._curves:
