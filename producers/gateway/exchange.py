@@ -144,7 +144,8 @@ class Exchange:
         self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
     ) -> None:
         caller = self._place.caller
-        await self._store_images()
+        if self._first_choice is None:
+            await self._store_images()
         fields |= {"reply": reply, "marks": self._marks.of_reply(reply)}
         fields |= {"name": caller.name, "user": caller.user}
         if first := self._first_choice:

@@ -12,6 +12,7 @@ from rollstream.cli.online import forget
 from rollstream.consumers.masker import run_masker
 from rollstream.images.files import digest_of, picture
 from rollstream.images.markers import marker
+from rollstream.images.shelf import Shelf
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.adapters import load_policy
@@ -124,6 +125,16 @@ async def test_an_image_token_is_neither_sampled_nor_made_of_text(gateway):
     tokens = np.concatenate([s.tokens for turn in await gateway.turns() for s in turn.segments])
     assert len(set(tokens.tolist())) > 45
     assert not np.isin(tokens, gateway.chat.vision.reserved).any()
+
+
+async def test_the_choices_of_a_request_store_its_images_once(gateway, recipe, monkeypatch):
+    puts, put = [], Shelf.put
+    monkeypatch.setattr(Shelf, "put", lambda shelf, data: puts.append(data) or put(shelf, data))
+    await gateway.openai().chat.completions.create(model="m", messages=[showing("red")], n=3)
+    await gateway.desk.journal.sync()
+    assert len(gateway.desk.book.by_turn) == 3
+    assert puts == [RED]
+    assert stored(recipe) == {digest_of(RED)}
 
 
 async def test_what_is_refused_or_not_recorded_leaves_no_image(gateway, recipe):
