@@ -3,7 +3,11 @@
 from collections import defaultdict
 from statistics import fmean
 
-from rollstream.algorithms.advantages import has_signal, length_penalty, rollout_scores
+from rollstream.algorithms.advantages import (
+    has_signal,
+    penalised_return,
+    rollout_scores,
+)
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.open_group import OpenGroup
 from rollstream.log.topics import Topic
@@ -54,7 +58,7 @@ def _judge(name: str, group: OpenGroup, finished: list[Trajectory], recipe: Reci
     # The trainer compares a lone rollout with a running baseline.
     if settings.drop_no_signal and group.size != 1 and not has_signal(totals):
         return drop("no_signal", f"all {len(totals)} rollouts got the reward {totals[0]:g}")
-    rewards = [t.mean_return + length_penalty(t.sampled_count, recipe) for t in usable]
+    rewards = [penalised_return(t, recipe) for t in usable]
     return Group(
         group=name,
         floor=max(trajectory.floor for trajectory in usable),

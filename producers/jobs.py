@@ -1,6 +1,7 @@
 """One rollout to be made."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from rollstream.schemas.events import Task
 
@@ -17,3 +18,13 @@ class Job:
     min_version: int = 0
     whole_group: bool = True
     """Whether all of the group's slots are made in this process."""
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The fields by which its trajectory or failure finds its group."""
+        return {
+            "group": self.group,
+            "floor": self.floor,
+            "group_size": self.group_size,
+            "slot": self.slot,
+        }

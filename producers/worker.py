@@ -58,7 +58,7 @@ async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
         if notice:
             await log.report("rollout", "notice", notice)
         await follower.load_newest(workflow.engine.load)
-        worker = _OwnEngine(recipe, log, workflow, follower)
+        worker = _BuiltInWorker(recipe, log, workflow, follower)
         async with asyncio.TaskGroup() as running:
             running.create_task(worker.follow_weights())
             running.create_task(_serve_tickets(log, worker.roll_out))
@@ -83,7 +83,7 @@ async def _serve_tickets(
                 running.create_task(serve(claim))
 
 
-class _OwnEngine:
+class _BuiltInWorker:
     def __init__(
         self, recipe: Recipe, log: RunLog, workflow: SingleTurn, follower: Follower
     ) -> None:

@@ -40,13 +40,8 @@ class SingleTurn:
 
     async def run(self, job: Job, deadline: float | None) -> Rollout:
         """A fault of this one rollout ends in a Failure. A fault of the engine is raised."""
-        identity: dict[str, Any] = {
-            "group": job.group,
-            "floor": job.floor,
-            "group_size": job.group_size,
-            "slot": job.slot,
-            "rollout": f"{job.group}-{job.slot}-{uuid.uuid4().hex[:8]}",
-        }
+        rollout = f"{job.group}-{job.slot}-{uuid.uuid4().hex[:8]}"
+        identity: dict[str, Any] = job.place | {"rollout": rollout}
         transcript: list[dict[str, Any]] = []
         try:
             transcript += prompt_messages(job.task, self.recipe.data)

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.algorithms.staleness import token_versions
 from rollstream.schemas.rollouts import Sample, Trajectory, sampled_logprobs
 
 Numbers = NDArray[np.float64]
@@ -55,9 +56,7 @@ class Batch:
 
     @property
     def versions(self) -> NDArray[np.int64]:
-        sampled = [s for t in self.trajectories for s in t.segments if s.sampled]
-        versions = np.array([segment.version for segment in sampled], np.int64)
-        return np.repeat(versions, np.array([len(s.tokens) for s in sampled], np.intp))
+        return token_versions(self.trajectories)
 
     @property
     def counted_tokens(self) -> int:

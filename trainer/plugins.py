@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.advantages import length_penalty
+from rollstream.algorithms.advantages import penalised_return
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample, sampled_logprobs
@@ -54,7 +54,7 @@ def named_in(recipe: Recipe) -> list[tuple[str, Contract]]:
 def own_scores(sample: Sample, recipe: Recipe) -> Numbers:
     """For each sampled token."""
     name, group = str(recipe.advantage.function), sample.trajectories
-    rewards = np.array([t.mean_return + length_penalty(t.sampled_count, recipe) for t in group])
+    rewards = np.array([penalised_return(t, recipe) for t in group])
     rollouts = [
         Rollout(
             np.concatenate([segment.tokens for segment in t.segments if segment.sampled]),

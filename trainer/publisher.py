@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from statistics import fmean
 
 from rollstream.algorithms.admission import lag_of
-from rollstream.algorithms.advantages import length_penalty, updated_baseline
+from rollstream.algorithms.advantages import penalised_return, updated_baseline
 from rollstream.algorithms.schedule import lr_share
 from rollstream.log.commits import Commit
 from rollstream.log.retention import Janitor
@@ -109,7 +109,7 @@ class Publisher:
     def _weigh_up(self, samples: list[Sample]) -> dict[str, float]:
         """Moves the baseline on, and returns what only sampled rollouts have."""
         lone = [each.trajectories[0] for each in samples if len(each.trajectories) == 1]
-        rewards = [t.mean_return + length_penalty(t.sampled_count, self._recipe) for t in lone]
+        rewards = [penalised_return(t, self._recipe) for t in lone]
         self.baseline = updated_baseline(self.baseline, rewards, self._recipe.advantage)
         lags = [max(0, lag_of(sample, self.version)) for sample in samples]
         return {

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rollstream.data import prompt_messages
+from rollstream.data.prompts import prompt_if_any
 from rollstream.producers.agents.command import run_command
 from rollstream.producers.environments.agent import run_episode
 from rollstream.producers.environments.episode import Environment
@@ -15,7 +15,6 @@ from rollstream.producers.swe.episode import Workshop
 from rollstream.producers.user_code.loading import AGENT, Outcome
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
-from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 
@@ -56,7 +55,7 @@ async def open_agent(recipe: Recipe, speakers: Speakers | None = None) -> AsyncI
 
 async def _call_function(recipe: Recipe, pool: CallPool, task: Task, url: str, key: str) -> Outcome:
     if pool.foreign:
-        return await pool.call([task.row, url, key, _prompt(task, recipe)])
+        return await pool.call([task.row, url, key, prompt_if_any(task, recipe.data)])
     return await pool.call([task.row, f"{url}/v1", key])
 
 
@@ -64,11 +63,3 @@ async def _call_command(recipe: Recipe, task: Task, url: str, key: str) -> Outco
     assert recipe.agent and recipe.agent.command
     command, folder = recipe.agent.command, recipe.agent.dir
     return await run_command(command, folder, recipe.rollout.deadline, task.row, url, key)
-
-
-def _prompt(task: Task, recipe: Recipe) -> list[dict[str, Any]] | None:
-    """An agent's row need not have one."""
-    try:
-        return prompt_messages(task, recipe.data)
-    except InputError:
-        return None

@@ -118,12 +118,7 @@ class AgentWorkflow:
 
     async def _play(self, job: Job) -> _Attempt:
         key, process = await self.gateway.start_session(
-            task_id=job.group,
-            min_version=job.min_version,
-            group=job.group,
-            group_size=job.group_size,
-            slot=job.slot,
-            floor=job.floor,
+            task_id=job.group, min_version=job.min_version, **job.place
         )
         outcome = await self._agent.play(job.task, self.gateway.url, key)
         seen: dict[str, Any] = {"messages": [], "interaction_ids": [], "rated": []}

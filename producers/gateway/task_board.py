@@ -2,16 +2,14 @@
 
 import asyncio
 from collections import deque
-from contextlib import suppress
 from typing import Any, NoReturn
 
-from rollstream.data import prompt_messages
+from rollstream.data.prompts import prompt_if_any
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.sessions import start_session
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.schemas.conversations import Slot
-from rollstream.schemas.errors import InputError
 
 
 class TaskBoard:
@@ -58,10 +56,8 @@ class TaskBoard:
             self._waiting.appendleft((claim, slot))
             self._arrived.set()
             raise
-        answer: dict[str, Any] = {"task": ticket.task.row, "messages": None}
-        with suppress(InputError):  # an agent's task need not have a prompt
-            answer["messages"] = prompt_messages(ticket.task, self._desk.recipe.data)
-        return answer | session
+        messages = prompt_if_any(ticket.task, self._desk.recipe.data)
+        return {"task": ticket.task.row, "messages": messages, **session}
 
     async def _take(self) -> tuple[Claim, int]:
         while True:

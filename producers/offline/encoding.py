@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.algorithms.prefixes import common_length
 from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized
-from rollstream.model.trie import common_length
 from rollstream.schemas.conversations import Message
 from rollstream.text.chat import Chat
 

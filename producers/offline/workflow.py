@@ -7,9 +7,9 @@ the records are those of any rollout.
 import numpy as np
 
 from rollstream.algorithms.admission import misfit
+from rollstream.algorithms.prefixes import common_length
 from rollstream.data import demonstration, preference
 from rollstream.data.examples import Example, Tokenized, UnfitRow
-from rollstream.model.trie import common_length
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import Strand, strands, whole_text
 from rollstream.schemas.base import MAX_DETAIL_CHARS
@@ -37,10 +37,7 @@ class Examples:
             return own.model_copy(update={"floor": job.floor})
         except InputError as error:
             return Failure(
-                group=job.group,
-                floor=job.floor,
-                group_size=job.group_size,
-                slot=job.slot,
+                **job.place,
                 rollout=f"{job.group}-{job.slot}",
                 reason=error.reason if isinstance(error, UnfitRow) else "bad_task",
                 detail=str(error)[:MAX_DETAIL_CHARS],

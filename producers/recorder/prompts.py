@@ -8,13 +8,13 @@ from there on, and the turn begins a branch.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from operator import eq
 from typing import Any, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from rollstream.algorithms.prefixes import shared_length
 from rollstream.images.markers import around_markers
 from rollstream.producers.recorder.marks import squeezed
 from rollstream.producers.recorder.nodes import Node
@@ -147,7 +147,7 @@ def _end_of_turn(chat: Chat, after: str, said: str) -> tuple[int, int]:
 
 
 def _common_tokens(chat: Chat, reply: list[int], sampled: str, after: str) -> tuple[int, str]:
-    common = sum(takewhile(bool, map(eq, sampled, after)))
+    common = shared_length(sampled, after)
     low, high = 0, len(reply)
     while low < high:
         middle = (low + high + 1) // 2

@@ -1,11 +1,9 @@
 """The record of a turn, cut down to what an earlier one does not hold already."""
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
-from rollstream.model.trie import common_length
+from rollstream.algorithms.prefixes import common_length, shared_length
 from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.prompts import Prompt, text_digest
 from rollstream.schemas.conversations import Message, Tool, Turn
@@ -23,7 +21,7 @@ def record_turn(
     parent, shared = None, (0, 0)
     for candidate in dict.fromkeys(candidates):
         tokens = _shared_tokens(candidate, sampled[0]) if sampled else 0
-        own = tokens, sum(takewhile(bool, map(eq, candidate.messages(), messages)))
+        own = tokens, shared_length(candidate.messages(), messages)
         if own > shared:
             parent, shared = candidate, own
     if sampled:

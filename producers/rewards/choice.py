@@ -10,7 +10,7 @@ from rollstream.producers.rewards.function import (
     Sampled,
     Score,
     Transcript,
-    read_score,
+    score_of_parts,
 )
 from rollstream.producers.rewards.inline import InlineReward
 from rollstream.producers.rewards.pool import RewardPool
@@ -75,7 +75,4 @@ class _RecipeReward:
         rating = await self._model.rate(task, transcript)
         parts = score.parts | ({"function": score.total} if function else {})
         parts |= {"model": rating, "reward": score.total + self._settings.model_weight * rating}
-        try:
-            return read_score({"value": parts})
-        except ValueError as error:
-            raise RewardFailed("reward_error", f"the reward {error}, on {task.source}") from None
+        return score_of_parts(parts, task)

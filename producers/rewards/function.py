@@ -69,6 +69,14 @@ def to_score(outcome: Outcome, settings: RewardSettings, task: Task) -> Score:
         raise RewardFailed("reward_error", f"the reward {name} {error}, on {task.source}") from None
 
 
+def score_of_parts(parts: dict[str, float], task: Task) -> Score:
+    """For parts that were put together here, with their total as `reward`. Raises RewardFailed."""
+    try:
+        return read_score({"value": parts})
+    except ValueError as error:
+        raise RewardFailed("reward_error", f"the reward {error}, on {task.source}") from None
+
+
 def read_score(outcome: Outcome) -> Score:
     """Raises ValueError, worded to follow the function's name."""
     if "error" in outcome:

@@ -7,7 +7,13 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.function import RewardFailed, Score, Transcript, read_score
+from rollstream.producers.rewards.function import (
+    RewardFailed,
+    Score,
+    Transcript,
+    read_score,
+    score_of_parts,
+)
 from rollstream.producers.rewards.judge import ModelJudge
 from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.user_code.forks import ForkFailed, Forks
@@ -71,12 +77,7 @@ class Review:
             parts |= await self._with_the_others(job, transcript)
         weight = self._judge.settings.weight if self._judge else 0
         total = own.total + weight * parts.get("judge", 0) + parts.get("group", 0)
-        try:
-            return read_score({"value": own.parts | parts | {"reward": total}})
-        except ValueError as error:
-            raise RewardFailed(
-                "reward_error", f"the reward {error}, on {job.task.source}"
-            ) from None
+        return score_of_parts(own.parts | parts | {"reward": total}, job.task)
 
     def leave(self, job: Job) -> None:
         """Every rollout must, however it ends, or the others would wait for it."""

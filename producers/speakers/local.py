@@ -7,7 +7,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from rollstream.engines.interface import Sampling
-from rollstream.producers.recorder.prompts import PromptTooLong, exact_prompt, prompt_text
+from rollstream.producers.recorder.prompts import (
+    PromptTooLong,
+    exact_prompt,
+    prompt_text,
+    require_room,
+)
 from rollstream.producers.setup import Policy, open_policy
 from rollstream.producers.speakers.interface import (
     Answer,
@@ -43,10 +48,8 @@ class LocalSpeaker:
         chat, context = self.model.chat, self.model.context_length
         context = min(context, question.max_total_tokens or context)
         text = prompt_text(chat, question.messages, list(question.tools), {})
-        prompt = exact_prompt(chat, text, {}, context).tokens
-        if len(prompt) >= context:
-            raise PromptTooLong(len(prompt), context)
-        temperature = self.settings.temperature
+        require_room(exact := exact_prompt(chat, text, {}, context), context)
+        prompt, temperature = exact.tokens, self.settings.temperature
         sampling = Sampling(
             max_new_tokens=min(self.settings.max_tokens, context - len(prompt)),
             temperature=1.0 if temperature is None else temperature,

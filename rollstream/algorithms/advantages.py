@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_algorithm import AdvantageSettings, Level, Normalization
-from rollstream.schemas.rollouts import MAX_REWARD
+from rollstream.schemas.rollouts import MAX_REWARD, Trajectory
 
 
 def has_signal(rewards: ArrayLike) -> bool:
@@ -27,6 +27,11 @@ def length_penalty(length: int, recipe: Recipe) -> float:
         return 0.0
     span = settings.overlong_tokens or math.ceil(limit / 8)
     return -settings.overlong_penalty_factor * max(0, length - (limit - span)) / span
+
+
+def penalised_return(trajectory: Trajectory, recipe: Recipe) -> float:
+    """What a rollout is compared by."""
+    return trajectory.mean_return + length_penalty(trajectory.sampled_count, recipe)
 
 
 def rollout_scores(

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.algorithms.masks import reject
+from rollstream.algorithms.staleness import token_versions
 from rollstream.schemas.recipe_algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Sample, sampled_logprobs
 
@@ -91,7 +92,7 @@ class MaskSurvey:
         behaviour = sampled_logprobs(sample.trajectories)
         lengths = [trajectory.sampled_count for trajectory in sample.trajectories]
         finite = np.isfinite(scored) & np.isfinite(behaviour)
-        cells = _cells(sample.scored_version - _token_versions(sample), behaviour)
+        cells = _cells(sample.scored_version - token_versions(sample.trajectories), behaviour)
 
         self.samples += 1
         self.non_finite_tokens += int(np.count_nonzero(~finite))
@@ -100,13 +101,6 @@ class MaskSurvey:
             verdict = reject(scored, behaviour, lengths, mask.settings)
             mask.masked.add(cells[finite & ~verdict.keep])
             mask.capped += verdict.clamped
-
-
-def _token_versions(sample: Sample) -> NDArray[np.int64]:
-    """A reply that spans a weight swap has tokens of several versions."""
-    sampled = [s for trajectory in sample.trajectories for s in trajectory.segments if s.sampled]
-    versions = np.array([segment.version for segment in sampled], np.int64)
-    return np.repeat(versions, [len(segment.tokens) for segment in sampled])
 
 
 def _cells(lags: NDArray[np.int64], logprobs: NDArray[np.float32]) -> NDArray[np.intp]:

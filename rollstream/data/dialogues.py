@@ -2,10 +2,11 @@
 
 import re
 
+from rollstream.algorithms.prefixes import shared_length
 from rollstream.data.columns import Row
 from rollstream.data.examples import Dialogue, PlainText
 from rollstream.data.messages import ROLES, as_text, as_tools, field, is_transcript, link_calls
-from rollstream.data.prompts import add_suffix, shared_length, system_for
+from rollstream.data.prompts import add_suffix, system_for
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_data import DataSettings

@@ -1,7 +1,6 @@
 """Where a row has its prompt, and the messages that it becomes."""
 
-from collections.abc import Sequence
-
+from rollstream.algorithms.prefixes import shared_length
 from rollstream.data.columns import Row, require
 from rollstream.data.messages import (
     as_messages,
@@ -24,6 +23,14 @@ CONVERSATIONS = ("messages", "conversations")
 def prompt_messages(task: Task, settings: DataSettings) -> list[Message]:
     """Checks the row again, since an open ticket may be older than the recipe."""
     return prompt_in(task.row, settings.of_set(task.dataset))
+
+
+def prompt_if_any(task: Task, settings: DataSettings) -> list[Message] | None:
+    """An agent's row need not have one."""
+    try:
+        return prompt_messages(task, settings)
+    except InputError:
+        return None
 
 
 def prompt_in(row: Row, settings: DataSettings) -> list[Message]:
@@ -77,11 +84,6 @@ def without_last_reply(messages: list[Message]) -> list[Message]:
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1
     return messages[:end]
-
-
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
 
 
 def system_for(messages: list[Message], system: str | None) -> list[Message]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.algorithms.prefixes import common_length
+
 ROOT = -1
 
 
@@ -16,12 +18,6 @@ class Run(NamedTuple):
     tokens: NDArray[np.int32]
     parent: int
     """The node that the first token follows, which may lie in the middle of another run."""
-
-
-def common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 class Trie:

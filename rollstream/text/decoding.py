@@ -1,11 +1,11 @@
 """Shows token ids as text, with `tokenizers` alone."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby, pairwise, takewhile
-from operator import eq
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import SupportsInt
 
+from rollstream.algorithms.prefixes import shared_length
 from rollstream.text.model_folder import read_tokenizer
 
 _MAX_WINDOW = 32  # tokens decoded together to place one of them
@@ -47,7 +47,7 @@ class Decoder:
         context = placed = offset = 0
         for end in range(1, len(ids)):
             added = self._text(ids[context:end])[len(self._text(ids[context:placed])) :]
-            agreed = sum(takewhile(bool, map(eq, added, whole[offset : offset + len(added)])))
+            agreed = shared_length(added, whole[offset : offset + len(added)])
             cuts.append(max(cuts[-1], offset + agreed))
             if (added and agreed == len(added)) or end - placed >= _MAX_WINDOW:
                 context, placed, offset = placed, end, offset + len(added)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.model.trie import Trie, common_length
+from rollstream.algorithms.prefixes import common_length
+from rollstream.model.trie import Trie
 
 
 class Prefill(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollstream.model.trie import common_length
+from rollstream.algorithms.prefixes import common_length
 
 
 @dataclass(frozen=True, eq=False)

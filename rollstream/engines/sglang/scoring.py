@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.algorithms.paths import path_to
 from rollstream.engines.sglang.api import Api, Refused, ServerDown
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.rollouts import Trajectory
@@ -49,10 +50,7 @@ def _branches(trajectory: Trajectory, first: int) -> list[Branch]:
     branches = []
     # Children come after their parents, so the last that is unscored has none below it.
     while unscored:
-        path = [max(unscored)]
-        while parents[path[-1]] >= 0:
-            path.append(parents[path[-1]])
-        path.reverse()
+        path = path_to(max(unscored), parents)
         starts = accumulate((len(segments[index].tokens) for index in path), initial=0)
         own = [(i, start) for i, start in zip(path, starts, strict=False) if i in unscored]
         unscored.difference_update(path)
