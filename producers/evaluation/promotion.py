@@ -78,7 +78,7 @@ class _Promoter:
         while True:
             await self._orders.poll(_POLL_SECONDS)
             await follower.catch_up()
-            served = self._orders.served.version if self._orders.served else 0
+            served = self._orders.served_version
             if follower.newest >= max(served, follower.loaded) + self._recipe.promotion.every:
                 await follower.load_newest(self._judge)
 
@@ -106,10 +106,9 @@ class _Promoter:
         await self._log.report(ROLE, "notice", verdict)
 
     async def _served_reward(self) -> float:
-        served = self._orders.served
-        version = served.version if served else 0
+        version = self._orders.served_version
         if self._served is None or self._served[0] != version:
-            self._served = version, await self._score(served)
+            self._served = version, await self._score(self._orders.served)
         return self._served[1]
 
     async def _score(self, stored: StoredVersion | None) -> float:

@@ -56,6 +56,10 @@ class Orders:
         return self.promoted[-1] if self.promoted else None
 
     @property
+    def served_version(self) -> int:
+        return self.served.version if self.served else 0
+
+    @property
     def best(self) -> Evaluation | None:
         return next((each for each in reversed(self.evaluations) if each.uri), None)
 

@@ -3,7 +3,7 @@
 import asyncio
 import resource
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from itertools import accumulate, groupby, pairwise
 from typing import NoReturn
@@ -70,7 +70,7 @@ class SGLangEngine:
     async def load(self, weights: StoredVersion) -> None:
         """Followers do the loading. From now on, only servers with this version are used."""
         router, wait = self.router, self._recipe.sglang.wait
-        promoted = self._recipe.gateway is not None and self._recipe.gateway.serve == "promoted"
+        promoted = self._recipe.promotes
         before = set(router.versions)
 
         def arrived() -> bool:
@@ -133,22 +133,7 @@ class SGLangEngine:
         }
         body |= routes.request(server) if routes else {}
         reply = Reply(server.api, self.router.run, server.version)
-        shown, stopped = 0, False
-        try:
-            async with aclosing(server.api.generate(body)) as events:
-                async for event in events:
-                    reply.take(event)
-                    while shown < len(reply.tokens) and not stopped:
-                        shown += 1
-                        stopped = bool(watch and watch(reply.tokens[shown - 1].id))
-                    # Across an update, only the end of the stream tells each token's version.
-                    if stopped and reply.tokens[shown - 1].version is not None:
-                        break
-        except ServerDown:
-            if not stopped:
-                raise
-        finally:
-            tokens += reply.tokens[:shown]
+        stopped = await _receive(server.api.generate(body), reply, watch, tokens)
         if routes:
             # An abort may come between a token and its route.
             with suppress(RunFailed) if reply.finish == "abort" else nullcontext():
@@ -203,6 +188,29 @@ class SGLangEngine:
         # A seed slows sampling, but a deterministic server would give all requests the same one.
         parameters |= {"sampling_seed": sampling.seed % 2**63} if seeded else {}
         return parameters | ({"ebnf": sampling.grammar} if sampling.grammar else {})
+
+
+async def _receive(
+    events: AsyncGenerator[Json], reply: Reply, watch: Watch | None, tokens: list[Token]
+) -> bool:
+    """Adds what the watch has seen to `tokens`, also when it fails. True if the watch ended it."""
+    shown, stopped = 0, False
+    try:
+        async with aclosing(events):
+            async for event in events:
+                reply.take(event)
+                while shown < len(reply.tokens) and not stopped:
+                    shown += 1
+                    stopped = bool(watch and watch(reply.tokens[shown - 1].id))
+                # Across an update, only the end of the stream tells each token's version.
+                if stopped and reply.tokens[shown - 1].version is not None:
+                    break
+    except ServerDown:
+        if not stopped:
+            raise
+    finally:
+        tokens += reply.tokens[:shown]
+    return stopped
 
 
 def _segments(tokens: list[Token], sampling: Sampling) -> list[Segment]:

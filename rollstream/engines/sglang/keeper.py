@@ -95,11 +95,10 @@ class Keeper:
 
     async def _serve(self, abilities: Abilities) -> None:
         self._abilities, self._version = abilities, None
-        gateway = self._recipe.gateway
-        promoted = gateway is not None and gateway.serve == "promoted"
+        follow = self._follow_orders if self._recipe.promotes else self._follow_newest
         try:
             async with asyncio.TaskGroup() as chores:
-                chores.create_task(self._follow_orders() if promoted else self._follow_newest())
+                chores.create_task(follow())
                 chores.create_task(self._watch())
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
@@ -121,7 +120,7 @@ class Keeper:
             while True:
                 served = orders.served
                 try:
-                    if self._version != (served.version if served else 0):
+                    if self._version != orders.served_version:
                         await self._load(served and await fetch_promoted(self._recipe, served))
                 except WeightsUnreadable as error:
                     await self._make_do(error)
