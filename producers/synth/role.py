@@ -17,11 +17,12 @@ from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.synth.dialogues import Dialogues
 from rollstream.producers.synth.novelty import Likeness
 from rollstream.producers.synth.pipeline import Pipeline
-from rollstream.producers.synth.results import describe_yield
+from rollstream.producers.synth.results import Item, describe_yield
 from rollstream.producers.synth.steering import PassRate
 from rollstream.producers.synth.steps import Data, Steps
 from rollstream.producers.synth.task_check import digest_of
 from rollstream.producers.synth.writer import Writer
+from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.synthesis import Synthesis
@@ -43,46 +44,58 @@ async def run_synth(
     logged = [e.record async for e in log.scan(Topic.SYNTH) if isinstance(e.record, Synthesis)]
     steps = Steps(logged, partial(log.write, Topic.SYNTH), settings.concurrency)
     async with AsyncExitStack() as stack:
-        speakers = Speakers(recipe, stack)
-        environment = await stack.enter_async_context(Environment.open(recipe, speakers))
-        try:
-            async with environment.world(_NO_TASK) as world:
-                state = await world.state()
-            held_out = await _held_out(recipe, environment, digest_of(state), settings.similarity)
-        except NotThePolicy as error:
-            raise InputError(
-                f"synth needs an environment that starts with any task: {error}"
-            ) from None
-        if state is None or not world.tools:
-            raise InputError("synth needs an environment that has tools, and a `state` to check")
-        writer = Writer(
-            await speakers.get("synth.writer"), world.instructions, world.tools, settings.brief
-        )
-        agent = await speakers.get("synth.agent" if settings.agent else "synth.writer")
-        dialogues = Dialogues(environment, agent, writer, recipe.reward.solved_at)
-        pipeline = Pipeline(recipe, steps, dialogues, state, held_out)
+        pipeline, held_out, tools = await _assemble(recipe, steps, stack)
         finished = sum(record.stage == "yield" for record in logged)
         for number in range(1, max(settings.rounds, finished) + 1):
             say(describe_yield(number, (await pipeline.next_round(pass_rates)).counts))
-            # Against today's held-out tasks, which may be others than when a round was made.
-            kept = [
-                item
-                for each in pipeline.rounds
-                for item in each.items
-                if not (
-                    item.why_dropped(settings.keep_unsolved)
-                    or held_out.twin_of(item.row, item.change)
-                )
-            ]
-            shown = [
-                {"id": each.item, "messages": each.data["messages"], "tools": world.tools}
-                for item in kept
-                for each in item.good_dialogues()
-            ]
+            kept = _kept(pipeline, held_out, settings.keep_unsolved)
+            shown = _demonstrations(kept, tools)
             if number >= finished:
                 _write_rows(recipe.run.folder / RL_FILE, (item.row for item in kept))
                 _write_rows(recipe.run.folder / SFT_FILE, shown)
     return len(kept), len(shown)
+
+
+async def _assemble(
+    recipe: Recipe, steps: Steps, stack: AsyncExitStack
+) -> tuple[Pipeline, Likeness, list[Tool]]:
+    """With the held-out tasks and the environment's tools."""
+    settings = recipe.synth
+    assert settings is not None
+    speakers = Speakers(recipe, stack)
+    environment = await stack.enter_async_context(Environment.open(recipe, speakers))
+    try:
+        async with environment.world(_NO_TASK) as world:
+            state = await world.state()
+        held_out = await _held_out(recipe, environment, digest_of(state), settings.similarity)
+    except NotThePolicy as error:
+        raise InputError(f"synth needs an environment that starts with any task: {error}") from None
+    if state is None or not world.tools:
+        raise InputError("synth needs an environment that has tools, and a `state` to check")
+    writer = Writer(
+        await speakers.get("synth.writer"), world.instructions, world.tools, settings.brief
+    )
+    agent = await speakers.get("synth.agent" if settings.agent else "synth.writer")
+    dialogues = Dialogues(environment, agent, writer, recipe.reward.solved_at)
+    return Pipeline(recipe, steps, dialogues, state, held_out), held_out, world.tools
+
+
+def _kept(pipeline: Pipeline, held_out: Likeness, keep_unsolved: bool) -> list[Item]:
+    """Against today's held-out tasks, which may be others than when a round was made."""
+    return [
+        item
+        for each in pipeline.rounds
+        for item in each.items
+        if not (item.why_dropped(keep_unsolved) or held_out.twin_of(item.row, item.change))
+    ]
+
+
+def _demonstrations(items: list[Item], tools: list[Tool]) -> list[Data]:
+    return [
+        {"id": each.item, "messages": each.data["messages"], "tools": tools}
+        for item in items
+        for each in item.good_dialogues()
+    ]
 
 
 async def _held_out(
