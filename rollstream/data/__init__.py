@@ -1,8 +1,7 @@
 """Reading the user's data: files become rows, and rows become prompts or examples."""
 
 from rollstream.data.layouts import demonstration, preference
-from rollstream.data.loading import evaluation_tasks, load_tasks, training_tasks
-from rollstream.data.order import task_index
+from rollstream.data.loading import evaluation_tasks, training_tasks
 from rollstream.data.prompts import prompt_messages
 from rollstream.data.tasks import Tasks
 
@@ -10,9 +9,7 @@ __all__ = [
     "Tasks",
     "demonstration",
     "evaluation_tasks",
-    "load_tasks",
     "preference",
     "prompt_messages",
-    "task_index",
     "training_tasks",
 ]

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from functools import lru_cache
 from math import lcm
 
 import numpy as np
@@ -12,18 +11,10 @@ from numpy.typing import NDArray
 Indices = NDArray[np.intp]
 
 
-def task_index(seed: int, number: int, count: int) -> int:
-    """Which of `count` rows ticket `number` gets. Each epoch is a fresh shuffle of all rows."""
-    epoch, position = divmod(number, count)
-    return int(_recent_shuffle(seed, epoch, count)[position])
-
-
-def shuffle(seed: int, epoch: int, count: int, dataset: str | None = None) -> Indices:
+def shuffle(seed: int, epoch: int, count: int, dataset: str | None) -> Indices:
+    """Each epoch is a fresh shuffle of all of a set's rows."""
     label = f"{seed}:{epoch}" if dataset is None else f"{seed}:{epoch}:{dataset}"
     return np.argsort(_keys(label, count), kind="stable")
-
-
-_recent_shuffle = lru_cache(maxsize=2)(shuffle)
 
 
 def whose_turn(weights: Sequence[int], number: int) -> tuple[int, int]:

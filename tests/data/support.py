@@ -1,5 +1,6 @@
 import json
 
+from rollstream.data import training_tasks
 from rollstream.schemas.recipe import Recipe
 
 
@@ -12,6 +13,14 @@ def recipe_of(algorithm="grpo", *, seed=0, max_rows=None, **data):
         reward={} if offline else {"function": "module:reward"},
         eval={"max_rows": max_rows},
         data=data,
+    )
+
+
+def load_tasks(data, *, prompted=True):
+    """As a run would: with a reward, or else with an agent, which is handed its rows unread."""
+    role = {"reward" if prompted else "agent": {"function": "module:function"}}
+    return training_tasks(
+        Recipe(run={"name": "run"}, model={"path": "org/model"}, data=data, **role)
     )
 
 

@@ -12,16 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.data import (
-    demonstration,
-    evaluation_tasks,
-    load_tasks,
-    prompt_messages,
-    training_tasks,
-)
+from rollstream.data import demonstration, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_data import DataSettings
-from tests.data.support import chat, recipe_of, write_jsonl
+from tests.data.support import chat, load_tasks, recipe_of, write_jsonl
 
 ROWS = [
     {"prompt": 'José, "hi";\nbye', "answer": 5, "id": "007"},

@@ -1,8 +1,9 @@
 import pytest
 
-from rollstream.data import hub, load_tasks
+from rollstream.data import hub
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_data import DataSettings
+from tests.data.support import load_tasks
 from tests.text.mock_hub import MockHub
 
 CARD = b"""---
@@ -17,10 +18,12 @@ SUMS = {"README.md": CARD, "a.jsonl": b'{"prompt": "1+1"}\n', "b.jsonl": b'{"pro
 SETUP = """
 import datasets
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
-from rollstream.data import load_tasks
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.data import training_tasks
+from rollstream.schemas.recipe import Recipe
 def load(name, subset=None):
-    return [(t.source, t.row) for t in load_tasks(DataSettings(train=name, subset=subset))]
+    rest = {"run": {"name": "run"}, "model": {"path": "org/model"}, "reward": {"function": "m:f"}}
+    tasks = training_tasks(Recipe(data={"train": name, "subset": subset}, **rest))
+    return [(t.source, t.row) for t in tasks]
 """
 
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.cli.running import fingerprints
-from rollstream.data import evaluation_tasks, prompt_messages, task_index, training_tasks
-from rollstream.data.order import whose_turn
+from rollstream.data import evaluation_tasks, prompt_messages, training_tasks
+from rollstream.data.order import shuffle, whose_turn
 from rollstream.schemas.errors import InputError
 from tests.data.support import chat, recipe_of, write_jsonl
 
@@ -28,7 +28,8 @@ def prompts(tasks):
 def test_one_set_keeps_the_order_of_stored_runs(rows):
     tasks = training_tasks(recipe_of(train=rows("a", 7)))
     for seed, number in ((seed, n) for seed in (0, 9) for n in (*range(20), 10**12)):
-        assert tasks.for_ticket(seed, number) == tasks[task_index(seed, number, 7)]
+        epoch, position = divmod(number, 7)
+        assert tasks.for_ticket(seed, number) == tasks[shuffle(seed, epoch, 7, None)[position]]
 
 
 def test_tasks_are_a_sequence_of_all_sets(rows):

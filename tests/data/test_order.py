@@ -1,7 +1,23 @@
+from functools import lru_cache
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.data import task_index
+from rollstream.data.spool import Spool, encode_row
+from rollstream.data.tasks import Tasks, TaskSet
+
+
+@lru_cache(maxsize=1)
+def numbered_rows(count):
+    spool = Spool()
+    for index in range(count):
+        spool.append(encode_row({"index": index}), f"rows:{index}")
+    spool.flush()
+    return Tasks([TaskSet(None, spool)])
+
+
+def task_index(seed, number, count):
+    return numbered_rows(count).for_ticket(seed, number).row["index"]
 
 
 def epoch(seed, number, count):

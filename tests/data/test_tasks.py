@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.data import limits, load_tasks, prompt_messages
+from rollstream.data import limits, prompt_messages
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe_data import DataSettings
+from tests.data.support import load_tasks
 
 ROWS = [{"prompt": "José\u2028?", "answer": 2}, {"prompt": "2 + 2", "answer": "4"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

@@ -5,12 +5,12 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from rollstream.data import load_tasks
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.schemas.recipe_keys import KEYS, SET_KEYS
 from rollstream.schemas.recipe_reference import reference
 from rollstream.schemas.recipe_schema import recipe_schema
+from tests.data.support import load_tasks
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
