@@ -16,7 +16,7 @@ from rollstream.store.manifest import Manifest
 _NAME = re.compile(r"v(\d+)-[0-9a-f]{8}")
 
 
-class Shelf(ABC):
+class Folders(ABC):
     """One folder for each attempt at a version."""
 
     root: Path | str
@@ -52,7 +52,7 @@ class Shelf(ABC):
 
 
 @dataclass(frozen=True)
-class VersionFolders(Shelf):
+class VersionFolders(Folders):
     root: Path
 
     def new(self, version: int) -> Path:
@@ -77,7 +77,7 @@ class VersionFolders(Shelf):
 
 
 @dataclass(frozen=True)
-class StoreFolders(Shelf):
+class StoreFolders(Folders):
     root: str
     bucket: Bucket
 

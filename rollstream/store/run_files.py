@@ -8,7 +8,7 @@ from pathlib import Path
 from rollstream.schemas.errors import RollstreamError, WeightsGone
 from rollstream.schemas.events import Checkpoint, StoredVersion
 from rollstream.store.disk import flush, require_room
-from rollstream.store.folders import Shelf, checkpoint_folders, promoted_folders, weight_folders
+from rollstream.store.folders import Folders, checkpoint_folders, promoted_folders, weight_folders
 
 
 class RunFiles:
@@ -20,9 +20,9 @@ class RunFiles:
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder
         self.place = str(run_folder)
-        self.weights: Shelf = weight_folders(run_folder)
-        self.checkpoints: Shelf = checkpoint_folders(run_folder)
-        self.promoted: Shelf = promoted_folders(run_folder)
+        self.weights: Folders = weight_folders(run_folder)
+        self.checkpoints: Folders = checkpoint_folders(run_folder)
+        self.promoted: Folders = promoted_folders(run_folder)
 
     def prepare(self) -> None:
         """Before a run's first version."""

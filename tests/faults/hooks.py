@@ -123,7 +123,7 @@ def install(role):
 def hook_storage(reach):
     from rollstream.store import bucket, folders, tensors
 
-    save_file, delete_below = tensors.save_file, folders.Shelf.delete_below
+    save_file, delete_below = tensors.save_file, folders.Folders.delete_below
 
     def save_in_two_halves(content, path, metadata):
         reach("before_storing")
@@ -143,7 +143,7 @@ def hook_storage(reach):
 
     bucket.Bucket.put = put_and_stop
     tensors.save_file = save_in_two_halves
-    folders.Shelf.delete_below = delete
+    folders.Folders.delete_below = delete
 
 
 def around(owner, name, before=lambda *_: None, after=lambda *_: None):
