@@ -59,7 +59,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-EXTRAS_base := hub
+EXTRAS_base := hub,openai
 EXTRAS_dev := all,ray,dev
 EXTRAS_bench := hub,s3,bench
 

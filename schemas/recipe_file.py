@@ -1,5 +1,6 @@
 """Loads a recipe from its YAML file and the command line's overrides."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from rollstream.schemas.user_input import one_line
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    if os.path.isfile(inside := path / "recipe.yaml"):
+        raise InputError(f"{path} is a folder: did you mean {inside}?")
     whole_file = Place(str(path), in_file=True)
     settings = read_file(path)
     for override in overrides:

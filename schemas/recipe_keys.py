@@ -13,6 +13,12 @@ from rollstream.schemas.recipe_data import SetSettings
 from rollstream.schemas.user_input import nearest, one_line
 
 MIX = "data.mix"
+# What other libraries call our keys.
+_ELSEWHERE = {
+    "learning_rate": "lr",
+    "num_generations": "group_size",
+    "batch_size": "groups_per_step",
+}
 _IN_A_SET = re.compile(r"(data\.mix\.[^\W_][\w-]{0,63})(?:\.(.+))?")
 
 
@@ -89,7 +95,7 @@ def unknown_key(name: str) -> str:
         return _unknown_in_the_mix(name)
     block, _, last = name.rpartition(".")
     siblings = {key.rpartition(".")[2]: key for key in KEYS if key.rpartition(".")[0] == block}
-    meant = [key for key in KEYS if key.rpartition(".")[2] == last]
+    meant = [key for key in KEYS if key.rpartition(".")[2] == _ELSEWHERE.get(last, last)]
     # A key of a block that is off by default is the less likely one.
     meant = [k for k in meant if not any(map(_off_by_default, blocks_around(k)))] or meant
     if not meant and (sibling := nearest(last, siblings)):

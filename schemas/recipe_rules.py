@@ -118,7 +118,10 @@ def _offline(recipe: "Recipe") -> Iterator[str]:
     for key in ("kl_weight", "entropy_bonus", "m2_threshold", "function", "mask_function"):
         for_rl[f"loss.{key}"] = getattr(loss, key)
     for key in (key for key, value in for_rl.items() if value):
-        yield f"algorithm {recipe.algorithm} trains on the data's own replies: unset {key}"
+        yield (
+            f"algorithm {recipe.algorithm} trains on the data's own replies: unset {key}, or for "
+            "RL set algorithm=grpo and a train.lr to suit"
+        )
     if recipe.rollout.group_size != 1 + recipe.on_pairs:
         yield f"algorithm {recipe.algorithm} samples nothing: unset rollout.group_size"
     if recipe.rollout.engine != "local":

@@ -21,7 +21,8 @@ def parse(argv: list[str]) -> dict[str, object]:
     # Overrides may stand before and after options, which argparse alone does not allow.
     options, rest = parser.parse_known_args(argv)
     if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        hint = ". A recipe's key is set as in train.steps=3" if "overrides" in options else ""
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
     if rest:
         options.overrides += rest
     return vars(options)
@@ -29,7 +30,9 @@ def parse(argv: list[str]) -> dict[str, object]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "rollstream", description="Asynchronous reinforcement learning for LLM agents, on Kafka."
+        "rollstream",
+        description="Asynchronous reinforcement learning for LLM agents, on Kafka.",
+        epilog="To begin: rollstream init mine && rollstream up mine/recipe.yaml",
     )
     parser.add_argument("--version", action="version", version=f"rollstream {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -47,9 +50,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_starting_commands(add: Add) -> None:
-    init = add("init", "starter.command", "write a recipe, a reward and data to start from")
-    init.add_argument("folder", type=Path, metavar="DIR", help="where to write them")
+    init = add("init", "starter.command", "write a recipe, for a sample task or for your data")
+    init.add_argument("folder", type=Path, metavar="DIR", help="where to write it")
     init.add_argument("--data", type=Path, metavar="FILE", help="your own rows")
+    init.add_argument("--prompt", metavar="COLUMN", help="their prompts (default: found by name)")
+    init.add_argument("--answer", metavar="COLUMN", help="their answers (default: found by name)")
+    init.add_argument(
+        "--own-reward", action="store_true", help="train on them by RL, with a reward.py to change"
+    )
     init.add_argument("--model", help="a hub name or a folder")
 
     areal = add("import-areal", "areal.command", "write the recipe that matches an AReaL config")
@@ -68,7 +76,7 @@ def _add_starting_commands(add: Add) -> None:
     _takes_recipe(up)
     up.add_argument("--fresh", action="store_true", help="set the old run aside and start over")
 
-    run = add("run", "running.role", "run one role of a run")
+    run = add("run", "running.role", "run a single role, on a host of its own")
     run.add_argument("role", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
     _takes_recipe(run, "a recipe file, or the folder of a run that is up")
 
@@ -90,7 +98,9 @@ def _add_watching_commands(add: Add) -> None:
     dashboard = add("dashboard", "dashboard.command", "serve a web page with curves and rollouts")
     _takes_run(dashboard)
     dashboard.add_argument("--port", type=_whole, help="default: 8500, or any if that is taken")
-    dashboard.add_argument("--host", default="127.0.0.1", help="any other needs the admin key")
+    dashboard.add_argument(
+        "--host", default="127.0.0.1", help="where to listen; off loopback, it needs the admin key"
+    )
     dashboard.add_argument("--compare", metavar="RUN", help="lay another run's curves over it")
 
     status = add("status", "watching.status", "show each role's health and lag, and the bottleneck")
@@ -164,7 +174,7 @@ def _add_result_commands(add: Add) -> None:
     )
     _takes_run(replay)
     replay.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="what a fork does otherwise"
+        "overrides", nargs="*", default=[], metavar="key=value", help="changes to a fork's recipe"
     )
     replay.add_argument("--into", metavar="NAME", help="fork a new run from the logged rollouts")
     replay.add_argument(
@@ -220,7 +230,9 @@ def _takes_recipe(command: argparse.ArgumentParser, summary: str = "a YAML file"
 
 
 def _takes_run(command: argparse.ArgumentParser) -> None:
-    command.add_argument("run", metavar="RUN", help="a run's folder, or its name with --bootstrap")
+    command.add_argument(
+        "run", metavar="RUN", help="a run's folder, or its name in runs/ or on --bootstrap"
+    )
     command.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
 
 

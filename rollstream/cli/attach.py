@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollstream.cli.lending import borrow, is_offered, lend
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.broker import BrokerInUse, embedded_broker
 from rollstream.cli.terminal import note
@@ -29,8 +30,13 @@ class AttachedRun:
 
 
 @asynccontextmanager
-async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
-    """`run` is a folder, or a name if a bootstrap address is given."""
+async def attach(
+    run: str, bootstrap: str | None, *, stays: bool = False
+) -> AsyncIterator[AttachedRun]:
+    """`run` is a folder, or a name if a bootstrap address is given.
+
+    A command that `stays` until it is interrupted lends a finished run's broker, and borrows none.
+    """
     if bootstrap is not None:
         async with RunLog.open(run, _named_cluster(bootstrap)) as log:
             start, _, _ = await read_control(log)
@@ -46,7 +52,7 @@ async def attach(run: str, bootstrap: str | None) -> AsyncIterator[AttachedRun]:
     async with AsyncExitStack() as stack:
         address, is_over = recipe.kafka.bootstrap, lambda: False
         if address is None:
-            address, is_over = await _reach_embedded(folder, stack)
+            address, is_over = await _reach_embedded(folder, stack, stays)
         cluster = Cluster.of(recipe.kafka, address)
         if recipe.kafka.bootstrap is None:
             cluster = cluster.patient()  # `up` may be restarting it
@@ -70,15 +76,27 @@ async def attach_journal(run: str, bootstrap: str | None) -> AsyncIterator[Journ
 
 
 async def _reach_embedded(
-    folder: RunFolder, stack: AsyncExitStack
+    folder: RunFolder, stack: AsyncExitStack, stays: bool
 ) -> tuple[str, Callable[[], bool]]:
-    """The broker of the `up` that has the folder, or else one of our own."""
+    """The broker of the `up` that has the folder, or one that is lent, or else one of our own."""
+    data = folder.kafka.absolute()
+
+    def can_borrow() -> bool:
+        return not stays and is_offered(data)
+
     while not (address := await folder.live_bootstrap()):
+        with ExitStack() as loan:
+            if can_borrow() and (address := loan.enter_context(borrow(data))):
+                stack.enter_context(loan.pop_all())
+                return address, lambda: True
         if sys.stderr.isatty():
             note("starting the run's own Kafka broker")
         with suppress(BrokerInUse):
-            own = embedded_broker(folder.kafka.absolute(), note, give_up=folder.is_up)
-            return (await stack.enter_async_context(own)).bootstrap, lambda: True
+            own = embedded_broker(data, note, give_up=lambda: folder.is_up() or can_borrow())
+            address = (await stack.enter_async_context(own)).bootstrap
+            if stays:
+                await stack.enter_async_context(lend(data, address))
+            return address, lambda: True
     return address, lambda: not folder.is_up()
 
 

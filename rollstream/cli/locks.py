@@ -1,8 +1,9 @@
 """File locks, which the system releases however their holder ends."""
 
+import asyncio
 import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 
@@ -16,3 +17,19 @@ def try_lock(path: Path, *, shared: bool = False) -> Iterator[bool]:
         except BlockingIOError:
             held = False
         yield held
+
+
+def is_locked(path: Path) -> bool:
+    """Whether anyone holds it alone. Asking takes a shared lock for an instant."""
+    with try_lock(path, shared=True) as free:
+        return not free
+
+
+@asynccontextmanager
+async def await_lock(path: Path) -> AsyncIterator[None]:
+    while True:
+        with try_lock(path) as held:
+            if held:
+                yield
+                return
+        await asyncio.sleep(0.05)

@@ -1,6 +1,7 @@
 """The `rollstream` command. Each command is imported only when it runs, to keep the rest quick."""
 
 import importlib
+import io
 import os
 import sys
 
@@ -12,6 +13,8 @@ _RUNS = ("running.up", "running.role", "running.synth", "replaying.replay")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal is no reason to fail
     sys.exit(run_command(sys.argv[1:]))
 
 

@@ -13,10 +13,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollstream.cli.locks import try_lock
+from rollstream.cli.locks import is_locked, try_lock
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.user_input import one_line
 from rollstream.store.disk import require_room, write_whole
 
 MAX_LOG_BYTES = 16 * 2**20
@@ -96,9 +97,10 @@ class RunFolder:
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest `up`, pointed at where the folder is now."""
         if not self.exists:
-            raise InputError(
-                f"{self.path} is not a run's folder: it has no recipe.json, or not yet"
-            )
+            why = "it has no recipe.json, or not yet" if self.path.exists() else "it does not exist"
+            runs = sorted(str(each.parent) for each in Path("runs").glob("*/recipe.json"))
+            others = f". The runs here: {one_line(', '.join(runs))}" if runs else ""
+            raise InputError(f"{self.path} is not a run's folder: {why}{others}")
         try:
             fields = self._read("recipe.json")["recipe"]
             fields["run"]["dir"] = self.path.absolute()
@@ -113,8 +115,7 @@ class RunFolder:
         self._write("run.json", {"name": name, "bootstrap": bootstrap, "pids": pids} | serving)
 
     def is_up(self) -> bool:
-        with try_lock(self.path / "lock", shared=True) as free:
-            return not free
+        return is_locked(self.path / "lock")
 
     async def live_bootstrap(self) -> str | None:
         """The broker's address, once a run that is up has one. None if the run is not up."""

@@ -183,3 +183,16 @@ async def test_tail_shows_the_last_records_with_escape_codes_as_text(log, make_r
     records = [json.loads(line) for line in as_json.splitlines()]
     assert [each.get("group") for each in records] == [*(f"g{n}" for n in range(21, 30)), None]
     assert (records[0]["detail"], records[-1]["type"]) == ("\x1b[2J\x9b\n", "unreadable")
+
+
+def test_a_near_miss_is_told_what_there_is(task):
+    for name in ("runs/first/recipe.json", "mine/recipe.yaml"):
+        (task / name).parent.mkdir(parents=True)
+        (task / name).write_text("{}")
+
+    def error(*arguments):
+        return rollstream(*arguments, cwd=task, code=2).stderr
+
+    assert "it does not exist. The runs here: runs/first" in error("status", "runs/frist")
+    assert "did you mean mine/recipe.yaml?" in error("up", "mine")
+    assert "as in train.steps=3" in error("up", "tiny.yaml", "--steps=3")

@@ -30,12 +30,12 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def started(rows, name="rows.jsonl", model=None):
+def started(rows, name="rows.jsonl", model=None, **flags):
     if name.endswith(".parquet"):
         pq.write_table(pa.Table.from_pylist(rows), name)
     else:
         Path(name).write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
-    init.command(Path("new/my task"), Path(name), model and str(model))
+    init.command(Path("new/my task"), Path(name), model and str(model), **flags)
     return load_recipe(Path("new/my task/recipe.yaml"))
 
 
@@ -89,6 +89,43 @@ def test_the_columns_pick_the_algorithm_and_check_passes(row, algorithm, tiny_mo
 def test_an_answer_that_is_no_number_among_numbers_is_pointed_out(odd, capsys):
     started(f"question,answer\na,1\nb,{odd}\nc,3\n", "sums.csv")
     assert f"such as {odd!r} in sums.csv:3" in capsys.readouterr().out
+
+
+def test_columns_of_any_name_can_be_picked(tiny_model):
+    table = "A title\n\nid,Ask,Gold,answer\n" + "1,what is 2 + 2?,4,see gold\n" * 3
+    recipe = started(table, "rows.csv", tiny_model, prompt="ask", answer="Gold")
+    (task, _) = training_tasks(recipe)
+    assert prompt_messages(task, recipe.data)[0]["content"].startswith("what is 2 + 2?")
+    assert maths.reward(task.row, turns("?", "4")) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "better", "worse"),
+    [
+        ({"question": "capital of india?", "Answer": "New Delhi"}, "It is New Delhi.", "Delhi"),
+        ({"prompt": "say hello"}, "hello", "hello to you"),
+    ],
+)
+def test_a_reward_of_the_users_own_is_written_and_works(row, better, worse, tiny_model):
+    recipe = started([row] * 3, model=tiny_model, own_reward=True)
+    reward, task = runpy.run_path("new/my task/reward.py")["reward"], training_tasks(recipe)[0]
+    assert recipe.algorithm == "grpo" and recipe.reward.function.endswith("task/reward.py:reward")
+    assert reward(task.row, turns("?", better)) > reward(task.row, turns("?", worse))
+    check.command(Path("new/my task/recipe.yaml"), [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({}, "with --prompt COLUMN and --answer COLUMN"),
+        ({"prompt": "de", "answer": "fr"}, "no column 'fr' for the answer.*'de', 'en'"),
+        ({"prompt": "de", "answer": "DE"}, "the same column"),
+        ({"own_reward": True}, "RL needs a prompt"),
+    ],
+)
+def test_flags_that_do_not_fit_the_file(flags, message):
+    with pytest.raises(InputError, match=message):
+        started([{"de": "ja", "en": "yes"}] * 2, **flags)
 
 
 def test_an_instruction_keeps_its_context():
@@ -156,3 +193,9 @@ def test_from_a_table_to_a_conversation(tmp_path, tiny_model):
     assert len(rows) == 3 * 22
     assert {(row["outcome"], row["completion"]) for row in rows} == {("trained", "yes<end>")}
     assert all(json.loads(row["task"])["Question"] in row["prompt"] for row in rows)
+
+
+def test_a_terminal_that_takes_only_ascii(tmp_path):
+    Path("rows.csv").write_text("prompt,answer,Größe\n" + "1 + 1?,2,3\n" * 3)
+    env = {"PYTHONIOENCODING": "ascii"}
+    assert r"Gr\xf6" in rollstream("init", "a", "--data", "rows.csv", cwd=tmp_path, env=env).stdout

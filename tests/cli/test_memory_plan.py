@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from rollstream.cli.checking import check
 from rollstream.cli.checking import layout as layout_check
@@ -24,33 +23,11 @@ from rollstream.model.loading import trained_parameters
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from tests.support.architectures import write_model
+from tests.support.large import CONFIGS
 from tests.support.records import recipe
 
 LARGE = Path(__file__).parents[2] / "examples/large"
 SMALL, HUGE = "7b-on-8-gpus", "qwen3-235b-on-80-gpus"
-CONFIGS = {
-    "Qwen/Qwen2.5-7B-Instruct": AutoConfig.for_model(
-        "qwen2",
-        num_hidden_layers=28,
-        hidden_size=3584,
-        intermediate_size=18944,
-        num_attention_heads=28,
-        num_key_value_heads=4,
-        vocab_size=152064,
-    ),
-    "Qwen/Qwen3-235B-A22B": AutoConfig.for_model(
-        "qwen3_moe",
-        num_hidden_layers=94,
-        hidden_size=4096,
-        num_attention_heads=64,
-        num_key_value_heads=4,
-        head_dim=128,
-        num_experts=128,
-        num_experts_per_tok=8,
-        moe_intermediate_size=1536,
-        vocab_size=151936,
-    ),
-}
 LAPTOP = Machine(memory=16 * GB)
 SERVER = Machine(memory=1000 * GB, gpu_memory=80 * GB)
 

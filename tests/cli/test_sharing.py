@@ -1,12 +1,15 @@
 """Several commands on one run folder, and a run without a dispatcher."""
 
 import asyncio
+from types import SimpleNamespace
 
 from rollstream.cli.attach import attach
-from rollstream.cli.locks import try_lock
+from rollstream.cli.locks import is_locked, try_lock
 from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running.broker import writable_log
 from rollstream.cli.running.progress import Progress
-from rollstream.schemas.events import Drop
+from rollstream.log.topics import Topic
+from rollstream.schemas.events import Drop, Metric
 from tests.support.records import recipe
 
 
@@ -35,3 +38,41 @@ def test_a_run_whose_outside_groups_are_all_dropped_says_so(capsys):
         progress.show(Drop(group=name, stage="masker", reason="stale", detail="too old"))
     (line,) = capsys.readouterr().out.splitlines()
     assert "3 groups were dropped in a row (stale): too old. Raise staleness.max_lag" in line
+
+
+async def test_a_command_that_stays_lends_its_broker_and_outlasts_the_borrower(make_recipe):
+    embedded = make_recipe(kafka={"bootstrap": None})
+    folder = RunFolder(embedded.run.folder)
+    async with writable_log(embedded, folder.kafka, print) as (log, _):
+        await log.report("trainer", "notice", "hello")
+    folder.save_recipe(embedded)
+    (folder.kafka / "offer").write_text("127.0.0.1:1")  # as a lender that was killed leaves it
+
+    async def stay():
+        async with attach(str(folder.path), None, stays=True):
+            await asyncio.Event().wait()
+
+    lender = asyncio.create_task(stay())
+    while not is_locked(folder.kafka / "lock"):
+        await asyncio.sleep(0.01)
+    async with asyncio.timeout(120), attach(str(folder.path), None) as run:
+        lender.cancel()
+        assert not (await asyncio.wait([lender], timeout=2))[0]
+        assert len([entry async for entry in run.log.scan(Topic.METRICS)]) == 1
+        assert run.is_over()
+    await asyncio.wait([lender])
+    assert not is_locked(folder.kafka / "lock")
+
+
+def test_a_long_silence_is_broken_once_a_minute(monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("rollstream.cli.running.progress.time", clock)
+    now = 0
+    progress = Progress(recipe(data={"train": "a.jsonl"}, reward={"function": "a.py:f"}))
+    for now in range(0, 150, 3):  # noqa: B007
+        progress.show(Metric(role="trainer", name="heartbeat"))
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.partition(":")[0] for line in lines] == [
+        "[  63.0 s] still going",
+        "[ 126.0 s] still going",
+    ]

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 import pytest
@@ -155,13 +155,25 @@ async def test_a_rating_needs_the_admin_key(log, make_recipe, chat_model):
         gateway.key = await gateway.new_key("agent")
         await gateway.say(user(HOSTILE))
         await expect(page.locator("#conversations pre").first).to_have_text(f"user: {SPELLED}")
+        await page.click("text=Good")
         for key in (gateway.key, ADMIN):
-            await page.click("text=Good")
+            await expect(page.locator("#trouble")).to_contain_text("in the file admin.key")
             await page.fill("[name=key]", key)
             await page.click("text=/^Use$/")
+        await expect(page.locator("#conversations")).to_contain_text("rated 1")
         await page.click("text=Bad")
         await expect(page.locator("#conversations")).to_contain_text("rated -1")
-    assert [e.reward for e in await records(log, Topic.TURNS) if e.type == "rating"] == [-1]
+    assert [e.reward for e in await records(log, Topic.TURNS) if e.type == "rating"] == [1, -1]
+
+
+async def test_a_page_that_outlives_its_server_says_how_to_see_the_run(log, recipe):
+    async with AsyncExitStack() as server:
+        url = await server.enter_async_context(serve([AttachedRun(log, recipe)], "127.0.0.1", 0))
+        async with open_page(url) as page:
+            await expect(page.locator("#name")).to_have_text(log.name)
+            await server.aclose()
+            await expect(page.locator("#trouble")).to_contain_text(f"dashboard {log.name}")
+            await expect(page.locator("#flow")).to_have_css("opacity", "0.45")
 
 
 async def test_who_may_read(log, recipe):

@@ -110,6 +110,7 @@ def test_files_as_windows_saves_them(load, encoding):
         ("trian:\n  lr: 1\n", ":3: unknown key 'trian': did you mean train?"),
         ("train:\n  step: 1\n", ":4: unknown key 'train.step': did you mean train.steps?"),
         ("train:\n  group_size: 4\n", "did you mean rollout.group_size?"),
+        ("train:\n  learning_rate: 1\n", "did you mean train.lr?"),
         ("lr: 1\n", "did you mean train.lr?"),
         ("advantage:\n  reward_norm:\n    meanlevel: group\n", "advantage.reward_norm.mean_level?"),
         ("masker:\n  xyzzy: 1\n", "masker takes score"),

@@ -62,3 +62,30 @@ def write_vision_model(folder):
     torch.manual_seed(0)
     Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
     return folder
+
+
+def write_smol_vision_model(folder):
+    """An Idefics3, as SmolVLM is. It cuts an image into tiles, unless told not to."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_tiny_model(folder))
+    names = ["image", "fake_token_around_image", "global-img", "end_of_utterance"]
+    tokenizer.add_tokens([f"<{name}>" for name in names], special_tokens=True)
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+    transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessor(**sizes),
+        tokenizer,
+        image_seq_len=4,
+        chat_template=TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>"),
+    ).save_pretrained(folder)
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.Idefics3Config(
+        text_config=SETTINGS | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        vision_config=tower | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=SETTINGS["pad_token_id"],
+    )
+    torch.manual_seed(0)
+    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    return folder

@@ -1,5 +1,6 @@
 """`rollstream check`: validates a recipe and its data, and prints the plan."""
 
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from rollstream.cli.checking.agents import describe_agents
 from rollstream.cli.checking.cluster import check_cluster
 from rollstream.cli.checking.examples import describe_rows
 from rollstream.cli.checking.preflight import Inputs, check_user_code, model_paths, read_inputs
+from rollstream.cli.checking.synthesis import check_synthesis, describe_synthesis
 from rollstream.cli.hosts.schedulers import Launcher, local_seats
 from rollstream.cli.running.launch import process_counts
 from rollstream.cli.terminal import clip, note, say
@@ -28,6 +30,21 @@ from rollstream.text.model_files import fetch_model
 
 def command(path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(path, overrides)
+    if recipe.synth:
+        check_synthesis(recipe)
+        _show(describe_synthesis(recipe, recipe.synth).items())
+    else:
+        _check_training(recipe)
+    check_cluster(recipe)
+    say("the recipe is valid")
+
+
+def _show(lines: Iterable[tuple[str, str]]) -> None:
+    for label, text in lines:
+        say(f"{label:<10} {text}")
+
+
+def _check_training(recipe: Recipe) -> None:
     inputs = read_inputs(recipe)
     check_user_code(recipe)
     for model in model_paths(recipe):
@@ -35,13 +52,9 @@ def command(path: Path, overrides: list[str]) -> None:
             fetch_model(model)
     device = _device(recipe)
     prompts, longest = _prompts(recipe, inputs)
-    for label, text in (_plan(recipe, inputs) | device | prompts).items():
-        say(f"{label:<10} {text}")
+    _show((_plan(recipe, inputs) | device | prompts).items())
     _show_memory(recipe, _longest_rollout(recipe, inputs, longest))
-    for line in Launcher(recipe).placement():
-        say(f"{'placement':<10} {line}")
-    check_cluster(recipe)
-    say("the recipe is valid")
+    _show(("placement", line) for line in Launcher(recipe).placement())
 
 
 def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
@@ -142,8 +155,7 @@ def _show_memory(recipe: Recipe, length: int) -> None:
         lines, warnings = [f"not planned: {one_line(str(error), 300)}"], []
     else:
         lines.insert(0, f"estimated for rollouts of up to {length:,} tokens")
-    for line in lines:
-        say(f"{'memory':<10} {line}")
+    _show(("memory", line) for line in lines)
     for warning in warnings:
         note(f"warning: {warning}")
 

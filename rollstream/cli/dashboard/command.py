@@ -28,11 +28,11 @@ async def _show(names: list[str], bootstrap: str | None, host: str, port: int | 
     announced = False
     while True:
         async with AsyncExitStack() as stack:
-            runs = [await stack.enter_async_context(attach(name, bootstrap)) for name in names[:1]]
+            runs = [await stack.enter_async_context(attach(names[0], bootstrap, stays=True))]
             for name in names[1:]:
                 if find_folder(name).path.resolve() == runs[0].recipe.run.folder.resolve():
                     raise InputError("--compare takes another run than the one that is shown")
-                runs.append(await stack.enter_async_context(attach(name, bootstrap)))
+                runs.append(await stack.enter_async_context(attach(name, bootstrap, stays=True)))
             url = await stack.enter_async_context(serve(runs, host, port))
             if not announced:
                 _announce(runs[0], url, host)

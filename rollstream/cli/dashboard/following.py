@@ -14,7 +14,7 @@ from rollstream.schemas.events import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Trajectory
 
 # A drop is placed among the steps, so those come first. What takes longest comes last.
-TOPICS = (Topic.METRICS, Topic.DROPS, Topic.WEIGHTS, Topic.TASKS, Topic.TRAJECTORIES, Topic.SAMPLES)
+TOPICS = (Topic.METRICS, Topic.WEIGHTS, Topic.DROPS, Topic.TASKS, Topic.TRAJECTORIES, Topic.SAMPLES)
 _BETWEEN_PAUSES = 32
 _IDLE_SECONDS = 1
 

@@ -17,6 +17,7 @@ from rollstream.cli.dashboard.view import View
 from rollstream.cli.run_folder import RunFolder
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.keys import (
+    ADMIN_KEY_FILE,
     ADMIN_KEY_VARIABLE,
     admin_key,
     digest_of,
@@ -27,6 +28,10 @@ from rollstream.schemas.addresses import is_loopback, local_url
 from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError
 from rollstream.schemas.recipe import Recipe
 
+_NEEDS_KEY = (
+    f"this needs the run's admin key, not an agent's: it is in the file {ADMIN_KEY_FILE} of the "
+    f"run's folder, unless {ADMIN_KEY_VARIABLE} or gateway.admin_key sets it"
+)
 _PAGE = Path(__file__).with_name("page")
 USUAL_PORT = 8500
 _MAX_BODY_BYTES = 65_536
@@ -119,7 +124,7 @@ def _gate(key: str | None, is_private: bool) -> Any:
         if request.path.startswith("/api/") and (request.method == "POST" or not is_private):
             given = request.headers.get("Authorization", "").removeprefix("Bearer ")
             if key is None or not hmac.compare_digest(digest_of(given), digest_of(key)):
-                raise ApiError(401, "this needs the run's admin key")
+                raise ApiError(401, _NEEDS_KEY)
 
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:

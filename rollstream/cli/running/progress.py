@@ -22,18 +22,20 @@ from rollstream.schemas.recipe import Recipe
 # A healthy run drops groups for these reasons, so they are counted and not announced.
 _ROUTINE_DROPS = {"no_signal", "stale", "unrated", "forgotten"}
 _MAX_WARNINGS = 100
+_SILENT_SECONDS = 60
 
 
 class Progress:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._began = time.monotonic()
+        self._began = self._last_line = time.monotonic()
         self._reward_sum = self._rollouts = 0.0
         self._drops: Counter[str] = Counter()
         self._warned: set[str] = set()
 
     def milestone(self, text: str) -> None:
-        say(f"[{time.monotonic() - self._began:6.1f} s] {text}")
+        self._last_line = time.monotonic()
+        say(f"[{self._last_line - self._began:6.1f} s] {text}")
 
     def show(self, record: object) -> None:
         if isinstance(record, Drop):
@@ -74,6 +76,8 @@ class Progress:
                 self.milestone(f"sglang is ready at {metric.message}")
             case "ready":
                 self.milestone(f"{metric.role} is ready")
+            case "heartbeat" if self.recipe.data.has_tasks:
+                self._break_a_silence()
             case "notice":
                 self.milestone(f"{metric.role}: {metric.message}")
             case "evaluation" if metric.message:
@@ -86,9 +90,19 @@ class Progress:
                 self._reward_sum = self._rollouts = 0.0
                 self._drops.clear()
 
+    def _break_a_silence(self) -> None:
+        """Ever more rarely, so that a run with long steps is not drowned in it."""
+        now = time.monotonic()
+        if now - self._last_line > max(_SILENT_SECONDS, (now - self._began) / 4):
+            self.milestone(f"still going: `rollstream status {self._folder}` names the bottleneck")
+
+    @property
+    def _folder(self) -> str:
+        path = self.recipe.run.folder
+        return shlex.quote(min(os.path.relpath(path), str(path), key=len))
+
     def _on_gateway(self, url: str) -> None:
-        recipe, path = self.recipe, self.recipe.run.folder
-        folder = shlex.quote(min(os.path.relpath(path), str(path), key=len))
+        recipe, folder = self.recipe, self._folder
         waits = recipe.online or (recipe.agent and recipe.agent.remote)
         self.milestone(f"gateway is ready at {url}" + (", and waits for agents" if waits else ""))
         if waits and "gateway" not in self._warned:

@@ -1,24 +1,21 @@
 """`rollstream synth`: writes tasks and dialogues for an environment, round by round."""
 
-import asyncio
 import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from rollstream.cli.attach import attach
-from rollstream.cli.checking.agents import check_agents
+from rollstream.cli.checking.synthesis import check_synthesis, describe_synthesis
 from rollstream.cli.interrupts import first_to_end, run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.results.finished_rollouts import finished_rollouts
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.broker import writable_log
-from rollstream.cli.terminal import note, say
-from rollstream.data import evaluation_tasks
+from rollstream.cli.terminal import say
 from rollstream.log.control import begin_run, logged_recipe, read_control
 from rollstream.log.jars import ensure_jars
 from rollstream.log.topics import Topic
-from rollstream.producers.sandbox.sandbox import Sandbox, export_settings
 from rollstream.producers.synth.role import RL_FILE, SFT_FILE, run_synth
 from rollstream.producers.synth.steering import PassRate
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -32,7 +29,7 @@ _AGAIN = "the same command goes on from here"
 
 def command(path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(path, overrides)
-    _check(recipe)
+    check_synthesis(recipe)
     if recipe.kafka.bootstrap is None:
         ensure_jars(say)
     folder = RunFolder(recipe.run.folder)
@@ -57,22 +54,6 @@ def command(path: Path, overrides: list[str]) -> None:
         say(f"nothing passed the checks: `rollstream tail {folder.path} synth` shows why")
 
 
-def _check(recipe: Recipe) -> None:
-    if recipe.synth is None:
-        raise InputError("the recipe has no synth block: set synth.writer.url, path or script")
-    for warning in recipe.warnings():
-        note(f"warning: {warning}")
-    if not recipe.data.has_eval:
-        note("warning: without data.eval, no task is removed for being like a held-out one")
-    if recipe.synth.checker == "code":
-        Sandbox(recipe.sandbox).require()
-    if recipe.synth.steer:
-        RunFolder(Path(recipe.synth.steer)).recipe()
-    evaluation_tasks(recipe)
-    export_settings(recipe.sandbox)
-    asyncio.run(check_agents(recipe))
-
-
 async def _run(recipe: Recipe, folder: RunFolder) -> tuple[int, int]:
     assert recipe.synth is not None
     steer = recipe.synth.steer
@@ -85,8 +66,7 @@ async def _run(recipe: Recipe, folder: RunFolder) -> tuple[int, int]:
             raise InputError(f"{log.name} is a training run: set another run.name")
         await begin_run(log, recipe)
         folder.publish(log.name, log.cluster.bootstrap, {"broker": [broker.pid]} if broker else {})
-        cast = ", ".join(f"{key} is {each.name}" for key, each in recipe.speakers.items())
-        say(cast)
+        say(describe_synthesis(recipe, recipe.synth)["models"])
         say(f"follow it with: rollstream tail {folder.path} synth")
         work = run_synth(recipe, log, rates, say)
         return await first_to_end(work, *([broker.fail_on_exit()] if broker else []))

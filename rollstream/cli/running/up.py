@@ -106,8 +106,9 @@ async def _run(
             await show_before_and_after(log, inputs.model)
         if (await log.ends(Topic.WEIGHTS))[0]:
             best = " --version best" if recipe.data.has_eval and not recipe.promotes else ""
-            export = f"rollstream export {shlex.quote(str(folder.path))} FOLDER{best}"
-            say(f"save the model with: {export}")
+            run = shlex.quote(str(folder.path))
+            say(f"see its curves and rollouts with: rollstream dashboard {run}")
+            say(f"save the model with: rollstream export {run} FOLDER{best}")
 
 
 @asynccontextmanager

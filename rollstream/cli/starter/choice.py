@@ -1,4 +1,4 @@
-"""Picks what the user's columns can teach: DPO, RL with the maths reward, or SFT."""
+"""Picks what the user's columns can teach: DPO, RL with the maths reward or their own, or SFT."""
 
 import re
 from dataclasses import dataclass
@@ -23,12 +23,13 @@ class Choice:
     why: str
     roles: dict[str, str]
     """By the name that the product reads, the column that has it."""
+    own_reward: bool = False
 
 
-def choose(data: Survey) -> Choice:
+def choose(data: Survey, *, own_reward: bool) -> Choice:
     prompt = _prompt(data)
     chosen, rejected = data.column(CHOSEN, "the chosen"), data.column(REJECTED, "the rejected")
-    if chosen and rejected:
+    if chosen and rejected and not (own_reward or ANSWER in data.named):
         why = f"DPO, because {chosen!r} and {rejected!r} make pairs of a better and a worse reply"
         return Choice("dpo", why, prompt | {"chosen": chosen, "rejected": rejected})
 
@@ -38,10 +39,16 @@ def choose(data: Survey) -> Choice:
         prompt = {folded(whole): whole}
     elif not prompt and text and answer:
         prompt = {"prompt": text}
+    if prompt and own_reward:
+        scores = f"looks for {answer!r} at the end of a reply" if answer else "likes short replies"
+        why = f"RL with reward.py, as you asked. Until you change it, it {scores}"
+        return Choice("grpo", why, prompt | ({"answer": answer} if answer else {}), own_reward)
+    if own_reward:
+        raise data.cannot_choose("RL needs a prompt, and no column is named like one")
     if prompt and answer and (evidence := _checkable(data.values(answer))):
         why = f"RL with the built-in maths reward, because in {answer!r} {evidence}"
         return Choice("grpo", why, prompt | {"answer": answer})
-    if whole:
+    if whole and not data.named:
         why = f"SFT, because {whole!r} holds replies to imitate, and no answer can be checked"
         return Choice("sft", why, {folded(whole): whole})
     if prompt and answer:

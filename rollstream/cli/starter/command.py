@@ -12,7 +12,8 @@ import yaml
 
 from rollstream.cli.starter import quickstart
 from rollstream.cli.starter.choice import Choice, choose
-from rollstream.cli.starter.settings import held_out, settings_for
+from rollstream.cli.starter.own_reward import WITH_ANSWER, WITHOUT_ANSWER
+from rollstream.cli.starter.settings import held_out, reply_tokens, settings_for
 from rollstream.cli.starter.survey import Survey, survey
 from rollstream.cli.terminal import say
 from rollstream.data import Tasks, demonstration, evaluation_tasks, preference, training_tasks
@@ -26,7 +27,16 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE = "recipe.yaml"
 
 
-def command(folder: Path, data: Path | None, model: str | None) -> None:
+def command(
+    folder: Path,
+    data: Path | None,
+    model: str | None,
+    prompt: str | None = None,
+    answer: str | None = None,
+    own_reward: bool = False,
+) -> None:
+    if data is None and (prompt or answer):
+        raise InputError("--prompt and --answer name columns of the file in --data")
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", folder.resolve().name).strip("_-")[:100] or "run"
     model = DEFAULT_MODEL if model is None else model
     if os.path.isdir(model):
@@ -38,21 +48,25 @@ def command(folder: Path, data: Path | None, model: str | None) -> None:
         body += quickstart.RECIPE
         others = {"reward.py": quickstart.REWARD, "data.jsonl": quickstart.rows()}
     else:
-        seen = survey(data)
-        choice = choose(seen)
+        seen = survey(data, prompt, answer)
+        choice = choose(seen, own_reward=own_reward)
         report = list(_report(seen, choice))
         body += _blocks(settings_for(choice, _path_from(folder, data), seen.count))
-        others, roles = {}, choice.roles
+        roles = choice.roles
+        reward = WITH_ANSWER if "answer" in roles else WITHOUT_ANSWER
+        others = {"reward.py": reward} if own_reward else {}
     header = "".join(f"# {line if line.isprintable() else ascii(line)}\n" for line in report)
     files = {RECIPE: f"{header}\n{body}"} | others
     with _naming_columns(roles):
         _write(folder, files)
+    offline = load_recipe(folder / RECIPE).offline
 
     say(f"wrote {', '.join(files)} in {folder}")
     for line in report:
         say(line)
     recipe = shlex.quote(str(folder / RECIPE))
-    for step in (f"check {recipe}", f"up {recipe}", f"chat runs/{name}"):
+    trial = [] if offline else [f"try {recipe}"]
+    for step in (f"check {recipe}", *trial, f"up {recipe}", f"chat runs/{name}"):
         say(f"next: rollstream {step}")
 
 
@@ -63,6 +77,13 @@ def _report(data: Survey, choice: Choice) -> Iterator[str]:
     if others := [each for each in data.columns if each not in used]:
         yield f"Not mapped: {one_line(', '.join(map(repr, others)), 300)}."
     yield f"{held_out(choice, data.count):,} of {data.count:,} rows are held out to evaluate on."
+    if choice.algorithm == "grpo":
+        yield (
+            f"A reply may take {reply_tokens(choice)} tokens (rollout.max_new_tokens). On a CPU, "
+            "that sets how long a step takes."
+        )
+    if not choice.own_reward:
+        yield "For RL with a reward function of your own, run init with --own-reward."
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The recipe's settings for a choice. They follow the recipes in `examples/`."""
+"""The recipe's settings for a choice. They follow `examples/`, in the memory of a laptop."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from rollstream.cli.starter.choice import Choice
 
 MATHS_REWARD = "rollstream.producers.rewards.maths:reward"
 _FEW_ROWS = 1000
+_SMALL_PASSES: dict[str, Any] = {"micro_batch_tokens": 512}
 
 
 def held_out(choice: Choice, rows: int) -> int:
@@ -13,21 +14,31 @@ def held_out(choice: Choice, rows: int) -> int:
     return max(1, min(rows // 10, 100 if choice.algorithm == "grpo" else 300))
 
 
+def reply_tokens(choice: Choice) -> int:
+    """Maths needs room for its working."""
+    return 32 if choice.own_reward else 256
+
+
 def settings_for(choice: Choice, path: str, rows: int) -> dict[str, Any]:
     data: dict[str, Any] = {"train": path, "holdout": held_out(choice, rows)}
     if columns := {ours: theirs for ours, theirs in choice.roles.items() if ours != theirs}:
         data["columns"] = columns
     if choice.algorithm == "grpo":
+        if "answer" in choice.roles:
+            data["fields"] = ["answer"]
+        if not choice.own_reward:
+            data["suffix"] = r" End with the answer in \boxed{}."
         return {
             "algorithm": "grpo",
-            "data": data | {"fields": ["answer"], "suffix": r" End with the answer in \boxed{}."},
-            "reward": {"function": MATHS_REWARD},
-            "rollout": {"group_size": 8, "max_new_tokens": 256},
+            "data": data,
+            "reward": {"function": "reward.py:reward" if choice.own_reward else MATHS_REWARD},
+            "rollout": {"group_size": 8, "max_new_tokens": reply_tokens(choice), "max_batch": 32},
             "rejection_sampling": {"metric": "binary_kl", "upper": 2},
-            "train": {"steps": 100, "groups_per_step": 4, "lr": 1e-5},
+            "masker": {"score": False},
+            "train": {"steps": 100, "groups_per_step": 4, "lr": 1e-5} | _SMALL_PASSES,
             "eval": {"every": 20},
         }
-    train = {
+    train = _SMALL_PASSES | {
         "epochs": 3 if rows < _FEW_ROWS else 1,
         "groups_per_step": max(1, min(rows // 8, 16)),
         "lr": 1e-4 if choice.algorithm == "sft" else 1e-5,

@@ -39,10 +39,17 @@ class Survey:
     """Rows by folded names, with their sources. A field inside a column is `column.field`."""
     spellings: dict[str, str]
     """How the file spells each folded name that has a value."""
+    named: dict[Names, str]
+    """The columns that the user has named, in place of the usual names."""
 
     def column(self, names: Names, role: str) -> str | None:
+        if given := self.named.get(names):
+            if folded(given) not in self.spellings:
+                raise self.cannot_choose(f"it has no column {one_line(repr(given))} for {role}")
+            return self.spellings[folded(given)]
+        free = self.spellings.keys() - set(map(folded, self.named.values()))
         for rank in names:
-            found = [self.spellings[name] for name in rank if name in self.spellings]
+            found = [self.spellings[name] for name in rank if name in free]
             if len(found) > 1:
                 raise self.cannot_choose(f"{' and '.join(map(repr, found))} could each be {role}")
             if found:
@@ -62,13 +69,16 @@ class Survey:
         seen = one_line(", ".join(map(repr, self.columns)), 500) or "none"
         return InputError(
             f"cannot choose how to train on {self.name}: {why}. Its columns with values: {seen}. "
-            "Name two of them `prompt` and `answer`, or run `rollstream init` without --data "
-            "and set data.columns and the reward yourself"
+            "Pick them with --prompt COLUMN and --answer COLUMN. With --own-reward, for RL with a "
+            "function that you write, a prompt is enough"
         )
 
 
-def survey(path: Path) -> Survey:
-    rows = _rows(path)
+def survey(path: Path, prompt: str | None, answer: str | None) -> Survey:
+    named = {names: given for names, given in ((PROMPT, prompt), (ANSWER, answer)) if given}
+    if prompt and answer and folded(prompt) == folded(answer):
+        raise InputError("--prompt and --answer name the same column")
+    rows = _rows(path, list(named.values()))
     sample, spellings = [], dict[str, str]()
     for row, source in islice(rows, SAMPLE_ROWS):
         filled = {name: value for name, value in _fields(row) if value not in (None, "", [])}
@@ -78,14 +88,14 @@ def survey(path: Path) -> Survey:
     count = len(sample) + sum(1 for _ in rows)
     if count < 2:
         raise InputError(f"{path} has {count} row(s): it takes one to train on and one to hold out")
-    return Survey(path.name, count, sample, spellings)
+    return Survey(path.name, count, sample, spellings, named)
 
 
-def _rows(path: Path) -> Iterator[tuple[Row, str]]:
+def _rows(path: Path, named: list[str]) -> Iterator[tuple[Row, str]]:
     if not path.exists():
         raise InputError(f"--data names {path}, which does not exist")
     # So that a table's header is found below a title, whichever of the names it has.
-    usual = DataSettings(fields=list(chain(*PROMPT, *ANSWER, *CHOSEN, *REJECTED)))
+    usual = DataSettings(fields=list(chain(named, *PROMPT, *ANSWER, *CHOSEN, *REJECTED)))
     columns = Columns(usual, by_layout=True, has_replies=True)
     files = (
         [path / name for name in files_of(path, Split(None, False))] if path.is_dir() else [path]

@@ -79,7 +79,8 @@ def _slowest_stage(health: Health, recipe: Recipe) -> Verdict:
         )
     if recipe.online:
         return Verdict(
-            f"the run waits for rated conversations: {lag['trainer']} of {batch} are there"
+            f"the run waits for rated conversations: {lag['trainer']} of {batch} are there, "
+            f"and fewer will do after {recipe.batch_wait:g} s"
         )
     if recipe.agent and recipe.agent.remote:
         return Verdict(

@@ -5,12 +5,14 @@ import { listGroups, openGroup } from "./rollouts.js";
 import { ask, attempt, byId, element, figure, fill, isNew } from "./shared.js";
 
 let caughtUp = false;
+let unsentRating = null;
 
 async function showOverview() {
   const runs = await ask("overview");
   const [run] = runs;
   caughtUp = runs.every((each) => each.caught_up);
   document.title = `${run.name} · Rollstream`;
+  document.body.dataset.run = run.name;
   fill(byId("name"), [run.name]);
   fill(byId("about"), [`${run.algorithm} on ${run.model}`]);
   fill(byId("count"), [`${run.rollouts.toLocaleString("en")}${caughtUp ? "" : ", still reading"}`]);
@@ -44,16 +46,21 @@ async function showFlow() {
     )));
 }
 
+function rate(rating) {
+  unsentRating = rating;
+  return attempt("rating", async () => {
+    await ask("rate", rating);
+    unsentRating = null;
+    await showConversations();
+  });
+}
+
 async function showConversations() {
   const conversations = await ask("conversations");
   if (!isNew("conversations", conversations)) return;
   const cards = conversations.map((each) => {
-    const button = (label, reward) => element("button", {
-      onclick: () => attempt("rating", async () => {
-        await ask("rate", { reward, interaction_id: each.turn });
-        await showConversations();
-      }),
-    }, label);
+    const button = (label, reward) =>
+      element("button", { onclick: () => rate({ reward, interaction_id: each.turn }) }, label);
     const rated = each.reward != null && ` rated ${figure(each.reward)}`;
     const messages = each.messages.map((text) => element("pre", {}, text));
     return element("article", {}, element("h3", {}, each.id), messages,
@@ -73,6 +80,7 @@ byId("key").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", event.target.elements.key.value.replace(/[^!-~]/g, ""));
   event.target.hidden = true;
+  if (unsentRating) rate(unsentRating);
 };
 repeat("overview", showOverview, () => (caughtUp ? 2000 : 300));
 repeat("flow", showFlow, () => 4000);

@@ -35,8 +35,11 @@ export async function ask(route, body) {
   const headers = { Authorization: `Bearer ${sessionStorage.getItem("key") ?? ""}` };
   const post = body && { method: "POST", body: JSON.stringify(body) };
   const answer = await fetch(`api/${route}`, { headers, ...post }).catch(() => {
-    throw new Error("The dashboard is out of reach. After a run, start it with: rollstream dashboard RUN");
+    document.body.classList.add("gone");
+    const run = document.body.dataset.run ?? "RUN";
+    throw new Error(`The run has ended, or its dashboard was stopped, and this is the last that it showed. For the whole run: rollstream dashboard ${run}`);
   });
+  document.body.classList.remove("gone");
   if (answer.status === 401) byId("key").hidden = false;
   const found = await answer.json().catch(() => ({ error: answer.statusText }));
   if (!answer.ok) throw new Error(found.error);

@@ -1,0 +1,75 @@
+"""A user's terminal: commands go through bash as they are written, and exports last."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.support.cli import wait_until
+
+# These go on until they are interrupted. Each is ready when it has said this.
+SERVERS = {
+    "rollstream dashboard": "is at http://",
+    "rollstream up examples/online.yaml": "base_url: ",
+    "rollstream run gateway": "is joining",
+    "tensorboard": "at http://",
+}
+# A random model earns no reward, and a few steps show that a run goes. Later pages name the
+# quickstart's versions, so it keeps its length.
+_SHORTENED = """
+rollstream() {
+    case "$1 $2" in
+        "up "*online.yaml) ;;
+        "up "*quickstart.yaml) set -- "$@" advantage.drop_no_signal=false ;;
+        "up "*) set -- "$@" advantage.drop_no_signal=false train.steps=2 ;;
+    esac
+    command rollstream "$@"
+}
+"""
+
+
+class Terminal(ExitStack):
+    def __init__(self, folder, env):
+        super().__init__()
+        self.folder, self.outputs = folder, []
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        self.env = os.environ | env | {"PATH": path, "PYTHONUNBUFFERED": "1"}
+
+    def run(self, command):
+        """What it said by the time that it ended, or was ready."""
+        output = self.folder / f"command-{len(self.outputs)}.out"
+        self.outputs.append(output)
+        script = f"set -eo pipefail\n{_SHORTENED}\n{command}\nenv -0 > .environment"
+        with output.open("w") as file:
+            shell = subprocess.Popen(
+                ["bash", "-c", script],
+                cwd=self.folder,
+                env=self.env,
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        self.callback(_interrupt, shell)
+        shell.stdin.write(b"What is 3 + 4?\n")
+        shell.stdin.close()
+        ready = next((text for start, text in SERVERS.items() if command.startswith(start)), "")
+        if ready:
+            wait_until(lambda: ready in output.read_text() or shell.poll() is not None)
+            assert shell.poll() is None, f"{command}\n{output.read_text()}"
+            return output.read_text()
+        assert shell.wait() == 0, f"{command}\n{output.read_text()}"
+        variables = (self.folder / ".environment").read_text().split("\0")[:-1]
+        self.env = dict(variable.split("=", 1) for variable in variables)
+        return output.read_text()
+
+    def tracebacks(self):
+        return [text for text in map(Path.read_text, self.outputs) if "Traceback" in text]
+
+
+def _interrupt(shell):
+    if shell.poll() is None:
+        os.killpg(shell.pid, signal.SIGINT)
+        shell.wait(60)

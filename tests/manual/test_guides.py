@@ -1,0 +1,120 @@
+"""Runs each page's commands in order, with tiny random models under the hub's names."""
+
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+
+from rollstream.cli.arguments import parse
+from rollstream.schemas.recipe_keys import find_key
+from tests.cli.test_import_areal import CONFIG as AREAL_CONFIG
+from tests.manual.pages import PAGES, ROOT, commands_in
+from tests.manual.terminal import Terminal
+from tests.support.s3 import s3_on_loopback
+from tests.synth.cast import HELD_OUT
+
+# By what a command holds, why it is left out. Its flags and keys are still checked.
+LEFT_OUT = {
+    r"^make |^source \.venv": "is how these tests were installed and started",
+    r"pip install|^git clone|rollstream install": "needs the network; see test_packages.py",
+    r"docker compose|^RECIPE=|^ARGS=|^kcat .*:9092": "needs Docker; see tests/compose",
+    r"sglang|one-gpu\.yaml|SGLANG": "needs a GPU, or the set-up of tests/sglang",
+    r"=slurm|run (masker|trainer) my\.yaml": "needs a cluster; see tests/hosts",
+    r"examples/tau2/": "needs a user's model behind an API; see tests/tau2",
+    r"\.\.\.$": "stands for a secret",
+    r"-m benchmarks\.": "is a measurement; see tests/benchmarks",
+}
+QUICKSTART = "rollstream up examples/quickstart.yaml"
+# What a page takes for done.
+EARLIER = {
+    "README.md": [QUICKSTART],
+    "commands.md": [QUICKSTART],
+    "dashboard.md": [
+        QUICKSTART,
+        *(f"rollstream up my.yaml run.name={n}" for n in ("icepop", "kpop")),
+    ],
+    "post-training.md": [QUICKSTART, "rollstream up my.yaml", "rollstream up examples/online.yaml"],
+    "production.md": ["rollstream up examples/online.yaml"],
+    "synth.md": ["rollstream synth synth.yaml"],
+}
+AN_AGENT_IS_USED = (
+    "OPENAI_BASE_URL=http://127.0.0.1:8400/v1 OPENAI_API_KEY=$(rollstream key online someone) "
+    "python examples/online/chat.py"
+)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def to_run(page):
+    return [c for c in commands_in(page) if not any(re.search(kind, c) for kind in LEFT_OUT)]
+
+
+def write_the_readers_files(folder, page):
+    def write(name, *rows):
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    shutil.copytree(
+        ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("node_modules")
+    )
+    large = page.name in ("README.md", "large-models.md")
+    for name in ("my", "my-rl", "my-run", "recipe"):
+        recipe = {
+            "model": {"path": "Qwen/Qwen3-235B-A22B" if large else MODEL},
+            "data": {"train": "examples/addition.jsonl", "holdout": 4},
+            "reward": {"function": "examples/addition.py:reward"},
+            "rollout": {"max_new_tokens": 8},
+        }
+        write(f"{name}.yaml", recipe)
+    asked = [f"Is {n} a number?" for n in range(320)]
+    write("pairs.jsonl", *({"prompt": q, "chosen": "Yes.", "rejected": "No."} for q in asked))
+    write("chats.jsonl", *({"prompt": q, "completion": "Yes."} for q in asked))
+    (folder / "pairs.csv").write_text(
+        "prompt,chosen,rejected\n" + "".join(f"{q},Yes.,No.\n" for q in asked)
+    )
+    shutil.copy(ROOT / "examples/addition.py", folder / "strict.py")
+    (folder / "gsm8k_grpo.yaml").write_text(AREAL_CONFIG.replace("Qwen3-0.6B", "Qwen3-8B"))
+
+    shutil.copy(ROOT / "tests/synth/cast.py", folder)
+    write("held-out.jsonl", HELD_OUT)
+    shop = {
+        "model": {"path": MODEL},
+        "environment": {"function": "cast.py:Shop", "max_turns": 2},
+        "user": {"script": "cast.py:user"},
+    }
+    cast = {part: {"script": f"cast.py:{part}"} for part in ("writer", "agent")}
+    write("synth.yaml", shop | {"data": {"eval": "held-out.jsonl"}, "synth": cast | {"plans": 1}})
+    write("rl.yaml", shop | {"gateway": {"port": 0}, "rollout": {"max_new_tokens": 8}})
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    "page",
+    # Compose's only other command sets a variable.
+    [page for page in PAGES if any("rollstream" in command for command in to_run(page))],
+    ids=lambda page: page.name,
+)
+def test_the_commands_of_a_page_succeed(page, hub_cache, tmp_path):
+    write_the_readers_files(tmp_path, page)
+    with Terminal(tmp_path, hub_cache | {"WANDB_MODE": "offline"}) as terminal:
+        if page.name == "weights.md":
+            terminal.env |= terminal.enter_context(s3_on_loopback(tmp_path)).env
+        for command in (*EARLIER.get(page.name, []), *to_run(page)):
+            terminal.run(command)
+            if command == "rollstream up examples/online.yaml":
+                terminal.run(AN_AGENT_IS_USED)
+    assert terminal.tracebacks() == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_has_flags_and_keys_that_exist(page):
+    for command in commands_in(page):
+        for arguments in re.findall(r"(?:^|[ (])rollstream ([^&>)]+)", command):
+            for override in parse(shlex.split(arguments)).get("overrides", []):
+                assert find_key(override.partition("=")[0]), command
+
+
+def test_nothing_is_left_out_without_need():
+    commands = [command for page in PAGES for command in commands_in(page)]
+    assert [kind for kind in LEFT_OUT if not any(re.search(kind, c) for c in commands)] == []
