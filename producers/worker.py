@@ -8,7 +8,7 @@ from rollstream.engines.follower import Follower
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.agents.workflow import AgentWorkflow
-from rollstream.producers.gateway.keys import admin_key
+from rollstream.producers.gateway.admin_key import admin_key
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.workflow import Examples

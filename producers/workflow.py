@@ -52,6 +52,8 @@ class SingleTurn:
         except InputError as error:
             reason, detail = "bad_task", f"{job.task.source}: {error}"
         except TimeoutError:
+            if deadline is None:  # so the engine raised it
+                raise
             reason, detail = "expired", f"{job.task.source}: no end within {deadline:g} s"
         finally:
             self.review.leave(job)

@@ -47,3 +47,8 @@ class WeightsGone(WeightsUnreadable):
 
 class StoreUnreachable(RollstreamError):
     """The store does not answer, or refuses us. That says nothing about what it holds."""
+
+
+def to_install(extra: str) -> str:
+    """For the message about a missing library."""
+    return f"install it with `pip install 'rollstream[{extra}]'`"

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from rollstream.schemas.recipe import TrainSettings
+from rollstream.schemas.recipe_training import TrainSettings
 from rollstream.store.checkpoints import ParameterState
 from rollstream.trainer.batch import Batch
 

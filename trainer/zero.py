@@ -13,7 +13,7 @@ from rollstream.model.loading import trained_parameters
 from rollstream.model.products import use_fast_products
 from rollstream.model.skeleton import replace
 from rollstream.model.tree_model import TreeModel
-from rollstream.schemas.recipe import TrainSettings
+from rollstream.schemas.recipe_training import TrainSettings
 from rollstream.store.checkpoints import ParameterState
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.engine import MOMENTS, Engine, T, Work

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rollstream.consumers.sinks.points import Point
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
 
 
@@ -36,6 +36,6 @@ def open_sink(name: str, source: Source) -> Sink:
     try:
         module = import_module(f"{__package__}.to_{name}")
     except ModuleNotFoundError as error:
-        raise InputError(f"{error}: install it with `pip install 'rollstream[{name}]'`") from None
+        raise InputError(f"{error}: {to_install(name)}") from None
     sink: Sink = module.open_sink(source)
     return sink

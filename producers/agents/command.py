@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollstream.log.security import environment_without_secrets
-from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE
+from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE
 from rollstream.producers.user_code.loading import Outcome, returned
 from rollstream.schemas.user_input import one_line
 

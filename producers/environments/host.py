@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from rollstream.producers.environments.tools import FunctionTool
 from rollstream.producers.user_code.function_host import describe_error as describe_error
 from rollstream.producers.user_code.loading import Outcome, returned
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.user_functions import (
     Contract,
     Function,
@@ -37,7 +37,7 @@ def load(settings: dict[str, Any]) -> Callable[[object], "Host"]:
         try:
             import rollstream.producers.environments.mcp_tools  # noqa: F401
         except ImportError:
-            raise InputError("environment.mcp needs `pip install 'rollstream[mcp]'`") from None
+            raise InputError(f"environment.mcp needs an extra: {to_install('mcp')}") from None
     FunctionTool(_warm_up)
     return lambda ask: Host(make, check, settings)
 

@@ -1,13 +1,9 @@
-"""Keys: the admin's, in a file of its own, and the agents', which the log holds as digests."""
+"""Agents' keys, which the log holds as digests, and whom a request's key stands for."""
 
 import hashlib
 import hmac
-import os
 import secrets
-import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.book import Book
@@ -15,11 +11,7 @@ from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.journal import Journal
 from rollstream.schemas.conversations import Key
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe import Recipe
 
-ADMIN_KEY_FILE = "admin.key"
-ADMIN_KEY_VARIABLE = "ROLLSTREAM_ADMIN_KEY"
 MAX_NAME = 100
 
 
@@ -59,25 +51,6 @@ def identify(book: Book, admin_digest: str, key: str) -> Identity:
     raise ApiError(401, f"the API key {problem}", code="invalid_api_key")
 
 
-def admin_key(recipe: Recipe) -> str:
-    """The recipe's or the environment's, or else the one in the run's folder, made if need be."""
-    path = recipe.run.folder / ADMIN_KEY_FILE
-    if given := given_admin_key(recipe):
-        return given
-    if not path.exists():
-        _store(path, new_key(), replace=False)
-    if not (stored := path.read_text(errors="replace").strip()):
-        raise InputError(f"{path} is empty: delete it to have a new admin key made")
-    return stored
-
-
-def store_admin_key(recipe: Recipe) -> Path:
-    """For the roles that `up` starts, which read a recipe without it."""
-    path = recipe.run.folder / ADMIN_KEY_FILE
-    _store(path, admin_key(recipe), replace=True)
-    return path
-
-
 async def create_key(journal: Journal, name: str) -> str:
     if not 0 < len(name) <= MAX_NAME or not name.isprintable():
         raise ApiError(400, f"a key's name is 1 to {MAX_NAME} printable characters")
@@ -97,24 +70,3 @@ async def revoke_key(journal: Journal, name: str) -> None:
 
 def live_keys(book: Book, name: str | None = None) -> list[Key]:
     return [key for key in book.keys.values() if not key.revoked and name in (None, key.name)]
-
-
-def given_admin_key(recipe: Recipe) -> str | None:
-    in_recipe = recipe.gateway.admin_key if recipe.gateway else None
-    return in_recipe or os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
-
-
-def _store(path: Path, key: str, *, replace: bool) -> None:
-    """Whole or not at all, since roles start at the same time. The draft has mode 600."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".admin")
-    with open(descriptor, "w") as file:
-        file.write(key + "\n")
-        file.flush()
-        os.fsync(descriptor)
-    if replace:
-        os.replace(draft, path)
-        return
-    with suppress(FileExistsError):
-        os.link(draft, path)
-    os.unlink(draft)

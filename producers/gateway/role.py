@@ -8,11 +8,12 @@ from functools import partial
 from rollstream.engines.interface import Engine
 from rollstream.log.erasure import limit_age
 from rollstream.log.run_log import RunLog
+from rollstream.producers.gateway.admin_key import admin_key
 from rollstream.producers.gateway.chores import running_chores
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.gateway.journal import Journal, KafkaJournal
-from rollstream.producers.gateway.keys import admin_key, digest_of
+from rollstream.producers.gateway.keys import digest_of
 from rollstream.producers.gateway.server import serve
 from rollstream.producers.gateway.task_board import TaskBoard
 from rollstream.producers.gateway.versions import follow_versions

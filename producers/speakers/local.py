@@ -22,8 +22,9 @@ from rollstream.producers.speakers.interface import (
     Unavailable,
 )
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.recipe import ModelSettings, Recipe, RolloutSettings
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_environments import SpeakerSettings
+from rollstream.schemas.recipe_run import ModelSettings, RolloutSettings
 from rollstream.text.grammars import reply_grammar
 from rollstream.text.reply_reader import ReplyReader, as_message
 

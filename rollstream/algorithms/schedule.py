@@ -3,7 +3,7 @@
 import math
 
 from rollstream.schemas.events import Course, Extent
-from rollstream.schemas.recipe import TrainSettings
+from rollstream.schemas.recipe_training import TrainSettings
 
 
 def course_at(version: int, closed: int, settings: TrainSettings, extent: Extent | None) -> Course:

@@ -7,7 +7,7 @@ from typing import Any
 from rollstream.data.arrow_rows import without_padding
 from rollstream.data.limits import DATA_TOO_LARGE, MAX_DATA_BYTES
 from rollstream.data.splits import Split
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.user_input import one_line
 
 HUB_TIMEOUT = 5.0
@@ -16,8 +16,8 @@ HUB_TIMEOUT = 5.0
 def read_hub_rows(name: str, subset: str | None, split: Split) -> Iterator[tuple[object, str]]:
     if find_spec("datasets") is None:
         raise InputError(
-            f"the data {name} is not a file or folder. To read it from the hub, "
-            "install the extra in Rollstream's checkout: pip install '.[hub]'"
+            f"the data {name} is not a file or folder. Reading it from the hub needs `datasets`: "
+            + to_install("hub")
         )
     splits = _load(name, subset, _outage(name))
     chosen = _choose(name, list(splits), split)

@@ -9,7 +9,7 @@ import os
 import warnings
 from typing import Any
 
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.user_input import one_line
 
 MAX_IMAGE_BYTES = 32_000_000
@@ -19,7 +19,7 @@ MAX_IMAGES, MAX_PROMPT_PIXELS = 1024, 500_000_000
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _TOO_LARGE = f"is larger than {MAX_IMAGE_BYTES // 10**6} MB"
-NEEDS_EXTRA = "model.images needs Pillow and torchvision: install Rollstream's `vision` extra"
+NEEDS_EXTRA = f"model.images needs the `vision` extra: {to_install('vision')}"
 
 
 def digest_of(data: bytes) -> str:

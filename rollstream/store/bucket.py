@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from rollstream.schemas.base import FORMAT
-from rollstream.schemas.errors import InputError, RollstreamError, StoreUnreachable
+from rollstream.schemas.errors import InputError, RollstreamError, StoreUnreachable, to_install
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_store import StoreSettings
 from rollstream.store.disk import flush, require_room
@@ -122,7 +122,7 @@ class Bucket:
                 self.uri, use_listings_cache=False, skip_instance_cache=True, **options
             )
         except (ImportError, ValueError) as error:
-            cause = "it needs the s3 extra of Rollstream" if is_s3 else error
+            cause = f"it needs the s3 extra: {to_install('s3')}" if is_s3 else error
             raise InputError(f"store.uri: cannot open {self.uri}: {cause}") from error
         if is_s3:
             fs.retries, fs.max_concurrency = 2, 4

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from rollstream.schemas.conversations import Tool
-from rollstream.schemas.recipe import ModelSettings
+from rollstream.schemas.recipe_run import ModelSettings
 from rollstream.schemas.user_input import deeper_than
 
 MAX_JSON_DEPTH = 64

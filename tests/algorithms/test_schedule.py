@@ -2,7 +2,7 @@ import pytest
 
 from rollstream.algorithms.schedule import course_at, lr_share
 from rollstream.schemas.events import Course, Extent
-from rollstream.schemas.recipe import TrainSettings
+from rollstream.schemas.recipe_training import TrainSettings
 
 
 @pytest.mark.parametrize(

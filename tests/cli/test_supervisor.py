@@ -8,7 +8,7 @@ from rollstream.cli.running.processes import Children
 from rollstream.cli.running.supervisor import Supervisor, Unit
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Metric
-from rollstream.schemas.recipe import RunSettings
+from rollstream.schemas.recipe_run import RunSettings
 
 CRASH = "import sys; print('error: out of widgets'); sys.exit({})"
 WAIT = "import time; time.sleep(100)"

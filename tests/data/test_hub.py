@@ -70,5 +70,5 @@ def held_out(**keys):
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.setattr(hub, "find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"pip install .\.\[hub\]"):
+    with pytest.raises(InputError, match=r"pip install .rollstream\[hub\]"):
         load_tasks(DataSettings(train="org/sums"))

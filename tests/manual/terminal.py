@@ -7,7 +7,9 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.cli import wait_until
+import psutil
+
+from tests.support.cli import alive, wait_until
 
 # These go on until they are interrupted. Each is ready when it has said this.
 SERVERS = {
@@ -16,13 +18,13 @@ SERVERS = {
     "rollstream run gateway": "is joining",
     "tensorboard": "at http://",
 }
-# A random model earns no reward, and a few steps show that a run goes. Later pages name the
-# quickstart's versions, so it keeps its length.
+# A random model earns no reward, and a few steps show that a run goes. Later pages use the
+# quickstart's versions and best rollouts, so it keeps its length, and gets a reward that varies.
 _SHORTENED = """
 rollstream() {
     case "$1 $2" in
         "up "*online.yaml) ;;
-        "up "*quickstart.yaml) set -- "$@" advantage.drop_no_signal=false ;;
+        "up "*quickstart.yaml) set -- "$@" reward.function=lenient.py:reward ;;
         "up "*) set -- "$@" advantage.drop_no_signal=false train.steps=2 ;;
     esac
     command rollstream "$@"
@@ -71,5 +73,7 @@ class Terminal(ExitStack):
 
 def _interrupt(shell):
     if shell.poll() is None:
-        os.killpg(shell.pid, signal.SIGINT)
-        shell.wait(60)
+        started = psutil.Process(shell.pid).children(recursive=True)
+        os.killpg(shell.pid, signal.SIGTERM)
+        shell.wait()
+        wait_until(lambda: not alive(started), 60)

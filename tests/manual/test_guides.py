@@ -72,6 +72,9 @@ def write_the_readers_files(folder, page):
     (folder / "pairs.csv").write_text(
         "prompt,chosen,rejected\n" + "".join(f"{q},Yes.,No.\n" for q in asked)
     )
+    (folder / "lenient.py").write_text(
+        "def reward(task, said): return len(set(said[-1]['content']))"
+    )
     shutil.copy(ROOT / "examples/addition.py", folder / "strict.py")
     (folder / "gsm8k_grpo.yaml").write_text(AREAL_CONFIG.replace("Qwen3-0.6B", "Qwen3-8B"))
 

@@ -44,3 +44,10 @@ def test_the_reward_that_readers_will_copy(page, answer, reply, right):
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
     score = names["reward"]({"answer": answer}, [{"role": "assistant", "content": reply}])
     assert (score["right"] if isinstance(score, dict) else score) == right
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_source_file_that_is_named_exists(page):
+    folders = "rollstream|producers|consumers|trainer|schemas|examples|benchmarks|tests"
+    for name in re.findall(rf"`((?:{folders})/[\w./-]*)`", page.read_text()):
+        assert (ROOT / name).exists()

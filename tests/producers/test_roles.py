@@ -13,9 +13,9 @@ from rollstream.model.scorer import Scorer
 from rollstream.producers.dispatcher import run_dispatcher
 from rollstream.producers.worker import run_worker
 from rollstream.schemas.events import Drop
-from rollstream.schemas.recipe import StalenessSettings
 from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.recipe_file import override_recipe
+from rollstream.schemas.recipe_run import StalenessSettings
 from rollstream.schemas.rollouts import sampled_logprobs
 from rollstream.store.tensors import write_tensors
 from tests.support.kafka import records, running, wait_for_records

@@ -11,8 +11,9 @@ from rollstream.producers.rewards.choice import reward_runner
 from rollstream.producers.rewards.function import RewardFailed, Score
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe import ModelSettings, Recipe
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_data import DataSettings, RewardSettings
+from rollstream.schemas.recipe_run import ModelSettings
 from rollstream.text.chat import Chat
 
 JUDGES = """

@@ -12,7 +12,7 @@ import openai
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.keys import create_key
 from rollstream.producers.gateway.role import open_gateway
-from rollstream.schemas.recipe import ModelSettings
+from rollstream.schemas.recipe_run import ModelSettings
 from rollstream.text.chat import Chat
 from tests.support.chat_model import CONTEXT
 from tests.support.kafka import records, wait_for_records

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe import ModelSettings
+from rollstream.schemas.recipe_run import ModelSettings
 from rollstream.text.chat import Chat
 from rollstream.text.reply_formats import REASONING_TAGS, TOOL_FORMATS, detect_formats
 from rollstream.text.reply_parser import ReplyParser

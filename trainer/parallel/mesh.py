@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from rollstream.schemas.recipe_parallel import ParallelSettings
+from rollstream.schemas.recipe_training import ParallelSettings
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from rollstream.model.architecture import attention_window, head_shape, mixes_by_attention_alone
 from rollstream.model.experts import ROUTED_TYPES, experts_in, routers_in
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_parallel import ParallelSettings
+from rollstream.schemas.recipe_training import ParallelSettings
 from rollstream.trainer.parallel.tensor import STYLES, splits_of
 
 

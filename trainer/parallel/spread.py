@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollstream.model.experts import experts_in
 from rollstream.model.tree_model import TreeModel
-from rollstream.schemas.recipe import TrainSettings
+from rollstream.schemas.recipe_training import TrainSettings
 from rollstream.trainer.parallel.context import Ulysses
 from rollstream.trainer.parallel.expert import Dispatch
 from rollstream.trainer.parallel.mesh import Meshes

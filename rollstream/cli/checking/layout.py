@@ -12,7 +12,7 @@ from rollstream.model.loading import Head
 from rollstream.model.skeleton import require_unquantised, skeleton
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_parallel import ParallelSettings
+from rollstream.schemas.recipe_training import ParallelSettings
 from rollstream.text.model_files import fetch_model
 
 

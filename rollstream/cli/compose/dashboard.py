@@ -11,7 +11,7 @@ from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.terminal import say
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.health_file import show_health
-from rollstream.producers.gateway.keys import store_admin_key
+from rollstream.producers.gateway.admin_key import store_admin_key
 
 
 def command() -> None:

@@ -15,7 +15,7 @@ from rollstream.log.control import read_control
 from rollstream.log.health import read_processes
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics
-from rollstream.producers.gateway.keys import store_admin_key
+from rollstream.producers.gateway.admin_key import store_admin_key
 from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten, load_recipe

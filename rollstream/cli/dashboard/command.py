@@ -9,7 +9,7 @@ from rollstream.cli.attach import AttachedRun, attach, find_folder
 from rollstream.cli.dashboard.server import serve
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.terminal import say
-from rollstream.producers.gateway.keys import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
+from rollstream.producers.gateway.admin_key import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
 from rollstream.schemas.addresses import is_loopback
 from rollstream.schemas.errors import InputError
 

@@ -15,14 +15,14 @@ from rollstream.cli.dashboard.flow import flow_of
 from rollstream.cli.dashboard.index import Filter
 from rollstream.cli.dashboard.view import View
 from rollstream.cli.run_folder import RunFolder
-from rollstream.producers.gateway.errors import ApiError, invalid_field
-from rollstream.producers.gateway.keys import (
+from rollstream.producers.gateway.admin_key import (
     ADMIN_KEY_FILE,
     ADMIN_KEY_VARIABLE,
     admin_key,
-    digest_of,
     given_admin_key,
 )
+from rollstream.producers.gateway.errors import ApiError, invalid_field
+from rollstream.producers.gateway.keys import digest_of
 from rollstream.producers.gateway.ratings import RatingBody
 from rollstream.schemas.addresses import is_loopback, local_url
 from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError

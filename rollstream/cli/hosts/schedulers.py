@@ -36,8 +36,8 @@ from rollstream.cli.running.warm_start import WarmStart
 from rollstream.log.embedded import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
 from rollstream.model.accelerator import COLLECTIVE_PREFIXES, has_a_driver, kind_for
-from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE, admin_key
-from rollstream.schemas.errors import InputError
+from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE, admin_key
+from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
 
 _FORWARDED = (
@@ -221,7 +221,7 @@ def _request(role: str, recipe: Recipe) -> Request:
 def _require_scheduler(recipe: Recipe) -> None:
     scheduler = recipe.scheduler.type
     if scheduler == "ray" and importlib.util.find_spec("ray") is None:
-        raise InputError("scheduler.type=ray needs Ray: install Rollstream with its `ray` extra")
+        raise InputError(f"scheduler.type=ray needs Ray: {to_install('ray')}")
     if scheduler == "slurm" and shutil.which("srun") is None:
         raise InputError("scheduler.type=slurm needs srun, which is not on this machine's PATH")
     if scheduler != "local" and not (recipe.kafka.bootstrap or recipe.kafka.host):

@@ -8,9 +8,8 @@ from typing import Any
 from rollstream.cli.checking.layout import faults
 from rollstream.cli.memory.need import gigabytes
 from rollstream.cli.memory.roles import Roles, Site
-from rollstream.schemas.recipe import TrainSettings
-from rollstream.schemas.recipe_parallel import ParallelSettings
 from rollstream.schemas.recipe_rules import conflicts
+from rollstream.schemas.recipe_training import ParallelSettings, TrainSettings
 
 _MOST_RANKS = 4096
 _DEGREES = {

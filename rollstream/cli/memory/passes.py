@@ -4,7 +4,7 @@ import math
 
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.model.logprobs import CHUNK_ROWS, KEPT_LOGITS
-from rollstream.schemas.recipe import TrainSettings
+from rollstream.schemas.recipe_training import TrainSettings
 
 
 def in_a_layer(model: Sizes, width: int, tensor: int = 1) -> float:

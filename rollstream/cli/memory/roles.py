@@ -13,7 +13,8 @@ from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.memory.trainer import rank_need
 from rollstream.cli.running.sglang_role import STATIC_SHARE, TOKENS_ON_A_CPU
 from rollstream.engines.local.batch import CACHE_SHARE
-from rollstream.schemas.recipe import Recipe, TrainSettings
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_training import TrainSettings
 
 
 @dataclass(frozen=True)

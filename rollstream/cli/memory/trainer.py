@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rollstream.cli.memory.need import Need
 from rollstream.cli.memory.passes import activations, in_a_layer, logits
 from rollstream.cli.memory.sizes import Sizes
-from rollstream.schemas.recipe import TrainSettings
+from rollstream.schemas.recipe_training import TrainSettings
 from rollstream.trainer.zero import REDUCE_BUCKET
 
 # DeepSpeed's default sizes, in numbers.

@@ -31,8 +31,9 @@ from rollstream.schemas.events import (
     Stop,
     TrainerState,
 )
-from rollstream.schemas.recipe import NO_STEP_LIMIT, Recipe
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten, override_recipe
+from rollstream.schemas.recipe_training import NO_STEP_LIMIT
 from rollstream.store import require_usable
 
 # The logged rollouts were made with these.

@@ -11,7 +11,7 @@ from rollstream.cli.running.processes import Child, Children
 from rollstream.log.run_log import process_name
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Metric
-from rollstream.schemas.recipe import RunSettings
+from rollstream.schemas.recipe_run import RunSettings
 
 _MAX_BACK_OFF_SECONDS = 30
 STEADY_SECONDS = 600

@@ -30,7 +30,7 @@ from rollstream.log.jars import ensure_jars
 from rollstream.log.ledger import read_ledger
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.keys import store_admin_key
+from rollstream.producers.gateway.admin_key import store_admin_key
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
