@@ -31,7 +31,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 docs: .venv/base.installed
-	$(BIN)/python -m rollstream.schemas.recipe_reference > docs/reference.md
+	$(BIN)/python -m rollstream.schemas.recipe_manual > docs/reference.md
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.quickstart $(ARGS)
@@ -59,7 +59,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-EXTRAS_base := hub,openai
+EXTRAS_base := hub,openai,vision
 EXTRAS_dev := all,ray,dev
 EXTRAS_bench := hub,s3,bench
 

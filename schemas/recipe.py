@@ -112,7 +112,8 @@ class Recipe(Section):
     synth: SynthSettings | None = None
     """For [`rollstream synth`](synth.md)."""
     gateway: GatewaySettings | None = None
-    """Starts [the gateway](gateway.md). Without `data.train` the run is then online."""
+    """Starts [the gateway](gateway.md). Without `data.train` or `data.mix`, the run is then
+    online."""
     promotion: PromotionSettings = PromotionSettings()
     """Which versions [are served](production.md#promotion), with `gateway.serve=promoted`."""
     sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()

@@ -71,7 +71,8 @@ class GatewaySettings(Section):
     admin_key: Annotated[str, Field(pattern=r"^[!-~]{1,256}$")] | None = Field(
         None, exclude=True, repr=False
     )
-    """The [admin key](production.md#keys). Unset, one is generated. It is never logged."""
+    """The [admin key](production.md#keys). Unset, it is `ROLLSTREAM_ADMIN_KEY`, or else one is
+    generated. It is never logged."""
 
     temperature: Annotated[float, Field(ge=0.01, le=100)] | None = None
     """Overrides every request's temperature."""

@@ -88,8 +88,8 @@ class EnvironmentSettings(Section):
     max_tool_output: Annotated[int, Field(ge=100, le=10**7)] = 32_000
     """Characters of one result. A longer one loses its middle, and the episode goes on."""
     overflow: Literal["score", "mask", "drop"] = "score"
-    """What becomes of an episode that one of those three
-    [limits](environments.md#limits-on-an-episode) ends."""
+    """[What becomes](environments.md#limits-on-an-episode) of an episode that `max_turns`,
+    `max_seconds` or `max_tokens` ends."""
     tool_timeout: Seconds = 120
     """Seconds for one tool call, for the start, and for the check."""
     retries: Annotated[int, Field(ge=0, le=100)] = 2

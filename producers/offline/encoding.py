@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.prefixes import common_length
+from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized
 from rollstream.schemas.conversations import Message
 from rollstream.text.chat import Chat
@@ -67,10 +67,12 @@ def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
             continue
         prompt = chat.render(messages[:end], example.tools)
         closed = chat.render(messages[: end + 1], example.tools, opening=False)
-        closed = _up_to_the_end(chat, closed, after=common_length(*map(_letters, (prompt, closed))))
+        closed = _up_to_the_end(
+            chat, closed, after=shared_token_count(*map(_letters, (prompt, closed)))
+        )
         if not closed.startswith(prompt):  # it opens a reply with text that it later leaves out
             ids = chat.encode(closed)
-            shared = common_length(ids, chat.encode(prompt))
+            shared = shared_token_count(ids, chat.encode(prompt))
             found.append(Strand.of(ids[:shared], ids[shared:]))
         else:
             # Apart from its prompt, as the model will have to write it.

@@ -7,7 +7,7 @@ the records are those of any rollout.
 import numpy as np
 
 from rollstream.algorithms.admission import misfit
-from rollstream.algorithms.prefixes import common_length
+from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.data import demonstration, preference
 from rollstream.data.examples import Example, Tokenized, UnfitRow
 from rollstream.producers.jobs import Job
@@ -71,7 +71,7 @@ class Examples:
         if np.array_equal(chosen.ids, rejected.ids):
             raise UnfitRow("identical", "both answers are the same tokens")
         # What both begin with cancels out, so it is context. Each keeps a token to be scored at.
-        shared = common_length(chosen.ids[:-1], rejected.ids[:-1])
+        shared = shared_token_count(chosen.ids[:-1], rejected.ids[:-1])
         return [[chosen.from_token(shared)], [rejected.from_token(shared)]]
 
     def _own(self, example: Example) -> Example:

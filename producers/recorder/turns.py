@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rollstream.algorithms.prefixes import common_length, shared_length
+from rollstream.algorithms.prefixes import shared_length, shared_token_count
 from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.prompts import Prompt, text_digest
 from rollstream.schemas.conversations import Message, Tool, Turn
@@ -48,7 +48,7 @@ def record_turn(
 
 def _shared_tokens(node: Node, prompt: Prompt) -> int:
     """Two images may have the same tokens."""
-    length = common_length(node.tokens(), prompt.tokens)
+    length = shared_token_count(node.tokens(), prompt.tokens)
     if not prompt.images:
         return length
     theirs = node.images()

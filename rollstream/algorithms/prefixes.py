@@ -13,8 +13,7 @@ def shared_length(one: Iterable[object], other: Iterable[object]) -> int:
     return sum(takewhile(bool, map(eq, one, other)))
 
 
-def common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
-    """The same for tokens."""
+def shared_token_count(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length

@@ -33,6 +33,12 @@ def run_until_interrupted(work: Coroutine[Any, Any, T]) -> T:
             loop.remove_signal_handler(number)
 
 
+def allow_another_interrupt() -> None:
+    """For a clean-up that waits for others, and so may take for ever."""
+    if task := asyncio.current_task():
+        task.uncancel()
+
+
 async def first_to_end(*work: Coroutine[Any, Any, T]) -> T:
     """The result or error of whichever ends first. The others are cancelled."""
     tasks = [asyncio.create_task(each) for each in work]

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
-from rollstream.cli.locks import await_lock, is_locked, try_lock
+from rollstream.cli.locks import await_lock, is_free, is_locked, try_lock
 from rollstream.cli.terminal import note
 
 # The address counts only while it is locked, so a lender that is killed leaves no offer behind.
@@ -20,8 +20,8 @@ async def lend(folder: Path, bootstrap: str) -> AsyncIterator[None]:
         async with await_lock(folder / _OFFER):
             yield
     finally:
-        if not _is_free(folder / _BORROWERS):
-            note(f"waiting for another rollstream command that reads {folder.parent}")
+        if not is_free(folder / _BORROWERS):
+            note(f"waiting for another command that reads {folder.parent}; Ctrl-C cuts it off")
         async with await_lock(folder / _BORROWERS):
             pass
 
@@ -35,8 +35,3 @@ def borrow(folder: Path) -> Iterator[str | None]:
     """The broker's address, or None if the offer has just been withdrawn."""
     with try_lock(folder / _BORROWERS, shared=True) as held:
         yield (folder / _OFFER).read_text() if held and is_offered(folder) else None
-
-
-def _is_free(path: Path) -> bool:
-    with try_lock(path) as held:
-        return held

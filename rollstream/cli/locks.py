@@ -25,6 +25,12 @@ def is_locked(path: Path) -> bool:
         return not free
 
 
+def is_free(path: Path) -> bool:
+    """Whether nobody holds it, alone or shared."""
+    with try_lock(path) as held:
+        return held
+
+
 @asynccontextmanager
 async def await_lock(path: Path) -> AsyncIterator[None]:
     while True:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.prefixes import common_length
+from rollstream.algorithms.prefixes import shared_token_count
 
 ROOT = -1
 
@@ -36,7 +36,7 @@ class Trie:
         done = 0
         while done < len(tokens):
             first, known = self._continuation(after, tokens[done:])
-            shared = common_length(known, tokens[done:])
+            shared = shared_token_count(known, tokens[done:])
             nodes[done : done + shared] = np.arange(first, first + shared)
             done += shared
             after = first + shared - 1

@@ -104,6 +104,11 @@ def test_columns_of_any_name_can_be_picked(tiny_model):
     [
         ({"question": "capital of india?", "Answer": "New Delhi"}, "It is New Delhi.", "Delhi"),
         ({"prompt": "say hello"}, "hello", "hello to you"),
+        ({"prompt": "2 + 2?", "answer": 4.0}, "it is 4", "it is 5"),
+        ({"text": "say hello"}, "hello", "hello to you"),
+        ({"question": "q", "response": "a", "output": "b"}, "hello", "hello to you"),
+        ({"question": "q", "answer": "3 + 1 is so.\n#### 4"}, "hello", "hello to you"),
+        ({"question": "q", "answer": ["Paris", "paris"]}, "hello", "hello to you"),
     ],
 )
 def test_a_reward_of_the_users_own_is_written_and_works(row, better, worse, tiny_model):
@@ -126,6 +131,16 @@ def test_a_reward_of_the_users_own_is_written_and_works(row, better, worse, tiny
 def test_flags_that_do_not_fit_the_file(flags, message):
     with pytest.raises(InputError, match=message):
         started([{"de": "ja", "en": "yes"}] * 2, **flags)
+
+
+def test_a_column_that_some_rows_lack_is_left_to_the_users_reward(capsys):
+    recipe = started([{"prompt": "q", "label": "a"}, {"prompt": "q"}] * 2, own_reward=True)
+    assert recipe.data.fields == []
+    assert "'label' is not a short answer in every row" in capsys.readouterr().out
+
+
+def test_naming_the_conversations_as_the_prompt_still_gives_sft():
+    assert started([{"messages": turns("q", "a")}] * 2, prompt="messages").algorithm == "sft"
 
 
 def test_an_instruction_keeps_its_context():

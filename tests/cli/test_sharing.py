@@ -4,12 +4,14 @@ import asyncio
 from types import SimpleNamespace
 
 from rollstream.cli.attach import attach
+from rollstream.cli.lending import borrow
 from rollstream.cli.locks import is_locked, try_lock
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.broker import writable_log
 from rollstream.cli.running.progress import Progress
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Drop, Metric
+from tests.support.cli import in_background, wait_until
 from tests.support.records import recipe
 
 
@@ -76,3 +78,24 @@ def test_a_long_silence_is_broken_once_a_minute(monkeypatch, capsys):
         "[  63.0 s] still going",
         "[ 126.0 s] still going",
     ]
+
+
+def test_a_borrower_holds_up_only_its_own_run_and_until_a_second_interrupt(make_recipe, tmp_path):
+    async def write(name):
+        embedded = make_recipe(kafka={"bootstrap": None}, run={"dir": tmp_path / name})
+        folder = RunFolder(embedded.run.folder)
+        async with writable_log(embedded, folder.kafka, print):
+            folder.save_recipe(embedded)
+        return folder.kafka
+
+    shown, compared = asyncio.run(write("a")), asyncio.run(write("b"))
+    with in_background("dashboard", "a", "--compare", "b", "--port", "0", cwd=tmp_path) as lender:
+        wait_until(lambda: "is at http" in (tmp_path / "up.out").read_text())
+        with borrow(compared) as address:
+            assert address
+            lender.terminate()
+            wait_until(lambda: not is_locked(shown / "lock"), 60)
+            assert lender.poll() is None and is_locked(compared / "lock")
+            lender.terminate()
+            assert lender.wait(60) == 130
+    assert "Traceback" not in (tmp_path / "up.out").read_text()

@@ -15,7 +15,7 @@ from tests.support.cli import alive, wait_until
 SERVERS = {
     "rollstream dashboard": "is at http://",
     "rollstream up examples/online.yaml": "base_url: ",
-    "rollstream run gateway": "is joining",
+    "rollstream run gateway": "the gateway is ready at",
     "tensorboard": "at http://",
 }
 # A random model earns no reward, and a few steps show that a run goes. Later pages use the
@@ -27,7 +27,7 @@ rollstream() {
         "up "*quickstart.yaml) set -- "$@" reward.function=lenient.py:reward ;;
         "up "*) set -- "$@" advantage.drop_no_signal=false train.steps=2 ;;
     esac
-    command rollstream "$@"
+    command rollstream "$@" || { touch .failed; return 1; }
 }
 """
 
@@ -43,32 +43,38 @@ class Terminal(ExitStack):
         """What it said by the time that it ended, or was ready."""
         output = self.folder / f"command-{len(self.outputs)}.out"
         self.outputs.append(output)
-        script = f"set -eo pipefail\n{_SHORTENED}\n{command}\nenv -0 > .environment"
-        with output.open("w") as file:
+        script = f"set -o pipefail\n{_SHORTENED}\n{command} && env -0 > .environment"
+        (typed := self.folder / ".typed").write_text("What is 3 + 4?\n")
+        with output.open("w") as file, typed.open() as keyboard:
             shell = subprocess.Popen(
                 ["bash", "-c", script],
                 cwd=self.folder,
                 env=self.env,
-                stdin=subprocess.PIPE,
+                stdin=keyboard,
                 stdout=file,
                 stderr=file,
                 start_new_session=True,
             )
         self.callback(_interrupt, shell)
-        shell.stdin.write(b"What is 3 + 4?\n")
-        shell.stdin.close()
         ready = next((text for start, text in SERVERS.items() if command.startswith(start)), "")
         if ready:
             wait_until(lambda: ready in output.read_text() or shell.poll() is not None)
-            assert shell.poll() is None, f"{command}\n{output.read_text()}"
+            self.callback(_require_running, shell, output)
+            _require_running(shell, output)
             return output.read_text()
-        assert shell.wait() == 0, f"{command}\n{output.read_text()}"
+        # The shell passes over a failure inside $(...).
+        failed = shell.wait() or (self.folder / ".failed").exists()
+        assert not failed, f"{command}\n{output.read_text()}"
         variables = (self.folder / ".environment").read_text().split("\0")[:-1]
         self.env = dict(variable.split("=", 1) for variable in variables)
         return output.read_text()
 
     def tracebacks(self):
         return [text for text in map(Path.read_text, self.outputs) if "Traceback" in text]
+
+
+def _require_running(shell, output):
+    assert shell.poll() is None, output.read_text()
 
 
 def _interrupt(shell):

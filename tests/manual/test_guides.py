@@ -121,3 +121,11 @@ def test_every_command_has_flags_and_keys_that_exist(page):
 def test_nothing_is_left_out_without_need():
     commands = [command for page in PAGES for command in commands_in(page)]
     assert [kind for kind in LEFT_OUT if not any(re.search(kind, c) for c in commands)] == []
+
+
+@pytest.mark.parametrize(
+    "command", ["false && true", "export KEY=$(rollstream nothing)", "rollstream dashboard nowhere"]
+)
+def test_the_terminal_notices_a_failure(command, tmp_path):
+    with pytest.raises(AssertionError), Terminal(tmp_path, {}) as terminal:
+        terminal.run(command)

@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.schemas.recipe_keys import KEYS, SET_KEYS
-from rollstream.schemas.recipe_reference import reference
+from rollstream.schemas.recipe_manual import reference
 from rollstream.schemas.recipe_schema import recipe_schema
 from tests.data.support import load_tasks
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NoReturn
 
 from rollstream.cli.attach import AttachedRun, attach, find_folder
 from rollstream.cli.dashboard.server import serve
-from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.interrupts import allow_another_interrupt, run_until_interrupted
 from rollstream.cli.terminal import say
 from rollstream.producers.gateway.admin_key import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
 from rollstream.schemas.addresses import is_loopback
@@ -28,11 +29,7 @@ async def _show(names: list[str], bootstrap: str | None, host: str, port: int | 
     announced = False
     while True:
         async with AsyncExitStack() as stack:
-            runs = [await stack.enter_async_context(attach(names[0], bootstrap, stays=True))]
-            for name in names[1:]:
-                if find_folder(name).path.resolve() == runs[0].recipe.run.folder.resolve():
-                    raise InputError("--compare takes another run than the one that is shown")
-                runs.append(await stack.enter_async_context(attach(name, bootstrap, stays=True)))
+            runs = await stack.enter_async_context(_attach_all(names, bootstrap))
             url = await stack.enter_async_context(serve(runs, host, port))
             if not announced:
                 _announce(runs[0], url, host)
@@ -41,6 +38,22 @@ async def _show(names: list[str], bootstrap: str | None, host: str, port: int | 
             were_up = [each.is_up() and not each.is_over() for each in runs]
             while [each.is_up() for each in runs] == were_up:
                 await asyncio.sleep(0.5)
+
+
+@asynccontextmanager
+async def _attach_all(names: list[str], bootstrap: str | None) -> AsyncIterator[list[AttachedRun]]:
+    """Lets go of them side by side, so that one run's borrower holds up no other's `up`."""
+    stacks = [AsyncExitStack() for _ in names]
+    runs: list[AttachedRun] = []
+    try:
+        for name, stack in zip(names, stacks, strict=True):
+            if runs and find_folder(name).path.resolve() == runs[0].recipe.run.folder.resolve():
+                raise InputError("--compare takes another run than the one that is shown")
+            runs.append(await stack.enter_async_context(attach(name, bootstrap, stays=True)))
+        yield runs
+    finally:
+        allow_another_interrupt()
+        await asyncio.gather(*(stack.aclose() for stack in stacks))
 
 
 def _announce(run: AttachedRun, url: str, host: str) -> None:

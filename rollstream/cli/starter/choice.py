@@ -26,10 +26,10 @@ class Choice:
     own_reward: bool = False
 
 
-def choose(data: Survey, *, own_reward: bool) -> Choice:
+def choose(data: Survey) -> Choice:
     prompt = _prompt(data)
     chosen, rejected = data.column(CHOSEN, "the chosen"), data.column(REJECTED, "the rejected")
-    if chosen and rejected and not (own_reward or ANSWER in data.named):
+    if chosen and rejected and ANSWER not in data.named:
         why = f"DPO, because {chosen!r} and {rejected!r} make pairs of a better and a worse reply"
         return Choice("dpo", why, prompt | {"chosen": chosen, "rejected": rejected})
 
@@ -39,16 +39,13 @@ def choose(data: Survey, *, own_reward: bool) -> Choice:
         prompt = {folded(whole): whole}
     elif not prompt and text and answer:
         prompt = {"prompt": text}
-    if prompt and own_reward:
-        scores = f"looks for {answer!r} at the end of a reply" if answer else "likes short replies"
-        why = f"RL with reward.py, as you asked. Until you change it, it {scores}"
-        return Choice("grpo", why, prompt | ({"answer": answer} if answer else {}), own_reward)
-    if own_reward:
-        raise data.cannot_choose("RL needs a prompt, and no column is named like one")
     if prompt and answer and (evidence := _checkable(data.values(answer))):
         why = f"RL with the built-in maths reward, because in {answer!r} {evidence}"
         return Choice("grpo", why, prompt | {"answer": answer})
-    if whole and not data.named:
+    if data.named:  # which passes over any other column of conversations
+        named = prompt.get("prompt", "")
+        whole = named if folded(named) in CONVERSATIONS and not answer else None
+    if whole:
         why = f"SFT, because {whole!r} holds replies to imitate, and no answer can be checked"
         return Choice("sft", why, {folded(whole): whole})
     if prompt and answer:
@@ -65,6 +62,34 @@ def choose(data: Survey, *, own_reward: bool) -> Choice:
             if not found
         )
     )
+
+
+def choose_own_reward(data: Survey) -> Choice:
+    """The answers are the user's function's to read, so unclear ones are no reason to refuse."""
+    prompt = _prompt(data)
+    for name in (*CONVERSATIONS, "text"):
+        if not prompt and (column := data.spellings.get(name)):
+            prompt = {"prompt" if name == "text" else name: column}
+    if not prompt:
+        raise data.cannot_choose("RL needs a prompt, and no column is named like one")
+    try:
+        answer = data.column(ANSWER, "the answer")
+    except InputError:
+        if ANSWER in data.named:
+            raise
+        answer = None
+    opening = "RL with reward.py, as you asked. Until you change it, it"
+    if answer and _can_end_a_reply(data, answer):
+        why = f"{opening} looks for the value of {answer!r} at the end of a reply"
+        return Choice("grpo", why, prompt | {"answer": answer}, own_reward=True)
+    cause = f", since {answer!r} is not a short answer in every row" if answer else ""
+    return Choice("grpo", f"{opening} only likes short replies{cause}", prompt, own_reward=True)
+
+
+def _can_end_a_reply(data: Survey, answer: str) -> bool:
+    values = [value for value, _ in data.values(answer)]
+    short = (type(value) in (str, int, float) and len(str(value)) <= _SHORT for value in values)
+    return len(values) == len(data.sample) and all(short) and "\n" not in "".join(map(str, values))
 
 
 def _prompt(data: Survey) -> dict[str, str]:

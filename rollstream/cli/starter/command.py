@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from rollstream.cli.starter import quickstart
-from rollstream.cli.starter.choice import Choice, choose
+from rollstream.cli.starter.choice import Choice, choose, choose_own_reward
 from rollstream.cli.starter.own_reward import WITH_ANSWER, WITHOUT_ANSWER
 from rollstream.cli.starter.settings import held_out, reply_tokens, settings_for
 from rollstream.cli.starter.survey import Survey, survey
@@ -49,7 +49,7 @@ def command(
         others = {"reward.py": quickstart.REWARD, "data.jsonl": quickstart.rows()}
     else:
         seen = survey(data, prompt, answer)
-        choice = choose(seen, own_reward=own_reward)
+        choice = choose_own_reward(seen) if own_reward else choose(seen)
         report = list(_report(seen, choice))
         body += _blocks(settings_for(choice, _path_from(folder, data), seen.count))
         roles = choice.roles

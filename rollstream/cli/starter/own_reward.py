@@ -8,7 +8,7 @@ def reward(task: dict, transcript: list[dict]) -> float:
     """1 if the reply ends with the row's answer. `transcript` ends with the model's reply."""
     reply = " " + " ".join(transcript[-1]["content"].lower().split()).rstrip(".!")
     answer = " " + " ".join(str(task["answer"]).lower().split()).rstrip(".!")
-    return float(reply.endswith(answer))
+    return float(reply.removesuffix(".0").endswith(answer.removesuffix(".0")))
 '''
 
 WITHOUT_ANSWER = '''\

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.prefixes import common_length
+from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.model.trie import Trie
 
 
@@ -47,7 +47,7 @@ class Plan:
         if key not in self._decoded:
             self._decoded[key] = self._feed(tokens, len(tokens) - 1)
             trunk = tokens[:-1] if self._trunk is None else self._trunk
-            self._trunk = trunk[: common_length(trunk, tokens[:-1])]
+            self._trunk = trunk[: shared_token_count(trunk, tokens[:-1])]
         self.decode_lengths.append(len(tokens))
         self.sources.append(self._decoded[key])
         self.starts.append(len(tokens) - 1)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollstream.algorithms.prefixes import common_length
+from rollstream.algorithms.prefixes import shared_token_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class PrefixCache:
         piece, length = None, 0
         while len(tokens) and (branch := (piece, length, int(tokens[0]))) in self._pieces:
             piece = self._pieces[branch]
-            length = common_length(piece.tokens, tokens)
+            length = shared_token_count(piece.tokens, tokens)
             path.append((branch, length))
             tokens = tokens[length:]
         return path

@@ -64,7 +64,7 @@ def _default(key: str, field: FieldInfo) -> str:
 
 def _meaning(field: FieldInfo) -> str:
     sentences = (field.description or "").split()
-    if choices := _choices(field.annotation):
+    if len(choices := _choices(field.annotation)) > 1:
         sentences.append(f"One of {', '.join(f'`{choice}`' for choice in choices)}.")
     if _is_block(field) and field.default is None:
         sentences.append("Off by default.")
@@ -88,6 +88,8 @@ def _section_in(annotation: object) -> type[Section] | None:
 def _choices(annotation: object) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
+    if annotation is type(None):
+        return ["null"]
     return [choice for each in get_args(annotation) for choice in _choices(each)]
 
 
