@@ -6,7 +6,7 @@ from pathlib import Path
 
 import aiohttp
 
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from rollstream.producers.agents.command import api_variables
 from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.sandbox.sandbox import Ran

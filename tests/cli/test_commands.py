@@ -8,7 +8,7 @@ import pytest
 
 from rollstream.cli import arguments, main
 from rollstream.log.control import begin_run
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Drop
 from rollstream.schemas.rollouts import Sample, Segment

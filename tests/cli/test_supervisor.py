@@ -83,3 +83,10 @@ async def test_silence_is_a_hang(tmp_path):
         supervisor.pass_time(11)
         await crash(supervisor, unit)
     assert said == ["the masker process gave no heartbeat for 10 s; restarting it"]
+
+
+async def test_a_java_trace_is_told_by_its_cause(tmp_path):
+    trace = r"print('Caused by: a taken port\n\tat a.b\n\t... 18 more'); raise SystemExit(1)"
+    async with supervised(tmp_path, trace, restarts=0) as (supervisor, unit, _):
+        with pytest.raises(RollstreamError, match="exited with 1: Caused by: a taken port"):
+            await crash(supervisor, unit)

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from rollstream.consumers.masker import apply_masks
 from rollstream.data import training_tasks
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from rollstream.producers.evaluation.by_reward import RewardJudge
 from rollstream.schemas.rollouts import Group
 from tests.support.cli import wait_until

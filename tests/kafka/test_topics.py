@@ -7,8 +7,8 @@ import pytest
 from rollstream.cli.checking.cluster import check_cluster
 from rollstream.log.cluster import Cluster
 from rollstream.log.commits import fence
-from rollstream.log.embedded import free_ports
 from rollstream.log.erasure import limit_age
+from rollstream.log.ports import free_ports
 from rollstream.log.retention import log_bytes
 from rollstream.log.rights import needed_rights
 from rollstream.log.run_log import RunLog

@@ -6,7 +6,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rollstream.log import jars
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import RollstreamError
 
 CONTENT = b"a jar"

@@ -7,8 +7,8 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from rollstream.log.cluster import Cluster
 from rollstream.log.commits import fence
 from rollstream.log.control import begin_run, read_control
-from rollstream.log.embedded import free_ports
 from rollstream.log.ledger import Ledger, read_ledger
+from rollstream.log.ports import free_ports
 from rollstream.log.run_log import RunLog, send
 from rollstream.log.topics import Topic, create_topics
 from rollstream.schemas import wire

@@ -11,7 +11,7 @@ import pytest
 from rollstream.cli.install import sglang_python
 from rollstream.cli.running.sglang_role import server_command
 from rollstream.engines import InputError
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from tests.support.cli import wait_until
 from tests.support.records import recipe
 

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from rollstream.cli.watching.sinks import command
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import InputError
 from tests.sinks.readers import scrape, tensorboard_curves, wandb_curves, wandb_records
 from tests.support.cli import in_background, rollstream, wait_until

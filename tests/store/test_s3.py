@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsGone
 from rollstream.store import bucket, require_usable
 from rollstream.store.store_files import StoreFiles

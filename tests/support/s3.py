@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from tests.support.cli import wait_until
 from tests.support.programs import program
 

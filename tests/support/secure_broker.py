@@ -10,7 +10,8 @@ from aiokafka.admin import NewTopic
 from aiokafka.protocol.admin import CreateAclsRequest, DescribeAclsRequest
 
 from rollstream.log.cluster import Cluster
-from rollstream.log.embedded import LOOPBACK, free_ports, new_cluster_id, prepare_node
+from rollstream.log.embedded import new_cluster_id, prepare_node
+from rollstream.log.ports import LOOPBACK, free_ports
 from tests.support.certificates import Authority
 
 USER, PASSWORD, KEY_PASSWORD = "alice", "pw-7f3a91c2e5", "key-pw-40b8d6"

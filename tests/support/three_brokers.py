@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager
 
 from rollstream.cli.running.processes import Children
 from rollstream.log.cluster import Cluster
-from rollstream.log.embedded import LOOPBACK, free_ports, new_cluster_id, prepare_node
+from rollstream.log.embedded import new_cluster_id, prepare_node
+from rollstream.log.ports import LOOPBACK, free_ports
 
 REPLICATED = {
     "offsets.topic.replication.factor": 3,

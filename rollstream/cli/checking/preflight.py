@@ -13,6 +13,7 @@ from rollstream.data import Tasks, evaluation_tasks, training_tasks
 from rollstream.data.examples import UnfitRow
 from rollstream.data.images import image_column
 from rollstream.images.vision import vision_for
+from rollstream.log.ports import free_ports
 from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.offline.workflow import Examples
@@ -143,8 +144,8 @@ def with_gateway_port(recipe: Recipe) -> Recipe:
         return recipe
     try:
         family = socket.getaddrinfo(gateway.host, gateway.port, type=socket.SOCK_STREAM)[0][0]
-        with socket.create_server((gateway.host, gateway.port), family=family) as listener:
-            port = listener.getsockname()[1]
+        port = gateway.port or free_ports(1, gateway.host, family)[0]
+        socket.create_server((gateway.host, port), family=family).close()
     except (OSError, UnicodeError) as error:
         raise cannot_listen(gateway.host, gateway.port, error) from None
     return recipe.model_copy(update={"gateway": gateway.model_copy(update={"port": port})})

@@ -5,7 +5,7 @@ import socket
 
 import psutil
 
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import InputError
 
 ADDRESS_VARIABLE = "ROLLSTREAM_HOST_ADDRESS"

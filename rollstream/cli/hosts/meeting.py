@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from rollstream.cli.hosts.addresses import interface_of, own_address
 from rollstream.cli.interrupts import first_to_end
-from rollstream.log.embedded import free_ports
+from rollstream.log.ports import free_ports
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic

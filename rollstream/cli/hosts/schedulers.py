@@ -33,7 +33,7 @@ from rollstream.cli.running.launch import (
 )
 from rollstream.cli.running.processes import Child, Children
 from rollstream.cli.running.warm_start import WarmStart
-from rollstream.log.embedded import LOOPBACK
+from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
 from rollstream.model.accelerator import COLLECTIVE_PREFIXES, has_a_driver, kind_for
 from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE, admin_key

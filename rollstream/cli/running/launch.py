@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-from rollstream.log.embedded import LOOPBACK, free_ports
+from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe

@@ -52,7 +52,8 @@ class Child:
         if own:
             kind = InputError if code == InputError.exit_code else RollstreamError
             return kind(f"{self.role}: {own[-1]}")
-        last_words = f": {lines[-1]}" if lines else ""
+        said = [line for line in lines if not line.startswith("\t")]  # Java's frames say nothing
+        last_words = f": {said[-1]}" if said else ""
         return RollstreamError(f"the {self.role} process exited with {code}{last_words}{where}")
 
     def last_lines(self) -> list[str]:

@@ -22,7 +22,7 @@ from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, 
 from rollstream.engines.sglang.keeper import Keeper
 from rollstream.engines.sglang.routes import FLAG as ROUTES_FLAG
 from rollstream.engines.sglang.staging import Staging
-from rollstream.log.embedded import LOOPBACK, free_ports
+from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog
 from rollstream.model.device import pick_device, pick_dtype
 from rollstream.schemas.errors import InputError, RollstreamError
