@@ -145,6 +145,7 @@ async def test_two_runs_are_laid_over_each_other_and_followed(log, recipe, make_
         legends = [f"{log.name} 0.75 at 0", f"{log.name} 0.5 at 1", f"{second.name} 0.25 at 1"]
         await expect(page.locator(".legend span")).to_contain_text(legends)
         await expect(page.locator("polyline.other")).to_have_count(1)
+        await expect(page.locator("polyline.other")).to_have_css("stroke-width", "7px")  # a dot
         await expect(page.locator("#warnings")).to_contain_text("Sampler and trainer disagree")
 
 
@@ -158,6 +159,7 @@ async def test_a_rating_needs_the_admin_key(log, make_recipe, chat_model):
         await page.click("text=Good")
         for key in (gateway.key, ADMIN):
             await expect(page.locator("#trouble")).to_contain_text("in the file admin.key")
+            await expect(page.locator("[name=key]")).to_be_focused()
             await page.fill("[name=key]", key)
             await page.click("text=/^Use$/")
         await expect(page.locator("#conversations")).to_contain_text("rated 1")

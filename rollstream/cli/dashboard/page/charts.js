@@ -61,7 +61,8 @@ function draw(title, lines) {
   lines.forEach((line, number) => {
     const places = line.points.map(([version, value]) => `${x(version)},${y(value)}`);
     // The first place twice, so that a lone point shows as a dot.
-    svg.append(shape("polyline", { points: [places[0], ...places].join(" "), class: style(line, number) }));
+    const kind = `${style(line, number)} ${places.length === 1 ? "lone" : ""}`;
+    svg.append(shape("polyline", { points: [places[0], ...places].join(" "), class: kind }));
   });
 
   const legend = element("p", { className: "legend" });

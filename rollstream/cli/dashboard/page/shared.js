@@ -40,7 +40,10 @@ export async function ask(route, body) {
     throw new Error(`The run has ended, or its dashboard was stopped, and this is the last that it showed. For the whole run: rollstream dashboard ${run}`);
   });
   document.body.classList.remove("gone");
-  if (answer.status === 401) byId("key").hidden = false;
+  if (answer.status === 401) {
+    byId("key").hidden = false;
+    if (post) byId("key").elements.key.focus(); // the button may be a screen below it
+  }
   const found = await answer.json().catch(() => ({ error: answer.statusText }));
   if (!answer.ok) throw new Error(found.error);
   return found;
