@@ -24,3 +24,4 @@ train:
   steps: 14
   groups_per_step: 4
   lr: 1e-5
+  micro_batch_tokens: 256 # these rollouts are short, and smaller passes take less memory

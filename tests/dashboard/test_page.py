@@ -12,6 +12,7 @@ from playwright.async_api import expect
 
 from rollstream.cli.attach import AttachedRun
 from rollstream.cli.dashboard.curves import MAX_POINTS, Curve, Curves
+from rollstream.cli.dashboard.following import Following
 from rollstream.cli.dashboard.server import serve
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.watching.render import text_renderer
@@ -23,7 +24,7 @@ from rollstream.schemas.rollouts import Reward, Sample, Segment
 from tests.dashboard.browser import open_page
 from tests.support.cli import in_background, wait_until
 from tests.support.gateway import ADMIN, chat_for, gateway_on, user
-from tests.support.kafka import open_log, records, send_raw
+from tests.support.kafka import open_log, records, running, send_raw
 from tests.support.records import trajectory, weights
 
 HOSTILE = '<img src=x onerror="window.hit=1"></pre><script>window.hit=1</script>\x1b[31m\u202e'
@@ -118,6 +119,16 @@ async def test_rollouts_are_found_coloured_and_shown_as_text(log, recipe, chat_m
         await delete_below(log, {Topic.TRAJECTORIES: ends})
         await log.write(Topic.CONTROL, Erasure(below={"trajectories": list(ends.values())}))
         await expect(page.locator("#rollouts h3, #groups a")).to_have_count(0)
+
+
+async def test_a_group_that_was_trained_is_not_counted_among_the_drops(log, recipe):
+    await log.write(Topic.WEIGHTS, weights(1, ["trained"]))
+    for group, reason in (("trained", "expired"), ("dropped", "stale")):
+        await log.write(Topic.DROPS, Drop(group=group, stage="grouper", reason=reason))
+    following = Following(log)
+    async with running(following.run()):
+        await asyncio.to_thread(wait_until, lambda: following.caught_up)
+    assert following.curves.points() == {"drops/stale": [(0, 1)]}
 
 
 def test_odd_records_spoil_no_other_curve():
