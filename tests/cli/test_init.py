@@ -136,11 +136,35 @@ def test_flags_that_do_not_fit_the_file(flags, message):
 def test_a_column_that_some_rows_lack_is_left_to_the_users_reward(capsys):
     recipe = started([{"prompt": "q", "label": "a"}, {"prompt": "q"}] * 2, own_reward=True)
     assert recipe.data.fields == []
-    assert "'label' is not a short answer in every row" in capsys.readouterr().out
+    assert "short replies, since 'label' is empty in rows.jsonl:2" in capsys.readouterr().out
 
 
-def test_naming_the_conversations_as_the_prompt_still_gives_sft():
-    assert started([{"messages": turns("q", "a")}] * 2, prompt="messages").algorithm == "sft"
+def test_an_answer_that_the_user_names_is_kept_and_its_odd_row_is_named(capsys):
+    rows = [{"prompt": "q", "Gold": answer} for answer in ("a", "long " * 9, "c")]
+    with pytest.raises(InputError, match=r"rows\.jsonl:4: .*'Gold'"):
+        started([*rows, {"prompt": "q"}], own_reward=True, answer="gold")
+    recipe = started(rows, own_reward=True, answer="gold")
+    assert recipe.data.columns == {"answer": "Gold"}
+    assert "long ' in rows.jsonl:2, and not a short text" in capsys.readouterr().out
+
+
+def test_a_tie_between_answers_is_pointed_out_to_the_users_reward(capsys):
+    started([{"prompt": "q", "response": "a", "output": "b"}] * 2, own_reward=True)
+    assert "pick one with --answer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": turns("q", "so so")},
+        {"messages": turns("q", "so so"), "label": "good"},
+        {"messages": turns("q"), "reply": "so so"},
+    ],
+)
+def test_naming_the_conversations_as_the_prompt_gives_sft_on_the_reply(row):
+    recipe = started([row] * 2, prompt="messages")
+    assert recipe.algorithm == "sft"
+    assert demonstration(training_tasks(recipe)[0], recipe.data).messages == turns("q", "so so")
 
 
 def test_an_instruction_keeps_its_context():

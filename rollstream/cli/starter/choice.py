@@ -6,6 +6,7 @@ from typing import Literal
 
 from rollstream.cli.starter.survey import ANSWER, CHOSEN, PROMPT, REJECTED, Survey
 from rollstream.data.columns import folded
+from rollstream.data.messages import ROLES
 from rollstream.data.prompts import CONVERSATIONS
 from rollstream.producers.rewards import numerals
 from rollstream.schemas.errors import InputError
@@ -44,7 +45,9 @@ def choose(data: Survey) -> Choice:
         return Choice("grpo", why, prompt | {"answer": answer})
     if data.named:  # which passes over any other column of conversations
         named = prompt.get("prompt", "")
-        whole = named if folded(named) in CONVERSATIONS and not answer else None
+        whole = named if folded(named) in CONVERSATIONS and ANSWER not in data.named else None
+        if whole and answer and not _ends_with_reply(data, whole):
+            whole = None
     if whole:
         why = f"SFT, because {whole!r} holds replies to imitate, and no answer can be checked"
         return Choice("sft", why, {folded(whole): whole})
@@ -72,24 +75,39 @@ def choose_own_reward(data: Survey) -> Choice:
             prompt = {"prompt" if name == "text" else name: column}
     if not prompt:
         raise data.cannot_choose("RL needs a prompt, and no column is named like one")
+    opening = "RL with reward.py, as you asked. Until you change it, it"
     try:
         answer = data.column(ANSWER, "the answer")
     except InputError:
         if ANSWER in data.named:
             raise
-        answer = None
-    opening = "RL with reward.py, as you asked. Until you change it, it"
-    if answer and _can_end_a_reply(data, answer):
-        why = f"{opening} looks for the value of {answer!r} at the end of a reply"
-        return Choice("grpo", why, prompt | {"answer": answer}, own_reward=True)
-    cause = f", since {answer!r} is not a short answer in every row" if answer else ""
-    return Choice("grpo", f"{opening} only likes short replies{cause}", prompt, own_reward=True)
+        why = f"{opening} only likes short replies, since two columns could be the answer"
+        return Choice("grpo", f"{why}: pick one with --answer", prompt, own_reward=True)
+    if answer is None:
+        return Choice("grpo", f"{opening} only likes short replies", prompt, own_reward=True)
+    doubt = _first_that_cannot_end_a_reply(data, answer)
+    if doubt and ANSWER not in data.named:
+        why = f"{opening} only likes short replies, since {doubt}"
+        return Choice("grpo", why, prompt, own_reward=True)
+    why = f"{opening} looks for the value of {answer!r} at the end of a reply"
+    why += f", though {doubt}" if doubt else ""
+    return Choice("grpo", why, prompt | {"answer": answer}, own_reward=True)
 
 
-def _can_end_a_reply(data: Survey, answer: str) -> bool:
-    values = [value for value, _ in data.values(answer)]
-    short = (type(value) in (str, int, float) and len(str(value)) <= _SHORT for value in values)
-    return len(values) == len(data.sample) and all(short) and "\n" not in "".join(map(str, values))
+def _first_that_cannot_end_a_reply(data: Survey, answer: str) -> str | None:
+    for row, source in data.sample:
+        value = row.get(folded(answer))
+        if type(value) not in (str, int, float) or len(str(value)) > _SHORT or "\n" in str(value):
+            held = "empty" if value is None else one_line(repr(value), 60)
+            return f"{answer!r} is {held} in {source}, and not a short text or a number"
+    return None
+
+
+def _ends_with_reply(data: Survey, conversations: str) -> bool:
+    first, _ = data.values(conversations)[0]
+    last = first[-1] if isinstance(first, list) else None
+    speaker = last.get("role", last.get("from")) if isinstance(last, dict) else None
+    return ROLES.get(str(speaker).lower()) == "assistant"
 
 
 def _prompt(data: Survey) -> dict[str, str]:

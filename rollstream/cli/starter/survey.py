@@ -69,8 +69,8 @@ class Survey:
         seen = one_line(", ".join(map(repr, self.columns)), 500) or "none"
         return InputError(
             f"cannot choose how to train on {self.name}: {why}. Its columns with values: {seen}. "
-            "Pick them with --prompt COLUMN and --answer COLUMN. With --own-reward, for RL with a "
-            "function that you write, a prompt is enough"
+            "Pick them with --prompt COLUMN and --answer COLUMN. RL with a function that you write "
+            "(--own-reward) needs only the prompt"
         )
 
 
