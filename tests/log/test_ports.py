@@ -1,18 +1,16 @@
 import socket
-from pathlib import Path
 
 import pytest
 
+from rollstream.cli.running.broker import embedded_broker
 from rollstream.log import ports
 from rollstream.schemas.errors import RollstreamError
 
 
-def test_no_port_is_one_that_the_system_may_hand_to_another_program():
-    if not (setting := Path("/proc/sys/net/ipv4/ip_local_port_range")).exists():
-        pytest.skip("needs Linux")
+def test_no_port_is_one_that_linux_hands_to_other_programs():
     found = ports.free_ports(50)
     assert len(set(found)) == 50
-    assert max(found) < int(setting.read_text().split()[0])
+    assert max(found) < 32_768  # where ip_local_port_range begins, unless it is changed
 
 
 def test_a_port_that_is_taken_is_passed_over(monkeypatch):
@@ -22,3 +20,15 @@ def test_a_port_that_is_taken_is_passed_over(monkeypatch):
         assert all(ports.free_ports(1) == [free] for _ in range(20))
         with pytest.raises(RollstreamError, match="is free on"):
             ports.free_ports(2)
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["client", "controller"])
+async def test_a_broker_whose_port_is_taken_meanwhile_says_so(which, monkeypatch, tmp_path):
+    picked = ports.free_ports(2)
+    monkeypatch.setattr("rollstream.log.embedded.free_ports", lambda _: picked)
+    with (
+        socket.create_server((ports.LOOPBACK, picked[which])),
+        pytest.raises(RollstreamError, match="Address already in use"),
+    ):
+        async with embedded_broker(tmp_path, print):
+            pass

@@ -52,7 +52,9 @@ class Child:
         if own:
             kind = InputError if code == InputError.exit_code else RollstreamError
             return kind(f"{self.role}: {own[-1]}")
-        said = [line for line in lines if not line.startswith("\t")]  # Java's frames say nothing
+        # Java's frames say nothing, and its warnings may come after the cause.
+        causes = [line for line in lines if line.startswith("Caused by: ")]
+        said = causes or [line for line in lines if not line.startswith("\t")]
         last_words = f": {said[-1]}" if said else ""
         return RollstreamError(f"the {self.role} process exited with {code}{last_words}{where}")
 
