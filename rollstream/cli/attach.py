@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollstream.cli.lending import borrow, is_offered, lend
+from rollstream.cli.lending import borrow, is_offered, lend, while_lent
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.broker import BrokerInUse, embedded_broker
 from rollstream.cli.terminal import note
@@ -88,6 +88,7 @@ async def _reach_embedded(
         with ExitStack() as loan:
             if can_borrow() and (address := loan.enter_context(borrow(data))):
                 stack.enter_context(loan.pop_all())
+                await stack.enter_async_context(while_lent(data))
                 return address, lambda: True
         if sys.stderr.isatty():
             note("starting the run's own Kafka broker")

@@ -3,6 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from rollstream.cli.attach import attach
 from rollstream.cli.lending import borrow
 from rollstream.cli.locks import is_locked, try_lock
@@ -10,8 +12,9 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.broker import writable_log
 from rollstream.cli.running.progress import Progress
 from rollstream.log.topics import Topic
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Drop, Metric
-from tests.support.cli import in_background, wait_until
+from tests.support.cli import in_background, rollstream, wait_until
 from tests.support.records import recipe
 
 
@@ -66,6 +69,20 @@ async def test_a_command_that_stays_lends_its_broker_and_outlasts_the_borrower(m
     assert not is_locked(folder.kafka / "lock")
 
 
+async def test_a_borrower_is_told_at_once_that_its_lender_was_killed(make_recipe, tmp_path):
+    embedded = make_recipe(kafka={"bootstrap": None}, run={"dir": tmp_path / "a"})
+    folder = RunFolder(embedded.run.folder)
+    async with writable_log(embedded, folder.kafka, print):
+        folder.save_recipe(embedded)
+    with in_background("dashboard", "a", "--port", "0", cwd=tmp_path) as lender:
+        wait_until(lambda: "is at http" in (tmp_path / "up.out").read_text())
+        with pytest.raises(RollstreamError, match="has ended: run this again"):
+            async with asyncio.timeout(90), attach(str(folder.path), None) as run:
+                lender.kill()
+                while True:
+                    await run.log.ends(Topic.METRICS)
+
+
 def test_a_long_silence_is_broken_once_a_minute(monkeypatch, capsys):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr("rollstream.cli.running.progress.time", clock)
@@ -99,3 +116,11 @@ def test_a_borrower_holds_up_only_its_own_run_and_until_a_second_interrupt(make_
             lender.terminate()
             assert lender.wait(60) == 130
     assert "Traceback" not in (tmp_path / "up.out").read_text()
+
+
+@pytest.mark.parametrize(("other", "message"), [("b", "not a run's folder"), ("./a", "another")])
+def test_a_wrong_run_to_compare_is_refused_before_a_broker_starts(other, message, tmp_path):
+    (tmp_path / "a").mkdir()
+    RunFolder(tmp_path / "a").save_recipe(recipe())
+    assert message in rollstream("dashboard", "a", "--compare", other, cwd=tmp_path, code=2).stderr
+    assert not (tmp_path / "a/kafka").exists()

@@ -109,6 +109,8 @@ async def test_rollouts_are_found_coloured_and_shown_as_text(log, recipe, chat_m
         await page.evaluate("location.hash = 'late'")
         await expect(page.locator("#group-about")).to_contain_text(f"stale · {SPELLED}")
         await expect(page.locator("#rollouts h3")).to_have_text(["Reward 7"])
+        await page.select_option("#colour", "ratio")
+        await expect(page.locator("#legend")).to_contain_text("has no log-ratios")
         assert await page.evaluate("window.hit ?? document.images.length") == 0
 
         render = text_renderer(str(chat_model))

@@ -20,6 +20,10 @@ def command(
 ) -> None:
     if port is not None and port > 65_535:
         raise InputError("--port takes a number up to 65535, or 0 for any that is free")
+    if compare and bootstrap is None:  # before any broker is started
+        shown, other = (find_folder(name).recipe().run.folder.resolve() for name in (run, compare))
+        if shown == other:
+            raise InputError("--compare takes another run than the one that is shown")
     logging.disable()
     run_until_interrupted(_show([run, *filter(None, [compare])], bootstrap, host, port))
 
@@ -47,13 +51,13 @@ async def _attach_all(names: list[str], bootstrap: str | None) -> AsyncIterator[
     runs: list[AttachedRun] = []
     try:
         for name, stack in zip(names, stacks, strict=True):
-            if runs and find_folder(name).path.resolve() == runs[0].recipe.run.folder.resolve():
-                raise InputError("--compare takes another run than the one that is shown")
             runs.append(await stack.enter_async_context(attach(name, bootstrap, stays=True)))
         yield runs
     finally:
         allow_another_interrupt()
-        await asyncio.gather(*(stack.aclose() for stack in stacks))
+        closed = await asyncio.gather(*(each.aclose() for each in stacks), return_exceptions=True)
+        for error in filter(None, closed):
+            raise error
 
 
 def _announce(run: AttachedRun, url: str, host: str) -> None:

@@ -7,6 +7,7 @@ const LEGENDS = {
   version: "Each version that sampled has a colour of its own.",
   mask: "Green is kept by the masker, and red is masked.",
 };
+const UNSCORED = "This group has no log-ratios, since the masker did not score it. See masker.score.";
 const TOOL_CALL = /<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>/;
 const LONG_CONTEXT = 600;
 let skip = 0;
@@ -88,7 +89,9 @@ function drawGroup() {
   const more = shown.left_out && `${shown.left_out} rollouts are too large to show: use rollstream explain`;
   fill(byId("group-name"), [shown.name]);
   fill(byId("group-about"), [[outcome(shown), shown.detail, shown.source, scored, more].filter(Boolean).join(" · ")]);
-  fill(byId("legend"), [LEGENDS[byId("colour").value], " Masked tokens are struck through."]);
+  const colouring = byId("colour").value;
+  const legend = colouring === "ratio" && shown.scored_version == null ? UNSCORED : LEGENDS[colouring];
+  fill(byId("legend"), [legend, " Masked tokens are struck through."]);
   const [prompt, ...others] = shown.rollouts.map((rollout) => rollout.segments[0]);
   const shared = prompt && others.every((each) => each.text === prompt.text);
   fill(byId("prompt"), shared ? [part(prompt, 0)] : []);
