@@ -75,23 +75,27 @@ def choose_own_reward(data: Survey) -> Choice:
             prompt = {"prompt" if name == "text" else name: column}
     if not prompt:
         raise data.cannot_choose("RL needs a prompt, and no column is named like one")
-    opening = "RL with reward.py, as you asked. Until you change it, it"
+    answer, doubt = _answer_for_own_reward(data)
+    why = "RL with reward.py, as you asked. Until you change it, it "
+    if answer is None:
+        why += "only likes short replies" + (f", since {doubt}" if doubt else "")
+        return Choice("grpo", why, prompt, own_reward=True)
+    why += f"looks for the value of {answer!r} at the end of a reply"
+    why += f", though {doubt}" if doubt else ""
+    return Choice("grpo", why, prompt | {"answer": answer}, own_reward=True)
+
+
+def _answer_for_own_reward(data: Survey) -> tuple[str | None, str | None]:
+    """The column and any doubt about it, which rules it out unless the user named it."""
+    named = ANSWER in data.named
     try:
         answer = data.column(ANSWER, "the answer")
     except InputError:
-        if ANSWER in data.named:
+        if named:
             raise
-        why = f"{opening} only likes short replies, since two columns could be the answer"
-        return Choice("grpo", f"{why}: pick one with --answer", prompt, own_reward=True)
-    if answer is None:
-        return Choice("grpo", f"{opening} only likes short replies", prompt, own_reward=True)
-    doubt = _first_that_cannot_end_a_reply(data, answer)
-    if doubt and ANSWER not in data.named:
-        why = f"{opening} only likes short replies, since {doubt}"
-        return Choice("grpo", why, prompt, own_reward=True)
-    why = f"{opening} looks for the value of {answer!r} at the end of a reply"
-    why += f", though {doubt}" if doubt else ""
-    return Choice("grpo", why, prompt | {"answer": answer}, own_reward=True)
+        return None, "two columns could be the answer: pick one with --answer"
+    doubt = _first_that_cannot_end_a_reply(data, answer) if answer else None
+    return (answer if named or not doubt else None), doubt
 
 
 def _first_that_cannot_end_a_reply(data: Survey, answer: str) -> str | None:
