@@ -28,8 +28,10 @@ from benchmarks.harness import judge, machine, ratios, with_roles_allocator
 from benchmarks.llama_cpp import PROGRAM, time_llama_cpp, write_gguf
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine
-from rollstream.model.device import pick_device, pick_dtype
+from rollstream.model.device import pick_device
 from rollstream.model.loading import load_model
+from rollstream.model.precision import pick_dtype
+from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
 
 SEQUENCES, ROUNDS = 32, 3
@@ -80,7 +82,9 @@ def main() -> None:
     name = parser.parse_args().model
     with_roles_allocator()
     folder, device = fetch_model(name), pick_device("auto")
-    model = load_model(folder, device, pick_dtype("auto", device))
+    model = load_model(
+        folder, device, pick_dtype(Recipe(run={"name": "engine"}, model={"path": name}), device)
+    )
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=model.dtype).to(device)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     print(f"{machine()}, {torch.get_num_threads()} threads; {name} on {device} in {model.dtype}")

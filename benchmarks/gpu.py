@@ -22,7 +22,7 @@ from benchmarks.shapes import Shape, random_batch, training_flops
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine, self_check
 from rollstream.model.cutting import cut
-from rollstream.model.device import pick_device, pick_dtype
+from rollstream.model.device import pick_device
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.rollouts import Trajectory
 
@@ -93,7 +93,9 @@ def main() -> None:
     sizes = TINY if options.tiny else LARGE
     config = Qwen2Config(**sizes, num_key_value_heads=2, tie_word_embeddings=True)
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype("auto", device)).eval()
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32 if device.type == "cpu" else torch.bfloat16
+        ).eval()
     scorer = Scorer(model)
     print(f"{name}, {model.dtype}; {scorer.self_check() or 'block-sparse trees'}")
     batch = random_batch(AGENT._replace(groups=1) if options.tiny else AGENT, config.vocab_size)

@@ -21,7 +21,7 @@ from rollstream.cli.memory.need import GB
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.memory.trainer import rank_need
 from rollstream.cli.running.launch import place
-from rollstream.model.device import pick_dtype
+from rollstream.model.precision import pick_dtype
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import override_recipe
@@ -94,7 +94,7 @@ def end(ranks: list[psutil.Popen]) -> None:
 
 
 def planned(recipe: Recipe) -> float:
-    width = pick_dtype(recipe.model.dtype, torch.device("cpu")).itemsize
+    width = pick_dtype(recipe, torch.device("cpu")).itemsize
     sizes = Sizes.of(skeleton_of(recipe.model.path), recipe.lora)
     return rank_need([sizes], [], recipe.train, width=width, tokens=TOKENS, on_cpu=True).on_host
 

@@ -6,8 +6,9 @@ from numpy.typing import NDArray
 from rollstream.engines.follower import Follower
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import load_policy
-from rollstream.model.device import pick_device, pick_dtype
+from rollstream.model.device import pick_device
 from rollstream.model.loading import assign_weights, load_model
+from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.events import Weights
@@ -21,7 +22,7 @@ class LocalPolicy:
     def __init__(self, recipe: Recipe, frozen: str | None = None) -> None:
         """The run's own model, or the one at the path `frozen`."""
         device = pick_device(recipe.model.device)
-        dtype = pick_dtype(recipe.model.dtype, device)
+        dtype = pick_dtype(recipe, device, frozen)
         folder = fetch_model(frozen or recipe.model.path)
         if frozen:
             model = load_model(folder, device, dtype, vision=vision_for(recipe, folder))

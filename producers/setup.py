@@ -51,10 +51,11 @@ async def _start_engine(
     # Only an engine in this process pays for torch.
     from rollstream.engines.local import LocalEngine
     from rollstream.model.adapters import load_policy
-    from rollstream.model.device import pick_device, pick_dtype
+    from rollstream.model.device import pick_device
+    from rollstream.model.precision import pick_dtype
 
     rollout, device = recipe.rollout, pick_device(recipe.model.device)
-    dtype = pick_dtype(recipe.model.dtype, device)
+    dtype = pick_dtype(recipe, device)
     if rollout.engine not in ("local", "sglang"):
         setup = EngineSetup(
             model=folder,

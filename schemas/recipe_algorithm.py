@@ -222,3 +222,5 @@ class LoraSettings(Section):
     target_modules: list[Text] = []
     """The last names of the layers to adapt, such as `q_proj,v_proj`. Empty, it is all linear
     layers. The embeddings and the output layer cannot be adapted."""
+    quantize: bool = False
+    """QLoRA: holds the frozen model's linear layers in 4 bits."""

@@ -79,6 +79,9 @@ class GpuSettings(Section):
     """The masker's share."""
     evaluator: Share | None = None
     """The evaluator's share."""
+    take_turns: bool | None = None
+    """The trainer and the local engines on its GPU work one at a time, and each gives up memory
+    while it waits. Unset, they do so only if they would not fit together."""
     memory_gb: Annotated[float, Field(gt=0, le=100_000)] | None = None
     """One GPU's memory, in GB, for [the memory plan](memory.md) of `check`. It counts where the
     GPUs are not this machine's: under Ray or Slurm, or if it has none."""
@@ -86,7 +89,7 @@ class GpuSettings(Section):
     @property
     def shares(self) -> dict[str, float | None]:
         """By role."""
-        return {role: share for role, share in self if role != "memory_gb"}
+        return {role: share for role, share in self if role not in ("take_turns", "memory_gb")}
 
     @field_validator("sglang")
     @classmethod

@@ -48,8 +48,9 @@ class ModelSettings(Section):
     one."""
     device: str = "auto"
     """A torch device, such as `cpu` or `cuda`."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is float32 on a CPU and bfloat16 on a GPU."""
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    """`auto` is float32 on a CPU. On a GPU it is float32 up to 500 million parameters, and
+    beyond that float16, or bfloat16 for models that overflow in it."""
     chat_template: Text | None = None
     """A Jinja file to use in place of the model's template."""
     chat_template_kwargs: dict[str, bool | int | float | str] = {}

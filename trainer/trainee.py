@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollstream.model.adapters import head_of, load_policy
-from rollstream.model.device import pick_dtype
 from rollstream.model.loading import fitted, trained_parameters
+from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer
 from rollstream.model.skeleton import is_quantised, open_model
 from rollstream.model.tree import packed_size
@@ -35,7 +35,7 @@ Role = Literal["policy", "critic", "frozen"]
 class Trainee:
     def __init__(self, recipe: Recipe, folder: Path, ranks: Ranks, role: Role = "policy") -> None:
         train, frozen = recipe.train, role == "frozen"
-        dtype = pick_dtype(recipe.model.dtype, ranks.device)
+        dtype = pick_dtype(recipe, ranks.device)
         head = "tokens" if frozen else head_of(recipe, role == "critic")
         on_mesh, values = frozen or bool(train.parallel.in_use), None
         if on_mesh or (train.zero_stage == 3 and not is_quantised(folder)):

@@ -13,8 +13,9 @@ from rollstream.algorithms.preferences import compare_pairs
 from rollstream.data.examples import UnfitRow
 from rollstream.model.adapters import load_policy
 from rollstream.model.cutting import cut
-from rollstream.model.device import pick_device, pick_dtype
+from rollstream.model.device import pick_device
 from rollstream.model.loading import assign_weights, load_model
+from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer
 from rollstream.model.thread import ModelThread
 from rollstream.model.values import ValueScorer
@@ -35,9 +36,11 @@ class LossJudge:
         self._reference: list[torch.Tensor] = []
         self._at_reference = recipe.reference_path == recipe.model.path
         device = pick_device(recipe.model.device)
-        dtype = pick_dtype(recipe.model.dtype, device)
+        dtype = pick_dtype(recipe, device)
         if path := recipe.reference_path:
-            reference = Scorer(load_model(fetch_model(path), device, dtype))
+            reference = Scorer(
+                load_model(fetch_model(path), device, pick_dtype(recipe, device, path))
+            )
             reference.self_check()
             with torch.no_grad():
                 self._reference = list(map(reference, self._passes))

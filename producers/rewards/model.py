@@ -7,8 +7,9 @@ import torch
 
 from rollstream.data.examples import Dialogue
 from rollstream.model.cutting import cut
-from rollstream.model.device import pick_device, pick_dtype
+from rollstream.model.device import pick_device
 from rollstream.model.loading import load_model
+from rollstream.model.precision import pick_dtype
 from rollstream.model.thread import ModelThread
 from rollstream.model.values import ValueScorer, with_end
 from rollstream.producers.offline.encoding import whole_text
@@ -69,7 +70,7 @@ class ModelReward:
     def _load(self) -> None:
         folder = fetch_model(str(self._recipe.reward.model))
         device = pick_device(self._recipe.model.device)
-        dtype = pick_dtype(self._recipe.model.dtype, device)
+        dtype = pick_dtype(self._recipe, device, str(folder))
         self._scorer = ValueScorer(load_model(folder, device, dtype, "scalar"))
         self._scorer.self_check()
         self._chat, self._context = Chat(folder), read_facts(folder).context_length

@@ -4,6 +4,7 @@ Everything else goes through `torch.accelerator` and DeepSpeed's accelerator lay
 """
 
 import os
+import re
 import shutil
 import threading
 from collections.abc import Callable, Iterable
@@ -57,6 +58,7 @@ KINDS = (
 COLLECTIVE_PREFIXES = ("GLOO_", *(kind.collectives for kind in KINDS))
 
 _AMD_DRIVER = "/dev/kfd"
+_FRACTION = "per_process_memory_fraction"
 # torch allows a process one capture at a time, and a judge or a user may have an engine too.
 _CAPTURING = threading.Lock()
 _shares: dict[str, float] = {}
@@ -83,19 +85,43 @@ def hold_to_share(kind: Kind, share: float) -> None:
     if kind is not CUDA:
         _shares[kind.type] = share
         return
-    name = "PYTORCH_ALLOC_CONF"
-    name = name if name in os.environ else "PYTORCH_CUDA_ALLOC_CONF"
-    if "per_process_memory_fraction" not in (settings := os.environ.get(name, "")):
-        os.environ[name] = f"{settings},per_process_memory_fraction:{share:g}".lstrip(",")
+    name = _allocator_variable()
+    if _FRACTION not in (settings := os.environ.get(name, "")):
+        os.environ[name] = f"{settings},{_FRACTION}:{share:g}".lstrip(",")
 
 
-def apply_share(device: "torch.device") -> None:
+def share_of(device: "torch.device") -> float:
+    """The part of a device's memory that this process is held to."""
+    if device.type != CUDA.type:
+        return _shares.get(device.type, 1.0)
+    stated = re.search(rf"{_FRACTION}: *([\d.e-]+)", os.environ.get(_allocator_variable(), ""))
+    return float(stated[1]) if stated else 1.0
+
+
+def _allocator_variable() -> str:
+    return "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in os.environ else "PYTORCH_CUDA_ALLOC_CONF"
+
+
+def prepare(device: "torch.device") -> None:
+    """Sets this process up for an accelerator that it is going to use."""
+    import torch
+
     if device.type in _shares:
-        import torch
-
         module = torch.get_device_module(device.type)
         if cap := getattr(module, "set_per_process_memory_fraction", None):
             cap(_shares[device.type], device.index)
+    if device.type == CUDA.type:
+        # cuDNN, which an H100 prefers, makes a plan for each new shape, and most shapes are new.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        # TF32 rounds a product's factors, but keeps the weights and the sums in float32.
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def has_bfloat16(device: "torch.device") -> bool:
+    """NVIDIA's cards have it from compute capability 8 on."""
+    import torch
+
+    return device.type != CUDA.type or torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def talk_over(interface: str, device_type: str) -> None:

@@ -1,9 +1,9 @@
-"""Where a model runs, and in which number type."""
+"""Where a model runs."""
 
 import psutil
 import torch
 
-from rollstream.model.accelerator import apply_share, is_hidden
+from rollstream.model.accelerator import is_hidden, prepare, share_of
 from rollstream.schemas.errors import InputError
 
 
@@ -32,15 +32,8 @@ def pick_device(setting: str, local_rank: int = 0) -> torch.device:
             f"model.device: {device.type}:{index} is needed, but this machine has {count} "
             f"{device.type} device(s)"
         )
-    apply_share(device := torch.device(device.type, index))
+    prepare(device := torch.device(device.type, index))
     return device
-
-
-def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
-    """Resolves `model.dtype`. A CPU takes float32, as bfloat16 rounds small updates away."""
-    if setting == "auto":
-        return torch.float32 if device.type == "cpu" else torch.bfloat16
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]
 
 
 def memory_of(device: torch.device) -> int:
@@ -48,3 +41,8 @@ def memory_of(device: torch.device) -> int:
     describe = getattr(torch.get_device_module(device.type), "get_device_properties", None)
     # A CPU has no such function, nor has Apple's GPU, which uses the host's memory.
     return int(describe(device).total_memory) if describe else psutil.virtual_memory().total
+
+
+def allowed_memory(device: torch.device) -> int:
+    """The part of it that this process is held to."""
+    return int(memory_of(device) * share_of(device))

@@ -18,6 +18,7 @@ from rollstream.cli.memory.plan import Machine, MemoryPlan
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.running import up
 from rollstream.cli.running.launch import process_counts
+from rollstream.model import precision
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import trained_parameters
 from rollstream.schemas.errors import InputError
@@ -38,7 +39,8 @@ def configs(tmp_path_factory):
     for name, folder in folders.items():
         CONFIGS[name].save_pretrained(folder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout_check, "fetch_model", lambda p, weights: folders.get(p, Path(p)))
+        for module in (layout_check, precision):
+            patch.setattr(module, "fetch_model", lambda p, weights: folders.get(p, Path(p)))
         yield
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rollstream.model.device import pick_device, pick_dtype
+from rollstream.model.device import pick_device
 from rollstream.model.loading import assign_weights, load_model, named_weights
 from rollstream.schemas.errors import InputError, RollstreamError
 from tests.model.support import CPU, build
@@ -79,20 +79,20 @@ def machine_with(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "setting", "expected", "dtype"),
+    ("kind", "setting", "expected"),
     [
-        (None, "auto", "cpu", torch.float32),
-        ("mps", "auto", "cpu", torch.float32),
-        ("cuda", "auto", "cuda:1", torch.bfloat16),
-        ("xpu", "auto", "xpu:1", torch.bfloat16),
-        ("cuda", "cuda:0", "cuda:0", torch.bfloat16),
-        ("cuda", "cpu", "cpu", torch.float32),
+        (None, "auto", "cpu"),
+        ("mps", "auto", "cpu"),
+        ("cuda", "auto", "cuda:1"),
+        ("xpu", "auto", "xpu:1"),
+        ("cuda", "cuda:0", "cuda:0"),
+        ("cuda", "cpu", "cpu"),
     ],
 )
-def test_the_second_rank_picks_its_device(kind, setting, expected, dtype, machine_with):
+def test_the_second_rank_picks_its_device(kind, setting, expected, machine_with):
     machine_with(kind)
     device = pick_device(setting, local_rank=1)
-    assert (str(device), pick_dtype("auto", device)) == (expected, dtype)
+    assert str(device) == expected
 
 
 @pytest.mark.parametrize(

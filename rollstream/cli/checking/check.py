@@ -135,12 +135,13 @@ def _gateway(recipe: Recipe) -> dict[str, str]:
 def _device(recipe: Recipe) -> dict[str, str]:
     if recipe.scheduler.type != "local":
         return {}  # this machine's are not the nodes'
-    from rollstream.model.device import pick_device, pick_dtype
+    from rollstream.model.device import pick_device
+    from rollstream.model.precision import pick_dtype
 
     device = pick_device(
         recipe.model.device, local_rank=recipe.train.ranks // recipe.train.nodes - 1
     )
-    dtype = str(pick_dtype(recipe.model.dtype, device)).removeprefix("torch.")
+    dtype = str(pick_dtype(recipe, device)).removeprefix("torch.")
     return {"device": f"{device.type}, in {dtype}"}
 
 

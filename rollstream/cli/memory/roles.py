@@ -13,6 +13,7 @@ from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.memory.trainer import rank_need
 from rollstream.cli.running.sglang_role import STATIC_SHARE, TOKENS_ON_A_CPU
 from rollstream.engines.local.batch import CACHE_SHARE
+from rollstream.model.precision import choose_dtype
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_training import TrainSettings
 
@@ -121,9 +122,7 @@ class Roles:
         return self.recipe.rollout.group_size
 
     def _width(self, site: Site) -> int:
-        return {"auto": 4 if site.on_cpu else 2, "float32": 4, "bfloat16": 2}[
-            self.recipe.model.dtype
-        ]
+        return choose_dtype(self.recipe, on_cpu=site.on_cpu).itemsize
 
 
 def _sizes(path: str, recipe: Recipe) -> Sizes:

@@ -24,7 +24,8 @@ from rollstream.engines.sglang.routes import FLAG as ROUTES_FLAG
 from rollstream.engines.sglang.staging import Staging
 from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog
-from rollstream.model.device import pick_device, pick_dtype
+from rollstream.model.device import pick_device
+from rollstream.model.precision import pick_dtype
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
@@ -75,7 +76,7 @@ def server_command(
         "--host": host,
         "--port": port,
         "--device": device.type,
-        "--dtype": str(pick_dtype(recipe.model.dtype, device)).removeprefix("torch."),
+        "--dtype": str(pick_dtype(recipe, device)).removeprefix("torch."),
         "--max-running-requests": recipe.rollout.max_batch,
         "--log-level": "warning",
     }

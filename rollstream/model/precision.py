@@ -1,0 +1,48 @@
+"""Which number type a model computes in."""
+
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModel
+
+from rollstream.model.accelerator import has_bfloat16
+from rollstream.model.loading import loading
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.text.model_files import fetch_model
+
+MOST_FOR_FLOAT32 = 500_000_000
+"""In parameters. Up to here, the steps that 16 bits would lose cost more than their speed saves."""
+
+# Their activations pass 65,504, the largest number of float16.
+_OVERFLOWING = ("gemma", "glm4", "plamo", "gpt_oss")
+
+
+def choose_dtype(recipe: Recipe, *, on_cpu: bool, path: str | None = None) -> torch.dtype:
+    """Resolves `model.dtype` for the policy, or for the model at `path`. It asks no device."""
+    if recipe.model.dtype != "auto":
+        named: torch.dtype = getattr(torch, recipe.model.dtype)
+        return named
+    if on_cpu:
+        return torch.float32
+    return _auto_dtype(path or recipe.model.path)
+
+
+def pick_dtype(recipe: Recipe, device: torch.device, path: str | None = None) -> torch.dtype:
+    """The same for a device that is at hand, which must have that type."""
+    dtype = choose_dtype(recipe, on_cpu=device.type == "cpu", path=path)
+    if dtype == torch.bfloat16 and not has_bfloat16(device):
+        needs = "" if recipe.model.dtype != "auto" else ", and this model overflows in float16"
+        other = "float32" if needs else "float16"
+        raise InputError(f"this GPU has no bfloat16{needs}: set model.dtype={other}")
+    return dtype
+
+
+@cache
+def _auto_dtype(path: str) -> torch.dtype:
+    folder = fetch_model(path, weights=False)
+    with loading(folder), torch.device("meta"):
+        model = AutoModel.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    if sum(each.numel() for each in model.parameters()) <= MOST_FOR_FLOAT32:
+        return torch.float32
+    return torch.bfloat16 if model.config.model_type.startswith(_OVERFLOWING) else torch.float16
