@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt \
 	--compile-bytecode
 
-.PHONY: run test test-slow lint docs bench constraints kafka tools test-image
+.PHONY: run test test-slow lint docs bench constraints kafka tools test-image gpu-bundle
 
 run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
@@ -35,6 +35,10 @@ docs: .venv/base.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.quickstart $(ARGS)
+
+# What a GPU host with no network lacks: see docs/gpu.md.
+gpu-bundle: .venv/base.installed
+	$(BIN)/python -m benchmarks.bundle.build $(ARGS)
 
 # Tests talk only to loopback, so the broker's jars are fetched first.
 kafka: .venv/dev.installed

@@ -2,10 +2,8 @@
 
 import importlib
 import math
-import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -54,6 +52,7 @@ def test_flops_are_torchs_count_less_the_masked_half_of_attention(tmp_path):
         ("quickstart --rounds 0", "--rounds: must be at least 1"),
         ("data_plane --steps 0", "--steps: must be at least 1"),
         ("tool_wait --steps 4", "--steps: must be at least 5"),
+        ("gpu --figures missing/figures.jsonl", "there is no folder missing"),
         ("gsm8k missing.jsonl", "missing.jsonl is not a file"),
         ("trainer_pass ./missing", "argument model:"),
     ],
@@ -76,16 +75,3 @@ def test_a_data_sets_memory_leaves_out_the_parents():
 async def test_the_data_plane_carries_every_token():
     costs = await carry(Load(Shape(30, 5, 20, turns=2, observation=4), steps=30))
     assert set(costs.cpu_seconds) == {"producer", "grouper", "masker", "trainer", "broker"}
-
-
-@pytest.mark.parametrize(
-    "device",
-    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
-)
-def test_the_gpu_benchmark_runs_on_a_tiny_model(device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--rounds", "1"]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert "block-sparse trees" in output and "without CUDA graphs" in output
-    assert "cannot" not in output

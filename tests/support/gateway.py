@@ -6,8 +6,6 @@ from functools import cache
 from pathlib import Path
 
 import aiohttp
-import anthropic
-import openai
 
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.keys import create_key
@@ -48,9 +46,13 @@ class Gateway:
         self._clients = []
 
     def openai(self, key=None, **options):
+        import openai  # every test loads this file, and a GPU host may lack the clients
+
         return self._client(openai.AsyncOpenAI, f"{self.url}/v1", key, options)
 
     def anthropic(self, key=None, **options):
+        import anthropic
+
         return self._client(anthropic.AsyncAnthropic, self.url, key, options)
 
     def _client(self, kind, url, key, options):
