@@ -2,7 +2,7 @@
 
 It also adds the log-probs of frozen models, so that the trainer holds none of them.
 It filters first so that broken groups never take a place in a batch and masks show on the log.
-A sample ages while it waits, so the trainer checks both again.
+A sample ages while it waits, so the trainer checks both again. That is why spot checks are enough.
 """
 
 import asyncio
@@ -41,6 +41,9 @@ _ANSWER_SECONDS = 0.1
 
 
 class Policy(Protocol):
+    rounding: float
+    """The mean gap to the sampler's log-probs that rounding may explain."""
+
     async def score_group(
         self, group: Group, follower: Follower
     ) -> tuple[NDArray[np.float32], int] | None:
@@ -132,7 +135,10 @@ class Masker:
         self._tell = tell
         self._vision = vision
         self._asked = 0.0
-        self._spot_checks = SpotChecks() if recipe.masker.spot_check else None
+        self._spot_checks = None
+        if policy and recipe.masker.spot_check:
+            rescores = recipe.loss.recomputes_prox
+            self._spot_checks = SpotChecks(policy.rounding, trainer_rescores=rescores)
 
     async def handle(self, entry: Entry) -> list[Output]:
         group = entry.record
@@ -167,6 +173,8 @@ class Masker:
             return drop
         scored, version = await self._score(group) or (None, 0)
         verdict = apply_masks(group, scored, version, self._recipe.rejection_sampling)
+        if self._spot_checks and scored is not None and isinstance(verdict, Drop):
+            self._spot_checks.note_wholly_masked()
         if self._frozen and isinstance(verdict, Sample):
             return await self._frozen.add_logprobs(verdict)
         return verdict

@@ -1,14 +1,16 @@
 """The masker's own copy of a model."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from rollstream.consumers.spot_checks import rounding_bound
 from rollstream.engines.follower import Follower
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_device
 from rollstream.model.loading import assign_weights, load_model
-from rollstream.model.precision import pick_dtype
+from rollstream.model.precision import choose_dtype, pick_dtype
 from rollstream.model.scorer import Scorer
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.events import Weights
@@ -28,6 +30,7 @@ class LocalPolicy:
             model = load_model(folder, device, dtype, vision=vision_for(recipe, folder))
         else:
             model = load_policy(recipe, folder, device, dtype)
+        self.rounding = _rounding(recipe, device)
         self._scorer = Scorer(model)
         self._scorer.replay_routes(recipe.moe.routing_replay and not frozen)
         self._budget = recipe.train.micro_batch_tokens
@@ -48,3 +51,11 @@ class LocalPolicy:
     ) -> tuple[NDArray[np.float32], int]:
         await follower.load_newest(self.load)
         return await self.score(group.trajectories), follower.loaded
+
+
+def _rounding(recipe: Recipe, device: torch.device) -> float:
+    """A masker that is sent to the CPU checks a sampler that is not."""
+    sent_to_cpu = recipe.gpus.masker == 0 and recipe.model.device != "cpu"
+    on_cpu = device.type == "cpu" and not sent_to_cpu
+    dtype = str(choose_dtype(recipe, on_cpu=on_cpu)).removeprefix("torch.")
+    return rounding_bound(dtype, on_cpu=on_cpu)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.consumers.spot_checks import rounding_bound
 from rollstream.engines.follower import Follower
 from rollstream.engines.sglang.api import KeyRefused, Refused, ServerDown, version_in
 from rollstream.engines.sglang.engine import MAX_ATTEMPTS
@@ -19,6 +20,7 @@ class ServedPolicy:
     def __init__(
         self, recipe: Recipe, router: Router, tell: Callable[[str], Awaitable[None]]
     ) -> None:
+        self.rounding = rounding_bound(recipe.model.dtype, on_cpu=recipe.model.device == "cpu")
         self._promoted = recipe.promotes
         self._router = router
         self._tell = tell

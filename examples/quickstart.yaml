@@ -22,9 +22,6 @@ rejection_sampling: # KPop: masks tokens on which the sampler and the newest wei
   metric: binary_kl
   upper: 2
 
-masker:
-  spot_check: true # trusts log-probs that the newest weights gave, while one group in 8 bears them out
-
 train:
   steps: 14
   groups_per_step: 4

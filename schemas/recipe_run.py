@@ -89,7 +89,8 @@ class RolloutSettings(Section):
     top_k: AtLeastOne | None = None
     """Samples from so many likeliest tokens. Log-probs are recorded before it applies."""
     max_batch: AtLeastOne = 64
-    """Replies that one engine decodes at once."""
+    """Replies that one engine decodes at once. Unset on a GPU, [the memory plan](memory.md)
+    chooses it."""
     deadline: Positive = 3600
     """Seconds until a ticket expires, or an outside group, counted from its first record."""
 
@@ -135,6 +136,6 @@ class MaskerSettings(Section):
     engine: Literal["local", "sglang"] = "local"
     """`sglang` scores the policy on the run's own servers. It needs `rollout.engine=sglang`, and
     excludes `moe.routing_replay`, since a server replays no routes."""
-    spot_check: bool = False
-    """Scores only [one in eight](masks.md#spot-checks) of the groups that the newest version
-    sampled, while those match their recorded log-probs."""
+    spot_check: bool = True
+    """Scores only [one group in eight](masks.md#spot-checks) while those show nothing amiss, and
+    leaves the others to the trainer's masks. False scores every group."""

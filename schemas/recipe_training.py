@@ -79,9 +79,10 @@ class TrainSettings(Section):
     """Clips the gradient; `null` for never."""
     micro_batch_tokens: AtLeastOne = 2048
     """Token budget of one forward and backward pass. It sets the memory needed and leaves the
-    gradient unchanged."""
+    gradient unchanged. Unset on a GPU, [the memory plan](memory.md) chooses it."""
     gradient_checkpointing: bool = False
-    """Computes each layer again in the backward pass, to save memory."""
+    """Computes each layer again in the backward pass, to save memory. Unset on a GPU,
+    [the memory plan](memory.md) switches it on where that is needed."""
     ranks: Annotated[int, Field(ge=1, le=4096)] = 1
     """Trainer processes."""
     nodes: AtLeastOne = 1

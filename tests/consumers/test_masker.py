@@ -97,18 +97,19 @@ async def test_without_scoring_it_masks_missing_logprobs_alone(log, make_recipe)
 
 
 @pytest.mark.parametrize(
-    ("names", "wrong", "version", "scored"),
+    ("names", "wrong", "version", "loss", "scored"),
     [
-        (ticket_group, None, 0, [0, 8]),
-        (ticket_group, 8, 0, [0, *range(8, 12)]),
-        (ticket_group, 0, 0, list(range(12))),
-        (ticket_group, None, 1, list(range(12))),
-        ("outside-{}".format, None, 0, list(range(12))),
+        (ticket_group, None, 0, {}, [0, 8]),
+        (ticket_group, 8, 0, {}, [0, *range(8, 12)]),
+        (ticket_group, 0, 0, {}, list(range(12))),
+        (ticket_group, None, 1, {}, [0, 8]),
+        (ticket_group, None, 1, {"use_decoupled_loss": False}, list(range(12))),
+        ("outside-{}".format, None, 0, {}, list(range(12))),
     ],
-    ids=["agreeing", "a later check fails", "the first fails", "older", "outside"],
+    ids=["agreeing", "a later fails", "the first fails", "older", "older, no prox", "outside"],
 )
-async def test_spot_checks_spare_only_fresh_groups_of_a_sampler_that_agrees(
-    log, make_recipe, tiny_model, tmp_path, names, wrong, version, scored
+async def test_spot_checks_spare_only_own_groups_of_a_sampler_that_agrees(
+    log, make_recipe, tiny_model, tmp_path, names, wrong, version, loss, scored
 ):
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     if version:
@@ -117,7 +118,7 @@ async def test_spot_checks_spare_only_fresh_groups_of_a_sampler_that_agrees(
     for number in range(12):
         logprobs = true_logprobs(model) - 0.01 * (number == wrong)
         await log.write(Topic.GROUPS, group_with(names(number), logprobs), partition=0)
-    async with running(run_masker(make_recipe(masker={"spot_check": True}), log)):
+    async with running(run_masker(make_recipe(loss=loss), log)):
         samples = await wait_for_records(log, Topic.SAMPLES, 12)
     found = {sample.group for sample in samples if sample.scored_logprobs is not None}
     assert found == set(map(names, scored))

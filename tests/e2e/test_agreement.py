@@ -4,6 +4,7 @@ from tests.support.cli import rollstream, tail
 def test_a_synchronous_run_on_two_ranks_is_exactly_on_policy(task, on_cluster):
     settings = [
         "staleness.run_ahead=0",
+        "masker.spot_check=false",
         "rollout.temperature=0.7",
         "rollout.top_p=0.8",
         # Far tighter than IcePop, so that any disagreement would be masked.
