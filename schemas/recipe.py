@@ -1,8 +1,9 @@
 """The recipe: its blocks, and what follows from several of them together."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import model_validator
+from pydantic import PrivateAttr, model_validator
 
 from rollstream.schemas.recipe_agents import AgentSettings, GatewaySettings, PromotionSettings
 from rollstream.schemas.recipe_algorithm import (
@@ -48,6 +49,9 @@ from rollstream.schemas.recipe_warnings import unwise_settings
 
 NO_LAG_LIMIT = 10**9
 ONLINE_BATCH_WAIT = 60.0
+
+Choices = dict[str, bool | int | float]
+"""By key, the values that the memory plan chose where the recipe is silent."""
 
 
 class Recipe(Section):
@@ -126,6 +130,42 @@ class Recipe(Section):
     """The [page](dashboard.md) that `up` serves."""
     sinks: Annotated[SinkSettings, PerHost] = SinkSettings()
     """Where [metrics are sent](sinks.md) besides the log."""
+
+    _unchosen: dict[str, Any] = PrivateAttr(default_factory=dict)
+    """By key, the values that the plan's choices have replaced."""
+
+    @property
+    def choices(self) -> Choices:
+        return {key: self._value(key) for key in self._unchosen}
+
+    def with_choices(self, choices: Mapping[str, object]) -> Self:
+        """A copy with these in force, in place of any earlier ones. They stay off the log."""
+        stated = self._with_values(self._unchosen)
+        chosen = stated._with_values(choices)
+        chosen._unchosen = {key: stated._value(key) for key in choices}
+        return chosen
+
+    @property
+    def as_stated(self) -> Self:
+        return self.with_choices({})
+
+    def is_silent_on(self, key: str) -> bool:
+        """For a recipe as it was loaded from its file: a stored one states every key."""
+        block, name = key.split(".")
+        return name not in getattr(self, block).model_fields_set or self._value(key) is None
+
+    def _value(self, key: str) -> Any:
+        block, name = key.split(".")
+        return getattr(getattr(self, block), name)
+
+    def _with_values(self, values: Mapping[str, object]) -> Self:
+        blocks: dict[str, Section] = {}
+        for key, value in values.items():
+            name, field = key.split(".")
+            block = blocks.get(name) or getattr(self, name)
+            own = {each: getattr(block, each) for each in block.model_fields_set}
+            blocks[name] = block.model_validate(own | {field: value})
+        return self.model_copy(update=blocks)
 
     @property
     def online(self) -> bool:

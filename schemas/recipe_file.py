@@ -36,6 +36,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     """Applies overrides to a recipe that is already resolved, such as a run's."""
     logged = Place("the run's recipe", in_file=False)
+    choices, recipe = recipe.choices, recipe.as_stated
     values = flatten(recipe) | {MIX: {}} | _keys_of_sets(recipe)
     settings = {name: Setting(_quoted(value), logged) for name, value in values.items()}
     changes = list(map(read_override, overrides))
@@ -47,7 +48,8 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
         settings = _replace(settings, *change)
     settings = resolve_references(settings)
     new = {name: setting for name, setting in settings.items() if setting.place != logged}
-    return _validate(settings | resolve_paths(new, Path.cwd()), logged)
+    changed = _validate(settings | resolve_paths(new, Path.cwd()), logged)
+    return changed.with_choices({key: value for key, value in choices.items() if key not in new})
 
 
 def flatten(recipe: Recipe) -> dict[str, object]:

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from rollstream.cli.locks import is_locked, try_lock
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import InputError
@@ -92,7 +90,8 @@ class RunFolder:
                     file.truncate(0)
 
     def save_recipe(self, recipe: Recipe) -> None:
-        self._write("recipe.json", {"recipe": recipe.model_dump(mode="json")})
+        stated = recipe.as_stated.model_dump(mode="json")
+        self._write("recipe.json", {"recipe": stated, "choices": recipe.choices})
 
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest `up`, pointed at where the folder is now."""
@@ -102,10 +101,11 @@ class RunFolder:
             others = f". The runs here: {one_line(', '.join(runs))}" if runs else ""
             raise InputError(f"{self.path} is not a run's folder: {why}{others}")
         try:
-            fields = self._read("recipe.json")["recipe"]
+            stored = self._read("recipe.json")
+            fields = stored["recipe"]
             fields["run"]["dir"] = self.path.absolute()
-            return Recipe.model_validate(fields)
-        except (KeyError, TypeError, ValidationError) as error:
+            return Recipe.model_validate(fields).with_choices(stored.get("choices", {}))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.path / 'recipe.json'} is damaged") from error
 
     def publish(

@@ -90,7 +90,7 @@ def logged_recipe(start: Start) -> Recipe:
 
 
 def portable(recipe: Recipe) -> dict[str, Any]:
-    """Leaves out what may differ from host to host."""
+    """Leaves out what may differ from host to host, the memory plan's choices included."""
 
     def shared(block: dict[str, Any], prefix: str) -> dict[str, Any]:
         keys = ((name, KEYS[prefix + name], value) for name, value in block.items())
@@ -100,7 +100,7 @@ def portable(recipe: Recipe) -> dict[str, Any]:
             if not key.per_host
         }
 
-    return shared(recipe.model_dump(mode="json"), "")
+    return shared(recipe.as_stated.model_dump(mode="json"), "")
 
 
 def other_weights(was: Recipe, now: Recipe) -> str | None:

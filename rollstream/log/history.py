@@ -1,7 +1,7 @@
 """A run's committed steps, with the recipes and checkpoints that they name."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Self
 
@@ -10,7 +10,7 @@ from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Checkpoint, Start, Weights
-from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe import Choices, Recipe
 from rollstream.store.run_files import RunFiles
 from rollstream.store.store_files import StoreFiles
 
@@ -37,7 +37,8 @@ class History:
 
     @classmethod
     async def for_command(cls, log: RunLog, recipe: Recipe) -> Self:
-        return await cls.whole(log, await run_files(log, recipe, COMMAND_PATIENCE))
+        history = await cls.whole(log, await run_files(log, recipe, COMMAND_PATIENCE))
+        return history.with_choices(recipe.choices)
 
     @classmethod
     async def whole(cls, log: RunLog, files: RunFiles) -> Self:
@@ -58,6 +59,11 @@ class History:
     async def _of(cls, log: RunLog, files: RunFiles, entries: list[Entry]) -> Self:
         events = {event.version: event for event in only(Weights, entries)}
         return cls(log, files, events, await logged_recipes(log))
+
+    def with_choices(self, choices: Choices) -> Self:
+        """The log has no choices of the memory plan, so its steps are trained again with these."""
+        recipes = {offset: each.with_choices(choices) for offset, each in self.recipes.items()}
+        return replace(self, recipes=recipes)
 
     @property
     def last(self) -> Weights | None:

@@ -13,7 +13,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe import Choices, Recipe
 
 MAX_HANDOVER_BYTES = 16 * 2**20
 _GRACE_SECONDS = 15
@@ -22,6 +22,8 @@ _GRACE_SECONDS = 15
 class Handover(BaseModel):
     format: Literal[1] = 1
     recipe: Recipe
+    """As stated."""
+    choices: Choices = {}
     bootstrap: str
     env: dict[str, str]
 

@@ -116,7 +116,10 @@ class Launcher:
         if role in self.requests:
             launch = secrets.token_hex(4)
             handover = Handover(
-                recipe=self._recipe, bootstrap=bootstrap, env=self._remote_env(role, launch)
+                recipe=self._recipe.as_stated,
+                choices=self._recipe.choices,
+                bootstrap=bootstrap,
+                env=self._remote_env(role, launch),
             )
             log = folder.logs / f"{role}-{index or 0}.log"
             command, env = self._stand_in(role), DEFAULT_ENV | dict(os.environ)

@@ -88,7 +88,7 @@ async def begin_or_resume(
             say(f"the {name} has changed since")
         return finished
     if start is not None:
-        was, now = flatten(logged_recipe(start)), flatten(recipe)
+        was, now = flatten(logged_recipe(start)), flatten(recipe.as_stated)
         for key in now:
             if was.get(key) != now[key] and not KEYS[key].per_host:
                 say(f"{key} has changed from {was.get(key)} to {now[key]}")

@@ -60,7 +60,9 @@ _NEEDS = {
 
 def command(role: str, path: Path, overrides: list[str]) -> None:
     handover = Handover.receive() if str(path) == "-" else None
-    recipe = handover.recipe if handover else _recipe(path, overrides)
+    recipe = (
+        handover.recipe.with_choices(handover.choices) if handover else _recipe(path, overrides)
+    )
     extra_server = role == "sglang" and recipe.rollout.engine == "sglang"
     if role not in process_counts(recipe) and not extra_server:
         raise InputError(f"the {role} role has no work in a recipe {_NEEDS[role]}")
@@ -95,12 +97,21 @@ def _recipe(path: Path, overrides: list[str]) -> Recipe:
     if not path.exists() and RunFolder("runs" / path).exists:
         path = "runs" / path
     if not path.is_dir():
-        return follow_fresh_name(load_recipe(path, overrides))
+        return _with_choices_of_up(follow_fresh_name(load_recipe(path, overrides)))
     keys = (KEYS.get(each.partition("=")[0].strip()) for each in overrides)
     if not all(key and key.per_host for key in keys):
         raise InputError("overrides need a recipe file: a run's folder has its settings already")
     recipe = RunFolder(path).recipe()
     return override_recipe(recipe, overrides) if overrides else recipe
+
+
+def _with_choices_of_up(recipe: Recipe) -> Recipe:
+    """A role that joins by the recipe's file works as one that joins by the run's folder."""
+    folder = RunFolder(recipe.run.folder)
+    if not (folder.exists and folder.is_up()):
+        return recipe
+    choices = folder.recipe().choices
+    return recipe.with_choices({key: choices[key] for key in choices if recipe.is_silent_on(key)})
 
 
 def _play(work: Coroutine[Any, Any, Stop]) -> int:
