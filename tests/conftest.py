@@ -1,10 +1,12 @@
 import os
+import re
 import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests import standin
 from tests.support.chat_model import write_chat_model
 from tests.support.cli import write_task
 from tests.support.episodes import Bench, need_bubblewrap
@@ -27,12 +29,33 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name not in ("e2e", "faults"))
 
 
+def pytest_configure(config):
+    """Only when the gpu tests are asked for: `auto` would pick the stand-in in all others too."""
+    if re.search(r"(?<!not )\bgpu\b", config.option.markexpr):
+        import torch
+
+        if not torch.cuda.is_available():
+            os.environ |= standin.environment()
+            standin.install()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+        if not (torch.cuda.is_available() or standin.is_installed()):
+            pytest.skip("needs a CUDA device, or the stand-in that `pytest -m gpu` brings")
+        if item.get_closest_marker("kernels") and standin.is_installed():
+            pytest.skip("needs a real GPU's kernels")
+
+
+@pytest.fixture
+def gpu():
+    """CUDA's first device, or else the stand-in."""
+    import torch
+
+    yield torch.device(torch.accelerator.current_accelerator().type, 0)
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +31,8 @@ class Kind:
     """How the variables of its collective library begin."""
     ascending: bool = False
     """Whether `visible` must be in order."""
+    graph: str | None = None
+    """The class in its torch module that records kernels, where we use one."""
 
     @property
     def is_present(self) -> bool:
@@ -48,7 +50,7 @@ class Kind:
         return {self.visible: ",".join(devices)}
 
 
-CUDA = Kind("cuda", "CUDA_VISIBLE_DEVICES", "nvidia-smi", "NCCL_")
+CUDA = Kind("cuda", "CUDA_VISIBLE_DEVICES", "nvidia-smi", "NCCL_", graph="CUDAGraph")
 KINDS = (
     CUDA,
     Kind("npu", "ASCEND_RT_VISIBLE_DEVICES", "npu-smi", "HCCL_", ascending=True),
@@ -110,11 +112,15 @@ def prepare(device: "torch.device") -> None:
         module = torch.get_device_module(device.type)
         if cap := getattr(module, "set_per_process_memory_fraction", None):
             cap(_shares[device.type], device.index)
-    if device.type == CUDA.type:
-        # cuDNN, which an H100 prefers, makes a plan for each new shape, and most shapes are new.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        # TF32 rounds a product's factors, but keeps the weights and the sums in float32.
-        torch.backends.cuda.matmul.allow_tf32 = True
+    # cuDNN, which an H100 prefers, makes a plan for each new shape, and most shapes are new.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def allow_tf32() -> None:
+    """On a GPU, this process's float32 products then round their factors to ten bits."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = True
 
 
 def has_bfloat16(device: "torch.device") -> bool:
@@ -133,31 +139,31 @@ def talk_over(interface: str, device_type: str) -> None:
 
 def recorder_for(device: "torch.device") -> Recorder | None:
     """Other devices launch each kernel as it comes."""
-    return _cuda_recorder(device) if device.type == CUDA.type else None
-
-
-def _cuda_recorder(device: "torch.device") -> Recorder:
+    graphs = (kind.graph for kind in KINDS if kind.type == device.type)
+    if (graph_class := next(graphs, None)) is None:
+        return None
     import torch
 
-    stream = torch.cuda.Stream(device)
+    module = torch.get_device_module(device.type)
+    stream = module.Stream(device)
     # All graphs share the last one's memory, since only one runs at a time.
-    last: torch.cuda.CUDAGraph | None = None
+    last: Any = None
 
     def record(step: Step) -> Step:
         nonlocal last
-        graph, pool = torch.cuda.CUDAGraph(), last.pool() if last else None
+        graph, pool = getattr(module, graph_class)(), last.pool() if last else None
         # The outer stream is restored even by a capture that fails.
-        with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
+        with _CAPTURING, module.device(device), module.stream(module.current_stream()):
+            stream.wait_stream(module.current_stream())
+            with module.stream(stream):
                 step()  # libraries set themselves up on a first call, which cannot be recorded
             # Other threads may be using the GPU, for a reward model or a simulated user.
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with module.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 output = step()
         last = graph
 
         def replay() -> torch.Tensor:
-            with torch.cuda.device(device):
+            with module.device(device):
                 graph.replay()
             return output
 

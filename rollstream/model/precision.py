@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from transformers import AutoConfig, AutoModel
 
-from rollstream.model.accelerator import has_bfloat16
+from rollstream.model.accelerator import allow_tf32, has_bfloat16
 from rollstream.model.loading import loading
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -29,12 +29,18 @@ def choose_dtype(recipe: Recipe, *, on_cpu: bool, path: str | None = None) -> to
 
 
 def pick_dtype(recipe: Recipe, device: torch.device, path: str | None = None) -> torch.dtype:
-    """The same for a device that is at hand, which must have that type."""
+    """The same for a device that is at hand, which must have that type.
+
+    Where `auto` comes to float32 on a GPU, this turns TF32 on. A recipe that names float32 gets
+    all of its bits.
+    """
     dtype = choose_dtype(recipe, on_cpu=device.type == "cpu", path=path)
     if dtype == torch.bfloat16 and not has_bfloat16(device):
         needs = "" if recipe.model.dtype != "auto" else ", and this model overflows in float16"
         other = "float32" if needs else "float16"
         raise InputError(f"this GPU has no bfloat16{needs}: set model.dtype={other}")
+    if recipe.model.dtype == "auto" and dtype == torch.float32 and device.type != "cpu":
+        allow_tf32()
     return dtype
 
 

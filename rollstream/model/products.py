@@ -10,6 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from rollstream.model.rotary import keep_angles_exact
+
 FEW_ROWS = 128
 
 OneDnnUse = Literal["never", "few rows", "always"]
@@ -38,6 +40,8 @@ def use_fast_products(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and _suits_onednn(layer.weight):
             layer.__class__ = Linear
+        elif any(name.endswith("inv_freq") for name, _ in layer.named_buffers(recurse=False)):
+            keep_angles_exact(layer)
 
 
 class Linear(torch.nn.Linear):

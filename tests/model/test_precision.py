@@ -5,6 +5,7 @@ import torch
 from transformers import Gemma3TextConfig, Qwen2Config
 
 from rollstream.model.device import pick_device
+from rollstream.model.loading import load_model
 from rollstream.model.precision import choose_dtype, pick_dtype
 from rollstream.schemas.errors import InputError
 from tests.support.records import recipe
@@ -52,13 +53,31 @@ def test_an_older_card_refuses_bfloat16(models, model, setting, remedy, monkeypa
         pick_dtype(settings, CUDA)
 
 
-def test_a_gpu_gets_tf32_and_no_cudnn_attention(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    torch.backends.cuda.matmul.allow_tf32 = False
+@pytest.mark.gpu
+@pytest.mark.parametrize(("setting", "least", "most"), [("auto", 1e-4, 1e-2), ("float32", 0, 1e-5)])
+def test_only_auto_takes_tf32(gpu, tiny_model, setting, least, most):
+    dtype = pick_dtype(recipe(model={"path": str(tiny_model), "dtype": setting}), gpu)
+    left, right = torch.randn(2, 256, 256, dtype=dtype, generator=torch.manual_seed(0))
+    error = (left.to(gpu) @ right.to(gpu)).cpu() - left @ right
+    assert least <= error.norm() / (left @ right).norm() <= most
+
+
+@pytest.mark.gpu
+def test_tf32_does_not_blur_positions(gpu, tiny_model):
+    """Rotary angles come from a matrix product, and ten bits cannot tell 30,000 from 30,001."""
+    dtype = pick_dtype(recipe(model={"path": str(tiny_model)}), gpu)
+    found = []
+    for device in (torch.device("cpu"), gpu):
+        positions = torch.arange(30_000, 30_064, device=device)[None]
+        rotary = load_model(tiny_model, device, dtype).model.rotary_emb
+        found.append(torch.stack(rotary(torch.ones(1, device=device), positions)).cpu())
+    torch.testing.assert_close(*found, atol=1e-2, rtol=0)
+
+
+@pytest.mark.gpu
+def test_attention_stays_off_cudnn(gpu):
     torch.backends.cuda.enable_cudnn_sdp(True)
-    pick_device("auto")
-    assert torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cuda.cudnn_sdp_enabled()
+    assert pick_device("auto") == gpu
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.flash_sdp_enabled()
     assert torch.backends.cuda.mem_efficient_sdp_enabled()

@@ -174,8 +174,8 @@ def test_an_empty_batch_gives_every_parameter_a_zero_gradient(llama):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.2)])
-def test_on_a_gpu(dtype, tolerance, tmp_path):
-    scorer = Scorer(build("llama", tmp_path, torch.device("cuda"), dtype))
+def test_on_a_gpu(dtype, tolerance, tmp_path, gpu):
+    scorer = Scorer(build("llama", tmp_path, gpu, dtype))
     assert scorer.self_check() is None
     assert_matches_plain(scorer, BATCH, tolerance)
     assert not gradient(scorer.model, scorer([])).any()

@@ -127,8 +127,7 @@ def test_flex_forward_as_compiled_for_a_cpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
-def test_flex_on_a_gpu(dtype, tolerance):
-    device = torch.device("cuda")
+def test_flex_on_a_gpu(dtype, tolerance, gpu):
     for tree in (*LARGE, with_filler(pack([]))):
-        qkv = inputs(tree, device, dtype)
-        assert_like_dense(flex.FlexAttention(tree, device), tree, qkv, tolerance)
+        qkv = inputs(tree, gpu, dtype)
+        assert_like_dense(flex.FlexAttention(tree, gpu), tree, qkv, tolerance)

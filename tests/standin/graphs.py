@@ -1,0 +1,101 @@
+"""Graphs that behave as CUDA's do.
+
+A replay runs no Python of the step. It repeats the operations, on the addresses and with the host's
+values that they had in the capture, and it fails if one of those addresses has been freed.
+"""
+
+import threading
+import weakref
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tests.standin.memory import allocation_of, geometry, is_ours, view_of
+
+_local = threading.local()
+
+
+class _Address(NamedTuple):
+    slot: int
+    dtype: torch.dtype
+    where: Any
+
+
+def _is_address(value):
+    return isinstance(value, _Address)
+
+
+class Graph:
+    replays = 0
+    """Of all graphs in this process."""
+
+    def __init__(self):
+        self._operations = []
+        self._slots = weakref.WeakKeyDictionary()
+        self._allocations = []
+        self._last_use = {}
+
+    def pool(self):
+        return self
+
+    def addresses(self, args, kwargs):
+        return tree_map(self._address, (args, kwargs))
+
+    def add(self, kernel, given, result):
+        first_new = len(self._allocations)
+        made = [self._address(each) for each in tree_leaves(result)]
+        made = [a if _is_address(a) and a.slot >= first_new else None for a in made]
+        self._operations.append((kernel, given, made))
+
+    def replay(self):
+        Graph.replays += 1
+        fresh = {}
+
+        def tensor(value):
+            if not _is_address(value):
+                return value
+            if (storage := fresh.get(value.slot)) is None:
+                if (allocation := self._allocations[value.slot]()) is None:
+                    raise RuntimeError("an illegal memory access: a graph uses freed memory")
+                storage = allocation.host
+            used.append(value.slot)
+            return view_of(storage, value.dtype, value.where)
+
+        for number, (kernel, given, made) in enumerate(self._operations):
+            used = []
+            with torch.inference_mode():
+                args, kwargs = tree_map(tensor, given, is_leaf=_is_address)
+                for address, value in zip(made, tree_leaves(kernel(*args, **kwargs)), strict=True):
+                    if address and (kept := self._allocations[address.slot]()):
+                        kept.host.copy_(value.untyped_storage())
+                    elif address:
+                        fresh[address.slot] = value.untyped_storage()
+            for slot in used:
+                if self._last_use[slot] == number:
+                    fresh.pop(slot, None)
+
+    def _address(self, value):
+        if not is_ours(value):
+            return value.clone() if isinstance(value, torch.Tensor) else value
+        if (allocation := allocation_of(value)) is None:
+            return torch.empty(value.shape, dtype=value.dtype)
+        if allocation not in self._slots:
+            self._slots[allocation] = len(self._allocations)
+            self._allocations.append(weakref.ref(allocation))
+        self._last_use[slot := self._slots[allocation]] = len(self._operations)
+        return _Address(slot, value.dtype, geometry(value))
+
+
+def capturing():
+    return getattr(_local, "graph", None)
+
+
+@contextmanager
+def capture(graph, pool=None, stream=None, capture_error_mode="global"):
+    _local.graph = graph
+    try:
+        yield
+    finally:
+        _local.graph = None
