@@ -36,7 +36,7 @@ class Balance:
             tokens, experts = probability[0].sum(), chosen.shape[1]
             table = np.zeros((routing.shape[0], experts), np.float32)
             table[layers] = weight * experts * chosen / (tokens**2 * len(layers))
-            slopes = torch.tensor(table * self._engine.loss_scale, device=self._ranks.device)
+            slopes = torch.tensor(table * self._engine.loss_factor, device=self._ranks.device)
         with routing.watching(slopes) as passes:
             yield
         self.metrics = _metrics(self._whole(passes)[1], routing.replays)

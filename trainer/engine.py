@@ -26,12 +26,15 @@ class Engine(Protocol):
     """Whether no rank has all the weights."""
     share: int
     """Which share of a batch this rank works on."""
-    loss_scale: float
-    """What a loss is multiplied by before its backward pass."""
+    loss_factor: float
+    """What a loss is multiplied by before its backward pass, the loss scale included."""
     repeats_another: bool
     """Whether another rank has the same tokens in the same layers."""
 
     def self_check(self, trains: bool) -> str | None: ...
+
+    def scale_loss(self, scale: float) -> None:
+        """For the next passes. The update divides their gradient by it again."""
 
     def run(self, parts: Sequence[Batch], work: Work[T], trains: bool) -> list[T]:
         """The gradient is the sum over all parts of all shares. One rank of each share reports."""
@@ -45,8 +48,11 @@ class Engine(Protocol):
     def weight(self, name: str) -> Tensor | None:
         """On rank 0's CPU, in the compute type. It is a copy only if it has to be."""
 
-    def assign(self, tensors: Mapping[str, Tensor]) -> None:
-        """Overwrites the trained weights and their master copies, one at a time."""
+    def assign(self, tensors: Mapping[str, Tensor], keep_low_bits: bool) -> None:
+        """Overwrites the trained weights and their master copies, one at a time.
+
+        With `keep_low_bits`, a master moves no further than it must to round to the new weight.
+        """
 
     def state_of(self, name: str) -> ParameterState:
         """On rank 0, whole and in float32, whatever the layout."""

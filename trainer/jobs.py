@@ -65,8 +65,9 @@ def _write_now(plan: Mapping[str, torch.Tensor], tensors: Stream, folder: Path, 
 
 
 def _finite(named: tuple[str, torch.Tensor]) -> tuple[str, torch.Tensor]:
-    # A finite gradient can still overflow in the update. One bad number spoils the sum.
-    if not named[1].sum().isfinite():
+    # A finite gradient can still overflow in the update. One bad number spoils the sum, which is
+    # quick to take. In float16 good numbers can spoil it too.
+    if not (named[1].sum().isfinite() or named[1].isfinite().all()):
         raise RunFailed(
             f"the update made {named[0]} not finite, so it was not published: lower train.lr"
         )
@@ -81,12 +82,13 @@ def weights_checksum(learner: Learner, fused: bool = False) -> str:
 
 
 def adopt(learner: Learner, folder: Path, expected_checksum: str) -> None:
-    learner.load_version(folder, expected_checksum)
+    """For a learner that is at or near that version already."""
+    learner.load_version(folder, expected_checksum, keep_low_bits=True)
 
 
 def roll_back(learner: Learner, folder: Path, expected_checksum: str) -> None:
     """The moments would lead straight back to the weights that were given up."""
-    adopt(learner, folder, expected_checksum)
+    learner.load_version(folder, expected_checksum)
     learner.clear_moments()
 
 

@@ -16,7 +16,7 @@ from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
-from rollstream.store.checkpoints import write_checkpoint
+from rollstream.store.checkpoints import ParameterState, read_loss_scales, write_checkpoint
 from rollstream.text.model_files import fetch_model
 from rollstream.trainer.allocator import give_freed_memory_back
 from rollstream.trainer.batch import Batch
@@ -66,10 +66,15 @@ class Learner(Protocol):
     def hold_weights(self) -> Callable[[], None]:
         """The weights do not change until another thread calls the result: a step waits for it."""
 
-    def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Overwrites the weights and their master copies. The optimizer's moments stay."""
+    def load_weights(
+        self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool = False
+    ) -> None:
+        """Overwrites the weights and their master copies. The optimizer's moments stay.
 
-    def load_version(self, folder: Path, checksum: str) -> None:
+        With `keep_low_bits`, a master moves no further than it must to round to the new weight.
+        """
+
+    def load_version(self, folder: Path, checksum: str, keep_low_bits: bool = False) -> None:
         """The same, from files. Every folder here is rank 0's, and no other rank opens it."""
 
     def clear_moments(self) -> None:
@@ -92,12 +97,12 @@ class DeepSpeedLearner(Learner):
         self._recipe = recipe
         self._ranks = ranks
         # Bound now, since a logged step's recipe may have another layout.
-        self._frozen = cache(lambda path: Trainee(recipe, fetch_model(path), ranks, "frozen"))
+        self._frozen = cache(lambda path: Trainee(recipe, path, fetch_model(path), ranks, "frozen"))
         self._ranks_per_copy = recipe.train.parallel.ranks_per_copy
         self.leads = ranks.rank == 0
         if recipe.train.zero_stage == 3 and ranks.device.type == "cpu":
             give_freed_memory_back()
-        self._policy = policy = Trainee(recipe, model_folder, ranks)
+        self._policy = policy = Trainee(recipe, recipe.model.path, model_folder, ranks, "policy")
         self.has_two_namings = policy.twin is not None
         self._publication = None
         if policy.engine.is_sharded or policy.twin:
@@ -106,7 +111,9 @@ class DeepSpeedLearner(Learner):
         self._by_prefix = {"": policy}
         if recipe.critic:
             folder = fetch_model(recipe.critic.path) if recipe.critic.path else model_folder
-            self._critic = self._by_prefix["critic."] = Trainee(recipe, folder, ranks, "critic")
+            path = recipe.critic.path or recipe.model.path
+            self._critic = Trainee(recipe, path, folder, ranks, "critic")
+            self._by_prefix["critic."] = self._critic
         frozen = map(self._frozen, recipe.frozen_in_trainer.values())
         notices = (each.notice for each in (*self._by_prefix.values(), *frozen))
         self.notice = " ".join(dict.fromkeys(filter(None, notices))) or None
@@ -163,24 +170,30 @@ class DeepSpeedLearner(Learner):
         self._policy.engine.may_change.clear()
         return self._policy.engine.may_change.set
 
-    def load_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._policy.assign(tensors)
+    def load_weights(
+        self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool = False
+    ) -> None:
+        self._policy.assign(tensors, keep_low_bits)
 
-    def load_version(self, folder: Path, checksum: str) -> None:
-        self.load_weights(RelayedVersion(self._ranks, folder, checksum))
+    def load_version(self, folder: Path, checksum: str, keep_low_bits: bool = False) -> None:
+        self.load_weights(RelayedVersion(self._ranks, folder, checksum), keep_low_bits)
 
     def clear_moments(self) -> None:
         for trainee in self._by_prefix.values():
             trainee.engine.clear_moments()
 
     def save_checkpoint(self, folder: Path) -> None:
-        owned = self._parameters().items()
-        states = ((name, owner.engine.state_of(own)) for name, (owner, own) in owned)
-        if self._ranks.rank == 0:
-            write_checkpoint(folder, states)
+        def states() -> Iterator[tuple[str, ParameterState]]:
+            for name, (owner, own) in self._parameters().items():
+                self._ranks.wait_for_all()  # rank 0 may be writing a part
+                yield name, owner.engine.state_of(own)
+
+        if self.leads:
+            scales = {t.role: t.loss_scale for t in self._by_prefix.values() if t.loss_scale}
+            write_checkpoint(folder, states(), scales)
         else:
-            deque(states, maxlen=0)  # takes part in each gathering
-        self._ranks.gather(None)
+            deque(states(), maxlen=0)  # takes part in each gathering
+        self._ranks.wait_for_all()
 
     def load_checkpoint(self, folder: Path) -> None:
         parameters = self._parameters()
@@ -191,6 +204,9 @@ class DeepSpeedLearner(Learner):
         except RunFailed:
             self.clear_moments()
             raise
+        scales = self._ranks.broadcast(read_loss_scales(folder) if self.leads else {})
+        for trainee in self._by_prefix.values():
+            trainee.restore_loss_scale(scales.get(trainee.role))
 
     def configure(self, recipe: Recipe) -> None:
         self._recipe = recipe

@@ -53,6 +53,8 @@ class Ranks:
         deepspeed.ops.__compatible_ops__ = {}
         accelerator = deepspeed.get_accelerator()
         assert accelerator.device_name() == device.type, "DeepSpeed was imported too early"
+        # It refuses float16 where that is slow, as on most CPUs. torch computes it anywhere.
+        accelerator.is_fp16_supported = lambda: True
         accelerator.set_device(device.index or 0)
         backend = accelerator.communication_backend_name()
         store = _meet(rank, size, device)
@@ -77,6 +79,12 @@ class Ranks:
             with _peers_alive():
                 dist.all_gather_object(values, value, group=self._messages)
         return values
+
+    def wait_for_all(self) -> None:
+        """Call it after anything slow: in a device's collective the others would time out."""
+        if self.size > 1:
+            with _peers_alive():
+                dist.all_reduce(torch.zeros(1), group=self._messages)
 
     def leave(self) -> None:
         dist.destroy_process_group()

@@ -21,6 +21,8 @@ from rollstream.model.values import ValueScorer
 from rollstream.model.weight_names import is_published_under_file_names, twin_of
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.recipe import Recipe
+from rollstream.store.checkpoints import LossScale
+from rollstream.trainer import loss_scale
 from rollstream.trainer.balance import Balance
 from rollstream.trainer.batch import Batch, Numbers
 from rollstream.trainer.engine import Engine
@@ -33,9 +35,10 @@ Role = Literal["policy", "critic", "frozen"]
 
 
 class Trainee:
-    def __init__(self, recipe: Recipe, folder: Path, ranks: Ranks, role: Role = "policy") -> None:
+    def __init__(self, recipe: Recipe, path: str, folder: Path, ranks: Ranks, role: Role) -> None:
+        """`folder` has the files of the model that the recipe calls `path`."""
         train, frozen = recipe.train, role == "frozen"
-        dtype = pick_dtype(recipe, ranks.device)
+        dtype = pick_dtype(recipe, ranks.device, path)
         head = "tokens" if frozen else head_of(recipe, role == "critic")
         on_mesh, values = frozen or bool(train.parallel.in_use), None
         if on_mesh or (train.zero_stage == 3 and not is_quantised(folder)):
@@ -53,7 +56,7 @@ class Trainee:
         """Some architectures have parameters that no gradient changes."""
         self.twin = twin_of(model) if is_published_under_file_names(model) else None
         self._scorer = (Scorer if head == "tokens" else ValueScorer)(model)
-        self._replays = role == "policy"
+        self.role: str = role
         self._ranks = ranks
         if frozen:
             model.requires_grad_(False)
@@ -62,6 +65,10 @@ class Trainee:
         elif train.gradient_checkpointing:
             _recompute_layers(model)
         _require_layout(model, recipe, role)
+        self._scales_loss = dtype == torch.float16 and not frozen
+        self.loss_scale: LossScale | None = None
+        self.restore_loss_scale(None)
+        ranks.wait_for_all()  # one host's download or disk may be much slower than the others'
         self.engine: Engine
         if on_mesh and values is not None:
             from rollstream.trainer.parallel.engine import MeshEngine  # slow to import
@@ -70,13 +77,18 @@ class Trainee:
         else:
             self.engine = ZeroEngine(self._scorer, values, train, ranks)
         self.notice = self.engine.self_check(trains=not frozen)
+        ranks.wait_for_all()  # or its compiler
         self.configure(recipe)
 
     def configure(self, recipe: Recipe) -> None:
-        self._scorer.replay_routes(self._replays and recipe.moe.routing_replay)
+        self._scorer.replay_routes(self.role == "policy" and recipe.moe.routing_replay)
 
-    def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.engine.assign(fitted(tensors, self.plan, self.twin))
+    def assign(self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool) -> None:
+        self.engine.assign(fitted(tensors, self.plan, self.twin), keep_low_bits)
+
+    def restore_loss_scale(self, stored: LossScale | None) -> None:
+        if self._scales_loss:
+            self.loss_scale = stored or loss_scale.FIRST
 
     def infer(self, parts: Sequence[Batch]) -> list[Numbers]:
         """Each of the model's outputs, over this rank's parts and all the other ranks'."""
@@ -85,8 +97,29 @@ class Trainee:
         return [np.concatenate(column, dtype=np.float64) for column in zip(*passes, strict=True)]
 
     def update(self, objective: Objective, parts: Sequence[Batch], update: Update) -> Tally:
-        """One optimizer step on the gradient of all ranks' parts."""
+        """One optimizer step on the gradient of all ranks' parts, done again after an overflow."""
+        scale = self.loss_scale
+        while True:
+            if scale:
+                self.engine.scale_loss(scale.value)
+            whole = self._gradient(objective, parts, update)
+            if not math.isfinite(whole.means["loss"][0]):
+                self.engine.discard()
+                raise self._diverged("loss")
+            # Momentum and weight decay would move the weights even with a gradient of zero.
+            learns = whole.counts["kept_tokens"]
+            if math.isfinite(norm := self.engine.update() if learns else self.engine.discard()):
+                break
+            if scale is None or (scale := loss_scale.after_overflow(scale)) is None:
+                raise self._diverged("gradient")
+        whole.means["grad_norm"] = norm, 1
+        if scale:
+            whole.means["loss_scale"] = scale.value, 1
+            if learns:
+                self.loss_scale = loss_scale.after_update(scale)
+        return whole
 
+    def _gradient(self, objective: Objective, parts: Sequence[Batch], update: Update) -> Tally:
         def work(model: Model, part: Batch) -> tuple[torch.Tensor, Tally]:
             loss, tally = objective(model, part, update)
             tally.counts |= {
@@ -100,16 +133,15 @@ class Trainee:
         with balance.watching(update.recipe.moe.aux_loss_weight, partial(self.infer, parts)):
             tallies = self.engine.run(parts, work, trains=True)
         whole = add_up(each for of_rank in self._ranks.gather(tallies) for each in of_rank)
-        if not math.isfinite(total := whole.counts.pop("loss")):
-            self.engine.discard()
-            raise _diverged("loss")
-        # Momentum and weight decay would move the weights even with a gradient of zero.
-        norm = self.engine.update() if whole.counts["kept_tokens"] else self.engine.discard()
-        if not math.isfinite(norm):
-            raise _diverged("gradient")
-        metrics = {"loss": total, "grad_norm": norm} | balance.metrics
+        metrics = {"loss": whole.counts.pop("loss")} | balance.metrics
         whole.means |= {name: (value, 1) for name, value in metrics.items()}
         return whole
+
+    def _diverged(self, what: str) -> RunFailed:
+        advice = "check the rewards and the model's weights, or lower train.lr"
+        if self._scales_loss:
+            advice += ". If the model overflows in float16, set model.dtype=bfloat16 (or float32)"
+        return RunFailed(f"the {what} is not finite, so the step was not applied: {advice}")
 
 
 def _require_layout(model: Any, recipe: Recipe, role: Role) -> None:
@@ -138,10 +170,3 @@ def _recompute_layers(model: torch.nn.Module) -> None:
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, *args, use_reentrant=False, determinism_check="none", **kwargs)
-
-
-def _diverged(what: str) -> RunFailed:
-    return RunFailed(
-        f"the {what} is not finite, so the step was not applied: check the rewards and the "
-        "model's weights, or lower train.lr"
-    )

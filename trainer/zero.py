@@ -1,4 +1,4 @@
-"""AdamW under DeepSpeed, with the same behaviour at every ZeRO stage and in both number types."""
+"""AdamW under DeepSpeed, with the same behaviour at every ZeRO stage and in every number type."""
 
 import io
 import math
@@ -17,6 +17,7 @@ from rollstream.schemas.recipe_training import TrainSettings
 from rollstream.store.checkpoints import ParameterState
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.engine import MOMENTS, Engine, T, Work
+from rollstream.trainer.masters import reconciled
 from rollstream.trainer.ranks import Ranks
 
 REDUCE_BUCKET = 50_000_000
@@ -39,12 +40,12 @@ class ZeroEngine(Engine):
         dtype = module.dtype
         module.compute_on(ranks.device, dtype)
         self._module, self._parameters = module, trained_parameters(module.model)
-        self.share, self.loss_scale = ranks.rank, ranks.size  # DeepSpeed averages over ranks
+        self.share, self.loss_factor = ranks.rank, ranks.size  # DeepSpeed averages over ranks
         self._deepspeed = deepspeed
         self._ranks = ranks
         self.may_change = threading.Event()
         self.may_change.set()
-        # At stage 0 DeepSpeed would add up bfloat16 gradients in bfloat16, and count one step that
+        # At stage 0 DeepSpeed would add up 16-bit gradients in 16 bits, and count one step that
         # never happened. Stage 1 does neither, and differs only in sharing out the optimizer.
         self._stage = max(settings.zero_stage, dtype != torch.float32)
         self.is_sharded = self._stage == 3
@@ -65,6 +66,10 @@ class ZeroEngine(Engine):
     def self_check(self, trains: bool) -> str | None:
         return self._module.self_check(trains=trains)
 
+    def scale_loss(self, scale: float) -> None:
+        self._engine.optimizer.override_loss_scale(scale)
+        self.loss_factor = self._ranks.size * scale
+
     def run(self, parts: Sequence[Batch], work: Work[T], trains: bool) -> list[T]:
         results = []
         for number, part in enumerate(parts, 1):
@@ -77,7 +82,7 @@ class ZeroEngine(Engine):
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss * self.loss_scale)
+        self._engine.backward(loss * self._ranks.size)
 
     def update(self) -> float:
         self.may_change.wait()
@@ -124,14 +129,13 @@ class ZeroEngine(Engine):
                 return whole.contiguous()
         return None
 
-    def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    def assign(self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool) -> None:
         self.may_change.wait()
         for name, parameter in self._parameters.items():
-            whole = tensors[name]
-            with self._gathered([parameter], modifier_rank=0):
-                parameter.data.copy_(whole)
-        if self._stage > 0:
-            self._engine.optimizer.refresh_fp32_params()
+            whole = tensors[name].to(self._ranks.device)
+            if keep_low_bits and parameter.requires_grad:
+                whole = reconciled(self._master(parameter), whole)
+            self._set_weight(parameter, whole)
 
     def state_of(self, name: str) -> ParameterState:
         parameter = self._parameters[name]
@@ -140,7 +144,7 @@ class ZeroEngine(Engine):
             tensors = {"weight": parameter.detach()} | {key: moments[key] for key in MOMENTS}
             return ParameterState(tensors, int(moments["step"]))
         tools = self._deepspeed.utils
-        tensors = {"weight": tools.safe_get_full_fp32_param(parameter)}
+        tensors = {"weight": self._master(parameter)}
         tensors |= {key: tools.safe_get_full_optimizer_state(parameter, key) for key in MOMENTS}
         return ParameterState(tensors, int(self._adamw.state[self._masters()[0]]["step"]))
 
@@ -148,8 +152,7 @@ class ZeroEngine(Engine):
         parameter = self._parameters[name]
         self.may_change.wait()
         tensors = {key: value.to(self._ranks.device) for key, value in state.tensors.items()}
-        with self._gathered([parameter], modifier_rank=0):
-            parameter.data.copy_(tensors["weight"])
+        self._set_weight(parameter, tensors["weight"])
         for master in [parameter] if self._stage == 0 else self._masters():
             self._adamw.state[master]["step"].fill_(state.steps)
         tools = self._deepspeed.utils
@@ -157,12 +160,9 @@ class ZeroEngine(Engine):
             for key in MOMENTS:
                 self._adamw.state[parameter][key].copy_(tensors[key])
         elif self._stage < 3:
-            tools.safe_set_full_fp32_param(parameter, tensors["weight"])
             for key in MOMENTS:
                 tools.safe_set_full_optimizer_state(parameter, tensors[key], key)
         else:
-            # The setters of whole tensors fail on one that does not divide among the ranks.
-            tools.safe_set_local_fp32_param(parameter, self._share(tensors["weight"]))
             for key in MOMENTS:
                 tools.safe_set_local_optimizer_state(parameter, self._share(tensors[key]), key)
 
@@ -181,11 +181,30 @@ class ZeroEngine(Engine):
     def _load_in_shares(self, values: Mapping[str, torch.Tensor], config: dict[str, Any]) -> None:
         for name, parameter in self._module.model.named_parameters():
             replace(parameter, values[name].to(self._ranks.device, self._module.dtype))
+            self._ranks.wait_for_all()
             holder = torch.nn.ParameterList([parameter])
             self._deepspeed.zero.Init(holder, config_dict_or_path=config, dtype=parameter.dtype)
         for buffer in self._module.buffers():
             buffer.data = buffer.to(self._ranks.device)
         use_fast_products(self._module)
+
+    def _master(self, parameter: torch.nn.Parameter) -> torch.Tensor:
+        """Whole, on every rank."""
+        if self._stage == 0:
+            return parameter.detach()
+        whole: torch.Tensor = self._deepspeed.utils.safe_get_full_fp32_param(parameter)
+        return whole
+
+    def _set_weight(self, parameter: torch.nn.Parameter, whole: torch.Tensor) -> None:
+        """And its master, if it has one."""
+        with self._gathered([parameter], modifier_rank=0):
+            parameter.data.copy_(whole)
+        if self._stage == 0 or not parameter.requires_grad:
+            return
+        if self._stage < 3:
+            self._deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+        else:  # the setters of whole tensors fail on one that does not divide among the ranks
+            self._deepspeed.utils.safe_set_local_fp32_param(parameter, self._share(whole))
 
     def _masters(self) -> list[torch.Tensor]:
         """The float32 tensors that AdamW updates."""
@@ -221,6 +240,8 @@ class ZeroEngine(Engine):
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 0,  # `configure` and `update` see to it
             "bf16": {"enabled": dtype == torch.bfloat16},
+            # A fixed scale, which `scale_loss` replaces: DeepSpeed's own drops a batch on overflow.
+            "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},
             "data_types": {"grad_accum_dtype": "fp32"},
             "communication_data_type": "fp32",
             "zero_optimization": {

@@ -3,12 +3,13 @@
 They are safetensors in parts of a bounded size. DeepSpeed's own are pickles tied to one layout.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
-from pydantic import ValidationError
+from pydantic import PositiveFloat, ValidationError
 
 from rollstream.schemas.base import Part
 from rollstream.schemas.errors import RollstreamError, RunFailed
@@ -23,6 +24,14 @@ class ParameterState(NamedTuple):
     steps: int
 
 
+class LossScale(Part):
+    """Of a model that is trained in float16."""
+
+    value: PositiveFloat
+    updates: int = 0
+    """Since it last changed."""
+
+
 class _Shard(Part):
     checksum: str
     steps: dict[str, int]
@@ -32,9 +41,13 @@ class _Shard(Part):
 class _Manifest(Part):
     format: Literal[1] = 1
     parts: list[_Shard]
+    loss_scales: dict[str, LossScale] = {}
+    """By model."""
 
 
-def write_checkpoint(folder: Path, states: Iterable[tuple[str, ParameterState]]) -> None:
+def write_checkpoint(
+    folder: Path, states: Iterable[tuple[str, ParameterState]], loss_scales: Mapping[str, LossScale]
+) -> None:
     parts: list[_Shard] = []
     for batch in _in_parts(states):
         tensors = {
@@ -44,15 +57,15 @@ def write_checkpoint(folder: Path, states: Iterable[tuple[str, ParameterState]])
         }
         checksum = write_tensors(folder / f"part-{len(parts)}", tensors)
         parts.append(_Shard(checksum=checksum, steps={n: s.steps for n, s in batch.items()}))
+    manifest = _Manifest(parts=parts, loss_scales=dict(loss_scales))
     try:
-        (folder / _MANIFEST).write_text(_Manifest(parts=parts).model_dump_json())
+        (folder / _MANIFEST).write_text(manifest.model_dump_json())
     except OSError as error:
         raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
 
 
 def read_checkpoint(folder: Path, names: Collection[str]) -> Iterator[tuple[str, ParameterState]]:
-    try:
-        manifest = _Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
+    with _opened(folder) as manifest:
         if {name for part in manifest.parts for name in part.steps} != set(names):
             raise RollstreamError("it is another model's")
         for number, part in enumerate(manifest.parts):
@@ -60,6 +73,17 @@ def read_checkpoint(folder: Path, names: Collection[str]) -> Iterator[tuple[str,
             for name, steps in part.steps.items():
                 keys = [key for key in stored if key.startswith(f"{name}/")]
                 yield name, ParameterState({k.rpartition("/")[2]: stored[k] for k in keys}, steps)
+
+
+def read_loss_scales(folder: Path) -> dict[str, LossScale]:
+    with _opened(folder) as manifest:
+        return manifest.loss_scales
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[_Manifest]:
+    try:
+        yield _Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
     except (OSError, RollstreamError, ValidationError) as error:
         cause = f"{_MANIFEST} is damaged" if isinstance(error, ValidationError) else error
         raise RunFailed(f"cannot read the checkpoint in {folder}: {cause}") from error

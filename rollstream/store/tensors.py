@@ -17,6 +17,7 @@ from rollstream.store.disk import require_room
 from rollstream.store.layout import INDEX, SINGLE_FILE, shards_in
 
 _METADATA = {"format": "pt", "rollstream": str(FORMAT)}
+_KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 class TensorFile(Mapping[str, torch.Tensor]):
@@ -114,7 +115,7 @@ def _header(tensors: Mapping[str, torch.Tensor]) -> bytes:
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.nbytes
-        kind = {torch.float32: "F32", torch.bfloat16: "BF16"}[tensor.dtype]
+        kind = _KINDS[tensor.dtype]
         header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -24,7 +24,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import TensorFile, write_tensors
-from rollstream.trainer.jobs import prepare_to_publish, publish, weights_checksum
+from rollstream.trainer.jobs import adopt, prepare_to_publish, publish, roll_back, weights_checksum
 from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
@@ -158,6 +158,12 @@ class Rank:
 
     def publish_in_shards(self, folder, shard_bytes):
         return publish(self.learner, folder, shard_bytes)
+
+    def adopt(self, folder, checksum):
+        adopt(self.learner, folder, checksum)
+
+    def roll_back(self, folder, checksum):
+        roll_back(self.learner, folder, checksum)
 
     def checksum(self, fused=False):
         return weights_checksum(self.learner, fused)

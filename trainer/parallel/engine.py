@@ -21,6 +21,7 @@ from rollstream.schemas.recipe_training import TrainSettings
 from rollstream.store.checkpoints import ParameterState
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.engine import MOMENTS, Engine, T, Work
+from rollstream.trainer.masters import reconciled
 from rollstream.trainer.parallel.mesh import meshes_for
 from rollstream.trainer.parallel.pipeline import Pipeline
 from rollstream.trainer.parallel.spread import spread
@@ -32,7 +33,7 @@ logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERR
 
 class MeshEngine(Engine):
     is_sharded = True
-    loss_scale = 1.0
+    loss_factor = 1.0
 
     def __init__(
         self, scorer: TreeModel, values: Mapping[str, Tensor], settings: TrainSettings, ranks: Ranks
@@ -85,13 +86,16 @@ class MeshEngine(Engine):
         self._scorer.form = plainest(forms)
         return next(filter(None, reversed(notices)), None)
 
+    def scale_loss(self, scale: float) -> None:
+        self.loss_factor = scale
+
     def run(self, parts: Sequence[Batch], work: Work[T], trains: bool) -> list[T]:
         results: list[T] = []
 
         def finish(number: int) -> Tensor:
             loss, result = work(self._scorer, parts[number])
             results.append(result)
-            return loss
+            return loss * self.loss_factor
 
         with torch.set_grad_enabled(trains):
             if self._pipeline:
@@ -109,9 +113,10 @@ class MeshEngine(Engine):
         if not math.isfinite(norm):
             return norm
         settings, weights = self._settings, list(map(self._local, gradients))
-        if norm > (limit := settings.max_grad_norm or math.inf):
+        limit = settings.max_grad_norm or math.inf
+        if (factor := (limit / norm if norm > limit else 1) / self.loss_factor) != 1:
             for gradient in gradients.values():
-                gradient.mul_(limit / norm)
+                gradient.mul_(factor)
         adamw(
             weights,
             list(gradients.values()),
@@ -138,11 +143,13 @@ class MeshEngine(Engine):
         own = self._local(name) if name in self._own else None
         return self._on_rank_zero(name, own, self._scorer.dtype)
 
-    def assign(self, tensors: Mapping[str, Tensor]) -> None:
+    def assign(self, tensors: Mapping[str, Tensor], keep_low_bits: bool) -> None:
         for name in self._shapes:
             whole = tensors[name]  # on every stage, since rank 0 may be handing it round
             if name in self._own:
-                self._local(name).copy_(self._share_of(name, whole.to(self._scorer.dtype)))
+                own, share = self._local(name), self._share_of(name, whole)
+                is_master = name in self._moments
+                own.copy_(reconciled(own, share) if keep_low_bits and is_master else share)
 
     def state_of(self, name: str) -> ParameterState:
         own = [self._local(name), *self._moments[name]] if name in self._own else [None] * 3
@@ -167,7 +174,7 @@ class MeshEngine(Engine):
         self._settings = settings
 
     def _take_gradients(self) -> tuple[dict[str, Tensor], float]:
-        """This rank's shards, and the norm of the whole."""
+        """This rank's shards, which are still scaled, and the true norm of the whole."""
         gradients, squares = {}, []
         stage = self._meshes.for_the_rest.size()
         for name in self._moments:
@@ -184,7 +191,7 @@ class MeshEngine(Engine):
                 gradients[name] = gradient
                 squares.append(gradient.norm().square() * (shards / (stage * stages)))
         own = torch.stack(squares).sum().item() if squares else 0.0
-        return gradients, math.sqrt(sum(self._ranks.gather(own)))
+        return gradients, math.sqrt(sum(self._ranks.gather(own))) / self.loss_factor
 
     def _local(self, name: str) -> Tensor:
         """Anew each time: FSDP moves a shard when it first pads or pins it."""
@@ -199,7 +206,7 @@ class MeshEngine(Engine):
     def _on_rank_zero(self, name: str, own: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         ranks, source = self._ranks, self._holders[name][0]
         if self._pipeline:
-            ranks.gather(None)  # NCCL would time out while rank 0 writes the earlier stages
+            ranks.wait_for_all()  # NCCL would time out while rank 0 writes the earlier stages
         if own is not None:
             like = self._own[name]
             whole = DTensor.from_local(
