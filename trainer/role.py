@@ -29,7 +29,7 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
         await asyncio.to_thread(files.prepare)
     stored = await asyncio.to_thread(stored_folders, files)
     async with fence(log) as commit:
-        history = await History.since_checkpoint(log, files)
+        history = (await History.since_checkpoint(log, files)).with_choices(recipe.choices)
         own = max(at for at, each in history.recipes.items() if portable(each) == portable(recipe))
         janitor = await Janitor.open(log, recipe.kafka.keep_gb)
         publisher = Publisher(recipe, own, log, files, crew, commit, janitor, history.last)

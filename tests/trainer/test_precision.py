@@ -99,7 +99,7 @@ def test_the_scale_saves_a_gradient_that_is_too_small_for_float16(start, model, 
 @layouts("zero0")
 def test_passes_add_up_beyond_the_range_of_float16(start, model, samples):
     one = samples[0].model_copy(update={"advantages": [4.0] * 4})
-    scale = scale_of_a_right_step(start, model, [one] * 4, micro_batch_tokens=1)
+    scale = scale_of_a_right_step(start, model, [one] * 8, micro_batch_tokens=1)
     assert scale * flat(reference.gradients(model)).abs().max() > torch.finfo(torch.float16).max
 
 
