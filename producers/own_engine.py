@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,9 @@ async def start_own_engine(recipe: Recipe, setup: EngineSetup) -> Engine:
     name = recipe.rollout.engine
     # Off the event loop, whose heartbeats must go on while a model loads.
     make = await asyncio.to_thread(load_function, name, ENGINE)
+    takes_adapters = bool(recipe.lora and getattr(make, "adapters", False))
+    if recipe.lora and not takes_adapters:
+        setup = replace(setup, dtype="float32")  # 16 bits would round a merged update away
     try:
         engine = await (make(setup) if is_async(make) else asyncio.to_thread(make, setup))
     except Exception as error:
@@ -45,7 +48,7 @@ async def start_own_engine(recipe: Recipe, setup: EngineSetup) -> Engine:
     checked = _Checked(name, setup, engine)
     file_names = bool(getattr(engine, "file_names", False))
     if recipe.lora or (not file_names and await asyncio.to_thread(_has_two_namings, recipe, setup)):
-        return _Rewriting(recipe, checked, file_names)
+        return _Rewriting(recipe, checked, file_names, takes_adapters)
     return checked
 
 
@@ -81,11 +84,11 @@ class _Checked:
 
 
 class _Rewriting:
-    """Writes each version again on this host: whole, and under the names that the engine reads."""
+    """Writes each version again on this host, in the form that the engine reads."""
 
-    def __init__(self, recipe: Recipe, engine: _Checked, file_names: bool) -> None:
+    def __init__(self, recipe: Recipe, engine: _Checked, file_names: bool, adapters: bool) -> None:
         self._recipe = recipe
-        self._file_names = file_names
+        self._file_names, self._adapters = file_names, adapters
         self._engine = engine
         self._scratch = Scratch(cache_folder(recipe))
         self.generate = engine.generate
@@ -104,11 +107,15 @@ class _Rewriting:
         self._scratch.close()
 
     def _rewrite(self, weights: StoredVersion, folder: Path) -> str:
+        from rollstream.model.adapter_files import AdapterLayout
         from rollstream.model.adapters import whole_model, write_version
         from rollstream.model.loading import named_weights
         from rollstream.store.tensors import read_tensors, write_tensors
 
         published = read_tensors(weights.uri, weights.checksum)
+        if self._adapters:
+            AdapterLayout(self._recipe, self._engine.setup.model).write(published, folder)
+            return weights.checksum
         model = whole_model(self._recipe, self._engine.setup.model, published)
         if self._file_names:
             return write_version(model, folder)

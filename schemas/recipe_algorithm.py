@@ -223,4 +223,5 @@ class LoraSettings(Section):
     """The last names of the layers to adapt, such as `q_proj,v_proj`. Empty, it is all linear
     layers. The embeddings and the output layer cannot be adapted."""
     quantize: bool = False
-    """QLoRA: holds the frozen model's linear layers in 4 bits."""
+    """[QLoRA](post-training.md#qlora): holds the frozen model's linear layers in 4 bits. It needs
+    the `qlora` extra, the local engine and ZeRO stage 0, 1 or 2."""

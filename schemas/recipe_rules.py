@@ -1,5 +1,6 @@
 """The rules that span several sections of a recipe."""
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -19,12 +20,20 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
     yield from _layout(recipe)
     yield from _images(recipe)
     yield from _scoring_servers(recipe)
+    yield from _quantization(recipe)
     if recipe.offline:
         yield from _offline(recipe)
     else:
         yield from _environments(recipe)
         yield from _rewards(recipe)
         yield from _groups(recipe)
+
+
+def quantizes(recipe: "Recipe", path: str | None) -> bool:
+    """Whether that model is the base that QLoRA holds in 4 bits, in whatever job it is loaded."""
+    if not (path and recipe.lora and recipe.lora.quantize):
+        return False
+    return os.path.realpath(path) == os.path.realpath(recipe.model.path)
 
 
 def _layout(recipe: "Recipe") -> Iterator[str]:
@@ -80,6 +89,28 @@ def _scoring_servers(recipe: "Recipe") -> Iterator[str]:
     for key, temperature in temperatures.items():
         if keys and temperature not in (None, 1):
             yield f"{keys[0]} needs {key}=1, not {temperature:g}: SGLang scores at no other"
+
+
+def _quantization(recipe: "Recipe") -> Iterator[str]:
+    if not (recipe.lora and recipe.lora.quantize):
+        return
+    whole = "lora.quantize keeps the whole 4-bit model on each rank"
+    if recipe.train.parallel.in_use:
+        yield f"{whole}, so it excludes train.parallel"
+    if recipe.train.zero_stage == 3:
+        yield f"{whole}, which stage 3 cannot share out: set train.zero_stage to 0, 1 or 2"
+    if recipe.rollout.engine != "local":
+        yield (
+            f"rollout.engine={recipe.rollout.engine} would sample from the unquantised model, "
+            "while lora.quantize trains on the 4-bit one: set rollout.engine=local"
+        )
+    reference = recipe.reference
+    if quantizes(recipe, recipe.reference_path) and (reference.url or reference.sharded):
+        key = "reference.url" if reference.url else "reference.sharded"
+        yield (
+            f"with {key} the reference would be the unquantised model, and so differ from "
+            f"version 0 under lora.quantize: unset {key}"
+        )
 
 
 def _images(recipe: "Recipe") -> Iterator[str]:

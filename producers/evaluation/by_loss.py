@@ -23,6 +23,7 @@ from rollstream.producers.evaluation.judge import Measures, NothingMeasured
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_rules import quantizes
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.store.tensors import read_tensors
 from rollstream.text.model_files import fetch_model
@@ -38,9 +39,8 @@ class LossJudge:
         device = pick_device(recipe.model.device)
         dtype = pick_dtype(recipe, device)
         if path := recipe.reference_path:
-            reference = Scorer(
-                load_model(fetch_model(path), device, pick_dtype(recipe, device, path))
-            )
+            folder, own = fetch_model(path), pick_dtype(recipe, device, path)
+            reference = Scorer(load_model(folder, device, own, quantize=quantizes(recipe, path)))
             reference.self_check()
             with torch.no_grad():
                 self._reference = list(map(reference, self._passes))

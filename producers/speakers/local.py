@@ -24,6 +24,7 @@ from rollstream.producers.speakers.interface import (
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_environments import SpeakerSettings
+from rollstream.schemas.recipe_rules import quantizes
 from rollstream.schemas.recipe_run import ModelSettings, RolloutSettings
 from rollstream.text.grammars import reply_grammar
 from rollstream.text.reply_reader import ReplyReader, as_message
@@ -77,7 +78,8 @@ async def open_local(recipe: Recipe, settings: SpeakerSettings) -> AsyncIterator
     frozen = {
         "model": own if own.path == settings.path else model,
         "rollout": RolloutSettings(max_batch=recipe.rollout.max_batch),
-        "lora": None,
+        # For the 4-bit base. Its adapters stay as they begin, without effect.
+        "lora": recipe.lora if quantizes(recipe, settings.path) else None,
     }
     async with open_policy(recipe.model_copy(update=frozen)) as opened:
         yield LocalSpeaker(settings, opened)

@@ -159,6 +159,11 @@ def _add_result_commands(add: Add) -> None:
     export.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
     export.add_argument("--adapter", action="store_true", help="the LoRA adapter alone, for PEFT")
     export.add_argument(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="of the model (default: as published, and float32 for a merged adapter)",
+    )
+    export.add_argument(
         "--trajectories", action="store_true", help="the rollouts, to a .jsonl or .parquet file"
     )
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -11,44 +10,93 @@ from transformers.pytorch_utils import Conv1D
 
 from rollstream.images.vision import vision_for
 from rollstream.model.loading import Head, assign_weights, load_model, named_weights
+from rollstream.model.quantization import dequantize
 from rollstream.model.weight_names import Publication, is_published_under_file_names, twin_of
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import write_tensors
 
-_NAME = "default"
+ADAPTER_NAME = "default"
 
 
 def load_policy(
     recipe: Recipe, folder: Path, device: torch.device, dtype: torch.dtype, *, critic: bool = False
 ) -> PreTrainedModel:
     """Version 0, in the shape that the run's versions are assigned to."""
-    head = head_of(recipe, critic)
-    model = load_model(folder, device, dtype, head, vision_for(recipe, folder))
+    model = load_base(recipe, folder, device, dtype, critic=critic)
     if recipe.lora:
-        add_adapters(model, recipe, head)
+        add_adapters(model, recipe, head_of(recipe, critic))
     return model
+
+
+def load_base(
+    recipe: Recipe, folder: Path, device: torch.device, dtype: torch.dtype, *, critic: bool = False
+) -> PreTrainedModel:
+    """The same without adapters."""
+    head, vision = head_of(recipe, critic), vision_for(recipe, folder)
+    quantize = bool(recipe.lora and recipe.lora.quantize)
+    return load_model(folder, device, dtype, head, vision, quantize=quantize)
 
 
 def head_of(recipe: Recipe, critic: bool = False) -> Head:
     return "scalar or new" if critic or recipe.algorithm == "reward_model" else "tokens"
 
 
-def whole_model(
-    recipe: Recipe, folder: Path, tensors: Mapping[str, torch.Tensor]
-) -> PreTrainedModel:
-    """A version as a plain model on the CPU. An adapter is merged into a base read anew."""
-    # In the published type: the base model's narrower one would round the training away.
-    model = load_policy(recipe, folder, torch.device("cpu"), next(iter(tensors.values())).dtype)
-    assign_weights(model, tensors)
-    if recipe.lora:
-        from peft.tuners.lora import LoraLayer
+class RoundingError:
+    """How far a merge is from the adapter's update once the weights are rounded to `dtype`."""
 
-        for name, layer in list(model.named_modules()):
-            if isinstance(layer, LoraLayer):
-                layer.merge()
-                model.set_submodule(name, layer.get_base_layer())
-        del model.peft_config
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._of_error = self._of_update = 0.0
+
+    def add(self, before: torch.Tensor, after: torch.Tensor) -> None:
+        left = after.to(self._dtype).float() - before.to(self._dtype).float()
+        self._of_error += float((left - (after - before)).norm()) ** 2
+        self._of_update += float((after - before).norm()) ** 2
+
+    @property
+    def share(self) -> float:
+        """Of the update's norm. It is 1 if all of the update is rounded away."""
+        return math.sqrt(self._of_error / self._of_update) if self._of_update else 0.0
+
+
+@torch.no_grad()
+def whole_model(
+    recipe: Recipe,
+    folder: Path,
+    tensors: Mapping[str, torch.Tensor],
+    rounding: RoundingError | None = None,
+) -> PreTrainedModel:
+    """On the CPU. An adapter is merged in float32, since 16 bits round small updates away."""
+    # In the published type, which is the one that the trainer held the base model in.
+    model = load_base(recipe, folder, torch.device("cpu"), next(iter(tensors.values())).dtype)
+    if not recipe.lora:
+        assign_weights(model, tensors)
+        return model
+    from peft.tuners.lora import LoraLayer  # takes seconds
+
+    if getattr(model, "is_quantized", False):
+        try:
+            dequantize(model)
+        except NotImplementedError:
+            raise InputError(
+                f"transformers cannot dequantise {folder}, so no adapter can be merged into it: "
+                "`export --adapter` writes the adapter alone"
+            ) from None
+    model.float()
+    add_adapters(model, recipe, head_of(recipe))
+    assign_weights(model, tensors)
+    # Innermost first: the adapters of fused experts wrap each other.
+    for name, layer in reversed(list(model.named_modules())):
+        if isinstance(layer, LoraLayer):
+            base = layer.get_base_layer()
+            weight = base.get_parameter(getattr(layer, "parameter_name", "weight"))
+            before = weight.clone()
+            layer.merge()
+            if rounding:
+                rounding.add(before, weight)
+            model.set_submodule(name, base)
+    del model.peft_config
     return model
 
 
@@ -57,21 +105,6 @@ def write_version(model: PreTrainedModel, target: Path, shard_bytes: float = mat
     weights = named_weights(model)
     twin = twin_of(model) if is_published_under_file_names(model) else None
     return write_tensors(target, dict(Publication(weights, twin).tensors(weights.get)), shard_bytes)
-
-
-def write_adapter(
-    recipe: Recipe, folder: Path, tensors: Mapping[str, torch.Tensor], target: Path
-) -> None:
-    """As `PeftModel.from_pretrained` reads it."""
-    from safetensors.torch import save_file
-
-    model: Any = load_policy(recipe, folder, torch.device("cpu"), torch.bfloat16)
-    config = model.peft_config[_NAME]
-    config.base_model_name_or_path, config.inference_mode = recipe.model.path, True
-    config.task_type = "SEQ_CLS" if recipe.algorithm == "reward_model" else "CAUSAL_LM"
-    config.save_pretrained(target)
-    renamed = {f"base_model.model.{n.replace(f'.{_NAME}.', '.')}": tensors[n] for n in tensors}
-    save_file(renamed, target / "adapter_model.safetensors", {"format": "pt"})
 
 
 def add_adapters(model: PreTrainedModel, recipe: Recipe, head: Head) -> None:
@@ -98,7 +131,7 @@ def add_adapters(model: PreTrainedModel, recipe: Recipe, head: Head) -> None:
     )
     with torch.random.fork_rng(devices=[]):  # a replay must begin with the same random half
         torch.default_generator.manual_seed(recipe.run.seed)
-        inject_adapter_in_model(config, model, _NAME)
+        inject_adapter_in_model(config, model, ADAPTER_NAME)
     if head != "tokens":
         model.get_submodule("score").requires_grad_(True)
     model.eval()

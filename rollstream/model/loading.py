@@ -1,5 +1,6 @@
 """Loading a model from a folder, and moving its weights in and out."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,12 @@ from transformers.utils import logging
 
 from rollstream.images.vision import Vision
 from rollstream.model.products import use_fast_products
+from rollstream.model.quantization import (
+    compute_in,
+    loading_options,
+    misshapen_in,
+    require_quantizable,
+)
 from rollstream.model.weight_names import ByParameter, is_published_under_file_names, shapes_of
 from rollstream.schemas.errors import InputError, RollstreamError
 
@@ -32,15 +39,21 @@ def load_model(
     dtype: torch.dtype,
     head: Head = "tokens",
     vision: Vision | None = None,
+    *,
+    quantize: bool = False,
 ) -> PreTrainedModel:
     """Loads in eval mode, so without dropout. Never runs a pickle or the folder's own code."""
     check_files(folder)
     with loading(folder):
         kind, config, options = model_class(folder, head, vision is not None)
+        if quantize:
+            with torch.device("meta"):
+                plain = kind.from_config(copy.deepcopy(config), **options)
+            require_quantizable(plain)
+        options |= loading_options(dtype) if quantize else {"dtype": dtype}
         model, report = kind.from_pretrained(
             folder,
             config=config,
-            dtype=dtype,
             use_safetensors=True,
             local_files_only=True,
             ignore_mismatched_sizes=True,
@@ -50,8 +63,12 @@ def load_model(
     # transformers fills such weights with random numbers and carries on.
     missing, unknown = set(report["missing_keys"]), set(report["unexpected_keys"])
     misshapen = {name for name, *_ in report["mismatched_keys"]}
+    if quantize and not missing - _SCALAR_HEAD:
+        misshapen |= misshapen_in(model, plain)
     for name in require_whole(model, folder, head, missing, unknown, misshapen):
         torch.nn.init.zeros_(model.get_parameter(name))
+    if quantize:
+        compute_in(model, dtype)
     model.image_reader = vision
     use_fast_products(model.to(device).eval())
     return cast(PreTrainedModel, model)

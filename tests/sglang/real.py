@@ -17,22 +17,46 @@ from tests.support.records import recipe
 
 KEY = "the-admin-key"
 
-# SGLang pins its buffer of routes through CUDA, and so would not start on a CPU.
+# SGLang pins its buffer of routes and its adapters' offsets through CUDA, which a CPU lacks.
 UNPINNED = """
 import sys
 from importlib.machinery import PathFinder
 
 
+def unpin_routes(module):
+    module._cuda_host_register = lambda *_, **__: None
+
+
+def unpin_adapters(module):
+    import torch
+
+    class Unpinned:
+        def __getattr__(self, name):
+            found = getattr(torch, name)
+            if name not in ("tensor", "zeros"):
+                return found
+            return lambda *args, pin_memory=False, **kwargs: found(*args, **kwargs)
+
+    module.torch, torch.Tensor.pin_memory = Unpinned(), lambda tensor: tensor
+
+
+CHANGES = {
+    "sglang.srt.mem_cache.pool_host.common": unpin_routes,
+    "sglang.srt.lora.layers": unpin_adapters,
+    "sglang.srt.lora.backend.torch_backend": unpin_adapters,
+}
+
+
 class Unpin:
     def find_spec(self, name, path, target=None):
-        if name != "sglang.srt.mem_cache.pool_host.common":
+        if name not in CHANGES:
             return None
         spec = PathFinder.find_spec(name, path)
         run = spec.loader.exec_module
 
         def exec_module(module):
             run(module)
-            module._cuda_host_register = lambda *_, **__: None
+            CHANGES[name](module)
 
         spec.loader.exec_module = exec_module
         return spec
@@ -55,7 +79,7 @@ def real_server(model, folder, **sections):
     (port,) = free_ports(1)
     settings = recipe(model={"path": str(model), "dtype": "float32"}, gateway={}, **sections)
     command, env = server_command(settings, model, "127.0.0.1", port, folder)
-    if settings.moe.routing_replay:
+    if settings.moe.routing_replay or "--enable-lora" in command:
         (site := folder / "site").mkdir()
         (site / "sitecustomize.py").write_text(UNPINNED)
         env["PYTHONPATH"] = str(site)

@@ -9,7 +9,7 @@ import aiohttp
 
 from rollstream.engines import Sampling
 from rollstream.engines.sglang.api import Api
-from rollstream.engines.sglang.keeper import update
+from rollstream.engines.sglang.updates import update
 from rollstream.text.model_files import ModelFacts
 from tests.sglang.real import KEY, real_server
 from tests.sglang.support import Stub, engine_on, ids

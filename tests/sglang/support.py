@@ -3,12 +3,14 @@
 import asyncio
 import base64
 import json
+from collections import Counter
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from aiohttp import web
+from safetensors.torch import load_file
 
 from rollstream.engines.sglang.engine import SGLangEngine
 from rollstream.engines.sglang.router import Abilities
@@ -89,6 +91,10 @@ class Stub:
         """At position p, layer 1 uses this expert and the one p + 1 above. Layer 0 is dense."""
         self.next_labels = []
         """One is taken after each request for scores."""
+        self.adapters = {}
+        """By name, the tensors of those that are loaded."""
+        self._using = Counter()
+        self._adapter_lock = asyncio.Lock()
 
     @property
     def url(self):
@@ -96,7 +102,7 @@ class Stub:
 
     async def start(self):
         app = web.Application()
-        app.router.add_route("*", "/{path}", self._answer)
+        app.router.add_route("*", "/{path:.*}", self._answer)
         self._runner = web.AppRunner(app, shutdown_timeout=0.01, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
@@ -116,20 +122,52 @@ class Stub:
         if path in self.canned:
             status, kind, text = self.canned[path]
             return web.Response(status=status, body=text.encode(), headers={"Content-Type": kind})
-        if path == "/generate" and "logprob_start_len" in body:
-            return web.json_response({"meta_info": self._score(body)})
         if path == "/generate":
-            return await self._generate(request, body)
+            return await self._with_adapter(request, body)
+        if path in ("/load_lora_adapter", "/unload_lora_adapter"):
+            async with self._adapter_lock:
+                return await self._change_adapters(body["lora_name"], body.get("lora_path"))
+        if path == "/v1/models":
+            cards = [{"id": name, "parent": "base"} for name in self.adapters]
+            return web.json_response({"data": [{"id": "base", "parent": None}, *cards]})
+        if path == "/update_weight_version":
+            self.label = body["new_version"]
         if path == "/update_weights_from_disk":
             self.label = body["weight_version"]
             self.loaded.append(sorted(each.name for each in Path(body["model_path"]).iterdir()))
         return web.json_response(self.info | {"weight_version": self.label})
 
+    async def _with_adapter(self, request, body):
+        if (name := body.get("lora_path")) and name not in self.adapters:
+            error = {"message": f"Got LoRA adapter that has never been loaded: {name}", "code": 400}
+            if body.get("stream"):
+                return web.Response(text=f"data: {json.dumps({'error': error})}\n\n")
+            return web.json_response({"error": error}, status=400)
+        self._using[name] += 1
+        try:
+            if "logprob_start_len" in body:
+                return web.json_response({"meta_info": self._score(body)})
+            return await self._generate(request, body)
+        finally:
+            self._using[name] -= 1
+
+    async def _change_adapters(self, name, folder):
+        """An unload takes the name away at once, and answers when its last request has ended."""
+        if not self.info.get("enable_lora") or bool(folder) == (name in self.adapters):
+            return web.json_response({"success": False, "error_message": "refused"}, status=400)
+        if folder:
+            self.adapters[name] = load_file(Path(folder, "adapter_model.safetensors"))
+        else:
+            del self.adapters[name]
+            await until(lambda: not self._using[name])
+        return web.json_response({"success": True})
+
     def _score(self, body):
         tokens, label = body["input_ids"], self.label
         self.label = self.next_labels.pop(0) if self.next_labels else label
         echoes = [token % (VOCAB_SIZE - 1) for token in tokens]  # as SGLang clips them
-        entries = [[stub_logprob(tokens[: n + 1], label), t, None] for n, t in enumerate(echoes)]
+        used = body.get("lora_path") or label
+        entries = [[stub_logprob(tokens[: n + 1], used), t, None] for n, t in enumerate(echoes)]
         entries = entries[body["logprob_start_len"] :]
         entries[0][0] = None
         meta = {"finish_reason": {"type": "length"}, "weight_version": label}

@@ -14,6 +14,7 @@ from rollstream.engines.sglang import keeper
 from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.staging import Staging
+from rollstream.engines.sglang.updates import update
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.loading import load_model, named_weights
@@ -121,7 +122,7 @@ async def test_a_follower_that_is_stopped_does_not_hang_up_on_an_update(tmp_path
                 await answer.wait()
             done.append(path)
 
-    task = asyncio.create_task(keeper.update(Slow(), tmp_path, "run/1", 60))
+    task = asyncio.create_task(update(Slow(), tmp_path, "run/1", 60))
     await sent.wait()
     task.cancel()
     await asyncio.sleep(0.01)

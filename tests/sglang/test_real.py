@@ -30,6 +30,7 @@ PROMPT = ids(265, 84, 82, 68, 81, 198)
 TRAINING = [
     "rollout.engine=sglang",
     "staleness.run_ahead=0",
+    "masker.spot_check=false",
     "rollout.temperature=0.7",
     "rollout.top_p=0.9",
     "advantage.drop_no_signal=false",

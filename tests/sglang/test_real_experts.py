@@ -17,8 +17,8 @@ from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.engine import SGLangEngine
 from rollstream.engines.sglang.frozen import FrozenServer
 from rollstream.engines.sglang.identity import examine
-from rollstream.engines.sglang.keeper import update
 from rollstream.engines.sglang.staging import Staging
+from rollstream.engines.sglang.updates import update
 from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Group, Segment, sampled_logprobs
 from rollstream.text.model_files import read_facts

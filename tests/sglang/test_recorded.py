@@ -8,7 +8,7 @@ import pytest
 
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang.api import Api, KeyRefused, Refused, open_session
-from rollstream.engines.sglang.keeper import update
+from rollstream.engines.sglang.updates import update
 from rollstream.text.model_files import ModelFacts
 from tests.sglang.record import CASES, FACTS, PROMPT, RECORDED
 from tests.sglang.support import Stub, engine_on, spans_of, tokens_of

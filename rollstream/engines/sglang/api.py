@@ -1,10 +1,13 @@
 """The part of SGLang's HTTP API that a run uses."""
 
+import copy
 import json
 import os
+import re
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Self
 
 import aiohttp
 
@@ -15,6 +18,8 @@ ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 API_KEY_VARIABLE = "SGLANG_API_KEY"
 ANSWER_SECONDS = 30
 MAX_ANSWER_BYTES = 2**28
+
+_ADAPTER = re.compile(r"[^/]+/[0-9a-f]{8}/\d+")
 
 Json = dict[str, Any]
 
@@ -38,23 +43,48 @@ def open_session() -> aiohttp.ClientSession:
 
 
 def label_of(run: str, version: int) -> str:
-    """What a server calls a version. Any other label marks weights that are not the run's."""
+    """What a server calls a whole version. Weights without the run's labels are not the run's."""
     return f"{run}/{version}"
+
+
+def new_adapter_label(run: str, version: int) -> str:
+    """Names an adapter, and the server whose newest it is. No two loads share one."""
+    return f"{run}/{secrets.token_hex(4)}/{version}"
+
+
+def is_adapter(label: object) -> bool:
+    return bool(_ADAPTER.fullmatch(str(label)))
 
 
 def version_in(label: object, run: str) -> int | None:
     name, _, number = str(label).rpartition("/")
+    if is_adapter(label):
+        name = name.partition("/")[0]
     return int(number) if name == run and number.isdecimal() and len(number) < 19 else None
+
+
+def label_used(label: object, adapter: str | None) -> str:
+    """Of the weights behind an answer. A request keeps its adapter while the server moves on."""
+    same_base = is_adapter(label) and str(label).split("/")[0] == str(adapter).split("/")[0]
+    return str(adapter if adapter and same_base else label)
 
 
 class Api:
     def __init__(self, session: aiohttp.ClientSession, url: str, admin_key: str = "") -> None:
         self.url = url.rstrip("/")
+        self.adapter: str | None = None
+        """Every generation asks for it."""
         self._session = session
         self._admin_key = admin_key
 
     def __str__(self) -> str:
         return f"the SGLang server at {self.url}"
+
+    def with_adapter(self, adapter: str | None) -> Self:
+        """A copy, so that requests which are under way still know their own."""
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
 
     async def require_ready(self) -> None:
         async with self._request("/ready", None, ANSWER_SECONDS):
@@ -94,6 +124,8 @@ class Api:
         self, path: str, body: Json | None, seconds: float | None, *, admin: bool = False
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         key = self._admin_key if admin else os.environ.get(API_KEY_VARIABLE, "").strip()
+        if self.adapter and body and path == "/generate":
+            body = body | {"lora_path": self.adapter}
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
@@ -121,15 +153,21 @@ class Api:
             cause = _message(json.loads(body))
         except ValueError:
             cause = body.decode(errors="replace")
-        kind = Refused if status == 400 else ServerDown
+        kind = self._kind_of(status, cause)
         return kind(f"{self} answered {path} with {status}: {one_line(cause, 500)}")
 
     def _event(self, event: Json) -> Json:
         """A stream answers 200 whatever is wrong."""
         if error := event.get("error"):
-            kind = Refused if isinstance(error, dict) and error.get("code") == 400 else ServerDown
-            raise kind(f"{self} ended a reply: {one_line(_message(event), 500)}")
+            cause = _message(event)
+            kind = self._kind_of(error.get("code") if isinstance(error, dict) else None, cause)
+            raise kind(f"{self} ended a reply: {one_line(cause, 500)}")
         return event
+
+    def _kind_of(self, status: object, cause: str) -> type[RollstreamError]:
+        """A server that lacks the adapter has restarted or moved on: no fault of the request's."""
+        lacks_adapter = self.adapter is not None and self.adapter in cause
+        return Refused if status == 400 and not lacks_adapter else ServerDown
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         body = bytearray()
@@ -150,6 +188,7 @@ class Api:
 
 
 def _message(answer: object) -> str:
-    while isinstance(answer, dict) and (inner := answer.get("error") or answer.get("message")):
+    keys = ("error", "error_message", "message")
+    while isinstance(answer, dict) and (inner := next(filter(None, map(answer.get, keys)), None)):
         answer = inner
     return str(answer)

@@ -27,6 +27,8 @@ from rollstream.text.model_files import ModelFacts
 # A request that kills every server that it reaches must not be sent for ever.
 MAX_ATTEMPTS = 8
 STRAGGLER_SECONDS = 10.0
+TOKENS_PER_ADAPTER = 512
+"""A request keeps its adapter, so a reply is asked for in pieces, each from the newest."""
 
 
 class SGLangEngine:
@@ -110,8 +112,8 @@ class SGLangEngine:
         tokens: list[Token],
         routes: Routes | None,
     ) -> Finish | None:
-        """Adds to `tokens`, also when it fails. None if the server aborted the reply."""
-        able = server.abilities
+        """Adds to `tokens`, also when it fails. None if the reply is to go on."""
+        api, able = server.api, server.abilities
         if tokens and tokens[-1].id in self._facts.end_tokens:
             return "stop"
         total = min(able.max_total, self._facts.context_length)
@@ -125,15 +127,16 @@ class SGLangEngine:
             )
         if sampling.grammar and not able.grammars:
             raise InputError(f"{server.api} needs --grammar-backend llguidance for a schema")
+        piece = _next_piece(sampling, room, able.max_prompt - len(context)) if api.adapter else room
         body = {
             "input_ids": context.tolist(),
-            "sampling_params": self._parameters(sampling, room, able.seeded),
+            "sampling_params": self._parameters(sampling, piece, able.seeded),
             "return_logprob": True,
             "stream": watch is not None,
         }
         body |= routes.request(server) if routes else {}
-        reply = Reply(server.api, self.router.run, server.version)
-        stopped = await _receive(server.api.generate(body), reply, watch, tokens)
+        reply = Reply(api, self.router.run, server.version)
+        stopped = await _receive(api.generate(body), reply, watch, tokens)
         if routes:
             # An abort may come between a token and its route.
             with suppress(RunFailed) if reply.finish == "abort" else nullcontext():
@@ -142,7 +145,7 @@ class SGLangEngine:
             return "stop"
         if reply.finish is None:
             raise ServerDown(f"{server.api} broke a reply off")
-        return "length" if tokens and reply.finish == "length" else None
+        return "length" if tokens and reply.finish == "length" and piece == room else None
 
     async def _with_routes(
         self, prompt: NDArray[np.int32], reply: Generation, routes: Routes
@@ -188,6 +191,12 @@ class SGLangEngine:
         # A seed slows sampling, but a deterministic server would give all requests the same one.
         parameters |= {"sampling_seed": sampling.seed % 2**63} if seeded else {}
         return parameters | ({"ebnf": sampling.grammar} if sampling.grammar else {})
+
+
+def _next_piece(sampling: Sampling, room: int, room_in_prompt: int) -> int:
+    """A second request would begin the grammar anew, and forget what the penalties have counted."""
+    whole = sampling.grammar or sampling.frequency_penalty or sampling.presence_penalty
+    return room if whole or room_in_prompt < TOKENS_PER_ADAPTER else min(room, TOKENS_PER_ADAPTER)
 
 
 async def _receive(

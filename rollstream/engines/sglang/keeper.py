@@ -2,23 +2,26 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from rollstream.engines.follower import Follower, fetch_promoted
 from rollstream.engines.sglang.api import (
-    ANSWER_SECONDS,
     Api,
     Refused,
     ServerDown,
+    is_adapter,
     label_of,
+    new_adapter_label,
     version_in,
 )
 from rollstream.engines.sglang.identity import examine
+from rollstream.engines.sglang.lora import ADAPTERS_KEPT, needs_pinning, takes_adapters
 from rollstream.engines.sglang.router import ROLE, Abilities
 from rollstream.engines.sglang.staging import Staging
+from rollstream.engines.sglang.updates import load_adapter, unload_adapters, update
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
@@ -35,38 +38,16 @@ class Spoilt(RollstreamError):
     """The server's weights can no longer be trusted."""
 
 
-async def update(api: Api, folder: Path, label: str, seconds: float) -> float:
-    """Returns how long the server was paused. However it ends, the server goes on."""
-    began = time.monotonic()
-    try:
-        # Running requests keep their tokens, and are prefilled again under the new weights.
-        await api.admin("/pause_generation", {"mode": "retract"})
-        body = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
-        await _see_through(api.admin("/update_weights_from_disk", body, seconds))
-    finally:
-        await api.admin("/continue_generation", {})
-    return time.monotonic() - began
-
-
-async def _see_through(request: Awaitable[None]) -> None:
-    """SGLang dies if the client of an update hangs up, so a cancellation waits a while for it."""
-    task = asyncio.ensure_future(request)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        with suppress(RollstreamError, TimeoutError):
-            await asyncio.wait_for(task, ANSWER_SECONDS)
-        raise
-
-
 class Keeper:
     def __init__(
         self, recipe: Recipe, log: RunLog, api: Api, model: Path, staging: Staging
     ) -> None:
         self._recipe, self._log, self._api = recipe, log, api
         self._model, self._staging = model, staging
-        self._version: int | None = None
-        """What this follower has loaded since the server last started."""
+        self._loaded: str | None = None
+        """The label of what this follower has loaded since the server last started."""
+        self._as_adapter = self._pinned = self._has_base = False
+        self._adapters: deque[str] = deque(maxlen=ADAPTERS_KEPT)
         self._has_served = False
         self._updating = asyncio.Lock()
         self._last_notice = ""
@@ -93,8 +74,16 @@ class Keeper:
                 await asyncio.sleep(RETRY_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
+    @property
+    def _version(self) -> int | None:
+        return version_in(self._loaded, self._log.name)
+
     async def _serve(self, abilities: Abilities) -> None:
-        self._abilities, self._version = abilities, None
+        self._abilities, self._loaded, self._has_base = abilities, None, False
+        if layout := self._staging.adapter:
+            info = await self._api.get("/server_info")
+            self._as_adapter = takes_adapters(self._api, info, layout)
+            self._pinned = needs_pinning(info)
         follow = self._follow_orders if self._recipe.promotes else self._follow_newest
         try:
             async with asyncio.TaskGroup() as chores:
@@ -128,21 +117,62 @@ class Keeper:
 
     async def _load(self, weights: StoredVersion | None) -> None:
         """None is version 0, which is loaded too: a server may have begun with other weights."""
-        folder = await asyncio.to_thread(self._staging.prepare, weights) if weights else self._model
         version = weights.version if weights else 0
-        label, seconds = label_of(self._log.name, version), self._recipe.run.work_timeout
-        async with self._updating:
-            try:
-                paused = await update(self._api, folder, label, seconds)
-            except Refused as error:
-                raise self._explain(error, folder, first=weights is None) from None
-            self._version = version
+        load = self._load_adapter if self._as_adapter else self._load_whole
+        folder, paused = await load(weights, version)
         await self._announce()
         values = {"version": float(version), "pause_seconds": paused}
         values |= {"since_commit_seconds": time.time() - weights.time} if weights else {}
         metric = Metric(role=ROLE, name="update", message=self._api.url, values=values)
         await self._log.write(Topic.METRICS, metric)
+        # Files first: asked for an adapter that it has unloaded, SGLang would read it again.
         await asyncio.to_thread(self._staging.keep_only, folder)
+        if self._as_adapter:
+            try:
+                await unload_adapters(self._api, self._adapters, self._recipe.run.work_timeout)
+            except Refused as error:  # the next update tries again
+                await self._notice(str(error))
+
+    async def _load_whole(self, weights: StoredVersion | None, version: int) -> tuple[Path, float]:
+        """Returns the folder that the server has read, and how long it was paused."""
+        folder = await asyncio.to_thread(self._staging.prepare, weights) if weights else self._model
+        async with self._updating:
+            label = label_of(self._log.name, version)
+            paused = await self._update(folder, label, first=weights is None)
+            self._loaded = label
+        return folder, paused
+
+    async def _load_adapter(
+        self, weights: StoredVersion | None, version: int
+    ) -> tuple[Path, float]:
+        folder = await asyncio.to_thread(self._staging.prepare_adapter, weights)
+        label, seconds = new_adapter_label(self._log.name, version), self._recipe.run.work_timeout
+        async with self._updating:
+            has_base = self._has_base and await self._label() == self._loaded
+            paused = 0.0 if has_base else await self._load_base()
+            try:
+                await load_adapter(self._api, folder, label, seconds, self._pinned)
+            except Refused as error:
+                if weights:
+                    raise WeightsUnreadable(str(error)) from None
+                raise InputError(f"{error} (it must see {folder} under that path)") from None
+            self._loaded = label
+            self._adapters.append(label)
+        return folder, paused
+
+    async def _load_base(self) -> float:
+        """It may have other weights. An earlier follower's adapter goes on serving."""
+        if (label := await self._own_label()) and label not in self._adapters:
+            self._adapters.append(label)
+        paused = await self._update(self._model, label or f"{self._log.name}-base", first=True)
+        self._has_base = True
+        return paused
+
+    async def _update(self, folder: Path, label: str, first: bool) -> float:
+        try:
+            return await update(self._api, folder, label, self._recipe.run.work_timeout)
+        except Refused as error:
+            raise self._explain(error, folder, first) from None
 
     def _explain(self, error: Refused, folder: Path, first: bool) -> RollstreamError:
         if "rollback" in str(error).lower():  # it could not put its old weights back
@@ -156,7 +186,7 @@ class Keeper:
         if self._version is None:
             async with self._updating:
                 await self._api.admin("/continue_generation", {})  # a follower may have died
-                self._version = version_in(await self._label(), self._log.name)
+                self._loaded = await self._own_label()
             await (self._load(None) if self._version is None else self._announce())
         await self._notice(f"{error}: {self._api} goes on serving version {self._version}")
         await asyncio.sleep(RETRY_SECONDS)
@@ -167,9 +197,8 @@ class Keeper:
             if self._version is None:
                 continue
             if not self._updating.locked():
-                version, label = self._version, await self._label()
-                changed = label != label_of(self._log.name, version)
-                if changed and version == self._version and not self._updating.locked():
+                loaded, label = self._loaded, await self._label()
+                if label != loaded and loaded == self._loaded and not self._updating.locked():
                     if "/" in label:
                         raise Spoilt(f"another follower has put {label} on {self._api}")
                     raise ServerDown(f"{self._api} has restarted")
@@ -177,6 +206,12 @@ class Keeper:
 
     async def _label(self) -> str:
         return str((await self._api.get("/model_info")).get("weight_version"))
+
+    async def _own_label(self) -> str | None:
+        """The server's, if it has a version of this run in the form that this follower loads."""
+        label = await self._label()
+        known = version_in(label, self._log.name) is not None
+        return label if known and is_adapter(label) == self._as_adapter else None
 
     async def _announce(self) -> None:
         assert self._version is not None

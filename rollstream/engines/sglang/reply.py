@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rollstream.engines.sglang.api import Api, Json, Refused, ServerDown, version_in
+from rollstream.engines.sglang.api import Api, Json, Refused, ServerDown, label_used, version_in
 
 
 class Token(NamedTuple):
@@ -54,6 +54,6 @@ class Reply:
         self.finish = reason and reason["type"]
 
     def _read_label(self, label: object) -> int:
-        if (version := version_in(label, self._run)) is None:
+        if (version := version_in(label_used(label, self._api.adapter), self._run)) is None:
             raise ServerDown(f"{self._api} has weights that are not this run's")
         return version

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.engines.sglang.affinity import Affinity
-from rollstream.engines.sglang.api import Api, ServerDown, open_session, version_in
+from rollstream.engines.sglang.api import Api, ServerDown, is_adapter, open_session, version_in
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Metric
 
@@ -52,6 +52,7 @@ class Abilities:
 @dataclass(eq=False)
 class Server:
     api: Api
+    """It asks for the adapter of `version`, if that is one."""
     abilities: Abilities
     version: int | None = None
     """None while it is down, or has weights that are not the run's."""
@@ -155,6 +156,7 @@ class Router:
             server.probe_now.clear()
             try:
                 label = (await server.api.get("/model_info")).get("weight_version")
+                server.api = server.api.with_adapter(label if is_adapter(label) else None)
                 foreign = f"{server.api} has weights that are not this run's"
                 self._set_version(server, version_in(label, self.run), foreign)
             except RollstreamError as error:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.algorithms.paths import path_to
-from rollstream.engines.sglang.api import Api, Refused, ServerDown
+from rollstream.engines.sglang.api import Api, Refused, ServerDown, label_used
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.rollouts import Trajectory
 
@@ -111,6 +111,6 @@ async def _ask(api: Api, branch: Branch) -> tuple[NDArray[np.float32], str]:
         if any(entry[1] not in (token, 0) for entry, token in echoes):
             raise ValueError("it scored other tokens")
         logprobs = np.array([entry[0] for entry in entries], np.float32)
-        return logprobs[branch.positions - start], str(meta["weight_version"])
+        return logprobs[branch.positions - start], label_used(meta["weight_version"], api.adapter)
     except (LookupError, TypeError, ValueError) as error:
         raise ServerDown(f"{api} sent scores that cannot be read: {error!r}") from None

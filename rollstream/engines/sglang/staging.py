@@ -10,6 +10,8 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
+from rollstream.engines.sglang.lora import padded
+from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import whole_model
 from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
@@ -25,8 +27,9 @@ class Staging:
     """Each version gets a folder that nothing else deletes while the server reads it."""
 
     def __init__(self, model: Path, folder: Path, recipe: Recipe | None = None) -> None:
-        """With a `recipe` that has LoRA, versions are adapters, and are merged here."""
+        """With a `recipe` that has LoRA, versions are adapters, which `prepare` merges."""
         self._folder = folder
+        self.adapter = AdapterLayout(recipe, model) if recipe and recipe.lora else None
         self._merge = partial(whole_model, recipe, model) if recipe and recipe.lora else None
         with torch.device("meta"):
             config = AutoConfig.from_pretrained(model, trust_remote_code=False)
@@ -47,8 +50,7 @@ class Staging:
             # A merged adapter has its experts fused, and so has a version by an earlier release.
             fused = not found.keys().isdisjoint(self._in_memory.keys() - self._saved.keys())
             wanted = self._in_memory if fused or found == self._in_memory else self._saved
-            if misfit := _first_misfit(wanted, found) or _first_misfit(found, wanted):
-                raise WeightsUnreadable(f"the weights at {weights.uri} lack or misshape {misfit}")
+            _require_fit(weights, wanted, found)
             if self._merge or wanted != self._saved:
                 saved = revert_weight_conversion(self._skeleton, dict(tensors))
                 write_tensors(target, {name: each.contiguous() for name, each in saved.items()})
@@ -59,6 +61,22 @@ class Staging:
                 raise WeightsGone(f"the weights at {weights.uri} have lost {misfit}")
         except (OSError, SafetensorError) as error:
             raise WeightsUnreadable(f"cannot prepare {weights.uri} for SGLang: {error}") from error
+        return target
+
+    def prepare_adapter(self, weights: StoredVersion | None) -> Path:
+        """None is version 0, which changes nothing but shows that the server takes adapters."""
+        layout = self.adapter
+        assert layout is not None
+        target = self._folder / f"v{weights.version if weights else 0:06d}"
+        shutil.rmtree(target, ignore_errors=True)
+        tensors: Mapping[str, torch.Tensor] = layout.zeros(layout.adapted, torch.float32)
+        try:
+            if weights:
+                tensors = stored = read_tensors(weights.uri, weights.checksum)
+                _require_fit(weights, layout.shapes, stored.shapes)
+            layout.write(padded(layout, tensors), target)
+        except (OSError, SafetensorError) as error:
+            raise WeightsUnreadable(f"cannot write {target} for SGLang: {error}") from error
         return target
 
     def keep_only(self, loaded: Path) -> None:
@@ -86,6 +104,11 @@ def _shapes(tensors: Mapping[str, torch.Tensor]) -> Shapes:
 
 def _shapes_in(folder: Path) -> Shapes:
     return TensorFile(list(folder.glob("*.safetensors"))).shapes
+
+
+def _require_fit(weights: StoredVersion, wanted: Shapes, found: Shapes) -> None:
+    if misfit := _first_misfit(wanted, found) or _first_misfit(found, wanted):
+        raise WeightsUnreadable(f"the weights at {weights.uri} lack or misshape {misfit}")
 
 
 def _first_misfit(wanted: Shapes, found: Shapes) -> str | None:

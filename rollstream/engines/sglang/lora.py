@@ -1,0 +1,121 @@
+"""Which adapters SGLang can serve, and the flags that it needs for them.
+
+A merge in 16 bits would round small updates away, so only a server in float32 gets merged weights.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+from rollstream.engines.sglang.api import Api, Json
+from rollstream.model.adapter_files import AdapterLayout
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+
+ADAPTERS_KEPT = 3
+"""The newest, and two before it for the requests that are still running."""
+ADAPTER_SLOTS = ADAPTERS_KEPT + 2
+"""On the device: also one for the adapter that arrives, and one that SGLang keeps for the base."""
+
+# Each group is one layer in SGLang, whose adapter needs all of the parts.
+_GROUPS = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    *((f"self_attn.{name}",) for name in ("qkv_proj", "o_proj", "q_b_proj", "kv_b_proj")),
+    ("mlp.gate_up_proj",),
+    ("mlp.down_proj",),
+)
+_LAYER = re.compile(r"(.*\.layers\.\d+)\.(.+)")
+_FLOAT32 = ("float32", "float")
+_OR_MERGE = "with model.dtype=float32 the adapter is merged instead, which loses nothing there"
+
+
+def server_flags(recipe: Recipe, model: Path, dtype: torch.dtype, *, on_cpu: bool) -> list[str]:
+    """For a server that we start. Refuses what it could not serve. `model` needs no weights."""
+    words = [part for word in shlex.split(recipe.sglang.args) for part in word.split("=", 1)]
+    given = dict(pairwise(words))
+    if not recipe.lora or given.get("--dtype", str(dtype).removeprefix("torch.")) in _FLOAT32:
+        return []
+    if on_cpu:
+        raise InputError(f"SGLang serves LoRA adapters only on a GPU; {_OR_MERGE}")
+    layout = AdapterLayout(recipe, model)
+    copies = [given.get(flag, "1") for flag in ("--dp", "--dp-size", "--data-parallel-size")]
+    if set(copies) != {"1"}:
+        raise InputError(
+            "sglang.args: SGLang loads no LoRA adapter with --dp-size above 1, so start that "
+            f"many servers with sglang.servers; {_OR_MERGE}"
+        )
+    if fault := _layer_fault(layout):
+        raise InputError(f"{fault}; {_OR_MERGE}")
+    return _flags(layout)
+
+
+def takes_adapters(api: Api, info: Json, layout: AdapterLayout) -> bool:
+    """By its `/server_info`. False if it gets merged weights, and an error if those would round."""
+    if (fault := next(_faults(info, layout), None)) is None:
+        return True
+    if info.get("dtype") in _FLOAT32 and not info.get("quantization"):
+        return False
+    raise InputError(
+        f"{api} cannot serve the run's LoRA adapter: {fault}. Merged weights would round small "
+        "updates away, so only a server with --dtype float32 is given them"
+    )
+
+
+def needs_pinning(info: Json) -> bool:
+    """Data-parallel attention takes only adapters that keep their slots."""
+    return bool(info.get("enable_dp_attention"))
+
+
+def padded(layout: AdapterLayout, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """With zeros for the parts of SGLang's joined layers that the run does not adapt."""
+    dtype = next(iter(tensors.values())).dtype
+    parts = {part for layer in layout.adapted for part in _joined_with(layer, layout)}
+    return layout.zeros(parts - set(layout.adapted), dtype) | dict(tensors)
+
+
+def _faults(info: Json, layout: AdapterLayout) -> Iterator[str]:
+    if fault := _layer_fault(layout):
+        yield fault
+    if (info.get("dp_size") or 1) > 1:
+        yield "SGLang loads none with --dp-size above 1, so start that many servers instead"
+    if (info.get("tokenizer_worker_num") or 1) > 1:
+        yield "with --tokenizer-worker-num above 1, only one of its workers would know the adapter"
+    if not info.get("enable_lora") or (info.get("max_lora_rank") or layout.rank) < layout.rank:
+        yield f"start it with {' '.join(_flags(layout))}"
+
+
+def _flags(layout: AdapterLayout) -> list[str]:
+    return [
+        *("--enable-lora", "--lora-target-modules", *_last_names(layout.adapted)),
+        *("--max-lora-rank", str(layout.rank), "--max-device-loras", str(ADAPTER_SLOTS)),
+        "--lora-strict-loading",
+    ]
+
+
+def _layer_fault(layout: AdapterLayout) -> str | None:
+    if not (unfit := [each for each in layout.adapted if not _joined_with(each, layout)]):
+        return None
+    others = _last_names([n for n in (*layout.linear, *unfit) if not _joined_with(n, layout)])
+    fit = [name for name in _last_names(layout.adapted) if name not in others]
+    advice = f"set lora.target_modules={','.join(fit)}" if fit else "use rollout.engine=local"
+    return f"SGLang has no adapter for {unfit[-1]}, so {advice}"
+
+
+def _joined_with(layer: str, layout: AdapterLayout) -> list[str]:
+    """The layers that are one with it in SGLang, itself included. None, if it takes no adapter."""
+    if match := _LAYER.fullmatch(layer):
+        for group in (each for each in _GROUPS if match[2] in each):
+            parts = [f"{match[1]}.{name}" for name in group]
+            if all(part in layout.linear for part in parts):
+                return parts
+    return []
+
+
+def _last_names(layers: list[str]) -> list[str]:
+    return list(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))

@@ -1,0 +1,54 @@
+"""A run's adapter as a folder that PEFT and inference engines read."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
+
+from rollstream.model.adapters import ADAPTER_NAME, add_adapters, head_of
+from rollstream.model.loading import named_weights
+from rollstream.model.skeleton import skeleton
+from rollstream.schemas.recipe import Recipe
+
+
+class AdapterLayout:
+    """Where a recipe's adapters sit in its model. It reads only the model's config."""
+
+    def __init__(self, recipe: Recipe, folder: Path) -> None:
+        model: Any = skeleton(folder, torch.float32, head_of(recipe), recipe.model.images)
+        self.linear: dict[str, tuple[int, ...]] = {
+            name: tuple(layer.weight.shape)[:: -1 if isinstance(layer, Conv1D) else 1]
+            for name, layer in model.named_modules()
+            if isinstance(layer, torch.nn.Linear | Conv1D)
+        }
+        """By name, each linear layer's number of outputs and of inputs."""
+        add_adapters(model, recipe, head_of(recipe))
+        self.shapes = {name: tuple(each.shape) for name, each in named_weights(model).items()}
+        """Of a version's tensors."""
+        self.adapted = [name.partition(".lora_A.")[0] for name in self.shapes if ".lora_A." in name]
+        self._config = model.peft_config[ADAPTER_NAME]
+        self._config.base_model_name_or_path, self._config.inference_mode = recipe.model.path, True
+        self._config.task_type = "SEQ_CLS" if recipe.algorithm == "reward_model" else "CAUSAL_LM"
+        self.rank: int = self._config.r
+
+    def zeros(self, layers: Iterable[str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """An adapter that changes nothing, under a version's names."""
+        tensors = {}
+        for layer in layers:
+            outputs, inputs = self.linear[layer]
+            for half, shape in (("A", (self.rank, inputs)), ("B", (outputs, self.rank))):
+                name = f"{layer}.lora_{half}.{ADAPTER_NAME}.weight"
+                tensors[name] = torch.zeros(shape, dtype=dtype)
+        return tensors
+
+    def write(self, tensors: Mapping[str, torch.Tensor], target: Path) -> None:
+        """As `PeftModel.from_pretrained` reads it."""
+        self._config.save_pretrained(target)
+        renamed = {
+            f"base_model.model.{name.replace(f'.{ADAPTER_NAME}.', '.')}": tensors[name]
+            for name in tensors
+        }
+        save_file(renamed, target / "adapter_model.safetensors", {"format": "pt"})
