@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 if TYPE_CHECKING:
     import torch
@@ -123,6 +124,12 @@ def allow_tf32() -> None:
     torch.backends.cuda.matmul.allow_tf32 = True
 
 
+def uses_tf32(device: "torch.device", dtype: "torch.dtype") -> bool:
+    import torch
+
+    return device.type != "cpu" and dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
+
+
 def has_bfloat16(device: "torch.device") -> bool:
     """NVIDIA's cards have it from compute capability 8 on."""
     import torch
@@ -146,12 +153,12 @@ def recorder_for(device: "torch.device") -> Recorder | None:
 
     module = torch.get_device_module(device.type)
     stream = module.Stream(device)
-    # All graphs share the last one's memory, since only one runs at a time.
-    last: Any = None
+    # All graphs share their memory, since only one runs at a time. It goes with the last of them.
+    living: WeakSet[Any] = WeakSet()
 
     def record(step: Step) -> Step:
-        nonlocal last
-        graph, pool = getattr(module, graph_class)(), last.pool() if last else None
+        other = next(iter(living), None)
+        graph, pool = getattr(module, graph_class)(), other.pool() if other else None
         # The outer stream is restored even by a capture that fails.
         with _CAPTURING, module.device(device), module.stream(module.current_stream()):
             stream.wait_stream(module.current_stream())
@@ -160,7 +167,7 @@ def recorder_for(device: "torch.device") -> Recorder | None:
             # Other threads may be using the GPU, for a reward model or a simulated user.
             with module.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 output = step()
-        last = graph
+        living.add(graph)
 
         def replay() -> torch.Tensor:
             with module.device(device):

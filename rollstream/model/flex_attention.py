@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from rollstream.model.tree import PrefixTree
 
 TILE = 128
+_LEAST_TILES = 4  # so that one kernel serves all the start-up probes
 _LEAST_WIDTH = 16  # of a head that the kernel takes
 _MOST_KERNELS = 128  # beyond its own limit of 8, torch would quietly compute every tile
 
@@ -36,7 +37,7 @@ class FlexAttention:
 def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
     """From each tile's extremes, so that nothing has the size of nodes times nodes."""
     # A kernel is compiled for each length, so lengths are powers of two. Padding costs little.
-    tiles = 1 << (max(-(-len(tree) // TILE), 2) - 1).bit_length()
+    tiles = 1 << (max(-(-len(tree) // TILE), _LEAST_TILES) - 1).bit_length()
     # The padding sees itself, since a row that sees nothing has no softmax.
     ends = np.append(tree.subtree_ends, np.arange(len(tree), tiles * TILE) + 1)
     by_tile, number = ends.reshape(tiles, TILE), np.arange(tiles)

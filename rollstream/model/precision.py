@@ -25,7 +25,11 @@ def choose_dtype(recipe: Recipe, *, on_cpu: bool, path: str | None = None) -> to
         return named
     if on_cpu:
         return torch.float32
-    return _auto_dtype(path or recipe.model.path)
+    parameters, architecture = _survey(path or recipe.model.path)
+    # SGLang's attention kernels for a GPU take 16 bits only.
+    if parameters <= MOST_FOR_FLOAT32 and recipe.rollout.engine != "sglang":
+        return torch.float32
+    return torch.bfloat16 if architecture.startswith(_OVERFLOWING) else torch.float16
 
 
 def pick_dtype(recipe: Recipe, device: torch.device, path: str | None = None) -> torch.dtype:
@@ -45,10 +49,9 @@ def pick_dtype(recipe: Recipe, device: torch.device, path: str | None = None) ->
 
 
 @cache
-def _auto_dtype(path: str) -> torch.dtype:
+def _survey(path: str) -> tuple[int, str]:
+    """How many parameters it has, and its architecture."""
     folder = fetch_model(path, weights=False)
     with loading(folder), torch.device("meta"):
         model = AutoModel.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    if sum(each.numel() for each in model.parameters()) <= MOST_FOR_FLOAT32:
-        return torch.float32
-    return torch.bfloat16 if model.config.model_type.startswith(_OVERFLOWING) else torch.float16
+    return sum(each.numel() for each in model.parameters()), model.config.model_type

@@ -40,8 +40,7 @@ def use_fast_products(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and _suits_onednn(layer.weight):
             layer.__class__ = Linear
-        elif any(name.endswith("inv_freq") for name, _ in layer.named_buffers(recurse=False)):
-            keep_angles_exact(layer)
+    keep_angles_exact(model)
 
 
 class Linear(torch.nn.Linear):

@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 
 
-def keep_angles_exact(rotary: torch.nn.Module) -> None:
-    rotary.forward = partial(_exactly, rotary)
+def keep_angles_exact(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if any(name.endswith("inv_freq") for name, _ in layer.named_buffers(recurse=False)):
+            layer.forward = partial(_exactly, layer)
 
 
 def _exactly(rotary: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

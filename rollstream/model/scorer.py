@@ -1,17 +1,22 @@
 """The log-probs of sampled tokens under a model, for the masker and the trainer."""
 
+import sys
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import logprobs_agree, probe_seeds, rescaling_length, vision_of
+from rollstream.model.architecture import rescaling_length, vision_of
 from rollstream.model.cutting import cut
 from rollstream.model.layouts import Form
 from rollstream.model.logprobs import Beside, ChunkedHead, Targets, read_off
-from rollstream.model.tree_model import TreeModel, View
+from rollstream.model.probes import find_fault, mean_gap
+from rollstream.model.tree import packed_size
+from rollstream.model.tree_model import IN_PADDED_BATCHES, TreeModel, View
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Trajectory
 
 
@@ -25,53 +30,63 @@ class Scorer(TreeModel):
         super().__init__(model)
         self.head = ChunkedHead(model)
         self._stock_logits = False
+        self._most_tokens = sys.maxsize
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], budget: int) -> NDArray[np.float32]:
-        """The same without gradients, at most `budget` packed tokens at a time."""
-        pieces = [
-            self([trajectories[index] for index in piece]).cpu().numpy()
-            for piece in cut(trajectories, budget)
-        ]
-        return np.concatenate([np.empty(0, np.float32), *pieces])
+        """The same without gradients, at most `budget` packed tokens at a time.
+
+        After a pass that ran out of memory, all passes are at most half its size.
+        """
+        scores = [np.empty(0, np.float32)]
+        for indices in cut(trajectories, min(budget, self._most_tokens)):
+            piece = [trajectories[index] for index in indices]
+            try:
+                scores.append(self(piece).cpu().numpy())
+                continue
+            except torch.OutOfMemoryError as error:
+                self._most_tokens = (size := packed_size(piece)) // 2
+                if len(piece) == 1:
+                    raise RollstreamError(
+                        f"a rollout of {size:,} tokens does not fit in the device's memory: raise "
+                        "this role's share under gpus, or lower rollout.max_new_tokens"
+                    ) from error
+            # Only out here, since the error holds on to the failed pass's tensors.
+            scores.append(self.score(piece, budget))
+        return np.concatenate(scores)
 
     @torch.no_grad()
     def self_check(self, *, trains: bool = False) -> str | None:
         if not self._has_head:
             return super().self_check(trains=trains)
-        self._choose_form(self._logprobs_agree, trains)
+        notice, head_fault = self._choose_form(self._gap_of_logprobs, trains), None
         if self.form == "padded":
-            verdicts = (self._logprobs_agree("padded", seed) for seed in probe_seeds(self.dtype))
-            self._stock_logits = not any(map(self.agree, verdicts))
+            gap = partial(self._gap_of_logprobs, "padded")
+            head_fault = find_fault(gap, self.device, self.dtype, self.agree)
+        self._stock_logits = head_fault is not None
 
-        name = type(self.model).__name__
-        slower = "scored in plain padded batches, which take more time and memory"
+        name, slower = type(self.model).__name__, IN_PADDED_BATCHES
+        if head_fault:
+            notice = f"{name} computes its logits in its own way ({head_fault}), so it is {slower}."
+        elif vision_of(self.model):
+            notice = f"{name} reads images, so it is {slower}."
+        sentences = [notice]
+        if self._window is not None and self.form != "padded":
+            sentences.append(
+                f"{name} has a window of {self._window} tokens, so longer rollouts are {slower}."
+            )
         if length := rescaling_length(self.model):
-            return (
+            sentences.append(
                 f"{name} encodes all positions of a batch differently once one is beyond {length}, "
                 "so log-probs are exact only while every rollout stays within that length."
             )
-        if self._stock_logits:
-            return f"{name} computes its logits in its own way, so it is {slower}."
-        if vision_of(self.model):
-            return f"{name} reads images, so it is {slower}."
-        if self.form == "padded":
-            return f"Prefix trees are wrong for {name}, so it is {slower}."
-        if self._window is not None:
-            return f"{name} has a window of {self._window} tokens, so longer rollouts are {slower}."
-        if self.form == "dense":
-            return (
-                f"Block-sparse attention does not work for {name} here, so the cost of a pass "
-                "grows with the square of train.micro_batch_tokens."
-            )
-        return None
+        return " ".join(filter(None, sentences)) or None
 
-    def _logprobs_agree(self, form: Form, seed: int) -> bool:
+    def _gap_of_logprobs(self, form: Form, seed: int) -> float:
         self._stock_logits = True
         stock = self._probe("padded", seed)
         self._stock_logits = False
-        ours = self._probe(form, seed)
-        return stock is not None and ours is not None and logprobs_agree(ours, stock, self.dtype)
+        return mean_gap(self._probe(form, seed), stock, self.dtype)
 
     def _read(self, view: View, trajectories: Sequence[Trajectory], beside: Beside) -> torch.Tensor:
         targets = Targets.of(view.tree, view.layout, self.device)

@@ -9,9 +9,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from rollstream.model.architecture import head_shape
 from rollstream.model.block_attention import BlockAttention
-from rollstream.model.tree import PrefixTree, pack, with_filler
+from rollstream.model.tree import PrefixTree
 
 Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 """Query, key, value and scale. The tensors' axes are batch, head, node and feature."""
@@ -32,20 +31,6 @@ def attention_for(tree: PrefixTree, device: torch.device, dtype: torch.dtype) ->
     from rollstream.model.flex_attention import FlexAttention
 
     return FlexAttention(tree, device)
-
-
-def has_backward_pass(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> bool:
-    """On a GPU that is a kernel of its own, which may not fit where the forward one does."""
-    heads, key_heads, width = head_shape(model)
-    kind: dict[str, Any] = {"device": device, "dtype": dtype, "requires_grad": True}
-    query, key, value = (torch.ones(1, n, 1, width, **kind) for n in (heads, key_heads, key_heads))
-    try:
-        with torch.enable_grad():
-            attention = attention_for(with_filler(pack([])), device, dtype)
-            attention(query, key, value, width**-0.5).sum().backward()
-    except Exception:  # a compiler fails in many ways
-        return False
-    return True
 
 
 def as_mask(attention: Attention) -> Tensor:

@@ -1,6 +1,7 @@
 """A stock model that reads prefix trees: what the log-prob scorer and the value scorer share."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,15 +10,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import attention_window, logprobs_agree, probe_seeds, vision_of
+from rollstream.model.architecture import attention_window, vision_of
+from rollstream.model.attention_probe import kernel_fault, probe_trajectories
 from rollstream.model.experts import routers_in
 from rollstream.model.layouts import Form, Layout, forms_for, lay_out, padded_size
 from rollstream.model.pixels import with_pixels
+from rollstream.model.probes import attempt, find_fault, mean_gap
+from rollstream.model.rotary import keep_angles_exact
 from rollstream.model.routing import Routing
-from rollstream.model.sparse_attention import Attention, as_mask, attention_in, has_backward_pass
+from rollstream.model.sparse_attention import Attention, as_mask, attention_in
 from rollstream.model.tree import PrefixTree, pack, with_filler
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.rollouts import Segment, Trajectory
+from rollstream.schemas.rollouts import Trajectory
+
+IN_PADDED_BATCHES = "scored in plain padded batches, which take more time and memory"
 
 
 class Split(Protocol):
@@ -46,6 +52,7 @@ class TreeModel(torch.nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
+        keep_angles_exact(model)
         self.routing = Routing(model) if routers_in(model) else None
         self.split: Split | None = None
         self.agree: Callable[[bool], bool] = bool
@@ -97,10 +104,7 @@ class TreeModel(torch.nn.Module):
     @torch.no_grad()
     def self_check(self, *, trains: bool = False) -> str | None:
         """Gives up any shortcut that is wrong for this model, and returns a sentence if so."""
-        self._choose_form(self._states_agree, trains)
-        if self.form != "padded":
-            return None
-        return f"Prefix trees are wrong for {type(self.model).__name__}, so it is padded."
+        return self._choose_form(self._gap_of_states, trains)
 
     def _read(self, view: View, trajectories: Sequence[Trajectory], beside: Any) -> Any:
         raise NotImplementedError
@@ -156,56 +160,49 @@ class TreeModel(torch.nn.Module):
         whole = found.new_zeros(len(found), len(view.own)).index_copy(1, columns, found)
         return self.split.add_up(whole)
 
-    def _choose_form(self, passes: Callable[[Form, int], bool], trains: bool) -> None:
-        def is_right(form: Form) -> bool:
-            if not any(self.agree(passes(form, seed)) for seed in probe_seeds(self.dtype)):
-                return False
-            needs_kernel = trains and form == "sparse"
-            return not needs_kernel or has_backward_pass(self.model, self.device, self.dtype)
-
-        self.form = next(filter(is_right, self._forms[:-1]), "padded")
-        if self.split and self.form == "padded":
-            raise InputError(
-                f"train.parallel.context splits a prefix tree, and trees are wrong for "
-                f"{type(self.model).__name__}"
+    def _choose_form(self, gap: Callable[[Form, int], float], trains: bool) -> str | None:
+        """Takes the fastest that is right. Unless that is sparse, returns a sentence on why."""
+        fault = "it has its own kind of attention"
+        for form in self._forms[:-1]:
+            if (found := self._fault_of(form, gap, trains)) is None:
+                break
+            fault = found
+        else:
+            self._probe(form := "padded", 0, "states")  # a model that cannot run at all fails here
+        self.form, name = form, type(self.model).__name__
+        if form == "dense":
+            return (
+                f"Block-sparse attention does not work for {name} here ({fault}), so the cost of "
+                "a pass grows with the square of train.micro_batch_tokens."
             )
-
-    def _probe(self, form: Form, seed: int, beside: Any = None) -> Tensor | None:
-        """None if the model refuses that form. It is called as ever, so that sharding sees it."""
-        self.form = form
-        try:
-            vocabulary = self.model.config.get_text_config().vocab_size
-            if vision := vision_of(self.model):
-                vocabulary = max(min(vision.reserved), 1)
-            found: Tensor = self(probe_trajectories(vocabulary, seed), beside)
-        except Exception:  # each architecture refuses a 4D mask in its own way
-            if form == "padded":
-                raise
+        if form == "sparse":
             return None
+        if self.split:
+            raise InputError(
+                f"train.parallel.context splits a prefix tree, and trees are wrong for {name} "
+                f"({fault})"
+            )
+        return f"Prefix trees are wrong for {name} ({fault}), so it is {IN_PADDED_BATCHES}."
+
+    def _fault_of(self, form: Form, gap: Callable[[Form, int], float], trains: bool) -> str | None:
+        fault = find_fault(partial(gap, form), self.device, self.dtype, self.agree)
+        if fault or form != "sparse":
+            return fault
+        fault = attempt(partial(kernel_fault, self.model, self.device, self.dtype, trains))
+        return None if self.agree(fault is None) else fault or "it fails on another rank"
+
+    def _probe(self, form: Form, seed: int, beside: Any = None) -> Tensor:
+        """Four short replies to one prompt. It is called as ever, so that sharding sees it."""
+        self.form = form
+        vocabulary = self.model.config.get_text_config().vocab_size
+        if vision := vision_of(self.model):
+            vocabulary = max(min(vision.reserved), 1)
+        tokens = np.random.default_rng(seed).integers(vocabulary, size=18)
+        tokens[6] = tokens[2]  # two of them begin alike
+        found: Tensor = self(probe_trajectories(tokens, 2, [4, 4, 4, 4]), beside)
         return found.float()
 
-    def _states_agree(self, form: Form, seed: int) -> bool:
+    def _gap_of_states(self, form: Form, seed: int) -> float:
         """Compares hidden states, since a new head gives 0 whatever it is shown."""
         plain, ours = self._probe("padded", seed, "states"), self._probe(form, seed, "states")
-        if plain is None or ours is None:
-            return False
-        return logprobs_agree(ours / (size := plain.abs().mean()), plain / size, self.dtype)
-
-
-def probe_trajectories(vocab_size: int, seed: int) -> list[Trajectory]:
-    """Three replies to one prompt, of which two begin alike."""
-    tokens = np.random.default_rng(seed).integers(vocab_size, size=15, dtype=np.int32)
-    prompt = Segment(tokens=tokens[:3])
-    replies = [tokens[3:8], np.concatenate([tokens[3:5], tokens[8:11]]), tokens[11:]]
-    return [
-        Trajectory(
-            group="probe",
-            group_size=len(replies),
-            rollout=str(index),
-            segments=[
-                prompt,
-                Segment(tokens=reply, logprobs=np.zeros(len(reply), np.float32), version=0),
-            ],
-        )
-        for index, reply in enumerate(replies)
-    ]
+        return mean_gap(ours / (size := plain.abs().mean()), plain / size, self.dtype)

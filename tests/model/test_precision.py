@@ -34,6 +34,11 @@ def test_auto_goes_by_the_model(models, model, on_a_gpu):
     assert choose_dtype(settings, on_cpu=True) == torch.float32
 
 
+def test_sglang_gets_16_bits_on_a_gpu(models):
+    settings = recipe(model={"path": models["small"]}, rollout={"engine": "sglang"})
+    assert choose_dtype(settings, on_cpu=False) == torch.float16
+
+
 def test_a_teacher_has_its_own_type_unless_one_is_named(models):
     auto, named = (recipe(model={"path": models["small"], "dtype": d}) for d in ("auto", "float32"))
     assert choose_dtype(auto, on_cpu=False, path=models["large"]) == torch.float16

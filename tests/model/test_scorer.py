@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from rollstream.model import block_attention, logprobs
-from rollstream.model import scorer as scorer_module
 from rollstream.model.scorer import Scorer
+from rollstream.model.tree import packed_size
+from rollstream.schemas.errors import RollstreamError
 from tests.model.support import (
     ARCHITECTURES,
     WINDOW,
@@ -85,7 +86,7 @@ def test_a_tree_is_used_up_to_the_window_and_no_further(depth, fed, tmp_path):
     assert counts[0] == fed
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_self_check_notices_a_model_that_discards_the_mask(dtype, tmp_path):
     scorer = Scorer(build("llama", tmp_path, dtype=dtype))
     assert scorer.self_check() is None
@@ -124,12 +125,6 @@ def test_only_a_trainer_needs_the_sparse_backward_pass(llama, monkeypatch):
     assert scorer.self_check() is None
     assert "Block-sparse attention does not work" in scorer.self_check(trains=True)
     assert_matches_plain(scorer, BATCH)
-
-
-def test_one_probe_that_magnifies_rounding_does_not_cost_the_fast_path(llama, monkeypatch):
-    verdicts = iter([False, True])
-    monkeypatch.setattr(scorer_module, "logprobs_agree", lambda *_: next(verdicts))
-    assert Scorer(llama).self_check() is None
 
 
 def test_self_check_warns_of_positions_that_depend_on_the_batch(llama):
@@ -173,9 +168,31 @@ def test_an_empty_batch_gives_every_parameter_a_zero_gradient(llama):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float16, 0.03), (torch.bfloat16, 0.2)]
+)
 def test_on_a_gpu(dtype, tolerance, tmp_path, gpu):
     scorer = Scorer(build("llama", tmp_path, gpu, dtype))
     assert scorer.self_check() is None
     assert_matches_plain(scorer, BATCH, tolerance)
     assert not gradient(scorer.model, scorer([])).any()
+
+
+def test_a_pass_that_runs_out_of_memory_is_cut_smaller(llama):
+    scorer, counts = Scorer(llama), count_tokens_fed(llama)
+    expected = scorer.score(BATCH, 10_000)
+    room = max(packed_size([each]) for each in BATCH)
+    assert room < counts[0]
+
+    def allocate(*_):
+        if counts[-1] > room:
+            raise torch.OutOfMemoryError
+
+    llama.base_model.layers[1].register_forward_pre_hook(allocate)
+    np.testing.assert_allclose(scorer.score(BATCH, 10_000), expected, atol=1e-5)
+    counts.clear()
+    scorer.score(BATCH, 10_000)
+    assert max(counts) <= room
+    room = 0
+    with pytest.raises(RollstreamError, match="does not fit in the device's memory"):
+        scorer.score(BATCH, 10_000)

@@ -1,0 +1,97 @@
+"""The start-up probes: what they let pass, what they catch, and that they name the cause."""
+
+import pytest
+import torch
+
+from rollstream.model import attention_probe, block_attention, flex_attention
+from rollstream.model.probes import find_fault
+from rollstream.model.scorer import Scorer
+from rollstream.model.values import ValueScorer
+from rollstream.schemas.errors import InputError
+from tests.model.support import CPU, build
+
+TYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gaps", "passes"),
+    [
+        (torch.float32, [1e-5], True),
+        (torch.float32, [1e-3, 1e-3, 1e-5], True),
+        (torch.float32, [1e-3] * 3, False),
+        (torch.bfloat16, [0.1] * 3, True),
+        (torch.bfloat16, [0.4, 0.1, 0.4, 0.1, 0.1], True),
+        (torch.bfloat16, [0.2, 1, 0.2, 1, 1], False),
+        (torch.float16, [0.1] * 3, False),
+        (torch.float16, [float("nan")] * 3, False),
+    ],
+)
+def test_no_single_probe_decides_against_a_path_nor_for_it_in_16_bits(dtype, gaps, passes):
+    asked = []
+    fault = find_fault(lambda seed: asked.append(seed) or gaps[seed], CPU, dtype)
+    assert (fault is None, asked) == (passes, list(range(len(gaps))))
+
+
+@pytest.mark.parametrize("kind", [Scorer, ValueScorer])
+def test_the_notice_names_what_was_raised(kind, tmp_path, monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(block_attention._Attend, "forward", no_compiler)
+    notice = kind(build("llama", tmp_path)).self_check()
+    assert "does not work" in notice and "RuntimeError: Failed to find C compiler." in notice
+
+
+def test_lack_of_memory_is_no_reason_for_a_slower_path(tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(block_attention._Attend, "forward", full)
+    with pytest.raises(torch.OutOfMemoryError):
+        Scorer(build("llama", tmp_path)).self_check()
+
+
+def test_a_model_that_overflows_in_float16_is_refused(tmp_path):
+    model = build("llama", tmp_path, dtype=torch.float16)
+    model.base_model.layers[0].mlp.down_proj.weight.data.mul_(5e4)
+    with pytest.raises(InputError, match=r"overflows in float16.*model\.dtype=bfloat16"):
+        Scorer(model).self_check()
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("which", "name"), list(enumerate(["queries", "keys", "values"])))
+def test_a_wrong_gradient_is_noticed(dtype, which, name, tmp_path, monkeypatch):
+    scorer, backward = (
+        Scorer(build("llama", tmp_path, dtype=dtype)),
+        block_attention._Attend.backward,
+    )
+    assert scorer.self_check(trains=True) is None
+
+    def off_by_a_tenth(*given):
+        (slopes := backward(*given))[which].mul_(1.1)
+        return slopes
+
+    monkeypatch.setattr(block_attention._Attend, "backward", off_by_a_tenth)
+    assert f"the kernel's {name}' gradient is wrong" in scorer.self_check(trains=True)
+    assert scorer.form == "dense"
+
+
+def test_the_probe_has_tiles_of_every_kind():
+    mask = flex_attention.FlexAttention(attention_probe._probe_tree(), CPU).mask
+    whole, partial = int(mask.full_kv_num_blocks.sum()), int(mask.kv_num_blocks.sum())
+    tiles = mask.kv_num_blocks.numel()
+    assert whole > 0 and partial > tiles and whole + partial < tiles * (tiles + 1) // 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_kernel_that_skips_whole_tiles_is_noticed(gpu, dtype, tmp_path, monkeypatch):
+    scorer, block_mask = Scorer(build("llama", tmp_path, gpu, dtype)), flex_attention._block_mask
+    assert scorer.self_check(trains=True) is None
+
+    def without_whole_tiles(*given):
+        (mask := block_mask(*given)).full_kv_num_blocks.zero_()
+        return mask
+
+    monkeypatch.setattr(flex_attention, "_block_mask", without_whole_tiles)
+    assert "the kernel's output is wrong" in scorer.self_check()
