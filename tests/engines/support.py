@@ -25,6 +25,35 @@ def assert_sampled_by(model, prompt, segment, tolerance=1e-4):
     np.testing.assert_allclose(segment.logprobs, plain.cpu(), atol=tolerance)
 
 
+async def converse(engine, seed):
+    """Turns of uneven length over a small alphabet, so that prefixes collide in every way."""
+    random = np.random.default_rng(seed)
+    history, turns = [], []
+    for _ in range(3):
+        prompt = history + random.integers(5, 7, random.integers(1, 6)).tolist()
+        length = int(random.integers(1, 9))
+        generation = await ask(engine, prompt, length, seed=seed, temperature=0.7, top_k=2)
+        turns.append((prompt, *generation.segments))
+        history = prompt + reply(generation)
+    return turns
+
+
+async def assert_conversations_are_right(engine, model, count, tolerance=1e-4):
+    for turns in await asyncio.gather(*(converse(engine, seed) for seed in range(count))):
+        for prompt, segment in turns:
+            assert_sampled_by(model, prompt, segment, tolerance)
+
+
+def record_on_a_cpu(recorded):
+    """Like a CUDA graph, its result takes no arguments and writes to one tensor."""
+
+    def record(step):
+        recorded.append(output := step())
+        return lambda: output.copy_(step())
+
+    return record
+
+
 @asynccontextmanager
 async def held_in_pass(model, number):
     """Enters once the model's thread is inside its n-th pass from now, and holds it there."""

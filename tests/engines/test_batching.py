@@ -1,32 +1,19 @@
 import asyncio
 
-import numpy as np
 import pytest
 import torch
 
-from rollstream.engines.local import attention, batch, scheduler, self_check
+from rollstream.engines.local import decode_attention, paged_batch, passes
 from rollstream.schemas.errors import RollstreamError
-from tests.engines.support import PROMPT, ask, assert_sampled_by, held_in_pass, reply
+from tests.engines.support import (
+    PROMPT,
+    ask,
+    assert_conversations_are_right,
+    assert_sampled_by,
+    held_in_pass,
+    reply,
+)
 from tests.model.support import ARCHITECTURES, build, count_tokens_fed
-
-
-async def converse(engine, seed):
-    """Turns of uneven length over a small alphabet, so that prefixes collide in every way."""
-    random = np.random.default_rng(seed)
-    history, turns = [], []
-    for _ in range(3):
-        prompt = history + random.integers(5, 7, random.integers(1, 6)).tolist()
-        length = int(random.integers(1, 9))
-        generation = await ask(engine, prompt, length, seed=seed, temperature=0.7, top_k=2)
-        turns.append((prompt, *generation.segments))
-        history = prompt + reply(generation)
-    return turns
-
-
-async def assert_conversations_are_right(engine, model, count, tolerance=1e-4):
-    for turns in await asyncio.gather(*(converse(engine, seed) for seed in range(count))):
-        for prompt, segment in turns:
-            assert_sampled_by(model, prompt, segment, tolerance)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -41,75 +28,40 @@ async def test_each_architecture_is_right_or_falls_back(architecture, start, tmp
 
 @pytest.mark.parametrize("budget", [3, 1000])
 async def test_many_conversations_at_once(budget, start, model, monkeypatch):
-    monkeypatch.setattr(scheduler, "PREFILL_BUDGET", budget)
+    monkeypatch.setattr(paged_batch, "PREFILL_TOKENS", budget)
     await assert_conversations_are_right(start(model), model, 40)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
-async def test_rows_that_begin_alike_read_that_from_the_first(
-    architecture, start, tmp_path, monkeypatch
-):
-    trunks, attend = [], attention._attend_past_trunk
-    monkeypatch.setattr(attention, "LEAST_TRUNK", 2)
-    model = build(architecture, tmp_path)
+async def test_rows_that_begin_alike_read_that_once(architecture, start, tmp_path, monkeypatch):
+    model, seats, make = build(architecture, tmp_path), [], decode_attention._Slice
     engine = start(model)
-    monkeypatch.setattr(
-        attention, "_attend_past_trunk", lambda *a: trunks.append(a[-1]) or attend(*a)
-    )
+    monkeypatch.setattr(passes, "tile_length", lambda _: 4)
+    monkeypatch.setattr(decode_attention, "slice_size", lambda _: 200)
+    monkeypatch.setattr(decode_attention, "_Slice", lambda *a: seats.append(a[2]) or make(*a))
     prompts = [[*PROMPT, *range(20 + n, 20 + 2 * n)] for n in range(1, 6)]
     calls = [ask(engine, prompt, 9 - n, seed=n) for n, prompt in enumerate(prompts)]
     for prompt, generation in zip(prompts, await asyncio.gather(*calls), strict=True):
         assert_sampled_by(model, prompt, *generation.segments)
-    assert set(trunks) == {len(PROMPT)}
+    readers = {n for each in seats for n in (each >= 0).sum(1).tolist()}
+    assert readers == {1, 4, 5}
 
 
-def record_on_a_cpu(recorded):
-    """Like a CUDA graph, its result takes no arguments and writes to one tensor."""
-
-    def record(step):
-        recorded.append(output := step())
-        return lambda: output.copy_(step())
-
-    return record
-
-
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gpt2"])
-async def test_steps_of_a_fixed_shape_are_right_and_are_recorded_once(
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+async def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode(
     architecture, start, tmp_path, monkeypatch
 ):
-    recorded, model = [], build(architecture, tmp_path)
-    monkeypatch.setattr(self_check, "recorder_for", lambda _: record_on_a_cpu(recorded))
-    engine = start(model, max_batch=6)
-    assert engine.notice is None
-    recorded.clear()
-    await assert_conversations_are_right(engine, model, 12)
-    for count in range(1, 7):
-        await asyncio.gather(*(ask(engine, seed=seed) for seed in range(count)))
-    assert sorted(len(logits) for logits in recorded) == [1, 2, 4, 6]
-    generation = await ask(engine, length=80)  # which moves the keys to a larger tensor
-    assert_sampled_by(model, PROMPT, *generation.segments)
-
-
-@pytest.mark.parametrize("record", [lambda _: 1 / 0, lambda step: step().clone])
-async def test_a_recording_that_fails_or_ignores_its_input_is_not_used(
-    record, start, model, monkeypatch
-):
-    monkeypatch.setattr(self_check, "recorder_for", lambda _: record)
+    model, long = build(architecture, tmp_path), list(range(20, 42)) * 5
     engine = start(model)
-    assert "cannot run as a CUDA graph" in engine.notice
-    await assert_conversations_are_right(engine, model, 4)
-
-
-async def test_a_step_that_cannot_be_recorded_later_runs_plainly(start, model, monkeypatch):
-    def refuse(_):
-        raise torch.OutOfMemoryError
-
-    recorders = [record_on_a_cpu([])]
-    monkeypatch.setattr(self_check, "recorder_for", lambda _: lambda step: recorders[-1](step))
-    engine = start(model)
-    recorders.append(refuse)
-    assert engine.notice is None
-    await assert_conversations_are_right(engine, model, 4)
+    monkeypatch.setattr(paged_batch, "PREFILL_TOKENS", 41)
+    fed = count_tokens_fed(model)
+    short, *group = await asyncio.gather(
+        ask(engine, length=4), *(ask(engine, long, 1, seed=seed) for seed in range(3))
+    )
+    assert fed == [41, 1 + 41, 1 + 40, 1]
+    assert_sampled_by(model, PROMPT, *short.segments)
+    for generation in (*group, await ask(engine, long, 1)):
+        assert_sampled_by(model, long, *generation.segments)
 
 
 async def test_the_self_check_notices_a_model_that_ignores_positions(start, model):
@@ -127,9 +79,13 @@ async def test_a_window_that_attention_is_not_told_about_falls_back(start, model
     assert start(model, context_length=100).notice is None
 
 
-async def test_a_reply_outgrows_the_first_allocation(start, model):
-    generation = await ask(start(model), length=80)
-    assert_sampled_by(model, PROMPT, *generation.segments)
+async def test_running_out_of_memory_in_the_self_check_is_an_error(start, model):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("tried to allocate 2 GiB")
+
+    model.lm_head.register_forward_hook(run_out)
+    with pytest.raises(RollstreamError, match=r"out of memory.*allocate 2 GiB.*`gpus`"):
+        start(model)
 
 
 async def test_groups_prefill_their_prompts_and_their_system_prompt_once(start, model):
@@ -152,22 +108,6 @@ async def test_replies_that_are_still_alike_are_decoded_once(start, model):
     engine, fed = start(model), count_tokens_fed(model)
     await asyncio.gather(*(ask(engine, length=3, temperature=0) for _ in range(8)))
     assert fed == [len(PROMPT), 1, 1]
-
-
-async def test_the_prefix_cache_forgets_the_least_recently_used(start, model):
-    engine, fed = start(model, max_batch=1, context_length=30), count_tokens_fed(model)
-    for first in (20, 21, 20, 22, 20, 21):
-        await ask(engine, [first, *PROMPT], 1)
-    assert fed == [13, 13, 1, 13, 1, 13]
-
-
-async def test_the_prefix_cache_keeps_to_its_share_of_the_memory(start, model, monkeypatch):
-    token_bytes = 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, features, float32
-    monkeypatch.setattr(batch, "memory_of", lambda _: 20 * token_bytes / batch.CACHE_SHARE)
-    engine, fed = start(model), count_tokens_fed(model)
-    for first in (20, 20, 21, 20):
-        await ask(engine, [first, *PROMPT], 1)
-    assert fed == [13, 1, 13, 13]
 
 
 async def test_a_late_request_joins_at_once_and_leaves_at_once(start, model):
@@ -214,8 +154,8 @@ async def test_closing_ends_running_and_later_calls(start, model):
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.3)])
-async def test_on_a_gpu(architecture, dtype, tolerance, start, tmp_path):
-    model = build(architecture, tmp_path, torch.device("cuda"), dtype)
+async def test_on_a_gpu(architecture, dtype, tolerance, start, tmp_path, gpu):
+    model = build(architecture, tmp_path, gpu, dtype)
     engine = start(model)
     assert engine.notice is None
     await assert_conversations_are_right(engine, model, 24, tolerance)

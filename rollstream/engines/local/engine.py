@@ -1,7 +1,11 @@
 """The engine's face to the event loop. All that touches the model happens on one other thread."""
 
 import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +14,9 @@ from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
 from rollstream.engines.local.grammar import Grammars
+from rollstream.engines.local.memory import default_budget
 from rollstream.engines.local.request import Request
-from rollstream.engines.local.scheduler import Scheduler
+from rollstream.engines.local.scheduler import Outcomes, Scheduler
 from rollstream.engines.local.self_check import choose_batch
 from rollstream.engines.local.threads import ThreadShare
 from rollstream.model.architecture import vision_of
@@ -20,6 +25,7 @@ from rollstream.schemas.events import StoredVersion
 from rollstream.store.tensors import read_tensors
 
 _CLOSED = "the local engine is closed"
+_LOG = logging.getLogger("engine")
 
 
 class LocalEngine:
@@ -39,9 +45,26 @@ class LocalEngine:
         tokenizer: Path | None = None,
         shares_cores: bool = False,
         routes: bool = False,
+        graphs: bool = True,
+        budget: int | None = None,
+        report: Callable[[str], Awaitable[object]] | None = None,
     ) -> None:
-        """Only grammars need `tokenizer`, the model's folder, and only routing replay `routes`."""
-        batch, self.notice = choose_batch(model, max_batch, context_length, routes)
+        """Only grammars need `tokenizer`, the model's folder, and only routing replay `routes`.
+
+        `budget` is how many tokens' keys and values it may hold: by default, as many as fit.
+        `notice` says if it starts on a slower path, and `report` is told if it takes one later.
+        """
+        self._report = report
+        self._notices: deque[str] = deque()
+        batch, self.notice = choose_batch(
+            model,
+            max_batch=max_batch,
+            context_length=context_length,
+            budget=budget or default_budget(model, max_batch),
+            routes=routes,
+            graphs=graphs,
+            notify=self._notices.append,
+        )
         self._scheduler = Scheduler(
             model,
             batch,
@@ -49,6 +72,7 @@ class LocalEngine:
             context_length=context_length,
             max_batch=max_batch,
             version=version,
+            notify=self._notices.append,
         )
         self._threads = ThreadShare() if shares_cores else None
         self._banned = vision.reserved if (vision := vision_of(model)) else []
@@ -61,6 +85,9 @@ class LocalEngine:
         self._calls: dict[Request, asyncio.Future[Generation]] = {}
         self._stepping: asyncio.Task[None] | None = None
         self._loading = asyncio.Lock()
+        self._turning = asyncio.Lock()
+        self._awake = asyncio.Event()
+        self._awake.set()
         self._closed = False
 
     @property
@@ -96,35 +123,71 @@ class LocalEngine:
     async def load(self, weights: StoredVersion) -> None:
         async with self._loading:  # versions take effect in the order of the calls
             tensors = await asyncio.to_thread(read_tensors, weights.uri, weights.checksum)
-            if self._closed:
-                raise RollstreamError(_CLOSED)
-            await asyncio.wrap_future(
-                self._thread.submit(self._scheduler.swap, tensors, weights.version)
-            )
+            await self._between_steps(partial(self._scheduler.swap, tensors, weights.version))
+
+    async def sleep(self) -> None:
+        """Gives the device's memory back, once the running step has ended.
+
+        Replies wait until `wake`, and then go on where they were. Versions still load.
+        """
+        async with self._turning:
+            if not self._closed:
+                self._awake.clear()
+            await self._between_steps(self._scheduler.sleep)
+
+    async def wake(self) -> None:
+        """If the weights do not fit on the device, it raises and sleeps on."""
+        async with self._turning:
+            await self._between_steps(self._scheduler.wake)
+            self._awake.set()
 
     async def close(self) -> None:
         self._closed = True
         self._fail_calls(_CLOSED)
+        self._awake.set()
         if self._stepping is not None:
             await asyncio.wait([self._stepping])
         await asyncio.to_thread(self._thread.shutdown)
 
+    async def _between_steps(self, work: Callable[[], None]) -> None:
+        if self._closed:
+            raise RollstreamError(_CLOSED)
+        await asyncio.wrap_future(self._thread.submit(work))
+
     async def _step_while_called(self) -> None:
         while not all(call.done() for call in self._calls.values()):
+            if not self._awake.is_set():
+                await self._awake.wait()
+                continue
             arrivals, self._arrivals = self._arrivals, []
             try:
                 ended = await asyncio.wrap_future(self._thread.submit(self._step, arrivals))
             except Exception as error:
                 self._fail_calls(f"the local engine failed: {error}", error)
-                continue
-            for request, generation in (ended | self._show_new_tokens()).items():
-                if (call := self._calls.get(request)) and not call.done():
-                    if request.guide and (fault := request.guide.fault):
-                        call.set_exception(fault)
-                    else:
-                        call.set_result(generation)
+            else:
+                self._answer(ended | self._show_new_tokens())
+            while self._notices:
+                await self._tell(self._notices.popleft())
 
-    def _step(self, arrivals: list[Request]) -> dict[Request, Generation]:
+    def _answer(self, ended: Outcomes) -> None:
+        for request, outcome in ended.items():
+            if (call := self._calls.get(request)) and not call.done():
+                if isinstance(outcome, Exception):
+                    call.set_exception(outcome)
+                elif request.guide and (fault := request.guide.fault):
+                    call.set_exception(fault)
+                else:
+                    call.set_result(outcome)
+
+    async def _tell(self, notice: str) -> None:
+        _LOG.warning("%s", notice)
+        if self._report:
+            try:
+                await self._report(notice)
+            except Exception:  # the replies must go on
+                _LOG.exception("the notice could not be reported")
+
+    def _step(self, arrivals: list[Request]) -> Outcomes:
         if self._threads:
             self._threads.adapt()
         return self._scheduler.step(arrivals)

@@ -1,67 +1,129 @@
-"""Decode steps as CUDA graphs, which spare a GPU the launch of each of their kernels.
+"""Steps as CUDA graphs, which spare a GPU the launch of each of their kernels.
 
-A graph has fixed shapes and addresses, so rows and length are rounded up, and inputs are copied in.
-Weights change in place, so a graph outlasts them.
+A graph has fixed shapes and addresses, so the numbers of tokens and of tiles are rounded up, and
+inputs are copied in. Weights change in place, so a graph outlasts them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollstream.engines.local.attention import FixedAttention, plugged_into
-from rollstream.engines.local.request import Request
-from rollstream.engines.local.rows import round_up
-from rollstream.model.accelerator import Recorder, Step, recorder_for
+from rollstream.engines.local.attention import LineAttention, logits_of
+from rollstream.engines.local.dense_experts import dense_experts
+from rollstream.engines.local.plan import Piece, line_of
+from rollstream.engines.local.pool import Pool
+from rollstream.engines.local.tiles import Tiles, tile_length
+from rollstream.engines.local.upload import pack, unpack, upload
+from rollstream.model.accelerator import Recorder, Step
 
-__all__ = ["DecodeGraphs", "Recorder", "forgiving", "recorder_for"]
+MOST_TOKENS = 256
+"""Prompts are fed within the graph while it has no more tokens than this."""
+_MOST_PAIRS = 2**18
+"""And while they attend to no more keys in all. Beyond that the fused kernel is faster."""
+LEAST_SAVING = 512
+"""Shared tiles take graphs of their own, so they must spare the reading of this many."""
+_MOST_GRAPHS = 64
 
-_LEAST_LENGTH = 256
+Shapes = tuple[tuple[int, ...], ...]
 
 
-class DecodeGraphs:
-    def __init__(self, model: PreTrainedModel, record: Recorder) -> None:
-        self._model, self._record = model, record
-        self._states: Tensor | None = None
-        self._graphs: dict[tuple[int, int], tuple[Tensor, Step]] = {}
+@dataclass(frozen=True)
+class Recording:
+    """How a model's steps are recorded."""
 
-    def decode(self, requests: Sequence[Request], states: Tensor) -> Tensor:
-        """A row of logits for each request, valid until the next call."""
-        if states is not self._states:
-            self._states, self._graphs = states, {}
-        longest = max(len(request.tokens) for request in requests)
-        rows = min(round_up(len(requests)), states.shape[2])
-        length = min(round_up(max(longest, _LEAST_LENGTH)), states.shape[4])
-        # Spare rows write to a position that the next request to take them overwrites.
-        ends = [(int(request.tokens[-1]), len(request.tokens) - 1) for request in requests]
-        fed = torch.tensor(ends + [(0, 0)] * (rows - len(ends))).T.contiguous()
-        if (rows, length) not in self._graphs:
-            inputs, view = fed.to(states.device, copy=True), states[:, :, :rows, :, :length]
-            self._graphs[rows, length] = inputs, self._record(lambda: self._step(inputs, view))
-        inputs, replay = self._graphs[rows, length]
+    record: Recorder
+    dense_experts: bool = False
+    on_failure: Callable[[RuntimeError], None] | None = None
+    """With this, a step that cannot be recorded runs without a graph."""
+
+
+class StepGraphs:
+    def __init__(
+        self, model: PreTrainedModel, pool: Pool, max_batch: int, recording: Recording
+    ) -> None:
+        self._model, self._pool, self._recording = model, pool, recording
+        self._max_batch = max_batch
+        self._graphs: dict[Shapes, tuple[Tensor, Step]] = {}
+        self._logits: Tensor | None = None
+        """All graphs write here, or each would keep a batch of logits."""
+
+    def has_room(self, decoding: list[Piece], joining: list[Piece]) -> bool:
+        tokens = len(decoding) + sum(len(piece.tokens) for piece in joining)
+        runs = (piece for piece in joining if len(piece.tokens) > 1)
+        pairs = sum(len(piece.tokens) * len(piece.context) for piece in runs)
+        return tokens <= max(MOST_TOKENS, _rows_for(len(decoding))) and pairs <= _MOST_PAIRS
+
+    def run(self, pieces: list[Piece], ends: NDArray[np.int64]) -> Tensor:
+        """The logits at the places `ends`, valid until the next call."""
+        arrays = self._inputs(pieces, ends)
+        shapes, fed = tuple(each.shape for each in arrays), upload(pack(arrays), self._pool.device)
+        if shapes not in self._graphs:
+            if len(self._graphs) == _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            if self._logits is None:
+                vocab_size = self._model.config.get_text_config().vocab_size
+                self._logits = torch.empty(self._max_batch, vocab_size, device=fed.device)
+            step = partial(self._step, self._logits, *unpack(fed, shapes))
+            self._graphs[shapes] = fed, self._record(step)
+        inputs, replay = self._graphs[shapes]
         inputs.copy_(fed)
-        return replay()[: len(requests)]
+        return replay()[: len(ends)]
 
-    def _step(self, inputs: Tensor, states: Tensor) -> Tensor:
-        tokens, positions = inputs
-        with plugged_into(self._model):
-            logits: Tensor = self._model(
-                input_ids=tokens[None],
-                position_ids=positions[None],
-                use_cache=False,
-                row_attention=FixedAttention(positions, states),
-            ).logits
-        return logits[0]
+    def clear(self) -> None:
+        """For when the pages or the weights have moved."""
+        self._graphs, self._logits = {}, None
 
+    def _inputs(self, pieces: list[Piece], ends: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        line = line_of(pieces)
+        rows = _rows_for(line.shape[1])
+        contexts = [p.context[: end + 1] for p in pieces for end in range(p.start, len(p.context))]
+        tiles = Tiles.of(contexts, tile_length(self._pool.device))
+        own, shared = tiles.shared()
+        if own.size + shared.size <= min(tiles.size // 2, tiles.size - LEAST_SAVING):
+            sets = [
+                each.padded(_power_of_two(max(each.size, rows)), rows) for each in (own, shared)
+            ]
+        else:
+            sets = [tiles.padded(_tiles_for(max(tiles.size, rows)), rows)]
+        return [
+            np.pad(line, ((0, 0), (0, rows - line.shape[1]))),  # with the spare page
+            np.pad(ends, (0, min(rows, self._max_batch) - len(ends))),
+            *(field for each in sets for field in each),
+        ]
 
-def forgiving(record: Recorder) -> Recorder:
-    """A step that cannot be recorded, for lack of memory say, runs without a graph."""
-
-    def record_or_not(step: Step) -> Step:
+    def _record(self, step: Step) -> Step:
         try:
-            return record(step)
-        except RuntimeError:
+            return self._recording.record(step)
+        except RuntimeError as error:
+            if self._recording.on_failure is None:
+                raise
+            self._recording.on_failure(error)
             return step
 
-    return record_or_not
+    def _step(self, output: Tensor, line: Tensor, ends: Tensor, *tiles: Tensor) -> Tensor:
+        sets = [tiles[start : start + 3] for start in range(0, len(tiles), 3)]
+        with dense_experts(self._model) if self._recording.dense_experts else nullcontext():
+            logits = logits_of(self._model, line, ends, LineAttention(self._pool, line[2], sets))
+        return output[: len(logits)].copy_(logits)
+
+
+def _rows_for(tokens: int) -> int:
+    """Few sizes, since up to a few hundred rows cost a GPU little more than one."""
+    return next((size for size in (16, 64, 256) if tokens <= size), _power_of_two(tokens))
+
+
+def _tiles_for(count: int) -> int:
+    """A power of two, or three fourths of one from 64 on."""
+    size = _power_of_two(count)
+    return size * 3 // 4 if size > 64 and count <= size * 3 // 4 else size
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()

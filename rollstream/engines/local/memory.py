@@ -68,6 +68,6 @@ def default_budget(model: PreTrainedModel, max_batch: int) -> int:
     device = model.device
     footprint = Footprint.of(model, model.dtype.itemsize, max_batch, device.type == "cpu")
     held = sum(each.nbytes for each in chain(model.parameters(), model.buffers()))
-    if device.type != "cpu":  # the process may hold a reward model or a judge too
-        held = max(held, torch.accelerator.memory_allocated(device))
+    if allocated := getattr(torch.get_device_module(device.type), "memory_allocated", None):
+        held = max(held, allocated(device))  # the process may hold a reward model or a judge too
     return footprint.tokens_within(allowed_memory(device), held)

@@ -5,70 +5,42 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.prefixes import shared_token_count
-from rollstream.model.trie import Trie
+from rollstream.engines.local.pages import PageList
 
 
-class Prefill(NamedTuple):
-    """Tokens of one row, from position `start` on, that lie at `place` in the line."""
+class Piece(NamedTuple):
+    """Tokens of one request that are fed together."""
 
-    row: int
-    start: int
-    place: slice
+    tokens: NDArray[np.int32]
+    context: PageList
+    """The pages of all that comes before them, and then their own."""
+
+    @property
+    def start(self) -> int:
+        return len(self.context) - len(self.tokens)
+
+    @property
+    def pages(self) -> PageList:
+        return self.context[self.start :]
 
 
 class Plan:
-    """Rows are added in order: first all that decode, then those that join."""
+    """A piece may read pages that an earlier piece of the same plan writes."""
 
     def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self.places: dict[int, int] = {}
+        """By page, where its token lies in the line."""
         self.size = 0
-        self.tokens: list[NDArray[np.int32]] = []
-        self.positions: list[NDArray[np.int64]] = []
-        self.decode_lengths: list[int] = []
-        self.prefills: list[Prefill] = []
-        self.sources: list[NDArray[np.int64]] = []
-        """For each row, where the line holds its last tokens: those that have no keys yet."""
-        self.starts: list[int] = []
-        """For each row, the position of the first of those tokens."""
 
-        self._trunk: NDArray[np.int32] | None = None
-        self._decoded: dict[bytes, NDArray[np.int64]] = {}
-        self._trie = Trie()
-        self._node_places = np.empty(0, np.int64)
+    def feed(self, piece: Piece) -> None:
+        self.pieces.append(piece)
+        first, self.size = self.size, self.size + len(piece.tokens)
+        self.places.update(zip(piece.pages.tolist(), range(first, self.size), strict=True))
 
-    @property
-    def trunk(self) -> int:
-        """How many tokens all decoding rows begin with."""
-        return 0 if self._trunk is None else len(self._trunk)
 
-    def decode(self, tokens: NDArray[np.int32]) -> None:
-        """Adds a row that lacks only its last token. Replies that are still alike share it."""
-        key = tokens.tobytes()
-        if key not in self._decoded:
-            self._decoded[key] = self._feed(tokens, len(tokens) - 1)
-            trunk = tokens[:-1] if self._trunk is None else self._trunk
-            self._trunk = trunk[: shared_token_count(trunk, tokens[:-1])]
-        self.decode_lengths.append(len(tokens))
-        self.sources.append(self._decoded[key])
-        self.starts.append(len(tokens) - 1)
-
-    def join(self, tokens: NDArray[np.int32], cached: int) -> None:
-        """Adds a row that lacks all after `cached`, and shares what other joining rows feed."""
-        nodes = self._trie.add(tokens)[cached:]
-        unseen = len(self._trie) - len(self._node_places)
-        self._node_places = np.append(self._node_places, np.full(unseen, -1))
-        places = self._node_places[nodes]
-        if len(unfed := np.flatnonzero(places < 0)):
-            shared = int(unfed[0])
-            place = slice(self.size, self.size + len(nodes) - shared)
-            self.prefills.append(Prefill(len(self.sources), cached + shared, place))
-            places[shared:] = self._feed(tokens, cached + shared)
-            self._node_places[nodes] = places
-        self.sources.append(places)
-        self.starts.append(cached)
-
-    def _feed(self, tokens: NDArray[np.int32], start: int) -> NDArray[np.int64]:
-        self.tokens.append(tokens[start:])
-        self.positions.append(np.arange(start, len(tokens)))
-        first, self.size = self.size, self.size + len(tokens) - start
-        return np.arange(first, self.size)
+def line_of(pieces: list[Piece]) -> NDArray[np.int64]:
+    """Three rows: the tokens, their positions and their pages."""
+    tokens = np.concatenate([piece.tokens for piece in pieces])
+    positions = np.concatenate([np.arange(piece.start, len(piece.context)) for piece in pieces])
+    return np.stack([tokens, positions, np.concatenate([piece.pages for piece in pieces])])

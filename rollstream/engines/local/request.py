@@ -23,8 +23,8 @@ class Request:
         self.position_shift: object = None
         self.shown = 0
         """How many of the reply's tokens its watch has seen."""
-        self.routes: list[Routes] = []
-        """In pieces, those that its keys and values were computed with."""
+        self.routes: Routes | None = None
+        """Of its last token, and of the whole prompt until the reply has begun."""
         self._predicting: list[Routes] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
@@ -36,8 +36,8 @@ class Request:
     def append(self, token: int, logprob: float, version: int) -> None:
         self.tokens = np.append(self.tokens, np.int32(token))
         self._logprobs.append(logprob)
-        if self.routes:  # a weight swap routes the earlier tokens anew, but they are sampled
-            self._predicting += [self.routes[-1][-1:]] if self._versions else self.routes
+        if self.routes is not None:  # a swap routes the earlier tokens anew, but they are sampled
+            self._predicting.append(self.routes[-1:] if self._versions else self.routes)
         if self.guide:
             self.guide.take(token)
         self._versions.append(version)

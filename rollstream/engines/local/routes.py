@@ -1,7 +1,7 @@
 """Noting which experts each token goes to, so that the trainer can use the same ones."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -39,3 +39,7 @@ class RouteNotes:
         self, layer: int, _: object, inputs: object, output: tuple[torch.Tensor, ...]
     ) -> None:
         self._chosen[layer] = output[2]
+
+
+def taking(notes: RouteNotes | None) -> AbstractContextManager[None]:
+    return notes.taking() if notes else nullcontext()

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollstream.engines.local.request import Request
+from rollstream.engines.local.upload import upload, upload_together
 from rollstream.schemas.errors import RollstreamError
 
 _FIRST_CANDIDATES = 256
@@ -16,11 +17,14 @@ _FIRST_CANDIDATES = 256
 
 def sample(
     logits: Tensor, readers: Sequence[tuple[Request, int]]
-) -> Iterator[tuple[Request, int, float]]:
-    """Yields a token and its log-prob for each request, from the row of logits paired with it.
+) -> list[tuple[Request, int, float]]:
+    """A token and its log-prob for each request, from the row of logits paired with it.
 
-    The log-prob is taken after temperature, and before penalties, top-p and top-k.
+    The log-prob is taken after temperature, and before penalties, top-p and top-k. The host waits
+    for the device once, however many settings there are.
     """
+    if not readers:
+        return []
     alike: defaultdict[tuple[float, float, int | None, Request | None], list[tuple[Request, int]]]
     alike = defaultdict(list)
     for request, row in readers:
@@ -29,41 +33,46 @@ def sample(
         steered = request if request.guide or penalized or request.banned else None
         alike[sampling.temperature, sampling.top_p, sampling.top_k, steered].append((request, row))
 
+    chosen = []
     for (temperature, top_p, top_k, steered), members in alike.items():
         requests, rows = zip(*members, strict=True)
-        distinct, inverse = np.unique(rows, return_inverse=True)
-        own_rows = torch.tensor(inverse, device=logits.device)
-        scores = logits[torch.tensor(distinct, device=logits.device)].float()
+        distinct, own_rows = upload_together(np.unique(rows, return_inverse=True), logits.device)
+        scores = logits[distinct].float()
         if temperature == 0:
             scores = scores.log_softmax(-1)
             tokens = _steer(scores, steered).argmax(-1)[own_rows]
         else:
             scores = scores.div_(temperature).log_softmax(-1)
             # Never 0, which would select a first token that has no probability.
-            draws = scores.new_tensor([1 - request.random.random() for request in requests])
-            tokens = _draw(_steer(scores, steered).exp(), own_rows, draws, top_p, top_k)
-        logprobs = scores[own_rows, tokens].tolist()
-        if not all(map(math.isfinite, logprobs)):
-            raise RollstreamError("the model's output is not finite, so its weights are broken")
-        yield from zip(requests, tokens.tolist(), logprobs, strict=True)
+            draws = np.array([1 - request.random.random() for request in requests], np.float32)
+            probabilities = _steer(scores, steered).exp()
+            tokens = _draw(probabilities, own_rows, upload(draws, scores.device), top_p, top_k)
+        # The log-probs travel beside the tokens, as their bits.
+        chosen.append(torch.stack([tokens.int(), scores[own_rows, tokens].view(torch.int32)]))
+
+    ids, bits = torch.cat(chosen, 1).cpu().numpy()
+    if not np.isfinite(logprobs := bits.view(np.float32)).all():
+        raise RollstreamError(
+            "the model's output is not finite, so its weights are broken, or too large for "
+            "model.dtype"
+        )
+    in_order = [request for members in alike.values() for request, _ in members]
+    return list(zip(in_order, ids.tolist(), logprobs.tolist(), strict=True))
 
 
 def _steer(scores: Tensor, request: Request | None) -> Tensor:
     """One row of log-probs, after the request's penalties and grammar."""
     if request is None:
         return scores
-    sampling, steered = request.sampling, scores.clone()
+    sampling, penalties = request.sampling, np.zeros(scores.shape[-1], np.float32)
     reply = request.tokens[len(request.tokens) - request.reply_length :]
     seen, counts = np.unique(reply, return_counts=True)
-    penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
-    columns = torch.tensor(seen, dtype=torch.long, device=scores.device)
-    steered[0, columns] -= scores.new_tensor(penalties / (sampling.temperature or 1))
-    if request.banned:
-        steered[0, request.banned] = -math.inf
+    penalties[seen] = counts * sampling.frequency_penalty + sampling.presence_penalty
+    penalties[seen] /= sampling.temperature or 1
+    penalties[request.banned] = math.inf
     if request.guide:
-        allowed = torch.tensor(request.guide.allowed(), device=scores.device)
-        steered[0, ~allowed] = -math.inf
-    return steered.log_softmax(-1)
+        penalties[~request.guide.allowed()] = math.inf
+    return (scores - upload(penalties, scores.device)).log_softmax(-1)
 
 
 def _draw(
@@ -78,10 +87,12 @@ def _draw(
 
 
 def _likeliest(probabilities: Tensor, top_p: float, top_k: int | None) -> tuple[Tensor, Tensor]:
-    """The cumulative mass and the ids of enough top tokens. Sorting them all is seldom needed."""
+    """The cumulative mass and the ids of enough top tokens. Sorting them all is seldom needed,
+    but costs an accelerator less than asking it whether it is.
+    """
     vocab_size = probabilities.shape[-1]
     limit = min(top_k or vocab_size, vocab_size)
-    count = _FIRST_CANDIDATES
+    count = _FIRST_CANDIDATES if probabilities.is_cpu else limit
     while True:
         masses, candidates = probabilities.topk(min(count, limit))
         cumulative = masses.cumsum_(-1)

@@ -1,23 +1,28 @@
 """Continuous batching: who joins and who leaves at each step. Runs on the model's thread."""
 
+import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Generation
 from rollstream.engines.local.batch import Batch
+from rollstream.engines.local.pool import give_back
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.sampling import sample
 from rollstream.model.loading import assign_weights
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Finish
+from rollstream.schemas.user_input import one_line
 
-# No request joins a pass that already prefills this many tokens, which bounds its memory.
-PREFILL_BUDGET = 2048
+Outcomes = dict[Request, Generation | RollstreamError]
 
 
 class Scheduler:
+    """First come, first served. The oldest request never makes way, so each one ends."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -27,26 +32,32 @@ class Scheduler:
         context_length: int,
         max_batch: int,
         version: int,
+        notify: Callable[[str], None],
     ) -> None:
         self.version = version
-        self._model, self._batch = model, batch
-        self._end_tokens = end_tokens
+        self._model, self._batch, self._device = model, batch, model.device
+        self._end_tokens, self._notify = end_tokens, notify
         self._context_length, self._max_batch = context_length, max_batch
+        self._most_tokens = batch.budget
+        self._told_budget = math.inf
         self._waiting: deque[Request] = deque()
 
     @torch.inference_mode()
-    def step(self, arrivals: list[Request]) -> dict[Request, Generation]:
-        """Gives each running request one more token, and returns those that ended."""
-        self._waiting.extend(arrivals)
+    def step(self, arrivals: list[Request]) -> Outcomes:
+        """Gives each request that is prefilled one more token, and returns those that ended."""
+        ended: Outcomes = {r: self._too_long(r) for r in arrivals if self._cannot_fit(r)}
+        self._waiting.extend(request for request in arrivals if request not in ended)
         try:
-            for request in [r for r in self._batch.requests if r.abandoned]:
-                self._batch.leave(request)
+            self._make_way()
             self._admit()
-            return self._advance() if self._batch.requests else {}
+            return ended | (self._advance() if self._batch.requests else {})
+        except torch.OutOfMemoryError as error:
+            cause = one_line(error)
         except Exception:
             self._waiting.clear()
             self._batch.clear()
             raise
+        return ended | self._retreat(cause)  # only here is the failed pass's memory free
 
     @torch.inference_mode()
     def swap(self, tensors: Mapping[str, torch.Tensor], version: int) -> None:
@@ -55,30 +66,88 @@ class Scheduler:
         self.version = version
         self._waiting.extendleft(reversed(self._batch.requests))
         self._batch.clear()
+        # Whatever took the memory away may have given it back.
+        self._batch.budget = min(self._batch.budget * 5 // 4 + 1, self._most_tokens)
+
+    def sleep(self) -> None:
+        self._waiting.extendleft(reversed(self._batch.requests))
+        self._batch.free()
+        torch.nn.Module.to(self._model, "cpu")
+        give_back(self._device)
+
+    def wake(self) -> None:
+        try:
+            torch.nn.Module.to(self._model, self._device)
+        except torch.OutOfMemoryError as error:
+            self.sleep()
+            raise RollstreamError(
+                f"the local engine's weights no longer fit on {self._device}: {one_line(error)}"
+            ) from error
+
+    def _make_way(self) -> None:
+        """The newest requests wait again if need be. Their pages stay cached while they can."""
+        for request in [r for r in self._batch.requests if r.abandoned]:
+            self._batch.leave(request)
+        while len(self._batch.requests) > 1 and self._batch.overflows():
+            self._waiting.appendleft(self._batch.requests[-1])
+            self._batch.leave(self._waiting[0])
 
     def _admit(self) -> None:
-        budget = PREFILL_BUDGET
-        while self._waiting and len(self._batch.requests) < self._max_batch and budget > 0:
-            request = self._waiting.popleft()
-            if not request.abandoned:
-                budget -= self._batch.join(request)
+        while self._waiting and len(self._batch.requests) < self._max_batch:
+            request = self._waiting[0]
+            if not (request.abandoned or self._batch.join(request)):
+                return
+            self._waiting.popleft()
 
-    def _advance(self) -> dict[Request, Generation]:
-        logits, rows = self._batch.forward()
-        ended = {}
-        for request, token, logprob in sample(
-            logits, list(zip(self._batch.requests, rows, strict=True))
-        ):
+    def _advance(self) -> Outcomes:
+        ended: Outcomes = {}
+        for request, token, logprob in sample(*self._batch.forward()):
             request.append(token, logprob, self.version)
             if finish := self._finish(request, token):
                 ended[request] = request.generation(finish)
-        # From the last row up, so that no row is moved only to leave.
-        for request in [r for r in reversed(self._batch.requests) if r in ended]:
+            elif self._cannot_fit(request):
+                ended[request] = self._too_long(request)
+        for request in ended:
             self._batch.leave(request)
         return ended
+
+    def _retreat(self, cause: str) -> Outcomes:
+        """After memory ran out within the budget, which another model or process can cause."""
+        batch = self._batch
+        running, tokens = batch.requests, min(batch.tokens, batch.budget)
+        if self._waiting and running and self._waiting[0] is running[-1]:  # it was joining
+            self._waiting.popleft()
+        batch.free()
+        give_back(self._device)
+        if len(running) == 1 and tokens <= len(running[0].tokens):
+            batch.budget = self._most_tokens  # which was not to blame
+            return {running[0]: self._too_long(running[0], cause)}
+        self._waiting.extendleft(reversed(running))
+        batch.budget = tokens * 3 // 4
+        if batch.budget < self._told_budget / 2:
+            self._told_budget = batch.budget
+            self._notify(
+                f"The local engine ran out of memory ({cause}), so for now it holds at most "
+                f"{batch.budget:,} tokens at once, and more replies wait."
+            )
+        return {}
 
     def _finish(self, request: Request, token: int) -> Finish | None:
         if token in self._end_tokens:
             return "stop"
         full = len(request.tokens) >= self._context_length
         return "length" if full or request.reply_length >= request.sampling.max_new_tokens else None
+
+    def _cannot_fit(self, request: Request) -> bool:
+        return len(request.tokens) > self._most_tokens
+
+    def _too_long(self, request: Request, cause: str | None = None) -> RollstreamError:
+        prompt = len(request.tokens) - request.reply_length
+        reply = f" with a reply of {request.reply_length:,} so far" if request.reply_length else ""
+        cause = cause or f"it has room for {self._most_tokens:,} beside the model"
+        more = "more memory" if self._device.type == "cpu" else "a larger share under `gpus`"
+        return RollstreamError(
+            f"a prompt of {prompt:,} tokens{reply} does not fit in the local engine's memory on "
+            f"{self._device} ({cause}): give its role {more}, lower rollout.max_batch, or shorten "
+            "the prompt or rollout.max_new_tokens"
+        )

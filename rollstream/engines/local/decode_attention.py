@@ -1,0 +1,104 @@
+"""Attention of single tokens over tiles of pages, with no shape or index that needs the host.
+
+Each tile's keys are gathered and scored alone, and the tiles of a token are summed with a running
+softmax. Scores and sums are in float32 whatever the model's type, as in a fused kernel.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from rollstream.engines.local.memory import slice_size
+from rollstream.engines.local.pool import Pool
+
+
+class _Slice:
+    """Tiles that are gathered together. Each key head of each tile is one entry of a product."""
+
+    def __init__(self, pages: Tensor, readers: Tensor, offsets: Tensor, heads: int) -> None:
+        head = torch.arange(heads, device=pages.device)[:, None]
+        self.tiles, self.length = pages.shape
+        self.keys = (pages[:, None] * heads + head).flatten()
+        self.queries = (readers[:, None] * heads + head).flatten()
+        self._offsets = offsets
+        self._masks: dict[int | None, Tensor] = {}
+
+    def gather(self, states: Tensor) -> Tensor:
+        width = states.shape[-1]
+        return states.view(-1, width).index_select(0, self.keys).view(-1, self.length, width)
+
+    def mask(self, window: int | None) -> Tensor:
+        """Axes: tile, key head, reader, query head, key."""
+        if window not in self._masks:
+            ages = self._offsets[..., None] - torch.arange(self.length, device=self.keys.device)
+            hidden = (ages < 0) | (ages >= window) if window else ages < 0
+            mask = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)
+            self._masks[window] = mask[:, None, :, None]
+        return self._masks[window]
+
+
+class DecodeAttention:
+    """One pass's. The indices and masks are made once, and serve every layer."""
+
+    def __init__(self, pool: Pool, tile_sets: Iterable[Sequence[Tensor]]) -> None:
+        """Each set is the fields of a `Tiles`, on the device."""
+        self._slices: list[_Slice] = []
+        for fields in tile_sets:
+            tiles, length = fields[0].shape
+            most = max(slice_size(fields[0].is_cpu) // (length * pool.heads * pool.width), 1)
+            for start in range(0, tiles, most):
+                pages, readers, offsets = (each[start : start + most] for each in fields)
+                self._slices.append(_Slice(pages, readers, offsets, pool.heads))
+
+    def __call__(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """The query's and the result's axes are token, head and feature."""
+        heads, width = keys.shape[1:]
+        # Heads that share keys take the place of the query length, so no key is repeated.
+        grouped = query.reshape(len(query) * heads, -1, width)
+        group = grouped.shape[1]
+        output = torch.zeros_like(grouped, dtype=torch.float32)
+        totals = output.new_zeros(len(output), group, 1)
+        highest = torch.full_like(totals, torch.finfo(torch.float32).min)
+        for number, part in enumerate(self._slices):
+            asking = grouped.index_select(0, part.queries).view(part.tiles * heads, -1, width)
+            scores = _product(asking, part.gather(keys).mT)
+            scores = scores.view(part.tiles, heads, -1, group, part.length)
+            scores = torch.add(part.mask(window), scores, alpha=scale).view(-1, group, part.length)
+            rows = part.queries[:, None, None].expand(-1, group, 1)
+            raised = highest.scatter_reduce(0, rows, scores.amax(-1, keepdim=True), "amax")
+            if number:
+                fading = highest.sub_(raised).exp_()
+                totals *= fading
+                output *= fading
+            highest = raised
+            shares = scores.sub_(highest.index_select(0, part.queries)).exp_()
+            totals.scatter_add_(0, rows, shares.sum(-1, keepdim=True))
+            shares = shares.to(values.dtype).view(len(asking), -1, part.length)
+            mixed = _product(shares, part.gather(values))
+            output.index_add_(0, part.queries, mixed.view(-1, group, width))
+        # A token's best key has a share of 1, so this changes only spare rows, which have no key.
+        return output.div_(totals.clamp_(min=1)).to(query.dtype).view(query.shape)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In float32: bfloat16 would round a score of 100 by up to 0.25, and float16 overflows."""
+    if left.dtype != torch.float32 and _widens(left.device, left.dtype):
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return torch.bmm(left.float(), right.float())
+
+
+@cache
+def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device has that product for narrow factors, which spares a copy of them."""
+    factor = torch.ones(1, 8, 8, dtype=dtype, device=device)
+    try:
+        torch.bmm(factor, factor, out_dtype=torch.float32)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,154 @@
+"""The batch that keeps keys and values in shared pages, and computes no prefix twice."""
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from rollstream.algorithms.prefixes import shared_token_count
+from rollstream.engines.local.batch import HEADROOM, Logits
+from rollstream.engines.local.graphs import Recording
+from rollstream.engines.local.memory import CACHE_SHARE, PREFILL_TOKENS
+from rollstream.engines.local.pages import SPARE, PageList, PageTable
+from rollstream.engines.local.passes import Passes
+from rollstream.engines.local.plan import Piece, Plan
+from rollstream.engines.local.request import Request
+from rollstream.engines.local.routes import RouteNotes
+from rollstream.model.device import memory_of
+
+GROWTH = 1.2
+LEAST_GROWTH = 2048
+"""In pages. Graphs are recorded again after each growth, so the first few are larger."""
+_LONE_GROWTH = 256
+
+_NO_PAGES = np.empty(0, np.int64)
+
+
+class PagedBatch:
+    """Only the newest request can be in mid-prefill, since none joins a pass that is full."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        *,
+        max_batch: int,
+        context_length: int,
+        budget: int,
+        recording: Recording | None = None,
+        notes: RouteNotes | None = None,
+    ) -> None:
+        self.requests: list[Request] = []
+        self.budget, self.tokens = budget, 0
+        self._passes = Passes(model, max_batch, context_length, recording, notes)
+        self._table = PageTable()
+        self._pages: dict[Request, PageList] = {}
+        self._plan: Plan | None = None
+        self._decoding = 0
+        """How many of the plan's pieces are the last tokens of running replies."""
+        self._refused: Request | None = None
+        """It found no memory, and will find none until a request leaves."""
+        self._max_batch, self._longest = max_batch, 0
+        token_bytes = self._passes.pool.numbers_per_token * model.dtype.itemsize
+        self._most_cached = int(CACHE_SHARE * memory_of(model.device)) // token_bytes
+
+    def leave(self, request: Request) -> None:
+        self.requests.remove(request)
+        self._table.release(self._pages.pop(request))
+        self._refused = None
+
+    def overflows(self) -> bool:
+        return self._table.held + self._lacking() > self.budget
+
+    def join(self, request: Request) -> bool:
+        plan = self._next_plan()
+        if request is self._refused or plan.size - self._decoding >= PREFILL_TOKENS:
+            return False
+        known = self._find(request.tokens)
+        new = len(request.tokens) - self._table.count_held(known)
+        if self.requests and self._table.held + new + HEADROOM * len(self.requests) > self.budget:
+            self._refused = request
+            return False
+        self.requests.append(request)
+        self._table.hold(known)
+        self._pages[request] = known
+        self._extend(request, plan)
+        return True
+
+    def forward(self) -> Logits:
+        plan, self._plan = self._next_plan(), None
+        ready = [r for r in self.requests if len(self._pages[r]) == len(r.tokens)]
+        places = np.array([plan.places[self._pages[r][-1]] for r in ready], np.int64)
+        ends, rows = np.unique(places, return_inverse=True)
+        logits = self._passes.run(plan.pieces, self._decoding, ends)
+        if (routes := self._passes.routes) is not None:
+            for request in ready:  # after its first token, it needs only the last one's
+                pages = self._pages[request]
+                request.routes = routes[pages[-1:] if request.reply_length else pages]
+        return logits, list(zip(ready, rows.tolist(), strict=True))
+
+    def clear(self) -> None:
+        self.requests, self._pages, self._plan, self._refused = [], {}, None, None
+        self._table, size = PageTable(), self._table.size
+        self._table.grow(size)
+        self._passes.pool.wipe_spare()
+
+    def free(self) -> None:
+        self._passes.free()
+        self._table = PageTable()
+        self.clear()
+
+    def _next_plan(self) -> Plan:
+        if self._plan is None:
+            self._plan, self._decoding = Plan(), 0
+            for request in self.requests:
+                decodes = len(request.tokens) - len(self._pages[request]) == 1
+                self._extend(request, self._plan)
+                if decodes:
+                    self._decoding = self._plan.size
+        return self._plan
+
+    def _find(self, tokens: NDArray[np.int32]) -> PageList:
+        """The pages of the longest known prefix. A group's members come one after another."""
+        pages = _NO_PAGES
+        if self.requests:
+            last = self.requests[-1]
+            pages = self._pages[last][: shared_token_count(last.tokens, tokens)]
+        return np.append(pages, self._table.find(_last(pages), tokens[len(pages) :]))
+
+    def _extend(self, request: Request, plan: Plan) -> None:
+        """Gives it pages for as many of its tokens as the pass takes, and feeds the new ones."""
+        tokens, pages = request.tokens, self._pages[request]
+        self._longest = max(self._longest, len(tokens))
+        if len(known := self._table.find(_last(pages), tokens[len(pages) :])):
+            self._table.hold(known)
+            pages = np.append(pages, known)
+        if len(pages) < len(tokens):
+            self._make_room(len(tokens) - len(pages))
+            new = tokens[len(pages) :][: PREFILL_TOKENS - (plan.size - self._decoding)]
+            pages = np.append(pages, self._table.add(_last(pages), new))
+            plan.feed(Piece(new, pages))
+        elif pages[-1] not in plan.places:  # its keys are cached, but its logits are not
+            plan.feed(Piece(tokens[-1:], pages))
+        self._pages[request] = pages
+
+    def _lacking(self) -> int:
+        return sum(len(request.tokens) - len(pages) for request, pages in self._pages.items())
+
+    def _make_room(self, count: int) -> None:
+        """Grows rather than evict, until the cache is as large as a full batch or as its share."""
+        table = self._table
+        if count <= table.free:
+            return
+        kept = min(table.cached, self._max_batch * self._longest, self._most_cached)
+        most = self.budget
+        if table.held + count > most:  # a lone request, after the budget was lowered
+            most = table.held + count + _LONE_GROWTH
+        if (needed := min(table.held + count + kept, most)) > table.size:
+            # After `free`, it goes straight back to the size that it had.
+            roomy = max(needed, int(GROWTH * table.size), table.size + LEAST_GROWTH, self.tokens)
+            self.tokens = min(roomy, most)
+            self._passes.grow(self.tokens)
+            table.grow(self.tokens)
+
+
+def _last(pages: PageList) -> int:
+    return int(pages[-1]) if len(pages) else SPARE

@@ -1,0 +1,75 @@
+"""The batch for models whose attention the engine cannot replace."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Cache, PreTrainedModel
+
+from rollstream.engines.local.batch import HEADROOM, Logits
+from rollstream.engines.local.request import Request
+from rollstream.engines.local.routes import RouteNotes, taking
+from rollstream.engines.local.upload import upload
+from rollstream.model.architecture import vision_of
+
+
+class PlainBatch:
+    """One stock forward pass for each request: slow, and right for any architecture."""
+
+    def __init__(
+        self, model: PreTrainedModel, budget: int, notes: RouteNotes | None = None
+    ) -> None:
+        self.requests: list[Request] = []
+        self.budget = budget
+        self._model, self._notes, self._vision = model, notes, vision_of(model)
+        self._caches: dict[Request, Cache | None] = {}
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(request.tokens) for request in self.requests)
+
+    def leave(self, request: Request) -> None:
+        self.requests.remove(request)
+        del self._caches[request]
+
+    def overflows(self) -> bool:
+        return self.tokens > self.budget
+
+    def join(self, request: Request) -> bool:
+        room = self.budget - self.tokens - HEADROOM * len(self.requests)
+        if self.requests and len(request.tokens) > room:
+            return False
+        self.requests.append(request)
+        self._caches[request] = None
+        return True
+
+    def forward(self) -> Logits:
+        logits = torch.stack([self._next_logits(request) for request in self.requests])
+        return logits, [(request, row) for row, request in enumerate(self.requests)]
+
+    def clear(self) -> None:
+        self.requests, self._caches = [], {}
+
+    def free(self) -> None:
+        self.clear()
+
+    def _next_logits(self, request: Request) -> torch.Tensor:
+        cache = self._caches[request]
+        unseen = request.tokens if cache is None else request.tokens[-1:]
+        tokens = upload(unseen.astype(np.int64), self._model.device)
+        inputs: dict[str, Any] = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
+        if self._vision and cache is None:
+            inputs |= self._vision.inputs(self._model, tokens[None], [request.sampling.images])
+        base: Any = self._model.base_model
+        # Qwen's models keep on themselves by how much a prompt's images shift later positions.
+        if shifts := hasattr(base, "rope_deltas"):
+            base.rope_deltas = None if cache is None else request.position_shift
+        with taking(self._notes):
+            output = self._model(input_ids=tokens[None], **inputs)
+        request.position_shift = base.rope_deltas if shifts else None
+        if self._notes:
+            request.routes = self._notes.of_last_pass()
+        # A model that keeps its state under another name is given all the tokens every time.
+        self._caches[request] = output.get("past_key_values")
+        logits: torch.Tensor = output.logits[0, -1]
+        return logits

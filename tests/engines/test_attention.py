@@ -1,0 +1,49 @@
+"""Attention over tiles, against the plain formula in float64."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from rollstream.engines.local import decode_attention
+from rollstream.engines.local.tiles import Tiles
+from rollstream.engines.local.upload import upload_together
+
+HEADS, GROUP, WIDTH = 2, 3, 16
+
+
+def largest_error(device, dtype, window, bias):
+    random = np.random.default_rng(0)
+    pages = random.permutation(np.arange(1, 600))
+    own = np.split(pages[70:], [1, 2, 12, 13, 40, 41, 44, 50, 58, 66, 200])
+    contexts = [np.append(pages[: 70 if n < 10 else 0], each) for n, each in enumerate(own)]
+    keys, values = torch.tensor(random.normal(size=(2, 600, HEADS, WIDTH)))
+    query = torch.tensor(random.normal(size=(len(contexts) + 1, HEADS * GROUP, WIDTH)))
+    query, keys, values = (query + bias).to(dtype), (keys + bias).to(dtype), values.to(dtype)
+    query[..., 1:] -= bias  # one feature is large in both, and the scores differ by tens
+    sets = [each.padded(each.size + 3, len(query)) for each in Tiles.of(contexts, 8).shared()]
+    attention = decode_attention.DecodeAttention(
+        SimpleNamespace(heads=HEADS, width=WIDTH), [upload_together(each, device) for each in sets]
+    )
+    ours = attention(*(each.to(device) for each in (query, keys, values)), 0.25, window).cpu()
+    assert not ours[-1].any()  # a spare row
+    errors = []
+    for row, context in enumerate(contexts):
+        seen = context[-(window or 0) :]
+        k, v = (each[seen].double().repeat_interleave(GROUP, 1) for each in (keys, values))
+        shares = (torch.einsum("hd,khd->hk", query[row].double(), k) / 4).softmax(-1)
+        errors.append((ours[row] - torch.einsum("hk,khd->hd", shares, v)).abs().max().item())
+    return np.max(errors)
+
+
+@pytest.mark.parametrize("window", [None, 21])
+@pytest.mark.parametrize("size", [1, 2**20])
+def test_tiles_add_up_to_plain_attention(window, size, monkeypatch):
+    monkeypatch.setattr(decode_attention, "slice_size", lambda _: size)
+    assert largest_error(torch.device("cpu"), torch.float32, window, bias=0) < 1e-5
+
+
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, 30), (torch.float16, 300)])
+def test_large_scores_cost_no_more_than_the_results_rounding(dtype, bias):
+    assert largest_error(torch.device("cpu"), dtype, None, bias) < 4 * torch.finfo(dtype).eps + 4e-3
