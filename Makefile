@@ -6,19 +6,32 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt \
 	--compile-bytecode
 
+# $(call pytest,TIER,FLAGS) runs a tier's tests, and then its `gpu` ones in a process of their own,
+# since the stand-in device changes torch for good. pytest ends with 5 if it selects nothing, which
+# only one of the two may do. A choice of markers in ARGS takes the place of both.
+ifeq ($(filter -m%,$(ARGS)),)
+pytest = $(BIN)/pytest $(2) -m "$(1) and not gpu" $(ARGS); first=$$?; \
+	case $$first in 2|4) exit $$first;; esac; \
+	$(BIN)/pytest $(2) -m "gpu and $(1)" $(ARGS); \
+	case $$first$$? in 00|05|50) ;; *) exit 1;; esac
+else
+pytest = $(BIN)/pytest $(2) $(ARGS)
+endif
+
 .PHONY: run test test-slow lint docs bench constraints kafka tools test-image gpu-bundle
 
 run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
 
 test: lint kafka tools
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(call pytest,not slow,-n $(WORKERS) --dist loadfile --no-loadscope-reorder)
 
 test-slow: .venv/dev.installed kafka tools
 	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \
 		fetch_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
 	-npm install --silent --prefix examples/kafka
-	$(BIN)/pytest -m slow $(ARGS)
+	-$(BIN)/python -m tests.support.oldest_torch
+	$(call pytest,slow)
 
 # As root, with debootstrap: the Dockerfile's own steps in a bare Debian, with no Docker engine.
 test-image: .venv/dev.installed kafka
