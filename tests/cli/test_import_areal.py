@@ -194,6 +194,8 @@ def test_areals_defaults_replace_ours(run):
             "train_dataset.type=dpo actor.loss_type=ipo actor.beta=0.3",
             {"algorithm": "ipo", "loss.beta": 0.3},
         ),
+        ("actor.dtype=float16", {"model.dtype": "float16"}),
+        ("actor.dtype=fp16", {"model.dtype": "float16"}),
         (
             "actor.eps_clip=${gconfig.top_p} seed=${..cluster.n_nodes}",
             {"loss.eps_clip": 1, "run.seed": 2},

@@ -14,6 +14,7 @@ _OPTIMIZER = {
     "train.min_lr_ratio": "min_lr_ratio",
     "train.warmup": "warmup_steps_proportion",
 }
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _MEGATRON_LAYERS = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
     "linear_proj": ["o_proj"],
@@ -77,13 +78,11 @@ def _model(draft: Draft) -> None:
     config, path = draft.config, draft.carry("model.path", "actor.path")
     if config["tokenizer_path"] not in ("", path):
         draft.lost["tokenizer_path"] = "the tokenizer is always the model's own"
-    dtype = {"bf16": "bfloat16", "fp32": "float32"}.get(
-        config["actor.dtype"], config["actor.dtype"]
-    )
-    if dtype in ("bfloat16", "float32"):
+    dtype = _DTYPES.get(config["actor.dtype"], config["actor.dtype"])
+    if dtype in _DTYPES.values():
         draft.settings["model.dtype"] = dtype
     else:
-        draft.lost["actor.dtype"] = "model.dtype is bfloat16 or float32, and is left at auto"
+        draft.lost["actor.dtype"] = "model.dtype has no such type, and is left at auto"
 
 
 def _optimizer(draft: Draft) -> None:
