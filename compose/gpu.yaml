@@ -14,12 +14,19 @@ x-with-cuda: &with-cuda
   deploy: *gpus
 
 services:
+  # It asks the GPUs for their size, and divides each among the containers that have it.
   prepare:
+    <<: *with-cuda
     command: >-
       prepare ${RECIPE:-examples/gsm8k/grpo.yaml} gateway.url=http://gateway:8400
-      model.dtype=bfloat16 train.ranks=2 ${ARGS:-}
+      train.ranks=2 ${ARGS:-}
       rollout.engine=sglang sglang.urls=http://sglang:30000
       kafka.bootstrap=kafka:19092 run.dir=/data/runs/$${run.name}
+    environment:
+      ROLLSTREAM_COMPOSE_GPUS: >-
+        trainer=${TRAINER_GPUS:-0,1} sglang=${SGLANG_GPUS:-0} masker=${MASKER_GPU:-1}
+        evaluator=${EVALUATOR_GPU:-1} rollout=${ROLLOUT_GPU:-1}
+      SGLANG_ARGS: ${SGLANG_ARGS:-}
 
   trainer:
     <<: *with-cuda
@@ -33,20 +40,31 @@ services:
     environment:
       CUDA_VISIBLE_DEVICES: ${MASKER_GPU:-1}
 
+  evaluator:
+    <<: *with-cuda
+    environment:
+      CUDA_VISIBLE_DEVICES: ${EVALUATOR_GPU:-1}
+
+  # Only for a reward model, a judge or a simulated user of its own.
+  rollout:
+    <<: *with-cuda
+    environment:
+      CUDA_VISIBLE_DEVICES: ${ROLLOUT_GPU:-1}
+
   sglang:
     image: lmsysorg/sglang:v1.0.1
     user: 1000:1000 # the owner of the volumes
-    # `prepare` has written the recipe's model and type, and the admin key, to that file.
+    # `prepare` has written the recipe's model, its flags and the admin key, to that file.
     entrypoint:
       - sh
       - -ac
       - >-
         . /data/sglang.env && exec python3 -m sglang.launch_server
-        --model-path "$$MODEL" --dtype "$$DTYPE" "$$@"
+        --model-path "$$MODEL" $$FLAGS "$$@"
       - sglang
     command: >-
       --host 0.0.0.0 --port 30000 --grammar-backend llguidance --incremental-streaming-output
-      ${SGLANG_ARGS:---mem-fraction-static 0.3}
+      ${SGLANG_ARGS:-}
     environment:
       CUDA_VISIBLE_DEVICES: ${SGLANG_GPUS:-0}
       HOME: /tmp # for the kernels that it compiles

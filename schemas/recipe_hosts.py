@@ -67,7 +67,8 @@ class GpuSettings(Section):
     """What one process of each role gets. The trainer's is for one rank."""
 
     trainer: Share | None = None
-    """The share of one GPU's memory for each rank, from 0 to 1. With 0 it runs on the CPU."""
+    """The share of one GPU's memory for each rank, from 0 to 1. With 0 it runs on the CPU.
+    Where processes share a GPU, [the memory plan](memory.md) chooses each share that is unset."""
     sglang: Annotated[float, Field(ge=0, le=64)] | None = None
     """The share for each SGLang server, or a whole number of GPUs, which becomes its
     `--tp-size`."""
@@ -83,13 +84,19 @@ class GpuSettings(Section):
     """The trainer and the local engines on its GPU work one at a time, and each gives up memory
     while it waits. Unset, they do so only if they would not fit together."""
     memory_gb: Annotated[float, Field(gt=0, le=100_000)] | None = None
-    """One GPU's memory, in GB, for [the memory plan](memory.md) of `check`. It counts where the
-    GPUs are not this machine's: under Ray or Slurm, or if it has none."""
+    """One GPU's memory, in GB, for [the memory plan](memory.md). It counts where the
+    GPUs are not this machine's: under Ray or Slurm, or for `check` if it has none."""
+    count: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """How many such GPUs `check` plans for on a machine that has none. Unset, it is as many as the
+    processes can use."""
+    must_fit: bool = True
+    """False only warns of a run that the memory plan expects not to fit its GPUs, and starts it."""
 
     @property
     def shares(self) -> dict[str, float | None]:
         """By role."""
-        return {role: share for role, share in self if role not in ("take_turns", "memory_gb")}
+        roles = ("trainer", "sglang", "rollout", "gateway", "masker", "evaluator")
+        return {role: getattr(self, role) for role in roles}
 
     @field_validator("sglang")
     @classmethod

@@ -1,4 +1,4 @@
-# GRPO on GSM8K with SGLang, on eight GPUs: four train, three sample and one scores.
+# GRPO on GSM8K with SGLang, on eight GPUs: four train and four sample. The masker shares one.
 #
 #   rollstream install sglang
 #   rollstream up examples/gsm8k/eight-gpus.yaml
@@ -23,19 +23,17 @@ rollout:
   workers: 2
   group_size: 8
   max_new_tokens: 1024
-  max_batch: 256
 
 rejection_sampling: # KPop
   metric: binary_kl
   upper: 2
 
 sglang:
-  servers: 3
+  servers: 4
 
 train:
   steps: 200
   groups_per_step: 128
   lr: 5e-6
-  micro_batch_tokens: 4096
   ranks: 4
   zero_stage: 2

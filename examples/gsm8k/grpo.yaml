@@ -3,7 +3,7 @@
 #
 #   rollstream up examples/gsm8k/grpo.yaml data.train=train.jsonl \
 #     model.path=HuggingFaceTB/SmolLM2-135M-Instruct rollout.max_new_tokens=256 \
-#     rollout.max_batch=16 train.groups_per_step=4 train.micro_batch_tokens=2048
+#     rollout.max_batch=16 train.groups_per_step=4
 
 run:
   name: gsm8k-grpo
@@ -26,7 +26,6 @@ rollout:
   group_size: 4
   max_new_tokens: 1024
   temperature: 1.0
-  max_batch: 256
 
 advantage:
   drop_no_signal: false
@@ -56,4 +55,3 @@ train:
   eps: 1e-8
   weight_decay: 0.017
   max_grad_norm: 1.0
-  micro_batch_tokens: 10240

@@ -2,6 +2,8 @@
 #
 #   rollstream install sglang
 #   rollstream up examples/gsm8k/one-gpu.yaml
+#
+# It trains all weights. It is planned with `rollstream check`, and has not been run on a GPU.
 
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct
@@ -20,7 +22,6 @@ rollout:
   engine: sglang
   group_size: 8
   max_new_tokens: 1024
-  max_batch: 256
 
 rejection_sampling: # KPop
   metric: binary_kl
@@ -30,9 +31,7 @@ train:
   steps: 200
   groups_per_step: 32
   lr: 5e-6
-  micro_batch_tokens: 2048
 
-gpus: # each process's share of the GPU's memory
-  trainer: 0.55
-  sglang: 0.3
-  masker: 0.12
+gpus: # for `check` on a machine without a GPU; `up` goes by the real one
+  memory_gb: 80
+  count: 1

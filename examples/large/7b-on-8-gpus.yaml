@@ -1,5 +1,5 @@
-# GRPO on GSM8K for a 7B model, on one machine with eight 80 GB GPUs: four train, three sample and
-# one scores. This layout is planned with `rollstream check`, and has not been run.
+# GRPO on GSM8K for a 7B model, on one machine with eight 80 GB GPUs: four train and four sample.
+# The masker shares one. This layout is planned with `rollstream check`, and has not been run.
 #
 #   rollstream install sglang
 #   rollstream check examples/large/7b-on-8-gpus.yaml
@@ -23,18 +23,16 @@ rollout:
   workers: 2
   group_size: 8
   max_new_tokens: 2048
-  max_batch: 256
 
 sglang:
-  servers: 3
+  servers: 4
 
 gpus:
   memory_gb: 80
+  count: 8
 
 train:
   steps: 200
   groups_per_step: 128
-  micro_batch_tokens: 8192
-  gradient_checkpointing: true
   ranks: 4
   zero_stage: 3

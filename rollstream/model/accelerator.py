@@ -40,10 +40,6 @@ class Kind:
         """A hint that costs nothing. Only torch can tell."""
         return bool(os.environ.get(self.visible) or shutil.which(self.tool))
 
-    @property
-    def count_expression(self) -> str:
-        return f"torch.{self.type}.is_available() * torch.{self.type}.device_count()"
-
     def showing(self, devices: Iterable[str]) -> dict[str, str]:
         """The environment of a process that sees only these."""
         if self.ascending:

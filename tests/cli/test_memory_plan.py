@@ -10,42 +10,34 @@ import pytest
 import torch
 
 from rollstream.cli.checking import check
-from rollstream.cli.checking import layout as layout_check
 from rollstream.cli.checking.layout import faults, skeleton_of
-from rollstream.cli.hosts.gpus import seat_processes
+from rollstream.cli.hosts.gpus import may_have_gpus, seat_processes
+from rollstream.cli.memory.machine import Machine
 from rollstream.cli.memory.need import GB
-from rollstream.cli.memory.plan import Machine, MemoryPlan
+from rollstream.cli.memory.plan import MemoryPlan
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.running import up
 from rollstream.cli.running.launch import process_counts
-from rollstream.model import precision
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import trained_parameters
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from tests.support.architectures import write_model
-from tests.support.large import CONFIGS
 from tests.support.records import recipe
 
 LARGE = Path(__file__).parents[2] / "examples/large"
 SMALL, HUGE = "7b-on-8-gpus", "qwen3-235b-on-80-gpus"
 LAPTOP = Machine(memory=16 * GB)
 SERVER = Machine(memory=1000 * GB, gpu_memory=80 * GB)
+STATED = ["train.micro_batch_tokens=8192", "train.gradient_checkpointing=true"]
 
-
-@pytest.fixture(scope="module", autouse=True)
-def configs(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp("config") for name in CONFIGS}
-    for name, folder in folders.items():
-        CONFIGS[name].save_pretrained(folder)
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (layout_check, precision):
-            patch.setattr(module, "fetch_model", lambda p, weights: folders.get(p, Path(p)))
-        yield
+pytestmark = pytest.mark.usefixtures("shapes")
 
 
 def example(name, *overrides):
-    return load_recipe(LARGE / f"{name}.yaml", overrides)
+    return load_recipe(
+        LARGE / f"{name}.yaml", [*STATED * (name == SMALL), "gpus.count=null", *overrides]
+    )
 
 
 def plan(settings, machine=LAPTOP, gpus=0):
@@ -69,9 +61,9 @@ def advised(settings, warning):
 def test_the_large_examples_fit_their_cards(name, billions, gpus):
     settings = example(name)
     assert round(Sizes.of(skeleton_of(settings.model.path)).parameters / 1e9, 1) == billions
-    assert list(plan(settings).warnings()) == list(faults(settings, settings.train.parallel)) == []
+    assert list(plan(settings).misfits()) == list(faults(settings, settings.train.parallel)) == []
     seats = seat_processes(settings, list(map(str, range(gpus))), list(process_counts(settings)))
-    assert sum(len(seat.gpus) for seat in seats.values()) == gpus
+    assert len({gpu for seat in seats.values() for gpu in seat.gpus}) == gpus
     assert "has not been run" in (LARGE / f"{name}.yaml").read_text()
 
 
@@ -124,35 +116,36 @@ def test_adapters_are_counted_as_peft_makes_them(tiny_model, targets):
 )
 def test_the_advised_layout_fits_and_is_accepted(name, overrides):
     settings = example(name, *overrides)
-    (warning,) = plan(settings).warnings()
+    (warning,) = plan(settings).misfits()
     assert warning.startswith("the trainer needs about")
     better = advised(settings, warning)
-    assert list(plan(better).warnings()) == list(faults(better, better.train.parallel)) == []
+    assert list(plan(better).misfits()) == list(faults(better, better.train.parallel)) == []
     assert better.train.offload == "none"
     assert plan(better).planned["trainer"].size <= 0.8 * better.gpus.memory_gb * GB
 
 
 def test_offload_is_advised_only_to_a_host_with_room():
     settings = example(SMALL, "train.ranks=1")
-    assert "train.offload=optimizer" in next(plan(settings, SERVER, 8).warnings())
-    assert "offload" not in next(plan(settings, Machine(100 * GB, 80 * GB), 8).warnings())
+    assert "train.offload=optimizer" in next(plan(settings, SERVER, 8).misfits())
+    assert "offload" not in next(plan(settings, Machine(100 * GB, 80 * GB), 8).misfits())
 
 
 def test_the_other_roles_get_advice_of_their_own():
-    server, masker = plan(example(HUGE, "gpus.sglang=1", "masker.engine=local")).warnings()
+    server, masker = plan(example(HUGE, "gpus.sglang=1", "masker.engine=local")).misfits()
     assert server.endswith("it fits with gpus.sglang=4")
     assert "masker.engine=sglang" in masker
-    (copies,) = plan(example(HUGE, "sglang.args=--tp 2 --dp-size=4")).warnings()
+    (copies,) = plan(example(HUGE, "sglang.args=--tp 2 --dp-size=4")).misfits()
     assert copies.startswith("SGLang needs")
-    (share,) = plan(example(SMALL, "gpus.masker=0.1")).warnings()
+    (share,) = plan(example(SMALL, "gpus.masker=0.1")).misfits()
     assert "gpus.masker leaves it 8.0 GB" in share
 
 
 def test_roles_that_fit_alone_may_not_fit_together():
     settings = example(SMALL, "rollout.engine=local", "train.ranks=1", "lora.rank=8")
-    assert list(plan(settings, SERVER, 4).warnings()) == []
-    (warning,) = plan(settings, SERVER, 1).warnings()
-    assert "together on GPU 0, which has 80.0 GB" in warning
+    machine = Machine(1000 * GB, 48 * GB)
+    assert list(plan(settings, machine, 4).misfits()) == []
+    (warning,) = plan(settings, machine, 1).misfits()
+    assert "together on GPU 0, which has 48.0 GB" in warning
 
 
 def test_on_a_cpu_all_roles_share_the_host():
@@ -162,7 +155,7 @@ def test_on_a_cpu_all_roles_share_the_host():
 
 def test_a_schedulers_gpus_are_judged_only_with_their_size():
     found = plan(example(HUGE, "scheduler.type=ray", "gpus.memory_gb=null"), SERVER)
-    assert list(found.warnings()) == []
+    assert list(found.misfits()) == []
     assert "set gpus.memory_gb" in list(found.lines())[-1]
 
 
@@ -210,12 +203,17 @@ def test_check_and_up_refuse_a_layout_that_a_model_cannot_take(tiny, overrides, 
     assert not (tiny.parent / "runs").exists()
 
 
-def test_without_a_mesh_the_checks_of_up_import_no_torch(tiny):
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_on_a_cpu_the_checks_of_up_choose_nothing_and_import_no_torch(tiny, device):
     script = """
 import sys, pathlib
 from rollstream.cli.running import up
-recipe = up.load_recipe(pathlib.Path("tiny.yaml"))
-up.read_inputs(recipe), up.Launcher(recipe)
+recipe = up.load_recipe(pathlib.Path("tiny.yaml"), [*sys.argv[1:], "gpus.memory_gb=80"])
+inputs, _ = up.read_inputs(recipe), up.Launcher(recipe)
+up.require_usable_gpus(recipe, ["trainer"])
+assert up.fitted(recipe, inputs, print) is recipe
 sys.exit("torch" in sys.modules)
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    if may_have_gpus(load_recipe(tiny, [setting := f"model.device={device}"])):
+        pytest.skip("needs a machine without a GPU")
+    assert subprocess.run([sys.executable, "-c", script, setting]).returncode == 0

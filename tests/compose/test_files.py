@@ -1,18 +1,24 @@
 """What the compose files promise, read from their expansion by the real `docker-compose`."""
 
 import re
+import shutil
 import subprocess
 import tomllib
+from pathlib import Path
 
 import pytest
 
 from rollstream.cli.arguments import ROLES
+from rollstream.cli.checking.preflight import read_inputs
 from rollstream.cli.compose import sglang
 from rollstream.cli.compose.__main__ import parse
+from rollstream.cli.compose.gpus import assigned_gpus, fitted_to_containers
+from rollstream.cli.memory.machine import Machine
 from rollstream.cli.running.launch import process_counts
 from rollstream.log.jars import KAFKA_VERSION
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.recipe_keys import KEYS
+from tests.cli.conftest import SHAPES
 from tests.compose.dockerfile import ROOT, copy_context, final_image
 from tests.compose.model import GPU, copy_checkout, expand
 
@@ -143,17 +149,46 @@ def test_the_overlay_gives_each_rank_a_gpu_and_a_torch_that_can_use_it(gpu, chec
     assert recipe.rollout.engine == "sglang"
     devices = gpu["trainer"]["environment"]["CUDA_VISIBLE_DEVICES"].split(",")
     assert len(devices) == recipe.train.ranks > 1
-    for name in ("trainer", "masker", "sglang"):
+    ours = ("prepare", "trainer", "masker", "evaluator", "rollout")
+    for name in (*ours, "sglang"):
         assert gpu[name]["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
-    assert {gpu[name]["build"]["args"]["TORCH_BACKEND"] for name in ("trainer", "masker")} == {""}
+    assert {gpu[name]["build"]["args"]["TORCH_BACKEND"] for name in ours} == {""}
 
 
-def test_sglang_gets_the_recipes_model_and_the_followers_key(gpu, checkout, tmp_path, monkeypatch):
+@pytest.fixture
+def prepared(gpu, checkout, chat_model, tmp_path, monkeypatch):
+    """The overlay's recipe with an evaluator, as `prepare` fits it to two GPUs of 80 GB."""
+    model = shutil.copytree(chat_model, tmp_path / "it's a model")
+    SHAPES["Qwen/Qwen2.5-1.5B-Instruct"].save_pretrained(model)
+    (rows := tmp_path / "rows.jsonl").write_text('{"question": "1 + 1?", "answer": "#### 2"}')
+    for name, value in gpu["prepare"]["environment"].items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("ROLLSTREAM_CURRENT_RUN", str(tmp_path / "current"))
-    recipe = recipe_of(gpu, checkout)
-    sglang.describe_server(recipe, tmp_path / "first")
+    monkeypatch.setattr(Machine, "here", lambda _: Machine(1e12, 80e9, gpu_taken=30e9))
+    prepare = commands(gpu)["prepare"]
+    own = [f"model.path={model}", f"data.train={rows}", f"data.eval={rows}", "data.subset=null"]
+    recipe = load_recipe(checkout / prepare["path"], [*prepare["overrides"], *own])
+    return fitted_to_containers(recipe, read_inputs(recipe, trains=False))
+
+
+def test_prepare_divides_the_gpus_that_the_containers_see(gpu, prepared):
+    seen = {name: gpu[name]["environment"]["CUDA_VISIBLE_DEVICES"] for name in assigned_gpus()}
+    assert {name: ",".join(gpus) for name, gpus in assigned_gpus().items()} == seen
+    shares = prepared.gpus
+    assert 0.9 < shares.trainer + max(shares.sglang, shares.masker + shares.evaluator) < 1
+    assert prepared.rollout.max_batch > 64 and prepared.sglang.urls
+
+
+def test_sglang_is_started_for_the_recipes_adapter(prepared, tmp_path):
+    with_lora = override_recipe(prepared, ["lora.rank=8"])
+    sglang.describe_server(with_lora, Path(prepared.model.path))
+    assert re.search("--enable-lora .* --max-lora-rank 8", (tmp_path / "sglang.env").read_text())
+
+
+def test_sglang_gets_the_recipes_model_and_the_followers_key(gpu, prepared, tmp_path):
+    sglang.describe_server(prepared, model := Path(prepared.model.path))
     (key,) = sglang.admin_key().values()
-    sglang.describe_server(recipe, model := tmp_path / "it's a model")
+    sglang.describe_server(prepared, model)
     assert (tmp_path / "sglang.env").stat().st_mode & 0o777 == 0o600
 
     (python := tmp_path / "python3").write_text(
@@ -164,9 +199,13 @@ def test_sglang_gets_the_recipes_model_and_the_followers_key(gpu, checkout, tmp_
     output = subprocess.check_output(
         words + gpu["sglang"]["command"], env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, text=True
     )
-    assert output.replace("\n", "|").startswith(
-        f"{key}|-m|sglang.launch_server|--model-path|{model}|--dtype|bfloat16|--host|0.0.0.0|"
-        "--port|30000|--grammar-backend|llguidance|--incremental-streaming-output|"
+    start, _, end = output.replace("\n", "|").partition("|--max-total-tokens|")
+    assert start == (
+        f"{key}|-m|sglang.launch_server|--model-path|{model}|--dtype|float16|"
+        f"--max-running-requests|{prepared.rollout.max_batch}"
+    )
+    assert end.endswith(
+        "|--host|0.0.0.0|--port|30000|--grammar-backend|llguidance|--incremental-streaming-output|"
     )
 
 

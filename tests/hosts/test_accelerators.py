@@ -11,6 +11,7 @@ import torch
 from rollstream.cli.hosts import gpus
 from rollstream.cli.hosts.gpus import limit_memory, visible_gpus
 from rollstream.cli.hosts.schedulers import Launcher
+from rollstream.cli.hosts.survey import Gpu, Survey
 from rollstream.model import accelerator, flex_attention, sparse_attention
 from rollstream.model.device import memory_of, pick_device
 from rollstream.model.loading import load_model
@@ -42,7 +43,7 @@ def driver(tmp_path, monkeypatch):
 
     def install(tool, kind):
         (tmp_path / tool).touch(0o755)
-        monkeypatch.setattr(gpus, "ask_torch", lambda asked: 4 * (f"torch.{kind}." in asked))
+        monkeypatch.setattr(gpus, "survey", lambda: Survey(type=kind, gpus=[Gpu()] * 4))
 
     return install
 
@@ -60,7 +61,7 @@ def test_processes_are_placed_by_the_makers_own_variable(driver, tool, kind, var
     driver(tool, kind)
     settings = recipe(**TASKS, train={"ranks": 2})
     assert visible(settings, "trainer") == [{variable: "0,1"}] * 2
-    assert visible(settings, "masker", 0) == [{variable: "3"}]
+    assert visible(settings, "masker", 0) == [{variable: "2"}]
     for device, count in ((kind, 4), (f"{kind}:1", 0), ("cuda", 0), ("cpu", 0)):
         assert len(visible_gpus(recipe(model={"path": "m", "device": device}))) == count
 

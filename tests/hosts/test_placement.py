@@ -2,8 +2,10 @@
 
 import json
 import os
+import subprocess
 import sys
 from collections import Counter
+from itertools import combinations_with_replacement, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,15 +14,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollstream.cli.checking import layout
 from rollstream.cli.hosts import gpus
 from rollstream.cli.hosts.gpus import describe, limit_memory, seat_processes, visible_gpus
 from rollstream.cli.hosts.schedulers import Launcher
+from rollstream.cli.hosts.survey import Gpu, Survey
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running import sglang_role
 from rollstream.cli.running.launch import place_node, process_counts
 from rollstream.log.control import portable
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_file import load_recipe
+from tests.support.large import CONFIGS
 from tests.support.records import recipe
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -52,11 +57,11 @@ def test_the_shipped_recipes_fit_their_machines():
     one, eight = (
         load_recipe(EXAMPLES / f"gsm8k/{name}.yaml") for name in ("one-gpu", "eight-gpus")
     )
-    assert describe(seats(one, 1)) == ["GPU 0: trainer (55%), sglang (30%), masker (12%)"]
+    assert describe(seats(one, 1)) == ["GPU 0: trainer (33%), sglang (33%), masker (33%)"]
     assert describe(seats(eight, 8)) == [
         *(f"GPU {n}: trainer {n}" for n in range(4)),
         *(f"GPU {4 + n}: sglang {n}" for n in range(3)),
-        "GPU 7: masker",
+        "GPU 7: sglang 3 (50%), masker (50%)",
     ]
     with pytest.raises(InputError, match=r"the 2 visible GPU\(s\) have no room for rank 2"):
         seats(eight, 2)
@@ -64,9 +69,35 @@ def test_the_shipped_recipes_fit_their_machines():
 
 def test_without_settings_processes_spread_out_and_then_share():
     settings = recipe(**TASKS)
-    assert describe(seats(settings, 4)) == ["GPU 0: trainer", "GPU 1: rollout", "GPU 2: masker"]
-    assert describe(seats(settings, 2)) == ["GPU 0: trainer", "GPU 1: rollout (50%), masker (50%)"]
+    for count in (2, 4):
+        found = describe(seats(settings, count))
+        assert found == ["GPU 0: trainer", "GPU 1: rollout (50%), masker (50%)"]
     assert seats(settings, 0) == {}
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [{"masker": {"spot_check": False}}, {"loss": {"kl_weight": 0.1}}, {"gpus": {"rollout": 1}}],
+    ids=["scores all", "has a reference", "finds no room"],
+)
+def test_a_masker_gets_a_gpu_only_if_it_has_the_work_or_no_other_place(sections):
+    whole = {"gpus": {"trainer": 1} | sections.get("gpus", {})}
+    assert "GPU 2: masker" in describe(seats(recipe(**TASKS, **sections | whole), 4))
+
+
+def test_the_plans_shares_move_no_process():
+    chosen = recipe(**TASKS).with_choices({"gpus.rollout": 0.8, "gpus.masker": 0.1})
+    assert describe(seats(chosen, 4)) == ["GPU 0: trainer", "GPU 1: rollout (80%), masker (10%)"]
+
+
+def test_stated_shares_overlap_only_in_turns():
+    wishes = {"trainer": 0.8, "rollout": 0.7, "masker": 0.15}
+    in_turns = recipe(**TASKS, gpus=wishes | {"take_turns": True})
+    assert describe(seats(in_turns, 1)) == ["GPU 0: trainer (80%), rollout (70%), masker (15%)"]
+    assert seats(in_turns, 2)["rollout", 0].gpus == ("1",)
+    for refused in (wishes, wishes | {"take_turns": True, "masker": 0.25}):
+        with pytest.raises(InputError, match="no room"):
+            seats(recipe(**TASKS, gpus=refused), 1)
 
 
 shares = st.sampled_from([None, 0, 0.1, 0.25, 0.5, 0.7, 1])
@@ -92,7 +123,7 @@ def test_no_gpu_is_overbooked_or_has_two_ranks(trainer, sglang, masker, ranks, s
 
 def test_each_process_sees_its_own_gpus_among_the_visible_ones(monkeypatch, sglang_installed):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3,GPU-ab,-1")
-    monkeypatch.setattr(gpus, "ask_torch", lambda _: 3)
+    monkeypatch.setattr(gpus, "survey", lambda: Survey(type="cuda", gpus=[Gpu()] * 3))
     settings = recipe(**TASKS, rollout={"engine": "sglang"}, train={"ranks": 2})
     ranks = [given["env"] for _, given in started(settings, "trainer")]
     assert [(e["CUDA_VISIBLE_DEVICES"], e["LOCAL_RANK"]) for e in ranks] == [
@@ -108,7 +139,7 @@ def test_each_process_sees_its_own_gpus_among_the_visible_ones(monkeypatch, sgla
 def test_a_gpu_that_torch_cannot_use_is_not_placed(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
     assert Launcher(recipe(train={"ranks": 2})).placement() == []
-    assert gpus.ask_torch("torch.cuda.is_available() * torch.cuda.device_count()") == 0
+    assert gpus.survey().gpus == [] and gpus.survey().torch == torch.__version__
 
 
 def test_a_stated_share_caps_torchs_allocator(monkeypatch):
@@ -119,39 +150,74 @@ def test_a_stated_share_caps_torchs_allocator(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_process_cannot_allocate_past_its_share():
-    import subprocess
-
+def test_a_process_cannot_allocate_past_its_share(gpu):
     code = """
 from rollstream.cli.hosts.gpus import limit_memory
 from tests.support.records import recipe
-limit_memory("masker", recipe(gpus={"masker": 0.05}))
+limit_memory("masker", recipe(gpus={"masker": 0.01}))
 import torch
-torch.empty(torch.cuda.mem_get_info()[1] // 10, dtype=torch.uint8, device="cuda")
+from rollstream.model.device import memory_of, pick_device
+device = pick_device("auto")
+for part in (200, 50):
+    torch.empty(memory_of(device) // part, dtype=torch.uint8, device=device)
+    print("holds", part)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "OutOfMemoryError" in result.stderr
+    assert result.stdout == "holds 200\n" and "OutOfMemoryError" in result.stderr
+
+
+@pytest.fixture
+def server_flags(monkeypatch, sglang_installed, tmp_path):
+    """Of a server for a 7B model on GPUs of 80 GB."""
+    CONFIGS["Qwen/Qwen2.5-7B-Instruct"].save_pretrained(tmp_path)
+    monkeypatch.setattr(layout, "fetch_model", lambda path, weights: Path(path))
+    monkeypatch.setattr(sglang_role, "pick_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(sglang_role, "memory_of", lambda _: 80e9)
+
+    def flags(share, args=""):
+        model = {"path": str(tmp_path), "dtype": "float16"}
+        settings = recipe(model=model, gpus={"sglang": share}, sglang={"args": args})
+        return sglang_role.server_command(settings, tmp_path, "10.0.0.1", 1, tmp_path)[0]
+
+    return flags
 
 
 @pytest.mark.parametrize(
     ("share", "args", "end"),
     [
-        (0.4, "", "--mem-fraction-static 0.68 --incremental-streaming-output"),
-        (
-            2,
-            "--chunked-prefill-size 8",
-            "--tp-size 2 --incremental-streaming-output --chunked-prefill-size 8",
-        ),
-        (2, "--dp-size=2", "warning --incremental-streaming-output --dp-size=2"),
+        (0.4, "--mem-fraction-static=0.5", "warning --incremental-streaming-output"),
+        (2, "--chunked-prefill-size 8", "--tp-size 2 --incremental-streaming-output"),
+        (2, "--dp-size=2", "warning --incremental-streaming-output"),
     ],
 )
-def test_a_server_is_told_its_gpus(monkeypatch, sglang_installed, tmp_path, share, args, end):
-    monkeypatch.setattr(sglang_role, "pick_device", lambda _: torch.device("cuda", 0))
-    monkeypatch.setattr(sglang_role, "free_share", lambda: 0.5)
-    settings = recipe(gpus={"sglang": share}, sglang={"args": args})
-    command, _ = sglang_role.server_command(settings, tmp_path, "10.0.0.1", 1, tmp_path)
-    assert " ".join(command).endswith(end)
-    assert "bfloat16" in command
+def test_a_server_is_told_its_gpus(server_flags, share, args, end):
+    command = " ".join(server_flags(share, args))
+    assert command.endswith(f"{end} {args}") and "--dtype float16" in command
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5, 0.9])
+def test_a_servers_cache_is_the_same_whenever_the_others_allocate(server_flags, share):
+    flags = dict(pairwise(server_flags(share)))
+    tokens, fraction = int(flags["--max-total-tokens"]), float(flags["--mem-fraction-static"])
+    weights, token, others = 2 * 7.6156e9, 2 * 2 * 28 * 4 * 128, (1 - share) * 80e9
+    assert weights + tokens * token == pytest.approx(0.85 * share * 80e9, rel=1e-3)
+    for before, after in combinations_with_replacement((0, others / 2, others), 2):
+        # As SGLang sizes it, from the free memory before and after it loads the weights.
+        profiled = (80e9 - after - weights) - (80e9 - before) * (1 - fraction)
+        assert profiled >= tokens * token
+
+
+def test_a_share_too_small_for_the_weights_is_refused(server_flags):
+    with pytest.raises(InputError, match=r"gpus\.sglang leaves the server 8\.0 GB"):
+        server_flags(0.1)
+
+
+def test_without_a_plan_an_engine_is_held_to_an_even_share(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(gpus, "survey", lambda: Survey(type="cuda", gpus=[Gpu()]))
+    settings = recipe(**TASKS, masker={"score": False})
+    assert started(settings, "rollout", 0)[0][0][-1] == "gpus.rollout=0.5"
+    assert started(settings.with_choices({"gpus.rollout": 0.2}), "rollout", 0)[0][0][-1] == "/run"
 
 
 def test_slurm_is_asked_for_whole_gpus_and_shown_no_secret(monkeypatch, sglang_installed):

@@ -4,26 +4,23 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rollstream.cli.checking.agents import describe_agents
 from rollstream.cli.checking.cluster import check_cluster
+from rollstream.cli.checking.drivers import require_usable_gpus
 from rollstream.cli.checking.examples import describe_rows
 from rollstream.cli.checking.preflight import Inputs, check_user_code, model_paths, read_inputs
+from rollstream.cli.checking.prompts import Prompts
 from rollstream.cli.checking.synthesis import check_synthesis, describe_synthesis
-from rollstream.cli.hosts.schedulers import Launcher, local_seats
+from rollstream.cli.hosts.schedulers import Launcher, local_roles
+from rollstream.cli.memory.fitting import fit, longest_rollout
+from rollstream.cli.memory.machine import Machine
 from rollstream.cli.running.launch import process_counts
 from rollstream.cli.terminal import clip, note, say
-from rollstream.data import evaluation_tasks, prompt_messages
-from rollstream.data.images import images_of, with_markers
-from rollstream.images.vision import vision_for
+from rollstream.data import evaluation_tasks
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import NO_LAG_LIMIT, Recipe
 from rollstream.schemas.recipe_algorithm import RejectionSampling
 from rollstream.schemas.recipe_file import load_recipe
-from rollstream.schemas.user_input import one_line
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
 
@@ -50,11 +47,17 @@ def _check_training(recipe: Recipe) -> None:
     for model in model_paths(recipe):
         if Path(model).is_dir():
             fetch_model(model)
+    require_usable_gpus(recipe, local_roles(recipe))
     device = _device(recipe)
     prompts, longest = _prompts(recipe, inputs)
     _show((_plan(recipe, inputs) | device | prompts).items())
-    _show_memory(recipe, _longest_rollout(recipe, inputs, longest))
-    _show(("placement", line) for line in Launcher(recipe).placement())
+    found = fit(recipe, longest_rollout(recipe, inputs, longest), Machine.here(recipe))
+    _show(("memory", line) for line in found.lines)
+    _show([("chosen", found.chosen)] if found.chosen else [])
+    for warning in found.warnings:
+        note(f"warning: {warning}")
+    found.require_room()
+    _show(("placement", line) for line in Launcher(found.recipe).placement())
 
 
 def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
@@ -145,32 +148,6 @@ def _device(recipe: Recipe) -> dict[str, str]:
     return {"device": f"{device.type}, in {dtype}"}
 
 
-def _show_memory(recipe: Recipe, length: int) -> None:
-    from rollstream.cli.memory.plan import Machine, MemoryPlan
-
-    seats = local_seats(recipe)
-    try:
-        plan = MemoryPlan(recipe, length, Machine.here(recipe), seats)
-        lines, warnings = list(plan.lines()), list(plan.warnings())
-    except Exception as error:  # an estimate refuses nothing, and configs differ in many ways
-        lines, warnings = [f"not planned: {one_line(str(error), 300)}"], []
-    else:
-        lines.insert(0, f"estimated for rollouts of up to {length:,} tokens")
-    _show(("memory", line) for line in lines)
-    for warning in warnings:
-        note(f"warning: {warning}")
-
-
-def _longest_rollout(recipe: Recipe, inputs: Inputs, prompt: int) -> int:
-    """Where the recipe does not bound it, it is taken to fill a pass."""
-    length = prompt + recipe.rollout.max_new_tokens
-    if recipe.offline:
-        length = recipe.data.max_tokens or recipe.train.micro_batch_tokens
-    elif recipe.gateway or not prompt:
-        length = max(length, recipe.train.micro_batch_tokens)
-    return min(length, inputs.facts.context_length)
-
-
 def _describe_masks(settings: RejectionSampling | None) -> str:
     if settings is None:
         return "none"
@@ -190,29 +167,21 @@ def _prompts(recipe: Recipe, inputs: Inputs) -> tuple[dict[str, str], int]:
     if recipe.offline:
         sets = {"training": inputs.tasks, "held-out": evaluation_tasks(recipe)}
         return describe_rows(recipe, inputs.model, {k: rows for k, rows in sets.items() if rows}), 0
-    from rollstream.text.chat import Chat
-
-    vision, context = vision_for(recipe, inputs.model), inputs.facts.context_length
-    chat = Chat(inputs.model, recipe.model, vision=vision)
-
-    def tokens_of(task: Task) -> NDArray[np.int32]:
-        messages = prompt_messages(task, recipe.data)
-        if vision:
-            messages = with_markers(messages, [*map(vision.admit, images_of(task, vision.shelf))])
-        return chat.prompt_tokens(messages)
-
+    prompts, context = Prompts(recipe, inputs), inputs.facts.context_length
     held_out = evaluation_tasks(recipe)
     if recipe.agent or not (tasks := inputs.tasks or held_out):
-        return {"template": clip(chat.render([{"role": "user", "content": "Hello"}]), 400)}, 0
+        return {
+            "template": clip(prompts.chat.render([{"role": "user", "content": "Hello"}]), 400)
+        }, 0
     longest = 0
     for task in chain(inputs.tasks, held_out):
         try:
-            length = len(tokens_of(task))
+            length = len(prompts.tokens_of(task))
         except InputError as error:
             raise InputError(f"{task.source}: {error}") from error
         if length >= context:
             raise InputError(f"{task.source}: {length:,} tokens fill the context of {context:,}")
         longest = max(longest, length)
-    first = tokens_of(tasks[0])
+    first = prompts.tokens_of(tasks[0])
     text = clip(Decoder(inputs.model).decode(first), 400)
     return {"prompts": f"up to {longest:,} tokens; the first is: {text}"}, longest

@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from rollstream.algorithms.advantages import has_signal
+from rollstream.cli.checking.drivers import require_usable_gpus
 from rollstream.cli.checking.preflight import read_inputs
 from rollstream.cli.terminal import note, say
 from rollstream.cli.watching.render import spoken
@@ -31,6 +32,7 @@ def command(path: Path, overrides: list[str], groups: int) -> None:
         raise InputError("there is nothing to try: the recipe has no data.train")
     if recipe.agent and recipe.agent.remote:
         raise InputError("a remote agent comes to a run that is up: `try` has none to start")
+    require_usable_gpus(recipe, ["evaluator"])  # which samples as this does
     if recipe.rollout.engine == "sglang":
         note("`try` starts no server, so it samples with the local engine")
     # The tasks of the run's own first tickets.

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rollstream.cli.checking.preflight import Inputs, check_user_code, model_paths, read_inputs
 from rollstream.cli.compose.current import cluster_of, current_folder, make_current, open_log
+from rollstream.cli.compose.gpus import fitted_to_containers
 from rollstream.cli.compose.sglang import describe_server
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
@@ -26,6 +27,7 @@ def command(path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(path, overrides)
     inputs = read_inputs(recipe)
     check_user_code(recipe)
+    recipe = fitted_to_containers(recipe, inputs)
     say(f"getting the model {recipe.model.path}")
     for model in model_paths(recipe):
         fetch_model(model)

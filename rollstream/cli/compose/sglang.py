@@ -6,6 +6,8 @@ import shlex
 from pathlib import Path
 
 from rollstream.cli.compose.current import link
+from rollstream.cli.compose.gpus import assigned_gpus, with_the_server
+from rollstream.cli.memory.machine import Machine
 from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE
 from rollstream.schemas.recipe import Recipe
 
@@ -13,8 +15,7 @@ from rollstream.schemas.recipe import Recipe
 def describe_server(recipe: Recipe, model: Path) -> None:
     # A server that is still running has the old key.
     key = admin_key() if _file().exists() else {ADMIN_KEY_VARIABLE: secrets.token_hex(32)}
-    dtype = "bfloat16" if recipe.model.dtype == "auto" else recipe.model.dtype
-    values = {"MODEL": str(model), "DTYPE": dtype} | key
+    values = {"MODEL": str(model), "FLAGS": " ".join(_flags(recipe, model))} | key
     draft = _file().with_suffix(".draft")
     draft.touch(0o600)
     draft.write_text("".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items()))
@@ -25,6 +26,28 @@ def admin_key() -> dict[str, str]:
     """As a variable for the follower."""
     values = dict(line.split("=", 1) for line in shlex.split(_file().read_text()))
     return {ADMIN_KEY_VARIABLE: values[ADMIN_KEY_VARIABLE]}
+
+
+def _flags(recipe: Recipe, model: Path) -> list[str]:
+    """None of them has a space, since the container's shell splits them."""
+    from rollstream.cli.checking.layout import skeleton_of  # torch takes seconds to import
+    from rollstream.cli.memory.roles import ways_of
+    from rollstream.cli.memory.sizes import Sizes
+    from rollstream.cli.running.sglang_memory import memory_flags
+    from rollstream.engines.sglang.lora import server_flags
+    from rollstream.model.precision import choose_dtype
+
+    recipe, dtype = with_the_server(recipe), choose_dtype(recipe, on_cpu=False)
+    flags: dict[str, object] = {
+        "--dtype": str(dtype).removeprefix("torch."),
+        "--max-running-requests": recipe.rollout.max_batch,
+    }
+    if memory := Machine.here(recipe).gpu_memory:
+        sizes = Sizes.of(skeleton_of(str(model)), recipe.lora)
+        ways = ways_of(recipe, len(assigned_gpus().get("sglang", [])))
+        flags |= memory_flags(recipe, sizes, dtype.itemsize, memory, ways)
+    words = [str(word) for pair in flags.items() for word in pair]
+    return words + server_flags(recipe, model, dtype, on_cpu=False)
 
 
 def _file() -> Path:

@@ -1,13 +1,13 @@
 """Which of this machine's GPUs each process gets."""
 
 import os
-import subprocess
-import sys
+from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
 
+from rollstream.cli.hosts.survey import survey
 from rollstream.cli.running.launch import process_counts
-from rollstream.model.accelerator import hold_to_share, kind_for
+from rollstream.model.accelerator import has_a_driver, hold_to_share, kind_for
+from rollstream.model.nvidia import has_device_file
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
@@ -15,6 +15,9 @@ Process = tuple[str, int]
 """A role, and the number of its process or rank."""
 
 _ROUNDING = 1e-6
+_LEAST_SHARE = 0.01
+_HIDING = ("", "-1", "NoDevFiles")
+"""Lists of visible devices that mean none. The last is Slurm's."""
 
 
 @dataclass(frozen=True)
@@ -24,89 +27,143 @@ class Seat:
     """Of each one's memory."""
 
 
+def may_have_gpus(recipe: Recipe) -> bool:
+    """Whether torch is worth asking, which takes seconds."""
+    kind = kind_for(recipe.model.device)
+    if recipe.model.device == "cpu" or os.environ.get(kind.visible) in _HIDING:
+        return False
+    return recipe.model.device != "auto" or kind.is_present or has_a_driver() or has_device_file()
+
+
+def own_index(recipe: Recipe) -> int | None:
+    """Of the one device that the recipe names for everything, if it does."""
+    index = recipe.model.device.partition(":")[2]
+    return int(index) if index.isdecimal() else None
+
+
 def visible_gpus(recipe: Recipe) -> list[str]:
     """Those that torch can use. None are placed if the recipe names one device for everything."""
     kind = kind_for(recipe.model.device)
-    if recipe.model.device not in ("auto", kind.type) or not kind.is_present:
+    is_placed = recipe.model.device in ("auto", kind.type) and kind.is_present
+    if not (is_placed and may_have_gpus(recipe)) or (found := survey()).type != kind.type:
         return []
-    listed = os.environ.get(kind.visible)
-    count = int(ask_torch(kind.count_expression) or 0) if listed != "" else 0
+    listed, count = os.environ.get(kind.visible), len(found.gpus)
     names = [name.strip() for name in listed.split(",")] if listed else map(str, range(count))
     return list(names)[:count]
 
 
-def free_share() -> float:
-    """Of the first visible GPU's memory."""
-    return ask_torch("(memory := torch.get_device_module().mem_get_info())[0] / memory[1]") or 1
-
-
-@cache
-def ask_torch(expression: str) -> float | None:
-    """In a process of its own, so that this one keeps neither torch nor a device's context."""
-    command = [sys.executable, "-P", "-c", f"import torch; print({expression})"]
-    try:
-        return float(subprocess.run(command, capture_output=True, timeout=300).stdout.split()[-1])
-    except (subprocess.SubprocessError, ValueError, IndexError):
-        return None
-
-
 def holds_a_model(role: str, recipe: Recipe) -> bool:
-    own_engine = recipe.rollout.engine != "sglang"
     speaks = any(each.path for each in recipe.speakers.values())
-    samples = own_engine and not (recipe.agent or recipe.offline)
-    return {
+    return engine_of(role, recipe) is not None or {
         "trainer": True,
-        "sglang": not recipe.sglang.urls,
-        "rollout": samples or recipe.reward.model is not None or speaks,
-        "gateway": own_engine,
+        "rollout": recipe.reward.model is not None or speaks,
         "masker": bool(recipe.masker_models),
         "evaluator": True,
     }.get(role, False)
 
 
+def engine_of(role: str, recipe: Recipe) -> str | None:
+    """What samples from the policy in that role's process, as `rollout.engine` would name it."""
+    engine = recipe.rollout.engine
+    own = None if engine == "sglang" or recipe.offline else engine
+    return {
+        "sglang": None if recipe.sglang.urls else "sglang",
+        "rollout": None if recipe.agent else own,
+        "gateway": own,
+        "evaluator": "local" if engine == "sglang" else own,
+    }.get(role)
+
+
+def can_take_turns(role: str, recipe: Recipe) -> bool:
+    return role == "trainer" or engine_of(role, recipe) == "local"
+
+
+def only_spot_checks(recipe: Recipe) -> bool:
+    """Whether the masker has too little to do for a GPU of its own."""
+    has_frozen_models = len(recipe.masker_models) > recipe.masker_holds_policy
+    return recipe.masker.spot_check and not has_frozen_models
+
+
 def seat_processes(recipe: Recipe, gpus: list[str], roles: list[str]) -> dict[Process, Seat]:
-    """Stated shares go first, largest first. The rest spread out, and split what is left."""
-    counts = process_counts(recipe)
+    """Stated shares go first, largest first. The rest spread out, and split what is left.
+
+    A masker that only spot checks comes last, and joins another process. The memory plan's shares
+    move no process, but for a masker that it gives a whole GPU.
+    """
+    counts, stated = process_counts(recipe), recipe.as_stated.gpus
     wishes: dict[Process, float | None] = {
         (role, index): share
-        for role, share in recipe.gpus.shares.items()
+        for role, share in stated.shares.items()
         if gpus and role in roles and holds_a_model(role, recipe)
         for index in range(counts[role])
     }
-    free = dict.fromkeys(gpus, 1.0)
-    chosen: dict[Process, tuple[str, ...]] = {}
-
-    def with_room(role: str, share: float) -> list[str]:
-        # Collective libraries refuse two ranks on one GPU.
-        ranks = {gpu for (other, _), own in chosen.items() if other == "trainer" for gpu in own}
-        taken = ranks if role == "trainer" else set()
-        return [gpu for gpu in gpus if free[gpu] >= share - _ROUNDING and gpu not in taken]
-
-    stated = {process: share for process, share in wishes.items() if share is not None}
-    for process, share in sorted(stated.items(), key=lambda item: -item[1]):
-        count = int(share) if share >= 1 else int(share > 0)
-        chosen[process] = tuple(with_room(process[0], min(share, 1))[:count])
-        if len(chosen[process]) < count:
-            raise _no_room(process, gpus)
-        for gpu in chosen[process]:
-            free[gpu] -= min(share, 1)
-    guests = dict.fromkeys(gpus, 0)
-    for process in (each for each in wishes if each not in stated):
-        if not (options := with_room(process[0], 0.01)):
-            raise _no_room(process, gpus)
-        # Of equals the first that is empty, or else the last, away from the trainer.
-        roomiest = max(free[gpu] / (guests[gpu] + 1) for gpu in options)
-        equals = [gpu for gpu in options if free[gpu] / (guests[gpu] + 1) == roomiest]
-        gpu = equals[0 if roomiest == 1 else -1]
-        chosen[process], guests[gpu] = (gpu,), guests[gpu] + 1
+    seating = _Seating(recipe, gpus, overlap=bool(stated.take_turns))
+    sized = {process: share for process, share in wishes.items() if share is not None}
+    for process, share in sorted(sized.items(), key=lambda item: -item[1]):
+        seating.reserve(process, share)
+    joins = only_spot_checks(recipe) and recipe.gpus.masker != 1
+    others = [process for process in wishes if process not in sized]
+    for process in sorted(others, key=lambda each: joins and each[0] == "masker"):
+        seating.spread(process, joins=joins and process[0] == "masker")
 
     def share_of(process: Process) -> float:
-        if process in stated:
-            return min(stated[process], 1)
-        (gpu,) = chosen[process]
-        return round(free[gpu] / guests[gpu], 3)
+        in_force = recipe.gpus.shares[process[0]]
+        return seating.even_share(process) if in_force is None else min(in_force, 1)
 
-    return {process: Seat(chosen[process], share_of(process)) for process in wishes}
+    return {process: Seat(seating.chosen[process], share_of(process)) for process in wishes}
+
+
+class _Seating:
+    def __init__(self, recipe: Recipe, gpus: list[str], overlap: bool) -> None:
+        """With `overlap`, processes that take turns may have the same memory."""
+        self._recipe, self._gpus, self._overlap = recipe, gpus, overlap
+        self._reserved: dict[str, list[tuple[str, float]]] = defaultdict(list)
+        self._guests: dict[str, list[str]] = defaultdict(list)
+        self.chosen: dict[Process, tuple[str, ...]] = {}
+
+    def reserve(self, process: Process, share: float) -> None:
+        count, each = int(share) if share >= 1 else int(share > 0), min(share, 1)
+        self.chosen[process] = tuple(self._with_room(process, each, count)[:count])
+        for gpu in self.chosen[process]:
+            self._reserved[gpu].append((process[0], each))
+
+    def spread(self, process: Process, joins: bool) -> None:
+        role, options = process[0], self._with_room(process, _LEAST_SHARE, 1)
+        if joins:
+            options = [
+                gpu for gpu in options if self._reserved[gpu] or self._guests[gpu]
+            ] or options
+        room = {gpu: self._free(gpu, role, False) / (len(self._guests[gpu]) + 1) for gpu in options}
+        equals = [gpu for gpu in options if room[gpu] == max(room.values())]
+        # Of equals the first that is empty, or else the last, away from the trainer.
+        gpu = equals[0 if max(room.values()) == 1 else -1]
+        self.chosen[process] = (gpu,)
+        self._guests[gpu].append(role)
+
+    def even_share(self, process: Process) -> float:
+        (gpu,) = self.chosen[process]
+        return round(self._free(gpu, process[0], self._overlap) / len(self._guests[gpu]), 3)
+
+    def _with_room(self, process: Process, share: float, count: int) -> list[str]:
+        role = process[0]
+        # Collective libraries refuse two ranks on one GPU.
+        ranks = {
+            gpu for (other, _), own in self.chosen.items() if other == "trainer" for gpu in own
+        }
+        allowed = [gpu for gpu in self._gpus if role != "trainer" or gpu not in ranks]
+        for overlap in (False, self._overlap):
+            found = [g for g in allowed if self._free(g, role, overlap) >= share - _ROUNDING]
+            if len(found) >= count:
+                return found
+        raise _no_room(process, self._gpus)
+
+    def _free(self, gpu: str, role: str, overlap: bool) -> float:
+        def in_turns(each: str) -> bool:
+            return overlap and can_take_turns(each, self._recipe)
+
+        always = sum(share for each, share in self._reserved[gpu] if not in_turns(each))
+        by_turns = max((share for each, share in self._reserved[gpu] if in_turns(each)), default=0)
+        return 1 - always - (0 if in_turns(role) else by_turns)
 
 
 def describe(seats: dict[Process, Seat]) -> list[str]:

@@ -17,6 +17,7 @@ from rollstream.cli.hosts.gpus import (
     Process,
     Seat,
     describe,
+    engine_of,
     holds_a_model,
     seat_processes,
     visible_gpus,
@@ -141,9 +142,12 @@ class Launcher:
         ]
 
     def _overrides(self, role: str, index: int) -> list[str]:
-        """Unlike torch, SGLang takes all the memory that it is not told to leave."""
-        seat = self._seats.get((role, index))
-        return [f"gpus.sglang={seat.share}"] if role == "sglang" and seat and seat.share < 1 else []
+        """An engine takes all the memory that it is not told to leave, also without a plan."""
+        recipe, seat = self._recipe, self._seats.get((role, index))
+        takes_all = engine_of(role, recipe) in ("local", "sglang")
+        is_told = recipe.gpus.shares.get(role) is not None
+        shares = seat and 0 < seat.share < 1 and takes_all and not is_told
+        return [f"gpus.{role}={seat.share}"] if seat and shares else []
 
     def _local_env(self, role: str, given: dict[str, str], index: int) -> dict[str, str]:
         env = {ADDRESS_VARIABLE: given.get(ADDRESS_VARIABLE, self._recipe.kafka.host or LOOPBACK)}
@@ -200,8 +204,13 @@ class Launcher:
 
 
 def local_seats(recipe: Recipe) -> dict[Process, Seat]:
-    here = [role for role in process_counts(recipe) if not _is_remote(role, recipe)]
-    return seat_processes(recipe, visible_gpus(recipe), here)
+    here = local_roles(recipe)
+    has_models = any(holds_a_model(role, recipe) for role in here)
+    return seat_processes(recipe, visible_gpus(recipe) if has_models else [], here)
+
+
+def local_roles(recipe: Recipe) -> list[str]:
+    return [role for role in process_counts(recipe) if not _is_remote(role, recipe)]
 
 
 def _is_remote(role: str, recipe: Recipe) -> bool:

@@ -20,13 +20,13 @@ _DEGREES = {
 }
 _SAFE_SHARE = 0.8
 """Ranks have been measured at a fifth above their plan."""
-_ENGINE = "lower rollout.max_batch, or use rollout.engine=sglang, which can span GPUs"
+_ENGINE = "lower rollout.max_new_tokens, or use rollout.engine=sglang, which can span GPUs"
 _OTHERS = {
     "masker": "masker.engine=sglang takes the policy out of it, and reference.sharded or "
     "teacher.sharded a frozen model",
     "rollout": _ENGINE,
     "gateway": _ENGINE,
-    "evaluator": "lower rollout.max_batch, or evaluate an export afterwards",
+    "evaluator": "lower rollout.max_new_tokens, or evaluate an export afterwards",
 }
 
 
@@ -34,6 +34,8 @@ def advise(roles: Roles, role: str, site: Site, room: float, host_room: float | 
     """`room` is for one process, or on a CPU for all of the role's."""
     if role == "trainer":
         return _for_the_trainer(roles, site, room, host_room)
+    if site.on_cpu and role in ("rollout", "gateway", "evaluator"):
+        return "lower rollout.max_batch"
     if role != "sglang":
         return _OTHERS[role]
     for gpus in (1, 2, 4, 8) if site.memory and not site.on_cpu else ():

@@ -18,9 +18,17 @@ class Need:
 
     device: Terms = field(default_factory=dict)
     host: Terms = field(default_factory=dict)
+    given_back: float = 0
+    """How much of the device it gives back while it waits for its turn."""
 
     def __add__(self, other: "Need") -> "Need":
-        return Need(_added(self.device, other.device), _added(self.host, other.host))
+        device, host = _added(self.device, other.device), _added(self.host, other.host)
+        return Need(device, host, self.given_back + other.given_back)
+
+    @property
+    def in_its_turn(self) -> "Need":
+        """The same, held only while the process works."""
+        return Need(self.device, self.host, self.on_device)
 
     @property
     def on_device(self) -> float:

@@ -29,8 +29,8 @@ def activations(model: Sizes, width: int, tokens: int, train: TrainSettings) -> 
     return tokens / parallel.context * (layers * kept + layer)
 
 
-def logits(model: Sizes, tokens: float, trains: bool) -> float:
-    """In float32: the chunks that wait for the backward pass, and three that are worked on."""
+def logits(model: Sizes, tokens: float, trains: bool, memory: float | None) -> float:
+    """`memory` is what the process may use of its GPU, by which the chunks are sized."""
     if not model.outputs:
         return 0
     waiting = max(KEPT_LOGITS // (CHUNK_ROWS * model.outputs), 1) * CHUNK_ROWS if trains else 0

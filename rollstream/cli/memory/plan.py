@@ -1,39 +1,31 @@
-"""Each role's memory beside its device's, for `check`."""
+"""Each role's memory beside its device's."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
-
-from rollstream.cli.hosts.gpus import Process, Seat, holds_a_model
+from rollstream.cli.hosts.gpus import (
+    Process,
+    Seat,
+    can_take_turns,
+    engine_of,
+    holds_a_model,
+    own_index,
+    seat_processes,
+)
+from rollstream.cli.hosts.schedulers import local_roles
 from rollstream.cli.memory.advice import advise
-from rollstream.cli.memory.need import GB, Need, Terms, gigabytes
+from rollstream.cli.memory.machine import Machine
+from rollstream.cli.memory.need import DEVICE_CONTEXT, GB, Need, Terms, gigabytes
 from rollstream.cli.memory.roles import Roles, Site
+from rollstream.cli.memory.sharing import Guest, divide, peak
 from rollstream.cli.running.launch import process_counts
-from rollstream.model.device import memory_of, pick_device
-from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
 _WORTH_NAMING = 0.05 * GB
-
-
-@dataclass(frozen=True)
-class Machine:
-    """The one that `check` runs on."""
-
-    memory: float
-    gpu_memory: float | None = None
-    """Of its first accelerator, if models would run on one."""
-
-    @classmethod
-    def here(cls, recipe: Recipe) -> "Machine":
-        memory, gpu_memory = psutil.virtual_memory().total, None
-        with suppress(InputError):  # a scheduler's nodes may have a device that this one lacks
-            if (device := pick_device(recipe.model.device)).type != "cpu":
-                gpu_memory = memory_of(device)
-        return cls(memory, gpu_memory)
+_SHARE_STEPS = 1000
+_ELSEWHERE = " of the nodes"
 
 
 @dataclass(frozen=True)
@@ -50,19 +42,56 @@ class Planned:
     def size(self) -> float:
         return self.need.on_host if self.site.on_cpu else self.need.on_device
 
+    @property
+    def load(self) -> float:
+        """Its need as a part of what it may use of a GPU. A share does not cover the context."""
+        memory = self.site.memory or math.inf
+        return (self.size - DEVICE_CONTEXT * (self.share < 1)) / (self.share * memory)
+
 
 class MemoryPlan:
     def __init__(
-        self, recipe: Recipe, length: int, machine: Machine, seats: Mapping[Process, Seat]
+        self,
+        recipe: Recipe,
+        length: int,
+        machine: Machine,
+        seats: Mapping[Process, Seat],
+        cached: int = 1,
     ) -> None:
-        """`length` is the longest rollout's. `seats` are the processes on this machine's GPUs."""
-        self._recipe, self._machine, self._seats = recipe, machine, seats
-        self._roles = Roles(recipe, length)
+        """`length` is the longest rollout's. `seats` are the processes on this machine's GPUs.
+
+        On a GPU, an engine is to have room for the keys and values of `cached` rollouts.
+        """
+        self.recipe, self._machine, self._seats = recipe, machine, seats
+        self._stated = recipe.as_stated.gpus.shares
+        self.roles = Roles(recipe, length, cached)
         self._counts = {r: n for r, n in process_counts(recipe).items() if holds_a_model(r, recipe)}
         self.planned = {role: self._plan(role) for role in self._counts}
+        self.on_gpus = {role: each for role, each in self.planned.items() if not each.site.on_cpu}
+        self.cards = self._cards()
+        """For each GPU whose size is known, the roles of its processes."""
+
+    def loads(self) -> dict[str, float]:
+        """For each role and each GPU, the part of its memory that is needed. Up to 1 fits."""
+        roles = {role: each.load for role, each in self.on_gpus.items()}
+        return roles | {f"GPU {gpu}": self._peak(gpu) / self._room(gpu) for gpu in self.cards}
+
+    def fair_shares(self) -> dict[str, float]:
+        """For the roles that share a GPU and state no share. A role's processes all get one."""
+        shares: dict[str, float] = {}
+        for gpu, roles in self.cards.items():
+            memory = self._memory(gpu)
+            if len(roles) == 1 and self._room(gpu) == memory:
+                continue
+            for role, part in zip(roles, divide(self._guests(gpu), self._room(gpu)), strict=True):
+                # An engine of the user's may size itself for the whole GPU, and fail under a cap.
+                if self._stated[role] is None and ":" not in (engine_of(role, self.recipe) or ""):
+                    steps = max(math.floor(part / memory * _SHARE_STEPS), 1)
+                    shares[role] = min(steps / _SHARE_STEPS, shares.get(role, 1))
+        return shares
 
     def lines(self) -> Iterator[str]:
-        if self._recipe.gpus.memory_gb and not any(e.is_here for e in self.planned.values()):
+        if self.recipe.gpus.memory_gb and not any(e.is_here for e in self.planned.values()):
             yield "on GPUs of the size in gpus.memory_gb, and not on this machine"
         for role, each in self.planned.items():
             need, memory = each.need, each.site.memory
@@ -73,65 +102,133 @@ class MemoryPlan:
                 where += f" ({_listed(need.device)}), and {gigabytes(need.on_host)} on its host"
             name = f"{self._counts[role]} x {role}" if self._counts[role] > 1 else role
             yield f"{name}: {gigabytes(each.size)} {where}"
+        for gpu, roles in self.cards.items():
+            if len(roles) > 1:
+                used, room = self._peak(gpu), self._room(gpu)
+                spare = f", which leaves {1 - used / room:.0%}" if used <= room else ""
+                turns = sum(each.waiting is not None for each in self._guests(gpu)) > 1
+                yield (
+                    f"on GPU {gpu}: {gigabytes(used)} of {self._describe_room(gpu)} for "
+                    f"{', '.join(roles)}{', taking turns' if turns else ''}{spare}"
+                )
         if total := self._on_this_host():
             yield f"on this host: {gigabytes(total)} of {gigabytes(self._machine.memory)}"
-        if any(not (each.site.memory or each.site.on_cpu) for each in self.planned.values()):
+        if any(not each.site.memory for each in self.on_gpus.values()):
             yield "set gpus.memory_gb to learn whether that fits the nodes' GPUs"
 
+    def misfits(self) -> Iterator[str]:
+        """What does not fit its GPU, each with advice."""
+        named = set()
+        for role, each in self.on_gpus.items():
+            memory, stated = each.site.memory or math.inf, self._stated[role]
+            if each.size > memory or (stated and each.load > 1):
+                named.add(role)
+                yield self._too_large(role, f"gpus.{role} leaves it", min(stated or 1, 1))
+        for gpu, roles in self.cards.items():
+            if self._peak(gpu) > self._room(gpu) and named.isdisjoint(roles):
+                named.update(roles)
+                yield self._crowded_gpu(gpu)
+        for role, each in self.on_gpus.items():
+            neighbours = {r for roles in self.cards.values() if role in roles for r in roles}
+            if each.load > 1 and named.isdisjoint(neighbours):
+                yield self._too_large(role, "the shares of the others leave it", each.share)
+
     def warnings(self) -> Iterator[str]:
-        too_large = set()
-        for role, each in self.planned.items():
-            room = each.share * (each.site.memory or 0)
-            if room and not each.site.on_cpu and each.size > room:
-                too_large.add(role)
-                name = "SGLang" if role == "sglang" else f"the {role}"
-                limit = f"gpus.{role} leaves it" if each.share < 1 else "a GPU has"
-                yield (
-                    f"{name} needs about {gigabytes(each.size)}, but {limit} "
-                    f"{gigabytes(room)}: {self._advice(role, room)}"
-                )
-        yield from self._crowded_gpus(too_large)
         if (total := self._on_this_host()) > self._machine.memory:
             yield self._crowded_host(total)
 
     def _plan(self, role: str) -> Planned:
-        recipe, machine = self._recipe, self._machine
-        share, stated = getattr(recipe.gpus, role), recipe.gpus.memory_gb
-        is_remote = recipe.scheduler.type != "local" and role != "gateway"
+        recipe, machine = self.recipe, self._machine
+        share, stated = recipe.gpus.shares[role], recipe.gpus.memory_gb
+        is_remote = role not in local_roles(recipe)
         # A stated size on a machine without a GPU plans for another machine.
-        is_here = not is_remote and bool(machine.gpu_memory or not stated)
+        is_elsewhere = stated and not machine.gpu_memory and recipe.scheduler.type == "local"
+        is_here = not (is_remote or is_elsewhere)
         if share == 0 or recipe.model.device == "cpu" or (is_here and not machine.gpu_memory):
             is_here = is_here or (recipe.model.device == "cpu" and not is_remote)
             site = Site(on_cpu=True, memory=machine.memory if is_here else None)
         else:
-            site = Site(False, machine.gpu_memory if is_here else stated and stated * GB)
-        if role == "sglang" and (seat := self._seats.get((role, 0))):
-            share = seat.share  # it is held even to one that is not stated
-        return Planned(site, self._roles.need(role, site), is_here, min(share or 1, 1))
+            memory = machine.gpu_memory if is_here else stated and stated * GB
+            seat = self._seats.get((role, 0))
+            site = Site(False, memory, len(seat.gpus) if seat else max(int(share or 1), 1))
+        return Planned(site, self.roles.need(role, site), is_here, min(share or 1, 1))
 
-    def _crowded_gpus(self, too_large: set[str]) -> Iterator[str]:
-        guests: dict[str, list[str]] = defaultdict(list)
-        for role, each in self.planned.items():
-            for index in range(self._counts[role] * (each.is_here and not each.site.on_cpu)):
-                seat = self._seats.get((role, index))
-                for gpu in seat.gpus if seat else [self._recipe.model.device]:
-                    guests[gpu].append(role)
-        memory = self._machine.gpu_memory or 0
-        for gpu, roles in guests.items():
-            # SGLang fills its share, however little it needs.
-            sizes = [
-                self.planned[r].share * memory if r == "sglang" else self.planned[r].size
-                for r in roles
-            ]
-            if len(roles) > 1 and sum(sizes) > memory and not too_large & set(roles):
-                size, role = max(
-                    zip(sizes, roles, strict=True), key=lambda e: (e[1] != "sglang", e)
-                )
-                yield (
-                    f"{', '.join(roles)} need about {gigabytes(sum(sizes))} together on GPU {gpu}, "
-                    f"which has {gigabytes(memory)}; for the {role}: "
-                    f"{self._advice(role, memory - sum(sizes) + size)}"
-                )
+    def _cards(self) -> dict[str, list[str]]:
+        sized = {role: each for role, each in self.on_gpus.items() if each.site.memory}
+        away = self._seats_elsewhere([role for role, each in sized.items() if not each.is_here])
+        cards: dict[str, list[str]] = defaultdict(list)
+        for role, each in sized.items():
+            for index in range(self._counts[role]):
+                if seat := (self._seats if each.is_here else away).get((role, index)):
+                    gpus = seat.gpus
+                else:  # where nothing is placed, each process takes the first GPU that it may
+                    named = own_index(self.recipe)
+                    gpus = (str(index * (role == "trainer") if named is None else named),)
+                is_remote = role not in local_roles(self.recipe)
+                for gpu in gpus:
+                    cards[gpu + _ELSEWHERE * is_remote].append(role)
+        return dict(cards)
+
+    def _seats_elsewhere(self, roles: list[str]) -> dict[Process, Seat]:
+        """On the GPUs that `gpus.count` describes, or on as many as the processes can use."""
+        recipe, scheduler = self.recipe, self.recipe.scheduler.type
+        wanted = sum(self._counts[role] * self.planned[role].site.gpus for role in roles)
+        count = (recipe.gpus.count if scheduler == "local" else None) or wanted
+        gpus = list(map(str, range(count)))
+        if scheduler != "slurm":
+            return seat_processes(recipe, gpus, roles)
+        unused = iter(gpus)  # Slurm gives whole GPUs
+        return {
+            (role, index): Seat(tuple(next(unused) for _ in range(self.planned[role].site.gpus)), 1)
+            for role in roles
+            for index in range(self._counts[role])
+        }
+
+    def _guests(self, gpu: str) -> list[Guest]:
+        recipe, roles, memory = self.recipe, self.cards[gpu], self._memory(gpu)
+        turns = recipe.gpus.take_turns and "trainer" in roles
+
+        def guest(role: str) -> Guest:
+            need, stated = self.planned[role].need, self._stated[role]
+            own = need.on_device - DEVICE_CONTEXT
+            waiting = own - need.given_back if turns and can_take_turns(role, recipe) else None
+            return Guest(role, own, waiting, stated and min(stated, 1) * memory)
+
+        return list(map(guest, roles))
+
+    def _peak(self, gpu: str) -> float:
+        return peak(self._guests(gpu))
+
+    def _memory(self, gpu: str) -> float:
+        return self.planned[self.cards[gpu][0]].site.memory or math.inf
+
+    def _room(self, gpu: str) -> float:
+        is_here = self.planned[self.cards[gpu][0]].is_here
+        return max(self._memory(gpu) - self._machine.gpu_taken * is_here, 1)
+
+    def _describe_room(self, gpu: str) -> str:
+        taken = self._memory(gpu) - self._room(gpu)
+        others = f" (other programs hold {gigabytes(taken)} more)" if taken else ""
+        return gigabytes(self._room(gpu)) + others
+
+    def _too_large(self, role: str, limit: str, share: float) -> str:
+        each, name = self.planned[role], "SGLang" if role == "sglang" else f"the {role}"
+        room, context = share * (each.site.memory or 0), DEVICE_CONTEXT * (share < 1)
+        return (
+            f"{name} needs about {gigabytes(each.size - context)}, but "
+            f"{limit if share < 1 else 'a GPU has'} {gigabytes(room)}: "
+            f"{self._advice(role, room + context)}"
+        )
+
+    def _crowded_gpu(self, gpu: str) -> str:
+        roles, used = self.cards[gpu], self._peak(gpu)
+        role = max(roles, key=lambda each: (each != "sglang", self.planned[each].size))
+        needs = "need about {} together" if len(roles) > 1 else "needs about {}"
+        return (
+            f"{', '.join(roles)} {needs.format(gigabytes(used))} on GPU {gpu}, which has "
+            f"{self._describe_room(gpu)}; for the {role}: "
+            f"{self._advice(role, self._room(gpu) - used + self.planned[role].size)}"
+        )
 
     def _crowded_host(self, total: float) -> str:
         sizes = self._by_role_on_this_host()
@@ -145,10 +242,10 @@ class MemoryPlan:
         others = sum(size for r, size in self._by_role_on_this_host().items() if r != role)
         each = self.planned[role]
         host_room = max(self._machine.memory - others, 1) if each.is_here else None
-        return advise(self._roles, role, each.site, room, host_room)
+        return advise(self.roles, role, each.site, room, host_room)
 
     def _by_role_on_this_host(self) -> dict[str, float]:
-        counts = self._counts | {"trainer": self._recipe.train.ranks // self._recipe.train.nodes}
+        counts = self._counts | {"trainer": self.recipe.train.ranks // self.recipe.train.nodes}
         return {
             r: counts[r] * each.need.on_host for r, each in self.planned.items() if each.is_here
         }

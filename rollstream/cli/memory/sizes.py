@@ -1,7 +1,7 @@
 """What the plan needs to know of a model, counted on its skeleton."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from transformers import PreTrainedModel
@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rollstream.model.architecture import head_shape
 from rollstream.model.experts import experts_in
+from rollstream.model.quantization import BYTES_PER_QUANTIZED, quantized_parameters
 from rollstream.schemas.recipe_algorithm import LoraSettings
 
 
@@ -28,6 +29,8 @@ class Sizes:
     """The largest single parameter."""
     adapters: int
     """What LoRA would add."""
+    quantized: int
+    """Those of the parameters that QLoRA would hold in 4 bits."""
     outputs: int
     """Logits for each token. A scalar head has none."""
     hidden: int
@@ -48,8 +51,23 @@ class Sizes:
     def cached_per_token(self) -> int:
         return 2 * self.layers * self.key_heads * self.head_width
 
-    @classmethod
-    def of(cls, model: PreTrainedModel, lora: LoraSettings | None = None) -> Self:
+    def weight_bytes(self, width: int) -> float:
+        """Without adapters."""
+        return width * (self.parameters - self.quantized) + BYTES_PER_QUANTIZED * self.quantized
+
+    @staticmethod
+    def of(model: PreTrainedModel, lora: LoraSettings | None = None) -> "Sizes":
+        if lora is None:
+            return Sizes._counted(model)
+        return replace(
+            Sizes._counted(model),
+            adapters=lora.rank * _adapted_widths(model, tuple(lora.target_modules)),
+            quantized=quantized_parameters(model) if lora.quantize else 0,
+        )
+
+    @staticmethod
+    @cache
+    def _counted(model: PreTrainedModel) -> "Sizes":
         config = model.config.get_text_config()
         hidden, layers = config.hidden_size, config.num_hidden_layers
         blocks = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
@@ -63,14 +81,15 @@ class Sizes:
             inner = getattr(config, "shared_expert_intermediate_size", 0)
         in_experts = sum(map(_count, experts))
         heads, key_heads, head_width = head_shape(model)
-        return cls(
+        return Sizes(
             layers=layers,
             dense=in_layers - in_experts,
             experts=in_experts,
             rest=_count(model) - in_layers,
             embedding=embedding,
             largest=max(each.numel() for each in model.parameters()),
-            adapters=_adapters(model, lora) if lora else 0,
+            adapters=0,
+            quantized=0,
             outputs=config.vocab_size if model.get_output_embeddings() is not None else 0,
             hidden=hidden,
             heads=heads,
@@ -87,10 +106,11 @@ def _count(module: torch.nn.Module) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
-def _adapters(model: PreTrainedModel, lora: LoraSettings) -> int:
-    return lora.rank * sum(
+@cache
+def _adapted_widths(model: PreTrainedModel, targets: tuple[str, ...]) -> int:
+    return sum(
         sum(layer.weight.shape)
         for name, layer in model.base_model.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D)
-        if not lora.target_modules or name.rpartition(".")[2] in lora.target_modules
+        if not targets or name.rpartition(".")[2] in targets
     )

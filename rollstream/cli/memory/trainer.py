@@ -30,14 +30,18 @@ def rank_need(
     width: int,
     tokens: int,
     on_cpu: bool,
+    memory: float | None = None,
 ) -> Need:
-    """`trained` is the policy and any critic. `tokens` is the size of the largest pass."""
+    """`trained` is the policy and any critic. `tokens` is the size of the largest pass.
+
+    `memory` is what the rank may use of its GPU.
+    """
     own, held = tokens / train.parallel.context, []
     for model in trained:
         always, passing = (_on_mesh if train.parallel.in_use else _under_zero)(model, train, width)
         work = {
             "activations": activations(model, width, tokens, train),
-            "logits": logits(model, own, trains=True),
+            "logits": logits(model, own, True, memory),
         }
         held.append(_Held(always, passing + Need(work)))
     for model in frozen:
@@ -45,13 +49,13 @@ def rank_need(
         work = {
             "gathered weights": width * (3 * _layer(model, train) + _rest(model, train)),
             "activations": own * in_a_layer(model, width, train.parallel.tensor),
-            "logits": logits(model, own, trains=False),
+            "logits": logits(model, own, False, memory),
         }
         held.append(
             _Held(Need(host=weights) if train.offload == "all" else Need(weights), Need(work))
         )
     need = sum((each.always for each in held), Need())
-    need += max((each.in_a_pass for each in held), key=lambda each: each.on_device)
+    need += max((each.in_a_pass for each in held), key=lambda each: each.on_device).in_its_turn
     if not on_cpu:
         # Unless a model is sharded, it is loaded and published whole, by way of the host.
         streams = train.zero_stage == 3 or train.parallel.in_use
@@ -64,7 +68,8 @@ def _under_zero(model: Sizes, train: TrainSettings, width: int) -> _Held:
     stage, ranks = max(train.zero_stage, width != 4), train.ranks
     whole, trained = model.parameters + model.adapters, model.adapters or model.parameters
     share = trained / ranks
-    weights = {"weights": width * whole / (ranks if stage == 3 else 1)}
+    held = model.weight_bytes(width) + width * model.adapters
+    weights = {"weights": held / (ranks if stage == 3 else 1)}
     gradients = {"gradients": 4 * (share if stage > 1 else trained)}
     if stage == 0:
         optimizer = {"optimizer": 8.0 * trained}
@@ -78,6 +83,7 @@ def _under_zero(model: Sizes, train: TrainSettings, width: int) -> _Held:
     always = Need(host=weights) if train.offload == "all" else Need(weights)
     always += Need(host=gradients) if train.offload != "none" and stage > 1 else Need(gradients)
     always += Need(optimizer) if train.offload == "none" else Need(host=optimizer)
+    always += Need(given_back=always.device.get("update", 0))
 
     # A parameter's gradient is whole until it is reduced. The output layer's is summed in float32.
     passing = {"buffers": buffers + (0 if model.adapters else (4 + width) * model.largest)}
@@ -95,7 +101,8 @@ def _on_mesh(model: Sizes, train: TrainSettings, width: int) -> _Held:
     trained = own * model.adapters / model.parameters if model.adapters else own
     state = {
         "weights": 4 * trained + width * own * bool(model.adapters),
-        "gradients": 4 * trained,
+        # Stage 1 adds up whole gradients, and reduces them once for an update.
+        "gradients": 4 * trained * (1 + (unsharded / own if train.zero_stage == 1 else 0)),
         "optimizer": 8 * trained,
     }
     passing = {

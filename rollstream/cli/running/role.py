@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rollstream.cli.checking.drivers import require_usable_gpus
 from rollstream.cli.exits import INTERRUPTED, report
 from rollstream.cli.hosts.gpus import limit_memory
 from rollstream.cli.hosts.handover import Handover
@@ -72,6 +73,8 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
         raise InputError(
             f"no run is up in {recipe.run.folder}: set kafka.bootstrap, or start `rollstream up`"
         )
+    if (handover or not supervised) and "RANK" not in os.environ:  # or else `up` has seen to it
+        require_usable_gpus(recipe, [role])
     limit_memory(role, recipe)
     if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
         _exit(run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover)))

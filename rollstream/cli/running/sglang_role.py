@@ -10,13 +10,15 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import NoReturn
 
+from rollstream.cli.checking.layout import skeleton_of
 from rollstream.cli.hosts.addresses import own_address
-from rollstream.cli.hosts.gpus import free_share
 from rollstream.cli.install import has_package, sglang_python
 from rollstream.cli.interrupts import first_to_end
+from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
 from rollstream.cli.running.processes import Children
+from rollstream.cli.running.sglang_memory import TOKENS_ON_A_CPU, memory_flags
 from rollstream.engines.local.grammar import Grammars
 from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Api, open_session
 from rollstream.engines.sglang.keeper import Keeper
@@ -24,7 +26,7 @@ from rollstream.engines.sglang.routes import FLAG as ROUTES_FLAG
 from rollstream.engines.sglang.staging import Staging
 from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog
-from rollstream.model.device import pick_device
+from rollstream.model.device import memory_of, pick_device
 from rollstream.model.precision import pick_dtype
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
@@ -34,9 +36,6 @@ from rollstream.store.store_files import cache_folder
 from rollstream.text.model_files import fetch_model, read_facts
 
 _STOP_SECONDS = 3
-# SGLang's own fraction is of the memory that is free, and leaves its activations out.
-STATIC_SHARE = 0.85
-TOKENS_ON_A_CPU = 32_768
 _BAD_ARGUMENTS = 2
 
 
@@ -71,12 +70,13 @@ def server_command(
     recipe: Recipe, model: Path, host: str, port: int, scratch: Path
 ) -> tuple[list[str], dict[str, str]]:
     python, device = sglang_python(recipe), pick_device(recipe.model.device)
+    dtype = pick_dtype(recipe, device)
     flags: dict[str, object] = {
         "--model-path": model,
         "--host": host,
         "--port": port,
         "--device": device.type,
-        "--dtype": str(pick_dtype(recipe, device)).removeprefix("torch."),
+        "--dtype": str(dtype).removeprefix("torch."),
         "--max-running-requests": recipe.rollout.max_batch,
         "--log-level": "warning",
     }
@@ -90,7 +90,8 @@ def server_command(
         flags |= {"--attention-backend": "torch_native", "--max-total-tokens": TOKENS_ON_A_CPU}
         env["SGLANG_USE_CPU_ENGINE"] = "1"
     elif share < 1:
-        flags["--mem-fraction-static"] = round(STATIC_SHARE * min(share / free_share(), 1), 3)
+        sizes = Sizes.of(skeleton_of(str(model)), recipe.lora)
+        flags |= memory_flags(recipe, sizes, dtype.itemsize, memory_of(device))
     elif share > 1 and not recipe.sglang.sets_layout:
         flags["--tp-size"] = int(share)
     if recipe.gateway and has_package(python.parents[1], "llguidance") and _takes_grammars(model):

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from rollstream.cli.attach import AttachedRun
+from rollstream.cli.checking.drivers import require_usable_gpus
 from rollstream.cli.checking.preflight import (
     Inputs,
     check_user_code,
@@ -14,9 +15,10 @@ from rollstream.cli.checking.preflight import (
     with_gateway_port,
 )
 from rollstream.cli.dashboard.server import serve
-from rollstream.cli.hosts.schedulers import Launcher
+from rollstream.cli.hosts.schedulers import Launcher, local_roles
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
+from rollstream.cli.memory.fitting import fitted
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running import fingerprints
 from rollstream.cli.running.before_after import show_before_and_after
@@ -42,9 +44,11 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     progress = Progress(recipe)
     inputs = read_inputs(recipe)
     check_user_code(recipe)
+    require_usable_gpus(recipe, local_roles(recipe))
     Launcher(recipe)  # only to refuse early: the run's name and port are not settled yet
     if inputs.tasks:
         progress.milestone(f"{len(inputs.tasks):,} tasks from {recipe.data.name}")
+    recipe = fitted(recipe, inputs, progress.milestone)
     for model in model_paths(recipe):
         progress.milestone(f"getting the model {model}")
         fetch_model(model)

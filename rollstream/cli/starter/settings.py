@@ -3,6 +3,7 @@
 from typing import Any
 
 from rollstream.cli.starter.choice import Choice
+from rollstream.model.accelerator import has_a_driver
 
 MATHS_REWARD = "rollstream.producers.rewards.maths:reward"
 _FEW_ROWS = 1000
@@ -20,6 +21,9 @@ def reply_tokens(choice: Choice) -> int:
 
 
 def settings_for(choice: Choice, path: str, rows: int) -> dict[str, Any]:
+    # On a GPU the memory plan chooses these, unless the recipe states them.
+    small_passes = {} if has_a_driver() else _SMALL_PASSES
+    small_batch = {} if has_a_driver() else {"max_batch": 32}
     data: dict[str, Any] = {"train": path, "holdout": held_out(choice, rows)}
     if columns := {ours: theirs for ours, theirs in choice.roles.items() if ours != theirs}:
         data["columns"] = columns
@@ -32,13 +36,13 @@ def settings_for(choice: Choice, path: str, rows: int) -> dict[str, Any]:
             "algorithm": "grpo",
             "data": data,
             "reward": {"function": "reward.py:reward" if choice.own_reward else MATHS_REWARD},
-            "rollout": {"group_size": 8, "max_new_tokens": reply_tokens(choice), "max_batch": 32},
+            "rollout": {"group_size": 8, "max_new_tokens": reply_tokens(choice)} | small_batch,
             "rejection_sampling": {"metric": "binary_kl", "upper": 2},
             "masker": {"score": False},
-            "train": {"steps": 100, "groups_per_step": 4, "lr": 1e-5} | _SMALL_PASSES,
+            "train": {"steps": 100, "groups_per_step": 4, "lr": 1e-5} | small_passes,
             "eval": {"every": 20},
         }
-    train = _SMALL_PASSES | {
+    train = small_passes | {
         "epochs": 3 if rows < _FEW_ROWS else 1,
         "groups_per_step": max(1, min(rows // 8, 16)),
         "lr": 1e-4 if choice.algorithm == "sft" else 1e-5,

@@ -1,0 +1,49 @@
+"""The tokens of the tasks' prompts, before a run."""
+
+import heapq
+from contextlib import suppress
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.cli.checking.preflight import Inputs
+from rollstream.data import evaluation_tasks, prompt_messages
+from rollstream.data.images import images_of, with_markers
+from rollstream.images.vision import vision_for
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe import Recipe
+
+_LONGEST_TEXTS = 256
+
+
+class Prompts:
+    def __init__(self, recipe: Recipe, inputs: Inputs) -> None:
+        from rollstream.text.chat import Chat
+
+        self._data, self._vision = recipe.data, vision_for(recipe, inputs.model)
+        self.chat = Chat(inputs.model, recipe.model, vision=self._vision)
+
+    def tokens_of(self, task: Task) -> NDArray[np.int32]:
+        messages, vision = prompt_messages(task, self._data), self._vision
+        if vision:
+            messages = with_markers(messages, [*map(vision.admit, images_of(task, vision.shelf))])
+        return self.chat.prompt_tokens(messages)
+
+
+def likely_longest_prompt(recipe: Recipe, inputs: Inputs) -> int:
+    """Of the tasks with the most text, since encoding all may take minutes. 0 if none tells it."""
+    if recipe.offline or recipe.agent:
+        return 0
+    tasks = chain(inputs.tasks, evaluation_tasks(recipe))
+    wordiest = heapq.nlargest(
+        _LONGEST_TEXTS, tasks, key=lambda task: len(str(prompt_messages(task, recipe.data)))
+    )
+    if not wordiest:
+        return 0
+    prompts, longest = Prompts(recipe, inputs), 0
+    for task in wordiest:
+        with suppress(InputError):  # the run drops such a task, and `check` names it
+            longest = max(longest, len(prompts.tokens_of(task)))
+    return longest

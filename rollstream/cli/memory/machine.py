@@ -1,0 +1,40 @@
+"""The machine that `check` or `up` runs on. Importing this does not import torch."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+
+from rollstream.cli.hosts.gpus import holds_a_model, may_have_gpus, own_index
+from rollstream.cli.hosts.schedulers import local_roles
+from rollstream.cli.hosts.survey import survey
+from rollstream.cli.memory.need import DEVICE_CONTEXT
+from rollstream.cli.run_folder import RunFolder
+from rollstream.model.accelerator import kind_for
+from rollstream.schemas.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Machine:
+    memory: float
+    gpu_memory: float | None = None
+    """Of its smallest GPU, if models would run on one."""
+    gpu_taken: float = 0
+    """What other programs hold of its fullest."""
+
+    @classmethod
+    def here(cls, recipe: Recipe) -> Self:
+        memory = psutil.virtual_memory().total
+        if not (
+            may_have_gpus(recipe) and any(holds_a_model(r, recipe) for r in local_roles(recipe))
+        ):
+            return cls(memory)
+        found, only = survey(), own_index(recipe)
+        gpus = [gpu for index, gpu in enumerate(found.gpus) if only in (None, index)]
+        # Apple's GPU is of none of these kinds. It uses the host's memory, as a CPU does.
+        if not gpus or found.type != kind_for(found.type or "").type:
+            return cls(memory)
+        folder = RunFolder(recipe.run.folder)
+        is_ours = folder.exists and folder.is_up()
+        taken = 0 if is_ours else max(0, *(gpu.used - DEVICE_CONTEXT for gpu in gpus))
+        return cls(memory, min(gpu.memory for gpu in gpus), taken)
