@@ -23,7 +23,7 @@ from rollstream.cli.running.launch import process_counts
 from rollstream.log.control import portable
 from rollstream.model.accelerator import kind_for
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import load_recipe
+from rollstream.schemas.recipe_file import flatten, load_recipe
 from tests.hosts.test_placement import sglang_installed  # noqa: F401
 from tests.support.cli import rollstream
 
@@ -131,6 +131,15 @@ def test_what_is_stated_stays_and_nothing_else_is_chosen(stated, size, more, gpu
     assert all(value > 0 for key, value in recipe.choices.items() if not isinstance(value, bool))
 
 
+@pytest.mark.parametrize(("size", "gpus"), [(44, 1), (80, 1), (48, 2)])
+def test_the_printed_choices_can_be_stated(size, gpus):
+    given = ["masker.score=false"] * (size == 44)
+    first = fit(size, *given, gpus=gpus)
+    again = fit(size, *given, *first.chosen.split(), gpus=gpus)
+    assert first.chosen and (again.chosen, again.refusal) == ("", None)
+    assert flatten(again.recipe) == flatten(first.recipe)
+
+
 def test_turns_are_taken_only_where_both_do_not_fit_at_once():
     model = [f"model.path={LARGE}", "lora.rank=16", "masker.score=false"]
     assert not chosen(48, *model).gpus.take_turns
@@ -197,6 +206,11 @@ def test_check_and_up_refuse_what_cannot_fit_a_schedulers_gpus(real_sizes):
         with pytest.raises(InputError, match=r"the trainer needs about .* a GPU has 16\.0 GB"):
             command(GSM8K / "grpo.yaml", overrides)
     assert not Path("runs").exists()
+
+
+def test_a_tiny_models_roles_have_room_for_their_libraries():
+    guests = [Guest("trainer", 7e6), Guest("masker", 1e6), Guest("rollout", 3e8)]
+    assert min(divide(guests, 12 * GB)) >= 1 * GB
 
 
 sizes = st.floats(0.1 * GB, 40 * GB)

@@ -1,7 +1,7 @@
 """Dividing one GPU's memory among the processes on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollstream.cli.memory.need import DEVICE_CONTEXT, GB
 
@@ -9,6 +9,8 @@ from rollstream.cli.memory.need import DEVICE_CONTEXT, GB
 _MASKERS_FACTOR, _MASKERS_SLACK = 1.2, 1 * GB
 _WAITING_FACTOR = 1.1
 """For the gaps in what a waiting process holds."""
+_LEAST_PART = 1 * GB
+"""Libraries' workspaces and the tuning of kernels take their memory however small the model is."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ def peak(guests: Sequence[Guest]) -> float:
 
 def divide(guests: Sequence[Guest], memory: float) -> list[float]:
     """What each may use: what is stated, or else a part of the rest in proportion to its need."""
+    reserved = [replace(each, need=max(each.need, each.stated or 0)) for each in guests]
+    least = min(_LEAST_PART, (memory - peak(reserved)) / len(guests))
+    guests = [replace(each, need=max(each.need, least)) for each in guests]
     room = memory - DEVICE_CONTEXT * len(guests)
     given = {number: each.stated for number, each in enumerate(guests) if each.stated is not None}
     in_turns = {number: each for number, each in enumerate(guests) if each.waiting is not None}
