@@ -16,6 +16,8 @@ TILE = 128
 _LEAST_TILES = 4  # so that one kernel serves all the start-up probes
 _LEAST_WIDTH = 16  # of a head that the kernel takes
 _MOST_KERNELS = 128  # beyond its own limit of 8, torch would quietly compute every tile
+# For wide heads in float32, torch's own take more shared memory than sm_86 and sm_89 have.
+_SMALL_BLOCKS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
 
 
 class FlexAttention:
@@ -29,8 +31,11 @@ class FlexAttention:
         scale = scale or width**-0.5
         padding = (0, max(_LEAST_WIDTH - width, 0), 0, self.mask.shape[-1] - length)
         padded = [pad(each, padding).contiguous() for each in (query, key, value)]
+        options = _SMALL_BLOCKS if query.dtype == torch.float32 and width > 64 else None
         with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
-            output = _kernel()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)
+            output = _kernel()(
+                *padded, block_mask=self.mask, scale=scale, enable_gqa=True, kernel_options=options
+            )
         return output[:, :, :length, :width]
 
 
