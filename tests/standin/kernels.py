@@ -126,6 +126,8 @@ def _kernel_for(op):
         return name, partial(_product, op, _FACTORS[name])
     if name == "histc":  # only CUDA's takes integers
         return name, lambda x, *args, **kwargs: op(x.float(), *args, **kwargs).to(x.dtype)
+    if name.startswith("bitwise_"):  # a wrapped number arrives as a plain one
+        return name, op.overloadpacket
     if name in ("empty", "empty_strided"):
         return name, partial(_uninitialised, op)
     return name, op
