@@ -15,6 +15,7 @@ from rollstream.model.scorer import Scorer
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_rules import quantizes
 from rollstream.schemas.rollouts import Group, Trajectory
 from rollstream.store.tensors import read_tensors
 from rollstream.text.model_files import fetch_model
@@ -27,7 +28,8 @@ class LocalPolicy:
         dtype = pick_dtype(recipe, device, frozen)
         folder = fetch_model(frozen or recipe.model.path)
         if frozen:
-            model = load_model(folder, device, dtype, vision=vision_for(recipe, folder))
+            vision, quantize = vision_for(recipe, folder), quantizes(recipe, frozen)
+            model = load_model(folder, device, dtype, vision=vision, quantize=quantize)
         else:
             model = load_policy(recipe, folder, device, dtype)
         self.rounding = _rounding(recipe, device)

@@ -14,6 +14,7 @@ from rollstream.cli.online.promote import _write_base_model
 from rollstream.cli.results.export import exported_model
 from rollstream.engines import EngineSetup, Sampling
 from rollstream.engines.sglang.staging import Staging
+from rollstream.model import adapters
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import load_policy, whole_model
 from rollstream.model.loading import assign_weights, named_weights
@@ -139,6 +140,23 @@ def test_an_export_keeps_a_small_update_or_says_what_is_lost(settings, tiny_mode
     error = error_in_update(loaded.float(), trained, before)
     assert error > 0.5
     assert int(told[1]) / 100 == pytest.approx(error, abs=0.2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+async def test_the_local_engine_keeps_a_small_update_in_16_bits(
+    settings, tiny_model, tmp_path, monkeypatch, dtype
+):
+    own = settings()
+    own = own.model_copy(update={"model": own.model.model_copy(update={"dtype": dtype})})
+    tensors, trained, before = slightly_trained(own, getattr(torch, dtype))
+    held = load_policy(own, tiny_model, CPU, getattr(torch, dtype))
+    monkeypatch.setattr(adapters, "load_policy", lambda *_: held)
+    async with open_policy(own) as policy:
+        uri = tmp_path / "v1"
+        await policy.engine.load(weights(1, uri=uri, checksum=write_tensors(uri, tensors)))
+    wide = load_policy(own, tiny_model, CPU, torch.float32)
+    wide.load_state_dict(held.state_dict())
+    assert error_in_update(wide, trained, before) < 0.02
 
 
 KEEPING = """

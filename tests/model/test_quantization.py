@@ -9,7 +9,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
 
+from rollstream.cli.checking.preflight import read_inputs
 from rollstream.cli.results.export import exported_model
+from rollstream.consumers.policy import LocalPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.model import quantization
 from rollstream.model.adapter_files import AdapterLayout
@@ -58,6 +60,15 @@ def test_every_type_and_a_reference_hold_the_same_4_bits(tiny_model):
     assert torch.equal(logits(frozen), logits(policy))
     assert (logits(frozen) - logits(reference.load(tiny_model))).abs().max() > 0.05
     assert not quantizes(own, str(tiny_model.parent))
+
+
+async def test_the_maskers_reference_is_version_0(tiny_model):
+    own = settings(tiny_model)
+    reply = Segment(tokens=np.int32([30, 31, 32]), logprobs=np.zeros(3, np.float32), version=0)
+    segments = [Segment(tokens=np.int32(PROMPT)), reply]
+    rollouts = [Trajectory(group="g", group_size=1, rollout="0", reward=0, segments=segments)]
+    policy = await LocalPolicy(own).score(rollouts)
+    assert await LocalPolicy(own, str(tiny_model)).score(rollouts) == pytest.approx(policy)
 
 
 @pytest.mark.parametrize("sections", [{"algorithm": "reward_model"}, {"algorithm": "ppo"}])
@@ -122,6 +133,12 @@ async def test_it_learns_and_sampler_and_trainer_agree(
     await assert_learns(pool(size), settings(tiny_model, dtype, train=train), tmp_path)
 
 
+@pytest.mark.gpu
+async def test_it_learns_on_a_gpu(pool, gpu, tiny_model, tmp_path):
+    own = settings(tiny_model, "float16", gpu.type, train={"lr": 5e-3})
+    await assert_learns(pool(1, gpu.type), own, tmp_path)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_an_export_is_the_adapter_over_the_4_bit_model(tmp_path, architecture):
     folder = write_tiny_model(tmp_path / "model")
@@ -184,3 +201,7 @@ def test_a_model_that_cannot_be_quantised_is_refused(tiny_model, tmp_path, monke
     refused(changed(num_hidden_layers=3), "incomplete")
     monkeypatch.setattr(quantization, "find_spec", lambda _: None)
     refused(tiny_model, r"rollstream\[qlora\]")
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text('{"text": "one two"}')
+    with pytest.raises(InputError, match=r"^lora.quantize needs bitsandbytes"):
+        read_inputs(settings(tiny_model, algorithm="sft", data={"train": str(rows)}))

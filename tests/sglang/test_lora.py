@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rollstream.cli.checking.preflight import read_inputs
+from rollstream.cli.running import sglang_role
 from rollstream.consumers.served_policy import ServedPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang import engine as engine_module
@@ -188,6 +190,29 @@ def test_a_server_of_our_own_gets_flags_in_16_bits_or_is_refused(tiny_model, tmp
     shared = write_model(tmp_path, "qwen2_moe")
     with pytest.raises(InputError, match=r"shared_expert.*modules=q_proj,k_proj,v_proj,o_proj;"):
         flags(model=shared, lora={})
+
+
+def test_the_role_starts_its_server_with_those_flags(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(sglang_role, "sglang_python", lambda _: tmp_path / "bin/python")
+    monkeypatch.setattr(sglang_role, "pick_device", lambda _: torch.device("cuda", 0))
+    model, args = {"path": str(tiny_model)}, "--max-lora-rank 64"
+    settings = recipe(model=model, lora=LORA, rollout={"engine": "sglang"}, sglang={"args": args})
+    command, _ = sglang_role.server_command(settings, tiny_model, "127.0.0.1", 1, tmp_path)
+    assert "--enable-lora --lora-target-modules q_proj up_proj" in " ".join(command)
+    assert " ".join(command).endswith(args)
+
+
+def test_layers_that_sglang_cannot_adapt_are_refused_before_a_run_starts(tmp_path):
+    def check(device, **sglang):
+        model = {"path": str(tmp_path / "model"), "device": device}
+        sections = {"rollout": {"engine": "sglang"}, "run": {"name": "r", "dir": tmp_path}}
+        read_inputs(recipe(model=model, lora={}, sglang=sglang, **sections))
+
+    write_model(tmp_path / "model", "qwen2_moe")
+    check("cpu")
+    check("cuda", urls=["http://127.0.0.1:1"])
+    with pytest.raises(InputError, match="SGLang has no adapter for"):
+        check("cuda")
 
 
 async def move_on(engine, server, version):

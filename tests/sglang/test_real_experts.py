@@ -196,6 +196,7 @@ async def test_a_run_trains(url, moe, tmp_path, on_cluster, key):
     task = write_task(tmp_path, moe)
     settings = ["rollout.engine=sglang", f"sglang.urls={url}", "staleness.run_ahead=0"]
     settings += ["advantage.drop_no_signal=false", "train.lr=1e-3", "train.steps=3", key]
+    settings += ["masker.spot_check=false"]
     place = {"cwd": task, "env": {"SGLANG_ADMIN_API_KEY": KEY}}
     await asyncio.to_thread(rollstream, "up", "tiny.yaml", *settings, *on_cluster, **place)
     async with open_log(RunFolder(task / "run").recipe()) as log:

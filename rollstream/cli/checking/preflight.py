@@ -67,6 +67,10 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
         from rollstream.cli.checking.layout import require_layout  # torch takes seconds to import
 
         require_layout(recipe)
+    if trains and recipe.lora and (recipe.lora.quantize or recipe.rollout.engine == "sglang"):
+        from rollstream.cli.checking.lora import require_adapters
+
+        require_adapters(recipe, model)
     if recipe.offline and tasks:
         with suppress(UnfitRow):
             Examples(recipe).group(tasks[0])

@@ -22,6 +22,7 @@ from rollstream.cli.running.sglang_memory import TOKENS_ON_A_CPU, memory_flags
 from rollstream.engines.local.grammar import Grammars
 from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Api, open_session
 from rollstream.engines.sglang.keeper import Keeper
+from rollstream.engines.sglang.lora import server_flags
 from rollstream.engines.sglang.routes import FLAG as ROUTES_FLAG
 from rollstream.engines.sglang.staging import Staging
 from rollstream.log.ports import LOOPBACK, free_ports
@@ -108,6 +109,7 @@ def server_command(
     # Of two equal flags the later one counts, so the user's come last.
     words += ["--sleep-on-idle"] if device.type == "cpu" else []  # it shares the cores
     words += [ROUTES_FLAG] if recipe.moe.routing_replay else []
+    words += server_flags(recipe, model, dtype, on_cpu=device.type == "cpu")
     words += ["--incremental-streaming-output", *shlex.split(recipe.sglang.args)]
     return [str(python), "-P", "-m", "sglang.launch_server", *words], env
 
