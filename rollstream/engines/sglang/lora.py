@@ -32,7 +32,10 @@ _GROUPS = (
 )
 _LAYER = re.compile(r"(.*\.layers\.\d+)\.(.+)")
 _FLOAT32 = ("float32", "float")
-_OR_MERGE = "with model.dtype=float32 the adapter is merged instead, which loses nothing there"
+_OR_MERGE = (
+    "or set model.dtype=float32, in which the adapter is merged without loss (on a GPU, with "
+    "--attention-backend torch_native in sglang.args)"
+)
 
 
 def server_flags(recipe: Recipe, model: Path, dtype: torch.dtype, *, on_cpu: bool) -> list[str]:
