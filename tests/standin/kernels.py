@@ -146,13 +146,22 @@ def _product(op, factors, *args, **kwargs):
     dtype = args[factors[0]].dtype
     if dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32:
         args = [to_tf32(each) if n in factors else each for n, each in enumerate(args)]
+    if dtype == torch.float32 and op is aten.mm.default:
+        return _mm(*args)
     if dtype not in (torch.float16, torch.bfloat16) or "out" in kwargs:
         return op(*args, **kwargs)
     if any(isinstance(each, Tensor) and each.dtype != dtype for each in args):
         raise RuntimeError(f"expected the factors of {op} to have the same dtype")
     wanted = next((each for each in args if isinstance(each, torch.dtype)), dtype)
     wide = [each.float() for each in args if isinstance(each, Tensor)]
-    return op.overloadpacket(*wide, **kwargs).to(wanted)
+    return (_mm if op.overloadpacket is aten.mm else op.overloadpacket)(*wide, **kwargs).to(wanted)
+
+
+def _mm(left, right):
+    from rollstream.model.products import product  # twice as fast as torch's on some processors
+
+    suits = left.ndim == right.ndim == 2 and left.shape[1] == len(right) and right.numel() > 2**16
+    return product(left, right.T) if suits and right.dtype == left.dtype else aten.mm(left, right)
 
 
 def to_tf32(tensor):
