@@ -104,7 +104,7 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
     # The same weights, in the type that every CPU samples quickly with.
     sampling = override_recipe(recipe, ["model.dtype=float32"])
     async with (
-        open_workflow(sampling, RewardPool(recipe.reward)) as (workflow, _),
+        open_workflow(sampling, RewardPool(recipe.reward)) as workflow,
         sglang_server(recipe) if sglang else nullcontext() as serve,
     ):
         before = None

@@ -1,9 +1,9 @@
 """Building the policy that a recipe describes, and the workflow around it."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rollstream.engines.interface import Engine, EngineSetup
@@ -29,71 +29,59 @@ class Policy:
 
 
 @asynccontextmanager
-async def open_policy(recipe: Recipe, log: RunLog | None = None) -> AsyncIterator[Policy]:
-    """SGLang's servers belong to the run, so without its log the local engine stands in."""
-    remote = log is not None and recipe.rollout.engine == "sglang"
+async def open_policy(
+    recipe: Recipe, log: RunLog | None = None, role: str = "rollout"
+) -> AsyncIterator[Policy]:
+    """With a log it is that role of the run: it reports its notices, and may take turns on a GPU.
+
+    SGLang's servers sample for training. For anything else the local engine stands in.
+    """
+    remote = log is not None and recipe.rollout.engine == "sglang" and role != "evaluator"
     folder = fetch_model(recipe.model.path, weights=not remote)
     facts, chat = read_facts(folder), Chat(folder, recipe.model, vision=vision_for(recipe, folder))
-    if remote and log:
-        async with open_sglang(recipe, facts, log) as servers:
-            yield Policy(chat, facts.context_length, servers)
-        return
-    engine, notice = await _start_engine(recipe, folder, facts)
-    try:
+    async with AsyncExitStack() as stack:
+        engine: Engine
+        notice = None
+        if remote and log:
+            engine = await stack.enter_async_context(open_sglang(recipe, facts, log))
+        elif recipe.rollout.engine in ("local", "sglang"):
+            # Only an engine in this process pays for torch.
+            from rollstream.producers.local_engine import open_local_engine
+
+            report = partial(log.report, role, "notice") if log else None
+            opening = open_local_engine(recipe, folder, facts, report)
+            engine, notice = await stack.enter_async_context(opening)
+        else:
+            engine = await start_own_engine(recipe, _setup_for_own_engine(recipe, folder, facts))
+            stack.push_async_callback(engine.close)
         yield Policy(chat, facts.context_length, engine, notice)
-    finally:
-        await engine.close()
 
 
-async def _start_engine(
-    recipe: Recipe, folder: Path, facts: ModelFacts
-) -> tuple[Engine, str | None]:
-    # Only an engine in this process pays for torch.
-    from rollstream.engines.local import LocalEngine
-    from rollstream.model.adapters import load_policy
+def _setup_for_own_engine(recipe: Recipe, folder: Path, facts: ModelFacts) -> EngineSetup:
     from rollstream.model.device import pick_device
     from rollstream.model.precision import pick_dtype
 
-    rollout, device = recipe.rollout, pick_device(recipe.model.device)
-    dtype = pick_dtype(recipe, device)
-    if rollout.engine not in ("local", "sglang"):
-        setup = EngineSetup(
-            model=folder,
-            device=str(device),
-            dtype=str(dtype).removeprefix("torch."),
-            vocab_size=facts.vocab_size,
-            context_length=facts.context_length,
-            end_tokens=facts.end_tokens,
-            max_batch=rollout.max_batch,
-            options=rollout.engine_options,
-        )
-        return await start_own_engine(recipe, setup), None
-
-    def start() -> LocalEngine:
-        return LocalEngine(
-            load_policy(recipe, folder, device, dtype),
-            end_tokens=facts.end_tokens,
-            context_length=facts.context_length,
-            max_batch=rollout.max_batch,
-            tokenizer=folder,
-            shares_cores=device.type == "cpu",
-            routes=recipe.moe.routing_replay,
-        )
-
-    engine = await asyncio.to_thread(start)
-    return engine, engine.notice
+    device = pick_device(recipe.model.device)
+    return EngineSetup(
+        model=folder,
+        device=str(device),
+        dtype=str(pick_dtype(recipe, device)).removeprefix("torch."),
+        vocab_size=facts.vocab_size,
+        context_length=facts.context_length,
+        end_tokens=facts.end_tokens,
+        max_batch=recipe.rollout.max_batch,
+        options=recipe.rollout.engine_options,
+    )
 
 
 @asynccontextmanager
 async def open_workflow(
-    recipe: Recipe, reward: RewardRunner, log: RunLog | None = None
-) -> AsyncIterator[tuple[SingleTurn, str | None]]:
-    """Yields the workflow, and the engine's notice if it had to take a slower path."""
+    recipe: Recipe, reward: RewardRunner, log: RunLog | None = None, role: str = "rollout"
+) -> AsyncIterator[SingleTurn]:
+    """`log` and `role` are as for `open_policy`."""
     async with AsyncExitStack() as stack:
         stack.push_async_callback(reward.close)
         await reward.start()
-        policy = await stack.enter_async_context(open_policy(recipe, log))
+        policy = await stack.enter_async_context(open_policy(recipe, log, role))
         review = await stack.enter_async_context(Review.open(recipe))
-        chat, context = policy.chat, policy.context_length
-        workflow = SingleTurn(recipe, chat, context, policy.engine, reward, review)
-        yield workflow, policy.notice
+        yield SingleTurn(recipe, policy.chat, policy.context_length, policy.engine, reward, review)

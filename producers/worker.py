@@ -52,11 +52,9 @@ async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
     from rollstream.producers.setup import open_workflow  # only this kind pays for torch
 
     async with (
-        open_workflow(recipe, reward_runner(recipe), log) as (workflow, notice),
+        open_workflow(recipe, reward_runner(recipe), log) as workflow,
         Follower.open(log, recipe, files=recipe.rollout.engine_reads_files) as follower,
     ):
-        if notice:
-            await log.report("rollout", "notice", notice)
         await follower.load_newest(workflow.engine.load)
         worker = _BuiltInWorker(recipe, log, workflow, follower)
         async with asyncio.TaskGroup() as running:

@@ -49,8 +49,9 @@ class ModelSettings(Section):
     device: str = "auto"
     """A torch device, such as `cpu` or `cuda`."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    """`auto` is float32 on a CPU. On a GPU it is float32 up to 500 million parameters, and
-    beyond that float16, or bfloat16 for models that overflow in it."""
+    """`auto` is float32 on a CPU. On a GPU it is float32 with TF32 up to 500 million parameters.
+    Beyond that, or with SGLang, it is float16, or bfloat16 for models that overflow in it. See
+    [number types](gpu.md#number-types)."""
     chat_template: Text | None = None
     """A Jinja file to use in place of the model's template."""
     chat_template_kwargs: dict[str, bool | int | float | str] = {}

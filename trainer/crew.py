@@ -1,10 +1,12 @@
 """The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to do."""
 
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import partial
+from typing import Concatenate, ParamSpec, TypeVar
 
 from rollstream.images.vision import Vision, vision_for
 from rollstream.model.thread import ModelThread
+from rollstream.model.turns import Turns
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
 from rollstream.trainer.learner import DeepSpeedLearner, Learner
@@ -16,7 +18,12 @@ T = TypeVar("T")
 
 class Crew:
     def __init__(
-        self, thread: ModelThread, ranks: Ranks, learner: DeepSpeedLearner, vision: Vision | None
+        self,
+        thread: ModelThread,
+        ranks: Ranks,
+        learner: DeepSpeedLearner,
+        vision: Vision | None,
+        turns: Turns,
     ) -> None:
         self._thread = thread
         self._ranks = ranks
@@ -25,32 +32,39 @@ class Crew:
         self.notice = learner.notice
         self.has_two_namings = learner.has_two_namings
         self.vision = vision
+        self.turns = turns
 
     @classmethod
-    async def assemble(cls, recipe: Recipe) -> "Crew":
+    async def assemble(cls, recipe: Recipe, turns: Turns | None = None) -> "Crew":
         # One thread does all the work, since a device and a process group belong to their thread.
         thread = ModelThread("learner", recipe.run.work_timeout)
+        turns = turns or Turns()
 
         def build() -> "Crew":
             ranks, folder = Ranks.join(recipe.model.device), fetch_model(recipe.model.path)
             learner = DeepSpeedLearner(recipe, folder, ranks)
-            return cls(thread, ranks, learner, vision_for(recipe, folder))
+            return cls(thread, ranks, learner, vision_for(recipe, folder), turns)
 
-        return await thread.run(build)
+        async with turns.holding():
+            return await thread.run(build)
 
     async def order(
         self, job: Callable[Concatenate[Learner, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """On rank 0: every rank runs `job`, one of the functions in `jobs`."""
-        return await self._thread.run(lambda: self._run((job, args, kwargs)))
+
+        def run() -> T:
+            self._ranks.broadcast((job, args, kwargs))
+            return job(self._learner, *args, **kwargs)
+
+        async with self.turns.holding():
+            return await self._thread.run(run)
 
     async def obey(self) -> None:
         """On the other ranks: until the process is ended."""
         while True:
-            await self._thread.run_untimed(lambda: self._run(None))
-
-    def _run(self, order: tuple[Callable[..., T], Any, Any] | None) -> T:
-        order = self._ranks.broadcast(order)
-        assert order is not None
-        job, args, kwargs = order
-        return job(self._learner, *args, **kwargs)
+            order = await self._thread.run_untimed(lambda: self._ranks.broadcast(None))
+            assert order is not None
+            job, args, kwargs = order
+            async with self.turns.holding():
+                await self._thread.run_untimed(partial(job, self._learner, *args, **kwargs))

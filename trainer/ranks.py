@@ -25,6 +25,15 @@ _MEETING_TIMEOUT = timedelta(minutes=10)
 _IDLE_TIMEOUT = timedelta(days=365)
 
 
+def own_device(setting: str) -> torch.device:
+    """This rank's, under that `model.device`."""
+    return pick_device(setting, _local_rank())
+
+
+def _local_rank() -> int:
+    return int(os.getenv("LOCAL_RANK", "0"))
+
+
 @dataclass(frozen=True)
 class Ranks:
     """This process's place among the ranks. All of them make the same calls in the same order."""
@@ -39,14 +48,13 @@ class Ranks:
     def join(cls, device_setting: str) -> Self:
         """Meets the ranks that the environment names. Call it before DeepSpeed is imported."""
         rank, size = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
-        local_rank = int(os.getenv("LOCAL_RANK", "0"))
-        device = pick_device(device_setting, local_rank)
+        device = own_device(device_setting)
 
         # Until it is told a number, MKL may use fewer threads, and so add in another order.
         torch.set_num_threads(torch.get_num_threads())
         # DeepSpeed takes its kind of device from the first, on import, and the index from the last.
         os.environ["DS_ACCELERATOR"] = device.type
-        os.environ["LOCAL_RANK"] = str(local_rank if device.index is None else device.index)
+        os.environ["LOCAL_RANK"] = str(_local_rank() if device.index is None else device.index)
         import deepspeed
 
         # With no op listed, DeepSpeed neither probes compilers nor builds its shared-memory op.

@@ -2,26 +2,32 @@
 
 import asyncio
 
-from rollstream.images.vision import Vision
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.model.turns import take_turns
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.intake import Intake
 from rollstream.trainer.publisher import Publisher
+from rollstream.trainer.ranks import own_device
 from rollstream.trainer.recovery import recover, stored_folders
 
 
 async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
-    crew = await Crew.assemble(recipe)
-    if not crew.leads:
-        await crew.obey()
+    async with take_turns(recipe, own_device(recipe.model.device)) as turns:
+        crew = await Crew.assemble(recipe, turns)
+        if not crew.leads:
+            await crew.obey()
+        return await _lead(recipe, log, crew)
+
+
+async def _lead(recipe: Recipe, log: RunLog, crew: Crew) -> Stop:
     if crew.notice:
         await log.report("trainer", "notice", crew.notice)
     files = await run_files(log, recipe)
@@ -36,7 +42,7 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
         try:
             exact = await recover(history, crew, stored)
             async with publisher.at_work():
-                await _train(recipe, history, publisher, exact, crew.vision)
+                await _train(recipe, history, publisher, exact, crew)
         except RunFailed:
             await require_not_replaced(log, publisher.version)
             raise
@@ -51,9 +57,9 @@ async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
 
 
 async def _train(
-    recipe: Recipe, history: History, publisher: Publisher, exact: bool, vision: Vision | None
+    recipe: Recipe, history: History, publisher: Publisher, exact: bool, crew: Crew
 ) -> None:
-    async with Intake.open(recipe, history, publisher, vision) as intake:
+    async with Intake.open(recipe, history, publisher, crew.vision) as intake:
         await history.log.report("trainer", "ready")
         orders, steps = intake.orders, recipe.train.steps
         last_erasure = orders.last_erasure
@@ -69,5 +75,6 @@ async def _train(
             exact &= last_erasure == orders.last_erasure
             is_last = publisher.version + 1 == steps or intake.is_exhausted
             course = intake.course_of(batch)
-            await publisher.step(batch, state, checkpoint=is_last or not exact, course=course)
+            async with crew.turns.holding():  # or the version would wait for the next turn
+                await publisher.step(batch, state, checkpoint=is_last or not exact, course=course)
             exact, last_erasure = True, orders.last_erasure

@@ -47,7 +47,7 @@ class LossJudge:
             del reference
         model = load_policy(recipe, fetch_model(recipe.model.path), device, dtype)
         self._scorer = (ValueScorer if recipe.algorithm == "reward_model" else Scorer)(model)
-        self._scorer.self_check()
+        self.notice = self._scorer.self_check()
 
     @classmethod
     async def start(cls, recipe: Recipe, tasks: Sequence[Task]) -> Self:

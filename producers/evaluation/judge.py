@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple, Protocol
 
 from rollstream.data import evaluation_tasks
+from rollstream.log.run_log import RunLog
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Estimate, Evaluation, StoredVersion
 from rollstream.schemas.recipe import Recipe
@@ -38,15 +39,19 @@ def is_better(new: Evaluation, best: Evaluation) -> bool:
 
 
 @asynccontextmanager
-async def open_judge(recipe: Recipe) -> AsyncIterator[Judge]:
+async def open_judge(recipe: Recipe, log: RunLog | None = None) -> AsyncIterator[Judge]:
+    """With a log, it is the evaluator of that run."""
     tasks = evaluation_tasks(recipe)
     if recipe.offline:
         from rollstream.producers.evaluation.by_loss import LossJudge
 
-        yield await LossJudge.start(recipe, tasks)
+        judge = await LossJudge.start(recipe, tasks)
+        if log and judge.notice:
+            await log.report("evaluator", "notice", judge.notice)
+        yield judge
     else:
         from rollstream.producers.evaluation.by_reward import RewardJudge
         from rollstream.producers.setup import open_policy
 
-        async with open_policy(recipe) as policy:
+        async with open_policy(recipe, log, "evaluator") as policy:
             yield RewardJudge(recipe, tasks, policy)

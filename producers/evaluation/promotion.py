@@ -35,7 +35,7 @@ async def run_promoter(recipe: Recipe, log: RunLog) -> NoReturn:
     rollout = recipe.rollout.model_copy(update={"temperature": 0.0})
     greedy = recipe.model_copy(update={"rollout": rollout})
     async with (
-        open_workflow(greedy, reward_runner(recipe)) as (workflow, _),
+        open_workflow(greedy, reward_runner(recipe), log, ROLE) as workflow,
         Orders.open(log) as orders,
         Follower.open(log, recipe) as follower,
     ):

@@ -28,7 +28,7 @@ async def run_evaluator(recipe: Recipe, log: RunLog) -> Stop:
     if recipe.promotes:
         await run_promoter(recipe, log)
     async with (
-        open_judge(recipe) as judge,
+        open_judge(recipe, log) as judge,
         Orders.open(log) as orders,
         Follower.open(log, recipe) as follower,
     ):

@@ -24,9 +24,7 @@ from rollstream.text.chat import Chat
 async def run_gateway(recipe: Recipe, log: RunLog) -> None:
     from rollstream.producers.setup import open_policy  # the rest needs no torch
 
-    async with open_policy(recipe, log) as policy:
-        if policy.notice:
-            await log.report("gateway", "notice", policy.notice)
+    async with open_policy(recipe, log, "gateway") as policy:
         gateway = open_gateway(recipe, log, policy.chat, policy.context_length, policy.engine)
         async with gateway as (_, url):
             await log.report("gateway", "ready", url)

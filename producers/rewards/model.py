@@ -1,6 +1,7 @@
 """A reward model in this process. Replies that wait for it go through it together."""
 
 import asyncio
+import logging
 
 import numpy as np
 import torch
@@ -72,5 +73,6 @@ class ModelReward:
         device = pick_device(self._recipe.model.device)
         dtype = pick_dtype(self._recipe, device, str(folder))
         self._scorer = ValueScorer(load_model(folder, device, dtype, "scalar"))
-        self._scorer.self_check()
+        if notice := self._scorer.self_check():
+            logging.getLogger("reward").warning("%s", notice)
         self._chat, self._context = Chat(folder), read_facts(folder).context_length

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
-from rollstream.cli.locks import await_lock, is_free, is_locked, try_lock
 from rollstream.cli.terminal import note
 from rollstream.schemas.errors import RollstreamError
+from rollstream.store.locks import await_lock, is_free, is_locked, try_lock
 
 # The address counts only while it is locked, so a lender that is killed leaves no offer behind.
 _OFFER = "offer"

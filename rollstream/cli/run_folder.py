@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollstream.cli.locks import is_locked, try_lock
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
 from rollstream.store.disk import require_room, write_whole
+from rollstream.store.locks import is_locked, try_lock
 
 MAX_LOG_BYTES = 16 * 2**20
 _MOVING = "earlier/moving"

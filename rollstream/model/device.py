@@ -1,9 +1,12 @@
 """Where a model runs."""
 
+import os
+import socket
+
 import psutil
 import torch
 
-from rollstream.model.accelerator import is_hidden, prepare, share_of
+from rollstream.model.accelerator import is_hidden, kind_for, prepare, share_of
 from rollstream.schemas.errors import InputError
 
 
@@ -46,3 +49,18 @@ def memory_of(device: torch.device) -> int:
 def allowed_memory(device: torch.device) -> int:
     """The part of it that this process is held to."""
     return int(memory_of(device) * share_of(device))
+
+
+def give_back(device: torch.device) -> None:
+    """Lets other processes have the memory that torch keeps for later tensors."""
+    if empty_cache := getattr(torch.get_device_module(device.type), "empty_cache", None):
+        empty_cache()
+
+
+def card_name(device: torch.device) -> str:
+    """The same for all processes that have this card, however each numbers its devices."""
+    describe = getattr(torch.get_device_module(device.type), "get_device_properties", None)
+    if describe and (uuid := getattr(describe(device), "uuid", None)):
+        return str(uuid)  # containers on one host have other host names
+    listed = os.environ.get(kind_for(device.type).visible)
+    return f"{socket.gethostname()}-{listed.split(',')[device.index] if listed else device.index}"

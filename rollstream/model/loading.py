@@ -26,6 +26,7 @@ from rollstream.model.quantization import (
     misshapen_in,
     require_quantizable,
 )
+from rollstream.model.rotary import keep_angles_exact
 from rollstream.model.weight_names import ByParameter, is_published_under_file_names, shapes_of
 from rollstream.schemas.errors import InputError, RollstreamError
 
@@ -71,6 +72,7 @@ def load_model(
         compute_in(model, dtype)
     model.image_reader = vision
     use_fast_products(model.to(device).eval())
+    keep_angles_exact(model)
     return cast(PreTrainedModel, model)
 
 

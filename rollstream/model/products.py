@@ -10,8 +10,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from rollstream.model.rotary import keep_angles_exact
-
 FEW_ROWS = 128
 
 OneDnnUse = Literal["never", "few rows", "always"]
@@ -40,7 +38,6 @@ def use_fast_products(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and _suits_onednn(layer.weight):
             layer.__class__ = Linear
-    keep_angles_exact(model)
 
 
 class Linear(torch.nn.Linear):

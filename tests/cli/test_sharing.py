@@ -7,13 +7,13 @@ import pytest
 
 from rollstream.cli.attach import attach
 from rollstream.cli.lending import borrow
-from rollstream.cli.locks import is_locked, try_lock
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.broker import writable_log
 from rollstream.cli.running.progress import Progress
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Drop, Metric
+from rollstream.store.locks import is_locked, try_lock
 from tests.support.cli import in_background, rollstream, wait_until
 from tests.support.records import recipe
 

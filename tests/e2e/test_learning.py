@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollstream.model.loading import named_weights
@@ -44,14 +43,6 @@ def test_it_does_not_rise_if_weights_stop_reaching_the_engine(task, on_cluster):
     rollstream("up", "tiny.yaml", *on_cluster, cwd=task, env=sabotage(task, "rollout", DEAF_ENGINE))
     with pytest.raises(AssertionError, match="the reward went from"):
         assert_learned(tail("trajectories", "run", cwd=task))
-
-
-@pytest.mark.gpu
-def test_the_reward_rises_on_a_gpu_in_bfloat16(task):
-    print(rollstream("up", "tiny.yaml", "model.device=auto", cwd=task).stdout)
-    assert_learned(tail("trajectories", RUN, cwd=task))
-    tensors = load_file(max((task / RUN).glob("weights/*/model.safetensors")))
-    assert {tensor.dtype for tensor in tensors.values()} == {torch.bfloat16}
 
 
 def test_sampling_ran_ahead_of_training(trained):

@@ -20,6 +20,7 @@ from pathlib import Path
 
 NAME = "standin"
 VISIBLE, MEMORY = "STANDIN_VISIBLE_DEVICES", "STANDIN_MEMORY"
+SITE = Path(__file__).with_name("site")
 
 # After the import of each key, `plug_in(module)` of the named file here is called.
 _PLUGS = {
@@ -33,7 +34,7 @@ _PLUGS = {
 
 def environment(devices=1):
     """What gives a new Python process the stand-in."""
-    paths = [str(Path(__file__).with_name("site")), *filter(None, [os.getenv("PYTHONPATH")])]
+    paths = [str(SITE), *filter(None, [os.getenv("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(paths), VISIBLE: ",".join(map(str, range(devices)))}
 
 

@@ -11,6 +11,8 @@ from statistics import fmean
 
 import psutil
 
+from tests import standin
+
 COMMAND = [sys.executable, "-m", "rollstream"]
 
 REWARD = """
@@ -87,8 +89,12 @@ def sabotage(folder, role, code):
     """An environment in which this code runs as each process of a role starts."""
     (folder / "site").mkdir()
     source = at_each_start(f"if {role!r} in sys.orig_argv:\n{textwrap.indent(code, '    ')}")
+    if standin.is_installed():  # Python runs only the first file of that name
+        hidden = str(standin.SITE / "sitecustomize.py")
+        source = f"import runpy\nrunpy.run_path({hidden!r})\n{source}"
     (folder / "site/sitecustomize.py").write_text(source)
-    return {"PYTHONPATH": str(folder / "site")}
+    paths = [str(folder / "site"), os.getenv("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def tail(topic, *where, cwd):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollstream.cli.interrupts import first_to_end
-from rollstream.cli.locks import try_lock
 from rollstream.cli.running.processes import Child, Children
 from rollstream.cli.running.supervisor import Unit
 from rollstream.log.cluster import Cluster
@@ -16,6 +15,7 @@ from rollstream.log.embedded import prepare_broker
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics
 from rollstream.schemas.recipe import Recipe
+from rollstream.store.locks import try_lock
 
 _START_SECONDS = 120
 _STOP_SECONDS = 20

@@ -10,7 +10,6 @@ from rollstream.cli.attach import AttachedRun, attach
 from rollstream.cli.exits import report
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
-from rollstream.cli.locks import try_lock
 from rollstream.cli.running.sinks_process import SOME_FAILED
 from rollstream.cli.terminal import say
 from rollstream.consumers.sinks.outlet import Outlet
@@ -23,6 +22,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Start
 from rollstream.schemas.recipe_file import override_recipe
+from rollstream.store.locks import try_lock
 
 
 def command(run: str, bootstrap: str | None, overrides: list[str]) -> None:

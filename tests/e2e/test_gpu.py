@@ -1,0 +1,87 @@
+"""The whole loop on a GPU, or on the stand-in for one."""
+
+import json
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.e2e.test_learning import RUN, assert_learned
+from tests.support.cli import first_and_last_reward, ledger, rollstream, sabotage, tail
+
+pytestmark = pytest.mark.gpu
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+# Notes when each process works on the device, and what an engine still holds when it sleeps.
+WATCH = """
+import json, os, time
+import torch
+import rollstream.model.turns
+from rollstream.engines.local.scheduler import Scheduler
+from rollstream.trainer.learner import DeepSpeedLearner
+
+rollstream.model.turns.TURN_SECONDS = 0.3
+
+def watch(owner, name, json=json, os=os, time=time, torch=torch):
+    method = getattr(owner, name)
+
+    def watched(*args, **kwargs):
+        began, result = time.time(), method(*args, **kwargs)
+        held = torch.accelerator.memory_allocated()
+        with open("work.jsonl", "a") as file:
+            file.write(json.dumps([began, time.time(), os.getpid(), name, held]) + "\\n")
+        return result
+
+    setattr(owner, name, watched)
+
+for name in ("step", "wake", "sleep"):
+    watch(Scheduler, name)
+watch(DeepSpeedLearner, "step")
+"""
+
+
+def number_types(folder):
+    tensors = load_file(max(folder.glob("weights/*/model.safetensors")))
+    return {tensor.dtype for tensor in tensors.values()}
+
+
+def notices(run, cwd):
+    return [each["message"] for each in tail("metrics", run, cwd=cwd) if each["name"] == "notice"]
+
+
+def test_the_reward_rises_with_a_gpus_defaults(task):
+    output = rollstream("up", "tiny.yaml", "model.device=auto", cwd=task).stdout
+    assert re.search(r"GPU \S+: .*trainer", output)
+    assert_learned(tail("trajectories", RUN, cwd=task))
+    assert number_types(task / RUN) == {torch.float32}
+    assert not notices(RUN, task)
+
+
+def test_it_rises_in_float16_while_trainer_and_engines_take_turns(task):
+    settings = ["model.device=auto", "model.dtype=float16", "gpus.take_turns=true"]
+    settings += ["data.eval=tasks.jsonl", "eval.every=4"]
+    env = sabotage(task, "run", WATCH)
+    rollstream("up", "tiny.yaml", *settings, cwd=task, env=env)
+    assert_learned(tail("trajectories", RUN, cwd=task))
+    assert number_types(task / RUN) == {torch.float16}
+    assert ledger(RUN, cwd=task)["version"] == 12
+
+    work = sorted(map(json.loads, (task / "work.jsonl").read_text().splitlines()))
+    assert len({process for _, _, process, _, _ in work}) == 3
+    assert all(one[1] <= after[0] for one, after in pairwise(work) if one[2] != after[2])
+    awake = min(held for *_, name, held in work if name == "wake")
+    # torch keeps a workspace for matrix products on a real GPU.
+    assert max(held for *_, name, held in work if name == "sleep") < awake
+
+
+@pytest.mark.slow
+def test_the_real_model_learns_the_quickstart(tmp_path):
+    rollstream("up", EXAMPLES / "quickstart.yaml", "run.dir=" + str(tmp_path / "run"), cwd=tmp_path)
+    before, after = first_and_last_reward(tail("trajectories", "run", cwd=tmp_path), 96)
+    print(f"the reward went from {before:.2f} to {after:.2f}")
+    assert before < 0.35 and after >= 0.9
+    assert not notices("run", tmp_path), "the engine or the trainer left its fast path"
