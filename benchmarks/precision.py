@@ -59,7 +59,7 @@ def run(overrides: list[str]) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
         with started("up", QUICKSTART, f"run.dir={folder}", *overrides) as progress:
-            next((line for line in progress if line.startswith("step")), None)
+            next((line for line in progress if "] step " in line), None)
             with started("tail", folder, "trajectories", "--json", "--from-start") as lines:
                 return follow_to_goal(map(json.loads, lines))
 
