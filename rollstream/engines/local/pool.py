@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollstream.model.architecture import head_shape
+from rollstream.model.device import give_back
 
 
 class Pool:
@@ -44,9 +45,3 @@ class Pool:
 
     def free(self) -> None:
         self._states = []
-
-
-def give_back(device: torch.device) -> None:
-    """Lets other processes have the memory that torch keeps for later tensors."""
-    if empty_cache := getattr(torch.get_device_module(device.type), "empty_cache", None):
-        empty_cache()

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Generation
 from rollstream.engines.local.batch import Batch
-from rollstream.engines.local.pool import give_back
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.sampling import sample
+from rollstream.model.device import give_back
 from rollstream.model.loading import assign_weights
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Finish
