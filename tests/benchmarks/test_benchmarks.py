@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import Measured
 from benchmarks.pipeline import Load, carry
+from benchmarks.precision import follow_to_goal
 from benchmarks.runs import Run
 from benchmarks.scaling import data_set
 from benchmarks.shapes import Shape, random_batch, training_flops
@@ -24,6 +25,15 @@ def test_a_run_counts_only_its_timed_steps_and_whole_windows():
     run = Run(Measured(100, 50, 1), [110, 120, 124, 128], [8, 8, 8, 4], [], rewards)
     assert (run.first_step, run.rate(run.step_samples, 2)) == (10, 12 / 8 * 6 / 12)
     assert (run.seconds_to_reward(0.9, 3), run.seconds_to_reward(0.9, 4)) == (5, math.inf)
+
+
+def test_steps_to_the_goal_count_the_newest_version_of_the_first_full_window():
+    def rollouts(*stretches):
+        for count, version, reward in stretches:
+            yield from [{"reward": reward, "segments": [{}, {"version": version}]}] * count
+
+    assert follow_to_goal(rollouts((50, 0, 0), (86, 3, 1), (1, 5, 1), (9, 6, 1))).steps == 5
+    assert follow_to_goal(rollouts((95, 2, 1))) == (math.inf, 1)
 
 
 def test_a_profile_covers_only_the_timed_steps():
