@@ -105,7 +105,7 @@ async def test_a_failure_to_wake_ends_the_work_that_waits_for_it(tmp_path):
 @pytest.mark.gpu
 async def test_processes_on_other_cards_or_in_other_runs_do_not_wait(gpu, tmp_path, monkeypatch):
     def run(name):
-        return recipe(run={"dir": str(tmp_path / name)}, gpus={"take_turns": True})
+        return recipe(run={"name": name, "dir": str(tmp_path / name)}, gpus={"take_turns": True})
 
     async def gets_a_turn(settings):
         async with take_turns(settings, gpu) as turns:
