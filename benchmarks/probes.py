@@ -79,7 +79,8 @@ def main() -> None:
 
     def count_faults(probe: Callable[[], str | None], trials: int) -> int:
         faults = 0
-        for rounding.trial in range(trials):  # noqa: B020
+        for trial in range(trials):
+            rounding.trial = trial
             faults += probe() is not None
         return faults
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rollstream.images.vision import Vision, vision_for
 from rollstream.model.thread import ModelThread
@@ -63,8 +63,7 @@ class Crew:
     async def obey(self) -> None:
         """On the other ranks: until the process is ended."""
         while True:
-            order = await self._thread.run_untimed(lambda: self._ranks.broadcast(None))
-            assert order is not None
+            order: Any = await self._thread.run_untimed(partial(self._ranks.broadcast, None))
             job, args, kwargs = order
             async with self.turns.holding():
                 await self._thread.run_untimed(partial(job, self._learner, *args, **kwargs))

@@ -1,7 +1,5 @@
 """Checking a device's block-sparse attention kernels against the plain formula."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,13 +27,13 @@ def kernel_fault(
         for count in (heads, key_heads, key_heads, heads)
     )
 
-    def results(attention: Attention, *kind: Any) -> list[Tensor]:
-        query, key, value = given = [each.to(*kind, copy=True) for each in qkv]
+    def results(attention: Attention, where: torch.device, kind: torch.dtype) -> list[Tensor]:
+        query, key, value = given = [each.to(where, kind, copy=True) for each in qkv]
         for each in given:
             each.requires_grad_(trains)
         with torch.set_grad_enabled(trains):
             output = attention(query, key, value, width**-0.5)
-        slopes = torch.autograd.grad(output, given, upstream.to(*kind)) if trains else ()
+        slopes = torch.autograd.grad(output, given, upstream.to(where, kind)) if trains else ()
         return [each.detach().to(_CPU, torch.float32) for each in (output, *slopes)]
 
     plain = results(attention_in(dense_mask(tree, _CPU, torch.float32)), _CPU, torch.float32)
