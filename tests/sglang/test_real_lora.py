@@ -96,11 +96,11 @@ async def test_the_server_follows_an_update_that_a_merge_would_lose(
     settings = make_recipe(lora={"rank": 4, "target_modules": targets})
     async with serving(url, model, log, settings, tmp_path) as (engine, train, api):
         before = reference.load(model)
-        (segment,) = (await engine.generate(PROMPT, Sampling(20, top_k=20))).segments
+        (segment,) = (await engine.generate(PROMPT, Sampling(20, top_k=3))).segments
         assert (segment.version, gap(before, segment)) == (0, pytest.approx(0, abs=1e-5))
         for version in range(1, 8):  # more than it has slots, each on a prompt that is cached
             policy = await train(version, std=3e-5)
-            (segment,) = (await engine.generate(PROMPT, Sampling(20, top_k=20))).segments
+            (segment,) = (await engine.generate(PROMPT, Sampling(20, top_k=3))).segments
             own, older = gap(policy, segment), gap(before, segment)
             print(f"version {version}: gap {own:.2g}, and {older:.2g} to the one before")
             assert segment.version == version
@@ -125,7 +125,7 @@ async def test_a_running_reply_keeps_its_adapter_until_it_ends(
         engine, train, api = parts
         first, seen = await train(1, std=0.01), []
         stale = api.with_adapter((await api.get("/model_info"))["weight_version"])
-        reply = asyncio.create_task(engine.generate(PROMPT, Sampling(450, top_k=20), seen.append))
+        reply = asyncio.create_task(engine.generate(PROMPT, Sampling(450, top_k=3), seen.append))
         await until(lambda: seen)
         # Held where it is, while the follower comes to unload its adapter.
         await api.admin("/pause_generation", {"mode": "retract"})
