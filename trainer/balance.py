@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 
-from rollstream.model.routing import Load, Routes
+from rollstream.algorithms.arrays import to_device
+from rollstream.model.routing import Load, Routes, loads_of
 from rollstream.model.tree_model import TreeModel
 from rollstream.trainer.engine import Engine
 from rollstream.trainer.ranks import Ranks
@@ -36,15 +36,15 @@ class Balance:
             tokens, experts = probability[0].sum(), chosen.shape[1]
             table = np.zeros((routing.shape[0], experts), np.float32)
             table[layers] = weight * experts * chosen / (tokens**2 * len(layers))
-            slopes = torch.tensor(table * self._engine.loss_factor, device=self._ranks.device)
+            slopes = to_device(table * self._engine.loss_factor, self._ranks.device)
         with routing.watching(slopes) as passes:
             yield
         self.metrics = _metrics(self._whole(passes)[1], routing.replays)
 
     def _whole(self, passes: list[Routes]) -> tuple[list[int], Load]:
         """The layers that have experts, and a row for each with the sums of all ranks."""
-        own = [] if self._engine.repeats_another else [each.loads() for each in passes]
-        total = _add_up(self._ranks.gather(_add_up(own)))
+        own = {} if self._engine.repeats_another else loads_of(passes)
+        total = _add_up(self._ranks.gather(own))
         layers = sorted(total)
         return layers, Load(*map(np.stack, zip(*(total[n] for n in layers), strict=True)))
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rollstream.model.cutting import cut
 from rollstream.model.tree import packed_size
-from rollstream.schemas.rollouts import Sample
+from rollstream.schemas.rollouts import Sample, Trajectory
 
 FILLER = slice(0, 0)
 
@@ -19,6 +19,15 @@ class Minibatch(NamedTuple):
     """Of the step's."""
     passes: list[list[slice]]
     """Of its own rollouts, equally many for each rank: under ZeRO, one that sat out would hang."""
+    budget: int
+    unit: int
+
+    def within(self, limit: int | None, trajectories: Sequence[Trajectory]) -> list[list[slice]]:
+        """The passes, cut anew if `limit` is below the budget. Each rank keeps its rollouts."""
+        if limit is None or limit >= self.budget:
+            return self.passes
+        shares = [slice(own[0].start, max(each.stop for each in own)) for own in self.passes]
+        return _passes(trajectories, shares, limit, self.unit)
 
 
 def divide(
@@ -28,20 +37,23 @@ def divide(
     count = min(minibatches, len(samples))
     edges = [len(samples) * number // count for number in range(count + 1)]
     starts = np.cumsum([0, *(len(sample.trajectories) for sample in samples)]).tolist()
-    return [
-        Minibatch(slice(starts[a], starts[b]), _passes(samples[a:b], budget, ranks, unit))
-        for a, b in pairwise(edges)
-    ]
+    plan = []
+    for a, b in pairwise(edges):
+        trajectories = [t for sample in samples[a:b] for t in sample.trajectories]
+        passes = _passes(trajectories, _shares(samples[a:b], ranks, unit), budget, unit)
+        plan.append(Minibatch(slice(starts[a], starts[b]), passes, budget, unit))
+    return plan
 
 
-def _passes(samples: Sequence[Sample], budget: int, ranks: int, unit: int) -> list[list[slice]]:
-    trajectories = [t for sample in samples for t in sample.trajectories]
+def _passes(
+    trajectories: Sequence[Trajectory], shares: list[slice], budget: int, unit: int
+) -> list[list[slice]]:
     passes = [
         [
             slice(share.start + piece[0], share.start + piece[-1] + 1)
             for piece in cut(trajectories[share], budget, unit)
         ]
-        for share in _shares(samples, ranks, unit)
+        for share in shares
     ]
     most = max(map(len, passes))
     return [own + [FILLER] * (most - len(own)) for own in passes]

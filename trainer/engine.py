@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -30,6 +30,8 @@ class Engine(Protocol):
     """What a loss is multiplied by before its backward pass, the loss scale included."""
     repeats_another: bool
     """Whether another rank has the same tokens in the same layers."""
+    collectives: Literal["none", "backward", "throughout"]
+    """Where in a pass this rank may wait for another on the device."""
 
     def self_check(self, trains: bool) -> str | None: ...
 
@@ -38,6 +40,9 @@ class Engine(Protocol):
 
     def run(self, parts: Sequence[Batch], work: Work[T], trains: bool) -> list[T]:
         """The gradient is the sum over all parts of all shares. One rank of each share reports."""
+
+    def abandon(self) -> None:
+        """Drops the gradient, after passes of which the last may have broken off anywhere."""
 
     def update(self) -> float:
         """Applies the gradient unless its norm is not finite. Returns the norm before clipping."""

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,11 +21,12 @@ from rollstream.trainer.allocator import give_freed_memory_back
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.division import Minibatch, divide
 from rollstream.trainer.objective import Objective, Update, objective_of, value
+from rollstream.trainer.passes import room_for, shortage_metrics
 from rollstream.trainer.ranks import Ranks
 from rollstream.trainer.relay import RelayedVersion, relayed_checkpoint
 from rollstream.trainer.tally import add_up
 from rollstream.trainer.targets import with_targets
-from rollstream.trainer.trainee import Trainee
+from rollstream.trainer.trainee import Role, Trainee
 
 Stream = Iterator[tuple[str, torch.Tensor]]
 
@@ -96,13 +96,14 @@ class DeepSpeedLearner(Learner):
     def __init__(self, recipe: Recipe, model_folder: Path, ranks: Ranks) -> None:
         self._recipe = recipe
         self._ranks = ranks
-        # Bound now, since a logged step's recipe may have another layout.
-        self._frozen = cache(lambda path: Trainee(recipe, path, fetch_model(path), ranks, "frozen"))
+        self._layout = recipe
+        """A logged step's recipe may have another."""
+        self._models: dict[tuple[Role, str], Trainee] = {}
         self._ranks_per_copy = recipe.train.parallel.ranks_per_copy
         self.leads = ranks.rank == 0
         if recipe.train.zero_stage == 3 and ranks.device.type == "cpu":
             give_freed_memory_back()
-        self._policy = policy = Trainee(recipe, recipe.model.path, model_folder, ranks, "policy")
+        self._policy = policy = self._model("policy", recipe.model.path, model_folder)
         self.has_two_namings = policy.twin is not None
         self._publication = None
         if policy.engine.is_sharded or policy.twin:
@@ -110,12 +111,14 @@ class DeepSpeedLearner(Learner):
         self._critic = None
         self._by_prefix = {"": policy}
         if recipe.critic:
-            folder = fetch_model(recipe.critic.path) if recipe.critic.path else model_folder
-            path = recipe.critic.path or recipe.model.path
-            self._critic = Trainee(recipe, path, folder, ranks, "critic")
-            self._by_prefix["critic."] = self._critic
-        frozen = map(self._frozen, recipe.frozen_in_trainer.values())
-        notices = (each.notice for each in (*self._by_prefix.values(), *frozen))
+            path = recipe.critic.path
+            critic = self._model(
+                "critic", path or recipe.model.path, None if path else model_folder
+            )
+            self._critic = self._by_prefix["critic."] = critic
+        for path in recipe.frozen_in_trainer.values():
+            self._model("frozen", path)
+        notices = (each.notice for each in self._models.values())
         self.notice = " ".join(dict.fromkeys(filter(None, notices))) or None
 
     def step(
@@ -145,7 +148,7 @@ class DeepSpeedLearner(Learner):
             updates = []
             for own, division in work:
                 update = Update(recipe, version, own.counted_tokens, len(own.trajectories))
-                updates.append(trainee.update(objective, self._parts(own, division), update))
+                updates.append(trainee.update(objective, own, division, update))
             return add_up(updates).metrics()
 
         ready = [(self._with_prox(*each), each[1]) for each in minibatches]
@@ -154,7 +157,7 @@ class DeepSpeedLearner(Learner):
             lr = train.lr if recipe.critic.lr is None else recipe.critic.lr
             own = train_on(self._critic, value, minibatches, lr)
             metrics |= {f"critic_{name}": own[name] for name in ("loss", "grad_norm", "value_mean")}
-        return metrics
+        return metrics | shortage_metrics([each.passes for each in self._models.values()])
 
     def weights(self) -> dict[str, torch.Tensor] | None:
         found = {name: self._policy.engine.weight(name) for name in self._policy.plan}
@@ -219,13 +222,18 @@ class DeepSpeedLearner(Learner):
             for name in trainee.optimized
         }
 
-    def _parts(self, minibatch: Batch, division: Minibatch) -> list[Batch]:
-        return [minibatch[rollouts] for rollouts in division.passes[self._policy.engine.share]]
+    def _model(self, role: Role, path: str, folder: Path | None = None) -> Trainee:
+        """Loads it when it is first asked for."""
+        if (role, path) not in self._models:
+            folder = folder or fetch_model(path)
+            with room_for(f"the {role} model"):
+                self._models[role, path] = Trainee(self._layout, path, folder, self._ranks, role)
+        return self._models[role, path]
 
     def _with_frozen(self, batch: Batch, plan: list[Minibatch]) -> Batch:
         jobs, scored = self._recipe.frozen_in_trainer, dict[str, Any]()
         for path in dict.fromkeys(jobs.values()):
-            outputs = [self._frozen(path).infer(self._parts(batch[e.rollouts], e)) for e in plan]
+            outputs = [self._model("frozen", path).infer(batch[e.rollouts], e) for e in plan]
             scored[path] = np.concatenate(outputs, axis=1)[0]
         return replace(batch, **{f.removesuffix("_logprobs"): scored[p] for f, p in jobs.items()})
 
@@ -234,7 +242,7 @@ class DeepSpeedLearner(Learner):
     ) -> Batch:
         final = None
         if critic := self._critic:
-            outputs = [critic.infer(self._parts(batch[each.rollouts], each)) for each in plan]
+            outputs = [critic.infer(batch[each.rollouts], each) for each in plan]
             values, final = map(np.concatenate, zip(*outputs, strict=True))
             batch = replace(batch, values=values)
         return with_targets(batch, samples, self._recipe, baseline, final)
@@ -245,6 +253,6 @@ class DeepSpeedLearner(Learner):
         threshold = settings.m2_threshold
         if self._recipe.offline or not settings.recomputes_prox or (is_first and not threshold):
             return minibatch
-        (prox,) = self._policy.infer(self._parts(minibatch, division))
+        (prox,) = self._policy.infer(minibatch, division)
         counted = m2po_survivors(prox, minibatch.behaviour, threshold) if threshold else None
         return replace(minibatch, prox=prox, counted=counted)

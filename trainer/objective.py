@@ -1,4 +1,7 @@
-"""The objectives. Each gives one pass's part of the loss, and its part of the step's metrics."""
+"""The objectives. Each gives one pass's part of the loss, and its part of the step's metrics.
+
+Only the user's own mask or loss makes the host wait for the device.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,16 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollstream.algorithms import losses
+from rollstream.algorithms.arrays import to_device
 from rollstream.algorithms.kl import kl_estimate
 from rollstream.algorithms.masks import reject
 from rollstream.algorithms.preferences import compare_pairs
 from rollstream.algorithms.proximal import approximate_prox
 from rollstream.schemas.recipe import Recipe
-from rollstream.trainer.batch import Batch, Numbers
+from rollstream.trainer.batch import Batch
 from rollstream.trainer.plugins import Tokens, own_losses, own_mask
 from rollstream.trainer.tally import Tally
 
@@ -44,7 +47,7 @@ def objective_of(recipe: Recipe) -> Objective:
 def supervised(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
     logprobs, is_top = model(part.trajectories, "is_top")
     tally = Tally(counts={"kept_tokens": len(logprobs)})
-    tally.means["accuracy"] = is_top.sum().item(), len(logprobs)
+    tally.means["accuracy"] = is_top.detach().sum(), len(logprobs)
     return -logprobs.sum() / update.tokens, tally
 
 
@@ -53,10 +56,10 @@ def preference(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally
     if update.recipe.algorithm == "reward_model":
         each = compare_pairs(output[1], None, part.trajectories, update.recipe)
     else:
-        reference = output.new_tensor(part.reference)
+        reference = to_device(part.reference, output.device, output.dtype)
         each = compare_pairs(output, reference, part.trajectories, update.recipe)
     loss = each.pop("loss").sum() / (update.rollouts // 2)
-    means = {name: (values.sum().item(), len(values)) for name, values in each.items()}
+    means = {name: (values.detach().sum(), len(values)) for name, values in each.items()}
     return loss.float(), Tally(counts={"kept_tokens": len(part.keep)}, means=means)
 
 
@@ -77,29 +80,24 @@ def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
         logprobs, entropy = model(part.trajectories, "entropy")
     else:
         logprobs, entropy = model(part.trajectories), None
-    current = logprobs.detach().cpu().numpy().astype(np.float64)
-    prox = _prox(current, part, update, tally)
-    keep, weight = _judge(prox, part, recipe, tally)
-    _measure(current, part, tally)
-
-    def kept(column: Numbers | Tensor | None) -> Tensor:
-        tensor = column if isinstance(column, Tensor) else logprobs.new_tensor(column)
-        return tensor[torch.tensor(keep, device=tensor.device)]
+    current, behaviour = logprobs.detach().double(), to_device(part.behaviour, logprobs.device)
+    known = current if part.prox is None else to_device(part.prox, logprobs.device)
+    prox = _prox(current, known, behaviour, part, update, tally)
+    keep, weight = _judge(prox, behaviour, part, recipe, tally)
+    _measure(known, behaviour, part, tally)
+    kept = losses.kept_of(logprobs, keep)
 
     def token_mean(token_losses: Tensor) -> Tensor:
         return (kept(weight) * token_losses).sum() / update.tokens
 
     assert part.advantages is not None
     if settings.function:
-        columns = map(kept, (logprobs, prox, part.behaviour, part.advantages))
-        counts = [int(keep[span].sum()) for span in part.spans()] or [0]
-        rollouts = zip(*(column.split(counts) for column in columns), strict=True)
-        own = [own_losses(settings.function, Tokens(*r)) if len(r[0]) else r[0] for r in rollouts]
-        loss = token_mean(torch.cat(own))
+        tokens = Tokens(*map(kept, (logprobs, prox, behaviour, part.advantages)))
+        loss = token_mean(_own_losses(settings.function, tokens, keep, part))
     else:
         loss = losses.surrogate_loss(
             logprobs,
-            logprobs.new_tensor(prox),
+            prox.to(logprobs.dtype),
             advantages=part.advantages,
             keep=keep,
             weight=weight,
@@ -115,47 +113,61 @@ def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
         loss = loss + settings.kl_weight * token_mean(kl)
     if entropy is not None:
         loss = loss - settings.entropy_bonus * kept(entropy).sum() / update.tokens
-        tally.means["entropy"] = entropy.sum().item(), len(entropy)
+        tally.means["entropy"] = entropy.detach().sum(), len(entropy)
     return loss, tally
 
 
-def _prox(current: Numbers, part: Batch, update: Update, tally: Tally) -> Numbers:
+def _prox(
+    current: Tensor, known: Tensor, behaviour: Tensor, part: Batch, update: Update, tally: Tally
+) -> Tensor:
+    """`known` are the log-probs at the start of the step, if those were computed."""
     settings = update.recipe.loss
 
-    def guess(method: str) -> Numbers:
-        return approximate_prox(method, current, part.behaviour, part.versions, update.version)
+    def guess(method: str) -> Tensor:
+        found: Tensor = approximate_prox(method, current, behaviour, part.versions, update.version)
+        return found
 
     if not settings.recomputes_prox:
         return guess(settings.prox_logp_method if settings.use_decoupled_loss else "rollout")
-    prox = current if part.prox is None else part.prox
     if settings.prox_logp_method == "metrics":
         for method in ("loglinear", "linear", "rollout"):
-            tally.add_mean(f"prox_error_{method}", np.abs(guess(method) - prox))
-    return prox
+            tally.add_mean(f"prox_error_{method}", (guess(method) - known).abs())
+    return known
 
 
 def _judge(
-    prox: Numbers, part: Batch, recipe: Recipe, tally: Tally
-) -> tuple[NDArray[np.bool_], Numbers]:
+    prox: Tensor, behaviour: Tensor, part: Batch, recipe: Recipe, tally: Tally
+) -> tuple[Tensor, Tensor]:
     """Which tokens every mask keeps, and their importance weights."""
-    behaviour = part.behaviour
-    verdict = reject(prox, behaviour, part.lengths, recipe.rejection_sampling, part.counted)
-    keep = verdict.keep & part.keep
+    among = None if part.counted is None else to_device(part.counted, prox.device)
+    verdict = reject(prox, behaviour, part.lengths, recipe.rejection_sampling, among)
+    allowed = part.keep
     if name := recipe.loss.mask_function:
+        allowed, columns = allowed.copy(), (prox.cpu().numpy(), part.behaviour)
         for span in part.spans():
-            keep[span] &= own_mask(name, prox[span], behaviour[span])
-    tally.counts |= {"kept_tokens": int(keep.sum()), "non_finite_tokens": verdict.non_finite}
-    tally.means["masked_share"] = int((~keep).sum()), len(keep)
+            allowed[span] &= own_mask(name, columns[0][span], columns[1][span])
+    keep = verdict.keep & to_device(allowed, prox.device)
+    tally.counts |= {"kept_tokens": keep.sum(), "non_finite_tokens": verdict.non_finite}
+    tally.means["masked_share"] = (~keep).sum(), len(keep)
     tally.means["clamped_share"] = verdict.clamped, len(keep)
     return keep, verdict.weight
 
 
-def _measure(current: Numbers, part: Batch, tally: Tally) -> None:
+def _own_losses(name: str, tokens: Tokens, keep: Tensor, part: Batch) -> Tensor:
+    """For every token. The user's function sees each rollout's kept ones."""
+    on_host = keep.cpu().numpy()
+    chosen = to_device(np.flatnonzero(on_host), keep.device)
+    counts = [int(on_host[span].sum()) for span in part.spans()] or [0]
+    rollouts = zip(*(column[chosen].split(counts) for column in vars(tokens).values()), strict=True)
+    own = torch.cat([own_losses(name, Tokens(*r)) if len(r[0]) else r[0] for r in rollouts])
+    return own.new_zeros(len(keep)).index_copy(0, chosen, own)
+
+
+def _measure(known: Tensor, behaviour: Tensor, part: Batch, tally: Tally) -> None:
     """A gap is a log-prob's distance from its record, at the start of the step if that is known."""
-    with np.errstate(invalid="ignore"):
-        gaps = np.abs((current if part.prox is None else part.prox) - part.behaviour)
+    gaps = (known - behaviour).abs()
     tally.add_mean("logprob_gap_mean", gaps)
-    tally.maxima["logprob_gap_max"] = float(gaps[np.isfinite(gaps)].max(initial=0))
+    tally.maxima["logprob_gap_max"] = gaps.nan_to_num(0, 0).max() if len(gaps) else 0.0
     for name, frozen in (("reference_kl", part.reference), ("teacher_kl", part.teacher)):
         if frozen is not None:
             tally.add_mean(name, part.behaviour - frozen)

@@ -26,6 +26,7 @@ from rollstream.store.run_files import RunFiles
 from rollstream.trainer import jobs
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.mender import Mender
+from rollstream.trainer.passes import shortage_notices
 from rollstream.trainer.queue import Queued
 from rollstream.trainer.recovery import sound_copy
 
@@ -53,6 +54,7 @@ class Publisher:
         self._writer = ModelThread("writer", recipe.run.work_timeout)
         self._delivery: asyncio.Task[None] | None = None
         self._idle_since = time.monotonic()
+        self._told: set[str] = set()
         self.checkpoint = last.checkpoint if last else None
         self.version = last.version if last else 0
         """Of the learner's weights. It is the committed one after `settle`."""
@@ -100,6 +102,10 @@ class Publisher:
             "lr": recipe.train.lr * share,
             "planned_steps": float(self.version + course.total - course.done),
         }
+        for subject, notice in shortage_notices(metrics):
+            if subject not in self._told:
+                self._told.add(subject)
+                await self._log.report("trainer", "notice", notice)
         version = self.version + 1
         due = checkpoint or version % self._recipe.train.checkpoint_every == 0
         await self.publish(

@@ -1,15 +1,13 @@
 """One model on the ranks: the policy, the critic or a frozen one. Every method is collective."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollstream.model.adapters import head_of, load_policy
 from rollstream.model.loading import fitted, trained_parameters
@@ -25,10 +23,13 @@ from rollstream.store.checkpoints import LossScale
 from rollstream.trainer import loss_scale
 from rollstream.trainer.balance import Balance
 from rollstream.trainer.batch import Batch, Numbers
+from rollstream.trainer.division import Minibatch
 from rollstream.trainer.engine import Engine
 from rollstream.trainer.objective import Model, Objective, Update
+from rollstream.trainer.passes import Passes, room_for
 from rollstream.trainer.ranks import Ranks
-from rollstream.trainer.tally import Tally, add_up
+from rollstream.trainer.recomputation import recompute_layers
+from rollstream.trainer.tally import Tally, add_up, on_host
 from rollstream.trainer.zero import ZeroEngine
 
 Role = Literal["policy", "critic", "frozen"]
@@ -63,7 +64,7 @@ class Trainee:
             # Nothing else is kept for it, so its weights are shared out at any stage.
             train = train.model_copy(update={"zero_stage": 3})
         elif train.gradient_checkpointing:
-            _recompute_layers(model)
+            recompute_layers(model)
         _require_layout(model, recipe, role)
         self._scales_loss = dtype == torch.float16 and not frozen
         self.loss_scale: LossScale | None = None
@@ -77,6 +78,7 @@ class Trainee:
         else:
             self.engine = ZeroEngine(self._scorer, values, train, ranks)
         self.notice = self.engine.self_check(trains=not frozen)
+        self.passes = Passes(self._scorer, self.engine, ranks, role)
         ranks.wait_for_all()  # or its compiler
         self.configure(recipe)
 
@@ -90,25 +92,28 @@ class Trainee:
         if self._scales_loss:
             self.loss_scale = stored or loss_scale.FIRST
 
-    def infer(self, parts: Sequence[Batch]) -> list[Numbers]:
-        """Each of the model's outputs, over this rank's parts and all the other ranks'."""
-        own = self.engine.run(parts, _outputs, trains=False)
-        passes = [each for of_rank in self._ranks.gather(own) for each in of_rank]
+    def infer(self, minibatch: Batch, division: Minibatch) -> list[Numbers]:
+        """Each of the model's outputs, over the whole minibatch."""
+        passes = self.passes.run(minibatch, division, _outputs, _joined_on_host, trains=False)
         return [np.concatenate(column, dtype=np.float64) for column in zip(*passes, strict=True)]
 
-    def update(self, objective: Objective, parts: Sequence[Batch], update: Update) -> Tally:
-        """One optimizer step on the gradient of all ranks' parts, done again after an overflow."""
+    def update(
+        self, objective: Objective, minibatch: Batch, division: Minibatch, update: Update
+    ) -> Tally:
+        """One optimizer step on the whole minibatch's gradient, done again after an overflow."""
         scale = self.loss_scale
         while True:
             if scale:
                 self.engine.scale_loss(scale.value)
-            whole = self._gradient(objective, parts, update)
+            whole = self._gradient(objective, minibatch, division, update)
             if not math.isfinite(whole.means["loss"][0]):
                 self.engine.discard()
                 raise self._diverged("loss")
             # Momentum and weight decay would move the weights even with a gradient of zero.
             learns = whole.counts["kept_tokens"]
-            if math.isfinite(norm := self.engine.update() if learns else self.engine.discard()):
+            with room_for("the optimizer's update"):
+                norm = self.engine.update() if learns else self.engine.discard()
+            if math.isfinite(norm):
                 break
             if scale is None or (scale := loss_scale.after_overflow(scale)) is None:
                 raise self._diverged("gradient")
@@ -119,20 +124,22 @@ class Trainee:
                 self.loss_scale = loss_scale.after_update(scale)
         return whole
 
-    def _gradient(self, objective: Objective, parts: Sequence[Batch], update: Update) -> Tally:
+    def _gradient(
+        self, objective: Objective, minibatch: Batch, division: Minibatch, update: Update
+    ) -> Tally:
         def work(model: Model, part: Batch) -> tuple[torch.Tensor, Tally]:
             loss, tally = objective(model, part, update)
             tally.counts |= {
-                "loss": loss.item(),
+                "loss": loss.detach(),
                 "sampled_tokens": len(part.keep),
                 "packed_tokens": packed_size(part.trajectories),
             }
             return loss, tally
 
         balance = Balance(self._scorer, self.engine, self._ranks)
-        with balance.watching(update.recipe.moe.aux_loss_weight, partial(self.infer, parts)):
-            tallies = self.engine.run(parts, work, trains=True)
-        whole = add_up(each for of_rank in self._ranks.gather(tallies) for each in of_rank)
+        look_ahead = partial(self.infer, minibatch, division)
+        with balance.watching(update.recipe.moe.aux_loss_weight, look_ahead):
+            whole = add_up(self.passes.run(minibatch, division, work, on_host, trains=True))
         metrics = {"loss": whole.counts.pop("loss")} | balance.metrics
         whole.means |= {name: (value, 1) for name, value in metrics.items()}
         return whole
@@ -153,20 +160,11 @@ def _require_layout(model: Any, recipe: Recipe, role: Role) -> None:
             raise InputError(fault)
 
 
-def _outputs(model: Model, part: Batch) -> tuple[torch.Tensor, list[Any]]:
+def _outputs(model: Model, part: Batch) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
     found = model(part.trajectories)
-    tensors = found if isinstance(found, tuple) else [found]
-    return torch.zeros(()), [tensor.cpu().numpy() for tensor in tensors]
+    return torch.zeros(()), found if isinstance(found, tuple) else (found,)
 
 
-def _recompute_layers(model: torch.nn.Module) -> None:
-    """transformers' own switch acts only in training mode, which would bring dropout with it."""
-    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
-    if not layers:
-        raise InputError(f"{type(model).__name__} cannot take train.gradient_checkpointing")
-    for layer in layers:
-        layer.forward = partial(_recomputed, layer.forward)
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(forward, *args, use_reentrant=False, determinism_check="none", **kwargs)
+def _joined_on_host(passes: list[tuple[torch.Tensor, ...]]) -> list[list[Any]]:
+    columns = [torch.cat(column).cpu().numpy() for column in zip(*passes, strict=True)]
+    return [columns] if passes else []

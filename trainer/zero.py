@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -19,6 +19,7 @@ from rollstream.trainer.batch import Batch
 from rollstream.trainer.engine import MOMENTS, Engine, T, Work
 from rollstream.trainer.masters import reconciled
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.zero_reset import forget_passes, partitions_gradients
 
 REDUCE_BUCKET = 50_000_000
 """In numbers. DeepSpeed's default takes 2 GB."""
@@ -26,6 +27,8 @@ REDUCE_BUCKET = 50_000_000
 
 class ZeroEngine(Engine):
     repeats_another = False
+    loss_factor: float
+    collectives: Literal["none", "backward", "throughout"]
 
     def __init__(
         self,
@@ -49,6 +52,9 @@ class ZeroEngine(Engine):
         # never happened. Stage 1 does neither, and differs only in sharing out the optimizer.
         self._stage = max(settings.zero_stage, dtype != torch.float32)
         self.is_sharded = self._stage == 3
+        self.collectives = "none"
+        if ranks.size > 1 and self._stage > 1:
+            self.collectives = "throughout" if self.is_sharded else "backward"
         config = self._config(dtype, settings.offload)
         if values is not None:
             self._load_in_shares(values, config)
@@ -58,8 +64,6 @@ class ZeroEngine(Engine):
             self._engine, *_ = deepspeed.initialize(
                 model=module, optimizer=self._adamw, config=config
             )
-        if self._stage == 0 and ranks.size == 1:
-            self._engine.enable_backward_allreduce = False
         self.configure(settings)
         self._create_moments()
 
@@ -81,10 +85,17 @@ class ZeroEngine(Engine):
         return results
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        self._engine.set_gradient_accumulation_boundary(last)
+        # Below stage 2 the update reduces the gradient, once every rank is known to have its part.
+        self._engine.set_gradient_accumulation_boundary(last and self._stage > 1)
         self._engine.backward(loss * self._ranks.size)
 
+    def abandon(self) -> None:
+        forget_passes(self._engine, self._stage)
+
     def update(self) -> float:
+        self._engine.set_gradient_accumulation_boundary(True)
+        if self._stage < 2 and (self._ranks.size > 1 or partitions_gradients(self._engine)):
+            self._engine.allreduce_gradients()
         self.may_change.wait()
         if self._stage > 0:
             self._engine.step()
@@ -98,7 +109,7 @@ class ZeroEngine(Engine):
             return norm
         limit = self._settings.max_grad_norm or math.inf
         # The fused kernel divides by this as it reads the gradient, which saves clipping a pass.
-        divisor = torch.tensor(norm / limit, device=self._ranks.device) if norm > limit else None
+        divisor = torch.full((), norm / limit, device=self._ranks.device) if norm > limit else None
         self._adamw.grad_scale = divisor  # type: ignore[attr-defined]
         self._engine.step()
         return norm

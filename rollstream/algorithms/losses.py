@@ -4,11 +4,13 @@ A `denominator` counts the tokens of the whole minibatch, so that the losses of 
 the same number however it was cut.
 """
 
-import numpy as np
+from collections.abc import Callable
+
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from rollstream.algorithms.arrays import Array, over_rollouts, to_device
 from rollstream.schemas.recipe_algorithm import CriticSettings, LossSettings
 
 _MAX_LOG_RATIO = 20.0  # an infinite ratio would make even a clipped token's gradient NaN
@@ -19,22 +21,21 @@ def surrogate_loss(
     logprobs: Tensor,
     prox_logprobs: Tensor,
     *,
-    advantages: ArrayLike,
-    keep: ArrayLike,
-    weight: ArrayLike,
+    advantages: Array,
+    keep: Array,
+    weight: Array,
     denominator: int,
     settings: LossSettings,
     lengths: ArrayLike | None = None,
 ) -> Tensor:
     """PPO, SAPO or CISPO, summed over the kept tokens. Without `lengths` they are one rollout's."""
-    # Selecting, where multiplying by a mask would turn a rejected token's infinity into NaN.
-    kept = torch.tensor(keep, dtype=torch.bool, device=logprobs.device)
-    log_ratio = logprobs[kept] - prox_logprobs.detach()[kept]
-    advantage = logprobs.new_tensor(advantages)[kept]
+    keep = to_device(keep, logprobs.device, torch.bool)
+    kept = kept_of(logprobs, keep)
+    log_ratio, advantage = kept(logprobs - prox_logprobs.detach()), kept(advantages)
     if settings.importance_sampling_level == "sequence":
-        counts = np.asarray([len(kept)] if lengths is None else lengths, np.intp)
-        rollout = torch.tensor(np.repeat(np.arange(len(counts)), counts), device=kept.device)[kept]
-        log_ratio, advantage = _over_rollout(log_ratio, rollout), _over_rollout(advantage, rollout)
+        counts = [len(keep)] if lengths is None else lengths
+        log_ratio = kept(over_rollouts("mean", log_ratio, keep, counts))
+        advantage = kept(over_rollouts("mean", advantage, keep, counts))
     ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
 
     match settings.type:
@@ -44,8 +45,16 @@ def surrogate_loss(
             tau = torch.where(advantage > 0, settings.sapo_tau_pos, settings.sapo_tau_neg)
             losses = -advantage * 4 / tau * torch.sigmoid(tau * (ratio - 1))
         case "cispo":
-            losses = -_clip(ratio, settings).detach() * advantage * logprobs[kept]
-    return (logprobs.new_tensor(weight)[kept] * losses).sum() / max(denominator, 1)
+            losses = -_clip(ratio, settings).detach() * advantage * kept(logprobs)
+    return (kept(weight) * losses).sum() / max(denominator, 1)
+
+
+def kept_of(logprobs: Tensor, keep: Array) -> Callable[[Array], Tensor]:
+    """Makes columns like `logprobs`, with 0 and no gradient where a token is not kept."""
+    # Multiplying by a mask would turn a rejected token's infinity into NaN, and selecting the
+    # others would make the host wait for their number.
+    mask = to_device(keep, logprobs.device, torch.bool)
+    return lambda column: torch.where(mask, to_device(column, logprobs.device, logprobs.dtype), 0)
 
 
 def distillation_losses(logprobs: Tensor, prox_logprobs: Tensor, teacher: Tensor) -> Tensor:
@@ -62,7 +71,7 @@ def critic_loss(
     denominator: int,
     settings: CriticSettings,
 ) -> Tensor:
-    old, wanted = values.new_tensor(old_values), values.new_tensor(returns)
+    old, wanted = (to_device(each, values.device, values.dtype) for each in (old_values, returns))
 
     def error(guess: Tensor) -> Tensor:
         if settings.loss_type == "huber":
@@ -89,9 +98,3 @@ def _clip(ratio: Tensor, settings: LossSettings) -> Tensor:
 def _larger(plain: Tensor, clipped: Tensor) -> Tensor:
     """Not `maximum`, which shares the gradient between both sides of a tie."""
     return torch.where(clipped > plain, clipped, plain)
-
-
-def _over_rollout(values: Tensor, rollout: Tensor) -> Tensor:
-    """Replaces each token's value by its rollout's mean."""
-    counts = torch.bincount(rollout)
-    return (values.new_zeros(len(counts)).index_add(0, rollout, values) / counts.clamp(1))[rollout]

@@ -1,6 +1,7 @@
 """Rejection sampling: which off-policy tokens to train on, and with what importance weight.
 
 Arrays are flat over sampled tokens. The gap is the proximal log-prob less the behaviour one.
+The masker gives NumPy arrays. The trainer gives tensors, and never waits for their values.
 """
 
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rollstream.algorithms.arrays import Array, count_true, library_of, over_rollouts
 from rollstream.schemas.recipe_algorithm import RejectionSampling
 
 WEIGHT_CEILING = 1e8
@@ -20,53 +22,46 @@ Numbers = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Verdict:
-    keep: NDArray[np.bool_]
-    weight: Numbers
+    keep: Array
+    weight: Array
     """The importance weight of each kept token, and 0 for the others."""
-    clamped: int
+    clamped: Array
     """Kept tokens whose weight was changed by a bound."""
-    non_finite: int
+    non_finite: Array
     """Tokens dropped because one of their log-probs is NaN or infinite."""
 
     @property
-    def filtered(self) -> int:
+    def filtered(self) -> Array:
         """Tokens that were dropped, for any reason, or clamped."""
-        return int(np.count_nonzero(~self.keep)) + self.clamped
+        return count_true(~self.keep) + self.clamped
 
 
 def reject(
-    prox_logprobs: ArrayLike,
-    behaviour_logprobs: ArrayLike,
+    prox_logprobs: Array,
+    behaviour_logprobs: Array,
     lengths: ArrayLike,
     settings: RejectionSampling | None,
-    among: NDArray[np.bool_] | None = None,
+    among: Array | None = None,
 ) -> Verdict:
     """Judges the tokens of whole rollouts; `lengths` counts the sampled tokens of each.
 
     A token that is not `among` them is dropped, and has no part in its rollout's score.
     """
-    prox = np.asarray(prox_logprobs, np.float64)
-    behaviour = np.asarray(behaviour_logprobs, np.float64)
-    counts = np.asarray(lengths, np.intp)
-    rollout = np.repeat(np.arange(len(counts)), counts)
-    finite = np.isfinite(prox) & np.isfinite(behaviour)
+    xp = library_of(prox_logprobs)
+    prox = xp.asarray(prox_logprobs, dtype=xp.float64)
+    behaviour = xp.asarray(behaviour_logprobs, dtype=xp.float64)
+    finite = xp.isfinite(prox) & xp.isfinite(behaviour)
     judged = finite if among is None else finite & among
-    chosen = slice(None) if judged.all() else judged  # a slice copies nothing
 
     # A score that overflows is infinite, and so fails its bound as it should.
-    with np.errstate(over="ignore"):
-        passed, ratio, bounded = _judge(prox[chosen], behaviour[chosen], rollout[chosen], settings)
-    bounded = np.minimum(bounded, WEIGHT_CEILING)
-
-    keep = np.zeros_like(finite)
-    keep[chosen] = passed
-    weight = np.zeros_like(prox)
-    weight[chosen] = np.where(passed, bounded, 0)
+    with np.errstate(over="ignore", invalid="ignore"):
+        keep, ratio, bounded = _judge(prox, behaviour, judged, lengths, settings)
+    bounded = bounded.clip(max=WEIGHT_CEILING)
     return Verdict(
         keep=keep,
-        weight=weight,
-        clamped=int(np.count_nonzero(passed & (bounded != ratio))),
-        non_finite=int(np.count_nonzero(~finite)),
+        weight=xp.where(keep, bounded, 0),
+        clamped=count_true(keep & (bounded != ratio)),
+        non_finite=count_true(~finite),
     )
 
 
@@ -82,61 +77,56 @@ def m2po_survivors(prox: Numbers, behaviour: Numbers, threshold: float) -> NDArr
 
 
 def _judge(
-    prox: Numbers, behaviour: Numbers, rollout: NDArray[np.intp], settings: RejectionSampling | None
-) -> tuple[NDArray[np.bool_], Numbers, Numbers]:
+    prox: Array,
+    behaviour: Array,
+    judged: Array,
+    lengths: ArrayLike,
+    settings: RejectionSampling | None,
+) -> tuple[Array, Array, Array]:
     """Which tokens are kept, and their weights before and after the settings' bounds."""
-    gap = prox - behaviour
-    ratio = np.exp(gap)
-    everything = np.ones(len(gap), np.bool_)
+    xp, gap = library_of(prox), prox - behaviour
+    ratio = xp.exp(gap)
     if settings is None:
-        return everything, ratio, ratio
+        return judged, ratio, ratio
 
     if settings.metric != "ratio":
         score = _divergence(settings.metric, prox, behaviour)
         if settings.level == "sequence":
-            score = _over_rollout(settings.agg, score, rollout)
-        return _within(score, settings), ratio, np.minimum(ratio, settings.max_weight)
+            score = over_rollouts(settings.agg, score, judged, lengths)
+        return judged & _within(score, settings), ratio, ratio.clip(max=settings.max_weight)
 
     score = ratio
     if settings.level == "sequence":
-        score = np.exp(_over_rollout(settings.agg, gap, rollout))
-        ratio = np.exp(_over_rollout("mean", gap, rollout))
+        score = xp.exp(over_rollouts(settings.agg, gap, judged, lengths))
+        ratio = xp.exp(over_rollouts("mean", gap, judged, lengths))
     passed = _within(score, settings)
     if settings.action == "mask":
-        return passed, ratio, ratio
-    return everything, ratio, np.where(passed, ratio, ratio.clip(settings.lower, settings.upper))
+        return judged & passed, ratio, ratio
+    return judged, ratio, xp.where(passed, ratio, ratio.clip(settings.lower, settings.upper))
 
 
-def _within(score: Numbers, settings: RejectionSampling) -> NDArray[np.bool_]:
+def _within(score: Array, settings: RejectionSampling) -> Array:
     lower = -np.inf if settings.lower is None else settings.lower
     return (lower <= score) & (score <= settings.upper)
 
 
-def _divergence(metric: str, prox: Numbers, behaviour: Numbers) -> Numbers:
-    gap = prox - behaviour
+def _divergence(metric: str, prox: Array, behaviour: Array) -> Array:
+    xp, gap = library_of(prox), prox - behaviour
     match metric:
         case "kl_k1":
             return gap
         case "kl_k2":
             return gap**2 / 2
         case "kl_k3":
-            return np.expm1(-gap) + gap
+            return xp.expm1(-gap) + gap
         case _:
             # In float32 the upper limit would round to 1, and a certain token would score NaN.
-            p, q = np.exp([prox, behaviour]).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
-            return _larger_bernoulli_kl(p, q)
+            limits = _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY
+            return _larger_bernoulli_kl(xp.exp(prox).clip(*limits), xp.exp(behaviour).clip(*limits))
 
 
-def _larger_bernoulli_kl(p: Numbers, q: Numbers) -> Numbers:
+def _larger_bernoulli_kl(p: Array, q: Array) -> Array:
     """Of the two directions, which share their logarithms."""
-    not_p, not_q = 1 - p, 1 - q
-    hit, miss = np.log(p / q), np.log(not_p / not_q)
-    divergence: Numbers = np.maximum(p * hit + not_p * miss, -(q * hit + not_q * miss))
-    return divergence
-
-
-def _over_rollout(agg: str, values: Numbers, rollout: NDArray[np.intp]) -> Numbers:
-    """Replaces each token's value by the sum, mean or max over its rollout."""
-    _, starts, counts = np.unique(rollout, return_index=True, return_counts=True)
-    totals = (np.maximum if agg == "max" else np.add).reduceat(values, starts)
-    return np.repeat(totals / counts if agg == "mean" else totals, counts)
+    xp, not_p, not_q = library_of(p), 1 - p, 1 - q
+    hit, miss = xp.log(p / q), xp.log(not_p / not_q)
+    return xp.maximum(p * hit + not_p * miss, -(q * hit + not_q * miss))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Trajectory
 
@@ -19,13 +20,14 @@ def compare_pairs(
 ) -> dict[str, Tensor]:
     """For consecutive pairs in either order: from log-probs, or without a reference from scores."""
     rewards = np.array([t.reward for t in trajectories], np.float64).reshape(-1, 2)
-    chosen_first = (np.argsort(-rewards) + 2 * np.arange(len(rewards))[:, None]).ravel().tolist()
+    order = np.argsort(-rewards) + 2 * np.arange(len(rewards))[:, None]
+    chosen_first = to_device(order, output.device)
     if reference is None:
-        return bradley_terry(output[chosen_first].view(-1, 2))
+        return bradley_terry(output[chosen_first])
     counts = [t.sampled_count for t in trajectories]
     gains = reply_gains(output, reference, counts)
-    gains, lengths = (each[chosen_first].view(-1, 2) for each in (gains, gains.new_tensor(counts)))
-    return dpo(gains, lengths, recipe.loss.beta, ipo=recipe.algorithm == "ipo")
+    lengths = to_device(counts, gains.device, gains.dtype)[chosen_first]
+    return dpo(gains[chosen_first], lengths, recipe.loss.beta, ipo=recipe.algorithm == "ipo")
 
 
 def bradley_terry(scores: Tensor) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.model.tree import PrefixTree
 
 TILE = 128
@@ -49,7 +50,7 @@ def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
     query_tile = number[:, None]
     some = (number <= query_tile) & (query_tile * TILE < by_tile.max(1))
     whole = (number < query_tile) & ((query_tile + 1) * TILE <= by_tile.min(1))
-    subtree_ends = torch.tensor(ends, dtype=torch.int32, device=device)
+    subtree_ends = to_device(ends, device, torch.int32)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < subtree_ends[key])
@@ -57,8 +58,8 @@ def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
     def listed(chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
         counts, order = chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable")
         return (
-            torch.tensor(counts, dtype=torch.int32, device=device)[None, None],
-            torch.tensor(order, dtype=torch.int32, device=device)[None, None],
+            to_device(counts, device, torch.int32)[None, None],
+            to_device(order, device, torch.int32)[None, None],
         )
 
     return BlockMask.from_kv_blocks(

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.model.architecture import mixes_by_attention_alone, vision_of
 from rollstream.model.sparse_attention import (
     allow_sparse_attention,
@@ -59,8 +60,8 @@ def padded_size(tree: PrefixTree, form: Form, window: int | None) -> int:
 def one_row(tree: PrefixTree, device: torch.device, mask: torch.Tensor) -> Layout:
     """Every node once, with a mask that shows it only its ancestors."""
     inputs = {
-        "input_ids": torch.tensor(tree.tokens, dtype=torch.long, device=device)[None],
-        "position_ids": torch.tensor(tree.positions, device=device)[None],
+        "input_ids": to_device(tree.tokens, device, torch.long)[None],
+        "position_ids": to_device(tree.positions, device)[None],
         "attention_mask": mask,
     }
     return Layout(inputs, np.arange(len(tree)), np.arange(len(tree)))
@@ -69,7 +70,7 @@ def one_row(tree: PrefixTree, device: torch.device, mask: torch.Tensor) -> Layou
 def dense_mask(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     nodes = torch.arange(len(tree), device=device)
     queries = nodes[:, None]
-    visible = (nodes <= queries) & (queries < torch.tensor(tree.subtree_ends, device=device))
+    visible = (nodes <= queries) & (queries < to_device(tree.subtree_ends, device))
     # Additive, because eager attention would add a boolean mask as 0 and 1.
     mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
     return mask.masked_fill_(visible, 0)[None, None]
@@ -83,7 +84,7 @@ def padded_paths(tree: PrefixTree, device: torch.device) -> Layout:
     for row, own, leaf in zip(rows, tokens, leaves, strict=True):
         path = nodes[(nodes <= leaf) & (leaf < tree.subtree_ends)]
         row[: len(path)], own[: len(path)] = path, tree.tokens[path]
-    inputs = {"input_ids": torch.tensor(tokens, device=device)}
+    inputs = {"input_ids": to_device(tokens, device)}
     return Layout(inputs, np.searchsorted(leaves, nodes) * width + tree.positions, rows.ravel())
 
 

@@ -7,19 +7,43 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rollstream.algorithms.arrays import to_device
+from rollstream.model.device import allowed_memory
 from rollstream.model.layouts import Layout
 from rollstream.model.products import product
 from rollstream.model.tree import PrefixTree
 
 CHUNK_ROWS = 512
+"""On a CPU. A device takes a multiple of it."""
 KEPT_LOGITS = 2**27
 """How many logits may wait for the backward pass, if they are more than one chunk."""
 
 Beside = Literal["entropy", "is_top"] | None
 """A second number for each token: its distribution's entropy, or whether it is the likeliest."""
+
+
+def chunk_rows(vocabulary: int, memory: float | None) -> int:
+    """`memory` is what the process may use of its device, and None on a CPU.
+
+    Each chunk reads and writes the output layer's whole gradient, so a device wants few of them.
+    """
+    fitting = int((memory or 0) / 48 // (4 * vocabulary * CHUNK_ROWS))
+    return CHUNK_ROWS * min(max(fitting, 1), 16)
+
+
+def logit_bytes(vocabulary: int, tokens: float, *, trains: bool, memory: float | None) -> float:
+    """In a pass: the chunks that wait for the backward pass, and three that are worked on."""
+    rows = chunk_rows(vocabulary, memory)
+    waiting = _kept_chunks(vocabulary, rows) * rows if trains else 0
+    return 4 * vocabulary * (min(tokens, waiting) + 3 * min(tokens, rows))
+
+
+def _kept_chunks(vocabulary: int, rows: int) -> int:
+    return max(KEPT_LOGITS // (rows * vocabulary), 1)
 
 
 @dataclass(frozen=True)
@@ -32,6 +56,10 @@ class Targets:
     # One entry for each sampled token.
     rows: Tensor
     tokens: Tensor
+    by_row: Tensor
+    """The sampled tokens' numbers, in the order of their rows."""
+    edges: NDArray[np.int64]
+    """Where in `by_row` each row begins, and the last one ends. It stays on the host."""
 
     @classmethod
     def of(cls, tree: PrefixTree, layout: Layout, device: torch.device) -> Self:
@@ -39,17 +67,19 @@ class Targets:
         keys = tree.predictors << 32 | tree.temperatures.view(np.int32)
         _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
         return cls(
-            places=torch.tensor(layout.places[tree.predictors[firsts]], device=device),
-            temperatures=torch.tensor(tree.temperatures[firsts], device=device)[:, None],
-            rows=torch.tensor(rows, device=device),
-            tokens=torch.tensor(tree.targets, dtype=torch.long, device=device),
+            places=to_device(layout.places[tree.predictors[firsts]], device),
+            temperatures=to_device(tree.temperatures[firsts], device)[:, None],
+            rows=to_device(rows, device),
+            tokens=to_device(tree.targets, device, torch.long),
+            by_row=to_device(np.argsort(rows, kind="stable"), device),
+            edges=np.append(0, np.bincount(rows).cumsum()),
         )
 
-    def chunks(self) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor]]]:
+    def chunks(self, size: int) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor]]]:
         """Yields a span of rows, its sampled tokens, and their cells in that span's logits."""
-        for start in range(0, len(self.places), CHUNK_ROWS):
-            end = start + CHUNK_ROWS
-            (chosen,) = torch.where((start <= self.rows) & (self.rows < end))
+        for start in range(0, len(self.places), size):
+            end = min(start + size, len(self.places))
+            chosen = self.by_row[int(self.edges[start]) : int(self.edges[end])]
             yield slice(start, end), chosen, (self.rows[chosen] - start, self.tokens[chosen])
 
 
@@ -105,9 +135,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias)
         ctx.settings = targets, scale, cap, beside
         found = hidden.new_empty(1 + bool(beside), len(targets.tokens), dtype=torch.float32)
-        room = max(KEPT_LOGITS // (CHUNK_ROWS * len(weight)), 1) if hidden.requires_grad else 0
-        ctx.kept = deque(maxlen=room)
-        for span, chosen, cells in targets.chunks():
+        rows = chunk_rows(len(weight), None if hidden.is_cpu else allowed_memory(hidden.device))
+        ctx.chunks = list(targets.chunks(rows))
+        ctx.kept = deque(maxlen=_kept_chunks(len(weight), rows) if hidden.requires_grad else 0)
+        for span, chosen, cells in ctx.chunks:
             logits = _logits(hidden[span], weight, bias, scale, cap)
             ctx.kept.append(logits)
             table = (logits / targets.temperatures[span]).log_softmax(-1)
@@ -122,7 +153,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         frozen = not ctx.needs_input_grad[1]
         weight_grad = None
         bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        for span, chosen, cells in reversed(list(targets.chunks())):
+        for span, chosen, cells in reversed(ctx.chunks):
             logits = ctx.kept.pop() if ctx.kept else _logits(hidden[span], weight, bias, scale, cap)
             temperatures = targets.temperatures[span]
             cap_slope = 1 - (logits / cap).square_() if cap else None

@@ -1,6 +1,6 @@
 """Watching and steering the routers of a mixture of experts, while it reads a prefix tree."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,11 +33,16 @@ class Routes:
         self.slopes = slopes
         self.sums: dict[int, list[Tensor]] = {}
 
-    def loads(self) -> dict[int, Load]:
-        return {
-            layer: Load(*(each.cpu().double().numpy() for each in sums))
-            for layer, sums in self.sums.items()
-        }
+
+def loads_of(passes: Sequence[Routes]) -> dict[int, Load]:
+    """By layer, over all the passes. It waits for the device once."""
+    if not passes or not (layers := list(passes[0].sums)):
+        return {}
+    sums = torch.stack([torch.cat(each.sums[layer]) for each in passes for layer in layers])
+    table = sums.cpu().double().numpy().reshape(len(passes), len(layers), -1).sum(0)
+    experts = len(passes[0].sums[layers[0]][0])
+    rows = zip(layers, table, strict=True)
+    return {layer: Load(*np.split(row, [experts, 2 * experts])) for layer, row in rows}
 
 
 class Routing:
@@ -60,6 +65,11 @@ class Routing:
             yield self._watched
         finally:
             self._watched = self._slopes = None
+
+    def forget(self) -> None:
+        """The passes that have been watched so far will be run again."""
+        if self._watched:
+            self._watched.clear()
 
     def begin(self, weights: Tensor, recorded: Tensor | None) -> Routes | None:
         """For each place: how many trained tokens it predicts, and its route, or -1."""

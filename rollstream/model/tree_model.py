@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.model.architecture import attention_window, vision_of
 from rollstream.model.attention_probe import kernel_fault, probe_trajectories
 from rollstream.model.experts import routers_in
@@ -137,10 +138,10 @@ class TreeModel(torch.nn.Module):
         if self.routing is None:
             return inputs
         counts = np.bincount(layout.places[tree.predictors], minlength=len(layout.nodes))
-        weights = torch.tensor(counts, dtype=torch.float32, device=self.device)
+        weights = to_device(counts, self.device, torch.float32)
         recorded = None
         if tree.routes is not None:
-            recorded = torch.tensor(tree.routes[layout.nodes], device=self.device)
+            recorded = to_device(tree.routes[layout.nodes], self.device)
         return inputs | {"routes": self.routing.begin(weights, recorded)}
 
     def _hidden(self, view: View) -> Tensor:
@@ -150,13 +151,13 @@ class TreeModel(torch.nn.Module):
     def _predicting(self, view: View) -> Tensor:
         """The hidden state before each sampled token."""
         places = view.layout.places[view.tree.predictors]
-        return self._hidden(view)[torch.tensor(places, device=self.device)]
+        return self._hidden(view)[to_device(places, self.device)]
 
     def _joined(self, found: Tensor, view: View) -> Tensor:
         """From rows over this rank's sampled tokens, rows over all of them."""
         if view.own is None or self.split is None:
             return found
-        columns = torch.tensor(np.flatnonzero(view.own), device=self.device)
+        columns = to_device(np.flatnonzero(view.own), self.device)
         whole = found.new_zeros(len(found), len(view.own)).index_copy(1, columns, found)
         return self.split.add_up(whole)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.model.tree import PrefixTree
 from rollstream.model.tree_model import TreeModel, View
 from rollstream.schemas.rollouts import Segment, Trajectory
@@ -34,7 +35,6 @@ class ValueScorer(TreeModel):
     def _read(self, view: View, trajectories: Sequence[Trajectory], beside: None) -> Values:
         own = self.model.get_submodule("score")(self._predicting(view))
         values = self._joined(own.T.float(), view)[0]
-        is_final = torch.zeros(len(values), dtype=torch.bool, device=values.device)
         ends = np.cumsum([t.sampled_count + 1 for t in trajectories], dtype=int) - 1
-        is_final[ends.tolist()] = True
-        return Values(values[~is_final], values[is_final])
+        others = np.delete(np.arange(len(values)), ends)
+        return Values(*(values[to_device(each, values.device)] for each in (others, ends)))

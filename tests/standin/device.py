@@ -10,7 +10,7 @@ from torch.utils.backend_registration import (
     _setup_privateuseone_for_python_backend,
 )
 
-from tests.standin import NAME, VISIBLE, collectives, graphs, kernels, syncs
+from tests.standin import NAME, VISIBLE, collectives, graphs, hooks, kernels, syncs
 from tests.standin.memory import usage
 
 
@@ -105,6 +105,7 @@ def plug_in(torch):
     _setup_privateuseone_for_python_backend(NAME, module := Module())
     kernels.register()
     collectives.register()
+    hooks.register()
     # These would ask an allocator or a stream in C++, which a device in Python cannot have.
     memory = ("allocated", "reserved")
     names = [f"{most}memory_{kind}" for most in ("", "max_") for kind in memory]

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from tests.standin import NAME, graphs, syncs
+from tests.standin import NAME, graphs, hooks, syncs
 from tests.standin.memory import CPU, as_on_a_cpu, is_ours, on_device, on_host, point_at
 
 aten = torch.ops.aten
@@ -72,6 +72,7 @@ class _Operands:
 
 
 def run(op, /, *args, **kwargs):
+    hooks.raise_held()
     operands = _Operands()
     host_args = operands.lower(args)
     host_kwargs = {key: operands.lower(each) for key, each in kwargs.items()}

@@ -78,3 +78,15 @@ def test_memory_is_counted_and_runs_out(gpu):
     assert torch.accelerator.memory_allocated() == before
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(torch.accelerator.get_memory_info()[1] + 1, dtype=torch.uint8, device=gpu)
+
+
+def test_an_error_in_a_gradients_hook_reaches_the_caller(gpu):
+    weight = torch.ones(3, device=gpu, requires_grad=True)
+    with (
+        weight.register_post_accumulate_grad_hook(lambda _: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        weight.sum().backward()
+    weight.grad = None
+    weight.sum().backward()
+    assert weight.grad.tolist() == [1, 1, 1]

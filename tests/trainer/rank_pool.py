@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from rollstream.model.device import memory_of
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import TensorFile, write_tensors
 from rollstream.trainer.jobs import adopt, prepare_to_publish, publish, roll_back, weights_checksum
@@ -29,6 +30,8 @@ from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
 from rollstream.trainer.zero import ZeroEngine
+from tests import standin
+from tests.trainer.watching import Allocations, Reductions
 
 REPLY_TIMEOUT = 200
 # ZeRO-3 keeps a parameter of under 100,000 numbers gathered, as all of the tiny model's are.
@@ -43,6 +46,8 @@ class RankPool:
         self.builds = folder / "builds"
         self.pipes, self.processes = [], []
         env = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_EXTENSIONS_DIR": str(self.builds)}
+        if device == standin.NAME:
+            env[standin.VISIBLE] = standin.environment(size)[standin.VISIBLE]
         if size > 1:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 port = free.getsockname()[1]
@@ -82,6 +87,19 @@ class RankPool:
         except (EOFError, OSError) as error:
             self.close()
             raise AssertionError(f"a rank hung or died:\n{self.output.read_text()}") from error
+
+    def attempt_until_the_last_rank_exits(self, method, *args):
+        """It exits once it has answered, as a trainer does on an error. Its answer comes first."""
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((method, args, {})))
+
+        def answer(pipe):
+            assert pipe.poll(REPLY_TIMEOUT), "a rank hung"
+            return pickle.loads(pipe.recv_bytes())
+
+        last = answer(self.pipes[-1])
+        self.processes[-1].kill()
+        return last, list(map(answer, self.pipes[:-1]))
 
     def lose_rank_zero(self):
         self.processes[0].kill()
@@ -151,6 +169,64 @@ class Rank:
 
         with mock.patch("rollstream.trainer.objective.policy", steep):
             return self.learner.step(samples)
+
+    def step_reducing_on_the_cpu(self, samples):
+        def misplaced(model, part, update):
+            torch.distributed.all_reduce(torch.zeros(1))
+            return policy(model, part, update)
+
+        with mock.patch("rollstream.trainer.objective.policy", misplaced):
+            return self.learner.step(samples)
+
+    def step_running_out(self, samples, failing):
+        """These of the last rank's allocations in passes fail. Also returns how many it made."""
+        allocations = Allocations(failing if self.ranks.rank == self.ranks.size - 1 else ())
+        run = ZeroEngine.run
+
+        def watched(*args):
+            with allocations:
+                return run(*args)
+
+        for trainee in self.learner._models.values():
+            trainee.passes.limit = None
+        with mock.patch.object(ZeroEngine, "run", watched):
+            return self.learner.step(samples), allocations.count
+
+    def floats_reduced_in_a_step(self, samples):
+        with Reductions() as reductions:
+            self.learner.step(samples)
+        return reductions.count
+
+    def host_syncs_in_a_step(self, samples):
+        with standin.host_syncs() as places:
+            self.learner.step(samples)
+        return places
+
+    def peak_memory_of_a_step(self, samples):
+        gc.collect()
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+        self.learner.step(samples)
+        return torch.accelerator.max_memory_reserved()
+
+    def step_within(self, limit, samples):
+        with self._last_rank_held_to(limit):
+            return self.learner.step(samples)
+
+    def start_within(self, limit, folder):
+        with self._last_rank_held_to(limit):
+            return self.start(folder)
+
+    @contextmanager
+    def _last_rank_held_to(self, limit):
+        device = self.ranks.device
+        hold = torch.get_device_module(device.type).set_per_process_memory_fraction
+        torch.accelerator.empty_cache()
+        hold(limit / memory_of(device) if self.ranks.rank == self.ranks.size - 1 else 1.0, device)
+        try:
+            yield
+        finally:
+            hold(1.0, device)
 
     def publish(self, folder):
         weights = self.learner.weights()

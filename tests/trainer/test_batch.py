@@ -43,10 +43,10 @@ def whole(samples, baseline=None, **sections):
 
 def parts(samples, minibatches=1, **layout):
     batch, plan = whole(samples), divide(samples, minibatches=minibatches, **layout)
-    for _, passes in plan:
+    for _, passes, *_ in plan:
         assert len(passes) == layout["ranks"]
         assert len({len(own) for own in passes}) == 1
-    return [batch[rollouts][part] for rollouts, passes in plan for own in passes for part in own]
+    return [batch[each.rollouts][part] for each in plan for own in each.passes for part in own]
 
 
 def advantages(samples, **settings):

@@ -28,7 +28,7 @@ from tests.support.records import sample
 
 class Crew:
     def __init__(self):
-        self.steps, self.fails_at = 0, None
+        self.steps, self.fails_at, self.metrics = 0, None, {}
         self._learner = SimpleNamespace(
             configure=lambda _: None,
             step=self._step,
@@ -42,7 +42,7 @@ class Crew:
         self.steps += 1
         if self.steps == self.fails_at:
             raise RunFailed("diverged")
-        return {}
+        return dict(self.metrics)
 
     async def order(self, job, *arguments):
         return job(self._learner, *arguments)
@@ -97,6 +97,16 @@ async def test_the_next_step_runs_during_an_upload_and_the_commit_needs_no_batch
     assert (first.version, last.version, last.checkpoint) == (1, 2, first.checkpoint)
     assert Path(first.checkpoint.uri, "state").exists()
     assert last.metrics["delta_bytes"] > last.metrics["snapshot_bytes"] == 0
+
+
+async def test_smaller_passes_are_announced_once(log, recipe):
+    async with trainer(log, recipe, crew := Crew()) as publisher:
+        await step(publisher)
+        crew.metrics = {"pass_limit": 1024.0}
+        await step(publisher)
+        await step(publisher)
+    (notice,) = [m.message for m in await records(log, Topic.METRICS) if m.name == "notice"]
+    assert "ran out of memory, so passes now take at most 1,024 tokens" in notice
 
 
 async def test_a_step_that_fails_leaves_the_one_before_committed(log, recipe, uploads):

@@ -110,7 +110,7 @@ def test_a_planted_factor_of_two_fails_the_check(pool, folder, model, stale, siz
 )
 def test_a_rank_with_less_work_or_none(pool, folder, model, stage, groups, work):
     samples = [make_sample(model, seed, replies) for seed, replies in enumerate(groups)]
-    ((_, passes),) = divide(samples, minibatches=1, budget=14, ranks=2)
+    ((_, passes, *_),) = divide(samples, minibatches=1, budget=14, ranks=2)
     assert [sum(part != FILLER for part in own) for own in passes] == work
     ranks = pool(2)
     ranks.start(folder, zero_stage=stage, micro_batch_tokens=14, **PLAIN_DESCENT)
@@ -119,12 +119,12 @@ def test_a_rank_with_less_work_or_none(pool, folder, model, stage, groups, work)
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(
-    ("size", "device"), [(2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)]
+    ("size", "device"), [(2, "cpu"), pytest.param(1, "gpu", marks=pytest.mark.gpu)]
 )
-def test_parameters_that_zero3_gathers_for_each_use(pool, tmp_path, tied, size, device):
+def test_parameters_that_zero3_gathers_for_each_use(pool_on, tmp_path, tied, size, device):
     model = reference.load(write_tiny_model(tmp_path, tie_word_embeddings=tied, **SHARDED))
     batch = make_batch(model)
-    ranks = pool(size, device)
+    ranks = pool_on(size, device)
     notices = ranks.start(tmp_path, zero_stage=3, micro_batch_tokens=30, **PLAIN_DESCENT)
     assert notices == [None] * size
     for samples in (batch, [make_sample(model, 0, [5])], batch[1:]):
@@ -208,8 +208,8 @@ def test_bfloat16_is_close_on_two_ranks(pool, folder, model, stale, stage):
 @pytest.mark.gpu
 @stages
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", TOLERANCE), ("bfloat16", 0.1)])
-def test_the_gradient_on_cuda(pool, folder, model, stale, stage, dtype, tolerance):
-    ranks = pool(1, "cuda")
+def test_the_gradient_on_a_gpu(pool_on, folder, model, stale, stage, dtype, tolerance):
+    ranks = pool_on(1, "gpu")
     ranks.start(folder, dtype=dtype, zero_stage=stage, micro_batch_tokens=40, **PLAIN_DESCENT)
     check(ranks, model, stale, tolerance=tolerance)
 

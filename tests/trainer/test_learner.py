@@ -19,19 +19,19 @@ from tests.trainer.reference import flat, make_batch, relative_error
 ADAMW = {"lr": 1e-3, "betas": (0.8, 0.95), "eps": 1e-4, "weight_decay": 0.1}
 
 
-def layouts(*cpu, cuda=()):
+def layouts(*cpu, gpu=()):
     on_cpu = [pytest.param((*layout, "cpu")) for layout in cpu]
-    on_cuda = [pytest.param((1, *layout, "cuda"), marks=pytest.mark.gpu) for layout in cuda]
+    on_gpu = [pytest.param((1, *layout, "gpu"), marks=pytest.mark.gpu) for layout in gpu]
     return pytest.mark.parametrize(
-        "layout", on_cpu + on_cuda, ids=lambda layout: "ranks{}-zero{}-{}-{}".format(*layout)
+        "layout", on_cpu + on_gpu, ids=lambda layout: "ranks{}-zero{}-{}-{}".format(*layout)
     )
 
 
 FLOAT32 = [(1, 0, "float32"), *((2, stage, "float32") for stage in range(4))]
 BFLOAT16 = [(1, 0, "bfloat16"), (2, 2, "bfloat16"), (2, 3, "bfloat16")]
-CUDA_FLOAT32 = [(stage, "float32") for stage in range(4)]
-CUDA_BFLOAT16 = [(stage, "bfloat16") for stage in range(4)]
-every_layout = layouts(*FLOAT32, *BFLOAT16, cuda=[(0, "float32"), *CUDA_BFLOAT16])
+GPU_FLOAT32 = [(stage, "float32") for stage in range(4)]
+GPU_BFLOAT16 = [(stage, "bfloat16") for stage in range(4)]
+every_layout = layouts(*FLOAT32, *BFLOAT16, gpu=[(0, "float32"), *GPU_BFLOAT16])
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +45,12 @@ def samples(folder):
 
 
 @pytest.fixture
-def start(pool, folder, layout):
+def start(pool_on, folder, layout):
     """Builds a new learner in place of the last."""
     size, stage, dtype, device = layout
 
     def start(**train):
-        ranks = pool(size, device)
+        ranks = pool_on(size, device)
         settings = ADAMW | {"zero_stage": stage, "micro_batch_tokens": 60} | train
         ranks.start(folder, dtype=dtype, **settings)
         return ranks
@@ -74,7 +74,7 @@ def assert_same(got, expected, layout):
     assert (got - expected).abs().mean() < 1e-6
 
 
-@layouts(*FLOAT32, cuda=CUDA_FLOAT32)
+@layouts(*FLOAT32, gpu=GPU_FLOAT32)
 def test_three_steps_equal_plain_adamw_with_clipping(start, folder, samples):
     model = reference.load(folder)
     initial = flat(reference.weights(model))
@@ -87,7 +87,7 @@ def test_three_steps_equal_plain_adamw_with_clipping(start, folder, samples):
     assert relative_error(moved, flat(reference.weights(model)) - initial) < 1e-3
 
 
-@layouts(*BFLOAT16, cuda=CUDA_BFLOAT16)
+@layouts(*BFLOAT16, gpu=GPU_BFLOAT16)
 def test_updates_too_small_for_bfloat16_add_up_in_the_master_weights(start, samples):
     # The norms' weights start at 1, where bfloat16 rounds away a change below 0.0019.
     ranks = start(lr=1e-3, weight_decay=0)

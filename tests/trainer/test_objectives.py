@@ -103,10 +103,10 @@ def test_the_update_does_not_depend_on_the_cut(pool, folder, groups, pairs, name
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_cuda_makes_the_same_update(pool, folder, groups, pairs, name):
+def test_a_gpu_makes_the_same_update(pool_on, folder, groups, pairs, name):
     samples = pairs if name in ("reward_model", "dpo", "ipo") else groups
     moves = []
-    for ranks in (pool(1), pool(1, "cuda")):
+    for ranks in (pool_on(1, "cpu"), pool_on(1, "gpu")):
         ranks.start(folder, sections=CASES[name], **PLAIN_DESCENT | {"lr": 1e7})
         moves.append(movement(ranks, samples, steps=2)[0])
     assert relative_error(*moves) < 1e-2

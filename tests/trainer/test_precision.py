@@ -32,8 +32,9 @@ LAYOUTS = {
 }
 
 
-def layouts(*quick):
+def layouts(*quick, gpu=()):
     cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in LAYOUTS]
+    cases += [pytest.param(f"{name}-gpu", marks=pytest.mark.gpu) for name in gpu]
     return pytest.mark.parametrize("layout", cases)
 
 
@@ -53,12 +54,14 @@ def samples(model):
 
 
 @pytest.fixture
-def start(pool, folder, layout):
+def start(pool_on, folder, layout):
     def start(optimizer=ADAMW, dtype="float16", **train):
-        size, own = LAYOUTS[layout]
+        name, _, device = layout.partition("-")
+        size, own = LAYOUTS[name]
+        ranks = pool_on(size, device or "cpu")
         train = optimizer | own | {"micro_batch_tokens": 40} | train
-        pool(size).start(folder, dtype=dtype, ranks=size, **train)
-        return pool(size)
+        ranks.start(folder, dtype=dtype, ranks=size, **train)
+        return ranks
 
     return start
 
@@ -86,7 +89,7 @@ def scale_of_a_right_step(start, model, samples, factor=1, **train):
     return metrics["loss_scale"]
 
 
-@layouts("zero0", "zero2", "zero3", "context")
+@layouts("zero0", "zero2", "zero3", "context", gpu=["zero0", "zero3"])
 def test_an_update_that_overflows_is_done_again_at_a_lower_scale(start, model, samples):
     assert 1 < scale_of_a_right_step(start, model, samples, 64) < loss_scale.FIRST.value
 
@@ -175,7 +178,7 @@ def test_a_master_moves_the_least_that_makes_it_round_to_the_published_weight(dt
     assert torch.equal(reconciled(torch.full((2,), 3.0), torch.ones(2, dtype=dtype)), torch.ones(2))
 
 
-@layouts("zero0", "zero2", "zero3", "tensor")
+@layouts("zero0", "zero2", "zero3", "tensor", gpu=["zero0", "offload2", "tensor"])
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_an_inexact_resume_keeps_the_low_bits_and_a_rollback_does_not(
     start, samples, dtype, tmp_path

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERR
 class MeshEngine(Engine):
     is_sharded = True
     loss_factor = 1.0
+    collectives = "throughout"
 
     def __init__(
         self, scorer: TreeModel, values: Mapping[str, Tensor], settings: TrainSettings, ranks: Ranks
@@ -47,6 +49,7 @@ class MeshEngine(Engine):
         self.may_change.set()
         self.share = meshes.data.get_local_rank()
         self.repeats_another = meshes.tensor.get_local_rank() > 0
+        self._reduces_once = settings.zero_stage < 2
         self._reports = not (self.repeats_another or meshes.context.get_local_rank())
 
         model = scorer.model
@@ -91,6 +94,14 @@ class MeshEngine(Engine):
 
     def run(self, parts: Sequence[Batch], work: Work[T], trains: bool) -> list[T]:
         results: list[T] = []
+        root: Any = self._scorer
+        backward_passes = count(1)
+
+        def before_backward(*_: Any) -> None:
+            if self._reduces_once:  # until then, gradients and weights stay whole
+                is_last = next(backward_passes) == len(parts)
+                root.set_requires_gradient_sync(is_last)
+                root.set_reshard_after_backward(is_last)
 
         def finish(number: int) -> Tensor:
             loss, result = work(self._scorer, parts[number])
@@ -99,14 +110,19 @@ class MeshEngine(Engine):
 
         with torch.set_grad_enabled(trains):
             if self._pipeline:
-                self._pipeline.run([part.trajectories for part in parts], finish, trains)
+                rollouts = [part.trajectories for part in parts]
+                self._pipeline.run(rollouts, finish, before_backward, trains)
             else:
                 for number in range(len(parts)):
                     loss = finish(number)
                     if trains:
+                        before_backward()
                         loss.backward()
         self._reshard()
         return results if self._reports else []
+
+    def abandon(self) -> None:
+        raise AssertionError("the other ranks are still in the pass that broke off")
 
     def update(self) -> float:
         gradients, norm = self._take_gradients()
@@ -123,7 +139,7 @@ class MeshEngine(Engine):
             [self._moments[name][0] for name in gradients],
             [self._moments[name][1] for name in gradients],
             max_exp_avg_sqs=[],
-            state_steps=[weight.new_tensor(self._steps) for weight in weights],
+            state_steps=[weight.new_full((), self._steps) for weight in weights],
             fused=True,
             amsgrad=False,
             beta1=settings.betas[0],
@@ -227,9 +243,18 @@ class MeshEngine(Engine):
         agreed = torch.tensor(int(verdict), device=self._ranks.device)
         for group in self._meshes.for_the_rest.get_all_groups():
             dist.all_reduce(agreed, dist.ReduceOp.MIN, group)
-        root: Any = self._scorer
-        root.reset_iter_state()  # a probe that raised has left its pass unfinished
+        self._end_pass()  # a probe that raised has left its pass unfinished
         return bool(agreed)
+
+    def _end_pass(self) -> None:
+        root: Any = self._scorer
+        if hasattr(root, "reset_iter_state"):
+            root.reset_iter_state()
+            return
+        # In torch 2.11 only the end of a backward pass does this. It finds no gradient to reduce.
+        state = root._get_fsdp_state()
+        state._root_post_backward_final_callback()
+        state._state_ctx.iter_forward_root = None
 
     def _reshard(self) -> None:
         """After a pass without gradients, FSDP would go on using weights that may change."""

@@ -38,13 +38,15 @@ class Dispatch:
     def _mix(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         group, ranks = self._mesh.get_group(), self._mesh.size()
         order = chosen.flatten().argsort(stable=True)
-        leaving = torch.bincount(chosen.flatten(), minlength=self._count)
+        ones = torch.ones_like(order)
+        leaving = ones.new_zeros(self._count).index_add_(0, chosen.flatten(), ones)
         arriving = torch.empty_like(leaving)
         dist.all_to_all_single(arriving, leaving, group=group)
-        sent, received = (each.view(ranks, -1).sum(1).tolist() for each in (leaving, arriving))
+        # The host must know the sizes of the exchange, so here it waits for the device.
+        sent, received = torch.stack([leaving, arriving]).view(2, ranks, -1).sum(2).tolist()
         rows = all_to_all_single_autograd(hidden[order // chosen.shape[1]], received, sent, group)
         own = torch.arange(self._own.num_experts, device=hidden.device).repeat(ranks)
-        done = self._compute(rows, own.repeat_interleave(arriving))
+        done = self._compute(rows, own.repeat_interleave(arriving, output_size=sum(received)))
         back = all_to_all_single_autograd(done, sent, received, group)
         by_token: Tensor = back[order.argsort()].unflatten(0, chosen.shape)
         return (by_token * weights[..., None]).sum(1).to(hidden.dtype)

@@ -38,7 +38,11 @@ class Pipeline:
                 base.set_submodule(name, torch.nn.Identity())
 
     def run(
-        self, parts: Sequence[Sequence[Trajectory]], finish: Callable[[int], Tensor], trains: bool
+        self,
+        parts: Sequence[Sequence[Trajectory]],
+        finish: Callable[[int], Tensor],
+        before_backward: Callable[[Tensor], None],
+        trains: bool,
     ) -> None:
         """On the last stage, `finish` calls the model for a part's number, and returns a loss."""
         scorer, is_last = self._scorer, self._stage == self._stages - 1
@@ -49,11 +53,15 @@ class Pipeline:
             self._received = received
             try:
                 if is_last:
-                    return finish(int(number))
-                hidden = scorer(parts[int(number)])
-                return torch.nn.functional.pad(hidden, (0, 0, 0, rows - len(hidden)))
+                    output = finish(int(number))
+                else:
+                    hidden = scorer(parts[int(number)])
+                    output = torch.nn.functional.pad(hidden, (0, 0, 0, rows - len(hidden)))
             finally:
                 self._received = None
+            if output.requires_grad:
+                output.register_hook(before_backward)
+            return output
 
         numbers = torch.arange(len(parts))
         between = torch.empty(

@@ -1,0 +1,172 @@
+"""Running a minibatch's passes on all ranks, and again in smaller ones if memory runs out.
+
+Starting over drops the whole gradient, so no part is counted twice, wherever the pass broke off.
+"""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from rollstream.model.tree import packed_size
+from rollstream.model.tree_model import TreeModel
+from rollstream.schemas.errors import RunFailed
+from rollstream.trainer.batch import Batch
+from rollstream.trainer.division import Minibatch
+from rollstream.trainer.engine import Engine, T, Work
+from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.recomputation import can_start_recomputing, recompute_layers
+
+R = TypeVar("R")
+
+_MORE_ROOM = (
+    "a larger gpus.trainer share, lora, train.offload, or more ranks at a higher ZeRO stage"
+)
+
+
+class _Shortage(NamedTuple):
+    """The pass in which a rank's memory ran out."""
+
+    tokens: int
+    rollouts: int
+    cause: str
+
+
+class _RanOut(Exception):
+    def __init__(self, shortages: list[_Shortage]) -> None:
+        self.shortages = shortages
+
+
+class Passes:
+    def __init__(self, scorer: TreeModel, engine: Engine, ranks: Ranks, role: str) -> None:
+        self._scorer, self._engine, self._ranks, self._role = scorer, engine, ranks, role
+        self.limit: int | None = None
+        """In packed tokens, once a larger pass has run out of memory."""
+        self.had_to_recompute = False
+
+    def run(
+        self,
+        minibatch: Batch,
+        division: Minibatch,
+        work: Work[T],
+        read: Callable[[list[T]], list[R]],
+        trains: bool,
+    ) -> list[R]:
+        """All ranks' results, in order. `read` takes one rank's from the device to the host."""
+        while True:
+            own = division.within(self.limit, minibatch.trajectories)[self._engine.share]
+            try:
+                return self._attempt([minibatch[each] for each in own], work, read, trains)
+            except _RanOut as error:
+                shortages = error.shortages
+            self._engine.abandon()
+            if self._scorer.routing:
+                self._scorer.routing.forget()
+            gc.collect()  # the broken pass's tensors hang on its traceback
+            self._make_room(shortages, division.unit, trains)
+
+    def _attempt(
+        self,
+        parts: Sequence[Batch],
+        work: Work[T],
+        read: Callable[[list[T]], list[R]],
+        trains: bool,
+    ) -> list[R]:
+        collectives = self._engine.collectives
+        current, is_alone = parts[0], collectives != "throughout"
+
+        def watched(model: Callable[..., Any], part: Batch) -> tuple[torch.Tensor, T]:
+            nonlocal current, is_alone
+            current, is_alone = part, collectives != "throughout"
+            found = work(model, part)
+            if trains and collectives == "backward":
+                self._confer([], None)  # no rank begins a backward pass that another cannot join
+                is_alone = False
+            return found
+
+        try:
+            results, shortage = read(self._engine.run(parts, watched, trains)), None
+        except Exception as error:
+            if (cause := _out_of_memory(error)) is None:
+                raise
+            rollouts = current.trajectories
+            results, shortage = [], _Shortage(packed_size(rollouts), len(rollouts), cause)
+            if not is_alone:
+                raise RunFailed(self._among_others(shortage)) from error
+        return self._confer(results, shortage)
+
+    def _confer(self, results: list[R], shortage: _Shortage | None) -> list[R]:
+        """A rank that ran out of memory meets the others wherever they next call this."""
+        answers = self._ranks.gather((results, shortage))
+        if shortages := [each for _, each in answers if each]:
+            raise _RanOut(shortages)
+        return [each for of_rank, _ in answers for each in of_rank]
+
+    def _make_room(self, shortages: list[_Shortage], unit: int, trains: bool) -> None:
+        if whole := [each for each in shortages if each.rollouts <= unit]:
+            if not (trains and can_start_recomputing(self._scorer.model)):
+                raise RunFailed(self._too_long(whole[0]))
+            recompute_layers(self._scorer.model)
+            self.had_to_recompute = True
+        if sizes := [each.tokens for each in shortages if each.rollouts > unit]:
+            self.limit = min(sizes) // 2
+
+    def _among_others(self, shortage: _Shortage) -> str:
+        return (
+            f"rank {self._ranks.rank} ran out of memory in a pass of {shortage.tokens:,} tokens "
+            f"through the {self._role} model, and cannot try again while the ranks exchange "
+            "weights or gradients: resume with a lower train.micro_batch_tokens, or with "
+            f"train.gradient_checkpointing=true ({shortage.cause})"
+        )
+
+    def _too_long(self, shortage: _Shortage) -> str:
+        what = "one pair" if shortage.rollouts > 1 else "one rollout"
+        return (
+            f"{what} of {shortage.tokens:,} tokens does not fit in memory with the {self._role} "
+            "model, even alone in a pass: shorten the rollouts (rollout.max_new_tokens), or give "
+            f"the trainer room with {_MORE_ROOM} ({shortage.cause})"
+        )
+
+
+def shortage_metrics(of_models: Sequence[Passes]) -> dict[str, float]:
+    """Empty unless memory has run out since the trainer started."""
+    limits = [each.limit for each in of_models if each.limit is not None]
+    metrics = {"pass_limit": float(min(limits))} if limits else {}
+    return metrics | ({"recomputes": 1.0} if any(e.had_to_recompute for e in of_models) else {})
+
+
+def shortage_notices(metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+    """What those metrics mean to the user, by their names."""
+    if (limit := metrics.get("pass_limit")) is not None:
+        text = (
+            f"a pass ran out of memory, so passes now take at most {limit:,.0f} tokens. The "
+            "gradient is the same. To start at that size, set train.micro_batch_tokens"
+        )
+        yield "pass_limit", text
+    if "recomputes" in metrics:
+        text = (
+            "one rollout alone ran out of memory, so layers are now computed again in the backward "
+            "pass. The gradient is the same. To start so, set train.gradient_checkpointing=true"
+        )
+        yield "recomputes", text
+
+
+@contextmanager
+def room_for(what: str) -> Iterator[None]:
+    """Around work that no smaller pass would help."""
+    try:
+        yield
+    except Exception as error:
+        if (cause := _out_of_memory(error)) is None:
+            raise
+        message = f"no memory is left for {what}: give the trainer room with {_MORE_ROOM} ({cause})"
+        raise RunFailed(message) from error
+
+
+def _out_of_memory(error: BaseException | None) -> str | None:
+    """The allocator's own words. A pipeline and the user's loss wrap them in other errors."""
+    while error is not None and not isinstance(error, torch.OutOfMemoryError):
+        error = error.__cause__
+    return None if error is None else ". ".join(str(error).split(". ")[:3])
