@@ -42,20 +42,5 @@ def rescaling_length(model: PreTrainedModel) -> int | None:
     return rope.get("original_max_position_embeddings") if switches else None
 
 
-def probe_seeds(dtype: torch.dtype) -> range:
-    """A fast path must agree on one probe: on some random tokens, a model magnifies rounding.
-
-    The tolerance of a narrower type is too wide to give a wrong path several chances.
-    """
-    return range(3 if dtype == torch.float32 else 1)
-
-
-def logprobs_agree(ours: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether a fast path differs from the stock forward pass by rounding only."""
-    # Rounding alone gives SmolLM2-135M a mean gap of 5e-6 in float32 and 0.08 in bfloat16.
-    tolerance = 2e-4 if dtype == torch.float32 else 0.25
-    return bool((ours - stock).abs().mean() <= tolerance)
-
-
 def _layer_types(model: PreTrainedModel) -> set[str]:
     return set(getattr(model.config.get_text_config(), "layer_types", None) or ())

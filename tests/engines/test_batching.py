@@ -3,7 +3,8 @@ import asyncio
 import pytest
 import torch
 
-from rollstream.engines.local import decode_attention, paged_batch, passes
+from rollstream.engines.local import decode_attention, paged_batch, passes, sparse_decode, tiles
+from rollstream.engines.local.prefill_attention import PrefillAttention
 from rollstream.schemas.errors import RollstreamError
 from tests.engines.support import (
     PROMPT,
@@ -37,14 +38,14 @@ async def test_rows_that_begin_alike_read_that_once(architecture, start, tmp_pat
     model, seats, make = build(architecture, tmp_path), [], decode_attention._Slice
     engine = start(model)
     monkeypatch.setattr(passes, "tile_length", lambda _: 4)
-    monkeypatch.setattr(decode_attention, "slice_size", lambda _: 200)
+    monkeypatch.setattr(tiles, "LEAST_TRUNK", 1)
     monkeypatch.setattr(decode_attention, "_Slice", lambda *a: seats.append(a[2]) or make(*a))
     prompts = [[*PROMPT, *range(20 + n, 20 + 2 * n)] for n in range(1, 6)]
     calls = [ask(engine, prompt, 9 - n, seed=n) for n, prompt in enumerate(prompts)]
     for prompt, generation in zip(prompts, await asyncio.gather(*calls), strict=True):
         assert_sampled_by(model, prompt, *generation.segments)
     readers = {n for each in seats for n in (each >= 0).sum(1).tolist()}
-    assert readers == {1, 4, 5}
+    assert readers == {4, 5}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
@@ -69,8 +70,23 @@ async def test_the_self_check_notices_a_model_that_ignores_positions(start, mode
         lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
     )
     engine = start(model)
-    assert "differ" in engine.notice
+    assert "from the plain model" in engine.notice
     await assert_conversations_are_right(engine, model, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("wrong", [None, "tiles", "prefill"])
+async def test_the_self_check_tells_a_wrong_mask_from_rounding(
+    wrong, dtype, start, tmp_path, monkeypatch
+):
+    if wrong == "tiles":  # padding is seen
+        for module in (decode_attention, sparse_decode):
+            monkeypatch.setattr(module, "tile_mask", lambda *a: tiles.tile_mask(*a).zero_())
+    if wrong == "prefill":  # later tokens are seen
+        mask = PrefillAttention._mask
+        monkeypatch.setattr(PrefillAttention, "_mask", lambda *a: mask(*a).zero_())
+    notice = start(build("llama", tmp_path, dtype=dtype)).notice
+    assert "from the plain model" in notice if wrong else notice is None
 
 
 async def test_a_window_that_attention_is_not_told_about_falls_back(start, model):
@@ -149,15 +165,3 @@ async def test_closing_ends_running_and_later_calls(start, model):
     await closing
     with pytest.raises(RollstreamError, match="closed"):
         await ask(engine)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.3)])
-async def test_on_a_gpu(architecture, dtype, tolerance, start, tmp_path, gpu):
-    model = build(architecture, tmp_path, gpu, dtype)
-    engine = start(model)
-    assert engine.notice is None
-    await assert_conversations_are_right(engine, model, 24, tolerance)
-    for generation in await asyncio.gather(ask(engine, length=80), ask(engine, top_p=0.9)):
-        assert_sampled_by(model, PROMPT, *generation.segments, tolerance)

@@ -110,7 +110,7 @@ async def test_most_steps_are_graphs_and_most_of_what_they_read_is_live(
 
 @pytest.mark.parametrize(
     ("record", "cause"),
-    [(lambda _: 1 / 0, "division by zero"), (lambda step: step().clone, "results differ")],
+    [(lambda _: 1 / 0, "division by zero"), (lambda step: step().clone, "from the plain model")],
 )
 async def test_a_recording_that_fails_or_ignores_its_input_is_not_used(
     record, cause, start, model, monkeypatch

@@ -21,7 +21,7 @@ class LineAttention:
         self,
         pool: Pool,
         pages: Tensor,
-        tile_sets: Sequence[Sequence[Tensor]],
+        tiles: Sequence[Tensor],
         prefills: Sequence[tuple[int, int, Tensor]] = (),
     ) -> None:
         """`pages` are the line's own. A prefill is its first position, length and context."""
@@ -29,7 +29,7 @@ class LineAttention:
         """The sliding windows that layers have asked for."""
         self._pool, self._pages, self._prefills = pool, pages, prefills
         self._singles = len(pages) - sum(length for _, length, _ in prefills)
-        self._decode = DecodeAttention(pool, tile_sets)
+        self._decode = DecodeAttention(tiles)
         self._prefill = PrefillAttention(pool, max((len(c) for *_, c in prefills), default=1))
 
     def __call__(

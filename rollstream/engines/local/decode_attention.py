@@ -4,14 +4,15 @@ Each tile's keys are gathered and scored alone, and the tiles of a token are sum
 softmax. Scores and sums are in float32 whatever the model's type, as in a fused kernel.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from rollstream.engines.local.memory import slice_size
-from rollstream.engines.local.pool import Pool
+from rollstream.engines.local.sparse_decode import SparseDecode
+from rollstream.engines.local.tiles import tile_mask
 
 
 class _Slice:
@@ -32,37 +33,37 @@ class _Slice:
     def mask(self, window: int | None) -> Tensor:
         """Axes: tile, key head, reader, query head, key."""
         if window not in self._masks:
-            ages = self._offsets[..., None] - torch.arange(self.length, device=self.keys.device)
-            hidden = (ages < 0) | (ages >= window) if window else ages < 0
-            mask = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)
-            self._masks[window] = mask[:, None, :, None]
+            self._masks[window] = tile_mask(self._offsets, self.length, window)[:, None, :, None]
         return self._masks[window]
 
 
 class DecodeAttention:
     """One pass's. The indices and masks are made once, and serve every layer."""
 
-    def __init__(self, pool: Pool, tile_sets: Iterable[Sequence[Tensor]]) -> None:
-        """Each set is the fields of a `Tiles`, on the device."""
+    def __init__(self, tiles: Sequence[Tensor]) -> None:
+        """Takes the fields of one `Tiles` after another, on the device."""
+        sets = (tiles[start : start + 3] for start in range(0, len(tiles), 3))
+        self._unread = [fields for fields in sets if len(fields[0])]
+        self._sparse: SparseDecode | None = None
         self._slices: list[_Slice] = []
-        for fields in tile_sets:
-            tiles, length = fields[0].shape
-            most = max(slice_size(fields[0].is_cpu) // (length * pool.heads * pool.width), 1)
-            for start in range(0, tiles, most):
-                pages, readers, offsets = (each[start : start + most] for each in fields)
-                self._slices.append(_Slice(pages, readers, offsets, pool.heads))
 
     def __call__(
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
     ) -> Tensor:
         """The query's and the result's axes are token, head and feature."""
+        while self._unread:
+            self._prepare(self._unread.pop(), query, keys)
         heads, width = keys.shape[1:]
         # Heads that share keys take the place of the query length, so no key is repeated.
         grouped = query.reshape(len(query) * heads, -1, width)
         group = grouped.shape[1]
-        output = torch.zeros_like(grouped, dtype=torch.float32)
-        totals = output.new_zeros(len(output), group, 1)
-        highest = torch.full_like(totals, torch.finfo(torch.float32).min)
+        if self._sparse:
+            sums = self._sparse(grouped.float(), keys, values, scale, window)
+            highest, totals, output = (each.view(len(grouped), group, -1) for each in sums)
+        else:
+            output = torch.zeros_like(grouped, dtype=torch.float32)
+            totals = output.new_zeros(len(output), group, 1)
+            highest = torch.full_like(totals, torch.finfo(torch.float32).min)
         for number, part in enumerate(self._slices):
             asking = grouped.index_select(0, part.queries).view(part.tiles * heads, -1, width)
             scores = _product(asking, part.gather(keys).mT)
@@ -70,7 +71,7 @@ class DecodeAttention:
             scores = torch.add(part.mask(window), scores, alpha=scale).view(-1, group, part.length)
             rows = part.queries[:, None, None].expand(-1, group, 1)
             raised = highest.scatter_reduce(0, rows, scores.amax(-1, keepdim=True), "amax")
-            if number:
+            if number or self._sparse:
                 fading = highest.sub_(raised).exp_()
                 totals *= fading
                 output *= fading
@@ -82,6 +83,16 @@ class DecodeAttention:
             output.index_add_(0, part.queries, mixed.view(-1, group, width))
         # A token's best key has a share of 1, so this changes only spare rows, which have no key.
         return output.div_(totals.clamp_(min=1)).to(query.dtype).view(query.shape)
+
+    def _prepare(self, fields: Sequence[Tensor], query: Tensor, keys: Tensor) -> None:
+        if self._sparse is None and SparseDecode.suits(fields, query, keys):
+            self._sparse = SparseDecode(fields, query, keys)
+            return
+        (tiles, length), (_, heads, width) = fields[0].shape, keys.shape
+        most = max(slice_size(keys.is_cpu) // (length * heads * width), 1)
+        for start in range(0, tiles, most):
+            pages, readers, offsets = (each[start : start + most] for each in fields)
+            self._slices.append(_Slice(pages, readers, offsets, heads))
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

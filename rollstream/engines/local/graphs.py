@@ -108,9 +108,8 @@ class StepGraphs:
             return step
 
     def _step(self, output: Tensor, line: Tensor, ends: Tensor, *tiles: Tensor) -> Tensor:
-        sets = [tiles[start : start + 3] for start in range(0, len(tiles), 3)]
         with dense_experts(self._model) if self._recording.dense_experts else nullcontext():
-            logits = logits_of(self._model, line, ends, LineAttention(self._pool, line[2], sets))
+            logits = logits_of(self._model, line, ends, LineAttention(self._pool, line[2], tiles))
         return output[: len(logits)].copy_(logits)
 
 

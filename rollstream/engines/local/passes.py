@@ -1,5 +1,7 @@
 """Running a step's pieces through the model: in a graph where there is one, and else directly."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -67,14 +69,13 @@ class Passes:
         line, device = line_of(pieces)[:, order], self.pool.device
         arrays = [line, np.argsort(order)[ends], *(aligned(piece.context) for piece in prefills)]
         if singles:
-            own, shared = Tiles.of([each.context for each in singles], tile_length(device)).shared()
-            arrays += [*own, *shared]
+            every = Tiles.of([each.context for each in singles], tile_length(device))
+            arrays += chain(*(every.trunks() if device.type == "cpu" else every.shared()))
         fed, kept, *rest = upload_together(arrays, device)
-        tiles = rest[len(prefills) :]
         attention = LineAttention(
             self.pool,
             fed[2],
-            [tiles[:3], tiles[3:]] if singles else [],
+            rest[len(prefills) :],
             [(p.start, len(p.tokens), context) for p, context in zip(prefills, rest, strict=False)],
         )
         with taking(self._notes):

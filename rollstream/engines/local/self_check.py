@@ -3,28 +3,28 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Sampling
-from rollstream.engines.local.batch import Batch
+from rollstream.engines.local.batch import HEADROOM, Batch
 from rollstream.engines.local.graphs import Recording
 from rollstream.engines.local.paged_batch import PagedBatch
 from rollstream.engines.local.plain_batch import PlainBatch
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.routes import RouteNotes
+from rollstream.engines.local.tiles import tile_length
 from rollstream.model.accelerator import recorder_for
-from rollstream.model.architecture import (
-    logprobs_agree,
-    mixes_by_attention_alone,
-    probe_seeds,
-    vision_of,
-)
+from rollstream.model.architecture import mixes_by_attention_alone, vision_of
 from rollstream.model.experts import experts_in, routers_in
+from rollstream.model.probes import find_fault, mean_gap
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.user_input import one_line
+
+_PROBE_STEPS = 4
 
 
 @torch.inference_mode()
@@ -45,7 +45,7 @@ def choose_batch(
     elif not mixes_by_attention_alone(model):
         fault = "it has its own kind of layers"
     else:
-        fault = _fault_of(model, context_length)
+        fault = fault_of(model, context_length)
     if fault:
         return PlainBatch(model, budget, notes), (
             f"The local engine cannot batch {type(model).__name__} ({fault}), "
@@ -66,11 +66,11 @@ def _choose_recording(
     name, recording = type(model).__name__, Recording(recorder)
     if notes:  # a graph would run without the hooks that take them
         fault: str | None = "moe.routing_replay reads each step's experts"
-    elif not (fault := _fault_of(model, context_length, recording)):
+    elif not (fault := fault_of(model, context_length, recording)):
         return recording, None
     elif experts_in(model):
         own_fault, recording = fault, replace(recording, dense_experts=True)
-        if not (fault := _fault_of(model, context_length, recording)):
+        if not (fault := fault_of(model, context_length, recording)):
             return recording, (
                 f"The experts of {name} cannot run as a CUDA graph on this device ({own_fault}), "
                 "so the local engine's graphs compute every expert for every token."
@@ -87,47 +87,58 @@ def _tell_once(notify: Callable[[str], None], told: set[type], error: RuntimeErr
         )
 
 
-def _fault_of(
+def fault_of(
     model: PreTrainedModel, context_length: int, recording: Recording | None = None
 ) -> str | None:
+    """Why the paged batch is wrong for the model, with that recording if one is given."""
+    probe = partial(probe_gap, model, context_length, recording)
     try:
-        seeds = probe_seeds(model.dtype)
-        if any(passes_probe(model, context_length, recording, seed) for seed in seeds):
-            return None
+        return find_fault(probe, model.device, model.dtype)
     except torch.OutOfMemoryError as error:
         raise RollstreamError(
             f"the local engine ran out of memory on {model.device} with only a few tokens "
             f"({one_line(error)}): give its role a larger share under `gpus`, or use a smaller "
             "model or model.dtype"
         ) from error
-    except Exception as error:  # each architecture refuses in its own way
-        return one_line(error) or type(error).__name__
-    return "the results differ from its own forward pass"
 
 
 @torch.inference_mode()
-def passes_probe(
+def probe_gap(
     model: PreTrainedModel, context_length: int, recording: Recording | None = None, seed: int = 0
-) -> bool:
-    """Two prompts that begin alike, of which the second joins while the first decodes."""
-    vocab_size = model.config.get_text_config().vocab_size
-    paths = np.random.default_rng(seed).integers(vocab_size, size=(2, 10), dtype=np.int32)
-    paths[1, :2] = paths[0, :2]
-    stock = model(torch.tensor(paths, dtype=torch.long, device=model.device)).logits
+) -> float:
+    """How far the paged batch is from the model's own forward pass, on the seed's random tokens.
 
+    A short prompt decodes while three more join. One of them fills a tile, so its reply goes on
+    into the next. The other two are its beginnings, which show whether a token sees later ones.
+    """
+    tile = min(tile_length(model.device), max(context_length - _PROBE_STEPS, 1))
+    lengths = (4, tile, 4, 6)
+    vocab_size = model.config.get_text_config().vocab_size
+    size = (len(lengths), max(lengths) + _PROBE_STEPS)
+    paths = np.random.default_rng(seed).integers(vocab_size, size=size, dtype=np.int32)
+    for path, common in zip(paths, (2, *lengths[1:]), strict=True):
+        path[:common] = paths[1, :common]
+    requests = [Request(p[:n], Sampling(_PROBE_STEPS)) for p, n in zip(paths, lengths, strict=True)]
     batch = PagedBatch(
-        model, max_batch=2, context_length=context_length, budget=paths.size, recording=recording
+        model,
+        max_batch=len(paths),
+        context_length=context_length,
+        budget=paths.size + HEADROOM * len(paths),
+        recording=recording,
     )
-    ours, expected = [], []
-    for prompt in (paths[0, :4], paths[1, :6], None, None):
-        if prompt is not None:
-            batch.join(Request(prompt, Sampling(max_new_tokens=4)))
+    ours: list[list[torch.Tensor]] = [[] for _ in paths]
+    for step in range(_PROBE_STEPS):
+        for request in requests[len(batch.requests) : None if step else 1]:
+            batch.join(request)
         logits, readers = batch.forward()
-        for index, (request, row) in enumerate(readers):
-            ours.append(logits[row].clone())
-            expected.append(stock[index, len(request.tokens) - 1])
-            request.append(paths[index, len(request.tokens)], logprob=0, version=0)
-    return logprobs_agree(_logprobs(ours), _logprobs(expected), model.dtype)
+        for path, found, (request, row) in zip(paths, ours, readers, strict=False):
+            found.append(logits[row].clone())
+            request.append(path[len(request.tokens)], logprob=0, version=0)
+    plain = []
+    for request in requests:
+        tokens = torch.tensor(request.tokens[None, :-1], dtype=torch.long, device=model.device)
+        plain += model(tokens).logits[0, -request.reply_length :]
+    return mean_gap(_logprobs([*chain(*ours)]), _logprobs(plain), model.dtype)
 
 
 def _logprobs(logits: list[torch.Tensor]) -> torch.Tensor:

@@ -6,17 +6,27 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from rollstream.engines.local.pages import SPARE, PageList
 
 SHARERS = 8
 """A tile of a shared prefix is read once for up to this many tokens."""
 _LEAST_SHARERS = 4
+LEAST_TRUNK = 2048
+"""A trunk takes products of its own, so its keys times its readers must come to this many."""
 
 
 def tile_length(device: torch.device) -> int:
     """Longer tiles have more padding, and fewer partial results to add up."""
     return 32 if device.type == "cpu" else 64
+
+
+def tile_mask(offsets: Tensor, length: int, window: int | None) -> Tensor:
+    """What is added to the scores. It has the axes of the tiles' `offsets`, and then the key."""
+    ages = offsets[..., None] - torch.arange(length, device=offsets.device)
+    hidden = (ages < 0) | (ages >= window) if window else ages < 0
+    return torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)
 
 
 class Tiles(NamedTuple):
@@ -58,6 +68,26 @@ class Tiles(NamedTuple):
         readers[tiles, seats] = self.readers[members, 0]
         offsets[tiles, seats] = self.offsets[members, 0]
         return Tiles(*(each[own] for each in self)), Tiles(self.pages[leaders], readers, offsets)
+
+    def trunks(self) -> list["Tiles"]:
+        """Those that keep one reader, and then each trunk: all that the same readers share, as one
+        long tile. A CPU prefers these large products, and a GPU the few launches of `shared`.
+        """
+        last, length = self.pages[:, -1], self.pages.shape[1]
+        _, firsts, same, counts = np.unique(
+            last, return_index=True, return_inverse=True, return_counts=True
+        )
+        counts = np.where(last == SPARE, 1, counts[same])
+        # Prefixes nest, so the first reader and the number of readers tell who they all are.
+        names = self.readers[firsts[same], 0] << 32 | counts
+        own, trunks = np.ones(self.size, bool), []
+        for name in np.unique(names[counts >= _LEAST_SHARERS]):
+            if len(members := np.flatnonzero(names == name)) * length >= LEAST_TRUNK:
+                own[members] = False
+                by_reader = members.reshape(counts[members[0]], -1)
+                pages, starts = self.pages[by_reader[0]].reshape(1, -1), by_reader[:, 0]
+                trunks.append(Tiles(pages, self.readers[starts].T, self.offsets[starts].T))
+        return [Tiles(*(each[own] for each in self)), *trunks]
 
     def padded(self, size: int, rows: int) -> "Tiles":
         """The new tiles are spread over the rows, since sums into one place wait for each other."""
