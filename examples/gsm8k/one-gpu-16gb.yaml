@@ -38,5 +38,5 @@ train:
   lr: 5e-5
 
 gpus: # for `check` on a machine without a GPU; `up` goes by the real one
-  memory_gb: 15.6 # what torch reports of a T4
+  memory_gb: 15.6 # a little under what torch reports of a T4
   count: 1
