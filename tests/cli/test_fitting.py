@@ -131,9 +131,9 @@ def test_what_is_stated_stays_and_nothing_else_is_chosen(stated, size, more, gpu
     assert all(value > 0 for key, value in recipe.choices.items() if not isinstance(value, bool))
 
 
-@pytest.mark.parametrize(("size", "gpus"), [(44, 1), (80, 1), (48, 2)])
+@pytest.mark.parametrize(("size", "gpus"), [(45, 1), (80, 1), (48, 2)])
 def test_the_printed_choices_can_be_stated(size, gpus):
-    given = ["masker.score=false"] * (size == 44)
+    given = ["masker.score=false"] * (size == 45)
     first = fit(size, *given, gpus=gpus)
     again = fit(size, *given, *first.chosen.split(), gpus=gpus)
     assert first.chosen and (again.chosen, again.refusal) == ("", None)
@@ -145,10 +145,10 @@ def test_turns_are_taken_only_where_both_do_not_fit_at_once():
     assert not chosen(48, *model).gpus.take_turns
     assert chosen(48, *model, gpus=2).gpus.take_turns is None
     whole = ["masker.score=false"]
-    in_turns = chooser(44, *whole).plan()
+    in_turns = chooser(45, *whole).plan()
     assert in_turns.recipe.gpus.take_turns and max(in_turns.loads().values()) <= 0.9
     assert in_turns.recipe.gpus.trainer + in_turns.recipe.gpus.rollout > 1
-    assert max(chooser(44, *whole, "gpus.take_turns=false").plan().loads().values()) > 0.9
+    assert max(chooser(45, *whole, "gpus.take_turns=false").plan().loads().values()) > 0.9
 
 
 def test_qlora_shrinks_the_linear_layers_in_every_role():

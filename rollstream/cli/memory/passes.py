@@ -3,7 +3,7 @@
 import math
 
 from rollstream.cli.memory.sizes import Sizes
-from rollstream.model.logprobs import CHUNK_ROWS, KEPT_LOGITS
+from rollstream.model.logprobs import logit_bytes
 from rollstream.schemas.recipe_training import TrainSettings
 
 
@@ -31,7 +31,4 @@ def activations(model: Sizes, width: int, tokens: int, train: TrainSettings) -> 
 
 def logits(model: Sizes, tokens: float, trains: bool, memory: float | None) -> float:
     """`memory` is what the process may use of its GPU, by which the chunks are sized."""
-    if not model.outputs:
-        return 0
-    waiting = max(KEPT_LOGITS // (CHUNK_ROWS * model.outputs), 1) * CHUNK_ROWS if trains else 0
-    return 4 * model.outputs * (min(tokens, waiting) + 3 * min(tokens, CHUNK_ROWS))
+    return logit_bytes(model.outputs, tokens, trains=trains, memory=memory) if model.outputs else 0

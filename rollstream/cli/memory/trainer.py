@@ -111,6 +111,8 @@ def _on_mesh(model: Sizes, train: TrainSettings, width: int) -> _Held:
         # Whole gradients, and the float32 copy of them that is reduced.
         "buffers": 0 if model.adapters else (width + 4) * (layer + rest),
     }
+    if train.zero_stage == 0:  # which adds up its gradients apart, until the last pass
+        passing["buffers"] += 4 * trained
     return _Held(Need(host=state) if train.offload == "all" else Need(state), Need(passing))
 
 
