@@ -20,8 +20,8 @@ class SpeakerSettings(Section):
     key_env: Text | None = None
     """The environment variable that holds the API key."""
     path: Text | None = None
-    """A hub name or a folder, for the local engine. Running replies take memory in proportion to
-    `rollout.max_batch`, so lower that if memory runs out."""
+    """A hub name or a folder, for the local engine. Running replies take memory for their live
+    tokens, and wait when it is full."""
     script: FunctionName | None = None
     """`file.py:function`. It returns text, or a message with `tool_calls`."""
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None

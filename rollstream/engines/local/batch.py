@@ -4,10 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rollstream.engines.local.memory import CACHE_SHARE
 from rollstream.engines.local.request import Request
-
-__all__ = ["CACHE_SHARE", "HEADROOM", "Batch", "Logits"]
 
 HEADROOM = 16
 """A request joins only if that leaves room for this many more tokens of each running one."""

@@ -4,6 +4,7 @@ Each tile's keys are gathered and scored alone, and the tiles of a token are sum
 softmax. Scores and sums are in float32 whatever the model's type, as in a fused kernel.
 """
 
+import logging
 from collections.abc import Sequence
 from functools import cache
 
@@ -13,6 +14,9 @@ from torch import Tensor
 from rollstream.engines.local.memory import slice_size
 from rollstream.engines.local.sparse_decode import SparseDecode
 from rollstream.engines.local.tiles import tile_mask
+from rollstream.schemas.user_input import one_line
+
+_LOG = logging.getLogger("engine")
 
 
 class _Slice:
@@ -110,6 +114,8 @@ def _widens(device: torch.device, dtype: torch.dtype) -> bool:
         torch.bmm(factor, factor, out_dtype=torch.float32)
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError:
+    except RuntimeError as error:
+        if device.type != "cpu":  # which is known to have none
+            _LOG.warning("Decoding copies keys and values to float32: %s", one_line(error, 200))
         return False
     return True
