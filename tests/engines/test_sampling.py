@@ -6,6 +6,7 @@ import torch
 
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import sampling
+from rollstream.engines.local.request import Request
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import sampled_logprobs
@@ -132,3 +133,14 @@ async def test_a_penalty_changes_the_choice_and_not_the_recorded_log_prob(start,
     penalized = await ask(engine, length=40, temperature=0.05, presence_penalty=50)
     assert len(set(reply(plain))) < len(set(reply(penalized))) == 40
     assert_sampled_by(model, PROMPT, penalized.segments[0], tolerance=1e-2)
+
+
+def test_a_forbidden_token_is_not_drawn_where_rounding_raises_the_running_sum(monkeypatch):
+    """A GPU adds up each prefix in an order of its own. This is its rounding, much enlarged."""
+    rounding = torch.tensor([0, 0.2, 0, 0.2])
+    monkeypatch.setattr(torch.Tensor, "cumsum_", lambda own, axis: own.cumsum(axis) + rounding)
+    requests = [Request(ids(PROMPT), Sampling(1, seed=seed)) for seed in range(40)]
+    for request in requests:
+        request.banned = [1, 3]
+    drawn = sampling.sample(torch.zeros(1, 4), [(request, 0) for request in requests])
+    assert {token for _, token, _ in drawn} == {0, 2}

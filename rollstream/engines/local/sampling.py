@@ -45,8 +45,10 @@ def sample(
             scores = scores.div_(temperature).log_softmax(-1)
             # Never 0, which would select a first token that has no probability.
             draws = np.array([1 - request.random.random() for request in requests], np.float32)
-            probabilities = _steer(scores, steered).exp()
-            tokens = _draw(probabilities, own_rows, upload(draws, scores.device), top_p, top_k)
+            allowed = _steer(scores, steered)
+            tokens = _draw(allowed.exp(), own_rows, upload(draws, scores.device), top_p, top_k)
+            if steered:  # a GPU's running sum can rise by rounding at a token that is forbidden
+                tokens = tokens.where(allowed[own_rows, tokens] > -math.inf, allowed.argmax(-1))
         # The log-probs travel beside the tokens, as their bits.
         chosen.append(torch.stack([tokens.int(), scores[own_rows, tokens].view(torch.int32)]))
 
