@@ -6,11 +6,9 @@ Everything else goes through `torch.accelerator` and DeepSpeed's accelerator lay
 import os
 import re
 import shutil
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
@@ -58,8 +56,6 @@ COLLECTIVE_PREFIXES = ("GLOO_", *(kind.collectives for kind in KINDS))
 
 _AMD_DRIVER = "/dev/kfd"
 _FRACTION = "per_process_memory_fraction"
-# torch allows a process one capture at a time, and a judge or a user may have an engine too.
-_CAPTURING = threading.Lock()
 _shares: dict[str, float] = {}
 """By type, the caps that can be set only once torch has the device."""
 
@@ -145,31 +141,6 @@ def recorder_for(device: "torch.device") -> Recorder | None:
     graphs = (kind.graph for kind in KINDS if kind.type == device.type)
     if (graph_class := next(graphs, None)) is None:
         return None
-    import torch
+    from rollstream.model.capture import GraphRecorder
 
-    module = torch.get_device_module(device.type)
-    stream = module.Stream(device)
-    # All graphs share their memory, since only one runs at a time. It goes with the last of them.
-    living: WeakSet[Any] = WeakSet()
-
-    def record(step: Step) -> Step:
-        other = next(iter(living), None)
-        graph, pool = getattr(module, graph_class)(), other.pool() if other else None
-        # The outer stream is restored even by a capture that fails.
-        with _CAPTURING, module.device(device), module.stream(module.current_stream()):
-            stream.wait_stream(module.current_stream())
-            with module.stream(stream):
-                step()  # libraries set themselves up on a first call, which cannot be recorded
-            # Other threads may be using the GPU, for a reward model or a simulated user.
-            with module.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                output = step()
-        living.add(graph)
-
-        def replay() -> torch.Tensor:
-            with module.device(device):
-                graph.replay()
-            return output
-
-        return replay
-
-    return record
+    return GraphRecorder(device, graph_class)

@@ -32,6 +32,17 @@ async def test_replies_are_right(architecture, dtype, tolerance, start, tmp_path
         assert_sampled_by(model, PROMPT, *generation.segments, tolerance)
 
 
+async def test_replies_are_right_with_more_shapes_than_graphs_are_kept(
+    start, tmp_path, gpu, monkeypatch
+):
+    monkeypatch.setattr("rollstream.engines.local.graphs._MOST_GRAPHS", 2)
+    model = build("llama", tmp_path, gpu)
+    engine = start(model)
+    for prompt in ([5] * 3, [6] * 20, [7] * 70, [8] * 20):
+        generation = await ask(engine, prompt, 2)
+        assert_sampled_by(model, prompt, *generation.segments, 1e-3)
+
+
 async def test_a_mixture_is_right_in_its_graphs(start, tmp_path, gpu):
     model = build("qwen3_moe", tmp_path, gpu)
     engine = start(model)

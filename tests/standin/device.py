@@ -17,6 +17,8 @@ from tests.standin.memory import usage
 class Stream:
     """And an event. All work is done by the time that it has been queued."""
 
+    work_space = None
+
     def __init__(self, *args, **kwargs):
         pass
 
@@ -42,6 +44,7 @@ class Module(_DummyBackendModule):
     Stream = Event = Stream
     Graph = graphs.Graph
     graph = staticmethod(graphs.capture)
+    graph_pool_handle = object
 
     def device_count(self):
         return len(list(filter(None, os.environ.get(VISIBLE, "").split(","))))
@@ -64,7 +67,10 @@ class Module(_DummyBackendModule):
     def max_memory_allocated(self, device=None):
         return usage.peak
 
-    memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+    def memory_reserved(self, device=None):
+        return usage.peak if graphs.holds_the_cache() else usage.now
+
+    max_memory_reserved = max_memory_allocated
 
     def reset_peak_memory_stats(self, device=None):
         usage.peak = usage.now
@@ -112,6 +118,7 @@ def plug_in(torch):
     for name in (*names, "reset_peak_memory_stats", "empty_cache", "synchronize", "current_stream"):
         setattr(torch.accelerator, name, getattr(module, name))
     torch.accelerator.get_memory_info = module.mem_get_info
+    setattr(torch._C, f"_{NAME}_endAllocateToPool", graphs.end_allocating)
     torch.Tensor.record_stream = lambda *args: None
     torch.Tensor.pin_memory = _pinned
     torch.Tensor.is_pinned = lambda tensor, *args: False

@@ -2,6 +2,9 @@
 
 A replay runs no Python of the step. It repeats the operations, on the addresses and with the host's
 values that they had in the capture, and it fails if one of those addresses has been freed.
+
+They also have the faults of the torch releases that we allow. A graph's end frees the work space of
+all graphs that were recorded on its stream, and a capture that a host sync broke stays under way.
 """
 
 import threading
@@ -15,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tests.standin.memory import allocation_of, geometry, is_ours, view_of
 
 _local = threading.local()
+_under_way = set()
+"""The pools of captures."""
 
 
 class _Address(NamedTuple):
@@ -36,9 +41,15 @@ class Graph:
         self._slots = weakref.WeakKeyDictionary()
         self._allocations = []
         self._last_use = {}
+        self._stream = self._work_space = None
+        self.is_broken = False
 
-    def pool(self):
-        return self
+    def __del__(self):
+        if self._stream:
+            self._stream.work_space = object()
+
+    def end_on(self, stream):
+        self._stream, self._work_space = stream, stream.work_space
 
     def addresses(self, args, kwargs):
         return tree_map(self._address, (args, kwargs))
@@ -50,6 +61,8 @@ class Graph:
         self._operations.append((kernel, given, made))
 
     def replay(self):
+        if self._stream.work_space is not self._work_space:
+            raise RuntimeError("an illegal memory access: a graph uses a freed work space")
         Graph.replays += 1
         fresh = {}
 
@@ -93,9 +106,24 @@ def capturing():
 
 
 @contextmanager
-def capture(graph, pool=None, stream=None, capture_error_mode="global"):
+def capture(graph, pool, stream, capture_error_mode="global"):
+    _under_way.add(pool)
     _local.graph = graph
     try:
         yield
     finally:
         _local.graph = None
+        if not graph.is_broken:
+            _under_way.remove(pool)
+            graph.end_on(stream)
+
+
+def end_allocating(index, pool):
+    if pool not in _under_way:
+        raise RuntimeError("not currently recording to that pool")
+    _under_way.remove(pool)
+
+
+def holds_the_cache():
+    """While a capture is under way, torch gives no memory back."""
+    return bool(_under_way)

@@ -18,7 +18,8 @@ def watching():
 
 
 def note(operation):
-    if graphs.capturing():
+    if graph := graphs.capturing():
+        graph.is_broken = True
         raise RuntimeError(f"operation not permitted when stream is capturing: {_place(operation)}")
     for places in _watchers:
         places.append(_place(operation))

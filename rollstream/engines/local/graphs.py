@@ -66,7 +66,7 @@ class StepGraphs:
         shapes, fed = tuple(each.shape for each in arrays), upload(pack(arrays), self._pool.device)
         if shapes not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
+                self._graphs.clear()  # a recorder frees its graphs only all together
             if self._logits is None:
                 vocab_size = self._model.config.get_text_config().vocab_size
                 self._logits = torch.empty(self._max_batch, vocab_size, device=fed.device)
