@@ -25,7 +25,8 @@ services:
     environment:
       ROLLSTREAM_COMPOSE_GPUS: >-
         trainer=${TRAINER_GPUS:-0,1} sglang=${SGLANG_GPUS:-0} masker=${MASKER_GPU:-1}
-        evaluator=${EVALUATOR_GPU:-1} rollout=${ROLLOUT_GPU:-1}
+        evaluator=${EVALUATOR_GPU:-${MASKER_GPU:-1}}
+        rollout=${ROLLOUT_GPU:-${MASKER_GPU:-1}}
       SGLANG_ARGS: ${SGLANG_ARGS:-}
 
   trainer:
@@ -43,13 +44,13 @@ services:
   evaluator:
     <<: *with-cuda
     environment:
-      CUDA_VISIBLE_DEVICES: ${EVALUATOR_GPU:-1}
+      CUDA_VISIBLE_DEVICES: ${EVALUATOR_GPU:-${MASKER_GPU:-1}}
 
   # Only for a reward model, a judge or a simulated user of its own.
   rollout:
     <<: *with-cuda
     environment:
-      CUDA_VISIBLE_DEVICES: ${ROLLOUT_GPU:-1}
+      CUDA_VISIBLE_DEVICES: ${ROLLOUT_GPU:-${MASKER_GPU:-1}}
 
   sglang:
     image: lmsysorg/sglang:v1.0.1
