@@ -11,8 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rollstream.cli.checking import check
+from rollstream.cli.hosts import survey
 from rollstream.cli.hosts.gpus import describe, seat_processes
 from rollstream.cli.hosts.schedulers import Launcher
+from rollstream.cli.hosts.survey import Gpu, Survey
 from rollstream.cli.memory import fitting
 from rollstream.cli.memory.choosing import Chooser
 from rollstream.cli.memory.machine import Machine
@@ -40,7 +42,7 @@ def chooser(gigabytes, *overrides, gpus=1, taken=0):
     names = list(map(str, range(gpus)))
     seats = seat_processes(recipe, names, list(process_counts(recipe)))
     idle = tuple(n for n in names if all(n not in seat.gpus for seat in seats.values()))
-    machine = Machine(1000 * GB, gigabytes * GB, taken * GB)
+    machine = Machine(1000 * GB, gigabytes * GB, dict.fromkeys(names, taken * GB))
     return Chooser(recipe, recipe.rollout.max_new_tokens + LONGEST_PROMPT, machine, seats, idle)
 
 
@@ -176,6 +178,37 @@ def test_what_other_programs_hold_is_left_to_them():
     shares = chosen(80, "lora.rank=16", taken=40).gpus.shares.values()
     assert sum(filter(None, shares)) * 80 <= 40 - 3
     assert "other programs hold 40.0 GB" in fit(80, taken=40).refusal
+
+
+@pytest.fixture
+def fit_beside(monkeypatch):
+    """On a machine whose visible GPUs, from 4 on, have so many GB in other programs' use."""
+
+    def fit_beside(size, used, *overrides):
+        cards = [Gpu(memory=size * 10**9, used=each * 10**9) for each in used]
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(str(4 + n) for n in range(len(used))))
+        monkeypatch.setattr(survey, "_survey", lambda _: Survey(type="cuda", gpus=cards))
+        recipe = load_recipe(GSM8K / "grpo.yaml", overrides)
+        return fitting.fit(recipe, 1324, Machine.here(recipe))
+
+    return fit_beside
+
+
+def test_a_busy_gpu_counts_only_if_the_run_has_a_process_on_it(fit_beside):
+    free, beside = fit_beside(80, [0, 0, 0]), fit_beside(80, [0, 0, 75])
+    assert (beside.refusal, beside.chosen) == (None, free.chosen)
+    refusal = fit_beside(80, [0, 77, 0]).refusal
+    assert "on GPU 5, which has 4.0 GB (other programs hold 76.0" in refusal
+    assert "GPU 4" not in refusal
+    assert fit_beside(80, [75, 0], "model.device=cuda:1").refusal is None
+    assert "other programs" in fit_beside(80, [0, 75], "model.device=cuda:1").refusal
+
+
+def test_the_masker_is_not_moved_to_a_busy_gpu(fit_beside):
+    model = [f"model.path={LARGE}", "lora.rank=16"]
+    assert fit_beside(38, [0, 0, 0], *model).recipe.gpus.masker == 1
+    found = fit_beside(38, [0, 0, 30], *model)
+    assert found.refusal is None and found.recipe.gpus.masker < 1
 
 
 def test_what_cannot_fit_is_refused_with_a_remedy_that_does():

@@ -155,6 +155,14 @@ def test_the_overlay_gives_each_rank_a_gpu_and_a_torch_that_can_use_it(gpu, chec
     assert {gpu[name]["build"]["args"]["TORCH_BACKEND"] for name in ours} == {""}
 
 
+def test_settings_for_one_gpu_send_no_container_to_a_second(checkout):
+    services = expand(checkout, GPU, TRAINER_GPUS="0", MASKER_GPU="0")["services"]
+    own = (each.get("environment", {}) for each in services.values())
+    assert {each.get("CUDA_VISIBLE_DEVICES") for each in own} == {None, "0"}
+    places = services["prepare"]["environment"]["ROLLSTREAM_COMPOSE_GPUS"].split()
+    assert {each.partition("=")[2] for each in places} == {"0"}
+
+
 @pytest.fixture
 def prepared(gpu, checkout, chat_model, tmp_path, monkeypatch):
     """The overlay's recipe with an evaluator, as `prepare` fits it to two GPUs of 80 GB."""
@@ -164,7 +172,7 @@ def prepared(gpu, checkout, chat_model, tmp_path, monkeypatch):
     for name, value in gpu["prepare"]["environment"].items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("ROLLSTREAM_CURRENT_RUN", str(tmp_path / "current"))
-    monkeypatch.setattr(Machine, "here", lambda _: Machine(1e12, 80e9, gpu_taken=30e9))
+    monkeypatch.setattr(Machine, "here", lambda _: Machine(1e12, 80e9, gpu_taken={"0": 30e9}))
     prepare = commands(gpu)["prepare"]
     own = [f"model.path={model}", f"data.train={rows}", f"data.eval={rows}", "data.subset=null"]
     recipe = load_recipe(checkout / prepare["path"], [*prepare["overrides"], *own])

@@ -35,7 +35,7 @@ def fitted_to_containers(recipe: Recipe, inputs: Inputs) -> Recipe:
     whole = with_the_server(recipe)
     require_usable_gpus(whole, process_counts(whole))
     # What is in use may be the server's, which outlasts a run.
-    machine = replace(Machine.here(whole), gpu_taken=0)
+    machine = replace(Machine.here(whole), gpu_taken={})
     return recipe.with_choices(fitted(whole, inputs, say, machine, _seats(whole, assigned)).choices)
 
 

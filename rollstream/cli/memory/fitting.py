@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from rollstream.cli.checking.preflight import Inputs
 from rollstream.cli.checking.prompts import likely_longest_prompt
@@ -65,7 +66,9 @@ def fit(
     if seats is None:
         seats = local_seats(recipe)
         used = {gpu for seat in seats.values() for gpu in seat.gpus}
-        idle = tuple(gpu for gpu in visible_gpus(recipe) if gpu not in used) if seats else ()
+        unused = [gpu for gpu in visible_gpus(recipe) if gpu not in used] if seats else []
+        # Placement fills GPUs in order, so it would not get past one that another program has.
+        idle = tuple(takewhile(lambda gpu: gpu not in machine.gpu_taken, unused))
     chooser = Chooser(recipe, length, machine, seats, idle)
     try:
         plan = chooser.plan()

@@ -1,11 +1,12 @@
 """The machine that `check` or `up` runs on. Importing this does not import torch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import psutil
 
-from rollstream.cli.hosts.gpus import holds_a_model, may_have_gpus, own_index
+from rollstream.cli.hosts.gpus import holds_a_model, may_have_gpus, own_index, visible_gpus
 from rollstream.cli.hosts.schedulers import local_roles
 from rollstream.cli.hosts.survey import survey
 from rollstream.cli.memory.need import DEVICE_CONTEXT
@@ -19,8 +20,8 @@ class Machine:
     memory: float
     gpu_memory: float | None = None
     """Of its smallest GPU, if models would run on one."""
-    gpu_taken: float = 0
-    """What other programs hold of its fullest."""
+    gpu_taken: Mapping[str, float] = field(default_factory=dict)
+    """What other programs hold, by the GPU's name in a seat, or its index where none are placed."""
 
     @classmethod
     def here(cls, recipe: Recipe) -> Self:
@@ -36,5 +37,10 @@ class Machine:
             return cls(memory)
         folder = RunFolder(recipe.run.folder)
         is_ours = folder.exists and folder.is_up()
-        taken = 0 if is_ours else max(0, *(gpu.used - DEVICE_CONTEXT for gpu in gpus))
+        names = visible_gpus(recipe) or map(str, range(len(found.gpus)))
+        taken = {
+            name: gpu.used - DEVICE_CONTEXT
+            for name, gpu in zip(names, found.gpus, strict=False)
+            if gpu.used > DEVICE_CONTEXT and not is_ours
+        }
         return cls(memory, min(gpu.memory for gpu in gpus), taken)

@@ -204,7 +204,7 @@ class MemoryPlan:
 
     def _room(self, gpu: str) -> float:
         is_here = self.planned[self.cards[gpu][0]].is_here
-        return max(self._memory(gpu) - self._machine.gpu_taken * is_here, 1)
+        return max(self._memory(gpu) - self._machine.gpu_taken.get(gpu, 0) * is_here, 1)
 
     def _describe_room(self, gpu: str) -> str:
         taken = self._memory(gpu) - self._room(gpu)
