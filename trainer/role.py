@@ -2,6 +2,8 @@
 
 import asyncio
 
+import torch
+
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
@@ -11,7 +13,7 @@ from rollstream.log.topics import Topic
 from rollstream.model.turns import take_turns
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import Stop
-from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe import Choices, Recipe
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.intake import Intake
 from rollstream.trainer.publisher import Publisher
@@ -20,14 +22,22 @@ from rollstream.trainer.recovery import recover, stored_folders
 
 
 async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
-    async with take_turns(recipe, own_device(recipe.model.device)) as turns:
+    device = own_device(recipe.model.device)
+    async with take_turns(recipe, device) as turns:
         crew = await Crew.assemble(recipe, turns)
         if not crew.leads:
             await crew.obey()
-        return await _lead(recipe, log, crew)
+        return await _lead(recipe, log, crew, _for_logged_steps(recipe, device))
 
 
-async def _lead(recipe: Recipe, log: RunLog, crew: Crew) -> Stop:
+def _for_logged_steps(recipe: Recipe, device: torch.device) -> Choices:
+    """A CPU repeats their passes, to get the same bits. On a GPU only today's are known to fit."""
+    if device.type == "cpu":
+        return recipe.choices
+    return recipe.choices | {"train.micro_batch_tokens": recipe.train.micro_batch_tokens}
+
+
+async def _lead(recipe: Recipe, log: RunLog, crew: Crew, choices: Choices) -> Stop:
     if crew.notice:
         await log.report("trainer", "notice", crew.notice)
     files = await run_files(log, recipe)
@@ -35,7 +45,7 @@ async def _lead(recipe: Recipe, log: RunLog, crew: Crew) -> Stop:
         await asyncio.to_thread(files.prepare)
     stored = await asyncio.to_thread(stored_folders, files)
     async with fence(log) as commit:
-        history = (await History.since_checkpoint(log, files)).with_choices(recipe.choices)
+        history = (await History.since_checkpoint(log, files)).with_choices(choices)
         own = max(at for at, each in history.recipes.items() if portable(each) == portable(recipe))
         janitor = await Janitor.open(log, recipe.kafka.keep_gb)
         publisher = Publisher(recipe, own, log, files, crew, commit, janitor, history.last)

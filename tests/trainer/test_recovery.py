@@ -1,6 +1,7 @@
 """A new trainer on a log or a folder that has lost something, with a real learner."""
 
 import asyncio
+import os
 import shutil
 from pathlib import Path
 
@@ -19,18 +20,23 @@ from rollstream.schemas.events import Metric, Weights
 from rollstream.store.folders import weight_folders
 from rollstream.store.tensors import checksum, read_tensors
 from tests.support.architectures import write_model
-from tests.support.cli import COMMAND
+from tests.support.cli import COMMAND, sabotage
 from tests.support.kafka import records
 from tests.support.records import sample, weights
 
 
-async def train(log, recipe, steps):
+async def train(log, recipe, steps, env=None):
     """Returns the exit code, and its errors and notices."""
     recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"steps": steps})})
     (path := recipe.run.folder.with_suffix(".json")).write_text(recipe.model_dump_json())
     before = len(await records(log, Topic.METRICS))
     trainer = await asyncio.create_subprocess_exec(
-        *COMMAND, "run", "trainer", path, stderr=asyncio.subprocess.PIPE
+        *COMMAND,
+        "run",
+        "trainer",
+        path,
+        stderr=asyncio.subprocess.PIPE,
+        env=os.environ | (env or {}),
     )
     _, errors = await trainer.communicate()
     notices = [each.message for each in (await records(log, Topic.METRICS))[before:]]
@@ -65,6 +71,43 @@ async def test_after_damage_to_the_checkpoint_the_published_weights_win(log, rec
     assert "cannot read the checkpoint" in output
     assert "are missing" in output
     assert sorted(recipe.run.folder.glob("*/v*")) == files
+
+
+# As at ZeRO stage 3 with several ranks, where a pass that runs out cannot be tried again.
+SMALL_GPU = """
+import rollstream.trainer.learner as learner
+from rollstream.schemas.errors import RunFailed
+
+def divide(*args, _divide=learner.divide, _error=RunFailed, **named):
+    if named["budget"] > 256:
+        raise _error(f"out of memory in a pass of {named['budget']} tokens")
+    return _divide(*args, **named)
+
+learner.divide = divide
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+async def test_on_a_gpu_logged_steps_are_trained_again_in_todays_passes(
+    gpu, log, make_recipe, tmp_path
+):
+    """The log has the default size, also for steps that ran at the memory plan's smaller one."""
+
+    def with_passes(**size):
+        train = {"groups_per_step": 1} | size
+        return make_recipe(model={"device": gpu.type}, train=train, rejection_sampling=None)
+
+    for number in range(2):
+        await log.write(Topic.SAMPLES, sample(f"g{number}"), 0)
+    assert (await train(log, with_passes(), 1))[0] == 0
+    last = await log.newest(Topic.WEIGHTS, Weights)
+    await log.write(Topic.WEIGHTS, last.model_copy(update={"checkpoint": None}))
+
+    env = sabotage(tmp_path, "trainer", SMALL_GPU)
+    code, output = await train(log, with_passes(micro_batch_tokens=256), 2, env)
+    assert code == 0, output
+    assert "logged steps to train again: 1" in output
 
 
 @pytest.mark.slow
