@@ -10,8 +10,6 @@ reward:
 rollout:
   group_size: 8
   max_new_tokens: 128
-masker:
-  spot_check: true
 train:
   groups_per_step: 4
   lr: 1e-6
