@@ -91,6 +91,7 @@ def test_each_one_card_recipe_fits_its_card_with_a_tenth_to_spare(
     assert "trainer" in roles and "taking turns" not in roles
     assert len(re.findall("of a GPU's", said)) == roles.count(",")  # all are on that card
     assert "warning" not in warned
+    assert "cpu, in float32; the memory is planned for GPUs, in float16" in said
 
 
 def test_a_larger_card_gets_larger_passes_and_batches_and_no_recomputation():

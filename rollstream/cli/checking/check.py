@@ -139,13 +139,17 @@ def _device(recipe: Recipe) -> dict[str, str]:
     if recipe.scheduler.type != "local":
         return {}  # this machine's are not the nodes'
     from rollstream.model.device import pick_device
-    from rollstream.model.precision import pick_dtype
+    from rollstream.model.precision import choose_dtype, pick_dtype
 
     device = pick_device(
         recipe.model.device, local_rank=recipe.train.ranks // recipe.train.nodes - 1
     )
     dtype = str(pick_dtype(recipe, device)).removeprefix("torch.")
-    return {"device": f"{device.type}, in {dtype}"}
+    text = f"{device.type}, in {dtype}"
+    if device.type == "cpu" and recipe.model.device != "cpu" and recipe.gpus.memory_gb:
+        planned = str(choose_dtype(recipe, on_cpu=False)).removeprefix("torch.")
+        text += f"; the memory is planned for GPUs, in {planned}"
+    return {"device": text}
 
 
 def _describe_masks(settings: RejectionSampling | None) -> str:

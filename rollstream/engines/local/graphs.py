@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.attention import LineAttention, logits_of
 from rollstream.engines.local.dense_experts import dense_experts
 from rollstream.engines.local.plan import Piece, line_of
 from rollstream.engines.local.pool import Pool
 from rollstream.engines.local.tiles import Tiles, tile_length
-from rollstream.engines.local.upload import pack, unpack, upload
+from rollstream.engines.local.upload import pack, unpack
 from rollstream.model.accelerator import Recorder, Step
 
 MOST_TOKENS = 256
@@ -63,7 +64,10 @@ class StepGraphs:
     def run(self, pieces: list[Piece], ends: NDArray[np.int64]) -> Tensor:
         """The logits at the places `ends`, valid until the next call."""
         arrays = self._inputs(pieces, ends)
-        shapes, fed = tuple(each.shape for each in arrays), upload(pack(arrays), self._pool.device)
+        shapes, fed = (
+            tuple(each.shape for each in arrays),
+            to_device(pack(arrays), self._pool.device),
+        )
         if shapes not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
                 self._graphs.clear()  # a recorder frees its graphs only all together

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import Cache, PreTrainedModel
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.batch import HEADROOM, Logits
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.routes import RouteNotes, taking
-from rollstream.engines.local.upload import upload
 from rollstream.model.architecture import vision_of
 
 
@@ -56,7 +55,7 @@ class PlainBatch:
     def _next_logits(self, request: Request) -> torch.Tensor:
         cache = self._caches[request]
         unseen = request.tokens if cache is None else request.tokens[-1:]
-        tokens = upload(unseen.astype(np.int64), self._model.device)
+        tokens = to_device(unseen, self._model.device, torch.long)
         inputs: dict[str, Any] = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
         if self._vision and cache is None:
             inputs |= self._vision.inputs(self._model, tokens[None], [request.sampling.images])

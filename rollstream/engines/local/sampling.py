@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.request import Request
-from rollstream.engines.local.upload import upload, upload_together
+from rollstream.engines.local.upload import upload_together
 from rollstream.schemas.errors import RollstreamError
 
 _FIRST_CANDIDATES = 256
@@ -46,7 +47,7 @@ def sample(
             # Never 0, which would select a first token that has no probability.
             draws = np.array([1 - request.random.random() for request in requests], np.float32)
             allowed = _steer(scores, steered)
-            tokens = _draw(allowed.exp(), own_rows, upload(draws, scores.device), top_p, top_k)
+            tokens = _draw(allowed.exp(), own_rows, to_device(draws, scores.device), top_p, top_k)
             if steered:  # a GPU's running sum can rise by rounding at a token that is forbidden
                 tokens = tokens.where(allowed[own_rows, tokens] > -math.inf, allowed.argmax(-1))
         # The log-probs travel beside the tokens, as their bits.
@@ -74,7 +75,7 @@ def _steer(scores: Tensor, request: Request | None) -> Tensor:
     penalties[request.banned] = math.inf
     if request.guide:
         penalties[~request.guide.allowed()] = math.inf
-    return (scores - upload(penalties, scores.device)).log_softmax(-1)
+    return (scores - to_device(penalties, scores.device)).log_softmax(-1)
 
 
 def _draw(

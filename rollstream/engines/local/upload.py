@@ -1,22 +1,18 @@
-"""Sending a step's inputs to the device without waiting for it."""
+"""Sending several of a step's arrays to the device in one copy."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    # Apple's GPU would read the array later, when it may be gone. Others take a copy at once.
-    return torch.from_numpy(array).to(device, non_blocking=device.type != "mps")
+from rollstream.algorithms.arrays import to_device
 
 
 def upload_together(arrays: Sequence[NDArray[np.int64]], device: torch.device) -> list[Tensor]:
-    return unpack(upload(pack(arrays), device), [each.shape for each in arrays])
+    return unpack(to_device(pack(arrays), device), [each.shape for each in arrays])
 
 
 def pack(arrays: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
