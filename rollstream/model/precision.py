@@ -12,7 +12,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
 
 MOST_FOR_FLOAT32 = 500_000_000
-"""In parameters. Up to here, the steps that 16 bits would lose cost more than their speed saves."""
+"""In parameters. Up to here 16 bits should save little time, and can lose updates or overflow."""
 
 # Their activations pass 65,504, the largest number of float16.
 _OVERFLOWING = ("gemma", "glm4", "plamo", "gpt_oss")
