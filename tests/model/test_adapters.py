@@ -14,10 +14,10 @@ from rollstream.cli.online.promote import _write_base_model
 from rollstream.cli.results.export import exported_model
 from rollstream.engines import EngineSetup, Sampling
 from rollstream.engines.sglang.staging import Staging
-from rollstream.model import adapters
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import load_policy, whole_model
 from rollstream.model.loading import assign_weights, named_weights
+from rollstream.producers import local_engine
 from rollstream.producers.own_engine import start_own_engine
 from rollstream.producers.setup import open_policy
 from rollstream.store.run_files import RunFiles
@@ -150,7 +150,7 @@ async def test_the_local_engine_keeps_a_small_update_in_16_bits(
     own = own.model_copy(update={"model": own.model.model_copy(update={"dtype": dtype})})
     tensors, trained, before = slightly_trained(own, getattr(torch, dtype))
     held = load_policy(own, tiny_model, CPU, getattr(torch, dtype))
-    monkeypatch.setattr(adapters, "load_policy", lambda *_: held)
+    monkeypatch.setattr(local_engine, "load_policy", lambda *_: held)
     async with open_policy(own) as policy:
         uri = tmp_path / "v1"
         await policy.engine.load(weights(1, uri=uri, checksum=write_tensors(uri, tensors)))
