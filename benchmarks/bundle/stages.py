@@ -34,8 +34,9 @@ def pytest_arguments() -> list[str]:
     workers = min(8, max(1, (os.cpu_count() or 1) // 2))
     parallel = [f"--numprocesses={workers}", "--dist=worksteal"]
     output = ["--verbose", "--tb=short", "--color=no", "--durations=15", "-p", "no:cacheprovider"]
-    chosen = ["-m", "gpu and not slow", "--continue-on-collection-errors", *files_with_gpu_tests()]
-    return ["pytest", *parallel, *output, *chosen]
+    chosen = ["-m", "gpu", "-k", "not real_model"]  # which is a stage of its own
+    files = ["--continue-on-collection-errors", *files_with_gpu_tests()]
+    return ["pytest", *parallel, *output, *chosen, *files]
 
 
 def verdicts_in(pytest_log: str) -> dict[str, int]:

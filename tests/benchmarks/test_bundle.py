@@ -237,7 +237,7 @@ def test_the_limits_add_up_to_the_time_and_one_stage_has_it_all():
 @pytest.mark.slow
 def test_every_gpu_test_is_collected_without_the_packages_that_a_host_lacks(tmp_path):
     def collected(*files, env=os.environ):
-        words = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "gpu and not slow"]
+        words = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "gpu"]
         result = subprocess.run([*words, *files], cwd=ROOT, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-3000:]
         return {line for line in result.stdout.splitlines() if "::" in line}

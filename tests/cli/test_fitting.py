@@ -266,6 +266,7 @@ def test_shares_cover_the_needs_that_fit_and_never_overbook(needs, spare):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_up_runs_on_a_gpu_with_the_choices_that_it_prints(gpu, task):
     kind = kind_for(gpu.type)
     one_card = kind.showing(os.environ.get(kind.visible, "0").split(",")[:1])

@@ -53,6 +53,7 @@ def notices(run, cwd):
     return [each["message"] for each in tail("metrics", run, cwd=cwd) if each["name"] == "notice"]
 
 
+@pytest.mark.slow
 def test_the_reward_rises_with_a_gpus_defaults(task):
     output = rollstream("up", "tiny.yaml", "model.device=auto", cwd=task).stdout
     assert re.search(r"GPU \S+: .*trainer", output)
@@ -79,6 +80,7 @@ def test_it_rises_in_float16_while_trainer_and_engines_take_turns(task):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_real_model_learns_the_quickstart(tmp_path):
     rollstream("up", EXAMPLES / "quickstart.yaml", "run.dir=" + str(tmp_path / "run"), cwd=tmp_path)
     before, after = first_and_last_reward(tail("trajectories", "run", cwd=tmp_path), 96)

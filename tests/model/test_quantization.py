@@ -118,9 +118,9 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("dtype", "stage", "size"),
     [
-        ("float32", 0, 1),
+        slow("float32", 0, 1),
         ("float16", 1, 1),
-        ("bfloat16", 2, 1),
+        slow("bfloat16", 2, 1),
         slow("float32", 1, 2),
         slow("float16", 2, 2),
         slow("bfloat16", 0, 2),
@@ -134,6 +134,7 @@ async def test_it_learns_and_sampler_and_trainer_agree(
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 async def test_it_learns_on_a_gpu(pool, gpu, tiny_model, tmp_path):
     own = settings(tiny_model, "float16", gpu.type, train={"lr": 5e-3})
     await assert_learns(pool(1, gpu.type), own, tmp_path)

@@ -1,7 +1,18 @@
+from pathlib import Path
+
 import pytest
 
 from tests import standin
 from tests.trainer.rank_pool import rank_pools
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Ranks on the stand-in take long, so the quick tier has only the gpu tests of one file."""
+    for item in items:
+        is_elsewhere = item.path.parent == Path(__file__).parent and item.path.stem != "test_device"
+        if is_elsewhere and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pool_scope(fixture_name, config):

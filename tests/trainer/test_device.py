@@ -14,7 +14,7 @@ from tests.trainer.test_gradients import PLAIN_DESCENT, check
 from tests.trainer.test_learner import ADAMW, after_steps, weights_of
 from tests.trainer.test_objectives import CASES, off_policy
 from tests.trainer.test_parallel import MODELS, layout
-from tests.trainer.test_passes import TOLERANCES
+from tests.trainer.test_passes import TOLERANCES, slow
 
 pytestmark = pytest.mark.gpu
 
@@ -49,19 +49,19 @@ def start(pool_on, case):
 @pytest.mark.parametrize(
     ("name", "size", "parallel", "stage", "dtype", "offload"),
     [
-        ("wide", 1, "", 1, "float16", "optimizer"),
-        ("wide", 1, "", 2, "bfloat16", "optimizer"),
+        slow("wide", 1, "", 1, "float16", "optimizer"),
+        slow("wide", 1, "", 2, "bfloat16", "optimizer"),
         ("wide", 1, "", 3, "float16", "all"),
         ("moe", 1, "", 0, "float32", "none"),
-        ("wide", 2, "", 0, "float32", "none"),
+        slow("wide", 2, "", 0, "float32", "none"),
         ("wide", 2, "", 1, "float16", "none"),
-        ("wide", 2, "", 1, "bfloat16", "none"),
-        ("wide", 2, "", 2, "float16", "optimizer"),
+        slow("wide", 2, "", 1, "bfloat16", "none"),
+        slow("wide", 2, "", 2, "float16", "optimizer"),
         ("wide", 2, "", 3, "bfloat16", "none"),
         ("dense", 2, "t2", 3, "float16", "none"),
-        ("dense", 2, "c2", 1, "float32", "none"),
+        slow("dense", 2, "c2", 1, "float32", "none"),
         ("dense", 2, "p2", 0, "float32", "none"),
-        ("dense", 2, "p2", 3, "bfloat16", "all"),
+        slow("dense", 2, "p2", 3, "bfloat16", "all"),
         ("moe", 2, "e2", 2, "float32", "none"),
     ],
 )
@@ -70,6 +70,7 @@ def test_the_gradient_in_each_layout(start, case, name, size, parallel, stage, d
     check(ranks, *case(name)[1:], tolerance=TOLERANCES[dtype])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_from_layout_to_layout(start, case, tmp_path):
     batch = case("dense")[2][:1]
     ranks = start("dense", 2, "", ADAMW, zero_stage=3, dtype="float16")
@@ -85,6 +86,7 @@ def test_a_checkpoint_goes_from_layout_to_layout(start, case, tmp_path):
         saved = weights_of(ranks)
 
 
+@pytest.mark.slow
 def test_adapters_and_a_critic_learn_on_two_ranks_as_on_one(start, case):
     batch, moves = case("dense")[2][:1], []
     for size, stage in ((1, 0), (2, 3)):
@@ -106,11 +108,11 @@ def test_a_cpu_tensor_in_a_devices_collective_fails_a_step(start, case):
         ("dense", 1, {"sections": CASES["regularised"]}, 2),
         ("dense", 1, {"dtype": "bfloat16", "gradient_checkpointing": True}, 2),
         ("dense", 2, {"dtype": "float16", "zero_stage": 1}, 2),
-        ("dense", 2, {"zero_stage": 2}, 2),
-        ("dense", 2, {"zero_stage": 1, "parallel": "t2"}, 2),
-        ("dense", 2, {"zero_stage": 1, "parallel": "c2"}, 2),
-        ("moe", 1, {"dtype": "bfloat16", "sections": {"moe": {"aux_loss_weight": 0.1}}}, 5),
-        ("dense", 1, {"sections": CASES["lora_ppo"]}, 6),
+        slow("dense", 2, {"zero_stage": 2}, 2),
+        slow("dense", 2, {"zero_stage": 1, "parallel": "t2"}, 2),
+        slow("dense", 2, {"zero_stage": 1, "parallel": "c2"}, 2),
+        slow("moe", 1, {"dtype": "bfloat16", "sections": {"moe": {"aux_loss_weight": 0.1}}}, 5),
+        slow("dense", 1, {"sections": CASES["lora_ppo"]}, 6),
         *(("dense", 1, {"sections": CASES[each]}, 2) for each in ("gspo", "sft", "dpo")),
     ],
     ids=str,
@@ -128,7 +130,7 @@ def test_more_passes_do_not_make_the_host_wait_more_often(start, case, name, siz
     assert 0 < len([place for place in three if "/deepspeed/" not in place]) <= most
 
 
-@pytest.mark.parametrize(("size", "stage"), [(1, 0), (1, 2), (1, 3), (2, 1)])
+@pytest.mark.parametrize(("size", "stage"), [(1, 0), slow(1, 2), slow(1, 3), slow(2, 1)])
 def test_a_pass_that_does_not_fit_is_cut_until_it_does(start, case, size, stage):
     model = case("wide")[1]
     batch = [make_sample(model, seed, [64] * 8) for seed in range(2 * size)]

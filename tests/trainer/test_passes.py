@@ -47,7 +47,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("size", "stage", "dtype", "offload"),
     [
-        (1, 3, "float32", "none"),
+        slow(1, 3, "float32", "none"),
         (2, 1, "float16", "none"),
         slow(1, 0, "float32", "none"),
         slow(1, 2, "float32", "none"),
@@ -115,6 +115,7 @@ def test_a_lone_rollout_gets_recomputation_and_then_a_clear_error(pool, folder, 
     check(ranks, model, samples[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sections", [{"moe": {"aux_loss_weight": 0.1}}, {"algorithm": "ppo"}], ids=["experts", "critic"]
 )
@@ -148,7 +149,7 @@ def test_scoring_passes_and_expert_counts_start_over_too(pool, tmp_path, section
         ({"zero_stage": 0}, True),
         ({"zero_stage": 1}, True),
         ({"zero_stage": 1, "dtype": "bfloat16"}, True),
-        ({"zero_stage": 1, "parallel": {"context": 2}}, True),
+        slow({"zero_stage": 1, "parallel": {"context": 2}}, True),
         ({"zero_stage": 2}, False),
     ],
     ids=str,

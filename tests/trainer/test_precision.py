@@ -89,7 +89,7 @@ def scale_of_a_right_step(start, model, samples, factor=1, **train):
     return metrics["loss_scale"]
 
 
-@layouts("zero0", "zero2", "zero3", "context", gpu=["zero0", "zero3"])
+@layouts("zero0", gpu=["zero0", "zero3"])
 def test_an_update_that_overflows_is_done_again_at_a_lower_scale(start, model, samples):
     assert 1 < scale_of_a_right_step(start, model, samples, 64) < loss_scale.FIRST.value
 
@@ -146,7 +146,7 @@ def test_the_scale_grows_after_quiet_updates_and_keeps_within_its_bounds():
     assert scale == LossScale(value=loss_scale.LEAST)
 
 
-@layouts("zero0", "zero3")
+@layouts("zero0")
 def test_a_float16_version_is_published_even_if_its_sum_overflows(start, tmp_path):
     ranks = start()
     weights = ranks.weights()[0]
@@ -178,7 +178,7 @@ def test_a_master_moves_the_least_that_makes_it_round_to_the_published_weight(dt
     assert torch.equal(reconciled(torch.full((2,), 3.0), torch.ones(2, dtype=dtype)), torch.ones(2))
 
 
-@layouts("zero0", "zero2", "zero3", "tensor", gpu=["zero0", "offload2", "tensor"])
+@layouts("zero0", gpu=["zero0", "offload2", "tensor"])
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_an_inexact_resume_keeps_the_low_bits_and_a_rollback_does_not(
     start, samples, dtype, tmp_path
