@@ -121,7 +121,7 @@ async def test_the_trainer_sees_the_images_that_each_turn_saw(gateway, scorer):
 
 
 async def test_an_image_token_is_neither_sampled_nor_made_of_text(gateway):
-    await gateway.say(user("<|image_pad|>"), n=64, temperature=50)
+    await gateway.say(user("<|image_pad|>"), n=64, temperature=50, seed=0)
     tokens = np.concatenate([s.tokens for turn in await gateway.turns() for s in turn.segments])
     assert len(set(tokens.tolist())) > 45
     assert not np.isin(tokens, gateway.chat.vision.reserved).any()
