@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, ROLLSTREAM, machine
+from benchmarks.quickstart import GOAL, WINDOW
 
-GOAL, WINDOW = 0.9, 96
 TYPES = ("auto", "float32", "float16", "bfloat16")
 
 

@@ -3,24 +3,13 @@
 from pathlib import Path
 
 import pytest
-from transformers import AutoConfig
 
+from benchmarks.gpu_models import config_of
 from rollstream.cli.checking import layout
 from rollstream.model import precision
 from tests.support.large import CONFIGS
 
-SHAPES = CONFIGS | {
-    "Qwen/Qwen2.5-1.5B-Instruct": AutoConfig.for_model(
-        "qwen2",
-        num_hidden_layers=28,
-        hidden_size=1536,
-        intermediate_size=8960,
-        num_attention_heads=12,
-        num_key_value_heads=2,
-        vocab_size=151936,
-        tie_word_embeddings=True,
-    )
-}
+SHAPES = CONFIGS | {"Qwen/Qwen2.5-1.5B-Instruct": config_of("Qwen2.5-1.5B")}
 
 
 @pytest.fixture(scope="session")
