@@ -24,7 +24,7 @@ run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
 
 test: lint kafka tools
-	$(call pytest,not slow,-n $(WORKERS) --dist loadfile --no-loadscope-reorder)
+	$(call pytest,not slow,-n $(WORKERS) --dist loadgroup --no-loadscope-reorder)
 
 test-slow: .venv/dev.installed kafka tools
 	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import uuid
@@ -24,9 +25,28 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collecting imports lasts to the end, so the garbage collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
-    """Whole runs first, or one worker would still be at them long after the others have ended."""
-    items.sort(key=lambda item: item.path.parent.name not in ("e2e", "faults"))
+    """Gives a worker whole files, and one worker all the files that need the pool of ranks."""
+    with_ranks = {item.path for item in items if "pool" in item.fixturenames}
+    for item in items:
+        group = "ranks" if item.path in with_ranks else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
+
+    def is_brief(item):
+        return item.path not in with_ranks and item.path.parent.name not in ("e2e", "faults")
+
+    items.sort(key=is_brief)  # or one worker would be at the others long after the rest had ended
 
 
 def pytest_configure(config):
@@ -66,6 +86,15 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chat_model(tmp_path_factory):
     return write_chat_model(tmp_path_factory.mktemp("chat-model"))
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    """`pool(size, device)` gives real trainer ranks, which take seconds each to start."""
+    from tests.trainer.rank_pool import rank_pools
+
+    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
+        yield pool
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The `rollstream` command. Each command is imported only when it runs, to keep the rest quick."""
 
+import gc
 import importlib
 import io
 import os
@@ -15,6 +16,10 @@ _RUNS = ("running.up", "running.role", "running.synth", "replaying.replay")
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal is no reason to fail
+    # At Python's own 700, a quarter of importing torch and transformers is a search for garbage.
+    # A role keeps that, since a cycle of its objects may hold a GPU's memory.
+    if sys.argv[1:2] != ["run"]:
+        gc.set_threshold(100_000)
     sys.exit(run_command(sys.argv[1:]))
 
 

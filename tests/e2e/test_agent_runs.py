@@ -46,6 +46,7 @@ def test_a_function_teaches_the_tiny_model_though_its_gateway_is_killed(task, on
     assert (counts["trained"], counts["trained_twice"], counts["failed_rollouts"]) == (48, 0, {})
 
 
+@pytest.mark.slow
 def test_try_runs_the_example_command_without_a_broker(task):
     shutil.copy(ROOT / "examples/agents/ask.py", task)
     settings = ["agent.command=python ask.py", "rollout.group_size=2", "--groups", "1"]

@@ -39,6 +39,7 @@ def test_the_reward_rises(trained):
     assert_learned(tail("trajectories", RUN, cwd=trained.folder))
 
 
+@pytest.mark.slow
 def test_it_does_not_rise_if_weights_stop_reaching_the_engine(task, on_cluster):
     rollstream("up", "tiny.yaml", *on_cluster, cwd=task, env=sabotage(task, "rollout", DEAF_ENGINE))
     with pytest.raises(AssertionError, match="the reward went from"):

@@ -129,6 +129,7 @@ def test_no_file_but_its_own_holds_a_key(run):
         assert holders == allowed
 
 
+@pytest.mark.slow
 def test_a_second_gateway_joins_and_ends_with_the_up_whose_broker_it_uses(run):
     arguments = ["run", "gateway", "run", "gateway.port=0"]
     with in_background(*arguments, cwd=run.folder, output="second.out") as second:

@@ -100,6 +100,7 @@ def test_a_replay_notices_another_result(run):
     assert "version 1 did not come out as it was published" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_fork_with_no_change_is_its_parent_and_can_be_replayed(run, bootstrap):
     name, events = fork(run, "same", "--from", "2")
     assert checksums(events) == checksums(run.events[1:])

@@ -26,7 +26,6 @@ from tests.support.architectures import write_model
 from tests.support.records import recipe, weights
 from tests.support.tiny import VOCAB_SIZE, write_tiny_model
 from tests.trainer import reference
-from tests.trainer.rank_pool import rank_pools
 
 QLORA = {"rank": 4, "quantize": True}
 
@@ -39,12 +38,6 @@ def settings(folder, dtype="float32", device="cpu", **sections):
 def quantized_state(model):
     packed = [each for each in model.parameters() if each.dtype == torch.uint8]
     return [tensor.data for each in packed for tensor in (each, each.quant_state.absmax)]
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool
 
 
 def test_every_type_and_a_reference_hold_the_same_4_bits(tiny_model):

@@ -13,7 +13,6 @@ from rollstream.schemas.events import Task
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model
 from tests.support.records import recipe
-from tests.trainer.rank_pool import rank_pools
 
 ROWS = [
     {"prompt": "Now?", "chosen": "Yes", "rejected": "Yes, later"},
@@ -22,10 +21,9 @@ ROWS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def rank(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool(1)
+@pytest.fixture
+def rank(pool):
+    return pool(1)
 
 
 @pytest.fixture(scope="module", params=["tiny", pytest.param("real", marks=pytest.mark.slow)])

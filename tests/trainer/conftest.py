@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 from tests import standin
-from tests.trainer.rank_pool import rank_pools
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -13,17 +12,6 @@ def pytest_collection_modifyitems(items):
         is_elsewhere = item.path.parent == Path(__file__).parent and item.path.stem != "test_device"
         if is_elsewhere and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.slow)
-
-
-def pool_scope(fixture_name, config):
-    """The gpu tests are a few in each file, and would spend most of their time starting ranks."""
-    return "session" if config.option.markexpr.startswith("gpu") else "module"
-
-
-@pytest.fixture(scope=pool_scope)
-def pool(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool
 
 
 @pytest.fixture

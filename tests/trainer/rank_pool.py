@@ -11,9 +11,9 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -44,7 +44,7 @@ class RankPool:
     def __init__(self, folder, size, device="cpu"):
         self.output = folder / f"{size}-{device}.log"
         self.builds = folder / "builds"
-        self.pipes, self.processes = [], []
+        self.pipes, self.processes, self.closed = [], [], False
         env = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_EXTENSIONS_DIR": str(self.builds)}
         if device == standin.NAME:
             env[standin.VISIBLE] = standin.environment(size)[standin.VISIBLE]
@@ -106,6 +106,7 @@ class RankPool:
         del self.pipes[0]
 
     def close(self):
+        self.closed = True
         for process in self.processes:
             process.kill()
             process.wait()
@@ -113,19 +114,20 @@ class RankPool:
 
 @contextmanager
 def rank_pools(folder):
-    """Yields `pool(size, device)`, which starts each layout once."""
+    """Yields `pool(size, device)`, which starts each layout once, and again if a rank has died."""
     with ExitStack() as stack:
         # The reference is tiny too, and threads that wait for each other crawl on a busy machine.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
 
-        @cache
-        def launch(size, device):
-            started = RankPool(folder, size, device)
-            stack.callback(started.close)
-            return started
+        started = {}
 
-        yield lambda size, device="cpu": launch(size, device)
+        def pool(size, device="cpu"):
+            if (size, device) not in started or started[size, device].closed:
+                started[size, device] = stack.enter_context(closing(RankPool(folder, size, device)))
+            return started[size, device]
+
+        yield pool
 
 
 class Rank:

@@ -20,7 +20,6 @@ from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
 from tests.support.records import recipe, weights
 from tests.support.tiny import SPECIALS
 from tests.trainer import reference
-from tests.trainer.rank_pool import rank_pools
 
 STEPS, GROUPS, SIZE, LENGTH = 16, 4, 8, 6
 DIGITS = list(range(len(SPECIALS), len(SPECIALS) + 10))
@@ -30,10 +29,9 @@ CASES["dapo"]["advantage"] = {"overlong_penalty_factor": 0.1}
 CASES["lora"] = {"lora": {"rank": 4}}
 
 
-@pytest.fixture(scope="module")
-def rank(tmp_path_factory):
-    with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
-        yield pool(1)
+@pytest.fixture
+def rank(pool):
+    return pool(1)
 
 
 @pytest.fixture(scope="module")
