@@ -20,6 +20,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.distributed import device_mesh
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollstream.model.device import memory_of
@@ -301,7 +302,21 @@ class Rank:
         return self.ranks.broadcast({"from": self.ranks.rank})
 
 
+def share_groups_between_layouts():
+    """Each of gloo's groups has a thread that polls, and hundreds leave time for little else."""
+    groups, new_group = {}, device_mesh.new_group
+
+    def shared(**options):
+        key = options["group_desc"], *options["ranks"]
+        if key not in groups:
+            groups[key] = new_group(**options)
+        return groups[key]
+
+    device_mesh.new_group = shared
+
+
 def serve(pipe, device):
+    share_groups_between_layouts()
     rank = Rank(device)
     gc.freeze()  # DeepSpeed collects garbage whenever a learner starts
     while True:
