@@ -37,7 +37,7 @@ def to_device(
     if isinstance(values, torch.Tensor):
         return values.to(device, dtype)
     tensor = torch.tensor(values, dtype=dtype)
-    if device.type in ("cpu", "mps"):
+    if device.type in ("cpu", "mps", "meta"):
         return tensor.to(device)
     # A copy from any other memory waits for all the work that is queued before it.
     return tensor.pin_memory().to(device, non_blocking=True)
