@@ -36,6 +36,7 @@ SEGMENT = "Segment(tokens=[7], logprobs=[-1.0], version=0)"
 @pytest.mark.slow
 def test_a_third_engine_trains(task, on_cluster):
     own = [f"rollout.engine={THIRD_ENGINE}:engine", "rollout.engine_options.seed=1"]
+    own.append("masker.spot_check=false")  # every token is compared below
     rollstream("up", "tiny.yaml", *own, *on_cluster, cwd=task)
     assert_learned(tail("trajectories", "run", cwd=task))
     for sample in tail("samples", "run", cwd=task):

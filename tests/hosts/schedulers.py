@@ -11,6 +11,7 @@ SLURM = """
 ClusterName=test
 SlurmctldHost={name}
 SlurmUser=root
+MinJobAge=3600
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
