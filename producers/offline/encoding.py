@@ -63,7 +63,7 @@ def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
     found: list[Strand] = []
     written = ""
     for end in range(max(example.context, 1), len(messages)):
-        if messages[end]["role"] != "assistant":
+        if messages[end]["role"] != "assistant" or end in example.masked:
             continue
         prompt = chat.render(messages[:end], example.tools)
         closed = chat.render(messages[: end + 1], example.tools, opening=False)

@@ -14,6 +14,8 @@ class Dialogue:
     tools: list[Tool]
     context: int = 0
     """So many leading messages carry no loss. After them, the assistant's do."""
+    masked: frozenset[int] = frozenset()
+    """The positions of later replies that carry no loss either."""
 
 
 @dataclass(frozen=True)
