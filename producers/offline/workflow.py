@@ -25,7 +25,7 @@ class Examples:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         folder = fetch_model(recipe.model.path, weights=False)
-        self._chat = Chat(folder, recipe.model, needs_template=False)
+        self._chat = Chat(folder, recipe.model)
         self._facts = read_facts(folder)
         self._vocabulary = vocabulary_digest(folder)
         context = self._facts.context_length

@@ -17,9 +17,10 @@ from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_run import ModelSettings
 from rollstream.schemas.user_input import one_line
-from rollstream.text.model_files import read_facts, read_template, require_chat_template
+from rollstream.text.model_files import read_facts
 from rollstream.text.plain_tools import spell_out_tools
 from rollstream.text.reply_formats import REASONING_TAGS, TOOL_FORMATS, detect_formats
+from rollstream.text.templates import template_for
 
 # Never valid in text. Tokenising starts anew here, so no special token can span it.
 _SEAM = "\ufdd0"
@@ -33,16 +34,12 @@ class Chat:
         folder: Path,
         settings: ModelSettings | None = None,
         *,
-        needs_template: bool = True,
         vision: Vision | None = None,
     ) -> None:
         settings = settings or ModelSettings(path=str(folder))
-        self._template = read_template(settings.chat_template) if settings.chat_template else None
-        self._folder, self.vision = folder, vision
-        if vision and self._template is None:
-            self._template = vision.processor.chat_template
-        if self._template is None and needs_template:
-            require_chat_template(folder)
+        self._template, self.vision = template_for(folder, settings), vision
+        if vision and not settings.chat_template:
+            self._template = vision.processor.chat_template or self._template
         self.end_tokens = read_facts(folder).end_tokens
 
         from transformers import AutoTokenizer  # takes seconds
@@ -62,7 +59,6 @@ class Chat:
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved = _NOT_VARIABLES | arguments.keys()
 
-        self.has_template = bool(self._template or self._tokenizer.chat_template)
         source = str(self._template or self._tokenizer.chat_template)
         tools, reasoning = detect_formats(source, settings)
         self.tool_format, self.reasoning_tags = TOOL_FORMATS[tools], REASONING_TAGS[reasoning]
@@ -80,8 +76,6 @@ class Chat:
         opening: bool = True,
     ) -> str:
         """`opening` adds the beginning of the assistant's next turn."""
-        if not self.has_template:
-            require_chat_template(self._folder)
         variables = {**self._settings.chat_template_kwargs, **(variables or {})}
         if taken := sorted(self._reserved & variables.keys()):
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}")

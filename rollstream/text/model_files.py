@@ -16,7 +16,6 @@ from rollstream.text.model_folder import (
     GENERATION_CONFIG,
     NO_CONFIG,
     TOKENIZER_CONFIG,
-    has_chat_template,
     read_file,
     read_json,
     read_tokenizer,
@@ -75,14 +74,6 @@ def vocabulary_digest(folder: Path) -> str:
     """Equal for two models in which every token id means the same."""
     vocabulary = sorted(read_tokenizer(folder).get_vocab().items())
     return xxhash.xxh3_64_hexdigest(json.dumps(vocabulary).encode())
-
-
-def require_chat_template(folder: Path) -> None:
-    if not has_chat_template(folder):
-        raise InputError(
-            f"the model in {folder} has no chat template: use its instruction-tuned version "
-            f"(often named -Instruct), or name a Jinja file in model.chat_template"
-        )
 
 
 def read_template(path: str) -> str:

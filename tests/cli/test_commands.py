@@ -52,10 +52,11 @@ def test_bad_input_gets_one_message_and_starts_nothing(task, arguments, words):
     assert not (task / "runs").exists()
 
 
-def test_a_model_without_a_chat_template_is_refused(task, tiny_model):
+def test_a_model_without_a_chat_template_gets_a_plain_one(task, tiny_model):
     shutil.copytree(tiny_model, task / "base", ignore=shutil.ignore_patterns("*.jinja"))
-    result = rollstream("up", "tiny.yaml", "model.path=base", cwd=task, code=2)
-    assert "chat template" in result.stderr
+    result = rollstream("check", "tiny.yaml", "model.path=base", cwd=task)
+    assert "has no chat template" in result.stderr
+    assert "say one" in result.stdout
 
 
 def test_an_unreachable_broker_is_named(task):

@@ -4,7 +4,8 @@ import shutil
 import pytest
 
 from rollstream.schemas.errors import InputError
-from rollstream.text.model_files import ModelFacts, fetch_model, read_facts, require_chat_template
+from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
+from rollstream.text.model_folder import has_chat_template
 from tests.support import tiny
 from tests.text.mock_hub import MockHub
 
@@ -43,7 +44,6 @@ def test_end_tokens_come_from_every_file(folder):
         ({"config.json": '{"vocab_size": 5}'}, "max_position_embeddings"),
         ({"tokenizer.json": "{}"}, "is not a tokenizer"),
         ({"tokenizer.json": None}, "has no tokenizer.json"),
-        ({"chat_template.jinja": None}, "has no chat template: use its instruction-tuned"),
         ({"model.safetensors": None}, "has no model.safetensors"),
         ({"model.safetensors": "version https://git-lfs"}, "git lfs pull"),
         (
@@ -60,13 +60,13 @@ def test_a_broken_folder_gets_one_message(folder, changes, message):
         (folder / name).unlink() if content is None else (folder / name).write_text(content)
     with pytest.raises(InputError, match=message):
         read_facts(fetch_model(str(folder)))
-        require_chat_template(folder)
 
 
 def test_the_template_may_be_in_the_tokenizers_config(folder):
     (folder / "chat_template.jinja").unlink()
+    assert not has_chat_template(folder)
     edit(folder / "tokenizer_config.json", chat_template=tiny.TEMPLATE)
-    require_chat_template(folder)
+    assert has_chat_template(folder)
 
 
 def test_a_hub_model_is_fetched_once_and_no_more_of_it_than_needed(folder, tmp_path):

@@ -32,10 +32,9 @@ from rollstream.text.model_files import (
     fetch_model,
     read_facts,
     read_template,
-    require_chat_template,
     vocabulary_digest,
 )
-from rollstream.text.model_folder import CONFIG, read_json
+from rollstream.text.model_folder import CONFIG, has_chat_template, read_json
 from rollstream.trainer.plugins import named_in
 
 
@@ -59,8 +58,8 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     model = fetch_model(recipe.model.path, weights=False)
     if recipe.model.chat_template:
         read_template(recipe.model.chat_template)
-    elif (tasks or recipe.gateway) and not recipe.offline:  # whose rows may be plain text
-        require_chat_template(model)
+    elif (tasks or recipe.gateway) and recipe.data.chat and not has_chat_template(model):
+        note(f"{recipe.model.path} has no chat template, so it gets `User:` and `Assistant:` lines")
     _check_other_models(recipe, model)
     _check_images(recipe, model, tasks)
     if trains and recipe.constrains_architecture:
@@ -112,7 +111,8 @@ def _check_other_models(recipe: Recipe, own: Path) -> None:
             raise InputError(f"{key} reads the policy's token ids, but has another vocabulary")
     if recipe.reward.model:
         folder = fetch_model(recipe.reward.model, weights=False)
-        require_chat_template(folder)
+        if not has_chat_template(folder):
+            raise InputError(f"reward.model {recipe.reward.model} has no chat template")
         if "SequenceClassification" not in str(read_json(folder / CONFIG).get("architectures")):
             raise InputError(
                 f"reward.model {recipe.reward.model} is no reward model: train one with "

@@ -135,9 +135,9 @@ def exported_model(
 
 def _may_end_in(token: int | None, recipe: Recipe) -> bool:
     """Whether that is the last token of the texts that a reward model was trained on."""
-    chat = Chat(fetch_model(recipe.model.path), recipe.model, needs_template=False)
+    chat = Chat(fetch_model(recipe.model.path), recipe.model)
     example: Example = PlainText("a", "b")
-    if recipe.data.chat and chat.has_template:
+    if recipe.data.chat:
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         example = Dialogue(turns, [])
     return bool(whole_text(chat, example).ids[-1] == token)
