@@ -55,8 +55,8 @@ class DataSettings(Section):
     subset: str | None = None
     """The configuration of a hub data set."""
     split: Text | None = None
-    """The [split](data.md#folders-and-the-hub) of `data.train`, such as `train_prefs`. Unset, it is
-    the train split."""
+    """The [split](data.md#folders-and-the-hub) of `data.train`, such as `train_prefs`, or a
+    workbook's sheet. Unset, it is the train split."""
     eval_split: Text | None = None
     """The split of `data.eval`. Unset, it is validation, or else test."""
     columns: dict[str, Text] = {}

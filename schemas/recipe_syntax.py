@@ -14,7 +14,7 @@ import yaml
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_keys import KEYS, MIX, Key, find_key, key_of, unknown_key
-from rollstream.schemas.user_input import encoding_of, one_line
+from rollstream.schemas.user_input import one_line
 
 MAX_RECIPE_BYTES = 1_000_000
 MAX_DEPTH = 16
@@ -100,7 +100,7 @@ def read_text(path: Path, noun: str = "recipe") -> str:
     if len(raw) > MAX_RECIPE_BYTES:
         raise InputError(f"{path}: a {noun} holds at most {MAX_RECIPE_BYTES:,} bytes")
     try:
-        return raw.decode(encoding_of(raw))
+        return raw.decode(json.detect_encoding(raw))  # YAML's encodings are JSON's
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text: save the file as UTF-8") from None

@@ -1,23 +1,7 @@
-"""What every reader of the user's files needs: encodings, and words for what is wrong."""
+"""What every reader of the user's files needs: limits, and words for what is wrong."""
 
-import codecs
 import difflib
 from collections.abc import Iterable
-
-
-def encoding_of(head: bytes) -> str:
-    """The encoding of a YAML or JSON file, from its first four bytes."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no byte-order mark, the zero bytes of ASCII characters give UTF-16 away.
-    zeros = tuple(byte == 0 for byte in head[:4])
-    if zeros == (False, True, False, True):
-        return "utf-16-le"
-    if zeros == (True, False, True, False):
-        return "utf-16-be"
-    return "utf-8-sig"
 
 
 def deeper_than(value: object, levels: int) -> bool:

@@ -7,11 +7,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from rollstream.data.charsets import open_text
 from rollstream.data.columns import Columns, listed
 from rollstream.data.files import read_rows
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_data import DataSettings
-from rollstream.schemas.user_input import encoding_of
 
 MAX_CORPUS_CHARS = 4_000_000_000
 MAX_DOCUMENT_BYTES = 50_000_000
@@ -94,9 +94,10 @@ def _documents(corpus: Path) -> Iterator[tuple[str, str]]:
 def _text_of(file: Path) -> str:
     if file.stat().st_size > MAX_DOCUMENT_BYTES:
         raise InputError(f"{file} is larger than {MAX_DOCUMENT_BYTES // 10**6} MB: split it")
-    data = file.read_bytes()
     try:
-        return data.decode(encoding_of(data[:4]))
+        with file.open("rb") as stream, open_text(stream, str(file), []) as text:
+            text.reconfigure(errors="strict")
+            return text.read()
     except UnicodeError:
         raise InputError(f"{file} is not valid text: save the file as UTF-8") from None
 

@@ -17,19 +17,29 @@ _WORDS = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 _FLAGS = {"true": True, "false": False}
 
 
+class NoValue(str):
+    """A sheet's cell that has no value. The text says what it holds, and what to do."""
+
+
 class ColumnType:
     """A column stays text unless every cell of it is a number, a flag, or a list or object."""
 
-    def __init__(self, name: str, *, is_text: bool) -> None:
+    def __init__(self, name: str, *, is_text: bool, is_answer: bool) -> None:
+        """An answer that looks like a list or an object, such as `[1, 2]`, is text."""
         self._name = name
         self._is_text = is_text
+        self._is_answer = is_answer
         self._typed = not is_text
         self._numeric = not is_text
         self._first_comma: tuple[str, str] | None = None
 
     def see(self, cell: str, source: str) -> None:
+        if isinstance(cell, NoValue):
+            raise InputError(f"{source}: the column {self._name!r} holds {cell}")
         if not (self._typed or self._numeric) or not (cell := cell.strip()):
             return
+        if self._is_answer and cell[0] in "[{":
+            self._typed = False
         self._typed = self._typed and _typed(cell) is not None
         self._numeric = self._numeric and bool(_WITH_COMMA.fullmatch(cell))
         if self._numeric and "," in cell:

@@ -12,6 +12,12 @@ _PROMPTS = {"system", "instruction", "input"}
 _REPLIES = {"completion", "response", "output", "chosen", "rejected", "text", "tokenizer"}
 _NESTED = {"messages", "conversations", "history", "tools"}
 _NESTED |= {"input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask"}
+_ANSWERS = {"answer", "final_answer", "correct_answer", "ground_truth", "expected_output"}
+_ANSWERS |= {"solution", "target", "label"}
+
+
+class BlankField(InputError):
+    """The row has a field that the recipe asks for, but no value in it."""
 
 
 def folded(name: str) -> str:
@@ -20,7 +26,11 @@ def folded(name: str) -> str:
 
 
 def listed(row: Row) -> str:
-    return f"its fields: {one_line(', '.join(map(repr, row))) or 'none'}"
+    """Names each column once, as the file spells it."""
+    spellings: dict[str, str] = {}
+    for name in row:
+        spellings.setdefault(folded(name), name)
+    return f"its fields: {one_line(', '.join(map(repr, spellings.values()))) or 'none'}"
 
 
 class Columns:
@@ -39,6 +49,8 @@ class Columns:
         """The folded names by which a table's header is found."""
         self.text = {folded(mapped.get(name, name)) for name in text}
         """The folded names of the columns that hold text even where it looks like a number."""
+        self.answers = {folded(mapped.get(name, name)) for name in _ANSWERS}
+        """The folded names of the columns that hold text even where it looks like a list."""
 
     def named(self, row: Row) -> Row:
         """Adds names and removes none, so that a reward finds a column under either."""

@@ -9,12 +9,22 @@ from rollstream.data.splits import Split
 from rollstream.schemas.errors import InputError
 
 # A folder may hold the same rows in several formats, so only the first that it has is read.
-# The last cannot be read, and trying says which formats would do.
+# Those before `txt` cannot be read, and trying says which formats would do.
 _FORMATS = [
     re.compile(rf".*\.({endings})(\.gz)?", re.IGNORECASE)
-    for endings in ("jsonl?|ndjson", "parquet", "csv", "tsv", "arrow|xlsx|zst|xz|bz2")
+    for endings in (
+        "jsonl?|ndjson",
+        "parquet",
+        "csv",
+        "tsv",
+        "xls[xm]",
+        "arrow|xls|ods|zst|xz|bz2",
+        "txt",
+    )
 ]
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+# Excel keeps a file `~$name.xlsx` beside a workbook that is open.
+_NOT_DATA = re.compile(r"\.|~\$|(readme|licen[cs]e|notes|requirements)\.txt$", re.IGNORECASE)
 
 
 def files_of(folder: Path, split: Split) -> list[str]:
@@ -24,7 +34,7 @@ def files_of(folder: Path, split: Split) -> list[str]:
         if chosen := set(filter(each.fullmatch, fitting)):
             unpacked_too = {name + ".gz" for name in chosen}
             return sorted(chosen - unpacked_too)
-    problem = f"{folder} holds no JSON, Parquet, CSV or TSV file"
+    problem = f"{folder} holds no JSON, Parquet, CSV, TSV, .xlsx or .txt file"
     if split.name:
         raise InputError(f"{problem} with {split.name!r} ({split.key}) in its path")
     if split.held_out:
@@ -43,5 +53,5 @@ def _list(folder: Path) -> list[str]:
             raise InputError(f"{folder} holds more than {MAX_FOLDER_ENTRIES:,} files")
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         inside = Path(parent).relative_to(folder)
-        names += [str(inside / n) for n in files if not n.startswith(".") and n not in _METADATA]
+        names += [str(inside / n) for n in files if not _NOT_DATA.match(n) and n not in _METADATA]
     return names

@@ -10,8 +10,8 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
 SUPPORTED = (
-    "data must be JSONL (one JSON object a line), a JSON array, Parquet, "
-    "or a table named .csv or .tsv, gzipped or not"
+    "data must be JSONL (one JSON object a line), a JSON array, Parquet, an .xlsx workbook, "
+    "a table named .csv or .tsv, or text named .txt, gzipped or not"
 )
 # Files that were joined end to end have a byte-order mark in the middle.
 _GAP = re.compile(r"[\s,\ufeff]*")

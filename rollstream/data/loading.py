@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollstream.data import limits
-from rollstream.data.columns import Columns
+from rollstream.data.columns import BlankField, Columns
 from rollstream.data.files import read_rows
 from rollstream.data.folders import files_of
 from rollstream.data.hub import read_hub_rows
@@ -18,6 +18,8 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.user_input import one_line
+
+_FEW_BLANKS = 3
 
 
 def training_tasks(recipe: Recipe) -> Tasks:
@@ -63,18 +65,25 @@ def _sets(recipe: Recipe, *, held_out: bool) -> list[TaskSet]:
         if path := settings.eval if held_out else settings.train:
             split = Split(settings.eval_split if held_out else settings.split, held_out)
             check = RowCheck(recipe, settings, Path(path), split)
-            # The sets of a mix are often each a train.jsonl.
-            rows = _read(path, split, settings.subset, check.columns, f"{name}/" if name else "")
-            sets.append(TaskSet(name, _spooled(path, split, rows, check)))
+            label = f"{name}/" if name else ""  # the sets of a mix are often each a train.jsonl
+            notes: list[str] = []
+            rows = _read(path, split, settings.subset, check.columns, label, notes)
+            sets.append(TaskSet(name, _spooled(path, split, rows, check, notes), notes=notes))
     return sets
 
 
-def _spooled(path: str, split: Split, rows: Iterator[tuple[object, str]], check: RowCheck) -> Spool:
+def _spooled(
+    path: str, split: Split, rows: Iterator[tuple[object, str]], check: RowCheck, notes: list[str]
+) -> Spool:
     spool = Spool()
+    blanks, first_blank = 0, ""
     for row, source in rows:
         try:
             if (encoded := check.encoded(row)) is None:
                 continue
+        except BlankField as error:
+            blanks, first_blank = blanks + 1, first_blank or f"{source}: {error}"
+            continue
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
         spool.append(encoded, source)
@@ -82,6 +91,8 @@ def _spooled(path: str, split: Split, rows: Iterator[tuple[object, str]], check:
             raise InputError(f"{path}: {limits.DATA_TOO_LARGE}")
         if len(spool) > limits.MAX_ROWS:
             raise InputError(f"{path} has more than {limits.MAX_ROWS:,} rows")
+    if blanks:
+        notes.append(_of_blanks(blanks, blanks + len(spool), first_blank))
     if not spool:
         of_split = f" in the split {split.name!r}" if check.prepare and split.name else ""
         raise InputError(f"{path} has no rows{of_split}")
@@ -89,8 +100,16 @@ def _spooled(path: str, split: Split, rows: Iterator[tuple[object, str]], check:
     return spool
 
 
+def _of_blanks(count: int, total: int, first: str) -> str:
+    """Says that a few rows with a blank label are passed over. Many are an error."""
+    share = f"{count:,} of {total:,} rows"
+    if count > max(_FEW_BLANKS, total // 10) or 2 * count >= total:
+        raise InputError(f"{first}. With {share} blank, fill them in or remove them")
+    return f"passing over {share} for a blank field. The first is {first}"
+
+
 def _read(
-    name: str, split: Split, subset: str | None, columns: Columns, label: str
+    name: str, split: Split, subset: str | None, columns: Columns, label: str, notes: list[str]
 ) -> Iterator[tuple[object, str]]:
     path = Path(name)
     if os.path.isdir(path):
@@ -103,4 +122,4 @@ def _read(
     if sum(map(os.path.getsize, filter(os.path.isfile, files.values()))) > limits.MAX_DATA_BYTES:
         raise InputError(f"{name}: {limits.DATA_TOO_LARGE}")
     for each, file in files.items():
-        yield from read_rows(file, one_line(label + each), columns)
+        yield from read_rows(file, one_line(label + each), columns, split, notes)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollstream.data.agent_rows import agent_rows
-from rollstream.data.columns import Columns, Row, require
+from rollstream.data.columns import BlankField, Columns, Row, require
 from rollstream.data.examples import UnfitRow
 from rollstream.data.images import FIELD, require_places, with_checked_images
 from rollstream.data.layouts import demonstration_in, preference_in
@@ -40,6 +40,8 @@ class RowCheck:
             row = with_checked_images(row, self._folder)
         encoded = encode_row(row)
         for field in self._settings.fields:
+            if field in row and row[field] is None:
+                raise BlankField(f"the row has null in the field {field!r} (data.fields)")
             require(row, field, "data.fields")
         if self._reading:
             with suppress(UnfitRow):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rollstream.data.columns import Row
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import encoding_of, nearest, one_line
+from rollstream.schemas.user_input import nearest, one_line
 
 MAX_CHECKER_CHARS = 100_000
 MAX_SPLITS_BYTES = 50_000_000
@@ -111,8 +111,7 @@ def ids_of_split(tasks: Path, split: str) -> set[str]:
     try:
         if file.stat().st_size > MAX_SPLITS_BYTES:
             raise ValueError(f"it is larger than {MAX_SPLITS_BYTES // 10**6} MB")
-        data = file.read_bytes()
-        splits = json.loads(data.decode(encoding_of(data[:4])))
+        splits = json.loads(file.read_bytes())
         if not isinstance(splits, dict) or not isinstance(splits.get(split, []), list):
             raise ValueError("it must map each split's name to a list of ids")
     except (OSError, ValueError, RecursionError) as error:

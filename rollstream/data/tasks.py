@@ -13,8 +13,11 @@ from rollstream.schemas.events import Task
 
 
 class TaskSet:
-    def __init__(self, name: str | None, spool: Spool, rows: Indices | None = None) -> None:
+    def __init__(
+        self, name: str | None, spool: Spool, rows: Indices | None = None, notes: Sequence[str] = ()
+    ) -> None:
         self.name = name
+        self.notes = notes
         self._spool = spool
         self._rows = range(len(spool)) if rows is None else rows
         # Tickets that are issued again may belong to the epoch before.
@@ -33,7 +36,7 @@ class TaskSet:
 
     def only(self, marked: NDArray[np.bool_]) -> "TaskSet":
         rows = np.arange(len(self)) if isinstance(self._rows, range) else self._rows
-        return TaskSet(self.name, self._spool, rows[marked])
+        return TaskSet(self.name, self._spool, rows[marked], self.notes)
 
 
 class Tasks(Sequence[Task]):
@@ -43,6 +46,11 @@ class Tasks(Sequence[Task]):
         """Without weights, an epoch has every row once."""
         self._sets = sets
         self._weights = whole_weights(weights or [len(each) for each in sets])
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of how the files were read."""
+        return [note for each in self._sets for note in each.notes]
 
     def for_ticket(self, seed: int, number: int) -> Task:
         index, earlier = whose_turn(self._weights, number)

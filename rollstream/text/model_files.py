@@ -10,7 +10,6 @@ from typing import Any
 import xxhash
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import encoding_of
 from rollstream.text.model_folder import (
     CONFIG,
     GENERATION_CONFIG,
@@ -81,7 +80,7 @@ def read_template(path: str) -> str:
     raw = read_file(Path(path), MAX_TEMPLATE_BYTES)
     try:
         # An editor's line endings and last blank lines are not meant for the model.
-        template = re.sub(r"\r\n?", "\n", raw.decode(encoding_of(raw)))
+        template = re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
     except UnicodeDecodeError:
         raise InputError(f"model.chat_template {path} is not UTF-8 text") from None
     if "{{" not in template or "messages" not in template:

@@ -71,8 +71,66 @@ def test_every_form_gives_the_same_rows(load, name):
     assert [task.row for task in load(FORMS[name], name)] == ROWS
 
 
-def test_sources_are_the_lines_on_which_rows_begin(load):
-    assert [task.source for task in load("Title\n" + CSV)] == ["a.csv:3", "a.csv:5"]
+def test_rows_have_the_numbers_that_a_spreadsheet_shows(load):
+    assert [task.source for task in load('"A\ntitle"\n\n' + CSV)] == ["a.csv:4", "a.csv:5"]
+    assert [task.source for task in load("sep=,\n" + CSV)] == ["a.csv:2", "a.csv:3"]
+
+
+@pytest.mark.parametrize("separator", ";:^\t")
+def test_the_separator_that_a_file_declares_is_used(load, separator):
+    tasks = load(f"sep={separator}\r\na,b{separator}c\r\n1,x{separator}2\r\n", prompted=False)
+    assert [task.row for task in tasks] == [{"a,b": "1,x", "c": 2}]
+
+
+@pytest.mark.parametrize("cell", ["[1, 2]", "['b', 'a']", '{"x": 1}', "[0,1]"])
+@pytest.mark.parametrize(("column", "mapped"), [("Answer", {}), ("key", {"answer": "key"})])
+def test_an_answer_that_looks_like_a_list_stays_text(load, cell, column, mapped):
+    (task,) = load(table([{"prompt": "p", column: cell, "numbers": "[1, 2]"}]), columns=mapped)
+    assert (task.row["answer"], task.row["numbers"]) == (cell, [1, 2])
+
+
+@pytest.mark.parametrize(
+    "body", ['"Say hi,1\nb,2\nc is 5",3\n', 'a,"one\nb,two"\n', '"Hi, you,1\n\nb,2\nc",3\n']
+)
+def test_rows_that_an_open_quote_merges_are_announced(load, body):
+    (note,) = load(f"prompt,n\nz,0\n{body}").notes
+    assert note.startswith("a.csv:3: a quoted cell spans lines that look like rows")
+
+
+def test_ordinary_line_breaks_in_a_cell_get_no_note(load):
+    assert load('prompt,n\n"Dear Al,\nthanks.\nBo",1\n"a\nb",2\n').notes == []
+
+
+@pytest.mark.parametrize(("blank", "total"), [(1, 3), (3, 8), (10, 100)])
+def test_a_few_blank_labels_are_counted_and_passed_over(load, blank, total):
+    rows = [{"prompt": f"q{n}", "label": " " if n < blank else "yes"} for n in range(total)]
+    tasks = load(table(rows), fields=["label"], holdout=1)
+    assert [task.row["label"] for task in tasks] == ["yes"] * (total - blank - 1)
+    (note,) = tasks.notes
+    assert f"{blank} of {total} rows" in note
+    assert "a.csv:2: the row has null in the field 'label'" in note
+
+
+@pytest.mark.parametrize(("blank", "total"), [(2, 4), (4, 20), (11, 100)])
+def test_many_blank_labels_are_an_error(load, blank, total):
+    rows = [{"prompt": f"q{n}", "label": "" if n < blank else "yes"} for n in range(total)]
+    with pytest.raises(InputError, match=f"a.csv:2: .*'label'.* {blank} of {total} rows"):
+        load(table(rows), fields=["label"])
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ('One, "two"\r\n\r\n  3\tfour\n', [{"text": 'One, "two"'}, {"text": "  3\tfour"}]),
+        ("[1] A source", [{"text": "[1] A source"}]),
+        ('{"text": "a"}\n', [{"text": "a"}]),
+        ("text\tn\r\nä\t1\r\n".encode("utf-16"), [{"text": "ä", "n": 1}]),
+    ],
+)
+def test_a_text_file_has_a_row_a_line_unless_it_is_json_or_a_table(tmp_path, content, rows):
+    (tmp_path / "README.txt").write_text("About the data")
+    (tmp_path / "a.txt").write_bytes(content.encode() if isinstance(content, str) else content)
+    assert [task.row for task in training_tasks(recipe_of("sft", train=str(tmp_path)))] == rows
 
 
 def test_a_header_is_found_without_a_known_name(load):
@@ -128,8 +186,8 @@ def test_any_text_survives_a_table(tmp_path_factory, texts, separator):
 
 
 BAD = {
-    ":3: the header on line 1 has 2 columns, but this row has 3": "prompt,n\na,1\nb, c,2\n",
-    ":3: the header on line 1 has 2 columns, but this row has 1": "prompt,n\na,1\n1 row\n",
+    ":3: the header in row 1 has 2 columns, but this row has 3": "prompt,n\na,1\nb, c,2\n",
+    ":3: the header in row 1 has 2 columns, but this row has 1": "prompt,n\na,1\n1 row\n",
     ":2: a cell that begins with a quote must end with one": 'prompt,n\n"a,1\nb,2\n',
     ":3: the last row is a spreadsheet's total": "prompt,n\na,1\nTotal,1\n",
     ":1: the column 'n' appears twice": "prompt,n,n \na,1,2\n",
@@ -137,8 +195,9 @@ BAD = {
     ":2: the column 'prompt' holds messages that are not valid JSON": table(
         [{"prompt": json.dumps(chat("u:a"))[:-3]}]
     ),
-    ":2: the row has no field 'prompt' (data.prompt_field); its fields: 'q', 'n'": "q,n\na,1\n",
-    ":2: the field 'prompt' is not valid Unicode: save the file as UTF-8": b"prompt\ncaf\xe9\n",
+    ":2: the row has no field 'prompt' (data.prompt_field); its fields: 'Q', 'n'": "Q,n\na,1\n",
+    ":3: a cell that begins with a quote must": 'prompt,n\n"a\n\nb",1\n"c,2\n"d",3\n',
+    " mixes UTF-8 with another encoding, as in 'caf\ufffd'": b"prompt\nth\xc3\xa9\ncaf\xe9\n",
     ":2: the row is larger than 4 MB": "prompt\n" + "x" * 4_000_001,
     " has no rows": "prompt,n\n",
 }

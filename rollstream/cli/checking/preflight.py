@@ -54,7 +54,10 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     if trains:
         require_usable(recipe)
     tasks = training_tasks(recipe)
-    require_what_rows_need(recipe, chain(tasks, evaluation_tasks(recipe)))
+    held_out = evaluation_tasks(recipe)
+    for remark in dict.fromkeys(tasks.notes + held_out.notes):
+        note(f"warning: {remark}")
+    require_what_rows_need(recipe, chain(tasks, held_out))
     model = fetch_model(recipe.model.path, weights=False)
     if recipe.model.chat_template:
         read_template(recipe.model.chat_template)
