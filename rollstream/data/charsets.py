@@ -1,5 +1,6 @@
 """Turns a data file's bytes into text, in the encoding that charset-normalizer finds best."""
 
+import gzip
 import io
 import json
 
@@ -9,15 +10,17 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
 # What Excel writes. The earlier one wins a tie.
-_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256")
-_CODE_PAGES += ("gb18030", "cp932", "cp949", "cp950")
+_ALPHABETS = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256")
+_CODE_PAGES = (*_ALPHABETS, "gb18030", "cp932", "cp949", "cp950")
 # By the library's score alone, most French and Italian text is Central European.
-_MARGINS = {"cp1252": 0.1}
+_MARGINS = {"cp1252": 0.15}
 _BLOCK_BYTES, _MAX_BLOCKS, _SAMPLE_LINES = 2**20, 64, 200
 _NOT_ASCII = bytes(range(128, 256))
 
+Stream = io.BufferedReader | gzip.GzipFile
 
-def open_text(stream: io.BufferedIOBase, name: str, notes: list[str]) -> io.TextIOWrapper:
+
+def open_text(stream: Stream, name: str, notes: list[str]) -> io.TextIOWrapper:
     """Adds a note for any encoding but UTF-8."""
     unicode = json.detect_encoding(stream.read(4))
     lines = _sample(stream)
@@ -40,10 +43,10 @@ def open_text(stream: io.BufferedIOBase, name: str, notes: list[str]) -> io.Text
         notes.append(f"{name} is read as {encoding.upper()}")
     stream.seek(0)
     # Bad bytes pass here, so that the check of their row can name it.
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")  # type: ignore[type-var]
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
-def _sample(stream: io.BufferedIOBase) -> list[bytes]:
+def _sample(stream: Stream) -> list[bytes]:
     """The first lines that are not ASCII."""
     stream.seek(0)
     blocks = (stream.read(_BLOCK_BYTES) for _ in range(_MAX_BLOCKS))

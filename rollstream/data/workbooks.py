@@ -48,6 +48,8 @@ def read_workbook(
 
 def _choose(sheets: list[Any], name: str, columns: Columns, split: Split) -> tuple[Any, bool]:
     """The sheet that is meant, and whether there was a choice."""
+    if not sheets:  # as openpyxl sees Strict Open XML
+        raise InputError(f'{name} has no sheet that can be read: save it as "Excel Workbook"')
     for sheet in sheets:
         if split.name and folded(sheet.title) == folded(split.name):
             return sheet, len(sheets) > 1

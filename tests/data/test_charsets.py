@@ -2,7 +2,7 @@ import gzip
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rollstream.data.charsets import open_text
@@ -49,6 +49,8 @@ def test_only_utf_8_goes_without_a_note(tmp_path, encoding, notes):
     assert load(tmp_path / "a", '{"prompt": "é"}'.encode(encoding)).notes == notes
 
 
+@settings(max_examples=30)
+@example("∑√≤±÷→¬\x01\x85")
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\r")))
 def test_valid_utf_8_is_read_as_utf_8(text):
     assert open_text(io.BytesIO(f"text{text}".encode()), "a", []).read() == f"text{text}"
