@@ -15,6 +15,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\w\n])"?[,;\t ]*\n', re.IGNORECASE)
+_EXCEL_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"}
 
 
 def read_csv(
@@ -25,19 +26,27 @@ def read_csv(
     starts = {each: _first_rows(text, name, each) for each in separators}
     if (header := find_header(starts, columns.known)) is None:
         return
-    merged: dict[int, None] = {}
+    merged: set[int] = set()
+    errors: set[int] = set()
 
     def records() -> Iterator[Record]:
         for number, cells in _records(text, name, header.separator, header):
             if _looks_like_rows(cells, header):
-                merged[number] = None
+                merged.add(number)
+            if not _EXCEL_ERRORS.isdisjoint(cells):
+                errors.add(number)
             yield number, cells
 
     yield from table_rows(records, header, name, columns)
     if merged:
         notes.append(
-            f"{name}:{next(iter(merged))}: a quoted cell spans lines that look like rows of their "
+            f"{name}:{min(merged)}: a quoted cell spans lines that look like rows of their "
             f"own ({len(merged):,} such in all): if they are, close its quote"
+        )
+    if errors:
+        notes.append(
+            f"{name}:{min(errors)}: a spreadsheet's error, such as #N/A, is read as text "
+            f"(in {len(errors):,} of the rows): if it is not meant, mend or clear the cell"
         )
 
 

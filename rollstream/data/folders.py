@@ -9,29 +9,20 @@ from rollstream.data.splits import Split
 from rollstream.schemas.errors import InputError
 
 # A folder may hold the same rows in several formats, so only the first that it has is read.
-# Those before `txt` cannot be read, and trying says which formats would do.
-_FORMATS = [
-    re.compile(rf".*\.({endings})(\.gz)?", re.IGNORECASE)
-    for endings in (
-        "jsonl?|ndjson",
-        "parquet",
-        "csv",
-        "tsv",
-        "xls[xm]",
-        "arrow|xls|ods|zst|xz|bz2",
-        "txt",
-    )
-]
+# The last cannot be read, and trying says which formats would do.
+_FORMATS = ("jsonl?|ndjson", "parquet", "csv", "tsv", "xlsx", "arrow|zst|xz|bz2")
+# Beside other data, a `train_log.txt` is not the training split.
+_IF_NO_OTHER = ("xlsm", "xls|ods", "txt")
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 # Excel keeps a file `~$name.xlsx` beside a workbook that is open.
 _NOT_DATA = re.compile(r"\.|~\$|(readme|licen[cs]e|notes|requirements)\.txt$", re.IGNORECASE)
 
 
 def files_of(folder: Path, split: Split) -> list[str]:
-    data = [name for name in _list(folder) if any(each.fullmatch(name) for each in _FORMATS)]
-    fitting = split.among(data)
-    for each in _FORMATS:
-        if chosen := set(filter(each.fullmatch, fitting)):
+    names = _list(folder)
+    fitting = split.among(_ending(names, *_FORMATS) or _ending(names, *_IF_NO_OTHER))
+    for each in (*_FORMATS, *_IF_NO_OTHER):
+        if chosen := set(_ending(fitting, each)):
             unpacked_too = {name + ".gz" for name in chosen}
             return sorted(chosen - unpacked_too)
     problem = f"{folder} holds no JSON, Parquet, CSV, TSV, .xlsx or .txt file"
@@ -42,6 +33,11 @@ def files_of(folder: Path, split: Split) -> list[str]:
     raise InputError(
         f"{problem} to train on (files named as a test or validation split are left out)"
     )
+
+
+def _ending(names: list[str], *endings: str) -> list[str]:
+    pattern = re.compile(rf".*\.({'|'.join(endings)})(\.gz)?", re.IGNORECASE)
+    return list(filter(pattern.fullmatch, names))
 
 
 def _list(folder: Path) -> list[str]:

@@ -97,6 +97,12 @@ def test_rows_that_an_open_quote_merges_are_announced(load, body):
     assert note.startswith("a.csv:3: a quoted cell spans lines that look like rows")
 
 
+def test_a_spreadsheet_error_is_announced(load):
+    (note,) = load("prompt,answer\nWhat is #N/A?,1\nb,#DIV/0!\nc,#N/A\n").notes
+    assert note.startswith("a.csv:3: a spreadsheet's error")
+    assert "in 2 of the rows" in note
+
+
 def test_ordinary_line_breaks_in_a_cell_get_no_note(load):
     assert load('prompt,n\n"Dear Al,\nthanks.\nBo",1\n"a\nb",2\n').notes == []
 
@@ -258,6 +264,7 @@ def test_a_tool_shows_only_its_own_parameters(tmp_path, form):
         (["train.csv", "test.csv", "val/0.csv", "val/1.csv"], {}, ["val/0.csv", "val/1.csv"]),
         (["val.csv", "test_1.csv", "test_2.csv"], {"eval_split": "test_2"}, ["test_2.csv"]),
         (["a.csv", "a.tsv", "b.csv"], {}, ["a.csv", "b.csv"]),
+        (["test.csv", "eval_log.txt"], {}, ["test.csv"]),
     ],
 )
 def test_a_folder_gives_its_held_out_split_for_evaluation(tmp_path, names, keys, read):
