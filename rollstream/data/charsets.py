@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 
 from charset_normalizer import from_bytes
 
@@ -14,6 +15,8 @@ _ALPHABETS = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256")
 _CODE_PAGES = (*_ALPHABETS, "gb18030", "cp932", "cp949", "cp950")
 # By the library's score alone, most French and Italian text is Central European.
 _MARGINS = {"cp1252": 0.15}
+# The library scores the sign in `£5` better as a Polish letter, so it is shown a no-break space.
+_LONE_BYTE = re.compile(rb"(?<![@-\xff])[\x80-\xff](?![@-\xff])")
 _BLOCK_BYTES, _MAX_BLOCKS, _SAMPLE_LINES = 2**20, 64, 200
 _NOT_ASCII = bytes(range(128, 256))
 
@@ -24,7 +27,7 @@ def open_text(stream: Stream, name: str, notes: list[str]) -> io.TextIOWrapper:
     """Adds a note for any encoding but UTF-8."""
     unicode = json.detect_encoding(stream.read(4))
     lines = _sample(stream)
-    sample = b"\n".join(lines)
+    sample = _LONE_BYTE.sub(b"\xa0", b"\n".join(lines))
     # One at a time, or the library stops at Japanese, in which English with curly quotes is valid.
     scores = {
         each: (each != unicode, match.chaos - _MARGINS.get(each, 0), -match.coherence)

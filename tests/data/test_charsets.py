@@ -18,6 +18,8 @@ TEXTS = [
     ("cp1252", "Hvor er båten?|Jeg bor i København|Blåbær er godt"),
     ("cp1252", "It\u2019s late|I don\u2019t know"),
     ("cp1252", "The ticket was £8 and the coffee £3"),
+    ("cp1252", "£2|£5 + £3?"),
+    ("cp1252", "What is 6 \xd7 7?|8 ÷ 2|½ + ¼|3² + 4²"),
     ("cp1250", "Gdzie jest dworzec główny?|Książka leży na stole|Cześć jak się masz?"),
     ("cp1251", "Где находится вокзал?|Спасибо за помощь|Товар не пришёл"),
     ("cp932", "駅はどこですか|ありがとうございます|商品が届きません"),
