@@ -7,8 +7,9 @@ from typing import Any
 
 import xxhash
 
-from rollstream.data import prompt_messages
+from rollstream.data import prompt_messages, prompt_tools
 from rollstream.data.images import images_of, with_markers
+from rollstream.data.templated import refuse_templated
 from rollstream.engines.interface import Engine, Sampling
 from rollstream.producers.jobs import Job
 from rollstream.producers.recorder.prompts import exact_prompt, require_room
@@ -63,12 +64,14 @@ class SingleTurn:
     async def _converse(
         self, job: Job, identity: dict[str, Any], transcript: list[dict[str, Any]]
     ) -> Trajectory:
+        refuse_templated(transcript, self.chat.render)
+        tools = prompt_tools(job.task, self.recipe.data)
         shown, images = transcript, list[bytes]()
         if vision := self.chat.vision:
             images = await asyncio.to_thread(images_of, job.task, vision.shelf)
             digests = [await asyncio.to_thread(vision.admit, each) for each in images]
             shown = with_markers(shown, digests)
-        rendered = self.chat.render(shown)
+        rendered = self.chat.render(shown, tools)
         prompt = exact_prompt(self.chat, rendered, {}, self.context_length)
         require_room(prompt, self.context_length)
         reply = await self.engine.generate(prompt.tokens, self._sampling(job, images))
@@ -77,7 +80,7 @@ class SingleTurn:
         names = {"conversation": identity["rollout"], "id": identity["rollout"]}
         turn = record_turn(
             transcript,
-            [],
+            tools,
             (prompt.routed(reply.prompt_experts), reply.segments),
             (),
             reply=message,

@@ -9,7 +9,8 @@ import numpy as np
 from rollstream.algorithms.admission import misfit
 from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.data import demonstration, preference
-from rollstream.data.examples import Example, Tokenized, UnfitRow
+from rollstream.data.examples import Dialogue, Example, Tokenized, UnfitRow
+from rollstream.data.templated import refuse_templated
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import Strand, strands, whole_text
 from rollstream.schemas.base import MAX_DETAIL_CHARS
@@ -75,6 +76,8 @@ class Examples:
         return [[chosen.from_token(shared)], [rejected.from_token(shared)]]
 
     def _own(self, example: Example) -> Example:
+        if isinstance(example, Dialogue):
+            refuse_templated(example.messages, self._chat.render)
         if isinstance(example, Tokenized):
             if example.tokenizer not in (None, self._vocabulary):
                 raise InputError("its token ids come from another tokenizer than model.path's")

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from rollstream.data import prompt_tools
 from rollstream.producers.rewards.foreign import Context
 from rollstream.producers.rewards.function import RewardFailed, Sampled, Transcript
 from rollstream.schemas.errors import InputError
@@ -18,6 +19,7 @@ class ContextSource:
     def __init__(self, recipe: Recipe | None = None) -> None:
         self._model = recipe.model if recipe else None
         self._data = recipe.data if recipe else DataSettings()
+        self._has_agent = bool(recipe and recipe.agent)
         self._chat: Chat | None = None
         self._loading = asyncio.Lock()
 
@@ -43,7 +45,7 @@ class ContextSource:
                 lambda: Chat(fetch_model(model.path, weights=False), model)
             )
         try:
-            text = chat.render(prompt)
+            text = chat.render(prompt, [] if self._has_agent else prompt_tools(task, self._data))
         except InputError as error:
             raise RewardFailed("reward_error", f"{task.source}: {error}") from None
         replies = (each.get("content") or "" for each in rest if each["role"] == "assistant")

@@ -6,6 +6,7 @@ import logging
 import numpy as np
 import torch
 
+from rollstream.data import prompt_tools
 from rollstream.data.examples import Dialogue
 from rollstream.model.cutting import cut
 from rollstream.model.device import pick_device
@@ -40,7 +41,8 @@ class ModelReward:
         """Reads the text with its own tokenizer and template, which need not be the policy's."""
         messages = [each | {"content": each.get("content") or ""} for each in transcript]
         try:
-            ids = whole_text(self._chat, Dialogue(messages, [])).ids
+            tools = [] if self._recipe.agent else prompt_tools(task, self._recipe.data)
+            ids = whole_text(self._chat, Dialogue(messages, tools)).ids
         except InputError as error:
             raise RewardFailed("reward_error", f"reward.model, on {task.source}: {error}") from None
         if len(ids) > self._context:

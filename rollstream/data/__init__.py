@@ -2,7 +2,7 @@
 
 from rollstream.data.layouts import demonstration, preference
 from rollstream.data.loading import evaluation_tasks, training_tasks
-from rollstream.data.prompts import prompt_messages
+from rollstream.data.prompts import prompt_messages, prompt_tools
 from rollstream.data.tasks import Tasks
 
 __all__ = [
@@ -11,5 +11,6 @@ __all__ = [
     "evaluation_tasks",
     "preference",
     "prompt_messages",
+    "prompt_tools",
     "training_tasks",
 ]

@@ -1,5 +1,7 @@
 """Gives a row the column names that the recipe and the layouts ask for."""
 
+from collections.abc import Container
+from functools import lru_cache
 from typing import Any
 
 from rollstream.schemas.errors import InputError
@@ -14,12 +16,18 @@ _NESTED = {"messages", "conversations", "history", "tools"}
 _NESTED |= {"input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask"}
 _ANSWERS = {"answer", "final_answer", "correct_answer", "ground_truth", "expected_output"}
 _ANSWERS |= {"solution", "target", "label"}
+_SYNONYMS = {
+    f"{side}_{ending}": side
+    for side in ("chosen", "rejected")
+    for ending in ("messages", "response")
+}
 
 
 class BlankField(InputError):
     """The row has a field that the recipe asks for, but no value in it."""
 
 
+@lru_cache(maxsize=1024)
 def folded(name: str) -> str:
     """What is left of a name without its letter case and its kind of spaces."""
     return "_".join(name.replace("\ufeff", "").casefold().split())
@@ -33,6 +41,35 @@ def listed(row: Row) -> str:
     return f"its fields: {one_line(', '.join(map(repr, spellings.values()))) or 'none'}"
 
 
+def unmapped(row: Row, settings: DataSettings, names: Container[str]) -> dict[str, str]:
+    """Of the folded `names`, the columns that hold something, each as the row spells it.
+
+    A column that the recipe gives another name, or takes as the prompt, means only that.
+    """
+    found: dict[str, str] = {}
+    for column, value in row.items():
+        name = folded(column)
+        if (
+            name in names
+            and _is_filled(value)
+            and (name not in found or column in settings.columns)
+        ):
+            found[name] = column
+    if found:
+        renamed = (old for new, old in settings.columns.items() if folded(new) != folded(old))
+        for taken in settings.prompt_field, *renamed:
+            found.pop(folded(taken), None)
+    return found
+
+
+def how_to_hide(column: str) -> str:
+    return f"set data.columns.unused_{folded(column)}={column} to leave it out"
+
+
+def _is_filled(value: object) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
+
+
 class Columns:
     def __init__(self, settings: DataSettings, *, by_layout: bool, has_replies: bool) -> None:
         """Without `by_layout`, only the names in the recipe matter, as for an agent's rows."""
@@ -40,7 +77,7 @@ class Columns:
         self._by_layout = by_layout
         self._has_replies = has_replies
         layouts = {settings.prompt_field, *_PROMPTS, *_REPLIES, *_NESTED}
-        self._of_layouts = {folded(name): name for name in layouts}
+        self._of_layouts = {folded(name): name for name in layouts} | _SYNONYMS
         self._of_recipe = {folded(name): name for name in settings.fields}
         text = {settings.prompt_field, *_PROMPTS, *(_REPLIES if has_replies else ())} - _NESTED
         mapped = settings.columns
@@ -58,7 +95,7 @@ class Columns:
         wanted = self._of_recipe
         if self._has_replies or (self._by_layout and self._settings.prompt_field not in row):
             wanted = self._of_layouts | wanted
-        for name in list(row) if wanted else ():
+        for name in sorted(row, key=lambda each: folded(each) in _SYNONYMS) if wanted else ():
             if (ours := wanted.get(folded(name))) and ours not in row:
                 row[ours] = row[name]
         return row

@@ -4,15 +4,19 @@ import re
 
 from rollstream.algorithms.prefixes import shared_length
 from rollstream.data.columns import Row
-from rollstream.data.examples import Dialogue, PlainText
-from rollstream.data.messages import ROLES, as_text, as_tools, field, is_transcript, link_calls
-from rollstream.data.prompts import add_suffix, system_for
+from rollstream.data.examples import Dialogue, PlainText, UnfitRow
+from rollstream.data.loss_flags import take_mask
+from rollstream.data.media import pass_over_placeholders
+from rollstream.data.messages import ROLES, is_transcript, link_calls, parsed
+from rollstream.data.prompts import add_suffix, tools_in, with_system
+from rollstream.data.questions import complete_question
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 _REPLY_MARKER = "\n\nAssistant:"
+_WRITTEN_CALL = re.compile(r"^<tool_call>\s*(\{.*?)(?:</tool_call>|\Z)", re.DOTALL | re.MULTILINE)
 _TO_THE_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
@@ -26,17 +30,53 @@ def dialogue(messages: list[Message], context: int, row: Row, settings: DataSett
                 "and not system, user, assistant or tool"
             )
         message["role"] = role
-    replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-    # What follows the last reply has no loss, and no effect on any.
-    messages = messages[: max([context, *(n + 1 for n in replies)])]
-    tools = field(row, "tools", as_tools)
+    replies, masked = _replies_and_masked(messages, context)
+    trained = [n for n in replies if n not in masked]
+    if masked and not trained:
+        raise UnfitRow("empty", "its flags mask every reply")
+    # What follows the last trained reply has no loss, and no effect on any.
+    messages = messages[: max([context, *(n + 1 for n in trained)])]
+    # A turn that went missing must not teach the model to say nothing.
+    masked |= {n for n in trained[:-1] if _says_nothing(messages[n])}
+    pass_over_placeholders(messages)
+    tools = tools_in(row, settings)
     link_calls(messages, tools)
     if not _asks_nothing(messages):
+        complete_question(messages[:context] or messages, row, settings)
         add_suffix(messages[:context] or messages, settings.suffix)
-    unweighted = [n + 1 for n in replies if messages[n].pop("weight", 1) == 0]
-    context = max([context, *unweighted])
-    system = system_for(messages, field(row, "system", as_text) or settings.system)
-    return Dialogue([*system, *messages], tools, context and context + len(system))
+    whole = with_system(messages, row, settings)
+    added = len(whole) - len(messages)
+    positions = frozenset(n + added for n in masked if n < len(messages))
+    return Dialogue(whole, tools, context and context + added, positions)
+
+
+def _replies_and_masked(messages: list[Message], context: int) -> tuple[list[int], set[int]]:
+    """The positions of those after the context. Takes the flags off all the messages."""
+    replies, masked = [], set()
+    for position, message in enumerate(messages):
+        try:
+            is_masked = take_mask(message)
+            if position >= context and message["role"] == "assistant":
+                replies.append(position)
+                if is_masked:
+                    masked.add(position)
+        except InputError as error:
+            raise InputError(f"a message (number {position + 1}) {error}") from None
+    return replies, masked
+
+
+def refuse_broken_calls(example: Dialogue) -> None:
+    """In the replies that are trained. A masked one may show a mistake that a later one mends."""
+    for position, reply in enumerate(example.messages):
+        if position < example.context or position in example.masked or reply["role"] != "assistant":
+            continue
+        written = [call["function"]["arguments"] for call in reply.get("tool_calls", ())]
+        for each in *written, *_WRITTEN_CALL.findall(reply["content"]):
+            if not isinstance(parsed(each), dict):
+                raise InputError(
+                    f"a reply has a tool call that is not a JSON object: {one_line(each, 100)}. "
+                    'Mend it, or give that message "weight": 0'
+                )
 
 
 def dialogues_with_one_prompt(
@@ -63,9 +103,13 @@ def texts_with_one_prompt(sides: list[str]) -> list[PlainText]:
 def what_is_empty(example: Dialogue) -> str | None:
     answer = example.messages[example.context :]
     last: Message = answer[-1] if answer else {"role": None}
-    if last["role"] != "assistant" or not (last["content"].strip() or last.get("tool_calls")):
+    if last["role"] != "assistant" or _says_nothing(last):
         return "answer"
     return "prompt" if _asks_nothing(example.messages) else None
+
+
+def _says_nothing(reply: Message) -> bool:
+    return not (reply["content"].strip() or reply.get("tool_calls"))
 
 
 def _asks_nothing(messages: list[Message]) -> bool:

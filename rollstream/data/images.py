@@ -22,6 +22,7 @@ from rollstream.schemas.user_input import one_line
 FIELD = "images"
 _STORED = "sha256:"
 _PARTS = ("image", "image_url", "input_image")
+_SOURCES = ("image", "image_url", "url", "path", "value")
 
 
 def image_column(row: Row) -> str | None:
@@ -109,8 +110,8 @@ def _text_for(part: object, found: list[object]) -> object:
     if not isinstance(part, dict):
         return part
     if part.get("type") not in _PARTS:
-        return part.get("text")
-    found.append(next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), None))
+        return part.get("text", part.get("value") if part.get("type") == "text" else None)
+    found.append(next(filter(None, map(part.get, _SOURCES)), None))
     return PLACE
 
 

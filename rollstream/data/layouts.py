@@ -1,16 +1,21 @@
 """Tells a row's layout from its columns, and reads the replies that it has for training."""
 
+from contextlib import suppress
 from copy import deepcopy
 
-from rollstream.data.columns import Row, listed
+from rollstream.data.columns import Row, how_to_hide, listed, unmapped
 from rollstream.data.dialogues import (
     dialogue,
     dialogues_with_one_prompt,
+    refuse_broken_calls,
     texts_with_one_prompt,
     what_is_empty,
 )
-from rollstream.data.examples import Example, PlainText, Tokenized, UnfitRow
+from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized, UnfitRow
+from rollstream.data.labels import is_kto_row, pass_over_if_bad
+from rollstream.data.media import refuse_media_columns
 from rollstream.data.messages import (
+    ROLES,
     as_messages,
     as_text,
     field,
@@ -19,6 +24,8 @@ from rollstream.data.messages import (
     transcript_messages,
 )
 from rollstream.data.prompts import CONVERSATIONS, as_dialogue, instruction_in, without_last_reply
+from rollstream.data.questions import complete_question
+from rollstream.data.reasoning import add_reasoning
 from rollstream.data.tokenized import tokenized_in
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
@@ -29,6 +36,10 @@ _SIDES = ("chosen", "rejected")
 # In the order in which they count. `rollstream conversations` has an id in `response`.
 _REPLIES = ("input_ids", "chosen", "completion", *CONVERSATIONS, "output", "response", "text")
 _MAP_THEM = "data.columns gives a column another name"
+_NOT_TRAINED = {
+    "segments": "masks pieces of a text, which only input_ids and labels can express here",
+    "completions": "holds several replies or steps, as for a process reward model, and not one",
+}
 
 
 def demonstration(task: Task, settings: DataSettings) -> Example:
@@ -42,37 +53,93 @@ def preference(task: Task, settings: DataSettings) -> tuple[Example, Example]:
 
 def demonstration_in(row: Row, settings: DataSettings) -> Example:
     _refuse_a_blank(row)
+    refuse_media_columns(row, settings)
+    if row.get("completion") and "rejected" not in row and isinstance(row.get("chosen"), list):
+        # Axolotl's KTO rows have their prompt there.
+        row = {settings.prompt_field: row["chosen"]} | {k: row[k] for k in row if k != "chosen"}
     mapped = tuple(name for name in _REPLIES if name in settings.columns)
     if (name := _first_of(row, mapped or _REPLIES)) is None:
+        for other, why in _NOT_TRAINED.items():
+            if other in row:
+                raise InputError(f"the field {other!r} {why}")
         raise InputError(
             "the row has no reply to learn from: it needs messages, conversations, completion, "
             f"output, chosen, text or input_ids ({_MAP_THEM}); {listed(row)}"
         )
+    pass_over_if_bad(row, settings, _last_words(row, name))
+    if name == "output" and not mapped and unmapped(row, settings, ["corrected"]):
+        raise InputError(
+            "the row has an 'output' and a 'corrected' one: set data.columns.completion to the "
+            f"one to train on, or {how_to_hide('corrected')}"
+        )
     example: Example
     if name == "chosen":
         example, rejected = _sides(row, settings)
-        _refuse_twins(_filled(example), rejected)
+        add_reasoning(_filled(example), row, settings, "chosen")
+        _refuse_twins(example, rejected)
     elif name == "input_ids":
         example = tokenized_in(row)
     elif name == "text":
         example = PlainText("", field(row, name, as_text))
-    elif name in CONVERSATIONS:
-        example = dialogue(field(row, name, as_dialogue), 0, row, settings)
+    elif name in CONVERSATIONS or _repeats_the_prompt(row, name, settings):
+        messages = field(row, name, as_dialogue)
+        context = _through_last_question(messages) if is_kto_row(row, settings) else 0
+        example = dialogue(messages, context, row, settings)
     elif (prompt := _prompt(row, settings)) is not None:
         example = _answered(prompt, name, row, settings)
     else:
         raise _no_prompt(row, name, settings)
-    return _filled(example)
+    _filled(example)
+    if name != "chosen":
+        add_reasoning(example, row, settings)
+    return _sound(example)
 
 
 def preference_in(row: Row, settings: DataSettings) -> tuple[Example, Example]:
     _refuse_a_blank(row)
+    refuse_media_columns(row, settings)
     for name in _SIDES:
         if name not in row:
             raise InputError(f"the row has no field {name!r} ({_MAP_THEM}); {listed(row)}")
+    pass_over_if_bad(row, settings, None)
     chosen, rejected = _sides(row, settings)
-    _refuse_twins(_filled(chosen, "chosen "), _filled(rejected, "rejected "))
-    return chosen, rejected
+    for name, side in zip(_SIDES, (chosen, rejected), strict=True):
+        add_reasoning(_filled(side, f"{name} "), row, settings, name)
+    _refuse_twins(chosen, rejected)
+    return _sound(chosen), rejected  # a broken call may be why the other was rejected
+
+
+def _last_words(row: Row, name: str) -> str | None:
+    """The text that a label is about. None in the layouts that have no single reply."""
+    if name in ("input_ids", "text", "chosen"):
+        return None
+    if name not in CONVERSATIONS and not isinstance(row[name], list | dict):
+        return str(row[name] if row[name] is not None else "")
+    with suppress(InputError, IndexError):  # a bad reply may well be a malformed one
+        return str(as_dialogue(row[name])[-1]["content"])
+    return ""
+
+
+def _through_last_question(messages: list[Message]) -> int:
+    """How many messages lead up to the last answer."""
+    roles = [ROLES.get(each["role"].strip().lower()) for each in messages]
+    asked = [n + 1 for n, role in enumerate(roles) if role == "user" and "assistant" in roles[n:]]
+    return max(asked, default=0)
+
+
+def _repeats_the_prompt(row: Row, name: str, settings: DataSettings) -> bool:
+    """Whether the reply's column holds the whole conversation."""
+    if not (isinstance(row[name], list) and field(row, name, _begins_with_a_prompt)):
+        return False
+    prompt, own = _prompt(row, settings) or [], field(row, name, as_dialogue)
+    texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
+    return set(texts) <= {each["content"] for each in own}
+
+
+def _sound(example: Example) -> Example:
+    if isinstance(example, Dialogue):
+        refuse_broken_calls(example)
+    return example
 
 
 def _sides(row: Row, settings: DataSettings) -> list[Example]:
@@ -85,7 +152,11 @@ def _sides(row: Row, settings: DataSettings) -> list[Example]:
         return [*dialogues_with_one_prompt(sides, row, settings)]
     chosen, rejected = (field(row, name, as_text) for name in _SIDES)
     # Sides with nothing in common hold no prompt, so it is in a column of another name.
-    if chosen.strip() and rejected.strip() and chosen[0] != rejected[0]:
+    apart = chosen[:1] != rejected[:1] or any(
+        str(row[column]).strip() not in chosen
+        for column in unmapped(row, settings, ("question", "input", "query", "problem")).values()
+    )
+    if chosen.strip() and rejected.strip() and apart:
         raise _no_prompt(row, "chosen", settings)
     return [*texts_with_one_prompt([chosen, rejected])]
 
@@ -121,7 +192,9 @@ def _answered(prompt: str | list[Message], name: str, row: Row, settings: DataSe
     else:
         text = field(row, name, as_text)
         if isinstance(prompt, str) and not settings.chat:
-            return PlainText(prompt + settings.suffix, text)
+            question = said("user", prompt)
+            complete_question([question], row, settings)
+            return PlainText(question["content"] + settings.suffix, text)
         reply = [said("assistant", text.removeprefix(" ") if is_transcript(prompt) else text)]
     if isinstance(prompt, list):
         opening = deepcopy(prompt)

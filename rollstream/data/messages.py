@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from rollstream.data.arrow_rows import without_nulls
 from rollstream.data.columns import Row
+from rollstream.data.loss_flags import KEY, flags_of_part, gather_flags
+from rollstream.data.media import kind_of_part, why_not_loaded
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
@@ -19,10 +21,15 @@ ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+    "tool_response": "tool",
 }
+REASONING = ("reasoning_content", "reasoning", "thinking", "reasoning_text", "thought")
 TRANSCRIPT_MARKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _TRANSCRIPT_START = re.compile(r"\s*\n\nHuman:|Human:.*\n\nAssistant:", re.DOTALL)
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
+_CALL_ROLES = ("function_call", "tool_call")
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
 
 T = TypeVar("T")
 
@@ -43,7 +50,7 @@ def as_text(value: object) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
+        return str(value) if value == value else ""  # pandas writes NaN for a blank
     raise InputError(f"must be text, not {one_line(value, 60)}")
 
 
@@ -60,27 +67,39 @@ def transcript_messages(text: str) -> list[Message]:
 
 def as_messages(value: object) -> list[Message]:
     """Returns copies, which the caller may change."""
-    value = _parsed(value)
+    value = parsed(value)
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
         raise InputError("must be a list of messages")
-    return [_message(_parsed(each), number) for number, each in enumerate(value, start=1)]
+    messages: list[Message] = []
+    for number, given in enumerate(map(parsed, value), start=1):
+        message = _message(given, number)
+        last: Message = messages[-1] if messages else {"role": None}
+        # ms-swift has a message for each call of one reply.
+        joins = given.get("role") == "tool_call" and last["role"] == "assistant"
+        if joins and message.get(KEY, last.get(KEY)) == last.get(KEY):
+            last["tool_calls"] = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
+        else:
+            messages.append(message)
+    return messages
 
 
 def as_tools(value: object) -> list[Tool]:
-    if not (value := _parsed(value)):
+    if not (value := parsed(value)):
         return []
     if not isinstance(value, list):
         raise InputError("must be a list of tools, or that list as JSON text")
     # Padding is dropped, also from a file that was exported from Arrow. These nulls are a schema's.
-    tools = [without_nulls(_parsed(each), but=("default", "const")) for each in value]
+    tools = [without_nulls(parsed(each), but=("default", "const")) for each in value]
     for number, tool in enumerate(tools, start=1):
         if (function := _function_of(tool)) is None:
             raise InputError(f"has a tool (number {number}) without a name")
         function = {key: each for key, each in function.items() if key != "type"}
+        if "input_schema" in function:  # Anthropic's
+            function.setdefault("parameters", function.pop("input_schema"))
         if "parameters" in function:
-            function["parameters"] = _parsed(function["parameters"])
+            function["parameters"] = parsed(function["parameters"])
         tools[number - 1] = {"type": "function", "function": function}
     return tools
 
@@ -113,35 +132,79 @@ def _message(given: object, number: int) -> Message:
     # Table formats pad every message with the others' keys, and a template would render those.
     items = given.items() if isinstance(given, dict) else ()
     message = {key: value for key, value in items if value is not None}
-    if "role" not in message and isinstance(message.get("from"), str) and "value" in message:
-        speaker, words = message.pop("from").lower(), message.pop("value")
-        message = said(ROLES.get(speaker, speaker), words) | message
-    if message.get("role") == "function_call":
+    if "content" not in message and "value" in message:
+        message["content"] = message.pop("value")
+    if "role" not in message and isinstance(message.get("from"), str):
+        speaker = message.pop("from").lower()
+        message = {"role": ROLES.get(speaker, speaker)} | message
+    if message.get("role") in _CALL_ROLES:
         message |= said("assistant", "") | {"tool_calls": message.get("content")}
-    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
-        calls = _parsed(calls)
-        calls = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"] = [_call(_parsed(call), number) for call in calls]
-    content = message.get("content", "" if message.get("role") == "assistant" else None)
-    if message.get("role") == "tool" and isinstance(content, dict):
+    gather_flags(message)
+    for key in ("images", "audios", "videos", "audio"):
+        if message.get(key):
+            raise _not_text(key, number)
+    calls = parsed(message.pop("tool_calls", None) or message.pop("function_call", None) or [])
+    calls = list(calls) if isinstance(calls, list) else [calls]
+    spelled: Any = next(filter(None, [message.pop(key, None) for key in REASONING]), [])
+    thoughts = [_text_of(p, number) for p in (spelled if isinstance(spelled, list) else [spelled])]
+    is_reply = ROLES.get(str(message.get("role")).lower()) == "assistant"
+    content = message.get("content", "" if is_reply else None)
+    if ROLES.get(str(message.get("role"))) == "tool" and _is_data(content):
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):
-        content = "\n".join(_text_of(part, number) for part in content)
+        if is_reply and any(isinstance(part, str) for part in content):
+            raise InputError(f"has a reply (number {number}) that is a list, where text belongs")
+        content = _without_calls_and_thoughts(content, calls, thoughts, number)
     elif type(content) in (int, float):
-        content = str(content)
+        content = as_text(content)
     if not isinstance(message.get("role"), str) or not isinstance(content, str):
         raise InputError(f'has a message (number {number}) without text in "role" and "content"')
+    if calls:
+        message["tool_calls"] = [_call(parsed(call), number) for call in calls]
+    if (reasoning := "\n".join(thoughts)).strip():
+        message["reasoning_content"] = reasoning
     return message | {"content": content}
 
 
+def _is_data(result: object) -> bool:
+    """As opposed to text, or a list of parts."""
+    if isinstance(result, list):
+        return any(isinstance(each, dict) and "type" not in each for each in result)
+    return isinstance(result, dict)
+
+
+def _without_calls_and_thoughts(
+    parts: list[Any], calls: list[Any], thoughts: list[str], number: int
+) -> str:
+    """The text of the parts. The others are added to `calls` and `thoughts`."""
+    texts = []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in _CALL_PARTS:
+            calls.append(part.get("value") or part.get(kind) or part)
+        elif kind in REASONING:
+            thoughts.append(_text_of(part, number))
+        else:
+            texts.append(_text_of(part, number))
+    # LLaMA-Factory and Axolotl put nothing between parts, and OpenAI's servers a line break.
+    theirs = any(isinstance(p, dict) and (p.get("value") or flags_of_part(p)) for p in parts)
+    return ("" if theirs else "\n").join(texts)
+
+
 def _text_of(part: object, number: int) -> str:
-    is_text = isinstance(part, dict) and part.get("type") in _TEXT_PARTS
-    text = part.get("text") if is_text and isinstance(part, dict) else part
+    text = part
+    if isinstance(part, dict) and (kind := part.get("type")) in (*_TEXT_PARTS, *REASONING):
+        values = (part.get(key) for key in ("text", "value", "content", kind))
+        text = next((each for each in values if each is not None), None)
     if not isinstance(text, str):
-        raise InputError(
-            f"has a message (number {number}) with a part that is not text: {one_line(part, 60)}"
-        )
+        raise _not_text(part, number)
     return text
+
+
+def _not_text(part: object, number: int) -> InputError:
+    kind = kind_of_part(str(part.get("type") if isinstance(part, dict) else part))
+    cause = why_not_loaded(kind) if kind else one_line(part, 60)
+    return InputError(f"has a message (number {number}) with a part that is not text: {cause}")
 
 
 def _call(call: Any, number: int) -> dict[str, Any]:
@@ -151,8 +214,8 @@ def _call(call: Any, number: int) -> dict[str, Any]:
             f"a name: {one_line(call, 100)}"
         )
     # As in the gateway, arguments that are no object stay as they were written.
-    written = function.get("arguments") or {}
-    arguments = parsed if isinstance(parsed := _parsed(written), dict) else written
+    written: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+    arguments = read if isinstance(read := parsed(written), dict) else written
     function = {"name": function["name"], "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}
 
@@ -161,10 +224,10 @@ def _function_of(holder: object) -> dict[str, Any] | None:
     """ShareGPT leaves out the wrapper that OpenAI has around a tool and around a call."""
     function = holder.get("function") or holder if isinstance(holder, dict) else None
     named = isinstance(function, dict) and isinstance(function.get("name"), str)
-    return function if named else None
+    return function if named and function and function["name"].strip() else None
 
 
-def _parsed(value: object) -> Any:
+def parsed(value: object) -> Any:
     """Nested values are often stored as JSON text, to keep Arrow from padding them."""
     try:
         return json.loads(value) if isinstance(value, str) else value

@@ -1,23 +1,29 @@
 """Where a row has its prompt, and the messages that it becomes."""
 
+from contextlib import suppress
+
 from rollstream.algorithms.prefixes import shared_length
-from rollstream.data.columns import Row, require
+from rollstream.data.columns import Row, how_to_hide, require, unmapped
+from rollstream.data.loss_flags import KEY
 from rollstream.data.messages import (
     as_messages,
     as_text,
+    as_tools,
     field,
     is_transcript,
     link_calls,
     said,
     transcript_messages,
 )
-from rollstream.schemas.conversations import Message
+from rollstream.data.questions import complete_question
+from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 CONVERSATIONS = ("messages", "conversations")
+_SYSTEM = ("system", "system_prompt", "system_message")
 
 
 def prompt_messages(task: Task, settings: DataSettings) -> list[Message]:
@@ -25,20 +31,25 @@ def prompt_messages(task: Task, settings: DataSettings) -> list[Message]:
     return prompt_in(task.row, settings.of_set(task.dataset))
 
 
+def prompt_tools(task: Task, settings: DataSettings) -> list[Tool]:
+    return tools_in(task.row, settings.of_set(task.dataset))
+
+
 def prompt_if_any(task: Task, settings: DataSettings) -> list[Message] | None:
-    """An agent's row need not have one."""
-    try:
-        return prompt_messages(task, settings)
-    except InputError:
-        return None
+    """An agent's row need not have one, and its other columns may mean anything."""
+    for whole in True, False:
+        with suppress(InputError):
+            return prompt_in(task.row, settings.of_set(task.dataset), whole=whole)
+    return None
 
 
-def prompt_in(row: Row, settings: DataSettings) -> list[Message]:
-    name, system = settings.prompt_field, settings.system
+def prompt_in(row: Row, settings: DataSettings, *, whole: bool = True) -> list[Message]:
+    """`whole` adds the question's passage and choices, and the row's own system message."""
+    name = settings.prompt_field
     # A recipe that names its own field means that one.
     other = _prompt_of_a_layout(row) if name == "prompt" and row.get(name) is None else None
     if other:
-        (name, messages), system = other, field(row, "system", as_text) or system
+        name, messages = other
     else:
         require(row, name, "data.prompt_field")
         messages = field(row, name, as_prompt)
@@ -51,8 +62,34 @@ def prompt_in(row: Row, settings: DataSettings) -> list[Message]:
         problem = "ends with the assistant's message, which leaves the model nothing to answer"
         raise InputError(f"the field {name!r} {problem}")
     link_calls(messages, [])
+    for message in messages:
+        message.pop(KEY, None)
+    if whole:
+        complete_question(messages, row, settings)
     add_suffix(messages, settings.suffix)
-    return [*system_for(messages, system), *messages]
+    return with_system(messages, row if whole else {}, settings)
+
+
+def tools_in(row: Row, settings: DataSettings) -> list[Tool]:
+    columns = unmapped(row, settings, ("tools", "functions"))
+    # OpenAI's older name stands only beside messages: elsewhere it may be a coding task's.
+    older = columns.get("functions") if row.get("messages") else None
+    if (column := columns.get("tools", older)) is None:
+        return []
+    try:
+        return field(row, column, as_tools)
+    except InputError as error:
+        raise InputError(f"{error}. If it is not for the model, {how_to_hide(column)}") from None
+
+
+def with_system(messages: list[Message], row: Row, settings: DataSettings) -> list[Message]:
+    """The row's own text joins a system message that lacks it. The recipe's is the fallback."""
+    columns = unmapped(row, settings, _SYSTEM)
+    own = next((field(row, columns[name], as_text) for name in _SYSTEM if name in columns), "")
+    systems = [each for each in messages if each["role"] == "system"]
+    if systems and not any(own.strip() in each["content"] for each in systems):
+        systems[0]["content"] = "\n\n".join(filter(None, [own, systems[0]["content"]]))
+    return [*system_for(messages, own or settings.system), *messages]
 
 
 def as_prompt(value: object) -> list[Message]:

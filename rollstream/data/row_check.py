@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from rollstream.data.agent_rows import agent_rows
 from rollstream.data.columns import BlankField, Columns, Row, require
 from rollstream.data.examples import UnfitRow
 from rollstream.data.images import FIELD, require_places, with_checked_images
+from rollstream.data.labels import LabelSurvey
 from rollstream.data.layouts import demonstration_in, preference_in
-from rollstream.data.prompts import prompt_in
+from rollstream.data.media import refuse_media_columns
+from rollstream.data.prompts import prompt_in, tools_in
 from rollstream.data.splits import Split
 from rollstream.data.spool import encode_row
 from rollstream.schemas.errors import InputError
@@ -25,6 +26,7 @@ class RowCheck:
         self._settings, self._images = settings, recipe.model.images
         self._folder = path if os.path.isdir(path) else path.parent
         self._reading = reading = _reading(recipe)
+        self._labels = LabelSurvey(settings)
         for_agent = agent_rows(recipe) if reading is None else None
         self.prepare = for_agent.of_file(path, split, settings) if for_agent else None
         self.columns = Columns(settings, by_layout=reading is not None, has_replies=recipe.offline)
@@ -38,16 +40,25 @@ class RowCheck:
             return None
         if self._images:
             row = with_checked_images(row, self._folder)
+        if self._reading:  # before encoding, which would stop at an image's bytes
+            refuse_media_columns(row, self._settings, has_images=bool(self._images and row[FIELD]))
         encoded = encode_row(row)
         for field in self._settings.fields:
             if field in row and row[field] is None:
                 raise BlankField(f"the row has null in the field {field!r} (data.fields)")
             require(row, field, "data.fields")
-        if self._reading:
-            with suppress(UnfitRow):
-                read = self._reading(row, self._settings)
-                if self._images and isinstance(read, list):
-                    require_places(read, len(row[FIELD]))
+        if self._reading is prompt_in:
+            messages = prompt_in(row, self._settings)
+            tools_in(row, self._settings)
+            if self._images:
+                require_places(messages, len(row[FIELD]))
+        elif self._reading:
+            unfit = None
+            try:
+                self._reading(row, self._settings)
+            except UnfitRow as error:
+                unfit = error
+            self._labels.add(row, unfit)
         return encoded
 
 

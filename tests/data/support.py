@@ -1,7 +1,10 @@
+import copy
 import json
 
 from rollstream.data import training_tasks
+from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_data import DataSettings
 
 
 def recipe_of(algorithm="grpo", *, seed=0, max_rows=None, **data):
@@ -22,6 +25,13 @@ def load_tasks(data, *, prompted=True):
     return training_tasks(
         Recipe(run={"name": "run"}, model={"path": "org/model"}, data=data, **role)
     )
+
+
+def read(reader, row, **keys):
+    before = copy.deepcopy(row)
+    found = reader(Task(row=row, source=""), DataSettings(**keys))
+    assert row == before
+    return found
 
 
 def write_jsonl(path, rows):

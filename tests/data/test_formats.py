@@ -234,8 +234,8 @@ def test_parquet_values_that_json_lacks(load):
     row = {"prompt": "p", "day": datetime.date(2024, 1, 2), "price": decimal.Decimal("1.5")}
     (task,) = load(parquet([row | {"n": float("nan")}]), "a.parquet")
     assert task.row == {"prompt": "p", "day": "2024-01-02", "price": 1.5, "n": None}
-    with pytest.raises(InputError, match="the field 'image' cannot travel as JSON"):
-        load(parquet([row | {"image": b"\x89"}]), "a.parquet")
+    with pytest.raises(InputError, match="the field 'blob' cannot travel as JSON"):
+        load(parquet([row | {"blob": b"\x89"}]), "a.parquet")
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "jsonl exported from arrow"])

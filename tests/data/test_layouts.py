@@ -1,4 +1,3 @@
-import copy
 import json
 from collections import defaultdict
 
@@ -9,9 +8,7 @@ from hypothesis import strategies as st
 from rollstream.data import demonstration, preference, prompt_messages, training_tasks
 from rollstream.data.examples import Dialogue, PlainText, Tokenized, UnfitRow
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
-from rollstream.schemas.recipe_data import DataSettings
-from tests.data.support import chat, recipe_of, write_jsonl
+from tests.data.support import chat, read, recipe_of, write_jsonl
 
 HH = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Now?\n\nAssistant:"
 EARLIER = chat("u:Hi", "a:Hello", "u:Now?")
@@ -21,13 +18,6 @@ SHAREGPT = [
     {"from": "human", "value": "Now?"},
 ]
 YES, NO = chat("a:Yes"), chat("a:No")
-
-
-def read(reader, row, **keys):
-    before = copy.deepcopy(row)
-    found = reader(Task(row=row, source=""), DataSettings(**keys))
-    assert row == before
-    return found
 
 
 def transcript(messages):
@@ -47,7 +37,7 @@ def transcript(messages):
         ),
         (
             {"messages": [EARLIER[0], EARLIER[1] | {"weight": 0}, EARLIER[2], *YES]},
-            Dialogue(EARLIER + YES, [], 2),
+            Dialogue(EARLIER + YES, [], masked=frozenset({1})),
         ),
         ({"prompt": EARLIER, "completion": YES}, Dialogue(EARLIER + YES, [], 3)),
         ({"prompt": "2+2", "completion": 4}, Dialogue(chat("u:2+2", "a:4"), [], 1)),

@@ -180,5 +180,7 @@ def test_an_image_option_may_be_a_size(checked):
 
 def test_check_says_when_model_images_is_missing(checked, tiny_model):
     with pytest.raises(InputError, match=r"needs model\.images=true"):
-        checked()
-    assert "not shown the column 'Image'" in checked(f"model.path={tiny_model}")
+        checked("data.columns.unused_image=Image")
+    with pytest.raises(InputError, match=r"not get the image in 'Image'.*model\.images=true"):
+        checked(f"model.path={tiny_model}")
+    assert "what" in checked(f"model.path={tiny_model}", "data.columns.unused_image=Image")

@@ -149,3 +149,31 @@ def test_check_counts_the_rows_and_shows_a_loss_mask(settings, chat_model):
     assert lines["sample"] == f"<|im_start|>user\n?{END}\n<|im_start|>assistant\n⟦4{END}⟧"
     with pytest.raises(InputError, match="no training row is usable: 1 empty"):
         describe_rows(settings("sft"), chat_model, {"training": rows[:1]})
+
+
+@pytest.mark.parametrize("template", ["plain", "stripping"])
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": False}, {"loss_weight": 0}])
+def test_a_masked_reply_is_context_between_two_that_train(settings, read, template, flag):
+    messages = [user("2+2?"), assistant("GOOD1"), user("3+3?"), assistant("BAD", **flag)]
+    messages += [user("Again"), assistant("GOOD2")]
+    (trajectory,) = Examples(settings("sft", template)).group(task(messages=messages))
+    (_, first), (history, second) = read(trajectory)
+    assert (first, second) == (f"GOOD1{END}", f"GOOD2{END}")
+    assert "BAD" in history
+
+
+def test_check_counts_the_replies_that_are_labelled_bad(settings, chat_model):
+    said = {"go away": False, "blue": True}
+    rows = [task(messages=[user("colour?"), assistant(k)], label=v) for k, v in said.items()]
+    lines = describe_rows(settings("sft"), chat_model, {"training": rows})
+    assert "1 labelled_bad (such as rows.jsonl:7: its 'label' is False)" in lines["training"]
+    assert lines["sample"].endswith(f"⟦blue{END}⟧")
+
+
+def test_a_templated_prompt_trains_only_as_plain_text(settings, read):
+    row = task(prompt=f"<|im_start|>user\nQ{END}\n<|im_start|>assistant\n", completion="A")
+    with pytest.raises(InputError, match="template already"):
+        Examples(settings("sft")).group(row)
+    assert read(*Examples(settings("sft", chat=False)).group(row)) == [
+        (row.row["prompt"], f"A{END}")
+    ]

@@ -4,14 +4,14 @@ import asyncio
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from rollstream.cli.checking.agents import check_agents, require_what_rows_need
 from rollstream.cli.terminal import note
-from rollstream.data import Tasks, evaluation_tasks, training_tasks
+from rollstream.data import Tasks, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.examples import UnfitRow
-from rollstream.data.images import image_column
+from rollstream.data.templated import marked_openings, refuse_templated
 from rollstream.images.vision import vision_for
 from rollstream.log.ports import free_ports
 from rollstream.producers.gateway.errors import cannot_listen
@@ -27,6 +27,7 @@ from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store import require_usable
+from rollstream.text.chat import Chat
 from rollstream.text.model_files import (
     ModelFacts,
     fetch_model,
@@ -64,7 +65,9 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
     elif (tasks or recipe.gateway) and recipe.data.chat and not has_chat_template(model):
         note(f"{recipe.model.path} has no chat template, so it gets `User:` and `Assistant:` lines")
     _check_other_models(recipe, model)
-    _check_images(recipe, model, tasks)
+    _check_images(recipe, model)
+    if not (recipe.offline or recipe.agent):
+        _refuse_templated(recipe, model, tasks)
     if trains and recipe.constrains_architecture:
         from rollstream.cli.checking.layout import require_layout  # torch takes seconds to import
 
@@ -87,7 +90,7 @@ def model_paths(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys([recipe.model.path, *frozen, *filter(None, [*others, *speakers])]))
 
 
-def _check_images(recipe: Recipe, model: Path, tasks: Tasks) -> None:
+def _check_images(recipe: Recipe, model: Path) -> None:
     if vision_for(recipe, model):
         return
     if "vision_config" in read_json(model / CONFIG):
@@ -95,9 +98,18 @@ def _check_images(recipe: Recipe, model: Path, tasks: Tasks) -> None:
 
         with loading(model):
             model_class(model, "tokens", images=False)
-    # An agent's or an environment's column of that name may be a container's.
-    if tasks and not recipe.agent and (column := image_column(tasks[0].row)):
-        note(f"warning: the model is not shown the column {column!r} without model.images=true")
+
+
+def _refuse_templated(recipe: Recipe, model: Path, tasks: Tasks) -> None:
+    """Of the first tasks. `check` looks at all, and the run drops any other such task."""
+    chat = None
+    for task in islice(tasks, 1000):
+        if marked_openings(messages := prompt_messages(task, recipe.data)):
+            chat = chat or Chat(model, recipe.model)
+            try:
+                refuse_templated(messages, chat.render)
+            except InputError as error:
+                raise InputError(f"{task.source}: {error}") from None
 
 
 def _check_other_models(recipe: Recipe, own: Path) -> None:

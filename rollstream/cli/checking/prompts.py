@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.cli.checking.preflight import Inputs
-from rollstream.data import evaluation_tasks, prompt_messages
+from rollstream.data import evaluation_tasks, prompt_messages, prompt_tools
 from rollstream.data.images import images_of, with_markers
+from rollstream.data.templated import refuse_templated
 from rollstream.images.vision import vision_for
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
@@ -27,9 +28,10 @@ class Prompts:
 
     def tokens_of(self, task: Task) -> NDArray[np.int32]:
         messages, vision = prompt_messages(task, self._data), self._vision
+        refuse_templated(messages, self.chat.render)
         if vision:
             messages = with_markers(messages, [*map(vision.admit, images_of(task, vision.shelf))])
-        return self.chat.prompt_tokens(messages)
+        return self.chat.encode(self.chat.render(messages, prompt_tools(task, self._data)))
 
 
 def likely_longest_prompt(recipe: Recipe, inputs: Inputs) -> int:
@@ -37,8 +39,11 @@ def likely_longest_prompt(recipe: Recipe, inputs: Inputs) -> int:
     if recipe.offline or recipe.agent:
         return 0
     tasks = chain(inputs.tasks, evaluation_tasks(recipe))
+    data = recipe.data
     wordiest = heapq.nlargest(
-        _LONGEST_TEXTS, tasks, key=lambda task: len(str(prompt_messages(task, recipe.data)))
+        _LONGEST_TEXTS,
+        tasks,
+        key=lambda task: len(str((prompt_messages(task, data), prompt_tools(task, data)))),
     )
     if not wordiest:
         return 0
