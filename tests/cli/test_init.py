@@ -116,6 +116,7 @@ def test_a_reward_of_the_users_own_is_written_and_works(row, better, worse, tiny
     reward, task = runpy.run_path("new/my task/reward.py")["reward"], training_tasks(recipe)[0]
     assert recipe.algorithm == "grpo" and recipe.reward.function.endswith("task/reward.py:reward")
     assert reward(task.row, turns("?", better)) > reward(task.row, turns("?", worse))
+    assert reward(task.row, turns("?", f"<think>{better}")) == 0
     check.command(Path("new/my task/recipe.yaml"), [])
 
 

@@ -1,9 +1,13 @@
 import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollstream.producers.rewards import algebra
 from rollstream.producers.rewards.maths import reward
 
 
@@ -88,6 +92,129 @@ def test_a_right_answer_scores_1(reply, answer):
 )
 def test_a_wrong_or_hedged_answer_scores_0(reply, answers):
     assert [score(reply, answer) for answer in answers] == [0] * len(answers)
+
+
+# A label, answers that equal it, and answers that do not.
+FORMULAS = [
+    (r"4\pi", [r"4 \pi", "4π", r"\pi \cdot 4", r"4\pi \text{ cm}^2", "4pi"], [r"4\pi^2", "4"]),
+    ("3ab^2", ["3b^2a", "3 a b^{2}"], ["3ab^3", "3ab", "3"]),
+    ("3ab", ["3ba"], ["3", "3ab^2"]),
+    ("4t", [r"t \cdot 4"], ["4", "4s"]),
+    (r"\sin^2 x", [r"\sin^{2}(x)", r"1 - \cos^2 x"], [r"\sin x", r"\sin^3 x"]),
+    ("m^2+1", ["1 + m^{2}", "m² + 1"], ["m+1", "m^3+1"]),
+    ("x^2+1", ["x^{2}+1", "y = x^2 + 1"], ["x^2-1", "y^2+1"]),
+    ("(x+1)^2", ["x^2+2x+1"], ["x^2+1"]),
+    (
+        "7",
+        ["7.0", "x = 7", r"7 \text{ N}", "7 cm^2", "7 apples", r"\sqrt{49}", r"\text{7}", "+7"],
+        ["7i", "7x", "7 x", "7xy", "7m", "7e", r"7\mathrm{i}", "x^7", "x+7", "x_7", "7^2", "7²"],
+    ),
+    ("7", [], ["7 pi", r"\pm 7", "x > 7", r"x \le 7", "x >= 7", r"\ln 7", "f(7)", "3 + 4", "7t"]),
+    ("7", [], ["x = 6, x = 7", r"6 \text{ or } 7", r"7 \text{ or more}", "not 7", "[6, 7]"]),
+    ("6", ["3!"], ["6!", r"\lfloor 6.5 \rfloor + 1"]),
+    ("-4", ["- 4", "-|4|"], ["|-4|", "4"]),
+    ("8", ["2^3", "sqrt(64)"], ["sqrt(8)", "√8", "cos(8)", "log 8"]),
+    (r"2\frac{3}{4}", [r"2 \frac{3}{4}", "11/4", "2.75", r"2\,\tfrac34"], [r"\frac{3}{2}", "23/4"]),
+    (r"\frac{11}{4}", [r"2 \frac{3}{4}"], [r"\frac{4}{11}"]),
+    (r"-\frac{1}{2}", [r"\frac{-1}{2}", r"\frac{1}{-2}", r"- \frac{1}{2}"], [r"\frac{1}{2}"]),
+    (r"3\sqrt{5}", [r"3\sqrt5", r"\sqrt{45}", "3√5", "3*sqrt(5)"], [r"5\sqrt3", "6.7", "3"]),
+    (r"\frac{\sqrt{2}}{2}", [r"\frac{1}{\sqrt2}"], [r"\sqrt2", "2"]),
+    (
+        r"\begin{pmatrix}2\\5\end{pmatrix}",
+        [r"\begin{pmatrix} 2 \\ 5 \end{pmatrix}", r"\begin{bmatrix} 2 \\ 5 \end{bmatrix}"],
+        [r"\begin{pmatrix} 5 \\ 2 \end{pmatrix}"],
+    ),
+    ("(1, 2)", [r"\left( 1,2 \right)"], ["(2, 1)", "[1, 2]"]),
+    ("[3, 1, 2]", ["[3,1,2]"], ["[1, 2, 3]"]),
+    (r"(-\infty, 3]", [r"x \le 3", "(-∞, 3]"], [r"(-\infty, 3)"]),
+    ("1, -2", ["-2, 1", r"x = 1 \text{ or } x = -2"], ["1", "1, -2, 3"]),
+    ("2+3i", ["3i + 2"], ["2-3i"]),
+    ("x = 5", ["5", "x=5"], ["6"]),
+    ("y = 2x + 1", ["y = 1 + 2x"], ["y = 2x"]),
+    ("1500", [r"1.5 \times 10^3"], [r"1.5 \times 10^2"]),
+    (r"\frac{1}{2^{99}}", ["2^{-99}"], [r"\frac{1}{2^{98}}", "0"]),
+    (r"3 \times 10^{-8}", ["0.00000003"], ["0.00000004"]),
+    (r"25\%", ["25", "0.25", r"25 \text{ percent}"], [r"0.25\%"]),
+    ("101_2", ["101_{2}"], ["101_3"]),
+    ("listen", [r"\text{Listen}"], ["silent"]),
+    (r"\text{4:30 p.m.}", [r"4:30 \text{ p.m.}"], ["2:15 p.m.", r"4:30 \text{ a.m.}"]),
+    ("2020-01-05", ["2020-01-05"], ["2020-05-01", "2014"]),
+    ("B", ["(B)", r"\textbf{(B) } 12", "B. Paris"], ["A", "A, B", "B or C", "(B) or (C)"]),
+]
+
+
+@pytest.mark.parametrize(("label", "equal", "unequal"), FORMULAS)
+def test_a_boxed_formula_is_compared_by_its_value(label, equal, unequal):
+    paid = [each for each in equal + unequal if score(rf"So $\boxed{{{each}}}$.", label)]
+    assert paid == equal
+
+
+@pytest.mark.parametrize(
+    "form", ["The answer is ${}$.", "So we get \\({}\\).", "<answer>{}</answer>", "#### ${}$"]
+)
+def test_a_formula_needs_no_box(form):
+    for label, answer in [(r"3\sqrt{5}", r"\sqrt{45}"), ("x^2+1", "1+x^2"), ("8", "2^3")]:
+        assert score(form.format(answer), label) == 1, answer
+    for answer in ["7x", "7i", r"7\pi", "7!", "-|7|", "sqrt(7)", "x^7", "x + 7", r"\frac{x}{7}"]:
+        assert score(form.format(answer), 7) == 0, answer
+
+
+@pytest.mark.parametrize(
+    "form", [r"\boxed{{{}}} or \boxed{{{}}}", "The answer is ${}$ or ${}$.", "So x = {} or x = {}"]
+)
+def test_guesses_side_by_side_earn_nothing(form):
+    for guesses in [("17", "18"), (r"2\pi", r"3\pi")]:
+        assert [score(form.format(*guesses), label) for label in guesses] == [0, 0]
+
+
+def test_boxes_side_by_side_are_one_answer():
+    assert score(r"$x = \boxed{1}$ and $x = \boxed{-2}$", "-2, 1") == 1
+    assert score("$\\boxed{18}$\n\n$\\boxed{18}$", 18) == 1
+
+
+def test_an_endless_sum_scores_0_in_any_thread_and_the_next_is_graded(monkeypatch):
+    monkeypatch.setattr(algebra, "CPU_SECONDS", 0.7)
+    algebra._worker.stop()
+    with ThreadPoolExecutor(2) as threads:
+        endless = threads.submit(score, r"\boxed{9^{9^{9^9}}}", 7)
+        assert endless.result() == 0
+        monkeypatch.undo()
+        replies = [rf"\boxed{{\sqrt{{{n}}}}}" for n in (49, 48) * 3]
+        assert list(threads.map(score, replies, [7] * 6)) == [1, 0] * 3
+
+
+def test_a_reply_is_never_run(tmp_path):
+    code = f"open({str(tmp_path / 'made')!r}, 'w')"
+    for answer in (code, rf"\text{{{code}}}", rf"\operatorname{{{code}}}(1)"):
+        assert score(rf"\boxed{{{answer}}}", "x + 1") == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_plain_numbers_need_neither_sympy_nor_a_process():
+    program = """
+import sys
+from rollstream.producers.rewards import algebra, maths
+for reply in ("18", r"\\\\boxed{17}", "I do not know.", "16 + 2"):
+    maths.reward({"answer": 18}, [{"role": "assistant", "content": reply}])
+assert algebra._worker._process is None and not {"sympy", "torch"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("messages", "right"),
+    [
+        ([{"content": None, "reasoning_content": r"\boxed{18}"}], 0),
+        ([{"content": "", "reasoning_content": "18"}], 0),
+        ([{"content": "18", "reasoning_content": r"\boxed{17}"}], 1),
+        ([{"content": [{"type": "text", "text": "18"}]}], 1),
+        ([{"tool_calls": []}, {"role": "tool", "content": "18"}], 0),
+        ([{"content": r"[THINK]\boxed{18}"}], 0),
+        ([{"content": r"[THINK]\boxed{17}[/THINK]18"}], 1),
+    ],
+)
+def test_only_the_models_answer_counts(messages, right):
+    assert reward({"answer": 18}, [{"role": "assistant"} | each for each in messages]) == right
 
 
 @pytest.mark.parametrize("answer", ["", None, [1], "so\n#### "])

@@ -168,4 +168,4 @@ def _is_final_answer(text: str) -> bool:
     plain = numerals.plain(text).strip()
     if plain.endswith("-"):  # a ledger's minus, which the reward would not see
         return False
-    return numerals.opens_with_number(plain) and bool(numerals.only_number(plain))
+    return numerals.opens_with_number(plain) and bool(numerals.exact_number(text))

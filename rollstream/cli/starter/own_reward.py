@@ -3,10 +3,12 @@
 WITH_ANSWER = '''\
 """Scores one reply. Change it to suit your own task."""
 
+from rollstream.producers.rewards.replies import final_reply
+
 
 def reward(task: dict, transcript: list[dict]) -> float:
     """1 if the reply ends with the row's answer. `transcript` ends with the model's reply."""
-    reply = " " + " ".join(transcript[-1]["content"].lower().split()).rstrip(".!")
+    reply = " " + " ".join(final_reply(transcript).lower().split()).rstrip(".!")
     answer = " " + " ".join(str(task["answer"]).lower().split()).rstrip(".!")
     return float(reply.removesuffix(".0").endswith(answer.removesuffix(".0")))
 '''
@@ -14,8 +16,11 @@ def reward(task: dict, transcript: list[dict]) -> float:
 WITHOUT_ANSWER = '''\
 """Scores one reply. This one only likes short replies: put your own measure in its place."""
 
+from rollstream.producers.rewards.replies import final_reply
+
 
 def reward(task: dict, transcript: list[dict]) -> float:
     """`task` is a row of the data, and `transcript` ends with the model's reply."""
-    return 1 / (1 + len(transcript[-1]["content"].split()))
+    words = final_reply(transcript).split()  # none if it was cut off while thinking
+    return 1 / len(words) if words else 0.0
 '''
