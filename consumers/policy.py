@@ -29,7 +29,10 @@ class LocalPolicy:
         folder = fetch_model(frozen or recipe.model.path)
         if frozen:
             vision, quantize = vision_for(recipe, folder), quantizes(recipe, frozen)
-            model = load_model(folder, device, dtype, vision=vision, quantize=quantize)
+            trusted = recipe.model.trust_remote_code
+            model = load_model(
+                folder, device, dtype, vision=vision, quantize=quantize, trusted=trusted
+            )
         else:
             model = load_policy(recipe, folder, device, dtype)
         self.rounding = _rounding(recipe, device)

@@ -58,7 +58,11 @@ def _has_two_namings(recipe: Recipe, setup: EngineSetup) -> bool:
     from rollstream.model.experts import experts_in
     from rollstream.model.skeleton import skeleton
 
-    return recipe.model.images or bool(experts_in(skeleton(setup.model, torch.bfloat16)))
+    if recipe.model.images:
+        return True
+    return bool(
+        experts_in(skeleton(setup.model, torch.bfloat16, trusted=recipe.model.trust_remote_code))
+    )
 
 
 @dataclass(frozen=True)

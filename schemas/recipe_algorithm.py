@@ -221,7 +221,10 @@ class LoraSettings(Section):
     """PEFT's `lora_alpha`."""
     target_modules: list[Text] = []
     """The last names of the layers to adapt, such as `q_proj,v_proj`. Empty, it is all linear
-    layers. The embeddings and the output layer cannot be adapted."""
+    layers but the output layer."""
+    embeddings: bool | None = None
+    """Also trains the embedding and the output layer, whole. Unset, they are trained if the run
+    needs [tokens that the model has not learned](models.md#added-tokens)."""
     quantize: bool = False
     """[QLoRA](post-training.md#qlora): holds the frozen model's linear layers in 4 bits. It needs
     the `qlora` extra, the local engine and ZeRO stage 0, 1 or 2."""

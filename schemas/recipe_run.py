@@ -45,7 +45,10 @@ class ModelSettings(Section):
     path: Text
     """A hub name, or a folder with `config.json`, `tokenizer.json`, safetensors and a chat
     template. A whole copy in the Hugging Face cache is used without asking the hub for a newer
-    one."""
+    one. It may be [a PEFT adapter](models.md#going-on-from-an-adapter)."""
+    trust_remote_code: Annotated[bool, PerHost] = False
+    """Runs [the Python code that comes with a model](models.md#models-with-their-own-code), for
+    each of the recipe's models."""
     device: str = "auto"
     """A torch device, such as `cpu` or `cuda`."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"

@@ -13,7 +13,7 @@ from rollstream.model.adapters import head_of, load_policy
 from rollstream.model.loading import fitted, trained_parameters
 from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer
-from rollstream.model.skeleton import is_quantised, open_model
+from rollstream.model.skeleton import is_shareable, open_model
 from rollstream.model.tree import packed_size
 from rollstream.model.values import ValueScorer
 from rollstream.model.weight_names import is_published_under_file_names, twin_of
@@ -42,7 +42,7 @@ class Trainee:
         dtype = pick_dtype(recipe, ranks.device, path)
         head = "tokens" if frozen else head_of(recipe, role == "critic")
         on_mesh, values = frozen or bool(train.parallel.in_use), None
-        if on_mesh or (train.zero_stage == 3 and not is_quantised(folder)):
+        if on_mesh or (train.zero_stage == 3 and is_shareable(folder)):
             own = recipe.model_copy(update={"lora": None}) if frozen else recipe
             model, values = open_model(folder, dtype, head, own)
         else:

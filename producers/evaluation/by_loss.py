@@ -40,7 +40,8 @@ class LossJudge:
         dtype = pick_dtype(recipe, device)
         if path := recipe.reference_path:
             folder, own = fetch_model(path), pick_dtype(recipe, device, path)
-            reference = Scorer(load_model(folder, device, own, quantize=quantizes(recipe, path)))
+            quantize, trusted = quantizes(recipe, path), recipe.model.trust_remote_code
+            reference = Scorer(load_model(folder, device, own, quantize=quantize, trusted=trusted))
             reference.self_check()
             with torch.no_grad():
                 self._reference = list(map(reference, self._passes))

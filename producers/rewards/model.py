@@ -19,6 +19,7 @@ from rollstream.producers.rewards.function import RewardFailed, Transcript
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_run import ModelSettings
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, read_facts
@@ -74,7 +75,9 @@ class ModelReward:
         folder = fetch_model(str(self._recipe.reward.model))
         device = pick_device(self._recipe.model.device)
         dtype = pick_dtype(self._recipe, device, str(folder))
-        self._scorer = ValueScorer(load_model(folder, device, dtype, "scalar"))
+        trusted = self._recipe.model.trust_remote_code
+        self._scorer = ValueScorer(load_model(folder, device, dtype, "scalar", trusted=trusted))
         if notice := self._scorer.self_check():
             logging.getLogger("reward").warning("%s", notice)
-        self._chat, self._context = Chat(folder), read_facts(folder).context_length
+        settings = ModelSettings(path=str(folder), trust_remote_code=trusted)
+        self._chat, self._context = Chat(folder, settings), read_facts(folder).context_length

@@ -74,7 +74,12 @@ class LocalSpeaker:
 @asynccontextmanager
 async def open_local(recipe: Recipe, settings: SpeakerSettings) -> AsyncIterator[LocalSpeaker]:
     own = recipe.model
-    model = ModelSettings(path=str(settings.path), device=own.device, dtype=own.dtype)
+    model = ModelSettings(
+        path=str(settings.path),
+        device=own.device,
+        dtype=own.dtype,
+        trust_remote_code=own.trust_remote_code,
+    )
     frozen = {
         "model": own if own.path == settings.path else model,
         "rollout": RolloutSettings(max_batch=recipe.rollout.max_batch),

@@ -164,6 +164,11 @@ def _add_result_commands(add: Add) -> None:
         help="of the model (default: as published, and float32 for a merged adapter)",
     )
     export.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="with --bootstrap: run the model's own code",
+    )
+    export.add_argument(
         "--trajectories", action="store_true", help="the rollouts, to a .jsonl or .parquet file"
     )
 

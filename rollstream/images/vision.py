@@ -35,7 +35,9 @@ def vision_for(recipe: Recipe, folder: Path) -> "Vision | None":
 
 class Vision:
     def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self.processor = _processor(folder, json.dumps(recipe.model.image_options))
+        self.processor = _processor(
+            folder, json.dumps(recipe.model.image_options), recipe.model.trust_remote_code
+        )
         self.token = str(self.processor.image_token)
         self._token_id = int(self.processor.tokenizer.convert_tokens_to_ids(self.token))
         others = (*self.processor.video_token_ids, *self.processor.audio_token_ids)
@@ -124,7 +126,7 @@ class Vision:
 
 
 @lru_cache(maxsize=4)
-def _processor(folder: Path, options: str) -> Any:
+def _processor(folder: Path, options: str, trusted: bool) -> Any:
     """A process asks for it several times, and each load reads the whole tokenizer."""
     try:
         import torchvision  # noqa: F401
@@ -133,7 +135,7 @@ def _processor(folder: Path, options: str) -> Any:
     from transformers import AutoProcessor
 
     try:
-        processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=trusted)
         processor.tokenizer.convert_tokens_to_ids(str(processor.image_token))
     except Exception as error:  # transformers has no common base for its errors
         raise InputError(

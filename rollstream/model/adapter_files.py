@@ -8,29 +8,46 @@ import torch
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from rollstream.model.adapters import ADAPTER_NAME, add_adapters, head_of
+from rollstream.model.adapters import add_adapters, head_of
 from rollstream.model.loading import named_weights
+from rollstream.model.saved_adapter import ADAPTER_NAME, as_saved
 from rollstream.model.skeleton import skeleton
 from rollstream.schemas.recipe import Recipe
+from rollstream.text.adapter_folder import ADAPTER_WEIGHTS, adapter_in, base_of
 
 
 class AdapterLayout:
     """Where a recipe's adapters sit in its model. It reads only the model's config."""
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
-        model: Any = skeleton(folder, torch.float32, head_of(recipe), recipe.model.images)
+        model: Any = skeleton(
+            folder,
+            torch.float32,
+            head_of(recipe),
+            recipe.model.images,
+            recipe.model.trust_remote_code,
+        )
         self.linear: dict[str, tuple[int, ...]] = {
             name: tuple(layer.weight.shape)[:: -1 if isinstance(layer, Conv1D) else 1]
             for name, layer in model.named_modules()
             if isinstance(layer, torch.nn.Linear | Conv1D)
         }
         """By name, each linear layer's number of outputs and of inputs."""
-        add_adapters(model, recipe, head_of(recipe))
+        add_adapters(model, recipe, head_of(recipe), folder)
         self.shapes = {name: tuple(each.shape) for name, each in named_weights(model).items()}
         """Of a version's tensors."""
         self.adapted = [name.partition(".lora_A.")[0] for name in self.shapes if ".lora_A." in name]
         self._config = model.peft_config[ADAPTER_NAME]
-        self._config.base_model_name_or_path, self._config.inference_mode = recipe.model.path, True
+        self.base = base_of(saved.resolve()) if (saved := adapter_in(folder)) else recipe.model.path
+        self._config.base_model_name_or_path, self._config.inference_mode = self.base, True
+        first: dict[int, str] = {}
+        self._whole = {
+            name: first.setdefault(id(each), name)
+            for name, each in model.named_parameters(remove_duplicate=False)
+            if each.requires_grad and ".lora_" not in name and ".base_layer." not in name
+        }
+        """What is trained outside the adapters, and its name in a version: tied ones share one."""
+        self.whole_layers = [name.rpartition(".")[0] for name in self._whole]
         self._config.task_type = "SEQ_CLS" if recipe.algorithm == "reward_model" else "CAUSAL_LM"
         self.rank: int = self._config.r
 
@@ -47,8 +64,9 @@ class AdapterLayout:
     def write(self, tensors: Mapping[str, torch.Tensor], target: Path) -> None:
         """As `PeftModel.from_pretrained` reads it."""
         self._config.save_pretrained(target)
+        # Whole layers go under their own names: transformers' loader passes over modules_to_save.
+        tied = {name: tensors[own].clone() for name, own in self._whole.items() if own != name}
         renamed = {
-            f"base_model.model.{name.replace(f'.{ADAPTER_NAME}.', '.')}": tensors[name]
-            for name in tensors
+            f"base_model.model.{as_saved(name)}": each for name, each in {**tensors, **tied}.items()
         }
-        save_file(renamed, target / "adapter_model.safetensors", {"format": "pt"})
+        save_file(renamed, target / ADAPTER_WEIGHTS, {"format": "pt"})

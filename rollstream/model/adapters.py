@@ -11,12 +11,17 @@ from transformers.pytorch_utils import Conv1D
 from rollstream.images.vision import vision_for
 from rollstream.model.loading import Head, assign_weights, load_model, named_weights
 from rollstream.model.quantization import dequantize
+from rollstream.model.saved_adapter import (
+    ADAPTER_NAME,
+    add_saved_adapter,
+    embedding_layers,
+    merge_adapters,
+)
 from rollstream.model.weight_names import Publication, is_published_under_file_names, twin_of
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import write_tensors
-
-ADAPTER_NAME = "default"
+from rollstream.text.adapter_folder import adapter_in
 
 
 def load_policy(
@@ -25,17 +30,31 @@ def load_policy(
     """Version 0, in the shape that the run's versions are assigned to."""
     model = load_base(recipe, folder, device, dtype, critic=critic)
     if recipe.lora:
-        add_adapters(model, recipe, head_of(recipe, critic))
+        add_adapters(model, recipe, head_of(recipe, critic), folder)
     return model
 
 
 def load_base(
     recipe: Recipe, folder: Path, device: torch.device, dtype: torch.dtype, *, critic: bool = False
 ) -> PreTrainedModel:
-    """The same without adapters."""
+    """The same without the run's adapters. A run that has none merges the folder's own."""
     head, vision = head_of(recipe, critic), vision_for(recipe, folder)
     quantize = bool(recipe.lora and recipe.lora.quantize)
-    return load_model(folder, device, dtype, head, vision, quantize=quantize)
+    trusted = recipe.model.trust_remote_code
+    model = load_model(
+        folder,
+        device,
+        dtype,
+        head,
+        vision,
+        quantize=quantize,
+        trusted=trusted,
+        with_adapter=not recipe.lora,
+    )
+    if hasattr(model, "peft_config"):
+        merge_adapters(model)
+        model.requires_grad_(True)
+    return model
 
 
 def head_of(recipe: Recipe, critic: bool = False) -> Head:
@@ -73,8 +92,6 @@ def whole_model(
     if not recipe.lora:
         assign_weights(model, tensors)
         return model
-    from peft.tuners.lora import LoraLayer  # takes seconds
-
     if getattr(model, "is_quantized", False):
         try:
             dequantize(model)
@@ -84,19 +101,9 @@ def whole_model(
                 "`export --adapter` writes the adapter alone"
             ) from None
     model.float()
-    add_adapters(model, recipe, head_of(recipe))
+    add_adapters(model, recipe, head_of(recipe), folder)
     assign_weights(model, tensors)
-    # Innermost first: the adapters of fused experts wrap each other.
-    for name, layer in reversed(list(model.named_modules())):
-        if isinstance(layer, LoraLayer):
-            base = layer.get_base_layer()
-            weight = base.get_parameter(getattr(layer, "parameter_name", "weight"))
-            before = weight.clone()
-            layer.merge()
-            if rounding:
-                rounding.add(before, weight)
-            model.set_submodule(name, base)
-    del model.peft_config
+    merge_adapters(model, rounding.add if rounding else None)
     return model
 
 
@@ -107,7 +114,24 @@ def write_version(model: PreTrainedModel, target: Path, shard_bytes: float = mat
     return write_tensors(target, dict(Publication(weights, twin).tensors(weights.get)), shard_bytes)
 
 
-def add_adapters(model: PreTrainedModel, recipe: Recipe, head: Head) -> None:
+@torch.no_grad()
+def add_adapters(model: PreTrainedModel, recipe: Recipe, head: Head, folder: Path) -> None:
+    """The adapter that the model's folder has, or else new ones."""
+    if adapter := adapter_in(folder):
+        for name, value in add_saved_adapter(model, adapter).items():
+            if not (parameter := model.get_parameter(name)).is_meta:
+                parameter.copy_(value)
+    else:
+        _add_new_adapters(model, recipe)
+    if recipe.lora and recipe.lora.embeddings:
+        for layer in embedding_layers(model):
+            layer.requires_grad_(True)
+    if head != "tokens":
+        model.get_submodule("score").requires_grad_(True)
+    model.eval()
+
+
+def _add_new_adapters(model: PreTrainedModel, recipe: Recipe) -> None:
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds
 
     settings = recipe.lora
@@ -132,6 +156,3 @@ def add_adapters(model: PreTrainedModel, recipe: Recipe, head: Head) -> None:
     with torch.random.fork_rng(devices=[]):  # a replay must begin with the same random half
         torch.default_generator.manual_seed(recipe.run.seed)
         inject_adapter_in_model(config, model, ADAPTER_NAME)
-    if head != "tokens":
-        model.get_submodule("score").requires_grad_(True)
-    model.eval()

@@ -14,6 +14,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    GenerationConfig,
     PreTrainedModel,
 )
 from transformers.utils import logging
@@ -21,14 +22,20 @@ from transformers.utils import logging
 from rollstream.images.vision import Vision
 from rollstream.model.products import use_fast_products
 from rollstream.model.quantization import (
+    as_plain_model,
     compute_in,
     loading_options,
     misshapen_in,
+    require_bitsandbytes,
     require_quantizable,
 )
 from rollstream.model.rotary import keep_angles_exact
+from rollstream.model.saved_adapter import load_saved_adapter
 from rollstream.model.weight_names import ByParameter, is_published_under_file_names, shapes_of
 from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.text.adapter_folder import adapter_in
+from rollstream.text.own_code import require_trust
+from rollstream.text.stored_weights import stored_quantization
 
 Head = Literal["tokens", "scalar", "scalar or new"]
 _SCALAR_HEAD = {"score.weight", "score.bias"}
@@ -42,19 +49,30 @@ def load_model(
     vision: Vision | None = None,
     *,
     quantize: bool = False,
+    trusted: bool = False,
+    with_adapter: bool = True,
 ) -> PreTrainedModel:
-    """Loads in eval mode, so without dropout. Never runs a pickle or the folder's own code."""
+    """Loads in eval mode, so without dropout. Runs no pickle, and only `trusted` code."""
     check_files(folder)
+    stored = stored_quantization(folder)
+    if stored == "4-bit":
+        require_bitsandbytes(f"the 4-bit model in {folder}")
+        quantize = False
     with loading(folder):
-        kind, config, options = model_class(folder, head, vision is not None)
+        kind, config, options = model_class(folder, head, vision is not None, trusted)
         if quantize:
             with torch.device("meta"):
                 plain = kind.from_config(copy.deepcopy(config), **options)
             require_quantizable(plain)
         options |= loading_options(dtype) if quantize else {"dtype": dtype}
+        if stored == "4-bit":
+            options["device_map"] = {"": "cpu"}
+        elif stored:
+            config.quantization_config["dequantize"] = True
         model, report = kind.from_pretrained(
             folder,
             config=config,
+            generation_config=GenerationConfig(),  # the folder's may be invalid, and is not used
             use_safetensors=True,
             local_files_only=True,
             ignore_mismatched_sizes=True,
@@ -68,24 +86,40 @@ def load_model(
         misshapen |= misshapen_in(model, plain)
     for name in require_whole(model, folder, head, missing, unknown, misshapen):
         torch.nn.init.zeros_(model.get_parameter(name))
-    if quantize:
+    if quantize or stored == "4-bit":
         compute_in(model, dtype)
+    elif stored:
+        as_plain_model(model, dtype)
+    if with_adapter and (adapter := adapter_in(folder)):
+        load_saved_adapter(model, adapter)
     model.image_reader = vision
     use_fast_products(model.to(device).eval())
     keep_angles_exact(model)
     return cast(PreTrainedModel, model)
 
 
-def model_class(folder: Path, head: Head, images: bool) -> tuple[Any, Any, dict[str, Any]]:
+def read_config(folder: Path, trusted: bool) -> Any:
+    require_trust(folder, trusted)
+    return AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+
+
+def model_class(
+    folder: Path, head: Head, images: bool, trusted: bool = False
+) -> tuple[Any, Any, dict[str, Any]]:
     """Its auto class, its config, and what it is built with."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = read_config(folder, trusted)
+    if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
+        raise ValueError(f"it is a {config.architectures[0]}, an encoder, which writes no text")
     # The default attention kernel silently skips a cap on attention scores.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    options = {"attn_implementation": "eager" if capped else None, "trust_remote_code": False}
+    options = {"attn_implementation": "eager" if capped else None, "trust_remote_code": trusted}
     if head == "tokens" and images:
         return AutoModelForImageTextToText, config, options
     if head == "tokens":
-        if hasattr(config, "vision_config") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        own = trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        if hasattr(config, "vision_config") and not (
+            own or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        ):
             raise ValueError("it is a vision-language model, which needs model.images=true")
         return AutoModelForCausalLM, config, options
     config.num_labels = 1
@@ -100,6 +134,8 @@ def loading(folder: Path) -> Iterator[None]:
     logging.set_verbosity_error()
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # a bad folder surfaces as almost any type
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model in {folder}: {cause}") from error

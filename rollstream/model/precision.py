@@ -1,12 +1,13 @@
 """Which number type a model computes in."""
 
 from functools import cache
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoModel, AutoModelForCausalLM
 
 from rollstream.model.accelerator import allow_tf32, has_bfloat16
-from rollstream.model.loading import loading
+from rollstream.model.loading import loading, read_config
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
@@ -25,7 +26,7 @@ def choose_dtype(recipe: Recipe, *, on_cpu: bool, path: str | None = None) -> to
         return named
     if on_cpu:
         return torch.float32
-    parameters, architecture = _survey(path or recipe.model.path)
+    parameters, architecture = _survey(path or recipe.model.path, recipe.model.trust_remote_code)
     # SGLang's attention kernels for a GPU take 16 bits only.
     if parameters <= MOST_FOR_FLOAT32 and recipe.rollout.engine != "sglang":
         return torch.float32
@@ -49,9 +50,12 @@ def pick_dtype(recipe: Recipe, device: torch.device, path: str | None = None) ->
 
 
 @cache
-def _survey(path: str) -> tuple[int, str]:
+def _survey(path: str, trusted: bool) -> tuple[int, str]:
     """How many parameters it has, and its architecture."""
     folder = fetch_model(path, weights=False)
     with loading(folder), torch.device("meta"):
-        model = AutoModel.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        config = read_config(folder, trusted)
+        own = trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        kind: Any = AutoModelForCausalLM if own else AutoModel
+        model = kind.from_config(config, trust_remote_code=trusted)
     return sum(each.numel() for each in model.parameters()), model.config.model_type

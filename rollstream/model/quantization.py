@@ -22,10 +22,16 @@ BYTES_PER_QUANTIZED = 0.5 + 4 / 64
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
-def require_quantizable(skeleton: PreTrainedModel) -> None:
+def require_bitsandbytes(user: str) -> None:
     if find_spec("bitsandbytes") is None:
-        raise InputError(f"lora.quantize needs bitsandbytes: {to_install('qlora')}")
-    if getattr(skeleton.config, "quantization_config", None):
+        raise InputError(f"{user} needs bitsandbytes: {to_install('qlora')}")
+
+
+def require_quantizable(skeleton: PreTrainedModel) -> None:
+    require_bitsandbytes("lora.quantize")
+    if stored := getattr(skeleton.config, "quantization_config", None):
+        if stored.get("load_in_4bit"):
+            return
         raise InputError("lora.quantize needs a model that is not quantised yet: use its original")
     if experts_in(skeleton):
         raise InputError(
@@ -69,16 +75,26 @@ def compute_in(model: PreTrainedModel, dtype: torch.dtype) -> None:
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
     for layer in _quantized_layers(model).values():
-        layer.weight.quant_state.dtype = dtype
+        layer.weight.quant_state.dtype = layer.compute_dtype = dtype
         # Or its first pass without gradients repacks the weight for a kernel that rounds to
         # bfloat16, has no backward pass, and cannot leave the CPU.
         layer.support_avx512bf16_for_cpu = False
+
+
+def as_plain_model(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """For one that transformers has dequantised as it read it, into a type of its own choice."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.config.dtype = dtype
+    model.requires_grad_(True)
+    _forget_stored_format(model)
 
 
 def dequantize(model: PreTrainedModel) -> None:
     """Makes it a plain model with the weights that it computed with."""
     transposed = [n for n, each in _quantized_layers(model).items() if each.source_cls is Conv1D]
     model.dequantize()
+    _forget_stored_format(model)
     model.is_loaded_in_4bit = False  # type: ignore[assignment]
     for name in transposed:  # transformers leaves a Linear, which would be saved the wrong way
         layer: Any = model.get_submodule(name)
@@ -86,6 +102,11 @@ def dequantize(model: PreTrainedModel) -> None:
         original.weight = torch.nn.Parameter(layer.weight.T.contiguous())
         original.bias = layer.bias
         model.set_submodule(name, original)
+
+
+def _forget_stored_format(model: Any) -> None:
+    """Or saving would try to turn the weights back into it."""
+    model._weight_conversions = None
 
 
 def _quantized_layers(model: torch.nn.Module) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import add_adapters
@@ -17,16 +17,22 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.layout import SINGLE_FILE, shards_in
 from rollstream.store.tensors import TensorFile
+from rollstream.text.adapter_folder import adapter_in
+from rollstream.text.model_folder import CONFIG, read_json
 
 
 def skeleton(
-    folder: Path, dtype: torch.dtype, head: Head = "tokens", images: bool = False
+    folder: Path,
+    dtype: torch.dtype,
+    head: Head = "tokens",
+    images: bool = False,
+    trusted: bool = False,
 ) -> PreTrainedModel:
     """From the config alone. Its parameters have no memory, and its buffers are real."""
     from accelerate import init_empty_weights
 
     with loading(folder):
-        kind, config, options = model_class(folder, head, images)
+        kind, config, options = model_class(folder, head, images, trusted)
         with init_empty_weights(include_buffers=False):
             model = kind.from_config(config, dtype=dtype, **options)
         model.tie_weights()
@@ -38,9 +44,9 @@ def open_model(
 ) -> tuple[PreTrainedModel, Mapping[str, Tensor]]:
     """A skeleton with the recipe's adapters, and its parameters' values, read when asked for."""
     check_files(folder)
-    model: Any = skeleton(folder, dtype, head, recipe.model.images)
+    model: Any = skeleton(folder, dtype, head, recipe.model.images, recipe.model.trust_remote_code)
     model.image_reader = vision_for(recipe, folder)
-    require_unquantised(folder)
+    require_shareable(folder)
     # Those that transformers would read. A folder may hold other copies of the weights.
     files = [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in(folder)
     stored = ByParameter(twin_of(model), TensorFile(files))
@@ -56,7 +62,7 @@ def open_model(
         if id(buffer) in sources:
             buffer.copy_(stored[sources[id(buffer)]])
     if recipe.lora:
-        _add_real_adapters(model, recipe, head, sources)
+        _add_real_adapters(model, recipe, head, folder, sources)
     parameters = dict(model.named_parameters())
     new: dict[str, Any] = {n: p.data for n, p in parameters.items() if id(p) not in sources}
     for name in new:
@@ -65,15 +71,21 @@ def open_model(
     return model, ChainMap(new, cast(Any, _Renamed(stored, names)))
 
 
-def is_quantised(folder: Path) -> bool:
-    """Only `from_pretrained` knows how to read such weights."""
-    with loading(folder):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return bool(getattr(config, "quantization_config", None))
+def is_shareable(folder: Path) -> bool:
+    """Quantised weights and a saved adapter are loaded only into a whole model."""
+    return not (_is_quantised(folder) or adapter_in(folder))
 
 
-def require_unquantised(folder: Path) -> None:
-    if is_quantised(folder):
+def _is_quantised(folder: Path) -> bool:
+    return bool(read_json(folder / CONFIG).get("quantization_config"))
+
+
+def require_shareable(folder: Path) -> None:
+    if adapter := adapter_in(folder):
+        raise InputError(
+            f"{adapter.resolve()} is an adapter, and cannot be loaded in shares: merge it"
+        )
+    if _is_quantised(folder):
         raise InputError(f"{folder} is quantised, and cannot be loaded in shares: use its original")
 
 
@@ -83,13 +95,13 @@ def replace(parameter: torch.nn.Parameter, value: Tensor) -> None:
 
 
 def _add_real_adapters(
-    model: PreTrainedModel, recipe: Recipe, head: Head, stored: Mapping[int, str]
+    model: PreTrainedModel, recipe: Recipe, head: Head, folder: Path, stored: Mapping[int, str]
 ) -> None:
     """PEFT puts an adapter where its layer is, so each layer is lent one number on the CPU."""
     base = [each for each in model.parameters() if id(each) in stored]
     for parameter in base:
         replace(parameter, torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
-    add_adapters(model, recipe, head)
+    add_adapters(model, recipe, head, folder)
     for parameter in base:
         replace(parameter, parameter.data.to("meta"))
 

@@ -45,7 +45,9 @@ class Chat:
         from transformers import AutoTokenizer  # takes seconds
 
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=settings.trust_remote_code
+            )
         except Exception as error:  # transformers has no common base for its errors
             raise InputError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from None
         self._settings = settings

@@ -14,6 +14,7 @@ from huggingface_hub import (
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
+from rollstream.text.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rollstream.text.model_folder import (
     CHAT_TEMPLATE,
     CONFIG,
@@ -25,13 +26,14 @@ from rollstream.text.model_folder import (
     has_chat_template,
     what_is_missing,
 )
+from rollstream.text.own_code import own_classes
 
 HUB_TIMEOUT = 5.0
 
 _SMALL_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab)\.json"
     r"|(merges|vocab)\.txt|\w+\.model|chat_template\.(jinja|json)"
-    r"|(video_)?(pre)?processor_config\.json"
+    r"|(video_)?(pre)?processor_config\.json|[\w-]+\.py"
 )
 _WEIGHT_FILE = re.compile(r"model[\w.-]*\.safetensors|model\.safetensors\.index\.json")
 _EXPECTED = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE)
@@ -61,8 +63,12 @@ def snapshot(name: str, *, weights: bool) -> Path:
 def _cached(name: str, weights: bool) -> Path | None:
     config = try_to_load_from_cache(name, CONFIG)
     if not isinstance(config, str):
-        return None
+        adapter = try_to_load_from_cache(name, ADAPTER_WEIGHTS)  # which is fetched last
+        return Path(adapter).parent if isinstance(adapter, str) else None
     folder = Path(config).parent
+    modules = {each.rpartition(".")[0] for each in own_classes(folder) if "--" not in each}
+    if not all((folder / f"{module}.py").exists() for module in modules):
+        return None
     # A download that was cut short can leave any file out. The cache also records the files that
     # a model does not have, so None means that nobody has asked.
     unknown = {file for file in _EXPECTED if try_to_load_from_cache(name, file) is None}
@@ -75,6 +81,10 @@ def _download(name: str, weights: bool) -> Path:
     listing = HfApi().model_info(name, timeout=HUB_TIMEOUT).siblings or []
     files = [sibling.rfilename for sibling in listing]
     weight_files = list(filter(_WEIGHT_FILE.fullmatch, files)) if weights else []
+    if ADAPTER_WEIGHTS in files and not any(map(_WEIGHT_FILE.fullmatch, files)):
+        small = [ADAPTER_CONFIG, *filter(_SMALL_FILE.fullmatch, files)]
+        snapshot_download(name, allow_patterns=small)
+        return Path(hf_hub_download(name, ADAPTER_WEIGHTS)).parent
     if CONFIG not in files:
         raise InputError(f"the model {name} {NO_CONFIG}")
     if weights and not weight_files:

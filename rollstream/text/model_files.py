@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from rollstream.schemas.errors import InputError
+from rollstream.text.adapter_folder import base_of, is_adapter, linked_model
 from rollstream.text.model_folder import (
     CONFIG,
     GENERATION_CONFIG,
@@ -37,6 +38,21 @@ class ModelFacts:
 
 def fetch_model(path: str, *, weights: bool = True) -> Path:
     """The folder of a local or hub model. A whole copy in the cache needs no network."""
+    folder = _locate(path, weights)
+    if is_adapter(folder):
+        base = base_of(folder)
+        try:
+            located = _locate(base, weights)
+        except InputError as error:
+            cause = str(error).removeprefix("model.path ")
+            raise InputError(f"the adapter {path} needs its base model: {cause}") from None
+        folder, path = linked_model(folder, located), f"{base}, the base of {path},"
+    if problem := what_is_missing(folder, weights=weights):
+        raise InputError(f"the model {path} {problem}")
+    return folder
+
+
+def _locate(path: str, weights: bool) -> Path:
     if os.path.isdir(path):
         folder = Path(path)
     elif os.path.exists(path):
@@ -47,8 +63,6 @@ def fetch_model(path: str, *, weights: bool = True) -> Path:
         from rollstream.text.hub import snapshot  # slow to import
 
         folder = snapshot(path, weights=weights)
-    if problem := what_is_missing(folder, weights=weights):
-        raise InputError(f"the model {path} {problem}")
     return folder
 
 

@@ -176,10 +176,11 @@ def test_check_prints_the_layout_and_the_memory(tiny, capsys):
 
 def test_a_model_that_cannot_be_planned_passes_check(tiny, tiny_model, capsys):
     config = shutil.copytree(tiny_model, tiny.parent / "odd") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "unheard_of"}))
+    recurrent = {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 1}
+    config.write_text(json.dumps(recurrent | {"vocab_size": 45, "max_position_embeddings": 512}))
     check.command(tiny, ["model.path=./odd"])
     output = capsys.readouterr().out
-    assert "not planned: cannot load" in output and "the recipe is valid" in output
+    assert "not planned: " in output and "the recipe is valid" in output
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rollstream.cli.online.promote import _write_base_model
-from rollstream.cli.results.export import exported_model
+from rollstream.cli.results.export_model import exported_model
 from rollstream.engines import EngineSetup, Sampling
 from rollstream.engines.sglang.staging import Staging
 from rollstream.model.adapter_files import AdapterLayout

@@ -25,7 +25,10 @@ def rewrite(file, **changes):
         (lambda file: rewrite(file, **{NORM: None}), f"lack {NORM}"),
         (lambda file: rewrite(file, **{NORM: torch.ones(3)}), f"do not fit.*{NORM}"),
         (lambda file: file.with_name("config.json").unlink(), "no config.json"),
-        (lambda file: file.with_name("config.json").write_text("{"), "not a valid JSON"),
+        (
+            lambda file: file.with_name("config.json").write_text("{"),
+            r"config\.json:1: not valid JSON",
+        ),
     ],
 )
 def test_a_broken_folder_is_refused_with_its_cause(damage, message, tiny_model, tmp_path):

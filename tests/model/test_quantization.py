@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
 
 from rollstream.cli.checking.preflight import read_inputs
-from rollstream.cli.results.export import exported_model
+from rollstream.cli.results.export_model import exported_model
 from rollstream.consumers.policy import LocalPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.model import quantization
@@ -190,7 +190,8 @@ def test_a_model_that_cannot_be_quantised_is_refused(tiny_model, tmp_path, monke
             load_policy(settings(folder), folder, CPU, torch.float32)
 
     refused(write_model(tmp_path / "moe", "qwen3_moe"), "experts.*are fused")
-    refused(changed(quantization_config={"quant_method": "gptq", "bits": 4}), "not quantised yet")
+    refused(changed(quantization_config={"quant_method": "gptq", "bits": 4}), "quantised with gptq")
+    refused(changed(quantization_config={"quant_method": "fp8"}), "not quantised yet")
     refused(changed(intermediate_size=64), r"do not fit its config\.json")
     refused(changed(num_hidden_layers=3), "incomplete")
     monkeypatch.setattr(quantization, "find_spec", lambda _: None)

@@ -8,6 +8,7 @@ from rollstream.cli.checking.agents import describe_agents
 from rollstream.cli.checking.cluster import check_cluster
 from rollstream.cli.checking.drivers import require_usable_gpus
 from rollstream.cli.checking.examples import describe_rows
+from rollstream.cli.checking.lora_settings import complete_lora
 from rollstream.cli.checking.preflight import Inputs, check_user_code, model_paths, read_inputs
 from rollstream.cli.checking.prompts import Prompts
 from rollstream.cli.checking.synthesis import check_synthesis, describe_synthesis
@@ -43,11 +44,15 @@ def _show(lines: Iterable[tuple[str, str]]) -> None:
 
 def _check_training(recipe: Recipe) -> None:
     inputs = read_inputs(recipe)
+    recipe = complete_lora(recipe, inputs.tasks)
     check_user_code(recipe)
     for model in model_paths(recipe):
         if Path(model).is_dir():
             fetch_model(model)
     require_usable_gpus(recipe, local_roles(recipe))
+    from rollstream.cli.checking.loadable import require_loadable  # torch takes seconds to import
+
+    require_loadable(recipe)
     device = _device(recipe)
     prompts, longest = _prompts(recipe, inputs)
     _show((_plan(recipe, inputs) | device | prompts).items())
@@ -97,6 +102,7 @@ def _describe_algorithm(recipe: Recipe) -> str:
         f"the teacher {recipe.teacher and recipe.teacher.path}": recipe.teacher,
         "a critic": recipe.critic,
         f"LoRA of rank {recipe.lora and recipe.lora.rank}": recipe.lora,
+        "the embeddings trained whole": recipe.lora and recipe.lora.embeddings,
     }
     used = ", ".join(text for text, setting in parts.items() if setting)
     return f"{recipe.algorithm}, with {used}" if used else recipe.algorithm

@@ -27,6 +27,7 @@ from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store import require_usable
+from rollstream.text.adapter_folder import adapter_in
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import (
     ModelFacts,
@@ -36,6 +37,8 @@ from rollstream.text.model_files import (
     vocabulary_digest,
 )
 from rollstream.text.model_folder import CONFIG, has_chat_template, read_json
+from rollstream.text.own_code import require_trust
+from rollstream.text.stored_weights import stored_quantization
 from rollstream.trainer.plugins import named_in
 
 
@@ -60,6 +63,7 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> Inputs:
         note(f"warning: {remark}")
     require_what_rows_need(recipe, chain(tasks, held_out))
     model = fetch_model(recipe.model.path, weights=False)
+    _check_formats(recipe, model, trains)
     if recipe.model.chat_template:
         read_template(recipe.model.chat_template)
     elif (tasks or recipe.gateway) and recipe.data.chat and not has_chat_template(model):
@@ -90,6 +94,27 @@ def model_paths(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys([recipe.model.path, *frozen, *filter(None, [*others, *speakers])]))
 
 
+def _check_formats(recipe: Recipe, model: Path, trains: bool) -> None:
+    """Of what a model's folder may hold besides plain weights."""
+    for path in model_paths(recipe):
+        require_trust(folder := fetch_model(path, weights=False), recipe.model.trust_remote_code)
+        stored_quantization(folder)
+    stored, engine = stored_quantization(model), recipe.rollout.engine
+    if engine != "local" and (stored or adapter_in(model)):
+        kind, remedy = (
+            ("quantised", "its original") if stored else ("an adapter", "a merged export")
+        )
+        raise InputError(
+            f"model.path is {kind}, so rollout.engine={engine} would not hold the trainer's "
+            f"model: set rollout.engine=local, or name {remedy}"
+        )
+    if trains and stored == "4-bit" and (not recipe.lora or recipe.train.zero_stage == 3):
+        raise InputError(
+            "model.path is quantised to 4 bits, which can be neither trained nor shared out: "
+            "train adapters over it, with lora.rank=16 and train.zero_stage 0, 1 or 2"
+        )
+
+
 def _check_images(recipe: Recipe, model: Path) -> None:
     if vision_for(recipe, model):
         return
@@ -97,7 +122,7 @@ def _check_images(recipe: Recipe, model: Path) -> None:
         from rollstream.model.loading import loading, model_class  # torch takes seconds to import
 
         with loading(model):
-            model_class(model, "tokens", images=False)
+            model_class(model, "tokens", images=False, trusted=recipe.model.trust_remote_code)
 
 
 def _refuse_templated(recipe: Recipe, model: Path, tasks: Tasks) -> None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rollstream.cli.checking.lora_settings import complete_lora
 from rollstream.cli.checking.preflight import Inputs, check_user_code, model_paths, read_inputs
 from rollstream.cli.compose.current import cluster_of, current_folder, make_current, open_log
 from rollstream.cli.compose.gpus import fitted_to_containers
@@ -27,10 +28,11 @@ def command(path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(path, overrides)
     inputs = read_inputs(recipe)
     check_user_code(recipe)
-    recipe = fitted_to_containers(recipe, inputs)
+    recipe = fitted_to_containers(complete_lora(recipe, inputs.tasks), inputs)
     say(f"getting the model {recipe.model.path}")
     for model in model_paths(recipe):
         fetch_model(model)
+    recipe = complete_lora(recipe, inputs.tasks)  # the weights show which tokens are untrained
     keep_warnings()
     try:
         run_until_interrupted(_prepare(recipe, inputs))

@@ -43,7 +43,9 @@ def _flags(recipe: Recipe, model: Path) -> list[str]:
         "--max-running-requests": recipe.rollout.max_batch,
     }
     if memory := Machine.here(recipe).gpu_memory:
-        sizes = Sizes.of(skeleton_of(str(model)), recipe.lora)
+        sizes = Sizes.of(
+            skeleton_of(str(model), trusted=recipe.model.trust_remote_code), recipe.lora
+        )
         ways = ways_of(recipe, len(assigned_gpus().get("sglang", [])))
         flags |= memory_flags(recipe, sizes, dtype.itemsize, memory, ways)
     words = [str(word) for pair in flags.items() for word in pair]

@@ -82,7 +82,20 @@ class Roles:
             parts += [self._engine(path, self._frozen(path), site) for path in paths]
             if path := recipe.reward.model:
                 parts.append(
-                    self._scoring(role, [(path, Sizes.of(skeleton_of(path, "scalar")))], site)
+                    self._scoring(
+                        role,
+                        [
+                            (
+                                path,
+                                Sizes.of(
+                                    skeleton_of(
+                                        path, "scalar", trusted=recipe.model.trust_remote_code
+                                    )
+                                ),
+                            )
+                        ],
+                        site,
+                    )
                 )
         return sum(parts, Need()).as_process(site.on_cpu)
 
@@ -175,7 +188,7 @@ class Roles:
     def _skeleton(self, path: str) -> PreTrainedModel:
         recipe = self.recipe
         images = recipe.model.images and path in (recipe.model.path, *recipe.frozen_paths.values())
-        return skeleton_of(path, images=images)
+        return skeleton_of(path, images=images, trusted=recipe.model.trust_remote_code)
 
 
 def ways_of(recipe: Recipe, gpus: int) -> int:

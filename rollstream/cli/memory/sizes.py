@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from rollstream.model.architecture import head_shape
 from rollstream.model.experts import experts_in
 from rollstream.model.quantization import BYTES_PER_QUANTIZED, quantized_parameters
+from rollstream.model.saved_adapter import embedding_layers
 from rollstream.schemas.recipe_algorithm import LoraSettings
 
 
@@ -59,9 +60,11 @@ class Sizes:
     def of(model: PreTrainedModel, lora: LoraSettings | None = None) -> "Sizes":
         if lora is None:
             return Sizes._counted(model)
+        tables = {id(each.weight): each.weight.numel() for each in embedding_layers(model)}
+        whole = sum(tables.values()) if lora.embeddings else 0
         return replace(
             Sizes._counted(model),
-            adapters=lora.rank * _adapted_widths(model, tuple(lora.target_modules)),
+            adapters=lora.rank * _adapted_widths(model, tuple(lora.target_modules)) + whole,
             quantized=quantized_parameters(model) if lora.quantize else 0,
         )
 

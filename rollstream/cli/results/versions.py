@@ -10,7 +10,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.producers.evaluation.judge import is_better
 from rollstream.schemas.errors import InputError, WeightsGone
-from rollstream.schemas.events import StoredVersion, Weights
+from rollstream.schemas.events import Evaluation, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_files import RunFiles
 
@@ -20,6 +20,7 @@ class Found:
     recipe: Recipe
     files: RunFiles
     stored: StoredVersion
+    evaluations: list[Evaluation]
 
     def fetch(self) -> StoredVersion:
         """With a folder on this host for its `uri`."""
@@ -44,10 +45,12 @@ async def find_version(run: str, bootstrap: str | None, wanted: int | str | None
         log, recipe = attached.log, attached.recipe
         files = await run_files(log, recipe, COMMAND_PATIENCE)
         if isinstance(wanted, str):
-            return Found(recipe, files, _best(orders, recipe))
-        if orders.bests and orders.bests[-1].version == wanted:
-            return Found(recipe, files, orders.bests[-1])
-        return Found(recipe, files, await _committed(log, wanted))
+            stored = _best(orders, recipe)
+        elif orders.bests and orders.bests[-1].version == wanted:
+            stored = orders.bests[-1]
+        else:
+            stored = await _committed(log, wanted)
+        return Found(recipe, files, stored, list(orders.evaluations))
 
 
 async def still_kept(

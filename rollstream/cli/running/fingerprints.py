@@ -16,6 +16,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.events import Inputs, Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.text.adapter_folder import ADAPTER_WEIGHTS, adapter_in
 from rollstream.text.model_files import read_template
 from rollstream.text.model_folder import (
     BOOKKEEPING_KEYS,
@@ -52,6 +53,8 @@ def of_model(folder: Path, own_template: str | None = None) -> dict[str, str]:
     source = template.read_text("utf-8") if template.exists() else inline
     # A role that needs no weights may not have fetched them.
     weights = [_spot_check(file) for file in sorted(folder.glob("model*.safetensors"))]
+    if weights and (adapter := adapter_in(folder)):
+        weights.append(_spot_check(adapter / ADAPTER_WEIGHTS))
     return ({"base model": _digest(weights)} if weights else {}) | {
         "tokenizer": _digest([read_json(folder / TOKENIZER)]),
         "model config": _digest([config]),

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rollstream.cli.checking.drivers import require_usable_gpus
+from rollstream.cli.checking.lora_settings import complete_lora
 from rollstream.cli.exits import INTERRUPTED, report
 from rollstream.cli.hosts.gpus import limit_memory
 from rollstream.cli.hosts.handover import Handover
@@ -100,7 +101,7 @@ def _recipe(path: Path, overrides: list[str]) -> Recipe:
     if not path.exists() and RunFolder("runs" / path).exists:
         path = "runs" / path
     if not path.is_dir():
-        return _with_choices_of_up(follow_fresh_name(load_recipe(path, overrides)))
+        return _with_choices_of_up(complete_lora(follow_fresh_name(load_recipe(path, overrides))))
     keys = (KEYS.get(each.partition("=")[0].strip()) for each in overrides)
     if not all(key and key.per_host for key in keys):
         raise InputError("overrides need a recipe file: a run's folder has its settings already")

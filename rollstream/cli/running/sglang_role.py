@@ -91,7 +91,9 @@ def server_command(
         flags |= {"--attention-backend": "torch_native", "--max-total-tokens": TOKENS_ON_A_CPU}
         env["SGLANG_USE_CPU_ENGINE"] = "1"
     elif share < 1:
-        sizes = Sizes.of(skeleton_of(str(model)), recipe.lora)
+        sizes = Sizes.of(
+            skeleton_of(str(model), trusted=recipe.model.trust_remote_code), recipe.lora
+        )
         flags |= memory_flags(recipe, sizes, dtype.itemsize, memory_of(device))
     elif share > 1 and not recipe.sglang.sets_layout:
         flags["--tp-size"] = int(share)
@@ -108,6 +110,7 @@ def server_command(
     words = [str(word) for pair in flags.items() for word in pair]
     # Of two equal flags the later one counts, so the user's come last.
     words += ["--sleep-on-idle"] if device.type == "cpu" else []  # it shares the cores
+    words += ["--trust-remote-code"] if recipe.model.trust_remote_code else []
     words += [ROUTES_FLAG] if recipe.moe.routing_replay else []
     words += server_flags(recipe, model, dtype, on_cpu=device.type == "cpu")
     words += ["--incremental-streaming-output", *shlex.split(recipe.sglang.args)]

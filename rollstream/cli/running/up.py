@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rollstream.cli.attach import AttachedRun
 from rollstream.cli.checking.drivers import require_usable_gpus
+from rollstream.cli.checking.lora_settings import complete_lora
 from rollstream.cli.checking.preflight import (
     Inputs,
     check_user_code,
@@ -37,12 +38,15 @@ from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.text.model_files import fetch_model
+from rollstream.text.model_folder import what_is_missing
 
 
 def command(path: Path, overrides: list[str], fresh: bool) -> None:
     recipe = load_recipe(path, overrides)
     progress = Progress(recipe)
     inputs = read_inputs(recipe)
+    recipe = complete_lora(recipe, inputs.tasks, fresh=fresh)
+    had_weights = not what_is_missing(inputs.model, weights=True)
     check_user_code(recipe)
     require_usable_gpus(recipe, local_roles(recipe))
     Launcher(recipe)  # only to refuse early: the run's name and port are not settled yet
@@ -52,6 +56,8 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     for model in model_paths(recipe):
         progress.milestone(f"getting the model {model}")
         fetch_model(model)
+    if not had_weights:  # they show which tokens are untrained
+        recipe = complete_lora(recipe, inputs.tasks, fresh=fresh)
     if recipe.kafka.bootstrap is None:
         # Here, where Ctrl-C need not wait for the download.
         ensure_jars(progress.milestone)

@@ -102,6 +102,12 @@ def _flags(layout: AdapterLayout) -> list[str]:
 
 
 def _layer_fault(layout: AdapterLayout) -> str | None:
+    if layout.whole_layers:
+        return (
+            f"SGLang loads no adapter that holds all of {layout.whole_layers[0]}, which "
+            "lora.embeddings trains for tokens that the model has not learned, so use "
+            "rollout.engine=local, or lora.embeddings=false if it knows them"
+        )
     if not (unfit := [each for each in layout.adapted if not _joined_with(each, layout)]):
         return None
     others = _last_names([n for n in (*layout.linear, *unfit) if not _joined_with(n, layout)])

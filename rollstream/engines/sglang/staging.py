@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollstream.engines.sglang.lora import padded
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import whole_model
-from rollstream.model.loading import named_weights
+from rollstream.model.loading import named_weights, read_config
 from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
 from rollstream.schemas.events import StoredVersion
 from rollstream.schemas.recipe import Recipe
@@ -31,9 +31,10 @@ class Staging:
         self._folder = folder
         self.adapter = AdapterLayout(recipe, model) if recipe and recipe.lora else None
         self._merge = partial(whole_model, recipe, model) if recipe and recipe.lora else None
+        trusted = bool(recipe and recipe.model.trust_remote_code)
         with torch.device("meta"):
-            config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-            self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            config = read_config(model, trusted)
+            self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
         parameters = named_weights(self._skeleton)
         self._in_memory = _shapes(parameters)
         # transformers fuses experts in memory, and SGLang knows only the names in a checkpoint.
