@@ -63,7 +63,7 @@ def _of_a_list(row: Row, settings: DataSettings, key: str, prompt: str) -> list[
             return []
         if _SEVERAL.search(value) or value.strip() in prompt:
             return [_Choice("", value.strip())]
-    labels, texts = (None, []) if isinstance(value, str) else _labels_and_texts(value)
+    labels, texts = _labels_and_texts([] if isinstance(value, str) else value)
     if not 1 < len(texts) <= 1000 or any(isinstance(each, list | dict) for each in texts):
         raise InputError(
             f"the field {column!r} holds {one_line(repr(value), 60)}, which cannot be read as the "

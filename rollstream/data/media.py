@@ -44,9 +44,11 @@ def refuse_media_columns(row: Row, settings: DataSettings, *, has_images: bool =
             )
 
 
-def pass_over_placeholders(messages: list[Message]) -> None:
+def refuse_placeholders(messages: list[Message]) -> None:
+    """Raises UnfitRow, which stops RL at loading, and which SFT and pairs count."""
     for text in (each["content"] for each in messages if each["role"] == "user"):
         if (found := _PLACEHOLDER.search(text)) and (
             text.startswith(found[0] + "\n") or not _ABOUT_MARKUP.search(text)
         ):
-            raise UnfitRow("no_media", f"it has {found[0]}, and {why_not_loaded(found[1])}")
+            cause = f"the prompt has {found[0]}, and {why_not_loaded(found[1])}"
+            raise UnfitRow("no_media", f"{cause}. If it is meant as text, put it in backticks")

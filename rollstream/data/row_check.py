@@ -10,7 +10,7 @@ from rollstream.data.examples import UnfitRow
 from rollstream.data.images import FIELD, require_places, with_checked_images
 from rollstream.data.labels import LabelSurvey
 from rollstream.data.layouts import demonstration_in, preference_in
-from rollstream.data.media import refuse_media_columns
+from rollstream.data.media import refuse_media_columns, refuse_placeholders
 from rollstream.data.prompts import prompt_in, tools_in
 from rollstream.data.splits import Split
 from rollstream.data.spool import encode_row
@@ -52,6 +52,8 @@ class RowCheck:
             tools_in(row, self._settings)
             if self._images:
                 require_places(messages, len(row[FIELD]))
+            else:
+                refuse_placeholders(messages)
         elif self._reading:
             unfit = None
             try:

@@ -244,7 +244,12 @@ def test_what_is_not_text_is_not_trained_as_text(row, cause):
     assert cause in refusal(demonstration, row)
 
 
-def test_a_placeholder_without_its_medium():
+def test_a_placeholder_without_its_medium(tmp_path):
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": "Is `<image>` ok?"}, {"prompt": "<image>?"}]
+    )
+    with pytest.raises(InputError, match=r"a\.jsonl:2: the prompt has <image>"):
+        training_tasks(recipe_of(train=path))
     assert passed_over(demonstration, {"prompt": "<image>Who?", "completion": "A"}) == "no_media"
     row = {"prompt": "What is the <video> tag?", "completion": "A", "images": [], "image": "py:3"}
     assert trained(read(demonstration, row)) == ["A"]
