@@ -46,6 +46,8 @@ class RowCheck:
         for field in self._settings.fields:
             if field in row and row[field] is None:
                 raise BlankField(f"the row has null in the field {field!r} (data.fields)")
+            if field == "label" and not str(row.get(field)).strip():
+                raise BlankField("the row has no text in the field 'label' (data.fields)")
             require(row, field, "data.fields")
         if self._reading is prompt_in:
             messages = prompt_in(row, self._settings)

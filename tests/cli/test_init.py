@@ -10,6 +10,7 @@ import pytest
 from rollstream.cli.checking import check
 from rollstream.cli.starter import command as init
 from rollstream.data import demonstration, evaluation_tasks, prompt_messages, training_tasks
+from rollstream.data.examples import UnfitRow
 from rollstream.producers.rewards import maths
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_file import flatten, load_recipe
@@ -184,10 +185,6 @@ def test_an_instruction_keeps_its_context():
         ([{"prompt": "q", "answer": True}] * 2, "not True. 'completion' is your column 'answer'"),
         ([{"prompt": "q", "answer": ["a", "b"]}] * 2, r"'answer' holds \['a', 'b'\] in rows"),
         ([{"prompt": "q", "answer": {"value": "a"}}] * 2, "neither a reply to imitate nor"),
-        (
-            [{"prompt": "q", "completion": "so so", "label": good} for good in (True, False)],
-            "rows.jsonl:2: its label is false",
-        ),
         ([{"prompt": "q", "chosen": "a", "rejected": "a"}] * 2, "same, .*no usable row to train"),
         ([{"prompt": "q", "answer": 1}] * 2 + [{"prompt": "q"}], "rows.jsonl:3: .*'answer'"),
     ],
@@ -213,6 +210,16 @@ def test_an_empty_row_is_passed_over_unless_it_alone_is_held_out(tiny_model):
         "ROW: the answer is empty, which leaves no usable row that is held out: "
         "mend or remove such rows"
     ]
+
+
+@pytest.mark.parametrize("replies", [("it is so", "it is not so"), ("4", "5"), ("red", "blue")])
+def test_a_reply_that_is_labelled_bad_is_neither_imitated_nor_taken_as_the_answer(replies):
+    good, bad = ({"prompt": "q", "completion": each} for each in replies)
+    recipe = started([good | {"label": True}] * 30 + [bad | {"label": False}] * 3)
+    task = next(each for each in training_tasks(recipe) if not each.row["label"])
+    assert recipe.algorithm == "sft"
+    with pytest.raises(UnfitRow, match="'label' is False"):
+        demonstration(task, recipe.data)
 
 
 def test_it_never_overwrites(tmp_path):

@@ -120,6 +120,7 @@ async def test_a_file_named_like_a_standard_module(start, tmp_path):
 async def test_a_module_can_be_named(start, runner):
     score = await start("", runner, function="rollstream.producers.rewards.maths:reward")
     assert (await score(answer=18)).total == 1
+    assert (await score(answer=r"\sqrt{324}")).total == 1  # which starts math-verify's process
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from rollstream.cli.starter.classes import Classes
 from rollstream.cli.starter.survey import ANSWER, CHOSEN, PROMPT, REJECTED, Survey
 from rollstream.data.columns import folded
 from rollstream.data.messages import ROLES
@@ -14,6 +15,7 @@ from rollstream.schemas.user_input import one_line
 
 _MARKED = re.compile(r"\\boxed ?\{|(?<!#)#### *[-$]?\d[^\n]{0,30}\s*\Z")
 _LETTER = re.compile(r"\(?[A-J]\)?")
+_LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|infty|begin|left)\b|[\w)]\^[\d{]")
 _SHORT = 40  # characters of an answer that a reply can match as it is written
 _WHOLE = tuple((name,) for name in ("input_ids", *CONVERSATIONS))
 
@@ -25,10 +27,11 @@ class Choice:
     roles: dict[str, str]
     """By the name that the product reads, the column that has it."""
     own_reward: bool = False
+    classes: Classes | None = None
 
 
 def choose(data: Survey) -> Choice:
-    prompt = _prompt(data)
+    prompt = prompt_roles(data)
     chosen, rejected = data.column(CHOSEN, "the chosen"), data.column(REJECTED, "the rejected")
     if chosen and rejected and ANSWER not in data.named:
         why = f"DPO, because {chosen!r} and {rejected!r} make pairs of a better and a worse reply"
@@ -40,7 +43,8 @@ def choose(data: Survey) -> Choice:
         prompt = {folded(whole): whole}
     elif not prompt and text and answer:
         prompt = {"prompt": text}
-    if prompt and answer and (evidence := _checkable(data.values(answer))):
+    trusted = ANSWER in data.named or not has_judged_replies(data)
+    if prompt and answer and trusted and (evidence := _checkable(data.values(answer))):
         why = f"RL with the built-in maths reward, because in {answer!r} {evidence}"
         return Choice("grpo", why, prompt | {"answer": answer})
     if data.named:  # which passes over any other column of conversations
@@ -69,7 +73,7 @@ def choose(data: Survey) -> Choice:
 
 def choose_own_reward(data: Survey) -> Choice:
     """The answers are the user's function's to read, so unclear ones are no reason to refuse."""
-    prompt = _prompt(data)
+    prompt = prompt_roles(data)
     for name in (*CONVERSATIONS, "text"):
         if not prompt and (column := data.spellings.get(name)):
             prompt = {"prompt" if name == "text" else name: column}
@@ -83,6 +87,18 @@ def choose_own_reward(data: Survey) -> Choice:
     why += f"looks for the value of {answer!r} at the end of a reply"
     why += f", though {doubt}" if doubt else ""
     return Choice("grpo", why, prompt | {"answer": answer}, own_reward=True)
+
+
+def has_judged_replies(data: Survey) -> bool:
+    """Whether `label` marks some replies as bad, which are then no answers to check against."""
+    verdicts = {each.strip().casefold() for each in data.tally("label")}
+    replies = data.spellings.keys() & {"completion", "response", "output", "reply"}
+    bad = verdicts & {"false", "0", "bad"}
+    return bool(replies and bad and verdicts - bad <= {"true", "1", "good"} and not _has_key(data))
+
+
+def _has_key(data: Survey) -> bool:
+    return any(name in data.spellings for rank in ANSWER[:2] for name in rank)
 
 
 def _answer_for_own_reward(data: Survey) -> tuple[str | None, str | None]:
@@ -114,7 +130,7 @@ def _ends_with_reply(data: Survey, conversations: str) -> bool:
     return ROLES.get(str(speaker).lower()) == "assistant"
 
 
-def _prompt(data: Survey) -> dict[str, str]:
+def prompt_roles(data: Survey) -> dict[str, str]:
     if (column := data.column(PROMPT, "the prompt")) is None:
         return {}
     if folded(column) != "instruction":
@@ -133,12 +149,6 @@ def _require_replies(data: Survey, answer: str) -> None:
                 f"{answer!r} holds {one_line(repr(value), 60)} in {source}, which is neither a "
                 "reply to imitate nor an answer that a built-in reward can check"
             )
-    labels = data.values("label") if folded(answer) != "label" else []
-    for source in (source for value, source in labels if value is False):
-        raise InputError(
-            f"{source}: its label is false, and SFT would imitate that reply as well: remove such "
-            "rows, or the column if it does not mark bad replies"
-        )
 
 
 def _checkable(answers: list[tuple[object, str]]) -> str | None:
@@ -146,13 +156,13 @@ def _checkable(answers: list[tuple[object, str]]) -> str | None:
     if any(type(value) not in (str, int, float) for value, _ in answers):
         return None
     texts = [(str(value).strip(), source) for value, source in answers]
-    others = [(text, source) for text, source in texts if not _is_final_answer(text)]
+    others = [(text, source) for text, source in texts if not is_final_answer(text)]
     long = sum(len(text) > _SHORT for text, _ in others)
     if 2 * len(others) >= len(texts) or 20 * long > len(texts):
         return None
     evidence = (
         f"{len(texts) - len(others):,} of the first {len(texts):,} answers are numbers, "
-        "letters of a choice, or solutions that mark their result"
+        "formulas, letters of a choice, or solutions that mark their result"
     )
     if others:
         text, source = others[0]
@@ -160,8 +170,10 @@ def _checkable(answers: list[tuple[object, str]]) -> str | None:
     return evidence
 
 
-def _is_final_answer(text: str) -> bool:
+def is_final_answer(text: str) -> bool:
     if _MARKED.search(text) or _LETTER.fullmatch(text):
+        return True
+    if len(text) <= _SHORT and _LATEX.search(text):
         return True
     if len(text) > _SHORT or len(text.split()) > 2:  # a number may have a unit
         return False

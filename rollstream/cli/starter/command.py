@@ -12,6 +12,7 @@ import yaml
 
 from rollstream.cli.starter import quickstart
 from rollstream.cli.starter.choice import Choice, choose, choose_own_reward
+from rollstream.cli.starter.classification import classification
 from rollstream.cli.starter.own_reward import WITH_ANSWER, WITHOUT_ANSWER
 from rollstream.cli.starter.settings import held_out, reply_tokens, settings_for
 from rollstream.cli.starter.survey import Survey, survey
@@ -43,29 +44,35 @@ def command(
         model = _path_from(folder, Path(model))
     body = _blocks({"run": {"name": name}, "model": {"path": model}}) + "\n"
     roles: dict[str, str] = {}
+    classes = None
     if data is None:
         report = ["The task is to add two digits. For your own, change data.jsonl and reward.py."]
         body += quickstart.RECIPE
         others = {"reward.py": quickstart.REWARD, "data.jsonl": quickstart.rows()}
     else:
         seen = survey(data, prompt, answer)
-        choice = choose_own_reward(seen) if own_reward else choose(seen)
+        choice = classification(seen) or (choose_own_reward if own_reward else choose)(seen)
         report = list(_report(seen, choice))
         body += _blocks(settings_for(choice, _path_from(folder, data), seen.count))
-        roles = choice.roles
+        roles, classes = choice.roles, choice.classes
         reward = WITH_ANSWER if "answer" in roles else WITHOUT_ANSWER
-        others = {"reward.py": reward} if own_reward else {}
+        others = (
+            {"reward.py": classes.reward_file() if classes else reward} if choice.own_reward else {}
+        )
     header = "".join(f"# {line if line.isprintable() else ascii(line)}\n" for line in report)
     files = {RECIPE: f"{header}\n{body}"} | others
     with _naming_columns(roles):
         _write(folder, files)
-    offline = load_recipe(folder / RECIPE).offline
+    written = load_recipe(folder / RECIPE)
+    if classes:
+        answers = [task.row["label"] for task in evaluation_tasks(written)]
+        report.append(classes.held_out_baseline(answers))
 
     say(f"wrote {', '.join(files)} in {folder}")
     for line in report:
         say(line)
     recipe = shlex.quote(str(folder / RECIPE))
-    trial = [] if offline else [f"try {recipe}"]
+    trial = [] if written.offline else [f"try {recipe}"]
     for step in (f"check {recipe}", *trial, f"up {recipe}", f"chat runs/{name}"):
         say(f"next: rollstream {step}")
 
@@ -82,6 +89,8 @@ def _report(data: Survey, choice: Choice) -> Iterator[str]:
             f"A reply may take {reply_tokens(choice)} tokens (rollout.max_new_tokens). On a CPU, "
             "that sets how long a step takes."
         )
+    if choice.classes:
+        yield from choice.classes.report()
     if not choice.own_reward:
         yield "For RL with a reward function of your own, run init with --own-reward."
 

@@ -28,9 +28,11 @@ def settings_for(choice: Choice, path: str, rows: int) -> dict[str, Any]:
     if columns := {ours: theirs for ours, theirs in choice.roles.items() if ours != theirs}:
         data["columns"] = columns
     if choice.algorithm == "grpo":
-        if "answer" in choice.roles:
-            data["fields"] = ["answer"]
-        if not choice.own_reward:
+        if fields := [name for name in ("answer", "label") if name in choice.roles]:
+            data["fields"] = fields
+        if choice.classes:
+            data["suffix"] = choice.classes.suffix()
+        elif not choice.own_reward:
             data["suffix"] = r" End with the answer in \boxed{}."
         return {
             "algorithm": "grpo",

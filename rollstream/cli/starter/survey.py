@@ -1,8 +1,9 @@
 """A first look at the user's data: its columns, its first rows, and which column is which."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 from rollstream.data.columns import Columns, Row, folded
@@ -14,6 +15,8 @@ from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 SAMPLE_ROWS = 1000
+_MAX_TALLIED = 1000
+_MAX_LABEL_LENGTH = 60
 
 Names = tuple[tuple[str, ...], ...]
 """The usual names for a column. An earlier rank wins, and two of one rank are a tie."""
@@ -29,6 +32,14 @@ ANSWER: Names = (
 )
 CHOSEN: Names = (("chosen",), ("chosen_response", "response_chosen", "preferred"))
 REJECTED: Names = (("rejected",), ("rejected_response", "response_rejected", "dispreferred"))
+TEXT = (
+    *("text", "sentence", "review", "review_text", "tweet", "message", "comment", "comment_text"),
+    *("utterance", "content", "body", "sms", "email", "description", "document", "abstract"),
+)
+CLASS = (
+    *("label", "labels", "class", "category", "sentiment", "polarity", "intent", "topic"),
+    *("emotion", "target", "spam", "rating", "stars", "priority"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,12 @@ class Survey:
     """How the file spells each folded name that has a value."""
     named: dict[Names, str]
     """The columns that the user has named, in place of the usual names."""
+    tallies: dict[str, Counter[str] | None]
+    """By folded name, the rows of the whole file that have each value. None for free text."""
+    first_file: Path
+
+    def tally(self, column: str) -> Counter[str]:
+        return self.tallies.get(folded(column)) or Counter()
 
     def column(self, names: Names, role: str) -> str | None:
         if given := self.named.get(names):
@@ -78,28 +95,46 @@ def survey(path: Path, prompt: str | None, answer: str | None) -> Survey:
     named = {names: given for names, given in ((PROMPT, prompt), (ANSWER, answer)) if given}
     if prompt and answer and folded(prompt) == folded(answer):
         raise InputError("--prompt and --answer name the same column")
-    rows = _rows(path, list(named.values()))
-    sample, spellings = [], dict[str, str]()
-    for row, source in islice(rows, SAMPLE_ROWS):
+    files = _files(path)
+    sample, spellings, count = [], dict[str, str](), 0
+    tallies: dict[str, Counter[str] | None] = {}
+    for count, (row, source) in enumerate(_rows(files, list(named.values())), start=1):
+        _tally(row, tallies)
+        if count > SAMPLE_ROWS:
+            continue
         filled = {name: value for name, value in _fields(row) if value not in (None, "", [])}
         sample.append(({folded(name): value for name, value in filled.items()}, source))
         for name in filled:
             spellings.setdefault(folded(name), name)
-    count = len(sample) + sum(1 for _ in rows)
     if count < 2:
         raise InputError(f"{path} has {count} row(s): it takes one to train on and one to hold out")
-    return Survey(path.name, count, sample, spellings, named)
+    return Survey(path.name, count, sample, spellings, named, tallies, files[0])
 
 
-def _rows(path: Path, named: list[str]) -> Iterator[tuple[Row, str]]:
+def _tally(row: Row, tallies: dict[str, Counter[str] | None]) -> None:
+    for name, value in {folded(name): value for name, value in _fields(row)}.items():
+        tally = tallies.setdefault(name, Counter())
+        if tally is None or value is None:
+            continue
+        text = str(value) if isinstance(value, str | int | float) else None
+        if text is None or len(text) > _MAX_LABEL_LENGTH or len(tally) > _MAX_TALLIED:
+            tallies[name] = None
+        elif text.strip():
+            tally[text] += 1
+
+
+def _files(path: Path) -> list[Path]:
     if not path.exists():
         raise InputError(f"--data names {path}, which does not exist")
+    return [path / name for name in files_of(path, Split(None, False))] if path.is_dir() else [path]
+
+
+def _rows(files: list[Path], named: list[str]) -> Iterator[tuple[Row, str]]:
     # So that a table's header is found below a title, whichever of the names it has.
-    usual = DataSettings(fields=list(chain(named, *PROMPT, *ANSWER, *CHOSEN, *REJECTED)))
-    columns = Columns(usual, by_layout=True, has_replies=True)
-    files = (
-        [path / name for name in files_of(path, Split(None, False))] if path.is_dir() else [path]
+    usual = DataSettings(
+        fields=list(chain(named, *PROMPT, *ANSWER, *CHOSEN, *REJECTED, TEXT, CLASS))
     )
+    columns = Columns(usual, by_layout=True, has_replies=True)
     for file in files:
         for row, source in read_rows(file, one_line(file.name), columns):
             if not isinstance(row, dict):
