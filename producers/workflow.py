@@ -76,7 +76,7 @@ class SingleTurn:
         require_room(prompt, self.context_length)
         reply = await self.engine.generate(prompt.tokens, self._sampling(job, images))
         tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
-        message = {"role": "assistant", "content": self.chat.reply_text(tokens)}
+        message = {"role": "assistant", "content": self.chat.whole_reply(rendered, tokens)}
         names = {"conversation": identity["rollout"], "id": identity["rollout"]}
         turn = record_turn(
             transcript,

@@ -9,6 +9,30 @@ from pydantic import Field, field_validator, model_validator
 from rollstream.schemas.base import MAX_GROUP_SIZE
 from rollstream.schemas.recipe_base import AtLeastOne, PerHost, Positive, Section, Text
 
+ToolParser = Literal[
+    "hermes",
+    "qwen3_coder",
+    "glm",
+    "seed_oss",
+    "gemma4",
+    "mistral",
+    "mistral_args",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_dsml",
+    "minimax",
+    "kimi_k2",
+    "lfm2",
+    "olmo3",
+    "gpt_oss",
+    "muse",
+    "inkling",
+    "llama3",
+]
+ReasoningParser = Literal[
+    "think", "mistral", "gemma4", "seed_oss", "cohere", "gpt_oss", "muse", "inkling"
+]
+
 
 class RunSettings(Section):
     name: str
@@ -60,10 +84,11 @@ class ModelSettings(Section):
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
     """Variables for the template, such as `{enable_thinking: false}`: true, false, numbers or text.
     `model.chat_template_kwargs.NAME=VALUE` overrides one."""
-    tool_parser: Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral"] = "auto"
-    """How the gateway [finds tool calls](gateway.md#parameters) in a reply."""
-    reasoning_parser: Literal["auto", "think", "mistral", "off"] = "auto"
-    """How the gateway [finds reasoning](gateway.md#parameters) in a reply."""
+    tool_parser: Literal["auto", ToolParser] = "auto"
+    """How [tool calls](templates.md#tool-calls) are found in a reply. `auto` takes the parser that
+    reads the template's own."""
+    reasoning_parser: Literal["auto", "off", ReasoningParser] = "auto"
+    """How [reasoning](templates.md#reasoning) is found in a reply."""
     images: bool = False
     """Loads the model with its [vision tower](images.md) and its processor. The tower is trained
     too."""

@@ -11,16 +11,16 @@ from rollstream.producers.environments.world import NotThePolicy, Result
 from rollstream.producers.speakers.interface import ContextFull, Question, Speaker, SpeakerFailed
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.recipe_environments import EnvironmentSettings
+from rollstream.text.tool_formats import TOOL_FORMATS
 
 # A reply parser leaves a call that it cannot read in the text.
 _LEFT_OF_A_CALL = re.compile(
-    r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>"
-    r'|\A\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(arguments|parameters)"'
+    "|".join(form.opening for name, form in TOOL_FORMATS.items() if name != "llama3")
+    + r"|</tool_call>|<\|python_tag\|>"
+    + r'|\A\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(arguments|parameters)"'
 )
-_UNREADABLE = (
-    "Error: that tool call is malformed or cut off. It needs a name, and arguments in JSON."
-)
-_NO_CALL = "malformed"  # nine characters, as Mistral's template demands of an id
+_UNREADABLE = "Error: that tool call is malformed or cut off. It needs a name, and whole arguments."
+_NO_CALL = "malformed"
 
 
 class Overflow(Exception):

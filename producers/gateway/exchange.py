@@ -15,7 +15,7 @@ from rollstream.producers.gateway.placement import Placement
 from rollstream.producers.gateway.redaction import RedactionFailed, Redactor
 from rollstream.producers.recorder.marks import Marks
 from rollstream.producers.recorder.nodes import Node
-from rollstream.producers.recorder.prompts import Prompt, exact_prompt, prompt_text
+from rollstream.producers.recorder.prompts import Prompt, exact_prompt
 from rollstream.producers.recorder.turns import record_turn
 from rollstream.schemas.conversations import Message, Unrecorded
 from rollstream.schemas.errors import RollstreamError
@@ -65,7 +65,7 @@ class Exchange:
     async def prompt(self) -> Prompt:
         def build() -> Prompt:
             chat = self._desk.chat
-            text = prompt_text(chat, self._messages, self._tools, self._variables)
+            text = chat.render(self._messages, self._tools, self._variables)
             return exact_prompt(chat, text, self._earlier, self._desk.context_length)
 
         prompt = await self._compute(build)

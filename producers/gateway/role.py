@@ -42,6 +42,8 @@ async def open_gateway(
     if settings.forward:
         provider_key(settings.forward)
     chat.render([{"role": "user", "content": "Hello"}])  # or every request would be refused
+    if recipe.environment:
+        chat.require_tools()
     await limit_age(log, settings.max_age)
     async with KafkaJournal.open(log, settings) as journal:
         desk = Desk(

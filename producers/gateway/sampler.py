@@ -27,6 +27,8 @@ class Sampler:
         self._desk, self._exchange, self._prompt, self._id = desk, exchange, prompt, id
         self._ask = ask = exchange.ask
         self._tools = [] if ask.tool_choice == "none" else ask.tools
+        if self._tools:
+            desk.chat.require_tools()
         self._sampling = replace(_sampling(desk, ask, len(prompt.tokens)), grammar=self._grammar())
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[Reply]:

@@ -12,7 +12,7 @@ from rollstream.producers.gateway.dialects.interface import Event, Json
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.keys import Identity
 from rollstream.schemas.user_input import one_line
-from rollstream.text.reply_formats import MAX_JSON_DEPTH
+from rollstream.text.tool_calls import MAX_JSON_DEPTH
 
 DESK = web.AppKey("desk", Desk)
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}

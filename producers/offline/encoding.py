@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized
-from rollstream.schemas.conversations import Message
+from rollstream.producers.offline.targets import before_and_after, without_end_tokens
 from rollstream.text.chat import Chat
 
 _NOTHING = np.empty(0, np.int32)
@@ -47,26 +47,28 @@ def whole_text(chat: Chat, example: Example) -> Strand:
     """What a reward model reads: all that the template writes, as other tools would show it."""
     if not isinstance(example, Dialogue):
         return Strand.of(_NOTHING, strands(chat, example)[0].ids).from_token(1)
-    text = chat.render(_as_text(chat, example.messages), example.tools, opening=False)
+    text = chat.render(without_end_tokens(chat, example.messages), example.tools, opening=False)
     return Strand.of(_NOTHING, chat.encode(text)).from_token(1)
 
 
 def _plain(chat: Chat, example: PlainText) -> Strand:
-    context = np.concatenate([chat.text_start, chat.encode(example.prompt)])
-    reply = chat.encode(example.completion, continues=bool(example.prompt))
+    context = chat.encode_document(example.prompt)
+    if example.prompt:
+        reply = chat.encode(example.completion, continues=True)
+    else:
+        reply = chat.encode_document(example.completion)[len(context) :]
     ended = len(reply) and reply[-1] in chat.end_tokens
     return Strand.of(context, reply if ended else np.append(reply, chat.encode(chat.text_end)))
 
 
 def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
-    messages = _as_text(chat, example.messages)
+    messages = without_end_tokens(chat, example.messages)
     found: list[Strand] = []
     written = ""
     for end in range(max(example.context, 1), len(messages)):
         if messages[end]["role"] != "assistant" or end in example.masked:
             continue
-        prompt = chat.render(messages[:end], example.tools)
-        closed = chat.render(messages[: end + 1], example.tools, opening=False)
+        prompt, closed = before_and_after(chat, messages[: end + 1], example.tools)
         closed = _up_to_the_end(
             chat, closed, after=shared_token_count(*map(_letters, (prompt, closed)))
         )
@@ -93,14 +95,9 @@ def _letters(text: str) -> NDArray[np.int32]:
 def _up_to_the_end(chat: Chat, text: str, after: int) -> str:
     """A model writes its end token and no more. It must learn one even if the template has none."""
     ends = [at + len(end) for end in chat.end_texts if (at := text.rfind(end, after)) >= 0]
-    return text[: max(ends)] if ends else text + chat.text_end
-
-
-def _as_text(chat: Chat, messages: list[Message]) -> list[Message]:
-    """Only a reply may spell a special token, such as a tag around its reasoning."""
-    return [
-        each
-        if each["role"] == "assistant"
-        else each | {"content": chat.as_plain_text(each["content"])}
-        for each in messages
+    if not ends:
+        return text + chat.text_end
+    # Phi-3's ends the turn, and then the text.
+    return text[
+        : min(end for end in ends if text[end : max(ends)].strip() in ("", *chat.end_texts))
     ]

@@ -7,8 +7,7 @@ from there on, and the turn begins a branch.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import takewhile
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -18,10 +17,11 @@ from rollstream.algorithms.prefixes import shared_length
 from rollstream.images.markers import around_markers
 from rollstream.producers.recorder.marks import squeezed
 from rollstream.producers.recorder.nodes import Node
-from rollstream.schemas.conversations import Message, Tool, Turn
+from rollstream.schemas.conversations import Message, Turn
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.rollouts import ImageRef
 from rollstream.text.chat import Chat
+from rollstream.text.control_tokens import SEAM
 
 # No real text has this many characters to a token, so a flood is refused before it is all encoded.
 _CHARACTERS_A_TOKEN = 32
@@ -51,21 +51,6 @@ class Prompt:
 
 def text_digest(text: str) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode())
-
-
-def prompt_text(
-    chat: Chat, messages: list[Message], tools: list[Tool], variables: Mapping[str, Any]
-) -> str:
-    """For messages from outside. Templates expect one system message at the start, if any."""
-    lead = list(takewhile(lambda message: message["role"] == "system", messages))
-    system = [{"role": "system", "content": "\n\n".join(each["content"] for each in lead)}]
-    others = [
-        each | {"content": chat.as_plain_text(each["content"])}
-        if each["role"] in ("user", "tool")
-        else each
-        for each in messages[len(lead) :]
-    ]
-    return chat.render(system * bool(lead) + others, tools, variables)
 
 
 def exact_prompt(
@@ -107,14 +92,27 @@ def _kept_of_reply(
     sampled = chat.decode(reply)
     if after.startswith(sampled):
         return len(reply), after[len(sampled) :]
-    start, end = _end_of_turn(chat, after, chat.reply_text(reply))
-    spelled = after[:start]
-    shown = squeezed(turn.reply["content"]) in squeezed(spelled) and all(
-        (tag in sampled) == (tag in spelled) for tag in chat.reasoning_tags or ()
-    )
-    if start >= 0 and shown and turn.finish != "stop_string" and _unedited(turn.reply, returned):
-        return len(reply), after[end if reply[-1] in chat.end_tokens else start :]
+    start, end = _end_of_turn(chat, after, chat.control_tokens.in_reply(turn.reply["content"]))
+    respelled = start >= 0 and _spells(chat, turn.reply, sampled, after[:start])
+    if respelled and turn.finish != "stop_string" and _unedited(turn.reply, returned):
+        if reply[-1] not in chat.end_tokens:
+            return len(reply), after[start:]
+        if chat.closes_replies or sampled.endswith(after[start:end]):
+            return len(reply), after[end:]
+        return len(reply) - 1, after[start:]  # the model expected another speaker
     return _common_tokens(chat, reply, sampled, after)
+
+
+def _spells(chat: Chat, reply: Message, sampled: str, spelled: str) -> bool:
+    """Whether the template's text holds all of the reply, and no turn after it."""
+    parts = [reply["content"], *(call["function"]["name"] for call in reply.get("tool_calls", ()))]
+    text = squeezed(spelled.replace(SEAM, ""))
+    tags = (chat.reasoning.opening.strip(), chat.reasoning.closing) if chat.reasoning else ()
+    return (
+        all(squeezed(part) in text for part in parts)
+        and all((tag in sampled) == (tag in spelled) for tag in tags)
+        and all(spelled.count(each) <= sampled.count(each) for each in chat.control_tokens.of_turns)
+    )
 
 
 def _unedited(sent: Message, returned: Message) -> bool:

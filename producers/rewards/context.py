@@ -10,6 +10,7 @@ from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_data import DataSettings
 from rollstream.text.chat import Chat
+from rollstream.text.control_tokens import SEAM
 from rollstream.text.model_files import fetch_model
 
 
@@ -31,7 +32,7 @@ class ContextSource:
             "prompt_length": length,
             "conversational": not isinstance(prompt, str) or length > 1 or len(transcript) > 2,
             "dataset": task.dataset,
-            "prompt_text": sampled.prompt_text if sampled else None,
+            "prompt_text": sampled.prompt_text.replace(SEAM, "") if sampled else None,
             "prompt_ids": list(map(int, sampled.prompt_ids)) if sampled else None,
             "completion_ids": list(map(int, sampled.completion_ids)) if sampled else None,
         }

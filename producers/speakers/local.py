@@ -10,7 +10,6 @@ from rollstream.engines.interface import Sampling
 from rollstream.producers.recorder.prompts import (
     PromptTooLong,
     exact_prompt,
-    prompt_text,
     require_room,
 )
 from rollstream.producers.setup import Policy, open_policy
@@ -49,7 +48,7 @@ class LocalSpeaker:
     async def _sample(self, question: Question) -> Answer:
         chat, context = self.model.chat, self.model.context_length
         context = min(context, question.max_total_tokens or context)
-        text = prompt_text(chat, question.messages, list(question.tools), {})
+        text = chat.render(question.messages, question.tools)
         require_room(exact := exact_prompt(chat, text, {}, context), context)
         prompt, temperature = exact.tokens, self.settings.temperature
         sampling = Sampling(

@@ -1,9 +1,7 @@
 """Turns messages into a prompt's text and tokens, and a reply's tokens into text."""
 
 import inspect
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsInt
@@ -17,18 +15,28 @@ from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_run import ModelSettings
 from rollstream.schemas.user_input import one_line
+from rollstream.text.control_tokens import SEAM, ControlTokens, Escape
 from rollstream.text.model_files import read_facts
-from rollstream.text.plain_tools import spell_out_tools
-from rollstream.text.reply_formats import REASONING_TAGS, TOOL_FORMATS, detect_formats
+from rollstream.text.probing import (
+    Renderer,
+    first_rewrites,
+    known_efforts,
+    probe,
+    with_known_effort,
+    with_turns_in_order,
+)
+from rollstream.text.reasoning import REASONING_FORMATS, reasoning_format_of
+from rollstream.text.rewrites import TemplateInput, one_system_message_first
 from rollstream.text.templates import template_for
+from rollstream.text.tool_formats import TOOL_FORMATS, ToolFormat, format_of_response_template
+from rollstream.text.tool_probing import ToolProbe, ToolSupport
 
-# Never valid in text. Tokenising starts anew here, so no special token can span it.
-_SEAM = "\ufdd0"
-_PROBE = "probe_of_the_template"
 _NOT_VARIABLES = {"messages", "conversations", "return_assistant_tokens_mask", "self"}
 
 
 class Chat:
+    """The one way from messages to tokens, for rollouts, examples, evaluation and the gateway."""
+
     def __init__(
         self,
         folder: Path,
@@ -61,13 +69,20 @@ class Chat:
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved = _NOT_VARIABLES | arguments.keys()
 
-        source = str(self._template or self._tokenizer.chat_template)
-        tools, reasoning = detect_formats(source, settings)
-        self.tool_format, self.reasoning_tags = TOOL_FORMATS[tools], REASONING_TAGS[reasoning]
+        self._source = str(self._template or self._tokenizer.chat_template)
+        self.thinking_is_set = bool(
+            {"enable_thinking", "thinking"} & {*settings.chat_template_kwargs}
+        )
+        named = settings.reasoning_parser
+        self.reasoning = REASONING_FORMATS.get(
+            reasoning_format_of(self._source) if named == "auto" else named
+        )
 
-    def prompt_tokens(self, messages: list[Message]) -> NDArray[np.int32]:
+    def prompt_tokens(
+        self, messages: list[Message], tools: Sequence[Tool] = ()
+    ) -> NDArray[np.int32]:
         """The conversation, followed by the opening of the assistant's turn."""
-        return self.encode(self.render(messages))
+        return self.encode(self.render(messages, tools))
 
     def render(
         self,
@@ -77,16 +92,51 @@ class Chat:
         *,
         opening: bool = True,
     ) -> str:
-        """`opening` adds the beginning of the assistant's next turn."""
-        variables = {**self._settings.chat_template_kwargs, **(variables or {})}
-        if taken := sorted(self._reserved & variables.keys()):
-            raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
-        uses_tools = tools or any(each.get("tool_calls") for each in messages)
-        if uses_tools and not self._knows_tools:
-            messages, tools = spell_out_tools(messages, tools), ()
-        if not (text := self._apply(messages, tools, variables, opening)):
+        """Text for `encode`, in which every control token is the template's own.
+
+        `opening` adds the beginning of the assistant's next turn.
+        """
+        if variables and "reasoning_effort" in variables:
+            variables = with_known_effort(variables, self._efforts, self._source)
+        given = one_system_message_first(TemplateInput(messages, tools, variables or {}, opening))
+        uses_tools = tools or any(m.get("tool_calls") or m["role"] == "tool" for m in messages)
+        render = self.tool_support.render if uses_tools else self._without_tools
+        if not (text := render(self.control_tokens.escaped(given))):
             raise InputError("the model's chat template made an empty prompt")
         return text
+
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        """What a probe call shows, which is rendered and then parsed back."""
+        trial = ToolProbe(
+            self._tool_formats, self.reasoning, self._source, self.added_tokens, self.end_texts
+        )
+        return trial.support(self._in_order, self._without_tools.steps[len(self._in_order.steps) :])
+
+    def require_tools(self) -> ToolFormat:
+        """The format of the model's calls. Raises InputError if they would not be read."""
+        if (name := self.tool_support.parser) is None:
+            named = self._settings.tool_parser
+            reader = (
+                "no parser reads" if named == "auto" else f"model.tool_parser={named} cannot read"
+            )
+            raise InputError(
+                f"{self._settings.path} cannot use tools, since {reader} a call as its chat "
+                f"template writes it: {one_line(self.tool_support.sample, 200)}"
+            )
+        return self._tool_formats[name]
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        added = {token.content: token.special for token in self._added.values()}
+        turns = self._in_order.attempt(probe("system user assistant user"))
+        return ControlTokens(added, self._source, turns, self.end_texts)
+
+    @cached_property
+    def closes_replies(self) -> bool:
+        """In GLM's template the end token is instead the role of whoever speaks next."""
+        closed = self._in_order.attempt(probe("user assistant")).rpartition("probe1text")[2]
+        return any(end in closed for end in self.end_texts)
 
     def encode(self, text: str, *, continues: bool = False) -> NDArray[np.int32]:
         """`continues` is for text that follows other tokens, and so takes no leading space."""
@@ -96,15 +146,17 @@ class Chat:
             for digest, after in zip(digests, texts[1:], strict=True):
                 pieces += [self.vision.tokens_of(digest), self.encode(after, continues=True)]
             return np.concatenate(pieces)
-        first, *others = text.split(_SEAM)
+        first, *others = text.split(SEAM)
         ids = self._encode_within(first) if continues else self._encode(first)
         for other in others:
             ids += self._encode_within(other)
         return np.array(ids, dtype=np.int32)
 
-    def as_plain_text(self, text: str) -> str:
-        """Keeps a user's `<|im_end|>` from being taken for the token that ends a turn."""
-        return self._special.sub(lambda found: found[0][0] + _SEAM + found[0][1:], text)
+    def encode_document(self, text: str) -> NDArray[np.int32]:
+        """Text that no template applies to, after the token that begins one if it lacks that."""
+        ids = self.encode(text)
+        has_start = np.array_equal(ids[: len(self.text_start)], self.text_start)
+        return ids if has_start else np.concatenate([self.text_start, ids])
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
@@ -116,24 +168,48 @@ class Chat:
             ids.pop()
         return self.decode(ids)
 
-    def _apply(
-        self,
-        messages: list[Message],
-        tools: Sequence[Tool],
-        variables: Mapping[str, Any],
-        opening: bool = True,
-    ) -> str:
+    def whole_reply(self, prompt: str, tokens: Iterable[SupportsInt]) -> str:
+        """The same with the <think> that the template has opened for the model."""
+        return (self.reasoning.opened_by(prompt) if self.reasoning else "") + self.reply_text(
+            tokens
+        )
+
+    @cached_property
+    def _in_order(self) -> Renderer:
+        return with_turns_in_order(Renderer(self._apply))
+
+    @cached_property
+    def _without_tools(self) -> Renderer:
+        return self._in_order.behind(*first_rewrites(self._in_order))
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        return known_efforts(self._without_tools)
+
+    @cached_property
+    def _tool_formats(self) -> dict[str, ToolFormat]:
+        if (named := self._settings.tool_parser) != "auto":
+            return {named: TOOL_FORMATS[named]}
+        own = format_of_response_template(getattr(self._tokenizer, "response_template", None))
+        return TOOL_FORMATS | ({"response_template": own} if own else {})
+
+    def _apply(self, given: TemplateInput) -> str:
+        messages, tools = given.messages, given.tools
+        variables = {**self._settings.chat_template_kwargs, **given.variables}
+        if taken := sorted(self._reserved & variables.keys()):
+            raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
         digests: list[str] = []
         if self.vision:
-            names = [self.decode([token]) for token in self.vision.reserved]
-            messages, tools = _with_seams([messages, list(tools)], names)
+            # Whoever writes `<image>`, be it the policy in a reply about SVG, means the text.
+            escape = Escape(self.decode([token]) for token in self.vision.reserved)
+            messages, tools = escape([messages, list(tools)])
             messages = [_in_parts(each, digests) for each in messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=list(tools) or None,
                 chat_template=self._template,
-                add_generation_prompt=opening,
+                add_generation_prompt=given.opening,
                 tokenize=False,
                 **variables,
             )
@@ -160,35 +236,6 @@ class Chat:
             return self._encode(text)
         ids = self._encode(self._added[anchor].content + text)
         return ids[ids.index(anchor) + 1 :]
-
-    @cached_property
-    def _special(self) -> re.Pattern[str]:
-        names = [each.content for each in self._added.values() if each.special]
-        return re.compile("|".join(re.escape(name) for name in names if len(name) > 1) or "(?!)")
-
-    @cached_property
-    def _knows_tools(self) -> bool:
-        """Many small models' templates pass over tools in silence."""
-        function = {
-            "name": _PROBE,
-            "description": "",
-            "parameters": {"type": "object", "properties": {}},
-        }
-        with suppress(InputError):
-            question = [{"role": "user", "content": "?"}]
-            return _PROBE in self._apply(question, [{"type": "function", "function": function}], {})
-        return False
-
-
-def _with_seams(value: Any, names: list[str]) -> Any:
-    """Whoever writes `<image>`, be it the policy in a reply about SVG, means the text."""
-    if isinstance(value, dict):
-        return {_with_seams(key, names): _with_seams(each, names) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_with_seams(each, names) for each in value]
-    for name in names if isinstance(value, str) else ():
-        value = value.replace(name, name[0] + _SEAM + name[1:])
-    return value
 
 
 def _in_parts(message: Message, digests: list[str]) -> Message:

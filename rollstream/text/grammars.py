@@ -7,7 +7,6 @@ from typing import Any
 
 from rollstream.schemas.conversations import Tool
 from rollstream.text.chat import Chat
-from rollstream.text.reply_parser import opens_reasoning
 
 # Free whitespace lets a weak model pad its reply up to the length limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -21,17 +20,20 @@ def reply_grammar(
     """Allows an answer that fits the schema, or calls of these tools. It leaves no reasoning."""
     rules = {}
     if schema is not None:
-        rules["answer"] = _json(schema)
+        before, after = chat.reasoning.answer if chat.reasoning else ("", "")
+        rules["answer"] = f"{_literal(chat, before)} value {_literal(chat, after)}".strip()
     if tools:
         rules["calls"] = _calls(chat, parallel)
     start = f"({' | '.join(rules)})"
-    if chat.reasoning_tags and opens_reasoning(prompt, chat.reasoning_tags):
-        start = f"{_literal(chat, chat.reasoning_tags[1] + 2 * chr(10))} {start}"
+    if chat.reasoning and chat.reasoning.opened_by(prompt):
+        start = f"{_literal(chat, chat.reasoning.closing + 2 * chr(10))} {start}"
+    if schema is not None:
+        rules["value"] = _json(schema)
     if tools:
         rules["call"] = " | ".join(f"call_{number}" for number in range(len(tools)))
     for number, function in enumerate(tool["function"] for tool in tools):
-        head = f'{{"name": {json.dumps(function["name"])}, "{chat.tool_format.arguments_key}": '
-        rules[f"call_{number}"] = f'{json.dumps(head)} arguments_{number} "}}"'
+        around = chat.require_tools().spelling.around_arguments(function["name"])
+        rules[f"call_{number}"] = f" arguments_{number} ".join(_literal(chat, e) for e in around)
         parameters = {"type": "object"} | function["parameters"]
         if parameters.get("properties") == {} and not parameters.get("required"):
             parameters.setdefault("additionalProperties", False)
@@ -40,14 +42,11 @@ def reply_grammar(
 
 
 def _calls(chat: Chat, parallel: bool) -> str:
-    form = chat.tool_format
-    if form.as_list:
-        further = ' (", " call)*' if parallel else ""
-        return f'{_literal(chat, form.opening + "[")} call{further} "]"'
-    if not form.opening:
-        return "call"
-    one = f'{_literal(chat, form.opening)} "\\n" call "\\n" {_literal(chat, form.closing)}'
-    return f'{one} ("\\n" {one})*' if parallel else one
+    form = chat.require_tools().spelling
+    further = ""
+    if parallel and form.between is not None:
+        further = f"({_literal(chat, form.between)} call)*"
+    return f"{_literal(chat, form.first)} call {further} {_literal(chat, form.last)}"
 
 
 def _json(schema: dict[str, Any]) -> str:
@@ -75,7 +74,8 @@ def _closed(schema: Any) -> Any:
 
 def _literal(chat: Chat, text: str) -> str:
     """A tag that is a token of its own must be named by its id."""
-    added = "|".join(map(re.escape, filter(text.__contains__, chat.added_tokens))) or "(?!)"
+    tags = sorted(filter(text.__contains__, chat.added_tokens), key=len, reverse=True)
+    added = "|".join(map(re.escape, tags)) or "(?!)"
     return " ".join(
         f"<[{chat.added_tokens[part]}]>" if part in chat.added_tokens else json.dumps(part)
         for part in re.split(f"({added})", text)

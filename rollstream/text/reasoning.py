@@ -13,6 +13,14 @@ class ReasoningFormat:
     markup: str = ""
     """A pattern for what stands between such parts, and is no part of any."""
 
+    @property
+    def opening_line(self) -> str:
+        return self.opening.rstrip("\n") + "\n"
+
+    def closed(self, thought: str) -> str:
+        """Reasoning as it follows the opening tag, up to where the answer begins."""
+        return f"{thought.strip()}\n{self.closing}\n\n"
+
     def opened_by(self, prompt: str) -> str:
         """The end of the prompt from the opening tag on, if the template wrote that itself."""
         end, tag = prompt[-64:], self.opening.rstrip()

@@ -1,12 +1,21 @@
-"""Splits a reply's text, as it arrives, into reasoning, text and tool calls."""
+"""Splits a reply's text, as it arrives, into reasoning, text and tool calls.
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+transformers' response parser finds the parts. The calls are read here, since a malformed one must
+stay text.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from rollstream.schemas.conversations import Tool
-from rollstream.text.reply_formats import ToolFormat
-from rollstream.text.tool_calls import new_call_id
+from rollstream.text.reasoning import ReasoningFormat
+from rollstream.text.tool_calls import Call
+from rollstream.text.tool_formats import ToolFormat
+
+__all__ = ["Call", "Piece", "Reasoning", "ReplyParser", "Text"]
 
 
 @dataclass(frozen=True)
@@ -19,22 +28,7 @@ class Reasoning:
     text: str
 
 
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: dict[str, Any]
-    id: str = field(default_factory=new_call_id)
-
-
 Piece = Text | Reasoning | Call
-
-
-def unfinished_length(text: str, tags: Iterable[str]) -> int:
-    """How many of the last characters may turn out to begin one of the tags."""
-    sizes = (
-        n for tag in tags for n in range(1, min(len(tag), len(text) + 1)) if text.endswith(tag[:n])
-    )
-    return max(sizes, default=0)
 
 
 class ReplyParser:
@@ -43,88 +37,79 @@ class ReplyParser:
     def __init__(
         self,
         prompt: str,
-        tags: tuple[str, str] | None,
-        tool_format: ToolFormat,
+        reasoning: ReasoningFormat | None,
+        tool_format: ToolFormat | None,
         tools: Sequence[Tool],
     ) -> None:
-        self._tags, self._format, self._tools = tags, tool_format, tools
-        self._state: Literal["start", "reasoning", "answer", "text", "call"] = "answer"
-        if tags:
-            self._state = "reasoning" if opens_reasoning(prompt, tags) else "start"
-        self._unread = ""
-        self._after_tag = self._state == "reasoning"
+        from transformers.utils.chat_parsing import ResponseParser  # takes seconds
+
+        self._format, self._tools = tool_format, tools
+        opened = reasoning.opened_by(prompt) if reasoning else ""
+        self._parser = ResponseParser(_response_template(reasoning, tool_format), opened)
+        self._after_tag = bool(opened)
         """Whitespace here is the template's layout, and not part of the message."""
         self._gap = ""
+        """Whitespace that is layout too if a tag follows."""
+        self._tail = ""
         self._pieces: list[Piece] = []
 
     def feed(self, text: str, *, last: bool = False) -> list[Piece]:
-        self._unread += text
-        while getattr(self, f"_in_{self._state}")(last):
-            pass
+        self._tail = (self._tail + text)[-64:]
+        events = self._parser.feed(text) + (self._parser.finalize()[1] if last else [])
+        for event in events:
+            field, kind = event["field"], event["type"]
+            if field == "calls":
+                if kind == "region_close":
+                    self._read_calls(**event["value"], at_the_end=last and event is events[-1])
+            elif kind == "region_chunk":
+                self._emit(Text if field == "content" else Reasoning, event["text"])
+            elif field == "reasoning":
+                self._gap, self._after_tag = "", True
+        if self._gap and (last or not (self._format or self._is_reasoning(events))):
+            self._pieces.append(Text(self._gap))
+            self._gap = ""
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def _in_start(self, last: bool) -> bool:
-        assert self._tags is not None
-        opening, bare = self._tags[0], self._unread.lstrip()
-        if bare.startswith(opening):
-            self._state, self._unread, self._after_tag = "reasoning", bare[len(opening) :], True
-        elif last or not opening.startswith(bare):
-            self._state = "answer"
-        return self._state != "start"
+    @staticmethod
+    def _is_reasoning(events: list[dict[str, Any]]) -> bool:
+        return not events or events[-1]["field"] == "reasoning"
 
-    def _in_reasoning(self, last: bool) -> bool:
-        assert self._tags is not None
-        if found := self._read_up_to(self._tags[1], Reasoning, last):
-            self._state, self._after_tag = "answer", True
-        return found
-
-    def _in_answer(self, last: bool) -> bool:
-        bare = self._unread.lstrip()
-        if not self._tools or self._format.opening:
-            self._state = "text"
-        elif bare or last:
-            self._state = "call" if bare.startswith(("{", "<")) else "text"
-        return self._state != "answer"
-
-    def _in_text(self, last: bool) -> bool:
-        if found := self._read_up_to(self._format.opening if self._tools else "", Text, last):
-            self._state = "call"
-        return found
-
-    def _in_call(self, last: bool) -> bool:
-        closing = self._format.closing
-        body, found, rest = self._unread.partition(closing) if closing else (self._unread, "", "")
-        if not (found or last):
-            return False
-        if calls := self._format.read(body, self._tools):
-            self._pieces += [Call(name, arguments) for name, arguments in calls]
-            self._after_tag = True
+    def _read_calls(self, opening: str, body: str, at_the_end: bool) -> None:
+        form = self._format
+        assert form is not None
+        closing = "" if at_the_end and not self._tail.endswith(form.closing) else form.closing
+        if (closing or not form.needs_closing) and (calls := form.reader(body, self._tools)):
+            self._pieces += calls
+            self._gap, self._after_tag = "", True
         else:
-            self._emit(Text, self._gap + self._format.opening + body + found)
-        self._state, self._unread = "text", rest
-        return True
-
-    def _read_up_to(self, tag: str, kind: type[Text | Reasoning], last: bool) -> bool:
-        """Passes on all that is sure to come before the tag, and says whether the tag came."""
-        if tag and tag in self._unread:
-            before, _, self._unread = self._unread.partition(tag)
-            self._gap = before[len(before.rstrip()) :] if kind is Text else ""
-            self._emit(kind, before.rstrip())
-            return True
-        sure = self._unread
-        if tag and not last:
-            sure = sure[: len(sure) - unfinished_length(sure, [tag])].rstrip()
-        self._unread = self._unread[len(sure) :]
-        self._emit(kind, sure)
-        return False
+            self._emit(Text, opening + body + closing)
 
     def _emit(self, kind: type[Text | Reasoning], text: str) -> None:
-        if text := text.lstrip() if self._after_tag else text:
-            self._pieces.append(kind(text))
+        text = text.lstrip() if self._after_tag else self._gap + text
+        words = text.rstrip()
+        self._gap = text[len(words) :]
+        if words:
+            self._pieces.append(kind(words))
             self._after_tag = False
 
 
-def opens_reasoning(prompt: str, tags: tuple[str, str] | None) -> bool:
-    """Some templates write the opening tag themselves."""
-    return tags is not None and prompt[-64:].rstrip().endswith(tags[0])
+@cache
+def _response_template(reasoning: ReasoningFormat | None, tool_format: ToolFormat | None) -> Any:
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
+    fields: dict[str, dict[str, Any]] = {"content": {}}
+    if reasoning:
+        # Among the messages of a reply it may come anywhere. Else a later tag is only text.
+        start = "" if reasoning.markup else r"\A\s*"
+        opening = start + re.escape(reasoning.opening.rstrip())
+        fields["reasoning"] = {"open_pattern": opening, "close": reasoning.closing}
+        if reasoning.markup:
+            fields["content"]["close_pattern"] = reasoning.markup
+    if tool_format:
+        fields["calls"] = {
+            "open_pattern": f"(?P<opening>{tool_format.opening})",
+            "content_args": {"strip": False},
+            "transform": {"opening": "{opening}", "body": "{content}"},
+        } | ({"close": tool_format.closing} if tool_format.closing else {})
+    return load_response_template({"start_anchor_pattern": r"\A", "fields": fields})

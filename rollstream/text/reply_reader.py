@@ -1,6 +1,6 @@
 """Follows one reply token by token: its text, its stop strings, and the message that it makes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.text.chat import Chat
@@ -10,7 +10,6 @@ from rollstream.text.reply_parser import (
     Reasoning,
     ReplyParser,
     Text,
-    unfinished_length,
 )
 from rollstream.text.tool_calls import tool_call
 
@@ -28,7 +27,9 @@ class ReplyReader:
         one_call: bool = False,
     ) -> None:
         self._chat, self._stop, self._one_call = chat, stop, one_call
-        self._parser = ReplyParser(prompt, chat.reasoning_tags, chat.tool_format, tools)
+        self._parser = ReplyParser(
+            prompt, chat.reasoning, chat.require_tools() if tools else None, tools
+        )
         self._ids: list[int] = []
         self._context = self._decoded = 0
         """How a token decodes depends on those before it: `ids[context:decoded]`."""
@@ -74,6 +75,14 @@ class ReplyReader:
         known = self._chat.decode(self._ids[self._context : self._decoded])
         self._context, self._decoded = self._decoded, len(self._ids)
         return text[len(known) :]
+
+
+def unfinished_length(text: str, tags: Iterable[str]) -> int:
+    """How many of the last characters may turn out to begin one of the tags."""
+    sizes = (
+        n for tag in tags for n in range(1, min(len(tag), len(text) + 1)) if text.endswith(tag[:n])
+    )
+    return max(sizes, default=0)
 
 
 def as_message(pieces: Sequence[Piece]) -> Message:

@@ -3,9 +3,14 @@
 import json
 import secrets
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from rollstream.text.reply_formats import parse_json
+from pydantic_core import from_json
+
+from rollstream.schemas.user_input import deeper_than
+
+MAX_JSON_DEPTH = 64
 
 
 def tool_call(id: str, name: str, arguments: object) -> dict[str, object]:
@@ -14,6 +19,22 @@ def tool_call(id: str, name: str, arguments: object) -> dict[str, object]:
 
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=new_call_id)
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError for what could not travel on the log."""
+    value = from_json(text, allow_inf_nan=False)
+    if deeper_than(value, MAX_JSON_DEPTH):
+        raise ValueError(f"it is nested over {MAX_JSON_DEPTH} levels deep")
+    json.dumps(value, allow_nan=False)  # 1e999
+    return value
 
 
 def parse_arguments(given: str | dict[str, Any] | None) -> object:

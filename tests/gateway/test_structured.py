@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from rollstream.engines.local import LocalEngine
 from rollstream.model.loading import load_model
 from rollstream.text.model_files import read_facts
-from rollstream.text.reply_formats import TOOL_FORMATS
+from rollstream.text.tool_formats import TOOL_FORMATS
 from tests.support.chat_model import CONTEXT
 from tests.support.gateway import READ, READ_CALL, chat_for, user
 from tests.support.scripted import ScriptedEngine, sampled_tokens, trained_tokens
@@ -72,9 +72,9 @@ async def test_a_schema_holds_in_every_dialect_and_is_not_trained_on(real):
     assert not [s for turn in await real.turns() for s in turn.segments if s.sampled]
 
 
-@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "llama3", "mistral"])
+@pytest.mark.parametrize("parser", TOOL_FORMATS)
 async def test_a_forced_tool_is_called_with_valid_arguments(real, parser, monkeypatch):
-    monkeypatch.setattr(real.chat, "tool_format", TOOL_FORMATS[parser])
+    monkeypatch.setattr(real.chat, "require_tools", lambda: TOOL_FORMATS[parser])
     tools = [{"type": "function", "function": each} for each in (OTHER, FORECAST)]
     named = {"type": "function", "function": {"name": "forecast"}}
     choice = (await real.say(user("hi"), tools=tools, tool_choice=named))["choices"][0]

@@ -5,6 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from rollstream.cli.checking.agents import describe_agents
+from rollstream.cli.checking.calls import describe_calls
 from rollstream.cli.checking.cluster import check_cluster
 from rollstream.cli.checking.drivers import require_usable_gpus
 from rollstream.cli.checking.examples import describe_rows
@@ -180,9 +181,8 @@ def _prompts(recipe: Recipe, inputs: Inputs) -> tuple[dict[str, str], int]:
     prompts, context = Prompts(recipe, inputs), inputs.facts.context_length
     held_out = evaluation_tasks(recipe)
     if recipe.agent or not (tasks := inputs.tasks or held_out):
-        return {
-            "template": clip(prompts.chat.render([{"role": "user", "content": "Hello"}]), 400)
-        }, 0
+        hello = clip(prompts.chat.render([{"role": "user", "content": "Hello"}]), 400)
+        return {"template": hello, "tool calls": describe_calls(recipe, prompts.chat)}, 0
     longest = 0
     for task in chain(inputs.tasks, held_out):
         try:

@@ -167,7 +167,8 @@ class Regrouper:
             return trajectory
         task = logged.ticket.task
         tokens = [token for segment in trajectory.segments[1:] for token in segment.tokens.tolist()]
-        reply = {"role": "assistant", "content": self._chat.reply_text(tokens)}
+        prompt = self._chat.decode(trajectory.segments[0].tokens.tolist())
+        reply = {"role": "assistant", "content": self._chat.whole_reply(prompt, tokens)}
         try:
             score = await self._reward.score(
                 task, [*prompt_messages(task, self._recipe.data), reply]

@@ -23,7 +23,6 @@ from rollstream.producers.recorder.prompts import (
     Prompt,
     PromptTooLong,
     exact_prompt,
-    prompt_text,
     require_room,
 )
 from rollstream.producers.setup import Policy, open_policy
@@ -108,7 +107,7 @@ class Conversation:
     def _as_it_is(self, line: str) -> NDArray[np.int32]:
         """A run that trained without the template knows neither it nor earlier turns."""
         chat = self._policy.chat
-        prompt = Prompt(line, np.concatenate([chat.text_start, chat.encode(line)]))
+        prompt = Prompt(line, chat.encode_document(line))
         require_room(prompt, self._policy.context_length)
         return prompt.tokens
 
@@ -117,7 +116,7 @@ class Conversation:
         chat, context = self._policy.chat, self._policy.context_length
         wanted = min(self._sampling.max_new_tokens, context // 4)
         while True:
-            text = prompt_text(chat, [*system_for(turns, self._data.system), *turns], [], {})
+            text = chat.render([*system_for(turns, self._data.system), *turns])
             try:
                 prompt = exact_prompt(chat, text, {}, context)
                 require_room(prompt, context - wanted if turns[1:] else context)

@@ -1,0 +1,86 @@
+"""A demonstrated reply as the model would have to write it, its reasoning included."""
+
+import re
+from collections.abc import Sequence
+from itertools import product
+
+from rollstream.producers.recorder.marks import squeezed
+from rollstream.schemas.conversations import Message, Tool
+from rollstream.schemas.errors import InputError
+from rollstream.text.chat import Chat
+from rollstream.text.control_tokens import SEAM
+from rollstream.text.reasoning import REASONING_FORMATS, ReasoningFormat
+
+_THINK = REASONING_FORMATS["think"]
+
+
+def before_and_after(chat: Chat, messages: list[Message], tools: Sequence[Tool]) -> tuple[str, str]:
+    """The prompt of the last message, which is a reply, and the text that ends with that reply."""
+    *earlier, given = messages
+    form = chat.reasoning or _THINK
+    thought, answer = _reasoning_and_answer(given, form)
+    if not thought.strip():
+        return chat.render(earlier, tools), chat.render(messages, tools, opening=False)
+
+    apart = given | {"content": answer, "reasoning_content": thought}
+    # Some templates show reasoning, or let a reply begin with it, only in their thinking mode.
+    modes = [{}] if chat.thinking_is_set else [{}, {"enable_thinking": True}]
+    shown = []
+    for reply, variables in product([apart, given], modes):
+        prompt = chat.render(earlier, tools, variables)
+        closed = chat.render([*earlier, reply], tools, variables, opening=False)
+        if _count(thought, closed) > _count(thought, prompt) + _count(thought, answer):
+            if closed.startswith(prompt) and (reply is apart or _reads_as(form, given, prompt)):
+                return prompt, closed
+            shown.append((prompt, closed))
+
+    stem = prompt.removesuffix(opened := form.opened_by(prompt))
+    bare = given | {"content": answer, "reasoning_content": ""}
+    closed = chat.render([*earlier, bare], tools, modes[-1], opening=False)
+    if closed.startswith(stem) and not (form.markup or prompt.rstrip().endswith(form.closing)):
+        empty = rf"\A\s*(?:(?:{re.escape(form.opening)}\s*)?{re.escape(form.closing)}\s*)?"
+        reasoning = form.closed(chat.control_tokens.in_reply(thought))
+        rest = re.sub(empty, "", closed[len(stem) :])
+        return prompt, stem + (opened or form.opening_line) + reasoning + rest
+    if shown:
+        return shown[0]
+    raise InputError(
+        "a reply has reasoning, which the model's chat template leaves no room for: take it out of "
+        "the data, or turn thinking on in model.chat_template_kwargs"
+    )
+
+
+def without_end_tokens(chat: Chat, messages: list[Message]) -> list[Message]:
+    """Some data sets end each reply with the token that the template adds too."""
+
+    def trimmed(text: str) -> str:
+        ends = (end for end in chat.end_texts if end.strip() and text.rstrip().endswith(end))
+        return text.rstrip().removesuffix(end) if (end := next(ends, None)) else text
+
+    return [
+        each | {"content": trimmed(each["content"])} if each["role"] == "assistant" else each
+        for each in messages
+    ]
+
+
+def _reasoning_and_answer(reply: Message, own: ReasoningFormat) -> tuple[str, str]:
+    """From its field, or from tags in its text. Data from R1 often lacks the opening one."""
+    text: str = reply["content"]
+    if thought := reply.get("reasoning_content"):
+        return str(thought), text
+    for form in (_THINK, own):
+        before, closed, after = text.partition(form.closing)
+        start, opened, thought = before.rpartition(form.opening.rstrip())
+        if closed and not (start.strip() or (form.markup and not opened)):
+            return thought, re.sub(form.markup or "(?!)", "", after).lstrip()
+    return "", text
+
+
+def _reads_as(form: ReasoningFormat, reply: Message, prompt: str) -> bool:
+    """Whether the reply's own tags are the model's, and follow no tag that the template wrote."""
+    tags = form.opening.rstrip(), form.closing
+    return form.closing in reply["content"] and not prompt.rstrip().endswith(tags)
+
+
+def _count(part: str, text: str) -> int:
+    return squeezed(text.replace(SEAM, "")).count(squeezed(part))
