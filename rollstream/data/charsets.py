@@ -1,41 +1,32 @@
-"""Turns a data file's bytes into text, in the encoding that charset-normalizer finds best."""
+"""Turns a data file's bytes into text, in the encoding that chardet finds."""
 
 import gzip
 import io
-import json
 import re
 
-from charset_normalizer import from_bytes
+import chardet
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
-# What Excel writes. The earlier one wins a tie.
-_ALPHABETS = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256")
-_CODE_PAGES = (*_ALPHABETS, "gb18030", "cp932", "cp949", "cp950")
-# By the library's score alone, most French and Italian text is Central European.
-_MARGINS = {"cp1252": 0.15}
-# The library scores the sign in `£5` better as a Polish letter, so it is shown a no-break space.
-_LONE_BYTE = re.compile(rb"(?<![@-\xff])[\x80-\xff](?![@-\xff])")
-_BLOCK_BYTES, _MAX_BLOCKS, _SAMPLE_LINES = 2**20, 64, 200
-_NOT_ASCII = bytes(range(128, 256))
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# What Excel writes.
+_CODE_PAGES = (*(f"cp{n}" for n in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5hkscs")
+_IN_A_WORD = re.compile(rb"[A-Za-z\x80-\xff][\x80-\xff]|[\x80-\xff][A-Za-z]|\0")
+_BLOCK_BYTES, _MAX_BLOCKS = 2**17, 512
 
 Stream = io.BufferedReader | gzip.GzipFile
 
 
 def open_text(stream: Stream, name: str, notes: list[str]) -> io.TextIOWrapper:
     """Adds a note for any encoding but UTF-8."""
-    unicode = json.detect_encoding(stream.read(4))
     lines = _sample(stream)
-    sample = _LONE_BYTE.sub(b"\xa0", b"\n".join(lines))
-    # One at a time, or the library stops at Japanese, in which English with curly quotes is valid.
-    scores = {
-        each: (each != unicode, match.chaos - _MARGINS.get(each, 0), -match.coherence)
-        for each in (unicode, *(_CODE_PAGES if unicode == "utf-8" else ()))
-        for match in from_bytes(sample, cp_isolation=[each], preemptive_behaviour=False)
-    }
-    encoding = min(scores, key=scores.__getitem__, default=unicode)
-    if encoding != unicode:
+    found = chardet.detect(
+        b"".join(lines), include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
+    )
+    encoding = (found["encoding"] or "ascii").replace("ascii", "utf-8")
+    if encoding in _CODE_PAGES:
+        lines = [line for line in lines if not line.isascii()]
         _refuse_a_mix(lines, name)
         example = _excerpt(max((line.decode(encoding, "replace") for line in lines), key=_variety))
         notes.append(
@@ -50,14 +41,12 @@ def open_text(stream: Stream, name: str, notes: list[str]) -> io.TextIOWrapper:
 
 
 def _sample(stream: Stream) -> list[bytes]:
-    """The first lines that are not ASCII."""
+    """Lines of the first block that is not plain ASCII: those with foreign words, if it has any."""
     stream.seek(0)
-    blocks = (stream.read(_BLOCK_BYTES) for _ in range(_MAX_BLOCKS))
-    block = next((each for each in blocks if not each.isascii()), b"")
-    block += stream.readline(_BLOCK_BYTES) if block else b""
-    if stream.read(1):
-        block = block.rstrip(_NOT_ASCII)  # no half of a character
-    return [line for line in block.splitlines() if not line.isascii()][:_SAMPLE_LINES]
+    blocks = (stream.read(_BLOCK_BYTES) + stream.readline(4096) for _ in range(_MAX_BLOCKS))
+    block = next((each for each in blocks if not each.isascii() or b"\0" in each), b"")
+    lines = block.splitlines(keepends=True)
+    return list(filter(_IN_A_WORD.search, lines)) or lines
 
 
 def _refuse_a_mix(lines: list[bytes], name: str) -> None:

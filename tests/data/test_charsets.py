@@ -21,10 +21,16 @@ TEXTS = [
     ("cp1252", "£2|£5 + £3?"),
     ("cp1252", "What is 6 \xd7 7?|8 ÷ 2|½ + ¼|3² + 4²"),
     ("cp1250", "Gdzie jest dworzec główny?|Książka leży na stole|Cześć jak się masz?"),
+    ("cp1250", "Kde je nejbližší nádraží?|Děkuji vám za pomoc|Zboží ještě nepřišlo"),
+    ("cp1250", "Hol van a következő megálló?|Köszönöm a gyönyörű képeket"),
+    (
+        "cp1254",
+        "Sipari\u015fim hen\xfcz gelmedi|Yard\u0131m\u0131n\u0131z i\xe7in te\u015fekk\xfcrler",
+    ),
     ("cp1251", "Где находится вокзал?|Спасибо за помощь|Товар не пришёл"),
     ("cp932", "駅はどこですか|ありがとうございます|商品が届きません"),
     ("gb18030", "火车站在哪里|中国的首都是北京|谢谢你的帮助|商品没有收到"),
-    ("cp950", "火車站在哪裡|台灣最高的山是玉山|謝謝你的幫助"),
+    ("big5hkscs", "火車站在哪裡|台灣最高的山是玉山|謝謝你的幫助"),
     ("cp949", "기차역이 어디에 있습니까?|도와주셔서 감사합니다"),
 ]
 
