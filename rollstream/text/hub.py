@@ -26,7 +26,7 @@ from rollstream.text.model_folder import (
     has_chat_template,
     what_is_missing,
 )
-from rollstream.text.own_code import own_classes
+from rollstream.text.own_code import lacks_needed_code
 
 HUB_TIMEOUT = 5.0
 
@@ -66,8 +66,7 @@ def _cached(name: str, weights: bool) -> Path | None:
         adapter = try_to_load_from_cache(name, ADAPTER_WEIGHTS)  # which is fetched last
         return Path(adapter).parent if isinstance(adapter, str) else None
     folder = Path(config).parent
-    modules = {each.rpartition(".")[0] for each in own_classes(folder) if "--" not in each}
-    if not all((folder / f"{module}.py").exists() for module in modules):
+    if lacks_needed_code(folder):
         return None
     # A download that was cut short can leave any file out. The cache also records the files that
     # a model does not have, so None means that nobody has asked.

@@ -16,7 +16,7 @@ from rollstream.schemas.events import Evaluation
 from rollstream.text.chat import Chat
 from tests.support.exports import checked, edit, export, policy, run_card
 from tests.support.records import recipe
-from tests.support.tiny import write_tiny_model
+from tests.support.tiny import TEMPLATE, write_tiny_model
 
 DATA = {"system": "be brief", "suffix": " ok?"}
 
@@ -133,3 +133,13 @@ def test_a_base_model_is_exported_with_the_template_that_it_trained_on(tiny_mode
     prompt = Chat(base, own.model).prompt_tokens(prompt_in({"prompt": "Hello"}, own.data))
     ran = run_card(export(own, policy(own), tmp_path / "out"))
     assert ran["inputs"]["input_ids"][0].tolist() == prompt.tolist()
+
+
+@pytest.mark.parametrize("system", ["{{ raise_exception('no system role') }}", ""])
+def test_a_template_without_a_system_role_still_gets_the_message(tiny_model, tmp_path, system):
+    turn = "<{{ m.role }}>{{ m.content }}<end>"
+    template = TEMPLATE.replace(
+        turn, f"{{% if m.role == 'system' %}}{system}{{% else %}}{turn}{{% endif %}}"
+    )
+    _, _, render = with_defaults(tiny_model, tmp_path, template, **DATA)
+    assert render([{"role": "user", "content": "a"}]) == "<user>be brief\n\na ok?<end><assistant>"

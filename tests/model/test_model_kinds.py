@@ -27,6 +27,7 @@ from tests.support.exports import (
     train,
 )
 from tests.support.tiny import TEMPLATE, VOCAB_SIZE, write_tiny_model
+from tests.text.mock_hub import MockHub
 
 load = AutoModelForCausalLM.from_pretrained
 LORA = {"rank": 2}
@@ -69,7 +70,8 @@ def test_own_code_runs_only_when_trusted_and_from_the_models_folder(base, tmp_pa
 
 
 def test_code_that_transformers_has_taken_in_needs_no_trust(base, tmp_path):
-    edit(base / "config.json", auto_map={"AutoModelForCausalLM": "old.LlamaForCausalLM"})
+    classes = {"AutoModelForCausalLM": "old.LlamaForCausalLM", "AutoTokenizer": "some/tokenizer"}
+    edit(base / "config.json", auto_map=classes | {"AutoModelForMultipleChoice": "old.Chooser"})
     assert type(policy(checked(base, tmp_path))).__module__.startswith("transformers.models")
 
 
@@ -178,6 +180,25 @@ def test_an_adapter_that_cannot_go_on_is_refused(base, tmp_path):
         edit(adapter / "adapter_config.json", **changes)
         with pytest.raises(InputError, match=words):
             checked(adapter, tmp_path, lora={})
+
+
+def test_the_hub_gives_an_adapter_with_its_base_and_that_models_code(base, tmp_path):
+    get_peft_model(load(base), LoraConfig(r=3)).save_pretrained(adapter := tmp_path / "adapter")
+    edit(adapter / "adapter_config.json", base_model_name_or_path="org/base")
+    edit(base / "config.json", auto_map={"AutoConfig": "own.OwnConfig"})
+    (base / "own.py").write_text(OWN_CODE)
+    repos = {
+        f"org/{d.name}": {f.name: f.read_bytes() for f in d.iterdir()} for d in (base, adapter)
+    }
+    names = "[str(f.relative_to(m)) for m in [fetch_model('org/adapter')] for f in m.glob('*/*')]"
+    own = "sorted(f.name for f in fetch_model('org/adapter').iterdir())"
+    setup = "from rollstream.text.model_files import fetch_model"
+    with MockHub(repos, tmp_path / "home") as hub:
+        of_adapter, of_base = hub.run(setup, names, own)
+        asked = len(hub.requests)
+        assert (hub.run(setup, own), len(hub.requests)) == ([of_base], asked)
+    assert "adapter_model.safetensors" in of_adapter and "adapter_config.json" in of_adapter
+    assert "own.py" in of_base and "model.safetensors" in of_base
 
 
 def with_tokens(folder, tokens, *, mean=True, **special):

@@ -19,13 +19,17 @@ from rollstream.schemas.events import Evaluation
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model
-from rollstream.text.own_code import own_classes, require_trust
+from rollstream.text.own_code import has_own_code, require_trust
 from rollstream.text.stored_weights import stored_quantization
 from rollstream.text.templates import template_for
 
 _NEEDS_QUANTIZED_BASE = (
     "it was trained over the 4-bit model: load that with "
     'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+)
+_READS_BASE_SETTINGS = (
+    "transformers generates with the base model's settings and end tokens, unless it is given "
+    "the adapter's as README.md shows"
 )
 
 
@@ -51,6 +55,8 @@ def write_model(
     if adapter:
         (layout := AdapterLayout(recipe, base)).write(tensors, folder)
         origin, of_weights = layout.base, [_NEEDS_QUANTIZED_BASE] * quantize
+        if recipe.algorithm != "reward_model":
+            of_weights.append(_READS_BASE_SETTINGS)
     else:
         model, of_weights = exported_model(recipe, base, tensors, dtype)
         if recipe.algorithm == "reward_model" and _may_end_in(
@@ -65,7 +71,7 @@ def write_model(
     if chat.vision:
         chat.vision.processor.save_pretrained(folder)
     tokenizer.save_pretrained(folder)  # last, since a processor saves a template too
-    for file in base.glob("*.py") if own_classes(base) else ():
+    for file in base.glob("*.py") if has_own_code(base) else ():
         shutil.copyfile(file, folder / file.name)
     notes = of_weights + notes
     card = ModelCard(recipe, name, origin, version, defaults, evaluations, adapter, quantize)
