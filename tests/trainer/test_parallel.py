@@ -156,6 +156,13 @@ def test_adapters_and_a_critic_learn_as_on_one_rank(start, case, sections, paral
 
 @pytest.mark.parametrize("parallel", ["", "t2 p2"])
 @pytest.mark.slow
+def test_embeddings_beside_adapters_learn_as_on_one_rank(start, case, parallel):
+    sections = {"lora": {"rank": 3, "embeddings": True}}
+    test_adapters_and_a_critic_learn_as_on_one_rank(start, case, sections, parallel)
+
+
+@pytest.mark.parametrize("parallel", ["", "t2 p2"])
+@pytest.mark.slow
 def test_a_reference_in_the_trainer_gives_what_the_maskers_does(start, case, parallel, tmp_path):
     other = reference.load(write_model(tmp_path, "llama", vocab_size=51))
     batch, scored = case("dense")[2], []
