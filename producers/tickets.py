@@ -92,6 +92,9 @@ class TicketBook:
         # Remote agents come when they like, and the run waits for them.
         if number < self._first_judged or (agent and agent.remote and drop.reason == "expired"):
             return None
+        # Most of a file of thumbs may be bad. Once a step was made, it is known to have good rows.
+        if drop.reason == "labelled_bad" and self.version:
+            return None
         patience = self._recipe.run.patience
         self._dropped[number] = drop
         if len(self._dropped) > 4 * patience:

@@ -114,3 +114,13 @@ def test_unfit_rows_stop_a_run_only_as_late_as_groups_without_signal():
     count, stop = drop_until_stop(make_book(algorithm="dpo"), reason="too_long", reward=None)
     assert count == 64
     assert "data.max_tokens" in stop.message
+
+
+def test_rows_that_are_labelled_bad_stop_only_a_run_that_has_found_no_others():
+    book = make_book()
+    assert drop_until_stop(book, reason="labelled_bad")[0] == 64
+    fill(book := make_book())
+    book.on_weights(weights(1, map(ticket_group, list(book.open)[:4])))
+    for _ in range(200):
+        fill(book)
+        assert book.on_drop(drop(book.floor, reason="labelled_bad")) is None
