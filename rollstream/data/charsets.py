@@ -12,6 +12,8 @@ from rollstream.schemas.user_input import one_line
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # What Excel writes.
 _CODE_PAGES = (*(f"cp{n}" for n in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5hkscs")
+# A few accents give scores that are noise, and then Western is by far the likeliest.
+_PRIORS: dict[str | None, float] = {"cp1252": 0.035}
 _IN_A_WORD = re.compile(rb"[A-Za-z\x80-\xff][\x80-\xff]|[\x80-\xff][A-Za-z]|\0")
 _BLOCK_BYTES, _MAX_BLOCKS = 2**17, 512
 
@@ -21,9 +23,13 @@ Stream = io.BufferedReader | gzip.GzipFile
 def open_text(stream: Stream, name: str, notes: list[str]) -> io.TextIOWrapper:
     """Adds a note for any encoding but UTF-8."""
     lines = _sample(stream)
-    found = chardet.detect(
-        b"".join(lines), include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
+    guesses = chardet.detect_all(
+        b"".join(lines),
+        ignore_threshold=True,
+        include_encodings=_UNICODE + _CODE_PAGES,
+        compat_names=False,
     )
+    found = max(guesses, key=lambda each: each["confidence"] + _PRIORS.get(each["encoding"], 0))
     encoding = (found["encoding"] or "ascii").replace("ascii", "utf-8")
     if encoding in _CODE_PAGES:
         lines = [line for line in lines if not line.isascii()]

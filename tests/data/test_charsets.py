@@ -20,6 +20,8 @@ TEXTS = [
     ("cp1252", "The ticket was £8 and the coffee £3"),
     ("cp1252", "£2|£5 + £3?"),
     ("cp1252", "What is 6 \xd7 7?|8 ÷ 2|½ + ¼|3² + 4²"),
+    ("cp1252", "Qual è 1 più 1?|Qual è 2 più 1?"),
+    ("cp1252", "0 \xd7 3|1 \xd7 3"),
     ("cp1250", "Gdzie jest dworzec główny?|Książka leży na stole|Cześć jak się masz?"),
     ("cp1250", "Kde je nejbližší nádraží?|Děkuji vám za pomoc|Zboží ještě nepřišlo"),
     ("cp1250", "Hol van a következő megálló?|Köszönöm a gyönyörű képeket"),

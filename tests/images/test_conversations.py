@@ -170,7 +170,7 @@ async def test_a_redaction_hook_sees_the_text_around_an_image(gateway, tmp_path)
     hook = "import re\ndef redact(text): return re.sub(r'[a-z]{9,}', 'x', text)"
     (tmp_path / "hook.py").write_text(hook)
     gateway.desk.redactor = Redactor(f"{tmp_path}/hook.py:redact")
-    await gateway.say(showing("red", text="mysecretkey"), max_tokens=1)
+    await gateway.say(showing("red", text="mysecretkey"), max_tokens=1, seed=0)
     (turn,) = await gateway.turns()
     assert turn.messages[0]["content"] == marker(digest_of(RED)) + "x"
     assert digests(turn.segments) == [digest_of(RED)]

@@ -10,21 +10,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.results.versions import find_version, still_kept
 from rollstream.cli.terminal import note, printable
 from rollstream.data.messages import said
 from rollstream.data.prompts import system_for
 from rollstream.engines.interface import Sampling
+from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.prompts import (
     Prompt,
     PromptTooLong,
     exact_prompt,
     require_room,
 )
+from rollstream.producers.recorder.turns import record_turn
 from rollstream.producers.setup import Policy, open_policy
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
@@ -80,45 +79,50 @@ class Conversation:
             top_k=rollout.top_k,
         )
         self._turns: list[Message] = []
+        self._last: dict[Node, Message] = {}
+        """The turn whose sampled tokens the next one goes on from, as in the gateway."""
         self._is_plain = recipe.offline and not recipe.data.chat
 
     async def answer(self, line: str) -> None:
         """Prints the reply as it is sampled."""
         line += self._data.suffix
         if self._is_plain:
-            turns, text, prompt = list[Message](), line, self._as_it_is(line)
+            turns, prompt = list[Message](), self._as_it_is(line)
         else:
-            turns, text, prompt = self._fitted([*self._turns, said("user", line)])
-        room = min(self._sampling.max_new_tokens, self._policy.context_length - len(prompt))
+            turns, prompt = self._fitted([*self._turns, said("user", line)])
+        room = min(self._sampling.max_new_tokens, self._policy.context_length - len(prompt.tokens))
         sampling = replace(self._sampling, max_new_tokens=room, seed=secrets.randbits(62))
-        reader = ReplyReader(self._policy.chat, text)
+        reader = ReplyReader(self._policy.chat, prompt.text)
 
         def watch(token: int) -> bool:
             _show(reader.feed(token))
             return False
 
-        reply = await self._policy.engine.generate(prompt, sampling, watch)
+        reply = await self._policy.engine.generate(prompt.tokens, sampling, watch)
         _show(reader.finish())
         print(flush=True)
         if reply.finish == "length":
             note(f"(cut after {room:,} tokens)")
-        self._turns = [*turns, as_message(reader.pieces)]
+        message = as_message(reader.pieces)
+        fields = {"conversation": "chat", "id": "chat", "reply": message, "finish": reply.finish}
+        last = record_turn(turns, [], (prompt, reply.segments), (), **fields)
+        self._turns, self._last = [*turns, message], {last: message}
 
-    def _as_it_is(self, line: str) -> NDArray[np.int32]:
+    def _as_it_is(self, line: str) -> Prompt:
         """A run that trained without the template knows neither it nor earlier turns."""
         chat = self._policy.chat
         prompt = Prompt(line, chat.encode_document(line))
         require_room(prompt, self._policy.context_length)
-        return prompt.tokens
+        return prompt
 
-    def _fitted(self, turns: list[Message]) -> tuple[list[Message], str, NDArray[np.int32]]:
+    def _fitted(self, turns: list[Message]) -> tuple[list[Message], Prompt]:
         """Without as many of the oldest exchanges as it takes to leave room for a reply."""
         chat, context = self._policy.chat, self._policy.context_length
         wanted = min(self._sampling.max_new_tokens, context // 4)
         while True:
             text = chat.render([*system_for(turns, self._data.system), *turns])
             try:
-                prompt = exact_prompt(chat, text, {}, context)
+                prompt = exact_prompt(chat, text, self._last, context)
                 require_room(prompt, context - wanted if turns[1:] else context)
             except PromptTooLong:
                 if not turns[1:]:
@@ -127,7 +131,7 @@ class Conversation:
             else:
                 if len(turns) <= len(self._turns):
                     note("(the context is full: the oldest turns are left out)")
-                return turns, text, prompt.tokens
+                return turns, prompt
 
 
 def _lines() -> Iterator[str]:
