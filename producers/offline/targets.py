@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 from rollstream.producers.recorder.marks import squeezed
 from rollstream.schemas.conversations import Message, Tool
@@ -12,23 +13,42 @@ from rollstream.text.control_tokens import SEAM
 from rollstream.text.reasoning import REASONING_FORMATS, ReasoningFormat
 
 _THINK = REASONING_FORMATS["think"]
+_MARK = "end_of_the_earlier_messages"
 
 
 def before_and_after(chat: Chat, messages: list[Message], tools: Sequence[Tool]) -> tuple[str, str]:
     """The prompt of the last message, which is a reply, and the text that ends with that reply."""
     *earlier, given = messages
+    prompt, closed = _with_reasoning(chat, earlier, given, tools)
+    thought, answer = _reasoning_and_answer(given, chat.reasoning or _THINK)
+    if not (given.get("tool_calls") and answer.strip() and chat.tool_support.parser):
+        return prompt, closed
+
+    # Some templates take text beside a call only as a turn of its own, where the model would stop.
+    silent = given | {"content": "", "reasoning_content": thought}
+    start, calls = _with_reasoning(chat, earlier, silent, tools)
+    if sum(closed.count(end) - calls.count(end) for end in chat.end_texts) <= 0:
+        return prompt, closed
+    form = chat.require_tools()
+    if form.pattern or (at := calls.find(form.tag, len(start))) < 0:  # no text may precede a call
+        return start, calls
+    return start, calls[:at] + chat.control_tokens.in_reply(answer) + calls[at:]
+
+
+def _with_reasoning(
+    chat: Chat, earlier: list[Message], given: Message, tools: Sequence[Tool]
+) -> tuple[str, str]:
     form = chat.reasoning or _THINK
     thought, answer = _reasoning_and_answer(given, form)
     if not thought.strip():
-        return chat.render(earlier, tools), chat.render(messages, tools, opening=False)
+        return _rendered(chat, earlier, given, tools, {})
 
     apart = given | {"content": answer, "reasoning_content": thought}
     # Some templates show reasoning, or let a reply begin with it, only in their thinking mode.
     modes = [{}] if chat.thinking_is_set else [{}, {"enable_thinking": True}]
     shown = []
     for reply, variables in product([apart, given], modes):
-        prompt = chat.render(earlier, tools, variables)
-        closed = chat.render([*earlier, reply], tools, variables, opening=False)
+        prompt, closed = _rendered(chat, earlier, reply, tools, variables)
         if _count(thought, closed) > _count(thought, prompt) + _count(thought, answer):
             if closed.startswith(prompt) and (reply is apart or _reads_as(form, given, prompt)):
                 return prompt, closed
@@ -36,7 +56,7 @@ def before_and_after(chat: Chat, messages: list[Message], tools: Sequence[Tool])
 
     stem = prompt.removesuffix(opened := form.opened_by(prompt))
     bare = given | {"content": answer, "reasoning_content": ""}
-    closed = chat.render([*earlier, bare], tools, modes[-1], opening=False)
+    _, closed = _rendered(chat, earlier, bare, tools, modes[-1])
     if closed.startswith(stem) and not (form.markup or prompt.rstrip().endswith(form.closing)):
         empty = rf"\A\s*(?:(?:{re.escape(form.opening)}\s*)?{re.escape(form.closing)}\s*)?"
         reasoning = form.closed(chat.control_tokens.in_reply(thought))
@@ -48,6 +68,32 @@ def before_and_after(chat: Chat, messages: list[Message], tools: Sequence[Tool])
         "a reply has reasoning, which the model's chat template leaves no room for: take it out of "
         "the data, or turn thinking on in model.chat_template_kwargs"
     )
+
+
+def _rendered(
+    chat: Chat,
+    earlier: list[Message],
+    reply: Message,
+    tools: Sequence[Tool],
+    variables: dict[str, Any],
+) -> tuple[str, str]:
+    """The prompt, and the same with the reply, also if that makes the template rewrite the rest.
+
+    gpt-oss's drops the reasoning of all calls once an answer follows them.
+    """
+
+    def both(messages: list[Message]) -> tuple[str, str]:
+        closed = chat.render([*messages, reply], tools, variables, opening=False)
+        return chat.render(messages, tools, variables), closed
+
+    prompt, closed = both(earlier)
+    if closed.startswith(prompt):
+        return prompt, closed
+    marked = both([*earlier[:-1], earlier[-1] | {"content": earlier[-1]["content"] + _MARK}])
+    opening, own = (each.rpartition(_MARK)[2] for each in marked)
+    if all(_MARK in each for each in marked) and prompt.endswith(opening):
+        return prompt, prompt.removesuffix(opening) + own
+    return prompt, closed
 
 
 def without_end_tokens(chat: Chat, messages: list[Message]) -> list[Message]:

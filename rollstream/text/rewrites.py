@@ -56,7 +56,8 @@ def one_system_message_first(messages: list[Message]) -> list[Message]:
     """What every template expects. They know no developer."""
     messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     lead = list(takewhile(lambda message: message["role"] == "system", messages))
-    system = {"role": "system", "content": "\n\n".join(each["content"] for each in lead)}
+    system = {key: value for each in lead for key, value in each.items()}  # such as Phi-4's tools
+    system["content"] = "\n\n".join(each["content"] for each in lead)
     return [system] * bool(lead) + messages[len(lead) :]
 
 

@@ -339,3 +339,27 @@ async def test_tools_are_refused_by_name_if_a_call_would_not_come_back(tmp_path)
     wrong = chat_with(TEMPLATES["glm5"].read_text(), tmp_path / "glm", tool_parser="hermes")
     with pytest.raises(InputError, match="tool_parser=hermes cannot read"):
         wrong.require_tools()
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4", "llama3_1", "muse_glimmer", "qwen3"])
+def test_only_a_dialogues_replies_are_trained_and_each_ends_once(chats, name):
+    chat, call = chats(name), tool_call("call00001", "get-weather", {"city": "Lima"})
+    messages = [
+        user(QUESTION),
+        assistant("One moment.", tool_calls=[call], reasoning_content=THOUGHT),
+        {"role": "tool", "tool_call_id": "call00001", "content": "Drizzle"},
+        assistant("A little.", reasoning_content="It says so."),
+    ]
+    found = strands(chat, Dialogue(messages, TOOLS))
+    ids = [token for each in found for token in each.ids[each.trained].tolist()]
+    first, second = (at + 1 for at, token in enumerate(ids) if token in chat.end_tokens)
+    calling, answering = chat.decode(ids[:first]), chat.decode(ids[first:second])
+    assert THOUGHT in calling and "Lima" in calling
+    assert ("One moment." in calling) == (name not in ("llama3_1", "muse_glimmer"))
+    assert "It says so." in answering and "A little." in answering
+    assert "Drizzle" not in calling + answering
+
+
+def test_a_system_message_keeps_the_keys_that_its_template_reads(chats):
+    system = {"role": "system", "content": "Be brief.", "functions": "[forecast]"}
+    assert "[forecast]" in chats("olmo3_instruct").render([system, user(QUESTION)])
