@@ -21,6 +21,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\u2212", "-"),
+        (r"\A(-?[\d.]+)[eE](?=[-+]\d\d)\+?(-?)0?(\d+)\Z", r"\1\\cdot 10^{\2\3}"),  # a float
         (r"\u00d7|·", r"\\cdot "),
         (r"π|(?<![\\A-Za-z])pi\b", r"\\pi "),
         (r"√ ?(?:\(([^()]*)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}"),

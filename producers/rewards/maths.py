@@ -12,13 +12,17 @@ from rollstream.producers.rewards.final_answer import MAX_ANSWER, final_answer, 
 from rollstream.producers.rewards.numerals import Readings
 from rollstream.producers.rewards.replies import final_reply
 
-# As algebra, "silent" would equal "listen", 4:30 would equal 2:15, and a date would be a sum.
+# As algebra, "silent" would equal "listen", 4:30 would equal 2:15, and a date would be a sum,
+# as would numbers in a row.
 _NO_FORMULA = re.compile(
     rf"(?!.*\b{numerals.FUNCTIONS})(?=.*[^\W\d]{{3}})[\w\s.,'-]+|(?i:no)"
-    r"|\d+:\d\d\b.*|\d+(?:[-/.]\d+){2,}|\d+-\d+"
+    r"|\d+:\d\d\b.*|\d+(?:[-/.]\d+){2,}|\d+-\d+|-?[\d.]+(?:\s+-?[\d.]+)+"
 )
 _ARITHMETIC = re.compile(r"(?:[-+*/÷\d\s.,()]|\\div|or|and)*")
-_CHOICE = re.compile(r"(?:(?i:option|choice) )?\(?([A-J])(?:[).:](?!.*\b[A-J](?:[).:]|$)).*)?")
+_CHOICE = re.compile(
+    r"(?:(?i:(?:the (?:correct|right|best) )?(?:option|choice)(?: is)?) )?\(?([A-J])"
+    r"(?:(?:[).:]|,? because\b)(?!.*\b[A-J](?:[).:]|$)).*)?"
+)
 _BASE = re.compile(r"(?<![\w\\])\d[\dA-F.]*_\{?(\d+)")
 
 

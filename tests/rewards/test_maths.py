@@ -138,6 +138,8 @@ FORMULAS = [
     ("101_2", ["101_{2}"], ["101_3"]),
     ("listen", [r"\text{Listen}"], ["silent"]),
     (r"\text{4:30 p.m.}", [r"4:30 \text{ p.m.}"], ["2:15 p.m.", r"4:30 \text{ a.m.}"]),
+    ("1 2 3", ["1 2 3"], ["3 2 1", "6"]),
+    (str(0.00001), ["10^{-5}", r"1 \times 10^{-5}"], ["10^{-6}", "e - 5"]),
     ("2020-01-05", ["2020-01-05"], ["2020-05-01", "2014"]),
     ("B", ["(B)", r"\textbf{(B) } 12", "B. Paris"], ["A", "A, B", "B or C", "(B) or (C)"]),
 ]
@@ -165,6 +167,12 @@ def test_a_formula_needs_no_box(form):
 def test_guesses_side_by_side_earn_nothing(form):
     for guesses in [("17", "18"), (r"2\pi", r"3\pi")]:
         assert [score(form.format(*guesses), label) for label in guesses] == [0, 0]
+
+
+def test_a_choice_in_a_sentence():
+    for reply in ("The correct option is B.", "The answer is B because it glows."):
+        assert [score(reply, label) for label in "AB"] == [0, 1]
+    assert score("The correct option is B or C.", "B") == 0
 
 
 def test_boxes_side_by_side_are_one_answer():
