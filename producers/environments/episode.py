@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rollstream.data import prompt_messages
+from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import facts_to_tell, has_scenario, reference_actions
 from rollstream.producers.environments.checks import replay, run_checker, was_told
 from rollstream.producers.environments.talk import Overflow, Talk
@@ -131,7 +131,7 @@ class Environment:
             messages = [{"role": "system", "content": data.system}] if data.system else []
         else:
             try:
-                messages = prompt_messages(task, self._recipe.data)
+                messages = agents_prompt(task.row, data)
             except InputError as error:
                 raise NotThePolicy("bad_task", str(error)) from None
         own = [{"role": "system", "content": world.instructions}] if world.instructions else []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollstream.data.columns import Row
 from rollstream.data.issues import checked_issue
-from rollstream.data.prompts import prompt_in
+from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import checked_task, domain_of, has_scenario, ids_of_split
 from rollstream.data.splits import Split
 from rollstream.schemas.errors import InputError
@@ -38,7 +38,7 @@ class AgentRows:
         if user and not user.script:
             checked_task(row, needed=("user_scenario",))
         if not has_scenario(row) or row.get(data.prompt_field) is not None:
-            prompt_in(row, data)
+            agents_prompt(row, data)
         return row
 
     def _of_the_benchmark(self, path: Path, split: Split) -> Prepare:

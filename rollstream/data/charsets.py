@@ -51,6 +51,7 @@ def _sample(stream: Stream) -> list[bytes]:
     stream.seek(0)
     blocks = (stream.read(_BLOCK_BYTES) + stream.readline(4096) for _ in range(_MAX_BLOCKS))
     block = next((each for each in blocks if not each.isascii() or b"\0" in each), b"")
+    block += stream.read(3) if block else b""  # its only character of UTF-8 may have been cut
     lines = block.splitlines(keepends=True)
     return list(filter(_IN_A_WORD.search, lines)) or lines
 

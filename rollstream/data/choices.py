@@ -126,6 +126,8 @@ def _of_columns(row: Row, settings: DataSettings, key: str) -> list[_Choice]:
             continue
         shown = labels
         if prefix == "sol":  # PIQA's answer counts from 0
+            if key not in ("0", "1") and "label" not in map(folded, row):
+                continue  # they are solutions
             shown = [str(int(label) - 1) for label in labels]
         return [_Choice(each, texts[label]) for each, label in zip(shown, labels, strict=True)]
     return []

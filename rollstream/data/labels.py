@@ -59,7 +59,7 @@ def pass_over_if_bad(row: Row, settings: DataSettings, reply: str | None) -> Non
         if name in _VERDICTS_OR_CLASSES:
             bad = _is_bad_and_no_class(column, word, reply)
         elif name in _VERDICTS_OR_SCORES:
-            bad = word in _FALSE | _BAD | _NEGATIVE | _MINUS_ONE
+            bad = word in _FALSE | _BAD | _NEGATIVE | _MINUS_ONE and word != _said(reply or "")
         elif name in _OPPOSITES:
             bad = truth_of(value) is True
         elif not (bad := word in _FALSE | _NO | _BAD | _NEGATIVE | _MINUS_ONE) and not _is_good(
@@ -101,12 +101,16 @@ class LabelSurvey:
 def _is_bad_and_no_class(column: str, word: str, reply: str | None) -> bool:
     if reply is None:
         return word in _FALSE | _BAD
-    said = _word(reply.strip().rstrip("."))
+    said = _said(reply)
     if said == word or not (word in _FALSE | _BAD or _is_code(word)):
         return False
     if said in _FALSE | _NO | _NEGATIVE or (_is_code(word) and len(reply.split()) == 1):
         raise _unclear(column)
     return True
+
+
+def _said(reply: str) -> str:
+    return _word(reply.strip().rstrip("."))
 
 
 def _is_code(word: str) -> bool:

@@ -148,7 +148,9 @@ def _message(given: object, number: int) -> Message:
     spelled: Any = next(filter(None, [message.pop(key, None) for key in REASONING]), [])
     thoughts = [_text_of(p, number) for p in (spelled if isinstance(spelled, list) else [spelled])]
     is_reply = ROLES.get(str(message.get("role")).lower()) == "assistant"
-    content = message.get("content", "" if is_reply else None)
+    # Its text may be under a key that is not read.
+    unread = any(isinstance(message[k], str | list) for k in message.keys() - {"role", "name"})
+    content = message.get("content", "" if is_reply and (calls or thoughts or not unread) else None)
     if ROLES.get(str(message.get("role"))) == "tool" and _is_data(content):
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from rollstream.algorithms.prefixes import shared_length
-from rollstream.data.columns import Row, how_to_hide, require, unmapped
+from rollstream.data.columns import Row, folded, how_to_hide, require, unmapped
 from rollstream.data.loss_flags import KEY
 from rollstream.data.messages import (
     as_messages,
@@ -35,11 +35,19 @@ def prompt_tools(task: Task, settings: DataSettings) -> list[Tool]:
     return tools_in(task.row, settings.of_set(task.dataset))
 
 
+def agents_prompt(row: Row, settings: DataSettings) -> list[Message]:
+    """Without the row's `context`, which may be what a tool is to find."""
+    hidden = {"context", "contexts"} - {folded(settings.prompt_field)}
+    return prompt_in({k: v for k, v in row.items() if folded(k) not in hidden}, settings)
+
+
 def prompt_if_any(task: Task, settings: DataSettings) -> list[Message] | None:
     """An agent's row need not have one, and its other columns may mean anything."""
-    for whole in True, False:
-        with suppress(InputError):
-            return prompt_in(task.row, settings.of_set(task.dataset), whole=whole)
+    settings = settings.of_set(task.dataset)
+    with suppress(InputError):
+        return agents_prompt(task.row, settings)
+    with suppress(InputError):
+        return prompt_in(task.row, settings, whole=False)
     return None
 
 

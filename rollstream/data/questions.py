@@ -25,7 +25,7 @@ def complete_question(messages: list[Message], row: Row, settings: DataSettings)
         return
     prompt = "\n".join(each["content"] for each in messages if each["role"] != "assistant")
     source = folded(settings.columns.get(settings.prompt_field, settings.prompt_field))
-    passages = _missing_passages(row, settings, prompt)
+    passages = _missing_passages(row, settings, prompt, _answers(row, messages))
     before, after = passages, list[str]()
     if source == "instruction" or (row.get("instruction") and not row.get(settings.prompt_field)):
         before, after = [], passages
@@ -38,7 +38,14 @@ def complete_question(messages: list[Message], row: Row, settings: DataSettings)
     users[-1]["content"] = "\n\n".join([users[-1]["content"], *after, *filter(None, [choices])])
 
 
-def _missing_passages(row: Row, settings: DataSettings, prompt: str) -> list[str]:
+def _answers(row: Row, messages: list[Message]) -> list[Any]:
+    replies = [each["content"] for each in messages[-1:] if each["role"] == "assistant"]
+    return replies + [value for column, value in row.items() if folded(column) in _ANSWERS]
+
+
+def _missing_passages(
+    row: Row, settings: DataSettings, prompt: str, answers: list[Any]
+) -> list[str]:
     found: list[str] = []
     for name, column in unmapped(row, settings, _COLUMNS).items():
         if isinstance(value := row[column], int | float):
@@ -51,7 +58,7 @@ def _missing_passages(row: Row, settings: DataSettings, prompt: str) -> list[str
         if all(_is_in(each, "\n".join([prompt, *found])) for each in texts):
             continue
         text = "\n\n".join(each.strip() for each in texts)
-        if column not in settings.columns and _is_doubtful(name, text, row, settings):
+        if column not in settings.columns and _is_doubtful(name, text, answers, row, settings):
             raise InputError(
                 f"the prompt lacks the text in {column!r}, which the question may need, or which "
                 f"may give its answer away: set data.columns.passage={column} to show it, or "
@@ -61,9 +68,15 @@ def _missing_passages(row: Row, settings: DataSettings, prompt: str) -> list[str
     return found
 
 
-def _is_doubtful(name: str, text: str, row: Row, settings: DataSettings) -> bool:
-    answers = [value for column, value in row.items() if folded(column) in _ANSWERS]
-    if name in _DOUBTFUL or text in answers or (name in _TEXTS and not answers):
+def _is_doubtful(
+    name: str, text: str, answers: list[Any], row: Row, settings: DataSettings
+) -> bool:
+    written = [each.strip() for each in answers if isinstance(each, str)]
+    if name in _DOUBTFUL or text in written:
+        return True
+    if name in _TEXTS and not any(folded(column) in _ANSWERS for column in row):
+        return True
+    if name in ("article", "story") and any(text in each for each in written):  # below a title
         return True
     if name in map(folded, settings.fields):  # the reward's, then
         return True

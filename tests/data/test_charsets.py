@@ -75,3 +75,9 @@ def test_the_first_accent_may_come_late(tmp_path):
     table = "prompt\n" + ("x" * 100_000 + "\n") * 25 + "A crème brûlée for two\n"
     tasks = load(tmp_path / "a.csv.gz", gzip.compress(table.encode("cp1252")))
     assert tasks[-1].row == {"prompt": "A crème brûlée for two"}
+
+
+@pytest.mark.parametrize("before", range(2**17 + 4093, 2**17 + 4096))
+def test_a_character_at_the_edge_of_the_sample_is_read_whole(before):
+    text = "x" * before + "\N{GRINNING FACE}\n"
+    assert open_text(io.BufferedReader(io.BytesIO(text.encode())), "f", []).read() == text

@@ -136,3 +136,27 @@ def test_tools_that_are_not_for_the_model():
     with pytest.raises(InputError, match=r"without a name.*unused_tools=tools"):
         read(prompt_tools, {"tools": ["search"]})
     assert read(prompt_tools, {"tools": ["search"]}, columns={"unused_tools": "tools"}) == []
+
+
+def test_an_agent_is_not_handed_what_its_tools_are_to_find():
+    row = {"prompt": "Q?", "context": {"title": ["T"], "sentences": [["P."]]}, "choices": COLOURS}
+    assert read(prompt_if_any, row) == chat(f"u:{LETTERS}")
+    assert read(prompt_if_any, row | {"passage": "R."}) == chat(f"u:R.\n\n{LETTERS}")
+    assert read(prompt_if_any, {"context": "Q?"}, prompt_field="context") == chat("u:Q?")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Write.", "story": "Once.", "completion": "A Tale\n\nOnce."},
+        {"prompt": "Write.", "passage": "Once.", "completion": "Once.\n"},
+        {"messages": chat("u:Write.", "a:Once."), "passage": "Once."},
+    ],
+)
+def test_a_passage_that_is_the_reply_is_not_shown(row):
+    with pytest.raises(InputError, match="may give its answer away"):
+        read(demonstration, row)
+
+
+def test_solutions_are_no_choices():
+    assert question({"sol1": "return a + b", "sol2": "return sum(a)", "answer": 7}) == "Q?"

@@ -273,3 +273,16 @@ def test_other_names_for_the_sides_of_a_pair(tmp_path):
     rows += [{"instruction": "Q", "chosen_response": "A", "rejected_response": "B"}]
     tasks = training_tasks(recipe_of("dpo", train=write_jsonl(tmp_path / "a.jsonl", rows)))
     assert [[*map(trained, read(preference, task.row))] for task in tasks] == [[["A"], ["B"]]] * 2
+
+
+@pytest.mark.parametrize(("column", "word"), [("rating", "negative"), ("verdict", "False")])
+def test_a_verdict_that_the_reply_gives_is_its_class(column, word):
+    row = {"prompt": "Q", column: word.lower()}
+    assert trained(read(demonstration, row | {"completion": f"{word}."})) == [f"{word}."]
+    assert passed_over(demonstration, row | {"completion": "Paris"}) == "labelled_bad"
+
+
+@pytest.mark.parametrize("key", ["text", "function_calls"])
+def test_a_reply_under_a_key_that_is_not_read_is_no_missing_turn(key):
+    messages = [*Q, {"role": "assistant", "content": None, key: "f(x=1)"}, *Q, *A]
+    assert "(number 2) without text" in refusal(demonstration, {"messages": messages})

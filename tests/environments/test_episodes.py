@@ -164,6 +164,13 @@ async def test_an_answer_in_json_is_no_tool_call_and_may_be_all_that_is_checked(
     assert ending(*await bench.play(recipe, in_turn("Ann"))) == 0
 
 
+async def test_a_rows_context_stays_out_of_the_prompt(bench):
+    rows = [ASK | FIVE | own for own in ({"context": "secret"}, {"context": {"seed": 1}})]
+    recipe = bench.recipe(rows, "environment.function=counter.py:Counter")
+    for rollout in await bench.play(recipe, in_turn(call("add", amount=5), "five")):
+        assert (rollout.transcript[1]["content"], ending(rollout)) == ("go", 1)
+
+
 async def test_a_reward_function_overrules_even_a_broken_checker(bench):
     bench.write("reward.py", "def reward(task, transcript): return len(transcript)")
     recipe = bench.recipe([ASK | {"checker": "("}], CHECKED, "reward.function=reward.py:reward")
