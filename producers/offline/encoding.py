@@ -7,7 +7,11 @@ from numpy.typing import NDArray
 
 from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized
-from rollstream.producers.offline.targets import before_and_after, without_end_tokens
+from rollstream.producers.offline.targets import (
+    before_and_after,
+    trained_replies,
+    without_end_tokens,
+)
 from rollstream.text.chat import Chat
 
 _NOTHING = np.empty(0, np.int32)
@@ -62,12 +66,10 @@ def _plain(chat: Chat, example: PlainText) -> Strand:
 
 
 def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
-    messages = without_end_tokens(chat, example.messages)
+    messages, places = trained_replies(chat, example)
     found: list[Strand] = []
     written = ""
-    for end in range(max(example.context, 1), len(messages)):
-        if messages[end]["role"] != "assistant" or end in example.masked:
-            continue
+    for end in places:
         prompt, closed = before_and_after(chat, messages[: end + 1], example.tools)
         closed = _up_to_the_end(
             chat, closed, after=shared_token_count(*map(_letters, (prompt, closed)))

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
+from rollstream.data.examples import Dialogue
 from rollstream.producers.recorder.marks import squeezed
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
 from rollstream.text.chat import Chat
 from rollstream.text.control_tokens import SEAM
 from rollstream.text.reasoning import REASONING_FORMATS, ReasoningFormat
+from rollstream.text.rewrites import TemplateInput
+from rollstream.text.tool_rewrites import one_call_at_a_time
 
 _THINK = REASONING_FORMATS["think"]
+_TRAINED = "is_trained"
 _MARK = "end_of_the_earlier_messages"
 
 
@@ -41,7 +45,12 @@ def _with_reasoning(
     form = chat.reasoning or _THINK
     thought, answer = _reasoning_and_answer(given, form)
     if not thought.strip():
-        return _rendered(chat, earlier, given, tools, {})
+        prompt, closed = _rendered(chat, earlier, given, tools, {})
+        stem = prompt.removesuffix(form.opened_by(prompt))
+        if closed.startswith(prompt) or not closed.startswith(stem):
+            return prompt, closed
+        # The model will have to close what the prompt has opened.
+        return prompt, prompt + form.closing + _answer_in(closed[len(stem) :], form)
 
     apart = given | {"content": answer, "reasoning_content": thought}
     # Some templates show reasoning, or let a reply begin with it, only in their thinking mode.
@@ -58,9 +67,8 @@ def _with_reasoning(
     bare = given | {"content": answer, "reasoning_content": ""}
     _, closed = _rendered(chat, earlier, bare, tools, modes[-1])
     if closed.startswith(stem) and not (form.markup or prompt.rstrip().endswith(form.closing)):
-        empty = rf"\A\s*(?:(?:{re.escape(form.opening)}\s*)?{re.escape(form.closing)}\s*)?"
         reasoning = form.closed(chat.control_tokens.in_reply(thought))
-        rest = re.sub(empty, "", closed[len(stem) :])
+        rest = _answer_in(closed[len(stem) :], form)
         return prompt, stem + (opened or form.opening_line) + reasoning + rest
     if shown:
         return shown[0]
@@ -96,6 +104,28 @@ def _rendered(
     return prompt, closed
 
 
+def reasons(chat: Chat, example: Dialogue) -> bool:
+    """Whether its last reply has reasoning."""
+    return bool(_reasoning_and_answer(example.messages[-1], chat.reasoning or _THINK)[0].strip())
+
+
+def trained_replies(chat: Chat, example: Dialogue) -> tuple[list[Message], list[int]]:
+    """The messages, and which are trained. A model that makes one call a turn is shown one."""
+    messages: list[Message] = [
+        each | {_TRAINED: number >= max(example.context, 1) and number not in example.masked}
+        for number, each in enumerate(without_end_tokens(chat, example.messages))
+    ]
+    parallel = any(len(each.get("tool_calls") or ()) > 1 for each in messages)
+    if parallel and one_call_at_a_time in chat.tool_support.render.steps:
+        messages = one_call_at_a_time(TemplateInput(messages)).messages
+    places, trained = [], False
+    for number, message in enumerate(messages):
+        own = message.pop(_TRAINED, trained)
+        if message["role"] == "assistant" and (trained := own):
+            places.append(number)
+    return messages, places
+
+
 def without_end_tokens(chat: Chat, messages: list[Message]) -> list[Message]:
     """Some data sets end each reply with the token that the template adds too."""
 
@@ -120,6 +150,12 @@ def _reasoning_and_answer(reply: Message, own: ReasoningFormat) -> tuple[str, st
         if closed and not (start.strip() or (form.markup and not opened)):
             return thought, re.sub(form.markup or "(?!)", "", after).lstrip()
     return "", text
+
+
+def _answer_in(reply: str, form: ReasoningFormat) -> str:
+    """Without the empty tags that some templates put before it."""
+    empty = rf"\A\s*(?:(?:{re.escape(form.opening)}\s*)?{re.escape(form.closing)}\s*)?"
+    return re.sub(empty, "", reply)
 
 
 def _reads_as(form: ReasoningFormat, reply: Message, prompt: str) -> bool:

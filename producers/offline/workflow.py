@@ -4,6 +4,8 @@ The data counts as a policy that was certain of every token, so its log-probs ar
 the records are those of any rollout.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from rollstream.algorithms.admission import misfit
@@ -13,6 +15,7 @@ from rollstream.data.examples import Dialogue, Example, Tokenized, UnfitRow
 from rollstream.data.templated import refuse_templated
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import Strand, strands, whole_text
+from rollstream.producers.offline.targets import reasons
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
@@ -61,10 +64,12 @@ class Examples:
         recipe, chat = self._recipe, self._chat
         if not recipe.on_pairs:
             return [strands(chat, self._own(demonstration(task, recipe.data)))]
-        pair = map(self._own, preference(task, recipe.data))
+        pair = list(map(self._own, preference(task, recipe.data)))
         if recipe.algorithm == "reward_model":
             sides = [[whole_text(chat, example)] for example in pair]
         else:
+            if any(isinstance(each, Dialogue) and reasons(chat, each) for each in pair):
+                chat = self._thinking
             sides = [strands(chat, example)[-1:] for example in pair]
         if not all(sides):
             return sides
@@ -74,6 +79,16 @@ class Examples:
         # What both begin with cancels out, so it is context. Each keeps a token to be scored at.
         shared = shared_token_count(chosen.ids[:-1], rejected.ids[:-1])
         return [[chosen.from_token(shared)], [rejected.from_token(shared)]]
+
+    @cached_property
+    def _thinking(self) -> Chat:
+        """A pair's sides need one prompt, and reasoning may need the template's mode for it."""
+        if self._chat.thinking_is_set:
+            return self._chat
+        model = self._recipe.model
+        variables = model.chat_template_kwargs | {"enable_thinking": True, "thinking": True}
+        settings = model.model_copy(update={"chat_template_kwargs": variables})
+        return Chat(fetch_model(model.path, weights=False), settings)
 
     def _own(self, example: Example) -> Example:
         if isinstance(example, Dialogue):

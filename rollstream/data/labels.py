@@ -56,6 +56,10 @@ def pass_over_if_bad(row: Row, settings: DataSettings, reply: str | None) -> Non
     """`reply` is None where the row has no single one: beside a text, `label: 0` is a class."""
     for name, column in unmapped(row, settings, _COLUMNS).items():
         word = _word(value := row[column])
+        if name in _VERDICTS_OR_SCORES and isinstance(value, dict):  # feedback: {rating: ...}
+            pass_over_if_bad(
+                {k: v for k, v in value.items() if not isinstance(v, dict)}, settings, reply
+            )
         if name in _VERDICTS_OR_CLASSES:
             bad = _is_bad_and_no_class(column, word, reply)
         elif name in _VERDICTS_OR_SCORES:

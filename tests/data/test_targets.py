@@ -125,6 +125,14 @@ def test_a_reply_that_is_labelled_bad_is_passed_over(row):
             assert trained(read(demonstration, row | {column: good})) == ["go away"]
 
 
+def test_the_label_may_be_within_a_column_of_feedback():
+    row = {"prompt": "Q", "completion": "go away"}
+    assert (
+        passed_over(demonstration, row | {"feedback": {"rating": "thumbs_down"}}) == "labelled_bad"
+    )
+    assert trained(read(demonstration, row | {"feedback": {"rating": "thumbs_up"}})) == ["go away"]
+
+
 @pytest.mark.parametrize("row", [{"text": "Once"}, {"input_ids": [1, 2]}])
 def test_beside_a_text_a_number_is_a_class(row):
     assert read(demonstration, row | {"label": 0}) == read(demonstration, row)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from contextlib import asynccontextmanager, suppress
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 import aiohttp
@@ -17,7 +18,9 @@ from rollstream.data.examples import Dialogue
 from rollstream.producers.gateway.keys import create_key
 from rollstream.producers.gateway.role import trial_gateway
 from rollstream.producers.offline.encoding import strands
+from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
 from rollstream.text.reasoning import REASONING_FORMATS
 from rollstream.text.reply_reader import ReplyReader, as_message
 from rollstream.text.tool_calls import tool_call
@@ -363,3 +366,37 @@ def test_only_a_dialogues_replies_are_trained_and_each_ends_once(chats, name):
 def test_a_system_message_keeps_the_keys_that_its_template_reads(chats):
     system = {"role": "system", "content": "Be brief.", "functions": "[forecast]"}
     assert "[forecast]" in chats("olmo3_instruct").render([system, user(QUESTION)])
+
+
+@pytest.mark.parametrize("name", ["gptoss", "llama3_1"])
+def test_parallel_calls_are_trained_one_a_turn_where_the_model_makes_one(chats, name):
+    chat, messages = chats(name), conversation("user assistant2 tool tool assistant")
+    messages[1]["content"] = ""
+    for masked, calls in [(frozenset(), 2), (frozenset({1}), 0)]:
+        targets = []
+        for ids, trained in strands(chat, Dialogue(messages, TOOLS, masked=masked)):
+            runs = groupby(
+                zip(trained.tolist(), ids.tolist(), strict=True), key=lambda each: each[0]
+            )
+            targets += [[token for _, token in run] for is_trained, run in runs if is_trained]
+        assert ["citycall" in chat.decode(each) for each in targets] == [True] * calls + [False]
+        assert all(sum(token in chat.end_tokens for token in each) == 1 for each in targets)
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "laguna_v3", "deepseekv3_v5"])
+def test_a_pair_has_one_prompt_though_only_one_side_reasons(name, tmp_path):
+    chat = chat_with(TEMPLATES[name].read_text(), tmp_path)
+    row = {"prompt": QUESTION, "chosen": f"<think>{THOUGHT}</think>Yes.", "rejected": "No."}
+    examples = Examples(recipe(algorithm="dpo", model={"path": str(tmp_path)}))
+    chosen, rejected = (each.segments for each in examples.group(Task(row=row, source="row")))
+    prompt = chat.decode(chosen[0].tokens.tolist())
+    assert QUESTION in prompt and prompt == chat.decode(rejected[0].tokens.tolist())
+    assert THOUGHT in chat.decode(chosen[1].tokens.tolist())
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "olmo3_think", "nemotron_3_nano", "glm5"])
+def test_a_target_without_reasoning_closes_what_the_prompt_opens(chats, name):
+    chat = chats(name)
+    ((ids, trained),) = strands(chat, Dialogue([user(QUESTION), assistant("Yes.")], []))
+    assert ids[~trained].tolist() == chat.prompt_tokens([user(QUESTION)]).tolist()
+    assert chat.reply_text(ids[trained]) == "</think>Yes."
