@@ -31,7 +31,7 @@ class Prompts:
         refuse_templated(messages, self.chat.render)
         if vision:
             messages = with_markers(messages, [*map(vision.admit, images_of(task, vision.shelf))])
-        return self.chat.encode(self.chat.render(messages, prompt_tools(task, self._data)))
+        return self.chat.prompt_tokens(messages, prompt_tools(task, self._data))
 
 
 def likely_longest_prompt(recipe: Recipe, inputs: Inputs) -> int:
