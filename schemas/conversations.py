@@ -5,7 +5,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Finite, Id, Part, Record
-from rollstream.schemas.rollouts import GroupSize, RewardParts, RewardValue, Segment
+from rollstream.schemas.rollouts import (
+    GroupSize,
+    RewardParts,
+    RewardValue,
+    RoleName,
+    RoleRewards,
+    Segment,
+)
 
 Message = dict[str, Any]
 """As chat templates take it: `role`, `content`, and perhaps `reasoning_content`, `tool_calls` or
@@ -66,6 +73,8 @@ class Turn(ConversationRecord):
     """Set on a turn that opens its conversation."""
     continues: Id | None = None
     """The conversation that grew too old or too long, and whose history this one begins with."""
+    role: RoleName | None = None
+    """Which of several agents made the call."""
     parent: Id | None = None
     shared_tokens: Count = 0
     """How many of the parent's tokens, prompt and reply, come before `segments`."""
@@ -94,6 +103,8 @@ class Rating(ConversationRecord):
     turn: Id
     reward: RewardValue
     reward_parts: RewardParts = {}
+    role_rewards: RoleRewards | None = None
+    """What single roles get, on top of `reward`, which all share."""
     by_id: bool = False
     """It names this response, and not the conversation."""
     masked: bool | None = None

@@ -26,10 +26,14 @@ from rollstream.schemas.base import (
 
 MAX_REWARD = 1e30  # sums and squares of rewards stay finite
 MAX_REWARD_PARTS = 256
+MAX_ROLES = 64
+ROLE_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$"
 
 GroupSize = Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)]
 RewardValue = Annotated[Finite, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
 RewardParts = Annotated[dict[Id, RewardValue], Field(max_length=MAX_REWARD_PARTS)]
+RoleName = Annotated[str, Field(pattern=ROLE_PATTERN)]
+RoleRewards = Annotated[dict[RoleName, RewardValue], Field(min_length=1, max_length=MAX_ROLES)]
 Finish = Literal["stop", "length"]
 
 
@@ -52,6 +56,8 @@ class Segment(Part):
     """The segment that this one continues: unset for the one before it, -1 for none."""
     turn_return: RewardValue | None = None
     """The discounted rewards from this turn on. Unset, it is the trajectory's reward."""
+    role: RoleName | None = None
+    """Who sampled it, among several agents. It is compared only with the same role's segments."""
     experts: ExpertIds | None = None
     """By token, then by layer: the experts used at the position before that token, or -1."""
     images: list[ImageRef] | None = None
@@ -101,6 +107,8 @@ class Trajectory(GroupRecord):
     """Attempts at the same slot are repeats. Unset, every rollout id is its own slot."""
     reward: RewardValue | None = None
     reward_parts: RewardParts = {}
+    role_rewards: RoleRewards | None = None
+    """What each role earned in all. A role that is not here earned `reward`."""
     finish: Finish | None = None
     masked: bool | None = None
     """If true, its reward counts in its group's baseline, and none of its tokens is trained on."""
