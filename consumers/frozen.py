@@ -39,7 +39,8 @@ class FrozenModels:
         try:
             scores = {key: await m.score(sample.trajectories) for key, m in self._models.items()}
         except BadRecord as fault:
-            return group_drop(sample, "masker", fault.reason, str(fault))
+            detail = f"{fault}: without reference.url and teacher.url, the masker scores it itself"
+            return group_drop(sample, "masker", fault.reason, detail)
         return sample.model_copy(update={f: scores[key] for f, key in self._sources.items()})
 
     def _open(self, recipe: Recipe, field: str, path: str, url: str | None) -> _Model:

@@ -3,7 +3,8 @@
     "RSC1" | header length, uint32 | header | columns
 
 In the header an array is replaced by its length, and `columns` gives each column's length. A
-column is stored as byte planes, which compress far better than whole numbers do.
+column is stored as byte planes, which compress far better than whole numbers do. The header's
+`token_sets` holds each distinct set once, and the column `allowed` holds places in that list.
 """
 
 import struct
@@ -24,6 +25,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "reference_logprobs": np.dtype("<f4"),
     "teacher_logprobs": np.dtype("<f4"),
     "experts": np.dtype("<i2"),
+    "allowed": np.dtype("<u4"),
     "keep": np.dtype("?"),
 }
 
@@ -31,12 +33,17 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 def pack_columns(fields: dict[str, Any]) -> bytes:
     """Turns a dumped record into bytes. `fields` is consumed."""
     arrays: dict[str, list[NDArray[Any]]] = {}
+    sets: dict[str, int] = {}
     for holder, name in _array_fields(fields):
-        arrays.setdefault(name, []).append(holder[name])
-        holder[name] = len(holder[name])
+        array = holder[name]
+        if name == "allowed":
+            array = np.array([sets.setdefault(each, len(sets)) for each in array], np.uint32)
+        arrays.setdefault(name, []).append(array)
+        holder[name] = len(array)
     columns = {name: np.concatenate(parts, dtype=_DTYPES[name]) for name, parts in arrays.items()}
     lengths = {name: len(column) for name, column in columns.items()}
-    header = to_json({"record": fields, "columns": lengths}, exclude_none=True)
+    tables = {"token_sets": list(sets)} if sets else {}
+    header = to_json({"record": fields, "columns": lengths} | tables, exclude_none=True)
     planes = [c.view(np.uint8).reshape(-1, c.itemsize).T.tobytes() for c in columns.values()]
     return b"".join([_PREFIX.pack(MAGIC, len(header)), header, *planes])
 
@@ -57,7 +64,9 @@ def unpack_columns(body: bytes) -> dict[str, Any]:
             if not first <= end <= len(columns[name]):
                 raise ValueError(f"the column {name} is shorter than its header says")
             holder[name], read[name] = columns[name][first:end], end
-    except (struct.error, KeyError, TypeError, AttributeError, OverflowError) as error:
+            if name == "allowed":
+                holder[name] = [header["token_sets"][place] for place in holder[name].tolist()]
+    except (struct.error, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its column header is malformed ({error!r})") from error
     if any(read[name] < len(column) for name, column in columns.items()):
         raise ValueError("a column is longer than its header says")

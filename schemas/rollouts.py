@@ -23,6 +23,7 @@ from rollstream.schemas.base import (
     Part,
     TokenIds,
 )
+from rollstream.schemas.token_sets import TokenSets
 
 MAX_REWARD = 1e30  # sums and squares of rewards stay finite
 MAX_REWARD_PARTS = 256
@@ -49,7 +50,11 @@ class Segment(Part):
 
     tokens: TokenIds
     logprobs: Floats | None = None
-    """After temperature, before top-p and top-k. Entry i belongs to token i."""
+    """After temperature and `allowed`, before top-p and top-k. Entry i belongs to token i."""
+    allowed: TokenSets | None = None
+    """For each token, the set that a grammar left to choose from."""
+    forced: bool | None = None
+    """If true, a grammar left no choice: these tokens are context within a reply."""
     version: Count | None = None
     temperature: Annotated[Finite, Field(ge=0, le=100)] = 1.0
     parent: Annotated[int, Field(ge=-1)] | None = None
@@ -74,7 +79,8 @@ class Segment(Part):
         inside = [each for each in self.images or () if start <= each.at < stop]
         images = [ImageRef(digest=each.digest, at=each.at - start) for each in inside]
         parts = {name: each[start:stop].ravel() for name, each in rows.items()}
-        return self.model_copy(update=parts | {"images": images or None})
+        allowed = self.allowed and self.allowed[start:stop]
+        return self.model_copy(update=parts | {"images": images or None, "allowed": allowed})
 
     @model_validator(mode="after")
     def _columns_line_up(self) -> Self:
@@ -85,6 +91,8 @@ class Segment(Part):
                 raise ValueError(f"{len(self.tokens)} tokens have {len(self.logprobs)} logprobs")
             if self.version is None:
                 raise ValueError("a segment with logprobs needs the version that sampled it")
+        if self.allowed is not None and len(self.allowed) != len(self.tokens):
+            raise ValueError(f"{len(self.tokens)} tokens have {len(self.allowed)} allowed sets")
         if self.images and max(each.at for each in self.images) >= len(self.tokens):
             raise ValueError("an image begins beyond its segment's tokens")
         if self.experts is not None:
@@ -144,19 +152,22 @@ class Trajectory(GroupRecord):
     def bulk(self) -> int:
         """In tokens' worth of room on the log: eight recorded experts take as much as one."""
         experts = (len(each.experts) for each in self.segments if each.experts is not None)
-        return self.token_count + sum(experts) // 8
+        sets = {each for segment in self.segments for each in segment.allowed or ()}
+        return self.token_count + sum(experts) // 8 + sum(map(len, sets)) // 2
 
     @property
     def sampled_count(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments if segment.sampled)
 
     def turn_lengths(self) -> list[int]:
-        """A reply that spans two versions is two segments, and one turn."""
+        """In sampled tokens. A reply is one turn, however versions or a grammar have cut it."""
         lengths: list[int] = []
+        goes_on = False
         for index, (segment, parent) in enumerate(zip(self.segments, self.parents(), strict=True)):
+            goes_on &= parent == index - 1
             if segment.sampled:
-                goes_on = parent == index - 1 and self.segments[parent].sampled
                 lengths.append(len(segment.tokens) + (lengths.pop() if goes_on else 0))
+            goes_on = segment.sampled or (goes_on and bool(segment.forced))
         return lengths
 
     def returns(self) -> list[float]:

@@ -155,7 +155,8 @@ class Book:
         conversation.tokens += tokens
         routes = sum(each.experts.nbytes for each in turn.segments if each.experts is not None)
         text = len(to_json([turn.messages, turn.reply, turn.tools]))
-        self._grow(conversation, turn.time, _BYTES_A_TOKEN * tokens + 2 * text + routes)
+        sets = sum(map(len, {each for segment in turn.segments for each in segment.allowed or ()}))
+        self._grow(conversation, turn.time, _BYTES_A_TOKEN * tokens + 2 * text + routes + sets)
 
     def _grow(self, conversation: Conversation, time: float, size: int) -> None:
         conversation.active = time

@@ -50,7 +50,7 @@ def stitch(trained: Mapping[Node, float | None]) -> list[Segment]:
             edges = sorted({start, end} | {cut for cut in cuts[node] if start < cut < end})
             for first, last in pairwise(edges):
                 part = segment.part(first - start, last - start)
-                fields: dict[str, object] = {"logprobs": None}
+                fields: dict[str, object] = {"logprobs": None, "allowed": None}
                 if node in trained and segment.logprobs is not None:
                     fields = {"turn_return": trained[node]}
                 fields["parent"] = None if parent == len(segments) - 1 else parent

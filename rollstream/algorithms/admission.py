@@ -7,7 +7,8 @@ import numpy as np
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Group, Sample, Trajectory
+from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
+from rollstream.schemas.token_sets import holds, set_bits
 
 # A trajectory goes through the model in one pass, under a mask of its size squared.
 MAX_BRANCHED_TOKENS = 32_768
@@ -37,6 +38,20 @@ def misfit(
         if trajectory.token_count > (limit := branch_limit(context_length)):
             detail = f"its branches hold {trajectory.token_count:,} tokens, over {limit:,}"
             return BadRecord("too_long", detail)
+        if fault := next(filter(None, map(_fault_in_sets, trajectory.segments)), None):
+            return BadRecord("bad_token_set", fault)
+    return None
+
+
+def _fault_in_sets(segment: Segment) -> str | None:
+    if segment.allowed is None:
+        return None
+    try:
+        for token, allowed in zip(segment.tokens.tolist(), segment.allowed, strict=True):
+            if not holds(set_bits(allowed), token):
+                return f"token id {token} is not in its own allowed set"
+    except ValueError as error:
+        return f"an allowed set cannot be read: {error}"
     return None
 
 

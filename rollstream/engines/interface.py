@@ -42,7 +42,7 @@ class Sampling:
     presence_penalty: float = 0.0
     """Like top-p, the penalties act after the log-probs are taken."""
     grammar: str | None = None
-    """In llguidance's Lark syntax. A reply under a grammar has no log-probs."""
+    """In llguidance's Lark syntax. Log-probs under it are over the allowed tokens alone."""
     routes: bool = False
     """Whether to record the experts that each token was routed to."""
     images: tuple[bytes, ...] = field(default=(), repr=False)
@@ -52,7 +52,8 @@ class Sampling:
 @dataclass(frozen=True)
 class Generation:
     segments: list[Segment]
-    """One for each version that the reply spans. The end token, if any, is included."""
+    """Cut wherever the version changes, and around what a grammar forced. The end token, if any, is
+    included."""
     finish: Finish
     prompt_experts: NDArray[np.int16] | None = None
     """As `Segment.experts`, for the prompt. Nothing comes before its first token, which has -1."""

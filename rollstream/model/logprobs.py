@@ -1,7 +1,7 @@
 """Log-probs of chosen tokens from hidden states, without a tokens-by-vocabulary tensor."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -16,11 +16,13 @@ from rollstream.model.device import allowed_memory
 from rollstream.model.layouts import Layout
 from rollstream.model.products import product
 from rollstream.model.tree import PrefixTree
+from rollstream.schemas.token_sets import as_flags, set_bits
 
 CHUNK_ROWS = 512
 """On a CPU. A device takes a multiple of it."""
 KEPT_LOGITS = 2**27
 """How many logits may wait for the backward pass, if they are more than one chunk."""
+_FORBIDDEN = -1e12  # finite, or an entropy would be 0 times infinity
 
 Beside = Literal["entropy", "is_top"] | None
 """A second number for each token: its distribution's entropy, or whether it is the likeliest."""
@@ -53,6 +55,9 @@ class Targets:
     # One entry for each row.
     places: Tensor
     temperatures: Tensor
+    allowed: NDArray[np.int64]
+    """The place in `token_sets`. It stays on the host."""
+    token_sets: Sequence[str | None]
     # One entry for each sampled token.
     rows: Tensor
     tokens: Tensor
@@ -63,17 +68,33 @@ class Targets:
 
     @classmethod
     def of(cls, tree: PrefixTree, layout: Layout, device: torch.device) -> Self:
-        """Tokens with the same predictor and temperature share a row."""
+        """Tokens with the same predictor, temperature and allowed set share a row."""
         keys = tree.predictors << 32 | tree.temperatures.view(np.int32)
+        if len(tree.token_sets) > 1:
+            keys = np.unique(keys, return_inverse=True)[1] * len(tree.token_sets) + tree.allowed
         _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
         return cls(
             places=to_device(layout.places[tree.predictors[firsts]], device),
             temperatures=to_device(tree.temperatures[firsts], device)[:, None],
+            allowed=tree.allowed[firsts],
+            token_sets=tree.token_sets,
             rows=to_device(rows, device),
             tokens=to_device(tree.targets, device, torch.long),
             by_row=to_device(np.argsort(rows, kind="stable"), device),
             edges=np.append(0, np.bincount(rows).cumsum()),
         )
+
+    def restrict(self, logits: Tensor, span: slice = slice(None)) -> Tensor:
+        """Takes the tokens that a grammar forbade out of these rows' logits, in place."""
+        if not self.allowed[span].any():
+            return logits
+        places, of_row = np.unique(self.allowed[span], return_inverse=True)
+        forbidden = np.zeros((len(places), logits.shape[1]), np.bool_)
+        for flags, place in zip(forbidden, places, strict=True):
+            if packed := self.token_sets[place]:
+                flags[:] = ~as_flags(set_bits(packed), len(flags))
+        mask = to_device(forbidden, logits.device)[to_device(of_row, logits.device)]
+        return logits.masked_fill_(mask, _FORBIDDEN)
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor]]]:
         """Yields a span of rows, its sampled tokens, and their cells in that span's logits."""
@@ -141,7 +162,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for span, chosen, cells in ctx.chunks:
             logits = _logits(hidden[span], weight, bias, scale, cap)
             ctx.kept.append(logits)
-            table = (logits / targets.temperatures[span]).log_softmax(-1)
+            table = targets.restrict(logits / targets.temperatures[span], span).log_softmax(-1)
             found[:, chosen] = read_off(table, cells, beside)
         return found
 
@@ -161,7 +182,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             # The slope of a log-prob in its row's logits is one-hot minus the probabilities.
             pulls = upstream[:, chosen] * scale / temperatures[cells[0], 0]
             row_pulls = pulls.new_zeros(len(pulls), len(logits)).index_add_(1, cells[0], pulls)
-            grad = logits.div_(temperatures).softmax(-1)
+            grad = targets.restrict(logits.div_(temperatures), span).softmax(-1)
             if beside == "entropy":  # whose slope is -p (log p + entropy)
                 table = logits.log_softmax(-1)
                 surprise = table + _entropy(table)[:, None]

@@ -21,7 +21,7 @@ from rollstream.schemas.rollouts import Trajectory
 
 
 class Scorer(TreeModel):
-    """A call gives float32 log-probs after temperature, in the order of `sampled_logprobs`.
+    """A call gives float32 log-probs like the sampler's, in the order of `sampled_logprobs`.
 
     With `beside`, they are the first of two rows.
     """
@@ -92,7 +92,7 @@ class Scorer(TreeModel):
         targets = Targets.of(view.tree, view.layout, self.device)
         if self._stock_logits:
             logits = self.model(**self._inputs(view)).logits.flatten(0, 1)
-            tempered = logits[targets.places].float() / targets.temperatures
+            tempered = targets.restrict(logits[targets.places].float() / targets.temperatures)
             found = read_off(tempered.log_softmax(-1), (targets.rows, targets.tokens), beside)
         else:
             found = self.head(self._hidden(view)[targets.places], targets, beside)

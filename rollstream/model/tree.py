@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rollstream.model.marks import Marked, images_by_node, marks_of, routes_by_node
 from rollstream.model.trie import ROOT, Trie
-from rollstream.schemas.rollouts import Trajectory
+from rollstream.schemas.rollouts import Segment, Trajectory
 
 _Number = TypeVar("_Number", bound=np.generic)
 
@@ -30,7 +30,11 @@ class PrefixTree:
     predictors: NDArray[np.int64]
     targets: NDArray[np.int32]
     temperatures: NDArray[np.float32]
+    allowed: NDArray[np.int64]
+    """Its place in `token_sets`."""
 
+    token_sets: Sequence[str | None] = (None,)
+    """What grammars left to choose from. None is the whole vocabulary."""
     routes: NDArray[np.int16] | None = None
     """For each node and layer, the experts that the sampler used, or -1."""
     images: dict[int, str] = field(default_factory=dict)
@@ -41,8 +45,8 @@ class PrefixTree:
 
     def only(self, kept: NDArray[np.bool_]) -> "PrefixTree":
         """The same nodes, with some of the sampled tokens."""
-        columns = self.predictors[kept], self.targets[kept], self.temperatures[kept]
-        return replace(self, predictors=columns[0], targets=columns[1], temperatures=columns[2])
+        columns = ("predictors", "targets", "temperatures", "allowed")
+        return replace(self, **{name: getattr(self, name)[kept] for name in columns})
 
 
 def pack(
@@ -54,6 +58,7 @@ def pack(
     places, depths, sizes = _depth_first(trie)
     order = np.argsort(places)
     sampled = [segment for t in trajectories for segment in t.segments if segment.sampled]
+    sets: dict[str | None, int] = {None: 0}
     return PrefixTree(
         tokens=_join((run.tokens for run in trie.runs), np.int32)[order].astype(np.int32),
         positions=depths[order],
@@ -63,6 +68,8 @@ def pack(
         temperatures=_join(
             (np.full(len(s.tokens), s.temperature, np.float32) for s in sampled), np.float32
         ),
+        allowed=_join((_places_in(sets, segment) for segment in sampled), np.int64),
+        token_sets=list(sets),
         routes=routes_by_node(marked, places, route_shape) if route_shape else None,
         images=images_by_node(marked, places),
     )
@@ -118,6 +125,13 @@ def grow(
         if segment.sampled:
             predictors.append(np.append(after, nodes[: len(segment.tokens) - 1]))
     return predictors
+
+
+def _places_in(sets: dict[str | None, int], segment: Segment) -> NDArray[np.int64]:
+    """Adds the segment's allowed sets that are new."""
+    if segment.allowed is None:
+        return np.zeros(len(segment.tokens), np.int64)
+    return np.array([sets.setdefault(each, len(sets)) for each in segment.allowed], np.int64)
 
 
 def _depth_first(trie: Trie) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:

@@ -57,7 +57,7 @@ async def real(start, engine):
     return await start(engine=engine)
 
 
-async def test_a_schema_holds_in_every_dialect_and_is_not_trained_on(real):
+async def test_a_schema_holds_in_every_dialect_and_is_trained_on(real):
     client = real.openai()
     chat = await client.chat.completions.parse(
         model="m", messages=[user("hi")], response_format=Weather, n=3
@@ -69,7 +69,8 @@ async def test_a_schema_holds_in_every_dialect_and_is_not_trained_on(real):
         model="m", max_tokens=99, messages=[user("hi")], output_format=Weather
     )
     assert isinstance(message.parsed_output, Weather)
-    assert not [s for turn in await real.turns() for s in turn.segments if s.sampled]
+    assert all(s.allowed for turn in await real.turns() for s in turn.segments if s.sampled)
+    assert any(s.sampled for turn in await real.turns() for s in turn.segments)
 
 
 @pytest.mark.parametrize("parser", TOOL_FORMATS)
@@ -199,7 +200,12 @@ async def test_a_langgraph_graph(calling, method, stream):
     assert isinstance(events[-1][1]["weather"], Weather)
     assert (len(events) > 15) == stream
     trajectory = await assert_one_conversation_with_the_call_as_sampled(calling, 3)
-    assert trained_tokens(trajectory.segments) == sampled_tokens(calling.engine.script.sampled)
+    assert any(each.allowed for each in trajectory.segments)
+    scripted = [
+        each.model_copy(update={"logprobs": None}) if each.allowed else each
+        for each in trajectory.segments
+    ]
+    assert trained_tokens(scripted) == sampled_tokens(calling.engine.script.sampled)
 
 
 async def test_a_forced_call_that_is_cut_off_after_a_whole_one_leaves_no_markup(gateway):

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollstream.model.loading import load_model
 from rollstream.schemas.rollouts import Segment, Trajectory
+from rollstream.schemas.token_sets import as_flags, pack_set, set_bits
 from tests.support.architectures import OWN_SETTINGS
 from tests.support.tiny import VOCAB_SIZE
 
@@ -68,10 +69,15 @@ def given(tokens, parent=None):
     return Segment(tokens=ids(tokens), parent=parent)
 
 
-def sampled(tokens, parent=None, temperature=1.0):
+def packed(tokens):
+    return pack_set(np.packbits(np.bincount(tokens) > 0, bitorder="little").tobytes())
+
+
+def sampled(tokens, parent=None, temperature=1.0, allowed=None):
     return Segment(
         tokens=ids(tokens),
         logprobs=np.zeros(len(tokens), np.float32),
+        allowed=allowed and list(map(packed, allowed)),
         version=0,
         temperature=temperature,
         parent=parent,
@@ -98,6 +104,11 @@ def plain_logprobs(model, trajectories):
     for context, segment in sampled_in_context(trajectories):
         tokens = torch.tensor(context + segment.tokens.tolist(), device=model.device)
         logits = model(tokens[None]).logits[0, len(context) - 1 : -1].float()
+        if segment.allowed:
+            flags = np.stack(
+                [as_flags(set_bits(each), logits.shape[1]) for each in segment.allowed]
+            )
+            logits = logits.where(torch.tensor(flags, device=model.device), -1e9)
         logprobs = (logits / segment.temperature).log_softmax(-1)
         parts.append(logprobs.gather(1, tokens[len(context) :, None])[:, 0])
     return torch.cat(parts)

@@ -33,6 +33,8 @@ BATCH = [
         sampled([40]),
         given([41]),
     ),
+    trajectory(given(PROMPT), sampled([9, 10, 11], allowed=[[3, 9], range(5, 30), range(5, 30)])),
+    trajectory(given(PROMPT), sampled([9, 12], temperature=0.7, allowed=[[9, 12, 40]] * 2)),
 ]
 
 

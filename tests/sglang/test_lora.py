@@ -236,8 +236,8 @@ async def test_tokens_name_the_adapter_that_they_asked_for(watch, monkeypatch):
         assert tokens_of(await reply) == list(range(6, 16))
         assert [version_in(each["lora_path"], RUN) for each in server.requests] == [1, 2, 2]
 
-        await engine.generate(ids(5), Sampling(10, presence_penalty=1))
-        await engine.generate(ids(5), Sampling(10, grammar="start: /a+/"))
+        await engine.generate(ids(5), Sampling(10, 0.5, presence_penalty=1))
+        await engine.generate(ids(5), Sampling(10, 0, grammar="start: /a+/"))
         assert [each["sampling_params"]["max_new_tokens"] for each in server.requests[3:]] == [
             10,
             10,

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +12,19 @@ from rollstream.engines.sglang import api, router
 from rollstream.engines.sglang import engine as engine_module
 from rollstream.engines.sglang.affinity import Affinity
 from rollstream.schemas.errors import WeightsUnreadable
-from tests.sglang.support import ABLE, Stub, engine_on, ids, spans_of, tokens_of, until
+from rollstream.text.model_files import read_facts
+from rollstream.text.model_folder import read_tokenizer
+from tests.sglang.support import (
+    ABLE,
+    RUN,
+    Stub,
+    engine_on,
+    ids,
+    spans_of,
+    stub_logprob,
+    tokens_of,
+    until,
+)
 from tests.support.records import weights
 
 FOUR = Sampling(max_new_tokens=4)
@@ -216,11 +229,37 @@ async def test_what_would_kill_or_overflow_a_server_is_not_sent():
         ({"top_k": 2, "temperature": 0.5}, True),
         ({"top_k": 1, "temperature": 0.5}, False),
         ({"temperature": 0}, False),
-        ({"presence_penalty": 1}, False),
-        ({"grammar": "start: /a+/"}, False),
+        ({"presence_penalty": 1, "temperature": 0.5}, False),
+        ({"presence_penalty": 1, "grammar": "start: /a+/"}, False),
     ],
 )
 async def test_log_probs_that_the_trainer_could_not_repeat_are_left_out(settings, trained):
     async with engine_on(Stub()) as engine:
         (segment,) = (await engine.generate(ids(10), Sampling(2, **settings))).segments
     assert segment.sampled == trained
+
+
+@pytest.mark.parametrize("updated", [False, True])
+async def test_a_reply_with_a_penalty_is_scored_again_by_the_version_that_sampled_it(updated):
+    async with engine_on(server := Stub()) as engine:
+
+        def watch(token):
+            if updated and token == 12:
+                server.label = f"{RUN}/1"
+
+        (segment,) = (
+            await engine.generate(ids(10), Sampling(2, presence_penalty=1), watch)
+        ).segments
+    expected = [stub_logprob(path, f"{RUN}/0") for path in ([10, 11], [10, 11, 12])]
+    assert segment.logprobs is None if updated else np.allclose(segment.logprobs, expected)
+
+
+@pytest.mark.parametrize(("grammar", "trained"), [("/[0-9]+/", True), ("/[17]+/", False)])
+async def test_a_grammar_is_followed_again_to_find_the_allowed_tokens(chat_model, grammar, trained):
+    one = read_tokenizer(chat_model).token_to_id("1")
+    facts, model = read_facts(chat_model), {"path": str(chat_model)}
+    async with engine_on(Stub(), facts=facts, model=model) as engine:
+        reply = await engine.generate(ids(one - 1), Sampling(3, grammar=f'start: "1" {grammar}'))
+    assert tokens_of(reply) == [one, one + 1, one + 2]
+    kinds = [(bool(each.forced), each.sampled, len(each.allowed or ())) for each in reply.segments]
+    assert kinds == ([(True, False, 0), (False, True, 2)] if trained else [(False, False, 0)])

@@ -85,13 +85,17 @@ def row_of(trajectory: Trajectory, fate: Fate, decoder: Decoder) -> Row:
 
 
 def _last_path(trajectory: Trajectory) -> tuple[list[int], list[int]]:
-    """The tokens that lead to the last sampled segment, cut where sampling began."""
+    """The tokens up to the end of the last reply, cut where the first one began."""
     segments = trajectory.segments
     last = max(index for index, segment in enumerate(segments) if segment.sampled)
+    parents = trajectory.parents()
+    while last + 1 < len(segments) and segments[last + 1].forced and parents[last + 1] == last:
+        last += 1
     prompt: list[int] = []
     completion: list[int] = []
-    for segment in (segments[index] for index in path_to(last, trajectory.parents())):
-        (completion if completion or segment.sampled else prompt).extend(segment.tokens.tolist())
+    for segment in (segments[index] for index in path_to(last, parents)):
+        replies = completion or segment.sampled or segment.forced
+        (completion if replies else prompt).extend(segment.tokens.tolist())
     return prompt, completion
 
 

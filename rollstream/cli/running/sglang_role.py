@@ -19,7 +19,7 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
 from rollstream.cli.running.processes import Children
 from rollstream.cli.running.sglang_memory import TOKENS_ON_A_CPU, memory_flags
-from rollstream.engines.local.grammar import Grammars
+from rollstream.engines.grammar import Grammars
 from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Api, open_session
 from rollstream.engines.sglang.keeper import Keeper
 from rollstream.engines.sglang.lora import server_flags

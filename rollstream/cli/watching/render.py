@@ -94,6 +94,7 @@ class TextRenderer:
             if index == 0 and shown and np.array_equal(segment.tokens, shown.tokens):
                 continue
             label = f"v{segment.version}" if segment.sampled else "context" if index else "prompt"
+            label = "forced" if segment.forced else label
             if segment.parent not in (None, index - 1):
                 label += " (new root)" if segment.parent == -1 else f" (after {segment.parent})"
             own = None

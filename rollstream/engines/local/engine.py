@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
-from rollstream.engines.local.grammar import Grammars
 from rollstream.engines.local.memory import default_budget
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.scheduler import Outcomes, Scheduler

@@ -5,8 +5,8 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.engines.grammar import Guide
 from rollstream.engines.interface import Generation, Sampling
-from rollstream.engines.local.grammar import Guide
 from rollstream.engines.local.routes import Routes
 from rollstream.schemas.rollouts import Finish, Segment
 
@@ -56,11 +56,11 @@ class Request:
             segments.append(
                 Segment(
                     tokens=reply[start:end],
-                    logprobs=logprobs[start:end] if temperature > 0 and not self.guide else None,
+                    logprobs=logprobs[start:end] if temperature > 0 else None,
                     version=version,
                     temperature=temperature,
                     experts=None if of_reply is None else of_reply[start:end].ravel(),
                 )
             )
             start = end
-        return Generation(segments, finish, of_prompt)
+        return Generation(self.guide.split(segments) if self.guide else segments, finish, of_prompt)

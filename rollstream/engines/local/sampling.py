@@ -21,8 +21,8 @@ def sample(
 ) -> list[tuple[Request, int, float]]:
     """A token and its log-prob for each request, from the row of logits paired with it.
 
-    The log-prob is taken after temperature, and before penalties, top-p and top-k. The host waits
-    for the device once, however many settings there are.
+    The log-prob is taken after temperature and grammar, and before penalties, top-p and top-k. The
+    host waits for the device once, however many settings there are.
     """
     if not readers:
         return []
@@ -39,6 +39,8 @@ def sample(
         requests, rows = zip(*members, strict=True)
         distinct, own_rows = upload_together(np.unique(rows, return_inverse=True), logits.device)
         scores = logits[distinct].float()
+        if steered and steered.guide:
+            scores.masked_fill_(to_device(~steered.guide.allowed(), scores.device), -math.inf)
         if temperature == 0:
             scores = scores.log_softmax(-1)
             tokens = _steer(scores, steered).argmax(-1)[own_rows]
@@ -64,7 +66,7 @@ def sample(
 
 
 def _steer(scores: Tensor, request: Request | None) -> Tensor:
-    """One row of log-probs, after the request's penalties and grammar."""
+    """One row of log-probs, after the request's penalties and banned tokens."""
     if request is None:
         return scores
     sampling, penalties = request.sampling, np.zeros(scores.shape[-1], np.float32)
@@ -73,8 +75,6 @@ def _steer(scores: Tensor, request: Request | None) -> Tensor:
     penalties[seen] = counts * sampling.frequency_penalty + sampling.presence_penalty
     penalties[seen] /= sampling.temperature or 1
     penalties[request.banned] = math.inf
-    if request.guide:
-        penalties[~request.guide.allowed()] = math.inf
     return (scores - to_device(penalties, scores.device)).log_softmax(-1)
 
 

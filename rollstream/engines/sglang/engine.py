@@ -5,24 +5,27 @@ import resource
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
-from itertools import accumulate, groupby, pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
 from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown
 from rollstream.engines.sglang.reply import Reply, Token
 from rollstream.engines.sglang.router import Router, Server
 from rollstream.engines.sglang.routes import Routes
+from rollstream.engines.sglang.segments import is_penalised, rescored, segments_of, under_grammar
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
 from rollstream.schemas.events import Metric, StoredVersion
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Finish, Segment
-from rollstream.text.model_files import ModelFacts
+from rollstream.text.model_files import ModelFacts, fetch_model
 
 # A request that kills every server that it reaches must not be sent for ever.
 MAX_ATTEMPTS = 8
@@ -54,7 +57,7 @@ class SGLangEngine:
                 async with self.router.lease(context) as server:
                     finish = await self._ask(server, context, sampling, watch, tokens, routes)
                 if finish:
-                    reply = Generation(_segments(tokens, sampling), finish)
+                    reply = Generation(await self._segments(prompt, tokens, sampling), finish)
                     return await self._with_routes(prompt, reply, routes) if routes else reply
                 fault = f"{server.api} aborted it"
             except ServerDown as error:
@@ -147,6 +150,24 @@ class SGLangEngine:
             raise ServerDown(f"{server.api} broke a reply off")
         return "length" if tokens and reply.finish == "length" and piece == room else None
 
+    async def _segments(
+        self, prompt: NDArray[np.int32], tokens: list[Token], sampling: Sampling
+    ) -> list[Segment]:
+        segments = segments_of(tokens, sampling)
+        if sampling.grammar and any(each.sampled for each in segments):
+            return await asyncio.to_thread(self._under_grammar, segments, sampling.grammar)
+        if is_penalised(sampling) and sampling.temperature == 1 and not sampling.grammar:
+            return await rescored(self.router, prompt, segments)
+        return segments
+
+    def _under_grammar(self, segments: list[Segment], grammar: str) -> list[Segment]:
+        return under_grammar(self._grammars.guide(grammar), segments)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        folder = fetch_model(self._recipe.model.path, weights=False)
+        return Grammars(folder, self._facts.vocab_size, self._facts.end_tokens)
+
     async def _with_routes(
         self, prompt: NDArray[np.int32], reply: Generation, routes: Routes
     ) -> Generation:
@@ -195,7 +216,7 @@ class SGLangEngine:
 
 def _next_piece(sampling: Sampling, room: int, room_in_prompt: int) -> int:
     """A second request would begin the grammar anew, and forget what the penalties have counted."""
-    whole = sampling.grammar or sampling.frequency_penalty or sampling.presence_penalty
+    whole = sampling.grammar or is_penalised(sampling)
     return room if whole or room_in_prompt < TOKENS_PER_ADAPTER else min(room, TOKENS_PER_ADAPTER)
 
 
@@ -220,26 +241,6 @@ async def _receive(
     finally:
         tokens += reply.tokens[:shown]
     return stopped
-
-
-def _segments(tokens: list[Token], sampling: Sampling) -> list[Segment]:
-    # SGLang takes log-probs after penalties, and at top-k 1 with or without the temperature.
-    skewed = sampling.frequency_penalty or sampling.presence_penalty or sampling.grammar
-    trainable = sampling.temperature > 0 and not skewed
-    trainable &= sampling.top_k != 1 or sampling.temperature == 1
-    segments = []
-    for version, run in groupby(tokens, lambda token: token.version):
-        ids, logprobs, _ = zip(*run, strict=True)
-        known = trainable and version is not None
-        segments.append(
-            Segment(
-                tokens=np.array(ids, np.int32),
-                logprobs=np.array(logprobs, np.float32) if known else None,
-                version=version,
-                temperature=sampling.temperature,
-            )
-        )
-    return segments
 
 
 @asynccontextmanager

@@ -39,6 +39,10 @@ def branches_of(trajectories: Sequence[Trajectory]) -> list[Branch]:
                 "other_temperature",
                 f"it was sampled at temperature {segment.temperature:g}, and SGLang scores at 1",
             )
+        if segment.sampled and segment.allowed:
+            raise BadRecord(
+                "constrained", "it was sampled under a grammar, and SGLang scores without one"
+            )
     firsts = accumulate((each.sampled_count for each in trajectories), initial=0)
     return [b for t, first in zip(trajectories, firsts, strict=False) for b in _branches(t, first)]
 

@@ -1,0 +1,84 @@
+"""The real 135M model's replies under a grammar or a penalty, scored as the trainer scores them."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from rollstream.engines import Sampling
+from rollstream.engines.local import LocalEngine
+from rollstream.engines.sglang.api import Api, open_session
+from rollstream.engines.sglang.engine import SGLangEngine
+from rollstream.engines.sglang.identity import examine
+from rollstream.engines.sglang.updates import update
+from rollstream.model.loading import load_model
+from rollstream.model.scorer import Scorer
+from rollstream.schemas.rollouts import sampled_logprobs
+from rollstream.schemas.wire import decode, encode
+from rollstream.text.model_files import fetch_model, read_facts
+from rollstream.text.model_folder import read_tokenizer
+from tests.model.support import CPU, given, ids, trajectory
+from tests.sglang.real import KEY, real_server
+from tests.sglang.support import RUN, until
+from tests.support.records import recipe
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+QUESTION = "<|im_start|>user\nWrite a poem about rain.<|im_end|>\n<|im_start|>assistant\n"
+FIELDS = {
+    "city": {"type": "string", "maxLength": 30},
+    "degrees": {"type": "integer", "minimum": -40, "maximum": 50},
+    "sky": {"enum": ["clear", "grey", "green"]},
+}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
+SCHEMA |= {"additionalProperties": False, "x-guidance": {"whitespace_flexible": False}}
+GRAMMAR = f"start: %json {json.dumps(SCHEMA)}"
+CASES = {
+    "a schema": Sampling(64, grammar=GRAMMAR),
+    "a schema at 0.7, with top-p": Sampling(64, 0.7, top_p=0.9, grammar=GRAMMAR),
+    "penalties": Sampling(24, frequency_penalty=1.0, presence_penalty=0.5),
+}
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+async def assert_the_trainer_agrees(engine, folder):
+    prompt = ids(read_tokenizer(folder).encode(QUESTION).ids)
+    scorer = Scorer(load_model(folder, CPU, torch.float32))
+    for name, sampling in CASES.items():
+        seeded = [Sampling(**vars(sampling) | {"seed": seed}) for seed in range(8)]
+        replies = await asyncio.gather(*(engine.generate(prompt, each) for each in seeded))
+        rollouts = [decode(encode(trajectory(given(prompt), *each.segments))) for each in replies]
+        assert all(each.sampled or each.forced for reply in replies for each in reply.segments)
+        assert any(each.forced for each in replies[0].segments) == bool(sampling.grammar)
+        gaps = np.abs(scorer.score(rollouts, 2048) - sampled_logprobs(rollouts))
+        print(f"{name}: the largest gap of {len(gaps)} tokens is {gaps.max():.2g}")
+        assert gaps.max() < 1e-4
+
+
+async def test_on_the_local_engine(folder):
+    model, ends = load_model(folder, CPU, torch.float32), read_facts(folder).end_tokens
+    engine = LocalEngine(model, end_tokens=ends, context_length=256, max_batch=8, tokenizer=folder)
+    try:
+        await assert_the_trainer_agrees(engine, folder)
+    finally:
+        await engine.close()
+
+
+async def test_on_sglang(folder, tmp_path):
+    settings = recipe(run={"name": RUN}, model={"path": str(folder)})
+    with real_server(folder, tmp_path) as url:
+        engine = SGLangEngine(settings, read_facts(folder))
+        try:
+            async with open_session() as session:
+                await update(api := Api(session, url, KEY), folder, f"{RUN}/0", 60)
+                engine.router.hear((await examine(api, folder)).announce(url, 0))
+            await until(lambda: engine.router.versions)
+            await assert_the_trainer_agrees(engine, folder)
+        finally:
+            await engine.close()
