@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from rollstream.schemas.recipe_agents import AgentSettings, GatewaySettings, PromotionSettings
 from rollstream.schemas.recipe_algorithm import (
@@ -36,6 +36,8 @@ from rollstream.schemas.recipe_kafka import KafkaSettings
 from rollstream.schemas.recipe_presets import Algorithm, Offline, preset_of, with_default
 from rollstream.schemas.recipe_rules import conflicts
 from rollstream.schemas.recipe_run import (
+    AGENT_REPLY_TOKENS,
+    REPLY_TOKENS,
     MaskerSettings,
     ModelSettings,
     RolloutSettings,
@@ -154,6 +156,12 @@ class Recipe(Section):
         block, name = key.split(".")
         return name not in getattr(self, block).model_fields_set or self._value(key) is None
 
+    def continuing(self, begun: "Recipe") -> Self:
+        """A gateway that began with the smaller limit on a reply keeps it, unless one is set."""
+        key = "rollout.max_new_tokens"
+        keeps = begun.gateway and begun._value(key) == REPLY_TOKENS and self.is_silent_on(key)
+        return self._with_values({key: REPLY_TOKENS}) if keeps else self
+
     def _value(self, key: str) -> Any:
         block, name = key.split(".")
         return getattr(getattr(self, block), name)
@@ -163,7 +171,8 @@ class Recipe(Section):
         for key, value in values.items():
             name, field = key.split(".")
             block = blocks.get(name) or getattr(self, name)
-            own = {each: getattr(block, each) for each in block.model_fields_set}
+            kept = block.model_fields_set | block.model_dump(exclude_defaults=True).keys()
+            own = {each: getattr(block, each) for each in kept}
             blocks[name] = block.model_validate(own | {field: value})
         return self.model_copy(update=blocks)
 
@@ -286,6 +295,22 @@ class Recipe(Section):
             for key, value in preset_of(fields.get("algorithm")).items():
                 fields = with_default(fields, key, value)
         return fields
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _agents_get_longer_replies(
+        cls, fields: Any, validate: ModelWrapValidatorHandler[Self]
+    ) -> Self:
+        serves = isinstance(fields, dict) and (
+            fields.get("agent") or fields.get("environment") or fields.get("gateway") is not None
+        )
+        if not serves:
+            return validate(fields)
+        longer = with_default(fields, "rollout.max_new_tokens", AGENT_REPLY_TOKENS)
+        recipe = validate(longer)
+        if longer["rollout"] != fields.get("rollout"):
+            recipe.rollout.model_fields_set.discard("max_new_tokens")  # for `is_silent_on`
+        return recipe
 
     @model_validator(mode="after")
     def _the_sections_fit_together(self) -> Self:

@@ -142,7 +142,7 @@ class EvalSettings(Section):
     samples: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 1
     """Rollouts for each task, in RL."""
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    """Unset, it is 0 for one sample, and otherwise `rollout.temperature`. An agent keeps its own
-    unless this is set; it is then at least 0.01."""
+    """Unset, it is 0 for one sample. For more, and for an agent, which may vote or try again, it is
+    that of training. It overrules an agent's requests."""
     max_rows: AtLeastOne | None = None
     """A fixed spread of so many rows, in place of all."""

@@ -67,11 +67,11 @@ def _unbiased(recipe: Recipe) -> Recipe:
 
 
 def _for_evaluation(recipe: Recipe) -> Recipe:
-    """A lone reply is greedy, so that it does not depend on luck. An agent keeps its own way."""
+    """A lone reply is greedy, so that it does not depend on luck. An agent may need to vary."""
     temperature = recipe.eval.temperature
-    if recipe.agent and recipe.gateway and temperature is not None:
-        gateway = recipe.gateway.model_copy(update={"temperature": max(temperature, 0.01)})
-        return recipe.model_copy(update={"gateway": gateway})
+    if recipe.gateway and temperature is not None:
+        gateway = recipe.gateway.model_copy(update={"temperature": None})
+        recipe = recipe.model_copy(update={"gateway": gateway})
     if temperature is None:
         lone = recipe.eval.samples == 1 and not recipe.agent
         temperature = 0.0 if lone else recipe.rollout.temperature

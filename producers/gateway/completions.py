@@ -69,7 +69,8 @@ async def list_models(request: web.Request) -> web.Response:
         "max_model_len": context,
     }
     model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-    model |= {"max_input_tokens": context, "max_tokens": desk.recipe.rollout.max_new_tokens}
+    longest_reply = min(desk.recipe.rollout.max_new_tokens, context)
+    model |= {"max_input_tokens": context, "max_tokens": longest_reply}
     page = {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
     return json_response(model if "name" in request.match_info else page)
 

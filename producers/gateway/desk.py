@@ -61,9 +61,9 @@ class Desk:
         while self.version < version:
             await asyncio.sleep(0.02)
 
-    def announce(self, notice: str) -> None:
-        """Tells whoever watches the run, once."""
-        if notice not in self._announced and len(self._announced) < _MAX_NOTICES:
+    def announce(self, notice: str, *, essential: bool = False) -> None:
+        """Tells whoever watches the run, once. An `essential` text must be one of a fixed few."""
+        if notice not in self._announced and (essential or len(self._announced) < _MAX_NOTICES):
             self._announced.add(notice)
             self._write_soon(Topic.METRICS, Metric(role=STAGE, name="notice", message=notice))
 
@@ -82,6 +82,10 @@ class Desk:
         self._background.add(task := asyncio.create_task(work))
         task.add_done_callback(self._background.discard)
         return task
+
+    async def finish_writes(self) -> None:
+        while self._background:
+            await asyncio.wait(self._background)
 
     def _write_soon(self, topic: Topic, record: Record) -> None:
         async def write() -> None:

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from rollstream.images.markers import EDGE
 from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask
+from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.errors import LogDown, StoreDown
 from rollstream.producers.gateway.keys import Identity
@@ -55,6 +56,15 @@ class Exchange:
         exchange = cls(desk, identity, ask)
         await exchange._recognise()
         return exchange
+
+    @property
+    def session(self) -> Conversation | None:
+        return self._place.session
+
+    def announce(self, notice: str) -> None:
+        """Tells the run too, since a stream's headers may have left already."""
+        self.ask.notice(notice)
+        self._desk.announce(notice, essential=True)
 
     @property
     def was_forwarded(self) -> bool | None:

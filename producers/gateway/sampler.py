@@ -1,15 +1,15 @@
 """Answering a request from the policy."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
-from rollstream.engines.interface import Generation, Sampling
-from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.engines.interface import Generation
+from rollstream.producers.gateway.ask import Reply
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
+from rollstream.producers.gateway.sampling_settings import reply_limit, sampling_for
 from rollstream.producers.recorder.prompts import Prompt
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.text.grammars import reply_grammar
@@ -17,9 +17,6 @@ from rollstream.text.reply_parser import Piece
 from rollstream.text.reply_reader import ReplyReader, as_message
 
 OnPieces = Callable[[int, list[Piece]], None]
-
-# Below this the engine's arithmetic fails, and a caller means greedy anyway.
-_LOWEST_TEMPERATURE = 1e-4
 
 
 class Sampler:
@@ -29,7 +26,9 @@ class Sampler:
         self._tools = [] if ask.tool_choice == "none" else ask.tools
         if self._tools:
             desk.chat.require_tools()
-        self._sampling = replace(_sampling(desk, ask, len(prompt.tokens)), grammar=self._grammar())
+        self._limit = reply_limit(desk, ask, len(prompt.tokens))
+        sampling = sampling_for(desk, ask, exchange.session, self._limit)
+        self._sampling = replace(sampling, grammar=self._grammar())
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[Reply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
@@ -78,6 +77,10 @@ class Sampler:
         only_calls = ask.tool_choice == "required" and bool(reader.pieces)
         on_pieces(number, [] if only_calls and generation.finish == "length" else reader.finish())
         tokens = sum(len(segment.tokens) for segment in generation.segments)
+        if generation.finish == "length" and not reader.stop_string:
+            # An engine may have less room than the model has.
+            cause = self._limit.name if tokens >= self._limit.tokens else "the engine's context"
+            self._exchange.announce(f"a reply was cut at {cause}")
         reply = Reply(
             reader.pieces,
             "stop_string" if reader.stop_string else generation.finish,
@@ -100,29 +103,3 @@ class Sampler:
         tools = [t for t in self._tools if allowed is None or t["function"]["name"] in allowed]
         schema = None if required else ask.schema
         return reply_grammar(self._desk.chat, self._prompt.text, schema, tools, ask.parallel_calls)
-
-
-def _sampling(desk: Desk, ask: Ask, prompt_tokens: int) -> Sampling:
-    """The recipe fills in what the request leaves open, and caps its length."""
-    defaults = desk.recipe.rollout
-    temperature = defaults.temperature if ask.temperature is None else ask.temperature
-    if forced := desk.settings.temperature:
-        if ask.temperature not in (None, forced):
-            ask.notice(f"gateway.temperature ({forced:g}) overrides the request's")
-        temperature = forced
-    if temperature < _LOWEST_TEMPERATURE:
-        temperature = 0
-        ask.notice("a reply at temperature 0 teaches nothing: gateway.temperature overrides it")
-    if (ask.max_tokens or 0) > defaults.max_new_tokens:
-        ask.notice(f"rollout.max_new_tokens limits a reply to {defaults.max_new_tokens} tokens")
-    room = ask.max_total_tokens and ask.max_total_tokens - prompt_tokens
-    return Sampling(
-        max_new_tokens=min(filter(None, (ask.max_tokens, room, defaults.max_new_tokens))),
-        temperature=temperature,
-        top_p=defaults.top_p if ask.top_p is None else max(ask.top_p, 1e-9),
-        top_k=ask.top_k or defaults.top_k,
-        seed=secrets.randbits(62) if ask.seed is None else ask.seed,
-        frequency_penalty=ask.frequency_penalty,
-        presence_penalty=ask.presence_penalty,
-        routes=desk.recipe.moe.routing_replay,
-    )

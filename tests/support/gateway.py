@@ -8,8 +8,12 @@ from pathlib import Path
 import aiohttp
 
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.keys import create_key
+from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.journal import Journal
+from rollstream.producers.gateway.keys import create_key, digest_of
 from rollstream.producers.gateway.role import open_gateway
+from rollstream.producers.gateway.server import serve
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_run import ModelSettings
 from rollstream.text.chat import Chat
 from tests.support.chat_model import CONTEXT
@@ -108,3 +112,30 @@ async def gateway_on(recipe, log, template="keeping", engine=None, context=CONTE
             yield gateway
         finally:
             await asyncio.gather(*(client.close() for client in gateway._clients))
+
+
+class MemoryGateway(Gateway):
+    async def start_task(self, slot=0):
+        """The key of a task's rollout."""
+        return (await self.start_session(group="ticket-0", group_size=8, slot=slot))["api_key"]
+
+    async def written(self, kind):
+        await self.desk.finish_writes()
+        return [each for _, each in self.desk.journal.written if each.type == kind]
+
+    async def notices(self):
+        return [each.message for each in await self.written("metric") if each.name == "notice"]
+
+
+@asynccontextmanager
+async def in_memory(model, context=4096, **sections):
+    """A gateway with a scripted engine, an agent's key and no broker."""
+    sections["gateway"] = {"port": 0, "settle": 0} | sections.get("gateway", {})
+    recipe = Recipe.model_validate({"run": {"name": "r"}, "model": {"path": str(model)}} | sections)
+    chat = chat_for(model)
+    engine = ScriptedEngine(chat)
+    desk = Desk(recipe, recipe.gateway, chat, context, engine, Journal(), digest_of(ADMIN))
+    async with serve(desk) as port, aiohttp.ClientSession() as http:
+        gateway = MemoryGateway(None, desk, f"http://127.0.0.1:{port}", http)
+        gateway.key = await gateway.new_key("agent")
+        yield gateway

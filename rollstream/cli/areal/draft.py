@@ -10,6 +10,7 @@ from rollstream.cli.areal.config import Config
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_keys import KEYS, blocks_around
 from rollstream.schemas.recipe_presets import preset_of
+from rollstream.schemas.recipe_run import AGENT_REPLY_TOKENS
 
 
 class Draft:
@@ -59,6 +60,8 @@ class Draft:
     def tree(self) -> dict[str, Any]:
         """Without what the algorithm's defaults already say, and in the manual's order."""
         preset = preset_of(self.settings["algorithm"])
+        if any(key.startswith(("agent", "gateway")) for key in self.settings | self.stand_ins):
+            preset = preset | {"rollout.max_new_tokens": AGENT_REPLY_TOKENS}
 
         def is_default(key: str) -> bool:
             value, default = self.settings[key], preset.get(key, KEYS[key].default)

@@ -17,6 +17,7 @@ from rollstream.cli.hosts.schedulers import Launcher, local_roles
 from rollstream.cli.memory.fitting import fit, longest_rollout
 from rollstream.cli.memory.machine import Machine
 from rollstream.cli.running.launch import process_counts
+from rollstream.cli.running.resume import with_begun_defaults
 from rollstream.cli.terminal import clip, note, say
 from rollstream.data import evaluation_tasks
 from rollstream.schemas.errors import InputError
@@ -28,7 +29,7 @@ from rollstream.text.model_files import fetch_model
 
 
 def command(path: Path, overrides: list[str]) -> None:
-    recipe = load_recipe(path, overrides)
+    recipe = with_begun_defaults(load_recipe(path, overrides))
     if recipe.synth:
         check_synthesis(recipe)
         _show(describe_synthesis(recipe, recipe.synth).items())
@@ -71,6 +72,7 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     data = f"{len(inputs.tasks):,} tasks from {recipe.data.name}"
     tickets = (staleness.run_ahead + 1) * train.groups_per_step
     steps = train.planned_steps(len(inputs.tasks))
+    longest_reply = min(rollout.max_new_tokens, inputs.facts.context_length)
     plan = {
         "run": f"{recipe.run.name} in {recipe.run.folder}, seed {recipe.run.seed}",
         "kafka": recipe.kafka.bootstrap
@@ -83,7 +85,7 @@ def _plan(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
         "data": data if inputs.tasks else "none: the run waits for outside producers",
         "reward": _describe_rewards(recipe) or "given by the producers",
         "steps": f"{steps} of {train.groups_per_step} groups x {rollout.group_size} "
-        f"rollouts, each up to {rollout.max_new_tokens} new tokens",
+        f"rollouts, each up to {longest_reply} new tokens",
         "update": f"AdamW at {train.lr:g}, on {train.layout}",
         "staleness": f"at most {tickets} tickets open; "
         f"groups more than {recipe.lag_limit} versions old are dropped",

@@ -11,7 +11,7 @@ from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running import fingerprints
-from rollstream.cli.running.resume import begin_or_resume
+from rollstream.cli.running.resume import begin_or_resume, with_begun_defaults
 from rollstream.cli.terminal import say
 from rollstream.log.control import read_control
 from rollstream.log.health import read_processes
@@ -25,7 +25,7 @@ from rollstream.text.model_files import fetch_model
 
 
 def command(path: Path, overrides: list[str]) -> None:
-    recipe = load_recipe(path, overrides)
+    recipe = with_begun_defaults(load_recipe(path, overrides))
     inputs = read_inputs(recipe)
     check_user_code(recipe)
     recipe = fitted_to_containers(complete_lora(recipe, inputs.tasks), inputs)

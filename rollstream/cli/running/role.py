@@ -23,11 +23,11 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running import fingerprints
 from rollstream.cli.running.launch import outlasts_failure, place_node, process_counts
 from rollstream.cli.running.processes import Children
-from rollstream.cli.running.resume import follow_fresh_name
+from rollstream.cli.running.resume import follow_fresh_name, with_begun_defaults
 from rollstream.cli.terminal import say
 from rollstream.data import training_tasks
 from rollstream.log.cluster import Cluster
-from rollstream.log.control import begin_run, portable, read_control, wait_for_stop
+from rollstream.log.control import begin_run, logged_recipe, portable, read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
 from rollstream.log.topics import Topic, create_topics
@@ -101,7 +101,8 @@ def _recipe(path: Path, overrides: list[str]) -> Recipe:
     if not path.exists() and RunFolder("runs" / path).exists:
         path = "runs" / path
     if not path.is_dir():
-        return _with_choices_of_up(complete_lora(follow_fresh_name(load_recipe(path, overrides))))
+        loaded = with_begun_defaults(load_recipe(path, overrides))
+        return _with_choices_of_up(complete_lora(follow_fresh_name(loaded)))
     keys = (KEYS.get(each.partition("=")[0].strip()) for each in overrides)
     if not all(key and key.per_host for key in keys):
         raise InputError("overrides need a recipe file: a run's folder has its settings already")
@@ -146,7 +147,10 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
     async with RunLog.open(recipe.run.name, cluster) as log:
         # Before the slow import, so that a role of this start never reopens a run that has failed.
         joins = supervised or JOIN_ONLY_VARIABLE in os.environ
-        finished = (await read_control(log))[1] if joins else await begin_run(log, recipe)
+        start, stop, _ = await read_control(log)
+        if start and not joins:  # this host may lack the run's folder
+            recipe = recipe.continuing(logged_recipe(start))
+        finished = stop if joins else await begin_run(log, recipe)
         serves_on = outlasts_failure(role, recipe)
         if finished and not (serves_on and finished.outcome == "failed"):
             return finished

@@ -25,7 +25,12 @@ from rollstream.cli.running import fingerprints
 from rollstream.cli.running.before_after import show_before_and_after
 from rollstream.cli.running.broker import writable_log
 from rollstream.cli.running.progress import Progress
-from rollstream.cli.running.resume import begin_or_resume, follow_fresh_name, with_unused_name
+from rollstream.cli.running.resume import (
+    begin_or_resume,
+    follow_fresh_name,
+    with_begun_defaults,
+    with_unused_name,
+)
 from rollstream.cli.running.session import run_roles
 from rollstream.cli.terminal import say
 from rollstream.log.cluster import Cluster
@@ -43,6 +48,7 @@ from rollstream.text.model_folder import what_is_missing
 
 def command(path: Path, overrides: list[str], fresh: bool) -> None:
     recipe = load_recipe(path, overrides)
+    recipe = recipe if fresh else with_begun_defaults(recipe)
     progress = Progress(recipe)
     inputs = read_inputs(recipe)
     recipe = complete_lora(recipe, inputs.tasks, fresh=fresh)
