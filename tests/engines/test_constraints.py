@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from rollstream.algorithms.admission import misfit
-from rollstream.engines.interface import Sampling
 from rollstream.model.loading import load_model
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.errors import BadRecord
