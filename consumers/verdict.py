@@ -3,10 +3,13 @@
 from collections import defaultdict
 from statistics import fmean
 
-from rollstream.algorithms.advantages import (
-    has_signal,
-    penalised_return,
-    rollout_scores,
+from rollstream.algorithms.advantages import penalised_return, rollout_scores
+from rollstream.algorithms.roles import (
+    has_roles,
+    in_words,
+    rewards_by_role,
+    role_means,
+    some_role_has_signal,
 )
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.open_group import OpenGroup
@@ -54,16 +57,22 @@ def _judge(name: str, group: OpenGroup, finished: list[Trajectory], recipe: Reci
     failures = [failure for each in group.slots.values() if (failure := as_failure(each))]
     if failures and len(usable) < (2 if settings.group_relative else 1):
         return drop(failures[0].reason, failures[0].detail)
-    totals = _rewards(usable)
     # The trainer compares a lone rollout with a running baseline.
-    if settings.drop_no_signal and group.size != 1 and not has_signal(totals):
-        return drop("no_signal", f"all {len(totals)} rollouts got the reward {totals[0]:g}")
-    rewards = [penalised_return(t, recipe) for t in usable]
+    if settings.drop_no_signal and group.size != 1 and not some_role_has_signal(usable):
+        if means := role_means(usable):
+            same = f"each role got the same reward in all its rollouts: {in_words(means)}"
+            return drop("no_signal", same)
+        return drop("no_signal", f"all {len(usable)} rollouts got the reward {usable[0].reward:g}")
+    # A rollout with roles has no one score. The trainer works out each role's.
+    scores = [0.0] * len(usable)
+    if not has_roles(usable):
+        rewards = [penalised_return(t, recipe) for t in usable]
+        scores = rollout_scores(rewards, [len(rewards)], settings).tolist()
     return Group(
         group=name,
         floor=max(trajectory.floor for trajectory in usable),
         trajectories=usable,
-        advantages=rollout_scores(rewards, [len(rewards)], settings).tolist(),
+        advantages=scores,
     )
 
 
@@ -79,4 +88,6 @@ def _reward_metric(finished: list[Trajectory]) -> Metric:
             parts[f"reward/{part}"].append(value)
     values = {"rollouts": float(len(finished)), "reward": fmean(_rewards(finished))}
     values |= {part: fmean(scores) for part, scores in parts.items()}
+    for role, own in rewards_by_role(finished).items():
+        values |= {f"reward/role/{role}": fmean(own), f"rollouts/role/{role}": float(len(own))}
     return Metric(role=STAGE, name="group", values=values)

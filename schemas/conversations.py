@@ -101,14 +101,31 @@ class Rating(ConversationRecord):
 
     type: Literal["rating"] = "rating"
     turn: Id
-    reward: RewardValue
+    reward: RewardValue | None = None
+    """For every role that `role_rewards` does not name."""
     reward_parts: RewardParts = {}
     role_rewards: RoleRewards | None = None
-    """What single roles get, on top of `reward`, which all share."""
     by_id: bool = False
     """It names this response, and not the conversation."""
     masked: bool | None = None
     """Passed on to the trajectory."""
+
+    def of(self, role: str | None) -> float | None:
+        """What it gives that role, if anything."""
+        return (self.role_rewards or {}).get(role or "", self.reward)
+
+    def over(self, earlier: "Rating | None") -> "Rating":
+        """What holds after both: a rating of some roles leaves the others' rewards as they were."""
+        if earlier is None or self.reward is not None:
+            return self
+        kept = {
+            "reward": earlier.reward,
+            "role_rewards": (earlier.role_rewards or {}) | (self.role_rewards or {}),
+            "reward_parts": earlier.reward_parts | self.reward_parts,
+            "by_id": earlier.by_id or self.by_id,
+            "masked": earlier.masked or self.masked,
+        }
+        return self.model_copy(update=kept)
 
 
 class Milestone(ConversationRecord):

@@ -13,7 +13,7 @@ from rollstream.schemas.base import (
     Part,
     Record,
 )
-from rollstream.schemas.rollouts import GroupSize
+from rollstream.schemas.rollouts import GroupSize, RoleName
 
 
 class Task(Part):
@@ -84,6 +84,8 @@ class Baseline(Part):
     weight: Finite = 0.0
     mean: Finite = 0.0
     variance: Finite = 0.0
+    roles: "dict[RoleName, Baseline] | None" = None
+    """Each named role's own."""
 
 
 class Course(Part):

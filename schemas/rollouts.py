@@ -34,7 +34,7 @@ GroupSize = Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)]
 RewardValue = Annotated[Finite, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
 RewardParts = Annotated[dict[Id, RewardValue], Field(max_length=MAX_REWARD_PARTS)]
 RoleName = Annotated[str, Field(pattern=ROLE_PATTERN)]
-RoleRewards = Annotated[dict[RoleName, RewardValue], Field(min_length=1, max_length=MAX_ROLES)]
+RoleRewards = Annotated[dict[RoleName, RewardValue], Field(max_length=MAX_ROLES)]
 Finish = Literal["stop", "length"]
 
 
@@ -116,7 +116,7 @@ class Trajectory(GroupRecord):
     reward: RewardValue | None = None
     reward_parts: RewardParts = {}
     role_rewards: RoleRewards | None = None
-    """What each role earned in all. A role that is not here earned `reward`."""
+    """What each role earned in all. For that role's segments it stands in for `reward`."""
     finish: Finish | None = None
     masked: bool | None = None
     """If true, its reward counts in its group's baseline, and none of its tokens is trained on."""
@@ -131,6 +131,8 @@ class Trajectory(GroupRecord):
                 raise ValueError(f"segment {index} was sampled, so it needs a prompt before it")
         if self.token_count > MAX_TRAJECTORY_TOKENS:
             raise ValueError(f"a trajectory holds at most {MAX_TRAJECTORY_TOKENS:,} tokens")
+        if len({segment.role for segment in self.segments} - {None}) > MAX_ROLES:
+            raise ValueError(f"a trajectory has at most {MAX_ROLES} roles")
         return self
 
     def parents(self) -> list[int]:
@@ -172,8 +174,12 @@ class Trajectory(GroupRecord):
 
     def returns(self) -> list[float]:
         """What each sampled segment earned."""
-        own = (segment.turn_return for segment in self.segments if segment.sampled)
-        return [self.reward or 0.0 if each is None else each for each in own]
+        totals, shared = self.role_rewards or {}, self.reward or 0.0
+        return [
+            totals.get(each.role or "", shared) if each.turn_return is None else each.turn_return
+            for each in self.segments
+            if each.sampled
+        ]
 
     @property
     def mean_return(self) -> float:

@@ -17,6 +17,7 @@ from rollstream.algorithms.kl import kl_estimate
 from rollstream.algorithms.masks import reject
 from rollstream.algorithms.preferences import compare_pairs
 from rollstream.algorithms.proximal import approximate_prox
+from rollstream.algorithms.roles import has_roles, role_sequences
 from rollstream.schemas.recipe import Recipe
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.plugins import Tokens, own_losses, own_mask
@@ -95,6 +96,11 @@ def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
         tokens = Tokens(*map(kept, (logprobs, prox, behaviour, part.advantages)))
         loss = token_mean(_own_losses(settings.function, tokens, keep, part))
     else:
+        lengths, order = part.lengths, None
+        # A mean over a whole rollout would hand one role's advantage to the others.
+        if settings.importance_sampling_level == "sequence" and has_roles(part.trajectories):
+            sequences = role_sequences(part.trajectories)
+            lengths, order = list(map(len, sequences)), np.concatenate(sequences)
         loss = losses.surrogate_loss(
             logprobs,
             prox.to(logprobs.dtype),
@@ -103,7 +109,8 @@ def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
             weight=weight,
             denominator=update.tokens,
             settings=settings,
-            lengths=part.lengths,
+            lengths=lengths,
+            order=order,
         )
     if teacher := recipe.teacher:
         pull = losses.distillation_losses(kept(logprobs), kept(prox), kept(part.teacher))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rollstream.algorithms.advantages import penalised_return
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Sample, sampled_logprobs
+from rollstream.schemas.rollouts import Group, Sample, sampled_logprobs
 from rollstream.schemas.user_functions import Contract, describe, load_function
 from rollstream.trainer.batch import Numbers
 
@@ -34,6 +34,8 @@ class Rollout:
     logprobs: NDArray[np.float32]
     finish: str | None
     reward_parts: dict[str, float]
+    role: str | None = None
+    """Among several agents, the function is called once for each role of a group."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def named_in(recipe: Recipe) -> list[tuple[str, Contract]]:
     return [(n, contract) for n, contract in zip(names, (ADVANTAGE, MASK, LOSS), strict=True) if n]
 
 
-def own_scores(sample: Sample, recipe: Recipe) -> Numbers:
+def own_scores(sample: Group | Sample, recipe: Recipe) -> Numbers:
     """For each sampled token."""
     name, group = str(recipe.advantage.function), sample.trajectories
     rewards = np.array([penalised_return(t, recipe) for t in group])
@@ -61,6 +63,7 @@ def own_scores(sample: Sample, recipe: Recipe) -> Numbers:
             sampled_logprobs([t]),
             t.finish,
             dict(t.reward_parts),
+            next(segment.role for segment in t.segments if segment.sampled),
         )
         for t in group
     ]

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from statistics import fmean
 
 from rollstream.algorithms.admission import lag_of
-from rollstream.algorithms.advantages import penalised_return, updated_baseline
+from rollstream.algorithms.roles import role_means, updated_baselines
 from rollstream.algorithms.schedule import lr_share
 from rollstream.log.commits import Commit
 from rollstream.log.retention import Janitor
@@ -114,14 +114,15 @@ class Publisher:
 
     def _weigh_up(self, samples: list[Sample]) -> dict[str, float]:
         """Moves the baseline on, and returns what only sampled rollouts have."""
-        lone = [each.trajectories[0] for each in samples if len(each.trajectories) == 1]
-        rewards = [penalised_return(t, self._recipe) for t in lone]
-        self.baseline = updated_baseline(self.baseline, rewards, self._recipe.advantage)
+        groups = [sample.trajectories for sample in samples]
+        self.baseline = updated_baselines(self.baseline, groups, self._recipe)
+        means = role_means(each for group in groups for each in group)
         lags = [max(0, lag_of(sample, self.version)) for sample in samples]
         return {
             "lag_mean": fmean(lags),
             "lag_max": float(max(lags)),
             "trained_reward": fmean(reward for sample in samples for reward in sample.rewards),
+            **{f"trained_reward/role/{role}": mean for role, mean in means.items()},
         }
 
     async def roll_back(self, order: Rollback, count: int, state: TrainerState) -> None:

@@ -13,9 +13,10 @@ from rollstream.algorithms.advantages import (
 )
 from rollstream.algorithms.credit import assign_credit
 from rollstream.algorithms.kl import kl_estimate
+from rollstream.algorithms.roles import baseline_of, has_roles, role_groups, token_roles
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Sample
+from rollstream.schemas.rollouts import Group, Sample
 from rollstream.trainer.batch import Batch, Numbers
 from rollstream.trainer.plugins import own_scores
 
@@ -26,6 +27,34 @@ def with_targets(
     recipe: Recipe,
     baseline: Baseline | None = None,
     final_values: Numbers | None = None,
+) -> Batch:
+    """With roles, each role's tokens are a batch of their own, so no credit passes between them."""
+    if not has_roles(batch.trajectories):
+        return _with_targets(batch, samples, recipe, baseline, final_values)
+    advantages, returns = np.zeros((2, len(batch.keep)))
+    roles = token_roles(batch.trajectories)
+    movers = [set(roles[span]) for span in batch.spans()]
+    split = [role_groups(sample.trajectories, recipe) for sample in samples]
+    for role in dict.fromkeys(roles):
+        groups, tokens = [each[role] for each in split if role in each], roles == role
+        own = Batch(
+            [view for group in groups for view in group.trajectories],
+            batch.keep[tokens],
+            reference=None if batch.reference is None else batch.reference[tokens],
+            values=None if batch.values is None else batch.values[tokens],
+        )
+        final = None if final_values is None else final_values[[role in each for each in movers]]
+        own = _with_targets(own, groups, recipe, baseline_of(baseline, role), final)
+        advantages[tokens], returns[tokens] = own.advantages, own.returns
+    return replace(batch, advantages=advantages, returns=returns)
+
+
+def _with_targets(
+    batch: Batch,
+    samples: Sequence[Group | Sample],
+    recipe: Recipe,
+    baseline: Baseline | None,
+    final_values: Numbers | None,
 ) -> Batch:
     settings, trajectories = recipe.advantage, batch.trajectories
     if settings.function:
@@ -58,7 +87,9 @@ def with_targets(
     return replace(batch, advantages=advantages, returns=returns)
 
 
-def _scores(samples: Sequence[Sample], recipe: Recipe, baseline: Baseline | None) -> Numbers:
+def _scores(
+    samples: Sequence[Group | Sample], recipe: Recipe, baseline: Baseline | None
+) -> Numbers:
     """For each sampled token. The grouper's scores stand wherever it could know them."""
     settings = recipe.advantage
     trajectories = [t for sample in samples for t in sample.trajectories]

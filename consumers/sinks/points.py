@@ -51,8 +51,11 @@ class Points:
     def _add_group(self, values: dict[str, float]) -> None:
         if (rollouts := values.pop("rollouts", 0)) > 0 and "reward" in values:
             for name, mean in values.items():
-                self._sums[name] += mean * rollouts
-                self._rollouts[name] += rollouts
+                if not name.startswith("rollouts/"):
+                    # A role's mean covers only the rollouts in which it moved.
+                    count = values.get(f"rollouts{name.removeprefix('reward')}") or rollouts
+                    self._sums[name] += mean * count
+                    self._rollouts[name] += count
 
     def _take_means(self) -> dict[str, float]:
         means = {name: total / self._rollouts[name] for name, total in self._sums.items()}

@@ -4,13 +4,14 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rollstream.producers.agents.choice import Agent, open_agent
 from rollstream.producers.agents.gateway_client import GatewayClient, Refused
 from rollstream.producers.http_client import http_session
 from rollstream.producers.jobs import Job
+from rollstream.producers.recorder.earnings import require_every_role
 from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Score, read_score
 from rollstream.producers.rewards.review import Review
 from rollstream.producers.speakers.choice import Speakers
@@ -39,6 +40,19 @@ class _Attempt:
     @property
     def messages(self) -> list[dict[str, Any]]:
         return list(self.outcome.get("transcript") or self.seen["messages"])
+
+    @property
+    def last_turns(self) -> dict[str, str]:
+        """By each role that made a call."""
+        calls = zip(self.seen.get("roles", ()), self.seen["interaction_ids"], strict=False)
+        return {role: turn for role, turn in calls if role}
+
+    def rating(self, score: Score) -> dict[str, object]:
+        if score.by_role is None:
+            return {"reward": score.total, "reward_parts": score.parts}
+        own = {role: score.by_role[role] + score.total for role in self.last_turns}
+        parts = {name: part for name, part in score.parts.items() if name != "reward"}
+        return {"reward": score.by_role | own, "reward_parts": parts}
 
 
 class AgentWorkflow:
@@ -90,7 +104,7 @@ class AgentWorkflow:
         else:
             masked = {"masked": True} if attempt.outcome.get("masked") else {}
             for turn, score in scores.items():
-                rating = {"reward": score.total, "reward_parts": score.parts}
+                rating = attempt.rating(score)
                 await self._post("set_reward", attempt, interaction_id=turn, **rating, **masked)
             await self._post("end_session", attempt)
         return attempt.messages
@@ -157,6 +171,14 @@ class AgentWorkflow:
             raise _Failed("agent_error", f"the agent {error}, on {source}") from None
         if score.parts and score.parts.keys() <= set(turns):
             return {turn: Score(reward, {}) for turn, reward in score.parts.items()}
+        roles, named = attempt.last_turns.keys(), score.parts.keys()
+        if roles and named and ("reward" not in named or named & roles):
+            try:
+                require_every_role(named, roles)
+            except ValueError as error:
+                who = "reward" if self._reward else "agent"
+                raise _Failed(f"{who}_error", f"the {who} gave {error}, on {source}") from None
+            return {None: Score(0.0, {}, score.parts)}
         if counts := outcome.get("counts"):
             parts = {name: part for name, part in score.parts.items() if name != "reward"}
             score = Score(score.total, counts | parts)
@@ -165,12 +187,17 @@ class AgentWorkflow:
     async def _reviewed(
         self, job: Job, attempt: _Attempt, scores: dict[str | None, Score]
     ) -> dict[str | None, Score] | _Failed:
-        """The review goes to the last turn."""
+        """The review goes to the last turn, and to every role."""
         if not self._review.active:
             return scores
         last = None if None in scores else attempt.seen["interaction_ids"][-1]
         try:
             own = scores.get(last, Score(0.0, {}))
-            return scores | {last: await self._review.add_to(own, job, attempt.messages)}
+            reviewed = await self._review.add_to(own, job, attempt.messages)
         except RewardFailed as error:
             return _Failed(error.reason, str(error))
+        shares: dict[str | None, Score] = {}
+        for turn in attempt.last_turns.values() if last else ():
+            before = scores.get(turn, Score(0.0, {}))
+            shares[turn] = replace(before, total=before.total + reviewed.total - own.total)
+        return scores | shares | {last: replace(reviewed, by_role=own.by_role)}

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from rollstream.algorithms.estimates import mean_reward, reward_estimates
+from rollstream.algorithms.roles import role_means
 from rollstream.producers.evaluation.judge import Measures, NothingMeasured
 from rollstream.producers.jobs import Job
 from rollstream.producers.local_rollouts import local_rollouts
@@ -12,7 +13,7 @@ from rollstream.producers.setup import Policy
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Failure, Trajectory
+from rollstream.schemas.rollouts import MAX_ROLES, Failure, Trajectory
 
 
 class RewardJudge:
@@ -29,6 +30,7 @@ class RewardJudge:
         recipe, samples = self._recipe, self._recipe.eval.samples
         rewards: dict[int, list[float]] = {}
         by_set: dict[str, list[int]] = defaultdict(list)
+        by_role: dict[str, dict[int, float]] = defaultdict(dict)
         failures: list[Failure] = []
         unbegun = enumerate(self._tasks)
 
@@ -39,7 +41,10 @@ class RewardJudge:
                 if failed := [each for each in records if isinstance(each, Failure)]:
                     failures.append(failed[0])
                 else:
-                    rewards[number] = [t.reward or 0 for t in records if isinstance(t, Trajectory)]
+                    finished = [each for each in records if isinstance(each, Trajectory)]
+                    rewards[number] = [each.reward or 0 for each in finished]
+                    for role, mean in role_means(finished).items():
+                        by_role[role][number] = mean
                     if task.dataset:
                         by_set[task.dataset].append(number)
 
@@ -53,6 +58,8 @@ class RewardJudge:
         metrics = reward_estimates(table, recipe.reward.solved_at, every_k=bool(recipe.environment))
         for name, numbers in sorted(by_set.items()):
             metrics[f"reward/{name}"] = mean_reward([rewards[each] for each in sorted(numbers)])
+        for role, means in sorted(by_role.items())[:MAX_ROLES]:
+            metrics[f"reward/role/{role}"] = mean_reward([[means[each]] for each in sorted(means)])
         return Measures(metrics, len(table), Counter(each.reason for each in failures))
 
 

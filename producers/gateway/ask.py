@@ -52,6 +52,8 @@ class Ask:
     store: bool = True
     name: str | None = None
     user: str | None = None
+    role: str | None = None
+    """Which of several agents calls."""
     previous: str | None = None
     """The response whose history comes before `messages`."""
     resumes: bool = False

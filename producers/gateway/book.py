@@ -75,7 +75,8 @@ class Book:
             case Turn():
                 self._add_turn(conversation, record)
             case Rating() if conversation.is_open(record.turn):
-                conversation.ratings[record.turn] = conversation.all_ratings[record.turn] = record
+                rating = record.over(conversation.ratings.get(record.turn))
+                conversation.ratings[record.turn] = conversation.all_ratings[record.turn] = rating
                 newest = max(record.time, conversation.rated_at.get(record.turn, 0))
                 conversation.active = conversation.rated_at[record.turn] = newest
             case Milestone(stage="ended") if not conversation.ended:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from aiohttp import web
 from pydantic import ValidationError
 
+from rollstream.producers.gateway.agent_roles import take_role
 from rollstream.producers.gateway.ask import Ask
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.dialects import messages
@@ -87,6 +88,7 @@ async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, Exchange
         if len(named) > _MAX_ID or not named.isprintable():
             raise ApiError(400, f"a conversation's id is up to {_MAX_ID} printable characters")
         ask.name = ask.name or named
+    ask.role, body = take_role(body, request.headers)
     ask.size = len(await request.read())
     if ask.noted_images:
         await asyncio.to_thread(settle_images, ask, desk.chat.vision)

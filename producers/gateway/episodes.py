@@ -6,13 +6,9 @@ from typing import Any
 from rollstream.algorithms.admission import branch_limit
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.conversation import Conversation, Episode
+from rollstream.producers.recorder.earnings import earnings, unrewarded_in_words
 from rollstream.producers.recorder.nodes import Node
-from rollstream.producers.recorder.trajectories import (
-    bounded,
-    newest_that_fit,
-    stitch,
-    turn_returns,
-)
+from rollstream.producers.recorder.trajectories import bounded, newest_that_fit, stitch
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import Slot
 from rollstream.schemas.events import Drop
@@ -29,31 +25,34 @@ def episode_records(
     """Whichever gateway sends an episode, and however often, it gives the same ids."""
     slot = conversation.slot or Slot(group=episode.group, group_size=1)
     identity = _identity(conversation, slot)
-    returns = turn_returns(episode.nodes, episode.ratings, discount)
-    nodes = [node for node in returns if node.turn.segments]
+    earned = earnings(episode.nodes, episode.ratings, discount)
+    nodes = [node for node in earned.returns if node.turn.segments]
     if cause := _why_no_trajectory(episode, nodes):
         # Only a slot must be filled. A forwarded conversation stays on `turns`, as text.
         if conversation.slot or (nodes and episode.closing.reason):
             return [(Topic.TRAJECTORIES, Failure(**identity, reason=cause[0], detail=cause[1]))]
         return []
 
-    total = bounded(sum(rating.reward for rating in episode.ratings.values()))
     kept = newest_that_fit(nodes, limit := branch_limit(context_length))
     parts: Counter[str] = Counter()
     for rating in episode.ratings.values():
         parts.update(rating.reward_parts)
     trajectory = Trajectory(
         **identity,
-        reward=total,
+        reward=earned.total,
+        role_rewards=earned.by_role or None,
         reward_parts={name: bounded(parts[name]) for name in list(parts)[:MAX_REWARD_PARTS]},
         finish="length" if nodes[-1].turn.finish == "length" else "stop",
         masked=any(rating.masked for rating in episode.ratings.values()) or None,
-        segments=stitch({node: None if returns[node] == total else returns[node] for node in kept}),
+        segments=stitch({node: earned.own_return(node) for node in kept}),
     )
     outputs: Outputs = [(Topic.TRAJECTORIES, trajectory)]
     if left := len(nodes) - len(kept):
         detail = f"{left} of its {len(nodes)} turns lie on branches beyond {limit:,} tokens"
         outputs.append((Topic.DROPS, passed_over(conversation.id, "branches_left_out", detail)))
+    if earned.unrewarded:
+        detail = f"no reward reached {unrewarded_in_words(earned.unrewarded)}: not trained on"
+        outputs.append((Topic.DROPS, passed_over(conversation.id, "role_unrated", detail)))
     return outputs
 
 

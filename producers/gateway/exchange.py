@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from rollstream.images.markers import EDGE
+from rollstream.producers.gateway.agent_roles import require_room_for
 from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.desk import Desk
@@ -55,6 +56,7 @@ class Exchange:
     async def begin(cls, desk: Desk, identity: Identity, ask: Ask) -> Self:
         exchange = cls(desk, identity, ask)
         await exchange._recognise()
+        require_room_for(ask.role, exchange._place.home)
         return exchange
 
     @property
@@ -157,7 +159,7 @@ class Exchange:
         if self._first_choice is None:
             await self._store_images()
         fields |= {"reply": reply, "marks": self._marks.of_reply(reply)}
-        fields |= {"name": caller.name, "user": caller.user}
+        fields |= {"name": caller.name, "user": caller.user, "role": self.ask.role}
         if first := self._first_choice:
             candidates, place = [first], {"conversation": first.turn.conversation}
         elif home := self._place.open_home():

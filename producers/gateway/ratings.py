@@ -1,18 +1,33 @@
 """Which turn a rating means, and putting it on the log."""
 
-from pydantic import BaseModel, ConfigDict
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_validator
 
 from rollstream.producers.gateway.book import Book
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import Identity
+from rollstream.producers.recorder.earnings import (
+    earnings,
+    require_every_role,
+    unrewarded_in_words,
+)
 from rollstream.producers.recorder.nodes import Node
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Rating, UserId
-from rollstream.schemas.rollouts import RewardParts, RewardValue
+from rollstream.schemas.rollouts import (
+    MAX_REWARD_PARTS,
+    MAX_ROLES,
+    RewardParts,
+    RewardValue,
+    RoleName,
+)
 
 _OR_GONE = "it has expired, was not recorded, or is another key's"
+_NUMBER, _MAP = TypeAdapter[float](RewardValue), TypeAdapter[dict[str, float]](RewardParts)
 
 
 class Target(BaseModel):
@@ -24,12 +39,25 @@ class Target(BaseModel):
     interaction_id: Id | None = None
     conversation_id: Id | None = None
     user: UserId | None = None
+    role: RoleName | None = None
+    """Only conversations in which this role made a call."""
 
 
 class RatingBody(Target):
-    reward: RewardValue
+    reward: RewardValue | RewardParts
+    """A number, or one for each role."""
     reward_parts: RewardParts = {}
     masked: bool = False
+
+    @field_validator("reward", mode="plain")
+    @classmethod
+    def _a_number_or_a_map(cls, value: object, info: ValidationInfo) -> Any:
+        """Apart, since a union would report each fault twice."""
+        if not isinstance(value, dict):
+            return _NUMBER.validate_python(value)
+        if info.data.get("role"):
+            raise ValueError("with `role` it is one number")
+        return _MAP.validate_python(value)
 
 
 def find_turn(book: Book, identity: Identity, target: Target) -> Node:
@@ -56,9 +84,14 @@ def find_turn(book: Book, identity: Identity, target: Target) -> Node:
             raise ApiError(400, f"several keys or users have a conversation {name!r}: name one")
         conversation: Conversation | None = found[-1]
     else:
-        conversation = identity.session or next(filter(fits, reversed(book.by_activity)), None)
+        latest = filter(fits, reversed(book.by_activity))
+        if target.role:
+            latest = filter(lambda each: target.role in _roles_of(each.nodes), latest)
+        conversation = identity.session or next(latest, None)
     if conversation is None or not conversation.nodes:
-        raise ApiError(400, "there is no recorded interaction to rate", code="no_interactions")
+        whose = f" of the role {target.role!r}" if target.role else ""
+        problem = f"there is no recorded interaction{whose} to rate"
+        raise ApiError(400, problem, code="no_interactions")
     unrecorded_at = book.last_unrecorded.get((identity.owner, target.user), 0)
     if not (name or identity.session) and unrecorded_at > conversation.nodes[-1].turn.time:
         problem = "the latest turn was not recorded, as with store: false: name an earlier one's id"
@@ -66,7 +99,12 @@ def find_turn(book: Book, identity: Identity, target: Target) -> Node:
     return conversation.nodes[-1]
 
 
-async def rate(journal: Journal, identity: Identity, body: RatingBody) -> dict[str, str]:
+async def rate(
+    journal: Journal,
+    identity: Identity,
+    body: RatingBody,
+    announce: Callable[[str], None] = lambda notice: None,
+) -> dict[str, str]:
     """Returns once the rating is on the log and sure to count."""
     node = find_turn(journal.book, identity, body)
     turn, conversation = node.turn.id, journal.book.by_turn[node.turn.id]
@@ -75,11 +113,11 @@ async def rate(journal: Journal, identity: Identity, body: RatingBody) -> dict[s
     )
     if not conversation.is_open(turn):
         raise late
+    nodes = conversation.nodes[conversation.closed_turns : conversation.places[turn] + 1]
     rating = Rating(
         conversation=conversation.id,
         turn=turn,
-        reward=body.reward,
-        reward_parts=body.reward_parts,
+        **_rewards(body, nodes),
         masked=body.masked or None,
         by_id=body.interaction_id is not None,
         **conversation.labels,
@@ -90,8 +128,58 @@ async def rate(journal: Journal, identity: Identity, body: RatingBody) -> dict[s
     if conversation.rated_at.get(turn, 0) < rating.time:
         raise late
     answer = {"message": "success", "conversation_id": conversation.id, "interaction_id": turn}
+    if notice := _only_reported(body, nodes):
+        announce(notice)
+    if notice := notice or _still_unrated(conversation, nodes):
+        answer["notice"] = notice
     if not any(each.sampled for each in conversation.nodes) and not node.turn.forwarded:
         answer["notice"] = (
             "it teaches nothing: replies at temperature 0 or under a schema are not trained on"
         )
     return answer
+
+
+def _roles_of(nodes: list[Node]) -> list[str]:
+    return list(dict.fromkeys(node.turn.role for node in nodes if node.turn.role))
+
+
+def _only_reported(body: RatingBody, nodes: list[Node]) -> str | None:
+    """Tells of the keys in a map by role that are the names of no role in these turns."""
+    if isinstance(body.reward, dict) and (others := sorted(body.reward.keys() - _roles_of(nodes))):
+        return (
+            f"no call had the role {others[0]!r:.80}, so its number is reported and not trained "
+            "on: to train on a named part, add it to the roles' rewards"
+        )
+    return None
+
+
+def _rewards(body: RatingBody, nodes: list[Node]) -> dict[str, Any]:
+    """The fields of the rating of the last of `nodes`, which are the open turns up to it."""
+    roles, reward, parts = _roles_of(nodes), body.reward, body.reward_parts
+    if len(roles) > MAX_ROLES:
+        raise ApiError(400, f"a conversation has at most {MAX_ROLES} roles", code="invalid_role")
+    if isinstance(reward, dict):
+        if not roles:
+            problem = "reward is a map by role, and no call of this conversation named one"
+            raise ApiError(400, problem, code="unknown_role")
+        try:
+            require_every_role(reward, roles)
+        except ValueError as error:
+            raise ApiError(400, f"the rating has {error}", code="unknown_role") from None
+        parts = {name: each for name, each in reward.items() if name not in roles} | parts
+        if len(parts) > MAX_REWARD_PARTS:
+            raise ApiError(400, f"a rating has at most {MAX_REWARD_PARTS} parts")
+        return {"role_rewards": {role: reward[role] for role in roles}, "reward_parts": parts}
+    role = body.role or (nodes[-1].turn.role if body.interaction_id else None)
+    if role is None:
+        return {"reward": reward, "reward_parts": parts}
+    if role not in roles:
+        problem = f"no open turn has the role {role!r}: the roles are {', '.join(roles) or 'none'}"
+        raise ApiError(400, problem, code="unknown_role")
+    return {"role_rewards": {role: reward}, "reward_parts": parts}
+
+
+def _still_unrated(conversation: Conversation, nodes: list[Node]) -> str | None:
+    if _roles_of(nodes) and (waiting := earnings(nodes, conversation.all_ratings, 1).unrewarded):
+        return f"nothing has rated {unrewarded_in_words(waiting)} yet: unrated, it is not trained"
+    return None

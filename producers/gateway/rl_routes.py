@@ -70,7 +70,8 @@ async def start_session(request: web.Request) -> web.Response:
 async def set_reward(request: web.Request) -> web.Response:
     identity = await identity_of(request)
     body = await _read(request, ratings.RatingBody)
-    return json_response(await ratings.rate(request.app[DESK].journal, identity, body))
+    desk = request.app[DESK]
+    return json_response(await ratings.rate(desk.journal, identity, body, desk.announce))
 
 
 async def end_session(request: web.Request) -> web.Response:
@@ -103,12 +104,18 @@ async def next_task(request: web.Request) -> web.Response:
 
 async def transcript(request: web.Request) -> web.Response:
     book, identity = request.app[DESK].book, await identity_of(request)
-    node = ratings.find_turn(book, identity, await _read(request, ratings.Target))
+    target = await _read(request, ratings.Target)
+    node = ratings.find_turn(book, identity, target)
     conversation = book.by_turn[node.turn.id]
+    if target.role and not target.interaction_id:
+        if not (own := [each for each in conversation.nodes if each.turn.role == target.role]):
+            raise ApiError(400, f"no turn has the role {target.role!r}", code="unknown_role")
+        node = own[-1]
     return json_response(
         {
             "conversation_id": conversation.id,
             "interaction_ids": list(conversation.places),
+            "roles": [each.turn.role for each in conversation.nodes],
             "rated": list(conversation.all_ratings),
             "messages": node.messages(),
         }

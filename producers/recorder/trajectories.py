@@ -22,10 +22,11 @@ def turn_returns(
     asked_again: set[str] = set()
     for node in reversed(nodes):
         prompt, rating = node.turn.prompt_digest, ratings.get(node.turn.id)
+        own = (rating and rating.reward) or 0.0
         if rating and prompt in asked_again:
-            returns[node] = rating.reward
+            returns[node] = own
         elif rating or prompt not in chosen:
-            later = returns[node] = bounded((rating.reward if rating else 0.0) + discount * later)
+            later = returns[node] = bounded(own + discount * later)
             if prompt:
                 asked_again.add(prompt)
     return dict(reversed(returns.items()))
@@ -52,7 +53,7 @@ def stitch(trained: Mapping[Node, float | None]) -> list[Segment]:
                 part = segment.part(first - start, last - start)
                 fields: dict[str, object] = {"logprobs": None, "allowed": None}
                 if node in trained and segment.logprobs is not None:
-                    fields = {"turn_return": trained[node]}
+                    fields = {"turn_return": trained[node], "role": node.turn.role}
                 fields["parent"] = None if parent == len(segments) - 1 else parent
                 segments.append(part.model_copy(update=fields))
                 parent = ends[node, last] = len(segments) - 1

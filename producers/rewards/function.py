@@ -20,6 +20,8 @@ Transcript = list[dict[str, Any]]
 class Score:
     total: float
     parts: dict[str, float]
+    by_role: dict[str, float] | None = None
+    """An agent's map by role. Each role then gets its own number plus `total`."""
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,18 @@ def surrogate_loss(
     denominator: int,
     settings: LossSettings,
     lengths: ArrayLike | None = None,
+    order: Array | None = None,
 ) -> Tensor:
-    """PPO, SAPO or CISPO, summed over the kept tokens. Without `lengths` they are one rollout's."""
+    """PPO, SAPO or CISPO, summed over the kept tokens. Without `lengths` they are one rollout's.
+
+    Where sequences are interleaved, `order` lists the tokens' places sequence by sequence.
+    """
+    if order is not None:
+        device, places = logprobs.device, to_device(order, logprobs.device)
+        columns = (logprobs, prox_logprobs, advantages, keep, weight)
+        logprobs, prox_logprobs, advantages, keep, weight = (
+            to_device(each, device)[places] for each in columns
+        )
     keep = to_device(keep, logprobs.device, torch.bool)
     kept = kept_of(logprobs, keep)
     log_ratio, advantage = kept(logprobs - prox_logprobs.detach()), kept(advantages)

@@ -204,7 +204,13 @@ def _add_online_commands(add: Add) -> None:
 
     rate = add("rate", "online.rate", "reward a conversation; by default, the latest")
     _takes_run(rate)
-    rate.add_argument("reward", type=float, metavar="REWARD", help="any number, such as 1 or -1")
+    rate.add_argument(
+        "rewards",
+        nargs="+",
+        metavar="REWARD",
+        help="any number, such as 1 or -1; or one for each role, as white=1 black=-1",
+    )
+    rate.add_argument("--role", help="the number is for this role alone")
     rate.add_argument("--conversation", metavar="ID", help="the caller's own id, or the gateway's")
     rate.add_argument("--response", metavar="ID", help="one response, such as chatcmpl-...")
     rate.add_argument("--user", help="only this user's conversations")

@@ -4,9 +4,7 @@ import asyncio
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
-
-from rollstream.algorithms.advantages import has_signal
+from rollstream.algorithms.roles import in_words, role_means, some_role_has_signal
 from rollstream.cli.checking.drivers import require_usable_gpus
 from rollstream.cli.checking.preflight import read_inputs
 from rollstream.cli.terminal import note, say
@@ -68,7 +66,8 @@ def _show(task: Task, rollouts: list[Rollout]) -> list[Trajectory]:
         if isinstance(record, Failure):
             say(f"  {'failed':>6}  {reply}")
             raise InputError(record.detail)
-        notes = [f"{part} {value:g}" for part, value in record.reward_parts.items()]
+        named = role_means([record]) | record.reward_parts
+        notes = [f"{name} {value:g}" for name, value in named.items()]
         notes += ["cut at the length limit"] if record.finish == "length" else []
         say(f"  {record.reward:6.2f}  {reply}" + (f"  [{', '.join(notes)}]" if notes else ""))
         trajectories.append(record)
@@ -77,11 +76,13 @@ def _show(task: Task, rollouts: list[Rollout]) -> list[Trajectory]:
 
 
 def _summarise(groups: list[list[Trajectory]], recipe: Recipe) -> None:
-    rewards = [np.array([each.reward for each in group]) for group in groups]
-    with_signal = sum(map(has_signal, rewards))
+    rollouts = [each for group in groups for each in group]
+    with_signal = sum(map(some_role_has_signal, groups))
     share = with_signal / len(groups)
-    mean = fmean(np.concatenate(rewards))
-    say(f"mean reward {mean:.2f}; {with_signal} of {len(groups)} groups have signal ({share:.0%})")
+    mean = f"{fmean(each.reward or 0 for each in rollouts):.2f}"
+    if means := role_means(rollouts):
+        mean += f" ({in_words(means, '.2f')})"
+    say(f"mean reward {mean}; {with_signal} of {len(groups)} groups have signal ({share:.0%})")
     if not with_signal and recipe.advantage.drop_no_signal:
         say("a group teaches only if its rewards differ, so none of these would be trained on")
     elif not with_signal and recipe.advantage.group_relative:

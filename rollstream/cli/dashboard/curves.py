@@ -67,7 +67,8 @@ class Curves:
         if metric.name == "group":
             # Of every finished rollout, and not of trained ones alone, which filtering biases.
             for name in (each for each in values if each.partition("/")[0] == "reward"):
-                self._add(name, self.version, values[name], values.get("rollouts", 1))
+                count = values.get(f"rollouts{name.removeprefix('reward')}")
+                self._add(name, self.version, values[name], count or values.get("rollouts", 1))
         elif metric.name == "evaluation":
             for name in values.keys() & {"reward", "loss", "accuracy"}:
                 self._add(f"evaluation/{name}", version, values[name])
@@ -99,6 +100,10 @@ class Curves:
 
     def means(self, name: str) -> list[float]:
         return [value for _, value in self._curves.get(name, Curve()).means()]
+
+    @property
+    def has_roles(self) -> bool:
+        return any(name.startswith("reward/role/") for name in self._curves)
 
     def points(self) -> dict[str, list[tuple[int, float]]]:
         return {

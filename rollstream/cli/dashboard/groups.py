@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from rollstream.algorithms.roles import has_roles, role_means
 from rollstream.cli.dashboard.index import Index
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -45,6 +46,7 @@ def _rollouts(
 ) -> list[dict[str, Any]]:
     shown: list[dict[str, Any]] = []
     tokens = start = 0
+    scored = all(each.group_size > 1 for each in trajectories) and not has_roles(trajectories)
     for number, trajectory in enumerate(trajectories[:MAX_ROLLOUTS]):
         if (tokens := tokens + trajectory.token_count) > MAX_TOKENS:
             break
@@ -64,7 +66,8 @@ def _rollouts(
                 own["text"] = decoder.decode(ids) if decoder else " ".join(map(str, ids))
             segments.append(own)
         about = trajectory.model_dump(include={"rollout", "reward", "reward_parts", "finish"})
-        advantage = sample.advantages[number] if sample and trajectory.group_size > 1 else None
+        about["reward_parts"] |= role_means([trajectory])
+        advantage = sample.advantages[number] if sample and scored else None
         shown.append(about | {"advantage": advantage, "segments": segments})
     return shown
 

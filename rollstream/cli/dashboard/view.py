@@ -86,7 +86,7 @@ class View:
             {
                 "id": each.id,
                 "turn": (turn := each.nodes[-1].turn.id),
-                "reward": each.ratings[turn].reward if turn in each.ratings else None,
+                "reward": (rated := each.ratings.get(turn)) and rated.of(each.nodes[-1].turn.role),
                 "messages": [
                     MARKER.sub("[image]", spoken(message))[:_MESSAGE_CHARS]
                     for message in each.nodes[-1].messages()[-_LAST_MESSAGES:]

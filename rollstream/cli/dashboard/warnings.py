@@ -24,7 +24,7 @@ def warnings_for(recipe: Recipe, curves: Curves, index: Index) -> dict[str, str]
         "disagreement": _disagreement(curves.recent_steps),
     }
     if len(groups := list(by_group.values())[:_RECENT_GROUPS]) >= _ENOUGH_GROUPS:
-        found["no_signal"] = _no_signal(groups, recipe)
+        found["no_signal"] = _no_signal(groups, recipe, curves.has_roles)
         found["long_dropped"] = _long_ones_dropped(rollouts)
         found["cut"] = _cut_replies([each for group in groups for each in group], recipe)
     return {name: text for name, text in found.items() if text}
@@ -60,9 +60,11 @@ def _disagreement(steps: Sequence[dict[str, float]]) -> str | None:
     return None
 
 
-def _no_signal(groups: list[list[Rollout]], recipe: Recipe) -> str | None:
+def _no_signal(groups: list[list[Rollout]], recipe: Recipe, has_roles: bool) -> str | None:
     rewards = ([each.reward for each in group if each.reward is not None] for group in groups)
     stuck = sum(len(own) > len(set(own)) == 1 and not _is_solved(own[0], recipe) for own in rewards)
+    if has_roles:  # in a zero-sum game all totals are equal, so only the grouper can tell
+        stuck = sum(group[0].outcome == "no_signal" for group in groups)
     if stuck <= 0.7 * len(groups) or not recipe.advantage.group_relative:
         return None
     return (

@@ -13,6 +13,7 @@ from rollstream.images.shelf import Shelf
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.book import Book
 from rollstream.producers.gateway.conversation import Conversation
+from rollstream.producers.recorder.earnings import ratings_by_role
 from rollstream.schemas.conversations import Milestone
 from rollstream.schemas.errors import InputError
 
@@ -49,14 +50,16 @@ def command(run: str, bootstrap: str | None, min_reward: float | None) -> None:
 
 def rows(conversation: Conversation) -> Iterator[dict[str, Any]]:
     """One for each rated response, and one for the last."""
+    by_role = ratings_by_role(conversation.nodes, conversation.all_ratings)
     for node in conversation.nodes:
-        rating = conversation.all_ratings.get(node.turn.id)
+        rating = by_role.get(node.turn.role, {}).get(node.turn.id)
         if rating or node is conversation.nodes[-1]:
             yield {
                 "conversation": conversation.id,
                 "name": conversation.caller.name,
                 "user": conversation.caller.user,
                 "response": node.turn.id,
+                "role": node.turn.role,
                 "time": node.turn.time,
                 "forwarded": node.turn.forwarded,
                 "reward": rating.reward if rating else None,

@@ -4,6 +4,7 @@ import logging
 
 from pydantic import ValidationError
 
+from rollstream.algorithms.roles import in_words
 from rollstream.cli.attach import attach_journal
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.terminal import say
@@ -16,15 +17,21 @@ from rollstream.schemas.errors import InputError
 def command(
     run: str,
     bootstrap: str | None,
-    reward: float,
+    rewards: list[str],
+    role: str | None,
     conversation: str | None,
     response: str | None,
     user: str | None,
     key: str | None,
 ) -> None:
+    reward = read_rewards(rewards)
     try:
         body = RatingBody(
-            reward=reward, conversation_id=conversation, interaction_id=response, user=user
+            reward=reward,
+            role=role,
+            conversation_id=conversation,
+            interaction_id=response,
+            user=user,
         )
     except ValidationError as error:
         raise invalid_field(error) from None
@@ -38,6 +45,21 @@ def command(
 
     logging.disable()
     rated = run_until_interrupted(give())
-    say(f"gave {reward:g} to {rated['interaction_id']} of {rated['conversation_id']}")
+    given = in_words(reward) if isinstance(reward, dict) else f"{role or ''} {reward:g}".lstrip()
+    say(f"gave {given} to {rated['interaction_id']} of {rated['conversation_id']}")
     if notice := rated.get("notice"):
         say(f"warning: {notice}")
+
+
+def read_rewards(words: list[str]) -> float | dict[str, float]:
+    """One number, or `ROLE=NUMBER` for each role."""
+    try:
+        if len(words) == 1 and "=" not in words[0]:
+            return float(words[0])
+        by_role = {role: float(number) for role, number in (each.split("=") for each in words)}
+    except ValueError:
+        given = f"{' '.join(words)!r:.200}"
+        raise InputError(f"REWARD is a number, or ROLE=NUMBER for each role, not {given}") from None
+    if len(by_role) < len(words):
+        raise InputError("a role is named twice")
+    return by_role

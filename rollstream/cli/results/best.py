@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rollstream.algorithms.paths import token_paths
+from rollstream.algorithms.roles import role_views
 from rollstream.cli.attach import AttachedRun, attach
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.results.finished_rollouts import finished_rollouts
@@ -55,10 +56,11 @@ async def _rank(run: AttachedRun, model: Path, ranking: Ranking, bar: float) -> 
     if any((await log.starts(Topic.TRAJECTORIES)).values()):
         note("forget, gateway.max_age or kafka.keep_gb has deleted the oldest rollouts")
     async for trajectory in finished_rollouts(log, read_facts(model)):
-        assert trajectory.reward is not None
-        highest = max(highest, trajectory.reward)
-        if trajectory.reward >= bar:
-            ranking.add(trajectory)
+        for view in role_views(trajectory).values():  # or a loser's moves would be imitated too
+            assert view.reward is not None
+            highest = max(highest, view.reward)
+            if view.reward >= bar:
+                ranking.add(view)
     if highest == -math.inf:
         raise InputError(f"the log of {log.name!r} has no finished rollout with a reward")
     if highest < bar:

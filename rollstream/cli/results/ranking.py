@@ -81,4 +81,5 @@ class Ranking:
 def _digest(trajectory: Trajectory) -> bytes:
     """Of whole paths, since a weight swap may cut equal replies into unlike segments."""
     paths = (xxhash.xxh3_128_digest(path.tokens.tobytes()) for path in token_paths(trajectory))
-    return xxhash.xxh3_128_digest(b"".join(sorted(paths)))
+    roles = {each.role.encode() for each in trajectory.segments if each.role}
+    return xxhash.xxh3_128_digest(b"".join([*sorted(paths), *sorted(roles)]))

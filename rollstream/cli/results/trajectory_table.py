@@ -10,6 +10,7 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from rollstream.algorithms.paths import path_to
+from rollstream.algorithms.roles import role_means
 from rollstream.cli.results.fates import Fate
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.text.decoding import Decoder
@@ -24,6 +25,7 @@ _ROW_GROUP_TOKENS = 2**18  # bounds the memory
 _SEGMENT = {
     "parent": pa.int64(),
     "sampled": pa.bool_(),
+    "role": pa.string(),
     "version": pa.int64(),
     "temperature": pa.float64(),
     "tokens": pa.list_(pa.int64()),
@@ -43,6 +45,7 @@ SCHEMA = pa.schema(
         "dataset": pa.string(),
         "reward": pa.float64(),
         "reward_parts": pa.string(),
+        "role_rewards": pa.string(),
         "finish": pa.string(),
         "masked": pa.bool_(),
         "versions": pa.list_(pa.int64()),
@@ -59,6 +62,7 @@ def row_of(trajectory: Trajectory, fate: Fate, decoder: Decoder) -> Row:
         {
             "parent": parent,
             "sampled": segment.sampled,
+            "role": segment.role or "",
             "version": -1 if segment.version is None else segment.version,
             "temperature": float(segment.temperature),
             "tokens": segment.tokens.tolist(),
@@ -75,6 +79,7 @@ def row_of(trajectory: Trajectory, fate: Fate, decoder: Decoder) -> Row:
         **fate._asdict(),
         "reward": float(trajectory.reward),
         "reward_parts": json.dumps(trajectory.reward_parts, ensure_ascii=False),
+        "role_rewards": json.dumps(role_means([trajectory])),
         "finish": trajectory.finish or "",
         "masked": bool(trajectory.masked),
         "versions": trajectory.versions,

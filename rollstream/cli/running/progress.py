@@ -4,12 +4,13 @@ import os
 import shlex
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NoReturn, Self
 
 from rollstream.algorithms.admission import explain_streak
+from rollstream.algorithms.roles import in_words
 from rollstream.cli.terminal import say
 from rollstream.log.parts import Entry
 from rollstream.log.reader import Reader
@@ -30,6 +31,8 @@ class Progress:
         self.recipe = recipe
         self._began = self._last_line = time.monotonic()
         self._reward_sum = self._rollouts = 0.0
+        self._by_role: dict[str, tuple[float, float]] = {}
+        """The sum of each role's rewards, and their number."""
         self._drops: Counter[str] = Counter()
         self._warned: set[str] = set()
 
@@ -85,9 +88,14 @@ class Progress:
             case "group":
                 self._reward_sum += values["reward"] * values["rollouts"]
                 self._rollouts += values["rollouts"]
+                for role, count in _under("rollouts/role/", values).items():
+                    total, before = self._by_role.get(role, (0, 0))
+                    total += values[f"reward/role/{role}"] * count
+                    self._by_role[role] = total, before + count
             case "step":
                 self.milestone(self._step_line(values))
                 self._reward_sum = self._rollouts = 0.0
+                self._by_role.clear()
                 self._drops.clear()
 
     def _break_a_silence(self) -> None:
@@ -135,8 +143,12 @@ class Progress:
             names = [name for name in ("loss", "accuracy", "margin") if name in step]
             return [f"{name} {step[name]:.3f}" for name in names]
         reward = f"{self._reward_sum / self._rollouts:.2f}" if self._rollouts else "   -"
+        means = {role: total / count for role, (total, count) in sorted(self._by_role.items())}
         if self.recipe.online:  # nothing is filtered, and a step may take ratings from long ago
             reward = f"{step['trained_reward']:.2f}"
+            means = _under("trained_reward/role/", step)
+        if means:
+            reward += f" ({in_words(means, '.2f')})"
         extras = ("reference_kl", "teacher_kl", "critic_loss", "entropy")
         return [
             f"reward {reward}",
@@ -144,6 +156,10 @@ class Progress:
             f"masked {step['masked_share']:.1%}",
             *(f"{name} {step[name]:.3f}" for name in extras if name in step),
         ]
+
+
+def _under(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
+    return {name.removeprefix(prefix): v for name, v in values.items() if name.startswith(prefix)}
 
 
 @dataclass

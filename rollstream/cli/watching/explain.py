@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from rollstream.algorithms.advantages import turn_scores
+from rollstream.algorithms.roles import baseline_of, has_roles, role_groups
 from rollstream.cli.attach import AttachedRun, attach
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.terminal import say
@@ -17,10 +18,10 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.conversations import Milestone, Turn
 from rollstream.schemas.errors import InputError, StoreUnreachable
-from rollstream.schemas.events import Drop, Retention, Weights
-from rollstream.schemas.recipe_algorithm import AdvantageSettings
+from rollstream.schemas.events import Baseline, Drop, Retention, Weights
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import flatten
-from rollstream.schemas.rollouts import Sample
+from rollstream.schemas.rollouts import Group, Sample
 
 _STEP_SETTINGS = ("train.lr", "train.max_grad_norm", "loss.", "rejection_sampling")
 _WAITING_FOR = {
@@ -127,7 +128,7 @@ async def _explain_version(run: AttachedRun, version: int) -> None:
     elif event:
         for line in _step_lines(history, event):
             say(line)
-        await _show_groups(run.log, event, history.recipes[event.recipe_offset].advantage)
+        await _show_groups(run.log, event, history.recipes[event.recipe_offset])
     else:
         newest = history.last.version if history.last else 0
         cause = f"the newest is {newest}" if version > newest else _TRIMMED
@@ -147,13 +148,15 @@ def _step_lines(history: History, event: Weights) -> Iterator[str]:
     yield f"  checksum  {event.checksum}"
     yield f"  files     {event.uri}{kept}"
     yield f"  settings  {' '.join(used)}"
-    if event.baseline:
-        spread = event.baseline.variance**0.5
-        yield f"  baseline  {event.baseline.mean:.3g} ± {spread:.3g}, for groups of one"
+    baselines = {"": event.baseline, **(event.baseline.roles or {})} if event.baseline else {}
+    for role, own in baselines.items():
+        if own.weight:
+            whose = f" of the role {role}" if role else ""
+            yield f"  baseline  {own.mean:.3g} ± {own.variance**0.5:.3g}, for groups of one{whose}"
     yield f"  metrics   {' '.join(f'{name}={value:.4g}' for name, value in event.metrics.items())}"
 
 
-async def _show_groups(log: RunLog, event: Weights, settings: AdvantageSettings) -> None:
+async def _show_groups(log: RunLog, event: Weights, recipe: Recipe) -> None:
     starts = await log.starts(Topic.SAMPLES)
     kept = [span for span in event.spans if span.first >= starts[span.partition]]
     samples = {sample.group: sample for sample in await log.fetch(Topic.SAMPLES, Sample, kept)}
@@ -168,12 +171,21 @@ async def _show_groups(log: RunLog, event: Weights, settings: AdvantageSettings)
             f"{int((~sample.keep).sum())} of {len(sample.keep)} tokens masked by the masker"
             f"{unscored}"
         )
-        say(f"    rewards     {' '.join(f'{reward:6.3g}' for reward in sample.rewards)}")
-        scores = sample.advantages
-        if len(scores) == 1 and event.baseline:
-            value = [sample.trajectories[0].mean_return]
-            scores = turn_scores(value, [1], [1], [1], settings, event.baseline).tolist()
-        say(f"    advantages  {' '.join(f'{each:+6.2f}' for each in scores)}")
+        if not has_roles(sample.trajectories):
+            _show_scores(sample, recipe, event.baseline)
+            continue
+        for role, own in role_groups(sample.trajectories, recipe).items():
+            say(f"    as {role}" if role else "    with no role")
+            _show_scores(own, recipe, baseline_of(event.baseline, role))
+
+
+def _show_scores(group: Group | Sample, recipe: Recipe, baseline: Baseline | None) -> None:
+    say(f"    rewards     {' '.join(f'{reward:6.3g}' for reward in group.rewards)}")
+    scores = group.advantages
+    if len(scores) == 1 and baseline:
+        value = [group.trajectories[0].mean_return]
+        scores = turn_scores(value, [1], [1], [1], recipe.advantage, baseline).tolist()
+    say(f"    advantages  {' '.join(f'{each:+6.2f}' for each in scores)}")
 
 
 def _lag(sample: Sample, event: Weights) -> int:

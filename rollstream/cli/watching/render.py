@@ -10,6 +10,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.algorithms.roles import has_roles, in_words, role_means
 from rollstream.cli.terminal import note, printable
 from rollstream.log.parts import Entry
 from rollstream.schemas import wire
@@ -73,13 +74,14 @@ class TextRenderer:
     def _rollouts(self, group: Group | Sample) -> Iterator[str]:
         prompt = group.trajectories[0].segments[0]
         yield f"  prompt: {self._text(prompt, None)}"
-        start = 0
+        start, with_roles = 0, has_roles(group.trajectories)
         for trajectory, advantage in zip(group.trajectories, group.advantages, strict=True):
             end = start + trajectory.sampled_count
             keep = group.keep[start:end] if isinstance(group, Sample) else None
             start = end
-            score = "left to the trainer" if trajectory.group_size == 1 else f"{advantage:+.2f}"
-            scores = f"reward {trajectory.reward:g}  advantage {score}"
+            unscored = with_roles or trajectory.group_size == 1
+            score = "left to the trainer" if unscored else f"{advantage:+.2f}"
+            scores = f"reward {trajectory.reward:g}{_by_role([trajectory])}  advantage {score}"
             yield printable(f"  {trajectory.rollout}  {scores}")
             yield from self._segments(trajectory, keep, "    ", prompt)
 
@@ -95,6 +97,7 @@ class TextRenderer:
                 continue
             label = f"v{segment.version}" if segment.sampled else "context" if index else "prompt"
             label = "forced" if segment.forced else label
+            label += f" {segment.role}" if segment.role else ""
             if segment.parent not in (None, index - 1):
                 label += " (new root)" if segment.parent == -1 else f" (after {segment.parent})"
             own = None
@@ -136,18 +139,26 @@ def spoken(message: Message) -> str:
     return f"{message['role']}: {thought}{' '.join(filter(None, [message['content'], *calls]))}"
 
 
+def _by_role(trajectories: list[Trajectory]) -> str:
+    return f" ({in_words(means, '.3g')})" if (means := role_means(trajectories)) else ""
+
+
+def _mean_reward(group: Group | Sample) -> str:
+    return f"mean reward {group.mean_reward:.2f}{_by_role(group.trajectories)}"
+
+
 def _summary(record: Record) -> str:
     match record:
         case Trajectory():
             reward = "no reward yet" if record.reward is None else f"reward {record.reward:g}"
             cut = "  cut at the length limit" if record.finish == "length" else ""
-            return f"{record.group} {record.rollout}  {reward}{cut}"
+            return f"{record.group} {record.rollout}  {reward}{_by_role([record])}{cut}"
         case Group():
-            return f"{record.group}  mean reward {record.mean_reward:.2f}"
+            return f"{record.group}  {_mean_reward(record)}"
         case Sample():
             masked = f"{int((~record.keep).sum())} of {len(record.keep)} tokens ⟦masked⟧"
             scored = "" if record.scored_version is None else f" under v{record.scored_version}"
-            return f"{record.group}  mean reward {record.mean_reward:.2f}  {masked}{scored}"
+            return f"{record.group}  {_mean_reward(record)}  {masked}{scored}"
         case Reward():
             return f"{record.group} {record.rollout}  {record.reward:g}"
         case Failure():
@@ -185,7 +196,7 @@ def _summary(record: Record) -> str:
         case Key():
             return f"{record.name}{' (revoked)' if record.revoked else ''}"
         case ConversationRecord():
-            shown = {"stage", "reason", "turn", "reward", "slot"}
+            shown = {"stage", "reason", "turn", "reward", "role_rewards", "slot"}
             return (
                 f"{record.conversation}  {record.model_dump_json(include=shown, exclude_none=True)}"
             )

@@ -1,0 +1,89 @@
+"""Ratings into what each turn earned. Among several agents, each role earns on its own."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import mean
+
+from rollstream.producers.recorder.nodes import Node
+from rollstream.producers.recorder.trajectories import bounded, turn_returns
+from rollstream.schemas.conversations import Rating
+
+Role = str | None
+
+
+@dataclass(frozen=True)
+class Earnings:
+    returns: dict[Node, float]
+    """Of the turns that are trained, in their order."""
+    total: float
+    """The sum of the ratings. With roles, the mean of the roles' sums."""
+    by_role: dict[str, float]
+    unrewarded: list[Role]
+    """The roles that no rating reached, with None for turns that name none. They are context."""
+
+    def own_return(self, node: Node) -> float | None:
+        """None where the trajectory says as much."""
+        usual = self.by_role[node.turn.role] if node.turn.role else self.total
+        return None if self.returns[node] == usual else self.returns[node]
+
+
+def earnings(nodes: Sequence[Node], ratings: Mapping[str, Rating], discount: float) -> Earnings:
+    if not ratings:
+        return Earnings(dict.fromkeys(nodes, 0.0), 0.0, {}, [])
+    rated, turns = ratings_by_role(nodes, ratings), defaultdict(list)
+    for node in nodes:
+        turns[node.turn.role].append(node)
+    returns: dict[Node, float] = {}
+    for role, own in rated.items():
+        returns |= turn_returns(turns[role], own, discount)
+    sums = {
+        role: bounded(sum(r.reward or 0.0 for r in own.values())) for role, own in rated.items()
+    }
+    by_role = {role: total for role, total in sums.items() if role}
+    return Earnings(
+        {node: returns[node] for node in nodes if node in returns},
+        mean(by_role.values()) if by_role else sums.get(None, 0.0),
+        by_role,
+        [role for role in turns if role not in rated],
+    )
+
+
+def ratings_by_role(
+    nodes: Sequence[Node], ratings: Mapping[str, Rating]
+) -> dict[Role, dict[str, Rating]]:
+    """Each role's share of a rating, as a plain rating of that role's latest turn up to there."""
+    found: dict[Role, dict[str, Rating]] = defaultdict(dict)
+    latest: dict[Role, str] = {}
+    for node in nodes:
+        latest[node.turn.role] = node.turn.id
+        if (rating := ratings.get(node.turn.id)) is None:
+            continue
+        for role, turn in latest.items():
+            if (reward := rating.of(role)) is None:
+                continue
+            by_id = rating.by_id and turn == node.turn.id
+            if earlier := found[role].get(turn):
+                reward, by_id = bounded(reward + (earlier.reward or 0.0)), earlier.by_id
+            own = {"turn": turn, "reward": reward, "role_rewards": None, "by_id": by_id}
+            found[role][turn] = rating.model_copy(update=own)
+    return dict(found)
+
+
+def require_every_role(rewards: Collection[str], roles: Collection[str]) -> None:
+    """Checks the keys of a map of rewards by role. Raises ValueError, worded to follow a verb."""
+    named = ", ".join(f"{key!r:.80}" for key in list(rewards)[:8])
+    if "reward" in rewards:
+        raise ValueError(
+            f"both a total and rewards by role ({named}): give one number for all, or one for each"
+        )
+    if missing := [role for role in roles if role not in rewards]:
+        raise ValueError(
+            f"rewards for {named}, and none for the role {missing[0]!r}: every role that made a "
+            "call needs one. Named parts that all roles share need their total under 'reward'"
+        )
+
+
+def unrewarded_in_words(roles: Sequence[Role]) -> str:
+    named = (f"the role {role!r}" if role else "the calls that name no role" for role in roles[:8])
+    return " and ".join(named)
