@@ -24,7 +24,7 @@ class Earnings:
 
     def own_return(self, node: Node) -> float | None:
         """None where the trajectory says as much."""
-        usual = self.by_role[node.turn.role] if node.turn.role else self.total
+        usual = self.by_role.get(node.turn.role or "", self.total)
         return None if self.returns[node] == usual else self.returns[node]
 
 
