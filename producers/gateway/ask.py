@@ -1,5 +1,6 @@
 """A request for a reply, and the reply, whichever dialect they travel in."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,16 @@ from rollstream.text.reply_parser import Call, Piece
 
 INSTRUCTIONS = "instructions"
 """The `name` of the system message that holds a Responses request's instructions."""
+
+_MAX_PASSED_OVER = 16
+
+
+class Declared(NamedTuple):
+    """A tool as the client knows it."""
+
+    kind: str
+    name: str
+    namespace: str | None = None
 
 
 class NotedImage(NamedTuple):
@@ -22,6 +33,10 @@ class Ask:
     model: str
     messages: list[Message] = field(default_factory=list)
     tools: list[Tool] = field(default_factory=list)
+    declared: dict[str, Declared] = field(default_factory=dict)
+    """By the name that the model sees."""
+    hosted_tools: set[str] = field(default_factory=set)
+    """The types of those that only a provider can run."""
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: list[str] | None = None
     """With `required`, the ones to choose from."""
@@ -65,6 +80,8 @@ class Ask:
     refusals: list[ApiError] = field(default_factory=list)
     """What the policy cannot do. A provider that is forwarded to may."""
     notices: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    """Notices that hold a name which the client chose."""
 
     def refuse(self, param: str, why: str) -> None:
         self.refusals.append(
@@ -74,6 +91,19 @@ class Ask:
     def notice(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)
+
+    def pass_over(self, notice: str) -> None:
+        if notice not in self.passed_over and len(self.passed_over) < _MAX_PASSED_OVER:
+            self.passed_over.append(notice)
+
+    def pass_over_tool(self, kind: str) -> None:
+        self.hosted_tools.add(kind)
+        self.pass_over(f"the hosted tool {safe_name(kind)} is not offered to the model")
+
+
+def safe_name(name: str) -> str:
+    """A client's word, fit for a header and a terminal."""
+    return re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import random
 import secrets
 from collections.abc import Iterable
+from functools import partial
 
 from aiohttp import web
 from pydantic import ValidationError
@@ -11,12 +12,15 @@ from pydantic import ValidationError
 from rollstream.producers.gateway.agent_roles import take_role
 from rollstream.producers.gateway.ask import Ask
 from rollstream.producers.gateway.desk import Desk
-from rollstream.producers.gateway.dialects import messages
+from rollstream.producers.gateway.dialects import messages, responses
 from rollstream.producers.gateway.dialects.interface import Dialect, Event, Json, Writer
+from rollstream.producers.gateway.dialects.item_references import has_references, resolve_references
 from rollstream.producers.gateway.errors import ApiError, as_api_error, invalid_field
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.forwarding import forward
 from rollstream.producers.gateway.images import settle_images
+from rollstream.producers.gateway.notices import notice_headers
+from rollstream.producers.gateway.placement import stored_reply
 from rollstream.producers.gateway.sampler import Sampler
 from rollstream.producers.gateway.transport import (
     DESK,
@@ -47,7 +51,7 @@ async def complete(dialect: Dialect, request: web.Request) -> web.StreamResponse
     if ask.stream:
         return await _stream(request, ask, sampler, writer)
     replies = await sampler.replies()
-    return json_response(writer.whole(replies), headers=_notices(desk, ask))
+    return json_response(writer.whole(replies), headers=notice_headers(request, ask))
 
 
 async def count_tokens(request: web.Request) -> web.Response:
@@ -80,8 +84,11 @@ async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, Exchange
     desk = request.app[DESK]
     identity = await identity_of(request, needs_log=False)
     body = await json_body(request)
+    fields = _without(desk.settings.ignore, body)
+    if refers := dialect is responses.DIALECT and has_references(fields):
+        fields = resolve_references(fields, partial(stored_reply, desk.book, identity, body))
     try:
-        ask = dialect.read(_without(desk.settings.ignore, body))
+        ask = dialect.read(fields)
     except ValidationError as error:
         raise invalid_field(error) from None
     if named := next(filter(None, map(request.headers.get, _ID_HEADERS)), None):
@@ -89,7 +96,7 @@ async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, Exchange
             raise ApiError(400, f"a conversation's id is up to {_MAX_ID} printable characters")
         ask.name = ask.name or named
     ask.role, body = take_role(body, request.headers)
-    ask.size = len(await request.read())
+    ask.size, ask.names_stored_items = len(await request.read()), refers
     if ask.noted_images:
         await asyncio.to_thread(settle_images, ask, desk.chat.vision)
     else:
@@ -109,6 +116,8 @@ async def _prompt_for_the_policy(desk: Desk, dialect: Dialect, exchange: Exchang
     """None if the provider answers: by the conversation's lot, or since the policy cannot."""
     provider, forwarded = desk.settings.forward, exchange.was_forwarded
     if provider and (random.random() >= provider.policy_share if forwarded is None else forwarded):
+        return None
+    if provider and exchange.ask.hosted_tools:
         return None
     try:
         if exchange.ask.refusals:
@@ -151,7 +160,7 @@ async def _stream(
     try:
         if (new := await sampled.get()) is None:
             sampling.result()
-        response.headers.update(_notices(request.app[DESK], ask))
+        response.headers.update(notice_headers(request, ask))
         await response.prepare(request)
         await send(writer.opening())
         while new is not None:
@@ -166,9 +175,3 @@ async def _stream(
     finally:
         sampling.cancel()
     return response
-
-
-def _notices(desk: Desk, ask: Ask) -> dict[str, str]:
-    for notice in ask.notices:
-        desk.announce(notice)
-    return {"x-rollstream-notice": "; ".join(ask.notices)} if ask.notices else {}

@@ -41,7 +41,7 @@ class Exchange:
         lead = int(ask.messages[0].get("name") == INSTRUCTIONS)
         self._messages = [*ask.messages[:lead], *kept, *ask.messages[lead:]]
         self._tools, self._variables = ask.tools, ask.variables
-        self._large = ask.size > _LARGE or bool(kept)
+        self._large = ask.size > _LARGE or bool(kept) or ask.names_stored_items
         self._first_choice: Node | None = None
         self._unrecorded: str | None = None
         # Some agents always send it, and a task's rollout is nobody's private conversation.

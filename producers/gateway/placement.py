@@ -11,7 +11,7 @@ from rollstream.producers.gateway.conversation import MAX_TURNS, Conversation
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.recorder.nodes import Node
-from rollstream.schemas.conversations import Caller, Message
+from rollstream.schemas.conversations import Caller, Message, Turn
 
 # A turn must be on the log before its conversation can expire.
 _SHARE_OF_WINDOW = 0.9
@@ -87,6 +87,18 @@ class Placement:
             origin = repr((self.caller, continues, moment, self._book.last_released))
             suffix = blake2b(origin.encode(), digest_size=8).hexdigest()
         return {"conversation": f"conv-{suffix}", "caller": self.caller, "continues": continues}
+
+
+def stored_reply(book: Book, identity: Identity, body: dict[str, Any], id: str) -> Message | None:
+    """The reply of a recorded turn, if it was given to the key and the user of this request."""
+
+    def own(turn: object) -> Turn | None:
+        home = book.by_turn.get(turn) if isinstance(turn, str) else None
+        return book.node(str(turn)).turn if home and home.caller.owner == identity.owner else None
+
+    previous = own(body.get("previous_response_id"))
+    user = body.get("user") or body.get("safety_identifier") or (previous and previous.user)
+    return turn.reply if (turn := own(id)) and turn.user == user else None
 
 
 def _holder_of_previous(book: Book, identity: Identity, ask: Ask) -> Conversation | None:

@@ -14,6 +14,7 @@ from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.dialects import chat, messages, responses
 from rollstream.producers.gateway.errors import ApiError, as_api_error, cannot_listen
 from rollstream.producers.gateway.forwarding import PROVIDER
+from rollstream.producers.gateway.notices import ANNOUNCED_HINTS
 from rollstream.producers.gateway.task_board import TaskBoard
 from rollstream.producers.gateway.transport import DESK, json_response
 from rollstream.producers.http_client import http_session
@@ -32,7 +33,7 @@ async def serve(desk: Desk, board: TaskBoard | None = None) -> AsyncIterator[int
     app = web.Application(
         middlewares=[_Guard(desk).handle], client_max_size=int(settings.max_body_mb * 1e6)
     )
-    app[DESK] = desk
+    app[DESK], app[ANNOUNCED_HINTS] = desk, set()
     if board:
         app[rl_routes.TASK_BOARD] = board
     for prefix in _PREFIXES:

@@ -12,6 +12,9 @@ CHAT = {"model": "m", "messages": [user("hi")]}
 MESSAGES = CHAT | {"max_tokens": 9}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:"}}
 NAMED = {"type": "function", "function": {"name": "write"}}
+SEARCHING = {"input": "hi", "tools": [{"type": "web_search"}]}
+NAMESPACE = {"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}
+HOSTED = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
 REFUSED = [
     ("/v1/chat/completions", {"model": "m"}, "messages: Field required"),
     ("/v1/chat/completions", CHAT | {"messages": [{"role": "cat"}]}, "messages.0.role"),
@@ -25,13 +28,21 @@ REFUSED = [
     ("/v1/chat/completions", CHAT | {"tool_choice": "required"}, "needs tools"),
     ("/v1/chat/completions", CHAT | {"tools": [{"function": READ}], "tool_choice": NAMED}, "write"),
     ("/v1/chat/completions", CHAT | {"chat_template_kwargs": {"chat_template": "x"}}, "cannot set"),
-    ("/v1/responses", {"input": "hi", "tools": [{"type": "web_search"}]}, "web_search"),
+    ("/v1/chat/completions", CHAT | {"guided_json": {"type": "object"}}, "guided_json"),
+    ("/v1/chat/completions", CHAT | {"repetition_penalty": 1.1}, "repetition_penalty"),
+    ("/v1/chat/completions", CHAT | {"audio": {"voice": "ash"}}, "audio"),
+    ("/v1/chat/completions", CHAT | {"maxTokens": 5}, "did you mean max_tokens"),
+    ("/v1/chat/completions", CHAT | {"system": "Be brief."}, "system"),
+    ("/v1/responses", SEARCHING | {"tool_choice": {"type": "web_search"}}, "web_search"),
+    ("/v1/responses", SEARCHING | {"tool_choice": "required"}, "web_search"),
+    ("/v1/responses", {"input": "hi", "tools": [{"type": "computer"}]}, "computer"),
+    ("/v1/responses", {"input": "hi", "tools": [{"name": "a__b"}, NAMESPACE]}, "two tools"),
     ("/v1/responses", {"input": "hi", "background": True}, "background"),
     ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
     ("/v1/responses", {"input": []}, "no message"),
     ("/v1/messages", MESSAGES | {"messages": [user([{"type": "image"}])]}, "only text"),
     ("/v1/messages", MESSAGES | {"messages": [user("hi"), assistant("So")]}, "prefilled"),
-    ("/v1/messages", MESSAGES | {"mcp_servers": [{"url": "x"}]}, "mcp_servers"),
+    ("/v1/messages", MESSAGES | HOSTED | {"tool_choice": {"type": "any"}}, "hosted"),
     ("/v1/messages/count_tokens", {"messages": 1}, "messages"),
 ]
 
@@ -138,7 +149,7 @@ WHOLE = {
             user(PARTS),
             {"type": "function_call", "call_id": "c", "name": "read", "arguments": {"a": 1}},
         ],
-        "tools": [{"type": "function", **READ}],
+        "tools": [{"type": "function", **READ}, NAMESPACE],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "read"}]},
         "text": {"format": {"type": "json_object"}},
         "conversation": {"id": "c"},

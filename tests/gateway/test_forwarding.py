@@ -68,7 +68,8 @@ async def test_what_the_policy_cannot_do_is_left_to_the_provider(in_front, provi
         await gateway.openai().chat.completions.create(
             model="m", messages=[user("a")], logprobs=True
         )
-    assert len(await gateway.turns()) == 2
+    assert (await gateway.say(user("hi"), web_search_options={}))["model"] == "hosted"
+    assert len(await gateway.turns()) == 3
     shared = {"input": [user("hi"), {"type": "item_reference", "id": "another key's"}]}
     assert "not forwarded" in str(await gateway.post("/responses", shared, status=400))
 

@@ -10,13 +10,13 @@ from pydantic import Field
 from rollstream.producers.gateway.ask import Ask, Reply
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.openai_shapes import (
-    HINTS,
     Format,
     OpenAIBody,
     Part,
     openai_error,
     text_of,
 )
+from rollstream.producers.gateway.dialects.openai_tools import custom_input, read_choice
 from rollstream.producers.gateway.dialects.reading import (
     MAX_CHOICES,
     MAX_MESSAGES,
@@ -41,9 +41,15 @@ class _Called(Shape):
     arguments: str | Json | None = None
 
 
+class _CustomCall(Shape):
+    name: str
+    input: str = ""
+
+
 class _ToolCall(Shape):
     id: str = ""
     function: _Called | None = None
+    custom: _CustomCall | None = None
 
 
 class _Message(Shape):
@@ -73,8 +79,9 @@ class _Body(OpenAIBody):
 
 def _read(fields: Json) -> Ask:
     body = _Body.model_validate(fields)
-    ask = body.begin_ask(HINTS)
+    ask = body.begin_ask()
     body.read_shared(ask, body.response_format)
+    read_choice(ask, body.tool_choice)
     ask.n, ask.seed = body.n or 1, body.seed
     ask.max_tokens = min(filter(None, (body.max_tokens, body.max_completion_tokens)), default=None)
     ask.max_total_tokens = body.max_total_tokens
@@ -92,10 +99,12 @@ def _message(ask: Ask, given: _Message) -> Message:
     message: Message = {"role": given.role, "content": text_of(ask, "messages", given.content)}
     calls = []
     for call in given.tool_calls or ():
-        if (function := call.function) is None:
-            ask.refuse("messages", "only calls of functions are supported")
-        else:
+        if function := call.function:
             calls.append(tool_call(call.id, function.name, parse_arguments(function.arguments)))
+        elif custom := call.custom:
+            calls.append(tool_call(call.id, custom.name, {"input": custom.input}))
+        else:
+            ask.refuse("messages", "only calls of functions and custom tools are supported")
     further = {
         "name": given.name,
         "reasoning_content": given.reasoning_content or given.reasoning,
@@ -122,6 +131,9 @@ class _Writer:
             return
         index = {"index": self._calls[choice]}
         self._calls[choice] += 1
+        if "custom" in (call := self._call(piece)):
+            yield self._chunk(choice, {"tool_calls": [index | call]})
+            return
         yield self._chunk(choice, {"tool_calls": [index | tool_call(piece.id, piece.name, "")]})
         arguments = {"function": {"arguments": spell_arguments(piece.arguments)}}
         yield self._chunk(choice, {"tool_calls": [index | arguments]})
@@ -143,12 +155,18 @@ class _Writer:
         for index, reply in enumerate(replies):
             message = as_message(reply.pieces)
             if calls := reply.calls:
-                spelled = [tool_call(c.id, c.name, spell_arguments(c.arguments)) for c in calls]
+                spelled = list(map(self._call, calls))
                 message |= {"content": message["content"] or None, "tool_calls": spelled}
             choice = {"index": index, "message": message, "logprobs": None}
             choices.append(choice | {"finish_reason": _finish_reason(reply)})
         body = {"object": "chat.completion", "choices": choices, "usage": self._usage(replies)}
         return self._head | body
+
+    def _call(self, call: Call) -> Json:
+        if (declared := self._ask.declared.get(call.name)) and declared.kind == "custom":
+            custom = {"name": call.name, "input": custom_input(call)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        return tool_call(call.id, call.name, spell_arguments(call.arguments))
 
     def _chunk(self, index: int, delta: Json, finish: str | None = None) -> tuple[None, Json]:
         choice = {"index": index, "delta": delta, "finish_reason": finish}
@@ -186,9 +204,11 @@ def _assemble(chunks: list[Json]) -> Json:
         delta = part.get("delta") or {}
         _extend(choice["message"], delta, ("content", "reasoning_content", "reasoning"))
         for piece in delta.get("tool_calls") or ():
-            call = choice["calls"].setdefault(piece.get("index", 0), {"function": {}})
+            call = choice["calls"].setdefault(piece.get("index", 0), {})
             call["id"] = piece.get("id") or call.get("id", "")
-            _extend(call["function"], piece.get("function") or {}, ("name", "arguments"))
+            for kind, text in (("function", "arguments"), ("custom", "input")):
+                if piece.get(kind):
+                    _extend(call.setdefault(kind, {}), piece[kind], ("name", text))
     for choice in choices.values():
         if not choice["finish_reason"]:
             raise ValueError("the stream ended before the reply did")

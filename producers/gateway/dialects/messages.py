@@ -7,6 +7,7 @@ from pydantic import Field
 
 from rollstream.producers.gateway.ask import Ask, Reply
 from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
+from rollstream.producers.gateway.dialects.builtin_tools import ANTHROPIC_TOOLS, leave_out, undated
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
@@ -31,14 +32,6 @@ from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_ca
 
 PREFILL = "messages.-1.role"
 
-_HINTS = {
-    "cache_control",
-    "context_management",
-    "service_tier",
-    "speed",
-    "inference_geo",
-    "diagnostics",
-}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -58,12 +51,13 @@ class _Block(Shape):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
+    tool_name: str = ""
     source: Any = None
     content: "str | list[_Block] | Json | None" = None
 
 
 class _Message(Shape):
-    role: Literal["user", "assistant", "system"]
+    role: Literal["user", "assistant", "system", "developer"]
     content: str | list[_Block]
 
 
@@ -114,7 +108,7 @@ class _Body(Body):
 
 def _read(fields: Json) -> Ask:
     body = _Body.model_validate(fields)
-    ask = body.begin_ask(_HINTS)
+    ask = body.begin_ask()
     ask.max_tokens, ask.stop = body.max_tokens, body.stop_sequences or []
     ask.user = _Metadata.model_validate(body.metadata or {}).user_id or None
     _read_tools(ask, body)
@@ -133,10 +127,14 @@ def _read(fields: Json) -> Ask:
 
 def _read_tools(ask: Ask, body: _Body) -> None:
     for tool in body.tools or ():
-        if tool.type in (None, "custom") and tool.name:
-            ask.tools.append(as_tool(tool.name, tool.description, tool.input_schema, tool.strict))
+        builtin = ANTHROPIC_TOOLS.get(undated(kind := tool.type or "custom"))
+        if kind != "custom" and not builtin:
+            leave_out(ask, kind)
+        elif not tool.name:
+            ask.refuse("tools", "a tool needs a name")
         else:
-            ask.refuse("tools", f"only named custom tools are supported, not {tool.type!r:.60}")
+            description, schema = builtin or (tool.description, tool.input_schema)
+            ask.tools.append(as_tool(tool.name, description, schema, tool.strict))
     choice = body.tool_choice or _Choice(type="auto")
     ask.parallel_calls = not choice.disable_parallel_tool_use and choice.type != "tool"
     if choice.type == "none":
@@ -154,6 +152,8 @@ def _text(ask: Ask, content: str | list[_Block] | Json | None) -> str:
 
 
 def _text_of_block(ask: Ask, block: _Block) -> str:
+    if block.type == "tool_reference":
+        return block.tool_name
     if block.type != "image" or not isinstance(source := block.source, dict):
         return block.text if block.type == "text" else not_text(ask, "messages", block.type)
     url = f"data:;base64,{source['data']}" if "data" in source else source.get("url")
@@ -183,6 +183,8 @@ def _messages(ask: Ask, given: _Message) -> Iterator[Message]:
             )
         elif block.type == "thinking":
             message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
+        elif block.type.endswith(("_tool_use", "_tool_result")):
+            ask.notice("what a hosted tool did in the history is not shown to the model")
         elif block.type != "redacted_thinking":
             others.append(block)
     if others or not results:

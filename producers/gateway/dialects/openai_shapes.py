@@ -6,23 +6,20 @@ from pydantic import Field
 
 from rollstream.producers.gateway.ask import Ask
 from rollstream.producers.gateway.dialects.interface import Json
+from rollstream.producers.gateway.dialects.openai_tools import (
+    OpenAITool,
+    ToolChoice,
+    add_tools,
+)
 from rollstream.producers.gateway.dialects.reading import (
     MAX_TOOLS,
     Body,
     Shape,
-    as_tool,
-    force_tools,
     joined,
     not_text,
     note_image,
 )
 from rollstream.producers.gateway.errors import ApiError
-from rollstream.schemas.base import Id
-
-HINTS = {
-    *("service_tier", "verbosity", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-}
 
 
 class Part(Shape):
@@ -30,27 +27,6 @@ class Part(Shape):
     text: str | None = None
     refusal: str | None = None
     image_url: Any = None
-
-
-class _Function(Shape):
-    name: Id | None = None
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class _Tool(_Function):
-    type: str = "function"
-    function: _Function | None = None
-
-
-class _Allowed(Shape):
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[_Tool] = []
-
-
-class _Choice(_Tool, _Allowed):
-    allowed_tools: _Allowed | None = None
 
 
 class _Schema(Shape):
@@ -63,8 +39,8 @@ class Format(_Schema):
 
 
 class OpenAIBody(Body):
-    tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Choice | None = None
+    tools: Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     user: Annotated[str, Field(max_length=1024)] | None = None
     safety_identifier: Annotated[str, Field(max_length=1024)] | None = None
@@ -73,38 +49,12 @@ class OpenAIBody(Body):
     def read_shared(self, ask: Ask, form: Format | None) -> None:
         ask.user = self.user or self.safety_identifier or None
         ask.parallel_calls = self.parallel_tool_calls is not False
-        for tool in self.tools or ():
-            function = tool.function or tool
-            if tool.type != "function" or function.name is None:
-                ask.refuse("tools", f"only named functions are supported, not {tool.type!r:.60}")
-            else:
-                ask.tools.append(
-                    as_tool(
-                        function.name, function.description, function.parameters, function.strict
-                    )
-                )
-        self._read_choice(ask)
+        add_tools(ask, self.tools or ())
         if form and form.type != "text":
             schema: Any = (form.json_schema or form).schema_
             if form.type == "json_schema" and schema is None:
                 ask.refuse("response_format", "json_schema needs a schema")
             ask.schema = {"type": "object"} if schema is None else schema
-
-    def _read_choice(self, ask: Ask) -> None:
-        choice = self.tool_choice
-        if choice == "required":
-            force_tools(ask, None)
-        elif choice == "none":
-            ask.tool_choice = "none"
-        elif isinstance(choice, _Choice):
-            allowed = choice.allowed_tools or choice
-            named = allowed.tools if choice.type == "allowed_tools" else [choice]
-            names = [(tool.function or tool).name or tool.type for tool in named]
-            if choice.type == "allowed_tools" and allowed.mode == "auto":
-                ask.tools = [tool for tool in ask.tools if tool["function"]["name"] in names]
-            else:
-                force_tools(ask, names)
-                ask.parallel_calls &= choice.type == "allowed_tools"
 
 
 def text_of(ask: Ask, param: str, content: str | list[Part] | None) -> str:

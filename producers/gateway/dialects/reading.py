@@ -2,14 +2,15 @@
 
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from rollstream.images.markers import EDGE
-from rollstream.producers.gateway.ask import Ask, NotedImage
+from rollstream.producers.gateway.ask import Ask, NotedImage, safe_name
 from rollstream.producers.gateway.dialects.interface import Json
+from rollstream.producers.gateway.dialects.parameters import judge_unread
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Message, Tool
@@ -44,8 +45,7 @@ class Body(Shape):
     metadata: Json | None = None
     chat_template_kwargs: Json | None = None
 
-    def begin_ask(self, hints: Collection[str]) -> Ask:
-        """`hints` are the parameters that a reply may be given without."""
+    def begin_ask(self) -> Ask:
         labels = _Labels.model_validate(self.metadata or {})
         ask = Ask(
             model=self.model,
@@ -57,15 +57,7 @@ class Body(Shape):
             name=labels.conversation_id or labels.session_id,
             variables=dict(self.chat_template_kwargs or {}),
         )
-        for name, value in (self.model_extra or {}).items():
-            if value and name in hints:
-                ask.notice(f"{name} has no effect here")
-            elif value:
-                name = one_line(name, 100)
-                ask.refuse(
-                    name,
-                    "this parameter cannot be honoured: leave it out, or add it to gateway.ignore",
-                )
+        judge_unread(ask, self.model_extra or {}, type(self).model_fields)
         return ask
 
 
@@ -119,9 +111,13 @@ def set_effort(ask: Ask, effort: str | None) -> None:
 def force_tools(ask: Ask, names: list[str] | None) -> None:
     known = {tool["function"]["name"] for tool in ask.tools}
     ask.tool_choice, ask.allowed_tools = "required", names
-    if not known or names == []:
+    unknown = [name for name in names or () if name not in known]
+    if ask.hosted_tools and (unknown or not known or names == []):
+        wanted = safe_name(unknown[0] if unknown else min(ask.hosted_tools))
+        ask.refuse("tool_choice", f"{wanted} is no tool of the client's, and hosted ones never run")
+    elif not known or names == []:
         ask.refuse("tool_choice", "it needs tools to choose from")
-    elif unknown := [name for name in names or () if name not in known]:
+    elif unknown:
         ask.refuse("tool_choice", f"no tool is named {unknown[0]!r:.100}")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -10,40 +11,32 @@ from pydantic import Field
 from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask, Reply
 from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
-from rollstream.producers.gateway.dialects.openai_shapes import (
-    HINTS,
-    Format,
-    OpenAIBody,
-    Part,
-    openai_error,
-    text_of,
-)
+from rollstream.producers.gateway.dialects.item_references import RESPONSE_PREFIX, item_id
+from rollstream.producers.gateway.dialects.openai_shapes import Format, OpenAIBody, openai_error
+from rollstream.producers.gateway.dialects.openai_tools import read_choice
 from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
     Shape,
     Tokens,
     finish_ask,
-    not_text,
     set_effort,
+)
+from rollstream.producers.gateway.dialects.response_items import (
+    Item,
+    add_tools_of,
+    as_messages,
+    call_item,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
-from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Call, Piece, Reasoning
-from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
 
 _ENDINGS = ("response.completed", "response.incomplete")
-
-
-class _Item(Shape):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | Json | None = None
-    output: str | list[Part] | None = None
+# For each type of call that is streamed: its field, and the name of its events.
+_STREAMED = {
+    "function_call": ("arguments", "function_call_arguments"),
+    "custom_tool_call": ("input", "custom_tool_call_input"),
+}
 
 
 class _Text(Shape):
@@ -60,7 +53,7 @@ class _Named(Shape):
 
 
 class _Body(OpenAIBody):
-    input: str | Annotated[list[_Item], Field(max_length=MAX_MESSAGES)]
+    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Tokens | None = None
     previous_response_id: Id | None = None
@@ -72,8 +65,11 @@ class _Body(OpenAIBody):
 
 def _read(fields: Json) -> Ask:
     body = _Body.model_validate(fields)
-    ask = body.begin_ask({*HINTS, "include", "max_tool_calls", "client_metadata"})
+    ask = body.begin_ask()
     body.read_shared(ask, body.text.format if body.text else None)
+    items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    add_tools_of(ask, items)
+    read_choice(ask, body.tool_choice)
     ask.max_tokens, ask.previous = body.max_output_tokens, body.previous_response_id
     if named := body.conversation:
         ask.name, ask.resumes = named if isinstance(named, str) else named.id, True
@@ -87,9 +83,8 @@ def _read(fields: Json) -> Ask:
         "tool_choice": "auto",
         "parallel_tool_calls": ask.parallel_calls,
     } | {key: fields[key] for key in _ECHOED if fields.get(key) is not None}
-    items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     system = [{"role": "system", "name": INSTRUCTIONS, "content": body.instructions or ""}]
-    return finish_ask(ask, system + _messages(ask, items))
+    return finish_ask(ask, system + as_messages(ask, items))
 
 
 _ECHOED = (
@@ -98,41 +93,12 @@ _ECHOED = (
 )
 
 
-def _messages(ask: Ask, items: list[_Item]) -> list[Message]:
-    """The items of one reply become one message again."""
-    messages: list[Message] = []
-
-    def reply() -> Message:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for item in items:
-        if item.type == "message" and item.role is None:
-            raise ApiError(400, "input: a message needs a role", param="input")
-        if item.type == "message" and item.role == "assistant":
-            reply()["content"] += text_of(ask, "input", item.content)
-        elif item.type == "message":
-            messages.append({"role": item.role, "content": text_of(ask, "input", item.content)})
-        elif item.type == "reasoning":
-            if thought := text_of(ask, "input", item.content or item.summary):
-                reply()["reasoning_content"] = thought
-        elif item.type == "function_call":
-            call = tool_call(item.call_id or "", item.name or "", parse_arguments(item.arguments))
-            reply().setdefault("tool_calls", []).append(call)
-        elif item.type == "function_call_output":
-            output = text_of(ask, "input", item.output)
-            messages.append({"role": "tool", "content": output, "tool_call_id": item.call_id or ""})
-        else:
-            not_text(ask, "input", item.type)
-            ask.names_stored_items |= item.type == "item_reference"
-    return messages
-
-
 class _Writer(BlockWriter):
     def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
         super().__init__()
-        self._id, self._prompt_tokens = id, prompt_tokens
+        self._ask, self._id, self._prompt_tokens = ask, id, prompt_tokens
+        self._item_ids: list[str] = []
+        self._counts: Counter[str] = Counter()
         head = {"id": id, "object": "response", "created_at": int(time.time()), "model": ask.model}
         self._head = ask.echo | head | {"error": None, "incomplete_details": None}
         self._numbers = itertools.count()
@@ -143,26 +109,32 @@ class _Writer(BlockWriter):
         yield self._event("in_progress", response=response)
 
     def block_start(self, block: Block) -> Iterator[Event]:
-        item = self._item(block) | {"status": "in_progress"}
         is_call = isinstance(block.first, Call)
-        empty: Json = {"arguments": ""} if is_call else {"content": []}
+        kind = "fc" if is_call else "rs" if isinstance(block.first, Reasoning) else "msg"
+        self._item_ids.append(item_id(kind, self._id, self._counts[kind]))
+        self._counts[kind] += 1
+        item = self._item(block) | {"status": "in_progress"}
+        empty: Json = {} if is_call else {"content": []}
+        if item["type"] in _STREAMED:
+            empty = {_STREAMED[item["type"]][0]: ""}
         yield self._event("output_item.added", output_index=block.index, item=item | empty)
         if not is_call:
             yield self._within(block, "content_part.added", part=item["content"][0])
 
     def block_delta(self, block: Block, piece: Piece) -> Iterator[Event]:
         if isinstance(piece, Call):
-            arguments = spell_arguments(piece.arguments)
-            yield self._within(block, "function_call_arguments.delta", delta=arguments)
+            if (item := self._item(block))["type"] in _STREAMED:
+                field, events = _STREAMED[item["type"]]
+                yield self._within(block, f"{events}.delta", delta=item[field])
         else:
             yield self._within(block, f"{_kind(block)}.delta", delta=piece.text, logprobs=[])
 
     def block_end(self, block: Block) -> Iterator[Event]:
         item = self._item(block)
-        if isinstance(block.first, Call):
-            done = {"arguments": item["arguments"], "name": item["name"]}
-            yield self._within(block, "function_call_arguments.done", **done)
-        else:
+        if item["type"] in _STREAMED:
+            field, events = _STREAMED[item["type"]]
+            yield self._within(block, f"{events}.done", name=item["name"], **{field: item[field]})
+        elif not isinstance(block.first, Call):
             yield self._within(block, f"{_kind(block)}.done", text=block.text, logprobs=[])
             yield self._within(block, "content_part.done", part=item["content"][0])
         yield self._event("output_item.done", output_index=block.index, item=item)
@@ -196,27 +168,19 @@ class _Writer(BlockWriter):
         return self._head | ending | {"output": list(map(self._item, self.blocks)), "usage": usage}
 
     def _item(self, block: Block) -> Json:
-        first, suffix = block.first, f"{self._id.partition('-')[2]}{block.index}"
+        first, id = block.first, self._item_ids[block.index]
         if isinstance(first, Call):
-            call = {
-                "call_id": first.id,
-                "name": first.name,
-                "arguments": spell_arguments(first.arguments),
-            }
-            return {"id": f"fc_{suffix}", "type": "function_call", "status": "completed"} | call
+            return {"id": id} | call_item(self._ask, first)
         part = {"type": _kind(block), "text": block.text}
         if isinstance(first, Reasoning):
-            return {"id": f"rs_{suffix}", "type": "reasoning", "summary": [], "content": [part]}
+            return {"id": id, "type": "reasoning", "summary": [], "content": [part]}
         message = {"role": "assistant", "content": [part | {"annotations": []}]}
-        return {"id": f"msg_{suffix}", "type": "message", "status": "completed"} | message
+        return {"id": id, "type": "message", "status": "completed"} | message
 
     def _within(self, block: Block, name: str, /, **fields: object) -> Event:
-        place = {"item_id": self._item_id(block), "output_index": block.index}
+        place = {"item_id": self._item_ids[block.index], "output_index": block.index}
         part = {} if isinstance(block.first, Call) else {"content_index": 0}
         return self._event(name, **place, **part, **fields)
-
-    def _item_id(self, block: Block) -> str:
-        return str(self._item(Block(block.index, block.first, []))["id"])
 
     def _event(self, name: str, /, **fields: object) -> Event:
         kind = f"response.{name}"
@@ -228,9 +192,9 @@ def _kind(block: Block) -> str:
 
 
 def _read_answer(response: Json) -> list[Answered]:
-    items = [_Item(role="assistant"), *map(_Item.model_validate, response["output"])]
+    items = [Item(role="assistant"), *map(Item.model_validate, response["output"])]
     cut = response.get("status") == "incomplete"
-    return [Answered(response["id"], _messages(Ask(""), items)[0], "length" if cut else "stop")]
+    return [Answered(response["id"], as_messages(Ask(""), items)[0], "length" if cut else "stop")]
 
 
 def _assemble(events: list[Json]) -> Json:
@@ -240,7 +204,7 @@ def _assemble(events: list[Json]) -> Json:
 
 DIALECT = Dialect(
     path="/responses",
-    id_prefix="resp-",
+    id_prefix=RESPONSE_PREFIX,
     read=_read,
     writer=_Writer,
     error=openai_error,

@@ -1,0 +1,131 @@
+"""The items of OpenAI's Responses: as messages, and a call as an item."""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollstream.producers.gateway.ask import Ask, Declared
+from rollstream.producers.gateway.dialects.interface import Json
+from rollstream.producers.gateway.dialects.openai_shapes import Part, text_of
+from rollstream.producers.gateway.dialects.openai_tools import (
+    OpenAITool,
+    add_tools,
+    custom_input,
+    flat_name,
+)
+from rollstream.producers.gateway.dialects.reading import MAX_TOOLS, Shape, not_text
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.schemas.conversations import Message
+from rollstream.text.tool_calls import Call, parse_arguments, spell_arguments, tool_call
+
+_BUILTIN_ARGUMENTS = {
+    "shell": "action",
+    "local_shell": "action",
+    "apply_patch": "operation",
+    "tool_search": "arguments",
+}
+_EXEC: Json = {"type": "exec", "env": {}}
+_CALLS = {"function_call", "custom_tool_call", *(f"{kind}_call" for kind in _BUILTIN_ARGUMENTS)}
+_RESULTS = {"tool_search_output", *(f"{call}_output" for call in _CALLS)}
+_HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp")
+
+
+class _ShellOutput(Shape):
+    stdout: str
+    stderr: str = ""
+    outcome: Json = {}
+
+
+class Item(Shape):
+    type: str = "message"
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str | None = None
+    action: Json | None = None
+    operation: Json | None = None
+    output: str | list[Part] | list[_ShellOutput] | None = None
+    status: str | None = None
+    execution: str | None = None
+    tools: Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS)] | None = None
+
+
+def add_tools_of(ask: Ask, items: list[Item]) -> None:
+    for item in items:
+        if item.type in ("additional_tools", "tool_search_output"):
+            add_tools(ask, item.tools or ())
+
+
+def as_messages(ask: Ask, items: list[Item]) -> list[Message]:
+    """The items of one reply become one message again."""
+    messages: list[Message] = []
+
+    def reply() -> Message:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        if item.type == "message" and item.role is None:
+            raise ApiError(400, "input: a message needs a role", param="input")
+        if item.type == "message" and item.role == "assistant":
+            reply()["content"] += text_of(ask, "input", item.content)
+        elif item.type in ("message", "agent_message"):
+            content = text_of(ask, "input", item.content)
+            messages.append({"role": item.role or "user", "content": content})
+        elif item.type == "reasoning":
+            if thought := text_of(ask, "input", item.content or item.summary):
+                reply()["reasoning_content"] = thought
+        elif item.type.startswith(_HOSTED) or item.execution == "server":
+            ask.notice("what a hosted tool did in the history is not shown to the model")
+        elif item.type in _CALLS:
+            reply().setdefault("tool_calls", []).append(_call(item))
+        elif item.type in _RESULTS:
+            call = item.call_id or item.id or ""
+            messages.append({"role": "tool", "content": _result(ask, item), "tool_call_id": call})
+        elif item.type != "additional_tools":
+            not_text(ask, "input", item.type)
+    return messages
+
+
+def _call(item: Item) -> Json:
+    name, arguments = flat_name(item.namespace, item.name or ""), parse_arguments(item.arguments)
+    if item.type == "custom_tool_call":
+        arguments = {"input": item.input or ""}
+    elif item.type != "function_call":
+        name = item.type.removesuffix("_call")
+        if given := item.action or item.operation:
+            arguments = {k: v for k, v in given.items() if v is not None and v != _EXEC.get(k)}
+    return tool_call(item.call_id or "", name, arguments)
+
+
+def _result(ask: Ask, item: Item) -> str:
+    if item.type == "tool_search_output":
+        found = Ask("")
+        add_tools(found, item.tools or ())
+        return json.dumps({"tools": list(found.declared)}, ensure_ascii=False)
+    if not isinstance(item.output, list):
+        return item.output or (item.type == "apply_patch_call_output" and item.status) or ""
+    if runs := [each.model_dump() for each in item.output if isinstance(each, _ShellOutput)]:
+        return json.dumps(runs, ensure_ascii=False)
+    return text_of(ask, "input", [each for each in item.output if isinstance(each, Part)])
+
+
+def call_item(ask: Ask, call: Call) -> Json:
+    """In the shape of the tool as the client declared it."""
+    kind, name, namespace = ask.declared.get(call.name, Declared("function", call.name))
+    item: Json = {"call_id": call.id, "status": "completed"}
+    if field := _BUILTIN_ARGUMENTS.get(kind):
+        item |= {"execution": "client"} if kind == "tool_search" else {}
+        arguments = (_EXEC if kind == "local_shell" else {}) | call.arguments
+        return item | {"type": f"{kind}_call", field: arguments}
+    item |= {"name": name} | ({"namespace": namespace} if namespace else {})
+    if kind == "custom":
+        return item | {"type": "custom_tool_call", "input": custom_input(call)}
+    return item | {"type": "function_call", "arguments": spell_arguments(call.arguments)}
