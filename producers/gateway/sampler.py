@@ -28,7 +28,7 @@ class Sampler:
             desk.chat.require_tools()
         self._limit = reply_limit(desk, ask, len(prompt.tokens))
         sampling = sampling_for(desk, ask, exchange.session, self._limit)
-        self._sampling = replace(sampling, grammar=self._grammar())
+        self._sampling = replace(sampling, grammar=self._grammar(sampling.max_new_tokens))
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[Reply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
@@ -90,7 +90,7 @@ class Sampler:
         )
         return reply, generation
 
-    def _grammar(self) -> str | None:
+    def _grammar(self, limit: int) -> str | None:
         ask, required = self._ask, self._ask.tool_choice == "required"
         if ask.schema is None and not required:
             if any(tool["function"].get("strict") for tool in self._tools):
@@ -102,4 +102,5 @@ class Sampler:
         allowed = ask.allowed_tools
         tools = [t for t in self._tools if allowed is None or t["function"]["name"] in allowed]
         schema = None if required else ask.schema
-        return reply_grammar(self._desk.chat, self._prompt.text, schema, tools, ask.parallel_calls)
+        chat, prompt = self._desk.chat, self._prompt.text
+        return reply_grammar(chat, prompt, schema, tools, ask.parallel_calls, limit, ask.notice)

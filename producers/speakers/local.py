@@ -51,11 +51,12 @@ class LocalSpeaker:
         text = chat.render(question.messages, question.tools)
         require_room(exact := exact_prompt(chat, text, {}, context), context)
         prompt, temperature = exact.tokens, self.settings.temperature
+        limit = min(self.settings.max_tokens, context - len(prompt))
         sampling = Sampling(
-            max_new_tokens=min(self.settings.max_tokens, context - len(prompt)),
+            max_new_tokens=limit,
             temperature=1.0 if temperature is None else temperature,
             seed=secrets.randbits(62),
-            grammar=reply_grammar(chat, text, question.schema, [], False)
+            grammar=reply_grammar(chat, text, question.schema, [], False, limit)
             if question.schema
             else None,
         )

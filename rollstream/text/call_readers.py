@@ -7,9 +7,21 @@ from contextlib import suppress
 from typing import Any
 
 from rollstream.schemas.conversations import Tool
+from rollstream.schemas.errors import InputError
+from rollstream.text.json_schemas import JsonSchema, Plain
 from rollstream.text.tool_calls import Call, new_call_id, parse_json
 
 Reader = Callable[[str, Sequence[Tool]], list[Call]]
+
+LOOKS = {
+    "null": "null|None",
+    "boolean": "true|false|True|False",
+    "integer": "-?(0|[1-9][0-9]*)",
+    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
+    "array": r"\[(?s:.*)\]",
+    "object": r"\{(?s:.*)\}",
+}
+"""Where a parameter takes a string or one of these types, such text is of that type."""
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _PYTHON_TOKEN = re.compile(
@@ -19,7 +31,9 @@ _PYTHON_TOKEN = re.compile(
 )
 _PYTHON_ESCAPE = re.compile(r"""\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])|(\\'|\\|["\x00-\x1f])""")
 _GEMMA_TOKEN = re.compile(
-    r'<\|"\|>(?P<string>.*?)<\|"\|>|(?<=[{,])\s*+(?P<key>[^\s"<:,{}\[\]]++):|None', re.DOTALL
+    r'<\|"\|>(?P<string>.*?)<\|"\|>|(?<=[{,])\s*+(?P<key>[^\s"<:,{}\[\]]++):|None'
+    r'|(?P<json>"(?:[^"\\]|\\.)*+")',
+    re.DOTALL,
 )
 
 
@@ -66,6 +80,8 @@ def read_gemma(text: str, _: Sequence[Tool]) -> list[Call]:
     """`call:read{path:<|"|>a.txt<|"|>}`"""
 
     def as_json(token: re.Match[str]) -> str:
+        if token["json"]:
+            return token["json"]
         if token["key"]:
             return f"{json.dumps(token['key'])}:"
         return "null" if token["string"] is None else json.dumps(token["string"])
@@ -97,8 +113,8 @@ def tagged_arguments(call: str, argument: str) -> Reader:
         for found in _in_a_row(call_pattern, text) or ():
             if (arguments := _in_a_row(argument_pattern, found["arguments"])) is None:
                 return []
-            schemas = _properties(found["name"], tools)
-            typed = {each["key"]: _typed(each, schemas.get(each["key"])) for each in arguments}
+            types = _types(found["name"], tools)
+            typed = {each["key"]: _typed(each, types(each["key"])) for each in arguments}
             calls.append(Call(found["name"], typed))
         return calls
 
@@ -134,27 +150,39 @@ def _in_a_row(pattern: re.Pattern[str], text: str) -> list[re.Match[str]] | None
     return found
 
 
-def _properties(name: str, tools: Sequence[Tool]) -> dict[str, Any]:
+def _types(name: str, tools: Sequence[Tool]) -> Callable[[str], set[str]]:
+    """The types that each of a tool's parameters may have. One that is not described is text."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    properties = (schemas.get(name) or {}).get("properties")
-    return properties if isinstance(properties, dict) else {}
+    schema = JsonSchema(schemas.get(name) or {})
+
+    def of(key: str) -> set[str]:
+        with suppress(InputError, RecursionError):
+            described = (
+                part for each in schema.alternatives(schema.root) for part in _describing(each, key)
+            )
+            return {each["type"] for part in described for each in schema.alternatives(part)}
+        return set(LOOKS) | {"string"}
+
+    return of
 
 
-def _typed(argument: re.Match[str], schema: object) -> Any:
+def _describing(plain: Plain, key: str) -> list[Any]:
+    if key in plain.get("properties", {}):
+        return [plain["properties"][key]]
+    others = [*plain.get("patternProperties", {}).values(), plain.get("additionalProperties")]
+    return [each for each in others if isinstance(each, dict)]
+
+
+def _typed(argument: re.Match[str], types: set[str]) -> Any:
     """Between tags, "12" looks like 12. Only DeepSeek's say which it is."""
     value, stated = argument["value"], argument.groupdict().get("string")
-    if stated == "true" or (not stated and (not isinstance(schema, dict) or _takes_text(schema))):
+    fits_another = any(re.fullmatch(LOOKS[each], value) for each in types - {"string"})
+    if stated == "true" or not (stated or fits_another or (types and "string" not in types)):
         return value
     with suppress(ValueError):
         return parse_json(value)
     calls = read_python(f"f(value={value})", ())
-    return calls[0].arguments["value"] if calls else value
-
-
-def _takes_text(schema: dict[str, Any]) -> bool:
-    choices = schema.get("anyOf")
-    kinds = [schema, *choices] if isinstance(choices, list) else [schema]
-    return any("string" in str(each.get("type")) for each in kinds if isinstance(each, dict))
+    return calls[0].arguments["value"] if [len(c.arguments) for c in calls] == [1] else value
 
 
 def _json_escape(found: re.Match[str]) -> str:

@@ -77,6 +77,8 @@ class Chat:
         self.reasoning = REASONING_FORMATS.get(
             reasoning_format_of(self._source) if named == "auto" else named
         )
+        self.reasons = bool(self.reasoning and self.reasoning.closing in self._source)
+        """The template has a place for reasoning."""
 
     def prompt_tokens(
         self, messages: list[Message], tools: Sequence[Tool] = ()

@@ -1,83 +1,122 @@
 """The grammar of a reply that must fit a JSON Schema or call a tool, in llguidance's Lark."""
 
 import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rollstream.schemas.conversations import Tool
+from rollstream.text.call_grammar import calls, can_write
+from rollstream.text.call_syntax import syntaxes
 from rollstream.text.chat import Chat
+from rollstream.text.json_schemas import JsonSchema, unenforceable
+from rollstream.text.lark_rules import ANYTHING, Rules, regex, without
+from rollstream.text.reasoning import ReasoningFormat
+from rollstream.text.value_grammar import ValueGrammar
 
-# Free whitespace lets a weak model pad its reply up to the length limit.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_MERGING = {"anyOf", "oneOf", "$ref"}
-_OPTIONS = {"x-guidance": _LAYOUT | {"coerce_one_of": True}}
+MAX_CALLS = 32
+_TOKENS_PER_CALL = 48
+_ANSWER_SHARE = 4
+"""Reasoning leaves at least one part in so many of the limit."""
+_SPARE_TOKENS = 32
+_LEAST_REASONING = 8
+_GAP = r"/[ \n]{1,2}/?"
 
 
 def reply_grammar(
-    chat: Chat, prompt: str, schema: dict[str, Any] | None, tools: Sequence[Tool], parallel: bool
+    chat: Chat,
+    prompt: str,
+    schema: dict[str, Any] | None,
+    tools: Sequence[Tool],
+    parallel: bool,
+    limit: int,
+    notice: Callable[[str], None] = lambda _: None,
 ) -> str:
-    """Allows an answer that fits the schema, or calls of these tools. It leaves no reasoning."""
-    rules = {}
-    if schema is not None:
-        before, after = chat.reasoning.answer if chat.reasoning else ("", "")
-        rules["answer"] = f"{_literal(chat, before)} value {_literal(chat, after)}".strip()
-    if tools:
-        rules["calls"] = _calls(chat, parallel)
-    start = f"({' | '.join(rules)})"
-    if chat.reasoning and chat.reasoning.opened_by(prompt):
-        start = f"{_literal(chat, chat.reasoning.closing + 2 * chr(10))} {start}"
-    if schema is not None:
-        rules["value"] = _json(schema)
-    if tools:
-        rules["call"] = " | ".join(f"call_{number}" for number in range(len(tools)))
-    for number, function in enumerate(tool["function"] for tool in tools):
-        around = chat.require_tools().spelling.around_arguments(function["name"])
-        rules[f"call_{number}"] = f" arguments_{number} ".join(_literal(chat, e) for e in around)
-        parameters = {"type": "object"} | function["parameters"]
-        if parameters.get("properties") == {} and not parameters.get("required"):
-            parameters.setdefault("additionalProperties", False)
-        rules[f"arguments_{number}"] = _json(parameters)
-    return "\n".join(f"{name}: {rule}" for name, rule in ({"start": start} | rules).items())
+    """Allows reasoning, and then an answer that fits the schema or calls of these tools.
+
+    `limit` is the reply's, in tokens. `notice` is told of what a schema asks and does not get.
+    """
+
+    def on_ignored(what: str) -> None:
+        notice(f"in a schema, {what} is not enforced")
+
+    rules, replies = Rules(chat.added_tokens), []
+    try:
+        if schema is not None:
+            replies.append(_answer(rules, chat, JsonSchema(schema, on_ignored), bool(tools)))
+        if tools:
+            functions = (tool["function"] for tool in tools)
+            named = {f["name"]: JsonSchema(_parameters(f), on_ignored) for f in functions}
+            most = min(MAX_CALLS, max(2, limit // _TOKENS_PER_CALL)) if parallel else 1
+            replies.append(_calls(rules, chat, named, most))
+    except RecursionError:
+        raise unenforceable("its references nest too deeply") from None
+    # A token has a byte at least, so this is room enough under any tokenizer.
+    needed = max(size for _, size in replies)
+    if math.isinf(needed):
+        raise unenforceable("it requires a value within itself, without end")
+    reply = rules.rule(" | ".join(rule for rule, _ in replies))
+    if not (form := chat.reasoning):
+        return rules.grammar(reply)
+
+    tags = len(form.opening + form.closing + form.then + "".join(form.answer))
+    budget = limit - max(limit // _ANSWER_SHARE, int(needed) + tags + _SPARE_TOKENS)
+    gap = "" if form.markup else _GAP
+    after = f"{rules.literal(form.then)} {gap} {reply}"
+    if form.opened_by(prompt):
+        return rules.grammar(f"{_reasoning(rules, form, budget)} {after}")
+    starts = [reply]
+    gap = gap if chat.reasons and not prompt[-1:].isspace() else ""
+    if gap and tools:
+        starts.append(f"{gap} {replies[-1][0]}")
+    if chat.reasons and budget >= _LEAST_REASONING and form.may_follow(prompt):
+        opening = rules.literal(form.opening.rstrip())
+        starts.append(f"{gap} {opening} {_reasoning(rules, form, budget)} {after}")
+    return rules.grammar(" | ".join(starts))
 
 
-def _calls(chat: Chat, parallel: bool) -> str:
-    form = chat.require_tools().spelling
-    further = ""
-    if parallel and form.between is not None:
-        further = f"({_literal(chat, form.between)} call)*"
-    return f"{_literal(chat, form.first)} call {further} {_literal(chat, form.last)}"
+def _reasoning(rules: Rules, form: ReasoningFormat, budget: int) -> str:
+    """Up to its closing tag, which is forced once the budget of tokens is spent."""
+    closing, pattern = rules.literal(form.closing), re.escape(form.closing)
+    if budget < _LEAST_REASONING:
+        return closing
+    cut = rules.rule(regex(ANYTHING) + without(pattern), f"[max_tokens={budget}]")
+    if rules.begins_with_tag(form.closing):
+        return f"{cut} {closing}"
+    # Out of tokens, the last terminals count as matched. So the one with the tag runs out first.
+    text = f"{regex(ANYTHING)} {json.dumps(form.closing)}"
+    closed = rules.rule(text, f"[lazy, max_tokens={budget - 2}]")
+    return f"({closed} | {cut} {closing})"
 
 
-def _json(schema: dict[str, Any]) -> str:
-    closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
-    return f"%json {json.dumps(closed | _OPTIONS)}"
+def _answer(rules: Rules, chat: Chat, schema: JsonSchema, has_tools: bool) -> tuple[str, float]:
+    """Its rule, and the bytes that it needs."""
+    before, after = chat.reasoning.answer if chat.reasoning else ("", "")
+    stops = [chat.reasoning.markup if chat.reasoning else ""]
+    stops += [re.escape(chat.require_tools().tag)] if has_tools else []
+    values = ValueGrammar(rules, schema, "answer", "|".join(filter(None, stops)))
+    if (value := values.value(schema.root)) is None:
+        raise unenforceable("no value fits it")
+    rule = rules.rule(f"{rules.literal(before)} {value} {rules.after_value(after)}")
+    return rule, schema.least_bytes(per_member=16)
 
 
-def _closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others, which JSON Schema would allow."""
-    if isinstance(schema, list):
-        return list(map(_closed, schema))
-    if not isinstance(schema, dict) or ("properties" in schema and schema.keys() & _MERGING):
-        return schema
-    closed = dict(schema)
-    for key in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf"}:
-        closed[key] = _closed(schema[key])
-    for key in schema.keys() & {"properties", "$defs", "definitions"}:
-        if isinstance(schema[key], dict):
-            closed[key] = {name: _closed(each) for name, each in schema[key].items()}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if listed and isinstance(listed, dict) and isinstance(required, list):
-        closed.setdefault("additionalProperties", any(str(n) not in listed for n in required))
-    return closed
+def _calls(rules: Rules, chat: Chat, tools: dict[str, JsonSchema], most: int) -> tuple[str, float]:
+    """Their rule, and the bytes that one needs."""
+    own, plain = syntaxes(chat.require_tools(), chat.tool_support.sample)
+    syntax = own if can_write(own, tools) else plain
+    rule = rules.rule(calls(rules, syntax, tools, most))
+    around = len((syntax.first + syntax.calls[0] + syntax.last).encode())
+    per_member = max(8, len(syntax.argument.encode()))
+    sizes = (2 * len(name) + schema.least_bytes(per_member) for name, schema in tools.items())
+    return rule, around + max(sizes)
 
 
-def _literal(chat: Chat, text: str) -> str:
-    """A tag that is a token of its own must be named by its id."""
-    tags = sorted(filter(text.__contains__, chat.added_tokens), key=len, reverse=True)
-    added = "|".join(map(re.escape, tags)) or "(?!)"
-    return " ".join(
-        f"<[{chat.added_tokens[part]}]>" if part in chat.added_tokens else json.dumps(part)
-        for part in re.split(f"({added})", text)
-        if part
-    )
+def _parameters(function: dict[str, Any]) -> dict[str, Any]:
+    """A tool that names no parameter takes none."""
+    given: dict[str, Any] = function.get("parameters") or {"properties": {}}
+    has_more = given.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+    if given.get("properties") == {} and not given.get("required") and not has_more:
+        return {"additionalProperties": False} | given
+    return given

@@ -12,6 +12,10 @@ class ReasoningFormat:
     """What stands around an answer, in a family that writes each part as a message of its own."""
     markup: str = ""
     """A pattern for what stands between such parts, and is no part of any."""
+    then: str = ""
+    """What begins the part after the reasoning."""
+    switch: str = ""
+    """What a prompt holds if the model is to reason."""
 
     @property
     def opening_line(self) -> str:
@@ -26,11 +30,15 @@ class ReasoningFormat:
         end, tag = prompt[-64:], self.opening.rstrip()
         return end[end.rindex(tag) :] if end.rstrip().endswith(tag) else ""
 
+    def may_follow(self, prompt: str) -> bool:
+        """Whether the model may open its reasoning, which a template closes to turn it off."""
+        return self.switch in prompt and not prompt.rstrip().endswith(self.closing)
+
 
 REASONING_FORMATS = {
     "think": ReasoningFormat("<think>", "</think>"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
-    "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>"),
+    "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>", switch="<|think|>"),
     "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
     "cohere": ReasoningFormat(
         "<|START_THINKING|>", "<|END_THINKING|>", markup=r"<\|(?:START|END)_RESPONSE\|>"
@@ -41,18 +49,21 @@ REASONING_FORMATS = {
         ("<|channel|>final<|message|>", ""),
         r"<\|start\|>assistant|<\|end\|>|<\|call\|>"
         r"|<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w{1,20})?<\|message\|>",
+        "<|start|>assistant",
     ),
     "muse": ReasoningFormat(
         " to=self<|message|>",
         "<|eom|>",
         (" to=user<|message|>", ""),
         r"<\|start\|>assistant|<\|eom\|>| to=(?:user|commentary)<\|message\|>",
+        "<|start|>assistant",
     ),
     "inkling": ReasoningFormat(
         "<|content_thinking|>",
         "<|end_message|>",
         ("<|content_text|>", "<|end_message|>"),
         r"<\|message_model\|>|<\|content_text\|>|<\|end_message\|>",
+        "<|message_model|>",
     ),
 }
 

@@ -24,7 +24,7 @@ _OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
 
 @dataclass(frozen=True)
 class Spelling:
-    """Calls as text, with JSON for ARGUMENTS. A forced call is written so."""
+    """Calls as text, with JSON for ARGUMENTS. For a template that has no place for them."""
 
     first: str
     call: str

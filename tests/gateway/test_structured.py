@@ -23,7 +23,7 @@ from rollstream.engines.local import LocalEngine
 from rollstream.model.loading import load_model
 from rollstream.text.model_files import read_facts
 from rollstream.text.tool_formats import TOOL_FORMATS
-from tests.support.chat_model import CONTEXT
+from tests.support.chat_model import CONTEXT, TEMPLATES
 from tests.support.gateway import READ, READ_CALL, chat_for, user
 from tests.support.scripted import ScriptedEngine, sampled_tokens, trained_tokens
 
@@ -76,6 +76,7 @@ async def test_a_schema_holds_in_every_dialect_and_is_trained_on(real):
 @pytest.mark.parametrize("parser", TOOL_FORMATS)
 async def test_a_forced_tool_is_called_with_valid_arguments(real, parser, monkeypatch):
     monkeypatch.setattr(real.chat, "require_tools", lambda: TOOL_FORMATS[parser])
+    monkeypatch.setattr(real.chat, "reasons", False)
     tools = [{"type": "function", "function": each} for each in (OTHER, FORECAST)]
     named = {"type": "function", "function": {"name": "forecast"}}
     choice = (await real.say(user("hi"), tools=tools, tool_choice=named))["choices"][0]
@@ -94,12 +95,23 @@ async def test_a_forced_tool_is_called_with_valid_arguments(real, parser, monkey
     assert [block.type for block in message.content] == ["tool_use"], message
 
 
+async def test_reasoning_that_never_ends_is_closed_in_time_for_the_call(start, engine, chat_model):
+    template = chat_model / "opening.jinja"
+    template.write_text(TEMPLATES["keeping"] + "{{ '<think>\\n' }}")
+    real = await start(engine=engine, template="opening")
+    tools = [{"type": "function", "function": OTHER}]
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 160}
+    for choice in (await real.say(user("hi"), tools=tools, n=4, **options))["choices"]:
+        assert choice["message"]["reasoning_content"]
+        assert choice["finish_reason"] == "tool_calls"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_schema_that_cannot_be_enforced_is_refused_and_harms_no_other_request(real, stream):
     for schema in (
         {"type": "colour"},
         {"$ref": "#/nowhere"},
-        {"type": "array", "uniqueItems": True},
+        {"type": "integer", "minimum": 2, "maximum": 1},
     ):
         form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
         refusal = await real.say(user("hi"), response_format=form, stream=stream, status=400)
@@ -160,7 +172,7 @@ async def test_the_openai_agents_sdk(calling, api, stream):
     else:
         result = await Runner.run(agent, "Oslo?")
     assert result.final_output.sky.state == "grey"
-    assert all("%json" in sampling.grammar for sampling in calling.engine.script.samplings)
+    assert all("grey" in sampling.grammar for sampling in calling.engine.script.samplings)
     await assert_one_conversation_with_the_call_as_sampled(calling, 2)
 
 

@@ -21,10 +21,12 @@ from rollstream.producers.offline.encoding import strands
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
+from rollstream.text.grammars import reply_grammar
 from rollstream.text.reasoning import REASONING_FORMATS
 from rollstream.text.reply_reader import ReplyReader, as_message
 from rollstream.text.tool_calls import tool_call
 from tests.support.gateway import assistant, user
+from tests.support.grammars import Walker
 from tests.support.records import recipe
 from tests.support.scripted import ScriptedEngine
 from tests.support.templates import TEMPLATES, chat_with
@@ -154,6 +156,21 @@ async def test_a_call_comes_back_and_the_next_turn_goes_on_from_its_tokens(chats
     # This one opens <think> in every prompt, and takes it out of every earlier turn.
     goes_on = name != "deepseek_r1_distill"
     assert await call_and_go_on(TEMPLATES[name].read_text(), chats(name)) == goes_on
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_forced_call_may_be_written_as_the_template_writes_it(chats, name):
+    chat = chats(name)
+    reply, variables = models_reply(TEMPLATES[name].read_text(), chat)
+    if not chat.tool_support.native:  # the model follows the example in its prompt
+        thought = "".join(reply.partition("</think>\n\n")[:2]) * ("</think>" in reply)
+        reply = thought + chat.require_tools().write([FUNCTION | {"arguments": ARGUMENTS}])
+    reply = re.split("|".join(map(re.escape, chat.end_texts)), reply)[0]
+    # Inkling's template writes a message for the empty text.
+    reply = reply.replace("<|content_text|><|end_message|><|message_model|>", "")
+    prompt = chat.render([user(QUESTION)], TOOLS, variables)
+    grammar = reply_grammar(chat, prompt, None, TOOLS, True, 2000)
+    assert Walker(chat).refused(grammar, reply) is None, reply
 
 
 def test_the_manual_has_the_table_of_families(chats):
