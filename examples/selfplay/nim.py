@@ -1,17 +1,11 @@
 """Nim: two players take one or two stones in turn, and whoever takes the last one wins."""
 
-import json
 from itertools import cycle
 
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 ROLES = ("first", "second")
-MOVE = {
-    "type": "object",
-    "properties": {"take": {"enum": [1, 2]}},
-    "required": ["take"],
-    "additionalProperties": False,
-}
+MOVE = {"type": "json_schema", "json_schema": {"name": "take", "schema": {"enum": [1, 2]}}}
 
 connections = DefaultAsyncHttpxClient()  # shared, since building one takes longer than a call
 
@@ -30,10 +24,10 @@ async def play(task: dict, base_url: str, api_key: str) -> dict[str, float]:
 async def models_move(client: AsyncOpenAI, role: str, stones: int) -> int:
     reply = await client.chat.completions.create(
         model=f"policy@role={role}",
-        messages=[{"role": "user", "content": f"Nim. Stones left: {stones}"}],
-        response_format={"type": "json_schema", "json_schema": {"name": "move", "schema": MOVE}},
+        messages=[{"role": "user", "content": f"Stones: {stones}"}],
+        response_format=MOVE,
     )
-    return json.loads(reply.choices[0].message.content)["take"]
+    return int(reply.choices[0].message.content)
 
 
 def best_move(stones: int) -> int:

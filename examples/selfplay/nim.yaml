@@ -14,15 +14,23 @@ gateway:
   port: 0 # any that is free
 
 rollout:
-  group_size: 8
-  max_new_tokens: 32
+  group_size: 6
+  max_new_tokens: 4
+
+advantage:
+  drop_no_signal: false # a mastered game always ends alike, which would stop the run
+
+loss:
+  entropy_bonus: 0.15 # or both sides settle on the same mistakes
 
 eval:
-  samples: 16
-  every: 20
+  samples: 64
+  every: 40
 
 train:
-  steps: 20
-  groups_per_step: 4
+  steps: 40
+  groups_per_step: 5
   lr: 1e-5
+  lr_schedule: linear
+  betas: [0.5, 0.999] # little momentum, since the opponent changes with every step
   micro_batch_tokens: 256 # these rollouts are short, and smaller passes take less memory

@@ -147,8 +147,8 @@ def _only_reported(body: RatingBody, nodes: list[Node]) -> str | None:
     """Tells of the keys in a map by role that are the names of no role in these turns."""
     if isinstance(body.reward, dict) and (others := sorted(body.reward.keys() - _roles_of(nodes))):
         return (
-            f"no call had the role {others[0]!r:.80}, so its number is reported and not trained "
-            "on: to train on a named part, add it to the roles' rewards"
+            f"a map of rewards names {others[0]!r:.80}, which made no call there, so that number "
+            "is only reported. If it is a part and no role, add it to the roles' rewards"
         )
     return None
 

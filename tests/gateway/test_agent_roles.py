@@ -120,7 +120,7 @@ async def test_a_key_that_is_no_role_is_reported_and_announced(table):
     trajectory = await table.rollout("xo", {"x": 1, "o": -1, "moves": 2})
     assert (trajectory.role_rewards, trajectory.reward_parts) == ({"x": 1, "o": -1}, {"moves": 2})
     await asyncio.sleep(0)
-    assert "no call had the role 'moves'" in table.written("metric")[0].message
+    assert "names 'moves', which made no call" in table.written("metric")[0].message
 
 
 @pytest.mark.parametrize("value", [{"x": 1, "o": -1}, [1, -1]])

@@ -1,6 +1,7 @@
 """An early and a late reply from the log, to the same prompt where there is one."""
 
 from collections import defaultdict
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 
@@ -30,14 +31,12 @@ async def show_before_and_after(log: RunLog, model: Path) -> None:
         # The median rollout, so that the sample flatters nothing.
         typical = sorted(group, key=lambda each: each.reward or 0)[len(group) // 2]
         reward = fmean(each.reward or 0 for each in group)
-        # One branch, since a vote's attempts in a row would read as one reply.
-        path = path_to(len(typical.segments) - 1, typical.parents())
-        prompt, *reply = (decoder.decode(typical.segments[index].tokens) for index in path)
+        prompt, reply = map(decoder.decode, _last_branch(typical))
         say(
             f"{label} (version {_version(group)}, mean reward {reward:.2f} of {len(group)} replies)"
         )
         say(f"  prompt: {clip(prompt, _WIDTH // 2)}")
-        say(f"  reply:  {clip(''.join(reply), _WIDTH)}")
+        say(f"  reply:  {clip(reply, _WIDTH)}")
 
 
 async def _groups(log: RunLog, starts: dict[int, int], ends: dict[int, int]) -> list[Rollouts]:
@@ -61,8 +60,21 @@ def _pair(early: list[Rollouts], late: list[Rollouts]) -> tuple[Rollouts, Rollou
     return early[0], late[-1]
 
 
+def _last_branch(rollout: Trajectory) -> tuple[list[int], list[int]]:
+    """Its prompt and the rest. A vote's attempts in a row would read as one reply."""
+    prompt: list[int] = []
+    reply: list[int] = []
+    for index in path_to(len(rollout.segments) - 1, rollout.parents()):
+        segment = rollout.segments[index]
+        replying = reply or segment.sampled or segment.forced
+        (reply if replying else prompt).extend(segment.tokens.tolist())
+    return prompt, reply
+
+
 def _prompt(group: Rollouts) -> bytes:
-    return group[0].segments[0].tokens.tobytes()
+    """The first one, which later branches may have cut into several segments."""
+    given = takewhile(lambda segment: not segment.sampled, group[0].segments)
+    return b"".join(segment.tokens.tobytes() for segment in given)
 
 
 def _version(group: Rollouts) -> int:
