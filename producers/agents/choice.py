@@ -6,10 +6,13 @@ from functools import partial
 from typing import NamedTuple
 
 from rollstream.data.prompts import prompt_if_any
-from rollstream.producers.agents.command import run_command
+from rollstream.producers.agents.command import agent_environment, run_command
+from rollstream.producers.agents.isolation import FOLDER_VARIABLE
+from rollstream.producers.agents.variables import for_process
 from rollstream.producers.environments.agent import run_episode
 from rollstream.producers.environments.episode import Environment
 from rollstream.producers.http_client import http_session
+from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.swe.episode import Workshop
 from rollstream.producers.user_code.loading import AGENT, Outcome
@@ -32,7 +35,7 @@ class Agent(NamedTuple):
 @asynccontextmanager
 async def open_agent(recipe: Recipe, speakers: Speakers | None = None) -> AsyncIterator[Agent]:
     settings = recipe.agent
-    assert settings is not None
+    assert settings is not None and recipe.gateway is not None
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(http_session())
         if recipe.environment:
@@ -42,8 +45,13 @@ async def open_agent(recipe: Recipe, speakers: Speakers | None = None) -> AsyncI
             agent = Agent(Workshop(recipe, http).play, _COMMANDS_AT_ONCE)
         elif settings.function:
             processes = settings.concurrency or _SYNC_PROCESSES
+            folder = await stack.enter_async_context(scratch_folder())
+            variables = for_process(agent_environment(), recipe.gateway.address)
+            variables[FOLDER_VARIABLE] = str(folder)
             pool = CallPool(
-                UserFunction(settings.function, AGENT, recipe.rollout.deadline, processes)
+                UserFunction(
+                    settings.function, AGENT, recipe.rollout.deadline, processes, variables
+                )
             )
             stack.push_async_callback(pool.close)
             await pool.start()

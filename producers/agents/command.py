@@ -5,17 +5,22 @@ import json
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from rollstream.log.security import environment_without_secrets
+from rollstream.producers.agents.variables import for_rollout, write_settings
 from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE
+from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.user_code.loading import Outcome, returned
 from rollstream.schemas.user_input import one_line
 
 _KEPT_BYTES = 65_536
-# The pipe closes when the worker dies, however it dies, and the command's processes go with it.
-_WATCHED = '(read _ </dev/fd/{pipe}; kill -9 0) </dev/null >/dev/null 2>&1 & exec /bin/sh -c "$1"'
+# The pipe closes when the worker dies, however it dies, and the command's folder and processes go.
+_WATCHED = (
+    '(read _ </dev/fd/{pipe}; rm -rf "$2"; kill -9 0) </dev/null >/dev/null 2>&1 & '
+    'exec /bin/sh -c "$1"'
+)
 # Output is still arriving when a process has ended, and its children may hold the pipes for ever.
 _LAST_OUTPUT_SECONDS = 1
 _POLL_SECONDS = 0.02
@@ -26,15 +31,19 @@ async def run_command(
 ) -> Outcome:
     """The task is never part of the command line, so no row can be taken for shell code."""
     watched, alive = os.pipe()
-    try:
+    async with AsyncExitStack() as stack:
+        stack.callback(os.close, alive)
         try:
+            scratch = await stack.enter_async_context(scratch_folder())
+            write_settings(scratch, url)
             process = await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", _WATCHED.format(pipe=watched), "sh", command),
+                *("/bin/sh", "-c", _WATCHED.format(pipe=watched), "sh", command, scratch),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 cwd=folder,
-                env=_environment(url, key),
+                env=for_rollout(agent_environment(), url, key, scratch)
+                | {"PATH": path_with_this_python()},
                 pass_fds=[watched],
                 start_new_session=True,
             )
@@ -43,29 +52,18 @@ async def run_command(
         finally:
             os.close(watched)
         return await _outcome(process, timeout, task, key)
-    finally:
-        os.close(alive)
 
 
-def _environment(url: str, key: str) -> dict[str, str]:
+def agent_environment() -> dict[str, str]:
+    """What an agent inherits."""
     own = environment_without_secrets()
     own.pop(ADMIN_KEY_VARIABLE, None)
-    own.pop("ANTHROPIC_AUTH_TOKEN", None)
-    return own | {"PATH": path_with_this_python()} | api_variables(url, key)
+    return own
 
 
 def path_with_this_python() -> str:
     """So that `python` is this one, also where its environment was not activated."""
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
-
-
-def api_variables(url: str, key: str) -> dict[str, str]:
-    return {
-        "OPENAI_BASE_URL": f"{url}/v1",
-        "OPENAI_API_KEY": key,
-        "ANTHROPIC_BASE_URL": url,
-        "ANTHROPIC_API_KEY": key,
-    }
 
 
 async def _outcome(

@@ -7,11 +7,11 @@ import dis
 import importlib
 import importlib.util
 import inspect
-import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+from rollstream.producers.agents.isolation import rollout_environment
 from rollstream.producers.user_code.loading import AGENT, Loaded, is_async
 from rollstream.producers.user_code.parameters import Parameters
 from rollstream.schemas.errors import InputError
@@ -72,7 +72,7 @@ def _reads_keywords(run: Function, parameters: Parameters) -> bool:
 
 
 def _by_keywords(run: Function, parameters: Parameters) -> Function:
-    """AReaL's inline mode. The environment is left alone: it may hold the key of a judge."""
+    """AReaL's inline mode. The environment's keys are left alone: they may be a judge's."""
     new_client = _http_clients()
 
     async def call(row: Row, url: str, key: str, prompt: list[Row] | None) -> object:
@@ -87,15 +87,13 @@ def _by_keywords(run: Function, parameters: Parameters) -> Function:
 def _by_environment(run: Function, parameters: Parameters) -> Function:
     """AReaL's subproc mode. The adapter is not async, so each call has a process to itself."""
 
-    def call(row: Row, url: str, key: str, prompt: list[Row] | None) -> object:
-        os.environ.pop("ANTHROPIC_AUTH_TOKEN", None)
-        for provider in ("OPENAI", "ANTHROPIC"):
-            os.environ.update({f"{provider}_BASE_URL": url, f"{provider}_API_KEY": key})
+    async def call(row: Row, url: str, key: str, prompt: list[Row] | None) -> object:
         lacking = {"api_key": key, "http_client": None}
         named = {name: value for name, value in lacking.items() if name in parameters.named}
-        return run(_data(row, prompt), **named)
+        with rollout_environment(url, key):
+            return await run(_data(row, prompt), **named)
 
-    return call
+    return lambda *arguments: call(*arguments)
 
 
 def _data(row: Row, prompt: list[Row] | None) -> Row:

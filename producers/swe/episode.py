@@ -7,7 +7,7 @@ from pathlib import Path
 import aiohttp
 
 from rollstream.log.ports import free_ports
-from rollstream.producers.agents.command import api_variables
+from rollstream.producers.agents.variables import for_rollout, write_settings
 from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.sandbox.sandbox import Ran
 from rollstream.producers.swe.grading import Grader
@@ -21,6 +21,8 @@ from rollstream.schemas.user_input import one_line
 
 _RELAY = Path(__file__).with_name("relay.py")
 _PORT = 8400
+# Clients write beside their settings, and the folder that brings those in is read-only.
+_WITH_SETTINGS = 'cp -R "$1" "$2" && shift 2 && exec "$@"'
 
 
 class Workshop:
@@ -56,13 +58,17 @@ class Workshop:
         shutil.copy(_RELAY, door)
         port = _PORT if place.sandbox.isolates else free_ports(1)[0]
         relay = [sys.executable, "-I", f"{inside}/relay.py", f"{inside}/socket", str(port)]
+        url = f"http://127.0.0.1:{port}"
+        write_settings(door / "clients", url)
+        own = Path("/tmp/clients") if place.sandbox.isolates else door.with_name("clients")
+        copy = ["/bin/sh", "-c", _WITH_SETTINGS, "sh", f"{inside}/clients", str(own)]
         async with hatch.open(door / "socket"):
             return await place.run(
                 row,
-                [*relay, self._command],
+                [*copy, *relay, self._command],
                 work,
                 door,
                 place.settings.agent_timeout,
                 stdin=row["problem_statement"],
-                env=api_variables(f"http://127.0.0.1:{port}", "sandboxed"),
+                env=for_rollout({}, url, "sandboxed", own),
             )

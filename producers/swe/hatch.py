@@ -13,9 +13,9 @@ from aiohttp import web
 
 _MAX_BODY_BYTES = 32_000_000
 _ROUTES = re.compile(
-    r"(/v1){0,2}/(chat/completions|responses|messages(/count_tokens)?|models(/\w[\w:.-]*)?)"
+    r"(/v1){0,2}/((chat/)?completions|responses|messages(/count_tokens)?|models(/\w[\w:.-]*)?)"
 )
-_PASSED_ON = ("content-type", "anthropic-version", "anthropic-beta")
+_PASSED_ON = ("content-type", "anthropic-version", "anthropic-beta", "x-rollstream-role")
 
 
 class Hatch:

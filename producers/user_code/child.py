@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from rollstream.producers.agents.isolation import turn_dspy_cache_off
 from rollstream.producers.agents.styles import load_agent
 from rollstream.producers.rewards.styles import load_reward
 from rollstream.producers.user_code.loading import (
@@ -90,6 +91,8 @@ def main(descriptor: int, name: str, timeout: float, contract: Contract) -> None
 
 
 def _load(name: str, contract: Contract) -> Loaded:
+    if contract.key == AGENT.key:
+        turn_dspy_cache_off()
     adapting = {REWARD.key: load_reward, AGENT.key: load_agent}.get(contract.key)
     return adapting(name) if adapting else Loaded(load_function(name, contract))
 

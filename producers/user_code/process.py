@@ -7,8 +7,9 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollstream.log.security import environment_without_secrets
@@ -29,6 +30,8 @@ class UserFunction:
     timeout: float
     workers: int
     """The most processes for calls that cannot share an event loop."""
+    environment: Mapping[str, str] | None = field(default=None, repr=False)
+    """Unset, it is this process's without its secrets."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class CallProcess:
                 [*program, str(theirs.fileno()), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
-                env=environment_without_secrets(),
+                env=function.environment or environment_without_secrets(),
                 pass_fds=[theirs.fileno()],
             )
         self._ids = itertools.count()

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -188,5 +189,8 @@ def test_a_command_does_not_outlive_a_killed_worker(tmp_path):
     program += f"asyncio.run(run_command({SLEEPER!r}, '.', 600, {{}}, 'url', 'key'))"
     with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path) as worker:
         sleeper = sleeper_in(tmp_path)
+        settings = Path(sleeper.environ()["CODEX_HOME"])
+        assert settings.exists()
         worker.kill()
     wait_until(lambda: not alive([sleeper]), 10)
+    assert not settings.parent.exists()
