@@ -18,7 +18,7 @@ else
 pytest = $(BIN)/pytest $(2) $(ARGS)
 endif
 
-.PHONY: run test test-slow lint docs bench constraints kafka tools test-image gpu-bundle
+.PHONY: run test test-slow lint docs bench constraints kafka tools clients test-image gpu-bundle
 
 run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
@@ -26,7 +26,7 @@ run: .venv/base.installed
 test: lint kafka tools
 	$(call pytest,not slow,-n $(WORKERS) --dist loadgroup --no-loadscope-reorder)
 
-test-slow: .venv/dev.installed kafka tools
+test-slow: .venv/dev.installed kafka tools clients
 	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \
 		fetch_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
 	-npm install --silent --prefix examples/kafka
@@ -64,6 +64,10 @@ tools: | $(BIN)/uv
 	@test -x .venv/tools/bin/bwrap || command -v bwrap >/dev/null || test "$$(uname)" != Linux \
 		|| ! command -v micromamba >/dev/null || micromamba install --yes --quiet \
 		--prefix $(CURDIR)/.venv/tools --channel conda-forge bubblewrap
+
+# The agents of docs/clients.md, about 2.6 GB. One that cannot be installed has its tests skip.
+clients: .venv/dev.installed
+	$(BIN)/python -m tests.clients.install
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \

@@ -19,7 +19,10 @@ def make(folder, target, arguments="", plain=0, gpu=0):
     for name in ("pytest", "python", "npm"):
         (folder / name).write_text(scripts.get(name, "#!/bin/sh\n"))
         (folder / name).chmod(0o755)
-    done = [f"--old-file={each}" for each in ("lint", "kafka", "tools", ".venv/dev.installed")]
+    done = [
+        f"--old-file={each}"
+        for each in ("lint", "kafka", "tools", "clients", ".venv/dev.installed")
+    ]
     command = [program("make", "it builds this project"), target, *done]
     command += [f"BIN={folder}", f"ARGS={arguments}"]
     code = subprocess.call(command, cwd=Path(__file__).parents[1], env={"PATH": str(folder)})
