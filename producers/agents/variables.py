@@ -37,10 +37,14 @@ _OWN_ACCOUNT = (
 )
 # Traces, telemetry, update checks and price lists. A value of the user's is an opt-in, and stays.
 _QUIET = {
+    "AGNO_TELEMETRY": "false",
     "AIDER_ANALYTICS": "false",
     "AIDER_CHECK_UPDATE": "false",
+    "ANONYMIZED_TELEMETRY": "false",  # browser-use's
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "CREWAI_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "1",
+    "HAYSTACK_TELEMETRY_ENABLED": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",

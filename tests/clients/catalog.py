@@ -99,6 +99,9 @@ CLIENTS = {
         branches=True,
     ),
     "claude-code": Client("claude-code", "claude --print", (call("Bash", command=CAT), SAY)),
+    "claude-code-auto": Client(
+        "claude-code", "claude --print --permission-mode auto", (call("Bash", command=CAT), SAY)
+    ),
     "codex": Client("codex", "codex exec", (call("exec_command", cmd=CAT), SAY)),
     # Under the name of its maker's model, its one way to act is a tool that takes JavaScript.
     "codex-own-model": Client(
