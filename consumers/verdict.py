@@ -11,6 +11,7 @@ from rollstream.algorithms.roles import (
     role_means,
     some_role_has_signal,
 )
+from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.open_group import OpenGroup
 from rollstream.log.topics import Topic
@@ -24,6 +25,7 @@ STAGE = "grouper"
 
 def close_group(name: str, group: OpenGroup, recipe: Recipe) -> list[Output]:
     finished = [each for each in group.slots.values() if isinstance(each, Trajectory)]
+    finished = with_lowest_rewards(finished, recipe)
     verdict = _judge(name, group, finished, recipe)
     outputs: list[Output] = [(Topic.GROUPS if isinstance(verdict, Group) else Topic.DROPS, verdict)]
     if finished and not recipe.offline:
@@ -38,7 +40,8 @@ def as_failure(record: Record) -> Failure | None:
             group_size=record.group_size,
             rollout=record.rollout,
             reason="nothing_sampled",
-            detail="no segment has logprobs and a temperature above 0, so it teaches nothing",
+            detail=record.untrained
+            or "no segment has logprobs and a temperature above 0, so it teaches nothing",
         )
     return record if isinstance(record, Failure) else None
 
@@ -57,6 +60,8 @@ def _judge(name: str, group: OpenGroup, finished: list[Trajectory], recipe: Reci
     failures = [failure for each in group.slots.values() if (failure := as_failure(each))]
     if failures and len(usable) < (2 if settings.group_relative else 1):
         return drop(failures[0].reason, failures[0].detail)
+    if settings.drop_no_signal and group.size != 1 and all(each.unscored for each in usable):
+        return drop("no_signal", "every rollout reached agent.max_calls, and none got a reward")
     # The trainer compares a lone rollout with a running baseline.
     if settings.drop_no_signal and group.size != 1 and not some_role_has_signal(usable):
         if means := role_means(usable):

@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollstream.producers.agents.workflow import AgentWorkflow
+from rollstream.producers.gateway.episodes import turn_fates
+from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import new_key
 from rollstream.producers.gateway.role import trial_gateway
 from rollstream.producers.jobs import Job
@@ -15,6 +17,7 @@ from rollstream.producers.workflow import Rollout, SingleTurn
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_agents import MAX_CALLS, MAX_CALLS_IN_A_TRY
 from rollstream.schemas.rollouts import Failure, Trajectory
 
 Run = Callable[[Job], Awaitable[Rollout]]
@@ -28,7 +31,10 @@ async def local_rollouts(
     debugging: bool = False,
     say: Callable[[str], None] = lambda notice: None,
 ) -> AsyncIterator[Run]:
-    """While `debugging`, the reward runs here and nothing has a deadline, so breakpoints work."""
+    """While `debugging`, the reward runs here and nothing has a deadline, so breakpoints work.
+
+    An agent then gets few calls, so that a loop does not run for minutes.
+    """
     export_settings(recipe.sandbox)
     chat, context, engine = policy.chat, policy.context_length, policy.engine
     reward = reward_runner(recipe, inline=debugging)
@@ -41,11 +47,15 @@ async def local_rollouts(
             yield lambda job: workflow.run(job, None if debugging else recipe.rollout.deadline)
         return
 
-    admin = new_key()
-    async with (
-        trial_gateway(recipe, chat, context, engine, admin) as (journal, url),
-        AgentWorkflow.open(recipe, url, admin, reward if recipe.scores_replies else None) as agent,
-    ):
+    assert recipe.gateway is not None
+    admin, discount = new_key(), recipe.gateway.discount
+    max_calls = MAX_CALLS_IN_A_TRY if debugging else MAX_CALLS
+    async with AsyncExitStack() as stack:
+        journal, url = await stack.enter_async_context(
+            trial_gateway(recipe, chat, context, engine, admin, max_calls)
+        )
+        stack.callback(_say_notices, journal, say)  # also after a failure, which one may explain
+        agent = await stack.enter_async_context(AgentWorkflow.open(recipe, url, admin, reward))
 
         async def run(job: Job) -> Rollout:
             transcript = await agent.run(job)
@@ -54,9 +64,15 @@ async def local_rollouts(
             own = (each for each in ends if (each.group, each.slot) == (job.group, job.slot))
             if (record := next(own, None)) is None:
                 raise InputError("the agent ended its session itself, and set no reward")
-            return Rollout(record, transcript)
+            session = journal.book.conversations.get(record.rollout)
+            return Rollout(
+                record, transcript, turn_fates(session, discount, context) if session else ()
+            )
 
         yield run
-        for _, record in journal.written:
-            if isinstance(record, Metric) and record.name == "notice":
-                say(f"gateway: {record.message}")
+
+
+def _say_notices(journal: Journal, say: Callable[[str], None]) -> None:
+    for _, record in journal.written:
+        if isinstance(record, Metric) and record.name == "notice":
+            say(f"gateway: {record.message}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,8 @@ from rollstream.text.chat import Chat
 class Rollout:
     record: Trajectory | Failure
     transcript: list[dict[str, Any]]
+    turns: Sequence[str | None] = ()
+    """For each turn of an agent: None if it is trained, and otherwise why not."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,12 @@ Tool = dict[str, Any]
 UserId = Annotated[str, Field(min_length=1, max_length=1024)]
 TurnFinish = Literal["stop", "stop_string", "length"]
 
+RETRY_HEADER, IDEMPOTENCY_HEADER = "x-stainless-retry-count", "idempotency-key"
+ATTEMPTS_HEADER = "x-rollstream-attempts"
+"""How many attempts at the task a scaffold makes. Each has the default limit on calls."""
+RUNAWAY_STATUS = 403
+"""The gateway's answer to an agent that keeps calling past its limit."""
+
 
 class Caller(Part):
     owner: Id
@@ -38,6 +44,21 @@ class Slot(Part):
     group_size: GroupSize
     slot: Count | None = None
     floor: Count = 0
+
+
+class Attempt(Part):
+    """One arrival of a request for the policy."""
+
+    id: Id
+    """The response's."""
+    request: str
+    """A digest, which the request's retries and repeats share."""
+    began: Finite
+    retries: Count = 0
+    """How often the client says that it has sent it before."""
+    keyed: bool = False
+    """`request` covers an idempotency key, so only retries share it."""
+    gateway_began: Finite = 0.0
 
 
 class ConversationRecord(Record):
@@ -94,6 +115,11 @@ class Turn(ConversationRecord):
     marks: list[str] = []
     """Digests by which a later history is seen to hold this reply."""
     forwarded: bool = False
+    attempt: Attempt | None = None
+    holds: list[Id] = []
+    """The turns whose replies its history is the first to hold."""
+    untrained: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] | None = None
+    """Why its reply has no token to train on."""
 
 
 class Rating(ConversationRecord):
@@ -132,9 +158,11 @@ class Milestone(ConversationRecord):
     """A conversation's next stage. Any gateway may write one, and repeats change nothing."""
 
     type: Literal["milestone"] = "milestone"
-    stage: Literal["ended", "closed", "sent", "released"]
+    stage: Literal["ended", "closed", "sent", "released", "limited", "runaway", "undelivered"]
     """A session takes no more turns; the turns up to `turn` take no more ratings; they are on
-    `trajectories`; gateways hold the conversation no longer."""
+    `trajectories`; gateways hold the conversation no longer; a call was over `agent.max_calls`; the
+    agent kept calling; `attempt` did not get its reply."""
+    attempt: Attempt | None = None
     turn: Id | None = None
     group: Id | None = None
     """What they were sent as."""
@@ -151,6 +179,7 @@ class Unrecorded(ConversationRecord):
 
     type: Literal["unrecorded"] = "unrecorded"
     owner: Id
+    reason: Id | None = None
 
 
 class Key(Record):

@@ -17,6 +17,8 @@ from rollstream.schemas.recipe_base import (
 
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 
+MAX_CALLS, MAX_CALLS_IN_A_TRY = 1000, 16
+
 
 class AgentSettings(Section):
     command: Text | None = None
@@ -31,6 +33,9 @@ class AgentSettings(Section):
     concurrency: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Rollouts that one worker runs at once. Unset, it is 16 processes, 128 episodes, or 1,024
     async calls."""
+    max_calls: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The [limit on calls](your-agent.md#an-agent-that-loops) to the model in one rollout. Unset,
+    it is 1,000, and 16 in `rollstream try`."""
     idle_timeout: Seconds = 600
     """Seconds without a call after which a task's session is ended. With an environment, coding
     tasks, a judge or a group reward, it is at least `rollout.deadline`."""

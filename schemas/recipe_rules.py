@@ -165,6 +165,8 @@ def _environments(recipe: "Recipe") -> Iterator[str]:
         yield "in agent, set exactly one of command, function and remote"
     if agent and agent.ways and environment:
         yield "an environment takes the agent's place: unset agent.command, function and remote"
+    if agent and agent.max_calls and environment:
+        yield "an environment has its own limit on calls: use environment.max_turns"
     for key in ("user", "synth"):
         if getattr(recipe, key) and not environment:
             yield f"{key} needs an environment: set environment.function, mcp or tau2"

@@ -120,6 +120,10 @@ class Trajectory(GroupRecord):
     finish: Finish | None = None
     masked: bool | None = None
     """If true, its reward counts in its group's baseline, and none of its tokens is trained on."""
+    unscored: bool | None = None
+    """If true, it has no reward of its own, and gets the lower of 0 and its group's lowest."""
+    untrained: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] | None = None
+    """If no segment is sampled, the cause, for its drop."""
     segments: Annotated[list[Segment], Field(min_length=1, max_length=MAX_SEGMENTS)]
 
     @model_validator(mode="after")

@@ -42,6 +42,10 @@ class GatewayClient:
             ) from None
         return session["api_key"], headers.get("x-rollstream-gateway", "")
 
+    async def runaways(self) -> list[str]:
+        """The digests of the keys whose agents keep calling past their limit."""
+        return list((await self.post("runaways", self._admin_key))["keys"])
+
     async def post(self, route: str, key: str, **fields: object) -> dict[str, Any]:
         return (await self._request("POST", f"rl/{route}", key, fields))[0]
 

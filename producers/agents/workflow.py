@@ -9,6 +9,9 @@ from typing import Any, Self
 
 from rollstream.producers.agents.choice import Agent, open_agent
 from rollstream.producers.agents.gateway_client import GatewayClient, Refused
+from rollstream.producers.agents.runaways import Runaways
+from rollstream.producers.gateway.chores import running_chores
+from rollstream.producers.gateway.untrained import NO_CALL
 from rollstream.producers.http_client import http_session
 from rollstream.producers.jobs import Job
 from rollstream.producers.recorder.earnings import require_every_role
@@ -43,9 +46,14 @@ class _Attempt:
 
     @property
     def last_turns(self) -> dict[str, str]:
-        """By each role that made a call."""
+        """By each role that got a reply."""
         calls = zip(self.seen.get("roles", ()), self.seen["interaction_ids"], strict=False)
-        return {role: turn for role, turn in calls if role}
+        return {role: turn for role, turn in calls if role and turn not in self.seen["lost"]}
+
+    @property
+    def last_turn(self) -> str:
+        turns: list[str] = self.seen["interaction_ids"]
+        return next((turn for turn in reversed(turns) if turn not in self.seen["lost"]), turns[-1])
 
     def rating(self, score: Score) -> dict[str, object]:
         if score.by_role is None:
@@ -69,6 +77,7 @@ class AgentWorkflow:
         self._reward = reward
         self._review = review
         self._retries = retries
+        self._runaways = Runaways(gateway)
         self._places = asyncio.Semaphore(agent.at_once)
 
     @classmethod
@@ -87,7 +96,11 @@ class AgentWorkflow:
                 await reward.start()
             gateway = GatewayClient(await stack.enter_async_context(http_session()), url, admin_key)
             retries = recipe.environment.retries if recipe.environment else 0
-            yield cls(agent, gateway, reward, review, retries)
+            workflow = cls(agent, gateway, reward, review, retries)
+            # A coding agent is ended by its sandbox, so that what it has done is still tested.
+            if not (recipe.environment or recipe.swe):
+                await stack.enter_async_context(running_chores(workflow._runaways.watch))
+            yield workflow
 
     async def run(self, job: Job) -> list[dict[str, Any]]:
         """Returns the transcript, once the gateway has published the rollout or its failure."""
@@ -134,7 +147,7 @@ class AgentWorkflow:
         key, process = await self.gateway.start_session(
             task_id=job.group, min_version=job.min_version, **job.place
         )
-        outcome = await self._agent.play(job.task, self.gateway.url, key)
+        outcome = await self._runaways.guard(key, self._agent.play(job.task, self.gateway.url, key))
         seen: dict[str, Any] = {"messages": [], "interaction_ids": [], "rated": []}
         with suppress(Refused):  # it made no call
             seen = await self.gateway.post("transcript", key)
@@ -148,14 +161,16 @@ class AgentWorkflow:
     async def _scores(self, job: Job, attempt: _Attempt) -> dict[str | None, Score]:
         """By response id, or None for the whole. A reward function overrules the agent."""
         source, turns, outcome = job.task.source, attempt.seen["interaction_ids"], attempt.outcome
+        if attempt.seen.get("limited") and self._reward and "value" not in outcome:
+            # The refusal most likely ended it. With no reward at all, the gateway gives the lowest.
+            outcome = {"nothing": True}
         if "timed_out" in outcome:
             raise _Failed("expired", f"the agent ran longer than rollout.deadline, on {source}")
         if "reason" in outcome:
             raise _Failed(outcome["reason"], f"{outcome['error']}, on {source}")
         crashed = "error" in outcome and "nothing" not in outcome
         if not (crashed or turns):
-            problem = "made no recorded call to the base URL that it was given"
-            raise _Failed("nothing_sampled", f"the agent {problem}, on {source}")
+            raise _Failed("nothing_sampled", f"on {source}, {NO_CALL}")
         try:
             if self._reward and not crashed:
                 score = await self._reward.score(job.task, attempt.messages)
@@ -190,7 +205,7 @@ class AgentWorkflow:
         """The review goes to the last turn, and to every role."""
         if not self._review.active:
             return scores
-        last = None if None in scores else attempt.seen["interaction_ids"][-1]
+        last = None if None in scores else attempt.last_turn
         try:
             own = scores.get(last, Score(0.0, {}))
             reviewed = await self._review.add_to(own, job, attempt.messages)

@@ -1,6 +1,7 @@
 """Evaluation by sampling: the mean reward, pass@k and pass^k."""
 
 import asyncio
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -42,7 +43,7 @@ class RewardJudge:
                     failures.append(failed[0])
                 else:
                     finished = [each for each in records if isinstance(each, Trajectory)]
-                    rewards[number] = [each.reward or 0 for each in finished]
+                    rewards[number] = list(map(_reward, finished))
                     for role, mean in role_means(finished).items():
                         by_role[role][number] = mean
                     if task.dataset:
@@ -54,6 +55,8 @@ class RewardJudge:
                 workers.create_task(work())
         if not rewards:
             raise NothingMeasured(failures[0].detail)
+        lowest = min([0.0, *(r for own in rewards.values() for r in own if r > -math.inf)])
+        rewards = {number: [max(r, lowest) for r in own] for number, own in rewards.items()}
         table = [rewards[number] for number in sorted(rewards)]
         metrics = reward_estimates(table, recipe.reward.solved_at, every_k=bool(recipe.environment))
         for name, numbers in sorted(by_set.items()):
@@ -61,6 +64,11 @@ class RewardJudge:
         for role, means in sorted(by_role.items())[:MAX_ROLES]:
             metrics[f"reward/role/{role}"] = mean_reward([[means[each]] for each in sorted(means)])
         return Measures(metrics, len(table), Counter(each.reason for each in failures))
+
+
+def _reward(trajectory: Trajectory) -> float:
+    """A rollout that looped and has none counts as the lowest of all, once that is known."""
+    return -math.inf if trajectory.unscored else trajectory.reward or 0.0
 
 
 def _unbiased(recipe: Recipe) -> Recipe:

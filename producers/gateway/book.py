@@ -44,6 +44,8 @@ class Book:
         self.last_unrecorded: OrderedDict[tuple[str | None, str | None], float] = OrderedDict()
         """By key and user. None stands for any."""
         self.changed: set[Conversation] = set()
+        self.runaways: set[Conversation] = set()
+        """The sessions whose agents keep calling past their limit."""
         self.size = 0
         self.last_released = ""
         """The last conversation that was released before its time."""
@@ -84,6 +86,12 @@ class Book:
                 conversation.end(record)
             case Milestone(stage="closed") if record.turn:
                 conversation.close(record)
+            case Milestone(stage="limited"):
+                conversation.limited_at = conversation.limited_at or record.time
+            case Milestone(stage="runaway"):
+                self.runaways.add(conversation)
+            case Milestone(stage="undelivered") if record.attempt:
+                conversation.undelivered[record.attempt.id] = record.attempt
             case Milestone(stage="sent"):
                 conversation.unsent.pop(record.turn, None)
             case Milestone(stage="released", reason=None | "crowded_out") if (
@@ -96,6 +104,8 @@ class Book:
                 self.last_released = conversation.id if record.reason else self.last_released
 
     def note_unrecorded(self, record: Unrecorded) -> None:
+        if session := self.sessions.get(record.owner):
+            session.unrecorded = record.reason
         for caller in {(key, user) for key in (None, record.owner) for user in (None, record.user)}:
             self.last_unrecorded[caller] = record.time
             self.last_unrecorded.move_to_end(caller)
@@ -149,6 +159,8 @@ class Book:
         node = Node(turn, self.node(turn.parent) if turn.parent else None)
         conversation.places[turn.id] = len(conversation.nodes)
         conversation.nodes.append(node)
+        conversation.held.update(turn.holds)
+        conversation.attempts.add(turn.attempt.id if turn.attempt else turn.id)
         self.by_turn[turn.id] = conversation
         for mark in turn.marks:
             self._marks.setdefault(mark, OrderedDict())[node] = None
@@ -169,6 +181,7 @@ class Book:
     def _release(self, conversation: Conversation) -> None:
         del self.conversations[conversation.id], self.by_activity[conversation]
         self.changed.discard(conversation)
+        self.runaways.discard(conversation)
         self.size -= conversation.size
         for node in conversation.nodes:
             del self.by_turn[node.turn.id]

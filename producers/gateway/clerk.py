@@ -11,7 +11,7 @@ import time
 from typing import Any, NoReturn
 
 from rollstream.producers.gateway.conversation import Conversation, Step
-from rollstream.producers.gateway.episodes import episode_records, release_records
+from rollstream.producers.gateway.episodes import episode_records, lost_records, release_records
 from rollstream.producers.gateway.journal import Journal
 from rollstream.schemas.conversations import Milestone
 from rollstream.schemas.recipe_agents import GatewaySettings
@@ -115,7 +115,7 @@ class Clerk:
         outputs = await asyncio.to_thread(
             episode_records, conversation, episode, self._settings.discount, self._context_length
         )
-        for topic, record in outputs:
+        for topic, record in outputs + lost_records(episode):
             await self._journal.write(topic, record)
         await self.mark(conversation, "sent", turn=turn, group=episode.group)
 

@@ -4,13 +4,15 @@ import asyncio
 import random
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
 from pydantic import ValidationError
 
 from rollstream.producers.gateway.agent_roles import take_role
-from rollstream.producers.gateway.ask import Ask
+from rollstream.producers.gateway.call_limit import admit_call
+from rollstream.producers.gateway.delivery import attempt_of, delivering
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.dialects import messages, responses
 from rollstream.producers.gateway.dialects.interface import Dialect, Event, Json, Writer
@@ -42,16 +44,23 @@ async def complete(dialect: Dialect, request: web.Request) -> web.StreamResponse
     desk = request.app[DESK]
     body, exchange = await _begin(dialect, request)
     ask = exchange.ask
+    await admit_call(desk, exchange.session, request.headers)
     if (prompt := await _prompt_for_the_policy(desk, dialect, exchange)) is None:
         return await forward(dialect, request, body, exchange)
 
     id = dialect.id_prefix + secrets.token_hex(16)
     sampler = Sampler(desk, exchange, prompt, id)
     writer = dialect.writer(ask, id, len(prompt.tokens))
+    exchange.attempt = attempt_of(desk, exchange, prompt, id, request.headers)
     if ask.stream:
-        return await _stream(request, ask, sampler, writer)
-    replies = await sampler.replies()
-    return json_response(writer.whole(replies), headers=notice_headers(request, ask))
+        return await _stream(request, exchange, sampler, writer)
+    with delivering(desk, exchange):
+        replies = await sampler.replies()
+        response = json_response(writer.whole(replies), headers=notice_headers(request, ask))
+    with suppress(ConnectionError), delivering(desk, exchange):
+        await response.prepare(request)
+        await response.write_eof()
+    return response
 
 
 async def count_tokens(request: web.Request) -> web.Response:
@@ -145,7 +154,7 @@ def _too_long(dialect: Dialect, error: PromptTooLong) -> ApiError:
 
 
 async def _stream(
-    request: web.Request, ask: Ask, sampler: Sampler, writer: Writer
+    request: web.Request, exchange: Exchange, sampler: Sampler, writer: Writer
 ) -> web.StreamResponse:
     """The headers wait for the first token, so that a refusal still has its own status."""
     sampled: asyncio.Queue[tuple[int, list[Piece]] | None] = asyncio.Queue()
@@ -158,17 +167,20 @@ async def _stream(
             await response.write(data)
 
     try:
-        if (new := await sampled.get()) is None:
-            sampling.result()
-        response.headers.update(notice_headers(request, ask))
-        await response.prepare(request)
-        await send(writer.opening())
-        while new is not None:
-            await send(event for piece in new[1] for event in writer.piece(new[0], piece))
-            new = await sampled.get()
-        try:
+        with delivering(request.app[DESK], exchange):
+            if (new := await sampled.get()) is None:
+                sampling.result()
+            response.headers.update(notice_headers(request, exchange.ask))
+            await response.prepare(request)
+            await send(writer.opening())
+            while new is not None:
+                await send(event for piece in new[1] for event in writer.piece(new[0], piece))
+                new = await sampled.get()
             await send(writer.closing(sampling.result()))
-        except InputError as error:
+    except InputError as error:
+        if not response.prepared:
+            raise
+        with suppress(ConnectionError):
             await send([writer.failure(as_api_error(error))])
     except ConnectionError:
         pass  # the sampler records the drop as it is cancelled

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rollstream.producers.recorder.lost_replies import lost_replies
 from rollstream.producers.recorder.nodes import Node
 from rollstream.schemas.base import MAX_TRAJECTORY_TOKENS, ticket_number
-from rollstream.schemas.conversations import Caller, Milestone, Rating, Session, Slot
+from rollstream.schemas.conversations import Attempt, Caller, Milestone, Rating, Session, Slot
 from rollstream.schemas.recipe_agents import GatewaySettings
 
 MAX_TURNS = 4096
 # A task's session is held this long after it is sent, to tell a late rating why it is refused.
 _TASK_MEMORY_SECONDS = 60
+# What an agent that was refused further calls may come to.
+_ENDS_OF_A_LOOP = (None, "agent_error", "abandoned", "expired")
 
 Step = Literal["end", "close", "send", "release"]
 
@@ -23,6 +26,10 @@ class Episode:
     nodes: list[Node]
     ratings: dict[str, Rating]
     closing: Milestone
+    lost: dict[str, str] = field(default_factory=dict)
+    """By turn, why its reply is taken for lost. `nodes` has such a turn only for its rating."""
+    unscored: bool = False
+    """It ran into the limit on calls, and its rating of 0 only stands in for one."""
 
 
 @dataclass(eq=False)
@@ -40,6 +47,18 @@ class Conversation:
     all_ratings: dict[str, Rating] = field(default_factory=dict)
     rated_at: dict[str, float] = field(default_factory=dict)
     """By turn, the time of the newest rating that counted."""
+    held: set[str] = field(default_factory=set)
+    """The turns whose replies came back in a history."""
+    attempts: set[str] = field(default_factory=set)
+    """The ids of the calls that were recorded."""
+    undelivered: dict[str, Attempt] = field(default_factory=dict)
+    limited_at: float | None = None
+    """When a call was first over `agent.max_calls`."""
+    calls_seen: int = 0
+    """With those under way or refused. Only this gateway knows it."""
+    unrecorded: str | None = None
+    """Why the session's latest unrecorded turn was not recorded."""
+    last_episode: Episode | None = None
     closed_turns: int = 0
     episodes: int = 0
     unsent: dict[str | None, Episode] = field(default_factory=dict)
@@ -75,6 +94,18 @@ class Conversation:
     def full(self) -> bool:
         return len(self.nodes) >= MAX_TURNS or self.tokens >= MAX_TRAJECTORY_TOKENS
 
+    @property
+    def latest(self) -> Node:
+        """The last open turn that reached the agent: a lost reply may end after its retry."""
+        lost = self.lost_replies()
+        received = (n for n in reversed(self.nodes[self.closed_turns :]) if n.turn.id not in lost)
+        return next(received, self.nodes[-1])
+
+    def lost_replies(self) -> dict[str, str]:
+        """By turn, why its reply is taken for lost."""
+        turns = (node.turn for node in self.nodes)
+        return lost_replies(turns, self.undelivered.values(), self.held, self.all_ratings)
+
     def is_open(self, turn: str) -> bool:
         """Whether a rating of this turn still counts."""
         over = self.session is not None and self.episodes > 0
@@ -99,7 +130,16 @@ class Conversation:
         nodes = self.nodes[self.closed_turns : end]
         rated = [node.turn.id for node in nodes if node.turn.id in self.ratings]
         ratings = {turn: self.ratings.pop(turn) for turn in rated}
-        self.unsent[closing.turn] = Episode(self.next_group, nodes, ratings, closing)
+        all_lost, unscored = self.lost_replies(), False
+        lost = {n.turn.id: all_lost[n.turn.id] for n in nodes if n.turn.id in all_lost}
+        nodes = [node for node in nodes if node.turn.id not in lost or node.turn.id in ratings]
+        if self.limited_at and nodes and closing.reason in _ENDS_OF_A_LOOP:
+            # The loop is the policy's doing, so it is trained, and is no failure.
+            closing, unscored = closing.model_copy(update={"reason": None}), not ratings
+            last = nodes[-1].turn.id
+            ratings = ratings or {last: Rating(conversation=self.id, turn=last, reward=0.0)}
+        episode = Episode(self.next_group, nodes, ratings, closing, lost, unscored)
+        self.unsent[closing.turn] = self.last_episode = episode
         self.closed_turns, self.episodes = end, self.episodes + 1
 
     def due(self, settings: GatewaySettings) -> tuple[float, Step]:

@@ -1,6 +1,7 @@
 """What all of a gateway's requests share."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -18,7 +19,7 @@ from rollstream.producers.gateway.redaction import Redactor
 from rollstream.schemas.base import Record
 from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_agents import GatewaySettings
+from rollstream.schemas.recipe_agents import MAX_CALLS, GatewaySettings
 from rollstream.text.chat import Chat
 
 _MAX_NOTICES = 100
@@ -37,6 +38,8 @@ class Desk:
     """The one that the engine has."""
     unrecorded: Counter[str] = field(default_factory=Counter)
     """Turns that were served and not recorded, by reason."""
+    default_max_calls: int = MAX_CALLS
+    began: float = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
         self.book = self.journal.book

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self, TypeVar
@@ -15,11 +16,12 @@ from rollstream.producers.gateway.errors import LogDown, StoreDown
 from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.gateway.placement import Placement
 from rollstream.producers.gateway.redaction import RedactionFailed, Redactor
+from rollstream.producers.gateway.untrained import FORWARDED, REDACTED, UNRECORDED
 from rollstream.producers.recorder.marks import Marks
 from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.prompts import Prompt, exact_prompt
 from rollstream.producers.recorder.turns import record_turn
-from rollstream.schemas.conversations import Message, Unrecorded
+from rollstream.schemas.conversations import Attempt, Message, Unrecorded
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Segment
 
@@ -36,6 +38,9 @@ class Exchange:
 
     def __init__(self, desk: Desk, identity: Identity, ask: Ask) -> None:
         self._desk, self.ask = desk, ask
+        self.began = time.time()
+        self.attempt: Attempt | None = None
+        self.recording: asyncio.Task[None] | None = None
         self._place = place = Placement(desk.book, identity, ask, desk.settings.rating_window)
         kept = place.kept_history(ask)
         lead = int(ask.messages[0].get("name") == INSTRUCTIONS)
@@ -47,10 +52,7 @@ class Exchange:
         # Some agents always send it, and a task's rollout is nobody's private conversation.
         if not ask.store and not (place.session and place.session.is_task):
             self._unrecorded = "store_false"
-            ask.notice(
-                "a request with store: false is not recorded, so it teaches nothing: "
-                "gateway.ignore=store overrides it"
-            )
+            ask.notice(UNRECORDED["store_false"])
 
     @classmethod
     async def begin(cls, desk: Desk, identity: Identity, ask: Ask) -> Self:
@@ -62,6 +64,13 @@ class Exchange:
     @property
     def session(self) -> Conversation | None:
         return self._place.session
+
+    @property
+    def conversation(self) -> Conversation | None:
+        """The one that has its turn or else its history, while the book holds it."""
+        first, home = self._first_choice, self._place.home
+        name = first.turn.conversation if first else home.id if home else ""
+        return self._desk.book.conversations.get(name)
 
     def announce(self, notice: str) -> None:
         """Tells the run too, since a stream's headers may have left already."""
@@ -96,14 +105,22 @@ class Exchange:
 
     async def record(self, reply: Message, sampled: Sampled | None, **fields: Any) -> None:
         """Returns once the turn is on the log, or counted as unrecorded. Raises LogDown."""
-        await asyncio.shield(self._desk.in_background(self._record(reply, sampled, fields)))
+        if cause := FORWARDED if fields.get("forwarded") else fields.get("untrained"):
+            self.announce(cause)
+        self.recording = self._desk.in_background(self._record(reply, sampled, fields))
+        await asyncio.shield(self.recording)
 
     async def leave_unrecorded(self, reason: str) -> None:
         desk, caller = self._desk, self._place.caller
         desk.unrecorded[reason] += 1
         user = None if reason == "forgotten" else caller.user
+        if reason == "store_false":
+            self.announce(UNRECORDED[reason])
         note = Unrecorded(
-            conversation=f"none-{secrets.token_hex(8)}", owner=caller.owner, user=user
+            conversation=f"none-{secrets.token_hex(8)}",
+            owner=caller.owner,
+            user=user,
+            reason=reason,
         )
         desk.book.note_unrecorded(note)
         with suppress(LogDown):
@@ -135,8 +152,9 @@ class Exchange:
             if desk.redactor and not self._unrecorded:
                 said, reply = reply, await asyncio.to_thread(desk.redactor.message, reply)
                 if said != reply and sampled:
-                    sampled = None
-                    desk.drop_turn(fields["id"], "redacted", "the reply is kept as text only")
+                    sampled, fields["untrained"] = None, REDACTED
+                    self.announce(REDACTED)
+                    desk.drop_turn(fields["id"], "redacted", REDACTED)
             if self._place.forgotten:
                 self._unrecorded = "forgotten"
             if not self._unrecorded:
@@ -158,7 +176,7 @@ class Exchange:
         caller = self._place.caller
         if self._first_choice is None:
             await self._store_images()
-        fields |= {"reply": reply, "marks": self._marks.of_reply(reply)}
+        fields |= {"reply": reply, "marks": self._marks.of_reply(reply), "attempt": self.attempt}
         fields |= {"name": caller.name, "user": caller.user, "role": self.ask.role}
         if first := self._first_choice:
             candidates, place = [first], {"conversation": first.turn.conversation}
@@ -170,6 +188,8 @@ class Exchange:
             ]
             candidates = [node for node in nodes if node and node.turn.id in home.places]
             place = {"conversation": home.id}
+            quoted = (node.turn.id for node in self._earlier)
+            fields["holds"] = [id for id in quoted if id in home.places and id not in home.held]
         else:
             candidates, place = [], self._place.new_conversation()
         node = record_turn(self._messages, self._tools, sampled, candidates, **fields, **place)

@@ -10,6 +10,7 @@ from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import Identity
+from rollstream.producers.gateway.untrained import why_untrained
 from rollstream.producers.recorder.earnings import (
     earnings,
     require_every_role,
@@ -96,7 +97,7 @@ def find_turn(book: Book, identity: Identity, target: Target) -> Node:
     if not (name or identity.session) and unrecorded_at > conversation.nodes[-1].turn.time:
         problem = "the latest turn was not recorded, as with store: false: name an earlier one's id"
         raise ApiError(400, problem, code="not_recorded")
-    return conversation.nodes[-1]
+    return conversation.latest
 
 
 async def rate(
@@ -133,9 +134,7 @@ async def rate(
     if notice := notice or _still_unrated(conversation, nodes):
         answer["notice"] = notice
     if not any(each.sampled for each in conversation.nodes) and not node.turn.forwarded:
-        answer["notice"] = (
-            "it teaches nothing: replies at temperature 0 or under a schema are not trained on"
-        )
+        answer["notice"] = why_untrained(node.turn) or ""
     return answer
 
 

@@ -107,8 +107,10 @@ async def transcript(request: web.Request) -> web.Response:
     target = await _read(request, ratings.Target)
     node = ratings.find_turn(book, identity, target)
     conversation = book.by_turn[node.turn.id]
+    lost = conversation.lost_replies()
+    received = [each for each in conversation.nodes if each.turn.id not in lost]
     if target.role and not target.interaction_id:
-        if not (own := [each for each in conversation.nodes if each.turn.role == target.role]):
+        if not (own := [each for each in received if each.turn.role == target.role]):
             raise ApiError(400, f"no turn has the role {target.role!r}", code="unknown_role")
         node = own[-1]
     return json_response(
@@ -117,9 +119,18 @@ async def transcript(request: web.Request) -> web.Response:
             "interaction_ids": list(conversation.places),
             "roles": [each.turn.role for each in conversation.nodes],
             "rated": list(conversation.all_ratings),
+            "limited": conversation.limited_at is not None,
+            "lost": list(lost),
             "messages": node.messages(),
         }
     )
+
+
+async def runaways(request: web.Request) -> web.Response:
+    """The digests of the keys whose agents keep calling past `agent.max_calls`."""
+    await _require_admin(request)
+    sessions = request.app[DESK].book.runaways
+    return json_response({"keys": [each.caller.owner for each in sessions if not each.ended]})
 
 
 async def create_key(request: web.Request) -> web.Response:
@@ -160,4 +171,13 @@ async def _read(request: web.Request, shape: type[B]) -> B:
         raise invalid_field(error, 422) from None
 
 
-ROUTES = [start_session, set_reward, end_session, next_task, transcript, create_key, revoke_key]
+ROUTES = [
+    start_session,
+    set_reward,
+    end_session,
+    next_task,
+    transcript,
+    runaways,
+    create_key,
+    revoke_key,
+]

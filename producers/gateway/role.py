@@ -18,6 +18,7 @@ from rollstream.producers.gateway.server import serve
 from rollstream.producers.gateway.task_board import TaskBoard
 from rollstream.producers.gateway.versions import follow_versions
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_agents import MAX_CALLS
 from rollstream.text.chat import Chat
 
 
@@ -66,12 +67,18 @@ async def open_gateway(
 
 @asynccontextmanager
 async def trial_gateway(
-    recipe: Recipe, chat: Chat, context_length: int, engine: Engine, admin: str
+    recipe: Recipe,
+    chat: Chat,
+    context_length: int,
+    engine: Engine,
+    admin: str,
+    default_max_calls: int = MAX_CALLS,
 ) -> AsyncIterator[tuple[Journal, str]]:
     """On a free port, with its records in memory."""
     assert recipe.gateway is not None
     local = {"host": "127.0.0.1", "port": 0, "url": None, "forward": None}
     settings = recipe.gateway.model_copy(update=local)
     desk = Desk(recipe, settings, chat, context_length, engine, Journal(), digest_of(admin))
+    desk.default_max_calls = default_max_calls
     async with serve(desk) as port:
         yield desk.journal, settings.model_copy(update={"port": port}).address

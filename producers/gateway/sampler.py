@@ -10,6 +10,7 @@ from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.sampling_settings import reply_limit, sampling_for
+from rollstream.producers.gateway.untrained import why_not_sampled
 from rollstream.producers.recorder.prompts import Prompt
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.text.grammars import reply_grammar
@@ -51,12 +52,14 @@ class Sampler:
         finally:
             for task in tasks:
                 task.cancel()
+        engine = self._desk.recipe.rollout.engine
         for number, (reply, generation) in enumerate(choices):
             await self._exchange.record(
                 as_message(reply.pieces),
                 (self._prompt.routed(generation.prompt_experts), generation.segments),
                 id=f"{self._id}.{number}" if number else self._id,
                 finish=reply.finish,
+                untrained=why_not_sampled(generation.segments, self._sampling, engine),
             )
         return [reply for reply, _ in choices]
 
@@ -96,9 +99,6 @@ class Sampler:
             if any(tool["function"].get("strict") for tool in self._tools):
                 ask.notice("a tool's schema is enforced only where tool_choice forces a call")
             return None
-        ask.notice(
-            "a reply under a schema or a forced tool_choice is context, and is not trained on"
-        )
         allowed = ask.allowed_tools
         tools = [t for t in self._tools if allowed is None or t["function"]["name"] in allowed]
         schema = None if required else ask.schema

@@ -8,6 +8,7 @@ from rollstream.engines.interface import Sampling
 from rollstream.producers.gateway.ask import Ask
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.untrained import GREEDY
 
 # Below this the engine's arithmetic fails, and a caller means greedy anyway.
 _LOWEST_TEMPERATURE = 1e-4
@@ -58,7 +59,7 @@ def sampling_for(desk: Desk, ask: Ask, session: Conversation | None, limit: Limi
         temperature = forced
     if temperature < _LOWEST_TEMPERATURE:
         temperature = 0
-        ask.notice("a reply at temperature 0 teaches nothing: gateway.temperature overrides it")
+        ask.notice(GREEDY)
     if ask.seed is not None and session and session.slot and session.slot.group_size > 1:
         ask.notice("one seed makes a group's sessions alike: gateway.ignore=seed passes it over")
     return replace(

@@ -1,6 +1,7 @@
 """Reading requests and writing responses, within the gateway's limits."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 from aiohttp import web
@@ -61,6 +62,12 @@ async def json_body(request: web.Request, status: int = 400) -> Json:
     if problem := _too_complex(fields):
         raise ApiError(status, f"the body {problem}")
     return fields
+
+
+def count_in(headers: Mapping[str, str], name: str) -> int:
+    """0 if the header is missing, or is no count."""
+    text = headers.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
 def json_response(

@@ -14,7 +14,7 @@ from rollstream.producers.rewards.function import read_score
 from rollstream.producers.speakers.endpoint import Endpoint
 from rollstream.producers.speakers.interface import ContextFull, Question
 from rollstream.producers.user_code.loading import Chosen, returned
-from rollstream.schemas.conversations import Message
+from rollstream.schemas.conversations import ATTEMPTS_HEADER, Message
 from rollstream.schemas.recipe_data import DataSettings
 
 Row = dict[str, Any]
@@ -27,6 +27,11 @@ Reading = Callable[[Row, Transcript], Any]
 class Workflow(ABC):
     is_scaffold = True
 
+    @property
+    def attempts(self) -> int:
+        """How many it makes at most. Each gets the default of `agent.max_calls`."""
+        return 1
+
     @abstractmethod
     async def solve(self, model: Model, task: Row, messages: Transcript) -> Transcript:
         """Returns `messages` with what follows them, ending in the answer."""
@@ -36,7 +41,10 @@ class Workflow(ABC):
     ) -> Chosen:
         """This makes a workflow an `agent.function`."""
         async with http_session() as http:
-            endpoint = Endpoint(http, base_url, api_key, {"model": "policy"})
+            headers = {ATTEMPTS_HEADER: str(self.attempts)}
+            endpoint = Endpoint(
+                http, base_url, api_key, {"model": "policy"}, is_gateway=True, headers=headers
+            )
 
             async def model(messages: Transcript) -> Message:
                 return (await endpoint.answer(Question(messages))).message
@@ -52,8 +60,17 @@ class Ask(Workflow):
         return [*messages, await model(messages)]
 
 
+class _Repeating(Workflow):
+    n: int
+    inner: Workflow
+
+    @property
+    def attempts(self) -> int:
+        return self.n * self.inner.attempts
+
+
 @dataclass(frozen=True)
-class BestOf(Workflow):
+class BestOf(_Repeating):
     """The attempt that `score` rates highest."""
 
     n: int
@@ -74,7 +91,7 @@ def _last_words(task: Row, transcript: Transcript) -> Hashable:
 
 
 @dataclass(frozen=True)
-class Vote(Workflow):
+class Vote(_Repeating):
     """An attempt with the most common answer. One whose `answer` is None has no vote."""
 
     n: int
@@ -92,7 +109,7 @@ class Vote(Workflow):
 
 
 @dataclass(frozen=True)
-class Retry(Workflow):
+class Retry(_Repeating):
     """Up to `n` tries. What `feedback` returns is said to the model, and nothing ends them."""
 
     n: int

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ from rollstream.producers.speakers.interface import (
     SpeakerFailed,
     Unavailable,
 )
-from rollstream.schemas.conversations import Message
+from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, Message
 from rollstream.schemas.user_input import one_line
 from rollstream.text.tool_calls import new_call_id, spell_arguments, tool_call
 
@@ -39,19 +40,23 @@ class Endpoint:
     """What each request carries beside its messages, such as `model`."""
     timeout: float | None = None
     is_gateway: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
     _unsupported: set[str] = field(default_factory=set)
 
     async def answer(self, question: Question) -> Answer:
+        headers = {**self.headers, **({"authorization": f"Bearer {self.key}"} if self.key else {})}
+        if self.is_gateway:  # so that it can tell a retry from a vote
+            headers[IDEMPOTENCY_HEADER] = secrets.token_hex(8)
         for pause in _PAUSES:
             try:
-                return await self._ask(question)
+                return await self._ask(question, headers)
             except _Passing:
                 await asyncio.sleep(pause)
-        return await self._ask(question)
+        return await self._ask(question, headers)
 
-    async def _ask(self, question: Question) -> Answer:
+    async def _ask(self, question: Question, headers: dict[str, str]) -> Answer:
         body = self._body(question)
-        status, text = await self._post(body)
+        status, text = await self._post(body, headers)
         if status == 200:
             return _read(text)
         problem = one_line(text.replace(self.key, "<key>") if self.key else text)
@@ -63,7 +68,7 @@ class Endpoint:
         }
         if status in (400, 422) and refused:
             self._unsupported |= refused
-            return await self._ask(question)
+            return await self._ask(question, headers)
         lasting = Unavailable if status in _NOT_FOR_US else SpeakerFailed
         raise (_Passing if status in _TRY_AGAIN else lasting)(f"answered {status}: {problem}")
 
@@ -80,12 +85,12 @@ class Endpoint:
             body["max_total_tokens"] = question.max_total_tokens
         return body
 
-    async def _post(self, body: dict[str, Any]) -> tuple[int, str]:
+    async def _post(self, body: dict[str, Any], headers: dict[str, str]) -> tuple[int, str]:
         try:
             async with self.http.post(
                 f"{self.url.rstrip('/')}/chat/completions",
                 json=body,
-                headers={"authorization": f"Bearer {self.key}"} if self.key else {},
+                headers=headers,
                 timeout=aiohttp.ClientTimeout(total=self.timeout),
             ) as response:
                 data = bytearray()

@@ -1,6 +1,7 @@
 """One attempt at an issue: the agent works on a copy, and the tests run on another."""
 
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -43,7 +44,10 @@ class Workshop:
 
     async def _play(self, row: Row, scratch: Path, hatch: Hatch) -> Outcome:
         await self._place.check_out(row, work := scratch / "work")
-        ran = await self._run_agent(row, work, scratch / "door", hatch)
+        try:
+            ran = await self._run_agent(row, work, scratch / "door", hatch)
+        except TimeoutError:
+            ran = Ran("", -signal.SIGKILL, "it kept calling past agent.max_calls")
         if hatch.gateway_failed or not hatch.used:
             cause = "lost the gateway" if hatch.used else "never called the model"
             error = f"the agent {cause}: {one_line(str(ran)[-300:])}"

@@ -3,6 +3,7 @@
 The session's key stays out here, or the agent could set its own reward.
 """
 
+import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -11,11 +12,20 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
+from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, RETRY_HEADER, RUNAWAY_STATUS
+
 _MAX_BODY_BYTES = 32_000_000
 _ROUTES = re.compile(
     r"(/v1){0,2}/((chat/)?completions|responses|messages(/count_tokens)?|models(/\w[\w:.-]*)?)"
 )
-_PASSED_ON = ("content-type", "anthropic-version", "anthropic-beta", "x-rollstream-role")
+_PASSED_ON = (
+    "content-type",
+    "anthropic-version",
+    "anthropic-beta",
+    "x-rollstream-role",
+    RETRY_HEADER,
+    IDEMPOTENCY_HEADER,
+)
 
 
 class Hatch:
@@ -24,16 +34,19 @@ class Hatch:
         self.gateway_failed = False
         """Whether the last request got no answer, which is none of the agent's doing."""
         self.used = False
+        self._ending = asyncio.timeout(None)
 
     @asynccontextmanager
     async def open(self, socket: Path) -> AsyncIterator[None]:
+        """Raises TimeoutError in its block if the agent keeps calling past `agent.max_calls`."""
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", self._pass_on)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await runner.setup()
         try:
             await web.UnixSite(runner, socket).start()
-            yield
+            async with self._ending:
+                yield
         finally:
             await runner.cleanup()
 
@@ -53,6 +66,9 @@ class Hatch:
                 timeout=aiohttp.ClientTimeout(),
             ) as answer:
                 self.gateway_failed = answer.status >= 500
+                if answer.status == RUNAWAY_STATUS:
+                    with suppress(RuntimeError):  # the block is ending already
+                        self._ending.reschedule(0)
                 response.set_status(answer.status)
                 response.content_type = answer.content_type
                 with suppress(aiohttp.ClientConnectionResetError):  # the agent has hung up

@@ -1,7 +1,7 @@
 """The program that a function runs in: JSON lines on a channel that print() cannot reach.
 
 It first answers `{"async", "foreign"}` or `{"error"}`, and then each `{"id", "arguments"}`
-with `{"id", "outcome", "seconds"}`.
+with `{"id", "outcome", "seconds"}`. `{"cancel": id}` cancels an async call.
 """
 
 import asyncio
@@ -113,6 +113,8 @@ def _serve_in_turn(channel: _Channel, function: Function) -> None:
 
 
 async def _serve_together(channel: _Channel, function: Function, timeout: float) -> None:
+    running: dict[int, asyncio.Task[None]] = {}
+
     async def serve(request: Message) -> None:
         started = time.monotonic()
         limit = asyncio.timeout(timeout)
@@ -121,13 +123,17 @@ async def _serve_together(channel: _Channel, function: Function, timeout: float)
                 outcome = returned(await function(*request["arguments"]))
         except BaseException as error:
             outcome = raised(error)
+        del running[request["id"]]
         channel.answer(request, {"timed_out": True} if limit.expired() else outcome, started)
 
     loop = asyncio.get_running_loop()
     intake = ThreadPoolExecutor(1)  # the function may keep the default executor busy
     async with asyncio.TaskGroup() as calls:
         while request := await loop.run_in_executor(intake, channel.receive):
-            calls.create_task(serve(request))
+            if "cancel" not in request:
+                running[request["id"]] = calls.create_task(serve(request))
+            elif call := running.get(request["cancel"]):
+                call.cancel()
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from rollstream.producers.user_code.loading import Outcome
-from rollstream.producers.user_code.process import Answer, CallProcess, UserFunction
+from rollstream.producers.user_code.loading import AGENT, Outcome
+from rollstream.producers.user_code.process import CallProcess, UserFunction
 from rollstream.schemas.errors import InputError
 
 _TICK = 0.1
@@ -36,6 +36,8 @@ class CallPool:
         self._queued_seconds = 0.0
         self._closed = False
         self.foreign = False
+        # A reward may as well finish. An agent that nobody waits for would go on calling.
+        self._ends_cancelled = function.contract == AGENT
 
     async def start(self) -> None:
         process = self._spawn()
@@ -83,7 +85,12 @@ class CallPool:
         except (InputError, OSError) as error:
             return _not_restarted(error)
         answer = process.call(arguments)
-        await asyncio.wait([answer], timeout=self._function.timeout)
+        try:
+            await asyncio.wait([answer], timeout=self._function.timeout)
+        except asyncio.CancelledError:
+            if self._ends_cancelled:
+                process.cancel(answer)
+            raise
         await asyncio.wait([answer], timeout=_BLOCKED_AFTER)
         if not answer.done():
             process.kill()
@@ -106,7 +113,7 @@ class CallPool:
                 if process is None or not process.alive:
                     process = self._spawn()
                     await process.loaded()
-                outcome = await self._watch(process, process.call(job.arguments))
+                outcome = await self._watch(process, job)
             except (InputError, OSError) as error:
                 outcome = _not_restarted(error)
             except BaseException:
@@ -115,7 +122,8 @@ class CallPool:
             if not job.outcome.cancelled():
                 job.outcome.set_result(outcome)
 
-    async def _watch(self, process: CallProcess, answer: asyncio.Future[Answer]) -> Outcome:
+    async def _watch(self, process: CallProcess, job: _Job) -> Outcome:
+        answer = process.call(job.arguments)
         deadline = time.monotonic() + self._function.timeout
         while True:
             # Looks once more after the deadline, in case it was this event loop that was late.
@@ -124,7 +132,7 @@ class CallPool:
             if answer.done():
                 self._grow_if_behind(answer.result().seconds)
                 return answer.result().outcome
-            if overdue:
+            if overdue or (self._ends_cancelled and job.outcome.cancelled()):
                 process.kill()
                 return {"timed_out": True}
             self._grow_if_behind(_TICK)

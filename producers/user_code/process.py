@@ -20,6 +20,7 @@ from rollstream.schemas.user_functions import Contract
 LOAD_TIMEOUT = 300.0
 MAX_ANSWER_BYTES = 16_000_000
 _EXIT_TIMEOUT = 2.0
+_CANCEL_TIMEOUT = 10.0
 _STDERR = 2
 
 
@@ -103,6 +104,14 @@ class CallProcess:
             self._writer.write(json.dumps(request).encode() + b"\n")
             self._calls[number] = answer
         return answer
+
+    def cancel(self, answer: asyncio.Future[Answer]) -> None:
+        """Cancels an async call. One that ignores that takes the process with it."""
+        number = next((number for number, each in self._calls.items() if each is answer), None)
+        if number is not None and self.alive:
+            self._writer.write(json.dumps({"cancel": number}).encode() + b"\n")
+            last_resort = answer.get_loop().call_later(_CANCEL_TIMEOUT, self.kill)
+            answer.add_done_callback(lambda _: last_resort.cancel())
 
     def kill(self) -> None:
         self._killed = True

@@ -19,6 +19,9 @@ _ADVICE = {
     "stale": "Raise staleness.max_lag",
     "all_masked": "Sampler and trainer disagree: widen the bounds of rejection_sampling",
     "expired": "Raise rollout.deadline, or see whether the producers are alive",
+    "agent_error": "`rollstream try` runs the agent, and shows how it fails",
+    "abandoned": "An agent must set a reward and end its session, within agent.idle_timeout",
+    "nothing_sampled": "`rollstream try` shows which turns would be trained",
 }
 
 
@@ -93,5 +96,8 @@ def group_drop(group: Group | Sample, stage: str, reason: str, detail: str) -> D
 
 
 def explain_streak(count: int, typical: Drop) -> str:
-    message = f"{count} groups were dropped in a row ({typical.reason}): {typical.detail}"
-    return f"{message}. {_ADVICE[typical.reason]}" if typical.reason in _ADVICE else message
+    return f"{count} groups were dropped in a row ({typical.reason}): {cause_and_remedy(typical)}"
+
+
+def cause_and_remedy(drop: Drop) -> str:
+    return f"{drop.detail}. {_ADVICE[drop.reason]}" if drop.reason in _ADVICE else drop.detail

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollstream.log.control import read_control
 from rollstream.log.parts import Entry
@@ -42,6 +42,8 @@ class Health:
     """Groups dropped during those steps and since, by reason."""
     supervised: bool = False
     """Whether an `up` is known to be starting whatever is down."""
+    latest_drops: dict[str, Drop] = field(default_factory=dict)
+    """The last of `drops` for each reason."""
 
 
 async def read_health(log: RunLog) -> Health:
@@ -57,7 +59,9 @@ async def read_health(log: RunLog) -> Health:
     dropped = {drop.group: drop.reason for drop in drops if drop.scope == "group"}
     lag = await _lag_of_groups(log) | {"trainer": await _waiting_samples(log, steps, dropped)}
     stop = (await read_control(log))[1]
-    return Health(stop, await read_processes(log), lag, steps, Counter(dropped.values()))
+    latest = {drop.reason: drop for drop in drops if drop.scope == "group"}
+    processes = await read_processes(log)
+    return Health(stop, processes, lag, steps, Counter(dropped.values()), latest_drops=latest)
 
 
 async def read_processes(log: RunLog) -> dict[str, list[Process]]:

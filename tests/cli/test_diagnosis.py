@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 
 from rollstream.cli.arguments import ROLES
+from rollstream.cli.running.progress import Progress
 from rollstream.cli.watching.diagnosis import bottleneck
 from rollstream.log.health import Health, Process, read_health
 from rollstream.log.topics import Topic
+from rollstream.schemas.events import Drop
 from tests.support.records import group, recipe, sample, trajectory, weights
 
 RECIPE = recipe(data={"train": "tasks"}, reward={"function": "reward.py:reward"})
@@ -54,3 +56,18 @@ async def test_lag_and_health_are_read_from_the_log(log):
     found = await read_health(log)
     assert found.lag == {"rollout": 0, "grouper": 5, "masker": 3, "trainer": 2}
     assert [(p.alive, p.ready) for p in found.processes["masker"]] == [(True, False)]
+
+
+def test_an_agents_run_that_makes_no_step_gets_the_cause_and_the_remedy(capsys):
+    with_agent = recipe(data={"train": "tasks"}, agent={"command": "true"})
+    drop = Drop(group="ticket-0", stage="grouper", reason="no_signal", detail="all got 0")
+    stuck = replace(health(drops=["no_signal"]), steps=[], latest_drops={"no_signal": drop})
+    assert "all got 0. The model must sometimes do better" in bottleneck(stuck, with_agent)
+    assert "whether the agent loops" in bottleneck(replace(health(), steps=[]), with_agent)
+    progress = Progress(with_agent)
+    for _ in range(with_agent.train.groups_per_step):
+        progress.show(drop)
+    assert not capsys.readouterr().out
+    for _ in range(3):
+        progress.show(drop)
+    assert capsys.readouterr().out.count("`rollstream try`") == 1

@@ -143,7 +143,11 @@ async def test_retries_edits_compaction_and_sub_agents_are_branches_of_one_traje
         [user("A summary of all so far."), assistant("four"), user("go on")],
     ):
         await gateway.say(*history, headers={"x-conversation-id": "c"})
-    trajectory = await assert_one_exact_trajectory(gateway)
+    await gateway.rate(1)
+    (trajectory,), (drop,) = await gateway.trajectories(), await gateway.drops()
+    # The first reply gave way to its retry.
+    assert trained_tokens(trajectory.segments) == sampled_tokens(gateway.engine.sampled[1:])
+    assert (drop.reason, drop.group) == ("reply_lost", (await gateway.turns())[0].id)
     assert (trajectory.reward, trajectory.group_size, set(trajectory.returns())) == (1, 1, {1})
     assert "edited" in gateway.prompt(3)
 

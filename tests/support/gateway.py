@@ -123,6 +123,18 @@ class MemoryGateway(Gateway):
         await self.desk.finish_writes()
         return [each for _, each in self.desk.journal.written if each.type == kind]
 
+    async def finish(self, key, reward=1):
+        """Rates a session and ends it. Returns its trajectory or failure."""
+        await self.desk.finish_writes()
+        await self.rate(reward, key, status=None)
+        await self.post("/rl/end_session", key=key)
+        written = reversed(self.desk.journal.written)
+        return next(each for topic, each in written if topic == Topic.TRAJECTORIES)
+
+    def trained(self, trajectory):
+        replies = (each.tokens.tolist() for each in trajectory.segments if each.sampled)
+        return [self.chat.decode(each).removesuffix("<|im_end|>") for each in replies]
+
     async def notices(self):
         return [each.message for each in await self.written("metric") if each.name == "notice"]
 
@@ -138,4 +150,7 @@ async def in_memory(model, context=4096, **sections):
     async with serve(desk) as port, aiohttp.ClientSession() as http:
         gateway = MemoryGateway(None, desk, f"http://127.0.0.1:{port}", http)
         gateway.key = await gateway.new_key("agent")
-        yield gateway
+        try:
+            yield gateway
+        finally:
+            await asyncio.gather(*(client.close() for client in gateway._clients))

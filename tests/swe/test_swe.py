@@ -170,6 +170,15 @@ def test_a_tasks_name_finds_only_an_entry_of_the_environments_folder(tmp_path, n
         find_environment(settings, {"instance_id": name, "repo": name})
 
 
+async def test_an_agent_that_keeps_calling_is_ended_and_its_work_is_tested(
+    bubblewrap, bench, issue, monkeypatch
+):
+    monkeypatch.setattr("rollstream.producers.gateway.call_limit._GRACE_SECONDS", 0)
+    loop = f"agent.command=while true; do python {bench.folder}/agent/quick.py; done"
+    (rollout,) = await bench.play(quick(bench, [issue], loop, "agent.max_calls=1"), lambda _: FIX)
+    assert (ending(rollout), rollout.record.reward_parts) == (1, {"overflow": 1})
+
+
 async def test_what_an_agent_did_before_its_time_ran_out_is_tested(bubblewrap, bench, issue):
     (rollout,) = await bench.play(
         quick(bench, [issue], "swe.agent_timeout=5"), lambda _: f"{FIX}; sleep 99"

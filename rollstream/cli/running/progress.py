@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NoReturn, Self
 
-from rollstream.algorithms.admission import explain_streak
+from rollstream.algorithms.admission import cause_and_remedy, explain_streak
 from rollstream.algorithms.roles import in_words
 from rollstream.cli.terminal import say
 from rollstream.log.parts import Entry
@@ -35,6 +35,7 @@ class Progress:
         """The sum of each role's rewards, and their number."""
         self._drops: Counter[str] = Counter()
         self._warned: set[str] = set()
+        self._has_stepped = False
 
     def milestone(self, text: str) -> None:
         self._last_line = time.monotonic()
@@ -59,9 +60,12 @@ class Progress:
             return
         # A stale conversation is somebody's rating that is lost.
         routine = _ROUTINE_DROPS - ({"stale"} if drop.group.startswith("conv-") else set())
+        if self.recipe.agent and self._drops["no_signal"] > self.recipe.train.groups_per_step:
+            routine -= set() if self._has_stepped else {"no_signal"}
         if drop.reason not in routine | self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(drop.reason)
-            self.milestone(f"warning: a {drop.scope} was dropped ({drop.reason}): {drop.detail}")
+            cause = cause_and_remedy(drop) if self.recipe.agent else drop.detail
+            self.milestone(f"warning: a {drop.scope} was dropped ({drop.reason}): {cause}")
 
     def _on_metric(self, metric: Metric) -> None:
         values = Counter(metric.values)
@@ -97,6 +101,7 @@ class Progress:
                 self._reward_sum = self._rollouts = 0.0
                 self._by_role.clear()
                 self._drops.clear()
+                self._has_stepped = True
 
     def _break_a_silence(self) -> None:
         """Ever more rarely, so that a run with long steps is not drowned in it."""

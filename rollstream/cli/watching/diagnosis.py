@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from rollstream.algorithms.admission import cause_and_remedy
 from rollstream.cli.running.launch import process_counts
 from rollstream.log.health import Health
 from rollstream.schemas.recipe import Recipe
@@ -71,11 +72,12 @@ def _slowest_stage(health: Health, recipe: Recipe) -> Verdict:
         )
     drops = health.drops - Counter(unrated=health.drops["unrated"] if recipe.online else 0)
     trained, dropped = sum(len(step.groups) for step in health.steps), drops.total()
-    if dropped > max(trained, batch):
+    if dropped > max(trained, batch) or (dropped and not trained and recipe.agent):
         reason = drops.most_common(1)[0][0]
+        latest = health.latest_drops.get(reason)
         return Verdict(
             f"drops are the bottleneck: {dropped} of the last {dropped + trained} groups, "
-            f"mostly as {reason}"
+            f"mostly as {reason}" + (f": {cause_and_remedy(latest)}" if latest else "")
         )
     if recipe.online:
         return Verdict(
@@ -94,5 +96,7 @@ def _slowest_stage(health: Health, recipe: Recipe) -> Verdict:
         advice = "add a server with `rollstream run sglang RUN`"
     if recipe.staleness.run_ahead == 0:
         advice = "with staleness.run_ahead at 0, sampling and training take turns"
+    if recipe.agent and not trained:
+        advice = "`rollstream try` shows whether the agent loops, or its replies are long"
     unfinished = f"{lag['rollout']} tickets unfinished{share}"
     return Verdict(f"rollouts are the bottleneck, with {unfinished}: {advice}", "rollout")
