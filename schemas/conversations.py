@@ -112,6 +112,8 @@ class Turn(ConversationRecord):
     prompt_chars: Count = 0
     prompt_digest: str = ""
     """Of the prompt's text, to tell whether a later prompt begins with it."""
+    prefilled: Count | None = None
+    """How many of that text's last characters are the client's own beginning of the reply."""
     marks: list[str] = []
     """Digests by which a later history is seen to hold this reply."""
     forwarded: bool = False

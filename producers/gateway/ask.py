@@ -44,6 +44,12 @@ class Ask:
     schema: dict[str, Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     """For the chat template."""
+    prefilled: bool = False
+    """The last message is the beginning of the reply."""
+    documents: list[str | list[int]] = field(default_factory=list)
+    """Texts or token ids to continue with no template. Each becomes a request of its own."""
+    prompt_tokens: list[int] | None = None
+    """The ids of such a request's one message, if the client gave those."""
     noted_images: dict[str, NotedImage] = field(default_factory=dict)
     """By what stands for each in the messages, until they are settled."""
     images: dict[str, bytes] = field(default_factory=dict)
@@ -60,6 +66,8 @@ class Ask:
     presence_penalty: float = 0.0
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
+    top_logprobs: int | None = None
+    """If set, the text comes with its log-probs, and this many alternatives for each token."""
 
     size: int = 0
     """Of the body, in bytes."""

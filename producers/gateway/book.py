@@ -120,6 +120,9 @@ class Book:
         alike = reversed(self.by_name.get(caller.name or "", []))
         return next((each for each in alike if each.caller == caller and not each.session), None)
 
+    def has_mark(self, mark: str) -> bool:
+        return mark in self._marks
+
     def recognise(self, marks: Marks) -> dict[Node, Message]:
         """The turns whose replies a history holds, the last first, each with that message.
 

@@ -2,39 +2,35 @@
 
 import asyncio
 import random
-import secrets
-from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
 from pydantic import ValidationError
 
 from rollstream.producers.gateway.agent_roles import take_role
+from rollstream.producers.gateway.answering import Answer
+from rollstream.producers.gateway.ask import Ask
 from rollstream.producers.gateway.call_limit import admit_call
-from rollstream.producers.gateway.delivery import attempt_of, delivering
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.dialects import messages, responses
-from rollstream.producers.gateway.dialects.interface import Dialect, Event, Json, Writer
+from rollstream.producers.gateway.dialects.interface import Dialect, Json
 from rollstream.producers.gateway.dialects.item_references import has_references, resolve_references
-from rollstream.producers.gateway.errors import ApiError, as_api_error, invalid_field
+from rollstream.producers.gateway.documents import DocumentExchange, one_ask_each
+from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.forwarding import forward
 from rollstream.producers.gateway.images import settle_images
-from rollstream.producers.gateway.notices import notice_headers
+from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.gateway.placement import stored_reply
-from rollstream.producers.gateway.sampler import Sampler
+from rollstream.producers.gateway.prefill import PrefilledExchange
 from rollstream.producers.gateway.transport import (
     DESK,
-    STREAM_HEADERS,
-    encode_event,
     identity_of,
     json_body,
     json_response,
 )
 from rollstream.producers.recorder.prompts import Prompt, PromptTooLong, require_room
 from rollstream.schemas.errors import InputError
-from rollstream.text.reply_parser import Piece
 
 _ID_HEADERS = ("x-conversation-id", "x-session-id", "x-claude-code-session-id")
 _MAX_ID = 256
@@ -42,29 +38,18 @@ _MAX_ID = 256
 
 async def complete(dialect: Dialect, request: web.Request) -> web.StreamResponse:
     desk = request.app[DESK]
-    body, exchange = await _begin(dialect, request)
-    ask = exchange.ask
-    await admit_call(desk, exchange.session, request.headers)
-    if (prompt := await _prompt_for_the_policy(desk, dialect, exchange)) is None:
-        return await forward(dialect, request, body, exchange)
-
-    id = dialect.id_prefix + secrets.token_hex(16)
-    sampler = Sampler(desk, exchange, prompt, id)
-    writer = dialect.writer(ask, id, len(prompt.tokens))
-    exchange.attempt = attempt_of(desk, exchange, prompt, id, request.headers)
-    if ask.stream:
-        return await _stream(request, exchange, sampler, writer)
-    with delivering(desk, exchange):
-        replies = await sampler.replies()
-        response = json_response(writer.whole(replies), headers=notice_headers(request, ask))
-    with suppress(ConnectionError), delivering(desk, exchange):
-        await response.prepare(request)
-        await response.write_eof()
-    return response
+    body, exchanges = await _begin(dialect, request)
+    prompts = []
+    for exchange in exchanges:
+        await admit_call(desk, exchange.session, request.headers)
+        if (prompt := await _prompt_for_the_policy(desk, dialect, exchange)) is None:
+            return await forward(dialect, request, body, exchange)
+        prompts.append((exchange, prompt))
+    return await Answer(dialect, request, prompts).send()
 
 
 async def count_tokens(request: web.Request) -> web.Response:
-    _, exchange = await _begin(messages.DIALECT, request)
+    _, (exchange,) = await _begin(messages.DIALECT, request)
     if refusal := next((e for e in exchange.ask.refusals if e.param != messages.PREFILL), None):
         raise refusal
     return json_response({"input_tokens": len((await exchange.prompt()).tokens)})
@@ -89,7 +74,7 @@ async def list_models(request: web.Request) -> web.Response:
     return json_response(model if "name" in request.match_info else page)
 
 
-async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, Exchange]:
+async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, list[Exchange]]:
     desk = request.app[DESK]
     identity = await identity_of(request, needs_log=False)
     body = await json_body(request)
@@ -110,7 +95,17 @@ async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, Exchange
         await asyncio.to_thread(settle_images, ask, desk.chat.vision)
     else:
         settle_images(ask, desk.chat.vision)
-    return body, await Exchange.begin(desk, identity, ask)
+    return body, await _exchanges(desk, identity, ask)
+
+
+async def _exchanges(desk: Desk, identity: Identity, ask: Ask) -> list[Exchange]:
+    if not ask.documents:
+        kind = PrefilledExchange if ask.prefilled else Exchange
+        return [await kind.begin(desk, identity, ask)]
+    if desk.settings.forward and len(ask.documents) > 1:
+        raise ApiError(400, "prompt: with gateway.forward, a request has one", param="prompt")
+    asks = await asyncio.to_thread(one_ask_each, ask, desk.chat)
+    return [await DocumentExchange.begin(desk, identity, each) for each in asks]
 
 
 def _without(ignored: list[str], body: Json) -> Json:
@@ -151,39 +146,3 @@ def _too_long(dialect: Dialect, error: PromptTooLong) -> ApiError:
     if dialect is messages.DIALECT:
         message = f"prompt is too long: {tokens} tokens > {context} maximum, with the reply"
     return ApiError(400, message, code="context_length_exceeded", param="messages")
-
-
-async def _stream(
-    request: web.Request, exchange: Exchange, sampler: Sampler, writer: Writer
-) -> web.StreamResponse:
-    """The headers wait for the first token, so that a refusal still has its own status."""
-    sampled: asyncio.Queue[tuple[int, list[Piece]] | None] = asyncio.Queue()
-    sampling = asyncio.create_task(sampler.replies(lambda *new: sampled.put_nowait(new)))
-    sampling.add_done_callback(lambda _: sampled.put_nowait(None))
-    response = web.StreamResponse(headers=STREAM_HEADERS)
-
-    async def send(events: Iterable[Event]) -> None:
-        if data := b"".join(map(encode_event, events)):
-            await response.write(data)
-
-    try:
-        with delivering(request.app[DESK], exchange):
-            if (new := await sampled.get()) is None:
-                sampling.result()
-            response.headers.update(notice_headers(request, exchange.ask))
-            await response.prepare(request)
-            await send(writer.opening())
-            while new is not None:
-                await send(event for piece in new[1] for event in writer.piece(new[0], piece))
-                new = await sampled.get()
-            await send(writer.closing(sampling.result()))
-    except InputError as error:
-        if not response.prepared:
-            raise
-        with suppress(ConnectionError):
-            await send([writer.failure(as_api_error(error))])
-    except ConnectionError:
-        pass  # the sampler records the drop as it is cancelled
-    finally:
-        sampling.cancel()
-    return response

@@ -84,12 +84,7 @@ class Exchange:
         return home.nodes[-1].turn.forwarded if home and home.nodes else None
 
     async def prompt(self) -> Prompt:
-        def build() -> Prompt:
-            chat = self._desk.chat
-            text = chat.render(self._messages, self._tools, self._variables)
-            return exact_prompt(chat, text, self._earlier, self._desk.context_length)
-
-        prompt = await self._compute(build)
+        prompt = await self._compute(self._make_prompt)
         self._place.follow(prompt.follows)
         return prompt
 
@@ -132,9 +127,17 @@ class Exchange:
                 await asyncio.to_thread(self._redact_request, redactor)
             except RedactionFailed as error:
                 self._set_aside(error)
-        self._marks = await self._compute(lambda: Marks(self._place.scope, self._messages))
+        self._marks = await self._compute(self._make_marks)
         self._earlier = self._desk.book.recognise(self._marks)
         self._place.follow(next(iter(self._earlier), None))
+
+    def _make_marks(self) -> Marks:
+        return Marks(self._place.scope, self._messages)
+
+    def _make_prompt(self) -> Prompt:
+        chat = self._desk.chat
+        text = chat.render(self._messages, self._tools, self._variables)
+        return exact_prompt(chat, text, self._earlier, self._desk.context_length)
 
     def _redact_request(self, redactor: Redactor) -> None:
         """Before the model sees it, since the record must hold exactly what the model saw."""

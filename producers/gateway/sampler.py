@@ -9,13 +9,15 @@ from rollstream.producers.gateway.ask import Reply
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
+from rollstream.producers.gateway.logprobs import Scorer
+from rollstream.producers.gateway.readers import reader_for
 from rollstream.producers.gateway.sampling_settings import reply_limit, sampling_for
 from rollstream.producers.gateway.untrained import why_not_sampled
 from rollstream.producers.recorder.prompts import Prompt
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.text.grammars import reply_grammar
 from rollstream.text.reply_parser import Piece
-from rollstream.text.reply_reader import ReplyReader, as_message
+from rollstream.text.reply_reader import as_message
 
 OnPieces = Callable[[int, list[Piece]], None]
 
@@ -29,7 +31,8 @@ class Sampler:
             desk.chat.require_tools()
         self._limit = reply_limit(desk, ask, len(prompt.tokens))
         sampling = sampling_for(desk, ask, exchange.session, self._limit)
-        self._sampling = replace(sampling, grammar=self._grammar(sampling.max_new_tokens))
+        grammar = self._grammar(sampling.max_new_tokens)
+        self._sampling = replace(sampling, grammar=grammar, top_logprobs=ask.top_logprobs)
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[Reply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
@@ -66,26 +69,26 @@ class Sampler:
     async def _sample(self, number: int, on_pieces: OnPieces) -> tuple[Reply, Generation]:
         ask = self._ask
         one_call = not ask.parallel_calls and self._sampling.grammar is None
-        reader = ReplyReader(
-            self._desk.chat, self._prompt.text, self._tools, ask.stop, one_call=one_call
-        )
+        reader = reader_for(self._desk.chat, self._prompt, ask, self._tools, one_call=one_call)
+        scorer = Scorer(self._desk.chat, ask.top_logprobs)
 
         def watch(token: int) -> bool:
-            on_pieces(number, reader.feed(token))
+            on_pieces(number, scorer.take(token, reader.feed(token)))
             return reader.done
 
         sampling = replace(self._sampling, seed=self._sampling.seed + number)
         generation = await self._desk.engine.generate(self._prompt.tokens, sampling, watch)
         # A forced reply holds nothing but calls, so what is left is one that was cut off.
         only_calls = ask.tool_choice == "required" and bool(reader.pieces)
-        on_pieces(number, [] if only_calls and generation.finish == "length" else reader.finish())
+        last = [] if only_calls and generation.finish == "length" else reader.finish()
+        on_pieces(number, scorer.finish(generation, last))
         tokens = sum(len(segment.tokens) for segment in generation.segments)
         if generation.finish == "length" and not reader.stop_string:
             # An engine may have less room than the model has.
             cause = self._limit.name if tokens >= self._limit.tokens else "the engine's context"
             self._exchange.announce(f"a reply was cut at {cause}")
         reply = Reply(
-            reader.pieces,
+            scorer.pieces,
             "stop_string" if reader.stop_string else generation.finish,
             reader.stop_string,
             tokens,

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 
 from rollstream.producers.gateway import completions, rl_routes
 from rollstream.producers.gateway.desk import Desk
-from rollstream.producers.gateway.dialects import chat, messages, responses
+from rollstream.producers.gateway.dialects import chat, messages, responses, text
 from rollstream.producers.gateway.errors import ApiError, as_api_error, cannot_listen
 from rollstream.producers.gateway.forwarding import PROVIDER
 from rollstream.producers.gateway.notices import ANNOUNCED_HINTS
@@ -63,7 +63,7 @@ def _quotes_no_request(record: logging.LogRecord) -> bool:
 
 
 def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
-    for dialect in (chat.DIALECT, responses.DIALECT, messages.DIALECT):
+    for dialect in (chat.DIALECT, responses.DIALECT, messages.DIALECT, text.DIALECT):
         router.add_post(prefix + dialect.path, partial(completions.complete, dialect))
     router.add_post(f"{prefix}/messages/count_tokens", completions.count_tokens)
     router.add_get(f"{prefix}/models", completions.list_models)

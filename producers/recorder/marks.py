@@ -6,13 +6,14 @@ They only say which turn a message was. Whether its tokens still fit is decided 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
 
 from rollstream.schemas.conversations import Message
 
 # A shorter reply, with the message before it, could be from any conversation.
 _TELLING_CHARACTERS = 40
+_BLOCK = 32
 
 
 class Marks:
@@ -44,6 +45,53 @@ class Marks:
         if index and len(reply["content"]) >= _TELLING_CHARACTERS:
             marks.append(_digest(self._scope, self._gists[index - 1], gist))
         return marks
+
+
+class PrefilledMarks(Marks):
+    """Of a history and the beginning of its reply, which may be a recorded reply that was cut."""
+
+    def __init__(self, scope: str, messages: list[Message], begun: Message) -> None:
+        super().__init__(scope, [*messages, begun])
+
+    def of_reply(self, reply: Message) -> list[str]:
+        """A client may keep the whole reply, or only what it was sent."""
+        index, begun = len(self._messages) - 1, self._messages[-1]["content"]
+        sent = reply | {"content": reply["content"].removeprefix(begun)}
+        marks = (mark for each in (reply, sent) for mark in self._at(index, each, _gist(each)))
+        return list(dict.fromkeys(marks))
+
+
+class DocumentMarks(Marks):
+    """Of a text with no messages, in which an earlier prompt and reply may end anywhere.
+
+    A turn has a mark of that whole text, and one of its whole blocks. Only where the second is
+    known are the places within the next block tried.
+    """
+
+    def __init__(self, scope: str, text: str, is_known: Callable[[str], bool]) -> None:
+        self._text, self._is_known = squeezed(text), is_known
+        self._chain = self._extended([_digest(scope, "document")], self._text)
+
+    def of_reply(self, reply: Message) -> list[str]:
+        if not (said := squeezed(reply["content"])):
+            return []
+        text = self._text + said
+        last = self._extended(self._chain, text)[-1]
+        return [_digest(last, "end", text[len(text) - len(text) % _BLOCK :]), last]
+
+    def of_history(self) -> Iterator[tuple[Message, list[str]]]:
+        for number, mark in reversed(list(enumerate(self._chain))):
+            if self._is_known(mark):
+                block = self._text[number * _BLOCK : (number + 1) * _BLOCK - 1]
+                for length in reversed(range(len(block) + 1)):
+                    yield {}, [_digest(mark, "end", block[:length])]
+
+    @staticmethod
+    def _extended(chain: list[str], text: str) -> list[str]:
+        chain = list(chain)
+        for end in range(len(chain) * _BLOCK, len(text) + 1, _BLOCK):
+            chain.append(_digest(chain[-1], text[end - _BLOCK : end]))
+        return chain
 
 
 def _gist(message: Message) -> str:

@@ -5,9 +5,10 @@ its spelling of that reply. Where it or the client has changed what was said, th
 from there on, and the turn begins a branch.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import partial
+from typing import Literal, Self
 
 import numpy as np
 import xxhash
@@ -44,6 +45,8 @@ class Prompt:
     follows: Node | None = None
     experts: NDArray[np.int16] | None = None
     images: list[ImageRef] | None = None
+    within: Literal["answer", "reasoning", "document"] | None = None
+    """What it ends in the middle of, if the reply does not begin afresh."""
 
     def routed(self, experts: NDArray[np.int16] | None) -> Self:
         return replace(self, experts=experts)
@@ -63,21 +66,48 @@ def exact_prompt(
     return replace(prompt, images=chat.vision.locate(around_markers(text)[1], prompt.tokens))
 
 
+def document_prompt(chat: Chat, text: str, earlier: Iterable[Node], context_length: int) -> Prompt:
+    """The same for a text that no template applies to."""
+    _refuse_flood(chat, text, context_length)
+    if (node := _first_followed(text, earlier)) is None:
+        return Prompt(text, chat.encode_document(text), within="document")
+    after = text[node.turn.prompt_chars :]
+    prompt = _after(chat, text, node, lambda reply: _common_tokens(chat.decode_on, reply, after))
+    return replace(prompt, within="document")
+
+
 def _tokenised(
     chat: Chat, text: str, earlier: Mapping[Node, Message], context_length: int
 ) -> Prompt:
+    _refuse_flood(chat, text, context_length)
+    if (node := _first_followed(text, earlier)) is None:
+        return Prompt(text, chat.encode(text))
+    return _after(chat, text, node, partial(_kept_of_reply, chat, node.turn, earlier[node], text))
+
+
+def _refuse_flood(chat: Chat, text: str, context_length: int) -> None:
     most = _CHARACTERS_A_TOKEN * context_length
     if len(text) > most and (count := len(chat.encode(text[:most]))) >= context_length:
         raise PromptTooLong(count, context_length, at_least=True)
-    for node, returned in earlier.items():
+
+
+def _first_followed(text: str, earlier: Iterable[Node]) -> Node | None:
+    """The first whose own prompt the text begins with."""
+    for node in earlier:
         turn = node.turn
         if turn.segments and text_digest(text[: turn.prompt_chars]) == turn.prompt_digest:
-            tokens = node.tokens()
-            reply = tokens[turn.prompt_tokens :].tolist()
-            kept, rest = _kept_of_reply(chat, turn, reply, returned, text[turn.prompt_chars :])
-            known = tokens[: turn.prompt_tokens + kept]
-            return Prompt(text, np.concatenate([known, chat.encode(rest, continues=True)]), node)
-    return Prompt(text, chat.encode(text))
+            return node
+    return None
+
+
+def _after(
+    chat: Chat, text: str, node: Node, keep: Callable[[list[int]], tuple[int, str]]
+) -> Prompt:
+    """`keep` says how many of the reply's tokens still apply, and what text follows them."""
+    tokens, start = node.tokens(), node.turn.prompt_tokens
+    kept, rest = keep(tokens[start:].tolist())
+    known = tokens[: start + kept]
+    return Prompt(text, np.concatenate([known, chat.encode(rest, continues=True)]), node)
 
 
 def require_room(prompt: Prompt, context_length: int) -> None:
@@ -86,21 +116,23 @@ def require_room(prompt: Prompt, context_length: int) -> None:
 
 
 def _kept_of_reply(
-    chat: Chat, turn: Turn, reply: list[int], returned: Message, after: str
+    chat: Chat, turn: Turn, returned: Message, text: str, reply: list[int]
 ) -> tuple[int, str]:
-    """How many of the reply's tokens stand for the beginning of `after`, and the rest of that."""
-    sampled = chat.decode(reply)
+    """How many of the reply's tokens stand for what follows its prompt, and the rest of that."""
+    decode = chat.decode_on if turn.prefilled else chat.decode
+    sampled, after = decode(reply), text[turn.prompt_chars :]
     if after.startswith(sampled):
         return len(reply), after[len(sampled) :]
     start, end = _end_of_turn(chat, after, chat.control_tokens.in_reply(turn.reply["content"]))
-    respelled = start >= 0 and _spells(chat, turn.reply, sampled, after[:start])
+    begun = text[turn.prompt_chars - (turn.prefilled or 0) : turn.prompt_chars]
+    respelled = start >= 0 and _spells(chat, turn.reply, begun + sampled, begun + after[:start])
     if respelled and turn.finish != "stop_string" and _unedited(turn.reply, returned):
         if reply[-1] not in chat.end_tokens:
             return len(reply), after[start:]
         if chat.closes_replies or sampled.endswith(after[start:end]):
             return len(reply), after[end:]
         return len(reply) - 1, after[start:]  # the model expected another speaker
-    return _common_tokens(chat, reply, sampled, after)
+    return _common_tokens(decode, reply, after)
 
 
 def _spells(chat: Chat, reply: Message, sampled: str, spelled: str) -> bool:
@@ -144,14 +176,14 @@ def _end_of_turn(chat: Chat, after: str, said: str) -> tuple[int, int]:
     return min(places, default=(-1, -1))
 
 
-def _common_tokens(chat: Chat, reply: list[int], sampled: str, after: str) -> tuple[int, str]:
-    common = shared_length(sampled, after)
+def _common_tokens(
+    decode: Callable[[Sequence[int]], str], reply: list[int], after: str
+) -> tuple[int, str]:
+    common = shared_length(decode(reply), after)
     low, high = 0, len(reply)
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (
-            (middle, high) if len(chat.decode(reply[:middle])) <= common else (low, middle - 1)
-        )
-    while not after.startswith(text := chat.decode(reply[:low])):  # it ends within a character
+        low, high = (middle, high) if len(decode(reply[:middle])) <= common else (low, middle - 1)
+    while not after.startswith(text := decode(reply[:low])):  # it ends within a character
         low -= 1
     return low, after[len(text) :]

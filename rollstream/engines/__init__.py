@@ -1,6 +1,13 @@
 """Engines turn token ids into token ids with log-probs. These names are all that one needs."""
 
-from rollstream.engines.interface import Engine, EngineSetup, Generation, Sampling, Watch
+from rollstream.engines.interface import (
+    Engine,
+    EngineSetup,
+    Generation,
+    Sampling,
+    ScoredToken,
+    Watch,
+)
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import StoredVersion
 from rollstream.schemas.rollouts import Segment
@@ -12,6 +19,7 @@ __all__ = [
     "InputError",
     "RollstreamError",
     "Sampling",
+    "ScoredToken",
     "Segment",
     "StoredVersion",
     "Watch",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,22 @@ from rollstream.schemas.rollouts import Finish, Segment
 
 Watch = Callable[[int], bool]
 """Sees each token as it is sampled, and ends the reply with it by returning True."""
+Alternatives = tuple[tuple[int, float], ...]
+"""Token ids with their log-probs, the likeliest first."""
+
+
+class ScoredToken(int):
+    """What a watch is given when `Sampling.top_logprobs` is set. A greedy token's log-prob is that
+    of temperature 1.
+    """
+
+    logprob: float
+    top: Alternatives
+
+    def __new__(cls, token: int, logprob: float, top: Alternatives = ()) -> Self:
+        scored = super().__new__(cls, token)
+        scored.logprob, scored.top = logprob, top
+        return scored
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,8 @@ class Sampling:
     """Whether to record the experts that each token was routed to."""
     images: tuple[bytes, ...] = field(default=(), repr=False)
     """The files of the prompt's images, in order. Their tokens are in the prompt already."""
+    top_logprobs: int | None = None
+    """Asks for `ScoredToken`s with this many alternatives. An engine need not give them."""
 
 
 @dataclass(frozen=True)

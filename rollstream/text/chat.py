@@ -1,6 +1,8 @@
 """Turns messages into a prompt's text and tokens, and a reply's tokens into text."""
 
 import inspect
+import re
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -48,7 +50,8 @@ class Chat:
         self._template, self.vision = template_for(folder, settings), vision
         if vision and not settings.chat_template:
             self._template = vision.processor.chat_template or self._template
-        self.end_tokens = read_facts(folder).end_tokens
+        facts = read_facts(folder)
+        self.end_tokens, self.vocab_size = facts.end_tokens, facts.vocab_size
 
         from transformers import AutoTokenizer  # takes seconds
 
@@ -107,6 +110,30 @@ class Chat:
             raise InputError("the model's chat template made an empty prompt")
         return text
 
+    def render_begun(
+        self,
+        messages: list[Message],
+        begun: Message,
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The same, ending within the reply `begun`: in its answer, or else in its reasoning."""
+        if not begun["content"]:
+            if (form := self.reasoning) is None:
+                raise InputError("this model has no reasoning, so that cannot be prefilled")
+            text = self.render(messages, tools, variables)
+            if text.rstrip().endswith(form.closing):
+                raise InputError("thinking is switched off, so reasoning cannot be prefilled")
+            opening = form.opening if form.markup else form.opening_line
+            thought: str = self.control_tokens.in_reply(begun["reasoning_content"])
+            return text + ("" if form.opened_by(text) else opening) + thought
+        mark = f"end{secrets.token_hex(8)}"
+        marked = [*messages, begun | {"content": begun["content"] + mark}]
+        text, found, _ = self.render(marked, tools, variables, opening=False).partition(mark)
+        if not found:
+            raise InputError("the model's chat template leaves out a prefilled reply")
+        return text
+
     @cached_property
     def tool_support(self) -> ToolSupport:
         """What a probe call shows, which is rendered and then parsed back."""
@@ -163,6 +190,22 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
 
+    def decode_on(self, ids: Sequence[int]) -> str:
+        """As they read after other text: some tokenizers drop the space that a text begins with."""
+        return self.decode([*self._full_stop, *ids]).removeprefix(self.decode(self._full_stop))
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token may hold only part of a character."""
+        if "\ufffd" not in (text := self.decode_on([token])):
+            return text.encode()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        name = self._tokenizer.convert_ids_to_tokens(token)
+        if single := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(single[1])
+        alphabet = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        return bytes(map(alphabet.__getitem__, name)) if {*name} <= {*alphabet} else text.encode()
+
     def reply_text(self, tokens: Iterable[SupportsInt]) -> str:
         """Drops the closing end token only: tags such as <think> may be special tokens too."""
         ids = list(map(int, tokens))
@@ -175,6 +218,10 @@ class Chat:
         return (self.reasoning.opened_by(prompt) if self.reasoning else "") + self.reply_text(
             tokens
         )
+
+    @cached_property
+    def _full_stop(self) -> list[int]:
+        return self._encode_within(".")
 
     @cached_property
     def _in_order(self) -> Renderer:

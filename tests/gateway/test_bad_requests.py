@@ -15,11 +15,23 @@ NAMED = {"type": "function", "function": {"name": "write"}}
 SEARCHING = {"input": "hi", "tools": [{"type": "web_search"}]}
 NAMESPACE = {"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}
 HOSTED = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+PREFILLED = MESSAGES | {"messages": [user("hi"), assistant("So")]}
+OBJECT = {"type": "json_schema", "schema": {"type": "object"}}
 REFUSED = [
     ("/v1/chat/completions", {"model": "m"}, "messages: Field required"),
     ("/v1/chat/completions", CHAT | {"messages": [{"role": "cat"}]}, "messages.0.role"),
     ("/v1/chat/completions", CHAT | {"messages": [user([IMAGE])]}, "only text"),
-    ("/v1/chat/completions", CHAT | {"logprobs": True}, "logprobs"),
+    ("/v1/chat/completions", CHAT | {"top_logprobs": 21}, "top_logprobs"),
+    ("/v1/chat/completions", CHAT | {"continue_final_message": True}, "assistant's message"),
+    ("/v1/chat/completions", CHAT | {"add_generation_prompt": False}, "continue_final_message"),
+    ("/v1/completions", {"prompt": ""}, "empty"),
+    ("/v1/completions", {"prompt": []}, "prompt"),
+    ("/v1/completions", {"prompt": [1, 10**30]}, "vocabulary"),
+    ("/v1/completions", {"prompt": ["a"] * 65, "n": 2}, "128 choices"),
+    ("/v1/completions", {"prompt": "x" * 5000}, "maximum context length"),
+    ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+    ("/v1/completions", {"prompt": "a", "best_of": 2}, "best_of"),
+    ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
     ("/v1/chat/completions", CHAT | {"logit_bias": {"1": 5}}, "logit_bias"),
     ("/v1/chat/completions", CHAT | {"temperture": 1}, "temperture"),
     ("/v1/chat/completions", CHAT | {"temperature": -1}, "temperature"),
@@ -41,7 +53,7 @@ REFUSED = [
     ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
     ("/v1/responses", {"input": []}, "no message"),
     ("/v1/messages", MESSAGES | {"messages": [user([{"type": "image"}])]}, "only text"),
-    ("/v1/messages", MESSAGES | {"messages": [user("hi"), assistant("So")]}, "prefilled"),
+    ("/v1/messages", PREFILLED | {"output_format": OBJECT}, "prefilled"),
     ("/v1/messages", MESSAGES | HOSTED | {"tool_choice": {"type": "any"}}, "hosted"),
     ("/v1/messages/count_tokens", {"messages": 1}, "messages"),
 ]
@@ -167,6 +179,7 @@ WHOLE = {
         "thinking": {"type": "enabled"},
         "metadata": {"user_id": "u"},
     },
+    "/completions": {"prompt": ["hi", [1]], "logprobs": 0, "echo": False},
     "/rl/set_reward": {"reward": 1, "interaction_id": None, "user": None, "reward_parts": {"a": 1}},
     "/rl/start_session": {"task_id": "t", "api_key": "k", "group": "g", "group_size": 2, "slot": 0},
 }

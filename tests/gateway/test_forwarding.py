@@ -10,7 +10,7 @@ from rollstream.cli.running.resume import renamed
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError
 from tests.gateway.test_dialects import EVERYTHING, UNDERSTOOD, WAYS
-from tests.support.gateway import gateway_on, user
+from tests.support.gateway import assistant, gateway_on, user
 from tests.support.kafka import open_log, records, wait_for_records
 
 
@@ -64,14 +64,23 @@ async def test_what_the_policy_cannot_do_is_left_to_the_provider(in_front, provi
     provider.desk.settings.ignore.append("logit_bias")
     assert (await gateway.say(user("hi"), logit_bias={"1": 1}))["model"] == "hosted"
     assert (await gateway.say(user("hi")))["model"] == "any"
-    with pytest.raises(openai.BadRequestError, match="logprobs"):
+    with pytest.raises(openai.BadRequestError, match="audio"):
         await gateway.openai().chat.completions.create(
-            model="m", messages=[user("a")], logprobs=True
+            model="m", messages=[user("a")], audio={"voice": "ash", "format": "wav"}
         )
     assert (await gateway.say(user("hi"), web_search_options={}))["model"] == "hosted"
     assert len(await gateway.turns()) == 3
     shared = {"input": [user("hi"), {"type": "item_reference", "id": "another key's"}]}
     assert "not forwarded" in str(await gateway.post("/responses", shared, status=400))
+
+
+async def test_a_providers_completion_and_prefilled_reply_are_recorded_whole(in_front):
+    gateway = await in_front()
+    for stream in (False, True):
+        await gateway.post("/completions", {"prompt": "Say", "stream": stream})
+    await gateway.say(user("hi"), assistant("It is "), continue_final_message=True)
+    assert [turn.reply["content"] for turn in await gateway.turns()] == ["ok", "ok", "It is ok"]
+    assert not gateway.engine.sampled
 
 
 async def test_a_provider_that_is_away_or_refuses_the_key(in_front, monkeypatch):

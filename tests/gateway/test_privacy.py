@@ -51,6 +51,15 @@ async def test_neither_the_model_nor_the_log_sees_what_the_hook_removes(redactin
     assert "@" not in await everything_logged(redacting)
 
 
+async def test_the_hook_covers_a_text_its_token_ids_and_a_prefill(redacting):
+    for prompt in ("I am ann@home", redacting.chat.encode("I am bob@work").tolist()):
+        await redacting.post("/completions", {"prompt": prompt})
+        assert redacting.prompt() == "I am EMAIL"
+    await redacting.say(user("hi"), assistant("Dear cy@club, ", prefix=True))
+    assert redacting.prompt().endswith("Dear EMAIL, ")
+    assert "@" not in await everything_logged(redacting)
+
+
 async def test_a_reply_that_the_hook_changes_is_kept_as_text_only(redacting):
     redacting.engine.will_say("Write to di@desk")
     reply = (await redacting.say(user("hi")))["choices"][0]["message"]

@@ -7,7 +7,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.gateway import READ, READ_CALL, assistant, user
+from tests.support.gateway import READ, READ_CALL, assistant, goes_on, user
 
 FUNCTION = {"type": "function", **READ, "strict": False}
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
@@ -20,11 +20,6 @@ def namespace(name, *tools):
 
 def call_of(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
-def goes_on(gateway):
-    one, two = gateway.engine.sampled[-2:]
-    return two.prompt[: len(one.prompt + one.tokens)] == one.prompt + one.tokens
 
 
 async def test_hosted_tools_and_unknown_hints_are_passed_over_with_a_notice(gateway):
@@ -148,6 +143,18 @@ async def test_a_custom_tool_in_chat_completions_and_anthropics_own_tools(gatewa
     )
     assert (reply.content[0].name, reply.content[0].input) == ("bash", {"command": "ls"})
     assert '"restart"' in gateway.prompt()
+
+
+async def test_messages_may_add_and_remove_tools(gateway):
+    defined = {"type": "tool_definition", "definition": {"name": "added"}}
+    changes = [
+        {"type": "tool_addition", "tool": defined},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "removed"}},
+    ]
+    messages = [user("hi"), {"role": "system", "content": changes}]
+    await gateway.post("/messages", {"messages": messages, "tools": [{"name": "removed"}]})
+    assert "added" in gateway.prompt()
+    assert "removed" not in gateway.prompt()
 
 
 async def test_later_system_messages_reach_a_template_that_refuses_them(start, chat_model):

@@ -196,6 +196,8 @@ class Stub:
             meta = {"weight_version": self.label, "finish_reason": None}
             meta |= {"output_token_logprobs": sampled, "completion_tokens": number}
             meta |= {"finish_reason": {"type": finish}, "weight_versions": spans} if finish else {}
+            if body.get("top_logprobs_num"):
+                meta["output_top_logprobs"] = [[each, [None, 0, None]] for each in sampled]
             if finish and body.get("return_routed_experts"):
                 meta["routed_experts"] = self._routes(body, number)
             if body["stream"]:

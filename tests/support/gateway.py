@@ -42,6 +42,12 @@ def assistant(text, **fields):
     return {"role": "assistant", "content": text} | fields
 
 
+def goes_on(gateway):
+    """Whether the last prompt begins with all the tokens of the call before it."""
+    one, two = gateway.engine.sampled[-2:]
+    return two.prompt[: len(one.prompt + one.tokens)] == one.prompt + one.tokens
+
+
 class Gateway:
     def __init__(self, log, desk, url, http):
         self.log, self.desk, self.url, self.http = log, desk, url, http

@@ -13,11 +13,11 @@ from rollstream.text.reply_parser import Call, Piece, Reasoning, Text
 class Block:
     index: int
     first: Piece
-    parts: list[str]
+    parts: list[Text | Reasoning]
 
     @property
     def text(self) -> str:
-        return "".join(self.parts)
+        return "".join(part.text for part in self.parts)
 
 
 class BlockWriter(ABC):
@@ -34,7 +34,7 @@ class BlockWriter(ABC):
             self.blocks.append(last := Block(len(self.blocks), piece, []))
             yield from self.block_start(last)
         if not isinstance(piece, Call):
-            last.parts.append(piece.text)
+            last.parts.append(piece)
         yield from self.block_delta(last, piece)
 
     def end_blocks(self) -> Iterator[Event]:

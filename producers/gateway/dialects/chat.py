@@ -10,30 +10,30 @@ from pydantic import Field
 from rollstream.producers.gateway.ask import Ask, Reply
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.openai_shapes import (
+    ChoicesBody,
     Format,
-    OpenAIBody,
     Part,
+    ToolsBody,
+    closing_chunks,
+    ends_a_choice,
+    logprobs_in,
     openai_error,
     text_of,
+    usage_of,
 )
 from rollstream.producers.gateway.dialects.openai_tools import custom_input, read_choice
 from rollstream.producers.gateway.dialects.reading import (
-    MAX_CHOICES,
     MAX_MESSAGES,
     Shape,
-    StopStrings,
-    Tokens,
-    Whole,
     finish_ask,
     set_effort,
+    take_prefill,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Call, Piece, Reasoning
 from rollstream.text.reply_reader import as_message
 from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
-
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class _Called(Shape):
@@ -60,18 +60,15 @@ class _Message(Shape):
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    prefix: bool | None = None
+    partial: bool | None = None
 
 
-class _Body(OpenAIBody):
+class _Body(ChoicesBody, ToolsBody):
     messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    max_tokens: Tokens | None = None
-    max_completion_tokens: Tokens | None = None
-    max_total_tokens: Tokens | None = None
-    n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] | None = None
-    stop: Annotated[str, Field(max_length=256)] | StopStrings | None = None
-    seed: Whole | None = None
-    frequency_penalty: _Penalty | None = None
-    presence_penalty: _Penalty | None = None
+    logprobs: bool | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     response_format: Format | None = None
     reasoning_effort: str | None = None
     modalities: list[str] | None = None
@@ -80,19 +77,20 @@ class _Body(OpenAIBody):
 def _read(fields: Json) -> Ask:
     body = _Body.model_validate(fields)
     ask = body.begin_ask()
-    body.read_shared(ask, body.response_format)
+    body.read_shared(ask, body.response_format, bool(body.logprobs))
     read_choice(ask, body.tool_choice)
-    ask.n, ask.seed = body.n or 1, body.seed
-    ask.max_tokens = min(filter(None, (body.max_tokens, body.max_completion_tokens)), default=None)
-    ask.max_total_tokens = body.max_total_tokens
-    ask.stop = list(filter(None, body.stop if isinstance(body.stop, list) else [body.stop]))
-    ask.frequency_penalty = body.frequency_penalty or 0
-    ask.presence_penalty = body.presence_penalty or 0
-    ask.echo["usage_chunk"] = bool((body.stream_options or {}).get("include_usage"))
+    body.read_choices(ask)
     set_effort(ask, body.reasoning_effort)
     if set(body.modalities or ()) - {"text"}:
         ask.refuse("modalities", "only text is supported")
-    return finish_ask(ask, [_message(ask, each) for each in body.messages])
+    finish_ask(ask, [_message(ask, each) for each in body.messages])
+    if body.continue_final_message:
+        take_prefill(ask, "continue_final_message")
+    elif body.messages[-1].prefix or body.messages[-1].partial:
+        take_prefill(ask, "messages")
+    elif body.add_generation_prompt is False:
+        ask.refuse("add_generation_prompt", "false needs continue_final_message")
+    return ask
 
 
 def _message(ask: Ask, given: _Message) -> Message:
@@ -118,6 +116,7 @@ class _Writer:
     def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
         self._ask, self._prompt_tokens = ask, prompt_tokens
         self._head = {"id": id, "created": int(time.time()), "model": ask.model}
+        self._chunk_head = self._head | {"object": "chat.completion.chunk"}
         self._calls: Counter[int] = Counter()
 
     def opening(self) -> Iterator[Event]:
@@ -127,7 +126,7 @@ class _Writer:
     def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
         if not isinstance(piece, Call):
             field = "reasoning_content" if isinstance(piece, Reasoning) else "content"
-            yield self._chunk(choice, {field: piece.text})
+            yield self._chunk(choice, {field: piece.text}, piece)
             return
         index = {"index": self._calls[choice]}
         self._calls[choice] += 1
@@ -139,13 +138,12 @@ class _Writer:
         yield self._chunk(choice, {"tool_calls": [index | arguments]})
 
     def closing(self, replies: list[Reply]) -> Iterator[Event]:
-        usage, apart = {"usage": self._usage(replies)}, self._ask.echo["usage_chunk"]
-        for choice, reply in enumerate(replies):
-            _, chunk = self._chunk(choice, {}, _finish_reason(reply))
-            yield None, chunk | (usage if not apart and reply is replies[-1] else {})
-        if apart:
-            yield None, self._head | {"object": "chat.completion.chunk", "choices": []} | usage
-        yield None, "[DONE]"
+        ends = [
+            {"index": index, "delta": {}, "finish_reason": _finish_reason(reply)}
+            for index, reply in enumerate(replies)
+        ]
+        usage = usage_of(self._prompt_tokens, replies)
+        return closing_chunks(self._ask, self._chunk_head, ends, usage)
 
     def failure(self, error: ApiError) -> Event:
         return None, openai_error(error)
@@ -157,10 +155,10 @@ class _Writer:
             if calls := reply.calls:
                 spelled = list(map(self._call, calls))
                 message |= {"content": message["content"] or None, "tool_calls": spelled}
-            choice = {"index": index, "message": message, "logprobs": None}
+            choice = {"index": index, "message": message, "logprobs": self._logprobs(*reply.pieces)}
             choices.append(choice | {"finish_reason": _finish_reason(reply)})
-        body = {"object": "chat.completion", "choices": choices, "usage": self._usage(replies)}
-        return self._head | body
+        usage = usage_of(self._prompt_tokens, replies)
+        return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
 
     def _call(self, call: Call) -> Json:
         if (declared := self._ask.declared.get(call.name)) and declared.kind == "custom":
@@ -168,17 +166,15 @@ class _Writer:
             return {"id": call.id, "type": "custom", "custom": custom}
         return tool_call(call.id, call.name, spell_arguments(call.arguments))
 
-    def _chunk(self, index: int, delta: Json, finish: str | None = None) -> tuple[None, Json]:
-        choice = {"index": index, "delta": delta, "finish_reason": finish}
-        return None, self._head | {"object": "chat.completion.chunk", "choices": [choice]}
+    def _chunk(self, index: int, delta: Json, *pieces: Piece) -> Event:
+        choice = {"index": index, "delta": delta, "finish_reason": None}
+        if pieces and (logprobs := self._logprobs(*pieces)):
+            choice["logprobs"] = logprobs
+        return None, self._chunk_head | {"choices": [choice]}
 
-    def _usage(self, replies: list[Reply]) -> Json:
-        prompt, sampled = self._prompt_tokens, sum(reply.tokens for reply in replies)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": sampled,
-            "total_tokens": prompt + sampled,
-        }
+    def _logprobs(self, *pieces: Piece) -> Json | None:
+        asked = self._ask.top_logprobs is not None
+        return {"content": logprobs_in(*pieces), "refusal": None} if asked else None
 
 
 def _finish_reason(reply: Reply) -> str:
@@ -230,5 +226,5 @@ DIALECT = Dialect(
     error=openai_error,
     read_answer=_read_answer,
     assemble=_assemble,
-    is_closing=lambda chunk: any(each.get("finish_reason") for each in chunk.get("choices") or ()),
+    is_closing=ends_a_choice,
 )

@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -23,6 +24,7 @@ from rollstream.producers.gateway.dialects.reading import (
     not_text,
     note_image,
     set_thinking,
+    take_prefill,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
@@ -30,7 +32,7 @@ from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Call, Piece, Reasoning
 from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
 
-PREFILL = "messages.-1.role"
+PREFILL = "messages.-1"
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -53,12 +55,18 @@ class _Block(Shape):
     tool_use_id: str = ""
     tool_name: str = ""
     source: Any = None
+    tool: Json | None = None
     content: "str | list[_Block] | Json | None" = None
 
 
 class _Message(Shape):
     role: Literal["user", "assistant", "system", "developer"]
     content: str | list[_Block]
+
+    @property
+    def blocks(self) -> list[_Block]:
+        given = self.content
+        return [_Block(type="text", text=given)] if isinstance(given, str) else given
 
 
 class _Tool(Shape):
@@ -119,14 +127,25 @@ def _read(fields: Json) -> Ask:
         set_thinking(ask, body.thinking.type != "disabled")
     if output.effort or (body.thinking and body.thinking.budget_tokens):
         ask.notice("thinking is on or off here: effort and budget_tokens have no effect")
-    if body.messages[-1].role == "assistant":
-        ask.refuse(PREFILL, "a reply cannot be prefilled: end with the user's message")
-    system = {"role": "system", "content": _text(ask, body.system)}
-    return finish_ask(ask, [system, *(m for each in body.messages for m in _messages(ask, each))])
+    messages = [{"role": "system", "content": _text(ask, body.system)}]
+    for given in _with_replies_joined(body.messages):
+        messages += _messages(ask, given)
+    if finish_ask(ask, messages).messages[-1]["role"] == "assistant":
+        take_prefill(ask, PREFILL)
+    return ask
+
+
+def _with_replies_joined(messages: list[_Message]) -> Iterator[_Message]:
+    """Assistant's messages in a row are one turn, such as a prefill and what followed it."""
+    for role, run in groupby(messages, lambda message: message.role):
+        if role == "assistant":
+            yield _Message(role=role, content=[block for each in run for block in each.blocks])
+        else:
+            yield from run
 
 
 def _read_tools(ask: Ask, body: _Body) -> None:
-    for tool in body.tools or ():
+    for tool in _offered(body):
         builtin = ANTHROPIC_TOOLS.get(undated(kind := tool.type or "custom"))
         if kind != "custom" and not builtin:
             leave_out(ask, kind)
@@ -141,6 +160,22 @@ def _read_tools(ask: Ask, body: _Body) -> None:
         ask.tool_choice = "none"
     elif choice.type != "auto":
         force_tools(ask, [choice.name] if choice.type == "tool" else None)
+
+
+def _offered(body: _Body) -> list[_Tool]:
+    """The request's tools, after what its messages add and remove."""
+    tools, removed = {tool.name or tool.type: tool for tool in body.tools or ()}, set[str | None]()
+    for message in body.messages:
+        for block in () if isinstance(message.content, str) else message.content:
+            if block.type in ("tool_addition", "tool_removal") and (given := block.tool):
+                tool = _Tool.model_validate(given.get("definition") or given)
+                if "definition" in given:
+                    tools[tool.name or tool.type] = tool
+                removed.discard(tool.name)
+                removed.update([tool.name] if block.type == "tool_removal" else [])
+    if len(tools) > MAX_TOOLS:
+        raise ApiError(400, f"tools: a request has at most {MAX_TOOLS:,}", param="tools")
+    return [tool for name, tool in tools.items() if name not in removed]
 
 
 def _text(ask: Ask, content: str | list[_Block] | Json | None) -> str:
@@ -162,14 +197,9 @@ def _text_of_block(ask: Ask, block: _Block) -> str:
 
 def _messages(ask: Ask, given: _Message) -> Iterator[Message]:
     """Tool results are messages of their own, before whatever the user says with them."""
-    blocks = (
-        [_Block(type="text", text=given.content)]
-        if isinstance(given.content, str)
-        else given.content
-    )
     message: Message = {"role": given.role}
     others, results = [], 0
-    for block in blocks:
+    for block in given.blocks:
         if block.type == "tool_result":
             results += 1
             yield {
@@ -185,7 +215,7 @@ def _messages(ask: Ask, given: _Message) -> Iterator[Message]:
             message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
         elif block.type.endswith(("_tool_use", "_tool_result")):
             ask.notice("what a hosted tool did in the history is not shown to the model")
-        elif block.type != "redacted_thinking":
+        elif block.type not in ("redacted_thinking", "tool_addition", "tool_removal"):
             others.append(block)
     if others or not results:
         yield message | {"content": _text(ask, others)}

@@ -1,25 +1,35 @@
-"""What OpenAI's two APIs spell alike, apart from one level of nesting."""
+"""What OpenAI's APIs spell alike, apart from one level of nesting."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import Ask
-from rollstream.producers.gateway.dialects.interface import Json
+from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.dialects.interface import Event, Json
 from rollstream.producers.gateway.dialects.openai_tools import (
     OpenAITool,
     ToolChoice,
     add_tools,
 )
 from rollstream.producers.gateway.dialects.reading import (
+    MAX_CHOICES,
     MAX_TOOLS,
     Body,
     Shape,
+    StopStrings,
+    Tokens,
+    Whole,
     joined,
     not_text,
     note_image,
 )
 from rollstream.producers.gateway.errors import ApiError
+from rollstream.producers.gateway.logprobs import Logprob, logprobs_of
+from rollstream.text.reply_parser import Piece
+
+TopLogprobs = Annotated[Whole, Field(ge=0, le=20)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class Part(Shape):
@@ -38,16 +48,49 @@ class Format(_Schema):
     json_schema: _Schema | None = None
 
 
-class OpenAIBody(Body):
-    tools: Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
+class _OpenAIBody(Body):
     user: Annotated[str, Field(max_length=1024)] | None = None
     safety_identifier: Annotated[str, Field(max_length=1024)] | None = None
     stream_options: Json | None = None
 
-    def read_shared(self, ask: Ask, form: Format | None) -> None:
+    def begin_ask(self) -> Ask:
+        ask = super().begin_ask()
         ask.user = self.user or self.safety_identifier or None
+        return ask
+
+
+class ChoicesBody(_OpenAIBody):
+    """Of Chat Completions and Completions."""
+
+    max_tokens: Tokens | None = None
+    max_completion_tokens: Tokens | None = None
+    max_total_tokens: Tokens | None = None
+    n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stop: Annotated[str, Field(max_length=256)] | StopStrings | None = None
+    seed: Whole | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+
+    def read_choices(self, ask: Ask) -> None:
+        ask.n, ask.seed = self.n or 1, self.seed
+        limits = filter(None, (self.max_tokens, self.max_completion_tokens))
+        ask.max_tokens, ask.max_total_tokens = min(limits, default=None), self.max_total_tokens
+        ask.stop = list(filter(None, self.stop if isinstance(self.stop, list) else [self.stop]))
+        ask.frequency_penalty = self.frequency_penalty or 0
+        ask.presence_penalty = self.presence_penalty or 0
+        ask.echo["usage_chunk"] = bool((self.stream_options or {}).get("include_usage"))
+
+
+class ToolsBody(_OpenAIBody):
+    """Of Chat Completions and Responses."""
+
+    tools: Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+
+    def read_shared(self, ask: Ask, form: Format | None, logprobs: bool) -> None:
+        ask.top_logprobs = self.top_logprobs or (0 if logprobs else None)
         ask.parallel_calls = self.parallel_tool_calls is not False
         add_tools(ask, self.tools or ())
         if form and form.type != "text":
@@ -70,6 +113,31 @@ def _text_of_part(ask: Ask, param: str, part: Part) -> str:
         return not_text(ask, param, part.type)
     url = part.image_url
     return note_image(ask, param, part.type, url.get("url") if isinstance(url, dict) else url)
+
+
+def logprobs_in(*pieces: Piece) -> list[Json]:
+    def entry(each: Logprob) -> Json:
+        return {"token": each.token, "logprob": each.value, "bytes": list(each.spelling)}
+
+    return [entry(e) | {"top_logprobs": list(map(entry, e.top))} for e in logprobs_of(*pieces)]
+
+
+def usage_of(prompt: int, replies: list[Reply]) -> Json:
+    sampled = sum(reply.tokens for reply in replies)
+    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
+
+
+def closing_chunks(ask: Ask, head: Json, ends: list[Json], usage: Json) -> Iterator[Event]:
+    """The usage comes with the last choice's end, unless the client asks for a chunk of it."""
+    chunks = [head | {"choices": [end]} for end in ends]
+    chunks += [head | {"choices": []}] * ask.echo["usage_chunk"]
+    chunks[-1]["usage"] = usage
+    yield from ((None, chunk) for chunk in chunks)
+    yield None, "[DONE]"
+
+
+def ends_a_choice(chunk: Json) -> bool:
+    return any(each.get("finish_reason") for each in chunk.get("choices") or ())
 
 
 def openai_error(error: ApiError) -> Json:

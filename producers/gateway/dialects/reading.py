@@ -121,6 +121,21 @@ def force_tools(ask: Ask, names: list[str] | None) -> None:
         ask.refuse("tool_choice", f"no tool is named {unknown[0]!r:.100}")
 
 
+def take_prefill(ask: Ask, param: str) -> None:
+    """Has the reply go on from the last message."""
+    begun = ask.messages[-1]
+    if begun["role"] != "assistant" or len(ask.messages) == 1:
+        ask.refuse(param, "a prefill is an assistant's message after at least one other")
+    elif begun.get("tool_calls"):
+        ask.refuse(param, "a reply cannot go on after a tool call: add the tool's result")
+    elif not (begun["content"] or begun.get("reasoning_content")):
+        ask.messages.pop()
+    else:
+        ask.prefilled = True
+        if ask.schema is not None or ask.tool_choice == "required":
+            ask.refuse(param, "a prefilled reply cannot have a schema or a forced tool_choice")
+
+
 def finish_ask(ask: Ask, messages: list[Message]) -> Ask:
     """Templates know no developer."""
     for message in messages:

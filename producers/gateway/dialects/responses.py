@@ -12,7 +12,12 @@ from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask, Reply
 from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.item_references import RESPONSE_PREFIX, item_id
-from rollstream.producers.gateway.dialects.openai_shapes import Format, OpenAIBody, openai_error
+from rollstream.producers.gateway.dialects.openai_shapes import (
+    Format,
+    ToolsBody,
+    logprobs_in,
+    openai_error,
+)
 from rollstream.producers.gateway.dialects.openai_tools import read_choice
 from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
@@ -31,6 +36,7 @@ from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.text.reply_parser import Call, Piece, Reasoning
 
+_LOGPROBS = "message.output_text.logprobs"
 _ENDINGS = ("response.completed", "response.incomplete")
 # For each type of call that is streamed: its field, and the name of its events.
 _STREAMED = {
@@ -52,7 +58,7 @@ class _Named(Shape):
     id: Id
 
 
-class _Body(OpenAIBody):
+class _Body(ToolsBody):
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Tokens | None = None
@@ -60,13 +66,17 @@ class _Body(OpenAIBody):
     conversation: Id | _Named | None = None
     text: _Text | None = None
     reasoning: _Reasoning | None = None
+    include: list[str] | None = None
     truncation: Literal["auto", "disabled"] | None = None
 
 
 def _read(fields: Json) -> Ask:
     body = _Body.model_validate(fields)
     ask = body.begin_ask()
-    body.read_shared(ask, body.text.format if body.text else None)
+    included = set(body.include or ())
+    body.read_shared(ask, body.text.format if body.text else None, _LOGPROBS in included)
+    if included - {_LOGPROBS}:
+        ask.notice("include has no effect here, but for log-probs")
     items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     add_tools_of(ask, items)
     read_choice(ask, body.tool_choice)
@@ -89,7 +99,7 @@ def _read(fields: Json) -> Ask:
 
 _ECHOED = (
     *("tools", "tool_choice", "instructions", "metadata", "previous_response_id"),
-    *("temperature", "top_p", "max_output_tokens", "text"),
+    *("temperature", "top_p", "top_logprobs", "max_output_tokens", "text"),
 )
 
 
@@ -127,7 +137,8 @@ class _Writer(BlockWriter):
                 field, events = _STREAMED[item["type"]]
                 yield self._within(block, f"{events}.delta", delta=item[field])
         else:
-            yield self._within(block, f"{_kind(block)}.delta", delta=piece.text, logprobs=[])
+            delta = {"delta": piece.text, "logprobs": logprobs_in(piece)}
+            yield self._within(block, f"{_kind(block)}.delta", **delta)
 
     def block_end(self, block: Block) -> Iterator[Event]:
         item = self._item(block)
@@ -135,7 +146,8 @@ class _Writer(BlockWriter):
             field, events = _STREAMED[item["type"]]
             yield self._within(block, f"{events}.done", name=item["name"], **{field: item[field]})
         elif not isinstance(block.first, Call):
-            yield self._within(block, f"{_kind(block)}.done", text=block.text, logprobs=[])
+            done = {"text": block.text, "logprobs": logprobs_in(*block.parts)}
+            yield self._within(block, f"{_kind(block)}.done", **done)
             yield self._within(block, "content_part.done", part=item["content"][0])
         yield self._event("output_item.done", output_index=block.index, item=item)
 
@@ -171,9 +183,11 @@ class _Writer(BlockWriter):
         first, id = block.first, self._item_ids[block.index]
         if isinstance(first, Call):
             return {"id": id} | call_item(self._ask, first)
-        part = {"type": _kind(block), "text": block.text}
+        part: Json = {"type": _kind(block), "text": block.text}
         if isinstance(first, Reasoning):
             return {"id": id, "type": "reasoning", "summary": [], "content": [part]}
+        if self._ask.top_logprobs is not None:
+            part["logprobs"] = logprobs_in(*block.parts)
         message = {"role": "assistant", "content": [part | {"annotations": []}]}
         return {"id": id, "type": "message", "status": "completed"} | message
 

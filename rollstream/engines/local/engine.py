@@ -199,7 +199,7 @@ class LocalEngine:
             if request.shown < request.reply_length and not self._calls[request].done():
                 request.shown += 1
                 try:
-                    if watch(int(request.tokens[-1])):
+                    if watch(request.last_token):
                         stopped[request] = request.generation("stop")
                 except Exception as error:
                     self._calls[request].set_exception(error)

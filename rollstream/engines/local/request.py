@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.engines.grammar import Guide
-from rollstream.engines.interface import Generation, Sampling
+from rollstream.engines.interface import Alternatives, Generation, Sampling, ScoredToken
 from rollstream.engines.local.routes import Routes
 from rollstream.schemas.rollouts import Finish, Segment
 
@@ -23,6 +23,8 @@ class Request:
         self.position_shift: object = None
         self.shown = 0
         """How many of the reply's tokens its watch has seen."""
+        self.alternatives: Alternatives = ()
+        """To its last token."""
         self.routes: Routes | None = None
         """Of its last token, and of the whole prompt until the reply has begun."""
         self._predicting: list[Routes] = []
@@ -32,6 +34,13 @@ class Request:
     @property
     def reply_length(self) -> int:
         return len(self._versions)
+
+    @property
+    def last_token(self) -> int:
+        token = int(self.tokens[-1])
+        if self.sampling.top_logprobs is None:
+            return token
+        return ScoredToken(token, self._logprobs[-1], self.alternatives)
 
     def append(self, token: int, logprob: float, version: int) -> None:
         self.tokens = np.append(self.tokens, np.int32(token))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollstream.algorithms.arrays import to_device
@@ -34,7 +35,7 @@ def sample(
         steered = request if request.guide or penalized or request.banned else None
         alike[sampling.temperature, sampling.top_p, sampling.top_k, steered].append((request, row))
 
-    chosen = []
+    chosen, alternatives = [], {}
     for (temperature, top_p, top_k, steered), members in alike.items():
         requests, rows = zip(*members, strict=True)
         distinct, own_rows = upload_together(np.unique(rows, return_inverse=True), logits.device)
@@ -54,8 +55,15 @@ def sample(
                 tokens = tokens.where(allowed[own_rows, tokens] > -math.inf, allowed.argmax(-1))
         # The log-probs travel beside the tokens, as their bits.
         chosen.append(torch.stack([tokens.int(), scores[own_rows, tokens].view(torch.int32)]))
+        if count := max(request.sampling.top_logprobs or 0 for request in requests):
+            values, top = (each[own_rows] for each in scores.topk(min(count, scores.shape[-1])))
+            alternatives[requests] = torch.stack([top.int(), values.view(torch.int32)])
 
-    ids, bits = torch.cat(chosen, 1).cpu().numpy()
+    columns = [*chosen, *(each.flatten(1) for each in alternatives.values())]
+    received = torch.cat(columns, 1).cpu().numpy()
+    (ids, bits), start = received[:, : len(readers)], len(readers)
+    for requests, sent in alternatives.items():
+        _hand_out(requests, received[:, start : (start := start + sent[0].numel())])
     if not np.isfinite(logprobs := bits.view(np.float32)).all():
         raise RollstreamError(
             "the model's output is not finite, so its weights are broken, or too large for "
@@ -63,6 +71,15 @@ def sample(
         )
     in_order = [request for members in alike.values() for request, _ in members]
     return list(zip(in_order, ids.tolist(), logprobs.tolist(), strict=True))
+
+
+def _hand_out(requests: Sequence[Request], received: NDArray[np.int32]) -> None:
+    """Gives each request its alternatives, less those that a grammar forbids."""
+    ids, bits = received.reshape(2, len(requests), -1)
+    for request, own, values in zip(requests, ids, bits.view(np.float32), strict=True):
+        pairs = list(zip(own.tolist(), values.tolist(), strict=True))
+        wanted = pairs[: request.sampling.top_logprobs or 0]
+        request.alternatives = tuple(pair for pair in wanted if math.isfinite(pair[1]))
 
 
 def _steer(scores: Tensor, request: Request | None) -> Tensor:

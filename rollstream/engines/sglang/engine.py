@@ -138,7 +138,8 @@ class SGLangEngine:
             "stream": watch is not None,
         }
         body |= routes.request(server) if routes else {}
-        reply = Reply(api, self.router.run, server.version)
+        body |= {"top_logprobs_num": sampling.top_logprobs} if sampling.top_logprobs else {}
+        reply = Reply(api, self.router.run, server.version, sampling.top_logprobs)
         stopped = await _receive(api.generate(body), reply, watch, tokens)
         if routes:
             # An abort may come between a token and its route.
@@ -231,7 +232,7 @@ async def _receive(
                 reply.take(event)
                 while shown < len(reply.tokens) and not stopped:
                     shown += 1
-                    stopped = bool(watch and watch(reply.tokens[shown - 1].id))
+                    stopped = bool(watch and watch(reply.tokens[shown - 1].for_watch))
                 # Across an update, only the end of the stream tells each token's version.
                 if stopped and reply.tokens[shown - 1].version is not None:
                     break

@@ -27,7 +27,7 @@ def segments_of(tokens: list[Token], sampling: Sampling) -> list[Segment]:
     trainable &= sampling.top_k != 1 or sampling.temperature == 1
     segments = []
     for version, run in groupby(tokens, lambda token: token.version):
-        ids, logprobs, _ = zip(*run, strict=True)
+        ids, logprobs, *_ = zip(*run, strict=True)
         known = trainable and version is not None
         segments.append(
             Segment(

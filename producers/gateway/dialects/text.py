@@ -1,0 +1,136 @@
+"""OpenAI's Completions: a text, or token ids, continued with no chat template."""
+
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
+from rollstream.producers.gateway.dialects.openai_shapes import (
+    ChoicesBody,
+    TopLogprobs,
+    closing_chunks,
+    ends_a_choice,
+    openai_error,
+    usage_of,
+)
+from rollstream.producers.gateway.dialects.reading import MAX_CHOICES, Whole
+from rollstream.producers.gateway.errors import ApiError
+from rollstream.producers.gateway.logprobs import logprobs_of
+from rollstream.text.reply_parser import Piece, Text
+
+_Ids = Annotated[list[Annotated[Whole, Field(ge=0)]], Field(min_length=1)]
+
+
+class _Body(ChoicesBody):
+    prompt: str | _Ids | Annotated[list[str | _Ids], Field(min_length=1)]
+    logprobs: TopLogprobs | None = None
+    echo: bool | None = None
+
+
+def _read(fields: Json) -> Ask:
+    body = _Body.model_validate(fields | {"logprobs": _count(fields.get("logprobs"))})
+    ask = body.begin_ask()
+    body.read_choices(ask)
+    given: Any = body.prompt
+    ask.documents = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    if len(ask.documents) * ask.n > MAX_CHOICES:
+        problem = f"prompt: a request has at most {MAX_CHOICES} choices, over all its prompts"
+        raise ApiError(400, problem, param="prompt")
+    ask.top_logprobs, ask.echo["prompt"] = body.logprobs, bool(body.echo)
+    if body.echo and body.logprobs is not None:
+        ask.refuse("echo", "the prompt's tokens have no log-probs here: leave out echo or logprobs")
+    return ask
+
+
+def _count(logprobs: object) -> object:
+    """Clients that speak both APIs send Chat Completions' switch."""
+    return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+
+
+class _Writer:
+    """A prompt's choices follow those of the prompt before it."""
+
+    def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
+        self._ask, self._prompt_tokens = ask, prompt_tokens
+        self._head = {"id": id, "object": "text_completion", "created": int(time.time())}
+        self._head["model"] = ask.model
+        self._prompts = [str(each) for each in ask.documents for _ in range(ask.n)]
+        self._offsets = list(map(len, self._prompts))
+
+    def opening(self) -> Iterator[Event]:
+        for index, prompt in enumerate(self._prompts if self._ask.echo["prompt"] else ()):
+            yield None, self._head | {"choices": [self._choice(index, []) | {"text": prompt}]}
+
+    def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
+        yield None, self._head | {"choices": [self._choice(choice, [piece])]}
+
+    def closing(self, replies: list[Reply]) -> Iterator[Event]:
+        ends = [self._choice(index, [], reply) for index, reply in enumerate(replies)]
+        return closing_chunks(self._ask, self._head, ends, usage_of(self._prompt_tokens, replies))
+
+    def failure(self, error: ApiError) -> Event:
+        return None, openai_error(error)
+
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = [self._choice(index, reply.pieces, reply) for index, reply in enumerate(replies)]
+        if self._ask.echo["prompt"]:
+            for choice, prompt in zip(choices, self._prompts, strict=True):
+                choice["text"] = prompt + choice["text"]
+        return self._head | {"choices": choices, "usage": usage_of(self._prompt_tokens, replies)}
+
+    def _choice(self, index: int, pieces: list[Piece], ended: Reply | None = None) -> Json:
+        text = "".join(piece.text for piece in pieces if isinstance(piece, Text))
+        finish = ended and ("length" if ended.finish == "length" else "stop")
+        logprobs = None if self._ask.top_logprobs is None else self._logprobs(index, pieces)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+
+    def _logprobs(self, index: int, pieces: list[Piece]) -> Json:
+        tokens, offsets = logprobs_of(*pieces), []
+        for each in tokens:
+            offsets.append(self._offsets[index])
+            # In UTF-8, every byte but these begins a character.
+            self._offsets[index] += sum(not 0x80 <= byte < 0xC0 for byte in each.spelling)
+        return {
+            "tokens": [each.token for each in tokens],
+            "token_logprobs": [each.value for each in tokens],
+            "top_logprobs": [{t.token: t.value for t in (*each.top, each)} for each in tokens],
+            "text_offset": offsets,
+        }
+
+
+def _read_answer(response: Json) -> list[Answered]:
+    return [
+        Answered(
+            response["id"],
+            {"role": "assistant", "content": "" + choice["text"]},
+            "length" if choice.get("finish_reason") == "length" else "stop",
+        )
+        for choice in response["choices"]
+    ]
+
+
+def _assemble(chunks: list[Json]) -> Json:
+    choices: dict[int, Json] = {}
+    for part in (choice for chunk in chunks for choice in chunk.get("choices") or ()):
+        choice = choices.setdefault(part.get("index", 0), {"text": ""})
+        choice["text"] += part.get("text") or ""
+        choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
+    if not all(choice["finish_reason"] for choice in choices.values()):
+        raise ValueError("the stream ended before the reply did")
+    id = next(chunk["id"] for chunk in chunks if chunk.get("id"))
+    return {"id": id, "choices": [choices[index] for index in sorted(choices)]}
+
+
+DIALECT = Dialect(
+    path="/completions",
+    id_prefix="cmpl-",
+    read=_read,
+    writer=_Writer,
+    error=openai_error,
+    read_answer=_read_answer,
+    assemble=_assemble,
+    is_closing=ends_a_choice,
+)
