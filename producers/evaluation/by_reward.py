@@ -1,12 +1,12 @@
 """Evaluation by sampling: the mean reward, pass@k and pass^k."""
 
 import asyncio
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from rollstream.algorithms.estimates import mean_reward, reward_estimates
 from rollstream.algorithms.roles import role_means
+from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.producers.evaluation.judge import Measures, NothingMeasured
 from rollstream.producers.jobs import Job
 from rollstream.producers.local_rollouts import local_rollouts
@@ -29,7 +29,7 @@ class RewardJudge:
     async def measure(self) -> Measures:
         """A task with a failed rollout is left out and counted. It never scores 0."""
         recipe, samples = self._recipe, self._recipe.eval.samples
-        rewards: dict[int, list[float]] = {}
+        finished: dict[int, list[Trajectory]] = {}
         by_set: dict[str, list[int]] = defaultdict(list)
         by_role: dict[str, dict[int, float]] = defaultdict(dict)
         failures: list[Failure] = []
@@ -42,10 +42,7 @@ class RewardJudge:
                 if failed := [each for each in records if isinstance(each, Failure)]:
                     failures.append(failed[0])
                 else:
-                    finished = [each for each in records if isinstance(each, Trajectory)]
-                    rewards[number] = list(map(_reward, finished))
-                    for role, mean in role_means(finished).items():
-                        by_role[role][number] = mean
+                    finished[number] = [each for each in records if isinstance(each, Trajectory)]
                     if task.dataset:
                         by_set[task.dataset].append(number)
 
@@ -53,10 +50,17 @@ class RewardJudge:
             # Enough to fill the engine, and too few to use up their deadlines in its queue.
             for _ in range(2 * recipe.rollout.max_batch // samples + 1):
                 workers.create_task(work())
-        if not rewards:
+        if not finished:
             raise NothingMeasured(failures[0].detail)
-        lowest = min([0.0, *(r for own in rewards.values() for r in own if r > -math.inf)])
-        rewards = {number: [max(r, lowest) for r in own] for number, own in rewards.items()}
+        # A rollout that looped and has no reward counts as the lowest of all.
+        every = [each for own in finished.values() for each in own]
+        scored = with_lowest_rewards(every, recipe)
+        rewards: dict[int, list[float]] = {}
+        for index, number in enumerate(finished):
+            own = scored[index * samples : (index + 1) * samples]
+            rewards[number] = [each.reward or 0 for each in own]
+            for role, mean in role_means(own).items():
+                by_role[role][number] = mean
         table = [rewards[number] for number in sorted(rewards)]
         metrics = reward_estimates(table, recipe.reward.solved_at, every_k=bool(recipe.environment))
         for name, numbers in sorted(by_set.items()):
@@ -64,11 +68,6 @@ class RewardJudge:
         for role, means in sorted(by_role.items())[:MAX_ROLES]:
             metrics[f"reward/role/{role}"] = mean_reward([[means[each]] for each in sorted(means)])
         return Measures(metrics, len(table), Counter(each.reason for each in failures))
-
-
-def _reward(trajectory: Trajectory) -> float:
-    """A rollout that looped and has none counts as the lowest of all, once that is known."""
-    return -math.inf if trajectory.unscored else trajectory.reward or 0.0
 
 
 def _unbiased(recipe: Recipe) -> Recipe:
