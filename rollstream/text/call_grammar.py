@@ -2,28 +2,49 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rollstream.text.call_readers import LOOKS
 from rollstream.text.call_syntax import PATTERN, Syntax
-from rollstream.text.json_schemas import JsonSchema, Plain, unenforceable
-from rollstream.text.lark_rules import ANYTHING, Rules, either, not_beginning, regex
-from rollstream.text.value_grammar import BARE_KEY, ValueGrammar
+from rollstream.text.json_grammar import JsonGrammar
+from rollstream.text.json_schemas import Schema, branches, member, unenforceable
+from rollstream.text.lark_rules import (
+    ANYTHING,
+    MAX_IN_ANY_ORDER,
+    Rules,
+    either,
+    not_beginning,
+    regex,
+)
+from rollstream.text.string_grammar import in_gemma, in_python, raw_string
 
 _BRACKETS = {"array": "[", "object": "{"}
+_BARE_KEY = r"[\w.$-]{1,200}"
+_WORDS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
+_ONLY_IN_JSON = {"allOf", "enum", "patternProperties", "minProperties", "maxProperties"}
 
 
-def can_write(syntax: Syntax, tools: Mapping[str, JsonSchema]) -> bool:
-    """Only JSON can spell any name."""
-    if syntax.notation == "json" and not syntax.argument:
+def can_write(syntax: Syntax, tools: Mapping[str, JsonGrammar]) -> bool:
+    """Only JSON can spell any name, and keep to rules that span several parameters."""
+    if not syntax.argument:
         return True
-    objects = [each for schema in tools.values() for each in _objects(schema)]
-    keys = [key for o in objects for key in (*o.get("properties", ()), *o.get("required", ()))]
-    return all(re.fullmatch(syntax.names, name) for name in (*tools, *keys))
+    for name, schema in tools.items():
+        for each in _objects(schema):
+            keys = _names(each)
+            values = (b for key in keys for b in branches(member(each, key), schema.root))
+            if (
+                each.keys() & _ONLY_IN_JSON
+                or each.get("propertyNames", True) not in (True, {"type": "string"})
+                or len(keys) > MAX_IN_ANY_ORDER
+                or not all(re.fullmatch(syntax.names, word) for word in (name, *keys))
+                or any("allOf" in value and value["type"] == "string" for value in values)
+            ):
+                return False
+    return True
 
 
-def calls(rules: Rules, syntax: Syntax, tools: Mapping[str, JsonSchema], most: int) -> str:
+def calls(rules: Rules, syntax: Syntax, tools: Mapping[str, JsonGrammar], most: int) -> str:
     """From one call up to so many, of the tools with these names and parameters."""
     each = []
     for name, schema in tools.items():
@@ -51,64 +72,123 @@ def _spelled(rules: Rules, form: str, name: str = "") -> str:
     return " ".join(filter(None, parts))
 
 
-def _objects(schema: JsonSchema) -> list[Plain]:
-    return [each for each in schema.alternatives(schema.root) if each["type"] == "object"]
+def _objects(schema: JsonGrammar) -> list[Schema]:
+    return [each for each in branches(schema.root, schema.root) if each["type"] == "object"]
+
+
+def _names(branch: Schema) -> list[str]:
+    return list(dict.fromkeys([*branch.get("properties", ()), *branch.get("required", ())]))
 
 
 class _Arguments:
-    def __init__(self, rules: Rules, syntax: Syntax, schema: JsonSchema) -> None:
+    """Each method returns an expression, or None if nothing fits."""
+
+    def __init__(self, rules: Rules, syntax: Syntax, schema: JsonGrammar) -> None:
         self._rules, self._syntax, self._schema = rules, syntax, schema
-        self._values = ValueGrammar(rules, schema, syntax.notation, syntax.stop)
 
     def all(self) -> str | None:
         objects = _objects(self._schema)
-        if not self._syntax.argument:
-            return either(map(self._values.of_one_type, objects))
-        separator = _spelled(self._rules, self._syntax.separator)
-        listed = (self._values.members(each, self._argument, separator) for each in objects)
-        return either(each if each is None else self._rules.rule(each) for each in listed)
+        if objects and not self._syntax.argument:
+            return self._json(self._schema.root, ["object"])
+        return either(map(self._listed, objects))
 
-    def _argument(self, name: str | None, key: str, schema: Any) -> str | None:
+    def _listed(self, branch: Schema) -> str | None:
+        names, required = _names(branch), branch.get("required", ())
+        separator = _spelled(self._rules, self._syntax.separator)
+        written = {name: self._argument(name, member(branch, name)) for name in names}
+        if not all(written[name] for name in required):
+            return None
+        first = [each for name, each in written.items() if each and name in required]
+        others = [each for name, each in written.items() if each and name not in required]
+        listed = self._rules.in_any_order(first, others, separator) if first or others else ""
+        if extra := self._argument(None, branch.get("additionalProperties", not names), names):
+            start = listed if first else either([listed or None, extra])
+            listed = f"{start} ({separator} {extra})*"
+        return self._rules.rule(f"({listed})?" if listed and not first else listed)
+
+    def _argument(self, name: str | None, schema: Any, taken: Sequence[str] = ()) -> str | None:
+        """Without a name, it has any that is not taken."""
         before, between, after = re.split("KEY|VALUE", self._syntax.argument)
-        literal = self._rules.literal
+        if not (kinds := branches(schema, self._schema.root)):
+            return None
+        key, after_key = json.dumps(name), self._rules.literal
         if name is None:
-            key = self._rules.terminal(f"{key} & {regex(BARE_KEY)}")
-        if not after:
-            value = self._values.value(schema)
-            return value and f"{literal(before)} {key} {literal(between)} {value}"
-        kinds = self._schema.alternatives(schema)
+            key = self._rules.terminal(" & ~".join([regex(_BARE_KEY), *map(json.dumps, taken)]))
+            after_key = self._rules.after_value
         strings = [each for each in kinds if each["type"] == "string"]
         others = [each for each in kinds if each["type"] != "string"]
         stated = "IS_STRING" in between
-        if not stated and {"type": "string"} in strings:
+        if after and not stated and {"type": "string"} in strings:
             others = [each for each in others if len(each) > 1]  # any text is right for the rest
-        texts = [self._text(each, [] if stated else others, after) for each in strings]
-        values = [self._value(each, after) for each in others]
-        after_key = self._rules.after_value if name is None else literal
+        texts = [
+            self._raw(each, [] if stated else others, after) if after else self._quoted(each)
+            for each in strings
+        ]
         value = either(
             f"{after_key(between.replace('IS_STRING', word))} {found}"
-            for word, listed in (("true", texts), ("false", values))
+            for word, listed in (("true", texts), ("false", self._values(schema, others, after)))
             if (found := either(listed))
         )
-        return value and f"{literal(before)} {key} {value}"
+        return value and f"{self._rules.literal(before)} {key} {value}"
 
-    def _text(self, plain: Plain, others: list[Plain], closing: str) -> str | None:
+    def _values(self, schema: Any, kinds: list[Schema], closing: str) -> Iterator[str]:
+        """Those that are no strings."""
+        in_json = []
+        for each in kinds:
+            if (kind := each["type"]) in _WORDS:
+                words = [*map(json.dumps, values := each.get("enum", _WORDS[kind]))]
+                if self._syntax.notation == "python" or (self._syntax.notation, kind) == (
+                    "gemma",
+                    "null",
+                ):
+                    words += map(repr, values)
+                text = " | ".join(map(json.dumps, dict.fromkeys(words)))
+                yield self._rules.until(text, closing) if closing else self._rules.terminal(text)
+            elif kind == "array" and (strings := self._strings(each)):
+                yield f"{strings} {self._rules.after_value(closing)}"
+            else:
+                in_json.append(kind)
+        if in_json:
+            yield f"{self._json(schema, in_json)} {self._rules.after_value(closing)}"
+
+    def _json(self, schema: Any, kinds: list[str]) -> str:
+        return self._rules.rule(
+            self._schema.of(schema, self._syntax.tags, kinds, self._syntax.sorts_keys)
+        )
+
+    def _strings(self, branch: Schema) -> str | None:
+        """A list of strings in the notation's own quotes, which is too common to leave to JSON."""
+        items, least = branches(branch.get("items"), self._schema.root), branch.get("minItems", 0)
+        if (
+            self._syntax.notation == "json"
+            or branch.keys() - {"type", "items", "minItems"}
+            or [(each["type"], "allOf" in each) for each in items] != [("string", False)]
+            or not (item := self._quoted(items[0]))
+        ):
+            return None
+        return f'"[" ({item} (/, ?/ {item}){{{max(0, least - 1)},}}){"?" * (not least)} "]"'
+
+    def _quoted(self, branch: Schema) -> str | None:
+        if self._syntax.notation == "gemma":
+            return in_gemma(self._rules, branch, self._syntax.stop, self._schema.ignore)
+        if branch.keys() & {"pattern", "format"} and "enum" not in branch:
+            return self._json(branch, ["string"])
+        return in_python(self._rules, branch, self._syntax.stop)
+
+    def _raw(self, branch: Schema, others: list[Schema], closing: str) -> str | None:
         """A string, unless the reader would take it for one of the others."""
         kinds = sorted({each["type"] for each in others})
         starts = [re.escape(_BRACKETS[kind]) for kind in kinds if kind in _BRACKETS]
+        # The lexer would follow the string past a number's end, and never back up.
+        ending = re.escape(closing[0])
+        starts += [LOOKS[kind] + ending for kind in kinds if kind in ("integer", "number")]
         wholes = [LOOKS[kind] for kind in kinds if kind not in _BRACKETS]
-        if self._syntax.trimmed and (kinds or plain.keys() - {"type", "maxLength"}):
+        if self._syntax.trimmed and (kinds or branch.keys() - {"type", "maxLength"}):
             starts, wholes = [*starts, r"\n"], [*wholes, rf"{ANYTHING}\n"]
-        if "enum" in plain and (starts or wholes):
+        if "enum" in branch and (starts or wholes):
             taken = re.compile("|".join([*wholes, *(each + ANYTHING for each in starts)]))
-            plain = plain | {"enum": [each for each in plain["enum"] if not taken.fullmatch(each)]}
-        if (text := self._values.raw_string(plain)) is None:
+            branch = branch | {"enum": [e for e in branch["enum"] if not taken.fullmatch(e)]}
+        if (text := raw_string(branch, self._syntax.stop, self._schema.ignore)) is None:
             return None
         text += "".join(map(not_beginning, starts)) + "".join(f" & ~{regex(w)}" for w in wholes)
         return self._rules.until(text, closing)
-
-    def _value(self, plain: Plain, closing: str) -> str | None:
-        if scalar := self._values.scalar(plain):
-            return self._rules.until(scalar, closing)
-        value = self._values.of_one_type(plain)
-        return value and f"{value} {self._rules.after_value(closing)}"

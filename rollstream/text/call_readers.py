@@ -8,7 +8,7 @@ from typing import Any
 
 from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import InputError
-from rollstream.text.json_schemas import JsonSchema, Plain
+from rollstream.text.json_schemas import Schema, branches
 from rollstream.text.tool_calls import Call, new_call_id, parse_json
 
 Reader = Callable[[str, Sequence[Tool]], list[Call]]
@@ -153,23 +153,24 @@ def _in_a_row(pattern: re.Pattern[str], text: str) -> list[re.Match[str]] | None
 def _types(name: str, tools: Sequence[Tool]) -> Callable[[str], set[str]]:
     """The types that each of a tool's parameters may have. One that is not described is text."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    schema = JsonSchema(schemas.get(name) or {})
+    root = schemas.get(name) or {}
 
     def of(key: str) -> set[str]:
-        with suppress(InputError, RecursionError):
-            described = (
-                part for each in schema.alternatives(schema.root) for part in _describing(each, key)
-            )
-            return {each["type"] for part in described for each in schema.alternatives(part)}
+        # Only a forced call's schema was checked.
+        with suppress(InputError, RecursionError, TypeError, AttributeError):
+            described = (part for each in branches(root, root) for part in _describing(each, key))
+            found = {each["type"] for part in described for each in branches(part, root)}
+            if found <= {*LOOKS, "string"}:
+                return found
         return set(LOOKS) | {"string"}
 
     return of
 
 
-def _describing(plain: Plain, key: str) -> list[Any]:
-    if key in plain.get("properties", {}):
-        return [plain["properties"][key]]
-    others = [*plain.get("patternProperties", {}).values(), plain.get("additionalProperties")]
+def _describing(branch: Schema, key: str) -> list[Any]:
+    if key in branch.get("properties", {}):
+        return [branch["properties"][key]]
+    others = [*branch.get("patternProperties", {}).values(), branch.get("additionalProperties")]
     return [each for each in others if isinstance(each, dict)]
 
 

@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from rollstream.text.tool_formats import TOOL_FORMATS, ToolFormat
-from rollstream.text.value_grammar import Notation
 
 PATTERN = re.compile(r"«(.*?)»(\??)", re.DOTALL)
 """A regular expression within a syntax's text. An empty one only parts two terminals."""
@@ -18,16 +18,19 @@ class Syntax:
     between: str | None
     """None if a reply has one call at most."""
     last: str
-    notation: Notation = "json"
+    notation: Literal["json", "python", "gemma"] = "json"
     argument: str = ""
     """Around KEY and VALUE, unless the arguments are one object. Between tags a string is raw."""
     separator: str = ""
     stop: str = ""
-    """A pattern at which the reader would end a value."""
+    """A pattern at which the reader would end a raw string."""
+    tags: tuple[str, ...] = ()
+    """Texts at which it would end a string in JSON."""
     names: str = r"[\w.$-]+"
     """Of the tools and parameters that it can spell."""
     trimmed: bool = False
     """The reader takes a line break off each end of a value, though the template writes none."""
+    sorts_keys: bool = False
 
     def begins(self, sample: str) -> bool:
         """Whether a template's call begins as this does."""
@@ -41,15 +44,15 @@ def syntaxes(form: ToolFormat, sample: str) -> tuple[Syntax, Syntax]:
     plain = _with_json(form)
     known = [*_OWN.get(name, ()), plain]
     own = next((each for each in known if each.begins(sample)), known[0])
-    stops = (own.stop, plain.stop)
-    return replace(own, stop="|".join(dict.fromkeys(filter(None, stops)))), plain
+    stop = "|".join(filter(None, (own.stop, *map(re.escape, plain.tags))))
+    return replace(own, stop=stop, tags=tuple(dict.fromkeys(own.tags + plain.tags))), plain
 
 
 def _with_json(form: ToolFormat) -> Syntax:
     spelling = form.spelling
     tags = re.findall("<[^<>]+>", spelling.call.partition("ARGUMENTS")[2])
-    stop = "|".join(map(re.escape, dict.fromkeys([form.closing or form.tag, *tags])))
-    return Syntax(spelling.first, (spelling.call,), spelling.between, spelling.last, stop=stop)
+    ends = tuple(dict.fromkeys([form.closing or form.tag, *tags]))
+    return Syntax(spelling.first, (spelling.call,), spelling.between, spelling.last, tags=ends)
 
 
 def _as_pattern(form: str) -> str:
@@ -74,6 +77,7 @@ def _functions(tag: str, edge: str) -> Syntax:
         "python",
         f"<parameter=KEY>{edge}VALUE{edge}</parameter>\n",
         stop=r"</parameter>|</function>\s*<function=",
+        tags=("</parameter>", "<function="),
         names=_IN_TAGS,
         trimmed=not edge,
     )
@@ -82,7 +86,8 @@ def _functions(tag: str, edge: str) -> Syntax:
 def _glm(edge: str) -> Syntax:
     call = f"<tool_call>NAME{edge}ARGUMENTS</tool_call>"
     argument = f"<arg_key>KEY</arg_key>{edge}<arg_value>VALUE</arg_value>{edge}"
-    return Syntax("", (call,), edge, edge and _BREAK, argument=argument, stop="</arg_value>")
+    end = "</arg_value>"
+    return Syntax("", (call,), edge, edge and _BREAK, argument=argument, stop=end, tags=(end,))
 
 
 def _invokes(prefix: str, around: str, attribute: str = "") -> Syntax:
@@ -94,6 +99,7 @@ def _invokes(prefix: str, around: str, attribute: str = "") -> Syntax:
         f"</{around}>",
         argument=f'<{prefix}parameter name="KEY"{attribute}>VALUE</{prefix}parameter>\n',
         stop=r"</([^<>/]+[:\uff5c] ?)?(parameter|invoke)>",
+        tags=("parameter>", "invoke>"),
         names=_IN_TAGS,
     )
 
@@ -116,11 +122,12 @@ def _python(first: str, between: str, last: str) -> Syntax:
 _BREAK = r"«\n»?"
 _IN_TAGS = r'[^<>"\n]+'
 _ID = "[A-Za-z0-9]{9}"
+_GEMMA = "<|tool_call>call:NAME«»{«»ARGUMENTS}<tool_call|>"
 _OWN = {
     "qwen3_coder": [_functions("tool_call", "\n")],
     "seed_oss": [_functions("seed:tool_call", "")],
     "glm": [_glm("\n"), _glm("")],
-    "gemma4": [Syntax("", ("<|tool_call>call:NAME«»ARGUMENTS<tool_call|>",), "", "", "gemma")],
+    "gemma4": [Syntax("", (_GEMMA,), "", "", "gemma", "KEY:VALUE", "«, ?»")],
     "deepseek_dsml": [_dsml("", "tool_calls"), _dsml("", "function_calls"), _dsml(" ", "calls")],
     "minimax": [_invokes("", "minimax:tool_call")],
     "muse": [_muse()],
@@ -142,6 +149,7 @@ _OWN = {
             " to=functions.NAME<|channel|>commentary json<|message|>ARGUMENTS",
         )
     ],
+    "inkling": [replace(_with_json(TOOL_FORMATS["inkling"]), sorts_keys=True)],
     # In the terminals of an answer in JSON, which may begin alike.
     "llama3": [_json("llama3", '{«»"name"«»: «»"NAME"«», «»"parameters"«»: ARGUMENTS}')],
 }

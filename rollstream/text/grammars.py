@@ -10,10 +10,10 @@ from rollstream.schemas.conversations import Tool
 from rollstream.text.call_grammar import calls, can_write
 from rollstream.text.call_syntax import syntaxes
 from rollstream.text.chat import Chat
-from rollstream.text.json_schemas import JsonSchema, unenforceable
+from rollstream.text.json_grammar import JsonGrammar
+from rollstream.text.json_schemas import least_bytes, unenforceable
 from rollstream.text.lark_rules import ANYTHING, Rules, regex, without
 from rollstream.text.reasoning import ReasoningFormat
-from rollstream.text.value_grammar import ValueGrammar
 
 MAX_CALLS = 32
 _TOKENS_PER_CALL = 48
@@ -44,14 +44,14 @@ def reply_grammar(
     rules, replies = Rules(chat.added_tokens), []
     try:
         if schema is not None:
-            replies.append(_answer(rules, chat, JsonSchema(schema, on_ignored), bool(tools)))
+            replies.append(_answer(rules, chat, JsonGrammar(schema, on_ignored), bool(tools)))
         if tools:
             functions = (tool["function"] for tool in tools)
-            named = {f["name"]: JsonSchema(_parameters(f), on_ignored) for f in functions}
+            named = {f["name"]: JsonGrammar(_parameters(f), on_ignored) for f in functions}
             most = min(MAX_CALLS, max(2, limit // _TOKENS_PER_CALL)) if parallel else 1
             replies.append(_calls(rules, chat, named, most))
     except RecursionError:
-        raise unenforceable("its references nest too deeply") from None
+        raise unenforceable("a $ref stands for itself, or they nest too deeply") from None
     # A token has a byte at least, so this is room enough under any tokenizer.
     needed = max(size for _, size in replies)
     if math.isinf(needed):
@@ -90,26 +90,24 @@ def _reasoning(rules: Rules, form: ReasoningFormat, budget: int) -> str:
     return f"({closed} | {cut} {closing})"
 
 
-def _answer(rules: Rules, chat: Chat, schema: JsonSchema, has_tools: bool) -> tuple[str, float]:
+def _answer(rules: Rules, chat: Chat, schema: JsonGrammar, has_tools: bool) -> tuple[str, float]:
     """Its rule, and the bytes that it needs."""
     before, after = chat.reasoning.answer if chat.reasoning else ("", "")
-    stops = [chat.reasoning.markup if chat.reasoning else ""]
-    stops += [re.escape(chat.require_tools().tag)] if has_tools else []
-    values = ValueGrammar(rules, schema, "answer", "|".join(filter(None, stops)))
-    if (value := values.value(schema.root)) is None:
-        raise unenforceable("no value fits it")
+    tags = ["<|"] if chat.reasoning and chat.reasoning.markup else []  # all markup has it
+    tags += [chat.require_tools().tag] if has_tools else []
+    value = rules.rule(schema.of(schema.root, tags))
     rule = rules.rule(f"{rules.literal(before)} {value} {rules.after_value(after)}")
-    return rule, schema.least_bytes(per_member=16)
+    return rule, least_bytes(schema.root, per_member=16)
 
 
-def _calls(rules: Rules, chat: Chat, tools: dict[str, JsonSchema], most: int) -> tuple[str, float]:
+def _calls(rules: Rules, chat: Chat, tools: dict[str, JsonGrammar], most: int) -> tuple[str, float]:
     """Their rule, and the bytes that one needs."""
     own, plain = syntaxes(chat.require_tools(), chat.tool_support.sample)
     syntax = own if can_write(own, tools) else plain
     rule = rules.rule(calls(rules, syntax, tools, most))
     around = len((syntax.first + syntax.calls[0] + syntax.last).encode())
     per_member = max(8, len(syntax.argument.encode()))
-    sizes = (2 * len(name) + schema.least_bytes(per_member) for name, schema in tools.items())
+    sizes = (2 * len(name) + least_bytes(each.root, per_member) for name, each in tools.items())
     return rule, around + max(sizes)
 
 

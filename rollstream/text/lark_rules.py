@@ -6,13 +6,14 @@ terminal with that, and alternatives that begin alike must be cut into terminals
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from llguidance import regex_to_lark
 
 from rollstream.text.json_schemas import unenforceable
 
 MAX_RULES = 50_000
+MAX_IN_ANY_ORDER = 64  # the bits of a rule's parameter
 ANYTHING = "(?s:.*)"
 # With ANYTHING instead, llguidance tries each length up to a string's maxLength, and gives up.
 _ANY_BYTES = r"(~/[^\s\S]/)"
@@ -92,6 +93,16 @@ class Rules:
         if plain == closing:
             return self.rule(text, "[lazy]")
         return f"{self.terminal(text)} {self.after_value(closing[len(plain) :])}"
+
+    def in_any_order(self, required: Sequence[str], others: Sequence[str], separator: str) -> str:
+        """At least one, each at most once, and all that are required."""
+        rest, starts = self.new_name(), []
+        steps = ['""' + (f" %if is_ones([0:{len(required)}])" if required else "")]
+        for bit, each in enumerate(map(self.rule, [*required, *others])):
+            starts.append(f"{each} {rest}::{1 << bit:#x}")
+            steps.append(f"{separator} {each} {rest}::set_bit({bit}) %if bit_clear({bit})")
+        self.define(f"{rest}::_", "\n  | ".join(steps))
+        return self.rule(" | ".join(starts))
 
     def begins_with_tag(self, text: str) -> bool:
         return not self._split(text)[0]

@@ -85,7 +85,7 @@ async def test_a_forced_tool_is_called_with_valid_arguments(real, parser, monkey
     Weather.model_validate_json(call["function"]["arguments"])
     message = await real.anthropic().messages.create(
         model="m",
-        max_tokens=200,
+        max_tokens=400,  # the longer call takes about 280 bytes in DSML
         messages=[user("hi")],
         tools=[
             {"name": each["name"], "input_schema": each["parameters"]} for each in (OTHER, FORECAST)

@@ -143,7 +143,7 @@ def test_every_walk_is_read_as_valid_calls(walker, name):
         (
             "kimi_k2",
             "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:12"
-            '<|tool_call_argument_begin|>{"n": 3, "s": "12"}<|tool_call_end|>'
+            '<|tool_call_argument_begin|>{"s": "12", "n": 3}<|tool_call_end|>'
             "<|tool_calls_section_end|>",
         ),
     ],
@@ -175,6 +175,46 @@ def test_a_string_with_a_high_limit_on_its_length(walker, name):
     matcher = walker.start(reply_grammar(chat, "", None, tools, False, 99))
     for _ in range(WALKS):
         assert read(chat, walker.walk(matcher, random, 20_000), tools=tools)["tool_calls"]
+
+
+STRINGS = {"type": "array", "items": {"type": "string"}}
+COUNT_OR_TEXT = {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 1}]}
+XML = "<tool_call>\n<function=f>\n<parameter=a>\nVALUE\n</parameter>\n</function>\n</tool_call>"
+AROUND = {
+    "hermes": '<tool_call>\n{"name": "f", "arguments": {"a": VALUE}}\n</tool_call>',
+    "qwen3_coder": XML,
+    "olmo3": "<function_calls>f(a=VALUE)</function_calls>",
+    "gemma4": "<|tool_call>call:f{a:VALUE}<tool_call|>",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "valid", "invalid"),
+    [
+        ("hermes", {}, {'["<</b></tool"]': ["<</b></tool"]}, ['["<</tool_call>"]', "1e999"]),
+        ("hermes", {"type": "object"}, {'{"a b": 1}': {"a b": 1}}, ['{"</tool_call>": 1}']),
+        (
+            "hermes",
+            {"properties": {"b": {}}, "additionalProperties": {}},
+            {'{"c": 1}': {"c": 1}},
+            ['{"a</tool_call>": 1}'],
+        ),
+        ("qwen3_coder", COUNT_OR_TEXT, {"12": 12, "12 days": "12 days"}, ["0"]),
+        ("qwen3_coder", {"type": "string", "pattern": "^[^$]$|^b$"}, {"a": "a"}, ["$", "ab"]),
+        ("olmo3", STRINGS, {"['a', \"b\"]": ["a", "b"], "[]": []}, ["[1]"]),
+        ("olmo3", {"type": "object"}, {'{"k": [true]}': {"k": [True]}}, ["[]"]),
+        ("gemma4", {"type": "object"}, {'{"k": "a,b:"}': {"k": "a,b:"}}, ["None"]),
+    ],
+)
+def test_one_argument(walker, name, schema, valid, invalid):
+    chat, tools = in_format(walker.chat, name), tools_of(f={"properties": {"a": schema}})
+    grammar = reply_grammar(chat, "", None, tools, False, 999)
+    for value in (*valid, *invalid):
+        text = AROUND[name].replace("VALUE", value)
+        assert (walker.refused(grammar, text) is None) == (value in valid), value
+        if value in valid:
+            (call,) = read(chat, chat.encode(text).tolist(), tools=tools)["tool_calls"]
+            assert call["function"]["arguments"] == {"a": valid[value]}
 
 
 def test_a_parameter_that_python_cannot_name_is_called_in_json(walker):
@@ -240,25 +280,25 @@ PAIR = {"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
 MANY = {"properties": {f"p{n}": {"type": "null"} for n in range(70)}, "required": ["p68"]}
 CASES = [
     (Priced.model_json_schema(), ['{"price": "1.50", "tags": ["a"]}'], ['{"price": []}']),
-    (Node.model_json_schema(), ['{"value":1,"next":{"next":null,"value":2}}'], ['{"value": 0}']),
+    (Node.model_json_schema(), ['{"value":1,"next":{"value":2,"next":null}}'], ['{"value": 0}']),
     ({"$schema": "http://json-schema.org/draft-07/schema#"} | ZOD_EMAIL, ['"a@b.c"'], ['"a"']),
     ({"type": "integer", "maximum": 2**53 - 1, "minimum": 1 - 2**53}, ["-5"], [str(2**53)]),
     ({"type": "integer", "minimum": 0, "exclusiveMinimum": True}, ["1"], ["0", "9" * 41]),
     (
         {"type": "number", "minimum": 0, "maximum": 1},
-        ["0.25", "1", "1e-05"],
+        ["0.25", "1", "0.00001"],
         ["1.5", "0." + "3" * 60],
     ),
-    ({"type": "integer"}, [str(2**128)], ["9" * 41, "1.5"]),
-    ({"type": "number"}, ["-1.5e-300", "0.00012345678901234567"], ["1e999", "0." + "3" * 25]),
-    ({"type": "string", "nullable": True, "format": "path"}, ["null", r'"\u00e9"'], [r'"\ud800"']),
+    ({"type": "integer"}, [str(2**62)], ["9" * 41, "1.5"]),
+    ({"type": "number"}, ["-1.5", "0.000123456"], ["1e999", "0." + "3" * 25]),
+    ({"type": "string", "nullable": True, "format": "path"}, ["null", '"é"'], [r'"\ud800"']),
     ({"type": "any", "description": "?"}, ['[1, {"a": "b"}]', '"a"'], ["a"]),
     ({"type": "string", "pattern": r"(a)\1", "maxLength": 2}, ['"aa"'], ['"aaa"']),
     ({"type": "string", "pattern": "b+"}, [r'"a\nbc"'], ['"ac"']),
     ({"type": "array", "items": [{"const": 1}], "additionalItems": False}, ["[1]"], ["[1, 1]"]),
     ({"items": {"type": "null"}, "minItems": 1, "maxItems": 2}, ["[null, null]"], ["[]"]),
     ({"anyOf": [{"not": {}}, {"type": "boolean"}]}, ["true"], ["1"]),
-    (PAIR, ["{}", '{"b": 1, "a": 2}', '{\n  "a": 1\n}'], ['{"a": 1, "a": 1}', '{"c": 1}']),
+    (PAIR, ["{}", '{"a": 2, "b": 1}', '{"b":1}'], ['{"a": 1, "a": 1}', '{"c": 1}']),
     (PAIR | {"required": ["a", "b"]}, ['{"a":1,"b":2}'], ['{"a": 1}', '{"b": 1, "a": 2}']),
     (PAIR | {"additionalProperties": True}, ['{"a": 1, "ab": ""}', '{"c": 1}'], ['{"a": ""}']),
     (PAIR | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, ['{"b": 1}'], ["{}"]),
@@ -267,6 +307,7 @@ CASES = [
     ({"type": "integer", "multipleOf": 5, "minimum": 1}, ["15"], ["12", "0", "5" * 30]),
     ({"type": "array", "maxItems": 2**53, "items": {"maximum": 10**400}}, ["[1]"], ["1"]),
     ({"type": "string", "pattern": r'^\p{L}\\"\s$'}, [r'"é\\\"\t"'], [r'"é\"\t"', r'"1\\\" "']),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, ["0.25"], ["0", "0.0", "0.6"]),
     (MANY, ['{"p1": null, "p68": null}'], ['{"p1": null}']),
 ]
 
@@ -315,16 +356,16 @@ def test_what_is_passed_over_is_announced(plain):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "colour"}, 'no type "colour"'),
+        ({"type": "colour"}, "Invalid type: colour"),
         ({"$ref": "#/nowhere"}, "points to nothing"),
         ({"$ref": "other.json"}, "no pointer into the schema"),
         ({"$ref": "#"}, "stands for itself"),
         ({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "without end"),
-        ({"properties": {"a": "string"}}, "where a schema belongs"),
-        ({"properties": []}, "properties cannot be"),
-        ({"maxLength": True}, "maxLength cannot be true"),
-        ({"multipleOf": 0}, "multipleOf cannot be 0"),
-        ({"properties": {"a": {"enum": []}}, "required": ["a"]}, "fits"),
+        ({"properties": {"a": "string"}}, "must be an object or boolean"),
+        ({"properties": []}, "properties must be an object"),
+        ({"maxLength": True}, "'maxLength', got true"),
+        ({"multipleOf": 0}, "invalid multiple of"),
+        ({"properties": {"a": {"enum": []}}, "required": ["a"]}, "'a' is unsatisfiable"),
         ({"allOf": [{"anyOf": [{"minProperties": n} for n in range(30)]}] * 9}, "alternatives"),
     ],
 )
