@@ -61,7 +61,8 @@ def _judge(name: str, group: OpenGroup, finished: list[Trajectory], recipe: Reci
     if failures and len(usable) < (2 if settings.group_relative else 1):
         return drop(failures[0].reason, failures[0].detail)
     if settings.drop_no_signal and group.size != 1 and all(each.unscored for each in usable):
-        return drop("no_signal", "every rollout reached agent.max_calls, and none got a reward")
+        limits = "agent.max_calls or the end of the context"
+        return drop("no_signal", f"every rollout reached {limits}, and none got a reward")
     # The trainer compares a lone rollout with a running baseline.
     if settings.drop_no_signal and group.size != 1 and not some_role_has_signal(usable):
         if means := role_means(usable):

@@ -160,10 +160,12 @@ class Milestone(ConversationRecord):
     """A conversation's next stage. Any gateway may write one, and repeats change nothing."""
 
     type: Literal["milestone"] = "milestone"
-    stage: Literal["ended", "closed", "sent", "released", "limited", "runaway", "undelivered"]
+    stage: Literal[
+        "ended", "closed", "sent", "released", "limited", "runaway", "overflowed", "undelivered"
+    ]
     """A session takes no more turns; the turns up to `turn` take no more ratings; they are on
     `trajectories`; gateways hold the conversation no longer; a call was over `agent.max_calls`; the
-    agent kept calling; `attempt` did not get its reply."""
+    agent kept calling; its history outgrew the context; `attempt` did not get its reply."""
     attempt: Attempt | None = None
     turn: Id | None = None
     group: Id | None = None

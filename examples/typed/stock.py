@@ -1,11 +1,14 @@
 """A pydantic-ai agent with typed output and one tool. Only `run` knows that it is being trained."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from openai import DefaultAsyncHttpxClient
 from pydantic_ai import Agent, RunContext, UnexpectedModelBehavior, UsageLimitExceeded, UsageLimits
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
+
+Item = Literal["apples", "bolts", "candles", "forks", "lamps", "ropes"]
 
 
 @dataclass
@@ -18,11 +21,11 @@ agent = Agent(deps_type=Shop, output_type=int)
 
 
 @agent.tool
-async def count_in_stock(context: RunContext[Shop], item: str) -> str:
+async def count_in_stock(context: RunContext[Shop], item: Item) -> int:
     """Looks up how many of an item are in stock."""
     shop = context.deps
     shop.found |= item in shop.stock
-    return str(shop.stock.get(item, "no such item"))
+    return shop.stock.get(item, 0)
 
 
 connections = DefaultAsyncHttpxClient()  # shared, since building one takes longer than a call

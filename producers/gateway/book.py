@@ -88,6 +88,8 @@ class Book:
                 conversation.close(record)
             case Milestone(stage="limited"):
                 conversation.limited_at = conversation.limited_at or record.time
+            case Milestone(stage="overflowed"):
+                conversation.overflowed = True
             case Milestone(stage="runaway"):
                 self.runaways.add(conversation)
             case Milestone(stage="undelivered") if record.attempt:
@@ -162,6 +164,7 @@ class Book:
         node = Node(turn, self.node(turn.parent) if turn.parent else None)
         conversation.places[turn.id] = len(conversation.nodes)
         conversation.nodes.append(node)
+        conversation.overflowed = False
         conversation.held.update(turn.holds)
         conversation.attempts.add(turn.attempt.id if turn.attempt else turn.id)
         self.by_turn[turn.id] = conversation

@@ -1,4 +1,4 @@
-"""The limit on an agent's calls in one rollout."""
+"""The limits that end an agent's loop: its calls in one rollout, and the model's context."""
 
 import time
 from collections.abc import Mapping
@@ -37,3 +37,12 @@ async def admit_call(desk: Desk, session: Conversation | None, headers: Mapping[
             await end_session(desk, session, "agent_error", f"the agent {reached}")
         raise ApiError(RUNAWAY_STATUS, f"this rollout {reached}, and is ended", code="max_calls")
     raise ApiError(400, f"this rollout {reached}: make no further call", code="max_calls")
+
+
+async def note_overflow(desk: Desk, session: Conversation | None) -> None:
+    """Unless the agent compacts its history and goes on, its rollout counts as a loop."""
+    if not (session and session.is_task and session.nodes) or desk.recipe.environment:
+        return
+    desk.announce(f"a rollout has outgrown the model's context of {desk.context_length:,} tokens")
+    if not session.overflowed:
+        await desk.clerk.mark(session, "overflowed")

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from rollstream.producers.gateway.agent_roles import take_role
 from rollstream.producers.gateway.answering import Answer
 from rollstream.producers.gateway.ask import Ask
-from rollstream.producers.gateway.call_limit import admit_call
+from rollstream.producers.gateway.call_limit import admit_call, note_overflow
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.dialects import messages, responses
 from rollstream.producers.gateway.dialects.interface import Dialect, Json
@@ -132,7 +132,10 @@ async def _prompt_for_the_policy(desk: Desk, dialect: Dialect, exchange: Exchang
     except InputError as error:
         if provider:
             return None
-        raise _too_long(dialect, error) if isinstance(error, PromptTooLong) else error from None
+        if not isinstance(error, PromptTooLong):
+            raise
+        await note_overflow(desk, exchange.session)
+        raise _too_long(dialect, error) from None
     return prompt
 
 

@@ -54,6 +54,8 @@ class Conversation:
     undelivered: dict[str, Attempt] = field(default_factory=dict)
     limited_at: float | None = None
     """When a call was first over `agent.max_calls`."""
+    overflowed: bool = False
+    """Its newest call did not fit the context."""
     calls_seen: int = 0
     """With those under way or refused. Only this gateway knows it."""
     unrecorded: str | None = None
@@ -106,6 +108,10 @@ class Conversation:
         turns = (node.turn for node in self.nodes)
         return lost_replies(turns, self.undelivered.values(), self.held, self.all_ratings)
 
+    @property
+    def reached_a_limit(self) -> bool:
+        return self.limited_at is not None or self.overflowed
+
     def is_open(self, turn: str) -> bool:
         """Whether a rating of this turn still counts."""
         over = self.session is not None and self.episodes > 0
@@ -133,7 +139,7 @@ class Conversation:
         all_lost, unscored = self.lost_replies(), False
         lost = {n.turn.id: all_lost[n.turn.id] for n in nodes if n.turn.id in all_lost}
         nodes = [node for node in nodes if node.turn.id not in lost or node.turn.id in ratings]
-        if self.limited_at and nodes and closing.reason in _ENDS_OF_A_LOOP:
+        if self.reached_a_limit and nodes and closing.reason in _ENDS_OF_A_LOOP:
             # The loop is the policy's doing, so it is trained, and is no failure.
             closing, unscored = closing.model_copy(update={"reason": None}), not ratings
             last = nodes[-1].turn.id

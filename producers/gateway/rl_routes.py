@@ -119,7 +119,7 @@ async def transcript(request: web.Request) -> web.Response:
             "interaction_ids": list(conversation.places),
             "roles": [each.turn.role for each in conversation.nodes],
             "rated": list(conversation.all_ratings),
-            "limited": conversation.limited_at is not None,
+            "limited": conversation.reached_a_limit,
             "lost": list(lost),
             "messages": node.messages(),
         }

@@ -22,7 +22,7 @@ from tests.support.gateway import in_memory, user
 from tests.support.records import recipe, trajectory
 
 AGENT = """
-import asyncio, json, os, sys, time, urllib.error, urllib.request
+import asyncio, contextlib, json, os, sys, time, urllib.error, urllib.request
 
 def ask(url, key, text, **headers):
     body = json.dumps({"messages": [{"role": "user", "content": text}], "temperature": 0}).encode()
@@ -42,6 +42,12 @@ def act(task, url, key):
     if task["plan"] == "retries":
         ask(url, key, "a"), ask(url, key, "a", x_stainless_retry_count="1"), ask(url, key, "b")
         return 1
+    if task["plan"] in ("overflows", "compacts"):
+        ask(url, key, "a")
+        with contextlib.suppress(*[OSError] * (task["plan"] == "compacts")):
+            ask(url, key, "a " * 20_000)
+        ask(url, key, "b")
+        raise KeyError("a fault of its own")
     while goes_on(task, url, key):
         time.sleep(0.01)
     return -2
@@ -83,6 +89,13 @@ async def test_a_loop_is_trained_with_the_agents_reward_or_as_unscored(bench, wa
     assert [len(each.turn_lengths()) for each in records] == [3, 3, 3]
 
 
+async def test_outgrowing_the_context_is_a_loop_too_unless_the_agent_goes_on(bench):
+    settings = with_plans(bench, ["overflows", "compacts"], "agent.function=agent.py:act")
+    looped, crashed = (each.record for each in await bench.play(settings, lambda _: "ok"))
+    assert (looped.unscored, looped.turn_lengths() != []) == (True, True)
+    assert crashed.reason == "agent_error"
+
+
 async def test_a_reward_function_scores_a_loop_and_an_ended_agent_frees_its_process(bench):
     settings = ["agent.function=agent.py:act", "reward.function=agent.py:reward"]
     settings += ["agent.max_calls=2", "agent.concurrency=1"]
@@ -106,7 +119,7 @@ async def test_try_has_a_small_limit_and_says_what_becomes_of_each_turn(bench, c
             trial._show(task, [await run(Job(task, f"ticket-{number}", 1, 0))], settings)
     output = capsys.readouterr().out
     for words in (
-        "[reached agent.max_calls with no reward]\n          all 16 turns would be trained",
+        "the end of the context, with no reward]\n          all 16 turns would be trained",
         "turn 1 would not be trained: the client retried",
         "turns 2, 3 would be trained",
         "gateway: a rollout has reached agent.max_calls (16)",
