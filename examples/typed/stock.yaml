@@ -16,9 +16,9 @@ gateway:
 
 rollout:
   group_size: 8
-  max_new_tokens: 64
+  max_new_tokens: 64 # an untrained model rambles, which is slow on a CPU
 
 train:
-  steps: 20
+  steps: 8
   groups_per_step: 4
   lr: 1e-5

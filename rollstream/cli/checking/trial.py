@@ -74,7 +74,11 @@ def _show(task: Task, rollouts: list[Rollout], recipe: Recipe) -> list[Trajector
         named = role_means([record]) | record.reward_parts
         notes = [f"{name} {value:g}" for name, value in named.items()]
         notes += ["cut at the length limit"] if record.finish == "length" else []
-        notes += ["reached agent.max_calls or the end of the context, with no reward"] if record.unscored else []
+        notes += (
+            ["reached agent.max_calls or the end of the context, with no reward"]
+            if record.unscored
+            else []
+        )
         say(f"  {record.reward:6.2f}  {reply}" + (f"  [{', '.join(notes)}]" if notes else ""))
         for line in _describe_turns(rollout.turns):
             say(f"{'':10}{line}")
