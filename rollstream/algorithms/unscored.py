@@ -1,4 +1,4 @@
-"""The reward of a rollout that ran into `agent.max_calls` or the end of the context, and got none."""
+"""The reward of a rollout that got none, and ran into `agent.max_calls` or the context's end."""
 
 from collections.abc import Iterable, Sequence
 

@@ -15,7 +15,7 @@ def test_it_gains_30_points_on_held_out_tasks(network):
     host = network.host("agent")
     print(host.rollstream("up", RECIPE, "run.dir=run", env={"HF_HUB_OFFLINE": "1"}).stdout)
     first, *_, last = (
-        each for each in tail("metrics", "run", cwd=host.folder) if each["type"] == "evaluation"
+        each for each in tail("control", "run", cwd=host.folder) if each["type"] == "evaluation"
     )
     assert (first["version"], last["version"]) == (0, 8)
     assert first["rows"] == last["rows"] == 96
