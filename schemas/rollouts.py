@@ -28,6 +28,7 @@ from rollstream.schemas.token_sets import TokenSets
 MAX_REWARD = 1e30  # sums and squares of rewards stay finite
 MAX_REWARD_PARTS = 256
 MAX_ROLES = 64
+SEGMENT_BULK = 80  # a record's header has two bytes for each token's worth
 ROLE_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$"
 
 GroupSize = Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)]
@@ -159,7 +160,9 @@ class Trajectory(GroupRecord):
         """In tokens' worth of room on the log: eight recorded experts take as much as one."""
         experts = (len(each.experts) for each in self.segments if each.experts is not None)
         sets = {each for segment in self.segments for each in segment.allowed or ()}
-        return self.token_count + sum(experts) // 8 + sum(map(len, sets)) // 2
+        constrained = sum(bool(each.forced or each.allowed) for each in self.segments)
+        in_header = sum(map(len, sets)) // 2 + SEGMENT_BULK * constrained
+        return self.token_count + sum(experts) // 8 + in_header
 
     @property
     def sampled_count(self) -> int:

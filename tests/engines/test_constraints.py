@@ -8,10 +8,13 @@ from itertools import groupby
 import numpy as np
 import pytest
 import torch
+import zstandard
 
 from rollstream.algorithms.admission import misfit
 from rollstream.model.loading import load_model
 from rollstream.model.scorer import Scorer
+from rollstream.schemas.base import MAX_GROUP_TOKENS
+from rollstream.schemas.columns import MAX_HEADER_BYTES
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.rollouts import sampled_logprobs
 from rollstream.schemas.token_sets import as_flags, pack_set, set_bits
@@ -131,6 +134,15 @@ def test_a_bad_set_is_refused(allowed, words):
     fault = misfit([decode(encode(trajectory(given(PROMPT), bad)))], 100, 100)
     assert fault.reason == "bad_token_set"
     assert words in str(fault)
+
+
+def test_a_full_group_of_short_segments_has_a_header_that_can_be_read():
+    fields = {"role": "r" * 64, "turn_return": -1 / 3, "version": 12_345}
+    free = sampled([7], allowed=[[7, 8]]).model_copy(update=fields)
+    forced = given([9]).model_copy(update={"forced": True, "version": 12_345})
+    rollout = trajectory(given(PROMPT), *[free, forced] * 500)
+    size = len(zstandard.decompress(encode(rollout)))
+    assert size / rollout.bulk < MAX_HEADER_BYTES / MAX_GROUP_TOKENS
 
 
 def test_each_token_needs_its_set():
