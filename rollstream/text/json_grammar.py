@@ -1,8 +1,11 @@
 """Hands a JSON Schema to llguidance's `%json`, narrowed to what a reply's parser reads back."""
 
 import json
+import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -21,8 +24,8 @@ from rollstream.text.json_schemas import (
 
 MAX_LENGTH = 1_000_000
 _MAX_COUNTS = {"Length": MAX_LENGTH, "Items": 10_000, "Properties": 10_000}
-_LARGEST = 9 * 10**18  # llguidance's ranges have 64 bits
-_STEP = 1e-9  # the finest multipleOf that it takes
+_LARGEST = 10**18  # llguidance's ranges have 64 bits
+_SMALLEST = 1e-40  # and nest one group for each decimal
 # Free whitespace lets a weak model pad its reply up to the length limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NOT_ENFORCED = {"not", "if", "contains", "uniqueItems", "dependencies"}
@@ -52,14 +55,14 @@ class JsonGrammar:
         parts = [narrowing.of(schema)]
         if kinds and any(each["type"] not in kinds for each in branches(schema, self.root)):
             parts.append({"type": list(dict.fromkeys(kinds))})
-        options = _LAYOUT | {"lenient": True}
+        options = _LAYOUT | {"lenient": True, "json_allow_general_unicode_escapes": True}
         return "%json " + json.dumps(
             {"allOf": parts, "$defs": narrowing.defs, "x-guidance": options}, sort_keys=sort_keys
         )
 
 
 class _Narrowing:
-    """Closes objects, bounds numbers, keeps tags out of strings, and respells other dialects."""
+    """Closes objects, corrects ranges, keeps tags out of strings, and respells other dialects."""
 
     def __init__(self, root: Any, tags: Sequence[str], on_ignored: Callable[[str], None]) -> None:
         self._root, self._tags, self._ignore = root, tags, on_ignored
@@ -121,7 +124,7 @@ class _Narrowing:
             elif key == "pattern":
                 new[key] = readable_pattern(value, self._ignore)
             elif key in BOUNDS and type(value) in (int, float):
-                new[key] = max(-_LARGEST, min(value, _LARGEST))
+                self._fit_bound(new, key)
             elif key[3:] in _MAX_COUNTS and type(value) in (int, float):
                 new[key] = int(value)
                 if value > _MAX_COUNTS[key[3:]]:
@@ -130,6 +133,21 @@ class _Narrowing:
                     del new[key]
         return new
 
+    def _fit_bound(self, new: Schema, key: str) -> None:
+        """One that llguidance cannot take is widened, so that it forbids no valid number."""
+        value = new[key]
+        excludes_zero = (value > 0) == key.endswith("inimum")
+        if 0 < abs(value) < _SMALLEST:
+            new[key] = 0 if excludes_zero else math.copysign(_SMALLEST, value)
+        elif abs(value) < _LARGEST:
+            return
+        elif excludes_zero:
+            new[key] = _LARGEST // (10 if value > 0 else -10)
+        else:
+            del new[key]
+        if abs(value) < sys.float_info.max:  # zod's spelling of any number
+            self._ignore(f"a bound of {_LARGEST:.0e} or more in size, or under {_SMALLEST},")
+
     def _narrow(self, new: Schema, sources: list[Schema]) -> None:
         if all(each.keys() & {"enum", "const"} for each in sources):
             return
@@ -137,16 +155,8 @@ class _Narrowing:
         given = {key for each in sources for key in each}
         safe = list(map(_without, self._tags))
         more: list[Schema] = [{"pattern": each} for each in safe if "string" in kinds]
-        if kinds & {"integer", "number"}:
-            more.append({"minimum": -_LARGEST, "maximum": _LARGEST})
-        if "number" in kinds and "multipleOf" not in given:
-            # In llguidance 1.7, no negative number is a multiple.
-            negative = {"type": "number", "maximum": -_STEP}
-            more.append({"anyOf": [{"multipleOf": _STEP}, negative]})
-            # It lets an excluded whole number pass, if the range ends before the next.
-            low, high = new.get("exclusiveMinimum"), new.get("maximum", new.get("exclusiveMaximum"))
-            if low is not None and high is not None and low % 1 == 0 and high < low + 1:
-                more.append({"minimum": round(low + _STEP, 9)})
+        if "number" in kinds:
+            more += _range_corrections(new, sources)
         if "array" in kinds and "items" not in given:
             new["items"] = self.of(True)
         if "object" in kinds:
@@ -165,12 +175,28 @@ class _Narrowing:
         if listed:
             new["properties"] = listed | new.get("properties", {})
         given = {key for each in sources for key in each}
-        if keys or listed or "patternProperties" in given:
+        if keys or any(each.get("properties") for each in sources) or "patternProperties" in given:
             extra = extra if "additionalProperties" in given and not keys else False
         new["additionalProperties"] = extra
         if self._tags and extra is not False and "patternProperties" not in given:
-            unlisted = _other_keys(list(listed), "".join(tag[-1] for tag in self._tags))
+            ends = ("".join(tag[end] for tag in self._tags) for end in (0, -1))
+            unlisted = f"^({'|'.join(_other_keys(list(listed), each) for each in ends)})$"
             new |= {"patternProperties": {unlisted: extra}, "additionalProperties": False}
+
+
+def _range_corrections(own: Schema, sources: list[Schema]) -> list[Schema]:
+    """Further schemas, with which llguidance allows exactly a range's numbers."""
+    corrections: list[Schema] = []
+    # It forbids a number that is the beginning of a bound, such as 9.9 up to 9.95.
+    bounds = (each[key] for each in sources for key in BOUNDS if type(each.get(key)) is float)
+    texts = [f"{Decimal(repr(each)):f}" for each in bounds if _SMALLEST <= abs(each) < 2**52]
+    if starts := {float(t[:end]) for t in texts for end in range(t.index(".") + 2, len(t))}:
+        corrections.append({"anyOf": [{"type": TYPES}, {"enum": sorted(starts)}]})
+    # It lets an excluded whole number pass, if the range ends before the next.
+    low, high = own.get("exclusiveMinimum"), own.get("maximum", own.get("exclusiveMaximum"))
+    if low is not None and high is not None and low % 1 == 0 and high < low + 1:
+        corrections.append({"minimum": math.nextafter(low, math.inf) if low else _SMALLEST})
+    return corrections
 
 
 def readable_pattern(pattern: str, on_ignored: Callable[[str], None]) -> str:
@@ -202,7 +228,7 @@ def _other_keys(names: list[str], banned: str) -> str:
         taken = "".join(name[len(start) :][:1] for name in names if name.startswith(start))
         rest = f"[^{_escaped(banned + taken)}][^{_escaped(banned)}]*"
         forms.append(f"{_escaped(start)}({rest}){'?' * (start not in names)}")
-    return f"^({'|'.join(forms)})$"
+    return "|".join(forms)
 
 
 def _without(tag: str) -> str:

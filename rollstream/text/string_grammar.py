@@ -13,7 +13,8 @@ from rollstream.text.lark_rules import ANYTHING, Rules, either, regex, without
 
 _GEMMA_QUOTE = '<|"|>'
 _ANCHOR = re.compile(r"(\\.|\[(?:\\.|[^\]\\])*+\])|[$^]")
-_PYTHON_CHARACTER = r"""[^QUOTE\\\x00-\x08\x0b-\x1f]|\\['"\\/bfnrt]|\\u[0-9a-cA-C][0-9a-fA-F]{3}"""
+_CODE_POINT = r"(?i:([0-9a-cef][0-9a-f]|d[0-7]|d[89ab][0-9a-f]{2}\\(?-i:u)d[c-f])[0-9a-f]{2})"
+_PYTHON_CHARACTER = rf"""[^QUOTE\\\x00-\x08\x0b-\x1f]|\\['"\\/bfnrt]|\\u{_CODE_POINT}"""
 _DATE = r"[1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _HOURS = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_HOURS}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_HOURS})"

@@ -1,7 +1,9 @@
 """A tool call as a message holds it. Templates take its arguments as an object, APIs as text."""
 
 import json
+import math
 import secrets
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,12 +31,20 @@ class Call:
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError for what could not travel on the log."""
+    """Raises ValueError for what could not travel on the log. 1e999 is the largest float."""
     value = from_json(text, allow_inf_nan=False)
     if deeper_than(value, MAX_JSON_DEPTH):
         raise ValueError(f"it is nested over {MAX_JSON_DEPTH} levels deep")
-    json.dumps(value, allow_nan=False)  # 1e999
-    return value
+    return _finite(value)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    is_infinite = isinstance(value, float) and math.isinf(value)
+    return math.copysign(sys.float_info.max, value) if is_infinite else value
 
 
 def parse_arguments(given: str | dict[str, Any] | None) -> object:

@@ -1,6 +1,7 @@
 """What a reply's grammar allows is valid, and what a model would write is allowed."""
 
 import json
+import sys
 from copy import copy
 from dataclasses import replace
 from datetime import date, datetime
@@ -191,8 +192,17 @@ AROUND = {
 @pytest.mark.parametrize(
     ("name", "schema", "valid", "invalid"),
     [
-        ("hermes", {}, {'["<</b></tool"]': ["<</b></tool"]}, ['["<</tool_call>"]', "1e999"]),
-        ("hermes", {"type": "object"}, {'{"a b": 1}': {"a b": 1}}, ['{"</tool_call>": 1}']),
+        ("hermes", {}, {'["<</b></tool"]': ["<</b></tool"]}, ['["<</tool_call>"]']),
+        ("hermes", {}, {"[6.02e23, -1e999]": [6.02e23, -sys.float_info.max]}, ["NaN"]),
+        ("olmo3", {"type": "number"}, {"1.5e-12": 1.5e-12, "2E+3": 2000}, ["1e"]),
+        ("qwen3_coder", {"type": "integer"}, {str(2**70): 2**70}, ["1.5"]),
+        ("olmo3", {"type": "string"}, {r"'\ud83d\uDE00\uff01'": "😀\uff01"}, [r"'\ud83d'"]),
+        (
+            "hermes",
+            {"type": "object"},
+            {'{"a b": 1, ">9": 2, "<9": 3}': {"a b": 1, ">9": 2, "<9": 3}},
+            ['{"</tool_call>": 1}'],
+        ),
         (
             "hermes",
             {"properties": {"b": {}}, "additionalProperties": {}},
@@ -239,7 +249,8 @@ def test_a_model_that_never_stops_reasoning_still_answers_within_the_limit(walke
     chat = in_format(walker.chat, "hermes", name)
     form, random = chat.reasoning, Random(name)
     prompt = form.switch + form.opening * opened
-    matcher = walker.start(reply_grammar(chat, prompt, {"type": "integer"}, [], False, 200))
+    schema = {"type": "integer", "minimum": -(10**17), "maximum": 10**17}
+    matcher = walker.start(reply_grammar(chat, prompt, schema, [], False, 200))
     first = [] if opened else chat.encode(form.opening).tolist()
     assert matcher.consume_tokens(first)
     ends = [*chat.end_tokens, *chat.added_tokens.values()]
@@ -283,14 +294,24 @@ CASES = [
     (Node.model_json_schema(), ['{"value":1,"next":{"value":2,"next":null}}'], ['{"value": 0}']),
     ({"$schema": "http://json-schema.org/draft-07/schema#"} | ZOD_EMAIL, ['"a@b.c"'], ['"a"']),
     ({"type": "integer", "maximum": 2**53 - 1, "minimum": 1 - 2**53}, ["-5"], [str(2**53)]),
-    ({"type": "integer", "minimum": 0, "exclusiveMinimum": True}, ["1"], ["0", "9" * 41]),
+    ({"type": "integer", "minimum": 0, "exclusiveMinimum": True}, ["1", "9" * 41], ["0"]),
     (
         {"type": "number", "minimum": 0, "maximum": 1},
-        ["0.25", "1", "0.00001"],
-        ["1.5", "0." + "3" * 60],
+        ["0.25", "1", "0.00001", "0." + "3" * 60],
+        ["1.5"],
     ),
-    ({"type": "integer"}, [str(2**62)], ["9" * 41, "1.5"]),
-    ({"type": "number"}, ["-1.5", "0.000123456"], ["1e999", "0." + "3" * 25]),
+    ({"type": "integer"}, [str(2**62), "9" * 41], ["1.5"]),
+    ({"type": "number"}, ["-1.5", "-0.0", "6.022e23", "1e-10", "3.141592653589793"], ["1e", "01"]),
+    ({"type": "number", "maximum": sys.float_info.max}, ["1e30"], ['"1"']),
+    ({"type": "number", "minimum": 1e20}, [str(2 * 10**20)], ["1"]),
+    ({"type": "integer", "maximum": -(10**20)}, [str(-2 * 10**20)], ["-1"]),
+    ({"type": "integer", "minimum": 1 - 10**18}, [str(10**20)], [str(-2 * 10**18)]),
+    ({"type": "number", "minimum": 5e-324}, ["1.5"], ["-1"]),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 1e-10}, ["0.00000000001"], ["0", "0.1"]),
+    ({"type": "number", "minimum": -9.95, "maximum": 9.95}, ["9.9", "-9.9", "9.95"], ["9.96"]),
+    ({"type": "number", "minimum": 0.15, "maximum": 0.255}, ["0.2", "0.25"], ["0.1", "0.26"]),
+    ({"type": "string"}, [r'"\u00e9 \ud83d\ude00"', '"é 😀"'], [r'"\ud83d"']),
+    ({"type": "object", "required": ["a"]}, ['{"a": 1, "b": 2}'], ['{"b": 2}']),
     ({"type": "string", "nullable": True, "format": "path"}, ["null", '"é"'], [r'"\ud800"']),
     ({"type": "any", "description": "?"}, ['[1, {"a": "b"}]', '"a"'], ["a"]),
     ({"type": "string", "pattern": r"(a)\1", "maxLength": 2}, ['"aa"'], ['"aaa"']),
@@ -304,7 +325,7 @@ CASES = [
     (PAIR | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, ['{"b": 1}'], ["{}"]),
     ({"allOf": [PAIR, {"properties": {"a": {"minimum": 5}}}]}, ['{"a": 5}'], ['{"a": 4}']),
     ({"type": "object", "patternProperties": {"^x": {"const": 1}}}, ['{"xy": 1}'], ['{"y": 1}']),
-    ({"type": "integer", "multipleOf": 5, "minimum": 1}, ["15"], ["12", "0", "5" * 30]),
+    ({"type": "integer", "multipleOf": 5, "minimum": 1}, ["15", "5" * 30], ["12", "0"]),
     ({"type": "array", "maxItems": 2**53, "items": {"maximum": 10**400}}, ["[1]"], ["1"]),
     ({"type": "string", "pattern": r'^\p{L}\\"\s$'}, [r'"é\\\"\t"'], [r'"é\"\t"', r'"1\\\" "']),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, ["0.25"], ["0", "0.0", "0.6"]),
@@ -322,7 +343,9 @@ def test_a_range_holds_exactly_its_numbers(plain):
     random = Random(0)
     marks = [-120, -19.5, -1, -0.09, 0, 0.001, 0.5, 1, 9, 9.95, 10, 199, 2**53]
     texts = {
-        json.dumps(round(mark + step, 4)) for mark in marks for step in (-1, -0.01, 0, 0.01, 1)
+        json.dumps(round(mark + step, 4))
+        for mark in marks
+        for step in (-1, -0.05, -0.01, 0, 0.01, 1)
     }
     for _ in range(10 * WALKS):
         kind = random.choice(["integer", "number"])
@@ -347,9 +370,11 @@ def test_every_walk_is_a_valid_answer(plain, name):
 def test_what_is_passed_over_is_announced(plain):
     notices = []
     schema = {"type": "array", "uniqueItems": True, "items": {"type": "string", "format": "path"}}
+    schema = {"anyOf": [schema, {"type": "integer", "maximum": 2**64}]}
     reply_grammar(plain.chat, "", schema, [], False, 99, notices.append)
+    bound = "a bound of 1e+18 or more in size, or under 1e-40,"
     assert {*notices} == {
-        f"in a schema, {what} is not enforced" for what in ("uniqueItems", "format path")
+        f"in a schema, {what} is not enforced" for what in ("uniqueItems", "format path", bound)
     }
 
 
