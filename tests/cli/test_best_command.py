@@ -72,6 +72,22 @@ async def test_a_tree_becomes_paths_that_train_each_reply_once(log, best, tiny_m
     assert "without an end token: 1" in notes
 
 
+async def test_a_constrained_reply_is_taught_whole_and_a_loop_not_at_all(log, best):
+    def forced(*tokens):
+        return Segment(tokens=list(tokens), forced=True)
+
+    segments = [Segment(tokens=[2, 7, 3])]
+    for role in ("loser", "winner"):
+        segments += [forced(8), forced(9), reply(10, role=role), forced(11), forced(END)]
+        segments.append(Segment(tokens=[3]))
+    rewards = {"winner": -1.0, "loser": -3.0}
+    game = trajectory(reward=-2.0, segments=segments[:-1], role_rewards=rewards)
+    await write(log, game, trajectory(number=1, reward=0.0, unscored=True))
+    (row,), _ = best("--top", 1)
+    assert (row["rollout"], row["reward"]) == ("g-0", -1)
+    assert row["completion_mask"] == [0] * 9 + [1] * 5
+
+
 async def test_the_options_choose_and_the_best_come_first(log, best):
     await write(log, *rated([0.0, 3.0, -1.0, 2.0, 3.0, 1.0]))
 

@@ -85,6 +85,7 @@ def test_both_formats_hold_every_rollout_with_what_became_of_it(exporter, tmp_pa
             trajectory("outside", reward=None),
             Reward(group="outside", rollout="outside-0", reward=3.0),
             trajectory("erased"),
+            trajectory("looped", reward=0.0, unscored=True),
         ],
         Topic.WEIGHTS: [weights(2, ["ticket-0"])],
         Topic.DROPS: [

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from rollstream.algorithms.paths import token_paths
 from rollstream.algorithms.roles import role_views
 from rollstream.cli.attach import AttachedRun, attach
@@ -56,6 +58,8 @@ async def _rank(run: AttachedRun, model: Path, ranking: Ranking, bar: float) -> 
     if any((await log.starts(Topic.TRAJECTORIES)).values()):
         note("forget, gateway.max_age or kafka.keep_gb has deleted the oldest rollouts")
     async for trajectory in finished_rollouts(log, read_facts(model)):
+        if trajectory.unscored:  # its 0 is no reward, and would outrank negative ones
+            continue
         for view in role_views(trajectory).values():  # or a loser's moves would be imitated too
             assert view.reward is not None
             highest = max(highest, view.reward)
@@ -77,12 +81,24 @@ def _default_bar(ranking: Ranking, highest: float) -> float:
     return bar
 
 
+def with_whole_replies(trajectory: Trajectory) -> Trajectory:
+    """Makes targets of a trained reply's forced tokens, since SFT has no grammar to write them."""
+    segments, edges = list(trajectory.segments), list(enumerate(trajectory.parents()))
+    # Those after a free token, then those before one.
+    for own, neighbour in (*edges, *((parent, child) for child, parent in reversed(edges))):
+        if min(own, neighbour) >= 0 and segments[own].forced and segments[neighbour].sampled:
+            certain = np.zeros(len(segments[own].tokens), np.float32)
+            fields = {"logprobs": certain, "temperature": 1.0, "forced": None}
+            segments[own] = segments[own].model_copy(update=fields)
+    return trajectory.model_copy(update={"segments": segments})
+
+
 def _print_rows(trajectories: Iterable[Trajectory], model: Path) -> None:
     decoder, tokenizer = Decoder(model), vocabulary_digest(model)
     rollouts = rows = cut_short = 0
     lowest = None
     for trajectory in trajectories:
-        for path in token_paths(trajectory):
+        for path in token_paths(with_whole_replies(trajectory)):
             row = {
                 "input_ids": path.tokens.tolist(),
                 "completion_mask": path.trained.astype(int).tolist(),

@@ -44,6 +44,8 @@ async def _copy(run: str, bootstrap: str | None, write: Write) -> Counter[str]:
             note("forget, gateway.max_age or kafka.keep_gb has deleted the oldest rollouts")
         with Fates.open() as fates:
             async for trajectory in finished_rollouts(log, read_facts(model)):
+                if trajectory.unscored:
+                    continue
                 if not outcomes:
                     # Only now is the scan's end fixed, so no rollout is newer than these tickets.
                     await fates.read(log)
