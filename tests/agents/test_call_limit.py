@@ -1,6 +1,7 @@
 """An agent that loops is refused, ended if need be, and trained on."""
 
 import asyncio
+import json
 
 import numpy as np
 import openai
@@ -16,7 +17,9 @@ from rollstream.producers.evaluation.by_reward import RewardJudge
 from rollstream.producers.gateway import call_limit
 from rollstream.producers.jobs import Job
 from rollstream.producers.local_rollouts import local_rollouts
+from rollstream.producers.workflow import Rollout
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Task
 from tests.support.episodes import Bench
 from tests.support.gateway import in_memory, user
 from tests.support.records import recipe, trajectory
@@ -110,6 +113,13 @@ async def test_evaluation_counts_a_loop_as_its_lowest_and_samples_by_its_own_set
     measures = await judge.measure()
     assert (measures.rows, measures.metrics["reward"].mean) == (2, -2)
     assert {each.temperature for each in bench.engine.samplings} == {0}
+
+
+def test_try_shows_an_answer_that_is_a_call(capsys):
+    call = {"function": {"name": "final_result", "arguments": {"response": 4}}}
+    transcript = [user("2 + 2?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    trial._show(Task(row={}, source="row 1"), [Rollout(trajectory(), transcript)], recipe())
+    assert f"1.00  {json.dumps(call['function'])}" in capsys.readouterr().out
 
 
 async def test_try_has_a_small_limit_and_says_what_becomes_of_each_turn(bench, capsys):

@@ -71,6 +71,32 @@ async def write_run(log, chat_model):
     await log.write(Topic.DROPS, Drop(group="late", stage="masker", reason="stale", detail=HOSTILE))
 
 
+async def test_a_constrained_reply_is_one_block_under_its_role(log, recipe, chat_model):
+    encode = chat_for(chat_model).encode
+
+    def free(text):
+        return Segment(
+            tokens=encode(text), logprobs=[-1.0] * len(encode(text)), version=0, role="critic"
+        )
+
+    def forced(text):
+        return Segment(tokens=encode(text), forced=True)
+
+    segments = [Segment(tokens=encode("ok?")), forced('{"a":'), free("1"), forced(',"b":')]
+    segments += [free("2"), forced("}"), Segment(tokens=encode("why?")), free("So.")]
+    await log.write(Topic.TRAJECTORIES, trajectory("game", segments=segments))
+    async with page_of((log, recipe)) as page:
+        await page.get_by_role("link", name="game").click()
+        await expect(page.locator(".reply pre")).to_have_text(['{"a":1,"b":2}', "So."])
+        await expect(page.locator(".reply .faint")).to_have_text(['{"a":', ',"b":', "}"])
+        labels = [
+            "2\u20136. reply · critic · version 0",
+            "7. context",
+            "8. reply · critic · version 0",
+        ]
+        await expect(page.locator("#rollouts summary")).to_have_text(labels)
+
+
 async def test_rollouts_are_found_coloured_and_shown_as_text(log, recipe, chat_model):
     await write_run(log, chat_model)
     async with page_of((log, recipe)) as page:

@@ -11,7 +11,7 @@ from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.cli.checking.drivers import require_usable_gpus
 from rollstream.cli.checking.preflight import read_inputs
 from rollstream.cli.terminal import note, say
-from rollstream.cli.watching.render import spoken
+from rollstream.cli.watching.render import spoken, text_and_calls
 from rollstream.producers.jobs import Job
 from rollstream.producers.local_rollouts import local_rollouts
 from rollstream.producers.setup import open_policy
@@ -66,7 +66,7 @@ def _show(task: Task, rollouts: list[Rollout], recipe: Recipe) -> list[Trajector
     trajectories = with_lowest_rewards(finished, recipe)
     for index, rollout in enumerate(rollouts):
         record, last = rollout.record, rollout.transcript[-1:]
-        reply = "".join(each["content"] for each in last if each["role"] == "assistant")
+        reply = "".join(text_and_calls(each) for each in last if each["role"] == "assistant")
         if isinstance(record, Failure):
             say(f"  {'failed':>6}  {reply}")
             raise InputError(record.detail)

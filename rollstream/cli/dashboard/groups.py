@@ -54,6 +54,7 @@ def _rollouts(
         for segment, parent in zip(trajectory.segments, trajectory.parents(), strict=True):
             ids = segment.tokens
             own: dict[str, Any] = {"parent": parent, "images": len(segment.images or ())}
+            own |= {"forced": bool(segment.forced), "role": segment.role}
             if segment.sampled and segment.logprobs is not None:
                 place, start = slice(start, start + len(ids)), start + len(ids)
                 own["pieces"] = decoder.pieces(ids) if decoder else [f"{each} " for each in ids]

@@ -133,10 +133,14 @@ def text_renderer(model: str | None) -> TextRenderer:
 
 def spoken(message: Message) -> str:
     thought = f"({message['reasoning_content']}) " if message.get("reasoning_content") else ""
+    return f"{message['role']}: {thought}{text_and_calls(message)}"
+
+
+def text_and_calls(message: Message) -> str:
     calls = [
         json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
     ]
-    return f"{message['role']}: {thought}{' '.join(filter(None, [message['content'], *calls]))}"
+    return " ".join(filter(None, [message["content"], *calls]))
 
 
 def _by_role(trajectories: list[Trajectory]) -> str:

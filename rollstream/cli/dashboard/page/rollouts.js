@@ -58,19 +58,39 @@ function token(segment, piece, place) {
   return span;
 }
 
-function part(segment, number) {
-  const branch = segment.parent < 0 ? "a new root" : `a branch after ${segment.parent + 1}`;
-  const notes = [segment.parent !== number - 1 && branch, segment.images && `${segment.images} image(s)`];
-  const label = (...words) => `${number + 1}. ${[...words, ...notes].filter(Boolean).join(" · ")}`;
-  if (!segment.pieces) {
+// A grammar cuts a reply into forced and free segments, which are shown as one.
+function parts(segments) {
+  const runs = [];
+  segments.forEach((segment, number) => {
+    const pair = segment.parent >= 0 && segment.parent === number - 1 && [segments[number - 1], segment];
+    const goesOn = pair && pair.some((each) => each.forced) && pair.every((each) => each.forced || each.pieces);
+    if (goesOn) runs.at(-1).own.push(segment);
+    else runs.push({ number, own: [segment] });
+  });
+  return runs.map(({ number, own }) => part(own, number));
+}
+
+function tokens(segment) {
+  if (segment.pieces) return segment.pieces.map((piece, place) => token(segment, piece, place));
+  return element("span", { className: "faint", title: "forced by the grammar" }, segment.text);
+}
+
+function part(own, number) {
+  const [first] = own;
+  const branch = first.parent < 0 ? "a new root" : `a branch after ${first.parent + 1}`;
+  const notes = [first.parent !== number - 1 && branch, first.images && `${first.images} image(s)`];
+  const numbers = own.length > 1 ? `${number + 1}–${number + own.length}` : number + 1;
+  const label = (...words) => `${numbers}. ${[...words, ...notes].filter(Boolean).join(" · ")}`;
+  const text = own.map((each) => each.text ?? each.pieces.join("")).join("");
+  const sampled = own.find((each) => each.pieces);
+  if (!sampled) {
     const summary = element("summary", {}, label(number ? "context" : "prompt"));
-    const open = segment.text.length < LONG_CONTEXT;
-    return element("details", { open }, summary, element("pre", { className: "faint" }, segment.text));
+    const open = text.length < LONG_CONTEXT;
+    return element("details", { open }, summary, element("pre", { className: "faint" }, text));
   }
-  const kind = TOOL_CALL.test(segment.pieces.join("")) ? "tool call" : "reply";
-  const tokens = segment.pieces.map((piece, place) => token(segment, piece, place));
-  const summary = element("summary", {}, label(kind, `version ${segment.version}`));
-  return element("details", { open: true, className: "reply" }, summary, element("pre", {}, tokens));
+  const kind = TOOL_CALL.test(text) ? "tool call" : "reply";
+  const summary = element("summary", {}, label(kind, sampled.role, `version ${sampled.version}`));
+  return element("details", { open: true, className: "reply" }, summary, element("pre", {}, own.flatMap(tokens)));
 }
 
 function card(rollout, firstOwn) {
@@ -81,7 +101,7 @@ function card(rollout, firstOwn) {
   ];
   const heading = element("h3", { title: rollout.rollout }, `Reward ${figure(rollout.reward)}`);
   const about = element("p", { className: "faint" }, facts.filter(Boolean).join(" · "));
-  return element("article", {}, heading, about, rollout.segments.map(part).slice(firstOwn));
+  return element("article", {}, heading, about, parts(rollout.segments).slice(firstOwn));
 }
 
 function drawGroup() {
@@ -94,7 +114,7 @@ function drawGroup() {
   fill(byId("legend"), [legend, " Masked tokens are struck through."]);
   const [prompt, ...others] = shown.rollouts.map((rollout) => rollout.segments[0]);
   const shared = prompt && others.every((each) => each.text === prompt.text);
-  fill(byId("prompt"), shared ? [part(prompt, 0)] : []);
+  fill(byId("prompt"), shared ? [part([prompt], 0)] : []);
   fill(byId("rollouts"), shown.rollouts.map((rollout) => card(rollout, shared ? 1 : 0)));
 }
 
