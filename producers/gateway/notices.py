@@ -13,11 +13,18 @@ _MAX_ANNOUNCED_HINTS = 32
 _MAX_HEADER = 2000
 
 
+def announce_hint(request: web.Request, notice: str) -> None:
+    """Announces a notice that quotes a name of the client's choosing."""
+    if len(hints := request.app[ANNOUNCED_HINTS]) < _MAX_ANNOUNCED_HINTS:
+        hints.add(notice)
+        request.app[DESK].announce(notice)
+
+
 def notice_headers(request: web.Request, ask: Ask) -> dict[str, str]:
     """Also announces each, once for the run."""
-    desk, hints = request.app[DESK], request.app[ANNOUNCED_HINTS]
-    hints.update(ask.passed_over[: _MAX_ANNOUNCED_HINTS - len(hints)])
-    for notice in (*ask.notices, *filter(hints.__contains__, ask.passed_over)):
-        desk.announce(notice)
+    for notice in ask.notices:
+        request.app[DESK].announce(notice)
+    for notice in ask.passed_over:
+        announce_hint(request, notice)
     text = "; ".join([*ask.notices, *ask.passed_over]).encode("unicode_escape").decode()
     return {"x-rollstream-notice": one_line(text, _MAX_HEADER)} if text else {}

@@ -114,7 +114,8 @@ async def rate(
     )
     if not conversation.is_open(turn):
         raise late
-    nodes = conversation.nodes[conversation.closed_turns : conversation.places[turn] + 1]
+    open_nodes = conversation.nodes[conversation.closed_turns :]
+    nodes = open_nodes[: conversation.places[turn] + 1 - conversation.closed_turns]
     rating = Rating(
         conversation=conversation.id,
         turn=turn,
@@ -133,7 +134,7 @@ async def rate(
         announce(notice)
     if notice := notice or _still_unrated(conversation, nodes):
         answer["notice"] = notice
-    if not any(each.sampled for each in conversation.nodes) and not node.turn.forwarded:
+    if not any(each.sampled for each in open_nodes) and not node.turn.forwarded:
         answer["notice"] = why_untrained(node.turn) or ""
     return answer
 
@@ -147,7 +148,8 @@ def _only_reported(body: RatingBody, nodes: list[Node]) -> str | None:
     if isinstance(body.reward, dict) and (others := sorted(body.reward.keys() - _roles_of(nodes))):
         return (
             f"a map of rewards names {others[0]!r:.80}, which made no call there, so that number "
-            "is only reported. If it is a part and no role, add it to the roles' rewards"
+            "is only reported. If it is a role with a history of its own, rate it by `role`, or "
+            "give all calls one conversation id. If it is a part, add it to the roles' rewards"
         )
     return None
 

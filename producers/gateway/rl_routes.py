@@ -1,5 +1,6 @@
 """The routes under /rl: AReaL's three, and ours for tasks, transcripts and keys."""
 
+from functools import partial
 from typing import Annotated, Self, TypeVar
 
 from aiohttp import web
@@ -7,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from rollstream.producers.gateway import keys, ratings, sessions
 from rollstream.producers.gateway.errors import ApiError, invalid_field
+from rollstream.producers.gateway.notices import announce_hint
 from rollstream.producers.gateway.task_board import TaskBoard
 from rollstream.producers.gateway.transport import DESK, identity_of, json_body, json_response
 from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Id, ticket_number
@@ -70,8 +72,8 @@ async def start_session(request: web.Request) -> web.Response:
 async def set_reward(request: web.Request) -> web.Response:
     identity = await identity_of(request)
     body = await _read(request, ratings.RatingBody)
-    desk = request.app[DESK]
-    return json_response(await ratings.rate(desk.journal, identity, body, desk.announce))
+    journal, announce = request.app[DESK].journal, partial(announce_hint, request)
+    return json_response(await ratings.rate(journal, identity, body, announce))
 
 
 async def end_session(request: web.Request) -> web.Response:

@@ -72,7 +72,7 @@ def ratings_by_role(
 
 def require_every_role(rewards: Collection[str], roles: Collection[str]) -> None:
     """Checks the keys of a map of rewards by role. Raises ValueError, worded to follow a verb."""
-    named = ", ".join(f"{key!r:.80}" for key in list(rewards)[:8])
+    named = ", ".join(f"{key!r:.80}" for key in list(rewards)[:8]) or "nobody"
     if "reward" in rewards:
         raise ValueError(
             f"both a total and rewards by role ({named}): give one number for all, or one for each"

@@ -16,7 +16,7 @@ from rollstream.producers.rewards.review import Review
 from rollstream.schemas.events import Task
 from rollstream.schemas.rollouts import MAX_ROLES
 from tests.support.chat_model import CONTEXT
-from tests.support.gateway import ADMIN, chat_for, user
+from tests.support.gateway import ADMIN, chat_for, in_memory, user
 from tests.support.records import recipe
 from tests.support.scripted import ScriptedEngine
 
@@ -145,7 +145,7 @@ async def test_roles_are_rated_one_by_one_and_the_last_rating_of_each_holds(tabl
     for status, body, complaint in (
         (400, {"reward": 1, "role": "X"}, "the roles are x, o, z"),
         (400, {"reward": {"x": 1, "o": 1}}, "none for the role 'z'"),
-        (400, {"reward": {}}, "none for the role 'x'"),
+        (400, {"reward": {}}, "for nobody, and none for the role 'x'"),
         (422, {"reward": {"x": 1}, "role": "x"}, "one number"),
         (422, {"reward": {"x": "good"}}, "reward.x"),
     ):
@@ -195,3 +195,19 @@ def test_a_provider_is_sent_no_role():
     assert take_role(body, {}) == ("x", {"model": "gpt"})
     body["metadata"]["user_id"] = "ann"
     assert take_role(body, {})[1]["metadata"] == {"user_id": "ann"}
+
+
+async def test_a_map_over_separate_histories_says_how_to_join_them(chat_model):
+    async with in_memory(chat_model) as gateway:
+        for role in "xo":
+            await gateway.say(user(f"you are {role}"), model=f"any@role={role}")
+        assert "one conversation id" in (await gateway.rate({"x": 1, "o": -1}))["notice"]
+
+
+async def test_made_up_keys_of_maps_leave_room_for_other_notices(chat_model):
+    async with in_memory(chat_model, gateway={"settle": 60}) as gateway:
+        await gateway.say(user("hi"), model="any@role=x")
+        for number in range(101):
+            await gateway.rate({"x": 1, f"part{number}": 0})
+        await gateway.say(user("hi"), key=await gateway.start_task(), temperature=0)
+        assert "temperature is passed over" in (await gateway.notices())[-1]

@@ -68,3 +68,16 @@ async def test_a_forwarded_reply_names_the_share(chat_model, monkeypatch):
 async def test_an_agent_that_made_no_call_is_asked_about_its_cache(chat_model):
     async with in_memory(chat_model) as gateway:
         assert "response cache" in (await gateway.finish(await gateway.start_task())).detail
+
+
+async def test_a_rating_of_greedy_turns_is_warned_also_after_trained_ones(chat_model):
+    async with in_memory(chat_model) as gateway:
+        named = {"metadata": {"conversation_id": "c"}}
+        await gateway.say(user("one"), **named)
+        first = await gateway.rate(1)
+        assert "notice" not in first
+        conversation = gateway.desk.book.conversations[first["conversation_id"]]
+        await gateway.desk.clerk.attend(conversation)
+        assert conversation.closed_turns == 1
+        await gateway.say(user("two"), temperature=0, **named)
+        assert "gateway.temperature" in (await gateway.rate(1))["notice"]
