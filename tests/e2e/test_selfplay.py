@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 from pathlib import Path
 
@@ -17,20 +16,10 @@ from tests.support.online import online_run
 RECIPE = Path(__file__).parents[2] / "examples/selfplay/nim.yaml"
 
 
-def with_one_end_token(model, folder):
-    """A choice between two would be trained like a move, and double the gradient's noise."""
-    shutil.copytree(model, folder)
-    for file in folder.glob("*config.json"):
-        if "eos_token_id" in (config := json.loads(file.read_text())):
-            file.write_text(json.dumps(config | {"eos_token_id": config["eos_token_id"][-1]}))
-    return folder
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_self_play_alone_teaches_it_to_beat_a_perfect_player(chat_model, on_cluster, tmp_path):
-    model = with_one_end_token(chat_model, tmp_path / "model")
-    settings = [f"model.path={model}", "model.device=cpu", "train.lr=1e-3"]
+    settings = [f"model.path={chat_model}", "model.device=cpu", "train.lr=1e-3"]
     output = rollstream("up", RECIPE, *settings, *on_cluster, cwd=tmp_path).stdout
     assert re.search(r"reward 0\.\d\d \(first 0\.\d\d, second 0\.\d\d\)", output)
 
