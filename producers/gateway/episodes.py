@@ -10,7 +10,7 @@ from rollstream.producers.gateway.untrained import NO_CALL, UNRECORDED, why_untr
 from rollstream.producers.recorder.earnings import Earnings, earnings, unrewarded_in_words
 from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.trajectories import bounded, newest_that_fit, stitch
-from rollstream.schemas.base import Record
+from rollstream.schemas.base import MAX_SEGMENTS, Record
 from rollstream.schemas.conversations import Slot
 from rollstream.schemas.events import Drop
 from rollstream.schemas.rollouts import MAX_REWARD_PARTS, Failure, Trajectory
@@ -35,6 +35,10 @@ def episode_records(
         return []
 
     kept = newest_that_fit(nodes, limit := branch_limit(context_length))
+    segments = stitch({node: earned.own_return(node) for node in kept})
+    if len(segments) > MAX_SEGMENTS:
+        detail = f"its replies are cut into {len(segments):,} segments, over {MAX_SEGMENTS:,}"
+        return [(Topic.TRAJECTORIES, Failure(**identity, reason="too_long", detail=detail))]
     parts: Counter[str] = Counter()
     for rating in episode.ratings.values():
         parts.update(rating.reward_parts)
@@ -47,7 +51,7 @@ def episode_records(
         masked=any(rating.masked for rating in episode.ratings.values()) or None,
         unscored=episode.unscored or None,
         untrained=None if any(n.sampled for n in kept) else why_untrained(nodes[-1].turn),
-        segments=stitch({node: earned.own_return(node) for node in kept}),
+        segments=segments,
     )
     outputs: Outputs = [(Topic.TRAJECTORIES, trajectory)]
     if left := len(nodes) - len(kept):

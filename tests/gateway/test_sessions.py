@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.support.gateway import ADMIN, user
+from tests.support.gateway import ADMIN, in_memory, user
 
 
 async def test_a_session_from_start_to_training(gateway):
@@ -106,3 +106,12 @@ async def test_errors_have_areals_shapes(gateway):
         assert "reward" in problem["msg"] or "JSON" in problem["msg"]
     assert "response" in (await gateway.rate(1, key, 422, response="x"))["detail"][0]["msg"]
     assert "agent.remote" in (await gateway.post("/rl/next_task", status=404))["detail"]
+
+
+async def test_a_rollout_of_too_many_segments_fails_with_the_cause(chat_model, monkeypatch):
+    monkeypatch.setattr("rollstream.producers.gateway.episodes.MAX_SEGMENTS", 1)
+    async with in_memory(chat_model) as gateway:
+        key = await gateway.start_task()
+        await gateway.say(user("hi"), key=key)
+        failure = await gateway.finish(key)
+    assert (failure.reason, "2 segments, over 1" in failure.detail) == ("too_long", True)

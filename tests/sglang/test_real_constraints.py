@@ -1,7 +1,6 @@
 """The real 135M model's replies under a grammar or a penalty, scored as the trainer scores them."""
 
 import asyncio
-import json
 
 import numpy as np
 import pytest
@@ -17,29 +16,26 @@ from rollstream.model.loading import load_model
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.rollouts import sampled_logprobs
 from rollstream.schemas.wire import decode, encode
+from rollstream.text.chat import Chat
+from rollstream.text.grammars import reply_grammar
 from rollstream.text.model_files import fetch_model, read_facts
-from rollstream.text.model_folder import read_tokenizer
-from tests.model.support import CPU, given, ids, trajectory
+from tests.model.support import CPU, given, trajectory
 from tests.sglang.real import KEY, real_server
 from tests.sglang.support import RUN, until
 from tests.support.records import recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-QUESTION = "<|im_start|>user\nWrite a poem about rain.<|im_end|>\n<|im_start|>assistant\n"
 FIELDS = {
     "city": {"type": "string", "maxLength": 30},
     "degrees": {"type": "integer", "minimum": -40, "maximum": 50},
     "sky": {"enum": ["clear", "grey", "green"]},
 }
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
-SCHEMA |= {"additionalProperties": False, "x-guidance": {"whitespace_flexible": False}}
-GRAMMAR = f"start: %json {json.dumps(SCHEMA)}"
-CASES = {
-    "a schema": Sampling(64, grammar=GRAMMAR),
-    "a schema at 0.7, with top-p": Sampling(64, 0.7, top_p=0.9, grammar=GRAMMAR),
-    "penalties": Sampling(24, frequency_penalty=1.0, presence_penalty=0.5),
-}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": SCHEMA}}
+    for name in ("note", "send")
+]
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +44,18 @@ def folder():
 
 
 async def assert_the_trainer_agrees(engine, folder):
-    prompt = ids(read_tokenizer(folder).encode(QUESTION).ids)
+    chat = Chat(folder)
+    text = chat.render([{"role": "user", "content": "Write a poem about rain."}])
+    prompt = chat.encode(text)
+    answer = reply_grammar(chat, text, SCHEMA, [], False, 64)
+    cases = {
+        "a schema": Sampling(64, grammar=answer),
+        "a schema at 0.7, with top-p": Sampling(64, 0.7, top_p=0.9, grammar=answer),
+        "forced calls": Sampling(96, grammar=reply_grammar(chat, text, None, TOOLS, True, 96)),
+        "penalties": Sampling(24, frequency_penalty=1.0, presence_penalty=0.5),
+    }
     scorer = Scorer(load_model(folder, CPU, torch.float32))
-    for name, sampling in CASES.items():
+    for name, sampling in cases.items():
         seeded = [Sampling(**vars(sampling) | {"seed": seed}) for seed in range(8)]
         replies = await asyncio.gather(*(engine.generate(prompt, each) for each in seeded))
         rollouts = [decode(encode(trajectory(given(prompt), *each.segments))) for each in replies]
@@ -59,6 +64,14 @@ async def assert_the_trainer_agrees(engine, folder):
         gaps = np.abs(scorer.score(rollouts, 2048) - sampled_logprobs(rollouts))
         print(f"{name}: the largest gap of {len(gaps)} tokens is {gaps.max():.2g}")
         assert gaps.max() < 1e-4
+
+    seen = []
+    await engine.generate(prompt, Sampling(1, top_logprobs=3), seen.append)
+    with torch.no_grad():
+        best = scorer.model(torch.tensor(prompt)[None]).logits[0, -1].log_softmax(-1).topk(3)
+    tokens, logprobs = zip(*seen[0].top, strict=True)
+    assert list(tokens) == best.indices.tolist()
+    np.testing.assert_allclose(logprobs, best.values, atol=1e-4)
 
 
 async def test_on_the_local_engine(folder):
