@@ -1,6 +1,6 @@
 """Writing rollouts straight to a run's Kafka topics. It imports no torch.
 
-async with connect("my-run", "localhost:9092") as run:
+async with connect("runs/my-run") as run:
     segments = [{"tokens": prompt}, {"tokens": reply, "logprobs": logprobs, "version": 0}]
     await run.send_trajectory("q7", "q7-a", segments, group_size=4, reward=1.0)
 """
@@ -18,11 +18,10 @@ from typing import Any
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import logged_recipe, read_control
 from rollstream.log.run_log import RunLog
-from rollstream.log.security import Security
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.base import FORMAT
-from rollstream.schemas.errors import BadRecord, WeightsGone
+from rollstream.schemas.errors import BadRecord, InputError, WeightsGone
 from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe_kafka import KafkaSettings
 from rollstream.store.bucket import Bucket
@@ -96,16 +95,34 @@ class Run:
 
 @asynccontextmanager
 async def connect(
-    run: str, bootstrap: str, **connection: str | PathLike[str] | bool
+    run: str | PathLike[str], bootstrap: str | None = None, **connection: str | PathLike[str] | bool
 ) -> AsyncIterator[Run]:
-    """`<run.dir>/run.json` has the name and the address while the run is up.
+    """`run` is the folder of a run that is up, or with `bootstrap` a run's name.
 
+    The password of a run's own broker is found in its `client.properties`. For another cluster,
     `connection` takes the recipe's keys for TLS and SASL, such as `ca_file` and `sasl`. The
     variables `ROLLSTREAM_KAFKA_*` give the others, and the secrets.
     """
+    name, folder = fspath(run), Path("runs", run)
+    if bootstrap is None:
+        folder = folder if folder.is_dir() and not Path(run, "run.json").exists() else Path(run)
+        name, bootstrap = _name_and_address(folder)
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in connection.items()}
-    security = Security.of(KafkaSettings.model_validate(given))
-    async with RunLog.open(run, Cluster(bootstrap, security=security)) as log:
+    settings = KafkaSettings.model_validate(given).model_copy(update={"bootstrap": bootstrap})
+    async with RunLog.open(name, Cluster.of(settings, bootstrap, folder)) as log:
         joined = Run(log)
         with joined._copies:
             yield joined
+
+
+def _name_and_address(folder: Path) -> tuple[str, str]:
+    path = folder / "run.json"
+    try:
+        status = json.loads(path.read_bytes())
+        return status["name"], status["bootstrap"]
+    except FileNotFoundError:
+        raise InputError(
+            f"no run is up in {folder}: start it, or give a run's name and its cluster's address"
+        ) from None
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{path} is damaged") from None

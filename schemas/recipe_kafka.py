@@ -22,8 +22,8 @@ class KafkaSettings(Section):
     """`host:port` of a cluster, or several with commas between. Unset, a broker is started for the
     run."""
     host: Annotated[str | None, Field(pattern=r"^[A-Za-z0-9.-]{1,253}$"), PerHost] = None
-    """This machine's address on which the run's own broker listens, for roles on other hosts. That
-    broker checks no password. Unset, it is loopback."""
+    """This machine's address on which the run's own broker listens, for roles on other hosts.
+    Unset, it is loopback."""
     partitions: Annotated[int, Field(ge=1, le=1024)] = 2
     """Partitions of each topic that is keyed by group."""
     replication: AtLeastOne = 1

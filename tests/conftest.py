@@ -3,6 +3,7 @@ import os
 import re
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -111,10 +112,15 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def bootstrap(tmp_path_factory):
-    """The address of a real broker, which the whole session shares."""
-    with broker_in_background(tmp_path_factory.mktemp("kafka")) as address:
-        yield address
+def own_broker(tmp_path_factory):
+    """A real broker, which the whole session shares. Clients find its password by its address."""
+    with broker_in_background(folder := tmp_path_factory.mktemp("kafka")) as address:
+        yield SimpleNamespace(folder=folder, address=address)
+
+
+@pytest.fixture(scope="session")
+def bootstrap(own_broker):
+    return own_broker.address
 
 
 @pytest.fixture

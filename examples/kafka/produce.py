@@ -1,7 +1,6 @@
 """Samples a group with an engine of its own, and sends it:  python produce.py RUN_FOLDER"""
 
 import asyncio
-import json
 import sys
 import uuid
 from pathlib import Path
@@ -15,7 +14,6 @@ MODEL, SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
 
 
 async def main(folder: Path) -> None:
-    address = json.loads((folder / "run.json").read_text())
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     question = [{"role": "user", "content": "What is 2 + 3?"}]
@@ -24,7 +22,7 @@ async def main(folder: Path) -> None:
     )
     length, group = prompt["input_ids"].shape[1], f"sum-{uuid.uuid4().hex[:8]}"
 
-    async with connect(address["name"], address["bootstrap"]) as run:
+    async with connect(folder) as run:
         version, files = await run.newest_version()
         for file in Path(files).glob("*.safetensors") if files else []:
             model.load_state_dict(load_file(file), strict=False)  # a tied embedding is stored once

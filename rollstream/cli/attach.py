@@ -38,7 +38,7 @@ async def attach(
     A command that `stays` until it is interrupted lends a finished run's broker, and borrows none.
     """
     if bootstrap is not None:
-        async with RunLog.open(run, _named_cluster(bootstrap)) as log:
+        async with RunLog.open(run, _named_cluster(run, bootstrap)) as log:
             start, _, _ = await read_control(log)
             if start is None:
                 raise InputError(f"the run {run!r} has not logged its recipe yet")
@@ -53,7 +53,7 @@ async def attach(
         address, is_over = recipe.kafka.bootstrap, lambda: False
         if address is None:
             address, is_over = await _reach_embedded(folder, stack, stays)
-        cluster = Cluster.of(recipe.kafka, address)
+        cluster = Cluster.of(recipe.kafka, address, folder.path)
         if recipe.kafka.bootstrap is None:
             cluster = cluster.patient()  # `up` may be restarting it
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
@@ -93,7 +93,9 @@ async def _reach_embedded(
         if sys.stderr.isatty():
             note("starting the run's own Kafka broker")
         with suppress(BrokerInUse):
-            own = embedded_broker(data, note, give_up=lambda: folder.is_up() or can_borrow())
+            own = embedded_broker(
+                data, note, lambda: folder.is_up() or can_borrow(), run_folder=folder.path
+            )
             address = (await stack.enter_async_context(own)).bootstrap
             if stays:
                 await stack.enter_async_context(lend(data, address))
@@ -101,9 +103,9 @@ async def _reach_embedded(
     return address, lambda: not folder.is_up()
 
 
-def _named_cluster(bootstrap: str) -> Cluster:
+def _named_cluster(run: str, bootstrap: str) -> Cluster:
     try:
         settings = KafkaSettings(bootstrap=bootstrap)
     except ValueError:
         raise InputError(f"--bootstrap takes HOST:PORT, not {bootstrap!r}") from None
-    return Cluster.of(settings, str(settings.bootstrap))
+    return Cluster.of(settings, str(settings.bootstrap), Path("runs", run))

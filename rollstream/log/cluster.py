@@ -5,7 +5,8 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
@@ -19,6 +20,7 @@ from aiokafka.errors import (
     TransactionalIdAuthorizationFailed,
 )
 
+from rollstream.log.login import find_password
 from rollstream.log.refusals import find_refusal
 from rollstream.log.security import Security
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -39,6 +41,10 @@ _starting = ContextVar("starting", default=False)
 logging.getLogger("aiokafka").addFilter(
     lambda record: not (_starting.get() and record.funcName == "bootstrap")
 )
+# It would say so at each connection to a run's own broker.
+logging.getLogger("aiokafka.conn").addFilter(lambda record: "in the clear" not in str(record.msg))
+
+_BY_ADDRESS = Security()
 
 
 class Unreachable(RollstreamError):
@@ -49,12 +55,19 @@ class Unreachable(RollstreamError):
 class Cluster:
     bootstrap: str
     timeout: float = 15
-    security: Security = field(default_factory=Security)
+    security: Security = _BY_ADDRESS
+    """By default the generated login, if the address is that of a run's own broker."""
     answered: bool = False
 
+    def __post_init__(self) -> None:
+        if self.security is _BY_ADDRESS:
+            object.__setattr__(self, "security", self.of(KafkaSettings(), self.bootstrap).security)
+
     @classmethod
-    def of(cls, settings: KafkaSettings, bootstrap: str) -> Self:
-        """Without `kafka.bootstrap` the address is the embedded broker's, which is plaintext."""
+    def of(cls, settings: KafkaSettings, bootstrap: str, run_folder: Path | None = None) -> Self:
+        """A run's own broker takes only its generated login. The settings are for any other."""
+        if password := find_password(bootstrap, run_folder):
+            return cls(bootstrap, settings.timeout, Security.generated(password))
         security = Security.of(settings) if settings.bootstrap else Security()
         return cls(bootstrap, settings.timeout, security)
 
@@ -95,7 +108,7 @@ class Cluster:
                 yield
         except (TimeoutError, KafkaError) as error:
             cause = str(error) or "no answer"
-            if self.security.is_on and not isinstance(error, _DENIED):
+            if self.security.is_configured and not isinstance(error, _DENIED):
                 cause = await find_refusal(self.bootstrap, self.security) or cause
             raise RollstreamError(f"cannot {doing} on {self.bootstrap}: {cause}") from error
 
@@ -125,7 +138,7 @@ class Cluster:
                         client = kind(**settings, **options)
                         if await _start(client, stop):
                             return client
-                    elif not self.answered:
+                    elif not (self.answered and self.security.is_configured):
                         raise InputError(refusal)
                     ask_first = True
                     await asyncio.sleep(1 if refusal else 0.1)

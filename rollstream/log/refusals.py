@@ -19,11 +19,16 @@ from aiokafka.errors import (
 from aiokafka.protocol.admin import SaslHandShakeRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
+from rollstream.log.login import CLIENT_FILE, CLIENT_FILE_VARIABLE
 from rollstream.log.security import PASSWORD, Security, named
 from rollstream.log.tokens import NoToken
 
 _ANSWER_MILLISECONDS = 3000
 _FAILURES = (KafkaError, OSError)
+_WANTS_PASSWORD = (
+    f"wants a password. That of a run's own broker is in <run.dir>/{CLIENT_FILE}: name that file, "
+    f"or a copy, in {CLIENT_FILE_VARIABLE}. For another broker, set {named('sasl')} to PLAIN"
+)
 
 
 async def find_refusal(bootstrap: str, security: Security) -> str | None:
@@ -72,6 +77,8 @@ async def _explain(error: BaseException, host: str, port: int, security: Securit
         # Its message is left out, since a broker's own code may quote what it was sent.
         if security.tokens:
             return f"rejected the token from {security.tokens.name}"
+        if security.is_generated:
+            return f"rejected the password in {CLIENT_FILE}, which each start of a run writes anew"
         return f"rejected the user {security.username!r} or the password in {PASSWORD}"
     if isinstance(error, IllegalSaslStateError):
         return f"takes no SASL on this port: unset {named('sasl')}"
@@ -79,6 +86,8 @@ async def _explain(error: BaseException, host: str, port: int, security: Securit
         return None
 
     offered = await _mechanisms(host, port, security.tls)
+    if offered == ["PLAIN"] and not security.is_configured:
+        return None if security.is_generated else _WANTS_PASSWORD
     if offered and (not security.mechanism or isinstance(error, UnsupportedSaslMechanismError)):
         return f"wants SASL with {' or '.join(sorted(offered))}: set {named('sasl')} to that"
     if offered is not None:

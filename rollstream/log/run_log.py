@@ -59,7 +59,11 @@ class RunLog:
             count or topic in (Topic.TURNS, Topic.KEYS, Topic.SYNTH)
             for topic, count in partitions.items()
         ):
-            hidden = f", or no right to see the topics {name}.*" if cluster.security.is_on else ""
+            hidden = (
+                f", or no right to see the topics {name}.*"
+                if cluster.security.is_configured
+                else ""
+            )
             raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}{hidden}")
         # Uncommitted, so that a topic's end lies beyond a transaction that is still settling.
         offsets = cluster.consumer(isolation_level="read_uncommitted")

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from rollstream.log.login import CLIENT_FILE_VARIABLE, USERNAME
 from rollstream.log.tokens import Tokens
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_kafka import KafkaSettings
@@ -23,7 +24,7 @@ def named(key: str) -> str:
 
 def environment_without_secrets() -> dict[str, str]:
     """For the user's rewards and agents, whose output goes to logs and topics."""
-    secrets = (PASSWORD, KEY_PASSWORD, "SGLANG_ADMIN_API_KEY")
+    secrets = (PASSWORD, KEY_PASSWORD, CLIENT_FILE_VARIABLE, "SGLANG_ADMIN_API_KEY")
     return {k: v for k, v in os.environ.items() if k not in secrets}
 
 
@@ -36,6 +37,12 @@ class Security:
     username: str | None = None
     password: str | None = field(default=None, repr=False)
     tokens: Tokens | None = None
+    is_generated: bool = False
+
+    @classmethod
+    def generated(cls, password: str) -> Self:
+        """The login of a run's own broker."""
+        return cls(None, "PLAIN", USERNAME, password, is_generated=True)
 
     @classmethod
     def of(cls, settings: KafkaSettings) -> Self:
@@ -56,8 +63,9 @@ class Security:
         return cls(tls, given.sasl, given.username, password)
 
     @property
-    def is_on(self) -> bool:
-        return bool(self.tls or self.mechanism)
+    def is_configured(self) -> bool:
+        """Whether the user has set TLS or SASL up, for a cluster that may then limit rights."""
+        return bool(self.tls or self.mechanism) and not self.is_generated
 
     def options(self) -> dict[str, Any]:
         """For any of aiokafka's clients, and its connections."""

@@ -131,7 +131,7 @@ async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
         missing = {name: spec for name, spec in specs.items() if name not in existing}
         await _create(admin, missing, recipe.kafka.replication)
         counts = await _partitions_once_led(admin, list(specs))
-        if cluster.security.is_on:
+        if cluster.security.is_configured:
             await require_rights(admin, recipe, list(specs))
         require_safe_topics(recipe, await find_topics(admin, specs))
         if recipe.kafka.bootstrap:

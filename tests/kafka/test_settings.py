@@ -56,7 +56,7 @@ def test_a_bad_setting_is_named_but_spares_the_embedded_broker(
         monkeypatch.setenv(f"ROLLSTREAM_KAFKA_{name}", value)
     with pytest.raises(InputError, match=problem):
         Cluster.of(KafkaSettings(bootstrap="127.0.0.1:1"), "127.0.0.1:1")
-    assert not Cluster.of(KafkaSettings(), "127.0.0.1:1").security.is_on
+    assert not Cluster.of(KafkaSettings(), "127.0.0.1:1").security.is_configured
 
 
 def test_sasl_implies_tls_and_shows_no_password(monkeypatch):

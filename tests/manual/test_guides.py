@@ -19,7 +19,8 @@ from tests.synth.cast import HELD_OUT
 LEFT_OUT = {
     r"^make |^source \.venv": "is how these tests were installed and started",
     r"pip install|^git clone|rollstream install": "needs the network; see test_packages.py",
-    r"docker compose|^RECIPE=|^ARGS=|^kcat .*:9092": "needs Docker; see tests/compose",
+    r"docker compose|^RECIPE=|^ARGS=": "needs Docker; see tests/compose",
+    r"^kcat ": "needs kcat and a run that is up; see tests/kafka",
     r"sglang|up .*one-gpu|SGLANG": "needs a GPU, or the set-up of tests/sglang",
     r"=slurm|run (masker|trainer) my\.yaml": "needs a cluster; see tests/hosts",
     r"examples/tau2/": "needs a user's model behind an API; see tests/tau2",

@@ -100,6 +100,7 @@ class SecureBroker:
         return {
             "listeners": listeners,
             "advertised.listeners": listeners,
+            "inter.broker.listener.name": "PLAINTEXT",
             "listener.security.protocol.map": ",".join(map(":".join, _PROTOCOLS.items())),
             "num.network.threads": 1,
             "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",

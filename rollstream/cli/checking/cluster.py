@@ -65,7 +65,7 @@ async def _inspect(cluster: Cluster, recipe: Recipe) -> str:
         found = await find_topics(admin, specs)
         require_safe_topics(recipe, found)
         await require_room_for_requests(admin)
-        if cluster.security.is_on:
+        if cluster.security.is_configured:
             await require_rights(admin, recipe, list(found))
         brokers = len((await admin.describe_cluster())["brokers"])
     weak = {name: weak_settings(specs[name], topic, replicas) for name, topic in found.items()}

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Choices, Recipe
@@ -25,6 +25,8 @@ class Handover(BaseModel):
     """As stated."""
     choices: Choices = {}
     bootstrap: str
+    password: str | None = Field(None, repr=False)
+    """That of the run's own broker. It is not in `env`, so no child of the role inherits it."""
     env: dict[str, str]
 
     def line(self) -> bytes:

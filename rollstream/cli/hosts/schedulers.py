@@ -34,6 +34,7 @@ from rollstream.cli.running.launch import (
 )
 from rollstream.cli.running.processes import Child, Children
 from rollstream.cli.running.warm_start import WarmStart
+from rollstream.log.login import find_password
 from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
 from rollstream.model.accelerator import COLLECTIVE_PREFIXES, has_a_driver, kind_for
@@ -120,6 +121,7 @@ class Launcher:
                 recipe=self._recipe.as_stated,
                 choices=self._recipe.choices,
                 bootstrap=bootstrap,
+                password=find_password(bootstrap, folder.path),
                 env=self._remote_env(role, launch),
             )
             log = folder.logs / f"{role}-{index or 0}.log"

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,9 +12,11 @@ from rollstream.cli.running.processes import Child, Children
 from rollstream.cli.running.supervisor import Unit
 from rollstream.log.cluster import Cluster
 from rollstream.log.embedded import prepare_broker
+from rollstream.log.login import CLIENT_FILE
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe_kafka import KafkaSettings
 from rollstream.store.locks import try_lock
 
 _START_SECONDS = 120
@@ -27,10 +29,14 @@ class BrokerInUse(Exception):
 
 @dataclass(frozen=True)
 class Broker:
-    bootstrap: str
+    cluster: Cluster
     _children: Children
     _start: Callable[[], list[Child]]
-    """On the same ports each time, so that clients find it again."""
+    """With the same ports and password each time, so that clients find it again."""
+
+    @property
+    def bootstrap(self) -> str:
+        return self.cluster.bootstrap
 
     @property
     def pid(self) -> int:
@@ -50,20 +56,28 @@ async def embedded_broker(
     say: Callable[[str], None],
     give_up: Callable[[], bool] = lambda: False,
     *,
+    run_folder: Path | None = None,
     fsync: bool = False,
     host: str | None = None,
 ) -> AsyncIterator[Broker]:
-    """Waits while another command has the folder, and raises BrokerInUse once `give_up` holds."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Waits while another command has the folder, and raises BrokerInUse once `give_up` holds.
+
+    The login goes to `client.properties` in `run_folder`, or else beside the data.
+    """
+    run_folder = run_folder or folder
+    for each in (run_folder, folder):
+        each.mkdir(0o700, parents=True, exist_ok=True)
     async with _sole_use(folder, say, give_up), Children.open(_STOP_SECONDS) as children:
-        launch = await asyncio.to_thread(prepare_broker, folder, say, fsync=fsync, host=host)
+        launch = await asyncio.to_thread(
+            prepare_broker, folder, say, run_folder / CLIENT_FILE, fsync=fsync, host=host
+        )
 
         def start() -> list[Child]:
             return [children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)]
 
         start()
-        broker = Broker(launch.bootstrap, children, start)
-        await first_to_end(broker.fail_on_exit(), _answers(launch.bootstrap))
+        broker = Broker(Cluster.of(KafkaSettings(), launch.bootstrap, run_folder), children, start)
+        await first_to_end(broker.fail_on_exit(), _answers(broker.cluster))
         yield broker
 
 
@@ -75,16 +89,22 @@ async def writable_log(
     async with AsyncExitStack() as stack:
         broker, bootstrap = None, recipe.kafka.bootstrap
         if bootstrap is None:
-            own = embedded_broker(folder, say, fsync=recipe.kafka.fsync, host=recipe.kafka.host)
+            own = embedded_broker(
+                folder,
+                say,
+                run_folder=recipe.run.folder,
+                fsync=recipe.kafka.fsync,
+                host=recipe.kafka.host,
+            )
             broker = await stack.enter_async_context(own)
             bootstrap = broker.bootstrap
-        cluster = Cluster.of(recipe.kafka, bootstrap)
+        cluster = Cluster.of(recipe.kafka, bootstrap, recipe.run.folder)
         await create_topics(cluster, recipe)
         yield await stack.enter_async_context(RunLog.open(recipe.run.name, cluster)), broker
 
 
-async def _answers(bootstrap: str) -> None:
-    async with Cluster(bootstrap, _START_SECONDS).admin():
+async def _answers(cluster: Cluster) -> None:
+    async with replace(cluster, timeout=_START_SECONDS).admin():
         pass
 
 

@@ -30,6 +30,7 @@ from rollstream.log.cluster import Cluster
 from rollstream.log.control import begin_run, logged_recipe, portable, read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
+from rollstream.log.security import Security
 from rollstream.log.topics import Topic, create_topics
 from rollstream.producers.gateway.chores import persist
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
@@ -80,7 +81,10 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
     if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
         _exit(run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover)))
     keep_warnings()
-    cluster = Cluster.of(recipe.kafka, bootstrap)
+    if handover and handover.password:
+        cluster = Cluster(bootstrap, recipe.kafka.timeout, Security.generated(handover.password))
+    else:
+        cluster = Cluster.of(recipe.kafka, bootstrap, recipe.run.folder)
     # Under `up`, the broker may be restarting too.
     work = _until_stop(role, recipe, cluster.patient() if supervised else cluster, bool(supervised))
     _exit(_play(work))
