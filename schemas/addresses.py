@@ -2,6 +2,9 @@
 
 import ipaddress
 
+RENDEZVOUS_VARIABLE = "ROLLSTREAM_RENDEZVOUS"
+"""The file through which the trainer's ranks find each other, if all are on one machine."""
+
 
 def is_loopback(host: str | None) -> bool:
     try:

@@ -49,6 +49,10 @@ class StoreUnreachable(RollstreamError):
     """The store does not answer, or refuses us. That says nothing about what it holds."""
 
 
+class DeleteRefused(RollstreamError):
+    """The store answers, and keeps a file that it was told to delete."""
+
+
 def to_install(extra: str) -> str:
     """For the message about a missing library."""
     return f"install it with `pip install 'rollstream[{extra}]'`"

@@ -121,6 +121,6 @@ class SchedulerSettings(Section):
 
 class DashboardSettings(Section):
     host: Text = "127.0.0.1"
-    """Where it listens. Any but loopback needs the admin key."""
+    """Where it listens. Anywhere, it asks for the token in the address that `up` prints."""
     port: Annotated[int, Field(ge=0, le=65_535)] | None = None
     """With 0, any free one. Unset, it is 8500, or any if that is taken."""

@@ -53,6 +53,21 @@ class RunSettings(Section):
     work_timeout: Annotated[float, Field(ge=10)] = 3600
     """Seconds for one piece of the trainer's or the masker's work, such as a step or a checkpoint.
     After that the role exits as hung."""
+    pass_env: Annotated[list[str], PerHost] = []
+    """[Credentials](production.md#what-your-code-inherits) that rewards, agents, tools and MCP
+    servers inherit all the same, by their variables' names, such as `[HF_TOKEN]`."""
+
+    # A rule of the block, since the message about a single key would repeat its value.
+    @model_validator(mode="after")
+    def _passes_on_names(self) -> Self:
+        if not all(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,255}", name) for name in self.pass_env):
+            raise ValueError("run.pass_env takes whole names of variables, and not their values")
+        if "ROLLSTREAM_ADMIN_KEY" in self.pass_env:
+            raise ValueError(
+                "run.pass_env cannot pass on the admin key: code that needs it reads admin.key "
+                "in the run's folder"
+            )
+        return self
 
     @field_validator("name")
     @classmethod

@@ -205,6 +205,10 @@ class Publisher:
             self.version, self.checkpoint = event.version, event.checkpoint
             self._mender.newest = event
             await asyncio.to_thread(self._delete_old_files)
+        refusals = [*self._files.weights.refusals, *self._files.checkpoints.refusals]
+        if refusals and "deleting" not in self._told:
+            self._told.add("deleting")
+            await self._log.report("trainer", "notice", f"old files pile up: {refusals[0]}")
         if event.groups:
             values = event.metrics | {"version": float(event.version)}
             await self._log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))

@@ -7,16 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store, TCPStore
+from torch._C._distributed_c10d import FileStore, HashStore, Store, TCPStore
 
 from rollstream.model.accelerator import talk_over
 from rollstream.model.device import pick_device
-from rollstream.schemas.addresses import is_loopback
+from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE, is_loopback
 from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.store.private import make_private
 
 T = TypeVar("T")
 
@@ -115,6 +117,11 @@ def _meet(rank: int, size: int, device: torch.device) -> Store:
         talk_over("lo0" if sys.platform == "darwin" else "lo", device.type)
     if size == 1:
         return HashStore()
+    if file := os.getenv(RENDEZVOUS_VARIABLE):
+        make_private(Path(file).parent)
+        store = FileStore(file, size)
+        store.set_timeout(_MEETING_TIMEOUT)
+        return store
 
     if "MASTER_PORT" not in os.environ:
         raise InputError(f"WORLD_SIZE is {size}, so MASTER_PORT must name the port of rank 0")

@@ -1,8 +1,13 @@
 """An endpoint with the newest values. Prometheus keeps the history itself."""
 
-from collections.abc import Iterator, Sequence
+import hmac
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -10,7 +15,10 @@ from rollstream.consumers.sinks.points import Point
 from rollstream.consumers.sinks.sink import Sink, Source
 from rollstream.schemas.addresses import http_url
 from rollstream.schemas.errors import InputError
+from rollstream.store.private import ensure_key
 
+KEY_VARIABLE = "ROLLSTREAM_PROMETHEUS_KEY"
+KEY_FILE = "prometheus.key"
 _HELP = {
     "train": "The newest step's numbers.",
     "rollout": "Mean rewards of the groups that closed between two steps.",
@@ -20,6 +28,17 @@ _HELP = {
 
 def open_sink(source: Source) -> Sink:
     return _Endpoint(source)
+
+
+def _with_key(app: WSGIApplication, key: str) -> WSGIApplication:
+    def guarded(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        given = request.get("HTTP_AUTHORIZATION", "").encode("latin-1")
+        if hmac.compare_digest(given, b"Bearer " + os.fsencode(key)):
+            return app(request, respond)
+        respond("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
+        return [f"send the key in {KEY_VARIABLE}, or else in sinks/{KEY_FILE}\n".encode()]
+
+    return guarded
 
 
 class _Endpoint(Collector):
@@ -32,6 +51,8 @@ class _Endpoint(Collector):
         registry.register(self)
         host, port = source.recipe.sinks.prometheus.host, source.recipe.sinks.prometheus.port
         assert port is not None
+        given, file = os.environ.get(KEY_VARIABLE, "").strip(), source.folder / KEY_FILE
+        key = given or ensure_key(file, partial(secrets.token_hex, 32))
         try:
             self._server, _ = start_http_server(port, host, registry)
         except OSError as error:
@@ -39,7 +60,9 @@ class _Endpoint(Collector):
                 f"cannot listen on {host}:{port} ({error.strerror}): set another "
                 "sinks.prometheus.port or sinks.prometheus.host"
             ) from None
-        self.where = f"{http_url(host, port)}/metrics"
+        self._server.set_app(_with_key(make_wsgi_app(registry), key))  # before it has any values
+        holder = KEY_VARIABLE if given else file
+        self.where = f"{http_url(host, port)}/metrics (its key is in {holder})"
 
     def send(self, points: Sequence[Point]) -> None:
         # Replaced whole, since a scrape may be reading it in another thread.

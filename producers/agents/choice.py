@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rollstream.data.prompts import prompt_if_any
-from rollstream.producers.agents.command import agent_environment, run_command
+from rollstream.producers.agents.command import run_command
 from rollstream.producers.agents.isolation import FOLDER_VARIABLE
 from rollstream.producers.agents.variables import for_process
 from rollstream.producers.environments.agent import run_episode
@@ -15,6 +15,7 @@ from rollstream.producers.http_client import http_session
 from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.swe.episode import Workshop
+from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.loading import AGENT, Outcome
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
@@ -46,7 +47,7 @@ async def open_agent(recipe: Recipe, speakers: Speakers | None = None) -> AsyncI
         elif settings.function:
             processes = settings.concurrency or _SYNC_PROCESSES
             folder = await stack.enter_async_context(scratch_folder())
-            variables = for_process(agent_environment(), recipe.gateway.address)
+            variables = for_process(user_environment(recipe), recipe.gateway.address)
             variables[FOLDER_VARIABLE] = str(folder)
             pool = CallPool(
                 UserFunction(
@@ -70,4 +71,5 @@ async def _call_function(recipe: Recipe, pool: CallPool, task: Task, url: str, k
 async def _call_command(recipe: Recipe, task: Task, url: str, key: str) -> Outcome:
     assert recipe.agent and recipe.agent.command
     command, folder = recipe.agent.command, recipe.agent.dir
-    return await run_command(command, folder, recipe.rollout.deadline, task.row, url, key)
+    env = user_environment(recipe)
+    return await run_command(command, folder, recipe.rollout.deadline, task.row, url, key, env)

@@ -8,9 +8,7 @@ import sys
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from rollstream.log.security import environment_without_secrets
 from rollstream.producers.agents.variables import for_rollout, write_settings
-from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE
 from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.user_code.loading import Outcome, returned
 from rollstream.schemas.user_input import one_line
@@ -27,7 +25,13 @@ _POLL_SECONDS = 0.02
 
 
 async def run_command(
-    command: str, folder: str, timeout: float, task: dict[str, Any], url: str, key: str
+    command: str,
+    folder: str,
+    timeout: float,
+    task: dict[str, Any],
+    url: str,
+    key: str,
+    env: dict[str, str],
 ) -> Outcome:
     """The task is never part of the command line, so no row can be taken for shell code."""
     watched, alive = os.pipe()
@@ -42,8 +46,7 @@ async def run_command(
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 cwd=folder,
-                env=for_rollout(agent_environment(), url, key, scratch)
-                | {"PATH": path_with_this_python()},
+                env=for_rollout(env, url, key, scratch) | {"PATH": path_with_this_python()},
                 pass_fds=[watched],
                 start_new_session=True,
             )
@@ -52,13 +55,6 @@ async def run_command(
         finally:
             os.close(watched)
         return await _outcome(process, timeout, task, key)
-
-
-def agent_environment() -> dict[str, str]:
-    """What an agent inherits."""
-    own = environment_without_secrets()
-    own.pop(ADMIN_KEY_VARIABLE, None)
-    return own
 
 
 def path_with_this_python() -> str:

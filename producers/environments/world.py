@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from rollstream.producers.tau2.install import tau2_forks
+from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.forks import Answerer, Fork, ForkFailed, Forks
 from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import RollstreamError
@@ -33,9 +34,11 @@ def world_forks(recipe: Recipe) -> Forks:
     settings = recipe.environment
     assert settings is not None and recipe.agent is not None
     if settings.tau2:
-        return tau2_forks(settings.tau2)
+        return tau2_forks(settings.tau2, user_environment(recipe))
     named = settings.model_dump(include={"function", "mcp", "check"})
-    return Forks("the environment", _HOST, named | {"dir": recipe.agent.dir})
+    return Forks(
+        "the environment", _HOST, named | {"dir": recipe.agent.dir}, user_environment(recipe)
+    )
 
 
 class World:

@@ -200,7 +200,7 @@ class Exchange:
         self._first_choice = first or node
 
     async def _store_images(self) -> None:
-        """As late as can be, since nothing finds the images of a turn that is not recorded."""
+        """As late as can be, since `forget` finds no image of a turn that is not recorded."""
         desk = self._desk
         if not (desk.chat.vision and self.ask.images):
             return

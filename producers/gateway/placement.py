@@ -104,8 +104,14 @@ def stored_reply(book: Book, identity: Identity, body: dict[str, Any], id: str) 
 def _holder_of_previous(book: Book, identity: Identity, ask: Ask) -> Conversation | None:
     if ask.previous is None:
         return None
-    if (home := book.by_turn.get(ask.previous)) is None or not identity.may_see(home):
-        message = f"no response has the id {ask.previous!r}: it may have expired"
+    home = book.by_turn.get(ask.previous)
+    # A request that names no user goes on as the response's.
+    if not (
+        home and identity.may_see(home) and ask.user in (None, book.node(ask.previous).turn.user)
+    ):
+        message = (
+            f"no response has the id {ask.previous!r} under this key and user: it may have expired"
+        )
         raise ApiError(
             400, message, code="previous_response_not_found", param="previous_response_id"
         )

@@ -7,6 +7,7 @@ from functools import partial
 
 from rollstream.engines.interface import Engine
 from rollstream.log.erasure import limit_age
+from rollstream.log.image_retention import delete_unused_images
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.admin_key import admin_key
 from rollstream.producers.gateway.chores import running_chores
@@ -59,6 +60,8 @@ async def open_gateway(
         ]
         if board:
             chores.append(partial(board.follow, log))
+        if recipe.model.images:
+            chores.append(partial(delete_unused_images, recipe, log, "gateway"))
         async with running_chores(*chores):
             await settled.wait()
             async with serve(desk, board) as port:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from aiohttp import web
@@ -12,8 +12,9 @@ from aiohttp.typedefs import Handler
 from rollstream.producers.gateway import completions, rl_routes
 from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.dialects import chat, messages, responses, text
-from rollstream.producers.gateway.errors import ApiError, as_api_error, cannot_listen
+from rollstream.producers.gateway.errors import ApiError, LogDown, as_api_error, cannot_listen
 from rollstream.producers.gateway.forwarding import PROVIDER
+from rollstream.producers.gateway.keys import identify
 from rollstream.producers.gateway.notices import ANNOUNCED_HINTS
 from rollstream.producers.gateway.task_board import TaskBoard
 from rollstream.producers.gateway.transport import DESK, json_response
@@ -74,8 +75,16 @@ def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
 
 
 async def _health(request: web.Request) -> web.Response:
+    """Without a key, it tells a load balancer nothing of the run."""
     desk = request.app[DESK]
-    state = {"version": desk.version, "unrecorded": desk.unrecorded, "gateway": desk.journal.writer}
+    state: dict[str, object] = {"gateway": desk.journal.writer}
+    if key := request.headers.get("authorization", "").partition(" ")[2].strip():
+        with suppress(LogDown):
+            if not desk.journal.down:  # the key may be new
+                await desk.journal.sync()
+        with suppress(ApiError):
+            identify(desk.book, desk.admin_digest, key)
+            state |= {"version": desk.version, "unrecorded": desk.unrecorded}
     refusing = desk.journal.down and desk.settings.when_broker_down == "refuse"
     status = "log_unavailable" if desk.journal.down else "ok"
     return json_response({"status": status, "workers": 1} | state, 503 if refusing else 200)

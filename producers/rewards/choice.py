@@ -1,6 +1,7 @@
 """The recipe's whole reward: the function for a task's data set, plus the reward model."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Protocol
 
 from rollstream.producers.rewards.context import ContextSource
@@ -14,6 +15,7 @@ from rollstream.producers.rewards.function import (
 )
 from rollstream.producers.rewards.inline import InlineReward
 from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.user_code.environment import user_environment
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 
@@ -29,7 +31,8 @@ class _Rater(Protocol):
 def reward_runner(recipe: Recipe, *, inline: bool = False) -> RewardRunner:
     """`inline` runs the functions in this process, where a breakpoint works."""
     names = filter(None, [recipe.reward.function, *recipe.data.own_rewards.values()])
-    runner, context = InlineReward if inline else RewardPool, ContextSource(recipe)
+    context = ContextSource(recipe)
+    runner = InlineReward if inline else partial(RewardPool, env=user_environment(recipe))
     functions: dict[str | None, RewardRunner] = {
         name: runner(recipe.reward.model_copy(update={"function": name}), context)
         for name in dict.fromkeys(names)

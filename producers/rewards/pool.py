@@ -8,6 +8,7 @@ from rollstream.producers.rewards.function import (
     function_name,
     to_score,
 )
+from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.loading import REWARD
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
@@ -16,9 +17,14 @@ from rollstream.schemas.recipe_data import RewardSettings
 
 
 class RewardPool(CallPool):
-    def __init__(self, settings: RewardSettings, context: ContextSource | None = None) -> None:
-        name = function_name(settings)
-        super().__init__(UserFunction(name, REWARD, settings.timeout, settings.workers))
+    def __init__(
+        self,
+        settings: RewardSettings,
+        context: ContextSource | None = None,
+        env: dict[str, str] | None = None,
+    ) -> None:
+        name, env = function_name(settings), user_environment() if env is None else env
+        super().__init__(UserFunction(name, REWARD, settings.timeout, settings.workers, env))
         self._settings = settings
         self._context = context or ContextSource()
 

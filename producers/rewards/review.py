@@ -16,6 +16,7 @@ from rollstream.producers.rewards.function import (
 )
 from rollstream.producers.rewards.judge import ModelJudge
 from rollstream.producers.speakers.choice import Speakers
+from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.forks import ForkFailed, Forks
 from rollstream.producers.user_code.function_host import FUNCTION_HOST
 from rollstream.producers.user_code.loading import returned, show
@@ -58,7 +59,8 @@ class Review:
                 speaker = await (speakers or Speakers(recipe, stack)).get("judge")
                 judge = ModelJudge(speaker, recipe.judge)
             if name := recipe.reward.group:
-                function = Forks(GROUP_REWARD.key, FUNCTION_HOST, [name, GROUP_REWARD])
+                env = user_environment(recipe)
+                function = Forks(GROUP_REWARD.key, FUNCTION_HOST, [name, GROUP_REWARD], env)
                 await stack.enter_async_context(function)
             yield cls(judge, function, recipe.reward.timeout)
 

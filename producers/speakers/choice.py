@@ -9,6 +9,7 @@ from typing import Any, cast
 from rollstream.producers.http_client import http_session
 from rollstream.producers.speakers.endpoint import Endpoint, as_received
 from rollstream.producers.speakers.interface import Answer, Question, Speaker, SpeakerFailed
+from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.forks import ForkFailed, Forks
 from rollstream.producers.user_code.function_host import FUNCTION_HOST
 from rollstream.schemas.errors import InputError
@@ -44,7 +45,8 @@ async def open_speaker(recipe: Recipe, block: str) -> AsyncIterator[Speaker]:
     settings = recipe.speakers[block]
     if settings.script:
         contract = Contract("script", f"{block}.script", ("task", "messages"))
-        async with Forks(contract.key, FUNCTION_HOST, [settings.script, contract]) as forks:
+        env = user_environment(recipe)
+        async with Forks(contract.key, FUNCTION_HOST, [settings.script, contract], env) as forks:
             yield Script(forks, settings.timeout)
     elif settings.url:
         key = _key(settings, block)

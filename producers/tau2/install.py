@@ -15,12 +15,12 @@ _USUAL_LIMITS = (200, 10)
 _DEFAULTS = EnvironmentSettings.model_fields
 
 
-def tau2_forks(settings: Tau2Settings) -> Forks:
+def tau2_forks(settings: Tau2Settings, env: dict[str, str]) -> Forks:
     python = os.path.expanduser(settings.python)
     if os.path.isdir(python):  # a virtual environment, or a checkout that holds one
         inside = (os.path.join(python, each, "bin/python") for each in ("", ".venv"))
         python = next(filter(os.path.exists, inside), python)
-    return Forks(f"τ²-bench in {python}", _BRIDGE, settings.model_dump(), python, _OFFLINE)
+    return Forks(f"τ²-bench in {python}", _BRIDGE, settings.model_dump(), env | _OFFLINE, python)
 
 
 def caveat(recipe: Recipe) -> str | None:

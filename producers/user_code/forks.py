@@ -17,7 +17,6 @@ from typing import Any, Self
 
 import psutil
 
-from rollstream.log.security import environment_without_secrets
 from rollstream.producers.user_code.process import LOAD_TIMEOUT
 from rollstream.schemas.errors import InputError, RollstreamError
 
@@ -77,8 +76,8 @@ class Forks:
         name: str,
         host: Path,
         settings: object,
+        env: Mapping[str, str],
         python: str = sys.executable,
-        env: Mapping[str, str] = {},
     ) -> None:
         """`host` is the file whose `load` gets the settings. `name` is for messages."""
         self.name = name
@@ -133,7 +132,7 @@ class Forks:
                     [*self._command, str(theirs.fileno()), str(self._host)],
                     stdin=subprocess.DEVNULL,
                     stdout=_STDERR,
-                    env=environment_without_secrets() | dict(self._env),
+                    env=self._env,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the parent to act on
                 )

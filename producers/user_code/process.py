@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollstream.log.security import environment_without_secrets
+from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_functions import Contract
@@ -31,8 +31,7 @@ class UserFunction:
     timeout: float
     workers: int
     """The most processes for calls that cannot share an event loop."""
-    environment: Mapping[str, str] | None = field(default=None, repr=False)
-    """Unset, it is this process's without its secrets."""
+    environment: Mapping[str, str] = field(default_factory=user_environment, repr=False)
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class CallProcess:
                 [*program, str(theirs.fileno()), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
-                env=function.environment or environment_without_secrets(),
+                env=function.environment,
                 pass_fds=[theirs.fileno()],
             )
         self._ids = itertools.count()

@@ -98,9 +98,7 @@ def _add_watching_commands(add: Add) -> None:
     dashboard = add("dashboard", "dashboard.command", "serve a web page with curves and rollouts")
     _takes_run(dashboard)
     dashboard.add_argument("--port", type=_whole, help="default: 8500, or any if that is taken")
-    dashboard.add_argument(
-        "--host", default="127.0.0.1", help="where to listen; off loopback, it needs the admin key"
-    )
+    dashboard.add_argument("--host", default="127.0.0.1", help="where to listen")
     dashboard.add_argument("--compare", metavar="RUN", help="lay another run's curves over it")
 
     status = add("status", "watching.status", "show each role's health and lag, and the bottleneck")

@@ -49,6 +49,7 @@ async def attach(
 
     folder = find_folder(run)
     recipe = folder.recipe()
+    folder.close_to_others()
     async with AsyncExitStack() as stack:
         address, is_over = recipe.kafka.bootstrap, lambda: False
         if address is None:

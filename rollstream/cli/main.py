@@ -8,12 +8,14 @@ import sys
 
 from rollstream.cli.arguments import parse
 from rollstream.cli.exits import INTERRUPTED, report
+from rollstream.cli.exposure import hide_admin_key
 from rollstream.schemas.errors import InputError, RollstreamError
 
 _RUNS = ("running.up", "running.role", "running.synth", "replaying.replay")
 
 
 def main() -> None:
+    hide_admin_key()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal is no reason to fail
     # At Python's own 700, a quarter of importing torch and transformers is a search for garbage.

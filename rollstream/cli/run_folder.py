@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
 from rollstream.store.disk import require_room, write_whole
 from rollstream.store.locks import is_locked, try_lock
+from rollstream.store.private import make_private
 
 MAX_LOG_BYTES = 16 * 2**20
 _MOVING = "earlier/moving"
@@ -35,6 +36,17 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def forks(self) -> Path:
+        """Holds a link to the folder of each fork."""
+        return self.path / "forks"
+
+    @property
+    def earlier(self) -> list["RunFolder"]:
+        """The runs that were set aside, the newest first."""
+        numbered = (path for path in self.path.glob("earlier/*") if path.name.isdecimal())
+        return [RunFolder(path) for path in sorted(numbered, key=lambda path: -int(path.name))]
+
+    @property
     def exists(self) -> bool:
         return (self.path / "recipe.json").exists()
 
@@ -43,7 +55,7 @@ class RunFolder:
         """Keeps every other `up` out."""
         require_room(self.path)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_private(self.path)
         except OSError as error:
             raise InputError(f"run.dir: cannot create {self.path}: {error.strerror}") from error
         with self._lock():
@@ -55,6 +67,11 @@ class RunFolder:
                 yield
             finally:
                 status.unlink(missing_ok=True)
+
+    def close_to_others(self) -> None:
+        """For a command that opens a stored run, which may be another user's."""
+        with suppress(OSError, InputError):
+            make_private(self.path)
 
     def claim(self, recipe: Recipe) -> None:
         """Makes a folder that is held this run's, unless it is another's."""

@@ -13,14 +13,13 @@ from rollstream.images.files import (
     require_room_for,
 )
 from rollstream.images.markers import EDGE, PLACE, around_markers, marker
-from rollstream.images.shelf import Shelf
+from rollstream.images.shelf import STORED, Shelf
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.user_input import one_line
 
 FIELD = "images"
-_STORED = "sha256:"
 _PARTS = ("image", "image_url", "input_image")
 _SOURCES = ("image", "image_url", "url", "path", "value")
 
@@ -48,8 +47,8 @@ def with_checked_images(row: Row, folder: Path) -> Row:
 
 def images_of(task: Task, shelf: Shelf) -> list[bytes]:
     def read(source: str) -> bytes:
-        if source.startswith(_STORED):
-            return shelf.get(source.removeprefix(_STORED))
+        if source.startswith(STORED):
+            return shelf.get(source.removeprefix(STORED))
         return from_data_url(source) if source.startswith("data:") else from_file(source)
 
     sources: Any = task.row.get(FIELD) or []
@@ -58,7 +57,7 @@ def images_of(task: Task, shelf: Shelf) -> list[bytes]:
 
 def with_stored_images(task: Task, shelf: Shelf) -> Task:
     """For a ticket, which then carries no pixels and names no file of this host."""
-    stored = [_STORED + shelf.put(data) for data in images_of(task, shelf)]
+    stored = [STORED + shelf.put(data) for data in images_of(task, shelf)]
     return task.model_copy(update={"row": task.row | {FIELD: stored}})
 
 

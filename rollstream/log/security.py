@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from rollstream.log.login import CLIENT_FILE_VARIABLE, USERNAME
+from rollstream.log.login import USERNAME
 from rollstream.log.tokens import Tokens
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe_kafka import KafkaSettings
@@ -20,12 +20,6 @@ _KEYS = ("tls", "ca_file", "cert_file", "key_file", "sasl", "username", "token_f
 def named(key: str) -> str:
     """For messages, since some commands have no recipe."""
     return f"kafka.{key} ({_variable(key)})"
-
-
-def environment_without_secrets() -> dict[str, str]:
-    """For the user's rewards and agents, whose output goes to logs and topics."""
-    secrets = (PASSWORD, KEY_PASSWORD, CLIENT_FILE_VARIABLE, "SGLANG_ADMIN_API_KEY")
-    return {k: v for k, v in os.environ.items() if k not in secrets}
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,22 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from rollstream.schemas.base import FORMAT
-from rollstream.schemas.errors import InputError, RollstreamError, StoreUnreachable, to_install
+from rollstream.schemas.errors import (
+    DeleteRefused,
+    InputError,
+    RollstreamError,
+    StoreUnreachable,
+    to_install,
+)
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_store import StoreSettings
 from rollstream.store.disk import flush, require_room
+from rollstream.store.private import make_private
 
 T = TypeVar("T")
 
@@ -104,9 +111,54 @@ class Bucket:
         for file in filter(Path.is_file, sorted(folder.rglob("*"))):
             self.put(file, f"{uri}/{file.relative_to(folder)}")
 
+    def modified(self, uri: str) -> float:
+        return float(self._retry("read", uri, lambda: self._fs.modified(uri)).timestamp())
+
     def delete(self, uri: str) -> None:
+        """A file or a folder. Raises DeleteRefused if any of it stays."""
+
+        def remove() -> None:
+            self._fs.rm(uri, recursive=True, **self._limit())
+            # S3 lists what it refuses inside a 200, which s3fs drops. Asked for one file, it says.
+            for left in self._fs.find(uri, **self._limit()):
+                self._fs.rm_file(left, **self._limit())
+
+        self._remove(uri, remove)
+
+    def erase(self, uri: str) -> None:
+        """Deletes a file with the older versions that an S3 bucket may keep of it."""
+
+        def remove() -> None:
+            bucket, key, _ = self._fs.split_path(uri)
+            call = partial(self._fs.call_s3, Bucket=bucket, **self._limit())
+            if not call("delete_object", Key=key).get("DeleteMarker"):
+                return
+            while True:
+                listed = call("list_object_versions", Prefix=key)
+                found = [*listed.get("Versions", ()), *listed.get("DeleteMarkers", ())]
+                versions = [each["VersionId"] for each in found if each["Key"] == key]
+                for version in versions:
+                    call("delete_object", Key=key, VersionId=version)
+                if not (versions and listed.get("IsTruncated")):
+                    return
+
+        if self._is_s3:
+            self._remove(uri, remove)
+            return
+        self.delete(uri)
+        if "file" in self._fs.protocol:  # or a power cut could bring it back
+            with suppress(FileNotFoundError):
+                flush(Path(self._fs._strip_protocol(uri)).parent)
+
+    def _remove(self, uri: str, remove: Callable[[], None]) -> None:
+        def unless_refused() -> None:
+            try:
+                remove()
+            except PermissionError as error:
+                raise DeleteRefused(f"store.uri refuses to delete {uri}: {error}") from error
+
         with suppress(FileNotFoundError):
-            self._retry("delete", uri, lambda: self._fs.rm(uri, recursive=True, **self._limit()))
+            self._retry("delete", uri, unless_refused)
 
     @cached_property
     def _fs(self) -> Any:
@@ -136,13 +188,18 @@ class Bucket:
         self._fs.cat_file(f"{self.uri}/{_MARK}", **self._limit())
 
     def _store(self, uri: str, write: Callable[[], object]) -> None:
+        is_local = "file" in self._fs.protocol
+        file, top = (Path(self._fs._strip_protocol(each)) for each in (uri, self.uri))
+
         def in_its_folder() -> None:
             if not self._fs.async_impl:  # the others are object stores, which have no folders
                 self._read_mark()
+                # The store, and a run's name in it, may be other users' too.
+                if is_local and len(parts := file.relative_to(top).parts) > 2:
+                    make_private(top.joinpath(*parts[:2]))
                 self._fs.makedirs(uri.rpartition("/")[0], exist_ok=True)
             write()
-            if "file" in self._fs.protocol:
-                file, top = (Path(self._fs._strip_protocol(each)) for each in (uri, self.uri))
+            if is_local:
                 flush(file, *(each for each in file.parents if each.is_relative_to(top)))
 
         self._retry("write", uri, in_its_folder)

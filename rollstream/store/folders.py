@@ -1,15 +1,16 @@
 """Where a run's versions and checkpoints lie, and which of them are kept."""
 
+import logging
 import re
 import shutil
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollstream.schemas.errors import WeightsUnreadable
+from rollstream.schemas.errors import DeleteRefused, WeightsUnreadable
 from rollstream.store.bucket import Bucket
 from rollstream.store.manifest import Manifest
 
@@ -20,6 +21,8 @@ class Folders(ABC):
     """One folder for each attempt at a version."""
 
     root: Path | str
+    refusals: Sequence[str] = ()
+    """Why the last folder that was to be deleted is still there, if one is."""
 
     def new_uri(self, version: int) -> str:
         """A name of this attempt's own, so that a fenced trainer overwrites nothing."""
@@ -80,12 +83,19 @@ class VersionFolders(Folders):
 class StoreFolders(Folders):
     root: str
     bucket: Bucket
+    refusals: list[str] = field(default_factory=list, compare=False)
 
     def holding(self, uris: Collection[str]) -> set[str]:
         return self.versions().keys() & uris
 
     def delete(self, uri: str) -> None:
-        self.bucket.delete(uri)
+        """A refusal costs room in the store, and is no reason to end a run."""
+        try:
+            self.bucket.delete(uri)
+        except DeleteRefused as error:
+            if not self.refusals:
+                logging.getLogger("store").warning("%s", error)
+            self.refusals[:] = [str(error)]
 
     def age(self, uri: str) -> float:
         try:

@@ -9,6 +9,7 @@ from rollstream.schemas.errors import RollstreamError, WeightsGone
 from rollstream.schemas.events import Checkpoint, StoredVersion
 from rollstream.store.disk import flush, require_room
 from rollstream.store.folders import Folders, checkpoint_folders, promoted_folders, weight_folders
+from rollstream.store.private import make_private
 
 
 class RunFiles:
@@ -26,6 +27,7 @@ class RunFiles:
 
     def prepare(self) -> None:
         """Before a run's first version."""
+        make_private(self._folder)
 
     def fetch(self, stored: StoredVersion) -> Path:
         """A folder on this host with the whole version, until the next fetch or send."""

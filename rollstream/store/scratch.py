@@ -16,13 +16,13 @@ class Scratch:
     """It lasts as long as this object. Making one clears away those of processes that have died."""
 
     def __init__(self, root: Path) -> None:
-        root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(0o700, parents=True, exist_ok=True)
         self.path = root / f"{_kernel()}-{uuid.uuid4().hex[:12]}"
         with (root / _LOCK).open("a") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
             for other in filter(_is_abandoned, root.glob("*/")):
                 shutil.rmtree(other, ignore_errors=True)
-            self.path.mkdir()
+            self.path.mkdir(0o700)
             lock = (self.path / _LOCK).open("a")
             fcntl.flock(lock, fcntl.LOCK_EX)
         weakref.finalize(self, lock.close)

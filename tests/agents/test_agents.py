@@ -164,8 +164,8 @@ async def test_a_remote_agent_gets_each_slot_once_and_a_silent_one_fails_alone(r
 async def test_a_task_is_never_taken_for_shell_code_and_much_output_is_no_harm(tmp_path):
     task = {"prompt": "$(touch hacked); `touch hacked` " + "x" * 500_000}
     command = "cat; head -c 3000000 /dev/zero; echo; echo 1"
-    assert await run_command(command, tmp_path, 30, task, "url", "key") == {"value": 1}
-    assert await run_command("echo 2", tmp_path, 30, task, "url", "key") == {"value": 2}
+    assert await run_command(command, tmp_path, 30, task, "url", "key", {}) == {"value": 1}
+    assert await run_command("echo 2", tmp_path, 30, task, "url", "key", {}) == {"value": 2}
     assert not list(tmp_path.iterdir())
 
 
@@ -178,7 +178,7 @@ def sleeper_in(folder):
 
 
 async def test_a_command_that_overruns_is_ended_with_its_children(tmp_path):
-    call = asyncio.create_task(run_command(SLEEPER, tmp_path, 1.5, {}, "url", "key"))
+    call = asyncio.create_task(run_command(SLEEPER, tmp_path, 1.5, {}, "url", "key", {}))
     sleeper = await asyncio.to_thread(sleeper_in, tmp_path)
     assert await call == {"timed_out": True}
     wait_until(lambda: not alive([sleeper]), 10)
@@ -186,7 +186,7 @@ async def test_a_command_that_overruns_is_ended_with_its_children(tmp_path):
 
 def test_a_command_does_not_outlive_a_killed_worker(tmp_path):
     program = "import asyncio; from rollstream.producers.agents.command import run_command; "
-    program += f"asyncio.run(run_command({SLEEPER!r}, '.', 600, {{}}, 'url', 'key'))"
+    program += f"asyncio.run(run_command({SLEEPER!r}, '.', 600, {{}}, 'url', 'key', {{}}))"
     with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path) as worker:
         sleeper = sleeper_in(tmp_path)
         settings = Path(sleeper.environ()["CODEX_HOME"])

@@ -197,7 +197,11 @@ def test_sglang_gets_the_recipes_model_and_the_followers_key(gpu, prepared, tmp_
     sglang.describe_server(prepared, model := Path(prepared.model.path))
     (key,) = sglang.admin_key().values()
     sglang.describe_server(prepared, model)
-    assert (tmp_path / "sglang.env").stat().st_mode & 0o777 == 0o600
+    config = tmp_path / "sglang.yaml"
+    for file in (tmp_path / "sglang.env", config):
+        assert file.stat().st_mode & 0o777 == 0o600
+    api_key = (prepared.run.folder / "sglang.key").read_text().strip()
+    assert config.read_text() == f'{{"api-key": "{api_key}"}}'
 
     (python := tmp_path / "python3").write_text(
         '#!/bin/sh\nprintf "%s\\n" "$SGLANG_ADMIN_API_KEY" "$@"'
@@ -209,7 +213,7 @@ def test_sglang_gets_the_recipes_model_and_the_followers_key(gpu, prepared, tmp_
     )
     start, _, end = output.replace("\n", "|").partition("|--max-total-tokens|")
     assert start == (
-        f"{key}|-m|sglang.launch_server|--model-path|{model}|--dtype|float16|"
+        f"{key}|-m|sglang.launch_server|--model-path|{model}|--config|{config}|--dtype|float16|"
         f"--max-running-requests|{prepared.rollout.max_batch}"
     )
     assert end.endswith(

@@ -19,7 +19,8 @@ async def open_page(url, **options):
         page, faults = await browser.new_page(**options), []
         page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda asked: asked.url.startswith(url) or faults.append(asked.url))
+        own = url.partition("?")[0]
+        page.on("request", lambda asked: asked.url.startswith(own) or faults.append(asked.url))
         try:
             await page.goto(url)
             yield page

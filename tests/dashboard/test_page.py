@@ -3,6 +3,7 @@
 import asyncio
 import re
 from contextlib import AsyncExitStack, asynccontextmanager
+from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
@@ -18,6 +19,7 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.watching.render import text_renderer
 from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
+from rollstream.producers.gateway.admin_key import admin_key
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Reward, Sample, Segment
@@ -217,32 +219,45 @@ async def test_a_page_that_outlives_its_server_says_how_to_see_the_run(log, reci
             await expect(page.locator("#flow")).to_have_css("opacity", "0.45")
 
 
-async def test_who_may_read(log, recipe):
-    async def status(url, **headers):
-        async with http.get(url, headers=headers) as answer:
+async def test_the_token_leaves_the_address_and_a_browser_without_it_sees_nothing(log, recipe):
+    async with page_of((log, recipe)) as page:
+        await expect(page.locator("#name")).to_have_text(log.name)
+        assert "token" not in page.url
+        await page.reload()
+        await expect(page.locator("#name")).to_have_text(log.name)
+        await page.evaluate("localStorage.clear()")
+        await page.reload()
+        await expect(page.locator("#trouble")).to_contain_text("with its token")
+        assert log.name not in await page.content()
+
+
+async def test_who_may_read(log, recipe, monkeypatch):
+    async def status(route, method="GET", **headers):
+        async with http.request(method, f"{base}{route}", headers=headers) as answer:
             return answer.status
 
+    monkeypatch.delenv("ROLLSTREAM_ADMIN_KEY", raising=False)
     runs = [AttachedRun(log, recipe)]
     async with aiohttp.ClientSession() as http:
         async with serve(runs, "127.0.0.1", 0) as url:
-            assert await status(f"{url}/api/groups") == 200
-            assert await status(f"{url}/api/groups", Host="rebound.invalid") == 403
-            assert await status(f"{url}/api/groups?version={2**70}") == 400
-            assert await status(f"{url}/api/group?name=none") == 404
+            base, _, token = url.partition("?")
+            for route in ("overview", "flow", "groups", "place", "group", "conversations"):
+                for query in ("", "token=", "token=%C3%A9", token[:-1]):
+                    assert await status(f"api/{route}?{query}", Authorization="Bearer ") == 401
+            assert await status(f"api/groups?{token}") == 200
+            assert await status(f"api/rate?{token}", "POST") == 401
+            assert await status(f"api/groups?{token}", Host="rebound.invalid") == 403
+            assert await status(f"api/groups?{token}&version={2**70}") == 400
+            assert await status(f"api/group?{token}&name=none") == 404
             with pytest.raises(InputError, match="cannot listen"):
-                await serve(runs, "127.0.0.1", int(url.rpartition(":")[2])).__aenter__()
-        with pytest.MonkeyPatch.context() as patch:  # so that the test still listens on loopback
-            patch.setattr("rollstream.cli.dashboard.server.is_loopback", lambda _: False)
-            patch.delenv("ROLLSTREAM_ADMIN_KEY", raising=False)
-            with pytest.raises(InputError, match="needs a key"):
-                await serve(runs, "127.0.0.1", 0).__aenter__()
-            with (folder := RunFolder(recipe.run.folder)).hold():
-                folder.claim(recipe)
-            async with serve(runs, "127.0.0.1", 0) as url:
-                key = (recipe.run.folder / "admin.key").read_text().strip()
-                for route in ("overview", "flow", "groups", "place", "group", "conversations"):
-                    assert await status(f"{url}/api/{route}", Authorization="Bearer no") == 401
-                assert await status(f"{url}/api/groups", Authorization=f"Bearer {key}") == 200
+                await serve(runs, "127.0.0.1", urlsplit(url).port).__aenter__()
+        with (folder := RunFolder(recipe.run.folder)).hold():
+            folder.claim(recipe)
+        key = admin_key(recipe)
+        async with serve(runs, "127.0.0.1", 0) as url:
+            base = url.partition("?")[0]
+            assert await status(f"api/groups?{token}", Authorization="Bearer no") == 401
+            assert await status("api/groups", Authorization=f"Bearer {key}") == 200
 
 
 @given(st.integers(1, 5000), st.integers(1, 10**6))

@@ -72,6 +72,34 @@ async def test_one_key_cannot_read_rate_or_join_anothers_conversation(gateway):
     assert "several" in (await gateway.rate(1, ADMIN, 400, conversation_id="c"))["detail"]
 
 
+async def test_a_response_is_continued_only_by_its_own_user(gateway):
+    async def say(status=200, **fields):
+        return await gateway.post("/responses", {"input": "secret"} | fields, status=status)
+
+    anns, nobodys = (await say(user="ann"))["id"], (await say())["id"]
+    for previous in (anns, nobodys):
+        for bob in ({"user": "bob"}, {"safety_identifier": "bob"}):
+            refusal = await say(400, previous_response_id=previous, **bob)
+            assert refusal["error"]["code"] == "previous_response_not_found"
+    unnamed = (await say(previous_response_id=anns))["id"]
+    await say(400, previous_response_id=unnamed, user="bob")
+    await say(previous_response_id=unnamed, user="ann")
+    assert gateway.prompt().count("secret") == 3
+    assert [turn.user for turn in await gateway.turns()] == ["ann", None, "ann", "ann"]
+
+
+async def test_health_tells_of_the_run_only_with_a_key(gateway):
+    async def told(key):
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        async with gateway.http.get(f"{gateway.url}/health", headers=headers) as answer:
+            return set(await answer.json()) - {"status", "workers", "gateway"}
+
+    assert await told(None) == await told("wrong") == set()
+    assert (
+        await told(await gateway.new_key("new")) == await told(ADMIN) == {"version", "unrecorded"}
+    )
+
+
 async def test_a_body_over_the_limit_is_refused_also_in_chunks(start):
     gateway = await start(max_body_mb=0.01)
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.cli.attach import AttachedRun
-from rollstream.cli.online import forget
+from rollstream.cli.online.forget import forget
+from rollstream.cli.run_folder import RunFolder
 from rollstream.consumers.masker import run_masker
 from rollstream.images.files import digest_of, picture
 from rollstream.images.markers import marker
@@ -208,13 +208,32 @@ async def test_forget_deletes_the_images_that_nobody_else_showed(gateway, recipe
     await gateway.say(showing("red"), showing("blue"), user="ann")
     await gateway.say(showing("blue"), user="bob")
     assert stored(recipe) == {digest_of(RED), digest_of(BLUE)}
-    elsewhere = recipe.model_copy(update={"run": recipe.run.model_copy(update={"dir": None})})
     with pytest.raises(InputError, match="name the run by its folder"):
-        await forget._forget(AttachedRun(log, elsewhere), None, "ann")
-    await forget._forget(AttachedRun(log, recipe), None, "ann")
+        await forget(log.name, log.cluster.bootstrap, None, "ann")
+    RunFolder(recipe.run.folder).save_recipe(recipe)
+    await forget(str(recipe.run.folder), None, None, "ann")
     assert stored(recipe) == {digest_of(BLUE)}
-    await forget._forget(AttachedRun(log, recipe), None, "bob")
+    await forget(str(recipe.run.folder), None, None, "bob")
     assert not stored(recipe)
+
+
+@pytest.mark.slow
+async def test_an_image_goes_once_its_conversation_is_past_the_maximum_age(recipe, log):
+    brief = recipe.gateway.model_copy(update={"max_age": 6, "rating_window": 2})
+    await begin_run(log, recipe := recipe.model_copy(update={"gateway": brief}))
+    async with (
+        open_policy(recipe) as policy,
+        gateway_on(recipe, log, engine=policy.engine, context=512, chat=policy.chat) as gateway,
+        asyncio.timeout(90),
+    ):
+        gateway.key = await gateway.new_key("agent")
+        await gateway.say(showing("red"), showing("blue"))
+        await gateway.rate(1)
+        assert stored(recipe) == {digest_of(RED), digest_of(BLUE)}
+        while digest_of(RED) in stored(recipe):
+            await gateway.say(showing("blue"))
+            await asyncio.sleep(1)
+        assert stored(recipe) == {digest_of(BLUE)}
 
 
 async def test_the_masker_drops_a_group_whose_image_is_gone(recipe, log, scorer):

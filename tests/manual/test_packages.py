@@ -69,4 +69,4 @@ def test_it_installs_and_runs_the_quickstart(source, checkout, hub_cache, tmp_pa
         files = re.findall(r'(?:src|href)="/?([\w/]+\.\w+)"', page)
         assert files
         for name in files:
-            assert urllib.request.urlopen(f"{url.rstrip('/')}/{name}").read()
+            assert urllib.request.urlopen(f"{url.partition('?')[0]}{name}").read()

@@ -84,7 +84,7 @@ def real_server(model, folder, **sections):
         (site / "sitecustomize.py").write_text(UNPINNED)
         env["PYTHONPATH"] = str(site)
     with (folder / "server.log").open("w") as output:
-        env |= {"SGLANG_ADMIN_API_KEY": KEY, "OMP_WAIT_POLICY": "PASSIVE"}
+        env |= {"SGLANG_ADMIN_API_KEY": KEY, "SGLANG_API_KEY": "", "OMP_WAIT_POLICY": "PASSIVE"}
         server = subprocess.Popen(
             command, env=env, stdout=output, stderr=output, start_new_session=True
         )

@@ -47,9 +47,10 @@ def wandb_curves(run):
     return curves
 
 
-def scrape(port):
-    """Empty while nothing listens."""
+def scrape(port, key):
+    """Empty while nothing listens, or if the key is refused."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct.addheaders = [("Authorization", f"Bearer {key}")]
     try:
         with direct.open(f"http://127.0.0.1:{port}/metrics", timeout=10) as reply:
             families = text_string_to_metric_families(reply.read().decode())

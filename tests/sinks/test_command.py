@@ -22,10 +22,12 @@ async def test_every_point_is_sent_once_across_a_kill_and_a_restart(run, tmp_pat
         wait_until(lambda: (tmp_path / "up.out").read_text().count("sending metrics") == 3, 60)
         await run.write("evaluation", version=0, **{"pass@4": 0.5})
         await run.write("group", rollouts=2, reward=1)
-        assert wait_until(lambda: scrape(port).get(("rollstream_eval", "pass@4")), 30) == 0.5
-        assert scrape(port)["rollstream_rollout", "reward"] == 0.75
-        assert scrape(port)["rollstream_rollout", "version"] == 0
-        assert scrape(port)["rollstream_train", "version"] == 1
+        key = (run.path / "sinks/prometheus.key").read_text().strip()
+        assert wait_until(lambda: scrape(port, key).get(("rollstream_eval", "pass@4")), 30) == 0.5
+        assert scrape(port, key)["rollstream_rollout", "reward"] == 0.75
+        assert scrape(port, key)["rollstream_rollout", "version"] == 0
+        assert scrape(port, key)["rollstream_train", "version"] == 1
+        assert scrape(port, "") == scrape(port, key[:-1]) == {}
         process = psutil.Process(live.pid)
         listening = [c.laddr for c in process.net_connections() if c.status == "LISTEN"]
         assert listening == [("127.0.0.1", port)]

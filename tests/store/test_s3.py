@@ -1,14 +1,18 @@
 """The store on a real S3 server."""
 
+import json
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import s3fs
 
+from rollstream.images.shelf import Shelf
 from rollstream.log.ports import free_ports
-from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsGone
+from rollstream.schemas.errors import DeleteRefused, InputError, StoreUnreachable, WeightsGone
 from rollstream.store import bucket, require_usable
 from rollstream.store.store_files import StoreFiles
 from rollstream.store.tensors import read_tensors
@@ -48,6 +52,55 @@ def test_versions_come_back_and_old_ones_go(s3, tmp_path):
         read_tensors(str(reader.fetch(stored)), stored.checksum)
     with pytest.raises(WeightsGone, match=versions[4].uri):
         reader.fetch(versions[4])
+
+
+def test_a_delete_that_is_refused_inside_a_200_is_not_taken_for_done(s3, tmp_path, monkeypatch):
+    recipe = store_recipe(tmp_path, "s3://bucket/kept")
+    (writer := Writer(recipe)).send_up_to(5)
+    digest = (shelf := Shelf(recipe)).put(b"an image")
+    fs = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+    denial = {"Effect": "Deny", "Principal": "*", "Action": "s3:DeleteObject"}
+    denial["Resource"] = "arn:aws:s3:::bucket/kept/*"
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [denial]})
+    fs.call_s3("put_bucket_policy", Bucket="bucket", Policy=policy)
+
+    async def as_aws_does(self, method, *arguments, call=s3fs.S3FileSystem._call_s3, **fields):
+        """SeaweedFS applies a policy only to single deletes."""
+        if method != "delete_objects":
+            return await call(self, method, *arguments, **fields)
+        return {"Errors": [each | {"Code": "AccessDenied"} for each in fields["Delete"]["Objects"]]}
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", as_aws_does)
+    fs.rm(image := f"bucket/kept/test/images/1/{digest}")  # which says nothing
+    assert fs.exists(image)
+    with pytest.raises(DeleteRefused, match=digest):
+        shelf.delete(digest)
+    writer.files.delete_versions_below(5)
+    assert len(writer.files.weights.versions()) == 5
+    assert "refuses to delete" in writer.files.weights.refusals[0]
+
+    fs.call_s3("delete_bucket_policy", Bucket="bucket")
+    shelf.delete(digest)
+    writer.files.delete_versions_below(5)
+    assert (shelf.digests(), [*writer.files.weights.versions().values()]) == (set(), [5])
+
+
+def test_an_image_is_deleted_with_its_versions(s3, tmp_path):
+    fs = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+    fs.mkdir("versioned")
+    fs.make_bucket_versioned("versioned")
+    require_usable(recipe := store_recipe(tmp_path, "s3://versioned/runs"))
+    (shelf := Shelf(recipe)).grace = 0
+    (digest,), other = {shelf.put(b"an image") for _ in range(2)}, shelf.put(b"another")
+
+    def versions():
+        listed = fs.call_s3("list_object_versions", Bucket="versioned", Prefix="runs/test/")
+        return sorted(each["Key"].rpartition("/")[2] for each in listed["Versions"])
+
+    assert versions() == sorted([digest, digest, other])
+    assert abs(shelf.stored_at(digest) - time.time()) < 600
+    shelf.delete(digest)
+    assert (versions(), shelf.stored_at(digest)) == ([other], None)
 
 
 def test_what_cannot_work_is_refused_by_name(s3, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The checks that cost little, so that a bad input stops a command before anything starts."""
 
 import asyncio
+import os
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.user_functions import Contract
 from rollstream.store import require_usable
 from rollstream.text.adapter_folder import adapter_in
 from rollstream.text.chat import Chat
@@ -167,17 +169,21 @@ def check_user_code(recipe: Recipe) -> None:
         finally:
             await pool.close()
 
+    def load_as_a_role_would(name: str, contract: Contract) -> None:
+        """These run inside a role's process, and so with all of its variables."""
+        asyncio.run(load(CallPool(UserFunction(name, contract, 1, 1, dict(os.environ)))))
+
     export_settings(recipe.sandbox)
     gateway = recipe.gateway
     without_model = recipe.reward.model_copy(update={"model": None})
     asyncio.run(load(reward_runner(recipe.model_copy(update={"reward": without_model}))))
     for name, contract in named_in(recipe):
-        asyncio.run(load(CallPool(UserFunction(name, contract, timeout=1, workers=1))))
+        load_as_a_role_would(name, contract)
     asyncio.run(check_agents(recipe))
     if gateway and gateway.redact:
-        asyncio.run(load(CallPool(UserFunction(gateway.redact, REDACTION, timeout=1, workers=1))))
+        load_as_a_role_would(gateway.redact, REDACTION)
     if ":" in (engine := recipe.rollout.engine):
-        asyncio.run(load(CallPool(UserFunction(engine, ENGINE, timeout=1, workers=1))))
+        load_as_a_role_would(engine, ENGINE)
     if gateway and gateway.forward:
         provider_key(gateway.forward)
 

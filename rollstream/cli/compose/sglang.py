@@ -1,5 +1,6 @@
 """A file of variables for SGLang's container, whose image cannot read a recipe."""
 
+import json
 import os
 import secrets
 import shlex
@@ -9,13 +10,16 @@ from rollstream.cli.compose.current import link
 from rollstream.cli.compose.gpus import assigned_gpus, with_the_server
 from rollstream.cli.memory.machine import Machine
 from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE
+from rollstream.engines.sglang.key import api_key_file
 from rollstream.schemas.recipe import Recipe
+from rollstream.store.private import write_key
 
 
 def describe_server(recipe: Recipe, model: Path) -> None:
     # A server that is still running has the old key.
     key = admin_key() if _file().exists() else {ADMIN_KEY_VARIABLE: secrets.token_hex(32)}
-    values = {"MODEL": str(model), "FLAGS": " ".join(_flags(recipe, model))} | key
+    flags = ["--config", str(_config_with_api_key(recipe)), *_flags(recipe, model)]
+    values = {"MODEL": str(model), "FLAGS": " ".join(flags)} | key
     draft = _file().with_suffix(".draft")
     draft.touch(0o600)
     draft.write_text("".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items()))
@@ -26,6 +30,18 @@ def admin_key() -> dict[str, str]:
     """As a variable for the follower."""
     values = dict(line.split("=", 1) for line in shlex.split(_file().read_text()))
     return {ADMIN_KEY_VARIABLE: values[ADMIN_KEY_VARIABLE]}
+
+
+def _config_with_api_key(recipe: Recipe) -> Path:
+    """In a file, since the host's `ps` shows a container's arguments. Roles read a copy."""
+    config = _file().with_suffix(".yaml")
+    if not config.exists():
+        draft = config.with_suffix(".draft")
+        draft.touch(0o600)
+        draft.write_text(json.dumps({"api-key": secrets.token_hex(32)}))
+        draft.replace(config)
+    write_key(api_key_file(recipe), json.loads(config.read_text())["api-key"])
+    return config
 
 
 def _flags(recipe: Recipe, model: Path) -> list[str]:

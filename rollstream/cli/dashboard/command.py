@@ -5,13 +5,14 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NoReturn
+from urllib.parse import urlsplit
 
 from rollstream.cli.attach import AttachedRun, attach, find_folder
-from rollstream.cli.dashboard.server import serve
+from rollstream.cli.dashboard.server import new_token, serve
+from rollstream.cli.exposure import close_output
 from rollstream.cli.interrupts import allow_another_interrupt, run_until_interrupted
 from rollstream.cli.terminal import say
 from rollstream.producers.gateway.admin_key import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
-from rollstream.schemas.addresses import is_loopback
 from rollstream.schemas.errors import InputError
 
 
@@ -30,14 +31,14 @@ def command(
 
 async def _show(names: list[str], bootstrap: str | None, host: str, port: int | None) -> NoReturn:
     """An embedded broker comes and goes with `up`, so the runs are then opened again."""
-    announced = False
+    announced, token = False, new_token()
     while True:
         async with AsyncExitStack() as stack:
             runs = await stack.enter_async_context(_attach_all(names, bootstrap))
-            url = await stack.enter_async_context(serve(runs, host, port))
+            url = await stack.enter_async_context(serve(runs, host, port, token))
             if not announced:
-                _announce(runs[0], url, host)
-            announced, port = True, int(url.rpartition(":")[2])
+                _announce(runs[0], url)
+            announced, port = True, urlsplit(url).port
             # One that is over has a broker of ours, which an `up` that has just begun waits for.
             were_up = [each.is_up() and not each.is_over() for each in runs]
             while [each.is_up() for each in runs] == were_up:
@@ -60,9 +61,9 @@ async def _attach_all(names: list[str], bootstrap: str | None) -> AsyncIterator[
             raise error
 
 
-def _announce(run: AttachedRun, url: str, host: str) -> None:
+def _announce(run: AttachedRun, url: str) -> None:
+    close_output()
     say(f"the dashboard of {run.log.name} is at {url}")
-    if run.recipe.online or not is_loopback(host):
-        needs = "rating" if is_loopback(host) else "it"
+    if run.recipe.online:
         file = run.recipe.run.folder / ADMIN_KEY_FILE
-        say(f"{needs} needs the key in {ADMIN_KEY_VARIABLE}, or if that is unset in {file}")
+        say(f"rating needs the key in {ADMIN_KEY_VARIABLE}, or if that is unset in {file}")

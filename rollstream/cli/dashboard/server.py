@@ -1,6 +1,7 @@
 """The dashboard's routes, and who may use them."""
 
 import hmac
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -18,7 +19,6 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.producers.gateway.admin_key import (
     ADMIN_KEY_FILE,
     ADMIN_KEY_VARIABLE,
-    admin_key,
     given_admin_key,
 )
 from rollstream.producers.gateway.errors import ApiError, invalid_field
@@ -27,10 +27,15 @@ from rollstream.producers.gateway.ratings import RatingBody
 from rollstream.schemas.addresses import is_loopback, local_url
 from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError
 from rollstream.schemas.recipe import Recipe
+from rollstream.store.private import read_key
 
 _NEEDS_KEY = (
     f"this needs the run's admin key, not an agent's: it is in the file {ADMIN_KEY_FILE} of the "
     f"run's folder, unless {ADMIN_KEY_VARIABLE} or gateway.admin_key sets it"
+)
+_NEEDS_TOKEN = (
+    "open the whole address that `rollstream up` or `rollstream dashboard` has printed, with its "
+    "token, or give the run's admin key"
 )
 _PAGE = Path(__file__).with_name("page")
 USUAL_PORT = 8500
@@ -40,20 +45,25 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
 }
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
+def new_token() -> str:
+    return secrets.token_hex(24)
+
+
 @asynccontextmanager
-async def serve(runs: Sequence[AttachedRun], host: str, port: int | None) -> AsyncIterator[str]:
-    """Yields its URL. The curves of the other runs are laid over the first's."""
-    recipe, is_private = runs[0].recipe, is_loopback(host)
-    key = _key_of(recipe) if recipe.online or not is_private else None
-    if key is None and not is_private:
-        raise InputError(f"off loopback the dashboard needs a key: set {ADMIN_KEY_VARIABLE}")
+async def serve(
+    runs: Sequence[AttachedRun], host: str, port: int | None, token: str | None = None
+) -> AsyncIterator[str]:
+    """Yields its URL, with the token. The curves of the other runs are laid over the first's."""
+    token = token or new_token()
+    gate = _gate(token, _key_of(runs[0].recipe), is_loopback(host))
     async with AsyncExitStack() as stack:
         views = [await stack.enter_async_context(View.open(run)) for run in runs]
-        app = web.Application(middlewares=[_gate(key, is_private)], client_max_size=_MAX_BODY_BYTES)
+        app = web.Application(middlewares=[gate], client_max_size=_MAX_BODY_BYTES)
         _add_routes(app, views)
         await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
         stack.push_async_callback(runner.cleanup)
@@ -65,21 +75,18 @@ async def serve(runs: Sequence[AttachedRun], host: str, port: int | None) -> Asy
                 if each == ports[-1]:
                     cause = f"the dashboard cannot listen on {host}:{each}: {error}"
                     raise InputError(cause) from None
-        yield local_url(host, runner.addresses[0][1])
+        yield f"{local_url(host, runner.addresses[0][1])}/?token={token}"
 
 
 def _key_of(recipe: Recipe) -> str | None:
-    """One is made only in the run's own folder, where its gateway would look too."""
+    """The run's admin key, if it has one."""
+    folder = RunFolder(recipe.run.folder)
+    if given := given_admin_key(recipe):
+        return given
     try:
-        return (
-            admin_key(recipe)
-            if RunFolder(recipe.run.folder).exists
-            else given_admin_key(recipe) or None
-        )
+        return read_key(folder.path / ADMIN_KEY_FILE) if folder.exists else None
     except OSError as error:
-        raise InputError(
-            f"the dashboard cannot keep a key in {recipe.run.folder}: {error}"
-        ) from None
+        raise InputError(f"the dashboard cannot read {error.filename}: {error.strerror}") from None
 
 
 def _add_routes(app: web.Application, views: list[View]) -> None:
@@ -92,7 +99,8 @@ def _add_routes(app: web.Application, views: list[View]) -> None:
         return _json(await flow_of(view.run))
 
     async def groups(request: web.Request) -> web.Response:
-        return _json(view.groups(Filter.model_validate(dict(request.query))))
+        wanted = {name: value for name, value in request.query.items() if name != "token"}
+        return _json(view.groups(Filter.model_validate(wanted)))
 
     async def place(request: web.Request) -> web.Response:
         return _json(view.place(request.query.get("name", "")))
@@ -116,15 +124,21 @@ def _add_routes(app: web.Application, views: list[View]) -> None:
     app.router.add_static("/page", _PAGE)
 
 
-def _gate(key: str | None, is_private: bool) -> Any:
+def _gate(token: str, key: str | None, is_private: bool) -> Any:
+    """The token reads, and the admin key rates too. The page's own files hold nothing of a run."""
+
     def admit(request: web.Request) -> None:
         # Another site's page can point a name of its own at 127.0.0.1.
         if is_private and not is_loopback(request.url.host):
             raise ApiError(403, "on loopback, the dashboard is reached as localhost or by address")
-        if request.path.startswith("/api/") and (request.method == "POST" or not is_private):
-            given = request.headers.get("Authorization", "").removeprefix("Bearer ")
-            if key is None or not hmac.compare_digest(digest_of(given), digest_of(key)):
-                raise ApiError(401, _NEEDS_KEY)
+        if request.path == "/" or request.path.startswith("/page/"):
+            return
+        if _matches(request.headers.get("Authorization", "").removeprefix("Bearer "), key):
+            return
+        if request.method == "POST":
+            raise ApiError(401, _NEEDS_KEY)
+        if not _matches(request.query.get("token", ""), token):
+            raise ApiError(401, _NEEDS_TOKEN)
 
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -139,6 +153,10 @@ def _gate(key: str | None, is_private: bool) -> Any:
         return response
 
     return gate
+
+
+def _matches(given: str, secret: str | None) -> bool:
+    return secret is not None and hmac.compare_digest(digest_of(given), digest_of(secret))
 
 
 def _status_of(error: RollstreamError) -> int:

@@ -34,6 +34,7 @@ from rollstream.cli.running.launch import (
 )
 from rollstream.cli.running.processes import Child, Children
 from rollstream.cli.running.warm_start import WarmStart
+from rollstream.engines.sglang.key import API_KEY_VARIABLE, store_api_key
 from rollstream.log.login import find_password
 from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
@@ -167,9 +168,11 @@ class Launcher:
         env = {
             name: value
             for name, value in os.environ.items()
-            if name.startswith(_FORWARDED) or name in recipe.scheduler.env
+            if name.startswith(_FORWARDED) or name in (*recipe.scheduler.env, *recipe.run.pass_env)
         }
         env |= {ADMIN_KEY_VARIABLE: admin_key(recipe) if recipe.agent and role == "rollout" else ""}
+        if recipe.rollout.engine == "sglang" and role in ("sglang", "rollout", "masker"):
+            env[API_KEY_VARIABLE] = store_api_key(recipe)
         threads = recipe.scheduler.cpus if holds_a_model(role, recipe) else 1
         return env | {
             LAUNCH_VARIABLE: launch,

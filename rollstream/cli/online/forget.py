@@ -4,10 +4,15 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from rollstream.cli.attach import AttachedRun, attach
+from rollstream.cli.attach import AttachedRun, attach, find_folder
 from rollstream.cli.interrupts import run_until_interrupted
+from rollstream.cli.replaying.lineage import is_fork_of, possible_forks
+from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
 from rollstream.images.markers import around_markers
 from rollstream.images.shelf import Shelf
@@ -19,7 +24,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import FLOW, Topic
 from rollstream.producers.gateway.book import Book
 from rollstream.schemas.conversations import ConversationRecord, Milestone, Session, Turn
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Drop, Erasure
 from rollstream.schemas.rollouts import Expiry
 from rollstream.store.promoted import kept_versions
@@ -37,21 +42,64 @@ class _Found:
     """Those that no other conversation on the log has."""
 
 
+@dataclass
+class _Search:
+    conversation: str | None
+    user: str | None
+    in_folders: bool
+    """False for a run that was named with its broker, whose folder is not known."""
+    missed: list[str] = field(default_factory=list)
+    """The other runs that could not be reached, each with the cause."""
+    opened: set[Path] = field(default_factory=set)
+    """The runs that are open now. Opening one again would wait for its own broker."""
+
+
 def command(run: str, bootstrap: str | None, conversation: str | None, user: str | None) -> None:
-    async def forget() -> None:
-        async with attach(run, bootstrap) as attached:
-            await _forget(attached, conversation, user)
-
     logging.disable()
-    run_until_interrupted(forget())
+    run_until_interrupted(forget(run, bootstrap, conversation, user))
 
 
-async def _forget(run: AttachedRun, conversation: str | None, user: str | None) -> None:
-    """`turns` goes last, so that the same command finds everything again if this is cut short."""
-    log, max_age = run.log, run.recipe.gateway.max_age if run.recipe.gateway else None
-    if not (found := await _find(log, conversation, user)).conversations:
+async def forget(
+    run: str, bootstrap: str | None, conversation: str | None, user: str | None
+) -> None:
+    """In the run, in those that `--fresh` set aside, and in the forks of each."""
+    search = _Search(conversation, user, in_folders=bootstrap is None)
+    async with attach(run, bootstrap) as attached:
+        name, erased = attached.log.name, await _forget_in(attached, search)
+    for earlier in find_folder(run).earlier if search.in_folders else ():
+        with _noting_failure(earlier, search):
+            if earlier.exists and earlier.recipe().gateway:
+                say(f"in the earlier run {earlier.path}:")
+                async with attach(str(earlier.path), None) as attached:
+                    if not (had_any := await _forget_in(attached, search)):
+                        say("nothing to erase")
+                    erased |= had_any
+    if not search.in_folders:
+        say("earlier runs and forks were not looked for: for those, name the run by its folder")
+    if search.missed:
+        raise RollstreamError(f"copies may remain in {'; and in '.join(search.missed)}")
+    if not erased:
         what = f"of the user {user!r:.200}" if user else f"with the id {conversation!r:.200}"
-        raise InputError(f"the log of {log.name!r} has no conversation {what}")
+        raise InputError(f"the log of {name!r} has no conversation {what}")
+    say("not reached: backups, exports, and forks that were moved or made on another host")
+
+
+@contextmanager
+def _noting_failure(folder: RunFolder, search: _Search) -> Iterator[None]:
+    try:
+        yield
+    except (RollstreamError, OSError) as error:
+        search.missed.append(f"{folder.path}: {error}")
+
+
+async def _forget_in(run: AttachedRun, search: _Search) -> bool:
+    """False if it has none. `turns` goes last, so that a second try finds everything again."""
+    log, max_age = run.log, run.recipe.gateway.max_age if run.recipe.gateway else None
+    conversation, user = search.conversation, search.user
+    if not (found := await _find(log, conversation, user)).conversations:
+        if any((await log.starts(Topic.TURNS)).values()):
+            await _forget_in_forks(run, found, search, aged=True)
+        return False
     shelf = Shelf(run.recipe)
     if found.images:
         shelf.require_in_reach()
@@ -73,8 +121,14 @@ async def _forget(run: AttachedRun, conversation: str | None, user: str | None) 
     cut = False
     while await erase_groups(log, groups, max_age):
         cut = True
-    for digest in found.images:
-        await asyncio.to_thread(shelf.delete, digest)
+    await _forget_in_forks(run, found, search, aged=any((await log.starts(Topic.TURNS)).values()))
+    try:
+        await _delete_images(shelf, found)
+    except RollstreamError as error:
+        raise RollstreamError(
+            f"{error}. The conversations are not erased, since only their turns name their "
+            "images: mend that, and run this command again"
+        ) from error
     count = await erase_turns(log, found.conversations, max_age)
     say(f"erased conversations: {len(found.conversations):,}, with {count:,} records on turns")
     if found.images:
@@ -84,6 +138,44 @@ async def _forget(run: AttachedRun, conversation: str | None, user: str | None) 
             "their rollouts are erased too, so earlier steps can no longer be replayed or explained"
         )
     say(await _versions(run, groups))
+    return True
+
+
+async def _forget_in_forks(run: AttachedRun, found: _Found, search: _Search, aged: bool) -> None:
+    """A fork has no turns, so its copies are found only by what the run's turns say."""
+    own = RunFolder(run.recipe.run.folder)
+    search = replace(search, opened=search.opened | {own.path.resolve()})
+    for folder in possible_forks(own) if search.in_folders else ():
+        if folder.path in search.opened:
+            continue
+        with _noting_failure(folder, search):
+            async with attach(str(folder.path), None) as fork:
+                if await is_fork_of(fork.log, run.log):
+                    await _forget_in_fork(fork, found, aged)
+                    await _forget_in_forks(fork, found, search, aged)
+
+
+async def _forget_in_fork(fork: AttachedRun, found: _Found, aged: bool) -> None:
+    had_any = False
+    while await erase_groups(fork.log, found.groups, None):
+        had_any = True
+    await _delete_images(Shelf(fork.recipe), found)
+    done = (
+        f"erased their rollouts; {await _versions(fork, found.groups)}"
+        if had_any
+        else "no rollout of theirs"
+    )
+    say(f"in the fork {fork.recipe.run.folder}: {done}")
+    if aged:
+        say(
+            "that fork may also hold conversations that the run has since deleted for their age. "
+            "Nothing says whose they are: delete the fork to be sure"
+        )
+
+
+async def _delete_images(shelf: Shelf, found: _Found) -> None:
+    for digest in found.images:
+        await asyncio.to_thread(shelf.delete, digest)
 
 
 async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Found:

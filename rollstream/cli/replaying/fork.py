@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollstream import __version__
 from rollstream.cli.attach import AttachedRun
+from rollstream.cli.replaying.lineage import link_fork
 from rollstream.cli.replaying.local_crew import become_rank_zero, layout_of, local_crew
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running import fingerprints
@@ -97,6 +98,7 @@ async def fork(
             progress.milestone(inexact)
         log = await stack.enter_async_context(_new_run(recipe, folder, progress))
 
+        link_fork(RunFolder(parent.recipe.run.folder), folder)
         origin = Origin(run=parent.log.name, version=version)
         start = Start(recipe=portable(recipe), rollstream=__version__, origin=origin)
         recipe_offset = (await log.write(Topic.CONTROL, start)).first

@@ -1,11 +1,13 @@
 """Which processes a run has on one machine, and their environments."""
 
 import os
+import secrets
 import sys
 from dataclasses import dataclass
 
-from rollstream.log.ports import LOOPBACK, free_ports
+from rollstream.log.ports import LOOPBACK
 from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE
+from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
@@ -78,7 +80,9 @@ def place(role: str, recipe: Recipe) -> list[Placement]:
     env = threads | inherited_env()
     if role != "trainer" or count == 1:
         return [Placement(role, index, env) for index in range(count)]
-    env |= {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(*free_ports(1))}
+    # A file, since torch's TCP store lets any user of the machine in.
+    rendezvous = recipe.run.folder / "ranks" / secrets.token_hex(8)
+    env |= {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, RENDEZVOUS_VARIABLE: str(rendezvous)}
     return [
         Placement(role, rank, env | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in range(count)

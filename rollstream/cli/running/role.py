@@ -29,6 +29,7 @@ from rollstream.data import training_tasks
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import begin_run, logged_recipe, portable, read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
+from rollstream.log.image_retention import delete_unused_images
 from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
 from rollstream.log.security import Security
 from rollstream.log.topics import Topic, create_topics
@@ -38,6 +39,7 @@ from rollstream.schemas.events import Ending, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.recipe_keys import KEYS
+from rollstream.store.private import make_private
 from rollstream.text.model_files import fetch_model
 
 # Set by whoever has begun the run and restarts its roles.
@@ -78,6 +80,8 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
     if (handover or not supervised) and "RANK" not in os.environ:  # or else `up` has seen to it
         require_usable_gpus(recipe, [role])
     limit_memory(role, recipe)
+    if os.access(recipe.run.folder, os.W_OK):  # a host may lack it, or mount it to be read
+        make_private(recipe.run.folder)
     if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
         _exit(run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover)))
     keep_warnings()
@@ -188,7 +192,10 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
                 beside_up = supervised and LAUNCH_VARIABLE not in os.environ
                 borrowed = [_until_up_ends(recipe, cluster)] if beside_up else []
                 return await first_to_end(work(), _wait_for_the_end(log), beat, *borrowed)
-            return await first_to_end(work(), wait_for_stop(log), _beat(log, role, claim))
+            # A gateway does this itself, if there is one.
+            sweeps = role == "dispatcher" and recipe.model.images and not recipe.gateway
+            beside = [persist(partial(delete_unused_images, recipe, log, role))] if sweeps else []
+            return await first_to_end(work(), wait_for_stop(log), _beat(log, role, claim), *beside)
         except RollstreamError:
             # A rank that is waiting for rank 0 loses it when the run ends.
             if role == "trainer" and (stop := (await read_control(log))[1]):

@@ -20,8 +20,9 @@ from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
 from rollstream.cli.running.processes import Children
 from rollstream.cli.running.sglang_memory import TOKENS_ON_A_CPU, memory_flags
 from rollstream.engines.grammar import Grammars
-from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Api, open_session
+from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, Api, open_session
 from rollstream.engines.sglang.keeper import Keeper
+from rollstream.engines.sglang.key import API_KEY_VARIABLE, find_api_key, store_api_key
 from rollstream.engines.sglang.lora import server_flags
 from rollstream.engines.sglang.routes import FLAG as ROUTES_FLAG
 from rollstream.engines.sglang.staging import Staging
@@ -32,12 +33,20 @@ from rollstream.model.precision import pick_dtype
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
+from rollstream.store.private import make_private
 from rollstream.store.scratch import Scratch
 from rollstream.store.store_files import cache_folder
 from rollstream.text.model_files import fetch_model, read_facts
 
 _STOP_SECONDS = 3
 _BAD_ARGUMENTS = 2
+# `python -m MODULE`, but for two things. SGLang takes its API key only as an argument, which `ps`
+# would show. And its processes unpickle what comes over their sockets in /tmp.
+_LAUNCH = (
+    "import os, runpy, sys; os.umask(0o077); "
+    f"sys.argv.append('--api-key=' + os.environ['{API_KEY_VARIABLE}']); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 
 
 async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
@@ -47,22 +56,24 @@ async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
         session = await stack.enter_async_context(open_session())
 
         async def follow(url: str, key: str, starting: bool = False) -> NoReturn:
+            api_key = find_api_key(recipe)
+            api = Api(session, url, key, lambda: api_key)
             with closing(Scratch(cache_folder(recipe))) as scratch:
                 staging = await asyncio.to_thread(Staging, model, scratch.path, recipe)
-                await Keeper(recipe, log, Api(session, url, key), model, staging).run(
-                    starting=starting
-                )
+                await Keeper(recipe, log, api, model, staging).run(starting=starting)
 
         if recipe.sglang.urls:
             await first_to_end(*(follow(url, key) for url in recipe.sglang.urls))
         children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
         host, key = own_address(log.cluster.bootstrap), key or secrets.token_hex(32)
         (port,) = free_ports(1, host)
-        (logs := RunFolder(recipe.run.folder).logs).mkdir(parents=True, exist_ok=True)
+        make_private(recipe.run.folder)
+        (logs := RunFolder(recipe.run.folder).logs).mkdir(exist_ok=True)
         scratch = stack.enter_context(closing(Scratch(cache_folder(recipe)))).path
         command, env = await asyncio.to_thread(server_command, recipe, model, host, port, scratch)
         output = logs / f"sglang-server-{socket.gethostname()}-{port}.log"
-        children.start("SGLang", command, env=env | {ADMIN_KEY_VARIABLE: key}, log=output)
+        env |= {ADMIN_KEY_VARIABLE: key, API_KEY_VARIABLE: store_api_key(recipe)}
+        children.start("SGLang", command, env=env, log=output)
         await first_to_end(follow(f"http://{host}:{port}", key, True), _fail_on_exit(children))
     raise AssertionError("a follower ends only with an error")
 
@@ -101,8 +112,6 @@ def server_command(
         flags["--grammar-backend"] = "llguidance"
     if device.index:
         flags["--base-gpu-id"] = device.index
-    if api_key := os.environ.get(API_KEY_VARIABLE, "").strip():
-        flags["--api-key"] = api_key
     if host == LOOPBACK and "--nnodes" not in recipe.sglang.flags:
         # --host covers HTTP alone: its ranks would meet on every interface.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch / 'ranks'}"}
@@ -114,7 +123,7 @@ def server_command(
     words += [ROUTES_FLAG] if recipe.moe.routing_replay else []
     words += server_flags(recipe, model, dtype, on_cpu=device.type == "cpu")
     words += ["--incremental-streaming-output", *shlex.split(recipe.sglang.args)]
-    return [str(python), "-P", "-m", "sglang.launch_server", *words], env
+    return [str(python), "-P", "-c", _LAUNCH, "sglang.launch_server", *words], env
 
 
 def _takes_grammars(model: Path) -> bool:

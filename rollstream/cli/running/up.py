@@ -16,6 +16,7 @@ from rollstream.cli.checking.preflight import (
     with_gateway_port,
 )
 from rollstream.cli.dashboard.server import serve
+from rollstream.cli.exposure import close_output
 from rollstream.cli.hosts.schedulers import Launcher, local_roles
 from rollstream.cli.interrupts import run_until_interrupted
 from rollstream.cli.library_logs import keep_warnings
@@ -47,6 +48,7 @@ from rollstream.text.model_folder import what_is_missing
 
 
 def command(path: Path, overrides: list[str], fresh: bool) -> None:
+    close_output()  # it gets the dashboard's token, and some of the model's replies
     recipe = load_recipe(path, overrides)
     recipe = recipe if fresh else with_begun_defaults(recipe)
     progress = Progress(recipe)

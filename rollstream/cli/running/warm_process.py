@@ -1,6 +1,5 @@
 """The process behind `WarmStart`. It reads an order from each line, and answers with a pid."""
 
-import ctypes
 import gc
 import importlib
 import json
@@ -8,9 +7,9 @@ import os
 import runpy
 import sys
 import traceback
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
+
+from rollstream.cli.exposure import show_in_ps
 
 # None of these starts a thread or touches a device, which a fork would not survive.
 _MODULES = (
@@ -61,17 +60,9 @@ def become(command: list[str], log: str, env: dict[str, str]) -> None:
         torch.set_num_threads(int(threads))
     torch.default_generator.seed()
     np.random.seed()
-    with suppress(OSError, ValueError):
-        _show_in_ps(command)
+    show_in_ps(command)
     sys.orig_argv, sys.argv = command, command[command.index("-m") + 1 :]
     runpy.run_module(sys.argv[0], run_name="__main__")
-
-
-def _show_in_ps(command: list[str]) -> None:
-    start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
-    title = b"\0".join(map(os.fsencode, command))
-    if start:
-        ctypes.memmove(start, title[: end - start - 1].ljust(end - start, b"\0"), end - start)
 
 
 if __name__ == "__main__":

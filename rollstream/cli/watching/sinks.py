@@ -23,6 +23,7 @@ from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Start
 from rollstream.schemas.recipe_file import override_recipe
 from rollstream.store.locks import try_lock
+from rollstream.store.private import make_private
 
 
 def command(run: str, bootstrap: str | None, overrides: list[str]) -> None:
@@ -52,7 +53,7 @@ async def _send(run: str, bootstrap: str | None, overrides: list[str]) -> list[O
         if "prometheus" in names and _is_over(attached, stop is not None):
             say("prometheus: the run is not going, so there is nothing to serve")
             names.remove("prometheus")
-        source.folder.mkdir(parents=True, exist_ok=True)
+        make_private(source.folder)
         with ExitStack() as stack:
             stopped = asyncio.create_task(wait_for_stop(log))
             stack.callback(stopped.cancel)

@@ -2,20 +2,19 @@
 
 import copy
 import json
-import os
 import re
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
 import aiohttp
 
+from rollstream.engines.sglang.key import API_KEY_FILE, API_KEY_VARIABLE, given_api_key
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.user_input import one_line
 
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
-API_KEY_VARIABLE = "SGLANG_API_KEY"
 ANSWER_SECONDS = 30
 MAX_ANSWER_BYTES = 2**28
 
@@ -70,12 +69,18 @@ def label_used(label: object, adapter: str | None) -> str:
 
 
 class Api:
-    def __init__(self, session: aiohttp.ClientSession, url: str, admin_key: str = "") -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        admin_key: str = "",
+        api_key: Callable[[], str] = given_api_key,
+    ) -> None:
         self.url = url.rstrip("/")
         self.adapter: str | None = None
         """Every generation asks for it."""
         self._session = session
-        self._admin_key = admin_key
+        self._admin_key, self._api_key = admin_key, api_key
 
     def __str__(self) -> str:
         return f"the SGLang server at {self.url}"
@@ -123,7 +128,7 @@ class Api:
     async def _request(
         self, path: str, body: Json | None, seconds: float | None, *, admin: bool = False
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        key = self._admin_key if admin else os.environ.get(API_KEY_VARIABLE, "").strip()
+        key = self._admin_key if admin else self._api_key()
         if self.adapter and body and path == "/generate":
             body = body | {"lora_path": self.adapter}
         try:
@@ -146,7 +151,10 @@ class Api:
             return KeyRefused(f"{self} takes no updates: start it with {ADMIN_KEY_VARIABLE} set")
         if status in (401, 403):
             variable = ADMIN_KEY_VARIABLE if admin else API_KEY_VARIABLE
-            return KeyRefused(f"{self} refused the key: set {variable} to the server's")
+            where = (
+                "" if admin else f". One that the run started has it in <run.dir>/{API_KEY_FILE}"
+            )
+            return KeyRefused(f"{self} refused the key: set {variable} to the server's{where}")
         if status == 404:
             return Refused(f"{self.url} has no {path}: name an SGLang server itself, without /v1")
         try:

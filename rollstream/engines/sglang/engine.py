@@ -5,7 +5,7 @@ import resource
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import NoReturn
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
 from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown
+from rollstream.engines.sglang.key import find_api_key
 from rollstream.engines.sglang.reply import Reply, Token
 from rollstream.engines.sglang.router import Router, Server
 from rollstream.engines.sglang.routes import Routes
@@ -36,7 +37,8 @@ TOKENS_PER_ADAPTER = 512
 
 class SGLangEngine:
     def __init__(self, recipe: Recipe, facts: ModelFacts) -> None:
-        self.router = Router(recipe.run.name, recipe.sglang.wait, recipe.rollout.max_batch)
+        key = partial(find_api_key, recipe)
+        self.router = Router(recipe.run.name, recipe.sglang.wait, recipe.rollout.max_batch, key)
         self._recipe = recipe
         self._facts = facts
 

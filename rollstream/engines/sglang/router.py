@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Self
@@ -62,7 +62,9 @@ class Server:
 
 
 class Router:
-    def __init__(self, run: str, wait: float, max_batch: int) -> None:
+    def __init__(self, run: str, wait: float, max_batch: int, api_key: Callable[[], str]) -> None:
+        """`api_key` is asked at each announcement, since a server makes its key as it starts."""
+        self._find_key, self._key = api_key, ""
         self.run = run
         self.least_version = 0
         self.promoted: int | None = None
@@ -82,8 +84,10 @@ class Router:
     def hear(self, metric: Metric) -> None:
         if (abilities := Abilities.announced(metric)) is None:
             return
+        self._key = self._find_key()
         if (server := self._servers.get(url := metric.message)) is None:
-            server = self._servers[url] = Server(Api(self._session, url), abilities)
+            api = Api(self._session, url, api_key=lambda: self._key)
+            server = self._servers[url] = Server(api, abilities)
             self._probes.add(probe := asyncio.create_task(self._probe(url, server)))
             probe.add_done_callback(self._probes.discard)
         server.abilities, server.announced_at = abilities, time.monotonic()

@@ -31,10 +31,19 @@ export function figure(value) {
   return value.toLocaleString("en", { ...digits, notation: size < 1e5 ? "standard" : "compact" });
 }
 
+// Out of the address bar and the history. Not a cookie, which every port of this host would get.
+const given = new URLSearchParams(location.search).get("token");
+if (given) {
+  localStorage.setItem("token", given);
+  history.replaceState(null, "", location.pathname + location.hash);
+}
+
 export async function ask(route, body) {
+  const address = new URL(`api/${route}`, location.href);
+  address.searchParams.set("token", localStorage.getItem("token") ?? "");
   const headers = { Authorization: `Bearer ${sessionStorage.getItem("key") ?? ""}` };
   const post = body && { method: "POST", body: JSON.stringify(body) };
-  const answer = await fetch(`api/${route}`, { headers, ...post }).catch(() => {
+  const answer = await fetch(address, { headers, ...post }).catch(() => {
     document.body.classList.add("gone");
     const run = document.body.dataset.run ?? "RUN";
     throw new Error(`The run has ended, or its dashboard was stopped, and this is the last that it showed. For the whole run: rollstream dashboard ${run}`);

@@ -1,0 +1,187 @@
+"""Images that nothing names any more, and conversations in earlier runs and forks."""
+
+import os
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+
+from rollstream.cli.online.forget import forget
+from rollstream.cli.replaying.lineage import link_fork
+from rollstream.cli.run_folder import RunFolder
+from rollstream.images.markers import marker
+from rollstream.images.shelf import Shelf
+from rollstream.log.control import begin_run, portable
+from rollstream.log.image_retention import ImageRetention
+from rollstream.log.retention import delete_below
+from rollstream.log.topics import Topic
+from rollstream.schemas.conversations import Caller, Milestone, Turn
+from rollstream.schemas.errors import DeleteRefused, InputError, RollstreamError
+from rollstream.schemas.events import DispatcherState, Origin, Start, Task, Ticket
+from rollstream.schemas.rollouts import Group, Segment
+from rollstream.store.bucket import Bucket
+from tests.support.kafka import open_log, records
+from tests.support.records import trajectory
+
+LONG_AGO = time.time() - 3600
+
+
+def rollout(group, digest):
+    shown = Segment(tokens=[1], images=[{"digest": digest, "at": 0}])
+    return trajectory(group, segments=[shown, Segment(tokens=[2], logprobs=[-1.0], version=0)])
+
+
+def turn(user, digest):
+    return Turn(
+        conversation=f"conv-{user}",
+        id=f"turn-{user}",
+        caller=Caller(owner="key", user=user),
+        user=user,
+        messages=[{"role": "user", "content": marker(digest)}],
+        reply={"role": "assistant", "content": "ok"},
+        finish="stop",
+    )
+
+
+def ticket(digest):
+    task = Task(row={"images": [f"sha256:{digest}"]}, source="t:1")
+    state = DispatcherState(clock=0, open=[], weights_offset=0, drops_offsets=[0])
+    sizes = {"group_size": 1, "min_version": 0, "deadline": 1, "trajectories_offset": 0}
+    return Ticket(group="ticket-0", number=0, task=task, dispatcher=state, **sizes)
+
+
+def age(folder):
+    for file in folder.rglob("*"):
+        os.utime(file, (LONG_AGO, LONG_AGO))
+
+
+async def cut(log, topic):
+    await delete_below(log, {topic: await log.ends(topic)})
+
+
+async def test_an_image_goes_with_the_last_record_that_names_it(log, make_recipe):
+    shelf = Shelf(recipe := make_recipe())
+    names = ("task", "turn", "rollout", "grouped", "orphan", "shown again")
+    task, said, rolled, grouped, _, again = (shelf.put(name.encode()) for name in names)
+    await log.write(Topic.TASKS, ticket(task))
+    await log.write(Topic.TURNS, turn("ann", said))
+    for digest in (rolled, grouped):
+        await log.write(Topic.TRAJECTORIES, rollout("g", digest))
+    group = Group(group="g", trajectories=[rollout("g", grouped)], advantages=[1.0])
+    await log.write(Topic.GROUPS, group)
+    age(recipe.run.folder)
+    young = {shelf.put(b"shown again"), shelf.put(b"new")}
+    assert again in young
+
+    async with AsyncExitStack() as stack:
+        retention = ImageRetention(recipe, log, stack)
+        await retention.sweep()
+        assert len(shelf.digests()) == 7  # the log has lost nothing yet
+        for topic, left in (
+            (Topic.TRAJECTORIES, {task, said, grouped}),
+            (Topic.TURNS, {task, grouped}),
+            (Topic.GROUPS, {task}),
+            (Topic.TASKS, set()),
+        ):
+            await cut(log, topic)
+            await retention.sweep()
+            assert shelf.digests() == left | young
+        age(recipe.run.folder)
+        await retention.sweep()
+        assert shelf.digests() == set()
+
+
+async def test_images_that_may_be_a_namesakes_stay_in_a_store(log, make_recipe, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    recipe = make_recipe(store={"uri": str(store)})
+    (bucket := Bucket(recipe.store)).mark()
+    earlier = Shelf(recipe).put(b"of the run before --fresh")
+    age(store)
+    await begin_run(log, recipe)
+    await log.write(Topic.TURNS, turn("ann", "0" * 64))
+    await cut(log, Topic.TURNS)
+    beside = Shelf(recipe).put(b"of a run that is going too")
+    await log.ends(Topic.TURNS)
+    time.sleep(0.02)  # a file's time has coarse steps
+    bucket.write(f"{store}/{log.name}/another/weights/delta", b"")
+    time.sleep(0.02)
+    Shelf(recipe).put(b"ours")
+    async with AsyncExitStack() as stack:
+        (retention := ImageRetention(recipe, log, stack)).shelf.grace = 0
+        await retention.sweep()
+    assert Shelf(recipe).digests() == {earlier, beside}
+
+
+@pytest.fixture
+def make_run(make_recipe, tmp_path):
+    """A run with a rollout and an image each of ann and bob. A fork has no turns."""
+
+    async def make(place, parent=None):
+        name = f"{make_recipe().run.name}-{place.replace('/', '-')}"
+        recipe = make_recipe(run={"name": name, "dir": tmp_path / place}, gateway={})
+        with (folder := RunFolder(recipe.run.folder)).hold():
+            folder.claim(recipe)
+        origin = parent and Origin(run=parent.run.name, version=0)
+        async with open_log(recipe) as log:
+            start = Start(recipe=portable(recipe), rollstream="0", origin=origin)
+            await log.write(Topic.CONTROL, start)
+            for user in ("ann", "bob"):
+                digest = Shelf(recipe).put(user.encode())
+                await log.write(Topic.TRAJECTORIES, rollout(f"conv-{user}", digest))
+                if not parent:
+                    await log.write(Topic.TURNS, turn(user, digest))
+                    sent = Milestone(
+                        conversation=f"conv-{user}", stage="sent", group=f"conv-{user}"
+                    )
+                    await log.write(Topic.TURNS, sent)
+        return recipe
+
+    return make
+
+
+async def holds(recipe):
+    """Whose rollouts, and whose images."""
+    async with open_log(recipe) as log:
+        found = await records(log, Topic.TRAJECTORIES)
+    shelf = Shelf(recipe)
+    rollouts = {each.group.removeprefix("conv-") for each in found if each.type == "trajectory"}
+    return rollouts, {shelf.get(digest).decode() for digest in shelf.digests()}
+
+
+@pytest.mark.slow
+async def test_forget_reaches_earlier_runs_and_forks_and_no_other_run(make_run, capsys):
+    earlier, run = await make_run("runs/a/earlier/1"), await make_run("runs/a")
+    beside, far = await make_run("runs/beside", run), await make_run("elsewhere/far", earlier)
+    second, stranger = await make_run("runs/second", beside), await make_run("runs/stranger")
+    link_fork(RunFolder(run.run.folder), RunFolder(far.run.folder))
+
+    await forget(str(run.run.folder), None, None, "ann")
+    said = capsys.readouterr().out
+    for each in (run, earlier, beside, far, second):
+        assert await holds(each) == ({"bob"}, {"bob"})
+        assert str(each.run.folder) in said
+    assert await holds(stranger) == ({"ann", "bob"},) * 2
+    assert "stranger" not in said
+
+    (earlier.run.folder / "recipe.json").write_text("{")
+    with pytest.raises(RollstreamError, match=r"copies may remain in \S+/earlier/1: .* damaged"):
+        await forget(str(run.run.folder), None, None, "ann")
+
+
+@pytest.mark.slow
+async def test_a_refused_delete_is_not_called_done_and_can_be_tried_again(
+    make_run, monkeypatch, capsys
+):
+    def refuse(*_):
+        raise DeleteRefused("no")
+
+    run = await make_run("a")
+    with monkeypatch.context() as patch, pytest.raises(RollstreamError, match="are not erased"):
+        patch.setattr(Shelf, "delete", refuse)
+        await forget(str(run.run.folder), None, None, "ann")
+    assert capsys.readouterr().out == ""
+    await forget(str(run.run.folder), None, None, "ann")
+    assert await holds(run) == ({"bob"}, {"bob"})
+    with pytest.raises(InputError, match="has no conversation"):
+        await forget(run.run.name, run.kafka.bootstrap, None, "ann")
+    assert "earlier runs and forks were not looked for" in capsys.readouterr().out

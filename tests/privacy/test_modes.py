@@ -1,0 +1,114 @@
+"""The modes of what a run writes, and the keys that it makes."""
+
+import os
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running import sglang_role
+from rollstream.engines.sglang.key import find_api_key, store_api_key
+from rollstream.images.shelf import Shelf
+from rollstream.producers.gateway.admin_key import admin_key
+from rollstream.schemas.errors import InputError
+from rollstream.store.bucket import Bucket
+from rollstream.store.run_files import RunFiles
+from rollstream.store.scratch import Scratch
+from tests.support.records import recipe
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_closed_by_chance(monkeypatch):
+    for name in ("SGLANG_API_KEY", "ROLLSTREAM_ADMIN_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    before = os.umask(0)
+    yield
+    os.umask(before)
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def run_in(folder, **sections):
+    return recipe(run={"name": "r", "dir": folder}, **sections)
+
+
+def hold(folder):
+    with RunFolder(folder).hold():
+        pass
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        hold,
+        lambda folder: admin_key(run_in(folder)),
+        lambda folder: store_api_key(run_in(folder)),
+        lambda folder: Shelf(run_in(folder)).put(b"an image"),
+        lambda folder: RunFiles(folder).prepare(),
+    ],
+)
+def test_whatever_writes_first_closes_the_runs_folder(tmp_path, write, stored):
+    folder = tmp_path / "runs/mine"
+    if stored:
+        folder.mkdir(parents=True)
+    write(folder)
+    assert (mode(folder), mode(folder.parent)) == (0o700, 0o777)
+
+
+def test_a_folder_such_as_tmp_is_refused_and_left_as_it_is(tmp_path):
+    tmp_path.chmod(0o1777)
+    with pytest.raises(InputError, match=r"shared folder.*name a new folder inside it"):
+        hold(tmp_path)
+    assert mode(tmp_path) == 0o1777
+
+
+def test_a_local_store_closes_each_runs_part_and_stays_open_to_other_runs(tmp_path):
+    (old := tmp_path / "store/r/begun").mkdir(parents=True)
+    settings = run_in(tmp_path / "run", store={"uri": str(tmp_path / "store")})
+    (bucket := Bucket(settings.store)).mark()
+    bucket.write(f"{old}/weights/v1/delta", b"weights")
+    Shelf(settings).put(b"an image")
+    closed, shared = (old, old.with_name("images")), (old.parent, old.parents[1])
+    assert ([*map(mode, closed)], [*map(mode, shared)]) == ([0o700] * 2, [0o777] * 2)
+
+
+def test_a_cache_is_closed(tmp_path):
+    scratch = Scratch(tmp_path)
+    assert mode(scratch.path) == 0o700
+
+
+def test_servers_that_start_together_get_one_key_which_clients_find(tmp_path, monkeypatch):
+    settings = run_in(tmp_path)
+    assert find_api_key(settings) == ""
+    with ThreadPoolExecutor(8) as pool:
+        (key,) = set(pool.map(store_api_key, [settings] * 8))
+    assert (len(key), find_api_key(settings)) == (64, key)
+    assert [(file.name, mode(file)) for file in tmp_path.iterdir()] == [("sglang.key", 0o600)]
+    with monkeypatch.context() as patch:
+        patch.setenv("SGLANG_API_KEY", "mine")
+        assert store_api_key(settings) == "mine"
+    assert find_api_key(settings) == "mine"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_server_gets_its_key_as_an_argument_that_ps_does_not_show(
+    tmp_path, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(sglang_role, "sglang_python", lambda _: tmp_path / "bin/python")
+    monkeypatch.setenv("SGLANG_API_KEY", "-hush")
+    settings = run_in(tmp_path, model={"path": str(tiny_model), "device": "cpu"})
+    command, env = sglang_role.server_command(settings, tiny_model, "127.0.0.1", 1, tmp_path)
+    (tmp_path / "sglang").mkdir()
+    (tmp_path / "sglang/__init__.py").touch()
+    (tmp_path / "sglang/launch_server.py").write_text(
+        "import sys; print(sys.argv[1], sys.argv[-1], 'hush' in open('/proc/self/cmdline').read())"
+    )
+    env["PYTHONPATH"] = str(tmp_path)
+    said = subprocess.check_output([sys.executable, *command[1:]], env=env, text=True)
+    assert said == "--model-path --api-key=-hush False\n"
