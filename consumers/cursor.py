@@ -47,6 +47,7 @@ class Cursor:
         # Records below the snapshot's position only rebuild the open groups.
         self._already_output = snapshot.position
         self._held: list[Output] = []
+        self._written = dict(snapshot.written)
         self.position = snapshot.reread_from
 
     async def deliver(self, message: Message, *, hold: bool = False) -> None:
@@ -95,7 +96,10 @@ class Cursor:
             self._held += outputs
 
     async def _write(self, outputs: list[Output]) -> None:
-        await asyncio.gather(*(self._log.write(topic, record) for topic, record in outputs))
+        spans = await asyncio.gather(*(self._log.write(topic, record) for topic, record in outputs))
+        for (topic, _), span in zip(outputs, spans, strict=True):
+            place = f"{topic}/{span.partition}"
+            self._written[place] = max(self._written.get(place, 0), span.last + 1)
 
     async def _save(self) -> None:
         needed = [self.position, self._logic.first_open_offset(), self._assembler.first_unfinished]
@@ -103,7 +107,10 @@ class Cursor:
         await self._state.save(
             marks=self._closed.take_unsaved(),
             snapshot=Snapshot(
-                position=self.position, reread_from=reread_from, floor=self._closed.floor
+                position=self.position,
+                reread_from=reread_from,
+                floor=self._closed.floor,
+                written=dict(self._written),
             ),
             forgotten=self._closed.forget(reread_from),
         )

@@ -13,10 +13,20 @@ from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic, task_partitions
+from rollstream.producers.inbox import unserved
 from rollstream.producers.tickets import TicketBook
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import DispatcherState, Drop, Start, Stop, Task, Ticket, Weights
+from rollstream.schemas.events import (
+    DispatcherState,
+    Drop,
+    OpenTicket,
+    Start,
+    Stop,
+    Task,
+    Ticket,
+    Weights,
+)
 from rollstream.schemas.recipe import Recipe
 
 _POLL_SECONDS = 0.05
@@ -62,6 +72,7 @@ class _Dispatcher:
 
     async def run(self, orders: Orders) -> Stop:
         await self._catch_up()
+        await self._issue_lost_tickets_again()
         await self._log.report("dispatcher", "ready")
         while True:
             await self._announce_extent(orders)
@@ -102,25 +113,41 @@ class _Dispatcher:
         trajectory_ends = await self._log.ends(Topic.TRAJECTORIES)
         while book.has_room():
             opened = book.issue(self._clock())
-            group = ticket_group(opened.number)
-            home = self._log.partition_of(Topic.TRAJECTORIES, group)
-            ticket = Ticket(
-                group=group,
-                floor=book.floor,
-                number=opened.number,
-                task=await self._task_of(opened.number),
-                group_size=self._recipe.rollout.group_size,
-                min_version=book.version,
-                deadline=opened.deadline,
-                trajectories_offset=trajectory_ends[home],
-                dispatcher=DispatcherState(
-                    clock=self._clock(),
-                    open=list(book.open.values()),
-                    weights_offset=self._weights.restart_offsets()[0],
-                    drops_offsets=self._drops.restart_offsets(),
-                ),
+            home = self._log.partition_of(Topic.TRAJECTORIES, ticket_group(opened.number))
+            await self._write_ticket(opened, trajectory_ends[home])
+
+    async def _issue_lost_tickets_again(self) -> None:
+        agent = self._recipe.agent
+        lost = await unserved(self._log, self._book.open, remote=bool(agent and agent.remote))
+        for number, offset in lost.items():
+            await self._write_ticket(self._book.renew(number, self._clock()), offset)
+        if lost:
+            message = (
+                f"issued {len(lost):,} open tickets again: the log lost them or their rollouts"
             )
-            await self._log.write(Topic.TASKS, ticket, opened.partition)
+            await self._log.report("dispatcher", "notice", message)
+
+    async def _write_ticket(self, opened: OpenTicket, trajectories_offset: int) -> None:
+        book = self._book
+        ticket = Ticket(
+            group=ticket_group(opened.number),
+            floor=book.floor,
+            number=opened.number,
+            task=await self._task_of(opened.number),
+            group_size=self._recipe.rollout.group_size,
+            min_version=book.version,
+            deadline=opened.deadline,
+            trajectories_offset=trajectories_offset,
+            dispatcher=DispatcherState(
+                clock=self._clock(),
+                open=list(book.open.values()),
+                weights_offset=self._weights.restart_offsets()[0],
+                drops_offsets=self._drops.restart_offsets(),
+                issued=None if book.next_number == opened.number + 1 else book.next_number,
+                closed_ahead=sorted(book.closed_ahead) or None,
+            ),
+        )
+        await self._log.write(Topic.TASKS, ticket, opened.partition)
 
     async def _is_trained(self) -> bool:
         if self._book.version >= self._last_version:

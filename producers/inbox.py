@@ -1,7 +1,8 @@
 """A worker's share of `tasks`. A ticket stays unread, for its next owner, until it is done."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
@@ -10,10 +11,12 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 
 from rollstream.log.cluster import SESSION_SECONDS
-from rollstream.log.parts import Assembler
+from rollstream.log.parts import Assembler, Entry
+from rollstream.log.positions import committed_offsets
 from rollstream.log.reader import as_message
-from rollstream.log.run_log import RunLog
+from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
+from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import Span, Ticket
 from rollstream.schemas.rollouts import Expiry, Failure, Trajectory
 
@@ -71,8 +74,8 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
         floor = max((ticket.floor for ticket in tickets.values()), default=0)
         tickets = {span: ticket for span, ticket in tickets.items() if ticket.number >= floor}
         self._unfinished.update(tickets)
-        filled = await self._filled_slots(
-            [t for span, t in tickets.items() if self._inherited(span)]
+        filled = await _filled_slots(
+            self._log, [t for span, t in tickets.items() if self._inherited(span)]
         )
         return [
             Claim(ticket, span, sorted(set(range(ticket.group_size)) - filled[ticket.group]))
@@ -82,27 +85,6 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
     def _inherited(self, span: Span) -> bool:
         """It was on the log before this worker got the partition, so another may have begun it."""
         return span.first < self._ends_when_assigned.get(span.partition, span.first + 1)
-
-    async def _filled_slots(self, tickets: list[Ticket]) -> dict[str, set[int | None]]:
-        """Reads the log once for all of them, so that no finished rollout is made again."""
-        filled: dict[str, set[int | None]] = defaultdict(set)
-        sizes = {ticket.group: ticket.group_size for ticket in tickets}
-        starts: dict[int, int] = {}
-        for ticket in sorted(tickets, key=lambda ticket: ticket.trajectories_offset):
-            home = self._log.partition_of(Topic.TRAJECTORIES, ticket.group)
-            starts.setdefault(home, ticket.trajectories_offset)
-        if not starts:
-            return filled
-        # Retention deletes no rollout of an open ticket, but may delete what lay before them.
-        kept = await self._log.starts(Topic.TRAJECTORIES)
-        starts = {home: max(offset, kept[home]) for home, offset in starts.items()}
-        async for entry in self._log.scan(Topic.TRAJECTORIES, starts):
-            record = entry.record
-            if isinstance(record, Expiry) and record.group in sizes:
-                filled[record.group].update(range(sizes[record.group]))
-            elif isinstance(record, Trajectory | Failure) and record.group in sizes:
-                filled[record.group].add(record.slot)
-        return filled
 
     def finish(self, claim: Claim) -> None:
         self._unfinished.discard(claim.span)
@@ -120,3 +102,61 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
             with suppress(KafkaError):
                 await self._consumer.commit(offsets)
                 self._committed = offsets
+
+
+async def unserved(log: RunLog, numbers: Collection[int], *, remote: bool) -> dict[int, int]:
+    """Of these open tickets, those that no worker will finish, because the log has lost its tail.
+
+    Each comes with the offset at which its rollouts begin. A ticket for `remote` agents is done
+    with before its rollouts are, so only its own loss shows.
+    """
+    if not numbers:
+        return {}
+    done_below, floor = await committed_offsets(log, "rollout", Topic.TASKS), min(numbers)
+
+    def enough(entries: list[Entry]) -> bool:
+        return any(ticket.next_number <= floor for ticket in only(Ticket, entries))
+
+    ends = await log.ends(Topic.TASKS)
+    scans = [log.scan_back(Topic.TASKS, partition, end, enough) for partition, end in ends.items()]
+    found = {
+        entry.record.number: (entry.record, entry.span)
+        for entries in await asyncio.gather(*scans)
+        for entry in entries
+        if isinstance(entry.record, Ticket) and entry.record.number in numbers
+    }
+    done = [t for t, span in found.values() if span.last < done_below[span.partition]]
+    filled = await _filled_slots(log, [] if remote else done)
+    starts, lost = await log.starts(Topic.TRAJECTORIES), {}
+    for number in numbers:
+        start = starts[log.partition_of(Topic.TRAJECTORIES, ticket_group(number))]
+        if number not in found:
+            lost[number] = start
+        elif not remote and (ticket := found[number][0]) in done:
+            # After `forget`, the rollouts of a group that the grouper has closed are gone too.
+            erased = ticket.trajectories_offset < start
+            if not erased and len(filled[ticket.group]) < ticket.group_size:
+                lost[number] = ticket.trajectories_offset
+    return lost
+
+
+async def _filled_slots(log: RunLog, tickets: list[Ticket]) -> dict[str, set[int | None]]:
+    """Reads the log once for all of them, so that no finished rollout is made again."""
+    filled: dict[str, set[int | None]] = defaultdict(set)
+    sizes = {ticket.group: ticket.group_size for ticket in tickets}
+    starts: dict[int, int] = {}
+    for ticket in sorted(tickets, key=lambda ticket: ticket.trajectories_offset):
+        home = log.partition_of(Topic.TRAJECTORIES, ticket.group)
+        starts.setdefault(home, ticket.trajectories_offset)
+    if not starts:
+        return filled
+    # Retention deletes no rollout of an open ticket, but may delete what lay before them.
+    kept = await log.starts(Topic.TRAJECTORIES)
+    starts = {home: max(offset, kept[home]) for home, offset in starts.items()}
+    async for entry in log.scan(Topic.TRAJECTORIES, starts):
+        record = entry.record
+        if isinstance(record, Expiry) and record.group in sizes:
+            filled[record.group].update(range(sizes[record.group]))
+        elif isinstance(record, Trajectory | Failure) and record.group in sizes:
+            filled[record.group].add(record.slot)
+    return filled

@@ -6,13 +6,14 @@ from statistics import fmean, median
 from rollstream.algorithms.admission import explain_streak
 from rollstream.algorithms.staleness import capacity
 from rollstream.schemas.base import ticket_group, ticket_number
-from rollstream.schemas.events import Drop, Extent, OpenTicket, Stop, Ticket, Weights
+from rollstream.schemas.events import LOST, Drop, Extent, OpenTicket, Stop, Ticket, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Expiry
 
 EXPIRY_REPEAT_SECONDS = 10
 # Groups lost to errors say more than groups without signal do, so fewer of them stop the run.
 ERROR_PATIENCE = 8
+_MAX_LOST_TICKETS = 10_000
 
 
 class TicketBook:
@@ -24,10 +25,12 @@ class TicketBook:
         self._dropped: dict[int, Drop] = {}
         self._expiry_sent: dict[int, float] = {}
         self.version = last.min_version if last else 0
-        self.next_number = last.number + 1 if last else 0
+        self.next_number = last.next_number if last else 0
         # What became of earlier tickets stops nothing: the user may just have mended its cause.
         self._first_judged = self.next_number
         self.open = {each.number: each for each in last.dispatcher.open} if last else {}
+        self.closed_ahead = set(last.dispatcher.closed_ahead or ()) if last else set()
+        self._pass_closed()
 
     @property
     def floor(self) -> int:
@@ -67,7 +70,19 @@ class TicketBook:
         )
         self.open[ticket.number] = ticket
         self.next_number += 1
+        self._pass_closed()
         return ticket
+
+    def renew(self, number: int, clock: float) -> OpenTicket:
+        """Gives an open ticket its whole time again."""
+        deadline = clock + self._recipe.rollout.deadline
+        self.open[number] = self.open[number].model_copy(update={"deadline": deadline})
+        return self.open[number]
+
+    def _pass_closed(self) -> None:
+        while self.next_number in self.closed_ahead:
+            self.closed_ahead.remove(self.next_number)
+            self.next_number += 1
 
     def overdue(self, clock: float) -> list[Expiry]:
         """Repeated until the grouper's drop comes back, since only the grouper decides."""
@@ -88,6 +103,8 @@ class TicketBook:
         """Returns why the run must stop, once too many tickets in a row were dropped."""
         if drop.scope != "group" or (number := self._close(drop.group)) is None:
             return None
+        if drop.reason == LOST:
+            return None
         agent = self._recipe.agent
         # Remote agents come when they like, and the run waits for them.
         if number < self._first_judged or (agent and agent.remote and drop.reason == "expired"):
@@ -107,6 +124,10 @@ class TicketBook:
 
     def _close(self, group: str) -> int | None:
         number = ticket_number(group)
+        if number is not None and 0 <= number - self.next_number < _MAX_LOST_TICKETS:
+            # The stages would pass over its rollouts, so it would stay open if it were issued.
+            self.closed_ahead.add(number)
+            self._pass_closed()
         if number is None or self.open.pop(number, None) is None:
             return None
         self._expiry_sent.pop(number, None)

@@ -15,6 +15,9 @@ from rollstream.schemas.base import (
 )
 from rollstream.schemas.rollouts import GroupSize, RoleName
 
+LOST = "lost"
+"""The reason of a group that is dropped because the log has lost its tail."""
+
 
 class Task(Part):
     """One row of the user's data."""
@@ -40,6 +43,10 @@ class DispatcherState(Part):
     open: list[OpenTicket]
     weights_offset: Count
     drops_offsets: list[Count]
+    issued: Count | None = None
+    """How many tickets there have been. Unset, this one is the latest."""
+    closed_ahead: list[Count] | None = None
+    """Numbers still to come that are closed already, since `tasks` has lost their tickets."""
 
 
 class Ticket(GroupRecord):
@@ -52,6 +59,10 @@ class Ticket(GroupRecord):
     trajectories_offset: Count
     """No rollout of this ticket lies before this offset of the group's partition."""
     dispatcher: DispatcherState
+
+    @property
+    def next_number(self) -> int:
+        return self.dispatcher.issued or self.number + 1
 
 
 class Span(Part):
@@ -95,6 +106,18 @@ class Course(Part):
     total: Count
 
 
+class VersionRange(Part):
+    first: Count
+    last: Count
+
+    def __contains__(self, version: int) -> bool:
+        return self.first <= version <= self.last
+
+    def __str__(self) -> str:
+        one = self.first == self.last
+        return f"version {self.first}" if one else f"versions {self.first} to {self.last}"
+
+
 class StoredVersion(Record):
     version: Count
     uri: str
@@ -127,6 +150,13 @@ class Weights(StoredVersion):
     """What the schedule made of `train.lr` in this step."""
     course: Course | None = None
     """This step's place in the schedule."""
+    lost: list[VersionRange] | None = None
+    """The numbers that the run has passed over, because the log lost their events."""
+
+    @property
+    def follows_loss(self) -> bool:
+        """Whether this is no step, but the state from which the run went on after a loss."""
+        return any(self.version - 1 in each for each in self.lost or ())
 
 
 class Promotion(StoredVersion):
@@ -201,6 +231,15 @@ class Erasure(Record):
     """They must not be trained on."""
     below: dict[str, list[Count]] = {}
     """By topic, each partition's first offset that stays."""
+
+
+class Loss(Record):
+    """The log had lost its tail. An erasure follows once the repair is complete."""
+
+    type: Literal["loss"] = "loss"
+    message: str
+    versions: VersionRange | None = None
+    """Their events are gone, and their numbers are not used again."""
 
 
 class Drop(Record):
@@ -325,3 +364,5 @@ class Snapshot(Part):
     reread_from: Count = 0
     """The first offset of the oldest group that was still open."""
     floor: Count = 0
+    written: dict[str, Count] = {}
+    """By `TOPIC/PARTITION`, where the stage's outputs end."""

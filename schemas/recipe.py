@@ -63,8 +63,8 @@ class Recipe(Section):
     run: RunSettings
     """The run's name, folder and patience with failures."""
     kafka: KafkaSettings = KafkaSettings()
-    """The broker, and [how to reach a cluster](kafka.md). `partitions`, `replication` and `fsync`
-    are fixed once the run has begun."""
+    """The broker, and [how to reach a cluster](kafka.md). `partitions` and `replication` are
+    fixed once the run has begun."""
     store: StoreSettings = StoreSettings()
     """Where [weights and checkpoints](weights.md) are kept."""
     model: ModelSettings

@@ -21,6 +21,7 @@ from rollstream.schemas.events import (
     Evaluation,
     Extent,
     Inputs,
+    Loss,
     Metric,
     Promotion,
     Retention,
@@ -41,7 +42,7 @@ _CHUNK_BYTES = 2**20
 _WITH_TOKENS = (Trajectory, Group, Sample, Turn)
 _PLAIN = (
     *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
-    *(Start, Stop, Inputs, Retention, Promotion, Rollback, Erasure),
+    *(Start, Stop, Inputs, Retention, Promotion, Rollback, Erasure, Loss),
     *(Evaluation, Extent, Ending, Synthesis),
     *(Session, Rating, Milestone, Unrecorded, Key),
 )

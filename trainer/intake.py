@@ -21,6 +21,7 @@ from rollstream.schemas.events import Course, TrainerState
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
+from rollstream.trainer.lost_versions import sampled_by_lost
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued, SampleQueue
 
@@ -49,7 +50,7 @@ class Intake:
         """Goes on where the last committed step left off."""
 
         def unfit(sample: Sample) -> BadRecord | None:
-            fault = untrainable(sample, recipe)
+            fault = untrainable(sample, recipe) or sampled_by_lost(sample, publisher.lost)
             return fault or (vision.misfit(sample.trajectories) if vision else None)
 
         log, state = history.log, history.last.trainer if history.last else None

@@ -19,9 +19,18 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.errors import RunFailed, WeightsUnreadable
-from rollstream.schemas.events import Checkpoint, Course, Metric, Rollback, TrainerState, Weights
+from rollstream.schemas.events import (
+    Checkpoint,
+    Course,
+    Metric,
+    Rollback,
+    TrainerState,
+    VersionRange,
+    Weights,
+)
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
+from rollstream.store.checkpoints import write_place
 from rollstream.store.run_files import RunFiles
 from rollstream.trainer import jobs
 from rollstream.trainer.crew import Crew
@@ -60,6 +69,7 @@ class Publisher:
         """Of the learner's weights. It is the committed one after `settle`."""
         self.baseline = last.baseline if last else None
         self.rollbacks = last.rollbacks if last else 0
+        self.lost = last.lost if last else None
 
     @asynccontextmanager
     async def at_work(self) -> AsyncIterator[None]:
@@ -144,6 +154,13 @@ class Publisher:
             message = f"rolled back: version {version} is version {order.version} again"
         await self._log.report("trainer", "notice", message)
 
+    async def publish_after(self, lost: VersionRange, state: TrainerState) -> None:
+        """Commits the learner's weights under the first number that was never used."""
+        self.lost = [*(self.lost or ()), lost]
+        await self.publish(lost.last + 1, [], state, {}, checkpoint=True)
+        await self.settle()
+        await self._janitor.replay_from(self.checkpoint)
+
     async def publish(
         self,
         version: int,
@@ -160,7 +177,7 @@ class Publisher:
         await self.settle()
         files = self._files
         uri = files.weights.new_uri(version)
-        newest = await self._save_checkpoint(version) if checkpoint else self.checkpoint
+        newest = await self._save_checkpoint(version, state) if checkpoint else self.checkpoint
         write = await self._crew.order(jobs.prepare_to_publish, files.draft(uri), files.shard_bytes)
         now = time.monotonic()
         event = Weights(
@@ -178,6 +195,7 @@ class Publisher:
             rollbacks=self.rollbacks,
             lr_share=lr_share,
             course=course,
+            lost=self.lost,
         )
         self._idle_since = now
         self._delivery = asyncio.create_task(self._deliver(event, write))
@@ -215,9 +233,10 @@ class Publisher:
         # A busy trainer always has a delivery under way, so `tidy` would never get to it.
         await self._janitor.tidy_if_due(self.version, self.checkpoint)
 
-    async def _save_checkpoint(self, version: int) -> Checkpoint:
+    async def _save_checkpoint(self, version: int, state: TrainerState) -> Checkpoint:
         uri = self._files.checkpoints.new_uri(version)
         await self._crew.order(jobs.save_checkpoint, self._files.draft(uri))
+        write_place(self._files.draft(uri), state)
         return Checkpoint(version=version, uri=uri)
 
     def _delete_old_files(self) -> None:

@@ -22,7 +22,7 @@ async def recover(history: History, crew: Crew, stored_before_fence: dict[str, i
     """Trains the steps since the last checkpoint again. False if that was not exact."""
     uncommitted = _uncommitted(stored_before_fence, history)
     exact = history.last is None or await _resume(history, crew, history.last)
-    # Only now: if the log has lost its tail, these may be the only weights that are left.
+    # Only now, so that a recovery that fails deletes nothing.
     for uri in uncommitted:
         await asyncio.to_thread(history.files.weights.delete, uri)  # or a checkpoint
     return exact
@@ -32,7 +32,7 @@ async def reach(
     history: History, crew: Crew, checkpoint: Checkpoint | None, version: int
 ) -> str | None:
     """Says why, if it had to take the published weights. No checkpoint needs a new crew."""
-    if (obstacle := await _train_up_to(history, crew, checkpoint, version)) is None:
+    if (obstacle := await train_up_to(history, crew, checkpoint, version)) is None:
         return None
     if (event := history.events.get(version)) is None:
         raise RunFailed(obstacle)
@@ -71,7 +71,7 @@ def _uncommitted(stored_before_fence: dict[str, int], history: History) -> list[
     if stored > logged + 1 and committed.isdisjoint(names):
         raise RunFailed(
             f"{history.files.place} holds version {stored}, but the log of {history.log.name!r} "
-            f"ends at {logged}: the folder is another run's, or a power loss has cut the log short"
+            f"ends at {logged}: the folder is another run's"
         )
     return [
         uri
@@ -93,7 +93,7 @@ async def _resume(history: History, crew: Crew, last: Weights) -> bool:
     return not inexact
 
 
-async def _train_up_to(
+async def train_up_to(
     history: History, crew: Crew, checkpoint: Checkpoint | None, version: int
 ) -> str | None:
     """Returns what kept it from that version's exact state."""
@@ -105,6 +105,8 @@ async def _train_up_to(
             return f"the optimizer's state is lost ({fault.replace(str(folder), checkpoint.uri)})"
     try:
         for each in range(version_of(checkpoint) + 1, version + 1):
+            if each not in history.events:
+                raise RecordsGone(f"version {each} is missing from {Topic.WEIGHTS}")
             await train_again(history, crew, history.events[each])
     except RecordsGone as error:
         return f"the steps since the checkpoint cannot be trained again ({error}, as after forget)"
@@ -124,7 +126,6 @@ async def sound_copy(files: RunFiles, stored: StoredVersion) -> Path:
 
 
 async def _rewrite_if_damaged(files: RunFiles, crew: Crew, event: Weights) -> bool:
-    """Versions are not flushed to disk, because they can be made again."""
     try:
         await sound_copy(files, event)
     except WeightsUnreadable:

@@ -7,6 +7,7 @@ import torch
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
+from rollstream.log.losses import lost_versions
 from rollstream.log.retention import Janitor
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -16,6 +17,7 @@ from rollstream.schemas.events import Stop
 from rollstream.schemas.recipe import Choices, Recipe
 from rollstream.trainer.crew import Crew
 from rollstream.trainer.intake import Intake
+from rollstream.trainer.lost_versions import go_on_after
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.ranks import own_device
 from rollstream.trainer.recovery import recover, stored_folders
@@ -50,7 +52,10 @@ async def _lead(recipe: Recipe, log: RunLog, crew: Crew, choices: Choices) -> St
         janitor = await Janitor.open(log, recipe.kafka.keep_gb)
         publisher = Publisher(recipe, own, log, files, crew, commit, janitor, history.last)
         try:
-            exact = await recover(history, crew, stored)
+            if lost := await lost_versions(log, publisher.version):
+                await go_on_after(lost, history, crew, publisher)
+                history = (await History.since_checkpoint(log, files)).with_choices(choices)
+            exact = lost is not None or await recover(history, crew, stored)
             async with publisher.at_work():
                 await _train(recipe, history, publisher, exact, crew)
         except RunFailed:
@@ -73,6 +78,8 @@ async def _train(
         await history.log.report("trainer", "ready")
         orders, steps = intake.orders, recipe.train.steps
         last_erasure = orders.last_erasure
+        # `control` may have lost some that were carried out.
+        publisher.rollbacks = min(publisher.rollbacks, len(orders.rollbacks))
         while publisher.version < steps:
             batch = await intake.next_batch()
             state = intake.state()

@@ -91,7 +91,7 @@ class RunFolder:
                 raise InputError(f"another rollstream command is reading {self.path}: end it first")
             moving.mkdir(parents=True, exist_ok=True)
             stored = ("kafka", "logs", "weights", "checkpoints", "promoted", "images")
-            for name in (*stored, "recipe.json"):
+            for name in (*stored, "ends.json", "recipe.json"):
                 if (self.path / name).exists():
                     (self.path / name).rename(moving / name)
         numbered = (moving.with_name(str(number)) for number in itertools.count(1))

@@ -11,7 +11,7 @@ from rollstream.images.files import digest_of
 from rollstream.schemas.errors import DeleteRefused, InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.bucket import Bucket
-from rollstream.store.disk import flush, require_room
+from rollstream.store.disk import flush, flush_parents, require_room
 from rollstream.store.private import make_private
 
 STORED = "sha256:"
@@ -53,7 +53,7 @@ class Shelf:
             (draft := self._folder / f".{uuid.uuid4().hex}").write_bytes(data)
             flush(draft)
             draft.replace(self._folder / digest)
-            flush(self._folder)
+            flush_parents(self._folder / digest)
         except OSError as error:
             raise RollstreamError(f"cannot store an image in {self._folder}: {error}") from error
         return digest

@@ -1,30 +1,30 @@
 """Writing to `weights`, which only the newest trainer may do."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
+from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import InvalidProducerEpoch, ProducerFenced
 
+from rollstream.log.parts import FILLER, TOMBSTONE
 from rollstream.log.rights import transactional_id
 from rollstream.log.run_log import RunLog, send
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import RollstreamError, RunFailed
 from rollstream.schemas.events import Weights
 
 Commit = Callable[[Weights], Awaitable[None]]
 
 # Readers wait behind a dead trainer's open transaction until it times out.
 _OPEN_SECONDS = 30
+_FENCES = 50
 
 
 @asynccontextmanager
 async def fence(log: RunLog) -> AsyncIterator[Commit]:
     """From here on no earlier trainer can commit, so the end of `weights` is final."""
-    options = {
-        "transactional_id": transactional_id(log.name),
-        "transaction_timeout_ms": _OPEN_SECONDS * 1000,
-    }
-    async with log.cluster.producer(**options) as producer:
+    async with _fencing_producer(log) as producer:
 
         async def commit(event: Weights) -> None:
             async with log.cluster.bounded(f"commit version {event.version}"):
@@ -38,6 +38,42 @@ async def fence(log: RunLog) -> AsyncIterator[Commit]:
                     ) from error
 
         yield commit
+
+
+async def end_open_transaction(log: RunLog) -> None:
+    """Readers of `weights` would wait behind it, and for ever if its marker has been lost.
+
+    Kafka takes such a transaction for ended, so only the marker of a later one ends it.
+    """
+    name = log.full_name(Topic.WEIGHTS)
+    for attempt in range(_FENCES):
+        if await _is_settled(log):
+            return
+        # Each try raises the epoch, which is too low if Kafka's own state has lost its tail.
+        async with _fencing_producer(log) as producer, log.cluster.bounded(f"write to {name}"):
+            if attempt:
+                with suppress(InvalidProducerEpoch, ProducerFenced):
+                    await producer.begin_transaction()
+                    await producer.send_and_wait(name, None, FILLER, 0, headers=[TOMBSTONE])
+                    await producer.abort_transaction()
+        await asyncio.sleep(0.1)  # for the marker
+    raise RunFailed(
+        f"{name} ends in a transaction that Kafka has forgotten: end it with "
+        "`kafka-transactions.sh abort`, and the same command goes on from here"
+    )
+
+
+async def _is_settled(log: RunLog) -> bool:
+    place = TopicPartition(log.full_name(Topic.WEIGHTS), 0)
+    end = (await log.ends(Topic.WEIGHTS))[0]
+    async with log.cluster.consumer() as committed, log.cluster.bounded(f"read {place.topic}"):
+        return bool((await committed.end_offsets([place]))[place] >= end)
+
+
+def _fencing_producer(log: RunLog) -> AbstractAsyncContextManager[AIOKafkaProducer]:
+    return log.cluster.producer(
+        transactional_id=transactional_id(log.name), transaction_timeout_ms=_OPEN_SECONDS * 1000
+    )
 
 
 async def require_not_replaced(log: RunLog, own_version: int) -> None:

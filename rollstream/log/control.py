@@ -16,7 +16,7 @@ from rollstream.schemas.recipe_keys import KEYS
 # What is already on the log would mean something else if one of these changed.
 _FIXED_KEYS = [("model", "path"), ("run", "seed"), ("store", "uri")]
 # The topics were created with these.
-_FIXED_KEYS += [("kafka", "partitions"), ("kafka", "replication"), ("kafka", "fsync")]
+_FIXED_KEYS += [("kafka", "partitions"), ("kafka", "replication")]
 
 
 async def read_control(log: RunLog) -> tuple[Start | None, Stop | None, int]:

@@ -21,6 +21,7 @@ from rollstream.log.login import (
 )
 from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.store.disk import flush_tree
 
 _JVM_FLAGS = [
     "-Xms96m",
@@ -90,7 +91,7 @@ def prepare_broker(
     say: Callable[[str], None],
     client_file: Path,
     *,
-    fsync: bool = False,
+    fsync: bool = True,
     host: str | None = None,
 ) -> Launch:
     """A cluster of one, on free ports and with a new password, both of which `client_file` gets."""
@@ -149,6 +150,7 @@ def prepare_node(
     (folder / "hosts").write_text(f"{LOOPBACK} localhost {socket.gethostname()}\n")
     if not (folder / "data" / "meta.properties").exists():
         _format_storage(java, folder, cluster_id)
+        flush_tree(folder)
     return Launch([*java, "kafka.Kafka", "server.properties"], client)
 
 

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
+from rollstream.log.parts import FILLER
 from rollstream.log.positions import Offsets, stage_snapshots
 from rollstream.log.retention import delete_below
 from rollstream.log.run_log import RunLog
@@ -19,7 +20,6 @@ from rollstream.schemas.events import Erasure, Weights
 from rollstream.schemas.rollouts import Failure, Group, Sample, Trajectory
 
 _COMPACTION_SECONDS = 600
-_FILLER = b"filler"
 
 
 async def limit_age(log: RunLog, max_age: float | None) -> None:
@@ -90,7 +90,7 @@ async def _rolling(
 async def _begin_segment(log: RunLog, topic: Topic, partition: int) -> int:
     """Returns an offset in a segment that holds nothing from before this call."""
     await asyncio.sleep(5 * ROLL_MILLISECONDS / 1000)
-    return await log.write_tombstones(topic, partition, [_FILLER])
+    return await log.write_tombstones(topic, partition, [FILLER])
 
 
 async def _message_keys(log: RunLog, conversations: Collection[str]) -> list[bytes]:

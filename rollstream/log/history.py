@@ -14,6 +14,7 @@ from rollstream.schemas.recipe import Choices, Recipe
 from rollstream.store.run_files import RunFiles
 from rollstream.store.store_files import StoreFiles
 
+RUN_ID = "%Y%m%d-%H%M%S-%f"
 COMMAND_PATIENCE = 10
 """Seconds for which a command waits for the store, since someone is waiting for the command."""
 
@@ -23,7 +24,7 @@ async def run_files(log: RunLog, recipe: Recipe, patience: float | None = None) 
     if recipe.store.uri is None:
         return RunFiles(recipe.run.folder)
     first = only(Start, [entry async for entry in log.scan(Topic.CONTROL)])[0]
-    run_id = f"{datetime.fromtimestamp(first.time, UTC):%Y%m%d-%H%M%S-%f}"
+    run_id = datetime.fromtimestamp(first.time, UTC).strftime(RUN_ID)
     return StoreFiles(recipe, run_id, patience)
 
 
@@ -58,7 +59,13 @@ class History:
     @classmethod
     async def _of(cls, log: RunLog, files: RunFiles, entries: list[Entry]) -> Self:
         events = {event.version: event for event in only(Weights, entries)}
-        return cls(log, files, events, await logged_recipes(log))
+        recipes = await logged_recipes(log)
+        # Where `control` has lost a step's recipe, the next one stands in for it.
+        for offset in {event.recipe_offset for event in events.values()} - recipes.keys():
+            if recipes:
+                later = (at for at in recipes if at > offset)
+                recipes[offset] = recipes[min(later, default=max(recipes))]
+        return cls(log, files, events, recipes)
 
     def with_choices(self, choices: Choices) -> Self:
         """The log has no choices of the memory plan, so its steps are trained again with these."""
@@ -79,6 +86,7 @@ class History:
             event.version
             for event in self.events.values()
             if event.restores is not None
+            or event.follows_loss
             or any(span.first < starts[span.partition] for span in event.spans)
         ]
         first = next(iter(self.events.values()), None)

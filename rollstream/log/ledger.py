@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.base import below_floor
+from rollstream.schemas.base import below_floor, ticket_group
 from rollstream.schemas.events import Deleted, Drop, Outcomes, Retention, Span, Ticket, Weights
 from rollstream.schemas.rollouts import Failure, Reward, Trajectory
 
@@ -42,15 +42,26 @@ class _Endings:
 
 
 async def read_ledger(log: RunLog) -> Ledger:
+    deleted, ended, unended = await _account(log, 0)
+    return Ledger(
+        version=ended.version,
+        open=len(unended),
+        **_add(deleted.outcomes, ended.outcomes()).model_dump(),
+    )
+
+
+async def open_groups(log: RunLog, tickets: int) -> set[str]:
+    """That many tickets count as issued, whatever the log still holds of them."""
+    return (await _account(log, tickets))[2]
+
+
+async def _account(log: RunLog, tickets: int) -> tuple[Deleted, _Endings, set[str]]:
     deleted = (await log.newest(Topic.CONTROL, Retention) or Retention()).deleted
     ended = await _read_endings(log, deleted, await _ends(log))
     rejected = {key[3] for key in ended.lesser if key[:2] == ("record", "grouper")}
-    unended = await _begun(log, rejected) - ended.trained.keys() - ended.dropped.keys()
-    return Ledger(
-        version=ended.version,
-        open=sum(not below_floor(group, deleted.floor) for group in unended),
-        **_add(deleted.outcomes, ended.outcomes()).model_dump(),
-    )
+    begun = await _begun(log, rejected) | set(map(ticket_group, range(deleted.floor, tickets)))
+    unended = begun - ended.trained.keys() - ended.dropped.keys()
+    return deleted, ended, {group for group in unended if not below_floor(group, deleted.floor)}
 
 
 async def outcomes_below(

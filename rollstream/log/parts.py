@@ -18,7 +18,9 @@ PART_WAIT_SECONDS = 600
 Headers = Sequence[tuple[str, bytes | None]]
 
 TOMBSTONE = ("type", b"tombstone")
-"""The header of an empty message that erasing writes, and that is no record."""
+"""The header of an empty message that erasing or a repair writes, and that is no record."""
+FILLER = b"filler"
+"""The key of one that only takes up an offset."""
 
 _PART_HEADER = re.compile(rb"(\d{1,6})/(\d{1,6}) (\S{1,64})")
 

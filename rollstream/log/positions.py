@@ -1,11 +1,15 @@
 """How far a run's readers have got, as the log itself records it."""
 
+import json
+from collections.abc import AsyncIterator
+
+from aiokafka import TopicPartition
+
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import STAGE_SOURCES, Topic, changelog_name
 from rollstream.schemas.conversations import ConversationRecord
-from rollstream.schemas.errors import RunFailed
-from rollstream.schemas.events import Snapshot, Ticket, Weights
+from rollstream.schemas.events import Snapshot, Ticket
 
 Offsets = dict[int, int]
 
@@ -13,7 +17,7 @@ Offsets = dict[int, int]
 async def highest_ticket(log: RunLog) -> Ticket | None:
     """It holds the dispatcher's whole state."""
     newest = await log.last(Topic.TASKS, Ticket, await log.ends(Topic.TASKS))
-    return max(newest, key=lambda ticket: ticket.number, default=None)
+    return max(newest, key=lambda each: (each.next_number, each.dispatcher.clock), default=None)
 
 
 async def open_conversations_from(log: RunLog) -> int:
@@ -24,20 +28,33 @@ async def open_conversations_from(log: RunLog) -> int:
 
 async def stage_snapshots(log: RunLog, stage: str) -> dict[int, Snapshot]:
     """By partition, the highest snapshot, which is where a new owner starts."""
+    highest = dict.fromkeys(range(log.partitions[STAGE_SOURCES[stage]]), Snapshot())
+    async for partition, _, value in _stage_entries(log, stage, "snapshot"):
+        snapshot = Snapshot.model_validate_json(value)
+        if snapshot.position > highest[partition].position:
+            highest[partition] = snapshot
+    return highest
+
+
+async def closed_by(log: RunLog, stage: str) -> set[str]:
+    """The groups that the stage has lately marked as closed."""
+    return {group async for _, group, _ in _stage_entries(log, stage, "closed")}
+
+
+async def _stage_entries(
+    log: RunLog, stage: str, kind: str
+) -> AsyncIterator[tuple[int, str, bytes]]:
+    """The partition, name and value of each that its changelog holds."""
     name = changelog_name(log.name, stage)
     starts = dict.fromkeys(range(log.partitions[STAGE_SOURCES[stage]]), 0)
-    highest = dict.fromkeys(starts, Snapshot())
     ends = await log.ends_of(name, len(starts))
     async with log.cluster.consumer() as consumer:
         changelog = Reader(log.cluster, consumer, name, starts)
         while not changelog.reached(ends):
             for message in await changelog.advance():
-                partition = message.partition
-                if message.value and (message.key or b"").startswith(b'"%d/snapshot/' % partition):
-                    snapshot = Snapshot.model_validate_json(message.value)
-                    if snapshot.position > highest[partition].position:
-                        highest[partition] = snapshot
-    return highest
+                prefix, key = f"{message.partition}/{kind}/", message.key or b""
+                if message.value and key.startswith(f'"{prefix}'.encode()):
+                    yield message.partition, json.loads(key).removeprefix(prefix), message.value
 
 
 async def group_offsets(log: RunLog) -> dict[str, dict[Topic, Offsets]]:
@@ -55,18 +72,12 @@ async def group_offsets(log: RunLog) -> dict[str, dict[Topic, Offsets]]:
     return committed
 
 
-async def require_whole_log(log: RunLog) -> None:
-    """A reader beyond its topic's end would pass over the next records as repeats."""
-    read = {
-        topic: {p: each.position for p, each in (await stage_snapshots(log, stage)).items()}
-        for stage, topic in STAGE_SOURCES.items()
-    }
-    if event := await log.newest(Topic.WEIGHTS, Weights):
-        read[Topic.SAMPLES] = dict(enumerate(event.trainer.read_to))
-    for topic, positions in read.items():
-        ends = await log.ends(topic)
-        if lost := sum(max(0, position - ends[p]) for p, position in positions.items()):
-            raise RunFailed(
-                f"{log.full_name(topic)} has lost its last {lost:,} records, as after a power "
-                "loss without kafka.fsync: export the run and start a new one from that model"
-            )
+async def committed_offsets(log: RunLog, role: str, topic: Topic) -> Offsets:
+    """Of one of the run's own consumer groups. This waits for a coordinator that is starting."""
+    places = [TopicPartition(log.full_name(topic), p) for p in range(log.partitions[topic])]
+    async with (
+        log.cluster.consumer(group_id=f"{log.name}.{role}") as consumer,
+        log.cluster.bounded(f"find how far the {role} has read"),
+    ):
+        offsets = [await consumer.committed(place) for place in places]
+    return {partition: offset or 0 for partition, offset in enumerate(offsets)}

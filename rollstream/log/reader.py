@@ -86,8 +86,12 @@ class Reader:
         except OffsetOutOfRangeError as error:
             if await self._pass_over_erased():
                 return []
+            places = ", ".join(
+                f"{at} in partition {p.partition}" for p, at in error.args[0].items()
+            )
             raise RecordsGone(
-                f"records of {self._topic} that the run still needs are gone: {error}"
+                f"records of {self._topic} that the run still needs are gone: it has no offset "
+                f"{places}. They were deleted, or the broker has lost its last writes"
             ) from error
         for assigned in self._consumer.assignment():
             self.positions[assigned.partition] = await self._consumer.position(assigned)

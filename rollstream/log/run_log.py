@@ -16,7 +16,13 @@ from rollstream.log.cluster import Cluster
 from rollstream.log.health_file import show_health
 from rollstream.log.parts import TOMBSTONE, Entry, split
 from rollstream.log.reader import Reader
-from rollstream.log.topics import WITH_CONVERSATIONS, Topic, partition_of
+from rollstream.log.topics import (
+    STAGE_SOURCES,
+    WITH_CONVERSATIONS,
+    Topic,
+    changelog_name,
+    partition_of,
+)
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import InputError, RecordsGone
@@ -125,6 +131,17 @@ class RunLog:
             offsets = await _patiently(self._offsets.end_offsets, list(places))
         return {places[each]: offset for each, offset in offsets.items()}
 
+    async def all_ends(self) -> dict[str, int]:
+        """By `TOPIC/PARTITION`, with the stages' state, in one request."""
+        counts = {self.full_name(topic): count for topic, count in self.partitions.items()}
+        for stage, source in STAGE_SOURCES.items():
+            counts[changelog_name(self.name, stage)] = self.partitions[source]
+        places = [TopicPartition(name, p) for name, count in counts.items() for p in range(count)]
+        async with self.cluster.bounded("find the ends of the run's topics"):
+            offsets = await _patiently(self._offsets.end_offsets, places)
+        prefix = f"{self.name}."
+        return {f"{at.topic.removeprefix(prefix)}/{at.partition}": n for at, n in offsets.items()}
+
     async def offsets_at(self, topic: Topic, time: float) -> dict[int, int]:
         """Where the records begin that were written at this time or later."""
         ends = await self.ends(topic)
@@ -144,14 +161,15 @@ class RunLog:
             yield Reader(self.cluster, consumer, self.full_name(topic), starts, erased)
 
     async def _erased_below(self, topic: Topic) -> dict[int, int]:
-        """Where a partition now starts because of `rollstream forget` or `gateway.max_age`."""
-        if topic not in WITH_CONVERSATIONS:
+        """Where a partition now starts because of an erasure or `gateway.max_age`."""
+        if topic == Topic.CONTROL:
             return {}
         starts, control = await self.starts(topic), [e async for e in self.scan(Topic.CONTROL)]
-        if any((each.recipe.get("gateway") or {}).get("max_age") for each in only(Start, control)):
+        ages = ((each.recipe.get("gateway") or {}).get("max_age") for each in only(Start, control))
+        if topic in WITH_CONVERSATIONS and any(ages):
             return starts
         cuts = [each.below[topic] for each in only(Erasure, control) if topic in each.below]
-        return {p: start for p, start in starts.items() if any(cut[p] >= start for cut in cuts)}
+        return {p: at for cut in cuts for p, below in enumerate(cut) if (at := starts[p]) <= below}
 
     async def scan(
         self,

@@ -60,6 +60,7 @@ _EAGER_COMPACTION = {
     "min.cleanable.dirty.ratio": "0.1",
     "delete.retention.ms": "10000",
 }
+_NEVER_FLUSHED = {"flush.messages": str(2**63 - 1)}
 _MAX_TASK_PARTITIONS = 24
 
 
@@ -85,7 +86,8 @@ def topic_specs(recipe: Recipe) -> dict[str, TopicSpec]:
     segment_bytes = min(max(int(recipe.kafka.keep_gb * 1e9) // 200, 2**20), 2**28)
     # With three replicas, a write waits for two, so that losing the leader loses nothing.
     durable = {"min.insync.replicas": str(recipe.kafka.replication // 2 + 1)}
-    durable |= {"flush.messages": "1"} if recipe.kafka.fsync else {}
+    # The run's own broker has this as its default, which can change from start to start.
+    durable |= {"flush.messages": "1"} if recipe.kafka.fsync and recipe.kafka.bootstrap else {}
     tuning = durable | {"segment.bytes": str(segment_bytes), "file.delete.delay.ms": "1000"}
 
     counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: task_partitions(recipe)}
@@ -98,6 +100,8 @@ def topic_specs(recipe: Recipe) -> dict[str, TopicSpec]:
         f"{run}.{topic}": TopicSpec(count, turns if topic == Topic.TURNS else _FOR_EVER, tuning)
         for topic, count in counts.items()
     }
+    if recipe.kafka.bootstrap is None:  # no recovery needs the metrics
+        specs[f"{run}.{Topic.METRICS}"] = TopicSpec(1, _FOR_EVER, tuning | _NEVER_FLUSHED)
     changelog = TopicSpec(keyed, {"cleanup.policy": "compact"}, _EAGER_COMPACTION | durable)
     return specs | {changelog_name(run, stage): changelog for stage in STAGE_SOURCES}
 

@@ -13,9 +13,11 @@ from pydantic import PositiveFloat, ValidationError
 
 from rollstream.schemas.base import Part
 from rollstream.schemas.errors import RollstreamError, RunFailed
+from rollstream.schemas.events import TrainerState
 from rollstream.store.tensors import read_tensors, write_tensors
 
 _MANIFEST = "checkpoint.json"
+_PLACE = "samples.json"
 _PART_BYTES = 2**29
 
 
@@ -78,6 +80,21 @@ def read_checkpoint(folder: Path, names: Collection[str]) -> Iterator[tuple[str,
 def read_loss_scales(folder: Path) -> dict[str, LossScale]:
     with _opened(folder) as manifest:
         return manifest.loss_scales
+
+
+def write_place(folder: Path, state: TrainerState) -> None:
+    """What it has been trained on, for when the log has lost the event that says so."""
+    try:
+        (folder / _PLACE).write_text(state.model_dump_json(), "utf-8")
+    except OSError as error:
+        raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
+
+
+def read_place(folder: Path) -> TrainerState | None:
+    try:
+        return TrainerState.model_validate_json((folder / _PLACE).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Writes that outlast a crash, and noticing a full disk before one fails."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterable
@@ -32,6 +33,23 @@ def flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def flush_tree(folder: Path) -> None:
+    """Flushes all that a folder holds, and the entries that lead to it."""
+    flush(*folder.rglob("*"), folder)
+    flush_parents(folder)
+
+
+def flush_parents(path: Path) -> None:
+    """Any of the folders above it may be new."""
+    for parent in path.absolute().parents:
+        try:
+            flush(parent)
+        except OSError as error:
+            # Other people's folders, and file systems that cannot flush a folder.
+            if error.errno not in (errno.EACCES, errno.EINVAL, errno.EROFS):
+                raise
+
+
 def write_whole(path: Path, lines: Iterable[str]) -> None:
     """A crash leaves the old file or the new one."""
     draft = path.with_name(f".{path.name}.draft")
@@ -39,3 +57,4 @@ def write_whole(path: Path, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n" for line in lines)
     flush(draft)
     draft.replace(path)
+    flush_parents(path)

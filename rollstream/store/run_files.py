@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollstream.schemas.errors import RollstreamError, WeightsGone
 from rollstream.schemas.events import Checkpoint, StoredVersion
-from rollstream.store.disk import flush, require_room
+from rollstream.store.disk import flush_tree, require_room
 from rollstream.store.folders import Folders, checkpoint_folders, promoted_folders, weight_folders
 from rollstream.store.private import make_private
 
@@ -50,26 +50,20 @@ class RunFiles:
 
     def send_version(self, stored: StoredVersion) -> dict[str, float]:
         """Returns metrics."""
+        _flush(Path(stored.uri), "weights")
         return {}
 
     def send_checkpoint(self, checkpoint: Checkpoint) -> None:
-        folder = Path(checkpoint.uri)
-        try:
-            # The checkpoint before this one is deleted as soon as this one is committed.
-            flush(*folder.rglob("*"), folder, folder.parent)
-        except OSError as error:
-            raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
+        _flush(Path(checkpoint.uri), "a checkpoint")
 
     def send_promoted(self, stored: StoredVersion) -> None:
-        folder = Path(stored.uri)
-        # Unlike the newest version, it cannot be made again from the log.
-        flush(*folder.iterdir(), folder, folder.parent)
+        _flush(Path(stored.uri), "weights")
 
     def replace(self, stored: StoredVersion, folder: Path) -> None:
         """Puts a sound copy in the place of a committed version's files."""
         target = weight_folders(self._folder).root / Path(stored.uri).name
         shutil.rmtree(target, ignore_errors=True)
-        folder.rename(target)
+        _flush(folder.rename(target), "weights")
 
     def mend(self, stored: StoredVersion) -> bool:
         """The same, from this host's own copy. False if there is none."""
@@ -93,6 +87,14 @@ class RunFiles:
         os.utime(target)
         self.send_promoted(kept)
         return kept
+
+
+def _flush(folder: Path, what: str) -> None:
+    """Before the record that names it, which a power cut would otherwise leave without files."""
+    try:
+        flush_tree(folder)
+    except OSError as error:
+        raise RollstreamError(f"cannot write {what} to {folder}: {error}") from error
 
 
 def link_or_copy(source: str, target: str) -> None:

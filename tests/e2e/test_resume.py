@@ -65,7 +65,6 @@ def test_changes_are_reported_or_refused_and_fresh_keeps_the_old_run(task, tiny_
     synchronous = [*up, "staleness.run_ahead=0"]
     rollstream(*synchronous, "train.steps=3", cwd=task)
 
-    # As after a power loss: the newest version's file never reached the disk.
     (newest,) = task.glob("run/weights/v000003-*/model.safetensors")
     newest.write_bytes(b"")
     with (task / "tasks.jsonl").open("a") as file:
@@ -78,7 +77,7 @@ def test_changes_are_reported_or_refused_and_fresh_keeps_the_old_run(task, tiny_
     # Each step is trained again under the recipe that it had.
     assert "all 4 versions" in rollstream("replay", "run", cwd=task).stdout
 
-    assert "kafka.fsync=False" in rollstream(*up, "kafka.fsync=true", cwd=task, code=2).stderr
+    assert "run.seed=" in rollstream(*up, "run.seed=77", cwd=task, code=2).stderr
     tokenizer = json.loads((task / "model/tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]

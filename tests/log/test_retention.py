@@ -5,12 +5,12 @@ import json
 import pytest
 from aiokafka import TopicPartition
 
+from rollstream.log.control import begin_run
 from rollstream.log.history import History
 from rollstream.log.ledger import read_ledger
-from rollstream.log.positions import require_whole_log
+from rollstream.log.repair import repair_log
 from rollstream.log.retention import Janitor
 from rollstream.log.topics import STAGE_SOURCES, Topic, changelog_name
-from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.events import (
     Checkpoint,
     DispatcherState,
@@ -173,9 +173,12 @@ async def test_a_replaced_trainer_deletes_nothing(run):
     assert len(await run.groups_on(Topic.SAMPLES)) == 4
 
 
-async def test_a_log_that_lost_its_tail_is_refused(run):
+async def test_a_reader_beyond_its_topics_end_gets_the_next_record(run, make_recipe):
+    await begin_run(run.log, make_recipe())
     await run.steps(2)
-    await require_whole_log(run.log)
+    assert await repair_log(run.log, make_recipe(), {}, leads=False) == []
     await run.snapshot("masker", 5)
-    with pytest.raises(RunFailed, match=r"\.groups has lost its last 3 records"):
-        await require_whole_log(run.log)
+    (said,) = await repair_log(run.log, make_recipe(), {}, leads=False)
+    assert "3 of groups" in said
+    assert (await run.log.write(Topic.GROUPS, group("next"))).first == 5
+    assert await repair_log(run.log, make_recipe(), {}, leads=False) == []

@@ -124,3 +124,19 @@ def test_rows_that_are_labelled_bad_stop_only_a_run_that_has_found_no_others():
     for _ in range(200):
         fill(book)
         assert book.on_drop(drop(book.floor, reason="labelled_bad")) is None
+
+
+@given(st.sets(st.integers(0, 30)))
+def test_a_lost_ticket_is_issued_again_unless_it_was_closed(closed):
+    book = make_book()
+    book.on_weights(weights(1, map(ticket_group, closed)))
+    issued = [book.issue(0).number for _ in range(40 - len(closed))]
+    assert issued == sorted(set(range(40)) - closed)
+    assert not book.closed_ahead
+
+
+def test_groups_that_the_log_lost_make_no_streak():
+    book = make_book()
+    for _ in range(200):
+        fill(book)
+        assert book.on_drop(drop(book.floor, "lost", None)) is None

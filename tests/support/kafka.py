@@ -17,7 +17,7 @@ def broker_in_background(folder):
 
     async def serve():
         try:
-            async with embedded_broker(folder, print) as broker:
+            async with embedded_broker(folder, print, fsync=False) as broker:
                 address.set_result(broker.bootstrap)
                 await asyncio.to_thread(finished.wait)
         except Exception as error:

@@ -129,15 +129,16 @@ async def test_a_version_that_cannot_be_written_does_not_count(log, recipe):
     assert (publisher.version, await records(log, Topic.WEIGHTS)) == (0, [])
 
 
-async def test_a_checkpoint_in_the_runs_folder_is_flushed_before_its_commit(
+async def test_files_in_the_runs_folder_are_flushed_before_their_commit(
     log, make_recipe, monkeypatch
 ):
     flushed = []
     await begin_run(log, recipe := make_recipe())
-    monkeypatch.setattr("rollstream.store.run_files.flush", lambda *paths: flushed.extend(paths))
+    monkeypatch.setattr("rollstream.store.disk.flush", lambda *paths: flushed.extend(paths))
 
     async def commit(event):
-        assert Path(event.checkpoint.uri, "state") in flushed
+        for file in (Path(event.checkpoint.uri, "state"), Path(event.uri, "model.safetensors")):
+            assert {file, *file.parents} <= set(flushed)
 
     async with trainer(log, recipe) as publisher:
         publisher._commit = commit

@@ -65,12 +65,13 @@ async def test_after_damage_to_the_checkpoint_the_published_weights_win(log, rec
     # As after a power loss that took the newest events: only later files are left.
     for folder in [*recipe.run.folder.glob("*/v000004-*")]:
         folder.rename(folder.with_name("v000009-00000000"))
-    files = sorted(recipe.run.folder.glob("*/v*"))
-    code, output = await train(log, recipe, 5)
-    assert code == 1
-    assert "cannot read the checkpoint" in output
-    assert "are missing" in output
-    assert sorted(recipe.run.folder.glob("*/v*")) == files
+    before = await log.newest(Topic.WEIGHTS, Weights)
+    code, output = await train(log, recipe, 10)
+    assert code == 0, output
+    assert "from the checkpoint of version 9" in output
+    after = await log.newest(Topic.WEIGHTS, Weights)
+    assert (after.version, after.checksum) == (10, before.checksum)
+    assert after.trainer.trained == before.trainer.trained
 
 
 # As at ZeRO stage 3 with several ranks, where a pass that runs out cannot be tried again.

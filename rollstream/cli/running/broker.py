@@ -57,7 +57,7 @@ async def embedded_broker(
     give_up: Callable[[], bool] = lambda: False,
     *,
     run_folder: Path | None = None,
-    fsync: bool = False,
+    fsync: bool = True,
     host: str | None = None,
 ) -> AsyncIterator[Broker]:
     """Waits while another command has the folder, and raises BrokerInUse once `give_up` holds.
@@ -93,7 +93,7 @@ async def writable_log(
                 folder,
                 say,
                 run_folder=recipe.run.folder,
-                fsync=recipe.kafka.fsync,
+                fsync=recipe.kafka.fsync is not False,
                 host=recipe.kafka.host,
             )
             broker = await stack.enter_async_context(own)

@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.fingerprints import changes, log_changes
+from rollstream.cli.running.seen_ends import save_ends, seen_ends, with_sinks_places
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import begin_run, logged_recipe, read_control
 from rollstream.log.health import HEARTBEAT_SECONDS, SILENT_SECONDS
-from rollstream.log.positions import require_whole_log
+from rollstream.log.repair import repair_log
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume, InputError
@@ -78,6 +79,8 @@ async def begin_or_resume(
     say: Callable[[str], None],
 ) -> Stop | None:
     """Returns the stop of a run that is already finished."""
+    await _refuse_if_up_elsewhere(log, folder)
+    await repair(log, recipe, folder, say)
     start, _, _ = await read_control(log)
     if start is None and weight_folders(folder.path).root.exists():
         # A new log would reuse the numbers of the folder's versions, and then delete them.
@@ -85,9 +88,6 @@ async def begin_or_resume(
             f"{folder.path} holds weights that this broker knows nothing of: keep "
             "kafka.bootstrap as it was, or"
         )
-    if start is not None:
-        await _refuse_if_up_elsewhere(log, folder)
-        await require_whole_log(log)
     changed = await changes(log, fingerprints)
     if finished := await begin_run(log, recipe):
         for name in changed:
@@ -104,6 +104,18 @@ async def begin_or_resume(
     for sentence in await log_changes(log, fingerprints):
         say(sentence)
     return None
+
+
+async def repair(
+    log: RunLog, recipe: Recipe, folder: RunFolder, say: Callable[[str], None]
+) -> None:
+    """Makes a log that has lost its tail consistent again, while none of the roles is up."""
+    began_with = folder.recipe() if folder.exists else recipe
+    seen = with_sinks_places(folder, seen_ends(folder, recipe))
+    for sentence in await repair_log(log, began_with, seen, leads=True):
+        say(f"warning: {sentence}")
+    if seen:
+        await save_ends(folder, recipe, await log.all_ends())
 
 
 def _stem(recipe: Recipe) -> str:

@@ -30,6 +30,7 @@ from rollstream.log.cluster import Cluster
 from rollstream.log.control import begin_run, logged_recipe, portable, read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.image_retention import delete_unused_images
+from rollstream.log.repair import repair_log
 from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
 from rollstream.log.security import Security
 from rollstream.log.topics import Topic, create_topics
@@ -155,10 +156,14 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
     async with RunLog.open(recipe.run.name, cluster) as log:
         # Before the slow import, so that a role of this start never reopens a run that has failed.
         joins = supervised or JOIN_ONLY_VARIABLE in os.environ
+        leads = role == "trainer" and os.environ.get("RANK", "0") == "0"
+        losses = [] if supervised else await repair_log(log, recipe, {}, leads=leads)
+        for sentence in losses:
+            say(f"warning: {sentence}")
         start, stop, _ = await read_control(log)
         if start and not joins:  # this host may lack the run's folder
             recipe = recipe.continuing(logged_recipe(start))
-        finished = stop if joins else await begin_run(log, recipe)
+        finished = stop if joins and not losses else await begin_run(log, recipe)
         serves_on = outlasts_failure(role, recipe)
         if finished and not (serves_on and finished.outcome == "failed"):
             return finished

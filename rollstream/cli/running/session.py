@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -14,10 +14,12 @@ from rollstream.cli.running.broker import Broker
 from rollstream.cli.running.launch import SERVING_ROLES, process_counts
 from rollstream.cli.running.processes import Children
 from rollstream.cli.running.progress import Progress, Watch
+from rollstream.cli.running.resume import repair
+from rollstream.cli.running.seen_ends import TailLost, note_ends
 from rollstream.cli.running.sinks_process import sinks_beside
 from rollstream.cli.running.supervisor import Supervisor, Unit
 from rollstream.cli.watching.diagnosis import bottleneck
-from rollstream.log.control import read_control, wait_for_stop
+from rollstream.log.control import begin_run, read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS, read_health
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.chores import persist
@@ -40,16 +42,41 @@ async def run_roles(
     progress: Progress,
     launcher: Launcher,
 ) -> Stop:
-    async with (
-        sinks_beside(recipe, folder, progress.milestone),  # ends after the roles
-        Watch.open(log) as watch,
-        Children.open(_ROLE_STOP_SECONDS) as children,
-    ):
+    """Starts them all again if the broker comes back without its last writes."""
+    async with sinks_beside(recipe, folder, progress.milestone), AsyncExitStack() as stack:
+        while True:
+            try:
+                stop = await _run_once(recipe, folder, log, broker, progress, launcher)
+            except TailLost as error:
+                progress.milestone(f"{error}: starting every role again")
+                # The old producer's sequence numbers are ahead of the log too.
+                log = await stack.enter_async_context(RunLog.open(log.name, log.cluster))
+                await repair(log, recipe, folder, progress.milestone)
+                if finished := await begin_run(log, recipe):
+                    return finished
+            else:
+                with suppress(TailLost):  # the next `up` repairs it
+                    await _note_ends_if_reachable(log, folder, recipe)
+                return stop
+
+
+async def _run_once(
+    recipe: Recipe,
+    folder: RunFolder,
+    log: RunLog,
+    broker: Broker | None,
+    progress: Progress,
+    launcher: Launcher,
+) -> Stop:
+    async with Watch.open(log) as watch, Children.open(_ROLE_STOP_SECONDS) as children:
         session = _Session(recipe, folder, log, progress, children, broker, launcher)
         watch.listeners += [progress.show, session.hear]
         try:
             stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
+        except TailLost:
+            raise
         except RollstreamError as error:
+            await _note_ends_if_reachable(log, folder, recipe)  # a lost tail may be the cause
             if not session.can_go_on_serving or (isinstance(error, InputError) and not session.url):
                 raise
             stop = Stop(outcome="failed", message=str(error))
@@ -57,6 +84,14 @@ async def run_roles(
             await first_to_end(session.serve_only(stop.message), persist(watch.follow))
         await watch.drain()
         return stop
+
+
+async def _note_ends_if_reachable(log: RunLog, folder: RunFolder, recipe: Recipe) -> None:
+    try:
+        await asyncio.wait_for(note_ends(log, folder, recipe), HEARTBEAT_SECONDS)
+    except (RollstreamError, TimeoutError) as error:
+        if isinstance(error, TailLost):
+            raise
 
 
 class _Session:
@@ -184,6 +219,7 @@ class _Session:
     async def _beat(self) -> NoReturn:
         """A write that returns shows that the roles could have written too."""
         while True:
+            await note_ends(self._log, self._folder, self._recipe)
             await self._log.report("up", "heartbeat", os.fspath(self._folder.path))
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._supervisor.pass_time(HEARTBEAT_SECONDS)

@@ -125,6 +125,10 @@ async def _explain_version(run: AttachedRun, version: int) -> None:
         say(f"version 0 is the recipe's own model, {run.recipe.model.path}")
     elif (event := history.events.get(version)) and event.restores is not None:
         say(f"version {version} is a rollback, with the weights of version {event.restores}")
+    elif event and event.follows_loss:
+        say(f"version {version} is no step: the run went on from it after the log lost its tail")
+    elif any(version in lost for each in history.after(version) for lost in each.lost or ()):
+        say(f"version {version} was lost with the tail of the log, and its number is not used")
     elif event:
         for line in _step_lines(history, event):
             say(line)
