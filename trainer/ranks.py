@@ -112,16 +112,14 @@ def _meet(rank: int, size: int, device: torch.device) -> Store:
     """Opens the store through which the ranks exchange their addresses."""
     host = os.getenv("MASTER_ADDR", "localhost")
     host = "127.0.0.1" if host == "localhost" else host
-    local = size == 1 or is_loopback(host)
+    file = os.getenv(RENDEZVOUS_VARIABLE)
+    local = size == 1 or bool(file) or is_loopback(host)
     if local:
         talk_over("lo0" if sys.platform == "darwin" else "lo", device.type)
     if size == 1:
         return HashStore()
-    if file := os.getenv(RENDEZVOUS_VARIABLE):
-        make_private(Path(file).parent)
-        store = FileStore(file, size)
-        store.set_timeout(_MEETING_TIMEOUT)
-        return store
+    if file:
+        return _file_store(Path(file), rank, size)
 
     if "MASTER_PORT" not in os.environ:
         raise InputError(f"WORLD_SIZE is {size}, so MASTER_PORT must name the port of rank 0")
@@ -134,6 +132,19 @@ def _meet(rank: int, size: int, device: torch.device) -> Store:
         )
     except (OSError, dist.DistError) as error:
         raise RollstreamError(f"the ranks cannot meet at {host}:{port}: {error}") from error
+
+
+def _file_store(file: Path, rank: int, size: int) -> Store:
+    """It needs no port, and no other user can open it. Its folder holds only such files."""
+    try:
+        make_private(file.parent)
+        for earlier in set(file.parent.iterdir()) - {file} if rank == 0 else ():
+            earlier.unlink(missing_ok=True)
+        store = FileStore(str(file), size)
+    except (OSError, dist.DistError) as error:
+        raise RollstreamError(f"the ranks cannot meet at {file}: {error}") from error
+    store.set_timeout(_MEETING_TIMEOUT)
+    return store
 
 
 def _listen(host: str, port: int) -> int:

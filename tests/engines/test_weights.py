@@ -32,6 +32,11 @@ def trained(model):
     return model
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 # The engine batches the first and falls back for the second.
 @pytest.fixture(params=["llama", "gemma2"])
 def fresh(request, tmp_path):

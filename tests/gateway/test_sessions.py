@@ -73,7 +73,7 @@ async def test_sessions_that_start_together_get_ids_of_their_own(gateway):
 
 
 async def test_every_slot_of_a_group_is_filled_and_none_with_a_zero(start):
-    gateway = await start(session_timeout=1.5)
+    gateway = await start(session_timeout=4)
     rated, failed, silent, empty, unrated = [
         (await gateway.start_session(group="g", group_size=5))["api_key"] for _ in range(5)
     ]

@@ -1,4 +1,5 @@
 import socket
+import sys
 
 import pytest
 
@@ -14,12 +15,28 @@ def test_no_port_is_one_that_linux_hands_to_other_programs():
 
 
 def test_a_port_that_is_taken_is_passed_over(monkeypatch):
-    taken, free = ports.free_ports(2)
-    monkeypatch.setattr(ports, "_PORTS", [taken, free])
-    with socket.create_server((ports.LOOPBACK, taken)):
-        assert all(ports.free_ports(1) == [free] for _ in range(20))
+    with socket.create_server((ports.LOOPBACK, 0)) as server:
+        taken = server.getsockname()[1]
+        others = list(ports._PORTS[:100])
+        monkeypatch.setattr(ports, "_PORTS", [taken] * 100 + others)
+        assert set(ports.free_ports(5)) <= set(others)
+        monkeypatch.setattr(ports, "_PORTS", [taken])
         with pytest.raises(RollstreamError, match="is free on"):
-            ports.free_ports(2)
+            ports.free_ports(1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ports are reserved on Linux only")
+def test_a_picked_port_is_its_servers_alone_before_and_between_its_starts(monkeypatch):
+    (port,) = ports.free_ports(1)
+    monkeypatch.setattr(ports, "_PORTS", [port])
+    for _ in range(2):
+        with pytest.raises(RollstreamError, match="is free on"):
+            ports.free_ports(1)
+        with socket.socket() as client, pytest.raises(OSError, match="already in use"):
+            client.bind((ports.LOOPBACK, port))
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection((ports.LOOPBACK, port))
+        socket.create_server((ports.LOOPBACK, port)).close()
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["client", "controller"])

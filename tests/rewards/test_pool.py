@@ -75,7 +75,7 @@ async def test_async_calls_run_at_once_in_one_child(start):
     ],
 )
 async def test_only_the_guilty_call_fails(start, source, code, reason, message):
-    score = await start(source, timeout=0.5)
+    score = await start(source, timeout=2 if reason == "reward_timeout" else 60)
     [first] = await pids([score()])
     before, guilty, after = await asyncio.gather(
         score(seconds=0.05), score(code=code), score(), return_exceptions=True

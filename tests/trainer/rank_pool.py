@@ -4,9 +4,9 @@ import gc
 import math
 import os
 import pickle
-import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -24,6 +24,7 @@ from torch.distributed import device_mesh
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollstream.model.device import memory_of
+from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import TensorFile, write_tensors
 from rollstream.trainer.jobs import adopt, prepare_to_publish, publish, roll_back, weights_checksum
@@ -50,9 +51,8 @@ class RankPool:
         if device == standin.NAME:
             env[standin.VISIBLE] = standin.environment(size)[standin.VISIBLE]
         if size > 1:
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
-            env |= {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+            rendezvous = Path(tempfile.mkdtemp(dir=folder), "ranks")
+            env |= {"WORLD_SIZE": str(size), RENDEZVOUS_VARIABLE: str(rendezvous)}
         for rank in range(size):
             ours, theirs = Pipe()
             with theirs, self.output.open("a") as output:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from rollstream.cli.interrupts import first_to_end
 from rollstream.cli.running.launch import place
 from rollstream.cli.running.processes import Children
+from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE
 from rollstream.schemas.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -37,10 +38,15 @@ async def local_crew(recipe: Recipe, others: list[dict[str, str]]) -> AsyncItera
     with tempfile.TemporaryDirectory() as scratch:
         settings = Path(scratch, "recipe.json")
         settings.write_text(recipe.model_dump_json())
+        # Not in the run's folder, where a trainer may be at work.
+        meeting = {RENDEZVOUS_VARIABLE: str(Path(scratch, "rendezvous", "ranks"))} if others else {}
+        os.environ.update(meeting)
         async with Children.open(grace=0) as ranks:
             for number, env in enumerate(others, 1):
                 command = [sys.executable, "-P", "-m", __name__, str(settings)]
-                ranks.start("trainer", command, env=env, log=Path(scratch, f"{number}.log"))
+                ranks.start(
+                    "trainer", command, env=env | meeting, log=Path(scratch, f"{number}.log")
+                )
             yield await first_to_end(Crew.assemble(recipe), _fail_on_exit(ranks))
 
 
