@@ -3,10 +3,12 @@
 import logging
 from pathlib import Path
 
+from rollstream.cli.running.log_files import append
+
 
 def keep_warnings(file: Path | None = None) -> None:
     """In the file, or else on standard error."""
-    handler = logging.FileHandler(file) if file else logging.StreamHandler()
+    handler = _ToFile(file) if file else logging.StreamHandler()
     handler.addFilter(_Seldom())
     logging.basicConfig(
         level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s", handlers=[handler]
@@ -15,6 +17,19 @@ def keep_warnings(file: Path | None = None) -> None:
     logging.getLogger("aiokafka").addFilter(lambda record: "connect" not in str(record.msg))
     # On a full disk, each line that cannot be written would put a traceback on the terminal.
     logging.raiseExceptions = False
+
+
+class _ToFile(logging.Handler):
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        file.touch()
+        self._file = file
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            append(self._file, f"{self.format(record)}\n".encode(errors="backslashreplace"))
+        except Exception:
+            self.handleError(record)
 
 
 class _Seldom(logging.Filter):

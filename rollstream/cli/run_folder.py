@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -19,7 +18,6 @@ from rollstream.store.disk import require_room, write_whole
 from rollstream.store.locks import is_locked, try_lock
 from rollstream.store.private import make_private
 
-MAX_LOG_BYTES = 16 * 2**20
 _MOVING = "earlier/moving"
 
 
@@ -90,21 +88,12 @@ class RunFolder:
             if not free:
                 raise InputError(f"another rollstream command is reading {self.path}: end it first")
             moving.mkdir(parents=True, exist_ok=True)
-            stored = ("kafka", "logs", "weights", "checkpoints", "promoted", "images")
+            stored = ("kafka", "logs", "weights", "checkpoints", "promoted", "images", "attempts")
             for name in (*stored, "ends.json", "recipe.json"):
                 if (self.path / name).exists():
                     (self.path / name).rename(moving / name)
         numbered = (moving.with_name(str(number)) for number in itertools.count(1))
         return moving.rename(next(path for path in numbered if not path.exists()))
-
-    def rotate_logs(self) -> None:
-        """In place, since the processes keep their files open."""
-        for log in (*self.logs.glob("*.log"), *self.kafka.glob("*.log")):
-            if log.stat().st_size > MAX_LOG_BYTES:
-                with log.open("rb+") as file:
-                    file.seek(-MAX_LOG_BYTES, os.SEEK_END)
-                    log.with_suffix(".log.old").write_bytes(file.read(MAX_LOG_BYTES))
-                    file.truncate(0)
 
     def save_recipe(self, recipe: Recipe) -> None:
         stated = recipe.as_stated.model_dump(mode="json")

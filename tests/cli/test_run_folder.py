@@ -1,6 +1,5 @@
 import shutil
 
-from rollstream.cli import run_folder
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running import fingerprints
 from rollstream.schemas.recipe_file import override_recipe
@@ -40,16 +39,6 @@ def test_a_move_that_was_cut_short_is_completed(tmp_path):
         "recipe.json",
         "weights",
     }
-
-
-def test_a_log_that_is_still_being_written_is_rotated(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "MAX_LOG_BYTES", 4)
-    folder = claimed(tmp_path)
-    with (folder.logs / "rollout-0.log").open("ab", buffering=0) as output:
-        output.write(b"abcdef")
-        folder.rotate_logs()
-        output.write(b"g")
-    assert sorted(path.read_text() for path in folder.logs.iterdir()) == ["cdef", "g"]
 
 
 def test_a_rewards_fingerprint_covers_what_it_imports_and_no_more(tmp_path):

@@ -27,7 +27,8 @@ def command(seconds):
 @pytest.fixture
 def env(tmp_path):
     (tmp_path / "a_role.py").write_text(ROLE)
-    return inherited_env() | {"PYTHONPATH": str(tmp_path)}
+    paths = filter(None, [str(tmp_path), os.getenv("PYTHONPATH")])
+    return inherited_env() | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 async def test_a_forked_role_is_a_child_like_any_other(env, tmp_path):

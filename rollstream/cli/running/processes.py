@@ -14,22 +14,25 @@ from pathlib import Path
 from typing import Self
 
 from rollstream.cli.exits import ERROR_PREFIX
+from rollstream.cli.running.log_files import LogPipe
 from rollstream.cli.running.warm_start import Forked, WarmStart
 from rollstream.schemas.errors import InputError, RollstreamError
 
 _POLL_SECONDS = 0.05
 _CANCEL_SECONDS = 5
-_LOG_TAIL_BYTES = 16_384
 
 
 @dataclass(frozen=True)
 class Child:
     role: str
     process: subprocess.Popen[bytes] | Forked
-    log: Path | None
-    log_start: int
+    output: LogPipe | None
     launch: str | None = None
     """Set if this process stands in for one on another host."""
+
+    @property
+    def log(self) -> Path | None:
+        return self.output.path if self.output else None
 
     def end(self) -> None:
         """A stand-in needs a moment to cancel its job, which would outlive SIGKILL."""
@@ -59,13 +62,8 @@ class Child:
         return RollstreamError(f"the {self.role} process exited with {code}{last_words}{where}")
 
     def last_lines(self) -> list[str]:
-        if self.log is None:
-            return []
-        with self.log.open("rb") as file:
-            size = self.log.stat().st_size
-            start = self.log_start if self.log_start <= size else 0  # it may have been rotated
-            file.seek(max(start, size - _LOG_TAIL_BYTES))
-            return file.read().decode(errors="replace").strip().splitlines()
+        tail = self.output.drain() if self.output else b""
+        return tail.decode(errors="replace").strip().splitlines()
 
 
 class Children:
@@ -102,14 +100,14 @@ class Children:
     ) -> Child:
         """After `feed`, the child's input stays open for as long as this process lives."""
         with ExitStack() as stack:
-            output = stack.enter_context(log.open("ab")) if log else None
-            log_start = output.tell() if output else 0
+            if output := LogPipe(log) if log else None:
+                stack.callback(os.close, output.inlet)
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL if feed is None else subprocess.PIPE,
                 bufsize=0,
-                stdout=output,
-                stderr=output,
+                stdout=output.inlet if output else None,
+                stderr=output.inlet if output else None,
                 env=env,
                 cwd=cwd,
                 start_new_session=True,
@@ -117,19 +115,22 @@ class Children:
         self._tell_reaper(f"{'~' if launch else '+'}{process.pid}")
         if feed is not None:  # it may not fit in the pipe
             threading.Thread(target=_feed, args=(process, feed), daemon=True).start()
-        self.running.append(child := Child(role, process, log, log_start, launch))
+        self.running.append(child := Child(role, process, output, launch))
         return child
 
     def fork(
         self, warm: WarmStart, role: str, command: Sequence[str], log: Path, env: Mapping[str, str]
     ) -> Child:
         """Like `start`, which it falls back on."""
-        log.touch()
-        log_start = log.stat().st_size
-        if (process := warm.fork(command, log, env)) is None:
+        output = LogPipe(log)
+        try:
+            process = warm.fork(command, output.inlet, env)
+        finally:
+            os.close(output.inlet)
+        if process is None:
             return self.start(role, command, log=log, env=env)
         self._tell_reaper(f"+{process.pid}")
-        self.running.append(child := Child(role, process, log, log_start))
+        self.running.append(child := Child(role, process, output))
         return child
 
     async def first_exit(self, among: Sequence[Child] | None = None) -> Child:
@@ -143,6 +144,8 @@ class Children:
         for child in list(children):
             child.end()
             child.process.wait()
+            if child.output:
+                child.output.drain()
             if child.process.stdin:
                 child.process.stdin.close()
             self._tell_reaper(f"-{child.process.pid}")

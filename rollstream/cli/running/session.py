@@ -206,7 +206,6 @@ class _Session:
     async def _guard_disk(self) -> NoReturn:
         while True:
             require_room(self._folder.path)
-            self._folder.rotate_logs()
             await asyncio.sleep(_DISK_CHECK_SECONDS)
 
     def _mention_the_queue(self) -> None:

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import runpy
+import socket
 import sys
 import traceback
 from typing import Any
@@ -22,7 +23,7 @@ _MODULES = (
 
 def serve() -> dict[str, Any]:
     """Returns only in a role's process, with its order."""
-    answers = os.dup(1)
+    answers, outputs = os.dup(1), socket.socket(fileno=int(sys.argv[1]))
     os.dup2(2, 1)
     gc.disable()  # a third of the imports' time would go into looking for garbage
     for module in _MODULES:
@@ -31,15 +32,17 @@ def serve() -> dict[str, Any]:
     gc.enable()
     os.write(answers, b"ready\n")
     while line := sys.stdin.readline():
+        (output,) = socket.recv_fds(outputs, 1, 1)[1]
         readable, writable = os.pipe()
         if not (between := os.fork()):
             if os.fork():
                 os._exit(0)  # which hands the role to `up`
             os.setsid()
             os.write(writable, b"%d\n" % os.getpid())
-            for descriptor in (answers, readable, writable):
+            for descriptor in (answers, readable, writable, outputs.detach()):
                 os.close(descriptor)
-            return dict(json.loads(line))
+            return dict(json.loads(line), output=output)
+        os.close(output)
         os.close(writable)
         os.waitpid(between, 0)
         os.write(answers, os.read(readable, 32) or b"\n")
@@ -47,14 +50,15 @@ def serve() -> dict[str, Any]:
     os._exit(0)
 
 
-def become(command: list[str], log: str, env: dict[str, str]) -> None:
+def become(command: list[str], output: int, env: dict[str, str]) -> None:
     """Makes this process what `command` would have been."""
     import numpy as np
     import torch
 
-    with open(os.devnull) as nothing, open(log, "ab") as output:
-        for target, source in enumerate((nothing, output, output)):
-            os.dup2(source.fileno(), target)
+    with open(os.devnull) as nothing:
+        for target, source in enumerate((nothing.fileno(), output, output)):
+            os.dup2(source, target)
+    os.close(output)
     os.environ.update(env)
     if (threads := env.get("OMP_NUM_THREADS", "")).isdecimal() and int(threads):
         torch.set_num_threads(int(threads))

@@ -9,11 +9,11 @@ import ctypes
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
 # The longest command line that a role can show in `ps`.
@@ -49,26 +49,32 @@ class WarmStart:
     """Linux only. Whatever goes wrong here, the roles start anew and report it themselves."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rollstream.cli.running.warm_process", _TITLE_ROOM],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=env,
-            start_new_session=True,
-        )
+        program = [sys.executable, "-P", "-m", "rollstream.cli.running.warm_process"]
+        self._outputs, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*program, str(theirs.fileno()), _TITLE_ROOM],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=env,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
         self._ready = False
 
     async def wait_until_ready(self, timeout: float) -> None:
         with suppress(TimeoutError):
             self._ready = bool(await asyncio.wait_for(asyncio.to_thread(self._answer), timeout))
 
-    def fork(self, command: Sequence[str], log: Path, env: Mapping[str, str]) -> Forked | None:
+    def fork(self, command: Sequence[str], output: int, env: Mapping[str, str]) -> Forked | None:
+        """The role prints to the descriptor `output`."""
         if not self._ready:
             return None
         assert self._process.stdin is not None
-        order = {"command": list(command), "log": str(log.absolute()), "env": dict(env)}
+        order = {"command": list(command), "env": dict(env)}
         with suppress(OSError, ValueError), _adopting_orphans():
+            socket.send_fds(self._outputs, [b"."], [output])
             self._process.stdin.write(json.dumps(order).encode() + b"\n")
             self._process.stdin.flush()
             return Forked(int(self._answer()))
@@ -78,6 +84,7 @@ class WarmStart:
     def close(self) -> None:
         self._ready = False
         self._process.kill()
+        self._outputs.close()
         with suppress(BrokenPipeError), self._process:
             pass
 
