@@ -89,12 +89,23 @@ class TrainerState(Part):
     trained: list[Id]
 
 
+class LoneReward(Part):
+    """One of the ratings that a baseline is made of."""
+
+    number: Count
+    value: Finite
+    rater: Count | None = None
+    """A 16-bit hash."""
+
+
 class Baseline(Part):
     """A running mean of the rewards of rollouts that have no group to be compared with."""
 
     weight: Finite = 0.0
     mean: Finite = 0.0
     variance: Finite = 0.0
+    recent: list[LoneReward] | None = None
+    """Unset in steps that earlier releases trained, which put no bound on a score."""
     roles: "dict[RoleName, Baseline] | None" = None
     """Each named role's own."""
 

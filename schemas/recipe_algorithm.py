@@ -46,7 +46,8 @@ class AdvantageSettings(Section):
     adv_norm: Normalization | None = None
     """Normalises the tokens' advantages."""
     baseline_window: Annotated[int, Field(ge=2)] = 64
-    """About how many rollouts the [running baseline](algorithms.md#groups-of-one) covers."""
+    """How many rollouts the [running baseline](algorithms.md#groups-of-one) covers. It keeps at
+    most 1,024."""
     overlong_reward_penalty: bool = False
     """Penalises replies that come near the length limit."""
     overlong_tokens: AtLeastOne | None = None

@@ -118,6 +118,8 @@ class Trajectory(GroupRecord):
     reward_parts: RewardParts = {}
     role_rewards: RoleRewards | None = None
     """What each role earned in all. For that role's segments it stands in for `reward`."""
+    rater: Id | None = None
+    """Who gave the reward. No one rater steers the baseline of groups of one."""
     finish: Finish | None = None
     masked: bool | None = None
     """If true, its reward counts in its group's baseline, and none of its tokens is trained on."""

@@ -1,5 +1,6 @@
 """What closed turns become: a trajectory, a failure, or nothing that can be trained on."""
 
+import hashlib
 from collections import Counter
 from typing import Any
 
@@ -47,6 +48,7 @@ def episode_records(
         reward=earned.total,
         role_rewards=earned.by_role or None,
         reward_parts={name: bounded(parts[name]) for name in list(parts)[:MAX_REWARD_PARTS]},
+        rater=None if conversation.is_task else _rater(conversation),
         finish="length" if nodes[-1].turn.finish == "length" else "stop",
         masked=any(rating.masked for rating in episode.ratings.values()) or None,
         unscored=episode.unscored or None,
@@ -113,6 +115,12 @@ def passed_over(name: str, reason: str, detail: str) -> Drop:
 
 def _with_tokens(episode: Episode, earned: Earnings) -> list[Node]:
     return [n for n in earned.returns if n.turn.segments and n.turn.id not in episode.lost]
+
+
+def _rater(conversation: Conversation) -> str:
+    """The user, or else the key. Not both, since each of a user's sessions has a new key."""
+    who = conversation.labels["user"] or conversation.caller.owner
+    return hashlib.sha256(who.encode(errors="replace")).hexdigest()[:8]
 
 
 def _identity(conversation: Conversation, slot: Slot) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rollstream.algorithms.baseline import MAX_DEVIATIONS, within_reach
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_algorithm import AdvantageSettings, Level, Normalization
@@ -38,7 +39,7 @@ def rollout_scores(
     rewards: ArrayLike, group_sizes: ArrayLike, settings: AdvantageSettings
 ) -> NDArray[np.float64]:
     """One score for each rollout: its reward shifted, scaled, clipped and normalised."""
-    return normalize(_shaped(rewards, settings), group_sizes, settings.reward_norm)
+    return normalize(shaped_rewards(rewards, settings), group_sizes, settings.reward_norm)
 
 
 def turn_scores(
@@ -55,16 +56,21 @@ def turn_scores(
     turns. One that is alone in its group is compared with `baseline` in place of the group.
     """
     norm, sizes = settings.reward_norm, np.asarray(group_sizes, np.intp)
-    shaped, weights = _shaped(returns, settings), np.asarray(turn_lengths, np.float64)
+    shaped, weights = shaped_rewards(returns, settings), np.asarray(turn_lengths, np.float64)
     if norm is None:
         return shaped
     rollout = np.repeat(np.arange(sizes.sum()), np.asarray(turn_counts, np.intp))
+    lone = np.repeat(sizes == 1, sizes)
+    bounded = np.zeros(len(rollout), np.bool_)
+    if baseline and baseline.recent is not None and "group" in (norm.mean_level, norm.std_level):
+        bounded = lone[rollout]
+        shaped = np.where(bounded, within_reach(shaped, baseline), shaped)
     weights = weights / np.bincount(rollout, weights)[rollout]
     first = shaped[np.searchsorted(rollout, np.arange(sizes.sum()))]  # keeps equal returns exact
     values = first + np.bincount(rollout, weights * (shaped - first[rollout]))
     within = np.asarray(np.bincount(rollout, weights * (shaped - values[rollout]) ** 2), np.float64)
 
-    lone, mean = np.repeat(sizes == 1, sizes), np.zeros_like(values)
+    mean = np.zeros_like(values)
     if norm.mean_level is not None:
         mean = _Pools(norm.mean_level, sizes, None).mean(values, norm.mean_leave1out)
         if baseline is not None and norm.mean_level == "group":
@@ -76,24 +82,13 @@ def turn_scores(
     if baseline is not None and norm.std_level == "group":
         between = np.where(lone, baseline.variance, between)
     deviation = np.sqrt(between + pools.mean(within, False))
-    return np.asarray((shaped - mean[rollout]) / (deviation[rollout] + norm.eps), np.float64)
+    scores = (shaped - mean[rollout]) / (deviation[rollout] + norm.eps)
+    limit = np.where(bounded, MAX_DEVIATIONS, np.inf)
+    return np.asarray(np.clip(scores, -limit, limit), np.float64)
 
 
-def updated_baseline(
-    baseline: Baseline | None, lone_rewards: ArrayLike, settings: AdvantageSettings
-) -> Baseline | None:
-    """An exponential mean and variance over about `baseline_window` rollouts."""
-    decay = 1 - 1 / settings.baseline_window
-    for reward in _shaped(lone_rewards, settings).tolist():
-        old = baseline or Baseline()
-        weight = old.weight * decay + 1
-        step = (reward - old.mean) / weight
-        variance = (1 - 1 / weight) * (old.variance + step * (reward - old.mean))
-        baseline = Baseline(weight=weight, mean=old.mean + step, variance=variance)
-    return baseline
-
-
-def _shaped(rewards: ArrayLike, settings: AdvantageSettings) -> NDArray[np.float64]:
+def shaped_rewards(rewards: ArrayLike, settings: AdvantageSettings) -> NDArray[np.float64]:
+    """Shifted, scaled and clipped."""
     with np.errstate(over="ignore"):
         scaled = (np.asarray(rewards, np.float64) + settings.reward_bias) * settings.reward_scaling
     limit = settings.reward_clip or MAX_REWARD

@@ -15,8 +15,9 @@ from rollstream.algorithms.advantages import (
     has_signal,
     penalised_return,
     rollout_scores,
-    updated_baseline,
+    shaped_rewards,
 )
+from rollstream.algorithms.baseline import updated_baseline
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import MAX_ROLES, Group, Trajectory
@@ -129,16 +130,17 @@ def updated_baselines(
     baseline: Baseline | None, groups: Iterable[Sequence[Trajectory]], recipe: Recipe
 ) -> Baseline | None:
     """Updates the baseline of each role that is alone in a group. Only the latest are kept."""
-    lone = defaultdict(list)
+    lone, window = defaultdict(list), recipe.advantage.baseline_window
     for group in groups:
         for role, views in by_role(group).items():
             if len(views) == 1:
-                lone[role].append(penalised_return(views[0], recipe))
+                reward = shaped_rewards(penalised_return(views[0], recipe), recipe.advantage)
+                lone[role].append((float(reward), views[0].rater))
     roles = dict(baseline.roles or {}) if baseline else {}
     for role, returns in lone.items():
-        if role and (new := updated_baseline(roles.pop(role, None), returns, recipe.advantage)):
+        if role and (new := updated_baseline(roles.pop(role, None), returns, window)):
             roles[role] = new
-    unnamed = updated_baseline(baseline, lone.get(None, []), recipe.advantage)
+    unnamed = updated_baseline(baseline, lone.get(None, []), window)
     if not roles:
         return unnamed
     kept = dict(list(roles.items())[-max(MAX_BASELINES, len(lone)) :])

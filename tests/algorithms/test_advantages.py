@@ -14,7 +14,6 @@ from rollstream.algorithms.advantages import (
     rollout_scores,
     scores_need_batch,
     turn_scores,
-    updated_baseline,
 )
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
@@ -130,18 +129,6 @@ def test_turns_that_all_earn_the_reward_score_as_their_rollout_does(groups, norm
         np.repeat(rewards, turns), np.arange(turns.sum()) + 1, turns, sizes, settings, None
     )
     assert scores == pytest.approx(np.repeat(rollout_scores(rewards, sizes, settings), turns))
-
-
-@given(st.lists(st.floats(-9, 9), min_size=1, max_size=30), st.integers(0, 30))
-def test_the_baseline_is_the_weighted_mean_and_variance_however_it_is_fed(rewards, cut):
-    settings = AdvantageSettings(baseline_window=4)
-    baseline = updated_baseline(
-        updated_baseline(None, rewards[:cut], settings), rewards[cut:], settings
-    )
-    weights = 0.75 ** np.arange(len(rewards))[::-1]
-    mean = np.average(rewards, weights=weights)
-    variance = np.average((np.array(rewards) - mean) ** 2, weights=weights)
-    assert (baseline.mean, baseline.variance) == pytest.approx((mean, variance), abs=1e-9)
 
 
 @pytest.mark.parametrize("baseline", [None, Baseline(weight=1, mean=0.5, variance=0)])

@@ -37,10 +37,11 @@ async def test_a_rating_finds_its_conversation_in_each_way(gateway):
     await gateway.rate(ord("c"), user="ann")
     await gateway.rate(ord("b"), conversation_id="mine")
     await gateway.rate(ord("a"), ADMIN, interaction_id=first["id"])
+    raters = {}
     for trajectory in await gateway.trajectories(4):
-        assert f"\n{chr(int(trajectory.reward))}<" in gateway.chat.decode(
-            trajectory.segments[0].tokens
-        )
+        raters[letter := chr(int(trajectory.reward))] = trajectory.rater
+        assert f"\n{letter}<" in gateway.chat.decode(trajectory.segments[0].tokens)
+    assert raters["a"] == raters["b"] == raters["d"] != raters["c"] != "ann"
 
 
 async def test_first_turns_that_race_under_one_id_are_one_conversation(gateway):
