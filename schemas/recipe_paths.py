@@ -52,6 +52,14 @@ def resolve_paths(settings: Settings, recipe_folder: Path) -> Settings:
     return resolved
 
 
+def split_path(name: str, value: str) -> tuple[str, str] | None:
+    """A resolved key's path and what follows it, such as `:reward`. None if it names no input."""
+    if name == "run.dir" or _for_any_set(name) not in _PATHS or not os.path.isabs(value):
+        return None
+    file, colon, function = value.rpartition(":")
+    return (file, colon + function) if colon and _for_any_set(name) in _FUNCTIONS else (value, "")
+
+
 def _for_any_set(name: str) -> str:
     return _SET_NAME.sub("*", name)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from rollstream.cli.lending import borrow, is_offered, lend, while_lent
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.broker import BrokerInUse, embedded_broker
+from rollstream.cli.running.moved_project import found_again
 from rollstream.cli.terminal import note
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import logged_recipe, read_control
@@ -58,7 +59,7 @@ async def attach(
         if recipe.kafka.bootstrap is None:
             cluster = cluster.patient()  # `up` may be restarting it
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
-        yield AttachedRun(log, recipe, is_over, folder.is_up)
+        yield AttachedRun(log, await found_again(log, recipe), is_over, folder.is_up)
 
 
 def find_folder(run: str) -> RunFolder:

@@ -12,6 +12,10 @@ from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.events import Inputs, Start, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_keys import KEYS
+from rollstream.schemas.recipe_moves import moved_like
+
+BASE_MODEL = "base model"
+"""The name of the weights' fingerprint."""
 
 # What is already on the log would mean something else if one of these changed.
 _FIXED_KEYS = [("model", "path"), ("run", "seed"), ("store", "uri")]
@@ -32,8 +36,11 @@ async def read_control(log: RunLog) -> tuple[Start | None, Stop | None, int]:
     return start, stop, end
 
 
-async def begin_run(log: RunLog, recipe: Recipe) -> Stop | None:
-    """Logs the recipe if it is new. Returns the stop of a run that has already completed it."""
+async def begin_run(log: RunLog, recipe: Recipe, weights: str | None = None) -> Stop | None:
+    """Logs the recipe if it is new. Returns the stop of a run that has already completed it.
+
+    `weights` is the fingerprint of its model's, which shows whether the model has only moved.
+    """
     wanted = portable(recipe)
     start, stop, _ = await read_control(log)
     if start is not None:
@@ -43,13 +50,17 @@ async def begin_run(log: RunLog, recipe: Recipe) -> Stop | None:
                 "export it and name that folder in model.path"
             )
         # Through Recipe, so that keys added since then compare by their defaults.
-        logged = portable(logged_recipe(start))
+        was = stored = logged_recipe(start)
+        is_same_model = weights and weights == (await logged_inputs(log)).get(BASE_MODEL)
+        if is_same_model or stored.model.path == recipe.model.path:
+            was = moved_like(stored, recipe)
+        logged = portable(was)
         _refuse_fixed_changes(log.name, logged, wanted)
-        if change := other_weights(logged_recipe(start), recipe):
+        if change := other_weights(was, recipe):
             raise CannotResume(f"the run {log.name!r} cannot go on with another {change}:")
-        if logged == wanted and (stop is None or stop.outcome != "failed"):
+        if logged == wanted and (stop.outcome != "failed" if stop else portable(stored) == wanted):
             return stop
-        if stop and stop.outcome == "done" and not _goes_further(recipe, logged_recipe(start)):
+        if stop and stop.outcome == "done" and not _goes_further(recipe, was):
             return stop
     await log.write(Topic.CONTROL, Start(recipe=wanted, rollstream=__version__))
     return None
@@ -64,12 +75,13 @@ async def wait_for_stop(log: RunLog, *, unless_failed: bool = False) -> Stop:
 
 
 async def logged_recipes(log: RunLog) -> dict[int, Recipe]:
-    """Every recipe that the run has had, by its offset."""
-    return {
+    """Every recipe that the run has had, by its offset, with its files where they last were."""
+    recipes = {
         entry.span.first: logged_recipe(entry.record)
         async for entry in log.scan(Topic.CONTROL)
         if isinstance(entry.record, Start)
     }
+    return {offset: moved_like(each, recipes[max(recipes)]) for offset, each in recipes.items()}
 
 
 async def logged_inputs(log: RunLog) -> dict[str, str]:

@@ -11,6 +11,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Checkpoint, Start, Weights
 from rollstream.schemas.recipe import Choices, Recipe
+from rollstream.schemas.recipe_moves import moved_like
 from rollstream.store.run_files import RunFiles
 from rollstream.store.store_files import StoreFiles
 
@@ -39,7 +40,8 @@ class History:
     @classmethod
     async def for_command(cls, log: RunLog, recipe: Recipe) -> Self:
         history = await cls.whole(log, await run_files(log, recipe, COMMAND_PATIENCE))
-        return history.with_choices(recipe.choices)
+        recipes = {offset: moved_like(each, recipe) for offset, each in history.recipes.items()}
+        return replace(history, recipes=recipes).with_choices(recipe.choices)
 
     @classmethod
     async def whole(cls, log: RunLog, files: RunFiles) -> Self:

@@ -1,6 +1,7 @@
 """`rollstream export`: a version as a folder that `from_pretrained` loads, or the rollouts."""
 
 import logging
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -55,6 +56,11 @@ def _export_model(
 
     found = run_until_interrupted(find_version(run, bootstrap, version))
     recipe = found.recipe
+    if os.path.isabs(base := recipe.model.path) and not os.path.exists(base):
+        raise InputError(
+            f"the run's model is no longer in {base}: `rollstream up` with a recipe that names its "
+            "new place tells the run where it is, and trains no further if the run is finished"
+        )
     if adapter and recipe.lora is None:
         raise InputError("--adapter is for a run with a lora block: this one trained all weights")
     if trusted:

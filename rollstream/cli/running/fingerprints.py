@@ -10,7 +10,7 @@ from pathlib import Path
 
 import xxhash
 
-from rollstream.log.control import logged_inputs
+from rollstream.log.control import BASE_MODEL, logged_inputs
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume
@@ -30,7 +30,7 @@ from rollstream.text.model_folder import (
 REWARD = "reward code"
 
 # The token ids and weights on the log would mean something else.
-_FIXED = ("tokenizer", "model config", "base model")
+FIXED = ("tokenizer", "model config", BASE_MODEL)
 _CONSEQUENCES = {
     "chat template": "new rollouts use the new one",
     "data": "open tickets keep their rows, and new ones come from the new data, in which this "
@@ -55,11 +55,15 @@ def of_model(folder: Path, own_template: str | None = None) -> dict[str, str]:
     weights = [_spot_check(file) for file in sorted(folder.glob("model*.safetensors"))]
     if weights and (adapter := adapter_in(folder)):
         weights.append(_spot_check(adapter / ADAPTER_WEIGHTS))
-    return ({"base model": _digest(weights)} if weights else {}) | {
+    return ({BASE_MODEL: _digest(weights)} if weights else {}) | {
         "tokenizer": _digest([read_json(folder / TOKENIZER)]),
         "model config": _digest([config]),
-        "chat template": _digest([read_template(own_template) if own_template else source]),
+        **of_template(read_template(own_template) if own_template else source),
     }
+
+
+def of_template(source: object) -> dict[str, str]:
+    return {"chat template": _digest([source])}
 
 
 def of_tasks(tasks: Sequence[Task]) -> dict[str, str]:
@@ -107,7 +111,7 @@ async def changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
 
 def _compare(log: RunLog, logged: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
     changed = [name for name, now in fingerprints.items() if logged.get(name, now) != now]
-    if fixed := [name for name in changed if name in _FIXED]:
+    if fixed := [name for name in changed if name in FIXED]:
         raise CannotResume(
             f"the {fixed[0]} in model.path is not the one that the run {log.name!r} began with: "
             "put that one back, or",

@@ -12,7 +12,7 @@ from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.fingerprints import changes, log_changes
 from rollstream.cli.running.seen_ends import save_ends, seen_ends, with_sinks_places
 from rollstream.log.cluster import Cluster
-from rollstream.log.control import begin_run, logged_recipe, read_control
+from rollstream.log.control import BASE_MODEL, begin_run, logged_recipe, read_control
 from rollstream.log.health import HEARTBEAT_SECONDS, SILENT_SECONDS
 from rollstream.log.repair import repair_log
 from rollstream.log.run_log import RunLog
@@ -23,6 +23,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_data import DataSettings
 from rollstream.schemas.recipe_file import flatten
 from rollstream.schemas.recipe_keys import KEYS
+from rollstream.schemas.recipe_moves import moved_like
 from rollstream.store.folders import weight_folders
 
 OTHER_HOLDOUT = "data.holdout now picks other rows, and the run may have trained on them"
@@ -89,7 +90,9 @@ async def begin_or_resume(
             "kafka.bootstrap as it was, or"
         )
     changed = await changes(log, fingerprints)
-    if finished := await begin_run(log, recipe):
+    if finished := await begin_run(log, recipe, fingerprints.get(BASE_MODEL)):
+        if folder.exists and (moved := moved_like(folder.recipe(), recipe)) != folder.recipe():
+            folder.save_recipe(moved)  # for export and the other commands
         for name in changed:
             say(f"the {name} has changed since")
         return finished
@@ -99,7 +102,7 @@ async def begin_or_resume(
             if was.get(key) != now[key] and not KEYS[key].per_host:
                 say(f"{key} has changed from {was.get(key)} to {now[key]}")
         edited = recipe.data.holdout and "data" in changed
-        if edited or holds_out_other_rows(logged_recipe(start), recipe):
+        if edited or holds_out_other_rows(moved_like(logged_recipe(start), recipe), recipe):
             say(f"warning: {OTHER_HOLDOUT}")
     for sentence in await log_changes(log, fingerprints):
         say(sentence)

@@ -27,7 +27,14 @@ from rollstream.cli.running.resume import follow_fresh_name, with_begun_defaults
 from rollstream.cli.terminal import say
 from rollstream.data import training_tasks
 from rollstream.log.cluster import Cluster
-from rollstream.log.control import begin_run, logged_recipe, portable, read_control, wait_for_stop
+from rollstream.log.control import (
+    BASE_MODEL,
+    begin_run,
+    logged_recipe,
+    portable,
+    read_control,
+    wait_for_stop,
+)
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.image_retention import delete_unused_images
 from rollstream.log.repair import repair_log
@@ -36,7 +43,7 @@ from rollstream.log.security import Security
 from rollstream.log.topics import Topic, create_topics
 from rollstream.producers.gateway.chores import persist
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
-from rollstream.schemas.events import Ending, Stop
+from rollstream.schemas.events import Ending, Start, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.recipe_keys import KEYS
@@ -163,7 +170,8 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
         start, stop, _ = await read_control(log)
         if start and not joins:  # this host may lack the run's folder
             recipe = recipe.continuing(logged_recipe(start))
-        finished = stop if joins and not losses else await begin_run(log, recipe)
+        weights = _moved_weights(start, recipe)
+        finished = stop if joins and not losses else await begin_run(log, recipe, weights)
         serves_on = outlasts_failure(role, recipe)
         if finished and not (serves_on and finished.outcome == "failed"):
             return finished
@@ -206,6 +214,14 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
             if role == "trainer" and (stop := (await read_control(log))[1]):
                 return stop
             raise
+
+
+def _moved_weights(start: Start | None, recipe: Recipe) -> str | None:
+    """Their fingerprint, if the recipe names another folder than the run's last did."""
+    path = recipe.model.path
+    if start is None or path == logged_recipe(start).model.path or not os.path.isdir(path):
+        return None
+    return fingerprints.of_model(fetch_model(path, weights=False)).get(BASE_MODEL)
 
 
 async def _wait_for_the_end(log: RunLog) -> Stop:
