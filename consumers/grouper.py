@@ -6,9 +6,11 @@ from functools import partial
 from rollstream.algorithms.admission import misfit
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Output
+from rollstream.consumers.guard import Guard
 from rollstream.consumers.open_group import OpenGroup
 from rollstream.consumers.stage import run_stage
 from rollstream.consumers.verdict import STAGE, as_failure, close_group
+from rollstream.log.attempts import Attempts
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -27,10 +29,13 @@ Incoming = Trajectory | Reward | Failure | Expiry
 async def run_grouper(recipe: Recipe, log: RunLog) -> None:
     facts = read_facts(fetch_model(recipe.model.path, weights=False))
     home = partial(log.partition_of, Topic.TRAJECTORIES)
-    await run_stage(log, STAGE, partial(Grouper, recipe, facts, home))
+    logic = partial(Grouper, recipe, facts, home)
+    await run_stage(log, STAGE, partial(Guard, Attempts(recipe, log, STAGE), logic))
 
 
 class Grouper:
+    name, tries = STAGE, 1
+
     def __init__(
         self, recipe: Recipe, facts: ModelFacts, home: Callable[[str], int], closed: ClosedGroups
     ) -> None:
@@ -57,6 +62,10 @@ class Grouper:
 
     def first_open_offset(self) -> int | None:
         return min((group.first_offset for group in self._open.values()), default=None)
+
+    def abandon(self, group: str) -> None:
+        self._open.pop(group, None)
+        self._held = sum(each.weight for each in self._open.values())
 
     def due(self, now: float) -> list[Output]:
         """Expires outside groups. The dispatcher does that for tickets, on its own clock."""

@@ -21,12 +21,14 @@ from rollstream.algorithms.masks import reject
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.frozen import FrozenModels
+from rollstream.consumers.guard import Guard
 from rollstream.consumers.served_policy import ServedPolicy
 from rollstream.consumers.spot_checks import SpotChecks
 from rollstream.consumers.stage import run_stage
 from rollstream.engines.follower import Follower
 from rollstream.engines.sglang.engine import open_sglang
 from rollstream.images.vision import Vision, vision_for
+from rollstream.log.attempts import Attempts
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -85,7 +87,8 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
         logic = partial(
             Masker, recipe, facts, follower, policy, frozen=frozen, tell=tell, vision=vision
         )
-        await run_stage(log, STAGE, logic, slow=bool(policy or frozen))
+        guarded = partial(Guard, Attempts(recipe, log, STAGE), logic)
+        await run_stage(log, STAGE, guarded, slow=bool(policy or frozen))
 
 
 def apply_masks(
@@ -115,6 +118,8 @@ def apply_masks(
 
 
 class Masker:
+    name, tries = STAGE, 2
+
     def __init__(
         self,
         recipe: Recipe,
@@ -153,6 +158,9 @@ class Masker:
 
     def first_open_offset(self) -> None:
         """A group is closed by its only record."""
+
+    def abandon(self, group: str) -> None:
+        """It holds nothing of a group."""
 
     def due(self, now: float) -> list[Output]:
         return []

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, NoReturn
 
 from rollstream.engines.follower import Follower
@@ -12,6 +13,7 @@ from rollstream.producers.gateway.admin_key import admin_key
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.quarantine import Quarantine
 from rollstream.producers.rewards.choice import reward_runner
 from rollstream.producers.sandbox.sandbox import export_settings
 from rollstream.producers.workflow import SingleTurn
@@ -34,7 +36,7 @@ async def _run_offline(recipe: Recipe, log: RunLog) -> None:
             record = await asyncio.to_thread(examples.record, job)
         await log.write(Topic.TRAJECTORIES, record)
 
-    await _serve_tickets(log, publish)
+    await _serve_tickets(recipe, log, publish)
 
 
 async def _run_agents(recipe: Recipe, log: RunLog) -> None:
@@ -45,7 +47,7 @@ async def _run_agents(recipe: Recipe, log: RunLog) -> None:
         recipe, recipe.gateway.address, admin_key(recipe), reward
     ) as agent:
         await agent.gateway.wait_until_up()
-        await _serve_tickets(log, agent.run)
+        await _serve_tickets(recipe, log, agent.run)
 
 
 async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
@@ -59,19 +61,24 @@ async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
         worker = _BuiltInWorker(recipe, log, workflow, follower)
         async with asyncio.TaskGroup() as running:
             running.create_task(worker.follow_weights())
-            running.create_task(_serve_tickets(log, worker.roll_out))
+            running.create_task(_serve_tickets(recipe, log, worker.roll_out))
 
 
 async def _serve_tickets(
-    log: RunLog, roll_out: Callable[[Job], Coroutine[Any, Any, object]]
+    recipe: Recipe, log: RunLog, roll_out: Callable[[Job], Coroutine[Any, Any, object]]
 ) -> None:
-    async def serve(claim: Claim) -> None:
+    quarantine = Quarantine(recipe, log)
+
+    async def fill(claim: Claim) -> None:
         t = claim.ticket
         whole = len(claim.slots) == t.group_size
         async with asyncio.TaskGroup() as rollouts:
             for slot in claim.slots:
                 job = Job(t.task, t.group, t.group_size, slot, t.floor, t.min_version, whole)
                 rollouts.create_task(roll_out(job))
+
+    async def serve(claim: Claim) -> None:
+        await quarantine.run(claim, partial(fill, claim))
         inbox.finish(claim)
 
     async with Inbox.open(log) as inbox, asyncio.TaskGroup() as running:

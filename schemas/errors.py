@@ -25,6 +25,20 @@ class RunFailed(RollstreamError):
     """Restarting the role would not help, so the whole run stops."""
 
 
+class BadBatch(RunFailed):
+    """A step failed on all ranks alike, perhaps because of one group. The ranks can go on."""
+
+    def __init__(self, message: str, reason: str = "function_error") -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.after_update = False
+        """Whether an earlier update of the step has changed the weights."""
+
+
+class Hung(RollstreamError):
+    """One piece of work has taken longer than `run.work_timeout`."""
+
+
 class BadRecord(RollstreamError):
     """A record on the log cannot be used. `reason` is the word that `drops` shows."""
 

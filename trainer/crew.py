@@ -1,12 +1,14 @@
 """The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to do."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rollstream.images.vision import Vision, vision_for
 from rollstream.model.thread import ModelThread
 from rollstream.model.turns import Turns
+from rollstream.schemas.errors import BadBatch
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
 from rollstream.trainer.learner import DeepSpeedLearner, Learner
@@ -66,4 +68,5 @@ class Crew:
             order: Any = await self._thread.run_untimed(partial(self._ranks.broadcast, None))
             job, args, kwargs = order
             async with self.turns.holding():
-                await self._thread.run_untimed(partial(job, self._learner, *args, **kwargs))
+                with suppress(BadBatch):  # rank 0 has it too, and decides
+                    await self._thread.run_untimed(partial(job, self._learner, *args, **kwargs))

@@ -100,6 +100,9 @@ class Intake:
                 return queue.take(size)
             wait = _POLL_SECONDS if len(queue) < size else 0.0
 
+    def put_back(self, batch: list[Queued]) -> None:
+        self._queue.put_back(batch)
+
     async def _queue_or_drop(self, entries: list[Entry]) -> None:
         """Also drops the waiting samples that have been erased or have gone stale."""
         queue, publisher = self._queue, self._publisher

@@ -28,6 +28,14 @@ def step(
     return learner.step(samples, baseline, version, lr_share)
 
 
+def trial(
+    learner: Learner, sample: Sample, recipe: Recipe, baseline: Baseline | None, version: int
+) -> None:
+    """Raises what a step on this group alone would, and changes nothing."""
+    learner.configure(recipe)
+    learner.step([sample], baseline, version, trial=True)
+
+
 def publish(
     learner: Learner, folder: Path, shard_bytes: float = math.inf, fused: bool = False
 ) -> str:

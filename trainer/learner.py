@@ -1,5 +1,6 @@
 """The update step: samples in, new weights out. It knows nothing of Kafka."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 
 from rollstream.algorithms.masks import m2po_survivors
+from rollstream.log.attempts import out_of_memory
 from rollstream.model.weight_names import Publication
-from rollstream.schemas.errors import RunFailed
+from rollstream.schemas.errors import BadBatch, RunFailed
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
@@ -46,11 +48,12 @@ class Learner(Protocol):
         baseline: Baseline | None = None,
         version: int = 0,
         lr_share: float = 1.0,
+        trial: bool = False,
     ) -> dict[str, float]:
         """Trains `version` on the whole batch, and returns the same finite metrics on all ranks.
 
         An update that keeps no token changes nothing. Nor does one whose loss or gradient is not
-        finite, and all ranks then raise `RunFailed`.
+        finite, and all ranks then raise `BadBatch`. A `trial` computes all and applies nothing.
         """
 
     def weights(self) -> dict[str, torch.Tensor] | None:
@@ -100,6 +103,8 @@ class DeepSpeedLearner(Learner):
         """A logged step's recipe may have another."""
         self._models: dict[tuple[Role, str], Trainee] = {}
         self._ranks_per_copy = recipe.train.parallel.ranks_per_copy
+        self._has_updated = False
+        """In the step that is under way."""
         self.leads = ranks.rank == 0
         if recipe.train.zero_stage == 3 and ranks.device.type == "cpu":
             give_freed_memory_back()
@@ -127,6 +132,41 @@ class DeepSpeedLearner(Learner):
         baseline: Baseline | None = None,
         version: int = 0,
         lr_share: float = 1.0,
+        trial: bool = False,
+    ) -> dict[str, float]:
+        limits = {each.passes: each.passes.limit for each in self._models.values()}
+        self._has_updated, stands = False, False
+        try:
+            metrics = self._step(samples, baseline, version, lr_share, trial)
+            stands = not trial
+            return metrics
+        except BadBatch as error:
+            error.after_update = self._has_updated
+            raise
+        except Exception as error:
+            memory = out_of_memory(error)
+            # Other ranks would not know, and wait for this one.
+            if self._ranks.size > 1 or not (memory or isinstance(error, RunFailed)):
+                raise
+            words = str(error) if isinstance(error, RunFailed) else str(memory)
+            failure = BadBatch(words, "out_of_memory" if memory else "function_error")
+        finally:
+            # The size of passes decides the rounding, and a replay knows only the steps that stand.
+            for passes, limit in () if stands else limits.items():
+                passes.limit = limit
+        for trainee in self._models.values():
+            trainee.abandon()
+        gc.collect()  # the broken pass's tensors hang on its traceback
+        failure.after_update = self._has_updated
+        raise failure
+
+    def _step(
+        self,
+        samples: list[Sample],
+        baseline: Baseline | None,
+        version: int,
+        lr_share: float,
+        trial: bool,
     ) -> dict[str, float]:
         recipe, train = self._recipe, self._recipe.train
         plan = divide(
@@ -147,8 +187,9 @@ class DeepSpeedLearner(Learner):
             trainee.engine.configure(train.model_copy(update={"lr": lr * lr_share}))
             updates = []
             for own, division in work:
-                update = Update(recipe, version, own.counted_tokens, len(own.trajectories))
+                update = Update(recipe, version, own.counted_tokens, len(own.trajectories), trial)
                 updates.append(trainee.update(objective, own, division, update))
+                self._has_updated = not trial
             return add_up(updates).metrics()
 
         ready = [(self._with_prox(*each), each[1]) for each in minibatches]
@@ -245,7 +286,10 @@ class DeepSpeedLearner(Learner):
             outputs = [critic.infer(batch[each.rollouts], each) for each in plan]
             values, final = map(np.concatenate, zip(*outputs, strict=True))
             batch = replace(batch, values=values)
-        return with_targets(batch, samples, self._recipe, baseline, final)
+        try:
+            return with_targets(batch, samples, self._recipe, baseline, final)
+        except RunFailed as error:  # of the user's function, which every rank calls on all groups
+            raise BadBatch(str(error)) from error
 
     def _with_prox(self, minibatch: Batch, division: Minibatch) -> Batch:
         """Before any update. The first needs no pass of its own for this, unless under M2PO."""

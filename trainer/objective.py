@@ -32,6 +32,8 @@ class Update:
     version: int
     tokens: int
     rollouts: int
+    trial: bool = False
+    """If so, the gradient is checked and discarded."""
 
 
 Model = Callable[..., Any]

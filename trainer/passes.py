@@ -12,7 +12,7 @@ import torch
 
 from rollstream.model.tree import packed_size
 from rollstream.model.tree_model import TreeModel
-from rollstream.schemas.errors import RunFailed
+from rollstream.schemas.errors import BadBatch, RollstreamError, RunFailed
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.division import Minibatch
 from rollstream.trainer.engine import Engine, T, Work
@@ -94,7 +94,9 @@ class Passes:
             rollouts = current.trajectories
             results, shortage = [], _Shortage(packed_size(rollouts), len(rollouts), cause)
             if not is_alone:
-                raise RunFailed(self._among_others(shortage)) from error
+                # No smaller pass helps one rollout, which a few restarts will find and drop.
+                kind = RollstreamError if len(rollouts) == 1 else RunFailed
+                raise kind(self._among_others(shortage)) from error
         return self._confer(results, shortage)
 
     def _confer(self, results: list[R], shortage: _Shortage | None) -> list[R]:
@@ -107,7 +109,7 @@ class Passes:
     def _make_room(self, shortages: list[_Shortage], unit: int, trains: bool) -> None:
         if whole := [each for each in shortages if each.rollouts <= unit]:
             if not (trains and can_start_recomputing(self._scorer.model)):
-                raise RunFailed(self._too_long(whole[0]))
+                raise BadBatch(self._too_long(whole[0]), "out_of_memory")
             recompute_layers(self._scorer.model)
             self.had_to_recompute = True
         if sizes := [each.tokens for each in shortages if each.rollouts > unit]:

@@ -101,6 +101,12 @@ class SampleQueue:
             self._trained[queued.sample.group] = queued.span
         return by_age[:count]
 
+    def put_back(self, taken: Iterable[Queued]) -> None:
+        """Those that no step was made of. One that was taken and dropped stays closed."""
+        for queued in taken:
+            self._trained.pop(queued.sample.group, None)
+            self._waiting[queued.sample.group] = queued
+
     def state(self, read_to: list[int]) -> TrainerState:
         """What the step's event must hold, given how far each partition has been read."""
         offsets = list(read_to)

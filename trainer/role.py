@@ -1,6 +1,7 @@
 """The trainer: recovers, and then takes a batch and commits a step until the run is done."""
 
 import asyncio
+from functools import partial
 
 import torch
 
@@ -21,6 +22,7 @@ from rollstream.trainer.lost_versions import go_on_after
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.ranks import own_device
 from rollstream.trainer.recovery import recover, stored_folders
+from rollstream.trainer.screening import Screening
 
 
 async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
@@ -77,6 +79,7 @@ async def _train(
     async with Intake.open(recipe, history, publisher, crew.vision) as intake:
         await history.log.report("trainer", "ready")
         orders, steps = intake.orders, recipe.train.steps
+        screening = Screening(recipe, history.log, crew, publisher, intake)
         last_erasure = orders.last_erasure
         # `control` may have lost some that were carried out.
         publisher.rollbacks = min(publisher.rollbacks, len(orders.rollbacks))
@@ -92,6 +95,9 @@ async def _train(
             exact &= last_erasure == orders.last_erasure
             is_last = publisher.version + 1 == steps or intake.is_exhausted
             course = intake.course_of(batch)
+            step = partial(
+                publisher.step, batch, state, checkpoint=is_last or not exact, course=course
+            )
             async with crew.turns.holding():  # or the version would wait for the next turn
-                await publisher.step(batch, state, checkpoint=is_last or not exact, course=course)
-            exact, last_erasure = True, orders.last_erasure
+                if await screening.step(batch, step):
+                    exact, last_erasure = True, orders.last_erasure

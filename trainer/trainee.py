@@ -17,7 +17,7 @@ from rollstream.model.skeleton import is_shareable, open_model
 from rollstream.model.tree import packed_size
 from rollstream.model.values import ValueScorer
 from rollstream.model.weight_names import is_published_under_file_names, twin_of
-from rollstream.schemas.errors import InputError, RunFailed
+from rollstream.schemas.errors import BadBatch, InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.checkpoints import LossScale
 from rollstream.trainer import loss_scale
@@ -110,7 +110,7 @@ class Trainee:
                 self.engine.discard()
                 raise self._diverged("loss")
             # Momentum and weight decay would move the weights even with a gradient of zero.
-            learns = whole.counts["kept_tokens"]
+            learns = whole.counts["kept_tokens"] and not update.trial
             with room_for("the optimizer's update"):
                 norm = self.engine.update() if learns else self.engine.discard()
             if math.isfinite(norm):
@@ -123,6 +123,12 @@ class Trainee:
             if learns:
                 self.loss_scale = loss_scale.after_update(scale)
         return whole
+
+    def abandon(self) -> None:
+        """Drops what is left of passes that broke off."""
+        self.engine.abandon()
+        if self._scorer.routing:
+            self._scorer.routing.forget()
 
     def _gradient(
         self, objective: Objective, minibatch: Batch, division: Minibatch, update: Update
@@ -144,11 +150,12 @@ class Trainee:
         whole.means |= {name: (value, 1) for name, value in metrics.items()}
         return whole
 
-    def _diverged(self, what: str) -> RunFailed:
+    def _diverged(self, what: str) -> BadBatch:
         advice = "check the rewards and the model's weights, or lower train.lr"
         if self._scales_loss:
             advice += ". If the model overflows in float16, set model.dtype=bfloat16 (or float32)"
-        return RunFailed(f"the {what} is not finite, so the step was not applied: {advice}")
+        message = f"the {what} is not finite, so the step was not applied: {advice}"
+        return BadBatch(message, "not_finite")
 
 
 def _require_layout(model: Any, recipe: Recipe, role: Role) -> None:

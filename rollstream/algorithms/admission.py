@@ -7,11 +7,13 @@ import numpy as np
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
+from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory, sampled_logprobs
 from rollstream.schemas.token_sets import holds, set_bits
 
 # A trajectory goes through the model in one pass, under a mask of its size squared.
 MAX_BRANCHED_TOKENS = 32_768
+# Rounding can leave a certain token's log-prob a little above 0: by one step of bfloat16 at most.
+MAX_LOGPROB = 2**-7
 
 _ADVICE = {
     "no_signal": "The model must sometimes do better and sometimes worse on a task: "
@@ -43,6 +45,12 @@ def misfit(
             return BadRecord("too_long", detail)
         if fault := next(filter(None, map(_fault_in_sets, trajectory.segments)), None):
             return BadRecord("bad_token_set", fault)
+        if (logprobs := sampled_logprobs([trajectory]))[logprobs > MAX_LOGPROB].size:
+            detail = (
+                f"a log-prob of {np.nanmax(logprobs):g} is above 0: send the logarithms of "
+                "probabilities, not probabilities, logits or losses"
+            )
+            return BadRecord("bad_logprob", detail)
     return None
 
 

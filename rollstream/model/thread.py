@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import Hung
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class ModelThread:
         finally:
             running.cancel()
         if not done:
-            raise RollstreamError(
+            raise Hung(
                 f"the model has been at one piece of work for {self._timeout:g} s: "
                 "if it needs that long, raise run.work_timeout"
             )

@@ -116,6 +116,7 @@ def test_steps_that_cannot_learn_leave_no_trace(start, samples, layout):
     for what, errors in failures.items():
         assert all(isinstance(error, RollstreamError) for error in errors)
         assert all(f"the {what} is not finite" in str(error) for error in errors)
+    assert ranks.step(samples[:1], trial=True)[0]["grad_norm"] > 0
     assert torch.equal(weights_of(ranks), before)
     assert_same(after_steps(ranks, samples), expected, layout)
 

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from rollstream.cli.running.launch import SERVING_ROLES
 from rollstream.cli.running.processes import Child, Children
+from rollstream.log.attempts import CULPRIT_METRIC
 from rollstream.log.run_log import process_name
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Metric
@@ -30,7 +31,7 @@ class Unit:
     """Whether it writes heartbeats and `ready`, which the broker does not."""
     ready: bool = False
     crashes: int = 0
-    """In a row: a step that is committed while it is ready ends the row."""
+    """In a row, which a step ends if it is ready, and so does finding the item that caused them."""
     silence: dict[str, float] = field(default_factory=dict)
     """Seconds since each member's last heartbeat."""
     hung: bool = False
@@ -72,6 +73,8 @@ class Supervisor:
             if unit.owns(metric.process):
                 unit.silence[metric.process] = 0.0
                 unit.ready |= metric.name == "ready"
+                if metric.name == CULPRIT_METRIC:
+                    unit.crashes = 0
                 if unit.role in SERVING_ROLES and time.monotonic() - unit.started > STEADY_SECONDS:
                     unit.crashes = 0
             if metric.name == "step" and unit.members and (unit.ready or not unit.reports):
