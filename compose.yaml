@@ -2,13 +2,34 @@
 name: rollstream
 
 services:
+  # Runs once at every `up`. The first time, it makes the passwords of Kafka and its UI.
+  logins:
+    extends: { file: compose/rollstream.yaml, service: container }
+    command: logins /logins kafka:19092 127.0.0.1:${KAFKA_PORT:-9092}
+    volumes: ["logins:/logins"]
+    restart: "no"
+
   kafka:
     extends: { file: compose/kafka.yaml, service: broker }
+    depends_on:
+      logins: { condition: service_completed_successfully }
 
+  # With `--profile ui`. Its login: `docker compose exec cli grep ^spring /logins/ui.properties`
   kafka-ui:
     extends: { file: compose/kafka.yaml, service: ui }
+    profiles: [ui]
     depends_on:
       kafka: { condition: service_healthy }
+
+  # The UI itself would answer any web page, so only this is published.
+  kafka-ui-proxy:
+    extends: { file: compose/rollstream.yaml, service: role }
+    profiles: [ui]
+    command: ui_proxy http://kafka-ui:8080
+    restart: unless-stopped
+    ports: ["127.0.0.1:${UI_PORT:-8080}:8080"]
+    depends_on:
+      kafka-ui: { condition: service_started }
 
   # Runs once at every `up`: checks the recipe, downloads the model, and begins or resumes the run.
   prepare:
@@ -56,3 +77,4 @@ volumes:
   kafka:
   data:
   models:
+  logins:

@@ -28,7 +28,7 @@ RUN uv pip install --no-deps .
 
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --uid 1000 --create-home rollstream \
-    && install -d -o rollstream -g rollstream /data /models
+    && install -d -o rollstream -g rollstream /data /models /logins
 USER 1000:1000
 WORKDIR /project
 ENV HF_HOME=/models HF_HUB_DISABLE_TELEMETRY=1 PYTHONUNBUFFERED=1 \

@@ -14,7 +14,10 @@ services:
     image: apache/kafka:4.3.1
     user: appuser
     ports: ["127.0.0.1:${KAFKA_PORT:-9092}:9092"]
-    volumes: ["kafka:/var/lib/kafka/data"]
+    volumes:
+      - kafka:/var/lib/kafka/data
+      # The image adds the variables below to the server.properties there, which has the password.
+      - logins:/mnt/shared/config:ro
     stop_grace_period: 30s
     healthcheck:
       # The port opens once the broker serves. Kafka's own tools would start a JVM each time.
@@ -32,7 +35,6 @@ services:
       # A client is told the address of the listener by which it came in.
       KAFKA_LISTENERS: SERVICES://:19092,HOST://:9092,CONTROLLER://127.0.0.1:9093
       KAFKA_ADVERTISED_LISTENERS: SERVICES://kafka:19092,HOST://127.0.0.1:${KAFKA_PORT:-9092}
-      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: SERVICES:PLAINTEXT,HOST:PLAINTEXT,CONTROLLER:PLAINTEXT
       KAFKA_INTER_BROKER_LISTENER_NAME: SERVICES
       KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
       KAFKA_CONTROLLER_QUORUM_VOTERS: 1@127.0.0.1:9093
@@ -52,8 +54,8 @@ services:
   ui:
     <<: *quiet
     image: kafbat/kafka-ui:v1.5.0
-    user: kafkaui
-    ports: ["127.0.0.1:${UI_PORT:-8080}:8080"]
+    user: 1000:1000 # the owner of the logins
+    volumes: ["logins:/logins:ro"]
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8080/actuator/health"]
       interval: 10s
@@ -62,8 +64,17 @@ services:
       start_period: 2m
     environment:
       JAVA_OPTS: -Xmx256m
+      AUTH_TYPE: LOGIN_FORM
+      SPRING_CONFIG_ADDITIONAL_LOCATION: file:/logins/ui.properties # both passwords
       KAFKA_CLUSTERS_0_NAME: rollstream
       KAFKA_CLUSTERS_0_BOOTSTRAPSERVERS: kafka:19092
-      KAFKA_CLUSTERS_0_READONLY: "true" # it asks for no password, and a write can steer the run
+      KAFKA_CLUSTERS_0_PROPERTIES_SECURITY_PROTOCOL: SASL_PLAINTEXT
+      KAFKA_CLUSTERS_0_PROPERTIES_SASL_MECHANISM: PLAIN
+      KAFKA_CLUSTERS_0_PROPERTIES_SASL_JAAS_CONFIG: $${rollstream.jaas}
+      KAFKA_CLUSTERS_0_READONLY: "true" # a write can steer the run
+      # It would serve metrics with no login. Their block needs a type; without a port, JMX is off.
+      KAFKA_CLUSTERS_0_METRICS_PROMETHEUSEXPOSE: "false"
+      KAFKA_CLUSTERS_0_METRICS_TYPE: JMX
+      MANAGEMENT_ENDPOINTS_WEB_EXPOSURE_INCLUDE: health
       GITHUB_RELEASE_INFO_ENABLED: "false"
       LOGGING_LEVEL_IO_KAFBAT_UI: INFO

@@ -17,6 +17,9 @@ services:
       - { type: bind, source: .., target: /project, read_only: true }
       - data:/data
       - models:/models
+      - logins:/logins:ro
+    environment:
+      ROLLSTREAM_KAFKA_PROPERTIES: /logins/services.properties
     labels:
       # With another value, `up` replaces the container.
       rollstream.recipe: ${RECIPE:-} ${ARGS:-}

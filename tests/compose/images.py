@@ -44,7 +44,7 @@ def rollstream_image(scratch):
     image.env["PYTHONPATH"] = "/opt/rollstream"
     programs = _as_they_are(*_SYSTEM, *_PYTHON)
     programs |= {"/opt/venv": sys.prefix, "/opt/rollstream": str(copy_context(scratch))}
-    return StandIn(image, "rollstream", ["/data", "/models"], programs)
+    return StandIn(image, "rollstream", ["/data", "/models", "/logins"], programs)
 
 
 def kafka_image():

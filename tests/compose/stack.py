@@ -11,8 +11,6 @@ from tests.compose.containers import Container
 from tests.compose.images import kafka_image, rollstream_image
 from tests.compose.model import copy_checkout, expand
 
-_NOT_RUN = {"kafka-ui"}
-
 
 class Stack:
     def __init__(self, network, folder):
@@ -36,7 +34,7 @@ class Stack:
         """Like `up --detach`. Returns false if a container that others wait for has failed."""
         services = expand(self.checkout, files, **variables)["services"]
         needs = {name: service.get("depends_on", {}) for name, service in services.items()}
-        order = [name for name in TopologicalSorter(needs).static_order() if name not in _NOT_RUN]
+        order = list(TopologicalSorter(needs).static_order())
         copies = {
             name: [name, *(f"{name}-{n + 1}" for n in range(1, (scale or {}).get(name, 1)))]
             for name in order

@@ -10,12 +10,13 @@ import pytest
 
 from rollstream.cli.arguments import ROLES
 from rollstream.cli.checking.preflight import read_inputs
-from rollstream.cli.compose import sglang
+from rollstream.cli.compose import logins, sglang
 from rollstream.cli.compose.__main__ import parse
 from rollstream.cli.compose.gpus import assigned_gpus, fitted_to_containers
 from rollstream.cli.memory.machine import Machine
 from rollstream.cli.running.launch import process_counts
 from rollstream.log.jars import KAFKA_VERSION
+from rollstream.log.login import find_password, read_properties
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.recipe_keys import KEYS
 from tests.cli.conftest import SHAPES
@@ -30,12 +31,12 @@ def checkout(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cpu(checkout):
-    return expand(checkout)["services"]
+    return expand(checkout, COMPOSE_PROFILES="ui")["services"]
 
 
 @pytest.fixture(scope="module")
 def gpu(checkout):
-    return expand(checkout, GPU)["services"]
+    return expand(checkout, GPU, COMPOSE_PROFILES="ui")["services"]
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -76,24 +77,28 @@ def test_four_ports_are_published_and_on_loopback(services):
         for name, each in services.items()
         for port in each.get("ports", [])
     }
-    expected = {"kafka": "9092", "kafka-ui": "8080", "gateway": "8400", "dashboard": "8500"}
+    expected = {"kafka": "9092", "kafka-ui-proxy": "8080", "gateway": "8400", "dashboard": "8500"}
     assert ports == {(name, "127.0.0.1", port) for name, port in expected.items()}
     assert not any("network_mode" in each for each in services.values())
 
 
-def test_all_but_prepare_are_checked_and_restarted_and_a_finished_role_stays_down(services):
-    assert services["prepare"]["restart"] == "no"
-    for name in services.keys() - {"prepare"}:
+def test_lasting_services_are_checked_and_restarted_and_a_finished_role_stays_down(services):
+    assert services["prepare"]["restart"] == services["logins"]["restart"] == "no"
+    for name in services.keys() - {"prepare", "logins"}:
         assert services[name]["healthcheck"]["test"][0] in ("CMD", "CMD-SHELL")
-        stays = name in ("kafka", "kafka-ui", "cli", "dashboard")
+        stays = name in ("kafka", "kafka-ui", "kafka-ui-proxy", "cli", "dashboard")
         assert services[name]["restart"].startswith("unless-stopped" if stays else "on-failure")
 
 
 def test_state_is_in_named_volumes_and_the_checkout_is_only_read(services):
     kafka = services["kafka"]
-    assert mounts(kafka) == {kafka["environment"]["KAFKA_LOG_DIRS"]: "kafka"}
+    data = kafka["environment"]["KAFKA_LOG_DIRS"]
+    assert mounts(kafka) == {data: "kafka", "/mnt/shared/config": "logins"}
+    shared = mounts(services["prepare"])
     for name in services.keys() - {"kafka", "kafka-ui"}:
-        assert mounts(services[name]) == mounts(services["prepare"])
+        assert (
+            mounts(services[name]) | ({"/logins": "logins"} if name == "sglang" else {}) == shared
+        )
         for volume in services[name]["volumes"]:
             assert volume["type"] == "volume" or volume["read_only"]
     assert mounts(services["prepare"])[final_image().env["HF_HOME"]] == "models"
@@ -111,6 +116,52 @@ def test_the_ui_only_reads_and_asks_for_no_updates(cpu):
     )
     advertised = cpu["kafka"]["environment"]["KAFKA_ADVERTISED_LISTENERS"]
     assert f"://{env['KAFKA_CLUSTERS_0_BOOTSTRAPSERVERS']}," in advertised
+
+
+@pytest.fixture
+def written(cpu, tmp_path):
+    """Runs the service `logins`, and reads a file of its volume by a container's path."""
+    arguments = commands(cpu)["logins"]
+
+    def read(path):
+        logins.command(tmp_path, arguments["services"], arguments["host"])
+        assert Path(path).parent == arguments["folder"]
+        return read_properties(tmp_path / Path(path).name)
+
+    return read
+
+
+def test_each_listener_asks_for_a_password_that_is_made_once(cpu, written, tmp_path):
+    server, env = written("/logins/server.properties"), cpu["kafka"]["environment"]
+    names = [each.partition(":")[0] for each in env["KAFKA_LISTENERS"].split(",")]
+    protocols = server["listener.security.protocol.map"]
+    assert protocols == ",".join(f"{name}:SASL_PLAINTEXT" for name in names)
+    assert "KAFKA_LISTENER_SECURITY_PROTOCOL_MAP" not in env
+    inside = written(cpu["trainer"]["environment"]["ROLLSTREAM_KAFKA_PROPERTIES"])
+    outside = written("/logins/client.properties")
+    advertised = f"SERVICES://{inside['bootstrap.servers']},HOST://{outside['bootstrap.servers']}"
+    assert env["KAFKA_ADVERTISED_LISTENERS"] == advertised
+    assert inside["sasl.password"] == find_password("127.0.0.1:9092", tmp_path)
+    assert f'"{inside["sasl.password"]}"' in server["listener.name.host.plain.sasl.jaas.config"]
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+    assert [
+        n
+        for n, s in cpu.items()
+        for v in s["volumes"]
+        if v["source"] == "logins" and not v.get("read_only")
+    ] == ["logins"]
+
+
+def test_the_ui_needs_its_profile_and_a_generated_password(cpu, checkout, written, tmp_path):
+    assert cpu.keys() - expand(checkout)["services"].keys() == {"kafka-ui", "kafka-ui-proxy"}
+    env = cpu["kafka-ui"]["environment"]
+    assert env["AUTH_TYPE"] == "LOGIN_FORM"
+    ui = written(path := env["SPRING_CONFIG_ADDITIONAL_LOCATION"].removeprefix("file:"))
+    jaas = ui[env["KAFKA_CLUSTERS_0_PROPERTIES_SASL_JAAS_CONFIG"].strip("${}")]
+    assert find_password("127.0.0.1:9092", tmp_path) in jaas
+    assert ui["spring.security.user.password"] not in jaas and written(path) == ui
+    (tmp_path / "ui.properties").unlink()
+    assert written(path)["spring.security.user.password"] != ui["spring.security.user.password"]
 
 
 def test_every_command_parses_and_every_role_of_its_recipe_has_a_service(services, checkout):
@@ -134,7 +185,7 @@ def test_dot_env_picks_the_recipe_and_reaches_the_roles_alone(tmp_path, cpu):
         "ARGS=\"run.name=mine 'data.system=Be brief.' run.dir=/elsewhere\"\n"
         "HF_TOKEN=secret\n"
     )
-    services = expand(tmp_path)["services"]
+    services = expand(tmp_path, COMPOSE_PROFILES="ui")["services"]
     recipe = recipe_of(services, tmp_path)
     assert (recipe.online, recipe.data.system) == (True, "Be brief.")
     assert str(recipe.run.folder) == "/data/runs/mine"

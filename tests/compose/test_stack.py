@@ -60,6 +60,9 @@ def test_a_run_trains_serves_the_host_survives_a_kill_and_is_resumed_to_its_end(
     def ledger(host=False):
         if host:
             where = ["quickstart", "--bootstrap", "127.0.0.1:9192"]
+            assert "client.properties" in stack.host.rollstream("ledger", *where, code=2).stderr
+            login = stack.volumes / "logins/client.properties"
+            stack.host.env["ROLLSTREAM_KAFKA_PROPERTIES"] = str(login)
             return json.loads(stack.host.rollstream("ledger", *where, "--json").stdout)
         return json.loads(stack.exec("cli", "rollstream", "ledger", "quickstart", "--json"))
 

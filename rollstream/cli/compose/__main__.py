@@ -21,6 +21,12 @@ def parse(argv: list[str]) -> dict[str, object]:
         each.add_argument("overrides", nargs="*", default=[], metavar="key=value")
     commands.add_parser("watch", help="print the current run's progress")
     commands.add_parser("dashboard", help="serve the current run's dashboard")
+    logins = commands.add_parser("logins", help="write the logins of Kafka and its UI")
+    logins.add_argument("folder", type=Path)
+    logins.add_argument("services", help="the broker's address in the containers")
+    logins.add_argument("host", help="the broker's address on the host")
+    proxy = commands.add_parser("ui_proxy", help="keep other origins from the Kafka UI")
+    proxy.add_argument("upstream", metavar="URL")
     return vars(parser.parse_args(argv))
 
 
