@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from rollstream.engines.interface import Engine
-from rollstream.log.erasure import limit_age
+from rollstream.log.erasure import delete_expired, limit_age
 from rollstream.log.image_retention import delete_unused_images
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.admin_key import admin_key
@@ -62,6 +62,8 @@ async def open_gateway(
             chores.append(partial(board.follow, log))
         if recipe.model.images:
             chores.append(partial(delete_unused_images, recipe, log, "gateway"))
+        if settings.max_age and not log.cluster.security.is_generated:
+            chores.append(partial(delete_expired, log, settings.max_age))
         async with running_chores(*chores):
             await settled.wait()
             async with serve(desk, board) as port:

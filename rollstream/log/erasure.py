@@ -5,13 +5,13 @@ and lose a whole partition's history: what a stage still needs of it is written 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+import time
+from collections.abc import Collection
 
-from rollstream.log.parts import FILLER
 from rollstream.log.positions import Offsets, stage_snapshots
 from rollstream.log.retention import delete_below
 from rollstream.log.run_log import RunLog
+from rollstream.log.segments import short_segments
 from rollstream.log.topic_settings import ROLL_MILLISECONDS, age_settings, read_settings
 from rollstream.log.topics import FLOW, STAGE_SOURCES, WITH_CONVERSATIONS, Topic, configure_topic
 from rollstream.schemas.base import GroupRecord
@@ -19,7 +19,7 @@ from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Erasure, Weights
 from rollstream.schemas.rollouts import Failure, Group, Sample, Trajectory
 
-_COMPACTION_SECONDS = 600
+_COMPACTION_SECONDS = 900  # beyond the 10 minutes for which Redpanda may keep a segment open
 
 
 async def limit_age(log: RunLog, max_age: float | None) -> None:
@@ -34,21 +34,33 @@ async def limit_age(log: RunLog, max_age: float | None) -> None:
         await configure_topic(log.cluster, name, age_settings(max_age))
 
 
+async def delete_expired(log: RunLog, max_age: float) -> None:
+    """One round, for a cluster that may keep a segment open for longer than `limit_age` asks."""
+    oldest = time.time() - 0.9 * max_age
+    await delete_below(log, {t: await log.offsets_at(t, oldest) for t in WITH_CONVERSATIONS})
+    await asyncio.sleep(0.1 * max_age)
+
+
 async def erase_turns(log: RunLog, conversations: Collection[str], max_age: float | None) -> int:
     """Returns once none of their messages can be read, with how many there were."""
     count = len(keys := await _message_keys(log, conversations))
     eager = {"min.cleanable.dirty.ratio": "0", "max.compaction.lag.ms": str(ROLL_MILLISECONDS)}
     try:
-        async with _rolling(log, Topic.TURNS, max_age, eager), asyncio.timeout(_COMPACTION_SECONDS):
+        async with (
+            short_segments(log, Topic.TURNS, max_age, eager) as segments,
+            asyncio.timeout(_COMPACTION_SECONDS),
+        ):
             while keys:
                 await log.write_tombstones(Topic.TURNS, 0, keys)
-                await _begin_segment(log, Topic.TURNS, 0)
+                await segments.begin(0)
                 await asyncio.sleep(1)
                 keys = await _message_keys(log, conversations)
     except TimeoutError:
         raise RollstreamError(
             f"the broker has not compacted {log.full_name(Topic.TURNS)} in {_COMPACTION_SECONDS} "
-            "s: see that log.cleaner.enable is on, and run this command again"
+            "s, so these conversations can still be read there. It removes them at its next "
+            "compaction, for which a managed cluster may take hours, and log.cleaner.enable must "
+            "be on. Run this command again later: it ends once they are gone"
         ) from None
     return count
 
@@ -64,33 +76,14 @@ async def erase_groups(log: RunLog, groups: Collection[str], max_age: float | No
             and entry.record.group in groups
         }
         if partitions:
-            async with _rolling(log, topic, max_age, {}):
-                cut = {each: await _begin_segment(log, topic, each) for each in partitions}
+            async with short_segments(log, topic, max_age, {}) as segments:
+                cut = {each: await segments.begin(each) for each in partitions}
             await _write_needed_again(log, topic, cut, groups)
             below = [cut.get(partition, 0) for partition in range(log.partitions[topic])]
             await log.write(Topic.CONTROL, Erasure(below={topic.value: below}))
             await delete_below(log, {topic: cut})
             found = True
     return found
-
-
-@asynccontextmanager
-async def _rolling(
-    log: RunLog, topic: Topic, max_age: float | None, further: dict[str, str]
-) -> AsyncIterator[None]:
-    """Kafka removes nothing from the segment that it is writing to."""
-    name = log.full_name(topic)
-    await configure_topic(log.cluster, name, further | {"segment.ms": str(ROLL_MILLISECONDS)})
-    try:
-        yield
-    finally:
-        await configure_topic(log.cluster, name, dict.fromkeys(further) | age_settings(max_age))
-
-
-async def _begin_segment(log: RunLog, topic: Topic, partition: int) -> int:
-    """Returns an offset in a segment that holds nothing from before this call."""
-    await asyncio.sleep(5 * ROLL_MILLISECONDS / 1000)
-    return await log.write_tombstones(topic, partition, [FILLER])
 
 
 async def _message_keys(log: RunLog, conversations: Collection[str]) -> list[bytes]:

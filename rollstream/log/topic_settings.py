@@ -16,6 +16,7 @@ ROLL_MILLISECONDS = 200
 """A topic's `segment.ms` while conversations are being erased from it."""
 
 _SET_ON_THE_TOPIC = 1
+_AGE_MARK = 1
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,13 @@ async def require_room_for_requests(admin: AIOKafkaAdminClient) -> None:
 def age_settings(max_age: float | None) -> dict[str, str | None]:
     if max_age is None:
         return {"retention.ms": "-1", "segment.ms": None}
-    return {"retention.ms": str(int(max_age * 900)), "segment.ms": str(max(1, int(max_age * 100)))}
+    # Its last digit marks it as ours, also on a cluster that takes another segment.ms.
+    retention = int(max_age * 90) * 10 + _AGE_MARK
+    return {"retention.ms": str(retention), "segment.ms": str(max(1, int(max_age * 100)))}
 
 
 def has_age_limit(settings: Settings) -> bool:
     """Whether the topic's retention comes from `age_settings`, and not from someone else."""
     retention, segment = (int(settings.own.get(key, 0)) for key in age_settings(None))
-    return retention > 0 and (segment == ROLL_MILLISECONDS or abs(retention - 9 * segment) < 10)
+    by_segment = segment == ROLL_MILLISECONDS or abs(retention - 9 * segment) < 10
+    return retention > 0 and (retention % 10 == _AGE_MARK or by_segment)

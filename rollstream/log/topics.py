@@ -1,8 +1,9 @@
 """A run's topics, and creating them."""
 
 import asyncio
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
@@ -19,6 +20,7 @@ from aiokafka.partitioner import murmur2
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.rights import require_rights
+from rollstream.log.topic_limits import REFUSED_SETTINGS, Tuning
 from rollstream.log.topic_settings import (
     FoundTopic,
     TopicSpec,
@@ -62,6 +64,7 @@ _EAGER_COMPACTION = {
 }
 _NEVER_FLUSHED = {"flush.messages": str(2**63 - 1)}
 _MAX_TASK_PARTITIONS = 24
+_logger = logging.getLogger("kafka")
 
 
 def changelog_name(run: str, stage: str) -> str:
@@ -127,13 +130,18 @@ def require_safe_topics(recipe: Recipe, found: Mapping[str, FoundTopic]) -> None
         raise InputError(f"these topics are unsafe for a run: {summary(faults)}")
 
 
-async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
+async def create_topics(
+    cluster: Cluster,
+    recipe: Recipe,
+    say: Callable[[str], None] = _logger.warning,
+) -> None:
     """Creates what is missing and checks all. Every role may call this, also at the same time."""
     specs, tasks = topic_specs(recipe), f"{recipe.run.name}.{Topic.TASKS}"
     async with cluster.admin() as admin, cluster.bounded("create the run's topics"):
         existing = set(await admin.list_topics())
         missing = {name: spec for name, spec in specs.items() if name not in existing}
-        await _create(admin, missing, recipe.kafka.replication)
+        if changes := await create_within_limits(admin, missing, recipe.kafka.replication):
+            say(changes)
         counts = await _partitions_once_led(admin, list(specs))
         if cluster.security.is_configured:
             await require_rights(admin, recipe, list(specs))
@@ -144,34 +152,72 @@ async def create_topics(cluster: Cluster, recipe: Recipe) -> None:
             await _grow(admin, tasks, specs[tasks].partitions)
 
 
-async def configure_topic(cluster: Cluster, name: str, changes: Mapping[str, str | None]) -> None:
-    """None gives a setting its default again. The topic's other settings stay."""
+async def configure_topic(
+    cluster: Cluster, name: str, changes: Mapping[str, str | None]
+) -> dict[str, str]:
+    """None gives a setting its default again. The topic's other settings stay.
+
+    Returns the topic's own settings, in which the cluster's limits may have replaced some tuning.
+    """
+    tuning = Tuning({k: v for k, v in changes.items() if v is not None and k not in _FOR_EVER})
+    required = {key: value for key, value in changes.items() if key not in tuning.values}
     async with cluster.admin() as admin, cluster.bounded(f"configure {name}"):
         own = (await read_settings(admin, [name]))[name].own
-        wanted = {key: value for key, value in (own | dict(changes)).items() if value is not None}
-        if wanted != own:
+        kept = {key: value for key, value in (own | required).items() if value is not None}
+        while (wanted := kept | tuning.values) != own:
             (altered,) = await admin.alter_configs([ConfigResource("topic", name, wanted)])
             code, message, *_ = altered.resources[0]
-            if code:
+            if not code:
+                break
+            if not (code in REFUSED_SETTINGS and tuning.adjust(message or "", required)):
                 raise InputError(f"Kafka refused to configure {name}: {message or for_code(code)}")
+    return wanted
 
 
-async def _create(admin: AIOKafkaAdminClient, specs: dict[str, TopicSpec], replicas: int) -> None:
-    topics = [
-        NewTopic(name, spec.partitions, replicas, topic_configs={**spec.required, **spec.tuning})
-        for name, spec in specs.items()
-    ]
-    # aiokafka reports a refusal in the response and raises nothing.
-    refusals = (await admin.create_topics(topics)).topic_errors if topics else []
-    for name, code, *message in refusals:
-        if code == TopicAuthorizationFailedError.errno:
-            raise InputError(
-                f"the topic {name} is missing or hidden, and Kafka denies Create on it: "
-                "`rollstream check` lists the topics and rights that a run needs"
+async def create_within_limits(
+    admin: AIOKafkaAdminClient,
+    specs: Mapping[str, TopicSpec],
+    replicas: int,
+    *,
+    trial: bool = False,
+) -> str:
+    """Returns a sentence on the tuning that the cluster did not take, or an empty one.
+
+    A `trial` creates nothing, and minds only refusals of settings.
+    """
+    tunings = {name: Tuning(spec.tuning) for name, spec in specs.items()}
+    waiting = list(specs)
+    while waiting:
+        topics = [
+            NewTopic(
+                name,
+                specs[name].partitions,
+                replicas,
+                topic_configs={**specs[name].required, **tunings[name].values},
             )
-        if code not in (0, TopicAlreadyExistsError.errno):
+            for name in waiting
+        ]
+        # aiokafka reports a refusal in the response and raises nothing.
+        answer, waiting = await admin.create_topics(topics, validate_only=trial), []
+        for name, code, *message in answer.topic_errors:
             cause = next(filter(None, message), for_code(code).__name__)
-            raise InputError(f"Kafka refused to create the topic {name}: {cause}")
+            if code in REFUSED_SETTINGS and tunings[name].adjust(cause, specs[name].required):
+                waiting.append(name)
+            elif code in REFUSED_SETTINGS or (code and not trial):
+                _raise_unless_created(name, code, cause)
+    changes = dict.fromkeys(change for each in tunings.values() for change in each.changes())
+    return f"the cluster's limits give the topics {'; '.join(changes)}" if changes else ""
+
+
+def _raise_unless_created(name: str, code: int, cause: str) -> None:
+    if code == TopicAuthorizationFailedError.errno:
+        raise InputError(
+            f"the topic {name} is missing or hidden, and Kafka denies Create on it: "
+            "`rollstream check` lists the topics and rights that a run needs"
+        )
+    if code != TopicAlreadyExistsError.errno:
+        hint = " (set kafka.replication)" if "replication" in cause.lower() else ""
+        raise InputError(f"Kafka refused to create the topic {name}: {cause}{hint}")
 
 
 async def _grow(admin: AIOKafkaAdminClient, name: str, partitions: int) -> None:

@@ -14,7 +14,7 @@ from rollstream.log.topic_settings import (
     summary,
     weak_settings,
 )
-from rollstream.log.topics import require_safe_topics, topic_specs
+from rollstream.log.topics import create_within_limits, require_safe_topics, topic_specs
 from rollstream.schemas.recipe import Recipe
 
 _WAIT_SECONDS = 5
@@ -67,6 +67,9 @@ async def _inspect(cluster: Cluster, recipe: Recipe) -> str:
         await require_room_for_requests(admin)
         if cluster.security.is_configured:
             await require_rights(admin, recipe, list(found))
+        missing = {name: spec for name, spec in specs.items() if name not in found}
+        if changes := await create_within_limits(admin, missing, replicas, trial=True):
+            note(changes)
         brokers = len((await admin.describe_cluster())["brokers"])
     weak = {name: weak_settings(specs[name], topic, replicas) for name, topic in found.items()}
     if any(weak.values()):

@@ -99,7 +99,7 @@ async def writable_log(
             broker = await stack.enter_async_context(own)
             bootstrap = broker.bootstrap
         cluster = Cluster.of(recipe.kafka, bootstrap, recipe.run.folder)
-        await create_topics(cluster, recipe)
+        await create_topics(cluster, recipe, say)
         yield await stack.enter_async_context(RunLog.open(recipe.run.name, cluster)), broker
 
 
