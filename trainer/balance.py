@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from rollstream.algorithms.arrays import to_device
-from rollstream.model.routing import Load, Routes, loads_of
+from rollstream.model.routing import Load, Sums, loads_of
 from rollstream.model.tree_model import TreeModel
 from rollstream.trainer.engine import Engine
 from rollstream.trainer.ranks import Ranks
@@ -41,7 +41,7 @@ class Balance:
             yield
         self.metrics = _metrics(self._whole(passes)[1], routing.replays)
 
-    def _whole(self, passes: list[Routes]) -> tuple[list[int], Load]:
+    def _whole(self, passes: list[Sums]) -> tuple[list[int], Load]:
         """The layers that have experts, and a row for each with the sums of all ranks."""
         own = {} if self._engine.repeats_another else loads_of(passes)
         total = _add_up(self._ranks.gather(own))

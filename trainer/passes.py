@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from rollstream.model.device import is_out_of_memory
 from rollstream.model.tree import packed_size
 from rollstream.model.tree_model import TreeModel
 from rollstream.schemas.errors import BadBatch, RollstreamError, RunFailed
@@ -169,6 +170,6 @@ def room_for(what: str) -> Iterator[None]:
 
 def _out_of_memory(error: BaseException | None) -> str | None:
     """The allocator's own words. A pipeline and the user's loss wrap them in other errors."""
-    while error is not None and not isinstance(error, torch.OutOfMemoryError):
+    while error is not None and not is_out_of_memory(error):
         error = error.__cause__
     return None if error is None else ". ".join(str(error).split(". ")[:3])

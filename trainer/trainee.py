@@ -57,6 +57,7 @@ class Trainee:
         """Some architectures have parameters that no gradient changes."""
         self.twin = twin_of(model) if is_published_under_file_names(model) else None
         self._scorer = (Scorer if head == "tokens" else ValueScorer)(model)
+        self._scorer.is_sharded = on_mesh or train.zero_stage == 3
         self.role: str = role
         self._ranks = ranks
         if frozen:

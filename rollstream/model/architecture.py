@@ -6,11 +6,17 @@ from transformers import PreTrainedModel
 from rollstream.images.vision import Vision
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_OTHER_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "attention", "mlp", "moe"}
 
 
 def mixes_by_attention_alone(model: PreTrainedModel) -> bool:
     """False for recurrent or convolutional layers, and for attention written by hand."""
     return model.is_backend_compatible() and _layer_types(model) <= _ATTENTION_LAYERS
+
+
+def has_known_layers(model: PreTrainedModel) -> bool:
+    """False where layers may choose their own keys, which a short probe would not show."""
+    return _layer_types(model) <= _ATTENTION_LAYERS | _OTHER_LAYERS
 
 
 def vision_of(model: torch.nn.Module) -> Vision | None:

@@ -5,13 +5,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import head_shape
+from rollstream.model.architecture import attention_window, head_shape
 from rollstream.model.layouts import dense_mask
 from rollstream.model.sparse_attention import Attention, attention_for, attention_in
 from rollstream.model.tree import PrefixTree, pack
 from rollstream.schemas.rollouts import Segment, Trajectory
 
 _CPU = torch.device("cpu")
+_WINDOW = 150
+"""Shorter than the probe's longest paths, and longer than a tile."""
 _TOLERANCE = 0.02
 """Of one token's relative error. bfloat16 gives a tenth of it, and one key too many twice."""
 
@@ -20,6 +22,17 @@ def kernel_fault(
     model: PreTrainedModel, device: torch.device, dtype: torch.dtype, trains: bool
 ) -> str | None:
     """On random heads of the model's shape. Training needs the backward kernel too."""
+    windows = (None, _WINDOW) if attention_window(model) else (None,)
+    return next(filter(None, (_fault(model, device, dtype, trains, w) for w in windows)), None)
+
+
+def _fault(
+    model: PreTrainedModel,
+    device: torch.device,
+    dtype: torch.dtype,
+    trains: bool,
+    window: int | None,
+) -> str | None:
     tree, (heads, key_heads, width) = _probe_tree(), head_shape(model)
     generator = torch.Generator().manual_seed(0)
     *qkv, upstream = (
@@ -32,11 +45,15 @@ def kernel_fault(
         for each in given:
             each.requires_grad_(trains)
         with torch.set_grad_enabled(trains):
-            output = attention(query, key, value, width**-0.5)
+            output = attention(query, key, value, width**-0.5, window)
         slopes = torch.autograd.grad(output, given, upstream.to(where, kind)) if trains else ()
         return [each.detach().to(_CPU, torch.float32) for each in (output, *slopes)]
 
-    plain = results(attention_in(dense_mask(tree, _CPU, torch.float32)), _CPU, torch.float32)
+    mask = dense_mask(tree, _CPU, torch.float32)
+    if window is not None:
+        too_old = tree.positions[:, None] - tree.positions >= window
+        mask.masked_fill_(torch.from_numpy(too_old), -torch.inf)
+    plain = results(attention_in(mask), _CPU, torch.float32)
     ours = results(attention_for(tree, device, dtype), device, dtype)
     names = ("output", "queries' gradient", "keys' gradient", "values' gradient")
     for name, found, expected in zip(names, ours, plain, strict=False):

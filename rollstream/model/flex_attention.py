@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.tree import PrefixTree
+from rollstream.model.tree_masks import window_starts
 
 TILE = 128
 _LEAST_TILES = 4  # so that one kernel serves all the start-up probes
@@ -22,25 +23,38 @@ _SMALL_BLOCKS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
 
 
 class FlexAttention:
-    """One pass's attention. The block mask is made once, and serves every layer."""
+    """One pass's attention. A block mask is made once for each window, and serves its layers."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self.mask = _block_mask(tree, device)
+        self._tree, self._device = tree, device
+        self._masks: dict[int | None, BlockMask] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def mask(self, window: int | None = None) -> BlockMask:
+        if window not in self._masks:
+            self._masks[window] = _block_mask(self._tree, self._device, window)
+        return self._masks[window]
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None = None,
+    ) -> Tensor:
         length, width = query.shape[2:]
-        scale = scale or width**-0.5
-        padding = (0, max(_LEAST_WIDTH - width, 0), 0, self.mask.shape[-1] - length)
+        scale, mask = scale or width**-0.5, self.mask(window)
+        padding = (0, max(_LEAST_WIDTH - width, 0), 0, mask.shape[-1] - length)
         padded = [pad(each, padding).contiguous() for each in (query, key, value)]
         options = _SMALL_BLOCKS if query.dtype == torch.float32 and width > 64 else None
         with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
             output = _kernel()(
-                *padded, block_mask=self.mask, scale=scale, enable_gqa=True, kernel_options=options
+                *padded, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options
             )
         return output[:, :, :length, :width]
 
 
-def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
+def _block_mask(tree: PrefixTree, device: torch.device, window: int | None) -> BlockMask:
     """From each tile's extremes, so that nothing has the size of nodes times nodes."""
     # A kernel is compiled for each length, so lengths are powers of two. Padding costs little.
     tiles = 1 << (max(-(-len(tree) // TILE), _LEAST_TILES) - 1).bit_length()
@@ -55,6 +69,16 @@ def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < subtree_ends[key])
 
+    if window is not None:
+        starts = np.append(window_starts(tree, window), np.arange(len(tree), tiles * TILE))
+        starts_by_tile = starts.reshape(tiles, TILE)
+        some &= starts_by_tile.min(1, keepdims=True) < (number + 1) * TILE
+        whole &= starts_by_tile.max(1, keepdims=True) <= number * TILE
+        earliest = to_device(starts, device, torch.int32)
+
+    def sees_within_window(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return sees(batch, head, query, key) & (earliest[query] <= key)
+
     def listed(chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
         counts, order = chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable")
         return (
@@ -63,7 +87,10 @@ def _block_mask(tree: PrefixTree, device: torch.device) -> BlockMask:
         )
 
     return BlockMask.from_kv_blocks(
-        *listed(some & ~whole), *listed(whole), BLOCK_SIZE=TILE, mask_mod=sees
+        *listed(some & ~whole),
+        *listed(whole),
+        BLOCK_SIZE=TILE,
+        mask_mod=sees if window is None else sees_within_window,
     )
 
 

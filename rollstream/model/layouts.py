@@ -1,4 +1,4 @@
-"""Three ways to show a prefix tree to a stock model."""
+"""Four ways to show a prefix tree to a stock model."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
@@ -10,20 +10,29 @@ from transformers import PreTrainedModel
 
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.architecture import mixes_by_attention_alone, vision_of
-from rollstream.model.sparse_attention import (
-    allow_sparse_attention,
-    as_mask,
-    attention_for,
-)
+from rollstream.model.recomputed_attention import RecomputedAttention
+from rollstream.model.sparse_attention import as_mask, attention_for, replace_attention, stock_name
 from rollstream.model.tree import PrefixTree
 
-Form = Literal["sparse", "dense", "padded"]
+Form = Literal["sparse", "recomputed", "dense", "padded"]
+
+LEAST_PLACES = 8192
+"""Padded rows go through the model together up to this many places, or their tree's size."""
+
+
+class Window(NamedTuple):
+    length: int
+    is_named: bool
+    """Whether each layer names its window to its attention, so that a tree's can keep to it."""
 
 
 class Layout(NamedTuple):
     inputs: dict[str, torch.Tensor]
     places: NDArray[np.int64]
-    """Where each node's output lies, once batch and sequence are flattened into one axis."""
+    """Where each node's output lies, once batch and sequence are flattened into one axis.
+
+    It is negative for a node that is left to other rows.
+    """
     nodes: NDArray[np.int64]
     """The node at each of those places. Padding has node 0."""
 
@@ -33,7 +42,10 @@ def forms_for(model: PreTrainedModel) -> list[Form]:
     # Many vision-language models work out positions or masks from whole rows of tokens.
     if vision_of(model) or not mixes_by_attention_alone(model):
         return ["padded"]
-    return ["sparse", "dense", "padded"] if allow_sparse_attention(model) else ["dense", "padded"]
+    if not replace_attention(model):
+        return ["dense", "padded"]
+    # The sparse kernels know neither caps on the scores nor sinks, which need eager attention.
+    return list(get_args(Form)[stock_name(model) == "eager" :])
 
 
 def plainest(forms: Iterable[Form]) -> Form:
@@ -41,20 +53,42 @@ def plainest(forms: Iterable[Form]) -> Form:
 
 
 def lay_out(
-    tree: PrefixTree, form: Form, window: int | None, device: torch.device, dtype: torch.dtype
+    tree: PrefixTree, form: Form, window: Window | None, device: torch.device, dtype: torch.dtype
 ) -> Layout:
-    if _is_padded(tree, form, window):
-        return padded_paths(tree, device)
-    if form == "sparse":
-        return one_row(tree, device, as_mask(attention_for(tree, device, dtype)))
-    return one_row(tree, device, dense_mask(tree, device, dtype))
+    if is_padded(tree, form, window):
+        return padded_paths(tree, device, _leaves(tree))
+    if form == "dense":
+        return one_row(tree, device, dense_mask(tree, device, dtype))
+    sparse = form == "sparse"
+    attention = attention_for(tree, device, dtype) if sparse else RecomputedAttention(tree)
+    return one_row(tree, device, as_mask(attention, _exceeds(tree, window)))
 
 
-def padded_size(tree: PrefixTree, form: Form, window: int | None) -> int:
+def is_padded(tree: PrefixTree, form: Form, window: Window | None) -> bool:
+    return form == "padded" or (_exceeds(tree, window) and not keeps_to(form, window))
+
+
+def keeps_to(form: Form, window: Window | None) -> bool:
+    """A 4D mask replaces the model's own, and with it any window."""
+    return window is None or (window.is_named and form in ("sparse", "recomputed"))
+
+
+def padded_size(tree: PrefixTree, form: Form, window: Window | None) -> int:
     """How many places `lay_out` makes."""
-    if _is_padded(tree, form, window):
+    if is_padded(tree, form, window):
         return len(_leaves(tree)) * (int(tree.positions.max()) + 1)
     return len(tree)
+
+
+def leaves_in_groups(tree: PrefixTree) -> list[NDArray[np.int64]]:
+    """For `padded_paths`. All rows at once would have the branches times the depth in places."""
+    leaves, most = _leaves(tree), max(len(tree), LEAST_PLACES)
+    left, groups = leaves[np.argsort(-tree.positions[leaves], kind="stable")], []
+    while len(left):
+        count = most // (int(tree.positions[left[0]]) + 1)
+        groups.append(np.sort(left[:count]))
+        left = left[count:]
+    return groups
 
 
 def one_row(tree: PrefixTree, device: torch.device, mask: torch.Tensor) -> Layout:
@@ -76,21 +110,25 @@ def dense_mask(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> to
     return mask.masked_fill_(visible, 0)[None, None]
 
 
-def padded_paths(tree: PrefixTree, device: torch.device) -> Layout:
-    """A row for each path from root to leaf. No token sees the padding, which comes after it."""
-    nodes, leaves = np.arange(len(tree)), _leaves(tree)
-    width = int(tree.positions.max()) + 1
+def padded_paths(tree: PrefixTree, device: torch.device, leaves: NDArray[np.int64]) -> Layout:
+    """A row for the path to each of these leaves. No token sees the padding, which comes after it.
+
+    A node is read off the row of its first leaf.
+    """
+    nodes, every = np.arange(len(tree)), _leaves(tree)
+    width = int(tree.positions[leaves].max()) + 1
     rows, tokens = np.zeros((2, len(leaves), width), np.int64)
     for row, own, leaf in zip(rows, tokens, leaves, strict=True):
         path = nodes[(nodes <= leaf) & (leaf < tree.subtree_ends)]
         row[: len(path)], own[: len(path)] = path, tree.tokens[path]
     inputs = {"input_ids": to_device(tokens, device)}
-    return Layout(inputs, np.searchsorted(leaves, nodes) * width + tree.positions, rows.ravel())
+    firsts = every[np.searchsorted(every, nodes)]
+    places = np.searchsorted(leaves, firsts) * width + tree.positions
+    return Layout(inputs, np.where(np.isin(firsts, leaves), places, -1), rows.ravel())
 
 
-def _is_padded(tree: PrefixTree, form: Form, window: int | None) -> bool:
-    # A 4D mask replaces the model's own, and with it any window.
-    return form == "padded" or (window is not None and int(tree.positions.max()) >= window)
+def _exceeds(tree: PrefixTree, window: Window | None) -> bool:
+    return window is not None and int(tree.positions.max()) >= window.length
 
 
 def _leaves(tree: PrefixTree) -> NDArray[np.int64]:

@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.device import allowed_memory
-from rollstream.model.layouts import Layout
 from rollstream.model.products import product
 from rollstream.model.tree import PrefixTree
 from rollstream.schemas.token_sets import as_flags, set_bits
@@ -53,7 +52,8 @@ class Targets:
     """The distributions to compute, called rows, and the sampled tokens to look up in them."""
 
     # One entry for each row.
-    places: Tensor
+    predictors: NDArray[np.int64]
+    """It stays on the host."""
     temperatures: Tensor
     allowed: NDArray[np.int64]
     """The place in `token_sets`. It stays on the host."""
@@ -67,14 +67,14 @@ class Targets:
     """Where in `by_row` each row begins, and the last one ends. It stays on the host."""
 
     @classmethod
-    def of(cls, tree: PrefixTree, layout: Layout, device: torch.device) -> Self:
+    def of(cls, tree: PrefixTree, device: torch.device) -> Self:
         """Tokens with the same predictor, temperature and allowed set share a row."""
         keys = tree.predictors << 32 | tree.temperatures.view(np.int32)
         if len(tree.token_sets) > 1:
             keys = np.unique(keys, return_inverse=True)[1] * len(tree.token_sets) + tree.allowed
         _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
         return cls(
-            places=to_device(layout.places[tree.predictors[firsts]], device),
+            predictors=tree.predictors[firsts],
             temperatures=to_device(tree.temperatures[firsts], device)[:, None],
             allowed=tree.allowed[firsts],
             token_sets=tree.token_sets,
@@ -98,8 +98,8 @@ class Targets:
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor]]]:
         """Yields a span of rows, its sampled tokens, and their cells in that span's logits."""
-        for start in range(0, len(self.places), size):
-            end = min(start + size, len(self.places))
+        for start in range(0, len(self.predictors), size):
+            end = min(start + size, len(self.predictors))
             chosen = self.by_row[int(self.edges[start]) : int(self.edges[end])]
             yield slice(start, end), chosen, (self.rows[chosen] - start, self.tokens[chosen])
 

@@ -19,7 +19,7 @@ def with_pixels(model: PreTrainedModel, vision: Vision, tree: PrefixTree, layout
         [vision.shelf.get(tree.images[node]) for node in row[own]]
         for row, own in zip(nodes, begins, strict=True)
     ]
-    if not tree.images:
+    if not any(rows):
         # A rank that left out the vision tower would leave the others waiting for its weights.
         image, own = vision.blank
         old, width = tokens.shape[1], max(tokens.shape[1], len(own))

@@ -24,6 +24,10 @@ class Load(NamedTuple):
     """How many had a recorded route, and at how many of them the router now prefers another."""
 
 
+Sums = dict[int, list[Tensor]]
+"""One pass's `Load` by layer, on the device."""
+
+
 class Routes:
     """One pass's. It travels as an argument, since a layer may run again during another pass."""
 
@@ -31,16 +35,16 @@ class Routes:
         self.weights = weights
         self.recorded = recorded
         self.slopes = slopes
-        self.sums: dict[int, list[Tensor]] = {}
+        self.sums: Sums = {}
 
 
-def loads_of(passes: Sequence[Routes]) -> dict[int, Load]:
+def loads_of(passes: Sequence[Sums]) -> dict[int, Load]:
     """By layer, over all the passes. It waits for the device once."""
-    if not passes or not (layers := list(passes[0].sums)):
+    if not passes or not (layers := list(passes[0])):
         return {}
-    sums = torch.stack([torch.cat(each.sums[layer]) for each in passes for layer in layers])
+    sums = torch.stack([torch.cat(each[layer]) for each in passes for layer in layers])
     table = sums.cpu().double().numpy().reshape(len(passes), len(layers), -1).sum(0)
-    experts = len(passes[0].sums[layers[0]][0])
+    experts = len(passes[0][layers[0]][0])
     rows = zip(layers, table, strict=True)
     return {layer: Load(*np.split(row, [experts, 2 * experts])) for layer, row in rows}
 
@@ -49,7 +53,7 @@ class Routing:
     def __init__(self, model: PreTrainedModel) -> None:
         self.shape = route_shape(model)
         self.replays = False
-        self._watched: list[Routes] | None = None
+        self._watched: list[Sums] | None = None
         self._slopes: Tensor | None = None
         self._current: Routes | None = None
         for number, router in routers_in(model).items():
@@ -58,7 +62,7 @@ class Routing:
             router.register_forward_hook(partial(self._steer, number))
 
     @contextmanager
-    def watching(self, slopes: Tensor | None = None) -> Iterator[list[Routes]]:
+    def watching(self, slopes: Tensor | None = None) -> Iterator[list[Sums]]:
         """`slopes` are a further loss's, in each layer's probability of each expert."""
         self._watched, self._slopes = [], slopes
         try:
@@ -71,13 +75,16 @@ class Routing:
         if self._watched:
             self._watched.clear()
 
-    def begin(self, weights: Tensor, recorded: Tensor | None) -> Routes | None:
-        """For each place: how many trained tokens it predicts, and its route, or -1."""
+    def begin(self, weights: Tensor, recorded: Tensor | None, again: bool) -> Routes | None:
+        """For each place: how many trained tokens it predicts, and its route, or -1.
+
+        A pass that is computed `again`, for its gradient, has been counted already.
+        """
         if self._watched is None and recorded is None:
             return None
         routes = Routes(weights, recorded, self._slopes)
-        if self._watched is not None:
-            self._watched.append(routes)
+        if self._watched is not None and not again:
+            self._watched.append(routes.sums)
         return routes
 
     def _with_routes(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

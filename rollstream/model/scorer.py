@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,11 @@ from transformers import PreTrainedModel
 
 from rollstream.model.architecture import rescaling_length, vision_of
 from rollstream.model.cutting import cut
-from rollstream.model.layouts import Form
+from rollstream.model.device import is_out_of_memory
+from rollstream.model.layouts import Form, keeps_to
 from rollstream.model.logprobs import Beside, ChunkedHead, Targets, read_off
 from rollstream.model.probes import find_fault, mean_gap
+from rollstream.model.sparse_attention import stock_attention
 from rollstream.model.tree import packed_size
 from rollstream.model.tree_model import IN_PADDED_BATCHES, TreeModel, View
 from rollstream.schemas.errors import RollstreamError
@@ -44,7 +47,9 @@ class Scorer(TreeModel):
             try:
                 scores.append(self(piece).cpu().numpy())
                 continue
-            except torch.OutOfMemoryError as error:
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
                 self._most_tokens = (size := packed_size(piece)) // 2
                 if len(piece) == 1:
                     raise RollstreamError(
@@ -71,9 +76,10 @@ class Scorer(TreeModel):
         elif vision_of(self.model):
             notice = f"{name} reads images, so it is {slower}."
         sentences = [notice]
-        if self._window is not None and self.form != "padded":
+        if self.window and self.form != "padded" and not keeps_to(self.form, self.window):
             sentences.append(
-                f"{name} has a window of {self._window} tokens, so longer rollouts are {slower}."
+                f"{name} has a window of {self.window.length} tokens, so longer rollouts are "
+                f"{slower}."
             )
         if length := rescaling_length(self.model):
             sentences.append(
@@ -84,16 +90,22 @@ class Scorer(TreeModel):
 
     def _gap_of_logprobs(self, form: Form, seed: int) -> float:
         self._stock_logits = True
-        stock = self._probe("padded", seed)
+        with stock_attention(self.model):
+            stock = self._probe("padded", seed)
         self._stock_logits = False
         return mean_gap(self._probe(form, seed), stock, self.dtype)
 
+    def _logits(self, inputs: dict[str, Any]) -> torch.Tensor:
+        logits: torch.Tensor = self.model(**inputs).logits
+        return logits
+
     def _read(self, view: View, trajectories: Sequence[Trajectory], beside: Beside) -> torch.Tensor:
-        targets = Targets.of(view.tree, view.layout, self.device)
+        targets = Targets.of(view.tree, self.device)
         if self._stock_logits:
-            logits = self.model(**self._inputs(view)).logits.flatten(0, 1)
-            tempered = targets.restrict(logits[targets.places].float() / targets.temperatures)
+            logits = self._outputs_at(view.tree, targets.predictors, self._logits)
+            tempered = targets.restrict(logits.float() / targets.temperatures)
             found = read_off(tempered.log_softmax(-1), (targets.rows, targets.tokens), beside)
         else:
-            found = self.head(self._hidden(view)[targets.places], targets, beside)
+            hidden = self._outputs_at(view.tree, targets.predictors, self._states)
+            found = self.head(hidden, targets, beside)
         return self._joined(found, view)[slice(None) if beside else 0].clone()

@@ -1,25 +1,46 @@
 """A stock model that reads prefix trees: what the log-prob scorer and the value scorer share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.architecture import attention_window, vision_of
 from rollstream.model.attention_probe import kernel_fault, probe_trajectories
 from rollstream.model.experts import routers_in
-from rollstream.model.layouts import Form, Layout, forms_for, lay_out, padded_size
+from rollstream.model.layouts import (
+    Form,
+    Layout,
+    Window,
+    forms_for,
+    is_padded,
+    lay_out,
+    leaves_in_groups,
+    padded_paths,
+    padded_size,
+    plainest,
+)
 from rollstream.model.pixels import with_pixels
 from rollstream.model.probes import attempt, find_fault, mean_gap
 from rollstream.model.rotary import keep_angles_exact
 from rollstream.model.routing import Routing
-from rollstream.model.sparse_attention import Attention, as_mask, attention_in
+from rollstream.model.sparse_attention import (
+    Attention,
+    as_mask,
+    attention_in,
+    noting_windows,
+    replace_attention,
+    restore_attention,
+    stock_attention,
+)
 from rollstream.model.tree import PrefixTree, pack, with_filler
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.rollouts import Trajectory
@@ -42,9 +63,12 @@ class View(NamedTuple):
     """What this rank computes of a pass."""
 
     tree: PrefixTree
-    layout: Layout
     own: NDArray[np.bool_] | None = None
     """If the tree is split, which of the pass's sampled tokens are left in it."""
+
+
+Run = Callable[[dict[str, Any]], Tensor]
+"""From a model's inputs to one of its outputs, whose first axes are batch and sequence."""
 
 
 class TreeModel(torch.nn.Module):
@@ -58,7 +82,10 @@ class TreeModel(torch.nn.Module):
         self.split: Split | None = None
         self.agree: Callable[[bool], bool] = bool
         """Whether all the ranks that ran a probe together were content."""
-        self._window = attention_window(model)
+        self.is_sharded = False
+        """If so, a batch calls the model just once, however many padded rows it has."""
+        length = attention_window(model)
+        self.window = None if length is None else Window(length, is_named=False)
         self._forms = forms_for(model)
         self.form: Form = self._forms[0]
         self._has_head = True
@@ -92,7 +119,10 @@ class TreeModel(torch.nn.Module):
         view = self._view(self._tree(trajectories))
         if self._has_head and beside != "states":
             return self._read(view, trajectories, beside)
-        hidden = self._joined(self._predicting(view).T, view) if beside else self._hidden(view)
+        if beside:
+            hidden = self._joined(self._predicting(view).T, view)
+        else:
+            hidden = self._states(self._inputs(view.tree, self._layout(view.tree))).flatten(0, 1)
         return hidden.clone()  # sharding hooks a module's output, and objects to a view
 
     def places_in(self, trajectories: Sequence[Trajectory]) -> int:
@@ -100,7 +130,7 @@ class TreeModel(torch.nn.Module):
         tree = self._tree(trajectories)
         if self.split:
             return len(tree) // self.split.size
-        return padded_size(tree, self.form, self._window)
+        return padded_size(tree, self.form, self.window)
 
     @torch.no_grad()
     def self_check(self, *, trains: bool = False) -> str | None:
@@ -116,42 +146,74 @@ class TreeModel(torch.nn.Module):
         return with_filler(tree, self.split.size if self.split else 1)
 
     def _view(self, tree: PrefixTree) -> View:
-        layout = lay_out(tree, self.form, self._window, self.device, self.dtype)
+        if (stretch := self._stretch(tree)) is None:
+            return View(tree)
+        own = (stretch.start <= tree.predictors) & (tree.predictors < stretch.stop)
+        return View(tree.only(own), own)
+
+    def _stretch(self, tree: PrefixTree) -> slice | None:
+        if self.split is None or self.form == "padded":
+            return None
+        length = len(tree) // self.split.size
+        return slice(self.split.index * length, (self.split.index + 1) * length)
+
+    def _layout(self, tree: PrefixTree, leaves: NDArray[np.int64] | None = None) -> Layout:
+        """With `leaves`, the padded rows of those alone."""
+        if leaves is None:
+            layout = lay_out(tree, self.form, self.window, self.device, self.dtype)
+        else:
+            layout = padded_paths(tree, self.device, leaves)
         if vision := vision_of(self.model):
             layout = with_pixels(self.model, vision, tree, layout)
-        if self.split is None or self.form == "padded":
-            return View(tree, layout)
-        length = len(tree) // self.split.size
-        start, inputs = self.split.index * length, layout.inputs
-        stretch = slice(start, start + length)
-        own = (start <= tree.predictors) & (tree.predictors < stretch.stop)
-        mask = as_mask(self.split.around(attention_in(inputs["attention_mask"])))
-        inputs = {name: inputs[name][:, stretch] for name in ("input_ids", "position_ids")}
+        if self.split is None or (stretch := self._stretch(tree)) is None:
+            return layout
+        mask = as_mask(self.split.around(attention_in(layout.inputs["attention_mask"])))
+        inputs = {name: layout.inputs[name][:, stretch] for name in ("input_ids", "position_ids")}
         inputs["attention_mask"] = mask
-        return View(
-            tree.only(own), Layout(inputs, layout.places - start, layout.nodes[stretch]), own
-        )
+        return Layout(inputs, layout.places - stretch.start, layout.nodes[stretch])
 
-    def _inputs(self, view: View) -> dict[str, Any]:
-        tree, layout, _ = view
+    def _inputs(self, tree: PrefixTree, layout: Layout, again: bool = False) -> dict[str, Any]:
         inputs = layout.inputs | {"use_cache": False}
         if self.routing is None:
             return inputs
-        counts = np.bincount(layout.places[tree.predictors], minlength=len(layout.nodes))
+        places = layout.places[tree.predictors]
+        counts = np.bincount(places[places >= 0], minlength=len(layout.nodes))
         weights = to_device(counts, self.device, torch.float32)
         recorded = None
         if tree.routes is not None:
             recorded = to_device(tree.routes[layout.nodes], self.device)
-        return inputs | {"routes": self.routing.begin(weights, recorded)}
+        return inputs | {"routes": self.routing.begin(weights, recorded, again)}
 
-    def _hidden(self, view: View) -> Tensor:
-        hidden: Tensor = self.model.base_model(**self._inputs(view)).last_hidden_state
-        return hidden.flatten(0, 1)
+    def _states(self, inputs: dict[str, Any]) -> Tensor:
+        hidden: Tensor = self.model.base_model(**inputs).last_hidden_state
+        return hidden
 
     def _predicting(self, view: View) -> Tensor:
         """The hidden state before each sampled token."""
-        places = view.layout.places[view.tree.predictors]
-        return self._hidden(view)[to_device(places, self.device)]
+        return self._outputs_at(view.tree, view.tree.predictors, self._states)
+
+    def _outputs_at(self, tree: PrefixTree, nodes: NDArray[np.int64], run: Run) -> Tensor:
+        """A row for each node. Of several groups of padded rows, one at a time is in memory."""
+        found: list[NDArray[np.int64]] = []
+
+        def compute(leaves: NDArray[np.int64] | None, calls: Iterator[int]) -> Tensor:
+            layout, again = self._layout(tree, leaves), next(calls) > 0
+            own = np.flatnonzero((places := layout.places[nodes]) >= 0)
+            if not again:
+                found.append(own)
+            output = run(self._inputs(tree, layout, again)).flatten(0, 1)
+            return output[to_device(places[own], self.device)]
+
+        in_groups = is_padded(tree, self.form, self.window) and not self.is_sharded
+        if not in_groups or len(groups := leaves_in_groups(tree)) == 1:
+            return compute(None, count())
+        settings = {"use_reentrant": False, "preserve_rng_state": False}
+        recomputed = (
+            partial(checkpoint, compute, **settings) if torch.is_grad_enabled() else compute
+        )
+        parts = [recomputed(leaves, count()) for leaves in groups[:-1]]
+        parts.append(compute(groups[-1], count()))  # whose backward pass comes first
+        return torch.cat(parts)[to_device(np.argsort(np.concatenate(found)), self.device)]
 
     def _joined(self, found: Tensor, view: View) -> Tensor:
         """From rows over this rank's sampled tokens, rows over all of them."""
@@ -169,8 +231,17 @@ class TreeModel(torch.nn.Module):
                 break
             fault = found
         else:
-            self._probe(form := "padded", 0, "states")  # a model that cannot run at all fails here
+            with stock_attention(self.model):  # a model that cannot run at all fails here
+                self._probe(form := "padded", 0, "states")
+        if (form == "padded" or self.window) and not self._rows_need_no_mask():
+            restore_attention(self.model)
+            form = plainest([form, "dense"])
         self.form, name = form, type(self.model).__name__
+        if form == "recomputed":
+            return (
+                f"Block-sparse attention does not work for {name} here ({fault}), so its own "
+                "attention runs on one block of tokens at a time, which is slower."
+            )
         if form == "dense":
             return (
                 f"Block-sparse attention does not work for {name} here ({fault}), so the cost of "
@@ -184,6 +255,19 @@ class TreeModel(torch.nn.Module):
                 f"({fault})"
             )
         return f"Prefix trees are wrong for {name} ({fault}), so it is {IN_PADDED_BATCHES}."
+
+    def _rows_need_no_mask(self) -> bool:
+        """Whether padded rows are right without a whole mask. They also show each window."""
+        if not self.agree(replace_attention(self.model)):
+            return False
+        gap = partial(self._gap_of_states, "padded")
+        with noting_windows() as windows:
+            fault = find_fault(gap, self.device, self.dtype, self.agree)
+        if self.window:
+            alike = all(masked == named for masked, named in windows)
+            is_seen = (self.window.length, self.window.length) in windows
+            self.window = self.window._replace(is_named=alike and is_seen)
+        return fault is None
 
     def _fault_of(self, form: Form, gap: Callable[[Form, int], float], trains: bool) -> str | None:
         fault = find_fault(partial(gap, form), self.device, self.dtype, self.agree)
@@ -205,5 +289,7 @@ class TreeModel(torch.nn.Module):
 
     def _gap_of_states(self, form: Form, seed: int) -> float:
         """Compares hidden states, since a new head gives 0 whatever it is shown."""
-        plain, ours = self._probe("padded", seed, "states"), self._probe(form, seed, "states")
+        with stock_attention(self.model):
+            plain = self._probe("padded", seed, "states")
+        ours = self._probe(form, seed, "states")
         return mean_gap(ours / (size := plain.abs().mean()), plain / size, self.dtype)

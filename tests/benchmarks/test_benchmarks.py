@@ -63,6 +63,7 @@ def test_flops_are_torchs_count_less_the_masked_half_of_attention(tmp_path):
         ("data_plane --steps 0", "--steps: must be at least 1"),
         ("tool_wait --steps 4", "--steps: must be at least 5"),
         ("gpu --figures missing/figures.jsonl", "there is no folder missing"),
+        ("long_context --tokens 10", "--tokens: must be at least 200"),
         ("gsm8k missing.jsonl", "missing.jsonl is not a file"),
         ("trainer_pass ./missing", "argument model:"),
     ],

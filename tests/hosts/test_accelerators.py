@@ -110,7 +110,7 @@ def test_a_share_caps_the_device_and_none_means_the_cpu(driver, monkeypatch):
     assert pick_device("auto").type == "cpu"
 
 
-def test_a_device_without_flex_attention_gets_a_dense_mask(tiny_model, monkeypatch):
+def test_a_device_without_flex_attention_attends_in_blocks(tiny_model, monkeypatch):
     def no_kernel(*_, **__):
         raise ValueError("FlexAttention is not supported on this device")
 
@@ -121,4 +121,4 @@ def test_a_device_without_flex_attention_gets_a_dense_mask(tiny_model, monkeypat
     monkeypatch.setattr(flex_attention, "_kernel", lambda: no_kernel)
     scorer = Scorer(load_model(tiny_model, torch.device("cpu"), torch.float32))
     assert "Block-sparse attention does not work" in scorer.self_check(trains=True)
-    assert scorer.form == "dense"
+    assert scorer.form == "recomputed"

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollstream.model.loading import load_model
+from rollstream.model.sparse_attention import stock_attention
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.schemas.token_sets import as_flags, pack_set, set_bits
 from tests.support.architectures import OWN_SETTINGS
@@ -35,6 +36,16 @@ ARCHITECTURES = {
     "bloom": _SIZES,  # positions are biases, built from a 2D mask
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
 }
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+# Only the tests of long conversations go through these.
+OTHER_ATTENTION = {
+    "gemma3_text": _LLAMA | _MIXED | {"head_dim": 8, "query_pre_attn_scalar": 8},
+    "gpt_oss": _LLAMA | _MIXED | _EXPERTS | {"head_dim": 8, "num_experts_per_tok": 2},  # sinks
+    "deepseek_v3": _LLAMA  # values that are narrower than keys
+    | {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
+}
 
 
 def build(architecture, folder, device=CPU, dtype=torch.float32):
@@ -45,7 +56,7 @@ def build(architecture, folder, device=CPU, dtype=torch.float32):
         bos_token_id=None,
         eos_token_id=1,
         pad_token_id=0,
-        **ARCHITECTURES[architecture],
+        **(ARCHITECTURES | OTHER_ATTENTION)[architecture],
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -103,7 +114,8 @@ def plain_logprobs(model, trajectories):
     parts = []
     for context, segment in sampled_in_context(trajectories):
         tokens = torch.tensor(context + segment.tokens.tolist(), device=model.device)
-        logits = model(tokens[None]).logits[0, len(context) - 1 : -1].float()
+        with stock_attention(model):
+            logits = model(tokens[None]).logits[0, len(context) - 1 : -1].float()
         if segment.allowed:
             flags = np.stack(
                 [as_flags(set_bits(each), logits.shape[1]) for each in segment.allowed]

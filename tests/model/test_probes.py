@@ -73,11 +73,11 @@ def test_a_wrong_gradient_is_noticed(dtype, which, name, tmp_path, monkeypatch):
 
     monkeypatch.setattr(block_attention._Attend, "backward", off_by_a_tenth)
     assert f"the kernel's {name}' gradient is wrong" in scorer.self_check(trains=True)
-    assert scorer.form == "dense"
+    assert scorer.form == "recomputed"
 
 
 def test_the_probe_has_tiles_of_every_kind():
-    mask = flex_attention.FlexAttention(attention_probe._probe_tree(), CPU).mask
+    mask = flex_attention.FlexAttention(attention_probe._probe_tree(), CPU).mask()
     whole, partial = int(mask.full_kv_num_blocks.sum()), int(mask.kv_num_blocks.sum())
     tiles = mask.kv_num_blocks.numel()
     assert whole > 0 and partial > tiles and whole + partial < tiles * (tiles + 1) // 2

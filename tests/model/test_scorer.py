@@ -67,7 +67,7 @@ def assert_matches_plain(scorer, batch, tolerance=1e-4):
 def test_values_and_gradients_match_plain_passes(architecture, tmp_path):
     scorer = Scorer(build(architecture, tmp_path))
     notice = scorer.self_check()
-    slower = {"gemma2", "mistral", "bloom", "lfm2", "qwen3_next"}
+    slower = {"gemma2", "bloom", "lfm2", "qwen3_next"}
     assert (notice is not None) == (architecture in slower)
     assert notice is None or "its own way" not in notice
     assert_matches_plain(scorer, BATCH)
@@ -80,7 +80,7 @@ def test_packing_does_not_shift_logprobs(llama):
 
 
 @pytest.mark.parametrize(("depth", "fed"), [(WINDOW, WINDOW + 1), (WINDOW + 1, 2 * WINDOW + 2)])
-def test_a_tree_is_used_up_to_the_window_and_no_further(depth, fed, tmp_path):
+def test_until_the_check_a_tree_is_used_up_to_the_window_and_no_further(depth, fed, tmp_path):
     scorer = Scorer(build("mistral", tmp_path))
     batch = [trajectory(given(range(2, depth + 1)), sampled([first, 9])) for first in (20, 21)]
     counts = count_tokens_fed(scorer.model)

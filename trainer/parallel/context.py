@@ -22,18 +22,26 @@ class Ulysses:
     def around(self, attention: Attention) -> Attention:
         from deepspeed.sequence.layer import DistributedAttention
 
-        def by_token(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def by_token(
+            query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        ) -> Tensor:
             query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-            return attention(query, key, value, scale).transpose(1, 2).contiguous()
+            return attention(query, key, value, scale, window).transpose(1, 2).contiguous()
 
         exchange: Any = DistributedAttention(by_token, self._mesh.get_group(), 2, 1)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def attend(
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            scale: float | None,
+            window: int | None = None,
+        ) -> Tensor:
             # Ranks whose queries share a key head each need a copy of it.
             if (copies := self.size // math.gcd(self.size, key.shape[1])) > 1:
                 key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
             tokens_first = (each.transpose(1, 2) for each in (query, key, value))
-            mixed: Tensor = exchange(*tokens_first, 0, scale=scale)
+            mixed: Tensor = exchange(*tokens_first, 0, scale=scale, window=window)
             return mixed.transpose(1, 2)
 
         return attend

@@ -87,6 +87,9 @@ class MeshEngine(Engine):
         self._reshard()
         forms, notices = zip(*self._ranks.gather((self._scorer.form, notice)), strict=True)
         self._scorer.form = plainest(forms)
+        if window := self._scorer.window:
+            is_named = all(self._ranks.gather(window.is_named))
+            self._scorer.window = window._replace(is_named=is_named)
         return next(filter(None, reversed(notices)), None)
 
     def scale_loss(self, scale: float) -> None:

@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 
 from rollstream.model.architecture import attention_window, head_shape, mixes_by_attention_alone
 from rollstream.model.experts import ROUTED_TYPES, experts_in, routers_in
+from rollstream.model.sparse_attention import stock_name
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_training import ParallelSettings
 from rollstream.trainer.parallel.tensor import STYLES, splits_of
@@ -51,8 +52,8 @@ def _context(model: PreTrainedModel, parallel: ParallelSettings) -> Iterator[str
         yield "it has recurrent, convolutional or hand-written layers, which need a whole sequence"
         return
     if window := attention_window(model):
-        yield f"its sliding window of {window} tokens needs padded rows, and only a tree is split"
-    if model.config._attn_implementation == "eager":
+        yield f"it has a sliding window of {window} tokens, and only full attention is split"
+    if stock_name(model) == "eager":
         yield "its attention cannot be replaced"
     heads, ways = head_shape(model)[0], parallel.tensor * parallel.context
     if heads % ways:

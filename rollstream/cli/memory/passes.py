@@ -4,6 +4,7 @@ import math
 
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.model.logprobs import logit_bytes
+from rollstream.model.recomputed_attention import score_bytes
 from rollstream.schemas.recipe_training import TrainSettings
 
 
@@ -26,7 +27,11 @@ def activations(model: Sizes, width: int, tokens: int, train: TrainSettings) -> 
     # A pipeline's first stage has as many passes under way as there are stages.
     layers = math.ceil(model.layers / parallel.pipeline) * parallel.pipeline
     # One more layer is being computed again, or has its gradients beside it.
-    return tokens / parallel.context * (layers * kept + layer)
+    return tokens / parallel.context * (layers * kept + layer) + scores(model, tokens)
+
+
+def scores(model: Sizes, tokens: int) -> int:
+    return score_bytes(model.heads, tokens) if model.is_eager else 0
 
 
 def logits(model: Sizes, tokens: float, trains: bool, memory: float | None) -> float:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from rollstream.cli.checking.layout import sharded_models, skeleton_of, trained_models
 from rollstream.cli.hosts.gpus import engine_of
 from rollstream.cli.memory.need import Need
-from rollstream.cli.memory.passes import in_a_layer, logits
+from rollstream.cli.memory.passes import in_a_layer, logits, scores
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.cli.memory.trainer import rank_need
 from rollstream.cli.running import sglang_memory
@@ -131,7 +131,7 @@ class Roles:
         weights = model.weight_bytes(width) + width * model.adapters
         terms = {
             "weights": weights,
-            "activations": footprint.activations,
+            "activations": footprint.activations + scores(model, self.length),
             "logits": footprint.logits,
         }
         if site.on_cpu:
@@ -140,7 +140,8 @@ class Roles:
             return Need(terms | {"cache": _PAGES_ON_A_CPU * (live + prefixes)})
         tokens = max(tokens, LEAST_TOKENS)
         terms["cache"] = tokens * footprint.token
-        terms["gaps"] = footprint.allowance_for(tokens, weights) - sum(terms.values())
+        beside = weights + scores(model, self.length)
+        terms["gaps"] = footprint.allowance_for(tokens, beside) - sum(terms.values())
         return Need(terms, {"files": weights})
 
     def _scoring(self, role: str, models: list[tuple[str, Sizes]], site: Site) -> Need:
@@ -150,7 +151,9 @@ class Roles:
         weights = [model.weight_bytes(width) for model, width in widths]
         terms = {
             "weights": sum(weights),
-            "activations": tokens * max(in_a_layer(model, width) for model, width in widths),
+            "activations": max(
+                tokens * in_a_layer(model, width) + scores(model, tokens) for model, width in widths
+            ),
             "logits": max(logits(model, tokens, False, memory) for model, _ in widths),
         }
         # A whole model reaches its device by way of the host.

@@ -12,6 +12,7 @@ from rollstream.model.architecture import head_shape
 from rollstream.model.experts import experts_in
 from rollstream.model.quantization import BYTES_PER_QUANTIZED, quantized_parameters
 from rollstream.model.saved_adapter import embedding_layers
+from rollstream.model.sparse_attention import stock_name
 from rollstream.schemas.recipe_algorithm import LoraSettings
 
 
@@ -39,6 +40,8 @@ class Sizes:
     key_heads: int
     head_width: int
     norms_heads: bool
+    is_eager: bool
+    """Whether its attention makes its scores, which a fused kernel does not."""
     inner: int
     """The width of the feed-forward block that every token goes through."""
     expert_inner: int
@@ -98,6 +101,7 @@ class Sizes:
             heads=heads,
             key_heads=key_heads,
             head_width=head_width,
+            is_eager=stock_name(model) == "eager",
             norms_heads=any(name.endswith("q_norm") for name, _ in model.named_modules()),
             inner=int(inner),
             expert_inner=expert_inner,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollstream.cli.memory.need import Need
-from rollstream.cli.memory.passes import activations, in_a_layer, logits
+from rollstream.cli.memory.passes import activations, in_a_layer, logits, scores
 from rollstream.cli.memory.sizes import Sizes
 from rollstream.schemas.recipe_training import TrainSettings
 from rollstream.trainer.zero import REDUCE_BUCKET
@@ -48,7 +48,8 @@ def rank_need(
         weights = {"frozen models": width * _of_a_stage(model, train) / _ranks_of_a_stage(train)}
         work = {
             "gathered weights": width * (3 * _layer(model, train) + _rest(model, train)),
-            "activations": own * in_a_layer(model, width, train.parallel.tensor),
+            "activations": own * in_a_layer(model, width, train.parallel.tensor)
+            + scores(model, tokens),
             "logits": logits(model, own, False, memory),
         }
         held.append(

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import Cache, PreTrainedModel
 
 from rollstream.algorithms.arrays import to_device
@@ -11,15 +13,23 @@ from rollstream.engines.local.request import Request
 from rollstream.engines.local.routes import RouteNotes, taking
 from rollstream.model.architecture import vision_of
 
+CHUNK_TOKENS = 512
+"""Fewer than the paged batch takes: a model's own attention may score all of them at once."""
+
 
 class PlainBatch:
     """One stock forward pass for each request: slow, and right for any architecture."""
 
     def __init__(
-        self, model: PreTrainedModel, budget: int, notes: RouteNotes | None = None
+        self,
+        model: PreTrainedModel,
+        budget: int,
+        notes: RouteNotes | None = None,
+        chunk: int | None = None,
     ) -> None:
+        """With `chunk`, a prompt is fed that many tokens at a time."""
         self.requests: list[Request] = []
-        self.budget = budget
+        self.budget, self._chunk = budget, chunk
         self._model, self._notes, self._vision = model, notes, vision_of(model)
         self._caches: dict[Request, Cache | None] = {}
 
@@ -53,8 +63,18 @@ class PlainBatch:
         self.clear()
 
     def _next_logits(self, request: Request) -> torch.Tensor:
+        unseen = request.tokens if self._caches[request] is None else request.tokens[-1:]
+        size, routes = self._chunk or len(unseen), []
+        for start in range(0, len(unseen), size):
+            logits = self._feed(request, unseen[start : start + size])
+            if self._notes:
+                routes.append(self._notes.of_last_pass())
+        if routes:
+            request.routes = np.concatenate(routes)
+        return logits
+
+    def _feed(self, request: Request, unseen: NDArray[np.int32]) -> torch.Tensor:
         cache = self._caches[request]
-        unseen = request.tokens if cache is None else request.tokens[-1:]
         tokens = to_device(unseen, self._model.device, torch.long)
         inputs: dict[str, Any] = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
         if self._vision and cache is None:
@@ -66,8 +86,6 @@ class PlainBatch:
         with taking(self._notes):
             output = self._model(input_ids=tokens[None], **inputs)
         request.position_shift = base.rope_deltas if shifts else None
-        if self._notes:
-            request.routes = self._notes.of_last_pass()
         # A model that keeps its state under another name is given all the tokens every time.
         self._caches[request] = output.get("past_key_values")
         logits: torch.Tensor = output.logits[0, -1]

@@ -16,7 +16,9 @@ class Request:
         self.tokens = prompt.astype(np.int32)
         """The prompt and the reply so far."""
         self.sampling = sampling
-        self.random = np.random.default_rng(sampling.seed % 2**64)
+        self._random = np.random.default_rng(sampling.seed % 2**64)
+        self.draw = self._random.random()
+        """For its next token. A step that is run again takes the same one."""
         self.abandoned = False
         self.guide: Guide | None = None
         self.banned: list[int] = []
@@ -44,6 +46,7 @@ class Request:
 
     def append(self, token: int, logprob: float, version: int) -> None:
         self.tokens = np.append(self.tokens, np.int32(token))
+        self.draw = self._random.random()
         self._logprobs.append(logprob)
         if self.routes is not None:  # a swap routes the earlier tokens anew, but they are sampled
             self._predicting.append(self.routes[-1:] if self._versions else self.routes)

@@ -12,7 +12,6 @@ from torch import Tensor
 from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.upload import upload_together
-from rollstream.schemas.errors import RollstreamError
 
 _FIRST_CANDIDATES = 256
 
@@ -23,7 +22,8 @@ def sample(
     """A token and its log-prob for each request, from the row of logits paired with it.
 
     The log-prob is taken after temperature and grammar, and before penalties, top-p and top-k. The
-    host waits for the device once, however many settings there are.
+    host waits for the device once, however many settings there are. A row that is not finite gives
+    a log-prob that is not, and its token means nothing.
     """
     if not readers:
         return []
@@ -48,7 +48,7 @@ def sample(
         else:
             scores = scores.div_(temperature).log_softmax(-1)
             # Never 0, which would select a first token that has no probability.
-            draws = np.array([1 - request.random.random() for request in requests], np.float32)
+            draws = np.array([1 - request.draw for request in requests], np.float32)
             allowed = _steer(scores, steered)
             tokens = _draw(allowed.exp(), own_rows, to_device(draws, scores.device), top_p, top_k)
             if steered:  # a GPU's running sum can rise by rounding at a token that is forbidden
@@ -64,11 +64,7 @@ def sample(
     (ids, bits), start = received[:, : len(readers)], len(readers)
     for requests, sent in alternatives.items():
         _hand_out(requests, received[:, start : (start := start + sent[0].numel())])
-    if not np.isfinite(logprobs := bits.view(np.float32)).all():
-        raise RollstreamError(
-            "the model's output is not finite, so its weights are broken, or too large for "
-            "model.dtype"
-        )
+    logprobs = bits.view(np.float32)
     in_order = [request for members in alike.values() for request, _ in members]
     return list(zip(in_order, ids.tolist(), logprobs.tolist(), strict=True))
 

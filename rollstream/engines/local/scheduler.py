@@ -1,5 +1,6 @@
 """Continuous batching: who joins and who leaves at each step. Runs on the model's thread."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from rollstream.engines.interface import Generation
 from rollstream.engines.local.batch import Batch
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.sampling import sample
-from rollstream.model.device import give_back
+from rollstream.model.device import give_back, is_out_of_memory
 from rollstream.model.loading import assign_weights
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Finish
@@ -19,9 +20,18 @@ from rollstream.schemas.user_input import one_line
 
 Outcomes = dict[Request, Generation | RollstreamError]
 
+_NOT_FINITE = (
+    "the model's output is not finite, so its weights are broken, or too large for model.dtype"
+)
+_LOG = logging.getLogger("engine")
+
 
 class Scheduler:
-    """First come, first served. The oldest request never makes way, so each one ends."""
+    """First come, first served. The oldest request never makes way, so each one ends.
+
+    A request fails only when it runs alone. A pass that raises does not say whose fault that is,
+    and one prompt's NaN spreads to the pages of the prefix that it shares with others.
+    """
 
     def __init__(
         self,
@@ -41,6 +51,8 @@ class Scheduler:
         self._most_tokens = batch.budget
         self._told_budget = math.inf
         self._waiting: deque[Request] = deque()
+        self._suspects: set[Request] = set()
+        """They were in a step that failed. Each is first in line, and takes its next one alone."""
 
     @torch.inference_mode()
     def step(self, arrivals: list[Request]) -> Outcomes:
@@ -51,12 +63,13 @@ class Scheduler:
             self._make_way()
             self._admit()
             return ended | (self._advance() if self._batch.requests else {})
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
             cause = one_line(error)
-        except Exception:
-            self._waiting.clear()
-            self._batch.clear()
-            raise
+            if not is_out_of_memory(error):
+                if not self._suspects:
+                    _LOG.exception("A step failed, so each of its requests is tried alone.")
+                failed = self._batch.requests or list(self._waiting)[:1]
+                return ended | self._isolate(failed, f"the local engine failed: {cause}")
         return ended | self._retreat(cause)  # only here is the failed pass's memory free
 
     @torch.inference_mode()
@@ -64,13 +77,13 @@ class Scheduler:
         """Running requests queue again, first in line, so that their keys are computed anew."""
         assign_weights(self._model, tensors)
         self.version = version
-        self._waiting.extendleft(reversed(self._batch.requests))
+        self._requeue()
         self._batch.clear()
         # Whatever took the memory away may have given it back.
         self._batch.budget = min(self._batch.budget * 5 // 4 + 1, self._most_tokens)
 
     def sleep(self) -> None:
-        self._waiting.extendleft(reversed(self._batch.requests))
+        self._requeue()
         self._batch.free()
         torch.nn.Module.to(self._model, "cpu")
         give_back(self._device)
@@ -88,6 +101,7 @@ class Scheduler:
         """The newest requests wait again if need be. Their pages stay cached while they can."""
         for request in [r for r in self._batch.requests if r.abandoned]:
             self._batch.leave(request)
+        self._suspects = {r for r in self._suspects if not r.abandoned}
         while len(self._batch.requests) > 1 and self._batch.overflows():
             self._waiting.appendleft(self._batch.requests[-1])
             self._batch.leave(self._waiting[0])
@@ -95,34 +109,74 @@ class Scheduler:
     def _admit(self) -> None:
         while self._waiting and len(self._batch.requests) < self._max_batch:
             request = self._waiting[0]
+            if self._suspects and self._batch.requests:
+                return
             if not (request.abandoned or self._batch.join(request)):
                 return
             self._waiting.popleft()
 
     def _advance(self) -> Outcomes:
         ended: Outcomes = {}
+        not_finite = []
         for request, token, logprob in sample(*self._batch.forward()):
-            request.append(token, logprob, self.version)
-            if finish := self._finish(request, token):
-                ended[request] = request.generation(finish)
-            elif self._cannot_fit(request):
-                ended[request] = self._too_long(request)
+            if not math.isfinite(logprob):
+                not_finite.append(request)
+                continue
+            try:
+                if outcome := self._append(request, token, logprob):
+                    ended[request] = outcome
+            except Exception as error:  # the others have their tokens, so no step is run again
+                _LOG.exception("A reply failed.")
+                ended[request] = RollstreamError(f"the local engine failed: {one_line(error)}")
+            if request in self._suspects:
+                self._suspects.remove(request)
+                if self._suspects and request not in ended:
+                    self._batch.leave(request)
+                    self._waiting.appendleft(request)
+                    self._put_suspects_first()
         for request in ended:
             self._batch.leave(request)
+        return ended | (self._isolate(not_finite, _NOT_FINITE) if not_finite else {})
+
+    def _append(
+        self, request: Request, token: int, logprob: float
+    ) -> Generation | RollstreamError | None:
+        request.append(token, logprob, self.version)
+        if finish := self._finish(request, token):
+            return request.generation(finish)
+        return self._too_long(request) if self._cannot_fit(request) else None
+
+    def _isolate(self, failed: list[Request], message: str) -> Outcomes:
+        """Fails a suspect that has failed again, and makes suspects of the others."""
+        ended: Outcomes = {r: RollstreamError(message) for r in failed if r in self._suspects}
+        self._suspects ^= set(failed)
+        self._requeue()
+        self._waiting = deque(r for r in self._waiting if r not in ended)
+        self._put_suspects_first()
+        self._batch.clear()
         return ended
+
+    def _put_suspects_first(self) -> None:
+        self._waiting = deque(sorted(self._waiting, key=lambda r: r not in self._suspects))
+
+    def _requeue(self) -> None:
+        """Puts the running requests first in line. One that was joining is still in it."""
+        running = self._batch.requests
+        if running and self._waiting and self._waiting[0] is running[-1]:
+            self._waiting.popleft()
+        self._waiting.extendleft(reversed(running))
 
     def _retreat(self, cause: str) -> Outcomes:
         """After memory ran out within the budget, which another model or process can cause."""
         batch = self._batch
         running, tokens = batch.requests, min(batch.tokens, batch.budget)
-        if self._waiting and running and self._waiting[0] is running[-1]:  # it was joining
-            self._waiting.popleft()
+        self._requeue()
         batch.free()
         give_back(self._device)
         if len(running) == 1 and tokens <= len(running[0].tokens):
             batch.budget = self._most_tokens  # which was not to blame
-            return {running[0]: self._too_long(running[0], cause)}
-        self._waiting.extendleft(reversed(running))
+            self._suspects.discard(request := self._waiting.popleft())
+            return {request: self._too_long(request, cause)}
         batch.budget = tokens * 3 // 4
         if batch.budget < self._told_budget / 2:
             self._told_budget = batch.budget

@@ -13,18 +13,20 @@ from rollstream.engines.interface import Sampling
 from rollstream.engines.local.batch import HEADROOM, Batch
 from rollstream.engines.local.graphs import Recording
 from rollstream.engines.local.paged_batch import PagedBatch
-from rollstream.engines.local.plain_batch import PlainBatch
+from rollstream.engines.local.plain_batch import CHUNK_TOKENS, PlainBatch
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.routes import RouteNotes
 from rollstream.engines.local.tiles import tile_length
 from rollstream.model.accelerator import recorder_for
-from rollstream.model.architecture import mixes_by_attention_alone, vision_of
+from rollstream.model.architecture import mixes_by_attention_alone, rescaling_length, vision_of
 from rollstream.model.experts import experts_in, routers_in
 from rollstream.model.probes import find_fault, mean_gap
+from rollstream.model.sparse_attention import replace_attention, restore_attention, stock_attention
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.user_input import one_line
 
 _PROBE_STEPS = 4
+_PROBE_CHUNK = 2
 
 
 @torch.inference_mode()
@@ -47,7 +49,7 @@ def choose_batch(
     else:
         fault = fault_of(model, context_length)
     if fault:
-        return PlainBatch(model, budget, notes), (
+        return _plain_batch(model, budget, notes), (
             f"The local engine cannot batch {type(model).__name__} ({fault}), "
             "so it computes each reply apart, which is much slower."
         )
@@ -56,6 +58,30 @@ def choose_batch(
         recording = replace(recording, on_failure=partial(_tell_once, notify, set()))
     sizes = {"max_batch": max_batch, "context_length": context_length, "budget": budget}
     return PagedBatch(model, **sizes, recording=recording, notes=notes), notice
+
+
+def _plain_batch(model: PreTrainedModel, budget: int, notes: RouteNotes | None) -> PlainBatch:
+    """Without a whole mask, and with prompts in chunks, as far as each is right for the model."""
+    if replace_attention(model) and _fault_in(partial(_plain_gap, model, None), model):
+        restore_attention(model)
+    # An image must be fed whole, and LongRoPE encodes a position by the length of its pass.
+    whole = vision_of(model) or rescaling_length(model)
+    in_chunks = not (whole or _fault_in(partial(_plain_gap, model, _PROBE_CHUNK), model))
+    return PlainBatch(model, budget, notes, CHUNK_TOKENS if in_chunks else None)
+
+
+def _plain_gap(model: PreTrainedModel, chunk: int | None, seed: int) -> float:
+    """How far the plain batch is from the model's own forward pass, on a prompt of three chunks."""
+    vocab_size = model.config.get_text_config().vocab_size
+    if vision := vision_of(model):
+        vocab_size = max(min(vision.reserved), 1)
+    tokens = np.random.default_rng(seed).integers(vocab_size, size=3 * _PROBE_CHUNK, dtype=np.int32)
+    batch = PlainBatch(model, len(tokens), chunk=chunk)
+    batch.join(Request(tokens, Sampling(1)))
+    ours, _ = batch.forward()
+    with stock_attention(model):
+        plain = model(torch.tensor(tokens[None], dtype=torch.long, device=model.device)).logits
+    return mean_gap(_logprobs([ours[0]]), _logprobs([plain[0, -1]]), model.dtype)
 
 
 def _choose_recording(
@@ -91,7 +117,10 @@ def fault_of(
     model: PreTrainedModel, context_length: int, recording: Recording | None = None
 ) -> str | None:
     """Why the paged batch is wrong for the model, with that recording if one is given."""
-    probe = partial(probe_gap, model, context_length, recording)
+    return _fault_in(partial(probe_gap, model, context_length, recording), model)
+
+
+def _fault_in(probe: Callable[[int], float], model: PreTrainedModel) -> str | None:
     try:
         return find_fault(probe, model.device, model.dtype)
     except torch.OutOfMemoryError as error:

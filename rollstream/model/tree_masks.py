@@ -1,0 +1,69 @@
+"""The mask of a prefix tree, a block of queries at a time, so that it never exists whole.
+
+In depth-first order, a block of consecutive nodes sees only itself and its first node's ancestors.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollstream.algorithms.arrays import to_device
+from rollstream.model.tree import PrefixTree
+
+
+class Block(NamedTuple):
+    """Some queries, the keys that any of them sees, and their part of the mask."""
+
+    queries: slice
+    keys: Tensor | slice
+    mask: Tensor
+
+    def seen(self, states: Tensor) -> Tensor:
+        """Its keys or values. The axes are batch, head, node and feature."""
+        if isinstance(self.keys, slice):
+            return states[:, :, self.keys]
+        return states.index_select(2, self.keys)
+
+
+class TreeMask:
+    """Node q sees node k when `window_starts[q] <= k <= q < subtree_ends[k]`."""
+
+    def __init__(self, tree: PrefixTree, window: int | None) -> None:
+        self._starts, self._ends = window_starts(tree, window), tree.subtree_ends
+
+    def block(self, queries: slice, device: torch.device, dtype: torch.dtype) -> Block:
+        """Its mask is added to the scores, and has the axes query and key."""
+        start, stop, ends = queries.start, queries.stop, self._ends
+        own, starts = np.arange(start, stop), self._starts[queries]
+        lowest = int(starts.min())
+        keys = np.append(lowest + np.flatnonzero(ends[lowest:start] > start), own)
+        # Every query sees most of a long path, so only the other keys are compared.
+        columns = np.flatnonzero((keys < starts.max()) | (keys >= start) | (ends[keys] < stop))
+        some, rows = keys[columns], own[:, None]
+        hidden = (some < starts[:, None]) | (rows < some) | (rows >= ends[some])
+        mask = torch.zeros(len(own), len(keys), dtype=dtype, device=device)
+        added = np.where(hidden, np.float32(-np.inf), np.float32(0))
+        mask[:, to_device(columns, device)] = to_device(added, device, dtype)
+        if stop - keys[0] == len(keys):
+            return Block(queries, slice(int(keys[0]), stop), mask)
+        return Block(queries, to_device(keys, device), mask)
+
+
+def window_starts(tree: PrefixTree, window: int | None) -> NDArray[np.int64]:
+    """For each node, its earliest ancestor within a sliding window. Without one, 0."""
+    if window is None:
+        return np.zeros(len(tree), np.int64)
+    # The ancestor at some depth is the last node of that depth which does not come later.
+    nodes, depths = np.arange(len(tree)), np.maximum(tree.positions - window + 1, 0)
+    by_depth = np.sort(tree.positions * len(tree) + nodes)
+    found = np.searchsorted(by_depth, depths * len(tree) + nodes, "right") - 1
+    starts: NDArray[np.int64] = by_depth[found] % len(tree)
+    return starts
+
+
+def spans(length: int, size: int) -> list[slice]:
+    """The last comes first. It has the most keys, so the others fit in the memory that it frees."""
+    return [slice(start, min(start + size, length)) for start in reversed(range(0, length, size))]
