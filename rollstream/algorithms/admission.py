@@ -10,7 +10,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory, sampled_logprobs
 from rollstream.schemas.token_sets import holds, set_bits
 
-# A trajectory goes through the model in one pass, under a mask of its size squared.
+# A trajectory goes through the model in one pass, whose memory grows with all its tokens.
 MAX_BRANCHED_TOKENS = 32_768
 # Rounding can leave a certain token's log-prob a little above 0: by one step of bfloat16 at most.
 MAX_LOGPROB = 2**-7
