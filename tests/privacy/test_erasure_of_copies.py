@@ -20,7 +20,10 @@ from rollstream.schemas.errors import DeleteRefused, InputError, RollstreamError
 from rollstream.schemas.events import DispatcherState, Origin, Start, Task, Ticket
 from rollstream.schemas.rollouts import Group, Segment
 from rollstream.store.bucket import Bucket
+from tests.support.cli import rollstream, tail, wait_until
+from tests.support.gateway import user
 from tests.support.kafka import open_log, records
+from tests.support.online import online_run
 from tests.support.records import trajectory
 
 LONG_AGO = time.time() - 3600
@@ -31,12 +34,12 @@ def rollout(group, digest):
     return trajectory(group, segments=[shown, Segment(tokens=[2], logprobs=[-1.0], version=0)])
 
 
-def turn(user, digest):
+def turn(who, digest):
     return Turn(
-        conversation=f"conv-{user}",
-        id=f"turn-{user}",
-        caller=Caller(owner="key", user=user),
-        user=user,
+        conversation=f"conv-{who}",
+        id=f"turn-{who}",
+        caller=Caller(owner="key", user=who),
+        user=who,
         messages=[{"role": "user", "content": marker(digest)}],
         reply={"role": "assistant", "content": "ok"},
         finish="stop",
@@ -125,14 +128,12 @@ def make_run(make_recipe, tmp_path):
         async with open_log(recipe) as log:
             start = Start(recipe=portable(recipe), rollstream="0", origin=origin)
             await log.write(Topic.CONTROL, start)
-            for user in ("ann", "bob"):
-                digest = Shelf(recipe).put(user.encode())
-                await log.write(Topic.TRAJECTORIES, rollout(f"conv-{user}", digest))
+            for who in ("ann", "bob"):
+                digest = Shelf(recipe).put(who.encode())
+                await log.write(Topic.TRAJECTORIES, rollout(f"conv-{who}", digest))
                 if not parent:
-                    await log.write(Topic.TURNS, turn(user, digest))
-                    sent = Milestone(
-                        conversation=f"conv-{user}", stage="sent", group=f"conv-{user}"
-                    )
+                    await log.write(Topic.TURNS, turn(who, digest))
+                    sent = Milestone(conversation=f"conv-{who}", stage="sent", group=f"conv-{who}")
                     await log.write(Topic.TURNS, sent)
         return recipe
 
@@ -185,3 +186,16 @@ async def test_a_refused_delete_is_not_called_done_and_can_be_tried_again(
     with pytest.raises(InputError, match="has no conversation"):
         await forget(run.run.name, run.kafka.bootstrap, None, "ann")
     assert "earlier runs and forks were not looked for" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_forget_in_a_real_fork_with_a_broker_of_its_own(task):
+    with online_run(task, "train.groups_per_step=2") as run:
+        said = {name: run.say(user("say one"), user=name) for name in ("ann", "bob")}
+        groups = {name: run.rate(said[name], float(name == "ann")) for name in said}
+        wait_until(lambda: run.served_version() == 1, 400)
+        rollstream("replay", "run", "--into", "fork", "run.dir=far/fork", cwd=task)
+        assert f"in the fork {task}/far/fork: erased" in run.cli("forget", "--user", "ann")
+    left = {each["group"] for each in tail("samples", "far/fork", cwd=task)}
+    assert left <= {groups["bob"]}

@@ -20,6 +20,7 @@ from tests.support.online import online_run
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.timeout(900),
     pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root on Linux"),
 ]
 SECRET, ADMIN = "my secret", "hush-admin"
