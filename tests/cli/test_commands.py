@@ -52,6 +52,7 @@ def test_bad_input_gets_one_message_and_starts_nothing(task, arguments, words):
     assert not (task / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_model_without_a_chat_template_gets_a_plain_one(task, tiny_model):
     shutil.copytree(tiny_model, task / "base", ignore=shutil.ignore_patterns("*.jinja"))
     result = rollstream("check", "tiny.yaml", "model.path=base", cwd=task)
@@ -125,12 +126,14 @@ def test_try_stops_at_a_breakpoint_and_has_no_child_process(task):
     assert "mean reward 0.06; 1 of 2 groups have signal (50%)" in output
 
 
+@pytest.mark.slow
 def test_quitting_the_debugger_ends_try(task):
     (task / "reward.py").write_text("def reward(task, transcript):\n    breakpoint()\n    pass\n")
     result = rollstream("try", "tiny.yaml", cwd=task, stdin="quit\ny\n", code=130)
     assert result.stdout.count("(Pdb)") == 1
 
 
+@pytest.mark.slow
 def test_try_reports_a_reward_that_returns_nan(task):
     (task / "reward.py").write_text("def reward(task, transcript):\n    return float('nan')\n")
     (message,) = rollstream("try", "tiny.yaml", cwd=task, code=2).stderr.splitlines()

@@ -69,6 +69,7 @@ async def test_a_command_that_stays_lends_its_broker_and_outlasts_the_borrower(m
     assert not is_locked(folder.kafka / "lock")
 
 
+@pytest.mark.slow
 async def test_a_borrower_is_told_at_once_that_its_lender_was_killed(make_recipe, tmp_path):
     embedded = make_recipe(kafka={"bootstrap": None}, run={"dir": tmp_path / "a"})
     folder = RunFolder(embedded.run.folder)
@@ -97,6 +98,7 @@ def test_a_long_silence_is_broken_once_a_minute(monkeypatch, capsys):
     ]
 
 
+@pytest.mark.slow
 def test_a_borrower_holds_up_only_its_own_run_and_until_a_second_interrupt(make_recipe, tmp_path):
     async def write(name):
         embedded = make_recipe(kafka={"bootstrap": None}, run={"dir": tmp_path / name})

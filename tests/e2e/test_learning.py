@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollstream.model.loading import named_weights
 from rollstream.store.tensors import checksum
-from tests.support.cli import first_and_last_reward, ledger, rollstream, sabotage, tail, write_task
+from tests.support.cli import (
+    first_and_last_reward,
+    in_background,
+    ledger,
+    rollstream,
+    sabotage,
+    tail,
+    wait_until,
+    write_task,
+)
 
 RUN = "runs/tiny"
 
@@ -32,11 +42,18 @@ def assert_learned(trajectories):
 def trained(tmp_path_factory, tiny_model):
     folder = write_task(tmp_path_factory.mktemp("trained"), tiny_model)
     output = rollstream("up", "tiny.yaml", cwd=folder).stdout
-    return SimpleNamespace(folder=folder, output=output, events=tail("weights", RUN, cwd=folder))
+    # The dashboard lends its broker, or each command would start one.
+    with in_background("dashboard", RUN, "--port", "0", cwd=folder, output="page.out") as page:
+        wait_until(lambda: "http://" in (folder / "page.out").read_text())
+        read = {name: tail(name, RUN, cwd=folder) for name in ("weights", "trajectories", "tasks")}
+        read["counts"] = ledger(RUN, cwd=folder)
+        page.send_signal(signal.SIGINT)
+        page.wait(60)
+    return SimpleNamespace(folder=folder, output=output, events=read.pop("weights"), **read)
 
 
 def test_the_reward_rises(trained):
-    assert_learned(tail("trajectories", RUN, cwd=trained.folder))
+    assert_learned(trained.trajectories)
 
 
 @pytest.mark.slow
@@ -58,8 +75,7 @@ def test_up_shows_a_line_a_step_and_a_sample(trained):
 
 
 def test_the_ledger_balances(trained):
-    counts = ledger(RUN, cwd=trained.folder)
-    tickets = len(tail("tasks", RUN, cwd=trained.folder))
+    counts, tickets = trained.counts, len(trained.tasks)
     assert (counts["version"], counts["trained"], counts["trained_twice"]) == (12, 48, 0)
     assert counts["trained"] + counts["open"] + sum(counts["dropped"].values()) == tickets
     assert counts["open"] <= 12

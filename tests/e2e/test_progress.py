@@ -66,6 +66,7 @@ def write_reward(task, expression):
     (task / "reward.py").write_text(f"def reward(task, transcript):\n    return {expression}\n")
 
 
+@pytest.mark.slow
 def test_a_reward_that_always_raises(task, on_cluster):
     write_reward(task, "task['answer']")
     message, _ = failure(task, on_cluster)

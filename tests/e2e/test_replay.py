@@ -93,6 +93,7 @@ def test_the_status_of_a_finished_run(run):
     assert "the run is over (done)" in rollstream("status", "run", cwd=run.folder).stdout
 
 
+@pytest.mark.slow
 def test_a_replay_notices_another_result(run):
     env = sabotage(run.folder, "replay", OTHER_ARITHMETIC)
     result = rollstream("replay", "run", cwd=run.folder, env=env, code=1)

@@ -73,7 +73,14 @@ async def test_a_schema_holds_in_every_dialect_and_is_trained_on(real):
     assert any(s.sampled for turn in await real.turns() for s in turn.segments)
 
 
-@pytest.mark.parametrize("parser", TOOL_FORMATS)
+# tests/text walks every format's grammar without a model.
+@pytest.mark.parametrize(
+    "parser",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (n % 4 > 0))
+        for n, name in enumerate(TOOL_FORMATS)
+    ],
+)
 async def test_a_forced_tool_is_called_with_valid_arguments(real, parser, monkeypatch):
     monkeypatch.setattr(real.chat, "require_tools", lambda: TOOL_FORMATS[parser])
     monkeypatch.setattr(real.chat, "reasons", False)

@@ -45,6 +45,7 @@ async def synthesise(bench, *settings, rates=()):
         return said, await records(log, Topic.SYNTH)
 
 
+@pytest.mark.slow
 def test_two_rounds_reject_all_that_is_planted_and_outlive_a_kill(bench, on_cluster):
     folder, kinds = bench.folder, list(PLANTED)
     bench.recipe([HELD_OUT], *CAST)

@@ -17,10 +17,14 @@ from tests.trainer.reference import flat, make_batch, relative_error
 
 # An epsilon well above rounding noise, which AdamW would otherwise blow up into whole steps.
 ADAMW = {"lr": 1e-3, "betas": (0.8, 0.95), "eps": 1e-4, "weight_decay": 0.1}
+IN_THE_SLOW_TIER = [(2, 0, "float32"), (2, 2, "float32"), (2, 3, "bfloat16")]
 
 
 def layouts(*cpu, gpu=()):
-    on_cpu = [pytest.param((*layout, "cpu")) for layout in cpu]
+    on_cpu = [
+        pytest.param((*layout, "cpu"), marks=[pytest.mark.slow] * (layout in IN_THE_SLOW_TIER))
+        for layout in cpu
+    ]
     on_gpu = [pytest.param((1, *layout, "gpu"), marks=pytest.mark.gpu) for layout in gpu]
     return pytest.mark.parametrize(
         "layout", on_cpu + on_gpu, ids=lambda layout: "ranks{}-zero{}-{}-{}".format(*layout)
