@@ -103,6 +103,12 @@ def attempts_folder(recipe: Recipe, role: str) -> Path:
     return recipe.run.folder / "attempts" / role
 
 
+def culprit_count(recipe: Recipe, role: str) -> int:
+    """How many items the role has given up."""
+    files = attempts_folder(recipe, role).glob("*")
+    return sum("reason" in note for file in files for note in _read(file))
+
+
 def out_of_memory(error: BaseException | None) -> str | None:
     """The allocator's own words, if this error comes from a lack of memory. Needs no torch."""
     while error is not None:

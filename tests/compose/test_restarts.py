@@ -10,8 +10,10 @@ import pytest
 from rollstream.cli.compose import run
 from rollstream.cli.compose.current import make_current
 from rollstream.cli.run_folder import RunFolder
+from rollstream.log.attempts import Attempts
 from rollstream.log.control import begin_run, read_control
 from rollstream.log.topics import Topic
+from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Stop
 from tests.compose.model import copy_checkout, expand
 
@@ -34,6 +36,13 @@ def test_a_step_a_steady_time_or_an_up_ends_a_row_of_crashes(health_file, tmp_pa
     time.sleep(0.02)  # a tick of the file system's clock
     make_current(RunFolder(tmp_path / "run"))
     assert run._count_crashes(1) == 0
+
+
+async def test_finding_the_item_that_caused_them_ends_a_row_of_crashes(log, make_recipe):
+    await begin_run(log, recipe := make_recipe(run={"restarts": 1}))
+    for group in "abc":
+        assert await run._reason_to_stay_down("masker", recipe) is None
+        await Attempts(recipe, log, "masker").blame(group, group, BadRecord("crashed", "killed"))
 
 
 async def test_a_crash_loop_fails_the_run(log, make_recipe):

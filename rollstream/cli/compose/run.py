@@ -15,6 +15,7 @@ from rollstream.cli.running.launch import outlasts_failure, place, process_count
 from rollstream.cli.running.role import JOIN_ONLY_VARIABLE
 from rollstream.cli.running.supervisor import STEADY_SECONDS
 from rollstream.cli.terminal import say
+from rollstream.log.attempts import culprit_count
 from rollstream.log.control import read_control
 from rollstream.log.health_file import last_sign_of_health
 from rollstream.log.topics import Topic
@@ -49,7 +50,7 @@ async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:
         if stop and not (stop.outcome == "failed" and outlasts_failure(role, recipe)):
             return stop
         newest = await log.newest(Topic.WEIGHTS, Weights)
-        crashes = _count_crashes(newest.version if newest else 0)
+        crashes = _count_crashes((newest.version if newest else 0) + culprit_count(recipe, role))
         if crashes <= recipe.run.restarts:
             return None
         message = f"gave up after the {role} failed {crashes} times in a row: see its logs"
@@ -58,7 +59,7 @@ async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:
 
 
 def _count_crashes(progress: int) -> int:
-    """This container's restarts since the last step or `up`. Docker's own count never falls."""
+    """This container's restarts since the last step, dropped item or `up`. Docker's never fall."""
     file = Path(tempfile.gettempdir(), "rollstream-start.json")
     start = {"prepared": prepared_at(), "progress": progress, "time": time.time(), "crashes": 0}
     with suppress(FileNotFoundError, ValueError):
