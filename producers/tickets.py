@@ -5,6 +5,7 @@ from statistics import fmean, median
 
 from rollstream.algorithms.admission import explain_streak
 from rollstream.algorithms.staleness import capacity
+from rollstream.log.losses import MAX_LOST_TICKETS
 from rollstream.schemas.base import ticket_group, ticket_number
 from rollstream.schemas.events import LOST, Drop, Extent, OpenTicket, Stop, Ticket, Weights
 from rollstream.schemas.recipe import Recipe
@@ -13,7 +14,6 @@ from rollstream.schemas.rollouts import Expiry
 EXPIRY_REPEAT_SECONDS = 10
 # Groups lost to errors say more than groups without signal do, so fewer of them stop the run.
 ERROR_PATIENCE = 8
-_MAX_LOST_TICKETS = 10_000
 
 
 class TicketBook:
@@ -124,7 +124,7 @@ class TicketBook:
 
     def _close(self, group: str) -> int | None:
         number = ticket_number(group)
-        if number is not None and 0 <= number - self.next_number < _MAX_LOST_TICKETS:
+        if number is not None and 0 <= number - self.next_number < MAX_LOST_TICKETS:
             # The stages would pass over its rollouts, so it would stay open if it were issued.
             self.closed_ahead.add(number)
             self._pass_closed()

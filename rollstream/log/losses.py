@@ -22,6 +22,7 @@ from rollstream.schemas.events import (
 )
 from rollstream.schemas.rollouts import Group, Sample, Trajectory
 
+MAX_LOST_TICKETS = 10_000
 _RECENT_METRICS = 1000
 
 
@@ -112,7 +113,11 @@ async def stranded_groups(log: RunLog) -> list[str]:
         given_up = number is not None and number < issued and number not in awaited
         return given_up or below_floor(group, floor) or group in passed_on
 
-    return sorted(filter(is_stranded, await open_groups(log, max(issued, floor))))
+    # A stage may be all that knows of a ticket, and would pass over it if it were issued again.
+    marked = (number + 1 for number in map(ticket_number, passed_on) if number is not None)
+    most = max(issued, event.trainer.floor if event else 0) + MAX_LOST_TICKETS
+    tickets = min(max(issued, floor, *marked), most)
+    return sorted(filter(is_stranded, await open_groups(log, tickets)))
 
 
 async def _groups_from(log: RunLog, topic: Topic, offsets: list[int]) -> dict[str, int]:

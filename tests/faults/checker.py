@@ -1,5 +1,6 @@
 """Compares a run's topics with what its processes journalled outside Kafka."""
 
+import pickle
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,28 @@ class Evidence:
     """The run was left to go on until the groups of this many journal lines had their turn."""
     topics: dict
     """Each topic's entries."""
+    flowing: set
+    """The groups whose rollouts can still be read."""
 
     @classmethod
-    async def gather(cls, log, journal, settled):
-        wanted = (Topic.TRAJECTORIES, Topic.SAMPLES, Topic.WEIGHTS, Topic.DROPS)
-        return cls(journal, settled, {t: [e async for e in log.scan(t)] for t in wanted})
+    async def gather(cls, log, journal, settled, erased):
+        """`erased` has the files with the history that `forget` cut off."""
+        wanted = (Topic.TRAJECTORIES, Topic.SAMPLES, Topic.WEIGHTS, Topic.DROPS, Topic.TURNS)
+        topics = {topic: [e async for e in log.scan(topic)] for topic in wanted}
+        flowing = {getattr(e.record, "group", None) for t in wanted[:2] for e in topics[t]}
+        for file in erased:
+            topic, entries = pickle.loads(file.read_bytes())
+            if topic in topics:
+                starts = await log.starts(topic)
+                topics[topic] += [e for e in entries if e.span.first < starts[e.span.partition]]
+        return cls(journal, settled, topics, flowing)
+
+    @property
+    def forgotten(self):
+        """The groups of the users who asked for that, with any that a retry of theirs began."""
+        return {line["group"] for line in self.lines("forgetting")} | {
+            drop.group for drop in self.records(Topic.DROPS, "drop") if drop.stage == "forget"
+        }
 
     def records(self, topic, kind):
         return [e.record for e in self.topics[topic] if getattr(e.record, "type", None) == kind]
@@ -29,7 +47,8 @@ class Evidence:
 
 
 def violations(evidence):
-    return [*_lost(evidence), *_repeated(evidence), *_versions(evidence), *_dropped(evidence)]
+    checks = (_lost, _repeated, _versions, _dropped, _conversations, _forgetting, _rollbacks)
+    return [found for check in checks for found in check(evidence)]
 
 
 def summary(evidence):
@@ -41,6 +60,10 @@ def summary(evidence):
         "versions": len(committed),
         "aborted versions": sum(e["uri"] not in committed for e in evidence.lines("published")),
         "acknowledged trajectories": len(acknowledged),
+        "acknowledged turns": len(evidence.lines("turn")),
+        "acknowledged ratings": len(evidence.lines("rating")),
+        "users forgotten": len(evidence.lines("forgotten")),
+        "rollbacks": len(evidence.lines("rollback")),
         "rollouts made twice": len(acknowledged) - len(slots),
         "samples delivered twice": len(samples) - len(set(samples)),
         "rejected records": dict(Counter(d.reason for d in evidence.records(Topic.DROPS, "drop"))),
@@ -61,8 +84,9 @@ def _lost(evidence):
         if span in samples
         for each in samples[span].trajectories
     }
+    forgotten = evidence.forgotten
     for number, line in enumerate(evidence.journal):
-        if line["kind"] != "trajectory":
+        if line["kind"] != "trajectory" or line["group"] in forgotten:
             continue
         if (line["rollout"], line["digest"]) not in logged:
             yield f"lost: {line['rollout']} was acknowledged and is not on the log"
@@ -96,8 +120,47 @@ def _versions(evidence):
             yield f"versions: version {version} has {len(found)} checksums"
 
 
+def _conversations(evidence):
+    turns = {turn.id for turn in evidence.records(Topic.TURNS, "turn")}
+    ratings = {(each.turn, each.reward) for each in evidence.records(Topic.TURNS, "rating")}
+    samples = {entry.span: entry.record for entry in evidence.topics[Topic.SAMPLES]}
+    spans = [span for event in evidence.records(Topic.WEIGHTS, "weights") for span in event.spans]
+    trained = {(samples[s].group, r) for s in spans if s in samples for r in samples[s].rewards}
+    gone = {line["user"] for line in evidence.lines("forgetting")}
+    for number, line in enumerate(evidence.journal):
+        if line.get("user") in gone:
+            continue
+        if line["kind"] == "turn" and line["id"] not in turns:
+            yield f"lost: the turn {line['id']} was acknowledged and is not on the log"
+        if line["kind"] == "rating" and (line["turn"], line["reward"]) not in ratings:
+            yield f"lost: the rating of {line['turn']} was acknowledged and is not on the log"
+        is_due = line["kind"] == "rating" and number < evidence.settled
+        if is_due and (line["group"], line["reward"]) not in trained:
+            yield f"lost: the rating of {line['turn']} was acknowledged and never trained"
+
+
+def _forgetting(evidence):
+    users = {getattr(entry.record, "user", None) for entry in evidence.topics[Topic.TURNS]}
+    for line in evidence.lines("forgotten"):
+        if line["user"] in users or line["group"] in evidence.flowing:
+            yield f"forget: {line['user']} was forgotten and can still be read"
+
+
+def _rollbacks(evidence):
+    events = evidence.records(Topic.WEIGHTS, "weights")
+    checksums = {event.version: event.checksum for event in events}
+    restored = {event.restores: event.checksum for event in events}
+    for version in (line["version"] for line in evidence.lines("rollback")):
+        if version not in restored or (version and restored[version] != checksums.get(version)):
+            yield f"lost: the rollback to version {version} was acknowledged and not carried out"
+
+
 def _dropped(evidence):
+    forgotten = evidence.forgotten
     for drop in evidence.records(Topic.DROPS, "drop"):
+        # A reply that a fault kept from its client is never rated.
+        if drop.group in forgotten or drop.reason == "unrated":
+            continue
         # A second attempt at a slot is turned away, which ends nothing.
         if drop.scope != "record" or drop.reason not in ("late", "second_attempt"):
             yield f"drop: {drop.group} ({drop.scope}, {drop.reason}): {drop.detail}"

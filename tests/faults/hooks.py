@@ -7,7 +7,9 @@ import asyncio
 import hashlib
 import json
 import os
+import pickle
 import signal
+import time
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
@@ -27,6 +29,7 @@ POINTS = {
     "masker": ["before_output", "before_snapshot"],
     "rollout": ["after_acknowledgement"],
     "dispatcher": ["after_acknowledgement"],
+    "gateway": ["after_turn", "after_rating", "after_closing", "after_acknowledgement"],
 }
 
 
@@ -60,6 +63,24 @@ def journal_waits(folder):
         journal(folder, "waits", waits=sorted(waits))
 
 
+def install_in_forget():
+    """It cuts everyone's history off the flow, so the checker gets a copy of what was there."""
+    from rollstream.log import retention
+
+    delete_below = retention.delete_below
+
+    async def keep_a_copy(log, offsets):
+        for topic, ends in offsets.items():
+            starts = {p: at for p, at in (await log.starts(topic)).items() if p in ends}
+            entries = [entry async for entry in log.scan(topic, starts, ends)]
+            draft = Path(os.environ[VARIABLE], f"erased-{time.time_ns()}")
+            draft.write_bytes(pickle.dumps((topic, entries)))
+            draft.rename(draft.with_suffix(".pickle"))
+        await delete_below(log, offsets)
+
+    retention.delete_below = keep_a_copy
+
+
 def install(role):
     from aiokafka import AIOKafkaProducer
 
@@ -78,10 +99,14 @@ def install(role):
             os.kill(os.getpid(), signal.SIGSTOP)
 
     def wrote(_, topic, record, *partition):
-        if record.type == "trajectory" and role == "rollout":
+        if record.type == "trajectory" and role in ("rollout", "gateway"):
             journal_trajectory(folder, record)
         if record.type in ("trajectory", "ticket"):
             reach("after_acknowledgement")
+        if record.type in ("turn", "rating"):
+            reach(f"after_{record.type}")
+        if record.type == "milestone" and record.stage == "closed":
+            reach("after_closing")
         if record.type == "metric" and record.name == "ready":
             journal(folder, "ready")
 

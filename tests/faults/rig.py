@@ -7,18 +7,23 @@ import os
 import subprocess
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import psutil
 from aiokafka.errors import KafkaError
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Weights
+from rollstream.schemas.recipe_kafka import KafkaSettings
 from rollstream.schemas.rollouts import Reward
 from tests.faults import hooks
 from tests.faults.checker import Evidence
+from tests.faults.disk import Disk
 from tests.support.cli import COMMAND, at_each_start, write_task
 from tests.support.records import trajectory
 
@@ -28,6 +33,11 @@ if sys.orig_argv[3:5] == ["rollstream", "run"]:
     from tests.faults.hooks import install
 
     install(sys.orig_argv[5])
+elif sys.orig_argv[3:5] == ["rollstream", "forget"]:
+    sys.path.append({str(Path(__file__).parents[2])!r})
+    from tests.faults.hooks import install_in_forget
+
+    install_in_forget()
 """)
 # Rollouts take a while, so that a fault finds some under way and restarts find a free core.
 REWARD = """
@@ -54,34 +64,91 @@ SETTINGS = [
 
 
 class Rig:
-    def __init__(self, folder):
+    def __init__(self, folder, overrides):
         self.folder = folder
         self.up = self.log = None
         self.extras = []
         """Roles that joined through `rollstream run`, each with its process."""
         self._lines, self._read_to = [], 0
+        self._overrides, self._commands = overrides, []
+        self._disk = self._stale_status = None
+        self._connection, self._powered = AsyncExitStack(), asyncio.Event()
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, folder, model, *overrides):
+    async def start(cls, folder, model, *overrides, with_power_cuts=False):
         write_task(folder, model)
         (folder / "reward.py").write_text(REWARD)
         (folder / "site").mkdir()
         (folder / "site/sitecustomize.py").write_text(SITE)
         (folder / "journal").touch()
-        rig = cls(folder)
+        rig = cls(folder, overrides)
         async with AsyncExitStack() as stack:
-            rig.up = rig.spawn("up.out", "up", "tiny.yaml", *SETTINGS, *overrides)
+            if with_power_cuts:
+                rig._disk = stack.enter_context(Disk.at(folder / "run"))
+            stack.push_async_callback(rig._connection.aclose)
             stack.callback(rig._end)
-            await rig.until((folder / "run/run.json").exists, "the broker")
-            status = json.loads((folder / "run/run.json").read_text())
-            opening = RunLog.open(status["name"], Cluster(status["bootstrap"]))
-            rig.log = await stack.enter_async_context(opening)
+            rig._start_up()
+            await rig._connect()
             await rig.until(lambda: rig.version, "the first step")
             yield rig
 
+    def _start_up(self):
+        self.up = self.spawn("up.out", "up", "tiny.yaml", *SETTINGS, *self._overrides)
+
+    async def _connect(self):
+        status = await self.until(self.status, "the broker")
+        cluster = Cluster.of(KafkaSettings(), status["bootstrap"], self.folder / "run")
+        opening = RunLog.open(status["name"], cluster.patient())
+        self.log = await self._connection.enter_async_context(opening)
+        self._powered.set()
+
+    async def cut_power(self):
+        """Kills everything, drops what was not synced, and gives the same `up` command again."""
+        self._powered.clear()
+        own = [self.up, *(process for _, process in self.extras), *self._commands]
+        family = [psutil.Process(each.pid) for each in own if each.poll() is None]
+        for process in family:  # it grows: one that is stopped has no more children
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                family += process.children()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        for process in own:
+            process.wait()
+        self._disk.cut_power()
+        self._stale_status = self.status()
+        self._start_up()
+        await asyncio.gather(self._connection.pop_all().aclose(), self._connect())
+
+    async def command(self, *arguments, also_done=None):
+        """Returns what it printed. It is given again if a fault has cut it short."""
+        for _ in range(5):
+            await self._powered.wait()
+            output = f"{arguments[0]}-{time.time_ns()}.out"
+            self._commands.append(process := self.spawn(output, *arguments))
+            while process.poll() is None:
+                await asyncio.sleep(0.1)
+            self._commands.remove(process)
+            said = (self.folder / output).read_text()
+            assert "Traceback" not in said, said
+            if process.returncode == 0 or (also_done and also_done in said):
+                return said
+            await asyncio.sleep(2)
+        raise AssertionError(f"{arguments} keeps failing: {said}")
+
+    def status(self):
+        """Empty until `up` has written it. The pids from before a power cut are not ours."""
+        try:
+            status = json.loads((self.folder / "run/run.json").read_text())
+        except FileNotFoundError:
+            return {}
+        return {} if status == self._stale_status else status
+
     def spawn(self, output, *arguments):
-        env = {"PYTHONPATH": str(self.folder / "site"), hooks.VARIABLE: str(self.folder)}
+        paths = filter(None, [str(self.folder / "site"), os.getenv("PYTHONPATH")])
+        env = {"PYTHONPATH": os.pathsep.join(paths), hooks.VARIABLE: str(self.folder)}
         with (self.folder / output).open("a") as file:
             command = [*COMMAND[:1], "-P", *COMMAND[1:], *arguments]
             return subprocess.Popen(
@@ -93,7 +160,7 @@ class Rig:
         return process
 
     def pids(self, role):
-        own = json.loads((self.folder / "run/run.json").read_text())["pids"].get(role, [])
+        own = self.status().get("pids", {}).get(role, [])
         return own + [
             each.pid for kind, each in self.extras if kind == role and each.poll() is None
         ]
@@ -140,13 +207,21 @@ class Rig:
     async def produce_from_outside(self):
         """Plain JSON through a client of its own, with each reward apart from its trajectory."""
         topic = self.log.full_name(Topic.TRAJECTORIES)
-        async with self.log.cluster.producer() as producer:
+        async with AsyncExitStack() as stack:
+            log = producer = None
 
             async def send(record):
+                nonlocal log, producer
+                value, key = wire.to_json(record).encode(), record.group.encode()
                 while True:
-                    with suppress(KafkaError):
-                        value = wire.to_json(record).encode()
-                        return await producer.send_and_wait(topic, value, record.group.encode())
+                    await self._powered.wait()
+                    with suppress(KafkaError, RollstreamError, TimeoutError):
+                        if log is not self.log:  # each boot has another port
+                            await stack.aclose()
+                            booted, cluster = self.log, replace(self.log.cluster, timeout=5)
+                            producer = await stack.enter_async_context(cluster.producer())
+                            log = booted
+                        return await asyncio.wait_for(producer.send_and_wait(topic, value, key), 5)
                     await asyncio.sleep(0.2)
 
             for number in itertools.count():
@@ -160,17 +235,22 @@ class Rig:
     async def evidence(self, seconds=180):
         """Gives every group that has been begun its turn. One that was lost never gets it."""
         settled = len(self.journal())
-        waiting = {line["group"] for line in self.journal("trajectory")}
+        waiting = {
+            line["group"] for kind in ("trajectory", "rating") for line in self.journal(kind)
+        }
+        waiting -= {line["group"] for line in self.journal("forgetting")}
         deadline = time.monotonic() + seconds
         async with self.log.reader(Topic.WEIGHTS, {0: 0}) as weights:
             while waiting and time.monotonic() < deadline:
                 for entry in await weights.poll(0.5):
                     if isinstance(entry.record, Weights):
                         waiting -= set(entry.record.groups)
-        return await Evidence.gather(self.log, self.journal(), settled)
+        erased = self.folder.glob("erased-*.pickle")
+        return await Evidence.gather(self.log, list(self.journal()), settled, erased)
 
     def _end(self):
-        for process in [*(each for _, each in self.extras), self.up]:
+        others = [*(each for _, each in self.extras), *self._commands]
+        for process in filter(None, [*others, self.up]):
             process.terminate() if process is self.up else process.kill()
             try:
                 process.wait(60)

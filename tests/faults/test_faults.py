@@ -1,15 +1,19 @@
 import asyncio
 import os
+import re
 import signal
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from rollstream.log.topics import Topic
-from tests.faults import harness
+from rollstream.store.disk import write_whole
+from tests.faults import disk, harness
 from tests.faults.checker import summary, violations
-from tests.faults.harness import Fault
+from tests.faults.harness import POWER, Fault
 from tests.faults.hooks import POINTS
+from tests.faults.people import COMMANDS, ONLINE
 from tests.faults.rig import Rig
 from tests.support.cli import rollstream
 from tests.support.three_brokers import three_brokers
@@ -95,13 +99,13 @@ def test_the_checker_catches_a_second_checksum_and_an_aborted_load(hurt):
 
 
 def test_the_long_plan_strikes_everything_everywhere():
-    faults = [fault for faults in harness.plan(1, 200) for fault in faults]
-    assert len(faults) == 200
-    assert {(f.target, f.pause is None) for f in faults} == {
-        (target, kill) for target in harness.TARGETS for kill in (True, False)
+    faults = [fault for faults in harness.plan(1, 500) for fault in faults]
+    assert len([fault for fault in faults if fault.target not in COMMANDS]) == 500
+    assert {fault.kind for fault in faults} == {"power cut", *COMMANDS} | {
+        f"{action} {target}" for target in harness.TARGETS for action in ("kill", "pause")
     }
-    for kill in (True, False):
-        struck = {f.point for f in faults if f.point and (f.pause is None) == kill}
+    for action in ("kill", "pause", "power"):
+        struck = {f.point for f in faults if f.point and f.kind.startswith(action)}
         assert struck == {(role, point) for role in POINTS for point in POINTS[role]}
 
 
@@ -198,10 +202,60 @@ async def test_killing_the_leader_of_three_brokers_loses_nothing(tmp_path, tiny_
 @pytest.mark.slow
 @pytest.mark.timeout(5400)
 async def test_two_hundred_faults(tmp_path, tiny_model):
-    evidence, output = await harness.run(tmp_path, tiny_model, harness.plan(1, 200))
+    rounds = harness.plan(1, 200, disk.is_possible())
+    settings = [*harness.CLUSTER_LIKE, *ONLINE]
+    evidence, output = await harness.run(tmp_path, tiny_model, rounds, settings)
     print(summary(evidence))
-    assert violations(evidence) == []
-    assert "bit for bit" not in output
-    assert (
-        "after version 0 came out bit for bit" in rollstream("replay", "run", cwd=tmp_path).stdout
-    )
+    assert harness.findings(evidence, output) == []
+
+
+needs_a_disk = pytest.mark.skipif(not disk.is_possible(), reason=disk.NEEDS)
+
+
+@needs_a_disk
+@pytest.mark.slow
+def test_the_disk_keeps_only_what_was_synced(tmp_path):
+    with disk.Disk.at(folder := tmp_path / "disk") as cuttable:
+        (folder / "unsynced").write_text("text")
+        write_whole(folder / "synced", ["text"])
+        cuttable.cut_power()
+    assert (folder / "synced").read_text() == "text\n"
+    assert not (folder / "unsynced").exists() or not (folder / "unsynced").read_text()
+
+
+@needs_a_disk
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_power_cuts_lose_no_turn_rating_or_order(tmp_path, tiny_model):
+    rounds = [
+        [Fault("forget", None), Fault("rollback", None)],
+        [Fault(POWER, None, point=("trainer", "after_committing"))],
+    ]
+    settings = [*ONLINE, "masker.score=false"]
+    evidence, output = await harness.run(tmp_path, tiny_model, rounds, settings, [])
+    print(summary(evidence))
+    assert harness.findings(evidence, output) == []
+
+    def without(kind):
+        return plant(evidence, Topic.TURNS, lambda e: [x for x in e if x.record.type != kind])
+
+    assert any("lost: the turn" in each for each in violations(without("turn")))
+    assert any("lost: the rating" in each for each in violations(without("rating")))
+    kept = replace(evidence, flowing=evidence.forgotten)
+    assert any("can still be read" in each for each in violations(kept))
+    ignored = plant(evidence, Topic.WEIGHTS, lambda e: [changed(x, restores=None) for x in e])
+    assert any("not carried out" in each for each in violations(ignored))
+
+
+@needs_a_disk
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_without_fsync_a_power_cut_loses_records_and_the_run_goes_on(tmp_path, tiny_model):
+    rounds = [[Fault(POWER, None, delay=10)]]
+    settings = [*ONLINE, "masker.score=false", "kafka.fsync=false"]
+    evidence, output = await harness.run(tmp_path, tiny_model, rounds, settings, [], patience=5)
+    found = violations(evidence)
+    print(output, len(found), Counter(re.sub(r"\S*\d\S*", "", each) for each in found))
+    assert any("was acknowledged and is not on the log" in each for each in found)
+    assert "has lost its last records" in output
+    assert not [each for each in found if "checksums" in each or each.startswith("repeat")]

@@ -113,7 +113,12 @@ def test_a_run_goes_on_and_says_what_was_lost(crashed, run, cuts, remembers, wor
     assert "has lost its last records" in output
     assert words in output
     assert "restarting" not in output
-    assert bool(check_the_log(run, used, last)) == ("tiny.weights" in cuts)
+    missing = check_the_log(run, used, last)
+    if "tiny.weights" in cuts:
+        assert missing
+    else:  # files that were on their way may as well have been committed, for all that is known
+        assert len(missing) <= 1
+        assert all(version > used for version in missing)
 
 
 def test_a_broker_that_comes_back_without_its_tail_while_the_run_is_up(crashed, run):

@@ -4,12 +4,14 @@ import json
 
 import pytest
 
-from rollstream.log.control import begin_run, read_control
+from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.running.resume import begin_or_resume
+from rollstream.log.control import begin_run, portable, read_control
 from rollstream.log.history import History, run_files
 from rollstream.log.losses import lost_versions
 from rollstream.log.repair import repair_log
 from rollstream.log.topics import Topic, changelog_name
-from rollstream.schemas.events import Loss, Metric, Snapshot, Stop, VersionRange
+from rollstream.schemas.events import Loss, Metric, Snapshot, Start, Stop, VersionRange
 from rollstream.store.folders import weight_folders
 from tests.support.kafka import open_log, records
 from tests.support.records import group, sample, trajectory, weights
@@ -47,19 +49,30 @@ async def test_version_numbers_that_anything_names_are_passed_over(log, recipe):
     assert await lost() == []
 
 
+async def test_a_run_that_logged_fsync_as_off_goes_on_under_the_default(log, recipe):
+    logged, said = portable(recipe), []
+    logged["kafka"]["fsync"] = False
+    await log.write(Topic.CONTROL, Start(recipe=logged, rollstream="0.1.0"))
+    assert not await begin_or_resume(log, recipe, RunFolder(recipe.run.folder), {}, said.append)
+    assert (said, len(await records(log, Topic.CONTROL))) == ([], 1)
+
+
 async def test_only_a_group_whose_output_is_gone_is_dropped(log, recipe):
     await begin_run(log, recipe)
     for name in ("passed-on", "gone", "unfinished"):
         await log.write(Topic.TRAJECTORIES, trajectory(name))
     await log.write(Topic.GROUPS, group("passed-on"))
-    state = {f"0/closed/{name}": {"offset": 0} for name in ("passed-on", "gone")}
+    state = {f"0/closed/{name}": {"offset": 0} for name in ("passed-on", "gone", "ticket-2")}
     state["0/snapshot/3"] = Snapshot(position=3, written={"groups/0": 2}).model_dump()
     async with log.cluster.producer() as producer:
         for key, value in state.items():
             message = json.dumps(value).encode(), json.dumps(key).encode()
             await producer.send_and_wait(changelog_name(log.name, "grouper"), *message, 0)
     assert "1 of groups" in (await repair_log(log, recipe, {}, leads=False))[0]
-    assert [(d.group, d.reason) for d in await records(log, Topic.DROPS)] == [("gone", "lost")]
+    assert [(d.group, d.reason) for d in await records(log, Topic.DROPS)] == [
+        ("gone", "lost"),
+        ("ticket-2", "lost"),
+    ]
 
     await log.write(Topic.CONTROL, Loss(message="a repair that was cut short"))
     assert await repair_log(log, recipe, {}, leads=False)
