@@ -5,11 +5,11 @@ from typing import Protocol
 
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Logic, Output
-from rollstream.log.attempts import Attempts, out_of_memory
+from rollstream.log.attempts import Attempts, may_be_the_items, out_of_memory
 from rollstream.log.parts import Entry
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import GroupRecord
-from rollstream.schemas.errors import BadRecord, Hung, RollstreamError
+from rollstream.schemas.errors import BadRecord, RollstreamError
 from rollstream.schemas.events import Drop
 
 
@@ -55,15 +55,10 @@ class Guard:
     async def _attempt(self, item: str, entry: Entry) -> list[Output] | BadRecord:
         for _ in range(self._stage.tries):
             try:
-                with self._attempts.at(item, alone=True, blames=_may_be_the_records):
+                with self._attempts.at(item, alone=True, blames=may_be_the_items):
                     return await self._stage.handle(entry)
             except Exception as error:
                 if (words := out_of_memory(error)) is None:
                     raise
                 cause = f"{error} ({words})" if isinstance(error, RollstreamError) else words
         return BadRecord("out_of_memory", cause)
-
-
-def _may_be_the_records(error: Exception) -> bool:
-    """A broker, a store or a server that is away fails with an error of ours or the system's."""
-    return isinstance(error, Hung) or not isinstance(error, RollstreamError | OSError)

@@ -19,6 +19,7 @@ from rollstream.store.locks import is_locked, try_lock
 from rollstream.store.private import make_private
 
 _MOVING = "earlier/moving"
+_OWN_NAMES = {"recipe.json", "lock", "earlier", "weights", "checkpoints", "images", "admin.key"}
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,24 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "recipe.json").exists()
 
+    def make(self) -> None:
+        """With mode 700. A folder of other things is not closed behind its users' backs."""
+        try:
+            names = {each.name for each in self.path.glob("*")}
+            if names and not names & _OWN_NAMES and self.path.stat().st_mode & 0o077:
+                raise InputError(
+                    f"run.dir: {self.path} is a shared folder that holds other files, so other "
+                    "users could read the run: name a new folder inside it"
+                )
+            make_private(self.path)
+        except OSError as error:
+            raise InputError(f"run.dir: cannot create {self.path}: {error.strerror}") from error
+
     @contextmanager
     def hold(self) -> Iterator[None]:
         """Keeps every other `up` out."""
         require_room(self.path)
-        try:
-            make_private(self.path)
-        except OSError as error:
-            raise InputError(f"run.dir: cannot create {self.path}: {error.strerror}") from error
+        self.make()
         with self._lock():
             status = self.path / "run.json"
             status.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ import xxhash
 
 from rollstream.log.run_log import RunLog
 from rollstream.schemas.base import MAX_DETAIL_CHARS
-from rollstream.schemas.errors import BadRecord, RunFailed
+from rollstream.schemas.errors import BadRecord, Hung, RollstreamError, RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
 
@@ -107,6 +107,13 @@ def culprit_count(recipe: Recipe, role: str) -> int:
     """How many items the role has given up."""
     files = attempts_folder(recipe, role).glob("*")
     return sum("reason" in note for file in files for note in _read(file))
+
+
+def may_be_the_items(error: Exception) -> bool:
+    """A broker, a store or a server that is away fails with an error of ours or the system's."""
+    if isinstance(error, ExceptionGroup):
+        return any(map(may_be_the_items, error.exceptions))
+    return isinstance(error, Hung) or not isinstance(error, RollstreamError | OSError)
 
 
 def out_of_memory(error: BaseException | None) -> str | None:

@@ -157,3 +157,13 @@ async def test_of_the_tasks_that_fail_together_only_the_cause_is_given_up(make_r
         ("ticket-2", n, "crashed") for n in (0, 1)
     ]
     assert "the task rows.jsonl:2" in failures[0].detail
+
+
+async def test_an_outage_does_not_count_against_a_task(make_recipe, log):
+    async def roll_out():
+        raise ExceptionGroup("its rollouts", [RollstreamError("the broker is away")])
+
+    for _ in range(7):
+        with pytest.raises(ExceptionGroup):
+            await Quarantine(make_recipe(), log).run(claim(0), roll_out)
+    assert await records(log, Topic.TRAJECTORIES) == []

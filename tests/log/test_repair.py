@@ -5,12 +5,14 @@ import json
 import pytest
 
 from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running.resume import begin_or_resume
+from rollstream.cli.running.resume import begin_or_resume, repair
+from rollstream.cli.running.seen_ends import save_ends
 from rollstream.log.control import begin_run, portable, read_control
 from rollstream.log.history import History, run_files
 from rollstream.log.losses import lost_versions
 from rollstream.log.repair import repair_log
 from rollstream.log.topics import Topic, changelog_name
+from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.events import Loss, Metric, Snapshot, Start, Stop, VersionRange
 from rollstream.store.folders import weight_folders
 from tests.support.kafka import open_log, records
@@ -88,3 +90,23 @@ async def test_a_lost_recipe_is_logged_again_with_the_runs_place_in_its_store(
     history = await History.whole(log, await run_files(log, recipe))
     assert history.files.place == place
     assert history.recipes[history.last.recipe_offset].store.uri == recipe.store.uri
+
+
+async def test_an_empty_log_is_refused_and_not_repaired(log, recipe):
+    folder = RunFolder(recipe.run.folder)
+    weight_folders(folder.path).new(19).mkdir(parents=True)
+    await save_ends(folder, recipe, {"weights/0": 38, "control/0": 2})
+    for _ in range(2):
+        with pytest.raises(CannotResume, match="knows nothing of"):
+            await begin_or_resume(log, recipe, folder, {}, print)
+    assert not any((await log.all_ends()).values())
+
+
+async def test_the_files_of_another_brokers_run_are_no_sign_of_a_loss(log, recipe, make_recipe):
+    folder = RunFolder(recipe.run.folder)
+    weight_folders(folder.path).new(50).mkdir(parents=True)
+    folder.save_recipe(make_recipe(kafka={"bootstrap": None}))
+    await begin_run(log, recipe)
+    await log.write(Topic.WEIGHTS, weights(1))
+    await repair(log, recipe, folder, print)
+    assert not [each for each in await records(log, Topic.CONTROL) if isinstance(each, Loss)]

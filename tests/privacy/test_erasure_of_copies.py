@@ -199,3 +199,14 @@ def test_forget_in_a_real_fork_with_a_broker_of_its_own(task):
         assert f"in the fork {task}/far/fork: erased" in run.cli("forget", "--user", "ann")
     left = {each["group"] for each in tail("samples", "far/fork", cwd=task)}
     assert left <= {groups["bob"]}
+
+
+@pytest.mark.slow
+async def test_an_earlier_run_spares_an_image_that_another_user_showed_since(make_run):
+    earlier, run = await make_run("runs/a/earlier/1"), await make_run("runs/a")
+    fork = await make_run("runs/beside", earlier)
+    async with open_log(run) as log:
+        await log.write(Topic.TURNS, turn("cy", Shelf(run).put(b"ann")))
+    await forget(str(run.run.folder), None, None, "ann")
+    assert await holds(run) == await holds(fork) == ({"bob"}, {"ann", "bob"})
+    assert await holds(earlier) == ({"bob"}, {"bob"})

@@ -112,3 +112,12 @@ def test_a_server_gets_its_key_as_an_argument_that_ps_does_not_show(
     env["PYTHONPATH"] = str(tmp_path)
     said = subprocess.check_output([sys.executable, *command[1:]], env=env, text=True)
     assert said == "--model-path --api-key=-hush False\n"
+
+
+def test_an_open_folder_of_other_files_is_refused_and_stays_open(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    project.chmod(0o775)
+    (project / "notes.txt").touch()
+    with pytest.raises(InputError, match="holds other files"), RunFolder(project).hold():
+        pass
+    assert project.stat().st_mode & 0o777 == 0o775

@@ -40,6 +40,7 @@ class _Found:
     groups: set[str] = field(default_factory=set)
     images: set[str] = field(default_factory=set)
     """Those that no other conversation on the log has."""
+    others_images: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -52,6 +53,8 @@ class _Search:
     """The other runs that could not be reached, each with the cause."""
     opened: set[Path] = field(default_factory=set)
     """The runs that are open now. Opening one again would wait for its own broker."""
+    others_images: set[str] = field(default_factory=set)
+    """Of the runs searched so far. In a store, runs of one name share their images."""
 
 
 def command(run: str, bootstrap: str | None, conversation: str | None, user: str | None) -> None:
@@ -96,7 +99,9 @@ async def _forget_in(run: AttachedRun, search: _Search) -> bool:
     """False if it has none. `turns` goes last, so that a second try finds everything again."""
     log, max_age = run.log, run.recipe.gateway.max_age if run.recipe.gateway else None
     conversation, user = search.conversation, search.user
-    if not (found := await _find(log, conversation, user)).conversations:
+    found = await _find(log, conversation, user)
+    search.others_images |= found.others_images
+    if not found.conversations:
         if any((await log.starts(Topic.TURNS)).values()):
             await _forget_in_forks(run, found, search, aged=True)
         return False
@@ -115,13 +120,15 @@ async def _forget_in(run: AttachedRun, search: _Search) -> bool:
         await asyncio.sleep(_SETTLE_SECONDS)  # for a gateway that was just writing one of them
         found = await _find(log, conversation, user)
     groups = found.groups
+    spared = replace(found, images=found.images - search.others_images)
+    found = spared if run.recipe.store.uri else found
     await log.write(Topic.CONTROL, Erasure(groups=sorted(groups)))
 
     await _end_groups(run, groups)
     cut = False
     while await erase_groups(log, groups, max_age):
         cut = True
-    await _forget_in_forks(run, found, search, aged=any((await log.starts(Topic.TURNS)).values()))
+    await _forget_in_forks(run, spared, search, aged=any((await log.starts(Topic.TURNS)).values()))
     try:
         await _delete_images(shelf, found)
     except RollstreamError as error:
@@ -213,6 +220,7 @@ async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Fou
             found.conversations |= link
     found.groups = {group for name in found.conversations for group in groups.get(name, ())}
     found.images = {digest for digest, own in showers.items() if own <= found.conversations}
+    found.others_images = showers.keys() - found.images
     return found
 
 

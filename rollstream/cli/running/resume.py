@@ -115,8 +115,13 @@ async def repair(
     """Makes a log that has lost its tail consistent again, while none of the roles is up."""
     began_with = folder.recipe() if folder.exists else recipe
     seen = with_sinks_places(folder, seen_ends(folder, recipe))
-    for sentence in await repair_log(log, began_with, seen, leads=True):
-        say(f"warning: {sentence}")
+    # An empty log, or another broker's, is not this folder's: a repair would delete its versions.
+    if not any((await log.all_ends()).values()):
+        if weight_folders(folder.path).root.exists():
+            return
+    elif began_with.kafka.bootstrap == recipe.kafka.bootstrap:
+        for sentence in await repair_log(log, began_with, seen, leads=True):
+            say(f"warning: {sentence}")
     if seen:
         await save_ends(folder, recipe, await log.all_ends())
 

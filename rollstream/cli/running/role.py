@@ -47,7 +47,6 @@ from rollstream.schemas.events import Ending, Start, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.recipe_keys import KEYS
-from rollstream.store.private import make_private
 from rollstream.text.model_files import fetch_model
 
 # Set by whoever has begun the run and restarts its roles.
@@ -89,7 +88,7 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
         require_usable_gpus(recipe, [role])
     limit_memory(role, recipe)
     if os.access(recipe.run.folder, os.W_OK):  # a host may lack it, or mount it to be read
-        make_private(recipe.run.folder)
+        RunFolder(recipe.run.folder).make()
     if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
         _exit(run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover)))
     keep_warnings()
