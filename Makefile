@@ -23,6 +23,8 @@ endif
 run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
 
+# With more workers than cores, threads that spin while they wait only hold the others up.
+test: export OMP_WAIT_POLICY := PASSIVE
 test: lint kafka tools
 	$(call pytest,not slow,-n $(WORKERS) --dist loadgroup --no-loadscope-reorder)
 

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.cli import rollstream, tail
 
 
+@pytest.mark.slow
 def test_a_synchronous_run_on_two_ranks_is_exactly_on_policy(task, on_cluster):
     settings = [
         "staleness.run_ahead=0",

@@ -62,6 +62,7 @@ def test_the_reward_rises_with_a_gpus_defaults(task):
     assert not notices(RUN, task)
 
 
+@pytest.mark.slow
 def test_it_rises_in_float16_while_trainer_and_engines_take_turns(task):
     settings = ["model.device=auto", "model.dtype=float16", "gpus.take_turns=true"]
     settings += ["data.eval=tasks.jsonl", "eval.every=4"]

@@ -81,6 +81,7 @@ def test_the_ledger_balances(trained):
     assert counts["open"] <= 12
 
 
+@pytest.mark.slow
 def test_old_versions_are_deleted(trained):
     kept = sorted(path.name[:7] for path in (trained.folder / RUN / "weights").iterdir())
     assert kept == ["v000010", "v000011", "v000012"]
@@ -88,6 +89,7 @@ def test_old_versions_are_deleted(trained):
     assert "train.keep_versions" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_moved_run_exports_a_model_that_plain_transformers_loads(trained, tmp_path):
     shutil.move(trained.folder / RUN, tmp_path / "moved")
     try:

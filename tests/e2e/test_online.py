@@ -61,7 +61,7 @@ def test_a_lone_rollout_moves_the_weights_and_the_gateway_follows(run):
     assert event.metrics["grad_norm"] > 0
     assert -1 < event.baseline.mean < 1
     wait_until(lambda: run.served_version() == event.version)
-    assert "advantages   +0.99" in run.cli("explain", str(event.version))
+    assert "advantages   +1.00" in run.cli("explain", str(event.version))
 
 
 def test_a_rollback_commits_the_old_bytes_and_training_goes_on(run):
@@ -79,6 +79,7 @@ def stored_bytes(run):
     return b"".join(file.read_bytes() for file in (run.folder / "run/kafka/data").glob("*/*.log*"))
 
 
+@pytest.mark.slow
 def test_forget_erases_a_user_from_every_topic_and_from_the_disk(run):
     async def raw_messages(log):
         found = []

@@ -113,6 +113,7 @@ def test_a_cancelled_rollout_expires_and_frees_its_ticket(task, on_cluster):
     assert ledger("run", cwd=task)["version"] == 4
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_not_finite_is_never_published(task, on_cluster):
     env = sabotage(task, "trainer", NAN_IN_THE_THIRD_STEP)
     message, output = failure(task, on_cluster, env=env)

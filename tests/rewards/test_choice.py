@@ -13,7 +13,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_data import DataSettings, RewardSettings
-from rollstream.schemas.recipe_run import ModelSettings
+from rollstream.schemas.recipe_run import ModelSettings, RunSettings
 from rollstream.text.chat import Chat
 
 JUDGES = """
@@ -38,7 +38,9 @@ def running(tmp_path, monkeypatch):
         sets = {name: full(each) for name, each in dict(own).items()}
         monkeypatch.setattr(DataSettings, "own_rewards", sets)
         settings = RewardSettings(function=full(function), **reward)
-        recipe = Recipe.model_construct(model=ModelSettings(path=policy), reward=settings)
+        recipe = Recipe.model_construct(
+            run=RunSettings(name="test"), model=ModelSettings(path=policy), reward=settings
+        )
         runner = reward_runner(recipe, inline=inline)
         await runner.start()
         try:

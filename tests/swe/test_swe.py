@@ -115,6 +115,7 @@ DEEDS = {
 }
 
 
+@pytest.mark.slow
 async def test_only_a_fix_earns_the_reward(bubblewrap, bench, issue):
     deeds = list(DEEDS)
     recipe = quick(bench, [issue | {"problem_statement": f"deed {n}"} for n in range(len(deeds))])
