@@ -84,7 +84,7 @@ def test_a_run_trains_serves_the_host_survives_a_kill_and_is_resumed_to_its_end(
     assert int(stack.host.run(sys.executable, "-c", ASK, "http://127.0.0.1:8500/v1", key).stdout)
     admin = stack.exec("cli", "cat", "/data/current/admin.key").strip()
     curl = ["curl", "--silent", "--noproxy", "*", "http://127.0.0.1:8600/api/flow"]
-    assert "needs the run's admin key" in stack.host.run(*curl).stdout
+    assert "give the run's admin key" in stack.host.run(*curl).stdout
     assert '"name":"quickstart"' in stack.host.run(*curl, "--oauth2-bearer", admin).stdout
     assert "gateway is ready at http://127.0.0.1:8500" in stack["cli"].logs
     assert ledger(host=True)["version"] >= 1
