@@ -20,6 +20,7 @@ from rollstream.producers.gateway.dialects.openai_shapes import (
     openai_error,
     text_of,
     usage_of,
+    whole_answer,
 )
 from rollstream.producers.gateway.dialects.openai_tools import custom_input, read_choice
 from rollstream.producers.gateway.dialects.reading import (
@@ -206,11 +207,8 @@ def _assemble(chunks: list[Json]) -> Json:
                 if piece.get(kind):
                     _extend(call.setdefault(kind, {}), piece[kind], ("name", text))
     for choice in choices.values():
-        if not choice["finish_reason"]:
-            raise ValueError("the stream ended before the reply did")
         choice["message"]["tool_calls"] = list(choice["calls"].values())
-    id = next(chunk["id"] for chunk in chunks if chunk.get("id"))
-    return {"id": id, "choices": [choices[index] for index in sorted(choices)]}
+    return whole_answer(chunks, choices)
 
 
 def _extend(whole: Json, delta: Json, fields: tuple[str, ...]) -> None:

@@ -148,3 +148,11 @@ def openai_error(error: ApiError) -> Json:
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }
+
+
+def whole_answer(chunks: list[Json], choices: dict[int, Json]) -> Json:
+    """From a stream's chunks and the choices joined from them. All must have ended."""
+    if not all(choice["finish_reason"] for choice in choices.values()):
+        raise ValueError("the stream ended before the reply did")
+    id = next(chunk["id"] for chunk in chunks if chunk.get("id"))
+    return {"id": id, "choices": [choices[index] for index in sorted(choices)]}

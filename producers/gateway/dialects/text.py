@@ -15,6 +15,7 @@ from rollstream.producers.gateway.dialects.openai_shapes import (
     ends_a_choice,
     openai_error,
     usage_of,
+    whole_answer,
 )
 from rollstream.producers.gateway.dialects.reading import MAX_CHOICES, Whole
 from rollstream.producers.gateway.errors import ApiError
@@ -118,10 +119,7 @@ def _assemble(chunks: list[Json]) -> Json:
         choice = choices.setdefault(part.get("index", 0), {"text": ""})
         choice["text"] += part.get("text") or ""
         choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
-    if not all(choice["finish_reason"] for choice in choices.values()):
-        raise ValueError("the stream ended before the reply did")
-    id = next(chunk["id"] for chunk in chunks if chunk.get("id"))
-    return {"id": id, "choices": [choices[index] for index in sorted(choices)]}
+    return whole_answer(chunks, choices)
 
 
 DIALECT = Dialect(
