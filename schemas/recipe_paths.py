@@ -54,7 +54,8 @@ def resolve_paths(settings: Settings, recipe_folder: Path) -> Settings:
 
 def split_path(name: str, value: str) -> tuple[str, str] | None:
     """A resolved key's path and what follows it, such as `:reward`. None if it names no input."""
-    if name == "run.dir" or _for_any_set(name) not in _PATHS or not os.path.isabs(value):
+    is_input = name == "store.uri" or (name != "run.dir" and _for_any_set(name) in _PATHS)
+    if not (is_input and os.path.isabs(value)):
         return None
     file, colon, function = value.rpartition(":")
     return (file, colon + function) if colon and _for_any_set(name) in _FUNCTIONS else (value, "")

@@ -12,7 +12,8 @@ from rollstream.schemas.recipe_base import AtLeastOne, PerHost, Positive, Sectio
 class StoreSettings(Section):
     uri: Text | None = None
     """A URI such as `s3://bucket/runs`, or a folder that every host has at the same path. The
-    bucket or folder must exist. It cannot change during a run."""
+    bucket or folder must exist. It cannot change during a run, unless it is a folder that moves
+    with its project."""
     endpoint: Annotated[Url | None, PerHost] = None
     """The S3 server, such as `http://storage:8333`. Unset, it is `AWS_ENDPOINT_URL`, or else
     AWS."""

@@ -32,7 +32,7 @@ def reward_runner(recipe: Recipe, *, inline: bool = False) -> RewardRunner:
     """`inline` runs the functions in this process, where a breakpoint works."""
     names = filter(None, [recipe.reward.function, *recipe.data.own_rewards.values()])
     context = ContextSource(recipe)
-    runner = InlineReward if inline else partial(RewardPool, env=user_environment(recipe))
+    runner = partial(InlineReward if inline else RewardPool, env=user_environment(recipe))
     functions: dict[str | None, RewardRunner] = {
         name: runner(recipe.reward.model_copy(update={"function": name}), context)
         for name in dict.fromkeys(names)

@@ -3,10 +3,11 @@
 import asyncio
 import copy
 import inspect
+import os
 import signal
 import sys
 from bdb import BdbQuit
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from rollstream.producers.rewards.context import ContextSource
@@ -41,14 +42,21 @@ class _DebuggerQuit(RollstreamError):
 class InlineReward:
     """Calls one at a time on the main thread. The caller's event loop stands still meanwhile."""
 
-    def __init__(self, settings: RewardSettings, context: ContextSource | None = None) -> None:
+    def __init__(
+        self,
+        settings: RewardSettings,
+        context: ContextSource | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """`env` holds the variables that the function may see, as in a run."""
+        self._withheld = os.environ.keys() - (os.environ if env is None else env).keys()
         self._context = context or ContextSource()
         self._settings = settings
         self._loop = asyncio.new_event_loop()
         self._quit = False
 
     async def start(self) -> None:
-        with _outside_the_event_loop():
+        with _outside_the_event_loop(), _without_variables(self._withheld):
             self._function, self._foreign = load_reward(function_name(self._settings))
 
     async def score(
@@ -57,7 +65,7 @@ class InlineReward:
         arguments: list[object] = [task.row, transcript]
         if self._foreign:
             arguments.append(await self._context.of(task, transcript, sampled))
-        with _outside_the_event_loop():
+        with _outside_the_event_loop(), _without_variables(self._withheld):
             outcome = self._call(arguments)
         return to_score(outcome, self._settings, task)
 
@@ -99,6 +107,15 @@ def _outside_the_event_loop() -> Iterator[None]:
         yield
     finally:
         asyncio._set_running_loop(loop)
+
+
+@contextmanager
+def _without_variables(names: Iterable[str]) -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from rollstream.store.private import make_private
 
 _MOVING = "earlier/moving"
 _OWN_NAMES = {"recipe.json", "lock", "earlier", "weights", "checkpoints", "images", "admin.key"}
+# What a new volume, Finder, git or Jupyter leaves in a folder that its user takes for empty.
+_NOBODYS_NAMES = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore", ".ipynb_checkpoints"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class RunFolder:
     def make(self) -> None:
         """With mode 700. A folder of other things is not closed behind its users' backs."""
         try:
-            names = {each.name for each in self.path.glob("*")}
+            names = {each.name for each in self.path.glob("*")} - _NOBODYS_NAMES
             if names and not names & _OWN_NAMES and self.path.stat().st_mode & 0o077:
                 raise InputError(
                     f"run.dir: {self.path} is a shared folder that holds other files, so other "

@@ -66,6 +66,10 @@ class Bucket:
 
         self._retry("write to", self.uri, write)
 
+    def locate(self, uri: str) -> str:
+        """Where a logged version or checkpoint is, also if the store has moved since."""
+        return "/".join([self.uri, *uri.split("/")[-4:]])  # RUN/ID/KIND/NAME
+
     def read(self, uri: str) -> bytes:
         return self._retry("read", uri, lambda: bytes(self._fs.cat_file(uri, **self._limit())))
 

@@ -50,7 +50,7 @@ class Cache:
         if target == self.held:
             return target
         faults: list[WeightsUnreadable] = []
-        for route in self._routes(stored.uri, faults):
+        for route in self._routes(self._bucket.locate(stored.uri), faults):
             draft = self.folder / "draft"
             try:
                 self._follow(route, draft, stored)

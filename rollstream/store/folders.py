@@ -86,7 +86,8 @@ class StoreFolders(Folders):
     refusals: list[str] = field(default_factory=list, compare=False)
 
     def holding(self, uris: Collection[str]) -> set[str]:
-        return self.versions().keys() & uris
+        stored = self.versions()
+        return {uri for uri in uris if self.bucket.locate(uri) in stored}
 
     def delete(self, uri: str) -> None:
         """A refusal costs room in the store, and is no reason to end a run."""

@@ -44,7 +44,7 @@ class StoreFiles(RunFiles):
 
     def fetch_checkpoint(self, checkpoint: Checkpoint) -> Path:
         with suppress(FileNotFoundError):
-            self._bucket.get_folder(checkpoint.uri, self.draft(checkpoint.uri))
+            self._bucket.get_folder(self._bucket.locate(checkpoint.uri), self.draft(checkpoint.uri))
         return self.draft(checkpoint.uri)
 
     def release(self) -> None:
@@ -92,8 +92,9 @@ class StoreFiles(RunFiles):
 
     def replace(self, stored: StoredVersion, folder: Path) -> None:
         """As a snapshot, so that nothing before it matters any more."""
-        self._bucket.put_folder(folder, stored.uri)
-        _whole(folder, stored).write(self._bucket, stored.uri)
+        uri = self._bucket.locate(stored.uri)
+        self._bucket.put_folder(folder, uri)
+        _whole(folder, stored).write(self._bucket, uri)
         self._cache.held = folder.rename(self._cache.folder / Path(stored.uri).name)
 
     def mend(self, stored: StoredVersion) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from rollstream.schemas.errors import InputError
-from rollstream.text.adapter_folder import base_of, is_adapter, linked_model
+from rollstream.text.adapter_folder import ADAPTER_CONFIG, base_of, is_adapter, linked_model
 from rollstream.text.model_folder import (
     CONFIG,
     GENERATION_CONFIG,
@@ -45,7 +45,10 @@ def fetch_model(path: str, *, weights: bool = True) -> Path:
             located = _locate(base, weights)
         except InputError as error:
             cause = str(error).removeprefix("model.path ")
-            raise InputError(f"the adapter {path} needs its base model: {cause}") from None
+            raise InputError(
+                f"the adapter {path} needs its base model, which base_model_name_or_path names in "
+                f"its {ADAPTER_CONFIG}: {cause}"
+            ) from None
         folder, path = linked_model(folder, located), f"{base}, the base of {path},"
     if problem := what_is_missing(folder, weights=weights):
         raise InputError(f"the model {path} {problem}")

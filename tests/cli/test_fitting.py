@@ -17,7 +17,7 @@ from rollstream.cli.hosts.schedulers import Launcher
 from rollstream.cli.hosts.survey import Gpu, Survey
 from rollstream.cli.memory import fitting
 from rollstream.cli.memory.choosing import Chooser
-from rollstream.cli.memory.machine import Machine
+from rollstream.cli.memory.machine import Machine, _container_limit
 from rollstream.cli.memory.need import DEVICE_CONTEXT, GB
 from rollstream.cli.memory.sharing import Guest, divide, peak
 from rollstream.cli.running import role, up
@@ -279,3 +279,13 @@ def test_up_runs_on_a_gpu_with_the_choices_that_it_prints(gpu, task):
     assert in_force.rollout.max_batch == 5 and "rollout.max_batch" not in printed
     assert f"trainer ({in_force.gpus.trainer:.0%}), rollout ({in_force.gpus.rollout:.0%})" in said
     assert re.search(r"step +2/2", said)
+
+
+def test_the_hosts_memory_is_the_least_limit_above_the_process(tmp_path):
+    assert _container_limit(tmp_path) == float("inf")
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("1:net_cls:/\n0::/slurm/job_7/step_0\n")
+    (step := tmp_path / "sys/fs/cgroup/slurm/job_7/step_0").mkdir(parents=True)
+    for group, limit in zip([step, *step.parents], ["max", "4000", "9000"], strict=False):
+        (group / "memory.max").write_text(f"{limit}\n")
+    assert _container_limit(tmp_path) == 4000

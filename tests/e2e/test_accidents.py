@@ -64,3 +64,29 @@ def test_a_project_that_has_moved_is_exported_resumed_and_replayed(task, tiny_mo
     assert "bit for bit" not in rollstream(*up, "train.steps=3", cwd=new).stdout
     assert ledger("runs/tiny", cwd=new)["version"] == 3
     assert "all 3 versions" in rollstream("replay", "runs/tiny", cwd=new).stdout
+
+
+def test_a_store_moves_with_its_project_and_a_copy_of_the_run_cannot_spoil_it(task):
+    (old := task / "old").mkdir()
+    for name in ("tiny.yaml", "tasks.jsonl", "reward.py"):
+        (task / name).rename(old / name)
+    (old / "store").mkdir()
+    up = ["up", "tiny.yaml", "store.uri=store", "train.checkpoint_every=2", "masker.score=false"]
+    rollstream(*up, "train.steps=3", cwd=old)
+
+    new = old.rename(task / "new")
+    rollstream("export", "runs/tiny", "out", cwd=new)
+    assert (new / "out/model.safetensors").exists()
+    said = rollstream(*up, "train.steps=4", cwd=new).stdout
+    assert "trained to version 4" in said
+    assert "warning" not in said
+    assert "optimizer" not in said
+
+    shutil.copytree(new / "runs/tiny", new / "runs/copy")
+    refused = rollstream(*up, "train.steps=5", "run.dir=runs/copy", cwd=new, code=2)
+    assert f"is a copy of {new / 'runs/tiny'}" in refused.stderr
+
+    (new / "store").rename(new / "unmounted")
+    (new / "other/store").mkdir(parents=True)
+    refused = rollstream(*up, "train.steps=5", "store.uri=other/store", cwd=new, code=2)
+    assert "lacks the run's version 4" in refused.stderr

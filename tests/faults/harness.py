@@ -146,11 +146,17 @@ def unready(rig):
 
 
 async def run(
-    folder, model, rounds, overrides=CLUSTER_LIKE, extras=("grouper", "masker"), patience=180
+    folder,
+    model,
+    rounds,
+    overrides=CLUSTER_LIKE,
+    extras=("grouper", "masker"),
+    patience=180,
+    pace=1,
 ):
     """Returns the evidence, and what `up` printed. With a gateway, a client talks to it."""
     cuts = any(fault.target == POWER for faults in rounds for fault in faults)
-    async with Rig.start(folder, model, *overrides, with_power_cuts=cuts) as rig:
+    async with Rig.start(folder, model, *overrides, with_power_cuts=cuts, pace=pace) as rig:
         clients = [asyncio.create_task(rig.produce_from_outside())]
         if "gateway" in rig.status()["pids"]:
             clients.append(asyncio.create_task(converse(rig)))
@@ -195,6 +201,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--pace", type=float, default=4, help="higher: less work between faults")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the run")
     parser.add_argument("--no-power-cuts", action="store_true", help=disk.NEEDS)
     parser.add_argument("overrides", nargs="*", help="of the recipe, such as kafka.fsync=false")
@@ -207,7 +214,7 @@ def main():
         folder = (options.keep or Path(scratch)).absolute()
         model = write_tiny_model(folder / "model")
         settings = [*CLUSTER_LIKE, *ONLINE, *options.overrides]
-        evidence, output = asyncio.run(run(folder, model, rounds, settings))
+        evidence, output = asyncio.run(run(folder, model, rounds, settings, pace=options.pace))
     struck = Counter(fault.kind for faults in rounds for fault in faults)
     print(dict(sorted(struck.items())), summary(evidence), sep="\n")
     seconds = sum(line["seconds"] for line in evidence.lines("round"))

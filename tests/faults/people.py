@@ -43,6 +43,7 @@ async def converse(rig):
                 journal(rig.folder, "turn", id=reply["id"], user=user)
                 text = reply["choices"][0]["message"]["content"] or ""
                 history.append({"role": "assistant", "content": text})
+                await asyncio.sleep(_PAUSE * (rig.pace - 1))
             reward = number % 17 / 16
             if rated := await post("/rl/set_reward", interaction_id=reply["id"], reward=reward):
                 fields = {"turn": reply["id"], "group": rated["conversation_id"], "user": user}

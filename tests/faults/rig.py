@@ -46,7 +46,7 @@ import asyncio
 
 async def reward(task, transcript):
     reply = transcript[-1]["content"]
-    await asyncio.sleep(0.2 + sum(map(ord, reply)) % 10 / 10)
+    await asyncio.sleep({pace} * (0.2 + sum(map(ord, reply)) % 10 / 10))
     return sum(character.isdigit() for character in reply) / 6
 """
 SETTINGS = [
@@ -64,8 +64,10 @@ SETTINGS = [
 
 
 class Rig:
-    def __init__(self, folder, overrides):
+    def __init__(self, folder, overrides, pace):
         self.folder = folder
+        self.pace = pace
+        """Multiplies the time that rollouts, conversations and outside groups take."""
         self.up = self.log = None
         self.extras = []
         """Roles that joined through `rollstream run`, each with its process."""
@@ -76,13 +78,13 @@ class Rig:
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, folder, model, *overrides, with_power_cuts=False):
+    async def start(cls, folder, model, *overrides, with_power_cuts=False, pace=1):
         write_task(folder, model)
-        (folder / "reward.py").write_text(REWARD)
+        (folder / "reward.py").write_text(REWARD.format(pace=pace))
         (folder / "site").mkdir()
         (folder / "site/sitecustomize.py").write_text(SITE)
         (folder / "journal").touch()
-        rig = cls(folder, overrides)
+        rig = cls(folder, overrides, pace)
         async with AsyncExitStack() as stack:
             if with_power_cuts:
                 rig._disk = stack.enter_context(Disk.at(folder / "run"))
@@ -229,7 +231,7 @@ class Rig:
                     record = trajectory(f"outside-{number}", slot, reward=None)
                     await send(record)
                     hooks.journal_trajectory(self.folder, record)
-                    await asyncio.sleep(0.4)
+                    await asyncio.sleep(0.4 * self.pace)
                     await send(Reward(group=record.group, rollout=record.rollout, reward=slot))
 
     async def evidence(self, seconds=180):

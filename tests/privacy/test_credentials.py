@@ -114,3 +114,22 @@ def test_what_cannot_be_passed_on_is_refused_without_its_value(bench, name):
 def test_the_manual_names_every_credential():
     page = (ROOT / "docs/production.md").read_text()
     assert [name for name in (*CREDENTIALS, *CREDENTIAL_PREFIXES) if name not in page] == []
+
+
+async def test_a_reward_under_try_gets_the_variables_of_a_run(bench, monkeypatch):
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "MY_OWN"):
+        monkeypatch.setenv(name, "hush")
+    Path("counts.py").write_text(
+        "import os\n"
+        "seen = lambda: list(os.environ.values()).count('hush')\n"
+        "at_import = seen()\n"
+        "def f(task, transcript): return 10 * at_import + seen()\n"
+    )
+    settings = bench.recipe(
+        [{"prompt": "hi"}], "reward.function=counts.py:f", "run.pass_env=[HF_TOKEN]"
+    )
+    runner = reward_runner(settings, inline=True)
+    await runner.start()
+    assert (await runner.score(Task(row={}, source="t:1"), [])).total == 22
+    await runner.close()
+    assert os.environ["WANDB_API_KEY"] == "hush"

@@ -1,7 +1,10 @@
 """The machine that `check` or `up` runs on. Importing this does not import torch."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import psutil
@@ -25,7 +28,7 @@ class Machine:
 
     @classmethod
     def here(cls, recipe: Recipe) -> Self:
-        memory = psutil.virtual_memory().total
+        memory = min(psutil.virtual_memory().total, _container_limit())
         if not (
             may_have_gpus(recipe) and any(holds_a_model(r, recipe) for r in local_roles(recipe))
         ):
@@ -44,3 +47,14 @@ class Machine:
             if gpu.used > DEVICE_CONTEXT and not is_ours
         }
         return cls(memory, min(gpu.memory for gpu in gpus), taken)
+
+
+def _container_limit(root: Path = Path("/")) -> float:
+    """The least `memory.max` of this process's cgroup and those above it."""
+    limits = [math.inf]
+    with suppress(OSError):
+        own = Path((root / "proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # it has none, or `max`
+                limits.append(int((root / "sys/fs/cgroup" / group / "memory.max").read_text()))
+    return min(limits)

@@ -11,7 +11,7 @@ from rollstream.cli.interrupts import first_to_end
 from rollstream.cli.running.processes import Child, Children
 from rollstream.cli.running.supervisor import Unit
 from rollstream.log.cluster import Cluster
-from rollstream.log.embedded import prepare_broker
+from rollstream.log.embedded import archive_classes, prepare_broker
 from rollstream.log.login import CLIENT_FILE
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics
@@ -67,7 +67,8 @@ async def embedded_broker(
     run_folder = run_folder or folder
     for each in (run_folder, folder):
         each.mkdir(0o700, parents=True, exist_ok=True)
-    async with _sole_use(folder, say, give_up), Children.open(_STOP_SECONDS) as children:
+    async with _sole_use(folder, say, give_up), AsyncExitStack() as stack:
+        children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
         launch = await asyncio.to_thread(
             prepare_broker, folder, say, run_folder / CLIENT_FILE, fsync=fsync, host=host
         )
@@ -79,6 +80,8 @@ async def embedded_broker(
         broker = Broker(Cluster.of(KafkaSettings(), launch.bootstrap, run_folder), children, start)
         await first_to_end(broker.fail_on_exit(), _answers(broker.cluster))
         yield broker
+        await stack.aclose()
+        await asyncio.to_thread(archive_classes, folder, say)
 
 
 @asynccontextmanager

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.running.fingerprints import changes, log_changes
 from rollstream.cli.running.seen_ends import save_ends, seen_ends, with_sinks_places
+from rollstream.cli.running.store_place import claim_store, require_moved_store
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import BASE_MODEL, begin_run, logged_recipe, read_control
 from rollstream.log.health import HEARTBEAT_SECONDS, SILENT_SECONDS
@@ -81,6 +82,10 @@ async def begin_or_resume(
 ) -> Stop | None:
     """Returns the stop of a run that is already finished."""
     await _refuse_if_up_elsewhere(log, folder)
+    if begun := (await read_control(log))[0]:
+        await require_moved_store(log, logged_recipe(begun), recipe)
+        if logged_recipe(begun).store.uri:
+            await claim_store(log, recipe, folder)
     await repair(log, recipe, folder, say)
     start, _, _ = await read_control(log)
     if start is None and weight_folders(folder.path).root.exists():
@@ -96,7 +101,9 @@ async def begin_or_resume(
         for name in changed:
             say(f"the {name} has changed since")
         return finished
-    if start is not None:
+    if start is None:
+        await claim_store(log, recipe, folder)
+    else:
         was, now = flatten(logged_recipe(start)), flatten(recipe.as_stated)
         for key in now:
             if was.get(key) != now[key] and not KEYS[key].per_host:
@@ -113,7 +120,7 @@ async def repair(
     log: RunLog, recipe: Recipe, folder: RunFolder, say: Callable[[str], None]
 ) -> None:
     """Makes a log that has lost its tail consistent again, while none of the roles is up."""
-    began_with = folder.recipe() if folder.exists else recipe
+    began_with = moved_like(folder.recipe(), recipe) if folder.exists else recipe
     seen = with_sinks_places(folder, seen_ends(folder, recipe))
     # An empty log, or another broker's, is not this folder's: a repair would delete its versions.
     if not any((await log.all_ends()).values()):
