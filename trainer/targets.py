@@ -105,6 +105,7 @@ def _scores(
         for sample in samples
     ]
     if any(unknown):
-        own = turn_scores(np.concatenate(returns), lengths, counts, group_sizes, settings, baseline)
+        flat, raters = np.concatenate(returns), [t.rater for t in trajectories]
+        own = turn_scores(flat, lengths, counts, group_sizes, settings, baseline, raters)
         scores = np.where(np.repeat(np.repeat(unknown, group_sizes), counts), own, scores)
     return np.repeat(scores, lengths)

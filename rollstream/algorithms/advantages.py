@@ -5,11 +5,12 @@ sampled tokens of consecutive rollouts.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rollstream.algorithms.baseline import MAX_DEVIATIONS, within_reach
+from rollstream.algorithms.baseline import MAX_DEVIATIONS, baseline_for, within_reach
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe_algorithm import AdvantageSettings, Level, Normalization
@@ -49,11 +50,13 @@ def turn_scores(
     group_sizes: ArrayLike,
     settings: AdvantageSettings,
     baseline: Baseline | None,
+    raters: Sequence[str | None] = (None,),
 ) -> NDArray[np.float64]:
     """One score for each turn's return. A rollout counts once, however many turns it has.
 
     It enters the mean with its mean over tokens, and the variance also with the spread of its own
     turns. One that is alone in its group is compared with `baseline` in place of the group.
+    `raters` has one for each rollout, or one for all.
     """
     norm, sizes = settings.reward_norm, np.asarray(group_sizes, np.intp)
     shaped, weights = shaped_rewards(returns, settings), np.asarray(turn_lengths, np.float64)
@@ -62,9 +65,13 @@ def turn_scores(
     rollout = np.repeat(np.arange(sizes.sum()), np.asarray(turn_counts, np.intp))
     lone = np.repeat(sizes == 1, sizes)
     bounded = np.zeros(len(rollout), np.bool_)
+    own = {rater: baseline_for(baseline or Baseline(), rater) for rater in set(raters)}
+    moments = [(own[rater].mean, own[rater].variance) for rater in raters]
+    usual_mean, usual_variance = np.broadcast_to(moments, (len(lone), 2)).T
     if baseline and baseline.recent is not None and "group" in (norm.mean_level, norm.std_level):
         bounded = lone[rollout]
-        shaped = np.where(bounded, within_reach(shaped, baseline), shaped)
+        near = within_reach(shaped, usual_mean[rollout], usual_variance[rollout])
+        shaped = np.where(bounded, near, shaped)
     weights = weights / np.bincount(rollout, weights)[rollout]
     first = shaped[np.searchsorted(rollout, np.arange(sizes.sum()))]  # keeps equal returns exact
     values = first + np.bincount(rollout, weights * (shaped - first[rollout]))
@@ -74,13 +81,13 @@ def turn_scores(
     if norm.mean_level is not None:
         mean = _Pools(norm.mean_level, sizes, None).mean(values, norm.mean_leave1out)
         if baseline is not None and norm.mean_level == "group":
-            mean = np.where(lone, baseline.mean, mean)
+            mean = np.where(lone, usual_mean, mean)
     if norm.std_level is None:
         return np.asarray(shaped - mean[rollout], np.float64)
     pools = _Pools(norm.std_level, sizes, None)
     between = pools.deviation(values - mean, norm.std_unbiased) ** 2
     if baseline is not None and norm.std_level == "group":
-        between = np.where(lone, baseline.variance, between)
+        between = np.where(lone, usual_variance, between)
     deviation = np.sqrt(between + pools.mean(within, False))
     scores = (shaped - mean[rollout]) / (deviation[rollout] + norm.eps)
     limit = np.where(bounded, MAX_DEVIATIONS, np.inf)

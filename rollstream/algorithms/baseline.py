@@ -23,6 +23,7 @@ MAX_DEVIATIONS = 5.0
 _TAIL = 0.1
 _FAR, _NEAR = 4.0, 0.25  # in widths of the usual range
 _WINDOWS_KEPT = 16
+_OWN_RATINGS = 4
 
 
 def updated_baseline(
@@ -33,10 +34,8 @@ def updated_baseline(
         return baseline
     window, recent = min(window, MAX_WINDOW), _recent(baseline)
     for value, rater in new:
-        # Enough to tell the few raters of a window apart, and too little to identify one.
-        tag = None if rater is None else xxhash.xxh32_intdigest(rater.encode()) % 2**16
         number = recent[-1].number + 1 if recent else 0
-        recent = _pushed(recent, LoneReward(number=number, value=value, rater=tag), window)
+        recent = _pushed(recent, LoneReward(number=number, value=value, rater=_tag(rater)), window)
     values = np.array([each.value for each in recent])
     raters = np.array([-1 - i if e.rater is None else e.rater for i, e in enumerate(recent)])
     values, weights = _tamed(values, raters, _weights(raters, window))
@@ -48,10 +47,24 @@ def updated_baseline(
     )
 
 
-def within_reach(values: Numbers, baseline: Baseline) -> Numbers:
+def baseline_for(baseline: Baseline, rater: str | None) -> Baseline:
+    """The rater's own, if their ratings differ and would all score the same sign otherwise."""
+    tag = _tag(rater)
+    own = [each.value for each in baseline.recent or () if tag is not None and each.rater == tag]
+    if len(own) < _OWN_RATINGS or len(set(own)) == 1 or min(own) < baseline.mean < max(own):
+        return baseline
+    return updated_baseline(None, [(value, None) for value in own], len(own)) or baseline
+
+
+def within_reach(values: Numbers, mean: Numbers, variance: Numbers) -> Numbers:
     """Bounds a score that is not divided by the deviation, which may be 0 or next to it."""
-    reach = MAX_DEVIATIONS * max(baseline.variance**0.5, 1)
-    return np.clip(values, baseline.mean - reach, baseline.mean + reach)
+    reach = MAX_DEVIATIONS * np.maximum(np.sqrt(variance), 1)
+    return np.clip(values, mean - reach, mean + reach)
+
+
+def _tag(rater: str | None) -> int | None:
+    """Enough to tell the few raters of a window apart, and too little to identify one."""
+    return None if rater is None else xxhash.xxh32_intdigest(rater.encode()) % 2**16
 
 
 def _recent(baseline: Baseline | None) -> list[LoneReward]:
@@ -91,9 +104,13 @@ def _tamed(values: Numbers, raters: NDArray[np.int64], weights: Numbers) -> tupl
     sides = list(zip(raters.tolist(), outside.tolist(), strict=True))
     counts = Counter(sides)
     shares = [1 / counts[side] if side[1] else 1 for side in sides]
-    if low < high:
-        values = np.clip(values, low - _NEAR * width, high + _NEAR * width)
-    return values, np.minimum(weights, shares) * is_near
+    reach = _NEAR * width
+    if low == high:  # then as far as two raters go, or one on both sides
+        furthest = dict.fromkeys(sides, 0.0)
+        for side, distance in zip(sides, abs(values - low) * is_near, strict=True):
+            furthest[side] = max(furthest[side], distance)
+        reach = [0.0, *sorted(furthest.values())][-2] or np.inf
+    return np.clip(values, low - reach, high + reach), np.minimum(weights, shares) * is_near
 
 
 def _usual_range(

@@ -127,6 +127,15 @@ class RunFolder:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.path / 'recipe.json'} is damaged") from error
 
+    def save_parent(self, parent: "RunFolder") -> None:
+        self._write("parent.json", {"folder": str(parent.path.resolve())})
+
+    def parent(self) -> "RunFolder | None":
+        """Of a fork: the folder that its parent had when it was made."""
+        with suppress(OSError, InputError, KeyError, TypeError):
+            return RunFolder(Path(self._read("parent.json")["folder"]))
+        return None
+
     def publish(
         self, name: str, bootstrap: str, pids: dict[str, list[int]], gateway_url: str | None = None
     ) -> None:

@@ -109,3 +109,26 @@ def test_a_stored_exponential_baseline_scores_as_it_did_and_is_carried_on():
     carried = after([(10_000.0, None)], baseline=stored)
     assert (carried.mean, carried.variance) == (0.5, 4)
     assert score(10_000, carried) == pytest.approx(5, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [([60, 80, 100], [0]), ([4, 5], [0]), ([-1, 1], [1e4, 2e4]), ([7, 9], [0, 0.1])],
+)
+@pytest.mark.parametrize("flood", [20, 200])
+def test_each_of_two_raters_keeps_a_better_and_a_worse(own, other, flood):
+    ratings = {"ann": (own * 64)[:64], "bob": (other * flood)[:flood]}
+    baseline = after([(value, name) for name, values in ratings.items() for value in values])
+    for name, values in ratings.items():
+        if len(set(values)) > 1:
+            pair, ones = [min(values), max(values)], [1, 1]
+            scores = turn_scores(pair, ones, ones, ones, AdvantageSettings(), baseline, [name] * 2)
+            assert scores[0] < -0.5 < 0.5 < scores[1]
+
+
+@pytest.mark.parametrize(("good", "outlier"), [(0.001, 4.0), (1.0, 5.0)])
+def test_one_rating_near_a_range_of_one_value_turns_none_round(good, outlier):
+    honest = [(good * (n % 16 != 8), f"user-{n}") for n in range(63)]
+    baseline = after(honest, [(outlier, "mallory")])
+    assert score(good, baseline) > 0.1
+    assert score(0, baseline) < -3

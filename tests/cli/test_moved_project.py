@@ -1,13 +1,15 @@
 """A run whose project folder has another name or place than when it began."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
+from rollstream.cli.results.versions import _require_same_model
 from rollstream.cli.running import fingerprints
 from rollstream.cli.running.moved_project import found_again
 from rollstream.log.control import BASE_MODEL, begin_run, logged_recipes
-from rollstream.schemas.errors import CannotResume
+from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.recipe_file import load_recipe
 from rollstream.schemas.recipe_moves import local_paths
 from tests.support.cli import write_task
@@ -79,3 +81,18 @@ async def test_commands_find_its_files_and_take_no_other_projects(log, tiny_mode
     assert await found(moved / "runs/tiny") == local_paths(load(moved, moved / "runs/tiny"))
     with_other_weights(moved)
     assert await found(moved / "runs/tiny") == local_paths(stored)
+
+
+@pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
+async def test_a_version_is_not_put_on_another_base_or_tokenizer(log, tiny_model, tmp_path, lora):
+    folder = project(tmp_path / "project", tiny_model)
+    recipe = await begin(log, load(folder, tmp_path / "run", lora))
+    await _require_same_model(log, recipe, with_base=True)
+    with_other_weights(folder)
+    await _require_same_model(log, recipe, with_base=False)
+    with pytest.raises(InputError, match=r"base model in .* is not") if lora else nullcontext():
+        await _require_same_model(log, recipe, with_base=True)
+    file = folder / "model/tokenizer.json"
+    file.write_text(file.read_text().replace('"a"', '"å"'))
+    with pytest.raises(InputError, match=r"tokenizer in .* is not the one"):
+        await _require_same_model(log, recipe, with_base=False)

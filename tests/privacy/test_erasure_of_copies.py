@@ -1,6 +1,7 @@
 """Images that nothing names any more, and conversations in earlier runs and forks."""
 
 import os
+import shutil
 import time
 from contextlib import AsyncExitStack
 
@@ -210,3 +211,25 @@ async def test_an_earlier_run_spares_an_image_that_another_user_showed_since(mak
     await forget(str(run.run.folder), None, None, "ann")
     assert await holds(run) == await holds(fork) == ({"bob"}, {"ann", "bob"})
     assert await holds(earlier) == ({"bob"}, {"bob"})
+
+
+@pytest.mark.slow
+async def test_forget_finds_a_deleted_forks_fork_and_spares_the_original_of_a_copy(
+    make_run, tmp_path, capsys
+):
+    run = await make_run("project/runs/a")
+    first = await make_run("project/runs/first", run)
+    second = await make_run("project/runs/second", first)
+    far = await make_run("elsewhere/far", run)
+    link_fork(RunFolder(run.run.folder), RunFolder(far.run.folder))
+    shutil.rmtree(first.run.folder)
+    copy = shutil.copytree(run.run.folder, tmp_path / "copy/runs/a", symlinks=True)
+
+    await forget(str(run.run.folder), None, None, "ann")
+    for each in (second, far):
+        assert await holds(each) == ({"bob"}, {"bob"})
+    assert capsys.readouterr().out.count("in the fork") == 2
+
+    await forget(str(copy), None, None, "bob")
+    assert await holds(far) == ({"bob"}, {"bob"})
+    assert f"left as it is: {far.run.folder}" in capsys.readouterr().out

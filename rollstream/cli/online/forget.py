@@ -11,7 +11,12 @@ from pathlib import Path
 
 from rollstream.cli.attach import AttachedRun, attach, find_folder
 from rollstream.cli.interrupts import run_until_interrupted
-from rollstream.cli.replaying.lineage import is_fork_of, possible_forks
+from rollstream.cli.replaying.lineage import (
+    holds_rollouts_of,
+    is_fork_of,
+    original_parent,
+    possible_forks,
+)
 from rollstream.cli.run_folder import RunFolder
 from rollstream.cli.terminal import say
 from rollstream.images.markers import around_markers
@@ -41,6 +46,8 @@ class _Found:
     images: set[str] = field(default_factory=set)
     """Those that no other conversation on the log has."""
     others_images: set[str] = field(default_factory=set)
+    forks: set[Path] = field(default_factory=set)
+    """Those that have been erased."""
 
 
 @dataclass
@@ -137,6 +144,8 @@ async def _forget_in(run: AttachedRun, search: _Search) -> bool:
             "images: mend that, and run this command again"
         ) from error
     count = await erase_turns(log, found.conversations, max_age)
+    if found.forks:
+        say(f"in the run {run.recipe.run.folder}:")
     say(f"erased conversations: {len(found.conversations):,}, with {count:,} records on turns")
     if found.images:
         say(f"deleted images: {len(found.images):,}")
@@ -153,11 +162,16 @@ async def _forget_in_forks(run: AttachedRun, found: _Found, search: _Search, age
     own = RunFolder(run.recipe.run.folder)
     search = replace(search, opened=search.opened | {own.path.resolve()})
     for folder in possible_forks(own) if search.in_folders else ():
-        if folder.path in search.opened:
+        if folder.path in search.opened | found.forks:
+            continue
+        if original := original_parent(folder, own):
+            say(f"left as it is: {folder.path}, a fork of {original.path}, of which this is a copy")
             continue
         with _noting_failure(folder, search):
             async with attach(str(folder.path), None) as fork:
-                if await is_fork_of(fork.log, run.log):
+                is_child = await is_fork_of(fork.log, run.log)
+                if is_child or await holds_rollouts_of(fork.log, found.conversations):
+                    found.forks.add(folder.path)
                     await _forget_in_fork(fork, found, aged)
                     await _forget_in_forks(fork, found, search, aged)
 

@@ -1,7 +1,6 @@
 """`rollstream export`: a version as a folder that `from_pretrained` loads, or the rollouts."""
 
 import logging
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -54,13 +53,8 @@ def _export_model(
     from rollstream.cli.results.export_model import write_model
     from rollstream.store.tensors import inherit_permissions, read_tensors
 
-    found = run_until_interrupted(find_version(run, bootstrap, version))
+    found = run_until_interrupted(find_version(run, bootstrap, version, with_base=not adapter))
     recipe = found.recipe
-    if os.path.isabs(base := recipe.model.path) and not os.path.exists(base):
-        raise InputError(
-            f"the run's model is no longer in {base}: `rollstream up` with a recipe that names its "
-            "new place tells the run where it is, and trains no further if the run is finished"
-        )
     if adapter and recipe.lora is None:
         raise InputError("--adapter is for a run with a lora block: this one trained all weights")
     if trusted:

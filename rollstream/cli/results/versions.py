@@ -1,9 +1,12 @@
 """Finding the version of a run that a command names."""
 
+import os
 from dataclasses import dataclass
 
 from rollstream.cli.attach import attach
+from rollstream.cli.running import fingerprints
 from rollstream.cli.terminal import note
+from rollstream.log.control import BASE_MODEL, logged_inputs
 from rollstream.log.history import COMMAND_PATIENCE, run_files
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog, only
@@ -13,6 +16,12 @@ from rollstream.schemas.errors import InputError, WeightsGone
 from rollstream.schemas.events import Evaluation, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_files import RunFiles
+from rollstream.text.model_files import fetch_model
+
+_NAME_ITS_PLACE = (
+    "`rollstream up` with a recipe that names its new place tells the run where it is, and trains "
+    "no further if the run is finished"
+)
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,13 @@ class Found:
         return stored.model_copy(update={"uri": str(folder)})
 
 
-async def find_version(run: str, bootstrap: str | None, wanted: int | str | None) -> Found:
+async def find_version(
+    run: str, bootstrap: str | None, wanted: int | str | None, *, with_base: bool = True
+) -> Found:
     """`wanted` is a number, `best`, or None for the newest."""
     async with attach(run, bootstrap) as attached, Orders.open(attached.log) as orders:
         log, recipe = attached.log, attached.recipe
+        await _require_same_model(log, recipe, with_base)
         files = await run_files(log, recipe, COMMAND_PATIENCE)
         if isinstance(wanted, str):
             stored = _best(orders, recipe)
@@ -60,6 +72,21 @@ async def still_kept(
     if wanted is None and not found.files.weights.holding([found.stored.uri]):
         return await find_version(run, bootstrap, wanted)
     return found
+
+
+async def _require_same_model(log: RunLog, recipe: Recipe, with_base: bool) -> None:
+    """A version is nothing without the run's tokenizer, and an adapter without its base."""
+    path, needs_base = recipe.model.path, with_base and recipe.lora is not None
+    if os.path.isabs(path) and not os.path.exists(path):
+        raise InputError(f"the run's model is no longer in {path}: {_NAME_ITS_PLACE}")
+    logged = await logged_inputs(log)
+    now = fingerprints.of_model(fetch_model(path, weights=needs_base))
+    for name in ("tokenizer", *[BASE_MODEL] * needs_base):
+        if logged.get(name, now.get(name)) != now.get(name):
+            raise InputError(
+                f"the {name} in {path} is not the one that the run was trained with: put that one "
+                f"back, or {_NAME_ITS_PLACE}"
+            )
 
 
 def _best(orders: Orders, recipe: Recipe) -> StoredVersion:

@@ -147,10 +147,10 @@ class Progress:
         if self.recipe.offline:
             names = [name for name in ("loss", "accuracy", "margin") if name in step]
             return [f"{name} {step[name]:.3f}" for name in names]
-        reward = f"{self._reward_sum / self._rollouts:.2f}" if self._rollouts else "   -"
+        reward = _short(self._reward_sum / self._rollouts) if self._rollouts else "   -"
         means = {role: total / count for role, (total, count) in sorted(self._by_role.items())}
         if self.recipe.online:  # nothing is filtered, and a step may take ratings from long ago
-            reward = f"{step['trained_reward']:.2f}"
+            reward = _short(step["trained_reward"])
             means = _under("trained_reward/role/", step)
         if means:
             reward += f" ({in_words(means, '.2f')})"
@@ -198,3 +198,7 @@ class Watch:
     def _tell(self, entry: Entry) -> None:
         for listener in self.listeners:
             listener(entry.record)
+
+
+def _short(reward: float) -> str:
+    return f"{reward:.2f}" if abs(reward) < 1e6 else f"{reward:.2e}"

@@ -187,8 +187,8 @@ def _show_scores(group: Group | Sample, recipe: Recipe, baseline: Baseline | Non
     say(f"    rewards     {' '.join(f'{reward:6.3g}' for reward in group.rewards)}")
     scores = group.advantages
     if len(scores) == 1 and baseline:
-        value = [group.trajectories[0].mean_return]
-        scores = turn_scores(value, [1], [1], [1], recipe.advantage, baseline).tolist()
+        value, rater = [group.trajectories[0].mean_return], [group.trajectories[0].rater]
+        scores = turn_scores(value, [1], [1], [1], recipe.advantage, baseline, rater).tolist()
     say(f"    advantages  {' '.join(f'{each:+6.2f}' for each in scores)}")
 
 
