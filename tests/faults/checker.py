@@ -156,10 +156,12 @@ def _rollbacks(evidence):
 
 
 def _dropped(evidence):
-    forgotten = evidence.forgotten
+    forgotten, received = evidence.forgotten, {line["id"] for line in evidence.lines("turn")}
     for drop in evidence.records(Topic.DROPS, "drop"):
         # A reply that a fault kept from its client is never rated.
         if drop.group in forgotten or drop.reason == "unrated":
+            continue
+        if drop.reason == "reply_lost" and drop.scope == "record" and drop.group not in received:
             continue
         # A second attempt at a slot is turned away, which ends nothing.
         if drop.scope != "record" or drop.reason not in ("late", "second_attempt"):

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import time
+from collections import defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -71,7 +72,7 @@ class Rig:
         self.up = self.log = None
         self.extras = []
         """Roles that joined through `rollstream run`, each with its process."""
-        self._lines, self._read_to = [], 0
+        self._lines, self._read_to = defaultdict(list), 0
         self._overrides, self._commands = overrides, []
         self._disk = self._stale_status = None
         self._connection, self._powered = AsyncExitStack(), asyncio.Event()
@@ -172,8 +173,10 @@ class Rig:
             file.seek(self._read_to)
             whole = file.read().rpartition(b"\n")
         self._read_to += len(whole[0] + whole[1])
-        self._lines += map(json.loads, whole[0].splitlines())
-        return [line for line in self._lines if kind in (None, line["kind"])]
+        for line in map(json.loads, whole[0].splitlines()):
+            self._lines[None].append(line)
+            self._lines[line["kind"]].append(line)
+        return list(self._lines[kind])
 
     @property
     def version(self):

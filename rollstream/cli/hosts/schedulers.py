@@ -93,7 +93,9 @@ class Launcher:
         try:
             yield
         finally:
-            self.cool_down()
+            if self._warm:
+                self._warm.close()
+                self._warm = None
 
     def forks(self, role: str) -> bool:
         return self._warm is not None and role != "sglang" and holds_a_model(role, self._recipe)
@@ -101,11 +103,6 @@ class Launcher:
     async def wait_until_warm(self) -> None:
         if self._warm:
             await self._warm.wait_until_ready(self._recipe.run.hang_timeout)
-
-    def cool_down(self) -> None:
-        if self._warm:
-            self._warm.close()
-            self._warm = None
 
     def placement(self) -> list[str]:
         scheduler = self._recipe.scheduler.type

@@ -139,12 +139,9 @@ class _Session:
         for unit in self._roles:
             if unit not in forked:
                 unit.start()
-        try:
-            await self._launcher.wait_until_warm()
-            for unit in forked:
-                unit.start()
-        finally:
-            self._launcher.cool_down()
+        await self._launcher.wait_until_warm()
+        for unit in forked:
+            unit.start()
         self._publish()
         return await first_to_end(*map(self._keep_alive, self._supervisor.units))
 

@@ -61,11 +61,13 @@ class WarmStart:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._ready = False
+        self._ready = self._awaited = False
 
     async def wait_until_ready(self, timeout: float) -> None:
-        with suppress(TimeoutError):
-            self._ready = bool(await asyncio.wait_for(asyncio.to_thread(self._answer), timeout))
+        if not self._awaited:
+            self._awaited = True
+            with suppress(TimeoutError):
+                self._ready = bool(await asyncio.wait_for(asyncio.to_thread(self._answer), timeout))
 
     def fork(self, command: Sequence[str], output: int, env: Mapping[str, str]) -> Forked | None:
         """The role prints to the descriptor `output`."""
