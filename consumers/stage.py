@@ -12,7 +12,7 @@ from faust.types.auth import CredentialsT
 
 from rollstream.consumers.cursor import Cursor, MakeLogic
 from rollstream.consumers.state import PartitionState
-from rollstream.log.cluster import OUTAGE_SECONDS, SESSION_SECONDS
+from rollstream.log.cluster import METADATA_SECONDS, OUTAGE_SECONDS, SESSION_SECONDS
 from rollstream.log.parts import Message
 from rollstream.log.run_log import RunLog
 from rollstream.log.security import Security
@@ -199,6 +199,7 @@ def _faust_app(log: RunLog, name: str, scratch: str) -> faust.App:
         stream_processing_timeout=REBALANCE_SECONDS,
         broker_session_timeout=SESSION_SECONDS,
         broker_heartbeat_interval=1,
+        consumer_metadata_max_age_ms=METADATA_SECONDS * 1000,
         broker_rebalance_timeout=REBALANCE_SECONDS,
         broker_request_timeout=REBALANCE_SECONDS + 10,
     )

@@ -10,7 +10,7 @@ from typing import Self
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 
-from rollstream.log.cluster import SESSION_SECONDS
+from rollstream.log.cluster import METADATA_SECONDS, SESSION_SECONDS
 from rollstream.log.parts import Assembler, Entry
 from rollstream.log.positions import committed_offsets
 from rollstream.log.reader import as_message
@@ -47,6 +47,7 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
             auto_offset_reset="earliest",
             session_timeout_ms=SESSION_SECONDS * 1000,
             heartbeat_interval_ms=1000,
+            metadata_max_age_ms=METADATA_SECONDS * 1000,
         ) as consumer:
             inbox = cls(log, consumer)
             consumer.subscribe([log.full_name(Topic.TASKS)], listener=inbox)

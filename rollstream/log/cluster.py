@@ -28,6 +28,9 @@ from rollstream.schemas.recipe_kafka import KafkaSettings
 
 OUTAGE_SECONDS = 120
 SESSION_SECONDS = 10
+METADATA_SECONDS = 5
+"""For members of a group. A leader that began while the broker was away may know of no topic, and
+hands out no partition until it next asks."""
 _CLOSE_SECONDS = 3
 _DENIED = (
     ClusterAuthorizationFailedError,
