@@ -20,6 +20,8 @@ from rollstream.store.private import make_private
 
 _MOVING = "earlier/moving"
 _OWN_NAMES = {"recipe.json", "lock", "earlier", "weights", "checkpoints", "images", "admin.key"}
+# All that a role writes on a host of its own. Beside other files, these names prove nothing.
+_ROLES_NAMES = {"cache", "attempts", "turns", "ranks", "sinks", "logs"}
 # What a new volume, Finder, git or Jupyter leaves in a folder that its user takes for empty.
 _NOBODYS_NAMES = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore", ".ipynb_checkpoints"}
 
@@ -54,7 +56,7 @@ class RunFolder:
     def make(self) -> None:
         """With mode 700. A folder of other things is not closed behind its users' backs."""
         try:
-            names = {each.name for each in self.path.glob("*")} - _NOBODYS_NAMES
+            names = {each.name for each in self.path.glob("*")} - _NOBODYS_NAMES - _ROLES_NAMES
             if names and not names & _OWN_NAMES and self.path.stat().st_mode & 0o077:
                 raise InputError(
                     f"run.dir: {self.path} is a shared folder that holds other files, so other "

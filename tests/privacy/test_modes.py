@@ -123,7 +123,7 @@ def test_an_open_folder_of_other_files_is_refused_and_stays_open(tmp_path):
     assert project.stat().st_mode & 0o777 == 0o775
 
 
-@pytest.mark.parametrize("name", ["lost+found", ".DS_Store", ".gitkeep"])
+@pytest.mark.parametrize("name", ["lost+found", ".DS_Store", ".gitkeep", "cache", "attempts"])
 def test_a_new_volume_or_a_folder_that_looks_empty_is_taken_and_closed(tmp_path, name):
     (folder := tmp_path / "run").mkdir(0o755)
     (folder / name).touch()

@@ -89,6 +89,9 @@ def command(role: str, path: Path, overrides: list[str]) -> None:
     limit_memory(role, recipe)
     if os.access(recipe.run.folder, os.W_OK):  # a host may lack it, or mount it to be read
         RunFolder(recipe.run.folder).make()
+    elif not os.path.exists(recipe.run.folder):
+        with suppress(InputError):
+            RunFolder(recipe.run.folder).make()
     if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
         _exit(run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover)))
     keep_warnings()
