@@ -66,7 +66,8 @@ def test_a_run_on_three_ray_nodes_that_share_no_run_folder(task, network):
     (head.folder / "run").mkdir()
     nodes = [network.host(name) for name in ("one", "two")]
     for node in nodes:
-        node.mounts[head.folder / "run"] = node.folder
+        (node.folder / "run").mkdir()
+        node.mounts[head.folder / "run"] = node.folder / "run"
     start_ray(head, *nodes)
     env, uri = start_s3(head)
     head.env |= env
