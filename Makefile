@@ -46,7 +46,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 docs: .venv/base.installed
-	$(BIN)/python -m rollstream.schemas.recipe_manual > docs/reference.md
+	$(BIN)/python -m rollstream.config.manual > docs/reference.md
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.quickstart $(ARGS)

@@ -11,7 +11,7 @@ from functools import partial
 from benchmarks.harness import machine, with_roles_allocator
 from benchmarks.pipeline import FACTS, Load, carry
 from benchmarks.shapes import Shape, random_batch
-from rollstream.consumers.masker import apply_masks
+from rollstream.consumers.masker.masker import apply_masks
 from rollstream.schemas import wire
 from rollstream.schemas.events import DispatcherState, OpenTicket, Task, Ticket
 from rollstream.schemas.rollouts import Group, sampled_logprobs

@@ -16,7 +16,7 @@ from playwright.async_api import async_playwright
 from benchmarks.arguments import at_least
 from benchmarks.harness import ROLLSTREAM, judge, machine
 from benchmarks.shapes import Shape, random_batch
-from rollstream.cli.running.broker import writable_log
+from rollstream.log.broker import writable_log
 from rollstream.log.control import begin_run
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic

@@ -23,7 +23,7 @@ from benchmarks.harness import judge
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine, prefill_attention
 from rollstream.engines.local.graphs import StepGraphs
-from rollstream.engines.local.passes import Passes
+from rollstream.engines.local.passes import ForwardPasses
 from rollstream.engines.local.pool import Pool
 from rollstream.model.device import pick_device
 
@@ -56,7 +56,9 @@ async def peak_over_live(model: PreTrainedModel, long: int, top_p: float) -> flo
     weights = torch.accelerator.memory_allocated()
     engine = start(model, long, len(prompts))
     torch.accelerator.reset_peak_memory_stats()
-    with before(Passes, "run", lambda pieces, *_: live.append(sum(len(p.context) for p in pieces))):
+    with before(
+        ForwardPasses, "run", lambda pieces, *_: live.append(sum(len(p.context) for p in pieces))
+    ):
         await asyncio.gather(
             *(
                 engine.generate(prompt, Sampling(REPLY, top_p=top_p, seed=seed))
@@ -83,8 +85,10 @@ async def share_in_graphs(model: PreTrainedModel, groups: int) -> float:
         steps.append(Counter(decoding=decoding, joining=len(pieces) - decoding))
 
     with (
-        before(Passes, "run", note_step),
-        before(Passes, "_run_directly", lambda pieces, _: steps[-1].update(eager=len(pieces))),
+        before(ForwardPasses, "run", note_step),
+        before(
+            ForwardPasses, "_run_directly", lambda pieces, _: steps[-1].update(eager=len(pieces))
+        ),
         before(StepGraphs, "_record", lambda _: steps[-1].update(recorded=1)),
     ):
         calls = []

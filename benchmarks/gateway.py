@@ -20,12 +20,12 @@ import numpy as np
 from aiohttp import web
 
 from benchmarks.harness import machine
-from rollstream.cli.running.broker import writable_log
 from rollstream.engines.interface import Generation, Sampling, Watch
+from rollstream.log.broker import writable_log
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.role import open_gateway
+from rollstream.producers.gateway.gateway import open_gateway
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.text.chat import Chat

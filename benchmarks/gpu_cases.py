@@ -22,9 +22,6 @@ from benchmarks.figures import Figures
 from benchmarks.gpu import MISSED, NO_GPU, parser
 from benchmarks.gpu_models import random_model
 from benchmarks.shapes import Shape, random_batch, training_flops
-from rollstream.cli.checking.layout import skeleton_of
-from rollstream.cli.memory.need import GB
-from rollstream.cli.memory.roles import Roles, Site
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine, self_check
 from rollstream.model.cutting import cut
@@ -32,6 +29,9 @@ from rollstream.model.device import memory_of, pick_device
 from rollstream.model.loading import load_model
 from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer
+from rollstream.planning.checks.layout import skeleton_of
+from rollstream.planning.memory.need import GB
+from rollstream.planning.memory.roles import Roles, Site
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.text.model_files import read_facts

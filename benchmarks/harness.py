@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
+from rollstream.planning.placement import ALLOCATOR_SETTINGS
 
 QUICKSTART = Path(__file__).parents[1] / "examples" / "quickstart.yaml"
 ROLLSTREAM = [sys.executable, "-m", "rollstream"]

@@ -19,7 +19,7 @@ from rollstream.algorithms.masks import reject
 from rollstream.model.loading import load_model
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_algorithm import RejectionSampling
+from rollstream.schemas.recipe.algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory, sampled_logprobs
 from rollstream.text.model_files import fetch_model, read_facts
 from rollstream.trainer.learner import DeepSpeedLearner

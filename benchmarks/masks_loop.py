@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.masks_task import REPLY_TOKENS, Tokens, draw_prompts, expected_reward, right_reply
 from rollstream.algorithms.advantages import rollout_scores
-from rollstream.consumers.masker import apply_masks
+from rollstream.consumers.masker.masker import apply_masks
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine
 from rollstream.model.loading import assign_weights, load_model

@@ -16,15 +16,15 @@ import torch
 from benchmarks.arguments import add_model, at_least
 from benchmarks.harness import judge, machine
 from benchmarks.shapes import Shape, random_batch
-from rollstream.cli.checking.layout import skeleton_of
-from rollstream.cli.memory.need import GB
-from rollstream.cli.memory.sizes import Sizes
-from rollstream.cli.memory.trainer import rank_need
-from rollstream.cli.running.launch import place
+from rollstream.config.loading import override_recipe
 from rollstream.model.precision import pick_dtype
+from rollstream.planning.checks.layout import skeleton_of
+from rollstream.planning.memory.need import GB
+from rollstream.planning.memory.sizes import Sizes
+from rollstream.planning.memory.trainer import rank_need
+from rollstream.planning.placement import place
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import override_recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
 from rollstream.trainer.jobs import publish

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, ROLLSTREAM, Measured, machine, measure, read_topic
-from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
+from rollstream.config.loading import load_recipe
 from rollstream.data import preference, training_tasks
 from rollstream.data.examples import UnfitRow
+from rollstream.planning.placement import ALLOCATOR_SETTINGS
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import load_recipe
 from rollstream.text.model_files import fetch_model
 
 RECIPES = QUICKSTART.with_name("alignment")

@@ -18,11 +18,11 @@ from typing import Any
 import psutil
 
 from benchmarks.shapes import Shape, random_batch
-from rollstream.cli.running.broker import writable_log
-from rollstream.consumers.grouper import Grouper
-from rollstream.consumers.masker import Masker
-from rollstream.consumers.stage import run_stage
+from rollstream.consumers.faust.stage import run_stage
+from rollstream.consumers.grouper.grouper import Grouper
+from rollstream.consumers.masker.masker import Masker
 from rollstream.engines.follower import Follower
+from rollstream.log.broker import writable_log
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic

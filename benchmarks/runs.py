@@ -15,8 +15,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.harness import ROLLSTREAM, Measured, machine, measure, read_topic
-from rollstream.cli.running.launch import ALLOCATOR_SETTINGS
-from rollstream.schemas.recipe_file import load_recipe
+from rollstream.config.loading import load_recipe
+from rollstream.planning.placement import ALLOCATOR_SETTINGS
 
 WORKLOADS = Path(__file__).with_name("workloads")
 

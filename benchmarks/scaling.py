@@ -18,8 +18,8 @@ from benchmarks.arguments import at_least
 from benchmarks.harness import QUICKSTART, judge, machine, with_roles_allocator
 from benchmarks.pipeline import Load, carry
 from benchmarks.shapes import Shape
+from rollstream.config.loading import load_recipe
 from rollstream.data import training_tasks
-from rollstream.schemas.recipe_file import load_recipe
 
 LIMIT = 11  # "about ten"
 SHORT = Shape(system=900, question=100, reply=600, turns=4, observation=200)

@@ -5,16 +5,16 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from rollstream.cli.interrupts import first_to_end
-from rollstream.cli.running.broker import writable_log
-from rollstream.cli.running.launch import DEFAULT_ENV, role_command
-from rollstream.cli.running.processes import Children
+from rollstream.concurrency import first_to_end
+from rollstream.config.loading import override_recipe
+from rollstream.log.broker import writable_log
 from rollstream.log.commits import fence
 from rollstream.log.run_log import only
 from rollstream.log.topics import Topic
+from rollstream.planning.placement import DEFAULT_ENV, role_command
+from rollstream.processes.children import Children
 from rollstream.schemas.events import Metric, StoredVersion, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import override_recipe
 
 Serve = Callable[[StoredVersion], Awaitable[str]]
 

@@ -26,22 +26,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.arguments import add_model, at_least
 from benchmarks.harness import QUICKSTART, machine
 from benchmarks.serving import sglang_server
+from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.data import training_tasks
 from rollstream.producers.jobs import Job
+from rollstream.producers.policy.loading import open_workflow
 from rollstream.producers.rewards.pool import RewardPool
-from rollstream.producers.setup import open_workflow
-from rollstream.producers.workflow import SingleTurn
+from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.store.bucket import Bucket
 from rollstream.store.deltas import write_delta
 from rollstream.store.store_files import StoreFiles
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer import jobs
-from rollstream.trainer.crew import Crew
 from rollstream.trainer.learner import Learner
+from rollstream.trainer.worker_group import WorkerGroup
 
 T = TypeVar("T")
 PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
@@ -100,7 +100,7 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
     trainer.prepare()
     tasks = training_tasks(recipe)
     order = enumerate(itertools.cycle(random.Random(0).sample(tasks, len(tasks))))
-    crew = await Crew.assemble(recipe)
+    crew = await WorkerGroup.assemble(recipe)
     # The same weights, in the type that every CPU samples quickly with.
     sampling = override_recipe(recipe, ["model.dtype=float32"])
     async with (

@@ -9,15 +9,15 @@ import numpy as np
 from benchmarks.arguments import at_least, existing_file
 from benchmarks.harness import judge
 from benchmarks.runs import WORKLOADS
+from rollstream.config.loading import load_recipe
 from rollstream.data import training_tasks
 from rollstream.log.parts import split
 from rollstream.producers.jobs import Job
-from rollstream.producers.local_rollouts import local_rollouts
-from rollstream.producers.setup import open_policy
+from rollstream.producers.policy.loading import open_policy
+from rollstream.producers.rollout.in_process import local_rollouts
 from rollstream.schemas import wire
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import load_recipe
 from rollstream.schemas.rollouts import Trajectory, sampled_logprobs
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rollstream.consumers.closed import ClosedGroups
-from rollstream.consumers.state import PartitionState
+from rollstream.consumers.faust.state import PartitionState
 from rollstream.log.parts import Assembler, Entry, Message
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic

@@ -23,14 +23,14 @@ from rollstream.schemas import wire
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import BadRecord, InputError, WeightsGone
 from rollstream.schemas.events import Weights
-from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.schemas.recipe.kafka import KafkaSettings
 from rollstream.store.bucket import Bucket
 from rollstream.store.cache import Cache
 
-__all__ = ["Run", "connect"]
+__all__ = ["Connection", "connect"]
 
 
-class Run:
+class Connection:
     """Each method returns once the broker has the record, and raises ValueError for a bad one."""
 
     def __init__(self, log: RunLog) -> None:
@@ -96,7 +96,7 @@ class Run:
 @asynccontextmanager
 async def connect(
     run: str | PathLike[str], bootstrap: str | None = None, **connection: str | PathLike[str] | bool
-) -> AsyncIterator[Run]:
+) -> AsyncIterator[Connection]:
     """`run` is the folder of a run that is up, or with `bootstrap` a run's name.
 
     The password of a run's own broker is found in its `client.properties`. For another cluster,
@@ -110,7 +110,7 @@ async def connect(
     given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in connection.items()}
     settings = KafkaSettings.model_validate(given).model_copy(update={"bootstrap": bootstrap})
     async with RunLog.open(name, Cluster.of(settings, bootstrap, folder)) as log:
-        joined = Run(log)
+        joined = Connection(log)
         with joined._copies:
             yield joined
 

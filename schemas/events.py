@@ -110,7 +110,7 @@ class Baseline(Part):
     """Each named role's own."""
 
 
-class Course(Part):
+class Progress(Part):
     """How far a run is, in steps."""
 
     done: Count
@@ -159,7 +159,7 @@ class Weights(StoredVersion):
     """How many of the rollbacks on `control` have been carried out."""
     lr_share: Finite = 1.0
     """What the schedule made of `train.lr` in this step."""
-    course: Course | None = None
+    course: Progress | None = None
     """This step's place in the schedule."""
     lost: list[VersionRange] | None = None
     """The numbers that the run has passed over, because the log lost their events."""
@@ -342,7 +342,7 @@ class Bookmark(Part):
     checkpoint: Checkpoint | None = None
 
 
-class Retention(Record):
+class RetentionState(Record):
     """Written before anything is deleted. The newest one holds."""
 
     type: Literal["retention"] = "retention"

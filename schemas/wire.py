@@ -24,7 +24,7 @@ from rollstream.schemas.events import (
     Loss,
     Metric,
     Promotion,
-    Retention,
+    RetentionState,
     Rollback,
     Start,
     Stop,
@@ -42,7 +42,7 @@ _CHUNK_BYTES = 2**20
 _WITH_TOKENS = (Trajectory, Group, Sample, Turn)
 _PLAIN = (
     *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
-    *(Start, Stop, Inputs, Retention, Promotion, Rollback, Erasure, Loss),
+    *(Start, Stop, Inputs, RetentionState, Promotion, Rollback, Erasure, Loss),
     *(Evaluation, Extent, Ending, Synthesis),
     *(Session, Rating, Milestone, Unrecorded, Key),
 )

@@ -164,7 +164,7 @@ def on_cluster(bootstrap):
 def bench(tmp_path, chat_model, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ROLLSTREAM_SANDBOX", "{}")  # so that what a recipe exports is undone
-    monkeypatch.setattr("rollstream.producers.speakers.endpoint._PAUSES", (0, 0))
+    monkeypatch.setattr("rollstream.producers.chat_clients.endpoint._PAUSES", (0, 0))
     return Bench(tmp_path, chat_model)
 
 

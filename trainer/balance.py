@@ -12,12 +12,12 @@ import numpy as np
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.routing import Load, Sums, loads_of
 from rollstream.model.tree_model import TreeModel
-from rollstream.trainer.engine import Engine
+from rollstream.trainer.backends.interface import Backend
 from rollstream.trainer.ranks import Ranks
 
 
 class Balance:
-    def __init__(self, scorer: TreeModel, engine: Engine, ranks: Ranks) -> None:
+    def __init__(self, scorer: TreeModel, engine: Backend, ranks: Ranks) -> None:
         self._routing, self._engine, self._ranks = scorer.routing, engine, ranks
         self.metrics: dict[str, float] = {}
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Self
 
 from rollstream.algorithms.admission import untrainable
-from rollstream.algorithms.schedule import course_at
+from rollstream.algorithms.schedule import progress_at
 from rollstream.images.vision import Vision
 from rollstream.log.commits import require_not_replaced
 from rollstream.log.history import History
@@ -17,7 +17,7 @@ from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Course, TrainerState
+from rollstream.schemas.events import Progress, TrainerState
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
@@ -71,10 +71,10 @@ class Intake:
     def state(self) -> TrainerState:
         return self._queue.state(self._samples.restart_offsets())
 
-    def course_of(self, batch: list[Queued]) -> Course:
+    def course_of(self, batch: list[Queued]) -> Progress:
         """How far the run was before this batch, which has just been taken."""
         closed = max(self._queue.closed_tickets - len(batch), 0)
-        return course_at(self._publisher.version, closed, self._recipe.train, self.orders.extent)
+        return progress_at(self._publisher.version, closed, self._recipe.train, self.orders.extent)
 
     async def next_batch(self) -> list[Queued]:
         """Empty if a rollback comes first, or the end of the data."""

@@ -22,13 +22,13 @@ from rollstream.text.model_files import fetch_model
 from rollstream.trainer.allocator import give_freed_memory_back
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.division import Minibatch, divide
+from rollstream.trainer.metrics import add_up
 from rollstream.trainer.objective import Objective, Update, objective_of, value
 from rollstream.trainer.passes import room_for, shortage_metrics
 from rollstream.trainer.ranks import Ranks
 from rollstream.trainer.relay import RelayedVersion, relayed_checkpoint
-from rollstream.trainer.tally import add_up
+from rollstream.trainer.sharded_model import Role, ShardedModel
 from rollstream.trainer.targets import with_targets
-from rollstream.trainer.trainee import Role, Trainee
 
 Stream = Iterator[tuple[str, torch.Tensor]]
 
@@ -101,7 +101,7 @@ class DeepSpeedLearner(Learner):
         self._ranks = ranks
         self._layout = recipe
         """A logged step's recipe may have another."""
-        self._models: dict[tuple[Role, str], Trainee] = {}
+        self._models: dict[tuple[Role, str], ShardedModel] = {}
         self._ranks_per_copy = recipe.train.parallel.ranks_per_copy
         self._has_updated = False
         """In the step that is under way."""
@@ -182,7 +182,10 @@ class DeepSpeedLearner(Learner):
         minibatches = [(batch[each.rollouts], each) for each in plan]
 
         def train_on(
-            trainee: Trainee, objective: Objective, work: list[tuple[Batch, Minibatch]], lr: float
+            trainee: ShardedModel,
+            objective: Objective,
+            work: list[tuple[Batch, Minibatch]],
+            lr: float,
         ) -> dict[str, float]:
             trainee.engine.configure(train.model_copy(update={"lr": lr * lr_share}))
             updates = []
@@ -256,19 +259,21 @@ class DeepSpeedLearner(Learner):
         self._recipe = recipe
         self._policy.configure(recipe)
 
-    def _parameters(self) -> dict[str, tuple[Trainee, str]]:
+    def _parameters(self) -> dict[str, tuple[ShardedModel, str]]:
         return {
             prefix + name: (trainee, name)
             for prefix, trainee in self._by_prefix.items()
             for name in trainee.optimized
         }
 
-    def _model(self, role: Role, path: str, folder: Path | None = None) -> Trainee:
+    def _model(self, role: Role, path: str, folder: Path | None = None) -> ShardedModel:
         """Loads it when it is first asked for."""
         if (role, path) not in self._models:
             folder = folder or fetch_model(path)
             with room_for(f"the {role} model"):
-                self._models[role, path] = Trainee(self._layout, path, folder, self._ranks, role)
+                self._models[role, path] = ShardedModel(
+                    self._layout, path, folder, self._ranks, role
+                )
         return self._models[role, path]
 
     def _with_frozen(self, batch: Batch, plan: list[Minibatch]) -> Batch:

@@ -11,9 +11,9 @@ from rollstream.schemas.events import LOST, Checkpoint, Drop, TrainerState, Vers
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import read_place
 from rollstream.trainer import jobs
-from rollstream.trainer.crew import Crew
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.recovery import sound_copy, train_up_to
+from rollstream.trainer.worker_group import WorkerGroup
 
 
 def sampled_by_lost(sample: Sample, lost: list[VersionRange] | None) -> BadRecord | None:
@@ -24,7 +24,7 @@ def sampled_by_lost(sample: Sample, lost: list[VersionRange] | None) -> BadRecor
 
 
 async def go_on_after(
-    lost: VersionRange, history: History, crew: Crew, publisher: Publisher
+    lost: VersionRange, history: History, crew: WorkerGroup, publisher: Publisher
 ) -> None:
     last, files = history.last, history.files
     starts = [at for _, at in sorted((await history.log.starts(Topic.SAMPLES)).items())]
@@ -45,7 +45,7 @@ async def go_on_after(
 
 
 async def _load_lost_checkpoint(
-    history: History, crew: Crew, lost: VersionRange
+    history: History, crew: WorkerGroup, lost: VersionRange
 ) -> tuple[int, TrainerState | None] | None:
     """The newest that is whole. Unlike a version, a checkpoint holds its own checksums."""
     files = history.files
@@ -61,7 +61,7 @@ async def _load_lost_checkpoint(
     return None
 
 
-async def _reach_last_logged(history: History, crew: Crew) -> str:
+async def _reach_last_logged(history: History, crew: WorkerGroup) -> str:
     """Says where the learner is. Its weights get a new number, so they need not be exact."""
     if (last := history.last) is None:
         return "version 0"

@@ -20,8 +20,8 @@ from rollstream.algorithms.proximal import approximate_prox
 from rollstream.algorithms.roles import has_roles, role_sequences
 from rollstream.schemas.recipe import Recipe
 from rollstream.trainer.batch import Batch
+from rollstream.trainer.metrics import Metrics
 from rollstream.trainer.plugins import Tokens, own_losses, own_mask
-from rollstream.trainer.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Update:
 
 Model = Callable[..., Any]
 """Takes trajectories, as `Scorer` and `ValueScorer` do."""
-Objective = Callable[[Model, Batch, Update], tuple[Tensor, Tally]]
+Objective = Callable[[Model, Batch, Update], tuple[Tensor, Metrics]]
 
 
 def objective_of(recipe: Recipe) -> Objective:
@@ -47,14 +47,14 @@ def objective_of(recipe: Recipe) -> Objective:
     return policy
 
 
-def supervised(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
+def supervised(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
     logprobs, is_top = model(part.trajectories, "is_top")
-    tally = Tally(counts={"kept_tokens": len(logprobs)})
+    tally = Metrics(counts={"kept_tokens": len(logprobs)})
     tally.means["accuracy"] = is_top.detach().sum(), len(logprobs)
     return -logprobs.sum() / update.tokens, tally
 
 
-def preference(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
+def preference(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
     output = model(part.trajectories)
     if update.recipe.algorithm == "reward_model":
         each = compare_pairs(output[1], None, part.trajectories, update.recipe)
@@ -63,10 +63,10 @@ def preference(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally
         each = compare_pairs(output, reference, part.trajectories, update.recipe)
     loss = each.pop("loss").sum() / (update.rollouts // 2)
     means = {name: (values.detach().sum(), len(values)) for name, values in each.items()}
-    return loss.float(), Tally(counts={"kept_tokens": len(part.keep)}, means=means)
+    return loss.float(), Metrics(counts={"kept_tokens": len(part.keep)}, means=means)
 
 
-def value(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
+def value(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
     settings = update.recipe.critic
     assert settings and part.values is not None and part.returns is not None
     values, _ = model(part.trajectories)
@@ -74,11 +74,11 @@ def value(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
         values, part.values, part.returns, denominator=update.tokens, settings=settings
     )
     means = {"value_mean": (float(part.values.sum()), len(values))}
-    return loss, Tally(counts={"kept_tokens": len(values)}, means=means)
+    return loss, Metrics(counts={"kept_tokens": len(values)}, means=means)
 
 
-def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
-    recipe, settings, tally = update.recipe, update.recipe.loss, Tally()
+def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
+    recipe, settings, tally = update.recipe, update.recipe.loss, Metrics()
     if settings.entropy_bonus:
         logprobs, entropy = model(part.trajectories, "entropy")
     else:
@@ -127,7 +127,7 @@ def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Tally]:
 
 
 def _prox(
-    current: Tensor, known: Tensor, behaviour: Tensor, part: Batch, update: Update, tally: Tally
+    current: Tensor, known: Tensor, behaviour: Tensor, part: Batch, update: Update, tally: Metrics
 ) -> Tensor:
     """`known` are the log-probs at the start of the step, if those were computed."""
     settings = update.recipe.loss
@@ -145,7 +145,7 @@ def _prox(
 
 
 def _judge(
-    prox: Tensor, behaviour: Tensor, part: Batch, recipe: Recipe, tally: Tally
+    prox: Tensor, behaviour: Tensor, part: Batch, recipe: Recipe, tally: Metrics
 ) -> tuple[Tensor, Tensor]:
     """Which tokens every mask keeps, and their importance weights."""
     among = None if part.counted is None else to_device(part.counted, prox.device)
@@ -172,7 +172,7 @@ def _own_losses(name: str, tokens: Tokens, keep: Tensor, part: Batch) -> Tensor:
     return own.new_zeros(len(keep)).index_copy(0, chosen, own)
 
 
-def _measure(known: Tensor, behaviour: Tensor, part: Batch, tally: Tally) -> None:
+def _measure(known: Tensor, behaviour: Tensor, part: Batch, tally: Metrics) -> None:
     """A gap is a log-prob's distance from its record, at the start of the step if that is known."""
     gaps = (known - behaviour).abs()
     tally.add_mean("logprob_gap_mean", gaps)

@@ -14,9 +14,9 @@ from rollstream.model.device import is_out_of_memory
 from rollstream.model.tree import packed_size
 from rollstream.model.tree_model import TreeModel
 from rollstream.schemas.errors import BadBatch, RollstreamError, RunFailed
+from rollstream.trainer.backends.interface import Backend, T, Work
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.division import Minibatch
-from rollstream.trainer.engine import Engine, T, Work
 from rollstream.trainer.ranks import Ranks
 from rollstream.trainer.recomputation import can_start_recomputing, recompute_layers
 
@@ -41,7 +41,7 @@ class _RanOut(Exception):
 
 
 class Passes:
-    def __init__(self, scorer: TreeModel, engine: Engine, ranks: Ranks, role: str) -> None:
+    def __init__(self, scorer: TreeModel, engine: Backend, ranks: Ranks, role: str) -> None:
         self._scorer, self._engine, self._ranks, self._role = scorer, engine, ranks, role
         self.limit: int | None = None
         """In packed tokens, once a larger pass has run out of memory."""

@@ -12,17 +12,17 @@ from statistics import fmean
 
 from rollstream.algorithms.admission import lag_of
 from rollstream.algorithms.roles import role_means, updated_baselines
-from rollstream.algorithms.schedule import lr_share
+from rollstream.algorithms.schedule import lr_scale
 from rollstream.log.commits import Commit
-from rollstream.log.retention import Janitor
+from rollstream.log.retention import Retention
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.errors import RunFailed, WeightsUnreadable
 from rollstream.schemas.events import (
     Checkpoint,
-    Course,
     Metric,
+    Progress,
     Rollback,
     TrainerState,
     VersionRange,
@@ -33,11 +33,11 @@ from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import write_place
 from rollstream.store.run_files import RunFiles
 from rollstream.trainer import jobs
-from rollstream.trainer.crew import Crew
-from rollstream.trainer.mender import Mender
 from rollstream.trainer.passes import shortage_notices
 from rollstream.trainer.queue import Queued
 from rollstream.trainer.recovery import sound_copy
+from rollstream.trainer.weight_repair import WeightRepair
+from rollstream.trainer.worker_group import WorkerGroup
 
 
 class Publisher:
@@ -47,9 +47,9 @@ class Publisher:
         recipe_offset: int,
         log: RunLog,
         files: RunFiles,
-        crew: Crew,
+        crew: WorkerGroup,
         commit: Commit,
-        janitor: Janitor,
+        janitor: Retention,
         last: Weights | None,
     ) -> None:
         self._recipe = recipe
@@ -59,7 +59,7 @@ class Publisher:
         self._commit = commit
         self._janitor = janitor
         self._files = files
-        self._mender = Mender(log, files, last)
+        self._mender = WeightRepair(log, files, last)
         self._writer = ModelThread("writer", recipe.run.work_timeout)
         self._delivery: asyncio.Task[None] | None = None
         self._idle_since = time.monotonic()
@@ -97,12 +97,12 @@ class Publisher:
         state: TrainerState,
         *,
         checkpoint: bool,
-        course: Course | None = None,
+        course: Progress | None = None,
     ) -> None:
         waited, recipe = time.monotonic() - self._idle_since, self._recipe
         samples = [queued.sample for queued in batch]
-        course = course or Course(done=self.version, total=recipe.train.steps)
-        share = lr_share(course.done, course.total, recipe.train)
+        course = course or Progress(done=self.version, total=recipe.train.steps)
+        share = lr_scale(course.done, course.total, recipe.train)
         metrics = {} if recipe.offline else self._weigh_up(samples)
         job = (samples, recipe, self.baseline, self.version, share)
         metrics |= await self._crew.order(jobs.step, *job) | {
@@ -119,7 +119,7 @@ class Publisher:
         version = self.version + 1
         due = checkpoint or version % self._recipe.train.checkpoint_every == 0
         await self.publish(
-            version, batch, state, metrics, checkpoint=due, lr_share=share, course=course
+            version, batch, state, metrics, checkpoint=due, lr_scale=share, course=course
         )
 
     def _weigh_up(self, samples: list[Sample]) -> dict[str, float]:
@@ -170,8 +170,8 @@ class Publisher:
         *,
         checkpoint: bool,
         restores: int | None = None,
-        lr_share: float = 1.0,
-        course: Course | None = None,
+        lr_scale: float = 1.0,
+        course: Progress | None = None,
     ) -> None:
         """Writes any checkpoint, and starts the version's delivery."""
         await self.settle()
@@ -193,7 +193,7 @@ class Publisher:
             baseline=self.baseline,
             restores=restores,
             rollbacks=self.rollbacks,
-            lr_share=lr_share,
+            lr_share=lr_scale,
             course=course,
             lost=self.lost,
         )

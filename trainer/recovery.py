@@ -11,14 +11,14 @@ from rollstream.schemas.rollouts import Sample
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer import jobs
-from rollstream.trainer.crew import Crew
+from rollstream.trainer.worker_group import WorkerGroup
 
 
 def stored_folders(files: RunFiles) -> dict[str, int]:
     return files.weights.versions() | files.checkpoints.versions()
 
 
-async def recover(history: History, crew: Crew, stored_before_fence: dict[str, int]) -> bool:
+async def recover(history: History, crew: WorkerGroup, stored_before_fence: dict[str, int]) -> bool:
     """Trains the steps since the last checkpoint again. False if that was not exact."""
     uncommitted = _uncommitted(stored_before_fence, history)
     exact = history.last is None or await _resume(history, crew, history.last)
@@ -29,7 +29,7 @@ async def recover(history: History, crew: Crew, stored_before_fence: dict[str, i
 
 
 async def reach(
-    history: History, crew: Crew, checkpoint: Checkpoint | None, version: int
+    history: History, crew: WorkerGroup, checkpoint: Checkpoint | None, version: int
 ) -> str | None:
     """Says why, if it had to take the published weights. No checkpoint needs a new crew."""
     if (obstacle := await train_up_to(history, crew, checkpoint, version)) is None:
@@ -44,7 +44,7 @@ async def reach(
     return f"{obstacle}: going on from the published weights of version {version}"
 
 
-async def train_again(history: History, crew: Crew, event: Weights) -> None:
+async def train_again(history: History, crew: WorkerGroup, event: Weights) -> None:
     samples = await history.log.fetch(Topic.SAMPLES, Sample, event.spans)
     rollouts = [each for sample in samples for each in sample.trajectories]
     if crew.vision and (fault := await asyncio.to_thread(crew.vision.misfit, rollouts)):
@@ -53,7 +53,7 @@ async def train_again(history: History, crew: Crew, event: Weights) -> None:
     await crew.order(jobs.step, samples, recipe, event.baseline, event.version - 1, event.lr_share)
 
 
-async def has_weights_of(crew: Crew, event: Weights) -> bool:
+async def has_weights_of(crew: WorkerGroup, event: Weights) -> bool:
     """A checksum covers names, and earlier releases published experts under others."""
     for fused in (False, True) if crew.has_two_namings else (False,):
         if await crew.order(jobs.weights_checksum, fused) == event.checksum:
@@ -80,7 +80,7 @@ def _uncommitted(stored_before_fence: dict[str, int], history: History) -> list[
     ]
 
 
-async def _resume(history: History, crew: Crew, last: Weights) -> bool:
+async def _resume(history: History, crew: WorkerGroup, last: Weights) -> bool:
     async def notice(message: str) -> None:
         await history.log.report("trainer", "notice", message)
 
@@ -94,7 +94,7 @@ async def _resume(history: History, crew: Crew, last: Weights) -> bool:
 
 
 async def train_up_to(
-    history: History, crew: Crew, checkpoint: Checkpoint | None, version: int
+    history: History, crew: WorkerGroup, checkpoint: Checkpoint | None, version: int
 ) -> str | None:
     """Returns what kept it from that version's exact state."""
     if checkpoint:
@@ -125,7 +125,7 @@ async def sound_copy(files: RunFiles, stored: StoredVersion) -> Path:
     return folder
 
 
-async def _rewrite_if_damaged(files: RunFiles, crew: Crew, event: Weights) -> bool:
+async def _rewrite_if_damaged(files: RunFiles, crew: WorkerGroup, event: Weights) -> bool:
     try:
         await sound_copy(files, event)
     except WeightsUnreadable:

@@ -19,10 +19,10 @@ from rollstream.schemas.events import Drop, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.trainer import jobs
-from rollstream.trainer.crew import Crew
 from rollstream.trainer.intake import Intake
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import STAGE, Queued
+from rollstream.trainer.worker_group import WorkerGroup
 
 # If so many groups fail and nothing is known to work, the fault is the recipe's or the model's.
 _TOO_MANY = 4
@@ -30,7 +30,7 @@ _TOO_MANY = 4
 
 class Screening:
     def __init__(
-        self, recipe: Recipe, log: RunLog, crew: Crew, publisher: Publisher, intake: Intake
+        self, recipe: Recipe, log: RunLog, crew: WorkerGroup, publisher: Publisher, intake: Intake
     ) -> None:
         self._recipe, self._log, self._crew = recipe, log, crew
         self._publisher, self._intake = publisher, intake

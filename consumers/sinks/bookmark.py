@@ -12,7 +12,7 @@ from rollstream.store.disk import write_whole
 _FILE = "sent.json"
 
 
-class Bookmark(Part):
+class SinkOffset(Part):
     format: Literal[1] = 1
     offset: Count = 0
     """The files hold every point below this offset of `metrics`."""

@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rollstream.consumers.sinks.bookmark import Bookmark
+from rollstream.consumers.sinks.bookmark import SinkOffset
 from rollstream.consumers.sinks.points import Point
 from rollstream.consumers.sinks.sink import Sink, Source
 
@@ -23,10 +23,10 @@ class _EventFile:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        bookmark = Bookmark.read(folder)
+        bookmark = SinkOffset.read(folder)
         self._file = (folder / "events.out.tfevents.rollstream").open("ab")
         if self._file.tell() < bookmark.size:  # somebody has deleted it
-            (bookmark := Bookmark()).write(folder)
+            (bookmark := SinkOffset()).write(folder)
         self._file.truncate(bookmark.size)
         self._file.seek(bookmark.size)
         self._records = RecordWriter(self._file)
@@ -41,7 +41,7 @@ class _EventFile:
                 self._records.write(_event(point, section).SerializeToString())
         self._file.flush()
         os.fsync(self._file.fileno())
-        Bookmark(offset=points[-1].offset + 1, size=self._file.tell()).write(self._folder)
+        SinkOffset(offset=points[-1].offset + 1, size=self._file.tell()).write(self._folder)
 
     def close(self) -> None:
         self._file.close()

@@ -15,7 +15,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 import wandb
 
-from rollstream.consumers.sinks.bookmark import Bookmark
+from rollstream.consumers.sinks.bookmark import SinkOffset
 from rollstream.consumers.sinks.points import Point
 from rollstream.consumers.sinks.sink import Sink, Source
 from rollstream.log.control import portable
@@ -79,7 +79,7 @@ class _Run:
 
 class _OfflineRun(_Run):
     def __init__(self, source: Source, folder: Path) -> None:
-        self._next = Bookmark.read(folder).offset
+        self._next = SinkOffset.read(folder).offset
         self._part = folder / f"part-{self._next:012}"
         if self._part.exists():
             self._part.rename(folder / f"cut-short-{time.time_ns()}")
@@ -95,4 +95,4 @@ class _OfflineRun(_Run):
         if self._next == self.resume_at:
             shutil.rmtree(self._part)
         else:
-            Bookmark(offset=self._next).write(self._part.parent)
+            SinkOffset(offset=self._next).write(self._part.parent)

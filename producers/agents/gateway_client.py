@@ -14,7 +14,7 @@ _RETRY_SECONDS = 0.25
 _TRY_AGAIN = (429, 502, 503, 504)
 
 
-class Refused(RollstreamError):
+class GatewayRefused(RollstreamError):
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(detail)
         self.status = status
@@ -36,7 +36,7 @@ class GatewayClient:
             session, headers = await self._request(
                 "POST", "rl/start_session", self._admin_key, fields
             )
-        except Refused as error:
+        except GatewayRefused as error:
             raise InputError(
                 f"the gateway at {self.url} refused this run's session: {error}"
             ) from None
@@ -62,7 +62,7 @@ class GatewayClient:
                     if answer.ok:
                         return await answer.json(), answer.headers
                     if answer.status not in _TRY_AGAIN:
-                        raise Refused(answer.status, await answer.text())
+                        raise GatewayRefused(answer.status, await answer.text())
             except (aiohttp.ClientError, TimeoutError):
                 pass
             await asyncio.sleep(_RETRY_SECONDS)

@@ -7,17 +7,17 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from rollstream.producers.agents.choice import Agent, open_agent
-from rollstream.producers.agents.gateway_client import GatewayClient, Refused
+from rollstream.concurrency import background_tasks
+from rollstream.producers.agents.gateway_client import GatewayClient, GatewayRefused
+from rollstream.producers.agents.opening import Agent, open_agent
 from rollstream.producers.agents.runaways import Runaways
-from rollstream.producers.gateway.chores import running_chores
+from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.gateway.untrained import NO_CALL
 from rollstream.producers.http_client import http_session
 from rollstream.producers.jobs import Job
 from rollstream.producers.recorder.earnings import require_every_role
 from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Score, read_score
 from rollstream.producers.rewards.review import Review
-from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.recipe import Recipe
 
@@ -88,7 +88,7 @@ class AgentWorkflow:
         if not recipe.scores_replies:
             reward = None  # its 0 would overrule the agent
         async with AsyncExitStack() as stack:
-            speakers = Speakers(recipe, stack)
+            speakers = ChatClients(recipe, stack)
             agent = await stack.enter_async_context(open_agent(recipe, speakers))
             review = await stack.enter_async_context(Review.open(recipe, speakers))
             if reward is not None:
@@ -99,7 +99,7 @@ class AgentWorkflow:
             workflow = cls(agent, gateway, reward, review, retries)
             # A coding agent is ended by its sandbox, so that what it has done is still tested.
             if not (recipe.environment or recipe.swe):
-                await stack.enter_async_context(running_chores(workflow._runaways.watch))
+                await stack.enter_async_context(background_tasks(workflow._runaways.watch))
             yield workflow
 
     async def run(self, job: Job) -> list[dict[str, Any]]:
@@ -149,13 +149,13 @@ class AgentWorkflow:
         )
         outcome = await self._runaways.guard(key, self._agent.play(job.task, self.gateway.url, key))
         seen: dict[str, Any] = {"messages": [], "interaction_ids": [], "rated": []}
-        with suppress(Refused):  # it made no call
+        with suppress(GatewayRefused):  # it made no call
             seen = await self.gateway.post("transcript", key)
         return _Attempt(key, process, outcome, seen)
 
     async def _post(self, route: str, attempt: _Attempt, **fields: object) -> None:
         # The agent has ended the session itself, or the gateway has, and said so on the log.
-        with suppress(Refused):
+        with suppress(GatewayRefused):
             await self.gateway.post(route, attempt.key, **fields)
 
     async def _scores(self, job: Job, attempt: _Attempt) -> dict[str | None, Score]:

@@ -2,9 +2,9 @@
 
 import aiohttp
 
+from rollstream.producers.chat_clients.endpoint import Endpoint
 from rollstream.producers.environments.episode import Environment
 from rollstream.producers.environments.world import NotThePolicy
-from rollstream.producers.speakers.endpoint import Endpoint
 from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.events import Task
 

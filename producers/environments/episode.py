@@ -7,15 +7,15 @@ from typing import Any, Self
 
 from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import facts_to_tell, has_scenario, reference_actions
+from rollstream.producers.chat_clients.interface import ChatClient
+from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.environments.checks import replay, run_checker, was_told
 from rollstream.producers.environments.talk import Overflow, Talk
+from rollstream.producers.environments.tau2.episode import final_score, play_benchmark
 from rollstream.producers.environments.user import SimulatedUser
 from rollstream.producers.environments.world import NotThePolicy, World, world_forks
 from rollstream.producers.rewards.function import Score, read_score
 from rollstream.producers.sandbox.sandbox import Sandbox
-from rollstream.producers.speakers.choice import Speakers
-from rollstream.producers.speakers.interface import Speaker
-from rollstream.producers.tau2.episode import final_score, play_benchmark
 from rollstream.producers.user_code.forks import Forks
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
@@ -35,7 +35,7 @@ class Episode:
 
 class Environment:
     def __init__(
-        self, recipe: Recipe, forks: Forks, user: SimulatedUser | None, judge: Speaker | None
+        self, recipe: Recipe, forks: Forks, user: SimulatedUser | None, judge: ChatClient | None
     ) -> None:
         assert recipe.environment is not None
         self.settings = recipe.environment
@@ -44,10 +44,10 @@ class Environment:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, recipe: Recipe, speakers: Speakers | None = None) -> AsyncIterator[Self]:
+    async def open(cls, recipe: Recipe, speakers: ChatClients | None = None) -> AsyncIterator[Self]:
         async with AsyncExitStack() as stack:
             forks = await stack.enter_async_context(world_forks(recipe))
-            speakers, user, judge = speakers or Speakers(recipe, stack), None, None
+            speakers, user, judge = speakers or ChatClients(recipe, stack), None, None
             if recipe.user:
                 user = SimulatedUser(await speakers.get("user"), is_script=bool(recipe.user.script))
             if recipe.judge and recipe.tau2:
@@ -57,7 +57,7 @@ class Environment:
     def world(self, row: dict[str, Any]) -> AbstractAsyncContextManager[World]:
         return World.open(self._forks, row, self.settings.tool_timeout)
 
-    async def play(self, task: Task, policy: Speaker) -> Episode:
+    async def play(self, task: Task, policy: ChatClient) -> Episode:
         """Raises NotThePolicy."""
         row, score, overflow = task.row, None, None
         async with self.world(row) as world:

@@ -7,10 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rollstream.producers.chat_clients.interface import (
+    ChatClient,
+    ChatFailed,
+    CompletionRequest,
+    ContextFull,
+)
 from rollstream.producers.environments.world import NotThePolicy, Result
-from rollstream.producers.speakers.interface import ContextFull, Question, Speaker, SpeakerFailed
 from rollstream.schemas.conversations import Message, Tool
-from rollstream.schemas.recipe_environments import EnvironmentSettings
+from rollstream.schemas.recipe.environments import EnvironmentSettings
 from rollstream.text.tool_formats import TOOL_FORMATS
 
 # A reply parser leaves a call that it cannot read in the text.
@@ -29,7 +34,7 @@ class Overflow(Exception):
 
 class Talk:
     def __init__(
-        self, policy: Speaker, limits: EnvironmentSettings, task: Mapping[str, Any]
+        self, policy: ChatClient, limits: EnvironmentSettings, task: Mapping[str, Any]
     ) -> None:
         self._policy, self._limits, self._task = policy, limits, task
         self._deadline = time.monotonic() + limits.max_seconds
@@ -45,7 +50,9 @@ class Talk:
         if self.turns >= limits.max_turns:
             raise Overflow(f"environment.max_turns ({limits.max_turns})")
         self.mind_the_time()
-        question = Question(list(self.messages), self.tools, None, self._task, limits.max_tokens)
+        question = CompletionRequest(
+            list(self.messages), self.tools, None, self._task, limits.max_tokens
+        )
         too_long = f"environment.max_tokens ({limits.max_tokens})"
         try:
             async with asyncio.timeout(self._deadline - time.monotonic()):
@@ -54,7 +61,7 @@ class Talk:
             raise self._too_slow() from None
         except ContextFull:
             raise Overflow(too_long if limits.max_tokens else "the model's context") from None
-        except SpeakerFailed as error:
+        except ChatFailed as error:
             raise NotThePolicy("agent_error", f"the agent's model {error}") from error
         self.messages.append(answer.message)
         self.cut_replies += answer.cut

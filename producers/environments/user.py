@@ -6,8 +6,8 @@ from itertools import dropwhile
 from typing import Any
 
 from rollstream.data.scenarios import scenario_text
+from rollstream.producers.chat_clients.interface import ChatClient, ChatFailed, CompletionRequest
 from rollstream.producers.environments.world import NotThePolicy
-from rollstream.producers.speakers.interface import Question, Speaker, SpeakerFailed
 from rollstream.schemas.conversations import Message, Tool
 
 ENDINGS = ("###STOP###", "###TRANSFER###", "###OUT-OF-SCOPE###")
@@ -24,7 +24,7 @@ _SWAPPED = {"user": "assistant", "assistant": "user"}
 
 @dataclass(frozen=True)
 class SimulatedUser:
-    speaker: Speaker
+    speaker: ChatClient
     is_script: bool
 
     async def next_words(self, task: dict[str, Any], transcript: list[Message]) -> str | None:
@@ -50,8 +50,8 @@ class SimulatedUser:
         if self.is_script:
             view = _swapped(list(dropwhile(lambda each: each["role"] != "assistant", view)))
         try:
-            answer = await self.speaker.answer(Question(view, tools, subject=task))
-        except SpeakerFailed as error:
+            answer = await self.speaker.answer(CompletionRequest(view, tools, subject=task))
+        except ChatFailed as error:
             raise NotThePolicy("user_error", f"the simulated user {error}") from error
         message = answer.message
         if answer.cut:

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from rollstream.producers.tau2.install import tau2_forks
+from rollstream.producers.environments.tau2.install import tau2_forks
 from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.forks import Answerer, Fork, ForkFailed, Forks
 from rollstream.schemas.conversations import Tool

@@ -9,8 +9,8 @@ from rollstream.algorithms.roles import role_means
 from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.producers.evaluation.judge import Measures, NothingMeasured
 from rollstream.producers.jobs import Job
-from rollstream.producers.local_rollouts import local_rollouts
-from rollstream.producers.setup import Policy
+from rollstream.producers.policy.loading import Policy
+from rollstream.producers.rollout.in_process import local_rollouts
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe

@@ -51,7 +51,7 @@ async def open_judge(recipe: Recipe, log: RunLog | None = None) -> AsyncIterator
         yield judge
     else:
         from rollstream.producers.evaluation.by_reward import RewardJudge
-        from rollstream.producers.setup import open_policy
+        from rollstream.producers.policy.loading import open_policy
 
         async with open_policy(recipe, log, "evaluator") as policy:
             yield RewardJudge(recipe, tasks, policy)

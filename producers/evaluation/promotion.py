@@ -12,13 +12,13 @@ from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.choice import reward_runner
-from rollstream.producers.setup import open_workflow
-from rollstream.producers.workflow import SingleTurn
+from rollstream.producers.policy.loading import open_workflow
+from rollstream.producers.rewards.recipe_reward import reward_runner
+from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Metric, Promotion, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_agents import PromotionSettings
+from rollstream.schemas.recipe.agents import PromotionSettings
 from rollstream.schemas.rollouts import Failure, Trajectory
 from rollstream.store.run_files import RunFiles
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from aiohttp import web
 
-from rollstream.producers.gateway.ask import Reply
+from rollstream.producers.gateway.chat_request import ChatReply
 from rollstream.producers.gateway.delivery import attempt_of, delivering
 from rollstream.producers.gateway.dialects.interface import Dialect, Event
 from rollstream.producers.gateway.errors import as_api_error
@@ -21,7 +21,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.text.reply_parser import Piece
 
 
-class Answer:
+class Responder:
     def __init__(
         self, dialect: Dialect, request: web.Request, prompts: Sequence[tuple[Exchange, Prompt]]
     ) -> None:
@@ -82,7 +82,7 @@ class Answer:
             sampling.cancel()
         return response
 
-    async def _replies(self, on_pieces: OnPieces) -> list[Reply]:
+    async def _replies(self, on_pieces: OnPieces) -> list[ChatReply]:
         """Choices are numbered on from prompt to prompt."""
         if len(self._samplers) == 1:
             return await self._samplers[0].replies(on_pieces)

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping
 
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.conversation import Conversation
-from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.sessions import end_session
 from rollstream.producers.gateway.transport import count_in
@@ -14,7 +14,9 @@ from rollstream.schemas.conversations import ATTEMPTS_HEADER, RUNAWAY_STATUS
 _GRACE_SECONDS, _GRACE_CALLS = 2, 3
 
 
-async def admit_call(desk: Desk, session: Conversation | None, headers: Mapping[str, str]) -> None:
+async def admit_call(
+    desk: GatewayContext, session: Conversation | None, headers: Mapping[str, str]
+) -> None:
     """Counts a call of a task's rollout. Past the limit, says so on the log and raises ApiError."""
     agent = desk.recipe.agent
     # An environment ends its own episodes, at environment.max_turns.
@@ -39,7 +41,7 @@ async def admit_call(desk: Desk, session: Conversation | None, headers: Mapping[
     raise ApiError(400, f"this rollout {reached}: make no further call", code="max_calls")
 
 
-async def note_overflow(desk: Desk, session: Conversation | None) -> None:
+async def note_overflow(desk: GatewayContext, session: Conversation | None) -> None:
     """Unless the agent compacts its history and goes on, its rollout counts as a loop."""
     if not (session and session.is_task and session.nodes) or desk.recipe.environment:
         return

@@ -8,10 +8,10 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from rollstream.producers.gateway.agent_roles import take_role
-from rollstream.producers.gateway.answering import Answer
-from rollstream.producers.gateway.ask import Ask
+from rollstream.producers.gateway.answering import Responder
 from rollstream.producers.gateway.call_limit import admit_call, note_overflow
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.chat_request import ChatRequest
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects import messages, responses
 from rollstream.producers.gateway.dialects.interface import Dialect, Json
 from rollstream.producers.gateway.dialects.item_references import has_references, resolve_references
@@ -45,7 +45,7 @@ async def complete(dialect: Dialect, request: web.Request) -> web.StreamResponse
         if (prompt := await _prompt_for_the_policy(desk, dialect, exchange)) is None:
             return await forward(dialect, request, body, exchange)
         prompts.append((exchange, prompt))
-    return await Answer(dialect, request, prompts).send()
+    return await Responder(dialect, request, prompts).send()
 
 
 async def count_tokens(request: web.Request) -> web.Response:
@@ -98,7 +98,7 @@ async def _begin(dialect: Dialect, request: web.Request) -> tuple[Json, list[Exc
     return body, await _exchanges(desk, identity, ask)
 
 
-async def _exchanges(desk: Desk, identity: Identity, ask: Ask) -> list[Exchange]:
+async def _exchanges(desk: GatewayContext, identity: Identity, ask: ChatRequest) -> list[Exchange]:
     if not ask.documents:
         kind = PrefilledExchange if ask.prefilled else Exchange
         return [await kind.begin(desk, identity, ask)]
@@ -116,7 +116,9 @@ def _without(ignored: list[str], body: Json) -> Json:
     return kept
 
 
-async def _prompt_for_the_policy(desk: Desk, dialect: Dialect, exchange: Exchange) -> Prompt | None:
+async def _prompt_for_the_policy(
+    desk: GatewayContext, dialect: Dialect, exchange: Exchange
+) -> Prompt | None:
     """None if the provider answers: by the conversation's lot, or since the policy cannot."""
     provider, forwarded = desk.settings.forward, exchange.was_forwarded
     if provider and (random.random() >= provider.policy_share if forwarded is None else forwarded):

@@ -7,7 +7,7 @@ from rollstream.producers.recorder.lost_replies import lost_replies
 from rollstream.producers.recorder.nodes import Node
 from rollstream.schemas.base import MAX_TRAJECTORY_TOKENS, ticket_number
 from rollstream.schemas.conversations import Attempt, Caller, Milestone, Rating, Session, Slot
-from rollstream.schemas.recipe_agents import GatewaySettings
+from rollstream.schemas.recipe.agents import GatewaySettings
 
 MAX_TURNS = 4096
 # A task's session is held this long after it is sent, to tell a late rating why it is refused.
@@ -19,7 +19,7 @@ Step = Literal["end", "close", "send", "release"]
 
 
 @dataclass(frozen=True)
-class Episode:
+class ClosedTurns:
     """Turns that were closed together, and so make one trajectory."""
 
     group: str
@@ -60,10 +60,10 @@ class Conversation:
     """With those under way or refused. Only this gateway knows it."""
     unrecorded: str | None = None
     """Why the session's latest unrecorded turn was not recorded."""
-    last_episode: Episode | None = None
+    last_episode: ClosedTurns | None = None
     closed_turns: int = 0
     episodes: int = 0
-    unsent: dict[str | None, Episode] = field(default_factory=dict)
+    unsent: dict[str | None, ClosedTurns] = field(default_factory=dict)
     """By the turn that their closing names."""
     ended: bool = False
     forgotten: bool = False
@@ -144,7 +144,7 @@ class Conversation:
             closing, unscored = closing.model_copy(update={"reason": None}), not ratings
             last = nodes[-1].turn.id
             ratings = ratings or {last: Rating(conversation=self.id, turn=last, reward=0.0)}
-        episode = Episode(self.next_group, nodes, ratings, closing, lost, unscored)
+        episode = ClosedTurns(self.next_group, nodes, ratings, closing, lost, unscored)
         self.unsent[closing.turn] = self.last_episode = episode
         self.closed_turns, self.episodes = end, self.episodes + 1
 

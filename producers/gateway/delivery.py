@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.errors import LogDown
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.transport import count_in
@@ -13,7 +13,7 @@ from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, RETRY_HEADER, A
 
 
 def attempt_of(
-    desk: Desk, exchange: Exchange, prompt: Prompt, id: str, headers: Mapping[str, str]
+    desk: GatewayContext, exchange: Exchange, prompt: Prompt, id: str, headers: Mapping[str, str]
 ) -> Attempt:
     """Streaming and the length are no part of a request: clients change both when they retry."""
     ask, key = exchange.ask, headers.get(IDEMPOTENCY_HEADER)
@@ -29,7 +29,7 @@ def attempt_of(
 
 
 @contextmanager
-def delivering(desk: Desk, exchange: Exchange) -> Iterator[None]:
+def delivering(desk: GatewayContext, exchange: Exchange) -> Iterator[None]:
     """Encloses all up to the reply's last byte. If that fails, the log is told."""
     try:
         yield
@@ -38,7 +38,7 @@ def delivering(desk: Desk, exchange: Exchange) -> Iterator[None]:
         raise
 
 
-async def _mark_failed(desk: Desk, exchange: Exchange) -> None:
+async def _mark_failed(desk: GatewayContext, exchange: Exchange) -> None:
     if exchange.recording:
         await asyncio.wait([exchange.recording])
     with suppress(LogDown):

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from rollstream.images.markers import EDGE
-from rollstream.producers.gateway.ask import Ask
+from rollstream.producers.gateway.chat_request import ChatRequest
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.recorder.marks import DocumentMarks, Marks
@@ -18,7 +18,7 @@ from rollstream.schemas.conversations import Message
 from rollstream.text.chat import Chat
 
 
-def one_ask_each(ask: Ask, chat: Chat) -> list[Ask]:
+def one_ask_each(ask: ChatRequest, chat: Chat) -> list[ChatRequest]:
     """They share its notices. Its `documents` are all text afterwards."""
     asks = []
     for number, given in enumerate(ask.documents):

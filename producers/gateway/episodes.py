@@ -6,7 +6,7 @@ from typing import Any
 
 from rollstream.algorithms.admission import branch_limit
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.conversation import Conversation, Episode
+from rollstream.producers.gateway.conversation import ClosedTurns, Conversation
 from rollstream.producers.gateway.untrained import NO_CALL, UNRECORDED, why_untrained
 from rollstream.producers.recorder.earnings import Earnings, earnings, unrewarded_in_words
 from rollstream.producers.recorder.nodes import Node
@@ -22,7 +22,7 @@ Outputs = list[tuple[Topic, Record]]
 
 
 def episode_records(
-    conversation: Conversation, episode: Episode, discount: float, context_length: int
+    conversation: Conversation, episode: ClosedTurns, discount: float, context_length: int
 ) -> Outputs:
     """Whichever gateway sends an episode, and however often, it gives the same ids."""
     slot = conversation.slot or Slot(group=episode.group, group_size=1)
@@ -65,7 +65,7 @@ def episode_records(
     return outputs
 
 
-def lost_records(episode: Episode) -> Outputs:
+def lost_records(episode: ClosedTurns) -> Outputs:
     return [(Topic.DROPS, passed_over(id, "reply_lost", why)) for id, why in episode.lost.items()]
 
 
@@ -113,7 +113,7 @@ def passed_over(name: str, reason: str, detail: str) -> Drop:
     return Drop(group=name, scope="record", stage=STAGE, reason=reason, detail=detail)
 
 
-def _with_tokens(episode: Episode, earned: Earnings) -> list[Node]:
+def _with_tokens(episode: ClosedTurns, earned: Earnings) -> list[Node]:
     return [n for n in earned.returns if n.turn.segments and n.turn.id not in episode.lost]
 
 
@@ -128,7 +128,7 @@ def _identity(conversation: Conversation, slot: Slot) -> dict[str, Any]:
 
 
 def _why_no_trajectory(
-    conversation: Conversation, episode: Episode, nodes: list[Node]
+    conversation: Conversation, episode: ClosedTurns, nodes: list[Node]
 ) -> tuple[str, str] | None:
     reason, detail = episode.closing.reason, episode.closing.detail
     # A worker knows only that no turn was recorded. The log may know why.
@@ -139,7 +139,7 @@ def _why_no_trajectory(
     return None if episode.ratings else ("unrated", "the session ended, and no reward came")
 
 
-def _why_no_tokens(conversation: Conversation, episode: Episode) -> str | None:
+def _why_no_tokens(conversation: Conversation, episode: ClosedTurns) -> str | None:
     causes = [*(why_untrained(node.turn) for node in episode.nodes), *episode.lost.values()]
     causes.append(UNRECORDED.get(conversation.unrecorded or ""))
     if conversation.undelivered:

@@ -9,12 +9,12 @@ from typing import Any, Self, TypeVar
 
 from rollstream.images.markers import EDGE
 from rollstream.producers.gateway.agent_roles import require_room_for
-from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask
+from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatRequest
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.conversation import Conversation
-from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.errors import LogDown, StoreDown
 from rollstream.producers.gateway.keys import Identity
-from rollstream.producers.gateway.placement import Placement
+from rollstream.producers.gateway.placement import ConversationMatch
 from rollstream.producers.gateway.redaction import RedactionFailed, Redactor
 from rollstream.producers.gateway.untrained import FORWARDED, REDACTED, UNRECORDED
 from rollstream.producers.recorder.marks import Marks
@@ -36,12 +36,14 @@ class Exchange:
     _marks: Marks
     _earlier: dict[Node, Message]
 
-    def __init__(self, desk: Desk, identity: Identity, ask: Ask) -> None:
+    def __init__(self, desk: GatewayContext, identity: Identity, ask: ChatRequest) -> None:
         self._desk, self.ask = desk, ask
         self.began = time.time()
         self.attempt: Attempt | None = None
         self.recording: asyncio.Task[None] | None = None
-        self._place = place = Placement(desk.book, identity, ask, desk.settings.rating_window)
+        self._place = place = ConversationMatch(
+            desk.book, identity, ask, desk.settings.rating_window
+        )
         kept = place.kept_history(ask)
         lead = int(ask.messages[0].get("name") == INSTRUCTIONS)
         self._messages = [*ask.messages[:lead], *kept, *ask.messages[lead:]]
@@ -55,7 +57,7 @@ class Exchange:
             ask.notice(UNRECORDED["store_false"])
 
     @classmethod
-    async def begin(cls, desk: Desk, identity: Identity, ask: Ask) -> Self:
+    async def begin(cls, desk: GatewayContext, identity: Identity, ask: ChatRequest) -> Self:
         exchange = cls(desk, identity, ask)
         await exchange._recognise()
         require_room_for(ask.role, exchange._place.home)

@@ -17,7 +17,7 @@ from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.transport import DESK, STREAM_HEADERS, encode_event
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_agents import ForwardSettings
+from rollstream.schemas.recipe.agents import ForwardSettings
 
 PROVIDER = web.AppKey("provider", aiohttp.ClientSession)
 MAX_ANSWER_BYTES = 64 * 10**6

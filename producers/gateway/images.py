@@ -3,12 +3,12 @@
 from rollstream.images.files import MAX_IMAGES, from_data_url, pixels_in, require_room_for
 from rollstream.images.markers import EDGE, marker
 from rollstream.images.vision import Vision
-from rollstream.producers.gateway.ask import Ask
+from rollstream.producers.gateway.chat_request import ChatRequest
 from rollstream.producers.gateway.dialects.reading import not_text
 from rollstream.schemas.errors import InputError
 
 
-def settle_images(ask: Ask, vision: Vision | None) -> None:
+def settle_images(ask: ChatRequest, vision: Vision | None) -> None:
     """Decoding blocks. Afterwards, only this request's own images have markers in its text."""
     if vision is None and not ask.noted_images:
         return

@@ -7,17 +7,17 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import NoReturn, Self
 
+from rollstream.concurrency import background_tasks
 from rollstream.log.positions import open_conversations_from
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.book import Book
-from rollstream.producers.gateway.chores import running_chores
+from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import LogDown
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.recipe_agents import GatewaySettings
+from rollstream.schemas.recipe.agents import GatewaySettings
 
 _FOLLOWED = (Topic.TURNS, Topic.KEYS)
 _RETRY_SECONDS = 1
@@ -27,7 +27,7 @@ class Journal:
     """This one lives in memory, for `rollstream try`."""
 
     def __init__(self) -> None:
-        self.book = Book()
+        self.book = ConversationStore()
         self.writer = secrets.token_hex(4)
         self.down = False
         """Whether the log was out of reach at the last try."""
@@ -74,7 +74,7 @@ class KafkaJournal(Journal):
                     journal.book.apply(entry.record, entry.span.first)
                 journal._applied[topic] = reader.positions[0]
             following = (partial(journal._follow, topic) for topic in _FOLLOWED)
-            async with running_chores(*following, journal._serve_syncs):
+            async with background_tasks(*following, journal._serve_syncs):
                 yield journal
 
     async def sync(self) -> None:

@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass
 
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.book import Book
 from rollstream.producers.gateway.conversation import Conversation
+from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.journal import Journal
 from rollstream.schemas.conversations import Key
@@ -38,7 +38,7 @@ def digest_of(key: str) -> str:
     return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
-def identify(book: Book, admin_digest: str, key: str) -> Identity:
+def identify(book: ConversationStore, admin_digest: str, key: str) -> Identity:
     digest = digest_of(key)
     if hmac.compare_digest(digest, admin_digest):
         return ADMIN
@@ -68,5 +68,5 @@ async def revoke_key(journal: Journal, name: str) -> None:
         await journal.write(Topic.KEYS, Key(digest=key.digest, name=name, revoked=True))
 
 
-def live_keys(book: Book, name: str | None = None) -> list[Key]:
+def live_keys(book: ConversationStore, name: str | None = None) -> list[Key]:
     return [key for key in book.keys.values() if not key.revoked and name in (None, key.name)]

@@ -31,7 +31,7 @@ def logprobs_of(*pieces: Piece) -> list[Logprob]:
     return [each for piece in pieces if isinstance(piece, ScoredText) for each in piece.logprobs]
 
 
-class Scorer:
+class TextScorer:
     """Reasoning, calls, a stop string and the end token are not text, so they get none."""
 
     def __init__(self, chat: Chat, top: int | None) -> None:

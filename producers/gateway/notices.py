@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from rollstream.producers.gateway.ask import Ask
+from rollstream.producers.gateway.chat_request import ChatRequest
 from rollstream.producers.gateway.transport import DESK
 from rollstream.schemas.user_input import one_line
 
@@ -20,7 +20,7 @@ def announce_hint(request: web.Request, notice: str) -> None:
         request.app[DESK].announce(notice)
 
 
-def notice_headers(request: web.Request, ask: Ask) -> dict[str, str]:
+def notice_headers(request: web.Request, ask: ChatRequest) -> dict[str, str]:
     """Also announces each, once for the run."""
     for notice in ask.notices:
         request.app[DESK].announce(notice)

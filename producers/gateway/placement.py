@@ -5,9 +5,9 @@ import time
 from hashlib import blake2b
 from typing import Any
 
-from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask
-from rollstream.producers.gateway.book import Book
+from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatRequest
 from rollstream.producers.gateway.conversation import MAX_TURNS, Conversation
+from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.recorder.nodes import Node
@@ -18,10 +18,12 @@ _SHARE_OF_WINDOW = 0.9
 _RACE_SECONDS = 60
 
 
-class Placement:
+class ConversationMatch:
     """The key's session, or else the caller's own id, or else the history decides."""
 
-    def __init__(self, book: Book, identity: Identity, ask: Ask, window: float) -> None:
+    def __init__(
+        self, book: ConversationStore, identity: Identity, ask: ChatRequest, window: float
+    ) -> None:
         if identity.owner is None:
             hint = "make an agent's key with `rollstream key RUN NAME`, or start a session"
             raise ApiError(401, f"the admin key cannot generate: {hint}", code="invalid_api_key")
@@ -50,7 +52,7 @@ class Placement:
         """Whether its history was erased while the reply was being sampled."""
         return any(each and each.forgotten for each in (self.home, self._source))
 
-    def kept_history(self, ask: Ask) -> list[Message]:
+    def kept_history(self, ask: ChatRequest) -> list[Message]:
         """What the Responses API expects the server to remember. Instructions do not carry over."""
         kept: list[Message] = []
         if ask.resumes and self.session:
@@ -89,7 +91,9 @@ class Placement:
         return {"conversation": f"conv-{suffix}", "caller": self.caller, "continues": continues}
 
 
-def stored_reply(book: Book, identity: Identity, body: dict[str, Any], id: str) -> Message | None:
+def stored_reply(
+    book: ConversationStore, identity: Identity, body: dict[str, Any], id: str
+) -> Message | None:
     """The reply of a recorded turn, if it was given to the key and the user of this request."""
 
     def own(turn: object) -> Turn | None:
@@ -101,7 +105,9 @@ def stored_reply(book: Book, identity: Identity, body: dict[str, Any], id: str) 
     return turn.reply if (turn := own(id)) and turn.user == user else None
 
 
-def _holder_of_previous(book: Book, identity: Identity, ask: Ask) -> Conversation | None:
+def _holder_of_previous(
+    book: ConversationStore, identity: Identity, ask: ChatRequest
+) -> Conversation | None:
     if ask.previous is None:
         return None
     home = book.by_turn.get(ask.previous)

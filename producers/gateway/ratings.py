@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_validator
 
-from rollstream.producers.gateway.book import Book
 from rollstream.producers.gateway.conversation import Conversation
+from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import Identity
@@ -61,7 +61,7 @@ class RatingBody(Target):
         return _MAP.validate_python(value)
 
 
-def find_turn(book: Book, identity: Identity, target: Target) -> Node:
+def find_turn(book: ConversationStore, identity: Identity, target: Target) -> Node:
     """Another key's turn is refused in the same words as one that does not exist."""
 
     def fits(conversation: Conversation) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollstream.producers.gateway.ask import Ask
+from rollstream.producers.gateway.chat_request import ChatRequest
 from rollstream.producers.recorder.prompts import Prompt
 from rollstream.schemas.conversations import Tool
 from rollstream.text.chat import Chat
@@ -11,7 +11,7 @@ from rollstream.text.reply_reader import ReplyReader
 
 
 def reader_for(
-    chat: Chat, prompt: Prompt, ask: Ask, tools: Sequence[Tool], *, one_call: bool
+    chat: Chat, prompt: Prompt, ask: ChatRequest, tools: Sequence[Tool], *, one_call: bool
 ) -> ReplyReader:
     if prompt.within is None:
         return ReplyReader(chat, prompt.text, tools, ask.stop, one_call=one_call)

@@ -20,11 +20,11 @@ TASK_BOARD = web.AppKey("task_board", TaskBoard)
 B = TypeVar("B", bound=BaseModel)
 
 
-class _Body(BaseModel):
+class _RlBody(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class _Start(_Body):
+class _StartSession(_RlBody):
     task_id: Annotated[str, Field(max_length=200, coerce_numbers_to_str=True)]
     api_key: str | None = None
     group: Id | None = None
@@ -44,23 +44,23 @@ class _Start(_Body):
         return self
 
 
-class _End(_Body):
+class _End(_RlBody):
     error: str | None = None
     reason: Annotated[str, Field(pattern=r"^[a-z_]{1,40}$")] = "agent_error"
     discard: bool = False
 
 
-class _Next(_Body):
+class _Next(_RlBody):
     wait: Annotated[float, Field(ge=0, le=600)] = 20
 
 
-class _KeyName(_Body):
+class _KeyName(_RlBody):
     name: str
 
 
 async def start_session(request: web.Request) -> web.Response:
     await _require_admin(request)
-    desk, body = request.app[DESK], await _read(request, _Start)
+    desk, body = request.app[DESK], await _read(request, _StartSession)
     slot = None
     if body.group is not None and body.group_size is not None:
         slot = Slot(group=body.group, group_size=body.group_size, slot=body.slot, floor=body.floor)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rollstream.engines.interface import Generation
-from rollstream.producers.gateway.ask import Reply
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.chat_request import ChatReply
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
-from rollstream.producers.gateway.logprobs import Scorer
+from rollstream.producers.gateway.logprobs import TextScorer
 from rollstream.producers.gateway.readers import reader_for
 from rollstream.producers.gateway.sampling_settings import reply_limit, sampling_for
 from rollstream.producers.gateway.untrained import why_not_sampled
@@ -23,7 +23,7 @@ OnPieces = Callable[[int, list[Piece]], None]
 
 
 class Sampler:
-    def __init__(self, desk: Desk, exchange: Exchange, prompt: Prompt, id: str) -> None:
+    def __init__(self, desk: GatewayContext, exchange: Exchange, prompt: Prompt, id: str) -> None:
         self._desk, self._exchange, self._prompt, self._id = desk, exchange, prompt, id
         self._ask = ask = exchange.ask
         self._tools = [] if ask.tool_choice == "none" else ask.tools
@@ -34,7 +34,7 @@ class Sampler:
         grammar = self._grammar(sampling.max_new_tokens)
         self._sampling = replace(sampling, grammar=grammar, top_logprobs=ask.top_logprobs)
 
-    async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[Reply]:
+    async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[ChatReply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
         tasks = []
         try:
@@ -66,11 +66,11 @@ class Sampler:
             )
         return [reply for reply, _ in choices]
 
-    async def _sample(self, number: int, on_pieces: OnPieces) -> tuple[Reply, Generation]:
+    async def _sample(self, number: int, on_pieces: OnPieces) -> tuple[ChatReply, Generation]:
         ask = self._ask
         one_call = not ask.parallel_calls and self._sampling.grammar is None
         reader = reader_for(self._desk.chat, self._prompt, ask, self._tools, one_call=one_call)
-        scorer = Scorer(self._desk.chat, ask.top_logprobs)
+        scorer = TextScorer(self._desk.chat, ask.top_logprobs)
 
         def watch(token: int) -> bool:
             on_pieces(number, scorer.take(token, reader.feed(token)))
@@ -87,7 +87,7 @@ class Sampler:
             # An engine may have less room than the model has.
             cause = self._limit.name if tokens >= self._limit.tokens else "the engine's context"
             self._exchange.announce(f"a reply was cut at {cause}")
-        reply = Reply(
+        reply = ChatReply(
             scorer.pieces,
             "stop_string" if reader.stop_string else generation.finish,
             reader.stop_string,

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rollstream.engines.interface import Sampling
-from rollstream.producers.gateway.ask import Ask
+from rollstream.producers.gateway.chat_request import ChatRequest
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.conversation import Conversation
-from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.untrained import GREEDY
 
 # Below this the engine's arithmetic fails, and a caller means greedy anyway.
@@ -19,7 +19,7 @@ class Limit(NamedTuple):
     name: str
 
 
-def reply_limit(desk: Desk, ask: Ask, prompt_tokens: int) -> Limit:
+def reply_limit(desk: GatewayContext, ask: ChatRequest, prompt_tokens: int) -> Limit:
     """The tightest limit on the reply. Of equal ones, the one that is hardest to raise."""
     most, context = desk.recipe.rollout.max_new_tokens, desk.context_length
     limits = [
@@ -38,7 +38,9 @@ def reply_limit(desk: Desk, ask: Ask, prompt_tokens: int) -> Limit:
     return min(limits, key=lambda limit: limit.tokens)
 
 
-def sampling_for(desk: Desk, ask: Ask, session: Conversation | None, limit: Limit) -> Sampling:
+def sampling_for(
+    desk: GatewayContext, ask: ChatRequest, session: Conversation | None, limit: Limit
+) -> Sampling:
     """In a task's rollout the recipe decides. Elsewhere it gives the request's defaults."""
     rollout = desk.recipe.rollout
     recipes = Sampling(
@@ -73,7 +75,7 @@ def sampling_for(desk: Desk, ask: Ask, session: Conversation | None, limit: Limi
     )
 
 
-def _notice_what_is_overruled(desk: Desk, ask: Ask, used: Sampling) -> None:
+def _notice_what_is_overruled(desk: GatewayContext, ask: ChatRequest, used: Sampling) -> None:
     """The notices leave out the request's values, so that each is announced once."""
     block = "gateway" if desk.settings.temperature else "rollout"
     reasons = {

@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from rollstream.producers.gateway import completions, rl_routes
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects import chat, messages, responses, text
 from rollstream.producers.gateway.errors import ApiError, LogDown, as_api_error, cannot_listen
 from rollstream.producers.gateway.forwarding import PROVIDER
@@ -28,7 +28,7 @@ _DRAIN_SECONDS = 3
 
 
 @asynccontextmanager
-async def serve(desk: Desk, board: TaskBoard | None = None) -> AsyncIterator[int]:
+async def serve(desk: GatewayContext, board: TaskBoard | None = None) -> AsyncIterator[int]:
     """Yields the port."""
     settings = desk.settings
     app = web.Application(
@@ -91,7 +91,7 @@ async def _health(request: web.Request) -> web.Response:
 
 
 class _Guard:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: GatewayContext) -> None:
         self._limit = desk.settings.max_concurrent
         self._running = 0
 

@@ -3,15 +3,15 @@
 import itertools
 import secrets
 
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.conversation import Conversation
-from rollstream.producers.gateway.desk import Desk
 from rollstream.producers.gateway.keys import digest_of, new_key
 from rollstream.schemas.base import ticket_number
 from rollstream.schemas.conversations import Caller, Session, Slot
 
 
 async def start_session(
-    desk: Desk, task_id: str, wanted_key: str | None = None, slot: Slot | None = None
+    desk: GatewayContext, task_id: str, wanted_key: str | None = None, slot: Slot | None = None
 ) -> dict[str, str]:
     """A known key is used again, after its live session is ended. Any other is replaced."""
     book, digest = desk.book, digest_of(wanted_key or "")
@@ -39,7 +39,7 @@ async def start_session(
 
 
 async def end_session(
-    desk: Desk, conversation: Conversation, reason: str | None = None, detail: str = ""
+    desk: GatewayContext, conversation: Conversation, reason: str | None = None, detail: str = ""
 ) -> None:
     """Returns once a rated or failed session is on `trajectories`."""
     if not conversation.ended:
@@ -47,7 +47,7 @@ async def end_session(
     await desk.clerk.attend(conversation)
 
 
-def _idle_timeout(desk: Desk, slot: Slot | None) -> float:
+def _idle_timeout(desk: GatewayContext, slot: Slot | None) -> float:
     recipe = desk.recipe
     if not (recipe.agent and slot and ticket_number(slot.group) is not None):
         return desk.settings.session_timeout

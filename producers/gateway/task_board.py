@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from rollstream.data.prompts import prompt_if_any
 from rollstream.log.run_log import RunLog
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.sessions import start_session
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.schemas.conversations import Slot
@@ -15,7 +15,7 @@ from rollstream.schemas.conversations import Slot
 class TaskBoard:
     """A ticket is done with once each slot has a session: the clerk sees those to their end."""
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: GatewayContext) -> None:
         self._desk = desk
         self._waiting: deque[tuple[Claim, int]] = deque()
         self._claims: list[Claim] = []

@@ -8,14 +8,14 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json, to_json
 
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects.interface import Event, Json
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.keys import Identity
 from rollstream.schemas.user_input import one_line
 from rollstream.text.tool_calls import MAX_JSON_DEPTH
 
-DESK = web.AppKey("desk", Desk)
+DESK = web.AppKey("desk", GatewayContext)
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
 
 _MAX_VALUES = 250_000

@@ -7,12 +7,14 @@ from typing import NoReturn
 from rollstream.engines.follower import Follower, fetch_promoted
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.schemas.errors import StoreUnreachable, WeightsUnreadable
 from rollstream.schemas.events import StoredVersion
 
 
-async def follow_versions(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
+async def follow_versions(
+    desk: GatewayContext, log: RunLog, settled: Callable[[], None]
+) -> NoReturn:
     """`settled` is called whenever the engine has the version that it should."""
     try:
         if desk.settings.serve == "promoted":
@@ -24,7 +26,9 @@ async def follow_versions(desk: Desk, log: RunLog, settled: Callable[[], None]) 
         raise
 
 
-async def _follow_newest(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
+async def _follow_newest(
+    desk: GatewayContext, log: RunLog, settled: Callable[[], None]
+) -> NoReturn:
     async with Follower.open(
         log, desk.recipe, files=desk.recipe.rollout.engine_reads_files
     ) as follower:
@@ -35,7 +39,9 @@ async def _follow_newest(desk: Desk, log: RunLog, settled: Callable[[], None]) -
             await follower.wait_for_newer()
 
 
-async def _follow_promotions(desk: Desk, log: RunLog, settled: Callable[[], None]) -> NoReturn:
+async def _follow_promotions(
+    desk: GatewayContext, log: RunLog, settled: Callable[[], None]
+) -> NoReturn:
     recipe = desk.recipe
     async with Orders.open(log) as orders:
         while True:
@@ -47,6 +53,6 @@ async def _follow_promotions(desk: Desk, log: RunLog, settled: Callable[[], None
             await orders.poll(1.0)
 
 
-async def _load(desk: Desk, stored: StoredVersion) -> None:
+async def _load(desk: GatewayContext, stored: StoredVersion) -> None:
     await desk.engine.load(stored)
     desk.version = stored.version

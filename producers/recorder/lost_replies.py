@@ -18,7 +18,7 @@ _REPLACED = "the same request came again, and the conversation went on from the 
 
 
 @dataclass(eq=False)
-class _Call:
+class _LoggedRequest:
     attempt: Attempt
     turns: list[Turn] = field(default_factory=list)
     """One for each choice. A call that failed early has none."""
@@ -46,11 +46,11 @@ def lost_replies(
     ratings: Mapping[str, Rating],
 ) -> dict[str, str]:
     """By the id of each turn that is taken for lost, the reason."""
-    calls = {attempt.id: _Call(attempt, failed=True) for attempt in failed}
+    calls = {attempt.id: _LoggedRequest(attempt, failed=True) for attempt in failed}
     for turn in turns:
         if turn.attempt:
-            calls.setdefault(turn.attempt.id, _Call(turn.attempt)).turns.append(turn)
-    by_request: dict[str, list[_Call]] = defaultdict(list)
+            calls.setdefault(turn.attempt.id, _LoggedRequest(turn.attempt)).turns.append(turn)
+    by_request: dict[str, list[_LoggedRequest]] = defaultdict(list)
     for call in sorted(calls.values(), key=lambda call: (call.attempt.began, call.attempt.id)):
         by_request[call.attempt.request].append(call)
     for equal in by_request.values():
@@ -62,7 +62,9 @@ def lost_replies(
     return {turn.id: call.lost for call in calls.values() if call.lost for turn in call.turns}
 
 
-def _note_proofs(equal: list[_Call], held: Collection[str], ratings: Mapping[str, Rating]) -> None:
+def _note_proofs(
+    equal: list[_LoggedRequest], held: Collection[str], ratings: Mapping[str, Rating]
+) -> None:
     marks = Counter(mark for call in equal for mark in {m for t in call.turns for m in t.marks})
     for call, repeat in zip(equal, [*equal[1:], None], strict=True):
         quoted = [turn for turn in call.turns if turn.id in held]
@@ -78,7 +80,7 @@ def _note_proofs(equal: list[_Call], held: Collection[str], ratings: Mapping[str
             call.lose(_FAILED)
 
 
-def _blame_retries(equal: list[_Call]) -> None:
+def _blame_retries(equal: list[_LoggedRequest]) -> None:
     for index, call in enumerate(equal[1:], 1):
         attempt, before = call.attempt, equal[index - 1]
         if attempt.keyed:
@@ -90,14 +92,14 @@ def _blame_retries(equal: list[_Call]) -> None:
             before.lose(_RESTARTED)
 
 
-def _blame_one_of(earlier: list[_Call]) -> None:
+def _blame_one_of(earlier: list[_LoggedRequest]) -> None:
     """The retry does not say which it repeats: the latest, or any that ran at the same time."""
     most = max((call.attempt.retries for call in earlier), default=0)
     earlier = [call for call in earlier if call.attempt.retries == most]
     if known := next((call for call in reversed(earlier) if call.failed), None):
         known.retried = True
         return
-    together: list[_Call] = []
+    together: list[_LoggedRequest] = []
     for call in reversed(earlier):
         if not together or call.ended > together[-1].attempt.began:
             together.append(call)
@@ -108,7 +110,7 @@ def _blame_one_of(earlier: list[_Call]) -> None:
         suspects[0].retried = True
 
 
-def _blame_replacements(requests: list[list[_Call]]) -> None:
+def _blame_replacements(requests: list[list[_LoggedRequest]]) -> None:
     """Three equal requests are a vote. So are two, if the agent ever kept an older reply."""
     if any(not equal[-1].held and any(call.held for call in equal) for equal in requests if equal):
         return

@@ -8,7 +8,7 @@ from rollstream.producers.rewards.function import RewardFailed, Sampled, Transcr
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.text.chat import Chat
 from rollstream.text.control_tokens import SEAM
 from rollstream.text.model_files import fetch_model

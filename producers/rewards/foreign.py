@@ -27,20 +27,20 @@ class Context(TypedDict):
     completion_ids: list[int] | None
 
 
-class Call(NamedTuple):
+class RewardCall(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     read: Callable[[Any], object] = lambda result: result
 
 
-Style = Callable[[Parameters, Row, Messages, Context], Call]
+Style = Callable[[Parameters, Row, Messages, Context], RewardCall]
 
 
-def ours(_: Parameters, row: Row, transcript: Messages, context: Context) -> Call:
-    return Call((row, transcript), {})
+def ours(_: Parameters, row: Row, transcript: Messages, context: Context) -> RewardCall:
+    return RewardCall((row, transcript), {})
 
 
-def trl(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> Call:
+def trl(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> RewardCall:
     """A batch of one. What it gives to `log_metric` becomes named parts."""
     prompt, completion = _split(transcript, context)
     as_messages = _wants_messages(parameters, context)
@@ -59,21 +59,25 @@ def trl(parameters: Parameters, row: Row, transcript: Messages, context: Context
             return NO_OPINION
         return _with_extras(score, metrics) if metrics else score
 
-    return Call((), _fitted(parameters, keywords), read)
+    return RewardCall((), _fitted(parameters, keywords), read)
 
 
-def verl(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> Call:
+def verl(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> RewardCall:
     keywords = _verl_keywords(parameters, row, transcript, context)
-    return Call((), _fitted(parameters, keywords), _verl_score)
+    return RewardCall((), _fitted(parameters, keywords), _verl_score)
 
 
-def verl_batch(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> Call:
+def verl_batch(
+    parameters: Parameters, row: Row, transcript: Messages, context: Context
+) -> RewardCall:
     keywords = _verl_keywords(parameters, row, transcript, context)
     lists = {f"{name}s": [each] for name, each in keywords.items()}
-    return Call((), _fitted(parameters, lists), lambda got: _verl_score(_only_item(got, "verl")))
+    return RewardCall(
+        (), _fitted(parameters, lists), lambda got: _verl_score(_only_item(got, "verl"))
+    )
 
 
-def areal(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> Call:
+def areal(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> RewardCall:
     prompt, completion = _split(transcript, context)
     arguments = (
         context["prompt_text"] or _text(prompt),
@@ -85,7 +89,7 @@ def areal(parameters: Parameters, row: Row, transcript: Messages, context: Conte
     data = {
         name: value for name, value in ({"messages": prompt} | row).items() if name not in given
     }
-    return Call(arguments, _fitted(parameters, data, given))
+    return RewardCall(arguments, _fitted(parameters, data, given))
 
 
 def _split(transcript: Messages, context: Context) -> tuple[Messages, Messages]:

@@ -5,10 +5,15 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from rollstream.producers.chat_clients.interface import (
+    ChatClient,
+    ChatFailed,
+    CompletionRequest,
+    json_in,
+)
 from rollstream.producers.rewards.function import RewardFailed, Transcript
-from rollstream.producers.speakers.interface import Question, Speaker, SpeakerFailed, json_in
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe_environments import JudgeSettings
+from rollstream.schemas.recipe.environments import JudgeSettings
 
 TOP_GRADE = 10
 _TRIES = 2
@@ -27,7 +32,7 @@ _REASON = {"type": "string", "maxLength": 600}
 
 @dataclass(frozen=True)
 class ModelJudge:
-    speaker: Speaker
+    speaker: ChatClient
     settings: JudgeSettings
 
     async def grade(self, task: Task, transcript: Transcript) -> float:
@@ -62,7 +67,7 @@ class ModelJudge:
         ]
         properties = {"reason": _REASON, name: shape}
         schema = {"type": "object", "properties": properties, "required": list(properties)}
-        question = Question(messages, schema=schema, subject=material)
+        question = CompletionRequest(messages, schema=schema, subject=material)
         for _ in range(_TRIES):
             try:
                 value = json_in((await self.speaker.answer(question)).message["content"]).get(name)
@@ -71,7 +76,7 @@ class ModelJudge:
                 problem = f"gave the {name} {value!r:.100}"
             except ValueError as error:
                 problem = f"gave a reply that {error}"
-            except SpeakerFailed as error:
+            except ChatFailed as error:
                 problem = str(error)
                 break
         raise RewardFailed("judge_error", f"the judge {problem}, on {task.source}")

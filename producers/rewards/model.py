@@ -19,7 +19,7 @@ from rollstream.producers.rewards.function import RewardFailed, Transcript
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_run import ModelSettings
+from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, read_facts

@@ -13,7 +13,7 @@ from rollstream.producers.user_code.loading import REWARD
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe_data import RewardSettings
+from rollstream.schemas.recipe.data import RewardSettings
 
 
 class RewardPool(CallPool):

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
+from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.function import (
     RewardFailed,
@@ -15,7 +16,6 @@ from rollstream.producers.rewards.function import (
     score_of_parts,
 )
 from rollstream.producers.rewards.judge import ModelJudge
-from rollstream.producers.speakers.choice import Speakers
 from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.forks import ForkFailed, Forks
 from rollstream.producers.user_code.function_host import FUNCTION_HOST
@@ -52,11 +52,11 @@ class Review:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, recipe: Recipe, speakers: Speakers | None = None) -> AsyncIterator[Self]:
+    async def open(cls, recipe: Recipe, speakers: ChatClients | None = None) -> AsyncIterator[Self]:
         judge = function = None
         async with AsyncExitStack() as stack:
             if recipe.judge and recipe.judge.rubric:
-                speaker = await (speakers or Speakers(recipe, stack)).get("judge")
+                speaker = await (speakers or ChatClients(recipe, stack)).get("judge")
                 judge = ModelJudge(speaker, recipe.judge)
             if name := recipe.reward.group:
                 env = user_environment(recipe)

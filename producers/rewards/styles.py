@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from rollstream.producers.rewards import foreign
-from rollstream.producers.rewards.foreign import NO_OPINION, Call, Context, Style
+from rollstream.producers.rewards.foreign import NO_OPINION, Context, RewardCall, Style
 from rollstream.producers.user_code.loading import REWARD, CallProblem, Loaded, is_async, returned
 from rollstream.producers.user_code.parameters import Parameters
 from rollstream.schemas.errors import InputError
@@ -86,7 +86,7 @@ def _checked_style(function: Function, name: str) -> Style:
 Combine = Callable[[Sequence[Function], list[object]], object]
 
 
-def _run(functions: Sequence[Function], calls: list[Call], combine: Combine) -> object:
+def _run(functions: Sequence[Function], calls: list[RewardCall], combine: Combine) -> object:
     """Awaitable only if a function's result is, so that the others run outside any event loop."""
     results = [
         f(*call.arguments, **call.keywords) for f, call in zip(functions, calls, strict=True)

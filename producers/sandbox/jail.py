@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_environments import SandboxSettings
+from rollstream.schemas.recipe.environments import SandboxSettings
 from rollstream.schemas.user_input import one_line
 
 WORK = "/testbed"  # where SWE-bench's scripts expect a repository

@@ -14,7 +14,7 @@ from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.sandbox.jail import bubblewrap, jail, visible
 from rollstream.producers.sandbox.watch import disk_use, first_excess
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_environments import SandboxSettings
+from rollstream.schemas.recipe.environments import SandboxSettings
 
 SETTINGS_VARIABLE = "ROLLSTREAM_SANDBOX"
 # RLIMIT_DATA, since Node and Java reserve far more address space than they use.

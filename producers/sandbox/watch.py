@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from rollstream.producers.sandbox.folders import MAX_DEPTH, entries
-from rollstream.schemas.recipe_environments import SandboxSettings
+from rollstream.schemas.recipe.environments import SandboxSettings
 
 _LOOK_SECONDS = 0.1
 _OWN_PROCESSES = 3  # bubblewrap's two, and a relay

@@ -11,7 +11,7 @@ from rollstream.data.charsets import open_text
 from rollstream.data.columns import Columns, listed
 from rollstream.data.files import read_rows
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 
 MAX_CORPUS_CHARS = 4_000_000_000
 MAX_DOCUMENT_BYTES = 50_000_000

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollstream.data.prompts import prompt_in
+from rollstream.producers.chat_clients.endpoint import Endpoint
+from rollstream.producers.chat_clients.interface import CompletionRequest, ContextFull
 from rollstream.producers.http_client import http_session
 from rollstream.producers.rewards.function import read_score
-from rollstream.producers.speakers.endpoint import Endpoint
-from rollstream.producers.speakers.interface import ContextFull, Question
 from rollstream.producers.user_code.loading import Chosen, returned
 from rollstream.schemas.conversations import ATTEMPTS_HEADER, Message
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 
 Row = dict[str, Any]
 Transcript = list[Message]
@@ -47,7 +47,7 @@ class Workflow(ABC):
             )
 
             async def model(messages: Transcript) -> Message:
-                return (await endpoint.answer(Question(messages))).message
+                return (await endpoint.answer(CompletionRequest(messages))).message
 
             return Chosen(await self.solve(model, task, prompt or prompt_in(task, DataSettings())))
 

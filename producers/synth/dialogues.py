@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from rollstream.producers.chat_clients.interface import ChatClient, Unavailable
 from rollstream.producers.environments.episode import Environment
 from rollstream.producers.environments.world import NotThePolicy
-from rollstream.producers.speakers.interface import Speaker, Unavailable
 from rollstream.producers.synth.prompts import REVIEW_DIALOGUE, DialogueReview
 from rollstream.producers.synth.steps import Data, Rejected
-from rollstream.producers.synth.writer import Writer
+from rollstream.producers.synth.writer import TaskWriter
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Task
 
@@ -17,8 +17,8 @@ _SHOWN_CHARS = 2000
 @dataclass(frozen=True)
 class Dialogues:
     environment: Environment
-    agent: Speaker
-    writer: Writer
+    agent: ChatClient
+    writer: TaskWriter
     solved_at: float
 
     async def play(self, row: Data) -> Data:

@@ -10,7 +10,7 @@ from rollstream.producers.synth import prompts
 from rollstream.producers.synth.dialogues import Dialogues
 from rollstream.producers.synth.excerpts import excerpt
 from rollstream.producers.synth.novelty import Likeness
-from rollstream.producers.synth.results import Item, failures, yield_of
+from rollstream.producers.synth.results import Candidate, failures, yield_of
 from rollstream.producers.synth.steering import PassRate, advice, shares
 from rollstream.producers.synth.steps import Data, Rejected, Steps
 from rollstream.producers.synth.task_check import check_task
@@ -25,11 +25,11 @@ _PLAN_TRIES = 3  # a lost plan costs all of its tasks
 class Round:
     plans: list[Data]
     """Empty where the writer gave none."""
-    items: list[Item]
+    items: list[Candidate]
     counts: Data
 
 
-class Pipeline:
+class SynthPipeline:
     def __init__(
         self, recipe: Recipe, steps: Steps, dialogues: Dialogues, state: Any, held_out: Likeness
     ) -> None:
@@ -45,7 +45,7 @@ class Pipeline:
         size = (await self._once("round", name, partial(self._size, pass_rates))).data
         plans = await self._plans(name, size)
         items = [
-            Item(f"{name}-p{plan}-t{number}", plan)
+            Candidate(f"{name}-p{plan}-t{number}", plan)
             for plan, count in enumerate(size["tasks"])
             for number in range(count)
         ]
@@ -57,7 +57,7 @@ class Pipeline:
         async def count() -> Data:
             agent = self._settings.agent or self._settings.writer
             cast = {"writer": self._settings.writer.name, "agent": agent.name}
-            cast["user"] = self._recipe.speakers["user"].name
+            cast["user"] = self._recipe.chat_models["user"].name
             return yield_of(items, self._settings.keep_unsolved) | cast
 
         self.rounds.append(Round(plans, items, (await self._once("yield", name, count)).data))
@@ -99,7 +99,7 @@ class Pipeline:
                 failure = Rejected(no.reason, str(no), old)  # the old plan goes on
         raise failure
 
-    async def _write_and_check(self, item: Item, plan: Data) -> None:
+    async def _write_and_check(self, item: Candidate, plan: Data) -> None:
         async def check() -> Data:
             environment = self._dialogues.environment
             return {"change": await check_task(environment, item.row, self._dialogues.solved_at)}
@@ -111,7 +111,7 @@ class Pipeline:
             item.passes(checked := await self._once("task_check", item.name, check))
             item.change = checked.data.get("change")
 
-    async def _draft(self, item: Item, plan: Data) -> Data:
+    async def _draft(self, item: Candidate, plan: Data) -> Data:
         if not plan:
             raise Rejected("no_plan", "the writer gave no plan for it")
         with_code = self._settings.checker == "code"
@@ -132,7 +132,7 @@ class Pipeline:
             "evaluation_criteria": draft.model_dump(include={"actions", "communicate_info"}),
         } | draft.model_dump(include={"checker"})
 
-    async def _weed_out(self, item: Item) -> None:
+    async def _weed_out(self, item: Candidate) -> None:
         async def compare() -> Data:
             if twin := self._held_out.twin_of(item.row, item.change):
                 raise Rejected("in_eval", f"it is like the held-out task {twin}")
@@ -143,7 +143,7 @@ class Pipeline:
         if not item.rejection and item.passes(await self._once("novelty", item.name, compare)):
             self._written.add(item.name, item.row)
 
-    async def _try_out(self, item: Item, plan: Data, count: int) -> None:
+    async def _try_out(self, item: Candidate, plan: Data, count: int) -> None:
         async def review() -> Data:
             material = {"evaluation": plan["evaluation"], "task": item.row}
             material["records"] = excerpt(self._state, f"{self._recipe.run.seed}/{item.name}")

@@ -10,7 +10,7 @@ _FAILURES_SHOWN = 8
 
 
 @dataclass
-class Item:
+class Candidate:
     """A task on its way through the stages."""
 
     name: str
@@ -42,7 +42,7 @@ class Item:
         return [dialogue for dialogue, verdict in pairs if not verdict.rejected]
 
 
-def yield_of(items: list[Item], keep_unsolved: bool) -> Data:
+def yield_of(items: list[Candidate], keep_unsolved: bool) -> Data:
     dropped = Counter(filter(None, (item.why_dropped(keep_unsolved) for item in items)))
     kept = [item for item in items if not item.why_dropped(keep_unsolved)]
     verdicts = [verdict for item in items for verdict in item.verdicts]
@@ -56,7 +56,7 @@ def yield_of(items: list[Item], keep_unsolved: bool) -> Data:
     }
 
 
-def failures(items: list[Item]) -> list[Data]:
+def failures(items: list[Candidate]) -> list[Data]:
     """For reflection: one of each kind first."""
     found = [
         (step, item)
@@ -66,7 +66,7 @@ def failures(items: list[Item]) -> list[Data]:
     ]
     seen: Counter[str | None] = Counter()
 
-    def earlier_of_its_kind(pair: tuple[Synthesis, Item]) -> int:
+    def earlier_of_its_kind(pair: tuple[Synthesis, Candidate]) -> int:
         seen[pair[0].rejected] += 1
         return seen[pair[0].rejected]
 

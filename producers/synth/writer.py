@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from rollstream.producers.speakers.interface import (
+from rollstream.producers.chat_clients.interface import (
+    ChatClient,
+    ChatFailed,
+    CompletionRequest,
     ContextFull,
-    Question,
-    Speaker,
-    SpeakerFailed,
     Unavailable,
     json_in,
 )
@@ -23,8 +23,8 @@ F = TypeVar("F", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class Writer:
-    speaker: Speaker
+class TaskWriter:
+    speaker: ChatClient
     instructions: str
     tools: list[Tool]
     brief: str
@@ -42,12 +42,12 @@ class Writer:
         subject = {"stage": stage} | material
         try:
             answer = await self.speaker.answer(
-                Question(messages, (), schema_of(form, self.tools), subject)
+                CompletionRequest(messages, (), schema_of(form, self.tools), subject)
             )
             return form.model_validate(json_in(answer.message["content"]))
         except Unavailable as error:
             raise RollstreamError(f"synth.writer {error}") from None
-        except SpeakerFailed as error:
+        except ChatFailed as error:
             if form is Plan and not isinstance(error, ContextFull):  # all else would fail too
                 raise RollstreamError(f"synth.writer {error}") from None
             raise Rejected("writer_error", f"the writer {error}") from None

@@ -50,4 +50,6 @@ def user_environment(recipe: Recipe | None = None) -> dict[str, str]:
 
 def _key_variables(recipe: Recipe) -> list[str]:
     forward = recipe.gateway.forward if recipe.gateway else None
-    return [each.key_env for each in (forward, *recipe.speakers.values()) if each and each.key_env]
+    return [
+        each.key_env for each in (forward, *recipe.chat_models.values()) if each and each.key_env
+    ]

@@ -35,7 +35,7 @@ class UserFunction:
 
 
 @dataclass(frozen=True)
-class Answer:
+class CallResult:
     outcome: Outcome
     seconds: float = 0.0
     lost: bool = False
@@ -60,7 +60,7 @@ class CallProcess:
                 pass_fds=[theirs.fileno()],
             )
         self._ids = itertools.count()
-        self._calls: dict[int, asyncio.Future[Answer]] = {}
+        self._calls: dict[int, asyncio.Future[CallResult]] = {}
         self._greeting: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
         self._killed = False
         self._listener = asyncio.create_task(self._listen())
@@ -94,8 +94,8 @@ class CallProcess:
             raise InputError(greeting["error"])
         return bool(greeting["async"])
 
-    def call(self, arguments: list[Any]) -> asyncio.Future[Answer]:
-        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+    def call(self, arguments: list[Any]) -> asyncio.Future[CallResult]:
+        answer: asyncio.Future[CallResult] = asyncio.get_running_loop().create_future()
         request = {"id": (number := next(self._ids)), "arguments": arguments}
         if self.ended:
             answer.set_result(self._lost())
@@ -104,7 +104,7 @@ class CallProcess:
             self._calls[number] = answer
         return answer
 
-    def cancel(self, answer: asyncio.Future[Answer]) -> None:
+    def cancel(self, answer: asyncio.Future[CallResult]) -> None:
         """Cancels an async call. One that ignores that takes the process with it."""
         number = next((number for number, each in self._calls.items() if each is answer), None)
         if number is not None and self.alive:
@@ -135,7 +135,7 @@ class CallProcess:
             with suppress(OSError, ValueError):
                 self._greeting.set_result(json.loads(await reader.readline()))
                 while message := json.loads(await reader.readline()):
-                    answer = Answer(message["outcome"], message["seconds"])
+                    answer = CallResult(message["outcome"], message["seconds"])
                     self._calls.pop(message["id"]).set_result(answer)
         finally:
             self._writer.transport.abort()
@@ -153,7 +153,7 @@ class CallProcess:
         self._process.kill()
         self._process.wait()
 
-    def _lost(self) -> Answer:
+    def _lost(self) -> CallResult:
         code = self._process.returncode
         how = f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
-        return Answer({"error": f"ended its process ({how})"}, lost=True)
+        return CallResult({"error": f"ended its process ({how})"}, lost=True)

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.schemas.recipe_algorithm import AdvantageSettings
+from rollstream.schemas.recipe.algorithm import AdvantageSettings
 
 Numbers = NDArray[np.float64]
 

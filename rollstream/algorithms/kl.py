@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeVar
 
-from rollstream.schemas.recipe_algorithm import KlEstimator
+from rollstream.schemas.recipe.algorithm import KlEstimator
 
 LIMIT = 10.0
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rollstream.algorithms.arrays import Array, over_rollouts, to_device
-from rollstream.schemas.recipe_algorithm import CriticSettings, LossSettings
+from rollstream.schemas.recipe.algorithm import CriticSettings, LossSettings
 
 _MAX_LOG_RATIO = 20.0  # an infinite ratio would make even a clipped token's gradient NaN
 _HUBER_DELTA = 10.0

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rollstream.algorithms.masks import reject
 from rollstream.algorithms.staleness import token_versions
-from rollstream.schemas.recipe_algorithm import RejectionSampling
+from rollstream.schemas.recipe.algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Sample, sampled_logprobs
 
 ICEPOP = RejectionSampling(metric="ratio", lower=0.5, upper=5)

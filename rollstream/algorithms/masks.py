@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rollstream.algorithms.arrays import Array, count_true, library_of, over_rollouts
-from rollstream.schemas.recipe_algorithm import RejectionSampling
+from rollstream.schemas.recipe.algorithm import RejectionSampling
 
 WEIGHT_CEILING = 1e8
 """Bounds the weights that no setting bounds, so that squared gradients still fit in float32."""
@@ -21,7 +21,7 @@ Numbers = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MaskResult:
     keep: Array
     weight: Array
     """The importance weight of each kept token, and 0 for the others."""
@@ -42,7 +42,7 @@ def reject(
     lengths: ArrayLike,
     settings: RejectionSampling | None,
     among: Array | None = None,
-) -> Verdict:
+) -> MaskResult:
     """Judges the tokens of whole rollouts; `lengths` counts the sampled tokens of each.
 
     A token that is not `among` them is dropped, and has no part in its rollout's score.
@@ -57,7 +57,7 @@ def reject(
     with np.errstate(over="ignore", invalid="ignore"):
         keep, ratio, bounded = _judge(prox, behaviour, judged, lengths, settings)
     bounded = bounded.clip(max=WEIGHT_CEILING)
-    return Verdict(
+    return MaskResult(
         keep=keep,
         weight=xp.where(keep, bounded, 0),
         clamped=count_true(keep & (bounded != ratio)),

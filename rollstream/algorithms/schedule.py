@@ -2,24 +2,26 @@
 
 import math
 
-from rollstream.schemas.events import Course, Extent
-from rollstream.schemas.recipe_training import TrainSettings
+from rollstream.schemas.events import Extent, Progress
+from rollstream.schemas.recipe.training import TrainSettings
 
 
-def course_at(version: int, closed: int, settings: TrainSettings, extent: Extent | None) -> Course:
+def progress_at(
+    version: int, closed: int, settings: TrainSettings, extent: Extent | None
+) -> Progress:
     """By steps or by closed tickets, whichever is nearer its end.
 
     Versions say nothing about epochs: drops, rollbacks and a new batch size all part the two.
     """
-    courses = [Course(done=version, total=settings.steps)]
+    courses = [Progress(done=version, total=settings.steps)]
     if extent:
         size = settings.groups_per_step
         total = math.ceil(extent.tickets / size)
-        courses.append(Course(done=min(closed // size, total - 1), total=total))
+        courses.append(Progress(done=min(closed // size, total - 1), total=total))
     return max(courses, key=lambda each: (each.done / each.total, -each.total))
 
 
-def lr_share(done: int, total: int, settings: TrainSettings) -> float:
+def lr_scale(done: int, total: int, settings: TrainSettings) -> float:
     """The share of `train.lr` for the step that follows `done` of `total`."""
     warmup = math.ceil(settings.warmup * total)
     if done < warmup:

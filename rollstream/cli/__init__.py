@@ -1,1 +1,1 @@
-"""Commands and the supervisor."""
+"""The command line: parsing and printing."""

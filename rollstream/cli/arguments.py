@@ -5,9 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rollstream import __version__
+from rollstream.roles import ROLES
 
-ROLES = ["dispatcher", "rollout", "gateway", "grouper", "masker", "trainer", "evaluator"]
-ROLES += ["sglang"]
 TOPICS = ["tasks", "trajectories", "groups", "samples", "weights", "drops", "metrics", "control"]
 TOPICS += ["turns", "keys", "synth"]
 
@@ -50,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_starting_commands(add: Add) -> None:
-    init = add("init", "starter.command", "write a recipe, for a sample task or for your data")
+    init = add("init", "init", "write a recipe, for a sample task or for your data")
     init.add_argument("folder", type=Path, metavar="DIR", help="where to write it")
     init.add_argument("--data", type=Path, metavar="FILE", help="your own rows")
     init.add_argument("--prompt", metavar="COLUMN", help="their prompts (default: found by name)")
@@ -60,29 +59,25 @@ def _add_starting_commands(add: Add) -> None:
     )
     init.add_argument("--model", help="a hub name or a folder")
 
-    areal = add("import-areal", "areal.command", "write the recipe that matches an AReaL config")
+    areal = add("import-areal", "import_areal", "write the recipe that matches an AReaL config")
     areal.add_argument("config", type=Path, metavar="CONFIG", help="AReaL's YAML file")
     areal.add_argument("--output", type=Path, metavar="RECIPE", help="a new file")
 
-    _takes_recipe(
-        add("check", "checking.check", "validate recipe and data, print the plan, start nothing")
-    )
+    _takes_recipe(add("check", "check", "validate recipe and data, print the plan, start nothing"))
 
-    trial = add("try", "checking.trial", "run a few rollouts in this process, to debug a task")
+    trial = add("try", "trial", "run a few rollouts in this process, to debug a task")
     _takes_recipe(trial)
     trial.add_argument("--groups", type=_positive, default=4, help="tasks to try (default 4)")
 
-    up = add("up", "running.up", "run every role of a run; the same command resumes")
+    up = add("up", "up", "run every role of a run; the same command resumes")
     _takes_recipe(up)
     up.add_argument("--fresh", action="store_true", help="set the old run aside and start over")
 
-    run = add("run", "running.role", "run a single role, on a host of its own")
+    run = add("run", "role", "run a single role, on a host of its own")
     run.add_argument("role", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
     _takes_recipe(run, "a recipe file, or the folder of a run that is up")
 
-    _takes_recipe(
-        add("synth", "running.synth", "write tasks and dialogues; the same command resumes")
-    )
+    _takes_recipe(add("synth", "synth", "write tasks and dialogues; the same command resumes"))
 
     install = add("install", "install", "install SGLang in an environment of its own")
     install.add_argument("what", choices=["sglang"])
@@ -95,19 +90,17 @@ def _add_starting_commands(add: Add) -> None:
 
 
 def _add_watching_commands(add: Add) -> None:
-    dashboard = add("dashboard", "dashboard.command", "serve a web page with curves and rollouts")
+    dashboard = add("dashboard", "dashboard", "serve a web page with curves and rollouts")
     _takes_run(dashboard)
     dashboard.add_argument("--port", type=_whole, help="default: 8500, or any if that is taken")
     dashboard.add_argument("--host", default="127.0.0.1", help="where to listen")
     dashboard.add_argument("--compare", metavar="RUN", help="lay another run's curves over it")
 
-    status = add("status", "watching.status", "show each role's health and lag, and the bottleneck")
+    status = add("status", "status", "show each role's health and lag, and the bottleneck")
     _takes_run(status)
     status.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
-    tail = add(
-        "tail", "watching.tail", "show a topic's last records, and follow it while the run is up"
-    )
+    tail = add("tail", "tail", "show a topic's last records, and follow it while the run is up")
     _takes_run(tail)
     tail.add_argument("topic", choices=TOPICS, metavar="TOPIC", help=", ".join(TOPICS))
     tail.add_argument("--json", action="store_true", dest="as_json", help="one object a line")
@@ -115,41 +108,37 @@ def _add_watching_commands(add: Add) -> None:
     tail.add_argument("--no-follow", action="store_false", dest="follow", help="stop at the end")
     tail.add_argument("--group", help="only this group's records, from the start")
 
-    explain = add("explain", "watching.explain", "show a group's life, or what went into a version")
+    explain = add("explain", "explain", "show a group's life, or what went into a version")
     _takes_run(explain)
     explain.add_argument("subject", metavar="GROUP|VERSION", help="such as ticket-7, or 3")
     explain.add_argument("--group", action="store_true", help="take a number for a group's id")
 
-    ledger = add("ledger", "watching.ledger", "count what became of every group")
+    ledger = add("ledger", "ledger", "count what became of every group")
     _takes_run(ledger)
     ledger.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
-    masks = add(
-        "masks", "watching.masks", "show what each metric and threshold would mask in a run"
-    )
+    masks = add("masks", "masks", "show what each metric and threshold would mask in a run")
     _takes_run(masks)
     masks.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
-    sinks = add("sinks", "watching.sinks", "send a run's metrics to W&B, TensorBoard or Prometheus")
+    sinks = add("sinks", "sinks", "send a run's metrics to W&B, TensorBoard or Prometheus")
     _takes_run(sinks)
     sinks.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="of `sinks`")
 
 
 def _add_result_commands(add: Add) -> None:
-    chat = add("chat", "results.chat", "talk to a run's version")
+    chat = add("chat", "chat", "talk to a run's version")
     _takes_run(chat)
     chat.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
     chat.add_argument("--temperature", type=float, help="0 is greedy")
 
-    evaluate = add(
-        "eval", "results.evaluate", "measure a recipe's model or a run's version on data.eval"
-    )
+    evaluate = add("eval", "evaluate", "measure a recipe's model or a run's version on data.eval")
     _takes_recipe(evaluate, "a recipe file, a run's folder, or a run's name with --bootstrap")
     evaluate.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
     evaluate.add_argument("--version", type=_version, help="a run's, or best (default: the newest)")
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
-    export = add("export", "results.export", "write a version for from_pretrained, or the rollouts")
+    export = add("export", "export", "write a version for from_pretrained, or the rollouts")
     _takes_run(export)
     export.add_argument(
         "target", type=Path, metavar="FOLDER", help="new or empty; or the rollouts' file"
@@ -170,16 +159,14 @@ def _add_result_commands(add: Add) -> None:
         "--trajectories", action="store_true", help="the rollouts, to a .jsonl or .parquet file"
     )
 
-    best = add("best", "results.best", "print a run's best-rated trajectories as rows for SFT")
+    best = add("best", "best", "print a run's best-rated trajectories as rows for SFT")
     _takes_run(best)
     best.add_argument(
         "--top", type=_positive, metavar="N", help="at most N (default: the best tenth)"
     )
     best.add_argument("--min-reward", type=float, metavar="R", help="only those rated R or more")
 
-    replay = add(
-        "replay", "replaying.replay", "train again from the log and compare checksums, or fork"
-    )
+    replay = add("replay", "replay", "train again from the log and compare checksums, or fork")
     _takes_run(replay)
     replay.add_argument(
         "overrides", nargs="*", default=[], metavar="key=value", help="changes to a fork's recipe"
@@ -195,12 +182,12 @@ def _add_result_commands(add: Add) -> None:
 
 
 def _add_online_commands(add: Add) -> None:
-    key = add("key", "online.keys", "make a key for an agent, revoke it, or list the keys")
+    key = add("key", "keys", "make a key for an agent, revoke it, or list the keys")
     _takes_run(key)
     key.add_argument("name", nargs="?", metavar="NAME", help="without it, the keys are listed")
     key.add_argument("--revoke", action="store_true", help="the key stops working at once")
 
-    rate = add("rate", "online.rate", "reward a conversation; by default, the latest")
+    rate = add("rate", "rate", "reward a conversation; by default, the latest")
     _takes_run(rate)
     rate.add_argument(
         "rewards",
@@ -214,9 +201,7 @@ def _add_online_commands(add: Add) -> None:
     rate.add_argument("--user", help="only this user's conversations")
     rate.add_argument("--key", metavar="NAME", help="only this key's conversations")
 
-    listing = add(
-        "conversations", "online.conversations", "print recorded conversations as JSON lines"
-    )
+    listing = add("conversations", "conversations", "print recorded conversations as JSON lines")
     _takes_run(listing)
     listing.add_argument("--min-reward", type=float, metavar="R", help="only those rated R or more")
 
@@ -224,12 +209,12 @@ def _add_online_commands(add: Add) -> None:
         ("promote", "serve a version; by default, the newest"),
         ("rollback", "serve and train from an earlier version; by default, the one before"),
     ):
-        choice = add(name, "online.promote", summary)
+        choice = add(name, "promote", summary)
         _takes_run(choice)
         choice.add_argument("version", type=_whole, nargs="?", metavar="VERSION")
         choice.set_defaults(back=name == "rollback")
 
-    forget = add("forget", "online.forget", "erase a conversation or a user from every topic")
+    forget = add("forget", "forget", "erase a conversation or a user from every topic")
     _takes_run(forget)
     whom = forget.add_mutually_exclusive_group(required=True)
     whom.add_argument("--conversation", metavar="ID", help="any of its ids, or a response's")

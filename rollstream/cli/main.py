@@ -7,11 +7,11 @@ import os
 import sys
 
 from rollstream.cli.arguments import parse
-from rollstream.cli.exits import INTERRUPTED, report
-from rollstream.cli.exposure import hide_admin_key
+from rollstream.processes.exits import INTERRUPTED, report
+from rollstream.processes.exposure import hide_admin_key
 from rollstream.schemas.errors import InputError, RollstreamError
 
-_RUNS = ("running.up", "running.role", "running.synth", "replaying.replay")
+_RUNS = ("up", "role", "synth", "replay")
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def run_command(argv: list[str]) -> int:
     try:
         if sys.platform == "win32":
             raise InputError("Rollstream does not run on native Windows: use WSL2")
-        importlib.import_module(f"rollstream.cli.{module}").command(**options)
+        importlib.import_module(f"rollstream.cli.commands.{module}").command(**options)
     except BrokenPipeError:
         # The reader of a pipe, such as `head`, has seen enough. That cuts a run short.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

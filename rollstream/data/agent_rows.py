@@ -11,7 +11,7 @@ from rollstream.data.scenarios import checked_task, domain_of, has_scenario, ids
 from rollstream.data.splits import Split
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import nearest
 
 Prepare = Callable[[Row], Row | None]

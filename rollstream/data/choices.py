@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rollstream.data.columns import Row, folded, how_to_hide, unmapped
 from rollstream.data.messages import parsed
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 _LISTS = ("choices", "options", "endings", "answer_choices", "answer_options")

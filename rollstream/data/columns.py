@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 Row = dict[str, Any]

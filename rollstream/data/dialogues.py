@@ -12,7 +12,7 @@ from rollstream.data.prompts import add_suffix, tools_in, with_system
 from rollstream.data.questions import complete_question
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 _REPLY_MARKER = "\n\nAssistant:"

@@ -13,7 +13,7 @@ from rollstream.images.files import (
     require_room_for,
 )
 from rollstream.images.markers import EDGE, PLACE, around_markers, marker
-from rollstream.images.shelf import STORED, Shelf
+from rollstream.images.store import STORED, ImageStore
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
@@ -45,7 +45,7 @@ def with_checked_images(row: Row, folder: Path) -> Row:
     return row | {FIELD: [source for source, _ in checked]}
 
 
-def images_of(task: Task, shelf: Shelf) -> list[bytes]:
+def images_of(task: Task, shelf: ImageStore) -> list[bytes]:
     def read(source: str) -> bytes:
         if source.startswith(STORED):
             return shelf.get(source.removeprefix(STORED))
@@ -55,7 +55,7 @@ def images_of(task: Task, shelf: Shelf) -> list[bytes]:
     return list(map(read, sources))
 
 
-def with_stored_images(task: Task, shelf: Shelf) -> Task:
+def with_stored_images(task: Task, shelf: ImageStore) -> Task:
     """For a ticket, which then carries no pixels and names no file of this host."""
     stored = [STORED + shelf.put(data) for data in images_of(task, shelf)]
     return task.model_copy(update={"row": task.row | {FIELD: stored}})
@@ -74,7 +74,7 @@ def with_markers(messages: list[Message], digests: list[str]) -> list[Message]:
     return shown
 
 
-def with_image_parts(message: Message, shelf: Shelf) -> Message:
+def with_image_parts(message: Message, shelf: ImageStore) -> Message:
     """From markers to OpenAI's parts, which a task's row may have too."""
     texts, digests = around_markers(message["content"])
     if not digests:

@@ -3,7 +3,7 @@
 from rollstream.data.columns import Row, folded, unmapped
 from rollstream.data.examples import UnfitRow
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 REASON = "labelled_bad"

@@ -30,7 +30,7 @@ from rollstream.data.tokenized import tokenized_in
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 
 _SIDES = ("chosen", "rejected")
 # In the order in which they count. `rollstream conversations` has an id in `response`.

@@ -16,7 +16,7 @@ from rollstream.data.spool import Spool
 from rollstream.data.tasks import Tasks, TaskSet
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 _FEW_BLANKS = 3

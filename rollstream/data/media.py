@@ -6,7 +6,7 @@ from rollstream.data.columns import Row, how_to_hide, unmapped
 from rollstream.data.examples import UnfitRow
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 
 _KINDS = ("image", "audio", "video")
 _ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_1")

@@ -6,7 +6,7 @@ from rollstream.data.choices import missing_choices
 from rollstream.data.columns import Row, folded, how_to_hide, unmapped
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 _PASSAGES = ("passage", "passages", "context", "contexts", "flores_passage")

@@ -4,7 +4,7 @@ from rollstream.data.columns import Row, how_to_hide, unmapped
 from rollstream.data.examples import Dialogue, Example, PlainText
 from rollstream.data.messages import REASONING
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 
 _COLUMNS = (*REASONING, "thoughts", "cot", "complex_cot", "chain_of_thought", "reasoning_trace")
 # Some sets note in such a column whether, or how hard, the model reasoned.

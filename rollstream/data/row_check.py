@@ -16,7 +16,7 @@ from rollstream.data.splits import Split
 from rollstream.data.spool import encode_row
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import one_line
 
 

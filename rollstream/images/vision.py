@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.images.files import NEEDS_EXTRA, digest_of, picture, require_room_for
-from rollstream.images.shelf import Shelf
+from rollstream.images.store import ImageStore
 from rollstream.schemas.errors import BadRecord, InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import ImageRef, Trajectory
@@ -24,7 +24,7 @@ from rollstream.schemas.user_input import one_line
 _REMEMBERED = 16_384
 
 
-class _Seen(NamedTuple):
+class _ProcessedImage(NamedTuple):
     tokens: NDArray[np.int32]
     pixels: int
 
@@ -43,8 +43,8 @@ class Vision:
         others = (*self.processor.video_token_ids, *self.processor.audio_token_ids)
         self.reserved: list[int] = [self._token_id, *(each for each in others if each is not None)]
         """Tokens that the model replaces, so that none may be sampled."""
-        self.shelf = Shelf(recipe)
-        self._seen: OrderedDict[str, _Seen] = OrderedDict()
+        self.shelf = ImageStore(recipe)
+        self._seen: OrderedDict[str, _ProcessedImage] = OrderedDict()
         self._lock = threading.Lock()
 
     def admit(self, data: bytes) -> str:
@@ -107,7 +107,7 @@ class Vision:
         for pixels in accumulate(self._look_at(each).pixels for each in digests):
             require_room_for(pixels)
 
-    def _look_at(self, digest: str, data: bytes | None = None) -> _Seen:
+    def _look_at(self, digest: str, data: bytes | None = None) -> _ProcessedImage:
         if (seen := self._seen.get(digest)) is None:
             image = picture(self.shelf.get(digest) if data is None else data)
             try:
@@ -116,7 +116,9 @@ class Vision:
                 )
             except ValueError as error:
                 raise InputError(f"the model cannot take an image: {one_line(error)}") from None
-            seen = _Seen(np.array(found["input_ids"][0], np.int32), image.width * image.height)
+            seen = _ProcessedImage(
+                np.array(found["input_ids"][0], np.int32), image.width * image.height
+            )
         with self._lock:
             self._seen[digest] = seen
             self._seen.move_to_end(digest)

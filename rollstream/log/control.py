@@ -11,8 +11,8 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.events import Inputs, Start, Stop
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_keys import KEYS
-from rollstream.schemas.recipe_moves import moved_like
+from rollstream.schemas.recipe.keys import KEYS
+from rollstream.schemas.recipe.moves import moved_like
 
 BASE_MODEL = "base model"
 """The name of the weights' fingerprint."""

@@ -11,7 +11,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Checkpoint, Start, Weights
 from rollstream.schemas.recipe import Choices, Recipe
-from rollstream.schemas.recipe_moves import moved_like
+from rollstream.schemas.recipe.moves import moved_like
 from rollstream.store.run_files import RunFiles
 from rollstream.store.store_files import StoreFiles
 

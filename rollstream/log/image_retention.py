@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from typing import NoReturn
 
 from rollstream.images.markers import around_markers
-from rollstream.images.shelf import STORED, Shelf
+from rollstream.images.store import STORED, ImageStore
 from rollstream.log.history import run_files
 from rollstream.log.positions import Offsets
 from rollstream.log.reader import Reader
@@ -42,7 +42,7 @@ async def delete_unused_images(recipe: Recipe, log: RunLog, role: str) -> NoRetu
 
 class ImageRetention:
     def __init__(self, recipe: Recipe, log: RunLog, stack: AsyncExitStack) -> None:
-        self.shelf = Shelf(recipe)
+        self.shelf = ImageStore(recipe)
         self._recipe, self._log, self._stack = recipe, log, stack
         self._readers: dict[Topic, Reader] = {}
         self._newest: dict[tuple[Topic, int], dict[str, int]] = {}

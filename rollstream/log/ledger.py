@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor, ticket_group
-from rollstream.schemas.events import Deleted, Drop, Outcomes, Retention, Span, Ticket, Weights
+from rollstream.schemas.events import Deleted, Drop, Outcomes, RetentionState, Span, Ticket, Weights
 from rollstream.schemas.rollouts import Failure, Reward, Trajectory
 
 
@@ -56,7 +56,7 @@ async def open_groups(log: RunLog, tickets: int) -> set[str]:
 
 
 async def _account(log: RunLog, tickets: int) -> tuple[Deleted, _Endings, set[str]]:
-    deleted = (await log.newest(Topic.CONTROL, Retention) or Retention()).deleted
+    deleted = (await log.newest(Topic.CONTROL, RetentionState) or RetentionState()).deleted
     ended = await _read_endings(log, deleted, await _ends(log))
     rejected = {key[3] for key in ended.lesser if key[:2] == ("record", "grouper")}
     begun = await _begun(log, rejected) | set(map(ticket_group, range(deleted.floor, tickets)))

@@ -25,7 +25,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.sizes import bytes_on_disk
 from rollstream.log.topics import STAGE_SOURCES, Topic
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Bookmark, Checkpoint, Deleted, Retention, Ticket, Weights
+from rollstream.schemas.events import Bookmark, Checkpoint, Deleted, RetentionState, Ticket, Weights
 
 _CHECK_SECONDS = 5
 _CHECKPOINT_WAIT_SECONDS = 600
@@ -33,10 +33,10 @@ _CHECKPOINT_WAIT_SECONDS = 600
 _OWN_GROUPS = {"rollout", *STAGE_SOURCES}
 
 
-class Janitor:
+class Retention:
     """The trainer calls it between commits, so the checkpoint that it is shown cannot vanish."""
 
-    def __init__(self, log: RunLog, limit_bytes: float, state: Retention) -> None:
+    def __init__(self, log: RunLog, limit_bytes: float, state: RetentionState) -> None:
         self._log = log
         self._limit = limit_bytes
         self._state = state
@@ -46,7 +46,9 @@ class Janitor:
 
     @classmethod
     async def open(cls, log: RunLog, keep_gb: float) -> Self:
-        return cls(log, keep_gb * 1e9, await log.newest(Topic.CONTROL, Retention) or Retention())
+        return cls(
+            log, keep_gb * 1e9, await log.newest(Topic.CONTROL, RetentionState) or RetentionState()
+        )
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -93,7 +95,7 @@ class Janitor:
     async def _record(
         self, base: Checkpoint | None, bookmark: Bookmark | None, deleted: Deleted
     ) -> None:
-        state = Retention(replay_from=base, bookmark=bookmark, deleted=deleted)
+        state = RetentionState(replay_from=base, bookmark=bookmark, deleted=deleted)
         await self._log.write(Topic.CONTROL, state)
         self._state = state
 

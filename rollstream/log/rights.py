@@ -94,7 +94,7 @@ _TOPICS = Array(
 )
 
 
-class _Answer(Response):  # type: ignore[misc]
+class _AclResponse(Response):  # type: ignore[misc]
     API_KEY, API_VERSION = 3, 8
     SCHEMA = Schema(
         ("throttle_time_ms", Int32),
@@ -106,9 +106,9 @@ class _Answer(Response):  # type: ignore[misc]
     )
 
 
-class _Question(RequestStruct):  # type: ignore[misc]
+class _AclRequest(RequestStruct):  # type: ignore[misc]
     API_KEY, API_VERSION = 3, 8
-    RESPONSE_TYPE = _Answer
+    RESPONSE_TYPE = _AclResponse
     SCHEMA = Schema(
         ("topics", Array(_TEXT)),
         ("create_missing", Boolean),
@@ -117,11 +117,11 @@ class _Question(RequestStruct):  # type: ignore[misc]
     )
 
 
-class _AuthorizedOperations(Request[_Question]):  # type: ignore[misc]
+class _AuthorizedOperations(Request[_AclRequest]):  # type: ignore[misc]
     API_KEY = 3
 
     def __init__(self, topics: Sequence[str]) -> None:
         self._topics = list(topics)
 
-    def build(self, kind: type[_Question]) -> _Question:
+    def build(self, kind: type[_AclRequest]) -> _AclRequest:
         return kind(self._topics, False, False, True)

@@ -8,9 +8,9 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from rollstream.log.login import USERNAME
-from rollstream.log.tokens import Tokens
+from rollstream.log.tokens import OAuthTokens
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.schemas.recipe.kafka import KafkaSettings
 
 PASSWORD = "ROLLSTREAM_KAFKA_PASSWORD"
 KEY_PASSWORD = "ROLLSTREAM_KAFKA_KEY_PASSWORD"
@@ -30,7 +30,7 @@ class Security:
     mechanism: str | None = None
     username: str | None = None
     password: str | None = field(default=None, repr=False)
-    tokens: Tokens | None = None
+    tokens: OAuthTokens | None = None
     is_generated: bool = False
 
     @classmethod
@@ -49,7 +49,7 @@ class Security:
         if given.sasl == "OAUTHBEARER":
             if given.token_function is None:
                 raise InputError(f"OAUTHBEARER needs {named('token_function')}")
-            return cls(tls, given.sasl, tokens=Tokens.of(given.token_function))
+            return cls(tls, given.sasl, tokens=OAuthTokens.of(given.token_function))
         if given.username is None:
             raise InputError(f"{given.sasl} needs {named('username')}")
         if (password := _secret(PASSWORD)) is None:

@@ -11,7 +11,7 @@ _REPLICAS = Array(("partition", Int32), ("size", Int64), ("lag", Int64), ("futur
 _TOPICS = Array(("name", _TEXT), ("replicas", _REPLICAS))
 
 
-class _Answer(Response):  # type: ignore[misc]
+class _LogDirsResponse(Response):  # type: ignore[misc]
     API_KEY, API_VERSION = 35, 1
     SCHEMA = Schema(
         ("throttle_time_ms", Int32),
@@ -19,19 +19,19 @@ class _Answer(Response):  # type: ignore[misc]
     )
 
 
-class _Question(RequestStruct):  # type: ignore[misc]
+class _LogDirsRequest(RequestStruct):  # type: ignore[misc]
     API_KEY, API_VERSION = 35, 1
-    RESPONSE_TYPE = _Answer
+    RESPONSE_TYPE = _LogDirsResponse
     SCHEMA = Schema(("topics", Array(("name", _TEXT), ("partitions", Array(Int32)))))
 
 
-class _DescribeLogDirs(Request[_Question]):  # type: ignore[misc]
+class _DescribeLogDirs(Request[_LogDirsRequest]):  # type: ignore[misc]
     API_KEY = 35
 
     def __init__(self, partitions: dict[str, int]) -> None:
         self._topics = [(name, list(range(count))) for name, count in partitions.items()]
 
-    def build(self, kind: type[_Question]) -> _Question:
+    def build(self, kind: type[_LogDirsRequest]) -> _LogDirsRequest:
         return kind(self._topics)
 
 

@@ -24,7 +24,7 @@ class NoToken(KafkaConnectionError):  # type: ignore[misc]
     """aiokafka tries again after a connection error. Any other would end its background tasks."""
 
 
-class Tokens(AbstractTokenProvider):  # type: ignore[misc]
+class OAuthTokens(AbstractTokenProvider):  # type: ignore[misc]
     def __init__(self, name: str) -> None:
         self.name = name
         self._function = load_function(name, _CONTRACT)

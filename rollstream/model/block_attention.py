@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollstream.model.attention_kernels import Operands, kernel_for
 from rollstream.model.tree import PrefixTree
-from rollstream.model.tree_masks import Block, TreeMask, spans
+from rollstream.model.tree_masks import MaskBlock, TreeMask, spans
 
 BLOCK_NODES = 128
 KEPT_KEYS = 512
@@ -19,9 +19,9 @@ class _Blocks:
     def __init__(self, tree: PrefixTree, window: int | None, size: int, dtype: torch.dtype) -> None:
         self._mask, self._dtype = TreeMask(tree, window), dtype
         self._spans = spans(len(tree), size)
-        self._kept: dict[int, Block] = {}
+        self._kept: dict[int, MaskBlock] = {}
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[MaskBlock]:
         for queries in self._spans:
             if (block := self._kept.get(queries.start)) is None:
                 block = self._mask.block(queries, torch.device("cpu"), self._dtype)
@@ -93,6 +93,8 @@ class _Attend(torch.autograd.Function):
         return query_grad, key_grad, value_grad, None, None
 
 
-def _operands(block: Block, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Operands:
+def _operands(
+    block: MaskBlock, query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> Operands:
     own = query[:, :, block.queries]
     return Operands(own, block.seen(key), block.seen(value), block.mask, scale)

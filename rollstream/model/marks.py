@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rollstream.schemas.rollouts import Segment, Trajectory
 
 
-class Marks(NamedTuple):
+class TokenMarks(NamedTuple):
     """One segment's."""
 
     keys: NDArray[Any]
@@ -23,14 +23,14 @@ class Marks(NamedTuple):
     follower: Segment | None
 
 
-Marked = tuple[NDArray[np.int64], Marks]
+Marked = tuple[NDArray[np.int64], TokenMarks]
 """With the nodes that a segment's first tokens became."""
 
-_known: dict[int, list[Marks]] = {}
+_known: dict[int, list[TokenMarks]] = {}
 """By `id`, while it lives. A step packs a trajectory several times, and routes are large."""
 
 
-def marks_of(trajectory: Trajectory) -> list[Marks]:
+def marks_of(trajectory: Trajectory) -> list[TokenMarks]:
     """Empty if its tokens say it all."""
     if all(segment.experts is None and not segment.images for segment in trajectory.segments):
         return []
@@ -57,7 +57,7 @@ def images_by_node(marked: Sequence[Marked], places: NDArray[np.int64]) -> dict[
     }
 
 
-def _marks(trajectory: Trajectory) -> list[Marks]:
+def _marks(trajectory: Trajectory) -> list[TokenMarks]:
     segments = trajectory.segments
     followers: dict[int, Segment] = {}
     for segment, parent in zip(segments, trajectory.parents(), strict=True):
@@ -73,7 +73,7 @@ def _marks(trajectory: Trajectory) -> list[Marks]:
             # Two places, so that 64 bits tell images apart, where a clash would go unseen.
             halves = np.frombuffer(bytes.fromhex(image.digest), np.int32, 2)
             digests[image.at : image.at + 2] ^= halves[: len(digests) - image.at]
-        marks.append(Marks(digests << 32 | segment.tokens, segment, follower))
+        marks.append(TokenMarks(digests << 32 | segment.tokens, segment, follower))
     return marks
 
 

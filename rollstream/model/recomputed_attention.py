@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollstream.model.tree import PrefixTree
-from rollstream.model.tree_masks import Block, TreeMask, spans
+from rollstream.model.tree_masks import MaskBlock, TreeMask, spans
 
 MOST_SCORES = 2**24
 """In a block, unless that would leave it fewer than the least number of queries."""
@@ -31,7 +31,7 @@ def _queries_in_a_block(heads: int, keys: int) -> int:
 
 
 def attend_in_blocks(
-    attend: Masked, block_of: Callable[[slice], Block], qkv: tuple[Tensor, ...], most_keys: int
+    attend: Masked, block_of: Callable[[slice], MaskBlock], qkv: tuple[Tensor, ...], most_keys: int
 ) -> Tensor:
     query, key, value = qkv
     rows, heads, length, _ = query.shape

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rollstream.model.tree_masks import Block
+from rollstream.model.tree_masks import MaskBlock
 
 
 class RowMask:
@@ -24,13 +24,13 @@ class RowMask:
         )
         """Whether each token sees just the earlier ones, which a fused kernel needs no mask for."""
 
-    def block(self, queries: slice) -> Block:
+    def block(self, queries: slice) -> MaskBlock:
         if (name := (queries.start, queries.stop)) not in self._keys:
             mask = self._part(queries, slice(0, self._settings["kv_length"]))
             best = mask.amax((0, 1, 2))
             seen = (best == 0 if best.is_floating_point() else best).nonzero()
             self._keys[name] = slice(int(seen[0]), int(seen[-1]) + 1)
-        return Block(queries, self._keys[name], self._part(queries, self._keys[name]))
+        return MaskBlock(queries, self._keys[name], self._part(queries, self._keys[name]))
 
     def whole(self) -> Tensor:
         return self._part(*(slice(0, self._settings[name]) for name in ("q_length", "kv_length")))

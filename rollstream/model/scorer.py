@@ -18,7 +18,7 @@ from rollstream.model.logprobs import Beside, ChunkedHead, Targets, read_off
 from rollstream.model.probes import find_fault, mean_gap
 from rollstream.model.sparse_attention import stock_attention
 from rollstream.model.tree import packed_size
-from rollstream.model.tree_model import IN_PADDED_BATCHES, TreeModel, View
+from rollstream.model.tree_model import IN_PADDED_BATCHES, RankView, TreeModel
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Trajectory
 
@@ -99,7 +99,9 @@ class Scorer(TreeModel):
         logits: torch.Tensor = self.model(**inputs).logits
         return logits
 
-    def _read(self, view: View, trajectories: Sequence[Trajectory], beside: Beside) -> torch.Tensor:
+    def _read(
+        self, view: RankView, trajectories: Sequence[Trajectory], beside: Beside
+    ) -> torch.Tensor:
         targets = Targets.of(view.tree, self.device)
         if self._stock_logits:
             logits = self._outputs_at(view.tree, targets.predictors, self._logits)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import add_adapters
 from rollstream.model.loading import Head, check_files, loading, model_class, require_whole
-from rollstream.model.weight_names import ByParameter, twin_of
+from rollstream.model.weight_names import ByParameter, meta_model_of
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.layout import SINGLE_FILE, shards_in
@@ -49,7 +49,7 @@ def open_model(
     require_shareable(folder)
     # Those that transformers would read. A folder may hold other copies of the weights.
     files = [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in(folder)
-    stored = ByParameter(twin_of(model), TensorFile(files))
+    stored = ByParameter(meta_model_of(model), TensorFile(files))
     own, sources = model.state_dict(keep_vars=True), dict[int, str]()
     for name, tensor in own.items():
         if name in stored:  # a tied weight may be stored under either name

@@ -14,7 +14,7 @@ from rollstream.algorithms.arrays import to_device
 from rollstream.model.tree import PrefixTree
 
 
-class Block(NamedTuple):
+class MaskBlock(NamedTuple):
     """Some queries, the keys that any of them sees, and their part of the mask."""
 
     queries: slice
@@ -34,7 +34,7 @@ class TreeMask:
     def __init__(self, tree: PrefixTree, window: int | None) -> None:
         self._starts, self._ends = window_starts(tree, window), tree.subtree_ends
 
-    def block(self, queries: slice, device: torch.device, dtype: torch.dtype) -> Block:
+    def block(self, queries: slice, device: torch.device, dtype: torch.dtype) -> MaskBlock:
         """Its mask is added to the scores, and has the axes query and key."""
         start, stop, ends = queries.start, queries.stop, self._ends
         own, starts = np.arange(start, stop), self._starts[queries]
@@ -48,8 +48,8 @@ class TreeMask:
         added = np.where(hidden, np.float32(-np.inf), np.float32(0))
         mask[:, to_device(columns, device)] = to_device(added, device, dtype)
         if stop - keys[0] == len(keys):
-            return Block(queries, slice(int(keys[0]), stop), mask)
-        return Block(queries, to_device(keys, device), mask)
+            return MaskBlock(queries, slice(int(keys[0]), stop), mask)
+        return MaskBlock(queries, to_device(keys, device), mask)
 
 
 def window_starts(tree: PrefixTree, window: int | None) -> NDArray[np.int64]:

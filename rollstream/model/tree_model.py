@@ -48,7 +48,7 @@ from rollstream.schemas.rollouts import Trajectory
 IN_PADDED_BATCHES = "scored in plain padded batches, which take more time and memory"
 
 
-class Split(Protocol):
+class ContextSplit(Protocol):
     """Ranks that each compute one stretch of a tree."""
 
     size: int
@@ -59,7 +59,7 @@ class Split(Protocol):
     def add_up(self, own: Tensor) -> Tensor: ...
 
 
-class View(NamedTuple):
+class RankView(NamedTuple):
     """What this rank computes of a pass."""
 
     tree: PrefixTree
@@ -79,7 +79,7 @@ class TreeModel(torch.nn.Module):
         self.model = model
         keep_angles_exact(model)
         self.routing = Routing(model) if routers_in(model) else None
-        self.split: Split | None = None
+        self.split: ContextSplit | None = None
         self.agree: Callable[[bool], bool] = bool
         """Whether all the ranks that ran a probe together were content."""
         self.is_sharded = False
@@ -137,7 +137,7 @@ class TreeModel(torch.nn.Module):
         """Gives up any shortcut that is wrong for this model, and returns a sentence if so."""
         return self._choose_form(self._gap_of_states, trains)
 
-    def _read(self, view: View, trajectories: Sequence[Trajectory], beside: Any) -> Any:
+    def _read(self, view: RankView, trajectories: Sequence[Trajectory], beside: Any) -> Any:
         raise NotImplementedError
 
     def _tree(self, trajectories: Sequence[Trajectory]) -> PrefixTree:
@@ -145,11 +145,11 @@ class TreeModel(torch.nn.Module):
         tree = pack(trajectories, routing.shape if routing and routing.replays else None)
         return with_filler(tree, self.split.size if self.split else 1)
 
-    def _view(self, tree: PrefixTree) -> View:
+    def _view(self, tree: PrefixTree) -> RankView:
         if (stretch := self._stretch(tree)) is None:
-            return View(tree)
+            return RankView(tree)
         own = (stretch.start <= tree.predictors) & (tree.predictors < stretch.stop)
-        return View(tree.only(own), own)
+        return RankView(tree.only(own), own)
 
     def _stretch(self, tree: PrefixTree) -> slice | None:
         if self.split is None or self.form == "padded":
@@ -188,7 +188,7 @@ class TreeModel(torch.nn.Module):
         hidden: Tensor = self.model.base_model(**inputs).last_hidden_state
         return hidden
 
-    def _predicting(self, view: View) -> Tensor:
+    def _predicting(self, view: RankView) -> Tensor:
         """The hidden state before each sampled token."""
         return self._outputs_at(view.tree, view.tree.predictors, self._states)
 
@@ -215,7 +215,7 @@ class TreeModel(torch.nn.Module):
         parts.append(compute(groups[-1], count()))  # whose backward pass comes first
         return torch.cat(parts)[to_device(np.argsort(np.concatenate(found)), self.device)]
 
-    def _joined(self, found: Tensor, view: View) -> Tensor:
+    def _joined(self, found: Tensor, view: RankView) -> Tensor:
         """From rows over this rank's sampled tokens, rows over all of them."""
         if view.own is None or self.split is None:
             return found

@@ -11,7 +11,7 @@ from rollstream.algorithms.prefixes import shared_token_count
 ROOT = -1
 
 
-class Run(NamedTuple):
+class TokenSpan(NamedTuple):
     """Tokens that were added together. Their nodes are `first`, `first + 1` and so on."""
 
     first: int
@@ -24,8 +24,8 @@ class Trie:
     """Numbers every distinct prefix, in the order of first appearance."""
 
     def __init__(self) -> None:
-        self.runs: list[Run] = []
-        self._branches: dict[tuple[int, int], Run] = {}
+        self.runs: list[TokenSpan] = []
+        self._branches: dict[tuple[int, int], TokenSpan] = {}
 
     def __len__(self) -> int:
         return self.runs[-1].first + len(self.runs[-1].tokens) if self.runs else 0
@@ -54,6 +54,6 @@ class Trie:
                 return after + 1, rest
         key = (after, int(tokens[0]))
         if key not in self._branches:
-            self._branches[key] = Run(len(self), tokens, after)
+            self._branches[key] = TokenSpan(len(self), tokens, after)
             self.runs.append(self._branches[key])
         return self._branches[key].first, self._branches[key].tokens

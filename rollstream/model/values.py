@@ -8,7 +8,7 @@ import torch
 
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.tree import PrefixTree
-from rollstream.model.tree_model import TreeModel, View
+from rollstream.model.tree_model import RankView, TreeModel
 from rollstream.schemas.rollouts import Segment, Trajectory
 
 _BEYOND = Segment(tokens=np.zeros(1, np.int32), logprobs=np.zeros(1, np.float32), version=0)
@@ -32,7 +32,7 @@ class ValueScorer(TreeModel):
     def _tree(self, trajectories: Sequence[Trajectory]) -> PrefixTree:
         return super()._tree(list(map(with_end, trajectories)))
 
-    def _read(self, view: View, trajectories: Sequence[Trajectory], beside: None) -> Values:
+    def _read(self, view: RankView, trajectories: Sequence[Trajectory], beside: None) -> Values:
         own = self.model.get_submodule("score")(self._predicting(view))
         values = self._joined(own.T.float(), view)[0]
         ends = np.cumsum([t.sampled_count + 1 for t in trajectories], dtype=int) - 1

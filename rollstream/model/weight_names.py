@@ -36,7 +36,7 @@ def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
     return getattr(tensors, "shapes", None) or {name: tensors[name].shape for name in tensors}
 
 
-def twin_of(model: PreTrainedModel) -> PreTrainedModel:
+def meta_model_of(model: PreTrainedModel) -> PreTrainedModel:
     """Without memory, and whole however `model` is spread over ranks."""
     with torch.device("meta"):
         return type(model)(copy.deepcopy(model.config))

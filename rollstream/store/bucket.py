@@ -18,7 +18,7 @@ from rollstream.schemas.errors import (
     to_install,
 )
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_store import StoreSettings
+from rollstream.schemas.recipe.store import StoreSettings
 from rollstream.store.disk import flush, require_room
 from rollstream.store.private import make_private
 

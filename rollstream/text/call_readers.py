@@ -9,9 +9,9 @@ from typing import Any
 from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import InputError
 from rollstream.text.json_schemas import Schema, branches
-from rollstream.text.tool_calls import Call, new_call_id, parse_json
+from rollstream.text.tool_calls import ToolCall, new_call_id, parse_json
 
-Reader = Callable[[str, Sequence[Tool]], list[Call]]
+Reader = Callable[[str, Sequence[Tool]], list[ToolCall]]
 
 LOOKS = {
     "null": "null|None",
@@ -37,7 +37,7 @@ _GEMMA_TOKEN = re.compile(
 )
 
 
-def read_json(text: str, _: Sequence[Tool] = ()) -> list[Call]:
+def read_json(text: str, _: Sequence[Tool] = ()) -> list[ToolCall]:
     """An object with a name and arguments, or a list of them."""
     value, calls = _json_or_text(text), []
     for call in value if isinstance(value, list) else [value]:
@@ -50,18 +50,18 @@ def read_json(text: str, _: Sequence[Tool] = ()) -> list[Call]:
             return []
         # Mistral's models name their calls, and look for that name in the result.
         own = found[0] if (found := re.fullmatch("[A-Za-z0-9]{9}", str(call.get("id")))) else ""
-        calls.append(Call(call["name"], arguments, new_call_id() + own))
+        calls.append(ToolCall(call["name"], arguments, new_call_id() + own))
     return calls
 
 
-def read_bare_json(text: str, tools: Sequence[Tool]) -> list[Call]:
+def read_bare_json(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
     """With no tag around it, only a known name tells a call from an answer in JSON."""
     calls = read_json(text)
     known = {tool["function"]["name"] for tool in tools}
     return calls if all(call.name in known for call in calls) else []
 
 
-def read_python(text: str, _: Sequence[Tool]) -> list[Call]:
+def read_python(text: str, _: Sequence[Tool]) -> list[ToolCall]:
     """Calls such as `read(path='a.txt')`, in a list or on lines. A name may have hyphens."""
 
     def as_json(token: re.Match[str]) -> str:
@@ -76,7 +76,7 @@ def read_python(text: str, _: Sequence[Tool]) -> list[Call]:
     return read_json(_PYTHON_TOKEN.sub(as_json, listed))
 
 
-def read_gemma(text: str, _: Sequence[Tool]) -> list[Call]:
+def read_gemma(text: str, _: Sequence[Tool]) -> list[ToolCall]:
     """`call:read{path:<|"|>a.txt<|"|>}`"""
 
     def as_json(token: re.Match[str]) -> str:
@@ -89,17 +89,17 @@ def read_gemma(text: str, _: Sequence[Tool]) -> list[Call]:
     if not (call := re.fullmatch(r"\s*+call:([^\s{]++)(.*)", text, re.DOTALL)):
         return []
     arguments = _json_or_text(_GEMMA_TOKEN.sub(as_json, call[2]))
-    return [Call(call[1], arguments)] if isinstance(arguments, dict) else []
+    return [ToolCall(call[1], arguments)] if isinstance(arguments, dict) else []
 
 
 def json_arguments(call: str) -> Reader:
     """For calls in a row, whose pattern has the groups `name` and `arguments`."""
     pattern = _padded(call)
 
-    def read(text: str, _: Sequence[Tool]) -> list[Call]:
+    def read(text: str, _: Sequence[Tool]) -> list[ToolCall]:
         found = [(m["name"], _json_or_text(m["arguments"])) for m in _in_a_row(pattern, text) or ()]
         whole = all(isinstance(arguments, dict) for _, arguments in found)
-        return [Call(*each) for each in found] if whole else []
+        return [ToolCall(*each) for each in found] if whole else []
 
     return read
 
@@ -108,14 +108,14 @@ def tagged_arguments(call: str, argument: str) -> Reader:
     """The same where each argument has tags of its own, with the groups `key` and `value`."""
     call_pattern, argument_pattern = _padded(call), _padded(argument)
 
-    def read(text: str, tools: Sequence[Tool]) -> list[Call]:
+    def read(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
         calls = []
         for found in _in_a_row(call_pattern, text) or ():
             if (arguments := _in_a_row(argument_pattern, found["arguments"])) is None:
                 return []
             types = _types(found["name"], tools)
             typed = {each["key"]: _typed(each, types(each["key"])) for each in arguments}
-            calls.append(Call(found["name"], typed))
+            calls.append(ToolCall(found["name"], typed))
         return calls
 
     return read
@@ -124,7 +124,7 @@ def tagged_arguments(call: str, argument: str) -> Reader:
 def by_response_template(template: dict[str, Any]) -> Reader:
     """For a model whose tokenizer describes its replies to transformers' parser."""
 
-    def read(text: str, tools: Sequence[Tool]) -> list[Call]:
+    def read(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
         from transformers.utils.chat_parsing import parse_response
 
         with suppress(ValueError, KeyError, TypeError, RecursionError):

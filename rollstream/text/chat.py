@@ -15,7 +15,7 @@ from rollstream.images.markers import EDGE, around_markers, with_markers_between
 from rollstream.images.vision import Vision
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_run import ModelSettings
+from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.schemas.user_input import one_line
 from rollstream.text.control_tokens import SEAM, ControlTokens, Escape
 from rollstream.text.model_files import read_facts

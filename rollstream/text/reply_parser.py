@@ -12,10 +12,10 @@ from typing import Any
 
 from rollstream.schemas.conversations import Tool
 from rollstream.text.reasoning import ReasoningFormat
-from rollstream.text.tool_calls import Call
+from rollstream.text.tool_calls import ToolCall
 from rollstream.text.tool_formats import ToolFormat
 
-__all__ = ["Call", "Piece", "Reasoning", "ReplyParser", "Text"]
+__all__ = ["Piece", "Reasoning", "ReplyParser", "Text", "ToolCall"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Reasoning:
     text: str
 
 
-Piece = Text | Reasoning | Call
+Piece = Text | Reasoning | ToolCall
 
 
 class ReplyParser:

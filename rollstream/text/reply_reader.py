@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.text.chat import Chat
 from rollstream.text.reply_parser import (
-    Call,
     Piece,
     Reasoning,
     ReplyParser,
     Text,
+    ToolCall,
 )
 from rollstream.text.tool_calls import tool_call
 
@@ -59,7 +59,7 @@ class ReplyReader:
             end = len(text) - (0 if last else unfinished_length(text, self._stop))
         self._held = text[end:]
         pieces = self._parser.feed(text[:end], last=last)
-        calls = [index for index, piece in enumerate(pieces) if isinstance(piece, Call)]
+        calls = [index for index, piece in enumerate(pieces) if isinstance(piece, ToolCall)]
         if self._one_call and calls:
             pieces, self.done = pieces[: calls[0] + 1], True
         if any(isinstance(piece, Reasoning) for piece in pieces):
@@ -90,6 +90,6 @@ def as_message(pieces: Sequence[Piece]) -> Message:
     message: Message = {"role": "assistant", "content": content}
     if reasoning := "".join(piece.text for piece in pieces if isinstance(piece, Reasoning)):
         message["reasoning_content"] = reasoning
-    if calls := [piece for piece in pieces if isinstance(piece, Call)]:
+    if calls := [piece for piece in pieces if isinstance(piece, ToolCall)]:
         message["tool_calls"] = [tool_call(call.id, call.name, call.arguments) for call in calls]
     return message

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rollstream.schemas.recipe_run import ModelSettings
+from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.text.model_files import read_template
 from rollstream.text.model_folder import has_chat_template
 

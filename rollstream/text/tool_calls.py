@@ -24,7 +24,7 @@ def new_call_id() -> str:
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: dict[str, Any]
     id: str = field(default_factory=new_call_id)

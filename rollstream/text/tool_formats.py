@@ -17,7 +17,7 @@ from rollstream.text.call_readers import (
     read_python,
     tagged_arguments,
 )
-from rollstream.text.tool_calls import Call, spell_arguments
+from rollstream.text.tool_calls import ToolCall, spell_arguments
 
 _OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
 
@@ -90,7 +90,7 @@ def _as_python(name: str, arguments: object) -> str:
 
 
 def _or_json(reader: Reader) -> Reader:
-    def read(text: str, tools: Sequence[Tool]) -> list[Call]:
+    def read(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
         return reader(text, tools) or read_json(text)
 
     return read

@@ -9,7 +9,7 @@ from rollstream.text.probing import THINKING, Renderer
 from rollstream.text.reasoning import ReasoningFormat
 from rollstream.text.reply_parser import ReplyParser
 from rollstream.text.rewrites import Rewrite, TemplateInput, joining
-from rollstream.text.tool_calls import Call, tool_call
+from rollstream.text.tool_calls import ToolCall, tool_call
 from rollstream.text.tool_formats import ToolFormat
 
 _PROPERTIES = {
@@ -105,7 +105,7 @@ class ToolProbe:
     def _parser_of(self, reply: str, names: Iterable[str]) -> str | None:
         for name in names:
             pieces = ReplyParser("", None, self.formats[name], [_TOOL]).feed(reply, last=True)
-            calls = [(each.name, each.arguments) for each in pieces if isinstance(each, Call)]
+            calls = [(each.name, each.arguments) for each in pieces if isinstance(each, ToolCall)]
             if calls == [("probe_tool", _ARGUMENTS)]:
                 return name
         return None

@@ -12,7 +12,7 @@ import pytest
 from rollstream.log.topics import Topic
 from rollstream.producers.agents.command import run_command
 from rollstream.producers.agents.workflow import AgentWorkflow
-from rollstream.producers.dispatcher import run_dispatcher
+from rollstream.producers.dispatcher.dispatcher import run_dispatcher
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.base import ticket_number

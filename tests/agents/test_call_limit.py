@@ -8,16 +8,16 @@ import openai
 import pytest
 
 from rollstream.algorithms.unscored import with_lowest_rewards
-from rollstream.cli.checking import trial
-from rollstream.consumers.open_group import OpenGroup
-from rollstream.consumers.verdict import close_group
+from rollstream.cli.commands import trial
+from rollstream.consumers.grouper.closing import close_group
+from rollstream.consumers.grouper.open_group import OpenGroup
 from rollstream.data import training_tasks
 from rollstream.producers.agents import runaways
 from rollstream.producers.evaluation.by_reward import RewardJudge
 from rollstream.producers.gateway import call_limit
 from rollstream.producers.jobs import Job
-from rollstream.producers.local_rollouts import local_rollouts
-from rollstream.producers.workflow import Rollout
+from rollstream.producers.rollout.in_process import local_rollouts
+from rollstream.producers.rollout.single_turn import FinishedRollout
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from tests.support.episodes import Bench
@@ -118,7 +118,7 @@ async def test_evaluation_counts_a_loop_as_its_lowest_and_samples_by_its_own_set
 def test_try_shows_an_answer_that_is_a_call(capsys):
     call = {"function": {"name": "final_result", "arguments": {"response": 4}}}
     transcript = [user("2 + 2?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
-    trial._show(Task(row={}, source="row 1"), [Rollout(trajectory(), transcript)], recipe())
+    trial._show(Task(row={}, source="row 1"), [FinishedRollout(trajectory(), transcript)], recipe())
     assert f"1.00  {json.dumps(call['function'])}" in capsys.readouterr().out
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running.resume import with_begun_defaults
-from rollstream.schemas.recipe_file import load_recipe, override_recipe
+from rollstream.config.loading import load_recipe, override_recipe
+from rollstream.runtime.resume import with_begun_defaults
+from rollstream.store.run_folder import RunFolder
 
 AGENT = ["agent.command=true", "data.train=tasks.jsonl"]
 

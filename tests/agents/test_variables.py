@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rollstream.producers.agents.choice import open_agent
+from rollstream.producers.agents.opening import open_agent
 from rollstream.producers.agents.variables import for_process, for_rollout, write_settings
 from rollstream.schemas.events import Task
 from tests.manual.pages import ROOT

@@ -17,7 +17,7 @@ from rollstream.algorithms.advantages import (
 )
 from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_algorithm import AdvantageSettings, Normalization
+from rollstream.schemas.recipe.algorithm import AdvantageSettings, Normalization
 
 pytestmark = pytest.mark.filterwarnings("error")
 

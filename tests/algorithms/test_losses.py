@@ -5,7 +5,7 @@ import torch
 
 from rollstream.algorithms.losses import surrogate_loss
 from rollstream.algorithms.masks import reject
-from rollstream.schemas.recipe_algorithm import LossSettings, RejectionSampling
+from rollstream.schemas.recipe.algorithm import LossSettings, RejectionSampling
 
 
 def loss_and_gradient(logprobs, prox, advantages, keep, weight, denominator, **settings):

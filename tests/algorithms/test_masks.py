@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.algorithms.masks import WEIGHT_CEILING, reject
-from rollstream.schemas.recipe_algorithm import RejectionSampling
+from rollstream.schemas.recipe.algorithm import RejectionSampling
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_models import config_of
-from rollstream.cli.checking import layout
 from rollstream.model import precision
+from rollstream.planning.checks import layout
 from tests.support.large import CONFIGS
 
 SHAPES = CONFIGS | {"Qwen/Qwen2.5-1.5B-Instruct": config_of("Qwen2.5-1.5B")}

@@ -1,5 +1,5 @@
-from rollstream.cli.running.before_after import show_before_and_after
 from rollstream.log.topics import Topic
+from rollstream.runs.before_after import show_before_and_after
 from rollstream.schemas.rollouts import Segment
 from tests.support.records import trajectory
 from tests.support.tiny import ALPHABET, SPECIALS

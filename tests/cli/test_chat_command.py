@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollstream.cli.results import chat
+from rollstream.cli.commands import chat
 from rollstream.engines.interface import Generation
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
+from rollstream.producers.policy.loading import Policy
 from rollstream.producers.recorder.prompts import PromptTooLong
-from rollstream.producers.setup import Policy
 from rollstream.schemas.errors import InputError
 from rollstream.store.tensors import write_tensors
 from rollstream.text.chat import Chat
@@ -71,7 +71,7 @@ def talk(model, reply, context=10_000, algorithm="grpo", **data):
         return Generation([], "stop")
 
     policy = Policy(template, context, SimpleNamespace(generate=generate))
-    return chat.Conversation(recipe(algorithm=algorithm, data=data), policy, None), prompts
+    return chat.ChatSession(recipe(algorithm=algorithm, data=data), policy, None), prompts
 
 
 async def test_escape_codes_stay_text(chat_model, capsys):

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from rollstream.cli.hosts.handover import Handover
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running import role
-from rollstream.cli.running.resume import begin_or_resume
+from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.log.control import logged_recipes, portable
 from rollstream.log.history import History
+from rollstream.runtime import role_process as role
+from rollstream.runtime.handover import Handover
+from rollstream.runtime.resume import begin_or_resume
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import load_recipe, override_recipe
+from rollstream.store.run_folder import RunFolder
 from tests.hosts.test_placement import started
 from tests.support.records import recipe
 

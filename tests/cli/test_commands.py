@@ -86,9 +86,13 @@ def test_the_parser_knows_every_topic():
 
 
 def test_light_commands_and_roles_import_no_torch():
-    modules = ["cli.main", "cli.watching.tail", "cli.watching.ledger"]
-    modules += ["cli.running.up", "cli.running.role"]
-    modules += ["consumers.grouper", "consumers.masker", "producers.dispatcher"]
+    modules = ["cli.main", "cli.commands.tail", "cli.commands.ledger"]
+    modules += ["cli.commands.up", "cli.commands.role"]
+    modules += [
+        "consumers.grouper.grouper",
+        "consumers.masker.masker",
+        "producers.dispatcher.dispatcher",
+    ]
     imports = "".join(f"import rollstream.{module}\n" for module in modules)
     script = f"import sys\n{imports}sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -3,12 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from rollstream.cli.arguments import ROLES
-from rollstream.cli.running.progress import Progress
-from rollstream.cli.watching.diagnosis import bottleneck
 from rollstream.log.health import Health, Process, read_health
 from rollstream.log.topics import Topic
+from rollstream.roles import ROLES
+from rollstream.runs.diagnosis import bottleneck
+from rollstream.runs.progress import Reporter
 from rollstream.schemas.events import Drop
+from rollstream.terminal import show_event
 from tests.support.records import group, recipe, sample, trajectory, weights
 
 RECIPE = recipe(data={"train": "tasks"}, reward={"function": "reward.py:reward"})
@@ -64,7 +65,7 @@ def test_an_agents_run_that_makes_no_step_gets_the_cause_and_the_remedy(capsys):
     stuck = replace(health(drops=["no_signal"]), steps=[], latest_drops={"no_signal": drop})
     assert "all got 0. The model must sometimes do better" in bottleneck(stuck, with_agent)
     assert "whether the agent loops" in bottleneck(replace(health(), steps=[]), with_agent)
-    progress = Progress(with_agent)
+    progress = Reporter(with_agent, show_event)
     for _ in range(with_agent.train.groups_per_step):
         progress.show(drop)
     assert not capsys.readouterr().out

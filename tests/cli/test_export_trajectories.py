@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import pyarrow.parquet as pq
 import pytest
 
-from rollstream.cli.dashboard.index import Index
-from rollstream.cli.results import trajectory_table
-from rollstream.cli.results.export import command
-from rollstream.cli.results.fates import Fate, Fates
+from rollstream.cli.commands.export import command
+from rollstream.dashboard.index import Index
 from rollstream.log.control import begin_run
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
+from rollstream.runs.export import trajectory_table
+from rollstream.runs.export.outcomes import Fate, Fates
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import DispatcherState, Drop, Erasure, Span, Task, Ticket
 from rollstream.schemas.rollouts import Reward, Segment

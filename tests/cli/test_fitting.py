@@ -10,22 +10,22 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rollstream.cli.checking import check
-from rollstream.cli.hosts import survey
-from rollstream.cli.hosts.gpus import describe, seat_processes
-from rollstream.cli.hosts.schedulers import Launcher
-from rollstream.cli.hosts.survey import Gpu, Survey
-from rollstream.cli.memory import fitting
-from rollstream.cli.memory.choosing import Chooser
-from rollstream.cli.memory.machine import Machine, _container_limit
-from rollstream.cli.memory.need import DEVICE_CONTEXT, GB
-from rollstream.cli.memory.sharing import Guest, divide, peak
-from rollstream.cli.running import role, up
-from rollstream.cli.running.launch import process_counts
+from rollstream.cli.commands import check, up
+from rollstream.config.loading import flatten, load_recipe
 from rollstream.log.control import portable
 from rollstream.model.accelerator import kind_for
+from rollstream.planning import gpu_survey as survey
+from rollstream.planning.gpu_survey import Gpu, GpuSurvey
+from rollstream.planning.gpus import describe, seat_processes
+from rollstream.planning.memory import fitting
+from rollstream.planning.memory.choosing import Chooser
+from rollstream.planning.memory.machine import Machine, _container_limit
+from rollstream.planning.memory.need import DEVICE_CONTEXT, GB
+from rollstream.planning.memory.sharing import Guest, divide, peak
+from rollstream.roles import process_counts
+from rollstream.runtime import role_process as role
+from rollstream.runtime.launcher import Launcher
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import flatten, load_recipe
 from tests.hosts.test_placement import sglang_installed  # noqa: F401
 from tests.support.cli import rollstream
 
@@ -188,7 +188,7 @@ def fit_beside(monkeypatch):
     def fit_beside(size, used, *overrides):
         cards = [Gpu(memory=size * 10**9, used=each * 10**9) for each in used]
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(str(4 + n) for n in range(len(used))))
-        monkeypatch.setattr(survey, "_survey", lambda _: Survey(type="cuda", gpus=cards))
+        monkeypatch.setattr(survey, "_survey", lambda _: GpuSurvey(type="cuda", gpus=cards))
         recipe = load_recipe(GSM8K / "grpo.yaml", overrides)
         return fitting.fit(recipe, 1324, Machine.here(recipe))
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rollstream.cli.areal.command import command
+from rollstream.cli.commands.import_areal import command
+from rollstream.config.loading import flatten, load_recipe
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import flatten, load_recipe
 from tests.support.cli import rollstream
 
 CONFIG = """

@@ -7,13 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rollstream.cli.checking import check
-from rollstream.cli.starter import command as init
+from rollstream.cli.commands import check, init
+from rollstream.config.loading import flatten, load_recipe
 from rollstream.data import demonstration, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.examples import UnfitRow
 from rollstream.producers.rewards import maths
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import flatten, load_recipe
 from tests.support.cli import rollstream
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

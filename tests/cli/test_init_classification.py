@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rollstream.cli.starter import command as init
-from rollstream.cli.starter.spellings import labels_among
+from rollstream.cli.commands import init
+from rollstream.config.loading import load_recipe
+from rollstream.config.starter.spellings import labels_among
 from rollstream.data import evaluation_tasks, prompt_messages, training_tasks
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import load_recipe
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import pytest
 
 COMPLAIN = """
 import logging, pathlib, sys
-from rollstream.cli.library_logs import keep_warnings
+from rollstream.processes.library_logs import keep_warnings
 
 keep_warnings(pathlib.Path(sys.argv[1]))
 for _ in range(100):

@@ -3,9 +3,8 @@ import sys
 
 import pytest
 
-from rollstream.cli import library_logs
-from rollstream.cli.running import log_files
-from rollstream.cli.running.processes import Children
+from rollstream.processes import library_logs, log_files
+from rollstream.processes.children import Children
 
 LIMIT = 100_000
 FLOOD = """

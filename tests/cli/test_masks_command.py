@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from rollstream.cli.attach import AttachedRun
-from rollstream.cli.watching.masks import read_report
+from rollstream.cli.commands.masks import read_report
 from rollstream.consumers import closed
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
+from rollstream.runs.attach import AttachedRun
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Drop
 from rollstream.schemas.rollouts import Sample, Segment
@@ -133,6 +133,6 @@ async def test_a_run_without_scored_tokens_is_told_why(log, make_recipe):
 
 
 def test_neither_masks_nor_best_imports_torch():
-    modules = "rollstream.cli.watching.masks, rollstream.cli.results.best"
+    modules = "rollstream.cli.commands.masks, rollstream.cli.commands.best"
     script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

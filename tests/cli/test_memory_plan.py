@@ -9,19 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollstream.cli.checking import check
-from rollstream.cli.checking.layout import faults, skeleton_of
-from rollstream.cli.hosts.gpus import may_have_gpus, seat_processes
-from rollstream.cli.memory.machine import Machine
-from rollstream.cli.memory.need import GB
-from rollstream.cli.memory.plan import MemoryPlan
-from rollstream.cli.memory.sizes import Sizes
-from rollstream.cli.running import up
-from rollstream.cli.running.launch import process_counts
+from rollstream.cli.commands import check, up
+from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import trained_parameters
+from rollstream.planning.checks.layout import faults, skeleton_of
+from rollstream.planning.gpus import may_have_gpus, seat_processes
+from rollstream.planning.memory.machine import Machine
+from rollstream.planning.memory.need import GB
+from rollstream.planning.memory.plan import MemoryPlan
+from rollstream.planning.memory.sizes import Sizes
+from rollstream.roles import process_counts
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import load_recipe, override_recipe
 from tests.support.architectures import write_model
 from tests.support.records import recipe
 
@@ -208,7 +207,7 @@ def test_check_and_up_refuse_a_layout_that_a_model_cannot_take(tiny, overrides, 
 def test_on_a_cpu_the_checks_of_up_choose_nothing_and_import_no_torch(tiny, device):
     script = """
 import sys, pathlib
-from rollstream.cli.running import up
+from rollstream.cli.commands import up
 recipe = up.load_recipe(pathlib.Path("tiny.yaml"), [*sys.argv[1:], "gpus.memory_gb=80"])
 inputs, _ = up.read_inputs(recipe), up.Launcher(recipe)
 up.require_usable_gpus(recipe, ["trainer"])

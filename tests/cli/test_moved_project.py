@@ -5,13 +5,13 @@ from contextlib import nullcontext
 
 import pytest
 
-from rollstream.cli.results.versions import _require_same_model
-from rollstream.cli.running import fingerprints
-from rollstream.cli.running.moved_project import found_again
+from rollstream.config.loading import load_recipe
 from rollstream.log.control import BASE_MODEL, begin_run, logged_recipes
+from rollstream.runs import fingerprints
+from rollstream.runs.moved_project import found_again
+from rollstream.runs.versions import _require_same_model
 from rollstream.schemas.errors import CannotResume, InputError
-from rollstream.schemas.recipe_file import load_recipe
-from rollstream.schemas.recipe_moves import local_paths
+from rollstream.schemas.recipe.moves import local_paths
 from tests.support.cli import write_task
 
 KEYS = ["critic.path=model", "model.chat_template=own.jinja", "loss.function=lib/loss.py:loss"]

@@ -1,7 +1,7 @@
 import pytest
 
-from rollstream.cli.running.resume import holds_out_other_rows
-from rollstream.schemas.recipe_file import override_recipe
+from rollstream.config.loading import override_recipe
+from rollstream.runtime.resume import holds_out_other_rows
 from tests.support.records import recipe
 
 

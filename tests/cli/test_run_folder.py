@@ -1,8 +1,8 @@
 import shutil
 
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running import fingerprints
-from rollstream.schemas.recipe_file import override_recipe
+from rollstream.config.loading import override_recipe
+from rollstream.runs import fingerprints
+from rollstream.store.run_folder import RunFolder
 from tests.support.records import recipe
 
 

@@ -5,15 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollstream.cli.attach import attach
-from rollstream.cli.lending import borrow
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running.broker import writable_log
-from rollstream.cli.running.progress import Progress
+from rollstream.log.broker import writable_log
 from rollstream.log.topics import Topic
+from rollstream.runs.attach import attach
+from rollstream.runs.broker_sharing import borrow
+from rollstream.runs.progress import Reporter
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Drop, Metric
 from rollstream.store.locks import is_locked, try_lock
+from rollstream.store.run_folder import RunFolder
+from rollstream.terminal import show_event
 from tests.support.cli import in_background, rollstream, wait_until
 from tests.support.records import recipe
 
@@ -38,7 +39,7 @@ async def test_a_reader_that_waits_for_the_broker_joins_an_up_that_starts(log, m
 
 
 def test_a_run_whose_outside_groups_are_all_dropped_says_so(capsys):
-    progress = Progress(recipe(run={"name": "test", "patience": 3}))
+    progress = Reporter(recipe(run={"name": "test", "patience": 3}), show_event)
     for name in "abcd":
         progress.show(Drop(group=name, stage="masker", reason="stale", detail="too old"))
     (line,) = capsys.readouterr().out.splitlines()
@@ -86,9 +87,11 @@ async def test_a_borrower_is_told_at_once_that_its_lender_was_killed(make_recipe
 
 def test_a_long_silence_is_broken_once_a_minute(monkeypatch, capsys):
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("rollstream.cli.running.progress.time", clock)
+    monkeypatch.setattr("rollstream.runs.progress.time", clock)
     now = 0
-    progress = Progress(recipe(data={"train": "a.jsonl"}, reward={"function": "a.py:f"}))
+    progress = Reporter(
+        recipe(data={"train": "a.jsonl"}, reward={"function": "a.py:f"}), show_event
+    )
     for now in range(0, 150, 3):  # noqa: B007
         progress.show(Metric(role="trainer", name="heartbeat"))
     lines = capsys.readouterr().out.splitlines()

@@ -1,8 +1,7 @@
 import openpyxl
 import pytest
 
-from rollstream.cli.checking import check
-from rollstream.cli.starter import command as init
+from rollstream.cli.commands import check, init
 
 ROWS = [["Sums"], [], ["Question", "Answer"]]
 ROWS += [[f"Où est {n} + 1 à Noël ?", "" if n == 4 else n + 1] for n in range(30)]

@@ -4,11 +4,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from rollstream.cli.running.processes import Children
-from rollstream.cli.running.supervisor import Supervisor, Unit
+from rollstream.processes.children import Children
+from rollstream.runtime.supervisor import Supervisor, Unit
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.events import Metric
-from rollstream.schemas.recipe_run import RunSettings
+from rollstream.schemas.recipe.run import RunSettings
 
 CRASH = "import sys; print('error: out of widgets'); sys.exit({})"
 WAIT = "import time; time.sleep(100)"

@@ -5,9 +5,9 @@ import sys
 import psutil
 import pytest
 
-from rollstream.cli.running.launch import inherited_env
-from rollstream.cli.running.processes import Children
-from rollstream.cli.running.warm_start import Forked, WarmStart
+from rollstream.planning.placement import inherited_env
+from rollstream.processes.children import Children
+from rollstream.processes.fork_server import Forked, WarmStart
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="roles fork on Linux only")
 

@@ -13,7 +13,7 @@ import sys
 import threading
 from pathlib import Path
 
-from rollstream.producers.swe.relay import _accept
+from rollstream.producers.environments.swe.relay import _accept
 
 _IPV4, _SYN, _ACK, _DNS, _LAST = 0x0800, 0x02, 0x10, 53, b"the command has ended"
 

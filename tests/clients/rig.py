@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 
 from rollstream.producers.agents.workflow import AgentWorkflow
-from rollstream.producers.gateway.role import trial_gateway
+from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.jobs import Job
 from rollstream.schemas.events import Task
 from rollstream.schemas.rollouts import Failure, Trajectory

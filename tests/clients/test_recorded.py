@@ -6,7 +6,7 @@ import re
 import aiohttp
 import pytest
 
-from rollstream.producers.gateway.role import trial_gateway
+from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.schemas.recipe import Recipe
 from tests.clients import recordings
 from tests.clients.catalog import CLIENTS, NODE_PACKAGES, PYTHON_PACKAGES, SECRET

@@ -8,17 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from rollstream.cli.arguments import ROLES
-from rollstream.cli.checking.preflight import read_inputs
-from rollstream.cli.compose import logins, sglang
-from rollstream.cli.compose.__main__ import parse
-from rollstream.cli.compose.gpus import assigned_gpus, fitted_to_containers
-from rollstream.cli.memory.machine import Machine
-from rollstream.cli.running.launch import process_counts
+from rollstream.cli.compose import parse
+from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.log.jars import KAFKA_VERSION
 from rollstream.log.login import find_password, read_properties
-from rollstream.schemas.recipe_file import load_recipe, override_recipe
-from rollstream.schemas.recipe_keys import KEYS
+from rollstream.planning.checks.preflight import read_inputs
+from rollstream.planning.memory.machine import Machine
+from rollstream.roles import ROLES, process_counts
+from rollstream.runtime.compose import logins, sglang
+from rollstream.runtime.compose.gpus import assigned_gpus, fitted_to_containers
+from rollstream.schemas.recipe.keys import KEYS
 from tests.cli.conftest import SHAPES
 from tests.compose.dockerfile import ROOT, copy_context, final_image
 from tests.compose.model import GPU, copy_checkout, expand

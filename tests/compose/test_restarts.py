@@ -7,14 +7,14 @@ import time
 
 import pytest
 
-from rollstream.cli.compose import run
-from rollstream.cli.compose.current import make_current
-from rollstream.cli.run_folder import RunFolder
 from rollstream.log.attempts import Attempts
 from rollstream.log.control import begin_run, read_control
 from rollstream.log.topics import Topic
+from rollstream.runtime.compose import run
+from rollstream.runtime.compose.current import make_current
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Stop
+from rollstream.store.run_folder import RunFolder
 from tests.compose.model import copy_checkout, expand
 
 

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from rollstream.cli.compose.ui_proxy import MAX_BODY_BYTES, open_proxy
+from rollstream.runtime.compose.ui_proxy import MAX_BODY_BYTES, open_proxy
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from rollstream.algorithms.masks import m2po_survivors, reject
 from rollstream.algorithms.preferences import bradley_terry, dpo, reply_gains
 from rollstream.algorithms.proximal import approximate_prox
 from rollstream.algorithms.staleness import capacity
-from rollstream.schemas.recipe_algorithm import (
+from rollstream.schemas.recipe.algorithm import (
     AdvantageSettings,
     CriticSettings,
     LossSettings,

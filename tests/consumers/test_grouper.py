@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.consumers import closed as closed_module
-from rollstream.consumers import grouper as grouper_module
 from rollstream.consumers.closed import ClosedGroups, Mark
-from rollstream.consumers.grouper import Grouper
+from rollstream.consumers.grouper import grouper as grouper_module
+from rollstream.consumers.grouper.grouper import Grouper
 from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Expiry, Failure, Reward, Segment
 from tests.support.records import FACTS, entry, recipe, trajectory, weights

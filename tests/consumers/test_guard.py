@@ -7,13 +7,13 @@ from functools import partial
 
 import pytest
 
-from rollstream.consumers import grouper
 from rollstream.consumers.closed import ClosedGroups
+from rollstream.consumers.grouper import grouper
 from rollstream.consumers.guard import Guard
 from rollstream.log.attempts import Attempts, attempts_folder
 from rollstream.log.topics import Topic
 from rollstream.producers.inbox import Claim
-from rollstream.producers.quarantine import Quarantine
+from rollstream.producers.rollout.quarantine import Quarantine
 from rollstream.schemas.errors import Hung, RollstreamError, RunFailed
 from rollstream.schemas.events import DispatcherState, Span, Task, Ticket
 from rollstream.schemas.rollouts import Segment

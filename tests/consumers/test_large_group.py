@@ -5,8 +5,8 @@ import shutil
 
 import numpy as np
 
-from rollstream.consumers.grouper import run_grouper
-from rollstream.consumers.masker import run_masker
+from rollstream.consumers.grouper.grouper import run_grouper
+from rollstream.consumers.masker.masker import run_masker
 from rollstream.log.topic_settings import read_settings
 from rollstream.log.topics import FLOW, Topic
 from rollstream.schemas.rollouts import Segment

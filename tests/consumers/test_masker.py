@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollstream.consumers.masker import run_masker
+from rollstream.consumers.masker.masker import run_masker
 from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
 from rollstream.schemas.base import ticket_group

@@ -7,9 +7,9 @@ import pytest
 import zstandard
 from faust.tables.recovery import Recovery
 
-from rollstream.consumers import stage
-from rollstream.consumers.grouper import Grouper, run_grouper
-from rollstream.consumers.state import PartitionState
+from rollstream.consumers.faust import stage
+from rollstream.consumers.faust.state import PartitionState
+from rollstream.consumers.grouper.grouper import Grouper, run_grouper
 from rollstream.log.health import read_health
 from rollstream.log.run_log import send
 from rollstream.log.topics import Topic

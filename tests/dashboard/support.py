@@ -1,9 +1,9 @@
 """What the dashboard would have warned of, at each moment of a finished run."""
 
-from rollstream.cli.attach import attach
-from rollstream.cli.dashboard.following import TOPICS, Following
-from rollstream.cli.dashboard.warnings import warnings_for
+from rollstream.dashboard.following import TOPICS, Following
+from rollstream.dashboard.warnings import warnings_for
 from rollstream.log.topics import Topic
+from rollstream.runs.attach import attach
 
 
 async def warnings_ever(folder):

@@ -11,18 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.async_api import expect
 
-from rollstream.cli.attach import AttachedRun
-from rollstream.cli.dashboard.curves import MAX_POINTS, Curve, Curves
-from rollstream.cli.dashboard.following import Following
-from rollstream.cli.dashboard.server import serve
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.watching.render import text_renderer
+from rollstream.dashboard.curves import MAX_POINTS, Curve, Curves
+from rollstream.dashboard.following import Following
+from rollstream.dashboard.server import serve
 from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.admin_key import admin_key
+from rollstream.runs.attach import AttachedRun
+from rollstream.runs.render import text_renderer
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Reward, Sample, Segment
+from rollstream.store.run_folder import RunFolder
 from tests.dashboard.browser import open_page
 from tests.support.cli import in_background, wait_until
 from tests.support.gateway import ADMIN, chat_for, gateway_on, user

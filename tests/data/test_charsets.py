@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rollstream.data.charsets import open_text
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from tests.data.support import load_tasks
 
 TEXTS = [

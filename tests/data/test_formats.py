@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from rollstream.data import demonstration, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from tests.data.support import chat, load_tasks, recipe_of, write_jsonl
 
 ROWS = [

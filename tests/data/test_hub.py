@@ -2,7 +2,7 @@ import pytest
 
 from rollstream.data import hub
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_data import DataSettings
+from rollstream.schemas.recipe.data import DataSettings
 from tests.data.support import load_tasks
 from tests.text.mock_hub import MockHub
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli.running import fingerprints
 from rollstream.data import evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.order import shuffle, whose_turn
+from rollstream.runs import fingerprints
 from rollstream.schemas.errors import InputError
 from tests.data.support import chat, recipe_of, write_jsonl
 

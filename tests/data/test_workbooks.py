@@ -5,7 +5,7 @@ import zipfile
 import openpyxl
 import pytest
 
-from rollstream.cli.starter.survey import survey
+from rollstream.config.starter.survey import survey
 from rollstream.data import evaluation_tasks, limits, training_tasks
 from rollstream.schemas.errors import InputError
 from tests.data.support import recipe_of

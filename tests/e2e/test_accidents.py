@@ -22,13 +22,13 @@ def kills(owner, name, is_bad):
     setattr(owner, name, watched)
 
 if "masker" in sys.orig_argv:
-    from rollstream.consumers.masker import Masker
+    from rollstream.consumers.masker.masker import Masker
     kills(Masker, "_score", lambda _, group: group.group == "ticket-1")
 if "trainer" in sys.orig_argv:
     from rollstream.trainer import objective
     kills(objective, "policy", lambda _, p, __: "ticket-2" in [t.group for t in p.trajectories])
 if "rollout" in sys.orig_argv:
-    from rollstream.producers.workflow import SingleTurn
+    from rollstream.producers.rollout.single_turn import SingleTurn
     kills(SingleTurn, "_sampling", lambda _, job, __: job.group == "ticket-3")
 """
 

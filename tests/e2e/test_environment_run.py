@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from rollstream.cli.running.synth import pass_rates
+from rollstream.cli.commands.synth import pass_rates
 from tests.e2e.test_learning import assert_learned
 from tests.support.cli import ledger, rollstream, tail
 from tests.synth import cast

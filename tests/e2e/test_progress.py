@@ -29,7 +29,7 @@ LocalEngine.generate = lambda *_: asyncio.Event().wait()
 """
 ONE_CALL_IS_LOST = """
 import asyncio
-from rollstream.producers.workflow import SingleTurn
+from rollstream.producers.rollout.single_turn import SingleTurn
 
 run = SingleTurn.run
 

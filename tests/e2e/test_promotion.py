@@ -4,7 +4,7 @@ import pytest
 
 from rollstream.log.topics import Topic
 from rollstream.producers.evaluation.promotion import shortfall
-from rollstream.schemas.recipe_agents import PromotionSettings
+from rollstream.schemas.recipe.agents import PromotionSettings
 from tests.support.cli import wait_until
 from tests.support.gateway import user
 from tests.support.online import online_run

@@ -8,7 +8,7 @@ import torch
 
 from rollstream.engines.local import graphs, paged_batch, self_check, tiles
 from rollstream.engines.local.graphs import StepGraphs
-from rollstream.engines.local.passes import Passes
+from rollstream.engines.local.passes import ForwardPasses
 from tests.engines.support import (
     PROMPT,
     ask,
@@ -89,8 +89,8 @@ async def test_most_steps_are_graphs_and_most_of_what_they_read_is_live(
     engine, random = start(model, context_length=600, max_batch=32), np.random.default_rng(0)
     recorded.clear()
     monkeypatch.setattr(graphs, "tile_length", lambda _: tiles.tile_length(torch.device("meta")))
-    spy(Passes, "run", lambda _, pieces, decoding, ends: steps.append(decoding))
-    spy(Passes, "_run_directly", lambda _, pieces, ends: direct.extend(pieces))
+    spy(ForwardPasses, "run", lambda _, pieces, decoding, ends: steps.append(decoding))
+    spy(ForwardPasses, "_run_directly", lambda _, pieces, ends: direct.extend(pieces))
     spy(StepGraphs, "_inputs", note_tiles)
     prompts = [random.integers(5, 40, random.integers(60, 300)) for _ in range(24)]
     calls = [

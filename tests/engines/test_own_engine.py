@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from rollstream.engines import InputError, RollstreamError, Sampling
 from rollstream.model.adapters import load_policy, write_version
 from rollstream.model.loading import named_weights
-from rollstream.producers.setup import open_policy
+from rollstream.producers.policy.loading import open_policy
 from rollstream.schemas.events import Promotion
 from tests.e2e.test_learning import assert_learned
 from tests.support.architectures import write_model

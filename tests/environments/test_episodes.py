@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from rollstream.consumers.masker import apply_masks
+from rollstream.consumers.masker.masker import apply_masks
 from rollstream.data import training_tasks
 from rollstream.log.ports import free_ports
 from rollstream.producers.evaluation.by_reward import RewardJudge
@@ -432,7 +432,7 @@ async def test_what_failed_in_a_task_group_is_named(bench):
 
 
 async def test_a_model_that_is_both_user_and_judge_is_loaded_once(bench, monkeypatch):
-    from rollstream.producers.speakers import local
+    from rollstream.producers.chat_clients import local
 
     loads, load = [], local.open_policy
     monkeypatch.setattr(local, "open_policy", lambda recipe: loads.append(1) or load(recipe))

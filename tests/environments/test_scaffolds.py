@@ -9,7 +9,7 @@ import pytest
 from rollstream.agents import Search
 from rollstream.data import training_tasks
 from rollstream.producers.jobs import Job
-from rollstream.producers.local_rollouts import local_rollouts
+from rollstream.producers.rollout.in_process import local_rollouts
 from rollstream.schemas.errors import InputError
 from tests.support.episodes import call, ending, in_turn, provider, results
 from tests.support.scripted import sampled_tokens, trained_tokens

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import xxhash
 
-from rollstream.schemas.recipe_file import load_recipe
+from rollstream.config.loading import load_recipe
 from tests.support.episodes import call, ending, in_turn
 
 SHOP = Path(__file__).parents[2] / "examples/support"

@@ -20,7 +20,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.events import Weights
-from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.schemas.recipe.kafka import KafkaSettings
 from rollstream.schemas.rollouts import Reward
 from tests.faults import hooks
 from tests.faults.checker import Evidence

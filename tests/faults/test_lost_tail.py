@@ -11,10 +11,10 @@ import subprocess
 import psutil
 import pytest
 
-from rollstream.cli.attach import attach
 from rollstream.log.ledger import open_groups, read_ledger
 from rollstream.log.positions import highest_ticket
 from rollstream.log.topics import Topic
+from rollstream.runs.attach import attach
 from rollstream.schemas.base import ticket_group
 from tests.faults.segments import cut
 from tests.support.cli import COMMAND, in_background, rollstream, wait_until, write_task

@@ -5,11 +5,11 @@ import asyncio
 import aiohttp
 import pytest
 
-from rollstream.cli.online.conversations import rows
+from rollstream.cli.commands.conversations import rows
 from rollstream.producers.agents.gateway_client import GatewayClient
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.gateway.agent_roles import take_role
-from rollstream.producers.gateway.role import trial_gateway
+from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.function import Score
 from rollstream.producers.rewards.review import Review

@@ -6,7 +6,7 @@ import random
 import pytest
 from openai.types import Completion
 
-from rollstream.producers.gateway.ask import Ask
+from rollstream.producers.gateway.chat_request import ChatRequest
 from rollstream.producers.gateway.readers import reader_for
 from rollstream.producers.recorder.marks import DocumentMarks
 from rollstream.producers.recorder.prompts import Prompt
@@ -79,7 +79,7 @@ async def test_reasoning_can_be_prefilled(gateway):
 
 
 def continued(chat, within, tokens, tools=()):
-    reader = reader_for(chat, Prompt("", [], within=within), Ask(""), tools, one_call=False)
+    reader = reader_for(chat, Prompt("", [], within=within), ChatRequest(""), tools, one_call=False)
     for token in tokens:
         reader.feed(token)
     reader.finish()

@@ -5,9 +5,9 @@ import random
 import openai
 import pytest
 
-from rollstream.cli.online.conversations import rows
-from rollstream.cli.running.resume import renamed
+from rollstream.cli.commands.conversations import rows
 from rollstream.log.topics import Topic
+from rollstream.runtime.resume import renamed
 from rollstream.schemas.errors import InputError
 from tests.gateway.test_dialects import EVERYTHING, UNDERSTOOD, WAYS
 from tests.support.gateway import assistant, gateway_on, user

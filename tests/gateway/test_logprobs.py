@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from rollstream.engines import ScoredToken
 from rollstream.engines.local import LocalEngine
 from rollstream.model.loading import load_model
-from rollstream.producers.gateway.logprobs import Scorer, logprobs_of
+from rollstream.producers.gateway.logprobs import TextScorer, logprobs_of
 from rollstream.text.model_files import read_facts
 from rollstream.text.reply_reader import ReplyReader, as_message
 from tests.support.chat_model import CONTEXT
@@ -103,7 +103,7 @@ def test_the_tokens_with_log_probs_spell_the_text_and_nothing_else(chat_model):
         thought, text = ("".join(draw.choices(words, k=draw.randrange(7))) for _ in range(2))
         before = draw.choice(["", f"<think>{thought}</think>\n\n", f"{READ_CALL}\n"])
         after = draw.choice(["", "STOP t", f"\n{READ_CALL}", "<|im_end|>"])
-        reader, scorer = ReplyReader(chat, "", TOOLS, ["STOP"]), Scorer(chat, 0)
+        reader, scorer = ReplyReader(chat, "", TOOLS, ["STOP"]), TextScorer(chat, 0)
         tokens = [token for part in (before, text, after) for token in chat.encode(part).tolist()]
         for place, token in enumerate(tokens):
             if not reader.done:

@@ -11,9 +11,9 @@ import pytest
 from aiohttp import web
 
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.book import Book
-from rollstream.producers.speakers import endpoint
-from rollstream.producers.speakers.interface import Question
+from rollstream.producers.chat_clients import endpoint
+from rollstream.producers.chat_clients.interface import CompletionRequest
+from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.schemas.wire import decode, encode
 from tests.support.gateway import assistant, in_memory, user
 from tests.support.lossy import lossy_proxy
@@ -156,8 +156,8 @@ async def test_our_own_client_tells_its_retries_from_its_votes(gateway, monkeypa
     monkeypatch.setattr(endpoint, "_PAUSES", (0, 0))
     async with lossy_proxy(gateway.url, {1: "reset"}) as url:
         policy = endpoint.Endpoint(gateway.http, url, gateway.key, {}, is_gateway=True)
-        votes = [(await policy.answer(Question([HI]))).message for _ in range(2)]
-        await policy.answer(Question([HI, votes[-1], HI]))
+        votes = [(await policy.answer(CompletionRequest([HI]))).message for _ in range(2)]
+        await policy.answer(CompletionRequest([HI, votes[-1], HI]))
     assert await outcome(gateway) == (["0", "2", "3"], ["1"])
 
 
@@ -231,7 +231,7 @@ async def test_exactly_what_arrived_is_trained_and_any_gateway_agrees(gateway, s
     trained, lost = await outcome(gateway)
     assert trained == sorted(received)
     assert lost == sorted(str(n) for n in losses if n < len(gateway.engine.sampled))
-    other = Book()
+    other = ConversationStore()
     for offset, (topic, record) in enumerate(gateway.desk.journal.written):
         if topic == Topic.TURNS:
             other.apply(decode(encode(record)), offset)

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rollstream.cli.hosts import gpus
-from rollstream.cli.hosts.gpus import limit_memory, visible_gpus
-from rollstream.cli.hosts.schedulers import Launcher
-from rollstream.cli.hosts.survey import Gpu, Survey
 from rollstream.model import accelerator, flex_attention, sparse_attention
 from rollstream.model.device import memory_of, pick_device
 from rollstream.model.loading import load_model
 from rollstream.model.scorer import Scorer
+from rollstream.planning import gpus
+from rollstream.planning.gpu_survey import Gpu, GpuSurvey
+from rollstream.planning.gpus import limit_memory, visible_gpus
+from rollstream.runtime.launcher import Launcher
 from tests.hosts.test_placement import TASKS, started
 from tests.support.records import recipe
 
@@ -43,7 +43,7 @@ def driver(tmp_path, monkeypatch):
 
     def install(tool, kind):
         (tmp_path / tool).touch(0o755)
-        monkeypatch.setattr(gpus, "survey", lambda: Survey(type=kind, gpus=[Gpu()] * 4))
+        monkeypatch.setattr(gpus, "survey", lambda: GpuSurvey(type=kind, gpus=[Gpu()] * 4))
 
     return install
 

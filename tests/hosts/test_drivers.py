@@ -9,10 +9,10 @@ import sys
 import pytest
 import torch
 
-from rollstream.cli.checking import drivers
-from rollstream.cli.checking.drivers import require_usable_gpus
-from rollstream.cli.hosts.survey import Gpu, Survey
 from rollstream.model import nvidia
+from rollstream.planning.checks import drivers
+from rollstream.planning.checks.drivers import require_usable_gpus
+from rollstream.planning.gpu_survey import Gpu, GpuSurvey
 from rollstream.schemas.errors import InputError
 from tests.support.cli import rollstream
 from tests.support.records import recipe
@@ -40,8 +40,8 @@ MISMATCH = (
     "Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 580.95"
 )
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
-FOR_13 = Survey(torch="2.16.0+cu132", toolkit="13.2")
-FOR_CPU = Survey(torch="2.16.0+cpu")
+FOR_13 = GpuSurvey(torch="2.16.0+cu132", toolkit="13.2")
+FOR_CPU = GpuSurvey(torch="2.16.0+cpu")
 
 
 def card(name, driver, capability=None):

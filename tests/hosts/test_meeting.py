@@ -3,8 +3,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from rollstream.cli.hosts.meeting import Meeting
 from rollstream.log.topics import Topic
+from rollstream.runtime.rendezvous import Rendezvous
 from rollstream.schemas.errors import RollstreamError
 
 
@@ -14,7 +14,7 @@ async def test_ranks_agree_on_a_place_and_give_up_when_one_starts_again(log, res
 
         async def start(rank):
             news = log.reader(Topic.METRICS, await log.ends(Topic.METRICS))
-            meeting = Meeting(log, await stack.enter_async_context(news), rank, 3)
+            meeting = Rendezvous(log, await stack.enter_async_context(news), rank, 3)
             return meeting, asyncio.create_task(meeting.find_place("127.0.0.1"))
 
         ranks = {rank: await start(rank) for rank in (2, 0, 1)}

@@ -14,17 +14,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli.checking import layout
-from rollstream.cli.hosts import gpus
-from rollstream.cli.hosts.gpus import describe, limit_memory, seat_processes, visible_gpus
-from rollstream.cli.hosts.schedulers import Launcher
-from rollstream.cli.hosts.survey import Gpu, Survey
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running import sglang_role
-from rollstream.cli.running.launch import place_node, process_counts
+from rollstream.config.loading import load_recipe
 from rollstream.log.control import portable
+from rollstream.planning import gpus
+from rollstream.planning.checks import layout
+from rollstream.planning.gpu_survey import Gpu, GpuSurvey
+from rollstream.planning.gpus import describe, limit_memory, seat_processes, visible_gpus
+from rollstream.planning.placement import place_node
+from rollstream.roles import process_counts
+from rollstream.runtime import sglang_role
+from rollstream.runtime.launcher import Launcher
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import load_recipe
+from rollstream.store.run_folder import RunFolder
 from tests.support.large import CONFIGS
 from tests.support.records import recipe
 
@@ -123,7 +124,7 @@ def test_no_gpu_is_overbooked_or_has_two_ranks(trainer, sglang, masker, ranks, s
 
 def test_each_process_sees_its_own_gpus_among_the_visible_ones(monkeypatch, sglang_installed):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3,GPU-ab,-1")
-    monkeypatch.setattr(gpus, "survey", lambda: Survey(type="cuda", gpus=[Gpu()] * 3))
+    monkeypatch.setattr(gpus, "survey", lambda: GpuSurvey(type="cuda", gpus=[Gpu()] * 3))
     settings = recipe(**TASKS, rollout={"engine": "sglang"}, train={"ranks": 2})
     ranks = [given["env"] for _, given in started(settings, "trainer")]
     assert [(e["CUDA_VISIBLE_DEVICES"], e["LOCAL_RANK"]) for e in ranks] == [
@@ -152,7 +153,7 @@ def test_a_stated_share_caps_torchs_allocator(monkeypatch):
 @pytest.mark.gpu
 def test_a_process_cannot_allocate_past_its_share(gpu):
     code = """
-from rollstream.cli.hosts.gpus import limit_memory
+from rollstream.planning.gpus import limit_memory
 from tests.support.records import recipe
 limit_memory("masker", recipe(gpus={"masker": 0.01}))
 import torch
@@ -214,7 +215,7 @@ def test_a_share_too_small_for_the_weights_is_refused(server_flags):
 
 def test_without_a_plan_an_engine_is_held_to_an_even_share(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr(gpus, "survey", lambda: Survey(type="cuda", gpus=[Gpu()]))
+    monkeypatch.setattr(gpus, "survey", lambda: GpuSurvey(type="cuda", gpus=[Gpu()]))
     settings = recipe(**TASKS, masker={"score": False})
     assert started(settings, "rollout", 0)[0][0][-1] == "gpus.rollout=0.5"
     assert started(settings.with_choices({"gpus.rollout": 0.2}), "rollout", 0)[0][0][-1] == "/run"

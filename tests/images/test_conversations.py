@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.cli.online.forget import forget
-from rollstream.cli.run_folder import RunFolder
-from rollstream.consumers.masker import run_masker
+from rollstream.cli.commands.forget import forget
+from rollstream.consumers.masker.masker import run_masker
 from rollstream.images.files import digest_of, picture
 from rollstream.images.markers import marker
-from rollstream.images.shelf import Shelf
+from rollstream.images.store import ImageStore
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.adapters import load_policy
 from rollstream.model.scorer import Scorer
 from rollstream.producers.gateway.errors import LogDown
 from rollstream.producers.gateway.redaction import Redactor
-from rollstream.producers.setup import open_policy
+from rollstream.producers.policy.loading import open_policy
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_algorithm import RejectionSampling
+from rollstream.schemas.recipe.algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Group, sampled_logprobs
+from rollstream.store.run_folder import RunFolder
 from tests.model.support import CPU, given, sampled, trajectory
 from tests.support.gateway import ADMIN, assistant, gateway_on, user
 from tests.support.kafka import running, wait_for_records
@@ -128,8 +128,10 @@ async def test_an_image_token_is_neither_sampled_nor_made_of_text(gateway):
 
 
 async def test_the_choices_of_a_request_store_its_images_once(gateway, recipe, monkeypatch):
-    puts, put = [], Shelf.put
-    monkeypatch.setattr(Shelf, "put", lambda shelf, data: puts.append(data) or put(shelf, data))
+    puts, put = [], ImageStore.put
+    monkeypatch.setattr(
+        ImageStore, "put", lambda shelf, data: puts.append(data) or put(shelf, data)
+    )
     await gateway.openai().chat.completions.create(model="m", messages=[showing("red")], n=3)
     await gateway.desk.journal.sync()
     assert len(gateway.desk.book.by_turn) == 3

@@ -8,13 +8,13 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from rollstream.cli.checking import check
-from rollstream.cli.checking.agents import require_what_rows_need
+from rollstream.cli.commands import check
 from rollstream.data import prompt_messages, training_tasks
 from rollstream.data.images import images_of, with_image_parts, with_markers, with_stored_images
 from rollstream.images import files
 from rollstream.images.markers import EDGE, around_markers, marker
-from rollstream.images.shelf import Shelf
+from rollstream.images.store import ImageStore
+from rollstream.planning.checks.agents import require_what_rows_need
 from rollstream.schemas.errors import InputError
 from tests.support.cli import write_task
 from tests.support.records import recipe
@@ -57,7 +57,7 @@ TEXT = {"type": "text", "text": "what"}
 )
 def test_the_layouts_of_a_row_with_an_image(tmp_path, row, texts):
     task, settings = load(tmp_path, row), recipe_in(tmp_path)
-    shelf, digest = Shelf(settings), files.digest_of(RED)
+    shelf, digest = ImageStore(settings), files.digest_of(RED)
     ticket = with_stored_images(task, shelf)
     assert "data:" not in json.dumps(ticket.row)
     assert images_of(task, shelf) == images_of(ticket, shelf) == [RED]
@@ -69,7 +69,7 @@ def test_parquet_as_the_hub_stores_images(tmp_path):
     rows = [{"prompt": "a", "images": [{"bytes": each, "path": None} for each in (RED, BLUE)]}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "tasks.parquet")
     settings = recipe_in(tmp_path, "tasks.parquet")
-    assert images_of(training_tasks(settings)[0], Shelf(settings)) == [RED, BLUE]
+    assert images_of(training_tasks(settings)[0], ImageStore(settings)) == [RED, BLUE]
 
 
 @pytest.mark.parametrize(
@@ -140,18 +140,18 @@ def test_an_image_that_is_cut_short_or_huge_is_refused():
 def test_the_shelf_holds_each_image_once_and_mends_a_damaged_one(tmp_path, in_store):
     settings = recipe_in(tmp_path, store={"uri": str(tmp_path)} if in_store else {})
     (tmp_path / "rollstream-store.json").write_text("{}")
-    (digest,) = {Shelf(settings).put(RED) for _ in range(2)}
+    (digest,) = {ImageStore(settings).put(RED) for _ in range(2)}
     (file,) = (tmp_path / ("test" if in_store else "run") / "images/1").iterdir()
     file.write_bytes(BLUE)
     with pytest.raises(InputError, match=r"missing from .*, or damaged"):
-        Shelf(settings).get(digest)
-    assert Shelf(settings).get(Shelf(settings).put(RED)) == RED
-    Shelf(settings).delete(digest)
+        ImageStore(settings).get(digest)
+    assert ImageStore(settings).get(ImageStore(settings).put(RED)) == RED
+    ImageStore(settings).delete(digest)
     assert not file.exists()
 
 
 def test_a_conversations_images_come_out_as_a_row_takes_them(tmp_path):
-    shelf = Shelf(recipe_in(tmp_path))
+    shelf = ImageStore(recipe_in(tmp_path))
     message = {"role": "user", "content": f"is {marker(shelf.put(RED))}{marker(shelf.put(BLUE))}"}
     task = load(tmp_path, {"messages": [with_image_parts(message, shelf)]})
     assert images_of(task, shelf) == [RED, BLUE]

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from rollstream.client import connect
-from rollstream.consumers.grouper import run_grouper
+from rollstream.consumers.grouper.grouper import run_grouper
 from rollstream.log import security
 from rollstream.log.cluster import Cluster
 from rollstream.log.commits import fence
@@ -16,7 +16,7 @@ from rollstream.log.rights import needed_rights
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic, create_topics
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.schemas.recipe.kafka import KafkaSettings
 from tests.support.certificates import Authority
 from tests.support.kafka import records, running, wait_for_records
 from tests.support.records import trajectory, weights

@@ -12,13 +12,9 @@ from aiokafka.conn import create_conn
 from aiokafka.errors import KafkaError
 from aiokafka.protocol.admin import DescribeAclsRequest
 
-from rollstream.cli.attach import attach
-from rollstream.cli.hosts.schedulers import Launcher
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running.broker import writable_log
-from rollstream.cli.running.processes import Children
 from rollstream.client import connect
 from rollstream.log import login
+from rollstream.log.broker import writable_log
 from rollstream.log.cluster import Cluster
 from rollstream.log.embedded import new_cluster_id, prepare_node
 from rollstream.log.login import CLIENT_FILE, CLIENT_FILE_VARIABLE, find_password, read_properties
@@ -26,7 +22,11 @@ from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog
 from rollstream.log.security import Security
 from rollstream.log.topics import Topic, create_topics
+from rollstream.processes.children import Children
+from rollstream.runs.attach import attach
+from rollstream.runtime.launcher import Launcher
 from rollstream.schemas.errors import InputError
+from rollstream.store.run_folder import RunFolder
 from tests.support.cli import COMMAND
 from tests.support.kafka import records, wait_for_records
 from tests.support.programs import program

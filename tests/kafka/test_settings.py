@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from rollstream.config.loading import load_recipe
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import portable
 from rollstream.log.security import KEY_PASSWORD, PASSWORD, Security
-from rollstream.log.tokens import NoToken, Tokens
+from rollstream.log.tokens import NoToken, OAuthTokens
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_file import load_recipe
-from rollstream.schemas.recipe_kafka import KafkaSettings
+from rollstream.schemas.recipe.kafka import KafkaSettings
 from tests.support.certificates import Authority
 
 
@@ -77,7 +77,7 @@ def test_files_are_found_beside_the_recipe_and_stay_off_the_log(files, tmp_path,
 def tokens_from(tmp_path, *results):
     source = f"results = iter({results!r})\ndef token():\n    return next(results)"
     (tmp_path / "provider.py").write_text(source)
-    return Tokens(f"{tmp_path}/provider.py:token")
+    return OAuthTokens(f"{tmp_path}/provider.py:token")
 
 
 async def test_a_token_is_renewed_at_half_its_life_and_serves_to_its_end(tmp_path, monkeypatch):

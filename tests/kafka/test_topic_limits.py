@@ -10,7 +10,6 @@ from aiokafka.admin import AIOKafkaAdminClient
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli.checking.cluster import check_cluster
 from rollstream.log import embedded, erasure
 from rollstream.log.cluster import Cluster
 from rollstream.log.erasure import delete_expired, erase_groups, erase_turns, limit_age
@@ -18,6 +17,7 @@ from rollstream.log.jars import ensure_jars
 from rollstream.log.topic_limits import Tuning
 from rollstream.log.topic_settings import read_settings
 from rollstream.log.topics import Topic, create_topics
+from rollstream.planning.checks.cluster import check_cluster
 from rollstream.schemas.errors import InputError, RollstreamError
 from tests.support.kafka import open_log, records, send_raw
 from tests.support.programs import program

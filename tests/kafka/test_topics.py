@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from rollstream.cli.checking.cluster import check_cluster
 from rollstream.log.cluster import Cluster
 from rollstream.log.commits import fence
 from rollstream.log.erasure import limit_age
@@ -14,6 +13,7 @@ from rollstream.log.rights import needed_rights
 from rollstream.log.run_log import RunLog
 from rollstream.log.topic_settings import read_settings
 from rollstream.log.topics import Topic, create_topics, topic_specs
+from rollstream.planning.checks.cluster import check_cluster
 from rollstream.schemas.errors import InputError, RollstreamError
 from tests.support.kafka import records
 from tests.support.records import recipe as plain_recipe

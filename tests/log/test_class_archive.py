@@ -5,7 +5,7 @@ import shutil
 import psutil
 import pytest
 
-from rollstream.cli.running.broker import embedded_broker
+from rollstream.log.broker import embedded_broker
 from rollstream.log.jars import ensure_jars
 
 

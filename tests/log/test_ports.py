@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from rollstream.cli.running.broker import embedded_broker
 from rollstream.log import ports
+from rollstream.log.broker import embedded_broker
 from rollstream.schemas.errors import RollstreamError
 
 

@@ -4,17 +4,17 @@ import json
 
 import pytest
 
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running.resume import begin_or_resume, repair
-from rollstream.cli.running.seen_ends import save_ends
 from rollstream.log.control import begin_run, portable, read_control
 from rollstream.log.history import History, run_files
 from rollstream.log.losses import lost_versions
 from rollstream.log.repair import repair_log
 from rollstream.log.topics import Topic, changelog_name
+from rollstream.runtime.resume import begin_or_resume, repair
+from rollstream.runtime.seen_ends import save_ends
 from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.events import Loss, Metric, Snapshot, Start, Stop, VersionRange
 from rollstream.store.folders import weight_folders
+from rollstream.store.run_folder import RunFolder
 from tests.support.kafka import open_log, records
 from tests.support.records import group, sample, trajectory, weights
 

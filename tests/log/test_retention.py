@@ -9,13 +9,13 @@ from rollstream.log.control import begin_run
 from rollstream.log.history import History
 from rollstream.log.ledger import read_ledger
 from rollstream.log.repair import repair_log
-from rollstream.log.retention import Janitor
+from rollstream.log.retention import Retention
 from rollstream.log.topics import STAGE_SOURCES, Topic, changelog_name
 from rollstream.schemas.events import (
     Checkpoint,
     DispatcherState,
     Drop,
-    Retention,
+    RetentionState,
     Snapshot,
     Task,
     Ticket,
@@ -31,7 +31,7 @@ class Run:
 
     def __init__(self, log, folder):
         self.log, self.folder, self.version, self.checkpoint = log, folder, 0, None
-        self.janitor = Janitor(log, 1, Retention())
+        self.janitor = Retention(log, 1, RetentionState())
         self.first_waiting = self.dispatcher_at = None
 
     async def end(self, topic):
@@ -89,7 +89,7 @@ async def run(make_recipe, tmp_path):
 
 
 async def test_a_log_within_its_limit_is_left_alone(run):
-    run.janitor = Janitor(run.log, 1e6, Retention())
+    run.janitor = Retention(run.log, 1e6, RetentionState())
     for _ in range(2):
         await run.steps(2)
         await run.tidy()

@@ -6,7 +6,7 @@ import time
 import pytest
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 
-from rollstream.consumers.grouper import run_grouper
+from rollstream.consumers.grouper.grouper import run_grouper
 from rollstream.log.topics import Topic
 from rollstream.producers.inbox import Inbox
 from tests.support.kafka import running, wait_for_records

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rollstream.schemas.recipe_file import load_recipe
+from rollstream.config.loading import load_recipe
 from tests.schemas.test_recipe_examples import EXAMPLES, RECIPES
 from tests.sglang.real import require_sglang
 from tests.support.cli import rollstream

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from rollstream.cli.arguments import parse
-from rollstream.schemas.recipe_keys import find_key
+from rollstream.schemas.recipe.keys import find_key
 from tests.cli.test_import_areal import CONFIG as AREAL_CONFIG
 from tests.manual.pages import PAGES, ROOT, commands_in
 from tests.manual.terminal import Terminal

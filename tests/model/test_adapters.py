@@ -10,16 +10,16 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from rollstream.cli.online.promote import _write_base_model
-from rollstream.cli.results.export_model import exported_model
+from rollstream.cli.commands.promote import _write_base_model
 from rollstream.engines import EngineSetup, Sampling
 from rollstream.engines.sglang.staging import Staging
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import load_policy, whole_model
 from rollstream.model.loading import assign_weights, named_weights
-from rollstream.producers import local_engine
-from rollstream.producers.own_engine import start_own_engine
-from rollstream.producers.setup import open_policy
+from rollstream.producers.policy import local_engine
+from rollstream.producers.policy.loading import open_policy
+from rollstream.producers.policy.own_engine import start_own_engine
+from rollstream.runs.export.model import exported_model
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import checksum, write_tensors
 from tests.support.architectures import write_model

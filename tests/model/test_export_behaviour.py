@@ -7,11 +7,11 @@ import pytest
 import yaml
 from transformers import AutoTokenizer, pipeline
 
-from rollstream.cli.results.model_card import ModelCard
-from rollstream.cli.results.prompt_defaults import PromptDefaults, template_with
 from rollstream.data.prompts import prompt_in
 from rollstream.engines import Sampling
-from rollstream.producers.setup import open_policy
+from rollstream.producers.policy.loading import open_policy
+from rollstream.runs.export.model_card import ModelCard
+from rollstream.runs.export.prompt_defaults import PromptDefaults, template_with
 from rollstream.schemas.events import Evaluation
 from rollstream.text.chat import Chat
 from tests.support.exports import checked, edit, export, policy, run_card

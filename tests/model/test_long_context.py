@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.cli.memory.passes import activations
-from rollstream.cli.memory.sizes import Sizes
 from rollstream.model import attention_kernels, block_attention, layouts, recomputed_attention
 from rollstream.model.loading import load_model
 from rollstream.model.routing import loads_of
@@ -13,8 +11,10 @@ from rollstream.model.scorer import Scorer
 from rollstream.model.sparse_attention import attention_for
 from rollstream.model.tree import pack, packed_size
 from rollstream.model.values import ValueScorer
+from rollstream.planning.memory.passes import activations
+from rollstream.planning.memory.sizes import Sizes
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.recipe_training import TrainSettings
+from rollstream.schemas.recipe.training import TrainSettings
 from tests.model.support import CPU, build, count_tokens_fed, given, sampled, trajectory
 from tests.model.test_scorer import BATCH, assert_matches_plain, gradient
 from tests.support.tensor_bytes import TensorBytes, growth

@@ -8,13 +8,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from rollstream.cli.checking.lora_settings import complete_lora
-from rollstream.cli.run_folder import RunFolder
 from rollstream.engines.sglang.lora import server_flags
 from rollstream.log.control import portable
 from rollstream.model.loading import load_model, named_weights
 from rollstream.model.skeleton import open_model
+from rollstream.planning.checks.lora_settings import complete_lora
 from rollstream.schemas.errors import InputError
+from rollstream.store.run_folder import RunFolder
 from rollstream.text.model_files import fetch_model
 from tests.support.exports import (
     TOKENS,

@@ -9,17 +9,17 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
 
-from rollstream.cli.checking.preflight import read_inputs
-from rollstream.cli.results.export_model import exported_model
-from rollstream.consumers.policy import LocalPolicy
+from rollstream.consumers.masker.policy import LocalPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.model import quantization
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import load_model, named_weights
 from rollstream.model.skeleton import skeleton
-from rollstream.producers.setup import open_policy
-from rollstream.schemas.recipe_rules import quantizes
+from rollstream.planning.checks.preflight import read_inputs
+from rollstream.producers.policy.loading import open_policy
+from rollstream.runs.export.model import exported_model
+from rollstream.schemas.recipe.rules import quantizes
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
 from tests.model.test_adapters import CPU, PROMPT, logits, trained
 from tests.support.architectures import write_model

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from rollstream.consumers.frozen import FrozenModels
+from rollstream.consumers.masker.frozen import FrozenModels
 from rollstream.data import preference, training_tasks
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.events import Task

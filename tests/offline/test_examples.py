@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.cli.checking.examples import describe_rows
 from rollstream.data.examples import UnfitRow
+from rollstream.planning.checks.examples import describe_rows
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.errors import InputError

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from rollstream.producers.agents.choice import open_agent
+from rollstream.producers.agents.opening import open_agent
+from rollstream.producers.chat_clients.opening import open_speaker
 from rollstream.producers.environments.world import world_forks
-from rollstream.producers.rewards.choice import reward_runner
+from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rewards.review import Review
-from rollstream.producers.speakers.choice import open_speaker
 from rollstream.producers.user_code.environment import (
     CREDENTIAL_PREFIXES,
     CREDENTIALS,

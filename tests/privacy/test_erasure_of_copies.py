@@ -7,20 +7,20 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from rollstream.cli.online.forget import forget
-from rollstream.cli.replaying.lineage import link_fork
-from rollstream.cli.run_folder import RunFolder
+from rollstream.cli.commands.forget import forget
 from rollstream.images.markers import marker
-from rollstream.images.shelf import Shelf
+from rollstream.images.store import ImageStore
 from rollstream.log.control import begin_run, portable
 from rollstream.log.image_retention import ImageRetention
 from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
+from rollstream.runs.replay.lineage import link_fork
 from rollstream.schemas.conversations import Caller, Milestone, Turn
 from rollstream.schemas.errors import DeleteRefused, InputError, RollstreamError
 from rollstream.schemas.events import DispatcherState, Origin, Start, Task, Ticket
 from rollstream.schemas.rollouts import Group, Segment
 from rollstream.store.bucket import Bucket
+from rollstream.store.run_folder import RunFolder
 from tests.support.cli import rollstream, tail, wait_until
 from tests.support.gateway import user
 from tests.support.kafka import open_log, records
@@ -64,7 +64,7 @@ async def cut(log, topic):
 
 
 async def test_an_image_goes_with_the_last_record_that_names_it(log, make_recipe):
-    shelf = Shelf(recipe := make_recipe())
+    shelf = ImageStore(recipe := make_recipe())
     names = ("task", "turn", "rollout", "grouped", "orphan", "shown again")
     task, said, rolled, grouped, _, again = (shelf.put(name.encode()) for name in names)
     await log.write(Topic.TASKS, ticket(task))
@@ -99,21 +99,21 @@ async def test_images_that_may_be_a_namesakes_stay_in_a_store(log, make_recipe, 
     (store := tmp_path / "store").mkdir()
     recipe = make_recipe(store={"uri": str(store)})
     (bucket := Bucket(recipe.store)).mark()
-    earlier = Shelf(recipe).put(b"of the run before --fresh")
+    earlier = ImageStore(recipe).put(b"of the run before --fresh")
     age(store)
     await begin_run(log, recipe)
     await log.write(Topic.TURNS, turn("ann", "0" * 64))
     await cut(log, Topic.TURNS)
-    beside = Shelf(recipe).put(b"of a run that is going too")
+    beside = ImageStore(recipe).put(b"of a run that is going too")
     await log.ends(Topic.TURNS)
     time.sleep(0.02)  # a file's time has coarse steps
     bucket.write(f"{store}/{log.name}/another/weights/delta", b"")
     time.sleep(0.02)
-    Shelf(recipe).put(b"ours")
+    ImageStore(recipe).put(b"ours")
     async with AsyncExitStack() as stack:
         (retention := ImageRetention(recipe, log, stack)).shelf.grace = 0
         await retention.sweep()
-    assert Shelf(recipe).digests() == {earlier, beside}
+    assert ImageStore(recipe).digests() == {earlier, beside}
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def make_run(make_recipe, tmp_path):
             start = Start(recipe=portable(recipe), rollstream="0", origin=origin)
             await log.write(Topic.CONTROL, start)
             for who in ("ann", "bob"):
-                digest = Shelf(recipe).put(who.encode())
+                digest = ImageStore(recipe).put(who.encode())
                 await log.write(Topic.TRAJECTORIES, rollout(f"conv-{who}", digest))
                 if not parent:
                     await log.write(Topic.TURNS, turn(who, digest))
@@ -145,7 +145,7 @@ async def holds(recipe):
     """Whose rollouts, and whose images."""
     async with open_log(recipe) as log:
         found = await records(log, Topic.TRAJECTORIES)
-    shelf = Shelf(recipe)
+    shelf = ImageStore(recipe)
     rollouts = {each.group.removeprefix("conv-") for each in found if each.type == "trajectory"}
     return rollouts, {shelf.get(digest).decode() for digest in shelf.digests()}
 
@@ -179,7 +179,7 @@ async def test_a_refused_delete_is_not_called_done_and_can_be_tried_again(
 
     run = await make_run("a")
     with monkeypatch.context() as patch, pytest.raises(RollstreamError, match="are not erased"):
-        patch.setattr(Shelf, "delete", refuse)
+        patch.setattr(ImageStore, "delete", refuse)
         await forget(str(run.run.folder), None, None, "ann")
     assert capsys.readouterr().out == ""
     await forget(str(run.run.folder), None, None, "ann")
@@ -207,7 +207,7 @@ async def test_an_earlier_run_spares_an_image_that_another_user_showed_since(mak
     earlier, run = await make_run("runs/a/earlier/1"), await make_run("runs/a")
     fork = await make_run("runs/beside", earlier)
     async with open_log(run) as log:
-        await log.write(Topic.TURNS, turn("cy", Shelf(run).put(b"ann")))
+        await log.write(Topic.TURNS, turn("cy", ImageStore(run).put(b"ann")))
     await forget(str(run.run.folder), None, None, "ann")
     assert await holds(run) == await holds(fork) == ({"bob"}, {"ann", "bob"})
     assert await holds(earlier) == ({"bob"}, {"bob"})

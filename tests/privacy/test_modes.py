@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollstream.cli.run_folder import RunFolder
-from rollstream.cli.running import sglang_role
 from rollstream.engines.sglang.key import find_api_key, store_api_key
-from rollstream.images.shelf import Shelf
+from rollstream.images.store import ImageStore
 from rollstream.producers.gateway.admin_key import admin_key
+from rollstream.runtime import sglang_role
 from rollstream.schemas.errors import InputError
 from rollstream.store.bucket import Bucket
 from rollstream.store.run_files import RunFiles
+from rollstream.store.run_folder import RunFolder
 from rollstream.store.scratch import Scratch
 from tests.support.records import recipe
 
@@ -49,7 +49,7 @@ def hold(folder):
         hold,
         lambda folder: admin_key(run_in(folder)),
         lambda folder: store_api_key(run_in(folder)),
-        lambda folder: Shelf(run_in(folder)).put(b"an image"),
+        lambda folder: ImageStore(run_in(folder)).put(b"an image"),
         lambda folder: RunFiles(folder).prepare(),
     ],
 )
@@ -73,7 +73,7 @@ def test_a_local_store_closes_each_runs_part_and_stays_open_to_other_runs(tmp_pa
     settings = run_in(tmp_path / "run", store={"uri": str(tmp_path / "store")})
     (bucket := Bucket(settings.store)).mark()
     bucket.write(f"{old}/weights/v1/delta", b"weights")
-    Shelf(settings).put(b"an image")
+    ImageStore(settings).put(b"an image")
     closed, shared = (old, old.with_name("images")), (old.parent, old.parents[1])
     assert ([*map(mode, closed)], [*map(mode, shared)]) == ([0o700] * 2, [0o777] * 2)
 

@@ -8,8 +8,8 @@ import torch
 from rollstream.data import evaluation_tasks
 from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
+from rollstream.producers.evaluation.evaluator import run_evaluator
 from rollstream.producers.evaluation.judge import NothingMeasured, open_judge
-from rollstream.producers.evaluation.role import run_evaluator
 from rollstream.schemas.events import Ending, Evaluation, Start, Stop
 from rollstream.store.tensors import write_tensors
 from tests.support.kafka import open_log, records, running, wait_for_records

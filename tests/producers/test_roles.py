@@ -6,16 +6,16 @@ import json
 import pytest
 import torch
 
+from rollstream.config.loading import override_recipe
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.loading import load_model, named_weights
 from rollstream.model.scorer import Scorer
-from rollstream.producers.dispatcher import run_dispatcher
-from rollstream.producers.worker import run_worker
+from rollstream.producers.dispatcher.dispatcher import run_dispatcher
+from rollstream.producers.rollout.worker import run_worker
 from rollstream.schemas.events import Drop
-from rollstream.schemas.recipe_data import DataSettings
-from rollstream.schemas.recipe_file import override_recipe
-from rollstream.schemas.recipe_run import StalenessSettings
+from rollstream.schemas.recipe.data import DataSettings
+from rollstream.schemas.recipe.run import StalenessSettings
 from rollstream.schemas.rollouts import sampled_logprobs
 from rollstream.store.tensors import write_tensors
 from tests.support.kafka import records, running, wait_for_records

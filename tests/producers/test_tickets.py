@@ -3,14 +3,18 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.producers.tickets import ERROR_PATIENCE, EXPIRY_REPEAT_SECONDS, TicketBook
+from rollstream.producers.dispatcher.tickets import (
+    ERROR_PATIENCE,
+    EXPIRY_REPEAT_SECONDS,
+    TicketPolicy,
+)
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.events import Drop
 from tests.support.records import recipe, weights
 
 
 def make_book(partitions=1, **sections):
-    return TicketBook(recipe(**sections), partitions, None)
+    return TicketPolicy(recipe(**sections), partitions, None)
 
 
 def fill(book, clock=0.0):
@@ -100,7 +104,7 @@ def test_one_task_that_is_always_wrong_does_not_unsolve_the_rest():
 
 def test_epochs_end_the_tickets_and_name_those_that_remain():
     sections = {"algorithm": "sft", "data": {"train": "rows"}, "staleness": {"run_ahead": 0}}
-    book = TicketBook(recipe(**sections, train={"epochs": 1.5}), 1, None, rows=4)
+    book = TicketPolicy(recipe(**sections, train={"epochs": 1.5}), 1, None, rows=4)
     fill(book)
     assert (book.extent().tickets, book.extent().remaining) == (6, None)
     book.on_weights(weights(1, map(ticket_group, range(4))))

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollstream.cli.checking.preflight import read_inputs
-from rollstream.cli.checking.prompts import Prompts
+from rollstream.planning.checks.preflight import read_inputs
+from rollstream.planning.checks.prompts import Prompts
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.context import ContextSource
 from rollstream.producers.rewards.function import Score
-from rollstream.producers.workflow import SingleTurn
+from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.errors import InputError
 from tests.data.support import chat, write_jsonl
 from tests.support.chat_model import CONTEXT

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollstream.producers.jobs import Job
-from rollstream.producers.workflow import SingleTurn
+from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.events import Task
 from tests.support.chat_model import CONTEXT
 from tests.support.gateway import chat_for

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from rollstream.log.topics import Topic
 from rollstream.model.tree import pack
-from rollstream.producers.gateway.ask import Ask
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.chat_request import ChatRequest
+from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import Identity
@@ -77,12 +77,12 @@ def next_history(history, reply, turn):
 async def converse(chat, turns):
     settings = recipe(gateway={"settle": 0})
     engine, journal, caller = ScriptedEngine(chat), Journal(), Identity("owner")
-    desk = Desk(settings, settings.gateway, chat, 100_000, engine, journal, "admin")
+    desk = GatewayContext(settings, settings.gateway, chat, 100_000, engine, journal, "admin")
     history, rendered, replies = [user("hi")], [], []
     for number, turn in enumerate(turns):
         engine.will_say(*turn["reply"])
         variables = {"enable_thinking": turn["thinking"]}
-        ask = Ask("m", history, TOOLS, name="c", variables=variables, stop=turn["stop"])
+        ask = ChatRequest("m", history, TOOLS, name="c", variables=variables, stop=turn["stop"])
         ask.max_tokens = turn["max_tokens"]
         exchange = await Exchange.begin(desk, caller, ask)
         (reply,) = await Sampler(desk, exchange, await exchange.prompt(), f"id{number}").replies()

@@ -5,7 +5,7 @@ import pytest
 
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.events import Task
-from rollstream.schemas.recipe_data import RewardSettings
+from rollstream.schemas.recipe.data import RewardSettings
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from rollstream.agents import Sandbox
 from rollstream.producers.sandbox import jail
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_environments import SandboxSettings
+from rollstream.schemas.recipe.environments import SandboxSettings
 from tests.support.cli import rollstream, wait_until
 from tests.support.episodes import call, ending, in_turn, results
 

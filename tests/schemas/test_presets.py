@@ -3,11 +3,11 @@ from typing import get_args
 import pytest
 from pydantic import ValidationError
 
+from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.log.control import other_weights
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import load_recipe, override_recipe
-from rollstream.schemas.recipe_keys import KEYS
-from rollstream.schemas.recipe_presets import PRESETS, Algorithm
+from rollstream.schemas.recipe.keys import KEYS
+from rollstream.schemas.recipe.presets import PRESETS, Algorithm
 from tests.support.records import recipe
 
 

@@ -5,11 +5,11 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
+from rollstream.config.json_schema import recipe_schema
+from rollstream.config.loading import load_recipe
+from rollstream.config.manual import reference
 from rollstream.producers.rewards.pool import RewardPool
-from rollstream.schemas.recipe_file import load_recipe
-from rollstream.schemas.recipe_keys import KEYS, SET_KEYS
-from rollstream.schemas.recipe_manual import reference
-from rollstream.schemas.recipe_schema import recipe_schema
+from rollstream.schemas.recipe.keys import KEYS, SET_KEYS
 from tests.data.support import load_tasks
 
 ROOT = Path(__file__).parents[2]

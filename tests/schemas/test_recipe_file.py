@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_file import load_recipe, override_recipe
-from rollstream.schemas.recipe_keys import KEYS, SET_KEYS
+from rollstream.schemas.recipe.keys import KEYS, SET_KEYS
 
 MODEL = "model:\n  path: org/model\n"
 

@@ -8,10 +8,10 @@ from urllib.request import urlopen
 
 import pytest
 
-from rollstream.cli.install import sglang_python
-from rollstream.cli.running.sglang_role import server_command
 from rollstream.engines import InputError
 from rollstream.log.ports import free_ports
+from rollstream.runtime.sglang_install import sglang_python
+from rollstream.runtime.sglang_role import server_command
 from tests.support.cli import wait_until
 from tests.support.records import recipe
 

@@ -7,18 +7,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rollstream.cli.checking.preflight import read_inputs
-from rollstream.cli.running import sglang_role
-from rollstream.consumers.served_policy import ServedPolicy
+from rollstream.consumers.masker.served_policy import ServedPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang import engine as engine_module
-from rollstream.engines.sglang import keeper, router
+from rollstream.engines.sglang import router
+from rollstream.engines.sglang import weight_sync as keeper
 from rollstream.engines.sglang.api import Api, new_adapter_label, open_session, version_in
 from rollstream.engines.sglang.lora import server_flags, takes_adapters
 from rollstream.engines.sglang.staging import Staging
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.adapter_files import AdapterLayout
+from rollstream.planning.checks.preflight import read_inputs
+from rollstream.runtime import sglang_role
 from rollstream.schemas.events import Promotion, Rollback
 from rollstream.store.tensors import write_tensors
 from tests.sglang.support import (
@@ -83,7 +84,7 @@ def following(log, make_recipe, server, tiny_model, tmp_path, monkeypatch):
             await begin_run(log, settings)
         async with open_session() as session:
             api, staging = Api(session, server.url), Staging(tiny_model, tmp_path / "s", settings)
-            async with running(keeper.Keeper(settings, log, api, tiny_model, staging).run()):
+            async with running(keeper.WeightSync(settings, log, api, tiny_model, staging).run()):
                 yield
 
     return follow

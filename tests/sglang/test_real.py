@@ -9,12 +9,12 @@ import psutil
 import pytest
 import torch
 
-from rollstream.cli.run_folder import RunFolder
 from rollstream.engines import Sampling
 from rollstream.engines.sglang.engine import open_sglang
 from rollstream.log.topics import Topic
 from rollstream.model.loading import assign_weights, load_model
 from rollstream.schemas.conversations import Turn
+from rollstream.store.run_folder import RunFolder
 from rollstream.store.tensors import read_tensors
 from rollstream.text.model_files import read_facts
 from tests.sglang.real import KEY, real_server, require_sglang

@@ -9,9 +9,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollstream.cli.run_folder import RunFolder
-from rollstream.consumers.masker import run_masker
-from rollstream.consumers.served_policy import ServedPolicy
+from rollstream.consumers.masker.masker import run_masker
+from rollstream.consumers.masker.served_policy import ServedPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.engine import SGLangEngine
@@ -21,6 +20,7 @@ from rollstream.engines.sglang.staging import Staging
 from rollstream.engines.sglang.updates import update
 from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Group, Segment, sampled_logprobs
+from rollstream.store.run_folder import RunFolder
 from rollstream.text.model_files import read_facts
 from tests.sglang.real import KEY, real_server
 from tests.sglang.support import RUN, branched_group, ids, sampled_paths, tokens_of, until

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.consumers.served_policy import ServedPolicy
+from rollstream.consumers.masker.served_policy import ServedPolicy
 from rollstream.engines import Sampling
 from rollstream.engines.follower import Follower
 from rollstream.engines.sglang.api import Api, ServerDown, open_session, version_in
 from rollstream.engines.sglang.engine import open_sglang
-from rollstream.engines.sglang.keeper import Keeper
 from rollstream.engines.sglang.lora import server_flags
 from rollstream.engines.sglang.staging import Staging
+from rollstream.engines.sglang.weight_sync import WeightSync
 from rollstream.log.control import begin_run
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import named_weights
@@ -78,7 +78,7 @@ async def serving(url, model, log, settings, folder):
 
         api = Api(session, url, KEY)
         staging = Staging(model, folder / "staged", settings)
-        async with running(Keeper(settings, log, api, model, staging).run()):
+        async with running(WeightSync(settings, log, api, model, staging).run()):
             await until(lambda: engine.router.versions == [0])
             yield engine, train, api
 

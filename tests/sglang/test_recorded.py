@@ -7,7 +7,7 @@ import re
 import pytest
 
 from rollstream.engines import InputError, Sampling
-from rollstream.engines.sglang.api import Api, KeyRefused, Refused, open_session
+from rollstream.engines.sglang.api import Api, KeyRefused, ServerRefused, open_session
 from rollstream.engines.sglang.updates import update
 from rollstream.text.model_files import ModelFacts
 from tests.sglang.record import CASES, FACTS, PROMPT, RECORDED
@@ -110,7 +110,7 @@ async def test_after_a_failed_update_the_server_is_told_to_go_on(capture, tmp_pa
     server = await Stub().start()
     server.canned["/update_weights_from_disk"] = capture("21-error-checkpoint", 1)
     async with open_session() as session:
-        with pytest.raises(Refused, match="incomplete metadata"):
+        with pytest.raises(ServerRefused, match="incomplete metadata"):
             await update(Api(session, server.url), tmp_path, "run/1", 5)
     await server.stop()
     assert server.calls[-1][0] == "/continue_generation"

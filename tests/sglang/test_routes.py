@@ -5,12 +5,12 @@ import asyncio
 import numpy as np
 import pytest
 
-from rollstream.cli.running import sglang_role
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.router import Abilities
 from rollstream.engines.sglang.routes import FLAG
+from rollstream.runtime import sglang_role
 from rollstream.schemas.errors import RunFailed
 from tests.sglang.support import ABLE, ROUTING, RUN, Stub, engine_on, ids, spans_of, until
 from tests.support.architectures import write_model

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollstream.consumers.frozen import FrozenModels
-from rollstream.consumers.masker import apply_masks, run_masker
-from rollstream.consumers.served_policy import ServedPolicy
+from rollstream.consumers.masker.frozen import FrozenModels
+from rollstream.consumers.masker.masker import apply_masks, run_masker
+from rollstream.consumers.masker.served_policy import ServedPolicy
 from rollstream.engines import InputError, RollstreamError
 from rollstream.engines.sglang import frozen, router
 from rollstream.log.topics import Topic
@@ -182,7 +182,7 @@ async def test_it_imports_no_torch(teacher, tiny_model):
     settings = recipe(teacher={"path": str(tiny_model), "url": teacher.url}, **SERVED)
     script = (
         "import asyncio, sys\n"
-        "from rollstream.consumers.masker import FrozenModels, Recipe\n"
+        "from rollstream.consumers.masker.masker import FrozenModels, Recipe\n"
         "asyncio.run(FrozenModels(Recipe.model_validate_json(sys.argv[1])).check())\n"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

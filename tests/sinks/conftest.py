@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from rollstream.cli.run_folder import RunFolder
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.schemas.events import Metric, Stop
+from rollstream.store.run_folder import RunFolder
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"

@@ -4,7 +4,7 @@ import socket
 import psutil
 import pytest
 
-from rollstream.cli.watching.sinks import command
+from rollstream.cli.commands.sinks import command
 from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import InputError
 from tests.sinks.readers import scrape, tensorboard_curves, wandb_curves, wandb_records

@@ -11,11 +11,11 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from rollstream.cli.running.sinks_process import sinks_beside
 from rollstream.consumers.sinks.outlet import Outlet
 from rollstream.consumers.sinks.points import Point, Points
 from rollstream.consumers.sinks.relay import HANG_SECONDS, Relay
 from rollstream.consumers.sinks.sink import Source, open_sink
+from rollstream.runtime.sinks_process import sinks_beside
 from tests.sinks.readers import tensorboard_curves, wandb_curves
 from tests.support.cli import alive, rollstream
 
@@ -97,7 +97,7 @@ async def test_the_failure_of_the_only_sink_is_one_warning(run):
     [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "did not finish in time")],
 )
 async def test_a_process_that_dies_or_freezes_is_one_warning(run, monkeypatch, fate, why):
-    monkeypatch.setattr("rollstream.cli.running.sinks_process._STOP_SECONDS", 0.2)
+    monkeypatch.setattr("rollstream.runtime.sinks_process._STOP_SECONDS", 0.2)
     said = []
     async with sinks_beside(run.set_sinks(tensorboard=True), run.folder, said.append):
         (process := sinks_process(run)).send_signal(fate)

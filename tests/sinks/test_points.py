@@ -1,7 +1,7 @@
 import pytest
 
-from rollstream.cli.dashboard.curves import Curves
 from rollstream.consumers.sinks.points import Points
+from rollstream.dashboard.curves import Curves
 from rollstream.log.parts import Entry
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.events import Drop, Metric, Span

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from rollstream.config.loading import override_recipe
 from rollstream.engines.follower import fetch_promoted
 from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsGone, WeightsUnreadable
-from rollstream.schemas.recipe_file import override_recipe
 from rollstream.store import require_usable
 from rollstream.store.bucket import Bucket
 from rollstream.store.cache import Cache

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import s3fs
 
-from rollstream.images.shelf import Shelf
+from rollstream.images.store import ImageStore
 from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import DeleteRefused, InputError, StoreUnreachable, WeightsGone
 from rollstream.store import bucket, require_usable
@@ -57,7 +57,7 @@ def test_versions_come_back_and_old_ones_go(s3, tmp_path):
 def test_a_delete_that_is_refused_inside_a_200_is_not_taken_for_done(s3, tmp_path, monkeypatch):
     recipe = store_recipe(tmp_path, "s3://bucket/kept")
     (writer := Writer(recipe)).send_up_to(5)
-    digest = (shelf := Shelf(recipe)).put(b"an image")
+    digest = (shelf := ImageStore(recipe)).put(b"an image")
     fs = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
     denial = {"Effect": "Deny", "Principal": "*", "Action": "s3:DeleteObject"}
     denial["Resource"] = "arn:aws:s3:::bucket/kept/*"
@@ -90,7 +90,7 @@ def test_an_image_is_deleted_with_its_versions(s3, tmp_path):
     fs.mkdir("versioned")
     fs.make_bucket_versioned("versioned")
     require_usable(recipe := store_recipe(tmp_path, "s3://versioned/runs"))
-    (shelf := Shelf(recipe)).grace = 0
+    (shelf := ImageStore(recipe)).grace = 0
     (digest,), other = {shelf.put(b"an image") for _ in range(2)}, shelf.put(b"another")
 
     def versions():
@@ -142,7 +142,7 @@ def test_a_silent_server_is_waited_for_and_never_taken_for_an_empty_one(s3, tmp_
 def test_a_partition_between_two_hosts_is_ridden_out(network):
     server, client = network.host("server"), network.host("client")
     env, uri = start_s3(server)
-    code = "import sys; from rollstream.schemas.recipe_store import StoreSettings\n"
+    code = "import sys; from rollstream.schemas.recipe.store import StoreSettings\n"
     code += "from rollstream.store.bucket import Bucket\n"
     code += (
         f"print(Bucket(StoreSettings(uri={uri.rpartition('/')[0]!r})).read('s3://bucket/ready'))"

@@ -72,7 +72,7 @@ def at_each_start(code):
     return f"""
 import sys
 
-if "rollstream.cli.running.warm_process" in sys.orig_argv:
+if "rollstream.processes.fork_server_main" in sys.orig_argv:
     import runpy
 
     def run_module(*args, _run=runpy.run_module, **kwargs):

@@ -10,11 +10,11 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
+from rollstream.config.loading import load_recipe
 from rollstream.data import training_tasks
 from rollstream.producers.jobs import Job
-from rollstream.producers.local_rollouts import local_rollouts
-from rollstream.producers.setup import Policy
-from rollstream.schemas.recipe_file import load_recipe
+from rollstream.producers.policy.loading import Policy
+from rollstream.producers.rollout.in_process import local_rollouts
 from tests.support.gateway import chat_for
 from tests.support.programs import program
 from tests.support.scripted import ScriptedEngine

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from rollstream.cli.checking.loadable import require_loadable
-from rollstream.cli.checking.lora_settings import complete_lora
-from rollstream.cli.checking.preflight import read_inputs
-from rollstream.cli.results.export_model import write_model
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import named_weights
+from rollstream.planning.checks.loadable import require_loadable
+from rollstream.planning.checks.lora_settings import complete_lora
+from rollstream.planning.checks.preflight import read_inputs
+from rollstream.runs.export.model import write_model
 from rollstream.text.model_files import fetch_model
 from tests.support.records import recipe
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import aiohttp
 
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.desk import Desk
+from rollstream.producers.gateway.context import GatewayContext
+from rollstream.producers.gateway.gateway import open_gateway
 from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import create_key, digest_of
-from rollstream.producers.gateway.role import open_gateway
 from rollstream.producers.gateway.server import serve
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe_run import ModelSettings
+from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.text.chat import Chat
 from tests.support.chat_model import CONTEXT
 from tests.support.kafka import records, wait_for_records
@@ -152,7 +152,9 @@ async def in_memory(model, context=4096, **sections):
     recipe = Recipe.model_validate({"run": {"name": "r"}, "model": {"path": str(model)}} | sections)
     chat = chat_for(model)
     engine = ScriptedEngine(chat)
-    desk = Desk(recipe, recipe.gateway, chat, context, engine, Journal(), digest_of(ADMIN))
+    desk = GatewayContext(
+        recipe, recipe.gateway, chat, context, engine, Journal(), digest_of(ADMIN)
+    )
     async with serve(desk) as port, aiohttp.ClientSession() as http:
         gateway = MemoryGateway(None, desk, f"http://127.0.0.1:{port}", http)
         gateway.key = await gateway.new_key("agent")

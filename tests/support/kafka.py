@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
 
-from rollstream.cli.running.broker import embedded_broker
+from rollstream.log.broker import embedded_broker
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics

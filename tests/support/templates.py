@@ -5,7 +5,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from rollstream.schemas.recipe_run import ModelSettings
+from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.text.chat import Chat
 
 # The others are TRL's own changes to these.

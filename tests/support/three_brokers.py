@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from rollstream.cli.running.processes import Children
 from rollstream.log.cluster import Cluster
 from rollstream.log.embedded import new_cluster_id, prepare_node
 from rollstream.log.ports import LOOPBACK, free_ports
+from rollstream.processes.children import Children
 
 REPLICATED = {
     "offsets.topic.replication.factor": 3,

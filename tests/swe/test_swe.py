@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollstream.cli.checking.agents import require_what_rows_need
 from rollstream.data import training_tasks
-from rollstream.producers.swe.changes import carry_over, paths_of
-from rollstream.producers.swe.results import read_results
-from rollstream.producers.swe.workplace import find_environment
+from rollstream.planning.checks.agents import require_what_rows_need
+from rollstream.producers.environments.swe.changes import carry_over, paths_of
+from rollstream.producers.environments.swe.results import read_results
+from rollstream.producers.environments.swe.workplace import find_environment
 from rollstream.schemas.errors import InputError
 from tests.support.episodes import call, ending, in_turn, results
 

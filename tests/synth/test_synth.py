@@ -11,7 +11,7 @@ from aiohttp import web
 from rollstream.data import demonstration, training_tasks
 from rollstream.log.topics import Topic
 from rollstream.producers.synth.excerpts import MAX_CHARS, excerpt
-from rollstream.producers.synth.role import run_synth
+from rollstream.producers.synth.rounds import run_synth
 from rollstream.producers.synth.steering import PassRate, shares
 from rollstream.schemas.errors import RollstreamError
 from tests.support.cli import in_background, rollstream, tail, wait_until

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_run import ModelSettings
+from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.text.chat import Chat
 from rollstream.text.decoding import Decoder
 from tests.support import tiny

@@ -13,10 +13,10 @@ import pytest
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from rollstream.cli.checking.calls import describe_calls
 from rollstream.data.examples import Dialogue
+from rollstream.planning.checks.calls import describe_calls
+from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.gateway.keys import create_key
-from rollstream.producers.gateway.role import trial_gateway
 from rollstream.producers.offline.encoding import strands
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.errors import InputError

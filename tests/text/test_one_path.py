@@ -9,7 +9,7 @@ from rollstream.data.examples import Dialogue, PlainText
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import strands, whole_text
 from rollstream.producers.rewards.function import Score
-from rollstream.producers.workflow import SingleTurn
+from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.events import Task
 from rollstream.text.chat import Chat
 from tests.support.chat_model import CONTEXT, TEMPLATES

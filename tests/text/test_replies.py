@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe_run import ModelSettings, ReasoningParser, ToolParser
+from rollstream.schemas.recipe.run import ModelSettings, ReasoningParser, ToolParser
 from rollstream.text.chat import Chat
 from rollstream.text.reasoning import REASONING_FORMATS, after_reasoning
 from rollstream.text.reply_parser import ReplyParser

@@ -27,11 +27,11 @@ from rollstream.model.device import memory_of
 from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import TensorFile, write_tensors
+from rollstream.trainer.backends.zero import ZeroBackend
 from rollstream.trainer.jobs import adopt, prepare_to_publish, publish, roll_back, weights_checksum
 from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
-from rollstream.trainer.zero import ZeroEngine
 from tests import standin
 from tests.trainer.watching import Allocations, Reductions
 
@@ -184,7 +184,7 @@ class Rank:
     def step_running_out(self, samples, failing):
         """These of the last rank's allocations in passes fail. Also returns how many it made."""
         allocations = Allocations(failing if self.ranks.rank == self.ranks.size - 1 else ())
-        run = ZeroEngine.run
+        run = ZeroBackend.run
 
         def watched(*args):
             with allocations:
@@ -192,7 +192,7 @@ class Rank:
 
         for trainee in self.learner._models.values():
             trainee.passes.limit = None
-        with mock.patch.object(ZeroEngine, "run", watched):
+        with mock.patch.object(ZeroBackend, "run", watched):
             return self.learner.step(samples), allocations.count
 
     def floats_reduced_in_a_step(self, samples):
@@ -263,9 +263,9 @@ class Rank:
 
             return call
 
-        from rollstream.trainer.parallel.engine import MeshEngine
+        from rollstream.trainer.backends.mesh.backend import MeshBackend
 
-        engines = ZeroEngine, MeshEngine
+        engines = ZeroBackend, MeshBackend
         sources = [(TensorFile, "__getitem__"), *product(engines, ("weight", "state_of"))]
         with ExitStack() as stack:
             stack.enter_context(mock.patch("rollstream.store.checkpoints._PART_BYTES", 1))
@@ -282,14 +282,14 @@ class Rank:
     def publish_slowly_beside_a_step(self, folder, samples):
         """Writes only once the step has had its last backward pass, and ample time to update."""
         write = prepare_to_publish(self.learner, folder, math.inf)
-        passed, backward = threading.Event(), ZeroEngine.backward
+        passed, backward = threading.Event(), ZeroBackend.backward
 
         def note(engine, loss, *, last):
             backward(engine, loss, last=last)
             if last:
                 passed.set()
 
-        with ThreadPoolExecutor(1) as writer, mock.patch.object(ZeroEngine, "backward", note):
+        with ThreadPoolExecutor(1) as writer, mock.patch.object(ZeroBackend, "backward", note):
             written = writer.submit(lambda: passed.wait(60) and (time.sleep(0.3) or write()))
             self.learner.step(samples)
         return written.result()

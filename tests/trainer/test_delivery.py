@@ -13,7 +13,7 @@ from rollstream.engines.follower import Follower
 from rollstream.log.commits import fence
 from rollstream.log.control import begin_run
 from rollstream.log.history import run_files
-from rollstream.log.retention import Janitor
+from rollstream.log.retention import Retention
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RunFailed, StoreUnreachable, WeightsUnreadable
 from rollstream.schemas.events import Span, TrainerState
@@ -70,7 +70,7 @@ def uploads(monkeypatch):
 async def trainer(log, recipe, crew=None):
     (files := await run_files(log, recipe)).prepare()
     async with fence(log) as commit:
-        janitor = await Janitor.open(log, 10)
+        janitor = await Retention.open(log, 10)
         publisher = Publisher(recipe, 0, log, files, crew or Crew(), commit, janitor, None)
         async with publisher.at_work():
             yield publisher

@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from rollstream.cli.memory.roles import Roles, Site
+from rollstream.config.loading import load_recipe
 from rollstream.model.experts import experts_in
 from rollstream.model.scorer import Scorer
 from rollstream.model.skeleton import skeleton
-from rollstream.schemas.recipe_file import load_recipe
-from rollstream.trainer.parallel.mesh import meshes_for
-from rollstream.trainer.parallel.pipeline import Pipeline
-from rollstream.trainer.parallel.rules import layout_faults
-from rollstream.trainer.parallel.spread import spread
+from rollstream.planning.memory.roles import Roles, Site
+from rollstream.trainer.backends.mesh.mesh import meshes_for
+from rollstream.trainer.backends.mesh.pipeline import Pipeline
+from rollstream.trainer.backends.mesh.rules import layout_faults
+from rollstream.trainer.backends.mesh.spread import spread
 from tests.support.large import CONFIGS
 
 RECIPES = sorted((Path(__file__).parents[2] / "examples/large").glob("*.yaml"))

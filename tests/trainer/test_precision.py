@@ -11,7 +11,7 @@ from rollstream.store.checkpoints import LossScale
 from rollstream.store.layout import content_checksum
 from rollstream.store.tensors import write_tensors
 from rollstream.trainer import loss_scale
-from rollstream.trainer.masters import reconciled
+from rollstream.trainer.backends.masters import reconciled
 from tests.support.architectures import write_model
 from tests.trainer import reference
 from tests.trainer.reference import flat, make_batch, relative_error

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.consumers.frozen import FrozenModels
-from rollstream.consumers.masker import apply_masks
-from rollstream.consumers.open_group import OpenGroup
-from rollstream.consumers.policy import LocalPolicy
-from rollstream.consumers.verdict import close_group
+from rollstream.consumers.grouper.closing import close_group
+from rollstream.consumers.grouper.open_group import OpenGroup
+from rollstream.consumers.masker.frozen import FrozenModels
+from rollstream.consumers.masker.masker import apply_masks
+from rollstream.consumers.masker.policy import LocalPolicy
 from rollstream.engines.interface import Sampling
-from rollstream.producers.setup import open_policy
-from rollstream.schemas.recipe_presets import Reinforcement
+from rollstream.producers.policy.loading import open_policy
+from rollstream.schemas.recipe.presets import Reinforcement
 from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
 from tests.support.records import recipe, weights
 from tests.support.tiny import SPECIALS

@@ -15,17 +15,18 @@ from rollstream.algorithms.roles import (
     token_roles,
     updated_baselines,
 )
-from rollstream.cli.online.rate import read_rewards
-from rollstream.cli.results.fates import Fate
-from rollstream.cli.results.trajectory_table import row_of
-from rollstream.cli.running.progress import Progress
-from rollstream.consumers.masker import apply_masks
-from rollstream.consumers.open_group import OpenGroup
-from rollstream.consumers.verdict import close_group
+from rollstream.cli.commands.rate import read_rewards
+from rollstream.consumers.grouper.closing import close_group
+from rollstream.consumers.grouper.open_group import OpenGroup
+from rollstream.consumers.masker.masker import apply_masks
+from rollstream.runs.export.outcomes import Fate
+from rollstream.runs.export.trajectory_table import row_of
+from rollstream.runs.progress import Reporter
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Metric
 from rollstream.schemas.rollouts import Segment, Trajectory
+from rollstream.terminal import show_event
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.objective import Update, policy
 from rollstream.trainer.targets import with_targets
@@ -198,7 +199,7 @@ def test_only_the_baselines_of_the_latest_roles_are_kept():
 
 
 def test_the_terminal_shows_each_roles_mean_over_the_games_that_it_played(capsys):
-    progress, forfeit = Progress(recipe()), game([("x", 1)], {"x": -1})
+    progress, forfeit = Reporter(recipe(), show_event), game([("x", 1)], {"x": -1})
     for games in ([zero_sum(1), zero_sum(1), zero_sum(1)], [zero_sum(-1), forfeit, forfeit]):
         progress.show(closed(games, recipe())[1])
     progress.show(Metric(role="trainer", name="step", values={"version": 1}))

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rollstream.producers.gateway.ask import Reply
+from rollstream.producers.gateway.chat_request import ChatReply
 from rollstream.producers.gateway.dialects.interface import Event
-from rollstream.text.reply_parser import Call, Piece, Reasoning, Text
+from rollstream.text.reply_parser import Piece, Reasoning, Text, ToolCall
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     first: Piece
     parts: list[Text | Reasoning]
@@ -24,16 +24,16 @@ class BlockWriter(ABC):
     """A block ends when the next begins, so the last one ends only once the turn is recorded."""
 
     def __init__(self) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
 
     def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
         last = self.blocks[-1] if self.blocks else None
-        if last is None or isinstance(piece, Call) or type(piece) is not type(last.first):
+        if last is None or isinstance(piece, ToolCall) or type(piece) is not type(last.first):
             if last:
                 yield from self.block_end(last)
-            self.blocks.append(last := Block(len(self.blocks), piece, []))
+            self.blocks.append(last := ContentBlock(len(self.blocks), piece, []))
             yield from self.block_start(last)
-        if not isinstance(piece, Call):
+        if not isinstance(piece, ToolCall):
             last.parts.append(piece)
         yield from self.block_delta(last, piece)
 
@@ -43,16 +43,16 @@ class BlockWriter(ABC):
             yield from self.piece(0, Text(""))
         yield from self.block_end(self.blocks[-1])
 
-    def take_whole(self, reply: Reply) -> None:
+    def take_whole(self, reply: ChatReply) -> None:
         for piece in reply.pieces:
             list(self.piece(0, piece))
         list(self.end_blocks())
 
     @abstractmethod
-    def block_start(self, block: Block) -> Iterator[Event]: ...
+    def block_start(self, block: ContentBlock) -> Iterator[Event]: ...
 
     @abstractmethod
-    def block_delta(self, block: Block, piece: Piece) -> Iterator[Event]: ...
+    def block_delta(self, block: ContentBlock, piece: Piece) -> Iterator[Event]: ...
 
     @abstractmethod
-    def block_end(self, block: Block) -> Iterator[Event]: ...
+    def block_end(self, block: ContentBlock) -> Iterator[Event]: ...

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rollstream.producers.gateway.ask import Ask, safe_name
+from rollstream.producers.gateway.chat_request import ChatRequest, safe_name
 from rollstream.producers.gateway.dialects.interface import Json
 
 
@@ -70,7 +70,7 @@ def undated(kind: str) -> str:
     return re.sub(r"_\d{8}$", "", kind)
 
 
-def leave_out(ask: Ask, kind: str) -> None:
+def leave_out(ask: ChatRequest, kind: str) -> None:
     """A hosted tool is passed over. An agent cannot do without one that it runs itself."""
     if kind.startswith(("computer", "browser", "memory")):
         remedy = "declare it as a function, or add it to gateway.ignore"

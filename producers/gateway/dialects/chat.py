@@ -7,12 +7,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.openai_shapes import (
     ChoicesBody,
+    ContentPart,
     Format,
-    Part,
     ToolsBody,
     closing_chunks,
     ends_a_choice,
@@ -32,7 +32,7 @@ from rollstream.producers.gateway.dialects.reading import (
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
-from rollstream.text.reply_parser import Call, Piece, Reasoning
+from rollstream.text.reply_parser import Piece, Reasoning, ToolCall
 from rollstream.text.reply_reader import as_message
 from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
 
@@ -53,9 +53,9 @@ class _ToolCall(Shape):
     custom: _CustomCall | None = None
 
 
-class _Message(Shape):
+class _ChatMessage(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -65,8 +65,8 @@ class _Message(Shape):
     partial: bool | None = None
 
 
-class _Body(ChoicesBody, ToolsBody):
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+class _ChatBody(ChoicesBody, ToolsBody):
+    messages: Annotated[list[_ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -75,8 +75,8 @@ class _Body(ChoicesBody, ToolsBody):
     modalities: list[str] | None = None
 
 
-def _read(fields: Json) -> Ask:
-    body = _Body.model_validate(fields)
+def _read(fields: Json) -> ChatRequest:
+    body = _ChatBody.model_validate(fields)
     ask = body.begin_ask()
     body.read_shared(ask, body.response_format, bool(body.logprobs))
     read_choice(ask, body.tool_choice)
@@ -94,7 +94,7 @@ def _read(fields: Json) -> Ask:
     return ask
 
 
-def _message(ask: Ask, given: _Message) -> Message:
+def _message(ask: ChatRequest, given: _ChatMessage) -> Message:
     message: Message = {"role": given.role, "content": text_of(ask, "messages", given.content)}
     calls = []
     for call in given.tool_calls or ():
@@ -113,8 +113,8 @@ def _message(ask: Ask, given: _Message) -> Message:
     return message | {key: value for key, value in further.items() if value}
 
 
-class _Writer:
-    def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
+class _ChatWriter:
+    def __init__(self, ask: ChatRequest, id: str, prompt_tokens: int) -> None:
         self._ask, self._prompt_tokens = ask, prompt_tokens
         self._head = {"id": id, "created": int(time.time()), "model": ask.model}
         self._chunk_head = self._head | {"object": "chat.completion.chunk"}
@@ -125,7 +125,7 @@ class _Writer:
             yield self._chunk(choice, {"role": "assistant", "content": ""})
 
     def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
-        if not isinstance(piece, Call):
+        if not isinstance(piece, ToolCall):
             field = "reasoning_content" if isinstance(piece, Reasoning) else "content"
             yield self._chunk(choice, {field: piece.text}, piece)
             return
@@ -138,7 +138,7 @@ class _Writer:
         arguments = {"function": {"arguments": spell_arguments(piece.arguments)}}
         yield self._chunk(choice, {"tool_calls": [index | arguments]})
 
-    def closing(self, replies: list[Reply]) -> Iterator[Event]:
+    def closing(self, replies: list[ChatReply]) -> Iterator[Event]:
         ends = [
             {"index": index, "delta": {}, "finish_reason": _finish_reason(reply)}
             for index, reply in enumerate(replies)
@@ -149,7 +149,7 @@ class _Writer:
     def failure(self, error: ApiError) -> Event:
         return None, openai_error(error)
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ChatReply]) -> Json:
         choices = []
         for index, reply in enumerate(replies):
             message = as_message(reply.pieces)
@@ -161,7 +161,7 @@ class _Writer:
         usage = usage_of(self._prompt_tokens, replies)
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
 
-    def _call(self, call: Call) -> Json:
+    def _call(self, call: ToolCall) -> Json:
         if (declared := self._ask.declared.get(call.name)) and declared.kind == "custom":
             custom = {"name": call.name, "input": custom_input(call)}
             return {"id": call.id, "type": "custom", "custom": custom}
@@ -178,7 +178,7 @@ class _Writer:
         return {"content": logprobs_in(*pieces), "refusal": None} if asked else None
 
 
-def _finish_reason(reply: Reply) -> str:
+def _finish_reason(reply: ChatReply) -> str:
     return "length" if reply.finish == "length" else "tool_calls" if reply.calls else "stop"
 
 
@@ -186,7 +186,10 @@ def _read_answer(response: Json) -> list[Answered]:
     return [
         Answered(
             response["id"],
-            _message(Ask(""), _Message.model_validate(choice["message"] | {"role": "assistant"})),
+            _message(
+                ChatRequest(""),
+                _ChatMessage.model_validate(choice["message"] | {"role": "assistant"}),
+            ),
             "length" if choice.get("finish_reason") == "length" else "stop",
         )
         for choice in response["choices"]
@@ -220,7 +223,7 @@ DIALECT = Dialect(
     path="/chat/completions",
     id_prefix="chatcmpl-",
     read=_read,
-    writer=_Writer,
+    writer=_ChatWriter,
     error=openai_error,
     read_answer=_read_answer,
     assemble=_assemble,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message, TurnFinish
 from rollstream.text.reply_parser import Piece
@@ -14,19 +14,19 @@ Event = tuple[str | None, Json | str]
 """A server-sent event's name and data."""
 
 
-class Writer(Protocol):
+class ResponseWriter(Protocol):
     """One response, as a stream of events or whole."""
 
     def opening(self) -> Iterable[Event]: ...
 
     def piece(self, choice: int, piece: Piece) -> Iterable[Event]: ...
 
-    def closing(self, replies: list[Reply]) -> Iterable[Event]:
+    def closing(self, replies: list[ChatReply]) -> Iterable[Event]:
         """Sent only once the turn is on the log."""
 
     def failure(self, error: ApiError) -> Event: ...
 
-    def whole(self, replies: list[Reply]) -> Json: ...
+    def whole(self, replies: list[ChatReply]) -> Json: ...
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Answered:
 class Dialect:
     path: str
     id_prefix: str
-    read: Callable[[Json], Ask]
-    writer: Callable[[Ask, str, int], Writer]
+    read: Callable[[Json], ChatRequest]
+    writer: Callable[[ChatRequest, str, int], ResponseWriter]
     """From the request, the response's id and the prompt's length."""
     error: Callable[[ApiError], Json]
     read_answer: Callable[[Json], list[Answered]]

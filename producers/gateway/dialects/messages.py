@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import Ask, Reply
-from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
+from rollstream.producers.gateway.dialects.blocks import BlockWriter, ContentBlock
 from rollstream.producers.gateway.dialects.builtin_tools import ANTHROPIC_TOOLS, leave_out, undated
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.reading import (
@@ -29,7 +29,7 @@ from rollstream.producers.gateway.dialects.reading import (
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Message
-from rollstream.text.reply_parser import Call, Piece, Reasoning
+from rollstream.text.reply_parser import Piece, Reasoning, ToolCall
 from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
 
 PREFILL = "messages.-1"
@@ -77,7 +77,7 @@ class _Tool(Shape):
     strict: bool | None = None
 
 
-class _Choice(Shape):
+class _ToolChoice(Shape):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool | None = None
@@ -102,20 +102,20 @@ class _Metadata(Shape):
     user_id: Annotated[str, Field(max_length=1024)] | None = None
 
 
-class _Body(Body):
+class _MessagesBody(Body):
     messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[_Block] | None = None
     max_tokens: Tokens | None = None
     stop_sequences: StopStrings | None = None
     tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS)] | None = None
-    tool_choice: _Choice | None = None
+    tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _Output | None = None
     output_format: _Format | None = None
 
 
-def _read(fields: Json) -> Ask:
-    body = _Body.model_validate(fields)
+def _read(fields: Json) -> ChatRequest:
+    body = _MessagesBody.model_validate(fields)
     ask = body.begin_ask()
     ask.max_tokens, ask.stop = body.max_tokens, body.stop_sequences or []
     ask.user = _Metadata.model_validate(body.metadata or {}).user_id or None
@@ -144,7 +144,7 @@ def _with_replies_joined(messages: list[_Message]) -> Iterator[_Message]:
             yield from run
 
 
-def _read_tools(ask: Ask, body: _Body) -> None:
+def _read_tools(ask: ChatRequest, body: _MessagesBody) -> None:
     for tool in _offered(body):
         builtin = ANTHROPIC_TOOLS.get(undated(kind := tool.type or "custom"))
         if kind != "custom" and not builtin:
@@ -154,7 +154,7 @@ def _read_tools(ask: Ask, body: _Body) -> None:
         else:
             description, schema = builtin or (tool.description, tool.input_schema)
             ask.tools.append(as_tool(tool.name, description, schema, tool.strict))
-    choice = body.tool_choice or _Choice(type="auto")
+    choice = body.tool_choice or _ToolChoice(type="auto")
     ask.parallel_calls = not choice.disable_parallel_tool_use and choice.type != "tool"
     if choice.type == "none":
         ask.tool_choice = "none"
@@ -162,7 +162,7 @@ def _read_tools(ask: Ask, body: _Body) -> None:
         force_tools(ask, [choice.name] if choice.type == "tool" else None)
 
 
-def _offered(body: _Body) -> list[_Tool]:
+def _offered(body: _MessagesBody) -> list[_Tool]:
     """The request's tools, after what its messages add and remove."""
     tools, removed = {tool.name or tool.type: tool for tool in body.tools or ()}, set[str | None]()
     for message in body.messages:
@@ -178,7 +178,7 @@ def _offered(body: _Body) -> list[_Tool]:
     return [tool for name, tool in tools.items() if name not in removed]
 
 
-def _text(ask: Ask, content: str | list[_Block] | Json | None) -> str:
+def _text(ask: ChatRequest, content: str | list[_Block] | Json | None) -> str:
     if not isinstance(content, list):
         return (
             not_text(ask, "messages", "an object") if isinstance(content, dict) else content or ""
@@ -186,7 +186,7 @@ def _text(ask: Ask, content: str | list[_Block] | Json | None) -> str:
     return joined(_text_of_block(ask, block) for block in content)
 
 
-def _text_of_block(ask: Ask, block: _Block) -> str:
+def _text_of_block(ask: ChatRequest, block: _Block) -> str:
     if block.type == "tool_reference":
         return block.tool_name
     if block.type != "image" or not isinstance(source := block.source, dict):
@@ -195,7 +195,7 @@ def _text_of_block(ask: Ask, block: _Block) -> str:
     return note_image(ask, "messages", block.type, url)
 
 
-def _messages(ask: Ask, given: _Message) -> Iterator[Message]:
+def _messages(ask: ChatRequest, given: _Message) -> Iterator[Message]:
     """Tool results are messages of their own, before whatever the user says with them."""
     message: Message = {"role": given.role}
     others, results = [], 0
@@ -221,8 +221,8 @@ def _messages(ask: Ask, given: _Message) -> Iterator[Message]:
         yield message | {"content": _text(ask, others)}
 
 
-class _Writer(BlockWriter):
-    def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
+class _MessagesWriter(BlockWriter):
+    def __init__(self, ask: ChatRequest, id: str, prompt_tokens: int) -> None:
         super().__init__()
         self._head = {"id": id, "type": "message", "role": "assistant", "model": ask.model}
         self._prompt_tokens = prompt_tokens
@@ -231,13 +231,13 @@ class _Writer(BlockWriter):
         unended: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield _event("message_start", message=self._head | unended | {"usage": self._usage(0)})
 
-    def block_start(self, block: Block) -> Iterator[Event]:
+    def block_start(self, block: ContentBlock) -> Iterator[Event]:
         empty = _content(block)
         empty |= {key: type(empty[key])() for key in empty.keys() & {"input", "signature"}}
         yield _event("content_block_start", index=block.index, content_block=empty)
 
-    def block_delta(self, block: Block, piece: Piece) -> Iterator[Event]:
-        if isinstance(piece, Call):
+    def block_delta(self, block: ContentBlock, piece: Piece) -> Iterator[Event]:
+        if isinstance(piece, ToolCall):
             delta = {"type": "input_json_delta", "partial_json": spell_arguments(piece.arguments)}
         elif isinstance(piece, Reasoning):
             delta = {"type": "thinking_delta", "thinking": piece.text}
@@ -245,13 +245,13 @@ class _Writer(BlockWriter):
             delta = {"type": "text_delta", "text": piece.text}
         yield _event("content_block_delta", index=block.index, delta=delta)
 
-    def block_end(self, block: Block) -> Iterator[Event]:
+    def block_end(self, block: ContentBlock) -> Iterator[Event]:
         if isinstance(block.first, Reasoning):
             delta = {"type": "signature_delta", "signature": _SIGNATURE}
             yield _event("content_block_delta", index=block.index, delta=delta)
         yield _event("content_block_stop", index=block.index)
 
-    def closing(self, replies: list[Reply]) -> Iterator[Event]:
+    def closing(self, replies: list[ChatReply]) -> Iterator[Event]:
         yield from self.end_blocks()
         yield _event(
             "message_delta", delta=_ending(replies[0]), usage=self._usage(replies[0].tokens)
@@ -261,7 +261,7 @@ class _Writer(BlockWriter):
     def failure(self, error: ApiError) -> Event:
         return "error", _error(error)
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ChatReply]) -> Json:
         self.take_whole(reply := replies[0])
         body = {"content": list(map(_content, self.blocks)), "usage": self._usage(reply.tokens)}
         return self._head | _ending(reply) | body
@@ -275,15 +275,15 @@ def _event(kind: str, **fields: object) -> Event:
     return kind, {"type": kind} | fields
 
 
-def _content(block: Block) -> Json:
-    if isinstance(call := block.first, Call):
+def _content(block: ContentBlock) -> Json:
+    if isinstance(call := block.first, ToolCall):
         return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
     if isinstance(block.first, Reasoning):
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     return {"type": "text", "text": block.text}
 
 
-def _ending(reply: Reply) -> Json:
+def _ending(reply: ChatReply) -> Json:
     reasons = {"length": "max_tokens", "stop_string": "stop_sequence"}
     reason = reasons.get(reply.finish, "tool_use" if reply.calls else "end_turn")
     return {"stop_reason": reason, "stop_sequence": reply.stop_string}
@@ -299,7 +299,11 @@ def _error(error: ApiError) -> Json:
 def _read_answer(response: Json) -> list[Answered]:
     given = _Message.model_validate({"role": "assistant", "content": response["content"]})
     cut = response.get("stop_reason") == "max_tokens"
-    return [Answered(response["id"], next(_messages(Ask(""), given)), "length" if cut else "stop")]
+    return [
+        Answered(
+            response["id"], next(_messages(ChatRequest(""), given)), "length" if cut else "stop"
+        )
+    ]
 
 
 def _assemble(events: list[Json]) -> Json:
@@ -326,7 +330,7 @@ DIALECT = Dialect(
     path="/messages",
     id_prefix="msg_",
     read=_read,
-    writer=_Writer,
+    writer=_MessagesWriter,
     error=_error,
     read_answer=_read_answer,
     assemble=_assemble,

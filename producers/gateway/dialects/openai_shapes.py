@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
 from rollstream.producers.gateway.dialects.interface import Event, Json
 from rollstream.producers.gateway.dialects.openai_tools import (
     OpenAITool,
@@ -32,7 +32,7 @@ TopLogprobs = Annotated[Whole, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-class Part(Shape):
+class ContentPart(Shape):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -53,7 +53,7 @@ class _OpenAIBody(Body):
     safety_identifier: Annotated[str, Field(max_length=1024)] | None = None
     stream_options: Json | None = None
 
-    def begin_ask(self) -> Ask:
+    def begin_ask(self) -> ChatRequest:
         ask = super().begin_ask()
         ask.user = self.user or self.safety_identifier or None
         return ask
@@ -71,7 +71,7 @@ class ChoicesBody(_OpenAIBody):
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
 
-    def read_choices(self, ask: Ask) -> None:
+    def read_choices(self, ask: ChatRequest) -> None:
         ask.n, ask.seed = self.n or 1, self.seed
         limits = filter(None, (self.max_tokens, self.max_completion_tokens))
         ask.max_tokens, ask.max_total_tokens = min(limits, default=None), self.max_total_tokens
@@ -89,7 +89,7 @@ class ToolsBody(_OpenAIBody):
     parallel_tool_calls: bool | None = None
     top_logprobs: TopLogprobs | None = None
 
-    def read_shared(self, ask: Ask, form: Format | None, logprobs: bool) -> None:
+    def read_shared(self, ask: ChatRequest, form: Format | None, logprobs: bool) -> None:
         ask.top_logprobs = self.top_logprobs or (0 if logprobs else None)
         ask.parallel_calls = self.parallel_tool_calls is not False
         add_tools(ask, self.tools or ())
@@ -100,13 +100,13 @@ class ToolsBody(_OpenAIBody):
             ask.schema = {"type": "object"} if schema is None else schema
 
 
-def text_of(ask: Ask, param: str, content: str | list[Part] | None) -> str:
+def text_of(ask: ChatRequest, param: str, content: str | list[ContentPart] | None) -> str:
     if not isinstance(content, list):
         return content or ""
     return joined(_text_of_part(ask, param, part) for part in content)
 
 
-def _text_of_part(ask: Ask, param: str, part: Part) -> str:
+def _text_of_part(ask: ChatRequest, param: str, part: ContentPart) -> str:
     if (text := part.refusal or part.text) is not None:
         return text
     if part.type not in ("image_url", "input_image"):
@@ -122,12 +122,12 @@ def logprobs_in(*pieces: Piece) -> list[Json]:
     return [entry(e) | {"top_logprobs": list(map(entry, e.top))} for e in logprobs_of(*pieces)]
 
 
-def usage_of(prompt: int, replies: list[Reply]) -> Json:
+def usage_of(prompt: int, replies: list[ChatReply]) -> Json:
     sampled = sum(reply.tokens for reply in replies)
     return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
 
 
-def closing_chunks(ask: Ask, head: Json, ends: list[Json], usage: Json) -> Iterator[Event]:
+def closing_chunks(ask: ChatRequest, head: Json, ends: list[Json], usage: Json) -> Iterator[Event]:
     """The usage comes with the last choice's end, unless the client asks for a chunk of it."""
     chunks = [head | {"choices": [end]} for end in ends]
     chunks += [head | {"choices": []}] * ask.echo["usage_chunk"]

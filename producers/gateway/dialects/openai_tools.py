@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import Ask, Declared, safe_name
+from rollstream.producers.gateway.chat_request import ChatRequest, Declared, safe_name
 from rollstream.producers.gateway.dialects.builtin_tools import OPENAI_TOOLS, leave_out, schema_of
 from rollstream.producers.gateway.dialects.interface import Json
 from rollstream.producers.gateway.dialects.reading import MAX_TOOLS, Shape, as_tool, force_tools
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.text.rewrites import paragraphs
-from rollstream.text.tool_calls import Call, spell_arguments
+from rollstream.text.tool_calls import ToolCall, spell_arguments
 
 
 class _Function(Shape):
@@ -63,7 +63,9 @@ def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}"
 
 
-def add_tools(ask: Ask, tools: Iterable[OpenAITool], within: OpenAITool | None = None) -> None:
+def add_tools(
+    ask: ChatRequest, tools: Iterable[OpenAITool], within: OpenAITool | None = None
+) -> None:
     """A namespace's description comes once, before that of its first tool."""
     namespace, preface = (within.name, within.description) if within else (None, None)
     for tool in tools:
@@ -76,7 +78,9 @@ def add_tools(ask: Ask, tools: Iterable[OpenAITool], within: OpenAITool | None =
             leave_out(ask, tool.type)
 
 
-def _add_tool(ask: Ask, tool: OpenAITool, namespace: str | None, preface: str | None) -> None:
+def _add_tool(
+    ask: ChatRequest, tool: OpenAITool, namespace: str | None, preface: str | None
+) -> None:
     spec, builtin = tool.spec, OPENAI_TOOLS.get(tool.type)
     if (name := tool.type if builtin else spec.name) is None:
         ask.refuse("tools", f"a {tool.type} tool needs a name")
@@ -99,7 +103,7 @@ def _add_tool(ask: Ask, tool: OpenAITool, namespace: str | None, preface: str | 
     ask.tools.append(as_tool(flat, paragraphs(preface, description), parameters, spec.strict))
 
 
-def _grammar_of(ask: Ask, form: Json) -> str | None:
+def _grammar_of(ask: ChatRequest, form: Json) -> str | None:
     grammar = form["grammar"] if isinstance(form.get("grammar"), dict) else form
     if not (definition := grammar.get("definition")):
         return None
@@ -107,13 +111,13 @@ def _grammar_of(ask: Ask, form: Json) -> str | None:
     return f"`input` must fit this grammar ({grammar.get('syntax', 'lark')}):\n{definition}"
 
 
-def custom_input(call: Call) -> str:
+def custom_input(call: ToolCall) -> str:
     """Arguments of another shape go to the tool as they are, for it to complain of."""
     text = call.arguments.get("input")
     return text if isinstance(text, str) else spell_arguments(call.arguments)
 
 
-def read_choice(ask: Ask, choice: str | ToolChoice | None) -> None:
+def read_choice(ask: ChatRequest, choice: str | ToolChoice | None) -> None:
     if choice == "required":
         force_tools(ask, None)
     elif choice == "none":
@@ -134,7 +138,7 @@ def read_choice(ask: Ask, choice: str | ToolChoice | None) -> None:
             force_tools(ask, list(dict.fromkeys(names)))
 
 
-def _names(ask: Ask, named: OpenAITool) -> list[str]:
+def _names(ask: ChatRequest, named: OpenAITool) -> list[str]:
     """The flat names of the tools that a choice means."""
     name = named.spec.name or named.type
     if named.type == "namespace":

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection
 
-from rollstream.producers.gateway.ask import Ask, safe_name
+from rollstream.producers.gateway.chat_request import ChatRequest, safe_name
 from rollstream.producers.gateway.dialects.interface import Json
 
 _MAX_UNREAD = 256
@@ -35,7 +35,7 @@ _OFF_AT_ONE = {
 }
 
 
-def judge_unread(ask: Ask, unread: Json, known: Collection[str]) -> None:
+def judge_unread(ask: ChatRequest, unread: Json, known: Collection[str]) -> None:
     """`known` are the parameters that the dialect reads."""
     given = {name: value for name, value in unread.items() if value is not None}
     if len(given) > _MAX_UNREAD:

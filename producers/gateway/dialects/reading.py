@@ -1,4 +1,4 @@
-"""What all dialects share in reading a request into an `Ask`."""
+"""What all dialects share in reading a request into an `ChatRequest`."""
 
 import re
 import secrets
@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from rollstream.images.markers import EDGE
-from rollstream.producers.gateway.ask import Ask, NotedImage, safe_name
+from rollstream.producers.gateway.chat_request import ChatRequest, NotedImage, safe_name
 from rollstream.producers.gateway.dialects.interface import Json
 from rollstream.producers.gateway.dialects.parameters import judge_unread
 from rollstream.producers.gateway.errors import ApiError
@@ -45,9 +45,9 @@ class Body(Shape):
     metadata: Json | None = None
     chat_template_kwargs: Json | None = None
 
-    def begin_ask(self) -> Ask:
+    def begin_ask(self) -> ChatRequest:
         labels = _Labels.model_validate(self.metadata or {})
-        ask = Ask(
+        ask = ChatRequest(
             model=self.model,
             stream=bool(self.stream),
             temperature=self.temperature,
@@ -77,14 +77,14 @@ def as_tool(
     return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
-def not_text(ask: Ask, param: str, kind: str) -> str:
+def not_text(ask: ChatRequest, param: str, kind: str) -> str:
     """Returns what stands for it in a forwarded conversation's record."""
     kind = one_line(kind, 60)
     ask.refuse(param, f"only text is supported, not {kind}")
     return f"[{kind}]"
 
 
-def note_image(ask: Ask, param: str, kind: str, url: object) -> str:
+def note_image(ask: ChatRequest, param: str, kind: str, url: object) -> str:
     ask.noted_images[key := secrets.token_hex(16)] = NotedImage(param, kind, str(url))
     return f"{EDGE}{key}{EDGE}"
 
@@ -98,17 +98,17 @@ def joined(parts: Iterable[str]) -> str:
     return "".join(pieces)
 
 
-def set_thinking(ask: Ask, on: bool) -> None:
+def set_thinking(ask: ChatRequest, on: bool) -> None:
     ask.variables.setdefault("enable_thinking", on)
 
 
-def set_effort(ask: Ask, effort: str | None) -> None:
+def set_effort(ask: ChatRequest, effort: str | None) -> None:
     if effort is not None:
         set_thinking(ask, effort not in ("none", "minimal"))
         ask.variables.setdefault("reasoning_effort", effort)
 
 
-def force_tools(ask: Ask, names: list[str] | None) -> None:
+def force_tools(ask: ChatRequest, names: list[str] | None) -> None:
     known = {tool["function"]["name"] for tool in ask.tools}
     ask.tool_choice, ask.allowed_tools = "required", names
     unknown = [name for name in names or () if name not in known]
@@ -121,7 +121,7 @@ def force_tools(ask: Ask, names: list[str] | None) -> None:
         ask.refuse("tool_choice", f"no tool is named {unknown[0]!r:.100}")
 
 
-def take_prefill(ask: Ask, param: str) -> None:
+def take_prefill(ask: ChatRequest, param: str) -> None:
     """Has the reply go on from the last message."""
     begun = ask.messages[-1]
     if begun["role"] != "assistant" or len(ask.messages) == 1:
@@ -136,7 +136,7 @@ def take_prefill(ask: Ask, param: str) -> None:
             ask.refuse(param, "a prefilled reply cannot have a schema or a forced tool_choice")
 
 
-def finish_ask(ask: Ask, messages: list[Message]) -> Ask:
+def finish_ask(ask: ChatRequest, messages: list[Message]) -> ChatRequest:
     """Templates know no developer."""
     for message in messages:
         if message["role"] in ("system", "developer"):

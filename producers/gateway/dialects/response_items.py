@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import Ask, Declared
+from rollstream.producers.gateway.chat_request import ChatRequest, Declared
 from rollstream.producers.gateway.dialects.interface import Json
-from rollstream.producers.gateway.dialects.openai_shapes import Part, text_of
+from rollstream.producers.gateway.dialects.openai_shapes import ContentPart, text_of
 from rollstream.producers.gateway.dialects.openai_tools import (
     OpenAITool,
     add_tools,
@@ -17,7 +17,7 @@ from rollstream.producers.gateway.dialects.openai_tools import (
 from rollstream.producers.gateway.dialects.reading import MAX_TOOLS, Shape, not_text
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
-from rollstream.text.tool_calls import Call, parse_arguments, spell_arguments, tool_call
+from rollstream.text.tool_calls import ToolCall, parse_arguments, spell_arguments, tool_call
 
 _BUILTIN_ARGUMENTS = {
     "shell": "action",
@@ -37,12 +37,12 @@ class _ShellOutput(Shape):
     outcome: Json = {}
 
 
-class Item(Shape):
+class ResponseItem(Shape):
     type: str = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -50,19 +50,19 @@ class Item(Shape):
     input: str | None = None
     action: Json | None = None
     operation: Json | None = None
-    output: str | list[Part] | list[_ShellOutput] | None = None
+    output: str | list[ContentPart] | list[_ShellOutput] | None = None
     status: str | None = None
     execution: str | None = None
     tools: Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS)] | None = None
 
 
-def add_tools_of(ask: Ask, items: list[Item]) -> None:
+def add_tools_of(ask: ChatRequest, items: list[ResponseItem]) -> None:
     for item in items:
         if item.type in ("additional_tools", "tool_search_output"):
             add_tools(ask, item.tools or ())
 
 
-def as_messages(ask: Ask, items: list[Item]) -> list[Message]:
+def as_messages(ask: ChatRequest, items: list[ResponseItem]) -> list[Message]:
     """The items of one reply become one message again."""
     messages: list[Message] = []
 
@@ -94,7 +94,7 @@ def as_messages(ask: Ask, items: list[Item]) -> list[Message]:
     return messages
 
 
-def _call(item: Item) -> Json:
+def _call(item: ResponseItem) -> Json:
     name, arguments = flat_name(item.namespace, item.name or ""), parse_arguments(item.arguments)
     if item.type == "custom_tool_call":
         arguments = {"input": item.input or ""}
@@ -105,19 +105,19 @@ def _call(item: Item) -> Json:
     return tool_call(item.call_id or "", name, arguments)
 
 
-def _result(ask: Ask, item: Item) -> str:
+def _result(ask: ChatRequest, item: ResponseItem) -> str:
     if item.type == "tool_search_output":
-        found = Ask("")
+        found = ChatRequest("")
         add_tools(found, item.tools or ())
         return json.dumps({"tools": list(found.declared)}, ensure_ascii=False)
     if not isinstance(item.output, list):
         return item.output or (item.type == "apply_patch_call_output" and item.status) or ""
     if runs := [each.model_dump() for each in item.output if isinstance(each, _ShellOutput)]:
         return json.dumps(runs, ensure_ascii=False)
-    return text_of(ask, "input", [each for each in item.output if isinstance(each, Part)])
+    return text_of(ask, "input", [each for each in item.output if isinstance(each, ContentPart)])
 
 
-def call_item(ask: Ask, call: Call) -> Json:
+def call_item(ask: ChatRequest, call: ToolCall) -> Json:
     """In the shape of the tool as the client declared it."""
     kind, name, namespace = ask.declared.get(call.name, Declared("function", call.name))
     item: Json = {"call_id": call.id, "status": "completed"}

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import INSTRUCTIONS, Ask, Reply
-from rollstream.producers.gateway.dialects.blocks import Block, BlockWriter
+from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatReply, ChatRequest
+from rollstream.producers.gateway.dialects.blocks import BlockWriter, ContentBlock
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.item_references import RESPONSE_PREFIX, item_id
 from rollstream.producers.gateway.dialects.openai_shapes import (
@@ -27,14 +27,14 @@ from rollstream.producers.gateway.dialects.reading import (
     set_effort,
 )
 from rollstream.producers.gateway.dialects.response_items import (
-    Item,
+    ResponseItem,
     add_tools_of,
     as_messages,
     call_item,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
-from rollstream.text.reply_parser import Call, Piece, Reasoning
+from rollstream.text.reply_parser import Piece, Reasoning, ToolCall
 
 _LOGPROBS = "message.output_text.logprobs"
 _ENDINGS = ("response.completed", "response.incomplete")
@@ -58,8 +58,8 @@ class _Named(Shape):
     id: Id
 
 
-class _Body(ToolsBody):
-    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)]
+class _ResponsesBody(ToolsBody):
+    input: str | Annotated[list[ResponseItem], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Tokens | None = None
     previous_response_id: Id | None = None
@@ -70,14 +70,18 @@ class _Body(ToolsBody):
     truncation: Literal["auto", "disabled"] | None = None
 
 
-def _read(fields: Json) -> Ask:
-    body = _Body.model_validate(fields)
+def _read(fields: Json) -> ChatRequest:
+    body = _ResponsesBody.model_validate(fields)
     ask = body.begin_ask()
     included = set(body.include or ())
     body.read_shared(ask, body.text.format if body.text else None, _LOGPROBS in included)
     if included - {_LOGPROBS}:
         ask.notice("include has no effect here, but for log-probs")
-    items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    items = (
+        [ResponseItem(role="user", content=body.input)]
+        if isinstance(body.input, str)
+        else body.input
+    )
     add_tools_of(ask, items)
     read_choice(ask, body.tool_choice)
     ask.max_tokens, ask.previous = body.max_output_tokens, body.previous_response_id
@@ -103,8 +107,8 @@ _ECHOED = (
 )
 
 
-class _Writer(BlockWriter):
-    def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
+class _ResponsesWriter(BlockWriter):
+    def __init__(self, ask: ChatRequest, id: str, prompt_tokens: int) -> None:
         super().__init__()
         self._ask, self._id, self._prompt_tokens = ask, id, prompt_tokens
         self._item_ids: list[str] = []
@@ -118,8 +122,8 @@ class _Writer(BlockWriter):
         yield self._event("created", response=response)
         yield self._event("in_progress", response=response)
 
-    def block_start(self, block: Block) -> Iterator[Event]:
-        is_call = isinstance(block.first, Call)
+    def block_start(self, block: ContentBlock) -> Iterator[Event]:
+        is_call = isinstance(block.first, ToolCall)
         kind = "fc" if is_call else "rs" if isinstance(block.first, Reasoning) else "msg"
         self._item_ids.append(item_id(kind, self._id, self._counts[kind]))
         self._counts[kind] += 1
@@ -131,8 +135,8 @@ class _Writer(BlockWriter):
         if not is_call:
             yield self._within(block, "content_part.added", part=item["content"][0])
 
-    def block_delta(self, block: Block, piece: Piece) -> Iterator[Event]:
-        if isinstance(piece, Call):
+    def block_delta(self, block: ContentBlock, piece: Piece) -> Iterator[Event]:
+        if isinstance(piece, ToolCall):
             if (item := self._item(block))["type"] in _STREAMED:
                 field, events = _STREAMED[item["type"]]
                 yield self._within(block, f"{events}.delta", delta=item[field])
@@ -140,18 +144,18 @@ class _Writer(BlockWriter):
             delta = {"delta": piece.text, "logprobs": logprobs_in(piece)}
             yield self._within(block, f"{_kind(block)}.delta", **delta)
 
-    def block_end(self, block: Block) -> Iterator[Event]:
+    def block_end(self, block: ContentBlock) -> Iterator[Event]:
         item = self._item(block)
         if item["type"] in _STREAMED:
             field, events = _STREAMED[item["type"]]
             yield self._within(block, f"{events}.done", name=item["name"], **{field: item[field]})
-        elif not isinstance(block.first, Call):
+        elif not isinstance(block.first, ToolCall):
             done = {"text": block.text, "logprobs": logprobs_in(*block.parts)}
             yield self._within(block, f"{_kind(block)}.done", **done)
             yield self._within(block, "content_part.done", part=item["content"][0])
         yield self._event("output_item.done", output_index=block.index, item=item)
 
-    def closing(self, replies: list[Reply]) -> Iterator[Event]:
+    def closing(self, replies: list[ChatReply]) -> Iterator[Event]:
         yield from self.end_blocks()
         response = self._response(replies[0])
         yield self._event(response["status"], response=response)
@@ -162,11 +166,11 @@ class _Writer(BlockWriter):
         # The SDK raises on an `error` beside the response.
         return self._event("failed", response=response, **openai_error(error))
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ChatReply]) -> Json:
         self.take_whole(replies[0])
         return self._response(replies[0])
 
-    def _response(self, reply: Reply) -> Json:
+    def _response(self, reply: ChatReply) -> Json:
         usage = {
             "input_tokens": self._prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -179,9 +183,9 @@ class _Writer(BlockWriter):
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return self._head | ending | {"output": list(map(self._item, self.blocks)), "usage": usage}
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         first, id = block.first, self._item_ids[block.index]
-        if isinstance(first, Call):
+        if isinstance(first, ToolCall):
             return {"id": id} | call_item(self._ask, first)
         part: Json = {"type": _kind(block), "text": block.text}
         if isinstance(first, Reasoning):
@@ -191,9 +195,9 @@ class _Writer(BlockWriter):
         message = {"role": "assistant", "content": [part | {"annotations": []}]}
         return {"id": id, "type": "message", "status": "completed"} | message
 
-    def _within(self, block: Block, name: str, /, **fields: object) -> Event:
+    def _within(self, block: ContentBlock, name: str, /, **fields: object) -> Event:
         place = {"item_id": self._item_ids[block.index], "output_index": block.index}
-        part = {} if isinstance(block.first, Call) else {"content_index": 0}
+        part = {} if isinstance(block.first, ToolCall) else {"content_index": 0}
         return self._event(name, **place, **part, **fields)
 
     def _event(self, name: str, /, **fields: object) -> Event:
@@ -201,14 +205,18 @@ class _Writer(BlockWriter):
         return kind, {"type": kind, "sequence_number": next(self._numbers)} | fields
 
 
-def _kind(block: Block) -> str:
+def _kind(block: ContentBlock) -> str:
     return "reasoning_text" if isinstance(block.first, Reasoning) else "output_text"
 
 
 def _read_answer(response: Json) -> list[Answered]:
-    items = [Item(role="assistant"), *map(Item.model_validate, response["output"])]
+    items = [ResponseItem(role="assistant"), *map(ResponseItem.model_validate, response["output"])]
     cut = response.get("status") == "incomplete"
-    return [Answered(response["id"], as_messages(Ask(""), items)[0], "length" if cut else "stop")]
+    return [
+        Answered(
+            response["id"], as_messages(ChatRequest(""), items)[0], "length" if cut else "stop"
+        )
+    ]
 
 
 def _assemble(events: list[Json]) -> Json:
@@ -220,7 +228,7 @@ DIALECT = Dialect(
     path="/responses",
     id_prefix=RESPONSE_PREFIX,
     read=_read,
-    writer=_Writer,
+    writer=_ResponsesWriter,
     error=openai_error,
     read_answer=_read_answer,
     assemble=_assemble,

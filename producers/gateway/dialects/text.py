@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from rollstream.producers.gateway.ask import Ask, Reply
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
 from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
 from rollstream.producers.gateway.dialects.openai_shapes import (
     ChoicesBody,
@@ -25,14 +25,14 @@ from rollstream.text.reply_parser import Piece, Text
 _Ids = Annotated[list[Annotated[Whole, Field(ge=0)]], Field(min_length=1)]
 
 
-class _Body(ChoicesBody):
+class _TextBody(ChoicesBody):
     prompt: str | _Ids | Annotated[list[str | _Ids], Field(min_length=1)]
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
 
 
-def _read(fields: Json) -> Ask:
-    body = _Body.model_validate(fields | {"logprobs": _count(fields.get("logprobs"))})
+def _read(fields: Json) -> ChatRequest:
+    body = _TextBody.model_validate(fields | {"logprobs": _count(fields.get("logprobs"))})
     ask = body.begin_ask()
     body.read_choices(ask)
     given: Any = body.prompt
@@ -51,10 +51,10 @@ def _count(logprobs: object) -> object:
     return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
 
-class _Writer:
+class _TextWriter:
     """A prompt's choices follow those of the prompt before it."""
 
-    def __init__(self, ask: Ask, id: str, prompt_tokens: int) -> None:
+    def __init__(self, ask: ChatRequest, id: str, prompt_tokens: int) -> None:
         self._ask, self._prompt_tokens = ask, prompt_tokens
         self._head = {"id": id, "object": "text_completion", "created": int(time.time())}
         self._head["model"] = ask.model
@@ -68,21 +68,21 @@ class _Writer:
     def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
         yield None, self._head | {"choices": [self._choice(choice, [piece])]}
 
-    def closing(self, replies: list[Reply]) -> Iterator[Event]:
+    def closing(self, replies: list[ChatReply]) -> Iterator[Event]:
         ends = [self._choice(index, [], reply) for index, reply in enumerate(replies)]
         return closing_chunks(self._ask, self._head, ends, usage_of(self._prompt_tokens, replies))
 
     def failure(self, error: ApiError) -> Event:
         return None, openai_error(error)
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ChatReply]) -> Json:
         choices = [self._choice(index, reply.pieces, reply) for index, reply in enumerate(replies)]
         if self._ask.echo["prompt"]:
             for choice, prompt in zip(choices, self._prompts, strict=True):
                 choice["text"] = prompt + choice["text"]
         return self._head | {"choices": choices, "usage": usage_of(self._prompt_tokens, replies)}
 
-    def _choice(self, index: int, pieces: list[Piece], ended: Reply | None = None) -> Json:
+    def _choice(self, index: int, pieces: list[Piece], ended: ChatReply | None = None) -> Json:
         text = "".join(piece.text for piece in pieces if isinstance(piece, Text))
         finish = ended and ("length" if ended.finish == "length" else "stop")
         logprobs = None if self._ask.top_logprobs is None else self._logprobs(index, pieces)
@@ -126,7 +126,7 @@ DIALECT = Dialect(
     path="/completions",
     id_prefix="cmpl-",
     read=_read,
-    writer=_Writer,
+    writer=_TextWriter,
     error=openai_error,
     read_answer=_read_answer,
     assemble=_assemble,

@@ -13,7 +13,7 @@ Logits = tuple[Tensor, list[tuple[Request, int]]]
 """Rows of next-token logits, and each request that has one with the number of its row."""
 
 
-class Batch(Protocol):
+class DecodeBatch(Protocol):
     """A step is: requests leave, requests join, `forward`, and those with logits gain a token."""
 
     requests: list[Request]

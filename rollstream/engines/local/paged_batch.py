@@ -9,8 +9,8 @@ from rollstream.engines.local.batch import HEADROOM, Logits
 from rollstream.engines.local.graphs import Recording
 from rollstream.engines.local.memory import CACHE_SHARE, PREFILL_TOKENS
 from rollstream.engines.local.pages import SPARE, PageList, PageTable
-from rollstream.engines.local.passes import Passes
-from rollstream.engines.local.plan import Piece, Plan
+from rollstream.engines.local.passes import ForwardPasses
+from rollstream.engines.local.plan import ForwardPlan, Piece
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.routes import RouteNotes
 from rollstream.model.device import memory_of
@@ -38,10 +38,10 @@ class PagedBatch:
     ) -> None:
         self.requests: list[Request] = []
         self.budget, self.tokens = budget, 0
-        self._passes = Passes(model, max_batch, context_length, recording, notes)
+        self._passes = ForwardPasses(model, max_batch, context_length, recording, notes)
         self._table = PageTable()
         self._pages: dict[Request, PageList] = {}
-        self._plan: Plan | None = None
+        self._plan: ForwardPlan | None = None
         self._decoding = 0
         """How many of the plan's pieces are the last tokens of running replies."""
         self._refused: Request | None = None
@@ -96,9 +96,9 @@ class PagedBatch:
         self._table = PageTable()
         self.clear()
 
-    def _next_plan(self) -> Plan:
+    def _next_plan(self) -> ForwardPlan:
         if self._plan is None:
-            self._plan, self._decoding = Plan(), 0
+            self._plan, self._decoding = ForwardPlan(), 0
             for request in self.requests:
                 decodes = len(request.tokens) - len(self._pages[request]) == 1
                 self._extend(request, self._plan)
@@ -114,7 +114,7 @@ class PagedBatch:
             pages = self._pages[last][: shared_token_count(last.tokens, tokens)]
         return np.append(pages, self._table.find(_last(pages), tokens[len(pages) :]))
 
-    def _extend(self, request: Request, plan: Plan) -> None:
+    def _extend(self, request: Request, plan: ForwardPlan) -> None:
         """Gives it pages for as many of its tokens as the pass takes, and feeds the new ones."""
         tokens, pages = request.tokens, self._pages[request]
         self._longest = max(self._longest, len(tokens))

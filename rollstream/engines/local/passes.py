@@ -19,7 +19,7 @@ from rollstream.engines.local.upload import upload_together
 from rollstream.model.architecture import attention_window
 
 
-class Passes:
+class ForwardPasses:
     def __init__(
         self,
         model: PreTrainedModel,

@@ -24,7 +24,7 @@ class Piece(NamedTuple):
         return self.context[self.start :]
 
 
-class Plan:
+class ForwardPlan:
     """A piece may read pages that an earlier piece of the same plan writes."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Generation
-from rollstream.engines.local.batch import Batch
+from rollstream.engines.local.batch import DecodeBatch
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.sampling import sample
 from rollstream.model.device import give_back, is_out_of_memory
@@ -36,7 +36,7 @@ class Scheduler:
     def __init__(
         self,
         model: PreTrainedModel,
-        batch: Batch,
+        batch: DecodeBatch,
         *,
         end_tokens: frozenset[int],
         context_length: int,

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Sampling
-from rollstream.engines.local.batch import HEADROOM, Batch
+from rollstream.engines.local.batch import HEADROOM, DecodeBatch
 from rollstream.engines.local.graphs import Recording
 from rollstream.engines.local.paged_batch import PagedBatch
 from rollstream.engines.local.plain_batch import CHUNK_TOKENS, PlainBatch
@@ -39,7 +39,7 @@ def choose_batch(
     routes: bool,
     graphs: bool,
     notify: Callable[[str], None],
-) -> tuple[Batch, str | None]:
+) -> tuple[DecodeBatch, str | None]:
     """The fastest batch that is right, and a sentence if there is a faster kind."""
     notes = RouteNotes(model) if routes and routers_in(model) else None
     if vision_of(model):

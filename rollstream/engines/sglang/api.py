@@ -27,7 +27,7 @@ class ServerDown(RollstreamError):
     """It gave no usable answer, and may be back later."""
 
 
-class Refused(InputError):
+class ServerRefused(InputError):
     """It would refuse the same request again."""
 
 
@@ -156,7 +156,9 @@ class Api:
             )
             return KeyRefused(f"{self} refused the key: set {variable} to the server's{where}")
         if status == 404:
-            return Refused(f"{self.url} has no {path}: name an SGLang server itself, without /v1")
+            return ServerRefused(
+                f"{self.url} has no {path}: name an SGLang server itself, without /v1"
+            )
         try:
             cause = _message(json.loads(body))
         except ValueError:
@@ -175,7 +177,7 @@ class Api:
     def _kind_of(self, status: object, cause: str) -> type[RollstreamError]:
         """A server that lacks the adapter has restarted or moved on: no fault of the request's."""
         lacks_adapter = self.adapter is not None and self.adapter in cause
-        return Refused if status == 400 and not lacks_adapter else ServerDown
+        return ServerRefused if status == 400 and not lacks_adapter else ServerDown
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         body = bytearray()

@@ -16,9 +16,9 @@ from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
 from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown
 from rollstream.engines.sglang.key import find_api_key
-from rollstream.engines.sglang.reply import Reply, Token
+from rollstream.engines.sglang.reply import ServerReply, Token
 from rollstream.engines.sglang.router import Router, Server
-from rollstream.engines.sglang.routes import Routes
+from rollstream.engines.sglang.routes import ReplyRoutes
 from rollstream.engines.sglang.segments import is_penalised, rescored, segments_of, under_grammar
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
@@ -50,7 +50,7 @@ class SGLangEngine:
         if sampling.images:
             raise InputError("SGLang is given only tokens: images need rollout.engine=local")
         tokens: list[Token] = []
-        routes = Routes() if sampling.routes else None
+        routes = ReplyRoutes() if sampling.routes else None
         fruitless = 0
         while True:
             context = np.append(prompt, np.array([each.id for each in tokens], np.int32))
@@ -115,7 +115,7 @@ class SGLangEngine:
         sampling: Sampling,
         watch: Watch | None,
         tokens: list[Token],
-        routes: Routes | None,
+        routes: ReplyRoutes | None,
     ) -> Finish | None:
         """Adds to `tokens`, also when it fails. None if the reply is to go on."""
         api, able = server.api, server.abilities
@@ -141,7 +141,7 @@ class SGLangEngine:
         }
         body |= routes.request(server) if routes else {}
         body |= {"top_logprobs_num": sampling.top_logprobs} if sampling.top_logprobs else {}
-        reply = Reply(api, self.router.run, server.version, sampling.top_logprobs)
+        reply = ServerReply(api, self.router.run, server.version, sampling.top_logprobs)
         stopped = await _receive(api.generate(body), reply, watch, tokens)
         if routes:
             # An abort may come between a token and its route.
@@ -172,7 +172,7 @@ class SGLangEngine:
         return Grammars(folder, self._facts.vocab_size, self._facts.end_tokens)
 
     async def _with_routes(
-        self, prompt: NDArray[np.int32], reply: Generation, routes: Routes
+        self, prompt: NDArray[np.int32], reply: Generation, routes: ReplyRoutes
     ) -> Generation:
         tokens = np.concatenate([prompt, *(each.tokens for each in reply.segments)])
         if not routes.covers(len(tokens)) and self.router.versions:
@@ -187,7 +187,7 @@ class SGLangEngine:
         ]
         return Generation(segments, reply.finish, routes.of(0, len(prompt)))
 
-    async def _read_routes(self, tokens: NDArray[np.int32], routes: Routes) -> None:
+    async def _read_routes(self, tokens: NDArray[np.int32], routes: ReplyRoutes) -> None:
         """A stream that was left early has told none. One prefill costs less than its rest."""
         async with self.router.lease(tokens) as server:
             context = tokens[:-1][: server.abilities.max_prompt]
@@ -224,7 +224,7 @@ def _next_piece(sampling: Sampling, room: int, room_in_prompt: int) -> int:
 
 
 async def _receive(
-    events: AsyncGenerator[Json], reply: Reply, watch: Watch | None, tokens: list[Token]
+    events: AsyncGenerator[Json], reply: ServerReply, watch: Watch | None, tokens: list[Token]
 ) -> bool:
     """Adds what the watch has seen to `tokens`, also when it fails. True if the watch ended it."""
     shown, stopped = 0, False

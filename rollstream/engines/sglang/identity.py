@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from rollstream.engines.sglang.api import Api, Json, Refused
+from rollstream.engines.sglang.api import Api, Json, ServerRefused
 from rollstream.engines.sglang.router import Abilities
 from rollstream.engines.sglang.routes import without_routes
 from rollstream.schemas.errors import InputError
@@ -79,7 +79,9 @@ def _read(api: Api, info: Json) -> tuple[Abilities, tuple[str, str], object]:
         )
         overrides = json.loads(info.get("json_model_override_args") or "{}")
     except (KeyError, TypeError, ValueError) as error:
-        raise Refused(f"{api.url} does not describe itself as SGLang does: {error!r}") from None
+        raise ServerRefused(
+            f"{api.url} does not describe itself as SGLang does: {error!r}"
+        ) from None
     return abilities, paths, overrides
 
 

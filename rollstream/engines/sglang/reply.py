@@ -4,7 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 from rollstream.engines.interface import Alternatives, ScoredToken
-from rollstream.engines.sglang.api import Api, Json, Refused, ServerDown, label_used, version_in
+from rollstream.engines.sglang.api import (
+    Api,
+    Json,
+    ServerDown,
+    ServerRefused,
+    label_used,
+    version_in,
+)
 
 
 class Token(NamedTuple):
@@ -21,7 +28,7 @@ class Token(NamedTuple):
         return ScoredToken(self.id, self.logprob, self.top or ()) if known else self.id
 
 
-class Reply:
+class ServerReply:
     """Events may be cumulative or incremental. Only the last one says where versions change."""
 
     def __init__(self, api: Api, run: str, version: int | None, top: int | None = None) -> None:
@@ -42,7 +49,7 @@ class Reply:
     def _take(self, meta: Json) -> None:
         reason = meta["finish_reason"]
         if reason and reason["type"] == "abort" and reason.get("status_code") == 400:
-            raise Refused(f"{self._api} refused a request: {reason.get('message')}")
+            raise ServerRefused(f"{self._api} refused a request: {reason.get('message')}")
         if self._read_label(meta["weight_version"]) != self._version:
             self._version = None
         sampled = meta.get("output_token_logprobs") or []

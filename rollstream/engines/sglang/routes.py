@@ -16,7 +16,7 @@ def without_routes(api: Api) -> InputError:
     return InputError(f"{api} records no experts: moe.routing_replay needs it started with {FLAG}")
 
 
-class Routes:
+class ReplyRoutes:
     """A row for each token from the prompt's first on: the route at the position before it."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.algorithms.paths import path_to
-from rollstream.engines.sglang.api import Api, Refused, ServerDown, label_used
+from rollstream.engines.sglang.api import Api, ServerDown, ServerRefused, label_used
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.rollouts import Trajectory
 
@@ -107,7 +107,7 @@ async def _ask(api: Api, branch: Branch) -> tuple[NDArray[np.float32], str]:
     try:
         meta = answer["meta_info"]
         if (reason := meta["finish_reason"])["type"] == "abort":
-            kind = Refused if reason.get("status_code") == 400 else ServerDown
+            kind = ServerRefused if reason.get("status_code") == 400 else ServerDown
             raise kind(f"{api} aborted a request: {reason.get('message')}")
         entries = meta["input_token_logprobs"]
         # It scores the vocabulary's last token rightly, but echoes it as 0.

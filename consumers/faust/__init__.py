@@ -1,0 +1,1 @@
+"""All that touches Faust: the app around a stage, and its table."""

@@ -1,0 +1,1 @@
+"""The role that joins trajectories into groups, and gives them advantages."""

@@ -1,0 +1,1 @@
+"""The role that drops stale groups and masks off-policy tokens."""

@@ -1,0 +1,64 @@
+"""The run's own model as its SGLang servers have it, so that the masker need hold none."""
+
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.consumers.masker.spot_checks import rounding_bound
+from rollstream.engines.follower import Follower
+from rollstream.engines.sglang.api import KeyRefused, ServerDown, ServerRefused, version_in
+from rollstream.engines.sglang.engine import MAX_ATTEMPTS
+from rollstream.engines.sglang.router import Router
+from rollstream.engines.sglang.scoring import Branch, branches_of, score
+from rollstream.schemas.errors import BadRecord, RunFailed
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Group
+
+
+class ServedPolicy:
+    def __init__(
+        self, recipe: Recipe, router: Router, tell: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self.rounding = rounding_bound(recipe.model.dtype, on_cpu=recipe.model.device == "cpu")
+        self._promoted = recipe.promotes
+        self._router = router
+        self._tell = tell
+        self._told: set[str] = set()
+
+    async def score_group(
+        self, group: Group, follower: Follower
+    ) -> tuple[NDArray[np.float32], int] | None:
+        """None leaves the masking to the trainer, which does it in any case."""
+        if not self._promoted:  # or the servers may never get the newest
+            self._router.least_version = follower.newest
+        try:
+            logprobs, version = await self._score(branches_of(group.trajectories))
+        except BadRecord as fault:
+            if fault.reason not in self._told:
+                self._told.add(fault.reason)
+                await self._tell(f"only the trainer masks groups like {group.group}: {fault}")
+            return None
+        # After a rollback, a server is behind the group.
+        return (logprobs, version) if version >= group.versions[-1] else None
+
+    async def _score(self, branches: list[Branch]) -> tuple[NDArray[np.float32], int]:
+        longest = max((each.tokens for each in branches), key=len)
+        for _ in range(MAX_ATTEMPTS):
+            try:
+                async with self._router.lease(longest) as server:
+                    api = server.api
+                    logprobs, labels = await score(api, branches, server.abilities.max_prompt)
+                    version, *others = (version_in(each, self._router.run) for each in labels)
+                    if version is None or None in others:
+                        raise ServerDown(f"{api} has weights that are not this run's")
+                    if not others:
+                        return logprobs, version
+                    fault = f"{api} was updated in the middle of it"
+            except ServerDown as error:
+                fault = str(error)
+            except KeyRefused as error:
+                raise RunFailed(str(error)) from None
+            except ServerRefused as error:
+                raise BadRecord("refused", str(error)) from None
+        raise BadRecord("failed", f"scoring it failed {MAX_ATTEMPTS} times: {fault}")

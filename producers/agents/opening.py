@@ -1,0 +1,75 @@
+"""Opens whatever plays a task against the gateway: the user's agent, or one of ours."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import NamedTuple
+
+from rollstream.data.prompts import prompt_if_any
+from rollstream.producers.agents.command import run_command
+from rollstream.producers.agents.isolation import FOLDER_VARIABLE
+from rollstream.producers.agents.variables import for_process
+from rollstream.producers.chat_clients.opening import ChatClients
+from rollstream.producers.environments.agent import run_episode
+from rollstream.producers.environments.episode import Environment
+from rollstream.producers.environments.swe.episode import Workshop
+from rollstream.producers.http_client import http_session
+from rollstream.producers.sandbox.folders import scratch_folder
+from rollstream.producers.user_code.environment import user_environment
+from rollstream.producers.user_code.loading import AGENT, Outcome
+from rollstream.producers.user_code.pool import CallPool
+from rollstream.producers.user_code.process import UserFunction
+from rollstream.schemas.events import Task
+from rollstream.schemas.recipe import Recipe
+
+# A command is a process for each rollout, and an episode a fork. Async calls share a process.
+_COMMANDS_AT_ONCE, _EPISODES_AT_ONCE, _CALLS_AT_ONCE = 16, 128, 1024
+_SYNC_PROCESSES = 16
+
+
+class Agent(NamedTuple):
+    play: Callable[[Task, str, str], Awaitable[Outcome]]
+    """From a task, the gateway's URL and a key."""
+    at_once: int
+
+
+@asynccontextmanager
+async def open_agent(recipe: Recipe, speakers: ChatClients | None = None) -> AsyncIterator[Agent]:
+    settings = recipe.agent
+    assert settings is not None and recipe.gateway is not None
+    async with AsyncExitStack() as stack:
+        http = await stack.enter_async_context(http_session())
+        if recipe.environment:
+            environment = await stack.enter_async_context(Environment.open(recipe, speakers))
+            agent = Agent(partial(run_episode, environment, http), _EPISODES_AT_ONCE)
+        elif recipe.swe:
+            agent = Agent(Workshop(recipe, http).play, _COMMANDS_AT_ONCE)
+        elif settings.function:
+            processes = settings.concurrency or _SYNC_PROCESSES
+            folder = await stack.enter_async_context(scratch_folder())
+            variables = for_process(user_environment(recipe), recipe.gateway.address)
+            variables[FOLDER_VARIABLE] = str(folder)
+            pool = CallPool(
+                UserFunction(
+                    settings.function, AGENT, recipe.rollout.deadline, processes, variables
+                )
+            )
+            stack.push_async_callback(pool.close)
+            await pool.start()
+            agent = Agent(partial(_call_function, recipe, pool), _CALLS_AT_ONCE)
+        else:
+            agent = Agent(partial(_call_command, recipe), _COMMANDS_AT_ONCE)
+        yield agent._replace(at_once=settings.concurrency or agent.at_once)
+
+
+async def _call_function(recipe: Recipe, pool: CallPool, task: Task, url: str, key: str) -> Outcome:
+    if pool.foreign:
+        return await pool.call([task.row, url, key, prompt_if_any(task, recipe.data)])
+    return await pool.call([task.row, f"{url}/v1", key])
+
+
+async def _call_command(recipe: Recipe, task: Task, url: str, key: str) -> Outcome:
+    assert recipe.agent and recipe.agent.command
+    command, folder = recipe.agent.command, recipe.agent.dir
+    env = user_environment(recipe)
+    return await run_command(command, folder, recipe.rollout.deadline, task.row, url, key, env)

@@ -1,0 +1,94 @@
+"""Opens the speaker that a block of the recipe describes."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from rollstream.producers.chat_clients.endpoint import Endpoint, as_received
+from rollstream.producers.chat_clients.interface import (
+    ChatClient,
+    ChatFailed,
+    Completion,
+    CompletionRequest,
+)
+from rollstream.producers.http_client import http_session
+from rollstream.producers.user_code.environment import user_environment
+from rollstream.producers.user_code.forks import ForkFailed, Forks
+from rollstream.producers.user_code.function_host import FUNCTION_HOST
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.environments import ChatModelSettings
+from rollstream.schemas.user_functions import Contract
+
+
+class ChatClients:
+    """Opens each block's speaker at its first use. Blocks that name one local model share it."""
+
+    def __init__(self, recipe: Recipe, stack: AsyncExitStack) -> None:
+        self._recipe, self._stack = recipe, stack
+        self._opened: dict[str, ChatClient] = {}
+        self._by_path: dict[str, Any] = {}
+
+    async def get(self, block: str) -> ChatClient:
+        settings = self._recipe.chat_models[block]
+        if settings.path in self._by_path:
+            return cast(ChatClient, replace(self._by_path[settings.path], settings=settings))
+        if block not in self._opened:
+            self._opened[block] = await self._stack.enter_async_context(
+                open_speaker(self._recipe, block)
+            )
+        if settings.path:
+            self._by_path[settings.path] = self._opened[block]
+        return self._opened[block]
+
+
+@asynccontextmanager
+async def open_speaker(recipe: Recipe, block: str) -> AsyncIterator[ChatClient]:
+    """`block` is its key, such as `user`. Raises InputError for what can never work."""
+    settings = recipe.chat_models[block]
+    if settings.script:
+        contract = Contract("script", f"{block}.script", ("task", "messages"))
+        env = user_environment(recipe)
+        async with Forks(contract.key, FUNCTION_HOST, [settings.script, contract], env) as forks:
+            yield Script(forks, settings.timeout)
+    elif settings.url:
+        key = _key(settings, block)
+        parameters: dict[str, object] = {"model": settings.model, "max_tokens": settings.max_tokens}
+        if settings.temperature is not None:
+            parameters["temperature"] = settings.temperature
+        async with http_session(trust_env=True) as http:
+            yield Endpoint(http, settings.url, key, parameters, settings.timeout)
+    else:
+        from rollstream.producers.chat_clients.local import open_local  # needs torch
+
+        async with open_local(recipe, settings) as speaker:
+            yield speaker
+
+
+@dataclass(frozen=True)
+class Script:
+    forks: Forks
+    timeout: float
+
+    async def answer(self, question: CompletionRequest) -> Completion:
+        arguments = dict(question.subject), question.messages
+        try:
+            async with self.forks.fork() as fork:
+                said = await fork.call("call", *arguments, timeout=self.timeout)
+            return Completion(as_received({"content": said} if isinstance(said, str) else said))
+        except ForkFailed as error:
+            raise ChatFailed(str(error)) from None
+        except ValueError as error:
+            raise ChatFailed(f"returned {error}") from None
+
+
+def _key(settings: ChatModelSettings, block: str) -> str | None:
+    if settings.key_env is None:
+        return None
+    if not (key := os.environ.get(settings.key_env, "").strip()):
+        raise InputError(f"{block}.key_env names the variable {settings.key_env}, which is not set")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"the variable {settings.key_env} holds characters that no key has")
+    return key

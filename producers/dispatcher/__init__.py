@@ -1,0 +1,1 @@
+"""The role that issues tickets."""

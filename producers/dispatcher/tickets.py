@@ -1,0 +1,160 @@
+"""The dispatcher's decisions: which ticket comes next, which are overdue, and when to give up."""
+
+from collections import Counter
+from statistics import fmean, median
+
+from rollstream.algorithms.admission import explain_streak
+from rollstream.algorithms.staleness import capacity
+from rollstream.log.losses import MAX_LOST_TICKETS
+from rollstream.schemas.base import ticket_group, ticket_number
+from rollstream.schemas.events import LOST, Drop, Extent, OpenTicket, Stop, Ticket, Weights
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Expiry
+
+EXPIRY_REPEAT_SECONDS = 10
+# Groups lost to errors say more than groups without signal do, so fewer of them stop the run.
+ERROR_PATIENCE = 8
+
+
+class TicketPolicy:
+    def __init__(self, recipe: Recipe, partitions: int, last: Ticket | None, rows: int = 0) -> None:
+        self._rows = rows
+        self.follow_epochs(recipe)
+        self._recipe = recipe
+        self._partitions = partitions
+        self._dropped: dict[int, Drop] = {}
+        self._expiry_sent: dict[int, float] = {}
+        self.version = last.min_version if last else 0
+        self.next_number = last.next_number if last else 0
+        # What became of earlier tickets stops nothing: the user may just have mended its cause.
+        self._first_judged = self.next_number
+        self.open = {each.number: each for each in last.dispatcher.open} if last else {}
+        self.closed_ahead = set(last.dispatcher.closed_ahead or ()) if last else set()
+        self._pass_closed()
+
+    @property
+    def floor(self) -> int:
+        return next(iter(self.open), self.next_number)
+
+    @property
+    def _all_issued(self) -> bool:
+        return self._limit is not None and self.next_number >= self._limit
+
+    def follow_epochs(self, recipe: Recipe) -> None:
+        self._limit = recipe.train.tickets(self._rows) if recipe.train.epochs else None
+
+    def extent(self) -> Extent | None:
+        if self._limit is None:
+            return None
+        remaining = list(map(ticket_group, self.open)) if self._all_issued else None
+        return Extent(tickets=self._limit, remaining=remaining)
+
+    def has_room(self) -> bool:
+        per_step = self._recipe.train.groups_per_step
+        room = capacity(
+            version=self.version,
+            accepted=self.version * per_step,
+            running=len(self.open),
+            groups_per_step=per_step,
+            run_ahead=self._recipe.staleness.run_ahead,
+        )
+        return room > 0 and not self._all_issued
+
+    def issue(self, clock: float) -> OpenTicket:
+        # Hashing tickets to partitions would leave some workers idle.
+        load = Counter(each.partition for each in self.open.values())
+        ticket = OpenTicket(
+            number=self.next_number,
+            partition=min(range(self._partitions), key=load.__getitem__),
+            deadline=clock + self._recipe.rollout.deadline,
+        )
+        self.open[ticket.number] = ticket
+        self.next_number += 1
+        self._pass_closed()
+        return ticket
+
+    def renew(self, number: int, clock: float) -> OpenTicket:
+        """Gives an open ticket its whole time again."""
+        deadline = clock + self._recipe.rollout.deadline
+        self.open[number] = self.open[number].model_copy(update={"deadline": deadline})
+        return self.open[number]
+
+    def _pass_closed(self) -> None:
+        while self.next_number in self.closed_ahead:
+            self.closed_ahead.remove(self.next_number)
+            self.next_number += 1
+
+    def overdue(self, clock: float) -> list[Expiry]:
+        """Repeated until the grouper's drop comes back, since only the grouper decides."""
+        due = [
+            number
+            for number, ticket in self.open.items()
+            if clock >= self._expiry_sent.get(number, ticket.deadline)
+        ]
+        self._expiry_sent |= dict.fromkeys(due, clock + EXPIRY_REPEAT_SECONDS)
+        return [Expiry(group=ticket_group(number), floor=self.floor) for number in due]
+
+    def on_weights(self, event: Weights) -> None:
+        self.version = max(self.version, event.version)
+        for group in event.groups:
+            self._close(group)
+
+    def on_drop(self, drop: Drop) -> Stop | None:
+        """Returns why the run must stop, once too many tickets in a row were dropped."""
+        if drop.scope != "group" or (number := self._close(drop.group)) is None:
+            return None
+        if drop.reason == LOST:
+            return None
+        agent = self._recipe.agent
+        # Remote agents come when they like, and the run waits for them.
+        if number < self._first_judged or (agent and agent.remote and drop.reason == "expired"):
+            return None
+        # Most of a file of thumbs may be bad. Once a step was made, it is known to have good rows.
+        if drop.reason == "labelled_bad" and self.version:
+            return None
+        patience = self._recipe.run.patience
+        self._dropped[number] = drop
+        if len(self._dropped) > 4 * patience:
+            self._dropped = {n: d for n, d in self._dropped.items() if n >= self.floor - patience}
+        streak = self._streak_around(number)
+        if len(streak) >= patience:
+            return self._verdict(streak)
+        errors = [e for e in streak if e.reward is None and not self._recipe.offline]
+        return self._verdict(errors) if len(errors) >= ERROR_PATIENCE else None
+
+    def _close(self, group: str) -> int | None:
+        number = ticket_number(group)
+        if number is not None and 0 <= number - self.next_number < MAX_LOST_TICKETS:
+            # The stages would pass over its rollouts, so it would stay open if it were issued.
+            self.closed_ahead.add(number)
+            self._pass_closed()
+        if number is None or self.open.pop(number, None) is None:
+            return None
+        self._expiry_sent.pop(number, None)
+        return number
+
+    def _streak_around(self, number: int) -> list[Drop]:
+        """By ticket number, so that neither the batch size nor a slow trainer makes a streak."""
+        first = last = number
+        while first - 1 in self._dropped:
+            first -= 1
+        while last + 1 in self._dropped:
+            last += 1
+        return [self._dropped[each] for each in range(first, last + 1)]
+
+    def _verdict(self, streak: list[Drop]) -> Stop:
+        reason = Counter(drop.reason for drop in streak).most_common(1)[0][0]
+        alike = [drop for drop in streak if drop.reason == reason]
+        # The median, since a few tasks that are always wrong teach nothing either.
+        rewards = [drop.reward or 0.0 for drop in alike]
+        if reason == "no_signal" and median(rewards) >= self._recipe.reward.solved_at:
+            message = (
+                f"the task is solved: {len(alike)} groups in a row averaged {fmean(rewards):.3g}"
+            )
+            return Stop(outcome="solved", message=message)
+        message = explain_streak(len(streak), alike[-1])
+        if self._recipe.offline and reason == "too_long":
+            message += ". Raise data.max_tokens, up to the model's context"
+        if self._limit:
+            message += ". Dropped rows count towards train.epochs: --fresh gives them another turn"
+        return Stop(outcome="failed", message=message)

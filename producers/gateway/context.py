@@ -1,0 +1,98 @@
+"""What all of a gateway's requests share."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollstream.engines.interface import Engine
+from rollstream.log.topics import Topic
+from rollstream.producers.gateway.episodes import STAGE, passed_over
+from rollstream.producers.gateway.errors import LogDown
+from rollstream.producers.gateway.finalizer import Finalizer
+from rollstream.producers.gateway.journal import Journal
+from rollstream.producers.gateway.keys import Identity, identify
+from rollstream.producers.gateway.redaction import Redactor
+from rollstream.schemas.base import Record
+from rollstream.schemas.events import Metric
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.agents import MAX_CALLS, GatewaySettings
+from rollstream.text.chat import Chat
+
+_MAX_NOTICES = 100
+
+
+@dataclass
+class GatewayContext:
+    recipe: Recipe
+    settings: GatewaySettings
+    chat: Chat
+    context_length: int
+    engine: Engine
+    journal: Journal
+    admin_digest: str
+    version: int = 0
+    """The one that the engine has."""
+    unrecorded: Counter[str] = field(default_factory=Counter)
+    """Turns that were served and not recorded, by reason."""
+    default_max_calls: int = MAX_CALLS
+    began: float = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        self.book = self.journal.book
+        self.clerk = Finalizer(self.journal, self.settings, self.context_length)
+        self.redactor = Redactor(self.settings.redact) if self.settings.redact else None
+        self.starting: set[str] = set()
+        """The ids of sessions that are not in the book yet."""
+        self._announced: set[str] = set()
+        self._reported: Counter[str] = Counter()
+        self._background: set[asyncio.Task[None]] = set()
+
+    async def identify(self, key: str, *, needs_log: bool) -> Identity:
+        """Reads to the log's end first: another gateway may have served the turn before."""
+        try:
+            await self.journal.sync()
+        except LogDown:
+            if needs_log or self.settings.when_broker_down == "refuse":
+                raise
+        return identify(self.book, self.admin_digest, key)
+
+    async def reach_version(self, version: int) -> None:
+        while self.version < version:
+            await asyncio.sleep(0.02)
+
+    def announce(self, notice: str, *, essential: bool = False) -> None:
+        """Tells whoever watches the run, once. An `essential` text must be one of a fixed few."""
+        if notice not in self._announced and (essential or len(self._announced) < _MAX_NOTICES):
+            self._announced.add(notice)
+            self._write_soon(Topic.METRICS, Metric(role=STAGE, name="notice", message=notice))
+
+    def drop_turn(self, turn: str, reason: str, detail: str) -> None:
+        self._write_soon(Topic.DROPS, passed_over(turn, reason, detail))
+
+    async def report_unrecorded(self) -> None:
+        if new := self.unrecorded - self._reported:
+            values = {reason: float(count) for reason, count in new.items()}
+            await self.journal.write(
+                Topic.METRICS, Metric(role=STAGE, name="unrecorded", values=values)
+            )
+            self._reported += new
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background.discard)
+        return task
+
+    async def finish_writes(self) -> None:
+        while self._background:
+            await asyncio.wait(self._background)
+
+    def _write_soon(self, topic: Topic, record: Record) -> None:
+        async def write() -> None:
+            with suppress(LogDown):
+                await self.journal.write(topic, record)
+
+        self.in_background(write())

@@ -1,0 +1,206 @@
+"""The open conversations and the keys: a pure function of `turns` and `keys`.
+
+Every gateway applies the same records in the same order, so all agree, and one that starts later
+rebuilds what a dead one held.
+"""
+
+from collections import OrderedDict
+from itertools import islice
+
+from pydantic_core import to_json
+
+from rollstream.producers.gateway.conversation import Conversation
+from rollstream.producers.recorder.marks import Marks
+from rollstream.producers.recorder.nodes import Node
+from rollstream.schemas.conversations import (
+    Caller,
+    ConversationRecord,
+    Key,
+    Message,
+    Milestone,
+    Rating,
+    Session,
+    Turn,
+    Unrecorded,
+)
+
+_TWINS_TRIED = 16
+_UNRECORDED_CALLERS = 100_000
+_BYTES_A_RECORD, _BYTES_A_TOKEN = 6_000, 12
+
+
+class ConversationStore:
+    def __init__(self) -> None:
+        self.keys: dict[str, Key] = {}
+        self.conversations: dict[str, Conversation] = {}
+        """In the order in which they began."""
+        self.by_activity: OrderedDict[Conversation, None] = OrderedDict()
+        """The one that was idle longest comes first."""
+        self.by_turn: dict[str, Conversation] = {}
+        self.by_name: dict[str, list[Conversation]] = {}
+        self.sessions: dict[str, Conversation] = {}
+        """Each key's latest."""
+        self.slots: dict[tuple[str, int | None], Conversation] = {}
+        self.last_unrecorded: OrderedDict[tuple[str | None, str | None], float] = OrderedDict()
+        """By key and user. None stands for any."""
+        self.changed: set[Conversation] = set()
+        self.runaways: set[Conversation] = set()
+        """The sessions whose agents keep calling past their limit."""
+        self.size = 0
+        self.last_released = ""
+        """The last conversation that was released before its time."""
+        self._marks: dict[str, OrderedDict[Node, None]] = {}
+        self._position = 0
+
+    @property
+    def reread_from(self) -> int:
+        oldest = next(iter(self.conversations.values()), None)
+        return oldest.first_offset if oldest else self._position
+
+    def apply(self, record: object, offset: int) -> None:
+        """Passes over records of conversations that were released, or began before its start."""
+        if isinstance(record, Key):
+            self.keys[record.digest] = record
+        if not isinstance(record, ConversationRecord):
+            return
+        self._position = offset
+        if isinstance(record, Unrecorded):
+            self.note_unrecorded(record)
+        conversation = self.conversations.get(record.conversation)
+        if conversation is None and isinstance(record, Session | Turn) and record.caller:
+            conversation = self._open(record, record.caller, offset)
+        if conversation is None:
+            return
+        conversation.writer = record.writer or conversation.writer
+        self.changed.add(conversation)
+        match record:
+            case Turn():
+                self._add_turn(conversation, record)
+            case Rating() if conversation.is_open(record.turn):
+                rating = record.over(conversation.ratings.get(record.turn))
+                conversation.ratings[record.turn] = conversation.all_ratings[record.turn] = rating
+                newest = max(record.time, conversation.rated_at.get(record.turn, 0))
+                conversation.active = conversation.rated_at[record.turn] = newest
+            case Milestone(stage="ended") if not conversation.ended:
+                conversation.active = record.time
+                conversation.end(record)
+            case Milestone(stage="closed") if record.turn:
+                conversation.close(record)
+            case Milestone(stage="limited"):
+                conversation.limited_at = conversation.limited_at or record.time
+            case Milestone(stage="overflowed"):
+                conversation.overflowed = True
+            case Milestone(stage="runaway"):
+                self.runaways.add(conversation)
+            case Milestone(stage="undelivered") if record.attempt:
+                conversation.undelivered[record.attempt.id] = record.attempt
+            case Milestone(stage="sent"):
+                conversation.unsent.pop(record.turn, None)
+            case Milestone(stage="released", reason=None | "crowded_out") if (
+                conversation.ratings or conversation.unsent
+            ):
+                pass  # a rating got in before it
+            case Milestone(stage="released"):
+                conversation.forgotten = record.reason == "forgotten"
+                self._release(conversation)
+                self.last_released = conversation.id if record.reason else self.last_released
+
+    def note_unrecorded(self, record: Unrecorded) -> None:
+        if session := self.sessions.get(record.owner):
+            session.unrecorded = record.reason
+        for caller in {(key, user) for key in (None, record.owner) for user in (None, record.user)}:
+            self.last_unrecorded[caller] = record.time
+            self.last_unrecorded.move_to_end(caller)
+        while len(self.last_unrecorded) > _UNRECORDED_CALLERS:
+            self.last_unrecorded.popitem(last=False)
+
+    def node(self, turn: str) -> Node:
+        conversation = self.by_turn[turn]
+        return conversation.nodes[conversation.places[turn]]
+
+    def named(self, caller: Caller) -> Conversation | None:
+        alike = reversed(self.by_name.get(caller.name or "", []))
+        return next((each for each in alike if each.caller == caller and not each.session), None)
+
+    def has_mark(self, mark: str) -> bool:
+        return mark in self._marks
+
+    def recognise(self, marks: Marks) -> dict[Node, Message]:
+        """The turns whose replies a history holds, the last first, each with that message.
+
+        Conversations with the same words so far are twins. The newest is tried first, and goes to
+        the back, so that twins which go on at the same time take one each.
+        """
+        found: dict[Node, Message] = {}
+        homes: set[Conversation] = set()
+        for message, alternatives in marks.of_history():
+            if holders := next(filter(None, map(self._marks.get, alternatives)), None):
+                twins = list(islice(reversed(holders), _TWINS_TRIED))
+                if not found:
+                    homes = {self.by_turn[node.turn.id] for node in twins}
+                    holders.move_to_end(twins[0], last=False)
+                for node in twins:
+                    if self.by_turn[node.turn.id] in homes:
+                        found.setdefault(node, message)
+        return found
+
+    def _open(self, record: Session | Turn, caller: Caller, offset: int) -> Conversation:
+        conversation = Conversation(record.conversation, caller, offset, record.time)
+        self.conversations[conversation.id] = conversation
+        if caller.name:
+            self.by_name.setdefault(caller.name, []).append(conversation)
+        if isinstance(record, Session):
+            conversation.session = record
+            self.sessions[caller.owner] = conversation
+            if record.slot:
+                self.slots[record.slot.group, record.slot.slot] = conversation
+        self._grow(conversation, record.time, 0)
+        return conversation
+
+    def _add_turn(self, conversation: Conversation, turn: Turn) -> None:
+        orphaned = turn.parent is not None and turn.parent not in conversation.places
+        if orphaned or turn.id in self.by_turn:
+            return
+        node = Node(turn, self.node(turn.parent) if turn.parent else None)
+        conversation.places[turn.id] = len(conversation.nodes)
+        conversation.nodes.append(node)
+        conversation.overflowed = False
+        conversation.held.update(turn.holds)
+        conversation.attempts.add(turn.attempt.id if turn.attempt else turn.id)
+        self.by_turn[turn.id] = conversation
+        for mark in turn.marks:
+            self._marks.setdefault(mark, OrderedDict())[node] = None
+        tokens = node.length - turn.shared_tokens
+        conversation.tokens += tokens
+        routes = sum(each.experts.nbytes for each in turn.segments if each.experts is not None)
+        text = len(to_json([turn.messages, turn.reply, turn.tools]))
+        sets = sum(map(len, {each for segment in turn.segments for each in segment.allowed or ()}))
+        self._grow(conversation, turn.time, _BYTES_A_TOKEN * tokens + 2 * text + routes + sets)
+
+    def _grow(self, conversation: Conversation, time: float, size: int) -> None:
+        conversation.active = time
+        conversation.size += size + _BYTES_A_RECORD
+        self.size += size + _BYTES_A_RECORD
+        self.by_activity[conversation] = None
+        self.by_activity.move_to_end(conversation)
+
+    def _release(self, conversation: Conversation) -> None:
+        del self.conversations[conversation.id], self.by_activity[conversation]
+        self.changed.discard(conversation)
+        self.runaways.discard(conversation)
+        self.size -= conversation.size
+        for node in conversation.nodes:
+            del self.by_turn[node.turn.id]
+            for mark in set(node.turn.marks):
+                del self._marks[mark][node]
+                if not self._marks[mark]:
+                    del self._marks[mark]
+        caller, slot = conversation.caller, conversation.slot
+        if caller.name:
+            self.by_name[caller.name].remove(conversation)
+            if not self.by_name[caller.name]:
+                del self.by_name[caller.name]
+        if self.sessions.get(caller.owner) is conversation:
+            del self.sessions[caller.owner]
+        if slot and self.slots.get((slot.group, slot.slot)) is conversation:
+            del self.slots[slot.group, slot.slot]

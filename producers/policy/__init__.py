@@ -1,0 +1,1 @@
+"""Loading the policy's engine, for the roles that sample from it."""

@@ -1,0 +1,87 @@
+"""Building the policy that a recipe describes, and the workflow around it."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rollstream.engines.interface import Engine, EngineSetup
+from rollstream.engines.sglang.engine import open_sglang
+from rollstream.images.vision import vision_for
+from rollstream.log.run_log import RunLog
+from rollstream.producers.policy.own_engine import start_own_engine
+from rollstream.producers.rewards.function import RewardRunner
+from rollstream.producers.rewards.review import Review
+from rollstream.producers.rollout.single_turn import SingleTurn
+from rollstream.schemas.recipe import Recipe
+from rollstream.text.chat import Chat
+from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
+
+
+@dataclass(frozen=True)
+class Policy:
+    chat: Chat
+    context_length: int
+    engine: Engine
+    notice: str | None = None
+    """Set if the engine had to take a slower path."""
+
+
+@asynccontextmanager
+async def open_policy(
+    recipe: Recipe, log: RunLog | None = None, role: str = "rollout"
+) -> AsyncIterator[Policy]:
+    """With a log it is that role of the run: it reports its notices, and may take turns on a GPU.
+
+    SGLang's servers sample for training. For anything else the local engine stands in.
+    """
+    remote = log is not None and recipe.rollout.engine == "sglang" and role != "evaluator"
+    folder = fetch_model(recipe.model.path, weights=not remote)
+    facts, chat = read_facts(folder), Chat(folder, recipe.model, vision=vision_for(recipe, folder))
+    async with AsyncExitStack() as stack:
+        engine: Engine
+        notice = None
+        if remote and log:
+            engine = await stack.enter_async_context(open_sglang(recipe, facts, log))
+        elif recipe.rollout.engine in ("local", "sglang"):
+            # Only an engine in this process pays for torch.
+            from rollstream.producers.policy.local_engine import open_local_engine
+
+            report = partial(log.report, role, "notice") if log else None
+            opening = open_local_engine(recipe, folder, facts, report)
+            engine, notice = await stack.enter_async_context(opening)
+        else:
+            engine = await start_own_engine(recipe, _setup_for_own_engine(recipe, folder, facts))
+            stack.push_async_callback(engine.close)
+        yield Policy(chat, facts.context_length, engine, notice)
+
+
+def _setup_for_own_engine(recipe: Recipe, folder: Path, facts: ModelFacts) -> EngineSetup:
+    from rollstream.model.device import pick_device
+    from rollstream.model.precision import pick_dtype
+
+    device = pick_device(recipe.model.device)
+    return EngineSetup(
+        model=folder,
+        device=str(device),
+        dtype=str(pick_dtype(recipe, device)).removeprefix("torch."),
+        vocab_size=facts.vocab_size,
+        context_length=facts.context_length,
+        end_tokens=facts.end_tokens,
+        max_batch=recipe.rollout.max_batch,
+        options=recipe.rollout.engine_options,
+    )
+
+
+@asynccontextmanager
+async def open_workflow(
+    recipe: Recipe, reward: RewardRunner, log: RunLog | None = None, role: str = "rollout"
+) -> AsyncIterator[SingleTurn]:
+    """`log` and `role` are as for `open_policy`."""
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(reward.close)
+        await reward.start()
+        policy = await stack.enter_async_context(open_policy(recipe, log, role))
+        review = await stack.enter_async_context(Review.open(recipe))
+        yield SingleTurn(recipe, policy.chat, policy.context_length, policy.engine, reward, review)

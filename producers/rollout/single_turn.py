@@ -1,0 +1,116 @@
+"""The single-turn workflow: a task's prompt, one reply, and its reward."""
+
+import asyncio
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from rollstream.data import prompt_messages, prompt_tools
+from rollstream.data.images import images_of, with_markers
+from rollstream.data.templated import refuse_templated
+from rollstream.engines.interface import Engine, Sampling
+from rollstream.producers.jobs import Job
+from rollstream.producers.recorder.prompts import exact_prompt, require_room
+from rollstream.producers.recorder.trajectories import stitch
+from rollstream.producers.recorder.turns import record_turn
+from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Sampled
+from rollstream.producers.rewards.review import Review
+from rollstream.schemas.base import MAX_DETAIL_CHARS
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Failure, Trajectory
+from rollstream.text.chat import Chat
+
+
+@dataclass(frozen=True)
+class FinishedRollout:
+    record: Trajectory | Failure
+    transcript: list[dict[str, Any]]
+    turns: Sequence[str | None] = ()
+    """For each turn of an agent: None if it is trained, and otherwise why not."""
+
+
+@dataclass(frozen=True)
+class SingleTurn:
+    recipe: Recipe
+    chat: Chat
+    context_length: int
+    engine: Engine
+    reward: RewardRunner
+    review: Review = field(default_factory=Review)
+
+    async def run(self, job: Job, deadline: float | None) -> FinishedRollout:
+        """A fault of this one rollout ends in a Failure. A fault of the engine is raised."""
+        rollout = f"{job.group}-{job.slot}-{uuid.uuid4().hex[:8]}"
+        identity: dict[str, Any] = job.place | {"rollout": rollout}
+        transcript: list[dict[str, Any]] = []
+        try:
+            transcript += prompt_messages(job.task, self.recipe.data)
+            async with asyncio.timeout(deadline):
+                return FinishedRollout(await self._converse(job, identity, transcript), transcript)
+        except RewardFailed as error:
+            reason, detail = str(error.reason), str(error)
+        except InputError as error:
+            reason, detail = "bad_task", f"{job.task.source}: {error}"
+        except TimeoutError:
+            if deadline is None:  # so the engine raised it
+                raise
+            reason, detail = "expired", f"{job.task.source}: no end within {deadline:g} s"
+        finally:
+            self.review.leave(job)
+        failure = Failure(**identity, reason=reason, detail=detail[:MAX_DETAIL_CHARS])
+        return FinishedRollout(failure, transcript)
+
+    async def _converse(
+        self, job: Job, identity: dict[str, Any], transcript: list[dict[str, Any]]
+    ) -> Trajectory:
+        refuse_templated(transcript, self.chat.render)
+        tools = prompt_tools(job.task, self.recipe.data)
+        shown, images = transcript, list[bytes]()
+        if vision := self.chat.vision:
+            images = await asyncio.to_thread(images_of, job.task, vision.shelf)
+            digests = [await asyncio.to_thread(vision.admit, each) for each in images]
+            shown = with_markers(shown, digests)
+        rendered = self.chat.render(shown, tools)
+        prompt = exact_prompt(self.chat, rendered, {}, self.context_length)
+        require_room(prompt, self.context_length)
+        reply = await self.engine.generate(prompt.tokens, self._sampling(job, images))
+        tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
+        message = {"role": "assistant", "content": self.chat.whole_reply(rendered, tokens)}
+        names = {"conversation": identity["rollout"], "id": identity["rollout"]}
+        turn = record_turn(
+            transcript,
+            tools,
+            (prompt.routed(reply.prompt_experts), reply.segments),
+            (),
+            reply=message,
+            finish=reply.finish,
+            **names,
+        )
+        transcript.append(message)
+        score = await self.reward.score(
+            job.task, transcript, Sampled(rendered, prompt.tokens, tokens)
+        )
+        score = await self.review.add_to(score, job, transcript)
+        return Trajectory(
+            **identity,
+            reward=score.total,
+            reward_parts=score.parts,
+            finish=reply.finish,
+            segments=stitch({turn: None}),
+        )
+
+    def _sampling(self, job: Job, images: list[bytes]) -> Sampling:
+        settings = self.recipe.rollout
+        return Sampling(
+            max_new_tokens=settings.max_new_tokens,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
+            images=tuple(images),
+            routes=self.recipe.moe.routing_replay,
+            seed=xxhash.xxh32_intdigest(f"{job.group}/{job.slot}".encode(), self.recipe.run.seed),
+        )

@@ -1,0 +1,116 @@
+"""Runs the recipe's rounds, and writes the two sets after each."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+
+from rollstream.data import evaluation_tasks
+from rollstream.data.scenarios import reference_actions
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.producers.chat_clients.opening import ChatClients
+from rollstream.producers.environments.checks import replay
+from rollstream.producers.environments.episode import Environment
+from rollstream.producers.environments.world import NotThePolicy
+from rollstream.producers.synth.dialogues import Dialogues
+from rollstream.producers.synth.novelty import Likeness
+from rollstream.producers.synth.pipeline import SynthPipeline
+from rollstream.producers.synth.results import Candidate, describe_yield
+from rollstream.producers.synth.steering import PassRate
+from rollstream.producers.synth.steps import Data, Steps
+from rollstream.producers.synth.task_check import digest_of
+from rollstream.producers.synth.writer import TaskWriter
+from rollstream.schemas.conversations import Tool
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.synthesis import Synthesis
+from rollstream.store.disk import write_whole
+
+SFT_FILE, RL_FILE = "sft.jsonl", "rl.jsonl"
+_NO_TASK = {"id": "synth", "user_scenario": {"instructions": "None."}, "evaluation_criteria": {}}
+
+
+async def run_synth(
+    recipe: Recipe,
+    log: RunLog,
+    pass_rates: Callable[[], Awaitable[Sequence[PassRate]]],
+    say: Callable[[str], None],
+) -> tuple[int, int]:
+    """Returns how many tasks and how many dialogues the sets hold."""
+    settings = recipe.synth
+    assert settings is not None
+    logged = [e.record async for e in log.scan(Topic.SYNTH) if isinstance(e.record, Synthesis)]
+    steps = Steps(logged, partial(log.write, Topic.SYNTH), settings.concurrency)
+    async with AsyncExitStack() as stack:
+        pipeline, held_out, tools = await _assemble(recipe, steps, stack)
+        finished = sum(record.stage == "yield" for record in logged)
+        for number in range(1, max(settings.rounds, finished) + 1):
+            say(describe_yield(number, (await pipeline.next_round(pass_rates)).counts))
+            kept = _kept(pipeline, held_out, settings.keep_unsolved)
+            shown = _demonstrations(kept, tools)
+            if number >= finished:
+                _write_rows(recipe.run.folder / RL_FILE, (item.row for item in kept))
+                _write_rows(recipe.run.folder / SFT_FILE, shown)
+    return len(kept), len(shown)
+
+
+async def _assemble(
+    recipe: Recipe, steps: Steps, stack: AsyncExitStack
+) -> tuple[SynthPipeline, Likeness, list[Tool]]:
+    """With the held-out tasks and the environment's tools."""
+    settings = recipe.synth
+    assert settings is not None
+    speakers = ChatClients(recipe, stack)
+    environment = await stack.enter_async_context(Environment.open(recipe, speakers))
+    try:
+        async with environment.world(_NO_TASK) as world:
+            state = await world.state()
+        held_out = await _held_out(recipe, environment, digest_of(state), settings.similarity)
+    except NotThePolicy as error:
+        raise InputError(f"synth needs an environment that starts with any task: {error}") from None
+    if state is None or not world.tools:
+        raise InputError("synth needs an environment that has tools, and a `state` to check")
+    writer = TaskWriter(
+        await speakers.get("synth.writer"), world.instructions, world.tools, settings.brief
+    )
+    agent = await speakers.get("synth.agent" if settings.agent else "synth.writer")
+    dialogues = Dialogues(environment, agent, writer, recipe.reward.solved_at)
+    return SynthPipeline(recipe, steps, dialogues, state, held_out), held_out, world.tools
+
+
+def _kept(pipeline: SynthPipeline, held_out: Likeness, keep_unsolved: bool) -> list[Candidate]:
+    """Against today's held-out tasks, which may be others than when a round was made."""
+    return [
+        item
+        for each in pipeline.rounds
+        for item in each.items
+        if not (item.why_dropped(keep_unsolved) or held_out.twin_of(item.row, item.change))
+    ]
+
+
+def _demonstrations(items: list[Candidate], tools: list[Tool]) -> list[Data]:
+    return [
+        {"id": each.item, "messages": each.data["messages"], "tools": tools}
+        for item in items
+        for each in item.good_dialogues()
+    ]
+
+
+async def _held_out(
+    recipe: Recipe, environment: Environment, untouched: str, similarity: float
+) -> Likeness:
+    held_out = Likeness(similarity)
+    for task in evaluation_tasks(recipe):
+        change = None
+        if actions := reference_actions(task.row):
+            async with environment.world(task.row) as world:
+                await replay(world, actions)
+                change = digest_of(await world.state())
+        held_out.add(task.source, task.row, None if change == untouched else change)
+    return held_out
+
+
+def _write_rows(path: Path, rows: Iterable[Data]) -> None:
+    write_whole(path, (json.dumps(row, ensure_ascii=False) for row in rows))

@@ -1,0 +1,284 @@
+"""`rollstream forget`: erases conversations from every topic, and says what was trained on them."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rollstream.images.markers import around_markers
+from rollstream.images.store import ImageStore
+from rollstream.log.erasure import erase_groups, erase_turns
+from rollstream.log.health import read_processes
+from rollstream.log.history import History
+from rollstream.log.positions import open_conversations_from
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import FLOW, Topic
+from rollstream.processes.interrupts import run_until_interrupted
+from rollstream.producers.gateway.conversation_store import ConversationStore
+from rollstream.runs.attach import AttachedRun, attach, find_folder
+from rollstream.runs.replay.lineage import (
+    holds_rollouts_of,
+    is_fork_of,
+    original_parent,
+    possible_forks,
+)
+from rollstream.schemas.conversations import ConversationRecord, Milestone, Session, Turn
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import Drop, Erasure
+from rollstream.schemas.rollouts import Expiry
+from rollstream.store.promoted import kept_versions
+from rollstream.store.run_folder import RunFolder
+from rollstream.terminal import say
+
+REASON = "forgotten"
+_STAGES = ("grouper", "masker", "trainer")
+_SETTLE_SECONDS = 1
+
+
+@dataclass
+class _Found:
+    conversations: set[str] = field(default_factory=set)
+    groups: set[str] = field(default_factory=set)
+    images: set[str] = field(default_factory=set)
+    """Those that no other conversation on the log has."""
+    others_images: set[str] = field(default_factory=set)
+    forks: set[Path] = field(default_factory=set)
+    """Those that have been erased."""
+
+
+@dataclass
+class _Search:
+    conversation: str | None
+    user: str | None
+    in_folders: bool
+    """False for a run that was named with its broker, whose folder is not known."""
+    missed: list[str] = field(default_factory=list)
+    """The other runs that could not be reached, each with the cause."""
+    opened: set[Path] = field(default_factory=set)
+    """The runs that are open now. Opening one again would wait for its own broker."""
+    others_images: set[str] = field(default_factory=set)
+    """Of the runs searched so far. In a store, runs of one name share their images."""
+
+
+def command(run: str, bootstrap: str | None, conversation: str | None, user: str | None) -> None:
+    logging.disable()
+    run_until_interrupted(forget(run, bootstrap, conversation, user))
+
+
+async def forget(
+    run: str, bootstrap: str | None, conversation: str | None, user: str | None
+) -> None:
+    """In the run, in those that `--fresh` set aside, and in the forks of each."""
+    search = _Search(conversation, user, in_folders=bootstrap is None)
+    async with attach(run, bootstrap) as attached:
+        name, erased = attached.log.name, await _forget_in(attached, search)
+    for earlier in find_folder(run).earlier if search.in_folders else ():
+        with _noting_failure(earlier, search):
+            if earlier.exists and earlier.recipe().gateway:
+                say(f"in the earlier run {earlier.path}:")
+                async with attach(str(earlier.path), None) as attached:
+                    if not (had_any := await _forget_in(attached, search)):
+                        say("nothing to erase")
+                    erased |= had_any
+    if not search.in_folders:
+        say("earlier runs and forks were not looked for: for those, name the run by its folder")
+    if search.missed:
+        raise RollstreamError(f"copies may remain in {'; and in '.join(search.missed)}")
+    if not erased:
+        what = f"of the user {user!r:.200}" if user else f"with the id {conversation!r:.200}"
+        raise InputError(f"the log of {name!r} has no conversation {what}")
+    say("not reached: backups, exports, and forks that were moved or made on another host")
+
+
+@contextmanager
+def _noting_failure(folder: RunFolder, search: _Search) -> Iterator[None]:
+    try:
+        yield
+    except (RollstreamError, OSError) as error:
+        search.missed.append(f"{folder.path}: {error}")
+
+
+async def _forget_in(run: AttachedRun, search: _Search) -> bool:
+    """False if it has none. `turns` goes last, so that a second try finds everything again."""
+    log, max_age = run.log, run.recipe.gateway.max_age if run.recipe.gateway else None
+    conversation, user = search.conversation, search.user
+    found = await _find(log, conversation, user)
+    search.others_images |= found.others_images
+    if not found.conversations:
+        if any((await log.starts(Topic.TURNS)).values()):
+            await _forget_in_forks(run, found, search, aged=True)
+        return False
+    shelf = ImageStore(run.recipe)
+    if found.images:
+        shelf.require_in_reach()
+    released: set[str] = set()
+    while new := found.conversations - released:
+        reread_from = await open_conversations_from(log)
+        for name in new:
+            release = Milestone(
+                conversation=name, stage="released", reason=REASON, reread_from=reread_from
+            )
+            await log.write(Topic.TURNS, release)
+        released |= new
+        await asyncio.sleep(_SETTLE_SECONDS)  # for a gateway that was just writing one of them
+        found = await _find(log, conversation, user)
+    groups = found.groups
+    spared = replace(found, images=found.images - search.others_images)
+    found = spared if run.recipe.store.uri else found
+    await log.write(Topic.CONTROL, Erasure(groups=sorted(groups)))
+
+    await _end_groups(run, groups)
+    cut = False
+    while await erase_groups(log, groups, max_age):
+        cut = True
+    await _forget_in_forks(run, spared, search, aged=any((await log.starts(Topic.TURNS)).values()))
+    try:
+        await _delete_images(shelf, found)
+    except RollstreamError as error:
+        raise RollstreamError(
+            f"{error}. The conversations are not erased, since only their turns name their "
+            "images: mend that, and run this command again"
+        ) from error
+    count = await erase_turns(log, found.conversations, max_age)
+    if found.forks:
+        say(f"in the run {run.recipe.run.folder}:")
+    say(f"erased conversations: {len(found.conversations):,}, with {count:,} records on turns")
+    if found.images:
+        say(f"deleted images: {len(found.images):,}")
+    if cut:
+        say(
+            "their rollouts are erased too, so earlier steps can no longer be replayed or explained"
+        )
+    say(await _versions(run, groups))
+    return True
+
+
+async def _forget_in_forks(run: AttachedRun, found: _Found, search: _Search, aged: bool) -> None:
+    """A fork has no turns, so its copies are found only by what the run's turns say."""
+    own = RunFolder(run.recipe.run.folder)
+    search = replace(search, opened=search.opened | {own.path.resolve()})
+    for folder in possible_forks(own) if search.in_folders else ():
+        if folder.path in search.opened | found.forks:
+            continue
+        if original := original_parent(folder, own):
+            say(f"left as it is: {folder.path}, a fork of {original.path}, of which this is a copy")
+            continue
+        with _noting_failure(folder, search):
+            async with attach(str(folder.path), None) as fork:
+                is_child = await is_fork_of(fork.log, run.log)
+                if is_child or await holds_rollouts_of(fork.log, found.conversations):
+                    found.forks.add(folder.path)
+                    await _forget_in_fork(fork, found, aged)
+                    await _forget_in_forks(fork, found, search, aged)
+
+
+async def _forget_in_fork(fork: AttachedRun, found: _Found, aged: bool) -> None:
+    had_any = False
+    while await erase_groups(fork.log, found.groups, None):
+        had_any = True
+    await _delete_images(ImageStore(fork.recipe), found)
+    done = (
+        f"erased their rollouts; {await _versions(fork, found.groups)}"
+        if had_any
+        else "no rollout of theirs"
+    )
+    say(f"in the fork {fork.recipe.run.folder}: {done}")
+    if aged:
+        say(
+            "that fork may also hold conversations that the run has since deleted for their age. "
+            "Nothing says whose they are: delete the fork to be sure"
+        )
+
+
+async def _delete_images(shelf: ImageStore, found: _Found) -> None:
+    for digest in found.images:
+        await asyncio.to_thread(shelf.delete, digest)
+
+
+async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Found:
+    """A conversation that handed over to another, or took over from one, is one with it."""
+    book, found = ConversationStore(), _Found()
+    groups: dict[str, set[str]] = {}
+    links: list[set[str]] = []
+    showers: dict[str, set[str]] = defaultdict(set)
+    async for entry in log.scan(Topic.TURNS):
+        record = entry.record
+        book.apply(record, entry.span.first)
+        book.changed.clear()
+        if not isinstance(record, ConversationRecord):
+            continue
+        own = groups.setdefault(record.conversation, set())
+        if isinstance(record, Milestone) and record.group:
+            own.add(record.group)
+        if held := book.conversations.get(record.conversation):
+            own.update(episode.group for episode in held.unsent.values())
+            if held.nodes[held.closed_turns :] or held.slot:
+                own.add(held.next_group)
+        if isinstance(record, Milestone) and record.stage == "released":
+            continue
+        session = record.caller.name if isinstance(record, Session) else None
+        ids = {record.conversation, record.name, session, getattr(record, "id", None)}
+        if (conversation and conversation in ids) or (user and user == record.user):
+            found.conversations.add(record.conversation)
+        for message in record.messages if isinstance(record, Turn) else ():
+            for digest in around_markers(message["content"])[1]:
+                showers[digest].add(record.conversation)
+        if isinstance(record, Turn) and record.continues:
+            links.append({record.conversation, record.continues})
+    for link in (*links, *reversed(links), *links):
+        if link & found.conversations:
+            found.conversations |= link
+    found.groups = {group for name in found.conversations for group in groups.get(name, ())}
+    found.images = {digest for digest, own in showers.items() if own <= found.conversations}
+    found.others_images = showers.keys() - found.images
+    return found
+
+
+async def _end_groups(run: AttachedRun, groups: set[str]) -> None:
+    """A stage that is at work may hold a copy, so it is given time to pass it on or drop it."""
+    log = run.log
+    flowing = {
+        name
+        for topic in FLOW
+        async for entry in log.scan(topic)
+        if (name := getattr(entry.record, "group", None)) in groups
+    }
+    for group in flowing - await _ended(log):
+        await log.write(Topic.TRAJECTORIES, Expiry(group=str(group)))
+    deadline = time.monotonic() + run.recipe.run.work_timeout
+    while flowing - await _ended(log) and time.monotonic() < deadline and await _all_at_work(run):
+        await asyncio.sleep(_SETTLE_SECONDS)
+    for group in groups - await _ended(log):
+        await log.write(Topic.DROPS, Drop(group=group, stage="forget", reason=REASON))
+
+
+async def _all_at_work(run: AttachedRun) -> bool:
+    processes = await read_processes(run.log)
+    alive = (any(each.alive for each in processes.get(role, [])) for role in _STAGES)
+    return not run.is_over() and all(alive)
+
+
+async def _ended(log: RunLog) -> set[str]:
+    trained = {g async for e in log.scan(Topic.WEIGHTS) for g in getattr(e.record, "groups", ())}
+    drops = [entry.record async for entry in log.scan(Topic.DROPS)]
+    return trained | {
+        each.group for each in drops if isinstance(each, Drop) and each.scope == "group"
+    }
+
+
+async def _versions(run: AttachedRun, groups: set[str]) -> str:
+    history = await History.for_command(run.log, run.recipe)
+    trained = [version for version, event in history.events.items() if groups & set(event.groups)]
+    known = min(history.events, default=1)
+    unknown = f"; the log no longer says what went into versions below {known}" if known > 1 else ""
+    if not trained:
+        return f"no version was trained on them{unknown}"
+    before = max(each for each in kept_versions(history.files) if each < trained[0])
+    return (
+        f"versions trained on them: {', '.join(map(str, trained))}. Later ones build on those; the "
+        f"newest before them that `rollback` can still go to is {before}{unknown}"
+    )

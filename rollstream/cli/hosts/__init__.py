@@ -1,1 +1,0 @@
-"""Where processes run: GPUs, schedulers, and how hosts find each other."""

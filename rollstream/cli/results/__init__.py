@@ -1,1 +1,0 @@
-"""Taking a run's weights and rollouts elsewhere."""

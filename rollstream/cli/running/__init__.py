@@ -1,1 +1,0 @@
-"""`up` and `run`: starting a run's processes, keeping them alive, and reporting on them."""

@@ -1,1 +1,0 @@
-"""Commands that read a run's log and show it."""

@@ -1,0 +1,55 @@
+"""Running coroutines side by side: until one ends, or in the background."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn, TypeVar
+
+from rollstream.schemas.errors import RollstreamError
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 1
+
+
+async def first_to_end(*work: Coroutine[Any, Any, T]) -> T:
+    """The result or error of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    try:
+        return next(task for task in tasks if task in done).result()
+    except ExceptionGroup as group:
+        raise _first_leaf(group) from None
+
+
+def _first_leaf(error: Exception) -> Exception:
+    return _first_leaf(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+
+
+@asynccontextmanager
+async def background_tasks(*work: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(repeat_forever(each)) for each in work]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def repeat_forever(work: Callable[[], Awaitable[object]]) -> NoReturn:
+    """Does the work again and again, whatever it raises."""
+    while True:
+        try:
+            await work()
+        except RollstreamError as error:
+            logging.getLogger("background").warning("%s", error)
+        except Exception:
+            logging.getLogger("background").exception("unexpected error")
+        await asyncio.sleep(_RETRY_SECONDS)

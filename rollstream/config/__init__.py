@@ -1,0 +1,1 @@
+"""Loading recipes, writing them for `init`, and translating AReaL's configs."""

@@ -1,0 +1,182 @@
+"""An AReaL config's values: with references resolved, defaults applied and types checked."""
+
+import math
+import os
+import re
+import reprlib
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from rollstream.config.areal.defaults import DEFAULTS, NULLABLE
+from rollstream.config.areal.files import MAX_DEPTH, MAX_NODES, read_config
+from rollstream.config.syntax import MAX_RECIPE_BYTES
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_input import one_line
+
+Key = tuple[str, ...]
+
+_ABSENT = object()
+_REFERENCE = re.compile(r"\\\$\{|\$\{([^{}]*)\}")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text on one line",
+    list: "a list of names",
+}
+
+
+class _Unresolved(InputError):
+    """Matters only if the recipe needs that value."""
+
+
+class Config:
+    """Remembers which keys were asked for, so that the others can be reported."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._tree = read_config(path)
+        self._resolved: dict[Key, object] = {}
+        self._trail: list[Key] = []
+        self._room = 4 * MAX_RECIPE_BYTES
+        self.taken: set[Key] = set()
+        self.keys = list(islice(self._leaves(()), MAX_NODES + 1))
+        if len(self.keys) > MAX_NODES:
+            raise self.error(f"with its references, it has over {MAX_NODES:,} values")
+
+    def __getitem__(self, name: str) -> Any:
+        key = tuple(name.split("."))
+        self.taken.update(key[:length] for length in range(1, len(key) + 1))
+        return self.peek(name)
+
+    def peek(self, name: str) -> Any:
+        """The value, without counting it as carried over."""
+        default, value = DEFAULTS[name], self._find(tuple(name.split(".")))
+        kind = default if isinstance(default, type) else type(default)
+        if value == "???" and not isinstance(default, type) and default != "":
+            raise self.error(f"{name} is ???, which AReaL has you set on its command line: set it")
+        if value is _ABSENT or value == "???":
+            return None if isinstance(default, type) else default
+        if value is None and name in NULLABLE:
+            return None
+        if kind is list and isinstance(value, list):
+            value = [self._expand(tuple(name.split(".")), item) for item in value]
+        if kind is float and value in (".inf", ".Inf"):
+            return math.inf
+        with suppress(ValidationError):
+            typed: Any = TypeAdapter(list[str] if kind is list else kind).validate_python(value)
+            texts = typed if kind is list else [str(typed)]
+            if not any(map(_CONTROL.search, texts)) and (
+                kind is not float or not math.isnan(typed)
+            ):
+                return typed
+        given = "null" if value is None else one_line(reprlib.repr(value), 60)
+        raise self.error(f"{name} must be {_KINDS[kind]}, not {given}")
+
+    def has(self, block: str) -> bool:
+        """Whether a block is there and is not null."""
+        key = tuple(block.split("."))
+        value = self._find(key)
+        if not (isinstance(value, dict) or value is None or value is _ABSENT):
+            raise self.error(f"{block} must be a block of settings, not {one_line(value, 60)}")
+        self.taken.add(key)
+        return isinstance(value, dict)
+
+    def raw(self, key: Key) -> object:
+        """The value as it is written, or as text if its references lead nowhere."""
+        try:
+            value = self._find(key)
+        except _Unresolved:
+            return "???"
+        return None if value is _ABSENT else value
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.path}: {problem}")
+
+    def _leaves(self, key: Key) -> Iterator[Key]:
+        """Resolves each, and so finds circles also among keys that are never asked for."""
+        if len(key) > MAX_DEPTH:
+            raise self.error(f"references go in a circle: {key[0]} holds itself")
+        value = self.raw(key)
+        if isinstance(value, dict) and value:
+            for name in value:
+                yield from self._leaves((*key, name))
+        elif key:
+            yield key
+
+    def _find(self, key: Key) -> object:
+        if not key:
+            return self._tree
+        if key in self._resolved:
+            return self._resolved[key]
+        block = self._find(key[:-1])
+        if isinstance(block, list) and re.fullmatch(r"[0-9]{1,6}", key[-1]):
+            block = {key[-1]: block[int(key[-1])]} if int(key[-1]) < len(block) else {}
+        if block is None or block is _ABSENT:
+            return _ABSENT
+        if not isinstance(block, dict):
+            raise _Unresolved(f"{self.path}: {'.'.join(key[:-1])} must be a block of settings")
+        if key in self._trail:
+            circle = " -> ".join(map(".".join, [*self._trail[self._trail.index(key) :], key]))
+            raise self.error(f"references go in a circle: {circle}")
+        if len(self._trail) > MAX_DEPTH:
+            raise self.error(f"{'.'.join(key)} ends a chain of over {MAX_DEPTH} references")
+        self._trail.append(key)
+        try:
+            value = self._resolved[key] = self._expand(key, block.get(key[-1], _ABSENT))
+        finally:
+            self._trail.pop()
+        return value
+
+    def _expand(self, key: Key, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        self._spend(key, value)
+        if (whole := _REFERENCE.fullmatch(value)) and whole[1] is not None:
+            return self._target(key, whole[1])
+
+        def text(match: re.Match[str]) -> str:
+            target = "${" if match[1] is None else self._target(key, match[1])
+            if isinstance(target, dict | list):
+                raise self._unresolved(key, match[1], "is not a single value")
+            return self._spend(key, str(target))
+
+        if re.search(r"(?<!\\)\$\{[^{}]*\{", value):
+            raise self._unresolved(key, "...", "holds another reference")
+        return _REFERENCE.sub(text, value)
+
+    def _target(self, key: Key, reference: str) -> object:
+        name = reference.strip()
+        if name.startswith("oc.env:"):
+            variable, comma, fallback = name.removeprefix("oc.env:").partition(",")
+            if not (comma or variable in os.environ):
+                raise self._unresolved(key, reference, "is not set in the environment")
+            default = None if fallback.strip() == "null" else fallback.strip(" '\"")
+            return os.environ.get(variable, default)
+        if ":" in name:
+            raise self._unresolved(key, reference, "needs a resolver other than oc.env")
+        dots = len(name) - len(name.lstrip("."))
+        target = (*key[: -dots or 0], *re.findall(r"[^.\[\]]+", name))
+        value = self._find(target) if 0 < len(target) <= MAX_DEPTH else _ABSENT
+        if value is _ABSENT:
+            value = DEFAULTS.get(".".join(target), _ABSENT)
+        if value is _ABSENT:
+            raise self._unresolved(key, reference, "is not set")
+        return None if isinstance(value, type) else value
+
+    def _spend(self, key: Key, text: str) -> str:
+        """Counts all text that is handled, since references and aliases can multiply it."""
+        self._room -= len(text)
+        if self._room < 0:
+            raise self.error(f"{'.'.join(key)} expands to megabytes of text")
+        return text
+
+    def _unresolved(self, key: Key, reference: str, why: str) -> _Unresolved:
+        name = ".".join(key)
+        return _Unresolved(f"{self.path}: {name} uses ${{{one_line(reference, 80)}}}, which {why}")

@@ -1,0 +1,112 @@
+"""Carries over what every objective has: the run, the model, the optimiser and LoRA."""
+
+import math
+import re
+import unicodedata
+
+from rollstream.config.areal.draft import RecipeDraft
+
+_OPTIMIZER = {
+    "train.lr": "lr",
+    "train.eps": "eps",
+    "train.weight_decay": "weight_decay",
+    "train.lr_schedule": "lr_scheduler_type",
+    "train.min_lr_ratio": "min_lr_ratio",
+    "train.warmup": "warmup_steps_proportion",
+}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_MEGATRON_LAYERS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
+
+
+def carry_training(draft: RecipeDraft) -> None:
+    config = draft.config
+    _name(draft)
+    draft.carry("run.seed", "seed")
+    _model(draft)
+    _optimizer(draft)
+    _lora(draft)
+    draft.carry("train.groups_per_step", "train_dataset.batch_size")
+    draft.carry("train.gradient_checkpointing", "actor.gradient_checkpointing")
+    for ours, theirs in {
+        "train.steps": "total_train_steps",
+        "train.micro_batch_tokens": "actor.mb_spec.max_tokens_per_mb",
+        "train.checkpoint_every": "recover.freq_steps",
+    }.items():
+        if config[theirs] is not None:
+            draft.carry(ours, theirs)
+
+
+def carry_reference(draft: RecipeDraft) -> None:
+    if draft.config["ref.path"] not in ("", draft.settings["model.path"]):
+        draft.carry("reference.path", "ref.path")
+
+
+def carry_warmup(draft: RecipeDraft, rows: int | None) -> None:
+    """Ours is a share of the run, whose length may hang on the number of rows."""
+    settings, warmup = draft.settings, draft.config["actor.optimizer.warmup_steps"]
+    if warmup is None:
+        return
+    steps, epochs = settings.get("train.steps"), settings.get("train.epochs")
+    if epochs and rows:
+        by_epochs = math.ceil(epochs * rows / max(1, settings["train.groups_per_step"]))
+        steps = min(steps or by_epochs, by_epochs)
+    if not (steps and 0 <= warmup <= steps):
+        draft.lost["actor.optimizer.warmup_steps"] = "set train.warmup, as a share of the run"
+        return
+    settings["train.warmup"] = warmup / steps
+    if epochs and not rows:
+        draft.to_do.append(f"train.warmup: it is too short if the epochs end before step {steps}")
+
+
+def _name(draft: RecipeDraft) -> None:
+    config = draft.config
+    given = "-".join(filter(None, (config["experiment_name"], config["trial_name"])))
+    letters = unicodedata.normalize("NFKD", given or config.path.stem)
+    plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", plain).strip("_-")[:100] or "run"
+    draft.settings["run.name"] = name
+    if given and name != given:
+        draft.notes.append(f"run.name is {name}, since it names topics: letters, digits, - and _")
+
+
+def _model(draft: RecipeDraft) -> None:
+    config, path = draft.config, draft.carry("model.path", "actor.path")
+    if config["tokenizer_path"] not in ("", path):
+        draft.lost["tokenizer_path"] = "the tokenizer is always the model's own"
+    dtype = _DTYPES.get(config["actor.dtype"], config["actor.dtype"])
+    if dtype in _DTYPES.values():
+        draft.settings["model.dtype"] = dtype
+    else:
+        draft.lost["actor.dtype"] = "model.dtype has no such type, and is left at auto"
+
+
+def _optimizer(draft: RecipeDraft) -> None:
+    config, settings = draft.config, draft.settings
+    for ours, theirs in _OPTIMIZER.items():
+        draft.carry(ours, f"actor.optimizer.{theirs}")
+    betas = [config[f"actor.optimizer.beta{n}"] for n in (1, 2)]
+    draft.derive("train.betas", "actor.optimizer.beta1 and beta2", betas)
+    if not config.has("actor.optimizer"):
+        draft.to_do.append("train.lr: the config has no actor.optimizer, so this is only a default")
+    if draft.carry("train.max_grad_norm", "actor.optimizer.gradient_clipping") == 0:
+        settings["train.max_grad_norm"] = None
+
+
+def _lora(draft: RecipeDraft) -> None:
+    if not draft.config["actor.use_lora"]:
+        draft.idle |= {"actor.lora_rank", "actor.lora_alpha", "actor.target_modules"}
+        return
+    draft.carry("lora.rank", "actor.lora_rank")
+    draft.carry("lora.alpha", "actor.lora_alpha")
+    names = draft.config["actor.target_modules"] or []
+    layers = [layer for name in names for layer in _MEGATRON_LAYERS.get(name, [name])]
+    if layers != names:
+        draft.notes.append(
+            "Megatron's fused layers became Llama's and Qwen's in lora.target_modules"
+        )
+    draft.settings |= {"lora": {}, "lora.target_modules": [] if "all-linear" in names else layers}

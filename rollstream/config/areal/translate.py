@@ -1,0 +1,64 @@
+"""From a config to a valid recipe, step by step."""
+
+from pathlib import Path
+
+from rollstream.config.areal.config import Config
+from rollstream.config.areal.data import carry_data, training_rows
+from rollstream.config.areal.draft import RecipeDraft
+from rollstream.config.areal.reinforcement import carry_reinforcement
+from rollstream.config.areal.sinks import carry_sinks
+from rollstream.config.areal.training import carry_reference, carry_training, carry_warmup
+from rollstream.config.paths import resolve_paths
+from rollstream.config.syntax import Place, Setting
+from rollstream.schemas.errors import InputError
+
+_PREFERENCE_LOSSES = {"sigmoid": "dpo", "ipo": "ipo"}
+
+
+def translate(config: Config, recipe_folder: Path) -> RecipeDraft:
+    if not (config.has("actor") and config["actor.path"]):
+        raise config.error("it has no actor.path, so it is not a config for AReaL's trainers")
+    draft, kind = RecipeDraft(config), _kind(config)
+    if (given := config["train_dataset.type"]) and given.lower() != kind:
+        draft.lost["train_dataset.type"] = "not rl, sft, rw or dpo: the config is taken for RL"
+    carry_training(draft)
+    if kind == "rl":
+        carry_reinforcement(draft)
+    elif kind == "dpo":
+        _preferences(draft)
+    else:
+        draft.settings["algorithm"] = "sft" if kind == "sft" else "reward_model"
+    carry_data(draft, kind)
+    carry_warmup(draft, training_rows(draft))
+    carry_sinks(draft)
+    draft.validate()
+    _check_paths(draft, recipe_folder)
+    return draft
+
+
+def _kind(config: Config) -> str:
+    """The training script decides in AReaL, so the config only gives signs."""
+    kind = (config["train_dataset.type"] or "").lower()
+    if kind in ("rl", "sft", "rw", "dpo"):
+        return str(kind)
+    if config.has("gconfig") or config.has("rollout"):
+        return "rl"
+    raise config.error("train_dataset.type must be rl, sft, rw or dpo, to tell what is trained")
+
+
+def _preferences(draft: RecipeDraft) -> None:
+    algorithm = _PREFERENCE_LOSSES.get(draft.config["actor.loss_type"])
+    if algorithm is None:
+        raise draft.config.error("actor.loss_type must be sigmoid or ipo")
+    draft.settings["algorithm"] = algorithm
+    draft.carry("loss.beta", "actor.beta")
+    carry_reference(draft)
+
+
+def _check_paths(draft: RecipeDraft, recipe_folder: Path) -> None:
+    """A config is often imported far from its cluster, so a missing file is no error yet."""
+    for key, value in draft.settings.items():
+        try:
+            resolve_paths({key: Setting(value, Place(key, in_file=True))}, recipe_folder)
+        except InputError:
+            draft.to_do.append(f"{key}: {value} is neither a path on this machine nor a hub name")

@@ -1,0 +1,231 @@
+"""The follower beside a server: it keeps the server on the right version, and announces it."""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from rollstream.engines.follower import Follower, fetch_promoted
+from rollstream.engines.sglang.api import (
+    Api,
+    ServerDown,
+    ServerRefused,
+    is_adapter,
+    label_of,
+    new_adapter_label,
+    version_in,
+)
+from rollstream.engines.sglang.identity import examine
+from rollstream.engines.sglang.lora import ADAPTERS_KEPT, needs_pinning, takes_adapters
+from rollstream.engines.sglang.router import ROLE, Abilities
+from rollstream.engines.sglang.staging import Staging
+from rollstream.engines.sglang.updates import load_adapter, unload_adapters, update
+from rollstream.log.health import HEARTBEAT_SECONDS
+from rollstream.log.orders import Orders
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
+from rollstream.schemas.events import Metric, StoredVersion
+from rollstream.schemas.recipe import Recipe
+
+RETRY_SECONDS = 5.0
+_POLL_SECONDS = 0.25
+
+
+class ServerStateError(RollstreamError):
+    """The server's weights can no longer be trusted."""
+
+
+class WeightSync:
+    def __init__(
+        self, recipe: Recipe, log: RunLog, api: Api, model: Path, staging: Staging
+    ) -> None:
+        self._recipe, self._log, self._api = recipe, log, api
+        self._model, self._staging = model, staging
+        self._loaded: str | None = None
+        """The label of what this follower has loaded since the server last started."""
+        self._as_adapter = self._pinned = self._has_base = False
+        self._adapters: deque[str] = deque(maxlen=ADAPTERS_KEPT)
+        self._has_served = False
+        self._updating = asyncio.Lock()
+        self._last_notice = ""
+
+    async def run(self, *, starting: bool = False) -> NoReturn:
+        """A server that is `starting` is not expected to answer yet."""
+        while True:
+            try:
+                await self._api.require_ready()
+                routes = self._recipe.moe.routing_replay
+                await self._serve(await examine(self._api, self._model, routes=routes))
+            except ServerDown as error:
+                if self._has_served or not starting:
+                    await self._notice(f"waiting, since {error}")
+            except InputError as error:
+                if not self._has_served:
+                    raise
+                await self._notice(str(error))
+                await asyncio.sleep(RETRY_SECONDS)
+            except (ServerStateError, RunFailed):
+                raise
+            except RollstreamError as error:  # the server goes on while the broker is away
+                print(error, flush=True)
+                await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    @property
+    def _version(self) -> int | None:
+        return version_in(self._loaded, self._log.name)
+
+    async def _serve(self, abilities: Abilities) -> None:
+        self._abilities, self._loaded, self._has_base = abilities, None, False
+        if layout := self._staging.adapter:
+            info = await self._api.get("/server_info")
+            self._as_adapter = takes_adapters(self._api, info, layout)
+            self._pinned = needs_pinning(info)
+        follow = self._follow_orders if self._recipe.promotes else self._follow_newest
+        try:
+            async with asyncio.TaskGroup() as chores:
+                chores.create_task(follow())
+                chores.create_task(self._watch())
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _follow_newest(self) -> NoReturn:
+        async with Follower.open(self._log, self._recipe) as follower:
+            if not follower.newest:
+                await self._load(None)
+            while True:
+                try:
+                    await follower.load_newest(self._load)
+                    await follower.wait_for_newer()
+                except WeightsUnreadable as error:
+                    await self._make_do(error)
+                    await follower.catch_up()
+
+    async def _follow_orders(self) -> NoReturn:
+        async with Orders.open(self._log) as orders:
+            while True:
+                served = orders.served
+                try:
+                    if self._version != orders.served_version:
+                        await self._load(served and await fetch_promoted(self._recipe, served))
+                except WeightsUnreadable as error:
+                    await self._make_do(error)
+                await orders.poll(1.0)
+
+    async def _load(self, weights: StoredVersion | None) -> None:
+        """None is version 0, which is loaded too: a server may have begun with other weights."""
+        version = weights.version if weights else 0
+        load = self._load_adapter if self._as_adapter else self._load_whole
+        folder, paused = await load(weights, version)
+        await self._announce()
+        values = {"version": float(version), "pause_seconds": paused}
+        values |= {"since_commit_seconds": time.time() - weights.time} if weights else {}
+        metric = Metric(role=ROLE, name="update", message=self._api.url, values=values)
+        await self._log.write(Topic.METRICS, metric)
+        # Files first: asked for an adapter that it has unloaded, SGLang would read it again.
+        await asyncio.to_thread(self._staging.keep_only, folder)
+        if self._as_adapter:
+            try:
+                await unload_adapters(self._api, self._adapters, self._recipe.run.work_timeout)
+            except ServerRefused as error:  # the next update tries again
+                await self._notice(str(error))
+
+    async def _load_whole(self, weights: StoredVersion | None, version: int) -> tuple[Path, float]:
+        """Returns the folder that the server has read, and how long it was paused."""
+        folder = await asyncio.to_thread(self._staging.prepare, weights) if weights else self._model
+        async with self._updating:
+            label = label_of(self._log.name, version)
+            paused = await self._update(folder, label, first=weights is None)
+            self._loaded = label
+        return folder, paused
+
+    async def _load_adapter(
+        self, weights: StoredVersion | None, version: int
+    ) -> tuple[Path, float]:
+        folder = await asyncio.to_thread(self._staging.prepare_adapter, weights)
+        label, seconds = new_adapter_label(self._log.name, version), self._recipe.run.work_timeout
+        async with self._updating:
+            has_base = self._has_base and await self._label() == self._loaded
+            paused = 0.0 if has_base else await self._load_base()
+            try:
+                await load_adapter(self._api, folder, label, seconds, self._pinned)
+            except ServerRefused as error:
+                if weights:
+                    raise WeightsUnreadable(str(error)) from None
+                raise InputError(f"{error} (it must see {folder} under that path)") from None
+            self._loaded = label
+            self._adapters.append(label)
+        return folder, paused
+
+    async def _load_base(self) -> float:
+        """It may have other weights. An earlier follower's adapter goes on serving."""
+        if (label := await self._own_label()) and label not in self._adapters:
+            self._adapters.append(label)
+        paused = await self._update(self._model, label or f"{self._log.name}-base", first=True)
+        self._has_base = True
+        return paused
+
+    async def _update(self, folder: Path, label: str, first: bool) -> float:
+        try:
+            return await update(self._api, folder, label, self._recipe.run.work_timeout)
+        except ServerRefused as error:
+            raise self._explain(error, folder, first) from None
+
+    def _explain(self, error: ServerRefused, folder: Path, first: bool) -> RollstreamError:
+        if "rollback" in str(error).lower():  # it could not put its old weights back
+            return ServerStateError(str(error))
+        if first or "weights iterator" in str(error):
+            return InputError(f"{error}. It must see {folder} under that path")
+        return WeightsUnreadable(str(error))
+
+    async def _make_do(self, error: WeightsUnreadable) -> None:
+        """Old weights keep serving until the version is mended or replaced."""
+        if self._version is None:
+            async with self._updating:
+                await self._api.admin("/continue_generation", {})  # a follower may have died
+                self._loaded = await self._own_label()
+            await (self._load(None) if self._version is None else self._announce())
+        await self._notice(f"{error}: {self._api} goes on serving version {self._version}")
+        await asyncio.sleep(RETRY_SECONDS)
+
+    async def _watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if self._version is None:
+                continue
+            if not self._updating.locked():
+                loaded, label = self._loaded, await self._label()
+                if label != loaded and loaded == self._loaded and not self._updating.locked():
+                    if "/" in label:
+                        raise ServerStateError(f"another follower has put {label} on {self._api}")
+                    raise ServerDown(f"{self._api} has restarted")
+            await self._announce()
+
+    async def _label(self) -> str:
+        return str((await self._api.get("/model_info")).get("weight_version"))
+
+    async def _own_label(self) -> str | None:
+        """The server's, if it has a version of this run in the form that this follower loads."""
+        label = await self._label()
+        known = version_in(label, self._log.name) is not None
+        return label if known and is_adapter(label) == self._as_adapter else None
+
+    async def _announce(self) -> None:
+        assert self._version is not None
+        announcement = self._abilities.announce(self._api.url, self._version)
+        await self._log.write(Topic.METRICS, announcement)
+        if not self._has_served:
+            self._has_served = True
+            await self._log.report(ROLE, "ready", self._api.url)
+        elif self._last_notice.startswith("waiting"):
+            await self._notice(f"{self._api} is back, on version {self._version}")
+
+    async def _notice(self, message: str) -> None:
+        if message != self._last_notice:
+            self._last_notice = message
+            print(message, flush=True)
+            with suppress(RollstreamError):
+                await self._log.report(ROLE, "notice", message)

@@ -1,0 +1,1 @@
+"""What is settled before a run starts: checks, the memory plan and placement."""

@@ -1,0 +1,207 @@
+"""What one process of each role holds."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from transformers import PreTrainedModel
+
+from rollstream.engines.local.memory import CACHE_SHARE, LEAST_TOKENS, Footprint
+from rollstream.model.precision import choose_dtype
+from rollstream.planning.checks.layout import sharded_models, skeleton_of, trained_models
+from rollstream.planning.memory import sglang as sglang_memory
+from rollstream.planning.memory.need import Need
+from rollstream.planning.memory.passes import in_a_layer, logits, scores
+from rollstream.planning.memory.sizes import Sizes
+from rollstream.planning.memory.trainer import rank_need
+from rollstream.roles import engine_of
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.rules import quantizes
+from rollstream.schemas.recipe.training import TrainSettings
+
+_PAGES_ON_A_CPU = 1.2
+"""There an engine takes pages as it needs them, and some ahead."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """The kind of device that a process runs on."""
+
+    on_cpu: bool
+    memory: float | None
+    """All of it, if that is known."""
+    gpus: int = 1
+    """How many an SGLang server has."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    recipe: Recipe
+    length: int
+    """Of the longest rollout, in tokens."""
+    cached: int | None = None
+    """For how many an engine on a GPU has room, if not for its whole batch. The others wait."""
+
+    @cached_property
+    def trained(self) -> list[Sizes]:
+        return [Sizes.of(each, self.recipe.lora) for each in trained_models(self.recipe).values()]
+
+    @cached_property
+    def sharded(self) -> list[Sizes]:
+        return list(map(Sizes.of, sharded_models(self.recipe).values()))
+
+    @property
+    def open_rollouts(self) -> float:
+        """The most that are under way at once. A gateway's agents may bring any number."""
+        recipe = self.recipe
+        tickets = (recipe.staleness.run_ahead + 1) * recipe.train.groups_per_step
+        return math.inf if recipe.gateway else tickets * self._group_size
+
+    def update_tokens(self, train: TrainSettings) -> int:
+        """The most that one copy of the model trains on in an update."""
+        rollouts = math.ceil(train.groups_per_step / train.minibatches) * self._group_size
+        return math.ceil(rollouts / train.data_ranks) * self.length
+
+    def need(self, role: str, site: Site) -> Need:
+        if role == "trainer":
+            return self.rank(self.recipe.train, site)
+        if role == "sglang":
+            return self.server(site.gpus, site)
+        recipe, parts, own = self.recipe, [], self.recipe.model.path
+        if role == "masker":
+            models = [(path, self._frozen(path)) for path in recipe.masker_models]
+            parts.append(self._scoring(role, models, site))
+        elif recipe.offline:  # the evaluator, which is done with a reference before it loads
+            parts.append(self._scoring(role, [(own, self.trained[0])], site))
+        elif engine_of(role, recipe):
+            parts.append(self._engine(own, self.trained[0], site).in_its_turn)
+        if role in ("rollout", "evaluator"):
+            paths = (each.path for each in recipe.chat_models.values() if each.path)
+            parts += [self._engine(path, self._frozen(path), site) for path in paths]
+            if path := recipe.reward.model:
+                parts.append(
+                    self._scoring(
+                        role,
+                        [
+                            (
+                                path,
+                                Sizes.of(
+                                    skeleton_of(
+                                        path, "scalar", trusted=recipe.model.trust_remote_code
+                                    )
+                                ),
+                            )
+                        ],
+                        site,
+                    )
+                )
+        return sum(parts, Need()).as_process(site.on_cpu)
+
+    def rank(self, train: TrainSettings, site: Site) -> Need:
+        return rank_need(
+            self.trained,
+            self.sharded,
+            train,
+            width=self._width(site),
+            tokens=self._pass_tokens(train, self.update_tokens(train)),
+            on_cpu=site.on_cpu,
+            memory=self._allowed("trainer", site),
+        )
+
+    def server(self, gpus: int, site: Site) -> Need:
+        """It fills the rest of its share with more cache."""
+        model, width = self.trained[0], self._width(site)
+        ways = ways_of(self.recipe, gpus)
+        tokens = sglang_memory.TOKENS_ON_A_CPU if site.on_cpu else self._live_tokens(site)
+        static = {
+            "weights": sglang_memory.weight_bytes(model, width, ways),
+            "cache": tokens * sglang_memory.token_bytes(model, width, ways),
+        }
+        working = {"working room": sglang_memory.working_room(sum(static.values()))}
+        merges = model.adapters and width == 4
+        merging = {"merged weights": float(width * model.parameters)} if merges else {}
+        return Need(static | working, merging).as_process(site.on_cpu)
+
+    def _engine(self, path: str, model: Sizes, site: Site) -> Need:
+        width, tokens = self._width(site, path), self._live_tokens(site)
+        batch = self.recipe.rollout.max_batch
+        footprint = Footprint.of(self._skeleton(path), width, batch, site.on_cpu)
+        weights = model.weight_bytes(width) + width * model.adapters
+        terms = {
+            "weights": weights,
+            "activations": footprint.activations + scores(model, self.length),
+            "logits": footprint.logits,
+        }
+        if site.on_cpu:
+            live = tokens * footprint.token
+            prefixes = min(live, CACHE_SHARE * (site.memory or math.inf))
+            return Need(terms | {"cache": _PAGES_ON_A_CPU * (live + prefixes)})
+        tokens = max(tokens, LEAST_TOKENS)
+        terms["cache"] = tokens * footprint.token
+        beside = weights + scores(model, self.length)
+        terms["gaps"] = footprint.allowance_for(tokens, beside) - sum(terms.values())
+        return Need(terms, {"files": weights})
+
+    def _scoring(self, role: str, models: list[tuple[str, Sizes]], site: Site) -> Need:
+        tokens = self._pass_tokens(self.recipe.train, self._group_size * self.length)
+        memory = self._allowed(role, site)
+        widths = [(model, self._width(site, path)) for path, model in models]
+        weights = [model.weight_bytes(width) for model, width in widths]
+        terms = {
+            "weights": sum(weights),
+            "activations": max(
+                tokens * in_a_layer(model, width) + scores(model, tokens) for model, width in widths
+            ),
+            "logits": max(logits(model, tokens, False, memory) for model, _ in widths),
+        }
+        # A whole model reaches its device by way of the host.
+        return Need(terms, {} if site.on_cpu else {"files": max(weights)})
+
+    def _live_tokens(self, site: Site) -> int:
+        """Rollouts share prompts and are seldom all at full length, so a GPU has room for half."""
+        rows = int(min(self.recipe.rollout.max_batch, self.open_rollouts))
+        if site.on_cpu:
+            return rows * self.length
+        return math.ceil(min(rows, self.cached or rows) / 2) * self.length
+
+    def _pass_tokens(self, train: TrainSettings, at_hand: int) -> int:
+        """A rollout is never cut, nor is a pair parted."""
+        least = self.length * (1 + self.recipe.on_pairs)
+        return max(least, min(train.micro_batch_tokens, at_hand))
+
+    def _allowed(self, role: str, site: Site) -> float | None:
+        if site.on_cpu or site.memory is None:
+            return None
+        return site.memory * (self.recipe.gpus.shares[role] or 1)
+
+    @property
+    def _group_size(self) -> int:
+        return self.recipe.rollout.group_size
+
+    def _width(self, site: Site, path: str | None = None) -> int:
+        return choose_dtype(self.recipe, on_cpu=site.on_cpu, path=path).itemsize
+
+    def _frozen(self, path: str) -> Sizes:
+        """The policy's own base is quantised wherever it is held."""
+        is_base = path == self.recipe.model.path or quantizes(self.recipe, path)
+        return Sizes.of(self._skeleton(path), self.recipe.lora if is_base else None)
+
+    def _skeleton(self, path: str) -> PreTrainedModel:
+        recipe = self.recipe
+        images = recipe.model.images and path in (recipe.model.path, *recipe.frozen_paths.values())
+        return skeleton_of(path, images=images, trusted=recipe.model.trust_remote_code)
+
+
+def ways_of(recipe: Recipe, gpus: int) -> int:
+    """Among how many of a server's GPUs each copy of the model is split."""
+    return max(1, gpus // _copies_in(recipe.sglang.args))
+
+
+def _copies_in(arguments: str) -> int:
+    """How many data-parallel copies of the model a server's GPUs hold."""
+    words = [part for word in shlex.split(arguments) for part in word.split("=", 1)]
+    flags = ("--dp", "--dp-size", "--data-parallel-size")
+    counts = [int(value) for flag, value in pairwise(words) if flag in flags and value.isdecimal()]
+    return max(counts[-1], 1) if counts and "--enable-dp-attention" not in words else 1

@@ -1,0 +1,123 @@
+"""What the plan needs to know of a model, counted on its skeleton."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from rollstream.model.architecture import head_shape
+from rollstream.model.experts import experts_in
+from rollstream.model.quantization import BYTES_PER_QUANTIZED, quantized_parameters
+from rollstream.model.saved_adapter import embedding_layers
+from rollstream.model.sparse_attention import stock_name
+from rollstream.schemas.recipe.algorithm import LoraSettings
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In numbers, not bytes. Layers that differ count as their mean."""
+
+    layers: int
+    dense: int
+    """The parameters of all layers, but for their experts."""
+    experts: int
+    rest: int
+    """Outside the layers: the embedding and the output layer."""
+    embedding: int
+    largest: int
+    """The largest single parameter."""
+    adapters: int
+    """What LoRA would add."""
+    quantized: int
+    """Those of the parameters that QLoRA would hold in 4 bits."""
+    outputs: int
+    """Logits for each token. A scalar head has none."""
+    hidden: int
+    heads: int
+    key_heads: int
+    head_width: int
+    norms_heads: bool
+    is_eager: bool
+    """Whether its attention makes its scores, which a fused kernel does not."""
+    inner: int
+    """The width of the feed-forward block that every token goes through."""
+    expert_inner: int
+    experts_per_token: int
+
+    @property
+    def parameters(self) -> int:
+        return self.dense + self.experts + self.rest
+
+    @property
+    def cached_per_token(self) -> int:
+        return 2 * self.layers * self.key_heads * self.head_width
+
+    def weight_bytes(self, width: int) -> float:
+        """Without adapters."""
+        return width * (self.parameters - self.quantized) + BYTES_PER_QUANTIZED * self.quantized
+
+    @staticmethod
+    def of(model: PreTrainedModel, lora: LoraSettings | None = None) -> "Sizes":
+        if lora is None:
+            return Sizes._counted(model)
+        tables = {id(each.weight): each.weight.numel() for each in embedding_layers(model)}
+        whole = sum(tables.values()) if lora.embeddings else 0
+        return replace(
+            Sizes._counted(model),
+            adapters=lora.rank * _adapted_widths(model, tuple(lora.target_modules)) + whole,
+            quantized=quantized_parameters(model) if lora.quantize else 0,
+        )
+
+    @staticmethod
+    @cache
+    def _counted(model: PreTrainedModel) -> "Sizes":
+        config = model.config.get_text_config()
+        hidden, layers = config.hidden_size, config.num_hidden_layers
+        blocks = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+        embedding = _count(model.get_input_embeddings())
+        in_layers = sum(map(_count, blocks)) or _count(model.base_model) - embedding
+        experts = experts_in(model)
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        expert_inner = 0
+        if experts:  # each has a gate, an up and a down projection
+            expert_inner = _count(experts[0]) // (3 * hidden * len(next(experts[0].parameters())))
+            inner = getattr(config, "shared_expert_intermediate_size", 0)
+        in_experts = sum(map(_count, experts))
+        heads, key_heads, head_width = head_shape(model)
+        return Sizes(
+            layers=layers,
+            dense=in_layers - in_experts,
+            experts=in_experts,
+            rest=_count(model) - in_layers,
+            embedding=embedding,
+            largest=max(each.numel() for each in model.parameters()),
+            adapters=0,
+            quantized=0,
+            outputs=config.vocab_size if model.get_output_embeddings() is not None else 0,
+            hidden=hidden,
+            heads=heads,
+            key_heads=key_heads,
+            head_width=head_width,
+            is_eager=stock_name(model) == "eager",
+            norms_heads=any(name.endswith("q_norm") for name, _ in model.named_modules()),
+            inner=int(inner),
+            expert_inner=expert_inner,
+            experts_per_token=config.num_experts_per_tok if experts else 0,
+        )
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters())
+
+
+@cache
+def _adapted_widths(model: PreTrainedModel, targets: tuple[str, ...]) -> int:
+    return sum(
+        sum(layer.weight.shape)
+        for name, layer in model.base_model.named_modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D)
+        if not targets or name.rpartition(".")[2] in targets
+    )

@@ -1,0 +1,90 @@
+"""Which processes a run has on one machine, and their environments."""
+
+import os
+import secrets
+import sys
+from dataclasses import dataclass
+
+from rollstream.log.ports import LOOPBACK
+from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE
+from rollstream.roles import process_counts
+from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+
+# glibc keeps freed memory, which spares every pass its page faults.
+ALLOCATOR_SETTINGS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_ARENA_MAX": "1",
+}
+DEFAULT_ENV = ALLOCATOR_SETTINGS | {
+    "PYTHONUNBUFFERED": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Roles share the cores, so an idle thread must sleep and not spin.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+@dataclass(frozen=True)
+class ProcessSpec:
+    role: str
+    index: int
+    env: dict[str, str]
+
+    def command(self, *arguments: str) -> list[str]:
+        return role_command(self.role, *arguments)
+
+
+def role_command(role: str, *arguments: str) -> list[str]:
+    # -P keeps the working folder's files from shadowing the modules that we import.
+    return [sys.executable, "-P", "-m", "rollstream", "run", role, *arguments]
+
+
+def inherited_env() -> dict[str, str]:
+    env = DEFAULT_ENV | dict(os.environ)
+    env.pop(ADMIN_KEY_VARIABLE, None)  # `up` has stored the one that holds
+    return env
+
+
+def place(role: str, recipe: Recipe) -> list[ProcessSpec]:
+    count = process_counts(recipe)[role]
+    # The masker has the least to do. Beside busy roles, more threads only wait for each other.
+    shares = 2 if role == "masker" and recipe.staleness.run_ahead else count
+    threads = {"OMP_NUM_THREADS": str(max(1, _cores() // shares))} if shares > 1 else {}
+    env = threads | inherited_env()
+    if role != "trainer" or count == 1:
+        return [ProcessSpec(role, index, env) for index in range(count)]
+    # A file, since torch's TCP store lets any user of the machine in.
+    rendezvous = recipe.run.folder / "ranks" / secrets.token_hex(8)
+    env |= {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, RENDEZVOUS_VARIABLE: str(rendezvous)}
+    return [
+        ProcessSpec(role, rank, env | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank in range(count)
+    ]
+
+
+def place_node(recipe: Recipe) -> list[ProcessSpec]:
+    """This host's share of the ranks, for `rollstream run trainer`."""
+    nodes, ranks = recipe.train.nodes, recipe.train.ranks
+    if nodes == 1:
+        return place("trainer", recipe)
+    node = os.environ.get("NODE_RANK", os.environ.get("SLURM_PROCID", ""))
+    if node not in map(str, range(nodes)):
+        raise InputError(
+            f"train.nodes is {nodes}: set NODE_RANK to this host's number, from 0 to {nodes - 1}"
+        )
+    own = ranks // nodes
+    env = DEFAULT_ENV | {"OMP_NUM_THREADS": str(max(1, _cores() // own))} | dict(os.environ)
+    env["WORLD_SIZE"] = str(ranks)
+    return [
+        ProcessSpec("trainer", rank, env | {"RANK": str(rank), "LOCAL_RANK": str(local)})
+        for local, rank in enumerate(range(int(node) * own, (int(node) + 1) * own))
+    ]
+
+
+def _cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Child processes, signals, exit codes and log files."""

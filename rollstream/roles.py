@@ -1,0 +1,145 @@
+"""The table of roles: each kind of process in a run, and what the rest must know about it.
+
+To add a role, write `async def run_x(recipe, log) -> Stop` and give it a row in `ROLES`. The
+commands, the supervisor, the schedulers, `status` and the dashboard all read this table.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # `--help` lists the roles, and should not wait for pydantic
+    from rollstream.schemas.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Role:
+    entry: str
+    """`module:function`, imported only in the role's own process."""
+    count: Callable[[Recipe], int]
+    """How many processes a recipe needs."""
+    idle_when: str = ""
+    """Completes "has no work in a recipe ...", if the count can be 0."""
+    engine: Callable[[Recipe], str | None] = lambda _: None
+    """What samples from the policy in its process, as `rollout.engine` would name it."""
+    other_models: Callable[[Recipe], bool] = lambda _: False
+    """Whether it holds a model apart from that engine."""
+    stays_here: Callable[[Recipe], bool] = lambda _: False
+    """Whether it runs beside the supervisor even under Ray or Slurm."""
+    sole: bool = False
+    """A run has one, so a second supervisor must not start its own."""
+    serves: bool = False
+    """People's agents depend on it, so in an online run it outlasts a failure of training."""
+    writes: tuple[str, str] | None = None
+    """The topic by which its rate is measured, and the unit."""
+    backlog: str | None = None
+    """The unit of the work that waits for it."""
+
+
+def _workers(recipe: Recipe) -> int:
+    has_work = recipe.data.has_tasks and not (recipe.agent and recipe.agent.remote)
+    return recipe.rollout.workers if has_work else 0
+
+
+def _servers(recipe: Recipe) -> int:
+    if recipe.rollout.engine != "sglang" or not (_workers(recipe) or recipe.gateway):
+        return 0
+    return 1 if recipe.sglang.urls else recipe.sglang.servers  # one follows all that run
+
+
+def _own_engine(recipe: Recipe) -> str | None:
+    return None if recipe.rollout.engine == "sglang" or recipe.offline else recipe.rollout.engine
+
+
+def _scores_with_a_model(recipe: Recipe) -> bool:
+    return recipe.reward.model is not None or any(each.path for each in recipe.chat_models.values())
+
+
+ROLES = {
+    "dispatcher": Role(
+        "rollstream.producers.dispatcher.dispatcher:run_dispatcher",
+        count=lambda recipe: int(recipe.data.has_tasks),
+        idle_when="without data.train",
+        stays_here=lambda _: True,  # with the data
+        sole=True,
+        writes=("tasks", "tickets"),
+    ),
+    "rollout": Role(
+        "rollstream.producers.rollout.worker:run_worker",
+        count=_workers,
+        idle_when="without data.train, or with a remote agent",
+        engine=lambda recipe: None if recipe.agent else _own_engine(recipe),
+        other_models=_scores_with_a_model,
+        writes=("trajectories", "records"),
+        backlog="tickets",
+    ),
+    "gateway": Role(
+        "rollstream.producers.gateway.gateway:run_gateway",
+        count=lambda recipe: int(recipe.gateway is not None),
+        idle_when="without a gateway block",
+        engine=_own_engine,
+        stays_here=lambda _: True,  # at the address that agents know
+        serves=True,
+        writes=("turns", "records"),
+    ),
+    "sglang": Role(
+        "rollstream.runtime.sglang_role:run_sglang",
+        count=_servers,
+        idle_when="without rollout.engine=sglang",
+        engine=lambda recipe: None if recipe.sglang.urls else "sglang",
+        stays_here=lambda recipe: bool(recipe.sglang.urls),  # running servers read files from here
+        serves=True,
+    ),
+    "grouper": Role(
+        "rollstream.consumers.grouper.grouper:run_grouper",
+        count=lambda _: 1,
+        writes=("groups", "groups"),
+        backlog="records",
+    ),
+    "masker": Role(
+        "rollstream.consumers.masker.masker:run_masker",
+        count=lambda _: 1,
+        other_models=lambda recipe: bool(recipe.masker_models),
+        writes=("samples", "groups"),
+        backlog="groups",
+    ),
+    "trainer": Role(
+        "rollstream.trainer.loop:run_trainer",
+        count=lambda recipe: recipe.train.ranks,
+        other_models=lambda _: True,
+        sole=True,
+        backlog="groups",
+    ),
+    "evaluator": Role(
+        "rollstream.producers.evaluation.evaluator:run_evaluator",
+        count=lambda recipe: int(recipe.data.has_eval),
+        idle_when="without data.eval or data.holdout",
+        engine=lambda recipe: "local" if recipe.rollout.engine == "sglang" else _own_engine(recipe),
+        other_models=lambda _: True,
+    ),
+}
+
+
+def process_counts(recipe: Recipe) -> dict[str, int]:
+    """The roles that a recipe needs, and how many processes of each."""
+    return {name: count for name, role in ROLES.items() if (count := role.count(recipe))}
+
+
+def local_roles(recipe: Recipe) -> list[str]:
+    """Those that run on this machine, and not under a scheduler."""
+    all_here = recipe.scheduler.type == "local"
+    return [name for name in process_counts(recipe) if all_here or ROLES[name].stays_here(recipe)]
+
+
+def engine_of(role: str, recipe: Recipe) -> str | None:
+    return ROLES[role].engine(recipe)
+
+
+def holds_a_model(role: str, recipe: Recipe) -> bool:
+    return engine_of(role, recipe) is not None or ROLES[role].other_models(recipe)
+
+
+def outlasts_failure(role: str, recipe: Recipe) -> bool:
+    return ROLES[role].serves and recipe.online

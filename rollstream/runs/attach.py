@@ -1,0 +1,113 @@
+"""Opening the log of a run, whether it is up or finished."""
+
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollstream.log.broker import BrokerInUse, embedded_broker
+from rollstream.log.cluster import Cluster
+from rollstream.log.control import logged_recipe, read_control
+from rollstream.log.run_log import RunLog
+from rollstream.producers.gateway.journal import Journal, KafkaJournal
+from rollstream.runs.broker_sharing import borrow, is_offered, lend, while_lent
+from rollstream.runs.moved_project import found_again
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.store.run_folder import RunFolder
+from rollstream.terminal import note
+
+
+@dataclass(frozen=True)
+class AttachedRun:
+    log: RunLog
+    recipe: Recipe
+    is_over: Callable[[], bool] = lambda: False
+    """Only an embedded broker ends with its run. Anyone may write to a cluster at any time."""
+    is_up: Callable[[], bool] = lambda: False
+    """Whether an `up` on this machine holds the run's folder."""
+
+
+@asynccontextmanager
+async def attach(
+    run: str, bootstrap: str | None, *, stays: bool = False
+) -> AsyncIterator[AttachedRun]:
+    """`run` is a folder, or a name if a bootstrap address is given.
+
+    A command that `stays` until it is interrupted lends a finished run's broker, and borrows none.
+    """
+    if bootstrap is not None:
+        async with RunLog.open(run, _named_cluster(run, bootstrap)) as log:
+            start, _, _ = await read_control(log)
+            if start is None:
+                raise InputError(f"the run {run!r} has not logged its recipe yet")
+            recipe = logged_recipe(start)
+            kafka = recipe.kafka.model_copy(update={"bootstrap": log.cluster.bootstrap})
+            yield AttachedRun(log, recipe.model_copy(update={"kafka": kafka}))
+        return
+
+    folder = find_folder(run)
+    recipe = folder.recipe()
+    folder.close_to_others()
+    async with AsyncExitStack() as stack:
+        address, is_over = recipe.kafka.bootstrap, lambda: False
+        if address is None:
+            address, is_over = await _reach_embedded(folder, stack, stays)
+        cluster = Cluster.of(recipe.kafka, address, folder.path)
+        if recipe.kafka.bootstrap is None:
+            cluster = cluster.patient()  # `up` may be restarting it
+        log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
+        yield AttachedRun(log, await found_again(log, recipe), is_over, folder.is_up)
+
+
+def find_folder(run: str) -> RunFolder:
+    given, by_name = RunFolder(Path(run)), RunFolder(Path("runs", run))
+    return by_name if by_name.exists and not given.exists else given
+
+
+@asynccontextmanager
+async def attach_journal(run: str, bootstrap: str | None) -> AsyncIterator[Journal]:
+    """The gateway's conversations and keys, whether or not a gateway is up."""
+    async with attach(run, bootstrap) as attached:
+        if (settings := attached.recipe.gateway) is None:
+            raise InputError(f"the run {attached.log.name!r} has no gateway")
+        async with KafkaJournal.open(attached.log, settings) as journal:
+            yield journal
+
+
+async def _reach_embedded(
+    folder: RunFolder, stack: AsyncExitStack, stays: bool
+) -> tuple[str, Callable[[], bool]]:
+    """The broker of the `up` that has the folder, or one that is lent, or else one of our own."""
+    data = folder.kafka.absolute()
+
+    def can_borrow() -> bool:
+        return not stays and is_offered(data)
+
+    while not (address := await folder.live_bootstrap()):
+        with ExitStack() as loan:
+            if can_borrow() and (address := loan.enter_context(borrow(data))):
+                stack.enter_context(loan.pop_all())
+                await stack.enter_async_context(while_lent(data))
+                return address, lambda: True
+        if sys.stderr.isatty():
+            note("starting the run's own Kafka broker")
+        with suppress(BrokerInUse):
+            own = embedded_broker(
+                data, note, lambda: folder.is_up() or can_borrow(), run_folder=folder.path
+            )
+            address = (await stack.enter_async_context(own)).bootstrap
+            if stays:
+                await stack.enter_async_context(lend(data, address))
+            return address, lambda: True
+    return address, lambda: not folder.is_up()
+
+
+def _named_cluster(run: str, bootstrap: str) -> Cluster:
+    try:
+        settings = KafkaSettings(bootstrap=bootstrap)
+    except ValueError:
+        raise InputError(f"--bootstrap takes HOST:PORT, not {bootstrap!r}") from None
+    return Cluster.of(settings, str(settings.bootstrap), Path("runs", run))

@@ -1,0 +1,81 @@
+"""An early and a late reply from the log, to the same prompt where there is one."""
+
+from collections import defaultdict
+from itertools import takewhile
+from pathlib import Path
+from statistics import fmean
+
+from rollstream.algorithms.paths import path_to
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.rollouts import Trajectory
+from rollstream.terminal import clip, say
+from rollstream.text.decoding import Decoder
+
+_RECORDS_READ = 256  # from each end of each partition
+_WIDTH = 200
+
+Rollouts = list[Trajectory]
+
+
+async def show_before_and_after(log: RunLog, model: Path) -> None:
+    starts, ends = await log.starts(Topic.TRAJECTORIES), await log.ends(Topic.TRAJECTORIES)
+    head = {p: min(ends[p], starts[p] + _RECORDS_READ) for p in ends}
+    tail = {p: max(starts[p], ends[p] - _RECORDS_READ) for p in ends}
+    early, late = await _groups(log, starts, head), await _groups(log, tail, ends)
+    if not early or not late or _version(early[0]) == _version(late[-1]):
+        return
+    before, after = _pair(early, late)
+    decoder = Decoder(model)
+    for label, group in (("before", before), ("after", after)):
+        # The median rollout, so that the sample flatters nothing.
+        typical = sorted(group, key=lambda each: each.reward or 0)[len(group) // 2]
+        reward = fmean(each.reward or 0 for each in group)
+        prompt, reply = map(decoder.decode, _last_branch(typical))
+        say(
+            f"{label} (version {_version(group)}, mean reward {reward:.2f} of {len(group)} replies)"
+        )
+        say(f"  prompt: {clip(prompt, _WIDTH // 2)}")
+        say(f"  reply:  {clip(reply, _WIDTH)}")
+
+
+async def _groups(log: RunLog, starts: dict[int, int], ends: dict[int, int]) -> list[Rollouts]:
+    """Oldest first."""
+    groups: dict[str, Rollouts] = defaultdict(list)
+    async for entry in log.scan(Topic.TRAJECTORIES, starts, ends):
+        record = entry.record
+        if isinstance(record, Trajectory) and record.versions and record.reward is not None:
+            groups[record.group].append(record)
+    # A lone conversation is somebody's own, and says nothing about progress.
+    whole = [group for group in groups.values() if len(group) == group[0].group_size > 1]
+    return sorted(whole, key=lambda group: (_version(group), group[0].time))
+
+
+def _pair(early: list[Rollouts], late: list[Rollouts]) -> tuple[Rollouts, Rollouts]:
+    first, last = _version(early[0]), _version(late[-1])
+    untrained = {_prompt(group): group for group in early if _version(group) == first}
+    for group in reversed(late):
+        if _version(group) > (first + last) / 2 and _prompt(group) in untrained:
+            return untrained[_prompt(group)], group
+    return early[0], late[-1]
+
+
+def _last_branch(rollout: Trajectory) -> tuple[list[int], list[int]]:
+    """Its prompt and the rest. A vote's attempts in a row would read as one reply."""
+    prompt: list[int] = []
+    reply: list[int] = []
+    for index in path_to(len(rollout.segments) - 1, rollout.parents()):
+        segment = rollout.segments[index]
+        replying = reply or segment.sampled or segment.forced
+        (reply if replying else prompt).extend(segment.tokens.tolist())
+    return prompt, reply
+
+
+def _prompt(group: Rollouts) -> bytes:
+    """The first one, which later branches may have cut into several segments."""
+    given = takewhile(lambda segment: not segment.sampled, group[0].segments)
+    return b"".join(segment.tokens.tobytes() for segment in given)
+
+
+def _version(group: Rollouts) -> int:
+    return min(each.versions[0] for each in group)

@@ -1,0 +1,1 @@
+"""Writing a run's versions and rollouts as files that other libraries load."""

@@ -1,0 +1,145 @@
+"""Writing a version as a folder that behaves under plain transformers as it did in the run."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+
+from rollstream.data.examples import Dialogue, Example, PlainText
+from rollstream.images.vision import vision_for
+from rollstream.model.adapter_files import AdapterLayout
+from rollstream.model.adapters import RoundingError, whole_model
+from rollstream.producers.offline.encoding import whole_text
+from rollstream.runs.export.model_card import ModelCard
+from rollstream.runs.export.prompt_defaults import PromptDefaults, template_with
+from rollstream.schemas.events import Evaluation
+from rollstream.schemas.recipe import Recipe
+from rollstream.text.chat import Chat
+from rollstream.text.model_files import fetch_model
+from rollstream.text.own_code import has_own_code, require_trust
+from rollstream.text.stored_weights import stored_quantization
+from rollstream.text.templates import template_for
+
+_NEEDS_QUANTIZED_BASE = (
+    "it was trained over the 4-bit model: load that with "
+    'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+)
+_READS_BASE_SETTINGS = (
+    "transformers generates with the base model's settings and end tokens, unless it is given "
+    "the adapter's as README.md shows"
+)
+
+
+def write_model(
+    recipe: Recipe,
+    tensors: Mapping[str, torch.Tensor],
+    folder: Path,
+    *,
+    name: str,
+    version: int,
+    evaluations: Sequence[Evaluation] = (),
+    adapter: bool = False,
+    dtype: str | None = None,
+) -> list[str]:
+    """Returns what the user should know of it. `name` is what its model card calls the folder."""
+    base = fetch_model(recipe.model.path)
+    require_trust(base, recipe.model.trust_remote_code)
+    chat = Chat(base, recipe.model, vision=vision_for(recipe, base))
+    defaults, origin = PromptDefaults.of(recipe), recipe.model.path
+    tokenizer, notes = _tokenizer(recipe, base, chat, defaults)
+    generation = _generation_config(recipe, chat, tokenizer)
+    quantize = bool(recipe.lora and recipe.lora.quantize and not stored_quantization(base))
+    if adapter:
+        (layout := AdapterLayout(recipe, base)).write(tensors, folder)
+        origin, of_weights = layout.base, [_NEEDS_QUANTIZED_BASE] * quantize
+        if recipe.algorithm != "reward_model":
+            of_weights.append(_READS_BASE_SETTINGS)
+    else:
+        model, of_weights = exported_model(recipe, base, tensors, dtype)
+        if recipe.algorithm == "reward_model" and _may_end_in(
+            model.config.pad_token_id, recipe, chat
+        ):
+            # transformers would take that token for padding, and score the one before it.
+            model.config.pad_token_id = None
+        model.generation_config = generation
+        model.save_pretrained(folder)
+    if recipe.algorithm != "reward_model":
+        generation.save_pretrained(folder)
+    if chat.vision:
+        chat.vision.processor.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)  # last, since a processor saves a template too
+    for file in base.glob("*.py") if has_own_code(base) else ():
+        shutil.copyfile(file, folder / file.name)
+    notes = of_weights + notes
+    card = ModelCard(recipe, name, origin, version, defaults, evaluations, adapter, quantize)
+    (folder / "README.md").write_text(card.text(), "utf-8")
+    return notes
+
+
+def exported_model(
+    recipe: Recipe, base: Path, tensors: Mapping[str, torch.Tensor], dtype: str | None
+) -> tuple[PreTrainedModel, list[str]]:
+    """With what the user should know about how it differs from the version."""
+    narrow = dtype if dtype and dtype != "float32" else "bfloat16"
+    rounding = RoundingError(getattr(torch, narrow))
+    model, notes = whole_model(recipe, base, tensors, rounding), []
+    if _is_4_bit(recipe, base):
+        notes.append("it is the adapter over the 4-bit model that was trained, dequantised")
+    error = f"an error of {rounding.share:.0%} in what was learned"
+    if recipe.lora and dtype == narrow:
+        notes.append(f"warning: rounding to {dtype} has made {error}, which float32 avoids")
+    elif recipe.lora:
+        notes.append(
+            f"the adapter is merged in float32. Loading that in bfloat16 would make {error}: "
+            "to serve in 16 bits, use --adapter"
+        )
+    elif dtype and dtype not in ("float32", published := str(model.dtype).removeprefix("torch.")):
+        notes.append(f"warning: rounding from {published} to {dtype} can lose small updates")
+    return model.to(getattr(torch, dtype)) if dtype else model, notes
+
+
+def _is_4_bit(recipe: Recipe, base: Path) -> bool:
+    return bool(recipe.lora and recipe.lora.quantize) or stored_quantization(base) == "4-bit"
+
+
+def _tokenizer(
+    recipe: Recipe, base: Path, chat: Chat, defaults: PromptDefaults
+) -> tuple[Any, list[str]]:
+    """With the run's template and its defaults, and warnings of what that lacks."""
+    trusted = recipe.model.trust_remote_code
+    tokenizer: Any = AutoTokenizer.from_pretrained(base, trust_remote_code=trusted)
+    template = template_for(base, recipe.model)
+    if chat.vision and not recipe.model.chat_template:
+        template = chat.vision.processor.chat_template or template
+    tokenizer.chat_template = template or tokenizer.chat_template
+    tokenizer.chat_template, is_same = template_with(defaults, tokenizer, chat)
+    notes = [f"warning: the chat template leaves out {each}" for each in defaults.left_out]
+    if not is_same:
+        notes.append("warning: the chat template does not give the run's prompt: see README.md")
+    return tokenizer, notes
+
+
+def _generation_config(recipe: Recipe, chat: Chat, tokenizer: Any) -> Any:
+    """Nothing of the base model's is kept: the run used none of its penalties or other settings."""
+    # The tokenizer's own comes first, since some programs read only one.
+    ends = sorted(chat.end_tokens, key=lambda token: (token != tokenizer.eos_token_id, token))
+    padding = tokenizer.pad_token_id
+    return GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=ends or None,
+        pad_token_id=next(iter(ends), None) if padding is None else padding,
+        do_sample=False,
+        max_new_tokens=recipe.rollout.max_new_tokens,
+    )
+
+
+def _may_end_in(token: int | None, recipe: Recipe, chat: Chat) -> bool:
+    """Whether that is the last token of the texts that a reward model was trained on."""
+    example: Example = PlainText("a", "b")
+    if recipe.data.chat:
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        example = Dialogue(turns, [])
+    return bool(whole_text(chat, example).ids[-1] == token)

@@ -1,0 +1,85 @@
+"""Every rollout on a log that got a reward, whatever became of its group."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from rollstream.algorithms.admission import misfit
+from rollstream.consumers.closed import ClosedGroups, Mark
+from rollstream.consumers.grouper.grouper import MAX_OPEN_TOKENS, Incoming
+from rollstream.consumers.grouper.open_group import OpenGroup
+from rollstream.log.parts import Entry
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.schemas.base import below_floor
+from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.events import Erasure
+from rollstream.schemas.rollouts import Expiry, Trajectory
+from rollstream.text.model_files import ModelFacts
+
+
+async def finished_rollouts(log: RunLog, facts: ModelFacts) -> AsyncIterator[Trajectory]:
+    """Each once, with its reward joined. What the grouper refuses does not count here either."""
+    control = (entry.record async for entry in log.scan(Topic.CONTROL))
+    erased = {group async for each in control if isinstance(each, Erasure) for group in each.groups}
+    partitions: dict[int, _Partition] = defaultdict(_Partition)
+    async for entry in log.scan(Topic.TRAJECTORIES):
+        record = entry.record
+        if not isinstance(record, Incoming) or record.group in erased:
+            continue
+        # A record on another partition has a forwarded copy.
+        if entry.span.partition != log.partition_of(Topic.TRAJECTORIES, record.group):
+            continue
+        own = [record] if isinstance(record, Trajectory) else []
+        if not misfit(own, facts.vocab_size, facts.context_length):
+            for trajectory in partitions[entry.span.partition].add(entry, record):
+                yield trajectory
+    for partition in partitions.values():
+        for trajectory in partition.close_all():
+            yield trajectory
+
+
+class _Partition:
+    """Holds what a grouper would: the open groups, and the names of those closed lately."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, OpenGroup] = {}
+        self._closed = ClosedGroups()
+        self._held = 0
+        self._offset = 0
+
+    def add(self, entry: Entry, record: Incoming) -> list[Trajectory]:
+        """Returns the rollouts of the groups that this record closes."""
+        if record.group in self._closed:
+            return []
+        self._offset = entry.span.last
+        if (group := self._open.get(record.group)) is None:
+            group = self._open[record.group] = OpenGroup(entry.span.first, entry.time)
+            self._held += group.weight
+        finished = []
+        if not isinstance(record, Expiry):
+            weight_before = group.weight
+            with suppress(BadRecord):
+                group.add(record)
+            self._held += group.weight - weight_before
+        if isinstance(record, Expiry) or group.complete:
+            finished += self._close(record.group)
+        if record.floor > self._closed.floor:
+            self._closed.raise_floor(record.floor)
+            for name in [name for name in self._open if below_floor(name, record.floor)]:
+                finished += self._close(name)
+        while self._held > MAX_OPEN_TOKENS:
+            finished += self._close(next(iter(self._open)))
+        return finished
+
+    def close_all(self) -> list[Trajectory]:
+        return [trajectory for name in list(self._open) for trajectory in self._close(name)]
+
+    def _close(self, name: str) -> list[Trajectory]:
+        group = self._open.pop(name)
+        self._held -= group.weight
+        self._closed.close(name, Mark(offset=self._offset))
+        self._closed.take_unsaved()
+        self._closed.forget(self._offset)
+        filled = group.slots.values()
+        return [each for each in filled if isinstance(each, Trajectory) and each.sampled_count]

@@ -1,0 +1,209 @@
+"""Records as lines for a person, or for a program."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.algorithms.roles import has_roles, in_words, role_means
+from rollstream.log.parts import Entry
+from rollstream.schemas import wire
+from rollstream.schemas.base import Record
+from rollstream.schemas.conversations import ConversationRecord, Key, Message, Turn
+from rollstream.schemas.errors import BadRecord, InputError
+from rollstream.schemas.events import (
+    Drop,
+    Ending,
+    Erasure,
+    Evaluation,
+    Extent,
+    Inputs,
+    Metric,
+    RetentionState,
+    Start,
+    Stop,
+    StoredVersion,
+    Ticket,
+    Weights,
+)
+from rollstream.schemas.rollouts import Failure, Group, Reward, Sample, Segment, Trajectory
+from rollstream.schemas.synthesis import Synthesis
+from rollstream.terminal import note, printable
+from rollstream.text.decoding import Decoder
+from rollstream.text.model_files import fetch_model
+
+
+def as_json_line(entry: Entry) -> str:
+    if isinstance(entry.record, BadRecord):
+        fault = {"reason": entry.record.reason, "detail": str(entry.record)}
+        return json.dumps({"type": "unreadable", "time": entry.time, "key": entry.key} | fault)
+    # Through json, whose ASCII output holds nothing that a terminal would act on.
+    return json.dumps(json.loads(wire.to_json(entry.record)))
+
+
+@dataclass(frozen=True)
+class TextRenderer:
+    decoder: Decoder | None
+    colour: bool
+
+    def __call__(self, entry: Entry) -> str:
+        record = entry.record
+        lines = [self.headline(entry)]
+        if isinstance(record, Trajectory):
+            lines += self._segments(record, None, "  ", None)
+        elif isinstance(record, Group | Sample):
+            lines += self._rollouts(record)
+        elif isinstance(record, Turn):
+            lines += [printable(f"  {spoken(each)}") for each in (*record.messages, record.reply)]
+        elif isinstance(record, Synthesis):
+            lines += [printable(f"  {spoken(each)}") for each in record.data.get("messages", ())]
+        return "\n".join(lines)
+
+    def headline(self, entry: Entry) -> str:
+        record = entry.record
+        clock = time.strftime("%H:%M:%S", time.localtime(min(max(entry.time, 0), 2**33)))
+        if isinstance(record, BadRecord):
+            return printable(f"{clock} unreadable record ({record.reason}): {record}")
+        return printable(f"{clock} {record.type} {_summary(record)}")
+
+    def _rollouts(self, group: Group | Sample) -> Iterator[str]:
+        prompt = group.trajectories[0].segments[0]
+        yield f"  prompt: {self._text(prompt, None)}"
+        start, with_roles = 0, has_roles(group.trajectories)
+        for trajectory, advantage in zip(group.trajectories, group.advantages, strict=True):
+            end = start + trajectory.sampled_count
+            keep = group.keep[start:end] if isinstance(group, Sample) else None
+            start = end
+            unscored = with_roles or trajectory.group_size == 1
+            score = "left to the trainer" if unscored else f"{advantage:+.2f}"
+            scores = f"reward {trajectory.reward:g}{_by_role([trajectory])}  advantage {score}"
+            yield printable(f"  {trajectory.rollout}  {scores}")
+            yield from self._segments(trajectory, keep, "    ", prompt)
+
+    def _segments(
+        self,
+        trajectory: Trajectory,
+        keep: NDArray[np.bool_] | None,
+        indent: str,
+        shown: Segment | None,
+    ) -> Iterator[str]:
+        for index, segment in enumerate(trajectory.segments):
+            if index == 0 and shown and np.array_equal(segment.tokens, shown.tokens):
+                continue
+            label = f"v{segment.version}" if segment.sampled else "context" if index else "prompt"
+            label = "forced" if segment.forced else label
+            label += f" {segment.role}" if segment.role else ""
+            if segment.parent not in (None, index - 1):
+                label += " (new root)" if segment.parent == -1 else f" (after {segment.parent})"
+            own = None
+            if keep is not None and segment.sampled:
+                own, keep = keep[: len(segment.tokens)], keep[len(segment.tokens) :]
+            yield f"{indent}{label}: {self._text(segment, own)}"
+
+    def _text(self, segment: Segment, keep: NDArray[np.bool_] | None) -> str:
+        ids = segment.tokens
+        if keep is None or keep.all():
+            return printable(self.decoder.decode(ids)) if self.decoder else str(ids.tolist())
+        pieces = self.decoder.pieces(ids) if self.decoder else [f"{token} " for token in ids]
+        runs = []
+        for kept, run in groupby(zip(keep.tolist(), pieces, strict=True), key=lambda p: p[0]):
+            text = printable("".join(piece for _, piece in run))
+            runs.append(text if kept else self._masked(text))
+        return "".join(runs)
+
+    def _masked(self, text: str) -> str:
+        return f"\x1b[31m⟦{text}⟧\x1b[0m" if self.colour else f"⟦{text}⟧"
+
+
+def text_renderer(model: str | None) -> TextRenderer:
+    """Without a model, or without its tokenizer, it shows token ids."""
+    decoder = None
+    if model is not None:
+        try:
+            decoder = Decoder(fetch_model(model, weights=False))
+        except InputError as error:
+            note(f"showing token ids in place of text: {error}")
+    return TextRenderer(decoder, colour=sys.stdout.isatty())
+
+
+def spoken(message: Message) -> str:
+    thought = f"({message['reasoning_content']}) " if message.get("reasoning_content") else ""
+    return f"{message['role']}: {thought}{text_and_calls(message)}"
+
+
+def text_and_calls(message: Message) -> str:
+    calls = [
+        json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
+    ]
+    return " ".join(filter(None, [message["content"], *calls]))
+
+
+def _by_role(trajectories: list[Trajectory]) -> str:
+    return f" ({in_words(means, '.3g')})" if (means := role_means(trajectories)) else ""
+
+
+def _mean_reward(group: Group | Sample) -> str:
+    return f"mean reward {group.mean_reward:.2f}{_by_role(group.trajectories)}"
+
+
+def _summary(record: Record) -> str:
+    match record:
+        case Trajectory():
+            reward = "no reward yet" if record.reward is None else f"reward {record.reward:g}"
+            cut = "  cut at the length limit" if record.finish == "length" else ""
+            return f"{record.group} {record.rollout}  {reward}{_by_role([record])}{cut}"
+        case Group():
+            return f"{record.group}  {_mean_reward(record)}"
+        case Sample():
+            masked = f"{int((~record.keep).sum())} of {len(record.keep)} tokens ⟦masked⟧"
+            scored = "" if record.scored_version is None else f" under v{record.scored_version}"
+            return f"{record.group}  {_mean_reward(record)}  {masked}{scored}"
+        case Reward():
+            return f"{record.group} {record.rollout}  {record.reward:g}"
+        case Failure():
+            return f"{record.group} {record.rollout}  {record.reason}: {record.detail}"
+        case Ticket():
+            row = json.dumps(record.task.row, ensure_ascii=False)
+            return f"{record.group}  from v{record.min_version}  {record.task.source}  {row}"
+        case Weights():
+            return f"v{record.version}  {record.checksum}  {' '.join(record.groups)}"
+        case Drop():
+            place = f" at {record.span.partition}:{record.span.first}" if record.span else ""
+            what = f"{record.scope}{place} by the {record.stage}"
+            return f"{record.group}  {record.reason} ({what}): {record.detail}"
+        case Metric():
+            values = " ".join(f"{name}={value:.4g}" for name, value in record.values.items())
+            return f"{record.role} {record.name}  {f'{values} {record.message}'.strip()}".rstrip()
+        case Start():
+            return json.dumps(record.recipe)
+        case Stop():
+            return f"{record.outcome}: {record.message}"
+        case Evaluation():
+            return record.summary()
+        case Ending():
+            return record.stop.message
+        case Turn():
+            how = (
+                "forwarded" if record.forwarded else f"after {record.shared_tokens:,} known tokens"
+            )
+            return f"{record.conversation} {record.id}  {how}"
+        case Synthesis():
+            made = {name: value for name, value in record.data.items() if name != "messages"}
+            what = json.dumps(made, ensure_ascii=False) if made else "passed"
+            what = f"rejected ({record.rejected}): {record.detail}" if record.rejected else what
+            return f"{record.item} {record.stage}  {what}"
+        case Key():
+            return f"{record.name}{' (revoked)' if record.revoked else ''}"
+        case ConversationRecord():
+            shown = {"stage", "reason", "turn", "reward", "role_rewards", "slot"}
+            return (
+                f"{record.conversation}  {record.model_dump_json(include=shown, exclude_none=True)}"
+            )
+        case Inputs() | Extent() | RetentionState() | Erasure() | StoredVersion():
+            return record.model_dump_json(exclude={"type", "format", "time"}, exclude_none=True)
+    return record.key()

@@ -1,0 +1,79 @@
+"""Finding a run's forks, which hold copies of its rollouts."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from rollstream.log.run_log import RunLog, only
+from rollstream.log.topics import FLOW, Topic
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.events import Start
+from rollstream.schemas.rollouts import Trajectory
+from rollstream.store.run_folder import RunFolder
+
+
+def link_fork(parent: RunFolder, fork: RunFolder) -> None:
+    """Leaves a link in the parent's folder, if that is here and can be written to."""
+    if not parent.exists:
+        return
+    with suppress(OSError):
+        parent.forks.mkdir(exist_ok=True)
+        (parent.forks / f"{fork.path.name}-{len([*parent.forks.iterdir()])}").symlink_to(fork.path)
+        fork.save_parent(parent)
+
+
+def possible_forks(folder: RunFolder) -> list[RunFolder]:
+    """Those that it links to, and those beside it that no `up` began. Only their logs can tell."""
+    own = folder.path.resolve()
+    homes = _homes(own)
+    linked = [path for home in homes for path in RunFolder(home).forks.glob("*")]
+    beside = [path for home in homes for path in home.parent.glob("*") if _looks_like_a_fork(path)]
+    paths = {path.resolve() for path in (*linked, *beside)} - {own}
+    return [RunFolder(path) for path in sorted(paths) if path.exists()]
+
+
+def original_parent(fork: RunFolder, folder: RunFolder) -> RunFolder | None:
+    """The run that has this fork, if `folder` is a copy of that run and so links to it too."""
+    parent, own = fork.parent(), folder.path.resolve()
+    if parent is None or not parent.exists or fork.path.parent == _homes(own)[-1].parent:
+        return None
+    is_linked = fork.path in {link.resolve() for link in parent.forks.glob("*")}
+    return parent if is_linked and not own.is_relative_to(parent.path.resolve()) else None
+
+
+async def holds_rollouts_of(log: RunLog, conversations: set[str]) -> bool:
+    """By their ids, which no other run has. This finds a fork whose parent has been deleted."""
+    if not ((start := await _first_start(log)) and start.origin):
+        return False
+    for topic in FLOW:
+        async for entry in log.scan(topic):
+            for each in getattr(entry.record, "trajectories", [entry.record]):
+                if isinstance(each, Trajectory):
+                    names = {each.rollout, each.group, each.group.rpartition("-")[0]}
+                    if names & conversations:
+                        return True
+    return False
+
+
+async def is_fork_of(log: RunLog, parent: RunLog) -> bool:
+    fork, run = await _first_start(log), await _first_start(parent)
+    return bool(
+        fork and run and fork.origin and fork.origin.run == parent.name and fork.time > run.time
+    )
+
+
+def _homes(run: Path) -> list[Path]:
+    """A run that was set aside had its forks while it was in the folder above `earlier/`."""
+    return [run, run.parents[1]] if run.parent.name == "earlier" else [run]
+
+
+def _looks_like_a_fork(path: Path) -> bool:
+    with suppress(InputError, OSError):
+        folder = RunFolder(path)
+        return bool(
+            folder.exists and folder.recipe().gateway and not (folder.logs / "up.log").exists()
+        )
+    return False
+
+
+async def _first_start(log: RunLog) -> Start | None:
+    return next(iter(only(Start, [entry async for entry in log.scan(Topic.CONTROL)])), None)

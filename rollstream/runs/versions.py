@@ -1,0 +1,116 @@
+"""Finding the version of a run that a command names."""
+
+import os
+from dataclasses import dataclass
+
+from rollstream.log.control import BASE_MODEL, logged_inputs
+from rollstream.log.history import COMMAND_PATIENCE, run_files
+from rollstream.log.orders import Orders
+from rollstream.log.run_log import RunLog, only
+from rollstream.log.topics import Topic
+from rollstream.producers.evaluation.judge import is_better
+from rollstream.runs import fingerprints
+from rollstream.runs.attach import attach
+from rollstream.schemas.errors import InputError, WeightsGone
+from rollstream.schemas.events import Evaluation, StoredVersion, Weights
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.run_files import RunFiles
+from rollstream.terminal import note
+from rollstream.text.model_files import fetch_model
+
+_NAME_ITS_PLACE = (
+    "`rollstream up` with a recipe that names its new place tells the run where it is, and trains "
+    "no further if the run is finished"
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    recipe: Recipe
+    files: RunFiles
+    stored: StoredVersion
+    evaluations: list[Evaluation]
+
+    def fetch(self) -> StoredVersion:
+        """With a folder on this host for its `uri`."""
+        files, stored = self.files, self.stored
+        try:
+            if not (folder := files.fetch(stored)).exists():
+                raise WeightsGone(f"the weights at {folder} are missing")
+        except WeightsGone as error:
+            if files.in_store and files.weights.holding([stored.uri]):
+                raise  # it is kept, but lacks a file
+            raise InputError(
+                f"version {stored.version} is no longer in {files.place}: train.keep_versions "
+                f"keeps the newest {self.recipe.train.keep_versions}. "
+                "`rollstream replay --into` can train an older one again"
+            ) from error
+        return stored.model_copy(update={"uri": str(folder)})
+
+
+async def find_version(
+    run: str, bootstrap: str | None, wanted: int | str | None, *, with_base: bool = True
+) -> Found:
+    """`wanted` is a number, `best`, or None for the newest."""
+    async with attach(run, bootstrap) as attached, Orders.open(attached.log) as orders:
+        log, recipe = attached.log, attached.recipe
+        await _require_same_model(log, recipe, with_base)
+        files = await run_files(log, recipe, COMMAND_PATIENCE)
+        if isinstance(wanted, str):
+            stored = _best(orders, recipe)
+        elif orders.bests and orders.bests[-1].version == wanted:
+            stored = orders.bests[-1]
+        else:
+            stored = await _committed(log, wanted)
+        return Found(recipe, files, stored, list(orders.evaluations))
+
+
+async def still_kept(
+    found: Found, run: str, bootstrap: str | None, wanted: int | str | None
+) -> Found:
+    """A run that is up moves on while a model loads, so its newest may have to be found again."""
+    if wanted is None and not found.files.weights.holding([found.stored.uri]):
+        return await find_version(run, bootstrap, wanted)
+    return found
+
+
+async def _require_same_model(log: RunLog, recipe: Recipe, with_base: bool) -> None:
+    """A version is nothing without the run's tokenizer, and an adapter without its base."""
+    path, needs_base = recipe.model.path, with_base and recipe.lora is not None
+    if os.path.isabs(path) and not os.path.exists(path):
+        raise InputError(f"the run's model is no longer in {path}: {_NAME_ITS_PLACE}")
+    logged = await logged_inputs(log)
+    now = fingerprints.of_model(fetch_model(path, weights=needs_base))
+    for name in ("tokenizer", *[BASE_MODEL] * needs_base):
+        if logged.get(name, now.get(name)) != now.get(name):
+            raise InputError(
+                f"the {name} in {path} is not the one that the run was trained with: put that one "
+                f"back, or {_NAME_ITS_PLACE}"
+            )
+
+
+def _best(orders: Orders, recipe: Recipe) -> StoredVersion:
+    if recipe.promotes and orders.served and orders.served.version:
+        return orders.served
+    if (best := orders.best) is None:
+        cause = "none has been evaluated yet" if recipe.data.has_eval else "it has no data.eval"
+        raise InputError(f"the run {recipe.run.name!r} has no best version: {cause}")
+    base = (each for each in orders.evaluations if (each.version, each.setup) == (0, best.setup))
+    if not all(is_better(best, each) for each in base):
+        note(f"warning: the untrained model did better than version {best.version}, the best")
+    return orders.bests[-1]
+
+
+async def _committed(log: RunLog, version: int | None) -> Weights:
+    entries = await log.scan_back(
+        Topic.WEIGHTS,
+        0,
+        (await log.ends(Topic.WEIGHTS))[0],
+        lambda found: any(not version or e.version <= version for e in only(Weights, found)),
+    )
+    events = {event.version: event for event in only(Weights, entries)}
+    if not events:
+        raise InputError(f"the run {log.name!r} has not trained a version yet")
+    if version is not None and version not in events:
+        raise InputError(f"there is no version {version}: the newest is {max(events)}")
+    return events[version or max(events)]

@@ -1,0 +1,1 @@
+"""Starting a run's processes, keeping them alive, and reporting their progress."""

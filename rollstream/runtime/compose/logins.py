@@ -1,0 +1,39 @@
+"""Makes the passwords of Kafka and its UI once, and writes each container's file with them."""
+
+from pathlib import Path
+
+from rollstream.log.embedded import login_settings
+from rollstream.log.login import (
+    CLIENT_FILE,
+    USERNAME,
+    jaas_config,
+    new_password,
+    read_properties,
+    write_client_file,
+    write_properties,
+)
+from rollstream.terminal import say
+
+LISTENERS = ["SERVICES", "HOST", "CONTROLLER"]
+
+
+def command(folder: Path, services: str, host: str) -> None:
+    """`services` and `host` are the broker's addresses in the containers and outside them."""
+    password = _kept_or_new(folder / CLIENT_FILE, "sasl.password")
+    write_client_file(folder / CLIENT_FILE, host, password)
+    write_client_file(folder / "services.properties", services, password)
+    write_properties(folder / "server.properties", login_settings(LISTENERS, password))
+    ui = {
+        "spring.security.user.name": USERNAME,
+        "spring.security.user.password": _kept_or_new(
+            folder / "ui.properties", "spring.security.user.password"
+        ),
+        "rollstream.jaas": jaas_config(password),
+    }
+    write_properties(folder / "ui.properties", ui)
+    say(f"the logins of Kafka and its UI are in {folder}")
+
+
+def _kept_or_new(path: Path, key: str) -> str:
+    """A container that is still running has the old one."""
+    return (read_properties(path).get(key) if path.exists() else None) or new_password()

@@ -1,0 +1,72 @@
+"""Becomes `rollstream run ROLE`. Docker restarts what fails, so with no work this exits with 0."""
+
+import json
+import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from rollstream.log.attempts import culprit_count
+from rollstream.log.control import read_control
+from rollstream.log.health_file import last_sign_of_health
+from rollstream.log.topics import Topic
+from rollstream.planning.placement import place, role_command
+from rollstream.processes.interrupts import run_until_interrupted
+from rollstream.processes.library_logs import keep_warnings
+from rollstream.roles import outlasts_failure, process_counts
+from rollstream.runtime.compose import sglang
+from rollstream.runtime.compose.current import current_folder, open_log, prepared_at
+from rollstream.runtime.role_process import JOIN_ONLY_VARIABLE
+from rollstream.runtime.supervisor import STEADY_SECONDS
+from rollstream.schemas.events import Stop, Weights
+from rollstream.schemas.recipe import Recipe
+from rollstream.terminal import say
+
+
+def command(role: str, overrides: list[str]) -> None:
+    folder = current_folder()
+    recipe = folder.recipe()
+    if role not in process_counts(recipe):
+        say(f"this recipe needs no {role}")
+        return
+    keep_warnings()
+    if stop := run_until_interrupted(_reason_to_stay_down(role, recipe)):
+        say(f"the run is over ({stop.outcome}): {stop.message}")
+        return
+    # The folder and not the file, which may have been edited since the other roles read it.
+    words = role_command(role, str(folder.path), *overrides)
+    os.execve(words[0], words, _environment(role, recipe))
+
+
+def _environment(role: str, recipe: Recipe) -> dict[str, str]:
+    starts_ranks = role == "trainer" and recipe.train.ranks > 1  # and gives each its environment
+    env = dict(os.environ) if starts_ranks else place(role, recipe)[0].env
+    return env | {JOIN_ONLY_VARIABLE: "1"} | (sglang.admin_key() if role == "sglang" else {})
+
+
+async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:
+    async with open_log(recipe) as log:
+        stop = (await read_control(log))[1]
+        if stop and not (stop.outcome == "failed" and outlasts_failure(role, recipe)):
+            return stop
+        newest = await log.newest(Topic.WEIGHTS, Weights)
+        crashes = _count_crashes((newest.version if newest else 0) + culprit_count(recipe, role))
+        if crashes <= recipe.run.restarts:
+            return None
+        message = f"gave up after the {role} failed {crashes} times in a row: see its logs"
+        await log.write(Topic.CONTROL, stop := Stop(outcome="failed", message=message))
+        return stop
+
+
+def _count_crashes(progress: int) -> int:
+    """This container's restarts since the last step, dropped item or `up`. Docker's never fall."""
+    file = Path(tempfile.gettempdir(), "rollstream-start.json")
+    start = {"prepared": prepared_at(), "progress": progress, "time": time.time(), "crashes": 0}
+    with suppress(FileNotFoundError, ValueError):
+        last = json.loads(file.read_text())
+        steady = last_sign_of_health() - last["time"] > STEADY_SECONDS
+        if last["prepared"] == start["prepared"]:
+            start["crashes"] = 1 if steady or last["progress"] != progress else last["crashes"] + 1
+    file.write_text(json.dumps(start))
+    return int(start["crashes"])

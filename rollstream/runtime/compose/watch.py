@@ -1,0 +1,59 @@
+"""Prints what `up` would, for whichever run is current, until it is stopped."""
+
+import asyncio
+from typing import NoReturn
+
+from rollstream.concurrency import first_to_end
+from rollstream.log.control import wait_for_stop
+from rollstream.log.health import HEARTBEAT_SECONDS
+from rollstream.log.health_file import show_health
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
+from rollstream.processes.interrupts import run_until_interrupted
+from rollstream.processes.library_logs import keep_warnings
+from rollstream.runs.progress import LogFeed, Reporter
+from rollstream.runtime.compose.current import current_folder, open_log
+from rollstream.runtime.sinks_process import sinks_beside
+from rollstream.terminal import show_event
+
+
+def command() -> None:
+    keep_warnings()
+    run_until_interrupted(_watch())
+
+
+async def _watch() -> NoReturn:
+    while True:
+        begun, folder = _begun_at(), current_folder()
+        recipe = folder.recipe()
+        progress = Reporter(recipe, show_event)
+        async with (
+            open_log(recipe) as log,
+            LogFeed.open(log) as watch,
+            sinks_beside(recipe, folder, progress.notice),
+        ):
+            watch.listeners.append(progress.show)
+            await first_to_end(_narrate(log, watch, progress), _until_begun_again(log, begun))
+
+
+async def _narrate(log: RunLog, watch: LogFeed, progress: Reporter) -> NoReturn:
+    stop = await first_to_end(wait_for_stop(log), watch.follow())
+    await watch.drain()
+    progress.notice(f"the run is over ({stop.outcome}): {stop.message}")
+    if stop.outcome == "failed":
+        progress.notice("`docker compose up` goes on from here")
+    else:
+        export = f"docker compose exec cli rollstream export {log.name} FOLDER"
+        progress.notice(f"save the model with: {export}")
+    await watch.follow()
+
+
+def _begun_at() -> int:
+    return (current_folder().path / "recipe.json").stat().st_mtime_ns
+
+
+async def _until_begun_again(log: RunLog, begun: int) -> None:
+    while _begun_at() == begun:
+        await log.ends(Topic.CONTROL)  # healthy means that the broker answers
+        show_health()
+        await asyncio.sleep(HEARTBEAT_SECONDS / 3)

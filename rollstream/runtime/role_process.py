@@ -1,0 +1,259 @@
+"""`rollstream run ROLE`: one role, until the run stops."""
+
+import asyncio
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rollstream.concurrency import first_to_end, repeat_forever
+from rollstream.config.loading import load_recipe, override_recipe
+from rollstream.data import training_tasks
+from rollstream.log.cluster import Cluster
+from rollstream.log.control import (
+    BASE_MODEL,
+    begin_run,
+    logged_recipe,
+    portable,
+    read_control,
+    wait_for_stop,
+)
+from rollstream.log.health import HEARTBEAT_SECONDS
+from rollstream.log.image_retention import delete_unused_images
+from rollstream.log.repair import repair_log
+from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
+from rollstream.log.security import Security
+from rollstream.log.topics import Topic, create_topics
+from rollstream.planning.checks.drivers import require_usable_gpus
+from rollstream.planning.checks.lora_settings import complete_lora
+from rollstream.planning.gpus import limit_memory
+from rollstream.planning.placement import place_node
+from rollstream.processes.children import Children
+from rollstream.processes.exits import INTERRUPTED, report
+from rollstream.processes.interrupts import run_until_interrupted
+from rollstream.processes.library_logs import keep_warnings
+from rollstream.roles import ROLES, outlasts_failure, process_counts
+from rollstream.runs import fingerprints
+from rollstream.runtime.handover import Handover
+from rollstream.runtime.rendezvous import after_rendezvous, needs_rendezvous
+from rollstream.runtime.resume import follow_fresh_name, with_begun_defaults
+from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
+from rollstream.schemas.events import Ending, Start, Stop
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.keys import KEYS
+from rollstream.store.run_folder import RunFolder
+from rollstream.terminal import say
+from rollstream.text.model_files import fetch_model
+
+# Set by whoever has begun the run and restarts its roles.
+JOIN_ONLY_VARIABLE = "ROLLSTREAM_JOIN_ONLY"
+
+
+def run_role(role: str, path: Path, overrides: list[str]) -> None:
+    handover = Handover.receive() if str(path) == "-" else None
+    recipe = (
+        handover.recipe.with_choices(handover.choices) if handover else _recipe(path, overrides)
+    )
+    extra_server = role == "sglang" and recipe.rollout.engine == "sglang"
+    if role not in process_counts(recipe) and not extra_server:
+        raise InputError(f"the {role} role has no work in a recipe {ROLES[role].idle_when}")
+    supervised = handover.bootstrap if handover else _broker_of_up(recipe)
+    bootstrap = supervised or recipe.kafka.bootstrap
+    if bootstrap is None:
+        raise InputError(
+            f"no run is up in {recipe.run.folder}: set kafka.bootstrap, or start `rollstream up`"
+        )
+    if (handover or not supervised) and "RANK" not in os.environ:  # or else `up` has seen to it
+        require_usable_gpus(recipe, [role])
+    limit_memory(role, recipe)
+    if os.access(recipe.run.folder, os.W_OK):  # a host may lack it, or mount it to be read
+        RunFolder(recipe.run.folder).make()
+    elif not os.path.exists(recipe.run.folder):
+        with suppress(InputError):
+            RunFolder(recipe.run.folder).make()
+    if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
+        _exit(run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover)))
+    keep_warnings()
+    if handover and handover.password:
+        cluster = Cluster(bootstrap, recipe.kafka.timeout, Security.generated(handover.password))
+    else:
+        cluster = Cluster.of(recipe.kafka, bootstrap, recipe.run.folder)
+    # Under `up`, the broker may be restarting too.
+    work = _until_stop(role, recipe, cluster.patient() if supervised else cluster, bool(supervised))
+    _exit(_play(work))
+
+
+def _broker_of_up(recipe: Recipe) -> str | None:
+    folder = RunFolder(recipe.run.folder)
+    bootstrap = asyncio.run(folder.live_bootstrap())
+    if bootstrap and portable(folder.recipe()) != portable(recipe):
+        raise InputError(
+            f"the run that is up in {folder.path} has other settings: "
+            "name that folder in place of the recipe to join it"
+        )
+    return bootstrap
+
+
+def _recipe(path: Path, overrides: list[str]) -> Recipe:
+    if not path.exists() and RunFolder("runs" / path).exists:
+        path = "runs" / path
+    if not path.is_dir():
+        loaded = with_begun_defaults(load_recipe(path, overrides))
+        return _with_choices_of_up(complete_lora(follow_fresh_name(loaded)))
+    keys = (KEYS.get(each.partition("=")[0].strip()) for each in overrides)
+    if not all(key and key.per_host for key in keys):
+        raise InputError("overrides need a recipe file: a run's folder has its settings already")
+    recipe = RunFolder(path).recipe()
+    return override_recipe(recipe, overrides) if overrides else recipe
+
+
+def _with_choices_of_up(recipe: Recipe) -> Recipe:
+    """A role that joins by the recipe's file works as one that joins by the run's folder."""
+    folder = RunFolder(recipe.run.folder)
+    if not (folder.exists and folder.is_up()):
+        return recipe
+    choices = folder.recipe().choices
+    return recipe.with_choices({key: choices[key] for key in choices if recipe.is_silent_on(key)})
+
+
+def _play(work: Coroutine[Any, Any, Stop]) -> int:
+    try:
+        stop = run_until_interrupted(work)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except (RollstreamError, OSError) as error:
+        return report(error)
+    except Exception:
+        traceback.print_exc()
+        return 1
+    if stop.outcome == "failed":
+        return report(RollstreamError(stop.message))
+    say(stop.message)
+    return 0
+
+
+def _exit(code: int) -> NoReturn:
+    """Does not wait for a thread that is in the middle of a pass: the log has all that matters."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: bool) -> Stop:
+    await create_topics(cluster, recipe)
+    async with RunLog.open(recipe.run.name, cluster) as log:
+        # Before the slow import, so that a role of this start never reopens a run that has failed.
+        joins = supervised or JOIN_ONLY_VARIABLE in os.environ
+        leads = role == "trainer" and os.environ.get("RANK", "0") == "0"
+        losses = [] if supervised else await repair_log(log, recipe, {}, leads=leads)
+        for sentence in losses:
+            say(f"warning: {sentence}")
+        start, stop, _ = await read_control(log)
+        if start and not joins:  # this host may lack the run's folder
+            recipe = recipe.continuing(logged_recipe(start))
+        weights = _moved_weights(start, recipe)
+        finished = stop if joins and not losses else await begin_run(log, recipe, weights)
+        serves_on = outlasts_failure(role, recipe)
+        if finished and not (serves_on and finished.outcome == "failed"):
+            return finished
+        # A run has one of each of these, so `up` must not start its own beside them.
+        sole = ROLES[role].sole and not supervised
+        claim = os.fspath(recipe.run.folder) if sole else ""
+        await log.report(role, "heartbeat", claim)
+        say(f"this {role} process ({os.getpid()}) is joining {log.name} on {cluster.bootstrap}")
+        if not supervised or role != "dispatcher":  # `up` has just read the data
+            await _report_changes(log, role, recipe)
+        entry = partial(pkgutil.resolve_name(ROLES[role].entry), recipe, log)
+        if role == "trainer" and needs_rendezvous():
+            entry = partial(after_rendezvous, log, entry)
+
+        async def work() -> Stop:
+            try:
+                stop: Stop = await first_to_end(entry())  # which unwraps a task group's error
+            except RunFailed as error:
+                stop = Stop(outcome="failed", message=f"{role}: {error}")
+            evaluates = recipe.data.has_eval and not recipe.promotes
+            if evaluates and role != "evaluator" and stop.outcome != "failed":
+                await log.write(Topic.CONTROL, Ending(stop=stop))
+                return await wait_for_stop(log)
+            await log.write(Topic.CONTROL, stop)
+            return stop
+
+        try:
+            if serves_on:
+                beat = repeat_forever(partial(_beat, log, role, claim))
+                beside_up = supervised and LAUNCH_VARIABLE not in os.environ
+                borrowed = [_until_up_ends(recipe, cluster)] if beside_up else []
+                return await first_to_end(work(), _wait_for_the_end(log), beat, *borrowed)
+            # A gateway does this itself, if there is one.
+            sweeps = role == "dispatcher" and recipe.model.images and not recipe.gateway
+            beside = (
+                [repeat_forever(partial(delete_unused_images, recipe, log, role))] if sweeps else []
+            )
+            return await first_to_end(work(), wait_for_stop(log), _beat(log, role, claim), *beside)
+        except RollstreamError:
+            # A rank that is waiting for rank 0 loses it when the run ends.
+            if role == "trainer" and (stop := (await read_control(log))[1]):
+                return stop
+            raise
+
+
+def _moved_weights(start: Start | None, recipe: Recipe) -> str | None:
+    """Their fingerprint, if the recipe names another folder than the run's last did."""
+    path = recipe.model.path
+    if start is None or path == logged_recipe(start).model.path or not os.path.isdir(path):
+        return None
+    return fingerprints.of_model(fetch_model(path, weights=False)).get(BASE_MODEL)
+
+
+async def _wait_for_the_end(log: RunLog) -> Stop:
+    """People's agents depend on an online gateway, so neither training nor the broker ends it."""
+    while True:
+        with suppress(RollstreamError):
+            return await wait_for_stop(log, unless_failed=True)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+async def _until_up_ends(recipe: Recipe, cluster: Cluster) -> NoReturn:
+    """The next `up` has its embedded broker on another port, so waiting would be in vain."""
+    folder = RunFolder(recipe.run.folder)
+    while recipe.kafka.bootstrap or await folder.live_bootstrap() == cluster.bootstrap:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+    raise RollstreamError(f"the `up` in {folder.path} has ended, and its broker with it")
+
+
+async def _report_changes(log: RunLog, role: str, recipe: Recipe) -> None:
+    """Each role looks at what it reads, since files can change between two of its starts."""
+    if role == "dispatcher":
+        found = fingerprints.of_tasks(training_tasks(recipe))
+    else:
+        model = fetch_model(recipe.model.path, weights=False)
+        found = fingerprints.of_model(model, recipe.model.chat_template)
+    if role == "rollout":
+        found |= fingerprints.of_rewards(recipe)
+    for sentence in await fingerprints.log_changes(log, found):
+        await log.report(role, "notice", sentence)
+
+
+async def _beat(log: RunLog, role: str, claim: str) -> NoReturn:
+    """Also ends an idle role when the broker stays away."""
+    while True:
+        await log.report(role, "heartbeat", claim)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+async def _launch_ranks(recipe: Recipe, arguments: list[str], handover: Handover | None) -> int:
+    """A rank that exits by itself has said why."""
+    async with Children.open(grace=10) as ranks:
+        for rank in place_node(recipe):
+            feed = handover.line() if handover else None
+            ranks.start("trainer", rank.command(*arguments), env=rank.env, feed=feed)
+        ended = await ranks.first_exit()
+    if (code := ended.process.returncode or 0) < 0:
+        raise ended.failure()
+    return code

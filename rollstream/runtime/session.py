@@ -1,0 +1,226 @@
+"""One `up` from the start of its roles to their end."""
+
+import asyncio
+import os
+import time
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import NoReturn
+
+from rollstream.concurrency import first_to_end, repeat_forever
+from rollstream.log.broker import Broker
+from rollstream.log.control import begin_run, read_control, wait_for_stop
+from rollstream.log.health import HEARTBEAT_SECONDS, read_health
+from rollstream.log.run_log import RunLog
+from rollstream.processes.children import Children
+from rollstream.roles import process_counts
+from rollstream.runs.diagnosis import bottleneck
+from rollstream.runs.progress import LogFeed, Reporter
+from rollstream.runtime.launcher import Launcher
+from rollstream.runtime.resume import repair
+from rollstream.runtime.seen_ends import TailLost, note_ends
+from rollstream.runtime.sinks_process import sinks_beside
+from rollstream.runtime.supervisor import Supervisor, Unit
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import Metric, Stop
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.disk import require_room
+from rollstream.store.run_folder import RunFolder
+
+_ROLE_STOP_SECONDS = 10
+_DISK_CHECK_SECONDS = 0.5
+_STALL_SECONDS = 300
+_QUEUE_SECONDS = 60
+
+
+async def run_roles(
+    recipe: Recipe,
+    folder: RunFolder,
+    log: RunLog,
+    broker: Broker | None,
+    progress: Reporter,
+    launcher: Launcher,
+) -> Stop:
+    """Starts them all again if the broker comes back without its last writes."""
+    async with sinks_beside(recipe, folder, progress.notice), AsyncExitStack() as stack:
+        while True:
+            try:
+                stop = await _run_once(recipe, folder, log, broker, progress, launcher)
+            except TailLost as error:
+                progress.notice(f"{error}: starting every role again")
+                # The old producer's sequence numbers are ahead of the log too.
+                log = await stack.enter_async_context(RunLog.open(log.name, log.cluster))
+                await repair(log, recipe, folder, progress.notice)
+                if finished := await begin_run(log, recipe):
+                    return finished
+            else:
+                with suppress(TailLost):  # the next `up` repairs it
+                    await _note_ends_if_reachable(log, folder, recipe)
+                return stop
+
+
+async def _run_once(
+    recipe: Recipe,
+    folder: RunFolder,
+    log: RunLog,
+    broker: Broker | None,
+    progress: Reporter,
+    launcher: Launcher,
+) -> Stop:
+    async with LogFeed.open(log) as watch, Children.open(_ROLE_STOP_SECONDS) as children:
+        session = _Session(recipe, folder, log, progress, children, broker, launcher)
+        watch.listeners += [progress.show, session.hear]
+        try:
+            stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
+        except TailLost:
+            raise
+        except RollstreamError as error:
+            await _note_ends_if_reachable(log, folder, recipe)  # a lost tail may be the cause
+            if not session.can_go_on_serving or (isinstance(error, InputError) and not session.url):
+                raise
+            stop = Stop(outcome="failed", message=str(error))
+        if stop.outcome == "failed" and session.can_go_on_serving:
+            await first_to_end(session.serve_only(stop.message), repeat_forever(watch.follow))
+        await watch.drain()
+        return stop
+
+
+async def _note_ends_if_reachable(log: RunLog, folder: RunFolder, recipe: Recipe) -> None:
+    try:
+        await asyncio.wait_for(note_ends(log, folder, recipe), HEARTBEAT_SECONDS)
+    except (RollstreamError, TimeoutError) as error:
+        if isinstance(error, TailLost):
+            raise
+
+
+class _Session:
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: RunFolder,
+        log: RunLog,
+        progress: Reporter,
+        children: Children,
+        broker: Broker | None,
+        launcher: Launcher,
+    ) -> None:
+        self._launcher = launcher
+        self._recipe = recipe
+        self._folder = folder
+        self._log = log
+        self._progress = progress
+        self._last_step = time.monotonic()
+        self.url: str | None = None
+        """The gateway's, once it serves."""
+        self._gateway_failed = False
+        self._queued: set[Unit] = set()
+        self._patience = 12 if recipe.online else 1  # ratings are rare
+        self._roles = [
+            Unit(
+                role,
+                children,
+                partial(launcher.start, role, index, children, folder, log.cluster.bootstrap),
+            )
+            for role, count in process_counts(recipe).items()
+            for index in ([None] if role == "trainer" else range(count))
+        ]
+        units = list(self._roles)
+        if broker:
+            running = list(broker.children.running)
+            units.insert(0, Unit("broker", broker.children, broker.start, running, reports=False))
+        self._supervisor = Supervisor(units, recipe.run, progress.notice, self._publish)
+
+    async def run(self) -> Stop:
+        self._progress.notice(f"starting {', '.join(process_counts(self._recipe))}")
+        for line in self._launcher.placement():
+            self._progress.notice(line)
+        return await first_to_end(self._start_and_keep_alive(), self._guard_disk(), self._beat())
+
+    async def _start_and_keep_alive(self) -> Stop:
+        forked = [unit for unit in self._roles if self._launcher.forks(unit.role)]
+        for unit in self._roles:
+            if unit not in forked:
+                unit.start()
+        await self._launcher.wait_until_warm()
+        for unit in forked:
+            unit.start()
+        self._publish()
+        return await first_to_end(*map(self._keep_alive, self._supervisor.units))
+
+    @property
+    def can_go_on_serving(self) -> bool:
+        """A gateway that is still starting gets its chance too."""
+        return self._recipe.online and not self._gateway_failed
+
+    async def serve_only(self, cause: str) -> NoReturn:
+        """People's agents depend on an online gateway, whatever has become of training."""
+        serving = [unit for unit in self._supervisor.units if unit.serves or unit.role == "broker"]
+        for unit in self._roles:
+            if unit not in serving:
+                unit.owner.kill(unit.members)
+                unit.members = []
+        self._progress.notice(f"training has stopped: {cause}")
+        self._progress.notice(
+            "the gateway goes on serving and recording; to train again, stop and repeat this"
+        )
+        with suppress(RollstreamError):
+            self._publish()
+        await first_to_end(*map(self._keep_serving, serving))
+
+    async def _keep_serving(self, unit: Unit) -> NoReturn:
+        if not unit.members:  # it was between two starts
+            unit.start()
+        while True:
+            cause = await self._supervisor.wait_for_exit(unit)
+            await self._supervisor.restart(unit, cause)
+
+    def hear(self, record: object) -> None:
+        if isinstance(record, Metric):
+            self._supervisor.hear(record)
+            if (record.role, record.name) == ("gateway", "ready") and not self.url:
+                self.url = record.message
+                self._publish()
+            if record.name == "step":
+                self._last_step = time.monotonic()
+
+    def _publish(self) -> None:
+        require_room(self._folder.path)
+        log, pids = self._log, self._supervisor.pids()
+        self._folder.publish(log.name, log.cluster.bootstrap, pids, self.url)
+
+    async def _keep_alive(self, unit: Unit) -> Stop:
+        while True:
+            cause = await self._supervisor.wait_for_exit(unit)
+            # A role also exits because the run is over.
+            if unit.reports and (stop := (await read_control(self._log))[1]):
+                return stop
+            try:
+                await self._supervisor.restart(unit, cause)
+            except RollstreamError:
+                self._gateway_failed = unit.serves
+                raise
+
+    async def _guard_disk(self) -> NoReturn:
+        while True:
+            require_room(self._folder.path)
+            await asyncio.sleep(_DISK_CHECK_SECONDS)
+
+    def _mention_the_queue(self) -> None:
+        for unit in self._roles:
+            if unit.queued_seconds > _QUEUE_SECONDS and unit not in self._queued:
+                self._queued.add(unit)
+                scheduler, request = self._recipe.scheduler.type, self._launcher.requests[unit.role]
+                self._progress.notice(f"the {unit.role} waits for {request} from {scheduler}")
+
+    async def _beat(self) -> NoReturn:
+        """A write that returns shows that the roles could have written too."""
+        while True:
+            await note_ends(self._log, self._folder, self._recipe)
+            await self._log.report("up", "heartbeat", os.fspath(self._folder.path))
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._supervisor.pass_time(HEARTBEAT_SECONDS)
+            self._mention_the_queue()
+            if (idle := time.monotonic() - self._last_step) > _STALL_SECONDS * self._patience:
+                self._last_step = time.monotonic()
+                why = bottleneck(await read_health(self._log), self._recipe)
+                self._progress.notice(f"no step for another {idle / 60:.0f} minutes: {why}")

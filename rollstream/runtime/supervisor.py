@@ -1,0 +1,124 @@
+"""Keeping processes alive: restarts with back-off, and giving up on a crash loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from rollstream.log.attempts import CULPRIT_METRIC
+from rollstream.log.run_log import process_name
+from rollstream.processes.children import Child, Children
+from rollstream.roles import ROLES
+from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.events import Metric
+from rollstream.schemas.recipe.run import RunSettings
+
+_MAX_BACK_OFF_SECONDS = 30
+STEADY_SECONDS = 600
+"""Being up for so long ends a row of crashes, since an online run may take no step for days."""
+
+
+@dataclass(eq=False)
+class Unit:
+    """Processes that start and end together: one of a role, or all of the trainer's ranks."""
+
+    role: str
+    owner: Children
+    launch: Callable[[], list[Child]]
+    members: list[Child] = field(default_factory=list)
+    reports: bool = True
+    """Whether it writes heartbeats and `ready`, which the broker does not."""
+    ready: bool = False
+    crashes: int = 0
+    """In a row, which a step ends if it is ready, and so does finding the item that caused them."""
+    silence: dict[str, float] = field(default_factory=dict)
+    """Seconds since each member's last heartbeat."""
+    hung: bool = False
+    started: float = 0.0
+
+    def start(self) -> None:
+        self.members = self.launch()
+        self.ready = self.hung = False
+        self.started = time.monotonic()
+        names = [process_name(member.process.pid) for member in self.members if not member.launch]
+        self.silence = dict.fromkeys(names if self.reports else [], 0.0)
+
+    def owns(self, process: str) -> bool:
+        """A remote process is known from its first heartbeat on: until then it may be queued."""
+        launch = process.partition("@")[2]
+        return process in self.silence or any(each.launch == launch for each in self.members)
+
+    @property
+    def serves(self) -> bool:
+        return self.role in ROLES and ROLES[self.role].serves
+
+    @property
+    def queued_seconds(self) -> float:
+        queued = self.reports and self.members and not self.silence
+        return time.monotonic() - self.started if queued else 0
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    units: list[Unit]
+    settings: RunSettings
+    say: Callable[[str], None]
+    on_change: Callable[[], None]
+
+    def pids(self) -> dict[str, list[int]]:
+        pids: dict[str, list[int]] = {unit.role: [] for unit in self.units}
+        for unit in self.units:
+            pids[unit.role] += [member.process.pid for member in unit.members]
+        return pids
+
+    def hear(self, metric: Metric) -> None:
+        for unit in self.units:
+            if unit.owns(metric.process):
+                unit.silence[metric.process] = 0.0
+                unit.ready |= metric.name == "ready"
+                if metric.name == CULPRIT_METRIC:
+                    unit.crashes = 0
+                if unit.serves and time.monotonic() - unit.started > STEADY_SECONDS:
+                    unit.crashes = 0
+            if metric.name == "step" and unit.members and (unit.ready or not unit.reports):
+                unit.crashes = 0
+
+    def pass_time(self, seconds: float) -> None:
+        """Kills what has hung. Count only time in which a heartbeat would have been heard."""
+        for unit in self.units:
+            unit.silence = {name: silent + seconds for name, silent in unit.silence.items()}
+            if max(unit.silence.values(), default=0) > self.settings.hang_timeout:
+                unit.hung = True
+                for member in unit.members:
+                    member.end()
+
+    async def wait_for_exit(self, unit: Unit) -> RollstreamError:
+        """Ends the rest of the unit, and returns the cause."""
+        ended = await unit.owner.first_exit(unit.members)
+        unit.owner.kill(unit.members)
+        unit.members, unit.silence = [], {}
+        self.on_change()
+        if unit.hung:
+            timeout = self.settings.hang_timeout
+            return RollstreamError(f"the {unit.role} process gave no heartbeat for {timeout:g} s")
+        return ended.failure()
+
+    async def restart(self, unit: Unit, cause: RollstreamError) -> None:
+        """Raises the cause if another start is pointless."""
+        if isinstance(cause, InputError) or not self.settings.restarts:
+            raise cause
+        unit.crashes += 1
+        if unit.crashes > self.settings.restarts:
+            _give_up(unit, cause)
+        pause = min(2 ** (unit.crashes - 1) - 1, _MAX_BACK_OFF_SECONDS)
+        self.say(f"{cause}; restarting it" + (f" in {pause} s" if pause else ""))
+        await asyncio.sleep(pause)
+        unit.start()
+        self.on_change()
+
+
+def _give_up(unit: Unit, cause: RollstreamError) -> NoReturn:
+    raise RollstreamError(
+        f"gave up after the {unit.role} failed {unit.crashes} times in a row: {cause}"
+    )

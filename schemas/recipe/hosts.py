@@ -1,0 +1,126 @@
+"""The recipe's sections for where things run: SGLang servers, GPUs and the scheduler."""
+
+import shlex
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, field_validator
+
+from rollstream.schemas.recipe.base import AtLeastOne, Positive, Section, Text, Url
+
+_SET_FOR_SGLANG = {
+    "--model-path": "it comes from model.path",
+    "--model": "it comes from model.path",
+    "--tokenizer-path": "it comes from model.path",
+    "--host": "set ROLLSTREAM_HOST_ADDRESS",
+    "--port": "each server takes a free one",
+    "--api-key": "set SGLANG_API_KEY",
+    "--admin-api-key": "set SGLANG_ADMIN_API_KEY",
+}
+
+
+def _splits_into_words(arguments: str) -> str:
+    try:
+        shlex.split(arguments)
+    except ValueError as error:
+        raise ValueError(f"must be words as a shell reads them: {str(error).lower()}") from None
+    return arguments
+
+
+Arguments = Annotated[str, Field(max_length=16_384), AfterValidator(_splits_into_words)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class SGLangSettings(Section):
+    servers: Annotated[int, Field(ge=0, le=1024)] = 1
+    """Servers that `up` starts. With 0, it waits for ones that you start."""
+    urls: list[Url] = []
+    """Running servers to attach to, in place of starting any."""
+    args: Arguments = ""
+    """Flags for the servers, as in a shell: `sglang.args="--chunked-prefill-size 4096"`. They
+    override ours. Address, model and keys are refused here. Up to 16,384 characters."""
+    environment: Text | None = None
+    """A virtual environment with SGLang. Unset, it is `ROLLSTREAM_SGLANG`, or where `install` puts
+    it."""
+    wait: Positive = 600
+    """Seconds without a usable server, or without one that has the newest version, after which a
+    worker exits with the cause, which counts as a [crash](recovery.md#restarts). A gateway answers
+    503."""
+
+    @property
+    def flags(self) -> set[str]:
+        return {word.partition("=")[0] for word in shlex.split(self.args)}
+
+    @property
+    def sets_layout(self) -> bool:
+        layouts = ("--tp", "--dp", "--pp", "--tensor-p", "--data-p", "--pipeline-p")
+        return any(flag.startswith(layouts) for flag in self.flags)
+
+    def model_post_init(self, context: object) -> None:
+        # A rule of the block, since an error about the key would quote its value, secrets and all.
+        for flag in sorted(self.flags & _SET_FOR_SGLANG.keys()):
+            raise ValueError(f"args must not hold {flag}: {_SET_FOR_SGLANG[flag]}")
+        if len({url.rstrip("/") for url in self.urls}) < len(self.urls):
+            raise ValueError("urls names a server twice")
+
+
+class GpuSettings(Section):
+    """What one process of each role gets. The trainer's is for one rank."""
+
+    trainer: Share | None = None
+    """The share of one GPU's memory for each rank, from 0 to 1. With 0 it runs on the CPU.
+    Where processes share a GPU, [the memory plan](memory.md) chooses each share that is unset."""
+    sglang: Annotated[float, Field(ge=0, le=64)] | None = None
+    """The share for each SGLang server, or a whole number of GPUs, which becomes its
+    `--tp-size`."""
+    rollout: Share | None = None
+    """The share for each rollout worker."""
+    gateway: Share | None = None
+    """The gateway's share."""
+    masker: Share | None = None
+    """The masker's share."""
+    evaluator: Share | None = None
+    """The evaluator's share."""
+    take_turns: bool | None = None
+    """The trainer and the local engines on its GPU work one at a time, and each gives up memory
+    while it waits. Unset, they do so only if they would not fit together."""
+    memory_gb: Annotated[float, Field(gt=0, le=100_000)] | None = None
+    """One GPU's memory, in GB, for [the memory plan](memory.md). It counts where the
+    GPUs are not this machine's: under Ray or Slurm, or for `check` if it has none."""
+    count: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """How many such GPUs `check` plans for on a machine that has none. Unset, it is as many as the
+    processes can use."""
+    must_fit: bool = True
+    """False only warns of a run that the memory plan expects not to fit its GPUs, and starts it."""
+
+    @property
+    def shares(self) -> dict[str, float | None]:
+        """By role."""
+        roles = ("trainer", "sglang", "rollout", "gateway", "masker", "evaluator")
+        return {role: getattr(self, role) for role in roles}
+
+    @field_validator("sglang")
+    @classmethod
+    def _whole_above_one(cls, gpus: float | None) -> float | None:
+        if gpus is not None and gpus > 1 and not gpus.is_integer():
+            raise ValueError("must be a fraction of one GPU, or a whole number of them")
+        return gpus
+
+
+class SchedulerSettings(Section):
+    type: Literal["local", "ray", "slurm"] = "local"
+    """`local` starts them on this machine."""
+    cpus: AtLeastOne = 4
+    """CPUs to ask for, for each rank, worker and process with a model. Others get 1."""
+    address: Text = "auto"
+    """Ray's head, as `host:port`. `auto` is the cluster that this machine is part of."""
+    args: Arguments = ""
+    """Flags for every `srun`, such as a partition, a time limit and memory."""
+    env: list[Text] = []
+    """Further environment variables that remote roles get, by name."""
+
+
+class DashboardSettings(Section):
+    host: Text = "127.0.0.1"
+    """Where it listens. Anywhere, it asks for the token in the address that `up` prints."""
+    port: Annotated[int, Field(ge=0, le=65_535)] | None = None
+    """With 0, any free one. Unset, it is 8500, or any if that is taken."""

@@ -1,0 +1,322 @@
+"""The recipe: its blocks, and what follows from several of them together."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
+
+from rollstream.schemas.recipe.agents import AgentSettings, GatewaySettings, PromotionSettings
+from rollstream.schemas.recipe.algorithm import (
+    AdvantageSettings,
+    CriticSettings,
+    LoraSettings,
+    LossSettings,
+    ReferenceSettings,
+    RejectionSampling,
+    TeacherSettings,
+)
+from rollstream.schemas.recipe.base import PerHost, Section
+from rollstream.schemas.recipe.data import DataSettings, RewardSettings
+from rollstream.schemas.recipe.environments import (
+    ChatModelSettings,
+    EnvironmentSettings,
+    JudgeSettings,
+    SandboxSettings,
+    SweSettings,
+    SynthSettings,
+    Tau2Settings,
+)
+from rollstream.schemas.recipe.hosts import (
+    DashboardSettings,
+    GpuSettings,
+    SchedulerSettings,
+    SGLangSettings,
+)
+from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.presets import Algorithm, Offline, preset_of, with_default
+from rollstream.schemas.recipe.rules import conflicts
+from rollstream.schemas.recipe.run import (
+    AGENT_REPLY_TOKENS,
+    REPLY_TOKENS,
+    MaskerSettings,
+    ModelSettings,
+    RolloutSettings,
+    RunSettings,
+    StalenessSettings,
+)
+from rollstream.schemas.recipe.sinks import SinkSettings
+from rollstream.schemas.recipe.store import StoreSettings
+from rollstream.schemas.recipe.training import EvalSettings, MoeSettings, TrainSettings
+from rollstream.schemas.recipe.warnings import unwise_settings
+
+NO_LAG_LIMIT = 10**9
+ONLINE_BATCH_WAIT = 60.0
+
+Choices = dict[str, bool | int | float]
+"""By key, the values that the memory plan chose where the recipe is silent."""
+
+
+class Recipe(Section):
+    algorithm: Algorithm = "grpo"
+    """A [preset for RL](algorithms.md), or [an objective on data](post-training.md). It changes
+    some defaults of other keys."""
+    run: RunSettings
+    """The run's name, folder and patience with failures."""
+    kafka: KafkaSettings = KafkaSettings()
+    """The broker, and [how to reach a cluster](kafka.md). `partitions` and `replication` are
+    fixed once the run has begun."""
+    store: StoreSettings = StoreSettings()
+    """Where [weights and checkpoints](weights.md) are kept."""
+    model: ModelSettings
+    """The model to train."""
+    data: DataSettings = DataSettings()
+    """The [rows](data.md) to train and evaluate on."""
+    reward: RewardSettings = RewardSettings()
+    """What [scores a reply](your-task.md#reward)."""
+    rollout: RolloutSettings = RolloutSettings()
+    """How replies are sampled."""
+    advantage: AdvantageSettings = AdvantageSettings()
+    """A reward becomes `(reward + reward_bias) * reward_scaling`, is clipped, and is normalised by
+    `reward_norm`. `adv_norm` then normalises the tokens' advantages."""
+    staleness: StalenessSettings = StalenessSettings()
+    """How far sampling may be from training."""
+    masker: MaskerSettings = MaskerSettings()
+    """The stage that scores groups under the newest weights."""
+    rejection_sampling: RejectionSampling | None = RejectionSampling()
+    """Compares each token's probability under the newest weights with its probability when it was
+    sampled. [KPop](masks.md) is `metric: binary_kl, upper: 2`. IcePop is `metric: ratio, lower:
+    0.5, upper: 5`."""
+    loss: LossSettings = LossSettings()
+    """[The loss](algorithms.md#the-loss) of an update."""
+    reference: ReferenceSettings = ReferenceSettings()
+    """The frozen model of DPO, IPO and both KL terms."""
+    teacher: TeacherSettings | None = None
+    """A model to distil."""
+    critic: CriticSettings | None = None
+    """A value model, for [GAE](algorithms.md#gae-and-the-critic)."""
+    lora: LoraSettings | None = None
+    """Trains [adapters](post-training.md#lora) in place of the weights."""
+    moe: MoeSettings = MoeSettings()
+    """For [mixtures of experts](large-models.md#mixtures-of-experts)."""
+    train: TrainSettings = TrainSettings()
+    """Steps, the optimizer and the trainer's ranks."""
+    eval: EvalSettings = EvalSettings()
+    """[Evaluation](post-training.md#evaluation) on held-out rows."""
+    agent: AgentSettings | None = None
+    """[Your own agent](your-agent.md). Set one of `command`, `function` and `remote`. It switches
+    the gateway on."""
+    environment: EnvironmentSettings | None = None
+    """[Tools and checks](environments.md) for episodes of several turns."""
+    user: ChatModelSettings | None = None
+    """The [simulated user](environments.md#the-simulated-user)."""
+    judge: JudgeSettings | None = None
+    """[A model as the reward](scaffolds.md#a-judge)."""
+    swe: SweSettings | None = None
+    """[Coding tasks](swe.md)."""
+    sandbox: Annotated[SandboxSettings, PerHost] = SandboxSettings()
+    """The [limits](sandbox.md) on code that a model writes."""
+    synth: SynthSettings | None = None
+    """For [`rollstream synth`](synth.md)."""
+    gateway: GatewaySettings | None = None
+    """Starts [the gateway](gateway.md). Without `data.train` or `data.mix`, the run is then
+    online."""
+    promotion: PromotionSettings = PromotionSettings()
+    """Which versions [are served](production.md#promotion), with `gateway.serve=promoted`."""
+    sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()
+    """The [servers](sglang.md) of `rollout.engine=sglang`."""
+    gpus: Annotated[GpuSettings, PerHost] = GpuSettings()
+    """What each process gets of [the GPUs](clusters.md#placement-on-one-machine)."""
+    scheduler: Annotated[SchedulerSettings, PerHost] = SchedulerSettings()
+    """What starts the roles: this machine, or [a cluster](clusters.md)."""
+    dashboard: Annotated[DashboardSettings | None, PerHost] = DashboardSettings()
+    """The [page](dashboard.md) that `up` serves."""
+    sinks: Annotated[SinkSettings, PerHost] = SinkSettings()
+    """Where [metrics are sent](sinks.md) besides the log."""
+
+    _unchosen: dict[str, Any] = PrivateAttr(default_factory=dict)
+    """By key, the values that the plan's choices have replaced."""
+
+    @property
+    def choices(self) -> Choices:
+        return {key: self._value(key) for key in self._unchosen}
+
+    def with_choices(self, choices: Mapping[str, object]) -> Self:
+        """A copy with these in force, in place of any earlier ones. They stay off the log."""
+        stated = self._with_values(self._unchosen)
+        chosen = stated._with_values(choices)
+        chosen._unchosen = {key: stated._value(key) for key in choices}
+        return chosen
+
+    @property
+    def as_stated(self) -> Self:
+        return self.with_choices({})
+
+    def is_silent_on(self, key: str) -> bool:
+        """For a recipe as it was loaded from its file: a stored one states every key."""
+        block, name = key.split(".")
+        return name not in getattr(self, block).model_fields_set or self._value(key) is None
+
+    def continuing(self, begun: "Recipe") -> Self:
+        """A gateway that began with the smaller limit on a reply keeps it, unless one is set."""
+        key = "rollout.max_new_tokens"
+        keeps = begun.gateway and begun._value(key) == REPLY_TOKENS and self.is_silent_on(key)
+        return self._with_values({key: REPLY_TOKENS}) if keeps else self
+
+    def _value(self, key: str) -> Any:
+        block, name = key.split(".")
+        return getattr(getattr(self, block), name)
+
+    def _with_values(self, values: Mapping[str, object]) -> Self:
+        blocks: dict[str, Section] = {}
+        for key, value in values.items():
+            name, field = key.split(".")
+            block = blocks.get(name) or getattr(self, name)
+            kept = block.model_fields_set | block.model_dump(exclude_defaults=True).keys()
+            own = {each: getattr(block, each) for each in kept}
+            blocks[name] = block.model_validate(own | {field: value})
+        return self.model_copy(update=blocks)
+
+    @property
+    def online(self) -> bool:
+        """Whether the run learns from whatever agents bring to its gateway, with no tasks."""
+        return self.gateway is not None and not self.data.has_tasks
+
+    @property
+    def offline(self) -> bool:
+        """Whether the replies are in the data, so that nothing is sampled."""
+        return self.algorithm in get_args(Offline)
+
+    @property
+    def on_pairs(self) -> bool:
+        return self.offline and self.algorithm != "sft"
+
+    @property
+    def reference_path(self) -> str | None:
+        """Set if anything is measured against a reference."""
+        needed = self.algorithm in ("dpo", "ipo") or self.advantage.kl_ctl or self.loss.kl_weight
+        return (self.reference.path or self.model.path) if needed else None
+
+    @property
+    def frozen_paths(self) -> dict[str, str]:
+        """By the field of a sample that holds its log-probs, each model that is not trained."""
+        teacher = self.teacher.path if self.teacher else None
+        paths = {"reference_logprobs": self.reference_path, "teacher_logprobs": teacher}
+        return {field: path for field, path in paths.items() if path}
+
+    @property
+    def frozen_in_trainer(self) -> dict[str, str]:
+        """Those of `frozen_paths` that the trainer's ranks share. The masker has the others."""
+        blocks = {"reference_logprobs": self.reference, "teacher_logprobs": self.teacher}
+        sharded = {field for field, block in blocks.items() if block and block.sharded}
+        return {field: path for field, path in self.frozen_paths.items() if field in sharded}
+
+    @property
+    def frozen_in_masker(self) -> dict[str, str]:
+        return {f: path for f, path in self.frozen_paths.items() if f not in self.frozen_in_trainer}
+
+    @property
+    def frozen_urls(self) -> dict[str, str]:
+        """For those of `frozen_in_masker` that an SGLang server computes, its address."""
+        blocks = {"reference_logprobs": self.reference, "teacher_logprobs": self.teacher}
+        urls = {field: block.url for field, block in blocks.items() if block and block.url}
+        return {field: url for field, url in urls.items() if field in self.frozen_in_masker}
+
+    @property
+    def masker_models(self) -> list[str]:
+        """The path of each model that the masker holds itself."""
+        frozen = {p for field, p in self.frozen_in_masker.items() if field not in self.frozen_urls}
+        return [self.model.path] * self.masker_holds_policy + sorted(frozen)
+
+    @property
+    def masker_holds_policy(self) -> bool:
+        return self.masker_scores and self.masker.engine == "local"
+
+    @property
+    def constrains_architecture(self) -> bool:
+        """Whether it has settings that only some models can take."""
+        on_mesh = self.train.parallel.in_use or self.frozen_in_trainer
+        return bool(on_mesh) or any(value for _, value in self.moe)
+
+    @property
+    def masker_scores(self) -> bool:
+        return self.masker.score and self.rejection_sampling is not None
+
+    @property
+    def scores_replies(self) -> bool:
+        """Whether a function or a model of the recipe's gives the rewards."""
+        own = self.data.own_rewards.values()
+        return bool(self.reward.function or self.reward.model or (own and all(own)))
+
+    @property
+    def reviews(self) -> bool:
+        """Whether a judge or a group reward adds to each rollout's own."""
+        return bool(self.reward.group or (self.judge and self.judge.rubric))
+
+    @property
+    def tau2(self) -> Tau2Settings | None:
+        return self.environment.tau2 if self.environment else None
+
+    @property
+    def chat_models(self) -> dict[str, ChatModelSettings]:
+        """By its block's key, each model that is asked and not trained."""
+        blocks = {"user": self.user, "judge": self.judge}
+        if self.synth:
+            blocks |= {"synth.writer": self.synth.writer, "synth.agent": self.synth.agent}
+        return {key: settings for key, settings in blocks.items() if settings}
+
+    @property
+    def promotes(self) -> bool:
+        return self.gateway is not None and self.gateway.serve == "promoted"
+
+    @property
+    def lag_limit(self) -> int:
+        """Data never ages. A rating may come hours late, so an online run relies on the masks."""
+        unlimited = self.offline or (self.online and self.staleness.max_lag is None)
+        return NO_LAG_LIMIT if unlimited else self.staleness.lag_limit
+
+    @property
+    def batch_wait(self) -> float | None:
+        return self.train.batch_wait or (ONLINE_BATCH_WAIT if self.online else None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_agent_gets_a_gateway(cls, fields: Any) -> Any:
+        """An environment takes an agent's place."""
+        if isinstance(fields, dict) and fields.get("environment") and not fields.get("agent"):
+            fields = fields | {"agent": {"remote": False}}
+        if isinstance(fields, dict) and fields.get("agent") and fields.get("gateway") is None:
+            return fields | {"gateway": {}}
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _the_algorithm_gives_defaults(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            for key, value in preset_of(fields.get("algorithm")).items():
+                fields = with_default(fields, key, value)
+        return fields
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _agents_get_longer_replies(
+        cls, fields: Any, validate: ModelWrapValidatorHandler[Self]
+    ) -> Self:
+        serves = isinstance(fields, dict) and (
+            fields.get("agent") or fields.get("environment") or fields.get("gateway") is not None
+        )
+        if not serves:
+            return validate(fields)
+        longer = with_default(fields, "rollout.max_new_tokens", AGENT_REPLY_TOKENS)
+        recipe = validate(longer)
+        if longer["rollout"] != fields.get("rollout"):
+            recipe.rollout.model_fields_set.discard("max_new_tokens")  # for `is_silent_on`
+        return recipe
+
+    @model_validator(mode="after")
+    def _the_sections_fit_together(self) -> Self:
+        for problem in conflicts(self):
+            raise ValueError(problem)
+        return self
+
+    def warnings(self) -> list[str]:
+        return list(unwise_settings(self))

@@ -1,0 +1,1 @@
+"""What shards a model and steps its optimizer: DeepSpeed's ZeRO, or a PyTorch device mesh."""

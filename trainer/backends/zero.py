@@ -1,0 +1,268 @@
+"""AdamW under DeepSpeed, with the same behaviour at every ZeRO stage and in every number type."""
+
+import io
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
+from typing import Any, Literal
+
+import torch
+
+from rollstream.model.loading import trained_parameters
+from rollstream.model.products import use_fast_products
+from rollstream.model.skeleton import replace
+from rollstream.model.tree_model import TreeModel
+from rollstream.schemas.recipe.training import TrainSettings
+from rollstream.store.checkpoints import ParameterState
+from rollstream.trainer.backends.interface import MOMENTS, Backend, T, Work
+from rollstream.trainer.backends.masters import reconciled
+from rollstream.trainer.backends.zero_reset import forget_passes, partitions_gradients
+from rollstream.trainer.batch import Batch
+from rollstream.trainer.ranks import Ranks
+
+REDUCE_BUCKET = 50_000_000
+"""In numbers. DeepSpeed's default takes 2 GB."""
+
+
+class ZeroBackend(Backend):
+    repeats_another = False
+    loss_factor: float
+    collectives: Literal["none", "backward", "throughout"]
+
+    def __init__(
+        self,
+        module: TreeModel,
+        values: Mapping[str, torch.Tensor] | None,
+        settings: TrainSettings,
+        ranks: Ranks,
+    ) -> None:
+        """With `values`, the module is a skeleton, and each is partitioned once it is read."""
+        import deepspeed  # only once `Ranks.join` has told it the device
+
+        dtype = module.dtype
+        module.compute_on(ranks.device, dtype)
+        self._module, self._parameters = module, trained_parameters(module.model)
+        self.share, self.loss_factor = ranks.rank, ranks.size  # DeepSpeed averages over ranks
+        self._deepspeed = deepspeed
+        self._ranks = ranks
+        self.may_change = threading.Event()
+        self.may_change.set()
+        # At stage 0 DeepSpeed would add up 16-bit gradients in 16 bits, and count one step that
+        # never happened. Stage 1 does neither, and differs only in sharing out the optimizer.
+        self._stage = max(settings.zero_stage, dtype != torch.float32)
+        self.is_sharded = self._stage == 3
+        self.collectives = "none"
+        if ranks.size > 1 and self._stage > 1:
+            self.collectives = "throughout" if self.is_sharded else "backward"
+        config = self._config(dtype, settings.offload)
+        if values is not None:
+            self._load_in_shares(values, config)
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._adamw = torch.optim.AdamW(trained, fused=True)
+        with redirect_stdout(io.StringIO()):  # it prints memory reports at any log level
+            self._engine, *_ = deepspeed.initialize(
+                model=module, optimizer=self._adamw, config=config
+            )
+        self.configure(settings)
+        self._create_moments()
+
+    def self_check(self, trains: bool) -> str | None:
+        return self._module.self_check(trains=trains)
+
+    def scale_loss(self, scale: float) -> None:
+        self._engine.optimizer.override_loss_scale(scale)
+        self.loss_factor = self._ranks.size * scale
+
+    def run(self, parts: Sequence[Batch], work: Work[T], trains: bool) -> list[T]:
+        results = []
+        for number, part in enumerate(parts, 1):
+            with torch.set_grad_enabled(trains):
+                loss, result = work(self._engine, part)
+            if trains:
+                self.backward(loss, last=number == len(parts))
+            results.append(result)
+        return results
+
+    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
+        # Below stage 2 the update reduces the gradient, once every rank is known to have its part.
+        self._engine.set_gradient_accumulation_boundary(last and self._stage > 1)
+        self._engine.backward(loss * self._ranks.size)
+
+    def abandon(self) -> None:
+        forget_passes(self._engine, self._stage)
+
+    def update(self) -> float:
+        self._engine.set_gradient_accumulation_boundary(True)
+        if self._stage < 2 and (self._ranks.size > 1 or partitions_gradients(self._engine)):
+            self._engine.allreduce_gradients()
+        self.may_change.wait()
+        if self._stage > 0:
+            self._engine.step()
+            applied = self._engine.was_step_applied()
+            return float(self._engine.get_global_grad_norm()) if applied else math.inf
+
+        gradients = [p.grad for p in self._engine.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients).item()
+        if not math.isfinite(norm):
+            self._engine.zero_grad()
+            return norm
+        limit = self._settings.max_grad_norm or math.inf
+        # The fused kernel divides by this as it reads the gradient, which saves clipping a pass.
+        divisor = torch.full((), norm / limit, device=self._ranks.device) if norm > limit else None
+        self._adamw.grad_scale = divisor  # type: ignore[attr-defined]
+        self._engine.step()
+        return norm
+
+    def discard(self) -> float:
+        # Only a step empties ZeRO's buffers, and AdamW passes over parameters with no gradient.
+        hidden: dict[torch.Tensor, torch.Tensor | None] = {}
+
+        def hide(adamw: torch.optim.Optimizer, *_: Any) -> None:
+            hidden.update({p: p.grad for group in adamw.param_groups for p in group["params"]})
+            adamw.zero_grad()
+
+        def put_back(*_: Any) -> None:  # with offload, DeepSpeed writes into them again
+            while hidden:
+                master, gradient = hidden.popitem()
+                master.grad = gradient
+
+        with (
+            self._adamw.register_step_pre_hook(hide),
+            self._adamw.register_step_post_hook(put_back),
+        ):
+            return self.update()
+
+    def weight(self, name: str) -> torch.Tensor | None:
+        with self._gathered([parameter := self._parameters[name]], modifier_rank=None):
+            if self._ranks.rank == 0:
+                whole = parameter.detach().to("cpu", self._module.dtype, copy=self.is_sharded)
+                return whole.contiguous()
+        return None
+
+    def assign(self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool) -> None:
+        self.may_change.wait()
+        for name, parameter in self._parameters.items():
+            whole = tensors[name].to(self._ranks.device)
+            if keep_low_bits and parameter.requires_grad:
+                whole = reconciled(self._master(parameter), whole)
+            self._set_weight(parameter, whole)
+
+    def state_of(self, name: str) -> ParameterState:
+        parameter = self._parameters[name]
+        if self._stage == 0:
+            moments = self._adamw.state[parameter]
+            tensors = {"weight": parameter.detach()} | {key: moments[key] for key in MOMENTS}
+            return ParameterState(tensors, int(moments["step"]))
+        tools = self._deepspeed.utils
+        tensors = {"weight": self._master(parameter)}
+        tensors |= {key: tools.safe_get_full_optimizer_state(parameter, key) for key in MOMENTS}
+        return ParameterState(tensors, int(self._adamw.state[self._masters()[0]]["step"]))
+
+    def restore(self, name: str, state: ParameterState) -> None:
+        parameter = self._parameters[name]
+        self.may_change.wait()
+        tensors = {key: value.to(self._ranks.device) for key, value in state.tensors.items()}
+        self._set_weight(parameter, tensors["weight"])
+        for master in [parameter] if self._stage == 0 else self._masters():
+            self._adamw.state[master]["step"].fill_(state.steps)
+        tools = self._deepspeed.utils
+        if self._stage == 0:
+            for key in MOMENTS:
+                self._adamw.state[parameter][key].copy_(tensors[key])
+        elif self._stage < 3:
+            for key in MOMENTS:
+                tools.safe_set_full_optimizer_state(parameter, tensors[key], key)
+        else:
+            for key in MOMENTS:
+                tools.safe_set_local_optimizer_state(parameter, self._share(tensors[key]), key)
+
+    def clear_moments(self) -> None:
+        for master in self._masters():
+            for tensor in self._adamw.state[master].values():
+                tensor.zero_()
+
+    def configure(self, settings: TrainSettings) -> None:
+        self._settings = settings
+        for group in self._adamw.param_groups:
+            group.update(settings.model_dump(include={"lr", "betas", "eps", "weight_decay"}))
+        if self._stage > 0:
+            self._engine.optimizer.clip_grad = settings.max_grad_norm or 0
+
+    def _load_in_shares(self, values: Mapping[str, torch.Tensor], config: dict[str, Any]) -> None:
+        for name, parameter in self._module.model.named_parameters():
+            replace(parameter, values[name].to(self._ranks.device, self._module.dtype))
+            self._ranks.wait_for_all()
+            holder = torch.nn.ParameterList([parameter])
+            self._deepspeed.zero.Init(holder, config_dict_or_path=config, dtype=parameter.dtype)
+        for buffer in self._module.buffers():
+            buffer.data = buffer.to(self._ranks.device)
+        use_fast_products(self._module)
+
+    def _master(self, parameter: torch.nn.Parameter) -> torch.Tensor:
+        """Whole, on every rank."""
+        if self._stage == 0:
+            return parameter.detach()
+        whole: torch.Tensor = self._deepspeed.utils.safe_get_full_fp32_param(parameter)
+        return whole
+
+    def _set_weight(self, parameter: torch.nn.Parameter, whole: torch.Tensor) -> None:
+        """And its master, if it has one."""
+        with self._gathered([parameter], modifier_rank=0):
+            parameter.data.copy_(whole)
+        if self._stage == 0 or not parameter.requires_grad:
+            return
+        if self._stage < 3:
+            self._deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+        else:  # the setters of whole tensors fail on one that does not divide among the ranks
+            self._deepspeed.utils.safe_set_local_fp32_param(parameter, self._share(whole))
+
+    def _masters(self) -> list[torch.Tensor]:
+        """The float32 tensors that AdamW updates."""
+        if self._stage < 3:
+            return [master for group in self._adamw.param_groups for master in group["params"]]
+        return list(self._engine.optimizer.fp32_partitioned_groups_flat)
+
+    def _create_moments(self) -> None:
+        """AdamW would wait for its first step, and a checkpoint needs them before that."""
+        for master in self._masters():
+            moments = {key: torch.zeros_like(master) for key in MOMENTS}
+            self._adamw.state[master] = moments | {"step": torch.zeros((), device=master.device)}
+        if self._stage in (1, 2):
+            self._engine.optimizer._relink_hp_params_optimizer_state()
+
+    def _share(self, whole: torch.Tensor) -> torch.Tensor:
+        padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self._ranks.size))
+        return padded.view(self._ranks.size, -1)[self._ranks.rank]
+
+    def _gathered(
+        self, parameters: list[torch.nn.Parameter], modifier_rank: int | None
+    ) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = self._deepspeed.zero.GatheredParameters(
+            parameters, modifier_rank, enabled=self._stage == 3
+        )
+        return context
+
+    def _config(self, dtype: torch.dtype, offload: str) -> dict[str, Any]:
+        host = {"device": "cpu", "pin_memory": self._ranks.device.type != "cpu"}
+        offloaded = {"none": [], "optimizer": ["optimizer"], "all": ["optimizer", "param"]}
+        return {
+            # A formality: `backward` is told where a batch ends.
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": 0,  # `configure` and `update` see to it
+            "bf16": {"enabled": dtype == torch.bfloat16},
+            # A fixed scale, which `scale_loss` replaces: DeepSpeed's own drops a batch on overflow.
+            "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",
+            "zero_optimization": {
+                "stage": self._stage,
+                "reduce_bucket_size": REDUCE_BUCKET,
+                # The default keeps 500 million numbers gathered between a pass and its backward.
+                "stage3_max_reuse_distance": 0,
+                **{f"offload_{what}": host for what in offloaded[offload]},
+            },
+            "zero_force_ds_cpu_optimizer": False,  # torch's is fused too, and needs no compiler
+            "timers": {"throughput": {"enabled": False}},
+            "log_level": "error",
+        }
