@@ -92,7 +92,7 @@ def chat_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pool(tmp_path_factory):
     """`pool(size, device)` gives real trainer ranks, which take seconds each to start."""
-    from tests.trainer.rank_pool import rank_pools
+    from tests.support.rank_pool import rank_pools
 
     with rank_pools(tmp_path_factory.mktemp("ranks")) as pool:
         yield pool

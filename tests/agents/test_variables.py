@@ -9,7 +9,7 @@ import pytest
 from rollstream.producers.agents.opening import open_agent
 from rollstream.producers.agents.variables import for_process, for_rollout, write_settings
 from rollstream.schemas.events import Task
-from tests.manual.pages import ROOT
+from tests.support.pages import ROOT
 
 URL, OWN = "http://gateway:8400", "the user's"
 INHERITED = ["OPENAI_API_BASE", "OPENAI_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_USE_VERTEX"]

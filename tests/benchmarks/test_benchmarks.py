@@ -16,7 +16,7 @@ from benchmarks.precision import follow_to_goal
 from benchmarks.runs import Run
 from benchmarks.scaling import data_set
 from benchmarks.shapes import Shape, random_batch, training_flops
-from tests.model.support import build
+from tests.support.models import build
 from tests.support.tiny import VOCAB_SIZE
 
 

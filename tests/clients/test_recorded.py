@@ -11,8 +11,8 @@ from rollstream.schemas.recipe import Recipe
 from tests.clients import recordings
 from tests.clients.catalog import CLIENTS, NODE_PACKAGES, PYTHON_PACKAGES, SECRET
 from tests.clients.policy import CONTEXT, GuidedEngine, assert_trained
-from tests.manual.pages import ROOT
 from tests.support.gateway import ADMIN
+from tests.support.pages import ROOT
 
 
 @pytest.mark.parametrize("name", CLIENTS)

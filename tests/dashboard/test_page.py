@@ -23,7 +23,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Reward, Sample, Segment
 from rollstream.store.run_folder import RunFolder
-from tests.dashboard.browser import open_page
+from tests.support.browser import open_page
 from tests.support.cli import in_background, wait_until
 from tests.support.gateway import ADMIN, chat_for, gateway_on, user
 from tests.support.kafka import open_log, records, running, send_raw

@@ -7,14 +7,14 @@ import pytest
 
 from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Segment
-from tests.dashboard.support import warnings_ever
 from tests.support.cli import in_background, rollstream, wait_until
+from tests.support.dashboard import warnings_ever
 from tests.support.kafka import open_log, wait_for_records
 from tests.support.records import trajectory
 
 pytestmark = pytest.mark.slow
 
-ENGINE = (Path(__file__).parents[1] / "engines/third_engine.py").read_text()
+ENGINE = (Path(__file__).parents[1] / "support/third_engine.py").read_text()
 OWN_ENGINE = "rollout.engine=skewed.py:engine rollout.engine_options.seed=1"
 SURE = "train.lr=1e-2 train.steps=30 advantage.drop_no_signal=false staleness.run_ahead=0"
 

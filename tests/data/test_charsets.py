@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rollstream.data.charsets import open_text
 from rollstream.schemas.recipe.data import DataSettings
-from tests.data.support import load_tasks
+from tests.support.data import load_tasks
 
 TEXTS = [
     ("cp1252", "Où est la gare ?|Quelle crème préférez-vous ?|C'est très bien"),

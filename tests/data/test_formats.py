@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from rollstream.data import demonstration, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.data import DataSettings
-from tests.data.support import chat, load_tasks, recipe_of, write_jsonl
+from tests.support.data import chat, load_tasks, recipe_of, write_jsonl
 
 ROWS = [
     {"prompt": 'José, "hi";\nbye', "answer": 5, "id": "007"},

@@ -3,8 +3,8 @@ import pytest
 from rollstream.data import hub
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.data import DataSettings
-from tests.data.support import load_tasks
-from tests.text.mock_hub import MockHub
+from tests.support.data import load_tasks
+from tests.support.mock_hub import MockHub
 
 CARD = b"""---
 configs:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rollstream.data import demonstration, preference, prompt_messages, training_tasks
 from rollstream.data.examples import Dialogue, PlainText, Tokenized, UnfitRow
 from rollstream.schemas.errors import InputError
-from tests.data.support import chat, read, recipe_of, write_jsonl
+from tests.support.data import chat, read, recipe_of, write_jsonl
 
 HH = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Now?\n\nAssistant:"
 EARLIER = chat("u:Hi", "a:Hello", "u:Now?")

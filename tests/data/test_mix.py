@@ -8,7 +8,7 @@ from rollstream.data import evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.order import shuffle, whose_turn
 from rollstream.runs import fingerprints
 from rollstream.schemas.errors import InputError
-from tests.data.support import chat, recipe_of, write_jsonl
+from tests.support.data import chat, recipe_of, write_jsonl
 
 
 @pytest.fixture

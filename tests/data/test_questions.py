@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rollstream.data import demonstration, preference, prompt_messages, prompt_tools
 from rollstream.data.prompts import prompt_if_any
 from rollstream.schemas.errors import InputError
-from tests.data.support import chat, read
+from tests.support.data import chat, read
 
 LETTERS, NUMBERS = "Q?\n\nA. red\nB. blue\nC. green", "Q?\n\n0. red\n1. blue\n2. green"
 COLOURS = ["red", "blue", "green"]

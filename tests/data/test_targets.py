@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollstream.data import demonstration, preference, prompt_messages, training_tasks
 from rollstream.data.examples import Dialogue, PlainText, UnfitRow
 from rollstream.schemas.errors import InputError
-from tests.data.support import chat, read, recipe_of, write_jsonl
+from tests.support.data import chat, read, recipe_of, write_jsonl
 
 Q, A = chat("u:Q"), chat("a:A")
 

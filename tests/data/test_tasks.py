@@ -9,7 +9,7 @@ from rollstream.data import limits, prompt_messages
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.data import DataSettings
-from tests.data.support import load_tasks
+from tests.support.data import load_tasks
 
 ROWS = [{"prompt": "José\u2028?", "answer": 2}, {"prompt": "2 + 2", "answer": "4"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

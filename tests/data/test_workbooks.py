@@ -8,7 +8,7 @@ import pytest
 from rollstream.config.starter.survey import survey
 from rollstream.data import evaluation_tasks, limits, training_tasks
 from rollstream.schemas.errors import InputError
-from tests.data.support import recipe_of
+from tests.support.data import recipe_of
 
 SHEET = "xl/worksheets/sheet1.xml"
 HEADER = ["prompt", "answer"]

@@ -8,8 +8,8 @@ import pytest
 
 from rollstream.cli.commands.synth import pass_rates
 from tests.e2e.test_learning import assert_learned
+from tests.support import synth as cast
 from tests.support.cli import ledger, rollstream, tail
-from tests.synth import cast
 from tests.synth.test_synth import CAST
 
 GAME = """

@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.harness import QUICKSTART
 from benchmarks.learning import greedy_accuracy
-from tests.dashboard.support import warnings_ever
 from tests.support.cli import first_and_last_reward, ledger, rollstream, tail
+from tests.support.dashboard import warnings_ever
 
 
 @pytest.mark.slow

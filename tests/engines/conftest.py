@@ -1,7 +1,7 @@
 import pytest
 
 from rollstream.engines.local import LocalEngine
-from tests.model.support import build
+from tests.support.models import build
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 from rollstream.engines.local import decode_attention, paged_batch, passes, sparse_decode, tiles
 from rollstream.engines.local.prefill_attention import PrefillAttention
 from rollstream.schemas.errors import RollstreamError
-from tests.engines.support import (
+from tests.support.engines import (
     PROMPT,
     ask,
     assert_conversations_are_right,
@@ -14,7 +14,7 @@ from tests.engines.support import (
     held_in_pass,
     reply,
 )
-from tests.model.support import ARCHITECTURES, build, count_tokens_fed
+from tests.support.models import ARCHITECTURES, build, count_tokens_fed
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

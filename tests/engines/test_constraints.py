@@ -21,8 +21,8 @@ from rollstream.schemas.token_sets import as_flags, pack_set, set_bits
 from rollstream.schemas.wire import decode, encode, to_json
 from rollstream.text.model_files import read_facts
 from rollstream.text.model_folder import read_tokenizer
-from tests.engines.support import PROMPT, ask, reply
-from tests.model.support import CPU, given, ids, packed, sampled, trajectory
+from tests.support.engines import PROMPT, ask, reply
+from tests.support.models import CPU, given, ids, packed, sampled, trajectory
 
 FORM = 'start: "sum: " /[0-9]{1,3}/ ", name: " /[a-z]{2,5}/ "."'
 CHOICE = 'start: "pick:" ("1" | "2" | "3") "!"'

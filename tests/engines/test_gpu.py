@@ -8,9 +8,9 @@ import torch
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local.request import Request
 from rollstream.schemas.errors import RollstreamError
-from tests.engines.support import PROMPT, ask, assert_conversations_are_right, assert_sampled_by
-from tests.model.support import build, count_tokens_fed, ids
 from tests.standin import host_syncs
+from tests.support.engines import PROMPT, ask, assert_conversations_are_right, assert_sampled_by
+from tests.support.models import build, count_tokens_fed, ids
 
 pytestmark = pytest.mark.gpu
 

@@ -9,7 +9,7 @@ import torch
 from rollstream.engines.local import graphs, paged_batch, self_check, tiles
 from rollstream.engines.local.graphs import StepGraphs
 from rollstream.engines.local.passes import ForwardPasses
-from tests.engines.support import (
+from tests.support.engines import (
     PROMPT,
     ask,
     assert_conversations_are_right,
@@ -17,7 +17,7 @@ from tests.engines.support import (
     held_in_pass,
     record_on_a_cpu,
 )
-from tests.model.support import build, count_tokens_fed
+from tests.support.models import build, count_tokens_fed
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import torch
 from rollstream.engines.local.request import Request
 from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import RollstreamError
-from tests.engines.support import PROMPT, ask, assert_sampled_by, held_in_pass, reply
-from tests.model.support import build
+from tests.support.engines import PROMPT, ask, assert_sampled_by, held_in_pass, reply
+from tests.support.models import build
 
 BAD = 43
 FAULTS = {

@@ -8,8 +8,8 @@ from rollstream.engines.local import paged_batch, self_check
 from rollstream.engines.local.request import Request
 from rollstream.model import recomputed_attention
 from rollstream.model.loading import named_weights
-from tests.engines.support import ask, assert_sampled_by
-from tests.model.support import build, count_tokens_fed
+from tests.support.engines import ask, assert_sampled_by
+from tests.support.models import build, count_tokens_fed
 from tests.support.tensor_bytes import growth
 from tests.support.tiny import VOCAB_SIZE
 

@@ -17,7 +17,7 @@ from tests.support.architectures import write_model
 from tests.support.cli import rollstream, tail
 from tests.support.records import recipe
 
-THIRD_ENGINE = Path(__file__).with_name("third_engine.py")
+THIRD_ENGINE = Path(__file__).parents[1] / "support/third_engine.py"
 FAULTY = """
 from rollstream.engines import Generation, Segment
 

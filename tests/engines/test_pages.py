@@ -9,14 +9,14 @@ import torch
 from rollstream.engines.local import memory, paged_batch
 from rollstream.engines.local.pages import SPARE, PageTable
 from rollstream.schemas.errors import RollstreamError
-from tests.engines.support import (
+from tests.support.engines import (
     PROMPT,
     ask,
     assert_conversations_are_right,
     assert_sampled_by,
     reply,
 )
-from tests.model.support import build, count_tokens_fed
+from tests.support.models import build, count_tokens_fed
 
 
 def pages_of(engine):

@@ -21,9 +21,9 @@ from rollstream.schemas import wire
 from rollstream.schemas.events import Promotion
 from rollstream.schemas.rollouts import sampled_logprobs
 from rollstream.store.tensors import write_tensors
-from tests.engines.support import PROMPT, ask, held_in_pass
-from tests.model.support import CPU, ids, plain_logprobs, trajectory
 from tests.support.architectures import write_model
+from tests.support.engines import PROMPT, ask, held_in_pass
+from tests.support.models import CPU, ids, plain_logprobs, trajectory
 
 
 async def converse(engine, seed):

@@ -10,8 +10,8 @@ from rollstream.engines.local.request import Request
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import sampled_logprobs
-from tests.engines.support import PROMPT, ask, assert_sampled_by, reply
-from tests.model.support import build, fix_logits, given, ids, trajectory
+from tests.support.engines import PROMPT, ask, assert_sampled_by, reply
+from tests.support.models import build, fix_logits, given, ids, trajectory
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import torch
 
 from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import RollstreamError
-from tests.engines.support import PROMPT, ask, assert_sampled_by, held_in_pass, reply
 from tests.engines.test_weights import publish, trained
-from tests.model.support import build, count_tokens_fed
+from tests.support.engines import PROMPT, ask, assert_sampled_by, held_in_pass, reply
+from tests.support.models import build, count_tokens_fed
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])

@@ -8,9 +8,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.hosts.schedulers import start_ray, start_slurm
 from tests.support.cli import COMMAND, wait_until
 from tests.support.s3 import start_s3
+from tests.support.schedulers import start_ray, start_slurm
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 

@@ -23,9 +23,9 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Group, sampled_logprobs
 from rollstream.store.run_folder import RunFolder
-from tests.model.support import CPU, given, sampled, trajectory
 from tests.support.gateway import ADMIN, assistant, gateway_on, user
 from tests.support.kafka import running, wait_for_records
+from tests.support.models import CPU, given, sampled, trajectory
 from tests.support.scripted import ScriptedEngine
 from tests.support.vision import png, url
 

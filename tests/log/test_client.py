@@ -16,9 +16,9 @@ from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.errors import BadRecord, WeightsGone
 from rollstream.store.tensors import checksum, read_tensors
-from tests.store.support import Writer, store_recipe, weights_of
 from tests.support.kafka import records
 from tests.support.records import weights
+from tests.support.stores import Writer, store_recipe, weights_of
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads((ROOT / "docs/producer.schema.json").read_text())

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.chat_model import write_chat_model
 from tests.support.large import CONFIGS
+from tests.support.mock_hub import MockHub
 from tests.support.vision import write_smol_vision_model
-from tests.text.mock_hub import MockHub
 
 CHAT_MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",

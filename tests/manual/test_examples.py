@@ -7,8 +7,8 @@ import pytest
 
 from rollstream.config.loading import load_recipe
 from tests.schemas.test_recipe_examples import EXAMPLES, RECIPES
-from tests.sglang.real import require_sglang
 from tests.support.cli import rollstream
+from tests.support.real_sglang import require_sglang
 
 pytestmark = pytest.mark.slow
 

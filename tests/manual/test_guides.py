@@ -9,11 +9,11 @@ import pytest
 
 from rollstream.cli.arguments import parse
 from rollstream.schemas.recipe.keys import find_key
-from tests.cli.test_import_areal import CONFIG as AREAL_CONFIG
-from tests.manual.pages import PAGES, ROOT, commands_in
-from tests.manual.terminal import Terminal
+from tests.config.test_import_areal import CONFIG as AREAL_CONFIG
+from tests.support.pages import PAGES, ROOT, commands_in
 from tests.support.s3 import s3_on_loopback
-from tests.synth.cast import HELD_OUT
+from tests.support.synth import HELD_OUT
+from tests.support.terminal import Terminal
 
 # By what a command holds, why it is left out. Its flags and keys are still checked.
 LEFT_OUT = {
@@ -79,7 +79,7 @@ def write_the_readers_files(folder, page):
     shutil.copy(ROOT / "examples/addition.py", folder / "strict.py")
     (folder / "gsm8k_grpo.yaml").write_text(AREAL_CONFIG.replace("Qwen3-0.6B", "Qwen3-8B"))
 
-    shutil.copy(ROOT / "tests/synth/cast.py", folder)
+    shutil.copy(ROOT / "tests/support/synth.py", folder)
     write("held-out.jsonl", HELD_OUT)
     shop = {
         "model": {"path": MODEL},

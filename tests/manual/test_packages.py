@@ -14,8 +14,8 @@ import venv
 
 import pytest
 
-from tests.manual.pages import ROOT
-from tests.manual.terminal import Terminal
+from tests.support.pages import ROOT
+from tests.support.terminal import Terminal
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rollstream.schemas import wire
-from tests.manual.pages import PAGES, ROOT
+from tests.support.pages import PAGES, ROOT
 
 
 def test_the_example_records_are_read():

@@ -22,13 +22,13 @@ from rollstream.producers.policy.own_engine import start_own_engine
 from rollstream.runs.export.model import exported_model
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import checksum, write_tensors
+from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
 from tests.support.records import recipe, weights
-from tests.trainer import reference
 
 CPU = torch.device("cpu")
 PROMPT = [2, 20, 21, 1, 3]
-THIRD_ENGINE = Path(__file__).parents[1] / "engines/third_engine.py"
+THIRD_ENGINE = Path(__file__).parents[1] / "support/third_engine.py"
 
 
 @pytest.fixture

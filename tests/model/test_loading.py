@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from rollstream.model.device import pick_device
 from rollstream.model.loading import assign_weights, load_model, named_weights
 from rollstream.schemas.errors import InputError, RollstreamError
-from tests.model.support import CPU, build
+from tests.support.models import CPU, build
 
 NORM = "model.norm.weight"
 

@@ -26,8 +26,8 @@ from tests.support.exports import (
     run_card,
     train,
 )
+from tests.support.mock_hub import MockHub
 from tests.support.tiny import TEMPLATE, VOCAB_SIZE, write_tiny_model
-from tests.text.mock_hub import MockHub
 
 load = AutoModelForCausalLM.from_pretrained
 LORA = {"rank": 2}

@@ -8,7 +8,7 @@ from rollstream.model.probes import find_fault
 from rollstream.model.scorer import Scorer
 from rollstream.model.values import ValueScorer
 from rollstream.schemas.errors import InputError
-from tests.model.support import CPU, build
+from tests.support.models import CPU, build
 
 TYPES = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -6,7 +6,7 @@ from rollstream.model import block_attention, logprobs
 from rollstream.model.scorer import Scorer
 from rollstream.model.tree import packed_size
 from rollstream.schemas.errors import RollstreamError
-from tests.model.support import (
+from tests.support.models import (
     ARCHITECTURES,
     WINDOW,
     build,

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from rollstream.model.loading import load_model
 from rollstream.model.skeleton import open_model
 from rollstream.schemas.errors import InputError
-from tests.model.support import ARCHITECTURES, CPU, build
+from tests.support.models import ARCHITECTURES, CPU, build
 from tests.support.records import recipe
 
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rollstream.model.cutting import cut
 from rollstream.model.tree import pack, packed_size
-from tests.model.support import given, sampled, sampled_in_context, trajectory
+from tests.support.models import given, sampled, sampled_in_context, trajectory
 
 
 @st.composite

@@ -8,7 +8,7 @@ import pytest
 from rollstream.model import turns as module
 from rollstream.model.device import card_name
 from rollstream.model.turns import Turns, take_turns
-from tests.model.support import CPU
+from tests.support.models import CPU
 from tests.support.records import recipe
 
 

@@ -13,7 +13,7 @@ from rollstream.schemas.events import Task
 from rollstream.text.chat import Chat
 from tests.support.chat_model import END
 from tests.support.records import recipe
-from tests.trainer.reference import sampled_segments
+from tests.support.reference_trainer import sampled_segments
 
 WEATHER = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}}
 CALL = {"type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}

@@ -20,7 +20,7 @@ from rollstream.producers.user_code.environment import (
 )
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.events import Task
-from tests.manual.pages import ROOT
+from tests.support.pages import ROOT
 from tests.support.records import recipe
 
 WITHHELD = [

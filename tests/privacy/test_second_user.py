@@ -13,10 +13,10 @@ import pytest
 
 from rollstream.log.ports import free_ports
 from rollstream.log.topics import Topic
-from tests.sglang.real import require_sglang
 from tests.support.cli import alive, in_background, wait_until, write_task
 from tests.support.gateway import user
 from tests.support.online import online_run
+from tests.support.real_sglang import require_sglang
 
 pytestmark = [
     pytest.mark.slow,

@@ -12,9 +12,9 @@ from rollstream.producers.evaluation.evaluator import run_evaluator
 from rollstream.producers.evaluation.judge import NothingMeasured, open_judge
 from rollstream.schemas.events import Ending, Evaluation, Start, Stop
 from rollstream.store.tensors import write_tensors
+from tests.support import reference_trainer as reference
 from tests.support.kafka import open_log, records, running, wait_for_records
 from tests.support.records import weights
-from tests.trainer import reference
 
 DONE = Stop(outcome="done", message="trained")
 REWARD = """

@@ -11,8 +11,8 @@ from rollstream.producers.rewards.context import ContextSource
 from rollstream.producers.rewards.function import Score
 from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.errors import InputError
-from tests.data.support import chat, write_jsonl
 from tests.support.chat_model import CONTEXT
+from tests.support.data import chat, write_jsonl
 from tests.support.records import recipe
 from tests.support.scripted import ScriptedEngine
 

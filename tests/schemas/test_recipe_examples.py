@@ -10,7 +10,7 @@ from rollstream.config.loading import load_recipe
 from rollstream.config.manual import reference
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.recipe.keys import KEYS, SET_KEYS
-from tests.data.support import load_tasks
+from tests.support.data import load_tasks
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

@@ -11,9 +11,9 @@ from rollstream.engines import Sampling
 from rollstream.engines.sglang.api import Api
 from rollstream.engines.sglang.updates import update
 from rollstream.text.model_files import ModelFacts
-from tests.sglang.real import KEY, real_server
-from tests.sglang.support import Stub, engine_on, ids
 from tests.support.chat_model import CONTEXT, write_chat_model
+from tests.support.real_sglang import KEY, real_server
+from tests.support.sglang import Stub, engine_on, ids
 
 RECORDED = Path(__file__).with_name("recorded.json")
 FACTS = ModelFacts(270, CONTEXT, frozenset({263, 264}))

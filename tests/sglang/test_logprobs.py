@@ -3,7 +3,7 @@
 import pytest
 
 from rollstream.engines import Sampling, ScoredToken
-from tests.sglang.support import Stub, engine_on, ids
+from tests.support.sglang import Stub, engine_on, ids
 
 
 @pytest.mark.parametrize("top", [None, 0, 2])

@@ -22,7 +22,11 @@ from rollstream.planning.checks.preflight import read_inputs
 from rollstream.runtime import sglang_role
 from rollstream.schemas.events import Promotion, Rollback
 from rollstream.store.tensors import write_tensors
-from tests.sglang.support import (
+from tests.sglang.test_weight_sync import UPDATE, noticed, publish
+from tests.support.architectures import write_model
+from tests.support.kafka import running
+from tests.support.records import recipe
+from tests.support.sglang import (
     ABLE,
     RUN,
     Stub,
@@ -35,10 +39,6 @@ from tests.sglang.support import (
     tokens_of,
     until,
 )
-from tests.sglang.test_keeper import UPDATE, noticed, publish
-from tests.support.architectures import write_model
-from tests.support.kafka import running
-from tests.support.records import recipe
 
 LORA = {"rank": 2, "target_modules": ["q_proj", "up_proj"]}
 SWAP = ["/load_lora_adapter", "/update_weight_version"]

@@ -17,11 +17,11 @@ from rollstream.schemas.conversations import Turn
 from rollstream.store.run_folder import RunFolder
 from rollstream.store.tensors import read_tensors
 from rollstream.text.model_files import read_facts
-from tests.sglang.real import KEY, real_server, require_sglang
-from tests.sglang.support import ids
 from tests.support.cli import alive, in_background, ledger, rollstream, wait_until, write_task
 from tests.support.kafka import open_log, records
 from tests.support.online import online_run
+from tests.support.real_sglang import KEY, real_server, require_sglang
+from tests.support.sglang import ids
 from tests.support.tiny import write_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

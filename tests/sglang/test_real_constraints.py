@@ -19,10 +19,10 @@ from rollstream.schemas.wire import decode, encode
 from rollstream.text.chat import Chat
 from rollstream.text.grammars import reply_grammar
 from rollstream.text.model_files import fetch_model, read_facts
-from tests.model.support import CPU, given, trajectory
-from tests.sglang.real import KEY, real_server
-from tests.sglang.support import RUN, until
+from tests.support.models import CPU, given, trajectory
+from tests.support.real_sglang import KEY, real_server
 from tests.support.records import recipe
+from tests.support.sglang import RUN, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -22,13 +22,13 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Group, Segment, sampled_logprobs
 from rollstream.store.run_folder import RunFolder
 from rollstream.text.model_files import read_facts
-from tests.sglang.real import KEY, real_server
-from tests.sglang.support import RUN, branched_group, ids, sampled_paths, tokens_of, until
 from tests.sglang.test_staging import published
 from tests.support.architectures import write_model
 from tests.support.cli import rollstream, write_task
 from tests.support.kafka import open_log, records, running, wait_for_records
+from tests.support.real_sglang import KEY, real_server
 from tests.support.records import recipe, trajectory
+from tests.support.sglang import RUN, branched_group, ids, sampled_paths, tokens_of, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -11,7 +11,7 @@ from rollstream.engines.sglang.api import Api, KeyRefused, ServerRefused, open_s
 from rollstream.engines.sglang.updates import update
 from rollstream.text.model_files import ModelFacts
 from tests.sglang.record import CASES, FACTS, PROMPT, RECORDED
-from tests.sglang.support import Stub, engine_on, spans_of, tokens_of
+from tests.support.sglang import Stub, engine_on, spans_of, tokens_of
 
 SMOL = ModelFacts(49_152, 8192, frozenset({2}))
 

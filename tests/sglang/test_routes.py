@@ -12,9 +12,9 @@ from rollstream.engines.sglang.router import Abilities
 from rollstream.engines.sglang.routes import FLAG
 from rollstream.runtime import sglang_role
 from rollstream.schemas.errors import RunFailed
-from tests.sglang.support import ABLE, ROUTING, RUN, Stub, engine_on, ids, spans_of, until
 from tests.support.architectures import write_model
 from tests.support.records import recipe
+from tests.support.sglang import ABLE, ROUTING, RUN, Stub, engine_on, ids, spans_of, until
 
 PROMPT, SAMPLING = ids(10, 11, 12), Sampling(5, routes=True)
 UNKNOWN = [-1] * 4

@@ -14,7 +14,8 @@ from rollstream.engines.sglang.affinity import Affinity
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.text.model_files import read_facts
 from rollstream.text.model_folder import read_tokenizer
-from tests.sglang.support import (
+from tests.support.records import weights
+from tests.support.sglang import (
     ABLE,
     RUN,
     Stub,
@@ -25,7 +26,6 @@ from tests.sglang.support import (
     tokens_of,
     until,
 )
-from tests.support.records import weights
 
 FOUR = Sampling(max_new_tokens=4)
 

@@ -14,7 +14,9 @@ from rollstream.consumers.masker.served_policy import ServedPolicy
 from rollstream.engines import InputError, RollstreamError
 from rollstream.engines.sglang import frozen, router
 from rollstream.log.topics import Topic
-from tests.sglang.support import (
+from tests.support.kafka import running, wait_for_records
+from tests.support.records import recipe, weights
+from tests.support.sglang import (
     ABLE,
     RUN,
     Stub,
@@ -24,8 +26,6 @@ from tests.sglang.support import (
     stub_logprob,
     until,
 )
-from tests.support.kafka import running, wait_for_records
-from tests.support.records import recipe, weights
 
 GROUP = branched_group()
 SAMPLE = apply_masks(GROUP, None, 0, None)

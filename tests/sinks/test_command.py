@@ -7,8 +7,8 @@ import pytest
 from rollstream.cli.commands.sinks import command
 from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import InputError
-from tests.sinks.readers import scrape, tensorboard_curves, wandb_curves, wandb_records
 from tests.support.cli import in_background, rollstream, wait_until
+from tests.support.sink_readers import scrape, tensorboard_curves, wandb_curves, wandb_records
 
 
 async def test_every_point_is_sent_once_across_a_kill_and_a_restart(run, tmp_path):

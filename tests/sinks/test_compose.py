@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.sinks.readers import tensorboard_curves
 from tests.support.cli import wait_until
+from tests.support.sink_readers import tensorboard_curves
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ from rollstream.consumers.sinks.points import Point, Points
 from rollstream.consumers.sinks.relay import HANG_SECONDS, Relay
 from rollstream.consumers.sinks.sink import Source, open_sink
 from rollstream.runtime.sinks_process import sinks_beside
-from tests.sinks.readers import tensorboard_curves, wandb_curves
 from tests.support.cli import alive, rollstream
+from tests.support.sink_readers import tensorboard_curves, wandb_curves
 
 
 async def until(condition):

@@ -16,7 +16,7 @@ from rollstream.store import require_usable
 from rollstream.store.bucket import Bucket
 from rollstream.store.cache import Cache
 from rollstream.store.tensors import read_tensors
-from tests.store.support import Writer, random_bits, store_recipe, weights_of
+from tests.support.stores import Writer, random_bits, store_recipe, weights_of
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from rollstream.model.loading import named_weights
 from rollstream.store import layout
 from rollstream.store.deltas import apply_delta, write_delta
 from rollstream.store.tensors import checksum, read_tensors, write_tensors
-from tests.store.support import random_bits
+from tests.support.stores import random_bits
 
 DTYPES = [getattr(torch, name) for name in layout._TORCH_NAMES.values()]
 SHAPES = st.lists(st.integers(0, 7), max_size=3)

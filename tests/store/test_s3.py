@@ -16,9 +16,9 @@ from rollstream.schemas.errors import DeleteRefused, InputError, StoreUnreachabl
 from rollstream.store import bucket, require_usable
 from rollstream.store.store_files import StoreFiles
 from rollstream.store.tensors import read_tensors
-from tests.store.support import Writer, store_recipe
 from tests.support.cli import wait_until
 from tests.support.s3 import s3_on_loopback, start_s3
+from tests.support.stores import Writer, store_recipe
 
 pytestmark = pytest.mark.slow
 

@@ -17,7 +17,7 @@ from rollstream.schemas.errors import RollstreamError
 from tests.support.cli import in_background, rollstream, tail, wait_until
 from tests.support.episodes import provider
 from tests.support.kafka import open_log, records
-from tests.synth.cast import HELD_OUT, PLANTED, PLANTED_CHECKERS
+from tests.support.synth import HELD_OUT, PLANTED, PLANTED_CHECKERS
 
 SHOP = ["environment.function=cast.py:Shop", "user.script=cast.py:user"]
 CAST = [*SHOP, "data.eval=tasks.jsonl", "synth.writer.script=cast.py:writer"]

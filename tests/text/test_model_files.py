@@ -7,7 +7,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 from rollstream.text.model_folder import has_chat_template
 from tests.support import tiny
-from tests.text.mock_hub import MockHub
+from tests.support.mock_hub import MockHub
 
 SETUP = """
 from rollstream.text.model_files import fetch_model

@@ -21,9 +21,9 @@ from rollstream.store.bucket import Bucket
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued
-from tests.store.support import weights_of
 from tests.support.kafka import records, wait_for_records
 from tests.support.records import sample
+from tests.support.stores import weights_of
 
 
 class Crew:

@@ -5,11 +5,11 @@ from functools import cache
 import pytest
 
 from rollstream.schemas.errors import RunFailed
+from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
+from tests.support.rank_pool import SHARDED
+from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.support.tiny import write_tiny_model
-from tests.trainer import reference
-from tests.trainer.rank_pool import SHARDED
-from tests.trainer.reference import flat, make_batch, make_sample, relative_error
 from tests.trainer.test_gradients import PLAIN_DESCENT, check
 from tests.trainer.test_learner import ADAMW, after_steps, weights_of
 from tests.trainer.test_objectives import CASES, off_policy

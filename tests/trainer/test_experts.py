@@ -8,9 +8,9 @@ import torch
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from rollstream.schemas.errors import InputError
+from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
-from tests.trainer import reference
-from tests.trainer.reference import flat, make_batch, make_sample, relative_error
+from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient
 from tests.trainer.test_parallel import layout
 

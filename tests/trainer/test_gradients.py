@@ -11,10 +11,10 @@ import torch
 
 from rollstream.model.tree import pack
 from rollstream.trainer.division import FILLER, divide
+from tests.support import reference_trainer as reference
+from tests.support.rank_pool import SHARDED
+from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.support.tiny import write_tiny_model
-from tests.trainer import reference
-from tests.trainer.rank_pool import SHARDED
-from tests.trainer.reference import flat, make_batch, make_sample, relative_error
 
 TOLERANCE = 1e-4
 # With no momentum and a huge epsilon, AdamW moves each weight by RATE times its gradient.

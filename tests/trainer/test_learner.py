@@ -10,10 +10,10 @@ import torch
 
 from rollstream.schemas.errors import RollstreamError
 from rollstream.store.tensors import read_tensors
+from tests.support import reference_trainer as reference
+from tests.support.rank_pool import SHARDED, RankPool
+from tests.support.reference_trainer import flat, make_batch, relative_error
 from tests.support.tiny import write_tiny_model
-from tests.trainer import reference
-from tests.trainer.rank_pool import SHARDED, RankPool
-from tests.trainer.reference import flat, make_batch, relative_error
 
 # An epsilon well above rounding noise, which AdamW would otherwise blow up into whole steps.
 ADAMW = {"lr": 1e-3, "betas": (0.8, 0.95), "eps": 1e-4, "weight_decay": 0.1}

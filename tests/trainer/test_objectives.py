@@ -8,10 +8,10 @@ from rollstream.model.loading import load_model
 from rollstream.model.values import ValueScorer
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.rollouts import sampled_logprobs
+from tests.support import reference_trainer as reference
+from tests.support.rank_pool import SHARDED
+from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.support.tiny import write_tiny_model
-from tests.trainer import reference
-from tests.trainer.rank_pool import SHARDED
-from tests.trainer.reference import flat, make_batch, make_sample, relative_error
 
 RATE = 0.25
 PLAIN_DESCENT = {"betas": (0, 0), "eps": 1e9, "lr": RATE * 1e9, "max_grad_norm": None}

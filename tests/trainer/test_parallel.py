@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM
 
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.store.layout import content_checksum
+from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
 from tests.support.records import recipe
-from tests.trainer import reference
-from tests.trainer.reference import flat, make_batch, make_sample, relative_error
+from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
 from tests.trainer.test_learner import ADAMW, after_steps, weights_of
 

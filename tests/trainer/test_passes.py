@@ -8,11 +8,11 @@ import pytest
 from rollstream.model.logprobs import CHUNK_ROWS, chunk_rows, logit_bytes
 from rollstream.schemas.errors import RunFailed
 from rollstream.trainer.passes import shortage_notices
+from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
+from tests.support.rank_pool import SHARDED, RankPool
+from tests.support.reference_trainer import make_sample, relative_error
 from tests.support.tiny import write_tiny_model
-from tests.trainer import reference
-from tests.trainer.rank_pool import SHARDED, RankPool
-from tests.trainer.reference import make_sample, relative_error
 from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
 from tests.trainer.test_objectives import off_policy
 

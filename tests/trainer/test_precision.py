@@ -12,9 +12,9 @@ from rollstream.store.layout import content_checksum
 from rollstream.store.tensors import write_tensors
 from rollstream.trainer import loss_scale
 from rollstream.trainer.backends.masters import reconciled
+from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
-from tests.trainer import reference
-from tests.trainer.reference import flat, make_batch, relative_error
+from tests.support.reference_trainer import flat, make_batch, relative_error
 from tests.trainer.test_gradients import PLAIN_DESCENT, applied_gradient
 from tests.trainer.test_learner import ADAMW, after_steps, weights_of
 

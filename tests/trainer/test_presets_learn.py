@@ -17,9 +17,9 @@ from rollstream.engines.interface import Sampling
 from rollstream.producers.policy.loading import open_policy
 from rollstream.schemas.recipe.presets import Reinforcement
 from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
+from tests.support import reference_trainer as reference
 from tests.support.records import recipe, weights
 from tests.support.tiny import SPECIALS
-from tests.trainer import reference
 
 STEPS, GROUPS, SIZE, LENGTH = 16, 4, 8, 6
 DIGITS = list(range(len(SPECIALS), len(SPECIALS) + 10))

@@ -33,7 +33,7 @@ from rollstream.trainer.learner import DeepSpeedLearner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
 from tests import standin
-from tests.trainer.watching import Allocations, Reductions
+from tests.support.trainer_probes import Allocations, Reductions
 
 REPLY_TIMEOUT = 200
 # ZeRO-3 keeps a parameter of under 100,000 numbers gathered, as all of the tiny model's are.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rollstream.engines.interface import Sampling
-from tests.model.support import given, ids, plain_logprobs, trajectory
+from tests.support.models import given, ids, plain_logprobs, trajectory
 
 PROMPT = list(range(5, 17))
 

@@ -21,9 +21,9 @@ from rollstream.model.loading import load_model, named_weights
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.events import Promotion, Rollback
 from rollstream.store.tensors import write_tensors
-from tests.sglang.support import Stub, until
 from tests.support.kafka import running, wait_for_records
 from tests.support.records import weights
+from tests.support.sglang import Stub, until
 from tests.support.tiny import write_tiny_model
 
 UPDATE = ["/pause_generation", "/update_weights_from_disk", "/continue_generation"]
