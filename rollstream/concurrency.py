@@ -1,9 +1,10 @@
-"""Running coroutines side by side: until one ends, or in the background."""
+"""Running coroutines side by side: until one ends, in the background, or from plain code."""
 
 import asyncio
 import logging
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
 from rollstream.schemas.errors import RollstreamError
@@ -11,6 +12,32 @@ from rollstream.schemas.errors import RollstreamError
 T = TypeVar("T")
 
 _RETRY_SECONDS = 1
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine to its end from plain code, also where an event loop is running already.
+
+    Ctrl-C cancels the work, and waits for its clean-up.
+    """
+    loop = asyncio.new_event_loop()
+    task, ended = loop.create_task(work), threading.Event()
+
+    def run() -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(asyncio.wait([task]))
+        finally:
+            ended.set()
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        ended.wait()
+    except KeyboardInterrupt:
+        with suppress(RuntimeError):  # it has just ended
+            loop.call_soon_threadsafe(task.cancel)
+        ended.wait()
+        raise
+    return task.result()
 
 
 async def first_to_end(*work: Coroutine[Any, Any, T]) -> T:

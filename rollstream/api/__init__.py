@@ -1,0 +1,1 @@
+"""The Python API. `rollstream` exports its names."""
