@@ -46,12 +46,12 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 docs: .venv/base.installed
-	$(BIN)/python -m rollstream.config.manual > docs/reference.md
+	$(BIN)/python -m rollstream.config.manual > docs/reference/keys.md
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.quickstart $(ARGS)
 
-# What a GPU host with no network lacks: see docs/gpu.md.
+# What a GPU host with no network lacks: see docs/guides/gpu.md.
 gpu-bundle: .venv/base.installed
 	$(BIN)/python -m benchmarks.bundle.build $(ARGS)
 
@@ -67,7 +67,7 @@ tools: | $(BIN)/uv
 		|| ! command -v micromamba >/dev/null || micromamba install --yes --quiet \
 		--prefix $(CURDIR)/.venv/tools --channel conda-forge bubblewrap
 
-# The agents of docs/clients.md, about 2.6 GB. One that cannot be installed has its tests skip.
+# The agents of docs/guides/clients.md, about 2.6 GB. One that cannot be installed has its tests skip.
 clients: .venv/dev.installed
 	$(BIN)/python -m tests.clients.install
 

@@ -1,4 +1,4 @@
-# `docker compose up` trains the quickstart on a CPU. docs/compose.md is the manual.
+# `docker compose up` trains the quickstart on a CPU. docs/guides/compose.md is the manual.
 name: rollstream
 
 services:

@@ -1,4 +1,4 @@
-# SGLang generates, and the trainer has a rank on each of two GPUs. docs/compose.md is the manual.
+# SGLang generates, and the trainer has a rank on each of two GPUs. docs/guides/compose.md is the manual.
 #
 #   docker compose -f compose.yaml -f compose/gpu.yaml up
 #

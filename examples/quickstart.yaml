@@ -1,5 +1,5 @@
 # Teaches a small model to add two digits:  rollstream up examples/quickstart.yaml
-# For your own task, copy this file and change `data` and `reward`. docs/reference.md has every key.
+# For your own task, copy this file and change `data` and `reward`. docs/reference/keys.md has every key.
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct # a hub name or a folder

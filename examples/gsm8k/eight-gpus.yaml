@@ -3,7 +3,7 @@
 #   rollstream install sglang
 #   rollstream up examples/gsm8k/eight-gpus.yaml
 #
-# For a cluster, add settings such as scheduler.type=slurm train.nodes=2: see docs/clusters.md.
+# For a cluster, add settings such as scheduler.type=slurm train.nodes=2: see docs/guides/clusters.md.
 
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct

@@ -1,6 +1,6 @@
 # GRPO on τ²-bench with AReaL-SEA's settings, for a node of GPUs. It has never been run at this size.
 #   rollstream up examples/tau2/sea.yaml data.train=AReaL-tau2-data/tau2_rl_train.jsonl
-# docs/tau2.md has the set-up, and how to report pass^k.
+# docs/guides/tau2.md has the set-up, and how to report pass^k.
 
 model:
   path: Qwen/Qwen3-8B # SEA starts from a model that it has fine-tuned on its dialogues

@@ -1,6 +1,6 @@
 """The environment that points an agent's client at the gateway, and keeps it from other hosts.
 
-docs/clients.md lists these variables. Every child process imports this, so it stays clear of
+docs/guides/clients.md lists these variables. Every child process imports this, so it stays clear of
 pydantic and NumPy.
 """
 

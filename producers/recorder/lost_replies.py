@@ -1,7 +1,7 @@
 """Which replies never reached the agent, from what the log says about the requests.
 
 A lost reply must not earn the reward of its retry, and a request that is repeated on purpose, as in
-a vote, must still be trained. docs/gateway.md lists the evidence, from the surest down.
+a vote, must still be trained. docs/reference/gateway.md lists the evidence, from the surest down.
 """
 
 from collections import Counter, defaultdict

@@ -11,7 +11,7 @@ from rollstream.schemas.recipe.base import PerHost, Section
 from rollstream.schemas.recipe.keys import MIX
 
 _OPENING = """\
-<!-- `make docs` writes this page from the docstrings in schemas/recipe*.py. -->
+<!-- `make docs` writes this page from the docstrings in schemas/recipe/. -->
 
 # Recipe reference
 

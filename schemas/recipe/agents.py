@@ -34,8 +34,8 @@ class AgentSettings(Section):
     """Rollouts that one worker runs at once. Unset, it is 16 processes, 128 episodes, or 1,024
     async calls."""
     max_calls: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """The [limit on calls](your-agent.md#an-agent-that-loops) to the model in one rollout. Unset,
-    it is 1,000, and 16 in `rollstream try`."""
+    """The [limit on calls](../start/your-agent.md#an-agent-that-loops) to the model in one rollout.
+    Unset, it is 1,000, and 16 in `rollstream try`."""
     idle_timeout: Seconds = 600
     """Seconds without a call after which a task's session is ended. With an environment, coding
     tasks, a judge or a group reward, it is at least `rollout.deadline`."""
@@ -76,8 +76,8 @@ class GatewaySettings(Section):
     admin_key: Annotated[str, Field(pattern=r"^[!-~]{1,256}$")] | None = Field(
         None, exclude=True, repr=False
     )
-    """The [admin key](production.md#keys). Unset, it is `ROLLSTREAM_ADMIN_KEY`, or else one is
-    generated. It is never logged."""
+    """The [admin key](../guides/production.md#keys). Unset, it is `ROLLSTREAM_ADMIN_KEY`, or else
+    one is generated. It is never logged."""
 
     temperature: Annotated[float, Field(ge=0.01, le=100)] | None = None
     """Overrides every request's temperature."""
@@ -87,7 +87,7 @@ class GatewaySettings(Section):
     serve: Literal["newest", "promoted"] = "newest"
     """Which version answers. `promoted` is for an online run."""
     forward: ForwardSettings | None = None
-    """Has [a provider](production.md#in-front-of-a-hosted-model) answer."""
+    """Has [a provider](../guides/production.md#in-front-of-a-hosted-model) answer."""
 
     discount: Annotated[float, Field(ge=0, le=1)] = 1
     """The discount of [rewards by turn](gateway.md#rewards-by-turn)."""
@@ -103,7 +103,7 @@ class GatewaySettings(Section):
     log_timeout: Positive = 10
     """Seconds that a request waits for the broker."""
     redact: FunctionName | None = None
-    """A function that [redacts](production.md#customer-data) each text."""
+    """A function that [redacts](../guides/production.md#customer-data) each text."""
     max_age: Seconds | None = None
     """Seconds after which conversations are deleted. At least 3 times `rating_window`."""
 

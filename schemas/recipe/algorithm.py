@@ -46,8 +46,8 @@ class AdvantageSettings(Section):
     adv_norm: Normalization | None = None
     """Normalises the tokens' advantages."""
     baseline_window: Annotated[int, Field(ge=2)] = 64
-    """How many rollouts the [running baseline](algorithms.md#groups-of-one) covers. It keeps at
-    most 1,024."""
+    """How many rollouts the [running baseline](../concepts/algorithms.md#groups-of-one) covers. It
+    keeps at most 1,024."""
     overlong_reward_penalty: bool = False
     """Penalises replies that come near the length limit."""
     overlong_tokens: AtLeastOne | None = None
@@ -62,7 +62,7 @@ class AdvantageSettings(Section):
     kl_estimator: KlEstimator = "k1"
     """The KL reward's estimator."""
     discount: Share = 1.0
-    """[GAE's](algorithms.md#gae-and-the-critic) discount."""
+    """[GAE's](../concepts/algorithms.md#gae-and-the-critic) discount."""
     gae_lambda: Share = 1.0
     """GAE's lambda."""
     gae_lambda_by_length: Literal["vapo", "relative_position"] | None = None
@@ -72,7 +72,7 @@ class AdvantageSettings(Section):
     gae_timestep_unit: Literal["token", "turn"] = "token"
     """What GAE takes for one step."""
     function: FunctionName | None = None
-    """[Your own](algorithms.md#your-own-advantage-mask-or-loss) scores."""
+    """[Your own](../concepts/algorithms.md#your-own-advantage-mask-or-loss) scores."""
 
     @property
     def group_relative(self) -> bool:
@@ -126,7 +126,7 @@ class LossSettings(Section):
     """The policy loss."""
     eps_clip: Weight = 0.2
     """The ratio is clipped to 1 plus or minus this. With one minibatch, this key and the next two
-    [change nothing](algorithms.md#minibatches-and-x)."""
+    [change nothing](../concepts/algorithms.md#minibatches-and-x)."""
     eps_clip_higher: Weight | None = None
     """A separate width for the upper side."""
     c_clip: Annotated[float, Field(gt=1)] | None = None
@@ -142,7 +142,7 @@ class LossSettings(Section):
     use_decoupled_loss: bool = True
     """False takes the ratio against the sampler's log-probs."""
     prox_logp_method: Literal["recompute", "loglinear", "linear", "metrics"] = "recompute"
-    """Where the [proximal log-probs](algorithms.md#minibatches-and-x) come from."""
+    """Where the [proximal log-probs](../concepts/algorithms.md#minibatches-and-x) come from."""
     kl_weight: Weight = 0.0
     """Weight of a KL term in the loss."""
     kl_estimator: Literal["k2", "k3"] = "k3"
@@ -152,9 +152,9 @@ class LossSettings(Section):
     beta: Positive = 0.1
     """DPO's and IPO's β."""
     function: FunctionName | None = None
-    """[Your own](algorithms.md#your-own-advantage-mask-or-loss) loss."""
+    """[Your own](../concepts/algorithms.md#your-own-advantage-mask-or-loss) loss."""
     mask_function: FunctionName | None = None
-    """[Your own](algorithms.md#your-own-advantage-mask-or-loss) mask."""
+    """[Your own](../concepts/algorithms.md#your-own-advantage-mask-or-loss) mask."""
 
     @property
     def recomputes_prox(self) -> bool:
@@ -185,8 +185,8 @@ class ReferenceSettings(Section):
     """The trainer's ranks share this model, in the policy's layout, and the masker does not load
     it."""
     url: Url | None = None
-    """A running [SGLang server](sglang.md#scoring-on-servers) that has this model. It excludes
-    `sharded`."""
+    """A running [SGLang server](../guides/sglang.md#scoring-on-servers) that has this model. It
+    excludes `sharded`."""
 
 
 class TeacherSettings(Section):
@@ -196,8 +196,8 @@ class TeacherSettings(Section):
     """The trainer's ranks share this model, in the policy's layout, and the masker does not load
     it."""
     url: Url | None = None
-    """A running [SGLang server](sglang.md#scoring-on-servers) that has this model. `path` still
-    names it, for its config and tokenizer."""
+    """A running [SGLang server](../guides/sglang.md#scoring-on-servers) that has this model. `path`
+    still names it, for its config and tokenizer."""
     distill_loss_weight: Positive = 0.005
     """Weight of the distillation loss."""
     rl_loss_weight: Weight = 1.0
@@ -227,5 +227,5 @@ class LoraSettings(Section):
     """Also trains the embedding and the output layer, whole. Unset, they are trained if the run
     needs [tokens that the model has not learned](models.md#added-tokens)."""
     quantize: bool = False
-    """[QLoRA](post-training.md#qlora): holds the frozen model's linear layers in 4 bits. It needs
-    the `qlora` extra, the local engine and ZeRO stage 0, 1 or 2."""
+    """[QLoRA](../guides/post-training.md#qlora): holds the frozen model's linear layers in 4 bits.
+    It needs the `qlora` extra, the local engine and ZeRO stage 0, 1 or 2."""

@@ -121,7 +121,7 @@ class RewardSettings(Section):
     """`file.py:function` that takes `(task, transcripts)` and returns one number for each, within
     `reward.timeout`. It is added as the part `group`."""
     model: Text | None = None
-    """A [reward model](post-training.md#reward-models), whose score is added."""
+    """A [reward model](../guides/post-training.md#reward-models), whose score is added."""
     model_weight: float = 1.0
     """Multiplies the reward model's score."""
     timeout: Positive = 30

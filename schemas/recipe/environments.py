@@ -70,11 +70,11 @@ class Tau2Settings(Section):
 
 class EnvironmentSettings(Section):
     function: FunctionName | None = None
-    """The class or function that makes [the tools](environments.md#tools-in-python)."""
+    """The class or function that makes [the tools](../guides/environments.md#tools-in-python)."""
     mcp: Text | None = None
-    """The command or URL of [an MCP server](environments.md#an-mcp-server) with tools."""
+    """The command or URL of [an MCP server](../guides/environments.md#an-mcp-server) with tools."""
     tau2: Tau2Settings | None = None
-    """Takes tools, user and checks from [τ²-bench](tau2.md)."""
+    """Takes tools, user and checks from [τ²-bench](../guides/tau2.md)."""
     check: FunctionName | None = None
     """`file.py:function` that takes `(task, state, transcript)` and scores the final state."""
 
@@ -88,8 +88,8 @@ class EnvironmentSettings(Section):
     max_tool_output: Annotated[int, Field(ge=100, le=10**7)] = 32_000
     """Characters of one result. A longer one loses its middle, and the episode goes on."""
     overflow: Literal["score", "mask", "drop"] = "score"
-    """[What becomes](environments.md#limits-on-an-episode) of an episode that `max_turns`,
-    `max_seconds` or `max_tokens` ends."""
+    """[What becomes](../guides/environments.md#limits-on-an-episode) of an episode that
+    `max_turns`, `max_seconds` or `max_tokens` ends."""
     tool_timeout: Seconds = 120
     """Seconds for one tool call, for the start, and for the check."""
     retries: Annotated[int, Field(ge=0, le=100)] = 2

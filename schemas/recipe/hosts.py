@@ -43,8 +43,8 @@ class SGLangSettings(Section):
     it."""
     wait: Positive = 600
     """Seconds without a usable server, or without one that has the newest version, after which a
-    worker exits with the cause, which counts as a [crash](recovery.md#restarts). A gateway answers
-    503."""
+    worker exits with the cause, which counts as a [crash](../concepts/recovery.md#restarts). A
+    gateway answers 503."""
 
     @property
     def flags(self) -> set[str]:
@@ -67,8 +67,9 @@ class GpuSettings(Section):
     """What one process of each role gets. The trainer's is for one rank."""
 
     trainer: Share | None = None
-    """The share of one GPU's memory for each rank, from 0 to 1. With 0 it runs on the CPU.
-    Where processes share a GPU, [the memory plan](memory.md) chooses each share that is unset."""
+    """The share of one GPU's memory for each rank, from 0 to 1. With 0 it runs on the CPU. Where
+    processes share a GPU, [the memory plan](../concepts/memory.md) chooses each share that is
+    unset."""
     sglang: Annotated[float, Field(ge=0, le=64)] | None = None
     """The share for each SGLang server, or a whole number of GPUs, which becomes its
     `--tp-size`."""
@@ -84,7 +85,7 @@ class GpuSettings(Section):
     """The trainer and the local engines on its GPU work one at a time, and each gives up memory
     while it waits. Unset, they do so only if they would not fit together."""
     memory_gb: Annotated[float, Field(gt=0, le=100_000)] | None = None
-    """One GPU's memory, in GB, for [the memory plan](memory.md). It counts where the
+    """One GPU's memory, in GB, for [the memory plan](../concepts/memory.md). It counts where the
     GPUs are not this machine's: under Ray or Slurm, or for `check` if it has none."""
     count: Annotated[int, Field(ge=1, le=4096)] | None = None
     """How many such GPUs `check` plans for on a machine that has none. Unset, it is as many as the

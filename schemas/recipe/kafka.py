@@ -31,11 +31,12 @@ class KafkaSettings(Section):
     timeout: Positive = 15
     """Seconds to wait for a broker at the start."""
     fsync: Annotated[bool | None, PerHost] = None
-    """The broker flushes each write to disk, so that a [power cut](recovery.md#power-cuts) loses
-    none. Unset, the run's own broker does, and a cluster is left to its replicas. On a cluster it
-    applies as the topics are created."""
+    """The broker flushes each write to disk, so that a [power
+    cut](../concepts/recovery.md#power-cuts) loses none. Unset, the run's own broker does, and a
+    cluster is left to its replicas. On a cluster it applies as the topics are created."""
     keep_gb: Annotated[float, Field(ge=0.001, le=1e6)] = 10
-    """Size of the run's topics above which [the oldest records are deleted](recovery.md#disk)."""
+    """Size of the run's topics above which [the oldest records are
+    deleted](../concepts/recovery.md#disk)."""
 
     # How to reach `bootstrap`. Secrets have no key, so that no recipe can hold one.
     tls: Annotated[bool | None, PerHost] = None

@@ -58,21 +58,21 @@ Choices = dict[str, bool | int | float]
 
 class Recipe(Section):
     algorithm: Algorithm = "grpo"
-    """A [preset for RL](algorithms.md), or [an objective on data](post-training.md). It changes
-    some defaults of other keys."""
+    """A [preset for RL](../concepts/algorithms.md), or [an objective on
+    data](../guides/post-training.md). It changes some defaults of other keys."""
     run: RunSettings
     """The run's name, folder and patience with failures."""
     kafka: KafkaSettings = KafkaSettings()
-    """The broker, and [how to reach a cluster](kafka.md). `partitions` and `replication` are
-    fixed once the run has begun."""
+    """The broker, and [how to reach a cluster](../guides/kafka.md). `partitions` and `replication`
+    are fixed once the run has begun."""
     store: StoreSettings = StoreSettings()
-    """Where [weights and checkpoints](weights.md) are kept."""
+    """Where [weights and checkpoints](../concepts/weights.md) are kept."""
     model: ModelSettings
     """The model to train."""
     data: DataSettings = DataSettings()
     """The [rows](data.md) to train and evaluate on."""
     reward: RewardSettings = RewardSettings()
-    """What [scores a reply](your-task.md#reward)."""
+    """What [scores a reply](../start/your-task.md#reward)."""
     rollout: RolloutSettings = RolloutSettings()
     """How replies are sampled."""
     advantage: AdvantageSettings = AdvantageSettings()
@@ -84,54 +84,55 @@ class Recipe(Section):
     """The stage that scores groups under the newest weights."""
     rejection_sampling: RejectionSampling | None = RejectionSampling()
     """Compares each token's probability under the newest weights with its probability when it was
-    sampled. [KPop](masks.md) is `metric: binary_kl, upper: 2`. IcePop is `metric: ratio, lower:
-    0.5, upper: 5`."""
+    sampled. [KPop](../guides/masks.md) is `metric: binary_kl, upper: 2`. IcePop is `metric: ratio,
+    lower: 0.5, upper: 5`."""
     loss: LossSettings = LossSettings()
-    """[The loss](algorithms.md#the-loss) of an update."""
+    """[The loss](../concepts/algorithms.md#the-loss) of an update."""
     reference: ReferenceSettings = ReferenceSettings()
     """The frozen model of DPO, IPO and both KL terms."""
     teacher: TeacherSettings | None = None
     """A model to distil."""
     critic: CriticSettings | None = None
-    """A value model, for [GAE](algorithms.md#gae-and-the-critic)."""
+    """A value model, for [GAE](../concepts/algorithms.md#gae-and-the-critic)."""
     lora: LoraSettings | None = None
-    """Trains [adapters](post-training.md#lora) in place of the weights."""
+    """Trains [adapters](../guides/post-training.md#lora) in place of the weights."""
     moe: MoeSettings = MoeSettings()
-    """For [mixtures of experts](large-models.md#mixtures-of-experts)."""
+    """For [mixtures of experts](../guides/large-models.md#mixtures-of-experts)."""
     train: TrainSettings = TrainSettings()
     """Steps, the optimizer and the trainer's ranks."""
     eval: EvalSettings = EvalSettings()
-    """[Evaluation](post-training.md#evaluation) on held-out rows."""
+    """[Evaluation](../guides/post-training.md#evaluation) on held-out rows."""
     agent: AgentSettings | None = None
-    """[Your own agent](your-agent.md). Set one of `command`, `function` and `remote`. It switches
-    the gateway on."""
+    """[Your own agent](../start/your-agent.md). Set one of `command`, `function` and `remote`. It
+    switches the gateway on."""
     environment: EnvironmentSettings | None = None
-    """[Tools and checks](environments.md) for episodes of several turns."""
+    """[Tools and checks](../guides/environments.md) for episodes of several turns."""
     user: ChatModelSettings | None = None
-    """The [simulated user](environments.md#the-simulated-user)."""
+    """The [simulated user](../guides/environments.md#the-simulated-user)."""
     judge: JudgeSettings | None = None
-    """[A model as the reward](scaffolds.md#a-judge)."""
+    """[A model as the reward](../guides/scaffolds.md#a-judge)."""
     swe: SweSettings | None = None
-    """[Coding tasks](swe.md)."""
+    """[Coding tasks](../guides/swe.md)."""
     sandbox: Annotated[SandboxSettings, PerHost] = SandboxSettings()
     """The [limits](sandbox.md) on code that a model writes."""
     synth: SynthSettings | None = None
-    """For [`rollstream synth`](synth.md)."""
+    """For [`rollstream synth`](../guides/synth.md)."""
     gateway: GatewaySettings | None = None
     """Starts [the gateway](gateway.md). Without `data.train` or `data.mix`, the run is then
     online."""
     promotion: PromotionSettings = PromotionSettings()
-    """Which versions [are served](production.md#promotion), with `gateway.serve=promoted`."""
+    """Which versions [are served](../guides/production.md#promotion), with
+    `gateway.serve=promoted`."""
     sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()
-    """The [servers](sglang.md) of `rollout.engine=sglang`."""
+    """The [servers](../guides/sglang.md) of `rollout.engine=sglang`."""
     gpus: Annotated[GpuSettings, PerHost] = GpuSettings()
-    """What each process gets of [the GPUs](clusters.md#placement-on-one-machine)."""
+    """What each process gets of [the GPUs](../guides/clusters.md#placement-on-one-machine)."""
     scheduler: Annotated[SchedulerSettings, PerHost] = SchedulerSettings()
-    """What starts the roles: this machine, or [a cluster](clusters.md)."""
+    """What starts the roles: this machine, or [a cluster](../guides/clusters.md)."""
     dashboard: Annotated[DashboardSettings | None, PerHost] = DashboardSettings()
-    """The [page](dashboard.md) that `up` serves."""
+    """The [page](../guides/dashboard.md) that `up` serves."""
     sinks: Annotated[SinkSettings, PerHost] = SinkSettings()
-    """Where [metrics are sent](sinks.md) besides the log."""
+    """Where [metrics are sent](../guides/sinks.md) besides the log."""
 
     _unchosen: dict[str, Any] = PrivateAttr(default_factory=dict)
     """By key, the values that the plan's choices have replaced."""

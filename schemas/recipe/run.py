@@ -47,15 +47,16 @@ class RunSettings(Section):
     """The run stops after this many consecutive tickets were dropped. A ticket is one task, handed
     out for one group of rollouts."""
     restarts: Annotated[int, Field(ge=0)] = 5
-    """Times in a row that `up` [restarts](recovery.md#restarts) a process before it gives up."""
+    """Times in a row that `up` [restarts](../concepts/recovery.md#restarts) a process before it
+    gives up."""
     hang_timeout: Annotated[float, Field(ge=10)] = 300
     """Seconds without a heartbeat after which `up` takes a process for hung, and restarts it."""
     work_timeout: Annotated[float, Field(ge=10)] = 3600
     """Seconds for one piece of the trainer's or the masker's work, such as a step or a checkpoint.
     After that the role exits as hung."""
     pass_env: Annotated[list[str], PerHost] = []
-    """[Credentials](production.md#what-your-code-inherits) that rewards, agents, tools and MCP
-    servers inherit all the same, by their variables' names, such as `[HF_TOKEN]`."""
+    """[Credentials](../guides/production.md#what-your-code-inherits) that rewards, agents, tools
+    and MCP servers inherit all the same, by their variables' names, such as `[HF_TOKEN]`."""
 
     # A rule of the block, since the message about a single key would repeat its value.
     @model_validator(mode="after")
@@ -95,7 +96,7 @@ class ModelSettings(Section):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     """`auto` is float32 on a CPU. On a GPU it is float32 with TF32 up to 500 million parameters.
     Beyond that, or with SGLang, it is float16, or bfloat16 for models that overflow in it. See
-    [number types](gpu.md#number-types)."""
+    [number types](../guides/gpu.md#number-types)."""
     chat_template: Text | None = None
     """A Jinja file to use in place of the model's template."""
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
@@ -107,8 +108,8 @@ class ModelSettings(Section):
     reasoning_parser: Literal["auto", "off", ReasoningParser] = "auto"
     """How [reasoning](templates.md#reasoning) is found in a reply."""
     images: bool = False
-    """Loads the model with its [vision tower](images.md) and its processor. The tower is trained
-    too."""
+    """Loads the model with its [vision tower](../guides/images.md) and its processor. The tower is
+    trained too."""
     image_options: dict[str, bool | int | float | str | dict[str, int]] = {}
     """Settings of the model's image processor, such as `do_image_splitting: false` or `size:
     {longest_edge: 512}`. They decide how many tokens an image takes, so keep them for the whole
@@ -118,7 +119,7 @@ class ModelSettings(Section):
 class RolloutSettings(Section):
     engine: str = "local"
     """What generates: `local` is torch in the worker's process. Or [`sglang`, or a function of
-    yours](sglang.md)."""
+    yours](../guides/sglang.md)."""
     engine_options: dict[str, bool | int | float | str] = {}
     """Settings for an engine of your own: true, false, numbers or text."""
     workers: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -136,8 +137,8 @@ class RolloutSettings(Section):
     top_k: AtLeastOne | None = None
     """Samples from so many likeliest tokens. Log-probs are recorded before it applies."""
     max_batch: AtLeastOne = 64
-    """Replies that one engine decodes at once. Unset on a GPU, [the memory plan](memory.md)
-    chooses it."""
+    """Replies that one engine decodes at once. Unset on a GPU, [the memory
+    plan](../concepts/memory.md) chooses it."""
     deadline: Positive = 3600
     """Seconds until a ticket expires, or an outside group, counted from its first record."""
 
@@ -184,5 +185,5 @@ class MaskerSettings(Section):
     """`sglang` scores the policy on the run's own servers. It needs `rollout.engine=sglang`, and
     excludes `moe.routing_replay`, since a server replays no routes."""
     spot_check: bool = True
-    """Scores only [one group in eight](masks.md#spot-checks) while those show nothing amiss, and
-    leaves the others to the trainer's masks. False scores every group."""
+    """Scores only [one group in eight](../guides/masks.md#spot-checks) while those show nothing
+    amiss, and leaves the others to the trainer's masks. False scores every group."""

@@ -23,7 +23,7 @@ class PrometheusSettings(Section):
     port: Annotated[int, Field(ge=1, le=65_535)] | None = None
     """Serves the newest values at `/metrics` on this port, while the run goes."""
     host: Text = "127.0.0.1"
-    """Where it listens. It asks for [a key](sinks.md#scraping)."""
+    """Where it listens. It asks for [a key](../guides/sinks.md#scraping)."""
 
 
 class SinkSettings(Section):

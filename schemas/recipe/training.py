@@ -79,21 +79,22 @@ class TrainSettings(Section):
     """Clips the gradient; `null` for never."""
     micro_batch_tokens: AtLeastOne = 2048
     """Token budget of one forward and backward pass. It sets the memory needed and leaves the
-    gradient unchanged. Unset on a GPU, [the memory plan](memory.md) chooses it."""
+    gradient unchanged. Unset on a GPU, [the memory plan](../concepts/memory.md) chooses it."""
     gradient_checkpointing: bool = False
     """Computes each layer again in the backward pass, to save memory. Unset on a GPU,
-    [the memory plan](memory.md) switches it on where that is needed."""
+    [the memory plan](../concepts/memory.md) switches it on where that is needed."""
     ranks: Annotated[int, Field(ge=1, le=4096)] = 1
     """Trainer processes."""
     nodes: AtLeastOne = 1
-    """[Hosts](clusters.md) that share the ranks evenly. A local `up` runs all of them itself."""
+    """[Hosts](../guides/clusters.md) that share the ranks evenly. A local `up` runs all of them
+    itself."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     """DeepSpeed's ZeRO stage, 0 to 3."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """`optimizer` keeps AdamW's state and the master weights in the host's memory, and needs ZeRO
     stage 1 or more. `all` keeps the weights there too, and needs stage 3."""
     parallel: ParallelSettings = ParallelSettings()
-    """How the ranks [split a large model](large-models.md)."""
+    """How the ranks [split a large model](../guides/large-models.md)."""
     checkpoint_every: AtLeastOne = 20
     """Steps between optimizer checkpoints. A resume trains the logged steps since the last one
     again."""

@@ -13,7 +13,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 TASK = "Which number is in the note?"
 NOTE, SECRET, ANSWER = "note.txt", "the number is 7351", "7351"
 
-# By the folder of each environment. docs/clients.md gives the same versions.
+# By the folder of each environment. docs/guides/clients.md gives the same versions.
 PYTHON_PACKAGES = {
     "pydantic-ai": ["pydantic-ai-slim[openai]==2.85.0"],
     "smolagents": ["smolagents[openai]==1.26.0"],

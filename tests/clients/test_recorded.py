@@ -63,6 +63,6 @@ def test_a_recording_keeps_the_shape_and_none_of_the_prose():
 
 
 def test_the_manual_gives_the_versions_that_are_run():
-    page = (ROOT / "docs/clients.md").read_text()
+    page = (ROOT / "docs/guides/clients.md").read_text()
     for package, *_ in (PYTHON_PACKAGES | NODE_PACKAGES).values():
         assert re.search(r"[\d.]+$", package)[0] in page, package

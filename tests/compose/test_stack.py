@@ -38,7 +38,7 @@ def stack(network, tmp_path):
 
 def documented(stack, command, *more):
     """Runs the manual's own line."""
-    manual = (ROOT / "docs/compose.md").read_text()
+    manual = (ROOT / "docs/guides/compose.md").read_text()
     line = re.search(rf"docker compose exec (?:-T )?(\w+ rollstream {command} [^#)\n]*)", manual)
     return stack.exec(*shlex.split(line[1]), *more)
 

@@ -21,12 +21,14 @@ from tests.support.records import weights
 from tests.support.stores import Writer, store_recipe, weights_of
 
 ROOT = Path(__file__).parents[2]
-SCHEMA = json.loads((ROOT / "docs/producer.schema.json").read_text())
+SCHEMA = json.loads((ROOT / "docs/reference/producer.schema.json").read_text())
 GOOD = [json.loads(line) for line in (ROOT / "examples/kafka/group.jsonl").read_text().splitlines()]
 
 
 def test_the_published_schema_is_current():
-    assert wire.producer_schema() == SCHEMA, "rollstream schema > docs/producer.schema.json"
+    assert wire.producer_schema() == SCHEMA, (
+        "rollstream schema > docs/reference/producer.schema.json"
+    )
 
 
 @pytest.mark.parametrize(

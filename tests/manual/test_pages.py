@@ -9,7 +9,9 @@ from tests.support.pages import PAGES, ROOT
 
 
 def test_the_example_records_are_read():
-    lines = re.findall(r'^\{"type".*', (ROOT / "docs/topics.md").read_text(), re.MULTILINE)
+    lines = re.findall(
+        r'^\{"type".*', (ROOT / "docs/reference/topics.md").read_text(), re.MULTILINE
+    )
     types = [wire.decode(line.encode()).type for line in lines]
     assert types == ["trajectory", "trajectory", "reward"]
 
@@ -22,12 +24,13 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in [re.sub(r"\W+", "-", h.lower()).strip("-") for h in headings]
 
 
-def test_the_readme_leads_to_every_page():
-    table = (ROOT / "README.md").read_text().partition("## Docs")[2]
-    assert sorted(re.findall(r"\(docs/(.*?)\)", table)) == [page.name for page in PAGES[1:]]
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / name for name in re.findall(r"\]\(([\w/-]+\.md)\)", index.read_text())}
+    assert listed == set(PAGES[1:]) - {index}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/your-task.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/start/your-task.md"])
 @pytest.mark.parametrize(
     ("answer", "reply", "right"),
     [

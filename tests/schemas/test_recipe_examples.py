@@ -54,7 +54,7 @@ async def test_the_quickstart_rewards_the_right_sum():
 
 
 def test_the_reference_is_current_and_lists_exactly_the_recipes_keys():
-    page = (ROOT / "docs/reference.md").read_text()
+    page = (ROOT / "docs/reference/keys.md").read_text()
     assert page == reference(), "run `make docs`"
     listed = re.findall(r"^(?:\| `|## )([\w.]+)", page, re.MULTILINE)
     assert set(listed) == {*KEYS, *(f"data.mix.NAME.{key}" for key in SET_KEYS)}

@@ -1,1 +1,1 @@
-"""Planning each role's memory from the models' configs. docs/memory.md explains every term."""
+"""Plans each role's memory from the models' configs, as docs/concepts/memory.md explains."""
