@@ -13,7 +13,7 @@ from benchmarks.pipeline import FACTS, Load, carry
 from benchmarks.shapes import Shape, random_batch
 from rollstream.consumers.masker.masker import apply_masks
 from rollstream.schemas import wire
-from rollstream.schemas.events import DispatcherState, OpenTicket, Task, Ticket
+from rollstream.schemas.records import DispatcherState, OpenTicket, Task, Ticket
 from rollstream.schemas.rollouts import Group, sampled_logprobs
 from rollstream.trainer.division import divide
 

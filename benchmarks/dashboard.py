@@ -20,8 +20,8 @@ from rollstream.log.broker import writable_log
 from rollstream.log.control import begin_run
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Metric, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Metric, TrainerState, Weights
 from rollstream.schemas.rollouts import Sample
 
 SHAPE = Shape(system=100, question=50, reply=100, groups=1)

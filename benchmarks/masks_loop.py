@@ -16,8 +16,8 @@ from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine
 from rollstream.model.loading import assign_weights, load_model
 from rollstream.model.scorer import Scorer
-from rollstream.schemas.events import StoredVersion
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import StoredVersion
 from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
 from rollstream.store.tensors import write_tensors
 from rollstream.trainer.learner import DeepSpeedLearner

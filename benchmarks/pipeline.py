@@ -27,8 +27,8 @@ from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import ticket_group
-from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Metric
 from rollstream.schemas.rollouts import Group, Trajectory, sampled_logprobs
 from rollstream.text.model_files import ModelFacts
 from rollstream.trainer.batch import Batch

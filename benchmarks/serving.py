@@ -13,8 +13,8 @@ from rollstream.log.run_log import only
 from rollstream.log.topics import Topic
 from rollstream.planning.placement import DEFAULT_ENV, role_command
 from rollstream.processes.children import Children
-from rollstream.schemas.events import Metric, StoredVersion, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Metric, StoredVersion, TrainerState, Weights
 
 Serve = Callable[[StoredVersion], Awaitable[str]]
 

@@ -32,8 +32,8 @@ from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import open_workflow
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.rollout.single_turn import SingleTurn
-from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import StoredVersion, Task
 from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.store.bucket import Bucket
 from rollstream.store.deltas import write_delta

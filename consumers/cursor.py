@@ -15,7 +15,7 @@ from rollstream.log.parts import Assembler, Entry, Message
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import Record
-from rollstream.schemas.events import Snapshot
+from rollstream.schemas.records import Snapshot
 
 Output = tuple[Topic, Record]
 

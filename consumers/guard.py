@@ -10,7 +10,7 @@ from rollstream.log.parts import Entry
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import GroupRecord
 from rollstream.schemas.errors import BadRecord, RollstreamError
-from rollstream.schemas.events import Drop
+from rollstream.schemas.records import Drop
 
 
 class Stage(Logic, Protocol):

@@ -17,7 +17,7 @@ from rollstream.log.reader import as_message
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import ticket_group
-from rollstream.schemas.events import Span, Ticket
+from rollstream.schemas.records import Span, Ticket
 from rollstream.schemas.rollouts import Expiry, Failure, Trajectory
 
 

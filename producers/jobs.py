@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 
 
 @dataclass(frozen=True)

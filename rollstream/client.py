@@ -22,8 +22,8 @@ from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import BadRecord, InputError, WeightsGone
-from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.records import Weights
 from rollstream.store.bucket import Bucket
 from rollstream.store.cache import Cache
 

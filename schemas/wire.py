@@ -14,7 +14,7 @@ from rollstream.schemas.base import FORMAT, Part, Record
 from rollstream.schemas.columns import MAGIC, pack_columns, unpack_columns
 from rollstream.schemas.conversations import Key, Milestone, Rating, Session, Turn, Unrecorded
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import (
+from rollstream.schemas.records import (
     Drop,
     Ending,
     Erasure,

@@ -17,8 +17,8 @@ from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Progress, TrainerState
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Progress, TrainerState
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
 from rollstream.trainer.lost_versions import sampled_by_lost

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from rollstream.schemas.errors import RollstreamError, RunFailed
-from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.tensors import checksum, checksum_of_stream, write_stream, write_tensors
 from rollstream.trainer.learner import Learner, Stream

@@ -14,8 +14,8 @@ from rollstream.algorithms.masks import m2po_survivors
 from rollstream.log.attempts import out_of_memory
 from rollstream.model.weight_names import Publication
 from rollstream.schemas.errors import BadBatch, RunFailed
-from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import ParameterState, read_loss_scales, write_checkpoint
 from rollstream.text.model_files import fetch_model

@@ -14,8 +14,8 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.model.turns import take_turns
 from rollstream.schemas.errors import RunFailed
-from rollstream.schemas.events import Stop
 from rollstream.schemas.recipe import Choices, Recipe
+from rollstream.schemas.records import Stop
 from rollstream.trainer.intake import Intake
 from rollstream.trainer.lost_versions import go_on_after
 from rollstream.trainer.publisher import Publisher

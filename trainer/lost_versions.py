@@ -7,7 +7,7 @@ from rollstream.log.history import History
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor
 from rollstream.schemas.errors import BadRecord, RunFailed, WeightsUnreadable
-from rollstream.schemas.events import LOST, Checkpoint, Drop, TrainerState, VersionRange
+from rollstream.schemas.records import LOST, Checkpoint, Drop, TrainerState, VersionRange
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import read_place
 from rollstream.trainer import jobs

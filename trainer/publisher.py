@@ -19,7 +19,8 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.model.thread import ModelThread
 from rollstream.schemas.errors import RunFailed, WeightsUnreadable
-from rollstream.schemas.events import (
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import (
     Checkpoint,
     Metric,
     Progress,
@@ -28,7 +29,6 @@ from rollstream.schemas.events import (
     VersionRange,
     Weights,
 )
-from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import write_place
 from rollstream.store.run_files import RunFiles

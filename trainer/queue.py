@@ -7,8 +7,8 @@ from rollstream.algorithms.admission import group_drop, misfit, version_drop
 from rollstream.log.parts import Entry
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop, Span, TrainerState
 from rollstream.schemas.recipe import NO_LAG_LIMIT
+from rollstream.schemas.records import Drop, Span, TrainerState
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import ModelFacts
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rollstream.log.history import History, version_of
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RecordsGone, RunFailed, WeightsUnreadable
-from rollstream.schemas.events import Checkpoint, StoredVersion, Weights
+from rollstream.schemas.records import Checkpoint, StoredVersion, Weights
 from rollstream.schemas.rollouts import Sample
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import read_tensors

@@ -15,8 +15,8 @@ from rollstream.log.commits import require_not_replaced
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import BadBatch, BadRecord, RecordsGone, RollstreamError
-from rollstream.schemas.events import Drop, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Drop, Weights
 from rollstream.schemas.rollouts import Sample
 from rollstream.trainer import jobs
 from rollstream.trainer.intake import Intake

@@ -14,8 +14,8 @@ from rollstream.algorithms.advantages import (
 from rollstream.algorithms.credit import assign_credit
 from rollstream.algorithms.kl import kl_estimate
 from rollstream.algorithms.roles import baseline_of, has_roles, role_groups, token_roles
-from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import Group, Sample
 from rollstream.trainer.batch import Batch, Numbers
 from rollstream.trainer.plugins import own_scores

@@ -13,7 +13,7 @@ from typing import NoReturn
 from rollstream.engines.follower import UNREADABLE
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Metric, Weights
+from rollstream.schemas.records import Metric, Weights
 from rollstream.store.run_files import RunFiles
 
 # Every follower reports a fault, and does so again until it sees the repair.

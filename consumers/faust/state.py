@@ -13,7 +13,7 @@ from faust.types import TableT
 from rollstream.consumers.closed import Mark
 from rollstream.log.cluster import Cluster
 from rollstream.schemas.base import Part
-from rollstream.schemas.events import Snapshot
+from rollstream.schemas.records import Snapshot
 
 
 class PartitionState:

@@ -16,8 +16,8 @@ from rollstream.consumers.cursor import Output
 from rollstream.consumers.grouper.open_group import OpenGroup
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import Record
-from rollstream.schemas.events import Drop, Metric
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Drop, Metric
 from rollstream.schemas.rollouts import Failure, Group, Trajectory
 
 STAGE = "grouper"

@@ -16,8 +16,8 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import Expiry, Failure, Reward, Trajectory
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from rollstream.algorithms.admission import group_drop
 from rollstream.engines.sglang.frozen import FrozenServer
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.text.model_files import fetch_model
 

@@ -32,9 +32,9 @@ from rollstream.log.attempts import Attempts
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.algorithm import RejectionSampling
+from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import Group, Sample, sampled_logprobs
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
 

@@ -13,9 +13,9 @@ from rollstream.model.loading import assign_weights, load_model
 from rollstream.model.precision import choose_dtype, pick_dtype
 from rollstream.model.scorer import Scorer
 from rollstream.model.thread import ModelThread
-from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.rules import quantizes
+from rollstream.schemas.records import Weights
 from rollstream.schemas.rollouts import Group, Trajectory
 from rollstream.store.tensors import read_tensors
 from rollstream.text.model_files import fetch_model

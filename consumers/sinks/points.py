@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from rollstream.log.parts import Entry
-from rollstream.schemas.events import Metric
+from rollstream.schemas.records import Metric
 
 _SECTIONS = {"step": "train", "evaluation": "eval"}
 _MAX_VERSION = 2**53

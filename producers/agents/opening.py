@@ -19,8 +19,8 @@ from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.loading import AGENT, Outcome
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 
 # A command is a process for each rollout, and an episode a fork. Async calls share a process.
 _COMMANDS_AT_ONCE, _EPISODES_AT_ONCE, _CALLS_AT_ONCE = 16, 128, 1024

@@ -17,7 +17,8 @@ from rollstream.producers.dispatcher.tickets import TicketPolicy
 from rollstream.producers.inbox import unserved
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import (
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import (
     DispatcherState,
     Drop,
     OpenTicket,
@@ -27,7 +28,6 @@ from rollstream.schemas.events import (
     Ticket,
     Weights,
 )
-from rollstream.schemas.recipe import Recipe
 
 _POLL_SECONDS = 0.05
 

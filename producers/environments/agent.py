@@ -6,7 +6,7 @@ from rollstream.producers.chat_clients.endpoint import Endpoint
 from rollstream.producers.environments.episode import Environment
 from rollstream.producers.environments.world import NotThePolicy
 from rollstream.producers.user_code.loading import Outcome
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 
 
 async def run_episode(

@@ -19,8 +19,8 @@ from rollstream.producers.sandbox.sandbox import Sandbox
 from rollstream.producers.user_code.forks import Forks
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 from rollstream.schemas.user_input import one_line
 
 

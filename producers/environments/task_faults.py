@@ -7,8 +7,8 @@ from rollstream.data.scenarios import facts_to_tell, reference_actions
 from rollstream.producers.environments.world import NotThePolicy, World
 from rollstream.producers.user_code.forks import Forks
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 
 _ONLY_IN_TAU2 = ("env_assertions", "nl_assertions")
 

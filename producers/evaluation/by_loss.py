@@ -21,9 +21,9 @@ from rollstream.model.thread import ModelThread
 from rollstream.model.values import ValueScorer
 from rollstream.producers.evaluation.judge import Measures, NothingMeasured
 from rollstream.producers.offline.workflow import Examples
-from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.rules import quantizes
+from rollstream.schemas.records import StoredVersion, Task
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.store.tensors import read_tensors
 from rollstream.text.model_files import fetch_model

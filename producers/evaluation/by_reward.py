@@ -12,8 +12,8 @@ from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import Policy
 from rollstream.producers.rollout.in_process import local_rollouts
 from rollstream.schemas.base import ticket_group
-from rollstream.schemas.events import StoredVersion, Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import StoredVersion, Task
 from rollstream.schemas.rollouts import MAX_ROLES, Failure, Trajectory
 
 

@@ -16,8 +16,8 @@ from rollstream.producers.environments.tau2.install import caveat
 from rollstream.producers.evaluation.judge import Judge, NothingMeasured, is_better, open_judge
 from rollstream.producers.evaluation.promotion import ROLE, run_promoter
 from rollstream.schemas.errors import WeightsUnreadable
-from rollstream.schemas.events import Evaluation, Metric, Stop, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Evaluation, Metric, Stop, StoredVersion, Weights
 from rollstream.store.promoted import delete_superseded
 from rollstream.store.run_files import RunFiles
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 from rollstream.data import evaluation_tasks
 from rollstream.log.run_log import RunLog
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Estimate, Evaluation, StoredVersion
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Estimate, Evaluation, StoredVersion
 
 
 class Measures(NamedTuple):

@@ -16,9 +16,9 @@ from rollstream.producers.policy.loading import open_workflow
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Metric, Promotion, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import PromotionSettings
+from rollstream.schemas.records import Metric, Promotion, StoredVersion, Weights
 from rollstream.schemas.rollouts import Failure, Trajectory
 from rollstream.store.run_files import RunFiles
 

@@ -17,9 +17,9 @@ from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import Identity, identify
 from rollstream.producers.gateway.redaction import Redactor
 from rollstream.schemas.base import Record
-from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import MAX_CALLS, GatewaySettings
+from rollstream.schemas.records import Metric
 from rollstream.text.chat import Chat
 
 _MAX_NOTICES = 100

@@ -13,7 +13,7 @@ from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.trajectories import bounded, newest_that_fit, stitch
 from rollstream.schemas.base import MAX_SEGMENTS, Record
 from rollstream.schemas.conversations import Slot
-from rollstream.schemas.events import Drop
+from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import MAX_REWARD_PARTS, Failure, Trajectory
 
 STAGE = "gateway"

@@ -9,7 +9,7 @@ from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.schemas.errors import StoreUnreachable, WeightsUnreadable
-from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.records import StoredVersion
 
 
 async def follow_versions(

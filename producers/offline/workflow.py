@@ -18,8 +18,8 @@ from rollstream.producers.offline.encoding import Strand, strands, whole_text
 from rollstream.producers.offline.targets import reasons
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Failure, Segment, Trajectory
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, read_facts, vocabulary_digest

@@ -21,8 +21,8 @@ from rollstream.engines.interface import (
 from rollstream.producers.user_code.loading import is_async
 from rollstream.schemas.base import MAX_ROUTE_LENGTH
 from rollstream.schemas.errors import InputError, RunFailed
-from rollstream.schemas.events import StoredVersion
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import StoredVersion
 from rollstream.schemas.rollouts import Segment
 from rollstream.schemas.user_functions import Contract, describe, load_function
 from rollstream.store.scratch import Scratch

@@ -6,9 +6,9 @@ from rollstream.data import prompt_tools
 from rollstream.producers.rewards.foreign import Context
 from rollstream.producers.rewards.function import RewardFailed, Sampled, Transcript
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings
+from rollstream.schemas.records import Task
 from rollstream.text.chat import Chat
 from rollstream.text.control_tokens import SEAM
 from rollstream.text.model_files import fetch_model

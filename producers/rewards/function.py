@@ -6,8 +6,8 @@ from typing import Any, Literal, Protocol, SupportsInt
 
 from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.data import RewardSettings
+from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import MAX_REWARD, MAX_REWARD_PARTS
 from rollstream.schemas.user_input import one_line
 

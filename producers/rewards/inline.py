@@ -21,8 +21,8 @@ from rollstream.producers.rewards.function import (
 from rollstream.producers.rewards.styles import load_reward
 from rollstream.producers.user_code.loading import Outcome, raised, returned
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.data import RewardSettings
+from rollstream.schemas.records import Task
 
 _RING_AGAIN = 0.5  # for a function that swallows the first alarm
 _LONGEST_TIMER = 1e8  # the most that every system's setitimer takes

@@ -12,8 +12,8 @@ from rollstream.producers.chat_clients.interface import (
     json_in,
 )
 from rollstream.producers.rewards.function import RewardFailed, Transcript
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.environments import JudgeSettings
+from rollstream.schemas.records import Task
 
 TOP_GRADE = 10
 _TRIES = 2

@@ -17,9 +17,9 @@ from rollstream.model.values import ValueScorer, with_end
 from rollstream.producers.offline.encoding import whole_text
 from rollstream.producers.rewards.function import RewardFailed, Transcript
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.run import ModelSettings
+from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, read_facts

@@ -12,8 +12,8 @@ from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.loading import REWARD
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.data import RewardSettings
+from rollstream.schemas.records import Task
 
 
 class RewardPool(CallPool):

@@ -16,8 +16,8 @@ from rollstream.producers.rewards.function import (
 from rollstream.producers.rewards.inline import InlineReward
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.user_code.environment import user_environment
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 
 
 class _Rater(Protocol):

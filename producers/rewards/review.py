@@ -20,8 +20,8 @@ from rollstream.producers.user_code.environment import user_environment
 from rollstream.producers.user_code.forks import ForkFailed, Forks
 from rollstream.producers.user_code.function_host import FUNCTION_HOST
 from rollstream.producers.user_code.loading import returned, show
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 from rollstream.schemas.user_functions import Contract
 
 GROUP_REWARD = Contract("group reward", "reward.group", ("task", "transcripts"))

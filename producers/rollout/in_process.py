@@ -15,9 +15,9 @@ from rollstream.producers.rewards.review import Review
 from rollstream.producers.rollout.single_turn import FinishedRollout, SingleTurn
 from rollstream.producers.sandbox.sandbox import export_settings
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import MAX_CALLS, MAX_CALLS_IN_A_TRY
+from rollstream.schemas.records import Metric
 from rollstream.schemas.rollouts import Failure, Trajectory
 
 Run = Callable[[Job], Awaitable[FinishedRollout]]

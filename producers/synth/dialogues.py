@@ -9,7 +9,7 @@ from rollstream.producers.synth.prompts import REVIEW_DIALOGUE, DialogueReview
 from rollstream.producers.synth.steps import Data, Rejected
 from rollstream.producers.synth.writer import TaskWriter
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 
 _SHOWN_CHARS = 2000
 

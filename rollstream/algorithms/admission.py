@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory, sampled_logprobs
 from rollstream.schemas.token_sets import holds, set_bits
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rollstream.algorithms.baseline import MAX_DEVIATIONS, baseline_for, within_reach
-from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.algorithm import AdvantageSettings, Level, Normalization
+from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import MAX_REWARD, Trajectory
 
 

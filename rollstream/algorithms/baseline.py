@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from rollstream.schemas.events import Baseline, LoneReward
+from rollstream.schemas.records import Baseline, LoneReward
 
 Numbers = NDArray[np.float64]
 

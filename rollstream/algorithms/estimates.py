@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rollstream.schemas.events import Estimate
+from rollstream.schemas.records import Estimate
 
 _Z = 1.959964
 _RESAMPLES = 2000

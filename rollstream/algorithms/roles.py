@@ -18,8 +18,8 @@ from rollstream.algorithms.advantages import (
     shaped_rewards,
 )
 from rollstream.algorithms.baseline import updated_baseline
-from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import MAX_ROLES, Group, Trajectory
 
 Role = str | None

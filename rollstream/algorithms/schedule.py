@@ -2,8 +2,8 @@
 
 import math
 
-from rollstream.schemas.events import Extent, Progress
 from rollstream.schemas.recipe.training import TrainSettings
+from rollstream.schemas.records import Extent, Progress
 
 
 def progress_at(

@@ -6,7 +6,7 @@ from collections import Counter, deque
 
 import numpy as np
 
-from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.records import Drop, Metric
 from rollstream.schemas.rollouts import Trajectory
 
 MAX_POINTS = 600

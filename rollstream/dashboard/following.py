@@ -10,7 +10,7 @@ from rollstream.log.parts import Assembler, Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Drop, Erasure, Metric
+from rollstream.schemas.records import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Trajectory
 
 # A drop is placed among the steps, so those come first. What takes longest comes last.

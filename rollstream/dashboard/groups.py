@@ -12,7 +12,7 @@ from rollstream.dashboard.index import Index
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RecordsGone
-from rollstream.schemas.events import Span
+from rollstream.schemas.records import Span
 from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.text.decoding import Decoder
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rollstream.schemas.events import Drop, Span, Ticket, Weights
+from rollstream.schemas.records import Drop, Span, Ticket, Weights
 from rollstream.schemas.rollouts import Reward, Trajectory
 
 PAGE = 30

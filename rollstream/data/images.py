@@ -16,7 +16,7 @@ from rollstream.images.markers import EDGE, PLACE, around_markers, marker
 from rollstream.images.store import STORED, ImageStore
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from rollstream.schemas.user_input import one_line
 
 FIELD = "images"

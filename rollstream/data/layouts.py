@@ -29,8 +29,8 @@ from rollstream.data.reasoning import add_reasoning
 from rollstream.data.tokenized import tokenized_in
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.data import DataSettings
+from rollstream.schemas.records import Task
 
 _SIDES = ("chosen", "rejected")
 # In the order in which they count. `rollstream conversations` has an id in `response`.

@@ -18,8 +18,8 @@ from rollstream.data.messages import (
 from rollstream.data.questions import complete_question
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.data import DataSettings
+from rollstream.schemas.records import Task
 from rollstream.schemas.user_input import one_line
 
 CONVERSATIONS = ("messages", "conversations")

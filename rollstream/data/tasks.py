@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rollstream.data.order import Indices, shuffle, whole_weights, whose_turn
 from rollstream.data.spool import Spool
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 
 
 class TaskSet:

@@ -9,7 +9,7 @@ from rollstream.engines.interface import (
     Watch,
 )
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.records import StoredVersion
 from rollstream.schemas.rollouts import Segment
 
 __all__ = [

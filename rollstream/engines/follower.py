@@ -12,8 +12,8 @@ from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import WeightsUnreadable
-from rollstream.schemas.events import StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import StoredVersion, Weights
 from rollstream.store.bucket import Bucket
 from rollstream.store.cache import Cache
 from rollstream.store.folders import promoted_folders, weight_folders

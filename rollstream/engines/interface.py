@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.records import StoredVersion
 from rollstream.schemas.rollouts import Finish, Segment
 
 Watch = Callable[[int], bool]

@@ -12,7 +12,7 @@ from rollstream.log.rights import transactional_id
 from rollstream.log.run_log import RunLog, send
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RollstreamError, RunFailed
-from rollstream.schemas.events import Weights
+from rollstream.schemas.records import Weights
 
 Commit = Callable[[Weights], Awaitable[None]]
 

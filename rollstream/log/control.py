@@ -9,10 +9,10 @@ from rollstream import __version__
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume, InputError
-from rollstream.schemas.events import Inputs, Start, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS
 from rollstream.schemas.recipe.moves import moved_like
+from rollstream.schemas.records import Inputs, Start, Stop
 
 BASE_MODEL = "base model"
 """The name of the weights' fingerprint."""

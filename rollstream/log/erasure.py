@@ -16,7 +16,7 @@ from rollstream.log.topic_settings import ROLL_MILLISECONDS, age_settings, read_
 from rollstream.log.topics import FLOW, STAGE_SOURCES, WITH_CONVERSATIONS, Topic, configure_topic
 from rollstream.schemas.base import GroupRecord
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Erasure, Weights
+from rollstream.schemas.records import Erasure, Weights
 from rollstream.schemas.rollouts import Failure, Group, Sample, Trajectory
 
 _COMPACTION_SECONDS = 900  # beyond the 10 minutes for which Redpanda may keep a segment open

@@ -10,7 +10,7 @@ from rollstream.log.positions import group_offsets, stage_snapshots
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import STAGE_SOURCES, Topic
 from rollstream.schemas.base import below_floor
-from rollstream.schemas.events import Drop, Metric, Stop, Weights
+from rollstream.schemas.records import Drop, Metric, Stop, Weights
 
 HEARTBEAT_SECONDS = 3
 SILENT_SECONDS = 15

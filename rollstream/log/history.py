@@ -9,9 +9,9 @@ from rollstream.log.control import logged_recipes
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Checkpoint, Start, Weights
 from rollstream.schemas.recipe import Choices, Recipe
 from rollstream.schemas.recipe.moves import moved_like
+from rollstream.schemas.records import Checkpoint, Start, Weights
 from rollstream.store.run_files import RunFiles
 from rollstream.store.store_files import StoreFiles
 

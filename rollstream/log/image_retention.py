@@ -15,8 +15,8 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import WITH_CONVERSATIONS, Topic
 from rollstream.schemas.conversations import Turn
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Start, Ticket
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Start, Ticket
 from rollstream.schemas.rollouts import Group, Sample, Trajectory
 
 _TOPICS = (Topic.TASKS, *WITH_CONVERSATIONS)

@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor, ticket_group
-from rollstream.schemas.events import Deleted, Drop, Outcomes, RetentionState, Span, Ticket, Weights
+from rollstream.schemas.records import (
+    Deleted,
+    Drop,
+    Outcomes,
+    RetentionState,
+    Span,
+    Ticket,
+    Weights,
+)
 from rollstream.schemas.rollouts import Failure, Reward, Trajectory
 
 

@@ -12,7 +12,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import FLOW, STAGE_SOURCES, Topic
 from rollstream.schemas.base import GroupRecord, below_floor, ticket_number
 from rollstream.schemas.conversations import Turn
-from rollstream.schemas.events import (
+from rollstream.schemas.records import (
     Evaluation,
     Loss,
     Metric,

@@ -9,7 +9,7 @@ from rollstream.log.parts import Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import (
+from rollstream.schemas.records import (
     Ending,
     Erasure,
     Evaluation,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rollstream.schemas import wire
 from rollstream.schemas.base import Record
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop, Span
+from rollstream.schemas.records import Drop, Span
 
 PART_BYTES = 900_000  # leaves room for the key and headers under Kafka's default 1 MB
 MAX_PARTS = wire.MAX_COLUMN_BYTES // PART_BYTES + 2

@@ -9,7 +9,7 @@ from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import STAGE_SOURCES, Topic, changelog_name
 from rollstream.schemas.conversations import ConversationRecord
-from rollstream.schemas.events import Snapshot, Ticket
+from rollstream.schemas.records import Snapshot, Ticket
 
 Offsets = dict[int, int]
 

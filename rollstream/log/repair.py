@@ -29,8 +29,8 @@ from rollstream.log.losses import (
 from rollstream.log.parts import FILLER
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import LOST, Drop, Erasure, Loss, Start, VersionRange, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import LOST, Drop, Erasure, Loss, Start, VersionRange, Weights
 
 _FILLERS_AT_ONCE = 1000
 

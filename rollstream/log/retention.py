@@ -25,7 +25,14 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.sizes import bytes_on_disk
 from rollstream.log.topics import STAGE_SOURCES, Topic
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Bookmark, Checkpoint, Deleted, RetentionState, Ticket, Weights
+from rollstream.schemas.records import (
+    Bookmark,
+    Checkpoint,
+    Deleted,
+    RetentionState,
+    Ticket,
+    Weights,
+)
 
 _CHECK_SECONDS = 5
 _CHECKPOINT_WAIT_SECONDS = 600

@@ -26,7 +26,7 @@ from rollstream.log.topics import (
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import InputError, RecordsGone
-from rollstream.schemas.events import Erasure, Metric, Span, Start
+from rollstream.schemas.records import Erasure, Metric, Span, Start
 
 R = TypeVar("R", bound=Record)
 

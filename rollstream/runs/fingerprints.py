@@ -14,8 +14,8 @@ from rollstream.log.control import BASE_MODEL, logged_inputs
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume
-from rollstream.schemas.events import Inputs, Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Inputs, Task
 from rollstream.text.adapter_folder import ADAPTER_WEIGHTS, adapter_in
 from rollstream.text.model_files import read_template
 from rollstream.text.model_folder import (

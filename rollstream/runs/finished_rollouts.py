@@ -13,7 +13,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Erasure
+from rollstream.schemas.records import Erasure
 from rollstream.schemas.rollouts import Expiry, Trajectory
 from rollstream.text.model_files import ModelFacts
 

@@ -17,8 +17,8 @@ from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import ticket_number
-from rollstream.schemas.events import Drop, Metric
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Drop, Metric
 
 # A healthy run drops groups for these reasons, so they are counted and not announced.
 _ROUTINE_DROPS = {"no_signal", "stale", "unrated", "forgotten"}

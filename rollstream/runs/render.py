@@ -16,7 +16,7 @@ from rollstream.schemas import wire
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord, Key, Message, Turn
 from rollstream.schemas.errors import BadRecord, InputError
-from rollstream.schemas.events import (
+from rollstream.schemas.records import (
     Drop,
     Ending,
     Erasure,

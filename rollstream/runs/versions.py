@@ -12,8 +12,8 @@ from rollstream.producers.evaluation.judge import is_better
 from rollstream.runs import fingerprints
 from rollstream.runs.attach import attach
 from rollstream.schemas.errors import InputError, WeightsGone
-from rollstream.schemas.events import Evaluation, StoredVersion, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Evaluation, StoredVersion, Weights
 from rollstream.store.run_files import RunFiles
 from rollstream.terminal import note
 from rollstream.text.model_files import fetch_model

@@ -18,7 +18,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.runtime.addresses import interface_of, own_address
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Metric
+from rollstream.schemas.records import Metric
 
 T = TypeVar("T")
 

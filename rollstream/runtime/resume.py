@@ -19,11 +19,11 @@ from rollstream.runs.fingerprints import changes, log_changes
 from rollstream.runtime.seen_ends import save_ends, seen_ends, with_sinks_places
 from rollstream.runtime.store_claim import claim_store, require_moved_store
 from rollstream.schemas.errors import CannotResume, InputError
-from rollstream.schemas.events import Metric, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.recipe.keys import KEYS
 from rollstream.schemas.recipe.moves import moved_like
+from rollstream.schemas.records import Metric, Stop
 from rollstream.store.folders import weight_folders
 from rollstream.store.run_folder import RunFolder
 

@@ -43,9 +43,9 @@ from rollstream.runtime.handover import Handover
 from rollstream.runtime.rendezvous import after_rendezvous, needs_rendezvous
 from rollstream.runtime.resume import follow_fresh_name, with_begun_defaults
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
-from rollstream.schemas.events import Ending, Start, Stop
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS
+from rollstream.schemas.records import Ending, Start, Stop
 from rollstream.store.run_folder import RunFolder
 from rollstream.terminal import say
 from rollstream.text.model_files import fetch_model

@@ -22,8 +22,8 @@ from rollstream.runtime.seen_ends import TailLost, note_ends
 from rollstream.runtime.sinks_process import sinks_beside
 from rollstream.runtime.supervisor import Supervisor, Unit
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Metric, Stop
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Metric, Stop
 from rollstream.store.disk import require_room
 from rollstream.store.run_folder import RunFolder
 

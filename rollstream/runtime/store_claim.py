@@ -13,8 +13,8 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import Part
 from rollstream.schemas.errors import CannotResume
-from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Weights
 from rollstream.store.bucket import Bucket
 from rollstream.store.run_folder import RunFolder
 

@@ -11,8 +11,8 @@ from rollstream.log.run_log import process_name
 from rollstream.processes.children import Child, Children
 from rollstream.roles import ROLES
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe.run import RunSettings
+from rollstream.schemas.records import Metric
 
 _MAX_BACK_OFF_SECONDS = 30
 STEADY_SECONDS = 600

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollstream.schemas.errors import WeightsUnreadable
-from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.records import StoredVersion
 from rollstream.store.bucket import Bucket
 from rollstream.store.deltas import apply_delta
 from rollstream.store.disk import require_room

@@ -13,7 +13,7 @@ from pydantic import PositiveFloat, ValidationError
 
 from rollstream.schemas.base import Part
 from rollstream.schemas.errors import RollstreamError, RunFailed
-from rollstream.schemas.events import TrainerState
+from rollstream.schemas.records import TrainerState
 from rollstream.store.tensors import read_tensors, write_tensors
 
 _MANIFEST = "checkpoint.json"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.records import StoredVersion
 from rollstream.store.run_files import RunFiles
 
 KEPT_PROMOTIONS = 4

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from rollstream.schemas.errors import RollstreamError, WeightsGone
-from rollstream.schemas.events import Checkpoint, StoredVersion
+from rollstream.schemas.records import Checkpoint, StoredVersion
 from rollstream.store.disk import flush_tree, require_room
 from rollstream.store.folders import Folders, checkpoint_folders, promoted_folders, weight_folders
 from rollstream.store.private import make_private

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollstream.schemas.errors import WeightsUnreadable
-from rollstream.schemas.events import Checkpoint, StoredVersion
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Checkpoint, StoredVersion
 from rollstream.store.bucket import Bucket
 from rollstream.store.cache import Cache
 from rollstream.store.deltas import write_delta

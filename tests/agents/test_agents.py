@@ -17,7 +17,7 @@ from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.base import ticket_number
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from tests.support.cli import alive, wait_until
 from tests.support.gateway import ADMIN, gateway_on, user
 from tests.support.kafka import records, running, wait_for_records

@@ -12,7 +12,7 @@ from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.user_code.loading import is_async
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from tests.support.gateway import ADMIN, gateway_on
 from tests.support.kafka import records
 

@@ -19,7 +19,7 @@ from rollstream.producers.jobs import Job
 from rollstream.producers.rollout.in_process import local_rollouts
 from rollstream.producers.rollout.single_turn import FinishedRollout
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from tests.support.episodes import Bench
 from tests.support.gateway import in_memory, user
 from tests.support.records import recipe, trajectory

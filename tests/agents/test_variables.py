@@ -8,7 +8,7 @@ import pytest
 
 from rollstream.producers.agents.opening import open_agent
 from rollstream.producers.agents.variables import for_process, for_rollout, write_settings
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from tests.support.pages import ROOT
 
 URL, OWN = "http://gateway:8400", "the user's"

@@ -15,9 +15,9 @@ from rollstream.algorithms.advantages import (
     scores_need_batch,
     turn_scores,
 )
-from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.algorithm import AdvantageSettings, Normalization
+from rollstream.schemas.records import Baseline
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from rollstream.algorithms.advantages import turn_scores
 from rollstream.algorithms.baseline import updated_baseline
-from rollstream.schemas.events import Baseline
 from rollstream.schemas.recipe.algorithm import AdvantageSettings
+from rollstream.schemas.records import Baseline
 
 pytestmark = pytest.mark.filterwarnings("error")
 

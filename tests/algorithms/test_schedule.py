@@ -1,8 +1,8 @@
 import pytest
 
 from rollstream.algorithms.schedule import lr_scale, progress_at
-from rollstream.schemas.events import Extent, Progress
 from rollstream.schemas.recipe.training import TrainSettings
+from rollstream.schemas.records import Extent, Progress
 
 
 @pytest.mark.parametrize(

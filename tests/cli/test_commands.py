@@ -10,7 +10,7 @@ from rollstream.cli import arguments, main
 from rollstream.log.control import begin_run
 from rollstream.log.ports import free_ports
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Drop
+from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import Sample, Segment
 from tests.support.cli import rollstream, write_task
 from tests.support.kafka import send_raw

@@ -14,7 +14,7 @@ from aiohttp import web
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.jobs import Job
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Failure, Trajectory
 from tests.clients.catalog import INSTALLED, NOTE, PROGRAMS, SECRET, TASK
 from tests.clients.install import is_installed, search_path

@@ -13,7 +13,7 @@ from rollstream.log.topics import Topic
 from rollstream.runtime.compose import run
 from rollstream.runtime.compose.current import make_current
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Stop
+from rollstream.schemas.records import Stop
 from rollstream.store.run_folder import RunFolder
 from tests.compose.model import copy_checkout, expand
 

@@ -15,7 +15,7 @@ from rollstream.log.topics import Topic
 from rollstream.producers.inbox import Claim
 from rollstream.producers.rollout.quarantine import Quarantine
 from rollstream.schemas.errors import Hung, RollstreamError, RunFailed
-from rollstream.schemas.events import DispatcherState, Span, Task, Ticket
+from rollstream.schemas.records import DispatcherState, Span, Task, Ticket
 from rollstream.schemas.rollouts import Segment
 from tests.support.kafka import records
 from tests.support.records import FACTS, entry, recipe, trajectory

@@ -20,7 +20,7 @@ from rollstream.producers.gateway.admin_key import admin_key
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.render import text_renderer
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Drop, Erasure, Metric
+from rollstream.schemas.records import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Reward, Sample, Segment
 from rollstream.store.run_folder import RunFolder
 from tests.support.browser import open_page

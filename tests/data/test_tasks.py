@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from rollstream.data import limits, prompt_messages
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.data import DataSettings
+from rollstream.schemas.records import Task
 from tests.support.data import load_tasks
 
 ROWS = [{"prompt": "José\u2028?", "answer": 2}, {"prompt": "2 + 2", "answer": "4"}]

@@ -11,7 +11,7 @@ from rollstream.engines import InputError, RollstreamError, Sampling
 from rollstream.model.adapters import load_policy, write_version
 from rollstream.model.loading import named_weights
 from rollstream.producers.policy.loading import open_policy
-from rollstream.schemas.events import Promotion
+from rollstream.schemas.records import Promotion
 from tests.e2e.test_learning import assert_learned
 from tests.support.architectures import write_model
 from tests.support.cli import rollstream, tail

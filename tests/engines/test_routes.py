@@ -18,7 +18,7 @@ from rollstream.producers.recorder.prompts import Prompt
 from rollstream.producers.recorder.trajectories import stitch
 from rollstream.producers.recorder.turns import record_turn
 from rollstream.schemas import wire
-from rollstream.schemas.events import Promotion
+from rollstream.schemas.records import Promotion
 from rollstream.schemas.rollouts import sampled_logprobs
 from rollstream.store.tensors import write_tensors
 from tests.support.architectures import write_model

@@ -7,7 +7,7 @@ import torch
 
 from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import TrainerState, Weights
+from rollstream.schemas.records import TrainerState, Weights
 from rollstream.store.tensors import WeightsGone, write_tensors
 from tests.support.engines import PROMPT, ask, assert_sampled_by, held_in_pass, reply
 from tests.support.models import build

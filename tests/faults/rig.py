@@ -19,8 +19,8 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Weights
 from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.records import Weights
 from rollstream.schemas.rollouts import Reward
 from tests.faults import hooks
 from tests.faults.checker import Evidence

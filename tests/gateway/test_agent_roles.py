@@ -13,7 +13,7 @@ from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.function import Score
 from rollstream.producers.rewards.review import Review
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import MAX_ROLES
 from tests.support.chat_model import CONTEXT
 from tests.support.gateway import ADMIN, chat_for, in_memory, user

@@ -2,7 +2,7 @@
 
 from rollstream.log.erasure import erase_groups
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import TrainerState
+from rollstream.schemas.records import TrainerState
 from tests.support.records import sample, trajectory, weights
 
 

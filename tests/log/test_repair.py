@@ -12,7 +12,7 @@ from rollstream.log.topics import Topic, changelog_name
 from rollstream.runtime.resume import begin_or_resume, repair
 from rollstream.runtime.seen_ends import save_ends
 from rollstream.schemas.errors import CannotResume
-from rollstream.schemas.events import Loss, Metric, Snapshot, Start, Stop, VersionRange
+from rollstream.schemas.records import Loss, Metric, Snapshot, Start, Stop, VersionRange
 from rollstream.store.folders import weight_folders
 from rollstream.store.run_folder import RunFolder
 from tests.support.kafka import open_log, records

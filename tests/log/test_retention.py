@@ -11,7 +11,7 @@ from rollstream.log.ledger import read_ledger
 from rollstream.log.repair import repair_log
 from rollstream.log.retention import Retention
 from rollstream.log.topics import STAGE_SOURCES, Topic, changelog_name
-from rollstream.schemas.events import (
+from rollstream.schemas.records import (
     Checkpoint,
     DispatcherState,
     Drop,

@@ -13,7 +13,7 @@ from rollstream.log.run_log import RunLog, send
 from rollstream.log.topics import Topic, create_topics
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Drop, Span, Start, Stop, Weights
+from rollstream.schemas.records import Drop, Span, Start, Stop, Weights
 from rollstream.schemas.rollouts import Segment
 from tests.support.kafka import open_log, records, send_raw
 from tests.support.records import trajectory, weights

@@ -12,7 +12,7 @@ from rollstream.engines import Sampling
 from rollstream.producers.policy.loading import open_policy
 from rollstream.runs.export.model_card import ModelCard
 from rollstream.runs.export.prompt_defaults import PromptDefaults, template_with
-from rollstream.schemas.events import Evaluation
+from rollstream.schemas.records import Evaluation
 from rollstream.text.chat import Chat
 from tests.support.exports import checked, edit, export, policy, run_card
 from tests.support.records import recipe

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rollstream.consumers.masker.frozen import FrozenModels
 from rollstream.data import preference, training_tasks
 from rollstream.producers.offline.workflow import Examples
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model
 from tests.support.records import recipe

@@ -9,7 +9,7 @@ from rollstream.planning.checks.examples import describe_rows
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from rollstream.text.chat import Chat
 from tests.support.chat_model import END
 from tests.support.records import recipe

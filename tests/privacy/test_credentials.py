@@ -19,7 +19,7 @@ from rollstream.producers.user_code.environment import (
     user_environment,
 )
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from tests.support.pages import ROOT
 from tests.support.records import recipe
 

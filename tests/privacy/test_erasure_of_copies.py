@@ -17,7 +17,7 @@ from rollstream.log.topics import Topic
 from rollstream.runs.replay.lineage import link_fork
 from rollstream.schemas.conversations import Caller, Milestone, Turn
 from rollstream.schemas.errors import DeleteRefused, InputError, RollstreamError
-from rollstream.schemas.events import DispatcherState, Origin, Start, Task, Ticket
+from rollstream.schemas.records import DispatcherState, Origin, Start, Task, Ticket
 from rollstream.schemas.rollouts import Group, Segment
 from rollstream.store.bucket import Bucket
 from rollstream.store.run_folder import RunFolder

@@ -10,7 +10,7 @@ from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
 from rollstream.producers.evaluation.evaluator import run_evaluator
 from rollstream.producers.evaluation.judge import NothingMeasured, open_judge
-from rollstream.schemas.events import Ending, Evaluation, Start, Stop
+from rollstream.schemas.records import Ending, Evaluation, Start, Stop
 from rollstream.store.tensors import write_tensors
 from tests.support import reference_trainer as reference
 from tests.support.kafka import open_log, records, running, wait_for_records

@@ -13,9 +13,9 @@ from rollstream.model.loading import load_model, named_weights
 from rollstream.model.scorer import Scorer
 from rollstream.producers.dispatcher.dispatcher import run_dispatcher
 from rollstream.producers.rollout.worker import run_worker
-from rollstream.schemas.events import Drop
 from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.recipe.run import StalenessSettings
+from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import sampled_logprobs
 from rollstream.store.tensors import write_tensors
 from tests.support.kafka import records, running, wait_for_records

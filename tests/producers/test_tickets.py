@@ -9,7 +9,7 @@ from rollstream.producers.dispatcher.tickets import (
     TicketPolicy,
 )
 from rollstream.schemas.base import ticket_group
-from rollstream.schemas.events import Drop
+from rollstream.schemas.records import Drop
 from tests.support.records import recipe, weights
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from rollstream.producers.jobs import Job
 from rollstream.producers.rollout.single_turn import SingleTurn
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from tests.support.chat_model import CONTEXT
 from tests.support.gateway import chat_for
 

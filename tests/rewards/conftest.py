@@ -4,8 +4,8 @@ import textwrap
 import pytest
 
 from rollstream.producers.rewards.pool import RewardPool
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe.data import RewardSettings
+from rollstream.schemas.records import Task
 
 
 @pytest.fixture

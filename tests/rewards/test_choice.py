@@ -10,10 +10,10 @@ import pytest
 from rollstream.producers.rewards.function import RewardFailed, Score
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings, RewardSettings
 from rollstream.schemas.recipe.run import ModelSettings, RunSettings
+from rollstream.schemas.records import Task
 from rollstream.text.chat import Chat
 
 JUDGES = """

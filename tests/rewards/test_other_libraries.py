@@ -11,7 +11,7 @@ from rollstream.producers.rewards.pool import RewardPool
 from rollstream.producers.rewards.styles import style_of
 from rollstream.producers.user_code.parameters import Parameters
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from tests.support.cli import rollstream, write_task
 
 both_runners = pytest.mark.parametrize("runner", [RewardPool, InlineReward])

@@ -8,7 +8,7 @@ from rollstream.log.topics import Topic
 from rollstream.roles import ROLES
 from rollstream.runs.diagnosis import bottleneck
 from rollstream.runs.progress import Reporter
-from rollstream.schemas.events import Drop
+from rollstream.schemas.records import Drop
 from rollstream.terminal import show_event
 from tests.support.records import group, recipe, sample, trajectory, weights
 

@@ -15,7 +15,7 @@ from rollstream.log.topics import Topic
 from rollstream.runs.export import trajectory_table
 from rollstream.runs.export.outcomes import Fate, Fates
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import DispatcherState, Drop, Erasure, Span, Task, Ticket
+from rollstream.schemas.records import DispatcherState, Drop, Erasure, Span, Task, Ticket
 from rollstream.schemas.rollouts import Reward, Segment
 from rollstream.text.decoding import Decoder
 from tests.support.kafka import open_log

@@ -11,7 +11,7 @@ from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.runs.attach import AttachedRun
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Drop
+from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import Sample, Segment
 from tests.support.cli import rollstream
 from tests.support.records import sample, trajectory, weights

@@ -11,7 +11,7 @@ from rollstream.runs.attach import attach
 from rollstream.runs.broker_sharing import borrow
 from rollstream.runs.progress import Reporter
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Drop, Metric
+from rollstream.schemas.records import Drop, Metric
 from rollstream.store.locks import is_locked, try_lock
 from rollstream.store.run_folder import RunFolder
 from rollstream.terminal import show_event

@@ -7,8 +7,8 @@ import pytest
 from rollstream.processes.children import Children
 from rollstream.runtime.supervisor import Supervisor, Unit
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Metric
 from rollstream.schemas.recipe.run import RunSettings
+from rollstream.schemas.records import Metric
 
 CRASH = "import sys; print('error: out of widgets'); sys.exit({})"
 WAIT = "import time; time.sleep(100)"

@@ -20,7 +20,7 @@ from rollstream.log.topics import Topic
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.planning.checks.preflight import read_inputs
 from rollstream.runtime import sglang_role
-from rollstream.schemas.events import Promotion, Rollback
+from rollstream.schemas.records import Promotion, Rollback
 from rollstream.store.tensors import write_tensors
 from tests.sglang.test_weight_sync import UPDATE, noticed, publish
 from tests.support.architectures import write_model

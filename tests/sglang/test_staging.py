@@ -7,7 +7,7 @@ from rollstream.engines.sglang.staging import Staging
 from rollstream.model.loading import named_weights
 from rollstream.model.weight_names import Publication, meta_model_of
 from rollstream.schemas.errors import WeightsUnreadable
-from rollstream.schemas.events import Promotion
+from rollstream.schemas.records import Promotion
 from rollstream.store.tensors import write_tensors
 from tests.support.architectures import write_model
 

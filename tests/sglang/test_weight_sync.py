@@ -19,7 +19,7 @@ from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.loading import load_model, named_weights
 from rollstream.schemas.errors import WeightsUnreadable
-from rollstream.schemas.events import Promotion, Rollback
+from rollstream.schemas.records import Promotion, Rollback
 from rollstream.store.tensors import write_tensors
 from tests.support.kafka import running, wait_for_records
 from tests.support.records import weights

@@ -4,7 +4,7 @@ import pytest
 
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
-from rollstream.schemas.events import Metric, Stop
+from rollstream.schemas.records import Metric, Stop
 from rollstream.store.run_folder import RunFolder
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"

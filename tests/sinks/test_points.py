@@ -4,7 +4,7 @@ from rollstream.consumers.sinks.points import Points
 from rollstream.dashboard.curves import Curves
 from rollstream.log.parts import Entry
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop, Metric, Span
+from rollstream.schemas.records import Drop, Metric, Span
 
 
 def metric(name, values):

@@ -2,9 +2,9 @@ import copy
 import json
 
 from rollstream.data import training_tasks
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings
+from rollstream.schemas.records import Task
 
 
 def recipe_of(algorithm="grpo", *, seed=0, max_rows=None, **data):

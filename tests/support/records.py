@@ -1,8 +1,8 @@
 """Small records and recipes for tests."""
 
 from rollstream.log.parts import Entry
-from rollstream.schemas.events import Span, TrainerState, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Span, TrainerState, Weights
 from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
 from rollstream.text.model_files import ModelFacts
 from tests.support.tiny import CONTEXT, END, VOCAB_SIZE

@@ -2,7 +2,7 @@
 
 import torch
 
-from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.records import StoredVersion
 from rollstream.store.store_files import StoreFiles
 from rollstream.store.tensors import write_tensors
 from tests.support.records import recipe

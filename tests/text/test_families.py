@@ -20,7 +20,7 @@ from rollstream.producers.gateway.keys import create_key
 from rollstream.producers.offline.encoding import strands
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from rollstream.text.grammars import reply_grammar
 from rollstream.text.reasoning import REASONING_FORMATS
 from rollstream.text.reply_reader import ReplyReader, as_message

@@ -10,7 +10,7 @@ from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import strands, whole_text
 from rollstream.producers.rewards.function import Score
 from rollstream.producers.rollout.single_turn import SingleTurn
-from rollstream.schemas.events import Task
+from rollstream.schemas.records import Task
 from rollstream.text.chat import Chat
 from tests.support.chat_model import CONTEXT, TEMPLATES
 from tests.support.gateway import assistant, chat_for, user

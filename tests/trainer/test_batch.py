@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.model.tree import pack
-from rollstream.schemas.events import Baseline
+from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.division import divide

@@ -16,7 +16,7 @@ from rollstream.log.history import run_files
 from rollstream.log.retention import Retention
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RunFailed, StoreUnreachable, WeightsUnreadable
-from rollstream.schemas.events import Span, TrainerState
+from rollstream.schemas.records import Span, TrainerState
 from rollstream.store.bucket import Bucket
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer.publisher import Publisher

@@ -16,7 +16,7 @@ from rollstream.log.topics import Topic
 from rollstream.model.adapters import whole_model
 from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import WeightsGone
-from rollstream.schemas.events import Metric, Weights
+from rollstream.schemas.records import Metric, Weights
 from rollstream.store.folders import weight_folders
 from rollstream.store.tensors import checksum, read_tensors
 from tests.support.architectures import write_model

@@ -24,7 +24,7 @@ from rollstream.runs.export.trajectory_table import row_of
 from rollstream.runs.progress import Reporter
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Metric
+from rollstream.schemas.records import Metric
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.terminal import show_event
 from rollstream.trainer.batch import Batch

@@ -16,8 +16,8 @@ from rollstream.producers.sandbox.folders import scratch_folder
 from rollstream.producers.sandbox.sandbox import Ran
 from rollstream.producers.user_code.loading import Outcome
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 from rollstream.schemas.user_input import one_line
 
 _RELAY = Path(__file__).with_name("relay.py")

@@ -12,7 +12,7 @@ from rollstream.runs.versions import find_version, still_kept
 from rollstream.runtime.resume import OTHER_HOLDOUT, holds_out_other_rows
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Evaluation
+from rollstream.schemas.records import Evaluation
 from rollstream.terminal import note, say
 
 

@@ -18,8 +18,8 @@ from rollstream.runs.render import text_renderer
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.conversations import Milestone, Turn
 from rollstream.schemas.errors import InputError, StoreUnreachable
-from rollstream.schemas.events import Baseline, Drop, RetentionState, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Baseline, Drop, RetentionState, Weights
 from rollstream.schemas.rollouts import Group, Sample
 from rollstream.terminal import say
 

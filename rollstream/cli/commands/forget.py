@@ -28,7 +28,7 @@ from rollstream.runs.replay.lineage import (
 )
 from rollstream.schemas.conversations import ConversationRecord, Milestone, Session, Turn
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Drop, Erasure
+from rollstream.schemas.records import Drop, Erasure
 from rollstream.schemas.rollouts import Expiry
 from rollstream.store.promoted import kept_versions
 from rollstream.store.run_folder import RunFolder

@@ -12,7 +12,7 @@ from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.runs.attach import AttachedRun, attach
 from rollstream.runs.masks_report import MaskReport
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Drop, Weights
+from rollstream.schemas.records import Drop, Weights
 from rollstream.schemas.rollouts import Sample
 from rollstream.terminal import say
 

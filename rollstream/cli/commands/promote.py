@@ -8,8 +8,8 @@ from rollstream.log.orders import Orders
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.runs.attach import AttachedRun, attach
 from rollstream.schemas.errors import InputError, WeightsGone
-from rollstream.schemas.events import Promotion, Rollback, StoredVersion
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Promotion, Rollback, StoredVersion
 from rollstream.store.promoted import kept_versions
 from rollstream.store.run_files import RunFiles
 from rollstream.terminal import say

@@ -10,7 +10,7 @@ from rollstream.runs import fingerprints
 from rollstream.runs.attach import AttachedRun, attach
 from rollstream.runs.replay.local_workers import become_rank_zero, layout_of, local_crew
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Checkpoint, Weights
+from rollstream.schemas.records import Checkpoint, Weights
 from rollstream.terminal import say
 from rollstream.text.model_files import fetch_model
 

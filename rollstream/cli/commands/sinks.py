@@ -20,7 +20,7 @@ from rollstream.processes.library_logs import keep_warnings
 from rollstream.runs.attach import AttachedRun, attach
 from rollstream.runtime.sinks_process import SOME_FAILED
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Start
+from rollstream.schemas.records import Start
 from rollstream.store.locks import try_lock
 from rollstream.store.private import make_private
 from rollstream.terminal import say

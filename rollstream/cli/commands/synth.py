@@ -19,8 +19,8 @@ from rollstream.producers.synth.steering import PassRate
 from rollstream.runs.attach import attach
 from rollstream.runs.finished_rollouts import finished_rollouts
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import Ticket
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Ticket
 from rollstream.store.run_folder import RunFolder
 from rollstream.terminal import say
 from rollstream.text.model_files import fetch_model, read_facts

@@ -12,7 +12,7 @@ from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.runs.attach import AttachedRun, attach
 from rollstream.runs.render import as_json_line, text_renderer
 from rollstream.schemas.conversations import ConversationRecord
-from rollstream.schemas.events import Weights
+from rollstream.schemas.records import Weights
 
 LAST_RECORDS = 10
 

@@ -18,8 +18,8 @@ from rollstream.producers.rollout.single_turn import FinishedRollout
 from rollstream.runs.render import spoken, text_and_calls
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Failure, Trajectory
 from rollstream.terminal import note, say
 

@@ -21,7 +21,7 @@ from rollstream.engines.local.self_check import choose_batch
 from rollstream.engines.local.threads import ThreadShare
 from rollstream.model.architecture import vision_of
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.records import StoredVersion
 from rollstream.store.tensors import read_tensors
 
 _CLOSED = "the local engine is closed"

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from rollstream.engines.interface import Generation, Sampling, Watch
 from rollstream.engines.local.engine import LocalEngine
 from rollstream.model.turns import Turns
-from rollstream.schemas.events import StoredVersion
+from rollstream.schemas.records import StoredVersion
 
 
 class EngineInTurns:

@@ -23,8 +23,8 @@ from rollstream.engines.sglang.segments import is_penalised, rescored, segments_
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
-from rollstream.schemas.events import Metric, StoredVersion
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Metric, StoredVersion
 from rollstream.schemas.rollouts import Finish, Segment
 from rollstream.text.model_files import ModelFacts, fetch_model
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rollstream.engines.sglang.affinity import Affinity
 from rollstream.engines.sglang.api import Api, ServerDown, is_adapter, open_session, version_in
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Metric
+from rollstream.schemas.records import Metric
 
 ROLE = "sglang"
 PROBE_SECONDS = 2.0

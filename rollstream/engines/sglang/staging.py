@@ -15,8 +15,8 @@ from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import whole_model
 from rollstream.model.loading import named_weights, read_config
 from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
-from rollstream.schemas.events import StoredVersion
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import StoredVersion
 from rollstream.store.run_files import link_or_copy
 from rollstream.store.tensors import TensorFile, read_tensors, write_tensors
 

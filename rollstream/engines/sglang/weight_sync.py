@@ -27,8 +27,8 @@ from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
-from rollstream.schemas.events import Metric, StoredVersion
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Metric, StoredVersion
 
 RETRY_SECONDS = 5.0
 _POLL_SECONDS = 0.25

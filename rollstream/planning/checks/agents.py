@@ -17,8 +17,8 @@ from rollstream.producers.environments.world import world_forks
 from rollstream.producers.rewards.review import Review
 from rollstream.producers.sandbox.sandbox import Sandbox
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 
 
 def require_what_rows_need(recipe: Recipe, tasks: Iterable[Task]) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from rollstream.data.examples import UnfitRow
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.terminal import clip
 from rollstream.text.decoding import Decoder

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rollstream.data import training_tasks
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.algorithm import LoraSettings
+from rollstream.schemas.records import Task
 from rollstream.store.run_folder import RunFolder
 from rollstream.text.adapter_folder import ADAPTER_CONFIG, adapter_in
 from rollstream.text.chat import Chat

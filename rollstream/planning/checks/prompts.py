@@ -13,8 +13,8 @@ from rollstream.data.templated import refuse_templated
 from rollstream.images.vision import vision_for
 from rollstream.planning.checks.preflight import RunInputs
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Task
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 
 _LONGEST_TEXTS = 256
 

@@ -15,8 +15,8 @@ from rollstream.model.adapters import RoundingError, whole_model
 from rollstream.producers.offline.encoding import whole_text
 from rollstream.runs.export.model_card import ModelCard
 from rollstream.runs.export.prompt_defaults import PromptDefaults, template_with
-from rollstream.schemas.events import Evaluation
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Evaluation
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model
 from rollstream.text.own_code import has_own_code, require_trust

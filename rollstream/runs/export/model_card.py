@@ -11,9 +11,9 @@ import yaml
 
 from rollstream.config.loading import flatten
 from rollstream.runs.export.prompt_defaults import PromptDefaults
-from rollstream.schemas.events import Evaluation
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS, blocks_around
+from rollstream.schemas.records import Evaluation
 
 # Where and how a run was deployed, and free text that may hold a password or a key.
 _PRIVATE = re.compile(

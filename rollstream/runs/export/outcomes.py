@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.events import Drop, Ticket, Weights
+from rollstream.schemas.records import Drop, Ticket, Weights
 
 _SCHEMA = """
 CREATE TABLE tasks (name TEXT PRIMARY KEY, task TEXT, source TEXT, dataset TEXT);

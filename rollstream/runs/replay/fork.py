@@ -21,7 +21,9 @@ from rollstream.runs.progress import LogFeed, Reporter
 from rollstream.runs.replay.lineage import link_fork
 from rollstream.runs.replay.local_workers import become_rank_zero, layout_of, local_crew
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.events import (
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.training import NO_STEP_LIMIT
+from rollstream.schemas.records import (
     Checkpoint,
     Inputs,
     Origin,
@@ -31,8 +33,6 @@ from rollstream.schemas.events import (
     Stop,
     TrainerState,
 )
-from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.training import NO_STEP_LIMIT
 from rollstream.store import require_usable
 from rollstream.store.run_folder import RunFolder
 from rollstream.terminal import say, show_event

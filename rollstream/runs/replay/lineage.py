@@ -6,7 +6,7 @@ from pathlib import Path
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import FLOW, Topic
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.events import Start
+from rollstream.schemas.records import Start
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.store.run_folder import RunFolder
 

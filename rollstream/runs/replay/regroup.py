@@ -21,8 +21,8 @@ from rollstream.producers.rewards.function import RewardFailed, RewardRunner
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.schemas.base import MAX_DETAIL_CHARS, GroupRecord
 from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.events import Drop, Span, Ticket
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Drop, Span, Ticket
 from rollstream.schemas.rollouts import Failure, Group, Reward, Sample, Trajectory
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, read_facts

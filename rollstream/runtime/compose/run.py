@@ -19,8 +19,8 @@ from rollstream.runtime.compose import sglang
 from rollstream.runtime.compose.current import current_folder, open_log, prepared_at
 from rollstream.runtime.role_process import JOIN_ONLY_VARIABLE
 from rollstream.runtime.supervisor import STEADY_SECONDS
-from rollstream.schemas.events import Stop, Weights
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Stop, Weights
 from rollstream.terminal import say
 
 

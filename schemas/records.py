@@ -1,4 +1,4 @@
-"""The records without tokens: on `tasks`, `weights`, `drops`, `metrics` and `control`."""
+"""The records of `tasks`, `weights`, `drops`, `metrics` and `control`. None holds tokens."""
 
 from typing import Any, Literal
 
