@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,7 +17,7 @@ from rollstream.log.topics import create_topics
 from rollstream.processes.children import Child, Children
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.kafka import KafkaSettings
-from rollstream.store.locks import try_lock
+from rollstream.store.locks import await_lock
 
 _START_SECONDS = 120
 _STOP_SECONDS = 20
@@ -62,7 +63,15 @@ async def embedded_broker(
     run_folder = run_folder or folder
     for each in (run_folder, folder):
         each.mkdir(0o700, parents=True, exist_ok=True)
-    async with _sole_use(folder, say, give_up), AsyncExitStack() as stack:
+    say_once = cache(say)
+
+    def on_busy() -> None:
+        if give_up():
+            raise BrokerInUse
+        say_once(f"waiting for another rollstream command that has the broker of {folder} open")
+
+    # Two brokers on one folder would damage it.
+    async with await_lock(folder / "lock", on_busy), AsyncExitStack() as stack:
         children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
         launch = await asyncio.to_thread(
             prepare_broker, folder, say, run_folder / CLIENT_FILE, fsync=fsync, host=host
@@ -104,22 +113,3 @@ async def writable_log(
 async def _answers(cluster: Cluster) -> None:
     async with replace(cluster, timeout=_START_SECONDS).admin():
         pass
-
-
-@asynccontextmanager
-async def _sole_use(
-    folder: Path, say: Callable[[str], None], give_up: Callable[[], bool]
-) -> AsyncIterator[None]:
-    """Two brokers on one folder would damage it."""
-    waiting = False
-    while True:
-        with try_lock(folder / "lock") as held:
-            if held:
-                yield
-                return
-        if give_up():
-            raise BrokerInUse
-        if not waiting:
-            say(f"waiting for another rollstream command that has the broker of {folder} open")
-            waiting = True
-        await asyncio.sleep(0.2)

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -71,7 +70,12 @@ class RunFolder:
         """Keeps every other `up` out."""
         require_room(self.path)
         self.make()
-        with self._lock():
+        # `is_up` holds the lock for an instant, so one refusal proves nothing.
+        with try_lock(self.path / "lock", timeout=0.25) as held:
+            if not held:
+                raise InputError(
+                    f"a run is already up in {self.path}: stop it, or set another run.dir"
+                )
             status = self.path / "run.json"
             status.unlink(missing_ok=True)
             if (self.path / _MOVING).exists():
@@ -155,17 +159,6 @@ class RunFolder:
             except FileNotFoundError:
                 await asyncio.sleep(0.1)
         return None
-
-    @contextmanager
-    def _lock(self) -> Iterator[None]:
-        # `is_up` holds the lock for an instant, so one refusal proves nothing.
-        for _ in range(5):
-            with try_lock(self.path / "lock") as held:
-                if held:
-                    yield
-                    return
-            time.sleep(0.05)
-        raise InputError(f"a run is already up in {self.path}: stop it, or set another run.dir")
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:
         write_whole(self.path / name, [json.dumps({"format": FORMAT} | fields, indent=2)])
