@@ -30,25 +30,40 @@ def parse(argv: list[str]) -> dict[str, object]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "rollstream",
+        usage="rollstream [-h] [--version] COMMAND ...",
         description="Asynchronous reinforcement learning for LLM agents, on Kafka.",
-        epilog="To begin: rollstream init mine && rollstream up mine/recipe.yaml",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"rollstream {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    # argparse cannot put commands under headings, so the epilog lists them.
+    commands = parser.add_subparsers(
+        required=True, metavar="COMMAND", prog="rollstream", help=argparse.SUPPRESS
+    )
+    listing: list[str] = []
 
     def add(name: str, module: str, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
+        listing.append(f"  {name:<15}{summary}")
+        command = commands.add_parser(name, description=summary)
         command.set_defaults(module=module)
         return command
 
-    _add_starting_commands(add)
-    _add_watching_commands(add)
-    _add_result_commands(add)
-    _add_online_commands(add)
+    for heading, add_commands in (
+        ("prepare a recipe", _add_preparing_commands),
+        ("start a run", _add_starting_commands),
+        ("watch a run", _add_watching_commands),
+        ("use the results", _add_result_commands),
+        ("learn online", _add_online_commands),
+    ):
+        listing.append(f"{heading}:")
+        add_commands(add)
+        listing.append("")
+    listing.append("`rollstream COMMAND --help` shows a command's options.")
+    listing.append("To begin: rollstream init mine && rollstream up mine/recipe.yaml")
+    parser.epilog = "\n".join(listing)
     return parser
 
 
-def _add_starting_commands(add: Add) -> None:
+def _add_preparing_commands(add: Add) -> None:
     init = add("init", "init", "write a recipe, for a sample task or for your data")
     init.add_argument("folder", type=Path, metavar="DIR", help="where to write it")
     init.add_argument("--data", type=Path, metavar="FILE", help="your own rows")
@@ -69,6 +84,13 @@ def _add_starting_commands(add: Add) -> None:
     _takes_recipe(trial)
     trial.add_argument("--groups", type=_positive, default=4, help="tasks to try (default 4)")
 
+    _takes_recipe(add("synth", "synth", "write tasks and dialogues; the same command resumes"))
+
+    schema = add("schema", "schema", "print a JSON Schema: of producers' records, or of a recipe")
+    schema.add_argument("what", choices=["records", "recipe"], nargs="?", default="records")
+
+
+def _add_starting_commands(add: Add) -> None:
     up = add("up", "up", "run every role of a run; the same command resumes")
     _takes_recipe(up)
     up.add_argument("--fresh", action="store_true", help="set the old run aside and start over")
@@ -77,16 +99,11 @@ def _add_starting_commands(add: Add) -> None:
     run.add_argument("role", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
     _takes_recipe(run, "a recipe file, or the folder of a run that is up")
 
-    _takes_recipe(add("synth", "synth", "write tasks and dialogues; the same command resumes"))
-
     install = add("install", "install", "install SGLang in an environment of its own")
     install.add_argument("what", choices=["sglang"])
     install.add_argument(
         "folder", type=Path, nargs="?", metavar="FOLDER", help="default: the cache"
     )
-
-    schema = add("schema", "schema", "print a JSON Schema: of producers' records, or of a recipe")
-    schema.add_argument("what", choices=["records", "recipe"], nargs="?", default="records")
 
 
 def _add_watching_commands(add: Add) -> None:

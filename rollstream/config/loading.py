@@ -1,8 +1,8 @@
-"""Loads a recipe from its YAML file and the command line's overrides."""
+"""Loads a recipe from a YAML file or a dict, and applies overrides."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,36 +10,53 @@ from pydantic import ValidationError
 
 from rollstream.config.paths import resolve_paths
 from rollstream.config.references import resolve_references
-from rollstream.config.syntax import Place, Setting, Settings, read_file, read_override
+from rollstream.config.syntax import Place, Setting, Settings, read_dict, read_file, read_override
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS, MIX, blocks_around, find_key, key_of
 from rollstream.schemas.recipe.presets import preset_of
 from rollstream.schemas.user_input import one_line
 
+Overrides = Sequence[str] | Mapping[str, Any]
+"""As on the command line, `["train.lr=1e-5"]`, or as a part of a recipe, `{"train.lr": 1e-5}`."""
 
-def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    if os.path.isfile(inside := path / "recipe.yaml"):
-        raise InputError(f"{path} is a folder: did you mean {inside}?")
-    whole_file = Place(str(path), in_file=True)
-    settings = read_file(path)
-    for override in overrides:
-        settings = _replace(settings, *read_override(override))
+
+def load_recipe(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Overrides = (),
+    *,
+    name: str | None = None,
+) -> Recipe:
+    """Loads a YAML file, or a dict with the same keys, whose paths start at the working folder.
+
+    Where the recipe sets no `run.name`, it is `name`, or else the file's name, or else `run`.
+    """
+    if isinstance(source, Mapping):
+        whole, folder = Place("recipe", in_file=False), Path.cwd()
+        settings = read_dict(source, whole)
+    else:
+        path = Path(source)
+        if os.path.isfile(inside := path / "recipe.yaml"):
+            raise InputError(f"{path} is a folder: did you mean {inside}?")
+        whole, folder, name = Place(str(path), in_file=True), path.parent, name or path.stem
+        settings = read_file(path)
+    for change in _read_overrides(overrides):
+        settings = _replace(settings, *change)
     if "run.name" not in settings or settings["run.name"].value is None:
-        settings["run.name"] = Setting(_run_name(path), whole_file)
+        settings["run.name"] = Setting(_run_name(name or ""), whole)
     for key in ("agent.command", "environment.mcp"):
         if (command := settings.get(key)) and command.value is not None:
             settings.setdefault("agent.dir", Setting(".", command.place))
-    return _validate(resolve_paths(resolve_references(settings), path.parent), whole_file)
+    return _validate(resolve_paths(resolve_references(settings), folder), whole)
 
 
-def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+def override_recipe(recipe: Recipe, overrides: Overrides) -> Recipe:
     """Applies overrides to a recipe that is already resolved, such as a run's."""
     logged = Place("the run's recipe", in_file=False)
     choices, recipe = recipe.choices, recipe.as_stated
     values = flatten(recipe) | {MIX: {}} | _keys_of_sets(recipe)
     settings = {name: Setting(_quoted(value), logged) for name, value in values.items()}
-    changes = list(map(read_override, overrides))
+    changes = _read_overrides(overrides)
     for name, given in changes:
         if name == "algorithm":  # or the old one's defaults would overrule the new one's
             for key in _left_at_default(recipe, preset_of(given[name].value)):
@@ -63,6 +80,18 @@ def flatten(recipe: Recipe) -> dict[str, object]:
                 yield prefix + name, value
 
     return dict(walk(recipe.model_dump(mode="json"), ""))
+
+
+def _read_overrides(overrides: Overrides) -> list[tuple[str, Settings]]:
+    """Each key that is overridden, and the settings that replace it."""
+    if isinstance(overrides, str):
+        return [read_override(overrides)]
+    if not isinstance(overrides, Mapping):
+        return list(map(read_override, overrides))
+    settings = read_dict(overrides, Place("overrides", in_file=False))
+    # A block with keys in it changes those keys, and leaves its others as they were.
+    blocks = {block for name in settings for block in blocks_around(name)}
+    return [(name, {name: setting}) for name, setting in settings.items() if name not in blocks]
 
 
 def _keys_of_sets(recipe: Recipe) -> dict[str, object]:
@@ -111,8 +140,8 @@ def _replace(settings: Settings, name: str, new: Settings) -> Settings:
     return kept | new
 
 
-def _run_name(path: Path) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", path.stem).strip("_-")[:100] or "run"
+def _run_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("_-")[:100] or "run"
 
 
 def _nest(settings: Settings) -> dict[str, Any]:

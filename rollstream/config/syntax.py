@@ -1,15 +1,18 @@
-"""Turns a YAML file and `key=value` overrides into flat settings that remember their place.
+"""Turns a YAML file, a dict or `key=value` overrides into flat settings that know their place.
 
 Values stay text here. The recipe's models convert them, so the key decides the type: `007` is a
 name, `1e-5` is a rate, and `yes` is never a number.
 """
 
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import yaml
 
 from rollstream.schemas.errors import InputError
@@ -31,7 +34,7 @@ _QUOTED = re.compile(r"""\"[^"]*"|'[^']*'""")
 
 @dataclass(frozen=True)
 class Place:
-    """A line of the recipe file, or an override."""
+    """Where a setting was made: a line of the recipe's file, a dict or an override."""
 
     name: str
     in_file: bool
@@ -58,6 +61,44 @@ def read_file(path: Path) -> Settings:
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path}: a recipe is a YAML mapping with at least model.path")
     return document.block("", root)
+
+
+def read_dict(values: Mapping[str, Any], place: Place) -> Settings:
+    """Reads a dict as the YAML document that says the same, so that both meet the same rules."""
+    room = MAX_RECIPE_BYTES
+
+    def node(name: str, value: object, levels: int) -> Any:
+        nonlocal room
+        if (room := room - (len(value) if isinstance(value, str) else 0) - 1) < 0:
+            raise place.error(f"a recipe holds at most {MAX_RECIPE_BYTES:,} characters")
+        if not isinstance(value, Mapping | list | tuple):
+            return _scalar_node(name, value, place)
+        if not levels:
+            raise place.error(f"nested over {MAX_DEPTH} levels deep")
+        if not isinstance(value, Mapping):
+            return yaml.SequenceNode(_TAG + "seq", [node(name, each, levels - 1) for each in value])
+        pairs = [
+            (node("a key", key, levels - 1), node(f"{name}.{key}".lstrip("."), each, levels - 1))
+            for key, each in value.items()
+        ]
+        return yaml.MappingNode(_TAG + "map", pairs)
+
+    return _Document(place.name, in_file=False).block("", node("", values, MAX_DEPTH))
+
+
+def _scalar_node(name: str, value: object, place: Place) -> yaml.ScalarNode:
+    if value is None:
+        return yaml.ScalarNode(_TAG + "null", "")
+    if isinstance(value, bool | np.bool_):
+        return yaml.ScalarNode(_TAG + "bool", str(value).lower())
+    if isinstance(value, int | float | np.integer | np.floating):
+        return yaml.ScalarNode(_TAG + "float", str(value))
+    if isinstance(value, str | os.PathLike):
+        return yaml.ScalarNode(_TAG + "str", os.fsdecode(value), style="'")
+    raise place.error(
+        f"{one_line(name, 100)} takes text, a path, a number, a bool, None, a list or a dict "
+        f"(got an object of type {type(value).__name__})"
+    )
 
 
 def read_override(override: str) -> tuple[str, Settings]:
@@ -160,7 +201,7 @@ class _Document:
         inherited: Settings = {}
         settings: Settings = {}
         for key_node, value_node in node.value:
-            place = self.at(key_node.start_mark.line)
+            place = self.at(key_node.start_mark.line if key_node.start_mark else 0)
             if not isinstance(key_node, yaml.ScalarNode):
                 raise place.error("a key must be a plain word")
             if key_node.value == "<<":

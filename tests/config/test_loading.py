@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -333,3 +334,55 @@ def test_overrides_change_add_and_remove_sets(load, mix_files, of_a_run):
 )
 def test_a_bad_mix_gets_one_message(load, mix_files, override, message):
     assert message in refusal(load, MIX, override)
+
+
+def test_a_dict_loads_as_the_file_that_says_the_same(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text("")
+    values = {
+        "model.path": "org/model",
+        "model": {
+            "chat_template_kwargs": {"think": np.False_, "effort": np.int64(3), "mode": "1e-5"}
+        },
+        "data": {"train": Path("rows.jsonl"), "system": "Take ${train.steps} steps."},
+        "train": {"lr": np.float32(1e-5), "steps": np.int64(7), "betas": (0.5, 0.75)},
+    }
+    text = """\
+  chat_template_kwargs: {think: false, effort: 3, mode: '1e-5'}
+data: {train: rows.jsonl, system: 'Take ${train.steps} steps.'}
+train: {lr: 1e-5, steps: 7, betas: [0.5, 0.75]}
+"""
+    assert load_recipe(values, name="my recipe") == load(text, name="my recipe.yaml")
+    assert load_recipe(values | {"run.name": "own"}, name="other").run.name == "own"
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"train": {"step": 3}}, "unknown key 'train.step': did you mean train.steps?"),
+        ({"train": {"steps": 2.5}}, "train.steps must be a valid integer (got '2.5')"),
+        ({"train": {"lr": True}}, "train.lr must be a valid number"),
+        ({"train": 3}, "train is a block of settings"),
+        ({"train": {"lr": 1}, "train.lr": 2}, "train.lr is set twice"),
+        ({"reward": {"function": len}}, "reward.function takes text, a path, a number"),
+        ({"data": {"system": "x" * 10**6}}, "a recipe holds at most 1,000,000 characters"),
+        ({"data": [[[[0] * 100] * 100] * 100] * 100}, "a recipe holds at most"),
+    ],
+)
+def test_a_wrong_dict_is_refused(values, message):
+    assert refusal(load_recipe, {"model.path": "org/model"} | values).startswith(
+        f"recipe: {message}"
+    )
+
+
+def test_a_dict_that_holds_itself_is_refused():
+    values = {}
+    values["data"] = values
+    assert refusal(load_recipe, values) == "recipe: nested over 16 levels deep"
+
+
+def test_overrides_as_a_dict_change_only_the_keys_that_they_name():
+    values = {"model.path": "org/model", "train": {"steps": 3}, "lora": {"rank": 4}}
+    recipe = load_recipe(values, {"train": {"lr": 0.5}, "lora": None})
+    assert (recipe.train.steps, recipe.train.lr, recipe.lora) == (3, 0.5, None)
+    assert recipe == override_recipe(load_recipe(values), ["train.lr=0.5", "lora=null"])
