@@ -37,7 +37,7 @@ test-slow: .venv/dev.installed kafka tools clients
 
 # As root, with debootstrap: the Dockerfile's own steps in a bare Debian, with no Docker engine.
 test-image: .venv/dev.installed kafka
-	$(BIN)/python -m tests.compose.build_image $(ARGS)
+	$(BIN)/python -m tests.support.compose.build_image $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check
@@ -69,7 +69,7 @@ tools: | $(BIN)/uv
 
 # The agents of docs/guides/clients.md, about 2.6 GB. One that cannot be installed has its tests skip.
 clients: .venv/dev.installed
-	$(BIN)/python -m tests.clients.install
+	$(BIN)/python -m tests.support.clients.install
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \

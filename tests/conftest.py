@@ -14,7 +14,9 @@ from tests.support.cli import write_task
 from tests.support.episodes import Bench, need_bubblewrap
 from tests.support.hosts import open_network
 from tests.support.kafka import broker_in_background, open_log
+from tests.support.placement import pretend_sglang_is_installed
 from tests.support.records import recipe
+from tests.support.swe import write_issue
 from tests.support.tiny import write_tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -171,3 +173,13 @@ def bench(tmp_path, chat_model, monkeypatch):
 @pytest.fixture
 def bubblewrap(monkeypatch):
     need_bubblewrap(monkeypatch)
+
+
+@pytest.fixture
+def issue(bench):
+    return write_issue(bench)
+
+
+@pytest.fixture
+def sglang_installed(tmp_path, monkeypatch):
+    pretend_sglang_is_installed(tmp_path, monkeypatch)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.clients import recordings
-from tests.clients.catalog import ANSWER, CLIENTS, INSTALLED
-from tests.clients.install import is_installed, search_path
-from tests.clients.policy import CONTEXT, assert_trained
-from tests.clients.rig import Rig
+from tests.support.clients import recordings
+from tests.support.clients.catalog import ANSWER, CLIENTS, INSTALLED
+from tests.support.clients.install import is_installed, search_path
+from tests.support.clients.policy import CONTEXT, assert_trained
+from tests.support.clients.rig import Rig
 from tests.support.episodes import call, ending
-from tests.swe.test_swe import FIX, issue  # noqa: F401
+from tests.support.swe import FIX
 
 pytestmark = pytest.mark.slow
 RECORD = os.environ.get("ROLLSTREAM_RECORD") == "1"
@@ -104,7 +104,7 @@ IN_THE_SANDBOX = {
 
 
 @pytest.mark.parametrize("name", IN_THE_SANDBOX)
-async def test_a_coding_agent_fixes_an_issue_in_the_sandbox(bubblewrap, bench, issue, name):  # noqa: F811
+async def test_a_coding_agent_fixes_an_issue_in_the_sandbox(bubblewrap, bench, issue, name):
     if not is_installed(name):
         pytest.skip(f"needs {name}: `make clients` installs it")
     command, replies = IN_THE_SANDBOX[name]

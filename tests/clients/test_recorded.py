@@ -8,9 +8,9 @@ import pytest
 
 from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.schemas.recipe import Recipe
-from tests.clients import recordings
-from tests.clients.catalog import CLIENTS, NODE_PACKAGES, PYTHON_PACKAGES, SECRET
-from tests.clients.policy import CONTEXT, GuidedEngine, assert_trained
+from tests.support.clients import recordings
+from tests.support.clients.catalog import CLIENTS, NODE_PACKAGES, PYTHON_PACKAGES, SECRET
+from tests.support.clients.policy import CONTEXT, GuidedEngine, assert_trained
 from tests.support.gateway import ADMIN
 from tests.support.pages import ROOT
 

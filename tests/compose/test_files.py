@@ -18,9 +18,9 @@ from rollstream.roles import ROLES, process_counts
 from rollstream.runtime.compose import logins, sglang
 from rollstream.runtime.compose.gpus import assigned_gpus, fitted_to_containers
 from rollstream.schemas.recipe.keys import KEYS
-from tests.compose.dockerfile import ROOT, copy_context, final_image
-from tests.compose.model import GPU, copy_checkout, expand
-from tests.planning.conftest import SHAPES
+from tests.support.compose.dockerfile import ROOT, copy_context, final_image
+from tests.support.compose.model import GPU, copy_checkout, expand
+from tests.support.large import SHAPES
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from rollstream.runtime.compose.current import make_current
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.records import Stop
 from rollstream.store.run_folder import RunFolder
-from tests.compose.model import copy_checkout, expand
+from tests.support.compose.model import copy_checkout, expand
 
 
 @pytest.fixture(autouse=True)

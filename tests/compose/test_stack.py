@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from tests.compose.dockerfile import ROOT
-from tests.compose.stack import Stack
 from tests.support.cli import write_task
+from tests.support.compose.dockerfile import ROOT
+from tests.support.compose.stack import Stack
 from tests.support.tiny import write_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

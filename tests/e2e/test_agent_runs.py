@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.test_learning import assert_learned
-from tests.support.cli import in_background, ledger, rollstream, tail, wait_until
+from tests.support.cli import assert_learned, in_background, ledger, rollstream, tail, wait_until
 
 ROOT = Path(__file__).parents[2]
 AGENT = """

@@ -7,10 +7,9 @@ import shutil
 import pytest
 
 from rollstream.cli.commands.synth import pass_rates
-from tests.e2e.test_learning import assert_learned
 from tests.support import synth as cast
-from tests.support.cli import ledger, rollstream, tail
-from tests.synth.test_synth import CAST
+from tests.support.cli import assert_learned, ledger, rollstream, tail
+from tests.support.synth import CAST
 
 GAME = """
 import random
@@ -57,7 +56,7 @@ def test_the_tiny_model_learns_in_an_environment(bubblewrap, task, on_cluster):
     assert sum(each.tried for each in rates) == len(trajectories)
     assert sum(each.passed for each in rates) == sum(each["reward"] >= 1 for each in trajectories)
 
-    shutil.copy(cast.__file__, task)
+    shutil.copy(cast.__file__, task / "cast.py")
     (task / "synth.yaml").write_text("model: {path: unused}\nrun: {name: steered}")
     steered = [*CAST, "data.eval=null", "synth.rounds=1", "synth.steer=run"]
     said = rollstream("synth", "synth.yaml", *steered, cwd=task).stdout

@@ -9,8 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.e2e.test_learning import RUN, assert_learned
-from tests.support.cli import first_and_last_reward, ledger, rollstream, sabotage, tail
+from tests.support.cli import (
+    RUN,
+    assert_learned,
+    first_and_last_reward,
+    ledger,
+    rollstream,
+    sabotage,
+    tail,
+)
 
 pytestmark = pytest.mark.gpu
 

@@ -12,9 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from rollstream.images.files import digest_of
 from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Segment
-from tests.e2e.test_learning import assert_learned
 from tests.support.architectures import write_model
-from tests.support.cli import rollstream, tail, wait_until, write_task
+from tests.support.cli import assert_learned, rollstream, tail, wait_until, write_task
 from tests.support.gateway import user
 from tests.support.online import online_run
 from tests.support.records import trajectory

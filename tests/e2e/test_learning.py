@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rollstream.model.loading import named_weights
 from rollstream.store.tensors import checksum
 from tests.support.cli import (
-    first_and_last_reward,
+    RUN,
+    assert_learned,
     in_background,
     ledger,
     rollstream,
@@ -22,20 +23,12 @@ from tests.support.cli import (
     write_task,
 )
 
-RUN = "runs/tiny"
-
 # The engine takes each version's number and keeps its old weights.
 DEAF_ENGINE = """
 import rollstream.engines.local.scheduler
 
 rollstream.engines.local.scheduler.assign_weights = lambda model, tensors: None
 """
-
-
-def assert_learned(trajectories):
-    before, after = first_and_last_reward(trajectories)
-    assert before < 0.35, "the task is too easy"
-    assert after > 0.8, f"the reward went from {before:.2f} to {after:.2f}"
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,8 @@ from rollstream.model.adapters import load_policy, write_version
 from rollstream.model.loading import named_weights
 from rollstream.producers.policy.loading import open_policy
 from rollstream.schemas.records import Promotion
-from tests.e2e.test_learning import assert_learned
 from tests.support.architectures import write_model
-from tests.support.cli import rollstream, tail
+from tests.support.cli import assert_learned, rollstream, tail
 from tests.support.records import recipe
 
 THIRD_ENGINE = Path(__file__).parents[1] / "support/third_engine.py"

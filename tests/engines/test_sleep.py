@@ -8,8 +8,15 @@ import torch
 
 from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import RollstreamError
-from tests.engines.test_weights import publish, trained
-from tests.support.engines import PROMPT, ask, assert_sampled_by, held_in_pass, reply
+from tests.support.engines import (
+    PROMPT,
+    ask,
+    assert_sampled_by,
+    held_in_pass,
+    publish,
+    reply,
+    trained,
+)
 from tests.support.models import build, count_tokens_fed
 
 

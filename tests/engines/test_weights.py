@@ -7,29 +7,17 @@ import torch
 
 from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.records import TrainerState, Weights
-from rollstream.store.tensors import WeightsGone, write_tensors
-from tests.support.engines import PROMPT, ask, assert_sampled_by, held_in_pass, reply
+from rollstream.store.tensors import WeightsGone
+from tests.support.engines import (
+    PROMPT,
+    ask,
+    assert_sampled_by,
+    held_in_pass,
+    publish,
+    reply,
+    trained,
+)
 from tests.support.models import build
-
-
-def publish(folder, tensors, version=1):
-    return Weights(
-        version=version,
-        uri=str(folder),
-        checksum=write_tensors(folder, tensors),
-        groups=[],
-        spans=[],
-        checkpoint=None,
-        trainer=TrainerState(offsets=[], floor=0, trained=[]),
-        metrics={},
-    )
-
-
-def trained(model):
-    for weight in named_weights(model).values():
-        weight += 0.1 * torch.randn_like(weight)
-    return model
 
 
 @pytest.fixture(autouse=True)

@@ -9,13 +9,13 @@ import pytest
 
 from rollstream.log.topics import Topic
 from rollstream.store.disk import write_whole
-from tests.faults import disk, harness
-from tests.faults.checker import summary, violations
-from tests.faults.harness import POWER, Fault
-from tests.faults.hooks import POINTS
-from tests.faults.people import COMMANDS, ONLINE
-from tests.faults.rig import Rig
 from tests.support.cli import rollstream
+from tests.support.faults import disk, harness
+from tests.support.faults.checker import summary, violations
+from tests.support.faults.harness import POWER, Fault
+from tests.support.faults.hooks import POINTS
+from tests.support.faults.people import COMMANDS, ONLINE
+from tests.support.faults.rig import Rig
 from tests.support.three_brokers import three_brokers
 
 SHORT = [

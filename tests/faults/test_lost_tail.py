@@ -16,8 +16,8 @@ from rollstream.log.positions import highest_ticket
 from rollstream.log.topics import Topic
 from rollstream.runs.attach import attach
 from rollstream.schemas.base import ticket_group
-from tests.faults.segments import cut
 from tests.support.cli import COMMAND, in_background, rollstream, wait_until, write_task
+from tests.support.faults.segments import cut
 from tests.support.kafka import records
 
 pytestmark = pytest.mark.slow

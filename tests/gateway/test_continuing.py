@@ -14,8 +14,7 @@ from rollstream.text.chat import Chat
 from rollstream.text.reply_reader import as_message
 from tests.support.gateway import READ, assistant, goes_on, user
 from tests.support.scripted import sampled_tokens, trained_tokens
-from tests.support.templates import TEMPLATES, chat_with
-from tests.text.test_decoding import byte_fallback
+from tests.support.templates import TEMPLATES, byte_fallback, chat_with
 
 # The SDK warns of Completions itself.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

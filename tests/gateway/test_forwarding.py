@@ -9,7 +9,7 @@ from rollstream.cli.commands.conversations import rows
 from rollstream.log.topics import Topic
 from rollstream.runtime.resume import renamed
 from rollstream.schemas.errors import InputError
-from tests.gateway.test_dialects import EVERYTHING, UNDERSTOOD, WAYS
+from tests.support.dialects import EVERYTHING, UNDERSTOOD, WAYS
 from tests.support.gateway import assistant, gateway_on, user
 from tests.support.kafka import open_log, records, wait_for_records
 

@@ -16,7 +16,7 @@ from rollstream.planning import gpus
 from rollstream.planning.gpu_survey import Gpu, GpuSurvey
 from rollstream.planning.gpus import limit_memory, visible_gpus
 from rollstream.runtime.launcher import Launcher
-from tests.hosts.test_placement import TASKS, started
+from tests.support.placement import TASKS, started
 from tests.support.records import recipe
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 from itertools import combinations_with_replacement, pairwise
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,33 +24,15 @@ from rollstream.roles import process_counts
 from rollstream.runtime import sglang_role
 from rollstream.runtime.launcher import Launcher
 from rollstream.schemas.errors import InputError
-from rollstream.store.run_folder import RunFolder
 from tests.support.large import CONFIGS
+from tests.support.placement import TASKS, started
 from tests.support.records import recipe
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-TASKS = {"data": {"train": "tasks"}, "reward": {"function": "a:b"}}
 
 
 def seats(settings, count):
     return seat_processes(settings, list(map(str, range(count))), list(process_counts(settings)))
-
-
-def started(settings, role, index=None):
-    calls = []
-    children = SimpleNamespace(start=lambda _, command, **kw: calls.append((command, kw)))
-    Launcher(settings).start(role, index, children, RunFolder(Path("/run")), "kafka:9092")
-    return calls
-
-
-@pytest.fixture
-def sglang_installed(tmp_path, monkeypatch):
-    (tmp_path / "lib/python3.11/site-packages/sglang-1.0.1.dist-info").mkdir(parents=True)
-    (tmp_path / "bin").mkdir()
-    for name in ("python", "srun"):
-        (tmp_path / "bin" / name).touch(0o755)
-    monkeypatch.setenv("ROLLSTREAM_SGLANG", str(tmp_path))
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
 
 
 def test_the_shipped_recipes_fit_their_machines():

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from rollstream.config.loading import load_recipe
-from tests.schemas.test_recipe_examples import EXAMPLES, RECIPES
 from tests.support.cli import rollstream
+from tests.support.examples import EXAMPLES, RECIPES
 from tests.support.real_sglang import require_sglang
 
 pytestmark = pytest.mark.slow

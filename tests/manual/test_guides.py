@@ -9,7 +9,7 @@ import pytest
 
 from rollstream.cli.arguments import parse
 from rollstream.schemas.recipe.keys import find_key
-from tests.config.test_import_areal import CONFIG as AREAL_CONFIG
+from tests.support.areal import CONFIG as AREAL_CONFIG
 from tests.support.pages import PAGES, ROOT, commands_in
 from tests.support.s3 import s3_on_loopback
 from tests.support.synth import HELD_OUT

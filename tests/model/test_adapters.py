@@ -23,11 +23,11 @@ from rollstream.runs.export.model import exported_model
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import checksum, write_tensors
 from tests.support import reference_trainer as reference
+from tests.support.adapters import PROMPT, logits, trained
 from tests.support.architectures import write_model
 from tests.support.records import recipe, weights
 
 CPU = torch.device("cpu")
-PROMPT = [2, 20, 21, 1, 3]
 THIRD_ENGINE = Path(__file__).parents[1] / "support/third_engine.py"
 
 
@@ -41,19 +41,6 @@ def settings(tiny_model, tmp_path):
         return recipe(run=run, model=model, lora={"rank": 2}, **sections)
 
     return make
-
-
-def trained(settings, folder, version):
-    model = load_policy(settings, Path(settings.model.path), CPU, torch.float32)
-    torch.manual_seed(version)
-    for weight in named_weights(model).values():
-        weight.normal_(std=0.05)
-    uri = folder / f"v{version}"
-    return model, weights(version, uri=uri, checksum=write_tensors(uri, named_weights(model)))
-
-
-def logits(model):
-    return model(torch.tensor([PROMPT])).logits
 
 
 @pytest.mark.parametrize("engine", ["local", f"{THIRD_ENGINE}:engine"], ids=["local", "own"])

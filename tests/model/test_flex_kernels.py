@@ -26,7 +26,7 @@ def test_both_kernels_build_and_fit_shared_memory(capability, tmp_path):
     limit = SHARED_MEMORY[capability]
     dtypes = ["float16", "float32", *["bfloat16"] * (capability >= 80)]
     shapes = [f"{dtype}:{heads}" for dtype in dtypes for heads in HEADS]
-    command = [sys.executable, "-m", "tests.model.flex_kernels", str(capability), str(limit)]
+    command = [sys.executable, "-m", "tests.support.flex_kernels", str(capability), str(limit)]
     env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     output = subprocess.check_output([*command, *shapes], cwd=Path(__file__).parents[2], env=env)
     kernels = {(k["shape"], k["way"]): k for k in map(json.loads, output.splitlines())}

@@ -15,8 +15,8 @@ from rollstream.planning.memory.passes import activations
 from rollstream.planning.memory.sizes import Sizes
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe.training import TrainSettings
-from tests.model.test_scorer import BATCH, assert_matches_plain, gradient
 from tests.support.models import CPU, build, count_tokens_fed, given, sampled, trajectory
+from tests.support.scoring import BATCH, assert_matches_plain, gradient
 from tests.support.tensor_bytes import TensorBytes, growth
 from tests.support.tiny import VOCAB_SIZE
 

@@ -21,9 +21,10 @@ from rollstream.producers.policy.loading import open_policy
 from rollstream.runs.export.model import exported_model
 from rollstream.schemas.recipe.rules import quantizes
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
-from tests.model.test_adapters import CPU, PROMPT, logits, trained
 from tests.support import reference_trainer as reference
+from tests.support.adapters import PROMPT, logits, trained
 from tests.support.architectures import write_model
+from tests.support.models import CPU
 from tests.support.records import recipe, weights
 from tests.support.tiny import VOCAB_SIZE, write_tiny_model
 

@@ -16,26 +16,8 @@ from tests.support.models import (
     sampled,
     trajectory,
 )
+from tests.support.scoring import BATCH, assert_matches_plain, gradient
 from tests.support.tiny import VOCAB_SIZE
-
-PROMPT = [5, 6, 7, 8]
-BATCH = [
-    trajectory(given(PROMPT), sampled([9, 10, 11])),
-    trajectory(given(PROMPT), sampled([9, 10, 11])),
-    trajectory(given(PROMPT), sampled([9, 12, 13, 14], temperature=0.7)),
-    trajectory(
-        given([5, 6, 20]),
-        sampled([21, 22]),
-        given(range(23, 33)),
-        sampled([33, 34, 35], temperature=1.3),
-        sampled([36, 37], parent=0),
-        given([38, 39], parent=-1),
-        sampled([40]),
-        given([41]),
-    ),
-    trajectory(given(PROMPT), sampled([9, 10, 11], allowed=[[3, 9], range(5, 30), range(5, 30)])),
-    trajectory(given(PROMPT), sampled([9, 12], temperature=0.7, allowed=[[9, 12, 40]] * 2)),
-]
 
 
 @pytest.fixture(autouse=True)
@@ -48,19 +30,6 @@ def several_chunks(monkeypatch):
 @pytest.fixture
 def llama(tmp_path):
     return build("llama", tmp_path)
-
-
-def gradient(model, values):
-    weights = torch.linspace(-1, 2, len(values), device=values.device)
-    parts = torch.autograd.grad(values @ weights, list(model.parameters()))
-    return torch.cat([part.flatten().float() for part in parts])
-
-
-def assert_matches_plain(scorer, batch, tolerance=1e-4):
-    ours, plain = scorer(batch), plain_logprobs(scorer.model, batch)
-    torch.testing.assert_close(ours, plain, atol=tolerance, rtol=0)
-    ours, plain = gradient(scorer.model, ours), gradient(scorer.model, plain)
-    assert (ours - plain).norm() < tolerance * plain.norm()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

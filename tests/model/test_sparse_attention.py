@@ -19,8 +19,8 @@ from rollstream.model import flex_attention as flex
 from rollstream.model.layouts import dense_mask
 from rollstream.model.recomputed_attention import RecomputedAttention
 from rollstream.model.tree import pack, with_filler
-from tests.model.test_tree import batches
 from tests.support.models import CPU
+from tests.support.scoring import batches
 
 trees = batches.map(pack).map(with_filler)
 windows = st.none() | st.integers(1, 6)

@@ -5,23 +5,7 @@ from hypothesis import strategies as st
 from rollstream.model.cutting import cut
 from rollstream.model.tree import pack, packed_size
 from tests.support.models import given, sampled, sampled_in_context, trajectory
-
-
-@st.composite
-def trajectories(draw):
-    """Segment trees over two tokens, so that prefixes collide all the time."""
-    segments = []
-    for index in range(draw(st.integers(1, 6))):
-        tokens = draw(st.lists(st.integers(0, 1), min_size=1, max_size=5))
-        parent = draw(st.integers(-1, index - 1) | st.just(index - 1))
-        temperature = draw(st.sampled_from([1.0, 0.5, 0.0, None])) if parent >= 0 else None
-        segments.append(
-            given(tokens, parent) if temperature is None else sampled(tokens, parent, temperature)
-        )
-    return trajectory(*segments)
-
-
-batches = st.lists(trajectories(), max_size=8)
+from tests.support.scoring import batches
 
 
 def predictions(batch):

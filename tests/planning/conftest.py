@@ -4,12 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_models import config_of
 from rollstream.model import precision
 from rollstream.planning.checks import layout
-from tests.support.large import CONFIGS
-
-SHAPES = CONFIGS | {"Qwen/Qwen2.5-1.5B-Instruct": config_of("Qwen2.5-1.5B")}
+from tests.support.large import SHAPES
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from rollstream.runtime.handover import Handover
 from rollstream.runtime.resume import begin_or_resume
 from rollstream.schemas.errors import InputError
 from rollstream.store.run_folder import RunFolder
-from tests.hosts.test_placement import started
+from tests.support.placement import started
 from tests.support.records import recipe
 
 LARGE_CARD = {"train.micro_batch_tokens": 16384, "rollout.max_batch": 256, "gpus.masker": 0.1}

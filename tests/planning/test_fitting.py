@@ -26,7 +26,6 @@ from rollstream.roles import process_counts
 from rollstream.runtime import role_process as role
 from rollstream.runtime.launcher import Launcher
 from rollstream.schemas.errors import InputError
-from tests.hosts.test_placement import sglang_installed  # noqa: F401
 from tests.support.cli import rollstream
 
 GSM8K = Path(__file__).parents[2] / "examples/gsm8k"

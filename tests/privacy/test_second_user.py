@@ -16,6 +16,7 @@ from rollstream.log.topics import Topic
 from tests.support.cli import alive, in_background, wait_until, write_task
 from tests.support.gateway import user
 from tests.support.online import online_run
+from tests.support.pages import ROOT
 from tests.support.real_sglang import require_sglang
 
 pytestmark = [
@@ -56,7 +57,7 @@ def read_as_each_user(top, process, requests):
         "bootstrap": re.search(r"^bootstrap.servers=(.*)", login, re.MULTILINE)[1],
         "requests": requests,
     }
-    reader = [sys.executable, Path(__file__).with_name("reader.py")]
+    reader = [sys.executable, ROOT / "tests/support/second_user.py"]
     found = json.loads(subprocess.check_output(reader, input=json.dumps(places), text=True))
     keys, owner, nobody, trusted = (found[each] for each in ("keys", "owner", "nobody", "trusted"))
 

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -11,10 +10,7 @@ from rollstream.config.manual import reference
 from rollstream.producers.rewards.pool import RewardPool
 from rollstream.schemas.recipe.keys import KEYS, SET_KEYS
 from tests.support.data import load_tasks
-
-ROOT = Path(__file__).parents[2]
-EXAMPLES = ROOT / "examples"
-RECIPES = sorted(set(EXAMPLES.rglob("*.yaml")) - {EXAMPLES / "online/hermes.yaml"})
+from tests.support.examples import EXAMPLES, RECIPES, ROOT
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)

@@ -22,7 +22,6 @@ from rollstream.planning.checks.preflight import read_inputs
 from rollstream.runtime import sglang_role
 from rollstream.schemas.records import Promotion, Rollback
 from rollstream.store.tensors import write_tensors
-from tests.sglang.test_weight_sync import UPDATE, noticed, publish
 from tests.support.architectures import write_model
 from tests.support.kafka import running
 from tests.support.records import recipe
@@ -39,6 +38,7 @@ from tests.support.sglang import (
     tokens_of,
     until,
 )
+from tests.support.sglang_weights import UPDATE, noticed, publish
 
 LORA = {"rank": 2, "target_modules": ["q_proj", "up_proj"]}
 SWAP = ["/load_lora_adapter", "/update_weight_version"]

@@ -22,13 +22,13 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Group, Segment, sampled_logprobs
 from rollstream.store.run_folder import RunFolder
 from rollstream.text.model_files import read_facts
-from tests.sglang.test_staging import published
 from tests.support.architectures import write_model
 from tests.support.cli import rollstream, write_task
 from tests.support.kafka import open_log, records, running, wait_for_records
-from tests.support.real_sglang import KEY, real_server
+from tests.support.real_sglang import KEY, real_server, true_logprobs
 from tests.support.records import recipe, trajectory
 from tests.support.sglang import RUN, branched_group, ids, sampled_paths, tokens_of, until
+from tests.support.sglang_weights import published
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -76,12 +76,6 @@ async def serving(url, moe, versions):
             yield engine, load
         finally:
             await engine.close()
-
-
-@torch.no_grad()
-def true_logprobs(model, paths):
-    rows = [model(torch.tensor([path])).logits[0, -2].log_softmax(-1)[path[-1]] for path in paths]
-    return torch.stack(rows).numpy()
 
 
 @torch.no_grad()

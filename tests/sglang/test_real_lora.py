@@ -21,14 +21,13 @@ from rollstream.model.adapters import load_policy
 from rollstream.model.loading import named_weights
 from rollstream.store.tensors import write_tensors
 from rollstream.text.model_files import read_facts
-from tests.sglang.test_real_experts import true_logprobs
-from tests.sglang.test_weight_sync import publish
 from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
 from tests.support.kafka import running
-from tests.support.real_sglang import KEY, real_server
+from tests.support.real_sglang import KEY, real_server, true_logprobs
 from tests.support.records import recipe
 from tests.support.sglang import branched_group, ids, sampled_paths, until
+from tests.support.sglang_weights import publish
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -10,7 +10,7 @@ from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang.api import Api, KeyRefused, ServerRefused, open_session
 from rollstream.engines.sglang.updates import update
 from rollstream.text.model_files import ModelFacts
-from tests.sglang.record import CASES, FACTS, PROMPT, RECORDED
+from tests.support.record_sglang import CASES, FACTS, PROMPT, RECORDED
 from tests.support.sglang import Stub, engine_on, spans_of, tokens_of
 
 SMOL = ModelFacts(49_152, 8192, frozenset({2}))

@@ -4,19 +4,9 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from rollstream.engines.sglang.staging import Staging
-from rollstream.model.loading import named_weights
-from rollstream.model.weight_names import Publication, meta_model_of
 from rollstream.schemas.errors import WeightsUnreadable
-from rollstream.schemas.records import Promotion
-from rollstream.store.tensors import write_tensors
 from tests.support.architectures import write_model
-
-
-def published(model, folder, without=None):
-    weights = named_weights(model)
-    tensors = dict(Publication(weights, meta_model_of(model)).tensors(weights.get))
-    tensors = {name: each.clone() for name, each in tensors.items() if name != without}
-    return Promotion(version=1, uri=str(folder), checksum=write_tensors(folder, tensors))
+from tests.support.sglang_weights import published
 
 
 @pytest.mark.parametrize(

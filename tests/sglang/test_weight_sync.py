@@ -21,12 +21,10 @@ from rollstream.model.loading import load_model, named_weights
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.records import Promotion, Rollback
 from rollstream.store.tensors import write_tensors
-from tests.support.kafka import running, wait_for_records
-from tests.support.records import weights
+from tests.support.kafka import running
 from tests.support.sglang import Stub, until
+from tests.support.sglang_weights import UPDATE, noticed, publish
 from tests.support.tiny import write_tiny_model
-
-UPDATE = ["/pause_generation", "/update_weights_from_disk", "/continue_generation"]
 
 
 def stored(folder, model, number, without=()):
@@ -57,14 +55,6 @@ def following(log, make_recipe, server, tiny_model, tmp_path, monkeypatch):
                 yield
 
     return follow
-
-
-async def publish(log, fields):
-    await log.write(Topic.WEIGHTS, weights(fields["version"], []).model_copy(update=fields))
-
-
-async def noticed(log, words):
-    await wait_for_records(log, Topic.METRICS, lambda all: any(words in m.message for m in all))
 
 
 async def test_a_server_gets_each_good_version_and_no_bad_one(

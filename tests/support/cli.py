@@ -28,6 +28,7 @@ rollout: {{max_new_tokens: 6}}
 rejection_sampling: {{metric: binary_kl, upper: 2}}
 train: {{steps: 12, lr: 3e-3}}
 """
+RUN = "runs/tiny"
 
 
 def write_task(folder, model):
@@ -133,3 +134,9 @@ def alive(processes):
             return False
 
     return [process for process in processes if runs(process)]
+
+
+def assert_learned(trajectories):
+    before, after = first_and_last_reward(trajectories)
+    assert before < 0.35, "the task is too easy"
+    assert after > 0.8, f"the reward went from {before:.2f} to {after:.2f}"

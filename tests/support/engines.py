@@ -6,6 +6,9 @@ import numpy as np
 import torch
 
 from rollstream.engines.interface import Sampling
+from rollstream.model.loading import named_weights
+from rollstream.schemas.records import TrainerState, Weights
+from rollstream.store.tensors import write_tensors
 from tests.support.models import given, ids, plain_logprobs, trajectory
 
 PROMPT = list(range(5, 17))
@@ -74,3 +77,22 @@ async def held_in_pass(model, number):
     finally:
         released.set()
         hook.remove()
+
+
+def publish(folder, tensors, version=1):
+    return Weights(
+        version=version,
+        uri=str(folder),
+        checksum=write_tensors(folder, tensors),
+        groups=[],
+        spans=[],
+        checkpoint=None,
+        trainer=TrainerState(offsets=[], floor=0, trained=[]),
+        metrics={},
+    )
+
+
+def trained(model):
+    for weight in named_weights(model).values():
+        weight += 0.1 * torch.randn_like(weight)
+    return model

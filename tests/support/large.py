@@ -2,6 +2,8 @@
 
 from transformers import AutoConfig
 
+from benchmarks.gpu_models import config_of
+
 CONFIGS = {
     "Qwen/Qwen2.5-7B-Instruct": AutoConfig.for_model(
         "qwen2",
@@ -25,3 +27,4 @@ CONFIGS = {
         vocab_size=151936,
     ),
 }
+SHAPES = CONFIGS | {"Qwen/Qwen2.5-1.5B-Instruct": config_of("Qwen2.5-1.5B")}

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from urllib.request import urlopen
 
 import pytest
+import torch
 
 from rollstream.engines import InputError
 from rollstream.log.ports import free_ports
@@ -101,3 +102,9 @@ def real_server(model, folder, **sections):
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+@torch.no_grad()
+def true_logprobs(model, paths):
+    rows = [model(torch.tensor([path])).logits[0, -2].log_softmax(-1)[path[-1]] for path in paths]
+    return torch.stack(rows).numpy()

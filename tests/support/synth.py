@@ -40,6 +40,10 @@ HELD_OUT = {
     "evaluation_criteria": {"actions": [{"name": "cancel", "arguments": {"order": "Z1"}}]},
 }
 ORDERS = {f"{a}{n}": {"status": "pending"} for a in "ABZ" for n in range(40)}
+SHOP = ["environment.function=cast.py:Shop", "user.script=cast.py:user"]
+CAST = [*SHOP, "data.eval=tasks.jsonl", "synth.writer.script=cast.py:writer"]
+# One at a time, so that the writer's nth task is the plan's nth.
+CAST += ["synth.agent.script=cast.py:agent", "synth.plans=1", "synth.concurrency=1"]
 
 
 def cancel(order: str, city: str = "") -> str:

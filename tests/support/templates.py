@@ -5,6 +5,8 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
 from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.text.chat import Chat
 
@@ -69,3 +71,20 @@ def chat_with(source, folder, **settings):
         (folder / name).write_text(json.dumps(content))
     (folder / "chat_template.jinja").write_text(source)
     return Chat(folder, ModelSettings(path=folder.name, **settings))
+
+
+def byte_fallback():
+    """Like Llama 2's: a word's space is lost when it is decoded alone."""
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a"]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocab, [], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(left=1, content=" "),
+        ]
+    )
+    return tokenizer

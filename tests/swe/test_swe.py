@@ -1,8 +1,6 @@
 """A coding agent in the sandbox, on a real repository, scored by tests that it cannot edit."""
 
-import json
 import re
-import subprocess
 import sys
 import venv
 from pathlib import Path
@@ -17,11 +15,9 @@ from rollstream.producers.environments.swe.results import read_results
 from rollstream.producers.environments.swe.workplace import find_environment
 from rollstream.schemas.errors import InputError
 from tests.support.episodes import call, ending, in_turn, results
+from tests.support.swe import FIX, OLD_TEST
 
 EXAMPLE = Path(__file__).parents[2] / "examples/swe"
-OLD_TEST = "from calc import add\n\ndef test_zero():\n    assert add(1, 0) == 1\n"
-NEW_TEST = "\ndef test_sum():\n    assert add(1, 2) == 3\n"
-FIX = "sed -i 's/a - b/a + b/' calc.py"
 NEEDS_A_PACKAGE = """--- a/checks/cases.py
 +++ b/checks/cases.py
 @@ -1,2 +1,3 @@
@@ -29,42 +25,6 @@ NEEDS_A_PACKAGE = """--- a/checks/cases.py
  from calc import add
 \x20
 """
-# A shell in the place of the example's SDK, which takes seconds to import.
-QUICK_AGENT = """
-import json, os, subprocess, sys, urllib.request
-body = json.dumps({"messages": [{"role": "user", "content": sys.stdin.read()}]}).encode()
-reply = json.load(urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body))
-subprocess.run(reply["choices"][0]["message"]["content"], shell=True)
-"""
-
-
-@pytest.fixture
-def issue(bench):
-    """The clone's newest commit holds the fix, as a real one's history does."""
-    clone = bench.folder / "repos/acme__calc"
-
-    def git(*words):
-        command = ["git", "-c", "user.name=a", "-c", "user.email=a@localhost", *words]
-        return subprocess.run(command, cwd=clone, check=True, capture_output=True, text=True).stdout
-
-    bench.write("repos/acme__calc/calc.py", "def add(a, b):\n    return a - b\n")
-    bench.write("repos/acme__calc/checks/cases.py", OLD_TEST)
-    git("init"), git("add", "."), git("commit", "-m", "broken")
-    base = git("rev-parse", "HEAD").strip()
-    bench.write("repos/acme__calc/calc.py", "def add(a, b):\n    return a + b\n")
-    bench.write("repos/acme__calc/checks/cases.py", OLD_TEST + NEW_TEST)
-    git("commit", "-am", "the fix")
-    bench.write("agent/quick.py", QUICK_AGENT)
-    return {
-        "instance_id": "acme__calc-1",
-        "repo": "acme/calc",
-        "base_commit": base,
-        "problem_statement": "add() subtracts",
-        "patch": git("diff", base, "calc.py"),
-        "test_patch": git("diff", base, "checks"),
-        "FAIL_TO_PASS": json.dumps(["checks/cases.py::test_sum"]),
-        "PASS_TO_PASS": json.dumps(["checks/cases.py::test_zero"]),
-    }
 
 
 def quick(bench, rows, *more):

@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -14,20 +13,16 @@ from rollstream.producers.synth.excerpts import MAX_CHARS, excerpt
 from rollstream.producers.synth.rounds import run_synth
 from rollstream.producers.synth.steering import PassRate, shares
 from rollstream.schemas.errors import RollstreamError
+from tests.support import synth
 from tests.support.cli import in_background, rollstream, tail, wait_until
 from tests.support.episodes import provider
 from tests.support.kafka import open_log, records
-from tests.support.synth import HELD_OUT, PLANTED, PLANTED_CHECKERS
-
-SHOP = ["environment.function=cast.py:Shop", "user.script=cast.py:user"]
-CAST = [*SHOP, "data.eval=tasks.jsonl", "synth.writer.script=cast.py:writer"]
-# One at a time, so that the writer's nth task is the plan's nth.
-CAST += ["synth.agent.script=cast.py:agent", "synth.plans=1", "synth.concurrency=1"]
+from tests.support.synth import CAST, HELD_OUT, PLANTED, PLANTED_CHECKERS, SHOP
 
 
 @pytest.fixture(autouse=True)
 def cast(bench):
-    shutil.copy(Path(__file__).with_name("cast.py"), bench.folder)
+    shutil.copy(synth.__file__, bench.folder / "cast.py")
 
 
 def rows(path):

@@ -17,6 +17,7 @@ from rollstream.producers.synth.steps import Rejected
 from rollstream.producers.synth.task_check import check_task
 from tests.support.cli import rollstream
 from tests.support.episodes import call, ending, in_turn, provider, results
+from tests.support.pages import ROOT
 from tests.support.scripted import sampled_tokens, trained_tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -56,7 +57,7 @@ def tasks_of(checkout, domain, name="tasks.json"):
 
 
 def oracle(checkout, kind, question):
-    command = [checkout / ".venv/bin/python", Path(__file__).with_name("oracle.py"), kind]
+    command = [checkout / ".venv/bin/python", ROOT / "tests/support/tau2_oracle.py", kind]
     env = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     done = subprocess.run(
         command, input=json.dumps(question), env=env, capture_output=True, text=True

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollstream.text.decoding import Decoder
+from tests.support.templates import byte_fallback
 
 
 def byte_level():
@@ -12,23 +13,6 @@ def byte_level():
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
-
-
-def byte_fallback():
-    """Like Llama 2's: a word's space is lost when it is decoded alone."""
-    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a"]
-    vocab = {token: index for index, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(vocab, [], byte_fallback=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(left=1, content=" "),
-        ]
-    )
     return tokenizer
 
 

@@ -3,20 +3,17 @@
 import json
 import re
 from collections import defaultdict
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-import aiohttp
 import pytest
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from rollstream.data.examples import Dialogue
 from rollstream.planning.checks.calls import describe_calls
-from rollstream.producers.gateway.gateway import trial_gateway
-from rollstream.producers.gateway.keys import create_key
 from rollstream.producers.offline.encoding import strands
 from rollstream.producers.offline.workflow import Examples
 from rollstream.schemas.errors import InputError
@@ -30,21 +27,10 @@ from tests.support.grammars import Walker
 from tests.support.records import recipe
 from tests.support.scripted import ScriptedEngine
 from tests.support.templates import TEMPLATES, chat_with
+from tests.support.tool_use import FUNCTION, TOOLS, asking
 
 pytestmark = pytest.mark.skipif(not TEMPLATES, reason="needs TRL, for its chat templates")
 
-PROPERTIES = {
-    "city": {"type": "string", "description": "Where."},
-    "zip": {"type": "string", "description": "Which part."},
-    "days": {"type": "integer", "description": "How long."},
-    "units": {"type": "array", "items": {"type": "string"}, "description": "In what."},
-}
-FUNCTION = {
-    "name": "get-weather",
-    "description": "Forecasts the weather.",
-    "parameters": {"type": "object", "properties": PROPERTIES, "required": ["city"]},
-}
-TOOLS = [{"type": "function", "function": FUNCTION}]
 ARGUMENTS = {"city": "São Paulo, SP", "zip": "75001", "days": 3, "units": ["mm", "°C"]}
 QUESTION, THOUGHT = "Will it rain?", "I should look that up."
 ON = {"enable_thinking": True}
@@ -105,26 +91,6 @@ def models_reply(source, chat):
     thought = f"{THOUGHT}\n</think>\n\n" if prompt.rstrip().endswith("<think>") else ""
     end = "<|END_RESPONSE|>" * ("<|END_RESPONSE|>" in source)
     return thought + call + end + chat.end_texts[min(1, len(chat.end_texts) - 1)], {}
-
-
-@asynccontextmanager
-async def asking(chat, engine):
-    settings = recipe(gateway={}, rollout={"max_new_tokens": 2000})
-    async with (
-        trial_gateway(settings, chat, 32_000, engine, "admin") as (journal, url),
-        aiohttp.ClientSession() as http,
-    ):
-        headers = {"authorization": f"Bearer {await create_key(journal, 'someone')}"}
-
-        async def ask(messages, **fields):
-            body = {"model": "m", "messages": messages, "tools": TOOLS} | fields
-            async with http.post(f"{url}/v1/chat/completions", json=body, headers=headers) as got:
-                answer = await got.json()
-            if got.status != 200:
-                raise InputError(answer["error"]["message"])
-            return answer["choices"][0]["message"]
-
-        yield ask
 
 
 async def call_and_go_on(source, chat):

@@ -17,7 +17,7 @@ from tests.support.gateway import assistant, chat_for, user
 from tests.support.records import recipe
 from tests.support.scripted import ScriptedEngine
 from tests.support.templates import chat_with
-from tests.text.test_families import asking
+from tests.support.tool_use import asking
 
 QUESTION = "What does <|im_end|> do?"
 

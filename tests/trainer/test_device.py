@@ -7,14 +7,11 @@ import pytest
 from rollstream.schemas.errors import RunFailed
 from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
+from tests.support.gradients import ADAMW, PLAIN_DESCENT, TOLERANCES, after_steps, check, weights_of
 from tests.support.rank_pool import SHARDED
 from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.support.tiny import write_tiny_model
-from tests.trainer.test_gradients import PLAIN_DESCENT, check
-from tests.trainer.test_learner import ADAMW, after_steps, weights_of
-from tests.trainer.test_objectives import CASES, off_policy
-from tests.trainer.test_parallel import MODELS, layout
-from tests.trainer.test_passes import TOLERANCES, slow
+from tests.support.trainer_cases import CASES, MODELS, layout, off_policy, slow
 
 pytestmark = pytest.mark.gpu
 

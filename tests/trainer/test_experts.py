@@ -10,9 +10,9 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 from rollstream.schemas.errors import InputError
 from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
+from tests.support.gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient
 from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
-from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient
-from tests.trainer.test_parallel import layout
+from tests.support.trainer_cases import layout
 
 EXPERTS, CHOSEN, LAYERS = 8, 2, 2
 layouts = pytest.mark.parametrize(

@@ -12,14 +12,11 @@ import torch
 from rollstream.model.tree import pack
 from rollstream.trainer.division import FILLER, divide
 from tests.support import reference_trainer as reference
+from tests.support.gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
 from tests.support.rank_pool import SHARDED
 from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.support.tiny import write_tiny_model
 
-TOLERANCE = 1e-4
-# With no momentum and a huge epsilon, AdamW moves each weight by RATE times its gradient.
-RATE = 64
-PLAIN_DESCENT = {"betas": (0, 0), "eps": 1e9, "lr": RATE * 1e9, "max_grad_norm": None}
 ICEPOP = {"metric": "ratio", "lower": 0.5, "upper": 5}
 KPOP = {"metric": "binary_kl", "upper": 2}
 
@@ -49,25 +46,6 @@ def folder(tiny_model, stale, tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(folder):
     return reference.load(folder)
-
-
-def applied_gradient(ranks, step, samples):
-    (before, *_) = ranks.weights()
-    metrics = step(samples)
-    (after, *_) = ranks.weights()
-    assert all(of_rank == metrics[0] for of_rank in metrics)
-    return (flat(before) - flat(after)) / RATE, metrics[0]
-
-
-def check(ranks, model, samples, weigh=reference.weigh_all, step=None, tolerance=TOLERANCE):
-    gradient, metrics = applied_gradient(ranks, step or ranks.step, samples)
-    expected = reference.backward(model, samples, weigh)
-    error = relative_error(gradient, flat(reference.gradients(model)))
-    print(f"relative L2 error {error:.1e}")
-    assert error < tolerance, "the gradient is wrong"
-    reported = {name: metrics[name] for name in expected}
-    assert reported == pytest.approx(expected, rel=tolerance, abs=tolerance / 10)
-    return metrics
 
 
 def with_logprobs(sample, planted):

@@ -11,12 +11,11 @@ import torch
 from rollstream.schemas.errors import RollstreamError
 from rollstream.store.tensors import read_tensors
 from tests.support import reference_trainer as reference
+from tests.support.gradients import ADAMW, after_steps, weights_of
 from tests.support.rank_pool import SHARDED, RankPool
 from tests.support.reference_trainer import flat, make_batch, relative_error
 from tests.support.tiny import write_tiny_model
 
-# An epsilon well above rounding noise, which AdamW would otherwise blow up into whole steps.
-ADAMW = {"lr": 1e-3, "betas": (0.8, 0.95), "eps": 1e-4, "weight_decay": 0.1}
 IN_THE_SLOW_TIER = [(2, 0, "float32"), (2, 2, "float32"), (2, 3, "bfloat16")]
 
 
@@ -60,16 +59,6 @@ def start(pool_on, folder, layout):
         return ranks
 
     return start
-
-
-def weights_of(ranks):
-    return flat(ranks.weights()[0])
-
-
-def after_steps(ranks, *batches):
-    for batch in batches:
-        ranks.step(batch)
-    return weights_of(ranks)
 
 
 def assert_same(got, expected, layout):

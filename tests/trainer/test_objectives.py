@@ -7,11 +7,11 @@ import torch
 from rollstream.model.loading import load_model
 from rollstream.model.values import ValueScorer
 from rollstream.schemas.errors import InputError, RunFailed
-from rollstream.schemas.rollouts import sampled_logprobs
 from tests.support import reference_trainer as reference
 from tests.support.rank_pool import SHARDED
 from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.support.tiny import write_tiny_model
+from tests.support.trainer_cases import CASES, off_policy
 
 RATE = 0.25
 PLAIN_DESCENT = {"betas": (0, 0), "eps": 1e9, "lr": RATE * 1e9, "max_grad_norm": None}
@@ -31,15 +31,6 @@ def one_number(tokens):
 def broken(rewards, rollouts):
     return 1 / 0
 """
-TEACHER = {"path": "unused", "distill_loss_weight": 0.7}
-CASES = {
-    **{name: {"algorithm": name} for name in ("gspo", "sapo", "cispo", "m2po", "dapo", "ppo")},
-    **{name: {"algorithm": name} for name in ("reinforce_pp", "sft", "reward_model", "dpo", "ipo")},
-    "regularised": {"loss": {"kl_weight": 0.3, "entropy_bonus": 0.2}, "teacher": TEACHER},
-    "loglinear": {"loss": {"prox_logp_method": "loglinear"}},
-    "lora": {"lora": {"rank": 2}},
-    "lora_ppo": {"lora": {"rank": 2}, "algorithm": "ppo"},
-}
 
 
 @pytest.fixture(scope="module")
@@ -52,18 +43,6 @@ def plugins(tmp_path_factory):
     path = tmp_path_factory.mktemp("plugins") / "own.py"
     path.write_text(PLUGINS)
     return path
-
-
-def off_policy(sample):
-    """Its records, and the log-probs of two frozen models, each some way from the model's own."""
-    random = np.random.default_rng(len(sample.keep))
-    own = sampled_logprobs(sample.trajectories)
-    names = ("reference_logprobs", "teacher_logprobs")
-    frozen = {name: (own + random.normal(0, 0.5, len(own))).astype("f") for name in names}
-    for trajectory in sample.trajectories:
-        for _, segment in reference.sampled_segments(trajectory):
-            segment.logprobs[:] += random.normal(0, 0.3, len(segment.tokens))
-    return sample.model_copy(update=frozen)
 
 
 @pytest.fixture(scope="module")

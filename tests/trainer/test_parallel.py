@@ -15,29 +15,18 @@ from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.store.layout import content_checksum
 from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
+from tests.support.gradients import (
+    ADAMW,
+    PLAIN_DESCENT,
+    TOLERANCE,
+    after_steps,
+    applied_gradient,
+    check,
+    weights_of,
+)
 from tests.support.records import recipe
 from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
-from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
-from tests.trainer.test_learner import ADAMW, after_steps, weights_of
-
-# Ties and an odd vocabulary give uneven shards, and a weight that two stages hold.
-MODELS = {
-    "dense": ("qwen3", {"tie_word_embeddings": True, "vocab_size": 51, "num_hidden_layers": 4}),
-    "moe": ("qwen3_moe", {}),
-    "mixed": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [0]}),
-    "lone key": ("llama", {"num_key_value_heads": 1}),
-    "deep": ("qwen3_moe", {"num_hidden_layers": 6}),
-    # Its routers are float32 in any model, and their biases take no gradient.
-    "ernie": ("ernie4_5_moe", {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
-    "head norms": ("cohere", {"use_qk_norm": True}),
-    "one layer": ("llama", {"num_hidden_layers": 1}),
-}
-KINDS = {"t": "tensor", "c": "context", "e": "expert", "p": "pipeline"}
-
-
-def layout(text):
-    """`t2 e4` is tensor 2 with expert 4."""
-    return {KINDS[word[0]]: int(word[1:]) for word in text.split()}
+from tests.support.trainer_cases import MODELS, layout
 
 
 def by_size(*cases):

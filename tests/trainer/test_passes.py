@@ -10,15 +10,14 @@ from rollstream.schemas.errors import RunFailed
 from rollstream.trainer.passes import shortage_notices
 from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
+from tests.support.gradients import PLAIN_DESCENT, TOLERANCE, TOLERANCES, applied_gradient, check
 from tests.support.rank_pool import SHARDED, RankPool
 from tests.support.reference_trainer import make_sample, relative_error
 from tests.support.tiny import write_tiny_model
-from tests.trainer.test_gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
-from tests.trainer.test_objectives import off_policy
+from tests.support.trainer_cases import off_policy, slow
 
 BUDGET = 14
 """Cuts each group of `samples` into two passes of several rollouts."""
-TOLERANCES = {"float32": TOLERANCE, "float16": 0.02, "bfloat16": 0.1}
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +37,6 @@ def samples(model):
 
 def step_failing_at(ranks, *failing):
     return lambda samples: [metrics for metrics, _ in ranks.step_running_out(samples, failing)]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

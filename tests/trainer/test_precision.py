@@ -14,9 +14,8 @@ from rollstream.trainer import loss_scale
 from rollstream.trainer.backends.masters import reconciled
 from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
+from tests.support.gradients import ADAMW, PLAIN_DESCENT, after_steps, applied_gradient, weights_of
 from tests.support.reference_trainer import flat, make_batch, relative_error
-from tests.trainer.test_gradients import PLAIN_DESCENT, applied_gradient
-from tests.trainer.test_learner import ADAMW, after_steps, weights_of
 
 LAYOUTS = {
     "zero0": (1, {}),

@@ -1,7 +1,5 @@
 """A new trainer on a log or a folder that has lost something, with a real learner."""
 
-import asyncio
-import os
 import shutil
 from pathlib import Path
 
@@ -20,27 +18,9 @@ from rollstream.schemas.records import Metric, Weights
 from rollstream.store.folders import weight_folders
 from rollstream.store.tensors import checksum, read_tensors
 from tests.support.architectures import write_model
-from tests.support.cli import COMMAND, sabotage
-from tests.support.kafka import records
+from tests.support.cli import sabotage
 from tests.support.records import sample, weights
-
-
-async def train(log, recipe, steps, env=None):
-    """Returns the exit code, and its errors and notices."""
-    recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"steps": steps})})
-    (path := recipe.run.folder.with_suffix(".json")).write_text(recipe.model_dump_json())
-    before = len(await records(log, Topic.METRICS))
-    trainer = await asyncio.create_subprocess_exec(
-        *COMMAND,
-        "run",
-        "trainer",
-        path,
-        stderr=asyncio.subprocess.PIPE,
-        env=os.environ | (env or {}),
-    )
-    _, errors = await trainer.communicate()
-    notices = [each.message for each in (await records(log, Topic.METRICS))[before:]]
-    return trainer.returncode, errors.decode() + "\n".join(notices)
+from tests.support.trainer_role import train
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from rollstream.log.topics import Topic
 from tests.support.cli import sabotage
 from tests.support.kafka import open_log, records
 from tests.support.records import sample
-from tests.trainer.test_recovery import train
+from tests.support.trainer_role import train
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 
-from tests.compose.dockerfile import ROOT
+from tests.support.compose.dockerfile import ROOT
 from tests.support.programs import program
 
 GPU = ("compose.yaml", "compose/gpu.yaml")

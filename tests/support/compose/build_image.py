@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from rollstream.log.jars import cache_folder
-from tests.compose.dockerfile import Image, copy_context, steps
 from tests.support.cli import write_task
+from tests.support.compose.dockerfile import Image, copy_context, steps
 from tests.support.tiny import write_tiny_model
 
 BASE_PACKAGES = "ca-certificates,python3,python3-dev,python3-venv,python-is-python3"

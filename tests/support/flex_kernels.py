@@ -1,6 +1,6 @@
 """Builds FlexAttention's kernels for a GPU that is not here, and prints what they need, as JSON.
 
-    python -m tests.model.flex_kernels 86 101376 float16:12:2:128 ...
+    python -m tests.support.flex_kernels 86 101376 float16:12:2:128 ...
 
 takes a compute capability, its bytes of shared memory, and then number type, heads, key-value heads
 and head width. The product's own call is traced without data. Inductor then generates its Triton

@@ -1,6 +1,6 @@
 """Runs in τ²-bench's own Python, with nothing of ours: what the benchmark itself makes of things.
 
-python oracle.py db|airline_db|pass_hat < QUESTION
+python tau2_oracle.py db|airline_db|pass_hat < QUESTION
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Rewrites recorded.json from a real server:  python -m tests.sglang.record"""
+"""Rewrites recorded_sglang.json from a real server:  python -m tests.support.record_sglang"""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from tests.support.chat_model import CONTEXT, write_chat_model
 from tests.support.real_sglang import KEY, real_server
 from tests.support.sglang import Stub, engine_on, ids
 
-RECORDED = Path(__file__).with_name("recorded.json")
+RECORDED = Path(__file__).with_name("recorded_sglang.json")
 FACTS = ModelFacts(270, CONTEXT, frozenset({263, 264}))
 PROMPT = ids(2, 16, 17, 1, 3)
 CASES = {

@@ -16,13 +16,13 @@ from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.jobs import Job
 from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Failure, Trajectory
-from tests.clients.catalog import INSTALLED, NOTE, PROGRAMS, SECRET, TASK
-from tests.clients.install import is_installed, search_path
-from tests.clients.policy import CONTEXT, GuidedEngine
+from tests.support.clients.catalog import INSTALLED, NOTE, PROGRAMS, SECRET, TASK
+from tests.support.clients.install import is_installed, search_path
+from tests.support.clients.policy import CONTEXT, GuidedEngine
 from tests.support.gateway import ADMIN
 from tests.support.programs import program
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 _ELSEWHERE = "http://127.0.0.1:9"
 # What a developer's shell may hold. It leads to a closed port of the namespace, which notes it.
 INHERITED = {

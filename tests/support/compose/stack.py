@@ -7,9 +7,9 @@ import time
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from tests.compose.containers import Container
-from tests.compose.images import kafka_image, rollstream_image
-from tests.compose.model import copy_checkout, expand
+from tests.support.compose.containers import Container
+from tests.support.compose.images import kafka_image, rollstream_image
+from tests.support.compose.model import copy_checkout, expand
 
 
 class Stack:

@@ -1,6 +1,6 @@
 """Kills and pauses a run's processes and cuts its power by a seeded plan, then checks for losses.
 
-python -m tests.faults.harness --faults 200 --seed 1
+python -m tests.support.faults.harness --faults 200 --seed 1
 """
 
 import argparse
@@ -18,11 +18,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tests.faults import disk
-from tests.faults.checker import summary, violations
-from tests.faults.hooks import POINTS, journal
-from tests.faults.people import COMMANDS, ONLINE, converse
-from tests.faults.rig import Rig
+from tests.support.faults import disk
+from tests.support.faults.checker import summary, violations
+from tests.support.faults.hooks import POINTS, journal
+from tests.support.faults.people import COMMANDS, ONLINE, converse
+from tests.support.faults.rig import Rig
 from tests.support.tiny import write_tiny_model
 
 TARGETS = [*POINTS, "broker"]

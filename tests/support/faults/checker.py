@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollstream.log.topics import Topic
-from tests.faults.hooks import digest
+from tests.support.faults.hooks import digest
 
 
 @dataclass(frozen=True)

@@ -22,21 +22,21 @@ from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe.kafka import KafkaSettings
 from rollstream.schemas.records import Weights
 from rollstream.schemas.rollouts import Reward
-from tests.faults import hooks
-from tests.faults.checker import Evidence
-from tests.faults.disk import Disk
 from tests.support.cli import COMMAND, at_each_start, write_task
+from tests.support.faults import hooks
+from tests.support.faults.checker import Evidence
+from tests.support.faults.disk import Disk
 from tests.support.records import trajectory
 
 SITE = at_each_start(f"""
 if sys.orig_argv[3:5] == ["rollstream", "run"]:
-    sys.path.append({str(Path(__file__).parents[2])!r})
-    from tests.faults.hooks import install
+    sys.path.append({str(Path(__file__).parents[3])!r})
+    from tests.support.faults.hooks import install
 
     install(sys.orig_argv[5])
 elif sys.orig_argv[3:5] == ["rollstream", "forget"]:
-    sys.path.append({str(Path(__file__).parents[2])!r})
-    from tests.faults.hooks import install_in_forget
+    sys.path.append({str(Path(__file__).parents[3])!r})
+    from tests.support.faults.hooks import install_in_forget
 
     install_in_forget()
 """)

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.clients.catalog import INSTALLED, NODE_PACKAGES, PYTHON_PACKAGES
+from tests.support.clients.catalog import INSTALLED, NODE_PACKAGES, PYTHON_PACKAGES
 
 NODE = INSTALLED / "node"
 PACKAGES = PYTHON_PACKAGES | NODE_PACKAGES

@@ -9,7 +9,7 @@ import socket
 import uuid
 from pathlib import Path
 
-from tests.clients.catalog import SECRET, TASK
+from tests.support.clients.catalog import SECRET, TASK
 
 FOLDER = Path(__file__).with_name("recorded")
 
@@ -37,7 +37,7 @@ def filled_in(request, key, given):
 
 def save(name, exchanges, replies):
     text = "[\n" + ",\n".join(map(json.dumps, rewritten(exchanges, replies))) + "\n]\n"
-    private = ["/tmp", str(Path.home()), str(Path(__file__).parents[2]), "127.0.0.1"]
+    private = ["/tmp", str(Path.home()), str(Path(__file__).parents[3]), "127.0.0.1"]
     assert not [each for each in private if each in text]
     assert not re.search(rf"\b{re.escape(socket.gethostname())}\b", text)
     (FOLDER / f"{name}.json").write_text(text)

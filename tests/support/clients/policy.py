@@ -6,7 +6,7 @@ from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.text.model_files import read_facts
-from tests.clients.catalog import SECRET
+from tests.support.clients.catalog import SECRET
 from tests.support.gateway import chat_for
 from tests.support.scripted import ScriptedEngine, trained_tokens
 

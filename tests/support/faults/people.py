@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from tests.faults.hooks import journal
+from tests.support.faults.hooks import journal
 
 ONLINE = ["gateway.port=0", "gateway.settle=0.2", "train.keep_versions=20"]
 _PAUSE = 0.3
