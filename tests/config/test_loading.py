@@ -341,6 +341,7 @@ def test_a_dict_loads_as_the_file_that_says_the_same(load, tmp_path, monkeypatch
     Path("rows.jsonl").write_text("")
     values = {
         "model.path": "org/model",
+        "reward.function": "rewards:reward",
         "model": {
             "chat_template_kwargs": {"think": np.False_, "effort": np.int64(3), "mode": "1e-5"}
         },
@@ -349,6 +350,7 @@ def test_a_dict_loads_as_the_file_that_says_the_same(load, tmp_path, monkeypatch
     }
     text = """\
   chat_template_kwargs: {think: false, effort: 3, mode: '1e-5'}
+reward: {function: 'rewards:reward'}
 data: {train: rows.jsonl, system: 'Take ${train.steps} steps.'}
 train: {lr: 1e-5, steps: 7, betas: [0.5, 0.75]}
 """
