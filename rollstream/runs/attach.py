@@ -1,11 +1,14 @@
 """Opening the log of a run, whether it is up or finished."""
 
+import asyncio
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
+from rollstream.concurrency import first_to_end
 from rollstream.log.broker import BrokerInUse, embedded_broker
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import logged_recipe, read_control
@@ -17,7 +20,13 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.kafka import KafkaSettings
 from rollstream.store.run_folder import RunFolder
-from rollstream.terminal import note
+
+T = TypeVar("T")
+Notify = Callable[[str], None]
+
+
+def _ignore(line: str) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -28,11 +37,51 @@ class AttachedRun:
     """Only an embedded broker ends with its run. Anyone may write to a cluster at any time."""
     is_up: Callable[[], bool] = lambda: False
     """Whether an `up` on this machine holds the run's folder."""
+    notify: Notify = _ignore
+    """Takes notices and warnings for the user."""
+
+
+Question = Callable[[AttachedRun], Coroutine[Any, Any, T]]
+
+
+class _WentDown(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class RunRef:
+    """Names a run: by its folder, or by its name on the cluster at `bootstrap`."""
+
+    run: str
+    bootstrap: str | None = None
+    notify: Notify = _ignore
+
+    @property
+    def folder(self) -> RunFolder | None:
+        return find_folder(self.run) if self.bootstrap is None else None
+
+    async def ask(self, question: Question[T]) -> T:
+        """Opens the run for the length of one call."""
+        async with attach(self.run, self.bootstrap, self.notify) as attached:
+            return await question(attached)
+
+    async def read(self, question: Question[T]) -> T:
+        """Like `ask`, but asks again if the run ends meanwhile and takes its broker with it."""
+
+        async def fail_when_down(folder: RunFolder) -> NoReturn:
+            while folder.is_up():
+                await asyncio.sleep(0.2)
+            raise _WentDown
+
+        if (folder := self.folder) and folder.is_up():
+            with suppress(_WentDown):
+                return await first_to_end(self.ask(question), fail_when_down(folder))
+        return await self.ask(question)
 
 
 @asynccontextmanager
 async def attach(
-    run: str, bootstrap: str | None, *, stays: bool = False
+    run: str, bootstrap: str | None, notify: Notify = _ignore, *, stays: bool = False
 ) -> AsyncIterator[AttachedRun]:
     """`run` is a folder, or a name if a bootstrap address is given.
 
@@ -45,7 +94,7 @@ async def attach(
                 raise InputError(f"the run {run!r} has not logged its recipe yet")
             recipe = logged_recipe(start)
             kafka = recipe.kafka.model_copy(update={"bootstrap": log.cluster.bootstrap})
-            yield AttachedRun(log, recipe.model_copy(update={"kafka": kafka}))
+            yield AttachedRun(log, recipe.model_copy(update={"kafka": kafka}), notify=notify)
         return
 
     folder = find_folder(run)
@@ -54,12 +103,13 @@ async def attach(
     async with AsyncExitStack() as stack:
         address, is_over = recipe.kafka.bootstrap, lambda: False
         if address is None:
-            address, is_over = await _reach_embedded(folder, stack, stays)
+            address, is_over = await _reach_embedded(folder, stack, notify, stays)
         cluster = Cluster.of(recipe.kafka, address, folder.path)
         if recipe.kafka.bootstrap is None:
             cluster = cluster.patient()  # `up` may be restarting it
         log = await stack.enter_async_context(RunLog.open(recipe.run.name, cluster))
-        yield AttachedRun(log, await found_again(log, recipe), is_over, folder.is_up)
+        recipe = await found_again(log, recipe, notify)
+        yield AttachedRun(log, recipe, is_over, folder.is_up, notify)
 
 
 def find_folder(run: str) -> RunFolder:
@@ -78,7 +128,7 @@ async def attach_journal(run: str, bootstrap: str | None) -> AsyncIterator[Journ
 
 
 async def _reach_embedded(
-    folder: RunFolder, stack: AsyncExitStack, stays: bool
+    folder: RunFolder, stack: AsyncExitStack, notify: Notify, stays: bool
 ) -> tuple[str, Callable[[], bool]]:
     """The broker of the `up` that has the folder, or one that is lent, or else one of our own."""
     data = folder.kafka.absolute()
@@ -93,14 +143,14 @@ async def _reach_embedded(
                 await stack.enter_async_context(while_lent(data))
                 return address, lambda: True
         if sys.stderr.isatty():
-            note("starting the run's own Kafka broker")
+            notify("starting the run's own Kafka broker")
         with suppress(BrokerInUse):
             own = embedded_broker(
-                data, note, lambda: folder.is_up() or can_borrow(), run_folder=folder.path
+                data, notify, lambda: folder.is_up() or can_borrow(), run_folder=folder.path
             )
             address = (await stack.enter_async_context(own)).bootstrap
             if stays:
-                await stack.enter_async_context(lend(data, address))
+                await stack.enter_async_context(lend(data, address, notify))
             return address, lambda: True
     return address, lambda: not folder.is_up()
 

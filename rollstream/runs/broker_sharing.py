@@ -1,13 +1,12 @@
 """Lending a finished run's broker, so that a command that stays open keeps no other waiting."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from rollstream.schemas.errors import RollstreamError
 from rollstream.store.locks import await_lock, is_free, is_locked, try_lock
-from rollstream.terminal import note
 
 # The address counts only while it is locked, so a lender that is killed leaves no offer behind.
 _OFFER = "offer"
@@ -16,7 +15,7 @@ _LENDER = "lender"
 
 
 @asynccontextmanager
-async def lend(folder: Path, bootstrap: str) -> AsyncIterator[None]:
+async def lend(folder: Path, bootstrap: str, notify: Callable[[str], None]) -> AsyncIterator[None]:
     """Offers the broker that runs on `folder`, and ends only once its borrowers have."""
     (folder / _OFFER).write_text(bootstrap)
     async with await_lock(folder / _LENDER):
@@ -25,7 +24,9 @@ async def lend(folder: Path, bootstrap: str) -> AsyncIterator[None]:
                 yield
         finally:
             if not is_free(folder / _BORROWERS):
-                note(f"waiting for another command that reads {folder.parent}; Ctrl-C cuts it off")
+                notify(
+                    f"waiting for another command that reads {folder.parent}; Ctrl-C cuts it off"
+                )
             async with await_lock(folder / _BORROWERS):
                 pass
 

@@ -1,6 +1,7 @@
 """Finding a run's model and other files again, when no recipe says where they have gone."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from rollstream.runs import fingerprints
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.moves import Move, local_paths, with_paths
-from rollstream.terminal import note
 from rollstream.text.adapter_folder import ADAPTER_CONFIG
 from rollstream.text.model_files import fetch_model, read_template
 
@@ -18,7 +18,7 @@ _REWARDS = {"reward.function", "reward.group", "environment.function"}
 _CHECKED = {"model.path", "model.chat_template", *_REWARDS}
 
 
-async def found_again(log: RunLog, recipe: Recipe) -> Recipe:
+async def found_again(log: RunLog, recipe: Recipe, notify: Callable[[str], None]) -> Recipe:
     """The recipe, with the new places of those of its files that have moved together."""
     lost = {key: path for key, path in local_paths(recipe).items() if not os.path.exists(path)}
     if not lost:
@@ -41,7 +41,7 @@ async def found_again(log: RunLog, recipe: Recipe) -> Recipe:
                 same[name] for name in same if name in fingerprints.FIXED or move not in homes
             ]
             if all(needed) and (same or move in homes):
-                note(f"the run's files have moved from {move.old} to {move.new}")
+                notify(f"the run's files have moved from {move.old} to {move.new}")
                 return moved
     return recipe
 

@@ -1,15 +1,73 @@
-"""A run's state at this moment: each role's health and backlog, and the bottleneck."""
+"""Where a run stands: its version, its metrics, each role's health, and the bottleneck."""
 
+import asyncio
 import os
 from dataclasses import replace
 from typing import Any
 
-from rollstream.log.health import Health, Process, read_health
+from rollstream.consumers.sinks.points import Points
+from rollstream.log.control import read_control
+from rollstream.log.health import Health, Process, read_health, read_processes
+from rollstream.log.retention import log_bytes
 from rollstream.log.run_log import process_name
+from rollstream.log.topics import Topic
 from rollstream.roles import process_counts
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.diagnosis import bottleneck, role_state
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Weights
+from rollstream.store.run_folder import RunFolder
+
+
+async def newest_version(run: AttachedRun) -> int:
+    newest = await run.log.newest(Topic.WEIGHTS, Weights)
+    return newest.version if newest else 0
+
+
+async def wait_for_version(run: AttachedRun, version: int) -> int:
+    """Returns the newest version once it is that one or later. Raises if none is coming."""
+    await RunFolder(run.recipe.run.folder).live_bootstrap()  # until then, a stop may be an old one
+    while True:
+        # In this order, so that the last version of a run that is just ending is seen.
+        obstacle, newest = await _why_not_training(run), await newest_version(run)
+        if newest >= version:
+            return newest
+        if obstacle:
+            raise RollstreamError(
+                f"the run {run.log.name!r} is at version {newest}, not {version}, and {obstacle}"
+            )
+        await asyncio.sleep(0.2)
+
+
+async def _why_not_training(run: AttachedRun) -> str | None:
+    if stop := (await read_control(run.log))[1]:
+        return f"is over ({stop.outcome}): {stop.message}"
+    if run.is_up():
+        return None
+    processes = {} if run.is_over() else await read_processes(run.log)
+    return None if any(each.alive for own in processes.values() for each in own) else "is not up"
+
+
+async def read_metrics(run: AttachedRun) -> list[dict[str, float]]:
+    """A row for each version: its step, the rollouts since the step before, and its evaluation."""
+    points = Points(with_rewards=not run.recipe.offline)
+    rows: dict[int, dict[str, float]] = {}
+    async for entry in run.log.scan(Topic.METRICS):
+        if point := points.add(entry):
+            row = rows.setdefault(point.version, {"version": point.version})
+            for section, values in point.sections.items():
+                row |= {_column(section, name): value for name, value in values.items()}
+    return [rows[version] for version in sorted(rows)]
+
+
+def _column(section: str, name: str) -> str:
+    is_plain = section == "train" or (section == "rollout" and name.startswith("reward"))
+    return name if is_plain else f"{section}/{name}"
+
+
+async def read_status(run: AttachedRun) -> dict[str, Any]:
+    return summary(await health_of(run), run.recipe) | {"log_bytes": await log_bytes(run.log)}
 
 
 async def health_of(run: AttachedRun) -> Health:

@@ -67,7 +67,7 @@ async def test_commands_find_its_files_and_take_no_other_projects(log, tiny_mode
     async def found(run):
         run.mkdir(exist_ok=True)
         here = stored.model_copy(update={"run": stored.run.model_copy(update={"dir": run})})
-        return local_paths(await found_again(log, here))
+        return local_paths(await found_again(log, here, print))
 
     with_other_weights(project(tmp_path / "another model", tiny_model))
     (project(tmp_path / "another reward", tiny_model) / "reward.py").write_text("")
