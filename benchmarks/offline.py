@@ -14,7 +14,7 @@ from rollstream.config.loading import load_recipe
 from rollstream.data import preference, training_tasks
 from rollstream.data.examples import UnfitRow
 from rollstream.planning.placement import ALLOCATOR_SETTINGS
-from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
 

@@ -15,7 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.workloads import turns
 from rollstream.config.loading import load_recipe
 from rollstream.data import prompt_messages, training_tasks
-from rollstream.producers.user_code.loading import REWARD
+from rollstream.producers.user_code.functions import REWARD
 from rollstream.schemas.user_functions import load_function
 from rollstream.text.model_files import fetch_model
 

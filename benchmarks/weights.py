@@ -29,9 +29,8 @@ from benchmarks.serving import sglang_server
 from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.data import training_tasks
 from rollstream.producers.jobs import Job
-from rollstream.producers.policy.loading import open_workflow
-from rollstream.producers.rewards.pool import RewardPool
-from rollstream.producers.rollout.single_turn import SingleTurn
+from rollstream.producers.rewards.runners import RewardPool
+from rollstream.producers.rollout.single_turn import SingleTurn, open_workflow
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion, Task
 from rollstream.schemas.rollouts import Sample, Trajectory

@@ -31,10 +31,9 @@ _CALLERS = {
         "producers/user_code/function_host.py",
         "producers/environments/host.py",
         "producers/environments/tools.py",
-        "producers/rewards/inline.py",
-        "producers/rewards/foreign.py",
+        "producers/rewards/runners.py",
         "producers/rewards/styles.py",
-        "producers/agents/styles.py",
+        "producers/agents/function.py",
         "producers/gateway/redaction.py",
         "log/tokens.py",
     )

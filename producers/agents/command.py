@@ -8,9 +8,13 @@ import sys
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from rollstream.producers.agents.variables import for_rollout, write_settings
-from rollstream.producers.sandbox.folders import scratch_folder
-from rollstream.producers.user_code.loading import Outcome, returned
+from rollstream.producers.environments.sandbox.folders import scratch_folder
+from rollstream.producers.user_code.agent_variables import (
+    for_rollout,
+    path_with_this_python,
+    write_settings,
+)
+from rollstream.producers.user_code.functions import Outcome, returned
 from rollstream.schemas.user_input import one_line
 
 _KEPT_BYTES = 65_536
@@ -55,11 +59,6 @@ async def run_command(
         finally:
             os.close(watched)
         return await _outcome(process, timeout, task, key)
-
-
-def path_with_this_python() -> str:
-    """So that `python` is this one, also where its environment was not activated."""
-    return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
 async def _outcome(

@@ -2,16 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Mapping
+from typing import Any, NoReturn
 
 import aiohttp
 
+from rollstream.producers.gateway.keys import digest_of
+from rollstream.producers.user_code.functions import Outcome
 from rollstream.schemas.errors import InputError, RollstreamError
 
 PATIENCE_SECONDS = 600
 _RETRY_SECONDS = 0.25
 _TRY_AGAIN = (429, 502, 503, 504)
+_POLL_SECONDS = 1.0
 
 
 class GatewayRefused(RollstreamError):
@@ -67,3 +70,32 @@ class GatewayClient:
                 pass
             await asyncio.sleep(_RETRY_SECONDS)
         raise RollstreamError(f"no gateway answered at {self.url} within {PATIENCE_SECONDS} s")
+
+
+class CallLimitWatcher:
+    """One question to the gateway covers all of a worker's rollouts."""
+
+    def __init__(self, gateway: GatewayClient) -> None:
+        self._gateway = gateway
+        self._playing: dict[str, asyncio.Timeout] = {}
+
+    async def guard(self, key: str, play: Awaitable[Outcome]) -> Outcome:
+        """Cancels `play` once the gateway reports the key."""
+        digest, ending = digest_of(key), asyncio.timeout(None)
+        try:
+            async with ending:
+                self._playing[digest] = ending
+                return await play
+        except TimeoutError:
+            if not ending.expired():
+                raise
+            return {"error": "kept calling past agent.max_calls"}
+        finally:
+            self._playing.pop(digest, None)
+
+    async def watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            for digest in await self._gateway.runaways() if self._playing else ():
+                if ending := self._playing.pop(digest, None):
+                    ending.reschedule(0)

@@ -1,24 +1,27 @@
-"""Opens whatever plays a task against the gateway: the user's agent, or one of ours."""
+"""Opens whatever plays a task against the gateway: the user's agent, or an environment."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
+import aiohttp
+
 from rollstream.data.prompts import prompt_if_any
 from rollstream.producers.agents.command import run_command
-from rollstream.producers.agents.isolation import FOLDER_VARIABLE
-from rollstream.producers.agents.variables import for_process
+from rollstream.producers.agents.function import FOLDER_VARIABLE
+from rollstream.producers.chat_clients.endpoint import Endpoint
 from rollstream.producers.chat_clients.opening import ChatClients
-from rollstream.producers.environments.agent import run_episode
 from rollstream.producers.environments.episode import Environment
-from rollstream.producers.environments.swe.episode import Workshop
+from rollstream.producers.environments.instance import EpisodeError
+from rollstream.producers.environments.sandbox.folders import scratch_folder
+from rollstream.producers.environments.swe.episode import SweEnvironment
 from rollstream.producers.http_client import http_session
-from rollstream.producers.sandbox.folders import scratch_folder
-from rollstream.producers.user_code.environment import user_environment
-from rollstream.producers.user_code.loading import AGENT, Outcome
+from rollstream.producers.user_code.agent_variables import for_process
+from rollstream.producers.user_code.functions import AGENT, Outcome
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
+from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
 
@@ -34,16 +37,16 @@ class Agent(NamedTuple):
 
 
 @asynccontextmanager
-async def open_agent(recipe: Recipe, speakers: ChatClients | None = None) -> AsyncIterator[Agent]:
+async def open_agent(recipe: Recipe, clients: ChatClients | None = None) -> AsyncIterator[Agent]:
     settings = recipe.agent
     assert settings is not None and recipe.gateway is not None
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(http_session())
         if recipe.environment:
-            environment = await stack.enter_async_context(Environment.open(recipe, speakers))
+            environment = await stack.enter_async_context(Environment.open(recipe, clients))
             agent = Agent(partial(run_episode, environment, http), _EPISODES_AT_ONCE)
         elif recipe.swe:
-            agent = Agent(Workshop(recipe, http).play, _COMMANDS_AT_ONCE)
+            agent = Agent(SweEnvironment(recipe, http).play, _COMMANDS_AT_ONCE)
         elif settings.function:
             processes = settings.concurrency or _SYNC_PROCESSES
             folder = await stack.enter_async_context(scratch_folder())
@@ -73,3 +76,25 @@ async def _call_command(recipe: Recipe, task: Task, url: str, key: str) -> Outco
     command, folder = recipe.agent.command, recipe.agent.dir
     env = user_environment(recipe)
     return await run_command(command, folder, recipe.rollout.deadline, task.row, url, key, env)
+
+
+async def run_episode(
+    environment: Environment, http: aiohttp.ClientSession, task: Task, url: str, key: str
+) -> Outcome:
+    policy = Endpoint(http, f"{url}/v1", key, {"model": "policy"}, is_gateway=True)
+    try:
+        episode = await environment.play(task, policy)
+    except EpisodeError as error:
+        return {"error": str(error), "reason": error.reason}
+    on_overflow = environment.settings.overflow if episode.overflow else "score"
+    if on_overflow == "drop":
+        return {"error": f"the episode reached {episode.overflow}", "reason": "overflow"}
+    counts = {
+        "turns": float(episode.agent.turns),
+        "tool_errors": float(episode.agent.tool_errors),
+        "overflow": float(bool(episode.overflow)),
+    }
+    outcome: Outcome = {"counts": counts, "masked": on_overflow == "mask"}
+    if episode.score is None:
+        return outcome | {"error": "has no check, and the task has none either", "nothing": True}
+    return outcome | {"value": episode.score.parts | {"reward": episode.score.total}}

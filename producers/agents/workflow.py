@@ -8,17 +8,20 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rollstream.concurrency import background_tasks
-from rollstream.producers.agents.gateway_client import GatewayClient, GatewayRefused
+from rollstream.producers.agents.gateway_client import (
+    CallLimitWatcher,
+    GatewayClient,
+    GatewayRefused,
+)
 from rollstream.producers.agents.opening import Agent, open_agent
-from rollstream.producers.agents.runaways import Runaways
 from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.gateway.untrained import NO_CALL
 from rollstream.producers.http_client import http_session
 from rollstream.producers.jobs import Job
-from rollstream.producers.recorder.earnings import require_every_role
-from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Score, read_score
+from rollstream.producers.recorder.returns import require_every_role
+from rollstream.producers.rewards.interface import RewardFailed, RewardRunner, Score, read_score
 from rollstream.producers.rewards.review import Review
-from rollstream.producers.user_code.loading import Outcome
+from rollstream.producers.user_code.functions import Outcome
 from rollstream.schemas.recipe import Recipe
 
 # Faults that may pass, and that the policy had no part in.
@@ -77,7 +80,7 @@ class AgentWorkflow:
         self._reward = reward
         self._review = review
         self._retries = retries
-        self._runaways = Runaways(gateway)
+        self._runaways = CallLimitWatcher(gateway)
         self._places = asyncio.Semaphore(agent.at_once)
 
     @classmethod
@@ -88,9 +91,9 @@ class AgentWorkflow:
         if not recipe.scores_replies:
             reward = None  # its 0 would overrule the agent
         async with AsyncExitStack() as stack:
-            speakers = ChatClients(recipe, stack)
-            agent = await stack.enter_async_context(open_agent(recipe, speakers))
-            review = await stack.enter_async_context(Review.open(recipe, speakers))
+            clients = ChatClients(recipe, stack)
+            agent = await stack.enter_async_context(open_agent(recipe, clients))
+            review = await stack.enter_async_context(Review.open(recipe, clients))
             if reward is not None:
                 stack.push_async_callback(reward.close)
                 await reward.start()

@@ -46,7 +46,7 @@ class ContextFull(ChatFailed):
 
 class ChatClient(Protocol):
     async def answer(self, question: CompletionRequest) -> Completion:
-        """Raises SpeakerFailed."""
+        """Raises ChatFailed."""
 
 
 def json_in(text: str) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from rollstream.producers.chat_clients.interface import (
     CompletionRequest,
 )
 from rollstream.producers.http_client import http_session
-from rollstream.producers.user_code.environment import user_environment
-from rollstream.producers.user_code.forks import ForkFailed, Forks
+from rollstream.producers.user_code.forks import ChildFailed, ForkServer
 from rollstream.producers.user_code.function_host import FUNCTION_HOST
+from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.environments import ChatModelSettings
@@ -37,7 +37,7 @@ class ChatClients:
             return cast(ChatClient, replace(self._by_path[settings.path], settings=settings))
         if block not in self._opened:
             self._opened[block] = await self._stack.enter_async_context(
-                open_speaker(self._recipe, block)
+                open_chat_client(self._recipe, block)
             )
         if settings.path:
             self._by_path[settings.path] = self._opened[block]
@@ -45,13 +45,15 @@ class ChatClients:
 
 
 @asynccontextmanager
-async def open_speaker(recipe: Recipe, block: str) -> AsyncIterator[ChatClient]:
+async def open_chat_client(recipe: Recipe, block: str) -> AsyncIterator[ChatClient]:
     """`block` is its key, such as `user`. Raises InputError for what can never work."""
     settings = recipe.chat_models[block]
     if settings.script:
         contract = Contract("script", f"{block}.script", ("task", "messages"))
         env = user_environment(recipe)
-        async with Forks(contract.key, FUNCTION_HOST, [settings.script, contract], env) as forks:
+        async with ForkServer(
+            contract.key, FUNCTION_HOST, [settings.script, contract], env
+        ) as forks:
             yield Script(forks, settings.timeout)
     elif settings.url:
         key = _key(settings, block)
@@ -63,13 +65,13 @@ async def open_speaker(recipe: Recipe, block: str) -> AsyncIterator[ChatClient]:
     else:
         from rollstream.producers.chat_clients.local import open_local  # needs torch
 
-        async with open_local(recipe, settings) as speaker:
-            yield speaker
+        async with open_local(recipe, settings) as client:
+            yield client
 
 
 @dataclass(frozen=True)
 class Script:
-    forks: Forks
+    forks: ForkServer
     timeout: float
 
     async def answer(self, question: CompletionRequest) -> Completion:
@@ -78,7 +80,7 @@ class Script:
             async with self.forks.fork() as fork:
                 said = await fork.call("call", *arguments, timeout=self.timeout)
             return Completion(as_received({"content": said} if isinstance(said, str) else said))
-        except ForkFailed as error:
+        except ChildFailed as error:
             raise ChatFailed(str(error)) from None
         except ValueError as error:
             raise ChatFailed(f"returned {error}") from None

@@ -60,13 +60,13 @@ class _Dispatcher:
         self._log = log
         self._tasks = tasks
         # An agent is handed its row as it is, and sends the images itself.
-        self._shelf = ImageStore(recipe) if recipe.model.images and not recipe.agent else None
+        self._images = ImageStore(recipe) if recipe.model.images and not recipe.agent else None
         self._weights = weights
         self._drops = drops
         self._last_version = recipe.train.steps
         self._start: Start | None = None
         partitions = min(log.partitions[Topic.TASKS], task_partitions(recipe))
-        self._book = TicketPolicy(recipe, partitions, last, len(tasks))
+        self._tickets = TicketPolicy(recipe, partitions, last, len(tasks))
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
         self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)
 
@@ -77,21 +77,21 @@ class _Dispatcher:
         while True:
             await self._announce_extent(orders)
             await self._issue_tickets()
-            for expiry in self._book.overdue(self._clock()):
+            for expiry in self._tickets.overdue(self._clock()):
                 await self._log.write(Topic.TRAJECTORIES, expiry)
             for event in only(Weights, await self._weights.poll(_POLL_SECONDS)):
-                self._book.on_weights(event)
+                self._tickets.on_weights(event)
             for drop in only(Drop, await self._drops.poll(0)):
-                if stop := self._book.on_drop(drop):
+                if stop := self._tickets.on_drop(drop):
                     return stop
 
     async def _catch_up(self) -> None:
         async for entry in self._weights.until(await self._log.ends(Topic.WEIGHTS)):
             if isinstance(entry.record, Weights):
-                self._book.on_weights(entry.record)
+                self._tickets.on_weights(entry.record)
         async for entry in self._drops.until(await self._log.ends(Topic.DROPS)):
             if isinstance(entry.record, Drop):
-                self._book.on_drop(entry.record)
+                self._tickets.on_drop(entry.record)
 
     async def _announce_extent(self, orders: Orders) -> None:
         """The trainer learns from this how long the run is, and which batch is the last."""
@@ -99,28 +99,28 @@ class _Dispatcher:
         if orders.start and orders.start is not self._start:
             # The trainer alone may have been restarted with other epochs.
             self._start = orders.start
-            self._book.follow_epochs(logged_recipe(orders.start))
-        old, new = orders.extent, self._book.extent()
+            self._tickets.follow_epochs(logged_recipe(orders.start))
+        old, new = orders.extent, self._tickets.extent()
         if new and (old is None or (old.tickets, old.remaining) != (new.tickets, new.remaining)):
             await self._log.write(Topic.CONTROL, new)
             await orders.catch_up()
 
     async def _issue_tickets(self) -> None:
         """One at a time, so that the highest ticket on the log always holds the whole state."""
-        book = self._book
-        if not book.has_room() or await self._is_trained():
+        tickets = self._tickets
+        if not tickets.has_room() or await self._is_trained():
             return
         trajectory_ends = await self._log.ends(Topic.TRAJECTORIES)
-        while book.has_room():
-            opened = book.issue(self._clock())
+        while tickets.has_room():
+            opened = tickets.issue(self._clock())
             home = self._log.partition_of(Topic.TRAJECTORIES, ticket_group(opened.number))
             await self._write_ticket(opened, trajectory_ends[home])
 
     async def _issue_lost_tickets_again(self) -> None:
         agent = self._recipe.agent
-        lost = await unserved(self._log, self._book.open, remote=bool(agent and agent.remote))
+        lost = await unserved(self._log, self._tickets.open, remote=bool(agent and agent.remote))
         for number, offset in lost.items():
-            await self._write_ticket(self._book.renew(number, self._clock()), offset)
+            await self._write_ticket(self._tickets.renew(number, self._clock()), offset)
         if lost:
             message = (
                 f"issued {len(lost):,} open tickets again: the log lost them or their rollouts"
@@ -128,40 +128,40 @@ class _Dispatcher:
             await self._log.report("dispatcher", "notice", message)
 
     async def _write_ticket(self, opened: OpenTicket, trajectories_offset: int) -> None:
-        book = self._book
+        tickets = self._tickets
         ticket = Ticket(
             group=ticket_group(opened.number),
-            floor=book.floor,
+            floor=tickets.floor,
             number=opened.number,
             task=await self._task_of(opened.number),
             group_size=self._recipe.rollout.group_size,
-            min_version=book.version,
+            min_version=tickets.version,
             deadline=opened.deadline,
             trajectories_offset=trajectories_offset,
             dispatcher=DispatcherState(
                 clock=self._clock(),
-                open=list(book.open.values()),
+                open=list(tickets.open.values()),
                 weights_offset=self._weights.restart_offsets()[0],
                 drops_offsets=self._drops.restart_offsets(),
-                issued=None if book.next_number == opened.number + 1 else book.next_number,
-                closed_ahead=sorted(book.closed_ahead) or None,
+                issued=None if tickets.next_number == opened.number + 1 else tickets.next_number,
+                closed_ahead=sorted(tickets.closed_ahead) or None,
             ),
         )
         await self._log.write(Topic.TASKS, ticket, opened.partition)
 
     async def _is_trained(self) -> bool:
-        if self._book.version >= self._last_version:
+        if self._tickets.version >= self._last_version:
             # The trainer alone may have been restarted with more steps.
             for recipe in (await logged_recipes(self._log)).values():
                 self._last_version = max(self._last_version, recipe.train.steps)
-        return self._book.version >= self._last_version
+        return self._tickets.version >= self._last_version
 
     def _clock(self) -> float:
         return time.monotonic() - self._epoch
 
     async def _task_of(self, number: int) -> Task:
         task = self._tasks.for_ticket(self._recipe.run.seed, number)
-        if self._shelf:
+        if self._images:
             with suppress(InputError):  # its rollouts will fail with the reason
-                return await asyncio.to_thread(with_stored_images, task, self._shelf)
+                return await asyncio.to_thread(with_stored_images, task, self._images)
         return task

@@ -1,12 +1,19 @@
-"""Whether an episode ended well: by the task's own checker, or by its reference actions."""
+"""Checks whether an episode ended well, and before a run whether each task can be scored."""
 
 import json
 import secrets
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
-from rollstream.producers.environments.world import NotThePolicy, Result, World
-from rollstream.producers.sandbox.sandbox import Sandbox
+from rollstream.data.scenarios import facts_to_tell, reference_actions
+from rollstream.producers.environments.instance import EnvironmentInstance, EpisodeError, ToolResult
+from rollstream.producers.environments.sandbox.sandbox import Sandbox
+from rollstream.producers.user_code.forks import ForkServer
 from rollstream.schemas.conversations import Message
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Task
 from rollstream.schemas.user_input import one_line
 
 # The mark tells the verdict from whatever the checker prints.
@@ -21,6 +28,7 @@ if verdict not in (True, False):
     sys.exit(f"check() returned {verdict!r:.60}, not True or False")
 print(job["mark"], int(verdict), file=out)
 """
+_ONLY_IN_TAU2 = ("env_assertions", "nl_assertions")
 
 
 async def run_checker(sandbox: Sandbox, code: str, state: Any, transcript: list[Message]) -> bool:
@@ -31,11 +39,11 @@ async def run_checker(sandbox: Sandbox, code: str, state: Any, transcript: list[
     if ran.ok and verdict:
         return verdict == "1"
     cause = ran.stopped or ran.output.strip().rpartition("\n")[2] or "it gave no verdict"
-    raise NotThePolicy("checker_error", f"the task's checker failed: {one_line(cause)}")
+    raise EpisodeError("checker_error", f"the task's checker failed: {one_line(cause)}")
 
 
-async def replay(world: World, actions: list[dict[str, Any]]) -> list[Result]:
-    return [await world.call(each["name"], each.get("arguments") or {}) for each in actions]
+async def replay(instance: EnvironmentInstance, actions: list[dict[str, Any]]) -> list[ToolResult]:
+    return [await instance.call(each["name"], each.get("arguments") or {}) for each in actions]
 
 
 def was_told(facts: list[str], transcript: list[Message]) -> bool:
@@ -46,3 +54,36 @@ def was_told(facts: list[str], transcript: list[Message]) -> bool:
 
     said = [plain(each["content"]) for each in transcript if each["role"] == "assistant"]
     return all(any(plain(fact) in text for text in said) for fact in facts)
+
+
+async def require_scorable(recipe: Recipe, forks: ForkServer, tasks: Iterable[Task]) -> None:
+    """All are tried in the first one's environment, and a suspect again in its own."""
+    assert recipe.environment is not None
+    timeout, rest = recipe.environment.tool_timeout, iter(tasks)
+    task = first = next(rest)
+    try:
+        async with EnvironmentInstance.open(forks, first.row, timeout) as usual:
+            if recipe.tau2 or recipe.scores_replies:
+                return
+            for task in chain([first], rest):
+                if await _fault_in(task, usual, recipe):
+                    async with EnvironmentInstance.open(forks, task.row, timeout) as own:
+                        if fault := await _fault_in(task, own, recipe):
+                            name = f"task {task.row['id']!r}: " if "id" in task.row else ""
+                            raise InputError(f"{task.source}: {name}{fault}")
+    except EpisodeError as error:
+        raise InputError(f"{error}, on {task.source}") from None
+
+
+async def _fault_in(task: Task, instance: EnvironmentInstance, recipe: Recipe) -> str | None:
+    row, actions = task.row, reference_actions(task.row)
+    if instance.has_check or row.get("checker"):
+        return None
+    for field in filter((row.get("evaluation_criteria") or {}).get, _ONLY_IN_TAU2):
+        return f"evaluation_criteria.{field} is for τ²-bench: use a checker or a judge"
+    if actions is None and not (facts_to_tell(row) or recipe.reviews):
+        return "it has no evaluation_criteria or checker, and the environment has no check"
+    for number, action in enumerate(actions or ()):
+        if fault := await instance.fault_in_call(action["name"], action.get("arguments") or {}):
+            return f"evaluation_criteria.actions.{number}: {fault}"
+    return None

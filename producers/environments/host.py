@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from rollstream.producers.environments.tools import FunctionTool
 from rollstream.producers.user_code.function_host import describe_error as describe_error
-from rollstream.producers.user_code.loading import Outcome, returned
+from rollstream.producers.user_code.functions import Outcome, returned
 from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.user_functions import (
     Contract,

@@ -11,7 +11,7 @@ from anyio.from_thread import start_blocking_portal
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import INVALID_PARAMS, TextContent
 
-from rollstream.producers.agents.command import path_with_this_python
+from rollstream.producers.user_code.agent_variables import path_with_this_python
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_functions import first_cause
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollstream.data.scenarios import scenario_text
 from rollstream.producers.chat_clients.interface import ChatClient, ChatFailed, CompletionRequest
-from rollstream.producers.environments.world import NotThePolicy
+from rollstream.producers.environments.instance import EpisodeError
 from rollstream.schemas.conversations import Message, Tool
 
 ENDINGS = ("###STOP###", "###TRANSFER###", "###OUT-OF-SCOPE###")
@@ -24,7 +24,7 @@ _SWAPPED = {"user": "assistant", "assistant": "user"}
 
 @dataclass(frozen=True)
 class SimulatedUser:
-    speaker: ChatClient
+    client: ChatClient
     is_script: bool
 
     async def next_words(self, task: dict[str, Any], transcript: list[Message]) -> str | None:
@@ -40,7 +40,7 @@ class SimulatedUser:
         if not any(ending in words for ending in ENDINGS):
             return str(words)
         if not heard:
-            raise NotThePolicy("user_error", "the simulated user left before it asked for anything")
+            raise EpisodeError("user_error", "the simulated user left before it asked for anything")
         return None
 
     async def speak(
@@ -50,14 +50,14 @@ class SimulatedUser:
         if self.is_script:
             view = _swapped(list(dropwhile(lambda each: each["role"] != "assistant", view)))
         try:
-            answer = await self.speaker.answer(CompletionRequest(view, tools, subject=task))
+            answer = await self.client.answer(CompletionRequest(view, tools, subject=task))
         except ChatFailed as error:
-            raise NotThePolicy("user_error", f"the simulated user {error}") from error
+            raise EpisodeError("user_error", f"the simulated user {error}") from error
         message = answer.message
         if answer.cut:
-            raise NotThePolicy("user_error", "the simulated user was cut off by user.max_tokens")
+            raise EpisodeError("user_error", "the simulated user was cut off by user.max_tokens")
         if not (message["content"].strip() or (tools and message.get("tool_calls"))):
-            raise NotThePolicy("user_error", "the simulated user said nothing")
+            raise EpisodeError("user_error", "the simulated user said nothing")
         return message
 
 

@@ -19,8 +19,8 @@ from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer
 from rollstream.model.thread import ModelThread
 from rollstream.model.values import ValueScorer
-from rollstream.producers.evaluation.judge import Measures, NothingMeasured
-from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.evaluation.harness import Measures, NothingMeasured
+from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.rules import quantizes
 from rollstream.schemas.records import StoredVersion, Task
@@ -29,7 +29,7 @@ from rollstream.store.tensors import read_tensors
 from rollstream.text.model_files import fetch_model
 
 
-class LossJudge:
+class LossHarness:
     def __init__(self, recipe: Recipe, tasks: Sequence[Task], thread: ModelThread) -> None:
         self._recipe, self._thread = recipe, thread
         self._left_out: Counter[str] = Counter()

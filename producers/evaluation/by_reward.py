@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rollstream.algorithms.estimates import mean_reward, reward_estimates
 from rollstream.algorithms.roles import role_means
 from rollstream.algorithms.unscored import with_lowest_rewards
-from rollstream.producers.evaluation.judge import Measures, NothingMeasured
+from rollstream.producers.evaluation.harness import Measures, NothingMeasured
 from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import Policy
 from rollstream.producers.rollout.in_process import local_rollouts
@@ -17,7 +17,7 @@ from rollstream.schemas.records import StoredVersion, Task
 from rollstream.schemas.rollouts import MAX_ROLES, Failure, Trajectory
 
 
-class RewardJudge:
+class RewardHarness:
     def __init__(self, recipe: Recipe, tasks: Sequence[Task], policy: Policy) -> None:
         self._recipe = _for_evaluation(_unbiased(recipe))
         self._tasks = tasks

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import xxhash
@@ -12,8 +14,8 @@ from rollstream.log.history import run_files
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.producers.environments.tau2.install import caveat
-from rollstream.producers.evaluation.judge import Judge, NothingMeasured, is_better, open_judge
+from rollstream.producers.environments.tau2.benchmark import caveat
+from rollstream.producers.evaluation.harness import Harness, NothingMeasured, is_better
 from rollstream.producers.evaluation.promotion import ROLE, run_promoter
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
@@ -28,20 +30,20 @@ async def run_evaluator(recipe: Recipe, log: RunLog) -> Stop:
     if recipe.promotes:
         await run_promoter(recipe, log)
     async with (
-        open_judge(recipe, log) as judge,
+        open_harness(recipe, log) as harness,
         Orders.open(log) as orders,
         Follower.open(log, recipe) as follower,
     ):
         files = await run_files(log, recipe)
-        return await _Evaluator(recipe, log, files, judge, orders).run(follower)
+        return await _Evaluator(recipe, log, files, harness, orders).run(follower)
 
 
 class _Evaluator:
     def __init__(
-        self, recipe: Recipe, log: RunLog, files: RunFiles, judge: Judge, orders: Orders
+        self, recipe: Recipe, log: RunLog, files: RunFiles, harness: Harness, orders: Orders
     ) -> None:
         self._recipe, self._log, self._files = recipe, log, files
-        self._judge, self._orders = judge, orders
+        self._harness, self._orders = harness, orders
         self._setup = _setup_digest(recipe)
         done = [each.version for each in orders.evaluations if each.setup == self._setup]
         self._last = max(done, default=-1)
@@ -69,7 +71,7 @@ class _Evaluator:
 
         # In the run's folder, training may delete the files while they are being measured.
         kept = None if self._files.in_store else await asyncio.to_thread(keep)
-        await self._judge.load(kept or event)
+        await self._harness.load(kept or event)
         result, best = await self._measure(event.version), self._orders.best
         if result and (best is None or best.setup != self._setup or is_better(result, best)):
             kept = kept or await asyncio.to_thread(keep)
@@ -84,7 +86,7 @@ class _Evaluator:
         if (best := self._orders.best) is None or best.setup == self._setup:
             return
         try:
-            await self._judge.load(await fetch_promoted(self._recipe, self._orders.bests[-1]))
+            await self._harness.load(await fetch_promoted(self._recipe, self._orders.bests[-1]))
         except WeightsUnreadable as error:
             await self._log.report(ROLE, "notice", f"the best version is lost: {error}")
             return
@@ -96,7 +98,7 @@ class _Evaluator:
     async def _measure(self, version: int) -> Evaluation | None:
         self._last = max(self._last, version)
         try:
-            metrics, rows, left_out = await self._judge.measure()
+            metrics, rows, left_out = await self._harness.measure()
         except NothingMeasured as error:
             await self._log.report(ROLE, "notice", f"version {version}: {error}")
             return None
@@ -136,3 +138,22 @@ def _setup_digest(recipe: Recipe) -> str:
     for task in evaluation_tasks(recipe):
         digest.update(json.dumps(task.row).encode())
     return digest.hexdigest()
+
+
+@asynccontextmanager
+async def open_harness(recipe: Recipe, log: RunLog | None = None) -> AsyncIterator[Harness]:
+    """With a log, it is the evaluator of that run."""
+    tasks = evaluation_tasks(recipe)
+    if recipe.offline:
+        from rollstream.producers.evaluation.by_loss import LossHarness
+
+        harness = await LossHarness.start(recipe, tasks)
+        if log and harness.notice:
+            await log.report("evaluator", "notice", harness.notice)
+        yield harness
+    else:
+        from rollstream.producers.evaluation.by_reward import RewardHarness
+        from rollstream.producers.policy.loading import open_policy
+
+        async with open_policy(recipe, log, "evaluator") as policy:
+            yield RewardHarness(recipe, tasks, policy)

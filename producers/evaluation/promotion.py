@@ -12,9 +12,8 @@ from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.jobs import Job
-from rollstream.producers.policy.loading import open_workflow
 from rollstream.producers.rewards.recipe_reward import reward_runner
-from rollstream.producers.rollout.single_turn import SingleTurn
+from rollstream.producers.rollout.single_turn import SingleTurn, open_workflow
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import PromotionSettings

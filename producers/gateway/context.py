@@ -10,12 +10,11 @@ from typing import Any
 
 from rollstream.engines.interface import Engine
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.episodes import STAGE, passed_over
 from rollstream.producers.gateway.errors import LogDown
-from rollstream.producers.gateway.finalizer import Finalizer
-from rollstream.producers.gateway.journal import Journal
+from rollstream.producers.gateway.finalizer import STAGE, Finalizer, passed_over
 from rollstream.producers.gateway.keys import Identity, identify
 from rollstream.producers.gateway.redaction import Redactor
+from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.schemas.base import Record
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import MAX_CALLS, GatewaySettings
@@ -32,7 +31,7 @@ class GatewayContext:
     chat: Chat
     context_length: int
     engine: Engine
-    journal: Journal
+    turn_log: TurnLog
     admin_digest: str
     version: int = 0
     """The one that the engine has."""
@@ -42,8 +41,8 @@ class GatewayContext:
     began: float = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
-        self.book = self.journal.book
-        self.clerk = Finalizer(self.journal, self.settings, self.context_length)
+        self.store = self.turn_log.store
+        self.finalizer = Finalizer(self.turn_log, self.settings, self.context_length)
         self.redactor = Redactor(self.settings.redact) if self.settings.redact else None
         self.starting: set[str] = set()
         """The ids of sessions that are not in the book yet."""
@@ -54,11 +53,11 @@ class GatewayContext:
     async def identify(self, key: str, *, needs_log: bool) -> Identity:
         """Reads to the log's end first: another gateway may have served the turn before."""
         try:
-            await self.journal.sync()
+            await self.turn_log.sync()
         except LogDown:
             if needs_log or self.settings.when_broker_down == "refuse":
                 raise
-        return identify(self.book, self.admin_digest, key)
+        return identify(self.store, self.admin_digest, key)
 
     async def reach_version(self, version: int) -> None:
         while self.version < version:
@@ -76,7 +75,7 @@ class GatewayContext:
     async def report_unrecorded(self) -> None:
         if new := self.unrecorded - self._reported:
             values = {reason: float(count) for reason, count in new.items()}
-            await self.journal.write(
+            await self.turn_log.write(
                 Topic.METRICS, Metric(role=STAGE, name="unrecorded", values=values)
             )
             self._reported += new
@@ -93,6 +92,6 @@ class GatewayContext:
     def _write_soon(self, topic: Topic, record: Record) -> None:
         async def write() -> None:
             with suppress(LogDown):
-                await self.journal.write(topic, record)
+                await self.turn_log.write(topic, record)
 
         self.in_background(write())

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollstream.producers.recorder.lost_replies import lost_replies
-from rollstream.producers.recorder.nodes import Node
+from rollstream.producers.recorder.turn_tree import Node
 from rollstream.schemas.base import MAX_TRAJECTORY_TOKENS, ticket_number
 from rollstream.schemas.conversations import Attempt, Caller, Milestone, Rating, Session, Slot
 from rollstream.schemas.recipe.agents import GatewaySettings

@@ -10,8 +10,8 @@ from itertools import islice
 from pydantic_core import to_json
 
 from rollstream.producers.gateway.conversation import Conversation
-from rollstream.producers.recorder.marks import Marks
-from rollstream.producers.recorder.nodes import Node
+from rollstream.producers.recorder.fingerprints import Fingerprints
+from rollstream.producers.recorder.turn_tree import Node
 from rollstream.schemas.conversations import (
     Caller,
     ConversationRecord,
@@ -24,7 +24,7 @@ from rollstream.schemas.conversations import (
     Unrecorded,
 )
 
-_TWINS_TRIED = 16
+_DUPLICATES_TRIED = 16
 _UNRECORDED_CALLERS = 100_000
 _BYTES_A_RECORD, _BYTES_A_TOKEN = 6_000, 12
 
@@ -49,7 +49,7 @@ class ConversationStore:
         self.size = 0
         self.last_released = ""
         """The last conversation that was released before its time."""
-        self._marks: dict[str, OrderedDict[Node, None]] = {}
+        self._fingerprints: dict[str, OrderedDict[Node, None]] = {}
         self._position = 0
 
     @property
@@ -122,10 +122,10 @@ class ConversationStore:
         alike = reversed(self.by_name.get(caller.name or "", []))
         return next((each for each in alike if each.caller == caller and not each.session), None)
 
-    def has_mark(self, mark: str) -> bool:
-        return mark in self._marks
+    def has_fingerprint(self, mark: str) -> bool:
+        return mark in self._fingerprints
 
-    def recognise(self, marks: Marks) -> dict[Node, Message]:
+    def recognise(self, marks: Fingerprints) -> dict[Node, Message]:
         """The turns whose replies a history holds, the last first, each with that message.
 
         Conversations with the same words so far are twins. The newest is tried first, and goes to
@@ -134,12 +134,12 @@ class ConversationStore:
         found: dict[Node, Message] = {}
         homes: set[Conversation] = set()
         for message, alternatives in marks.of_history():
-            if holders := next(filter(None, map(self._marks.get, alternatives)), None):
-                twins = list(islice(reversed(holders), _TWINS_TRIED))
+            if holders := next(filter(None, map(self._fingerprints.get, alternatives)), None):
+                duplicates = list(islice(reversed(holders), _DUPLICATES_TRIED))
                 if not found:
-                    homes = {self.by_turn[node.turn.id] for node in twins}
-                    holders.move_to_end(twins[0], last=False)
-                for node in twins:
+                    homes = {self.by_turn[node.turn.id] for node in duplicates}
+                    holders.move_to_end(duplicates[0], last=False)
+                for node in duplicates:
                     if self.by_turn[node.turn.id] in homes:
                         found.setdefault(node, message)
         return found
@@ -169,7 +169,7 @@ class ConversationStore:
         conversation.attempts.add(turn.attempt.id if turn.attempt else turn.id)
         self.by_turn[turn.id] = conversation
         for mark in turn.marks:
-            self._marks.setdefault(mark, OrderedDict())[node] = None
+            self._fingerprints.setdefault(mark, OrderedDict())[node] = None
         tokens = node.length - turn.shared_tokens
         conversation.tokens += tokens
         routes = sum(each.experts.nbytes for each in turn.segments if each.experts is not None)
@@ -192,9 +192,9 @@ class ConversationStore:
         for node in conversation.nodes:
             del self.by_turn[node.turn.id]
             for mark in set(node.turn.marks):
-                del self._marks[mark][node]
-                if not self._marks[mark]:
-                    del self._marks[mark]
+                del self._fingerprints[mark][node]
+                if not self._fingerprints[mark]:
+                    del self._fingerprints[mark]
         caller, slot = conversation.caller, conversation.slot
         if caller.name:
             self.by_name[caller.name].remove(conversation)

@@ -5,25 +5,32 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from rollstream.images.markers import EDGE
-from rollstream.producers.gateway.agent_roles import require_room_for
 from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatRequest
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.conversation import Conversation
-from rollstream.producers.gateway.errors import LogDown, StoreDown
+from rollstream.producers.gateway.errors import ApiError, LogDown, StoreDown
 from rollstream.producers.gateway.keys import Identity
-from rollstream.producers.gateway.placement import ConversationMatch
+from rollstream.producers.gateway.matching import ConversationMatch, require_room_for_role
 from rollstream.producers.gateway.redaction import RedactionFailed, Redactor
 from rollstream.producers.gateway.untrained import FORWARDED, REDACTED, UNRECORDED
-from rollstream.producers.recorder.marks import Marks
-from rollstream.producers.recorder.nodes import Node
-from rollstream.producers.recorder.prompts import Prompt, exact_prompt
+from rollstream.producers.recorder.fingerprints import (
+    DocumentFingerprints,
+    Fingerprints,
+    PrefilledFingerprints,
+)
+from rollstream.producers.recorder.prompts import Prompt, document_prompt, exact_prompt
+from rollstream.producers.recorder.turn_tree import Node
 from rollstream.producers.recorder.turns import record_turn
 from rollstream.schemas.conversations import Attempt, Message, Unrecorded
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Segment
+from rollstream.text.chat import Chat
 
 T = TypeVar("T")
 Sampled = tuple[Prompt, Sequence[Segment]]
@@ -33,66 +40,66 @@ _LARGE = 20_000
 
 
 class Exchange:
-    _marks: Marks
+    _fingerprints: Fingerprints
     _earlier: dict[Node, Message]
 
-    def __init__(self, desk: GatewayContext, identity: Identity, ask: ChatRequest) -> None:
-        self._desk, self.ask = desk, ask
+    def __init__(self, gateway: GatewayContext, identity: Identity, request: ChatRequest) -> None:
+        self._gateway, self.request = gateway, request
         self.began = time.time()
         self.attempt: Attempt | None = None
         self.recording: asyncio.Task[None] | None = None
-        self._place = place = ConversationMatch(
-            desk.book, identity, ask, desk.settings.rating_window
+        self._match = place = ConversationMatch(
+            gateway.store, identity, request, gateway.settings.rating_window
         )
-        kept = place.kept_history(ask)
-        lead = int(ask.messages[0].get("name") == INSTRUCTIONS)
-        self._messages = [*ask.messages[:lead], *kept, *ask.messages[lead:]]
-        self._tools, self._variables = ask.tools, ask.variables
-        self._large = ask.size > _LARGE or bool(kept) or ask.names_stored_items
+        kept = place.kept_history(request)
+        lead = int(request.messages[0].get("name") == INSTRUCTIONS)
+        self._messages = [*request.messages[:lead], *kept, *request.messages[lead:]]
+        self._tools, self._variables = request.tools, request.variables
+        self._large = request.size > _LARGE or bool(kept) or request.names_stored_items
         self._first_choice: Node | None = None
         self._unrecorded: str | None = None
         # Some agents always send it, and a task's rollout is nobody's private conversation.
-        if not ask.store and not (place.session and place.session.is_task):
+        if not request.store and not (place.session and place.session.is_task):
             self._unrecorded = "store_false"
-            ask.notice(UNRECORDED["store_false"])
+            request.notice(UNRECORDED["store_false"])
 
     @classmethod
-    async def begin(cls, desk: GatewayContext, identity: Identity, ask: ChatRequest) -> Self:
-        exchange = cls(desk, identity, ask)
+    async def begin(cls, gateway: GatewayContext, identity: Identity, request: ChatRequest) -> Self:
+        exchange = cls(gateway, identity, request)
         await exchange._recognise()
-        require_room_for(ask.role, exchange._place.home)
+        require_room_for_role(request.role, exchange._match.home)
         return exchange
 
     @property
     def session(self) -> Conversation | None:
-        return self._place.session
+        return self._match.session
 
     @property
     def conversation(self) -> Conversation | None:
         """The one that has its turn or else its history, while the book holds it."""
-        first, home = self._first_choice, self._place.home
+        first, home = self._first_choice, self._match.home
         name = first.turn.conversation if first else home.id if home else ""
-        return self._desk.book.conversations.get(name)
+        return self._gateway.store.conversations.get(name)
 
     def announce(self, notice: str) -> None:
         """Tells the run too, since a stream's headers may have left already."""
-        self.ask.notice(notice)
-        self._desk.announce(notice, essential=True)
+        self.request.notice(notice)
+        self._gateway.announce(notice, essential=True)
 
     @property
     def was_forwarded(self) -> bool | None:
         """Who has answered this conversation so far, if anyone has."""
-        home = self._place.home
+        home = self._match.home
         return home.nodes[-1].turn.forwarded if home and home.nodes else None
 
     async def prompt(self) -> Prompt:
         prompt = await self._compute(self._make_prompt)
-        self._place.follow(prompt.follows)
+        self._match.follow(prompt.follows)
         return prompt
 
     async def images_in(self, prompt: Prompt) -> tuple[bytes, ...]:
         """Those of a history that the gateway keeps come from the store."""
-        own, vision = self.ask.images, self._desk.chat.vision
+        own, vision = self.request.images, self._gateway.chat.vision
         if not (vision and prompt.images):
             return ()
         digests = [each.digest for each in prompt.images]
@@ -104,12 +111,12 @@ class Exchange:
         """Returns once the turn is on the log, or counted as unrecorded. Raises LogDown."""
         if cause := FORWARDED if fields.get("forwarded") else fields.get("untrained"):
             self.announce(cause)
-        self.recording = self._desk.in_background(self._record(reply, sampled, fields))
+        self.recording = self._gateway.in_background(self._record(reply, sampled, fields))
         await asyncio.shield(self.recording)
 
     async def leave_unrecorded(self, reason: str) -> None:
-        desk, caller = self._desk, self._place.caller
-        desk.unrecorded[reason] += 1
+        gateway, caller = self._gateway, self._match.caller
+        gateway.unrecorded[reason] += 1
         user = None if reason == "forgotten" else caller.user
         if reason == "store_false":
             self.announce(UNRECORDED[reason])
@@ -119,27 +126,27 @@ class Exchange:
             user=user,
             reason=reason,
         )
-        desk.book.note_unrecorded(note)
+        gateway.store.note_unrecorded(note)
         with suppress(LogDown):
-            await desk.journal.append(note)
+            await gateway.turn_log.append(note)
 
     async def _recognise(self) -> None:
-        if redactor := self._desk.redactor:
+        if redactor := self._gateway.redactor:
             try:
                 await asyncio.to_thread(self._redact_request, redactor)
             except RedactionFailed as error:
                 self._set_aside(error)
-        self._marks = await self._compute(self._make_marks)
-        self._earlier = self._desk.book.recognise(self._marks)
-        self._place.follow(next(iter(self._earlier), None))
+        self._fingerprints = await self._compute(self._make_fingerprints)
+        self._earlier = self._gateway.store.recognise(self._fingerprints)
+        self._match.follow(next(iter(self._earlier), None))
 
-    def _make_marks(self) -> Marks:
-        return Marks(self._place.scope, self._messages)
+    def _make_fingerprints(self) -> Fingerprints:
+        return Fingerprints(self._match.scope, self._messages)
 
     def _make_prompt(self) -> Prompt:
-        chat = self._desk.chat
+        chat = self._gateway.chat
         text = chat.render(self._messages, self._tools, self._variables)
-        return exact_prompt(chat, text, self._earlier, self._desk.context_length)
+        return exact_prompt(chat, text, self._earlier, self._gateway.context_length)
 
     def _redact_request(self, redactor: Redactor) -> None:
         """Before the model sees it, since the record must hold exactly what the model saw."""
@@ -150,42 +157,46 @@ class Exchange:
     async def _record(
         self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
     ) -> None:
-        desk = self._desk
-        if desk.chat.vision:  # a kept history would bring it back as an image
+        gateway = self._gateway
+        if gateway.chat.vision:  # a kept history would bring it back as an image
             reply = reply | {"content": reply["content"].replace(EDGE, "")}
         try:
-            if desk.redactor and not self._unrecorded:
-                said, reply = reply, await asyncio.to_thread(desk.redactor.message, reply)
+            if gateway.redactor and not self._unrecorded:
+                said, reply = reply, await asyncio.to_thread(gateway.redactor.message, reply)
                 if said != reply and sampled:
                     sampled, fields["untrained"] = None, REDACTED
                     self.announce(REDACTED)
-                    desk.drop_turn(fields["id"], "redacted", REDACTED)
-            if self._place.forgotten:
+                    gateway.drop_turn(fields["id"], "redacted", REDACTED)
+            if self._match.forgotten:
                 self._unrecorded = "forgotten"
             if not self._unrecorded:
                 await self._append(reply, sampled, fields)
         except RedactionFailed as error:
             self._set_aside(error)
         except (LogDown, StoreDown) as error:
-            if desk.settings.when_broker_down == "refuse":
+            if gateway.settings.when_broker_down == "refuse":
                 raise
             what = "broker" if isinstance(error, LogDown) else "store"
             self._unrecorded = f"{what}_down"
-            self.ask.notice(f"the {what} is out of reach, so this turn is not recorded")
+            self.request.notice(f"the {what} is out of reach, so this turn is not recorded")
         if self._unrecorded:
             await self.leave_unrecorded(self._unrecorded)
 
     async def _append(
         self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
     ) -> None:
-        caller = self._place.caller
+        caller = self._match.caller
         if self._first_choice is None:
             await self._store_images()
-        fields |= {"reply": reply, "marks": self._marks.of_reply(reply), "attempt": self.attempt}
-        fields |= {"name": caller.name, "user": caller.user, "role": self.ask.role}
+        fields |= {
+            "reply": reply,
+            "marks": self._fingerprints.of_reply(reply),
+            "attempt": self.attempt,
+        }
+        fields |= {"name": caller.name, "user": caller.user, "role": self.request.role}
         if first := self._first_choice:
             candidates, place = [first], {"conversation": first.turn.conversation}
-        elif home := self._place.open_home():
+        elif home := self._match.open_home():
             nodes = [
                 sampled and sampled[0].follows,
                 next(iter(self._earlier), None),
@@ -196,28 +207,108 @@ class Exchange:
             quoted = (node.turn.id for node in self._earlier)
             fields["holds"] = [id for id in quoted if id in home.places and id not in home.held]
         else:
-            candidates, place = [], self._place.new_conversation()
+            candidates, place = [], self._match.new_conversation()
         node = record_turn(self._messages, self._tools, sampled, candidates, **fields, **place)
-        await self._desk.journal.append(node.turn)
+        await self._gateway.turn_log.append(node.turn)
         self._first_choice = first or node
 
     async def _store_images(self) -> None:
         """As late as can be, since `forget` finds no image of a turn that is not recorded."""
-        desk = self._desk
-        if not (desk.chat.vision and self.ask.images):
+        gateway = self._gateway
+        if not (gateway.chat.vision and self.request.images):
             return
-        await desk.journal.sync()
+        await gateway.turn_log.sync()
         try:
-            for data in self.ask.images.values():
-                await asyncio.to_thread(desk.chat.vision.shelf.put, data)
+            for data in self.request.images.values():
+                await asyncio.to_thread(gateway.chat.vision.shelf.put, data)
         except RollstreamError as error:
-            desk.announce(f"the gateway cannot store images: {error}")
+            gateway.announce(f"the gateway cannot store images: {error}")
             raise StoreDown from error
 
     def _set_aside(self, error: RedactionFailed) -> None:
         self._unrecorded = "redaction_failed"
-        self._desk.announce(f"{error}, so turns are served and not recorded")
-        self.ask.notice("the redaction hook failed, so this turn is not recorded")
+        self._gateway.announce(f"{error}, so turns are served and not recorded")
+        self.request.notice("the redaction hook failed, so this turn is not recorded")
 
     async def _compute(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work) if self._large else work()
+
+
+class PrefilledExchange(Exchange):
+    _begun: Message
+
+    def _make_fingerprints(self) -> Fingerprints:
+        *self._messages, begun = self._messages
+        self._begun = _with_open_reasoning(self._gateway.chat, begun)
+        return PrefilledFingerprints(self._match.scope, self._messages, self._begun)
+
+    def _make_prompt(self) -> Prompt:
+        chat, begun = self._gateway.chat, self._begun
+        text = chat.render_begun(self._messages, begun, self._tools, self._variables)
+        prompt = exact_prompt(chat, text, self._earlier, self._gateway.context_length)
+        return replace(prompt, within="answer" if begun["content"] else "reasoning")
+
+    async def _record(
+        self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
+    ) -> None:
+        whole = dict(reply)
+        for field in self._begun.keys() & {"content", "reasoning_content"}:
+            whole[field] = self._begun[field] + reply.get(field, "")
+        begun = len(self._begun["content"] or self._begun["reasoning_content"])
+        await super()._record(whole, sampled, fields | {"prefilled": begun})
+
+
+def _with_open_reasoning(chat: Chat, begun: Message) -> Message:
+    """A text that opens the reasoning and does not close it is the beginning of that."""
+    text, form = begun["content"].lstrip(), chat.reasoning
+    if form and text.startswith(tag := form.opening.strip()) and form.closing not in text:
+        thought = text.removeprefix(tag).lstrip()
+        return begun | {"content": "", "reasoning_content": thought}
+    return begun
+
+
+def one_request_each(request: ChatRequest, chat: Chat) -> list[ChatRequest]:
+    """They share its notices. Its `documents` are all text afterwards."""
+    requests = []
+    for number, given in enumerate(request.documents):
+        tokens = None if isinstance(given, str) else given
+        if tokens and max(tokens) >= chat.vocab_size:
+            problem = f"prompt: {max(tokens)} is outside the vocabulary of {chat.vocab_size} tokens"
+            raise ApiError(400, problem, param="prompt")
+        request.documents[number] = text = given if isinstance(given, str) else chat.decode(given)
+        message = {"role": "user", "content": text.replace(EDGE, "")}
+        requests.append(replace(request, messages=[message], prompt_tokens=tokens))
+    return requests
+
+
+class DocumentExchange(Exchange):
+    _text: str
+
+    def _make_fingerprints(self) -> Fingerprints:
+        self._text = self._messages[0]["content"]
+        return DocumentFingerprints(
+            self._match.scope, self._text, self._gateway.store.has_fingerprint
+        )
+
+    def _make_prompt(self) -> Prompt:
+        chat, given = self._gateway.chat, self.request.prompt_tokens
+        # Ids stand as they are, unless the redaction hook has changed what they spell.
+        if given and self._text == self.request.messages[0]["content"]:
+            prompt = Prompt(self._text, np.array(given, np.int32), within="document")
+        else:
+            prompt = document_prompt(chat, self._text, self._earlier, self._gateway.context_length)
+        if not len(prompt.tokens):
+            raise ApiError(400, "prompt: it is empty", param="prompt")
+        if chat.vision and np.isin(prompt.tokens, list(chat.vision.reserved)).any():
+            raise ApiError(400, "prompt: it holds a token that stands for an image", param="prompt")
+        self._messages = self._in_turns()
+        return prompt
+
+    def _in_turns(self) -> list[Message]:
+        """So that a turn's record holds only what its parent's does not."""
+        before = next((node.messages() for node in self._earlier), [])
+        known = "".join(message["content"] for message in before)
+        if not (before and self._text.startswith(known)):
+            return self._messages
+        rest = self._text[len(known) :]
+        return [*before, {"role": "user", "content": rest}] if rest else before

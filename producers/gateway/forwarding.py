@@ -15,7 +15,7 @@ from rollstream.producers.gateway.dialects import messages
 from rollstream.producers.gateway.dialects.interface import Dialect, Json
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
-from rollstream.producers.gateway.transport import DESK, STREAM_HEADERS, encode_event
+from rollstream.producers.gateway.transport import GATEWAY, STREAM_HEADERS, encode_event
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.agents import ForwardSettings
 
@@ -35,15 +35,17 @@ def provider_key(settings: ForwardSettings) -> str:
 
 
 async def forward(
-    dialect: Dialect, request: web.Request, body: Json, exchange: Exchange
+    dialect: Dialect, http_request: web.Request, body: Json, exchange: Exchange
 ) -> web.StreamResponse:
-    settings = request.app[DESK].settings.forward
+    settings = http_request.app[GATEWAY].settings.forward
     assert settings is not None
-    if exchange.ask.resumes or exchange.ask.names_stored_items:
+    if exchange.request.resumes or exchange.request.names_stored_items:
         # The provider sees one customer, so it would show one key another's conversation.
         problem = "conversation and item_reference are not forwarded: use previous_response_id"
         raise ApiError(400, problem, code="unsupported_parameter")
-    headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+    headers = {
+        name: http_request.headers[name] for name in _PASSED_ON if name in http_request.headers
+    }
     headers["content-type"] = "application/json"
     url = settings.url.rstrip("/")
     if dialect is messages.DIALECT:
@@ -52,10 +54,10 @@ async def forward(
         headers["authorization"] = f"Bearer {provider_key(settings)}"
     data = to_json(body | ({"model": settings.model} if settings.model else {}))
     timeout = aiohttp.ClientTimeout(total=None, connect=30, sock_read=settings.timeout)
-    relay = _Relay(dialect, request, exchange)
+    relay = _Relay(dialect, http_request, exchange)
     try:
         # A redirect would take the provider's key elsewhere.
-        async with request.app[PROVIDER].post(
+        async with http_request.app[PROVIDER].post(
             url + dialect.path, data=data, headers=headers, timeout=timeout, allow_redirects=False
         ) as answer:
             streams = answer.status == 200 and answer.content_type == "text/event-stream"
@@ -71,9 +73,9 @@ def _unreachable(error: Exception) -> ApiError:
 
 
 class _Relay:
-    def __init__(self, dialect: Dialect, request: web.Request, exchange: Exchange) -> None:
-        self._dialect, self._request, self._exchange = dialect, request, exchange
-        self._desk = request.app[DESK]
+    def __init__(self, dialect: Dialect, http_request: web.Request, exchange: Exchange) -> None:
+        self._dialect, self._http_request, self._exchange = dialect, http_request, exchange
+        self._gateway = http_request.app[GATEWAY]
 
     async def whole(self, answer: aiohttp.ClientResponse) -> web.Response:
         raw = b"".join([chunk async for chunk in _chunks(answer)])
@@ -87,7 +89,7 @@ class _Relay:
     async def stream(self, answer: aiohttp.ClientResponse) -> web.StreamResponse:
         """The events that end the reply are held back until its turn is on the log."""
         response = web.StreamResponse(headers=STREAM_HEADERS)
-        await response.prepare(self._request)
+        await response.prepare(self._http_request)
         events: list[Json] = []
         held = b""
         try:
@@ -104,10 +106,10 @@ class _Relay:
             await self._record(lambda: self._dialect.assemble(events))
         except (ApiError, aiohttp.ClientError, TimeoutError) as error:
             cause = error if isinstance(error, ApiError) else _unreachable(error)
-            held = encode_event(self._dialect.writer(self._exchange.ask, "", 0).failure(cause))
-            self._desk.unrecorded["stream_broken"] += 1
+            held = encode_event(self._dialect.writer(self._exchange.request, "", 0).failure(cause))
+            self._gateway.unrecorded["stream_broken"] += 1
         except asyncio.CancelledError:
-            self._desk.unrecorded["stream_broken"] += 1
+            self._gateway.unrecorded["stream_broken"] += 1
             raise
         with suppress(ConnectionError):
             await response.write(held)
@@ -120,7 +122,7 @@ class _Relay:
         except _MALFORMED:
             await self._exchange.leave_unrecorded("unreadable_answer")
             return
-        if not isinstance(id, str) or not 0 < len(id) <= 200 or id in self._desk.book.by_turn:
+        if not isinstance(id, str) or not 0 < len(id) <= 200 or id in self._gateway.store.by_turn:
             id = self._dialect.id_prefix + secrets.token_hex(16)
         for number, choice in enumerate(choices):
             own = f"{id}.{number}" if number else id

@@ -55,7 +55,7 @@ class TextScorer:
                 self._held.append((token, pieces))
                 return []
             self._note(token)
-        return self._place(pieces)
+        return self._match(pieces)
 
     def finish(self, generation: Generation, pieces: list[Piece]) -> list[Piece]:
         sent: list[Piece] = []
@@ -67,9 +67,9 @@ class TextScorer:
                 raise ApiError(400, problem, code="unsupported_parameter", param=param)
             for (token, held), value in zip(self._held, values, strict=False):
                 self._note(ScoredToken(token, value))
-                sent += self._place(held)
+                sent += self._match(held)
         self._text += self._decoder.decode(b"", final=True)
-        return sent + self._place(pieces)
+        return sent + self._match(pieces)
 
     def _note(self, token: ScoredToken) -> None:
         self._noted += 1
@@ -82,7 +82,7 @@ class TextScorer:
         end = len(self._text) + bool(self._decoder.getstate()[0])
         self._unplaced.append((start, max(end, start + 1), Logprob(spelling, token.logprob, top)))
 
-    def _place(self, pieces: list[Piece]) -> list[Piece]:
+    def _match(self, pieces: list[Piece]) -> list[Piece]:
         if self._top is not None:
             pieces = list(map(self._scored, pieces))
         self.pieces += pieces

@@ -8,15 +8,15 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_v
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import ApiError
-from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import Identity
+from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.producers.gateway.untrained import why_untrained
-from rollstream.producers.recorder.earnings import (
-    earnings,
+from rollstream.producers.recorder.returns import (
+    compute_returns,
     require_every_role,
     unrewarded_in_words,
 )
-from rollstream.producers.recorder.nodes import Node
+from rollstream.producers.recorder.turn_tree import Node
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Rating, UserId
 from rollstream.schemas.rollouts import (
@@ -61,7 +61,7 @@ class RatingBody(Target):
         return _MAP.validate_python(value)
 
 
-def find_turn(book: ConversationStore, identity: Identity, target: Target) -> Node:
+def find_turn(store: ConversationStore, identity: Identity, target: Target) -> Node:
     """Another key's turn is refused in the same words as one that does not exist."""
 
     def fits(conversation: Conversation) -> bool:
@@ -72,11 +72,13 @@ def find_turn(book: ConversationStore, identity: Identity, target: Target) -> No
         )
 
     if turn := target.interaction_id:
-        if turn not in book.by_turn or not fits(book.by_turn[turn]):
+        if turn not in store.by_turn or not fits(store.by_turn[turn]):
             raise ApiError(400, f"no response has the id {turn!r}: {_OR_GONE}", code="unknown_id")
-        return book.node(turn)
+        return store.node(turn)
     if name := target.conversation_id:
-        named = [book.conversations[name]] if name in book.conversations else book.by_name.get(name)
+        named = (
+            [store.conversations[name]] if name in store.conversations else store.by_name.get(name)
+        )
         if not (found := list(filter(fits, named or []))):
             raise ApiError(
                 400, f"no conversation has the id {name!r}: {_OR_GONE}", code="unknown_id"
@@ -85,7 +87,7 @@ def find_turn(book: ConversationStore, identity: Identity, target: Target) -> No
             raise ApiError(400, f"several keys or users have a conversation {name!r}: name one")
         conversation: Conversation | None = found[-1]
     else:
-        latest = filter(fits, reversed(book.by_activity))
+        latest = filter(fits, reversed(store.by_activity))
         if target.role:
             latest = filter(lambda each: target.role in _roles_of(each.nodes), latest)
         conversation = identity.session or next(latest, None)
@@ -93,7 +95,7 @@ def find_turn(book: ConversationStore, identity: Identity, target: Target) -> No
         whose = f" of the role {target.role!r}" if target.role else ""
         problem = f"there is no recorded interaction{whose} to rate"
         raise ApiError(400, problem, code="no_interactions")
-    unrecorded_at = book.last_unrecorded.get((identity.owner, target.user), 0)
+    unrecorded_at = store.last_unrecorded.get((identity.owner, target.user), 0)
     if not (name or identity.session) and unrecorded_at > conversation.nodes[-1].turn.time:
         problem = "the latest turn was not recorded, as with store: false: name an earlier one's id"
         raise ApiError(400, problem, code="not_recorded")
@@ -101,14 +103,14 @@ def find_turn(book: ConversationStore, identity: Identity, target: Target) -> No
 
 
 async def rate(
-    journal: Journal,
+    turn_log: TurnLog,
     identity: Identity,
     body: RatingBody,
     announce: Callable[[str], None] = lambda notice: None,
 ) -> dict[str, str]:
     """Returns once the rating is on the log and sure to count."""
-    node = find_turn(journal.book, identity, body)
-    turn, conversation = node.turn.id, journal.book.by_turn[node.turn.id]
+    node = find_turn(turn_log.store, identity, body)
+    turn, conversation = node.turn.id, turn_log.store.by_turn[node.turn.id]
     late = ApiError(
         409, f"the rating comes too late: {turn} was closed and handed to training", code="closed"
     )
@@ -124,8 +126,8 @@ async def rate(
         by_id=body.interaction_id is not None,
         **conversation.labels,
     )
-    await journal.append(rating)
-    await journal.sync()
+    await turn_log.append(rating)
+    await turn_log.sync()
     # Another gateway may have closed it in the meantime.
     if conversation.rated_at.get(turn, 0) < rating.time:
         raise late
@@ -181,6 +183,8 @@ def _rewards(body: RatingBody, nodes: list[Node]) -> dict[str, Any]:
 
 
 def _still_unrated(conversation: Conversation, nodes: list[Node]) -> str | None:
-    if _roles_of(nodes) and (waiting := earnings(nodes, conversation.all_ratings, 1).unrewarded):
+    if _roles_of(nodes) and (
+        waiting := compute_returns(nodes, conversation.all_ratings, 1).unrewarded
+    ):
         return f"nothing has rated {unrewarded_in_words(waiting)} yet: unrated, it is not trained"
     return None

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from rollstream.images.markers import around_markers, with_markers_between
-from rollstream.producers.user_code.loading import REDACTION
+from rollstream.producers.user_code.functions import REDACTION
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.user_functions import describe, load_function

@@ -8,14 +8,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from rollstream.producers.gateway import keys, ratings, sessions
 from rollstream.producers.gateway.errors import ApiError, invalid_field
-from rollstream.producers.gateway.notices import announce_hint
-from rollstream.producers.gateway.task_board import TaskBoard
-from rollstream.producers.gateway.transport import DESK, identity_of, json_body, json_response
+from rollstream.producers.gateway.task_queue import TaskQueue
+from rollstream.producers.gateway.transport import (
+    GATEWAY,
+    announce_hint,
+    identity_of,
+    json_body,
+    json_response,
+)
 from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Id, ticket_number
 from rollstream.schemas.conversations import Slot
 from rollstream.schemas.rollouts import GroupSize
 
-TASK_BOARD = web.AppKey("task_board", TaskBoard)
+TASK_QUEUE = web.AppKey("task_queue", TaskQueue)
 
 B = TypeVar("B", bound=BaseModel)
 
@@ -60,36 +65,36 @@ class _KeyName(_RlBody):
 
 async def start_session(request: web.Request) -> web.Response:
     await _require_admin(request)
-    desk, body = request.app[DESK], await _read(request, _StartSession)
+    gateway, body = request.app[GATEWAY], await _read(request, _StartSession)
     slot = None
     if body.group is not None and body.group_size is not None:
         slot = Slot(group=body.group, group_size=body.group_size, slot=body.slot, floor=body.floor)
-    await desk.reach_version(body.min_version)
-    session = await sessions.start_session(desk, body.task_id, body.api_key, slot)
-    return json_response(session, headers={"x-rollstream-gateway": desk.journal.writer})
+    await gateway.reach_version(body.min_version)
+    session = await sessions.start_session(gateway, body.task_id, body.api_key, slot)
+    return json_response(session, headers={"x-rollstream-gateway": gateway.turn_log.writer})
 
 
 async def set_reward(request: web.Request) -> web.Response:
     identity = await identity_of(request)
     body = await _read(request, ratings.RatingBody)
-    journal, announce = request.app[DESK].journal, partial(announce_hint, request)
-    return json_response(await ratings.rate(journal, identity, body, announce))
+    turn_log, announce = request.app[GATEWAY].turn_log, partial(announce_hint, request)
+    return json_response(await ratings.rate(turn_log, identity, body, announce))
 
 
 async def end_session(request: web.Request) -> web.Response:
     """Ending it again is no error, so that a client can retry."""
-    desk, identity = request.app[DESK], await identity_of(request)
+    gateway, identity = request.app[GATEWAY], await identity_of(request)
     body = await _read(request, _End)
     if (conversation := identity.session) is None:
         raise ApiError(401, "this key has no session to end")
     if body.discard:
-        await desk.clerk.mark(conversation, "released", reason="discarded")
+        await gateway.finalizer.mark(conversation, "released", reason="discarded")
     else:
         reason = None if body.error is None else body.reason
         # It goes on to `drops`, which is never erased, so only a task's error is quoted.
         detail = body.error if conversation.is_task else "the agent reported an error"
         await sessions.end_session(
-            desk, conversation, reason, ((reason and detail) or "")[:MAX_DETAIL_CHARS]
+            gateway, conversation, reason, ((reason and detail) or "")[:MAX_DETAIL_CHARS]
         )
     return json_response({"message": "success", "interaction_count": len(conversation.nodes)})
 
@@ -99,16 +104,16 @@ async def next_task(request: web.Request) -> web.Response:
     if identity.owner is not None and not identity.long_lived:
         raise ApiError(401, "a session's key cannot ask for tasks: use the agent's own")
     body = await _read(request, _Next)
-    if (board := request.app.get(TASK_BOARD)) is None:
+    if (task_queue := request.app.get(TASK_QUEUE)) is None:
         raise ApiError(404, "this run hands out no tasks: its recipe needs agent.remote")
-    return json_response(await board.next_task(body.wait))
+    return json_response(await task_queue.next_task(body.wait))
 
 
 async def transcript(request: web.Request) -> web.Response:
-    book, identity = request.app[DESK].book, await identity_of(request)
+    store, identity = request.app[GATEWAY].store, await identity_of(request)
     target = await _read(request, ratings.Target)
-    node = ratings.find_turn(book, identity, target)
-    conversation = book.by_turn[node.turn.id]
+    node = ratings.find_turn(store, identity, target)
+    conversation = store.by_turn[node.turn.id]
     lost = conversation.lost_replies()
     received = [each for each in conversation.nodes if each.turn.id not in lost]
     if target.role and not target.interaction_id:
@@ -131,7 +136,7 @@ async def transcript(request: web.Request) -> web.Response:
 async def runaways(request: web.Request) -> web.Response:
     """The digests of the keys whose agents keep calling past `agent.max_calls`."""
     await _require_admin(request)
-    sessions = request.app[DESK].book.runaways
+    sessions = request.app[GATEWAY].store.runaways
     return json_response({"keys": [each.caller.owner for each in sessions if not each.ended]})
 
 
@@ -139,13 +144,13 @@ async def create_key(request: web.Request) -> web.Response:
     await _require_admin(request)
     name = (await _read(request, _KeyName)).name
     return json_response(
-        {"name": name, "api_key": await keys.create_key(request.app[DESK].journal, name)}
+        {"name": name, "api_key": await keys.create_key(request.app[GATEWAY].turn_log, name)}
     )
 
 
 async def revoke_key(request: web.Request) -> web.Response:
     await _require_admin(request)
-    await keys.revoke_key(request.app[DESK].journal, (await _read(request, _KeyName)).name)
+    await keys.revoke_key(request.app[GATEWAY].turn_log, (await _read(request, _KeyName)).name)
     return json_response({"message": "success"})
 
 

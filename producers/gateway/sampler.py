@@ -1,38 +1,45 @@
-"""Answering a request from the policy."""
+"""Samples the policy's replies to a request, under the request's and the recipe's settings."""
 
 import asyncio
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from rollstream.engines.interface import Generation
-from rollstream.producers.gateway.chat_request import ChatReply
+from rollstream.engines.interface import Generation, Sampling
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
 from rollstream.producers.gateway.context import GatewayContext
+from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.logprobs import TextScorer
-from rollstream.producers.gateway.readers import reader_for
-from rollstream.producers.gateway.sampling_settings import reply_limit, sampling_for
-from rollstream.producers.gateway.untrained import why_not_sampled
+from rollstream.producers.gateway.untrained import GREEDY, why_not_sampled
 from rollstream.producers.recorder.prompts import Prompt
+from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.text.chat import Chat
 from rollstream.text.grammars import reply_grammar
-from rollstream.text.reply_parser import Piece
-from rollstream.text.reply_reader import as_message
+from rollstream.text.reply_parser import Piece, ReplyParser, Text
+from rollstream.text.reply_reader import ReplyReader, as_message
 
 OnPieces = Callable[[int, list[Piece]], None]
+# Below this the engine's arithmetic fails, and a caller means greedy anyway.
+_LOWEST_TEMPERATURE = 1e-4
 
 
 class Sampler:
-    def __init__(self, desk: GatewayContext, exchange: Exchange, prompt: Prompt, id: str) -> None:
-        self._desk, self._exchange, self._prompt, self._id = desk, exchange, prompt, id
-        self._ask = ask = exchange.ask
-        self._tools = [] if ask.tool_choice == "none" else ask.tools
+    def __init__(
+        self, gateway: GatewayContext, exchange: Exchange, prompt: Prompt, id: str
+    ) -> None:
+        self._gateway, self._exchange, self._prompt, self._id = gateway, exchange, prompt, id
+        self._request = request = exchange.request
+        self._tools = [] if request.tool_choice == "none" else request.tools
         if self._tools:
-            desk.chat.require_tools()
-        self._limit = reply_limit(desk, ask, len(prompt.tokens))
-        sampling = sampling_for(desk, ask, exchange.session, self._limit)
+            gateway.chat.require_tools()
+        self._limit = reply_limit(gateway, request, len(prompt.tokens))
+        sampling = sampling_for(gateway, request, exchange.session, self._limit)
         grammar = self._grammar(sampling.max_new_tokens)
-        self._sampling = replace(sampling, grammar=grammar, top_logprobs=ask.top_logprobs)
+        self._sampling = replace(sampling, grammar=grammar, top_logprobs=request.top_logprobs)
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[ChatReply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
@@ -40,22 +47,24 @@ class Sampler:
         try:
             images = await self._exchange.images_in(self._prompt)
             self._sampling = replace(self._sampling, images=images)
-            tasks = [asyncio.create_task(self._sample(n, on_pieces)) for n in range(self._ask.n)]
+            tasks = [
+                asyncio.create_task(self._sample(n, on_pieces)) for n in range(self._request.n)
+            ]
             choices = await asyncio.gather(*tasks)
         except asyncio.CancelledError:
-            self._desk.drop_turn(
+            self._gateway.drop_turn(
                 self._id, "client_gone", "the client hung up before the reply ended"
             )
             raise
         except InputError:
             raise
         except RollstreamError as error:
-            self._desk.drop_turn(self._id, "engine_failed", str(error))
+            self._gateway.drop_turn(self._id, "engine_failed", str(error))
             raise ApiError(503, str(error), code="engine_failed") from error
         finally:
             for task in tasks:
                 task.cancel()
-        engine = self._desk.recipe.rollout.engine
+        engine = self._gateway.recipe.rollout.engine
         for number, (reply, generation) in enumerate(choices):
             await self._exchange.record(
                 as_message(reply.pieces),
@@ -67,19 +76,21 @@ class Sampler:
         return [reply for reply, _ in choices]
 
     async def _sample(self, number: int, on_pieces: OnPieces) -> tuple[ChatReply, Generation]:
-        ask = self._ask
-        one_call = not ask.parallel_calls and self._sampling.grammar is None
-        reader = reader_for(self._desk.chat, self._prompt, ask, self._tools, one_call=one_call)
-        scorer = TextScorer(self._desk.chat, ask.top_logprobs)
+        request = self._request
+        one_call = not request.parallel_calls and self._sampling.grammar is None
+        reader = reader_for(
+            self._gateway.chat, self._prompt, request, self._tools, one_call=one_call
+        )
+        scorer = TextScorer(self._gateway.chat, request.top_logprobs)
 
         def watch(token: int) -> bool:
             on_pieces(number, scorer.take(token, reader.feed(token)))
             return reader.done
 
         sampling = replace(self._sampling, seed=self._sampling.seed + number)
-        generation = await self._desk.engine.generate(self._prompt.tokens, sampling, watch)
+        generation = await self._gateway.engine.generate(self._prompt.tokens, sampling, watch)
         # A forced reply holds nothing but calls, so what is left is one that was cut off.
-        only_calls = ask.tool_choice == "required" and bool(reader.pieces)
+        only_calls = request.tool_choice == "required" and bool(reader.pieces)
         last = [] if only_calls and generation.finish == "length" else reader.finish()
         on_pieces(number, scorer.finish(generation, last))
         tokens = sum(len(segment.tokens) for segment in generation.segments)
@@ -97,13 +108,124 @@ class Sampler:
         return reply, generation
 
     def _grammar(self, limit: int) -> str | None:
-        ask, required = self._ask, self._ask.tool_choice == "required"
-        if ask.schema is None and not required:
+        request, required = self._request, self._request.tool_choice == "required"
+        if request.schema is None and not required:
             if any(tool["function"].get("strict") for tool in self._tools):
-                ask.notice("a tool's schema is enforced only where tool_choice forces a call")
+                request.notice("a tool's schema is enforced only where tool_choice forces a call")
             return None
-        allowed = ask.allowed_tools
+        allowed = request.allowed_tools
         tools = [t for t in self._tools if allowed is None or t["function"]["name"] in allowed]
-        schema = None if required else ask.schema
-        chat, prompt = self._desk.chat, self._prompt.text
-        return reply_grammar(chat, prompt, schema, tools, ask.parallel_calls, limit, ask.notice)
+        schema = None if required else request.schema
+        chat, prompt = self._gateway.chat, self._prompt.text
+        return reply_grammar(
+            chat, prompt, schema, tools, request.parallel_calls, limit, request.notice
+        )
+
+
+class Limit(NamedTuple):
+    tokens: int
+    name: str
+
+
+def reply_limit(gateway: GatewayContext, request: ChatRequest, prompt_tokens: int) -> Limit:
+    """The tightest limit on the reply. Of equal ones, the one that is hardest to raise."""
+    most, context = gateway.recipe.rollout.max_new_tokens, gateway.context_length
+    limits = [
+        Limit(context - prompt_tokens, f"the end of the model's context ({context} tokens)"),
+        Limit(most, f"rollout.max_new_tokens ({most})"),
+    ]
+    if total := request.max_total_tokens:
+        environment = gateway.recipe.environment
+        ours = environment and environment.max_tokens == total
+        name = f"environment.max_tokens ({total})" if ours else "the request's max_total_tokens"
+        limits.append(Limit(total - prompt_tokens, name))
+    if request.max_tokens:
+        limits.append(Limit(request.max_tokens, "the request's own limit, such as max_tokens"))
+        if request.max_tokens > most:
+            request.notice(f"rollout.max_new_tokens limits a reply to {most} tokens")
+    return min(limits, key=lambda limit: limit.tokens)
+
+
+def sampling_for(
+    gateway: GatewayContext, request: ChatRequest, session: Conversation | None, limit: Limit
+) -> Sampling:
+    """In a task's rollout the recipe decides. Elsewhere it gives the request's defaults."""
+    rollout = gateway.recipe.rollout
+    recipes = Sampling(
+        max_new_tokens=limit.tokens,
+        temperature=gateway.settings.temperature or rollout.temperature,
+        top_p=rollout.top_p,
+        top_k=rollout.top_k,
+        seed=secrets.randbits(62),
+        routes=gateway.recipe.moe.routing_replay,
+    )
+    if session and session.is_task:
+        _notice_what_is_overruled(gateway, request, recipes)
+        return recipes
+    temperature = recipes.temperature if request.temperature is None else request.temperature
+    if forced := gateway.settings.temperature:
+        if temperature != forced:
+            request.notice(f"gateway.temperature ({forced:g}) overrides the request's")
+        temperature = forced
+    if temperature < _LOWEST_TEMPERATURE:
+        temperature = 0
+        request.notice(GREEDY)
+    if request.seed is not None and session and session.slot and session.slot.group_size > 1:
+        request.notice(
+            "one seed makes a group's sessions alike: gateway.ignore=seed passes it over"
+        )
+    return replace(
+        recipes,
+        temperature=temperature,
+        top_p=recipes.top_p if request.top_p is None else max(request.top_p, 1e-9),
+        top_k=request.top_k or recipes.top_k,
+        seed=recipes.seed if request.seed is None else request.seed,
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+    )
+
+
+def _notice_what_is_overruled(
+    gateway: GatewayContext, request: ChatRequest, used: Sampling
+) -> None:
+    """The notices leave out the request's values, so that each is announced once."""
+    block = "gateway" if gateway.settings.temperature else "rollout"
+    reasons = {
+        "temperature": f"{block}.temperature is {used.temperature:g}",
+        "top_p": f"rollout.top_p is {used.top_p:g}",
+        "top_k": f"rollout.top_k is {used.top_k or 'unset'}",
+        "frequency_penalty": "rollouts have no penalties",
+        "presence_penalty": "rollouts have no penalties",
+        "seed": "it would make a group's rollouts alike",
+    }
+    for name, reason in reasons.items():
+        if getattr(request, name) not in (None, getattr(used, name)):
+            request.notice(f"in a task's rollout, a request's {name} is passed over: {reason}")
+
+
+def reader_for(
+    chat: Chat, prompt: Prompt, request: ChatRequest, tools: Sequence[Tool], *, one_call: bool
+) -> ReplyReader:
+    if prompt.within is None:
+        return ReplyReader(chat, prompt.text, tools, request.stop, one_call=one_call)
+    return _Continuation(chat, prompt, tools, request.stop, one_call)
+
+
+class _Continuation(ReplyReader):
+    """Starts as if it had read a full stop, so that a space or a tag is not taken for the first."""
+
+    def __init__(
+        self, chat: Chat, prompt: Prompt, tools: Sequence[Tool], stop: list[str], one_call: bool
+    ) -> None:
+        opened = chat.reasoning.opening if chat.reasoning and prompt.within == "reasoning" else ""
+        super().__init__(chat, opened, tools, stop, one_call=one_call)
+        if prompt.within == "document":
+            self._parser = _Verbatim("", None, None, ())
+        self._parser.feed(".")
+        self._ids = chat.encode(".", continues=True).tolist()
+        self._decoded = len(self._ids)
+
+
+class _Verbatim(ReplyParser):
+    def feed(self, text: str, *, last: bool = False) -> list[Piece]:
+        return [Text(text)] if text else []

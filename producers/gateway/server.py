@@ -9,15 +9,14 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from rollstream.producers.gateway import completions, rl_routes
+from rollstream.producers.gateway import completion_routes, rl_routes
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects import chat, messages, responses, text
 from rollstream.producers.gateway.errors import ApiError, LogDown, as_api_error, cannot_listen
 from rollstream.producers.gateway.forwarding import PROVIDER
 from rollstream.producers.gateway.keys import identify
-from rollstream.producers.gateway.notices import ANNOUNCED_HINTS
-from rollstream.producers.gateway.task_board import TaskBoard
-from rollstream.producers.gateway.transport import DESK, json_response
+from rollstream.producers.gateway.task_queue import TaskQueue
+from rollstream.producers.gateway.transport import ANNOUNCED_HINTS, GATEWAY, json_response
 from rollstream.producers.http_client import http_session
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
@@ -28,15 +27,15 @@ _DRAIN_SECONDS = 3
 
 
 @asynccontextmanager
-async def serve(desk: GatewayContext, board: TaskBoard | None = None) -> AsyncIterator[int]:
+async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) -> AsyncIterator[int]:
     """Yields the port."""
-    settings = desk.settings
+    settings = gateway.settings
     app = web.Application(
-        middlewares=[_Guard(desk).handle], client_max_size=int(settings.max_body_mb * 1e6)
+        middlewares=[_Guard(gateway).handle], client_max_size=int(settings.max_body_mb * 1e6)
     )
-    app[DESK], app[ANNOUNCED_HINTS] = desk, set()
-    if board:
-        app[rl_routes.TASK_BOARD] = board
+    app[GATEWAY], app[ANNOUNCED_HINTS] = gateway, set()
+    if task_queue:
+        app[rl_routes.TASK_QUEUE] = task_queue
     for prefix in _PREFIXES:
         _add_routes(app.router, prefix)
     # No access log: some clients put their key in the query.
@@ -65,10 +64,10 @@ def _quotes_no_request(record: logging.LogRecord) -> bool:
 
 def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
     for dialect in (chat.DIALECT, responses.DIALECT, messages.DIALECT, text.DIALECT):
-        router.add_post(prefix + dialect.path, partial(completions.complete, dialect))
-    router.add_post(f"{prefix}/messages/count_tokens", completions.count_tokens)
-    router.add_get(f"{prefix}/models", completions.list_models)
-    router.add_get(prefix + "/models/{name:.+}", completions.list_models)
+        router.add_post(prefix + dialect.path, partial(completion_routes.complete, dialect))
+    router.add_post(f"{prefix}/messages/count_tokens", completion_routes.count_tokens)
+    router.add_get(f"{prefix}/models", completion_routes.list_models)
+    router.add_get(prefix + "/models/{name:.+}", completion_routes.list_models)
     router.add_get(f"{prefix}/health", _health)
     for route in rl_routes.ROUTES:
         router.add_post(f"{prefix}/rl/{route.__name__}", route)
@@ -76,23 +75,23 @@ def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
 
 async def _health(request: web.Request) -> web.Response:
     """Without a key, it tells a load balancer nothing of the run."""
-    desk = request.app[DESK]
-    state: dict[str, object] = {"gateway": desk.journal.writer}
+    gateway = request.app[GATEWAY]
+    state: dict[str, object] = {"gateway": gateway.turn_log.writer}
     if key := request.headers.get("authorization", "").partition(" ")[2].strip():
         with suppress(LogDown):
-            if not desk.journal.down:  # the key may be new
-                await desk.journal.sync()
+            if not gateway.turn_log.down:  # the key may be new
+                await gateway.turn_log.sync()
         with suppress(ApiError):
-            identify(desk.book, desk.admin_digest, key)
-            state |= {"version": desk.version, "unrecorded": desk.unrecorded}
-    refusing = desk.journal.down and desk.settings.when_broker_down == "refuse"
-    status = "log_unavailable" if desk.journal.down else "ok"
+            identify(gateway.store, gateway.admin_digest, key)
+            state |= {"version": gateway.version, "unrecorded": gateway.unrecorded}
+    refusing = gateway.turn_log.down and gateway.settings.when_broker_down == "refuse"
+    status = "log_unavailable" if gateway.turn_log.down else "ok"
     return json_response({"status": status, "workers": 1} | state, 503 if refusing else 200)
 
 
 class _Guard:
-    def __init__(self, desk: GatewayContext) -> None:
-        self._limit = desk.settings.max_concurrent
+    def __init__(self, gateway: GatewayContext) -> None:
+        self._limit = gateway.settings.max_concurrent
         self._running = 0
 
     @web.middleware

@@ -1,4 +1,4 @@
-"""Reading requests and writing responses, within the gateway's limits."""
+"""Reading HTTP requests and writing responses, within the gateway's limits."""
 
 import asyncio
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json, to_json
 
+from rollstream.producers.gateway.chat_request import ChatRequest
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects.interface import Event, Json
 from rollstream.producers.gateway.errors import ApiError
@@ -15,11 +16,16 @@ from rollstream.producers.gateway.keys import Identity
 from rollstream.schemas.user_input import one_line
 from rollstream.text.tool_calls import MAX_JSON_DEPTH
 
-DESK = web.AppKey("desk", GatewayContext)
+GATEWAY = web.AppKey("gateway", GatewayContext)
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
 
 _MAX_VALUES = 250_000
 _BODY_SECONDS = 60
+ANNOUNCED_HINTS = web.AppKey("announced_hints", set[str])
+
+# A run announces only so many notices, and names that clients make up must not use them all.
+_MAX_ANNOUNCED_HINTS = 32
+_MAX_HEADER = 2000
 
 
 async def identity_of(request: web.Request, *, needs_log: bool = True) -> Identity:
@@ -28,19 +34,19 @@ async def identity_of(request: web.Request, *, needs_log: bool = True) -> Identi
         bearer.strip() if scheme.lower() == "bearer" else "",
         request.headers.get("x-api-key", ""),
     ]
-    desk = request.app[DESK]
+    gateway = request.app[GATEWAY]
     try:
-        return await desk.identify(keys[0] or keys[1], needs_log=needs_log)
+        return await gateway.identify(keys[0] or keys[1], needs_log=needs_log)
     except ApiError as error:
         # Anthropic's SDK sends both if its environment holds a token as well.
         if error.status == 401 and all(keys):
-            return await desk.identify(keys[1], needs_log=needs_log)
+            return await gateway.identify(keys[1], needs_log=needs_log)
         raise
 
 
 async def json_body(request: web.Request, status: int = 400) -> Json:
     """An empty body is an empty object. `status` is for one that is not JSON."""
-    megabytes = request.app[DESK].settings.max_body_mb
+    megabytes = request.app[GATEWAY].settings.max_body_mb
     too_large = ApiError(413, f"the body is over gateway.max_body_mb ({megabytes:g} MB)")
     if (request.content_length or 0) > request.client_max_size:
         raise too_large
@@ -94,3 +100,20 @@ def _too_complex(fields: Json) -> str | None:
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return None
     return f"is nested over {MAX_JSON_DEPTH} levels deep"
+
+
+def announce_hint(http_request: web.Request, notice: str) -> None:
+    """Announces a notice that quotes a name of the client's choosing."""
+    if len(hints := http_request.app[ANNOUNCED_HINTS]) < _MAX_ANNOUNCED_HINTS:
+        hints.add(notice)
+        http_request.app[GATEWAY].announce(notice)
+
+
+def notice_headers(http_request: web.Request, request: ChatRequest) -> dict[str, str]:
+    """Also announces each, once for the run."""
+    for notice in request.notices:
+        http_request.app[GATEWAY].announce(notice)
+    for notice in request.passed_over:
+        announce_hint(http_request, notice)
+    text = "; ".join([*request.notices, *request.passed_over]).encode("unicode_escape").decode()
+    return {"x-rollstream-notice": one_line(text, _MAX_HEADER)} if text else {}

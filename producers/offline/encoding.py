@@ -17,57 +17,61 @@ from rollstream.text.chat import Chat
 _NOTHING = np.empty(0, np.int32)
 
 
-class Strand(NamedTuple):
+class TokenSequence(NamedTuple):
     """One sequence from its first token on."""
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, context: NDArray[np.int32], reply: NDArray[np.int32]) -> "Strand":
+    def of(cls, context: NDArray[np.int32], reply: NDArray[np.int32]) -> "TokenSequence":
         ids = np.concatenate([context, reply])
         return cls(ids, np.arange(len(ids)) >= len(context))
 
-    def then(self, more: "Strand") -> "Strand":
-        return Strand(np.append(self.ids, more.ids), np.append(self.trained, more.trained))
+    def then(self, more: "TokenSequence") -> "TokenSequence":
+        return TokenSequence(np.append(self.ids, more.ids), np.append(self.trained, more.trained))
 
-    def from_token(self, first: int) -> "Strand":
-        return Strand(self.ids, self.trained & (np.arange(len(self.ids)) >= first))
+    def from_token(self, first: int) -> "TokenSequence":
+        return TokenSequence(self.ids, self.trained & (np.arange(len(self.ids)) >= first))
 
 
-def strands(chat: Chat, example: Example) -> list[Strand]:
+def token_sequences(chat: Chat, example: Example) -> list[TokenSequence]:
     """Several, if the template rewrites earlier turns: each reply follows its own prompt."""
     match example:
         case Tokenized():
-            found = [Strand(np.array(example.ids, np.int32), np.array(example.trained, np.bool_))]
+            found = [
+                TokenSequence(np.array(example.ids, np.int32), np.array(example.trained, np.bool_))
+            ]
         case PlainText():
             found = [_plain(chat, example)]
         case Dialogue():
             found = _replies(chat, example)
-    return [strand.from_token(1) for strand in found]  # nothing predicts the first
+    return [sequence.from_token(1) for sequence in found]  # nothing predicts the first
 
 
-def whole_text(chat: Chat, example: Example) -> Strand:
+def whole_text(chat: Chat, example: Example) -> TokenSequence:
     """What a reward model reads: all that the template writes, as other tools would show it."""
     if not isinstance(example, Dialogue):
-        return Strand.of(_NOTHING, strands(chat, example)[0].ids).from_token(1)
+        return TokenSequence.of(_NOTHING, token_sequences(chat, example)[0].ids).from_token(1)
     text = chat.render(without_end_tokens(chat, example.messages), example.tools, opening=False)
-    return Strand.of(_NOTHING, chat.encode(text)).from_token(1)
+    return TokenSequence.of(_NOTHING, chat.encode(text)).from_token(1)
 
 
-def _plain(chat: Chat, example: PlainText) -> Strand:
+def _plain(chat: Chat, example: PlainText) -> TokenSequence:
     context = chat.encode_document(example.prompt)
     if example.prompt:
         reply = chat.encode(example.completion, continues=True)
     else:
         reply = chat.encode_document(example.completion)[len(context) :]
     ended = len(reply) and reply[-1] in chat.end_tokens
-    return Strand.of(context, reply if ended else np.append(reply, chat.encode(chat.text_end)))
+    return TokenSequence.of(
+        context, reply if ended else np.append(reply, chat.encode(chat.text_end))
+    )
 
 
-def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
+def _replies(chat: Chat, example: Dialogue) -> list[TokenSequence]:
     messages, places = trained_replies(chat, example)
-    found: list[Strand] = []
+    found: list[TokenSequence] = []
     written = ""
     for end in places:
         prompt, closed = before_and_after(chat, messages[: end + 1], example.tools)
@@ -77,15 +81,15 @@ def _replies(chat: Chat, example: Dialogue) -> list[Strand]:
         if not closed.startswith(prompt):  # it opens a reply with text that it later leaves out
             ids = chat.encode(closed)
             shared = shared_token_count(ids, chat.encode(prompt))
-            found.append(Strand.of(ids[:shared], ids[shared:]))
+            found.append(TokenSequence.of(ids[:shared], ids[shared:]))
         else:
             # Apart from its prompt, as the model will have to write it.
             reply = chat.encode(closed[len(prompt) :], continues=True)
             if found and prompt.startswith(written):
-                more = Strand.of(chat.encode(prompt[len(written) :], continues=True), reply)
+                more = TokenSequence.of(chat.encode(prompt[len(written) :], continues=True), reply)
                 found.append(found.pop().then(more))
             else:
-                found.append(Strand.of(chat.encode(prompt), reply))
+                found.append(TokenSequence.of(chat.encode(prompt), reply))
         written = closed
     return found
 

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from rollstream.data.examples import Dialogue
-from rollstream.producers.recorder.marks import squeezed
+from rollstream.producers.recorder.fingerprints import squeezed
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
 from rollstream.text.chat import Chat

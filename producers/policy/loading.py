@@ -11,9 +11,6 @@ from rollstream.engines.sglang.engine import open_sglang
 from rollstream.images.vision import vision_for
 from rollstream.log.run_log import RunLog
 from rollstream.producers.policy.own_engine import start_own_engine
-from rollstream.producers.rewards.function import RewardRunner
-from rollstream.producers.rewards.review import Review
-from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
@@ -72,16 +69,3 @@ def _setup_for_own_engine(recipe: Recipe, folder: Path, facts: ModelFacts) -> En
         max_batch=recipe.rollout.max_batch,
         options=recipe.rollout.engine_options,
     )
-
-
-@asynccontextmanager
-async def open_workflow(
-    recipe: Recipe, reward: RewardRunner, log: RunLog | None = None, role: str = "rollout"
-) -> AsyncIterator[SingleTurn]:
-    """`log` and `role` are as for `open_policy`."""
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(reward.close)
-        await reward.start()
-        policy = await stack.enter_async_context(open_policy(recipe, log, role))
-        review = await stack.enter_async_context(Review.open(recipe))
-        yield SingleTurn(recipe, policy.chat, policy.context_length, policy.engine, reward, review)

@@ -18,7 +18,7 @@ from rollstream.engines.interface import (
     Watch,
     check_request,
 )
-from rollstream.producers.user_code.loading import is_async
+from rollstream.producers.user_code.functions import is_async
 from rollstream.schemas.base import MAX_ROUTE_LENGTH
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.recipe import Recipe

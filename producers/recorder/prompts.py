@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from rollstream.algorithms.prefixes import shared_length
 from rollstream.images.markers import around_markers
-from rollstream.producers.recorder.marks import squeezed
-from rollstream.producers.recorder.nodes import Node
+from rollstream.producers.recorder.fingerprints import squeezed
+from rollstream.producers.recorder.turn_tree import Node
 from rollstream.schemas.conversations import Message, Turn
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.rollouts import ImageRef

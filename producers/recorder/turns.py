@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rollstream.algorithms.prefixes import shared_length, shared_token_count
-from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.prompts import Prompt, text_digest
+from rollstream.producers.recorder.turn_tree import Node
 from rollstream.schemas.conversations import Message, Tool, Turn
 from rollstream.schemas.rollouts import Segment
 

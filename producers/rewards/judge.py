@@ -11,7 +11,7 @@ from rollstream.producers.chat_clients.interface import (
     CompletionRequest,
     json_in,
 )
-from rollstream.producers.rewards.function import RewardFailed, Transcript
+from rollstream.producers.rewards.interface import RewardFailed, Transcript
 from rollstream.schemas.recipe.environments import JudgeSettings
 from rollstream.schemas.records import Task
 
@@ -32,7 +32,7 @@ _REASON = {"type": "string", "maxLength": 600}
 
 @dataclass(frozen=True)
 class ModelJudge:
-    speaker: ChatClient
+    client: ChatClient
     settings: JudgeSettings
 
     async def grade(self, task: Task, transcript: Transcript) -> float:
@@ -70,7 +70,7 @@ class ModelJudge:
         question = CompletionRequest(messages, schema=schema, subject=material)
         for _ in range(_TRIES):
             try:
-                value = json_in((await self.speaker.answer(question)).message["content"]).get(name)
+                value = json_in((await self.client.answer(question)).message["content"]).get(name)
                 if _fits(value, shape):
                     return value
                 problem = f"gave the {name} {value!r:.100}"

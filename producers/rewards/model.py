@@ -15,7 +15,7 @@ from rollstream.model.precision import pick_dtype
 from rollstream.model.thread import ModelThread
 from rollstream.model.values import ValueScorer, with_end
 from rollstream.producers.offline.encoding import whole_text
-from rollstream.producers.rewards.function import RewardFailed, Transcript
+from rollstream.producers.rewards.interface import RewardFailed, Transcript
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.run import ModelSettings

@@ -4,8 +4,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Protocol
 
-from rollstream.producers.rewards.context import ContextSource
-from rollstream.producers.rewards.function import (
+from rollstream.producers.rewards.interface import (
     RewardFailed,
     RewardRunner,
     Sampled,
@@ -13,9 +12,8 @@ from rollstream.producers.rewards.function import (
     Transcript,
     score_of_parts,
 )
-from rollstream.producers.rewards.inline import InlineReward
-from rollstream.producers.rewards.pool import RewardPool
-from rollstream.producers.user_code.environment import user_environment
+from rollstream.producers.rewards.runners import ContextSource, InlineReward, RewardPool
+from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.function import (
+from rollstream.producers.rewards.interface import (
     RewardFailed,
     Score,
     Transcript,
@@ -16,10 +16,10 @@ from rollstream.producers.rewards.function import (
     score_of_parts,
 )
 from rollstream.producers.rewards.judge import ModelJudge
-from rollstream.producers.user_code.environment import user_environment
-from rollstream.producers.user_code.forks import ForkFailed, Forks
+from rollstream.producers.user_code.forks import ChildFailed, ForkServer
 from rollstream.producers.user_code.function_host import FUNCTION_HOST
-from rollstream.producers.user_code.loading import returned, show
+from rollstream.producers.user_code.functions import returned, show
+from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
 from rollstream.schemas.user_functions import Contract
@@ -43,7 +43,10 @@ class Review:
     """By default it adds nothing."""
 
     def __init__(
-        self, judge: ModelJudge | None = None, function: Forks | None = None, timeout: float = 0
+        self,
+        judge: ModelJudge | None = None,
+        function: ForkServer | None = None,
+        timeout: float = 0,
     ) -> None:
         self._judge, self._function, self._timeout = judge, function, timeout
         self._ranks = judge is not None and judge.settings.mode == "rank"
@@ -52,15 +55,15 @@ class Review:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, recipe: Recipe, speakers: ChatClients | None = None) -> AsyncIterator[Self]:
+    async def open(cls, recipe: Recipe, clients: ChatClients | None = None) -> AsyncIterator[Self]:
         judge = function = None
         async with AsyncExitStack() as stack:
             if recipe.judge and recipe.judge.rubric:
-                speaker = await (speakers or ChatClients(recipe, stack)).get("judge")
-                judge = ModelJudge(speaker, recipe.judge)
+                client = await (clients or ChatClients(recipe, stack)).get("judge")
+                judge = ModelJudge(client, recipe.judge)
             if name := recipe.reward.group:
                 env = user_environment(recipe)
-                function = Forks(GROUP_REWARD.key, FUNCTION_HOST, [name, GROUP_REWARD], env)
+                function = ForkServer(GROUP_REWARD.key, FUNCTION_HOST, [name, GROUP_REWARD], env)
                 await stack.enter_async_context(function)
             yield cls(judge, function, recipe.reward.timeout)
 
@@ -117,7 +120,7 @@ class Review:
         return {slot: {k: v[n] for k, v in scores.items()} for n, slot in enumerate(ended)}
 
     async def _call(
-        self, function: Forks, task: Task, transcripts: list[Transcript]
+        self, function: ForkServer, task: Task, transcripts: list[Transcript]
     ) -> list[float]:
         try:
             async with function.fork() as fork:
@@ -125,5 +128,5 @@ class Review:
             if not isinstance(result, list) or len(result) != len(transcripts):
                 raise ValueError(f"returned {show(result)}, not {len(transcripts)} rewards")
             return [read_score(returned(each)).total for each in result]
-        except (ForkFailed, ValueError) as error:
+        except (ChildFailed, ValueError) as error:
             raise RewardFailed("reward_error", f"reward.group {error}, on {task.source}") from None

@@ -4,16 +4,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollstream.producers.agents.workflow import AgentWorkflow
-from rollstream.producers.gateway.episodes import turn_fates
+from rollstream.producers.environments.sandbox.sandbox import export_settings
+from rollstream.producers.gateway.finalizer import turn_fates
 from rollstream.producers.gateway.gateway import trial_gateway
-from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import new_key
+from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import Policy
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rewards.review import Review
 from rollstream.producers.rollout.single_turn import FinishedRollout, SingleTurn
-from rollstream.producers.sandbox.sandbox import export_settings
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import MAX_CALLS, MAX_CALLS_IN_A_TRY
@@ -51,20 +51,20 @@ async def local_rollouts(
     admin, discount = new_key(), recipe.gateway.discount
     max_calls = MAX_CALLS_IN_A_TRY if debugging else MAX_CALLS
     async with AsyncExitStack() as stack:
-        journal, url = await stack.enter_async_context(
+        turn_log, url = await stack.enter_async_context(
             trial_gateway(recipe, chat, context, engine, admin, max_calls)
         )
-        stack.callback(_say_notices, journal, say)  # also after a failure, which one may explain
+        stack.callback(_say_notices, turn_log, say)  # also after a failure, which one may explain
         agent = await stack.enter_async_context(AgentWorkflow.open(recipe, url, admin, reward))
 
         async def run(job: Job) -> FinishedRollout:
             transcript = await agent.run(job)
-            written = (each for _, each in reversed(journal.written))
+            written = (each for _, each in reversed(turn_log.written))
             ends = (each for each in written if isinstance(each, Trajectory | Failure))
             own = (each for each in ends if (each.group, each.slot) == (job.group, job.slot))
             if (record := next(own, None)) is None:
                 raise InputError("the agent ended its session itself, and set no reward")
-            session = journal.book.conversations.get(record.rollout)
+            session = turn_log.store.conversations.get(record.rollout)
             return FinishedRollout(
                 record, transcript, turn_fates(session, discount, context) if session else ()
             )
@@ -72,7 +72,7 @@ async def local_rollouts(
         yield run
 
 
-def _say_notices(journal: Journal, say: Callable[[str], None]) -> None:
-    for _, record in journal.written:
+def _say_notices(turn_log: TurnLog, say: Callable[[str], None]) -> None:
+    for _, record in turn_log.written:
         if isinstance(record, Metric) and record.name == "notice":
             say(f"gateway: {record.message}")

@@ -2,7 +2,8 @@
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +13,13 @@ from rollstream.data import prompt_messages, prompt_tools
 from rollstream.data.images import images_of, with_markers
 from rollstream.data.templated import refuse_templated
 from rollstream.engines.interface import Engine, Sampling
+from rollstream.log.run_log import RunLog
 from rollstream.producers.jobs import Job
+from rollstream.producers.policy.loading import open_policy
 from rollstream.producers.recorder.prompts import exact_prompt, require_room
-from rollstream.producers.recorder.trajectories import stitch
+from rollstream.producers.recorder.turn_tree import stitch
 from rollstream.producers.recorder.turns import record_turn
-from rollstream.producers.rewards.function import RewardFailed, RewardRunner, Sampled
+from rollstream.producers.rewards.interface import RewardFailed, RewardRunner, Sampled
 from rollstream.producers.rewards.review import Review
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
@@ -114,3 +117,16 @@ class SingleTurn:
             routes=self.recipe.moe.routing_replay,
             seed=xxhash.xxh32_intdigest(f"{job.group}/{job.slot}".encode(), self.recipe.run.seed),
         )
+
+
+@asynccontextmanager
+async def open_workflow(
+    recipe: Recipe, reward: RewardRunner, log: RunLog | None = None, role: str = "rollout"
+) -> AsyncIterator[SingleTurn]:
+    """`log` and `role` are as for `open_policy`."""
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(reward.close)
+        await reward.start()
+        policy = await stack.enter_async_context(open_policy(recipe, log, role))
+        review = await stack.enter_async_context(Review.open(recipe))
+        yield SingleTurn(recipe, policy.chat, policy.context_length, policy.engine, reward, review)

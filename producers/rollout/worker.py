@@ -9,14 +9,14 @@ from rollstream.engines.follower import Follower
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.agents.workflow import AgentWorkflow
-from rollstream.producers.gateway.admin_key import admin_key
+from rollstream.producers.environments.sandbox.sandbox import export_settings
+from rollstream.producers.gateway.keys import admin_key
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.producers.jobs import Job
-from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.offline.examples import Examples
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rollout.quarantine import Quarantine
 from rollstream.producers.rollout.single_turn import SingleTurn
-from rollstream.producers.sandbox.sandbox import export_settings
 from rollstream.schemas.recipe import Recipe
 
 
@@ -51,7 +51,7 @@ async def _run_agents(recipe: Recipe, log: RunLog) -> None:
 
 
 async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
-    from rollstream.producers.policy.loading import open_workflow  # only this kind pays for torch
+    from rollstream.producers.rollout.single_turn import open_workflow
 
     async with (
         open_workflow(recipe, reward_runner(recipe), log) as workflow,

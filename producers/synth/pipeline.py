@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rollstream.producers.synth import prompts
-from rollstream.producers.synth.dialogues import Dialogues
-from rollstream.producers.synth.excerpts import excerpt
-from rollstream.producers.synth.novelty import Likeness
-from rollstream.producers.synth.results import Candidate, failures, yield_of
+from rollstream.producers.synth import writer
+from rollstream.producers.synth.checks import Dialogues, DuplicateIndex, check_task
 from rollstream.producers.synth.steering import PassRate, advice, shares
-from rollstream.producers.synth.steps import Data, Rejected, Steps
-from rollstream.producers.synth.task_check import check_task
+from rollstream.producers.synth.steps import Candidate, Data, Rejected, Steps, failures, yield_of
+from rollstream.producers.synth.writer import excerpt
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.synthesis import Stage, Synthesis
 
@@ -31,13 +28,18 @@ class Round:
 
 class SynthPipeline:
     def __init__(
-        self, recipe: Recipe, steps: Steps, dialogues: Dialogues, state: Any, held_out: Likeness
+        self,
+        recipe: Recipe,
+        steps: Steps,
+        dialogues: Dialogues,
+        state: Any,
+        held_out: DuplicateIndex,
     ) -> None:
         assert recipe.synth is not None
         self._recipe, self._settings, self._steps = recipe, recipe.synth, steps
         self._dialogues, self._writer = dialogues, dialogues.writer
         self._state, self._held_out = state, held_out
-        self._written = Likeness(recipe.synth.similarity)
+        self._written = DuplicateIndex(recipe.synth.similarity)
         self.rounds: list[Round] = []
 
     async def next_round(self, pass_rates: Callable[[], Awaitable[Sequence[PassRate]]]) -> Round:
@@ -91,10 +93,10 @@ class SynthPipeline:
         else:
             shown = [plan["synthesis"][:300] for plan in others if plan]
             material["other_plans"] = shown[-_OTHER_PLANS_SHOWN:]
-        stage, request = ("reflection", prompts.REFLECT) if old else ("plan", prompts.PLAN)
+        stage, request = ("reflection", writer.REFLECT) if old else ("plan", writer.PLAN)
         for _ in range(_PLAN_TRIES):
             try:
-                return (await self._writer.ask(stage, request, material, prompts.Plan)).model_dump()
+                return (await self._writer.ask(stage, request, material, writer.Plan)).model_dump()
             except Rejected as no:
                 failure = Rejected(no.reason, str(no), old)  # the old plan goes on
         raise failure
@@ -118,9 +120,9 @@ class SynthPipeline:
         records = excerpt(self._state, f"{self._recipe.run.seed}/{item.name}")
         draft = await self._writer.ask(
             "task",
-            prompts.TASK + prompts.CHECKER * with_code,
+            writer.TASK + writer.CHECKER * with_code,
             {"plan": plan["synthesis"], "records": records},
-            prompts.DraftWithChecker if with_code else prompts.Draft,
+            writer.DraftWithChecker if with_code else writer.Draft,
         )
         wishes = draft.model_dump(include={"reason_for_call", "known_info"})
         if tau2 := self._recipe.tau2:
@@ -134,10 +136,10 @@ class SynthPipeline:
 
     async def _weed_out(self, item: Candidate) -> None:
         async def compare() -> Data:
-            if twin := self._held_out.twin_of(item.row, item.change):
-                raise Rejected("in_eval", f"it is like the held-out task {twin}")
-            if twin := self._written.twin_of(item.row):
-                raise Rejected("duplicate", f"it is like {twin}")
+            if original := self._held_out.duplicate_of(item.row, item.change):
+                raise Rejected("in_eval", f"it is like the held-out task {original}")
+            if original := self._written.duplicate_of(item.row):
+                raise Rejected("duplicate", f"it is like {original}")
             return {}
 
         if not item.rejection and item.passes(await self._once("novelty", item.name, compare)):
@@ -148,7 +150,7 @@ class SynthPipeline:
             material = {"evaluation": plan["evaluation"], "task": item.row}
             material["records"] = excerpt(self._state, f"{self._recipe.run.seed}/{item.name}")
             said = await self._writer.ask(
-                "task_review", prompts.REVIEW_TASK, material, prompts.TaskReview
+                "task_review", writer.REVIEW_TASK, material, writer.TaskReview
             )
             if not said.sound:
                 raise Rejected("unsound", said.reason)

@@ -13,14 +13,11 @@ from rollstream.log.topics import Topic
 from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.environments.checks import replay
 from rollstream.producers.environments.episode import Environment
-from rollstream.producers.environments.world import NotThePolicy
-from rollstream.producers.synth.dialogues import Dialogues
-from rollstream.producers.synth.novelty import Likeness
+from rollstream.producers.environments.instance import EpisodeError
+from rollstream.producers.synth.checks import Dialogues, DuplicateIndex, digest_of
 from rollstream.producers.synth.pipeline import SynthPipeline
-from rollstream.producers.synth.results import Candidate, describe_yield
 from rollstream.producers.synth.steering import PassRate
-from rollstream.producers.synth.steps import Data, Steps
-from rollstream.producers.synth.task_check import digest_of
+from rollstream.producers.synth.steps import Candidate, Data, Steps, describe_yield
 from rollstream.producers.synth.writer import TaskWriter
 from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import InputError
@@ -58,35 +55,37 @@ async def run_synth(
 
 async def _assemble(
     recipe: Recipe, steps: Steps, stack: AsyncExitStack
-) -> tuple[SynthPipeline, Likeness, list[Tool]]:
+) -> tuple[SynthPipeline, DuplicateIndex, list[Tool]]:
     """With the held-out tasks and the environment's tools."""
     settings = recipe.synth
     assert settings is not None
-    speakers = ChatClients(recipe, stack)
-    environment = await stack.enter_async_context(Environment.open(recipe, speakers))
+    clients = ChatClients(recipe, stack)
+    environment = await stack.enter_async_context(Environment.open(recipe, clients))
     try:
-        async with environment.world(_NO_TASK) as world:
-            state = await world.state()
+        async with environment.instance(_NO_TASK) as instance:
+            state = await instance.state()
         held_out = await _held_out(recipe, environment, digest_of(state), settings.similarity)
-    except NotThePolicy as error:
+    except EpisodeError as error:
         raise InputError(f"synth needs an environment that starts with any task: {error}") from None
-    if state is None or not world.tools:
+    if state is None or not instance.tools:
         raise InputError("synth needs an environment that has tools, and a `state` to check")
     writer = TaskWriter(
-        await speakers.get("synth.writer"), world.instructions, world.tools, settings.brief
+        await clients.get("synth.writer"), instance.instructions, instance.tools, settings.brief
     )
-    agent = await speakers.get("synth.agent" if settings.agent else "synth.writer")
+    agent = await clients.get("synth.agent" if settings.agent else "synth.writer")
     dialogues = Dialogues(environment, agent, writer, recipe.reward.solved_at)
-    return SynthPipeline(recipe, steps, dialogues, state, held_out), held_out, world.tools
+    return SynthPipeline(recipe, steps, dialogues, state, held_out), held_out, instance.tools
 
 
-def _kept(pipeline: SynthPipeline, held_out: Likeness, keep_unsolved: bool) -> list[Candidate]:
+def _kept(
+    pipeline: SynthPipeline, held_out: DuplicateIndex, keep_unsolved: bool
+) -> list[Candidate]:
     """Against today's held-out tasks, which may be others than when a round was made."""
     return [
         item
         for each in pipeline.rounds
         for item in each.items
-        if not (item.why_dropped(keep_unsolved) or held_out.twin_of(item.row, item.change))
+        if not (item.why_dropped(keep_unsolved) or held_out.duplicate_of(item.row, item.change))
     ]
 
 
@@ -100,14 +99,14 @@ def _demonstrations(items: list[Candidate], tools: list[Tool]) -> list[Data]:
 
 async def _held_out(
     recipe: Recipe, environment: Environment, untouched: str, similarity: float
-) -> Likeness:
-    held_out = Likeness(similarity)
+) -> DuplicateIndex:
+    held_out = DuplicateIndex(similarity)
     for task in evaluation_tasks(recipe):
         change = None
         if actions := reference_actions(task.row):
-            async with environment.world(task.row) as world:
-                await replay(world, actions)
-                change = digest_of(await world.state())
+            async with environment.instance(task.row) as instance:
+                await replay(instance, actions)
+                change = digest_of(await instance.state())
         held_out.add(task.source, task.row, None if change == untouched else change)
     return held_out
 

@@ -1,12 +1,18 @@
-"""Each step is done once: its result goes to the log, and a later start takes it from there."""
+"""The steps of a round and what became of each task.
+
+Each step is done once: its result goes to the log, and a later start takes it from there.
+"""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollstream.schemas.synthesis import Stage, Synthesis
 
 Data = dict[str, Any]
+_FAILURES_SHOWN = 8
 
 
 class Rejected(Exception):
@@ -44,3 +50,79 @@ class Steps:
         await self._write(record)
         self._done[stage, item] = record
         return record
+
+
+@dataclass
+class Candidate:
+    """A task on its way through the stages."""
+
+    name: str
+    plan: int
+    row: Data = field(default_factory=dict)
+    change: str | None = None
+    rejection: Synthesis | None = None
+    dialogues: list[Synthesis] = field(default_factory=list)
+    verdicts: list[Synthesis] = field(default_factory=list)
+    """One for each dialogue: its check, or itself if it broke off."""
+
+    def passes(self, step: Synthesis) -> bool:
+        if step.rejected:
+            self.rejection = step
+        return not step.rejected
+
+    def why_dropped(self, keep_unsolved: bool) -> str | None:
+        """A dialogue that solves a task is the proof that it can be solved."""
+        if self.rejection:
+            return self.rejection.rejected
+        blames = {verdict.rejected for verdict in self.verdicts}
+        if "blame_task" in blames:
+            return "blame_task"
+        solved = any(dialogue.data.get("solved") for dialogue in self.dialogues)
+        return None if solved or (keep_unsolved and "blame_agent" in blames) else "never_solved"
+
+    def good_dialogues(self) -> list[Synthesis]:
+        pairs = zip(self.dialogues, self.verdicts, strict=True)
+        return [dialogue for dialogue, verdict in pairs if not verdict.rejected]
+
+
+def yield_of(items: list[Candidate], keep_unsolved: bool) -> Data:
+    dropped = Counter(filter(None, (item.why_dropped(keep_unsolved) for item in items)))
+    kept = [item for item in items if not item.why_dropped(keep_unsolved)]
+    verdicts = [verdict for item in items for verdict in item.verdicts]
+    return {
+        "tasks": len(items),
+        "tasks_kept": len(kept),
+        "tasks_rejected": dict(dropped.most_common()),
+        "dialogues": len(verdicts),
+        "dialogues_kept": sum(len(item.good_dialogues()) for item in kept),
+        "dialogues_rejected": dict(Counter(filter(None, (v.rejected for v in verdicts)))),
+    }
+
+
+def failures(items: list[Candidate]) -> list[Data]:
+    """For reflection: one of each kind first."""
+    found = [
+        (step, item)
+        for item in items
+        for step in (item.rejection, *item.verdicts)
+        if step and step.rejected
+    ]
+    seen: Counter[str | None] = Counter()
+
+    def earlier_of_its_kind(pair: tuple[Synthesis, Candidate]) -> int:
+        seen[pair[0].rejected] += 1
+        return seen[pair[0].rejected]
+
+    return [
+        {"cause": step.rejected, "detail": step.detail[:300], "user": item.row.get("user_scenario")}
+        for step, item in sorted(found, key=earlier_of_its_kind)[:_FAILURES_SHOWN]
+    ]
+
+
+def describe_yield(number: int, counts: Data) -> str:
+    def part(kind: str) -> str:
+        causes = ", ".join(f"{n} {why}" for why, n in counts[f"{kind}_rejected"].items())
+        kept = f"{counts[f'{kind}_kept']} of {counts[kind]} {kind} kept"
+        return f"{kept} ({causes})" if causes else kept
+
+    return f"round {number}: {part('tasks')}; {part('dialogues')}"

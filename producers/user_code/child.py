@@ -18,10 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from rollstream.producers.agents.isolation import turn_dspy_cache_off
-from rollstream.producers.agents.styles import load_agent
+from rollstream.producers.agents.function import load_agent, turn_dspy_cache_off
 from rollstream.producers.rewards.styles import load_reward
-from rollstream.producers.user_code.loading import (
+from rollstream.producers.user_code.functions import (
     AGENT,
     REWARD,
     Loaded,

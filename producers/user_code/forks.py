@@ -28,7 +28,7 @@ _STDERR = 2
 Answerer = Callable[[Any], Awaitable[object]]
 
 
-class ForkFailed(RollstreamError):
+class ChildFailed(RollstreamError):
     """Worded to follow the name of what ran in the fork."""
 
 
@@ -49,7 +49,7 @@ class Fork:
             self.send(await answer(message["ask"]))
         self.busy = False
         if "error" in message:
-            raise ForkFailed(message["error"])
+            raise ChildFailed(message["error"])
         return message["result"]
 
     def send(self, message: object) -> None:
@@ -60,17 +60,17 @@ class Fork:
             async with asyncio.timeout(timeout):
                 line = await self._reader.readline()
         except TimeoutError:
-            raise ForkFailed(f"gave no answer within {timeout:g} s") from None
+            raise ChildFailed(f"gave no answer within {timeout:g} s") from None
         except ValueError:
-            raise ForkFailed(f"gave over {MAX_MESSAGE_BYTES // 10**6} MB") from None
+            raise ChildFailed(f"gave over {MAX_MESSAGE_BYTES // 10**6} MB") from None
         except ConnectionError:
             line = b""
         if not line.endswith(b"\n"):
-            raise ForkFailed("ended its process")
+            raise ChildFailed("ended its process")
         return dict(json.loads(line))
 
 
-class Forks:
+class ForkServer:
     def __init__(
         self,
         name: str,
@@ -121,7 +121,7 @@ class Forks:
                         return
                     await asyncio.sleep(0.01)
             except (InputError, OSError) as error:
-                raise ForkFailed(f"could not be started again: {error}") from None
+                raise ChildFailed(f"could not be started again: {error}") from None
 
     async def _start(self) -> None:
         self._stop()
@@ -144,10 +144,10 @@ class Forks:
             greeter = Fork(reader, writer)
             greeter.send(self._settings)
             if error_text := (await greeter.receive(LOAD_TIMEOUT)).get("error"):
-                raise ForkFailed(error_text)
+                raise ChildFailed(error_text)
         except BaseException as error:
             self._stop()
-            if isinstance(error, ForkFailed):
+            if isinstance(error, ChildFailed):
                 raise InputError(f"loading {self.name}: {error}") from None
             raise
         finally:

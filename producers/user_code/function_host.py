@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rollstream.producers.user_code.loading import raised
+from rollstream.producers.user_code.functions import raised
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_functions import Contract, load_function
 

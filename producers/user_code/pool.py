@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from rollstream.producers.user_code.loading import AGENT, Outcome
+from rollstream.producers.user_code.functions import AGENT, Outcome
 from rollstream.producers.user_code.process import CallProcess, UserFunction
 from rollstream.schemas.errors import InputError
 

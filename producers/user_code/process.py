@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollstream.producers.user_code.environment import user_environment
-from rollstream.producers.user_code.loading import Outcome
+from rollstream.producers.user_code.functions import Outcome
+from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_functions import Contract
 

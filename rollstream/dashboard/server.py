@@ -14,13 +14,13 @@ from pydantic_core import to_json
 from rollstream.dashboard.flow import flow_of
 from rollstream.dashboard.index import Filter
 from rollstream.dashboard.view import RunView
-from rollstream.producers.gateway.admin_key import (
+from rollstream.producers.gateway.errors import ApiError, invalid_field
+from rollstream.producers.gateway.keys import (
     ADMIN_KEY_FILE,
     ADMIN_KEY_VARIABLE,
+    digest_of,
     given_admin_key,
 )
-from rollstream.producers.gateway.errors import ApiError, invalid_field
-from rollstream.producers.gateway.keys import digest_of
 from rollstream.producers.gateway.ratings import RatingBody
 from rollstream.runs.attach import AttachedRun
 from rollstream.schemas.addresses import is_loopback, local_url

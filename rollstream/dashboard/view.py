@@ -11,9 +11,9 @@ from rollstream.dashboard.groups import MAX_ROLLOUTS, group_view
 from rollstream.dashboard.index import PAGE, Filter
 from rollstream.dashboard.warnings import warnings_for
 from rollstream.images.markers import MARKER
-from rollstream.producers.gateway.journal import Journal, KafkaJournal
 from rollstream.producers.gateway.keys import ADMIN
 from rollstream.producers.gateway.ratings import RatingBody, rate
+from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.render import spoken
 from rollstream.schemas.errors import InputError
@@ -28,7 +28,7 @@ class RunView:
         self.run = run
         self._stack = stack
         self._reading: tuple[Following, asyncio.Task[Any]] | None = None
-        self._journal: Journal | None = None
+        self._journal: TurnLog | None = None
         self._decoder: Decoder | None = None
         self._opening = asyncio.Lock()
 
@@ -80,7 +80,7 @@ class RunView:
 
     async def conversations(self) -> list[dict[str, Any]]:
         """The latest whose last turn can still be rated."""
-        latest = reversed((await self._open_journal()).book.by_activity)
+        latest = reversed((await self._open_journal()).store.by_activity)
         rateable = (each for each in latest if each.nodes and each.is_open(each.nodes[-1].turn.id))
         return [
             {
@@ -109,12 +109,12 @@ class RunView:
             self._reading = following, asyncio.create_task(following.run())
         return self._reading[0]
 
-    async def _open_journal(self) -> Journal:
+    async def _open_journal(self) -> TurnLog:
         if not (self.run.recipe.online and (settings := self.run.recipe.gateway)):
             raise InputError("only an online run has conversations to rate")
         async with self._opening:
             if self._journal is None:
-                opened = KafkaJournal.open(self.run.log, settings)
+                opened = KafkaTurnLog.open(self.run.log, settings)
                 self._journal = await self._stack.enter_async_context(opened)
         await self._journal.sync()
         return self._journal

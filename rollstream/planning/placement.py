@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from rollstream.log.ports import LOOPBACK
-from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE
+from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE
 from rollstream.roles import process_counts
 from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE
 from rollstream.schemas.errors import InputError

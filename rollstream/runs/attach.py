@@ -13,7 +13,7 @@ from rollstream.log.broker import BrokerInUse, embedded_broker
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import logged_recipe, read_control
 from rollstream.log.run_log import RunLog
-from rollstream.producers.gateway.journal import Journal, KafkaJournal
+from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
 from rollstream.runs.broker_sharing import borrow, is_offered, lend, while_lent
 from rollstream.runs.moved_project import found_again
 from rollstream.schemas.errors import InputError
@@ -118,12 +118,12 @@ def find_folder(run: str) -> RunFolder:
 
 
 @asynccontextmanager
-async def attach_journal(run: str, bootstrap: str | None) -> AsyncIterator[Journal]:
+async def attach_journal(run: str, bootstrap: str | None) -> AsyncIterator[TurnLog]:
     """The gateway's conversations and keys, whether or not a gateway is up."""
     async with attach(run, bootstrap) as attached:
         if (settings := attached.recipe.gateway) is None:
             raise InputError(f"the run {attached.log.name!r} has no gateway")
-        async with KafkaJournal.open(attached.log, settings) as journal:
+        async with KafkaTurnLog.open(attached.log, settings) as journal:
             yield journal
 
 

@@ -8,7 +8,7 @@ from rollstream.log.history import COMMAND_PATIENCE, run_files
 from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.producers.evaluation.judge import is_better
+from rollstream.producers.evaluation.harness import is_better
 from rollstream.runs import fingerprints
 from rollstream.runs.attach import attach
 from rollstream.schemas.errors import InputError, WeightsGone

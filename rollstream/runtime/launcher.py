@@ -24,7 +24,7 @@ from rollstream.planning.gpus import (
 from rollstream.planning.placement import DEFAULT_ENV, inherited_env, place, role_command
 from rollstream.processes.children import Child, Children
 from rollstream.processes.fork_server import WarmStart
-from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE, admin_key
+from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE, admin_key
 from rollstream.roles import engine_of, holds_a_model, local_roles, process_counts
 from rollstream.runtime.addresses import ADDRESS_VARIABLE
 from rollstream.runtime.handover import Handover

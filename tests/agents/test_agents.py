@@ -14,7 +14,7 @@ from rollstream.producers.agents.command import run_command
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.dispatcher.dispatcher import run_dispatcher
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.rewards.runners import RewardPool
 from rollstream.schemas.base import ticket_number
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task

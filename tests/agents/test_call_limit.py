@@ -12,9 +12,9 @@ from rollstream.cli.commands import trial
 from rollstream.consumers.grouper.closing import close_group
 from rollstream.consumers.grouper.open_group import OpenGroup
 from rollstream.data import training_tasks
-from rollstream.producers.agents import runaways
-from rollstream.producers.evaluation.by_reward import RewardJudge
-from rollstream.producers.gateway import call_limit
+from rollstream.producers.agents import gateway_client
+from rollstream.producers.evaluation.by_reward import RewardHarness
+from rollstream.producers.gateway import sessions
 from rollstream.producers.jobs import Job
 from rollstream.producers.rollout.in_process import local_rollouts
 from rollstream.producers.rollout.single_turn import FinishedRollout
@@ -71,8 +71,8 @@ REMOTE = {"agent": {"remote": True, "max_calls": 3}, "data": {"train": "tasks"}}
 
 @pytest.fixture
 def bench(tmp_path, chat_model, monkeypatch):
-    monkeypatch.setattr(call_limit, "_GRACE_SECONDS", 0)
-    monkeypatch.setattr(runaways, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(sessions, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(gateway_client, "_POLL_SECONDS", 0.02)
     bench = Bench(tmp_path, chat_model)
     bench.write("agent.py", AGENT)
     return bench
@@ -109,7 +109,7 @@ async def test_a_reward_function_scores_a_loop_and_an_ended_agent_frees_its_proc
 async def test_evaluation_counts_a_loop_as_its_lowest_and_samples_by_its_own_settings(bench):
     overrides = ["agent.function=agent.py:run", "agent.max_calls=2", "eval.temperature=0"]
     settings = with_plans(bench, ["behaves", "raises"], *overrides, "gateway.temperature=0.5")
-    judge = RewardJudge(settings, list(training_tasks(settings)), bench.policy(lambda _: "ok"))
+    judge = RewardHarness(settings, list(training_tasks(settings)), bench.policy(lambda _: "ok"))
     measures = await judge.measure()
     assert (measures.rows, measures.metrics["reward"].mean) == (2, -2)
     assert {each.temperature for each in bench.engine.samplings} == {0}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollstream.producers.agents.opening import open_agent
-from rollstream.producers.agents.variables import for_process, for_rollout, write_settings
+from rollstream.producers.user_code.agent_variables import for_process, for_rollout, write_settings
 from rollstream.schemas.records import Task
 from tests.support.pages import ROOT
 

@@ -22,7 +22,7 @@ async def test_the_requests_are_served_and_trained(chat_model, name):
     sections = {"run": {"name": "r"}, "model": {"path": str(chat_model)}, "gateway": {}}
     recipe = Recipe.model_validate(sections | {"rollout": {"max_new_tokens": 2000}})
     async with (
-        trial_gateway(recipe, engine.chat, CONTEXT, engine, ADMIN) as (journal, url),
+        trial_gateway(recipe, engine.chat, CONTEXT, engine, ADMIN) as (turn_log, url),
         aiohttp.ClientSession(url) as http,
     ):
 
@@ -38,7 +38,7 @@ async def test_the_requests_are_served_and_trained(chat_model, name):
             given += recordings.given_ids(await post(**recordings.filled_in(request, key, given)))
         await post("/rl/set_reward", {"reward": 1}, {"x-api-key": key})
         await post("/rl/end_session", {}, {"x-api-key": key})
-    (record,) = (each for _, each in journal.written if each.type in ("trajectory", "failure"))
+    (record,) = (each for _, each in turn_log.written if each.type in ("trajectory", "failure"))
     assert_trained(record, engine, client)
 
 

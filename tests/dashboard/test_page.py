@@ -16,7 +16,7 @@ from rollstream.dashboard.following import Following
 from rollstream.dashboard.server import serve
 from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.admin_key import admin_key
+from rollstream.producers.gateway.keys import admin_key
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.render import text_renderer
 from rollstream.schemas.errors import InputError

@@ -15,7 +15,7 @@ from rollstream.model.loading import load_model, named_weights
 from rollstream.model.scorer import Scorer
 from rollstream.model.tree import packed_size
 from rollstream.producers.recorder.prompts import Prompt
-from rollstream.producers.recorder.trajectories import stitch
+from rollstream.producers.recorder.turn_tree import stitch
 from rollstream.producers.recorder.turns import record_turn
 from rollstream.schemas import wire
 from rollstream.schemas.records import Promotion

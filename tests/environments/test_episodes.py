@@ -13,7 +13,7 @@ from aiohttp import web
 from rollstream.consumers.masker.masker import apply_masks
 from rollstream.data import training_tasks
 from rollstream.log.ports import free_ports
-from rollstream.producers.evaluation.by_reward import RewardJudge
+from rollstream.producers.evaluation.by_reward import RewardHarness
 from rollstream.schemas.rollouts import Group
 from tests.support.cli import wait_until
 from tests.support.episodes import call, ending, in_turn, provider, results
@@ -285,7 +285,7 @@ async def test_overflow_is_dropped_in_training_and_still_counts_in_evaluation(be
     limits = ["environment.max_turns=2", "environment.overflow=drop"]
     recipe = bench.recipe([{"prompt": "endless"}, ASK], CHECKED, *limits)
     assert list(map(ending, await bench.play(recipe, endless_if_asked))) == ["overflow", 0]
-    judge = RewardJudge(recipe, training_tasks(recipe), bench.policy(endless_if_asked))
+    judge = RewardHarness(recipe, training_tasks(recipe), bench.policy(endless_if_asked))
     measures = await judge.measure()
     assert (measures.rows, measures.metrics["pass^1"].mean) == (2, 0.5)
 

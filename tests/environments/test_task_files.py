@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollstream.data import evaluation_tasks, training_tasks
 from rollstream.data.scenarios import checked_task, reference_actions, scenario_text
 from rollstream.planning.checks.agents import check_agents
-from rollstream.producers.environments.tau2.install import caveat
+from rollstream.producers.environments.tau2.benchmark import caveat
 from rollstream.schemas.errors import InputError
 
 TAU2 = ["environment.tau2.python=python", "user.url=http://127.0.0.1:1/v1", "user.model=m"]

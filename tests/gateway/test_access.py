@@ -9,7 +9,7 @@ import pytest
 
 from rollstream.log.control import portable
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway.admin_key import ADMIN_KEY_VARIABLE, admin_key, store_admin_key
+from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE, admin_key, store_admin_key
 from rollstream.schemas import wire
 from tests.support.gateway import ADMIN, assistant, user
 from tests.support.kafka import records

@@ -8,10 +8,10 @@ import pytest
 from rollstream.cli.commands.conversations import rows
 from rollstream.producers.agents.gateway_client import GatewayClient
 from rollstream.producers.agents.workflow import AgentWorkflow
-from rollstream.producers.gateway.agent_roles import take_role
+from rollstream.producers.gateway.completion_routes import take_role
 from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.function import Score
+from rollstream.producers.rewards.interface import Score
 from rollstream.producers.rewards.review import Review
 from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import MAX_ROLES
@@ -26,8 +26,8 @@ class Table:
 
     at_once = 1
 
-    def __init__(self, journal, url, http):
-        self.journal, self.url, self.http = journal, url, http
+    def __init__(self, turn_log, url, http):
+        self.turn_log, self.url, self.http = turn_log, url, http
         self.client = GatewayClient(http, url, ADMIN)
 
     async def post(self, path, key, status=200, headers=None, **body):
@@ -62,17 +62,17 @@ class Table:
         return (await self.client.start_session(task_id="game"))[0]
 
     def written(self, *types):
-        return [record for _, record in self.journal.written if record.type in types]
+        return [record for _, record in self.turn_log.written if record.type in types]
 
 
 @pytest.fixture
 async def table(chat_model):
     chat, settings = chat_for(chat_model), recipe(gateway={"discount": 0.5})
     async with (
-        trial_gateway(settings, chat, CONTEXT, ScriptedEngine(chat), ADMIN) as (journal, url),
+        trial_gateway(settings, chat, CONTEXT, ScriptedEngine(chat), ADMIN) as (turn_log, url),
         aiohttp.ClientSession() as http,
     ):
-        yield Table(journal, url, http)
+        yield Table(turn_log, url, http)
 
 
 def earned(trajectory):
@@ -150,7 +150,7 @@ async def test_roles_are_rated_one_by_one_and_the_last_rating_of_each_holds(tabl
         (422, {"reward": {"x": "good"}}, "reward.x"),
     ):
         assert complaint in str(await table.post("rl/set_reward", key, status, **body))
-    (conversation,) = table.journal.book.conversations.values()
+    (conversation,) = table.turn_log.store.conversations.values()
     listed = {row["role"]: row["reward"] for row in rows(conversation)}
     await table.post("rl/end_session", key)
     assert table.written("trajectory")[0].role_rewards == listed == {"x": 1, "o": -1, "z": 7}

@@ -228,5 +228,5 @@ async def test_no_odd_value_anywhere_makes_a_500(gateway):
             statuses.update(await asyncio.gather(*(attempt(path, place, value) for value in ODD)))
         assert 200 in statuses
         assert statuses & {400, 422}
-    await gateway.desk.journal.sync()
-    assert len(await gateway.turns()) == len(gateway.desk.book.by_turn)
+    await gateway.context.turn_log.sync()
+    assert len(await gateway.turns()) == len(gateway.context.store.by_turn)

@@ -7,8 +7,8 @@ import pytest
 from openai.types import Completion
 
 from rollstream.producers.gateway.chat_request import ChatRequest
-from rollstream.producers.gateway.readers import reader_for
-from rollstream.producers.recorder.marks import DocumentMarks
+from rollstream.producers.gateway.sampler import reader_for
+from rollstream.producers.recorder.fingerprints import DocumentFingerprints
 from rollstream.producers.recorder.prompts import Prompt
 from rollstream.text.chat import Chat
 from rollstream.text.reply_reader import as_message
@@ -166,11 +166,11 @@ def test_a_completion_is_recognised_in_just_the_texts_that_extend_it():
     draw = random.Random(0)
     for _ in range(300):
         prompt, reply, more = ("".join(draw.choices("ab", k=draw.randrange(70))) for _ in range(3))
-        marks = set(DocumentMarks("key", prompt, bool).of_reply(assistant(reply + "c")))
+        marks = set(DocumentFingerprints("key", prompt, bool).of_reply(assistant(reply + "c")))
         for scope, later, expected in (
             ("key", f"{prompt} {reply}c{more}", True),
             ("key", f"{prompt}{reply}{more}", False),
             ("other", f"{prompt}{reply}c{more}", False),
         ):
-            history = DocumentMarks(scope, later, marks.__contains__).of_history()
+            history = DocumentFingerprints(scope, later, marks.__contains__).of_history()
             assert any(marks.intersection(tried) for _, tried in history) == expected

@@ -65,8 +65,8 @@ async def test_an_episode_that_was_closed_and_not_sent_is_sent_by_the_next(gatew
     async with gateway_on(gateway_recipe(settle=600), log) as first:
         first.key = await first.new_key("agent")
         id = (await first.say(user("hi")))["id"]
-        conversation = first.desk.book.conversations[(await first.rate(1))["conversation_id"]]
-    await first.desk.journal.append(
+        conversation = first.context.store.conversations[(await first.rate(1))["conversation_id"]]
+    await first.context.turn_log.append(
         Milestone(conversation=conversation.id, stage="closed", turn=id)
     )
     async with gateway_on(gateway_recipe(settle=600), log) as second:

@@ -43,7 +43,7 @@ async def test_text_and_ratings_are_recorded_and_nothing_is_trained(in_front, pr
     )
     assert not (gateway.engine.sampled or await records(gateway.log, Topic.TRAJECTORIES))
     assert [t.reply for t in await gateway.turns()] == [t.reply for t in await provider.turns()]
-    for conversation in gateway.desk.book.conversations.values():
+    for conversation in gateway.context.store.conversations.values():
         (row,) = rows(conversation)
         assert (row["reward"], row["forwarded"], row["messages"][0]) == (1, True, user("hi"))
 
@@ -61,7 +61,7 @@ async def test_a_share_of_conversations_goes_to_the_policy_and_stays_there(in_fr
 
 async def test_what_the_policy_cannot_do_is_left_to_the_provider(in_front, provider):
     gateway = await in_front(policy_share=1, model="hosted")
-    provider.desk.settings.ignore.append("logit_bias")
+    provider.context.settings.ignore.append("logit_bias")
     assert (await gateway.say(user("hi"), logit_bias={"1": 1}))["model"] == "hosted"
     assert (await gateway.say(user("hi")))["model"] == "any"
     with pytest.raises(openai.BadRequestError, match="audio"):

@@ -99,8 +99,8 @@ async def test_the_history_shows_what_an_agents_own_loop_retried(gateway, stream
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_hangs_up_while_its_turn_is_written_earns_nothing(gateway, stream):
-    journal, writing, gone = gateway.desk.journal, asyncio.Event(), asyncio.Event()
-    write = journal.write
+    turn_log, writing, gone = gateway.context.turn_log, asyncio.Event(), asyncio.Event()
+    write = turn_log.write
 
     async def slowly(topic, record):
         if record.type == "turn" and not gone.is_set():
@@ -109,11 +109,11 @@ async def test_a_client_that_hangs_up_while_its_turn_is_written_earns_nothing(ga
         await write(topic, record)
 
     await gateway.say(user("first"))
-    journal.write = slowly
+    turn_log.write = slowly
     call = asyncio.create_task(ask_chat(gateway.openai(), [HI], stream))
     await writing.wait()
     call.cancel()
-    while len(gateway.desk._background) < 2:  # the record, and the mark that waits for it
+    while len(gateway.context._background) < 2:  # the record, and the mark that waits for it
         await asyncio.sleep(0.01)
     gone.set()
     assert await outcome(gateway) == (["0"], ["1"])
@@ -147,7 +147,7 @@ async def test_a_lost_reply_that_ends_after_its_retry_is_neither_scored_nor_rate
 
 async def test_a_request_that_comes_again_after_a_restart_is_a_retry(gateway):
     await gateway.say(HI)
-    gateway.desk.began = (await gateway.written("turn"))[0].time + 1e-6
+    gateway.context.began = (await gateway.written("turn"))[0].time + 1e-6
     await gateway.say(HI)
     assert await outcome(gateway) == (["1"], ["0"])
 
@@ -210,7 +210,7 @@ async def test_online_a_lost_reply_stays_out_of_its_conversation(gateway):
     for headers in ({}, RETRY):
         await gateway.say(HI, assistant("0"), HI, headers=headers)
     conversation = (await gateway.rate(1))["conversation_id"]
-    await gateway.desk.clerk.attend(gateway.desk.book.conversations[conversation])
+    await gateway.context.finalizer.attend(gateway.context.store.conversations[conversation])
     assert gateway.trained((await gateway.written("trajectory"))[0]) == ["0", "2"]
 
 
@@ -232,8 +232,8 @@ async def test_exactly_what_arrived_is_trained_and_any_gateway_agrees(gateway, s
     assert trained == sorted(received)
     assert lost == sorted(str(n) for n in losses if n < len(gateway.engine.sampled))
     other = ConversationStore()
-    for offset, (topic, record) in enumerate(gateway.desk.journal.written):
+    for offset, (topic, record) in enumerate(gateway.context.turn_log.written):
         if topic == Topic.TURNS:
             other.apply(decode(encode(record)), offset)
-    (ours,), (theirs,) = gateway.desk.book.conversations.values(), other.conversations.values()
+    (ours,), (theirs,) = gateway.context.store.conversations.values(), other.conversations.values()
     assert theirs.last_episode.lost == ours.last_episode.lost

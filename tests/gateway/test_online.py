@@ -3,7 +3,7 @@
 import asyncio
 
 from rollstream.log.topics import Topic
-from rollstream.producers.gateway import episodes
+from rollstream.producers.gateway import finalizer
 from rollstream.schemas import wire
 from tests.support.gateway import ADMIN, assistant, user
 from tests.support.kafka import records, wait_for_records
@@ -86,8 +86,8 @@ async def test_an_unrated_conversation_expires_and_never_scores_zero(start):
     await wait_for_records(gateway.log, Topic.TURNS, 2)
     assert "expired" in (await gateway.rate(1, status=400, interaction_id=id))["detail"]
     assert not await records(gateway.log, Topic.TRAJECTORIES)
-    book = gateway.desk.book
-    assert (book.size, book.conversations, book.by_turn, book._marks) == (0, {}, {}, {})
+    store = gateway.context.store
+    assert (store.size, store.conversations, store.by_turn, store._fingerprints) == (0, {}, {}, {})
 
 
 async def test_a_conversation_that_outlives_the_window_goes_on_with_its_exact_tokens(start):
@@ -113,7 +113,7 @@ async def test_the_idlest_conversations_make_room(start):
 
 
 async def test_branches_beyond_the_trainers_limit_are_left_out_aloud(gateway, monkeypatch):
-    monkeypatch.setattr(episodes, "branch_limit", lambda _: 150)
+    monkeypatch.setattr(finalizer, "branch_limit", lambda _: 150)
     for letter in "xyz":
         await gateway.say(user(letter * 50), headers={"x-conversation-id": "c"})
     await gateway.rate(1)
@@ -156,6 +156,6 @@ async def test_a_reply_that_was_replaced_does_not_share_the_rating_that_names_th
 async def test_a_rating_that_gets_in_just_before_the_expiry_counts(start):
     gateway = await start(settle=1)
     await gateway.say(user("hi"))
-    conversation = gateway.desk.book.conversations[(await gateway.rate(1))["conversation_id"]]
-    await gateway.desk.clerk.mark(conversation, "released")
+    conversation = gateway.context.store.conversations[(await gateway.rate(1))["conversation_id"]]
+    await gateway.context.finalizer.mark(conversation, "released")
     assert (await gateway.trajectories())[0].reward == 1

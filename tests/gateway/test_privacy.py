@@ -77,7 +77,7 @@ async def test_a_hook_that_raises_means_served_and_not_recorded(redacting):
     logged = await everything_logged(redacting)
     assert "ValueError at" in logged
     assert "@" not in logged
-    assert redacting.desk.unrecorded == {"redaction_failed": 1}
+    assert redacting.context.unrecorded == {"redaction_failed": 1}
 
 
 async def test_a_rating_meant_for_an_unrecorded_turn_does_not_land_on_the_one_before(start):
@@ -96,7 +96,7 @@ async def test_store_false_leaves_no_text(gateway):
     await gateway.post("/responses", {"input": "private", "store": False})
     await gateway.rate(1, status=400, interaction_id=id)
     assert "private" not in await everything_logged(gateway)
-    assert gateway.desk.unrecorded == {"store_false": 2}
+    assert gateway.context.unrecorded == {"store_false": 2}
 
 
 async def test_records_past_the_maximum_age_are_deleted_and_readers_go_on(
@@ -125,9 +125,9 @@ async def test_a_reply_under_way_does_not_bring_a_forgotten_conversation_back(ga
     under_way = asyncio.create_task(gateway.say(user("secret"), assistant("ok"), user("more")))
     while len(gateway.engine.samplings) < 2:
         await asyncio.sleep(0.01)
-    (conversation,) = gateway.desk.book.conversations.values()
-    await gateway.desk.clerk.mark(conversation, "released", reason="forgotten")
+    (conversation,) = gateway.context.store.conversations.values()
+    await gateway.context.finalizer.mark(conversation, "released", reason="forgotten")
     for _ in "ok":
         gateway.engine.gate.release()
     await under_way
-    assert (len(await gateway.turns()), gateway.desk.unrecorded) == (1, {"forgotten": 1})
+    assert (len(await gateway.turns()), gateway.context.unrecorded) == (1, {"forgotten": 1})

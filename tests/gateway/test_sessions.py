@@ -109,7 +109,7 @@ async def test_errors_have_areals_shapes(gateway):
 
 
 async def test_a_rollout_of_too_many_segments_fails_with_the_cause(chat_model, monkeypatch):
-    monkeypatch.setattr("rollstream.producers.gateway.episodes.MAX_SEGMENTS", 1)
+    monkeypatch.setattr("rollstream.producers.gateway.finalizer.MAX_SEGMENTS", 1)
     async with in_memory(chat_model) as gateway:
         key = await gateway.start_task()
         await gateway.say(user("hi"), key=key)

@@ -49,7 +49,7 @@ async def test_hosted_tools_and_unknown_hints_are_passed_over_with_a_notice(gate
 
 async def test_a_notice_is_short_and_plain_whatever_the_client_calls_things(gateway):
     announced = []
-    gateway.desk.announce = announced.append
+    gateway.context.announce = announced.append
     for turn in range(4):
         names = {f"{turn}-{n}\r\nset-cookie: é\x1b[2J{'x' * 999}": 1 for n in range(99)}
         await gateway.say(user("hi"), **names)

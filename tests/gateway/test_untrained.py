@@ -76,8 +76,8 @@ async def test_a_rating_of_greedy_turns_is_warned_also_after_trained_ones(chat_m
         await gateway.say(user("one"), **named)
         first = await gateway.rate(1)
         assert "notice" not in first
-        conversation = gateway.desk.book.conversations[first["conversation_id"]]
-        await gateway.desk.clerk.attend(conversation)
+        conversation = gateway.context.store.conversations[first["conversation_id"]]
+        await gateway.context.finalizer.attend(conversation)
         assert conversation.closed_turns == 1
         await gateway.say(user("two"), temperature=0, **named)
         assert "gateway.temperature" in (await gateway.rate(1))["notice"]

@@ -133,8 +133,8 @@ async def test_the_choices_of_a_request_store_its_images_once(gateway, recipe, m
         ImageStore, "put", lambda shelf, data: puts.append(data) or put(shelf, data)
     )
     await gateway.openai().chat.completions.create(model="m", messages=[showing("red")], n=3)
-    await gateway.desk.journal.sync()
-    assert len(gateway.desk.book.by_turn) == 3
+    await gateway.context.turn_log.sync()
+    assert len(gateway.context.store.by_turn) == 3
     assert puts == [RED]
     assert stored(recipe) == {digest_of(RED)}
 
@@ -159,9 +159,9 @@ async def test_no_text_passes_for_an_image_or_its_token(gateway, recipe):
         {"role": "tool", "tool_call_id": "c", "content": text},
     ]
     tools = [{"type": "function", "function": {"name": "f", "description": text}}]
-    gateway.desk.context_length = 10_000
-    gateway.desk.engine = ScriptedEngine(gateway.chat)
-    gateway.desk.engine.will_say("a")
+    gateway.context.context_length = 10_000
+    gateway.context.engine = ScriptedEngine(gateway.chat)
+    gateway.context.engine.will_say("a")
     await gateway.say(*history, tools=tools)
     (turn,) = [each for each in await gateway.turns() if each.tools]
     assert digests(turn.segments) == []
@@ -171,7 +171,7 @@ async def test_no_text_passes_for_an_image_or_its_token(gateway, recipe):
 async def test_a_redaction_hook_sees_the_text_around_an_image(gateway, tmp_path):
     hook = "import re\ndef redact(text): return re.sub(r'[a-z]{9,}', 'x', text)"
     (tmp_path / "hook.py").write_text(hook)
-    gateway.desk.redactor = Redactor(f"{tmp_path}/hook.py:redact")
+    gateway.context.redactor = Redactor(f"{tmp_path}/hook.py:redact")
     await gateway.say(showing("red", text="mysecretkey"), max_tokens=1, seed=0)
     (turn,) = await gateway.turns()
     assert turn.messages[0]["content"] == marker(digest_of(RED)) + "x"
@@ -192,17 +192,17 @@ async def test_an_outage_is_refused_or_served_and_leaves_no_image(gateway, recip
     async def no_sync():
         raise LogDown
 
-    desk = gateway.desk
+    context = gateway.context
     await gateway.say(user("known key"))
     if down == "store":
         recipe.run.folder.mkdir(exist_ok=True)
         (recipe.run.folder / "images").touch()
     else:
-        desk.journal.sync = no_sync
+        context.turn_log.sync = no_sync
     await gateway.say(showing("red"), status=503)
-    desk.settings = desk.settings.model_copy(update={"when_broker_down": "serve"})
+    context.settings = context.settings.model_copy(update={"when_broker_down": "serve"})
     await gateway.say(showing("red"))
-    assert (desk.unrecorded, stored(recipe)) == ({f"{down}_down": 1}, set())
+    assert (context.unrecorded, stored(recipe)) == ({f"{down}_down": 1}, set())
 
 
 async def test_forget_deletes_the_images_that_nobody_else_showed(gateway, recipe, log):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from rollstream.consumers.masker.frozen import FrozenModels
 from rollstream.data import preference, training_tasks
-from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model

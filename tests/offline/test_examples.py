@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rollstream.data.examples import UnfitRow
 from rollstream.planning.checks.examples import describe_rows
 from rollstream.producers.jobs import Job
-from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task
 from rollstream.text.chat import Chat

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from rollstream.producers.agents.opening import open_agent
-from rollstream.producers.chat_clients.opening import open_speaker
-from rollstream.producers.environments.world import world_forks
+from rollstream.producers.chat_clients.opening import open_chat_client
+from rollstream.producers.environments.episode import environment_server
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rewards.review import Review
-from rollstream.producers.user_code.environment import (
+from rollstream.producers.user_code.variables import (
     CREDENTIAL_PREFIXES,
     CREDENTIALS,
     user_environment,
@@ -64,11 +64,11 @@ async def start_review(recipe, stack):
 
 
 async def start_tools(recipe, stack):
-    await stack.enter_async_context(world_forks(recipe))
+    await stack.enter_async_context(environment_server(recipe))
 
 
 async def start_user(recipe, stack):
-    await stack.enter_async_context(open_speaker(recipe, "user"))
+    await stack.enter_async_context(open_chat_client(recipe, "user"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

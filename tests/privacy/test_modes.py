@@ -10,7 +10,7 @@ import pytest
 
 from rollstream.engines.sglang.key import find_api_key, store_api_key
 from rollstream.images.store import ImageStore
-from rollstream.producers.gateway.admin_key import admin_key
+from rollstream.producers.gateway.keys import admin_key
 from rollstream.runtime import sglang_role
 from rollstream.schemas.errors import InputError
 from rollstream.store.bucket import Bucket

@@ -8,8 +8,8 @@ import torch
 from rollstream.data import evaluation_tasks
 from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
-from rollstream.producers.evaluation.evaluator import run_evaluator
-from rollstream.producers.evaluation.judge import NothingMeasured, open_judge
+from rollstream.producers.evaluation.evaluator import open_harness, run_evaluator
+from rollstream.producers.evaluation.harness import NothingMeasured
 from rollstream.schemas.records import Ending, Evaluation, Start, Stop
 from rollstream.store.tensors import write_tensors
 from tests.support import reference_trainer as reference
@@ -98,12 +98,12 @@ async def test_a_task_that_fails_is_counted_and_never_scores_0(
         return make_recipe(data={"train": file, "eval": file}, **own, **sampling)
 
     (tmp_path / "own.py").write_text(code)
-    async with open_judge(settings := on(1, 2, 0)) as judge:
+    async with open_harness(settings := on(1, 2, 0)) as judge:
         metrics, rows, left_out = await judge.measure()
     assert (len(evaluation_tasks(settings)), rows, left_out) == (3, 2, {reason: 1})
     means = {name: each.mean for name, each in metrics.items()}
     assert means == {"reward": 0.75, "pass@1": 0.5, "pass@2": 0.5, "pass^2": 0.5}
-    async with open_judge(on(0)) as judge:
+    async with open_harness(on(0)) as judge:
         with pytest.raises(NothingMeasured, match="ZeroDivisionError"):
             await judge.measure()
 
@@ -116,7 +116,7 @@ async def test_each_set_of_a_mix_has_its_own_figure(make_recipe, tmp_path):
             tmp_path / f"{name}.jsonl", [{"prompt": "a", "divisor": d} for d in divisors]
         )
         mix[name] = {"path": file, "eval": file, "reward": f"{tmp_path}/own.py:reward"}
-    async with open_judge(make_recipe(data={"mix": mix}, rollout={"max_new_tokens": 2})) as judge:
+    async with open_harness(make_recipe(data={"mix": mix}, rollout={"max_new_tokens": 2})) as judge:
         metrics = (await judge.measure()).metrics
     assert [metrics[name].mean for name in ("reward", "reward/one", "reward/two")] == [
         0.625,

@@ -7,8 +7,8 @@ import pytest
 from rollstream.planning.checks.preflight import read_inputs
 from rollstream.planning.checks.prompts import Prompts
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.context import ContextSource
-from rollstream.producers.rewards.function import Score
+from rollstream.producers.rewards.interface import Score
+from rollstream.producers.rewards.runners import ContextSource
 from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.errors import InputError
 from tests.support.chat_model import CONTEXT

@@ -12,12 +12,12 @@ from rollstream.model.tree import pack
 from rollstream.producers.gateway.chat_request import ChatRequest
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.exchange import Exchange
-from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.gateway.ratings import RatingBody, rate
 from rollstream.producers.gateway.sampler import Sampler
-from rollstream.producers.recorder.marks import squeezed
-from rollstream.producers.recorder.trajectories import newest_that_fit, stitch
+from rollstream.producers.gateway.turn_log import TurnLog
+from rollstream.producers.recorder.fingerprints import squeezed
+from rollstream.producers.recorder.turn_tree import newest_that_fit, stitch
 from rollstream.schemas import wire
 from rollstream.text.reply_reader import as_message
 from tests.support.chat_model import TEMPLATES
@@ -76,24 +76,26 @@ def next_history(history, reply, turn):
 
 async def converse(chat, turns):
     settings = recipe(gateway={"settle": 0})
-    engine, journal, caller = ScriptedEngine(chat), Journal(), Identity("owner")
-    desk = GatewayContext(settings, settings.gateway, chat, 100_000, engine, journal, "admin")
+    engine, turn_log, caller = ScriptedEngine(chat), TurnLog(), Identity("owner")
+    context = GatewayContext(settings, settings.gateway, chat, 100_000, engine, turn_log, "admin")
     history, rendered, replies = [user("hi")], [], []
     for number, turn in enumerate(turns):
         engine.will_say(*turn["reply"])
         variables = {"enable_thinking": turn["thinking"]}
-        ask = ChatRequest("m", history, TOOLS, name="c", variables=variables, stop=turn["stop"])
-        ask.max_tokens = turn["max_tokens"]
-        exchange = await Exchange.begin(desk, caller, ask)
-        (reply,) = await Sampler(desk, exchange, await exchange.prompt(), f"id{number}").replies()
+        request = ChatRequest("m", history, TOOLS, name="c", variables=variables, stop=turn["stop"])
+        request.max_tokens = turn["max_tokens"]
+        exchange = await Exchange.begin(context, caller, request)
+        (reply,) = await Sampler(
+            context, exchange, await exchange.prompt(), f"id{number}"
+        ).replies()
         rendered.append(chat.render(history, TOOLS, variables))
         replies.append(as_message(reply.pieces))
-        assert journal.book.node(f"id{number}").messages() == [*history, replies[-1]]
+        assert turn_log.store.node(f"id{number}").messages() == [*history, replies[-1]]
         history = next_history(history, replies[-1], turn)
-    rated = await rate(journal, caller, RatingBody(reward=1))
-    await desk.clerk.attend(journal.book.conversations[rated["conversation_id"]])
-    (trajectory,) = (record for topic, record in journal.written if topic == Topic.TRAJECTORIES)
-    nodes = journal.book.conversations[rated["conversation_id"]].nodes
+    rated = await rate(turn_log, caller, RatingBody(reward=1))
+    await context.finalizer.attend(turn_log.store.conversations[rated["conversation_id"]])
+    (trajectory,) = (record for topic, record in turn_log.written if topic == Topic.TRAJECTORIES)
+    nodes = turn_log.store.conversations[rated["conversation_id"]].nodes
     assert newest_that_fit(nodes, trajectory.token_count) == nodes
     fewer = dict.fromkeys(newest_that_fit(nodes, trajectory.token_count - 1))
     assert sum(len(segment.tokens) for segment in stitch(fewer)) < trajectory.token_count

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.rewards.runners import RewardPool
 from rollstream.schemas.recipe.data import RewardSettings
 from rollstream.schemas.records import Task
 

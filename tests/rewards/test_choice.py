@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rollstream.producers.rewards.function import RewardFailed, Score
+from rollstream.producers.rewards.interface import RewardFailed, Score
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from rollstream.producers.rewards.function import RewardFailed, Score
-from rollstream.producers.rewards.inline import InlineReward
-from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.rewards.interface import RewardFailed, Score
+from rollstream.producers.rewards.runners import InlineReward, RewardPool
 from rollstream.schemas.errors import InputError
 
 both_runners = pytest.mark.parametrize("runner", [RewardPool, InlineReward])

@@ -4,12 +4,11 @@ import functools
 
 import pytest
 
-from rollstream.producers.rewards import foreign
-from rollstream.producers.rewards.function import RewardFailed, Sampled, Score
-from rollstream.producers.rewards.inline import InlineReward
-from rollstream.producers.rewards.pool import RewardPool
+from rollstream.producers.rewards import styles
+from rollstream.producers.rewards.interface import RewardFailed, Sampled, Score
+from rollstream.producers.rewards.runners import InlineReward, RewardPool
 from rollstream.producers.rewards.styles import style_of
-from rollstream.producers.user_code.parameters import Parameters
+from rollstream.producers.user_code.functions import Parameters
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task
 from tests.support.cli import rollstream, write_task
@@ -19,7 +18,7 @@ both_kinds = pytest.mark.parametrize("kind", ["def", "async def"])
 
 QUESTION = {"role": "user", "content": "9*2?"}
 SIGNATURES = {
-    foreign.ours: [
+    styles.ours: [
         "task, transcript",
         "*anything",
         "*args, **kwargs",
@@ -31,7 +30,7 @@ SIGNATURES = {
         "solution_str, ground_truth",
         "task, transcript, prompt_ids=None, completion_ids=None, **kwargs",
     ],
-    foreign.trl: [
+    styles.trl: [
         "completions, **kwargs",
         "prompts, completions, **kwargs",
         "completions, solution, log_extra=None, **kwargs",
@@ -39,16 +38,16 @@ SIGNATURES = {
         "prompts, completions, completion_ids, answer, **kwargs",
         "answer, task, completions, **kwargs",
     ],
-    foreign.verl: [
+    styles.verl: [
         "data_source, solution_str, ground_truth, extra_info=None",
         "solution_str, ground_truth, **kwargs",
         "data_source=None, solution_str=None, ground_truth=None, extra_info=None",
     ],
-    foreign.verl_batch: [
+    styles.verl_batch: [
         "data_sources, solution_strs, ground_truths, extra_infos, **kwargs",
         "solution_strs, ground_truths, **kwargs",
     ],
-    foreign.areal: [
+    styles.areal: [
         "prompt, completions, prompt_ids, completion_ids, answer, **kwargs",
         "prompt, completions, prompt_ids=None, completion_ids=None, **data",
         "prompt, completions, *ids, answer, **kwargs",
@@ -65,7 +64,7 @@ def test_a_signature_tells_the_library(style, parameters):
     assert style_of(Parameters(function)) is style
     assert style_of(Parameters(functools.wraps(function)(lambda *a, **k: 0))) is style
     converted = functools.wraps(function)(lambda task, transcript: 0)
-    assert style_of(Parameters(converted)) is foreign.ours
+    assert style_of(Parameters(converted)) is styles.ours
 
 
 def ask(started, reply="18", ids=(7, 8), **row):

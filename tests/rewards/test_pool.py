@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from rollstream.producers.rewards.function import RewardFailed
+from rollstream.producers.rewards.interface import RewardFailed
 from rollstream.schemas.errors import InputError
 
 EXECUTE = """
@@ -134,7 +134,7 @@ async def test_a_child_stuck_in_c_dies_with_its_parent(tmp_path):
     )
     script = (
         "import asyncio\n"
-        "from rollstream.producers.rewards.pool import RewardPool, RewardSettings\n"
+        "from rollstream.producers.rewards.runners import RewardPool, RewardSettings\n"
         f"asyncio.run(RewardPool(RewardSettings(function='{tmp_path}/stuck.py:f')).start())"
     )
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as parent:

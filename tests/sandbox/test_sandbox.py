@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from rollstream.agents import Sandbox
-from rollstream.producers.sandbox import jail
+from rollstream.producers.environments.sandbox.bubblewrap import bubblewrap
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.environments import SandboxSettings
 from tests.support.cli import rollstream, wait_until
@@ -122,7 +122,7 @@ async def test_nothing_that_it_started_outlasts_it(bubblewrap, cancelled):
 
 async def test_without_bubblewrap_it_refuses_unless_told_by_name(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    jail.bubblewrap.cache_clear()
+    bubblewrap.cache_clear()
     with pytest.raises(InputError, match=r"install bubblewrap.*sandbox.type=unsafe"):
         await sandbox().python(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert not (tmp_path / "ran").exists()

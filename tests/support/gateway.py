@@ -10,9 +10,9 @@ import aiohttp
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.gateway import open_gateway
-from rollstream.producers.gateway.journal import Journal
 from rollstream.producers.gateway.keys import create_key, digest_of
 from rollstream.producers.gateway.server import serve
+from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.text.chat import Chat
@@ -49,9 +49,9 @@ def goes_on(gateway):
 
 
 class Gateway:
-    def __init__(self, log, desk, url, http):
-        self.log, self.desk, self.url, self.http = log, desk, url, http
-        self.engine, self.chat = desk.engine, desk.chat
+    def __init__(self, log, context, url, http):
+        self.log, self.context, self.url, self.http = log, context, url, http
+        self.engine, self.chat = context.engine, context.chat
         self.key = None
         self._clients = []
 
@@ -70,7 +70,7 @@ class Gateway:
         return self._clients[-1]
 
     async def new_key(self, name):
-        return await create_key(self.desk.journal, name)
+        return await create_key(self.context.turn_log, name)
 
     async def post(self, path, body=None, key=None, status=200, **options):
         """Returns the answer as JSON, or as text if it is none."""
@@ -110,10 +110,10 @@ class Gateway:
 async def gateway_on(recipe, log, template="keeping", engine=None, context=CONTEXT, chat=None):
     chat = chat or chat_for(Path(recipe.model.path), template)
     async with (
-        open_gateway(recipe, log, chat, context, engine or ScriptedEngine(chat)) as (desk, url),
+        open_gateway(recipe, log, chat, context, engine or ScriptedEngine(chat)) as (opened, url),
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
     ):
-        gateway = Gateway(log, desk, url, http)
+        gateway = Gateway(log, opened, url, http)
         try:
             yield gateway
         finally:
@@ -126,15 +126,15 @@ class MemoryGateway(Gateway):
         return (await self.start_session(group="ticket-0", group_size=8, slot=slot))["api_key"]
 
     async def written(self, kind):
-        await self.desk.finish_writes()
-        return [each for _, each in self.desk.journal.written if each.type == kind]
+        await self.context.finish_writes()
+        return [each for _, each in self.context.turn_log.written if each.type == kind]
 
     async def finish(self, key, reward=1):
         """Rates a session and ends it. Returns its trajectory or failure."""
-        await self.desk.finish_writes()
+        await self.context.finish_writes()
         await self.rate(reward, key, status=None)
         await self.post("/rl/end_session", key=key)
-        written = reversed(self.desk.journal.written)
+        written = reversed(self.context.turn_log.written)
         return next(each for topic, each in written if topic == Topic.TRAJECTORIES)
 
     def trained(self, trajectory):
@@ -152,11 +152,11 @@ async def in_memory(model, context=4096, **sections):
     recipe = Recipe.model_validate({"run": {"name": "r"}, "model": {"path": str(model)}} | sections)
     chat = chat_for(model)
     engine = ScriptedEngine(chat)
-    desk = GatewayContext(
-        recipe, recipe.gateway, chat, context, engine, Journal(), digest_of(ADMIN)
+    opened = GatewayContext(
+        recipe, recipe.gateway, chat, context, engine, TurnLog(), digest_of(ADMIN)
     )
-    async with serve(desk) as port, aiohttp.ClientSession() as http:
-        gateway = MemoryGateway(None, desk, f"http://127.0.0.1:{port}", http)
+    async with serve(opened) as port, aiohttp.ClientSession() as http:
+        gateway = MemoryGateway(None, opened, f"http://127.0.0.1:{port}", http)
         gateway.key = await gateway.new_key("agent")
         try:
             yield gateway

@@ -27,10 +27,10 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 async def asking(chat, engine):
     settings = recipe(gateway={}, rollout={"max_new_tokens": 2000})
     async with (
-        trial_gateway(settings, chat, 32_000, engine, "admin") as (journal, url),
+        trial_gateway(settings, chat, 32_000, engine, "admin") as (turn_log, url),
         aiohttp.ClientSession() as http,
     ):
-        headers = {"authorization": f"Bearer {await create_key(journal, 'someone')}"}
+        headers = {"authorization": f"Bearer {await create_key(turn_log, 'someone')}"}
 
         async def ask(messages, **fields):
             body = {"model": "m", "messages": messages, "tools": TOOLS} | fields

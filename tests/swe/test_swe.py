@@ -10,9 +10,8 @@ import pytest
 
 from rollstream.data import training_tasks
 from rollstream.planning.checks.agents import require_what_rows_need
-from rollstream.producers.environments.swe.changes import carry_over, paths_of
-from rollstream.producers.environments.swe.results import read_results
-from rollstream.producers.environments.swe.workplace import find_environment
+from rollstream.producers.environments.swe.grading import carry_over, paths_of, read_results
+from rollstream.producers.environments.swe.workspace import find_environment
 from rollstream.schemas.errors import InputError
 from tests.support.episodes import call, ending, in_turn, results
 from tests.support.swe import FIX, OLD_TEST
@@ -134,7 +133,7 @@ def test_a_tasks_name_finds_only_an_entry_of_the_environments_folder(tmp_path, n
 async def test_an_agent_that_keeps_calling_is_ended_and_its_work_is_tested(
     bubblewrap, bench, issue, monkeypatch
 ):
-    monkeypatch.setattr("rollstream.producers.gateway.call_limit._GRACE_SECONDS", 0)
+    monkeypatch.setattr("rollstream.producers.gateway.sessions._GRACE_SECONDS", 0)
     loop = f"agent.command=while true; do python {bench.folder}/agent/quick.py; done"
     (rollout,) = await bench.play(quick(bench, [issue], loop, "agent.max_calls=1"), lambda _: FIX)
     assert (ending(rollout), rollout.record.reward_parts) == (1, {"overflow": 1})

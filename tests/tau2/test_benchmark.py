@@ -12,9 +12,9 @@ import pytest
 
 from rollstream.data import training_tasks
 from rollstream.producers.environments.episode import Environment
-from rollstream.producers.evaluation.by_reward import RewardJudge
+from rollstream.producers.evaluation.by_reward import RewardHarness
+from rollstream.producers.synth.checks import check_task
 from rollstream.producers.synth.steps import Rejected
-from rollstream.producers.synth.task_check import check_task
 from tests.support.cli import rollstream
 from tests.support.episodes import call, ending, in_turn, provider, results
 from tests.support.pages import ROOT
@@ -154,7 +154,7 @@ async def test_our_pass_hat_k_is_the_benchmarks(bench, checkout, settings):
 
     recipe = bench.recipe(tasks, *settings, "eval.samples=4", "rollout.max_new_tokens=9000")
     ours = (
-        await RewardJudge(recipe, training_tasks(recipe), bench.policy(react)).measure()
+        await RewardHarness(recipe, training_tasks(recipe), bench.policy(react)).measure()
     ).metrics
     rewards = {name: [1] * count + [0] * (4 - count) for name, count in passes.items()}
     theirs = {f"pass^{k}": value for k, value in oracle(checkout, "pass_hat", rewards)}

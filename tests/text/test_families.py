@@ -14,8 +14,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from rollstream.data.examples import Dialogue
 from rollstream.planning.checks.calls import describe_calls
-from rollstream.producers.offline.encoding import strands
-from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.offline.encoding import token_sequences
+from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task
 from rollstream.text.grammars import reply_grammar
@@ -225,7 +225,7 @@ def test_a_targets_reasoning_is_trained_as_the_model_would_write_it(chats, name)
         assistant("It will.", reasoning_content=THOUGHT),
         assistant(f"<think>\n{THOUGHT}\n</think>\n\nIt will.</s>"),
     ):
-        ((ids, trained),) = strands(chat, Dialogue([user(QUESTION), reply], []))
+        ((ids, trained),) = token_sequences(chat, Dialogue([user(QUESTION), reply], []))
         target = ids[trained].tolist()
         assert [each in chat.end_tokens for each in target] == [False] * (len(target) - 1) + [True]
         reader = ReplyReader(chat, chat.decode(ids[~trained].tolist()))
@@ -244,7 +244,7 @@ def test_reasoning_that_a_template_has_no_room_for_is_refused(name, settings, tm
     chat = chat_with(TEMPLATES[name].read_text(), tmp_path, **settings)
     reply = assistant("It will.", reasoning_content=THOUGHT)
     with pytest.raises(InputError, match="a reply has reasoning"):
-        strands(chat, Dialogue([user(QUESTION), reply], []))
+        token_sequences(chat, Dialogue([user(QUESTION), reply], []))
 
 
 def test_an_effort_becomes_the_nearest_that_the_template_knows(chats):
@@ -336,7 +336,7 @@ def test_only_a_dialogues_replies_are_trained_and_each_ends_once(chats, name):
         {"role": "tool", "tool_call_id": "call00001", "content": "Drizzle"},
         assistant("A little.", reasoning_content="It says so."),
     ]
-    found = strands(chat, Dialogue(messages, TOOLS))
+    found = token_sequences(chat, Dialogue(messages, TOOLS))
     ids = [token for each in found for token in each.ids[each.trained].tolist()]
     first, second = (at + 1 for at, token in enumerate(ids) if token in chat.end_tokens)
     calling, answering = chat.decode(ids[:first]), chat.decode(ids[first:second])
@@ -357,7 +357,7 @@ def test_parallel_calls_are_trained_one_a_turn_where_the_model_makes_one(chats, 
     messages[1]["content"] = ""
     for masked, calls in [(frozenset(), 2), (frozenset({1}), 0)]:
         targets = []
-        for ids, trained in strands(chat, Dialogue(messages, TOOLS, masked=masked)):
+        for ids, trained in token_sequences(chat, Dialogue(messages, TOOLS, masked=masked)):
             runs = groupby(
                 zip(trained.tolist(), ids.tolist(), strict=True), key=lambda each: each[0]
             )
@@ -380,6 +380,6 @@ def test_a_pair_has_one_prompt_though_only_one_side_reasons(name, tmp_path):
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "olmo3_think", "nemotron_3_nano", "glm5"])
 def test_a_target_without_reasoning_closes_what_the_prompt_opens(chats, name):
     chat = chats(name)
-    ((ids, trained),) = strands(chat, Dialogue([user(QUESTION), assistant("Yes.")], []))
+    ((ids, trained),) = token_sequences(chat, Dialogue([user(QUESTION), assistant("Yes.")], []))
     assert ids[~trained].tolist() == chat.prompt_tokens([user(QUESTION)]).tolist()
     assert chat.reply_text(ids[trained]) == "</think>Yes."

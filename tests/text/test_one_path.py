@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, processors
 
 from rollstream.data.examples import Dialogue, PlainText
 from rollstream.producers.jobs import Job
-from rollstream.producers.offline.encoding import strands, whole_text
-from rollstream.producers.rewards.function import Score
+from rollstream.producers.offline.encoding import token_sequences, whole_text
+from rollstream.producers.rewards.interface import Score
 from rollstream.producers.rollout.single_turn import SingleTurn
 from rollstream.schemas.records import Task
 from rollstream.text.chat import Chat
@@ -41,7 +41,7 @@ async def test_a_control_token_in_a_question_is_text_everywhere(chat_model):
     async with asking(chat, engine) as ask:
         await ask([user(QUESTION)], tools=[])
     example = Dialogue([user(QUESTION), assistant("It ends.")], [])
-    ((ids, trained),) = strands(chat, example)
+    ((ids, trained),) = token_sequences(chat, example)
     prompt = ids[~trained].tolist()
     assert [list(each.prompt) for each in engine.sampled] == [prompt, prompt]
     assert whole_text(chat, example).ids[: len(prompt)].tolist() == prompt
@@ -70,12 +70,14 @@ def test_a_text_begins_and_ends_once(tmp_path, example):
     start = [("<s>", tokenizer.token_to_id("<s>"))]
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
     tokenizer.save(path)
-    ((ids, _),) = strands(chat := Chat(tmp_path), example)
+    ((ids, _),) = token_sequences(chat := Chat(tmp_path), example)
     assert chat.decode(ids.tolist()) == "<s>ab</s>"
 
 
 def test_a_base_model_learns_to_end_its_reply(tmp_path):
     chat_with("", tmp_path)
-    ((ids, trained),) = strands(chat := Chat(tmp_path), Dialogue([user("a"), assistant("b")], []))
+    ((ids, trained),) = token_sequences(
+        chat := Chat(tmp_path), Dialogue([user("a"), assistant("b")], [])
+    )
     texts = [chat.decode(ids[part].tolist()) for part in (~trained, trained)]
     assert texts == ["<s>User:\na\n\nAssistant:\n", "b</s>"]

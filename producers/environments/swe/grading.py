@@ -1,22 +1,42 @@
-"""Runs a task's tests, and tells a solution that fails from a task that no solution could pass."""
+"""Runs a task's tests on a clean checkout, with the agent's changes but none to the tests.
+
+It tells a solution that fails from a task that no solution could pass.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+import re
+import shutil
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
 
 from rollstream.data.issues import TEST_LISTS
-from rollstream.producers.environments.swe.changes import carry_over, paths_of
-from rollstream.producers.environments.swe.results import read_results
-from rollstream.producers.environments.swe.workplace import Row, Workplace
-from rollstream.producers.sandbox.folders import scratch_folder
-from rollstream.producers.sandbox.sandbox import Ran
+from rollstream.producers.environments.sandbox.folders import entries, scratch_folder
+from rollstream.producers.environments.sandbox.sandbox import Ran
+from rollstream.producers.environments.swe.workspace import Row, Workspace
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
+# Each is matched against every part of a path.
+_PROTECTED = (
+    *("test_*.py", "*_test.py", "*_tests.py", "tests.py", "conftest.py"),
+    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg"),
+    *("pyproject.toml", "sitecustomize*", "usercustomize*", "*.pth", "*.dist-info", "*.egg-info"),
+    *(".git", "__pycache__", "*.pyc"),
+)
+
+_TEST_FOLDERS = {"test", "tests"}
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PYTEST = re.compile(r"^(PASSED|XFAIL|FAILED|ERROR) ([^\s\[]+(?:\[.*?\](?= - |$))?)", re.MULTILINE)
+_UNITTEST = re.compile(r"^(\S.*?) \.\.\. (ok|expected failure|FAIL|ERROR)$", re.MULTILINE)
+# Since Python 3.11 the method's name is repeated within the brackets.
+_REPEATED = re.compile(r"^(\w+) \((.*)\.\1\)$")
+_GOOD = ("PASSED", "XFAIL", "ok", "expected failure")
+
 
 class Grader:
-    def __init__(self, place: Workplace) -> None:
-        self._place = place
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
         self._sound: set[str] = set()
         self._looking: dict[str, asyncio.Task[None]] = {}
 
@@ -45,7 +65,7 @@ class Grader:
 
     async def _require_sound(self, row: Row) -> None:
         async with scratch_folder() as scratch:
-            await self._place.check_out(row, scratch / "fixed", row.get("patch"))
+            await self._workspace.check_out(row, scratch / "fixed", row.get("patch"))
             ran = await self._test(row, scratch / "fixed")
         if not (_passed(row, ran) if row.get("patch") else _could_pass(row, ran)):
             results = read_results(ran.output)
@@ -56,19 +76,19 @@ class Grader:
             )
 
     async def _test(self, row: Row, work: Path) -> Ran:
-        place, settings = self._place, self._place.settings
+        workspace, settings = self._workspace, self._workspace.settings
         files = list(dict.fromkeys(name.partition("::")[0] for name in _listed(row)))
         async with scratch_folder() as scratch:
-            clean, door = scratch / "clean", scratch / "door"
-            tests = await place.check_out(row, clean, row.get("test_patch")) | set(files)
+            clean, inputs = scratch / "clean", scratch / "door"
+            tests = await workspace.check_out(row, clean, row.get("test_patch")) | set(files)
             sources = paths_of(row.get("patch") or "")
             await asyncio.to_thread(carry_over, work, clean, tests, settings.protected, sources)
-            door.mkdir()
+            inputs.mkdir()
             command = ["/bin/sh", "-c", settings.test_command, "sh", *files]
             if script := row.get("eval_script"):
-                (door / "eval.sh").write_text(script)
-                command = ["bash", f"{place.inside(door)}/eval.sh"]
-            return await place.run(row, command, clean, door, settings.test_timeout)
+                (inputs / "eval.sh").write_text(script)
+                command = ["bash", f"{workspace.inside(inputs)}/eval.sh"]
+            return await workspace.run(row, command, clean, inputs, settings.test_timeout)
 
 
 def _listed(row: Row) -> list[str]:
@@ -88,3 +108,61 @@ def _could_pass(row: Row, unfixed: Ran) -> bool:
         return all(map(results.get, row["PASS_TO_PASS"]))
     # The new tests may import a name that the fix is to add.
     return bool(results) and "ModuleNotFoundError" not in unfixed.output
+
+
+def paths_of(patch: str) -> set[str]:
+    return set(re.findall(r"^(?:--- a|\+\+\+ b)/([^\t\n]+)", patch, re.MULTILINE))
+
+
+def carry_over(
+    work: Path,
+    clean: Path,
+    tests: Collection[str],
+    patterns: Collection[str],
+    sources: Collection[str] = (),
+) -> None:
+    """`sources` are paths that are known to be no tests, whatever their folder is called.
+
+    It follows no link, since the agent may have aimed one at the host.
+    """
+
+    def is_free(name: str) -> bool:
+        parts = PurePosixPath(name).parts
+        return not (
+            name in tests
+            or (_TEST_FOLDERS.intersection(parts) and name not in sources)
+            or any(fnmatchcase(part, pattern) for part in parts for pattern in _PROTECTED)
+            or any(fnmatchcase(name, pattern) for pattern in patterns)
+        )
+
+    changed = set(filter(is_free, _plain_files(work)))
+    for name in set(filter(is_free, _plain_files(clean))) - changed:
+        (clean / name).unlink()
+    for name in changed:
+        target = clean / name
+        places = [target, *target.parents][: len(PurePosixPath(name).parts)]
+        blocked = any(each.is_symlink() for each in places) or target.is_dir()
+        if not (blocked or any(each.is_file() for each in places[1:])):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            mode = (work / name).stat().st_mode & 0o755 | 0o600
+            (work / name).chmod(mode)
+            shutil.copyfile(work / name, target)
+            target.chmod(mode)
+
+
+def _plain_files(root: Path) -> Iterator[str]:
+    for entry, _ in entries(root):
+        if entry.is_file(follow_symlinks=False):
+            yield Path(entry.path).relative_to(root).as_posix()
+
+
+def read_results(output: str) -> dict[str, bool]:
+    """A test that is reported both ways has failed."""
+    output = _COLOUR.sub("", output)
+    reports = [(name, status) for status, name in _PYTEST.findall(output)]
+    results: dict[str, bool] = {}
+    for name, status in reports + _UNITTEST.findall(output):
+        # SWE-bench's lists cut a pytest name at its first space.
+        for spelling in {name, _REPEATED.sub(r"\1 (\2)", name), name.split()[0]}:
+            results[spelling] = results.get(spelling, True) and status in _GOOD
+    return results

@@ -10,16 +10,16 @@ import threading
 from contextlib import suppress
 
 
-def main(hatch: str, port: int, command: str) -> int:
+def main(proxy: str, port: int, command: str) -> int:
     listener = socket.create_server(("127.0.0.1", port))
-    threading.Thread(target=_accept, args=[listener, hatch], daemon=True).start()
+    threading.Thread(target=_accept, args=[listener, proxy], daemon=True).start()
     return subprocess.call(["/bin/sh", "-c", command])
 
 
-def _accept(listener: socket.socket, hatch: str) -> None:
+def _accept(listener: socket.socket, proxy: str) -> None:
     while True:
         inner, outer = listener.accept()[0], socket.socket(socket.AF_UNIX)
-        outer.connect(hatch)
+        outer.connect(proxy)
         for ends in ((inner, outer), (outer, inner)):
             threading.Thread(target=_pump, args=ends, daemon=True).start()
 

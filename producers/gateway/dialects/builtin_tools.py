@@ -70,10 +70,10 @@ def undated(kind: str) -> str:
     return re.sub(r"_\d{8}$", "", kind)
 
 
-def leave_out(ask: ChatRequest, kind: str) -> None:
+def leave_out(request: ChatRequest, kind: str) -> None:
     """A hosted tool is passed over. An agent cannot do without one that it runs itself."""
     if kind.startswith(("computer", "browser", "memory")):
         remedy = "declare it as a function, or add it to gateway.ignore"
-        ask.refuse("tools", f"the model does not know the tool {safe_name(kind)}: {remedy}")
+        request.refuse("tools", f"the model does not know the tool {safe_name(kind)}: {remedy}")
     else:
-        ask.pass_over_tool(kind)
+        request.pass_over_tool(kind)

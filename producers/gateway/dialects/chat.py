@@ -26,7 +26,7 @@ from rollstream.producers.gateway.dialects.openai_tools import custom_input, rea
 from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
     Shape,
-    finish_ask,
+    finish_request,
     set_effort,
     take_prefill,
 )
@@ -77,25 +77,25 @@ class _ChatBody(ChoicesBody, ToolsBody):
 
 def _read(fields: Json) -> ChatRequest:
     body = _ChatBody.model_validate(fields)
-    ask = body.begin_ask()
-    body.read_shared(ask, body.response_format, bool(body.logprobs))
-    read_choice(ask, body.tool_choice)
-    body.read_choices(ask)
-    set_effort(ask, body.reasoning_effort)
+    request = body.begin_request()
+    body.read_shared(request, body.response_format, bool(body.logprobs))
+    read_choice(request, body.tool_choice)
+    body.read_choices(request)
+    set_effort(request, body.reasoning_effort)
     if set(body.modalities or ()) - {"text"}:
-        ask.refuse("modalities", "only text is supported")
-    finish_ask(ask, [_message(ask, each) for each in body.messages])
+        request.refuse("modalities", "only text is supported")
+    finish_request(request, [_message(request, each) for each in body.messages])
     if body.continue_final_message:
-        take_prefill(ask, "continue_final_message")
+        take_prefill(request, "continue_final_message")
     elif body.messages[-1].prefix or body.messages[-1].partial:
-        take_prefill(ask, "messages")
+        take_prefill(request, "messages")
     elif body.add_generation_prompt is False:
-        ask.refuse("add_generation_prompt", "false needs continue_final_message")
-    return ask
+        request.refuse("add_generation_prompt", "false needs continue_final_message")
+    return request
 
 
-def _message(ask: ChatRequest, given: _ChatMessage) -> Message:
-    message: Message = {"role": given.role, "content": text_of(ask, "messages", given.content)}
+def _message(request: ChatRequest, given: _ChatMessage) -> Message:
+    message: Message = {"role": given.role, "content": text_of(request, "messages", given.content)}
     calls = []
     for call in given.tool_calls or ():
         if function := call.function:
@@ -103,7 +103,7 @@ def _message(ask: ChatRequest, given: _ChatMessage) -> Message:
         elif custom := call.custom:
             calls.append(tool_call(call.id, custom.name, {"input": custom.input}))
         else:
-            ask.refuse("messages", "only calls of functions and custom tools are supported")
+            request.refuse("messages", "only calls of functions and custom tools are supported")
     further = {
         "name": given.name,
         "reasoning_content": given.reasoning_content or given.reasoning,
@@ -114,14 +114,14 @@ def _message(ask: ChatRequest, given: _ChatMessage) -> Message:
 
 
 class _ChatWriter:
-    def __init__(self, ask: ChatRequest, id: str, prompt_tokens: int) -> None:
-        self._ask, self._prompt_tokens = ask, prompt_tokens
-        self._head = {"id": id, "created": int(time.time()), "model": ask.model}
+    def __init__(self, request: ChatRequest, id: str, prompt_tokens: int) -> None:
+        self._request, self._prompt_tokens = request, prompt_tokens
+        self._head = {"id": id, "created": int(time.time()), "model": request.model}
         self._chunk_head = self._head | {"object": "chat.completion.chunk"}
         self._calls: Counter[int] = Counter()
 
     def opening(self) -> Iterator[Event]:
-        for choice in range(self._ask.n):
+        for choice in range(self._request.n):
             yield self._chunk(choice, {"role": "assistant", "content": ""})
 
     def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
@@ -144,7 +144,7 @@ class _ChatWriter:
             for index, reply in enumerate(replies)
         ]
         usage = usage_of(self._prompt_tokens, replies)
-        return closing_chunks(self._ask, self._chunk_head, ends, usage)
+        return closing_chunks(self._request, self._chunk_head, ends, usage)
 
     def failure(self, error: ApiError) -> Event:
         return None, openai_error(error)
@@ -162,7 +162,7 @@ class _ChatWriter:
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
 
     def _call(self, call: ToolCall) -> Json:
-        if (declared := self._ask.declared.get(call.name)) and declared.kind == "custom":
+        if (declared := self._request.declared.get(call.name)) and declared.kind == "custom":
             custom = {"name": call.name, "input": custom_input(call)}
             return {"id": call.id, "type": "custom", "custom": custom}
         return tool_call(call.id, call.name, spell_arguments(call.arguments))
@@ -174,7 +174,7 @@ class _ChatWriter:
         return None, self._chunk_head | {"choices": [choice]}
 
     def _logprobs(self, *pieces: Piece) -> Json | None:
-        asked = self._ask.top_logprobs is not None
+        asked = self._request.top_logprobs is not None
         return {"content": logprobs_in(*pieces), "refusal": None} if asked else None
 
 

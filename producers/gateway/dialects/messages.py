@@ -7,9 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
-from rollstream.producers.gateway.dialects.blocks import BlockWriter, ContentBlock
 from rollstream.producers.gateway.dialects.builtin_tools import ANTHROPIC_TOOLS, leave_out, undated
-from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
+from rollstream.producers.gateway.dialects.interface import (
+    Answered,
+    BlockWriter,
+    ContentBlock,
+    Dialect,
+    Event,
+    Json,
+)
 from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -18,7 +24,7 @@ from rollstream.producers.gateway.dialects.reading import (
     StopStrings,
     Tokens,
     as_tool,
-    finish_ask,
+    finish_request,
     force_tools,
     joined,
     not_text,
@@ -116,23 +122,23 @@ class _MessagesBody(Body):
 
 def _read(fields: Json) -> ChatRequest:
     body = _MessagesBody.model_validate(fields)
-    ask = body.begin_ask()
-    ask.max_tokens, ask.stop = body.max_tokens, body.stop_sequences or []
-    ask.user = _Metadata.model_validate(body.metadata or {}).user_id or None
-    _read_tools(ask, body)
+    request = body.begin_request()
+    request.max_tokens, request.stop = body.max_tokens, body.stop_sequences or []
+    request.user = _Metadata.model_validate(body.metadata or {}).user_id or None
+    _read_tools(request, body)
     output = body.output_config or _Output()
     if form := output.format or body.output_format:
-        ask.schema = form.schema_
+        request.schema = form.schema_
     if body.thinking:
-        set_thinking(ask, body.thinking.type != "disabled")
+        set_thinking(request, body.thinking.type != "disabled")
     if output.effort or (body.thinking and body.thinking.budget_tokens):
-        ask.notice("thinking is on or off here: effort and budget_tokens have no effect")
-    messages = [{"role": "system", "content": _text(ask, body.system)}]
+        request.notice("thinking is on or off here: effort and budget_tokens have no effect")
+    messages = [{"role": "system", "content": _text(request, body.system)}]
     for given in _with_replies_joined(body.messages):
-        messages += _messages(ask, given)
-    if finish_ask(ask, messages).messages[-1]["role"] == "assistant":
-        take_prefill(ask, PREFILL)
-    return ask
+        messages += _messages(request, given)
+    if finish_request(request, messages).messages[-1]["role"] == "assistant":
+        take_prefill(request, PREFILL)
+    return request
 
 
 def _with_replies_joined(messages: list[_Message]) -> Iterator[_Message]:
@@ -144,22 +150,22 @@ def _with_replies_joined(messages: list[_Message]) -> Iterator[_Message]:
             yield from run
 
 
-def _read_tools(ask: ChatRequest, body: _MessagesBody) -> None:
+def _read_tools(request: ChatRequest, body: _MessagesBody) -> None:
     for tool in _offered(body):
         builtin = ANTHROPIC_TOOLS.get(undated(kind := tool.type or "custom"))
         if kind != "custom" and not builtin:
-            leave_out(ask, kind)
+            leave_out(request, kind)
         elif not tool.name:
-            ask.refuse("tools", "a tool needs a name")
+            request.refuse("tools", "a tool needs a name")
         else:
             description, schema = builtin or (tool.description, tool.input_schema)
-            ask.tools.append(as_tool(tool.name, description, schema, tool.strict))
+            request.tools.append(as_tool(tool.name, description, schema, tool.strict))
     choice = body.tool_choice or _ToolChoice(type="auto")
-    ask.parallel_calls = not choice.disable_parallel_tool_use and choice.type != "tool"
+    request.parallel_calls = not choice.disable_parallel_tool_use and choice.type != "tool"
     if choice.type == "none":
-        ask.tool_choice = "none"
+        request.tool_choice = "none"
     elif choice.type != "auto":
-        force_tools(ask, [choice.name] if choice.type == "tool" else None)
+        force_tools(request, [choice.name] if choice.type == "tool" else None)
 
 
 def _offered(body: _MessagesBody) -> list[_Tool]:
@@ -178,24 +184,26 @@ def _offered(body: _MessagesBody) -> list[_Tool]:
     return [tool for name, tool in tools.items() if name not in removed]
 
 
-def _text(ask: ChatRequest, content: str | list[_Block] | Json | None) -> str:
+def _text(request: ChatRequest, content: str | list[_Block] | Json | None) -> str:
     if not isinstance(content, list):
         return (
-            not_text(ask, "messages", "an object") if isinstance(content, dict) else content or ""
+            not_text(request, "messages", "an object")
+            if isinstance(content, dict)
+            else content or ""
         )
-    return joined(_text_of_block(ask, block) for block in content)
+    return joined(_text_of_block(request, block) for block in content)
 
 
-def _text_of_block(ask: ChatRequest, block: _Block) -> str:
+def _text_of_block(request: ChatRequest, block: _Block) -> str:
     if block.type == "tool_reference":
         return block.tool_name
     if block.type != "image" or not isinstance(source := block.source, dict):
-        return block.text if block.type == "text" else not_text(ask, "messages", block.type)
+        return block.text if block.type == "text" else not_text(request, "messages", block.type)
     url = f"data:;base64,{source['data']}" if "data" in source else source.get("url")
-    return note_image(ask, "messages", block.type, url)
+    return note_image(request, "messages", block.type, url)
 
 
-def _messages(ask: ChatRequest, given: _Message) -> Iterator[Message]:
+def _messages(request: ChatRequest, given: _Message) -> Iterator[Message]:
     """Tool results are messages of their own, before whatever the user says with them."""
     message: Message = {"role": given.role}
     others, results = [], 0
@@ -204,7 +212,7 @@ def _messages(ask: ChatRequest, given: _Message) -> Iterator[Message]:
             results += 1
             yield {
                 "role": "tool",
-                "content": _text(ask, block.content),
+                "content": _text(request, block.content),
                 "tool_call_id": block.tool_use_id,
             }
         elif block.type == "tool_use":
@@ -214,17 +222,17 @@ def _messages(ask: ChatRequest, given: _Message) -> Iterator[Message]:
         elif block.type == "thinking":
             message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
         elif block.type.endswith(("_tool_use", "_tool_result")):
-            ask.notice("what a hosted tool did in the history is not shown to the model")
+            request.notice("what a hosted tool did in the history is not shown to the model")
         elif block.type not in ("redacted_thinking", "tool_addition", "tool_removal"):
             others.append(block)
     if others or not results:
-        yield message | {"content": _text(ask, others)}
+        yield message | {"content": _text(request, others)}
 
 
 class _MessagesWriter(BlockWriter):
-    def __init__(self, ask: ChatRequest, id: str, prompt_tokens: int) -> None:
+    def __init__(self, request: ChatRequest, id: str, prompt_tokens: int) -> None:
         super().__init__()
-        self._head = {"id": id, "type": "message", "role": "assistant", "model": ask.model}
+        self._head = {"id": id, "type": "message", "role": "assistant", "model": request.model}
         self._prompt_tokens = prompt_tokens
 
     def opening(self) -> Iterator[Event]:

@@ -53,10 +53,10 @@ class _OpenAIBody(Body):
     safety_identifier: Annotated[str, Field(max_length=1024)] | None = None
     stream_options: Json | None = None
 
-    def begin_ask(self) -> ChatRequest:
-        ask = super().begin_ask()
-        ask.user = self.user or self.safety_identifier or None
-        return ask
+    def begin_request(self) -> ChatRequest:
+        request = super().begin_request()
+        request.user = self.user or self.safety_identifier or None
+        return request
 
 
 class ChoicesBody(_OpenAIBody):
@@ -71,14 +71,17 @@ class ChoicesBody(_OpenAIBody):
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
 
-    def read_choices(self, ask: ChatRequest) -> None:
-        ask.n, ask.seed = self.n or 1, self.seed
+    def read_choices(self, request: ChatRequest) -> None:
+        request.n, request.seed = self.n or 1, self.seed
         limits = filter(None, (self.max_tokens, self.max_completion_tokens))
-        ask.max_tokens, ask.max_total_tokens = min(limits, default=None), self.max_total_tokens
-        ask.stop = list(filter(None, self.stop if isinstance(self.stop, list) else [self.stop]))
-        ask.frequency_penalty = self.frequency_penalty or 0
-        ask.presence_penalty = self.presence_penalty or 0
-        ask.echo["usage_chunk"] = bool((self.stream_options or {}).get("include_usage"))
+        request.max_tokens, request.max_total_tokens = (
+            min(limits, default=None),
+            self.max_total_tokens,
+        )
+        request.stop = list(filter(None, self.stop if isinstance(self.stop, list) else [self.stop]))
+        request.frequency_penalty = self.frequency_penalty or 0
+        request.presence_penalty = self.presence_penalty or 0
+        request.echo["usage_chunk"] = bool((self.stream_options or {}).get("include_usage"))
 
 
 class ToolsBody(_OpenAIBody):
@@ -89,30 +92,30 @@ class ToolsBody(_OpenAIBody):
     parallel_tool_calls: bool | None = None
     top_logprobs: TopLogprobs | None = None
 
-    def read_shared(self, ask: ChatRequest, form: Format | None, logprobs: bool) -> None:
-        ask.top_logprobs = self.top_logprobs or (0 if logprobs else None)
-        ask.parallel_calls = self.parallel_tool_calls is not False
-        add_tools(ask, self.tools or ())
+    def read_shared(self, request: ChatRequest, form: Format | None, logprobs: bool) -> None:
+        request.top_logprobs = self.top_logprobs or (0 if logprobs else None)
+        request.parallel_calls = self.parallel_tool_calls is not False
+        add_tools(request, self.tools or ())
         if form and form.type != "text":
             schema: Any = (form.json_schema or form).schema_
             if form.type == "json_schema" and schema is None:
-                ask.refuse("response_format", "json_schema needs a schema")
-            ask.schema = {"type": "object"} if schema is None else schema
+                request.refuse("response_format", "json_schema needs a schema")
+            request.schema = {"type": "object"} if schema is None else schema
 
 
-def text_of(ask: ChatRequest, param: str, content: str | list[ContentPart] | None) -> str:
+def text_of(request: ChatRequest, param: str, content: str | list[ContentPart] | None) -> str:
     if not isinstance(content, list):
         return content or ""
-    return joined(_text_of_part(ask, param, part) for part in content)
+    return joined(_text_of_part(request, param, part) for part in content)
 
 
-def _text_of_part(ask: ChatRequest, param: str, part: ContentPart) -> str:
+def _text_of_part(request: ChatRequest, param: str, part: ContentPart) -> str:
     if (text := part.refusal or part.text) is not None:
         return text
     if part.type not in ("image_url", "input_image"):
-        return not_text(ask, param, part.type)
+        return not_text(request, param, part.type)
     url = part.image_url
-    return note_image(ask, param, part.type, url.get("url") if isinstance(url, dict) else url)
+    return note_image(request, param, part.type, url.get("url") if isinstance(url, dict) else url)
 
 
 def logprobs_in(*pieces: Piece) -> list[Json]:
@@ -127,10 +130,12 @@ def usage_of(prompt: int, replies: list[ChatReply]) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
 
 
-def closing_chunks(ask: ChatRequest, head: Json, ends: list[Json], usage: Json) -> Iterator[Event]:
+def closing_chunks(
+    request: ChatRequest, head: Json, ends: list[Json], usage: Json
+) -> Iterator[Event]:
     """The usage comes with the last choice's end, unless the client asks for a chunk of it."""
     chunks = [head | {"choices": [end]} for end in ends]
-    chunks += [head | {"choices": []}] * ask.echo["usage_chunk"]
+    chunks += [head | {"choices": []}] * request.echo["usage_chunk"]
     chunks[-1]["usage"] = usage
     yield from ((None, chunk) for chunk in chunks)
     yield None, "[DONE]"

@@ -64,50 +64,50 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 def add_tools(
-    ask: ChatRequest, tools: Iterable[OpenAITool], within: OpenAITool | None = None
+    request: ChatRequest, tools: Iterable[OpenAITool], within: OpenAITool | None = None
 ) -> None:
     """A namespace's description comes once, before that of its first tool."""
     namespace, preface = (within.name, within.description) if within else (None, None)
     for tool in tools:
         if tool.type == "namespace" and not within:
-            add_tools(ask, tool.tools or (), tool)
+            add_tools(request, tool.tools or (), tool)
         elif tool.is_run_by_client:
-            _add_tool(ask, tool, namespace, preface)
+            _add_tool(request, tool, namespace, preface)
             preface = None
         else:
-            leave_out(ask, tool.type)
+            leave_out(request, tool.type)
 
 
 def _add_tool(
-    ask: ChatRequest, tool: OpenAITool, namespace: str | None, preface: str | None
+    request: ChatRequest, tool: OpenAITool, namespace: str | None, preface: str | None
 ) -> None:
     spec, builtin = tool.spec, OPENAI_TOOLS.get(tool.type)
     if (name := tool.type if builtin else spec.name) is None:
-        ask.refuse("tools", f"a {tool.type} tool needs a name")
+        request.refuse("tools", f"a {tool.type} tool needs a name")
         return
     flat, declared = flat_name(namespace, name), Declared(tool.type, name, namespace)
-    if flat in ask.declared:
-        if ask.declared[flat][:2] != declared[:2]:
-            ask.refuse("tools", f"two tools would both be named {safe_name(flat)}")
+    if flat in request.declared:
+        if request.declared[flat][:2] != declared[:2]:
+            request.refuse("tools", f"two tools would both be named {safe_name(flat)}")
         return
-    if len(ask.declared) >= MAX_TOOLS:
+    if len(request.declared) >= MAX_TOOLS:
         raise ApiError(400, f"tools: a request has at most {MAX_TOOLS:,}", param="tools")
     description, parameters = spec.description, spec.parameters
     if builtin:
         description = description or builtin.description
         parameters = parameters or builtin.parameters
     elif tool.type == "custom":
-        description = paragraphs(description, _grammar_of(ask, spec.format or {}))
+        description = paragraphs(description, _grammar_of(request, spec.format or {}))
         parameters = schema_of("input", input={"type": "string"})
-    ask.declared[flat] = declared
-    ask.tools.append(as_tool(flat, paragraphs(preface, description), parameters, spec.strict))
+    request.declared[flat] = declared
+    request.tools.append(as_tool(flat, paragraphs(preface, description), parameters, spec.strict))
 
 
-def _grammar_of(ask: ChatRequest, form: Json) -> str | None:
+def _grammar_of(request: ChatRequest, form: Json) -> str | None:
     grammar = form["grammar"] if isinstance(form.get("grammar"), dict) else form
     if not (definition := grammar.get("definition")):
         return None
-    ask.notice("a custom tool's grammar is shown to the model, and not enforced")
+    request.notice("a custom tool's grammar is shown to the model, and not enforced")
     return f"`input` must fit this grammar ({grammar.get('syntax', 'lark')}):\n{definition}"
 
 
@@ -117,32 +117,34 @@ def custom_input(call: ToolCall) -> str:
     return text if isinstance(text, str) else spell_arguments(call.arguments)
 
 
-def read_choice(ask: ChatRequest, choice: str | ToolChoice | None) -> None:
+def read_choice(request: ChatRequest, choice: str | ToolChoice | None) -> None:
     if choice == "required":
-        force_tools(ask, None)
+        force_tools(request, None)
     elif choice == "none":
-        ask.tool_choice = "none"
+        request.tool_choice = "none"
     elif isinstance(choice, ToolChoice) and choice.type != "allowed_tools":
-        force_tools(ask, _names(ask, choice) or [choice.spec.name or choice.type])
-        ask.parallel_calls = False
+        force_tools(request, _names(request, choice) or [choice.spec.name or choice.type])
+        request.parallel_calls = False
     elif isinstance(choice, ToolChoice):
         allowed = choice.allowed_tools or choice
-        named = [tool for tool in allowed.tools or () if tool.type not in ask.hosted_tools]
+        named = [tool for tool in allowed.tools or () if tool.type not in request.hosted_tools]
         if len(named) > MAX_TOOLS:
             raise ApiError(400, f"tool_choice: it names at most {MAX_TOOLS:,} tools")
-        names = [n for tool in named for n in _names(ask, tool) or [tool.spec.name or tool.type]]
+        names = [
+            n for tool in named for n in _names(request, tool) or [tool.spec.name or tool.type]
+        ]
         if allowed.mode == "auto":
             kept = set(names)
-            ask.tools = [tool for tool in ask.tools if tool["function"]["name"] in kept]
+            request.tools = [tool for tool in request.tools if tool["function"]["name"] in kept]
         else:
-            force_tools(ask, list(dict.fromkeys(names)))
+            force_tools(request, list(dict.fromkeys(names)))
 
 
-def _names(ask: ChatRequest, named: OpenAITool) -> list[str]:
+def _names(request: ChatRequest, named: OpenAITool) -> list[str]:
     """The flat names of the tools that a choice means."""
     name = named.spec.name or named.type
     if named.type == "namespace":
-        return [flat for flat, tool in ask.declared.items() if tool.namespace == name]
-    if (flat := flat_name(named.namespace, name)) in ask.declared:
+        return [flat for flat, tool in request.declared.items() if tool.namespace == name]
+    if (flat := flat_name(named.namespace, name)) in request.declared:
         return [flat]
-    return [flat for flat, tool in ask.declared.items() if tool.name == name]
+    return [flat for flat, tool in request.declared.items() if tool.name == name]

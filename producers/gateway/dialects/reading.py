@@ -1,8 +1,9 @@
-"""What all dialects share in reading a request into an `ChatRequest`."""
+"""What all dialects share in reading a body into a `ChatRequest`."""
 
+import difflib
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -10,7 +11,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from rollstream.images.markers import EDGE
 from rollstream.producers.gateway.chat_request import ChatRequest, NotedImage, safe_name
 from rollstream.producers.gateway.dialects.interface import Json
-from rollstream.producers.gateway.dialects.parameters import judge_unread
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Message, Tool
@@ -29,6 +29,33 @@ Tokens = Annotated[Whole, Field(ge=1)]
 
 # Claude Code changes it on every call, so no two prompts would begin alike.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+_MAX_UNREAD = 256
+
+# One dialect reads each of these, so in another it is a mistake.
+_OF_A_DIALECT = {
+    *("messages", "input", "prompt", "system", "instructions", "previous_response_id"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_total_tokens"),
+    *("temperature", "frequency_penalty", "presence_penalty", "stop", "stop_sequences"),
+    *("tools", "tool_choice", "response_format", "output_format", "logprobs", "top_logprobs"),
+    *("chat_template_kwargs", "continue_final_message", "echo"),
+}
+# OpenAI's and Anthropic's, then those of vLLM, SGLang, llama.cpp, TGI and Ollama.
+_OFF_WHEN_EMPTY = _OF_A_DIALECT | {
+    *("audio", "background", "compaction", "function_call", "functions", "logit_bias", "suffix"),
+    *("guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs"),
+    *("choices", "ebnf", "grammar", "json_schema", "regex", "structural_tag", "format"),
+    *("allowed_token_ids", "bad_words", "banned_strings", "logits_processors", "sampling_params"),
+    *("custom_logit_processor", "ignore_eos", "min_tokens", "min_new_tokens", "max_new_tokens"),
+    *("stop_token_ids", "stop_regex", "include_stop_str_in_output", "no_stop_trim", "n_predict"),
+    *("min_p", "top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"),
+    *("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "use_beam_search", "samplers"),
+    *("chat_template", "documents", "prompt_embeds", "input_ids", "truncate_prompt_tokens"),
+    *("lora", "lora_path", "thread"),
+}
+_OFF_AT_ONE = {
+    *("n", "best_of", "num_beams", "length_penalty", "repetition_penalty", "repeat_penalty"),
+    *("typical_p", "tfs_z", "do_sample", "add_generation_prompt"),
+}
 
 
 class Shape(BaseModel):
@@ -45,9 +72,9 @@ class Body(Shape):
     metadata: Json | None = None
     chat_template_kwargs: Json | None = None
 
-    def begin_ask(self) -> ChatRequest:
+    def begin_request(self) -> ChatRequest:
         labels = _Labels.model_validate(self.metadata or {})
-        ask = ChatRequest(
+        request = ChatRequest(
             model=self.model,
             stream=bool(self.stream),
             temperature=self.temperature,
@@ -57,8 +84,8 @@ class Body(Shape):
             name=labels.conversation_id or labels.session_id,
             variables=dict(self.chat_template_kwargs or {}),
         )
-        judge_unread(ask, self.model_extra or {}, type(self).model_fields)
-        return ask
+        judge_unread(request, self.model_extra or {}, type(self).model_fields)
+        return request
 
 
 class _Labels(Shape):
@@ -77,15 +104,15 @@ def as_tool(
     return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
-def not_text(ask: ChatRequest, param: str, kind: str) -> str:
+def not_text(request: ChatRequest, param: str, kind: str) -> str:
     """Returns what stands for it in a forwarded conversation's record."""
     kind = one_line(kind, 60)
-    ask.refuse(param, f"only text is supported, not {kind}")
+    request.refuse(param, f"only text is supported, not {kind}")
     return f"[{kind}]"
 
 
-def note_image(ask: ChatRequest, param: str, kind: str, url: object) -> str:
-    ask.noted_images[key := secrets.token_hex(16)] = NotedImage(param, kind, str(url))
+def note_image(request: ChatRequest, param: str, kind: str, url: object) -> str:
+    request.noted_images[key := secrets.token_hex(16)] = NotedImage(param, kind, str(url))
     return f"{EDGE}{key}{EDGE}"
 
 
@@ -98,50 +125,72 @@ def joined(parts: Iterable[str]) -> str:
     return "".join(pieces)
 
 
-def set_thinking(ask: ChatRequest, on: bool) -> None:
-    ask.variables.setdefault("enable_thinking", on)
+def set_thinking(request: ChatRequest, on: bool) -> None:
+    request.variables.setdefault("enable_thinking", on)
 
 
-def set_effort(ask: ChatRequest, effort: str | None) -> None:
+def set_effort(request: ChatRequest, effort: str | None) -> None:
     if effort is not None:
-        set_thinking(ask, effort not in ("none", "minimal"))
-        ask.variables.setdefault("reasoning_effort", effort)
+        set_thinking(request, effort not in ("none", "minimal"))
+        request.variables.setdefault("reasoning_effort", effort)
 
 
-def force_tools(ask: ChatRequest, names: list[str] | None) -> None:
-    known = {tool["function"]["name"] for tool in ask.tools}
-    ask.tool_choice, ask.allowed_tools = "required", names
+def force_tools(request: ChatRequest, names: list[str] | None) -> None:
+    known = {tool["function"]["name"] for tool in request.tools}
+    request.tool_choice, request.allowed_tools = "required", names
     unknown = [name for name in names or () if name not in known]
-    if ask.hosted_tools and (unknown or not known or names == []):
-        wanted = safe_name(unknown[0] if unknown else min(ask.hosted_tools))
-        ask.refuse("tool_choice", f"{wanted} is no tool of the client's, and hosted ones never run")
+    if request.hosted_tools and (unknown or not known or names == []):
+        wanted = safe_name(unknown[0] if unknown else min(request.hosted_tools))
+        request.refuse(
+            "tool_choice", f"{wanted} is no tool of the client's, and hosted ones never run"
+        )
     elif not known or names == []:
-        ask.refuse("tool_choice", "it needs tools to choose from")
+        request.refuse("tool_choice", "it needs tools to choose from")
     elif unknown:
-        ask.refuse("tool_choice", f"no tool is named {unknown[0]!r:.100}")
+        request.refuse("tool_choice", f"no tool is named {unknown[0]!r:.100}")
 
 
-def take_prefill(ask: ChatRequest, param: str) -> None:
+def take_prefill(request: ChatRequest, param: str) -> None:
     """Has the reply go on from the last message."""
-    begun = ask.messages[-1]
-    if begun["role"] != "assistant" or len(ask.messages) == 1:
-        ask.refuse(param, "a prefill is an assistant's message after at least one other")
+    begun = request.messages[-1]
+    if begun["role"] != "assistant" or len(request.messages) == 1:
+        request.refuse(param, "a prefill is an assistant's message after at least one other")
     elif begun.get("tool_calls"):
-        ask.refuse(param, "a reply cannot go on after a tool call: add the tool's result")
+        request.refuse(param, "a reply cannot go on after a tool call: add the tool's result")
     elif not (begun["content"] or begun.get("reasoning_content")):
-        ask.messages.pop()
+        request.messages.pop()
     else:
-        ask.prefilled = True
-        if ask.schema is not None or ask.tool_choice == "required":
-            ask.refuse(param, "a prefilled reply cannot have a schema or a forced tool_choice")
+        request.prefilled = True
+        if request.schema is not None or request.tool_choice == "required":
+            request.refuse(param, "a prefilled reply cannot have a schema or a forced tool_choice")
 
 
-def finish_ask(ask: ChatRequest, messages: list[Message]) -> ChatRequest:
+def finish_request(request: ChatRequest, messages: list[Message]) -> ChatRequest:
     """Templates know no developer."""
     for message in messages:
         if message["role"] in ("system", "developer"):
             message |= {"role": "system", "content": _BILLING_LINE.sub("", message["content"])}
-    ask.messages = [each for each in messages if each["content"] or each["role"] != "system"]
-    if not ask.messages:
-        raise next(iter(ask.refusals), ApiError(400, "there is no message to answer"))
-    return ask
+    request.messages = [each for each in messages if each["content"] or each["role"] != "system"]
+    if not request.messages:
+        raise next(iter(request.refusals), ApiError(400, "there is no message to answer"))
+    return request
+
+
+def judge_unread(request: ChatRequest, unread: Json, known: Collection[str]) -> None:
+    """`known` are the parameters that the dialect reads."""
+    given = {name: value for name, value in unread.items() if value is not None}
+    if len(given) > _MAX_UNREAD:
+        request.refuse("the body", f"it has over {_MAX_UNREAD} unknown parameters")
+        return
+    misspelt = _OF_A_DIALECT.intersection(known)
+    for name, value in given.items():
+        if name in _OFF_AT_ONE or name in _OFF_WHEN_EMPTY:
+            if value != 1 if name in _OFF_AT_ONE else value:
+                remedy = "leave it out, or add it to gateway.ignore"
+                request.refuse(name, f"this parameter cannot be honoured: {remedy}")
+        elif meant := difflib.get_close_matches(name[:60].lower(), misspelt, 1, cutoff=0.9):
+            request.refuse(safe_name(name), f"no such parameter: did you mean {meant[0]}?")
+        elif name in ("mcp_servers", "web_search_options") and value != []:
+            request.pass_over_tool(name)
+        elif value:
+            request.pass_over(f"{safe_name(name)} has no effect here")

@@ -1,6 +1,8 @@
-"""The items of OpenAI's Responses: as messages, and a call as an item."""
+"""The items of OpenAI's Responses: as messages, as calls, and as references to recorded replies."""
 
 import json
+import re
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -29,6 +31,9 @@ _EXEC: Json = {"type": "exec", "env": {}}
 _CALLS = {"function_call", "custom_tool_call", *(f"{kind}_call" for kind in _BUILTIN_ARGUMENTS)}
 _RESULTS = {"tool_search_output", *(f"{call}_output" for call in _CALLS)}
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp")
+RESPONSE_PREFIX = "resp-"
+
+_ITEM_ID = re.compile(r"(msg|rs|fc)_([0-9a-f]{32})_([0-9]{1,6})")
 
 
 class _ShellOutput(Shape):
@@ -56,13 +61,13 @@ class ResponseItem(Shape):
     tools: Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS)] | None = None
 
 
-def add_tools_of(ask: ChatRequest, items: list[ResponseItem]) -> None:
+def add_tools_of(request: ChatRequest, items: list[ResponseItem]) -> None:
     for item in items:
         if item.type in ("additional_tools", "tool_search_output"):
-            add_tools(ask, item.tools or ())
+            add_tools(request, item.tools or ())
 
 
-def as_messages(ask: ChatRequest, items: list[ResponseItem]) -> list[Message]:
+def as_messages(request: ChatRequest, items: list[ResponseItem]) -> list[Message]:
     """The items of one reply become one message again."""
     messages: list[Message] = []
 
@@ -75,22 +80,24 @@ def as_messages(ask: ChatRequest, items: list[ResponseItem]) -> list[Message]:
         if item.type == "message" and item.role is None:
             raise ApiError(400, "input: a message needs a role", param="input")
         if item.type == "message" and item.role == "assistant":
-            reply()["content"] += text_of(ask, "input", item.content)
+            reply()["content"] += text_of(request, "input", item.content)
         elif item.type in ("message", "agent_message"):
-            content = text_of(ask, "input", item.content)
+            content = text_of(request, "input", item.content)
             messages.append({"role": item.role or "user", "content": content})
         elif item.type == "reasoning":
-            if thought := text_of(ask, "input", item.content or item.summary):
+            if thought := text_of(request, "input", item.content or item.summary):
                 reply()["reasoning_content"] = thought
         elif item.type.startswith(_HOSTED) or item.execution == "server":
-            ask.notice("what a hosted tool did in the history is not shown to the model")
+            request.notice("what a hosted tool did in the history is not shown to the model")
         elif item.type in _CALLS:
             reply().setdefault("tool_calls", []).append(_call(item))
         elif item.type in _RESULTS:
             call = item.call_id or item.id or ""
-            messages.append({"role": "tool", "content": _result(ask, item), "tool_call_id": call})
+            messages.append(
+                {"role": "tool", "content": _result(request, item), "tool_call_id": call}
+            )
         elif item.type != "additional_tools":
-            not_text(ask, "input", item.type)
+            not_text(request, "input", item.type)
     return messages
 
 
@@ -105,7 +112,7 @@ def _call(item: ResponseItem) -> Json:
     return tool_call(item.call_id or "", name, arguments)
 
 
-def _result(ask: ChatRequest, item: ResponseItem) -> str:
+def _result(request: ChatRequest, item: ResponseItem) -> str:
     if item.type == "tool_search_output":
         found = ChatRequest("")
         add_tools(found, item.tools or ())
@@ -114,12 +121,14 @@ def _result(ask: ChatRequest, item: ResponseItem) -> str:
         return item.output or (item.type == "apply_patch_call_output" and item.status) or ""
     if runs := [each.model_dump() for each in item.output if isinstance(each, _ShellOutput)]:
         return json.dumps(runs, ensure_ascii=False)
-    return text_of(ask, "input", [each for each in item.output if isinstance(each, ContentPart)])
+    return text_of(
+        request, "input", [each for each in item.output if isinstance(each, ContentPart)]
+    )
 
 
-def call_item(ask: ChatRequest, call: ToolCall) -> Json:
+def call_item(request: ChatRequest, call: ToolCall) -> Json:
     """In the shape of the tool as the client declared it."""
-    kind, name, namespace = ask.declared.get(call.name, Declared("function", call.name))
+    kind, name, namespace = request.declared.get(call.name, Declared("function", call.name))
     item: Json = {"call_id": call.id, "status": "completed"}
     if field := _BUILTIN_ARGUMENTS.get(kind):
         item |= {"execution": "client"} if kind == "tool_search" else {}
@@ -129,3 +138,52 @@ def call_item(ask: ChatRequest, call: ToolCall) -> Json:
     if kind == "custom":
         return item | {"type": "custom_tool_call", "input": custom_input(call)}
     return item | {"type": "function_call", "arguments": spell_arguments(call.arguments)}
+
+
+def item_id(kind: str, response: str, number: int) -> str:
+    """`number` counts the response's items of this kind, so the id says where to find it."""
+    return f"{kind}_{response.removeprefix(RESPONSE_PREFIX)}_{number}"
+
+
+def has_references(body: Json) -> bool:
+    return isinstance(items := body.get("input"), list) and any(map(_is_reference, items))
+
+
+def resolve_references(body: Json, reply_of: Callable[[str], Message | None]) -> Json:
+    """A record holds a reply's text in one piece, so the first item that names it brings all."""
+    items, seen = [], set()
+    for given in body["input"]:
+        if not _is_reference(given):
+            items.append(given)
+            continue
+        named = _ITEM_ID.fullmatch(id := str(given.get("id")))
+        reply = named and reply_of(RESPONSE_PREFIX + named[2])
+        if not (named and reply and (item := _item(reply, named[1], int(named[3])))):
+            problem = (
+                f"item_reference: no item has the id {id!r:.100} under this key and user. It may "
+                "have expired, or be a provider's, and references are not forwarded: send the item "
+                "itself, as clients do with store: false"
+            )
+            raise ApiError(400, problem, code="item_not_found", param="input")
+        if (part := (named[1], named[2], item.get("call_id"))) not in seen:
+            seen.add(part)
+            items.append(item)
+    return body | {"input": items}
+
+
+def _is_reference(item: object) -> bool:
+    if not isinstance(item, dict):
+        return False
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
+
+
+def _item(reply: Message, kind: str, number: int) -> Json | None:
+    if kind == "msg":
+        return {"role": "assistant", "content": reply["content"]}
+    if kind == "rs":
+        thought = reply.get("reasoning_content")
+        return {"type": "reasoning", "content": thought} if thought else None
+    if number >= len(calls := reply.get("tool_calls", ())):
+        return None
+    return {"type": "function_call", "call_id": calls[number]["id"], **calls[number]["function"]}

@@ -9,9 +9,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatReply, ChatRequest
-from rollstream.producers.gateway.dialects.blocks import BlockWriter, ContentBlock
-from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
-from rollstream.producers.gateway.dialects.item_references import RESPONSE_PREFIX, item_id
+from rollstream.producers.gateway.dialects.interface import (
+    Answered,
+    BlockWriter,
+    ContentBlock,
+    Dialect,
+    Event,
+    Json,
+)
 from rollstream.producers.gateway.dialects.openai_shapes import (
     Format,
     ToolsBody,
@@ -23,14 +28,16 @@ from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
     Shape,
     Tokens,
-    finish_ask,
+    finish_request,
     set_effort,
 )
 from rollstream.producers.gateway.dialects.response_items import (
+    RESPONSE_PREFIX,
     ResponseItem,
     add_tools_of,
     as_messages,
     call_item,
+    item_id,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
@@ -72,33 +79,33 @@ class _ResponsesBody(ToolsBody):
 
 def _read(fields: Json) -> ChatRequest:
     body = _ResponsesBody.model_validate(fields)
-    ask = body.begin_ask()
+    request = body.begin_request()
     included = set(body.include or ())
-    body.read_shared(ask, body.text.format if body.text else None, _LOGPROBS in included)
+    body.read_shared(request, body.text.format if body.text else None, _LOGPROBS in included)
     if included - {_LOGPROBS}:
-        ask.notice("include has no effect here, but for log-probs")
+        request.notice("include has no effect here, but for log-probs")
     items = (
         [ResponseItem(role="user", content=body.input)]
         if isinstance(body.input, str)
         else body.input
     )
-    add_tools_of(ask, items)
-    read_choice(ask, body.tool_choice)
-    ask.max_tokens, ask.previous = body.max_output_tokens, body.previous_response_id
+    add_tools_of(request, items)
+    read_choice(request, body.tool_choice)
+    request.max_tokens, request.previous = body.max_output_tokens, body.previous_response_id
     if named := body.conversation:
-        ask.name, ask.resumes = named if isinstance(named, str) else named.id, True
-    set_effort(ask, body.reasoning.effort if body.reasoning else None)
+        request.name, request.resumes = named if isinstance(named, str) else named.id, True
+    set_effort(request, body.reasoning.effort if body.reasoning else None)
     if body.text and body.text.verbosity:
-        ask.notice("verbosity has no effect here")
+        request.notice("verbosity has no effect here")
     if body.truncation == "auto":
-        ask.notice("truncation has no effect here: a context that is too long is refused")
-    ask.echo = {
+        request.notice("truncation has no effect here: a context that is too long is refused")
+    request.echo = {
         "tools": [],
         "tool_choice": "auto",
-        "parallel_tool_calls": ask.parallel_calls,
+        "parallel_tool_calls": request.parallel_calls,
     } | {key: fields[key] for key in _ECHOED if fields.get(key) is not None}
     system = [{"role": "system", "name": INSTRUCTIONS, "content": body.instructions or ""}]
-    return finish_ask(ask, system + as_messages(ask, items))
+    return finish_request(request, system + as_messages(request, items))
 
 
 _ECHOED = (
@@ -108,13 +115,18 @@ _ECHOED = (
 
 
 class _ResponsesWriter(BlockWriter):
-    def __init__(self, ask: ChatRequest, id: str, prompt_tokens: int) -> None:
+    def __init__(self, request: ChatRequest, id: str, prompt_tokens: int) -> None:
         super().__init__()
-        self._ask, self._id, self._prompt_tokens = ask, id, prompt_tokens
+        self._request, self._id, self._prompt_tokens = request, id, prompt_tokens
         self._item_ids: list[str] = []
         self._counts: Counter[str] = Counter()
-        head = {"id": id, "object": "response", "created_at": int(time.time()), "model": ask.model}
-        self._head = ask.echo | head | {"error": None, "incomplete_details": None}
+        head = {
+            "id": id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": request.model,
+        }
+        self._head = request.echo | head | {"error": None, "incomplete_details": None}
         self._numbers = itertools.count()
 
     def opening(self) -> Iterator[Event]:
@@ -186,11 +198,11 @@ class _ResponsesWriter(BlockWriter):
     def _item(self, block: ContentBlock) -> Json:
         first, id = block.first, self._item_ids[block.index]
         if isinstance(first, ToolCall):
-            return {"id": id} | call_item(self._ask, first)
+            return {"id": id} | call_item(self._request, first)
         part: Json = {"type": _kind(block), "text": block.text}
         if isinstance(first, Reasoning):
             return {"id": id, "type": "reasoning", "summary": [], "content": [part]}
-        if self._ask.top_logprobs is not None:
+        if self._request.top_logprobs is not None:
             part["logprobs"] = logprobs_in(*block.parts)
         message = {"role": "assistant", "content": [part | {"annotations": []}]}
         return {"id": id, "type": "message", "status": "completed"} | message

@@ -33,17 +33,19 @@ class _TextBody(ChoicesBody):
 
 def _read(fields: Json) -> ChatRequest:
     body = _TextBody.model_validate(fields | {"logprobs": _count(fields.get("logprobs"))})
-    ask = body.begin_ask()
-    body.read_choices(ask)
+    request = body.begin_request()
+    body.read_choices(request)
     given: Any = body.prompt
-    ask.documents = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-    if len(ask.documents) * ask.n > MAX_CHOICES:
+    request.documents = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    if len(request.documents) * request.n > MAX_CHOICES:
         problem = f"prompt: a request has at most {MAX_CHOICES} choices, over all its prompts"
         raise ApiError(400, problem, param="prompt")
-    ask.top_logprobs, ask.echo["prompt"] = body.logprobs, bool(body.echo)
+    request.top_logprobs, request.echo["prompt"] = body.logprobs, bool(body.echo)
     if body.echo and body.logprobs is not None:
-        ask.refuse("echo", "the prompt's tokens have no log-probs here: leave out echo or logprobs")
-    return ask
+        request.refuse(
+            "echo", "the prompt's tokens have no log-probs here: leave out echo or logprobs"
+        )
+    return request
 
 
 def _count(logprobs: object) -> object:
@@ -54,15 +56,15 @@ def _count(logprobs: object) -> object:
 class _TextWriter:
     """A prompt's choices follow those of the prompt before it."""
 
-    def __init__(self, ask: ChatRequest, id: str, prompt_tokens: int) -> None:
-        self._ask, self._prompt_tokens = ask, prompt_tokens
+    def __init__(self, request: ChatRequest, id: str, prompt_tokens: int) -> None:
+        self._request, self._prompt_tokens = request, prompt_tokens
         self._head = {"id": id, "object": "text_completion", "created": int(time.time())}
-        self._head["model"] = ask.model
-        self._prompts = [str(each) for each in ask.documents for _ in range(ask.n)]
+        self._head["model"] = request.model
+        self._prompts = [str(each) for each in request.documents for _ in range(request.n)]
         self._offsets = list(map(len, self._prompts))
 
     def opening(self) -> Iterator[Event]:
-        for index, prompt in enumerate(self._prompts if self._ask.echo["prompt"] else ()):
+        for index, prompt in enumerate(self._prompts if self._request.echo["prompt"] else ()):
             yield None, self._head | {"choices": [self._choice(index, []) | {"text": prompt}]}
 
     def piece(self, choice: int, piece: Piece) -> Iterator[Event]:
@@ -70,14 +72,16 @@ class _TextWriter:
 
     def closing(self, replies: list[ChatReply]) -> Iterator[Event]:
         ends = [self._choice(index, [], reply) for index, reply in enumerate(replies)]
-        return closing_chunks(self._ask, self._head, ends, usage_of(self._prompt_tokens, replies))
+        return closing_chunks(
+            self._request, self._head, ends, usage_of(self._prompt_tokens, replies)
+        )
 
     def failure(self, error: ApiError) -> Event:
         return None, openai_error(error)
 
     def whole(self, replies: list[ChatReply]) -> Json:
         choices = [self._choice(index, reply.pieces, reply) for index, reply in enumerate(replies)]
-        if self._ask.echo["prompt"]:
+        if self._request.echo["prompt"]:
             for choice, prompt in zip(choices, self._prompts, strict=True):
                 choice["text"] = prompt + choice["text"]
         return self._head | {"choices": choices, "usage": usage_of(self._prompt_tokens, replies)}
@@ -85,7 +89,7 @@ class _TextWriter:
     def _choice(self, index: int, pieces: list[Piece], ended: ChatReply | None = None) -> Json:
         text = "".join(piece.text for piece in pieces if isinstance(piece, Text))
         finish = ended and ("length" if ended.finish == "length" else "stop")
-        logprobs = None if self._ask.top_logprobs is None else self._logprobs(index, pieces)
+        logprobs = None if self._request.top_logprobs is None else self._logprobs(index, pieces)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
 
     def _logprobs(self, index: int, pieces: list[Piece]) -> Json:

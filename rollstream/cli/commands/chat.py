@@ -15,13 +15,13 @@ from rollstream.data.prompts import system_for
 from rollstream.engines.interface import Sampling
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.producers.policy.loading import Policy, open_policy
-from rollstream.producers.recorder.nodes import Node
 from rollstream.producers.recorder.prompts import (
     Prompt,
     PromptTooLong,
     exact_prompt,
     require_room,
 )
+from rollstream.producers.recorder.turn_tree import Node
 from rollstream.producers.recorder.turns import record_turn
 from rollstream.runs.versions import find_version, still_kept
 from rollstream.schemas.conversations import Message

@@ -11,7 +11,7 @@ from rollstream.log.topics import Topic
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.conversation_store import ConversationStore
-from rollstream.producers.recorder.earnings import ratings_by_role
+from rollstream.producers.recorder.returns import ratings_by_role
 from rollstream.runs.attach import attach
 from rollstream.schemas.conversations import Milestone
 from rollstream.schemas.errors import InputError

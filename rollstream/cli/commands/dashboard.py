@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from rollstream.dashboard.server import new_token, serve
 from rollstream.processes.exposure import close_output
 from rollstream.processes.interrupts import allow_another_interrupt, run_until_interrupted
-from rollstream.producers.gateway.admin_key import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
+from rollstream.producers.gateway.keys import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
 from rollstream.runs.attach import AttachedRun, attach, find_folder
 from rollstream.schemas.errors import InputError
 from rollstream.terminal import say

@@ -6,8 +6,8 @@ from pathlib import Path
 from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.log.control import other_weights
 from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.producers.environments.tau2.install import caveat
-from rollstream.producers.evaluation.judge import open_judge
+from rollstream.producers.environments.tau2.benchmark import caveat
+from rollstream.producers.evaluation.evaluator import open_harness
 from rollstream.runs.versions import find_version, still_kept
 from rollstream.runtime.resume import OTHER_HOLDOUT, holds_out_other_rows
 from rollstream.schemas import wire
@@ -39,7 +39,7 @@ def command(
             raise InputError("there is nothing to evaluate on: add data.eval=FILE")
         if found and holds_out_other_rows(found.recipe, recipe):
             note(f"warning: {OTHER_HOLDOUT}")
-        async with open_judge(recipe) as judge:
+        async with open_harness(recipe) as judge:
             if found:
                 found = await still_kept(found, str(path), bootstrap, version)
                 await judge.load(found.fetch())

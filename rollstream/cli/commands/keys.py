@@ -17,7 +17,7 @@ def command(run: str, bootstrap: str | None, name: str | None, revoke: bool) -> 
     async def manage() -> None:
         async with attach_journal(run, bootstrap) as journal:
             if name is None:
-                for key in live_keys(journal.book):
+                for key in live_keys(journal.store):
                     say(f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(key.time))}  {key.name}")
             elif revoke:
                 await revoke_key(journal, name)

@@ -38,7 +38,7 @@ def command(
 
     async def give() -> dict[str, str]:
         async with attach_journal(run, bootstrap) as journal:
-            named = live_keys(journal.book, key) if key else []
+            named = live_keys(journal.store, key) if key else []
             if key and not named:
                 raise InputError(f"no key is named {key!r:.200}")
             return await rate(journal, Identity(named[-1].digest) if named else ADMIN, body)

@@ -26,7 +26,7 @@ from rollstream.planning.memory.fitting import fitted
 from rollstream.processes.exposure import close_output
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.library_logs import keep_warnings
-from rollstream.producers.gateway.admin_key import store_admin_key
+from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.roles import local_roles
 from rollstream.runs import fingerprints
 from rollstream.runs.attach import AttachedRun

@@ -8,14 +8,13 @@ from itertools import chain
 from rollstream.data import evaluation_tasks, training_tasks
 from rollstream.data.images import FIELD as IMAGES
 from rollstream.producers.agents.opening import open_agent
-from rollstream.producers.chat_clients.opening import open_speaker
-from rollstream.producers.environments.swe.repositories import find_repository
-from rollstream.producers.environments.swe.workplace import find_environment
-from rollstream.producers.environments.task_faults import require_scorable
-from rollstream.producers.environments.tau2.install import caveat
-from rollstream.producers.environments.world import world_forks
+from rollstream.producers.chat_clients.opening import open_chat_client
+from rollstream.producers.environments.checks import require_scorable
+from rollstream.producers.environments.episode import environment_server
+from rollstream.producers.environments.sandbox.sandbox import Sandbox
+from rollstream.producers.environments.swe.workspace import find_environment, find_repository
+from rollstream.producers.environments.tau2.benchmark import caveat
 from rollstream.producers.rewards.review import Review
-from rollstream.producers.sandbox.sandbox import Sandbox
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
@@ -49,11 +48,11 @@ async def check_agents(recipe: Recipe) -> None:
         await stack.enter_async_context(Review.open(recipe.model_copy(update={"judge": None})))
         for block, speaker in recipe.chat_models.items():
             if not speaker.path:
-                await stack.enter_async_context(open_speaker(recipe, block))
+                await stack.enter_async_context(open_chat_client(recipe, block))
         if recipe.agent and recipe.agent.function:
             await stack.enter_async_context(open_agent(recipe))
         if recipe.environment and not recipe.synth:
-            forks = await stack.enter_async_context(world_forks(recipe))
+            forks = await stack.enter_async_context(environment_server(recipe))
             await require_scorable(
                 recipe, forks, chain(training_tasks(recipe), evaluation_tasks(recipe))
             )

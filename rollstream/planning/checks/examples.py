@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rollstream.data.examples import UnfitRow
-from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task

@@ -14,14 +14,14 @@ from rollstream.data.templated import marked_openings, refuse_templated
 from rollstream.images.vision import vision_for
 from rollstream.log.ports import free_ports
 from rollstream.planning.checks.agents import check_agents, require_what_rows_need
+from rollstream.producers.environments.sandbox.sandbox import export_settings
 from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.gateway.forwarding import provider_key
-from rollstream.producers.offline.workflow import Examples
+from rollstream.producers.offline.examples import Examples
 from rollstream.producers.policy.own_engine import ENGINE
-from rollstream.producers.rewards.function import RewardRunner
+from rollstream.producers.rewards.interface import RewardRunner
 from rollstream.producers.rewards.recipe_reward import reward_runner
-from rollstream.producers.sandbox.sandbox import export_settings
-from rollstream.producers.user_code.loading import REDACTION
+from rollstream.producers.user_code.functions import REDACTION
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.errors import InputError

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rollstream.data import evaluation_tasks
 from rollstream.planning.checks.agents import check_agents
-from rollstream.producers.sandbox.sandbox import Sandbox, export_settings
+from rollstream.producers.environments.sandbox.sandbox import Sandbox, export_settings
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.environments import SynthSettings

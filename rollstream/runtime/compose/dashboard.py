@@ -8,7 +8,7 @@ from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.health_file import show_health
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.library_logs import keep_warnings
-from rollstream.producers.gateway.admin_key import store_admin_key
+from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.runs.attach import AttachedRun
 from rollstream.runtime.compose.current import current_folder, open_log, prepared_at
 from rollstream.terminal import say

@@ -16,7 +16,7 @@ from rollstream.planning.checks.preflight import (
 )
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.library_logs import keep_warnings
-from rollstream.producers.gateway.admin_key import store_admin_key
+from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.roles import ROLES
 from rollstream.runs import fingerprints
 from rollstream.runtime.compose.current import cluster_of, current_folder, make_current, open_log

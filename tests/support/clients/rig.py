@@ -98,7 +98,7 @@ class Rig:
         recipe = recipe.model_copy(update={"agent": settings})
         self.engine = engine = GuidedEngine(self.bench.model)
         async with (
-            trial_gateway(recipe, engine.chat, CONTEXT, engine, ADMIN) as (journal, url),
+            trial_gateway(recipe, engine.chat, CONTEXT, engine, ADMIN) as (turn_log, url),
             self._proxy(url),
             AgentWorkflow.open(recipe, url, ADMIN, None) as workflow,
         ):
@@ -106,8 +106,8 @@ class Rig:
             async def play(replies):
                 engine.begin(replies)
                 task = Task(row={"prompt": TASK}, source="tasks.jsonl:1")
-                await workflow.run(Job(task, f"ticket-{len(journal.written)}", 1, 0))
-                ends = (each for _, each in reversed(journal.written))
+                await workflow.run(Job(task, f"ticket-{len(turn_log.written)}", 1, 0))
+                ends = (each for _, each in reversed(turn_log.written))
                 return next(each for each in ends if isinstance(each, Trajectory | Failure))
 
             yield play

@@ -1,0 +1,90 @@
+"""One rollout's environment, in a fork of its own, as the worker sees it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple, Self
+
+from rollstream.producers.user_code.forks import Answerer, ChildFailed, Fork, ForkServer
+from rollstream.schemas.conversations import Tool
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.user_input import nearest, one_line
+
+_CLOSE_SECONDS = 10
+
+
+class EpisodeError(RollstreamError):
+    """Something else broke the episode, so the policy has no score for it."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+class ToolResult(NamedTuple):
+    text: str
+    failed: bool
+
+
+class EnvironmentInstance:
+    instructions: str
+    tools: list[Tool]
+    has_check: bool
+
+    def __init__(self, fork: Fork, timeout: float) -> None:
+        self._fork, self._timeout = fork, timeout
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, forks: ForkServer, row: dict[str, Any], timeout: float
+    ) -> AsyncIterator[Self]:
+        """Raises EpisodeError, as its methods do."""
+        try:
+            async with forks.fork() as fork:
+                instance = cls(fork, timeout)
+                try:
+                    begun = await instance.run("the environment", "begin", row)
+                    instance.instructions, instance.tools = begun["instructions"], begun["tools"]
+                    instance.has_check = begun.get("has_check", False)
+                    yield instance
+                finally:
+                    with suppress(ChildFailed):
+                        if not fork.busy:
+                            await fork.call("close", timeout=_CLOSE_SECONDS)
+        except ChildFailed as error:
+            raise EpisodeError("environment_error", f"the environment {error}") from None
+
+    async def call(self, name: str, arguments: object) -> ToolResult:
+        """A wrong call gets an error that the model can act on."""
+        if fault := self._fault_in_form(name, arguments):
+            return ToolResult(f"Error: {fault}", True)
+        text, failed = await self.run(f"the tool {name}", "call", name, arguments)
+        text = text.encode(errors="replace").decode()
+        return ToolResult(
+            f"Error: {text}" if failed and not text.startswith("Error") else text, failed
+        )
+
+    async def fault_in_call(self, name: str, arguments: object) -> str | None:
+        """What can be told without making it."""
+        return self._fault_in_form(name, arguments) or await self.run(
+            f"the tool {name}", "fault_in_call", name, arguments
+        )
+
+    def _fault_in_form(self, name: str, arguments: object) -> str | None:
+        names = [tool["function"]["name"] for tool in self.tools]
+        if name not in names:
+            meant = nearest(name, names)
+            hint = f"did you mean {meant}?" if meant else f"there are {', '.join(names) or 'none'}"
+            return f"there is no tool {one_line(repr(name), 80)}: {hint}"
+        return None if isinstance(arguments, dict) else "the arguments must be a JSON object"
+
+    async def state(self) -> Any:
+        return await self.run("the environment's state", "state")
+
+    async def run(
+        self, what: str, method: str, *arguments: object, answer: Answerer | None = None
+    ) -> Any:
+        try:
+            return await self._fork.call(method, *arguments, timeout=self._timeout, answer=answer)
+        except ChildFailed as error:
+            raise EpisodeError("environment_error", f"{what} {error}") from None

@@ -1,0 +1,207 @@
+"""Runs a command within the sandbox's limits, and says how it ended."""
+
+import asyncio
+import math
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from rollstream.producers.environments.sandbox.bubblewrap import (
+    bubblewrap,
+    isolating_command,
+    visible,
+)
+from rollstream.producers.environments.sandbox.folders import MAX_DEPTH, entries, scratch_folder
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe.environments import SandboxSettings
+
+SETTINGS_VARIABLE = "ROLLSTREAM_SANDBOX"
+# RLIMIT_DATA, since Node and Java reserve far more address space than they use.
+_LIMITED = 'ulimit -c 0; ulimit -f "$1"; ulimit -d "$2" 2>/dev/null; shift 2; exec "$@"'
+_LAST_OUTPUT_SECONDS = 1
+_POLL_SECONDS = 0.01
+_LOOK_SECONDS = 0.1
+_OWN_PROCESSES = 3  # bubblewrap's two, and a relay
+_BYTES_AN_ENTRY = 4096
+
+
+@dataclass(frozen=True)
+class Ran:
+    output: str
+    """Both of its streams, as they came."""
+    code: int
+    stopped: str | None = None
+    """The limit that ended it, as in `it ran for over 30 s`."""
+
+    @property
+    def ok(self) -> bool:
+        return self.code == 0 and self.stopped is None
+
+    def __str__(self) -> str:
+        """As a tool's result."""
+        ending = f"stopped: {self.stopped}" if self.stopped else f"exit code {self.code}"
+        return self.output if self.ok else f"{self.output}\n[{ending}]".lstrip("\n")
+
+
+def export_settings(settings: SandboxSettings) -> None:
+    """So that a `Sandbox()` in the user's code follows the recipe, in any child process too."""
+    os.environ[SETTINGS_VARIABLE] = settings.model_dump_json()
+
+
+class Sandbox:
+    def __init__(self, settings: SandboxSettings | None = None) -> None:
+        inherited = os.environ.get(SETTINGS_VARIABLE, "{}")
+        self.settings = settings or SandboxSettings.model_validate_json(inherited)
+
+    @property
+    def isolates(self) -> bool:
+        return self.settings.type != "unsafe"
+
+    def require(self) -> None:
+        """Raises InputError if there is no sandbox, and the user has not opted out."""
+        for mount in self.settings.mounts:
+            if not (os.path.isabs(mount) and os.path.exists(mount)):
+                raise InputError(f"sandbox.mounts takes absolute paths that exist, not {mount}")
+        if self.isolates:
+            bubblewrap()
+
+    async def python(self, code: str, *, stdin: str = "", folder: Path | None = None) -> Ran:
+        with tempfile.TemporaryDirectory(prefix="rollstream-") as holder:
+            Path(holder, "main.py").write_text(code, "utf-8", errors="replace")
+            place = "/code" if self.isolates else holder
+            command = [sys.executable, "-u", f"{place}/main.py"]
+            env = {"PYTHONPATH": "."}
+            return await self.run(
+                command, stdin=stdin, folder=folder, env=env, mounts={place: holder}
+            )
+
+    async def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        stdin: str = "",
+        folder: Path | None = None,
+        timeout: float | None = None,
+        env: Mapping[str, str] = {},
+        mounts: Mapping[str, str] = {},
+    ) -> Ran:
+        """Text is a shell command. It can change `folder` alone: by default a new, empty one."""
+        self.require()
+        if folder is None:
+            async with scratch_folder() as new:
+                return await self.run(
+                    command, stdin=stdin, folder=new, timeout=timeout, env=env, mounts=mounts
+                )
+        settings, folder = self.settings, Path(folder).absolute()
+        words = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
+        limits = [str(settings.disk_mb * 2048), str(settings.memory_mb * 1024)]
+        words = ["/bin/sh", "-c", _LIMITED, "sh", *limits, *words]
+        disk_before = await asyncio.to_thread(disk_use, folder)
+        with tempfile.TemporaryFile() as feed:
+            feed.write(stdin.encode(errors="replace"))
+            feed.seek(0)
+            process = await asyncio.create_subprocess_exec(
+                *(isolating_command(settings, folder, mounts) if self.isolates else []),
+                *words,
+                stdin=feed,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                cwd=folder,
+                env=self._environment(folder) | dict(env),
+                start_new_session=True,
+            )
+        return await self._see_out(process, folder, timeout or settings.timeout, disk_before)
+
+    @property
+    def path(self) -> str:
+        own = [os.path.join(each, "bin") for each in visible(self.settings)]
+        return os.pathsep.join([*own, "/usr/local/bin", "/usr/bin", "/bin"])
+
+    def _environment(self, folder: Path) -> dict[str, str]:
+        home = "/tmp" if self.isolates else str(folder)
+        # Each of NumPy's threads would take its buffers out of the memory limit.
+        return {"PATH": self.path, "HOME": home, "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1"}
+
+    async def _see_out(
+        self, process: asyncio.subprocess.Process, folder: Path, timeout: float, disk_before: float
+    ) -> Ran:
+        output = bytearray()
+        flood = asyncio.create_task(_read(process, output, self.settings.max_output))
+        excess = asyncio.create_task(first_excess(process.pid, folder, self.settings, disk_before))
+        stopped = None
+        try:
+            async with asyncio.timeout(timeout):
+                # wait() would also wait for whatever holds the pipe.
+                while process.returncode is None and not excess.done():
+                    if len(output) > self.settings.max_output:
+                        break
+                    await asyncio.sleep(_POLL_SECONDS)
+        except TimeoutError:
+            stopped = f"it ran for over {timeout:g} s"
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            stopped = stopped if excess.cancel() else excess.result()
+            await asyncio.wait([flood], timeout=_LAST_OUTPUT_SECONDS)
+            flood.cancel()
+        while process.returncode is None:
+            await asyncio.sleep(_POLL_SECONDS)
+        if len(output) > self.settings.max_output:
+            stopped = f"it printed over {self.settings.max_output:,} bytes"
+        text = output[: self.settings.max_output].decode(errors="replace")
+        return Ran(text, process.returncode, stopped)
+
+
+async def _read(process: asyncio.subprocess.Process, output: bytearray, limit: int) -> None:
+    assert process.stdout is not None
+    while chunk := await process.stdout.read(2**16):
+        if len(output) <= limit:
+            output += chunk
+
+
+async def first_excess(pid: int, work: Path, settings: SandboxSettings, disk_before: float) -> str:
+    """Returns once a limit is passed, with its name."""
+    next_walk = 0.0
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        with suppress(psutil.Error):
+            root = psutil.Process(pid)
+            processes = [root, *root.children(recursive=True)]
+            if len(processes) > settings.max_processes + _OWN_PROCESSES:
+                return f"it started over {settings.max_processes} processes"
+            # Resident sizes count shared pages again, and the exact figure is slow to get.
+            limit = settings.memory_mb * 2**20
+            if _memory(processes, exact=False) > limit and _memory(processes, exact=True) > limit:
+                return f"it took over {settings.memory_mb} MB of memory"
+        if (began := time.monotonic()) > next_walk:
+            if await asyncio.to_thread(disk_use, work) - disk_before > settings.disk_mb * 2**20:
+                return f"it wrote over {settings.disk_mb} MB, or {MAX_DEPTH} folders deep"
+            next_walk = began + 20 * (time.monotonic() - began)
+
+
+def disk_use(folder: Path) -> float:
+    """Infinite where it is nested too deep to be measured."""
+    total = 0.0
+    for entry, depth in entries(folder):
+        with suppress(OSError):
+            total += max(entry.stat(follow_symlinks=False).st_blocks * 512, _BYTES_AN_ENTRY)
+        if depth == MAX_DEPTH:
+            return math.inf
+    return total
+
+
+def _memory(processes: list[psutil.Process], *, exact: bool) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            used = process.memory_full_info() if exact else process.memory_info()
+            total += getattr(used, "pss", used.rss)
+    return total
