@@ -21,10 +21,11 @@ from benchmarks.arguments import at_least
 from benchmarks.gpu_models import config_of
 from benchmarks.harness import judge
 from rollstream.engines.interface import Sampling
-from rollstream.engines.local import LocalEngine, prefill_attention
+from rollstream.engines.local import LocalEngine
+from rollstream.engines.local import attention as line_attention
 from rollstream.engines.local.graphs import StepGraphs
-from rollstream.engines.local.passes import ForwardPasses
-from rollstream.engines.local.pool import Pool
+from rollstream.engines.local.kv_cache import KVCache
+from rollstream.engines.local.paged_batch import ForwardPasses
 from rollstream.model.device import pick_device
 
 MODEL = "Qwen2.5-1.5B"
@@ -68,7 +69,7 @@ async def peak_over_live(model: PreTrainedModel, long: int, top_p: float) -> flo
     peak = torch.accelerator.max_memory_allocated() - weights
     kept = torch.accelerator.memory_allocated() - weights
     await engine.close()
-    needed = max(live) * Pool(model).numbers_per_token * model.dtype.itemsize
+    needed = max(live) * KVCache(model).numbers_per_token * model.dtype.itemsize
     print(
         f"{max(live):,} live tokens need {needed / 1e6:.0f} MB. The engine holds "
         f"{kept / 1e6:.0f} MB between steps, and {peak / 1e6:.0f} MB at its peak."
@@ -129,7 +130,7 @@ def without_products() -> Iterator[None]:
 
     with (
         patch.object(torch.nn.functional, "linear", linear),
-        patch.object(prefill_attention, "scaled_dot_product_attention", attention),
+        patch.object(line_attention, "scaled_dot_product_attention", attention),
     ):
         yield
 

@@ -21,7 +21,7 @@ import torch
 from benchmarks.arguments import at_least
 from benchmarks.harness import judge, machine, with_roles_allocator
 from benchmarks.shapes import Shape, random_batch
-from rollstream.consumers.masker.policy import LocalPolicy
+from rollstream.consumers.masker.local_policy import LocalPolicy
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine
 from rollstream.model.loading import load_model

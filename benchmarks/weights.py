@@ -34,9 +34,9 @@ from rollstream.producers.rollout.single_turn import SingleTurn, open_workflow
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion, Task
 from rollstream.schemas.rollouts import Sample, Trajectory
-from rollstream.store.bucket import Bucket
+from rollstream.store.client import StoreClient
 from rollstream.store.deltas import write_delta
-from rollstream.store.store_files import StoreFiles
+from rollstream.store.run_files import StoreFiles
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer import jobs
 from rollstream.trainer.learner import Learner
@@ -134,7 +134,7 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
                 )
                 await workflow.engine.load(stored.model_copy(update={"uri": str(before)}))
         finally:
-            Bucket(recipe.store).delete(trainer.place)
+            StoreClient(recipe.store).delete(trainer.place)
 
 
 def main() -> None:

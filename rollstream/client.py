@@ -24,8 +24,8 @@ from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import BadRecord, InputError, WeightsGone
 from rollstream.schemas.recipe.kafka import KafkaSettings
 from rollstream.schemas.records import Weights
-from rollstream.store.bucket import Bucket
-from rollstream.store.cache import Cache
+from rollstream.store.cache import VersionCache
+from rollstream.store.client import StoreClient
 
 __all__ = ["Connection", "connect"]
 
@@ -35,7 +35,7 @@ class Connection:
 
     def __init__(self, log: RunLog) -> None:
         self._log = log
-        self._cache: Cache | None = None
+        self._cache: VersionCache | None = None
         self._copies = ExitStack()
 
     async def send_trajectory(
@@ -75,11 +75,11 @@ class Connection:
                 return event.version, str(folder)
         return (event.version, event.uri) if event else (0, None)
 
-    async def _store_cache(self) -> Cache | None:
+    async def _store_cache(self) -> VersionCache | None:
         start = None if self._cache else (await read_control(self._log))[0]
         if start and (store := logged_recipe(start).store).uri:
             folder = self._copies.enter_context(TemporaryDirectory(prefix="rollstream-"))
-            self._cache = Cache(Bucket(store), Path(folder))
+            self._cache = VersionCache(StoreClient(store), Path(folder))
         return self._cache
 
     async def _send(self, kind: str, group: str, rollout: str, fields: dict[str, Any]) -> None:

@@ -10,8 +10,8 @@ from rollstream.algorithms.admission import untrainable
 from rollstream.algorithms.schedule import progress_at
 from rollstream.images.vision import Vision
 from rollstream.log.commits import require_not_replaced
+from rollstream.log.control import ControlState
 from rollstream.log.history import History
-from rollstream.log.orders import Orders
 from rollstream.log.parts import Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
@@ -34,7 +34,7 @@ class Intake:
         recipe: Recipe,
         log: RunLog,
         samples: Reader,
-        orders: Orders,
+        orders: ControlState,
         queue: SampleQueue,
         publisher: Publisher,
     ) -> None:
@@ -57,7 +57,7 @@ class Intake:
         facts = read_facts(fetch_model(recipe.model.path))
         queue = SampleQueue(facts, recipe.lag_limit, state, recipe.train.groups_per_step, unfit)
         starts = dict(enumerate(state.offsets)) if state else await log.starts(Topic.SAMPLES)
-        async with log.reader(Topic.SAMPLES, starts) as samples, Orders.open(log) as orders:
+        async with log.reader(Topic.SAMPLES, starts) as samples, ControlState.open(log) as orders:
             yield cls(recipe, log, samples, orders, queue, publisher)
 
     @property

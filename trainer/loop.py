@@ -8,7 +8,7 @@ import torch
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
-from rollstream.log.losses import lost_versions
+from rollstream.log.repair import lost_versions
 from rollstream.log.retention import Retention
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic

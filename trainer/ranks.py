@@ -18,7 +18,7 @@ from rollstream.model.accelerator import talk_over
 from rollstream.model.device import pick_device
 from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE, is_loopback
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.store.private import make_private
+from rollstream.store.disk import make_private
 
 T = TypeVar("T")
 

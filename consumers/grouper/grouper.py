@@ -7,9 +7,8 @@ from rollstream.algorithms.admission import misfit
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.faust.stage import run_stage
-from rollstream.consumers.grouper.closing import STAGE, as_failure, close_group
-from rollstream.consumers.grouper.open_group import OpenGroup
-from rollstream.consumers.guard import Guard
+from rollstream.consumers.grouper.group import STAGE, OpenGroup, as_failure, close_group
+from rollstream.consumers.poison_pills import PoisonPillHandler
 from rollstream.log.attempts import Attempts
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
@@ -30,7 +29,7 @@ async def run_grouper(recipe: Recipe, log: RunLog) -> None:
     facts = read_facts(fetch_model(recipe.model.path, weights=False))
     home = partial(log.partition_of, Topic.TRAJECTORIES)
     logic = partial(Grouper, recipe, facts, home)
-    await run_stage(log, STAGE, partial(Guard, Attempts(recipe, log, STAGE), logic))
+    await run_stage(log, STAGE, partial(PoisonPillHandler, Attempts(recipe, log, STAGE), logic))
 
 
 class Grouper:

@@ -21,10 +21,9 @@ from rollstream.algorithms.masks import reject
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Output
 from rollstream.consumers.faust.stage import run_stage
-from rollstream.consumers.guard import Guard
-from rollstream.consumers.masker.frozen import FrozenModels
-from rollstream.consumers.masker.served_policy import ServedPolicy
+from rollstream.consumers.masker.scoring import FrozenModels, ServedPolicy
 from rollstream.consumers.masker.spot_checks import SpotChecks
+from rollstream.consumers.poison_pills import PoisonPillHandler
 from rollstream.engines.follower import Follower
 from rollstream.engines.sglang.engine import open_sglang
 from rollstream.images.vision import Vision, vision_for
@@ -67,7 +66,7 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
     async with AsyncExitStack() as stack:
         if holds_policy:
             # Only a masker that holds a model pays for torch.
-            from rollstream.consumers.masker.policy import LocalPolicy
+            from rollstream.consumers.masker.local_policy import LocalPolicy
 
             policy = local = await asyncio.to_thread(LocalPolicy, recipe)
             notices += [local.notice] if local.notice else []
@@ -87,7 +86,7 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
         logic = partial(
             Masker, recipe, facts, follower, policy, frozen=frozen, tell=tell, vision=vision
         )
-        guarded = partial(Guard, Attempts(recipe, log, STAGE), logic)
+        guarded = partial(PoisonPillHandler, Attempts(recipe, log, STAGE), logic)
         await run_stage(log, STAGE, guarded, slow=bool(policy or frozen))
 
 

@@ -11,11 +11,10 @@ from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_serve
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from rollstream.consumers.sinks.points import Point
-from rollstream.consumers.sinks.sink import Sink, Source
+from rollstream.consumers.sinks.sink import Point, Sink, Source
 from rollstream.schemas.addresses import http_url
 from rollstream.schemas.errors import InputError
-from rollstream.store.private import ensure_key
+from rollstream.store.disk import ensure_key
 
 KEY_VARIABLE = "ROLLSTREAM_PROMETHEUS_KEY"
 KEY_FILE = "prometheus.key"

@@ -10,9 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rollstream.consumers.sinks.bookmark import SinkOffset
-from rollstream.consumers.sinks.points import Point
-from rollstream.consumers.sinks.sink import Sink, Source
+from rollstream.consumers.sinks.sink import Point, Sink, SinkOffset, Source
 
 
 def open_sink(source: Source) -> Sink:

@@ -15,9 +15,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 import wandb
 
-from rollstream.consumers.sinks.bookmark import SinkOffset
-from rollstream.consumers.sinks.points import Point
-from rollstream.consumers.sinks.sink import Sink, Source
+from rollstream.consumers.sinks.sink import Point, Sink, SinkOffset, Source
 from rollstream.log.control import portable
 from rollstream.schemas.errors import InputError
 

@@ -7,8 +7,7 @@ from contextlib import suppress
 from rollstream.data import Tasks, training_tasks
 from rollstream.data.images import with_stored_images
 from rollstream.images.store import ImageStore
-from rollstream.log.control import logged_recipe, logged_recipes
-from rollstream.log.orders import Orders
+from rollstream.log.control import ControlState, logged_recipe, logged_recipes
 from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
@@ -41,7 +40,7 @@ async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
     async with (
         log.reader(Topic.WEIGHTS, weights_start) as weights,
         log.reader(Topic.DROPS, await log.starts(Topic.DROPS) | drops_start) as drops,
-        Orders.open(log) as orders,
+        ControlState.open(log) as orders,
     ):
         return await _Dispatcher(recipe, log, tasks, last, weights, drops).run(orders)
 
@@ -70,7 +69,7 @@ class _Dispatcher:
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
         self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)
 
-    async def run(self, orders: Orders) -> Stop:
+    async def run(self, orders: ControlState) -> Stop:
         await self._catch_up()
         await self._issue_lost_tickets_again()
         await self._log.report("dispatcher", "ready")
@@ -93,7 +92,7 @@ class _Dispatcher:
             if isinstance(entry.record, Drop):
                 self._tickets.on_drop(entry.record)
 
-    async def _announce_extent(self, orders: Orders) -> None:
+    async def _announce_extent(self, orders: ControlState) -> None:
         """The trainer learns from this how long the run is, and which batch is the last."""
         await orders.poll(0)
         if orders.start and orders.start is not self._start:

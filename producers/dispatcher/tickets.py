@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from rollstream.algorithms.admission import explain_streak
 from rollstream.algorithms.staleness import capacity
-from rollstream.log.losses import MAX_LOST_TICKETS
+from rollstream.log.repair import MAX_LOST_TICKETS
 from rollstream.schemas.base import ticket_group, ticket_number
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import LOST, Drop, Extent, OpenTicket, Stop, Ticket, Weights

@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from rollstream.data.charsets import open_text
 from rollstream.data.columns import Columns, listed
 from rollstream.data.files import read_rows
+from rollstream.data.text_files import open_text
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.data import DataSettings
 

@@ -11,7 +11,7 @@ import xxhash
 from rollstream.data import evaluation_tasks
 from rollstream.engines.follower import Follower, fetch_promoted
 from rollstream.log.history import run_files
-from rollstream.log.orders import Orders
+from rollstream.log.control import ControlState
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.environments.tau2.benchmark import caveat
@@ -20,7 +20,7 @@ from rollstream.producers.evaluation.promotion import ROLE, run_promoter
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation, Metric, Stop, StoredVersion, Weights
-from rollstream.store.promoted import delete_superseded
+from rollstream.store.run_files import delete_superseded
 from rollstream.store.run_files import RunFiles
 
 _POLL_SECONDS = 0.5
@@ -31,7 +31,7 @@ async def run_evaluator(recipe: Recipe, log: RunLog) -> Stop:
         await run_promoter(recipe, log)
     async with (
         open_harness(recipe, log) as harness,
-        Orders.open(log) as orders,
+        ControlState.open(log) as orders,
         Follower.open(log, recipe) as follower,
     ):
         files = await run_files(log, recipe)
@@ -40,7 +40,7 @@ async def run_evaluator(recipe: Recipe, log: RunLog) -> Stop:
 
 class _Evaluator:
     def __init__(
-        self, recipe: Recipe, log: RunLog, files: RunFiles, harness: Harness, orders: Orders
+        self, recipe: Recipe, log: RunLog, files: RunFiles, harness: Harness, orders: ControlState
     ) -> None:
         self._recipe, self._log, self._files = recipe, log, files
         self._harness, self._orders = harness, orders

@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from rollstream.data import evaluation_tasks
 from rollstream.engines.follower import Follower, fetch_promoted
+from rollstream.log.control import ControlState
 from rollstream.log.history import run_files
-from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.jobs import Job
@@ -35,7 +35,7 @@ async def run_promoter(recipe: Recipe, log: RunLog) -> NoReturn:
     greedy = recipe.model_copy(update={"rollout": rollout})
     async with (
         open_workflow(greedy, reward_runner(recipe), log, ROLE) as workflow,
-        Orders.open(log) as orders,
+        ControlState.open(log) as orders,
         Follower.open(log, recipe) as follower,
     ):
         files = await run_files(log, recipe)
@@ -58,7 +58,7 @@ class _Promoter:
         log: RunLog,
         files: RunFiles,
         workflow: SingleTurn,
-        orders: Orders,
+        orders: ControlState,
         follower: Follower,
     ) -> None:
         self._recipe, self._log, self._workflow = recipe, log, workflow

@@ -11,7 +11,7 @@ from rollstream.engines.follower import Follower, fetch_promoted
 from rollstream.engines.interface import Engine
 from rollstream.log.erasure import delete_expired, limit_age
 from rollstream.log.image_retention import delete_unused_images
-from rollstream.log.orders import Orders
+from rollstream.log.control import ControlState
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.forwarding import provider_key
@@ -125,7 +125,7 @@ async def _follow_promotions(
     gateway: GatewayContext, log: RunLog, settled: Callable[[], None]
 ) -> NoReturn:
     recipe = gateway.recipe
-    async with Orders.open(log) as orders:
+    async with ControlState.open(log) as orders:
         while True:
             if (served := orders.served) and served.version != gateway.version:
                 reads_files = recipe.rollout.engine_reads_files

@@ -17,7 +17,7 @@ from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.schemas.conversations import Key
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.private import ensure_key, write_key
+from rollstream.store.disk import ensure_key, write_key
 
 MAX_NAME = 100
 ADMIN_KEY_FILE = "admin.key"

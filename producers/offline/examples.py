@@ -12,7 +12,7 @@ from rollstream.algorithms.admission import misfit
 from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.data import demonstration, preference
 from rollstream.data.examples import Dialogue, Example, Tokenized, UnfitRow
-from rollstream.data.templated import refuse_templated
+from rollstream.data.prompts import refuse_templated
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import TokenSequence, token_sequences, whole_text
 from rollstream.producers.offline.targets import reasons

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollstream.engines.interface import Engine
 from rollstream.engines.local import LocalEngine
-from rollstream.engines.local.in_turns import EngineInTurns
+from rollstream.engines.local.engine import EngineInTurns
 from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_device
 from rollstream.model.precision import pick_dtype

@@ -25,8 +25,8 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion
 from rollstream.schemas.rollouts import Segment
 from rollstream.schemas.user_functions import Contract, describe, load_function
-from rollstream.store.scratch import Scratch
-from rollstream.store.store_files import cache_folder
+from rollstream.store.locks import ScratchFolder
+from rollstream.store.run_files import cache_folder
 
 ENGINE = Contract("engine", "rollout.engine", ("setup",))
 
@@ -94,7 +94,7 @@ class _Rewriting:
         self._recipe = recipe
         self._file_names, self._adapters = file_names, adapters
         self._engine = engine
-        self._scratch = Scratch(cache_folder(recipe))
+        self._scratch = ScratchFolder(cache_folder(recipe))
         self.generate = engine.generate
 
     async def load(self, weights: StoredVersion) -> None:

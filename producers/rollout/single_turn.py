@@ -11,7 +11,7 @@ import xxhash
 
 from rollstream.data import prompt_messages, prompt_tools
 from rollstream.data.images import images_of, with_markers
-from rollstream.data.templated import refuse_templated
+from rollstream.data.prompts import refuse_templated
 from rollstream.engines.interface import Engine, Sampling
 from rollstream.log.run_log import RunLog
 from rollstream.producers.jobs import Job

@@ -26,7 +26,7 @@ from rollstream.runs.attach import AttachedRun
 from rollstream.schemas.addresses import is_loopback, local_url
 from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.private import read_key
+from rollstream.store.disk import read_key
 from rollstream.store.run_folder import RunFolder
 
 _NEEDS_KEY = (

@@ -3,11 +3,11 @@
 import re
 
 from rollstream.algorithms.prefixes import shared_length
-from rollstream.data.columns import Row
-from rollstream.data.examples import Dialogue, PlainText, UnfitRow
+from rollstream.data.columns import Row, how_to_hide, unmapped
+from rollstream.data.examples import Dialogue, Example, PlainText, UnfitRow
 from rollstream.data.loss_flags import take_mask
 from rollstream.data.media import refuse_placeholders
-from rollstream.data.messages import ROLES, is_transcript, link_calls, parsed
+from rollstream.data.messages import REASONING, ROLES, is_transcript, link_calls, parsed
 from rollstream.data.prompts import add_suffix, tools_in, with_system
 from rollstream.data.questions import complete_question
 from rollstream.schemas.conversations import Message
@@ -18,6 +18,16 @@ from rollstream.schemas.user_input import one_line
 _REPLY_MARKER = "\n\nAssistant:"
 _WRITTEN_CALL = re.compile(r"^<tool_call>\s*(\{.*?)(?:</tool_call>|\Z)", re.DOTALL | re.MULTILINE)
 _TO_THE_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)
+_REASONING_COLUMNS = (
+    *REASONING,
+    "thoughts",
+    "cot",
+    "complex_cot",
+    "chain_of_thought",
+    "reasoning_trace",
+)
+# Some sets note in such a column whether, or how hard, the model reasoned.
+_REASONING_MODES = {"on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high"}
 
 
 def dialogue(messages: list[Message], context: int, row: Row, settings: DataSettings) -> Dialogue:
@@ -116,3 +126,28 @@ def _asks_nothing(messages: list[Message]) -> bool:
     users = [each for each in messages if each["role"] == "user"]
     asking = users or [each for each in messages if each["role"] == "system"]
     return not any(each["content"].strip() for each in asking)
+
+
+def add_reasoning(example: Example, row: Row, settings: DataSettings, side: str = "") -> None:
+    """To the last reply. A pair's is in `chosen_reasoning`: its `reasoning` may be a judge's."""
+    names = [f"{side}_{name}" for name in _REASONING_COLUMNS] if side else _REASONING_COLUMNS
+    for column in unmapped(row, settings, names).values():
+        steps = row[column] if isinstance(row[column], list) else [row[column]]
+        if (
+            isinstance(row[column], int | float)
+            or str(row[column]).strip().lower() in _REASONING_MODES
+        ):
+            continue
+        if not all(isinstance(each, str) for each in steps):
+            raise InputError(f"the field {column!r} must be text, or else {how_to_hide(column)}")
+        text = "\n".join(steps).strip()
+        if isinstance(example, Dialogue):
+            reply = example.messages[-1]
+            if text not in reply["content"] and "</think>" not in reply["content"]:
+                bare = text.removeprefix("<think>").removesuffix("</think>").strip()
+                reply.setdefault("reasoning_content", bare)
+        elif isinstance(example, PlainText) and example.prompt and text not in example.completion:
+            raise InputError(
+                f"plain text has no place for the reasoning in {column!r}: put it into the reply, "
+                f"or {how_to_hide(column)}"
+            )

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from rollstream.data.arrow_rows import read_parquet
-from rollstream.data.charsets import open_text
+from rollstream.data.arrow import read_parquet
 from rollstream.data.columns import Columns, folded
 from rollstream.data.csv_files import read_csv
 from rollstream.data.json_files import SUPPORTED, read_json
 from rollstream.data.splits import Split
-from rollstream.data.text_files import read_lines
+from rollstream.data.text_files import open_text, read_lines
 from rollstream.data.workbooks import is_workbook, read_workbook
 from rollstream.schemas.errors import InputError
 

@@ -5,6 +5,7 @@ from copy import deepcopy
 
 from rollstream.data.columns import Row, how_to_hide, listed, unmapped
 from rollstream.data.dialogues import (
+    add_reasoning,
     dialogue,
     dialogues_with_one_prompt,
     refuse_broken_calls,
@@ -25,12 +26,11 @@ from rollstream.data.messages import (
 )
 from rollstream.data.prompts import CONVERSATIONS, as_dialogue, instruction_in, without_last_reply
 from rollstream.data.questions import complete_question
-from rollstream.data.reasoning import add_reasoning
-from rollstream.data.tokenized import tokenized_in
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.records import Task
+from rollstream.schemas.user_input import one_line
 
 _SIDES = ("chosen", "rejected")
 # In the order in which they count. `rollstream conversations` has an id in `response`.
@@ -40,6 +40,8 @@ _NOT_TRAINED = {
     "segments": "masks pieces of a text, which only input_ids and labels can express here",
     "completions": "holds several replies or steps, as for a process reward model, and not one",
 }
+_IGNORED = -100
+_MASKS = ("completion_mask", "assistant_masks")
 
 
 def demonstration(task: Task, settings: DataSettings) -> Example:
@@ -239,3 +241,47 @@ def _filled(example: Example, side: str = "") -> Example:
     if empty:
         raise UnfitRow("empty", f"the {side * (empty == 'answer')}{empty} is empty")
     return example
+
+
+def tokenized_in(row: Row) -> Tokenized:
+    """A token is trained if every mask that the row has says so."""
+    ids = field(row, "input_ids", _as_whole_numbers)
+    if ids and not 0 <= min(ids) <= max(ids) < 2**31:
+        raise InputError("the field 'input_ids' holds an id outside any vocabulary")
+    trained = [True] * len(ids)
+    for name in (*_MASKS, "labels"):
+        if row.get(name) is not None:
+            trained = [a and b for a, b in zip(trained, _mask(row, name, ids), strict=True)]
+    if row.get("attention_mask") is not None:  # marks the padding of rows of one length
+        attended = _mask(row, "attention_mask", ids)
+        ids = [each for each, real in zip(ids, attended, strict=True) if real]
+        trained = [each for each, real in zip(trained, attended, strict=True) if real]
+    return Tokenized(ids, trained, field(row, "tokenizer", as_text) or None)
+
+
+def _mask(row: Row, name: str, ids: list[int]) -> list[bool]:
+    values = field(row, name, _as_whole_numbers)
+    if len(values) != len(ids):
+        raise InputError(f"the field {name!r} has {len(values)} entries for {len(ids)} input_ids")
+    if name != "labels":
+        if not set(values) <= {0, 1}:
+            raise InputError(f"the field {name!r} may hold only 0 and 1")
+        return list(map(bool, values))
+    if any(label not in (_IGNORED, each) for label, each in zip(values, ids, strict=True)):
+        raise InputError(f"the field 'labels' must repeat input_ids, unshifted, or hold {_IGNORED}")
+    return [label != _IGNORED for label in values]
+
+
+def _as_whole_numbers(value: object) -> list[int]:
+    if not isinstance(value, list):
+        raise InputError("must be a list of whole numbers")
+    return value if set(map(type, value)) <= {int} else list(map(_as_whole_number, value))
+
+
+def _as_whole_number(value: object) -> int:
+    try:
+        if isinstance(value, str | int | float) and int(value) == float(value):
+            return int(value)
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(f"must be a list of whole numbers, but holds {one_line(repr(value), 60)}")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rollstream.data.arrow_rows import without_nulls
+from rollstream.data.arrow import without_nulls
 from rollstream.data.columns import Row
 from rollstream.data.loss_flags import KEY, flags_of_part, gather_flags
 from rollstream.data.media import kind_of_part, why_not_loaded

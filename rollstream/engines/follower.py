@@ -14,15 +14,15 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion, Weights
-from rollstream.store.bucket import Bucket
-from rollstream.store.cache import Cache
+from rollstream.store.cache import VersionCache
+from rollstream.store.client import StoreClient
 from rollstream.store.folders import promoted_folders, weight_folders
-from rollstream.store.store_files import cache_folder
+from rollstream.store.run_files import cache_folder
 
 UNREADABLE = "unreadable"
 """The metric by which a follower asks the trainer to store the newest version whole."""
 
-_promoted_caches: dict[tuple[str, Path], Cache] = {}
+_promoted_caches: dict[tuple[str, Path], VersionCache] = {}
 
 
 async def fetch_promoted(recipe: Recipe, stored: StoredVersion) -> StoredVersion:
@@ -39,8 +39,8 @@ async def fetch_promoted(recipe: Recipe, stored: StoredVersion) -> StoredVersion
     return stored.model_copy(update={"uri": str(folder)})
 
 
-def _cache(recipe: Recipe) -> Cache:
-    return Cache(Bucket(recipe.store), cache_folder(recipe))
+def _cache(recipe: Recipe) -> VersionCache:
+    return VersionCache(StoreClient(recipe.store), cache_folder(recipe))
 
 
 class Follower:
@@ -51,7 +51,7 @@ class Follower:
         log: RunLog,
         reader: Reader,
         recipe: Recipe,
-        cache: Cache | None,
+        cache: VersionCache | None,
         newest: Weights | None,
     ) -> None:
         self._log = log

@@ -10,9 +10,8 @@ from pathlib import Path
 from rollstream.images.files import digest_of
 from rollstream.schemas.errors import DeleteRefused, InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.bucket import Bucket
-from rollstream.store.disk import flush, flush_parents, require_room
-from rollstream.store.private import make_private
+from rollstream.store.client import StoreClient
+from rollstream.store.disk import flush, flush_parents, make_private, require_room
 
 STORED = "sha256:"
 """Before a digest in a ticket's row."""
@@ -31,7 +30,7 @@ class ImageStore:
         max_age = recipe.gateway.max_age if recipe.gateway else None
         self.grace = min(_GRACE_SECONDS, max_age or _GRACE_SECONDS)
         """Seconds for which an image is kept although no record names it yet."""
-        self._bucket = Bucket(recipe.store) if recipe.store.uri else None
+        self._bucket = StoreClient(recipe.store) if recipe.store.uri else None
         self._uri = f"{recipe.store.uri}/{recipe.run.name}/{_LAYOUT}"
         self.get = lru_cache(maxsize=32)(self._read)
 

@@ -12,8 +12,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.recipe import Choices, Recipe
 from rollstream.schemas.recipe.moves import moved_like
 from rollstream.schemas.records import Checkpoint, Start, Weights
-from rollstream.store.run_files import RunFiles
-from rollstream.store.store_files import StoreFiles
+from rollstream.store.run_files import RunFiles, StoreFiles
 
 RUN_ID = "%Y%m%d-%H%M%S-%f"
 COMMAND_PATIENCE = 10

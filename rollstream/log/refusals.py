@@ -20,8 +20,7 @@ from aiokafka.protocol.admin import SaslHandShakeRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
 from rollstream.log.login import CLIENT_FILE, CLIENT_FILE_VARIABLE
-from rollstream.log.security import PASSWORD, Security, named
-from rollstream.log.tokens import NoToken
+from rollstream.log.security import PASSWORD, NoToken, Security, named
 
 _ANSWER_MILLISECONDS = 3000
 _FAILURES = (KafkaError, OSError)

@@ -1,12 +1,19 @@
 """What a topic should be, what it is on the cluster, and where that would harm a run."""
 
 import asyncio
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.admin.config_resource import ConfigResource
-from aiokafka.errors import TopicAuthorizationFailedError, UnknownTopicOrPartitionError, for_code
+from aiokafka.errors import (
+    InvalidConfigurationError,
+    PolicyViolationError,
+    TopicAuthorizationFailedError,
+    UnknownTopicOrPartitionError,
+    for_code,
+)
 
 from rollstream.log.parts import PART_BYTES
 from rollstream.schemas.errors import InputError
@@ -17,6 +24,8 @@ ROLL_MILLISECONDS = 200
 
 _SET_ON_THE_TOPIC = 1
 _AGE_MARK = 1
+REFUSED_SETTINGS = (PolicyViolationError.errno, InvalidConfigurationError.errno)
+_NUMBER = r"(?<![\w.-])\d+(?:\.\d+)?(?![\w-]|\.\w)"
 
 
 @dataclass(frozen=True)
@@ -130,3 +139,39 @@ def has_age_limit(settings: Settings) -> bool:
     retention, segment = (int(settings.own.get(key, 0)) for key in age_settings(None))
     by_segment = segment == ROLL_MILLISECONDS or abs(retention - 9 * segment) < 10
     return retention > 0 and (retention % 10 == _AGE_MARK or by_segment)
+
+
+class Tuning:
+    """Settings that a run can do without. Each refusal moves one to its limit, or leaves it out."""
+
+    def __init__(self, wanted: Mapping[str, str]) -> None:
+        self.values = dict(wanted)
+        self._wanted = wanted
+        self._tried = {key: {float(value)} for key, value in wanted.items()}
+
+    def adjust(self, refusal: str, required: Collection[str]) -> bool:
+        """False if no other tuning can help."""
+        names = "|".join(map(re.escape, [*self.values, *required, "replication factor"]))
+        _, *parts = re.split(rf"(?<![\w.])({names})(?!\.?\w)", refusal)
+        for key, words in zip(parts[::2], parts[1::2], strict=True):
+            if key in self.values:
+                self._move(key, re.findall(_NUMBER, words))
+                return True
+        if parts or not self.values:
+            return False
+        self.values.popitem()  # the last matters least
+        return True
+
+    def changes(self) -> list[str]:
+        return [
+            f"{key}={self.values.get(key, 'its default')} in place of {value}"
+            for key, value in self._wanted.items()
+            if self.values.get(key) != value
+        ]
+
+    def _move(self, key: str, numbers: list[str]) -> None:
+        if new := [number for number in numbers if float(number) not in self._tried[key]]:
+            self.values[key] = min(new, key=lambda n: abs(float(n) - float(self._wanted[key])))
+            self._tried[key].add(float(self.values[key]))
+        else:
+            del self.values[key]

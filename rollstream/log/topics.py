@@ -20,10 +20,11 @@ from aiokafka.partitioner import murmur2
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.rights import require_rights
-from rollstream.log.topic_limits import REFUSED_SETTINGS, Tuning
 from rollstream.log.topic_settings import (
+    REFUSED_SETTINGS,
     FoundTopic,
     TopicSpec,
+    Tuning,
     find_topics,
     has_age_limit,
     read_settings,

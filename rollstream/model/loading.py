@@ -34,8 +34,8 @@ from rollstream.model.saved_adapter import load_saved_adapter
 from rollstream.model.weight_names import ByParameter, is_published_under_file_names, shapes_of
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.text.adapter_folder import adapter_in
+from rollstream.text.model_files import stored_quantization
 from rollstream.text.own_code import require_trust
-from rollstream.text.stored_weights import stored_quantization
 
 Head = Literal["tokens", "scalar", "scalar or new"]
 _SCALAR_HEAD = {"score.weight", "score.bias"}

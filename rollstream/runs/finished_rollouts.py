@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from rollstream.algorithms.admission import misfit
 from rollstream.consumers.closed import ClosedGroups, Mark
+from rollstream.consumers.grouper.group import OpenGroup
 from rollstream.consumers.grouper.grouper import MAX_OPEN_TOKENS, Incoming
-from rollstream.consumers.grouper.open_group import OpenGroup
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic

@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from rollstream.consumers.sinks.points import Points
+from rollstream.consumers.sinks.sink import Points
 from rollstream.log.control import read_control
 from rollstream.log.health import Health, Process, read_health, read_processes
 from rollstream.log.retention import log_bytes

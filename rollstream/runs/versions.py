@@ -3,9 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from rollstream.log.control import BASE_MODEL, logged_inputs
+from rollstream.log.control import BASE_MODEL, ControlState, logged_inputs
 from rollstream.log.history import COMMAND_PATIENCE, run_files
-from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.producers.evaluation.harness import is_better
@@ -52,7 +51,7 @@ async def find_version(
     run: str, bootstrap: str | None, wanted: int | str | None, *, with_base: bool = True
 ) -> Found:
     """`wanted` is a number, `best`, or None for the newest."""
-    async with attach(run, bootstrap) as attached, Orders.open(attached.log) as orders:
+    async with attach(run, bootstrap) as attached, ControlState.open(attached.log) as orders:
         log, recipe = attached.log, attached.recipe
         await _require_same_model(log, recipe, with_base)
         files = await run_files(log, recipe, COMMAND_PATIENCE)
@@ -89,7 +88,7 @@ async def _require_same_model(log: RunLog, recipe: Recipe, with_base: bool) -> N
             )
 
 
-def _best(orders: Orders, recipe: Recipe) -> StoredVersion:
+def _best(orders: ControlState, recipe: Recipe) -> StoredVersion:
     if recipe.promotes and orders.served and orders.served.version:
         return orders.served
     if (best := orders.best) is None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from rollstream.engines.sglang.key import API_KEY_VARIABLE, store_api_key
+from rollstream.engines.sglang.api import API_KEY_VARIABLE, store_api_key
 from rollstream.log.login import find_password
 from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE

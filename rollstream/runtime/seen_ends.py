@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from rollstream.consumers.sinks.bookmark import SinkOffset
+from rollstream.consumers.sinks.sink import SinkOffset
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import Count, Part

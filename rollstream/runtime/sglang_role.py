@@ -12,10 +12,16 @@ from typing import NoReturn
 
 from rollstream.concurrency import first_to_end
 from rollstream.engines.grammar import Grammars
-from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, Api, open_session
-from rollstream.engines.sglang.key import API_KEY_VARIABLE, find_api_key, store_api_key
+from rollstream.engines.sglang.api import (
+    ADMIN_KEY_VARIABLE,
+    API_KEY_VARIABLE,
+    Api,
+    find_api_key,
+    open_session,
+    store_api_key,
+)
 from rollstream.engines.sglang.lora import server_flags
-from rollstream.engines.sglang.routes import FLAG as ROUTES_FLAG
+from rollstream.engines.sglang.reply import FLAG as ROUTES_FLAG
 from rollstream.engines.sglang.staging import Staging
 from rollstream.engines.sglang.weight_sync import WeightSync
 from rollstream.log.ports import LOOPBACK, free_ports
@@ -32,10 +38,10 @@ from rollstream.runtime.sglang_install import has_package, sglang_python
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
-from rollstream.store.private import make_private
+from rollstream.store.disk import make_private
+from rollstream.store.locks import ScratchFolder
+from rollstream.store.run_files import cache_folder
 from rollstream.store.run_folder import RunFolder
-from rollstream.store.scratch import Scratch
-from rollstream.store.store_files import cache_folder
 from rollstream.text.model_files import fetch_model, read_facts
 
 _STOP_SECONDS = 3
@@ -58,7 +64,7 @@ async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
         async def follow(url: str, key: str, starting: bool = False) -> NoReturn:
             api_key = find_api_key(recipe)
             api = Api(session, url, key, lambda: api_key)
-            with closing(Scratch(cache_folder(recipe))) as scratch:
+            with closing(ScratchFolder(cache_folder(recipe))) as scratch:
                 staging = await asyncio.to_thread(Staging, model, scratch.path, recipe)
                 await WeightSync(recipe, log, api, model, staging).run(starting=starting)
 
@@ -69,7 +75,7 @@ async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
         (port,) = free_ports(1, host)
         make_private(recipe.run.folder)
         (logs := RunFolder(recipe.run.folder).logs).mkdir(exist_ok=True)
-        scratch = stack.enter_context(closing(Scratch(cache_folder(recipe)))).path
+        scratch = stack.enter_context(closing(ScratchFolder(cache_folder(recipe)))).path
         command, env = await asyncio.to_thread(server_command, recipe, model, host, port, scratch)
         output = logs / f"sglang-server-{socket.gethostname()}-{port}.log"
         env |= {ADMIN_KEY_VARIABLE: key, API_KEY_VARIABLE: store_api_key(recipe)}

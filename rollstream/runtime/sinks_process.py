@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NoReturn
 
-from rollstream.consumers.sinks.relay import LEAVE_SECONDS, OPEN_PREFIX, WARNING_PREFIX
+from rollstream.consumers.sinks.forwarder import LEAVE_SECONDS, OPEN_PREFIX, WARNING_PREFIX
 from rollstream.planning.placement import inherited_env
 from rollstream.processes.children import Child, Children
 from rollstream.schemas.recipe import Recipe

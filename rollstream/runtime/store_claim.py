@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from rollstream.log.embedded import stored_cluster_id
+from rollstream.log.broker import stored_cluster_id
 from rollstream.log.history import run_files
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -15,7 +15,7 @@ from rollstream.schemas.base import Part
 from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Weights
-from rollstream.store.bucket import Bucket
+from rollstream.store.client import StoreClient
 from rollstream.store.run_folder import RunFolder
 
 
@@ -41,7 +41,7 @@ async def claim_store(log: RunLog, recipe: Recipe, folder: RunFolder) -> None:
     """Refuses a copy of a run's folder. Each has its own log, and deletes the other's files."""
     if recipe.store.uri is None or recipe.kafka.bootstrap is not None:
         return
-    bucket, uri = Bucket(recipe.store), f"{(await run_files(log, recipe)).place}/owner.json"
+    bucket, uri = StoreClient(recipe.store), f"{(await run_files(log, recipe)).place}/owner.json"
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError, ValidationError):
         owner = _Owner.model_validate_json(await asyncio.to_thread(bucket.read, uri))
         other = RunFolder(owner.folder)

@@ -1,5 +1,5 @@
 """Weight files, deltas and checksums, in the run's folder or in a store."""
 
-from rollstream.store.bucket import require_usable
+from rollstream.store.client import require_usable
 
 __all__ = ["require_usable"]

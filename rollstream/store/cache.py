@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.records import StoredVersion
-from rollstream.store.bucket import Bucket
+from rollstream.store.client import StoreClient
 from rollstream.store.deltas import apply_delta
 from rollstream.store.disk import require_room
 from rollstream.store.layout import content_checksum
+from rollstream.store.locks import ScratchFolder
 from rollstream.store.manifest import Delta, Manifest, StoredFile
-from rollstream.store.scratch import Scratch
 
 
 class _Route(NamedTuple):
@@ -27,18 +27,18 @@ class _Route(NamedTuple):
         return sum(each.size for each in [*self.snapshot, *(d.file for _, d in self.deltas)])
 
 
-class Cache:
+class VersionCache:
     """No two share a file, so that one reader never deletes what another is loading."""
 
-    def __init__(self, bucket: Bucket, root: Path) -> None:
+    def __init__(self, bucket: StoreClient, root: Path) -> None:
         self._bucket = bucket
         self._root = root
         self.held: Path | None = None
         """The version that the next deltas apply to, under the name that it has in the store."""
 
     @cached_property
-    def _scratch(self) -> Scratch:
-        return Scratch(self._root)
+    def _scratch(self) -> ScratchFolder:
+        return ScratchFolder(self._root)
 
     @property
     def folder(self) -> Path:

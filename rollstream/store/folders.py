@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollstream.schemas.errors import DeleteRefused, WeightsUnreadable
-from rollstream.store.bucket import Bucket
+from rollstream.store.client import StoreClient
 from rollstream.store.manifest import Manifest
 
 _NAME = re.compile(r"v(\d+)-[0-9a-f]{8}")
@@ -82,7 +82,7 @@ class VersionFolders(Folders):
 @dataclass(frozen=True)
 class StoreFolders(Folders):
     root: str
-    bucket: Bucket
+    bucket: StoreClient
     refusals: list[str] = field(default_factory=list, compare=False)
 
     def holding(self, uris: Collection[str]) -> set[str]:

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from rollstream.schemas.base import Count, Finite, Part
 from rollstream.schemas.errors import WeightsGone, WeightsUnreadable
-from rollstream.store.bucket import Bucket
+from rollstream.store.client import StoreClient
 
 _FILE = "version.json"
 Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -27,7 +27,7 @@ class StoredFile(Part):
             digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
         return cls(name=path.name, size=path.stat().st_size, digest=digest)
 
-    def download(self, bucket: Bucket, version_uri: str, folder: Path) -> Path:
+    def download(self, bucket: StoreClient, version_uri: str, folder: Path) -> Path:
         uri, path = f"{version_uri}/{self.name}", folder / self.name
         try:
             bucket.get(uri, path, self.size)
@@ -59,7 +59,7 @@ class Manifest(Part):
         return self
 
     @classmethod
-    def read(cls, bucket: Bucket, version_uri: str) -> Self:
+    def read(cls, bucket: StoreClient, version_uri: str) -> Self:
         uri = f"{version_uri}/{_FILE}"
         try:
             return cls.model_validate_json(bucket.read(uri))
@@ -68,7 +68,7 @@ class Manifest(Part):
         except ValidationError as error:
             raise WeightsUnreadable(f"{uri} is damaged, or of a format above 1") from error
 
-    def write(self, bucket: Bucket, version_uri: str) -> None:
+    def write(self, bucket: StoreClient, version_uri: str) -> None:
         bucket.write(f"{version_uri}/{_FILE}", self.model_dump_json(exclude_none=True).encode())
 
 

@@ -13,9 +13,8 @@ from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
-from rollstream.store.disk import require_room, write_whole
+from rollstream.store.disk import make_private, require_room, write_whole
 from rollstream.store.locks import is_locked, try_lock
-from rollstream.store.private import make_private
 
 _MOVING = "earlier/moving"
 _OWN_NAMES = {"recipe.json", "lock", "earlier", "weights", "checkpoints", "images", "admin.key"}

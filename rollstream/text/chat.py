@@ -18,7 +18,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.schemas.user_input import one_line
 from rollstream.text.control_tokens import SEAM, ControlTokens, Escape
-from rollstream.text.model_files import read_facts
+from rollstream.text.model_files import read_facts, template_for
 from rollstream.text.probing import (
     Renderer,
     first_rewrites,
@@ -29,7 +29,6 @@ from rollstream.text.probing import (
 )
 from rollstream.text.reasoning import REASONING_FORMATS, reasoning_format_of
 from rollstream.text.rewrites import TemplateInput, one_system_message_first
-from rollstream.text.templates import template_for
 from rollstream.text.tool_formats import TOOL_FORMATS, ToolFormat, format_of_response_template
 from rollstream.text.tool_probing import ToolProbe, ToolSupport
 

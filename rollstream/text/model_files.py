@@ -5,17 +5,19 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe.run import ModelSettings
 from rollstream.text.adapter_folder import ADAPTER_CONFIG, base_of, is_adapter, linked_model
 from rollstream.text.model_folder import (
     CONFIG,
     GENERATION_CONFIG,
     NO_CONFIG,
     TOKENIZER_CONFIG,
+    has_chat_template,
     read_file,
     read_json,
     read_tokenizer,
@@ -26,6 +28,17 @@ from rollstream.text.model_folder import (
 MAX_TEMPLATE_BYTES = 1_000_000
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+# Plain words, which a model that has only read documents can go on from.
+BASE_TEMPLATE = r"""{{- bos_token or '' }}
+{%- for message in messages %}
+{%- if not loop.first %}{{ '\n\n' }}{% endif %}
+{%- if message.role != 'system' %}{{ message.role | capitalize }}{{ ':\n' }}{% endif %}
+{{- message.content }}
+{%- if message.role == 'assistant' %}{{ eos_token or '' }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '\n\nAssistant:\n' }}{% endif %}"""
+Stored = Literal["4-bit", "dequantised"]
+"""bitsandbytes' 4 bits stay as they are. FP8 and MXFP4 are widened as they are read."""
 
 
 @dataclass(frozen=True)
@@ -120,3 +133,32 @@ def _tokenizer_end(folder: Path) -> list[object]:
         if isinstance(token, str):
             return [read_tokenizer(folder).token_to_id(token)]
     return []
+
+
+def template_for(folder: Path, settings: ModelSettings) -> str | None:
+    """The recipe's file, or a plain template for a base model. None stands for the model's own."""
+    if settings.chat_template:
+        return read_template(settings.chat_template)
+    return None if has_chat_template(folder) else BASE_TEMPLATE
+
+
+def stored_quantization(folder: Path) -> Stored | None:
+    """None for plain weights. Refuses a format that cannot be trained."""
+    config = read_json(folder / CONFIG)
+    settings = config.get("quantization_config") or text_settings(config).get("quantization_config")
+    if not settings:
+        return None
+    settings = settings if isinstance(settings, dict) else {}
+    method = settings.get("quant_method") or "an unnamed method"
+    if settings.get("load_in_4bit"):
+        return "4-bit"
+    if method in ("fp8", "mxfp4"):
+        return "dequantised"
+    cause = "whose packed weights cannot be trained here or merged with an adapter"
+    if settings.get("load_in_8bit"):
+        method = "bitsandbytes in 8 bits"
+        cause = "whose results depend on the batch, so sampler and trainer would disagree"
+    raise InputError(
+        f"the model in {folder} is quantised with {method}, {cause}: use its original, "
+        "with lora.quantize=true to hold that in 4 bits"
+    )

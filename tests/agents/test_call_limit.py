@@ -9,8 +9,7 @@ import pytest
 
 from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.cli.commands import trial
-from rollstream.consumers.grouper.closing import close_group
-from rollstream.consumers.grouper.open_group import OpenGroup
+from rollstream.consumers.grouper.group import OpenGroup, close_group
 from rollstream.data import training_tasks
 from rollstream.producers.agents import gateway_client
 from rollstream.producers.evaluation.by_reward import RewardHarness

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rollstream.consumers.closed import ClosedGroups
+from rollstream.consumers.masker.local_policy import _rounding
 from rollstream.consumers.masker.masker import Masker
-from rollstream.consumers.masker.policy import _rounding
 from rollstream.consumers.masker.spot_checks import SpotChecks, rounding_bound
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.rollouts import sampled_logprobs

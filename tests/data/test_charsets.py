@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rollstream.data.charsets import open_text
+from rollstream.data.text_files import open_text
 from rollstream.schemas.recipe.data import DataSettings
 from tests.support.data import load_tasks
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rollstream.data import hub
+from rollstream.data import arrow
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.data import DataSettings
 from tests.support.data import load_tasks
@@ -69,6 +69,6 @@ def held_out(**keys):
 
 
 def test_without_the_extra(monkeypatch):
-    monkeypatch.setattr(hub, "find_spec", lambda _: None)
+    monkeypatch.setattr(arrow, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"pip install .rollstream\[hub\]"):
         load_tasks(DataSettings(train="org/sums"))

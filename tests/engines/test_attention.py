@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rollstream.engines.local import decode_attention, tiles
+from rollstream.engines.local.plan import upload_together
 from rollstream.engines.local.tiles import Tiles
-from rollstream.engines.local.upload import upload_together
 
 HEADS, GROUP, WIDTH = 2, 3, 16
 

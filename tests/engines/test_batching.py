@@ -3,8 +3,8 @@ import asyncio
 import pytest
 import torch
 
-from rollstream.engines.local import decode_attention, paged_batch, passes, sparse_decode, tiles
-from rollstream.engines.local.prefill_attention import PrefillAttention
+from rollstream.engines.local import decode_attention, paged_batch, tiles
+from rollstream.engines.local.attention import PrefillAttention
 from rollstream.schemas.errors import RollstreamError
 from tests.support.engines import (
     PROMPT,
@@ -37,7 +37,7 @@ async def test_many_conversations_at_once(budget, start, model, monkeypatch):
 async def test_rows_that_begin_alike_read_that_once(architecture, start, tmp_path, monkeypatch):
     model, seats, make = build(architecture, tmp_path), [], decode_attention._Slice
     engine = start(model)
-    monkeypatch.setattr(passes, "tile_length", lambda _: 4)
+    monkeypatch.setattr(paged_batch, "tile_length", lambda _: 4)
     monkeypatch.setattr(tiles, "LEAST_TRUNK", 1)
     monkeypatch.setattr(decode_attention, "_Slice", lambda *a: seats.append(a[2]) or make(*a))
     prompts = [[*PROMPT, *range(20 + n, 20 + 2 * n)] for n in range(1, 6)]
@@ -80,7 +80,7 @@ async def test_the_self_check_tells_a_wrong_mask_from_rounding(
     wrong, dtype, start, tmp_path, monkeypatch
 ):
     if wrong == "tiles":  # padding is seen
-        for module in (decode_attention, sparse_decode):
+        for module in (decode_attention, decode_attention):
             monkeypatch.setattr(module, "tile_mask", lambda *a: tiles.tile_mask(*a).zero_())
     if wrong == "prefill":  # later tokens are seen
         mask = PrefillAttention._mask

@@ -8,7 +8,7 @@ import torch
 
 from rollstream.engines.local import graphs, paged_batch, self_check, tiles
 from rollstream.engines.local.graphs import StepGraphs
-from rollstream.engines.local.passes import ForwardPasses
+from rollstream.engines.local.paged_batch import ForwardPasses
 from tests.support.engines import (
     PROMPT,
     ask,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollstream.engines.local import memory, paged_batch
-from rollstream.engines.local.pages import SPARE, PageTable
+from rollstream.engines.local.kv_cache import SPARE, PageTable
 from rollstream.schemas.errors import RollstreamError
 from tests.support.engines import (
     PROMPT,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rollstream.consumers.grouper.closing import as_failure
+from rollstream.consumers.grouper.group import as_failure
 from tests.support.episodes import provider
 from tests.support.gateway import in_memory, user
 

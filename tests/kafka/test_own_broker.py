@@ -14,9 +14,8 @@ from aiokafka.protocol.admin import DescribeAclsRequest
 
 from rollstream.client import connect
 from rollstream.log import login
-from rollstream.log.broker import writable_log
+from rollstream.log.broker import new_cluster_id, prepare_node, writable_log
 from rollstream.log.cluster import Cluster
-from rollstream.log.embedded import new_cluster_id, prepare_node
 from rollstream.log.login import CLIENT_FILE, CLIENT_FILE_VARIABLE, find_password, read_properties
 from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog

@@ -8,8 +8,7 @@ import pytest
 from rollstream.config.loading import load_recipe
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import portable
-from rollstream.log.security import KEY_PASSWORD, PASSWORD, Security
-from rollstream.log.tokens import NoToken, OAuthTokens
+from rollstream.log.security import KEY_PASSWORD, PASSWORD, NoToken, OAuthTokens, Security
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.kafka import KafkaSettings
 from tests.support.certificates import Authority
@@ -82,7 +81,7 @@ def tokens_from(tmp_path, *results):
 
 async def test_a_token_is_renewed_at_half_its_life_and_serves_to_its_end(tmp_path, monkeypatch):
     tokens, clock = tokens_from(tmp_path, ("a", 100), ("b", 100)), [1000]
-    monkeypatch.setattr("rollstream.log.tokens.time.time", lambda: clock[0])
+    monkeypatch.setattr("rollstream.log.security.time.time", lambda: clock[0])
     assert await asyncio.gather(tokens.token(), tokens.token()) == ["a", "a"]
     for clock[0], expected in [(1049, "a"), (1050, "b"), (1149, "b")]:
         assert await tokens.token() == expected

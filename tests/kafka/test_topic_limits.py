@@ -10,12 +10,11 @@ from aiokafka.admin import AIOKafkaAdminClient
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.log import embedded, erasure
+from rollstream.log import broker, erasure
 from rollstream.log.cluster import Cluster
 from rollstream.log.erasure import delete_expired, erase_groups, erase_turns, limit_age
 from rollstream.log.jars import ensure_jars
-from rollstream.log.topic_limits import Tuning
-from rollstream.log.topic_settings import read_settings
+from rollstream.log.topic_settings import Tuning, read_settings
 from rollstream.log.topics import Topic, create_topics
 from rollstream.planning.checks.cluster import check_cluster
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -68,7 +67,7 @@ def managed(tmp_path_factory):
         f"{kind}.policy.class.name": "ManagedPolicy" for kind in ("create.topic", "alter.config")
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(embedded, "ensure_jars", lambda _: [*jars, folder / "policy"])
+        patch.setattr(broker, "ensure_jars", lambda _: [*jars, folder / "policy"])
         with secure_broker(folder, **policies) as broker:
             yield broker
 

@@ -6,8 +6,7 @@ import pytest
 
 from rollstream.log.control import begin_run, portable, read_control
 from rollstream.log.history import History, run_files
-from rollstream.log.losses import lost_versions
-from rollstream.log.repair import repair_log
+from rollstream.log.repair import lost_versions, repair_log
 from rollstream.log.topics import Topic, changelog_name
 from rollstream.runtime.resume import begin_or_resume, repair
 from rollstream.runtime.seen_ends import save_ends

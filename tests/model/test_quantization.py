@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
 
-from rollstream.consumers.masker.policy import LocalPolicy
+from rollstream.consumers.masker.local_policy import LocalPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.model import quantization
 from rollstream.model.adapter_files import AdapterLayout

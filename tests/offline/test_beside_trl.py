@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from rollstream.consumers.masker.frozen import FrozenModels
+from rollstream.consumers.masker.scoring import FrozenModels
 from rollstream.data import preference, training_tasks
 from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.records import Task

@@ -19,7 +19,7 @@ from rollstream.schemas.conversations import Caller, Milestone, Turn
 from rollstream.schemas.errors import DeleteRefused, InputError, RollstreamError
 from rollstream.schemas.records import DispatcherState, Origin, Start, Task, Ticket
 from rollstream.schemas.rollouts import Group, Segment
-from rollstream.store.bucket import Bucket
+from rollstream.store.client import StoreClient
 from rollstream.store.run_folder import RunFolder
 from tests.support.cli import rollstream, tail, wait_until
 from tests.support.gateway import user
@@ -98,7 +98,7 @@ async def test_an_image_goes_with_the_last_record_that_names_it(log, make_recipe
 async def test_images_that_may_be_a_namesakes_stay_in_a_store(log, make_recipe, tmp_path):
     (store := tmp_path / "store").mkdir()
     recipe = make_recipe(store={"uri": str(store)})
-    (bucket := Bucket(recipe.store)).mark()
+    (bucket := StoreClient(recipe.store)).mark()
     earlier = ImageStore(recipe).put(b"of the run before --fresh")
     age(store)
     await begin_run(log, recipe)

@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollstream.engines.sglang.key import find_api_key, store_api_key
+from rollstream.engines.sglang.api import find_api_key, store_api_key
 from rollstream.images.store import ImageStore
 from rollstream.producers.gateway.keys import admin_key
 from rollstream.runtime import sglang_role
 from rollstream.schemas.errors import InputError
-from rollstream.store.bucket import Bucket
+from rollstream.store.client import StoreClient
+from rollstream.store.locks import ScratchFolder
 from rollstream.store.run_files import RunFiles
 from rollstream.store.run_folder import RunFolder
-from rollstream.store.scratch import Scratch
 from tests.support.records import recipe
 
 
@@ -71,7 +71,7 @@ def test_a_folder_such_as_tmp_is_refused_and_left_as_it_is(tmp_path):
 def test_a_local_store_closes_each_runs_part_and_stays_open_to_other_runs(tmp_path):
     (old := tmp_path / "store/r/begun").mkdir(parents=True)
     settings = run_in(tmp_path / "run", store={"uri": str(tmp_path / "store")})
-    (bucket := Bucket(settings.store)).mark()
+    (bucket := StoreClient(settings.store)).mark()
     bucket.write(f"{old}/weights/v1/delta", b"weights")
     ImageStore(settings).put(b"an image")
     closed, shared = (old, old.with_name("images")), (old.parent, old.parents[1])
@@ -79,7 +79,7 @@ def test_a_local_store_closes_each_runs_part_and_stays_open_to_other_runs(tmp_pa
 
 
 def test_a_cache_is_closed(tmp_path):
-    scratch = Scratch(tmp_path)
+    scratch = ScratchFolder(tmp_path)
     assert mode(scratch.path) == 0o700
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rollstream.consumers.masker.served_policy import ServedPolicy
+from rollstream.consumers.masker.scoring import ServedPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang import engine as engine_module
 from rollstream.engines.sglang import router

@@ -8,10 +8,9 @@ import torch
 
 from rollstream.engines import Sampling
 from rollstream.engines.local import LocalEngine
-from rollstream.engines.sglang.api import Api, open_session
+from rollstream.engines.sglang.api import Api, open_session, update
 from rollstream.engines.sglang.engine import SGLangEngine
 from rollstream.engines.sglang.identity import examine
-from rollstream.engines.sglang.updates import update
 from rollstream.model.loading import load_model
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.rollouts import sampled_logprobs

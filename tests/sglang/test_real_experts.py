@@ -10,14 +10,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollstream.consumers.masker.masker import run_masker
-from rollstream.consumers.masker.served_policy import ServedPolicy
+from rollstream.consumers.masker.scoring import ServedPolicy
 from rollstream.engines import InputError, Sampling
-from rollstream.engines.sglang.api import Api, open_session
+from rollstream.engines.sglang.api import Api, open_session, update
 from rollstream.engines.sglang.engine import SGLangEngine
 from rollstream.engines.sglang.frozen import FrozenServer
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.staging import Staging
-from rollstream.engines.sglang.updates import update
 from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Group, Segment, sampled_logprobs
 from rollstream.store.run_folder import RunFolder

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.consumers.masker.served_policy import ServedPolicy
+from rollstream.consumers.masker.scoring import ServedPolicy
 from rollstream.engines import Sampling
 from rollstream.engines.follower import Follower
 from rollstream.engines.sglang.api import Api, ServerDown, open_session, version_in

@@ -7,8 +7,7 @@ import re
 import pytest
 
 from rollstream.engines import InputError, Sampling
-from rollstream.engines.sglang.api import Api, KeyRefused, ServerRefused, open_session
-from rollstream.engines.sglang.updates import update
+from rollstream.engines.sglang.api import Api, KeyRefused, ServerRefused, open_session, update
 from rollstream.text.model_files import ModelFacts
 from tests.support.record_sglang import CASES, FACTS, PROMPT, RECORDED
 from tests.support.sglang import Stub, engine_on, spans_of, tokens_of

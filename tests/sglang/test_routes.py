@@ -8,8 +8,8 @@ import pytest
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.identity import examine
-from rollstream.engines.sglang.router import Abilities
-from rollstream.engines.sglang.routes import FLAG
+from rollstream.engines.sglang.reply import FLAG
+from rollstream.engines.sglang.router import Capabilities
 from rollstream.runtime import sglang_role
 from rollstream.schemas.errors import RunFailed
 from tests.support.architectures import write_model
@@ -85,7 +85,7 @@ async def test_a_reply_that_its_watch_stops_asks_for_its_routes_and_does_without
 
 
 async def test_routes_of_another_shape_or_none_at_all_are_an_error():
-    deeper = Abilities(**vars(ROUTING) | {"route_layers": 3})
+    deeper = Capabilities(**vars(ROUTING) | {"route_layers": 3})
     for able, error, words in [(deeper, RunFailed, "do not fit"), (ABLE, InputError, FLAG)]:
         async with engine_on(Stub(), able=able) as engine:
             with pytest.raises(error, match=words):
@@ -106,13 +106,13 @@ async def test_a_server_must_have_been_started_to_record_experts(tmp_path, tiny_
             await examine(api, tiny_model, routes=True)
     await server.stop()
     assert (able.route_layers, able.route_experts) == (3, 2)
-    assert Abilities.announced(able.announce(server.url, 0)) == able
+    assert Capabilities.announced(able.announce(server.url, 0)) == able
 
 
 def test_an_announcement_by_an_earlier_release_is_heard():
     metric = ABLE.announce("url", 0)
     values = {name: value for name, value in metric.values.items() if "route" not in name}
-    assert Abilities.announced(metric.model_copy(update={"values": values})) == ABLE
+    assert Capabilities.announced(metric.model_copy(update={"values": values})) == ABLE
 
 
 @pytest.mark.parametrize("replay", [False, True])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rollstream.engines import InputError, RollstreamError, Sampling
 from rollstream.engines.sglang import api, router
 from rollstream.engines.sglang import engine as engine_module
-from rollstream.engines.sglang.affinity import Affinity
+from rollstream.engines.sglang.router import Affinity
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.text.model_files import read_facts
 from rollstream.text.model_folder import read_tokenizer

@@ -8,9 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollstream.consumers.masker.frozen import FrozenModels
 from rollstream.consumers.masker.masker import apply_masks, run_masker
-from rollstream.consumers.masker.served_policy import ServedPolicy
+from rollstream.consumers.masker.scoring import FrozenModels, ServedPolicy
 from rollstream.engines import InputError, RollstreamError
 from rollstream.engines.sglang import frozen, router
 from rollstream.log.topics import Topic

@@ -11,10 +11,9 @@ from safetensors import safe_open
 
 from rollstream.engines import InputError
 from rollstream.engines.sglang import weight_sync as keeper
-from rollstream.engines.sglang.api import Api, open_session
+from rollstream.engines.sglang.api import Api, open_session, update
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.staging import Staging
-from rollstream.engines.sglang.updates import update
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.loading import load_model, named_weights

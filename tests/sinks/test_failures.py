@@ -11,10 +11,8 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from rollstream.consumers.sinks.outlet import Outlet
-from rollstream.consumers.sinks.points import Point, Points
-from rollstream.consumers.sinks.relay import HANG_SECONDS, Relay
-from rollstream.consumers.sinks.sink import Source, open_sink
+from rollstream.consumers.sinks.forwarder import HANG_SECONDS, MetricsForwarder, SinkThread
+from rollstream.consumers.sinks.sink import Point, Points, Source, open_sink
 from rollstream.runtime.sinks_process import sinks_beside
 from tests.support.cli import alive, rollstream
 from tests.support.sink_readers import tensorboard_curves, wandb_curves
@@ -41,13 +39,13 @@ def sinks_process(run):
 async def test_a_sink_that_hangs_holds_up_no_other(run, monkeypatch, limit, why):
     import_module("rollstream.consumers.sinks.to_tensorboard")  # or that would pass for a hang
 
-    monkeypatch.setattr(f"rollstream.consumers.sinks.relay.{limit}", 1)
+    monkeypatch.setattr(f"rollstream.consumers.sinks.forwarder.{limit}", 1)
     source, release, said = Source(run.set_sinks(tensorboard=True), "id"), threading.Event(), []
     outlets = [
-        Outlet("stuck", release.wait),
-        Outlet("tensorboard", partial(open_sink, "tensorboard", source)),
+        SinkThread("stuck", release.wait),
+        SinkThread("tensorboard", partial(open_sink, "tensorboard", source)),
     ]
-    relay = Relay(run.log, Points(with_rewards=True), outlets, said.append)
+    relay = MetricsForwarder(run.log, Points(with_rewards=True), outlets, said.append)
     task = asyncio.create_task(relay.run(lambda: False))
     await run.write("step", version=1, loss=4)
     await until(lambda: outlets[1].sent and (limit == "LEAVE_SECONDS" or warnings_in(said)))
@@ -62,13 +60,13 @@ async def test_a_sink_that_hangs_holds_up_no_other(run, monkeypatch, limit, why)
 
 async def test_a_long_backlog_is_not_taken_for_a_hang(monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("rollstream.consumers.sinks.outlet.time", clock)
+    monkeypatch.setattr("rollstream.consumers.sinks.forwarder.time", clock)
 
     def send(points):
         clock.now += 0.01 * len(points)
         outlet.give_up_if_stuck(HANG_SECONDS)
 
-    outlet = Outlet("slow", lambda: Mock(resume_at=0, send=send))
+    outlet = SinkThread("slow", lambda: Mock(resume_at=0, send=send))
     outlet.offer([Point(n, n, 0, {}) for n in range(20_000)])
     outlet.close()
     await until(lambda: not outlet.is_working)

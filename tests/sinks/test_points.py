@@ -1,6 +1,6 @@
 import pytest
 
-from rollstream.consumers.sinks.points import Points
+from rollstream.consumers.sinks.sink import Points
 from rollstream.dashboard.curves import Curves
 from rollstream.log.parts import Entry
 from rollstream.schemas.errors import BadRecord

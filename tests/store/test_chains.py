@@ -13,8 +13,8 @@ from rollstream.config.loading import override_recipe
 from rollstream.engines.follower import fetch_promoted
 from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsGone, WeightsUnreadable
 from rollstream.store import require_usable
-from rollstream.store.bucket import Bucket
-from rollstream.store.cache import Cache
+from rollstream.store.cache import VersionCache
+from rollstream.store.client import StoreClient
 from rollstream.store.tensors import read_tensors
 from tests.support.stores import Writer, random_bits, store_recipe, weights_of
 
@@ -25,9 +25,9 @@ def recipe(tmp_path):
     return store_recipe(tmp_path / "run", tmp_path / "store", timeout=0.01)
 
 
-class Reader(Cache):
+class Reader(VersionCache):
     def __init__(self, recipe):
-        super().__init__(bucket := Bucket(recipe.store), recipe.run.folder / "cache")
+        super().__init__(bucket := StoreClient(recipe.store), recipe.run.folder / "cache")
         get, self.files = bucket.get, []
         bucket.get = lambda uri, *rest: (self.files.append(Path(uri)), get(uri, *rest))
 
@@ -129,8 +129,10 @@ async def test_a_promoted_version_outlasts_its_chain(recipe):
 def test_only_the_copies_of_dead_readers_are_cleared_away(recipe):
     living = Reader(recipe)
     held = living.fetch(Writer(recipe).send(1))
-    code = "import os, pathlib, sys; from rollstream.store.cache import Cache\n"
-    code += "cache = Cache(None, pathlib.Path(sys.argv[1])); print(cache.folder, flush=True)\n"
+    code = "import os, pathlib, sys; from rollstream.store.cache import VersionCache\n"
+    code += (
+        "cache = VersionCache(None, pathlib.Path(sys.argv[1])); print(cache.folder, flush=True)\n"
+    )
     code += "os._exit('torch' in sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", code, living.folder.parent], text=True)
     assert (dead := Path(output.strip())).exists()

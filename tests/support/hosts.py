@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rollstream.log.embedded import new_cluster_id, prepare_node
+from rollstream.log.broker import new_cluster_id, prepare_node
 from tests.support.cli import COMMAND, wait_until
 from tests.support.programs import program
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import aiohttp
 
 from rollstream.engines import Sampling
-from rollstream.engines.sglang.api import Api
-from rollstream.engines.sglang.updates import update
+from rollstream.engines.sglang.api import Api, update
 from rollstream.text.model_files import ModelFacts
 from tests.support.chat_model import CONTEXT, write_chat_model
 from tests.support.real_sglang import KEY, real_server

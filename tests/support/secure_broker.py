@@ -9,8 +9,8 @@ from pathlib import Path
 from aiokafka.admin import NewTopic
 from aiokafka.protocol.admin import CreateAclsRequest, DescribeAclsRequest
 
+from rollstream.log.broker import new_cluster_id, prepare_node
 from rollstream.log.cluster import Cluster
-from rollstream.log.embedded import new_cluster_id, prepare_node
 from rollstream.log.ports import LOOPBACK, free_ports
 from tests.support.certificates import Authority
 

@@ -13,13 +13,13 @@ from aiohttp import web
 from safetensors.torch import load_file
 
 from rollstream.engines.sglang.engine import SGLangEngine
-from rollstream.engines.sglang.router import Abilities
+from rollstream.engines.sglang.router import Capabilities
 from rollstream.schemas.rollouts import Group, Segment
 from tests.support.records import FACTS, recipe, trajectory
 from tests.support.tiny import CONTEXT, VOCAB_SIZE
 
 RUN = "run"
-ABLE = Abilities(max_prompt=CONTEXT - 7, max_total=CONTEXT, grammars=True, seeded=False)
+ABLE = Capabilities(max_prompt=CONTEXT - 7, max_total=CONTEXT, grammars=True, seeded=False)
 ROUTING = replace(ABLE, route_layers=2, route_experts=2)
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from rollstream.schemas.records import StoredVersion
-from rollstream.store.store_files import StoreFiles
+from rollstream.store.run_files import StoreFiles
 from rollstream.store.tensors import write_tensors
 from tests.support.records import recipe
 

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+from rollstream.log.broker import new_cluster_id, prepare_node
 from rollstream.log.cluster import Cluster
-from rollstream.log.embedded import new_cluster_id, prepare_node
 from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.processes.children import Children
 

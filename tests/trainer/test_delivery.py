@@ -17,7 +17,7 @@ from rollstream.log.retention import Retention
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RunFailed, StoreUnreachable, WeightsUnreadable
 from rollstream.schemas.records import Span, TrainerState
-from rollstream.store.bucket import Bucket
+from rollstream.store.client import StoreClient
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued
@@ -60,8 +60,8 @@ async def recipe(log, make_recipe, tmp_path):
 def uploads(monkeypatch):
     """They wait while this event is clear."""
     (gate := threading.Event()).set()
-    put = Bucket.put
-    monkeypatch.setattr(Bucket, "put", lambda *arguments: (gate.wait(60), put(*arguments)))
+    put = StoreClient.put
+    monkeypatch.setattr(StoreClient, "put", lambda *arguments: (gate.wait(60), put(*arguments)))
     yield gate
     gate.set()
 
@@ -150,7 +150,7 @@ async def test_an_upload_that_fails_commits_nothing_and_ends_the_wait(log, recip
     def refuse(*_):
         raise StoreUnreachable("no answer")
 
-    monkeypatch.setattr(Bucket, "put_folder", refuse)
+    monkeypatch.setattr(StoreClient, "put_folder", refuse)
     with pytest.raises(StoreUnreachable):
         async with trainer(log, recipe) as publisher, asyncio.timeout(60):
             await step(publisher)

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.consumers.grouper.closing import close_group
-from rollstream.consumers.grouper.open_group import OpenGroup
-from rollstream.consumers.masker.frozen import FrozenModels
+from rollstream.consumers.grouper.group import OpenGroup, close_group
+from rollstream.consumers.masker.local_policy import LocalPolicy
 from rollstream.consumers.masker.masker import apply_masks
-from rollstream.consumers.masker.policy import LocalPolicy
+from rollstream.consumers.masker.scoring import FrozenModels
 from rollstream.engines.interface import Sampling
 from rollstream.producers.policy.loading import open_policy
 from rollstream.schemas.recipe.presets import Reinforcement

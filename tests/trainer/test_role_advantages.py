@@ -16,8 +16,7 @@ from rollstream.algorithms.roles import (
     updated_baselines,
 )
 from rollstream.cli.commands.rate import read_rewards
-from rollstream.consumers.grouper.closing import close_group
-from rollstream.consumers.grouper.open_group import OpenGroup
+from rollstream.consumers.grouper.group import OpenGroup, close_group
 from rollstream.consumers.masker.masker import apply_masks
 from rollstream.runs.export.outcomes import Fate
 from rollstream.runs.export.trajectory_table import row_of

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from rollstream.data.issues import TEST_LISTS
+from rollstream.data.agent_rows import TEST_LISTS
 from rollstream.producers.environments.sandbox.folders import entries, scratch_folder
 from rollstream.producers.environments.sandbox.sandbox import Ran
 from rollstream.producers.environments.swe.workspace import Row, Workspace

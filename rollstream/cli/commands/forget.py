@@ -30,7 +30,7 @@ from rollstream.schemas.conversations import ConversationRecord, Milestone, Sess
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.records import Drop, Erasure
 from rollstream.schemas.rollouts import Expiry
-from rollstream.store.promoted import kept_versions
+from rollstream.store.run_files import kept_versions
 from rollstream.store.run_folder import RunFolder
 from rollstream.terminal import say
 

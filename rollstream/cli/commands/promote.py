@@ -3,22 +3,21 @@
 import logging
 from contextlib import suppress
 
+from rollstream.log.control import ControlState
 from rollstream.log.history import History
-from rollstream.log.orders import Orders
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.runs.attach import AttachedRun, attach
 from rollstream.schemas.errors import InputError, WeightsGone
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Promotion, Rollback, StoredVersion
-from rollstream.store.promoted import kept_versions
-from rollstream.store.run_files import RunFiles
+from rollstream.store.run_files import RunFiles, kept_versions
 from rollstream.terminal import say
 from rollstream.text.model_files import fetch_model
 
 
 def command(run: str, bootstrap: str | None, version: int | None, back: bool) -> None:
     async def order() -> None:
-        async with attach(run, bootstrap) as attached, Orders.open(attached.log) as orders:
+        async with attach(run, bootstrap) as attached, ControlState.open(attached.log) as orders:
             history = await History.for_command(attached.log, attached.recipe)
             if history.last is None:
                 raise InputError(f"the run {attached.log.name!r} has not trained a version yet")
@@ -28,7 +27,9 @@ def command(run: str, bootstrap: str | None, version: int | None, back: bool) ->
     run_until_interrupted(order())
 
 
-async def _promote(run: AttachedRun, orders: Orders, history: History, version: int | None) -> None:
+async def _promote(
+    run: AttachedRun, orders: ControlState, history: History, version: int | None
+) -> None:
     if not _serves_promoted(run.recipe):
         raise InputError(
             "this run serves its newest version: promotion needs gateway.serve=promoted"
@@ -40,7 +41,7 @@ async def _promote(run: AttachedRun, orders: Orders, history: History, version: 
 
 
 async def _roll_back(
-    run: AttachedRun, orders: Orders, history: History, version: int | None
+    run: AttachedRun, orders: ControlState, history: History, version: int | None
 ) -> None:
     if version is None:
         newest = history.events[max(history.events)]
@@ -64,7 +65,7 @@ def _serves_promoted(recipe: Recipe) -> bool:
     return recipe.gateway is not None and recipe.gateway.serve == "promoted"
 
 
-def _keep(recipe: Recipe, orders: Orders, history: History, version: int) -> tuple[str, str]:
+def _keep(recipe: Recipe, orders: ControlState, history: History, version: int) -> tuple[str, str]:
     """The URI and checksum of a copy that training does not delete."""
     files = history.files
     if version == 0:

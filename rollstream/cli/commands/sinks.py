@@ -7,10 +7,8 @@ from contextlib import ExitStack
 from functools import partial
 
 from rollstream.config.loading import override_recipe
-from rollstream.consumers.sinks.outlet import Outlet
-from rollstream.consumers.sinks.points import Points
-from rollstream.consumers.sinks.relay import Relay
-from rollstream.consumers.sinks.sink import Sink, Source, open_sink
+from rollstream.consumers.sinks.forwarder import MetricsForwarder, SinkThread
+from rollstream.consumers.sinks.sink import Points, Sink, Source, open_sink
 from rollstream.log.control import read_control, wait_for_stop
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -21,8 +19,8 @@ from rollstream.runs.attach import AttachedRun, attach
 from rollstream.runtime.sinks_process import SOME_FAILED
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.records import Start
+from rollstream.store.disk import make_private
 from rollstream.store.locks import try_lock
-from rollstream.store.private import make_private
 from rollstream.terminal import say
 
 
@@ -40,7 +38,7 @@ def command(run: str, bootstrap: str | None, overrides: list[str]) -> None:
         os._exit(report(RollstreamError(f"{SOME_FAILED} to {failed}")))
 
 
-async def _send(run: str, bootstrap: str | None, overrides: list[str]) -> list[Outlet]:
+async def _send(run: str, bootstrap: str | None, overrides: list[str]) -> list[SinkThread]:
     async with attach(run, bootstrap) as attached:
         log, recipe = attached.log, override_recipe(attached.recipe, overrides)
         if not (names := recipe.sinks.in_use):
@@ -60,8 +58,10 @@ async def _send(run: str, bootstrap: str | None, overrides: list[str]) -> list[O
             outlets = []
             for name in names:
                 held = stack.enter_context(try_lock(source.folder / f".{name}.lock"))
-                outlets.append(Outlet(name, partial(open_sink, name, source) if held else _taken))
-            relay = Relay(log, Points(with_rewards=not recipe.offline), outlets, say)
+                outlets.append(
+                    SinkThread(name, partial(open_sink, name, source) if held else _taken)
+                )
+            relay = MetricsForwarder(log, Points(with_rewards=not recipe.offline), outlets, say)
             await relay.run(lambda: _is_over(attached, stopped.done() and bool(stopped.result())))
         return outlets
 

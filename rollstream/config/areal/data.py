@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from rollstream.config.areal.draft import RecipeDraft
-from rollstream.data.folders import files_of
-from rollstream.data.splits import Split
+from rollstream.data.splits import Split, files_of
 from rollstream.schemas.errors import InputError
 
 _GSM8K = {

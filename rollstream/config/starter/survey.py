@@ -8,8 +8,7 @@ from pathlib import Path
 
 from rollstream.data.columns import Columns, Row, folded
 from rollstream.data.files import read_rows
-from rollstream.data.folders import files_of
-from rollstream.data.splits import Split
+from rollstream.data.splits import Split, files_of
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.user_input import one_line

@@ -1,16 +1,25 @@
-"""What the scheduler needs from the running requests."""
+"""The scheduler's interface to the running requests, and its plainest implementation."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from transformers import Cache, PreTrainedModel
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.request import Request
+from rollstream.engines.local.routes import RouteRecorder, recording_routes
+from rollstream.model.architecture import vision_of
 
 HEADROOM = 16
 """A request joins only if that leaves room for this many more tokens of each running one."""
 
 Logits = tuple[Tensor, list[tuple[Request, int]]]
 """Rows of next-token logits, and each request that has one with the number of its row."""
+CHUNK_TOKENS = 512
+"""Fewer than the paged batch takes: a model's own attention may score all of them at once."""
 
 
 class DecodeBatch(Protocol):
@@ -40,3 +49,78 @@ class DecodeBatch(Protocol):
 
     def free(self) -> None:
         """Clears, and lets go of all memory."""
+
+
+class PlainBatch:
+    """One stock forward pass for each request: slow, and right for any architecture."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        budget: int,
+        notes: RouteRecorder | None = None,
+        chunk: int | None = None,
+    ) -> None:
+        """With `chunk`, a prompt is fed that many tokens at a time."""
+        self.requests: list[Request] = []
+        self.budget, self._chunk = budget, chunk
+        self._model, self._notes, self._vision = model, notes, vision_of(model)
+        self._caches: dict[Request, Cache | None] = {}
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(request.tokens) for request in self.requests)
+
+    def leave(self, request: Request) -> None:
+        self.requests.remove(request)
+        del self._caches[request]
+
+    def overflows(self) -> bool:
+        return self.tokens > self.budget
+
+    def join(self, request: Request) -> bool:
+        room = self.budget - self.tokens - HEADROOM * len(self.requests)
+        if self.requests and len(request.tokens) > room:
+            return False
+        self.requests.append(request)
+        self._caches[request] = None
+        return True
+
+    def forward(self) -> Logits:
+        logits = torch.stack([self._next_logits(request) for request in self.requests])
+        return logits, [(request, row) for row, request in enumerate(self.requests)]
+
+    def clear(self) -> None:
+        self.requests, self._caches = [], {}
+
+    def free(self) -> None:
+        self.clear()
+
+    def _next_logits(self, request: Request) -> torch.Tensor:
+        unseen = request.tokens if self._caches[request] is None else request.tokens[-1:]
+        size, routes = self._chunk or len(unseen), []
+        for start in range(0, len(unseen), size):
+            logits = self._feed(request, unseen[start : start + size])
+            if self._notes:
+                routes.append(self._notes.of_last_pass())
+        if routes:
+            request.routes = np.concatenate(routes)
+        return logits
+
+    def _feed(self, request: Request, unseen: NDArray[np.int32]) -> torch.Tensor:
+        cache = self._caches[request]
+        tokens = to_device(unseen, self._model.device, torch.long)
+        inputs: dict[str, Any] = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
+        if self._vision and cache is None:
+            inputs |= self._vision.inputs(self._model, tokens[None], [request.sampling.images])
+        base: Any = self._model.base_model
+        # Qwen's models keep on themselves by how much a prompt's images shift later positions.
+        if shifts := hasattr(base, "rope_deltas"):
+            base.rope_deltas = None if cache is None else request.position_shift
+        with recording_routes(self._notes):
+            output = self._model(input_ids=tokens[None], **inputs)
+        request.position_shift = base.rope_deltas if shifts else None
+        # A model that keeps its state under another name is given all the tokens every time.
+        self._caches[request] = output.get("past_key_values")
+        logits: torch.Tensor = output.logits[0, -1]
+        return logits

@@ -1,7 +1,10 @@
-"""The engine's face to the event loop. All that touches the model happens on one other thread."""
+"""The local engine's async API. All that touches the model happens on one other thread."""
 
 import asyncio
 import logging
+import os
+import sys
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +12,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
+import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
@@ -18,14 +23,15 @@ from rollstream.engines.local.memory import default_budget
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.scheduler import Outcomes, Scheduler
 from rollstream.engines.local.self_check import choose_batch
-from rollstream.engines.local.threads import ThreadShare
 from rollstream.model.architecture import vision_of
+from rollstream.model.turns import Turns
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.records import StoredVersion
 from rollstream.store.tensors import read_tensors
 
 _CLOSED = "the local engine is closed"
 _LOG = logging.getLogger("engine")
+_WINDOW_SECONDS = 0.3
 
 
 class LocalEngine:
@@ -213,3 +219,51 @@ class LocalEngine:
                 error = RollstreamError(message)
                 error.__cause__ = cause
                 call.set_exception(error)
+
+
+class EngineInTurns:
+    """Replies ask for turns, and pause between them. A version loads in or out of a turn."""
+
+    def __init__(self, engine: LocalEngine, turns: Turns) -> None:
+        self._engine, self._turns = engine, turns
+        turns.wake, turns.sleep = engine.wake, engine.sleep
+
+    async def generate(
+        self, prompt: NDArray[np.int32], sampling: Sampling, watch: Watch | None = None
+    ) -> Generation:
+        with self._turns.wanting():
+            return await self._engine.generate(prompt, sampling, watch)
+
+    async def load(self, weights: StoredVersion) -> None:
+        await self._engine.load(weights)
+
+    async def close(self) -> None:
+        await self._engine.close()
+
+
+class ThreadShare:
+    """As many as there are cores that no other process uses, and at least half of those allowed.
+
+    A thread that shares its core holds up the others at the end of every operation.
+    """
+
+    def __init__(self) -> None:
+        self._most = torch.get_num_threads()
+        self._since, self._usable = time.monotonic(), _usable_seconds()
+
+    def adapt(self) -> None:
+        """Call it on the thread that uses the model."""
+        if (elapsed := time.monotonic() - self._since) < _WINDOW_SECONDS:
+            return
+        before, self._usable, self._since = self._usable, _usable_seconds(), time.monotonic()
+        cores = round((self._usable - before) / elapsed)
+        threads = max(min(cores, self._most), self._most // 2, 1)
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+
+def _usable_seconds() -> float:
+    """What this process has used of its cores so far, and what nobody has."""
+    cores = psutil.cpu_times(percpu=True)
+    own = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(cores))
+    return time.process_time() + sum(core.idle for n, core in enumerate(cores) if n in own)

@@ -4,24 +4,24 @@ A graph has fixed shapes and addresses, so the numbers of tokens and of tiles ar
 inputs are copied in. Weights change in place, so a graph outlasts them.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
 
 from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.attention import LineAttention, logits_of
-from rollstream.engines.local.dense_experts import dense_experts
-from rollstream.engines.local.plan import Piece, line_of
-from rollstream.engines.local.pool import Pool
+from rollstream.engines.local.kv_cache import KVCache
+from rollstream.engines.local.plan import Piece, line_of, pack, unpack
 from rollstream.engines.local.tiles import Tiles, tile_length
-from rollstream.engines.local.upload import pack, unpack
 from rollstream.model.accelerator import Recorder, Step
 
 MOST_TOKENS = 256
@@ -33,6 +33,7 @@ LEAST_SAVING = 512
 _MOST_GRAPHS = 64
 
 Shapes = tuple[tuple[int, ...], ...]
+_IMPLEMENTATION = "rollstream"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Recording:
 
 class StepGraphs:
     def __init__(
-        self, model: PreTrainedModel, pool: Pool, max_batch: int, recording: Recording
+        self, model: PreTrainedModel, pool: KVCache, max_batch: int, recording: Recording
     ) -> None:
         self._model, self._pool, self._recording = model, pool, recording
         self._max_batch = max_batch
@@ -130,3 +131,34 @@ def _tiles_for(count: int) -> int:
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+@contextmanager
+def dense_experts(model: PreTrainedModel) -> Iterator[None]:
+    stock, model.config._experts_implementation = (
+        model.config._experts_implementation,
+        _IMPLEMENTATION,
+    )
+    try:
+        yield
+    finally:
+        model.config._experts_implementation = stock
+
+
+def _dense_forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def project(rows: Tensor, name: str) -> Tensor:
+        weight = getattr(experts, name)
+        output = torch.bmm(rows, weight if experts.is_transposed else weight.mT)
+        return output + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else output
+
+    copies = hidden.expand(experts.num_experts, -1, -1)
+    if experts.has_gate:
+        inner = experts._apply_gate(project(copies, "gate_up_proj"))
+    else:
+        inner = experts.act_fn(project(copies, "up_proj"))
+    tokens = torch.arange(len(hidden), device=hidden.device)[:, None]
+    outputs = project(inner, "down_proj")[chosen, tokens]
+    return (outputs * weights[..., None]).sum(1).to(hidden.dtype)
+
+
+ExpertsInterface.register(_IMPLEMENTATION, _dense_forward)

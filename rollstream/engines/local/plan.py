@@ -1,11 +1,16 @@
-"""What one forward pass feeds to the model: each distinct prefix once, in one flat line."""
+"""A forward pass's inputs: each distinct prefix once, in one flat line, uploaded in one copy."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from rollstream.engines.local.pages import PageList
+from rollstream.algorithms.arrays import to_device
+from rollstream.engines.local.kv_cache import PageList
 
 
 class Piece(NamedTuple):
@@ -44,3 +49,16 @@ def line_of(pieces: list[Piece]) -> NDArray[np.int64]:
     tokens = np.concatenate([piece.tokens for piece in pieces])
     positions = np.concatenate([np.arange(piece.start, len(piece.context)) for piece in pieces])
     return np.stack([tokens, positions, np.concatenate([piece.pages for piece in pieces])])
+
+
+def upload_together(arrays: Sequence[NDArray[np.int64]], device: torch.device) -> list[Tensor]:
+    return unpack(to_device(pack(arrays), device), [each.shape for each in arrays])
+
+
+def pack(arrays: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+    return np.concatenate([each.ravel() for each in arrays], dtype=np.int64)
+
+
+def unpack(packed: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    parts = packed.split([math.prod(shape) for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

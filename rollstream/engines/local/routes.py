@@ -15,14 +15,14 @@ Routes = NDArray[np.int16]
 """A row for each token that was fed: the experts of every layer, or -1."""
 
 
-class RouteNotes:
+class RouteRecorder:
     def __init__(self, model: PreTrainedModel) -> None:
         self._routers, self._shape = routers_in(model), route_shape(model)
         self.width = self._shape[0] * self._shape[1]
         self._chosen: dict[int, torch.Tensor] = {}
 
     @contextmanager
-    def taking(self) -> Iterator[None]:
+    def recording_routes(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for layer, router in self._routers.items():
                 hooks.enter_context(router.register_forward_hook(partial(self._note, layer)))
@@ -41,5 +41,5 @@ class RouteNotes:
         self._chosen[layer] = output[2]
 
 
-def taking(notes: RouteNotes | None) -> AbstractContextManager[None]:
+def recording_routes(notes: RouteRecorder | None) -> AbstractContextManager[None]:
     return notes.taking() if notes else nullcontext()

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollstream.algorithms.arrays import to_device
+from rollstream.engines.local.plan import upload_together
 from rollstream.engines.local.request import Request
-from rollstream.engines.local.upload import upload_together
 
 _FIRST_CANDIDATES = 256
 

@@ -10,12 +10,11 @@ import torch
 from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Sampling
-from rollstream.engines.local.batch import HEADROOM, DecodeBatch
+from rollstream.engines.local.batch import CHUNK_TOKENS, HEADROOM, DecodeBatch, PlainBatch
 from rollstream.engines.local.graphs import Recording
 from rollstream.engines.local.paged_batch import PagedBatch
-from rollstream.engines.local.plain_batch import CHUNK_TOKENS, PlainBatch
 from rollstream.engines.local.request import Request
-from rollstream.engines.local.routes import RouteNotes
+from rollstream.engines.local.routes import RouteRecorder
 from rollstream.engines.local.tiles import tile_length
 from rollstream.model.accelerator import recorder_for
 from rollstream.model.architecture import mixes_by_attention_alone, rescaling_length, vision_of
@@ -41,7 +40,7 @@ def choose_batch(
     notify: Callable[[str], None],
 ) -> tuple[DecodeBatch, str | None]:
     """The fastest batch that is right, and a sentence if there is a faster kind."""
-    notes = RouteNotes(model) if routes and routers_in(model) else None
+    notes = RouteRecorder(model) if routes and routers_in(model) else None
     if vision_of(model):
         fault: str | None = "it reads images"
     elif not mixes_by_attention_alone(model):
@@ -60,7 +59,7 @@ def choose_batch(
     return PagedBatch(model, **sizes, recording=recording, notes=notes), notice
 
 
-def _plain_batch(model: PreTrainedModel, budget: int, notes: RouteNotes | None) -> PlainBatch:
+def _plain_batch(model: PreTrainedModel, budget: int, notes: RouteRecorder | None) -> PlainBatch:
     """Without a whole mask, and with prompts in chunks, as far as each is right for the model."""
     if replace_attention(model) and _fault_in(partial(_plain_gap, model, None), model):
         restore_attention(model)
@@ -85,7 +84,7 @@ def _plain_gap(model: PreTrainedModel, chunk: int | None, seed: int) -> float:
 
 
 def _choose_recording(
-    model: PreTrainedModel, context_length: int, notes: RouteNotes | None
+    model: PreTrainedModel, context_length: int, notes: RouteRecorder | None
 ) -> tuple[Recording | None, str | None]:
     if (recorder := recorder_for(model.device)) is None:
         return None, None

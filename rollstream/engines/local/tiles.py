@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollstream.engines.local.pages import SPARE, PageList
+from rollstream.engines.local.kv_cache import SPARE, PageList
 
 SHARERS = 8
 """A tile of a shared prefix is read once for up to this many tokens."""

@@ -1,19 +1,27 @@
-"""The part of SGLang's HTTP API that a run uses."""
+"""The part of SGLang's HTTP API that a run uses, and the key that it is called with."""
 
+import asyncio
 import copy
 import json
+import os
 import re
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import aiohttp
 
-from rollstream.engines.sglang.key import API_KEY_FILE, API_KEY_VARIABLE, given_api_key
 from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
+from rollstream.store.disk import ensure_key, read_key, write_key
 
+API_KEY_VARIABLE = "SGLANG_API_KEY"
+API_KEY_FILE = "sglang.key"
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 ANSWER_SECONDS = 30
 MAX_ANSWER_BYTES = 2**28
@@ -21,6 +29,26 @@ MAX_ANSWER_BYTES = 2**28
 _ADAPTER = re.compile(r"[^/]+/[0-9a-f]{8}/\d+")
 
 Json = dict[str, Any]
+
+
+def given_api_key() -> str:
+    return os.environ.get(API_KEY_VARIABLE, "").strip()
+
+
+def find_api_key(recipe: Recipe) -> str:
+    """What a client of the run's servers sends. Empty if there is none."""
+    return given_api_key() or read_key(api_key_file(recipe)) or ""
+
+
+def store_api_key(recipe: Recipe) -> str:
+    """For a server that is about to start: the environment's, or else the folder's own."""
+    if given := given_api_key():
+        write_key(api_key_file(recipe), given)
+    return ensure_key(api_key_file(recipe), partial(secrets.token_hex, 32))
+
+
+def api_key_file(recipe: Recipe) -> Path:
+    return recipe.run.folder / API_KEY_FILE
 
 
 class ServerDown(RollstreamError):
@@ -202,3 +230,42 @@ def _message(answer: object) -> str:
     while isinstance(answer, dict) and (inner := next(filter(None, map(answer.get, keys)), None)):
         answer = inner
     return str(answer)
+
+
+async def update(api: Api, folder: Path, label: str, seconds: float) -> float:
+    """Returns how long the server was paused. However it ends, the server goes on."""
+    began = time.monotonic()
+    try:
+        # Running requests keep their tokens, and are prefilled again under the new weights.
+        await api.admin("/pause_generation", {"mode": "retract"})
+        body = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
+        await _see_through(api.admin("/update_weights_from_disk", body, seconds))
+    finally:
+        await api.admin("/continue_generation", {})
+    return time.monotonic() - began
+
+
+async def load_adapter(api: Api, folder: Path, label: str, seconds: float, pinned: bool) -> None:
+    """Needs no pause and no flush: the prefix cache keeps each adapter's keys apart."""
+    body = {"lora_name": label, "lora_path": str(folder), "pinned": pinned}
+    await _see_through(api.admin("/load_lora_adapter", body, seconds))
+    relabel = {"new_version": label, "abort_all_requests": False}
+    await _see_through(api.admin("/update_weight_version", relabel))
+
+
+async def unload_adapters(api: Api, kept: Collection[str], seconds: float) -> None:
+    """All that any follower has loaded but `kept`. The server first finishes their requests."""
+    for card in (await api.get("/v1/models")).get("data") or []:
+        if card.get("parent") and is_adapter(name := card.get("id")) and name not in kept:
+            await _see_through(api.admin("/unload_lora_adapter", {"lora_name": name}, seconds))
+
+
+async def _see_through(request: Awaitable[None]) -> None:
+    """SGLang dies if the client of an update hangs up, so a cancellation waits a while for it."""
+    task = asyncio.ensure_future(request)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with suppress(RollstreamError, TimeoutError):
+            await asyncio.wait_for(task, ANSWER_SECONDS)
+        raise

@@ -14,12 +14,17 @@ from numpy.typing import NDArray
 
 from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
-from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown
-from rollstream.engines.sglang.key import find_api_key
-from rollstream.engines.sglang.reply import ServerReply, Token
+from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown, find_api_key
+from rollstream.engines.sglang.reply import (
+    ReplyRoutes,
+    ServerReply,
+    Token,
+    is_penalised,
+    rescored,
+    segments_of,
+    under_grammar,
+)
 from rollstream.engines.sglang.router import Router, Server
-from rollstream.engines.sglang.routes import ReplyRoutes
-from rollstream.engines.sglang.segments import is_penalised, rescored, segments_of, under_grammar
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollstream.engines.sglang.api import Api, Json, ServerRefused
-from rollstream.engines.sglang.router import Abilities
-from rollstream.engines.sglang.routes import without_routes
+from rollstream.engines.sglang.reply import without_routes
+from rollstream.engines.sglang.router import Capabilities
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 from rollstream.text.model_folder import (
@@ -25,7 +25,7 @@ _DEFAULTS = {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"
 _SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 
-async def examine(api: Api, model: Path, *, routes: bool = False) -> Abilities:
+async def examine(api: Api, model: Path, *, routes: bool = False) -> Capabilities:
     """SGLang does not tell its model's shape, so this reads the files that it was started from."""
     info = await api.get("/server_info")
     abilities, paths, overrides = _read(api, info)
@@ -67,11 +67,11 @@ async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
     return abilities.max_prompt, None if folder.samefile(model) else doubt
 
 
-def _read(api: Api, info: Json) -> tuple[Abilities, tuple[str, str], object]:
+def _read(api: Api, info: Json) -> tuple[Capabilities, tuple[str, str], object]:
     try:
         paths = str(info["model_path"]), str(info.get("tokenizer_path") or info["model_path"])
         longest = int(info["max_req_input_len"])
-        abilities = Abilities(
+        abilities = Capabilities(
             max_prompt=longest - 1,
             max_total=int(info.get("max_req_len") or longest),
             grammars=info.get("grammar_backend") == "llguidance",

@@ -1,10 +1,18 @@
-"""Reading one request's answer: its tokens, their log-probs, and the version of each."""
+"""Reading a server's answer into segments: tokens, log-probs, versions and expert routes."""
 
+import asyncio
+import base64
 import math
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from rollstream.engines.interface import Alternatives, ScoredToken
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.engines.grammar import Guide
+from rollstream.engines.interface import Alternatives, Sampling, ScoredToken
 from rollstream.engines.sglang.api import (
+    ANSWER_SECONDS,
     Api,
     Json,
     ServerDown,
@@ -12,6 +20,12 @@ from rollstream.engines.sglang.api import (
     label_used,
     version_in,
 )
+from rollstream.engines.sglang.router import Router, Server
+from rollstream.engines.sglang.scoring import Branch, score
+from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
+from rollstream.schemas.rollouts import Segment
+
+FLAG = "--enable-return-routed-experts"
 
 
 class Token(NamedTuple):
@@ -83,3 +97,110 @@ class ServerReply:
         if (version := version_in(label_used(label, self._api.adapter), self._run)) is None:
             raise ServerDown(f"{self._api} has weights that are not this run's")
         return version
+
+
+def is_penalised(sampling: Sampling) -> bool:
+    return bool(sampling.frequency_penalty or sampling.presence_penalty)
+
+
+def segments_of(tokens: list[Token], sampling: Sampling) -> list[Segment]:
+    """One for each version."""
+    # SGLang takes log-probs after penalties, and at top-k 1 with or without the temperature.
+    trainable = sampling.temperature > 0 and not is_penalised(sampling)
+    trainable &= sampling.top_k != 1 or sampling.temperature == 1
+    segments = []
+    for version, run in groupby(tokens, lambda token: token.version):
+        ids, logprobs, *_ = zip(*run, strict=True)
+        known = trainable and version is not None
+        segments.append(
+            Segment(
+                tokens=np.array(ids, np.int32),
+                logprobs=np.array(logprobs, np.float32) if known else None,
+                version=version,
+                temperature=sampling.temperature,
+            )
+        )
+    return segments
+
+
+def under_grammar(guide: Guide, segments: list[Segment]) -> list[Segment]:
+    """A server's log-probs are over the allowed tokens, but it does not say which those were.
+
+    So the grammar is followed again here. If it forbids what the server sampled, the two read it
+    differently, and the reply is context.
+    """
+    if all(guide.take(token) for each in segments for token in each.tokens.tolist()):
+        return guide.split(segments)
+    return [each.model_copy(update={"logprobs": None}) for each in segments]
+
+
+async def rescored(
+    router: Router, prompt: NDArray[np.int32], segments: list[Segment]
+) -> list[Segment]:
+    """With the log-probs of a prefill, which has no penalties and the temperature 1.
+
+    Only the segment of the version that the server still has can get them.
+    """
+    tokens = np.concatenate([prompt, *(each.tokens for each in segments)])
+    positions = np.arange(len(prompt), len(tokens))
+    reply = Branch(tokens, positions, positions - len(prompt))
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS), router.lease(tokens) as server:
+            logprobs, (label,) = await score(server.api, [reply], server.abilities.max_prompt)
+    except (RollstreamError, TimeoutError):  # the reply is worth more than its log-probs
+        return segments
+    version = version_in(label, router.run)
+    parts = np.split(logprobs, np.cumsum([len(each.tokens) for each in segments[:-1]], dtype=int))
+    return [
+        each.model_copy(update={"logprobs": own})
+        if version is not None and each.version == version
+        else each
+        for each, own in zip(segments, parts, strict=True)
+    ]
+
+
+def without_routes(api: Api) -> InputError:
+    return InputError(f"{api} records no experts: moe.routing_replay needs it started with {FLAG}")
+
+
+class ReplyRoutes:
+    """A row for each token from the prompt's first on: the route at the position before it."""
+
+    def __init__(self) -> None:
+        self._rows = np.empty((0, 0, 0), np.int16)
+
+    def covers(self, tokens: int) -> bool:
+        return len(self._rows) >= tokens
+
+    def keep(self, tokens: int) -> None:
+        self._rows = self._rows[:tokens]
+
+    def request(self, server: Server) -> Json:
+        """Known rows are not asked for again: another server or version might choose otherwise."""
+        shape = server.abilities.route_layers, server.abilities.route_experts
+        if not all(shape):
+            raise without_routes(server.api)
+        if not len(self._rows):
+            self._rows = np.full((1, *shape), -1, np.int16)
+        return {"return_routed_experts": True, "routed_experts_start_len": len(self._rows) - 1}
+
+    def take(self, api: Api, encoded: object, tokens: int) -> None:
+        """The answer to the last `request`, whose prompt and reply had `tokens` together."""
+        if not encoded:
+            return
+        try:
+            ids = np.frombuffer(base64.b64decode(str(encoded), validate=True), "<i4")
+            rows = np.sort(ids.reshape(tokens - len(self._rows), *self._rows.shape[1:]))
+        except ValueError as error:
+            raise RunFailed(f"{api} sent experts that do not fit the model: {error}") from None
+        # A dense layer's row is all zeros.
+        real = (np.diff(rows) > 0).all(-1) & (rows[..., 0] >= 0) & (rows[..., -1] < 2**15)
+        rows[~real] = -1
+        self._rows = np.concatenate([self._rows, rows.astype(np.int16)])
+
+    def of(self, start: int, stop: int) -> NDArray[np.int16]:
+        """As `Segment.experts`."""
+        rows = np.full((stop - start, *self._rows.shape[1:]), -1, np.int16)
+        known = self._rows[start:stop]
+        rows[: len(known)] = known
+        return rows.ravel()

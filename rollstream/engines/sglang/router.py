@@ -6,24 +6,56 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.engines.sglang.affinity import Affinity
 from rollstream.engines.sglang.api import Api, ServerDown, is_adapter, open_session, version_in
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.records import Metric
 
+T = TypeVar("T")
 ROLE = "sglang"
 PROBE_SECONDS = 2.0
 _FOLLOWED_SECONDS = 15
 _FORGET_SECONDS = 600
 
 
+class Affinity(Generic[T]):
+    """Only a whole earlier prompt counts, or one system prompt would send all to one server."""
+
+    def __init__(self, size: int = 16_384) -> None:
+        self._lengths = np.zeros(size, np.int64)
+        self._hashes = np.zeros(size, np.uint64)
+        self._homes: dict[int, T] = {}
+        self._remembered = 0
+
+    def home_of(self, prompt: NDArray[np.int32]) -> T | None:
+        """That of the longest earlier prompt with which this one begins."""
+        slots = self._prefixes(_running_hashes(prompt))
+        return self._homes[int(slots[self._lengths[slots].argmax()])] if len(slots) else None
+
+    def remember(self, prompt: NDArray[np.int32], home: T) -> None:
+        hashes = _running_hashes(prompt)
+        same = [int(slot) for slot in self._prefixes(hashes) if self._lengths[slot] == len(prompt)]
+        slot = same[0] if same else self._remembered % len(self._lengths)
+        self._remembered += not same
+        self._lengths[slot], self._hashes[slot], self._homes[slot] = len(prompt), hashes[-1], home
+
+    def _prefixes(self, hashes: NDArray[np.uint64]) -> NDArray[np.intp]:
+        slots = np.flatnonzero((self._lengths > 0) & (self._lengths <= len(hashes)))
+        return np.extract(hashes[self._lengths[slots] - 1] == self._hashes[slots], slots)
+
+
+def _running_hashes(tokens: NDArray[np.int32]) -> NDArray[np.uint64]:
+    """Entry i covers the tokens up to i."""
+    factors = np.random.PCG64(0).random_raw(len(tokens))
+    return np.cumsum((tokens.astype(np.uint64) + np.uint64(1)) * factors, dtype=np.uint64)
+
+
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """What a follower has found out about its server."""
 
     max_prompt: int
@@ -53,7 +85,7 @@ class Abilities:
 class Server:
     api: Api
     """It asks for the adapter of `version`, if that is one."""
-    abilities: Abilities
+    abilities: Capabilities
     version: int | None = None
     """None while it is down, or has weights that are not the run's."""
     announced_at: float = field(default_factory=time.monotonic)
@@ -82,7 +114,7 @@ class Router:
         return [each.version for each in self._servers.values() if each.version is not None]
 
     def hear(self, metric: Metric) -> None:
-        if (abilities := Abilities.announced(metric)) is None:
+        if (abilities := Capabilities.announced(metric)) is None:
             return
         self._key = self._find_key()
         if (server := self._servers.get(url := metric.message)) is None:

@@ -82,7 +82,7 @@ async def score(
 
     async def work() -> None:
         for branch in waiting:
-            logprobs[branch.places], label = await _ask(api, branch)
+            logprobs[branch.places], label = await _score_branch(api, branch)
             labels.add(label)
 
     try:
@@ -94,7 +94,7 @@ async def score(
     return logprobs, labels
 
 
-async def _ask(api: Api, branch: Branch) -> tuple[NDArray[np.float32], str]:
+async def _score_branch(api: Api, branch: Branch) -> tuple[NDArray[np.float32], str]:
     start = int(branch.positions[0]) - 1  # the first entry has no number
     answer = await api.complete(
         {

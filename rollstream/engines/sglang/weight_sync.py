@@ -14,16 +14,18 @@ from rollstream.engines.sglang.api import (
     ServerRefused,
     is_adapter,
     label_of,
+    load_adapter,
     new_adapter_label,
+    unload_adapters,
+    update,
     version_in,
 )
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.lora import ADAPTERS_KEPT, needs_pinning, takes_adapters
-from rollstream.engines.sglang.router import ROLE, Abilities
+from rollstream.engines.sglang.router import ROLE, Capabilities
 from rollstream.engines.sglang.staging import Staging
-from rollstream.engines.sglang.updates import load_adapter, unload_adapters, update
+from rollstream.log.control import ControlState
 from rollstream.log.health import HEARTBEAT_SECONDS
-from rollstream.log.orders import Orders
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
@@ -78,7 +80,7 @@ class WeightSync:
     def _version(self) -> int | None:
         return version_in(self._loaded, self._log.name)
 
-    async def _serve(self, abilities: Abilities) -> None:
+    async def _serve(self, abilities: Capabilities) -> None:
         self._abilities, self._loaded, self._has_base = abilities, None, False
         if layout := self._staging.adapter:
             info = await self._api.get("/server_info")
@@ -105,7 +107,7 @@ class WeightSync:
                     await follower.catch_up()
 
     async def _follow_orders(self) -> NoReturn:
-        async with Orders.open(self._log) as orders:
+        async with ControlState.open(self._log) as orders:
             while True:
                 served = orders.served
                 try:

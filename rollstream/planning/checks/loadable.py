@@ -10,9 +10,8 @@ from rollstream.model.skeleton import skeleton
 from rollstream.planning.checks.preflight import model_paths
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.adapter_folder import adapter_in
-from rollstream.text.model_files import fetch_model
+from rollstream.text.model_files import fetch_model, stored_quantization
 from rollstream.text.model_folder import what_is_missing
-from rollstream.text.stored_weights import stored_quantization
 
 
 def require_loadable(recipe: Recipe) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rollstream.data import Tasks, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.examples import UnfitRow
-from rollstream.data.templated import marked_openings, refuse_templated
+from rollstream.data.prompts import marked_openings, refuse_templated
 from rollstream.images.vision import vision_for
 from rollstream.log.ports import free_ports
 from rollstream.planning.checks.agents import check_agents, require_what_rows_need
@@ -36,11 +36,11 @@ from rollstream.text.model_files import (
     fetch_model,
     read_facts,
     read_template,
+    stored_quantization,
     vocabulary_digest,
 )
 from rollstream.text.model_folder import CONFIG, has_chat_template, read_json
 from rollstream.text.own_code import require_trust
-from rollstream.text.stored_weights import stored_quantization
 from rollstream.trainer.plugins import named_in
 
 

@@ -18,10 +18,8 @@ from rollstream.runs.export.prompt_defaults import PromptDefaults, template_with
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation
 from rollstream.text.chat import Chat
-from rollstream.text.model_files import fetch_model
+from rollstream.text.model_files import fetch_model, stored_quantization, template_for
 from rollstream.text.own_code import has_own_code, require_trust
-from rollstream.text.stored_weights import stored_quantization
-from rollstream.text.templates import template_for
 
 _NEEDS_QUANTIZED_BASE = (
     "it was trained over the 4-bit model: load that with "

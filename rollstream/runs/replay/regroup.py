@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from rollstream.algorithms.admission import explain_streak, group_drop, misfit
-from rollstream.consumers.grouper.closing import STAGE, close_group
-from rollstream.consumers.grouper.open_group import OpenGroup
-from rollstream.consumers.masker.frozen import FrozenModels
+from rollstream.consumers.grouper.group import STAGE, OpenGroup, close_group
 from rollstream.consumers.masker.masker import apply_masks
+from rollstream.consumers.masker.scoring import FrozenModels
 from rollstream.data import prompt_messages
 from rollstream.images.vision import vision_for
 from rollstream.log.history import History

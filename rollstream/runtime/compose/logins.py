@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rollstream.log.embedded import login_settings
+from rollstream.log.broker import login_settings
 from rollstream.log.login import (
     CLIENT_FILE,
     USERNAME,

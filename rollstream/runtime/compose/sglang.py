@@ -6,13 +6,12 @@ import secrets
 import shlex
 from pathlib import Path
 
-from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE
-from rollstream.engines.sglang.key import api_key_file
+from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, api_key_file
 from rollstream.planning.memory.machine import Machine
 from rollstream.runtime.compose.current import link
 from rollstream.runtime.compose.gpus import assigned_gpus, with_the_server
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.private import write_key
+from rollstream.store.disk import write_key
 
 
 def describe_server(recipe: Recipe, model: Path) -> None:

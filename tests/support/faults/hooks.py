@@ -146,7 +146,7 @@ def install(role):
 
 
 def hook_storage(reach):
-    from rollstream.store import bucket, folders, tensors
+    from rollstream.store import client, folders, tensors
 
     save_file, delete_below = tensors.save_file, folders.Folders.delete_below
 
@@ -162,11 +162,11 @@ def hook_storage(reach):
         delete_below(self, *arguments)
         reach("while_deleting")
 
-    def put_and_stop(*arguments, put=bucket.Bucket.put):
+    def put_and_stop(*arguments, put=client.StoreClient.put):
         put(*arguments)
         reach("while_uploading")  # not among POINTS, since only a run with a store comes here
 
-    bucket.Bucket.put = put_and_stop
+    client.StoreClient.put = put_and_stop
     tensors.save_file = save_in_two_halves
     folders.Folders.delete_below = delete
 

@@ -19,8 +19,7 @@ from rollstream.schemas.errors import (
 )
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.store import StoreSettings
-from rollstream.store.disk import flush, require_room
-from rollstream.store.private import make_private
+from rollstream.store.disk import flush, make_private, require_room
 
 T = TypeVar("T")
 
@@ -35,12 +34,12 @@ def require_usable(recipe: Recipe) -> None:
     """Refuses a store that this host cannot read and write right now."""
     if recipe.store.uri is not None:
         try:
-            Bucket(recipe.store, patience=0).mark()
+            StoreClient(recipe.store, patience=0).mark()
         except StoreUnreachable as error:
             raise InputError(str(error)) from error
 
 
-class Bucket:
+class StoreClient:
     """Its methods block. They raise FileNotFoundError only if the store says so and is well."""
 
     def __init__(self, settings: StoreSettings, patience: float | None = None) -> None:
@@ -134,7 +133,7 @@ class Bucket:
 
         def remove() -> None:
             bucket, key, _ = self._fs.split_path(uri)
-            call = partial(self._fs.call_s3, Bucket=bucket, **self._limit())
+            call = partial(self._fs.call_s3, StoreClient=bucket, **self._limit())
             if not call("delete_object", Key=key).get("DeleteMarker"):
                 return
             while True:

@@ -13,7 +13,7 @@ from rollstream.schemas.errors import BadRecord, RollstreamError
 from rollstream.schemas.records import Drop
 
 
-class Stage(Logic, Protocol):
+class StageLogic(Logic, Protocol):
     name: str
     tries: int
     """At a record that runs out of memory. More than one, if a failed one changes nothing."""
@@ -22,11 +22,11 @@ class Stage(Logic, Protocol):
         """Lets go of all that it holds of the group."""
 
 
-class Guard:
+class PoisonPillHandler:
     """A stage's logic, with each record as one of its `Attempts`."""
 
     def __init__(
-        self, attempts: Attempts, make: Callable[[ClosedGroups], Stage], closed: ClosedGroups
+        self, attempts: Attempts, make: Callable[[ClosedGroups], StageLogic], closed: ClosedGroups
     ) -> None:
         self._attempts, self._closed, self._stage = attempts, closed, make(closed)
 

@@ -1,4 +1,4 @@
-"""Items that end a role, through the stages' guard and the worker's quarantine."""
+"""Items that end a role, through the stages' handler and the worker's quarantine."""
 
 import asyncio
 import shutil
@@ -9,7 +9,7 @@ import pytest
 
 from rollstream.consumers.closed import ClosedGroups
 from rollstream.consumers.grouper import grouper
-from rollstream.consumers.guard import Guard
+from rollstream.consumers.poison_pills import PoisonPillHandler
 from rollstream.log.attempts import Attempts, attempts_folder
 from rollstream.log.topics import Topic
 from rollstream.producers.inbox import Claim
@@ -46,10 +46,12 @@ class Lives:
     async def read(self, *names):
         """What became of each group, or None if it was killed, and so cleaned nothing up."""
         logic = partial(grouper.Grouper, self.recipe, FACTS, lambda _: 0)
-        guard = Guard(Attempts(self.recipe, self.log, "grouper"), logic, ClosedGroups())
+        handler = PoisonPillHandler(
+            Attempts(self.recipe, self.log, "grouper"), logic, ClosedGroups()
+        )
         try:
             entries = [entry(trajectory(name, size=1), n) for n, name in enumerate(names)]
-            return [(await guard.handle(each))[0][1] for each in entries]
+            return [(await handler.handle(each))[0][1] for each in entries]
         except Killed:
             shutil.rmtree(self.folder)
             self.at_the_kill.rename(self.folder)
