@@ -80,8 +80,7 @@ async def test_the_self_check_tells_a_wrong_mask_from_rounding(
     wrong, dtype, start, tmp_path, monkeypatch
 ):
     if wrong == "tiles":  # padding is seen
-        for module in (decode_attention, decode_attention):
-            monkeypatch.setattr(module, "tile_mask", lambda *a: tiles.tile_mask(*a).zero_())
+        monkeypatch.setattr(decode_attention, "tile_mask", lambda *a: tiles.tile_mask(*a).zero_())
     if wrong == "prefill":  # later tokens are seen
         mask = PrefillAttention._mask
         monkeypatch.setattr(PrefillAttention, "_mask", lambda *a: mask(*a).zero_())

@@ -10,7 +10,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.log import broker, erasure
+from rollstream.log import erasure
 from rollstream.log.cluster import Cluster
 from rollstream.log.erasure import delete_expired, erase_groups, erase_turns, limit_age
 from rollstream.log.jars import ensure_jars
@@ -67,7 +67,7 @@ def managed(tmp_path_factory):
         f"{kind}.policy.class.name": "ManagedPolicy" for kind in ("create.topic", "alter.config")
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(broker, "ensure_jars", lambda _: [*jars, folder / "policy"])
+        patch.setattr("rollstream.log.broker.ensure_jars", lambda _: [*jars, folder / "policy"])
         with secure_broker(folder, **policies) as broker:
             yield broker
 

@@ -13,7 +13,7 @@ import s3fs
 from rollstream.images.store import ImageStore
 from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import DeleteRefused, InputError, StoreUnreachable, WeightsGone
-from rollstream.store import client, require_usable
+from rollstream.store import require_usable
 from rollstream.store.run_files import StoreFiles
 from rollstream.store.tensors import read_tensors
 from tests.support.cli import wait_until
@@ -122,7 +122,7 @@ def test_what_cannot_work_is_refused_by_name(s3, tmp_path, monkeypatch):
 def test_a_silent_server_is_waited_for_and_never_taken_for_an_empty_one(s3, tmp_path, monkeypatch):
     recipe = store_recipe(tmp_path, s3.uri)
     stored = (writer := Writer(recipe, "silent")).send(1)
-    monkeypatch.setattr(client, "_REQUEST_SECONDS", 1)
+    monkeypatch.setattr("rollstream.store.client._REQUEST_SECONDS", 1)
     hasty = StoreFiles(recipe, "silent", patience=0)
     s3.process.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
@@ -134,7 +134,7 @@ def test_a_silent_server_is_waited_for_and_never_taken_for_an_empty_one(s3, tmp_
             assert not sending.done()
         finally:
             s3.process.send_signal(signal.SIGCONT)
-    monkeypatch.setattr(client, "_REQUEST_SECONDS", 60)
+    monkeypatch.setattr("rollstream.store.client._REQUEST_SECONDS", 60)
     assert writer.metrics["delta_bytes"]
     read_tensors(str(hasty.fetch(sending.result())), sending.result().checksum)
 

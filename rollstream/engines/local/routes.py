@@ -22,7 +22,7 @@ class RouteRecorder:
         self._chosen: dict[int, torch.Tensor] = {}
 
     @contextmanager
-    def recording_routes(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for layer, router in self._routers.items():
                 hooks.enter_context(router.register_forward_hook(partial(self._note, layer)))
@@ -42,4 +42,4 @@ class RouteRecorder:
 
 
 def recording_routes(notes: RouteRecorder | None) -> AbstractContextManager[None]:
-    return notes.taking() if notes else nullcontext()
+    return notes.recording() if notes else nullcontext()
