@@ -10,8 +10,8 @@ import xxhash
 
 from rollstream.data import evaluation_tasks
 from rollstream.engines.follower import Follower, fetch_promoted
-from rollstream.log.history import run_files
 from rollstream.log.control import ControlState
+from rollstream.log.history import run_files
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.environments.tau2.benchmark import caveat
@@ -20,8 +20,7 @@ from rollstream.producers.evaluation.promotion import ROLE, run_promoter
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation, Metric, Stop, StoredVersion, Weights
-from rollstream.store.run_files import delete_superseded
-from rollstream.store.run_files import RunFiles
+from rollstream.store.run_files import RunFiles, delete_superseded
 
 _POLL_SECONDS = 0.5
 

@@ -9,9 +9,9 @@ from typing import NoReturn
 from rollstream.concurrency import background_tasks
 from rollstream.engines.follower import Follower, fetch_promoted
 from rollstream.engines.interface import Engine
+from rollstream.log.control import ControlState
 from rollstream.log.erasure import delete_expired, limit_age
 from rollstream.log.image_retention import delete_unused_images
-from rollstream.log.control import ControlState
 from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.forwarding import provider_key
