@@ -29,9 +29,9 @@ from rollstream.model.device import memory_of, pick_device
 from rollstream.model.loading import load_model
 from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer
-from rollstream.planning.checks.layout import skeleton_of
+from rollstream.planning.checks.models import skeleton_of
 from rollstream.planning.memory.need import GB
-from rollstream.planning.memory.roles import Roles, Site
+from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.text.model_files import read_facts
@@ -102,7 +102,7 @@ class Case:
     def note_memory(self, recipe: Recipe, role: str, length: int) -> None:
         """torch does not count the driver's own memory, so the plan's allowance is left out."""
         if self.device.type != "cpu":
-            need = Roles(recipe, length).need(role, Site(False, memory_of(self.device)))
+            need = RoleMemory(recipe, length).need(role, DeviceSpec(False, memory_of(self.device)))
             self.figures.add(
                 peak_gb=torch.accelerator.max_memory_allocated() / GB,
                 reserved_gb=torch.accelerator.max_memory_reserved() / GB,

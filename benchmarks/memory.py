@@ -18,7 +18,7 @@ from benchmarks.harness import judge, machine
 from benchmarks.shapes import Shape, random_batch
 from rollstream.config.loading import override_recipe
 from rollstream.model.precision import pick_dtype
-from rollstream.planning.checks.layout import skeleton_of
+from rollstream.planning.checks.models import skeleton_of
 from rollstream.planning.memory.need import GB
 from rollstream.planning.memory.sizes import Sizes
 from rollstream.planning.memory.trainer import rank_need

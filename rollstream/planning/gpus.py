@@ -21,7 +21,9 @@ _HIDING = ("", "-1", "NoDevFiles")
 
 
 @dataclass(frozen=True)
-class Seat:
+class GpuAssignment:
+    """The GPUs of one process."""
+
     gpus: tuple[str, ...]
     share: float
     """Of each one's memory."""
@@ -36,13 +38,13 @@ def may_have_gpus(recipe: Recipe) -> bool:
 
 
 def own_index(recipe: Recipe) -> int | None:
-    """Of the one device that the recipe names for everything, if it does."""
+    """The index of the one device that the recipe names for everything, if it does."""
     index = recipe.model.device.partition(":")[2]
     return int(index) if index.isdecimal() else None
 
 
 def visible_gpus(recipe: Recipe) -> list[str]:
-    """Those that torch can use. None are placed if the recipe names one device for everything."""
+    """The GPUs to assign: those that torch can use, unless the recipe names one for everything."""
     kind = kind_for(recipe.model.device)
     is_placed = recipe.model.device in ("auto", kind.type) and kind.is_present
     if not (is_placed and may_have_gpus(recipe)) or (found := survey()).type != kind.type:
@@ -62,15 +64,16 @@ def only_spot_checks(recipe: Recipe) -> bool:
     return recipe.masker.spot_check and not has_frozen_models
 
 
-def local_seats(recipe: Recipe) -> dict[Process, Seat]:
+def local_assignments(recipe: Recipe) -> dict[Process, GpuAssignment]:
     here = local_roles(recipe)
     has_models = any(holds_a_model(role, recipe) for role in here)
-    return seat_processes(recipe, visible_gpus(recipe) if has_models else [], here)
+    return assign_gpus(recipe, visible_gpus(recipe) if has_models else [], here)
 
 
-def seat_processes(recipe: Recipe, gpus: list[str], roles: list[str]) -> dict[Process, Seat]:
-    """Stated shares go first, largest first. The rest spread out, and split what is left.
+def assign_gpus(recipe: Recipe, gpus: list[str], roles: list[str]) -> dict[Process, GpuAssignment]:
+    """Gives each process of the roles its GPUs and its share of them.
 
+    Stated shares go first, largest first. The rest spread out, and split what is left.
     A masker that only spot checks comes last, and joins another process. The memory plan's shares
     move no process, but for a masker that it gives a whole GPU.
     """
@@ -81,28 +84,30 @@ def seat_processes(recipe: Recipe, gpus: list[str], roles: list[str]) -> dict[Pr
         if gpus and role in roles and holds_a_model(role, recipe)
         for index in range(counts[role])
     }
-    seating = _Seating(recipe, gpus, overlap=bool(stated.take_turns))
+    allocator = _Allocator(recipe, gpus, overlap=bool(stated.take_turns))
     sized = {process: share for process, share in wishes.items() if share is not None}
     for process, share in sorted(sized.items(), key=lambda item: -item[1]):
-        seating.reserve(process, share)
+        allocator.reserve(process, share)
     joins = only_spot_checks(recipe) and recipe.gpus.masker != 1
     others = [process for process in wishes if process not in sized]
     for process in sorted(others, key=lambda each: joins and each[0] == "masker"):
-        seating.spread(process, joins=joins and process[0] == "masker")
+        allocator.spread(process, joins=joins and process[0] == "masker")
 
     def share_of(process: Process) -> float:
         in_force = recipe.gpus.shares[process[0]]
-        return seating.even_share(process) if in_force is None else min(in_force, 1)
+        return allocator.even_share(process) if in_force is None else min(in_force, 1)
 
-    return {process: Seat(seating.chosen[process], share_of(process)) for process in wishes}
+    return {
+        process: GpuAssignment(allocator.chosen[process], share_of(process)) for process in wishes
+    }
 
 
-class _Seating:
+class _Allocator:
     def __init__(self, recipe: Recipe, gpus: list[str], overlap: bool) -> None:
         """With `overlap`, processes that take turns may have the same memory."""
         self._recipe, self._gpus, self._overlap = recipe, gpus, overlap
         self._reserved: dict[str, list[tuple[str, float]]] = defaultdict(list)
-        self._guests: dict[str, list[str]] = defaultdict(list)
+        self._unsized: dict[str, list[str]] = defaultdict(list)
         self.chosen: dict[Process, tuple[str, ...]] = {}
 
     def reserve(self, process: Process, share: float) -> None:
@@ -115,18 +120,20 @@ class _Seating:
         role, options = process[0], self._with_room(process, _LEAST_SHARE, 1)
         if joins:
             options = [
-                gpu for gpu in options if self._reserved[gpu] or self._guests[gpu]
+                gpu for gpu in options if self._reserved[gpu] or self._unsized[gpu]
             ] or options
-        room = {gpu: self._free(gpu, role, False) / (len(self._guests[gpu]) + 1) for gpu in options}
+        room = {
+            gpu: self._free(gpu, role, False) / (len(self._unsized[gpu]) + 1) for gpu in options
+        }
         equals = [gpu for gpu in options if room[gpu] == max(room.values())]
         # Of equals the first that is empty, or else the last, away from the trainer.
         gpu = equals[0 if max(room.values()) == 1 else -1]
         self.chosen[process] = (gpu,)
-        self._guests[gpu].append(role)
+        self._unsized[gpu].append(role)
 
     def even_share(self, process: Process) -> float:
         (gpu,) = self.chosen[process]
-        return round(self._free(gpu, process[0], self._overlap) / len(self._guests[gpu]), 3)
+        return round(self._free(gpu, process[0], self._overlap) / len(self._unsized[gpu]), 3)
 
     def _with_room(self, process: Process, share: float, count: int) -> list[str]:
         role = process[0]
@@ -150,13 +157,13 @@ class _Seating:
         return 1 - always - (0 if in_turns(role) else by_turns)
 
 
-def describe(seats: dict[Process, Seat]) -> list[str]:
+def describe(assignments: dict[Process, GpuAssignment]) -> list[str]:
     lines: dict[str, list[str]] = {}
-    for (role, index), seat in seats.items():
-        name = f"{role} {index}" if (role, 1) in seats else role
-        place = f"GPU {','.join(seat.gpus)}" if seat.gpus else "CPU"
+    for (role, index), assignment in assignments.items():
+        name = f"{role} {index}" if (role, 1) in assignments else role
+        place = f"GPU {','.join(assignment.gpus)}" if assignment.gpus else "CPU"
         lines.setdefault(place, []).append(
-            f"{name} ({seat.share:.0%})" if 0 < seat.share < 1 else name
+            f"{name} ({assignment.share:.0%})" if 0 < assignment.share < 1 else name
         )
     return [f"{place}: {', '.join(names)}" for place, names in lines.items()]
 

@@ -19,7 +19,7 @@ from rollstream.log.run_log import LAUNCH_VARIABLE
 from rollstream.model.accelerator import COLLECTIVE_PREFIXES, has_a_driver, kind_for
 from rollstream.planning.gpus import (
     describe,
-    local_seats,
+    local_assignments,
 )
 from rollstream.planning.placement import DEFAULT_ENV, inherited_env, place, role_command
 from rollstream.processes.children import Child, Children
@@ -66,7 +66,7 @@ class Launcher:
         here = local_roles(recipe)
         remote = [role for role in process_counts(recipe) if role not in here]
         self.requests = {role: _request(role, recipe) for role in remote}
-        self._seats = local_seats(recipe)
+        self._seats = local_assignments(recipe)
         if "sglang" in here and not recipe.sglang.urls:
             sglang_python(recipe)
         allotted = ("sglang", 0) in self._seats or "sglang" in self.requests

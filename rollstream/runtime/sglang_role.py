@@ -28,7 +28,7 @@ from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog
 from rollstream.model.device import memory_of, pick_device
 from rollstream.model.precision import pick_dtype
-from rollstream.planning.checks.layout import skeleton_of
+from rollstream.planning.checks.models import skeleton_of
 from rollstream.planning.memory.sglang import TOKENS_ON_A_CPU, memory_flags
 from rollstream.planning.memory.sizes import Sizes
 from rollstream.planning.placement import ALLOCATOR_SETTINGS

@@ -223,6 +223,15 @@ class Recipe(Section):
         return {field: url for field, url in urls.items() if field in self.frozen_in_masker}
 
     @property
+    def model_paths(self) -> list[str]:
+        """The path of every model that the run loads."""
+        paths: list[str | None] = [self.model.path]
+        paths += [p for field, p in self.frozen_paths.items() if field not in self.frozen_urls]
+        paths += [self.critic.path if self.critic else None, self.reward.model]
+        paths += [each.path for each in self.chat_models.values()]
+        return list(dict.fromkeys(filter(None, paths)))
+
+    @property
     def masker_models(self) -> list[str]:
         """The path of each model that the masker holds itself."""
         frozen = {p for field, p in self.frozen_in_masker.items() if field not in self.frozen_urls}

@@ -226,7 +226,7 @@ def prepared(gpu, checkout, chat_model, tmp_path, monkeypatch):
     prepare = commands(gpu)["prepare"]
     own = [f"model.path={model}", f"data.train={rows}", f"data.eval={rows}", "data.subset=null"]
     recipe = load_recipe(checkout / prepare["path"], [*prepare["overrides"], *own])
-    return fitted_to_containers(recipe, read_inputs(recipe, trains=False))
+    return fitted_to_containers(recipe, read_inputs(recipe, print, trains=False))
 
 
 def test_prepare_divides_the_gpus_that_the_containers_see(gpu, prepared):

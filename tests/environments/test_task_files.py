@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rollstream.data import evaluation_tasks, training_tasks
 from rollstream.data.scenarios import checked_task, reference_actions, scenario_text
-from rollstream.planning.checks.agents import check_agents
+from rollstream.planning.checks.user_code import check_agents
 from rollstream.producers.environments.tau2.benchmark import caveat
 from rollstream.schemas.errors import InputError
 

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from rollstream.config.loading import load_recipe
 from rollstream.log.control import portable
 from rollstream.planning import gpus
-from rollstream.planning.checks import layout
+from rollstream.planning.checks import models
 from rollstream.planning.gpu_survey import Gpu, GpuSurvey
-from rollstream.planning.gpus import describe, limit_memory, seat_processes, visible_gpus
+from rollstream.planning.gpus import assign_gpus, describe, limit_memory, visible_gpus
 from rollstream.planning.placement import place_node
 from rollstream.roles import process_counts
 from rollstream.runtime import sglang_role
@@ -31,30 +31,30 @@ from tests.support.records import recipe
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def seats(settings, count):
-    return seat_processes(settings, list(map(str, range(count))), list(process_counts(settings)))
+def assignments(settings, count):
+    return assign_gpus(settings, list(map(str, range(count))), list(process_counts(settings)))
 
 
 def test_the_shipped_recipes_fit_their_machines():
     one, eight = (
         load_recipe(EXAMPLES / f"gsm8k/{name}.yaml") for name in ("one-gpu", "eight-gpus")
     )
-    assert describe(seats(one, 1)) == ["GPU 0: trainer (33%), sglang (33%), masker (33%)"]
-    assert describe(seats(eight, 8)) == [
+    assert describe(assignments(one, 1)) == ["GPU 0: trainer (33%), sglang (33%), masker (33%)"]
+    assert describe(assignments(eight, 8)) == [
         *(f"GPU {n}: trainer {n}" for n in range(4)),
         *(f"GPU {4 + n}: sglang {n}" for n in range(3)),
         "GPU 7: sglang 3 (50%), masker (50%)",
     ]
     with pytest.raises(InputError, match=r"the 2 visible GPU\(s\) have no room for rank 2"):
-        seats(eight, 2)
+        assignments(eight, 2)
 
 
 def test_without_settings_processes_spread_out_and_then_share():
     settings = recipe(**TASKS)
     for count in (2, 4):
-        found = describe(seats(settings, count))
+        found = describe(assignments(settings, count))
         assert found == ["GPU 0: trainer", "GPU 1: rollout (50%), masker (50%)"]
-    assert seats(settings, 0) == {}
+    assert assignments(settings, 0) == {}
 
 
 @pytest.mark.parametrize(
@@ -64,22 +64,27 @@ def test_without_settings_processes_spread_out_and_then_share():
 )
 def test_a_masker_gets_a_gpu_only_if_it_has_the_work_or_no_other_place(sections):
     whole = {"gpus": {"trainer": 1} | sections.get("gpus", {})}
-    assert "GPU 2: masker" in describe(seats(recipe(**TASKS, **sections | whole), 4))
+    assert "GPU 2: masker" in describe(assignments(recipe(**TASKS, **sections | whole), 4))
 
 
 def test_the_plans_shares_move_no_process():
     chosen = recipe(**TASKS).with_choices({"gpus.rollout": 0.8, "gpus.masker": 0.1})
-    assert describe(seats(chosen, 4)) == ["GPU 0: trainer", "GPU 1: rollout (80%), masker (10%)"]
+    assert describe(assignments(chosen, 4)) == [
+        "GPU 0: trainer",
+        "GPU 1: rollout (80%), masker (10%)",
+    ]
 
 
 def test_stated_shares_overlap_only_in_turns():
     wishes = {"trainer": 0.8, "rollout": 0.7, "masker": 0.15}
     in_turns = recipe(**TASKS, gpus=wishes | {"take_turns": True})
-    assert describe(seats(in_turns, 1)) == ["GPU 0: trainer (80%), rollout (70%), masker (15%)"]
-    assert seats(in_turns, 2)["rollout", 0].gpus == ("1",)
+    assert describe(assignments(in_turns, 1)) == [
+        "GPU 0: trainer (80%), rollout (70%), masker (15%)"
+    ]
+    assert assignments(in_turns, 2)["rollout", 0].gpus == ("1",)
     for refused in (wishes, wishes | {"take_turns": True, "masker": 0.25}):
         with pytest.raises(InputError, match="no room"):
-            seats(recipe(**TASKS, gpus=refused), 1)
+            assignments(recipe(**TASKS, gpus=refused), 1)
 
 
 shares = st.sampled_from([None, 0, 0.1, 0.25, 0.5, 0.7, 1])
@@ -90,16 +95,23 @@ def test_no_gpu_is_overbooked_or_has_two_ranks(trainer, sglang, masker, ranks, s
     wishes = {"trainer": trainer, "sglang": sglang, "masker": masker}
     sizes = {"train": {"ranks": ranks}, "sglang": {"servers": servers}}
     try:
-        found = seats(recipe(**TASKS, **sizes, rollout={"engine": "sglang"}, gpus=wishes), count)
+        found = assignments(
+            recipe(**TASKS, **sizes, rollout={"engine": "sglang"}, gpus=wishes), count
+        )
     except InputError:
         assert ranks + servers * max(1, sglang or 1) + 1 > count
         return
     booked = Counter()
-    for (role, _), seat in found.items():
-        booked.update(dict.fromkeys(seat.gpus, seat.share))
-        assert wishes[role] in (None, seat.share * len(seat.gpus))
+    for (role, _), assignment in found.items():
+        booked.update(dict.fromkeys(assignment.gpus, assignment.share))
+        assert wishes[role] in (None, assignment.share * len(assignment.gpus))
     assert max(booked.values(), default=0) < 1.005
-    of_ranks = [gpu for (role, _), seat in found.items() if role == "trainer" for gpu in seat.gpus]
+    of_ranks = [
+        gpu
+        for (role, _), assignment in found.items()
+        if role == "trainer"
+        for gpu in assignment.gpus
+    ]
     assert len(of_ranks) == len(set(of_ranks))
 
 
@@ -152,7 +164,7 @@ for part in (200, 50):
 def server_flags(monkeypatch, sglang_installed, tmp_path):
     """Of a server for a 7B model on GPUs of 80 GB."""
     CONFIGS["Qwen/Qwen2.5-7B-Instruct"].save_pretrained(tmp_path)
-    monkeypatch.setattr(layout, "fetch_model", lambda path, weights: Path(path))
+    monkeypatch.setattr(models, "fetch_model", lambda path, weights: Path(path))
     monkeypatch.setattr(sglang_role, "pick_device", lambda _: torch.device("cuda", 0))
     monkeypatch.setattr(sglang_role, "memory_of", lambda _: 80e9)
 

@@ -14,7 +14,7 @@ from rollstream.data.images import images_of, with_image_parts, with_markers, wi
 from rollstream.images import files
 from rollstream.images.markers import EDGE, around_markers, marker
 from rollstream.images.store import ImageStore
-from rollstream.planning.checks.agents import require_what_rows_need
+from rollstream.planning.checks.user_code import require_what_rows_need
 from rollstream.schemas.errors import InputError
 from tests.support.cli import write_task
 from tests.support.records import recipe

@@ -18,12 +18,18 @@ from rollstream.log.topic_settings import Tuning, read_settings
 from rollstream.log.topics import Topic, create_topics
 from rollstream.planning.checks.cluster import check_cluster
 from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.terminal import note
 from tests.support.kafka import open_log, records, send_raw
 from tests.support.programs import program
 from tests.support.records import recipe, trajectory
 from tests.support.secure_broker import secure_broker
 
 WANTED = {"min.insync.replicas": "3", "segment.bytes": "1048576", "segment.ms": "15000"}
+
+
+def check(recipe):
+    for label, text in check_cluster(recipe, note):
+        print(label, text)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +91,7 @@ async def own_settings(cluster, name):
 @pytest.mark.slow
 async def test_topics_are_made_within_the_limits_and_check_says_so_first(managed, capsys):
     settings, said = recipe_on(managed, "managed-new"), []
-    await asyncio.to_thread(check_cluster, settings)
+    await asyncio.to_thread(check, settings)
     shown = capsys.readouterr()
     assert "0 of the 12 topics exist" in shown.out
     await create_topics(cluster := Cluster(settings.kafka.bootstrap), settings, said.append)
@@ -107,7 +113,7 @@ async def test_topics_are_made_within_the_limits_and_check_says_so_first(managed
 async def test_what_a_run_needs_is_never_given_up(managed, name, cause):
     settings = recipe_on(managed, name)
     with pytest.raises(InputError, match=cause):
-        await asyncio.to_thread(check_cluster, settings)
+        await asyncio.to_thread(check, settings)
     with pytest.raises(InputError, match=cause):
         await create_topics(Cluster(settings.kafka.bootstrap), settings)
 

@@ -15,9 +15,15 @@ from rollstream.log.topic_settings import read_settings
 from rollstream.log.topics import Topic, create_topics, topic_specs
 from rollstream.planning.checks.cluster import check_cluster
 from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.terminal import note
 from tests.support.kafka import records
 from tests.support.records import recipe as plain_recipe
 from tests.support.secure_broker import USER, secure_broker
+
+
+def check(recipe):
+    for label, text in check_cluster(recipe, note):
+        print(label, text)
 
 
 def cluster_of(recipe):
@@ -40,7 +46,7 @@ async def test_each_unsafe_setting_is_refused_by_topic(broker, make_recipe):
     topics[f"{run}.masker-state"] = (1, {})
     await broker.create(topics)
     starting = create_topics(cluster_of(recipe), recipe)
-    for attempt in (starting, asyncio.to_thread(check_cluster, recipe)):
+    for attempt in (starting, asyncio.to_thread(check, recipe)):
         with pytest.raises(InputError) as caught:
             await attempt
         assert set(str(caught.value).partition(": ")[2].split("; ")) == {
@@ -78,7 +84,7 @@ async def test_check_creates_nothing_and_warns_of_too_few_replicas(broker, make_
     name = f"{recipe.run.name}.weights"
     await broker.create({name: required(recipe)[name]})
     for _ in range(2):
-        await asyncio.to_thread(check_cluster, recipe)
+        await asyncio.to_thread(check, recipe)
         shown = capsys.readouterr()
         assert "1 of the 12 topics exist" in shown.out
     assert f"replication factor of 1 is below kafka.replication on {name}" in shown.err
@@ -86,10 +92,10 @@ async def test_check_creates_nothing_and_warns_of_too_few_replicas(broker, make_
 
 
 def test_check_passes_without_a_cluster(capsys):
-    check_cluster(plain_recipe())
+    check(plain_recipe())
     assert capsys.readouterr().out == ""
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    check_cluster(plain_recipe(kafka={"bootstrap": address, "timeout": 0.2}))
+    check(plain_recipe(kafka={"bootstrap": address, "timeout": 0.2}))
     assert f"not checked: no Kafka broker answered at {address}" in capsys.readouterr().out
 
 
@@ -141,7 +147,7 @@ def small_broker(tmp_path):
 async def test_a_brokers_low_size_limits_are_named(small_broker):
     recipe = plain_recipe(kafka={"bootstrap": small_broker.address["PLAINTEXT"]})
     with pytest.raises(InputError, match=r"socket\.request\.max\.bytes=600000 on broker 1"):
-        await asyncio.to_thread(check_cluster, recipe)
+        await asyncio.to_thread(check, recipe)
     with pytest.raises(InputError, match=r"500000 \(the broker's message.max.bytes\).*test.groups"):
         await create_topics(cluster_of(recipe), recipe)
 

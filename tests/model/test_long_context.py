@@ -11,8 +11,7 @@ from rollstream.model.scorer import Scorer
 from rollstream.model.sparse_attention import attention_for
 from rollstream.model.tree import pack, packed_size
 from rollstream.model.values import ValueScorer
-from rollstream.planning.memory.passes import activations
-from rollstream.planning.memory.sizes import Sizes
+from rollstream.planning.memory.sizes import Sizes, activations
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe.training import TrainSettings
 from tests.support.models import CPU, build, count_tokens_fed, given, sampled, trajectory

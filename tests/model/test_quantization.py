@@ -200,4 +200,4 @@ def test_a_model_that_cannot_be_quantised_is_refused(tiny_model, tmp_path, monke
     rows = tmp_path / "rows.jsonl"
     rows.write_text('{"text": "one two"}')
     with pytest.raises(InputError, match=r"^lora.quantize needs bitsandbytes"):
-        read_inputs(settings(tiny_model, algorithm="sft", data={"train": str(rows)}))
+        read_inputs(settings(tiny_model, algorithm="sft", data={"train": str(rows)}), print)

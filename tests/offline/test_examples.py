@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.data.examples import UnfitRow
-from rollstream.planning.checks.examples import describe_rows
+from rollstream.planning.checks.prompts import describe_rows
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.errors import InputError

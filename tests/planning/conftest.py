@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rollstream.model import precision
-from rollstream.planning.checks import layout
+from rollstream.planning.checks import models
 from tests.support.large import SHAPES
 
 
@@ -20,6 +20,6 @@ def shape_folders(tmp_path_factory):
 @pytest.fixture
 def shapes(shape_folders, monkeypatch):
     """Under the hub's names."""
-    for module in (layout, precision):
+    for module in (models, precision):
         monkeypatch.setattr(module, "fetch_model", lambda p, weights: shape_folders.get(p, Path(p)))
     return shape_folders

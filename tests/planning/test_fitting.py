@@ -16,12 +16,12 @@ from rollstream.log.control import portable
 from rollstream.model.accelerator import kind_for
 from rollstream.planning import gpu_survey as survey
 from rollstream.planning.gpu_survey import Gpu, GpuSurvey
-from rollstream.planning.gpus import describe, seat_processes
+from rollstream.planning.gpus import assign_gpus, describe
 from rollstream.planning.memory import fitting
 from rollstream.planning.memory.choosing import Chooser
 from rollstream.planning.memory.machine import Machine, _container_limit
 from rollstream.planning.memory.need import DEVICE_CONTEXT, GB
-from rollstream.planning.memory.sharing import Guest, divide, peak
+from rollstream.planning.memory.sharing import Demand, divide, peak
 from rollstream.roles import process_counts
 from rollstream.runtime import role_process as role
 from rollstream.runtime.launcher import Launcher
@@ -39,10 +39,14 @@ pytestmark = pytest.mark.usefixtures("shapes")
 def chooser(gigabytes, *overrides, gpus=1, taken=0):
     recipe = load_recipe(GSM8K / "grpo.yaml", overrides)
     names = list(map(str, range(gpus)))
-    seats = seat_processes(recipe, names, list(process_counts(recipe)))
-    idle = tuple(n for n in names if all(n not in seat.gpus for seat in seats.values()))
+    assignments = assign_gpus(recipe, names, list(process_counts(recipe)))
+    idle = tuple(
+        n for n in names if all(n not in assignment.gpus for assignment in assignments.values())
+    )
     machine = Machine(1000 * GB, gigabytes * GB, dict.fromkeys(names, taken * GB))
-    return Chooser(recipe, recipe.rollout.max_new_tokens + LONGEST_PROMPT, machine, seats, idle)
+    return Chooser(
+        recipe, recipe.rollout.max_new_tokens + LONGEST_PROMPT, machine, assignments, idle
+    )
 
 
 def chosen(*given, **more):
@@ -51,7 +55,7 @@ def chosen(*given, **more):
 
 def fit(*given, **more):
     each = chooser(*given, **more)
-    return fitting.fit(each.recipe, each.length, each.machine, each.seats)
+    return fitting.fit(each.recipe, each.length, each.machine, each.assignments)
 
 
 @pytest.fixture
@@ -168,7 +172,7 @@ def test_qlora_shrinks_the_linear_layers_in_every_role():
 def test_the_masker_takes_an_idle_gpu_only_where_it_finds_no_room():
     def placed(size):
         recipe = chosen(size, f"model.path={LARGE}", "lora.rank=16", gpus=3)
-        return describe(seat_processes(recipe, list("012"), list(process_counts(recipe))))
+        return describe(assign_gpus(recipe, list("012"), list(process_counts(recipe))))
 
     assert re.fullmatch(r"GPU 1: rollout \(\d+%\), masker \(\d+%\)", placed(80)[-1])
     assert placed(28) == ["GPU 0: trainer", "GPU 1: rollout", "GPU 2: masker"]
@@ -242,8 +246,8 @@ def test_check_and_up_refuse_what_cannot_fit_a_schedulers_gpus(real_sizes):
 
 
 def test_a_tiny_models_roles_have_room_for_their_libraries():
-    guests = [Guest("trainer", 7e6), Guest("masker", 1e6), Guest("rollout", 3e8)]
-    assert min(divide(guests, 12 * GB)) >= 1 * GB
+    demands = [Demand("trainer", 7e6), Demand("masker", 1e6), Demand("rollout", 3e8)]
+    assert min(divide(demands, 12 * GB)) >= 1 * GB
 
 
 sizes = st.floats(0.1 * GB, 40 * GB)
@@ -252,16 +256,18 @@ sizes = st.floats(0.1 * GB, 40 * GB)
 @given(st.lists(st.tuples(sizes, st.none() | st.floats(0, 1)), min_size=1, max_size=5), sizes)
 def test_shares_cover_the_needs_that_fit_and_never_overbook(needs, spare):
     roles = ["trainer", "masker", "rollout", "gateway", "evaluator"]
-    guests = [
-        Guest(role, need, None if kept is None or role == "masker" else kept * need)
+    demands = [
+        Demand(role, need, None if kept is None or role == "masker" else kept * need)
         for role, (need, kept) in zip(roles, needs, strict=False)
     ]
-    memory = peak(guests) + spare
-    parts = divide(guests, memory)
-    assert all(part >= each.need for part, each in zip(parts, guests, strict=True))
-    at_their_caps = [Guest(g.role, part, g.waiting) for g, part in zip(guests, parts, strict=True)]
+    memory = peak(demands) + spare
+    parts = divide(demands, memory)
+    assert all(part >= each.need for part, each in zip(parts, demands, strict=True))
+    at_their_caps = [
+        Demand(g.role, part, g.waiting) for g, part in zip(demands, parts, strict=True)
+    ]
     assert peak(at_their_caps) <= memory + 1
-    assert peak(guests) >= len(guests) * DEVICE_CONTEXT + max(need for need, _ in needs) - 1
+    assert peak(demands) >= len(demands) * DEVICE_CONTEXT + max(need for need, _ in needs) - 1
 
 
 @pytest.mark.gpu

@@ -13,8 +13,8 @@ from rollstream.cli.commands import check, up
 from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import trained_parameters
-from rollstream.planning.checks.layout import faults, skeleton_of
-from rollstream.planning.gpus import may_have_gpus, seat_processes
+from rollstream.planning.checks.models import faults, skeleton_of
+from rollstream.planning.gpus import assign_gpus, may_have_gpus
 from rollstream.planning.memory.machine import Machine
 from rollstream.planning.memory.need import GB
 from rollstream.planning.memory.plan import MemoryPlan
@@ -40,8 +40,8 @@ def example(name, *overrides):
 
 
 def plan(settings, machine=LAPTOP, gpus=0):
-    seats = seat_processes(settings, list(map(str, range(gpus))), list(process_counts(settings)))
-    return MemoryPlan(settings, settings.rollout.max_new_tokens + 256, machine, seats)
+    assignments = assign_gpus(settings, list(map(str, range(gpus))), list(process_counts(settings)))
+    return MemoryPlan(settings, settings.rollout.max_new_tokens + 256, machine, assignments)
 
 
 def rank(*overrides):
@@ -61,8 +61,8 @@ def test_the_large_examples_fit_their_cards(name, billions, gpus):
     settings = example(name)
     assert round(Sizes.of(skeleton_of(settings.model.path)).parameters / 1e9, 1) == billions
     assert list(plan(settings).misfits()) == list(faults(settings, settings.train.parallel)) == []
-    seats = seat_processes(settings, list(map(str, range(gpus))), list(process_counts(settings)))
-    assert len({gpu for seat in seats.values() for gpu in seat.gpus}) == gpus
+    assignments = assign_gpus(settings, list(map(str, range(gpus))), list(process_counts(settings)))
+    assert len({gpu for assignment in assignments.values() for gpu in assignment.gpus}) == gpus
     assert "has not been run" in (LARGE / f"{name}.yaml").read_text()
 
 
@@ -209,7 +209,7 @@ def test_on_a_cpu_the_checks_of_up_choose_nothing_and_import_no_torch(tiny, devi
 import sys, pathlib
 from rollstream.cli.commands import up
 recipe = up.load_recipe(pathlib.Path("tiny.yaml"), [*sys.argv[1:], "gpus.memory_gb=80"])
-inputs, _ = up.read_inputs(recipe), up.Launcher(recipe)
+inputs, _ = up.read_inputs(recipe, print), up.Launcher(recipe)
 up.require_usable_gpus(recipe, ["trainer"])
 assert up.fitted(recipe, inputs, print) is recipe
 sys.exit("torch" in sys.modules)

@@ -35,7 +35,7 @@ async def test_a_rows_tools_reach_every_rendering_of_its_prompt(recipe_for):
 
     tools = [{"type": "function", "function": LAMP}]
     settings = recipe_for({"prompt": chat("u:Dim it to 5"), "tools": tools, "answer": 5})
-    inputs = read_inputs(settings, trains=False)
+    inputs = read_inputs(settings, print, trains=False)
     (task,), prompts = inputs.tasks, Prompts(settings, inputs)
     engine = ScriptedEngine(prompts.chat)
     workflow = SingleTurn(settings, prompts.chat, CONTEXT, engine, SimpleNamespace(score=score))
@@ -49,5 +49,8 @@ async def test_a_rows_tools_reach_every_rendering_of_its_prompt(recipe_for):
 def test_a_templated_prompt_is_refused_but_not_a_question_about_a_marker(recipe_for):
     templated = recipe_for({"prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"})
     with pytest.raises(InputError, match=r"a\.jsonl:1: .*begins with <\|im_start\|>.*twice"):
-        read_inputs(templated, trains=False)
-    assert len(read_inputs(recipe_for({"prompt": "<|im_start|> means?"}), trains=False).tasks) == 1
+        read_inputs(templated, print, trains=False)
+    assert (
+        len(read_inputs(recipe_for({"prompt": "<|im_start|> means?"}), print, trains=False).tasks)
+        == 1
+    )

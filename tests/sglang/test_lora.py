@@ -207,7 +207,7 @@ def test_layers_that_sglang_cannot_adapt_are_refused_before_a_run_starts(tmp_pat
     def check(device, **sglang):
         model = {"path": str(tmp_path / "model"), "device": device}
         sections = {"rollout": {"engine": "sglang"}, "run": {"name": "r", "dir": tmp_path}}
-        read_inputs(recipe(model=model, lora={}, sglang=sglang, **sections))
+        read_inputs(recipe(model=model, lora={}, sglang=sglang, **sections), print)
 
     write_model(tmp_path / "model", "qwen2_moe")
     check("cpu")

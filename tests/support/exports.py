@@ -9,8 +9,8 @@ import torch
 
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import named_weights
-from rollstream.planning.checks.loadable import require_loadable
 from rollstream.planning.checks.lora_settings import complete_lora
+from rollstream.planning.checks.models import require_loadable
 from rollstream.planning.checks.preflight import read_inputs
 from rollstream.runs.export.model import write_model
 from rollstream.text.model_files import fetch_model
@@ -29,7 +29,7 @@ def checked(folder, tmp_path, rows=({"prompt": "a?", "completion": "b"},), **sec
     sections["model"] = {"path": str(folder), "device": "cpu"} | sections.get("model", {})
     sections["data"] = {"train": str(file)} | sections.get("data", {})
     own = recipe(**{"algorithm": "sft", "run": {"name": "r", "dir": tmp_path / "run"}} | sections)
-    own = complete_lora(own, read_inputs(own).tasks)
+    own = complete_lora(own, read_inputs(own, print).tasks)
     require_loadable(own)
     return own
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollstream.data import training_tasks
-from rollstream.planning.checks.agents import require_what_rows_need
+from rollstream.planning.checks.user_code import require_what_rows_need
 from rollstream.producers.environments.swe.grading import carry_over, paths_of, read_results
 from rollstream.producers.environments.swe.workspace import find_environment
 from rollstream.schemas.errors import InputError

@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from rollstream.data.examples import Dialogue
-from rollstream.planning.checks.calls import describe_calls
+from rollstream.planning.checks.prompts import describe_calls
 from rollstream.producers.offline.encoding import token_sequences
 from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.errors import InputError

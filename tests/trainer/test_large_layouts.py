@@ -16,7 +16,7 @@ from rollstream.config.loading import load_recipe
 from rollstream.model.experts import experts_in
 from rollstream.model.scorer import Scorer
 from rollstream.model.skeleton import skeleton
-from rollstream.planning.memory.roles import Roles, Site
+from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
 from rollstream.trainer.backends.mesh.mesh import meshes_for
 from rollstream.trainer.backends.mesh.pipeline import Pipeline
 from rollstream.trainer.backends.mesh.rules import layout_faults
@@ -67,6 +67,6 @@ def test_the_ranks_hold_each_weight_once_and_no_more_than_planned(file, tmp_path
     held = [(name, size * of_a_stage) for stage in stages for name, size in stage.items()]
     assert sorted(held) == sorted((name, each.numel()) for name, each in whole.named_parameters())
 
-    need = Roles(recipe, 1024).need("trainer", Site(False, recipe.gpus.memory_gb * 1e9))
+    need = RoleMemory(recipe, 1024).need("trainer", DeviceSpec(False, recipe.gpus.memory_gb * 1e9))
     fullest = max(sum(stage.values()) for stage in stages)
     assert need.device["gradients"] == pytest.approx(4 * fullest, rel=0.01)

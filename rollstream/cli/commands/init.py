@@ -22,7 +22,7 @@ from rollstream.data.examples import UnfitRow
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
-from rollstream.terminal import say
+from rollstream.terminal import note, say
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE = "recipe.yaml"
@@ -147,7 +147,7 @@ def _validate(path: Path) -> None:
     if os.path.isdir(recipe.model.path):
         from rollstream.planning.checks.preflight import read_inputs  # slow to import
 
-        tasks = read_inputs(recipe).tasks
+        tasks = read_inputs(recipe, note).tasks
     else:
         tasks = training_tasks(recipe)
     if recipe.offline:

@@ -11,7 +11,8 @@ from rollstream.log.broker import writable_log
 from rollstream.log.control import begin_run, logged_recipe, read_control
 from rollstream.log.jars import ensure_jars
 from rollstream.log.topics import Topic
-from rollstream.planning.checks.synthesis import check_synthesis, describe_synthesis
+from rollstream.planning.checks.preflight import check_synthesis
+from rollstream.planning.summary import describe_synthesis
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.library_logs import keep_warnings
 from rollstream.producers.synth.rounds import RL_FILE, SFT_FILE, run_synth
@@ -22,7 +23,7 @@ from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Ticket
 from rollstream.store.run_folder import RunFolder
-from rollstream.terminal import say
+from rollstream.terminal import note, say
 from rollstream.text.model_files import fetch_model, read_facts
 
 _AGAIN = "the same command goes on from here"
@@ -30,7 +31,7 @@ _AGAIN = "the same command goes on from here"
 
 def command(path: Path, overrides: list[str]) -> None:
     recipe = load_recipe(path, overrides)
-    check_synthesis(recipe)
+    check_synthesis(recipe, note)
     if recipe.kafka.bootstrap is None:
         ensure_jars(say)
     folder = RunFolder(recipe.run.folder)

@@ -28,7 +28,7 @@ def command(path: Path, overrides: list[str], groups: int) -> None:
     recipe = load_recipe(path, overrides)
     if recipe.offline:
         raise InputError(f"{recipe.algorithm} samples nothing: `rollstream check` shows a row")
-    tasks = read_inputs(recipe, trains=False).tasks
+    tasks = read_inputs(recipe, note, trains=False).tasks
     if not tasks:
         raise InputError("there is nothing to try: the recipe has no data.train")
     if recipe.agent and recipe.agent.remote:

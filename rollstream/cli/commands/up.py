@@ -15,13 +15,8 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.lora_settings import complete_lora
-from rollstream.planning.checks.preflight import (
-    RunInputs,
-    check_user_code,
-    model_paths,
-    read_inputs,
-    with_gateway_port,
-)
+from rollstream.planning.checks.preflight import RunInputs, read_inputs, with_gateway_port
+from rollstream.planning.checks.user_code import check_user_code
 from rollstream.planning.memory.fitting import fitted
 from rollstream.processes.exposure import close_output
 from rollstream.processes.interrupts import run_until_interrupted
@@ -43,7 +38,7 @@ from rollstream.runtime.session import run_roles
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder
-from rollstream.terminal import say, show_event
+from rollstream.terminal import note, say, show_event
 from rollstream.text.model_files import fetch_model
 from rollstream.text.model_folder import what_is_missing
 
@@ -53,7 +48,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     recipe = load_recipe(path, overrides)
     recipe = recipe if fresh else with_begun_defaults(recipe)
     progress = Reporter(recipe, show_event)
-    inputs = read_inputs(recipe)
+    inputs = read_inputs(recipe, note)
     recipe = complete_lora(recipe, inputs.tasks, fresh=fresh)
     had_weights = not what_is_missing(inputs.model, weights=True)
     check_user_code(recipe)
@@ -62,7 +57,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     if inputs.tasks:
         progress.notice(f"{len(inputs.tasks):,} tasks from {recipe.data.name}")
     recipe = fitted(recipe, inputs, progress.notice)
-    for model in model_paths(recipe):
+    for model in recipe.model_paths:
         progress.notice(f"getting the model {model}")
         fetch_model(model)
     if not had_weights:  # they show which tokens are untrained

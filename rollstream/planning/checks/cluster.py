@@ -1,9 +1,9 @@
 """The part of `rollstream check` for a cluster's administrator: what a run needs there."""
 
-import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from rollstream.concurrency import run_blocking
 from rollstream.log.cluster import Cluster, Unreachable
 from rollstream.log.rights import group_ids, needed_rights, require_rights, transactional_id
 from rollstream.log.topic_settings import (
@@ -15,27 +15,25 @@ from rollstream.log.topic_settings import (
 )
 from rollstream.log.topics import create_within_limits, require_safe_topics, topic_specs
 from rollstream.schemas.recipe import Recipe
-from rollstream.terminal import note, say
 
 _WAIT_SECONDS = 5
 
 
-def check_cluster(recipe: Recipe) -> None:
-    """The list comes first, since it is needed before any login exists."""
+def check_cluster(recipe: Recipe, notify: Callable[[str], None]) -> Iterator[tuple[str, str]]:
+    """Yields what the run needs on its cluster, by label, and then what the cluster has of it."""
     if recipe.kafka.bootstrap is None:
         return
-    for label, text in needs(recipe):
-        say(f"{label:<10} {text}")
+    yield from _needs(recipe)  # first, since the list is needed before any login exists
     cluster = Cluster.of(recipe.kafka, recipe.kafka.bootstrap)
     try:
         hasty = replace(cluster, timeout=min(cluster.timeout, _WAIT_SECONDS))
-        verdict = asyncio.run(_inspect(hasty, recipe))
+        verdict = run_blocking(_inspect(hasty, recipe, notify))
     except Unreachable as error:
         verdict = f"not checked: {error}"
-    say(f"{'cluster':<10} {verdict}")
+    yield "cluster", verdict
 
 
-def needs(recipe: Recipe) -> Iterator[tuple[str, str]]:
+def _needs(recipe: Recipe) -> Iterator[tuple[str, str]]:
     run, specs = recipe.run.name, topic_specs(recipe)
     width = max(map(len, specs))
     for name, spec in specs.items():
@@ -59,7 +57,7 @@ def _pairs(settings: Mapping[str, str]) -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
-async def _inspect(cluster: Cluster, recipe: Recipe) -> str:
+async def _inspect(cluster: Cluster, recipe: Recipe, notify: Callable[[str], None]) -> str:
     specs, replicas = topic_specs(recipe), recipe.kafka.replication
     async with cluster.admin() as admin, cluster.bounded("check the run's topics"):
         found = await find_topics(admin, specs)
@@ -69,13 +67,13 @@ async def _inspect(cluster: Cluster, recipe: Recipe) -> str:
             await require_rights(admin, recipe, list(found))
         missing = {name: spec for name, spec in specs.items() if name not in found}
         if changes := await create_within_limits(admin, missing, replicas, trial=True):
-            note(changes)
+            notify(changes)
         brokers = len((await admin.describe_cluster())["brokers"])
     weak = {name: weak_settings(specs[name], topic, replicas) for name, topic in found.items()}
     if any(weak.values()):
-        note(f"warning: a broker's failure may lose records: {summary(weak)}")
+        notify(f"warning: a broker's failure may lose records: {summary(weak)}")
     if len(found) < len(specs) and not min(brokers, 3) <= replicas <= brokers:
-        note(f"warning: kafka.replication is {replicas}, and the number of brokers is {brokers}")
+        notify(f"warning: kafka.replication is {replicas}, and the number of brokers is {brokers}")
     return f"reached; {len(found)} of the {len(specs)} topics exist" + (
         ", and their settings are safe" if found else ""
     )

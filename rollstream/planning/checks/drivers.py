@@ -14,7 +14,7 @@ from rollstream.schemas.recipe import Recipe
 
 
 def require_usable_gpus(recipe: Recipe, roles: Iterable[str]) -> None:
-    """`roles` are those that would run on this machine."""
+    """Raises if the roles, which would run on this machine, want a GPU that torch cannot use."""
     wanted = any(holds_a_model(r, recipe) and recipe.gpus.shares[r] != 0 for r in roles)
     kind = kind_for(recipe.model.device)
     is_meant = recipe.model.device.partition(":")[0] in ("auto", kind.type)

@@ -30,7 +30,7 @@ _REPLY = "0123"
 def complete_lora(
     recipe: Recipe, tasks: Sequence[Task] | None = None, *, fresh: bool = False
 ) -> Recipe:
-    """With the rank of the adapter in `model.path`, and with `lora.embeddings` decided."""
+    """Takes the rank of any adapter in `model.path`, and decides `lora.embeddings`."""
     if (lora := recipe.lora) is None:
         return recipe
     model, folder = fetch_model(recipe.model.path, weights=False), RunFolder(recipe.run.folder)
@@ -45,9 +45,7 @@ def complete_lora(
             lora = lora.model_copy(update={"embeddings": True})
     completed = recipe.model_copy(update={"lora": lora})
     if lora.embeddings and recipe.rollout.engine == "sglang":
-        from rollstream.planning.checks.lora import (
-            require_adapters,  # torch takes seconds to import
-        )
+        from rollstream.planning.checks.models import require_adapters  # imports torch
 
         require_adapters(completed, model)
     return completed

@@ -1,34 +1,26 @@
 """The checks that cost little, so that a bad input stops a command before anything starts."""
 
-import asyncio
-import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
+from rollstream.concurrency import run_blocking
 from rollstream.data import Tasks, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.examples import UnfitRow
 from rollstream.data.prompts import marked_openings, refuse_templated
 from rollstream.images.vision import vision_for
 from rollstream.log.ports import free_ports
-from rollstream.planning.checks.agents import check_agents, require_what_rows_need
-from rollstream.producers.environments.sandbox.sandbox import export_settings
+from rollstream.planning.checks.user_code import check_agents, require_what_rows_need
+from rollstream.producers.environments.sandbox.sandbox import Sandbox, export_settings
 from rollstream.producers.gateway.errors import cannot_listen
-from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.offline.examples import Examples
-from rollstream.producers.policy.own_engine import ENGINE
-from rollstream.producers.rewards.interface import RewardRunner
-from rollstream.producers.rewards.recipe_reward import reward_runner
-from rollstream.producers.user_code.functions import REDACTION
-from rollstream.producers.user_code.pool import CallPool
-from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.user_functions import Contract
 from rollstream.store import require_usable
-from rollstream.terminal import note
+from rollstream.store.run_folder import RunFolder
 from rollstream.text.adapter_folder import adapter_in
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import (
@@ -41,7 +33,6 @@ from rollstream.text.model_files import (
 )
 from rollstream.text.model_folder import CONFIG, has_chat_template, read_json
 from rollstream.text.own_code import require_trust
-from rollstream.trainer.plugins import named_in
 
 
 @dataclass(frozen=True)
@@ -51,37 +42,37 @@ class RunInputs:
     facts: ModelFacts
 
 
-def read_inputs(recipe: Recipe, *, trains: bool = True) -> RunInputs:
-    """Downloads the model's small files, but not its weights."""
+def read_inputs(recipe: Recipe, notify: Callable[[str], None], *, trains: bool = True) -> RunInputs:
+    """Reads and checks the data and the models' small files. It downloads no weights."""
     if recipe.synth:
         raise InputError("a recipe with a synth block writes tasks: run it with `rollstream synth`")
     for warning in recipe.warnings():
-        note(f"warning: {warning}")
+        notify(f"warning: {warning}")
     if trains:
         require_usable(recipe)
     tasks = training_tasks(recipe)
     held_out = evaluation_tasks(recipe)
     for remark in dict.fromkeys(tasks.notes + held_out.notes):
-        note(f"warning: {remark}")
+        notify(f"warning: {remark}")
     require_what_rows_need(recipe, chain(tasks, held_out))
     model = fetch_model(recipe.model.path, weights=False)
     _check_formats(recipe, model, trains)
     if recipe.model.chat_template:
         read_template(recipe.model.chat_template)
     elif (tasks or recipe.gateway) and recipe.data.chat and not has_chat_template(model):
-        note(f"{recipe.model.path} has no chat template, so it gets `User:` and `Assistant:` lines")
+        notify(
+            f"{recipe.model.path} has no chat template, so it gets `User:` and `Assistant:` lines"
+        )
     _check_other_models(recipe, model)
     _check_images(recipe, model)
     if not (recipe.offline or recipe.agent):
         _refuse_templated(recipe, model, tasks)
     if trains and recipe.constrains_architecture:
-        from rollstream.planning.checks.layout import (
-            require_layout,  # torch takes seconds to import
-        )
+        from rollstream.planning.checks.models import require_layout  # imports torch
 
         require_layout(recipe)
     if trains and recipe.lora and (recipe.lora.quantize or recipe.rollout.engine == "sglang"):
-        from rollstream.planning.checks.lora import require_adapters
+        from rollstream.planning.checks.models import require_adapters
 
         require_adapters(recipe, model)
     if recipe.offline and tasks:
@@ -90,17 +81,9 @@ def read_inputs(recipe: Recipe, *, trains: bool = True) -> RunInputs:
     return RunInputs(tasks, model, read_facts(model))
 
 
-def model_paths(recipe: Recipe) -> list[str]:
-    """Of every model that the run loads."""
-    others = (recipe.critic.path if recipe.critic else None, recipe.reward.model)
-    frozen = [p for field, p in recipe.frozen_paths.items() if field not in recipe.frozen_urls]
-    speakers = [each.path for each in recipe.chat_models.values()]
-    return list(dict.fromkeys([recipe.model.path, *frozen, *filter(None, [*others, *speakers])]))
-
-
 def _check_formats(recipe: Recipe, model: Path, trains: bool) -> None:
-    """Of what a model's folder may hold besides plain weights."""
-    for path in model_paths(recipe):
+    """Refuses a folder's own code, quantised weights or adapter where the run cannot use them."""
+    for path in recipe.model_paths:
         require_trust(folder := fetch_model(path, weights=False), recipe.model.trust_remote_code)
         stored_quantization(folder)
     stored, engine = stored_quantization(model), recipe.rollout.engine
@@ -130,7 +113,10 @@ def _check_images(recipe: Recipe, model: Path) -> None:
 
 
 def _refuse_templated(recipe: Recipe, model: Path, tasks: Tasks) -> None:
-    """Of the first tasks. `check` looks at all, and the run drops any other such task."""
+    """Refuses prompts that hold the chat template already, among the first tasks.
+
+    `check` looks at all, and the run drops any other such task.
+    """
     chat = None
     for task in islice(tasks, 1000):
         if marked_openings(messages := prompt_messages(task, recipe.data)):
@@ -164,32 +150,6 @@ def _check_other_models(recipe: Recipe, own: Path) -> None:
             )
 
 
-def check_user_code(recipe: Recipe) -> None:
-    async def load(pool: CallPool | RewardRunner) -> None:
-        try:
-            await pool.start()
-        finally:
-            await pool.close()
-
-    def load_as_a_role_would(name: str, contract: Contract) -> None:
-        """These run inside a role's process, and so with all of its variables."""
-        asyncio.run(load(CallPool(UserFunction(name, contract, 1, 1, dict(os.environ)))))
-
-    export_settings(recipe.sandbox)
-    gateway = recipe.gateway
-    without_model = recipe.reward.model_copy(update={"model": None})
-    asyncio.run(load(reward_runner(recipe.model_copy(update={"reward": without_model}))))
-    for name, contract in named_in(recipe):
-        load_as_a_role_would(name, contract)
-    asyncio.run(check_agents(recipe))
-    if gateway and gateway.redact:
-        load_as_a_role_would(gateway.redact, REDACTION)
-    if ":" in (engine := recipe.rollout.engine):
-        load_as_a_role_would(engine, ENGINE)
-    if gateway and gateway.forward:
-        provider_key(gateway.forward)
-
-
 def with_gateway_port(recipe: Recipe) -> Recipe:
     """Sees that the port is free. For 0 it picks one, which a restarted gateway then keeps."""
     if (gateway := recipe.gateway) is None:
@@ -201,3 +161,23 @@ def with_gateway_port(recipe: Recipe) -> Recipe:
     except (OSError, UnicodeError) as error:
         raise cannot_listen(gateway.host, gateway.port, error) from None
     return recipe.model_copy(update={"gateway": gateway.model_copy(update={"port": port})})
+
+
+def check_synthesis(recipe: Recipe, notify: Callable[[str], None]) -> None:
+    """Checks a recipe that writes tasks. It downloads no weights, and asks no model."""
+    if recipe.synth is None:
+        raise InputError("the recipe has no synth block: set synth.writer.url, path or script")
+    for warning in recipe.warnings():
+        notify(f"warning: {warning}")
+    if not recipe.data.has_eval:
+        notify("warning: without data.eval, no task is removed for being like a held-out one")
+    if recipe.synth.checker == "code":
+        Sandbox(recipe.sandbox).require()
+    if recipe.synth.steer:
+        RunFolder(Path(recipe.synth.steer)).recipe()
+    for chat_model in recipe.chat_models.values():
+        if chat_model.path:
+            fetch_model(chat_model.path, weights=False)
+    evaluation_tasks(recipe)
+    export_settings(recipe.sandbox)
+    run_blocking(check_agents(recipe))

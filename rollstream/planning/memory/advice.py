@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from rollstream.planning.checks.layout import faults
+from rollstream.planning.checks.models import faults
 from rollstream.planning.memory.need import gigabytes
-from rollstream.planning.memory.roles import Roles, Site
+from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
 from rollstream.schemas.recipe.rules import conflicts
 from rollstream.schemas.recipe.training import ParallelSettings, TrainSettings
 
@@ -30,35 +30,37 @@ _OTHERS = {
 }
 
 
-def advise(roles: Roles, role: str, site: Site, room: float, host_room: float | None) -> str:
-    """`room` is for one process, or on a CPU for all of the role's."""
+def advise(
+    needs: RoleMemory, role: str, device: DeviceSpec, room: float, host_room: float | None
+) -> str:
+    """Says what to change. `room` is for one process, or on a CPU for all of the role's."""
     if role == "trainer":
-        return _for_the_trainer(roles, site, room, host_room)
-    if site.on_cpu and role in ("rollout", "gateway", "evaluator"):
+        return _for_the_trainer(needs, device, room, host_room)
+    if device.on_cpu and role in ("rollout", "gateway", "evaluator"):
         return "lower rollout.max_batch"
     if role != "sglang":
         return _OTHERS[role]
-    for gpus in (1, 2, 4, 8) if site.memory and not site.on_cpu else ():
-        fits = roles.server(gpus, site).on_device <= (site.memory or 0)
-        if fits and roles.trained[0].heads % gpus == 0:
+    for gpus in (1, 2, 4, 8) if device.memory and not device.on_cpu else ():
+        fits = needs.server(gpus, device).on_device <= (device.memory or 0)
+        if fits and needs.trained[0].heads % gpus == 0:
             return f"it fits with gpus.sglang={gpus}"
     return "start servers on larger machines or across several, and name them in sglang.urls"
 
 
 def fitting_layout(
-    roles: Roles, site: Site, room: float, host_room: float | None
+    needs: RoleMemory, device: DeviceSpec, room: float, host_room: float | None
 ) -> TrainSettings | None:
-    """With the fewest ranks, and then the plainest. It offloads only to a host of known size."""
-    recipe = roles.recipe
+    """The plainest fitting layout of the fewest ranks. It offloads only to a host of known size."""
+    recipe = needs.recipe
     refused: set[ParallelSettings] = set()
     for train in _layouts(
-        recipe.train, site, bool(roles.trained[0].experts), host_room is not None
+        recipe.train, device, bool(needs.trained[0].experts), host_room is not None
     ):
         if train.parallel in refused or any(conflicts(recipe.model_copy(update={"train": train}))):
             continue
-        need = roles.rank(train, site)
+        need = needs.rank(train, device)
         on_host = need.on_host * train.ranks / train.nodes
-        if site.on_cpu and on_host > room:
+        if device.on_cpu and on_host > room:
             continue
         if need.on_device > room or (train.offload != "none" and on_host > (host_room or math.inf)):
             continue
@@ -75,24 +77,26 @@ def overrides(old: TrainSettings, new: TrainSettings) -> list[str]:
     return [f"{key}={str(value).lower()}" for key, value in changed.items()]
 
 
-def _for_the_trainer(roles: Roles, site: Site, room: float, host_room: float | None) -> str:
-    layouts = (fitting_layout(roles, site, share * room, host_room) for share in (_SAFE_SHARE, 1))
+def _for_the_trainer(
+    needs: RoleMemory, device: DeviceSpec, room: float, host_room: float | None
+) -> str:
+    layouts = (fitting_layout(needs, device, share * room, host_room) for share in (_SAFE_SHARE, 1))
     if (train := next(filter(None, layouts), None)) is None:
-        lora = "" if roles.recipe.lora else ", train adapters with lora.rank=16"
+        lora = "" if needs.recipe.lora else ", train adapters with lora.rank=16"
         return f"no layout fits: lower train.micro_batch_tokens{lora}, or give it more memory"
-    need = roles.rank(train, site)
-    size = gigabytes(need.on_host if site.on_cpu else need.on_device)
-    return f"a rank takes {size} with {' '.join(overrides(roles.recipe.train, train))}"
+    need = needs.rank(train, device)
+    size = gigabytes(need.on_host if device.on_cpu else need.on_device)
+    return f"a rank takes {size} with {' '.join(overrides(needs.recipe.train, train))}"
 
 
 def _layouts(
-    train: TrainSettings, site: Site, has_experts: bool, may_offload: bool
+    train: TrainSettings, device: DeviceSpec, has_experts: bool, may_offload: bool
 ) -> Iterator[TrainSettings]:
     def changed(**keys: Any) -> TrainSettings:
         return train.model_copy(update=keys)
 
     recomputing = sorted({train.gradient_checkpointing, True})
-    if site.on_cpu:  # where more ranks only take more
+    if device.on_cpu:  # where more ranks only take more
         for ranks, again in product(dict.fromkeys((train.ranks, 1)), recomputing):
             plain = {"zero_stage": 0, "offload": "none", "parallel": ParallelSettings()}
             yield changed(ranks=ranks, gradient_checkpointing=again, **plain if ranks == 1 else {})

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from math import inf
 
 from rollstream.config.loading import override_recipe
-from rollstream.planning.checks.layout import trained_models
-from rollstream.planning.gpus import Process, Seat, only_spot_checks, seat_processes
+from rollstream.planning.checks.models import trained_models
+from rollstream.planning.gpus import GpuAssignment, Process, assign_gpus, only_spot_checks
 from rollstream.planning.memory.machine import Machine
 from rollstream.planning.memory.plan import MemoryPlan
 from rollstream.roles import engine_of, local_roles
@@ -25,7 +26,7 @@ _ROUNDS = 3
 
 @dataclass(frozen=True)
 class _Settings:
-    """The defaults take the least memory."""
+    """One candidate for the open keys. The defaults take the least memory."""
 
     tokens: int = 512
     rollouts: int = 1
@@ -54,13 +55,13 @@ class Chooser:
     """As it was loaded from its file."""
     length: int
     machine: Machine
-    seats: Mapping[Process, Seat]
+    assignments: Mapping[Process, GpuAssignment]
     """The processes on this machine's GPUs."""
     idle_gpus: tuple[str, ...] = ()
     """Those of this machine's that no process has."""
 
     def plan(self) -> MemoryPlan:
-        """Its recipe has the choices. Without GPUs of a known size there are none."""
+        """The best plan, whose recipe has the choices. Only GPUs of a known size get any."""
         return self._choose(self.recipe, self._open_keys())
 
     def remedy(self) -> str | None:
@@ -78,13 +79,16 @@ class Chooser:
         return set(filter(self.recipe.is_silent_on, (_PASS, _BATCH, _RECOMPUTE, _TURNS)))
 
     def _choose(self, recipe: Recipe, keys: set[str]) -> MemoryPlan:
-        stated = MemoryPlan(recipe, self.length, self.machine, self.seats)
-        if not stated.cards or any(not each.site.memory for each in stated.on_gpus.values()):
+        stated = MemoryPlan(recipe, self.length, self.machine, self.assignments)
+        if not stated.roles_by_gpu or any(
+            not each.device.memory for each in stated.on_gpus.values()
+        ):
             return stated
         keys = keys & _keys_with_effect(stated)
         if self._has_a_gpu_for_the_masker(stated):
             keys.add(_MASKER)
 
+        @cache
         def plan(settings: _Settings) -> MemoryPlan:
             return self._plan(recipe, keys, settings)
 
@@ -111,18 +115,22 @@ class Chooser:
             _BATCH: max(settings.rollouts, _LEAST_BATCH),
             _TURNS: settings.turns,
         }
-        choices, seats = {key: values[key] for key in values if key in keys}, self.seats
+        choices, assignments = {key: values[key] for key in values if key in keys}, self.assignments
         if settings.masker_apart and _MASKER in keys:
             choices[_MASKER] = 1.0
             if self.idle_gpus:
-                gpus = [*dict.fromkeys(g for seat in seats.values() for g in seat.gpus)]
+                gpus = [
+                    *dict.fromkeys(
+                        g for assignment in assignments.values() for g in assignment.gpus
+                    )
+                ]
                 apart = recipe.with_choices(choices)
-                seats = seat_processes(apart, [*gpus, *self.idle_gpus], local_roles(recipe))
+                assignments = assign_gpus(apart, [*gpus, *self.idle_gpus], local_roles(recipe))
         shares: Choices = {}
         # Chunks of logits grow with a share, so needs and shares settle together.
         for _ in range(_ROUNDS):
             chosen = recipe.with_choices(choices | shares)
-            plan = MemoryPlan(chosen, self.length, self.machine, seats, settings.rollouts)
+            plan = MemoryPlan(chosen, self.length, self.machine, assignments, settings.rollouts)
             shares = {f"gpus.{role}": share for role, share in plan.fair_shares().items()}
         return plan
 
@@ -130,17 +138,19 @@ class Chooser:
         gpus, masker = plan.recipe.gpus, plan.on_gpus.get("masker")
         if masker is None or gpus.masker is not None or not only_spot_checks(plan.recipe):
             return False
-        return bool(self.idle_gpus) if masker.is_here else len(plan.cards) < (gpus.count or inf)
+        return (
+            bool(self.idle_gpus) if masker.is_here else len(plan.roles_by_gpu) < (gpus.count or inf)
+        )
 
 
 def _keys_with_effect(plan: MemoryPlan) -> set[str]:
-    """What runs on a CPU keeps its defaults."""
+    """The keys that bear on a GPU's memory. What runs on a CPU keeps its defaults."""
     recipe, keys = plan.recipe, set()
     if "trainer" in plan.on_gpus:
         keys.add(_PASS)
         if all(each.supports_gradient_checkpointing for each in trained_models(recipe).values()):
             keys.add(_RECOMPUTE)
-        beside = [r for roles in plan.cards.values() if "trainer" in roles for r in roles]
+        beside = [r for roles in plan.roles_by_gpu.values() if "trainer" in roles for r in roles]
         if recipe.train.ranks == 1 and any(engine_of(r, recipe) == "local" for r in beside):
             keys.add(_TURNS)
     engines = [role for role in plan.planned if engine_of(role, recipe)]
@@ -150,12 +160,12 @@ def _keys_with_effect(plan: MemoryPlan) -> set[str]:
 
 
 def _has_a_use(name: str, value: int, plan: MemoryPlan) -> bool:
-    """Beyond a CPU's defaults, nothing grows past what the run can fill."""
+    """Whether the value is within a CPU's default, or within what the run can fill."""
     train, rollout = plan.recipe.train, plan.recipe.rollout
     if name == "tokens":
-        return value <= train.micro_batch_tokens or value / 2 < plan.roles.update_tokens(train)
+        return value <= train.micro_batch_tokens or value / 2 < plan.needs.update_tokens(train)
     if name == "rollouts":
-        return value <= rollout.max_batch or value / 2 < plan.roles.open_rollouts
+        return value <= rollout.max_batch or value / 2 < plan.needs.open_rollouts
     return True
 
 

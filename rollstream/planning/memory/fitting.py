@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from rollstream.planning.checks.preflight import RunInputs
 from rollstream.planning.checks.prompts import likely_longest_prompt
-from rollstream.planning.gpus import Process, Seat, local_seats, visible_gpus
+from rollstream.planning.gpus import GpuAssignment, Process, local_assignments, visible_gpus
 from rollstream.planning.memory.machine import Machine
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -24,7 +24,7 @@ class Fit:
 
     @property
     def chosen(self) -> str:
-        """As overrides that would state the same."""
+        """The choices, as overrides that would state the same."""
         return " ".join(f"{key}={str(value).lower()}" for key, value in self.recipe.choices.items())
 
     def require_room(self) -> None:
@@ -37,14 +37,14 @@ def fitted(
     inputs: RunInputs,
     say: Callable[[str], None],
     machine: Machine | None = None,
-    seats: Mapping[Process, Seat] | None = None,
+    assignments: Mapping[Process, GpuAssignment] | None = None,
 ) -> Recipe:
     """The recipe to start. One that runs on a CPU, or on GPUs of unknown size, stays as it is."""
     machine = machine or Machine.here(recipe)
     if not _runs_on_known_gpus(recipe, machine):
         return recipe
     length = longest_rollout(recipe, inputs, likely_longest_prompt(recipe, inputs))
-    found = fit(recipe, length, machine, seats)
+    found = fit(recipe, length, machine, assignments)
     found.require_room()
     if not found.is_planned:
         say(f"warning: the memory is {found.lines[0]}")
@@ -56,19 +56,22 @@ def fitted(
 
 
 def fit(
-    recipe: Recipe, length: int, machine: Machine, seats: Mapping[Process, Seat] | None = None
+    recipe: Recipe,
+    length: int,
+    machine: Machine,
+    assignments: Mapping[Process, GpuAssignment] | None = None,
 ) -> Fit:
-    """Without `seats`, the processes are placed as `up` places them."""
+    """Plans the memory. Without `assignments`, the processes are placed as `up` places them."""
     from rollstream.planning.memory.choosing import MOST_LOAD, Chooser
 
     idle: tuple[str, ...] = ()
-    if seats is None:
-        seats = local_seats(recipe)
-        used = {gpu for seat in seats.values() for gpu in seat.gpus}
-        unused = [gpu for gpu in visible_gpus(recipe) if gpu not in used] if seats else []
+    if assignments is None:
+        assignments = local_assignments(recipe)
+        used = {gpu for assignment in assignments.values() for gpu in assignment.gpus}
+        unused = [gpu for gpu in visible_gpus(recipe) if gpu not in used] if assignments else []
         # Placement fills GPUs in order, so it would not get past one that another program has.
         idle = tuple(takewhile(lambda gpu: gpu not in machine.gpu_taken, unused))
-    chooser = Chooser(recipe, length, machine, seats, idle)
+    chooser = Chooser(recipe, length, machine, assignments, idle)
     try:
         plan = chooser.plan()
         lines = [f"estimated for rollouts of up to {length:,} tokens", *plan.lines()]
@@ -86,7 +89,7 @@ def fit(
 
 
 def longest_rollout(recipe: Recipe, inputs: RunInputs, prompt: int) -> int:
-    """Where the recipe does not bound it, it is taken to fill a pass."""
+    """The length in tokens to plan for. A rollout that the recipe does not bound fills a pass."""
     length = prompt + recipe.rollout.max_new_tokens
     if recipe.offline:
         length = recipe.data.max_tokens or recipe.train.micro_batch_tokens

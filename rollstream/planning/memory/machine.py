@@ -24,7 +24,7 @@ class Machine:
     gpu_memory: float | None = None
     """Of its smallest GPU, if models would run on one."""
     gpu_taken: Mapping[str, float] = field(default_factory=dict)
-    """What other programs hold, by the GPU's name in a seat, or its index where none are placed."""
+    """What other programs hold, by the GPU's name, or by its index where none are placed."""
 
     @classmethod
     def here(cls, recipe: Recipe) -> Self:

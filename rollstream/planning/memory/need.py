@@ -14,7 +14,7 @@ Terms = dict[str, float]
 
 @dataclass(frozen=True)
 class Need:
-    """Of one process. On a CPU both parts lie in the same memory."""
+    """The memory of one process. On a CPU both parts lie in the same memory."""
 
     device: Terms = field(default_factory=dict)
     host: Terms = field(default_factory=dict)

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rollstream.planning.gpus import Process, Seat, can_take_turns, own_index, seat_processes
+from rollstream.planning.gpus import GpuAssignment, Process, assign_gpus, can_take_turns, own_index
 from rollstream.planning.memory.advice import advise
 from rollstream.planning.memory.machine import Machine
 from rollstream.planning.memory.need import DEVICE_CONTEXT, GB, Need, Terms, gigabytes
-from rollstream.planning.memory.roles import Roles, Site
-from rollstream.planning.memory.sharing import Guest, divide, peak
+from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
+from rollstream.planning.memory.sharing import Demand, divide, peak
 from rollstream.roles import engine_of, holds_a_model, local_roles, process_counts
 from rollstream.schemas.recipe import Recipe
 
@@ -20,10 +20,10 @@ _ELSEWHERE = " of the nodes"
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedProcess:
     """One process of a role."""
 
-    site: Site
+    device: DeviceSpec
     need: Need
     is_here: bool
     share: float
@@ -31,12 +31,12 @@ class Planned:
 
     @property
     def size(self) -> float:
-        return self.need.on_host if self.site.on_cpu else self.need.on_device
+        return self.need.on_host if self.device.on_cpu else self.need.on_device
 
     @property
     def load(self) -> float:
         """Its need as a part of what it may use of a GPU. A share does not cover the context."""
-        memory = self.site.memory or math.inf
+        memory = self.device.memory or math.inf
         return (self.size - DEVICE_CONTEXT * (self.share < 1)) / (self.share * memory)
 
 
@@ -46,35 +46,37 @@ class MemoryPlan:
         recipe: Recipe,
         length: int,
         machine: Machine,
-        seats: Mapping[Process, Seat],
+        assignments: Mapping[Process, GpuAssignment],
         cached: int = 1,
     ) -> None:
-        """`length` is the longest rollout's. `seats` are the processes on this machine's GPUs.
+        """`length` is the longest rollout's. `assignments` are of this machine's GPUs.
 
         On a GPU, an engine is to have room for the keys and values of `cached` rollouts.
         """
-        self.recipe, self._machine, self._seats = recipe, machine, seats
+        self.recipe, self._machine, self._assignments = recipe, machine, assignments
         self._stated = recipe.as_stated.gpus.shares
-        self.roles = Roles(recipe, length, cached)
+        self.needs = RoleMemory(recipe, length, cached)
         self._counts = {r: n for r, n in process_counts(recipe).items() if holds_a_model(r, recipe)}
         self.planned = {role: self._plan(role) for role in self._counts}
-        self.on_gpus = {role: each for role, each in self.planned.items() if not each.site.on_cpu}
-        self.cards = self._cards()
+        self.on_gpus = {role: each for role, each in self.planned.items() if not each.device.on_cpu}
+        self.roles_by_gpu = self._roles_by_gpu()
         """For each GPU whose size is known, the roles of its processes."""
 
     def loads(self) -> dict[str, float]:
         """For each role and each GPU, the part of its memory that is needed. Up to 1 fits."""
         roles = {role: each.load for role, each in self.on_gpus.items()}
-        return roles | {f"GPU {gpu}": self._peak(gpu) / self._room(gpu) for gpu in self.cards}
+        return roles | {
+            f"GPU {gpu}": self._peak(gpu) / self._room(gpu) for gpu in self.roles_by_gpu
+        }
 
     def fair_shares(self) -> dict[str, float]:
-        """For the roles that share a GPU and state no share. A role's processes all get one."""
+        """A share for each role that shares a GPU and states none. Its processes all get it."""
         shares: dict[str, float] = {}
-        for gpu, roles in self.cards.items():
+        for gpu, roles in self.roles_by_gpu.items():
             memory = self._memory(gpu)
             if len(roles) == 1 and self._room(gpu) == memory:
                 continue
-            for role, part in zip(roles, divide(self._guests(gpu), self._room(gpu)), strict=True):
+            for role, part in zip(roles, divide(self._demands(gpu), self._room(gpu)), strict=True):
                 # An engine of the user's may size itself for the whole GPU, and fail under a cap.
                 if self._stated[role] is None and ":" not in (engine_of(role, self.recipe) or ""):
                     steps = max(math.floor(part / memory * _SHARE_STEPS), 1)
@@ -85,42 +87,42 @@ class MemoryPlan:
         if self.recipe.gpus.memory_gb and not any(e.is_here for e in self.planned.values()):
             yield "on GPUs of the size in gpus.memory_gb, and not on this machine"
         for role, each in self.planned.items():
-            need, memory = each.need, each.site.memory
-            if each.site.on_cpu:
+            need, memory = each.need, each.device.memory
+            if each.device.on_cpu:
                 where = f"on the CPU ({_listed(need.host)})"
             else:
                 where = f"of a GPU's {gigabytes(memory)}" if memory else "on a GPU"
                 where += f" ({_listed(need.device)}), and {gigabytes(need.on_host)} on its host"
             name = f"{self._counts[role]} x {role}" if self._counts[role] > 1 else role
             yield f"{name}: {gigabytes(each.size)} {where}"
-        for gpu, roles in self.cards.items():
+        for gpu, roles in self.roles_by_gpu.items():
             if len(roles) > 1:
                 used, room = self._peak(gpu), self._room(gpu)
                 spare = f", which leaves {1 - used / room:.0%}" if used <= room else ""
-                turns = sum(each.waiting is not None for each in self._guests(gpu)) > 1
+                turns = sum(each.waiting is not None for each in self._demands(gpu)) > 1
                 yield (
                     f"on GPU {gpu}: {gigabytes(used)} of {self._describe_room(gpu)} for "
                     f"{', '.join(roles)}{', taking turns' if turns else ''}{spare}"
                 )
         if total := self._on_this_host():
             yield f"on this host: {gigabytes(total)} of {gigabytes(self._machine.memory)}"
-        if any(not each.site.memory for each in self.on_gpus.values()):
+        if any(not each.device.memory for each in self.on_gpus.values()):
             yield "set gpus.memory_gb to learn whether that fits the nodes' GPUs"
 
     def misfits(self) -> Iterator[str]:
         """What does not fit its GPU, each with advice."""
         named = set()
         for role, each in self.on_gpus.items():
-            memory, stated = each.site.memory or math.inf, self._stated[role]
+            memory, stated = each.device.memory or math.inf, self._stated[role]
             if each.size > memory or (stated and each.load > 1):
                 named.add(role)
                 yield self._too_large(role, f"gpus.{role} leaves it", min(stated or 1, 1))
-        for gpu, roles in self.cards.items():
+        for gpu, roles in self.roles_by_gpu.items():
             if self._peak(gpu) > self._room(gpu) and named.isdisjoint(roles):
                 named.update(roles)
                 yield self._crowded_gpu(gpu)
         for role, each in self.on_gpus.items():
-            neighbours = {r for roles in self.cards.values() if role in roles for r in roles}
+            neighbours = {r for roles in self.roles_by_gpu.values() if role in roles for r in roles}
             if each.load > 1 and named.isdisjoint(neighbours):
                 yield self._too_large(role, "the shares of the others leave it", each.share)
 
@@ -128,7 +130,7 @@ class MemoryPlan:
         if (total := self._on_this_host()) > self._machine.memory:
             yield self._crowded_host(total)
 
-    def _plan(self, role: str) -> Planned:
+    def _plan(self, role: str) -> PlannedProcess:
         recipe, machine = self.recipe, self._machine
         share, stated = recipe.gpus.shares[role], recipe.gpus.memory_gb
         is_remote = role not in local_roles(recipe)
@@ -137,64 +139,68 @@ class MemoryPlan:
         is_here = not (is_remote or is_elsewhere)
         if share == 0 or recipe.model.device == "cpu" or (is_here and not machine.gpu_memory):
             is_here = is_here or (recipe.model.device == "cpu" and not is_remote)
-            site = Site(on_cpu=True, memory=machine.memory if is_here else None)
+            device = DeviceSpec(on_cpu=True, memory=machine.memory if is_here else None)
         else:
             memory = machine.gpu_memory if is_here else stated and stated * GB
-            seat = self._seats.get((role, 0))
-            site = Site(False, memory, len(seat.gpus) if seat else max(int(share or 1), 1))
-        return Planned(site, self.roles.need(role, site), is_here, min(share or 1, 1))
+            assignment = self._assignments.get((role, 0))
+            device = DeviceSpec(
+                False, memory, len(assignment.gpus) if assignment else max(int(share or 1), 1)
+            )
+        return PlannedProcess(device, self.needs.need(role, device), is_here, min(share or 1, 1))
 
-    def _cards(self) -> dict[str, list[str]]:
-        sized = {role: each for role, each in self.on_gpus.items() if each.site.memory}
-        away = self._seats_elsewhere([role for role, each in sized.items() if not each.is_here])
-        cards: dict[str, list[str]] = defaultdict(list)
+    def _roles_by_gpu(self) -> dict[str, list[str]]:
+        sized = {role: each for role, each in self.on_gpus.items() if each.device.memory}
+        away = self._assign_elsewhere([role for role, each in sized.items() if not each.is_here])
+        roles_by_gpu: dict[str, list[str]] = defaultdict(list)
         for role, each in sized.items():
             for index in range(self._counts[role]):
-                if seat := (self._seats if each.is_here else away).get((role, index)):
-                    gpus = seat.gpus
+                if assignment := (self._assignments if each.is_here else away).get((role, index)):
+                    gpus = assignment.gpus
                 else:  # where nothing is placed, each process takes the first GPU that it may
                     named = own_index(self.recipe)
                     gpus = (str(index * (role == "trainer") if named is None else named),)
                 is_remote = role not in local_roles(self.recipe)
                 for gpu in gpus:
-                    cards[gpu + _ELSEWHERE * is_remote].append(role)
-        return dict(cards)
+                    roles_by_gpu[gpu + _ELSEWHERE * is_remote].append(role)
+        return dict(roles_by_gpu)
 
-    def _seats_elsewhere(self, roles: list[str]) -> dict[Process, Seat]:
-        """On the GPUs that `gpus.count` describes, or on as many as the processes can use."""
+    def _assign_elsewhere(self, roles: list[str]) -> dict[Process, GpuAssignment]:
+        """Assigns the GPUs that `gpus.count` describes, or as many as the processes can use."""
         recipe, scheduler = self.recipe, self.recipe.scheduler.type
-        wanted = sum(self._counts[role] * self.planned[role].site.gpus for role in roles)
+        wanted = sum(self._counts[role] * self.planned[role].device.gpus for role in roles)
         count = (recipe.gpus.count if scheduler == "local" else None) or wanted
         gpus = list(map(str, range(count)))
         if scheduler != "slurm":
-            return seat_processes(recipe, gpus, roles)
+            return assign_gpus(recipe, gpus, roles)
         unused = iter(gpus)  # Slurm gives whole GPUs
         return {
-            (role, index): Seat(tuple(next(unused) for _ in range(self.planned[role].site.gpus)), 1)
+            (role, index): GpuAssignment(
+                tuple(next(unused) for _ in range(self.planned[role].device.gpus)), 1
+            )
             for role in roles
             for index in range(self._counts[role])
         }
 
-    def _guests(self, gpu: str) -> list[Guest]:
-        recipe, roles, memory = self.recipe, self.cards[gpu], self._memory(gpu)
+    def _demands(self, gpu: str) -> list[Demand]:
+        recipe, roles, memory = self.recipe, self.roles_by_gpu[gpu], self._memory(gpu)
         turns = recipe.gpus.take_turns and "trainer" in roles
 
-        def guest(role: str) -> Guest:
+        def demand(role: str) -> Demand:
             need, stated = self.planned[role].need, self._stated[role]
             own = need.on_device - DEVICE_CONTEXT
             waiting = own - need.given_back if turns and can_take_turns(role, recipe) else None
-            return Guest(role, own, waiting, stated and min(stated, 1) * memory)
+            return Demand(role, own, waiting, stated and min(stated, 1) * memory)
 
-        return list(map(guest, roles))
+        return list(map(demand, roles))
 
     def _peak(self, gpu: str) -> float:
-        return peak(self._guests(gpu))
+        return peak(self._demands(gpu))
 
     def _memory(self, gpu: str) -> float:
-        return self.planned[self.cards[gpu][0]].site.memory or math.inf
+        return self.planned[self.roles_by_gpu[gpu][0]].device.memory or math.inf
 
     def _room(self, gpu: str) -> float:
-        is_here = self.planned[self.cards[gpu][0]].is_here
+        is_here = self.planned[self.roles_by_gpu[gpu][0]].is_here
         return max(self._memory(gpu) - self._machine.gpu_taken.get(gpu, 0) * is_here, 1)
 
     def _describe_room(self, gpu: str) -> str:
@@ -204,7 +210,7 @@ class MemoryPlan:
 
     def _too_large(self, role: str, limit: str, share: float) -> str:
         each, name = self.planned[role], "SGLang" if role == "sglang" else f"the {role}"
-        room, context = share * (each.site.memory or 0), DEVICE_CONTEXT * (share < 1)
+        room, context = share * (each.device.memory or 0), DEVICE_CONTEXT * (share < 1)
         return (
             f"{name} needs about {gigabytes(each.size - context)}, but "
             f"{limit if share < 1 else 'a GPU has'} {gigabytes(room)}: "
@@ -212,7 +218,7 @@ class MemoryPlan:
         )
 
     def _crowded_gpu(self, gpu: str) -> str:
-        roles, used = self.cards[gpu], self._peak(gpu)
+        roles, used = self.roles_by_gpu[gpu], self._peak(gpu)
         role = max(roles, key=lambda each: (each != "sglang", self.planned[each].size))
         needs = "need about {} together" if len(roles) > 1 else "needs about {}"
         return (
@@ -225,7 +231,7 @@ class MemoryPlan:
         sizes = self._by_role_on_this_host()
         role, memory = max(sizes, key=sizes.__getitem__), self._machine.memory
         text = f"the roles need about {gigabytes(total)} of this host's {gigabytes(memory)}"
-        if not self.planned[role].site.on_cpu:
+        if not self.planned[role].device.on_cpu:
             return f"{text}, of which the {role} takes {gigabytes(sizes[role])}"
         return f"{text}; for the {role}: {self._advice(role, memory - total + sizes[role])}"
 
@@ -233,7 +239,7 @@ class MemoryPlan:
         others = sum(size for r, size in self._by_role_on_this_host().items() if r != role)
         each = self.planned[role]
         host_room = max(self._machine.memory - others, 1) if each.is_here else None
-        return advise(self.roles, role, each.site, room, host_room)
+        return advise(self.needs, role, each.device, room, host_room)
 
     def _by_role_on_this_host(self) -> dict[str, float]:
         counts = self._counts | {"trainer": self.recipe.train.ranks // self.recipe.train.nodes}

@@ -10,11 +10,10 @@ from transformers import PreTrainedModel
 
 from rollstream.engines.local.memory import CACHE_SHARE, LEAST_TOKENS, Footprint
 from rollstream.model.precision import choose_dtype
-from rollstream.planning.checks.layout import sharded_models, skeleton_of, trained_models
+from rollstream.planning.checks.models import sharded_models, skeleton_of, trained_models
 from rollstream.planning.memory import sglang as sglang_memory
 from rollstream.planning.memory.need import Need
-from rollstream.planning.memory.passes import in_a_layer, logits, scores
-from rollstream.planning.memory.sizes import Sizes
+from rollstream.planning.memory.sizes import Sizes, in_a_layer, logits, scores
 from rollstream.planning.memory.trainer import rank_need
 from rollstream.roles import engine_of
 from rollstream.schemas.recipe import Recipe
@@ -26,7 +25,7 @@ _PAGES_ON_A_CPU = 1.2
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceSpec:
     """The kind of device that a process runs on."""
 
     on_cpu: bool
@@ -37,12 +36,12 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Roles:
+class RoleMemory:
     recipe: Recipe
     length: int
     """Of the longest rollout, in tokens."""
     cached: int | None = None
-    """For how many an engine on a GPU has room, if not for its whole batch. The others wait."""
+    """For how many rollouts an engine on a GPU has room, if not for its whole batch."""
 
     @cached_property
     def trained(self) -> list[Sizes]:
@@ -64,57 +63,43 @@ class Roles:
         rollouts = math.ceil(train.groups_per_step / train.minibatches) * self._group_size
         return math.ceil(rollouts / train.data_ranks) * self.length
 
-    def need(self, role: str, site: Site) -> Need:
+    def need(self, role: str, device: DeviceSpec) -> Need:
         if role == "trainer":
-            return self.rank(self.recipe.train, site)
+            return self.rank(self.recipe.train, device)
         if role == "sglang":
-            return self.server(site.gpus, site)
+            return self.server(device.gpus, device)
         recipe, parts, own = self.recipe, [], self.recipe.model.path
         if role == "masker":
             models = [(path, self._frozen(path)) for path in recipe.masker_models]
-            parts.append(self._scoring(role, models, site))
+            parts.append(self._scoring(role, models, device))
         elif recipe.offline:  # the evaluator, which is done with a reference before it loads
-            parts.append(self._scoring(role, [(own, self.trained[0])], site))
+            parts.append(self._scoring(role, [(own, self.trained[0])], device))
         elif engine_of(role, recipe):
-            parts.append(self._engine(own, self.trained[0], site).in_its_turn)
+            parts.append(self._engine(own, self.trained[0], device).in_its_turn)
         if role in ("rollout", "evaluator"):
             paths = (each.path for each in recipe.chat_models.values() if each.path)
-            parts += [self._engine(path, self._frozen(path), site) for path in paths]
+            parts += [self._engine(path, self._frozen(path), device) for path in paths]
             if path := recipe.reward.model:
-                parts.append(
-                    self._scoring(
-                        role,
-                        [
-                            (
-                                path,
-                                Sizes.of(
-                                    skeleton_of(
-                                        path, "scalar", trusted=recipe.model.trust_remote_code
-                                    )
-                                ),
-                            )
-                        ],
-                        site,
-                    )
-                )
-        return sum(parts, Need()).as_process(site.on_cpu)
+                rater = skeleton_of(path, "scalar", trusted=recipe.model.trust_remote_code)
+                parts.append(self._scoring(role, [(path, Sizes.of(rater))], device))
+        return sum(parts, Need()).as_process(device.on_cpu)
 
-    def rank(self, train: TrainSettings, site: Site) -> Need:
+    def rank(self, train: TrainSettings, device: DeviceSpec) -> Need:
         return rank_need(
             self.trained,
             self.sharded,
             train,
-            width=self._width(site),
+            width=self._width(device),
             tokens=self._pass_tokens(train, self.update_tokens(train)),
-            on_cpu=site.on_cpu,
-            memory=self._allowed("trainer", site),
+            on_cpu=device.on_cpu,
+            memory=self._allowed("trainer", device),
         )
 
-    def server(self, gpus: int, site: Site) -> Need:
-        """It fills the rest of its share with more cache."""
-        model, width = self.trained[0], self._width(site)
+    def server(self, gpus: int, device: DeviceSpec) -> Need:
+        """The least that an SGLang server needs. It fills the rest of its share with more cache."""
+        model, width = self.trained[0], self._width(device)
         ways = ways_of(self.recipe, gpus)
-        tokens = sglang_memory.TOKENS_ON_A_CPU if site.on_cpu else self._live_tokens(site)
+        tokens = sglang_memory.TOKENS_ON_A_CPU if device.on_cpu else self._live_tokens(device)
         static = {
             "weights": sglang_memory.weight_bytes(model, width, ways),
             "cache": tokens * sglang_memory.token_bytes(model, width, ways),
@@ -122,21 +107,21 @@ class Roles:
         working = {"working room": sglang_memory.working_room(sum(static.values()))}
         merges = model.adapters and width == 4
         merging = {"merged weights": float(width * model.parameters)} if merges else {}
-        return Need(static | working, merging).as_process(site.on_cpu)
+        return Need(static | working, merging).as_process(device.on_cpu)
 
-    def _engine(self, path: str, model: Sizes, site: Site) -> Need:
-        width, tokens = self._width(site, path), self._live_tokens(site)
+    def _engine(self, path: str, model: Sizes, device: DeviceSpec) -> Need:
+        width, tokens = self._width(device, path), self._live_tokens(device)
         batch = self.recipe.rollout.max_batch
-        footprint = Footprint.of(self._skeleton(path), width, batch, site.on_cpu)
+        footprint = Footprint.of(self._skeleton(path), width, batch, device.on_cpu)
         weights = model.weight_bytes(width) + width * model.adapters
         terms = {
             "weights": weights,
             "activations": footprint.activations + scores(model, self.length),
             "logits": footprint.logits,
         }
-        if site.on_cpu:
+        if device.on_cpu:
             live = tokens * footprint.token
-            prefixes = min(live, CACHE_SHARE * (site.memory or math.inf))
+            prefixes = min(live, CACHE_SHARE * (device.memory or math.inf))
             return Need(terms | {"cache": _PAGES_ON_A_CPU * (live + prefixes)})
         tokens = max(tokens, LEAST_TOKENS)
         terms["cache"] = tokens * footprint.token
@@ -144,10 +129,10 @@ class Roles:
         terms["gaps"] = footprint.allowance_for(tokens, beside) - sum(terms.values())
         return Need(terms, {"files": weights})
 
-    def _scoring(self, role: str, models: list[tuple[str, Sizes]], site: Site) -> Need:
+    def _scoring(self, role: str, models: list[tuple[str, Sizes]], device: DeviceSpec) -> Need:
         tokens = self._pass_tokens(self.recipe.train, self._group_size * self.length)
-        memory = self._allowed(role, site)
-        widths = [(model, self._width(site, path)) for path, model in models]
+        memory = self._allowed(role, device)
+        widths = [(model, self._width(device, path)) for path, model in models]
         weights = [model.weight_bytes(width) for model, width in widths]
         terms = {
             "weights": sum(weights),
@@ -157,34 +142,34 @@ class Roles:
             "logits": max(logits(model, tokens, False, memory) for model, _ in widths),
         }
         # A whole model reaches its device by way of the host.
-        return Need(terms, {} if site.on_cpu else {"files": max(weights)})
+        return Need(terms, {} if device.on_cpu else {"files": max(weights)})
 
-    def _live_tokens(self, site: Site) -> int:
-        """Rollouts share prompts and are seldom all at full length, so a GPU has room for half."""
+    def _live_tokens(self, device: DeviceSpec) -> int:
+        # Rollouts share prompts and are seldom all at full length, so a GPU has room for half.
         rows = int(min(self.recipe.rollout.max_batch, self.open_rollouts))
-        if site.on_cpu:
+        if device.on_cpu:
             return rows * self.length
         return math.ceil(min(rows, self.cached or rows) / 2) * self.length
 
     def _pass_tokens(self, train: TrainSettings, at_hand: int) -> int:
-        """A rollout is never cut, nor is a pair parted."""
+        # A rollout is never cut, nor is a pair parted.
         least = self.length * (1 + self.recipe.on_pairs)
         return max(least, min(train.micro_batch_tokens, at_hand))
 
-    def _allowed(self, role: str, site: Site) -> float | None:
-        if site.on_cpu or site.memory is None:
+    def _allowed(self, role: str, device: DeviceSpec) -> float | None:
+        if device.on_cpu or device.memory is None:
             return None
-        return site.memory * (self.recipe.gpus.shares[role] or 1)
+        return device.memory * (self.recipe.gpus.shares[role] or 1)
 
     @property
     def _group_size(self) -> int:
         return self.recipe.rollout.group_size
 
-    def _width(self, site: Site, path: str | None = None) -> int:
-        return choose_dtype(self.recipe, on_cpu=site.on_cpu, path=path).itemsize
+    def _width(self, device: DeviceSpec, path: str | None = None) -> int:
+        return choose_dtype(self.recipe, on_cpu=device.on_cpu, path=path).itemsize
 
     def _frozen(self, path: str) -> Sizes:
-        """The policy's own base is quantised wherever it is held."""
+        # The policy's own base is quantised wherever it is held.
         is_base = path == self.recipe.model.path or quantizes(self.recipe, path)
         return Sizes.of(self._skeleton(path), self.recipe.lora if is_base else None)
 

@@ -37,7 +37,7 @@ def token_bytes(model: Sizes, width: int, ways: int) -> float:
 def memory_flags(
     recipe: Recipe, model: Sizes, width: int, memory: float, ways: int = 1
 ) -> dict[str, object]:
-    """For GPUs of `memory` bytes. None if the server has them to itself, or the user sizes it."""
+    """Flags for GPUs of `memory` bytes: none if the server has them alone, or the user sizes it."""
     share = recipe.gpus.sglang or 1
     if share >= 1 or recipe.sglang.flags & {"--mem-fraction-static", "--max-total-tokens"}:
         return {}

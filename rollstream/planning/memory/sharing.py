@@ -14,8 +14,8 @@ _LEAST_PART = 1 * GB
 
 
 @dataclass(frozen=True)
-class Guest:
-    """In bytes, and without the process's context, which no share covers."""
+class Demand:
+    """What one process asks of a GPU: in bytes, and without its context, which no share covers."""
 
     role: str
     need: float
@@ -25,28 +25,28 @@ class Guest:
     """What the recipe reserves for it."""
 
 
-def peak(guests: Sequence[Guest]) -> float:
-    """Of all together, with their contexts."""
-    held = [each.need if each.waiting is None else each.waiting for each in guests]
-    at_work = max(each.need - own for each, own in zip(guests, held, strict=True))
-    return sum(held) + at_work + DEVICE_CONTEXT * len(guests)
+def peak(demands: Sequence[Demand]) -> float:
+    """The most that the processes hold together, with their contexts."""
+    held = [each.need if each.waiting is None else each.waiting for each in demands]
+    at_work = max(each.need - own for each, own in zip(demands, held, strict=True))
+    return sum(held) + at_work + DEVICE_CONTEXT * len(demands)
 
 
-def divide(guests: Sequence[Guest], memory: float) -> list[float]:
+def divide(demands: Sequence[Demand], memory: float) -> list[float]:
     """What each may use: what is stated, or else a part of the rest in proportion to its need."""
-    reserved = [replace(each, need=max(each.need, each.stated or 0)) for each in guests]
-    least = min(_LEAST_PART, (memory - peak(reserved)) / len(guests))
-    guests = [replace(each, need=max(each.need, least)) for each in guests]
-    room = memory - DEVICE_CONTEXT * len(guests)
-    given = {number: each.stated for number, each in enumerate(guests) if each.stated is not None}
-    in_turns = {number: each for number, each in enumerate(guests) if each.waiting is not None}
+    reserved = [replace(each, need=max(each.need, each.stated or 0)) for each in demands]
+    least = min(_LEAST_PART, (memory - peak(reserved)) / len(demands))
+    demands = [replace(each, need=max(each.need, least)) for each in demands]
+    room = memory - DEVICE_CONTEXT * len(demands)
+    given = {number: each.stated for number, each in enumerate(demands) if each.stated is not None}
+    in_turns = {number: each for number, each in enumerate(demands) if each.waiting is not None}
     waiting = {number: each.waiting or 0 for number, each in in_turns.items()}
-    always = [number for number in range(len(guests)) if number not in in_turns]
+    always = [number for number in range(len(demands)) if number not in in_turns]
 
     def factor() -> float:
         """By which the needs that are still open can grow."""
         fixed = sum(given[number] for number in always if number in given)
-        wanted = sum(guests[number].need for number in always if number not in given)
+        wanted = sum(demands[number].need for number in always if number not in given)
         factors = [(room - fixed) / wanted] if wanted else []
         for number, each in in_turns.items():
             others = sum(waiting.values()) - waiting[number]
@@ -57,13 +57,13 @@ def divide(guests: Sequence[Guest], memory: float) -> list[float]:
         return max(min(factors, default=1), 0)
 
     for number in always:
-        if guests[number].role == "masker" and number not in given:
-            need = guests[number].need
+        if demands[number].role == "masker" and number not in given:
+            need = demands[number].need
             given[number] = min(factor() * need, _MASKERS_FACTOR * need + _MASKERS_SLACK)
     growth = factor()
-    given = {number: growth * guests[number].need for number in always} | given
+    given = {number: growth * demands[number].need for number in always} | given
     left = room - sum(given[number] for number in always)
     for number in in_turns:
         others = min(growth, _WAITING_FACTOR) * (sum(waiting.values()) - waiting[number])
         given.setdefault(number, max(left - others, 0))
-    return [given[number] for number in range(len(guests))]
+    return [given[number] for number in range(len(demands))]

@@ -1,5 +1,9 @@
-"""What the plan needs to know of a model, counted on its skeleton."""
+"""A model's sizes, counted on its skeleton, and what a pass over tokens holds beside its weights.
 
+`width` is the compute type's, in bytes.
+"""
+
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,15 +14,18 @@ from transformers.pytorch_utils import Conv1D
 
 from rollstream.model.architecture import head_shape
 from rollstream.model.experts import experts_in
+from rollstream.model.logprobs import logit_bytes
 from rollstream.model.quantization import BYTES_PER_QUANTIZED, quantized_parameters
+from rollstream.model.recomputed_attention import score_bytes
 from rollstream.model.saved_adapter import embedding_layers
 from rollstream.model.sparse_attention import stock_name
 from rollstream.schemas.recipe.algorithm import LoraSettings
+from rollstream.schemas.recipe.training import TrainSettings
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """In numbers, not bytes. Layers that differ count as their mean."""
+    """A model's sizes in numbers, not bytes. Layers that differ count as their mean."""
 
     layers: int
     dense: int
@@ -56,7 +63,7 @@ class Sizes:
         return 2 * self.layers * self.key_heads * self.head_width
 
     def weight_bytes(self, width: int) -> float:
-        """Without adapters."""
+        """The weights' size, without adapters."""
         return width * (self.parameters - self.quantized) + BYTES_PER_QUANTIZED * self.quantized
 
     @staticmethod
@@ -121,3 +128,34 @@ def _adapted_widths(model: PreTrainedModel, targets: tuple[str, ...]) -> int:
         if isinstance(layer, torch.nn.Linear | Conv1D)
         if not targets or name.rpartition(".")[2] in targets
     )
+
+
+def in_a_layer(model: Sizes, width: int, tensor: int = 1) -> float:
+    """What one layer saves of each token for the backward pass."""
+    queries, keys = model.heads * model.head_width, model.key_heads * model.head_width
+    # Each of two norms keeps its input in float32, that input scaled, and its output.
+    norms = 2 * (4 + 2 * width) * model.hidden
+    attention = width * 2 * (queries + keys) + model.norms_heads * (4 + width) * (queries + keys)
+    # The gate, its activation, the up projection and their product. An expert has copies of the
+    # token as it comes and goes.
+    experts = model.experts_per_token * (4 * model.expert_inner + 2 * model.hidden)
+    return norms + (attention + width * (4 * model.inner + experts)) / tensor
+
+
+def activations(model: Sizes, width: int, tokens: int, train: TrainSettings) -> float:
+    parallel = train.parallel
+    layer = in_a_layer(model, width, parallel.tensor)
+    kept = width * model.hidden if train.gradient_checkpointing else layer
+    # A pipeline's first stage has as many passes under way as there are stages.
+    layers = math.ceil(model.layers / parallel.pipeline) * parallel.pipeline
+    # One more layer is being computed again, or has its gradients beside it.
+    return tokens / parallel.context * (layers * kept + layer) + scores(model, tokens)
+
+
+def scores(model: Sizes, tokens: int) -> int:
+    return score_bytes(model.heads, tokens) if model.is_eager else 0
+
+
+def logits(model: Sizes, tokens: float, trains: bool, memory: float | None) -> float:
+    """`memory` is what the process may use of its GPU, by which the chunks are sized."""
+    return logit_bytes(model.outputs, tokens, trains=trains, memory=memory) if model.outputs else 0

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollstream.planning.memory.need import Need
-from rollstream.planning.memory.passes import activations, in_a_layer, logits, scores
-from rollstream.planning.memory.sizes import Sizes
+from rollstream.planning.memory.sizes import Sizes, activations, in_a_layer, logits, scores
 from rollstream.schemas.recipe.training import TrainSettings
 from rollstream.trainer.backends.zero import REDUCE_BUCKET
 
@@ -32,8 +31,9 @@ def rank_need(
     on_cpu: bool,
     memory: float | None = None,
 ) -> Need:
-    """`trained` is the policy and any critic. `tokens` is the size of the largest pass.
+    """What the fullest rank holds.
 
+    `trained` is the policy and any critic, and `tokens` the size of the largest pass.
     `memory` is what the rank may use of its GPU.
     """
     own, held = tokens / train.parallel.context, []

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.preflight import RunInputs
-from rollstream.planning.gpus import Process, Seat
+from rollstream.planning.gpus import GpuAssignment, Process
 from rollstream.planning.memory.fitting import fitted
 from rollstream.planning.memory.machine import Machine
 from rollstream.roles import process_counts
@@ -39,7 +39,7 @@ def fitted_to_containers(recipe: Recipe, inputs: RunInputs) -> Recipe:
     return recipe.with_choices(fitted(whole, inputs, say, machine, _seats(whole, assigned)).choices)
 
 
-def _seats(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process, Seat]:
+def _seats(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process, GpuAssignment]:
     counts = process_counts(recipe)
     if len(ranks := assigned.get("trainer", [])) < recipe.train.ranks:
         raise InputError(
@@ -51,7 +51,7 @@ def _seats(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process, Seat
         return gpus if role == "sglang" else [gpus[index]] if role == "trainer" else gpus[:1]
 
     return {
-        (role, index): Seat(tuple(own(role, index)), 1)
+        (role, index): GpuAssignment(tuple(own(role, index)), 1)
         for role in assigned
         for index in range(counts.get(role, 0))
     }

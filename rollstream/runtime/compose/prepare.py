@@ -8,12 +8,8 @@ from rollstream.log.health import read_processes
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics
 from rollstream.planning.checks.lora_settings import complete_lora
-from rollstream.planning.checks.preflight import (
-    RunInputs,
-    check_user_code,
-    model_paths,
-    read_inputs,
-)
+from rollstream.planning.checks.preflight import RunInputs, read_inputs
+from rollstream.planning.checks.user_code import check_user_code
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.library_logs import keep_warnings
 from rollstream.producers.gateway.keys import store_admin_key
@@ -26,17 +22,17 @@ from rollstream.runtime.resume import begin_or_resume, with_begun_defaults
 from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder
-from rollstream.terminal import say
+from rollstream.terminal import note, say
 from rollstream.text.model_files import fetch_model
 
 
 def command(path: Path, overrides: list[str]) -> None:
     recipe = with_begun_defaults(load_recipe(path, overrides))
-    inputs = read_inputs(recipe)
+    inputs = read_inputs(recipe, note)
     check_user_code(recipe)
     recipe = fitted_to_containers(complete_lora(recipe, inputs.tasks), inputs)
     say(f"getting the model {recipe.model.path}")
-    for model in model_paths(recipe):
+    for model in recipe.model_paths:
         fetch_model(model)
     recipe = complete_lora(recipe, inputs.tasks)  # the weights show which tokens are untrained
     keep_warnings()

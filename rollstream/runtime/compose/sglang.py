@@ -32,7 +32,7 @@ def admin_key() -> dict[str, str]:
 
 
 def _config_with_api_key(recipe: Recipe) -> Path:
-    """In a file, since the host's `ps` shows a container's arguments. Roles read a copy."""
+    """In a file, since the host's `ps` shows a container's arguments. RoleMemory read a copy."""
     config = _file().with_suffix(".yaml")
     if not config.exists():
         draft = config.with_suffix(".draft")
@@ -47,7 +47,7 @@ def _flags(recipe: Recipe, model: Path) -> list[str]:
     """None of them has a space, since the container's shell splits them."""
     from rollstream.engines.sglang.lora import server_flags
     from rollstream.model.precision import choose_dtype
-    from rollstream.planning.checks.layout import skeleton_of  # torch takes seconds to import
+    from rollstream.planning.checks.models import skeleton_of  # torch takes seconds to import
     from rollstream.planning.memory.roles import ways_of
     from rollstream.planning.memory.sglang import memory_flags
     from rollstream.planning.memory.sizes import Sizes

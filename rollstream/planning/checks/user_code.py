@@ -1,26 +1,37 @@
-"""Tries a recipe's agent, environment, user and judge before a run starts, and describes them."""
+"""Tries the user's functions, agent, environment and chat models before a run starts."""
 
+import os
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from functools import cache
 from itertools import chain
 
+from rollstream.concurrency import run_blocking
 from rollstream.data import evaluation_tasks, training_tasks
 from rollstream.data.images import FIELD as IMAGES
 from rollstream.producers.agents.opening import open_agent
 from rollstream.producers.chat_clients.opening import open_chat_client
 from rollstream.producers.environments.checks import require_scorable
 from rollstream.producers.environments.episode import environment_server
-from rollstream.producers.environments.sandbox.sandbox import Sandbox
+from rollstream.producers.environments.sandbox.sandbox import Sandbox, export_settings
 from rollstream.producers.environments.swe.workspace import find_environment, find_repository
-from rollstream.producers.environments.tau2.benchmark import caveat
+from rollstream.producers.gateway.forwarding import provider_key
+from rollstream.producers.policy.own_engine import ENGINE
+from rollstream.producers.rewards.interface import RewardRunner
+from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rewards.review import Review
+from rollstream.producers.user_code.functions import REDACTION
+from rollstream.producers.user_code.pool import CallPool
+from rollstream.producers.user_code.process import UserFunction
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
+from rollstream.schemas.user_functions import Contract
+from rollstream.trainer.plugins import named_in
 
 
 def require_what_rows_need(recipe: Recipe, tasks: Iterable[Task]) -> None:
+    """Refuses rows whose sandbox, repository or environment is missing here."""
     if not (recipe.swe or recipe.environment):
         return
     needs_sandbox = cache(Sandbox(recipe.sandbox).require)
@@ -42,12 +53,42 @@ def require_what_rows_need(recipe: Recipe, tasks: Iterable[Task]) -> None:
             raise InputError(f"{task.source}: {error}") from None
 
 
+def check_user_code(recipe: Recipe) -> None:
+    """Loads each of the recipe's functions in a child process, as the run will."""
+    export_settings(recipe.sandbox)
+    run_blocking(_load_functions(recipe))
+    if recipe.gateway and recipe.gateway.forward:
+        provider_key(recipe.gateway.forward)
+
+
+async def _load_functions(recipe: Recipe) -> None:
+    async def load(pool: CallPool | RewardRunner) -> None:
+        try:
+            await pool.start()
+        finally:
+            await pool.close()
+
+    def in_a_role(name: str, contract: Contract) -> CallPool:
+        # These run inside a role's process, and so with all of its variables.
+        return CallPool(UserFunction(name, contract, 1, 1, dict(os.environ)))
+
+    without_model = recipe.reward.model_copy(update={"model": None})
+    await load(reward_runner(recipe.model_copy(update={"reward": without_model})))
+    for name, contract in named_in(recipe):
+        await load(in_a_role(name, contract))
+    await check_agents(recipe)
+    if recipe.gateway and recipe.gateway.redact:
+        await load(in_a_role(recipe.gateway.redact, REDACTION))
+    if ":" in recipe.rollout.engine:
+        await load(in_a_role(recipe.rollout.engine, ENGINE))
+
+
 async def check_agents(recipe: Recipe) -> None:
-    """Loads no model, and asks none."""
+    """Opens the agent, the environment and the chat clients. It loads no model, and asks none."""
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(Review.open(recipe.model_copy(update={"judge": None})))
-        for block, speaker in recipe.chat_models.items():
-            if not speaker.path:
+        for block, chat_model in recipe.chat_models.items():
+            if not chat_model.path:
                 await stack.enter_async_context(open_chat_client(recipe, block))
         if recipe.agent and recipe.agent.function:
             await stack.enter_async_context(open_agent(recipe))
@@ -56,22 +97,3 @@ async def check_agents(recipe: Recipe) -> None:
             await require_scorable(
                 recipe, forks, chain(training_tasks(recipe), evaluation_tasks(recipe))
             )
-
-
-def describe_agents(recipe: Recipe) -> dict[str, str]:
-    if recipe.swe:
-        return {"sandbox": recipe.sandbox.type, "reward": "the tests of each task"}
-    if (environment := recipe.environment) is None:
-        return {}
-    tools = [environment.function, environment.mcp and f"the MCP server {environment.mcp}"]
-    tools.append(f"τ²-bench in {environment.tau2.python}" if environment.tau2 else None)
-    tokens = f"{environment.max_tokens:,} tokens" if environment.max_tokens else "the context"
-    plan = {
-        "agent": f"the model itself, with the tools of {' and '.join(filter(None, tools))}",
-        "user": recipe.user.name if recipe.user else "none: an episode ends with the first answer",
-        "limits": f"{environment.max_turns} turns, {environment.max_seconds:g} s and {tokens}; "
-        f"past them: {environment.overflow}",
-    }
-    if not (recipe.scores_replies or recipe.reviews):
-        plan["reward"] = "the check of the final state"
-    return plan | ({"scores": note} if (note := caveat(recipe)) else {})
