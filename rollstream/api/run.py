@@ -1,54 +1,463 @@
 """`Run`: whatever a command asks of a run, from Python."""
 
+import asyncio
+import json
 import logging
-from collections.abc import Coroutine
+import os
+import re
+import secrets
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from rollstream.api.arguments import checked
 from rollstream.concurrency import run_blocking
-from rollstream.runs.attach import RunRef, find_folder
+from rollstream.config.loading import Overrides
+from rollstream.dashboard.standalone import serve_in_background
+from rollstream.data.messages import as_messages
+from rollstream.log.ledger import read_ledger
+from rollstream.log.topics import Topic
+from rollstream.runs import online, promotion
+from rollstream.runs.attach import AttachedRun, RunRef, find_folder
+from rollstream.runs.best import best_rows
+from rollstream.runs.chat import ChatSession, open_chat, require_temperature
+from rollstream.runs.explain import explain_group, explain_version
+from rollstream.runs.export import export_model
+from rollstream.runs.export.trajectories import export_trajectories
+from rollstream.runs.forget import forget
+from rollstream.runs.masks import read_report
 from rollstream.runs.status import newest_version, read_metrics, read_status, wait_for_version
+from rollstream.runs.tail import as_dict, read_topic
+from rollstream.runs.versions import find_version
+from rollstream.schemas.errors import InputError, RollstreamError, to_install
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Evaluation
+
+if TYPE_CHECKING:
+    from openai import OpenAI
 
 T = TypeVar("T")
+Row = dict[str, Any]
+StrPath = str | PathLike[str]
+Version = PositiveInt | Literal["best"] | None
 
 
 class Run:
-    """A run, live or stored."""
+    """A run, live or stored. `open_run`, `train` and `start` return one.
 
-    def __init__(self, run: str | PathLike[str], bootstrap: str | None = None) -> None:
-        name = str(Path(run).absolute() if bootstrap is None else run)
-        self._ref = RunRef(name, bootstrap, logging.getLogger("rollstream").info)
+    Each method waits for its answer, and raises `InputError` for bad input. Notices go to the
+    logger `rollstream`. Asking a finished run starts its broker for the length of the call.
+    """
+
+    @checked
+    def __init__(self, run: StrPath, bootstrap: str | None = None) -> None:
+        name = os.fspath(Path(run).absolute() if bootstrap is None else run)
+        self._ref = RunRef(name, bootstrap, _log, _wait)
+        self._known: tuple[object, int] | None = None
+        """A finished run's version, with the state of its folder when that was read."""
+        self._chat: ChatSession | None = None
+        self._chat_version: object = None
+        self._chat_lock = threading.Lock()
+        self._open = ExitStack()
+        weakref.finalize(self, self._open.close).atexit = False
+
+    def __repr__(self) -> str:
+        if not (folder := self._ref.folder):
+            return f"<Run {self._ref.run} at {self._ref.bootstrap}>"
+        known = self._known and self._known[0] == self._resting_state()
+        version = f", at version {self._known[1]}" if self._known and known else ""
+        return f"<Run {folder.path}: {'up' if folder.is_up() else 'not up'}{version}>"
+
+    # What it is
 
     @property
     def folder(self) -> Path | None:
+        """The run's folder. None for a run that was opened by its name on a cluster."""
         return folder.path if (folder := self._ref.folder) else None
 
     @property
     def recipe(self) -> Recipe:
-        return find_folder(self._ref.run).recipe()
+        """The recipe of its latest start, with every default filled in: `run.recipe.train.lr`."""
+
+        async def logged(run: AttachedRun) -> Recipe:
+            return run.recipe
+
+        return folder.recipe() if (folder := self._ref.folder) else self._ref.ask(logged)
 
     @property
     def version(self) -> int:
-        return _wait(self._ref.read(newest_version))
+        """The newest version of the weights. Each step adds one, and 0 is the recipe's model."""
+        state, known = self._resting_state(), self._known
+        if not (state and known and known[0] == state):
+            known = state, self._ref.read(newest_version)
+            self._known = known if state else None
+        return known[1]
+
+    def _resting_state(self) -> object:
+        """Changes whenever the run is resumed. None if its version may change at any moment."""
+        folder = self._ref.folder
+        if folder and folder.exists and not folder.is_up() and not self.recipe.kafka.bootstrap:
+            saved = (folder.path / "recipe.json").stat()
+            return saved.st_ino, saved.st_mtime_ns
+        return None
+
+    # Watching it
 
     def metrics(self) -> list[dict[str, float]]:
-        return _wait(self._ref.read(read_metrics))
+        """A flat row for each version, as `pandas.DataFrame` takes them.
 
-    def status(self) -> dict[str, Any]:
-        return _wait(self._ref.read(read_status))
+        A row has `version`, and the figures of the step that made it, such as `loss`. `reward` is
+        the mean over all `rollout/count` rollouts that finished since the step before, trained or
+        not. Held-out figures are `eval/reward` and so on, and give version 0 a row too.
+        """
+        return self._ref.read(read_metrics)
 
-    def wait_for(self, version: int) -> int:
-        return _wait(self._ref.read(lambda run: wait_for_version(run, version)))
+    @checked
+    def wait_for(self, version: NonNegativeInt, timeout: NonNegativeFloat | None = None) -> int:
+        """Waits until the run has trained this version, and returns the newest.
+
+        Raises `RollstreamError` if the run ends before that or is not up, and `TimeoutError`
+        after `timeout` seconds.
+        """
+        try:
+            return self._ref.read(
+                lambda run: asyncio.wait_for(wait_for_version(run, version), timeout)
+            )
+        except TimeoutError:
+            raise TimeoutError(f"version {version} did not come within {timeout:g} s") from None
+
+    def status(self) -> Row:
+        """Each role's health and lag, and the `bottleneck`, as `rollstream status --json`."""
+        return self._ref.read(read_status)
+
+    def ledger(self) -> Row:
+        """How many groups are `trained`, `open` and `dropped`, as `rollstream ledger --json`."""
+        return asdict(self._ref.read(lambda run: read_ledger(run.log)))
+
+    def masks(self) -> Row:
+        """What each metric and threshold would have masked, as `rollstream masks --json`."""
+        return self._ref.read(read_report).as_dict()
+
+    @checked
+    def explain(self, subject: NonNegativeInt | str) -> Row:
+        """What went into a version, given its number, or what became of a group, given its name.
+
+        Both have a `summary`. A group has its `records` too. A version that a step made has its
+        `checksum`, `settings`, `metrics`, and `groups` with their rewards and advantages.
+        """
+        if isinstance(subject, int):
+            return self._ref.read(lambda run: explain_version(run, subject))
+        life = self._ref.read(lambda run: explain_group(run, subject))
+        return {"summary": "\n".join(life.summary), "records": list(map(as_dict, life.entries))}
+
+    @checked
+    def tail(self, topic: str, *, group: str | None = None, from_start: bool = False) -> list[Row]:
+        """The last ten records of a topic, such as `trajectories` or `drops`, as JSON has them.
+
+        With `from_start` it is all of them, and with `group` all of that group's.
+        """
+        if topic not in set(Topic):
+            raise InputError(f"there is no topic {topic!r:.100}: choose from {', '.join(Topic)}")
+        entries = self._ref.read(
+            lambda run: _listed(read_topic(run, Topic(topic), group, from_start=from_start))
+        )
+        return list(map(as_dict, entries))
+
+    @checked
+    def dashboard(
+        self,
+        *,
+        compare: StrPath | None = None,
+        host: str = "127.0.0.1",
+        port: NonNegativeInt | None = None,
+    ) -> str:
+        """Serves the page of curves and rollouts until `close`, and returns its URL.
+
+        `compare` names another run, whose curves are laid over this one's.
+        """
+        other = None if compare is None else open_run(compare, self._ref.bootstrap)._ref.run
+        page = serve_in_background(self._ref, other, host, port)
+        self._open.enter_context(_without_kafka_logs())
+        url = self._open.enter_context(self._portal.wrap_async_context_manager(page))
+        self._open.callback(lambda: self)  # so that the page outlasts the caller's reference
+        return url
+
+    @checked
+    def send_metrics(self, overrides: Overrides = ()) -> None:
+        """Sends the metrics to TensorBoard, W&B or Prometheus, until the run is over.
+
+        `overrides` sets keys of `sinks`, such as `{"sinks.tensorboard": True}`.
+        """
+        self._command("sinks", *_words(overrides))
+
+    # Using its results
+
+    @checked
+    def chat(
+        self,
+        messages: str | list[Row],
+        *,
+        version: Version = None,
+        temperature: float | None = None,
+    ) -> str:
+        """The model's reply to a question, or to a list of messages that ends with the user's.
+
+        `version` is a number or `"best"`, and by default the newest. A `temperature` of 0 is
+        greedy. No call remembers an earlier one. The model stays loaded until `close`.
+        """
+        require_temperature(temperature)
+        *history, question = _conversation(messages)
+        with self._chat_lock:
+            wanted = version if isinstance(version, int) else (version, self.version)
+            if self._chat is None or wanted != self._chat_version:
+                found = _wait(find_version(self._ref, version))
+                self._chat = self._chat or self._open.enter_context(
+                    self._portal.wrap_async_context_manager(open_chat(found.recipe, _log))
+                )
+                self._chat_version = None
+                self._portal.call(found.load_into, self._chat.policy.engine)
+                self._chat_version = wanted
+            self._chat.start_over(history)
+            return self._portal.call(self._chat.answer, question["content"], temperature).text
+
+    @checked
+    def evaluate(self, overrides: Overrides = (), *, version: Version = None) -> Evaluation:
+        """Measures a version on the held-out data: `run.evaluate().metrics["reward"].mean`.
+
+        `overrides` changes the recipe for this, such as `{"data.eval": "test.jsonl"}`.
+        """
+        chosen = [] if version is None else [f"--version={version}"]
+        answer = self._command("eval", *_words(overrides), *chosen, "--json")
+        return Evaluation.model_validate_json(answer)
+
+    @checked
+    def export(
+        self,
+        folder: StrPath,
+        *,
+        version: Version = None,
+        adapter: bool = False,
+        dtype: Literal["float32", "float16", "bfloat16"] | None = None,
+        trust_remote_code: bool = False,
+    ) -> Path:
+        """Writes a version to a new folder that `from_pretrained` loads, and returns its path.
+
+        `version` is a number or `"best"`, and by default the newest. With `adapter` it is the LoRA
+        adapter alone, for PEFT. A run on a cluster needs `trust_remote_code` for a model's code.
+        """
+        target = Path(folder).absolute()
+        for note in export_model(self._ref, target, version, adapter, dtype, trust_remote_code)[1]:
+            _log(note)
+        return target
+
+    @checked
+    def export_trajectories(self, file: StrPath) -> Path:
+        """Writes every finished rollout to a new .jsonl or .parquet file, and returns its path."""
+        export_trajectories(self._ref, target := Path(file).absolute())
+        return target
+
+    @checked
+    def best(self, *, top: PositiveInt | None = None, min_reward: float | None = None) -> list[Row]:
+        """The best-rated rollouts, as rows of exact tokens for SFT. By default the best tenth."""
+        return list(best_rows(self._ref, top, min_reward))
+
+    @checked
+    def replay(self, *, start: NonNegativeInt | None = None) -> list[int]:
+        """Trains the logged steps again, and returns the versions that came out bit for bit.
+
+        Raises `RollstreamError` if one differs. It begins after version `start`, or by default as
+        early as the log allows.
+        """
+        begin = [] if start is None else [f"--from={start}"]
+        return list(json.loads(self._command("replay", *begin, "--json"))["same"])
+
+    @checked
+    def fork(
+        self, name: str, overrides: Overrides = (), *, start: NonNegativeInt | None = None
+    ) -> "Run":
+        """Trains a new run on this one's logged rollouts, with other settings, and returns it.
+
+        It samples nothing: `run.fork("slower", {"train.lr": 1e-6})`. `start` is as in `replay`.
+        """
+        begin = [] if start is None else [f"--from={start}"]
+        answer = self._command("replay", *_words(overrides), f"--into={name}", *begin, "--json")
+        return Run(json.loads(answer)["folder"])
+
+    # Learning online
+
+    def openai_client(self) -> "OpenAI":
+        """An `openai.OpenAI` on the live run's gateway, with a new key of its own.
+
+        It waits for a gateway that is still starting.
+        """
+        try:
+            from openai import OpenAI
+        except ImportError:
+            raise InputError(f"this needs the openai package: {to_install('openai')}") from None
+        url = _wait(online.gateway_url(self._ref))
+        key = self.create_key(f"python-{secrets.token_hex(4)}")
+        return OpenAI(base_url=f"{url}/v1", api_key=key)
+
+    @checked
+    def create_key(self, name: str) -> str:
+        """Makes an API key for an agent, and returns it. The run keeps only its hash."""
+        return self._ref.ask(lambda run: online.create_key(run, name))
+
+    @checked
+    def revoke_key(self, name: str) -> None:
+        """Stops the key of this name from working."""
+        self._ref.ask(lambda run: online.revoke_key(run, name))
+
+    def keys(self) -> list[Row]:
+        """The `name` of each key that works, and the `time` at which it was made."""
+        return [{"name": key.name, "time": key.time} for key in self._ref.read(online.list_keys)]
+
+    @checked
+    def rate(
+        self,
+        reward: float | dict[str, float],
+        *,
+        conversation: str | None = None,
+        response: str | None = None,
+        role: str | None = None,
+        user: str | None = None,
+        key: str | None = None,
+    ) -> dict[str, str]:
+        """Rewards a conversation, by default the latest, with a number or with one for each role.
+
+        `conversation` and `response` are ids. `user`, and the name of a `key`, narrow down which is
+        the latest. Returns the `conversation_id` and `interaction_id` that were rated.
+        """
+        return online.rate(self._ref, reward, role, conversation, response, user, key)
+
+    @checked
+    def conversations(self, *, min_reward: float | None = None) -> list[Row]:
+        """What the gateway recorded: a row for each rated response, and for each last one."""
+        return self._ref.read(lambda run: _listed(online.read_conversations(run, min_reward)))
+
+    @checked
+    def promote(self, version: NonNegativeInt | None = None) -> int:
+        """Serves a version, by default the newest, and returns it. See `gateway.serve`."""
+        return self._ref.ask(lambda run: promotion.promote(run, version))
+
+    @checked
+    def rollback(self, version: NonNegativeInt | None = None) -> int:
+        """Serves and trains from an earlier version, by default the one before, and returns it."""
+        return self._ref.ask(lambda run: promotion.roll_back(run, version))
+
+    @checked
+    def forget(self, *, conversation: str | None = None, user: str | None = None) -> Row:
+        """Erases one conversation, or all of a user's, from every topic and from forks.
+
+        Returns the number of `conversations`, and a `report` of what was trained on them.
+        """
+        report: list[str] = []
+        count = _wait(forget(self._ref, conversation, user, report.append))
+        return {"conversations": count, "report": report}
 
     def close(self) -> None:
-        """Unloads the model of `chat`, and stops the page of `dashboard`."""
+        """Unloads the model of `chat`, and stops the page of `dashboard`. The run is untouched."""
+        with self._chat_lock:
+            self._chat = None
+            vars(self).pop("_portal", None)
+            self._open.close()
+
+    @cached_property
+    def _portal(self) -> BlockingPortal:
+        """An event loop on a thread of its own, for what stays open between calls."""
+        return self._open.enter_context(start_blocking_portal())
+
+    def _command(self, name: str, *words: str) -> str:
+        """Runs a command that would change this process, in one of its own. Returns its last line.
+
+        Training sets the environment and torch's threads, and users' code and sinks do anything.
+        """
+        cluster = [] if self._ref.bootstrap is None else [f"--bootstrap={self._ref.bootstrap}"]
+        command = [sys.executable, "-P", "-m", "rollstream", name, self._ref.run, *words, *cluster]
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+        notices, *errors = re.split(r"^(?:rollstream.*: )?error: ", done.stderr, flags=re.MULTILINE)
+        if done.returncode:
+            kind = InputError if done.returncode == InputError.exit_code else RollstreamError
+            failure = f"`rollstream {name}` exited with {done.returncode}: {notices[-2000:]}"
+            raise kind((errors[-1] if errors else failure).strip())
+        for line in notices.splitlines():
+            _log(line)
+        return done.stdout.rstrip().rpartition("\n")[2]
 
 
-def open_run(run: str | PathLike[str], bootstrap: str | None = None) -> Run:
-    return Run(find_folder(str(run)).path if bootstrap is None else run, bootstrap)
+@checked
+def open_run(run: StrPath, bootstrap: str | None = None) -> Run:
+    """Opens a run, live or stored: by its folder, by its name in `runs/`, or on a cluster.
+
+    With `bootstrap`, the cluster's `HOST:PORT`, `run` is the run's name there.
+    """
+    opened = Run(find_folder(os.fspath(run)).path if bootstrap is None else run, bootstrap)
+    _ = opened.recipe  # raises unless there is such a run
+    return opened
+
+
+def _log(line: str) -> None:
+    level = logging.WARNING if line.startswith("warning: ") else logging.INFO
+    logging.getLogger("rollstream").log(level, "%s", line)
+
+
+@contextmanager
+def _without_kafka_logs() -> Iterator[None]:
+    """A client logs each retry. With no handler at all, Python would print those."""
+    logger, handler = logging.getLogger("aiokafka"), logging.NullHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _wait(work: Coroutine[Any, Any, T]) -> T:
-    return run_blocking(work)
+    with _without_kafka_logs():
+        return run_blocking(work)
+
+
+async def _listed(items: AsyncIterator[T]) -> list[T]:
+    return [item async for item in items]
+
+
+def _conversation(messages: str | list[Row]) -> list[Row]:
+    given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    try:
+        turns = as_messages(given)
+    except InputError as error:
+        raise InputError(f"the list of messages {error}") from None
+    if not turns or turns[-1]["role"] != "user":
+        raise InputError("the list of messages must end with one of the role user")
+    return turns
+
+
+def _words(overrides: Overrides, prefix: str = "") -> list[str]:
+    """Overrides as the command line has them."""
+    if not isinstance(overrides, Mapping):
+        return list(overrides)
+    words = []
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and value:
+            words += _words(value, f"{prefix}{key}.")
+        elif isinstance(value, str | PathLike):
+            words.append(f"{prefix}{key}={os.fspath(value)}")
+        else:
+            try:
+                words.append(f"{prefix}{key}={json.dumps(value)}")
+            except TypeError:
+                raise InputError(f"{prefix}{key}: give it as a YAML file would") from None
+    return words

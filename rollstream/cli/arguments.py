@@ -11,7 +11,7 @@ TOPICS = ["tasks", "trajectories", "groups", "samples", "weights", "drops", "met
 TOPICS += ["turns", "keys", "synth"]
 
 Add = Callable[[str, str, str], argparse.ArgumentParser]
-"""Adds a command, given its name, its module and its summary."""
+"""Adds a command, given its name, its `module` or `module:function`, and its summary."""
 
 
 def parse(argv: list[str]) -> dict[str, object]:
@@ -107,17 +107,19 @@ def _add_starting_commands(add: Add) -> None:
 
 
 def _add_watching_commands(add: Add) -> None:
-    dashboard = add("dashboard", "dashboard", "serve a web page with curves and rollouts")
+    dashboard = add("dashboard", "monitor:dashboard", "serve a web page with curves and rollouts")
     _takes_run(dashboard)
     dashboard.add_argument("--port", type=_whole, help="default: 8500, or any if that is taken")
     dashboard.add_argument("--host", default="127.0.0.1", help="where to listen")
     dashboard.add_argument("--compare", metavar="RUN", help="lay another run's curves over it")
 
-    status = add("status", "status", "show each role's health and lag, and the bottleneck")
+    status = add("status", "watch:status", "show each role's health and lag, and the bottleneck")
     _takes_run(status)
     status.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
-    tail = add("tail", "tail", "show a topic's last records, and follow it while the run is up")
+    tail = add(
+        "tail", "watch:tail", "show a topic's last records, and follow it while the run is up"
+    )
     _takes_run(tail)
     tail.add_argument("topic", choices=TOPICS, metavar="TOPIC", help=", ".join(TOPICS))
     tail.add_argument("--json", action="store_true", dest="as_json", help="one object a line")
@@ -125,12 +127,12 @@ def _add_watching_commands(add: Add) -> None:
     tail.add_argument("--no-follow", action="store_false", dest="follow", help="stop at the end")
     tail.add_argument("--group", help="only this group's records, from the start")
 
-    explain = add("explain", "explain", "show a group's life, or what went into a version")
+    explain = add("explain", "watch:explain", "show a group's life, or what went into a version")
     _takes_run(explain)
     explain.add_argument("subject", metavar="GROUP|VERSION", help="such as ticket-7, or 3")
     explain.add_argument("--group", action="store_true", help="take a number for a group's id")
 
-    ledger = add("ledger", "ledger", "count what became of every group")
+    ledger = add("ledger", "watch:ledger", "count what became of every group")
     _takes_run(ledger)
     ledger.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
@@ -138,7 +140,7 @@ def _add_watching_commands(add: Add) -> None:
     _takes_run(masks)
     masks.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
-    sinks = add("sinks", "sinks", "send a run's metrics to W&B, TensorBoard or Prometheus")
+    sinks = add("sinks", "monitor:sinks", "send a run's metrics to W&B, TensorBoard or Prometheus")
     _takes_run(sinks)
     sinks.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="of `sinks`")
 
@@ -149,13 +151,15 @@ def _add_result_commands(add: Add) -> None:
     chat.add_argument("--version", type=_version, help="a kept one, or best (default: newest)")
     chat.add_argument("--temperature", type=float, help="0 is greedy")
 
-    evaluate = add("eval", "evaluate", "measure a recipe's model or a run's version on data.eval")
+    evaluate = add(
+        "eval", "results:evaluate", "measure a recipe's model or a run's version on data.eval"
+    )
     _takes_recipe(evaluate, "a recipe file, a run's folder, or a run's name with --bootstrap")
     evaluate.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
     evaluate.add_argument("--version", type=_version, help="a run's, or best (default: the newest)")
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
-    export = add("export", "export", "write a version for from_pretrained, or the rollouts")
+    export = add("export", "results:export", "write a version for from_pretrained, or the rollouts")
     _takes_run(export)
     export.add_argument(
         "target", type=Path, metavar="FOLDER", help="new or empty; or the rollouts' file"
@@ -176,7 +180,7 @@ def _add_result_commands(add: Add) -> None:
         "--trajectories", action="store_true", help="the rollouts, to a .jsonl or .parquet file"
     )
 
-    best = add("best", "best", "print a run's best-rated trajectories as rows for SFT")
+    best = add("best", "results:best", "print a run's best-rated trajectories as rows for SFT")
     _takes_run(best)
     best.add_argument(
         "--top", type=_positive, metavar="N", help="at most N (default: the best tenth)"
@@ -199,12 +203,12 @@ def _add_result_commands(add: Add) -> None:
 
 
 def _add_online_commands(add: Add) -> None:
-    key = add("key", "keys", "make a key for an agent, revoke it, or list the keys")
+    key = add("key", "online:key", "make a key for an agent, revoke it, or list the keys")
     _takes_run(key)
     key.add_argument("name", nargs="?", metavar="NAME", help="without it, the keys are listed")
     key.add_argument("--revoke", action="store_true", help="the key stops working at once")
 
-    rate = add("rate", "rate", "reward a conversation; by default, the latest")
+    rate = add("rate", "online:rate", "reward a conversation; by default, the latest")
     _takes_run(rate)
     rate.add_argument(
         "rewards",
@@ -218,7 +222,9 @@ def _add_online_commands(add: Add) -> None:
     rate.add_argument("--user", help="only this user's conversations")
     rate.add_argument("--key", metavar="NAME", help="only this key's conversations")
 
-    listing = add("conversations", "conversations", "print recorded conversations as JSON lines")
+    listing = add(
+        "conversations", "online:conversations", "print recorded conversations as JSON lines"
+    )
     _takes_run(listing)
     listing.add_argument("--min-reward", type=float, metavar="R", help="only those rated R or more")
 
@@ -226,12 +232,11 @@ def _add_online_commands(add: Add) -> None:
         ("promote", "serve a version; by default, the newest"),
         ("rollback", "serve and train from an earlier version; by default, the one before"),
     ):
-        choice = add(name, "promote", summary)
+        choice = add(name, f"online:{name}", summary)
         _takes_run(choice)
         choice.add_argument("version", type=_whole, nargs="?", metavar="VERSION")
-        choice.set_defaults(back=name == "rollback")
 
-    forget = add("forget", "forget", "erase a conversation or a user from every topic")
+    forget = add("forget", "online:forget", "erase a conversation or a user from every topic")
     _takes_run(forget)
     whom = forget.add_mutually_exclusive_group(required=True)
     whom.add_argument("--conversation", metavar="ID", help="any of its ids, or a response's")

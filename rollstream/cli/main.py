@@ -27,12 +27,13 @@ def main() -> None:
 
 def run_command(argv: list[str]) -> int:
     options = parse(argv)
-    module = options.pop("module")
+    module, _, function = str(options.pop("module")).partition(":")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         if sys.platform == "win32":
             raise InputError("Rollstream does not run on native Windows: use WSL2")
-        importlib.import_module(f"rollstream.cli.commands.{module}").command(**options)
+        commands = importlib.import_module(f"rollstream.cli.commands.{module}")
+        getattr(commands, function or "command")(**options)
     except BrokenPipeError:
         # The reader of a pipe, such as `head`, has seen enough. That cuts a run short.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -10,12 +10,12 @@ from rollstream.dashboard.following import Following
 from rollstream.dashboard.groups import MAX_ROLLOUTS, group_view
 from rollstream.dashboard.index import PAGE, Filter
 from rollstream.dashboard.warnings import warnings_for
+from rollstream.data.messages import as_line
 from rollstream.images.markers import MARKER
 from rollstream.producers.gateway.keys import ADMIN
 from rollstream.producers.gateway.ratings import RatingBody, rate
 from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
 from rollstream.runs.attach import AttachedRun
-from rollstream.runs.render import spoken
 from rollstream.schemas.errors import InputError
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
@@ -88,7 +88,7 @@ class RunView:
                 "turn": (turn := each.nodes[-1].turn.id),
                 "reward": (rated := each.ratings.get(turn)) and rated.of(each.nodes[-1].turn.role),
                 "messages": [
-                    MARKER.sub("[image]", spoken(message))[:_MESSAGE_CHARS]
+                    MARKER.sub("[image]", as_line(message))[:_MESSAGE_CHARS]
                     for message in each.nodes[-1].messages()[-_LAST_MESSAGES:]
                 ],
             }

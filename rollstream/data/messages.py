@@ -45,6 +45,19 @@ def said(role: str, text: str) -> Message:
     return {"role": role, "content": text}
 
 
+def as_line(message: Message) -> str:
+    """The role, reasoning, text and calls of a message, for a person."""
+    thought = f"({message['reasoning_content']}) " if message.get("reasoning_content") else ""
+    return f"{message['role']}: {thought}{text_and_calls(message)}"
+
+
+def text_and_calls(message: Message) -> str:
+    calls = [
+        json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
+    ]
+    return " ".join(filter(None, [message["content"], *calls]))
+
+
 def as_text(value: object) -> str:
     """A spreadsheet or a script may have saved the answer 4 as a number."""
     if value is None or isinstance(value, str):

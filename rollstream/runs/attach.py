@@ -1,19 +1,24 @@
 """Opening the log of a run, whether it is up or finished."""
 
-import asyncio
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    suppress,
+)
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
-from rollstream.concurrency import first_to_end
+from rollstream.concurrency import first_to_end, run_blocking
 from rollstream.log.broker import BrokerInUse, embedded_broker
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import logged_recipe, read_control
 from rollstream.log.run_log import RunLog
-from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
+from rollstream.retry import wait_until
 from rollstream.runs.broker_sharing import borrow, is_offered, lend, while_lent
 from rollstream.runs.moved_project import found_again
 from rollstream.schemas.errors import InputError
@@ -31,6 +36,8 @@ def _ignore(line: str) -> None:
 
 @dataclass(frozen=True)
 class AttachedRun:
+    """A run's open log, and its recipe."""
+
     log: RunLog
     recipe: Recipe
     is_over: Callable[[], bool] = lambda: False
@@ -41,49 +48,52 @@ class AttachedRun:
     """Takes notices and warnings for the user."""
 
 
-Question = Callable[[AttachedRun], Coroutine[Any, Any, T]]
-
-
 class _WentDown(Exception):
     pass
 
 
 @dataclass(frozen=True)
 class RunRef:
-    """Names a run: by its folder, or by its name on the cluster at `bootstrap`."""
+    """Names a run, by its folder or by its name at `bootstrap`, and opens it for each question."""
 
     run: str
     bootstrap: str | None = None
     notify: Notify = _ignore
+    wait: Callable[[Coroutine[Any, Any, Any]], Any] = run_blocking
+    """Runs a coroutine to its end."""
 
     @property
     def folder(self) -> RunFolder | None:
         return find_folder(self.run) if self.bootstrap is None else None
 
-    async def ask(self, question: Question[T]) -> T:
-        """Opens the run for the length of one call."""
-        async with attach(self.run, self.bootstrap, self.notify) as attached:
-            return await question(attached)
+    def attach(self, *, stays: bool = False) -> AbstractAsyncContextManager[AttachedRun]:
+        return attach(self.run, self.bootstrap, self.notify, stays=stays)
 
-    async def read(self, question: Question[T]) -> T:
+    def ask(self, question: Callable[[AttachedRun], Awaitable[T]]) -> T:
+        return cast(T, self.wait(self._ask(question)))
+
+    def read(self, question: Callable[[AttachedRun], Awaitable[T]]) -> T:
         """Like `ask`, but asks again if the run ends meanwhile and takes its broker with it."""
 
         async def fail_when_down(folder: RunFolder) -> NoReturn:
-            while folder.is_up():
-                await asyncio.sleep(0.2)
+            await wait_until(lambda: not folder.is_up(), every=0.2)
             raise _WentDown
 
         if (folder := self.folder) and folder.is_up():
             with suppress(_WentDown):
-                return await first_to_end(self.ask(question), fail_when_down(folder))
-        return await self.ask(question)
+                return cast(T, self.wait(first_to_end(self._ask(question), fail_when_down(folder))))
+        return self.ask(question)
+
+    async def _ask(self, question: Callable[[AttachedRun], Awaitable[T]]) -> T:
+        async with self.attach() as attached:
+            return await question(attached)
 
 
 @asynccontextmanager
 async def attach(
     run: str, bootstrap: str | None, notify: Notify = _ignore, *, stays: bool = False
 ) -> AsyncIterator[AttachedRun]:
-    """`run` is a folder, or a name if a bootstrap address is given.
+    """Opens the log of `run`: a folder, or a name if a bootstrap address is given.
 
     A command that `stays` until it is interrupted lends a finished run's broker, and borrows none.
     """
@@ -117,16 +127,6 @@ def find_folder(run: str) -> RunFolder:
     return by_name if by_name.exists and not given.exists else given
 
 
-@asynccontextmanager
-async def attach_journal(run: str, bootstrap: str | None) -> AsyncIterator[TurnLog]:
-    """The gateway's conversations and keys, whether or not a gateway is up."""
-    async with attach(run, bootstrap) as attached:
-        if (settings := attached.recipe.gateway) is None:
-            raise InputError(f"the run {attached.log.name!r} has no gateway")
-        async with KafkaTurnLog.open(attached.log, settings) as journal:
-            yield journal
-
-
 async def _reach_embedded(
     folder: RunFolder, stack: AsyncExitStack, notify: Notify, stays: bool
 ) -> tuple[str, Callable[[], bool]]:
@@ -142,7 +142,7 @@ async def _reach_embedded(
                 stack.enter_context(loan.pop_all())
                 await stack.enter_async_context(while_lent(data))
                 return address, lambda: True
-        if sys.stderr.isatty():
+        if sys.stderr.isatty():  # only a person who waits needs to know
             notify("starting the run's own Kafka broker")
         with suppress(BrokerInUse):
             own = embedded_broker(

@@ -5,11 +5,11 @@ from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 
-from rollstream.algorithms.paths import path_to
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.runs.finished_rollouts import prompt_and_reply
 from rollstream.schemas.rollouts import Trajectory
-from rollstream.terminal import clip, say
+from rollstream.terminal import clip
 from rollstream.text.decoding import Decoder
 
 _RECORDS_READ = 256  # from each end of each partition
@@ -18,29 +18,32 @@ _WIDTH = 200
 Rollouts = list[Trajectory]
 
 
-async def show_before_and_after(log: RunLog, model: Path) -> None:
+async def before_and_after(log: RunLog, model: Path) -> list[str]:
+    """The lines that show them. Empty if the log has replies of only one version."""
     starts, ends = await log.starts(Topic.TRAJECTORIES), await log.ends(Topic.TRAJECTORIES)
     head = {p: min(ends[p], starts[p] + _RECORDS_READ) for p in ends}
     tail = {p: max(starts[p], ends[p] - _RECORDS_READ) for p in ends}
     early, late = await _groups(log, starts, head), await _groups(log, tail, ends)
     if not early or not late or _version(early[0]) == _version(late[-1]):
-        return
+        return []
     before, after = _pair(early, late)
-    decoder = Decoder(model)
+    decoder, lines = Decoder(model), []
     for label, group in (("before", before), ("after", after)):
         # The median rollout, so that the sample flatters nothing.
         typical = sorted(group, key=lambda each: each.reward or 0)[len(group) // 2]
-        reward = fmean(each.reward or 0 for each in group)
-        prompt, reply = map(decoder.decode, _last_branch(typical))
-        say(
-            f"{label} (version {_version(group)}, mean reward {reward:.2f} of {len(group)} replies)"
-        )
-        say(f"  prompt: {clip(prompt, _WIDTH // 2)}")
-        say(f"  reply:  {clip(reply, _WIDTH)}")
+        version, reward = _version(group), fmean(each.reward or 0 for each in group)
+        # Its last branch alone: a vote's attempts in a row would read as one reply.
+        prompt, reply = map(decoder.decode, prompt_and_reply(typical, len(typical.segments) - 1))
+        lines += [
+            f"{label} (version {version}, mean reward {reward:.2f} of {len(group)} replies)",
+            f"  prompt: {clip(prompt, _WIDTH // 2)}",
+            f"  reply:  {clip(reply, _WIDTH)}",
+        ]
+    return lines
 
 
 async def _groups(log: RunLog, starts: dict[int, int], ends: dict[int, int]) -> list[Rollouts]:
-    """Oldest first."""
+    """The whole groups between these offsets, the oldest first."""
     groups: dict[str, Rollouts] = defaultdict(list)
     async for entry in log.scan(Topic.TRAJECTORIES, starts, ends):
         record = entry.record
@@ -60,19 +63,8 @@ def _pair(early: list[Rollouts], late: list[Rollouts]) -> tuple[Rollouts, Rollou
     return early[0], late[-1]
 
 
-def _last_branch(rollout: Trajectory) -> tuple[list[int], list[int]]:
-    """Its prompt and the rest. A vote's attempts in a row would read as one reply."""
-    prompt: list[int] = []
-    reply: list[int] = []
-    for index in path_to(len(rollout.segments) - 1, rollout.parents()):
-        segment = rollout.segments[index]
-        replying = reply or segment.sampled or segment.forced
-        (reply if replying else prompt).extend(segment.tokens.tolist())
-    return prompt, reply
-
-
 def _prompt(group: Rollouts) -> bytes:
-    """The first one, which later branches may have cut into several segments."""
+    """The first prompt, which later branches may have cut into several segments."""
     given = takewhile(lambda segment: not segment.sampled, group[0].segments)
     return b"".join(segment.tokens.tobytes() for segment in given)
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+from rollstream.retry import wait_until
 from rollstream.schemas.errors import RollstreamError
 from rollstream.store.locks import await_lock, is_free, is_locked, try_lock
 
@@ -24,9 +25,8 @@ async def lend(folder: Path, bootstrap: str, notify: Callable[[str], None]) -> A
                 yield
         finally:
             if not is_free(folder / _BORROWERS):
-                notify(
-                    f"waiting for another command that reads {folder.parent}; Ctrl-C cuts it off"
-                )
+                run = folder.parent
+                notify(f"waiting for another command that reads {run}; Ctrl-C cuts it off")
             async with await_lock(folder / _BORROWERS):
                 pass
 
@@ -47,8 +47,7 @@ async def while_lent(folder: Path) -> AsyncIterator[None]:
     """Cuts a borrower off once its lender is gone, since nobody would restart that broker."""
 
     async def watch() -> None:
-        while is_locked(folder / _LENDER):
-            await asyncio.sleep(0.5)
+        await wait_until(lambda: not is_locked(folder / _LENDER), every=0.5)
         cut.reschedule(0)
 
     watching = asyncio.create_task(watch())

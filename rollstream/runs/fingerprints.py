@@ -15,6 +15,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.records import Inputs, Task
 from rollstream.text.adapter_folder import ADAPTER_WEIGHTS, adapter_in
 from rollstream.text.model_files import read_template
@@ -28,6 +29,7 @@ from rollstream.text.model_folder import (
 )
 
 REWARD = "reward code"
+OTHER_HOLDOUT = "data.holdout now picks other rows, and the run may have trained on them"
 
 # The token ids and weights on the log would mean something else.
 FIXED = ("tokenizer", "model config", BASE_MODEL)
@@ -46,7 +48,7 @@ def of_run(recipe: Recipe, model: Path, tasks: Sequence[Task]) -> dict[str, str]
 
 
 def of_model(folder: Path, own_template: str | None = None) -> dict[str, str]:
-    """By content, so that writing the same settings again changes nothing."""
+    """The model's fingerprints. They go by content, so writing the same again changes none."""
     config = {k: v for k, v in read_json(folder / CONFIG).items() if k not in BOOKKEEPING_KEYS}
     template = folder / CHAT_TEMPLATE
     inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template")
@@ -72,7 +74,7 @@ def of_tasks(tasks: Sequence[Task]) -> dict[str, str]:
 
 
 def of_rewards(recipe: Recipe) -> dict[str, str]:
-    """Covers every function that has a part in a score."""
+    """The fingerprint of every function that has a part in a score."""
     common = of_reward(recipe.reward.function)
     own = {name: of_reward(each) for name, each in recipe.data.own_rewards.items() if each}
     environment = recipe.environment
@@ -84,7 +86,7 @@ def of_rewards(recipe: Recipe) -> dict[str, str]:
 
 
 def of_reward(function: str | None) -> dict[str, str]:
-    """Covers the reward's file and what it imports from its folder or package. Runs nothing."""
+    """The fingerprint of its file, and what that imports from its own folder or package."""
     if function is None:
         return {}
     source = function.rpartition(":")[0]
@@ -104,29 +106,45 @@ def of_reward(function: str | None) -> dict[str, str]:
     return {REWARD: _digest(sorted(texts.values()))}
 
 
+def changed(logged: dict[str, str], now: dict[str, str]) -> list[str]:
+    """The names of the inputs that have another fingerprint than the logged one."""
+    return [name for name, each in now.items() if logged.get(name, each) != each]
+
+
 async def changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
     """The names of the inputs that have changed. Refuses a change that cannot be honoured."""
-    return _compare(log, await logged_inputs(log), fingerprints)
-
-
-def _compare(log: RunLog, logged: dict[str, str], fingerprints: dict[str, str]) -> list[str]:
-    changed = [name for name, now in fingerprints.items() if logged.get(name, now) != now]
-    if fixed := [name for name in changed if name in FIXED]:
+    names = changed(await logged_inputs(log), fingerprints)
+    if fixed := [name for name in names if name in FIXED]:
         raise CannotResume(
             f"the {fixed[0]} in model.path is not the one that the run {log.name!r} began with: "
             "put that one back, or",
             "use `rollstream up --fresh`",
         )
-    return changed
+    return names
 
 
 async def log_changes(log: RunLog, fingerprints: dict[str, str]) -> list[str]:
-    """Returns a sentence for each change."""
-    logged = await logged_inputs(log)
-    changed = _compare(log, logged, fingerprints)
-    if not fingerprints.items() <= logged.items():
+    """Logs the fingerprints that are new, and returns a sentence for each change."""
+    names = await changes(log, fingerprints)
+    if not fingerprints.items() <= (await logged_inputs(log)).items():
         await log.write(Topic.CONTROL, Inputs(fingerprints=fingerprints))
-    return [f"the {name} has changed: {_CONSEQUENCES[name]}" for name in changed]
+    return [f"the {name} has changed: {_CONSEQUENCES[name]}" for name in names]
+
+
+def holds_out_other_rows(was: Recipe, now: Recipe) -> bool:
+    """Whether `now` holds out rows that `was` did not. A lower count keeps to a higher one's."""
+    if not now.data.holdout:
+        return False
+    sources = [
+        [(name, each.train, each.subset, each.split) for name, each in _sets(recipe)]
+        for recipe in (was, now)
+    ]
+    return now.data.holdout > (was.data.holdout or 0) or sources[0] != sources[1]
+
+
+def _sets(recipe: Recipe) -> list[tuple[str | None, DataSettings]]:
+    names: list[str | None] = [*sorted(recipe.data.mix)] or [None]
+    return [(name, recipe.data.of_set(name)) for name in names]
 
 
 def _digest(values: Iterable[object]) -> str:
@@ -137,7 +155,7 @@ def _digest(values: Iterable[object]) -> str:
 
 
 def _spot_check(file: Path) -> str:
-    """Reading all of a large model would slow every start, and training changes nearly all."""
+    """Hashes parts of the file: all would slow every start, and training changes nearly all."""
     size, digest = file.stat().st_size, xxhash.xxh3_64()
     with file.open("rb") as content:
         for spot in range(_SPOTS):
@@ -147,7 +165,7 @@ def _spot_check(file: Path) -> str:
 
 
 def _find(module: str, folders: list[str]) -> Path | None:
-    """Unlike importlib.util.find_spec, this imports no parent package."""
+    """The module's file. Unlike importlib.util.find_spec, this imports no parent package."""
     origin = None
     for name in module.split("."):
         if not name or (spec := PathFinder.find_spec(name, folders)) is None:

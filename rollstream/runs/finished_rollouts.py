@@ -1,21 +1,64 @@
 """Every rollout on a log that got a reward, whatever became of its group."""
 
+import sqlite3
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 from rollstream.algorithms.admission import misfit
+from rollstream.algorithms.paths import path_to
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.grouper.group import OpenGroup
 from rollstream.consumers.grouper.grouper import MAX_OPEN_TOKENS, Incoming
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.runs.attach import AttachedRun
 from rollstream.schemas.base import below_floor
-from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.errors import BadRecord, InputError, RollstreamError
 from rollstream.schemas.records import Erasure
 from rollstream.schemas.rollouts import Expiry, Trajectory
-from rollstream.text.model_files import ModelFacts
+from rollstream.text.model_files import ModelFacts, read_facts
+
+
+async def scored_rollouts(run: AttachedRun, model: Path) -> AsyncIterator[Trajectory]:
+    """The finished rollouts, less those whose 0 is no reward. Raises if there is none."""
+    if any((await run.log.starts(Topic.TRAJECTORIES)).values()):
+        run.notify("forget, gateway.max_age or kafka.keep_gb has deleted the oldest rollouts")
+    has_any = False
+    async for trajectory in finished_rollouts(run.log, read_facts(model)):
+        if not trajectory.unscored:
+            has_any = True
+            yield trajectory
+    if not has_any:
+        raise InputError(f"the log of {run.log.name!r} has no finished rollout with a reward")
+
+
+@contextmanager
+def scratch_database(schema: str, purpose: str, advice: str = "") -> Iterator[sqlite3.Connection]:
+    """A database on disk, so that what is noted of each rollout fits for a run of any length."""
+    try:
+        # With no name, SQLite uses a temporary file that nobody else can open.
+        with closing(sqlite3.connect("", check_same_thread=False)) as database:
+            database.executescript(schema)
+            yield database
+    except sqlite3.OperationalError as error:
+        raise RollstreamError(
+            f"cannot {purpose} in a temporary file ({error}): "
+            f"point TMPDIR at a folder with more room{advice}"
+        ) from error
+
+
+def prompt_and_reply(trajectory: Trajectory, last: int) -> tuple[list[int], list[int]]:
+    """The tokens on the path to segment `last`, cut where the first reply began."""
+    prompt: list[int] = []
+    reply: list[int] = []
+    for index in path_to(last, trajectory.parents()):
+        segment = trajectory.segments[index]
+        is_replying = reply or segment.sampled or segment.forced
+        (reply if is_replying else prompt).extend(segment.tokens.tolist())
+    return prompt, reply
 
 
 async def finished_rollouts(log: RunLog, facts: ModelFacts) -> AsyncIterator[Trajectory]:

@@ -1,20 +1,20 @@
-"""Finding the version of a run that a command names."""
+"""Finding a version of a run, and fetching its weights."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rollstream.engines.interface import Engine
 from rollstream.log.control import BASE_MODEL, ControlState, logged_inputs
 from rollstream.log.history import COMMAND_PATIENCE, run_files
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.producers.evaluation.harness import is_better
+from rollstream.producers.evaluation.harness import Harness, is_better
 from rollstream.runs import fingerprints
-from rollstream.runs.attach import attach
+from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.schemas.errors import InputError, WeightsGone
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation, StoredVersion, Weights
 from rollstream.store.run_files import RunFiles
-from rollstream.terminal import note
 from rollstream.text.model_files import fetch_model
 
 _NAME_ITS_PLACE = (
@@ -24,14 +24,26 @@ _NAME_ITS_PLACE = (
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundVersion:
     recipe: Recipe
     files: RunFiles
     stored: StoredVersion
     evaluations: list[Evaluation]
+    newest_of: RunRef | None
+    """Set if the newest version was asked for, so that a newer one would do as well."""
+
+    async def load_into(self, model: Engine | Harness) -> int:
+        """Loads the weights, and returns their version."""
+        found = self
+        # A live run may have moved on, and deleted them, while the model was being built.
+        if self.newest_of and not self.files.weights.holding([self.stored.uri]):
+            async with self.newest_of.attach() as run:
+                found = replace(self, stored=await _committed(run.log, None))
+        await model.load(found.fetch())
+        return found.stored.version
 
     def fetch(self) -> StoredVersion:
-        """With a folder on this host for its `uri`."""
+        """Returns the version with a folder on this host for its `uri`."""
         files, stored = self.files, self.stored
         try:
             if not (folder := files.fetch(stored)).exists():
@@ -48,29 +60,21 @@ class Found:
 
 
 async def find_version(
-    run: str, bootstrap: str | None, wanted: int | str | None, *, with_base: bool = True
-) -> Found:
-    """`wanted` is a number, `best`, or None for the newest."""
-    async with attach(run, bootstrap) as attached, ControlState.open(attached.log) as orders:
-        log, recipe = attached.log, attached.recipe
+    ref: RunRef, wanted: int | str | None, *, with_base: bool = True
+) -> FoundVersion:
+    """Finds a version by its number, or `best`, or for None the newest."""
+    async with ref.attach() as run, ControlState.open(run.log) as control:
+        log, recipe = run.log, run.recipe
         await _require_same_model(log, recipe, with_base)
         files = await run_files(log, recipe, COMMAND_PATIENCE)
         if isinstance(wanted, str):
-            stored = _best(orders, recipe)
-        elif orders.bests and orders.bests[-1].version == wanted:
-            stored = orders.bests[-1]
+            stored = _best(control, run)
+        elif control.bests and control.bests[-1].version == wanted:
+            stored = control.bests[-1]
         else:
             stored = await _committed(log, wanted)
-        return Found(recipe, files, stored, list(orders.evaluations))
-
-
-async def still_kept(
-    found: Found, run: str, bootstrap: str | None, wanted: int | str | None
-) -> Found:
-    """A run that is up moves on while a model loads, so its newest may have to be found again."""
-    if wanted is None and not found.files.weights.holding([found.stored.uri]):
-        return await find_version(run, bootstrap, wanted)
-    return found
+        newest_of = ref if wanted is None else None
+        return FoundVersion(recipe, files, stored, list(control.evaluations), newest_of)
 
 
 async def _require_same_model(log: RunLog, recipe: Recipe, with_base: bool) -> None:
@@ -78,26 +82,27 @@ async def _require_same_model(log: RunLog, recipe: Recipe, with_base: bool) -> N
     path, needs_base = recipe.model.path, with_base and recipe.lora is not None
     if os.path.isabs(path) and not os.path.exists(path):
         raise InputError(f"the run's model is no longer in {path}: {_NAME_ITS_PLACE}")
-    logged = await logged_inputs(log)
     now = fingerprints.of_model(fetch_model(path, weights=needs_base))
+    changed = fingerprints.changed(await logged_inputs(log), now)
     for name in ("tokenizer", *[BASE_MODEL] * needs_base):
-        if logged.get(name, now.get(name)) != now.get(name):
+        if name in changed:
             raise InputError(
                 f"the {name} in {path} is not the one that the run was trained with: put that one "
                 f"back, or {_NAME_ITS_PLACE}"
             )
 
 
-def _best(orders: ControlState, recipe: Recipe) -> StoredVersion:
-    if recipe.promotes and orders.served and orders.served.version:
-        return orders.served
-    if (best := orders.best) is None:
+def _best(control: ControlState, run: AttachedRun) -> StoredVersion:
+    recipe = run.recipe
+    if recipe.promotes and control.served and control.served.version:
+        return control.served
+    if (best := control.best) is None:
         cause = "none has been evaluated yet" if recipe.data.has_eval else "it has no data.eval"
         raise InputError(f"the run {recipe.run.name!r} has no best version: {cause}")
-    base = (each for each in orders.evaluations if (each.version, each.setup) == (0, best.setup))
+    base = (each for each in control.evaluations if (each.version, each.setup) == (0, best.setup))
     if not all(is_better(best, each) for each in base):
-        note(f"warning: the untrained model did better than version {best.version}, the best")
-    return orders.bests[-1]
+        run.notify(f"warning: the untrained model did better than version {best.version}, the best")
+    return control.bests[-1]
 
 
 async def _committed(log: RunLog, version: int | None) -> Weights:

@@ -15,35 +15,16 @@ from rollstream.log.health import HEARTBEAT_SECONDS, SILENT_SECONDS
 from rollstream.log.repair import repair_log
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.runs.fingerprints import changes, log_changes
+from rollstream.runs.fingerprints import OTHER_HOLDOUT, changes, holds_out_other_rows, log_changes
 from rollstream.runtime.seen_ends import save_ends, seen_ends, with_sinks_places
 from rollstream.runtime.store_claim import claim_store, require_moved_store
 from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.recipe.keys import KEYS
 from rollstream.schemas.recipe.moves import moved_like
 from rollstream.schemas.records import Metric, Stop
 from rollstream.store.folders import weight_folders
 from rollstream.store.run_folder import RunFolder
-
-OTHER_HOLDOUT = "data.holdout now picks other rows, and the run may have trained on them"
-
-
-def holds_out_other_rows(was: Recipe, now: Recipe) -> bool:
-    """A lower count keeps to the rows of a higher one."""
-    if not now.data.holdout:
-        return False
-    sources = [
-        [(name, each.train, each.subset, each.split) for name, each in _sets(recipe)]
-        for recipe in (was, now)
-    ]
-    return now.data.holdout > (was.data.holdout or 0) or sources[0] != sources[1]
-
-
-def _sets(recipe: Recipe) -> list[tuple[str | None, DataSettings]]:
-    names: list[str | None] = [*sorted(recipe.data.mix)] or [None]
-    return [(name, recipe.data.of_set(name)) for name in names]
 
 
 def renamed(recipe: Recipe, name: str) -> Recipe:

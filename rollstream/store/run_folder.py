@@ -147,6 +147,12 @@ class RunFolder:
         serving = {"gateway_url": gateway_url} if gateway_url else {}
         self._write("run.json", {"name": name, "bootstrap": bootstrap, "pids": pids} | serving)
 
+    def gateway_url(self) -> str | None:
+        """The gateway's address, once a run that is up has one."""
+        with suppress(FileNotFoundError):
+            return self._read("run.json").get("gateway_url")
+        return None
+
     def is_up(self) -> bool:
         return is_locked(self.path / "lock")
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.async_api import expect
 
+from rollstream.cli.records import text_renderer
 from rollstream.dashboard.curves import MAX_POINTS, Curve, Curves
 from rollstream.dashboard.following import Following
 from rollstream.dashboard.server import serve
@@ -18,7 +19,6 @@ from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.keys import admin_key
 from rollstream.runs.attach import AttachedRun
-from rollstream.runs.render import text_renderer
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Drop, Erasure, Metric
 from rollstream.schemas.rollouts import Reward, Sample, Segment

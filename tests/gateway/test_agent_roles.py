@@ -5,7 +5,6 @@ import asyncio
 import aiohttp
 import pytest
 
-from rollstream.cli.commands.conversations import rows
 from rollstream.producers.agents.gateway_client import GatewayClient
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.gateway.completion_routes import take_role
@@ -13,6 +12,7 @@ from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.jobs import Job
 from rollstream.producers.rewards.interface import Score
 from rollstream.producers.rewards.review import Review
+from rollstream.runs.online import rows
 from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import MAX_ROLES
 from tests.support.chat_model import CONTEXT

@@ -5,8 +5,8 @@ import random
 import openai
 import pytest
 
-from rollstream.cli.commands.conversations import rows
 from rollstream.log.topics import Topic
+from rollstream.runs.online import rows
 from rollstream.runtime.resume import renamed
 from rollstream.schemas.errors import InputError
 from tests.support.dialects import EVERYTHING, UNDERSTOOD, WAYS

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.cli.commands.forget import forget
 from rollstream.consumers.masker.masker import run_masker
 from rollstream.images.files import digest_of, picture
 from rollstream.images.markers import marker
@@ -19,6 +18,8 @@ from rollstream.model.scorer import Scorer
 from rollstream.producers.gateway.errors import LogDown
 from rollstream.producers.gateway.redaction import Redactor
 from rollstream.producers.policy.loading import open_policy
+from rollstream.runs.attach import RunRef
+from rollstream.runs.forget import forget
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Group, sampled_logprobs
@@ -211,11 +212,11 @@ async def test_forget_deletes_the_images_that_nobody_else_showed(gateway, recipe
     await gateway.say(showing("blue"), user="bob")
     assert stored(recipe) == {digest_of(RED), digest_of(BLUE)}
     with pytest.raises(InputError, match="name the run by its folder"):
-        await forget(log.name, log.cluster.bootstrap, None, "ann")
+        await forget(RunRef(log.name, log.cluster.bootstrap), None, "ann", print)
     RunFolder(recipe.run.folder).save_recipe(recipe)
-    await forget(str(recipe.run.folder), None, None, "ann")
+    await forget(RunRef(str(recipe.run.folder)), None, "ann", print)
     assert stored(recipe) == {digest_of(BLUE)}
-    await forget(str(recipe.run.folder), None, None, "bob")
+    await forget(RunRef(str(recipe.run.folder)), None, "bob", print)
     assert not stored(recipe)
 
 

@@ -10,7 +10,6 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from rollstream.cli.commands.promote import _write_base_model
 from rollstream.engines import EngineSetup, Sampling
 from rollstream.engines.sglang.staging import Staging
 from rollstream.model.adapter_files import AdapterLayout
@@ -20,6 +19,7 @@ from rollstream.producers.policy import local_engine
 from rollstream.producers.policy.loading import open_policy
 from rollstream.producers.policy.own_engine import start_own_engine
 from rollstream.runs.export.model import exported_model
+from rollstream.runs.promotion import _write_base_model
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import checksum, write_tensors
 from tests.support import reference_trainer as reference

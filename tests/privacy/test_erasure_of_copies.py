@@ -7,13 +7,14 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from rollstream.cli.commands.forget import forget
 from rollstream.images.markers import marker
 from rollstream.images.store import ImageStore
 from rollstream.log.control import begin_run, portable
 from rollstream.log.image_retention import ImageRetention
 from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
+from rollstream.runs.attach import RunRef
+from rollstream.runs.forget import forget
 from rollstream.runs.replay.lineage import link_fork
 from rollstream.schemas.conversations import Caller, Milestone, Turn
 from rollstream.schemas.errors import DeleteRefused, InputError, RollstreamError
@@ -157,7 +158,7 @@ async def test_forget_reaches_earlier_runs_and_forks_and_no_other_run(make_run, 
     second, stranger = await make_run("runs/second", beside), await make_run("runs/stranger")
     link_fork(RunFolder(run.run.folder), RunFolder(far.run.folder))
 
-    await forget(str(run.run.folder), None, None, "ann")
+    await forget(RunRef(str(run.run.folder)), None, "ann", print)
     said = capsys.readouterr().out
     for each in (run, earlier, beside, far, second):
         assert await holds(each) == ({"bob"}, {"bob"})
@@ -167,7 +168,7 @@ async def test_forget_reaches_earlier_runs_and_forks_and_no_other_run(make_run, 
 
     (earlier.run.folder / "recipe.json").write_text("{")
     with pytest.raises(RollstreamError, match=r"copies may remain in \S+/earlier/1: .* damaged"):
-        await forget(str(run.run.folder), None, None, "ann")
+        await forget(RunRef(str(run.run.folder)), None, "ann", print)
 
 
 @pytest.mark.slow
@@ -180,12 +181,12 @@ async def test_a_refused_delete_is_not_called_done_and_can_be_tried_again(
     run = await make_run("a")
     with monkeypatch.context() as patch, pytest.raises(RollstreamError, match="are not erased"):
         patch.setattr(ImageStore, "delete", refuse)
-        await forget(str(run.run.folder), None, None, "ann")
+        await forget(RunRef(str(run.run.folder)), None, "ann", print)
     assert capsys.readouterr().out == ""
-    await forget(str(run.run.folder), None, None, "ann")
+    await forget(RunRef(str(run.run.folder)), None, "ann", print)
     assert await holds(run) == ({"bob"}, {"bob"})
     with pytest.raises(InputError, match="has no conversation"):
-        await forget(run.run.name, run.kafka.bootstrap, None, "ann")
+        await forget(RunRef(run.run.name, run.kafka.bootstrap), None, "ann", print)
     assert "earlier runs and forks were not looked for" in capsys.readouterr().out
 
 
@@ -208,7 +209,7 @@ async def test_an_earlier_run_spares_an_image_that_another_user_showed_since(mak
     fork = await make_run("runs/beside", earlier)
     async with open_log(run) as log:
         await log.write(Topic.TURNS, turn("cy", ImageStore(run).put(b"ann")))
-    await forget(str(run.run.folder), None, None, "ann")
+    await forget(RunRef(str(run.run.folder)), None, "ann", print)
     assert await holds(run) == await holds(fork) == ({"bob"}, {"ann", "bob"})
     assert await holds(earlier) == ({"bob"}, {"bob"})
 
@@ -225,11 +226,11 @@ async def test_forget_finds_a_deleted_forks_fork_and_spares_the_original_of_a_co
     shutil.rmtree(first.run.folder)
     copy = shutil.copytree(run.run.folder, tmp_path / "copy/runs/a", symlinks=True)
 
-    await forget(str(run.run.folder), None, None, "ann")
+    await forget(RunRef(str(run.run.folder)), None, "ann", print)
     for each in (second, far):
         assert await holds(each) == ({"bob"}, {"bob"})
     assert capsys.readouterr().out.count("in the fork") == 2
 
-    await forget(str(copy), None, None, "bob")
+    await forget(RunRef(str(copy)), None, "bob", print)
     assert await holds(far) == ({"bob"}, {"bob"})
     assert f"left as it is: {far.run.folder}" in capsys.readouterr().out

@@ -1,5 +1,5 @@
 from rollstream.log.topics import Topic
-from rollstream.runs.before_after import show_before_and_after
+from rollstream.runs.before_after import before_and_after
 from rollstream.schemas.rollouts import Segment
 from tests.support.records import trajectory
 from tests.support.tiny import ALPHABET, SPECIALS
@@ -9,7 +9,7 @@ def ids(text):
     return [len(SPECIALS) + ALPHABET.index(each) for each in text]
 
 
-async def test_a_rollout_with_branches_is_shown_by_its_last_one(log, tiny_model, capsys):
+async def test_a_rollout_with_branches_is_shown_by_its_last_one(log, tiny_model):
     for version, answer in ((0, "3"), (9, "2")):
         attempts = [
             Segment(tokens=ids(text), logprobs=[-1], version=version, parent=0)
@@ -19,7 +19,6 @@ async def test_a_rollout_with_branches_is_shown_by_its_last_one(log, tiny_model,
         for number in range(2):
             record = trajectory(f"g{version}", number, segments=segments)
             await log.write(Topic.TRAJECTORIES, record)
-    await show_before_and_after(log, tiny_model)
-    lines = capsys.readouterr().out.splitlines()
+    lines = await before_and_after(log, tiny_model)
     assert lines[1::3] == ["  prompt: 1+1?"] * 2
     assert lines[2::3] == ["  reply:  3", "  reply:  2"]

@@ -5,7 +5,7 @@ import pytest
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.runs import finished_rollouts as joining
-from rollstream.runs.ranking import Ranking
+from rollstream.runs.best import Ranking
 from rollstream.schemas.records import Erasure
 from rollstream.schemas.rollouts import Expiry, Failure, Reward, Segment
 from rollstream.text.model_files import vocabulary_digest

@@ -5,13 +5,16 @@ from types import SimpleNamespace
 import pytest
 
 from rollstream.cli.commands import chat
+from rollstream.data.messages import said
 from rollstream.engines.interface import Generation
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.producers.policy.loading import Policy
 from rollstream.producers.recorder.prompts import PromptTooLong
+from rollstream.runs.chat import ChatSession
 from rollstream.schemas.errors import InputError
 from rollstream.store.tensors import write_tensors
+from rollstream.terminal import note
 from rollstream.text.chat import Chat
 from tests.support.kafka import open_log
 from tests.support.records import recipe, weights
@@ -41,7 +44,7 @@ def test_it_talks_as_transformers_does_with_that_version(
     asyncio.run(publish())
     monkeypatch.setattr("logging.disable", lambda: None)
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n"))
-    monkeypatch.setattr(chat, "MIN_REPLY_TOKENS", 20)
+    monkeypatch.setattr("rollstream.runs.chat.MIN_REPLY_TOKENS", 20)
     chat.command(settings.run.name, settings.kafka.bootstrap, None, 0)
     replies, notes = capsys.readouterr()
 
@@ -71,18 +74,18 @@ def talk(model, reply, context=10_000, algorithm="grpo", **data):
         return Generation([], "stop")
 
     policy = Policy(template, context, SimpleNamespace(generate=generate))
-    return chat.ChatSession(recipe(algorithm=algorithm, data=data), policy, None), prompts
+    return ChatSession(recipe(algorithm=algorithm, data=data), policy, note), prompts
 
 
 async def test_escape_codes_stay_text(chat_model, capsys):
     conversation, _ = talk(chat_model, "a\x1b[2Jb\nc")
-    await conversation.answer("hello")
+    await chat.answer(conversation, "hello", None)
     assert capsys.readouterr().out == "a\\x1b[2Jb\nc\n"
 
 
 async def test_code_keeps_its_tabs(chat_model, capsys):
     conversation, _ = talk(chat_model, "all:\n\tcc a.c")
-    await conversation.answer("hello")
+    await chat.answer(conversation, "hello", None)
     assert capsys.readouterr().out == "all:\n\tcc a.c\n"
 
 
@@ -109,6 +112,19 @@ async def test_a_full_context_loses_its_oldest_turns_and_keeps_the_system_prompt
     assert capsys.readouterr().err.count("oldest turns are left out") == 1
     with pytest.raises(PromptTooLong):
         await conversation.answer("a" * 36)
+
+
+async def test_a_given_history_keeps_its_own_system_prompt_when_the_context_is_full(tiny_model):
+    conversation, prompts = talk(tiny_model, "ok", context=36, system="s")
+    history = [said("system", "mine"), *[said("user", "one"), said("assistant", "two")] * 3]
+    conversation.start_over(history)
+    assert (await conversation.answer("six")).text == "ok"
+    conversation.start_over([])
+    await conversation.answer("ten")
+    assert prompts == [
+        "<system>mine<end><user>one<end><assistant>two<end><user>six<end><assistant>",
+        "<system>s<end><user>ten<end><assistant>",
+    ]
 
 
 def test_a_temperature_out_of_range_is_refused():

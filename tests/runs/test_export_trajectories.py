@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import pyarrow.parquet as pq
 import pytest
 
-from rollstream.cli.commands.export import command
+from rollstream.cli.commands.results import export as command
 from rollstream.dashboard.index import Index
 from rollstream.log.control import begin_run
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
-from rollstream.runs.export import trajectory_table
-from rollstream.runs.export.outcomes import Fate, Fates
+from rollstream.runs.export import trajectories as table
+from rollstream.runs.export.trajectories import Outcome, Outcomes
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import DispatcherState, Drop, Erasure, Span, Task, Ticket
 from rollstream.schemas.rollouts import Reward, Segment
@@ -22,7 +22,7 @@ from tests.support.kafka import open_log
 from tests.support.records import trajectory, weights
 from tests.support.tiny import END
 
-OPEN = Fate("open", "", 0, "{}", "", "")
+OPEN = Outcome("open", "", 0, "{}", "", "")
 
 
 def ticket(number, row):
@@ -124,18 +124,18 @@ def test_both_formats_hold_every_rollout_with_what_became_of_it(exporter, tmp_pa
 def test_jsonl_loads_when_later_rows_fill_what_the_first_left_empty(tmp_path, tiny_model):
     decoder, path = Decoder(tiny_model), tmp_path / "rows.jsonl"
     full = trajectory(reward=0.5, finish="stop", masked=True, reward_parts={"a": 1})
-    with trajectory_table.FORMATS[".jsonl"](path) as write:
+    with table.FORMATS[".jsonl"](path) as write:
         for _ in range(50):
-            write(trajectory_table.row_of(trajectory(reward=1), OPEN, decoder))
-        write(trajectory_table.row_of(full, Fate("dropped", "stale", 0, "{}", "a:1", "a"), decoder))
+            write(table.row_of(trajectory(reward=1), OPEN, decoder))
+        write(table.row_of(full, Outcome("dropped", "stale", 0, "{}", "a:1", "a"), decoder))
     assert load(path, chunksize=2000)[50]["drop_reason"] == "stale"
 
 
 def test_parquet_is_written_as_the_rows_come(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(trajectory_table, "_ROW_GROUP_TOKENS", 10)
-    with trajectory_table.FORMATS[".parquet"](tmp_path / "rows.parquet") as write:
+    monkeypatch.setattr(table, "_ROW_GROUP_TOKENS", 10)
+    with table.FORMATS[".parquet"](tmp_path / "rows.parquet") as write:
         for number in range(5):
-            write(trajectory_table.row_of(trajectory(number=number), OPEN, Decoder(tiny_model)))
+            write(table.row_of(trajectory(number=number), OPEN, Decoder(tiny_model)))
     written = pq.read_metadata(tmp_path / "rows.parquet")
     assert (written.num_rows, written.num_row_groups) == (5, 3)
 
@@ -169,23 +169,23 @@ async def test_the_ledger_the_dashboard_and_the_export_agree_on_each_ending(log)
         Drop(group="lost", stage="grouper", reason="no_signal"),
         Drop(group="lost", stage="masker", reason="stale"),
     ]
-    with closing(Index()) as index, Fates.open() as fates:
+    with closing(Index()) as index, Outcomes.open() as outcomes:
         for record in endings:
             await log.write(Topic.DROPS if isinstance(record, Drop) else Topic.WEIGHTS, record)
             index.hear(record, Span(partition=0, first=0, last=0))
-        await fates.read(log)
+        await outcomes.read(log)
         for name in ("late", "early", "twice"):
             shown = index.group(name)
-            assert (shown["outcome"], "", shown["trained_in"]) == fates.of(name)[:3]
-            assert fates.of(name)[:3] == ("trained", "", 1)
-        assert index.group("lost")["outcome"] == fates.of("lost").drop_reason == "no_signal"
+            assert (shown["outcome"], "", shown["trained_in"]) == outcomes.of(name)[:3]
+            assert outcomes.of(name)[:3] == ("trained", "", 1)
+        assert index.group("lost")["outcome"] == outcomes.of("lost").drop_reason == "no_signal"
     ledger = await read_ledger(log)
     assert (ledger.trained, ledger.dropped) == (3, {"no_signal": 1})
 
 
 def test_a_failure_half_way_leaves_no_file(exporter, tmp_path, monkeypatch):
     export = exporter({Topic.TRAJECTORIES: [trajectory(number=n) for n in range(2)]})
-    monkeypatch.setattr(Fates, "of", Mock(side_effect=[OPEN, OSError("no space")]))
+    monkeypatch.setattr(Outcomes, "of", Mock(side_effect=[OPEN, OSError("no space")]))
     with pytest.raises(OSError, match="no space"):
         export("rows.jsonl")
     assert not any(tmp_path.iterdir())

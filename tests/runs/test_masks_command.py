@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from rollstream.cli.commands.masks import read_report
 from rollstream.consumers import closed
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.runs.attach import AttachedRun
+from rollstream.runs.masks import read_report
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Drop
 from rollstream.schemas.rollouts import Sample, Segment
@@ -133,6 +133,6 @@ async def test_a_run_without_scored_tokens_is_told_why(log, make_recipe):
 
 
 def test_neither_masks_nor_best_imports_torch():
-    modules = "rollstream.cli.commands.masks, rollstream.cli.commands.best"
+    modules = "rollstream.cli.commands.masks, rollstream.cli.commands.results"
     script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

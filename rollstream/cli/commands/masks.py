@@ -1,86 +1,89 @@
-"""`rollstream masks`: what each metric and threshold would have masked in a run."""
+"""`rollstream masks`: what each metric and threshold would have masked, as tables."""
 
 import json
-import logging
-from collections import defaultdict
+from collections.abc import Callable, Iterator
 
-from rollstream.algorithms.mask_survey import MaskSurvey
-from rollstream.consumers.closed import ClosedGroups, Mark
-from rollstream.log.run_log import RunLog
-from rollstream.log.topics import Topic
-from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.runs.attach import AttachedRun, attach
-from rollstream.runs.masks_report import MaskReport
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.records import Drop, Weights
-from rollstream.schemas.rollouts import Sample
+from rollstream.algorithms.mask_survey import MaskSurvey, SurveyedMask, TokenCounts
+from rollstream.cli.named_run import named_run
+from rollstream.runs.masks import MaskReport, read_report
 from rollstream.terminal import say
 
 
 def command(run: str, bootstrap: str | None, as_json: bool) -> None:
-    async def read() -> MaskReport:
-        async with attach(run, bootstrap) as attached:
-            return await read_report(attached)
-
-    logging.disable()
-    report = run_until_interrupted(read())
-    if as_json:
-        print(json.dumps(report.as_dict()))
-        return
-    for line in report.lines():
+    report = named_run(run, bootstrap).ask(read_report)
+    for line in [json.dumps(report.as_dict())] if as_json else _tables(report):
         say(line)
 
 
-async def read_report(run: AttachedRun) -> MaskReport:
-    log, recipe = run.log, run.recipe
-    if recipe.offline:
-        raise InputError(
-            f"the run {log.name!r} is offline ({recipe.algorithm}): it samples nothing, "
-            "so no mask applies"
-        )
-    survey = MaskSurvey(recipe.rejection_sampling)
-    await _count_samples(log, survey)
-    report = MaskReport(
-        survey,
-        wholly_masked_groups=await _wholly_masked_groups(log),
-        trainer_masked_share=await _trainer_masked_share(log),
-        trimmed=any((await log.starts(Topic.SAMPLES)).values()),
-    )
-    if not survey.tokens.total:
-        raise InputError(f"the run {log.name!r} has no scored tokens: {_why_nothing(run, report)}")
-    return report
+def _tables(report: MaskReport) -> Iterator[str]:
+    survey, total = report.survey, report.survey.tokens.total
+    overall = [
+        ["", "capped", "masked"],
+        ["tokens", "", f"{total:,}"],
+        *(
+            [_label(mask), _percent(mask.capped, total), _percent(mask.masked.total, total)]
+            for mask in survey.masks
+        ),
+    ]
+    by_lag = _columns(survey, lambda counts: counts.by_lag, "lag ")
+    by_probability = _columns(survey, lambda counts: counts.by_probability, "")
+
+    yield f"% of the tokens of {survey.samples:,} samples, by their lag at the masker"
+    yield from _aligned([left + right for left, right in zip(overall, by_lag, strict=True)])
+    yield ""
+    yield "% masked, by the probability that the sampler gave the token"
+    yield from _aligned([a[:1] + b for a, b in zip(overall, by_probability, strict=True)])
+    yield ""
+    yield from _caveats(report)
 
 
-def _why_nothing(run: AttachedRun, report: MaskReport) -> str:
-    if not run.recipe.masker_scores or report.survey.unscored_samples:
-        return "its masker did not score. That needs masker.score=true and a rejection_sampling"
-    if report.wholly_masked_groups:
-        return "its groups were wholly masked. Widen the bounds of rejection_sampling"
-    return "no sample is on its log. `rollstream ledger` shows what became of its groups"
+def _columns(
+    survey: MaskSurvey, split: Callable[[TokenCounts], dict[str, int]], prefix: str
+) -> list[list[str]]:
+    sizes = {name: size for name, size in split(survey.tokens).items() if size}
+    return [
+        [prefix + name for name in sizes],
+        [f"{size:,}" for size in sizes.values()],
+        *(
+            [_percent(split(mask.masked)[name], size) for name, size in sizes.items()]
+            for mask in survey.masks
+        ),
+    ]
 
 
-async def _count_samples(log: RunLog, survey: MaskSurvey) -> None:
-    """Tells a repeat as the stages do, without holding every group's name."""
-    partitions: dict[int, ClosedGroups] = defaultdict(ClosedGroups)
-    async for entry in log.scan(Topic.SAMPLES):
-        sample, seen = entry.record, partitions[entry.span.partition]
-        if isinstance(sample, Sample) and sample.group not in seen:
-            survey.add(sample)
-            seen.raise_floor(sample.floor)
-            seen.close(sample.group, Mark(offset=entry.span.last))
-            seen.take_unsaved()
-            seen.forget(entry.span.first)
+def _caveats(report: MaskReport) -> Iterator[str]:
+    survey = report.survey
+    yield "Samples age further before they are trained, and the trainer masks them again."
+    if report.trainer_masked_share is not None:
+        yield f"After both masks, this run's steps masked {report.trainer_masked_share:.2%}."
+    yield f"Wholly masked groups leave no sample to count: {report.wholly_masked_groups:,} here."
+    if survey.unscored_samples:
+        yield f"Samples without scores are left out: {survey.unscored_samples:,}."
+    if survey.non_finite_tokens:
+        yield f"Tokens without a finite log-prob are left out: {survey.non_finite_tokens:,}."
+    if report.trimmed:
+        yield "The oldest samples have been deleted from the log."
 
 
-async def _wholly_masked_groups(log: RunLog) -> int:
-    drops = (entry.record async for entry in log.scan(Topic.DROPS))
-    return len({d.group async for d in drops if isinstance(d, Drop) and d.reason == "all_masked"})
+def _label(mask: SurveyedMask) -> str:
+    settings = mask.settings
+    lower = "up" if settings.lower is None else f"{settings.lower:g}"
+    words = [f"{settings.metric} {lower} to {settings.upper:g}"]
+    if settings.level == "sequence":
+        words.append(f"sequence {settings.agg}")
+    if settings.action == "clamp":
+        words.append("clamped")
+    return ", ".join(words) + (f" ({', '.join(mask.names)})" if mask.names else "")
 
 
-async def _trainer_masked_share(log: RunLog) -> float | None:
-    sampled = kept = 0.0
-    async for entry in log.scan(Topic.WEIGHTS):
-        if isinstance(event := entry.record, Weights):
-            sampled += event.metrics.get("sampled_tokens", 0)
-            kept += event.metrics.get("kept_tokens", 0)
-    return (sampled - kept) / sampled if sampled else None
+def _percent(count: int, total: int) -> str:
+    if not count:
+        return "0"
+    share = 100 * count / total
+    return "<0.01" if share < 0.01 else f"{share:.2f}"
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for label, *cells in rows:
+        yield "  ".join([label.ljust(first), *map(str.rjust, cells, widths)])

@@ -9,13 +9,13 @@ from statistics import fmean
 from rollstream.algorithms.roles import in_words, role_means, some_role_has_signal
 from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.config.loading import load_recipe
+from rollstream.data.messages import as_line, text_and_calls
 from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.preflight import read_inputs
 from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import open_policy
 from rollstream.producers.rollout.in_process import local_rollouts
 from rollstream.producers.rollout.single_turn import FinishedRollout
-from rollstream.runs.render import spoken, text_and_calls
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -61,7 +61,7 @@ def _show(task: Task, rollouts: list[FinishedRollout], recipe: Recipe) -> list[T
     say(task.source)
     for message in rollouts[0].transcript:
         if message is not rollouts[0].transcript[-1] or message["role"] != "assistant":
-            say(f"  {spoken(message)}")
+            say(f"  {as_line(message)}")
     finished = [each.record for each in rollouts if isinstance(each.record, Trajectory)]
     trajectories = with_lowest_rewards(finished, recipe)
     for index, rollout in enumerate(rollouts):

@@ -25,7 +25,7 @@ from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.roles import local_roles
 from rollstream.runs import fingerprints
 from rollstream.runs.attach import AttachedRun
-from rollstream.runs.before_after import show_before_and_after
+from rollstream.runs.before_after import before_and_after
 from rollstream.runs.progress import Reporter
 from rollstream.runtime.launcher import Launcher
 from rollstream.runtime.resume import (
@@ -117,7 +117,8 @@ async def _run(
         if recipe.offline:
             await _show_row_counts(log)
         else:
-            await show_before_and_after(log, inputs.model)
+            for line in await before_and_after(log, inputs.model):
+                say(line)
         if (await log.ends(Topic.WEIGHTS))[0]:
             best = " --version best" if recipe.data.has_eval and not recipe.promotes else ""
             run = shlex.quote(str(folder.path))

@@ -42,7 +42,7 @@ def write_model(
     adapter: bool = False,
     dtype: str | None = None,
 ) -> list[str]:
-    """Returns what the user should know of it. `name` is what its model card calls the folder."""
+    """Fills the folder, which its card calls `name`. Returns what the user should know of it."""
     base = fetch_model(recipe.model.path)
     require_trust(base, recipe.model.trust_remote_code)
     chat = Chat(base, recipe.model, vision=vision_for(recipe, base))
@@ -80,7 +80,7 @@ def write_model(
 def exported_model(
     recipe: Recipe, base: Path, tensors: Mapping[str, torch.Tensor], dtype: str | None
 ) -> tuple[PreTrainedModel, list[str]]:
-    """With what the user should know about how it differs from the version."""
+    """The whole model, and what the user should know about how it differs from the version."""
     narrow = dtype if dtype and dtype != "float32" else "bfloat16"
     rounding = RoundingError(getattr(torch, narrow))
     model, notes = whole_model(recipe, base, tensors, rounding), []
@@ -106,7 +106,7 @@ def _is_4_bit(recipe: Recipe, base: Path) -> bool:
 def _tokenizer(
     recipe: Recipe, base: Path, chat: Chat, defaults: PromptDefaults
 ) -> tuple[Any, list[str]]:
-    """With the run's template and its defaults, and warnings of what that lacks."""
+    """The tokenizer with the run's template and defaults, and warnings of what that lacks."""
     trusted = recipe.model.trust_remote_code
     tokenizer: Any = AutoTokenizer.from_pretrained(base, trust_remote_code=trusted)
     template = template_for(base, recipe.model)
@@ -121,7 +121,7 @@ def _tokenizer(
 
 
 def _generation_config(recipe: Recipe, chat: Chat, tokenizer: Any) -> Any:
-    """Nothing of the base model's is kept: the run used none of its penalties or other settings."""
+    """Greedy settings. The base model's are left out, as the run used none of its penalties."""
     # The tokenizer's own comes first, since some programs read only one.
     ends = sorted(chat.end_tokens, key=lambda token: (token != tokenizer.eos_token_id, token))
     padding = tokenizer.pad_token_id

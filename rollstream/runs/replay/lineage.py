@@ -22,7 +22,7 @@ def link_fork(parent: RunFolder, fork: RunFolder) -> None:
 
 
 def possible_forks(folder: RunFolder) -> list[RunFolder]:
-    """Those that it links to, and those beside it that no `up` began. Only their logs can tell."""
+    """The runs that it links to, and those beside it that no `up` began. Their logs can tell."""
     own = folder.path.resolve()
     homes = _homes(own)
     linked = [path for home in homes for path in RunFolder(home).forks.glob("*")]
@@ -40,10 +40,14 @@ def original_parent(fork: RunFolder, folder: RunFolder) -> RunFolder | None:
     return parent if is_linked and not own.is_relative_to(parent.path.resolve()) else None
 
 
-async def holds_rollouts_of(log: RunLog, conversations: set[str]) -> bool:
-    """By their ids, which no other run has. This finds a fork whose parent has been deleted."""
-    if not ((start := await _first_start(log)) and start.origin):
+async def descends_from(log: RunLog, parent: RunLog, conversations: set[str]) -> bool:
+    """Whether `log` is a fork of `parent`, or a fork that holds these conversations of it."""
+    fork, run = await _first_start(log), await _first_start(parent)
+    if not (fork and fork.origin):
         return False
+    if run and fork.origin.run == parent.name and fork.time > run.time:
+        return True
+    # No other run has their ids, so this also finds a fork of a fork that has been deleted.
     for topic in FLOW:
         async for entry in log.scan(topic):
             for each in getattr(entry.record, "trajectories", [entry.record]):
@@ -54,15 +58,8 @@ async def holds_rollouts_of(log: RunLog, conversations: set[str]) -> bool:
     return False
 
 
-async def is_fork_of(log: RunLog, parent: RunLog) -> bool:
-    fork, run = await _first_start(log), await _first_start(parent)
-    return bool(
-        fork and run and fork.origin and fork.origin.run == parent.name and fork.time > run.time
-    )
-
-
 def _homes(run: Path) -> list[Path]:
-    """A run that was set aside had its forks while it was in the folder above `earlier/`."""
+    """Its folder, and for a run that was set aside, the one above `earlier/` that it had."""
     return [run, run.parents[1]] if run.parent.name == "earlier" else [run]
 
 

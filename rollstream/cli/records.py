@@ -1,4 +1,4 @@
-"""Records as lines for a person, or for a program."""
+"""Records as lines for a person."""
 
 import json
 import sys
@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.algorithms.roles import has_roles, in_words, role_means
+from rollstream.data.messages import as_line
 from rollstream.log.parts import Entry
-from rollstream.schemas import wire
 from rollstream.schemas.base import Record
-from rollstream.schemas.conversations import ConversationRecord, Key, Message, Turn
+from rollstream.schemas.conversations import ConversationRecord, Key, Turn
 from rollstream.schemas.errors import BadRecord, InputError
 from rollstream.schemas.records import (
     Drop,
@@ -38,16 +38,10 @@ from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
 
 
-def as_json_line(entry: Entry) -> str:
-    if isinstance(entry.record, BadRecord):
-        fault = {"reason": entry.record.reason, "detail": str(entry.record)}
-        return json.dumps({"type": "unreadable", "time": entry.time, "key": entry.key} | fault)
-    # Through json, whose ASCII output holds nothing that a terminal would act on.
-    return json.dumps(json.loads(wire.to_json(entry.record)))
-
-
 @dataclass(frozen=True)
 class TextRenderer:
+    """Shows a record as a headline, followed by its text."""
+
     decoder: Decoder | None
     colour: bool
 
@@ -59,9 +53,9 @@ class TextRenderer:
         elif isinstance(record, Group | Sample):
             lines += self._rollouts(record)
         elif isinstance(record, Turn):
-            lines += [printable(f"  {spoken(each)}") for each in (*record.messages, record.reply)]
+            lines += [printable(f"  {as_line(each)}") for each in (*record.messages, record.reply)]
         elif isinstance(record, Synthesis):
-            lines += [printable(f"  {spoken(each)}") for each in record.data.get("messages", ())]
+            lines += [printable(f"  {as_line(each)}") for each in record.data.get("messages", ())]
         return "\n".join(lines)
 
     def headline(self, entry: Entry) -> str:
@@ -121,7 +115,7 @@ class TextRenderer:
 
 
 def text_renderer(model: str | None) -> TextRenderer:
-    """Without a model, or without its tokenizer, it shows token ids."""
+    """A renderer that decodes with the model's tokenizer, or shows token ids without one."""
     decoder = None
     if model is not None:
         try:
@@ -129,18 +123,6 @@ def text_renderer(model: str | None) -> TextRenderer:
         except InputError as error:
             note(f"showing token ids in place of text: {error}")
     return TextRenderer(decoder, colour=sys.stdout.isatty())
-
-
-def spoken(message: Message) -> str:
-    thought = f"({message['reasoning_content']}) " if message.get("reasoning_content") else ""
-    return f"{message['role']}: {thought}{text_and_calls(message)}"
-
-
-def text_and_calls(message: Message) -> str:
-    calls = [
-        json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
-    ]
-    return " ".join(filter(None, [message["content"], *calls]))
 
 
 def _by_role(trajectories: list[Trajectory]) -> str:

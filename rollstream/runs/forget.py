@@ -1,7 +1,6 @@
-"""`rollstream forget`: erases conversations from every topic, and says what was trained on them."""
+"""Erasing conversations from every topic, and saying what was trained on them."""
 
 import asyncio
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,22 +16,15 @@ from rollstream.log.history import History
 from rollstream.log.positions import open_conversations_from
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import FLOW, Topic
-from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.producers.gateway.conversation_store import ConversationStore
-from rollstream.runs.attach import AttachedRun, attach, find_folder
-from rollstream.runs.replay.lineage import (
-    holds_rollouts_of,
-    is_fork_of,
-    original_parent,
-    possible_forks,
-)
+from rollstream.runs.attach import AttachedRun, Notify, RunRef, attach
+from rollstream.runs.replay.lineage import descends_from, original_parent, possible_forks
 from rollstream.schemas.conversations import ConversationRecord, Milestone, Session, Turn
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.records import Drop, Erasure
 from rollstream.schemas.rollouts import Expiry
 from rollstream.store.run_files import kept_versions
 from rollstream.store.run_folder import RunFolder
-from rollstream.terminal import say
 
 REASON = "forgotten"
 _STAGES = ("grouper", "masker", "trainer")
@@ -41,6 +33,8 @@ _SETTLE_SECONDS = 1
 
 @dataclass
 class _Found:
+    """What is to be erased."""
+
     conversations: set[str] = field(default_factory=set)
     groups: set[str] = field(default_factory=set)
     images: set[str] = field(default_factory=set)
@@ -54,6 +48,7 @@ class _Found:
 class _Search:
     conversation: str | None
     user: str | None
+    report: Notify
     in_folders: bool
     """False for a run that was named with its broker, whose folder is not known."""
     missed: list[str] = field(default_factory=list)
@@ -64,34 +59,33 @@ class _Search:
     """Of the runs searched so far. In a store, runs of one name share their images."""
 
 
-def command(run: str, bootstrap: str | None, conversation: str | None, user: str | None) -> None:
-    logging.disable()
-    run_until_interrupted(forget(run, bootstrap, conversation, user))
+async def forget(ref: RunRef, conversation: str | None, user: str | None, report: Notify) -> int:
+    """Erases them in the run, in those that `--fresh` set aside, and in the forks of each.
 
-
-async def forget(
-    run: str, bootstrap: str | None, conversation: str | None, user: str | None
-) -> None:
-    """In the run, in those that `--fresh` set aside, and in the forks of each."""
-    search = _Search(conversation, user, in_folders=bootstrap is None)
-    async with attach(run, bootstrap) as attached:
-        name, erased = attached.log.name, await _forget_in(attached, search)
-    for earlier in find_folder(run).earlier if search.in_folders else ():
+    `report` is told what is done, and what is out of reach. Returns the number of conversations.
+    """
+    if (conversation is None) == (user is None):
+        raise InputError("name whom to forget with either --conversation or --user")
+    search = _Search(conversation, user, report, in_folders=ref.folder is not None)
+    async with ref.attach() as run:
+        name, erased = run.log.name, await _forget_in(run, search)
+    for earlier in ref.folder.earlier if ref.folder else ():
         with _noting_failure(earlier, search):
             if earlier.exists and earlier.recipe().gateway:
-                say(f"in the earlier run {earlier.path}:")
-                async with attach(str(earlier.path), None) as attached:
-                    if not (had_any := await _forget_in(attached, search)):
-                        say("nothing to erase")
-                    erased |= had_any
+                report(f"in the earlier run {earlier.path}:")
+                async with attach(str(earlier.path), None, ref.notify) as run:
+                    if not (count := await _forget_in(run, search)):
+                        report("nothing to erase")
+                    erased += count
     if not search.in_folders:
-        say("earlier runs and forks were not looked for: for those, name the run by its folder")
+        report("earlier runs and forks were not looked for: for those, name the run by its folder")
     if search.missed:
         raise RollstreamError(f"copies may remain in {'; and in '.join(search.missed)}")
     if not erased:
         what = f"of the user {user!r:.200}" if user else f"with the id {conversation!r:.200}"
         raise InputError(f"the log of {name!r} has no conversation {what}")
-    say("not reached: backups, exports, and forks that were moved or made on another host")
+    report("not reached: backups, exports, and forks that were moved or made on another host")
+    return erased
 
 
 @contextmanager
@@ -102,8 +96,8 @@ def _noting_failure(folder: RunFolder, search: _Search) -> Iterator[None]:
         search.missed.append(f"{folder.path}: {error}")
 
 
-async def _forget_in(run: AttachedRun, search: _Search) -> bool:
-    """False if it has none. `turns` goes last, so that a second try finds everything again."""
+async def _forget_in(run: AttachedRun, search: _Search) -> int:
+    """Erases them in one run and its forks. `turns` goes last, so a second try finds them again."""
     log, max_age = run.log, run.recipe.gateway.max_age if run.recipe.gateway else None
     conversation, user = search.conversation, search.user
     found = await _find(log, conversation, user)
@@ -111,10 +105,10 @@ async def _forget_in(run: AttachedRun, search: _Search) -> bool:
     if not found.conversations:
         if any((await log.starts(Topic.TURNS)).values()):
             await _forget_in_forks(run, found, search, aged=True)
-        return False
-    shelf = ImageStore(run.recipe)
+        return 0
+    images = ImageStore(run.recipe)
     if found.images:
-        shelf.require_in_reach()
+        images.require_in_reach()
     released: set[str] = set()
     while new := found.conversations - released:
         reread_from = await open_conversations_from(log)
@@ -137,7 +131,7 @@ async def _forget_in(run: AttachedRun, search: _Search) -> bool:
         cut = True
     await _forget_in_forks(run, spared, search, aged=any((await log.starts(Topic.TURNS)).values()))
     try:
-        await _delete_images(shelf, found)
+        await _delete_images(images, found)
     except RollstreamError as error:
         raise RollstreamError(
             f"{error}. The conversations are not erased, since only their turns name their "
@@ -145,76 +139,79 @@ async def _forget_in(run: AttachedRun, search: _Search) -> bool:
         ) from error
     count = await erase_turns(log, found.conversations, max_age)
     if found.forks:
-        say(f"in the run {run.recipe.run.folder}:")
-    say(f"erased conversations: {len(found.conversations):,}, with {count:,} records on turns")
+        search.report(f"in the run {run.recipe.run.folder}:")
+    search.report(
+        f"erased conversations: {len(found.conversations):,}, with {count:,} records on turns"
+    )
     if found.images:
-        say(f"deleted images: {len(found.images):,}")
+        search.report(f"deleted images: {len(found.images):,}")
     if cut:
-        say(
+        search.report(
             "their rollouts are erased too, so earlier steps can no longer be replayed or explained"
         )
-    say(await _versions(run, groups))
-    return True
+    search.report(await _trained_versions(run, groups))
+    return len(found.conversations)
 
 
 async def _forget_in_forks(run: AttachedRun, found: _Found, search: _Search, aged: bool) -> None:
-    """A fork has no turns, so its copies are found only by what the run's turns say."""
+    """Erases the copies in each fork. It has no turns, so the run's say which those are."""
     own = RunFolder(run.recipe.run.folder)
     search = replace(search, opened=search.opened | {own.path.resolve()})
     for folder in possible_forks(own) if search.in_folders else ():
         if folder.path in search.opened | found.forks:
             continue
         if original := original_parent(folder, own):
-            say(f"left as it is: {folder.path}, a fork of {original.path}, of which this is a copy")
+            search.report(
+                f"left as it is: {folder.path}, a fork of {original.path}, of which this is a copy"
+            )
             continue
         with _noting_failure(folder, search):
-            async with attach(str(folder.path), None) as fork:
-                is_child = await is_fork_of(fork.log, run.log)
-                if is_child or await holds_rollouts_of(fork.log, found.conversations):
+            async with attach(str(folder.path), None, run.notify) as fork:
+                if await descends_from(fork.log, run.log, found.conversations):
                     found.forks.add(folder.path)
-                    await _forget_in_fork(fork, found, aged)
+                    await _forget_in_fork(fork, found, search, aged)
                     await _forget_in_forks(fork, found, search, aged)
 
 
-async def _forget_in_fork(fork: AttachedRun, found: _Found, aged: bool) -> None:
+async def _forget_in_fork(fork: AttachedRun, found: _Found, search: _Search, aged: bool) -> None:
     had_any = False
     while await erase_groups(fork.log, found.groups, None):
         had_any = True
     await _delete_images(ImageStore(fork.recipe), found)
     done = (
-        f"erased their rollouts; {await _versions(fork, found.groups)}"
+        f"erased their rollouts; {await _trained_versions(fork, found.groups)}"
         if had_any
         else "no rollout of theirs"
     )
-    say(f"in the fork {fork.recipe.run.folder}: {done}")
+    search.report(f"in the fork {fork.recipe.run.folder}: {done}")
     if aged:
-        say(
+        search.report(
             "that fork may also hold conversations that the run has since deleted for their age. "
             "Nothing says whose they are: delete the fork to be sure"
         )
 
 
-async def _delete_images(shelf: ImageStore, found: _Found) -> None:
+async def _delete_images(images: ImageStore, found: _Found) -> None:
     for digest in found.images:
-        await asyncio.to_thread(shelf.delete, digest)
+        await asyncio.to_thread(images.delete, digest)
 
 
 async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Found:
-    """A conversation that handed over to another, or took over from one, is one with it."""
-    book, found = ConversationStore(), _Found()
+    """Finds the conversations, those linked to them by a handover, and their groups and images."""
+    store, found = ConversationStore(), _Found()
     groups: dict[str, set[str]] = {}
     links: list[set[str]] = []
-    showers: dict[str, set[str]] = defaultdict(set)
+    shown_in: dict[str, set[str]] = defaultdict(set)
     async for entry in log.scan(Topic.TURNS):
         record = entry.record
-        book.apply(record, entry.span.first)
-        book.changed.clear()
+        store.apply(record, entry.span.first)
+        store.changed.clear()
         if not isinstance(record, ConversationRecord):
             continue
         own = groups.setdefault(record.conversation, set())
         if isinstance(record, Milestone) and record.group:
             own.add(record.group)
-        if held := book.conversations.get(record.conversation):
+        if held := store.conversations.get(record.conversation):
             own.update(episode.group for episode in held.unsent.values())
             if held.nodes[held.closed_turns :] or held.slot:
                 own.add(held.next_group)
@@ -226,20 +223,20 @@ async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Fou
             found.conversations.add(record.conversation)
         for message in record.messages if isinstance(record, Turn) else ():
             for digest in around_markers(message["content"])[1]:
-                showers[digest].add(record.conversation)
+                shown_in[digest].add(record.conversation)
         if isinstance(record, Turn) and record.continues:
             links.append({record.conversation, record.continues})
     for link in (*links, *reversed(links), *links):
         if link & found.conversations:
             found.conversations |= link
     found.groups = {group for name in found.conversations for group in groups.get(name, ())}
-    found.images = {digest for digest, own in showers.items() if own <= found.conversations}
-    found.others_images = showers.keys() - found.images
+    found.images = {digest for digest, own in shown_in.items() if own <= found.conversations}
+    found.others_images = shown_in.keys() - found.images
     return found
 
 
 async def _end_groups(run: AttachedRun, groups: set[str]) -> None:
-    """A stage that is at work may hold a copy, so it is given time to pass it on or drop it."""
+    """Drops the open groups, once a stage that holds a copy has had time to pass it on."""
     log = run.log
     flowing = {
         name
@@ -270,7 +267,7 @@ async def _ended(log: RunLog) -> set[str]:
     }
 
 
-async def _versions(run: AttachedRun, groups: set[str]) -> str:
+async def _trained_versions(run: AttachedRun, groups: set[str]) -> str:
     history = await History.for_command(run.log, run.recipe)
     trained = [version for version, event in history.events.items() if groups & set(event.groups)]
     known = min(history.events, default=1)

@@ -1,0 +1,42 @@
+"""Measuring a recipe's model, or a run's version, on the held-out data."""
+
+from rollstream.config.loading import Overrides, override_recipe
+from rollstream.log.control import other_weights
+from rollstream.producers.environments.tau2.benchmark import caveat
+from rollstream.producers.evaluation.evaluator import open_harness
+from rollstream.runs.attach import RunRef
+from rollstream.runs.fingerprints import OTHER_HOLDOUT, holds_out_other_rows
+from rollstream.runs.versions import FoundVersion, find_version
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Evaluation
+
+
+async def evaluate_model(recipe: Recipe) -> Evaluation:
+    """Measures the recipe's own model, which is version 0."""
+    return await _measure(recipe, None)
+
+
+async def evaluate_version(
+    ref: RunRef, version: int | str | None, overrides: Overrides
+) -> Evaluation:
+    found = await find_version(ref, version)
+    recipe = override_recipe(found.recipe, overrides)
+    if recipe.model.path != found.recipe.model.path:
+        raise InputError("a run's versions belong to its model.path: evaluate a recipe instead")
+    if change := other_weights(found.recipe, recipe):
+        raise InputError(f"the run's versions do not fit another {change}")
+    if holds_out_other_rows(found.recipe, recipe):
+        ref.notify(f"warning: {OTHER_HOLDOUT}")
+    return await _measure(recipe, found)
+
+
+async def _measure(recipe: Recipe, found: FoundVersion | None) -> Evaluation:
+    if not recipe.data.has_eval:
+        raise InputError("there is nothing to evaluate on: add data.eval=FILE")
+    async with open_harness(recipe) as harness:
+        version = await found.load_into(harness) if found else 0
+        metrics, rows, left_out = await harness.measure()
+    return Evaluation(
+        version=version, metrics=metrics, rows=rows, left_out=left_out, caveat=caveat(recipe)
+    )
