@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["notice", "warning", "ready", "step", "evaluation", "finished", "detail"]
+Kind = Literal["notice", "warning", "started", "ready", "step", "evaluation", "finished", "detail"]
 
 
 @dataclass(frozen=True)
@@ -24,3 +24,5 @@ class Event:
 
 
 Listener = Callable[[Event], None]
+Notify = Callable[[str], None]
+"""Takes a line for the user. One that begins with "warning: " is a warning."""

@@ -143,3 +143,8 @@ def holds_a_model(role: str, recipe: Recipe) -> bool:
 
 def outlasts_failure(role: str, recipe: Recipe) -> bool:
     return ROLES[role].serves and recipe.online
+
+
+def may_idle(role: str, recipe: Recipe) -> bool:
+    """Whether it can be well for long without the run taking a step."""
+    return ROLES[role].serves or recipe.online

@@ -3,14 +3,19 @@
 import argparse
 import importlib
 import sys
+from collections.abc import Coroutine
 from pathlib import Path
+from typing import Any
 
 from rollstream.processes.exits import INTERRUPTED, report
+from rollstream.processes.interrupts import run_until_interrupted
+from rollstream.processes.library_logs import keep_warnings
 from rollstream.roles import ROLES
 from rollstream.schemas.errors import RollstreamError
+from rollstream.terminal import say, show_event
 
 
-def parse(argv: list[str]) -> dict[str, object]:
+def parse(argv: list[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser("python -m rollstream.cli.compose")
     commands = parser.add_subparsers(required=True, dest="module")
     prepare = commands.add_parser("prepare", help="begin or resume a run, and make it current")
@@ -30,11 +35,33 @@ def parse(argv: list[str]) -> dict[str, object]:
     return vars(parser.parse_args(argv))
 
 
+def run(module: str, **options: Any) -> None:
+    """Imports only what that container needs."""
+    work = importlib.import_module(f"rollstream.runtime.compose.{module}")
+    match module:
+        case "prepare":
+            work.prepare_current(**options, notify=say)
+        case "run":
+            work.become_role(**options, notify=say)
+        case "logins":
+            work.write_logins(**options)
+            say(f"the logins of Kafka and its UI are in {options['folder']}")
+        case "watch":
+            _serve(work.watch_current(show_event))
+        case "dashboard":
+            _serve(work.serve_current(say))
+        case "ui_proxy":
+            _serve(work.serve_proxy(**options))
+
+
+def _serve(work: Coroutine[Any, Any, None]) -> None:
+    keep_warnings()
+    run_until_interrupted(work)
+
+
 def main() -> int:
-    options = parse(sys.argv[1:])
-    module = importlib.import_module(f"rollstream.runtime.compose.{options.pop('module')}")
     try:
-        module.command(**options)
+        run(**parse(sys.argv[1:]))
     except (RollstreamError, OSError) as error:
         return report(error)
     except KeyboardInterrupt:

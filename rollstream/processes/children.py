@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from rollstream.processes.exits import ERROR_PREFIX
-from rollstream.processes.fork_server import Forked, WarmStart
+from rollstream.processes.fork_server import Forked, ForkServer
 from rollstream.processes.log_files import LogPipe
 from rollstream.schemas.errors import InputError, RollstreamError
 
@@ -35,7 +35,7 @@ class Child:
         return self.output.path if self.output else None
 
     def end(self) -> None:
-        """A stand-in needs a moment to cancel its job, which would outlive SIGKILL."""
+        """Kills its process group. A stand-in first gets a moment to cancel its remote job."""
         if self.launch and not isinstance(self.process, Forked):
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -67,7 +67,7 @@ class Child:
 
 
 class Children:
-    """Each child leads a process group, so Ctrl-C reaches us alone and its own children end too."""
+    """Starts and ends children. Each leads a process group, so Ctrl-C reaches us alone."""
 
     def __init__(self, reaper: subprocess.Popen[bytes]) -> None:
         self._reaper = reaper
@@ -76,7 +76,7 @@ class Children:
     @classmethod
     @asynccontextmanager
     async def open(cls, grace: float) -> AsyncIterator[Self]:
-        """On leaving, children get `grace` seconds to stop by themselves."""
+        """Ends the children on leaving, after `grace` seconds in which to stop by themselves."""
         script = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
         with subprocess.Popen(
             script, stdin=subprocess.PIPE, bufsize=0, start_new_session=True
@@ -98,7 +98,7 @@ class Children:
         feed: bytes | None = None,
         launch: str | None = None,
     ) -> Child:
-        """After `feed`, the child's input stays open for as long as this process lives."""
+        """Starts a child. After `feed`, its input stays open for as long as this process lives."""
         with ExitStack() as stack:
             if output := LogPipe(log) if log else None:
                 stack.callback(os.close, output.inlet)
@@ -119,7 +119,7 @@ class Children:
         return child
 
     def fork(
-        self, warm: WarmStart, role: str, command: Sequence[str], log: Path, env: Mapping[str, str]
+        self, warm: ForkServer, role: str, command: Sequence[str], log: Path, env: Mapping[str, str]
     ) -> Child:
         """Like `start`, which it falls back on."""
         output = LogPipe(log)
@@ -134,7 +134,7 @@ class Children:
         return child
 
     async def first_exit(self, among: Sequence[Child] | None = None) -> Child:
-        """Of several that ended together, the killed one is the cause and the rest its effects."""
+        """Waits for a child to end. Of several, a killed one is the cause of the others."""
         watched = self.running if among is None else among
         while not (ended := [each for each in watched if each.process.poll() is not None]):
             await asyncio.sleep(_POLL_SECONDS)

@@ -1,7 +1,7 @@
 """Importing torch and transformers once for all roles, each of which would take seconds for it.
 
-A process imports them while the broker starts, forks the roles that hold a model, and ends. Each
-role becomes `up`'s own child, like one that was started anew. Restarts do start anew.
+A process imports them while the broker starts, and forks the roles that hold a model, also at a
+restart. Each role becomes the supervisor's own child, like one that was started anew.
 """
 
 import asyncio
@@ -45,8 +45,8 @@ class Forked:
         return self.returncode
 
 
-class WarmStart:
-    """Linux only. Whatever goes wrong here, the roles start anew and report it themselves."""
+class ForkServer:
+    """The supervisor's end, on Linux. If it fails, roles start anew and report it themselves."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         program = [sys.executable, "-P", "-m", "rollstream.processes.fork_server_main"]
@@ -70,7 +70,7 @@ class WarmStart:
                 self._ready = bool(await asyncio.wait_for(asyncio.to_thread(self._answer), timeout))
 
     def fork(self, command: Sequence[str], output: int, env: Mapping[str, str]) -> Forked | None:
-        """The role prints to the descriptor `output`."""
+        """Starts a role that prints to the descriptor `output`, or returns None if it cannot."""
         if not self._ready:
             return None
         assert self._process.stdin is not None
@@ -97,7 +97,7 @@ class WarmStart:
 
 @contextmanager
 def _adopting_orphans() -> Iterator[None]:
-    """Only for a moment, or every process that a role leaves behind would be ours to reap."""
+    """Makes this a subreaper for a moment. For longer, it would get all that roles leave behind."""
     prctl = ctypes.CDLL(None).prctl
     if prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("this kernel has no subreapers")

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def run_until_interrupted(work: Coroutine[Any, Any, T]) -> T:
-    """The first signal cancels the work, which ends in KeyboardInterrupt; later ones wait."""
+    """Runs the work. The first signal cancels it and ends in KeyboardInterrupt; later ones wait."""
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     task = loop.create_task(work)
@@ -34,6 +34,6 @@ def run_until_interrupted(work: Coroutine[Any, Any, T]) -> T:
 
 
 def allow_another_interrupt() -> None:
-    """For a clean-up that waits for others, and so may take for ever."""
+    """Lets the next signal cancel a clean-up that waits for others, and so may take for ever."""
     if task := asyncio.current_task():
         task.uncancel()

@@ -7,7 +7,7 @@ from rollstream.processes.log_files import append
 
 
 def keep_warnings(file: Path | None = None) -> None:
-    """In the file, or else on standard error."""
+    """Sends libraries' warnings to the file, or else to standard error."""
     handler = _ToFile(file) if file else logging.StreamHandler()
     handler.addFilter(_Seldom())
     logging.basicConfig(
@@ -33,7 +33,7 @@ class _ToFile(logging.Handler):
 
 
 class _Seldom(logging.Filter):
-    """Without its broker, a Kafka client complains a hundred times a second."""
+    """Thins out aiokafka's lines: without its broker it writes a hundred a second."""
 
     def __init__(self) -> None:
         self._last: dict[tuple[str, int], float] = {}

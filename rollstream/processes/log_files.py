@@ -16,7 +16,7 @@ _appending = threading.Lock()
 
 
 def append(log: Path, data: bytes) -> None:
-    """A file that would pass the limit becomes the one `.old`. A full disk costs only the text."""
+    """Appends, and rotates a full file to `.old`. A full disk costs only the text."""
     with _appending:
         with suppress(OSError):
             if log.stat().st_size + len(data) > MAX_LOG_BYTES:

@@ -23,7 +23,7 @@ from rollstream.planning.gpus import (
 )
 from rollstream.planning.placement import DEFAULT_ENV, inherited_env, place, role_command
 from rollstream.processes.children import Child, Children
-from rollstream.processes.fork_server import WarmStart
+from rollstream.processes.fork_server import ForkServer
 from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE, admin_key
 from rollstream.roles import engine_of, holds_a_model, local_roles, process_counts
 from rollstream.runtime.addresses import ADDRESS_VARIABLE
@@ -59,9 +59,9 @@ class Resources:
 
 class Launcher:
     def __init__(self, recipe: Recipe) -> None:
-        """Refuses what cannot be started, before anything is."""
+        """Raises InputError if some role could not be started."""
         self._recipe = recipe
-        self._warm: WarmStart | None = None
+        self._warm: ForkServer | None = None
         _require_scheduler(recipe)
         here = local_roles(recipe)
         remote = [role for role in process_counts(recipe) if role not in here]
@@ -75,11 +75,11 @@ class Launcher:
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
-        """Only on the CPU: an import may look at the GPUs, which would then be fixed for all."""
+        """Runs a fork server, but only on a CPU: an import would fix the visible GPUs for all."""
         has_gpus = self._seats or has_a_driver()
         on_cpu = self._recipe.model.device in ("auto", "cpu") and not has_gpus
         if sys.platform == "linux" and on_cpu and not self.requests:
-            self._warm = WarmStart(inherited_env())
+            self._warm = ForkServer(inherited_env())
         try:
             yield
         finally:
@@ -102,7 +102,7 @@ class Launcher:
     def start(
         self, role: str, index: int | None, children: Children, folder: RunFolder, bootstrap: str
     ) -> list[Child]:
-        """No index stands for all of the trainer's ranks."""
+        """Starts one process of a role, or with no index all of the trainer's ranks."""
         if role in self.requests:
             launch = secrets.token_hex(4)
             handover = Handover(
@@ -132,7 +132,7 @@ class Launcher:
         ]
 
     def _overrides(self, role: str, index: int) -> list[str]:
-        """An engine takes all the memory that it is not told to leave, also without a plan."""
+        """Tells an engine its share of a GPU, since it takes all that it is not told to leave."""
         recipe, seat = self._recipe, self._seats.get((role, index))
         takes_all = engine_of(role, recipe) in ("local", "sglang")
         is_told = recipe.gpus.shares.get(role) is not None

@@ -34,7 +34,7 @@ class Rendezvous:
         self._unread: list[Metric] = []
 
     async def find_place(self, host: str) -> str:
-        """Returns `HOST:PORT` of rank 0."""
+        """Waits for all ranks, and returns `HOST:PORT` of rank 0."""
         called = noticed = time.monotonic()
         await self._write("call", self._callers[self._rank])
         while self._rank or len(self._callers) < self._size:
@@ -89,11 +89,13 @@ def needs_rendezvous() -> bool:
 
 async def after_rendezvous(log: RunLog, train: Callable[[], Coroutine[Any, Any, T]]) -> T:
     host = await asyncio.to_thread(own_address, log.cluster.bootstrap)
-    async with log.reader(Topic.METRICS, await log.ends(Topic.METRICS), skip_deleted=True) as news:
-        meeting = Rendezvous(log, news, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-        place = await meeting.find_place(host)
+    async with log.reader(
+        Topic.METRICS, await log.ends(Topic.METRICS), skip_deleted=True
+    ) as reader:
+        rendezvous = Rendezvous(log, reader, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+        place = await rendezvous.find_place(host)
         os.environ["MASTER_ADDR"], _, os.environ["MASTER_PORT"] = place.rpartition(":")
         # Gloo would take the address of the host's name, which is often loopback.
         if interface := interface_of(host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        return await first_to_end(train(), meeting.fail_on_newcomer())
+        return await first_to_end(train(), rendezvous.fail_on_newcomer())

@@ -1,4 +1,4 @@
-"""What `up` settles before any role starts: which run this is, and whether it may go on."""
+"""Which run a recipe means, and whether that run may go on with it."""
 
 import asyncio
 import itertools
@@ -6,9 +6,9 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable
 
 from rollstream.config.loading import flatten
+from rollstream.events import Notify
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import BASE_MODEL, begin_run, logged_recipe, read_control
 from rollstream.log.health import HEARTBEAT_SECONDS, SILENT_SECONDS
@@ -28,7 +28,7 @@ from rollstream.store.run_folder import RunFolder
 
 
 def renamed(recipe: Recipe, name: str) -> Recipe:
-    """In the same folder."""
+    """The same recipe, in the same folder, under another name."""
     run = recipe.run.model_copy(update={"name": name, "dir": recipe.run.folder})
     return recipe.model_copy(update={"run": run})
 
@@ -47,7 +47,7 @@ def follow_fresh_name(recipe: Recipe) -> Recipe:
 
 
 async def with_unused_name(recipe: Recipe, cluster: Cluster) -> Recipe:
-    """Topics cannot be renamed, so on a cluster it is the fresh run that takes another name."""
+    """Gives a fresh run a name that the cluster does not have, since topics cannot be renamed."""
     async with cluster.admin() as admin, cluster.bounded("list the topics"):
         taken = {topic.rpartition(".")[0] for topic in await admin.list_topics()}
     names = (f"{_stem(recipe)}{n}" if n else recipe.run.name for n in itertools.count())
@@ -59,15 +59,15 @@ async def begin_or_resume(
     recipe: Recipe,
     folder: RunFolder,
     fingerprints: dict[str, str],
-    say: Callable[[str], None],
+    notify: Notify,
 ) -> Stop | None:
-    """Returns the stop of a run that is already finished."""
+    """Logs the recipe, and says what has changed. Returns the stop of a finished run instead."""
     await _refuse_if_up_elsewhere(log, folder)
     if begun := (await read_control(log))[0]:
         await require_moved_store(log, logged_recipe(begun), recipe)
         if logged_recipe(begun).store.uri:
             await claim_store(log, recipe, folder)
-    await repair(log, recipe, folder, say)
+    await repair(log, recipe, folder, notify)
     start, _, _ = await read_control(log)
     if start is None and weight_folders(folder.path).root.exists():
         # A new log would reuse the numbers of the folder's versions, and then delete them.
@@ -80,26 +80,30 @@ async def begin_or_resume(
         if folder.exists and (moved := moved_like(folder.recipe(), recipe)) != folder.recipe():
             folder.save_recipe(moved)  # for export and the other commands
         for name in changed:
-            say(f"the {name} has changed since")
+            notify(f"the {name} has changed since")
+        if start and (keys := _changed_keys(moved_like(logged_recipe(start), recipe), recipe)):
+            notify(f"warning: it was trained with other settings: {', '.join(keys)}")
         return finished
     if start is None:
         await claim_store(log, recipe, folder)
     else:
-        was, now = flatten(logged_recipe(start)), flatten(recipe.as_stated)
-        for key in now:
-            if was.get(key) != now[key] and not KEYS[key].per_host:
-                say(f"{key} has changed from {was.get(key)} to {now[key]}")
+        for key, (was, now) in _changed_keys(logged_recipe(start), recipe).items():
+            notify(f"{key} has changed from {was} to {now}")
         edited = recipe.data.holdout and "data" in changed
         if edited or holds_out_other_rows(moved_like(logged_recipe(start), recipe), recipe):
-            say(f"warning: {OTHER_HOLDOUT}")
+            notify(f"warning: {OTHER_HOLDOUT}")
     for sentence in await log_changes(log, fingerprints):
-        say(sentence)
+        notify(sentence)
     return None
 
 
-async def repair(
-    log: RunLog, recipe: Recipe, folder: RunFolder, say: Callable[[str], None]
-) -> None:
+def _changed_keys(logged: Recipe, recipe: Recipe) -> dict[str, tuple[object, object]]:
+    was, now = flatten(logged), flatten(recipe.as_stated)
+    shared = (key for key in now if not KEYS[key].per_host)
+    return {key: (was.get(key), now[key]) for key in shared if was.get(key) != now[key]}
+
+
+async def repair(log: RunLog, recipe: Recipe, folder: RunFolder, notify: Notify) -> None:
     """Makes a log that has lost its tail consistent again, while none of the roles is up."""
     began_with = moved_like(folder.recipe(), recipe) if folder.exists else recipe
     seen = with_sinks_places(folder, seen_ends(folder, recipe))
@@ -109,7 +113,7 @@ async def repair(
             return
     elif began_with.kafka.bootstrap == recipe.kafka.bootstrap:
         for sentence in await repair_log(log, began_with, seen, leads=True):
-            say(f"warning: {sentence}")
+            notify(f"warning: {sentence}")
     if seen:
         await save_ends(folder, recipe, await log.all_ends())
 
@@ -119,7 +123,7 @@ def _stem(recipe: Recipe) -> str:
 
 
 async def _refuse_if_up_elsewhere(log: RunLog, folder: RunFolder) -> None:
-    """The folder's lock sees neither an `up` in another folder nor roles started by hand."""
+    """Refuses a run that is up in another folder or by hand, which the folder's lock cannot see."""
 
     async def heartbeats(starts: dict[int, int]) -> list[Metric]:
         records = [entry.record async for entry in log.scan(Topic.METRICS, starts)]

@@ -1,11 +1,9 @@
-"""`rollstream run ROLE`: one role, until the run stops."""
+"""What every role's process does around its own work: joining the run, heartbeats and stopping."""
 
 import asyncio
 import os
 import pkgutil
-import sys
-import traceback
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any, NoReturn
 from rollstream.concurrency import first_to_end, repeat_forever
 from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.data import training_tasks
+from rollstream.events import Notify
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import (
     BASE_MODEL,
@@ -34,7 +33,6 @@ from rollstream.planning.checks.lora_settings import complete_lora
 from rollstream.planning.gpus import limit_memory
 from rollstream.planning.placement import place_node
 from rollstream.processes.children import Children
-from rollstream.processes.exits import INTERRUPTED, report
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.library_logs import keep_warnings
 from rollstream.roles import ROLES, outlasts_failure, process_counts
@@ -47,14 +45,14 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS
 from rollstream.schemas.records import Ending, Start, Stop
 from rollstream.store.run_folder import RunFolder
-from rollstream.terminal import say
 from rollstream.text.model_files import fetch_model
 
 # Set by whoever has begun the run and restarts its roles.
 JOIN_ONLY_VARIABLE = "ROLLSTREAM_JOIN_ONLY"
 
 
-def run_role(role: str, path: Path, overrides: list[str]) -> None:
+def run_role(role: str, path: Path, overrides: list[str], notify: Notify) -> Stop | int:
+    """Returns the run's stop, or the exit code of the trainer's ranks if it only started them."""
     handover = Handover.receive() if str(path) == "-" else None
     recipe = (
         handover.recipe.with_choices(handover.choices) if handover else _recipe(path, overrides)
@@ -71,21 +69,25 @@ def run_role(role: str, path: Path, overrides: list[str]) -> None:
     if (handover or not supervised) and "RANK" not in os.environ:  # or else `up` has seen to it
         require_usable_gpus(recipe, [role])
     limit_memory(role, recipe)
-    if os.access(recipe.run.folder, os.W_OK):  # a host may lack it, or mount it to be read
-        RunFolder(recipe.run.folder).make()
-    elif not os.path.exists(recipe.run.folder):
-        with suppress(InputError):
-            RunFolder(recipe.run.folder).make()
+    _make_folder(RunFolder(recipe.run.folder))
     if role == "trainer" and recipe.train.ranks > 1 and "RANK" not in os.environ:
-        _exit(run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover)))
+        return run_until_interrupted(_launch_ranks(recipe, [str(path), *overrides], handover))
     keep_warnings()
     if handover and handover.password:
         cluster = Cluster(bootstrap, recipe.kafka.timeout, Security.generated(handover.password))
     else:
         cluster = Cluster.of(recipe.kafka, bootstrap, recipe.run.folder)
-    # Under `up`, the broker may be restarting too.
-    work = _until_stop(role, recipe, cluster.patient() if supervised else cluster, bool(supervised))
-    _exit(_play(work))
+    if supervised:
+        cluster = cluster.patient()  # `up` may be restarting the broker too
+    return run_until_interrupted(_until_stop(role, recipe, cluster, bool(supervised), notify))
+
+
+def _make_folder(folder: RunFolder) -> None:
+    try:
+        folder.make()
+    except InputError:
+        if os.access(folder.path, os.W_OK):  # a host may lack it, or mount it to be read
+            raise
 
 
 def _broker_of_up(recipe: Recipe) -> str | None:
@@ -113,7 +115,7 @@ def _recipe(path: Path, overrides: list[str]) -> Recipe:
 
 
 def _with_choices_of_up(recipe: Recipe) -> Recipe:
-    """A role that joins by the recipe's file works as one that joins by the run's folder."""
+    """Adds the memory plan's choices, as if the role had joined by the run's folder."""
     folder = RunFolder(recipe.run.folder)
     if not (folder.exists and folder.is_up()):
         return recipe
@@ -121,81 +123,33 @@ def _with_choices_of_up(recipe: Recipe) -> Recipe:
     return recipe.with_choices({key: choices[key] for key in choices if recipe.is_silent_on(key)})
 
 
-def _play(work: Coroutine[Any, Any, Stop]) -> int:
-    try:
-        stop = run_until_interrupted(work)
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except (RollstreamError, OSError) as error:
-        return report(error)
-    except Exception:
-        traceback.print_exc()
-        return 1
-    if stop.outcome == "failed":
-        return report(RollstreamError(stop.message))
-    say(stop.message)
-    return 0
-
-
-def _exit(code: int) -> NoReturn:
-    """Does not wait for a thread that is in the middle of a pass: the log has all that matters."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
-
-
-async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: bool) -> Stop:
+async def _until_stop(
+    role: str, recipe: Recipe, cluster: Cluster, supervised: bool, notify: Notify
+) -> Stop:
     await create_topics(cluster, recipe)
     async with RunLog.open(recipe.run.name, cluster) as log:
         # Before the slow import, so that a role of this start never reopens a run that has failed.
-        joins = supervised or JOIN_ONLY_VARIABLE in os.environ
-        leads = role == "trainer" and os.environ.get("RANK", "0") == "0"
-        losses = [] if supervised else await repair_log(log, recipe, {}, leads=leads)
-        for sentence in losses:
-            say(f"warning: {sentence}")
-        start, stop, _ = await read_control(log)
-        if start and not joins:  # this host may lack the run's folder
-            recipe = recipe.continuing(logged_recipe(start))
-        weights = _moved_weights(start, recipe)
-        finished = stop if joins and not losses else await begin_run(log, recipe, weights)
+        recipe, finished = await _join(role, recipe, log, supervised, notify)
         serves_on = outlasts_failure(role, recipe)
         if finished and not (serves_on and finished.outcome == "failed"):
             return finished
-        # A run has one of each of these, so `up` must not start its own beside them.
-        sole = ROLES[role].sole and not supervised
-        claim = os.fspath(recipe.run.folder) if sole else ""
+        claim = os.fspath(recipe.run.folder) if ROLES[role].sole and not supervised else ""
         await log.report(role, "heartbeat", claim)
-        say(f"this {role} process ({os.getpid()}) is joining {log.name} on {cluster.bootstrap}")
+        notify(f"this {role} process ({os.getpid()}) is joining {log.name} on {cluster.bootstrap}")
         if not supervised or role != "dispatcher":  # `up` has just read the data
             await _report_changes(log, role, recipe)
-        entry = partial(pkgutil.resolve_name(ROLES[role].entry), recipe, log)
-        if role == "trainer" and needs_rendezvous():
-            entry = partial(after_rendezvous, log, entry)
-
-        async def work() -> Stop:
-            try:
-                stop: Stop = await first_to_end(entry())  # which unwraps a task group's error
-            except RunFailed as error:
-                stop = Stop(outcome="failed", message=f"{role}: {error}")
-            evaluates = recipe.data.has_eval and not recipe.promotes
-            if evaluates and role != "evaluator" and stop.outcome != "failed":
-                await log.write(Topic.CONTROL, Ending(stop=stop))
-                return await wait_for_stop(log)
-            await log.write(Topic.CONTROL, stop)
-            return stop
-
+        work = _work(role, recipe, log, pkgutil.resolve_name(ROLES[role].entry))
         try:
             if serves_on:
                 beat = repeat_forever(partial(_beat, log, role, claim))
                 beside_up = supervised and LAUNCH_VARIABLE not in os.environ
                 borrowed = [_until_up_ends(recipe, cluster)] if beside_up else []
-                return await first_to_end(work(), _wait_for_the_end(log), beat, *borrowed)
+                return await first_to_end(work, _wait_for_the_end(log), beat, *borrowed)
             # A gateway does this itself, if there is one.
             sweeps = role == "dispatcher" and recipe.model.images and not recipe.gateway
-            beside = (
-                [repeat_forever(partial(delete_unused_images, recipe, log, role))] if sweeps else []
-            )
-            return await first_to_end(work(), wait_for_stop(log), _beat(log, role, claim), *beside)
+            sweep = partial(delete_unused_images, recipe, log, role)
+            beside = [repeat_forever(sweep)] if sweeps else []
+            return await first_to_end(work, wait_for_stop(log), _beat(log, role, claim), *beside)
         except RollstreamError:
             # A rank that is waiting for rank 0 loses it when the run ends.
             if role == "trainer" and (stop := (await read_control(log))[1]):
@@ -203,8 +157,42 @@ async def _until_stop(role: str, recipe: Recipe, cluster: Cluster, supervised: b
             raise
 
 
+async def _join(
+    role: str, recipe: Recipe, log: RunLog, supervised: bool, notify: Notify
+) -> tuple[Recipe, Stop | None]:
+    """Begins the run unless a supervisor has. Returns the recipe in force, and any stop."""
+    joins = supervised or JOIN_ONLY_VARIABLE in os.environ
+    leads = role == "trainer" and os.environ.get("RANK", "0") == "0"
+    losses = [] if supervised else await repair_log(log, recipe, {}, leads=leads)
+    for sentence in losses:
+        notify(f"warning: {sentence}")
+    start, stop, _ = await read_control(log)
+    if start and not joins:  # this host may lack the run's folder
+        recipe = recipe.continuing(logged_recipe(start))
+    weights = _moved_weights(start, recipe)
+    return recipe, stop if joins and not losses else await begin_run(log, recipe, weights)
+
+
+async def _work(
+    role: str, recipe: Recipe, log: RunLog, entry: Callable[..., Coroutine[Any, Any, Stop]]
+) -> Stop:
+    """Runs the role's own code, and logs its stop. The evaluator, if there is one, stops last."""
+    own = partial(entry, recipe, log)
+    running = after_rendezvous(log, own) if role == "trainer" and needs_rendezvous() else own()
+    try:
+        stop = await first_to_end(running)  # which unwraps a task group's error
+    except RunFailed as error:
+        stop = Stop(outcome="failed", message=f"{role}: {error}")
+    evaluates = recipe.data.has_eval and not recipe.promotes
+    if evaluates and role != "evaluator" and stop.outcome != "failed":
+        await log.write(Topic.CONTROL, Ending(stop=stop))
+        return await wait_for_stop(log)
+    await log.write(Topic.CONTROL, stop)
+    return stop
+
+
 def _moved_weights(start: Start | None, recipe: Recipe) -> str | None:
-    """Their fingerprint, if the recipe names another folder than the run's last did."""
+    """The weights' fingerprint, if the recipe names another folder than the run's last did."""
     path = recipe.model.path
     if start is None or path == logged_recipe(start).model.path or not os.path.isdir(path):
         return None
@@ -212,7 +200,7 @@ def _moved_weights(start: Start | None, recipe: Recipe) -> str | None:
 
 
 async def _wait_for_the_end(log: RunLog) -> Stop:
-    """People's agents depend on an online gateway, so neither training nor the broker ends it."""
+    """Waits for a stop that is no failure, through any outage: people's agents depend on this."""
     while True:
         with suppress(RollstreamError):
             return await wait_for_stop(log, unless_failed=True)
@@ -220,7 +208,7 @@ async def _wait_for_the_end(log: RunLog) -> Stop:
 
 
 async def _until_up_ends(recipe: Recipe, cluster: Cluster) -> NoReturn:
-    """The next `up` has its embedded broker on another port, so waiting would be in vain."""
+    """Raises once this `up` has ended: the next has its embedded broker on another port."""
     folder = RunFolder(recipe.run.folder)
     while recipe.kafka.bootstrap or await folder.live_bootstrap() == cluster.bootstrap:
         await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -228,7 +216,7 @@ async def _until_up_ends(recipe: Recipe, cluster: Cluster) -> NoReturn:
 
 
 async def _report_changes(log: RunLog, role: str, recipe: Recipe) -> None:
-    """Each role looks at what it reads, since files can change between two of its starts."""
+    """Reports which of the files that this role reads have changed since its last start."""
     if role == "dispatcher":
         found = fingerprints.of_tasks(training_tasks(recipe))
     else:
@@ -241,14 +229,14 @@ async def _report_changes(log: RunLog, role: str, recipe: Recipe) -> None:
 
 
 async def _beat(log: RunLog, role: str, claim: str) -> NoReturn:
-    """Also ends an idle role when the broker stays away."""
+    """Writes heartbeats, which also ends an idle role when the broker stays away."""
     while True:
         await log.report(role, "heartbeat", claim)
         await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 async def _launch_ranks(recipe: Recipe, arguments: list[str], handover: Handover | None) -> int:
-    """A rank that exits by itself has said why."""
+    """Runs this host's ranks until one exits. If it was not killed, it has said why."""
     async with Children.open(grace=10) as ranks:
         for rank in place_node(recipe):
             feed = handover.line() if handover else None

@@ -40,7 +40,7 @@ def seen_ends(folder: RunFolder, recipe: Recipe) -> dict[str, int]:
 
 
 def with_sinks_places(folder: RunFolder, ends: dict[str, int]) -> dict[str, int]:
-    """A sink may have read on in `metrics` since, and would pass over as many new points."""
+    """Raises the end of `metrics` to what a sink has read, or it would pass over new points."""
     place, further = f"{Topic.METRICS}/0", []
     for each in folder.path.glob("sinks/**/") if place in ends else ():
         with suppress(InputError, OSError):  # the sink reports it
@@ -51,7 +51,7 @@ def with_sinks_places(folder: RunFolder, ends: dict[str, int]) -> dict[str, int]
 
 
 async def note_ends(log: RunLog, folder: RunFolder, recipe: Recipe) -> None:
-    """Raises TailLost, and then leaves the file as it is for the repair."""
+    """Saves the ends. If one has fallen, raises TailLost and leaves the file for the repair."""
     before, ends = seen_ends(folder, recipe), await log.all_ends()
     if any(end < before.get(place, 0) for place, end in ends.items()):
         raise TailLost("the broker has lost its last writes")

@@ -1,4 +1,4 @@
-"""One `up` from the start of its roles to their end."""
+"""A run's roles from their start to their end, under the supervisor."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ from rollstream.log.control import begin_run, read_control, wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS, read_health
 from rollstream.log.run_log import RunLog
 from rollstream.processes.children import Children
-from rollstream.roles import process_counts
+from rollstream.roles import may_idle, process_counts
 from rollstream.runs.diagnosis import bottleneck
 from rollstream.runs.progress import LogFeed, Reporter
 from rollstream.runtime.launcher import Launcher
@@ -41,7 +41,7 @@ async def run_roles(
     progress: Reporter,
     launcher: Launcher,
 ) -> Stop:
-    """Starts them all again if the broker comes back without its last writes."""
+    """Runs the roles until the run stops. Starts all again if the broker loses its last writes."""
     async with sinks_beside(recipe, folder, progress.notice), AsyncExitStack() as stack:
         while True:
             try:
@@ -120,6 +120,7 @@ class _Session:
                 role,
                 children,
                 partial(launcher.start, role, index, children, folder, log.cluster.bootstrap),
+                may_idle=may_idle(role, recipe),
             )
             for role, count in process_counts(recipe).items()
             for index in ([None] if role == "trainer" else range(count))
@@ -131,7 +132,7 @@ class _Session:
         self._supervisor = Supervisor(units, recipe.run, progress.notice, self._publish)
 
     async def run(self) -> Stop:
-        self._progress.notice(f"starting {', '.join(process_counts(self._recipe))}")
+        self._progress.emit("started", f"starting {', '.join(process_counts(self._recipe))}")
         for line in self._launcher.placement():
             self._progress.notice(line)
         return await first_to_end(self._start_and_keep_alive(), self._guard_disk(), self._beat())
@@ -149,11 +150,11 @@ class _Session:
 
     @property
     def can_go_on_serving(self) -> bool:
-        """A gateway that is still starting gets its chance too."""
+        """Whether the gateway would outlast a failure, even if it is still starting."""
         return self._recipe.online and not self._gateway_failed
 
     async def serve_only(self, cause: str) -> NoReturn:
-        """People's agents depend on an online gateway, whatever has become of training."""
+        """Ends all roles but those that people's agents depend on."""
         serving = [unit for unit in self._supervisor.units if unit.serves or unit.role == "broker"]
         for unit in self._roles:
             if unit not in serving:
@@ -213,7 +214,7 @@ class _Session:
                 self._progress.notice(f"the {unit.role} waits for {request} from {scheduler}")
 
     async def _beat(self) -> NoReturn:
-        """A write that returns shows that the roles could have written too."""
+        """Looks for hung roles after each write that returns: they could have written too."""
         while True:
             await note_ends(self._log, self._folder, self._recipe)
             await self._log.report("up", "heartbeat", os.fspath(self._folder.path))

@@ -4,9 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
+from rollstream.events import Notify
 from rollstream.log.jars import cache_folder
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
@@ -30,7 +30,7 @@ def sglang_python(recipe: Recipe) -> Path:
     return folder / "bin/python"
 
 
-def install_sglang(folder: Path | None, say: Callable[[str], None]) -> Path:
+def install_sglang(folder: Path | None, notify: Notify) -> Path:
     if sys.platform != "linux":
         raise InputError("SGLang runs on Linux only")
     folder = (folder or default_environment()).expanduser().absolute()
@@ -41,7 +41,7 @@ def install_sglang(folder: Path | None, say: Callable[[str], None]) -> Path:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is no virtual environment: name a new or empty folder")
         _run(sys.executable, "-m", "venv", str(folder))
-    say(f"installing SGLang {SGLANG_VERSION} into {folder}")
+    notify(f"installing SGLang {SGLANG_VERSION} into {folder}")
     uv = shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv")
     # Some of the kernels that it pins are pre-releases.
     with_uv = [uv or "", "pip", "install", "--python", python, "--prerelease", "allow"]

@@ -120,8 +120,8 @@ def server_command(
         flags["--base-gpu-id"] = device.index
     if host == LOOPBACK and "--nnodes" not in recipe.sglang.flags:
         # --host covers HTTP alone: its ranks would meet on every interface.
-        meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch / 'ranks'}"}
-        env = meeting | {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": host} | env
+        rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch / 'ranks'}"}
+        env = rendezvous | {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": host} | env
     words = [str(word) for pair in flags.items() for word in pair]
     # Of two equal flags the later one counts, so the user's come last.
     words += ["--sleep-on-idle"] if device.type == "cpu" else []  # it shares the cores
@@ -133,7 +133,7 @@ def server_command(
 
 
 def _takes_grammars(model: Path) -> bool:
-    """With a tokenizer that llguidance cannot read, the server would not start."""
+    """Whether llguidance can read the tokenizer. If not, the server would not start with it."""
     facts = read_facts(model)
     try:
         Grammars(model, facts.vocab_size, facts.end_tokens).guide('start: ""')

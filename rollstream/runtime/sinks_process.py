@@ -3,11 +3,12 @@
 import asyncio
 import shlex
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NoReturn
 
 from rollstream.consumers.sinks.forwarder import LEAVE_SECONDS, OPEN_PREFIX, WARNING_PREFIX
+from rollstream.events import Notify
 from rollstream.planning.placement import inherited_env
 from rollstream.processes.children import Child, Children
 from rollstream.schemas.recipe import Recipe
@@ -20,38 +21,36 @@ _POLL_SECONDS = 0.5
 
 
 @asynccontextmanager
-async def sinks_beside(
-    recipe: Recipe, folder: RunFolder, say: Callable[[str], None]
-) -> AsyncIterator[None]:
+async def sinks_beside(recipe: Recipe, folder: RunFolder, notify: Notify) -> AsyncIterator[None]:
     """On leaving, the sinks get a few seconds to send the rest."""
     if not recipe.sinks.in_use:
         yield
         return
-    news = _News(folder, say)
+    forwarder = _Forwarder(folder, notify)
     async with AsyncExitStack() as stack:
-        stack.callback(news.pass_on)  # after the child has ended
+        stack.callback(forwarder.pass_on)  # after the child has ended
         try:
             children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
             command = [sys.executable, "-P", "-m", "rollstream", "sinks", str(folder.path)]
             log = folder.logs / "sinks.log"
-            news.child = children.start("sinks", command, log=log, env=inherited_env())
+            forwarder.child = children.start("sinks", command, log=log, env=inherited_env())
         except OSError as error:
-            say(f"{WARNING_PREFIX}the sinks cannot be started: {error}")
-        stack.callback(asyncio.create_task(news.follow()).cancel)
+            notify(f"{WARNING_PREFIX}the sinks cannot be started: {error}")
+        stack.callback(asyncio.create_task(forwarder.follow()).cancel)
         try:
             yield
         finally:
-            news.is_leaving = True
+            forwarder.is_leaving = True
 
 
-class _News:
+class _Forwarder:
     """Passes on where the child sends to, and its warnings, each once."""
 
-    def __init__(self, folder: RunFolder, say: Callable[[str], None]) -> None:
+    def __init__(self, folder: RunFolder, notify: Notify) -> None:
         self.child: Child | None = None
         self.is_leaving = False
         self._again = f"`rollstream sinks {shlex.quote(str(folder.path))}` sends the rest"
-        self._say = say
+        self._notify = notify
         self._said: set[str] = set()
 
     async def follow(self) -> NoReturn:
@@ -78,4 +77,4 @@ class _News:
     def _say_once(self, line: str) -> None:
         if line not in self._said:
             self._said.add(line)
-            self._say(f"{line}; {self._again}" if line.startswith(WARNING_PREFIX) else line)
+            self._notify(f"{line}; {self._again}" if line.startswith(WARNING_PREFIX) else line)

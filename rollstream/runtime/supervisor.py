@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
 
+from rollstream.events import Notify
 from rollstream.log.attempts import CULPRIT_METRIC
 from rollstream.log.run_log import process_name
 from rollstream.processes.children import Child, Children
@@ -15,8 +15,19 @@ from rollstream.schemas.recipe.run import RunSettings
 from rollstream.schemas.records import Metric
 
 _MAX_BACK_OFF_SECONDS = 30
-STEADY_SECONDS = 600
-"""Being up for so long ends a row of crashes, since an online run may take no step for days."""
+_STEADY_SECONDS = 600
+
+
+def crashes_in_a_row(before: int, *, progressed: bool, uptime: float, may_idle: bool) -> int:
+    """Counts one more crash. Progress ends a row: a step, or finding the item that caused it.
+
+    So does a steady time in a role that `may_idle`, since an online run may take no step for days.
+    """
+    return 1 if progressed or (may_idle and uptime > _STEADY_SECONDS) else before + 1
+
+
+def giving_up(role: str, crashes: int, cause: object) -> str:
+    return f"gave up after the {role} failed {crashes} times in a row: {cause}"
 
 
 @dataclass(eq=False)
@@ -30,8 +41,12 @@ class Unit:
     reports: bool = True
     """Whether it writes heartbeats and `ready`, which the broker does not."""
     ready: bool = False
+    may_idle: bool = False
     crashes: int = 0
-    """In a row, which a step ends if it is ready, and so does finding the item that caused them."""
+    progressed: bool = False
+    """Since its last crash."""
+    uptime: float = 0.0
+    """From its start to its last heartbeat."""
     silence: dict[str, float] = field(default_factory=dict)
     """Seconds since each member's last heartbeat."""
     hung: bool = False
@@ -40,12 +55,12 @@ class Unit:
     def start(self) -> None:
         self.members = self.launch()
         self.ready = self.hung = False
-        self.started = time.monotonic()
+        self.started, self.uptime = time.monotonic(), 0.0
         names = [process_name(member.process.pid) for member in self.members if not member.launch]
         self.silence = dict.fromkeys(names if self.reports else [], 0.0)
 
     def owns(self, process: str) -> bool:
-        """A remote process is known from its first heartbeat on: until then it may be queued."""
+        """Whether a process is a member, or the remote one that a member stands in for."""
         launch = process.partition("@")[2]
         return process in self.silence or any(each.launch == launch for each in self.members)
 
@@ -63,7 +78,7 @@ class Unit:
 class Supervisor:
     units: list[Unit]
     settings: RunSettings
-    say: Callable[[str], None]
+    notify: Notify
     on_change: Callable[[], None]
 
     def pids(self) -> dict[str, list[int]]:
@@ -77,12 +92,10 @@ class Supervisor:
             if unit.owns(metric.process):
                 unit.silence[metric.process] = 0.0
                 unit.ready |= metric.name == "ready"
-                if metric.name == CULPRIT_METRIC:
-                    unit.crashes = 0
-                if unit.serves and time.monotonic() - unit.started > STEADY_SECONDS:
-                    unit.crashes = 0
+                unit.progressed |= metric.name == CULPRIT_METRIC
+                unit.uptime = time.monotonic() - unit.started
             if metric.name == "step" and unit.members and (unit.ready or not unit.reports):
-                unit.crashes = 0
+                unit.progressed = True
 
     def pass_time(self, seconds: float) -> None:
         """Kills what has hung. Count only time in which a heartbeat would have been heard."""
@@ -105,20 +118,17 @@ class Supervisor:
         return ended.failure()
 
     async def restart(self, unit: Unit, cause: RollstreamError) -> None:
-        """Raises the cause if another start is pointless."""
+        """Starts the unit again after a pause, or raises the cause if that is pointless."""
         if isinstance(cause, InputError) or not self.settings.restarts:
             raise cause
-        unit.crashes += 1
+        unit.crashes = crashes_in_a_row(
+            unit.crashes, progressed=unit.progressed, uptime=unit.uptime, may_idle=unit.may_idle
+        )
+        unit.progressed = False
         if unit.crashes > self.settings.restarts:
-            _give_up(unit, cause)
+            raise RollstreamError(giving_up(unit.role, unit.crashes, cause))
         pause = min(2 ** (unit.crashes - 1) - 1, _MAX_BACK_OFF_SECONDS)
-        self.say(f"{cause}; restarting it" + (f" in {pause} s" if pause else ""))
+        self.notify(f"{cause}; restarting it" + (f" in {pause} s" if pause else ""))
         await asyncio.sleep(pause)
         unit.start()
         self.on_change()
-
-
-def _give_up(unit: Unit, cause: RollstreamError) -> NoReturn:
-    raise RollstreamError(
-        f"gave up after the {unit.role} failed {unit.crashes} times in a row: {cause}"
-    )

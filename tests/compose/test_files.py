@@ -123,7 +123,7 @@ def written(cpu, tmp_path):
     arguments = commands(cpu)["logins"]
 
     def read(path):
-        logins.command(tmp_path, arguments["services"], arguments["host"])
+        logins.write_logins(tmp_path, arguments["services"], arguments["host"])
         assert Path(path).parent == arguments["folder"]
         return read_properties(tmp_path / Path(path).name)
 
@@ -226,7 +226,7 @@ def prepared(gpu, checkout, chat_model, tmp_path, monkeypatch):
     prepare = commands(gpu)["prepare"]
     own = [f"model.path={model}", f"data.train={rows}", f"data.eval={rows}", "data.subset=null"]
     recipe = load_recipe(checkout / prepare["path"], [*prepare["overrides"], *own])
-    return fitted_to_containers(recipe, read_inputs(recipe, print, trains=False))
+    return fitted_to_containers(recipe, read_inputs(recipe, print, trains=False), print)
 
 
 def test_prepare_divides_the_gpus_that_the_containers_see(gpu, prepared):

@@ -28,14 +28,15 @@ def health_file(tmp_path, monkeypatch):
 
 
 def test_a_step_a_steady_time_or_an_up_ends_a_row_of_crashes(health_file, tmp_path):
-    assert [run._count_crashes(version) for version in (0, 0, 0, 1, 1)] == [0, 1, 2, 1, 2]
+    assert [run._count_crashes(version, True) for version in (0, 0, 0, 1, 1)] == [0, 1, 2, 1, 2]
     health_file.touch()
-    assert run._count_crashes(1) == 3
+    assert run._count_crashes(1, True) == 3
     os.utime(health_file, (time.time() + 700,) * 2)
-    assert run._count_crashes(1) == 1
+    assert run._count_crashes(1, may_idle=False) == 4  # or a long step could crash for ever
+    assert run._count_crashes(1, True) == 1
     time.sleep(0.02)  # a tick of the file system's clock
     make_current(RunFolder(tmp_path / "run"))
-    assert run._count_crashes(1) == 0
+    assert run._count_crashes(1, True) == 0
 
 
 async def test_finding_the_item_that_caused_them_ends_a_row_of_crashes(log, make_recipe):

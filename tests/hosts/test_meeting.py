@@ -14,8 +14,8 @@ async def test_ranks_agree_on_a_place_and_give_up_when_one_starts_again(log, res
 
         async def start(rank):
             news = log.reader(Topic.METRICS, await log.ends(Topic.METRICS))
-            meeting = Rendezvous(log, await stack.enter_async_context(news), rank, 3)
-            return meeting, asyncio.create_task(meeting.find_place("127.0.0.1"))
+            rendezvous = Rendezvous(log, await stack.enter_async_context(news), rank, 3)
+            return rendezvous, asyncio.create_task(rendezvous.find_place("127.0.0.1"))
 
         ranks = {rank: await start(rank) for rank in (2, 0, 1)}
         (place,) = {await finding for _, finding in ranks.values()}

@@ -208,10 +208,9 @@ def test_on_a_cpu_the_checks_of_up_choose_nothing_and_import_no_torch(tiny, devi
     script = """
 import sys, pathlib
 from rollstream.cli.commands import up
+from rollstream.runtime.prepare import fit_to_this_machine, read_inputs
 recipe = up.load_recipe(pathlib.Path("tiny.yaml"), [*sys.argv[1:], "gpus.memory_gb=80"])
-inputs, _ = up.read_inputs(recipe, print), up.Launcher(recipe)
-up.require_usable_gpus(recipe, ["trainer"])
-assert up.fitted(recipe, inputs, print) is recipe
+assert fit_to_this_machine(recipe, read_inputs(recipe, print), print) is recipe
 sys.exit("torch" in sys.modules)
 """
     if may_have_gpus(load_recipe(tiny, [setting := f"model.device={device}"])):

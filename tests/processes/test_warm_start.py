@@ -7,7 +7,7 @@ import pytest
 
 from rollstream.planning.placement import inherited_env
 from rollstream.processes.children import Children
-from rollstream.processes.fork_server import Forked, WarmStart
+from rollstream.processes.fork_server import Forked, ForkServer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="roles fork on Linux only")
 
@@ -32,7 +32,7 @@ def env(tmp_path):
 
 
 async def test_a_forked_role_is_a_child_like_any_other(env, tmp_path):
-    warm, own = WarmStart(env), env | {"OWN": "yes", "OMP_NUM_THREADS": "1"}
+    warm, own = ForkServer(env), env | {"OWN": "yes", "OMP_NUM_THREADS": "1"}
     async with Children.open(0) as children:
         try:
             await warm.wait_until_ready(200)
@@ -60,7 +60,7 @@ async def test_a_forked_role_is_a_child_like_any_other(env, tmp_path):
 async def test_when_the_imports_fail_a_role_starts_anew(env, tmp_path):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/torch.py").write_text("raise ImportError")
-    warm = WarmStart(env | {"PYTHONPATH": str(tmp_path / "broken")})
+    warm = ForkServer(env | {"PYTHONPATH": str(tmp_path / "broken")})
     async with Children.open(0) as children:
         await warm.wait_until_ready(200)
         child = children.fork(warm, "role", command(0), tmp_path / "log", env | {"OWN": "yes"})

@@ -27,7 +27,7 @@ def current_folder() -> RunFolder:
 
 
 def prepared_at() -> int:
-    """Changes at every `docker compose up`."""
+    """When the link was made, which is at every `docker compose up`."""
     return link().lstat().st_mtime_ns
 
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from rollstream.events import Notify
 from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.preflight import RunInputs
 from rollstream.planning.gpus import GpuAssignment, Process
@@ -11,7 +12,6 @@ from rollstream.planning.memory.machine import Machine
 from rollstream.roles import process_counts
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.terminal import say
 
 _PLACES = "ROLLSTREAM_COMPOSE_GPUS"
 """Such as `trainer=0,1 sglang=0`."""
@@ -24,19 +24,21 @@ def with_the_server(recipe: Recipe) -> Recipe:
 
 
 def assigned_gpus() -> dict[str, list[str]]:
-    """By role."""
+    """The GPUs that Compose gives each role."""
     words = (word.partition("=") for word in os.environ.get(_PLACES, "").split())
     return {role: [gpu for gpu in gpus.split(",") if gpu] for role, _, gpus in words}
 
 
-def fitted_to_containers(recipe: Recipe, inputs: RunInputs) -> Recipe:
+def fitted_to_containers(recipe: Recipe, inputs: RunInputs, notify: Notify) -> Recipe:
     if not (assigned := assigned_gpus()):
         return recipe
     whole = with_the_server(recipe)
     require_usable_gpus(whole, process_counts(whole))
     # What is in use may be the server's, which outlasts a run.
     machine = replace(Machine.here(whole), gpu_taken={})
-    return recipe.with_choices(fitted(whole, inputs, say, machine, _seats(whole, assigned)).choices)
+    return recipe.with_choices(
+        fitted(whole, inputs, notify, machine, _seats(whole, assigned)).choices
+    )
 
 
 def _seats(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process, GpuAssignment]:

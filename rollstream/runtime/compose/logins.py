@@ -12,12 +12,11 @@ from rollstream.log.login import (
     write_client_file,
     write_properties,
 )
-from rollstream.terminal import say
 
 LISTENERS = ["SERVICES", "HOST", "CONTROLLER"]
 
 
-def command(folder: Path, services: str, host: str) -> None:
+def write_logins(folder: Path, services: str, host: str) -> None:
     """`services` and `host` are the broker's addresses in the containers and outside them."""
     password = _kept_or_new(folder / CLIENT_FILE, "sasl.password")
     write_client_file(folder / CLIENT_FILE, host, password)
@@ -31,9 +30,8 @@ def command(folder: Path, services: str, host: str) -> None:
         "rollstream.jaas": jaas_config(password),
     }
     write_properties(folder / "ui.properties", ui)
-    say(f"the logins of Kafka and its UI are in {folder}")
 
 
 def _kept_or_new(path: Path, key: str) -> str:
-    """A container that is still running has the old one."""
+    """The password in that file if there is one, since a running container has it."""
     return (read_properties(path).get(key) if path.exists() else None) or new_password()

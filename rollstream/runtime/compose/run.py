@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from rollstream.events import Notify
 from rollstream.log.attempts import culprit_count
 from rollstream.log.control import read_control
 from rollstream.log.health_file import last_sign_of_health
@@ -14,25 +15,24 @@ from rollstream.log.topics import Topic
 from rollstream.planning.placement import place, role_command
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.library_logs import keep_warnings
-from rollstream.roles import outlasts_failure, process_counts
+from rollstream.roles import may_idle, outlasts_failure, process_counts
 from rollstream.runtime.compose import sglang
 from rollstream.runtime.compose.current import current_folder, open_log, prepared_at
 from rollstream.runtime.role_process import JOIN_ONLY_VARIABLE
-from rollstream.runtime.supervisor import STEADY_SECONDS
+from rollstream.runtime.supervisor import crashes_in_a_row, giving_up
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Stop, Weights
-from rollstream.terminal import say
 
 
-def command(role: str, overrides: list[str]) -> None:
+def become_role(role: str, overrides: list[str], notify: Notify) -> None:
     folder = current_folder()
     recipe = folder.recipe()
     if role not in process_counts(recipe):
-        say(f"this recipe needs no {role}")
+        notify(f"this recipe needs no {role}")
         return
     keep_warnings()
     if stop := run_until_interrupted(_reason_to_stay_down(role, recipe)):
-        say(f"the run is over ({stop.outcome}): {stop.message}")
+        notify(f"the run is over ({stop.outcome}): {stop.message}")
         return
     # The folder and not the file, which may have been edited since the other roles read it.
     words = role_command(role, str(folder.path), *overrides)
@@ -51,22 +51,27 @@ async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:
         if stop and not (stop.outcome == "failed" and outlasts_failure(role, recipe)):
             return stop
         newest = await log.newest(Topic.WEIGHTS, Weights)
-        crashes = _count_crashes((newest.version if newest else 0) + culprit_count(recipe, role))
+        progress = (newest.version if newest else 0) + culprit_count(recipe, role)
+        crashes = _count_crashes(progress, may_idle(role, recipe))
         if crashes <= recipe.run.restarts:
             return None
-        message = f"gave up after the {role} failed {crashes} times in a row: see its logs"
+        message = giving_up(role, crashes, "see its logs")
         await log.write(Topic.CONTROL, stop := Stop(outcome="failed", message=message))
         return stop
 
 
-def _count_crashes(progress: int) -> int:
-    """This container's restarts since the last step, dropped item or `up`. Docker's never fall."""
+def _count_crashes(progress: int, may_idle: bool) -> int:
+    """This container's crashes in a row since the last `up`. Docker's own count never falls."""
     file = Path(tempfile.gettempdir(), "rollstream-start.json")
     start = {"prepared": prepared_at(), "progress": progress, "time": time.time(), "crashes": 0}
     with suppress(FileNotFoundError, ValueError):
         last = json.loads(file.read_text())
-        steady = last_sign_of_health() - last["time"] > STEADY_SECONDS
         if last["prepared"] == start["prepared"]:
-            start["crashes"] = 1 if steady or last["progress"] != progress else last["crashes"] + 1
+            start["crashes"] = crashes_in_a_row(
+                last["crashes"],
+                progressed=last["progress"] != progress,
+                uptime=last_sign_of_health() - last["time"],
+                may_idle=may_idle,
+            )
     file.write_text(json.dumps(start))
     return int(start["crashes"])

@@ -26,13 +26,13 @@ def describe_server(recipe: Recipe, model: Path) -> None:
 
 
 def admin_key() -> dict[str, str]:
-    """As a variable for the follower."""
+    """The server's admin key, as a variable for its follower."""
     values = dict(line.split("=", 1) for line in shlex.split(_file().read_text()))
     return {ADMIN_KEY_VARIABLE: values[ADMIN_KEY_VARIABLE]}
 
 
 def _config_with_api_key(recipe: Recipe) -> Path:
-    """In a file, since the host's `ps` shows a container's arguments. RoleMemory read a copy."""
+    """Writes the API key to a file, since the host's `ps` shows a container's arguments."""
     config = _file().with_suffix(".yaml")
     if not config.exists():
         draft = config.with_suffix(".draft")
@@ -44,7 +44,7 @@ def _config_with_api_key(recipe: Recipe) -> Path:
 
 
 def _flags(recipe: Recipe, model: Path) -> list[str]:
-    """None of them has a space, since the container's shell splits them."""
+    """The server's flags. None has a space, since the container's shell splits them."""
     from rollstream.engines.sglang.lora import server_flags
     from rollstream.model.precision import choose_dtype
     from rollstream.planning.checks.models import skeleton_of  # torch takes seconds to import

@@ -16,7 +16,6 @@ from yarl import URL
 
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.health_file import show_health
-from rollstream.processes.interrupts import run_until_interrupted
 
 PORT = 8080
 MAX_BODY_BYTES = 2**20
@@ -24,19 +23,16 @@ _HOSTS = ("127.0.0.1", "localhost")
 _NOT_PASSED_ON = ("access-control-", "connection", "keep-alive", "transfer-encoding")
 
 
-def command(upstream: str) -> None:
-    async def serve() -> NoReturn:
-        async with open_proxy(upstream, "0.0.0.0", PORT):
-            while True:
-                show_health()
-                await asyncio.sleep(HEARTBEAT_SECONDS)
-
-    run_until_interrupted(serve())
+async def serve_proxy(upstream: str) -> NoReturn:
+    async with open_proxy(upstream, "0.0.0.0", PORT):
+        while True:
+            show_health()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 @asynccontextmanager
 async def open_proxy(upstream: str, host: str, port: int) -> AsyncIterator[int]:
-    """Yields the port that it listens on."""
+    """Serves the proxy, and yields the port that it listens on."""
 
     async def forward(request: web.Request) -> web.StreamResponse:
         if not _is_own(request):
@@ -77,7 +73,7 @@ async def open_proxy(upstream: str, host: str, port: int) -> AsyncIterator[int]:
 
 
 def _is_own(request: web.Request) -> bool:
-    """Another site may link to the UI, and nothing else."""
+    """Whether the UI's own page made the request. Another site may only link to it."""
     headers, own = request.headers, f"http://{request.host}"
     is_link = request.method == "GET" and headers.get("Sec-Fetch-Dest") == "document"
     return (

@@ -1,32 +1,25 @@
-"""Prints what `up` would, for whichever run is current, until it is stopped."""
+"""Reports what `up` would, for whichever run is current, until it is stopped."""
 
 import asyncio
 from typing import NoReturn
 
 from rollstream.concurrency import first_to_end
+from rollstream.events import Listener
 from rollstream.log.control import wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.health_file import show_health
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.processes.library_logs import keep_warnings
 from rollstream.runs.progress import LogFeed, Reporter
 from rollstream.runtime.compose.current import current_folder, open_log
 from rollstream.runtime.sinks_process import sinks_beside
-from rollstream.terminal import show_event
 
 
-def command() -> None:
-    keep_warnings()
-    run_until_interrupted(_watch())
-
-
-async def _watch() -> NoReturn:
+async def watch_current(listener: Listener) -> NoReturn:
     while True:
         begun, folder = _begun_at(), current_folder()
         recipe = folder.recipe()
-        progress = Reporter(recipe, show_event)
+        progress = Reporter(recipe, listener)
         async with (
             open_log(recipe) as log,
             LogFeed.open(log) as watch,
@@ -39,7 +32,7 @@ async def _watch() -> NoReturn:
 async def _narrate(log: RunLog, watch: LogFeed, progress: Reporter) -> NoReturn:
     stop = await first_to_end(wait_for_stop(log), watch.follow())
     await watch.drain()
-    progress.notice(f"the run is over ({stop.outcome}): {stop.message}")
+    progress.emit("finished", f"the run is over ({stop.outcome}): {stop.message}")
     if stop.outcome == "failed":
         progress.notice("`docker compose up` goes on from here")
     else:
