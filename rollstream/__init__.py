@@ -1,3 +1,41 @@
-"""Asynchronous reinforcement learning for LLM agents, as a dataflow on Kafka."""
+"""Asynchronous reinforcement learning for LLM agents, as a dataflow on Kafka.
+
+run = rollstream.train("recipe.yaml")
+run.export("tuned")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from rollstream.api.run import Run, open_run
+    from rollstream.api.training import StartedRun, start, train
+    from rollstream.events import Event
+    from rollstream.schemas.errors import InputError, RollstreamError
+
+__all__ = [
+    "Event",
+    "InputError",
+    "RollstreamError",
+    "Run",
+    "StartedRun",
+    "open_run",
+    "start",
+    "train",
+]
+
+# Every process of a run imports this package, so each name is imported at its first use.
+_MODULES = ("events", "schemas.errors", "api.run", "api.training")
+
+
+def __getattr__(name: str) -> Any:
+    for module in _MODULES if name in __all__ else ():
+        if found := getattr(import_module(f"rollstream.{module}"), name, None):
+            return found
+    raise AttributeError(f"module 'rollstream' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

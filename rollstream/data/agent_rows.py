@@ -9,7 +9,7 @@ from pathlib import Path
 from rollstream.data.columns import Row
 from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import checked_task, domain_of, has_scenario, ids_of_split
-from rollstream.data.splits import Split
+from rollstream.data.splits import Split, base_folder
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings
@@ -53,7 +53,7 @@ class AgentRows:
         assert self.recipe.tau2 is not None
         domain = self.recipe.tau2.domain
         wanted = ids_of_split(path, split.name) if split.name and path.is_file() else None
-        folder = path if path.is_dir() else path.parent
+        folder = base_folder(path)
 
         def prepare(row: Row) -> Row | None:
             row = checked_task(row, folder, ("id", "user_scenario", "evaluation_criteria"))

@@ -15,7 +15,7 @@ from rollstream.data.labels import LabelSurvey
 from rollstream.data.layouts import demonstration_in, preference_in
 from rollstream.data.media import refuse_media_columns, refuse_placeholders
 from rollstream.data.prompts import prompt_in, tools_in
-from rollstream.data.splits import Split, files_of
+from rollstream.data.splits import Split, base_folder, files_of
 from rollstream.data.spool import Spool, encode_row
 from rollstream.data.tasks import Tasks, TaskSet, fixed_choice
 from rollstream.schemas.errors import InputError
@@ -30,7 +30,7 @@ class RowCheck:
     def __init__(self, recipe: Recipe, settings: DataSettings, path: Path, split: Split) -> None:
         """For the rows at `path`. `settings` are those of their set."""
         self._settings, self._images = settings, recipe.model.images
-        self._folder = path if os.path.isdir(path) else path.parent
+        self._folder = base_folder(path)
         self._reading = reading = _reading(recipe)
         self._labels = LabelSurvey(settings)
         for_agent = agent_rows(recipe) if reading is None else None

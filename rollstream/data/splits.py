@@ -19,6 +19,8 @@ _IF_NO_OTHER = ("xlsm", "xls|ods", "txt")
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 # Excel keeps a file `~$name.xlsx` beside a workbook that is open.
 _NOT_DATA = re.compile(r"\.|~\$|(readme|licen[cs]e|notes|requirements)\.txt$", re.IGNORECASE)
+SAVED_ROWS = ".from-python.jsonl"
+"""How the name ends of a file with rows that a recipe in Python has given."""
 
 
 @dataclass(frozen=True)
@@ -83,3 +85,10 @@ def _list(folder: Path) -> list[str]:
         inside = Path(parent).relative_to(folder)
         names += [str(inside / n) for n in files if not _NOT_DATA.match(n) and n not in _METADATA]
     return names
+
+
+def base_folder(path: Path) -> Path:
+    """Where the relative paths in the rows at `path` start."""
+    if path.name.endswith(SAVED_ROWS):
+        return Path.cwd()
+    return path if os.path.isdir(path) else path.parent

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Self
 from rollstream.processes.exits import ERROR_PREFIX
 from rollstream.processes.fork_server import Forked, ForkServer
 from rollstream.processes.log_files import LogPipe
+from rollstream.retry import wait_until
 from rollstream.schemas.errors import InputError, RollstreamError
 
 _POLL_SECONDS = 0.05
@@ -154,12 +154,12 @@ class Children:
     async def _stop(self, grace: float) -> None:
         for child in self.running:
             child.process.terminate()
-        deadline = time.monotonic() + grace
         try:
-            while time.monotonic() < deadline and any(
-                child.process.poll() is None for child in self.running
-            ):
-                await asyncio.sleep(_POLL_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    await wait_until(
+                        lambda: all(c.process.poll() is not None for c in self.running)
+                    )
         finally:
             self.kill(self.running)
 

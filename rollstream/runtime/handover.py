@@ -16,7 +16,6 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Choices, Recipe
 
 MAX_HANDOVER_BYTES = 16 * 2**20
-_GRACE_SECONDS = 15
 
 
 class Handover(BaseModel):
@@ -46,12 +45,14 @@ class Handover(BaseModel):
         return handover
 
 
-def end_with_input() -> None:
+def end_with_input(grace: float = 15) -> None:
+    """Stops this process when its input closes, and ends it `grace` seconds later."""
+
     def wait() -> None:
         while os.read(0, 4096):
             pass
         os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(_GRACE_SECONDS)
+        time.sleep(grace)
         os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()

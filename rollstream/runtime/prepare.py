@@ -7,12 +7,8 @@ from rollstream.events import Notify
 from rollstream.log.run_log import RunLog
 from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.lora_settings import complete_lora
-from rollstream.planning.checks.preflight import (
-    RunInputs,
-    check_user_code,
-    model_paths,
-    read_inputs,
-)
+from rollstream.planning.checks.preflight import RunInputs, read_inputs
+from rollstream.planning.checks.user_code import check_user_code
 from rollstream.planning.memory.fitting import fitted
 from rollstream.roles import local_roles
 from rollstream.runs import fingerprints
@@ -47,14 +43,14 @@ def prepare(
 ) -> Prepared:
     """Checks the data and the user's code, plans the memory, and only then downloads the models."""
     recipe = recipe if fresh else with_begun_defaults(recipe)
-    inputs = read_inputs(recipe)
+    inputs = read_inputs(recipe, notify)
     recipe = complete_lora(recipe, inputs.tasks, fresh=fresh)
     had_weights = not what_is_missing(inputs.model, weights=True)
     check_user_code(recipe)
     if inputs.tasks:
         notify(f"{len(inputs.tasks):,} tasks from {recipe.data.name}")
     recipe = fit(recipe, inputs, notify)
-    for model in model_paths(recipe):
+    for model in recipe.model_paths:
         notify(f"getting the model {model}")
         fetch_model(model)
     if not had_weights:  # they show which tokens are untrained

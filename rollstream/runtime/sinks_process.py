@@ -26,24 +26,24 @@ async def sinks_beside(recipe: Recipe, folder: RunFolder, notify: Notify) -> Asy
     if not recipe.sinks.in_use:
         yield
         return
-    forwarder = _Forwarder(folder, notify)
+    output = _SinksOutput(folder, notify)
     async with AsyncExitStack() as stack:
-        stack.callback(forwarder.pass_on)  # after the child has ended
+        stack.callback(output.pass_on)  # after the child has ended
         try:
             children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
             command = [sys.executable, "-P", "-m", "rollstream", "sinks", str(folder.path)]
             log = folder.logs / "sinks.log"
-            forwarder.child = children.start("sinks", command, log=log, env=inherited_env())
+            output.child = children.start("sinks", command, log=log, env=inherited_env())
         except OSError as error:
             notify(f"{WARNING_PREFIX}the sinks cannot be started: {error}")
-        stack.callback(asyncio.create_task(forwarder.follow()).cancel)
+        stack.callback(asyncio.create_task(output.follow()).cancel)
         try:
             yield
         finally:
-            forwarder.is_leaving = True
+            output.is_leaving = True
 
 
-class _Forwarder:
+class _SinksOutput:
     """Passes on where the child sends to, and its warnings, each once."""
 
     def __init__(self, folder: RunFolder, notify: Notify) -> None:

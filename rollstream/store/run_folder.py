@@ -37,6 +37,11 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def inputs(self) -> Path:
+        """Holds the functions and rows that a recipe in Python has given."""
+        return self.path / "inputs"
+
+    @property
     def forks(self) -> Path:
         """Holds a link to the folder of each fork."""
         return self.path / "forks"

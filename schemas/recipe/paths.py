@@ -8,9 +8,10 @@ FILE_KEYS = (
     *("swe.repos", "swe.environments", "synth.steer"),
 )
 _CHAT_MODELS = ("user", "judge", "synth.writer", "synth.agent")
+DATA_KEYS = ("data.train", "data.eval", "data.mix.*.path", "data.mix.*.eval")
 _FILES_OR_HUB_NAMES = (
     *("model.path", "reference.path", "teacher.path", "critic.path", "reward.model"),
-    *("data.train", "data.eval", "data.mix.*.path", "data.mix.*.eval"),
+    *DATA_KEYS,
     *(f"{block}.path" for block in _CHAT_MODELS),
 )
 FUNCTION_KEYS = (

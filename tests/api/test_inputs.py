@@ -1,0 +1,161 @@
+"""Functions and rows in a dict recipe: how they are saved, and what the run is called."""
+
+import os
+import random
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rollstream
+from rollstream.api.inputs import lasting_recipe, passing_recipe
+from rollstream.data import training_tasks
+from rollstream.producers.user_code.functions import REWARD
+from rollstream.schemas.user_functions import load_function
+
+ROWS = [{"prompt": "say one", "answer": 1}, {"prompt": "say twö", "answer": 2}]
+SCRIPT = """
+import dataclasses, enum, re, sys
+from rollstream.api.inputs import lasting_recipe
+from beside import bonus
+
+WORDS, DIGIT = {"one", "two", "six", "ten"}, re.compile(r"\\d")
+
+class Mood(enum.Enum):
+    GOOD = 1
+
+@dataclasses.dataclass
+class Scale:
+    by: float = 2.0
+
+    def of(self, value):
+        return self.by * value * Mood.GOOD.value
+
+def reward(task, transcript):
+    text = transcript[-1]["content"]
+    return Scale().of(len(DIGIT.findall(text))) + (text in WORDS) + (text in {"a", "b"}) + bonus()
+
+given = {"model": {"path": "a/b"}, "data": {"train": [{"prompt": "p"}]}}
+recipe = lasting_recipe(given | {"reward": {"function": reward}})
+print(recipe.run.name, recipe.reward.function)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def given(rows=ROWS, reward=lambda task, transcript: 1.0, **blocks):
+    recipe = {"model": {"path": "org/Model-1.5B"}, "data": {"train": rows}}
+    return recipe | {"reward": {"function": reward}} | blocks
+
+
+def rows_of(recipe):
+    return [task.row for task in training_tasks(recipe)]
+
+
+def test_a_closure_and_rows_are_saved_in_the_runs_own_folder():
+    weight = 3
+    recipe = lasting_recipe(given(reward=lambda task, transcript: weight * task["answer"]))
+    assert load_function(recipe.reward.function, REWARD)(ROWS[1], []) == 6
+    assert rows_of(recipe) == ROWS
+    assert Path(recipe.data.train).parent == recipe.run.folder / "inputs"
+    assert recipe.run.folder.stat().st_mode & 0o077 == 0
+
+
+def test_a_script_gives_the_same_run_until_its_code_changes_and_needs_none_of_its_files(tmp_path):
+    def run(script, bonus, seed):
+        (tmp_path / "train.py").write_text(script)
+        (tmp_path / "beside.py").write_text(f"def bonus():\n    return {bonus}\n")
+        command = [sys.executable, "-B", "train.py"]
+        env = os.environ | {"PYTHONHASHSEED": seed}
+        return subprocess.check_output(command, text=True, env=env).split()
+
+    name, function = first = run(SCRIPT, 100, "1")
+    assert run(f"# a comment that moves every line\n{SCRIPT}", 100, "2") == first
+    assert run(SCRIPT.replace("2.0", "3.0"), 100, "1")[0] != name
+    assert run(SCRIPT, 200, "1")[0] != name
+    for file in ("train.py", "beside.py"):
+        (tmp_path / file).unlink()
+    assert load_function(function, REWARD)({}, [{"content": "4 2"}]) == 104
+
+
+def test_only_what_is_learned_changes_the_name_of_a_run():
+    def name(*overrides, **blocks):
+        return lasting_recipe(given(**blocks), *overrides).run.name
+
+    plain = name()
+    assert plain.startswith("Model-1-5B-")
+    assert name(train={"steps": 99}) == name({"dashboard.port": 8600}) == plain
+    others = [name(train={"lr": lr}) for lr in (1e-5, 2e-5)]
+    others += [name(rows=ROWS[:1]), name(reward=lambda task, transcript: 0.5)]
+    assert len({plain, *others}) == 5
+    assert name(["train.lr=0.00001"]) == others[0]
+    assert name(run={"name": "mine"}, train={"lr": 1}) == "mine"
+
+
+def test_every_kind_of_table_gives_the_same_rows():
+    import datasets
+    import pandas
+
+    rng = random.Random(0)
+    texts = ["a\u2028b", 'say "no"\n', "é😀", "${run.name}", "\\"]
+    rows = [{"prompt": rng.choice(texts), "n": n, "xs": [n / 2, 1.5]} for n in range(20)]
+    table = datasets.Dataset.from_list(rows)
+    arrays = ({**row, "n": np.int64(row["n"]), "xs": np.array(row["xs"])} for row in rows)
+    kinds = [rows, arrays, table, table.to_iterable_dataset(), table.with_format("numpy")]
+    for each in [*kinds, pandas.DataFrame(rows)]:
+        with passing_recipe(given(each)) as recipe:
+            assert rows_of(recipe) == rows
+    assert not Path("runs").exists()
+
+
+def test_images_are_objects_or_paths_from_the_working_folder():
+    from PIL import Image
+
+    (picture := Image.new("RGB", (4, 4), "red")).save("red.png")
+    images = [picture, "red.png", Path("red.png"), Path("red.png").read_bytes()]
+    rows = [{"prompt": "what?", "image": each} for each in images]
+    recipe = lasting_recipe(given(rows, model={"path": "a/b", "images": True}))
+    inline, *paths, raw = (row["images"][0] for row in rows_of(recipe))
+    assert inline == raw and inline.startswith("data:image/png")
+    assert paths == [str(Path("red.png").absolute())] * 2
+
+
+def test_a_mix_dotted_keys_and_overrides_take_them_too(task):
+    mix = {"a": {"path": ROWS, "reward": lambda task, transcript: 7}}
+    recipe = lasting_recipe({"model.path": "a/b", "data": {"mix": mix}})
+    assert load_function(recipe.data.mix["a"].reward, REWARD)({}, []) == 7
+    recipe = lasting_recipe("tiny.yaml", {"data.train": ROWS})
+    assert (recipe.run.name, rows_of(recipe)) == ("tiny", ROWS)
+
+
+def holding_a_lock():
+    lock = threading.Lock()
+    return lambda task, transcript: lock.locked()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words"),
+    [
+        (given([]), "data.train has no rows"),
+        (given([*ROWS, "say six"]), "data.train, row 3: a row is a dict"),
+        (given([{"prompt": "p", "x": {1}}]), "row 1: the field 'x' cannot travel as JSON"),
+        (given([{"prompt": "p" * 5_000_000}]), "row 1: the row is larger than 4 MB"),
+        (given({"train": ROWS, "test": ROWS}), "not a dict of .'train', 'test'."),
+        (given(print), "data.train takes a path or rows"),
+        (given(reward=holding_a_lock()), "reward.function cannot be saved.*It uses `lock`"),
+        (given(train={"learning_rate": 1}), "did you mean train.lr"),
+        (given(train={"lr": print}), "train.lr takes text"),
+        (ROWS, "a recipe is a YAML file or a dict, not a list"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_no_folder(recipe, words):
+    with pytest.raises(rollstream.InputError, match=words):
+        rollstream.train(recipe)
+    assert not Path("runs").exists()
