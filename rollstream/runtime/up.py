@@ -18,7 +18,7 @@ from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.library_logs import keep_warnings
 from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.runs.attach import AttachedRun
-from rollstream.runs.before_after import show_before_and_after
+from rollstream.runs.before_after import before_and_after
 from rollstream.runs.progress import Reporter
 from rollstream.runtime.launcher import Launcher
 from rollstream.runtime.prepare import Prepared, begin, prepare
@@ -91,7 +91,8 @@ async def _run(
         if recipe.offline:
             progress.emit("detail", await _row_counts(log))
         else:
-            await show_before_and_after(log, run.inputs.model)
+            for line in await before_and_after(log, run.inputs.model):
+                progress.emit("detail", line)
         return FinishedRun(recipe, has_versions=(await log.ends(Topic.WEIGHTS))[0] > 0)
 
 
