@@ -15,7 +15,7 @@ from rollstream.consumers.masker.masker import apply_masks
 from rollstream.schemas import wire
 from rollstream.schemas.records import DispatcherState, OpenTicket, Task, Ticket
 from rollstream.schemas.rollouts import Group, sampled_logprobs
-from rollstream.trainer.division import divide
+from rollstream.trainer.batch import divide
 
 # A long conversation with tools, in AReaL-SEA's groups.
 SHAPE = Shape(system=4000, question=200, reply=400, turns=20, observation=200, group_size=16)

@@ -24,19 +24,21 @@ from benchmarks.gpu_models import random_model
 from benchmarks.shapes import Shape, random_batch, training_flops
 from rollstream.engines.interface import Sampling
 from rollstream.engines.local import LocalEngine, self_check
-from rollstream.model.cutting import cut
 from rollstream.model.device import memory_of, pick_device
 from rollstream.model.loading import load_model
 from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer
+from rollstream.model.tree import cut
 from rollstream.planning.checks.models import skeleton_of
 from rollstream.planning.memory.need import GB
 from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.text.model_files import read_facts
-from rollstream.trainer.learner import DeepSpeedLearner
+from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.step import Step
+from rollstream.trainer.step import train as train_step
 
 AGENT = Shape(system=1000, question=14, reply=16, turns=4, observation=18)
 GSM8K = Shape(system=24, question=80, reply=256, groups=15)
@@ -174,13 +176,13 @@ def _batch_of(shape: Shape, train: dict[str, Any]) -> dict[str, Any]:
 def _time_steps(case: Case, recipe: Recipe, shape: Shape) -> tuple[list[Trajectory], float]:
     """The batch, and the median time of a step after the first."""
     ranks, start = Ranks.join(recipe.model.device), time.perf_counter()
-    learner = DeepSpeedLearner(recipe, Path(recipe.model.path), ranks)
+    learner = Learner(recipe, Path(recipe.model.path), ranks)
     dtype = str(pick_dtype(recipe, case.device))
     case.figures.add(dtype=dtype, start_s=time.perf_counter() - start, notice=learner.notice)
     samples = _samples(shape, read_facts(Path(recipe.model.path)).vocab_size)
 
     def train() -> None:
-        if not learner.step(samples)["grad_norm"] > 0:
+        if not train_step(learner, Step(recipe, samples))["grad_norm"] > 0:
             raise RuntimeError("the step had no gradient, so its time would mean nothing")
 
     case.figures.add(first_round_s=case.seconds(train))

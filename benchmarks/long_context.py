@@ -27,8 +27,9 @@ from rollstream.engines.local import LocalEngine
 from rollstream.model.loading import load_model
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample, Trajectory
-from rollstream.trainer.learner import DeepSpeedLearner
+from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.step import Step, train
 from tests.support.architectures import write_model
 from tests.support.tiny import VOCAB_SIZE
 
@@ -70,12 +71,12 @@ def masker(recipe: Recipe) -> Work:
 
 
 def trainer(recipe: Recipe) -> Work:
-    learner = DeepSpeedLearner(recipe, Path(recipe.model.path), Ranks.join("cpu"))
+    learner = Learner(recipe, Path(recipe.model.path), Ranks.join("cpu"))
 
     def step(rollout: Trajectory) -> object:
         keep = np.ones(rollout.sampled_count, np.bool_)
         sample = Sample(group=rollout.group, trajectories=[rollout], advantages=[1.0], keep=keep)
-        return learner.step([sample])
+        return train(learner, Step(recipe, [sample]))
 
     return step
 
@@ -103,7 +104,7 @@ def _resident(field: str) -> int:
 
 def in_a_new_process(role: str, folder: Path, tokens: int) -> int:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([each.__module__ for each in (LocalEngine, DeepSpeedLearner)])
+    context.set_forkserver_preload([each.__module__ for each in (LocalEngine, Step)])
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(measure, role, folder, tokens).result()
 

@@ -22,8 +22,9 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory, sampled_logprobs
 from rollstream.text.model_files import fetch_model, read_facts
-from rollstream.trainer.learner import DeepSpeedLearner
+from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.step import Step, train
 
 REPLIES, PROMPT_TOKENS, REPLY_TOKENS, ROUNDS = 8, 64, 64, 3
 TOKENS = REPLIES * REPLY_TOKENS
@@ -93,8 +94,10 @@ def main() -> None:
     }
     score = partial(scorer.score, sample.trajectories, recipe.train.micro_batch_tokens)
     costs["the masker's scoring pass"] = microseconds_a_token(score)
-    learner = DeepSpeedLearner(recipe, folder, ranks)
-    step = costs["the training step"] = microseconds_a_token(partial(learner.step, [sample]))
+    learner = Learner(recipe, folder, ranks)
+    step = costs["the training step"] = microseconds_a_token(
+        partial(train, learner, Step(recipe, [sample]))
+    )
 
     print(f"{machine()}, 1 thread; {name} in float32")
     print(f"{REPLIES} replies of {REPLY_TOKENS} tokens to a prompt of {PROMPT_TOKENS}")

@@ -20,8 +20,10 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion
 from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
 from rollstream.store.tensors import write_tensors
-from rollstream.trainer.learner import DeepSpeedLearner
+from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.step import Step
+from rollstream.trainer.step import train as train_step
 from tests.support.tiny import CONTEXT, END
 
 EVALUATE_EVERY = 10
@@ -53,7 +55,7 @@ def rounded(weights: Weights, sampler: str) -> Weights:
 async def train(recipe: Recipe, ranks: Ranks, lag: int, sampler: str) -> Curve:
     """`sampler` is float32, bfloat16, float8 or int4. The trainer computes in float32."""
     folder = Path(recipe.model.path)
-    learner = DeepSpeedLearner(recipe, folder, ranks)
+    learner = Learner(recipe, folder, ranks)
     judge = Scorer(load_model(folder, ranks.device, torch.float32))
     engine = LocalEngine(
         load_model(
@@ -78,7 +80,7 @@ async def train(recipe: Recipe, ranks: Ranks, lag: int, sampler: str) -> Curve:
             prompts = draw_prompts(random, recipe.train.groups_per_step)
             groups = [_sample(engine, recipe, p, int(random.integers(2**40))) for p in prompts]
             waiting.append(await asyncio.gather(*groups))
-        curve.metrics.append(learner.step(waiting.popleft()))
+        curve.metrics.append(train_step(learner, Step(recipe, waiting.popleft())))
     await engine.close()
     return curve
 

@@ -27,9 +27,9 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
-from rollstream.trainer.jobs import publish
-from rollstream.trainer.learner import DeepSpeedLearner
+from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.step import Step, train
 
 LAYOUTS = ["0:1", "3:1", "3:2", "3:4"]
 TOKENS = 128
@@ -58,13 +58,15 @@ def samples(recipe: Recipe, vocab_size: int, seed: int) -> list[Sample]:
 def be_a_rank(recipe: Recipe, folder: Path) -> None:
     ranks, model = Ranks.join("cpu"), fetch_model(recipe.model.path)
     peaks = [peak()]
-    learner = DeepSpeedLearner(recipe, model, ranks)
+    learner = Learner(recipe, model, ranks)
     peaks.append(peak())
     for step in range(STEPS):
-        metrics = learner.step(samples(recipe, read_facts(model).vocab_size, step), version=step)
+        metrics = train(
+            learner, Step(recipe, samples(recipe, read_facts(model).vocab_size, step), step)
+        )
         assert metrics["grad_norm"] > 0
     peaks.append(peak())
-    publish(learner, folder / "version")
+    learner.write_version(folder / "version")
     (folder / f"{ranks.rank}.json").write_text(json.dumps([*peaks, peak()]))
     ranks.gather(None)
 

@@ -31,10 +31,9 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Metric
 from rollstream.schemas.rollouts import Group, Trajectory, sampled_logprobs
 from rollstream.text.model_files import ModelFacts
-from rollstream.trainer.batch import Batch
-from rollstream.trainer.division import divide
+from rollstream.trainer.advantages import with_advantages
+from rollstream.trainer.batch import Batch, divide
 from rollstream.trainer.queue import SampleQueue
-from rollstream.trainer.targets import with_targets
 
 FACTS = ModelFacts(vocab_size=150_000, context_length=131_072, end_tokens=frozenset())
 
@@ -120,7 +119,7 @@ async def trainer(flow: Flow, log: RunLog) -> None:
                     assert queue.offer(entry) is None
             samples = [each.sample for each in queue.take(size)]
             queue.state(reader.restart_offsets())
-            with_targets(Batch.of(samples), samples, recipe, None, None)
+            with_advantages(Batch.of(samples), samples, recipe, None, None)
             divide(samples, minibatches=1, budget=32_768, ranks=1)
             trained |= {sample.group for sample in samples}
             while ticket_group(flow.floor.value) in trained:

@@ -38,8 +38,8 @@ from rollstream.store.client import StoreClient
 from rollstream.store.deltas import write_delta
 from rollstream.store.run_files import StoreFiles
 from rollstream.store.tensors import read_tensors
-from rollstream.trainer import jobs
 from rollstream.trainer.learner import Learner
+from rollstream.trainer.step import Step, train
 from rollstream.trainer.worker_group import WorkerGroup
 
 T = TypeVar("T")
@@ -55,9 +55,9 @@ class ProductsInFloat32(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def step(learner: Learner, samples: list[Sample]) -> None:
+def train_in_float32(learner: Learner, step: Step) -> None:
     with ProductsInFloat32():
-        learner.step(samples)
+        train(learner, step)
 
 
 def timed(work: Callable[..., T], *arguments: object) -> tuple[T, float]:
@@ -99,7 +99,7 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
     trainer.prepare()
     tasks = training_tasks(recipe)
     order = enumerate(itertools.cycle(random.Random(0).sample(tasks, len(tasks))))
-    crew = await WorkerGroup.assemble(recipe)
+    workers = await WorkerGroup.start(recipe)
     # The same weights, in the type that every CPU samples quickly with.
     sampling = override_recipe(recipe, ["model.dtype=float32"])
     async with (
@@ -110,9 +110,11 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
         try:
             for version in range(steps + 1):
                 if version:
-                    await crew.order(step, await batch_of(recipe, workflow, order))
+                    await workers.execute(
+                        train_in_float32, Step(recipe, await batch_of(recipe, workflow, order))
+                    )
                 draft = trainer.draft(uri := trainer.weights.new_uri(version))
-                checksum = await crew.order(jobs.publish, draft, trainer.shard_bytes)
+                checksum = await workers.execute(Learner.write_version, draft, trainer.shard_bytes)
                 stored = StoredVersion(type="weights", version=version, uri=uri, checksum=checksum)
                 full = sum(file.stat().st_size for file in draft.iterdir())
                 encoding = (
@@ -121,7 +123,7 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
                 sent = trainer.send_version(stored)
                 trainer.release()
                 before, fetching = timed(follower.fetch, stored)
-                weights = await crew.order(lambda learner: learner.weights())
+                weights = await workers.execute(Learner.weights)
                 assert weights and same_bits(before, stored, weights)
                 size = sent["snapshot_bytes"] or sent["delta_bytes"]
                 print(

@@ -5,11 +5,11 @@ from typing import Protocol
 
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Logic, Output
-from rollstream.log.attempts import Attempts, may_be_the_items, out_of_memory
+from rollstream.log.attempts import Attempts, may_be_the_items
 from rollstream.log.parts import Entry
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import GroupRecord
-from rollstream.schemas.errors import BadRecord, RollstreamError
+from rollstream.schemas.errors import BadRecord, RollstreamError, out_of_memory
 from rollstream.schemas.records import Drop
 
 

@@ -1,5 +1,7 @@
 """Failures with a known cause. The CLI prints their message alone, with no traceback."""
 
+from rollstream.schemas.user_input import one_line
+
 
 class RollstreamError(Exception):
     """The run cannot go on, for the reason in the message."""
@@ -70,3 +72,15 @@ class DeleteRefused(RollstreamError):
 def to_install(extra: str) -> str:
     """For the message about a missing library."""
     return f"install it with `pip install 'rollstream[{extra}]'`"
+
+
+def out_of_memory(error: BaseException | None) -> str | None:
+    """The allocator's own words, if this error or one of its causes is a lack of memory."""
+    while error is not None:
+        # By its name, so that this needs no torch. On a CPU, torch raises a plain RuntimeError.
+        by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+        if by_type or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)):
+            words = ". ".join(str(error).split(". ")[:3])  # the rest is advice on torch's settings
+            return one_line(f"{type(error).__name__}: {words}", 500)
+        error = error.__cause__
+    return None

@@ -1,22 +1,29 @@
-"""A step's rollouts, with all that is known about their sampled tokens."""
+"""A step's rollouts with per-token columns, and their division into minibatches and passes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.algorithms.staleness import token_versions
+from rollstream.model.tree import cut, packed_size
 from rollstream.schemas.rollouts import Sample, Trajectory, sampled_logprobs
 
 Numbers = NDArray[np.float64]
+FILLER = slice(0, 0)
+"""A pass over no rollouts."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays follow the order of `sampled_logprobs`. One that no setting needs stays unset."""
+    """Rollouts, and a column for each thing that is known about their sampled tokens.
+
+    Columns follow the order of `sampled_logprobs`. One that no setting needs stays unset.
+    """
 
     trajectories: list[Trajectory]
     keep: NDArray[np.bool_]
@@ -60,7 +67,7 @@ class Batch:
 
     @property
     def counted_tokens(self) -> int:
-        """Rejected tokens count, so that they do not amplify the others."""
+        """The loss's denominator. Rejected tokens count, so that they do not amplify the others."""
         return len(self.keep) if self.counted is None else int(self.counted.sum())
 
     def spans(self) -> list[slice]:
@@ -75,3 +82,67 @@ class Batch:
 def _joined(columns: list[NDArray[np.float32] | None]) -> Numbers | None:
     present = [column for column in columns if column is not None]
     return np.concatenate(present, dtype=np.float64) if len(present) == len(columns) else None
+
+
+class MinibatchPlan(NamedTuple):
+    rollouts: slice
+    """Its place among the step's."""
+    passes: list[list[slice]]
+    """Each rank's slices of it. All have equally many: under ZeRO, one that sat out would hang."""
+    budget: int
+    unit: int
+
+    def within(self, limit: int | None, trajectories: Sequence[Trajectory]) -> list[list[slice]]:
+        """The passes, cut anew if `limit` is below the budget. Each rank keeps its rollouts."""
+        if limit is None or limit >= self.budget:
+            return self.passes
+        shares = [slice(own[0].start, max(each.stop for each in own)) for own in self.passes]
+        return _passes(trajectories, shares, limit, self.unit)
+
+
+def divide(
+    samples: Sequence[Sample], *, minibatches: int, budget: int, ranks: int, unit: int = 1
+) -> list[MinibatchPlan]:
+    """Plans the minibatches, each of whole groups. Every rank works out the same plans.
+
+    Every `unit` consecutive rollouts stay in one pass.
+    """
+    count = min(minibatches, len(samples))
+    edges = [len(samples) * number // count for number in range(count + 1)]
+    starts = np.cumsum([0, *(len(sample.trajectories) for sample in samples)]).tolist()
+    plan = []
+    for a, b in pairwise(edges):
+        trajectories = [t for sample in samples[a:b] for t in sample.trajectories]
+        passes = _passes(trajectories, _shares(samples[a:b], ranks, unit), budget, unit)
+        plan.append(MinibatchPlan(slice(starts[a], starts[b]), passes, budget, unit))
+    return plan
+
+
+def _passes(
+    trajectories: Sequence[Trajectory], shares: list[slice], budget: int, unit: int
+) -> list[list[slice]]:
+    passes = [
+        [
+            slice(share.start + piece[0], share.start + piece[-1] + 1)
+            for piece in cut(trajectories[share], budget, unit)
+        ]
+        for share in shares
+    ]
+    most = max(map(len, passes))
+    return [own + [FILLER] * (most - len(own)) for own in passes]
+
+
+def _shares(samples: Sequence[Sample], ranks: int, unit: int) -> list[slice]:
+    """Consecutive rollouts for each rank, about equal in packed tokens. Few groups are parted."""
+    if ranks == 1:
+        return [slice(0, None)]
+    costs = np.concatenate([_costs(sample) for sample in samples]).reshape(-1, unit).sum(1)
+    middles = costs.cumsum() - costs / 2
+    edges = (unit * np.searchsorted(middles, np.linspace(0, costs.sum(), ranks + 1))).tolist()
+    return [slice(*pair) for pair in pairwise(edges)]
+
+
+def _costs(sample: Sample) -> NDArray[np.float64]:
+    """The group's packed tokens, charged to its rollouts by their length."""
+    sizes = np.array([t.token_count for t in sample.trajectories], np.float64)
+    return sizes * (packed_size(sample.trajectories) / sample.token_count)

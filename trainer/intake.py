@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Self
 
 from rollstream.algorithms.admission import untrainable
@@ -18,29 +19,23 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Progress, TrainerState
+from rollstream.schemas.records import LOST, Progress, TrainerState, VersionRange
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
-from rollstream.trainer.lost_versions import sampled_by_lost
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued, SampleQueue
 
 _POLL_SECONDS = 1.0
 
 
+@dataclass(frozen=True)
 class Intake:
-    def __init__(
-        self,
-        recipe: Recipe,
-        log: RunLog,
-        samples: Reader,
-        orders: ControlState,
-        queue: SampleQueue,
-        publisher: Publisher,
-    ) -> None:
-        self._recipe, self._log, self._samples = recipe, log, samples
-        self._queue, self._publisher = queue, publisher
-        self.orders = orders
+    _recipe: Recipe
+    _log: RunLog
+    _samples: Reader
+    orders: ControlState
+    _queue: SampleQueue
+    _publisher: Publisher
 
     @classmethod
     @asynccontextmanager
@@ -50,7 +45,7 @@ class Intake:
         """Goes on where the last committed step left off."""
 
         def unfit(sample: Sample) -> BadRecord | None:
-            fault = untrainable(sample, recipe) or sampled_by_lost(sample, publisher.lost)
+            fault = untrainable(sample, recipe) or _sampled_by_lost(sample, publisher.lost)
             return fault or (vision.misfit(sample.trajectories) if vision else None)
 
         log, state = history.log, history.last.trainer if history.last else None
@@ -71,13 +66,13 @@ class Intake:
     def state(self) -> TrainerState:
         return self._queue.state(self._samples.restart_offsets())
 
-    def course_of(self, batch: list[Queued]) -> Progress:
+    def progress_before(self, batch: list[Queued]) -> Progress:
         """How far the run was before this batch, which has just been taken."""
         closed = max(self._queue.closed_tickets - len(batch), 0)
         return progress_at(self._publisher.version, closed, self._recipe.train, self.orders.extent)
 
     async def next_batch(self) -> list[Queued]:
-        """Empty if a rollback comes first, or the end of the data."""
+        """Waits for a batch. It is empty if a rollback comes first, or the end of the data."""
         recipe, queue, size = self._recipe, self._queue, self._recipe.train.groups_per_step
         # All the tickets that can be open fit, and a flood of outside groups stays on the log.
         enough = (recipe.staleness.run_ahead + 1) * size
@@ -104,7 +99,7 @@ class Intake:
         self._queue.put_back(batch)
 
     async def _queue_or_drop(self, entries: list[Entry]) -> None:
-        """Also drops the waiting samples that have been erased or have gone stale."""
+        """Queues new samples, and drops those that are unfit, erased or stale, waiting ones too."""
         queue, publisher = self._queue, self._publisher
         drops = [drop for entry in entries if (drop := queue.offer(entry))]
         drops += queue.drop_erased(self.orders.erased) + queue.drop_stale(publisher.version)
@@ -117,3 +112,10 @@ class Intake:
     def _data_has_ended(self) -> bool:
         remaining = self.orders.extent.remaining if self.orders.extent else None
         return remaining is not None and self._queue.has_had(remaining)
+
+
+def _sampled_by_lost(sample: Sample, lost: list[VersionRange] | None) -> BadRecord | None:
+    for versions in lost or ():
+        if any(version in versions for version in sample.versions):
+            return BadRecord(LOST, f"the log has lost {versions}, by which it was sampled")
+    return None

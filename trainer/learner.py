@@ -1,147 +1,84 @@
-"""The update step: samples in, new weights out. It knows nothing of Kafka."""
+"""What one rank holds: its share of each model and optimizer, and their way to and from files."""
 
+import ctypes
 import gc
+import math
+import platform
+import shutil
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TypeVar
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from rollstream.algorithms.masks import m2po_survivors
-from rollstream.log.attempts import out_of_memory
-from rollstream.model.weight_names import Publication
-from rollstream.schemas.errors import BadBatch, RunFailed
+from rollstream.model.weight_names import LazyTensors, Publication
+from rollstream.schemas.errors import BadBatch, RollstreamError, RunFailed, out_of_memory
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Baseline
-from rollstream.schemas.rollouts import Sample
-from rollstream.store.checkpoints import ParameterState, read_loss_scales, write_checkpoint
+from rollstream.store.checkpoints import (
+    ParameterState,
+    read_checkpoint,
+    read_loss_scales,
+    write_checkpoint,
+)
+from rollstream.store.tensors import checksum_of_stream, read_tensors, write_stream, write_tensors
 from rollstream.text.model_files import fetch_model
-from rollstream.trainer.allocator import give_freed_memory_back
-from rollstream.trainer.batch import Batch
-from rollstream.trainer.division import Minibatch, divide
-from rollstream.trainer.metrics import add_up
-from rollstream.trainer.objective import Objective, Update, objective_of, value
-from rollstream.trainer.passes import room_for, shortage_metrics
+from rollstream.trainer.passes import room_for
 from rollstream.trainer.ranks import Ranks
-from rollstream.trainer.relay import RelayedVersion, relayed_checkpoint
-from rollstream.trainer.sharded_model import Role, ShardedModel
-from rollstream.trainer.targets import with_targets
+from rollstream.trainer.sharded_model import Purpose, ShardedModel
 
-Stream = Iterator[tuple[str, torch.Tensor]]
+T = TypeVar("T")
 
-
-class Learner(Protocol):
-    """All ranks call every method, in one order and from the thread that built the learner."""
-
-    notice: str | None
-    """A sentence for the user, if this model cannot take the fast path."""
-    leads: bool
-    has_two_namings: bool
-    """Whether its files may name its weights otherwise than its parameters do."""
-
-    def step(
-        self,
-        samples: list[Sample],
-        baseline: Baseline | None = None,
-        version: int = 0,
-        lr_share: float = 1.0,
-        trial: bool = False,
-    ) -> dict[str, float]:
-        """Trains `version` on the whole batch, and returns the same finite metrics on all ranks.
-
-        An update that keeps no token changes nothing. Nor does one whose loss or gradient is not
-        finite, and all ranks then raise `BadBatch`. A `trial` computes all and applies nothing.
-        """
-
-    def weights(self) -> dict[str, torch.Tensor] | None:
-        """On rank 0, CPU tensors in the compute type, valid until the weights next change."""
-
-    def stream(self, fused: bool = False) -> tuple[Mapping[str, torch.Tensor], Stream] | None:
-        """If `weights` would not fit or has other names: a version's plan, and its tensors.
-
-        Only rank 0 is given any, but all ranks must go through them. `fused` keeps the parameters'
-        names, under which earlier releases published experts.
-        """
-
-    def hold_weights(self) -> Callable[[], None]:
-        """The weights do not change until another thread calls the result: a step waits for it."""
-
-    def load_weights(
-        self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool = False
-    ) -> None:
-        """Overwrites the weights and their master copies. The optimizer's moments stay.
-
-        With `keep_low_bits`, a master moves no further than it must to round to the new weight.
-        """
-
-    def load_version(self, folder: Path, checksum: str, keep_low_bits: bool = False) -> None:
-        """The same, from files. Every folder here is rank 0's, and no other rank opens it."""
-
-    def clear_moments(self) -> None:
-        """The optimizer starts anew."""
-
-    def save_checkpoint(self, folder: Path) -> None:
-        """Writes weights and optimizer state, in a form that any layout can load."""
-
-    def load_checkpoint(self, folder: Path) -> None:
-        """Keeps the recipe's learning rate and the like. A failure leaves a new optimizer."""
-
-    def configure(self, recipe: Recipe) -> None:
-        """The next steps follow this recipe's loss, masks and optimizer, in the same layout."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
-class DeepSpeedLearner(Learner):
-    """Training in any layout: data-parallel under DeepSpeed's ZeRO, or on a device mesh."""
+class Learner:
+    """The policy, and any critic and frozen models, in the recipe's layout. `step.train` trains it.
+
+    All ranks call every method, in one order and from the thread that built the learner. Only
+    rank 0 opens a folder, so the ranks need no disk in common.
+    """
 
     def __init__(self, recipe: Recipe, model_folder: Path, ranks: Ranks) -> None:
-        self._recipe = recipe
-        self._ranks = ranks
-        self._layout = recipe
-        """A logged step's recipe may have another."""
-        self._models: dict[tuple[Role, str], ShardedModel] = {}
-        self._ranks_per_copy = recipe.train.parallel.ranks_per_copy
-        self._has_updated = False
-        """In the step that is under way."""
-        self.leads = ranks.rank == 0
+        self._recipe, self._ranks = recipe, ranks
+        self._models: dict[tuple[Purpose, str], ShardedModel] = {}
+        self._leads = ranks.rank == 0
+        self.data_parallel_size = ranks.size // recipe.train.parallel.ranks_per_copy
         if recipe.train.zero_stage == 3 and ranks.device.type == "cpu":
-            give_freed_memory_back()
-        self._policy = policy = self._model("policy", recipe.model.path, model_folder)
-        self.has_two_namings = policy.twin is not None
-        self._publication = None
-        if policy.engine.is_sharded or policy.twin:
-            self._publication = Publication(policy.plan, policy.twin)
-        self._critic = None
-        self._by_prefix = {"": policy}
+            _give_freed_memory_back()
+        self.policy = self._load("policy", recipe.model.path, model_folder)
+        self._publication = Publication(self.policy.published, self.policy.meta_model)
+        self.critic: ShardedModel | None = None
+        self._trained = {"": self.policy}
+        """By the prefix of their names in a checkpoint."""
         if recipe.critic:
             path = recipe.critic.path
-            critic = self._model(
-                "critic", path or recipe.model.path, None if path else model_folder
-            )
-            self._critic = self._by_prefix["critic."] = critic
+            critic = self._load("critic", path or recipe.model.path, None if path else model_folder)
+            self.critic = self._trained["critic."] = critic
         for path in recipe.frozen_in_trainer.values():
-            self._model("frozen", path)
-        notices = (each.notice for each in self._models.values())
-        self.notice = " ".join(dict.fromkeys(filter(None, notices))) or None
+            self.frozen(path)
+        self.notice = " ".join(dict.fromkeys(filter(None, (m.notice for m in self.models)))) or None
+        """A sentence for the user, if a model cannot take the fast path."""
 
-    def step(
-        self,
-        samples: list[Sample],
-        baseline: Baseline | None = None,
-        version: int = 0,
-        lr_share: float = 1.0,
-        trial: bool = False,
-    ) -> dict[str, float]:
-        limits = {each.passes: each.passes.limit for each in self._models.values()}
-        self._has_updated, stands = False, False
+    @property
+    def models(self) -> list[ShardedModel]:
+        return list(self._models.values())
+
+    def frozen(self, path: str) -> ShardedModel:
+        """A reference or a teacher. One that only a logged step's recipe names is loaded now."""
+        return self._models.get(("frozen", path)) or self._load("frozen", path)
+
+    def attempt(self, train: Callable[[], T], *, trial: bool) -> T:
+        """Runs a step. A failure after which the ranks can go on is raised as `BadBatch`."""
+        limits = {model.passes: model.passes.limit for model in self.models}
+        before, stands = self._updates(), False
         try:
-            metrics = self._step(samples, baseline, version, lr_share, trial)
+            result = train()
             stands = not trial
-            return metrics
+            return result
         except BadBatch as error:
-            error.after_update = self._has_updated
+            error.after_update = self._updates() > before
             raise
         except Exception as error:
             memory = out_of_memory(error)
@@ -154,154 +91,174 @@ class DeepSpeedLearner(Learner):
             # The size of passes decides the rounding, and a replay knows only the steps that stand.
             for passes, limit in () if stands else limits.items():
                 passes.limit = limit
-        for trainee in self._models.values():
-            trainee.abandon()
+        for model in self.models:
+            model.passes.abandon()
         gc.collect()  # the broken pass's tensors hang on its traceback
-        failure.after_update = self._has_updated
+        failure.after_update = self._updates() > before
         raise failure
 
-    def _step(
-        self,
-        samples: list[Sample],
-        baseline: Baseline | None,
-        version: int,
-        lr_share: float,
-        trial: bool,
-    ) -> dict[str, float]:
-        recipe, train = self._recipe, self._recipe.train
-        plan = divide(
-            samples,
-            minibatches=train.minibatches,
-            budget=train.micro_batch_tokens,
-            ranks=self._ranks.size // self._ranks_per_copy,
-            unit=1 + recipe.on_pairs,
-        )
-        batch = self._with_frozen(Batch.of(samples), plan)
-        if not recipe.offline:
-            batch = self._with_targets(batch, plan, samples, baseline)
-        minibatches = [(batch[each.rollouts], each) for each in plan]
-
-        def train_on(
-            trainee: ShardedModel,
-            objective: Objective,
-            work: list[tuple[Batch, Minibatch]],
-            lr: float,
-        ) -> dict[str, float]:
-            trainee.engine.configure(train.model_copy(update={"lr": lr * lr_share}))
-            updates = []
-            for own, division in work:
-                update = Update(recipe, version, own.counted_tokens, len(own.trajectories), trial)
-                updates.append(trainee.update(objective, own, division, update))
-                self._has_updated = not trial
-            return add_up(updates).metrics()
-
-        ready = [(self._with_prox(*each), each[1]) for each in minibatches]
-        metrics = train_on(self._policy, objective_of(recipe), ready, train.lr)
-        if self._critic and recipe.critic:
-            lr = train.lr if recipe.critic.lr is None else recipe.critic.lr
-            own = train_on(self._critic, value, minibatches, lr)
-            metrics |= {f"critic_{name}": own[name] for name in ("loss", "grad_norm", "value_mean")}
-        return metrics | shortage_metrics([each.passes for each in self._models.values()])
-
-    def weights(self) -> dict[str, torch.Tensor] | None:
-        found = {name: self._policy.engine.weight(name) for name in self._policy.plan}
+    def weights(self) -> dict[str, Tensor] | None:
+        """On rank 0, the parameters on the CPU, valid until they next change. Elsewhere None."""
+        found = {name: self.policy.backend.weight(name) for name in self.policy.published}
         return {name: whole for name, whole in found.items() if whole is not None} or None
 
-    def stream(self, fused: bool = False) -> tuple[Mapping[str, torch.Tensor], Stream] | None:
-        if self._publication is None:
-            return None
-        publication = Publication(self._policy.plan, None) if fused else self._publication
-        return publication.plan, publication.tensors(self._policy.engine.weight)
+    def checksum(self) -> str:
+        """On rank 0, the checksum that the weights would be published with."""
+        return checksum_of_stream(self._publication.tensors(self.policy.backend.weight))
 
-    def hold_weights(self) -> Callable[[], None]:
-        self._policy.engine.may_change.clear()
-        return self._policy.engine.may_change.set
+    def write_version(self, folder: Path, shard_bytes: float = math.inf) -> str:
+        """Writes the weights into a new folder. On rank 0 it returns their checksum."""
+        return self.begin_writing(folder, shard_bytes)()
 
-    def load_weights(
-        self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool = False
-    ) -> None:
-        self._policy.assign(tensors, keep_low_bits)
+    def begin_writing(self, folder: Path, shard_bytes: float) -> Callable[[], str]:
+        """Returns a function that ends `write_version`, and may run beside the next step's passes.
+
+        That step's update waits for it. Weights that must be gathered or renamed are written now.
+        """
+        backend = self.policy.backend
+        if backend.is_sharded or self.policy.meta_model:
+            checksum = self._write_one_by_one(folder, shard_bytes)
+            return lambda: checksum
+        if (weights := self.weights()) is None:
+            return lambda: ""
+        backend.may_change.clear()
+
+        def write() -> str:
+            try:
+                return write_finite(folder, weights, shard_bytes)
+            finally:
+                backend.may_change.set()
+
+        return write
+
+    def load_weights(self, tensors: Mapping[str, Tensor], keep_low_bits: bool = False) -> None:
+        """Overwrites the weights and their master copies. The optimizer's moments stay.
+
+        With `keep_low_bits`, a master moves no further than it must to round to the new weight.
+        """
+        self.policy.assign(tensors, keep_low_bits)
 
     def load_version(self, folder: Path, checksum: str, keep_low_bits: bool = False) -> None:
-        self.load_weights(RelayedVersion(self._ranks, folder, checksum), keep_low_bits)
+        """Like `load_weights`, from files whose tensors rank 0 hands to the others one by one."""
+        ranks, file = self._ranks, read_tensors(str(folder), checksum) if self._leads else None
+        shapes = ranks.broadcast({} if file is None else file.shapes)
+
+        def relay(name: str) -> Tensor:
+            return ranks.broadcast(torch.empty(0) if file is None else file[name])
+
+        self.load_weights(LazyTensors(shapes, relay), keep_low_bits)
+
+    def roll_back(self, folder: Path, checksum: str) -> None:
+        """Loads an old version, and clears the moments, which would lead straight back."""
+        self.load_version(folder, checksum)
+        self.clear_moments()
 
     def clear_moments(self) -> None:
-        for trainee in self._by_prefix.values():
-            trainee.engine.clear_moments()
+        for model in self._trained.values():
+            model.backend.clear_moments()
 
     def save_checkpoint(self, folder: Path) -> None:
-        def states() -> Iterator[tuple[str, ParameterState]]:
-            for name, (owner, own) in self._parameters().items():
-                self._ranks.wait_for_all()  # rank 0 may be writing a part
-                yield name, owner.engine.state_of(own)
+        """Writes weights and optimizer state, in a form that any layout can load."""
 
-        if self.leads:
-            scales = {t.role: t.loss_scale for t in self._by_prefix.values() if t.loss_scale}
+        def states() -> Iterator[tuple[str, ParameterState]]:
+            for name, (model, own) in self._parameters().items():
+                self._ranks.wait_for_all()  # rank 0 may be writing a part
+                yield name, model.backend.state_of(own)
+
+        if self._leads:
+            scales = {m.purpose: m.loss_scale for m in self._trained.values() if m.loss_scale}
             write_checkpoint(folder, states(), scales)
         else:
             deque(states(), maxlen=0)  # takes part in each gathering
         self._ranks.wait_for_all()
 
     def load_checkpoint(self, folder: Path) -> None:
+        """Restores weights and optimizer state. A failure leaves a new optimizer."""
         parameters = self._parameters()
         try:
-            for name, state in relayed_checkpoint(self._ranks, folder, parameters.keys()):
-                owner, own = parameters[name]
-                owner.engine.restore(own, state)
+            for name, state in _relayed_checkpoint(self._ranks, folder, parameters.keys()):
+                model, own = parameters[name]
+                model.backend.restore(own, state)
         except RunFailed:
             self.clear_moments()
             raise
-        scales = self._ranks.broadcast(read_loss_scales(folder) if self.leads else {})
-        for trainee in self._by_prefix.values():
-            trainee.restore_loss_scale(scales.get(trainee.role))
+        scales = self._ranks.broadcast(read_loss_scales(folder) if self._leads else {})
+        for model in self._trained.values():
+            model.restore_loss_scale(scales.get(model.purpose))
 
-    def configure(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._policy.configure(recipe)
+    def _load(self, purpose: Purpose, path: str, folder: Path | None = None) -> ShardedModel:
+        folder = folder or fetch_model(path)
+        with room_for(f"the {purpose} model"):
+            model = ShardedModel(self._recipe, path, folder, self._ranks, purpose)
+        self._models[purpose, path] = model
+        return model
+
+    def _updates(self) -> int:
+        return sum(model.updates for model in self.models)
 
     def _parameters(self) -> dict[str, tuple[ShardedModel, str]]:
+        """By its name in a checkpoint, each optimized parameter's model and its name there."""
         return {
-            prefix + name: (trainee, name)
-            for prefix, trainee in self._by_prefix.items()
-            for name in trainee.optimized
+            prefix + name: (model, name)
+            for prefix, model in self._trained.items()
+            for name in model.optimized
         }
 
-    def _model(self, role: Role, path: str, folder: Path | None = None) -> ShardedModel:
-        """Loads it when it is first asked for."""
-        if (role, path) not in self._models:
-            folder = folder or fetch_model(path)
-            with room_for(f"the {role} model"):
-                self._models[role, path] = ShardedModel(
-                    self._layout, path, folder, self._ranks, role
-                )
-        return self._models[role, path]
-
-    def _with_frozen(self, batch: Batch, plan: list[Minibatch]) -> Batch:
-        jobs, scored = self._recipe.frozen_in_trainer, dict[str, Any]()
-        for path in dict.fromkeys(jobs.values()):
-            outputs = [self._model("frozen", path).infer(batch[e.rollouts], e) for e in plan]
-            scored[path] = np.concatenate(outputs, axis=1)[0]
-        return replace(batch, **{f.removesuffix("_logprobs"): scored[p] for f, p in jobs.items()})
-
-    def _with_targets(
-        self, batch: Batch, plan: list[Minibatch], samples: list[Sample], baseline: Baseline | None
-    ) -> Batch:
-        final = None
-        if critic := self._critic:
-            outputs = [critic.infer(batch[each.rollouts], each) for each in plan]
-            values, final = map(np.concatenate, zip(*outputs, strict=True))
-            batch = replace(batch, values=values)
+    def _write_one_by_one(self, folder: Path, shard_bytes: float) -> str:
+        plan, tensors = (
+            self._publication.plan,
+            self._publication.tensors(self.policy.backend.weight),
+        )
+        checksum = ""
         try:
-            return with_targets(batch, samples, self._recipe, baseline, final)
-        except RunFailed as error:  # of the user's function, which every rank calls on all groups
-            raise BadBatch(str(error)) from error
+            if self._leads:
+                checksum = write_stream(folder, plan, map(_finite, tensors), shard_bytes)
+        except RollstreamError:
+            deque(tensors, maxlen=0)  # or the other ranks would wait for ever
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        deque(tensors, maxlen=0)  # the other ranks take part in each gathering
+        return checksum
 
-    def _with_prox(self, minibatch: Batch, division: Minibatch) -> Batch:
-        """Before any update. The first needs no pass of its own for this, unless under M2PO."""
-        settings, is_first = self._recipe.loss, division.rollouts.start == 0
-        threshold = settings.m2_threshold
-        if self._recipe.offline or not settings.recomputes_prox or (is_first and not threshold):
-            return minibatch
-        (prox,) = self._policy.infer(minibatch, division)
-        counted = m2po_survivors(prox, minibatch.behaviour, threshold) if threshold else None
-        return replace(minibatch, prox=prox, counted=counted)
+
+def write_finite(folder: Path, weights: Mapping[str, Tensor], shard_bytes: float = math.inf) -> str:
+    """Writes weights and returns their checksum. If one is not finite, nothing is written."""
+    return write_tensors(folder, dict(map(_finite, weights.items())), shard_bytes)
+
+
+def _finite(named: tuple[str, Tensor]) -> tuple[str, Tensor]:
+    # A finite gradient can still overflow in the update. One bad number spoils the sum, which is
+    # quick to take. In float16 good numbers can spoil it too.
+    if not (named[1].sum().isfinite() or named[1].isfinite().all()):
+        raise RunFailed(
+            f"the update made {named[0]} not finite, so it was not published: lower train.lr"
+        )
+    return named
+
+
+def _relayed_checkpoint(
+    ranks: Ranks, folder: Path, names: Collection[str]
+) -> Iterator[tuple[str, ParameterState]]:
+    """Yields on every rank what rank 0 reads. All raise a fault in the files at one parameter."""
+    states = read_checkpoint(folder, names) if ranks.rank == 0 else iter(())
+    for _ in names:
+        name, state, fault = "", ParameterState({}, 0), None
+        try:
+            name, state = next(states, (name, state))
+        except RunFailed as error:
+            fault = str(error)
+        name, kinds, steps, fault = ranks.broadcast((name, list(state.tensors), state.steps, fault))
+        if fault:
+            raise RunFailed(fault)
+        tensors = {kind: ranks.broadcast(state.tensors.get(kind, torch.empty(0))) for kind in kinds}
+        yield name, ParameterState(tensors, steps)
+
+
+def _give_freed_memory_back() -> None:
+    """Makes glibc return freed memory, which other roles keep to spare themselves page faults.
+
+    Gathered weights come and go between lasting tensors, and their holes would add up.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX):
+            ctypes.CDLL(None).mallopt(setting, 2**20)

@@ -1,9 +1,8 @@
-"""The trainer: recovers, and then takes a batch and commits a step until the run is done."""
+"""The trainer: recovers, and then takes a batch and runs a step until the run is done."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
-
-import torch
 
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
@@ -13,53 +12,52 @@ from rollstream.log.retention import Retention
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.model.turns import take_turns
-from rollstream.schemas.errors import RunFailed
-from rollstream.schemas.recipe import Choices, Recipe
-from rollstream.schemas.records import Stop
+from rollstream.schemas.errors import RunFailed, WeightsUnreadable
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Rollback, Stop, TrainerState
 from rollstream.trainer.intake import Intake
+from rollstream.trainer.learner import Learner
 from rollstream.trainer.lost_versions import go_on_after
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.ranks import own_device
-from rollstream.trainer.recovery import recover, stored_folders
+from rollstream.trainer.recovery import recover, stored_folders, verified_copy
 from rollstream.trainer.screening import Screening
+from rollstream.trainer.step import run_step
 from rollstream.trainer.worker_group import WorkerGroup
 
 
 async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
-    device = own_device(recipe.model.device)
-    async with take_turns(recipe, device) as turns:
-        crew = await WorkerGroup.assemble(recipe, turns)
-        if not crew.leads:
-            await crew.obey()
-        return await _lead(recipe, log, crew, _for_logged_steps(recipe, device))
+    async with take_turns(recipe, own_device(recipe.model.device)) as turns:
+        workers = await WorkerGroup.start(recipe, turns)
+        if workers.ranks.rank > 0:
+            await workers.serve()
+        return await _lead(recipe, log, workers)
 
 
-def _for_logged_steps(recipe: Recipe, device: torch.device) -> Choices:
-    """A CPU repeats their passes, to get the same bits. On a GPU only today's are known to fit."""
-    if device.type == "cpu":
-        return recipe.choices
-    return recipe.choices | {"train.micro_batch_tokens": recipe.train.micro_batch_tokens}
-
-
-async def _lead(recipe: Recipe, log: RunLog, crew: WorkerGroup, choices: Choices) -> Stop:
-    if crew.notice:
-        await log.report("trainer", "notice", crew.notice)
+async def _lead(recipe: Recipe, log: RunLog, workers: WorkerGroup) -> Stop:
+    """Rank 0's part: fences earlier trainers, recovers, and trains."""
+    if notice := workers.learner.notice:
+        await log.report("trainer", "notice", notice)
     files = await run_files(log, recipe)
     if not (await log.ends(Topic.WEIGHTS))[0]:
         await asyncio.to_thread(files.prepare)
     stored = await asyncio.to_thread(stored_folders, files)
+    choices = recipe.choices
+    if workers.ranks.device.type != "cpu":
+        # A CPU repeats a logged step's passes, for the same bits. On a GPU only today's surely fit.
+        choices = choices | {"train.micro_batch_tokens": recipe.train.micro_batch_tokens}
     async with fence(log) as commit:
         history = (await History.since_checkpoint(log, files)).with_choices(choices)
         own = max(at for at, each in history.recipes.items() if portable(each) == portable(recipe))
-        janitor = await Retention.open(log, recipe.kafka.keep_gb)
-        publisher = Publisher(recipe, own, log, files, crew, commit, janitor, history.last)
+        retention = await Retention.open(log, recipe.kafka.keep_gb)
+        publisher = Publisher(recipe, own, log, files, workers, commit, retention, history.last)
         try:
             if lost := await lost_versions(log, publisher.version):
-                await go_on_after(lost, history, crew, publisher)
+                await go_on_after(lost, history, workers, publisher)
                 history = (await History.since_checkpoint(log, files)).with_choices(choices)
-            exact = lost is not None or await recover(history, crew, stored)
-            async with publisher.at_work():
-                await _train(recipe, history, publisher, exact, crew)
+            exact = lost is not None or await recover(history, workers, stored)
+            async with publisher.running():
+                await _run_steps(recipe, history, workers, publisher, exact)
         except RunFailed:
             await require_not_replaced(log, publisher.version)
             raise
@@ -73,13 +71,14 @@ async def _lead(recipe: Recipe, log: RunLog, crew: WorkerGroup, choices: Choices
     return Stop(outcome="done", message=f"trained to version {publisher.version}")
 
 
-async def _train(
-    recipe: Recipe, history: History, publisher: Publisher, exact: bool, crew: WorkerGroup
+async def _run_steps(
+    recipe: Recipe, history: History, workers: WorkerGroup, publisher: Publisher, exact: bool
 ) -> None:
-    async with Intake.open(recipe, history, publisher, crew.vision) as intake:
+    """Runs a step on each batch. `exact` is whether logged steps lead to the learner's state."""
+    async with Intake.open(recipe, history, publisher, workers.vision) as intake:
         await history.log.report("trainer", "ready")
         orders, steps = intake.orders, recipe.train.steps
-        screening = Screening(recipe, history.log, crew, publisher, intake)
+        screening = Screening(recipe, history.log, workers, publisher, intake)
         last_erasure = orders.last_erasure
         # `control` may have lost some that were carried out.
         publisher.rollbacks = min(publisher.rollbacks, len(orders.rollbacks))
@@ -87,17 +86,40 @@ async def _train(
             batch = await intake.next_batch()
             state = intake.state()
             if intake.rollback_is_due:
-                await publisher.roll_back(orders.rollbacks[-1], len(orders.rollbacks), state)
+                await _roll_back(orders.rollbacks, state, history, workers, publisher)
                 continue
             if not batch:
                 return
-            # After an inexact recovery or an erasure, the log no longer leads to this state.
+            # An erasure may have taken a logged step's samples, so a checkpoint must replace them.
             exact &= last_erasure == orders.last_erasure
-            is_last = publisher.version + 1 == steps or intake.is_exhausted
-            course = intake.course_of(batch)
+            checkpoint = not exact or publisher.version + 1 == steps or intake.is_exhausted
+            progress = intake.progress_before(batch)
             step = partial(
-                publisher.step, batch, state, checkpoint=is_last or not exact, course=course
+                run_step, recipe, workers, publisher, batch, state, progress, checkpoint=checkpoint
             )
-            async with crew.turns.holding():  # or the version would wait for the next turn
-                if await screening.step(batch, step):
+            async with workers.turns.holding():  # or the version would wait for the next turn
+                if await screening.attempt(batch, step):
                     exact, last_erasure = True, orders.last_erasure
+
+
+async def _roll_back(
+    rollbacks: Sequence[Rollback],
+    state: TrainerState,
+    history: History,
+    workers: WorkerGroup,
+    publisher: Publisher,
+) -> None:
+    """Commits a new version with the bytes that the last rollback names, which settles them all."""
+    wanted, count = rollbacks[-1], len(rollbacks)
+    await publisher.settle()
+    publisher.rollbacks = count
+    try:
+        async with publisher.repair.lock:
+            folder = await verified_copy(history.files, wanted)
+            await workers.execute(Learner.roll_back, folder, wanted.checksum)
+    except WeightsUnreadable as fault:
+        message = f"cannot roll back to version {wanted.version}: {fault}"
+    else:
+        await publisher.publish_starting_point(publisher.version + 1, state, wanted.version)
+        message = f"rolled back: version {publisher.version} is version {wanted.version} again"
+    await history.log.report("trainer", "notice", message)

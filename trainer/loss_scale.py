@@ -3,6 +3,8 @@
 The scale follows from the updates alone and is kept in checkpoints, so a replay repeats it.
 """
 
+from collections.abc import Iterator
+
 from rollstream.store.checkpoints import LossScale
 
 # Powers of two, which round nothing.
@@ -10,6 +12,13 @@ FIRST = LossScale(value=2.0**16)
 LEAST, MOST = 2.0**-8, 2.0**24
 GROWTH_INTERVAL = 50
 """Updates without an overflow, after which the scale doubles."""
+
+
+def attempts(scale: LossScale | None) -> Iterator[LossScale | None]:
+    """The scales to try an update at, each after the one before has overflowed."""
+    yield scale
+    while scale and (scale := after_overflow(scale)):
+        yield scale
 
 
 def after_overflow(scale: LossScale) -> LossScale | None:

@@ -6,37 +6,30 @@ from contextlib import suppress
 from rollstream.log.history import History
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor
-from rollstream.schemas.errors import BadRecord, RunFailed, WeightsUnreadable
+from rollstream.schemas.errors import RunFailed, WeightsUnreadable
 from rollstream.schemas.records import LOST, Checkpoint, Drop, TrainerState, VersionRange
 from rollstream.schemas.rollouts import Sample
-from rollstream.store.checkpoints import read_place
-from rollstream.trainer import jobs
 from rollstream.trainer.publisher import Publisher
-from rollstream.trainer.recovery import sound_copy, train_up_to
+from rollstream.trainer.recovery import adopt, load_checkpoint, train_up_to
 from rollstream.trainer.worker_group import WorkerGroup
 
 
-def sampled_by_lost(sample: Sample, lost: list[VersionRange] | None) -> BadRecord | None:
-    for versions in lost or ():
-        if any(version in versions for version in sample.versions):
-            return BadRecord(LOST, f"the log has lost {versions}, by which it was sampled")
-    return None
-
-
 async def go_on_after(
-    lost: VersionRange, history: History, crew: WorkerGroup, publisher: Publisher
+    lost: VersionRange, history: History, workers: WorkerGroup, publisher: Publisher
 ) -> None:
+    """Commits the best state that is left, under the first number that was never used."""
     last, files = history.last, history.files
     starts = [at for _, at in sorted((await history.log.starts(Topic.SAMPLES)).items())]
     state = last.trainer if last else TrainerState(offsets=starts, floor=0, trained=[])
     # A lost step's checkpoint has replaced the one that the log names.
-    if loaded := await _load_lost_checkpoint(history, crew, lost):
+    if loaded := await _load_lost_checkpoint(history, workers, lost):
         version, place = loaded
         state = await _drop_trained(history, state, place)
         origin = f"the checkpoint of version {version}"
     else:
-        origin = await _reach_last_logged(history, crew)
-    await publisher.publish_after(lost, state)
+        origin = await _reach_last_logged(history, workers)
+    publisher.lost = [*(publisher.lost or ()), lost]
+    await publisher.publish_starting_point(lost.last + 1, state)
     for uri, version in (await asyncio.to_thread(files.weights.versions)).items():
         if version in lost:
             await asyncio.to_thread(files.weights.delete, uri)
@@ -45,29 +38,27 @@ async def go_on_after(
 
 
 async def _load_lost_checkpoint(
-    history: History, crew: WorkerGroup, lost: VersionRange
+    history: History, workers: WorkerGroup, lost: VersionRange
 ) -> tuple[int, TrainerState | None] | None:
-    """The newest that is whole. Unlike a version, a checkpoint holds its own checksums."""
+    """Loads the newest whole one of a lost step. Unlike a version, it holds its own checksums."""
     files = history.files
     stored = await asyncio.to_thread(files.checkpoints.versions)
     for uri, version in sorted(stored.items(), key=lambda item: -item[1]):
         if version in lost:
             checkpoint = Checkpoint(version=version, uri=uri)
-            folder = await asyncio.to_thread(files.fetch_checkpoint, checkpoint)
-            fault, place = await crew.order(jobs.load_checkpoint, folder), read_place(folder)
-            await asyncio.to_thread(files.release)
+            fault, place = await load_checkpoint(files, workers, checkpoint)
             if not fault:
                 return version, place
     return None
 
 
-async def _reach_last_logged(history: History, crew: WorkerGroup) -> str:
-    """Says where the learner is. Its weights get a new number, so they need not be exact."""
+async def _reach_last_logged(history: History, workers: WorkerGroup) -> str:
+    """Gets as near to the last logged version as it can, and says where that is."""
     if (last := history.last) is None:
         return "version 0"
-    if obstacle := await train_up_to(history, crew, last.checkpoint, last.version):
+    if obstacle := await train_up_to(history, workers, last.checkpoint, last.version):
         with suppress(WeightsUnreadable):
-            await crew.order(jobs.adopt, await sound_copy(history.files, last), last.checksum)
+            await adopt(history.files, workers, last)
             return f"the published weights of version {last.version}, since {obstacle}"
         if last.checkpoint and not history.files.checkpoints.holding([last.checkpoint.uri]):
             raise RunFailed(f"{obstacle}, and the files of version {last.version} are gone too")

@@ -37,24 +37,24 @@ class Metrics:
         )
 
 
-def on_host(tallies: Sequence[Metrics]) -> list[Metrics]:
+def on_host(parts: Sequence[Metrics]) -> list[Metrics]:
     """With floats in place of tensors. It waits for the device once."""
     numbers: list[Number] = []
-    for tally in tallies:
-        tally.mapped(numbers.append)
+    for part in parts:
+        part.mapped(numbers.append)
     tensors = [each.double() for each in numbers if isinstance(each, torch.Tensor)]
     floats = iter(torch.stack(tensors).tolist() if tensors else ())
-    return [t.mapped(lambda n: next(floats) if isinstance(n, torch.Tensor) else n) for t in tallies]
+    return [t.mapped(lambda n: next(floats) if isinstance(n, torch.Tensor) else n) for t in parts]
 
 
-def add_up(tallies: Iterable[Metrics]) -> Metrics:
+def add_up(parts: Iterable[Metrics]) -> Metrics:
     whole = Metrics()
-    for tally in tallies:
-        for name, amount in tally.counts.items():
+    for part in parts:
+        for name, amount in part.counts.items():
             whole.counts[name] = whole.counts.get(name, 0) + amount
-        for name, (total, count) in tally.means.items():
+        for name, (total, count) in part.means.items():
             before = whole.means.get(name, (0.0, 0))
             whole.means[name] = before[0] + total, before[1] + count
-        for name, value in tally.maxima.items():
+        for name, value in part.maxima.items():
             whole.maxima[name] = max(value, whole.maxima[name]) if name in whole.maxima else value
     return whole

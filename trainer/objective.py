@@ -1,5 +1,12 @@
-"""The objectives. Each gives one pass's part of the loss, and its part of the step's metrics.
+"""The objectives. Each runs the model on one pass's rollouts, and returns their loss and metrics.
 
+Where a new loss goes:
+- Another surrogate beside PPO's is a case in `algorithms.losses.surrogate_loss`, and a value of
+  `LossSettings.type`. `policy` then gives it the masks, importance weights and penalties.
+- Another kind of training is a function like `supervised`, which `objective_of` chooses.
+- A loss that needs no change here is a function that the recipe's `loss.function` names.
+
+Divide by a count in `Update`, and never by the pass's own, or the gradient would depend on the cut.
 Only the user's own mask or loss makes the host wait for the device.
 """
 
@@ -32,8 +39,6 @@ class Update:
     version: int
     tokens: int
     rollouts: int
-    trial: bool = False
-    """If so, the gradient is checked and discarded."""
 
 
 Model = Callable[..., Any]
@@ -48,13 +53,15 @@ def objective_of(recipe: Recipe) -> Objective:
 
 
 def supervised(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
+    """Cross-entropy on the trained tokens."""
     logprobs, is_top = model(part.trajectories, "is_top")
-    tally = Metrics(counts={"kept_tokens": len(logprobs)})
-    tally.means["accuracy"] = is_top.detach().sum(), len(logprobs)
-    return -logprobs.sum() / update.tokens, tally
+    metrics = Metrics(counts={"kept_tokens": len(logprobs)})
+    metrics.means["accuracy"] = is_top.detach().sum(), len(logprobs)
+    return -logprobs.sum() / update.tokens, metrics
 
 
 def preference(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
+    """DPO, IPO or a reward model's loss, over pairs."""
     output = model(part.trajectories)
     if update.recipe.algorithm == "reward_model":
         each = compare_pairs(output[1], None, part.trajectories, update.recipe)
@@ -67,6 +74,7 @@ def preference(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metri
 
 
 def value(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
+    """The critic's loss."""
     settings = update.recipe.critic
     assert settings and part.values is not None and part.returns is not None
     values, _ = model(part.trajectories)
@@ -78,16 +86,17 @@ def value(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
 
 
 def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
-    recipe, settings, tally = update.recipe, update.recipe.loss, Metrics()
+    """The policy gradient on the tokens that the masks keep, with any KL and entropy terms."""
+    recipe, settings, metrics = update.recipe, update.recipe.loss, Metrics()
     if settings.entropy_bonus:
         logprobs, entropy = model(part.trajectories, "entropy")
     else:
         logprobs, entropy = model(part.trajectories), None
     current, behaviour = logprobs.detach().double(), to_device(part.behaviour, logprobs.device)
     known = current if part.prox is None else to_device(part.prox, logprobs.device)
-    prox = _prox(current, known, behaviour, part, update, tally)
-    keep, weight = _judge(prox, behaviour, part, recipe, tally)
-    _measure(known, behaviour, part, tally)
+    prox = _prox(current, known, behaviour, part, update, metrics)
+    keep, weight = _mask(prox, behaviour, part, recipe, metrics)
+    _measure(known, behaviour, part, metrics)
     kept = losses.kept_of(logprobs, keep)
 
     def token_mean(token_losses: Tensor) -> Tensor:
@@ -122,14 +131,14 @@ def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
         loss = loss + settings.kl_weight * token_mean(kl)
     if entropy is not None:
         loss = loss - settings.entropy_bonus * kept(entropy).sum() / update.tokens
-        tally.means["entropy"] = entropy.detach().sum(), len(entropy)
-    return loss, tally
+        metrics.means["entropy"] = entropy.detach().sum(), len(entropy)
+    return loss, metrics
 
 
 def _prox(
-    current: Tensor, known: Tensor, behaviour: Tensor, part: Batch, update: Update, tally: Metrics
+    current: Tensor, known: Tensor, behaviour: Tensor, part: Batch, update: Update, metrics: Metrics
 ) -> Tensor:
-    """`known` are the log-probs at the start of the step, if those were computed."""
+    """The proximal log-probs. `known` are those of the step's start, if they were computed."""
     settings = update.recipe.loss
 
     def guess(method: str) -> Tensor:
@@ -140,12 +149,12 @@ def _prox(
         return guess(settings.prox_logp_method if settings.use_decoupled_loss else "rollout")
     if settings.prox_logp_method == "metrics":
         for method in ("loglinear", "linear", "rollout"):
-            tally.add_mean(f"prox_error_{method}", (guess(method) - known).abs())
+            metrics.add_mean(f"prox_error_{method}", (guess(method) - known).abs())
     return known
 
 
-def _judge(
-    prox: Tensor, behaviour: Tensor, part: Batch, recipe: Recipe, tally: Metrics
+def _mask(
+    prox: Tensor, behaviour: Tensor, part: Batch, recipe: Recipe, metrics: Metrics
 ) -> tuple[Tensor, Tensor]:
     """Which tokens every mask keeps, and their importance weights."""
     among = None if part.counted is None else to_device(part.counted, prox.device)
@@ -156,14 +165,14 @@ def _judge(
         for span in part.spans():
             allowed[span] &= own_mask(name, columns[0][span], columns[1][span])
     keep = verdict.keep & to_device(allowed, prox.device)
-    tally.counts |= {"kept_tokens": keep.sum(), "non_finite_tokens": verdict.non_finite}
-    tally.means["masked_share"] = (~keep).sum(), len(keep)
-    tally.means["clamped_share"] = verdict.clamped, len(keep)
+    metrics.counts |= {"kept_tokens": keep.sum(), "non_finite_tokens": verdict.non_finite}
+    metrics.means["masked_share"] = (~keep).sum(), len(keep)
+    metrics.means["clamped_share"] = verdict.clamped, len(keep)
     return keep, verdict.weight
 
 
 def _own_losses(name: str, tokens: Tokens, keep: Tensor, part: Batch) -> Tensor:
-    """For every token. The user's function sees each rollout's kept ones."""
+    """The user's loss for every token. Their function sees each rollout's kept ones."""
     on_host = keep.cpu().numpy()
     chosen = to_device(np.flatnonzero(on_host), keep.device)
     counts = [int(on_host[span].sum()) for span in part.spans()] or [0]
@@ -172,11 +181,11 @@ def _own_losses(name: str, tokens: Tokens, keep: Tensor, part: Batch) -> Tensor:
     return own.new_zeros(len(keep)).index_copy(0, chosen, own)
 
 
-def _measure(known: Tensor, behaviour: Tensor, part: Batch, tally: Metrics) -> None:
-    """A gap is a log-prob's distance from its record, at the start of the step if that is known."""
+def _measure(known: Tensor, behaviour: Tensor, part: Batch, metrics: Metrics) -> None:
+    """Adds metrics of the gap between each log-prob and the one that its sampler recorded."""
     gaps = (known - behaviour).abs()
-    tally.add_mean("logprob_gap_mean", gaps)
-    tally.maxima["logprob_gap_max"] = gaps.nan_to_num(0, 0).max() if len(gaps) else 0.0
+    metrics.add_mean("logprob_gap_mean", gaps)
+    metrics.maxima["logprob_gap_max"] = gaps.nan_to_num(0, 0).max() if len(gaps) else 0.0
     for name, frozen in (("reference_kl", part.reference), ("teacher_kl", part.teacher)):
         if frozen is not None:
-            tally.add_mean(name, part.behaviour - frozen)
+            metrics.add_mean(name, part.behaviour - frozen)

@@ -6,19 +6,25 @@ Starting over drops the whole gradient, so no part is counted twice, wherever th
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollstream.model.device import is_out_of_memory
 from rollstream.model.tree import packed_size
 from rollstream.model.tree_model import TreeModel
-from rollstream.schemas.errors import BadBatch, RollstreamError, RunFailed
+from rollstream.schemas.errors import (
+    BadBatch,
+    InputError,
+    RollstreamError,
+    RunFailed,
+    out_of_memory,
+)
 from rollstream.trainer.backends.interface import Backend, T, Work
-from rollstream.trainer.batch import Batch
-from rollstream.trainer.division import Minibatch
+from rollstream.trainer.batch import Batch, MinibatchPlan
 from rollstream.trainer.ranks import Ranks
-from rollstream.trainer.recomputation import can_start_recomputing, recompute_layers
 
 R = TypeVar("R")
 
@@ -41,8 +47,8 @@ class _RanOut(Exception):
 
 
 class Passes:
-    def __init__(self, scorer: TreeModel, engine: Backend, ranks: Ranks, role: str) -> None:
-        self._scorer, self._engine, self._ranks, self._role = scorer, engine, ranks, role
+    def __init__(self, scorer: TreeModel, backend: Backend, ranks: Ranks, purpose: str) -> None:
+        self._scorer, self._backend, self._ranks, self._purpose = scorer, backend, ranks, purpose
         self.limit: int | None = None
         """In packed tokens, once a larger pass has run out of memory."""
         self.had_to_recompute = False
@@ -50,23 +56,27 @@ class Passes:
     def run(
         self,
         minibatch: Batch,
-        division: Minibatch,
+        plan: MinibatchPlan,
         work: Work[T],
         read: Callable[[list[T]], list[R]],
         trains: bool,
     ) -> list[R]:
-        """All ranks' results, in order. `read` takes one rank's from the device to the host."""
+        """Returns all ranks' results, in order. `read` brings one rank's to the host."""
         while True:
-            own = division.within(self.limit, minibatch.trajectories)[self._engine.share]
+            own = plan.within(self.limit, minibatch.trajectories)[self._backend.share]
             try:
                 return self._attempt([minibatch[each] for each in own], work, read, trains)
             except _RanOut as error:
                 shortages = error.shortages
-            self._engine.abandon()
-            if self._scorer.routing:
-                self._scorer.routing.forget()
+            self.abandon()
             gc.collect()  # the broken pass's tensors hang on its traceback
-            self._make_room(shortages, division.unit, trains)
+            self._make_room(shortages, plan.unit, trains)
+
+    def abandon(self) -> None:
+        """Drops what is left of passes that broke off."""
+        self._backend.abandon()
+        if self._scorer.routing:
+            self._scorer.routing.forget()
 
     def _attempt(
         self,
@@ -75,7 +85,7 @@ class Passes:
         read: Callable[[list[T]], list[R]],
         trains: bool,
     ) -> list[R]:
-        collectives = self._engine.collectives
+        collectives = self._backend.collectives
         current, is_alone = parts[0], collectives != "throughout"
 
         def watched(model: Callable[..., Any], part: Batch) -> tuple[torch.Tensor, T]:
@@ -83,14 +93,16 @@ class Passes:
             current, is_alone = part, collectives != "throughout"
             found = work(model, part)
             if trains and collectives == "backward":
-                self._confer([], None)  # no rank begins a backward pass that another cannot join
+                self._gather_results(
+                    [], None
+                )  # no rank begins a backward pass that another cannot join
                 is_alone = False
             return found
 
         try:
-            results, shortage = read(self._engine.run(parts, watched, trains)), None
+            results, shortage = read(self._backend.run(parts, watched, trains)), None
         except Exception as error:
-            if (cause := _out_of_memory(error)) is None:
+            if (cause := out_of_memory(error)) is None:
                 raise
             rollouts = current.trajectories
             results, shortage = [], _Shortage(packed_size(rollouts), len(rollouts), cause)
@@ -98,10 +110,10 @@ class Passes:
                 # No smaller pass helps one rollout, which a few restarts will find and drop.
                 kind = RollstreamError if len(rollouts) == 1 else RunFailed
                 raise kind(self._among_others(shortage)) from error
-        return self._confer(results, shortage)
+        return self._gather_results(results, shortage)
 
-    def _confer(self, results: list[R], shortage: _Shortage | None) -> list[R]:
-        """A rank that ran out of memory meets the others wherever they next call this."""
+    def _gather_results(self, results: list[R], shortage: _Shortage | None) -> list[R]:
+        """Shares results. A rank that ran out of memory meets the others at their next call."""
         answers = self._ranks.gather((results, shortage))
         if shortages := [each for _, each in answers if each]:
             raise _RanOut(shortages)
@@ -109,7 +121,7 @@ class Passes:
 
     def _make_room(self, shortages: list[_Shortage], unit: int, trains: bool) -> None:
         if whole := [each for each in shortages if each.rollouts <= unit]:
-            if not (trains and can_start_recomputing(self._scorer.model)):
+            if not (trains and _plain_layers(self._scorer.model)):
                 raise BadBatch(self._too_long(whole[0]), "out_of_memory")
             recompute_layers(self._scorer.model)
             self.had_to_recompute = True
@@ -119,7 +131,7 @@ class Passes:
     def _among_others(self, shortage: _Shortage) -> str:
         return (
             f"rank {self._ranks.rank} ran out of memory in a pass of {shortage.tokens:,} tokens "
-            f"through the {self._role} model, and cannot try again while the ranks exchange "
+            f"through the {self._purpose} model, and cannot try again while the ranks exchange "
             "weights or gradients: resume with a lower train.micro_batch_tokens, or with "
             f"train.gradient_checkpointing=true ({shortage.cause})"
         )
@@ -127,14 +139,14 @@ class Passes:
     def _too_long(self, shortage: _Shortage) -> str:
         what = "one pair" if shortage.rollouts > 1 else "one rollout"
         return (
-            f"{what} of {shortage.tokens:,} tokens does not fit in memory with the {self._role} "
+            f"{what} of {shortage.tokens:,} tokens does not fit in memory with the {self._purpose} "
             "model, even alone in a pass: shorten the rollouts (rollout.max_new_tokens), or give "
             f"the trainer room with {_MORE_ROOM} ({shortage.cause})"
         )
 
 
 def shortage_metrics(of_models: Sequence[Passes]) -> dict[str, float]:
-    """Empty unless memory has run out since the trainer started."""
+    """Metrics of how passes had to change. Empty unless memory has run out."""
     limits = [each.limit for each in of_models if each.limit is not None]
     metrics = {"pass_limit": float(min(limits))} if limits else {}
     return metrics | ({"recomputes": 1.0} if any(e.had_to_recompute for e in of_models) else {})
@@ -158,18 +170,31 @@ def shortage_notices(metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
 
 @contextmanager
 def room_for(what: str) -> Iterator[None]:
-    """Around work that no smaller pass would help."""
+    """Explains a lack of memory in work that no smaller pass would help."""
     try:
         yield
     except Exception as error:
-        if (cause := _out_of_memory(error)) is None:
+        if (cause := out_of_memory(error)) is None:
             raise
         message = f"no memory is left for {what}: give the trainer room with {_MORE_ROOM} ({cause})"
         raise RunFailed(message) from error
 
 
-def _out_of_memory(error: BaseException | None) -> str | None:
-    """The allocator's own words. A pipeline and the user's loss wrap them in other errors."""
-    while error is not None and not is_out_of_memory(error):
-        error = error.__cause__
-    return None if error is None else ". ".join(str(error).split(". ")[:3])
+def recompute_layers(model: torch.nn.Module) -> None:
+    """Makes the backward pass compute each layer again, to save memory.
+
+    transformers' own switch acts only in training mode, which would bring dropout with it.
+    """
+    if not (layers := _plain_layers(model)):
+        raise InputError(f"{type(model).__name__} cannot take train.gradient_checkpointing")
+    for layer in layers:
+        layer.forward = partial(_recomputed, layer.forward)
+
+
+def _plain_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    layers = (each for each in model.modules() if isinstance(each, GradientCheckpointingLayer))
+    return [each for each in layers if getattr(each.forward, "func", None) is not _recomputed]
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False, determinism_check="none", **kwargs)

@@ -7,21 +7,21 @@ trial changes nothing, so recovery and replay need not know of either.
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from rollstream.algorithms.admission import untrainable
-from rollstream.algorithms.roles import updated_baselines
 from rollstream.log.attempts import Attempts
 from rollstream.log.commits import require_not_replaced
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import BadBatch, BadRecord, RecordsGone, RollstreamError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Drop, Weights
+from rollstream.schemas.records import Drop, Progress, Weights
 from rollstream.schemas.rollouts import Sample
-from rollstream.trainer import jobs
 from rollstream.trainer.intake import Intake
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import STAGE, Queued
+from rollstream.trainer.step import schedule, train
 from rollstream.trainer.worker_group import WorkerGroup
 
 # If so many groups fail and nothing is known to work, the fault is the recipe's or the model's.
@@ -30,23 +30,27 @@ _TOO_MANY = 4
 
 class Screening:
     def __init__(
-        self, recipe: Recipe, log: RunLog, crew: WorkerGroup, publisher: Publisher, intake: Intake
+        self,
+        recipe: Recipe,
+        log: RunLog,
+        workers: WorkerGroup,
+        publisher: Publisher,
+        intake: Intake,
     ) -> None:
-        self._recipe, self._log, self._crew = recipe, log, crew
+        self._recipe, self._log, self._workers = recipe, log, workers
         self._publisher, self._intake = publisher, intake
         self._attempts = Attempts(recipe, log, STAGE)
 
-    async def step(self, batch: list[Queued], train: Callable[[], Awaitable[None]]) -> bool:
-        """False if it dropped some groups in place of a step. The others then wait for the next."""
-        samples, baseline = [queued.sample for queued in batch], self._publisher.baseline
+    async def attempt(self, batch: list[Queued], step: Callable[[], Awaitable[None]]) -> bool:
+        """Runs the step. False if it dropped some groups instead, and put the others back."""
+        samples = [queued.sample for queued in batch]
         suspects = [each for each in samples if self._attempts.failures(each.group)]
         if suspects and await self._drop_culprits(batch, suspects):
             return False
         try:
             with self._attempts.at(*(s.group for s in samples), alone=False, blames=_ends_trainer):
-                await train()
+                await step()
         except BadBatch as failure:
-            self._publisher.baseline = baseline
             if not await self._drop_culprits(batch, samples):
                 raise
             if failure.after_update:
@@ -96,11 +100,11 @@ class Screening:
         return known
 
     async def _trial(self, sample: Sample) -> None:
-        publisher, recipe = self._publisher, self._recipe
-        baseline = None
-        if not recipe.offline:
-            baseline = updated_baselines(publisher.baseline, [sample.trajectories], recipe)
-        await self._crew.order(jobs.trial, sample, recipe, baseline, publisher.version)
+        """Raises what a step on this group alone would, and changes nothing."""
+        version, baseline = self._publisher.version, self._publisher.baseline
+        progress = Progress(done=version, total=self._recipe.train.steps)
+        step = schedule(self._recipe, [sample], version, baseline, progress)
+        await self._workers.execute(train, replace(step, trial=True))
 
     async def _last_trained(self) -> Sample | None:
         event = await self._log.newest(Topic.WEIGHTS, Weights)

@@ -1,7 +1,8 @@
-"""The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to do."""
+"""The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to run."""
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -11,62 +12,55 @@ from rollstream.model.turns import Turns
 from rollstream.schemas.errors import BadBatch
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
-from rollstream.trainer.learner import DeepSpeedLearner, Learner
+from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
 class WorkerGroup:
-    def __init__(
-        self,
-        thread: ModelThread,
-        ranks: Ranks,
-        learner: DeepSpeedLearner,
-        vision: Vision | None,
-        turns: Turns,
-    ) -> None:
-        self._thread = thread
-        self._ranks = ranks
-        self._learner = learner
-        self.leads = ranks.rank == 0
-        self.notice = learner.notice
-        self.has_two_namings = learner.has_two_namings
-        self.vision = vision
-        self.turns = turns
+    ranks: Ranks
+    learner: Learner
+    vision: Vision | None
+    turns: Turns
+    _thread: ModelThread
+    """It does all the work, since a device and a process group belong to their thread."""
 
     @classmethod
-    async def assemble(cls, recipe: Recipe, turns: Turns | None = None) -> "WorkerGroup":
-        # One thread does all the work, since a device and a process group belong to their thread.
-        thread = ModelThread("learner", recipe.run.work_timeout)
-        turns = turns or Turns()
+    async def start(cls, recipe: Recipe, turns: Turns | None = None) -> "WorkerGroup":
+        """Joins the other ranks, and loads this one's share of the models."""
+        thread, turns = ModelThread("learner", recipe.run.work_timeout), turns or Turns()
 
         def build() -> "WorkerGroup":
             ranks, folder = Ranks.join(recipe.model.device), fetch_model(recipe.model.path)
-            learner = DeepSpeedLearner(recipe, folder, ranks)
-            return cls(thread, ranks, learner, vision_for(recipe, folder), turns)
+            learner = Learner(recipe, folder, ranks)
+            return cls(ranks, learner, vision_for(recipe, folder), turns, thread)
 
         async with turns.holding():
             return await thread.run(build)
 
-    async def order(
+    async def execute(
         self, job: Callable[Concatenate[Learner, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """On rank 0: every rank runs `job`, one of the functions in `jobs`."""
+        """On rank 0: has every rank call `job` with its learner, and returns this rank's result.
+
+        The others get `job` by its name, so it is a module's function or a method of `Learner`.
+        """
 
         def run() -> T:
-            self._ranks.broadcast((job, args, kwargs))
-            return job(self._learner, *args, **kwargs)
+            self.ranks.broadcast((job, args, kwargs))
+            return job(self.learner, *args, **kwargs)
 
         async with self.turns.holding():
             return await self._thread.run(run)
 
-    async def obey(self) -> None:
-        """On the other ranks: until the process is ended."""
+    async def serve(self) -> None:
+        """On the other ranks: runs what rank 0 executes, until the process is ended."""
         while True:
-            order: Any = await self._thread.run_untimed(partial(self._ranks.broadcast, None))
-            job, args, kwargs = order
+            call: Any = await self._thread.run_untimed(partial(self.ranks.broadcast, None))
+            job, args, kwargs = call
             async with self.turns.holding():
                 with suppress(BadBatch):  # rank 0 has it too, and decides
-                    await self._thread.run_untimed(partial(job, self._learner, *args, **kwargs))
+                    await self._thread.run_untimed(partial(job, self.learner, *args, **kwargs))

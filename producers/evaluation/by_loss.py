@@ -12,13 +12,12 @@ from rollstream.algorithms import estimates
 from rollstream.algorithms.preferences import compare_pairs
 from rollstream.data.examples import UnfitRow
 from rollstream.model.adapters import load_policy
-from rollstream.model.cutting import cut
 from rollstream.model.device import pick_device
 from rollstream.model.loading import assign_weights, load_model
 from rollstream.model.precision import pick_dtype
-from rollstream.model.scorer import Scorer
+from rollstream.model.scorer import Scorer, ValueScorer
 from rollstream.model.thread import ModelThread
-from rollstream.model.values import ValueScorer
+from rollstream.model.tree import cut
 from rollstream.producers.evaluation.harness import Measures, NothingMeasured
 from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.recipe import Recipe

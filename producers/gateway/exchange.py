@@ -104,7 +104,7 @@ class Exchange:
             return ()
         digests = [each.digest for each in prompt.images]
         return await asyncio.to_thread(
-            lambda: tuple(own.get(each) or vision.shelf.get(each) for each in digests)
+            lambda: tuple(own.get(each) or vision.store.get(each) for each in digests)
         )
 
     async def record(self, reply: Message, sampled: Sampled | None, **fields: Any) -> None:
@@ -220,7 +220,7 @@ class Exchange:
         await gateway.turn_log.sync()
         try:
             for data in self.request.images.values():
-                await asyncio.to_thread(gateway.chat.vision.shelf.put, data)
+                await asyncio.to_thread(gateway.chat.vision.store.put, data)
         except RollstreamError as error:
             gateway.announce(f"the gateway cannot store images: {error}")
             raise StoreDown from error

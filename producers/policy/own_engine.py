@@ -46,23 +46,7 @@ async def start_own_engine(recipe: Recipe, setup: EngineSetup) -> Engine:
         if not inspect.iscoroutinefunction(getattr(engine, method, None)):
             raise InputError(f"the engine that {name} returns has no async method {method}")
     checked = _Checked(name, setup, engine)
-    file_names = bool(getattr(engine, "file_names", False))
-    if recipe.lora or (not file_names and await asyncio.to_thread(_has_two_namings, recipe, setup)):
-        return _Rewriting(recipe, checked, file_names, takes_adapters)
-    return checked
-
-
-def _has_two_namings(recipe: Recipe, setup: EngineSetup) -> bool:
-    import torch
-
-    from rollstream.model.experts import experts_in
-    from rollstream.model.skeleton import skeleton
-
-    if recipe.model.images:
-        return True
-    return bool(
-        experts_in(skeleton(setup.model, torch.bfloat16, trusted=recipe.model.trust_remote_code))
-    )
+    return _WithAdapters(recipe, checked, takes_adapters) if recipe.lora else checked
 
 
 @dataclass(frozen=True)
@@ -87,12 +71,12 @@ class _Checked:
         await self.engine.close()
 
 
-class _Rewriting:
-    """Writes each version again on this host, in the form that the engine reads."""
+class _WithAdapters:
+    """Writes each LoRA version again on this host: as PEFT's files, or merged into its model."""
 
-    def __init__(self, recipe: Recipe, engine: _Checked, file_names: bool, adapters: bool) -> None:
+    def __init__(self, recipe: Recipe, engine: _Checked, adapters: bool) -> None:
         self._recipe = recipe
-        self._file_names, self._adapters = file_names, adapters
+        self._adapters = adapters
         self._engine = engine
         self._scratch = ScratchFolder(cache_folder(recipe))
         self.generate = engine.generate
@@ -113,17 +97,14 @@ class _Rewriting:
     def _rewrite(self, weights: StoredVersion, folder: Path) -> str:
         from rollstream.model.adapter_files import AdapterLayout
         from rollstream.model.adapters import whole_model, write_version
-        from rollstream.model.loading import named_weights
-        from rollstream.store.tensors import read_tensors, write_tensors
+        from rollstream.store.tensors import read_tensors
 
         published = read_tensors(weights.uri, weights.checksum)
         if self._adapters:
             AdapterLayout(self._recipe, self._engine.setup.model).write(published, folder)
             return weights.checksum
         model = whole_model(self._recipe, self._engine.setup.model, published)
-        if self._file_names:
-            return write_version(model, folder)
-        return write_tensors(folder, named_weights(model))
+        return write_version(model, folder)
 
 
 def _fault_in(reply: object, prompt_length: int, sampling: Sampling) -> str | None:

@@ -8,12 +8,12 @@ import torch
 
 from rollstream.data import prompt_tools
 from rollstream.data.examples import Dialogue
-from rollstream.model.cutting import cut
 from rollstream.model.device import pick_device
 from rollstream.model.loading import load_model
 from rollstream.model.precision import pick_dtype
+from rollstream.model.scorer import ValueScorer, with_end
 from rollstream.model.thread import ModelThread
-from rollstream.model.values import ValueScorer, with_end
+from rollstream.model.tree import cut
 from rollstream.producers.offline.encoding import whole_text
 from rollstream.producers.rewards.interface import RewardFailed, Transcript
 from rollstream.schemas.errors import InputError

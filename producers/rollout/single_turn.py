@@ -74,7 +74,7 @@ class SingleTurn:
         tools = prompt_tools(job.task, self.recipe.data)
         shown, images = transcript, list[bytes]()
         if vision := self.chat.vision:
-            images = await asyncio.to_thread(images_of, job.task, vision.shelf)
+            images = await asyncio.to_thread(images_of, job.task, vision.store)
             digests = [await asyncio.to_thread(vision.admit, each) for each in images]
             shown = with_markers(shown, digests)
         rendered = self.chat.render(shown, tools)

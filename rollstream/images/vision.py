@@ -43,7 +43,7 @@ class Vision:
         others = (*self.processor.video_token_ids, *self.processor.audio_token_ids)
         self.reserved: list[int] = [self._token_id, *(each for each in others if each is not None)]
         """Tokens that the model replaces, so that none may be sampled."""
-        self.shelf = ImageStore(recipe)
+        self.store = ImageStore(recipe)
         self._seen: OrderedDict[str, _ProcessedImage] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -80,7 +80,7 @@ class Vision:
                 if self.locate([each.digest for each in images], segment.tokens) != images:
                     raise InputError("an image does not begin where its segment says")
                 for each in images:
-                    self.shelf.get(each.digest)
+                    self.store.get(each.digest)
         except InputError as error:
             return BadRecord("bad_image", str(error))
         return None
@@ -109,7 +109,7 @@ class Vision:
 
     def _look_at(self, digest: str, data: bytes | None = None) -> _ProcessedImage:
         if (seen := self._seen.get(digest)) is None:
-            image = picture(self.shelf.get(digest) if data is None else data)
+            image = picture(self.store.get(digest) if data is None else data)
             try:
                 found = self.processor(
                     text=[self.token], images=[[image]], add_special_tokens=False

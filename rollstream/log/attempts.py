@@ -116,16 +116,6 @@ def may_be_the_items(error: Exception) -> bool:
     return isinstance(error, Hung) or not isinstance(error, RollstreamError | OSError)
 
 
-def out_of_memory(error: BaseException | None) -> str | None:
-    """The allocator's own words, if this error comes from a lack of memory. Needs no torch."""
-    while error is not None:
-        by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-        if by_type or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)):
-            return _in_words(error)
-        error = error.__cause__
-    return None
-
-
 def _in_words(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

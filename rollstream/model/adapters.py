@@ -17,7 +17,7 @@ from rollstream.model.saved_adapter import (
     embedding_layers,
     merge_adapters,
 )
-from rollstream.model.weight_names import Publication, is_published_under_file_names, meta_model_of
+from rollstream.model.weight_names import Publication, meta_model_for_names
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import write_tensors
@@ -110,8 +110,8 @@ def whole_model(
 def write_version(model: PreTrainedModel, target: Path, shard_bytes: float = math.inf) -> str:
     """Under the names that the trainer would publish it with. Returns the checksum."""
     weights = named_weights(model)
-    twin = meta_model_of(model) if is_published_under_file_names(model) else None
-    return write_tensors(target, dict(Publication(weights, twin).tensors(weights.get)), shard_bytes)
+    publication = Publication(weights, meta_model_for_names(model))
+    return write_tensors(target, dict(publication.tensors(weights.get)), shard_bytes)
 
 
 @torch.no_grad()

@@ -51,13 +51,6 @@ def allowed_memory(device: torch.device) -> int:
     return int(memory_of(device) * share_of(device))
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch raises a plain RuntimeError, and NumPy a MemoryError."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-
-
 def give_back(device: torch.device) -> None:
     """Lets other processes have the memory that torch keeps for later tensors."""
     if empty_cache := getattr(torch.get_device_module(device.type), "empty_cache", None):

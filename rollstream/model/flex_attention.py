@@ -11,8 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from rollstream.algorithms.arrays import to_device
+from rollstream.model.attention_masks import window_starts
 from rollstream.model.tree import PrefixTree
-from rollstream.model.tree_masks import window_starts
 
 TILE = 128
 _LEAST_TILES = 4  # so that one kernel serves all the start-up probes

@@ -1,7 +1,7 @@
 """Four ways to show a prefix tree to a stock model."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from rollstream.algorithms.arrays import to_device
+from rollstream.images.vision import Vision
 from rollstream.model.architecture import mixes_by_attention_alone, vision_of
 from rollstream.model.recomputed_attention import RecomputedAttention
 from rollstream.model.sparse_attention import as_mask, attention_for, replace_attention, stock_name
@@ -133,3 +134,23 @@ def _exceeds(tree: PrefixTree, window: Window | None) -> bool:
 
 def _leaves(tree: PrefixTree) -> NDArray[np.int64]:
     return np.flatnonzero(tree.subtree_ends == np.arange(len(tree)) + 1)
+
+
+def with_pixels(model: PreTrainedModel, vision: Vision, tree: PrefixTree, layout: Layout) -> Layout:
+    tokens = layout.inputs["input_ids"]
+    nodes, places = layout.nodes.reshape(tokens.shape), layout.places
+    begins = np.isin(nodes, list(tree.images)) & (tree.positions[nodes] == np.arange(len(nodes[0])))
+    rows = [
+        [vision.store.get(tree.images[node]) for node in row[own]]
+        for row, own in zip(nodes, begins, strict=True)
+    ]
+    if not any(rows):
+        # A rank that left out the vision tower would leave the others waiting for its weights.
+        image, own = vision.blank
+        old, width = tokens.shape[1], max(tokens.shape[1], len(own))
+        tokens = torch.nn.functional.pad(tokens, (0, width - old, 0, 1))
+        tokens[-1, : len(own)] = torch.from_numpy(own)
+        nodes = np.pad(nodes, [(0, 1), (0, width - old)])
+        rows, places = [[image]], places // old * width + places % old
+    inputs: dict[str, Any] = {"input_ids": tokens} | vision.inputs(model, tokens, rows)
+    return Layout(inputs, places, nodes.ravel())

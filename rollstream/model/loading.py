@@ -31,7 +31,7 @@ from rollstream.model.quantization import (
 )
 from rollstream.model.rotary import keep_angles_exact
 from rollstream.model.saved_adapter import load_saved_adapter
-from rollstream.model.weight_names import ByParameter, is_published_under_file_names, shapes_of
+from rollstream.model.weight_names import by_parameter, is_published_under_file_names, shapes_of
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.text.adapter_folder import adapter_in
 from rollstream.text.model_files import stored_quantization
@@ -190,7 +190,7 @@ def fitted(
 ) -> Mapping[str, torch.Tensor]:
     """Under the names of `weights`. With a model, they may come under those of its files."""
     if model is not None and shapes_of(tensors) != shapes_of(weights):
-        tensors = ByParameter(model, tensors)
+        tensors = by_parameter(model, tensors)
     shapes = shapes_of(tensors)
     faults = {
         "missing": weights.keys() - shapes.keys(),

@@ -12,7 +12,7 @@ import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rollstream.model.experts import experts_in
+from rollstream.model.architecture import experts_in
 from rollstream.schemas.errors import InputError, to_install
 
 BYTES_PER_QUANTIZED = 0.5 + 4 / 64

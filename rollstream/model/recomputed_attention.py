@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rollstream.model.attention_masks import MaskBlock, TreeMask, spans
 from rollstream.model.tree import PrefixTree
-from rollstream.model.tree_masks import MaskBlock, TreeMask, spans
 
 MOST_SCORES = 2**24
 """In a block, unless that would leave it fewer than the least number of queries."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollstream.model.experts import route_shape, routers_in
+from rollstream.model.architecture import route_shape, routers_in
 
 
 class Load(NamedTuple):

@@ -1,26 +1,27 @@
-"""The log-probs of sampled tokens under a model, for the masker and the trainer."""
+"""Scoring sampled tokens over prefix trees: their log-probs, or with a scalar head their values."""
 
 import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from rollstream.algorithms.arrays import to_device
 from rollstream.model.architecture import rescaling_length, vision_of
-from rollstream.model.cutting import cut
-from rollstream.model.device import is_out_of_memory
 from rollstream.model.layouts import Form, keeps_to
 from rollstream.model.logprobs import Beside, ChunkedHead, Targets, read_off
 from rollstream.model.probes import find_fault, mean_gap
 from rollstream.model.sparse_attention import stock_attention
-from rollstream.model.tree import packed_size
+from rollstream.model.tree import PrefixTree, cut, packed_size
 from rollstream.model.tree_model import IN_PADDED_BATCHES, RankView, TreeModel
-from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.rollouts import Trajectory
+from rollstream.schemas.errors import RollstreamError, out_of_memory
+from rollstream.schemas.rollouts import Segment, Trajectory
+
+_BEYOND = Segment(tokens=np.zeros(1, np.int32), logprobs=np.zeros(1, np.float32), version=0)
 
 
 class Scorer(TreeModel):
@@ -48,7 +49,7 @@ class Scorer(TreeModel):
                 scores.append(self(piece).cpu().numpy())
                 continue
             except Exception as error:
-                if not is_out_of_memory(error):
+                if not out_of_memory(error):
                     raise
                 self._most_tokens = (size := packed_size(piece)) // 2
                 if len(piece) == 1:
@@ -111,3 +112,29 @@ class Scorer(TreeModel):
             hidden = self._outputs_at(view.tree, targets.predictors, self._states)
             found = self.head(hidden, targets, beside)
         return self._joined(found, view)[slice(None) if beside else 0].clone()
+
+
+def with_end(trajectory: Trajectory) -> Trajectory:
+    """A tree holds only tokens that predict another, so one more brings the last one in."""
+    return trajectory.model_copy(update={"segments": [*trajectory.segments, _BEYOND]})
+
+
+class Values(NamedTuple):
+    before: torch.Tensor
+    """Of the state before each sampled token, in the order of `sampled_logprobs`."""
+    final: torch.Tensor
+    """At each trajectory's last token."""
+
+
+class ValueScorer(TreeModel):
+    """A call gives `Values`."""
+
+    def _tree(self, trajectories: Sequence[Trajectory]) -> PrefixTree:
+        return super()._tree(list(map(with_end, trajectories)))
+
+    def _read(self, view: RankView, trajectories: Sequence[Trajectory], beside: None) -> Values:
+        own = self.model.get_submodule("score")(self._predicting(view))
+        values = self._joined(own.T.float(), view)[0]
+        ends = np.cumsum([t.sampled_count + 1 for t in trajectories], dtype=int) - 1
+        others = np.delete(np.arange(len(values)), ends)
+        return Values(*(values[to_device(each, values.device)] for each in (others, ends)))

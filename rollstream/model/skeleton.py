@@ -1,7 +1,7 @@
 """A model without its weights, for ranks that each load only their share of them."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import add_adapters
 from rollstream.model.loading import Head, check_files, loading, model_class, require_whole
-from rollstream.model.weight_names import ByParameter, meta_model_of
+from rollstream.model.weight_names import LazyTensors, by_parameter, meta_model_of
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.layout import SINGLE_FILE, shards_in
@@ -49,7 +49,7 @@ def open_model(
     require_shareable(folder)
     # Those that transformers would read. A folder may hold other copies of the weights.
     files = [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in(folder)
-    stored = ByParameter(meta_model_of(model), TensorFile(files))
+    stored = by_parameter(meta_model_of(model), TensorFile(files))
     own, sources = model.state_dict(keep_vars=True), dict[int, str]()
     for name, tensor in own.items():
         if name in stored:  # a tied weight may be stored under either name
@@ -68,7 +68,8 @@ def open_model(
     for name in new:
         replace(parameters[name], new[name].to("meta"))
     names = {n: sources[id(p)] for n, p in parameters.items() if id(p) in sources}
-    return model, ChainMap(new, cast(Any, _Renamed(stored, names)))
+    shapes = {name: stored.shapes[source] for name, source in names.items()}
+    return model, ChainMap(new, cast(Any, LazyTensors(shapes, lambda name: stored[names[name]])))
 
 
 def is_shareable(folder: Path) -> bool:
@@ -104,17 +105,3 @@ def _add_real_adapters(
     add_adapters(model, recipe, head, folder)
     for parameter in base:
         replace(parameter, parameter.data.to("meta"))
-
-
-class _Renamed(Mapping[str, Tensor]):
-    def __init__(self, stored: Mapping[str, Tensor], names: dict[str, str]) -> None:
-        self._stored, self._names = stored, names
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._stored[self._names[name]]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

@@ -15,9 +15,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from rollstream.model.architecture import has_known_layers
+from rollstream.model.attention_masks import RowMask
 from rollstream.model.block_attention import BlockAttention
 from rollstream.model.recomputed_attention import RecomputedAttention, attend_in_blocks, fused
-from rollstream.model.row_mask import RowMask
 from rollstream.model.tree import PrefixTree
 
 _PREFIX = "rollstream_"

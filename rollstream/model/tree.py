@@ -1,4 +1,4 @@
-"""Packing trajectories into one row, with every shared prefix held once."""
+"""Packing trajectories into one row, with every shared prefix held once, within a token budget."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -158,3 +158,25 @@ def _depth_first(trie: Trie) -> tuple[NDArray[np.int64], NDArray[np.int64], NDAr
 
 def _join(arrays: Iterable[NDArray[_Number]], dtype: type[_Number]) -> NDArray[_Number]:
     return np.concatenate([np.empty(0, dtype), *arrays])
+
+
+def cut(trajectories: Sequence[Trajectory], budget: int, unit: int = 1) -> list[list[int]]:
+    """Consecutive indices that pack within `budget` tokens.
+
+    Every `unit` trajectories stay together, and go alone if they are longer.
+    """
+    pieces: list[list[int]] = []
+    trie = Trie()
+    for first in range(0, len(trajectories), unit):
+        together = trajectories[first : first + unit]
+        for trajectory in together:
+            grow(trie, trajectory)
+        if not pieces:
+            pieces.append([])
+        elif len(trie) > budget:
+            pieces.append([])
+            trie = Trie()
+            for trajectory in together:
+                grow(trie, trajectory)
+        pieces[-1] += range(first, first + len(together))
+    return pieces

@@ -13,9 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rollstream.algorithms.arrays import to_device
-from rollstream.model.architecture import attention_window, vision_of
-from rollstream.model.attention_probe import kernel_fault, probe_trajectories
-from rollstream.model.experts import routers_in
+from rollstream.model.architecture import attention_window, routers_in, vision_of
 from rollstream.model.layouts import (
     Form,
     Layout,
@@ -27,9 +25,9 @@ from rollstream.model.layouts import (
     padded_paths,
     padded_size,
     plainest,
+    with_pixels,
 )
-from rollstream.model.pixels import with_pixels
-from rollstream.model.probes import attempt, find_fault, mean_gap
+from rollstream.model.probes import attempt, find_fault, kernel_fault, mean_gap, probe_trajectories
 from rollstream.model.rotary import keep_angles_exact
 from rollstream.model.routing import Routing
 from rollstream.model.sparse_attention import (

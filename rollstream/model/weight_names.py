@@ -6,6 +6,7 @@ transformers joins a layer's experts as it loads them. Engines know only the fil
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,58 +21,42 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from rollstream.model.architecture import vision_of
-from rollstream.model.experts import experts_in
+from rollstream.model.architecture import experts_in, vision_of
 
 Shapes = Mapping[str, torch.Size]
 
 
 def is_published_under_file_names(model: torch.nn.Module) -> bool:
-    """An adapter is in no file, and a dense text model's names are the same in both."""
+    """Whether the two sets differ. A dense text model's do not, and an adapter is in no file."""
     return bool(experts_in(model) or vision_of(model)) and not hasattr(model, "peft_config")
 
 
 def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
-    """A weight file knows its shapes without reading the tensors."""
+    """Their shapes, which a weight file knows without reading the tensors."""
     return getattr(tensors, "shapes", None) or {name: tensors[name].shape for name in tensors}
 
 
 def meta_model_of(model: PreTrainedModel) -> PreTrainedModel:
-    """Without memory, and whole however `model` is spread over ranks."""
+    """The same model on the meta device: whole, however `model` is spread over ranks."""
     with torch.device("meta"):
         return type(model)(copy.deepcopy(model.config))
 
 
-class ByParameter(Mapping[str, Tensor]):
-    """Stored tensors under a model's own names, each read and joined when it is asked for."""
+def meta_model_for_names(model: PreTrainedModel) -> PreTrainedModel | None:
+    """What translates between the two sets of names, if this model's versions need that."""
+    return meta_model_of(model) if is_published_under_file_names(model) else None
 
-    def __init__(self, model: PreTrainedModel, stored: Mapping[str, Tensor]) -> None:
-        self._model, self._stored = model, stored
-        rules = get_model_conversion_mapping(model)
-        renamings = [each for each in rules if isinstance(each, WeightRenaming)]
-        converters = [each for each in rules if isinstance(each, WeightConverter)]
-        self._converters = {p: each for each in converters for p in each.source_patterns}
-        own, shapes = model.state_dict(), shapes_of(stored)
-        self._pieces: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        for key in sorted(shapes, key=dot_natural_key):
-            name, pattern = rename_source_key(
-                key, renamings, converters, model.base_model_prefix, own
-            )
-            if name not in own and key in own:
-                name, pattern = key, None
-            self._pieces[name].append((key, pattern))
-        self.shapes: dict[str, torch.Size] = {}
-        self._first_of: dict[str, str] = {}
-        for first in self._pieces:
-            try:
-                found = self._join(first, lambda key: torch.empty(shapes[key], device="meta"))
-            except (RuntimeError, ValueError, KeyError):  # pieces are missing, and so is the whole
-                continue
-            self.shapes |= {name: tensor.shape for name, tensor in found.items()}
-            self._first_of |= dict.fromkeys(found, first)
+
+class LazyTensors(Mapping[str, Tensor]):
+    """Tensors whose shapes are known, and each of which is made when it is asked for."""
+
+    def __init__(self, shapes: Shapes, read: Callable[[str], Tensor]) -> None:
+        self.shapes, self._read = shapes, read
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._join(self._first_of[name], self._stored.__getitem__)[name]
+        if name not in self.shapes:
+            raise KeyError(name)
+        return self._read(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self.shapes
@@ -82,27 +67,51 @@ class ByParameter(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.shapes)
 
-    def _join(self, first: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        key, pattern = self._pieces[first][0]
+
+def by_parameter(model: PreTrainedModel, stored: Mapping[str, Tensor]) -> LazyTensors:
+    """Stored tensors under a model's own names, each read and joined when it is asked for."""
+    rules = get_model_conversion_mapping(model)
+    renamings = [each for each in rules if isinstance(each, WeightRenaming)]
+    converters = [each for each in rules if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    own, stored_shapes = model.state_dict(), shapes_of(stored)
+    pieces: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+    for key in sorted(stored_shapes, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
+        if name not in own and key in own:
+            name, pattern = key, None
+        pieces[name].append((key, pattern))
+
+    def join(first: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        key, pattern = pieces[first][0]
         if pattern is None:
             return {first: read(key)}
-        converter: Any = copy.deepcopy(self._converters[pattern])
-        for key, pattern in self._pieces[first]:
+        converter: Any = copy.deepcopy(by_pattern[pattern])
+        for key, pattern in pieces[first]:
             converter.add_tensor(first, key, pattern, read(key))
-        joined = converter.convert(first, model=self._model, config=self._model.config)
+        joined = converter.convert(first, model=model, config=model.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in joined.items()}
+
+    shapes: dict[str, torch.Size] = {}
+    first_of: dict[str, str] = {}
+    for first in pieces:
+        with suppress(RuntimeError, ValueError, KeyError):  # pieces are missing, so the whole is
+            found = join(first, lambda key: torch.empty(stored_shapes[key], device="meta"))
+            shapes |= {name: tensor.shape for name, tensor in found.items()}
+            first_of |= dict.fromkeys(found, first)
+    return LazyTensors(shapes, lambda name: join(first_of[name], stored.__getitem__)[name])
 
 
 class Publication:
     """The tensors of a version in the order of their names, with few in memory at a time."""
 
-    def __init__(self, plan: Mapping[str, Tensor], twin: PreTrainedModel | None) -> None:
-        """`plan` has the parameters, without memory. With a `twin` they take the files' names."""
-        self._twin = twin
+    def __init__(self, plan: Mapping[str, Tensor], meta_model: PreTrainedModel | None) -> None:
+        """`plan` has the parameters on the meta device. A `meta_model` gives them files' names."""
+        self._meta_model = meta_model
         blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in plan.items():
             # Neighbours may share a tensor in the files, as queries, keys and values do.
-            blocks[name.rsplit(".", 2)[0] if twin else name][name] = tensor
+            blocks[name.rsplit(".", 2)[0] if meta_model else name][name] = tensor
         self._made_of: dict[str, tuple[str, ...]] = {}
         found: dict[str, Tensor] = {}
         for block in blocks.values():
@@ -111,7 +120,7 @@ class Publication:
         self.plan = dict(sorted(found.items()))
 
     def tensors(self, gather: Callable[[str], Tensor | None]) -> Iterator[tuple[str, Tensor]]:
-        """Where `gather` gives nothing it yields nothing, but makes the same calls."""
+        """Yields the tensors. On a rank where `gather` gives None, it only makes the same calls."""
         waiting: dict[str, Tensor] = {}
         gathered: set[str] = set()
         for name in self.plan:
@@ -124,4 +133,8 @@ class Publication:
                 yield name, waiting.pop(name).contiguous()
 
     def _renamed(self, block: dict[str, Tensor]) -> dict[str, Tensor]:
-        return revert_weight_conversion(self._twin, block) if self._twin and block else block
+        return (
+            revert_weight_conversion(self._meta_model, block)
+            if self._meta_model and block
+            else block
+        )

@@ -16,8 +16,7 @@ from benchmarks.figures import Figures
 from benchmarks.gpu_cases import LONG, Case, measure
 from benchmarks.gpu_models import config_of
 from benchmarks.shapes import random_batch
-from rollstream.model.cutting import cut
-from rollstream.model.tree import packed_size
+from rollstream.model.tree import cut, packed_size
 
 
 def by_case(file):

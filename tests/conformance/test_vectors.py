@@ -30,8 +30,8 @@ from rollstream.schemas.recipe.algorithm import (
     RejectionSampling,
 )
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
+from rollstream.trainer.advantages import with_advantages
 from rollstream.trainer.batch import Batch
-from rollstream.trainer.targets import with_targets
 from tests.support.records import recipe
 
 SIDES = ("chosen", "rejected")
@@ -236,7 +236,7 @@ def check_advantages(params, inputs, expected):
         samples.append(Sample(group="g", trajectories=group, advantages=scores, keep=keep))
     values = inputs["values"] and tokens.take(inputs["values"])
     batch = replace(Batch.of(samples), reference=tokens.take(inputs["ref_logp"]), values=values)
-    batch = with_targets(batch, samples, settings)
+    batch = with_advantages(batch, samples, settings)
     assert_close(tokens.spread(batch.advantages), flatten(expected["advantages"]))
     assert_close(tokens.spread(batch.returns), flatten(expected["returns"]))
 

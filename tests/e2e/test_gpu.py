@@ -29,7 +29,7 @@ import json, os, time
 import torch
 import rollstream.model.turns
 from rollstream.engines.local.scheduler import Scheduler
-from rollstream.trainer.learner import DeepSpeedLearner
+from rollstream.trainer.learner import Learner
 
 rollstream.model.turns.TURN_SECONDS = 0.3
 
@@ -47,7 +47,7 @@ def watch(owner, name, json=json, os=os, time=time, torch=torch):
 
 for name in ("step", "wake", "sleep"):
     watch(Scheduler, name)
-watch(DeepSpeedLearner, "step")
+watch(Learner, "attempt")
 """
 
 

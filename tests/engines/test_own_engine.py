@@ -81,7 +81,6 @@ COPYING = """
 import shutil
 
 class Engine:
-    {attribute}
     async def generate(self, prompt, sampling, watch=None): ...
     async def load(self, weights):
         shutil.copytree(weights.uri, {target!r})
@@ -93,10 +92,9 @@ def engine(setup):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
-@pytest.mark.parametrize("attribute", ["", "file_names = True"])
-async def test_experts_come_under_the_names_that_the_engine_reads(tmp_path, attribute, lora):
+async def test_experts_come_under_the_names_in_the_models_files(tmp_path, lora):
     folder, got = write_model(tmp_path / "moe", "qwen3_moe"), tmp_path / "got"
-    (tmp_path / "own.py").write_text(COPYING.format(attribute=attribute, target=str(got)))
+    (tmp_path / "own.py").write_text(COPYING.format(target=str(got)))
     rollout, run = {"engine": f"{tmp_path}/own.py:engine"}, {"name": "test", "dir": tmp_path}
     settings = recipe(model={"path": str(folder)}, rollout=rollout, lora=lora, run=run)
     model = load_policy(settings, folder, torch.device("cpu"), torch.float32)
@@ -104,5 +102,8 @@ async def test_experts_come_under_the_names_that_the_engine_reads(tmp_path, attr
     checksum = write_version(model, tmp_path / "v1")
     async with open_policy(settings) as policy:
         await policy.engine.load(Promotion(version=1, uri=str(tmp_path / "v1"), checksum=checksum))
-    wanted = load_file(folder / "model.safetensors") if attribute else named_weights(plain)
+    wanted = load_file(folder / "model.safetensors")
     torch.testing.assert_close(load_file(got / "model.safetensors"), wanted)
+    # An engine that holds a transformers model gets its fused experts back so.
+    loaded = type(plain).from_pretrained(got, config=plain.config)
+    torch.testing.assert_close(named_weights(loaded), named_weights(plain))

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from rollstream.engines.interface import Sampling
 from rollstream.model import marks
 from rollstream.model.adapters import write_version
-from rollstream.model.experts import ROUTED_TYPES, routers_in
+from rollstream.model.architecture import ROUTED_TYPES, routers_in
 from rollstream.model.loading import load_model, named_weights
 from rollstream.model.scorer import Scorer
 from rollstream.model.tree import packed_size
@@ -20,7 +20,6 @@ from rollstream.producers.recorder.turns import record_turn
 from rollstream.schemas import wire
 from rollstream.schemas.records import Promotion
 from rollstream.schemas.rollouts import sampled_logprobs
-from rollstream.store.tensors import write_tensors
 from tests.support.architectures import write_model
 from tests.support.engines import PROMPT, ask, held_in_pass
 from tests.support.models import CPU, ids, plain_logprobs, trajectory
@@ -63,17 +62,15 @@ async def test_replay_undoes_a_router_that_chooses_differently(architecture, sta
     assert packed_size(batch) <= sum(each.token_count for each in batch) - 2 * len(PROMPT)
 
 
-@pytest.mark.parametrize("names", ["files", "parameters"])
-async def test_a_reply_across_a_weight_swap_has_each_versions_routes(names, start, tmp_path):
-    """Earlier releases published under the parameters' names."""
+async def test_a_reply_across_a_weight_swap_has_each_versions_routes(start, tmp_path):
     folder = write_model(tmp_path / "model", "qwen3_moe")
     old, new, live = (load_model(folder, CPU, torch.float32) for _ in range(3))
-    for weight in (weights := named_weights(new)).values():
+    for weight in named_weights(new).values():
         weight.copy_(weight.flip(0))
     uri = tmp_path / "version"
-    checksum = write_version(new, uri) if names == "files" else write_tensors(uri, weights)
+    checksum = write_version(new, uri)
     own, base = (load_file(each / "model.safetensors").keys() for each in (uri, folder))
-    assert (own == base) == (names == "files")
+    assert own == base
     version = Promotion(version=1, uri=str(uri), checksum=checksum)
     engine = start(live, routes=True)
     async with asyncio.TaskGroup() as tasks:

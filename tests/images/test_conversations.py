@@ -241,7 +241,7 @@ async def test_an_image_goes_once_its_conversation_is_past_the_maximum_age(recip
 
 async def test_the_masker_drops_a_group_whose_image_is_gone(recipe, log, scorer):
     vision = scorer.model.image_reader
-    tokens = vision.tokens_of(digest := vision.shelf.put(RED)).tolist()
+    tokens = vision.tokens_of(digest := vision.store.put(RED)).tolist()
     for name, named in (("gone", "0" * 64), ("whole", digest)):
         prompt = {"tokens": tokens, "images": [{"digest": named, "at": 0}]}
         rollout = trajectory(prompt, sampled([7]))
@@ -256,7 +256,7 @@ async def test_the_masker_drops_a_group_whose_image_is_gone(recipe, log, scorer)
 
 def test_an_outside_producers_images_must_fit_its_tokens(scorer):
     vision = scorer.model.image_reader
-    tokens = [5, *vision.tokens_of(digest := vision.shelf.put(RED)).tolist()]
+    tokens = [5, *vision.tokens_of(digest := vision.store.put(RED)).tolist()]
 
     def fault(tokens, *images):
         prompt = {"tokens": tokens, "images": [{"digest": d, "at": at} for d, at in images]}

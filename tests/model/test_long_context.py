@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.model import attention_kernels, block_attention, layouts, recomputed_attention
+from rollstream.model import block_attention, layouts, recomputed_attention
 from rollstream.model.loading import load_model
 from rollstream.model.routing import loads_of
-from rollstream.model.scorer import Scorer
+from rollstream.model.scorer import Scorer, ValueScorer
 from rollstream.model.sparse_attention import attention_for
 from rollstream.model.tree import pack, packed_size
-from rollstream.model.values import ValueScorer
 from rollstream.planning.memory.sizes import Sizes, activations
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe.training import TrainSettings
@@ -26,7 +25,7 @@ TURN = 64
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     """These lengths are short, so what is bounded must reach its bound early."""
-    monkeypatch.setattr(attention_kernels, "KEYS_FOR_PRODUCTS", range(0))
+    monkeypatch.setattr(block_attention, "KEYS_FOR_PRODUCTS", range(0))
     monkeypatch.setattr(block_attention, "KEPT_KEYS", 128)
     monkeypatch.setattr(recomputed_attention, "MOST_QUERIES", 64)
     monkeypatch.setattr(layouts, "LEAST_PLACES", 1)

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from rollstream.model import attention_probe, block_attention, flex_attention
+from rollstream.model import block_attention, flex_attention, probes
 from rollstream.model.probes import find_fault
-from rollstream.model.scorer import Scorer
-from rollstream.model.values import ValueScorer
+from rollstream.model.scorer import Scorer, ValueScorer
 from rollstream.schemas.errors import InputError
 from tests.support.models import CPU, build
 
@@ -77,7 +76,7 @@ def test_a_wrong_gradient_is_noticed(dtype, which, name, tmp_path, monkeypatch):
 
 
 def test_the_probe_has_tiles_of_every_kind():
-    mask = flex_attention.FlexAttention(attention_probe._probe_tree(), CPU).mask()
+    mask = flex_attention.FlexAttention(probes._probe_tree(), CPU).mask()
     whole, partial = int(mask.full_kv_num_blocks.sum()), int(mask.kv_num_blocks.sum())
     tiles = mask.kv_num_blocks.numel()
     assert whole > 0 and partial > tiles and whole + partial < tiles * (tiles + 1) // 2

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.shapes import Shape, random_batch
-from rollstream.model import attention_kernels, block_attention, products
+from rollstream.model import block_attention, products
 from rollstream.model import flex_attention as flex
 from rollstream.model.layouts import dense_mask
 from rollstream.model.recomputed_attention import RecomputedAttention
@@ -76,7 +76,7 @@ def test_so_do_blocks_by_plain_products_among_fused_ones(tree, size, fewest_keys
     size = 128 if len(tree) > 300 else size
     with (
         mock.patch.object(block_attention, "BLOCK_NODES", size),
-        mock.patch.object(attention_kernels, "KEYS_FOR_PRODUCTS", range(fewest_keys, 400)),
+        mock.patch.object(block_attention, "KEYS_FOR_PRODUCTS", range(fewest_keys, 400)),
         mock.patch.object(products, "onednn_use", lambda: "always"),
     ):
         attention = block_attention.BlockAttention(tree, torch.float32)

@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given as for_all
 from hypothesis import strategies as st
 
-from rollstream.model.cutting import cut
-from rollstream.model.tree import pack, packed_size
+from rollstream.model.tree import cut, pack, packed_size
 from tests.support.models import given, sampled, sampled_in_context, trajectory
 from tests.support.scoring import batches
 

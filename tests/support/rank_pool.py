@@ -28,10 +28,10 @@ from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import TensorFile, write_tensors
 from rollstream.trainer.backends.zero import ZeroBackend
-from rollstream.trainer.jobs import adopt, prepare_to_publish, publish, roll_back, weights_checksum
-from rollstream.trainer.learner import DeepSpeedLearner
+from rollstream.trainer.learner import Learner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.step import Step, train
 from tests import standin
 from tests.support.trainer_probes import Allocations, Reductions
 
@@ -152,26 +152,34 @@ class Rank:
         return self.begin(recipe)
 
     def begin(self, recipe):
-        self.learner = DeepSpeedLearner(recipe, Path(recipe.model.path), self.ranks)
+        self.learner = Learner(recipe, Path(recipe.model.path), self.ranks)
+        self.configure(recipe)
         return self.learner.notice
+
+    def configure(self, recipe):
+        """The next steps follow this recipe, in the layout that the learner has."""
+        self.recipe = recipe
+
+    def step(self, samples, baseline=None, version=0, **options):
+        return train(self.learner, Step(self.recipe, samples, version, baseline, **options))
 
     def step_with_half_the_denominator(self, samples):
         def halved(model, part, update):
             return policy(model, part, replace(update, tokens=update.tokens / 2))
 
         with mock.patch("rollstream.trainer.objective.policy", halved):
-            return self.learner.step(samples)
+            return self.step(samples)
 
     def step_with_an_infinite_slope_on_the_last_rank(self, samples):
         def steep(model, part, update):
             logprobs = model(part.trajectories)
-            loss, tally = policy(lambda _: logprobs, part, update)
+            loss, metrics = policy(lambda _: logprobs, part, update)
             if self.ranks.rank == self.ranks.size - 1:
                 loss = loss + (logprobs - logprobs.detach()).sqrt().sum()
-            return loss, tally
+            return loss, metrics
 
         with mock.patch("rollstream.trainer.objective.policy", steep):
-            return self.learner.step(samples)
+            return self.step(samples)
 
     def step_reducing_on_the_cpu(self, samples):
         def misplaced(model, part, update):
@@ -179,7 +187,7 @@ class Rank:
             return policy(model, part, update)
 
         with mock.patch("rollstream.trainer.objective.policy", misplaced):
-            return self.learner.step(samples)
+            return self.step(samples)
 
     def step_running_out(self, samples, failing):
         """These of the last rank's allocations in passes fail. Also returns how many it made."""
@@ -190,31 +198,31 @@ class Rank:
             with allocations:
                 return run(*args)
 
-        for trainee in self.learner._models.values():
-            trainee.passes.limit = None
+        for model in self.learner.models:
+            model.passes.limit = None
         with mock.patch.object(ZeroBackend, "run", watched):
-            return self.learner.step(samples), allocations.count
+            return self.step(samples), allocations.count
 
     def floats_reduced_in_a_step(self, samples):
         with Reductions() as reductions:
-            self.learner.step(samples)
+            self.step(samples)
         return reductions.count
 
     def host_syncs_in_a_step(self, samples):
         with standin.host_syncs() as places:
-            self.learner.step(samples)
+            self.step(samples)
         return places
 
     def peak_memory_of_a_step(self, samples):
         gc.collect()
         torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats()
-        self.learner.step(samples)
+        self.step(samples)
         return torch.accelerator.max_memory_reserved()
 
     def step_within(self, limit, samples):
         with self._last_rank_held_to(limit):
-            return self.learner.step(samples)
+            return self.step(samples)
 
     def start_within(self, limit, folder):
         with self._last_rank_held_to(limit):
@@ -236,16 +244,10 @@ class Rank:
         return weights and write_tensors(folder, weights)
 
     def publish_in_shards(self, folder, shard_bytes):
-        return publish(self.learner, folder, shard_bytes)
+        return self.learner.write_version(folder, shard_bytes)
 
     def adopt(self, folder, checksum):
-        adopt(self.learner, folder, checksum)
-
-    def roll_back(self, folder, checksum):
-        roll_back(self.learner, folder, checksum)
-
-    def checksum(self, fused=False):
-        return weights_checksum(self.learner, fused)
+        self.learner.load_version(folder, checksum, keep_low_bits=True)
 
     def most_bytes_of_whole_tensors(self, method, *args, **kwargs):
         """Of those that were read from a file or gathered, and are in memory at one time."""
@@ -265,8 +267,8 @@ class Rank:
 
         from rollstream.trainer.backends.mesh.backend import MeshBackend
 
-        engines = ZeroBackend, MeshBackend
-        sources = [(TensorFile, "__getitem__"), *product(engines, ("weight", "state_of"))]
+        backends = ZeroBackend, MeshBackend
+        sources = [(TensorFile, "__getitem__"), *product(backends, ("weight", "state_of"))]
         with ExitStack() as stack:
             stack.enter_context(mock.patch("rollstream.store.checkpoints._PART_BYTES", 1))
             for owner, name in sources:
@@ -275,13 +277,13 @@ class Rank:
         return most
 
     def numbers_held(self):
-        parameters = self.learner._policy._scorer.parameters()
+        parameters = self.learner.policy._scorer.parameters()
         shares = (p.ds_tensor if hasattr(p, "ds_tensor") else p.to_local() for p in parameters)
         return sum(share.numel() for share in shares)
 
     def publish_slowly_beside_a_step(self, folder, samples):
         """Writes only once the step has had its last backward pass, and ample time to update."""
-        write = prepare_to_publish(self.learner, folder, math.inf)
+        write = self.learner.begin_writing(folder, math.inf)
         passed, backward = threading.Event(), ZeroBackend.backward
 
         def note(engine, loss, *, last):
@@ -291,7 +293,7 @@ class Rank:
 
         with ThreadPoolExecutor(1) as writer, mock.patch.object(ZeroBackend, "backward", note):
             written = writer.submit(lambda: passed.wait(60) and (time.sleep(0.3) or write()))
-            self.learner.step(samples)
+            self.step(samples)
         return written.result()
 
     def with_rank_zeros_disk(self, method, folder, *args):

@@ -2,10 +2,8 @@
 
 import asyncio
 from itertools import groupby
-from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rollstream.engines import Generation, Segment
@@ -39,8 +37,10 @@ class PlainEngine:
         return Generation(segments, finish)
 
     async def load(self, weights):
-        for file in Path(weights.uri).glob("*.safetensors"):
-            self.model.load_state_dict(load_file(file), strict=False)
+        model = self.model
+        self.model = type(model).from_pretrained(
+            weights.uri, config=model.config, dtype=model.dtype
+        )
         self.version = weights.version
 
     async def close(self):

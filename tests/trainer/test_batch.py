@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from rollstream.model.tree import pack
 from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
-from rollstream.trainer.batch import Batch
-from rollstream.trainer.division import divide
-from rollstream.trainer.targets import with_targets
+from rollstream.trainer.advantages import with_advantages
+from rollstream.trainer.batch import Batch, divide
 from tests.support.records import recipe
 
 
@@ -38,7 +37,7 @@ def sample(number, lengths, rewards=None, prompt=5):
 
 
 def whole(samples, baseline=None, **sections):
-    return with_targets(Batch.of(samples), samples, recipe(**sections), baseline)
+    return with_advantages(Batch.of(samples), samples, recipe(**sections), baseline)
 
 
 def parts(samples, minibatches=1, **layout):
@@ -155,7 +154,7 @@ def test_only_a_reply_that_was_cut_short_counts_on_the_value_after_it():
     samples = [cut_short(sample(1, [2, 1]))]
     batch = replace(Batch.of(samples), values=np.array([1.0, 2, 3]))
     settings = recipe(advantage={"discount": 0.5})
-    batch = with_targets(batch, samples, settings, None, np.array([8.0, 100]))
+    batch = with_advantages(batch, samples, settings, None, np.array([8.0, 100]))
     assert batch.returns.tolist() == [7, 14, 11]
     assert batch.advantages.tolist() == [6, 12, 8]
 
@@ -165,7 +164,7 @@ def test_returns_by_turn_outlast_a_kl_reward_and_a_token_without_a_logprob():
     by_turn.trajectories[1].segments[1].logprobs[0] = np.nan
     settings = recipe(advantage={"reward_norm": None, "kl_ctl": 0.25})
     batch = replace(Batch.of(samples), reference=np.array([-2.0, -3, -1]))
-    assert with_targets(batch, samples, settings).advantages.tolist() == [-0.25, 1, 0]
+    assert with_advantages(batch, samples, settings).advantages.tolist() == [-0.25, 1, 0]
 
 
 def test_a_reply_that_spans_two_versions_is_one_turn():

@@ -3,8 +3,8 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,33 +19,37 @@ from rollstream.schemas.errors import InputError, RunFailed, StoreUnreachable, W
 from rollstream.schemas.records import Span, TrainerState
 from rollstream.store.client import StoreClient
 from rollstream.store.tensors import read_tensors
+from rollstream.trainer.learner import write_finite
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued
+from rollstream.trainer.step import run_step
 from tests.support.kafka import records, wait_for_records
 from tests.support.records import sample
 from tests.support.stores import weights_of
 
 
-class Crew:
+class ScriptedWorkers:
+    """Has a method for each job that a step and the publisher execute."""
+
     def __init__(self):
         self.steps, self.fails_at, self.metrics = 0, None, {}
-        self._learner = SimpleNamespace(
-            configure=lambda _: None,
-            step=self._step,
-            weights=lambda: weights_of(self.steps),
-            stream=lambda _: None,
-            hold_weights=lambda: lambda: None,
-            save_checkpoint=lambda at: (at.mkdir(parents=True), (at / "state").touch()),
-        )
+        self.weights = weights_of
 
-    def _step(self, *_):
+    async def execute(self, job, *arguments):
+        return getattr(self, job.__name__)(*arguments)
+
+    def train(self, step):
         self.steps += 1
         if self.steps == self.fails_at:
             raise RunFailed("diverged")
         return dict(self.metrics)
 
-    async def order(self, job, *arguments):
-        return job(self._learner, *arguments)
+    def begin_writing(self, folder, shard_bytes):
+        return partial(write_finite, folder, self.weights(self.steps), shard_bytes)
+
+    def save_checkpoint(self, folder):
+        folder.mkdir(parents=True)
+        (folder / "state").touch()
 
 
 @pytest.fixture
@@ -67,30 +71,34 @@ def uploads(monkeypatch):
 
 
 @asynccontextmanager
-async def trainer(log, recipe, crew=None):
+async def trainer(log, recipe, workers=None):
     (files := await run_files(log, recipe)).prepare()
     async with fence(log) as commit:
-        janitor = await Retention.open(log, 10)
-        publisher = Publisher(recipe, 0, log, files, crew or Crew(), commit, janitor, None)
-        async with publisher.at_work():
+        retention = await Retention.open(log, 10)
+        publisher = Publisher(
+            recipe, 0, log, files, workers or ScriptedWorkers(), commit, retention, None
+        )
+        async with publisher.running():
             yield publisher
 
 
 async def step(publisher, checkpoint=False):
     batch = [Queued(sample(f"g{publisher.version}"), Span(partition=0, first=0, last=0))]
     state = TrainerState(offsets=[0, 0], floor=0, trained=[])
-    await publisher.step(batch, state, checkpoint=checkpoint)
+    await run_step(
+        publisher._recipe, publisher._workers, publisher, batch, state, checkpoint=checkpoint
+    )
 
 
 async def test_the_next_step_runs_during_an_upload_and_the_commit_needs_no_batch(
     log, recipe, uploads
 ):
-    async with trainer(log, recipe, crew := Crew()) as publisher:
+    async with trainer(log, recipe, workers := ScriptedWorkers()) as publisher:
         uploads.clear()
         await step(publisher, checkpoint=True)
         second = asyncio.create_task(step(publisher))
         assert await records(log, Topic.WEIGHTS) == []
-        assert (crew.steps, second.done()) == (2, False)
+        assert (workers.steps, second.done()) == (2, False)
         uploads.set()
         await second
         first, last = await wait_for_records(log, Topic.WEIGHTS, 2)
@@ -100,9 +108,9 @@ async def test_the_next_step_runs_during_an_upload_and_the_commit_needs_no_batch
 
 
 async def test_smaller_passes_are_announced_once(log, recipe):
-    async with trainer(log, recipe, crew := Crew()) as publisher:
+    async with trainer(log, recipe, workers := ScriptedWorkers()) as publisher:
         await step(publisher)
-        crew.metrics = {"pass_limit": 1024.0}
+        workers.metrics = {"pass_limit": 1024.0}
         await step(publisher)
         await step(publisher)
     (notice,) = [m.message for m in await records(log, Topic.METRICS) if m.name == "notice"]
@@ -110,9 +118,9 @@ async def test_smaller_passes_are_announced_once(log, recipe):
 
 
 async def test_a_step_that_fails_leaves_the_one_before_committed(log, recipe, uploads):
-    (crew := Crew()).fails_at = 2
+    (workers := ScriptedWorkers()).fails_at = 2
     with pytest.raises(RunFailed):
-        async with trainer(log, recipe, crew) as publisher:
+        async with trainer(log, recipe, workers) as publisher:
             uploads.clear()
             await step(publisher)
             asyncio.get_running_loop().call_soon(uploads.set)
@@ -121,10 +129,10 @@ async def test_a_step_that_fails_leaves_the_one_before_committed(log, recipe, up
 
 
 async def test_a_version_that_cannot_be_written_does_not_count(log, recipe):
-    crew = Crew()
-    crew._learner.weights = lambda: {"head": torch.tensor([torch.nan])}
+    workers = ScriptedWorkers()
+    workers.weights = lambda _: {"head": torch.tensor([torch.nan])}
     with pytest.raises(RunFailed, match="not finite"):
-        async with trainer(log, recipe, crew) as publisher:
+        async with trainer(log, recipe, workers) as publisher:
             await step(publisher)
     assert (publisher.version, await records(log, Topic.WEIGHTS)) == (0, [])
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rollstream.model.tree import pack
-from rollstream.trainer.division import FILLER, divide
+from rollstream.trainer.batch import FILLER, divide
 from tests.support import reference_trainer as reference
 from tests.support.gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
 from tests.support.rank_pool import SHARDED

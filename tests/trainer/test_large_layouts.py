@@ -13,14 +13,13 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from rollstream.config.loading import load_recipe
-from rollstream.model.experts import experts_in
+from rollstream.model.architecture import experts_in
 from rollstream.model.scorer import Scorer
 from rollstream.model.skeleton import skeleton
 from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
-from rollstream.trainer.backends.mesh.mesh import meshes_for
 from rollstream.trainer.backends.mesh.pipeline import Pipeline
 from rollstream.trainer.backends.mesh.rules import layout_faults
-from rollstream.trainer.backends.mesh.spread import spread
+from rollstream.trainer.backends.mesh.sharding import meshes_for, shard_model
 from tests.support.large import CONFIGS
 
 RECIPES = sorted((Path(__file__).parents[2] / "examples/large").glob("*.yaml"))
@@ -44,7 +43,7 @@ def shares_of(rank, folder, train):
         scorer.compute_on(torch.device("meta"), model.dtype)
         if train.parallel.pipeline > 1:
             Pipeline(scorer, meshes.pipeline)
-        spread(scorer, meshes, train)
+        shard_model(scorer, meshes, train)
         if experts_in(model):
             ranks = dist.get_process_group_ranks(meshes.expert.get_group())
             nodes = {each // (train.ranks // train.nodes) for each in ranks}

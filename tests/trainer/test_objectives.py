@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rollstream.model.loading import load_model
-from rollstream.model.values import ValueScorer
+from rollstream.model.scorer import ValueScorer
 from rollstream.schemas.errors import InputError, RunFailed
 from tests.support import reference_trainer as reference
 from tests.support.rank_pool import SHARDED

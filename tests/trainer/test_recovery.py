@@ -6,17 +6,16 @@ from pathlib import Path
 import pytest
 from aiokafka import TopicPartition
 from aiokafka.admin import RecordsToDelete
+from safetensors.torch import load_file
 
 from rollstream.engines.follower import Follower
 from rollstream.log.control import begin_run
 from rollstream.log.history import run_files
 from rollstream.log.topics import Topic
-from rollstream.model.adapters import whole_model
-from rollstream.model.loading import named_weights
 from rollstream.schemas.errors import WeightsGone
 from rollstream.schemas.records import Metric, Weights
 from rollstream.store.folders import weight_folders
-from rollstream.store.tensors import checksum, read_tensors
+from rollstream.store.tensors import read_tensors
 from tests.support.architectures import write_model
 from tests.support.cli import sabotage
 from tests.support.records import sample, weights
@@ -56,15 +55,15 @@ async def test_after_damage_to_the_checkpoint_the_published_weights_win(log, rec
 
 # As at ZeRO stage 3 with several ranks, where a pass that runs out cannot be tried again.
 SMALL_GPU = """
-import rollstream.trainer.learner as learner
+import rollstream.trainer.step as step
 from rollstream.schemas.errors import RunFailed
 
-def divide(*args, _divide=learner.divide, _error=RunFailed, **named):
+def divide(*args, _divide=step.divide, _error=RunFailed, **named):
     if named["budget"] > 256:
         raise _error(f"out of memory in a pass of {named['budget']} tokens")
     return _divide(*args, **named)
 
-learner.divide = divide
+step.divide = divide
 """
 
 
@@ -163,22 +162,20 @@ async def test_a_follower_waits_for_a_lost_version_while_the_trainer_recovers(lo
 
 
 @pytest.mark.slow
-async def test_a_version_with_fused_experts_is_recognised_and_mended(log, make_recipe, tmp_path):
-    """Earlier releases published a mixture of experts under its parameters' names."""
-    model = {"path": str(write_model(tmp_path / "moe", "qwen3_moe"))}
-    recipe = make_recipe(model=model, train={"groups_per_step": 1}, rejection_sampling=None)
+async def test_a_version_of_experts_is_recognised_and_mended(log, make_recipe, tmp_path):
+    model = write_model(tmp_path / "moe", "qwen3_moe")
+    one_group = {"train": {"groups_per_step": 1}, "rejection_sampling": None}
+    recipe = make_recipe(model={"path": str(model)}, **one_group)
     for number in range(2):
         await log.write(Topic.SAMPLES, sample(f"g{number}"), 0)
     assert (await train(log, recipe, 1))[0] == 0
     last = await log.newest(Topic.WEIGHTS, Weights)
     (folder,) = recipe.run.folder.glob("weights/v*")
-    published = read_tensors(str(folder), last.checksum)
-    fused = checksum(named_weights(whole_model(recipe, Path(model["path"]), published)))
-    assert fused != last.checksum
-    await log.write(Topic.WEIGHTS, last.model_copy(update={"checksum": fused}))
+    (folder / "model.safetensors").write_bytes(b"")
 
     code, output = await train(log, recipe, 2)
     assert code == 0, output
     assert "wrote them again" in output
     assert "bit for bit" not in output
-    assert any("gate_up_proj" in name for name in read_tensors(str(folder), fused))
+    in_files = load_file(model / "model.safetensors").keys()
+    assert read_tensors(str(folder), last.checksum).keys() == in_files

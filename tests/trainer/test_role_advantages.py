@@ -25,9 +25,9 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Metric
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.terminal import show_event
+from rollstream.trainer.advantages import with_advantages
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.objective import Update, policy
-from rollstream.trainer.targets import with_targets
 from tests.support.records import recipe, weights
 
 
@@ -60,7 +60,9 @@ def targets(groups, settings, final=None, **columns):
     """Through the grouper, the masker and the running baseline, as in a run."""
     samples = [apply_masks(closed(each, settings)[0], None, 0, None) for each in groups]
     baseline = updated_baselines(None, [each.trajectories for each in samples], settings)
-    return with_targets(replace(Batch.of(samples), **columns), samples, settings, baseline, final)
+    return with_advantages(
+        replace(Batch.of(samples), **columns), samples, settings, baseline, final
+    )
 
 
 def test_only_a_baseline_by_role_tells_a_usual_loss_from_a_bad_move():

@@ -17,7 +17,6 @@ from rollstream.schemas.recipe.training import TrainSettings
 from rollstream.store.checkpoints import ParameterState
 from rollstream.trainer.backends.interface import MOMENTS, Backend, T, Work
 from rollstream.trainer.backends.masters import reconciled
-from rollstream.trainer.backends.zero_reset import forget_passes, partitions_gradients
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.ranks import Ranks
 
@@ -90,11 +89,11 @@ class ZeroBackend(Backend):
         self._engine.backward(loss * self._ranks.size)
 
     def abandon(self) -> None:
-        forget_passes(self._engine, self._stage)
+        _forget_passes(self._engine, self._stage)
 
     def update(self) -> float:
         self._engine.set_gradient_accumulation_boundary(True)
-        if self._stage < 2 and (self._ranks.size > 1 or partitions_gradients(self._engine)):
+        if self._stage < 2 and (self._ranks.size > 1 or _partitions_gradients(self._engine)):
             self._engine.allreduce_gradients()
         self.may_change.wait()
         if self._stage > 0:
@@ -266,3 +265,57 @@ class ZeroBackend(Backend):
             "timers": {"throughput": {"enabled": False}},
             "log_level": "error",
         }
+
+
+def _forget_passes(engine: Any, stage: int) -> None:
+    """Puts DeepSpeed's optimizer back to the start of an update, after a pass that broke off.
+
+    DeepSpeed has no call for this. The tests break passes off at many points, at every stage.
+    """
+    engine.zero_grad()
+    if stage == 0:
+        return
+    optimizer = engine.optimizer
+    optimizer.zero_grad()
+    optimizer._backward_active_depth = 0
+    if stage == 3:
+        _forget_gathered_weights(engine)
+        for bucket in optimizer.ipg_buckets.values():
+            bucket.clear_params()
+    elif _partitions_gradients(engine):
+        _forget_partitions(optimizer)
+
+
+def _partitions_gradients(engine: Any) -> bool:
+    """False at stage 0, and at stage 1 in bfloat16, which only add up whole gradients."""
+    return hasattr(engine.optimizer, "ipg_buckets")
+
+
+def _forget_partitions(optimizer: Any) -> None:
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.clear()
+    optimizer.extra_large_param_to_reduce.clear()
+    optimizer._release_ipg_buffers()
+    optimizer.params_already_reduced = [False] * len(optimizer.params_already_reduced)
+    for sums in (optimizer.averaged_gradients, optimizer.all_grad_tensors):
+        sums.update(dict.fromkeys(sums))
+    if optimizer.cpu_offload:
+        optimizer.reset_cpu_buffers()
+        optimizer._offload_accumulated_param_ids.clear()
+        optimizer._offload_partition_only_param_ids.clear()
+        optimizer._offload_unpublished_param_ids.clear()
+
+
+def _forget_gathered_weights(engine: Any) -> None:
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    coordinator._clean_inflight_param_registry()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+    for parameter in engine.module.parameters():
+        if parameter.ds_status == ZeroParamStatus.INFLIGHT:  # it was this one that did not fit
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+    for module in engine.module.modules():
+        module.applied_pre_backward_ref_cnt = 0
+    engine.optimizer.parameter_offload.partition_all_parameters()

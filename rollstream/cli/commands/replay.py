@@ -100,19 +100,19 @@ async def _train_and_compare(
     history: History, crew: "WorkerGroup", steps: list[Weights]
 ) -> tuple[int, list[int]]:
     """After a difference nothing can match, until a kept checkpoint puts the state right."""
-    from rollstream.trainer import jobs
-    from rollstream.trainer.recovery import has_weights_of, reach, train_again
+    from rollstream.trainer.learner import Learner
+    from rollstream.trainer.recovery import reach, train_again
 
     points = await history.starting_points()
     same, different, on_track = 0, [], True
     for event in steps:
         if on_track:
             await train_again(history, crew, event)
-            if on_track := await has_weights_of(crew, event):
+            checksum = await crew.execute(Learner.checksum)
+            if on_track := checksum == event.checksum:
                 same += 1
                 say(f"version {event.version}  same  {event.checksum}")
             else:
-                checksum = await crew.order(jobs.weights_checksum)
                 different.append(event.version)
                 say(f"version {event.version}  DIFFERENT  {checksum}, not {event.checksum}")
         if not on_track and event.version in points and event is not steps[-1]:

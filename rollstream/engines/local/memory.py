@@ -7,9 +7,8 @@ from typing import Self
 import torch
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import head_shape
+from rollstream.model.architecture import experts_in, head_shape
 from rollstream.model.device import allowed_memory
-from rollstream.model.experts import experts_in
 
 PREFILL_TOKENS = 2048
 """One pass prefills at most this many, so a longer prompt takes several."""

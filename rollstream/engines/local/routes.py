@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from rollstream.model.experts import route_shape, routers_in
+from rollstream.model.architecture import route_shape, routers_in
 
 Routes = NDArray[np.int16]
 """A row for each token that was fed: the experts of every layer, or -1."""

@@ -12,9 +12,9 @@ from rollstream.engines.interface import Generation
 from rollstream.engines.local.batch import DecodeBatch
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.sampling import sample
-from rollstream.model.device import give_back, is_out_of_memory
+from rollstream.model.device import give_back
 from rollstream.model.loading import assign_weights
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import RollstreamError, out_of_memory
 from rollstream.schemas.rollouts import Finish
 from rollstream.schemas.user_input import one_line
 
@@ -65,7 +65,7 @@ class Scheduler:
             return ended | (self._advance() if self._batch.requests else {})
         except Exception as error:
             cause = one_line(error)
-            if not is_out_of_memory(error):
+            if not out_of_memory(error):
                 if not self._suspects:
                     _LOG.exception("A step failed, so each of its requests is tried alone.")
                 failed = self._batch.requests or list(self._waiting)[:1]

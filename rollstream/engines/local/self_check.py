@@ -17,8 +17,13 @@ from rollstream.engines.local.request import Request
 from rollstream.engines.local.routes import RouteRecorder
 from rollstream.engines.local.tiles import tile_length
 from rollstream.model.accelerator import recorder_for
-from rollstream.model.architecture import mixes_by_attention_alone, rescaling_length, vision_of
-from rollstream.model.experts import experts_in, routers_in
+from rollstream.model.architecture import (
+    experts_in,
+    mixes_by_attention_alone,
+    rescaling_length,
+    routers_in,
+    vision_of,
+)
 from rollstream.model.probes import find_fault, mean_gap
 from rollstream.model.sparse_attention import replace_attention, restore_attention, stock_attention
 from rollstream.schemas.errors import RollstreamError

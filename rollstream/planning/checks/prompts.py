@@ -39,7 +39,7 @@ class Prompts:
         messages, vision = prompt_messages(task, self._data), self._vision
         refuse_templated(messages, self.chat.render)
         if vision:
-            messages = with_markers(messages, [*map(vision.admit, images_of(task, vision.shelf))])
+            messages = with_markers(messages, [*map(vision.admit, images_of(task, vision.store))])
         return self.chat.prompt_tokens(messages, prompt_tools(task, self._data))
 
 

@@ -12,8 +12,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from rollstream.model.architecture import head_shape
-from rollstream.model.experts import experts_in
+from rollstream.model.architecture import experts_in, head_shape
 from rollstream.model.logprobs import logit_bytes
 from rollstream.model.quantization import BYTES_PER_QUANTIZED, quantized_parameters
 from rollstream.model.recomputed_attention import score_bytes

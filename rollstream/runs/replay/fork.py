@@ -83,6 +83,7 @@ async def fork(
     from rollstream.runs.replay.regroup import Regrouper
     from rollstream.trainer.publisher import Publisher
     from rollstream.trainer.recovery import reach
+    from rollstream.trainer.step import run_step
 
     progress = Reporter(recipe, show_event)
     async with AsyncExitStack() as stack:
@@ -110,12 +111,10 @@ async def fork(
         janitor = Retention(log, recipe.kafka.keep_gb * 1e9, RetentionState())
         files = await run_files(log, recipe)
         publisher = Publisher(recipe, recipe_offset, log, files, crew, commit, janitor, None)
-        await stack.enter_async_context(publisher.at_work())
+        await stack.enter_async_context(publisher.running())
         if version:
             publisher.baseline = history.events[version].baseline
-            await publisher.publish(version, [], await _state(log), {}, checkpoint=True)
-            await publisher.settle()
-            await janitor.replay_from(publisher.checkpoint)
+            await publisher.publish_starting_point(version, await _state(log))
         watch = await stack.enter_async_context(LogFeed.open(log))
         watch.listeners.append(progress.show)
         # The schedule goes with the data, so that it fits any batch size.
@@ -124,7 +123,7 @@ async def fork(
         async for batch in regrouper.batches(log, version, parent.recipe):
             known = (courses.get(queued.sample.group) for queued in batch)
             course = next(filter(None, known), course)
-            await publisher.step(batch, await _state(log), checkpoint=False, course=course)
+            await run_step(recipe, crew, publisher, batch, await _state(log), course)
             await watch.drain()
             if publisher.version >= last_version:
                 break

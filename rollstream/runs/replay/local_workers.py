@@ -47,7 +47,7 @@ async def local_crew(recipe: Recipe, others: list[dict[str, str]]) -> AsyncItera
                 ranks.start(
                     "trainer", command, env=env | meeting, log=Path(scratch, f"{number}.log")
                 )
-            yield await first_to_end(WorkerGroup.assemble(recipe), _fail_on_exit(ranks))
+            yield await first_to_end(WorkerGroup.start(recipe), _fail_on_exit(ranks))
 
 
 async def _fail_on_exit(ranks: Children) -> NoReturn:
@@ -57,7 +57,7 @@ async def _fail_on_exit(ranks: Children) -> NoReturn:
 async def _obey(recipe: Recipe) -> None:
     from rollstream.trainer.worker_group import WorkerGroup
 
-    await (await WorkerGroup.assemble(recipe)).obey()
+    await (await WorkerGroup.start(recipe)).serve()
 
 
 if __name__ == "__main__":

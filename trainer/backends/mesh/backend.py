@@ -22,9 +22,8 @@ from rollstream.schemas.recipe.training import TrainSettings
 from rollstream.store.checkpoints import ParameterState
 from rollstream.trainer.backends.interface import MOMENTS, Backend, T, Work
 from rollstream.trainer.backends.masters import reconciled
-from rollstream.trainer.backends.mesh.mesh import meshes_for
 from rollstream.trainer.backends.mesh.pipeline import Pipeline
-from rollstream.trainer.backends.mesh.spread import spread
+from rollstream.trainer.backends.mesh.sharding import meshes_for, shard_model
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.ranks import Ranks
 
@@ -63,7 +62,7 @@ class MeshBackend(Backend):
         self._pipeline = Pipeline(scorer, meshes.pipeline) if meshes.pipeline.size() > 1 else None
         # A tied weight may now be known only by its other name, and sharding makes new objects.
         places = {names[id(parameter)]: place for place, parameter in model.named_parameters()}
-        spread(scorer, meshes, settings)
+        shard_model(scorer, meshes, settings)
         self._own: dict[str, Any] = {n: model.get_parameter(place) for n, place in places.items()}
         for name in self._own:
             self._local(name).copy_(self._share_of(name, values[name].to(scorer.dtype)))

@@ -4,8 +4,14 @@ from collections.abc import Iterator
 
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import attention_window, head_shape, mixes_by_attention_alone
-from rollstream.model.experts import ROUTED_TYPES, experts_in, routers_in
+from rollstream.model.architecture import (
+    ROUTED_TYPES,
+    attention_window,
+    experts_in,
+    head_shape,
+    mixes_by_attention_alone,
+    routers_in,
+)
 from rollstream.model.sparse_attention import stock_name
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.training import ParallelSettings

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import (
 )
 from transformers import PreTrainedModel
 
-from rollstream.model.experts import experts_in
+from rollstream.model.architecture import experts_in
 
 STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,

@@ -16,9 +16,9 @@ from rollstream.trainer.backends.interface import Backend
 from rollstream.trainer.ranks import Ranks
 
 
-class Balance:
-    def __init__(self, scorer: TreeModel, engine: Backend, ranks: Ranks) -> None:
-        self._routing, self._engine, self._ranks = scorer.routing, engine, ranks
+class LoadBalance:
+    def __init__(self, scorer: TreeModel, backend: Backend, ranks: Ranks) -> None:
+        self._routing, self._backend, self._ranks = scorer.routing, backend, ranks
         self.metrics: dict[str, float] = {}
 
     @contextmanager
@@ -36,14 +36,14 @@ class Balance:
             tokens, experts = probability[0].sum(), chosen.shape[1]
             table = np.zeros((routing.shape[0], experts), np.float32)
             table[layers] = weight * experts * chosen / (tokens**2 * len(layers))
-            slopes = to_device(table * self._engine.loss_factor, self._ranks.device)
+            slopes = to_device(table * self._backend.loss_factor, self._ranks.device)
         with routing.watching(slopes) as passes:
             yield
         self.metrics = _metrics(self._whole(passes)[1], routing.replays)
 
     def _whole(self, passes: list[Sums]) -> tuple[list[int], Load]:
         """The layers that have experts, and a row for each with the sums of all ranks."""
-        own = {} if self._engine.repeats_another else loads_of(passes)
+        own = {} if self._backend.repeats_another else loads_of(passes)
         total = _add_up(self._ranks.gather(own))
         layers = sorted(total)
         return layers, Load(*map(np.stack, zip(*(total[n] for n in layers), strict=True)))

@@ -21,7 +21,7 @@ from rollstream.trainer.batch import Batch, Numbers
 from rollstream.trainer.plugins import own_scores
 
 
-def with_targets(
+def with_advantages(
     batch: Batch,
     samples: Sequence[Sample],
     recipe: Recipe,
@@ -30,7 +30,7 @@ def with_targets(
 ) -> Batch:
     """With roles, each role's tokens are a batch of their own, so no credit passes between them."""
     if not has_roles(batch.trajectories):
-        return _with_targets(batch, samples, recipe, baseline, final_values)
+        return _of_one_role(batch, samples, recipe, baseline, final_values)
     advantages, returns = np.zeros((2, len(batch.keep)))
     roles = token_roles(batch.trajectories)
     movers = [set(roles[span]) for span in batch.spans()]
@@ -44,12 +44,12 @@ def with_targets(
             values=None if batch.values is None else batch.values[tokens],
         )
         final = None if final_values is None else final_values[[role in each for each in movers]]
-        own = _with_targets(own, groups, recipe, baseline_of(baseline, role), final)
+        own = _of_one_role(own, groups, recipe, baseline_of(baseline, role), final)
         advantages[tokens], returns[tokens] = own.advantages, own.returns
     return replace(batch, advantages=advantages, returns=returns)
 
 
-def _with_targets(
+def _of_one_role(
     batch: Batch,
     samples: Sequence[Group | Sample],
     recipe: Recipe,
