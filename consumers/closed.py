@@ -23,16 +23,16 @@ class ClosedGroups:
         self._outside: dict[str, Mark] = {}
         self._unsaved: dict[str, Mark] = {}
         for group, mark in sorted((marks or {}).items(), key=lambda item: item[1].offset):
-            self._shelf(group)[group] = mark
+            self._marks_of(group)[group] = mark
 
     def __contains__(self, group: str) -> bool:
-        return group in self._shelf(group) or below_floor(group, self.floor)
+        return group in self._marks_of(group) or below_floor(group, self.floor)
 
     def mark(self, group: str) -> Mark | None:
-        return self._shelf(group).get(group)
+        return self._marks_of(group).get(group)
 
     def close(self, group: str, mark: Mark) -> None:
-        self._shelf(group)[group] = self._unsaved[group] = mark
+        self._marks_of(group)[group] = self._unsaved[group] = mark
 
     def raise_floor(self, floor: int) -> None:
         self.floor = max(self.floor, floor)
@@ -47,8 +47,8 @@ class ClosedGroups:
         forgotten = [group for group, mark in surplus if mark.offset < reread_from]
         forgotten += [group for group in self._tickets if below_floor(group, self.floor)]
         for group in forgotten:
-            del self._shelf(group)[group]
+            del self._marks_of(group)[group]
         return forgotten
 
-    def _shelf(self, group: str) -> dict[str, Mark]:
+    def _marks_of(self, group: str) -> dict[str, Mark]:
         return self._outside if ticket_number(group) is None else self._tickets

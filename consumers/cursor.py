@@ -9,8 +9,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from rollstream.consumers.closed import ClosedGroups
-from rollstream.consumers.faust.state import PartitionState
+from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.log.parts import Assembler, Entry, Message
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -35,8 +34,20 @@ class Logic(Protocol):
 MakeLogic = Callable[[ClosedGroups], Logic]
 
 
+class SavedState(Protocol):
+    """Where a partition's snapshots and closed marks are kept."""
+
+    partition: int
+
+    def load(self) -> tuple[Snapshot, dict[str, Mark]]: ...
+
+    async def save(
+        self, marks: dict[str, Mark], snapshot: Snapshot, forgotten: list[str]
+    ) -> None: ...
+
+
 class Cursor:
-    def __init__(self, log: RunLog, source: Topic, state: PartitionState, make: MakeLogic) -> None:
+    def __init__(self, log: RunLog, source: Topic, state: SavedState, make: MakeLogic) -> None:
         snapshot, marks = state.load()
         self._log = log
         self._source = source
@@ -51,7 +62,7 @@ class Cursor:
         self.position = snapshot.reread_from
 
     async def deliver(self, message: Message, *, hold: bool = False) -> None:
-        """Outputs that are held wait for `flush`. Until then no snapshot passes their records."""
+        """Handles a message. With `hold`, its outputs and the snapshot wait for `flush`."""
         await self.catch_up(message.offset)
         await self._handle(message)
         if not hold:
@@ -76,7 +87,7 @@ class Cursor:
         self.position = end
 
     async def catch_up_and_save(self, end: int) -> None:
-        """A transaction's marker at the end has no output, and would show as lag for ever."""
+        """Reads to the end and saves, since a transaction's marker there would show as lag."""
         await self.flush()
         await self.catch_up(end)
         if self.position > self._already_output:

@@ -14,6 +14,8 @@ from rollstream.schemas.records import Drop
 
 
 class StageLogic(Logic, Protocol):
+    """A stage's decisions, with what is needed to drop a group in the middle."""
+
     name: str
     tries: int
     """At a record that runs out of memory. More than one, if a failed one changes nothing."""
@@ -23,7 +25,7 @@ class StageLogic(Logic, Protocol):
 
 
 class PoisonPillHandler:
-    """A stage's logic, with each record as one of its `Attempts`."""
+    """Wraps a stage's logic: counts the attempts at each record, and drops a group that fails."""
 
     def __init__(
         self, attempts: Attempts, make: Callable[[ClosedGroups], StageLogic], closed: ClosedGroups

@@ -31,7 +31,7 @@ __all__ = ["Connection", "connect"]
 
 
 class Connection:
-    """Each method returns once the broker has the record, and raises ValueError for a bad one."""
+    """Sends records to a run. A call returns once the broker has one; a bad one is a ValueError."""
 
     def __init__(self, log: RunLog) -> None:
         self._log = log
@@ -58,7 +58,7 @@ class Connection:
         await self._send("failure", group, rollout, {"reason": reason, "group_size": group_size})
 
     async def newest_version(self) -> tuple[int, str | None]:
-        """Its number, and the folder with its safetensors. Version 0 is `model.path`.
+        """The newest version's number and its folder of safetensors. Version 0 is `model.path`.
 
         With `store.uri` the folder is a copy on this host, which lasts until the next call.
         """
@@ -97,7 +97,7 @@ class Connection:
 async def connect(
     run: str | PathLike[str], bootstrap: str | None = None, **connection: str | PathLike[str] | bool
 ) -> AsyncIterator[Connection]:
-    """`run` is the folder of a run that is up, or with `bootstrap` a run's name.
+    """Connects to a run: by the folder of one that is up, or with `bootstrap` by its name.
 
     The password of a run's own broker is found in its `client.properties`. For another cluster,
     `connection` takes the recipe's keys for TLS and SASL, such as `ca_file` and `sasl`. The

@@ -92,7 +92,7 @@ class _Stage:
         self._app.add_future(self._watch_restore(self._app.rebalancing_count))
 
     async def _watch_restore(self, rebalance: int) -> None:
-        """If a changelog's last record is among those that Faust skips, it waits for ever."""
+        """Crashes a restore that stalls, as it does if Faust skips the changelog's last record."""
         app = self._app
         offsets = cast(TableManager, app.tables).recovery.active_offsets
         before = None

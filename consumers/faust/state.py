@@ -33,7 +33,7 @@ class PartitionState:
         return self.highest_snapshot(), marks
 
     async def save(self, marks: dict[str, Mark], snapshot: Snapshot, forgotten: list[str]) -> None:
-        """One partition of the changelog gets these in order, so no delete overtakes a write."""
+        """Writes marks and snapshot, then deletes old ones. One partition keeps them in order."""
         key = self._key("snapshot", str(snapshot.position))
         sends = [self._put(self._key("closed", group), mark) for group, mark in marks.items()]
         sends.append(self._put(key, snapshot))

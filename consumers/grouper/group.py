@@ -28,7 +28,7 @@ STAGE = "grouper"
 
 @dataclass
 class OpenGroup:
-    """Its methods raise BadRecord for a record that they refuse, and then change nothing."""
+    """Joins rewards to trajectories, and those to slots. A BadRecord leaves it unchanged."""
 
     first_offset: int
     first_time: float
@@ -44,17 +44,17 @@ class OpenGroup:
 
     @property
     def weight(self) -> int:
-        """In tokens, with a share for its bookkeeping that also bounds how many can be open."""
+        """Its size in tokens, with a share for bookkeeping that bounds how many can be open."""
         return self._tokens + 5_000
 
     @property
     def rewards(self) -> dict[str, float | None]:
-        """By every rollout id that was seen."""
+        """The reward, or None, of every rollout id that was seen."""
         known = {rollout: record.reward for rollout, record in self._rewards.items()}
         return dict.fromkeys(self._attempts) | known
 
     def add(self, record: Trajectory | Failure | Reward) -> bool:
-        """Returns False for an exact repeat."""
+        """Takes a record in. False for an exact repeat."""
         if isinstance(record, Reward):
             return self._add_reward(record)
         if record.rollout in self._attempts:
@@ -168,7 +168,7 @@ def _rewards(trajectories: list[Trajectory]) -> list[float]:
 
 
 def _reward_metric(finished: list[Trajectory]) -> Metric:
-    """Covers dropped groups too: a mean over trained groups alone is biased by the filter."""
+    """A group's mean rewards. Dropped groups get one too, or the filter would bias the mean."""
     parts = defaultdict(list)
     for trajectory in finished:
         for part, value in trajectory.reward_parts.items():

@@ -119,7 +119,7 @@ class Grouper:
         return []
 
     def _make_room(self, entry: Entry) -> list[Output]:
-        """Tickets are bounded by the dispatcher, and outside groups by this."""
+        """Drops the oldest outside groups while too much is held. The dispatcher bounds tickets."""
         outputs: list[Output] = []
         outside = (name for name in list(self._open) if ticket_number(name) is None)
         while self._held > MAX_OPEN_TOKENS and (name := next(outside, None)):

@@ -59,7 +59,7 @@ class LocalPolicy:
 
 
 def _rounding(recipe: Recipe, device: torch.device) -> float:
-    """A masker that is sent to the CPU checks a sampler that is not."""
+    """The gap that rounding explains. A masker that is sent to the CPU checks a GPU's sampler."""
     sent_to_cpu = recipe.gpus.masker == 0 and recipe.model.device != "cpu"
     on_cpu = device.type == "cpu" and not sent_to_cpu
     dtype = str(choose_dtype(recipe, on_cpu=on_cpu)).removeprefix("torch.")

@@ -51,17 +51,13 @@ class ScoringPolicy(Protocol):
         """Log-probs and the one version that gave them, unless it cannot score this group."""
 
 
-class Frozen(Protocol):
-    async def add_logprobs(self, sample: Sample) -> Sample | Drop: ...
-
-
 async def run_masker(recipe: Recipe, log: RunLog) -> None:
     paths = (recipe.model.path, *recipe.frozen_paths.values())
     own, *others = (read_facts(fetch_model(path, weights=False)) for path in paths)
     facts = replace(own, context_length=min(each.context_length for each in (own, *others)))
     policy: ScoringPolicy | None = None
     frozen, notices = None, []
-    tell = partial(log.report, STAGE, "notice")
+    notify = partial(log.report, STAGE, "notice")
     holds_policy = recipe.masker_holds_policy
     async with AsyncExitStack() as stack:
         if holds_policy:
@@ -72,22 +68,22 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
             notices += [local.notice] if local.notice else []
         elif recipe.masker_scores:
             engine = await stack.enter_async_context(open_sglang(recipe, facts, log))
-            policy = ServedPolicy(recipe, engine.router, tell)
+            policy = ServedPolicy(recipe, engine.router, notify)
         if recipe.frozen_in_masker:
             frozen = await asyncio.to_thread(FrozenModels, recipe)
             notices += await frozen.check()
         for notice in dict.fromkeys(notices):
-            await tell(notice)
+            await notify(notice)
         follower = await stack.enter_async_context(Follower.open(log, recipe, files=holds_policy))
         vision = None
         if recipe.masker_models:  # or else the trainer looks at the images
             folder = fetch_model(recipe.model.path, weights=False)
             vision = await asyncio.to_thread(vision_for, recipe, folder)
         logic = partial(
-            Masker, recipe, facts, follower, policy, frozen=frozen, tell=tell, vision=vision
+            Masker, recipe, facts, follower, policy, frozen=frozen, notify=notify, vision=vision
         )
-        guarded = partial(PoisonPillHandler, Attempts(recipe, log, STAGE), logic)
-        await run_stage(log, STAGE, guarded, slow=bool(policy or frozen))
+        handler = partial(PoisonPillHandler, Attempts(recipe, log, STAGE), logic)
+        await run_stage(log, STAGE, handler, slow=bool(policy or frozen))
 
 
 def apply_masks(
@@ -126,8 +122,8 @@ class Masker:
         follower: Follower,
         policy: ScoringPolicy | None,
         closed: ClosedGroups,
-        frozen: Frozen | None = None,
-        tell: Callable[[str], Awaitable[None]] | None = None,
+        frozen: FrozenModels | None = None,
+        notify: Callable[[str], Awaitable[None]] | None = None,
         vision: Vision | None = None,
     ) -> None:
         self._recipe = recipe
@@ -136,7 +132,7 @@ class Masker:
         self._policy = policy
         self._closed = closed
         self._frozen = frozen
-        self._tell = tell
+        self._notify = notify
         self._vision = vision
         self._asked = 0.0
         self._spot_checks = None
@@ -156,10 +152,10 @@ class Masker:
         return [(Topic.SAMPLES if isinstance(verdict, Sample) else Topic.DROPS, verdict)]
 
     def first_open_offset(self) -> None:
-        """A group is closed by its only record."""
+        """None: a group is closed by its only record."""
 
     def abandon(self, group: str) -> None:
-        """It holds nothing of a group."""
+        """Does nothing, since it holds nothing of a group."""
 
     def due(self, now: float) -> list[Output]:
         return []
@@ -191,6 +187,6 @@ class Masker:
         if self._policy is None or (checks and checks.spares(group, follower.newest)):
             return None
         scored = await self._policy.score_group(group, follower)
-        if scored and checks and (notice := checks.compare(group, *scored)) and self._tell:
-            await self._tell(notice)
+        if scored and checks and (notice := checks.compare(group, *scored)) and self._notify:
+            await self._notify(notice)
         return scored

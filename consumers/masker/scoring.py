@@ -22,27 +22,29 @@ from rollstream.text.model_files import fetch_model
 
 
 class ServedPolicy:
+    """The run's own model as its SGLang servers have it, so that the masker need hold none."""
+
     def __init__(
-        self, recipe: Recipe, router: Router, tell: Callable[[str], Awaitable[None]]
+        self, recipe: Recipe, router: Router, notify: Callable[[str], Awaitable[None]]
     ) -> None:
         self.rounding = rounding_bound(recipe.model.dtype, on_cpu=recipe.model.device == "cpu")
         self._promoted = recipe.promotes
         self._router = router
-        self._tell = tell
-        self._told: set[str] = set()
+        self._notify = notify
+        self._reported: set[str] = set()
 
     async def score_group(
         self, group: Group, follower: Follower
     ) -> tuple[NDArray[np.float32], int] | None:
-        """None leaves the masking to the trainer, which does it in any case."""
+        """Log-probs and their version. None leaves the masking to the trainer."""
         if not self._promoted:  # or the servers may never get the newest
             self._router.least_version = follower.newest
         try:
             logprobs, version = await self._score(branches_of(group.trajectories))
         except BadRecord as fault:
-            if fault.reason not in self._told:
-                self._told.add(fault.reason)
-                await self._tell(f"only the trainer masks groups like {group.group}: {fault}")
+            if fault.reason not in self._reported:
+                self._reported.add(fault.reason)
+                await self._notify(f"only the trainer masks groups like {group.group}: {fault}")
             return None
         # After a rollback, a server is behind the group.
         return (logprobs, version) if version >= group.versions[-1] else None
@@ -53,7 +55,7 @@ class ServedPolicy:
             try:
                 async with self._router.lease(longest) as server:
                     api = server.api
-                    logprobs, labels = await score(api, branches, server.abilities.max_prompt)
+                    logprobs, labels = await score(api, branches, server.capabilities.max_prompt)
                     version, *others = (version_in(each, self._router.run) for each in labels)
                     if version is None or None in others:
                         raise ServerDown(f"{api} has weights that are not this run's")
@@ -74,6 +76,8 @@ class _Model(Protocol):
 
 
 class FrozenModels:
+    """The masker's models that never change: the reference and the teacher."""
+
     def __init__(self, recipe: Recipe) -> None:
         self._servers: list[FrozenServer] = []
         self._notices: list[str | None] = []

@@ -1,4 +1,4 @@
-"""Sparing the masker a pass whose result the sampler has given, or the trainer will."""
+"""Spot checks, which spare the masker a pass whose result the sampler or the trainer gives."""
 
 from collections import Counter
 
@@ -67,5 +67,5 @@ class SpotChecks:
 
 
 def _is_own(group: Group) -> bool:
-    """An outside producer's engine is not the one that was checked."""
+    """Whether the run's own engine sampled it, and not an outside producer's."""
     return ticket_number(group.group) is not None

@@ -27,6 +27,8 @@ _BROKER_SECONDS = 3
 
 
 class SinkThread:
+    """Runs one sink on a thread of its own, which keeps its failure or hang from the others."""
+
     def __init__(self, name: str, open_sink: Callable[[], Sink]) -> None:
         self.name = name
         self.where: str | None = None
@@ -49,7 +51,7 @@ class SinkThread:
                 self._batches.put(points[first : first + _BATCH])
 
     def close(self) -> None:
-        """Returns at once. The sink closes when it has had all that was offered."""
+        """Has the sink close once it has had all that was offered, and returns at once."""
         self._batches.put(None)
 
     def give_up_if_stuck(self, seconds: float) -> None:
@@ -87,21 +89,25 @@ class SinkThread:
 
 class MetricsForwarder:
     def __init__(
-        self, log: RunLog, points: Points, outlets: Sequence[SinkThread], say: Callable[[str], None]
+        self,
+        log: RunLog,
+        points: Points,
+        sinks: Sequence[SinkThread],
+        notify: Callable[[str], None],
     ) -> None:
         self._log = log
         self._points = points
-        self._outlets = outlets
-        self._say = say
-        self._said: set[str] = set()
+        self._sinks = sinks
+        self._notify = notify
+        self._reported: set[str] = set()
 
     async def run(self, is_over: Callable[[], bool]) -> None:
-        """Until the run is over or no sink is left. If it is cancelled, it first sends the rest."""
+        """Forwards until the run is over or no sink is left. A cancel first sends the rest."""
         starts, deadline = await self._log.starts(Topic.METRICS), math.inf
         async with self._log.reader(Topic.METRICS, starts, skip_deleted=True) as reader:
             try:
                 await self._read_to(reader, await self._log.ends(Topic.METRICS))
-                while self._look_after_outlets() and not is_over():
+                while self._check_sinks() and not is_over():
                     self._offer(map(self._points.add, await reader.poll(_POLL_SECONDS)))
                 await self._read_the_rest(reader)
             except asyncio.CancelledError:
@@ -130,30 +136,32 @@ class MetricsForwarder:
             raise RollstreamError("stopped before all of the run's metrics were read") from None
 
     async def _close(self, deadline: float) -> None:
-        for outlet in self._outlets:
-            outlet.close()
-        while self._look_after_outlets():
+        for sink in self._sinks:
+            sink.close()
+        while self._check_sinks():
             await asyncio.sleep(0.02)
-            for outlet in self._outlets if time.monotonic() > deadline else ():
-                outlet.give_up(f"it did not finish within {LEAVE_SECONDS} s")
+            for sink in self._sinks if time.monotonic() > deadline else ():
+                sink.give_up(f"it did not finish within {LEAVE_SECONDS} s")
 
     def _offer(self, found: Iterable[Point | None]) -> None:
         points = [point for point in found if point]
-        for outlet in self._outlets:
-            outlet.offer(points)
+        for sink in self._sinks:
+            sink.offer(points)
 
-    def _look_after_outlets(self) -> bool:
-        """Whether any still works."""
-        working = any(outlet.is_working for outlet in self._outlets)
-        for outlet in self._outlets:
-            outlet.give_up_if_stuck(HANG_SECONDS)
-            if outlet.where:
-                self._say_once(f"{OPEN_PREFIX}{outlet.name} at {outlet.where}")
-            if outlet.failure:
-                self._say_once(f"{WARNING_PREFIX}the {outlet.name} sink is off: {outlet.failure}")
+    def _check_sinks(self) -> bool:
+        """Gives up on stuck sinks, reports what is new, and says whether any still works."""
+        working = any(sink.is_working for sink in self._sinks)
+        for sink in self._sinks:
+            sink.give_up_if_stuck(HANG_SECONDS)
+            if sink.where:
+                self._notify_once(f"{OPEN_PREFIX}{sink.name} at {sink.where}")
+            if sink.failure:
+                self._notify_once(
+                    f"{WARNING_PREFIX}the {sink.name} sink is off: {sink.failure}"
+                )
         return working
 
-    def _say_once(self, line: str) -> None:
-        if line not in self._said:
-            self._said.add(line)
-            self._say(line)
+    def _notify_once(self, line: str) -> None:
+        if line not in self._reported:
+            self._reported.add(line)
+            self._notify(line)

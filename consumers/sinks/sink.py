@@ -30,7 +30,7 @@ class Point:
     sections: dict[str, dict[str, float]]
 
     def version_of(self, section: str) -> int:
-        """Rollouts belong to the version that was the newest when their groups closed."""
+        """The version on a section's axis. Rollouts belong to the one before their step."""
         return max(self.version - 1, 0) if section == "rollout" else self.version
 
     def named(self, section: str) -> dict[str, float]:
@@ -38,7 +38,7 @@ class Point:
 
 
 class Points:
-    """A function of the log alone, so reading it again gives the same points."""
+    """Turns the records of `metrics` into points. The same log always gives the same points."""
 
     def __init__(self, *, with_rewards: bool) -> None:
         self._with_rewards = with_rewards
@@ -98,6 +98,7 @@ class Sink(Protocol):
 
 
 def open_sink(name: str, source: Source) -> Sink:
+    """Opens a sink by its name. Its library is imported only now."""
     try:
         module = import_module(f"{__package__}.to_{name}")
     except ModuleNotFoundError as error:
@@ -107,6 +108,8 @@ def open_sink(name: str, source: Source) -> Sink:
 
 
 class SinkOffset(Part):
+    """How far a sink's files are whole."""
+
     format: Literal[1] = 1
     offset: Count = 0
     """The files hold every point below this offset of `metrics`."""

@@ -16,7 +16,7 @@ from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import LogDown
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
-from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe.agents import GatewaySettings
 
 _FOLLOWED = (Topic.TURNS, Topic.KEYS)
@@ -62,8 +62,6 @@ class KafkaTurnLog(TurnLog):
     @classmethod
     @asynccontextmanager
     async def open(cls, log: RunLog, settings: GatewaySettings) -> AsyncIterator[Self]:
-        if not log.partitions[Topic.TURNS]:
-            raise InputError(f"the run {log.name!r} has never had a gateway")
         async with (
             log.reader(Topic.TURNS, {0: await open_conversations_from(log)}) as turns,
             log.reader(Topic.KEYS, {0: 0}) as keys,

@@ -129,7 +129,7 @@ def _kept_of_reply(
     if respelled and turn.finish != "stop_string" and _unedited(turn.reply, returned):
         if reply[-1] not in chat.end_tokens:
             return len(reply), after[start:]
-        if chat.closes_replies or sampled.endswith(after[start:end]):
+        if chat.writes_end_token or sampled.endswith(after[start:end]):
             return len(reply), after[end:]
         return len(reply) - 1, after[start:]  # the model expected another speaker
     return _common_tokens(decode, reply, after)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rollstream.data.columns import Row
@@ -26,58 +26,48 @@ _FORMS = {
 }
 
 
-@dataclass(frozen=True)
-class AgentRows:
-    recipe: Recipe
-
-    def of_file(self, path: Path, split: Split, data: DataSettings) -> Prepare:
-        if self.recipe.swe:
-            return checked_issue
-        if self.recipe.tau2:
-            return self._of_the_benchmark(path, split)
-        return lambda row: self._of_an_environment(row, data)
-
-    def _of_an_environment(self, row: Row, data: DataSettings) -> Row:
-        row, user = checked_task(row), self.recipe.user
-        if has_scenario(row) and user is None and row.get(data.prompt_field) is None:
-            raise InputError(
-                "its user_scenario needs a simulated user: set user.url, path or script"
-            )
-        if user and not user.script:
-            checked_task(row, needed=("user_scenario",))
-        if not has_scenario(row) or row.get(data.prompt_field) is not None:
-            agents_prompt(row, data)
-        return row
-
-    def _of_the_benchmark(self, path: Path, split: Split) -> Prepare:
-        assert self.recipe.tau2 is not None
-        domain = self.recipe.tau2.domain
-        wanted = ids_of_split(path, split.name) if split.name and path.is_file() else None
-        folder = base_folder(path)
-
-        def prepare(row: Row) -> Row | None:
-            row = checked_task(row, folder, ("id", "user_scenario", "evaluation_criteria"))
-            own = domain_of(row)
-            if not (own or domain):
-                problem = "user_scenario.instructions has no domain: set environment.tau2.domain"
-                raise InputError(f"task {row['id']!r}: {problem}")
-            if domain and own and not domain.startswith(own) and nearest(own, [domain]):
-                problem = f"user_scenario.instructions.domain is {own!r}: did you mean {domain}?"
-                raise InputError(f"task {row['id']!r}: {problem}")
-            in_split = wanted is None or str(row["id"]) in wanted
-            # One file may hold all domains, and `telecom-workflow` takes telecom's tasks.
-            return row if in_split and (not (domain and own) or domain.startswith(own)) else None
-
-        return prepare
+def agent_row_check(recipe: Recipe, path: Path, split: Split, data: DataSettings) -> Prepare | None:
+    """The check for the rows at `path`. None for the user's own agent, which gets them unread."""
+    if recipe.swe:
+        return checked_issue
+    if recipe.tau2:
+        return _benchmark_check(recipe.tau2.domain, path, split)
+    return partial(_checked_environment_row, recipe, data) if recipe.environment else None
 
 
-def agent_rows(recipe: Recipe) -> AgentRows | None:
-    """The user's own agent gets its rows unread."""
-    return AgentRows(recipe) if recipe.environment or recipe.swe else None
+def _checked_environment_row(recipe: Recipe, data: DataSettings, row: Row) -> Row:
+    row, user = checked_task(row), recipe.user
+    if has_scenario(row) and user is None and row.get(data.prompt_field) is None:
+        raise InputError("its user_scenario needs a simulated user: set user.url, path or script")
+    if user and not user.script:
+        checked_task(row, needed=("user_scenario",))
+    if not has_scenario(row) or row.get(data.prompt_field) is not None:
+        agents_prompt(row, data)
+    return row
+
+
+def _benchmark_check(domain: str | None, path: Path, split: Split) -> Prepare:
+    wanted = ids_of_split(path, split.name) if split.name and path.is_file() else None
+    folder = base_folder(path)
+
+    def prepare(row: Row) -> Row | None:
+        row = checked_task(row, folder, ("id", "user_scenario", "evaluation_criteria"))
+        own = domain_of(row)
+        if not (own or domain):
+            problem = "user_scenario.instructions has no domain: set environment.tau2.domain"
+            raise InputError(f"task {row['id']!r}: {problem}")
+        if domain and own and not domain.startswith(own) and nearest(own, [domain]):
+            problem = f"user_scenario.instructions.domain is {own!r}: did you mean {domain}?"
+            raise InputError(f"task {row['id']!r}: {problem}")
+        in_split = wanted is None or str(row["id"]) in wanted
+        # One file may hold all domains, and `telecom-workflow` takes telecom's tasks.
+        return row if in_split and (not (domain and own) or domain.startswith(own)) else None
+
+    return prepare
 
 
 def checked_issue(row: Row) -> Row:
-    """With its lists of tests parsed: SWE-bench stores them as JSON text."""
+    """Checks a row in SWE-bench's layout, and parses its lists of tests, which are JSON text."""
     try:
         for field, (pattern, form) in _FORMS.items():
             if (value := row.get(field)) is None:

@@ -32,7 +32,7 @@ def read_parquet(file: io.BufferedIOBase, name: str) -> Iterator[tuple[object, s
 
 
 def without_padding(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives all messages, and all tools, one shape, and fills the gaps with nulls."""
+    """Drops the nulls with which Arrow gives all messages, and all tools, one shape."""
     return {name: _unpadded(value) for name, value in row.items()}
 
 

@@ -49,11 +49,8 @@ def unmapped(row: Row, settings: DataSettings, names: Container[str]) -> dict[st
     found: dict[str, str] = {}
     for column, value in row.items():
         name = folded(column)
-        if (
-            name in names
-            and _is_filled(value)
-            and (name not in found or column in settings.columns)
-        ):
+        comes_first = name not in found or column in settings.columns
+        if name in names and _is_filled(value) and comes_first:
             found[name] = column
     if found:
         renamed = (old for new, old in settings.columns.items() if folded(new) != folded(old))
@@ -108,7 +105,7 @@ def require(row: Row, field: str, key: str) -> None:
 
 
 def _follow(row: Row, path: str) -> Any:
-    """`extra_info.answer` is a column of that name, or else a field inside a column."""
+    """The value at a path: `extra_info.answer` is a column of that name, or a field in one."""
     if (whole := _spelling(row, path)) is not None:
         return row[whole]
     value: Any = row

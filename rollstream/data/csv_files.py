@@ -51,7 +51,7 @@ def read_csv(
 
 
 def _looks_like_rows(cells: list[str], header: Header) -> bool:
-    """A quote that is left open, and a later one that ends a cell, make valid CSV of one row."""
+    """Whether an open quote, and a later one that ends a cell, may have merged several rows."""
     first, *others = header.separator.join(cells).split("\n")
     if not (others := [line for line in others if line.strip()]):
         return False

@@ -31,7 +31,7 @@ _REASONING_MODES = {"on", "off", "true", "false", "yes", "no", "none", "low", "m
 
 
 def dialogue(messages: list[Message], context: int, row: Row, settings: DataSettings) -> Dialogue:
-    """Takes over `messages`, of which the first `context` are the prompt."""
+    """Makes an example of `messages`, which it changes. The first `context` are the prompt."""
     for message in messages:
         # Under a role of another spelling a reply would silently go without loss.
         if (role := ROLES.get(message["role"].strip().lower())) is None:
@@ -61,7 +61,7 @@ def dialogue(messages: list[Message], context: int, row: Row, settings: DataSett
 
 
 def _replies_and_masked(messages: list[Message], context: int) -> tuple[list[int], set[int]]:
-    """The positions of those after the context. Takes the flags off all the messages."""
+    """The positions of the replies after the context, and of the masked. Takes all flags off."""
     replies, masked = [], set()
     for position, message in enumerate(messages):
         try:
@@ -76,7 +76,7 @@ def _replies_and_masked(messages: list[Message], context: int) -> tuple[list[int
 
 
 def refuse_broken_calls(example: Dialogue) -> None:
-    """In the replies that are trained. A masked one may show a mistake that a later one mends."""
+    """Refuses a malformed call in a trained reply. A masked one may show a mistake."""
     for position, reply in enumerate(example.messages):
         if position < example.context or position in example.masked or reply["role"] != "assistant":
             continue
@@ -92,7 +92,7 @@ def refuse_broken_calls(example: Dialogue) -> None:
 def dialogues_with_one_prompt(
     sides: list[list[Message]], row: Row, settings: DataSettings
 ) -> list[Dialogue]:
-    """The prompt is what the sides share, short of either's last message."""
+    """Makes a pair whose prompt is what the sides share, short of either's last message."""
     whole = [side for side in sides if side] or [[]]
     context = min(shared_length(whole[0], whole[-1]), *(max(len(side) - 1, 0) for side in whole))
     return [dialogue(side, min(context, len(side)), row, settings) for side in sides]
@@ -129,7 +129,7 @@ def _asks_nothing(messages: list[Message]) -> bool:
 
 
 def add_reasoning(example: Example, row: Row, settings: DataSettings, side: str = "") -> None:
-    """To the last reply. A pair's is in `chosen_reasoning`: its `reasoning` may be a judge's."""
+    """Adds a column's reasoning to the last reply. A pair's `reasoning` may be a judge's."""
     names = [f"{side}_{name}" for name in _REASONING_COLUMNS] if side else _REASONING_COLUMNS
     for column in unmapped(row, settings, names).values():
         steps = row[column] if isinstance(row[column], list) else [row[column]]

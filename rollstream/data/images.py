@@ -30,7 +30,7 @@ def image_column(row: Row) -> str | None:
 
 
 def with_checked_images(row: Row, folder: Path) -> Row:
-    """Takes them from `images` or `image`, and from the parts of messages."""
+    """The row with its images checked, from `images`, `image` or the parts of messages."""
     column = image_column(row) or FIELD
     given = row.get(column)
     listed = list(given) if isinstance(given, list) else [given] if given else []
@@ -45,24 +45,24 @@ def with_checked_images(row: Row, folder: Path) -> Row:
     return row | {FIELD: [source for source, _ in checked]}
 
 
-def images_of(task: Task, shelf: ImageStore) -> list[bytes]:
+def images_of(task: Task, store: ImageStore) -> list[bytes]:
     def read(source: str) -> bytes:
         if source.startswith(STORED):
-            return shelf.get(source.removeprefix(STORED))
+            return store.get(source.removeprefix(STORED))
         return from_data_url(source) if source.startswith("data:") else from_file(source)
 
     sources: Any = task.row.get(FIELD) or []
     return list(map(read, sources))
 
 
-def with_stored_images(task: Task, shelf: ImageStore) -> Task:
-    """For a ticket, which then carries no pixels and names no file of this host."""
-    stored = [STORED + shelf.put(data) for data in images_of(task, shelf)]
+def with_stored_images(task: Task, store: ImageStore) -> Task:
+    """Stores the task's images, so that its ticket has no pixels and names no local file."""
+    stored = [STORED + store.put(data) for data in images_of(task, store)]
     return task.model_copy(update={"row": task.row | {FIELD: stored}})
 
 
 def with_markers(messages: list[Message], digests: list[str]) -> list[Message]:
-    """Each image goes where the next `<image>` is, or else before the first question."""
+    """Puts each image's marker where the next `<image>` is, or else before the first question."""
     shown = [each | {"content": each["content"].replace(EDGE, "")} for each in messages]
     if not require_places(shown, len(digests)):
         question = next(each for each in shown if each["role"] == "user")
@@ -74,14 +74,14 @@ def with_markers(messages: list[Message], digests: list[str]) -> list[Message]:
     return shown
 
 
-def with_image_parts(message: Message, shelf: ImageStore) -> Message:
-    """From markers to OpenAI's parts, which a task's row may have too."""
+def with_image_parts(message: Message, store: ImageStore) -> Message:
+    """Turns a message's markers into OpenAI's parts, which a task's row may have too."""
     texts, digests = around_markers(message["content"])
     if not digests:
         return message
     parts: list[dict[str, Any]] = [{"type": "text", "text": texts[0]}]
     for digest, text in zip(digests, texts[1:], strict=True):
-        image = {"type": "image_url", "image_url": {"url": as_data_url(shelf.get(digest))}}
+        image = {"type": "image_url", "image_url": {"url": as_data_url(store.get(digest))}}
         parts += [image, {"type": "text", "text": text}]
     return message | {"content": [each for each in parts if each.get("text") != ""]}
 
@@ -115,7 +115,7 @@ def _text_for(part: object, found: list[object]) -> object:
 
 
 def _checked(given: object, folder: Path) -> tuple[str, int]:
-    """Its source, and its pixels."""
+    """Checks an image, and returns its source and its number of pixels."""
     if isinstance(given, dict):  # Hugging Face's, or OpenAI's
         given = next(filter(None, map(given.get, ("bytes", "path", "url", "image"))), None)
     if isinstance(given, bytes):

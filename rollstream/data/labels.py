@@ -8,15 +8,8 @@ from rollstream.schemas.user_input import one_line
 
 REASON = "labelled_bad"
 
-_VERDICTS: tuple[str, ...] = (
-    "kto_tag",
-    "kto_label",
-    "desirable",
-    "is_desirable",
-    "is_good",
-    "thumbs_up",
-)
-_VERDICTS += ("is_correct", "is_accepted", "is_approved", "is_preferred", "is_chosen")
+_VERDICTS = {"kto_tag", "kto_label", "desirable", "is_desirable", "is_good", "thumbs_up"}
+_VERDICTS |= {"is_correct", "is_accepted", "is_approved", "is_preferred", "is_chosen"}
 _VERDICTS_OR_CLASSES = ("label", "good", "correct", "accepted", "approved", "preferred", "liked")
 _VERDICTS_OR_SCORES = ("rating", "feedback", "verdict", "vote", "thumbs", "quality")
 _OPPOSITES = ("is_bad", "undesirable", "thumbs_down", "is_rejected")
@@ -53,7 +46,7 @@ class LabelledBad(UnfitRow):
 
 
 def pass_over_if_bad(row: Row, settings: DataSettings, reply: str | None) -> None:
-    """`reply` is None where the row has no single one: beside a text, `label: 0` is a class."""
+    """Raises LabelledBad for a bad reply. Without a single `reply`, `label: 0` is a class."""
     for name, column in unmapped(row, settings, _COLUMNS).items():
         word = _word(value := row[column])
         if name in _VERDICTS_OR_SCORES and isinstance(value, dict):  # feedback: {rating: ...}
@@ -66,17 +59,17 @@ def pass_over_if_bad(row: Row, settings: DataSettings, reply: str | None) -> Non
             bad = word in _FALSE | _BAD | _NEGATIVE | _MINUS_ONE and word != _said(reply or "")
         elif name in _OPPOSITES:
             bad = truth_of(value) is True
-        elif not (bad := word in _FALSE | _NO | _BAD | _NEGATIVE | _MINUS_ONE) and not _is_good(
-            word
-        ):
-            shown = one_line(repr(value), 60)
-            raise InputError(f"the field {column!r} must be true or false, not {shown}")
+        else:
+            bad = word in _FALSE | _NO | _BAD | _NEGATIVE | _MINUS_ONE
+            if not (bad or word in _TRUE | _YES | _GOOD):
+                shown = one_line(repr(value), 60)
+                raise InputError(f"the field {column!r} must be true or false, not {shown}")
         if bad:
             raise LabelledBad(column, value, reply)
 
 
 def is_kto_row(row: Row, settings: DataSettings) -> bool:
-    """Its label vouches for the answer to the last question, and not for earlier ones."""
+    """Whether it has KTO's label, which vouches only for the answer to the last question."""
     columns = unmapped(row, settings, ("label", "kto_tag", "kto_label")).values()
     return any(truth_of(row[column]) for column in columns)
 
@@ -119,10 +112,6 @@ def _said(reply: str) -> str:
 
 def _is_code(word: str) -> bool:
     return word in _NO or word in _MINUS_ONE
-
-
-def _is_good(word: str) -> bool:
-    return word in _TRUE | _YES | _GOOD
 
 
 def _word(value: object) -> str:

@@ -78,7 +78,7 @@ def demonstration_in(row: Row, settings: DataSettings) -> Example:
     if name == "chosen":
         example, rejected = _sides(row, settings)
         add_reasoning(_filled(example), row, settings, "chosen")
-        _refuse_twins(example, rejected)
+        _refuse_identical(example, rejected)
     elif name == "input_ids":
         example = tokenized_in(row)
     elif name == "text":
@@ -107,7 +107,7 @@ def preference_in(row: Row, settings: DataSettings) -> tuple[Example, Example]:
     chosen, rejected = _sides(row, settings)
     for name, side in zip(_SIDES, (chosen, rejected), strict=True):
         add_reasoning(_filled(side, f"{name} "), row, settings, name)
-    _refuse_twins(chosen, rejected)
+    _refuse_identical(chosen, rejected)
     return _sound(chosen), rejected  # a broken call may be why the other was rejected
 
 
@@ -208,11 +208,10 @@ def _answered(prompt: str | list[Message], name: str, row: Row, settings: DataSe
 
 
 def _first_of(row: Row, names: tuple[str, ...]) -> str | None:
-    """A table that joins several layouts has all their columns in each row, most of them empty."""
+    """The first of these columns with a value: a table that joins layouts has empty ones."""
     present = [name for name in names if name in row]
-    return next(
-        (name for name in present if _has_value(row[name])), present[0] if present else None
-    )
+    filled = [name for name in present if _has_value(row[name])]
+    return next(iter(filled or present), None)
 
 
 def _has_value(value: object) -> bool:
@@ -224,7 +223,7 @@ def _refuse_a_blank(row: Row) -> None:
         raise UnfitRow("empty", "the row is empty")
 
 
-def _refuse_twins(chosen: Example, rejected: Example) -> None:
+def _refuse_identical(chosen: Example, rejected: Example) -> None:
     if chosen == rejected:
         raise UnfitRow("identical", "the chosen and the rejected answer are the same")
 
@@ -244,7 +243,7 @@ def _filled(example: Example, side: str = "") -> Example:
 
 
 def tokenized_in(row: Row) -> Tokenized:
-    """A token is trained if every mask that the row has says so."""
+    """Reads a row that was tokenised beforehand. A token is trained if every mask says so."""
     ids = field(row, "input_ids", _as_whole_numbers)
     if ids and not 0 <= min(ids) <= max(ids) < 2**31:
         raise InputError("the field 'input_ids' holds an id outside any vocabulary")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rollstream.data import limits
-from rollstream.data.agent_rows import agent_rows
+from rollstream.data.agent_rows import agent_row_check
 from rollstream.data.arrow import read_hub_rows
 from rollstream.data.columns import BlankField, Columns, Row, require
 from rollstream.data.examples import UnfitRow
@@ -27,14 +27,15 @@ _FEW_BLANKS = 3
 
 
 class RowCheck:
+    """Does to a row what the run will do, so that a faulty one is found before the run starts."""
+
     def __init__(self, recipe: Recipe, settings: DataSettings, path: Path, split: Split) -> None:
         """For the rows at `path`. `settings` are those of their set."""
         self._settings, self._images = settings, recipe.model.images
         self._folder = base_folder(path)
         self._reading = reading = _reading(recipe)
         self._labels = LabelSurvey(settings)
-        for_agent = agent_rows(recipe) if reading is None else None
-        self.prepare = for_agent.of_file(path, split, settings) if for_agent else None
+        self.prepare = None if reading else agent_row_check(recipe, path, split, settings)
         self.columns = Columns(settings, by_layout=reading is not None, has_replies=recipe.offline)
 
     def encoded(self, given: object) -> bytes | None:
@@ -73,7 +74,7 @@ class RowCheck:
 
 
 def _reading(recipe: Recipe) -> Callable[[Row, DataSettings], object] | None:
-    """None for an agent, which is handed the row whole."""
+    """The function that reads a row in the run. None for an agent, which gets the row whole."""
     if recipe.offline:
         return preference_in if recipe.on_pairs else demonstration_in
     return None if recipe.agent else prompt_in

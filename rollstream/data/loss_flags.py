@@ -13,15 +13,8 @@ KEY = "loss_flags"
 
 # Only these can ask for a loss on another's message. The rest are read on replies alone.
 _FOR_ANY_ROLE = ("train", "training")
-_TRAINING: tuple[str, ...] = (
-    *_FOR_ANY_ROLE,
-    "weight",
-    "loss",
-    "loss_weight",
-    "loss_scale",
-    "trainable",
-)
-_TRAINING += ("loss_mask", "step_loss_mask")
+_TRAINING: tuple[str, ...] = (*_FOR_ANY_ROLE, "weight", "loss", "loss_weight", "loss_scale")
+_TRAINING += ("trainable", "loss_mask", "step_loss_mask")
 _MASKING = ("masked",)
 _LABELS = ("label", "kto_tag")
 _RANGES = ("train_detail", "training_detail", "reasoning_training_detail")
@@ -40,7 +33,7 @@ def flags_of_part(part: object) -> dict[str, Any]:
 
 
 def gather_flags(message: Message) -> None:
-    """Moves them under KEY, unjudged, since they mean nothing in a prompt."""
+    """Moves a message's flags under KEY, unjudged, since they mean nothing in a prompt."""
     own = {name: message.pop(name) for name in (*_OF_PARTS, *_LABELS, *_RANGES) if name in message}
     of_parts: list[dict[str, Any]] = []
     for value in message.get("reasoning_content"), message.get("content"):
@@ -101,7 +94,7 @@ def _trains(flags: dict[str, Any]) -> bool:
 
 
 def _ranges_train(name: str, ranges: object, length: int) -> bool:
-    """Axolotl's ranges include their ends, and what none of them covers has no loss."""
+    """Whether Axolotl's ranges train the text. They include their ends; the rest has no loss."""
     ends = ("begin_offset", "end_offset")
     if not isinstance(ranges, list) or not all(
         isinstance(each, dict) and all(type(each.get(end)) is int for end in ends)

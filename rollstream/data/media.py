@@ -31,7 +31,7 @@ def kind_of_part(name: str) -> str | None:
 
 
 def refuse_media_columns(row: Row, settings: DataSettings, *, has_images: bool = False) -> None:
-    """`has_images` says that the row's images were loaded."""
+    """Refuses a row with media that the model would not get. `has_images` exempts images."""
     for name, column in unmapped(row, settings, _COLUMNS).items():
         kind, value = _COLUMNS[name], row[column]
         if kind == "image" and has_images:
@@ -45,7 +45,7 @@ def refuse_media_columns(row: Row, settings: DataSettings, *, has_images: bool =
 
 
 def refuse_placeholders(messages: list[Message]) -> None:
-    """Raises UnfitRow, which stops RL at loading, and which SFT and pairs count."""
+    """Raises UnfitRow for a prompt with `<image>` or the like. RL stops; SFT and pairs count."""
     for text in (each["content"] for each in messages if each["role"] == "user"):
         if (found := _PLACEHOLDER.search(text)) and (
             text.startswith(found[0] + "\n") or not _ABOUT_MARKUP.search(text)

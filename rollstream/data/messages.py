@@ -59,7 +59,7 @@ def text_and_calls(message: Message) -> str:
 
 
 def as_text(value: object) -> str:
-    """A spreadsheet or a script may have saved the answer 4 as a number."""
+    """The value as text. A spreadsheet or a script may have saved the answer 4 as a number."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -79,7 +79,7 @@ def transcript_messages(text: str) -> list[Message]:
 
 
 def as_messages(value: object) -> list[Message]:
-    """Returns copies, which the caller may change."""
+    """The value as a list of messages. They are copies, which the caller may change."""
     value = parsed(value)
     if isinstance(value, dict):
         value = [value]
@@ -134,7 +134,7 @@ def link_calls(messages: list[Message], tools: list[Tool]) -> None:
 
 
 def _drop_padded_arguments(function: dict[str, Any], schema: object) -> None:
-    """A null that the tool has no parameter for is another tool's argument."""
+    """Drops nulls that the tool has no parameter for, which are another tool's arguments."""
     arguments = function["arguments"]
     own = schema.get("properties") if isinstance(schema, dict) else None
     if isinstance(own, dict) and isinstance(arguments, dict):
@@ -182,7 +182,7 @@ def _message(given: object, number: int) -> Message:
 
 
 def _is_data(result: object) -> bool:
-    """As opposed to text, or a list of parts."""
+    """Whether a tool's result is data, as opposed to text or a list of parts."""
     if isinstance(result, list):
         return any(isinstance(each, dict) and "type" not in each for each in result)
     return isinstance(result, dict)
@@ -236,14 +236,14 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 
 
 def _function_of(holder: object) -> dict[str, Any] | None:
-    """ShareGPT leaves out the wrapper that OpenAI has around a tool and around a call."""
+    """The function in a tool or a call, with OpenAI's wrapper or, as in ShareGPT, without."""
     function = holder.get("function") or holder if isinstance(holder, dict) else None
     named = isinstance(function, dict) and isinstance(function.get("name"), str)
     return function if named and function and function["name"].strip() else None
 
 
 def parsed(value: object) -> Any:
-    """Nested values are often stored as JSON text, to keep Arrow from padding them."""
+    """Parses JSON text, as nested values are often stored. Anything else stays as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -32,7 +32,7 @@ _PROBE = "probe_of_the_template"
 
 
 def prompt_messages(task: Task, settings: DataSettings) -> list[Message]:
-    """Checks the row again, since an open ticket may be older than the recipe."""
+    """The task's prompt, checked again since an open ticket may be older than the recipe."""
     return prompt_in(task.row, settings.of_set(task.dataset))
 
 
@@ -41,13 +41,13 @@ def prompt_tools(task: Task, settings: DataSettings) -> list[Tool]:
 
 
 def agents_prompt(row: Row, settings: DataSettings) -> list[Message]:
-    """Without the row's `context`, which may be what a tool is to find."""
+    """The prompt without the row's `context`, which may be what a tool is to find."""
     hidden = {"context", "contexts"} - {folded(settings.prompt_field)}
     return prompt_in({k: v for k, v in row.items() if folded(k) not in hidden}, settings)
 
 
 def prompt_if_any(task: Task, settings: DataSettings) -> list[Message] | None:
-    """An agent's row need not have one, and its other columns may mean anything."""
+    """An agent's prompt, if its row has one. The row's other columns may mean anything."""
     settings = settings.of_set(task.dataset)
     with suppress(InputError):
         return agents_prompt(task.row, settings)
@@ -57,7 +57,7 @@ def prompt_if_any(task: Task, settings: DataSettings) -> list[Message] | None:
 
 
 def prompt_in(row: Row, settings: DataSettings, *, whole: bool = True) -> list[Message]:
-    """`whole` adds the question's passage and choices, and the row's own system message."""
+    """The row's prompt. `whole` adds its passage, its choices and its own system message."""
     name = settings.prompt_field
     # A recipe that names its own field means that one.
     other = _prompt_of_a_layout(row) if name == "prompt" and row.get(name) is None else None
@@ -96,7 +96,7 @@ def tools_in(row: Row, settings: DataSettings) -> list[Tool]:
 
 
 def with_system(messages: list[Message], row: Row, settings: DataSettings) -> list[Message]:
-    """The row's own text joins a system message that lacks it. The recipe's is the fallback."""
+    """Adds the row's own system message, or else the recipe's."""
     columns = unmapped(row, settings, _SYSTEM)
     own = next((field(row, columns[name], as_text) for name in _SYSTEM if name in columns), "")
     systems = [each for each in messages if each["role"] == "system"]
@@ -173,7 +173,7 @@ def marked_openings(messages: list[Message]) -> list[str]:
 
 
 def refuse_templated(messages: list[Message], render: Callable[[list[Message]], str]) -> None:
-    """A question about a marker may begin with one, but does not go on as the template does."""
+    """Refuses a prompt that has the chat template already, but not a question about a marker."""
     for text in marked_openings(messages):
         before, _, after = render([said("user", _PROBE)]).partition(_PROBE)
         first, *later = _TEMPLATE_MARKER.findall(text)

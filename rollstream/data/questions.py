@@ -23,17 +23,8 @@ _CHOICE_LISTS = ("choices", "options", "endings", "answer_choices", "answer_opti
 _ONE_EACH = re.compile(
     r"(|op|answer_?|(?:option|choice|ending)_?)([a-j])|((?:option|choice|ending|mc_answer)_?|sol)(\d)"
 )
-_KEY_COLUMNS: tuple[str, ...] = (
-    "completion",
-    "answer",
-    "answerkey",
-    "answer_key",
-    "label",
-    "gold",
-    "target",
-    "output",
-)
-_KEY_COLUMNS += ("response", "correct", "correct_answer", "chosen")
+_KEY_COLUMNS: tuple[str, ...] = ("completion", "answer", "answerkey", "answer_key", "label", "gold")
+_KEY_COLUMNS += ("target", "output", "response", "correct", "correct_answer", "chosen")
 _DISTRACTORS = ("distractor1", "distractors", "incorrect_answer_1", "incorrect_answers")
 _POINTS_AT_CHOICES = re.compile(r"\b(which|one) of (the following|these)\b", re.IGNORECASE)
 _OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[.):]")
@@ -42,7 +33,7 @@ _BEFORE_A_CHOICE = r"""(?:[.):\]\-*•=>|"']|^)[ \t]*"""
 
 
 def complete_question(messages: list[Message], row: Row, settings: DataSettings) -> None:
-    """The passage goes to the first user message, and the choices to the last."""
+    """Adds the passage to the first user message, and the choices to the last."""
     if not (users := [each for each in messages if each["role"] == "user"]):
         return
     prompt = "\n".join(each["content"] for each in messages if each["role"] != "assistant")
@@ -187,7 +178,7 @@ def _labels_and_texts(value: list[Any] | dict[str, Any]) -> tuple[Any, list[Any]
 
 
 def _are_labels(labels: Any, count: int) -> bool:
-    """A `label` of zeros and a one marks the right choice."""
+    """Whether these name the choices. A `label` of zeros and a one marks the right choice."""
     if not isinstance(labels, list) or len(labels) != count:
         return False
     names = [str(each).upper() for each in labels]
@@ -226,7 +217,7 @@ def _of_columns(row: Row, settings: DataSettings, key: str) -> list[_Choice]:
 
 
 def _are_in(prompt: str, texts: list[str], key: str) -> bool:
-    """A question may name its choices in passing, which is enough if the answer is one of them."""
+    """Whether the prompt has the choices. In passing is enough if the answer is one of them."""
     if len(texts) == 1:
         return " ".join(texts[0].split()) in " ".join(prompt.split())
     before = r"(?<!\w)" if key in texts else _BEFORE_A_CHOICE

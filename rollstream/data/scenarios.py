@@ -79,7 +79,7 @@ class _Task(_Shape):
 
 
 def checked_task(row: Row, folder: Path | None = None, needed: tuple[str, ...] = ()) -> Row:
-    """With nested JSON text parsed, and `db_path` made absolute if `folder` is given."""
+    """Checks a task, parses its nested JSON text, and with `folder` makes `db_path` absolute."""
     name = "the task" if row.get("id") is None else f"task {one_line(repr(row['id']), 100)}"
     try:
         row = row | {field: _parsed(row, field) for field in _NESTED if row.get(field) is not None}
@@ -106,7 +106,7 @@ def checked_task(row: Row, folder: Path | None = None, needed: tuple[str, ...] =
 
 
 def ids_of_split(tasks: Path, split: str) -> set[str]:
-    """The benchmark lists them in `split_tasks.json`, beside `tasks.json`."""
+    """A split's task ids, which the benchmark lists in `split_tasks.json` beside `tasks.json`."""
     file = tasks.with_name(f"split_{tasks.name}")
     try:
         if file.stat().st_size > MAX_SPLITS_BYTES:
@@ -149,7 +149,7 @@ def facts_to_tell(row: Row) -> list[str]:
 
 
 def _parsed(row: Row, field: str) -> object:
-    """AReaL-SEA's rows, and any that went through a table, hold objects as JSON text."""
+    """Parses a field that holds JSON text, as in AReaL-SEA's rows and in any from a table."""
     value = row[field]
     if not isinstance(value, str) or (field == "user_scenario" and value.lstrip()[:1] != "{"):
         return value

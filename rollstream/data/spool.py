@@ -17,7 +17,7 @@ _FLUSH_BYTES = 2**20
 
 
 class Spool:
-    """A copy also keeps the rows as they were checked, whatever becomes of the user's file."""
+    """The rows as they were checked, whatever becomes of the user's file."""
 
     def __init__(self) -> None:
         # The file has no name, so it goes with the process however that ends.

@@ -30,7 +30,7 @@ class NoValue(str):
 
 
 class ColumnType:
-    """A column stays text unless every cell of it is a number, a flag, or a list or object."""
+    """Infers a column's type. It is text unless each cell is a number, flag, list or object."""
 
     def __init__(self, name: str, *, is_text: bool, is_answer: bool) -> None:
         """An answer that looks like a list or an object, such as `[1, 2]`, is text."""
@@ -143,7 +143,7 @@ def find_header(starts: dict[str, list[Record]], known: set[str]) -> Header | No
 def table_rows(
     records: Callable[[], Iterator[Record]], header: Header, name: str, columns: Columns
 ) -> Iterator[tuple[object, str]]:
-    """`records` goes through the rows that are not blank, each time from the start."""
+    """The table's rows. `records` goes through those that are not blank, anew at each call."""
     names = [each for each in _from_header(records(), header)[0] if each]
     for repeated in (each for each, count in Counter(names).items() if count > 1):
         raise InputError(f"{name}:{header.number}: the column {repeated!r} appears twice")

@@ -82,7 +82,7 @@ class Tasks(Sequence[Task]):
 
 
 def shuffle(seed: int, epoch: int, count: int, dataset: str | None) -> Indices:
-    """Each epoch is a fresh shuffle of all of a set's rows."""
+    """The order of a set's rows in one epoch, which is a fresh shuffle of all of them."""
     label = f"{seed}:{epoch}" if dataset is None else f"{seed}:{epoch}:{dataset}"
     return np.argsort(_keys(label, count), kind="stable")
 
@@ -103,7 +103,7 @@ def whose_turn(weights: Sequence[int], number: int) -> tuple[int, int]:
 
 
 def whole_weights(weights: Sequence[float]) -> list[int]:
-    """In the same proportions, so that rounding cannot differ from one machine to the next."""
+    """Whole numbers in the same proportions, so that no machine rounds them differently."""
     exact = [Fraction(str(weight)) for weight in weights]
     scale = lcm(*(each.denominator for each in exact))
     return [int(each * scale) for each in exact]

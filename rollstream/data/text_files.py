@@ -24,7 +24,7 @@ Stream = io.BufferedReader | gzip.GzipFile
 
 
 def open_text(stream: Stream, name: str, notes: list[str]) -> io.TextIOWrapper:
-    """Adds a note for any encoding but UTF-8."""
+    """Opens the stream as text, and adds a note for any encoding but UTF-8."""
     lines = _sample(stream)
     guesses = chardet.detect_all(
         b"".join(lines),
@@ -60,7 +60,7 @@ def _sample(stream: Stream) -> list[bytes]:
 
 
 def _refuse_a_mix(lines: list[bytes], name: str) -> None:
-    """In a code page, the lines that are UTF-8 would be garbled. A few are so by chance."""
+    """Refuses a code page's file with lines in UTF-8, beyond the few that are so by chance."""
     others = [line for line in lines if line.decode(errors="ignore").encode() != line]
     if len(others) < 0.9 * len(lines):
         example = _excerpt(others[0].decode(errors="replace"))

@@ -185,7 +185,7 @@ def _text(cell: Any, layout: _SheetLayout) -> str:
 
 
 def _number(value: float, form: str) -> str:
-    """With Excel's 15 digits, and never rounded to what the cell shows."""
+    """A number's text, with Excel's 15 digits and never rounded to what the cell shows."""
     if "%" in form:
         exact = f"{value * 100:.15g}"
         shown = f"{value * 100:.{form.partition('.')[2].count('0')}f}"

@@ -26,7 +26,7 @@ _promoted_caches: dict[tuple[str, Path], VersionCache] = {}
 
 
 async def fetch_promoted(recipe: Recipe, stored: StoredVersion) -> StoredVersion:
-    """With a folder on this host for its `uri`, which lasts until two others have been fetched."""
+    """The version with a local folder for its `uri`, which lasts for two more fetches."""
     if recipe.store.uri is None:
         folder = Path(promoted_folders(recipe.run.folder).locate(stored.uri))
     else:
@@ -44,7 +44,7 @@ def _cache(recipe: Recipe) -> VersionCache:
 
 
 class Follower:
-    """Version 0 is the recipe's own model, and has no event. One task uses a follower at a time."""
+    """Follows `weights`, for one task at a time. Version 0 is `model.path`, and has no event."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Follower:
     @classmethod
     @asynccontextmanager
     async def open(cls, log: RunLog, recipe: Recipe, *, files: bool = True) -> AsyncIterator[Self]:
-        """Without `files` nothing is fetched, for an engine whose servers get them elsewhere."""
+        """Starts at the newest version. Without `files` it fetches none, as for SGLang."""
         cache = _cache(recipe) if files and recipe.store.uri else None
         ends = await log.ends(Topic.WEIGHTS)
         last = await log.last(Topic.WEIGHTS, Weights, ends)
@@ -91,10 +91,10 @@ class Follower:
                 self._newest = event
 
     async def load_newest(self, load: Callable[[Weights], Awaitable[None]]) -> None:
-        """Skips any versions in between.
+        """Loads the newest version, and skips any in between.
 
-        `load` gets an event whose `uri` is a folder on this host with the whole version. The
-        folder lasts until the next load has returned.
+        `load` gets an event whose `uri` is a folder on this host with the whole version. The folder
+        lasts until the next load has returned.
         """
         deadline = None
         while (event := self._newest) and event.version > self.loaded:
@@ -129,7 +129,7 @@ class Follower:
         await asyncio.to_thread(self._cache.keep_only, folder)
 
     async def _will_be_mended(self, deadline: float) -> bool:
-        """A trainer writes a lost version again as it recovers, and in a store when asked."""
+        """Whether a trainer will rewrite the version: as it recovers, or in a store when asked."""
         ranks = [
             each for each in (await read_processes(self._log)).get("trainer", []) if each.alive
         ]

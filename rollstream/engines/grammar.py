@@ -36,7 +36,7 @@ class Guide:
         return as_flags(self._bits, self._vocab_size)
 
     def take(self, token: int) -> bool:
-        """Returns whether the grammar allowed it."""
+        """Moves on by one token, and returns whether the grammar allowed it."""
         bits = self._bits
         del self._bits
         # Which of several end tokens closes a reply is no choice worth learning.
@@ -83,7 +83,7 @@ class Grammars:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        """It takes a second to build, and most runs never need it."""
+        # It takes a second to build, and most runs never need it.
         own = read_tokenizer(self._folder)
         size = max(self._vocab_size, own.get_vocab_size())
         try:

@@ -1,4 +1,4 @@
-"""Finding the item that ends a role each time that the role works on it.
+"""Finding poison pills: the items that end a role each time that it works on them.
 
 A role notes an attempt in a file of the item's own before it begins, and deletes the file when it
 succeeds. What is left counts the failures, also those that were a SIGKILL. The files are only
@@ -48,7 +48,7 @@ class Attempts:
     def at(
         self, *items: str, alone: bool, blames: Callable[[Exception], bool] = lambda _: True
     ) -> Iterator[None]:
-        """Around work on these items. `blames` says whether an exception may be their doing."""
+        """Records an attempt at these items. `blames` says if an error may be their doing."""
         earlier = {file: _read(file) for file in map(self._file, items)}
 
         def note(*cause: str) -> None:
@@ -110,7 +110,7 @@ def culprit_count(recipe: Recipe, role: str) -> int:
 
 
 def may_be_the_items(error: Exception) -> bool:
-    """A broker, a store or a server that is away fails with an error of ours or the system's."""
+    """Whether an item may have caused the error. Outages raise our errors or the system's."""
     if isinstance(error, ExceptionGroup):
         return any(map(may_be_the_items, error.exceptions))
     return isinstance(error, Hung) or not isinstance(error, RollstreamError | OSError)

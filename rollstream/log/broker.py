@@ -120,32 +120,33 @@ class Broker:
 @asynccontextmanager
 async def embedded_broker(
     folder: Path,
-    say: Callable[[str], None],
+    notify: Callable[[str], None],
     give_up: Callable[[], bool] = lambda: False,
     *,
     run_folder: Path | None = None,
     fsync: bool = True,
     host: str | None = None,
 ) -> AsyncIterator[Broker]:
-    """Waits while another command has the folder, and raises BrokerInUse once `give_up` holds.
+    """Runs a broker on the folder's data, once no other command has the folder.
 
-    The login goes to `client.properties` in `run_folder`, or else beside the data.
+    Raises BrokerInUse if `give_up` holds while it waits. The login goes to `client.properties` in
+    `run_folder`, or else beside the data.
     """
     run_folder = run_folder or folder
     for each in (run_folder, folder):
         each.mkdir(0o700, parents=True, exist_ok=True)
-    say_once = cache(say)
+    notify_once = cache(notify)
 
     def on_busy() -> None:
         if give_up():
             raise BrokerInUse
-        say_once(f"waiting for another rollstream command that has the broker of {folder} open")
+        notify_once(f"waiting for another rollstream command that has the broker of {folder} open")
 
     # Two brokers on one folder would damage it.
     async with await_lock(folder / "lock", on_busy), AsyncExitStack() as stack:
         children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
         launch = await asyncio.to_thread(
-            prepare_broker, folder, say, run_folder / CLIENT_FILE, fsync=fsync, host=host
+            prepare_broker, folder, notify, run_folder / CLIENT_FILE, fsync=fsync, host=host
         )
 
         def start() -> list[Child]:
@@ -156,12 +157,12 @@ async def embedded_broker(
         await first_to_end(broker.fail_on_exit(), _answers(broker.cluster))
         yield broker
         await stack.aclose()
-        await asyncio.to_thread(archive_classes, folder, say)
+        await asyncio.to_thread(archive_classes, folder, notify)
 
 
 @asynccontextmanager
 async def writable_log(
-    recipe: Recipe, folder: Path, say: Callable[[str], None]
+    recipe: Recipe, folder: Path, notify: Callable[[str], None]
 ) -> AsyncIterator[tuple[RunLog, Broker | None]]:
     """The run's topics, created on the recipe's cluster or else on a broker in `folder`."""
     async with AsyncExitStack() as stack:
@@ -169,7 +170,7 @@ async def writable_log(
         if bootstrap is None:
             own = embedded_broker(
                 folder,
-                say,
+                notify,
                 run_folder=recipe.run.folder,
                 fsync=recipe.kafka.fsync is not False,
                 host=recipe.kafka.host,
@@ -177,7 +178,7 @@ async def writable_log(
             broker = await stack.enter_async_context(own)
             bootstrap = broker.bootstrap
         cluster = Cluster.of(recipe.kafka, bootstrap, recipe.run.folder)
-        await create_topics(cluster, recipe, say)
+        await create_topics(cluster, recipe, notify)
         yield await stack.enter_async_context(RunLog.open(recipe.run.name, cluster)), broker
 
 
@@ -195,13 +196,13 @@ class Launch:
 
 def prepare_broker(
     folder: Path,
-    say: Callable[[str], None],
+    notify: Callable[[str], None],
     client_file: Path,
     *,
     fsync: bool = True,
     host: str | None = None,
 ) -> Launch:
-    """A cluster of one, on free ports and with a new password, both of which `client_file` gets."""
+    """Sets up a cluster of one, and writes its free port and new password to `client_file`."""
     client, controller = (f"{LOOPBACK}:{port}" for port in free_ports(2))
     if host:
         try:
@@ -215,7 +216,7 @@ def prepare_broker(
     flushing = {"log.flush.interval.messages": 1} if fsync else {}
     password = new_password()
     settings = {**flushing, **login_settings(["CLIENT", "CONTROLLER"], password)}
-    launch = prepare_node(folder, say, 1, {1: (client, controller)}, new_cluster_id(), settings)
+    launch = prepare_node(folder, notify, 1, {1: (client, controller)}, new_cluster_id(), settings)
     write_client_file(client_file, client, password)
     java, *arguments = launch.command
     return replace(
@@ -236,14 +237,14 @@ def login_settings(listeners: list[str], password: str) -> dict[str, str]:
 
 def prepare_node(
     folder: Path,
-    say: Callable[[str], None],
+    notify: Callable[[str], None],
     number: int,
     nodes: Mapping[int, tuple[str, str]],
     cluster_id: str,
     settings: Mapping[str, object],
 ) -> Launch:
-    """`nodes` gives each one's client and controller address. New storage gets `cluster_id`."""
-    jars = ensure_jars(say)
+    """Writes a node's settings and formats its storage. `nodes` has each one's two addresses."""
+    jars = ensure_jars(notify)
     java = [*_java(jars), *ClassArchive(jars).flags]
     client, controller = nodes[number]
     addresses = {
@@ -262,10 +263,10 @@ def prepare_node(
     return Launch([*java, "kafka.Kafka", "server.properties"], client)
 
 
-def archive_classes(folder: Path, say: Callable[[str], None]) -> None:
-    """After a broker has stopped in this folder. Only a machine's first one leaves any work."""
+def archive_classes(folder: Path, notify: Callable[[str], None]) -> None:
+    """Archives the classes that a broker listed in this folder, as a machine's first one does."""
     if (folder / CLASS_LIST).exists():
-        jars = ensure_jars(say)
+        jars = ensure_jars(notify)
         ClassArchive(jars).write(_java(jars), folder)
 
 
@@ -278,7 +279,7 @@ def new_cluster_id() -> str:
 
 
 def stored_cluster_id(folder: Path) -> str:
-    """That of the broker whose data is in this folder."""
+    """The id of the cluster whose data is in this folder."""
     return (folder / "data/meta.properties").read_text().partition("cluster.id=")[2].split()[0]
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -68,33 +68,29 @@ class Cluster:
 
     @classmethod
     def of(cls, settings: KafkaSettings, bootstrap: str, run_folder: Path | None = None) -> Self:
-        """A run's own broker takes only its generated login. The settings are for any other."""
+        """A run's own broker with its generated login, or any other with the settings' security."""
         if password := find_password(bootstrap, run_folder):
             return cls(bootstrap, settings.timeout, Security.generated(password))
         security = Security.of(settings) if settings.bootstrap else Security()
         return cls(bootstrap, settings.timeout, security)
 
     def patient(self) -> Self:
-        """For a cluster that has answered once: from then on, silence is an outage to ride out."""
+        """A copy that waits out an outage, for a cluster that has answered once."""
         return replace(self, timeout=max(self.timeout, OUTAGE_SECONDS), answered=True)
 
-    @asynccontextmanager
-    async def producer(self, **options: Any) -> AsyncIterator[AIOKafkaProducer]:
+    def producer(self, **options: Any) -> AbstractAsyncContextManager[AIOKafkaProducer]:
         # The default batch of 16 kB would hold one trajectory a request.
         options |= {"enable_idempotence": True, "max_batch_size": 900_000}
-        async with self._client(AIOKafkaProducer, "stop", options) as producer:
-            yield producer
+        return self._client(AIOKafkaProducer, "stop", options)
 
-    @asynccontextmanager
-    async def consumer(self, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
+    def consumer(self, **options: Any) -> AbstractAsyncContextManager[AIOKafkaConsumer]:
         defaults = {
             "enable_auto_commit": False,
             "isolation_level": "read_committed",
             # The default skips ahead silently when records have been deleted.
             "auto_offset_reset": "none",
         }
-        async with self._client(AIOKafkaConsumer, "stop", defaults | options) as consumer:
-            yield consumer
+        return self._client(AIOKafkaConsumer, "stop", defaults | options)
 
     @asynccontextmanager
     async def admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
@@ -170,7 +166,7 @@ class Cluster:
 
 
 def _repeat_after_hang_up(client: Any) -> None:
-    """A broker ends a SASL session by hanging up. Only producers and consumers repeat a request."""
+    """Makes an admin client repeat a request when the broker hangs up to end a SASL session."""
     send = client.send
 
     async def send_again(*arguments: Any, **options: Any) -> Any:

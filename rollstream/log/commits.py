@@ -23,7 +23,7 @@ _FENCES = 50
 
 @asynccontextmanager
 async def fence(log: RunLog) -> AsyncIterator[Commit]:
-    """From here on no earlier trainer can commit, so the end of `weights` is final."""
+    """Fences every earlier trainer, so the end of `weights` is final, and yields `commit`."""
     async with _fencing_producer(log) as producer:
 
         async def commit(event: Weights) -> None:
@@ -41,7 +41,7 @@ async def fence(log: RunLog) -> AsyncIterator[Commit]:
 
 
 async def end_open_transaction(log: RunLog) -> None:
-    """Readers of `weights` would wait behind it, and for ever if its marker has been lost.
+    """Ends a transaction on `weights` whose marker was lost, which readers would wait behind.
 
     Kafka takes such a transaction for ended, so only the marker of a later one ends it.
     """
@@ -77,7 +77,7 @@ def _fencing_producer(log: RunLog) -> AbstractAsyncContextManager[AIOKafkaProduc
 
 
 async def require_not_replaced(log: RunLog, own_version: int) -> None:
-    """The fence guards only commits, so a trainer asks this before it drops a group or the run."""
+    """Raises if another trainer has committed. For drops and stops, which no fence guards."""
     newest = await log.newest(Topic.WEIGHTS, Weights)
     if newest and newest.version > own_version:
         raise RollstreamError(f"another trainer has taken over, and is at version {newest.version}")

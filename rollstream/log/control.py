@@ -104,8 +104,8 @@ async def logged_recipes(log: RunLog) -> dict[int, Recipe]:
 
 async def logged_inputs(log: RunLog) -> dict[str, str]:
     """The newest fingerprint of each input."""
-    entries = [entry async for entry in log.scan(Topic.CONTROL)]
-    return {name: value for e in only(Inputs, entries) for name, value in e.fingerprints.items()}
+    logged = await log.records(Topic.CONTROL, Inputs)
+    return {name: value for each in logged for name, value in each.fingerprints.items()}
 
 
 def logged_recipe(start: Start) -> Recipe:
@@ -120,7 +120,7 @@ def logged_recipe(start: Start) -> Recipe:
 
 
 def portable(recipe: Recipe) -> dict[str, Any]:
-    """Leaves out what may differ from host to host, the memory plan's choices included."""
+    """The recipe as it is logged: without what differs by host, or the memory plan's choices."""
 
     def shared(block: dict[str, Any], prefix: str) -> dict[str, Any]:
         keys = ((name, KEYS[prefix + name], value) for name, value in block.items())
@@ -159,6 +159,8 @@ def _refuse_fixed_changes(run: str, logged: dict[str, Any], wanted: dict[str, An
 
 
 class ControlState:
+    """Follows `control`, and holds the promotions, rollbacks, evaluations and erasures so far."""
+
     def __init__(self, log: RunLog, reader: Reader) -> None:
         self._log = log
         self._reader = reader
@@ -177,13 +179,13 @@ class ControlState:
     @asynccontextmanager
     async def open(cls, log: RunLog) -> AsyncIterator[Self]:
         async with log.reader(Topic.CONTROL, {0: 0}) as reader:
-            orders = cls(log, reader)
-            await orders.catch_up()
-            yield orders
+            control = cls(log, reader)
+            await control.catch_up()
+            yield control
 
     @property
     def served(self) -> Promotion | Rollback | None:
-        """None stands for version 0."""
+        """The version that is served. None stands for version 0."""
         return self.promoted[-1] if self.promoted else None
 
     @property
@@ -202,45 +204,45 @@ class ControlState:
 
     @property
     def needed(self) -> list[StoredVersion]:
-        """The trainer may not have carried out the last rollback yet."""
+        """The versions whose files must stay. The last rollback may not be carried out yet."""
         return [*self.promoted[-KEPT_PROMOTIONS:], *self.rollbacks[-1:], *self.bests[-1:]]
 
-    async def give(self, order: Promotion | Rollback, files: RunFiles) -> None:
-        """Then deletes the files of versions that can no longer be served or rolled back to."""
+    async def give(self, decision: Promotion | Rollback, files: RunFiles) -> None:
+        """Logs a promotion or a rollback, and deletes the versions that it makes unreachable."""
         await self.catch_up()
         before = list(self.promoted)
-        await self._log.write(Topic.CONTROL, order)
+        await self._log.write(Topic.CONTROL, decision)
         await self.catch_up()
         await asyncio.to_thread(delete_superseded, files, before, self.needed)
 
     async def catch_up(self) -> None:
         async for entry in self._reader.until(await self._log.ends(Topic.CONTROL)):
-            self._note(entry)
+            self._apply(entry)
 
     async def poll(self, timeout: float) -> None:
         for entry in await self._reader.poll(timeout):
-            self._note(entry)
+            self._apply(entry)
 
-    def _note(self, entry: Entry) -> None:
-        match order := entry.record:
+    def _apply(self, entry: Entry) -> None:
+        match record := entry.record:
             case Promotion():
-                others = [each for each in self.promoted if each.version != order.version]
-                self.promoted = [*others, order]
+                others = [each for each in self.promoted if each.version != record.version]
+                self.promoted = [*others, record]
             case Rollback():
-                earlier = [each for each in self.promoted if each.version < order.version]
-                self.promoted = [*earlier, order]
-                self.rollbacks.append(order)
+                earlier = [each for each in self.promoted if each.version < record.version]
+                self.promoted = [*earlier, record]
+                self.rollbacks.append(record)
             case Erasure():
-                self.erased.update(order.groups)
-                self.last_erasure = order.time
+                self.erased.update(record.groups)
+                self.last_erasure = record.time
             case Extent():
-                self.extent = order
+                self.extent = record
             case Evaluation():
-                self.evaluations.append(order)
+                self.evaluations.append(record)
             case Ending():
-                self.ending = self.ending or order.stop
+                self.ending = self.ending or record.stop
             case Start():
-                self.start = order
+                self.start = record
                 self.ending = self.extent = None
             case Inputs():
                 self.extent = None

@@ -30,6 +30,8 @@ _COMPACTION_SECONDS = 900  # beyond the 10 minutes for which Redpanda may keep a
 
 @dataclass
 class Segments:
+    """Closes a partition's active segment, from which Kafka removes nothing."""
+
     _log: RunLog
     _topic: Topic
     _padding_bytes: int
@@ -51,10 +53,10 @@ class Segments:
 async def short_segments(
     log: RunLog, topic: Topic, max_age: float | None, further: Mapping[str, str]
 ) -> AsyncIterator[Segments]:
-    """A run's own broker closes segments by time.
+    """Makes a topic's segments close quickly while the block lasts.
 
-    Another may refuse a short `segment.ms`, or raise it without a word as Redpanda does, so there
-    the segments are also made small, and filled.
+    A run's own broker closes them by time. Another may refuse a short `segment.ms`, or raise it
+    without a word as Redpanda does, so there the segments are also made small, and filled.
     """
     name, cluster = log.full_name(topic), log.cluster
     short = {"segment.ms": str(ROLL_MILLISECONDS), **further}
@@ -78,7 +80,7 @@ async def short_segments(
 
 
 async def limit_age(log: RunLog, max_age: float | None) -> None:
-    """Kafka deletes a segment once its newest record is too old, so segments are kept short."""
+    """Sets the conversations' retention, with short segments: Kafka deletes only whole ones."""
     names = [log.full_name(topic) for topic in WITH_CONVERSATIONS]
     if max_age is None:
         # A run without an age needs no right to alter topics, and leaves others' settings alone.
@@ -90,14 +92,14 @@ async def limit_age(log: RunLog, max_age: float | None) -> None:
 
 
 async def delete_expired(log: RunLog, max_age: float) -> None:
-    """One round, for a cluster that may keep a segment open for longer than `limit_age` asks."""
+    """Deletes old records once, for a cluster whose segments stay open past `limit_age`."""
     oldest = time.time() - 0.9 * max_age
     await delete_below(log, {t: await log.offsets_at(t, oldest) for t in WITH_CONVERSATIONS})
     await asyncio.sleep(0.1 * max_age)
 
 
 async def erase_turns(log: RunLog, conversations: Collection[str], max_age: float | None) -> int:
-    """Returns once none of their messages can be read, with how many there were."""
+    """Erases the conversations' messages, and returns their number once none can be read."""
     count = len(keys := await _message_keys(log, conversations))
     eager = {"min.cleanable.dirty.ratio": "0", "max.compaction.lag.ms": str(ROLL_MILLISECONDS)}
     try:
@@ -121,7 +123,7 @@ async def erase_turns(log: RunLog, conversations: Collection[str], max_age: floa
 
 
 async def erase_groups(log: RunLog, groups: Collection[str], max_age: float | None) -> bool:
-    """Says whether the flow held any of them."""
+    """Erases the groups from the topics of the flow, and says whether those held any."""
     found = False
     for topic in FLOW:
         partitions = {
@@ -142,7 +144,7 @@ async def erase_groups(log: RunLog, groups: Collection[str], max_age: float | No
 
 
 async def _message_keys(log: RunLog, conversations: Collection[str]) -> list[bytes]:
-    """By key, which also finds the parts of a record that was never finished."""
+    """The keys of the conversations' messages, with the parts of any unfinished record."""
     keys: list[bytes] = []
     ends = await log.ends(Topic.TURNS)
     async with log.reader(Topic.TURNS, await log.starts(Topic.TURNS)) as reader:
@@ -161,7 +163,7 @@ async def _message_keys(log: RunLog, conversations: Collection[str]) -> list[byt
 async def _write_needed_again(
     log: RunLog, topic: Topic, cut: Offsets, erased: Collection[str]
 ) -> None:
-    """Repeats are harmless, so a reader that is past them loses nothing either."""
+    """Repeats the records below the cut that a reader still needs. Repeats are harmless."""
     starts, done = await log.starts(topic), set(erased)
     needed: Offsets = {}
     if stage := next((name for name, source in STAGE_SOURCES.items() if source == topic), None):

@@ -53,9 +53,7 @@ async def read_health(log: RunLog) -> Health:
     end = (await log.ends(Topic.WEIGHTS))[0]
     steps = only(Weights, await log.scan_back(Topic.WEIGHTS, 0, end, enough))[-_RECENT_STEPS:]
     since = steps[0].time - steps[0].metrics.get("seconds", 0) if steps else 0
-    drops = only(
-        Drop, [e async for e in log.scan(Topic.DROPS, await log.offsets_at(Topic.DROPS, since))]
-    )
+    drops = await log.records(Topic.DROPS, Drop, await log.offsets_at(Topic.DROPS, since))
     dropped = {drop.group: drop.reason for drop in drops if drop.scope == "group"}
     lag = await _lag_of_groups(log) | {"trainer": await _waiting_samples(log, steps, dropped)}
     stop = (await read_control(log))[1]
@@ -66,10 +64,8 @@ async def read_health(log: RunLog) -> Health:
 
 async def read_processes(log: RunLog) -> dict[str, list[Process]]:
     recent = await log.offsets_at(Topic.METRICS, time.time() - _HEARTBEAT_WINDOW_SECONDS)
-    last: dict[tuple[str, str], Metric] = {}
-    async for entry in log.scan(Topic.METRICS, recent):
-        if isinstance(metric := entry.record, Metric) and metric.name == "heartbeat":
-            last[metric.role, metric.process] = metric
+    metrics = await log.records(Topic.METRICS, Metric, recent)
+    last = {(each.role, each.process): each for each in metrics if each.name == "heartbeat"}
     now = time.time()
     processes: dict[str, list[Process]] = {}
     for (role, name), beat in last.items():

@@ -14,7 +14,7 @@ def show_health() -> None:
 
 
 def last_sign_of_health() -> float:
-    """Its Unix time, or 0."""
+    """The Unix time at which the file was last touched, or 0."""
     try:
         return os.path.getmtime(os.environ.get(HEALTH_FILE_VARIABLE, ""))
     except OSError:

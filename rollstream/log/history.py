@@ -19,13 +19,13 @@ COMMAND_PATIENCE = 10
 """Seconds for which a command waits for the store, since someone is waiting for the command."""
 
 
-async def run_files(log: RunLog, recipe: Recipe, patience: float | None = None) -> RunFiles:
-    """In a store, runs of one name are told apart by the microsecond at which their logs began."""
+async def run_files(log: RunLog, recipe: Recipe, timeout: float | None = None) -> RunFiles:
+    """The run's files. In a store, runs of one name differ by the microsecond that they began."""
     if recipe.store.uri is None:
         return RunFiles(recipe.run.folder)
-    first = only(Start, [entry async for entry in log.scan(Topic.CONTROL)])[0]
+    first = (await log.records(Topic.CONTROL, Start))[0]
     run_id = datetime.fromtimestamp(first.time, UTC).strftime(RUN_ID)
-    return StoreFiles(recipe, run_id, patience)
+    return StoreFiles(recipe, run_id, timeout)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class History:
 
     @classmethod
     async def since_checkpoint(cls, log: RunLog, files: RunFiles) -> Self:
-        """Reads no further back than recovery needs, however long the run."""
+        """The steps from the last checkpoint on, which is all that recovery needs."""
 
         def enough(entries: list[Entry]) -> bool:
             events = only(Weights, entries)
@@ -69,7 +69,7 @@ class History:
         return cls(log, files, events, recipes)
 
     def with_choices(self, choices: Choices) -> Self:
-        """The log has no choices of the memory plan, so its steps are trained again with these."""
+        """A copy whose recipes have these choices of the memory plan, which the log lacks."""
         recipes = {offset: each.with_choices(choices) for offset, each in self.recipes.items()}
         return replace(self, recipes=recipes)
 

@@ -11,7 +11,7 @@ from rollstream.images.store import STORED, ImageStore
 from rollstream.log.history import run_files
 from rollstream.log.positions import Offsets
 from rollstream.log.reader import Reader
-from rollstream.log.run_log import RunLog, only
+from rollstream.log.run_log import RunLog
 from rollstream.log.topics import WITH_CONVERSATIONS, Topic
 from rollstream.schemas.conversations import Turn
 from rollstream.schemas.errors import RollstreamError
@@ -24,25 +24,25 @@ _SWEEPS_IN_A_GRACE = 10
 
 
 async def delete_unused_images(recipe: Recipe, log: RunLog, role: str) -> NoReturn:
-    """Goes on whatever fails, and reports each cause once."""
-    told: set[str] = set()
+    """Sweeps for ever, whatever fails, and reports each cause of failure once."""
+    reported: set[str] = set()
     while True:
         async with AsyncExitStack() as readers:
             retention = ImageRetention(recipe, log, readers)
             try:
                 while True:
-                    await asyncio.sleep(retention.shelf.grace / _SWEEPS_IN_A_GRACE)
+                    await asyncio.sleep(retention.store.grace / _SWEEPS_IN_A_GRACE)
                     await retention.sweep()
             except (RollstreamError, OSError) as error:
                 # Without the digest, which differs from one try to the next.
-                if (cause := str(error).rpartition(": ")[2]) not in told:
+                if (cause := str(error).rpartition(": ")[2]) not in reported:
                     await log.report(role, "notice", f"old images were not deleted: {error}")
-                    told.add(cause)
+                    reported.add(cause)
 
 
 class ImageRetention:
     def __init__(self, recipe: Recipe, log: RunLog, stack: AsyncExitStack) -> None:
-        self.shelf = ImageStore(recipe)
+        self.store = ImageStore(recipe)
         self._recipe, self._log, self._stack = recipe, log, stack
         self._readers: dict[Topic, Reader] = {}
         self._newest: dict[tuple[Topic, int], dict[str, int]] = {}
@@ -51,11 +51,11 @@ class ImageRetention:
         """The topics' starts at the last sweep that left nothing for later."""
 
     async def sweep(self) -> None:
-        starts = {t: await self._log.starts(t) for t in _TOPICS if self._log.partitions[t]}
+        starts = {t: await self._log.starts(t) for t in _TOPICS}
         if starts == self._done_at or not any(any(each.values()) for each in starts.values()):
             return
         # Listed first: an image is stored before the record that names it.
-        stored = await asyncio.to_thread(self.shelf.digests)
+        stored = await asyncio.to_thread(self.store.digests)
         unused = stored - await self._named(starts)
         since = await self._ours_since() if unused else 0
         if await asyncio.to_thread(self._delete, unused, since):
@@ -77,23 +77,23 @@ class ImageRetention:
         return {digest for newest in self._newest.values() for digest in newest}
 
     async def _ours_since(self) -> float:
-        """In a store, runs of one name share their images, and this log knows only its own."""
+        """The time from which stored images are this run's. Runs of one name share a folder."""
         if self._recipe.store.uri is None:
             return 0
-        first = only(Start, [entry async for entry in self._log.scan(Topic.CONTROL)])[0]
+        first = (await self._log.records(Topic.CONTROL, Start))[0]
         place = (await run_files(self._log, self._recipe)).place
-        return max(first.time, await asyncio.to_thread(self.shelf.namesakes_last_write, place))
+        return max(first.time, await asyncio.to_thread(self.store.namesakes_last_write, place))
 
     def _delete(self, unused: set[str], since: float) -> bool:
-        """False if some are too young, and may yet be named."""
+        """Deletes the unused images. False if some are too young, and may yet be named."""
         done = True
         for digest in unused:
-            if (stored_at := self.shelf.stored_at(digest)) is None or stored_at < since:
+            if (stored_at := self.store.stored_at(digest)) is None or stored_at < since:
                 continue
-            if time.time() - stored_at < self.shelf.grace:
+            if time.time() - stored_at < self.store.grace:
                 done = False
             else:
-                self.shelf.delete(digest)
+                self.store.delete(digest)
         return done
 
 

@@ -31,14 +31,14 @@ def pinned_jars() -> dict[str, str]:
     return {coordinate: digest for digest, coordinate in map(str.split, lines)}
 
 
-def ensure_jars(say: Callable[[str], None]) -> list[Path]:
-    """The class path. A jar that is missing or damaged is downloaded first."""
+def ensure_jars(notify: Callable[[str], None]) -> list[Path]:
+    """Downloads any jar that is missing or damaged, and returns the class path."""
     folder = cache_folder() / f"kafka-{KAFKA_VERSION}"
     sums = pinned_jars()
     paths = {name: folder / f"{'-'.join(name.split(':')[1:])}.jar" for name in sums}
     missing = [name for name in sums if _sha256(paths[name]) != sums[name]]
     if missing:
-        say(f"downloading Apache Kafka {KAFKA_VERSION} into {folder}")
+        notify(f"downloading Apache Kafka {KAFKA_VERSION} into {folder}")
         pool = ThreadPoolExecutor(8)
         try:
             list(pool.map(lambda name: _download(name, sums[name], paths[name]), missing))
@@ -77,6 +77,11 @@ def _sha256(path: Path) -> str | None:
 
 
 class ClassArchive:
+    """The JVM's archive of Kafka's loaded classes, which halves a broker's start.
+
+    The first broker on a machine lists the classes that it loads. Once it stops, they are archived.
+    """
+
     def __init__(self, jars: Sequence[Path]) -> None:
         # The JVM refuses an archive if it, or the size or time of a jar, has changed.
         files = [(str(each), each.stat().st_mtime) for each in (JAVA, *jars)]
@@ -89,7 +94,7 @@ class ClassArchive:
         return [f"-XX:DumpLoadedClassList={CLASS_LIST}"]
 
     def write(self, java: Sequence[str], folder: Path) -> None:
-        """From the list that a broker has left in its folder. `java` has its flags."""
+        """Builds the archive from the list that a broker has left in `folder`."""
         classes = folder.absolute() / CLASS_LIST
         # A cache that cannot be written to only leaves each start slower.
         with suppress(OSError), tempfile.TemporaryDirectory(dir=self._file.parent) as scratch:

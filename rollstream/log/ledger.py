@@ -32,7 +32,7 @@ class Ledger:
 
 @dataclass
 class _Endings:
-    """Delivery is at least once, so each ending is held by what it names."""
+    """How groups ended, keyed by what each ending names, since delivery is at least once."""
 
     version: int = 0
     trained: Counter[str] = field(default_factory=Counter)
@@ -59,7 +59,7 @@ async def read_ledger(log: RunLog) -> Ledger:
 
 
 async def open_groups(log: RunLog, tickets: int) -> set[str]:
-    """That many tickets count as issued, whatever the log still holds of them."""
+    """The groups that have not ended. The first `tickets` count as issued, even if lost."""
     return (await _account(log, tickets))[2]
 
 

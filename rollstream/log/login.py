@@ -3,7 +3,6 @@
 import os
 import secrets
 import socket
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from rollstream.schemas.errors import InputError
-from rollstream.store.disk import flush
+from rollstream.store.disk import write_private
 
 CLIENT_FILE = "client.properties"
 CLIENT_FILE_VARIABLE = "ROLLSTREAM_KAFKA_PROPERTIES"
@@ -26,7 +25,7 @@ def new_password() -> str:
 
 
 def jaas_config(password: str, *, accepts: bool = False) -> str:
-    """How a Java client logs in. A broker is its own client, and also `accepts` that login."""
+    """A Java client's login. A broker is its own client, and also `accepts` that login."""
     accepted = f' user_{USERNAME}="{password}"' if accepts else ""
     return (
         "org.apache.kafka.common.security.plain.PlainLoginModule required "
@@ -35,7 +34,7 @@ def jaas_config(password: str, *, accepts: bool = False) -> str:
 
 
 def write_client_file(path: Path, bootstrap: str, password: str) -> None:
-    """Only librdkafka's keys, since it refuses any other."""
+    """Writes the login with librdkafka's keys alone, since it refuses any other."""
     login = {
         "bootstrap.servers": bootstrap,
         "security.protocol": "SASL_PLAINTEXT",
@@ -47,12 +46,7 @@ def write_client_file(path: Path, bootstrap: str, password: str) -> None:
 
 
 def write_properties(path: Path, values: Mapping[str, object]) -> None:
-    """Replaces the file with one that has had mode 600 from its first byte."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}")
-    with open(descriptor, "w") as file:
-        file.writelines(f"{key}={value}\n" for key, value in values.items())
-    flush(Path(draft))
-    os.replace(draft, path)
+    write_private(path, "\n".join(f"{key}={value}" for key, value in values.items()))
 
 
 def read_properties(path: Path) -> dict[str, str]:
@@ -65,7 +59,7 @@ def read_properties(path: Path) -> dict[str, str]:
 
 
 def find_password(bootstrap: str, run_folder: Path | None = None) -> str | None:
-    """That of the first file which names this address, so that no other broker is sent it."""
+    """The password in the first file that names this address, so no other broker gets it."""
     for path in _client_files(run_folder):
         try:
             login = read_properties(path)
@@ -87,7 +81,7 @@ def _client_files(run_folder: Path | None) -> Iterator[Path]:
 
 
 def _files_of_running_brokers() -> list[Path]:
-    """Only this user's: another's process could name any file."""
+    """The login files of this user's brokers. Another user's process could name any file."""
     found = []
     for pid in psutil.pids():
         with suppress(psutil.Error):

@@ -90,7 +90,7 @@ class Assembler:
 
     @property
     def first_unfinished(self) -> int | None:
-        """A reader that starts again must go back to this offset, or it loses a record."""
+        """The offset of the oldest incomplete record, from which a restart must read."""
         return min((each.first.offset for each in self._unfinished.values()), default=None)
 
     def add(self, message: Message) -> list[Entry]:

@@ -19,10 +19,10 @@ _reserved: deque[int] = deque()
 
 
 def free_ports(count: int, host: str = LOOPBACK, family: int = socket.AF_INET) -> list[int]:
-    """On Linux this process keeps the latest ports reserved, also while a server restarts.
+    """Picks free ports. On Linux this process keeps the latest reserved, also over a restart.
 
-    A reservation is a bound socket that does not listen. The system gives its port to no
-    connection and no other picker, and a server that sets SO_REUSEADDR, as all do, can take it.
+    A reservation is a bound socket that does not listen. The system gives its port to no connection
+    and no other picker, and a server that sets SO_REUSEADDR, as all do, can take it.
     """
     found: list[int] = []
     # Not from a seeded generator, or runs that start together would pick alike.

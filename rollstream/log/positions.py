@@ -15,7 +15,7 @@ Offsets = dict[int, int]
 
 
 async def highest_ticket(log: RunLog) -> Ticket | None:
-    """It holds the dispatcher's whole state."""
+    """The dispatcher's latest ticket, which holds its whole state."""
     newest = await log.last(Topic.TASKS, Ticket, await log.ends(Topic.TASKS))
     return max(newest, key=lambda each: (each.next_number, each.dispatcher.clock), default=None)
 
@@ -73,7 +73,7 @@ async def group_offsets(log: RunLog) -> dict[str, dict[Topic, Offsets]]:
 
 
 async def committed_offsets(log: RunLog, role: str, topic: Topic) -> Offsets:
-    """Of one of the run's own consumer groups. This waits for a coordinator that is starting."""
+    """What a role's consumer group has committed. It waits for a starting coordinator."""
     places = [TopicPartition(log.full_name(topic), p) for p in range(log.partitions[topic])]
     async with (
         log.cluster.consumer(group_id=f"{log.name}.{role}") as consumer,

@@ -31,7 +31,7 @@ _WANTS_PASSWORD = (
 
 
 async def find_refusal(bootstrap: str, security: Security) -> str | None:
-    """None if a broker lets us in, or none answers."""
+    """Why the brokers turn us away. None if one lets us in, or none answers."""
     attempts = [
         asyncio.create_task(_attempt(host, port, security))
         for host, port, _ in collect_hosts(bootstrap)
@@ -99,7 +99,7 @@ async def _explain(error: BaseException, host: str, port: int, security: Securit
 
 
 async def _mechanisms(host: str, port: int, tls: ssl.SSLContext | None) -> list[str] | None:
-    """None if no Kafka answers over this transport."""
+    """The port's SASL mechanisms. None if no Kafka answers over this transport."""
     with suppress(*_FAILURES):
         answer = await _ask(host, port, Security(tls), SaslHandShakeRequest("PLAIN"))
         return list(answer.enabled_mechanisms)

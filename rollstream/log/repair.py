@@ -25,8 +25,8 @@ from rollstream.log.history import RUN_ID, run_files
 from rollstream.log.ledger import open_groups
 from rollstream.log.parts import FILLER
 from rollstream.log.positions import closed_by, committed_offsets, highest_ticket, stage_snapshots
-from rollstream.log.run_log import RunLog, only
-from rollstream.log.topics import FLOW, STAGE_SOURCES, Topic
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import STAGE_SOURCES, WITH_CONVERSATIONS, Topic
 from rollstream.schemas.base import GroupRecord, below_floor, ticket_number
 from rollstream.schemas.conversations import Turn
 from rollstream.schemas.recipe import Recipe
@@ -52,7 +52,7 @@ _RECENT_METRICS = 1000
 async def repair_log(
     log: RunLog, recipe: Recipe, seen: Mapping[str, int], *, leads: bool
 ) -> list[str]:
-    """Returns sentences on what was lost, or none for a log that is whole.
+    """Repairs the log, and returns sentences on what was lost.
 
     `seen` holds ends that the partitions once had. Only who `leads` fences the trainer and looks at
     its files. `recipe` is logged if the log has lost all of its own.
@@ -102,7 +102,7 @@ async def repair_log(
 
 
 def _shortfall(once: Mapping[str, int], now: Mapping[str, int]) -> Counter[str]:
-    """By topic."""
+    """By topic, how many of the offsets that it once had are missing."""
     missing: Counter[str] = Counter()
     for place, end in now.items():
         missing[place.partition("/")[0]] += max(0, once.get(place, 0) - end)
@@ -125,7 +125,7 @@ async def _was_interrupted(log: RunLog) -> bool:
 
 
 async def _first_start(log: RunLog, recipe: Recipe) -> Start:
-    """In a store, its time names the run's folder."""
+    """A start in the place of the lost first one, whose time names the run's folder in a store."""
     start = Start(recipe=portable(recipe), rollstream=__version__)
     if recipe.store.uri and (event := await log.newest(Topic.WEIGHTS, Weights)):
         began = datetime.strptime(Path(event.uri).parts[-3], RUN_ID).replace(tzinfo=UTC)
@@ -136,7 +136,7 @@ async def _first_start(log: RunLog, recipe: Recipe) -> Start:
 async def _unlogged_versions(
     log: RunLog, recipe: Recipe, *, damaged: bool, with_files: bool
 ) -> VersionRange | None:
-    """Those whose numbers have been used, though `weights` ends before them."""
+    """The versions whose numbers have been used, though `weights` ends before them."""
     stored = 0
     if with_files:
         files = await run_files(log, recipe)
@@ -198,23 +198,22 @@ async def known_ends(log: RunLog) -> dict[str, int]:
 
 
 async def announced_version(log: RunLog) -> int:
-    """The highest that a ticket, an order, an evaluation or a recent step's metrics name."""
+    """The highest version that a ticket, `control` or a recent step's metrics name."""
     ticket = await highest_ticket(log)
     versions = [ticket.min_version if ticket else 0]
     async for entry in log.scan(Topic.CONTROL):
         if isinstance(entry.record, StoredVersion | Evaluation):
             versions.append(entry.record.version)
     start, end = (await log.starts(Topic.METRICS))[0], (await log.ends(Topic.METRICS))[0]
-    async for entry in log.scan(Topic.METRICS, {0: max(start, end - _RECENT_METRICS)}):
-        if isinstance(entry.record, Metric) and entry.record.name == "step":
-            versions.append(int(entry.record.values.get("version", 0)))
+    recent = await log.records(Topic.METRICS, Metric, {0: max(start, end - _RECENT_METRICS)})
+    versions += [int(each.values.get("version", 0)) for each in recent if each.name == "step"]
     return max(versions)
 
 
 async def sampling_version(log: RunLog) -> int:
-    """The highest that has sampled a token. It reads whole topics."""
+    """The highest version that has sampled a token. It reads whole topics."""
     highest = 0
-    for topic in filter(log.partitions.get, (Topic.TURNS, *FLOW)):
+    for topic in WITH_CONVERSATIONS:
         async for entry in log.scan(topic):
             match record := entry.record:
                 case Turn():
@@ -228,8 +227,8 @@ async def sampling_version(log: RunLog) -> int:
 
 
 async def lost_versions(log: RunLog, newest: int) -> VersionRange | None:
-    """Those after the newest committed one that a repair has found to be lost."""
-    losses = only(Loss, [entry async for entry in log.scan(Topic.CONTROL)])
+    """The versions after the newest committed one that a repair has found to be lost."""
+    losses = await log.records(Topic.CONTROL, Loss)
     last = max((each.versions.last for each in losses if each.versions), default=0)
     return VersionRange(first=newest + 1, last=last) if last > newest else None
 
@@ -269,7 +268,7 @@ async def stranded_groups(log: RunLog) -> list[str]:
 
 
 async def _group_floors_from(log: RunLog, topic: Topic, offsets: list[int]) -> dict[str, int]:
-    """Each with its floor."""
+    """The floor of each group on the topic from these offsets on."""
     read_to = dict(enumerate(offsets))
     starts = {p: max(start, read_to.get(p, 0)) for p, start in (await log.starts(topic)).items()}
     return {

@@ -45,7 +45,7 @@ _TOPICS = Array(("name", _TEXT), ("replicas", _REPLICAS))
 
 
 class Retention:
-    """The trainer calls it between commits, so the checkpoint that it is shown cannot vanish."""
+    """Deletes old records. The trainer calls it between commits, so no checkpoint vanishes."""
 
     def __init__(self, log: RunLog, limit_bytes: float, state: RetentionState) -> None:
         self._log = log
@@ -63,12 +63,12 @@ class Retention:
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        """Those that replay needs."""
+        """The checkpoints that replay needs."""
         bookmark = self._state.bookmark
         return [c for c in (self._state.replay_from, bookmark and bookmark.checkpoint) if c]
 
     async def replay_from(self, checkpoint: Checkpoint | None) -> None:
-        """For a run that does not begin at version 0."""
+        """Records where replay starts, for a run that does not begin at version 0."""
         await self._record(checkpoint, None, self._state.deleted)
 
     async def tidy_if_due(self, version: int, checkpoint: Checkpoint | None) -> None:
@@ -154,8 +154,7 @@ async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
     if ticket := await highest_ticket(log):
         cut.keep(Topic.WEIGHTS, {0: ticket.dispatcher.weights_offset}, "the dispatcher")
         cut.keep(Topic.DROPS, dict(enumerate(ticket.dispatcher.drops_offsets)), "the dispatcher")
-    if log.partitions[Topic.TURNS]:
-        cut.keep(Topic.TURNS, {0: await open_conversations_from(log)}, "open conversations")
+    cut.keep(Topic.TURNS, {0: await open_conversations_from(log)}, "open conversations")
     for stage, source in STAGE_SOURCES.items():
         snapshots = await stage_snapshots(log, stage)
         cut.keep(source, {p: each.reread_from for p, each in snapshots.items()}, f"the {stage}")
@@ -239,7 +238,7 @@ class _DescribeLogDirs(Request[_LogDirsRequest]):  # type: ignore[misc]
 
 
 async def bytes_on_disk(admin: AIOKafkaAdminClient, partitions: dict[str, int]) -> int:
-    """Of one replica of each partition. `partitions` gives their number for each topic."""
+    """The size of one replica of each partition, by a request that aiokafka lacks."""
     sizes: dict[tuple[str, int], int] = {}
     for broker in (await admin.describe_cluster())["brokers"]:
         answer = await admin._send_request(_DescribeLogDirs(partitions), broker["node_id"])

@@ -40,7 +40,7 @@ def transactional_id(run: str) -> str:
 
 
 def needed_rights(recipe: Recipe) -> list[Right]:
-    """Where the topics exist. Delete is for old records; no role deletes a topic."""
+    """The rights that a run needs once its topics exist. Delete is only for old records."""
     run = recipe.run.name
     rights = [
         Right(tuple(_BITS), "topic", f"{run}.*"),
@@ -54,7 +54,7 @@ def needed_rights(recipe: Recipe) -> list[Right]:
 
 
 async def require_rights(admin: AIOKafkaAdminClient, recipe: Recipe, topics: Sequence[str]) -> None:
-    """Asks before a role starts, since Faust would wait for minutes. It changes nothing."""
+    """Raises if a right is denied, which Faust would take minutes to say. It changes nothing."""
     run, denied = recipe.run.name, await _denied_on_topics(admin, topics)
     for group in group_ids(run):
         # The right is checked first, and then the empty member is turned away.

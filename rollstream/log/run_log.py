@@ -5,8 +5,9 @@ import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
+from itertools import repeat
 from typing import Any, Self, TypeVar
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
@@ -23,6 +24,7 @@ from rollstream.log.topics import (
     changelog_name,
     partition_of,
 )
+from rollstream.retry import retry
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import InputError, RecordsGone
@@ -60,17 +62,10 @@ class RunLog:
             described = await admin.describe_topics()
         found = {topic["topic"]: len(topic["partitions"]) for topic in described}
         partitions = {topic: found.get(f"{name}.{topic}", 0) for topic in Topic}
-        # Topics that only some runs need may be lacking, and then read as empty.
-        if not all(
-            count or topic in (Topic.TURNS, Topic.KEYS, Topic.SYNTH)
-            for topic, count in partitions.items()
-        ):
-            hidden = (
-                f", or no right to see the topics {name}.*"
-                if cluster.security.is_configured
-                else ""
-            )
-            raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}{hidden}")
+        # Only a run that makes its own tasks has `synth`.
+        if not all(count or topic == Topic.SYNTH for topic, count in partitions.items()):
+            rights = f", or no right to see the topics {name}.*" * cluster.security.is_configured
+            raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}{rights}")
         # Uncommitted, so that a topic's end lies beyond a transaction that is still settling.
         offsets = cluster.consumer(isolation_level="read_uncommitted")
         async with cluster.producer() as producer, offsets as consumer:
@@ -83,14 +78,14 @@ class RunLog:
         return partition_of(key, self.partitions[topic])
 
     async def write(self, topic: Topic, record: Record, partition: int | None = None) -> Span:
-        """Returns once the broker has the whole record."""
+        """Appends a record, and returns its place once the broker has all of it."""
         if partition is None:
             partition = self.partition_of(topic, record.key())
         async with self._sends, self.cluster.bounded(f"write to {self.full_name(topic)}"):
             return await send(self._producer, self.full_name(topic), partition, record)
 
     async def write_tombstones(self, topic: Topic, partition: int, keys: Sequence[bytes]) -> int:
-        """Returns the offset of the last."""
+        """Appends an empty message for each key, and returns the offset of the last."""
         name = self.full_name(topic)
         async with self.cluster.bounded(f"write to {name}"):
             sent = [
@@ -100,7 +95,7 @@ class RunLog:
             return int((await asyncio.gather(*sent))[-1].offset)
 
     async def report(self, role: str, name: str, message: str = "") -> None:
-        """A heartbeat also says whether this process has reported `ready`."""
+        """Writes a metric about this process. A heartbeat says if it has reported `ready`."""
         self._ready |= name == "ready"
         values = {"ready": float(self._ready)} if name == "heartbeat" else {}
         launch = os.environ.get(LAUNCH_VARIABLE)
@@ -111,8 +106,8 @@ class RunLog:
             show_health()
 
     async def starts(self, topic: Topic) -> dict[int, int]:
-        async with self.cluster.bounded(f"find the start of {self.full_name(topic)}"):
-            offsets = await _patiently(self._offsets.beginning_offsets, self._all_partitions(topic))
+        doing, places = f"find the start of {self.full_name(topic)}", self._all_partitions(topic)
+        offsets = await self._ask(doing, self._offsets.beginning_offsets, places)
         return {each.partition: offset for each, offset in offsets.items()}
 
     async def ends(self, topic: Topic) -> dict[int, int]:
@@ -120,41 +115,39 @@ class RunLog:
 
     async def ends_of(self, name: str, partitions: int) -> dict[int, int]:
         places = [TopicPartition(name, partition) for partition in range(partitions)]
-        async with self.cluster.bounded(f"find the end of {name}"):
-            offsets = await _patiently(self._offsets.end_offsets, places)
+        offsets = await self._ask(f"find the end of {name}", self._offsets.end_offsets, places)
         return {each.partition: offset for each, offset in offsets.items()}
 
     async def ends_of_each(self, topics: Sequence[Topic]) -> dict[Topic, int]:
-        """Of topics with one partition, in one request."""
+        """The ends of topics with one partition, in one request."""
         places = {TopicPartition(self.full_name(topic), 0): topic for topic in topics}
-        async with self.cluster.bounded(f"find the end of {self.full_name(topics[0])}"):
-            offsets = await _patiently(self._offsets.end_offsets, list(places))
+        doing = f"find the end of {self.full_name(topics[0])}"
+        offsets = await self._ask(doing, self._offsets.end_offsets, list(places))
         return {places[each]: offset for each, offset in offsets.items()}
 
     async def all_ends(self) -> dict[str, int]:
-        """By `TOPIC/PARTITION`, with the stages' state, in one request."""
+        """The end of every `TOPIC/PARTITION`, the stages' state included, in one request."""
         counts = {self.full_name(topic): count for topic, count in self.partitions.items()}
         for stage, source in STAGE_SOURCES.items():
             counts[changelog_name(self.name, stage)] = self.partitions[source]
         places = [TopicPartition(name, p) for name, count in counts.items() for p in range(count)]
-        async with self.cluster.bounded("find the ends of the run's topics"):
-            offsets = await _patiently(self._offsets.end_offsets, places)
-        prefix = f"{self.name}."
+        doing, prefix = "find the ends of the run's topics", f"{self.name}."
+        offsets = await self._ask(doing, self._offsets.end_offsets, places)
         return {f"{at.topic.removeprefix(prefix)}/{at.partition}": n for at, n in offsets.items()}
 
     async def offsets_at(self, topic: Topic, time: float) -> dict[int, int]:
         """Where the records begin that were written at this time or later."""
         ends = await self.ends(topic)
-        async with self.cluster.bounded(f"search {self.full_name(topic)}"):
-            times = dict.fromkeys(self._all_partitions(topic), int(time * 1000))
-            found = await _patiently(self._offsets.offsets_for_times, times)
+        times = dict.fromkeys(self._all_partitions(topic), int(time * 1000))
+        doing = f"search {self.full_name(topic)}"
+        found = await self._ask(doing, self._offsets.offsets_for_times, times)
         return ends | {each.partition: hit.offset for each, hit in found.items() if hit}
 
     @asynccontextmanager
     async def reader(
         self, topic: Topic, starts: Mapping[int, int], *, skip_deleted: bool = False
     ) -> AsyncIterator[Reader]:
-        """Only a reader that wants nothing but the news may skip what retention has deleted."""
+        """Opens a reader. `skip_deleted` is only for one that wants nothing but the news."""
         reset = "earliest" if skip_deleted else "none"
         erased = partial(self._erased_below, topic)
         async with self.cluster.consumer(auto_offset_reset=reset) as consumer:
@@ -187,6 +180,12 @@ class RunLog:
         async with self.reader(topic, starts) as reader:
             async for entry in reader.select(ends, key):
                 yield entry
+
+    async def records(
+        self, topic: Topic, kind: type[R], starts: Mapping[int, int] | None = None
+    ) -> list[R]:
+        """The records of one kind that `scan` finds."""
+        return [e.record async for e in self.scan(topic, starts) if isinstance(e.record, kind)]
 
     async def fetch(self, topic: Topic, kind: type[R], spans: Sequence[Span]) -> list[R]:
         """The records that lie in these places."""
@@ -235,12 +234,10 @@ class RunLog:
     def _all_partitions(self, topic: Topic) -> list[TopicPartition]:
         return [TopicPartition(self.full_name(topic), p) for p in range(self.partitions[topic])]
 
-
-async def _patiently(ask: Callable[[Any], Awaitable[Any]], places: object) -> Any:
-    """aiokafka gives up on offsets after 40 s, long before an outage is over."""
-    while True:
-        with suppress(KafkaTimeoutError):
-            return await ask(places)
+    async def _ask(self, doing: str, request: Callable[..., Awaitable[Any]], places: object) -> Any:
+        # aiokafka gives up on offsets after 40 s, long before an outage is over.
+        async with self.cluster.bounded(doing):
+            return await retry(partial(request, places), KafkaTimeoutError, pauses=repeat(0))
 
 
 def only(kind: type[R], entries: list[Entry]) -> list[R]:

@@ -31,10 +31,12 @@ _KEYS = ("tls", "ca_file", "cert_file", "key_file", "sasl", "username", "token_f
 
 
 class NoToken(KafkaConnectionError):  # type: ignore[misc]
-    """aiokafka tries again after a connection error. Any other would end its background tasks."""
+    """The token function failed. It is a connection error so that aiokafka tries again."""
 
 
 class OAuthTokens(AbstractTokenProvider):  # type: ignore[misc]
+    """OAUTHBEARER tokens from the user's function, each used for half of its life."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._function = load_function(name, _TOKEN_FUNCTION)
@@ -48,11 +50,11 @@ class OAuthTokens(AbstractTokenProvider):  # type: ignore[misc]
     @classmethod
     @cache
     def of(cls, name: str) -> Self:
-        """One for all clients of a process."""
+        """The one provider that all clients of a process share."""
         return cls(name)
 
     async def token(self) -> str:
-        """aiokafka calls this for each new connection."""
+        """A valid token. aiokafka calls this for each new connection."""
         call = asyncio.run_coroutine_threadsafe(self._renew_if_due(), self._loop)
         try:
             problem = await asyncio.wait_for(asyncio.wrap_future(call), _CALL_SECONDS)
@@ -64,7 +66,7 @@ class OAuthTokens(AbstractTokenProvider):  # type: ignore[misc]
         return self._token
 
     async def _renew_if_due(self) -> str:
-        """Says what went wrong, but quotes nothing: an exception may hold a client's secret."""
+        """Renews the token, and returns what went wrong. It quotes no error: that may be secret."""
         async with self._turn:
             if time.time() >= self._renew_at:
                 try:
@@ -93,7 +95,7 @@ class OAuthTokens(AbstractTokenProvider):  # type: ignore[misc]
 
 
 def _seconds_left(token: str) -> float:
-    """A JWT states its end. Any other token serves one connection."""
+    """The time until a JWT expires. Any other token gets 0, and serves one connection."""
     try:
         claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
         return float(claims["exp"]) - time.time()
@@ -102,13 +104,13 @@ def _seconds_left(token: str) -> float:
 
 
 def named(key: str) -> str:
-    """For messages, since some commands have no recipe."""
+    """A key and its variable, for messages: some commands have no recipe."""
     return f"kafka.{key} ({_variable(key)})"
 
 
 @dataclass(frozen=True)
 class Security:
-    """By default, none."""
+    """How a client encrypts and logs in. By default it does neither."""
 
     tls: ssl.SSLContext | None = None
     mechanism: str | None = None
@@ -146,7 +148,7 @@ class Security:
         return bool(self.tls or self.mechanism) and not self.is_generated
 
     def options(self) -> dict[str, Any]:
-        """For any of aiokafka's clients, and its connections."""
+        """The keyword arguments for any of aiokafka's clients and connections."""
         transport = "SSL" if self.tls else "PLAINTEXT"
         if self.mechanism is None:
             return {"security_protocol": transport, "ssl_context": self.tls}
@@ -165,7 +167,7 @@ def _variable(key: str) -> str:
 
 
 def _with_variables(settings: KafkaSettings) -> KafkaSettings:
-    """A variable stands in for a key that is unset."""
+    """The settings, with each unset key taken from its variable."""
     found = {key: value for key in _KEYS if (value := os.environ.get(_variable(key), "").strip())}
     given = settings.model_dump(include=set(_KEYS), exclude_none=True)
     try:

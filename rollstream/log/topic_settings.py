@@ -51,7 +51,7 @@ class FoundTopic:
 
 
 async def find_topics(admin: AIOKafkaAdminClient, names: Collection[str]) -> dict[str, FoundTopic]:
-    """Those that exist. It lists all, since asking for one by name may make a broker create it."""
+    """The topics that exist. It lists all: asking for one by name may make a broker create it."""
     listed = {topic["topic"]: topic["partitions"] for topic in await admin.describe_topics()}
     found = {name: listed[name] for name in names if listed.get(name)}
     settings = await read_settings(admin, found)
@@ -94,7 +94,7 @@ def unsafe_settings(spec: TopicSpec, topic: FoundTopic) -> list[str]:
 
 
 def weak_settings(spec: TopicSpec, topic: FoundTopic, replicas: int) -> list[str]:
-    """These lose records only when a broker fails."""
+    """The topic's settings that lose records only when a broker fails."""
     values, faults = topic.settings.values, []
     if topic.replicas < replicas:
         faults.append(f"a replication factor of {topic.replicas} is below kafka.replication")
@@ -118,7 +118,7 @@ def summary(faults: Mapping[str, list[str]]) -> str:
 
 
 async def require_room_for_requests(admin: AIOKafkaAdminClient) -> None:
-    """Over this limit a broker hangs up without a word. Not every principal may read it."""
+    """Refuses a broker that would hang up on our largest message, if we may read its limit."""
     key, node = "socket.request.max.bytes", admin._client.get_random_node()
     (answer,) = await admin.describe_configs([ConfigResource("broker", str(node), {key: None})])
     for _, value, *_ in answer.resources[0][4]:
@@ -137,12 +137,17 @@ def age_settings(max_age: float | None) -> dict[str, str | None]:
 def has_age_limit(settings: Settings) -> bool:
     """Whether the topic's retention comes from `age_settings`, and not from someone else."""
     retention, segment = (int(settings.own.get(key, 0)) for key in age_settings(None))
+    # Topics of the first release lack the mark, and are known by their `segment.ms`.
     by_segment = segment == ROLL_MILLISECONDS or abs(retention - 9 * segment) < 10
     return retention > 0 and (retention % 10 == _AGE_MARK or by_segment)
 
 
 class Tuning:
-    """Settings that a run can do without. Each refusal moves one to its limit, or leaves it out."""
+    """Settings that a run can do without. Each refusal moves one to its limit, or drops it.
+
+    Kafka has no request that tells a cluster's limits. Its refusals mostly name the setting and the
+    limit, in words that differ by vendor, so only the names and numbers in them are read.
+    """
 
     def __init__(self, wanted: Mapping[str, str]) -> None:
         self.values = dict(wanted)
@@ -150,7 +155,7 @@ class Tuning:
         self._tried = {key: {float(value)} for key, value in wanted.items()}
 
     def adjust(self, refusal: str, required: Collection[str]) -> bool:
-        """False if no other tuning can help."""
+        """Changes the setting that the refusal names. False if no other tuning can help."""
         names = "|".join(map(re.escape, [*self.values, *required, "replication factor"]))
         _, *parts = re.split(rf"(?<![\w.])({names})(?!\.?\w)", refusal)
         for key, words in zip(parts[::2], parts[1::2], strict=True):

@@ -77,7 +77,7 @@ def partition_of(key: str, partitions: int) -> int:
 
 
 def task_partitions(recipe: Recipe) -> int:
-    """About one for each open ticket, so that workers who join later get an even share."""
+    """About one partition for each open ticket, so that later workers get an even share."""
     tickets = (recipe.staleness.run_ahead + 1) * recipe.train.groups_per_step
     workers = recipe.rollout.workers
     return workers * math.ceil(min(tickets, _MAX_TASK_PARTITIONS) / workers)
@@ -132,9 +132,7 @@ def require_safe_topics(recipe: Recipe, found: Mapping[str, FoundTopic]) -> None
 
 
 async def create_topics(
-    cluster: Cluster,
-    recipe: Recipe,
-    say: Callable[[str], None] = _logger.warning,
+    cluster: Cluster, recipe: Recipe, notify: Callable[[str], None] = _logger.warning
 ) -> None:
     """Creates what is missing and checks all. Every role may call this, also at the same time."""
     specs, tasks = topic_specs(recipe), f"{recipe.run.name}.{Topic.TASKS}"
@@ -142,7 +140,7 @@ async def create_topics(
         existing = set(await admin.list_topics())
         missing = {name: spec for name, spec in specs.items() if name not in existing}
         if changes := await create_within_limits(admin, missing, recipe.kafka.replication):
-            say(changes)
+            notify(changes)
         counts = await _partitions_once_led(admin, list(specs))
         if cluster.security.is_configured:
             await require_rights(admin, recipe, list(specs))
@@ -156,7 +154,7 @@ async def create_topics(
 async def configure_topic(
     cluster: Cluster, name: str, changes: Mapping[str, str | None]
 ) -> dict[str, str]:
-    """None gives a setting its default again. The topic's other settings stay.
+    """Changes some of a topic's settings. None gives one its default again.
 
     Returns the topic's own settings, in which the cluster's limits may have replaced some tuning.
     """
@@ -182,7 +180,7 @@ async def create_within_limits(
     *,
     trial: bool = False,
 ) -> str:
-    """Returns a sentence on the tuning that the cluster did not take, or an empty one.
+    """Creates topics, and returns a sentence on any tuning that the cluster did not take.
 
     A `trial` creates nothing, and minds only refusals of settings.
     """

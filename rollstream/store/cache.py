@@ -28,10 +28,10 @@ class _Route(NamedTuple):
 
 
 class VersionCache:
-    """No two share a file, so that one reader never deletes what another is loading."""
+    """A reader's private copies, so that no reader deletes what another is loading."""
 
-    def __init__(self, bucket: StoreClient, root: Path) -> None:
-        self._bucket = bucket
+    def __init__(self, store: StoreClient, root: Path) -> None:
+        self._store = store
         self._root = root
         self.held: Path | None = None
         """The version that the next deltas apply to, under the name that it has in the store."""
@@ -45,12 +45,12 @@ class VersionCache:
         return self._scratch.path
 
     def fetch(self, stored: StoredVersion) -> Path:
-        """By the way with the fewest bytes that gives the published checksum."""
+        """Downloads a version by the route with the fewest bytes that gives its checksum."""
         target = self.folder / Path(stored.uri).name
         if target == self.held:
             return target
         faults: list[WeightsUnreadable] = []
-        for route in self._routes(self._bucket.locate(stored.uri), faults):
+        for route in self._routes(self._store.locate(stored.uri), faults):
             draft = self.folder / "draft"
             try:
                 self._follow(route, draft, stored)
@@ -73,7 +73,7 @@ class VersionCache:
             self.held = None
 
     def _routes(self, uri: str, faults: list[WeightsUnreadable]) -> Iterator[_Route]:
-        """Cheapest first. It walks back along the deltas only as far as that takes."""
+        """The ways to build a version, cheapest first. It walks back along the deltas lazily."""
         found: list[_Route] = []
         deltas: list[tuple[str, Delta]] = []
         broken = WeightsUnreadable(f"the deltas at {uri} lead to no snapshot")
@@ -85,7 +85,7 @@ class VersionCache:
             while found and found[0].size <= from_here.size:
                 yield found.pop(0)
             try:
-                manifest = Manifest.read(self._bucket, uri)
+                manifest = Manifest.read(self._store, uri)
             except WeightsUnreadable as error:
                 broken = error
                 break
@@ -100,14 +100,14 @@ class VersionCache:
 
     def _follow(self, route: _Route, draft: Path, stored: StoredVersion) -> None:
         for file in route.snapshot:
-            file.download(self._bucket, route.start, draft)
+            file.download(self._store, route.start, draft)
         try:
             if not route.snapshot:
                 assert self.held is not None
                 require_room(draft, sum(file.stat().st_size for file in self.held.iterdir()))
                 shutil.copytree(self.held, draft)
             for uri, delta in route.deltas:
-                apply_delta(path := delta.file.download(self._bucket, uri, draft), draft)
+                apply_delta(path := delta.file.download(self._store, uri, draft), draft)
                 path.unlink()
             intact = content_checksum(draft) == stored.checksum
         except (FileNotFoundError, ValueError, LookupError, TypeError) as error:

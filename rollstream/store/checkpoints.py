@@ -27,7 +27,7 @@ class ParameterState(NamedTuple):
 
 
 class LossScale(Part):
-    """Of a model that is trained in float16."""
+    """The dynamic loss scale of a model that is trained in float16."""
 
     value: PositiveFloat
     updates: int = 0
@@ -59,11 +59,7 @@ def write_checkpoint(
         }
         checksum = write_tensors(folder / f"part-{len(parts)}", tensors)
         parts.append(_Shard(checksum=checksum, steps={n: s.steps for n, s in batch.items()}))
-    manifest = _Manifest(parts=parts, loss_scales=dict(loss_scales))
-    try:
-        (folder / _MANIFEST).write_text(manifest.model_dump_json())
-    except OSError as error:
-        raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
+    _write_json(folder / _MANIFEST, _Manifest(parts=parts, loss_scales=dict(loss_scales)))
 
 
 def read_checkpoint(folder: Path, names: Collection[str]) -> Iterator[tuple[str, ParameterState]]:
@@ -83,11 +79,8 @@ def read_loss_scales(folder: Path) -> dict[str, LossScale]:
 
 
 def write_place(folder: Path, state: TrainerState) -> None:
-    """What it has been trained on, for when the log has lost the event that says so."""
-    try:
-        (folder / _PLACE).write_text(state.model_dump_json(), "utf-8")
-    except OSError as error:
-        raise RollstreamError(f"cannot write a checkpoint to {folder}: {error}") from error
+    """Saves what the checkpoint was trained on, for when the log has lost that record."""
+    _write_json(folder / _PLACE, state)
 
 
 def read_place(folder: Path) -> TrainerState | None:
@@ -95,6 +88,13 @@ def read_place(folder: Path) -> TrainerState | None:
         return TrainerState.model_validate_json((folder / _PLACE).read_bytes())
     except (FileNotFoundError, ValidationError):
         return None
+
+
+def _write_json(file: Path, content: Part) -> None:
+    try:
+        file.write_text(content.model_dump_json(), "utf-8")
+    except OSError as error:
+        raise RollstreamError(f"cannot write a checkpoint to {file.parent}: {error}") from error
 
 
 @contextmanager

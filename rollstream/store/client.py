@@ -34,20 +34,20 @@ def require_usable(recipe: Recipe) -> None:
     """Refuses a store that this host cannot read and write right now."""
     if recipe.store.uri is not None:
         try:
-            StoreClient(recipe.store, patience=0).mark()
+            StoreClient(recipe.store, timeout=0).mark()
         except StoreUnreachable as error:
             raise InputError(str(error)) from error
 
 
 class StoreClient:
-    """Its methods block. They raise FileNotFoundError only if the store says so and is well."""
+    """Blocking calls, retried in an outage. Only a sound store calls a file missing."""
 
-    def __init__(self, settings: StoreSettings, patience: float | None = None) -> None:
+    def __init__(self, settings: StoreSettings, timeout: float | None = None) -> None:
         assert settings.uri is not None
         self.uri = settings.uri
         self._is_s3 = self.uri.startswith(("s3://", "s3a://"))
         self._endpoint = settings.endpoint
-        self._patience = settings.timeout if patience is None else patience
+        self._timeout = settings.timeout if timeout is None else timeout
         self._has_answered = False
 
     def mark(self) -> None:
@@ -227,10 +227,10 @@ class StoreClient:
                 fault = f"store.uri: cannot {verb} {uri}: {_cause(error)}"
                 if failing_since is None:
                     failing_since = time.monotonic()
-                    if self._patience:
+                    if self._timeout:
                         logging.getLogger("store").warning("%s", fault)
                 never_let_in = _is_refusal(error) and not self._has_answered
-                if never_let_in or time.monotonic() - failing_since >= self._patience:
+                if never_let_in or time.monotonic() - failing_since >= self._timeout:
                     raise StoreUnreachable(fault) from error
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -23,7 +23,7 @@ _END_BLOCK = zstandard.COMPRESSOBJ_FLUSH_BLOCK
 
 
 def write_delta(base: Path, new: Path, target: Path, worthwhile: float = _WORTHWHILE) -> bool:
-    """False, with no file, if the layouts differ or the delta would be too large."""
+    """Writes the delta. False, with no file, if the layouts differ or it would be too large."""
     if _headers(base) != _headers(new):
         return False
     compressor, seen = zstandard.ZstdCompressor(level=1), 0
@@ -49,7 +49,7 @@ def write_delta(base: Path, new: Path, target: Path, worthwhile: float = _WORTHW
 
 
 def apply_delta(delta: Path, folder: Path) -> None:
-    """In place. Raises ValueError for some misfits; the result's checksum shows the rest."""
+    """Patches the folder in place. Some misfits raise ValueError; the checksum shows the rest."""
     with delta.open("rb") as blocks:
         if blocks.read(len(_STAMP)) != _STAMP:
             raise ValueError("it is no delta of format 1")

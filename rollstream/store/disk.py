@@ -17,7 +17,7 @@ _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def require_room(path: Path, size: int = 0) -> None:
-    """`path` need not exist yet."""
+    """Raises unless the disk of `path`, which need not exist yet, has room for `size` bytes."""
     folder = next(each for each in (path, *path.parents) if os.path.exists(each))
     free, needed = shutil.disk_usage(folder).free, size + RESERVE_BYTES
     if free < needed:
@@ -44,7 +44,7 @@ def flush_tree(folder: Path) -> None:
 
 
 def flush_parents(path: Path) -> None:
-    """Any of the folders above it may be new."""
+    """Flushes the folders above the path, since any of them may be new."""
     for parent in path.absolute().parents:
         try:
             flush(parent)
@@ -55,7 +55,7 @@ def flush_parents(path: Path) -> None:
 
 
 def write_whole(path: Path, lines: Iterable[str]) -> None:
-    """A crash leaves the old file or the new one."""
+    """Replaces the file atomically: a crash leaves the old one or the new one."""
     draft = path.with_name(f".{path.name}.draft")
     with draft.open("w", encoding="utf-8") as file:
         file.writelines(f"{line}\n" for line in lines)
@@ -82,7 +82,7 @@ def make_private(folder: Path) -> None:
 
 
 def read_key(path: Path) -> str | None:
-    """None if there is no such file."""
+    """The key in this file, or None if there is no such file."""
     try:
         key = path.read_text(errors="replace").strip()
     except FileNotFoundError:
@@ -95,7 +95,8 @@ def read_key(path: Path) -> str | None:
 def ensure_key(path: Path, generate: Callable[[], str]) -> str:
     """The key in this file, which is made if need be. Processes that race get the same one."""
     while (key := read_key(path)) is None:
-        draft = _draft(path, generate())
+        make_private(path.parent)
+        draft = _private_draft(path, generate())
         with suppress(FileExistsError):
             os.link(draft, path)
         os.unlink(draft)
@@ -104,16 +105,19 @@ def ensure_key(path: Path, generate: Callable[[], str]) -> str:
     return key
 
 
-def write_key(path: Path, key: str) -> None:
-    """Whole or not at all, with mode 600."""
-    os.replace(_draft(path, key), path)
+def write_private(path: Path, text: str) -> None:
+    """Replaces the file atomically, with one that has had mode 600 from its first byte."""
+    os.replace(_private_draft(path, text), path)
 
 
-def _draft(path: Path, key: str) -> str:
-    make_private(path.parent)
+def _private_draft(path: Path, text: str) -> str:
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}")
     with open(descriptor, "w") as file:
-        file.write(key + "\n")
-        file.flush()
-        os.fsync(descriptor)
+        file.write(text + "\n")
+    flush(Path(draft))
     return draft
+
+
+def write_key(path: Path, key: str) -> None:
+    make_private(path.parent)
+    write_private(path, key)

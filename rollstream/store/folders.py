@@ -34,7 +34,7 @@ class Folders(ABC):
         return {f"{self.root}/{match[0]}": int(match[1]) for match in matches}
 
     def delete_below(self, version: int, spare: Collection[str] = ()) -> None:
-        """`spare` holds URIs."""
+        """Deletes the older versions, but for the URIs in `spare`."""
         spared = {Path(uri).name for uri in spare}
         for uri, own in self.versions().items():
             if own < version and Path(uri).name not in spared:
@@ -42,7 +42,7 @@ class Folders(ABC):
 
     @abstractmethod
     def holding(self, uris: Collection[str]) -> set[str]:
-        """Those that have not been deleted."""
+        """Of these URIs, those that have not been deleted."""
 
     @abstractmethod
     def delete(self, uri: str) -> None: ...
@@ -62,7 +62,7 @@ class VersionFolders(Folders):
         return Path(self.new_uri(version))
 
     def locate(self, uri: str) -> str:
-        """Prefers this run folder's copy, so that a moved or copied run still opens."""
+        """Where the version is now. This folder's copy comes first, so a moved run still opens."""
         here = self.root / Path(uri).name
         return str(here) if here.exists() else uri
 
@@ -82,17 +82,17 @@ class VersionFolders(Folders):
 @dataclass(frozen=True)
 class StoreFolders(Folders):
     root: str
-    bucket: StoreClient
+    store: StoreClient
     refusals: list[str] = field(default_factory=list, compare=False)
 
     def holding(self, uris: Collection[str]) -> set[str]:
         stored = self.versions()
-        return {uri for uri in uris if self.bucket.locate(uri) in stored}
+        return {uri for uri in uris if self.store.locate(uri) in stored}
 
     def delete(self, uri: str) -> None:
-        """A refusal costs room in the store, and is no reason to end a run."""
+        """Deletes a version. A refusal only costs room in the store, so it is a warning."""
         try:
-            self.bucket.delete(uri)
+            self.store.delete(uri)
         except DeleteRefused as error:
             if not self.refusals:
                 logging.getLogger("store").warning("%s", error)
@@ -100,12 +100,12 @@ class StoreFolders(Folders):
 
     def age(self, uri: str) -> float:
         try:
-            return time.time() - Manifest.read(self.bucket, uri).time
+            return time.time() - Manifest.read(self.store, uri).time
         except WeightsUnreadable:
             return 0
 
     def _names(self) -> Collection[str]:
-        return {path.partition("/")[0] for path in self.bucket.files(self.root)}
+        return {path.partition("/")[0] for path in self.store.files(self.root)}
 
 
 def weight_folders(run_folder: Path) -> VersionFolders:

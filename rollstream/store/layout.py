@@ -43,7 +43,7 @@ def chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def content_checksum(folder: Path) -> str:
-    """That of `tensors.checksum`, without torch and in bounded memory."""
+    """The same checksum as `tensors.checksum`, without torch and in bounded memory."""
     places: dict[str, tuple[Path, int, Any]] = {}
     for shard in shards_in(folder):
         with shard.open("rb") as file:

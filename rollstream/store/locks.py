@@ -58,7 +58,7 @@ def is_free(path: Path) -> bool:
 
 
 class ScratchFolder:
-    """It lasts as long as this object. Making one clears away those of processes that have died."""
+    """A process's own folder, for this object's life. Making one deletes those of dead ones."""
 
     def __init__(self, root: Path) -> None:
         root.mkdir(0o700, parents=True, exist_ok=True)
@@ -75,19 +75,17 @@ class ScratchFolder:
 
 
 def _is_abandoned(folder: Path) -> bool:
-    """A shared disk may not show another host's locks, so its folders get a day's grace."""
+    """Whether its process has died. Another host's lock may not show, so it gets a day's grace."""
     try:
         young = time.time() - folder.stat().st_mtime < _GRACE_SECONDS
         if young and not folder.name.startswith(_kernel()):
             return False
-        with (folder / _LOCK).open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return is_free(folder / _LOCK)
     except OSError:
         return False
-    return True
 
 
 def _kernel() -> str:
-    """Unlike a host's name, it is the same in all containers that share their locks."""
+    """An id that, unlike a host's name, is the same in all containers that share their locks."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return boot.read_text()[:8] if boot.exists() else socket.gethostname()

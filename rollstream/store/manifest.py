@@ -27,10 +27,10 @@ class StoredFile(Part):
             digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
         return cls(name=path.name, size=path.stat().st_size, digest=digest)
 
-    def download(self, bucket: StoreClient, version_uri: str, folder: Path) -> Path:
+    def download(self, store: StoreClient, version_uri: str, folder: Path) -> Path:
         uri, path = f"{version_uri}/{self.name}", folder / self.name
         try:
-            bucket.get(uri, path, self.size)
+            store.get(uri, path, self.size)
         except FileNotFoundError as error:
             raise WeightsGone(f"the weights at {uri} are missing") from error
         if StoredFile.of(path) != self:
@@ -59,17 +59,17 @@ class Manifest(Part):
         return self
 
     @classmethod
-    def read(cls, bucket: StoreClient, version_uri: str) -> Self:
+    def read(cls, store: StoreClient, version_uri: str) -> Self:
         uri = f"{version_uri}/{_FILE}"
         try:
-            return cls.model_validate_json(bucket.read(uri))
+            return cls.model_validate_json(store.read(uri))
         except FileNotFoundError as error:
             raise WeightsGone(f"the weights at {uri} are missing") from error
         except ValidationError as error:
             raise WeightsUnreadable(f"{uri} is damaged, or of a format above 1") from error
 
-    def write(self, bucket: StoreClient, version_uri: str) -> None:
-        bucket.write(f"{version_uri}/{_FILE}", self.model_dump_json(exclude_none=True).encode())
+    def write(self, store: StoreClient, version_uri: str) -> None:
+        store.write(f"{version_uri}/{_FILE}", self.model_dump_json(exclude_none=True).encode())
 
 
 def snapshot_of(folder: Path) -> list[StoredFile]:

@@ -31,7 +31,7 @@ _CANDIDATE_SECONDS = 86_400
 
 
 class RunFiles:
-    """Its methods block. `StoreFiles` does the same with a store."""
+    """A run's versions and checkpoints in its own folder, used as they lie. Its methods block."""
 
     in_store = False
     shard_bytes = math.inf
@@ -44,7 +44,7 @@ class RunFiles:
         self.promoted: Folders = promoted_folders(run_folder)
 
     def prepare(self) -> None:
-        """Before a run's first version."""
+        """Makes the place for a run's first version."""
         make_private(self._folder)
 
     def fetch(self, stored: StoredVersion) -> Path:
@@ -53,7 +53,7 @@ class RunFiles:
         return Path(promoted_folders(self._folder).locate(in_weights))
 
     def fetch_checkpoint(self, checkpoint: Checkpoint) -> Path:
-        """Until `release`. The folder may be incomplete, which reading it shows."""
+        """The checkpoint's folder on this host, until `release`. It may be incomplete."""
         return Path(checkpoint_folders(self._folder).locate(checkpoint.uri))
 
     def release(self) -> None:
@@ -67,7 +67,7 @@ class RunFiles:
         return Path(uri)
 
     def send_version(self, stored: StoredVersion) -> dict[str, float]:
-        """Returns metrics."""
+        """Makes a draft durable at its URI, and returns metrics."""
         _flush(Path(stored.uri), "weights")
         return {}
 
@@ -84,7 +84,7 @@ class RunFiles:
         _flush(folder.rename(target), "weights")
 
     def mend(self, stored: StoredVersion) -> bool:
-        """The same, from this host's own copy. False if there is none."""
+        """Replaces a version's files with this host's own copy. False if there is none."""
         return False
 
     def delete_versions_below(self, version: int) -> None:
@@ -108,7 +108,7 @@ class RunFiles:
 
 
 def _flush(folder: Path, what: str) -> None:
-    """Before the record that names it, which a power cut would otherwise leave without files."""
+    """Flushes a folder before a record names it, or a power cut could leave it without files."""
     try:
         flush_tree(folder)
     except OSError as error:
@@ -130,20 +130,22 @@ def cache_folder(recipe: Recipe) -> Path:
 
 
 class StoreFiles(RunFiles):
+    """A run's versions and checkpoints in a store. The run's folder holds only passing copies."""
+
     in_store = True
 
-    def __init__(self, recipe: Recipe, run_id: str, patience: float | None = None) -> None:
-        self._bucket = bucket = StoreClient(recipe.store, patience)
-        self._cache = VersionCache(bucket, cache_folder(recipe))
+    def __init__(self, recipe: Recipe, run_id: str, timeout: float | None = None) -> None:
+        self._store = store = StoreClient(recipe.store, timeout)
+        self._cache = VersionCache(store, cache_folder(recipe))
         self._snapshot_every = recipe.store.snapshot_every
         self.shard_bytes = recipe.store.shard_gb * 1e9
-        self.place = f"{bucket.uri}/{recipe.run.name}/{run_id}"
-        self.weights = StoreFolders(f"{self.place}/weights", bucket)
-        self.checkpoints = StoreFolders(f"{self.place}/checkpoints", bucket)
-        self.promoted = StoreFolders(f"{self.place}/promoted", bucket)
+        self.place = f"{store.uri}/{recipe.run.name}/{run_id}"
+        self.weights = StoreFolders(f"{self.place}/weights", store)
+        self.checkpoints = StoreFolders(f"{self.place}/checkpoints", store)
+        self.promoted = StoreFolders(f"{self.place}/promoted", store)
 
     def prepare(self) -> None:
-        self._bucket.mark()
+        self._store.mark()
 
     def fetch(self, stored: StoredVersion) -> Path:
         folder = self._cache.fetch(stored)
@@ -152,7 +154,7 @@ class StoreFiles(RunFiles):
 
     def fetch_checkpoint(self, checkpoint: Checkpoint) -> Path:
         with suppress(FileNotFoundError):
-            self._bucket.get_folder(self._bucket.locate(checkpoint.uri), self.draft(checkpoint.uri))
+            self._store.get_folder(self._store.locate(checkpoint.uri), self.draft(checkpoint.uri))
         return self.draft(checkpoint.uri)
 
     def release(self) -> None:
@@ -165,7 +167,7 @@ class StoreFiles(RunFiles):
         return self._cache.folder.joinpath(*Path(uri).parts[-2:])
 
     def send_version(self, stored: StoredVersion) -> dict[str, float]:
-        """A snapshot has its delta too, so that a follower that keeps up needs only deltas."""
+        """Uploads a delta, and at times a snapshot too: who keeps up needs only deltas."""
         began, folder = time.monotonic(), self.draft(stored.uri)
         patch = folder.with_name("delta")
         delta, chain_from = self._delta(folder, patch, stored.version)
@@ -175,11 +177,11 @@ class StoreFiles(RunFiles):
             delta=delta,
             chain_from=stored.version if whole else chain_from,
         )
-        manifest.write(self._bucket, stored.uri)
+        manifest.write(self._store, stored.uri)
         if delta:
-            self._bucket.put(patch, f"{stored.uri}/{patch.name}")
+            self._store.put(patch, f"{stored.uri}/{patch.name}")
         if whole:
-            self._bucket.put_folder(folder, stored.uri)
+            self._store.put_folder(folder, stored.uri)
         # A trainer whose commit fails ends, so no delta is ever built on an uncommitted version.
         self._cache.held = folder.rename(self._cache.folder / folder.name)
         return {
@@ -189,20 +191,20 @@ class StoreFiles(RunFiles):
         }
 
     def send_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self._bucket.put_folder(self.draft(checkpoint.uri), checkpoint.uri)
+        self._store.put_folder(self.draft(checkpoint.uri), checkpoint.uri)
 
     def send_promoted(self, stored: StoredVersion) -> None:
         folder = self.draft(stored.uri)
         # The manifest first: by its time, an upload that was cut short is cleared away.
-        _whole(folder, stored).write(self._bucket, stored.uri)
-        self._bucket.put_folder(folder, stored.uri)
+        _whole(folder, stored).write(self._store, stored.uri)
+        self._store.put_folder(folder, stored.uri)
         shutil.rmtree(folder)
 
     def replace(self, stored: StoredVersion, folder: Path) -> None:
-        """As a snapshot, so that nothing before it matters any more."""
-        uri = self._bucket.locate(stored.uri)
-        self._bucket.put_folder(folder, uri)
-        _whole(folder, stored).write(self._bucket, uri)
+        """Uploads the copy as a snapshot, so that nothing before it matters any more."""
+        uri = self._store.locate(stored.uri)
+        self._store.put_folder(folder, uri)
+        _whole(folder, stored).write(self._store, uri)
         self._cache.held = folder.rename(self._cache.folder / Path(stored.uri).name)
 
     def mend(self, stored: StoredVersion) -> bool:
@@ -213,20 +215,20 @@ class StoreFiles(RunFiles):
         return True
 
     def delete_versions_below(self, version: int) -> None:
-        """Spares the snapshot and the deltas that lead to that version."""
+        """Deletes older versions, but for the snapshot and the deltas that lead to this one."""
         needed = []
         for uri, own in self.weights.versions().items():
             if own == version:
                 with suppress(WeightsUnreadable):
-                    needed.append(Manifest.read(self._bucket, uri).chain_from)
+                    needed.append(Manifest.read(self._store, uri).chain_from)
         if needed:
             self.weights.delete_below(min(version, *needed))
 
     def _delta(self, folder: Path, patch: Path, version: int) -> tuple[Delta | None, int]:
-        """Also returns the version at which its chain begins."""
+        """The delta from the version that is held, and the version at which its chain begins."""
         if base := self._cache.held:
             with suppress(WeightsUnreadable):
-                before = Manifest.read(self._bucket, f"{self.weights.root}/{base.name}")
+                before = Manifest.read(self._store, f"{self.weights.root}/{base.name}")
                 if write_delta(base, folder, patch):
                     return Delta(base=base.name, file=StoredFile.of(patch)), before.chain_from
         return None, version
@@ -237,7 +239,7 @@ def _whole(folder: Path, stored: StoredVersion) -> Manifest:
 
 
 def kept_versions(files: RunFiles) -> list[int]:
-    """Those that can be promoted or rolled back to."""
+    """The versions that can be promoted or rolled back to."""
     stored = files.weights.versions() | files.promoted.versions()
     return sorted({0, *stored.values()})
 
@@ -245,7 +247,7 @@ def kept_versions(files: RunFiles) -> list[int]:
 def delete_superseded(
     files: RunFiles, before: Sequence[StoredVersion], kept: Sequence[StoredVersion]
 ) -> None:
-    """Of the versions that were promoted `before`, spares those that are `kept`."""
+    """Deletes the versions that were promoted `before` and are not `kept`, and old candidates."""
     spared = {Path(each.uri).name for each in kept}
     known = {Path(each.uri).name for each in before}
     for uri in files.promoted.versions():

@@ -17,11 +17,12 @@ from rollstream.store.disk import make_private, require_room, write_whole
 from rollstream.store.locks import is_locked, try_lock
 
 _MOVING = "earlier/moving"
-_OWN_NAMES = {"recipe.json", "lock", "earlier", "weights", "checkpoints", "images", "admin.key"}
-# All that a role writes on a host of its own. Beside other files, these names prove nothing.
-_ROLES_NAMES = {"cache", "attempts", "turns", "ranks", "sinks", "logs"}
-# What a new volume, Finder, git or Jupyter leaves in a folder that its user takes for empty.
-_NOBODYS_NAMES = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore", ".ipynb_checkpoints"}
+# Any of these shows that a folder is a run's.
+_RUN_NAMES = {"recipe.json", "lock", "earlier", "weights", "checkpoints", "images", "admin.key"}
+# These show neither that, nor that it has another use: what is written before any of the above or
+# on a role's own host, and what a new volume, Finder, git or Jupyter leaves in an empty folder.
+_NEUTRAL_NAMES = {"inputs", "cache", "attempts", "turns", "ranks", "sinks", "logs"}
+_NEUTRAL_NAMES |= {"lost+found", ".DS_Store", ".gitkeep", ".gitignore", ".ipynb_checkpoints"}
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,10 @@ class RunFolder:
         return (self.path / "recipe.json").exists()
 
     def make(self) -> None:
-        """With mode 700. A folder of other things is not closed behind its users' backs."""
+        """Creates the folder with mode 700, but refuses to close a shared one with other files."""
         try:
-            names = {each.name for each in self.path.glob("*")} - _NOBODYS_NAMES - _ROLES_NAMES
-            if names and not names & _OWN_NAMES and self.path.stat().st_mode & 0o077:
+            names = {each.name for each in self.path.glob("*")} - _NEUTRAL_NAMES
+            if names and not names & _RUN_NAMES and self.path.stat().st_mode & 0o077:
                 raise InputError(
                     f"run.dir: {self.path} is a shared folder that holds other files, so other "
                     "users could read the run: name a new folder inside it"
@@ -71,7 +72,7 @@ class RunFolder:
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        """Keeps every other `up` out."""
+        """Locks the folder, which keeps every other `up` out."""
         require_room(self.path)
         self.make()
         # `is_up` holds the lock for an instant, so one refusal proves nothing.
@@ -90,7 +91,7 @@ class RunFolder:
                 status.unlink(missing_ok=True)
 
     def close_to_others(self) -> None:
-        """For a command that opens a stored run, which may be another user's."""
+        """Gives a stored run's folder mode 700 if it can: it may be another user's."""
         with suppress(OSError, InputError):
             make_private(self.path)
 
@@ -141,7 +142,7 @@ class RunFolder:
         self._write("parent.json", {"folder": str(parent.path.resolve())})
 
     def parent(self) -> "RunFolder | None":
-        """Of a fork: the folder that its parent had when it was made."""
+        """The folder that a fork's parent had when the fork was made."""
         with suppress(OSError, InputError, KeyError, TypeError):
             return RunFolder(Path(self._read("parent.json")["folder"]))
         return None

@@ -45,12 +45,12 @@ class TensorFile(Mapping[str, torch.Tensor]):
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Covers names, types, shapes and bytes, and so does not depend on the file layout."""
+    """A digest of names, types, shapes and bytes, which does not depend on the file layout."""
     return checksum_of_stream((name, tensors[name]) for name in sorted(tensors))
 
 
 def checksum_of_stream(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
-    """They come in the order of their names."""
+    """The `checksum` of tensors that come in the order of their names."""
     digest = xxhash.xxh3_128()
     for name, tensor in tensors:
         digest.update(f"{_label(name, tensor)}\n".encode())
@@ -75,7 +75,7 @@ def write_stream(
     tensors: Iterator[tuple[str, torch.Tensor]],
     shard_bytes: float,
 ) -> str:
-    """The same, one tensor at a time. `plan` has them without memory, sorted by name."""
+    """Like `write_tensors`, one tensor at a time. `plan` has their meta tensors, by name."""
 
     def written(shards: dict[str, dict[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, shard in shards.items():
@@ -110,7 +110,7 @@ def _new_folder(
 
 
 def _header(tensors: Mapping[str, torch.Tensor]) -> bytes:
-    """safetensors' own writer wants all of a file's tensors in memory."""
+    """A safetensors header. The library's own writer wants all of a file's tensors in memory."""
     header: dict[str, object] = {"__metadata__": _METADATA}
     end = 0
     for name, tensor in tensors.items():
@@ -133,7 +133,7 @@ def _bytes(tensor: torch.Tensor) -> memoryview:
 def _sharded(
     tensors: Mapping[str, torch.Tensor], limit: float
 ) -> dict[str, dict[str, torch.Tensor]]:
-    """By file name. A tensor above the limit has a file to itself."""
+    """Splits tensors into files, by file name. One above the limit has a file to itself."""
     shards: list[dict[str, torch.Tensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
@@ -148,7 +148,7 @@ def _sharded(
 
 
 def inherit_permissions(file: Path) -> None:
-    """safetensors ignores the umask, and makes files that only their owner can read."""
+    """Gives a file its folder's permissions: safetensors lets only the owner read."""
     file.chmod(file.parent.stat().st_mode & 0o666)
 
 

@@ -49,7 +49,7 @@ def base_of(adapter: Path) -> str:
 
 
 def linked_model(adapter: Path, base: Path) -> Path:
-    """The adapter's tokenizer, template and end tokens take the place of its base model's."""
+    """A folder of links to both. The adapter's tokenizer, template and end tokens come first."""
     links = {each.name: each for each in base.absolute().iterdir() if each.is_file()}
     own = {each.name: each for each in adapter.absolute().iterdir()}
     if TOKENIZER in own:

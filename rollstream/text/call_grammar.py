@@ -35,7 +35,7 @@ _FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid
 
 
 def can_write(syntax: Syntax, tools: Mapping[str, JsonGrammar]) -> bool:
-    """Only JSON can spell any name, and keep to rules that span several parameters."""
+    """Whether the syntax fits the tools. Only JSON takes any name, and rules across parameters."""
     if not syntax.argument:
         return True
     for name, schema in tools.items():
@@ -54,7 +54,7 @@ def can_write(syntax: Syntax, tools: Mapping[str, JsonGrammar]) -> bool:
 
 
 def calls(rules: Rules, syntax: Syntax, tools: Mapping[str, JsonGrammar], most: int) -> str:
-    """From one call up to so many, of the tools with these names and parameters."""
+    """The rule for one call up to `most`, of the tools with these names and parameters."""
     each = []
     for name, schema in tools.items():
         if (arguments := _Arguments(rules, syntax, schema).all()) is None:
@@ -90,7 +90,7 @@ def _names(branch: Schema) -> list[str]:
 
 
 class _Arguments:
-    """Each method returns an expression, or None if nothing fits."""
+    """The grammar of a tool's arguments. Each method gives an expression, or None if none fits."""
 
     def __init__(self, rules: Rules, syntax: Syntax, schema: JsonGrammar) -> None:
         self._rules, self._syntax, self._schema = rules, syntax, schema
@@ -116,7 +116,7 @@ class _Arguments:
         return self._rules.rule(f"({listed})?" if listed and not first else listed)
 
     def _argument(self, name: str | None, schema: Any, taken: Sequence[str] = ()) -> str | None:
-        """Without a name, it has any that is not taken."""
+        """One argument. Without a name, it has any that is not taken."""
         before, between, after = re.split("KEY|VALUE", self._syntax.argument)
         if not (kinds := branches(schema, self._schema.root)):
             return None
@@ -141,15 +141,13 @@ class _Arguments:
         return value and f"{self._rules.literal(before)} {key} {value}"
 
     def _values(self, schema: Any, kinds: list[Schema], closing: str) -> Iterator[str]:
-        """Those that are no strings."""
+        """The forms of a value that are no strings."""
         in_json = []
         for each in kinds:
             if (kind := each["type"]) in _WORDS:
                 words = [*map(json.dumps, values := each.get("enum", _WORDS[kind]))]
-                if self._syntax.notation == "python" or (self._syntax.notation, kind) == (
-                    "gemma",
-                    "null",
-                ):
+                notation = self._syntax.notation
+                if notation == "python" or (notation == "gemma" and kind == "null"):
                     words += map(repr, values)
                 text = " | ".join(map(json.dumps, dict.fromkeys(words)))
                 yield self._rules.until(text, closing) if closing else self._rules.terminal(text)
@@ -204,7 +202,7 @@ class _Arguments:
 
 
 def raw_string(branch: Schema, stop: str, on_ignored: Callable[[str], None]) -> str | None:
-    """A terminal's body."""
+    """A terminal for a string between tags, without the pattern `stop`. None if none fits."""
     if "enum" in branch:
         return either(json.dumps(each) for each in branch["enum"] if not re.search(stop, each))
     if not (count := _count(branch)):

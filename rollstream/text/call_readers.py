@@ -55,7 +55,7 @@ def read_json(text: str, _: Sequence[Tool] = ()) -> list[ToolCall]:
 
 
 def read_bare_json(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
-    """With no tag around it, only a known name tells a call from an answer in JSON."""
+    """Reads JSON with no tag around it, where only a known name tells a call from an answer."""
     calls = read_json(text)
     known = {tool["function"]["name"] for tool in tools}
     return calls if all(call.name in known for call in calls) else []
@@ -93,7 +93,7 @@ def read_gemma(text: str, _: Sequence[Tool]) -> list[ToolCall]:
 
 
 def json_arguments(call: str) -> Reader:
-    """For calls in a row, whose pattern has the groups `name` and `arguments`."""
+    """A reader of calls in a row, whose pattern has the groups `name` and `arguments`."""
     pattern = _padded(call)
 
     def read(text: str, _: Sequence[Tool]) -> list[ToolCall]:
@@ -105,7 +105,7 @@ def json_arguments(call: str) -> Reader:
 
 
 def tagged_arguments(call: str, argument: str) -> Reader:
-    """The same where each argument has tags of its own, with the groups `key` and `value`."""
+    """A reader of calls whose arguments have their own tags, with the groups `key` and `value`."""
     call_pattern, argument_pattern = _padded(call), _padded(argument)
 
     def read(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
@@ -122,7 +122,7 @@ def tagged_arguments(call: str, argument: str) -> Reader:
 
 
 def by_response_template(template: dict[str, Any]) -> Reader:
-    """For a model whose tokenizer describes its replies to transformers' parser."""
+    """A reader for a model whose tokenizer describes its replies to transformers' parser."""
 
     def read(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
         from transformers.utils.chat_parsing import parse_response
@@ -140,7 +140,7 @@ def _padded(pattern: str) -> re.Pattern[str]:
 
 
 def _in_a_row(pattern: re.Pattern[str], text: str) -> list[re.Match[str]] | None:
-    """None if the text holds anything else."""
+    """The pattern's matches, one after another. None if the text holds anything else."""
     found, at, end = [], 0, len(text.rstrip())
     while at < end:
         if not (match := pattern.match(text, at)):
@@ -175,7 +175,7 @@ def _describing(branch: Schema, key: str) -> list[Any]:
 
 
 def _typed(argument: re.Match[str], types: set[str]) -> Any:
-    """Between tags, "12" looks like 12. Only DeepSeek's say which it is."""
+    """The argument's value, by its types: between tags, "12" looks like 12 but for DeepSeek."""
     value, stated = argument["value"], argument.groupdict().get("string")
     fits_another = any(re.fullmatch(LOOKS[each], value) for each in types - {"string"})
     if stated == "true" or not (stated or fits_another or (types and "string" not in types)):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rollstream.text.tool_formats import TOOL_FORMATS, ToolFormat
+from rollstream.text.tool_formats import TOOL_FORMATS, Spelling, ToolFormat
 
 PATTERN = re.compile(r"«(.*?)»(\??)", re.DOTALL)
 """A regular expression within a syntax's text. An empty one only parts two terminals."""
@@ -39,7 +39,7 @@ class Syntax:
 
 
 def syntaxes(form: ToolFormat, sample: str) -> tuple[Syntax, Syntax]:
-    """That of the template which wrote the sample, and one with JSON that is read as well."""
+    """The syntax of the template that wrote the sample, and one with JSON that is read as well."""
     name = next((name for name, each in TOOL_FORMATS.items() if each is form), "")
     plain = _with_json(form)
     known = [*_OWN.get(name, ()), plain]
@@ -115,8 +115,8 @@ def _muse() -> Syntax:
     return replace(inner, first="", calls=(call,), between="<|eom|><|start|>assistant", last="")
 
 
-def _python(first: str, between: str, last: str) -> Syntax:
-    return Syntax(first, ("NAME(ARGUMENTS)",), between, last, "python", "KEY=VALUE", "«, ?»")
+def _python(form: Spelling) -> Syntax:
+    return Syntax(form.first, (form.call,), form.between, form.last, "python", "KEY=VALUE", "«, ?»")
 
 
 _BREAK = r"«\n»?"
@@ -131,8 +131,7 @@ _OWN = {
     "deepseek_dsml": [_dsml("", "tool_calls"), _dsml("", "function_calls"), _dsml(" ", "calls")],
     "minimax": [_invokes("", "minimax:tool_call")],
     "muse": [_muse()],
-    "lfm2": [_python("<|tool_call_start|>[", ", ", "]<|tool_call_end|>")],
-    "olmo3": [_python("<function_calls>", "\n", "</function_calls>")],
+    **{name: [_python(form.python)] for name, form in TOOL_FORMATS.items() if form.python},
     "mistral": [_json("mistral", f'{{"name": "NAME", "arguments": ARGUMENTS«, "id": "{_ID}"»?}}')],
     "mistral_args": [
         _json("mistral_args", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS"),

@@ -28,22 +28,19 @@ from rollstream.text.probing import (
     with_turns_in_order,
 )
 from rollstream.text.reasoning import REASONING_FORMATS, reasoning_format_of
-from rollstream.text.rewrites import TemplateInput, one_system_message_first
+from rollstream.text.rewrites import Rewrite, TemplateInput, one_system_message_first
 from rollstream.text.tool_formats import TOOL_FORMATS, ToolFormat, format_of_response_template
 from rollstream.text.tool_probing import ToolProbe, ToolSupport
 
 _NOT_VARIABLES = {"messages", "conversations", "return_assistant_tokens_mask", "self"}
+_THINKING_SWITCHES = {"enable_thinking", "thinking"}
 
 
 class Chat:
     """The one way from messages to tokens, for rollouts, examples, evaluation and the gateway."""
 
     def __init__(
-        self,
-        folder: Path,
-        settings: ModelSettings | None = None,
-        *,
-        vision: Vision | None = None,
+        self, folder: Path, settings: ModelSettings | None = None, *, vision: Vision | None = None
     ) -> None:
         settings = settings or ModelSettings(path=str(folder))
         self._template, self.vision = template_for(folder, settings), vision
@@ -72,9 +69,7 @@ class Chat:
         self._reserved = _NOT_VARIABLES | arguments.keys()
 
         self._source = str(self._template or self._tokenizer.chat_template)
-        self.thinking_is_set = bool(
-            {"enable_thinking", "thinking"} & {*settings.chat_template_kwargs}
-        )
+        self.thinking_is_set = not _THINKING_SWITCHES.isdisjoint(settings.chat_template_kwargs)
         named = settings.reasoning_parser
         self.reasoning = REASONING_FORMATS.get(
             reasoning_format_of(self._source) if named == "auto" else named
@@ -116,7 +111,7 @@ class Chat:
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The same, ending within the reply `begun`: in its answer, or else in its reasoning."""
+        """Like `render`, but ends within the reply `begun`: in its answer, or its reasoning."""
         if not begun["content"]:
             if (form := self.reasoning) is None:
                 raise InputError("this model has no reasoning, so that cannot be prefilled")
@@ -135,11 +130,11 @@ class Chat:
 
     @cached_property
     def tool_support(self) -> ToolSupport:
-        """What a probe call shows, which is rendered and then parsed back."""
+        """How the template handles tools, found by rendering a probe call and parsing it back."""
         trial = ToolProbe(
             self._tool_formats, self.reasoning, self._source, self.added_tokens, self.end_texts
         )
-        return trial.support(self._in_order, self._without_tools.steps[len(self._in_order.steps) :])
+        return trial.support(self._in_order, self._first_rewrites)
 
     def require_tools(self) -> ToolFormat:
         """The format of the model's calls. Raises InputError if they would not be read."""
@@ -161,13 +156,13 @@ class Chat:
         return ControlTokens(added, self._source, turns, self.end_texts)
 
     @cached_property
-    def closes_replies(self) -> bool:
-        """In GLM's template the end token is instead the role of whoever speaks next."""
+    def writes_end_token(self) -> bool:
+        """Whether the template ends a reply with one. In GLM's, the next speaker's role ends it."""
         closed = self._in_order.attempt(probe("user assistant")).rpartition("probe1text")[2]
         return any(end in closed for end in self.end_texts)
 
     def encode(self, text: str, *, continues: bool = False) -> NDArray[np.int32]:
-        """`continues` is for text that follows other tokens, and so takes no leading space."""
+        """The text's tokens. With `continues` it follows others, and takes no leading space."""
         texts, digests = around_markers(text) if self.vision else ([text], [])
         if self.vision and digests:
             pieces = [self.encode(texts[0], continues=continues)]
@@ -190,11 +185,11 @@ class Chat:
         return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
 
     def decode_on(self, ids: Sequence[int]) -> str:
-        """As they read after other text: some tokenizers drop the space that a text begins with."""
+        """Decodes ids as they read after other text: some tokenizers drop a leading space."""
         return self.decode([*self._full_stop, *ids]).removeprefix(self.decode(self._full_stop))
 
     def token_bytes(self, token: int) -> bytes:
-        """A token may hold only part of a character."""
+        """A token's bytes, which may be only part of a character."""
         if "\ufffd" not in (text := self.decode_on([token])):
             return text.encode()
         from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -206,17 +201,16 @@ class Chat:
         return bytes(map(alphabet.__getitem__, name)) if {*name} <= {*alphabet} else text.encode()
 
     def reply_text(self, tokens: Iterable[SupportsInt]) -> str:
-        """Drops the closing end token only: tags such as <think> may be special tokens too."""
+        """A reply's text without its end token. Tags such as <think> stay, even if special."""
         ids = list(map(int, tokens))
         if ids and ids[-1] in self.end_tokens:
             ids.pop()
         return self.decode(ids)
 
     def whole_reply(self, prompt: str, tokens: Iterable[SupportsInt]) -> str:
-        """The same with the <think> that the template has opened for the model."""
-        return (self.reasoning.opened_by(prompt) if self.reasoning else "") + self.reply_text(
-            tokens
-        )
+        """A reply's text, after the <think> that the template has opened for the model."""
+        opening = self.reasoning.opened_by(prompt) if self.reasoning else ""
+        return opening + self.reply_text(tokens)
 
     @cached_property
     def _full_stop(self) -> list[int]:
@@ -227,8 +221,12 @@ class Chat:
         return with_turns_in_order(Renderer(self._apply))
 
     @cached_property
+    def _first_rewrites(self) -> list[Rewrite]:
+        return first_rewrites(self._in_order)
+
+    @property
     def _without_tools(self) -> Renderer:
-        return self._in_order.behind(*first_rewrites(self._in_order))
+        return self._in_order.behind(*self._first_rewrites)
 
     @cached_property
     def _efforts(self) -> list[str]:
@@ -287,7 +285,7 @@ class Chat:
 
 
 def _in_parts(message: Message, digests: list[str]) -> Message:
-    """As the templates of vision-language models take it. Its images are added to `digests`."""
+    """The message in parts, as vision-language templates take it. Adds its images to `digests`."""
     texts, own = around_markers(message["content"])
     digests += own
     parts: list[dict[str, str]] = []

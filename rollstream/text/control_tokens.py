@@ -54,7 +54,7 @@ class ControlTokens:
         self._elsewhere = Escape(control)
 
     def escaped(self, given: TemplateInput) -> TemplateInput:
-        """A reply may hold the model's own tags, but may not end its turn or begin another."""
+        """Escapes control tokens. A reply may hold the model's tags, but may not end its turn."""
         by_role = {"assistant": self.in_reply, "system": self._in_system}
         return replace(
             given,

@@ -12,7 +12,7 @@ _MAX_WINDOW = 32  # tokens decoded together to place one of them
 
 
 class Decoder:
-    """Keeps special tokens, and shows an id that the tokenizer lacks as `<id:123>`."""
+    """Decodes with special tokens, and shows an id that the tokenizer lacks as `<id:123>`."""
 
     def __init__(self, folder: Path) -> None:
         self._tokenizer = read_tokenizer(folder)

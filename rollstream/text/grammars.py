@@ -77,7 +77,7 @@ def reply_grammar(
 
 
 def _reasoning(rules: Rules, form: ReasoningFormat, budget: int) -> str:
-    """Up to its closing tag, which is forced once the budget of tokens is spent."""
+    """The rule for reasoning up to its closing tag, which is forced once the budget is spent."""
     closing, pattern = rules.literal(form.closing), re.escape(form.closing)
     if budget < _LEAST_REASONING:
         return closing
@@ -91,7 +91,7 @@ def _reasoning(rules: Rules, form: ReasoningFormat, budget: int) -> str:
 
 
 def _answer(rules: Rules, chat: Chat, schema: JsonGrammar, has_tools: bool) -> tuple[str, float]:
-    """Its rule, and the bytes that it needs."""
+    """The rule for an answer that fits the schema, and the bytes that it needs."""
     before, after = chat.reasoning.answer if chat.reasoning else ("", "")
     tags = ["<|"] if chat.reasoning and chat.reasoning.markup else []  # all markup has it
     tags += [chat.require_tools().tag] if has_tools else []
@@ -101,7 +101,7 @@ def _answer(rules: Rules, chat: Chat, schema: JsonGrammar, has_tools: bool) -> t
 
 
 def _calls(rules: Rules, chat: Chat, tools: dict[str, JsonGrammar], most: int) -> tuple[str, float]:
-    """Their rule, and the bytes that one needs."""
+    """The rule for calls of the tools, and the bytes that one needs."""
     own, plain = syntaxes(chat.require_tools(), chat.tool_support.sample)
     syntax = own if can_write(own, tools) else plain
     rule = rules.rule(calls(rules, syntax, tools, most))
@@ -112,7 +112,7 @@ def _calls(rules: Rules, chat: Chat, tools: dict[str, JsonGrammar], most: int) -
 
 
 def _parameters(function: dict[str, Any]) -> dict[str, Any]:
-    """A tool that names no parameter takes none."""
+    """The schema of a tool's parameters. A tool that names none takes none."""
     given: dict[str, Any] = function.get("parameters") or {"properties": {}}
     has_more = given.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
     if given.get("properties") == {} and not given.get("required") and not has_more:

@@ -33,7 +33,7 @@ _NOT_ENFORCED |= {"dependentRequired", "dependentSchemas"}
 
 
 class JsonGrammar:
-    """Raises InputError for a schema that is malformed, or that no value fits."""
+    """A schema's grammar. Raises InputError for one that is malformed, or that no value fits."""
 
     def __init__(self, root: Any, on_ignored: Callable[[str], None]) -> None:
         self.root, self.ignore = root, on_ignored
@@ -70,7 +70,7 @@ class _Narrowing:
         self.defs: Schema = {}
 
     def of(self, schema: Any, is_part: bool = False) -> Any:
-        """A part is one of several that describe one value, so it must leave the others room."""
+        """The narrowed schema. A part shares its value with others, and leaves them room."""
         if not isinstance(schema, dict):
             return self._defined("any", {"type": TYPES}) if schema is True else schema
         if schema.get("not") in ({}, True):
@@ -112,9 +112,8 @@ class _Narrowing:
         new.pop("propertyNames", None)
         for key in sorted(filter(schema.get, _NOT_ENFORCED)):
             self._ignore(key)
-        if schema.get("propertyNames") not in (None, True, {"type": "string"}) and not _keys(
-            schema, self._root
-        ):
+        limits_names = schema.get("propertyNames") not in (None, True, {"type": "string"})
+        if limits_names and not _keys(schema, self._root):
             self._ignore("propertyNames")
         for key, value in list(new.items()):
             if key in ("properties", "patternProperties") and isinstance(value, dict):
@@ -134,7 +133,7 @@ class _Narrowing:
         return new
 
     def _fit_bound(self, new: Schema, key: str) -> None:
-        """One that llguidance cannot take is widened, so that it forbids no valid number."""
+        """Widens a bound that llguidance cannot take, so that it forbids no valid number."""
         value = new[key]
         excludes_zero = (value > 0) == key.endswith("inimum")
         if 0 < abs(value) < _SMALLEST:
@@ -165,7 +164,7 @@ class _Narrowing:
             new["allOf"] = new.get("allOf", []) + more
 
     def _close(self, new: Schema, sources: list[Schema]) -> None:
-        """An object that lists its properties gets no others, unless it allows them."""
+        """Forbids other properties in an object that lists its own, unless it allows them."""
         keys = _keys(sources[0], self._root)
         extra = new.get("additionalProperties", self.of(True))
         listed = {name: True for each in sources for name in each.get("properties") or ()}
@@ -200,7 +199,7 @@ def _range_corrections(own: Schema, sources: list[Schema]) -> list[Schema]:
 
 
 def readable_pattern(pattern: str, on_ignored: Callable[[str], None]) -> str:
-    """Without what llguidance cannot read. Empty if that is all of it."""
+    """The pattern without what llguidance cannot read. Empty if that is all of it."""
     simple = re.sub(r"(?<!\\)\(\?<?[=!][^()]*\)", "", pattern)
     if simple and _checked(f"%json {json.dumps({'pattern': simple})}")[0]:
         on_ignored("a pattern that llguidance cannot read")
@@ -211,7 +210,7 @@ def readable_pattern(pattern: str, on_ignored: Callable[[str], None]) -> str:
 
 
 def _keys(schema: Schema, root: Any) -> list[str]:
-    """Those that `propertyNames` lists."""
+    """The keys that `propertyNames` lists."""
     return [
         key for each in branches(schema.get("propertyNames"), root) for key in each.get("enum", ())
     ]

@@ -24,17 +24,17 @@ def regex(pattern: str) -> str:
 
 
 def without(pattern: str) -> str:
-    """To follow a terminal that must not hold the pattern anywhere."""
+    """A suffix for a terminal that must not hold the pattern anywhere."""
     return not_beginning(f"{ANYTHING}(?:{pattern})") if pattern else ""
 
 
 def not_beginning(pattern: str) -> str:
-    """To follow a terminal that must not begin with the pattern."""
+    """A suffix for a terminal that must not begin with the pattern."""
     return f" & ~({regex(pattern)} {_ANY_BYTES})"
 
 
 def either(alternatives: Iterable[str | None]) -> str | None:
-    """Of those that are possible. None if none is."""
+    """A choice among the alternatives that are possible. None if none is."""
     possible = list(dict.fromkeys(each for each in alternatives if each is not None))
     return f"({' | '.join(possible)})" if len(possible) > 1 else next(iter(possible), None)
 
@@ -69,7 +69,7 @@ class Rules:
         return self.rule(body, kind="TEXT")
 
     def literal(self, text: str) -> str:
-        """A tag that is a token of its own must be named by its id."""
+        """The exact text, with any tag that is a token of its own named by its id."""
         return " ".join(
             f"<[{self._tags[part]}]>" if part in self._tags else json.dumps(part)
             for part in self._split(text)
@@ -95,7 +95,7 @@ class Rules:
         return f"{self.terminal(text)} {self.after_value(closing[len(plain) :])}"
 
     def in_any_order(self, required: Sequence[str], others: Sequence[str], separator: str) -> str:
-        """At least one, each at most once, and all that are required."""
+        """A rule for items in any order: at least one, none twice, and all that are required."""
         rest, starts = self.new_name(), []
         steps = ['""' + (f" %if is_ones([0:{len(required)}])" if required else "")]
         for bit, each in enumerate(map(self.rule, [*required, *others])):

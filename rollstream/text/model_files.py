@@ -100,7 +100,7 @@ def read_facts(folder: Path) -> ModelFacts:
 
 
 def vocabulary_digest(folder: Path) -> str:
-    """Equal for two models in which every token id means the same."""
+    """A digest that is equal for two models in which every token id means the same."""
     vocabulary = sorted(read_tokenizer(folder).get_vocab().items())
     return xxhash.xxh3_64_hexdigest(json.dumps(vocabulary).encode())
 
@@ -143,7 +143,7 @@ def template_for(folder: Path, settings: ModelSettings) -> str | None:
 
 
 def stored_quantization(folder: Path) -> Stored | None:
-    """None for plain weights. Refuses a format that cannot be trained."""
+    """How the weights are quantised, or None. Refuses a format that cannot be trained."""
     config = read_json(folder / CONFIG)
     settings = config.get("quantization_config") or text_settings(config).get("quantization_config")
     if not settings:

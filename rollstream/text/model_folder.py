@@ -43,7 +43,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def text_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model keeps its language model's settings one level down."""
+    """The language model's settings, which a multimodal model keeps one level down."""
     nested = config.get("text_config")
     return config | nested if isinstance(nested, dict) else config
 
@@ -84,9 +84,8 @@ def what_is_missing(folder: Path, *, weights: bool) -> str | None:
     for name in names:
         if not os.path.isfile(folder / name):
             return f"lacks {name}, which its {WEIGHTS_INDEX} lists"
-        if os.path.getsize(folder / name) < 1024 and read_file(folder / name).startswith(
-            b"version "
-        ):
+        is_small = os.path.getsize(folder / name) < 1024
+        if is_small and read_file(folder / name).startswith(b"version "):
             return f"has a Git LFS pointer in place of {name}: run `git lfs pull`"
     return None
 

@@ -42,7 +42,7 @@ def require_trust(folder: Path, trusted: bool) -> None:
 
 
 def _references(folder: Path) -> Iterator[re.Match[str]]:
-    """To the classes that a run would load."""
+    """The references in `auto_map` to the classes that a run would load."""
     for file in _NAMING_FILES:
         settings = read_json(folder / file)
         named = settings.get("auto_map") or {}
@@ -57,7 +57,7 @@ def _references(folder: Path) -> Iterator[re.Match[str]]:
 
 
 def _is_needed(folder: Path, found: re.Match[str]) -> bool:
-    """Many models keep the code that they had before transformers took them in."""
+    """Whether transformers lacks the class. Many models keep code from before it took them in."""
     import transformers  # slow to import
 
     config = read_json(folder / CONFIG)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Self
 
 from rollstream.schemas.conversations import Message
@@ -31,7 +32,7 @@ class Renderer:
         return replace(self, steps=(*self.steps, *steps))
 
     def attempt(self, given: TemplateInput) -> str:
-        """Empty if the template refuses it."""
+        """The rendered text, or an empty one if the template refuses it."""
         with suppress(InputError):
             return self(given)
         return ""
@@ -44,9 +45,13 @@ class Renderer:
                 return False
         return bool(text) and all(each in text for each in more)
 
+    def needs(self, works: Callable[[Self], bool], *candidates: Rewrite) -> list[Rewrite]:
+        """The first candidate that makes it work, or none if it works already or none helps."""
+        helpful = (each for each in candidates if works(self.behind(each)))
+        return [] if works(self) else list(islice(helpful, 1))
+
     def mended(self, works: Callable[[Self], bool], *candidates: Rewrite) -> Self:
-        """As it is if it works so, or else behind the first candidate that helps."""
-        return next(filter(works, (self, *map(self.behind, candidates))), self)
+        return self.behind(*self.needs(works, *candidates))
 
 
 def probe(roles: str) -> TemplateInput:
@@ -58,7 +63,7 @@ def probe(roles: str) -> TemplateInput:
 
 
 def with_turns_in_order(render: Renderer) -> Renderer:
-    """For templates that insist on users and assistants in turn, or have no system role."""
+    """Adds the rewrites for a template that insists on alternating turns, or has no system role."""
     trials = [
         (rewrites.text_as_parts, ["user"]),
         (rewrites.joining("user", "user"), ["user user"]),
@@ -72,21 +77,23 @@ def with_turns_in_order(render: Renderer) -> Renderer:
     return render
 
 
-def first_rewrites(render: Renderer) -> tuple[Rewrite, ...]:
-    """Those that come before any rewrite of tools."""
+def first_rewrites(render: Renderer) -> list[Rewrite]:
+    """The rewrites for system messages and reasoning, which come before any of tools."""
     later = ["system user assistant system user", "user assistant user system"]
-    mended = render.mended(_showing(later), rewrites.later_system_as_user)
+    reasoned = replace(probe("user assistant"), variables=THINKING)
+    reasoned.messages[-1]["reasoning_content"] = "probe_thought"
 
     def has_a_switch(each: Renderer) -> bool:
         switches = ({"enable_thinking": on} for on in (True, False))
         return len({each.attempt(replace(probe("user"), variables=s)) for s in switches}) == 2
 
-    mended = mended.mended(has_a_switch, rewrites.thinking_as_switch)
-    reasoned = replace(probe("user assistant"), variables=THINKING)
-    reasoned.messages[-1]["reasoning_content"] = "probe_thought"
+    def shows_reasoning(each: Renderer) -> bool:
+        return each.shows(reasoned, "probe_thought")
+
+    found = render.needs(_showing(later), rewrites.later_system_as_user)
+    found += render.behind(*found).needs(has_a_switch, rewrites.thinking_as_switch)
     keys = map(rewrites.reasoning_as, ("thinking", "reasoning"))
-    mended = mended.mended(lambda each: each.shows(reasoned, "probe_thought"), *keys)
-    return mended.steps[len(render.steps) :]
+    return found + render.behind(*found).needs(shows_reasoning, *keys)
 
 
 def known_efforts(render: Renderer) -> list[str]:
@@ -102,7 +109,7 @@ def known_efforts(render: Renderer) -> list[str]:
 def with_known_effort(
     variables: Mapping[str, Any], known: list[str], source: str
 ) -> dict[str, Any]:
-    """With the nearest `reasoning_effort` that the template knows, and the higher of two."""
+    """The variables with the template's nearest `reasoning_effort`, and the higher of two."""
     others = dict(variables)
     effort = others.pop("reasoning_effort")
     if effort in _EFFORTS and known:

@@ -69,7 +69,7 @@ REASONING_FORMATS = {
 
 
 def reasoning_format_of(template: str) -> str:
-    """Any model can be asked to reason in <think> tags."""
+    """The name of the template's format. Any model can be asked to reason in <think> tags."""
     signs = {name: each.opening.strip() for name, each in REASONING_FORMATS.items()}
     signs["cohere"] = "<|START_RESPONSE|>"
     del signs["think"]

@@ -32,7 +32,7 @@ Piece = Text | Reasoning | ToolCall
 
 
 class ReplyParser:
-    """Gives the same however the text is cut. A call that cannot be read stays text."""
+    """Parses a reply, alike however its text is cut. A call that cannot be read stays text."""
 
     def __init__(
         self,

@@ -53,7 +53,7 @@ def joining(*roles: str) -> Rewrite:
 
 @of_messages
 def one_system_message_first(messages: list[Message]) -> list[Message]:
-    """What every template expects. They know no developer."""
+    """Joins the leading system and developer messages into one, as every template expects."""
     messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     lead = list(takewhile(lambda message: message["role"] == "system", messages))
     system = {key: value for each in lead for key, value in each.items()}  # such as Phi-4's tools
@@ -103,7 +103,7 @@ def reasoning_as(key: str) -> Rewrite:
 
 
 def thinking_as_switch(given: TemplateInput) -> TemplateInput:
-    """DeepSeek's name for `enable_thinking`."""
+    """Gives `enable_thinking` DeepSeek's name for it too."""
     if "enable_thinking" not in given.variables:
         return given
     switch = {"thinking": given.variables["enable_thinking"]}

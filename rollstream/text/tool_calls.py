@@ -31,7 +31,7 @@ class ToolCall:
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError for what could not travel on the log. 1e999 is the largest float."""
+    """Parses JSON that can travel on the log, or raises ValueError. 1e999 is the largest float."""
     value = from_json(text, allow_inf_nan=False)
     if deeper_than(value, MAX_JSON_DEPTH):
         raise ValueError(f"it is nested over {MAX_JSON_DEPTH} levels deep")
@@ -48,7 +48,7 @@ def _finite(value: Any) -> Any:
 
 
 def parse_arguments(given: str | dict[str, Any] | None) -> object:
-    """Text that spells no object stays as the client wrote it."""
+    """A call's arguments as an object. Text that spells none stays as the client wrote it."""
     if not (given and isinstance(given, str)):
         return given or {}
     try:

@@ -32,7 +32,7 @@ class Spelling:
     """None if a reply has one call at most."""
     last: str
 
-    def around_arguments(self, name: str) -> tuple[str, str]:
+    def around(self, name: str) -> tuple[str, str]:
         before, _, after = self.call.partition("ARGUMENTS")
         return before.replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1]), after
 
@@ -49,27 +49,23 @@ class ToolFormat:
     """Of the beginning, where that varies."""
     needs_closing: bool = False
     """A call that was cut off would look whole."""
+    python: Spelling | None = None
+    """For a family that writes its calls as Python does."""
 
     @property
     def opening(self) -> str:
         return self.pattern or re.escape(self.tag)
 
     def write(self, functions: Sequence[dict[str, Any]]) -> str:
-        """For a template that leaves calls out."""
-        form = self.spelling
-        if self.reader is _PYTHON:
-            calls = [_as_python(each["name"], each["arguments"]) for each in functions]
-            listed = f"[{', '.join(calls)}]" if self is TOOL_FORMATS["lfm2"] else "\n".join(calls)
-            return self.tag + listed + self.closing
-        calls = [
-            spell_arguments(each["arguments"]).join(form.around_arguments(each["name"]))
-            for each in functions
-        ]
+        """The calls as text, for a template that leaves them out."""
+        form = self.python or self.spelling
+        spell = _as_keywords if self.python else spell_arguments
+        calls = [spell(each["arguments"]).join(form.around(each["name"])) for each in functions]
         return form.first + ("\n" if form.between is None else form.between).join(calls) + form.last
 
 
 def format_of_response_template(template: Any) -> ToolFormat | None:
-    """From the `response_template` in a tokenizer's config."""
+    """The format that the `response_template` in a tokenizer's config describes."""
     try:
         field = template["fields"]["tool_calls"]
         tags = [field["open"]] if isinstance(field.get("open"), str) else field.get("open", [])
@@ -82,11 +78,10 @@ def format_of_response_template(template: Any) -> ToolFormat | None:
     return _listed(tag, "", own, pattern=f"{tag}|(?={opening})") if opening else None
 
 
-def _as_python(name: str, arguments: object) -> str:
+def _as_keywords(arguments: Any) -> str:
     if not isinstance(arguments, dict):
-        return f"{name}({arguments})"
-    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
-    return f"{name}({', '.join(pairs)})"
+        return str(arguments)
+    return ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
 
 
 def _or_json(reader: Reader) -> Reader:
@@ -108,6 +103,12 @@ def _listed(tag: str, closing: str, reader: Reader, **options: Any) -> ToolForma
     return ToolFormat(tag, closing, _or_json(reader), spelling, **options)
 
 
+def _pythonic(tag: str, first: str, between: str, last: str, closing: str) -> ToolFormat:
+    """Tags around calls such as `read(path="a.txt")`."""
+    python = Spelling(tag + first, "NAME(ARGUMENTS)", between, last + closing)
+    return _listed(tag, closing, read_python, python=python)
+
+
 def _section(tag: str, call: str, between: str, closing: str) -> ToolFormat:
     """Tags around all calls, and others around each one's name and JSON."""
     pattern = re.escape(call).replace("NAME", _NAME).replace("ARGUMENTS", _ARGUMENTS)
@@ -117,7 +118,6 @@ def _section(tag: str, call: str, between: str, closing: str) -> ToolFormat:
 
 _NAME = r"(?P<name>[^\s<>\[\]{}\":]++)"
 _ARGUMENTS = r"(?P<arguments>.*?)"
-_PYTHON = _or_json(read_python)
 _FUNCTION_TAGS = tagged_arguments(
     rf"<function=(?P<name>[^>\n]++)>{_ARGUMENTS}</function>(?=\s*+(?:<function=|\Z))",
     r"<parameter=(?P<key>[^>\n]++)>\n?(?P<value>.*?)\n?</parameter>",
@@ -132,7 +132,7 @@ _INVOKE_TAGS = tagged_arguments(
 
 
 def _deepseek(words: str) -> str:
-    """Its tags have look-alikes of the bar and of the underscore."""
+    """Spells a tag as DeepSeek does, with look-alikes of the bar and of the underscore."""
     return words.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("_", "\u2581")
 
 
@@ -154,9 +154,7 @@ TOOL_FORMATS = {
     "mistral_args": ToolFormat(
         "[TOOL_CALLS]",
         "",
-        json_arguments(
-            rf"{_NAME}(?:\[CALL_ID\]\w++)?\[ARGS\]{_ARGUMENTS}(?:\[TOOL_CALLS\]|\Z)",
-        ),
+        json_arguments(rf"{_NAME}(?:\[CALL_ID\]\w++)?\[ARGS\]{_ARGUMENTS}(?:\[TOOL_CALLS\]|\Z)"),
         Spelling("", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "", ""),
     ),
     "deepseek_v3": _section(
@@ -186,13 +184,8 @@ TOOL_FORMATS = {
         "",
         "<|tool_calls_section_end|>",
     ),
-    **{
-        name: ToolFormat(tag, closing, _PYTHON, Spelling(f"{tag}[", _OBJECT, ", ", f"]{closing}"))
-        for name, tag, closing in [
-            ("lfm2", "<|tool_call_start|>", "<|tool_call_end|>"),
-            ("olmo3", "<function_calls>", "</function_calls>"),
-        ]
-    },
+    "lfm2": _pythonic("<|tool_call_start|>", "[", ", ", "]", "<|tool_call_end|>"),
+    "olmo3": _pythonic("<function_calls>", "", "\n", "", "</function_calls>"),
     "gpt_oss": ToolFormat(
         " to=functions.",
         "<|call|>",

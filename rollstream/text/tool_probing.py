@@ -59,7 +59,7 @@ class ToolProbe:
     end_texts: Sequence[str]
 
     def support(self, render: Renderer, first: Sequence[Rewrite]) -> ToolSupport:
-        """`first` are rewrites that come before those that are found here."""
+        """Probes the template. `first` are rewrites that come before those that are found here."""
         found = self._native(render) or self._spelled_out(render)
         render = found.render
         if found.parser and not render.shows(_asked(), "probe_description"):

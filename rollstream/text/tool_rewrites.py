@@ -44,7 +44,7 @@ def tools_in_system(form: ToolFormat, key: str | None = None) -> Rewrite:
 
 
 def complete_tools(given: TemplateInput) -> TemplateInput:
-    """With the fields that the APIs let a caller leave out."""
+    """Fills in the fields of tools that the APIs let a caller leave out."""
     tools = []
     for tool in given.tools:
         function = {"name": "", "description": ""} | tool["function"]
@@ -99,7 +99,7 @@ ids_with_names = _renaming_calls(lambda call, n: f"functions.{call['function']['
 
 @of_messages
 def one_call_at_a_time(messages: list[Message]) -> list[Message]:
-    """Each call is followed by its result."""
+    """Splits a reply with several calls, so that each call is followed by its result."""
     single: list[Message] = []
     at = 0
     while at < len(messages):
@@ -133,7 +133,7 @@ def text_before_calls(messages: list[Message]) -> list[Message]:
 
 @of_messages
 def text_into_result(messages: list[Message]) -> list[Message]:
-    """The same where two replies may not follow each other, as in Mistral Nemo's."""
+    """Moves a reply's text into its call's result: Mistral Nemo takes no two replies in a row."""
     return [
         each | {"content": paragraphs(before["content"], each["content"])}
         if each["role"] == "tool" and before.get("tool_calls")
@@ -144,17 +144,15 @@ def text_into_result(messages: list[Message]) -> list[Message]:
 
 @of_each_message
 def text_into_thinking(message: Message) -> Message:
-    """gpt-oss takes only one of the two beside a call."""
+    """Moves a reply's text into its reasoning: gpt-oss takes only one of them beside a call."""
     if not (message.get("tool_calls") and message.get("thinking")):
         return message
-    return message | {
-        "thinking": paragraphs(message["thinking"], message["content"]),
-        "content": "",
-    }
+    thinking = paragraphs(message["thinking"], message["content"])
+    return message | {"thinking": thinking, "content": ""}
 
 
 def reasoning_in_content(form: ReasoningFormat, opening: str) -> Rewrite:
-    """Of the replies that called a tool since the user last spoke, as newer templates keep it."""
+    """Writes out the reasoning of calls since the user last spoke, as newer templates do."""
 
     def write(messages: list[Message]) -> list[Message]:
         asked = max((n for n, each in enumerate(messages) if each["role"] == "user"), default=0)
@@ -188,7 +186,7 @@ def results_from_user(messages: list[Message]) -> list[Message]:
 
 @of_messages
 def unasked_results_from_user(messages: list[Message]) -> list[Message]:
-    """Such as the error that follows a call which could not be read."""
+    """Gives the user any result without a call, such as the error for an unreadable one."""
     placed, called = [], False
     for message in messages:
         if message["role"] != "tool":

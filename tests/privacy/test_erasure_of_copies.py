@@ -112,7 +112,7 @@ async def test_images_that_may_be_a_namesakes_stay_in_a_store(log, make_recipe, 
     time.sleep(0.02)
     ImageStore(recipe).put(b"ours")
     async with AsyncExitStack() as stack:
-        (retention := ImageRetention(recipe, log, stack)).shelf.grace = 0
+        (retention := ImageRetention(recipe, log, stack)).store.grace = 0
         await retention.sweep()
     assert ImageStore(recipe).digests() == {earlier, beside}
 

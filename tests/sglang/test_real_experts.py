@@ -130,7 +130,7 @@ async def test_scores_are_of_the_version_that_they_name_while_updates_go_on(url,
     async with serving(url, moe, versions) as (engine, load):
         policy, gaps, version = ServedPolicy(recipe(), engine.router, tell), [], 0
         async with engine.router.lease(PROMPT) as server:
-            longest = server.abilities.max_prompt
+            longest = server.capabilities.max_prompt
         reply = Segment(tokens=[9], logprobs=[-1.0], version=0)
         full = trajectory(segments=[Segment(tokens=[8] * (longest - 1)), reply])
         assert await policy.score_group(

@@ -109,10 +109,10 @@ async def test_a_server_must_have_been_started_to_record_experts(tmp_path, tiny_
     assert Capabilities.announced(able.announce(server.url, 0)) == able
 
 
-def test_an_announcement_by_an_earlier_release_is_heard():
+def test_an_incomplete_announcement_is_ignored():
     metric = ABLE.announce("url", 0)
     values = {name: value for name, value in metric.values.items() if "route" not in name}
-    assert Capabilities.announced(metric.model_copy(update={"values": values})) == ABLE
+    assert Capabilities.announced(metric.model_copy(update={"values": values})) is None
 
 
 @pytest.mark.parametrize("replay", [False, True])

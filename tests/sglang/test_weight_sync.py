@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from rollstream.engines import InputError
-from rollstream.engines.sglang import weight_sync as keeper
+from rollstream.engines.sglang import weight_sync
 from rollstream.engines.sglang.api import Api, open_session, update
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.staging import Staging
@@ -42,15 +42,15 @@ async def server(tiny_model):
 
 @pytest.fixture
 def following(log, make_recipe, server, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "RETRY_SECONDS", 0.1)
-    monkeypatch.setattr(keeper, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(weight_sync, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(weight_sync, "HEARTBEAT_SECONDS", 0.1)
 
     @asynccontextmanager
     async def follow(**sections):
         await begin_run(log, recipe := make_recipe(**sections))
         async with open_session() as session:
             api, staging = Api(session, server.url), Staging(tiny_model, tmp_path / "staged")
-            async with running(keeper.WeightSync(recipe, log, api, tiny_model, staging).run()):
+            async with running(weight_sync.WeightSync(recipe, log, api, tiny_model, staging).run()):
                 yield
 
     return follow
@@ -136,7 +136,9 @@ async def test_a_guarded_gateways_servers_follow_orders_and_not_the_trainer(
 
 
 async def test_two_runs_cannot_share_a_server(server, following):
-    with pytest.RaisesGroup(pytest.RaisesExc(keeper.ServerStateError, match="has put other/3")):
+    with pytest.RaisesGroup(
+        pytest.RaisesExc(weight_sync.ServerStateError, match="has put other/3")
+    ):
         async with following():
             await until(lambda: len(server.calls) == 3)
             server.label = "other/3"

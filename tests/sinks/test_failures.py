@@ -41,14 +41,14 @@ async def test_a_sink_that_hangs_holds_up_no_other(run, monkeypatch, limit, why)
 
     monkeypatch.setattr(f"rollstream.consumers.sinks.forwarder.{limit}", 1)
     source, release, said = Source(run.set_sinks(tensorboard=True), "id"), threading.Event(), []
-    outlets = [
+    threads = [
         SinkThread("stuck", release.wait),
         SinkThread("tensorboard", partial(open_sink, "tensorboard", source)),
     ]
-    relay = MetricsForwarder(run.log, Points(with_rewards=True), outlets, said.append)
-    task = asyncio.create_task(relay.run(lambda: False))
+    forwarder = MetricsForwarder(run.log, Points(with_rewards=True), threads, said.append)
+    task = asyncio.create_task(forwarder.run(lambda: False))
     await run.write("step", version=1, loss=4)
-    await until(lambda: outlets[1].sent and (limit == "LEAVE_SECONDS" or warnings_in(said)))
+    await until(lambda: threads[1].sent and (limit == "LEAVE_SECONDS" or warnings_in(said)))
     await run.write("step", version=2, loss=3)
     task.cancel()
     await task
@@ -64,13 +64,13 @@ async def test_a_long_backlog_is_not_taken_for_a_hang(monkeypatch):
 
     def send(points):
         clock.now += 0.01 * len(points)
-        outlet.give_up_if_stuck(HANG_SECONDS)
+        thread.give_up_if_stuck(HANG_SECONDS)
 
-    outlet = SinkThread("slow", lambda: Mock(resume_at=0, send=send))
-    outlet.offer([Point(n, n, 0, {}) for n in range(20_000)])
-    outlet.close()
-    await until(lambda: not outlet.is_working)
-    assert (outlet.failure, outlet.sent) == (None, 20_000)
+    thread = SinkThread("slow", lambda: Mock(resume_at=0, send=send))
+    thread.offer([Point(n, n, 0, {}) for n in range(20_000)])
+    thread.close()
+    await until(lambda: not thread.is_working)
+    assert (thread.failure, thread.sent) == (None, 20_000)
 
 
 async def test_a_run_without_sinks_starts_no_process(run):

@@ -123,7 +123,7 @@ def test_a_silent_server_is_waited_for_and_never_taken_for_an_empty_one(s3, tmp_
     recipe = store_recipe(tmp_path, s3.uri)
     stored = (writer := Writer(recipe, "silent")).send(1)
     monkeypatch.setattr("rollstream.store.client._REQUEST_SECONDS", 1)
-    hasty = StoreFiles(recipe, "silent", patience=0)
+    hasty = StoreFiles(recipe, "silent", timeout=0)
     s3.process.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
         try:

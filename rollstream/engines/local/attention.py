@@ -21,17 +21,20 @@ def aligned(context: PageList) -> PageList:
     return np.pad(context, (0, -len(context) % _ALIGNMENT), constant_values=SPARE)
 
 
-def block_length(pool: KVCache) -> int:
+def block_length(kv_cache: KVCache) -> int:
     """How many queries attend at once: their mask is a sixteenth of the keys and values."""
-    return min(max(pool.numbers_per_token // 16 // _ALIGNMENT, 1) * _ALIGNMENT, 1024)
+    return min(max(kv_cache.numbers_per_token // 16 // _ALIGNMENT, 1) * _ALIGNMENT, 1024)
 
 
 class PrefillAttention:
-    """One pass's. A mask depends on distances alone, so all blocks take views of one."""
+    """One pass's attention of new tokens over their request's pages, by the fused kernel.
 
-    def __init__(self, pool: KVCache, longest: int) -> None:
-        self._pool = pool
-        self._block = min(block_length(pool), _round_up(longest, _ALIGNMENT))
+    A mask depends on distances alone, so all blocks take views of one.
+    """
+
+    def __init__(self, kv_cache: KVCache, longest: int) -> None:
+        self._kv_cache = kv_cache
+        self._block = min(block_length(kv_cache), _round_up(longest, _ALIGNMENT))
         self._length = _round_up(longest, self._block)
         self._masks: dict[int | None, Tensor] = {}
 
@@ -48,7 +51,7 @@ class PrefillAttention:
         end, block = start + len(query), self._block
         first = max(start - window + 1, 0) // _ALIGNMENT * _ALIGNMENT if window else 0
         # Each key head is a batch entry, and its query heads see it through a view.
-        grouped = query.transpose(0, 1).unflatten(0, (self._pool.heads, -1))
+        grouped = query.transpose(0, 1).unflatten(0, (self._kv_cache.heads, -1))
         keys, values = (
             each.index_select(0, context[first:])
             .transpose(0, 1)[:, None]
@@ -75,10 +78,12 @@ class PrefillAttention:
         return torch.cat(outputs)
 
     def _mask(self, window: int | None) -> Tensor:
-        """That of the last block of the longest context."""
+        """The mask of the last block of the longest context."""
         if window not in self._masks:
-            pool, corner = self._pool, self._length - self._block
-            mask = torch.ones(self._block, self._length, dtype=pool.dtype, device=pool.device)
+            kv_cache, corner = self._kv_cache, self._length - self._block
+            mask = torch.ones(
+                self._block, self._length, dtype=kv_cache.dtype, device=kv_cache.device
+            )
             mask.tril_(corner)
             if window:
                 mask.triu_(corner - window + 1)
@@ -95,7 +100,7 @@ class LineAttention:
 
     def __init__(
         self,
-        pool: KVCache,
+        kv_cache: KVCache,
         pages: Tensor,
         tiles: Sequence[Tensor],
         prefills: Sequence[tuple[int, int, Tensor]] = (),
@@ -103,10 +108,10 @@ class LineAttention:
         """`pages` are the line's own. A prefill is its first position, length and context."""
         self.windows: set[int | None] = set()
         """The sliding windows that layers have asked for."""
-        self._pool, self._pages, self._prefills = pool, pages, prefills
+        self._kv_cache, self._pages, self._prefills = kv_cache, pages, prefills
         self._singles = len(pages) - sum(length for _, length, _ in prefills)
         self._decode = DecodeAttention(tiles)
-        self._prefill = PrefillAttention(pool, max((len(c) for *_, c in prefills), default=1))
+        self._prefill = PrefillAttention(kv_cache, max((len(c) for *_, c in prefills), default=1))
 
     def __call__(
         self, layer: int, qkv: tuple[Tensor, ...], scale: float, window: int | None
@@ -114,7 +119,7 @@ class LineAttention:
         """Takes and returns tensors whose axes are token, head and feature."""
         self.windows.add(window)
         query, key, value = qkv
-        keys, values = states = self._pool.layer(layer)
+        keys, values = states = self._kv_cache.layer(layer)
         keys.index_put_((self._pages,), key.to(keys.dtype))
         values.index_put_((self._pages,), value)
         place = self._singles
@@ -128,7 +133,7 @@ class LineAttention:
 def logits_of(
     model: PreTrainedModel, line: Tensor, ends: Tensor, attention: LineAttention
 ) -> Tensor:
-    """Those of the tokens at the places `ends`."""
+    """Runs the model on the line, and returns the logits of the tokens at the places `ends`."""
     stock, model.config._attn_implementation = model.config._attn_implementation, _NAME
     try:
         logits: Tensor = model(

@@ -23,7 +23,7 @@ CHUNK_TOKENS = 512
 
 
 class DecodeBatch(Protocol):
-    """A step is: requests leave, requests join, `forward`, and those with logits gain a token."""
+    """The running requests. In a step some leave, some join, and `forward` gives logits."""
 
     requests: list[Request]
     """Oldest first."""
@@ -32,7 +32,7 @@ class DecodeBatch(Protocol):
 
     @property
     def tokens(self) -> int:
-        """How many it has taken memory for, or has tried to."""
+        """How many tokens it has taken memory for, or has tried to."""
 
     def leave(self, request: Request) -> None: ...
 
@@ -40,7 +40,7 @@ class DecodeBatch(Protocol):
         """Whether the running requests' next tokens are more than the budget holds."""
 
     def join(self, request: Request) -> bool:
-        """False if it must wait, for memory or for room in a pass."""
+        """Adds a request. False if it must wait, for memory or for room in a pass."""
 
     def forward(self) -> Logits: ...
 
@@ -58,13 +58,13 @@ class PlainBatch:
         self,
         model: PreTrainedModel,
         budget: int,
-        notes: RouteRecorder | None = None,
+        recorder: RouteRecorder | None = None,
         chunk: int | None = None,
     ) -> None:
         """With `chunk`, a prompt is fed that many tokens at a time."""
         self.requests: list[Request] = []
         self.budget, self._chunk = budget, chunk
-        self._model, self._notes, self._vision = model, notes, vision_of(model)
+        self._model, self._recorder, self._vision = model, recorder, vision_of(model)
         self._caches: dict[Request, Cache | None] = {}
 
     @property
@@ -101,8 +101,8 @@ class PlainBatch:
         size, routes = self._chunk or len(unseen), []
         for start in range(0, len(unseen), size):
             logits = self._feed(request, unseen[start : start + size])
-            if self._notes:
-                routes.append(self._notes.of_last_pass())
+            if self._recorder:
+                routes.append(self._recorder.of_last_pass())
         if routes:
             request.routes = np.concatenate(routes)
         return logits
@@ -117,7 +117,7 @@ class PlainBatch:
         # Qwen's models keep on themselves by how much a prompt's images shift later positions.
         if shifts := hasattr(base, "rope_deltas"):
             base.rope_deltas = None if cache is None else request.position_shift
-        with recording_routes(self._notes):
+        with recording_routes(self._recorder):
             output = self._model(input_ids=tokens[None], **inputs)
         request.position_shift = base.rope_deltas if shifts else None
         # A model that keeps its state under another name is given all the tokens every time.

@@ -45,7 +45,7 @@ class _Slice:
 
 
 class DecodeAttention:
-    """One pass's. The indices and masks are made once, and serve every layer."""
+    """One pass's decode attention. Its indices and masks are made once, for every layer."""
 
     def __init__(self, tiles: Sequence[Tensor]) -> None:
         """Takes the fields of one `Tiles` after another, on the device."""
@@ -103,7 +103,7 @@ class DecodeAttention:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """In float32: bfloat16 would round a score of 100 by up to 0.25, and float16 overflows."""
+    """A batched product in float32: bfloat16 rounds 100 by up to 0.25, and float16 overflows."""
     if left.dtype != torch.float32 and _widens(left.device, left.dtype):
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
@@ -125,7 +125,12 @@ def _widens(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class SparseDecode:
-    """One pass's. A row of the pattern is a token's query head, and a column a page's key head."""
+    """Decode attention that reads the pages in place, for float32 on a CPU.
+
+    There, gathering the keys takes as long as attending to them. The scores are a product sampled
+    at a sparse pattern, whose rows are tokens' query heads and whose columns are pages' key heads.
+    The values are summed as embeddings are.
+    """
 
     def __init__(self, fields: Sequence[Tensor], query: Tensor, keys: Tensor) -> None:
         """Takes the fields of `Tiles` with one reader each, and any layer's query and keys."""

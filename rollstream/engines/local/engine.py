@@ -35,7 +35,7 @@ _WINDOW_SECONDS = 0.3
 
 
 class LocalEngine:
-    """Steps and weight swaps take turns on the model's thread, so nothing is ever paused.
+    """Samples in this process. Steps and weight swaps take turns on the model's thread.
 
     The engine changes the model's weights in place, and nobody else may use the model meanwhile.
     """
@@ -142,7 +142,7 @@ class LocalEngine:
             await self._between_steps(self._scheduler.sleep)
 
     async def wake(self) -> None:
-        """If the weights do not fit on the device, it raises and sleeps on."""
+        """Takes the device's memory again. If the weights do not fit, it raises and sleeps on."""
         async with self._turning:
             await self._between_steps(self._scheduler.wake)
             self._awake.set()
@@ -173,7 +173,7 @@ class LocalEngine:
             else:
                 self._answer(ended | self._show_new_tokens())
             while self._notices:
-                await self._tell(self._notices.popleft())
+                await self._report_notice(self._notices.popleft())
 
     def _answer(self, ended: Outcomes) -> None:
         for request, outcome in ended.items():
@@ -185,7 +185,7 @@ class LocalEngine:
                 else:
                     call.set_result(outcome)
 
-    async def _tell(self, notice: str) -> None:
+    async def _report_notice(self, notice: str) -> None:
         _LOG.warning("%s", notice)
         if self._report:
             try:
@@ -199,7 +199,7 @@ class LocalEngine:
         return self._scheduler.step(arrivals)
 
     def _show_new_tokens(self) -> dict[Request, Generation]:
-        """Between two steps, so that a reply which its watch ends gains no further token."""
+        """Shows each watch its new token, between steps, so a reply that it ends gains no more."""
         stopped = {}
         for request, watch in self._watches.items():
             if request.shown < request.reply_length and not self._calls[request].done():
@@ -222,7 +222,7 @@ class LocalEngine:
 
 
 class EngineInTurns:
-    """Replies ask for turns, and pause between them. A version loads in or out of a turn."""
+    """A local engine that shares its GPU in turns. Replies pause between them; loads do not."""
 
     def __init__(self, engine: LocalEngine, turns: Turns) -> None:
         self._engine, self._turns = engine, turns
@@ -242,7 +242,7 @@ class EngineInTurns:
 
 
 class ThreadShare:
-    """As many as there are cores that no other process uses, and at least half of those allowed.
+    """Sets torch's threads to the cores that no other process uses, and at least half.
 
     A thread that shares its core holds up the others at the end of every operation.
     """
@@ -252,7 +252,7 @@ class ThreadShare:
         self._since, self._usable = time.monotonic(), _usable_seconds()
 
     def adapt(self) -> None:
-        """Call it on the thread that uses the model."""
+        """Measures the free cores and follows them. Call it on the thread that uses the model."""
         if (elapsed := time.monotonic() - self._since) < _WINDOW_SECONDS:
             return
         before, self._usable, self._since = self._usable, _usable_seconds(), time.monotonic()

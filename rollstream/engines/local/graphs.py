@@ -48,9 +48,9 @@ class Recording:
 
 class StepGraphs:
     def __init__(
-        self, model: PreTrainedModel, pool: KVCache, max_batch: int, recording: Recording
+        self, model: PreTrainedModel, kv_cache: KVCache, max_batch: int, recording: Recording
     ) -> None:
-        self._model, self._pool, self._recording = model, pool, recording
+        self._model, self._kv_cache, self._recording = model, kv_cache, recording
         self._max_batch = max_batch
         self._graphs: dict[Shapes, tuple[Tensor, Step]] = {}
         self._logits: Tensor | None = None
@@ -67,7 +67,7 @@ class StepGraphs:
         arrays = self._inputs(pieces, ends)
         shapes, fed = (
             tuple(each.shape for each in arrays),
-            to_device(pack(arrays), self._pool.device),
+            to_device(pack(arrays), self._kv_cache.device),
         )
         if shapes not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
@@ -82,14 +82,14 @@ class StepGraphs:
         return replay()[: len(ends)]
 
     def clear(self) -> None:
-        """For when the pages or the weights have moved."""
+        """Drops the graphs, for when the pages or the weights have moved."""
         self._graphs, self._logits = {}, None
 
     def _inputs(self, pieces: list[Piece], ends: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         line = line_of(pieces)
         rows = _rows_for(line.shape[1])
         contexts = [p.context[: end + 1] for p in pieces for end in range(p.start, len(p.context))]
-        tiles = Tiles.of(contexts, tile_length(self._pool.device))
+        tiles = Tiles.of(contexts, tile_length(self._kv_cache.device))
         own, shared = tiles.shared()
         if own.size + shared.size <= min(tiles.size // 2, tiles.size - LEAST_SAVING):
             sets = [
@@ -114,12 +114,14 @@ class StepGraphs:
 
     def _step(self, output: Tensor, line: Tensor, ends: Tensor, *tiles: Tensor) -> Tensor:
         with dense_experts(self._model) if self._recording.dense_experts else nullcontext():
-            logits = logits_of(self._model, line, ends, LineAttention(self._pool, line[2], tiles))
+            logits = logits_of(
+                self._model, line, ends, LineAttention(self._kv_cache, line[2], tiles)
+            )
         return output[: len(logits)].copy_(logits)
 
 
 def _rows_for(tokens: int) -> int:
-    """Few sizes, since up to a few hundred rows cost a GPU little more than one."""
+    """Rounds tokens up to one of few sizes: hundreds of rows cost a GPU little more than one."""
     return next((size for size in (16, 64, 256) if tokens <= size), _power_of_two(tokens))
 
 
@@ -135,6 +137,13 @@ def _power_of_two(count: int) -> int:
 
 @contextmanager
 def dense_experts(model: PreTrainedModel) -> Iterator[None]:
+    """Has every expert take every token, which is a form that a graph can hold.
+
+    transformers' default calls torch's grouped product, which reads each expert's count of tokens
+    on the host unless it has a kernel of its own: on CUDA, only in bfloat16 on compute capability 9
+    or 10. A full batch reaches most experts anyway, and a decode step's time goes into their
+    weights.
+    """
     stock, model.config._experts_implementation = (
         model.config._experts_implementation,
         _IMPLEMENTATION,

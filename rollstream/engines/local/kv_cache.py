@@ -93,7 +93,7 @@ class PageTable:
 
 
 class KVCache:
-    """Each layer's keys and its values are tensors apart, so growing copies one at a time."""
+    """The pages' keys and values. Each layer has two tensors, so growing copies one at a time."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         _, self.heads, self.width = head_shape(model)
@@ -110,7 +110,7 @@ class KVCache:
         return self._states[2 * number], self._states[2 * number + 1]
 
     def grow(self, size: int) -> None:
-        """To so many pages, and the spare one."""
+        """Grows to so many pages, and the spare one."""
         shape = (size + 1, self.heads, self.width)
         for index in range(self._count):
             # Zeros, because a mask does not hide a NaN in the spare page.
@@ -123,7 +123,7 @@ class KVCache:
                 give_back(self.device)  # nothing larger fits where the old one was
 
     def wipe_spare(self) -> None:
-        """Broken weights may have left NaNs there. Other pages are written before they are read."""
+        """Zeroes the spare page, where broken weights leave NaNs. Others are written first."""
         for states in self._states:
             states[0].zero_()
 

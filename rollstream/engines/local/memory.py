@@ -27,7 +27,7 @@ def slice_size(on_cpu: bool) -> int:
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """The engine's memory beside its weights, in bytes."""
 
     token: float
     """A live token's keys and values, and its part of the one layer that a prefill gathers."""

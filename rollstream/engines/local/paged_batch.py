@@ -30,7 +30,7 @@ _NO_PAGES = np.empty(0, np.int64)
 
 
 class PagedBatch:
-    """Only the newest request can be in mid-prefill, since none joins a pass that is full."""
+    """Batches over a paged KV cache. None joins a full pass, so only the newest is mid-prefill."""
 
     def __init__(
         self,
@@ -40,11 +40,11 @@ class PagedBatch:
         context_length: int,
         budget: int,
         recording: Recording | None = None,
-        notes: RouteRecorder | None = None,
+        recorder: RouteRecorder | None = None,
     ) -> None:
         self.requests: list[Request] = []
         self.budget, self.tokens = budget, 0
-        self._passes = ForwardPasses(model, max_batch, context_length, recording, notes)
+        self._passes = ForwardPasses(model, max_batch, context_length, recording, recorder)
         self._table = PageTable()
         self._pages: dict[Request, PageList] = {}
         self._plan: ForwardPlan | None = None
@@ -53,7 +53,7 @@ class PagedBatch:
         self._refused: Request | None = None
         """It found no memory, and will find none until a request leaves."""
         self._max_batch, self._longest = max_batch, 0
-        token_bytes = self._passes.pool.numbers_per_token * model.dtype.itemsize
+        token_bytes = self._passes.kv_cache.numbers_per_token * model.dtype.itemsize
         self._most_cached = int(CACHE_SHARE * memory_of(model.device)) // token_bytes
 
     def leave(self, request: Request) -> None:
@@ -95,7 +95,7 @@ class PagedBatch:
         self.requests, self._pages, self._plan, self._refused = [], {}, None, None
         self._table, size = PageTable(), self._table.size
         self._table.grow(size)
-        self._passes.pool.wipe_spare()
+        self._passes.kv_cache.wipe_spare()
 
     def free(self) -> None:
         self._passes.free()
@@ -140,7 +140,7 @@ class PagedBatch:
         return sum(len(request.tokens) - len(pages) for request, pages in self._pages.items())
 
     def _make_room(self, count: int) -> None:
-        """Grows rather than evict, until the cache is as large as a full batch or as its share."""
+        """Finds pages. It grows rather than evict, up to a full batch's worth or its share."""
         table = self._table
         if count <= table.free:
             return
@@ -161,19 +161,21 @@ def _last(pages: PageList) -> int:
 
 
 class ForwardPasses:
+    """Runs a step's pieces through the model: in a graph where there is one, else directly."""
+
     def __init__(
         self,
         model: PreTrainedModel,
         max_batch: int,
         context_length: int,
         recording: Recording | None,
-        notes: RouteRecorder | None,
+        recorder: RouteRecorder | None,
     ) -> None:
-        self.pool = KVCache(model)
-        self.routes = np.empty((0, notes.width), np.int16) if notes else None
+        self.kv_cache = KVCache(model)
+        self.routes = np.empty((0, recorder.width), np.int16) if recorder else None
         """By page, the experts that its keys and values were computed with."""
-        self._model, self._notes = model, notes
-        self._graphs = StepGraphs(model, self.pool, max_batch, recording) if recording else None
+        self._model, self._recorder = model, recorder
+        self._graphs = StepGraphs(model, self.kv_cache, max_batch, recording) if recording else None
         window = attention_window(model)
         self._window = window if window is not None and window < context_length else None
 
@@ -190,14 +192,14 @@ class ForwardPasses:
     def grow(self, size: int) -> None:
         if self._graphs:
             self._graphs.clear()
-        self.pool.grow(size)
+        self.kv_cache.grow(size)
         if self.routes is not None:
             self.routes = np.pad(self.routes, ((0, size + 1 - len(self.routes)), (0, 0)))
 
     def free(self) -> None:
         if self._graphs:
             self._graphs.clear()
-        self.pool.free()
+        self.kv_cache.free()
         if self.routes is not None:
             self.routes = self.routes[:0].copy()
 
@@ -207,22 +209,22 @@ class ForwardPasses:
         # The single tokens go to the front of the line.
         lengths = np.array([len(piece.tokens) for piece in pieces])
         order = np.argsort(np.repeat(lengths > 1, lengths), kind="stable")
-        line, device = line_of(pieces)[:, order], self.pool.device
+        line, device = line_of(pieces)[:, order], self.kv_cache.device
         arrays = [line, np.argsort(order)[ends], *(aligned(piece.context) for piece in prefills)]
         if singles:
             every = Tiles.of([each.context for each in singles], tile_length(device))
             arrays += chain(*(every.trunks() if device.type == "cpu" else every.shared()))
         fed, kept, *rest = upload_together(arrays, device)
         attention = LineAttention(
-            self.pool,
+            self.kv_cache,
             fed[2],
             rest[len(prefills) :],
             [(p.start, len(p.tokens), context) for p, context in zip(prefills, rest, strict=False)],
         )
-        with recording_routes(self._notes):
+        with recording_routes(self._recorder):
             logits = logits_of(self._model, fed, kept, attention)
         if self._window is not None and self._window not in attention.windows:
             raise NotImplementedError("a window that only the model's own mask applies")
-        if self._notes and self.routes is not None:
-            self.routes[line[2]] = self._notes.of_last_pass()
+        if self._recorder and self.routes is not None:
+            self.routes[line[2]] = self._recorder.of_last_pass()
         return logits

@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 
 class ForwardPlan:
-    """A piece may read pages that an earlier piece of the same plan writes."""
+    """The pieces of one pass. A piece may read pages that an earlier one writes."""
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []

@@ -1,4 +1,4 @@
-"""Noting which experts each token goes to, so that the trainer can use the same ones."""
+"""Recording which experts each token goes to, so that the trainer can use the same ones."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -41,5 +41,5 @@ class RouteRecorder:
         self._chosen[layer] = output[2]
 
 
-def recording_routes(notes: RouteRecorder | None) -> AbstractContextManager[None]:
-    return notes.recording() if notes else nullcontext()
+def recording_routes(recorder: RouteRecorder | None) -> AbstractContextManager[None]:
+    return recorder.recording() if recorder else nullcontext()

@@ -27,7 +27,7 @@ _LOG = logging.getLogger("engine")
 
 
 class Scheduler:
-    """First come, first served. The oldest request never makes way, so each one ends.
+    """Runs requests first come, first served. The oldest is never preempted, so each one ends.
 
     A request fails only when it runs alone. A pass that raises does not say whose fault that is,
     and one prompt's NaN spreads to the pages of the prefix that it shares with others.
@@ -49,7 +49,7 @@ class Scheduler:
         self._end_tokens, self._notify = end_tokens, notify
         self._context_length, self._max_batch = context_length, max_batch
         self._most_tokens = batch.budget
-        self._told_budget = math.inf
+        self._reported_budget = math.inf
         self._waiting: deque[Request] = deque()
         self._suspects: set[Request] = set()
         """They were in a step that failed. Each is first in line, and takes its next one alone."""
@@ -60,7 +60,7 @@ class Scheduler:
         ended: Outcomes = {r: self._too_long(r) for r in arrivals if self._cannot_fit(r)}
         self._waiting.extend(request for request in arrivals if request not in ended)
         try:
-            self._make_way()
+            self._preempt()
             self._admit()
             return ended | (self._advance() if self._batch.requests else {})
         except Exception as error:
@@ -70,11 +70,11 @@ class Scheduler:
                     _LOG.exception("A step failed, so each of its requests is tried alone.")
                 failed = self._batch.requests or list(self._waiting)[:1]
                 return ended | self._isolate(failed, f"the local engine failed: {cause}")
-        return ended | self._retreat(cause)  # only here is the failed pass's memory free
+        return ended | self._shrink_budget(cause)  # only here is the failed pass's memory free
 
     @torch.inference_mode()
     def swap(self, tensors: Mapping[str, torch.Tensor], version: int) -> None:
-        """Running requests queue again, first in line, so that their keys are computed anew."""
+        """Loads new weights. Running requests queue first, to have their keys computed anew."""
         assign_weights(self._model, tensors)
         self.version = version
         self._requeue()
@@ -97,8 +97,8 @@ class Scheduler:
                 f"the local engine's weights no longer fit on {self._device}: {one_line(error)}"
             ) from error
 
-    def _make_way(self) -> None:
-        """The newest requests wait again if need be. Their pages stay cached while they can."""
+    def _preempt(self) -> None:
+        """Drops abandoned requests, and queues the newest again while the batch overflows."""
         for request in [r for r in self._batch.requests if r.abandoned]:
             self._batch.leave(request)
         self._suspects = {r for r in self._suspects if not r.abandoned}
@@ -166,8 +166,8 @@ class Scheduler:
             self._waiting.popleft()
         self._waiting.extendleft(reversed(running))
 
-    def _retreat(self, cause: str) -> Outcomes:
-        """After memory ran out within the budget, which another model or process can cause."""
+    def _shrink_budget(self, cause: str) -> Outcomes:
+        """Lowers the budget after memory ran out within it, as another process can cause."""
         batch = self._batch
         running, tokens = batch.requests, min(batch.tokens, batch.budget)
         self._requeue()
@@ -178,8 +178,8 @@ class Scheduler:
             self._suspects.discard(request := self._waiting.popleft())
             return {request: self._too_long(request, cause)}
         batch.budget = tokens * 3 // 4
-        if batch.budget < self._told_budget / 2:
-            self._told_budget = batch.budget
+        if batch.budget < self._reported_budget / 2:
+            self._reported_budget = batch.budget
             self._notify(
                 f"The local engine ran out of memory ({cause}), so for now it holds at most "
                 f"{batch.budget:,} tokens at once, and more replies wait."

@@ -45,7 +45,7 @@ def choose_batch(
     notify: Callable[[str], None],
 ) -> tuple[DecodeBatch, str | None]:
     """The fastest batch that is right, and a sentence if there is a faster kind."""
-    notes = RouteRecorder(model) if routes and routers_in(model) else None
+    route_recorder = RouteRecorder(model) if routes and routers_in(model) else None
     if vision_of(model):
         fault: str | None = "it reads images"
     elif not mixes_by_attention_alone(model):
@@ -53,25 +53,29 @@ def choose_batch(
     else:
         fault = fault_of(model, context_length)
     if fault:
-        return _plain_batch(model, budget, notes), (
+        return _plain_batch(model, budget, route_recorder), (
             f"The local engine cannot batch {type(model).__name__} ({fault}), "
             "so it computes each reply apart, which is much slower."
         )
-    recording, notice = _choose_recording(model, context_length, notes) if graphs else (None, None)
+    recording, notice = (
+        _choose_recording(model, context_length, route_recorder) if graphs else (None, None)
+    )
     if recording:
-        recording = replace(recording, on_failure=partial(_tell_once, notify, set()))
+        recording = replace(recording, on_failure=partial(_notify_once, notify, set()))
     sizes = {"max_batch": max_batch, "context_length": context_length, "budget": budget}
-    return PagedBatch(model, **sizes, recording=recording, notes=notes), notice
+    return PagedBatch(model, **sizes, recording=recording, route_recorder=route_recorder), notice
 
 
-def _plain_batch(model: PreTrainedModel, budget: int, notes: RouteRecorder | None) -> PlainBatch:
-    """Without a whole mask, and with prompts in chunks, as far as each is right for the model."""
+def _plain_batch(
+    model: PreTrainedModel, budget: int, route_recorder: RouteRecorder | None
+) -> PlainBatch:
+    """A plain batch, with sparse attention and chunked prompts where each suits the model."""
     if replace_attention(model) and _fault_in(partial(_plain_gap, model, None), model):
         restore_attention(model)
     # An image must be fed whole, and LongRoPE encodes a position by the length of its pass.
     whole = vision_of(model) or rescaling_length(model)
     in_chunks = not (whole or _fault_in(partial(_plain_gap, model, _PROBE_CHUNK), model))
-    return PlainBatch(model, budget, notes, CHUNK_TOKENS if in_chunks else None)
+    return PlainBatch(model, budget, route_recorder, CHUNK_TOKENS if in_chunks else None)
 
 
 def _plain_gap(model: PreTrainedModel, chunk: int | None, seed: int) -> float:
@@ -89,12 +93,12 @@ def _plain_gap(model: PreTrainedModel, chunk: int | None, seed: int) -> float:
 
 
 def _choose_recording(
-    model: PreTrainedModel, context_length: int, notes: RouteRecorder | None
+    model: PreTrainedModel, context_length: int, route_recorder: RouteRecorder | None
 ) -> tuple[Recording | None, str | None]:
     if (recorder := recorder_for(model.device)) is None:
         return None, None
     name, recording = type(model).__name__, Recording(recorder)
-    if notes:  # a graph would run without the hooks that take them
+    if route_recorder:  # a graph would run without the hooks that take them
         fault: str | None = "moe.routing_replay reads each step's experts"
     elif not (fault := fault_of(model, context_length, recording)):
         return recording, None
@@ -108,9 +112,9 @@ def _choose_recording(
     return None, f"{name} cannot run as a CUDA graph ({fault}), so it decodes more slowly."
 
 
-def _tell_once(notify: Callable[[str], None], told: set[type], error: RuntimeError) -> None:
-    if type(error) not in told:
-        told.add(type(error))
+def _notify_once(notify: Callable[[str], None], reported: set[type], error: RuntimeError) -> None:
+    if type(error) not in reported:
+        reported.add(type(error))
         notify(
             f"The local engine could not record a step as a CUDA graph ({one_line(error)}), "
             "so steps of that size run more slowly."

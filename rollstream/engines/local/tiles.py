@@ -18,7 +18,7 @@ LEAST_TRUNK = 2048
 
 
 def tile_length(device: torch.device) -> int:
-    """Longer tiles have more padding, and fewer partial results to add up."""
+    """The keys in a tile. Longer ones have more padding, and fewer partial results to add up."""
     return 32 if device.type == "cpu" else 64
 
 
@@ -39,7 +39,7 @@ class Tiles(NamedTuple):
 
     @classmethod
     def of(cls, contexts: Sequence[PageList], length: int) -> Self:
-        """With one reader each. A context ends with its reader's own page."""
+        """Cuts contexts into tiles with one reader each. A context ends with its reader's page."""
         sizes = np.array([len(each) for each in contexts])
         counts, spares = -(-sizes // length), np.full(length, SPARE)
         parts = [part for each in contexts for part in (each, spares[: -len(each) % length])]
@@ -53,20 +53,20 @@ class Tiles(NamedTuple):
         return len(self.pages)
 
     def shared(self) -> tuple["Tiles", "Tiles"]:
-        """Those that keep one reader, and those that now have several."""
+        """Splits the tiles into those that keep one reader, and those that now have several."""
         last = self.pages[:, -1]  # which stands for the whole prefix, if the tile is full
         order = np.argsort(last, kind="stable")
         _, firsts, counts = np.unique(last[order], return_index=True, return_counts=True)
         ranks = np.arange(self.size) - np.repeat(firsts, counts)
-        seats = ranks % SHARERS
-        sharing = np.repeat(counts, counts) - (ranks - seats) >= _LEAST_SHARERS
+        slots = ranks % SHARERS
+        sharing = np.repeat(counts, counts) - (ranks - slots) >= _LEAST_SHARERS
         sharing &= last[order] != SPARE
-        own, members, seats = np.sort(order[~sharing]), order[sharing], seats[sharing]
-        leaders, tiles = members[seats == 0], np.cumsum(seats == 0) - 1
+        own, members, slots = np.sort(order[~sharing]), order[sharing], slots[sharing]
+        leaders, tiles = members[slots == 0], np.cumsum(slots == 0) - 1
         readers = self.readers[leaders].repeat(SHARERS, 1)
         offsets = np.full_like(readers, -1)
-        readers[tiles, seats] = self.readers[members, 0]
-        offsets[tiles, seats] = self.offsets[members, 0]
+        readers[tiles, slots] = self.readers[members, 0]
+        offsets[tiles, slots] = self.offsets[members, 0]
         return Tiles(*(each[own] for each in self)), Tiles(self.pages[leaders], readers, offsets)
 
     def trunks(self) -> list["Tiles"]:
@@ -90,8 +90,8 @@ class Tiles(NamedTuple):
         return [Tiles(*(each[own] for each in self)), *trunks]
 
     def padded(self, size: int, rows: int) -> "Tiles":
-        """The new tiles are spread over the rows, since sums into one place wait for each other."""
-        extra, seats = size - self.size, self.readers.shape[1]
-        spread = np.arange(extra * seats).reshape(extra, seats) % rows
+        """Adds empty tiles, spread over the rows since sums into one place wait for each other."""
+        extra, slots = size - self.size, self.readers.shape[1]
+        spread = np.arange(extra * slots).reshape(extra, slots) % rows
         more = (np.full((extra, self.pages.shape[1]), SPARE), spread, np.full_like(spread, -1))
         return Tiles(*(np.concatenate(pair) for pair in zip(self, more, strict=True)))

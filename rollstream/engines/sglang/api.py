@@ -36,12 +36,12 @@ def given_api_key() -> str:
 
 
 def find_api_key(recipe: Recipe) -> str:
-    """What a client of the run's servers sends. Empty if there is none."""
+    """The key that a client of the run's servers sends. Empty if there is none."""
     return given_api_key() or read_key(api_key_file(recipe)) or ""
 
 
 def store_api_key(recipe: Recipe) -> str:
-    """For a server that is about to start: the environment's, or else the folder's own."""
+    """Saves the key for a server that is about to start: the environment's, or a new one."""
     if given := given_api_key():
         write_key(api_key_file(recipe), given)
     return ensure_key(api_key_file(recipe), partial(secrets.token_hex, 32))
@@ -52,11 +52,11 @@ def api_key_file(recipe: Recipe) -> Path:
 
 
 class ServerDown(RollstreamError):
-    """It gave no usable answer, and may be back later."""
+    """The server gave no usable answer, and may be back later."""
 
 
 class ServerRefused(InputError):
-    """It would refuse the same request again."""
+    """The server refused a request, and would refuse it again."""
 
 
 class KeyRefused(InputError):
@@ -91,7 +91,7 @@ def version_in(label: object, run: str) -> int | None:
 
 
 def label_used(label: object, adapter: str | None) -> str:
-    """Of the weights behind an answer. A request keeps its adapter while the server moves on."""
+    """The label of the weights behind an answer. A request keeps its adapter after an update."""
     same_base = is_adapter(label) and str(label).split("/")[0] == str(adapter).split("/")[0]
     return str(adapter if adapter and same_base else label)
 
@@ -195,7 +195,7 @@ class Api:
         return kind(f"{self} answered {path} with {status}: {one_line(cause, 500)}")
 
     def _event(self, event: Json) -> Json:
-        """A stream answers 200 whatever is wrong."""
+        """Raises for an event that holds an error, since a stream answers 200 whatever is wrong."""
         if error := event.get("error"):
             cause = _message(event)
             kind = self._kind_of(error.get("code") if isinstance(error, dict) else None, cause)
@@ -203,7 +203,7 @@ class Api:
         return event
 
     def _kind_of(self, status: object, cause: str) -> type[RollstreamError]:
-        """A server that lacks the adapter has restarted or moved on: no fault of the request's."""
+        """The error for a status. A server without the adapter has restarted or moved on."""
         lacks_adapter = self.adapter is not None and self.adapter in cause
         return ServerRefused if status == 400 and not lacks_adapter else ServerDown
 
@@ -233,7 +233,7 @@ def _message(answer: object) -> str:
 
 
 async def update(api: Api, folder: Path, label: str, seconds: float) -> float:
-    """Returns how long the server was paused. However it ends, the server goes on."""
+    """Loads whole weights, and returns how long the server was paused. It always resumes."""
     began = time.monotonic()
     try:
         # Running requests keep their tokens, and are prefilled again under the new weights.
@@ -246,7 +246,7 @@ async def update(api: Api, folder: Path, label: str, seconds: float) -> float:
 
 
 async def load_adapter(api: Api, folder: Path, label: str, seconds: float, pinned: bool) -> None:
-    """Needs no pause and no flush: the prefix cache keeps each adapter's keys apart."""
+    """Loads an adapter, with no pause or flush: the prefix cache keeps adapters' keys apart."""
     body = {"lora_name": label, "lora_path": str(folder), "pinned": pinned}
     await _see_through(api.admin("/load_lora_adapter", body, seconds))
     relabel = {"new_version": label, "abort_all_requests": False}
@@ -254,14 +254,14 @@ async def load_adapter(api: Api, folder: Path, label: str, seconds: float, pinne
 
 
 async def unload_adapters(api: Api, kept: Collection[str], seconds: float) -> None:
-    """All that any follower has loaded but `kept`. The server first finishes their requests."""
+    """Unloads all the followers' adapters but `kept`, once their requests have finished."""
     for card in (await api.get("/v1/models")).get("data") or []:
         if card.get("parent") and is_adapter(name := card.get("id")) and name not in kept:
             await _see_through(api.admin("/unload_lora_adapter", {"lora_name": name}, seconds))
 
 
 async def _see_through(request: Awaitable[None]) -> None:
-    """SGLang dies if the client of an update hangs up, so a cancellation waits a while for it."""
+    """Awaits an update even when cancelled, for a while: SGLang dies if its client hangs up."""
     task = asyncio.ensure_future(request)
     try:
         await asyncio.shield(task)

@@ -12,6 +12,7 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.concurrency import background_tasks
 from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
 from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown, find_api_key
@@ -50,7 +51,7 @@ class SGLangEngine:
     async def generate(
         self, prompt: NDArray[np.int32], sampling: Sampling, watch: Watch | None = None
     ) -> Generation:
-        """A reply that its server gives up goes on from its last token, on any server."""
+        """Samples a reply. If its server gives it up, it goes on from its last token on any."""
         check_request(prompt, sampling, self._facts.vocab_size, self._facts.context_length)
         if sampling.images:
             raise InputError("SGLang is given only tokens: images need rollout.engine=local")
@@ -80,13 +81,13 @@ class SGLangEngine:
                 raise RollstreamError(f"a reply could not be completed: {fault}")
 
     async def load(self, weights: StoredVersion) -> None:
-        """Followers do the loading. From now on, only servers with this version are used."""
+        """Waits for the servers' followers to load the version, and then uses only those."""
         router, wait = self.router, self._recipe.sglang.wait
         promoted = self._recipe.promotes
         before = set(router.versions)
 
         def arrived() -> bool:
-            """A follower skips to the newest version, or to the latest order, which may go down."""
+            # A follower skips to the newest version, or to the served one, which may be older.
             now = set(router.versions)
             if promoted:
                 return weights.version in now or bool(before and now - before)
@@ -122,25 +123,29 @@ class SGLangEngine:
         tokens: list[Token],
         routes: ReplyRoutes | None,
     ) -> Finish | None:
-        """Adds to `tokens`, also when it fails. None if the reply is to go on."""
-        api, able = server.api, server.abilities
+        """Sends one request and adds to `tokens`, also when it fails. None if the reply goes on."""
+        api, capabilities = server.api, server.capabilities
         if tokens and tokens[-1].id in self._facts.end_tokens:
             return "stop"
-        total = min(able.max_total, self._facts.context_length)
+        total = min(capabilities.max_total, self._facts.context_length)
         room = min(sampling.max_new_tokens - len(tokens), total - len(context))
-        if len(context) > able.max_prompt or room < 1:
+        if len(context) > capabilities.max_prompt or room < 1:
             if tokens:
                 return "length"
             raise InputError(
-                f"a prompt of {len(context):,} tokens is over the {able.max_prompt:,} "
+                f"a prompt of {len(context):,} tokens is over the {capabilities.max_prompt:,} "
                 f"that {server.api} takes"
             )
-        if sampling.grammar and not able.grammars:
+        if sampling.grammar and not capabilities.grammars:
             raise InputError(f"{server.api} needs --grammar-backend llguidance for a schema")
-        piece = _next_piece(sampling, room, able.max_prompt - len(context)) if api.adapter else room
+        piece = (
+            _next_piece(sampling, room, capabilities.max_prompt - len(context))
+            if api.adapter
+            else room
+        )
         body = {
             "input_ids": context.tolist(),
-            "sampling_params": self._parameters(sampling, piece, able.seeded),
+            "sampling_params": self._parameters(sampling, piece, capabilities.seeded),
             "return_logprob": True,
             "stream": watch is not None,
         }
@@ -193,9 +198,9 @@ class SGLangEngine:
         return Generation(segments, reply.finish, routes.of(0, len(prompt)))
 
     async def _read_routes(self, tokens: NDArray[np.int32], routes: ReplyRoutes) -> None:
-        """A stream that was left early has told none. One prefill costs less than its rest."""
+        """Gets by one prefill the routes that a stream which was left early has not told."""
         async with self.router.lease(tokens) as server:
-            context = tokens[:-1][: server.abilities.max_prompt]
+            context = tokens[:-1][: server.capabilities.max_prompt]
             body = {
                 "input_ids": context.tolist(),
                 "sampling_params": {"max_new_tokens": 1, "temperature": 0},
@@ -205,7 +210,7 @@ class SGLangEngine:
                 routes.take(server.api, meta.get("routed_experts"), len(context) + 1)
 
     def _parameters(self, sampling: Sampling, room: int, seeded: bool) -> Json:
-        """Every one is given, since a server fills in the model's own defaults."""
+        """Every sampling parameter, since a server would fill in the model's own defaults."""
         parameters: Json = {
             "max_new_tokens": room,
             "temperature": sampling.temperature,
@@ -223,7 +228,7 @@ class SGLangEngine:
 
 
 def _next_piece(sampling: Sampling, room: int, room_in_prompt: int) -> int:
-    """A second request would begin the grammar anew, and forget what the penalties have counted."""
+    """The tokens to ask one adapter for. Grammars and penalties do not survive a new request."""
     whole = sampling.grammar or is_penalised(sampling)
     return room if whole or room_in_prompt < TOKENS_PER_ADAPTER else min(room, TOKENS_PER_ADAPTER)
 
@@ -257,29 +262,24 @@ async def open_sglang(
 ) -> AsyncIterator[SGLangEngine]:
     _allow_many_connections()
     engine = SGLangEngine(recipe, facts)
-    listening = asyncio.create_task(_listen(log, engine.router))
     try:
-        yield engine
+        # Known servers stay in use while the broker is away.
+        async with background_tasks(partial(_hear_announcements, log, engine.router)):
+            yield engine
     finally:
-        listening.cancel()
-        await asyncio.wait([listening])
         await engine.close()
 
 
-async def _listen(log: RunLog, router: Router) -> NoReturn:
-    """Known servers stay in use while the broker is away."""
-    while True:
-        with suppress(RollstreamError):
-            recent = await log.offsets_at(Topic.METRICS, time.time() - 5)
-            async with log.reader(Topic.METRICS, recent, skip_deleted=True) as reader:
-                while True:
-                    for metric in only(Metric, await reader.poll(1.0)):
-                        router.hear(metric)
-        await asyncio.sleep(1)
+async def _hear_announcements(log: RunLog, router: Router) -> NoReturn:
+    recent = await log.offsets_at(Topic.METRICS, time.time() - 5)
+    async with log.reader(Topic.METRICS, recent, skip_deleted=True) as reader:
+        while True:
+            for metric in only(Metric, await reader.poll(1.0)):
+                router.hear(metric)
 
 
 def _allow_many_connections() -> None:
-    """Each running reply has one, and the usual limit of 1,024 files is below one GPU's batch."""
+    """Raises the limit on open files: each reply takes one, and 1,024 is below a GPU's batch."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     with suppress(ValueError, OSError):

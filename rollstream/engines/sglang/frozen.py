@@ -29,11 +29,11 @@ class FrozenServer:
         """Unset until the server has been examined since it was last away."""
 
     async def check(self) -> str | None:
-        """Returns a notice for the user if the server's model could not be made sure of."""
-        return await self._patiently(self._examine)
+        """Examines the server, and returns a notice if its model could not be made sure of."""
+        return await self._with_retries(self._examine)
 
     async def score(self, trajectories: Sequence[Trajectory]) -> NDArray[np.float32]:
-        """Raises BadRecord for rollouts that it will never score, and only for those."""
+        """The rollouts' log-probs. Raises BadRecord only for those that it will never score."""
         branches = branches_of(trajectories)
 
         async def attempt(api: Api) -> NDArray[np.float32]:
@@ -45,7 +45,7 @@ class FrozenServer:
                 self._require_frozen(api, label)
             return logprobs
 
-        return await self._patiently(attempt)
+        return await self._with_retries(attempt)
 
     async def _examine(self, api: Api) -> str | None:
         await api.require_ready()
@@ -63,7 +63,7 @@ class FrozenServer:
             raise InputError(f"the weights of {api} have changed from {self._label} to {label}")
         self._label = label
 
-    async def _patiently(self, attempt: Callable[[Api], Awaitable[T]]) -> T:
+    async def _with_retries(self, attempt: Callable[[Api], Awaitable[T]]) -> T:
         fault = "it has not answered"
         try:
             async with asyncio.timeout(self._wait), open_session() as session:

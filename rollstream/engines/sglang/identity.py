@@ -26,24 +26,24 @@ _SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 
 async def examine(api: Api, model: Path, *, routes: bool = False) -> Capabilities:
-    """SGLang does not tell its model's shape, so this reads the files that it was started from."""
+    """Checks a server's model by the files it was started from, and returns what it can do."""
     info = await api.get("/server_info")
-    abilities, paths, overrides = _read(api, info)
+    capabilities, paths, overrides = _read(api, info)
     await asyncio.to_thread(_compare, str(api), model, *paths, overrides)
     if not routes:
-        return abilities
+        return capabilities
     settings = text_settings(await asyncio.to_thread(_settings, model))
     layers, experts = settings.get("num_hidden_layers"), settings.get("num_experts_per_tok")
     if not (isinstance(layers, int) and isinstance(experts, int)):
         raise InputError(f"moe.routing_replay needs a mixture of experts, and {model} is none")
     if not info.get("enable_return_routed_experts"):
         raise without_routes(api)
-    return replace(abilities, route_layers=layers, route_experts=experts)
+    return replace(capabilities, route_layers=layers, route_experts=experts)
 
 
 async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
-    """Its longest prompt, and what is in doubt. It may be far away, and torch is not imported."""
-    abilities, (path, tokenizer), _ = _read(api, await api.get("/server_info"))
+    """Checks a server that may be far away, without torch. Returns its longest prompt and doubt."""
+    capabilities, (path, tokenizer), _ = _read(api, await api.get("/server_info"))
     config = read_json(model / CONFIG)
     kind = (await api.get("/model_info")).get("model_type")
     if kind and kind not in (config.get("model_type"), text_settings(config).get("model_type")):
@@ -55,7 +55,7 @@ async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
     try:
         folder, words = _locate(str(api), path), _locate(str(api), tokenizer)
     except InputError:
-        return abilities.max_prompt, doubt
+        return capabilities.max_prompt, doubt
     ours, theirs = text_settings(config), text_settings(read_json(folder / CONFIG))
     for key in (key for key in _SIZES if ours.get(key) != theirs.get(key)):
         raise InputError(
@@ -64,14 +64,14 @@ async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
         )
     if not await asyncio.to_thread(_same_vocabulary, words, model):
         raise InputError(f"{api} has another tokenizer than {model}: {tokenizer}")
-    return abilities.max_prompt, None if folder.samefile(model) else doubt
+    return capabilities.max_prompt, None if folder.samefile(model) else doubt
 
 
 def _read(api: Api, info: Json) -> tuple[Capabilities, tuple[str, str], object]:
     try:
         paths = str(info["model_path"]), str(info.get("tokenizer_path") or info["model_path"])
         longest = int(info["max_req_input_len"])
-        abilities = Capabilities(
+        capabilities = Capabilities(
             max_prompt=longest - 1,
             max_total=int(info.get("max_req_len") or longest),
             grammars=info.get("grammar_backend") == "llguidance",
@@ -82,7 +82,7 @@ def _read(api: Api, info: Json) -> tuple[Capabilities, tuple[str, str], object]:
         raise ServerRefused(
             f"{api.url} does not describe itself as SGLang does: {error!r}"
         ) from None
-    return abilities, paths, overrides
+    return capabilities, paths, overrides
 
 
 def _compare(server: str, model: Path, path: str, tokenizer: str, overrides: object) -> None:
@@ -103,7 +103,7 @@ def _same_vocabulary(one: Path, other: Path) -> bool:
 
 
 def _settings(folder: Path) -> dict[str, object]:
-    """With defaults filled in, since two releases of transformers write one model differently."""
+    """A model's config with its defaults, since releases of transformers write it differently."""
     from transformers import AutoConfig
 
     try:

@@ -39,7 +39,7 @@ _OR_MERGE = (
 
 
 def server_flags(recipe: Recipe, model: Path, dtype: torch.dtype, *, on_cpu: bool) -> list[str]:
-    """For a server that we start. Refuses what it could not serve. `model` needs no weights."""
+    """The LoRA flags for a server that we start. Refuses what it could not serve."""
     words = [part for word in shlex.split(recipe.sglang.args) for part in word.split("=", 1)]
     given = dict(pairwise(words))
     if not recipe.lora or given.get("--dtype", str(dtype).removeprefix("torch.")) in _FLOAT32:
@@ -59,7 +59,7 @@ def server_flags(recipe: Recipe, model: Path, dtype: torch.dtype, *, on_cpu: boo
 
 
 def takes_adapters(api: Api, info: Json, layout: AdapterLayout) -> bool:
-    """By its `/server_info`. False if it gets merged weights, and an error if those would round."""
+    """Whether the server gets adapters, or else merged weights. Raises if those would round."""
     if (fault := next(_faults(info, layout), None)) is None:
         return True
     if info.get("dtype") in _FLOAT32 and not info.get("quantization"):
@@ -71,12 +71,12 @@ def takes_adapters(api: Api, info: Json, layout: AdapterLayout) -> bool:
 
 
 def needs_pinning(info: Json) -> bool:
-    """Data-parallel attention takes only adapters that keep their slots."""
+    """Whether adapters must keep their slots, as under data-parallel attention."""
     return bool(info.get("enable_dp_attention"))
 
 
 def padded(layout: AdapterLayout, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """With zeros for the parts of SGLang's joined layers that the run does not adapt."""
+    """The adapter, with zeros for the parts of SGLang's joined layers that it does not adapt."""
     dtype = next(iter(tensors.values())).dtype
     parts = {part for layer in layout.adapted for part in _joined_with(layer, layout)}
     return layout.zeros(parts - set(layout.adapted), dtype) | dict(tensors)

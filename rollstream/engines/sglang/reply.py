@@ -43,7 +43,7 @@ class Token(NamedTuple):
 
 
 class ServerReply:
-    """Events may be cumulative or incremental. Only the last one says where versions change."""
+    """One request's tokens. Its events may be cumulative, and only the last has the versions."""
 
     def __init__(self, api: Api, run: str, version: int | None, top: int | None = None) -> None:
         """`version` is one that the server had before the request. `top` is `top_logprobs`."""
@@ -104,7 +104,7 @@ def is_penalised(sampling: Sampling) -> bool:
 
 
 def segments_of(tokens: list[Token], sampling: Sampling) -> list[Segment]:
-    """One for each version."""
+    """One segment for each version, with only such log-probs as the trainer can repeat."""
     # SGLang takes log-probs after penalties, and at top-k 1 with or without the temperature.
     trainable = sampling.temperature > 0 and not is_penalised(sampling)
     trainable &= sampling.top_k != 1 or sampling.temperature == 1
@@ -124,9 +124,9 @@ def segments_of(tokens: list[Token], sampling: Sampling) -> list[Segment]:
 
 
 def under_grammar(guide: Guide, segments: list[Segment]) -> list[Segment]:
-    """A server's log-probs are over the allowed tokens, but it does not say which those were.
+    """Adds each token's allowed set, which a server's log-probs are over but it does not tell.
 
-    So the grammar is followed again here. If it forbids what the server sampled, the two read it
+    The grammar is followed again here. If it forbids what the server sampled, the two read it
     differently, and the reply is context.
     """
     if all(guide.take(token) for each in segments for token in each.tokens.tolist()):
@@ -137,7 +137,7 @@ def under_grammar(guide: Guide, segments: list[Segment]) -> list[Segment]:
 async def rescored(
     router: Router, prompt: NDArray[np.int32], segments: list[Segment]
 ) -> list[Segment]:
-    """With the log-probs of a prefill, which has no penalties and the temperature 1.
+    """The segments with a prefill's log-probs, which have no penalties and the temperature 1.
 
     Only the segment of the version that the server still has can get them.
     """
@@ -146,7 +146,7 @@ async def rescored(
     reply = Branch(tokens, positions, positions - len(prompt))
     try:
         async with asyncio.timeout(ANSWER_SECONDS), router.lease(tokens) as server:
-            logprobs, (label,) = await score(server.api, [reply], server.abilities.max_prompt)
+            logprobs, (label,) = await score(server.api, [reply], server.capabilities.max_prompt)
     except (RollstreamError, TimeoutError):  # the reply is worth more than its log-probs
         return segments
     version = version_in(label, router.run)
@@ -164,7 +164,7 @@ def without_routes(api: Api) -> InputError:
 
 
 class ReplyRoutes:
-    """A row for each token from the prompt's first on: the route at the position before it."""
+    """A reply's expert routes. Each token's row, from the first on, is the route before it."""
 
     def __init__(self) -> None:
         self._rows = np.empty((0, 0, 0), np.int16)
@@ -176,8 +176,8 @@ class ReplyRoutes:
         self._rows = self._rows[:tokens]
 
     def request(self, server: Server) -> Json:
-        """Known rows are not asked for again: another server or version might choose otherwise."""
-        shape = server.abilities.route_layers, server.abilities.route_experts
+        """The fields that ask for the missing rows. Another server might change known ones."""
+        shape = server.capabilities.route_layers, server.capabilities.route_experts
         if not all(shape):
             raise without_routes(server.api)
         if not len(self._rows):
@@ -185,7 +185,7 @@ class ReplyRoutes:
         return {"return_routed_experts": True, "routed_experts_start_len": len(self._rows) - 1}
 
     def take(self, api: Api, encoded: object, tokens: int) -> None:
-        """The answer to the last `request`, whose prompt and reply had `tokens` together."""
+        """Adds the answer to the last `request`, whose prompt and reply had `tokens` together."""
         if not encoded:
             return
         try:
@@ -199,7 +199,7 @@ class ReplyRoutes:
         self._rows = np.concatenate([self._rows, rows.astype(np.int16)])
 
     def of(self, start: int, stop: int) -> NDArray[np.int16]:
-        """As `Segment.experts`."""
+        """The rows of these tokens, as `Segment.experts`."""
         rows = np.full((stop - start, *self._rows.shape[1:]), -1, np.int16)
         known = self._rows[start:stop]
         rows[: len(known)] = known

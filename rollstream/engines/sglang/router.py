@@ -5,8 +5,8 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Generic, Self, TypeVar
+from dataclasses import dataclass, field, fields
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,10 @@ _FORGET_SECONDS = 600
 
 
 class Affinity(Generic[T]):
-    """Only a whole earlier prompt counts, or one system prompt would send all to one server."""
+    """Remembers where each prompt went, so that a group or a conversation stays on its cache.
+
+    Only a whole earlier prompt counts, or one system prompt would send all to one server.
+    """
 
     def __init__(self, size: int = 16_384) -> None:
         self._lengths = np.zeros(size, np.int64)
@@ -32,7 +35,7 @@ class Affinity(Generic[T]):
         self._remembered = 0
 
     def home_of(self, prompt: NDArray[np.int32]) -> T | None:
-        """That of the longest earlier prompt with which this one begins."""
+        """The home of the longest earlier prompt with which this one begins."""
         slots = self._prefixes(_running_hashes(prompt))
         return self._homes[int(slots[self._lengths[slots].argmax()])] if len(slots) else None
 
@@ -49,7 +52,7 @@ class Affinity(Generic[T]):
 
 
 def _running_hashes(tokens: NDArray[np.int32]) -> NDArray[np.uint64]:
-    """Entry i covers the tokens up to i."""
+    """The hash of each prefix: entry i covers the tokens up to i."""
     factors = np.random.PCG64(0).random_raw(len(tokens))
     return np.cumsum((tokens.astype(np.uint64) + np.uint64(1)) * factors, dtype=np.uint64)
 
@@ -72,20 +75,18 @@ class Capabilities:
 
     @classmethod
     def announced(cls, metric: Metric) -> Self | None:
-        values = metric.values
-        needed = {each.name for each in fields(cls) if each.default is MISSING}
-        if (metric.role, metric.name) != (ROLE, "server") or needed - set(values):
+        """Reads an announcement. None for any other metric."""
+        types: dict[str, Any] = {each.name: each.type for each in fields(cls)}
+        if (metric.role, metric.name) != (ROLE, "server") or types.keys() - metric.values.keys():
             return None
-        sizes = int(values["max_prompt"]), int(values["max_total"])
-        route = int(values.get("route_layers", 0)), int(values.get("route_experts", 0))
-        return cls(*sizes, bool(values["grammars"]), bool(values["seeded"]), *route)
+        return cls(**{name: kind(metric.values[name]) for name, kind in types.items()})
 
 
 @dataclass(eq=False)
 class Server:
     api: Api
     """It asks for the adapter of `version`, if that is one."""
-    abilities: Capabilities
+    capabilities: Capabilities
     version: int | None = None
     """None while it is down, or has weights that are not the run's."""
     announced_at: float = field(default_factory=time.monotonic)
@@ -114,25 +115,25 @@ class Router:
         return [each.version for each in self._servers.values() if each.version is not None]
 
     def hear(self, metric: Metric) -> None:
-        if (abilities := Capabilities.announced(metric)) is None:
+        if (capabilities := Capabilities.announced(metric)) is None:
             return
         self._key = self._find_key()
         if (server := self._servers.get(url := metric.message)) is None:
             api = Api(self._session, url, api_key=lambda: self._key)
-            server = self._servers[url] = Server(api, abilities)
+            server = self._servers[url] = Server(api, capabilities)
             self._probes.add(probe := asyncio.create_task(self._probe(url, server)))
             probe.add_done_callback(self._probes.discard)
-        server.abilities, server.announced_at = abilities, time.monotonic()
+        server.capabilities, server.announced_at = capabilities, time.monotonic()
         if server.version != metric.values.get("version"):
             server.probe_now.set()
 
     async def news(self) -> None:
-        """Until a server has come, gone or changed its version."""
+        """Waits until a server has come, gone or changed its version."""
         await self._news.wait()
 
     @asynccontextmanager
     async def lease(self, prompt: NDArray[np.int32]) -> AsyncIterator[Server]:
-        """If the server falls silent meanwhile, the body ends with ServerDown."""
+        """Yields a server for the prompt. If it falls silent, the body ends with ServerDown."""
         server = await self._choose(prompt)
         try:
             async with asyncio.timeout(None) as request:
@@ -163,7 +164,7 @@ class Router:
             raise RollstreamError(
                 f"no SGLang server could be used for {self._wait:g} s (sglang.wait): {cause}"
             ) from None
-        usable = [each for each in usable if len(prompt) <= each.abilities.max_prompt] or usable
+        usable = [each for each in usable if len(prompt) <= each.capabilities.max_prompt] or usable
         # At random among equals, or all workers would begin on the same one.
         chosen = min(usable, key=lambda each: (len(each.requests), random.random()))
         home, version = self._affinity.home_of(prompt) or (chosen, None)
@@ -175,7 +176,7 @@ class Router:
         return chosen
 
     def _usable(self) -> list[Server]:
-        """A server without its follower may have missed a rollback, so it is the last resort."""
+        """The servers to choose from. One without a follower may have missed a rollback."""
         servers = [
             each
             for each in self._servers.values()

@@ -28,7 +28,7 @@ class Branch:
 
 
 def branches_of(trajectories: Sequence[Trajectory]) -> list[Branch]:
-    """Raises BadRecord for tokens whose log-probs a server would get wrong."""
+    """The requests that score a group. Raises BadRecord for tokens that SGLang gets wrong."""
     for segment in (s for each in trajectories for s in each.segments):
         if segment.images:
             raise BadRecord(
@@ -71,7 +71,7 @@ def _branches(trajectory: Trajectory, first: int) -> list[Branch]:
 async def score(
     api: Api, branches: Sequence[Branch], max_prompt: int
 ) -> tuple[NDArray[np.float32], set[str]]:
-    """With the label of each version that had a part in it."""
+    """The branches' log-probs, and the label of each version that had a part in them."""
     if (longest := max(len(each.tokens) for each in branches)) > max_prompt:
         raise BadRecord(
             "too_long", f"{longest:,} tokens are over the {max_prompt:,} that {api} takes"

@@ -24,7 +24,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Staging:
-    """Each version gets a folder that nothing else deletes while the server reads it."""
+    """Gives each version a folder that nothing else deletes while the server reads it."""
 
     def __init__(self, model: Path, folder: Path, recipe: Recipe | None = None) -> None:
         """With a `recipe` that has LoRA, versions are adapters, which `prepare` merges."""
@@ -48,9 +48,8 @@ class Staging:
             stored = read_tensors(weights.uri, weights.checksum)
             tensors = named_weights(self._merge(stored)) if self._merge else stored
             found = _shapes(tensors) if self._merge else stored.shapes
-            # A merged adapter has its experts fused, and so has a version by an earlier release.
-            fused = not found.keys().isdisjoint(self._in_memory.keys() - self._saved.keys())
-            wanted = self._in_memory if fused or found == self._in_memory else self._saved
+            # A merged adapter, and a dense model, have the names of transformers' parameters.
+            wanted = self._in_memory if self._merge or found == self._in_memory else self._saved
             _require_fit(weights, wanted, found)
             if self._merge or wanted != self._saved:
                 saved = revert_weight_conversion(self._skeleton, dict(tensors))
@@ -65,7 +64,7 @@ class Staging:
         return target
 
     def prepare_adapter(self, weights: StoredVersion | None) -> Path:
-        """None is version 0, which changes nothing but shows that the server takes adapters."""
+        """Writes an adapter. None is version 0, all zeros, to see that the server takes one."""
         layout = self.adapter
         assert layout is not None
         target = self._folder / f"v{weights.version if weights else 0:06d}"
@@ -81,7 +80,7 @@ class Staging:
         return target
 
     def keep_only(self, loaded: Path) -> None:
-        """After a failed update SGLang reads the last good folder again, so that one stays."""
+        """Deletes all but the last good folder, which SGLang reads again after a failed update."""
         for folder in self._folder.glob("v*"):
             if folder != loaded:
                 shutil.rmtree(folder, ignore_errors=True)

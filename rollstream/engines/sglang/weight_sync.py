@@ -1,12 +1,14 @@
 """The follower beside a server: it keeps the server on the right version, and announces it."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from rollstream.concurrency import first_to_end
 from rollstream.engines.follower import Follower, fetch_promoted
 from rollstream.engines.sglang.api import (
     Api,
@@ -34,6 +36,7 @@ from rollstream.schemas.records import Metric, StoredVersion
 
 RETRY_SECONDS = 5.0
 _POLL_SECONDS = 0.25
+_LOG = logging.getLogger(ROLE)
 
 
 class ServerStateError(RollstreamError):
@@ -55,7 +58,7 @@ class WeightSync:
         self._last_notice = ""
 
     async def run(self, *, starting: bool = False) -> NoReturn:
-        """A server that is `starting` is not expected to answer yet."""
+        """Keeps the server on its version for ever. One that is `starting` need not answer yet."""
         while True:
             try:
                 await self._api.require_ready()
@@ -72,7 +75,7 @@ class WeightSync:
             except (ServerStateError, RunFailed):
                 raise
             except RollstreamError as error:  # the server goes on while the broker is away
-                print(error, flush=True)
+                _LOG.warning("%s", error)
                 await asyncio.sleep(RETRY_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -80,19 +83,14 @@ class WeightSync:
     def _version(self) -> int | None:
         return version_in(self._loaded, self._log.name)
 
-    async def _serve(self, abilities: Capabilities) -> None:
-        self._abilities, self._loaded, self._has_base = abilities, None, False
+    async def _serve(self, capabilities: Capabilities) -> None:
+        self._capabilities, self._loaded, self._has_base = capabilities, None, False
         if layout := self._staging.adapter:
             info = await self._api.get("/server_info")
             self._as_adapter = takes_adapters(self._api, info, layout)
             self._pinned = needs_pinning(info)
-        follow = self._follow_orders if self._recipe.promotes else self._follow_newest
-        try:
-            async with asyncio.TaskGroup() as chores:
-                chores.create_task(follow())
-                chores.create_task(self._watch())
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+        follow = self._follow_promotions if self._recipe.promotes else self._follow_newest
+        await first_to_end(follow(), self._heartbeat())
 
     async def _follow_newest(self) -> NoReturn:
         async with Follower.open(self._log, self._recipe) as follower:
@@ -103,22 +101,22 @@ class WeightSync:
                     await follower.load_newest(self._load)
                     await follower.wait_for_newer()
                 except WeightsUnreadable as error:
-                    await self._make_do(error)
+                    await self._keep_old_weights(error)
                     await follower.catch_up()
 
-    async def _follow_orders(self) -> NoReturn:
-        async with ControlState.open(self._log) as orders:
+    async def _follow_promotions(self) -> NoReturn:
+        async with ControlState.open(self._log) as control:
             while True:
-                served = orders.served
+                served = control.served
                 try:
-                    if self._version != orders.served_version:
+                    if self._version != control.served_version:
                         await self._load(served and await fetch_promoted(self._recipe, served))
                 except WeightsUnreadable as error:
-                    await self._make_do(error)
-                await orders.poll(1.0)
+                    await self._keep_old_weights(error)
+                await control.poll(1.0)
 
     async def _load(self, weights: StoredVersion | None) -> None:
-        """None is version 0, which is loaded too: a server may have begun with other weights."""
+        """Loads a version. None is version 0, since a server may have begun with other weights."""
         version = weights.version if weights else 0
         load = self._load_adapter if self._as_adapter else self._load_whole
         folder, paused = await load(weights, version)
@@ -136,7 +134,7 @@ class WeightSync:
                 await self._notice(str(error))
 
     async def _load_whole(self, weights: StoredVersion | None, version: int) -> tuple[Path, float]:
-        """Returns the folder that the server has read, and how long it was paused."""
+        """Loads whole weights. Returns their folder, and how long the server was paused."""
         folder = await asyncio.to_thread(self._staging.prepare, weights) if weights else self._model
         async with self._updating:
             label = label_of(self._log.name, version)
@@ -163,7 +161,7 @@ class WeightSync:
         return folder, paused
 
     async def _load_base(self) -> float:
-        """It may have other weights. An earlier follower's adapter goes on serving."""
+        """Loads the base model, which the server may lack. An earlier adapter goes on serving."""
         if (label := await self._own_label()) and label not in self._adapters:
             self._adapters.append(label)
         paused = await self._update(self._model, label or f"{self._log.name}-base", first=True)
@@ -183,8 +181,8 @@ class WeightSync:
             return InputError(f"{error}. It must see {folder} under that path")
         return WeightsUnreadable(str(error))
 
-    async def _make_do(self, error: WeightsUnreadable) -> None:
-        """Old weights keep serving until the version is mended or replaced."""
+    async def _keep_old_weights(self, error: WeightsUnreadable) -> None:
+        """Goes on serving the old weights until the version is mended or replaced."""
         if self._version is None:
             async with self._updating:
                 await self._api.admin("/continue_generation", {})  # a follower may have died
@@ -193,7 +191,7 @@ class WeightSync:
         await self._notice(f"{error}: {self._api} goes on serving version {self._version}")
         await asyncio.sleep(RETRY_SECONDS)
 
-    async def _watch(self) -> NoReturn:
+    async def _heartbeat(self) -> NoReturn:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._version is None:
@@ -210,14 +208,14 @@ class WeightSync:
         return str((await self._api.get("/model_info")).get("weight_version"))
 
     async def _own_label(self) -> str | None:
-        """The server's, if it has a version of this run in the form that this follower loads."""
+        """The server's label, if it has a version of this run in the form that this loads."""
         label = await self._label()
         known = version_in(label, self._log.name) is not None
         return label if known and is_adapter(label) == self._as_adapter else None
 
     async def _announce(self) -> None:
         assert self._version is not None
-        announcement = self._abilities.announce(self._api.url, self._version)
+        announcement = self._capabilities.announce(self._api.url, self._version)
         await self._log.write(Topic.METRICS, announcement)
         if not self._has_served:
             self._has_served = True
@@ -228,6 +226,6 @@ class WeightSync:
     async def _notice(self, message: str) -> None:
         if message != self._last_notice:
             self._last_notice = message
-            print(message, flush=True)
+            _LOG.warning("%s", message)
             with suppress(RollstreamError):
                 await self._log.report(ROLE, "notice", message)
