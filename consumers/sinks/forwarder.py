@@ -156,9 +156,7 @@ class MetricsForwarder:
             if sink.where:
                 self._notify_once(f"{OPEN_PREFIX}{sink.name} at {sink.where}")
             if sink.failure:
-                self._notify_once(
-                    f"{WARNING_PREFIX}the {sink.name} sink is off: {sink.failure}"
-                )
+                self._notify_once(f"{WARNING_PREFIX}the {sink.name} sink is off: {sink.failure}")
         return working
 
     def _notify_once(self, line: str) -> None:

@@ -23,7 +23,7 @@ class _EventFile:
         self._folder = folder
         bookmark = SinkOffset.read(folder)
         self._file = (folder / "events.out.tfevents.rollstream").open("ab")
-        if self._file.notify() < bookmark.size:  # somebody has deleted it
+        if self._file.tell() < bookmark.size:  # somebody has deleted it
             (bookmark := SinkOffset()).write(folder)
         self._file.truncate(bookmark.size)
         self._file.seek(bookmark.size)
@@ -39,7 +39,7 @@ class _EventFile:
                 self._records.write(_event(point, section).SerializeToString())
         self._file.flush()
         os.fsync(self._file.fileno())
-        SinkOffset(offset=points[-1].offset + 1, size=self._file.notify()).write(self._folder)
+        SinkOffset(offset=points[-1].offset + 1, size=self._file.tell()).write(self._folder)
 
     def close(self) -> None:
         self._file.close()

@@ -10,8 +10,7 @@ import torch
 from rollstream.consumers.masker.scoring import ServedPolicy
 from rollstream.engines import InputError, Sampling
 from rollstream.engines.sglang import engine as engine_module
-from rollstream.engines.sglang import router
-from rollstream.engines.sglang import weight_sync
+from rollstream.engines.sglang import router, weight_sync
 from rollstream.engines.sglang.api import Api, new_adapter_label, open_session, version_in
 from rollstream.engines.sglang.lora import server_flags, takes_adapters
 from rollstream.engines.sglang.staging import Staging
@@ -84,7 +83,9 @@ def following(log, make_recipe, server, tiny_model, tmp_path, monkeypatch):
             await begin_run(log, settings)
         async with open_session() as session:
             api, staging = Api(session, server.url), Staging(tiny_model, tmp_path / "s", settings)
-            async with running(weight_sync.WeightSync(settings, log, api, tiny_model, staging).run()):
+            async with running(
+                weight_sync.WeightSync(settings, log, api, tiny_model, staging).run()
+            ):
                 yield
 
     return follow

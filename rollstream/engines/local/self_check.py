@@ -63,7 +63,7 @@ def choose_batch(
     if recording:
         recording = replace(recording, on_failure=partial(_notify_once, notify, set()))
     sizes = {"max_batch": max_batch, "context_length": context_length, "budget": budget}
-    return PagedBatch(model, **sizes, recording=recording, route_recorder=route_recorder), notice
+    return PagedBatch(model, **sizes, recording=recording, recorder=route_recorder), notice
 
 
 def _plain_batch(
