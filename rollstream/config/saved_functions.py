@@ -6,6 +6,7 @@ folder, and are trusted like the user's other code. Neither goes on the log or i
 
 import inspect
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -68,7 +69,8 @@ def _pickle(function: object, by_value: list[ModuleType]) -> tuple[bytes, str]:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         _Canonical(canonical := io.BytesIO(), by_value).dump(function)
-        return cloudpickle.dumps(function), xxhash.xxh3_64_hexdigest(canonical.getbuffer())[:12]
+        _WithPlaces(pickled := io.BytesIO()).dump(function)
+        return pickled.getvalue(), xxhash.xxh3_64_hexdigest(canonical.getbuffer())[:12]
 
 
 def _own_modules(function: object) -> list[ModuleType]:
@@ -83,6 +85,15 @@ def _own_modules(function: object) -> list[ModuleType]:
         if module.__name__ == name and name.partition(".")[0] != "rollstream"
         if not file.startswith(_INSTALLED) and (name in homes or os.path.dirname(file) in beside)
     ]
+
+
+class _WithPlaces(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names of code, which cloudpickle drops, so that errors can name a line."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 class _Canonical(cloudpickle.Pickler):  # type: ignore[misc]
