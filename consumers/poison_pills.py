@@ -5,7 +5,7 @@ from typing import Protocol
 
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.cursor import Logic, Output
-from rollstream.log.attempts import Attempts, may_be_the_items
+from rollstream.log.attempts import Attempts, may_be_item_fault
 from rollstream.log.parts import Entry
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import GroupRecord
@@ -57,7 +57,7 @@ class PoisonPillHandler:
     async def _attempt(self, item: str, entry: Entry) -> list[Output] | BadRecord:
         for _ in range(self._stage.tries):
             try:
-                with self._attempts.at(item, alone=True, blames=may_be_the_items):
+                with self._attempts.at(item, alone=True, blames=may_be_item_fault):
                     return await self._stage.handle(entry)
             except Exception as error:
                 if (words := out_of_memory(error)) is None:

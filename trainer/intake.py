@@ -78,7 +78,7 @@ class Intake:
         enough = (recipe.staleness.run_ahead + 1) * size
         wait, empty_at = 0.0, time.monotonic()
         while True:
-            await self._publisher.tidy()
+            await self._publisher.trim()
             entries = await self._samples.poll(wait) if len(queue) < enough else []
             await self.orders.poll(0)
             await self._queue_or_drop(entries)

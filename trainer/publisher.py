@@ -26,7 +26,7 @@ from rollstream.schemas.records import (
     TrainerState,
     Weights,
 )
-from rollstream.store.checkpoints import write_place
+from rollstream.store.checkpoints import write_trainer_state
 from rollstream.store.run_files import RunFiles
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.queue import Queued
@@ -146,11 +146,11 @@ class Publisher:
             self._told.add(subject)
             await self._log.report("trainer", "notice", notice)
 
-    async def tidy(self) -> None:
+    async def trim(self) -> None:
         """Lets retention work while no version is on its way, and raises a delivery's failure."""
         if self._delivery is None or self._delivery.done():
             await self.settle()
-            await self._retention.tidy_if_due(self.version, self.checkpoint)
+            await self._retention.trim_if_due(self.version, self.checkpoint)
 
     async def _deliver(self, event: Weights, write: Callable[[], str]) -> None:
         """Stores the weights, stores a checkpoint, commits, and only then deletes old files."""
@@ -175,12 +175,12 @@ class Publisher:
             values = event.metrics | {"version": float(event.version)}
             await self._log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))
         # A busy trainer always has a delivery under way, so `tidy` would never get to it.
-        await self._retention.tidy_if_due(self.version, self.checkpoint)
+        await self._retention.trim_if_due(self.version, self.checkpoint)
 
     async def _save_checkpoint(self, version: int, state: TrainerState) -> Checkpoint:
         uri = self._files.checkpoints.new_uri(version)
         await self._workers.execute(Learner.save_checkpoint, self._files.draft(uri))
-        write_place(self._files.draft(uri), state)
+        write_trainer_state(self._files.draft(uri), state)
         return Checkpoint(version=version, uri=uri)
 
     def _delete_old_files(self) -> None:
@@ -238,7 +238,7 @@ class WeightRepair:
             event = self.newest
             if not event or (event.uri == self._repaired and time.monotonic() < self._quiet_until):
                 return
-            if await asyncio.to_thread(self._files.mend, event):
+            if await asyncio.to_thread(self._files.repair, event):
                 self._repaired, self._quiet_until = event.uri, time.monotonic() + _QUIET_SECONDS
                 message = f"{fault}: stored version {event.version} whole again"
                 await self._log.report("trainer", "notice", message)

@@ -8,7 +8,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import RecordsGone, RunFailed, WeightsUnreadable
 from rollstream.schemas.records import Checkpoint, StoredVersion, TrainerState, Weights
 from rollstream.schemas.rollouts import Sample
-from rollstream.store.checkpoints import read_place
+from rollstream.store.checkpoints import read_trainer_state
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer.learner import Learner
@@ -66,7 +66,7 @@ async def load_checkpoint(
     """Loads it on every rank. Returns any fault in its files, and its place on `samples`."""
     folder = await asyncio.to_thread(files.fetch_checkpoint, checkpoint)
     fault = await workers.execute(_try_checkpoint, folder)
-    place = None if fault else read_place(folder)
+    place = None if fault else read_trainer_state(folder)
     await asyncio.to_thread(files.release)
     return fault and fault.replace(str(folder), checkpoint.uri), place
 

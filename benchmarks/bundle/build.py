@@ -16,7 +16,7 @@ from benchmarks.arguments import existing_file
 from benchmarks.bundle import PARTS_FOLDER, ROOT, BundleError
 from benchmarks.bundle.parts import write_parts
 from benchmarks.bundle.wheels import Host, fetch_wheel, lacking, read_packages
-from rollstream.log.jars import cache_folder, ensure_jars
+from rollstream.log.jars import ensure_jars, user_cache_folder
 from rollstream.schemas.errors import RollstreamError
 from rollstream.text.model_files import fetch_model
 
@@ -43,7 +43,7 @@ def build(host: Host, with_model: bool, scratch: Path) -> dict[str, dict[str, Pa
         facts.write_text(json.dumps({"python": host.python, "left_to_the_host": left}))
         archives[archive] = {facts.name: facts} | {f"wheels/{each.name}": each for each in wheels}
     for jar in ensure_jars(print):
-        archives["core"][f"cache/{jar.relative_to(cache_folder())}"] = jar
+        archives["core"][f"cache/{jar.relative_to(user_cache_folder())}"] = jar
     if with_model:
         files = (each for each in fetch_model(MODEL).iterdir() if each.is_file())
         archives["model"] = {f"model/{each.name}": each for each in files}

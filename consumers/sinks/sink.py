@@ -14,7 +14,7 @@ from rollstream.schemas.base import Count, Part
 from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Metric
-from rollstream.store.disk import write_whole
+from rollstream.store.disk import write_atomically
 
 _SECTIONS = {"step": "train", "evaluation": "eval"}
 _MAX_VERSION = 2**53
@@ -128,4 +128,4 @@ class SinkOffset(Part):
             ) from None
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / _FILE, [self.model_dump_json()])
+        write_atomically(folder / _FILE, [self.model_dump_json()])

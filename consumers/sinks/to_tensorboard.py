@@ -21,16 +21,16 @@ class _EventFile:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        bookmark = SinkOffset.read(folder)
+        sent = SinkOffset.read(folder)
         self._file = (folder / "events.out.tfevents.rollstream").open("ab")
-        if self._file.tell() < bookmark.size:  # somebody has deleted it
-            (bookmark := SinkOffset()).write(folder)
-        self._file.truncate(bookmark.size)
-        self._file.seek(bookmark.size)
+        if self._file.tell() < sent.size:  # somebody has deleted it
+            (sent := SinkOffset()).write(folder)
+        self._file.truncate(sent.size)
+        self._file.seek(sent.size)
         self._records = RecordWriter(self._file)
-        if not bookmark.size:
+        if not sent.size:
             self._records.write(Event(file_version="brain.Event:2").SerializeToString())
-        self.resume_at = bookmark.offset
+        self.resume_at = sent.offset
         self.where = str(folder)
 
     def send(self, points: Sequence[Point]) -> None:

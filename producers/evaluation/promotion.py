@@ -101,7 +101,7 @@ class _Promoter:
             await asyncio.to_thread(self._files.promoted.delete, kept.uri)
         else:
             self._served = event.version, reward
-            await self._orders.give(candidate.model_copy(update={"reward": reward}), self._files)
+            await self._orders.decide(candidate.model_copy(update={"reward": reward}), self._files)
         await self._log.report(ROLE, "notice", verdict)
 
     async def _served_reward(self) -> float:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from rollstream.log.attempts import Attempts, may_be_the_items
+from rollstream.log.attempts import Attempts, may_be_item_fault
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.inbox import Claim
@@ -41,7 +41,7 @@ class Quarantine:
             return
         alone = self._attempts.failures(ticket.group) >= SUSPECT_AFTER
         async with self._alone() if alone else self._beside_others():
-            with self._attempts.at(ticket.group, alone=alone, blames=may_be_the_items):
+            with self._attempts.at(ticket.group, alone=alone, blames=may_be_item_fault):
                 await roll_out()
 
     @asynccontextmanager

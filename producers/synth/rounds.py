@@ -23,7 +23,7 @@ from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.synthesis import Synthesis
-from rollstream.store.disk import write_whole
+from rollstream.store.disk import write_atomically
 
 SFT_FILE, RL_FILE = "sft.jsonl", "rl.jsonl"
 _NO_TASK = {"id": "synth", "user_scenario": {"instructions": "None."}, "evaluation_criteria": {}}
@@ -112,4 +112,4 @@ async def _held_out(
 
 
 def _write_rows(path: Path, rows: Iterable[Data]) -> None:
-    write_whole(path, (json.dumps(row, ensure_ascii=False) for row in rows))
+    write_atomically(path, (json.dumps(row, ensure_ascii=False) for row in rows))

@@ -12,7 +12,7 @@ import xxhash
 from rollstream.data import limits
 from rollstream.data.arrow import without_padding
 from rollstream.data.splits import SAVED_ROWS
-from rollstream.data.spool import encode_row
+from rollstream.data.tasks import encode_row
 from rollstream.images.files import as_data_url
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line

@@ -16,8 +16,7 @@ from rollstream.data.layouts import demonstration_in, preference_in
 from rollstream.data.media import refuse_media_columns, refuse_placeholders
 from rollstream.data.prompts import prompt_in, tools_in
 from rollstream.data.splits import Split, base_folder, files_of
-from rollstream.data.spool import Spool, encode_row
-from rollstream.data.tasks import Tasks, TaskSet, fixed_choice
+from rollstream.data.tasks import Spool, Tasks, TaskSet, encode_row, fixed_choice
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings

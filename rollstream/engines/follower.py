@@ -107,7 +107,7 @@ class Follower:
                 if self.newest == event.version:
                     if self._cache:
                         await self._log.report("follower", UNREADABLE, str(error))
-                    if not await self._will_be_mended(deadline):
+                    if not await self._will_be_repaired(deadline):
                         raise
                     await asyncio.sleep(HEARTBEAT_SECONDS)
 
@@ -128,7 +128,7 @@ class Follower:
             raise
         await asyncio.to_thread(self._cache.keep_only, folder)
 
-    async def _will_be_mended(self, deadline: float) -> bool:
+    async def _will_be_repaired(self, deadline: float) -> bool:
         """Whether a trainer will rewrite the version: as it recovers, or in a store when asked."""
         ranks = [
             each for each in (await read_processes(self._log)).get("trainer", []) if each.alive

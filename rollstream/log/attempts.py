@@ -109,10 +109,10 @@ def culprit_count(recipe: Recipe, role: str) -> int:
     return sum("reason" in note for file in files for note in _read(file))
 
 
-def may_be_the_items(error: Exception) -> bool:
+def may_be_item_fault(error: Exception) -> bool:
     """Whether an item may have caused the error. Outages raise our errors or the system's."""
     if isinstance(error, ExceptionGroup):
-        return any(map(may_be_the_items, error.exceptions))
+        return any(map(may_be_item_fault, error.exceptions))
     return isinstance(error, Hung) or not isinstance(error, RollstreamError | OSError)
 
 

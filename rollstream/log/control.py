@@ -207,7 +207,7 @@ class ControlState:
         """The versions whose files must stay. The last rollback may not be carried out yet."""
         return [*self.promoted[-KEPT_PROMOTIONS:], *self.rollbacks[-1:], *self.bests[-1:]]
 
-    async def give(self, decision: Promotion | Rollback, files: RunFiles) -> None:
+    async def decide(self, decision: Promotion | Rollback, files: RunFiles) -> None:
         """Logs a promotion or a rollback, and deletes the versions that it makes unreachable."""
         await self.catch_up()
         before = list(self.promoted)

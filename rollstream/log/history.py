@@ -15,7 +15,7 @@ from rollstream.schemas.records import Checkpoint, Start, Weights
 from rollstream.store.run_files import RunFiles, StoreFiles
 
 RUN_ID = "%Y%m%d-%H%M%S-%f"
-COMMAND_PATIENCE = 10
+COMMAND_STORE_SECONDS = 10
 """Seconds for which a command waits for the store, since someone is waiting for the command."""
 
 
@@ -38,7 +38,7 @@ class History:
 
     @classmethod
     async def for_command(cls, log: RunLog, recipe: Recipe) -> Self:
-        history = await cls.whole(log, await run_files(log, recipe, COMMAND_PATIENCE))
+        history = await cls.whole(log, await run_files(log, recipe, COMMAND_STORE_SECONDS))
         recipes = {offset: moved_like(each, recipe) for offset, each in history.recipes.items()}
         return replace(history, recipes=recipes).with_choices(recipe.choices)
 

@@ -20,7 +20,7 @@ MIRROR_VARIABLE = "ROLLSTREAM_MAVEN_MIRROR"
 CLASS_LIST = "classes.txt"
 
 
-def cache_folder() -> Path:
+def user_cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollstream")
     return Path(os.environ.get("ROLLSTREAM_CACHE") or default).absolute()
 
@@ -33,7 +33,7 @@ def pinned_jars() -> dict[str, str]:
 
 def ensure_jars(notify: Callable[[str], None]) -> list[Path]:
     """Downloads any jar that is missing or damaged, and returns the class path."""
-    folder = cache_folder() / f"kafka-{KAFKA_VERSION}"
+    folder = user_cache_folder() / f"kafka-{KAFKA_VERSION}"
     sums = pinned_jars()
     paths = {name: folder / f"{'-'.join(name.split(':')[1:])}.jar" for name in sums}
     missing = [name for name in sums if _sha256(paths[name]) != sums[name]]

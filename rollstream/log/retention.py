@@ -71,11 +71,11 @@ class Retention:
         """Records where replay starts, for a run that does not begin at version 0."""
         await self._record(checkpoint, None, self._state.deleted)
 
-    async def tidy_if_due(self, version: int, checkpoint: Checkpoint | None) -> None:
+    async def trim_if_due(self, version: int, checkpoint: Checkpoint | None) -> None:
         if time.monotonic() < self._due:
             return
         try:
-            await self.tidy(version, checkpoint)
+            await self.trim(version, checkpoint)
             self._failed_before = False
         except RollstreamError as error:
             if self._failed_before:  # once is a broker's restart
@@ -83,7 +83,7 @@ class Retention:
             self._failed_before = True
         self._due = time.monotonic() + _CHECK_SECONDS
 
-    async def tidy(self, version: int, checkpoint: Checkpoint | None) -> None:
+    async def trim(self, version: int, checkpoint: Checkpoint | None) -> None:
         size, bookmark = await log_bytes(self._log), self._state.bookmark
         if size < (self._limit if bookmark else self._limit / 2):
             return

@@ -35,7 +35,7 @@ from rollstream.model.weight_names import by_parameter, is_published_under_file_
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.text.adapter_folder import adapter_in
 from rollstream.text.model_files import stored_quantization
-from rollstream.text.own_code import require_trust
+from rollstream.text.model_folder import require_trust
 
 Head = Literal["tokens", "scalar", "scalar or new"]
 _SCALAR_HEAD = {"score.weight", "score.bias"}

@@ -22,7 +22,7 @@ async def promote(run: AttachedRun, version: int | None) -> int:
             )
         version = max(history.events) if version is None else version
         uri, checksum = _keep(run.recipe, control, history, version)
-        await control.give(Promotion(version=version, uri=uri, checksum=checksum), history.files)
+        await control.decide(Promotion(version=version, uri=uri, checksum=checksum), history.files)
     return version
 
 
@@ -32,7 +32,7 @@ async def roll_back(run: AttachedRun, version: int | None) -> int:
         history = await _history(run)
         version = _one_before(run.recipe, control, history) if version is None else version
         uri, checksum = _keep(run.recipe, control, history, version)
-        await control.give(Rollback(version=version, uri=uri, checksum=checksum), history.files)
+        await control.decide(Rollback(version=version, uri=uri, checksum=checksum), history.files)
     return version
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rollstream.engines.interface import Engine
 from rollstream.log.control import BASE_MODEL, ControlState, logged_inputs
-from rollstream.log.history import COMMAND_PATIENCE, run_files
+from rollstream.log.history import COMMAND_STORE_SECONDS, run_files
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.producers.evaluation.harness import Harness, is_better
@@ -66,7 +66,7 @@ async def find_version(
     async with ref.attach() as run, ControlState.open(run.log) as control:
         log, recipe = run.log, run.recipe
         await _require_same_model(log, recipe, with_base)
-        files = await run_files(log, recipe, COMMAND_PATIENCE)
+        files = await run_files(log, recipe, COMMAND_STORE_SECONDS)
         if isinstance(wanted, str):
             stored = _best(control, run)
         elif control.bests and control.bests[-1].version == wanted:

@@ -12,7 +12,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.base import Count, Part
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.disk import write_whole
+from rollstream.store.disk import write_atomically
 from rollstream.store.run_folder import RunFolder
 
 _FILE = "ends.json"
@@ -61,4 +61,4 @@ async def note_ends(log: RunLog, folder: RunFolder, recipe: Recipe) -> None:
 async def save_ends(folder: RunFolder, recipe: Recipe, ends: dict[str, int]) -> None:
     seen = _SeenEnds(run=recipe.run.name, bootstrap=recipe.kafka.bootstrap, ends=ends)
     with suppress(OSError):  # a full disk is reported elsewhere
-        await asyncio.to_thread(write_whole, folder.path / _FILE, [seen.model_dump_json()])
+        await asyncio.to_thread(write_atomically, folder.path / _FILE, [seen.model_dump_json()])

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from rollstream.events import Notify
-from rollstream.log.jars import cache_folder
+from rollstream.log.jars import user_cache_folder
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 
@@ -17,7 +17,7 @@ ENVIRONMENT_VARIABLE = "ROLLSTREAM_SGLANG"
 
 def default_environment() -> Path:
     named = os.environ.get(ENVIRONMENT_VARIABLE)
-    return Path(named) if named else cache_folder() / f"sglang-{SGLANG_VERSION}"
+    return Path(named) if named else user_cache_folder() / f"sglang-{SGLANG_VERSION}"
 
 
 def sglang_python(recipe: Recipe) -> Path:

@@ -17,7 +17,7 @@ from rollstream.schemas.records import TrainerState
 from rollstream.store.tensors import read_tensors, write_tensors
 
 _MANIFEST = "checkpoint.json"
-_PLACE = "samples.json"
+_TRAINER_STATE = "samples.json"
 _PART_BYTES = 2**29
 
 
@@ -78,14 +78,14 @@ def read_loss_scales(folder: Path) -> dict[str, LossScale]:
         return manifest.loss_scales
 
 
-def write_place(folder: Path, state: TrainerState) -> None:
+def write_trainer_state(folder: Path, state: TrainerState) -> None:
     """Saves what the checkpoint was trained on, for when the log has lost that record."""
-    _write_json(folder / _PLACE, state)
+    _write_json(folder / _TRAINER_STATE, state)
 
 
-def read_place(folder: Path) -> TrainerState | None:
+def read_trainer_state(folder: Path) -> TrainerState | None:
     try:
-        return TrainerState.model_validate_json((folder / _PLACE).read_bytes())
+        return TrainerState.model_validate_json((folder / _TRAINER_STATE).read_bytes())
     except (FileNotFoundError, ValidationError):
         return None
 

@@ -24,7 +24,7 @@ from rollstream.store.disk import flush, make_private, require_room
 T = TypeVar("T")
 
 # A store that has lost its disk, or a folder that is not mounted, calls every file missing.
-_MARK = "rollstream-store.json"
+_MARKER = "rollstream-store.json"
 # A socket that is being written to never times out, so each request has a limit as a whole.
 _REQUEST_SECONDS, _SLOWEST_BYTES_A_SECOND = 60, 2**20
 _LONGEST_PAUSE_SECONDS = 4
@@ -34,7 +34,7 @@ def require_usable(recipe: Recipe) -> None:
     """Refuses a store that this host cannot read and write right now."""
     if recipe.store.uri is not None:
         try:
-            StoreClient(recipe.store, timeout=0).mark()
+            StoreClient(recipe.store, timeout=0).write_marker()
         except StoreUnreachable as error:
             raise InputError(str(error)) from error
 
@@ -50,10 +50,10 @@ class StoreClient:
         self._timeout = settings.timeout if timeout is None else timeout
         self._has_answered = False
 
-    def mark(self) -> None:
+    def write_marker(self) -> None:
         def write() -> None:
             try:
-                self._read_mark()
+                self._read_marker()
             except FileNotFoundError as error:
                 # Some servers would make the bucket at the first write, and so hide a typo.
                 if "NoSuchBucket" in str(error.__cause__):
@@ -61,7 +61,7 @@ class StoreClient:
                 if not self._fs.async_impl and not self._fs.isdir(self.uri):
                     raise InputError(f"store.uri: the folder {self.uri} is missing") from error
             content = json.dumps({"format": FORMAT}).encode()
-            self._fs.pipe_file(f"{self.uri}/{_MARK}", content, **self._limit())
+            self._fs.pipe_file(f"{self.uri}/{_MARKER}", content, **self._limit())
 
         self._retry("write to", self.uri, write)
 
@@ -187,8 +187,8 @@ class StoreClient:
         seconds = _REQUEST_SECONDS + size / _SLOWEST_BYTES_A_SECOND
         return {"timeout": seconds} if self._fs.async_impl else {}
 
-    def _read_mark(self) -> None:
-        self._fs.cat_file(f"{self.uri}/{_MARK}", **self._limit())
+    def _read_marker(self) -> None:
+        self._fs.cat_file(f"{self.uri}/{_MARKER}", **self._limit())
 
     def _store(self, uri: str, write: Callable[[], object]) -> None:
         is_local = "file" in self._fs.protocol
@@ -196,7 +196,7 @@ class StoreClient:
 
         def in_its_folder() -> None:
             if not self._fs.async_impl:  # the others are object stores, which have no folders
-                self._read_mark()
+                self._read_marker()
                 # The store, and a run's name in it, may be other users' too.
                 if is_local and len(parts := file.relative_to(top).parts) > 2:
                     make_private(top.joinpath(*parts[:2]))
@@ -217,7 +217,7 @@ class StoreClient:
                 try:
                     result = request()
                 except FileNotFoundError:
-                    self._read_mark()
+                    self._read_marker()
                     break
                 self._has_answered = True
                 return result
@@ -243,7 +243,7 @@ def _is_refusal(error: Exception) -> bool:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
-        return f"the store lacks its {_MARK}, so it is not mounted or has been emptied"
+        return f"the store lacks its {_MARKER}, so it is not mounted or has been emptied"
     text = str(error).partition("\n")[0] or "no answer"
     if _is_refusal(error):
         return f"access is refused ({text}): check the credentials in the environment"

@@ -54,7 +54,7 @@ def flush_parents(path: Path) -> None:
                 raise
 
 
-def write_whole(path: Path, lines: Iterable[str]) -> None:
+def write_atomically(path: Path, lines: Iterable[str]) -> None:
     """Replaces the file atomically: a crash leaves the old one or the new one."""
     draft = path.with_name(f".{path.name}.draft")
     with draft.open("w", encoding="utf-8") as file:

@@ -83,7 +83,7 @@ class RunFiles:
         shutil.rmtree(target, ignore_errors=True)
         _flush(folder.rename(target), "weights")
 
-    def mend(self, stored: StoredVersion) -> bool:
+    def repair(self, stored: StoredVersion) -> bool:
         """Replaces a version's files with this host's own copy. False if there is none."""
         return False
 
@@ -145,7 +145,7 @@ class StoreFiles(RunFiles):
         self.promoted = StoreFolders(f"{self.place}/promoted", store)
 
     def prepare(self) -> None:
-        self._store.mark()
+        self._store.write_marker()
 
     def fetch(self, stored: StoredVersion) -> Path:
         folder = self._cache.fetch(stored)
@@ -207,7 +207,7 @@ class StoreFiles(RunFiles):
         _whole(folder, stored).write(self._store, uri)
         self._cache.held = folder.rename(self._cache.folder / Path(stored.uri).name)
 
-    def mend(self, stored: StoredVersion) -> bool:
+    def repair(self, stored: StoredVersion) -> bool:
         held = self._cache.held
         if held is None or content_checksum(held) != stored.checksum:
             return False

@@ -13,7 +13,7 @@ from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
-from rollstream.store.disk import make_private, require_room, write_whole
+from rollstream.store.disk import make_private, require_room, write_atomically
 from rollstream.store.locks import is_locked, try_lock
 
 _MOVING = "earlier/moving"
@@ -172,7 +172,7 @@ class RunFolder:
         return None
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:
-        write_whole(self.path / name, [json.dumps({"format": FORMAT} | fields, indent=2)])
+        write_atomically(self.path / name, [json.dumps({"format": FORMAT} | fields, indent=2)])
 
     def _read(self, name: str) -> dict[str, Any]:
         path = self.path / name

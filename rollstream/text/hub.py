@@ -24,9 +24,9 @@ from rollstream.text.model_folder import (
     TOKENIZER,
     TOKENIZER_CONFIG,
     has_chat_template,
+    lacks_needed_code,
     what_is_missing,
 )
-from rollstream.text.own_code import lacks_needed_code
 
 HUB_TIMEOUT = 5.0
 

@@ -50,7 +50,7 @@ class Renderer:
         helpful = (each for each in candidates if works(self.behind(each)))
         return [] if works(self) else list(islice(helpful, 1))
 
-    def mended(self, works: Callable[[Self], bool], *candidates: Rewrite) -> Self:
+    def fixed(self, works: Callable[[Self], bool], *candidates: Rewrite) -> Self:
         return self.behind(*self.needs(works, *candidates))
 
 
@@ -73,7 +73,7 @@ def with_turns_in_order(render: Renderer) -> Renderer:
         (rewrites.lone_system_as_user, ["system"]),
     ]
     for rewrite, conversations in trials:
-        render = render.mended(_showing(conversations), rewrite)
+        render = render.fixed(_showing(conversations), rewrite)
     return render
 
 

@@ -87,7 +87,7 @@ class ToolProbe:
         if own:
             places = (rewrites.results_from_environment, rewrites.results_from_user)
             plain = _asked({"role": "assistant", "content": "probe_reply"}, _RESULT)
-            render = render.mended(lambda each: each.shows(plain), *places)
+            render = render.fixed(lambda each: each.shows(plain), *places)
         else:
             render = render.behind(rewrites.results_from_user, rewrites.tools_in_system(form))
         render = render.behind(rewrites.calls_in_content(form))
@@ -124,22 +124,22 @@ class ToolProbe:
             text = each.behind(*first).attempt(answered)
             return "probe_thought" in text and text.startswith(prompt)
 
-        return render.mended(keeps_it, *candidates).behind(*first)
+        return render.fixed(keeps_it, *candidates).behind(*first)
 
 
 def _with_every_message(render: Renderer) -> Renderer:
-    def mended(rewrite: Rewrite, given: TemplateInput, *more: str) -> Renderer:
-        return render.mended(lambda each: each.shows(given, *more), rewrite)
+    def fixed(rewrite: Rewrite, given: TemplateInput, *more: str) -> Renderer:
+        return render.fixed(lambda each: each.shows(given, *more), rewrite)
 
     said, asked = ({"role": role, "content": f"probe_{role}"} for role in ("assistant", "user"))
     bare = {"type": "function", "function": {"name": "probe_tool"}}
-    render = mended(rewrites.complete_tools, replace(_asked(), tools=[bare]))
+    render = fixed(rewrites.complete_tools, replace(_asked(), tools=[bare]))
     for rewrite in (rewrites.text_before_calls, rewrites.text_into_result):
-        render = mended(rewrite, _asked(_CALLING | said, _RESULT))
+        render = fixed(rewrite, _asked(_CALLING | said, _RESULT))
     both = _asked(_CALLING | {"tool_calls": _CALLS}, _RESULT, _OTHER_RESULT)
-    render = mended(rewrites.one_call_at_a_time, both, "probe value", "other value")
-    render = mended(joining("tool", "user"), _asked(_CALLING, _RESULT, asked))
-    return mended(rewrites.unasked_results_from_user, _asked(said, _RESULT, said, asked))
+    render = fixed(rewrites.one_call_at_a_time, both, "probe value", "other value")
+    render = fixed(joining("tool", "user"), _asked(_CALLING, _RESULT, asked))
+    return fixed(rewrites.unasked_results_from_user, _asked(said, _RESULT, said, asked))
 
 
 def _asked(*messages: Message) -> TemplateInput:

@@ -3,8 +3,7 @@ from functools import lru_cache
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.data.spool import Spool, encode_row
-from rollstream.data.tasks import Tasks, TaskSet
+from rollstream.data.tasks import Spool, Tasks, TaskSet, encode_row
 
 
 @lru_cache(maxsize=1)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from rollstream.log.topics import Topic
-from rollstream.store.disk import write_whole
+from rollstream.store.disk import write_atomically
 from tests.support.cli import rollstream
 from tests.support.faults import disk, harness
 from tests.support.faults.checker import summary, violations
@@ -217,7 +217,7 @@ needs_a_disk = pytest.mark.skipif(not disk.is_possible(), reason=disk.NEEDS)
 def test_the_disk_keeps_only_what_was_synced(tmp_path):
     with disk.Disk.at(folder := tmp_path / "disk") as cuttable:
         (folder / "unsynced").write_text("text")
-        write_whole(folder / "synced", ["text"])
+        write_atomically(folder / "synced", ["text"])
         cuttable.cut_power()
     assert (folder / "synced").read_text() == "text\n"
     assert not (folder / "unsynced").exists() or not (folder / "unsynced").read_text()

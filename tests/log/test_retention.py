@@ -49,9 +49,9 @@ class Run:
         async with self.log.cluster.producer() as producer:
             await producer.send_and_wait(changelog_name(self.log.name, stage), value, key, 0)
 
-    async def tidy(self):
+    async def trim(self):
         before = await read_ledger(self.log)
-        await self.janitor.tidy(self.version, self.checkpoint)
+        await self.janitor.trim(self.version, self.checkpoint)
         assert await read_ledger(self.log) == before
 
     async def groups_on(self, topic):
@@ -92,14 +92,14 @@ async def test_a_log_within_its_limit_is_left_alone(run):
     run.janitor = Retention(run.log, 1e6, RetentionState())
     for _ in range(2):
         await run.steps(2)
-        await run.tidy()
+        await run.trim()
     assert await records(run.log, Topic.CONTROL) == []
 
 
 async def test_what_is_left_can_be_replayed_and_the_ledger_stays(run):
     for _ in range(3):
         await run.steps(3)
-        await run.tidy()
+        await run.trim()
     kept = [f"ticket-{number}" for number in range(5, 9)]
     for topic in (Topic.TASKS, Topic.GROUPS, Topic.SAMPLES):
         assert await run.groups_on(topic) == kept
@@ -115,7 +115,7 @@ async def test_a_stage_that_is_behind_keeps_its_records(run):
     await run.steps(1)
     for _ in range(3):
         await run.steps(2, stages=["masker"])
-        await run.tidy()
+        await run.trim()
     assert (await run.groups_on(Topic.TRAJECTORIES))[0] == "ticket-1"
     assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-4"
     assert "waits for the grouper" in (await records(run.log, Topic.METRICS))[-1].message
@@ -127,9 +127,9 @@ async def test_an_outside_reader_keeps_its_records(run):
     async with run.log.cluster.consumer(group_id=f"{run.log.name}.audit") as reader:
         reader.assign([place])
         await reader.commit({place: 1})
-    await run.tidy()
+    await run.trim()
     await run.steps(1)
-    await run.tidy()
+    await run.trim()
     assert (await run.groups_on(Topic.SAMPLES))[0] == "ticket-1"
     assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-3"
 
@@ -139,7 +139,7 @@ async def test_a_sample_that_waited_at_the_checkpoint_is_kept(run):
     run.first_waiting = 1
     for _ in range(2):
         await run.steps(1)
-        await run.tidy()
+        await run.trim()
     assert (await run.groups_on(Topic.SAMPLES))[0] == "ticket-1"
     assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-4"
 
@@ -148,7 +148,7 @@ async def test_a_dispatcher_that_is_behind_keeps_its_records(run):
     run.dispatcher_at = 2
     for _ in range(2):
         await run.steps(5)
-        await run.tidy()
+        await run.trim()
     assert (await run.groups_on(Topic.DROPS))[0] == "outside-2"
     assert (await records(run.log, Topic.WEIGHTS))[0].version == 3
     assert (await run.groups_on(Topic.GROUPS))[0] == "ticket-4"
@@ -159,7 +159,7 @@ async def test_without_a_checkpoint_every_step_is_kept(run, monkeypatch):
     for _ in range(3):
         await run.steps(2)
         run.checkpoint = None
-        await run.tidy()
+        await run.trim()
     assert (
         len(await run.groups_on(Topic.SAMPLES)) == len(await records(run.log, Topic.WEIGHTS)) == 6
     )
@@ -167,9 +167,9 @@ async def test_without_a_checkpoint_every_step_is_kept(run, monkeypatch):
 
 async def test_a_replaced_trainer_deletes_nothing(run):
     await run.steps(2)
-    await run.tidy()
+    await run.trim()
     await run.steps(2)
-    await run.janitor.tidy(3, Checkpoint(version=3, uri="v3"))
+    await run.janitor.trim(3, Checkpoint(version=3, uri="v3"))
     assert len(await run.groups_on(Topic.SAMPLES)) == 4
 
 

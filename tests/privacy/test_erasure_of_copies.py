@@ -99,7 +99,7 @@ async def test_an_image_goes_with_the_last_record_that_names_it(log, make_recipe
 async def test_images_that_may_be_a_namesakes_stay_in_a_store(log, make_recipe, tmp_path):
     (store := tmp_path / "store").mkdir()
     recipe = make_recipe(store={"uri": str(store)})
-    (bucket := StoreClient(recipe.store)).mark()
+    (bucket := StoreClient(recipe.store)).write_marker()
     earlier = ImageStore(recipe).put(b"of the run before --fresh")
     age(store)
     await begin_run(log, recipe)

@@ -71,7 +71,7 @@ def test_a_folder_such_as_tmp_is_refused_and_left_as_it_is(tmp_path):
 def test_a_local_store_closes_each_runs_part_and_stays_open_to_other_runs(tmp_path):
     (old := tmp_path / "store/r/begun").mkdir(parents=True)
     settings = run_in(tmp_path / "run", store={"uri": str(tmp_path / "store")})
-    (bucket := StoreClient(settings.store)).mark()
+    (bucket := StoreClient(settings.store)).write_marker()
     bucket.write(f"{old}/weights/v1/delta", b"weights")
     ImageStore(settings).put(b"an image")
     closed, shared = (old, old.with_name("images")), (old.parent, old.parents[1])

@@ -12,9 +12,8 @@ import torch
 from rollstream.config.loading import override_recipe
 from rollstream.engines.follower import fetch_promoted
 from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsGone, WeightsUnreadable
-from rollstream.store import require_usable
 from rollstream.store.cache import VersionCache
-from rollstream.store.client import StoreClient
+from rollstream.store.client import StoreClient, require_usable
 from rollstream.store.tensors import read_tensors
 from tests.support.stores import Writer, random_bits, store_recipe, weights_of
 
@@ -180,7 +179,7 @@ def test_an_unknown_protocol_and_a_missing_extra_are_named(recipe):
         require_usable(override_recipe(recipe, ["store.uri=nope://x"]))
     code = "import sys; sys.modules['s3fs'] = None\n"
     code += "from rollstream.schemas.recipe import Recipe\n"
-    code += "from rollstream.store import require_usable\n"
+    code += "from rollstream.store.client import require_usable\n"
     code += "require_usable(Recipe.model_validate_json(sys.argv[1]))"
     s3 = override_recipe(recipe, ["store.uri=s3://bucket", "store.endpoint=http://127.0.0.1:1"])
     result = subprocess.run([sys.executable, "-c", code, s3.model_dump_json()], capture_output=True)

@@ -13,7 +13,7 @@ import s3fs
 from rollstream.images.store import ImageStore
 from rollstream.log.ports import free_ports
 from rollstream.schemas.errors import DeleteRefused, InputError, StoreUnreachable, WeightsGone
-from rollstream.store import require_usable
+from rollstream.store.client import require_usable
 from rollstream.store.run_files import StoreFiles
 from rollstream.store.tensors import read_tensors
 from tests.support.cli import wait_until

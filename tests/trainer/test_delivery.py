@@ -163,7 +163,7 @@ async def test_an_upload_that_fails_commits_nothing_and_ends_the_wait(log, recip
         async with trainer(log, recipe) as publisher, asyncio.timeout(60):
             await step(publisher)
             while True:
-                await publisher.tidy()
+                await publisher.trim()
                 await asyncio.sleep(0.01)
     assert await records(log, Topic.WEIGHTS) == []
 

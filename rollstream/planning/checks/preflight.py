@@ -19,7 +19,7 @@ from rollstream.producers.gateway.errors import cannot_listen
 from rollstream.producers.offline.examples import Examples
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.store import require_usable
+from rollstream.store.client import require_usable
 from rollstream.store.run_folder import RunFolder
 from rollstream.text.adapter_folder import adapter_in
 from rollstream.text.chat import Chat
@@ -31,8 +31,7 @@ from rollstream.text.model_files import (
     stored_quantization,
     vocabulary_digest,
 )
-from rollstream.text.model_folder import CONFIG, has_chat_template, read_json
-from rollstream.text.own_code import require_trust
+from rollstream.text.model_folder import CONFIG, has_chat_template, read_json, require_trust
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, stored_quantization, template_for
-from rollstream.text.own_code import has_own_code, require_trust
+from rollstream.text.model_folder import has_own_code, require_trust
 
 _NEEDS_QUANTIZED_BASE = (
     "it was trained over the 4-bit model: load that with "

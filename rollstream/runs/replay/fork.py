@@ -33,7 +33,7 @@ from rollstream.schemas.records import (
     Stop,
     TrainerState,
 )
-from rollstream.store import require_usable
+from rollstream.store.client import require_usable
 from rollstream.store.run_folder import RunFolder
 from rollstream.terminal import say, show_event
 

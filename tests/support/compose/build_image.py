@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rollstream.log.jars import cache_folder
+from rollstream.log.jars import user_cache_folder
 from tests.support.cli import write_task
 from tests.support.compose.dockerfile import Image, copy_context, steps
 from tests.support.tiny import write_tiny_model
@@ -60,7 +60,7 @@ def train(root, image):
     (project / "model").mkdir()
     write_tiny_model(project / "model")
     write_task(project, "model")
-    shutil.copytree(cache_folder(), project / "cache")
+    shutil.copytree(user_cache_folder(), project / "cache")
     subprocess.run(["chmod", "-R", "a+rX", project], check=True)
     env = {"HOME": "/home/rollstream", "ROLLSTREAM_CACHE": f"{image.workdir}/cache"}
     run(root, image, *image.entrypoint, "--help")
