@@ -14,8 +14,7 @@ import torch
 
 from benchmarks.arguments import add_model
 from benchmarks.harness import machine
-from rollstream.algorithms.mask_survey import ICEPOP, KPOP
-from rollstream.algorithms.masks import reject
+from rollstream.algorithms.masks import ICEPOP, KPOP, reject
 from rollstream.model.loading import load_model
 from rollstream.model.scorer import Scorer
 from rollstream.schemas.recipe import Recipe

@@ -33,7 +33,7 @@ class Intake:
     _recipe: Recipe
     _log: RunLog
     _samples: Reader
-    orders: ControlState
+    control: ControlState
     _queue: SampleQueue
     _publisher: Publisher
 
@@ -52,12 +52,12 @@ class Intake:
         facts = read_facts(fetch_model(recipe.model.path))
         queue = SampleQueue(facts, recipe.lag_limit, state, recipe.train.groups_per_step, unfit)
         starts = dict(enumerate(state.offsets)) if state else await log.starts(Topic.SAMPLES)
-        async with log.reader(Topic.SAMPLES, starts) as samples, ControlState.open(log) as orders:
-            yield cls(recipe, log, samples, orders, queue, publisher)
+        async with log.reader(Topic.SAMPLES, starts) as samples, ControlState.open(log) as control:
+            yield cls(recipe, log, samples, control, queue, publisher)
 
     @property
     def rollback_is_due(self) -> bool:
-        return len(self.orders.rollbacks) > self._publisher.rollbacks
+        return len(self.control.rollbacks) > self._publisher.rollbacks
 
     @property
     def is_exhausted(self) -> bool:
@@ -69,7 +69,7 @@ class Intake:
     def progress_before(self, batch: list[Queued]) -> Progress:
         """How far the run was before this batch, which has just been taken."""
         closed = max(self._queue.closed_tickets - len(batch), 0)
-        return progress_at(self._publisher.version, closed, self._recipe.train, self.orders.extent)
+        return progress_at(self._publisher.version, closed, self._recipe.train, self.control.extent)
 
     async def next_batch(self) -> list[Queued]:
         """Waits for a batch. It is empty if a rollback comes first, or the end of the data."""
@@ -80,14 +80,14 @@ class Intake:
         while True:
             await self._publisher.trim()
             entries = await self._samples.poll(wait) if len(queue) < enough else []
-            await self.orders.poll(0)
+            await self.control.poll(0)
             await self._queue_or_drop(entries)
             if self.rollback_is_due:
                 return []
             if not len(queue):
                 empty_at = time.monotonic()
-            if recipe.train.epochs and self.orders.extent is None:
-                await self.orders.poll(_POLL_SECONDS)  # the schedule needs the length of the run
+            if recipe.train.epochs and self.control.extent is None:
+                await self.control.poll(_POLL_SECONDS)  # the schedule needs the length of the run
                 continue
             overdue = time.monotonic() - empty_at > (recipe.batch_wait or math.inf)
             is_full = len(queue) >= size and not entries
@@ -102,7 +102,7 @@ class Intake:
         """Queues new samples, and drops those that are unfit, erased or stale, waiting ones too."""
         queue, publisher = self._queue, self._publisher
         drops = [drop for entry in entries if (drop := queue.offer(entry))]
-        drops += queue.drop_erased(self.orders.erased) + queue.drop_stale(publisher.version)
+        drops += queue.drop_erased(self.control.erased) + queue.drop_stale(publisher.version)
         if drops:
             await publisher.settle()  # or a crash could take back the version that aged them
             await require_not_replaced(self._log, publisher.version)
@@ -110,7 +110,7 @@ class Intake:
             await self._log.write(Topic.DROPS, drop)
 
     def _data_has_ended(self) -> bool:
-        remaining = self.orders.extent.remaining if self.orders.extent else None
+        remaining = self.control.extent.remaining if self.control.extent else None
         return remaining is not None and self._queue.has_had(remaining)
 
 

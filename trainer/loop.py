@@ -77,21 +77,21 @@ async def _run_steps(
     """Runs a step on each batch. `exact` is whether logged steps lead to the learner's state."""
     async with Intake.open(recipe, history, publisher, workers.vision) as intake:
         await history.log.report("trainer", "ready")
-        orders, steps = intake.orders, recipe.train.steps
+        control, steps = intake.control, recipe.train.steps
         screening = Screening(recipe, history.log, workers, publisher, intake)
-        last_erasure = orders.last_erasure
+        last_erasure = control.last_erasure
         # `control` may have lost some that were carried out.
-        publisher.rollbacks = min(publisher.rollbacks, len(orders.rollbacks))
+        publisher.rollbacks = min(publisher.rollbacks, len(control.rollbacks))
         while publisher.version < steps:
             batch = await intake.next_batch()
             state = intake.state()
             if intake.rollback_is_due:
-                await _roll_back(orders.rollbacks, state, history, workers, publisher)
+                await _roll_back(control.rollbacks, state, history, workers, publisher)
                 continue
             if not batch:
                 return
             # An erasure may have taken a logged step's samples, so a checkpoint must replace them.
-            exact &= last_erasure == orders.last_erasure
+            exact &= last_erasure == control.last_erasure
             checkpoint = not exact or publisher.version + 1 == steps or intake.is_exhausted
             progress = intake.progress_before(batch)
             step = partial(
@@ -99,7 +99,7 @@ async def _run_steps(
             )
             async with workers.turns.holding():  # or the version would wait for the next turn
                 if await screening.attempt(batch, step):
-                    exact, last_erasure = True, orders.last_erasure
+                    exact, last_erasure = True, control.last_erasure
 
 
 async def _roll_back(

@@ -5,12 +5,12 @@ way, so commits keep their order, and a crash loses no more than steps that were
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
+from rollstream.concurrency import repeat_forever
 from rollstream.engines.follower import UNREADABLE
 from rollstream.log.commits import Commit
 from rollstream.log.retention import Retention
@@ -212,7 +212,8 @@ class WeightRepair:
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(self._listen())] if self._files.in_store else []
+        in_store = self._files.in_store
+        tasks = [asyncio.create_task(repeat_forever(self._listen))] if in_store else []
         try:
             yield
         finally:
@@ -221,17 +222,12 @@ class WeightRepair:
                 await asyncio.wait([task])
 
     async def _listen(self) -> NoReturn:
-        while True:
-            try:
-                ends = await self._log.ends(Topic.METRICS)
-                async with self._log.reader(Topic.METRICS, ends, skip_deleted=True) as reader:
-                    while True:
-                        for metric in only(Metric, await reader.poll(1.0)):
-                            if metric.name == UNREADABLE:
-                                await self._repair(metric.message)
-            except Exception as error:  # if the broker or the store stays away, a delivery says so
-                logging.getLogger("trainer").warning("%s", error)
-                await asyncio.sleep(1)
+        ends = await self._log.ends(Topic.METRICS)
+        async with self._log.reader(Topic.METRICS, ends, skip_deleted=True) as reader:
+            while True:
+                for metric in only(Metric, await reader.poll(1.0)):
+                    if metric.name == UNREADABLE:
+                        await self._repair(metric.message)
 
     async def _repair(self, fault: str) -> None:
         async with self.lock:

@@ -5,13 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.masks import reject
+from rollstream.algorithms.masks import ICEPOP, KPOP, reject
 from rollstream.algorithms.staleness import token_versions
 from rollstream.schemas.recipe.algorithm import RejectionSampling
 from rollstream.schemas.rollouts import Sample, sampled_logprobs
-
-ICEPOP = RejectionSampling(metric="ratio", lower=0.5, upper=5)
-KPOP = RejectionSampling(metric="binary_kl", upper=2)
 
 _NAMED = {ICEPOP: "IcePop", KPOP: "KPop", RejectionSampling(): "default"}
 _CANDIDATES = [

@@ -12,6 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 from rollstream.algorithms.arrays import Array, count_true, library_of, over_rollouts
 from rollstream.schemas.recipe.algorithm import RejectionSampling
 
+ICEPOP = RejectionSampling(metric="ratio", lower=0.5, upper=5)
+KPOP = RejectionSampling(metric="binary_kl", upper=2)
+
 WEIGHT_CEILING = 1e8
 """Bounds the weights that no setting bounds, so that squared gradients still fit in float32."""
 

@@ -1,6 +1,9 @@
-"""Reference numbers computed by AReaL, against the functions that production calls.
+"""Our algorithms against reference numbers, through the functions that production calls.
 
-The vectors are not part of the project. `ROLLSTREAM_VECTORS=FILE` names a file of them.
+AReaL's own functions computed the numbers in vectors.json (areal-project/AReaL at commit cbff54d,
+on a CPU with PyTorch 2.13), and autograd their gradients. A case has a family, settings, inputs
+and the expected results. These cases are a selection of 160: they have every family, and take
+every branch of our code that the 160 take. `ROLLSTREAM_VECTORS=FILE` runs another set instead.
 """
 
 import json
@@ -11,7 +14,6 @@ from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 from rollstream.algorithms.advantages import length_penalty, normalize, rollout_scores
@@ -34,6 +36,8 @@ from rollstream.trainer.advantages import with_advantages
 from rollstream.trainer.batch import Batch
 from tests.support.records import recipe
 
+SELECTION = Path(__file__).with_name("vectors.json")
+WHOLE_SET = Path(__file__).parents[3] / "shared" / "vectors" / "algorithms.json"
 SIDES = ("chosen", "rejected")
 
 
@@ -278,15 +282,18 @@ CHECKS = {
 
 
 def pytest_generate_tests(metafunc):
-    named = os.environ.get("ROLLSTREAM_VECTORS")
-    path = Path(named or Path(__file__).parents[3] / "shared" / "vectors" / "algorithms.json")
-    if not named and not path.exists():
-        absent = pytest.mark.skip(reason="no reference vectors: set ROLLSTREAM_VECTORS=FILE")
-        metafunc.parametrize("case", [pytest.param(None, marks=absent)])
-        return
-    cases = json.loads(path.read_text())
-    assert cases, f"{path} holds no cases"
-    metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+    if "case" in metafunc.fixturenames:
+        default = WHOLE_SET if WHOLE_SET.exists() else SELECTION
+        path = Path(os.environ.get("ROLLSTREAM_VECTORS") or default)
+        cases = json.loads(path.read_text())
+        assert cases, f"{path} holds no cases"
+        if path == WHOLE_SET:
+            assert all(case in cases for case in json.loads(SELECTION.read_text()))
+        metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+
+
+def test_the_selection_has_every_family():
+    assert {case["family"] for case in json.loads(SELECTION.read_text())} == CHECKS.keys()
 
 
 def test_case(case):

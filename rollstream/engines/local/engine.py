@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollstream.engines.grammar import Grammars
@@ -130,6 +131,11 @@ class LocalEngine:
         async with self._loading:  # versions take effect in the order of the calls
             tensors = await asyncio.to_thread(read_tensors, weights.uri, weights.checksum)
             await self._between_steps(partial(self._scheduler.swap, tensors, weights.version))
+
+    async def load_tensors(self, tensors: Mapping[str, Tensor], version: int) -> None:
+        """Like `load`, with weights that are in this process's memory."""
+        async with self._loading:
+            await self._between_steps(partial(self._scheduler.swap, tensors, version))
 
     async def sleep(self) -> None:
         """Gives the device's memory back, once the running step has ended.
