@@ -1,4 +1,4 @@
-"""What needs the whole batch before it is cut: the advantages, and the critic's returns."""
+"""Each token's advantage and return, which need the whole batch before it is cut."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +11,14 @@ from rollstream.algorithms.advantages import (
     scores_need_batch,
     turn_scores,
 )
+from rollstream.algorithms.arrays import Numbers
 from rollstream.algorithms.credit import assign_credit
 from rollstream.algorithms.kl import kl_estimate
 from rollstream.algorithms.roles import baseline_of, has_roles, role_groups, token_roles
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import Group, Sample
-from rollstream.trainer.batch import Batch, Numbers
+from rollstream.trainer.batch import Batch
 from rollstream.trainer.plugins import own_scores
 
 
@@ -28,7 +29,7 @@ def with_advantages(
     baseline: Baseline | None = None,
     final_values: Numbers | None = None,
 ) -> Batch:
-    """With roles, each role's tokens are a batch of their own, so no credit passes between them."""
+    """Adds each token's advantage and return. With roles, no credit passes between them."""
     if not has_roles(batch.trajectories):
         return _of_one_role(batch, samples, recipe, baseline, final_values)
     advantages, returns = np.zeros((2, len(batch.keep)))
@@ -90,7 +91,7 @@ def _of_one_role(
 def _scores(
     samples: Sequence[Group | Sample], recipe: Recipe, baseline: Baseline | None
 ) -> Numbers:
-    """For each sampled token. The grouper's scores stand wherever it could know them."""
+    """Each sampled token's score. The grouper's scores stand wherever it could know them."""
     settings = recipe.advantage
     trajectories = [t for sample in samples for t in sample.trajectories]
     group_sizes = [len(sample.trajectories) for sample in samples]

@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.algorithms.arrays import Numbers
 from rollstream.algorithms.staleness import token_versions
 from rollstream.model.tree import cut, packed_size
 from rollstream.schemas.rollouts import Sample, Trajectory, sampled_logprobs
 
-Numbers = NDArray[np.float64]
 FILLER = slice(0, 0)
 """A pass over no rollouts."""
 
@@ -142,7 +142,7 @@ def _shares(samples: Sequence[Sample], ranks: int, unit: int) -> list[slice]:
     return [slice(*pair) for pair in pairwise(edges)]
 
 
-def _costs(sample: Sample) -> NDArray[np.float64]:
+def _costs(sample: Sample) -> Numbers:
     """The group's packed tokens, charged to its rollouts by their length."""
     sizes = np.array([t.token_count for t in sample.trajectories], np.float64)
     return sizes * (packed_size(sample.trajectories) / sample.token_count)

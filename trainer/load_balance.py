@@ -12,7 +12,7 @@ import numpy as np
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.routing import Load, Sums, loads_of
 from rollstream.model.tree_model import TreeModel
-from rollstream.trainer.backends.interface import Backend
+from rollstream.trainer.backends.base import Backend
 from rollstream.trainer.ranks import Ranks
 
 
@@ -23,7 +23,7 @@ class LoadBalance:
 
     @contextmanager
     def watching(self, weight: float, look_ahead: Callable[[], object]) -> Iterator[None]:
-        """Around an update's passes, to which it adds the loss with that weight."""
+        """Measures the experts' load in an update's passes, and adds the loss with that weight."""
         if (routing := self._routing) is None:
             yield
             return

@@ -17,10 +17,9 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Rollback, Stop, TrainerState
 from rollstream.trainer.intake import Intake
 from rollstream.trainer.learner import Learner
-from rollstream.trainer.lost_versions import go_on_after
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.ranks import own_device
-from rollstream.trainer.recovery import recover, stored_folders, verified_copy
+from rollstream.trainer.recovery import go_on_after, recover, stored_folders, verified_copy
 from rollstream.trainer.screening import Screening
 from rollstream.trainer.step import run_step
 from rollstream.trainer.worker_group import WorkerGroup

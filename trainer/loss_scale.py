@@ -22,7 +22,7 @@ def attempts(scale: LossScale | None) -> Iterator[LossScale | None]:
 
 
 def after_overflow(scale: LossScale) -> LossScale | None:
-    """A quarter, since each attempt costs a whole update. None if it can go no lower."""
+    """A quarter of the scale, since each attempt costs an update. None if it can go no lower."""
     return LossScale(value=max(scale.value / 4, LEAST)) if scale.value > LEAST else None
 
 

@@ -20,7 +20,7 @@ class Metrics:
     maxima: dict[str, Number] = field(default_factory=dict)
 
     def add_mean(self, name: str, values: Array) -> None:
-        """Of those that are finite."""
+        """Adds the mean of those values that are finite."""
         xp = library_of(values)
         finite = xp.isfinite(values)
         self.means[name] = xp.where(finite, values, 0).sum(), count_true(finite)
@@ -38,7 +38,7 @@ class Metrics:
 
 
 def on_host(parts: Sequence[Metrics]) -> list[Metrics]:
-    """With floats in place of tensors. It waits for the device once."""
+    """The same metrics with floats in place of tensors. It waits for the device once."""
     numbers: list[Number] = []
     for part in parts:
         part.mapped(numbers.append)

@@ -19,12 +19,12 @@ import torch
 from torch import Tensor
 
 from rollstream.algorithms import losses
-from rollstream.algorithms.arrays import to_device
+from rollstream.algorithms.arrays import Array, to_device
 from rollstream.algorithms.kl import kl_estimate
 from rollstream.algorithms.masks import reject
 from rollstream.algorithms.preferences import compare_pairs
-from rollstream.algorithms.proximal import approximate_prox
 from rollstream.algorithms.roles import has_roles, role_sequences
+from rollstream.algorithms.staleness import approximate_prox
 from rollstream.schemas.recipe import Recipe
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.metrics import Metrics
@@ -137,13 +137,12 @@ def policy(model: Model, part: Batch, update: Update) -> tuple[Tensor, Metrics]:
 
 def _prox(
     current: Tensor, known: Tensor, behaviour: Tensor, part: Batch, update: Update, metrics: Metrics
-) -> Tensor:
+) -> Array:
     """The proximal log-probs. `known` are those of the step's start, if they were computed."""
     settings = update.recipe.loss
 
-    def guess(method: str) -> Tensor:
-        found: Tensor = approximate_prox(method, current, behaviour, part.versions, update.version)
-        return found
+    def guess(method: str) -> Array:
+        return approximate_prox(method, current, behaviour, part.versions, update.version)
 
     if not settings.recomputes_prox:
         return guess(settings.prox_logp_method if settings.use_decoupled_loss else "rollout")

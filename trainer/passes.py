@@ -22,7 +22,7 @@ from rollstream.schemas.errors import (
     RunFailed,
     out_of_memory,
 )
-from rollstream.trainer.backends.interface import Backend, T, Work
+from rollstream.trainer.backends.base import Backend, T, Work
 from rollstream.trainer.batch import Batch, MinibatchPlan
 from rollstream.trainer.ranks import Ranks
 

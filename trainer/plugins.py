@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.algorithms.advantages import penalised_return
+from rollstream.algorithms.arrays import Numbers
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Group, Sample, sampled_logprobs
 from rollstream.schemas.user_functions import Contract, describe, load_function
-from rollstream.trainer.batch import Numbers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,7 @@ def named_in(recipe: Recipe) -> list[tuple[str, Contract]]:
 
 
 def own_scores(sample: Group | Sample, recipe: Recipe) -> Numbers:
-    """For each sampled token."""
+    """Calls the user's advantage function, and returns a score for each sampled token."""
     name, group = str(recipe.advantage.function), sample.trajectories
     rewards = np.array([penalised_return(t, recipe) for t in group])
     rollouts = [

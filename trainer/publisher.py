@@ -7,10 +7,10 @@ way, so commits keep their order, and a crash loses no more than steps that were
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import NoReturn
 
-from rollstream.concurrency import repeat_forever
+from rollstream.concurrency import background_tasks
 from rollstream.engines.follower import UNREADABLE
 from rollstream.log.commits import Commit
 from rollstream.log.retention import Retention
@@ -76,8 +76,9 @@ class Publisher:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Surrounds the steps. Even if one fails, the last good version ends up committed."""
+        in_store = self._files.in_store
         try:
-            async with self.repair.listening():
+            async with background_tasks(self.repair.listen) if in_store else nullcontext():
                 try:
                     yield
                 except RunFailed:
@@ -210,18 +211,7 @@ class WeightRepair:
         self._repaired = ""
         self.newest = newest
 
-    @asynccontextmanager
-    async def listening(self) -> AsyncIterator[None]:
-        in_store = self._files.in_store
-        tasks = [asyncio.create_task(repeat_forever(self._listen))] if in_store else []
-        try:
-            yield
-        finally:
-            for task in tasks:
-                task.cancel()
-                await asyncio.wait([task])
-
-    async def _listen(self) -> NoReturn:
+    async def listen(self) -> NoReturn:
         ends = await self._log.ends(Topic.METRICS)
         async with self._log.reader(Topic.METRICS, ends, skip_deleted=True) as reader:
             while True:

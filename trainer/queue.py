@@ -70,7 +70,7 @@ class SampleQueue:
 
     @property
     def closed_tickets(self) -> int:
-        """A dropped one counts only once the floor has passed it."""
+        """How many tickets have ended. A dropped one counts only once the floor has passed it."""
         numbers = map(ticket_number, self._trained)
         return self._floor + sum(n is not None and n >= self._floor for n in numbers)
 
@@ -94,7 +94,7 @@ class SampleQueue:
         return [group_drop(each.sample, STAGE, "forgotten", "it was erased") for each in gone]
 
     def take(self, count: int) -> list[Queued]:
-        """Oldest first."""
+        """Takes the oldest samples for a step."""
         by_age = sorted(self._waiting.values(), key=lambda q: (q.sample.versions[0], q.sample.time))
         for queued in by_age[:count]:
             del self._waiting[queued.sample.group]
@@ -102,7 +102,7 @@ class SampleQueue:
         return by_age[:count]
 
     def put_back(self, taken: Iterable[Queued]) -> None:
-        """Those that no step was made of. One that was taken and dropped stays closed."""
+        """Returns samples that no step was made of. One that was taken and dropped stays closed."""
         for queued in taken:
             self._trained.pop(queued.sample.group, None)
             self._waiting[queued.sample.group] = queued
@@ -119,7 +119,7 @@ class SampleQueue:
         )
 
     def _forget(self, offsets: list[int], read_to: list[int]) -> None:
-        """Keeps every id that a new trainer could meet again as it reads from `offsets`."""
+        """Forgets the trained ids that a new trainer could not meet as it reads from `offsets`."""
         rereading = any(map(int.__lt__, read_to, self._read_before_restart))
         outside = [group for group in self._trained if ticket_number(group) is None]
         forgotten = [group for group in self._trained if below_floor(group, self._floor)]

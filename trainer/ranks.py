@@ -22,13 +22,13 @@ from rollstream.store.disk import make_private
 
 T = TypeVar("T")
 
-_MEETING_TIMEOUT = timedelta(minutes=10)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 # The next batch may be days away. A rank that dies closes its sockets, which ends the wait.
 _IDLE_TIMEOUT = timedelta(days=365)
 
 
 def own_device(setting: str) -> torch.device:
-    """This rank's, under that `model.device`."""
+    """This rank's device, under that `model.device`."""
     return pick_device(setting, _local_rank())
 
 
@@ -48,7 +48,7 @@ class Ranks:
 
     @classmethod
     def join(cls, device_setting: str) -> Self:
-        """Meets the ranks that the environment names. Call it before DeepSpeed is imported."""
+        """Joins the ranks that the environment names. Call it before DeepSpeed is imported."""
         rank, size = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
         device = own_device(device_setting)
 
@@ -67,7 +67,7 @@ class Ranks:
         accelerator.is_fp16_supported = lambda: True
         accelerator.set_device(device.index or 0)
         backend = accelerator.communication_backend_name()
-        store = _meet(rank, size, device)
+        store = _rendezvous(rank, size, device)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
         messages = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
@@ -91,7 +91,7 @@ class Ranks:
         return values
 
     def wait_for_all(self) -> None:
-        """Call it after anything slow: in a device's collective the others would time out."""
+        """A barrier for after anything slow: in a device's collective the others would time out."""
         if self.size > 1:
             with _peers_alive():
                 dist.all_reduce(torch.zeros(1), group=self._messages)
@@ -108,7 +108,7 @@ def _peers_alive() -> Iterator[None]:
         raise RollstreamError(f"another trainer rank has stopped: {error}") from error
 
 
-def _meet(rank: int, size: int, device: torch.device) -> Store:
+def _rendezvous(rank: int, size: int, device: torch.device) -> Store:
     """Opens the store through which the ranks exchange their addresses."""
     host = os.getenv("MASTER_ADDR", "localhost")
     host = "127.0.0.1" if host == "localhost" else host
@@ -128,14 +128,14 @@ def _meet(rank: int, size: int, device: torch.device) -> Store:
         # Left to itself, torch listens on every interface, whatever the host.
         listener = _listen(host, port) if local and rank == 0 else None
         return TCPStore(
-            host, port, size, rank == 0, timeout=_MEETING_TIMEOUT, master_listen_fd=listener
+            host, port, size, rank == 0, timeout=_RENDEZVOUS_TIMEOUT, master_listen_fd=listener
         )
     except (OSError, dist.DistError) as error:
         raise RollstreamError(f"the ranks cannot meet at {host}:{port}: {error}") from error
 
 
 def _file_store(file: Path, rank: int, size: int) -> Store:
-    """It needs no port, and no other user can open it. Its folder holds only such files."""
+    """A store that needs no port, and that no other user can open, in a folder of such files."""
     try:
         make_private(file.parent)
         for earlier in set(file.parent.iterdir()) - {file} if rank == 0 else ():
@@ -143,7 +143,7 @@ def _file_store(file: Path, rank: int, size: int) -> Store:
         store = FileStore(str(file), size)
     except (OSError, dist.DistError) as error:
         raise RollstreamError(f"the ranks cannot meet at {file}: {error}") from error
-    store.set_timeout(_MEETING_TIMEOUT)
+    store.set_timeout(_RENDEZVOUS_TIMEOUT)
     return store
 
 

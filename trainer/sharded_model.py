@@ -8,19 +8,20 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from rollstream.algorithms.arrays import Numbers
 from rollstream.model.adapters import head_of, load_policy
 from rollstream.model.loading import fitted, trained_parameters
 from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer, ValueScorer
-from rollstream.model.skeleton import is_shareable, open_model
+from rollstream.model.skeleton import open_model, why_unshareable
 from rollstream.model.weight_names import meta_model_for_names
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.checkpoints import LossScale
 from rollstream.trainer import loss_scale
-from rollstream.trainer.backends.interface import Backend, Work
+from rollstream.trainer.backends.base import Backend, Work
 from rollstream.trainer.backends.zero import ZeroBackend
-from rollstream.trainer.batch import Batch, MinibatchPlan, Numbers
+from rollstream.trainer.batch import Batch, MinibatchPlan
 from rollstream.trainer.load_balance import LoadBalance
 from rollstream.trainer.metrics import Metrics, add_up, on_host
 from rollstream.trainer.objective import Model
@@ -39,7 +40,7 @@ class ShardedModel:
         dtype = pick_dtype(recipe, ranks.device, path)
         head = "tokens" if frozen else head_of(recipe, purpose == "critic")
         on_mesh, values = frozen or bool(train.parallel.in_use), None
-        if on_mesh or (train.zero_stage == 3 and is_shareable(folder)):
+        if on_mesh or (train.zero_stage == 3 and not why_unshareable(folder)):
             own = recipe.model_copy(update={"lora": None}) if frozen else recipe
             model, values = open_model(folder, dtype, head, own)
         else:

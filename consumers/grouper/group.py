@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from rollstream.algorithms.advantages import penalised_return, rollout_scores
+from rollstream.algorithms.advantages import penalised_return, rollout_scores, with_lowest_rewards
 from rollstream.algorithms.roles import (
     has_roles,
     in_words,
@@ -12,7 +12,6 @@ from rollstream.algorithms.roles import (
     role_means,
     some_role_has_signal,
 )
-from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.consumers.cursor import Output
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import MAX_GROUP_SIZE, MAX_GROUP_TOKENS, Record

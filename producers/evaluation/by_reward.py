@@ -4,9 +4,9 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from rollstream.algorithms.advantages import with_lowest_rewards
 from rollstream.algorithms.estimates import mean_reward, reward_estimates
 from rollstream.algorithms.roles import role_means
-from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.producers.evaluation.harness import Measures, NothingMeasured
 from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import Policy

@@ -5,11 +5,12 @@ sampled tokens of consecutive rollouts.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from rollstream.algorithms.arrays import Numbers
 from rollstream.algorithms.baseline import MAX_DEVIATIONS, baseline_for, within_reach
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.algorithm import AdvantageSettings, Level, Normalization
@@ -23,7 +24,7 @@ def has_signal(rewards: ArrayLike) -> bool:
 
 
 def length_penalty(length: int, recipe: Recipe) -> float:
-    """Added to a reward: it falls from 0 over the last tokens before the length limit."""
+    """What is added to a reward: it falls from 0 over the last tokens before the length limit."""
     settings, limit = recipe.advantage, recipe.rollout.max_new_tokens
     if not settings.overlong_reward_penalty:
         return 0.0
@@ -32,13 +33,13 @@ def length_penalty(length: int, recipe: Recipe) -> float:
 
 
 def penalised_return(trajectory: Trajectory, recipe: Recipe) -> float:
-    """What a rollout is compared by."""
+    """A rollout's return with its length penalty, by which it is compared with others."""
     return trajectory.mean_return + length_penalty(trajectory.sampled_count, recipe)
 
 
 def rollout_scores(
     rewards: ArrayLike, group_sizes: ArrayLike, settings: AdvantageSettings
-) -> NDArray[np.float64]:
+) -> Numbers:
     """One score for each rollout: its reward shifted, scaled, clipped and normalised."""
     return normalize(shaped_rewards(rewards, settings), group_sizes, settings.reward_norm)
 
@@ -51,7 +52,7 @@ def turn_scores(
     settings: AdvantageSettings,
     baseline: Baseline | None,
     raters: Sequence[str | None] = (None,),
-) -> NDArray[np.float64]:
+) -> Numbers:
     """One score for each turn's return. A rollout counts once, however many turns it has.
 
     It enters the mean with its mean over tokens, and the variance also with the spread of its own
@@ -94,8 +95,8 @@ def turn_scores(
     return np.asarray(np.clip(scores, -limit, limit), np.float64)
 
 
-def shaped_rewards(rewards: ArrayLike, settings: AdvantageSettings) -> NDArray[np.float64]:
-    """Shifted, scaled and clipped."""
+def shaped_rewards(rewards: ArrayLike, settings: AdvantageSettings) -> Numbers:
+    """The rewards shifted, scaled and clipped."""
     with np.errstate(over="ignore"):
         scaled = (np.asarray(rewards, np.float64) + settings.reward_bias) * settings.reward_scaling
     limit = settings.reward_clip or MAX_REWARD
@@ -113,7 +114,7 @@ def normalize(
     group_sizes: ArrayLike,
     settings: Normalization | None,
     lengths: ArrayLike | None = None,
-) -> NDArray[np.float64]:
+) -> Numbers:
     """Centres and scales values: one for each rollout or, given `lengths`, for each token."""
     result = np.asarray(values, np.float64)
     if settings is None:
@@ -140,17 +141,40 @@ class _Pools:
         self._others = np.maximum(self._size - 1, 1)
         self._lone_rollout = (sizes[group] == 1) & (level == "group")
 
-    def mean(self, values: NDArray[np.float64], leave_one_out: bool) -> NDArray[np.float64]:
+    def mean(self, values: Numbers, leave_one_out: bool) -> Numbers:
         if not leave_one_out:
             return self._sum(values) / self._size
         return np.where(self._lone_rollout, values, (self._sum(values) - values) / self._others)
 
-    def deviation(self, centred: NDArray[np.float64], unbiased: bool) -> NDArray[np.float64]:
+    def deviation(self, centred: Numbers, unbiased: bool) -> Numbers:
         squares = self._sum(centred**2)
         if not unbiased:
             return np.sqrt(squares / self._size)
         undefined = self._lone_rollout | (self._size == 1)
         return np.where(undefined, 1.0, np.sqrt(squares / self._others))
 
-    def _sum(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _sum(self, values: Numbers) -> Numbers:
         return np.asarray(np.bincount(self._pool, values)[self._pool], np.float64)
+
+
+def with_lowest_rewards(trajectories: Sequence[Trajectory], recipe: Recipe) -> list[Trajectory]:
+    """Rewards the rollouts that got none, and ran into `agent.max_calls` or the context's end.
+
+    Each gets the lowest of 0 and what any turn or role of the others got.
+    """
+    if not any(each.unscored for each in trajectories):
+        return list(trajectories)
+    scored = (each for each in trajectories if not each.unscored)
+    lowest = max(-MAX_REWARD, min([0.0, *(r for each in scored for r in _rewards(each, recipe))]))
+    return [_rewarded(each, lowest) if each.unscored else each for each in trajectories]
+
+
+def _rewards(trajectory: Trajectory, recipe: Recipe) -> Iterable[float]:
+    penalty = penalised_return(trajectory, recipe) - trajectory.mean_return
+    by_role = (trajectory.role_rewards or {}).values()
+    return (each + penalty for each in (trajectory.reward or 0.0, *by_role, *trajectory.returns()))
+
+
+def _rewarded(trajectory: Trajectory, reward: float) -> Trajectory:
+    by_role = dict.fromkeys(trajectory.role_rewards or (), reward) or None
+    return trajectory.model_copy(update={"reward": reward, "role_rewards": by_role})

@@ -6,13 +6,14 @@ Nothing here makes the host wait for a device.
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
     import torch
 
 Array = Any
 """A NumPy array or a torch tensor."""
+Numbers = NDArray[np.float64]
 
 
 def is_tensor(values: object) -> bool:
@@ -44,7 +45,7 @@ def to_device(
 
 
 def count_true(mask: Array) -> Array:
-    """An int, or a tensor on the mask's device."""
+    """Counts as an int, or as a tensor on the mask's device."""
     return mask.sum() if is_tensor(mask) else int(np.count_nonzero(mask))
 
 

@@ -12,9 +12,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from rollstream.algorithms.arrays import Numbers
 from rollstream.schemas.records import Baseline, LoneReward
-
-Numbers = NDArray[np.float64]
 
 MAX_WINDOW = 1024
 MAX_DEVIATIONS = 5.0
@@ -29,7 +28,7 @@ _OWN_RATINGS = 4
 def updated_baseline(
     baseline: Baseline | None, ratings: Iterable[tuple[float, str | None]], window: int
 ) -> Baseline | None:
-    """Takes each shaped reward with its rater. A rating without one is its own rater."""
+    """Adds shaped rewards, each with its rater. A rating without one is its own rater."""
     if not (new := list(ratings)):
         return baseline
     window, recent = min(window, MAX_WINDOW), _recent(baseline)
@@ -38,7 +37,7 @@ def updated_baseline(
         recent = _pushed(recent, LoneReward(number=number, value=value, rater=_tag(rater)), window)
     values = np.array([each.value for each in recent])
     raters = np.array([-1 - i if e.rater is None else e.rater for i, e in enumerate(recent)])
-    values, weights = _tamed(values, raters, _weights(raters, window))
+    values, weights = _without_outliers(values, raters, _weights(raters, window))
     first = values[weights.argmax()]  # keeps equal ratings exact
     mean = first + np.average(values - first, weights=weights)
     variance = np.average((values - mean) ** 2, weights=weights)
@@ -48,7 +47,7 @@ def updated_baseline(
 
 
 def baseline_for(baseline: Baseline, rater: str | None) -> Baseline:
-    """The rater's own, if their ratings differ and would all score the same sign otherwise."""
+    """The baseline, or the rater's own if their ratings differ and would all score one sign."""
     tag = _tag(rater)
     own = [each.value for each in baseline.recent or () if tag is not None and each.rater == tag]
     if len(own) < _OWN_RATINGS or len(set(own)) == 1 or min(own) < baseline.mean < max(own):
@@ -63,12 +62,12 @@ def within_reach(values: Numbers, mean: Numbers, variance: Numbers) -> Numbers:
 
 
 def _tag(rater: str | None) -> int | None:
-    """Enough to tell the few raters of a window apart, and too little to identify one."""
+    """A hash that tells the few raters of a window apart, and is too short to identify one."""
     return None if rater is None else xxhash.xxh32_intdigest(rater.encode()) % 2**16
 
 
 def _recent(baseline: Baseline | None) -> list[LoneReward]:
-    """An exponential baseline, as stored runs have, counts as four ratings with its moments."""
+    """Its ratings. One that was stored as moments alone counts as four with those moments."""
     if baseline is None or not baseline.weight:
         return []
     if baseline.recent is not None:
@@ -78,7 +77,10 @@ def _recent(baseline: Baseline | None) -> list[LoneReward]:
 
 
 def _pushed(recent: Sequence[LoneReward], new: LoneReward, window: int) -> list[LoneReward]:
-    """A rater who has half of the window replaces only own ratings, until the rest is very old."""
+    """Adds a rating to the window.
+
+    A rater who has half of the window replaces only own ratings, until the rest is very old.
+    """
     kept = [each for each in recent if each.number > new.number - _WINDOWS_KEPT * window]
     if len(kept) >= window:
         own = [
@@ -95,7 +97,9 @@ def _weights(raters: NDArray[np.int64], window: int) -> Numbers:
     return np.asarray(np.minimum(1, cap / counts)[rater], np.float64)
 
 
-def _tamed(values: Numbers, raters: NDArray[np.int64], weights: Numbers) -> tuple[Numbers, Numbers]:
+def _without_outliers(
+    values: Numbers, raters: NDArray[np.int64], weights: Numbers
+) -> tuple[Numbers, Numbers]:
     low, high = _usual_range(values, raters, weights)
     width = high - low or max(abs(high), 1.0)
     is_near = (low - _FAR * width <= values) & (values <= high + _FAR * width)
@@ -116,7 +120,7 @@ def _tamed(values: Numbers, raters: NDArray[np.int64], weights: Numbers) -> tupl
 def _usual_range(
     values: Numbers, raters: NDArray[np.int64], weights: Numbers
 ) -> tuple[float, float]:
-    """All but the tails, whichever one rater of at most half of the weight is left out."""
+    """The range without its tails, whichever one rater of at most half the weight is left out."""
     if len(values) <= 2:
         return (float(values[abs(values).argmin()]),) * 2
     order = values.argsort()

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rollstream.algorithms.arrays import Numbers
 from rollstream.schemas.recipe.algorithm import AdvantageSettings
-
-Numbers = NDArray[np.float64]
 
 
 def assign_credit(

@@ -40,7 +40,7 @@ def mean_reward(rewards: Sequence[Sequence[float]]) -> Estimate:
 def reward_estimates(
     rewards: Sequence[Sequence[float]], passes_at: float, *, every_k: bool = False
 ) -> dict[str, Estimate]:
-    """From equally many rewards for each task.
+    """The mean reward, pass@k and pass^k, from equally many rewards for each task.
 
     pass@k is the chance that one of k attempts passes, and pass^k that all of them do. k runs
     through the powers of 2, and with `every_k` also from 1 to 8, as τ²-bench's does.

@@ -68,7 +68,7 @@ def kept_of(logprobs: Tensor, keep: Array) -> Callable[[Array], Tensor]:
 
 
 def distillation_losses(logprobs: Tensor, prox_logprobs: Tensor, teacher: Tensor) -> Tensor:
-    """For each token. Weighted for importance, their gradient is that of KL(policy, teacher)."""
+    """Each token's loss. Weighted for importance, the gradient is that of KL(policy, teacher)."""
     ratio = (logprobs - prox_logprobs.detach()).clamp(max=_MAX_LOG_RATIO).exp()
     return -ratio * (teacher - logprobs.detach())
 
@@ -106,5 +106,5 @@ def _clip(ratio: Tensor, settings: LossSettings) -> Tensor:
 
 
 def _larger(plain: Tensor, clipped: Tensor) -> Tensor:
-    """Not `maximum`, which shares the gradient between both sides of a tie."""
+    """Their maximum. Unlike torch's, it does not share the gradient between the sides of a tie."""
     return torch.where(clipped > plain, clipped, plain)

@@ -69,7 +69,7 @@ class SurveyedMask:
 
 
 class MaskSurvey:
-    """Holds counts alone, so its size does not depend on the log's."""
+    """Counts what each mask would drop. It keeps no samples, so its size is fixed."""
 
     def __init__(self, own: RejectionSampling | None) -> None:
         names = {each: [_NAMED[each]] if each in _NAMED else [] for each in _CANDIDATES}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rollstream.algorithms.arrays import Array, count_true, library_of, over_rollouts
+from rollstream.algorithms.arrays import Array, Numbers, count_true, library_of, over_rollouts
 from rollstream.schemas.recipe.algorithm import RejectionSampling
 
 ICEPOP = RejectionSampling(metric="ratio", lower=0.5, upper=5)
@@ -19,8 +19,6 @@ WEIGHT_CEILING = 1e8
 """Bounds the weights that no setting bounds, so that squared gradients still fit in float32."""
 
 _LEAST_PROBABILITY = 1e-8
-
-Numbers = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ def _divergence(metric: str, prox: Array, behaviour: Array) -> Array:
 
 
 def _larger_bernoulli_kl(p: Array, q: Array) -> Array:
-    """Of the two directions, which share their logarithms."""
+    """The larger of KL(p, q) and KL(q, p), which share their logarithms."""
     xp, not_p, not_q = library_of(p), 1 - p, 1 - q
     hit, miss = xp.log(p / q), xp.log(not_p / not_q)
     return xp.maximum(p * hit + not_p * miss, -(q * hit + not_q * miss))

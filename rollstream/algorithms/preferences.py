@@ -18,7 +18,7 @@ from rollstream.schemas.rollouts import Trajectory
 def compare_pairs(
     output: Tensor, reference: Tensor | None, trajectories: Sequence[Trajectory], recipe: Recipe
 ) -> dict[str, Tensor]:
-    """For consecutive pairs in either order: from log-probs, or without a reference from scores."""
+    """Compares consecutive pairs, in either order: by log-probs, or with no reference by scores."""
     rewards = np.array([t.reward for t in trajectories], np.float64).reshape(-1, 2)
     order = np.argsort(-rewards) + 2 * np.arange(len(rewards))[:, None]
     chosen_first = to_device(order, output.device)
@@ -36,7 +36,7 @@ def bradley_terry(scores: Tensor) -> dict[str, Tensor]:
 
 
 def dpo(gains: Tensor, lengths: Tensor, beta: float, *, ipo: bool) -> dict[str, Tensor]:
-    """`gains` are the replies' log-probs less the reference's, from `reply_gains`."""
+    """DPO's or IPO's loss. `gains` come from `reply_gains`."""
     if ipo:
         chosen, rejected = (gains / lengths.clamp(1)).unbind(1)
         loss = (chosen - rejected - 1 / (2 * beta)).square()
@@ -46,7 +46,7 @@ def dpo(gains: Tensor, lengths: Tensor, beta: float, *, ipo: bool) -> dict[str, 
 
 
 def reply_gains(logprobs: Tensor, reference: Tensor, lengths: Sequence[int]) -> Tensor:
-    """In float64: a sum over a long reply would round away the difference between two of them."""
+    """Each reply's log-prob less the reference's, in float64, lest long sums round it away."""
     gaps = logprobs.double() - reference.double()
     sums = [reply.sum() for reply in gaps.split(list(lengths))] if lengths else []
     return torch.stack(sums) if sums else gaps

@@ -83,7 +83,7 @@ def role_groups(trajectories: Sequence[Trajectory], recipe: Recipe) -> dict[Role
 
 
 def token_roles(trajectories: Iterable[Trajectory]) -> NDArray[np.object_]:
-    """For each sampled token."""
+    """The role of each sampled token."""
     sampled = [s for t in trajectories for s in t.segments if s.sampled]
     return np.repeat(np.array([s.role for s in sampled], object), [len(s.tokens) for s in sampled])
 
@@ -104,7 +104,7 @@ def some_role_has_signal(trajectories: Iterable[Trajectory]) -> bool:
 
 
 def rewards_by_role(trajectories: Iterable[Trajectory]) -> dict[str, list[float]]:
-    """For reports: of the first `MAX_ROLES` names, whether or not their turns can be trained."""
+    """The rewards of the first `MAX_ROLES` names, for reports, even if they are not trained."""
     found = defaultdict(list)
     for trajectory in trajectories:
         own = {role: view.reward or 0.0 for role, view in role_views(trajectory).items() if role}
@@ -118,7 +118,7 @@ def role_means(trajectories: Iterable[Trajectory]) -> dict[str, float]:
 
 
 def in_words(rewards: Mapping[str, float], style: str = "g") -> str:
-    """Such as `white 1, black -1`."""
+    """The rewards as text, such as `white 1, black -1`."""
     return ", ".join(f"{role} {reward:{style}}" for role, reward in rewards.items())
 
 

@@ -9,16 +9,16 @@ from rollstream.schemas.records import Extent, Progress
 def progress_at(
     version: int, closed: int, settings: TrainSettings, extent: Extent | None
 ) -> Progress:
-    """By steps or by closed tickets, whichever is nearer its end.
+    """How far the run is: by steps or by closed tickets, whichever is nearer its end.
 
     Versions say nothing about epochs: drops, rollbacks and a new batch size all part the two.
     """
-    courses = [Progress(done=version, total=settings.steps)]
+    candidates = [Progress(done=version, total=settings.steps)]
     if extent:
         size = settings.groups_per_step
         total = math.ceil(extent.tickets / size)
-        courses.append(Progress(done=min(closed // size, total - 1), total=total))
-    return max(courses, key=lambda each: (each.done / each.total, -each.total))
+        candidates.append(Progress(done=min(closed // size, total - 1), total=total))
+    return max(candidates, key=lambda each: (each.done / each.total, -each.total))
 
 
 def lr_scale(done: int, total: int, settings: TrainSettings) -> float:

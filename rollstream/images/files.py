@@ -57,7 +57,7 @@ def from_file(path: str) -> bytes:
 
 
 def pixels_in(data: bytes) -> int:
-    """From the header alone, so a file that is cut short passes."""
+    """Counts pixels from the header alone, so a file that is cut short passes."""
     return math.prod(_opened(data).size)
 
 
@@ -69,7 +69,7 @@ def require_room_for(pixels: int) -> None:
 
 
 def picture(data: bytes) -> Any:
-    """In RGB, upright, and on white where it is transparent: as a viewer shows it."""
+    """Decodes it as a viewer shows it: in RGB, upright, and on white where it is transparent."""
     opened = _opened(data)
     from PIL import Image, ImageOps
 

@@ -22,7 +22,7 @@ _LAYOUT = "images/1"
 
 
 class ImageStore:
-    """Its methods block."""
+    """A run's images, in its folder or its store. The methods block."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._run_folder = recipe.run.folder
@@ -35,7 +35,7 @@ class ImageStore:
         self.get = lru_cache(maxsize=32)(self._read)
 
     def put(self, data: bytes) -> str:
-        """Returns once it would outlast a crash, as a record that names it will."""
+        """Stores an image so that it outlasts a crash, and returns its digest."""
         digest = digest_of(data)
         with suppress(InputError, OSError):
             # An older one is stored again, or retention might take it before its record is there.
@@ -62,7 +62,7 @@ class ImageStore:
         return set(filter(_DIGEST.fullmatch, (Path(file).name for file in stored)))
 
     def stored_at(self, digest: str) -> float | None:
-        """None if it is not there."""
+        """When it was last stored, or None if it is not there."""
         with suppress(FileNotFoundError):
             if self._bucket:
                 return self._bucket.modified(f"{self._uri}/{digest}")
@@ -85,7 +85,7 @@ class ImageStore:
                 other.put(self._read(digest))
 
     def require_in_reach(self) -> None:
-        """The log does not say where a run's folder is."""
+        """Raises unless this host has the images: the log does not say where a run's folder is."""
         if not (self._bucket or self._folder.is_dir()):
             raise InputError(
                 f"the run's images are not in {self._folder}: name the run by its folder, on the "
@@ -93,7 +93,7 @@ class ImageStore:
             )
 
     def delete(self, digest: str) -> None:
-        """Raises DeleteRefused if it stays."""
+        """Deletes an image for good. Raises DeleteRefused if it stays."""
         if self._bucket:
             self._bucket.erase(f"{self._uri}/{digest}")
             return

@@ -48,13 +48,13 @@ class Vision:
         self._lock = threading.Lock()
 
     def admit(self, data: bytes) -> str:
-        """Returns its digest, by which it can be encoded from now on. Nothing is stored."""
+        """Processes an image without storing it, and returns the digest by which to encode it."""
         self.tokens_of(digest := digest_of(data), data)
         return digest
 
     def tokens_of(self, digest: str, data: bytes | None = None) -> NDArray[np.int32]:
         """What stands in a prompt in the place of the template's one image token."""
-        return self._look_at(digest, data).tokens
+        return self._processed(digest, data).tokens
 
     def locate(self, digests: Sequence[str], tokens: NDArray[np.int32]) -> list[ImageRef]:
         """Where each of the images begins. Raises InputError unless the tokens are just theirs."""
@@ -104,10 +104,10 @@ class Vision:
         return file.getvalue(), self.tokens_of(self.admit(file.getvalue()))
 
     def _require_room(self, digests: Iterable[str]) -> None:
-        for pixels in accumulate(self._look_at(each).pixels for each in digests):
+        for pixels in accumulate(self._processed(each).pixels for each in digests):
             require_room_for(pixels)
 
-    def _look_at(self, digest: str, data: bytes | None = None) -> _ProcessedImage:
+    def _processed(self, digest: str, data: bytes | None = None) -> _ProcessedImage:
         if (seen := self._seen.get(digest)) is None:
             image = picture(self.store.get(digest) if data is None else data)
             try:
@@ -129,7 +129,7 @@ class Vision:
 
 @lru_cache(maxsize=4)
 def _processor(folder: Path, options: str, trusted: bool) -> Any:
-    """A process asks for it several times, and each load reads the whole tokenizer."""
+    """Loads the processor, once, since each load reads the whole tokenizer."""
     try:
         import torchvision  # noqa: F401
     except ImportError:

@@ -35,7 +35,7 @@ class Kind:
 
     @property
     def is_present(self) -> bool:
-        """A hint that costs nothing. Only torch can tell."""
+        """Whether this machine seems to have one. It costs nothing, but only torch can tell."""
         return bool(os.environ.get(self.visible) or shutil.which(self.tool))
 
     def showing(self, devices: Iterable[str]) -> dict[str, str]:
@@ -71,12 +71,12 @@ def has_a_driver() -> bool:
 
 
 def is_hidden(device_type: str) -> bool:
-    """Some drivers take an empty list for all devices. To us it means none."""
+    """Whether its list of visible devices is empty, which some drivers take to mean all."""
     return any(kind.type == device_type and os.environ.get(kind.visible) == "" for kind in KINDS)
 
 
 def hold_to_share(kind: Kind, share: float) -> None:
-    """Of a device's memory. Call it before torch is imported."""
+    """Limits this process to a share of a device's memory. Call it before torch is imported."""
     if kind is not CUDA:
         _shares[kind.type] = share
         return
@@ -110,7 +110,7 @@ def prepare(device: "torch.device") -> None:
 
 
 def allow_tf32() -> None:
-    """On a GPU, this process's float32 products then round their factors to ten bits."""
+    """Lets this process's float32 products on a GPU round their factors to ten bits."""
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = True
@@ -123,7 +123,7 @@ def uses_tf32(device: "torch.device", dtype: "torch.dtype") -> bool:
 
 
 def has_bfloat16(device: "torch.device") -> bool:
-    """NVIDIA's cards have it from compute capability 8 on."""
+    """Whether it computes in bfloat16, as NVIDIA's cards do from compute capability 8 on."""
     import torch
 
     return device.type != CUDA.type or torch.cuda.get_device_capability(device)[0] >= 8
@@ -137,7 +137,7 @@ def talk_over(interface: str, device_type: str) -> None:
 
 
 def recorder_for(device: "torch.device") -> Recorder | None:
-    """Other devices launch each kernel as it comes."""
+    """What records kernels as a graph, or None where each is launched as it comes."""
     graphs = (kind.graph for kind in KINDS if kind.type == device.type)
     if (graph_class := next(graphs, None)) is None:
         return None

@@ -62,7 +62,7 @@ class AdapterLayout:
         return tensors
 
     def write(self, tensors: Mapping[str, torch.Tensor], target: Path) -> None:
-        """As `PeftModel.from_pretrained` reads it."""
+        """Writes a version's adapter as `PeftModel.from_pretrained` reads it."""
         self._config.save_pretrained(target)
         # Whole layers go under their own names: transformers' loader passes over modules_to_save.
         tied = {name: tensors[own].clone() for name, own in self._whole.items() if own != name}

@@ -13,8 +13,8 @@ from rollstream.model.loading import Head, assign_weights, load_model, named_wei
 from rollstream.model.quantization import dequantize
 from rollstream.model.saved_adapter import (
     ADAPTER_NAME,
-    add_saved_adapter,
     embedding_layers,
+    load_saved_adapter,
     merge_adapters,
 )
 from rollstream.model.weight_names import Publication, meta_model_for_names
@@ -27,7 +27,7 @@ from rollstream.text.adapter_folder import adapter_in
 def load_policy(
     recipe: Recipe, folder: Path, device: torch.device, dtype: torch.dtype, *, critic: bool = False
 ) -> PreTrainedModel:
-    """Version 0, in the shape that the run's versions are assigned to."""
+    """Loads version 0, in the shape that the run's versions are assigned to."""
     model = load_base(recipe, folder, device, dtype, critic=critic)
     if recipe.lora:
         add_adapters(model, recipe, head_of(recipe, critic), folder)
@@ -37,7 +37,7 @@ def load_policy(
 def load_base(
     recipe: Recipe, folder: Path, device: torch.device, dtype: torch.dtype, *, critic: bool = False
 ) -> PreTrainedModel:
-    """The same without the run's adapters. A run that has none merges the folder's own."""
+    """Loads the model without the run's adapters. A run that has none merges the folder's own."""
     head, vision = head_of(recipe, critic), vision_for(recipe, folder)
     quantize = bool(recipe.lora and recipe.lora.quantize)
     trusted = recipe.model.trust_remote_code
@@ -75,7 +75,7 @@ class RoundingError:
 
     @property
     def share(self) -> float:
-        """Of the update's norm. It is 1 if all of the update is rounded away."""
+        """The error as a share of the update's norm: 1 if all of the update is rounded away."""
         return math.sqrt(self._of_error / self._of_update) if self._of_update else 0.0
 
 
@@ -86,7 +86,10 @@ def whole_model(
     tensors: Mapping[str, torch.Tensor],
     rounding: RoundingError | None = None,
 ) -> PreTrainedModel:
-    """On the CPU. An adapter is merged in float32, since 16 bits round small updates away."""
+    """A version as a plain model on the CPU, with any adapter merged.
+
+    The merge is in float32, since 16 bits round small updates away.
+    """
     # In the published type, which is the one that the trainer held the base model in.
     model = load_base(recipe, folder, torch.device("cpu"), next(iter(tensors.values())).dtype)
     if not recipe.lora:
@@ -108,7 +111,7 @@ def whole_model(
 
 
 def write_version(model: PreTrainedModel, target: Path, shard_bytes: float = math.inf) -> str:
-    """Under the names that the trainer would publish it with. Returns the checksum."""
+    """Writes the weights under the names that the trainer publishes, and returns the checksum."""
     weights = named_weights(model)
     publication = Publication(weights, meta_model_for_names(model))
     return write_tensors(target, dict(publication.tensors(weights.get)), shard_bytes)
@@ -116,11 +119,9 @@ def write_version(model: PreTrainedModel, target: Path, shard_bytes: float = mat
 
 @torch.no_grad()
 def add_adapters(model: PreTrainedModel, recipe: Recipe, head: Head, folder: Path) -> None:
-    """The adapter that the model's folder has, or else new ones."""
+    """Adds the adapter that the model's folder has, or else new ones."""
     if adapter := adapter_in(folder):
-        for name, value in add_saved_adapter(model, adapter).items():
-            if not (parameter := model.get_parameter(name)).is_meta:
-                parameter.copy_(value)
+        load_saved_adapter(model, adapter)
     else:
         _add_new_adapters(model, recipe)
     if recipe.lora and recipe.lora.embeddings:

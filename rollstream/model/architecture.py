@@ -22,7 +22,7 @@ def has_known_layers(model: PreTrainedModel) -> bool:
 
 
 def vision_of(model: torch.nn.Module) -> Vision | None:
-    """Set on a model that was loaded to read images."""
+    """The image processor of a model that was loaded to read images."""
     return getattr(model, "image_reader", None)
 
 
@@ -60,7 +60,7 @@ def experts_in(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def routers_in(model: PreTrainedModel) -> dict[int, torch.nn.Module]:
-    """By the number of their layer. None, if they are of a kind that we do not know."""
+    """The routers by the number of their layer. Empty if they are of a kind that we do not know."""
     if model.config.model_type not in ROUTED_TYPES:
         return {}
     layers = enumerate(model.base_model.get_submodule("layers").children())
@@ -69,5 +69,5 @@ def routers_in(model: PreTrainedModel) -> dict[int, torch.nn.Module]:
 
 
 def route_shape(model: PreTrainedModel) -> tuple[int, int]:
-    """A token's route names this many experts for each layer, dense ones included."""
+    """The layers, dense ones included, and the experts in each that a token's route names."""
     return model.config.num_hidden_layers, model.config.num_experts_per_tok

@@ -24,7 +24,7 @@ class MaskBlock(NamedTuple):
     mask: Tensor
 
     def seen(self, states: Tensor) -> Tensor:
-        """Its keys or values. The axes are batch, head, node and feature."""
+        """Selects its keys or values. The axes are batch, head, node and feature."""
         if isinstance(self.keys, slice):
             return states[:, :, self.keys]
         return states.index_select(2, self.keys)
@@ -37,7 +37,7 @@ class TreeMask:
         self._starts, self._ends = window_starts(tree, window), tree.subtree_ends
 
     def block(self, queries: slice, device: torch.device, dtype: torch.dtype) -> MaskBlock:
-        """Its mask is added to the scores, and has the axes query and key."""
+        """Those queries' block. Its mask is added to the scores, and has the axes query and key."""
         start, stop, ends = queries.start, queries.stop, self._ends
         own, starts = np.arange(start, stop), self._starts[queries]
         lowest = int(starts.min())
@@ -67,12 +67,12 @@ def window_starts(tree: PrefixTree, window: int | None) -> NDArray[np.int64]:
 
 
 def spans(length: int, size: int) -> list[slice]:
-    """The last comes first. It has the most keys, so the others fit in the memory that it frees."""
+    """Cuts a length into blocks, last first: the others fit in the memory that the last frees."""
     return [slice(start, min(start + size, length)) for start in reversed(range(0, length, size))]
 
 
 class RowMask:
-    """One pass's. It keeps what transformers would have made the whole mask from."""
+    """A model's own mask for plain rows, from what transformers would make the whole one of."""
 
     def __init__(self, make: Callable[..., Tensor], settings: dict[str, Any]) -> None:
         self._make, self._settings = make, settings

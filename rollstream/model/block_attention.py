@@ -37,7 +37,7 @@ class _Blocks:
 
 
 class BlockAttention:
-    """One pass's attention."""
+    """One pass's attention over its tree."""
 
     def __init__(self, tree: PrefixTree, dtype: torch.dtype) -> None:
         self._tree, self._size, self._dtype = tree, BLOCK_NODES, dtype
@@ -59,16 +59,11 @@ class BlockAttention:
 
 
 class _Attend(torch.autograd.Function):
-    """Gathers each block's keys again in the backward pass: kept, they would grow quadratically."""
+    """Attends block by block. The backward pass gathers keys again: kept, they are quadratic."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        blocks: _Blocks,
-        scale: float,
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: _Blocks, scale: float
     ) -> Tensor:
         # By token first, as the next layer wants it, so that the two save one tensor.
         output = query.new_empty(query.transpose(1, 2).shape).transpose(1, 2)
@@ -136,9 +131,9 @@ class ByProducts:
     def backward(given: Operands, output: Tensor, sums: Tensor, upstream: Tensor) -> list[Tensor]:
         of_query, of_key, of_value = map(torch.empty_like, given[:3])
         for head, sharers, rows, weights in _by_key_head(given):
-            pull = upstream[0, sharers].flatten(0, 1)
-            of_value[0, head] = products.product(pull.T, weights.T).T
-            of_weights = products.product(pull, given.value[0, head])
+            upstream_rows = upstream[0, sharers].flatten(0, 1)
+            of_value[0, head] = products.product(upstream_rows.T, weights.T).T
+            of_weights = products.product(upstream_rows, given.value[0, head])
             of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
             of_key[0, head] = products.product(rows.T, of_scores.T).T
             of_rows = products.product(of_scores, given.key[0, head].T).mul_(given.scale)

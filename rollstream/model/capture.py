@@ -27,7 +27,7 @@ class _GraphSet:
 
 
 class GraphRecorder:
-    """Its graphs and their memory go once all that it has returned is gone."""
+    """Records steps. Its graphs and their memory go once all that it has returned is gone."""
 
     def __init__(self, device: torch.device, graph_class: str) -> None:
         self._device, self._module = device, torch.get_device_module(device.type)
@@ -70,8 +70,6 @@ class GraphRecorder:
             raise
 
     def _stop_allocating_to(self, pool: Any) -> None:
-        """Up to torch 2.12, a capture that a host sync broke stays under way for the allocator,
-        which then never gives memory back.
-        """
+        """Ends a broken capture for the allocator, which up to torch 2.12 would keep its memory."""
         with suppress(RuntimeError):  # torch has seen to it
             getattr(torch._C, f"_{self._device.type}_endAllocateToPool")(self._device.index, pool)

@@ -40,14 +40,14 @@ def pick_device(setting: str, local_rank: int = 0) -> torch.device:
 
 
 def memory_of(device: torch.device) -> int:
-    """In bytes, used or not."""
+    """The device's whole memory in bytes, used or not."""
     describe = getattr(torch.get_device_module(device.type), "get_device_properties", None)
     # A CPU has no such function, nor has Apple's GPU, which uses the host's memory.
     return int(describe(device).total_memory) if describe else psutil.virtual_memory().total
 
 
 def allowed_memory(device: torch.device) -> int:
-    """The part of it that this process is held to."""
+    """The bytes of the device's memory that this process is held to."""
     return int(memory_of(device) * share_of(device))
 
 
@@ -58,7 +58,7 @@ def give_back(device: torch.device) -> None:
 
 
 def card_name(device: torch.device) -> str:
-    """The same for all processes that have this card, however each numbers its devices."""
+    """A name for the card that all processes agree on, however each numbers its devices."""
     describe = getattr(torch.get_device_module(device.type), "get_device_properties", None)
     if describe and (uuid := getattr(describe(device), "uuid", None)):
         return str(uuid)  # containers on one host have other host names

@@ -55,7 +55,7 @@ class FlexAttention:
 
 
 def _block_mask(tree: PrefixTree, device: torch.device, window: int | None) -> BlockMask:
-    """From each tile's extremes, so that nothing has the size of nodes times nodes."""
+    """Builds the mask from each tile's extremes, so nothing has the size of nodes times nodes."""
     # A kernel is compiled for each length, so lengths are powers of two. Padding costs little.
     tiles = 1 << (max(-(-len(tree) // TILE), _LEAST_TILES) - 1).bit_length()
     # The padding sees itself, since a row that sees nothing has no softmax.

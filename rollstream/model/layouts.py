@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
 
 def forms_for(model: PreTrainedModel) -> list[Form]:
-    """Those worth trying, from fastest to plainest."""
+    """The forms that are worth trying for this model, from fastest to plainest."""
     # Many vision-language models work out positions or masks from whole rows of tokens.
     if vision_of(model) or not mixes_by_attention_alone(model):
         return ["padded"]
@@ -59,10 +59,10 @@ def lay_out(
     if is_padded(tree, form, window):
         return padded_paths(tree, device, _leaves(tree))
     if form == "dense":
-        return one_row(tree, device, dense_mask(tree, device, dtype))
+        return _one_row(tree, device, dense_mask(tree, device, dtype))
     sparse = form == "sparse"
     attention = attention_for(tree, device, dtype) if sparse else RecomputedAttention(tree)
-    return one_row(tree, device, as_mask(attention, _exceeds(tree, window)))
+    return _one_row(tree, device, as_mask(attention, _exceeds(tree, window)))
 
 
 def is_padded(tree: PrefixTree, form: Form, window: Window | None) -> bool:
@@ -70,7 +70,7 @@ def is_padded(tree: PrefixTree, form: Form, window: Window | None) -> bool:
 
 
 def keeps_to(form: Form, window: Window | None) -> bool:
-    """A 4D mask replaces the model's own, and with it any window."""
+    """Whether that form respects the window. A 4D mask replaces the model's own, and its window."""
     return window is None or (window.is_named and form in ("sparse", "recomputed"))
 
 
@@ -82,7 +82,7 @@ def padded_size(tree: PrefixTree, form: Form, window: Window | None) -> int:
 
 
 def leaves_in_groups(tree: PrefixTree) -> list[NDArray[np.int64]]:
-    """For `padded_paths`. All rows at once would have the branches times the depth in places."""
+    """Groups the leaves for `padded_paths`: all at once would take branches times depth places."""
     leaves, most = _leaves(tree), max(len(tree), LEAST_PLACES)
     left, groups = leaves[np.argsort(-tree.positions[leaves], kind="stable")], []
     while len(left):
@@ -92,7 +92,7 @@ def leaves_in_groups(tree: PrefixTree) -> list[NDArray[np.int64]]:
     return groups
 
 
-def one_row(tree: PrefixTree, device: torch.device, mask: torch.Tensor) -> Layout:
+def _one_row(tree: PrefixTree, device: torch.device, mask: torch.Tensor) -> Layout:
     """Every node once, with a mask that shows it only its ancestors."""
     inputs = {
         "input_ids": to_device(tree.tokens, device, torch.long)[None],

@@ -20,7 +20,7 @@ from transformers import (
 from transformers.utils import logging
 
 from rollstream.images.vision import Vision
-from rollstream.model.products import use_fast_products
+from rollstream.model.products import keep_angles_exact, use_fast_products
 from rollstream.model.quantization import (
     as_plain_model,
     compute_in,
@@ -29,7 +29,6 @@ from rollstream.model.quantization import (
     require_bitsandbytes,
     require_quantizable,
 )
-from rollstream.model.rotary import keep_angles_exact
 from rollstream.model.saved_adapter import load_saved_adapter
 from rollstream.model.weight_names import by_parameter, is_published_under_file_names, shapes_of
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -146,7 +145,7 @@ def loading(folder: Path) -> Iterator[None]:
 def require_whole(
     model: Any, folder: Path, head: Head, missing: set[str], unknown: set[str], misshapen: set[str]
 ) -> set[str]:
-    """Returns the weights that begin at 0: a random head would begin by ranking at random."""
+    """Raises unless the files fit the model. Returns a new head's weights, which begin at 0."""
     if head == "tokens" and _SCALAR_HEAD & unknown:
         raise InputError(f"{folder} is a reward model, which writes no text: see reward.model")
     new = set() if head == "tokens" else missing & _SCALAR_HEAD
@@ -167,7 +166,7 @@ def require_whole(
 
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """By name, tied ones once. Under LoRA they are the adapters, and a scalar head."""
+    """The parameters of a version, tied ones once. Under LoRA, the adapters and a scalar head."""
     adapted = hasattr(model, "peft_config")
     return {name: p for name, p in model.named_parameters() if p.requires_grad or not adapted}
 
@@ -188,7 +187,7 @@ def assign_weights(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) 
 def fitted(
     tensors: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor], model: Any
 ) -> Mapping[str, torch.Tensor]:
-    """Under the names of `weights`. With a model, they may come under those of its files."""
+    """Checks the tensors against `weights`. With a `model`, they may have its files' names."""
     if model is not None and shapes_of(tensors) != shapes_of(weights):
         tensors = by_parameter(model, tensors)
     shapes = shapes_of(tensors)

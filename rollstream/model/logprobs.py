@@ -23,12 +23,12 @@ KEPT_LOGITS = 2**27
 """How many logits may wait for the backward pass, if they are more than one chunk."""
 _FORBIDDEN = -1e12  # finite, or an entropy would be 0 times infinity
 
-Beside = Literal["entropy", "is_top"] | None
+Extra = Literal["entropy", "is_top"] | None
 """A second number for each token: its distribution's entropy, or whether it is the likeliest."""
 
 
 def chunk_rows(vocabulary: int, memory: float | None) -> int:
-    """`memory` is what the process may use of its device, and None on a CPU.
+    """How many rows of logits to compute at once, given a device's `memory`, or None on a CPU.
 
     Each chunk reads and writes the output layer's whole gradient, so a device wants few of them.
     """
@@ -37,7 +37,7 @@ def chunk_rows(vocabulary: int, memory: float | None) -> int:
 
 
 def logit_bytes(vocabulary: int, tokens: float, *, trains: bool, memory: float | None) -> float:
-    """In a pass: the chunks that wait for the backward pass, and three that are worked on."""
+    """The bytes of a pass's logits: chunks that wait for the backward pass, and three in work."""
     rows = chunk_rows(vocabulary, memory)
     waiting = _kept_chunks(vocabulary, rows) * rows if trains else 0
     return 4 * vocabulary * (min(tokens, waiting) + 3 * min(tokens, rows))
@@ -104,12 +104,12 @@ class Targets:
             yield slice(start, end), chosen, (self.rows[chosen] - start, self.tokens[chosen])
 
 
-def read_off(table: Tensor, cells: tuple[Tensor, Tensor], beside: Beside) -> Tensor:
+def read_off(table: Tensor, cells: tuple[Tensor, Tensor], extra: Extra) -> Tensor:
     """From rows of log-probs, those of the cells, and below them any second number."""
     logprobs = table[cells]
-    if beside == "entropy":
+    if extra == "entropy":
         return torch.stack([logprobs, _entropy(table)[cells[0]]])
-    if beside == "is_top":
+    if extra == "is_top":
         return torch.stack([logprobs, (logprobs == table.detach().amax(-1)[cells[0]]).float()])
     return logprobs[None]
 
@@ -131,10 +131,10 @@ class ChunkedHead(torch.nn.Module):
         self.scale = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.cap = getattr(config, "final_logit_softcapping", None)
 
-    def forward(self, hidden: Tensor, targets: Targets, beside: Beside) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Targets, extra: Extra) -> Tensor:
         """`hidden` has one entry for each row of `targets`."""
         logprobs: Tensor = _ChunkedLogprobs.apply(
-            hidden, self.weight, self.bias, targets, self.scale, self.cap, beside
+            hidden, self.weight, self.bias, targets, self.scale, self.cap, extra
         )
         return logprobs
 
@@ -151,11 +151,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
         targets: Targets,
         scale: float,
         cap: float | None,
-        beside: Beside,
+        extra: Extra,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.settings = targets, scale, cap, beside
-        found = hidden.new_empty(1 + bool(beside), len(targets.tokens), dtype=torch.float32)
+        ctx.settings = targets, scale, cap, extra
+        found = hidden.new_empty(1 + bool(extra), len(targets.tokens), dtype=torch.float32)
         rows = chunk_rows(len(weight), None if hidden.is_cpu else allowed_memory(hidden.device))
         ctx.chunks = list(targets.chunks(rows))
         ctx.kept = deque(maxlen=_kept_chunks(len(weight), rows) if hidden.requires_grad else 0)
@@ -163,13 +163,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
             logits = _logits(hidden[span], weight, bias, scale, cap)
             ctx.kept.append(logits)
             table = targets.restrict(logits / targets.temperatures[span], span).log_softmax(-1)
-            found[:, chosen] = read_off(table, cells, beside)
+            found[:, chosen] = read_off(table, cells, extra)
         return found
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
-        targets, scale, cap, beside = ctx.settings
+        targets, scale, cap, extra = ctx.settings
         hidden_grad = torch.empty_like(hidden)
         frozen = not ctx.needs_input_grad[1]
         weight_grad = None
@@ -180,16 +180,16 @@ class _ChunkedLogprobs(torch.autograd.Function):
             cap_slope = 1 - (logits / cap).square_() if cap else None
 
             # The slope of a log-prob in its row's logits is one-hot minus the probabilities.
-            pulls = upstream[:, chosen] * scale / temperatures[cells[0], 0]
-            row_pulls = pulls.new_zeros(len(pulls), len(logits)).index_add_(1, cells[0], pulls)
+            slopes = upstream[:, chosen] * scale / temperatures[cells[0], 0]
+            row_slopes = slopes.new_zeros(len(slopes), len(logits)).index_add_(1, cells[0], slopes)
             grad = targets.restrict(logits.div_(temperatures), span).softmax(-1)
-            if beside == "entropy":  # whose slope is -p (log p + entropy)
+            if extra == "entropy":  # whose slope is -p (log p + entropy)
                 table = logits.log_softmax(-1)
                 surprise = table + _entropy(table)[:, None]
-                grad *= surprise.mul_(-row_pulls[1, :, None]).sub_(row_pulls[0, :, None])
+                grad *= surprise.mul_(-row_slopes[1, :, None]).sub_(row_slopes[0, :, None])
             else:
-                grad *= -row_pulls[0, :, None]
-            grad.index_put_(cells, pulls[0], accumulate=True)
+                grad *= -row_slopes[0, :, None]
+            grad.index_put_(cells, slopes[0], accumulate=True)
             if cap_slope is not None:
                 grad *= cap_slope
 

@@ -15,7 +15,7 @@ from rollstream.schemas.rollouts import Segment, Trajectory
 
 
 class TokenMarks(NamedTuple):
-    """One segment's."""
+    """The keys of one segment's tokens in the trie."""
 
     keys: NDArray[Any]
     """For each token, itself in the lower 32 bits, and a digest of the rest above them."""
@@ -31,7 +31,7 @@ _known: dict[int, list[TokenMarks]] = {}
 
 
 def marks_of(trajectory: Trajectory) -> list[TokenMarks]:
-    """Empty if its tokens say it all."""
+    """Each segment's marks. Empty if the trajectory has neither images nor routes."""
     if all(segment.experts is None and not segment.images for segment in trajectory.segments):
         return []
     if (key := id(trajectory)) not in _known:
@@ -78,7 +78,7 @@ def _marks(trajectory: Trajectory) -> list[TokenMarks]:
 
 
 def _routes_taken(segment: Segment, follower: Segment | None, width: int) -> NDArray[np.int16]:
-    """A record has the route that predicted a token, and a node needs the one that it took."""
+    """The route that each token took. A record has instead the one that predicted it."""
     routes = np.full((len(segment.tokens), width), -1, np.int16)
     if (own := _rows(segment, width)) is not None:
         routes[:-1] = own[1:]

@@ -20,7 +20,7 @@ _VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 @dataclass(frozen=True)
 class _Build:
-    """One of PyTorch's own. A driver runs every build of its major version of CUDA, or an older."""
+    """A build of PyTorch. A driver runs each one of its major version of CUDA, or of an older."""
 
     name: str
     oldest_driver: int
@@ -43,12 +43,12 @@ class Card:
 
 
 def has_device_file() -> bool:
-    """A container may have the GPUs without the driver's tool."""
+    """Whether the driver's file is there: a container may have GPUs without the driver's tool."""
     return os.path.exists(_DEVICE_FILE)
 
 
 def cards() -> list[Card]:
-    """All of this machine's, hidden or not. Raises if it has some and the driver does not work."""
+    """This machine's cards, hidden or not. Raises if it has some and the driver does not work."""
     if not shutil.which(CUDA.tool):
         return []
     for fields in ("name,driver_version,compute_cap", "name,driver_version"):

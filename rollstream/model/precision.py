@@ -34,10 +34,10 @@ def choose_dtype(recipe: Recipe, *, on_cpu: bool, path: str | None = None) -> to
 
 
 def pick_dtype(recipe: Recipe, device: torch.device, path: str | None = None) -> torch.dtype:
-    """The same for a device that is at hand, which must have that type.
+    """Resolves `model.dtype` for a device that is at hand, which must have that type.
 
-    Where `auto` comes to float32 on a GPU, this turns TF32 on. A recipe that names float32 gets
-    all of its bits.
+    Where `auto` comes to float32 on a GPU, this turns TF32 on. A recipe that names float32 gets all
+    of its bits.
     """
     dtype = choose_dtype(recipe, on_cpu=device.type == "cpu", path=path)
     if dtype == torch.bfloat16 and not has_bfloat16(device):

@@ -24,7 +24,7 @@ _FAILURES = 3
 _CPU = torch.device("cpu")
 _WINDOW = 150
 """Shorter than the probe's longest paths, and longer than a tile."""
-_TOLERANCE = 0.02
+_KERNEL_TOLERANCE = 0.02
 """Of one token's relative error. bfloat16 gives a tenth of it, and one key too many twice."""
 
 
@@ -68,7 +68,7 @@ def attempt(check: Callable[[], str | None]) -> str | None:
 
 
 def mean_gap(ours: Tensor, plain: Tensor, dtype: torch.dtype) -> float:
-    """`dtype` is the model's."""
+    """The mean distance of a fast path's results from the plain model's, which is in `dtype`."""
     if dtype == torch.float16 and not plain.isfinite().all():
         raise InputError("this model overflows in float16: set model.dtype=bfloat16, or float32")
     return (ours.float() - plain.float()).abs().mean().item()
@@ -85,18 +85,7 @@ def _judge(gap: float, tolerance: float) -> str | None:
 def kernel_fault(
     model: PreTrainedModel, device: torch.device, dtype: torch.dtype, trains: bool
 ) -> str | None:
-    """On random heads of the model's shape. Training needs the backward kernel too."""
-    windows = (None, _WINDOW) if attention_window(model) else (None,)
-    return next(filter(None, (_fault(model, device, dtype, trains, w) for w in windows)), None)
-
-
-def _fault(
-    model: PreTrainedModel,
-    device: torch.device,
-    dtype: torch.dtype,
-    trains: bool,
-    window: int | None,
-) -> str | None:
+    """How the sparse kernels differ from the plain formula on random heads, if they do."""
     tree, (heads, key_heads, width) = _probe_tree(), head_shape(model)
     generator = torch.Generator().manual_seed(0)
     *qkv, upstream = (
@@ -104,7 +93,9 @@ def _fault(
         for count in (heads, key_heads, key_heads, heads)
     )
 
-    def results(attention: Attention, where: torch.device, kind: torch.dtype) -> list[Tensor]:
+    def results(
+        attention: Attention, where: torch.device, kind: torch.dtype, window: int | None
+    ) -> list[Tensor]:
         query, key, value = given = [each.to(where, kind, copy=True) for each in qkv]
         for each in given:
             each.requires_grad_(trains)
@@ -113,17 +104,18 @@ def _fault(
         slopes = torch.autograd.grad(output, given, upstream.to(where, kind)) if trains else ()
         return [each.detach().to(_CPU, torch.float32) for each in (output, *slopes)]
 
-    mask = dense_mask(tree, _CPU, torch.float32)
-    if window is not None:
-        too_old = tree.positions[:, None] - tree.positions >= window
-        mask.masked_fill_(torch.from_numpy(too_old), -torch.inf)
-    plain = results(attention_in(mask), _CPU, torch.float32)
-    ours = results(attention_for(tree, device, dtype), device, dtype)
     names = ("output", "queries' gradient", "keys' gradient", "values' gradient")
-    for name, found, expected in zip(names, ours, plain, strict=False):
-        errors, sizes = (each[0].norm(dim=(0, 2)) for each in (found - expected, expected))
-        if not (worst := (errors / (sizes + sizes.mean())).max().item()) <= _TOLERANCE:
-            return f"the kernel's {name} is wrong, by {worst:.0%}"
+    for window in (None, _WINDOW) if attention_window(model) else (None,):
+        mask = dense_mask(tree, _CPU, torch.float32)
+        if window is not None:
+            too_old = tree.positions[:, None] - tree.positions >= window
+            mask.masked_fill_(torch.from_numpy(too_old), -torch.inf)
+        plain = results(attention_in(mask), _CPU, torch.float32, window)
+        ours = results(attention_for(tree, device, dtype), device, dtype, window)
+        for name, found, expected in zip(names, ours, plain, strict=False):
+            errors, sizes = (each[0].norm(dim=(0, 2)) for each in (found - expected, expected))
+            if not (worst := (errors / (sizes + sizes.mean())).max().item()) <= _KERNEL_TOLERANCE:
+                return f"the kernel's {name} is wrong, by {worst:.0%}"
     return None
 
 

@@ -1,23 +1,26 @@
-"""Float32 matrix products on a CPU, each by the faster of the two libraries that torch ships.
+"""Float32 matrix products: the faster library on a CPU, and exact rotary angles under TF32.
 
-The choice follows from the processor and the shapes, never from a timing, so a replay repeats it.
+The library follows from the processor and the shapes, never from a timing, so a replay repeats it.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 FEW_ROWS = 128
 
 OneDnnUse = Literal["never", "few rows", "always"]
+_PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 
 
 @cache
 def onednn_use() -> OneDnnUse:
-    """On AMD processors MKL, torch's default, is slow with few rows and leaves AVX-512 unused."""
+    """When oneDNN beats MKL, which on AMD is slow with few rows and leaves AVX-512 unused."""
     info = Path("/proc/cpuinfo")
     on_amd = info.exists() and "AuthenticAMD" in info.read_text()
     if not (on_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
@@ -76,3 +79,27 @@ def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
     return output
+
+
+def keep_angles_exact(model: torch.nn.Module) -> None:
+    """Keeps TF32 out of rotary position embeddings, which transformers computes with `@`.
+
+    A position would keep ten bits, and tokens beyond the 2,048th would share their angles.
+    """
+    for layer in model.modules():
+        if any(name.endswith("inv_freq") for name, _ in layer.named_buffers(recurse=False)):
+            layer.forward = partial(_exactly, layer)
+
+
+def _exactly(rotary: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with _ElementwiseOuterProducts():
+        return type(rotary).forward(rotary, *args, **kwargs)
+
+
+class _ElementwiseOuterProducts(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _PRODUCTS and min(args[0].ndim, args[1].ndim) > 1 and args[0].shape[-1] == 1:
+            return args[0] * args[1]
+        return func(*args, **kwargs or {})

@@ -47,7 +47,7 @@ def quantized_parameters(skeleton: PreTrainedModel) -> int:
 
 
 def loading_options(dtype: torch.dtype) -> dict[str, Any]:
-    """For `from_pretrained`, which then reads and quantises one tensor at a time."""
+    """Options with which `from_pretrained` reads and quantises one tensor at a time."""
     config = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -59,7 +59,7 @@ def loading_options(dtype: torch.dtype) -> dict[str, Any]:
 
 
 def misshapen_in(model: PreTrainedModel, skeleton: PreTrainedModel) -> set[str]:
-    """transformers compares no shapes when it quantises."""
+    """The weights whose shape is not the config's, which transformers ignores as it quantises."""
     shapes = {name: tuple(each.shape) for name, each in model.named_parameters()}
     for name, layer in _quantized_layers(model).items():
         shape = tuple(layer.weight.quant_state.shape)
@@ -82,7 +82,7 @@ def compute_in(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def as_plain_model(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """For one that transformers has dequantised as it read it, into a type of its own choice."""
+    """Casts a model that transformers has dequantised on reading, into a type of its own choice."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     model.config.dtype = dtype
@@ -105,7 +105,7 @@ def dequantize(model: PreTrainedModel) -> None:
 
 
 def _forget_stored_format(model: Any) -> None:
-    """Or saving would try to turn the weights back into it."""
+    """Keeps saving from turning the weights back into their stored format."""
     model._weight_conversions = None
 
 

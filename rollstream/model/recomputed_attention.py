@@ -22,7 +22,7 @@ Masked = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def score_bytes(heads: int, keys: int) -> int:
-    """For a block of eager attention: about four tensors of its scores, in float32."""
+    """The bytes for a block of eager attention: about four tensors of its scores, in float32."""
     return 4 * 4 * heads * keys * _queries_in_a_block(heads, keys)
 
 

@@ -29,7 +29,7 @@ Sums = dict[int, list[Tensor]]
 
 
 class Routes:
-    """One pass's. It travels as an argument, since a layer may run again during another pass."""
+    """One pass's routes. They travel as an argument, as a layer may run again in another pass."""
 
     def __init__(self, weights: Tensor, recorded: Tensor | None, slopes: Tensor | None) -> None:
         self.weights = weights
@@ -39,7 +39,7 @@ class Routes:
 
 
 def loads_of(passes: Sequence[Sums]) -> dict[int, Load]:
-    """By layer, over all the passes. It waits for the device once."""
+    """Each layer's load over all the passes. It waits for the device once."""
     if not passes or not (layers := list(passes[0])):
         return {}
     sums = torch.stack([torch.cat(each[layer]) for each in passes for layer in layers])
@@ -63,7 +63,10 @@ class Routing:
 
     @contextmanager
     def watching(self, slopes: Tensor | None = None) -> Iterator[list[Sums]]:
-        """`slopes` are a further loss's, in each layer's probability of each expert."""
+        """Collects each pass's sums.
+
+        `slopes` are a further loss's, in each expert's probability.
+        """
         self._watched, self._slopes = [], slopes
         try:
             yield self._watched
@@ -71,12 +74,12 @@ class Routing:
             self._watched = self._slopes = None
 
     def forget(self) -> None:
-        """The passes that have been watched so far will be run again."""
+        """Drops the sums of the passes so far, which will be run again."""
         if self._watched:
             self._watched.clear()
 
     def begin(self, weights: Tensor, recorded: Tensor | None, again: bool) -> Routes | None:
-        """For each place: how many trained tokens it predicts, and its route, or -1.
+        """Starts a pass, given how many trained tokens each place predicts, and its route or -1.
 
         A pass that is computed `again`, for its gradient, has been counted already.
         """
@@ -119,11 +122,11 @@ class Routing:
         mass = weights @ probabilities
         routes.sums[layer] = [counts, mass.detach(), replayed]
         if routes.slopes is not None:
-            scores = _AlsoPull.apply(scores, mass, routes.slopes[layer])
+            scores = _AddAuxiliaryGradient.apply(scores, mass, routes.slopes[layer])
         return logits, scores, chosen
 
 
-class _AlsoPull(torch.autograd.Function):
+class _AddAuxiliaryGradient(torch.autograd.Function):
     """Adds a loss on the way back, so that it reaches a pipeline's earlier stages too."""
 
     @staticmethod

@@ -55,8 +55,8 @@ def add_saved_adapter(model: Any, adapter: Path) -> dict[str, torch.Tensor]:
                 f"{list(parameters[own].shape)}: name the base that it was trained over in "
                 "base_model_name_or_path, resized if tokens were added"
             )
-        twins = (each for other, each in values.items() if parameters[other] is parameters[own])
-        if not all(torch.equal(value, each) for each in twins):
+        tied = (each for other, each in values.items() if parameters[other] is parameters[own])
+        if not all(torch.equal(value, each) for each in tied):
             raise InputError(f"{named} unties {name} from the embedding: merge it with PEFT")
         values[own] = value
         parameters[own].requires_grad_(True)
@@ -68,7 +68,8 @@ def add_saved_adapter(model: Any, adapter: Path) -> dict[str, torch.Tensor]:
 @torch.no_grad()
 def load_saved_adapter(model: Any, adapter: Path) -> None:
     for name, value in add_saved_adapter(model, adapter).items():
-        model.get_parameter(name).copy_(value)
+        if not (parameter := model.get_parameter(name)).is_meta:
+            parameter.copy_(value)
 
 
 def embedding_layers(model: Any) -> list[Any]:
@@ -81,7 +82,7 @@ def embedding_layers(model: Any) -> list[Any]:
 def merge_adapters(
     model: Any, compare: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 ) -> None:
-    """Leaves a plain model. `compare` gets each weight before and after."""
+    """Merges each adapter into its layer. `compare` gets each weight before and after."""
     from peft.tuners.lora import LoraLayer  # takes seconds
 
     # Innermost first: the adapters of fused experts wrap each other.
@@ -110,7 +111,7 @@ def _require_supported(config: dict[str, Any], model: Any, named: str) -> None:
 def _whole_tensors(
     stored: dict[str, torch.Tensor], rows: Any, parameters: dict[str, torch.Tensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """PEFT may store only some tokens' rows of an embedding. Those come with all the others."""
+    """Yields the stored tensors, and fills in an embedding of which PEFT stored only some rows."""
     tensors = {name.removeprefix("base_model.model."): each for name, each in stored.items()}
     for name in [each for each in tensors if each.endswith(_TOKEN_ROWS)]:
         layer, part = name.removesuffix(_TOKEN_ROWS), tensors.pop(name)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.architecture import rescaling_length, vision_of
 from rollstream.model.layouts import Form, keeps_to
-from rollstream.model.logprobs import Beside, ChunkedHead, Targets, read_off
+from rollstream.model.logprobs import ChunkedHead, Extra, Targets, read_off
 from rollstream.model.probes import find_fault, mean_gap
 from rollstream.model.sparse_attention import stock_attention
 from rollstream.model.tree import PrefixTree, cut, packed_size
@@ -27,7 +27,7 @@ _BEYOND = Segment(tokens=np.zeros(1, np.int32), logprobs=np.zeros(1, np.float32)
 class Scorer(TreeModel):
     """A call gives float32 log-probs like the sampler's, in the order of `sampled_logprobs`.
 
-    With `beside`, they are the first of two rows.
+    With `extra`, they are the first of two rows.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -38,7 +38,7 @@ class Scorer(TreeModel):
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], budget: int) -> NDArray[np.float32]:
-        """The same without gradients, at most `budget` packed tokens at a time.
+        """The log-probs without gradients, at most `budget` packed tokens at a time.
 
         After a pass that ran out of memory, all passes are at most half its size.
         """
@@ -101,21 +101,21 @@ class Scorer(TreeModel):
         return logits
 
     def _read(
-        self, view: RankView, trajectories: Sequence[Trajectory], beside: Beside
+        self, view: RankView, trajectories: Sequence[Trajectory], extra: Extra
     ) -> torch.Tensor:
         targets = Targets.of(view.tree, self.device)
         if self._stock_logits:
             logits = self._outputs_at(view.tree, targets.predictors, self._logits)
             tempered = targets.restrict(logits.float() / targets.temperatures)
-            found = read_off(tempered.log_softmax(-1), (targets.rows, targets.tokens), beside)
+            found = read_off(tempered.log_softmax(-1), (targets.rows, targets.tokens), extra)
         else:
             hidden = self._outputs_at(view.tree, targets.predictors, self._states)
-            found = self.head(hidden, targets, beside)
-        return self._joined(found, view)[slice(None) if beside else 0].clone()
+            found = self.head(hidden, targets, extra)
+        return self._joined(found, view)[slice(None) if extra else 0].clone()
 
 
 def with_end(trajectory: Trajectory) -> Trajectory:
-    """A tree holds only tokens that predict another, so one more brings the last one in."""
+    """Appends a token, which brings the last one into a tree: that holds only predicting ones."""
     return trajectory.model_copy(update={"segments": [*trajectory.segments, _BEYOND]})
 
 
@@ -127,12 +127,12 @@ class Values(NamedTuple):
 
 
 class ValueScorer(TreeModel):
-    """A call gives `Values`."""
+    """A critic or a reward model. A call gives `Values`."""
 
     def _tree(self, trajectories: Sequence[Trajectory]) -> PrefixTree:
         return super()._tree(list(map(with_end, trajectories)))
 
-    def _read(self, view: RankView, trajectories: Sequence[Trajectory], beside: None) -> Values:
+    def _read(self, view: RankView, trajectories: Sequence[Trajectory], extra: None) -> Values:
         own = self.model.get_submodule("score")(self._predicting(view))
         values = self._joined(own.T.float(), view)[0]
         ends = np.cumsum([t.sampled_count + 1 for t in trajectories], dtype=int) - 1

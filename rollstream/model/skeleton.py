@@ -28,7 +28,7 @@ def skeleton(
     images: bool = False,
     trusted: bool = False,
 ) -> PreTrainedModel:
-    """From the config alone. Its parameters have no memory, and its buffers are real."""
+    """Builds a model from its config alone, with parameters on the meta device and real buffers."""
     from accelerate import init_empty_weights
 
     with loading(folder):
@@ -72,33 +72,32 @@ def open_model(
     return model, ChainMap(new, cast(Any, LazyTensors(shapes, lambda name: stored[names[name]])))
 
 
-def is_shareable(folder: Path) -> bool:
-    """Quantised weights and a saved adapter are loaded only into a whole model."""
-    return not (_is_quantised(folder) or adapter_in(folder))
-
-
-def _is_quantised(folder: Path) -> bool:
-    return bool(read_json(folder / CONFIG).get("quantization_config"))
+def why_unshareable(folder: Path) -> str | None:
+    """Why ranks cannot each load a share of this model, if they cannot."""
+    if adapter := adapter_in(folder):
+        return f"{adapter.resolve()} is an adapter, and cannot be loaded in shares: merge it"
+    if read_json(folder / CONFIG).get("quantization_config"):
+        return f"{folder} is quantised, and cannot be loaded in shares: use its original"
+    return None
 
 
 def require_shareable(folder: Path) -> None:
-    if adapter := adapter_in(folder):
-        raise InputError(
-            f"{adapter.resolve()} is an adapter, and cannot be loaded in shares: merge it"
-        )
-    if _is_quantised(folder):
-        raise InputError(f"{folder} is quantised, and cannot be loaded in shares: use its original")
+    if fault := why_unshareable(folder):
+        raise InputError(fault)
 
 
 def replace(parameter: torch.nn.Parameter, value: Tensor) -> None:
-    """In place even from the meta device, so that whatever is tied to it stays so."""
+    """Sets a parameter in place, even from the meta device, so that what is tied to it stays so."""
     torch.utils.swap_tensors(parameter, torch.nn.Parameter(value, parameter.requires_grad))
 
 
 def _add_real_adapters(
     model: PreTrainedModel, recipe: Recipe, head: Head, folder: Path, stored: Mapping[int, str]
 ) -> None:
-    """PEFT puts an adapter where its layer is, so each layer is lent one number on the CPU."""
+    """Adds adapters on the CPU.
+
+    PEFT puts one where its layer is, so each is lent a number there.
+    """
     base = [each for each in model.parameters() if id(each) in stored]
     for parameter in base:
         replace(parameter, torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))

@@ -42,12 +42,12 @@ class Attention(Protocol):
 
 
 def stock_name(model: PreTrainedModel) -> str:
-    """That of the attention which the model was loaded with."""
+    """The name of the attention that the model was loaded with."""
     return str(model.config.get_text_config()._attn_implementation).removeprefix(_PREFIX)
 
 
 def replace_attention(model: PreTrainedModel) -> bool:
-    """For good, since layers may be run again in the backward pass. False if it cannot be done."""
+    """Plugs ours in, if it can. That lasts, since layers may run again in the backward pass."""
     name = stock_name(model)
     is_eager = name == "eager" and any(_eager_function(each) for each in model.modules())
     if suits := (name == "sdpa" or is_eager) and has_known_layers(model):
@@ -73,7 +73,7 @@ def stock_attention(model: PreTrainedModel) -> Iterator[None]:
 
 @contextmanager
 def noting_windows() -> Iterator[Windows]:
-    """Around passes over plain rows."""
+    """Collects the windows that layers use in passes over plain rows."""
     windows: Windows = set()
     token = _windows.set(windows)
     try:
@@ -93,7 +93,7 @@ def attention_for(tree: PrefixTree, device: torch.device, dtype: torch.dtype) ->
 
 
 def as_mask(attention: Attention, windowed: bool = False) -> Tensor:
-    """With `windowed`, each layer keeps to the sliding window that it names."""
+    """Wraps attention to travel as a mask. With `windowed`, each layer keeps to its own window."""
     return _placeholder(tree_attention=attention, windowed=windowed)
 
 
@@ -109,7 +109,7 @@ def attention_in(mask: Tensor) -> Attention:
 
 
 def _placeholder(**attributes: object) -> Tensor:
-    """A model hands a 4D mask to its layers untouched. One that reads this empty one fails."""
+    """An empty 4D mask, which a model hands to its layers untouched, and fails if it reads."""
     mask = torch.empty(1, 1, 0, 0)
     vars(mask).update(attributes)
     return mask
@@ -161,7 +161,7 @@ def _attend(
 def _causal(
     module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    """In shapes that a fused kernel takes. For others, torch makes all the scores at once."""
+    """Causal attention in shapes that a fused kernel takes. For others, torch makes all scores."""
     width, sharing = value.shape[-1], query.shape[1] // key.shape[1]
     if width < key.shape[-1]:
         value = torch.nn.functional.pad(value, (0, key.shape[-1] - width))
@@ -181,7 +181,7 @@ def _eager(module: Any, *tensors: Tensor, **options: Any) -> Any:
 
 
 def _eager_function(module: torch.nn.Module) -> Callable[..., Any] | None:
-    """transformers keeps each model's beside its classes."""
+    """The model's own eager attention, which transformers keeps beside its classes."""
     files = (sys.modules.get(each.__module__) for each in type(module).__mro__)
     return next(filter(None, (getattr(f, "eager_attention_forward", None) for f in files)), None)
 

@@ -16,7 +16,7 @@ class ModelThread:
         self._timeout = timeout
 
     async def run(self, work: Callable[[], T]) -> T:
-        """Heartbeats cannot show that this thread hangs, so it has a limit of its own."""
+        """Runs work on the thread, within a time limit: heartbeats cannot show that it hangs."""
         running = self.run_untimed(work)
         try:
             done, _ = await asyncio.wait([running], timeout=self._timeout)

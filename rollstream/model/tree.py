@@ -52,7 +52,7 @@ class PrefixTree:
 def pack(
     trajectories: Sequence[Trajectory], route_shape: tuple[int, int] | None = None
 ) -> PrefixTree:
-    """With a shape, the tree has the recorded routes that are of that shape."""
+    """Packs them. With `route_shape`, the tree has the recorded routes that are of that shape."""
     trie, marked = Trie(), list[Marked]()
     predictors = _join((nodes for t in trajectories for nodes in grow(trie, t, marked)), np.int64)
     places, depths, sizes = _depth_first(trie)
@@ -84,7 +84,7 @@ def packed_size(trajectories: Sequence[Trajectory]) -> int:
 
 
 def with_filler(tree: PrefixTree, multiple: int = 1) -> PrefixTree:
-    """Lone tokens that predict nothing, so that a rank with no work still runs both passes."""
+    """Pads with lone tokens that predict nothing, so that a rank with no work runs both passes."""
     if not (count := -len(tree) % multiple if len(tree) else multiple):
         return tree
     routes = tree.routes
@@ -161,7 +161,7 @@ def _join(arrays: Iterable[NDArray[_Number]], dtype: type[_Number]) -> NDArray[_
 
 
 def cut(trajectories: Sequence[Trajectory], budget: int, unit: int = 1) -> list[list[int]]:
-    """Consecutive indices that pack within `budget` tokens.
+    """Cuts them into runs of consecutive indices, each of which packs within `budget` tokens.
 
     Every `unit` trajectories stay together, and go alone if they are longer.
     """

@@ -28,7 +28,7 @@ from rollstream.model.layouts import (
     with_pixels,
 )
 from rollstream.model.probes import attempt, find_fault, kernel_fault, mean_gap, probe_trajectories
-from rollstream.model.rotary import keep_angles_exact
+from rollstream.model.products import keep_angles_exact
 from rollstream.model.routing import Routing
 from rollstream.model.sparse_attention import (
     Attention,
@@ -70,7 +70,7 @@ Run = Callable[[dict[str, Any]], Tensor]
 
 
 class TreeModel(torch.nn.Module):
-    """Every batch, even an empty one, calls the same modules in one order, as sharding needs."""
+    """Runs a model on trajectories. Even an empty batch calls every module, as sharding needs."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -98,26 +98,26 @@ class TreeModel(torch.nn.Module):
         return self._compute[1] if self._compute else self.model.dtype
 
     def compute_on(self, device: torch.device, dtype: torch.dtype) -> None:
-        """For a model whose weights are kept elsewhere, or in another type."""
+        """Sets the device and type of a model whose weights are kept elsewhere, or otherwise."""
         self._compute = device, dtype
 
     def replay_routes(self, on: bool) -> None:
         if self.routing:
             self.routing.replays = on
 
-    def lose_head(self) -> None:
-        """As an earlier stage of a pipeline, it returns the hidden state of every place."""
+    def remove_head(self) -> None:
+        """Makes it an earlier stage of a pipeline, which returns every place's hidden state."""
         self._has_head = False
         for holder, kept in ((self, self.model), (self.model, self.model.base_model)):
             for name, child in list(holder.named_children()):
                 if child is not kept:
                     holder.set_submodule(name, torch.nn.Identity())
 
-    def forward(self, trajectories: Sequence[Trajectory], beside: Any = None) -> Any:
+    def forward(self, trajectories: Sequence[Trajectory], extra: Any = None) -> Any:
         view = self._view(self._tree(trajectories))
-        if self._has_head and beside != "states":
-            return self._read(view, trajectories, beside)
-        if beside:
+        if self._has_head and extra != "states":
+            return self._read(view, trajectories, extra)
+        if extra:
             hidden = self._joined(self._predicting(view).T, view)
         else:
             hidden = self._states(self._inputs(view.tree, self._layout(view.tree))).flatten(0, 1)
@@ -135,7 +135,7 @@ class TreeModel(torch.nn.Module):
         """Gives up any shortcut that is wrong for this model, and returns a sentence if so."""
         return self._choose_form(self._gap_of_states, trains)
 
-    def _read(self, view: RankView, trajectories: Sequence[Trajectory], beside: Any) -> Any:
+    def _read(self, view: RankView, trajectories: Sequence[Trajectory], extra: Any) -> Any:
         raise NotImplementedError
 
     def _tree(self, trajectories: Sequence[Trajectory]) -> PrefixTree:
@@ -156,7 +156,7 @@ class TreeModel(torch.nn.Module):
         return slice(self.split.index * length, (self.split.index + 1) * length)
 
     def _layout(self, tree: PrefixTree, leaves: NDArray[np.int64] | None = None) -> Layout:
-        """With `leaves`, the padded rows of those alone."""
+        """The model's inputs for a tree. With `leaves`, the padded rows of those alone."""
         if leaves is None:
             layout = lay_out(tree, self.form, self.window, self.device, self.dtype)
         else:
@@ -274,15 +274,15 @@ class TreeModel(torch.nn.Module):
         fault = attempt(partial(kernel_fault, self.model, self.device, self.dtype, trains))
         return None if self.agree(fault is None) else fault or "it fails on another rank"
 
-    def _probe(self, form: Form, seed: int, beside: Any = None) -> Tensor:
-        """Four short replies to one prompt. It is called as ever, so that sharding sees it."""
+    def _probe(self, form: Form, seed: int, extra: Any = None) -> Tensor:
+        """Runs four short replies to one prompt, by an ordinary call, so that sharding sees it."""
         self.form = form
         vocabulary = self.model.config.get_text_config().vocab_size
         if vision := vision_of(self.model):
             vocabulary = max(min(vision.reserved), 1)
         tokens = np.random.default_rng(seed).integers(vocabulary, size=18)
         tokens[6] = tokens[2]  # two of them begin alike
-        found: Tensor = self(probe_trajectories(tokens, 2, [4, 4, 4, 4]), beside)
+        found: Tensor = self(probe_trajectories(tokens, 2, [4, 4, 4, 4]), extra)
         return found.float()
 
     def _gap_of_states(self, form: Form, seed: int) -> float:

@@ -61,7 +61,7 @@ class Turns:
 
     @asynccontextmanager
     async def sharing(self, lock: Path, device: torch.device) -> AsyncIterator["Turns"]:
-        """With every process that names the same `lock`."""
+        """Takes turns with every process that names the same `lock`."""
         lock.parent.mkdir(parents=True, exist_ok=True)
         self._is_ours.clear()
         async with asyncio.TaskGroup() as tasks:
@@ -97,7 +97,7 @@ class Turns:
 
 @asynccontextmanager
 async def take_turns(recipe: Recipe, device: torch.device) -> AsyncIterator[Turns]:
-    """With the run's other processes on that device, if the recipe says so."""
+    """Takes turns with the run's other processes on that device, if the recipe says so."""
     if recipe.gpus.take_turns and device.type != "cpu":
         lock = recipe.run.folder / "turns" / card_name(device)
         async with Turns().sharing(lock, device) as turns:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from rollstream.algorithms.paths import token_paths
+from rollstream.algorithms.prefixes import token_paths
 from rollstream.algorithms.roles import role_views
 from rollstream.runs.attach import AttachedRun, Notify, RunRef
 from rollstream.runs.finished_rollouts import scored_rollouts, scratch_database

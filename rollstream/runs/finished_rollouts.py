@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from rollstream.algorithms.admission import misfit
-from rollstream.algorithms.paths import path_to
+from rollstream.algorithms.prefixes import path_to
 from rollstream.consumers.closed import ClosedGroups, Mark
 from rollstream.consumers.grouper.group import OpenGroup
 from rollstream.consumers.grouper.grouper import MAX_OPEN_TOKENS, Incoming

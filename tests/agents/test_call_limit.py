@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import pytest
 
-from rollstream.algorithms.unscored import with_lowest_rewards
+from rollstream.algorithms.advantages import with_lowest_rewards
 from rollstream.cli.commands import trial
 from rollstream.consumers.grouper.group import OpenGroup, close_group
 from rollstream.data import training_tasks

@@ -22,8 +22,7 @@ from rollstream.algorithms.kl import kl_estimate, unlimited_kl
 from rollstream.algorithms.losses import critic_loss, distillation_losses, surrogate_loss
 from rollstream.algorithms.masks import m2po_survivors, reject
 from rollstream.algorithms.preferences import bradley_terry, dpo, reply_gains
-from rollstream.algorithms.proximal import approximate_prox
-from rollstream.algorithms.staleness import capacity
+from rollstream.algorithms.staleness import approximate_prox, capacity
 from rollstream.schemas.recipe.algorithm import (
     AdvantageSettings,
     CriticSettings,

@@ -105,5 +105,6 @@ async def test_experts_come_under_the_names_in_the_models_files(tmp_path, lora):
     wanted = load_file(folder / "model.safetensors")
     torch.testing.assert_close(load_file(got / "model.safetensors"), wanted)
     # An engine that holds a transformers model gets its fused experts back so.
-    loaded = type(plain).from_pretrained(got, config=plain.config)
+    configs = {"config": plain.config, "generation_config": plain.generation_config}
+    loaded = type(plain).from_pretrained(got, **configs)
     torch.testing.assert_close(named_weights(loaded), named_weights(plain))

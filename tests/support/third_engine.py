@@ -39,7 +39,10 @@ class PlainEngine:
     async def load(self, weights):
         model = self.model
         self.model = type(model).from_pretrained(
-            weights.uri, config=model.config, dtype=model.dtype
+            weights.uri,
+            config=model.config,
+            generation_config=model.generation_config,
+            dtype=model.dtype,
         )
         self.version = weights.version
 

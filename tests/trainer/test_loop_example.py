@@ -13,4 +13,5 @@ def test_the_reward_rises(tiny_model, monkeypatch, capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     rewards = list(map(float, re.findall(r"reward (\S+)", capsys.readouterr().out)))
     assert len(rewards) == 16
-    assert fmean(rewards[-4:]) > 2 * fmean(rewards[:4])
+    # Random replies earn about 0.05, and a lucky sum adds 0.03. Digits alone earn 0.2.
+    assert fmean(rewards[:2]) < 0.12 and fmean(rewards[-4:]) > 0.18

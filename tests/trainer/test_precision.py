@@ -11,7 +11,7 @@ from rollstream.store.checkpoints import LossScale
 from rollstream.store.layout import content_checksum
 from rollstream.store.tensors import write_tensors
 from rollstream.trainer import loss_scale
-from rollstream.trainer.backends.masters import reconciled
+from rollstream.trainer.backends.base import reconciled
 from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
 from tests.support.gradients import ADAMW, PLAIN_DESCENT, after_steps, applied_gradient, weights_of

@@ -15,8 +15,7 @@ from rollstream.model.skeleton import replace
 from rollstream.model.tree_model import TreeModel
 from rollstream.schemas.recipe.training import TrainSettings
 from rollstream.store.checkpoints import ParameterState
-from rollstream.trainer.backends.interface import MOMENTS, Backend, T, Work
-from rollstream.trainer.backends.masters import reconciled
+from rollstream.trainer.backends.base import MOMENTS, Backend, T, Work, reconciled
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.ranks import Ranks
 
@@ -166,14 +165,12 @@ class ZeroBackend(Backend):
         for master in [parameter] if self._stage == 0 else self._masters():
             self._adamw.state[master]["step"].fill_(state.steps)
         tools = self._deepspeed.utils
-        if self._stage == 0:
-            for key in MOMENTS:
+        for key in MOMENTS:
+            if self._stage == 0:
                 self._adamw.state[parameter][key].copy_(tensors[key])
-        elif self._stage < 3:
-            for key in MOMENTS:
+            elif self._stage < 3:
                 tools.safe_set_full_optimizer_state(parameter, tensors[key], key)
-        else:
-            for key in MOMENTS:
+            else:
                 tools.safe_set_local_optimizer_state(parameter, self._share(tensors[key]), key)
 
     def clear_moments(self) -> None:
@@ -199,14 +196,14 @@ class ZeroBackend(Backend):
         use_fast_products(self._module)
 
     def _master(self, parameter: torch.nn.Parameter) -> torch.Tensor:
-        """Whole, on every rank."""
+        """The float32 master weight, whole, on every rank."""
         if self._stage == 0:
             return parameter.detach()
         whole: torch.Tensor = self._deepspeed.utils.safe_get_full_fp32_param(parameter)
         return whole
 
     def _set_weight(self, parameter: torch.nn.Parameter, whole: torch.Tensor) -> None:
-        """And its master, if it has one."""
+        """Overwrites a weight, and its master if it has one."""
         with self._gathered([parameter], modifier_rank=0):
             parameter.data.copy_(whole)
         if self._stage == 0 or not parameter.requires_grad:
@@ -223,7 +220,7 @@ class ZeroBackend(Backend):
         return list(self._engine.optimizer.fp32_partitioned_groups_flat)
 
     def _create_moments(self) -> None:
-        """AdamW would wait for its first step, and a checkpoint needs them before that."""
+        """Makes the moments now: AdamW would wait for its first step, and a checkpoint cannot."""
         for master in self._masters():
             moments = {key: torch.zeros_like(master) for key in MOMENTS}
             self._adamw.state[master] = moments | {"step": torch.zeros((), device=master.device)}

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from rollstream.algorithms.advantages import with_lowest_rewards
 from rollstream.algorithms.roles import in_words, role_means, some_role_has_signal
-from rollstream.algorithms.unscored import with_lowest_rewards
 from rollstream.config.loading import load_recipe
 from rollstream.data.messages import as_line, text_and_calls
 from rollstream.planning.checks.drivers import require_usable_gpus

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.algorithms.paths import path_to
+from rollstream.algorithms.prefixes import path_to
 from rollstream.engines.sglang.api import Api, ServerDown, ServerRefused, label_used
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.rollouts import Trajectory

@@ -20,8 +20,7 @@ from rollstream.model.skeleton import replace
 from rollstream.model.tree_model import TreeModel
 from rollstream.schemas.recipe.training import TrainSettings
 from rollstream.store.checkpoints import ParameterState
-from rollstream.trainer.backends.interface import MOMENTS, Backend, T, Work
-from rollstream.trainer.backends.masters import reconciled
+from rollstream.trainer.backends.base import MOMENTS, Backend, T, Work, reconciled
 from rollstream.trainer.backends.mesh.pipeline import Pipeline
 from rollstream.trainer.backends.mesh.sharding import meshes_for, shard_model
 from rollstream.trainer.batch import Batch
@@ -212,7 +211,7 @@ class MeshBackend(Backend):
         return gradients, math.sqrt(sum(self._ranks.gather(own))) / self.loss_factor
 
     def _local(self, name: str) -> Tensor:
-        """Anew each time: FSDP moves a shard when it first pads or pins it."""
+        """This rank's shard, looked up anew: FSDP moves it when it first pads or pins it."""
         share: Tensor = self._own[name].data.to_local()
         return share
 
@@ -259,7 +258,7 @@ class MeshBackend(Backend):
         state._state_ctx.iter_forward_root = None
 
     def _reshard(self) -> None:
-        """After a pass without gradients, FSDP would go on using weights that may change."""
+        """Frees gathered weights, which FSDP would go on using after a pass without gradients."""
         for module in self._scorer.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()

@@ -33,7 +33,7 @@ class Pipeline:
         if self._stage > 0:
             model.set_input_embeddings(_StageCall(self._any_embedding))
         if self._stage < self._stages - 1:
-            scorer.lose_head()
+            scorer.remove_head()
             for name in plan[plan.index("layers") + 1 :]:
                 base.set_submodule(name, torch.nn.Identity())
 
@@ -44,7 +44,7 @@ class Pipeline:
         before_backward: Callable[[Tensor], None],
         trains: bool,
     ) -> None:
-        """On the last stage, `finish` calls the model for a part's number, and returns a loss."""
+        """Runs the parts through all stages. On the last, `finish` gives a numbered part's loss."""
         scorer, is_last = self._scorer, self._stage == self._stages - 1
         # A schedule sends tensors of one shape. The padding is sent, but never computed on.
         rows = max(map(scorer.places_in, parts))
@@ -93,7 +93,7 @@ class Pipeline:
         return self._received[: hidden.shape[:-1].numel()].view_as(hidden)
 
     def _any_embedding(self, tokens: Tensor) -> Tensor:
-        """The model takes shapes from it, and a stage's self-check needs tokens that differ."""
+        """A stand-in embedding: the model needs shapes, and the self-check tokens that differ."""
         features = torch.arange(1, self._width + 1, device=tokens.device)
         return (tokens[..., None] * features).sin().to(self._scorer.dtype)
 

@@ -15,7 +15,7 @@ from rollstream.model.architecture import (
 from rollstream.model.sparse_attention import stock_name
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.training import ParallelSettings
-from rollstream.trainer.backends.mesh.tensor import STYLES, splits_of
+from rollstream.trainer.backends.mesh.splits import STYLES, splits_of
 
 
 def layout_faults(model: PreTrainedModel, parallel: ParallelSettings) -> Iterator[str]:

@@ -18,9 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rollstream.model.architecture import experts_in
 from rollstream.model.tree_model import TreeModel
 from rollstream.schemas.recipe.training import ParallelSettings, TrainSettings
-from rollstream.trainer.backends.mesh.context import Ulysses
-from rollstream.trainer.backends.mesh.expert import Dispatch
-from rollstream.trainer.backends.mesh.tensor import split_layers
+from rollstream.trainer.backends.mesh.splits import ExpertDispatch, Ulysses, split_layers
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ def shard_model(scorer: TreeModel, meshes: Meshes, settings: TrainSettings) -> N
         scorer.split = Ulysses(meshes.context)
     if parallel.tensor * parallel.expert > 1:
         for experts in experts_in(model):
-            Dispatch(experts, meshes.expert, meshes.tensor)
+            ExpertDispatch(experts, meshes.expert, meshes.tensor)
             shard(experts, meshes.for_experts)
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):

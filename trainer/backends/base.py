@@ -1,9 +1,10 @@
-"""What holds a model's shares and its optimizer: DeepSpeed's ZeRO, or a PyTorch device mesh."""
+"""The interface of a backend, and the arithmetic of float32 master weights that both share."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from rollstream.schemas.recipe.training import TrainSettings
@@ -15,10 +16,14 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 Work = Callable[[Callable[..., Any], Batch], tuple[Tensor, T]]
 """Calls the model once on a part. Returns that part's loss, and what is to be reported."""
+_CHUNK = 2**22
 
 
 class Backend(Protocol):
-    """Every method is collective. Parameters go by their names in the whole model."""
+    """Holds a model's shards and its optimizer. Every method is collective.
+
+    Parameters go by their names in the whole model.
+    """
 
     may_change: threading.Event
     """While it is clear, another thread is reading the weights."""
@@ -36,10 +41,13 @@ class Backend(Protocol):
     def self_check(self, trains: bool) -> str | None: ...
 
     def scale_loss(self, scale: float) -> None:
-        """For the next passes. The update divides their gradient by it again."""
+        """Scales the next passes' losses. The update divides their gradient by it again."""
 
     def run(self, parts: Sequence[Batch], work: Work[T], trains: bool) -> list[T]:
-        """The gradient is the sum over all parts of all shares. One rank of each share reports."""
+        """Runs each part's forward and backward pass. One rank of each share returns the results.
+
+        The gradient is the sum over all parts of all shares.
+        """
 
     def abandon(self) -> None:
         """Drops the gradient, after passes of which the last may have broken off anywhere."""
@@ -51,7 +59,10 @@ class Backend(Protocol):
         """Like `update`, but leaves the weights and AdamW's moments as they are."""
 
     def weight(self, name: str) -> Tensor | None:
-        """On rank 0's CPU, in the compute type. It is a copy only if it has to be."""
+        """The whole weight on rank 0's CPU, in the compute type.
+
+        It is a copy only if it must be.
+        """
 
     def assign(self, tensors: Mapping[str, Tensor], keep_low_bits: bool) -> None:
         """Overwrites the trained weights and their master copies, one at a time.
@@ -60,7 +71,7 @@ class Backend(Protocol):
         """
 
     def state_of(self, name: str) -> ParameterState:
-        """On rank 0, whole and in float32, whatever the layout."""
+        """A weight and its moments on rank 0, whole and in float32, whatever the layout."""
 
     def restore(self, name: str, state: ParameterState) -> None: ...
 
@@ -68,3 +79,31 @@ class Backend(Protocol):
 
     def configure(self, settings: TrainSettings) -> None:
         """Takes new settings for the update. The layout stays."""
+
+
+def reconciled(master: Tensor, published: Tensor) -> Tensor:
+    """The float32 numbers nearest to `master` that round to `published`, bit for bit.
+
+    Updates too small to change a 16-bit weight add up in its master's low bits, which this keeps. A
+    master that is beyond even the next 16-bit number says nothing, and is given up.
+    """
+    result = published.to(master.device, torch.float32, copy=True).contiguous()
+    if published.dtype.itemsize == 2 and result.numel():
+        chunks = (each.detach().reshape(-1).split(_CHUNK) for each in (result, master, published))
+        for target, own, wanted in zip(*chunks, strict=True):
+            target.copy_(_nearest(own, wanted.to(own.device)))
+    return result
+
+
+def _nearest(master: Tensor, published: Tensor) -> Tensor:
+    def rounds_right(values: Tensor) -> Tensor:
+        return values.to(published.dtype).view(torch.int16) == published.view(torch.int16)
+
+    exact = published.float()
+    direction = torch.where(master > exact, torch.inf, -torch.inf).to(published.dtype)
+    spacing = published.nextafter(direction).float() - exact
+    halfway = exact + spacing / 2
+    edge = torch.where(rounds_right(halfway), halfway, halfway.nextafter(exact))
+    is_near = (master - exact).abs() <= 1.5 * spacing.abs()
+    moved = torch.where(is_near & rounds_right(edge), edge, exact)
+    return torch.where(rounds_right(master), master, moved)
