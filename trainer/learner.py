@@ -13,6 +13,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from rollstream.model.loading import fitted
 from rollstream.model.weight_names import LazyTensors, Publication
 from rollstream.schemas.errors import BadBatch, RollstreamError, RunFailed, out_of_memory
 from rollstream.schemas.recipe import Recipe
@@ -136,7 +137,8 @@ class Learner:
 
         With `keep_low_bits`, a master moves no further than it must to round to the new weight.
         """
-        self.policy.assign(tensors, keep_low_bits)
+        policy = self.policy
+        policy.backend.assign(fitted(tensors, policy.published, policy.meta_model), keep_low_bits)
 
     def load_version(self, folder: Path, checksum: str, keep_low_bits: bool = False) -> None:
         """Like `load_weights`, from files whose tensors rank 0 hands to the others one by one."""

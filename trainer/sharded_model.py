@@ -1,6 +1,5 @@
 """One model on the ranks: the policy, the critic or a frozen one. Every method is collective."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +9,7 @@ import torch
 
 from rollstream.algorithms.arrays import Numbers
 from rollstream.model.adapters import head_of, load_policy
-from rollstream.model.loading import fitted, trained_parameters
+from rollstream.model.loading import trained_parameters
 from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer, ValueScorer
 from rollstream.model.skeleton import open_model, why_unshareable
@@ -81,9 +80,6 @@ class ShardedModel:
 
     def replay_routes(self, on: bool) -> None:
         self._scorer.replay_routes(on)
-
-    def assign(self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool) -> None:
-        self.backend.assign(fitted(tensors, self.published, self.meta_model), keep_low_bits)
 
     def restore_loss_scale(self, stored: LossScale | None) -> None:
         if self.loss_scale:

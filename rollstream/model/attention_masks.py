@@ -4,7 +4,7 @@ In a prefix tree's depth-first order, a block of consecutive nodes sees only its
 node's ancestors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,11 @@ from torch import Tensor
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.tree import PrefixTree
 
+Qkv = Sequence[Tensor]
+"""Queries, keys and values. Their axes are batch, head, node and feature."""
+Attention = Callable[[Qkv, float | None, int | None], Tensor]
+"""One pass's attention over its tree, given a layer's scale and its sliding window."""
+
 
 class MaskBlock(NamedTuple):
     """Some queries, the keys that any of them sees, and their part of the mask."""
@@ -24,7 +29,7 @@ class MaskBlock(NamedTuple):
     mask: Tensor
 
     def seen(self, states: Tensor) -> Tensor:
-        """Selects its keys or values. The axes are batch, head, node and feature."""
+        """Selects its keys or values."""
         if isinstance(self.keys, slice):
             return states[:, :, self.keys]
         return states.index_select(2, self.keys)

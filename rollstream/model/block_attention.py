@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rollstream.model import products
-from rollstream.model.attention_masks import MaskBlock, TreeMask, spans
+from rollstream.model.attention_masks import MaskBlock, Qkv, TreeMask, spans
 from rollstream.model.tree import PrefixTree
 
 BLOCK_NODES = 128
@@ -43,18 +43,11 @@ class BlockAttention:
         self._tree, self._size, self._dtype = tree, BLOCK_NODES, dtype
         self._blocks: dict[int | None, _Blocks] = {}
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None = None,
-    ) -> Tensor:
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
+    def __call__(self, qkv: Qkv, scale: float | None, window: int | None) -> Tensor:
+        scale = qkv[0].shape[-1] ** -0.5 if scale is None else scale
         if window not in self._blocks:
             self._blocks[window] = _Blocks(self._tree, window, self._size, self._dtype)
-        output: Tensor = _Attend.apply(query, key, value, self._blocks[window], scale)
+        output: Tensor = _Attend.apply(*qkv, self._blocks[window], scale)
         return output
 
 

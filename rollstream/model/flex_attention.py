@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from rollstream.algorithms.arrays import to_device
-from rollstream.model.attention_masks import window_starts
+from rollstream.model.attention_masks import Qkv, window_starts
 from rollstream.model.tree import PrefixTree
 
 TILE = 128
@@ -34,19 +34,12 @@ class FlexAttention:
             self._masks[window] = _block_mask(self._tree, self._device, window)
         return self._masks[window]
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None = None,
-    ) -> Tensor:
-        length, width = query.shape[2:]
+    def __call__(self, qkv: Qkv, scale: float | None, window: int | None) -> Tensor:
+        length, width = qkv[0].shape[2:]
         scale, mask = scale or width**-0.5, self.mask(window)
         padding = (0, max(_LEAST_WIDTH - width, 0), 0, mask.shape[-1] - length)
-        padded = [pad(each, padding).contiguous() for each in (query, key, value)]
-        options = _SMALL_BLOCKS if query.dtype == torch.float32 and width > 64 else None
+        padded = [pad(each, padding).contiguous() for each in qkv]
+        options = _SMALL_BLOCKS if qkv[0].dtype == torch.float32 and width > 64 else None
         with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
             output = _kernel()(
                 *padded, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options

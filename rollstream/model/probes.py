@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from rollstream.model.accelerator import uses_tf32
 from rollstream.model.architecture import attention_window, head_shape
+from rollstream.model.attention_masks import Attention
 from rollstream.model.layouts import dense_mask
-from rollstream.model.sparse_attention import Attention, attention_for, attention_in
+from rollstream.model.sparse_attention import attention_for, attention_in
 from rollstream.model.tree import PrefixTree, pack
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.rollouts import Segment, Trajectory
@@ -96,11 +97,11 @@ def kernel_fault(
     def results(
         attention: Attention, where: torch.device, kind: torch.dtype, window: int | None
     ) -> list[Tensor]:
-        query, key, value = given = [each.to(where, kind, copy=True) for each in qkv]
+        given = [each.to(where, kind, copy=True) for each in qkv]
         for each in given:
             each.requires_grad_(trains)
         with torch.set_grad_enabled(trains):
-            output = attention(query, key, value, width**-0.5, window)
+            output = attention(given, width**-0.5, window)
         slopes = torch.autograd.grad(output, given, upstream.to(where, kind)) if trains else ()
         return [each.detach().to(_CPU, torch.float32) for each in (output, *slopes)]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rollstream.model.attention_masks import MaskBlock, TreeMask, spans
+from rollstream.model.attention_masks import MaskBlock, Qkv, TreeMask, spans
 from rollstream.model.tree import PrefixTree
 
 MOST_SCORES = 2**24
@@ -31,7 +31,7 @@ def _queries_in_a_block(heads: int, keys: int) -> int:
 
 
 def attend_in_blocks(
-    attend: Masked, block_of: Callable[[slice], MaskBlock], qkv: tuple[Tensor, ...], most_keys: int
+    attend: Masked, block_of: Callable[[slice], MaskBlock], qkv: Qkv, most_keys: int
 ) -> Tensor:
     query, key, value = qkv
     rows, heads, length, _ = query.shape
@@ -64,16 +64,10 @@ class RecomputedAttention:
         self._tree = tree
 
     def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None = None,
-        attend: Masked | None = None,
+        self, qkv: Qkv, scale: float | None, window: int | None, attend: Masked | None = None
     ) -> Tensor:
         """`attend` is the model's own function, which may cap the scores or have sinks."""
         mask, depth = TreeMask(self._tree, window), int(self._tree.positions.max()) + 1
-        block_of = partial(mask.block, device=query.device, dtype=query.dtype)
+        block_of = partial(mask.block, device=qkv[0].device, dtype=qkv[0].dtype)
         attend = attend or partial(fused, scale=scale)
-        return attend_in_blocks(attend, block_of, (query, key, value), depth + MOST_QUERIES)
+        return attend_in_blocks(attend, block_of, qkv, depth + MOST_QUERIES)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from rollstream.model.architecture import has_known_layers
-from rollstream.model.attention_masks import RowMask
+from rollstream.model.attention_masks import Attention, Qkv, RowMask
 from rollstream.model.block_attention import BlockAttention
 from rollstream.model.recomputed_attention import RecomputedAttention, attend_in_blocks, fused
 from rollstream.model.tree import PrefixTree
@@ -27,18 +27,6 @@ _MOST_UNCOMPILED = 2048
 Windows = set[tuple[int | None, int | None]]
 """For each kind of layer: its mask's window, and the one that it names to its attention."""
 _windows: ContextVar[Windows | None] = ContextVar("windows", default=None)
-
-
-class Attention(Protocol):
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None = None,
-    ) -> Tensor:
-        """The tensors' axes are batch, head, node and feature."""
 
 
 def stock_name(model: PreTrainedModel) -> str:
@@ -100,9 +88,8 @@ def as_mask(attention: Attention, windowed: bool = False) -> Tensor:
 def attention_in(mask: Tensor) -> Attention:
     """The inverse of `as_mask`, which takes a dense mask too. That has no window."""
 
-    def dense(
-        query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None = None
-    ) -> Tensor:
+    def dense(qkv: Qkv, scale: float | None, window: int | None) -> Tensor:
+        query, key, value = qkv
         return fused(query, key, value, mask, scale)
 
     return getattr(mask, "tree_attention", dense)
@@ -148,11 +135,11 @@ def _attend(
     elif attention := getattr(attention_mask, "tree_attention", None):
         settings = options.get("scaling"), window if attention_mask.windowed else None
         if isinstance(attention, RecomputedAttention) and not is_biased:
-            output = attention(*qkv, *settings, own)
+            output = attention(qkv, *settings, own)
         elif is_biased or key.shape != value.shape:
             raise NotImplementedError("attention with biases, or with values unlike its keys")
         else:
-            output = attention(*qkv, *settings)
+            output = attention(qkv, *settings)
     else:
         output = own(*qkv, attention_mask)
     return output.transpose(1, 2).contiguous(), None

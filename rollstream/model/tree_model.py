@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.architecture import attention_window, routers_in, vision_of
+from rollstream.model.attention_masks import Attention
 from rollstream.model.layouts import (
     Form,
     Layout,
@@ -31,7 +32,6 @@ from rollstream.model.probes import attempt, find_fault, kernel_fault, mean_gap,
 from rollstream.model.products import keep_angles_exact
 from rollstream.model.routing import Routing
 from rollstream.model.sparse_attention import (
-    Attention,
     as_mask,
     attention_in,
     noting_windows,

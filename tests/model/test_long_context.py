@@ -105,7 +105,7 @@ def test_blocks_do_not_keep_their_masks(kept_keys, is_linear, monkeypatch):
     def work(length):
         tree = pack([conversation(length)])
         qkv = torch.ones(3, 1, 1, len(tree), 4, requires_grad=True)
-        block_attention.BlockAttention(tree, torch.float32)(*qkv, None).sum().backward()
+        block_attention.BlockAttention(tree, torch.float32)(qkv, None, None).sum().backward()
 
     monkeypatch.setattr(block_attention, "KEPT_KEYS", kept_keys)
     assert (growth(work, 256) < LINEAR) == is_linear

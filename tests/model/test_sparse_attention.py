@@ -43,9 +43,9 @@ def visible(tree, window):
     return (dense_mask(tree, CPU, torch.float32)[0, 0] == 0) & (ages < (window or len(tree)))
 
 
-def dense(tree, query, key, value, scale, window):
-    mask = visible(tree, window).to(query.device)
-    floats = (each.float() for each in (query, key, value))
+def dense(tree, qkv, scale, window):
+    mask = visible(tree, window).to(qkv[0].device)
+    floats = (each.float() for each in qkv)
     return scaled_dot_product_attention(*floats, mask, scale=scale, enable_gqa=True)
 
 
@@ -53,7 +53,7 @@ def assert_like_dense(attention, tree, qkv, tolerance=1e-5, *, gradients=True, w
     results = []
     for attend in (attention, partial(dense, tree)):
         with torch.set_grad_enabled(gradients):
-            output = attend(*(qkv if gradients else map(torch.detach, qkv)), 0.3, window).float()
+            output = attend(qkv if gradients else [*map(torch.detach, qkv)], 0.3, window).float()
         pull = torch.linspace(-1, 1, output.numel(), device=output.device).view(output.shape)
         results.append([output, *(torch.autograd.grad(output, qkv, pull) if gradients else ())])
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)

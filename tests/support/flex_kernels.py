@@ -55,7 +55,7 @@ def traced(dtype, heads, key_heads, width):
     inputs = [torch.empty(1, n, len(tree), width, **kind) for n in (heads, key_heads, key_heads)]
     with patch.object(torch, "compile", compile_), patch.object(torchs, "_validate_device"):
         _kernel.cache_clear()
-        FlexAttention(tree, torch.device("meta"))(*inputs, None).sum().backward()
+        FlexAttention(tree, torch.device("meta"))(inputs, None, None).sum().backward()
     return graphs
 
 

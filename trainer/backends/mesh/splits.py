@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import (
 from transformers import PreTrainedModel
 
 from rollstream.model.architecture import experts_in
-from rollstream.model.sparse_attention import Attention
+from rollstream.model.attention_masks import Attention, Qkv
 
 STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
@@ -75,21 +75,14 @@ class Ulysses:
     def around(self, attention: Attention) -> Attention:
         from deepspeed.sequence.layer import DistributedAttention
 
-        def by_token(
-            query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
-            query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-            return attention(query, key, value, scale, window).transpose(1, 2).contiguous()
+        def by_token(*qkv: Tensor, scale: float | None, window: int | None) -> Tensor:
+            heads_first = [each.transpose(1, 2) for each in qkv]
+            return attention(heads_first, scale, window).transpose(1, 2).contiguous()
 
         exchange: Any = DistributedAttention(by_token, self._mesh.get_group(), 2, 1)
 
-        def attend(
-            query: Tensor,
-            key: Tensor,
-            value: Tensor,
-            scale: float | None,
-            window: int | None = None,
-        ) -> Tensor:
+        def attend(qkv: Qkv, scale: float | None, window: int | None) -> Tensor:
+            query, key, value = qkv
             # Ranks whose queries share a key head each need a copy of it.
             if (copies := self.size // math.gcd(self.size, key.shape[1])) > 1:
                 key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
