@@ -1,9 +1,20 @@
-"""One rollout to be made."""
+"""One rollout to be made, and the error by which it fails."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from rollstream.schemas.base import MAX_DETAIL_CHARS
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.records import Task
+from rollstream.schemas.rollouts import Failure
+
+
+class RolloutFailed(RollstreamError):
+    """Ends one rollout with no reward. `reason` is that of its `Failure` record."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -22,9 +33,9 @@ class Job:
     @property
     def place(self) -> dict[str, Any]:
         """The fields by which its trajectory or failure finds its group."""
-        return {
-            "group": self.group,
-            "floor": self.floor,
-            "group_size": self.group_size,
-            "slot": self.slot,
-        }
+        return {name: getattr(self, name) for name in ("group", "floor", "group_size", "slot")}
+
+    def failure(self, rollout: str, reason: str, detail: str) -> Failure:
+        return Failure(
+            **self.place, rollout=rollout, reason=reason, detail=detail[:MAX_DETAIL_CHARS]
+        )

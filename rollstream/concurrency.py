@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
@@ -53,6 +53,16 @@ async def first_to_end(*work: Coroutine[Any, Any, T]) -> T:
         return next(task for task in tasks if task in done).result()
     except ExceptionGroup as group:
         raise _first_leaf(group) from None
+
+
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
+    """All results in order. At the first error the rest is cancelled, and that error is raised."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _first_leaf(error: Exception) -> Exception:

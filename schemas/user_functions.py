@@ -27,7 +27,7 @@ _CALLERS = {
     os.path.join(_PACKAGE, name)
     for name in (
         "producers/user_code/child.py",
-        "producers/user_code/fork_server.py",
+        "producers/user_code/functions.py",
         "producers/user_code/function_host.py",
         "producers/environments/host.py",
         "producers/environments/tools.py",

@@ -15,6 +15,7 @@ from rollstream.producers.user_code.agent_variables import (
     write_settings,
 )
 from rollstream.producers.user_code.functions import Outcome, returned
+from rollstream.retry import wait_until
 from rollstream.schemas.user_input import one_line
 
 _KEPT_BYTES = 65_536
@@ -74,8 +75,8 @@ async def _outcome(
         process.stdin.write(json.dumps(task, ensure_ascii=False).encode() + b"\n")
         process.stdin.close()
         async with asyncio.timeout(timeout):
-            while process.returncode is None:  # wait() would wait for the pipes too
-                await asyncio.sleep(_POLL_SECONDS)
+            # wait() would wait for the pipes too.
+            await wait_until(lambda: process.returncode is not None, _POLL_SECONDS)
     except TimeoutError:
         return {"timed_out": True}
     finally:
@@ -91,9 +92,8 @@ async def _outcome(
     if complained:
         print(complained.rstrip(), file=sys.stderr, flush=True)
     if process.returncode:
-        return {
-            "error": f"exited with {process.returncode}: {one_line(_last_line(complained or said))}"
-        }
+        last = one_line(_last_line(complained or said))
+        return {"error": f"exited with {process.returncode}: {last}"}
     try:
         return returned(json.loads(_last_line(said)))
     except (ValueError, RecursionError):

@@ -28,6 +28,8 @@ FOLDER_VARIABLE = "ROLLSTREAM_AGENT_FOLDER"
 
 
 def load_agent(name: str) -> Loaded:
+    """Imports the agent, and adapts it if it was written for AReaL."""
+    sys.meta_path.insert(0, _DspyCacheOff())
     found = import_named(name, AGENT, lambda each: callable(each) or _has_run(each))
     if getattr(found, "is_scaffold", False) is True:
         return Loaded(_entry_point(found, name), foreign=True)  # so that it gets the prompt too
@@ -118,15 +120,6 @@ def _http_clients() -> Callable[[], Any]:
     return lambda: httpx.AsyncClient(verify=certificates, timeout=None)
 
 
-def turn_dspy_cache_off() -> None:
-    """Takes effect when DSPy is imported, if it ever is.
-
-    Its caches ignore the key and the URL, so one rollout would answer the next one's calls, and no
-    variable reaches the one in memory.
-    """
-    sys.meta_path.insert(0, _DspyHook())
-
-
 @contextmanager
 def rollout_environment(url: str, key: str) -> Iterator[None]:
     """Gives the process a command's variables, so it must have no other rollout meanwhile."""
@@ -141,14 +134,20 @@ def rollout_environment(url: str, key: str) -> Iterator[None]:
         yield
 
 
-class _DspyHook:
+class _DspyCacheOff:
+    """An import hook that turns DSPy's caches off, if DSPy is ever imported.
+
+    They ignore the key and the URL, so one rollout would answer the next one's calls, and no
+    variable reaches the one in memory.
+    """
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name != "dspy":
             return None
-        found = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
-        spec = next(filter(None, found), None)
+        others = (each for each in sys.meta_path if not isinstance(each, _DspyCacheOff))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module

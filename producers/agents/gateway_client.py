@@ -1,7 +1,7 @@
 """The worker's calls to the gateway's /rl routes. They wait for a gateway that is restarting."""
 
 import asyncio
-import time
+import itertools
 from collections.abc import Awaitable, Mapping
 from typing import Any, NoReturn
 
@@ -9,6 +9,7 @@ import aiohttp
 
 from rollstream.producers.gateway.keys import digest_of
 from rollstream.producers.user_code.functions import Outcome
+from rollstream.retry import retry
 from rollstream.schemas.errors import InputError, RollstreamError
 
 PATIENCE_SECONDS = 600
@@ -18,9 +19,7 @@ _POLL_SECONDS = 1.0
 
 
 class GatewayRefused(RollstreamError):
-    def __init__(self, status: int, detail: str) -> None:
-        super().__init__(detail)
-        self.status = status
+    """The gateway answered with an error that no retry would mend."""
 
 
 class GatewayClient:
@@ -31,18 +30,15 @@ class GatewayClient:
 
     async def wait_until_up(self) -> str:
         """Returns the id of the gateway's process."""
-        return str((await self._request("GET", "health", "", None))[0].get("gateway"))
+        return str((await self._send("GET", "health", "", None))[0].get("gateway"))
 
     async def start_session(self, **fields: object) -> tuple[str, str]:
         """The session's key, and the id of the gateway's process."""
         try:
-            session, headers = await self._request(
-                "POST", "rl/start_session", self._admin_key, fields
-            )
+            session, headers = await self._send("POST", "rl/start_session", self._admin_key, fields)
         except GatewayRefused as error:
-            raise InputError(
-                f"the gateway at {self.url} refused this run's session: {error}"
-            ) from None
+            problem = f"the gateway at {self.url} refused this run's session: {error}"
+            raise InputError(problem) from None
         return session["api_key"], headers.get("x-rollstream-gateway", "")
 
     async def runaways(self) -> list[str]:
@@ -50,26 +46,28 @@ class GatewayClient:
         return list((await self.post("runaways", self._admin_key))["keys"])
 
     async def post(self, route: str, key: str, **fields: object) -> dict[str, Any]:
-        return (await self._request("POST", f"rl/{route}", key, fields))[0]
+        return (await self._send("POST", f"rl/{route}", key, fields))[0]
 
-    async def _request(
+    async def _send(
         self, method: str, path: str, key: str, body: object
     ) -> tuple[dict[str, Any], Mapping[str, str]]:
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                async with self._http.request(
-                    method, f"{self.url}/{path}", json=body, headers=headers
-                ) as answer:
-                    if answer.ok:
-                        return await answer.json(), answer.headers
-                    if answer.status not in _TRY_AGAIN:
-                        raise GatewayRefused(answer.status, await answer.text())
-            except (aiohttp.ClientError, TimeoutError):
-                pass
-            await asyncio.sleep(_RETRY_SECONDS)
-        raise RollstreamError(f"no gateway answered at {self.url} within {PATIENCE_SECONDS} s")
+        url = f"{self.url}/{path}"
+
+        async def attempt() -> tuple[dict[str, Any], Mapping[str, str]]:
+            async with self._http.request(method, url, json=body, headers=headers) as answer:
+                if not (answer.ok or answer.status in _TRY_AGAIN):
+                    raise GatewayRefused(await answer.text())
+                answer.raise_for_status()
+                return await answer.json(), answer.headers
+
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                pauses = itertools.repeat(_RETRY_SECONDS)
+                return await retry(attempt, aiohttp.ClientError, TimeoutError, pauses=pauses)
+        except TimeoutError:
+            problem = f"no gateway answered at {self.url} within {PATIENCE_SECONDS} s"
+            raise RollstreamError(problem) from None
 
 
 class CallLimitWatcher:

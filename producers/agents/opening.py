@@ -9,18 +9,16 @@ import aiohttp
 
 from rollstream.data.prompts import prompt_if_any
 from rollstream.producers.agents.command import run_command
-from rollstream.producers.agents.function import FOLDER_VARIABLE
-from rollstream.producers.chat_clients.endpoint import Endpoint
+from rollstream.producers.agents.function import FOLDER_VARIABLE, load_agent
+from rollstream.producers.chat_clients.endpoint import Endpoint, http_session
 from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.environments.episode import Environment
-from rollstream.producers.environments.instance import EpisodeError
 from rollstream.producers.environments.sandbox.folders import scratch_folder
 from rollstream.producers.environments.swe.episode import SweEnvironment
-from rollstream.producers.http_client import http_session
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.agent_variables import for_process
 from rollstream.producers.user_code.functions import AGENT, Outcome
-from rollstream.producers.user_code.pool import CallPool
-from rollstream.producers.user_code.process import UserFunction
+from rollstream.producers.user_code.pool import CallPool, UserFunction
 from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
@@ -52,11 +50,8 @@ async def open_agent(recipe: Recipe, clients: ChatClients | None = None) -> Asyn
             folder = await stack.enter_async_context(scratch_folder())
             variables = for_process(user_environment(recipe), recipe.gateway.address)
             variables[FOLDER_VARIABLE] = str(folder)
-            pool = CallPool(
-                UserFunction(
-                    settings.function, AGENT, recipe.rollout.deadline, processes, variables
-                )
-            )
+            name, timeout = settings.function, recipe.rollout.deadline
+            pool = CallPool(UserFunction(name, AGENT, timeout, processes, variables, load_agent))
             stack.push_async_callback(pool.close)
             await pool.start()
             agent = Agent(partial(_call_function, recipe, pool), _CALLS_AT_ONCE)
@@ -84,7 +79,7 @@ async def run_episode(
     policy = Endpoint(http, f"{url}/v1", key, {"model": "policy"}, is_gateway=True)
     try:
         episode = await environment.play(task, policy)
-    except EpisodeError as error:
+    except RolloutFailed as error:
         return {"error": str(error), "reason": error.reason}
     on_overflow = environment.settings.overflow if episode.overflow else "score"
     if on_overflow == "drop":

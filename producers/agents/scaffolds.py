@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollstream.concurrency import gather_or_cancel
 from rollstream.data.prompts import prompt_in
-from rollstream.producers.chat_clients.endpoint import Endpoint
+from rollstream.producers.chat_clients.endpoint import Endpoint, http_session
 from rollstream.producers.chat_clients.interface import CompletionRequest, ContextFull
-from rollstream.producers.http_client import http_session
 from rollstream.producers.rewards.interface import read_score
 from rollstream.producers.user_code.functions import Chosen, returned
 from rollstream.schemas.conversations import ATTEMPTS_HEADER, Message
@@ -61,12 +61,25 @@ class Ask(Workflow):
 
 
 class _Repeating(Workflow):
+    """Runs an inner workflow up to `n` times. Its fields are `n`, a reading, and `inner`."""
+
     n: int
     inner: Workflow
+
+    def __post_init__(self) -> None:
+        n, reading, inner = list(vars(self).values())[:3]
+        if not (isinstance(n, int) and n > 0 and callable(reading) and isinstance(inner, Workflow)):
+            form = "(a count of 1 or more, a function of task and transcript, a workflow)"
+            raise TypeError(f"{type(self).__name__} takes {form}")
 
     @property
     def attempts(self) -> int:
         return self.n * self.inner.attempts
+
+    async def _solve_all(self, model: Model, task: Row, messages: Transcript) -> list[Transcript]:
+        return await gather_or_cancel(
+            self.inner.solve(model, task, messages) for _ in range(self.n)
+        )
 
 
 @dataclass(frozen=True)
@@ -77,11 +90,8 @@ class BestOf(_Repeating):
     score: Reading
     inner: Workflow = field(default_factory=Ask)
 
-    def __post_init__(self) -> None:
-        _check(self, self.n, self.score, self.inner)
-
     async def solve(self, model: Model, task: Row, messages: Transcript) -> Transcript:
-        attempts = await _attempts(self.n, self.inner, model, task, messages)
+        attempts = await self._solve_all(model, task, messages)
         scores = await asyncio.gather(*(_read(self.score, task, each) for each in attempts))
         return attempts[max(range(self.n), key=lambda n: read_score(returned(scores[n])).total)]
 
@@ -98,11 +108,8 @@ class Vote(_Repeating):
     answer: Reading = _last_words
     inner: Workflow = field(default_factory=Ask)
 
-    def __post_init__(self) -> None:
-        _check(self, self.n, self.answer, self.inner)
-
     async def solve(self, model: Model, task: Row, messages: Transcript) -> Transcript:
-        attempts = await _attempts(self.n, self.inner, model, task, messages)
+        attempts = await self._solve_all(model, task, messages)
         answers = await asyncio.gather(*(_read(self.answer, task, each) for each in attempts))
         votes = Counter(answer for answer in answers if answer is not None)
         return attempts[answers.index(votes.most_common(1)[0][0]) if votes else 0]
@@ -115,9 +122,6 @@ class Retry(_Repeating):
     n: int
     feedback: Reading
     inner: Workflow = field(default_factory=Ask)
-
-    def __post_init__(self) -> None:
-        _check(self, self.n, self.feedback, self.inner)
 
     async def solve(self, model: Model, task: Row, messages: Transcript) -> Transcript:
         attempt = await self.inner.solve(model, task, messages)
@@ -134,24 +138,7 @@ class Retry(_Repeating):
         return attempt
 
 
-async def _attempts(
-    n: int, inner: Workflow, model: Model, task: Row, messages: Transcript
-) -> list[Transcript]:
-    tasks = [asyncio.ensure_future(inner.solve(model, task, messages)) for _ in range(n)]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for each in tasks:
-            each.cancel()
-
-
 async def _read(reading: Reading, task: Row, attempt: Transcript) -> Any:
     """A plain function gets a thread, since all rollouts share this event loop."""
     result = await asyncio.to_thread(reading, task, attempt)
     return await result if inspect.isawaitable(result) else result
-
-
-def _check(workflow: Workflow, n: object, reading: object, inner: object) -> None:
-    if not (isinstance(n, int) and n >= 1 and callable(reading) and isinstance(inner, Workflow)):
-        form = "(a count of 1 or more, a function of task and transcript, a workflow)"
-        raise TypeError(f"{type(workflow).__name__} takes {form}")

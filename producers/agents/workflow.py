@@ -14,12 +14,17 @@ from rollstream.producers.agents.gateway_client import (
     GatewayRefused,
 )
 from rollstream.producers.agents.opening import Agent, open_agent
+from rollstream.producers.chat_clients.endpoint import http_session
 from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.gateway.untrained import NO_CALL
-from rollstream.producers.http_client import http_session
-from rollstream.producers.jobs import Job
+from rollstream.producers.jobs import Job, RolloutFailed
 from rollstream.producers.recorder.returns import require_every_role
-from rollstream.producers.rewards.interface import RewardFailed, RewardRunner, Score, read_score
+from rollstream.producers.rewards.interface import (
+    RewardRunner,
+    Score,
+    Transcript,
+    read_score,
+)
 from rollstream.producers.rewards.review import Review
 from rollstream.producers.user_code.functions import Outcome
 from rollstream.schemas.recipe import Recipe
@@ -27,11 +32,8 @@ from rollstream.schemas.recipe import Recipe
 # Faults that may pass, and that the policy had no part in.
 _WORTH_A_RETRY = ("environment_error", "user_error", "judge_error")
 
-
-class _Failed(Exception):
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
-        self.reason = reason
+Scores = dict[str | None, Score]
+"""By response id, or None for the whole rollout."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class _Attempt:
     """The gateway's transcript."""
 
     @property
-    def messages(self) -> list[dict[str, Any]]:
+    def messages(self) -> Transcript:
         return list(self.outcome.get("transcript") or self.seen["messages"])
 
     @property
@@ -66,22 +68,19 @@ class _Attempt:
         return {"reward": score.by_role | own, "reward_parts": parts}
 
 
+@dataclass
 class AgentWorkflow:
-    def __init__(
-        self,
-        agent: Agent,
-        gateway: GatewayClient,
-        reward: RewardRunner | None,
-        review: Review,
-        retries: int,
-    ) -> None:
-        self._agent = agent
-        self.gateway = gateway
-        self._reward = reward
-        self._review = review
-        self._retries = retries
-        self._runaways = CallLimitWatcher(gateway)
-        self._places = asyncio.Semaphore(agent.at_once)
+    """Runs an agent in a session of the gateway, scores what it did, and ends the session."""
+
+    agent: Agent
+    gateway: GatewayClient
+    reward: RewardRunner | None
+    review: Review
+    retries: int
+
+    def __post_init__(self) -> None:
+        self._call_limit = CallLimitWatcher(self.gateway)
+        self._places = asyncio.Semaphore(self.agent.at_once)
 
     @classmethod
     @asynccontextmanager
@@ -102,19 +101,19 @@ class AgentWorkflow:
             workflow = cls(agent, gateway, reward, review, retries)
             # A coding agent is ended by its sandbox, so that what it has done is still tested.
             if not (recipe.environment or recipe.swe):
-                await stack.enter_async_context(background_tasks(workflow._runaways.watch))
+                await stack.enter_async_context(background_tasks(workflow._call_limit.watch))
             yield workflow
 
-    async def run(self, job: Job) -> list[dict[str, Any]]:
+    async def run(self, job: Job) -> Transcript:
         """Returns the transcript, once the gateway has published the rollout or its failure."""
         try:
             attempt, scores = await self._until_scored(job)
-            if not isinstance(scores, _Failed):
+            if not isinstance(scores, RolloutFailed):
                 # It holds no place now, since it may wait for rollouts that need one.
                 scores = await self._reviewed(job, attempt, scores)
         finally:
-            self._review.leave(job)
-        if isinstance(scores, _Failed):
+            self.review.leave(job)
+        if isinstance(scores, RolloutFailed):
             detail = str(scores).replace(attempt.key, "<key>")
             await self._post("end_session", attempt, reason=scores.reason, error=detail)
         else:
@@ -125,19 +124,16 @@ class AgentWorkflow:
             await self._post("end_session", attempt)
         return attempt.messages
 
-    async def _until_scored(self, job: Job) -> tuple[_Attempt, dict[str | None, Score] | _Failed]:
-        retries, outlived_a_gateway = self._retries, False
+    async def _until_scored(self, job: Job) -> tuple[_Attempt, Scores | RolloutFailed]:
+        retries, outlived_a_gateway = self.retries, False
         async with self._places:
             while True:
                 attempt = await self._play(job)
                 try:
                     return attempt, await self._scores(job, attempt)
-                except _Failed as failure:
+                except RolloutFailed as failure:
                     # A gateway's death is not the agent's fault, and must not use up patience.
-                    if (
-                        not outlived_a_gateway
-                        and await self.gateway.wait_until_up() != attempt.gateway
-                    ):
+                    if not outlived_a_gateway and await self._gateway_died(attempt):
                         outlived_a_gateway = True
                     elif retries and failure.reason in _WORTH_A_RETRY:
                         retries -= 1
@@ -146,11 +142,16 @@ class AgentWorkflow:
                         return attempt, failure
                 await self._post("end_session", attempt, discard=True)
 
+    async def _gateway_died(self, attempt: _Attempt) -> bool:
+        return await self.gateway.wait_until_up() != attempt.gateway
+
     async def _play(self, job: Job) -> _Attempt:
         key, process = await self.gateway.start_session(
             task_id=job.group, min_version=job.min_version, **job.place
         )
-        outcome = await self._runaways.guard(key, self._agent.play(job.task, self.gateway.url, key))
+        outcome = await self._call_limit.guard(
+            key, self.agent.play(job.task, self.gateway.url, key)
+        )
         seen: dict[str, Any] = {"messages": [], "interaction_ids": [], "rated": []}
         with suppress(GatewayRefused):  # it made no call
             seen = await self.gateway.post("transcript", key)
@@ -161,32 +162,32 @@ class AgentWorkflow:
         with suppress(GatewayRefused):
             await self.gateway.post(route, attempt.key, **fields)
 
-    async def _scores(self, job: Job, attempt: _Attempt) -> dict[str | None, Score]:
-        """By response id, or None for the whole. A reward function overrules the agent."""
+    async def _scores(self, job: Job, attempt: _Attempt) -> Scores:
+        """Scores an attempt, or raises RolloutFailed. A reward function overrules the agent."""
         source, turns, outcome = job.task.source, attempt.seen["interaction_ids"], attempt.outcome
-        if attempt.seen.get("limited") and self._reward and "value" not in outcome:
+        if attempt.seen.get("limited") and self.reward and "value" not in outcome:
             # The refusal most likely ended it. With no reward at all, the gateway gives the lowest.
             outcome = {"nothing": True}
         if "timed_out" in outcome:
-            raise _Failed("expired", f"the agent ran longer than rollout.deadline, on {source}")
+            raise RolloutFailed(
+                "expired", f"the agent ran longer than rollout.deadline, on {source}"
+            )
         if "reason" in outcome:
-            raise _Failed(outcome["reason"], f"{outcome['error']}, on {source}")
+            raise RolloutFailed(outcome["reason"], f"{outcome['error']}, on {source}")
         crashed = "error" in outcome and "nothing" not in outcome
         if not (crashed or turns):
-            raise _Failed("nothing_sampled", f"on {source}, {NO_CALL}")
+            raise RolloutFailed("nothing_sampled", f"on {source}, {NO_CALL}")
         try:
-            if self._reward and not crashed:
-                score = await self._reward.score(job.task, attempt.messages)
+            if self.reward and not crashed:
+                score = await self.reward.score(job.task, attempt.messages)
             elif outcome.get("nothing") and attempt.seen["rated"]:
                 return {}
-            elif outcome.get("nothing") and self._review.active:
+            elif outcome.get("nothing") and self.review.active:
                 score = Score(0.0, {})
             else:
                 score = read_score(outcome)
-        except RewardFailed as error:
-            raise _Failed(error.reason, str(error)) from None
         except ValueError as error:
-            raise _Failed("agent_error", f"the agent {error}, on {source}") from None
+            raise RolloutFailed("agent_error", f"the agent {error}, on {source}") from None
         if score.parts and score.parts.keys() <= set(turns):
             return {turn: Score(reward, {}) for turn, reward in score.parts.items()}
         roles, named = attempt.last_turns.keys(), score.parts.keys()
@@ -194,8 +195,10 @@ class AgentWorkflow:
             try:
                 require_every_role(named, roles)
             except ValueError as error:
-                who = "reward" if self._reward else "agent"
-                raise _Failed(f"{who}_error", f"the {who} gave {error}, on {source}") from None
+                who = "reward" if self.reward else "agent"
+                raise RolloutFailed(
+                    f"{who}_error", f"the {who} gave {error}, on {source}"
+                ) from None
             return {None: Score(0.0, {}, score.parts)}
         if counts := outcome.get("counts"):
             parts = {name: part for name, part in score.parts.items() if name != "reward"}
@@ -203,18 +206,18 @@ class AgentWorkflow:
         return {None: score}
 
     async def _reviewed(
-        self, job: Job, attempt: _Attempt, scores: dict[str | None, Score]
-    ) -> dict[str | None, Score] | _Failed:
+        self, job: Job, attempt: _Attempt, scores: Scores
+    ) -> Scores | RolloutFailed:
         """The review goes to the last turn, and to every role."""
-        if not self._review.active:
+        if not self.review.active:
             return scores
         last = None if None in scores else attempt.last_turn
         try:
             own = scores.get(last, Score(0.0, {}))
-            reviewed = await self._review.add_to(own, job, attempt.messages)
-        except RewardFailed as error:
-            return _Failed(error.reason, str(error))
-        shares: dict[str | None, Score] = {}
+            reviewed = await self.review.add_to(own, job, attempt.messages)
+        except RolloutFailed as error:
+            return error
+        shares: Scores = {}
         for turn in attempt.last_turns.values() if last else ():
             before = scores.get(turn, Score(0.0, {}))
             shares[turn] = replace(before, total=before.total + reviewed.total - own.total)

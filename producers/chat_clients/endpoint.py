@@ -1,6 +1,5 @@
 """A speaker behind an OpenAI-compatible URL."""
 
-import asyncio
 import json
 import secrets
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from rollstream.producers.chat_clients.interface import (
     ContextFull,
     Unavailable,
 )
+from rollstream.retry import retry
 from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, Message
 from rollstream.schemas.user_input import one_line
 from rollstream.text.tool_calls import new_call_id, spell_arguments, tool_call
@@ -23,11 +23,11 @@ from rollstream.text.tool_calls import new_call_id, spell_arguments, tool_call
 MAX_ANSWER_BYTES = 16_000_000
 _PAUSES = (0.5, 2.0, 8.0)
 _TRY_AGAIN = (408, 429, 500, 502, 503, 504, 529)
-_NOT_FOR_US = (401, 402, 403, 404, 405)
+_ACCESS_DENIED = (401, 402, 403, 404, 405)
 _TOO_LONG = ("context_length_exceeded", "maximum context length", "context length")
 
 
-class _Passing(Unavailable):
+class _Transient(Unavailable):
     """Another try may work."""
 
 
@@ -47,12 +47,7 @@ class Endpoint:
         headers = {**self.headers, **({"authorization": f"Bearer {self.key}"} if self.key else {})}
         if self.is_gateway:  # so that it can tell a retry from a vote
             headers[IDEMPOTENCY_HEADER] = secrets.token_hex(8)
-        for pause in _PAUSES:
-            try:
-                return await self._ask(question, headers)
-            except _Passing:
-                await asyncio.sleep(pause)
-        return await self._ask(question, headers)
+        return await retry(lambda: self._ask(question, headers), _Transient, pauses=_PAUSES)
 
     async def _ask(self, question: CompletionRequest, headers: dict[str, str]) -> Completion:
         body = self._body(question)
@@ -69,8 +64,8 @@ class Endpoint:
         if status in (400, 422) and refused:
             self._unsupported |= refused
             return await self._ask(question, headers)
-        lasting = Unavailable if status in _NOT_FOR_US else ChatFailed
-        raise (_Passing if status in _TRY_AGAIN else lasting)(f"answered {status}: {problem}")
+        lasting = Unavailable if status in _ACCESS_DENIED else ChatFailed
+        raise (_Transient if status in _TRY_AGAIN else lasting)(f"answered {status}: {problem}")
 
     def _body(self, question: CompletionRequest) -> dict[str, Any]:
         body = {**self.parameters, "messages": list(map(as_sent, question.messages))}
@@ -102,7 +97,7 @@ class Endpoint:
         except TimeoutError:
             raise Unavailable(f"gave no answer within {self.timeout:g} s") from None
         except aiohttp.ClientError as error:
-            raise _Passing(f"cannot be reached at {self.url}: {one_line(error)}") from None
+            raise _Transient(f"cannot be reached at {self.url}: {one_line(error)}") from None
 
 
 def as_sent(message: Message) -> Message:
@@ -147,4 +142,9 @@ def _read(text: str) -> Completion:
         cut = choice.get("finish_reason") == "length"
         return Completion(as_received(choice["message"]), cut, int(usage.get("total_tokens") or 0))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise _Passing(f"answered with no chat completion: {one_line(repr(text), 120)}") from None
+        raise _Transient(f"answered with no chat completion: {one_line(repr(text), 120)}") from None
+
+
+def http_session(*, trust_env: bool = False) -> aiohttp.ClientSession:
+    """With no cap on connections, so that slow replies keep no other request waiting."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), trust_env=trust_env)

@@ -52,13 +52,12 @@ class LocalChatClient:
         require_room(exact := exact_prompt(chat, text, {}, context), context)
         prompt, temperature = exact.tokens, self.settings.temperature
         limit = min(self.settings.max_tokens, context - len(prompt))
+        schema = question.schema
         sampling = Sampling(
             max_new_tokens=limit,
             temperature=1.0 if temperature is None else temperature,
             seed=secrets.randbits(62),
-            grammar=reply_grammar(chat, text, question.schema, [], False, limit)
-            if question.schema
-            else None,
+            grammar=reply_grammar(chat, text, schema, [], False, limit) if schema else None,
         )
         reply = await self.model.engine.generate(prompt, sampling)
         tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]

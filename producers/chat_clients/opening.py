@@ -6,17 +6,15 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from rollstream.producers.chat_clients.endpoint import Endpoint, as_received
+from rollstream.producers.chat_clients.endpoint import Endpoint, as_received, http_session
 from rollstream.producers.chat_clients.interface import (
     ChatClient,
     ChatFailed,
     Completion,
     CompletionRequest,
 )
-from rollstream.producers.http_client import http_session
-from rollstream.producers.user_code.forks import ChildFailed, ForkServer
-from rollstream.producers.user_code.function_host import FUNCTION_HOST
-from rollstream.producers.user_code.variables import user_environment
+from rollstream.producers.user_code.forks import ForkedFunction
+from rollstream.producers.user_code.process import ChildFailed
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.environments import ChatModelSettings
@@ -28,20 +26,16 @@ class ChatClients:
 
     def __init__(self, recipe: Recipe, stack: AsyncExitStack) -> None:
         self._recipe, self._stack = recipe, stack
-        self._opened: dict[str, ChatClient] = {}
-        self._by_path: dict[str, Any] = {}
+        self._opened: dict[tuple[str, str], Any] = {}
 
     async def get(self, block: str) -> ChatClient:
         settings = self._recipe.chat_models[block]
-        if settings.path in self._by_path:
-            return cast(ChatClient, replace(self._by_path[settings.path], settings=settings))
-        if block not in self._opened:
-            self._opened[block] = await self._stack.enter_async_context(
-                open_chat_client(self._recipe, block)
-            )
-        if settings.path:
-            self._by_path[settings.path] = self._opened[block]
-        return self._opened[block]
+        name = ("path", settings.path) if settings.path else ("block", block)
+        if name not in self._opened:
+            opening = open_chat_client(self._recipe, block)
+            self._opened[name] = await self._stack.enter_async_context(opening)
+        client = self._opened[name]
+        return cast(ChatClient, replace(client, settings=settings) if settings.path else client)
 
 
 @asynccontextmanager
@@ -50,11 +44,8 @@ async def open_chat_client(recipe: Recipe, block: str) -> AsyncIterator[ChatClie
     settings = recipe.chat_models[block]
     if settings.script:
         contract = Contract("script", f"{block}.script", ("task", "messages"))
-        env = user_environment(recipe)
-        async with ForkServer(
-            contract.key, FUNCTION_HOST, [settings.script, contract], env
-        ) as forks:
-            yield Script(forks, settings.timeout)
+        async with ForkedFunction(settings.script, contract, recipe, settings.timeout) as function:
+            yield Script(function)
     elif settings.url:
         key = _key(settings, block)
         parameters: dict[str, object] = {"model": settings.model, "max_tokens": settings.max_tokens}
@@ -71,14 +62,13 @@ async def open_chat_client(recipe: Recipe, block: str) -> AsyncIterator[ChatClie
 
 @dataclass(frozen=True)
 class Script:
-    forks: ForkServer
-    timeout: float
+    """A function of the user's in the place of a model."""
+
+    function: ForkedFunction
 
     async def answer(self, question: CompletionRequest) -> Completion:
-        arguments = dict(question.subject), question.messages
         try:
-            async with self.forks.fork() as fork:
-                said = await fork.call("call", *arguments, timeout=self.timeout)
+            said = await self.function.call(dict(question.subject), question.messages)
             return Completion(as_received({"content": said} if isinstance(said, str) else said))
         except ChildFailed as error:
             raise ChatFailed(str(error)) from None

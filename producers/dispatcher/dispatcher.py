@@ -40,9 +40,9 @@ async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
     async with (
         log.reader(Topic.WEIGHTS, weights_start) as weights,
         log.reader(Topic.DROPS, await log.starts(Topic.DROPS) | drops_start) as drops,
-        ControlState.open(log) as orders,
+        ControlState.open(log) as control,
     ):
-        return await _Dispatcher(recipe, log, tasks, last, weights, drops).run(orders)
+        return await _Dispatcher(recipe, log, tasks, last, weights, drops).run(control)
 
 
 class _Dispatcher:
@@ -69,12 +69,12 @@ class _Dispatcher:
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
         self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)
 
-    async def run(self, orders: ControlState) -> Stop:
+    async def run(self, control: ControlState) -> Stop:
         await self._catch_up()
         await self._issue_lost_tickets_again()
         await self._log.report("dispatcher", "ready")
         while True:
-            await self._announce_extent(orders)
+            await self._announce_extent(control)
             await self._issue_tickets()
             for expiry in self._tickets.overdue(self._clock()):
                 await self._log.write(Topic.TRAJECTORIES, expiry)
@@ -92,17 +92,17 @@ class _Dispatcher:
             if isinstance(entry.record, Drop):
                 self._tickets.on_drop(entry.record)
 
-    async def _announce_extent(self, orders: ControlState) -> None:
+    async def _announce_extent(self, control: ControlState) -> None:
         """The trainer learns from this how long the run is, and which batch is the last."""
-        await orders.poll(0)
-        if orders.start and orders.start is not self._start:
+        await control.poll(0)
+        if control.start and control.start is not self._start:
             # The trainer alone may have been restarted with other epochs.
-            self._start = orders.start
-            self._tickets.follow_epochs(logged_recipe(orders.start))
-        old, new = orders.extent, self._tickets.extent()
+            self._start = control.start
+            self._tickets.follow_epochs(logged_recipe(control.start))
+        old, new = control.extent, self._tickets.extent()
         if new and (old is None or (old.tickets, old.remaining) != (new.tickets, new.remaining)):
             await self._log.write(Topic.CONTROL, new)
-            await orders.catch_up()
+            await control.catch_up()
 
     async def _issue_tickets(self) -> None:
         """One at a time, so that the highest ticket on the log always holds the whole state."""

@@ -7,8 +7,9 @@ from itertools import chain
 from typing import Any
 
 from rollstream.data.scenarios import facts_to_tell, reference_actions
-from rollstream.producers.environments.instance import EnvironmentInstance, EpisodeError, ToolResult
+from rollstream.producers.environments.instance import EnvironmentInstance, ToolResult
 from rollstream.producers.environments.sandbox.sandbox import Sandbox
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.forks import ForkServer
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
@@ -39,7 +40,7 @@ async def run_checker(sandbox: Sandbox, code: str, state: Any, transcript: list[
     if ran.ok and verdict:
         return verdict == "1"
     cause = ran.stopped or ran.output.strip().rpartition("\n")[2] or "it gave no verdict"
-    raise EpisodeError("checker_error", f"the task's checker failed: {one_line(cause)}")
+    raise RolloutFailed("checker_error", f"the task's checker failed: {one_line(cause)}")
 
 
 async def replay(instance: EnvironmentInstance, actions: list[dict[str, Any]]) -> list[ToolResult]:
@@ -71,7 +72,7 @@ async def require_scorable(recipe: Recipe, forks: ForkServer, tasks: Iterable[Ta
                         if fault := await _fault_in(task, own, recipe):
                             name = f"task {task.row['id']!r}: " if "id" in task.row else ""
                             raise InputError(f"{task.source}: {name}{fault}")
-    except EpisodeError as error:
+    except RolloutFailed as error:
         raise InputError(f"{error}, on {task.source}") from None
 
 

@@ -11,7 +11,7 @@ from rollstream.data.scenarios import facts_to_tell, has_scenario, reference_act
 from rollstream.producers.chat_clients.interface import ChatClient
 from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.environments.checks import replay, run_checker, was_told
-from rollstream.producers.environments.instance import EnvironmentInstance, EpisodeError
+from rollstream.producers.environments.instance import EnvironmentInstance
 from rollstream.producers.environments.policy_agent import Overflow, PolicyAgent
 from rollstream.producers.environments.sandbox.sandbox import Sandbox
 from rollstream.producers.environments.tau2.benchmark import (
@@ -20,8 +20,10 @@ from rollstream.producers.environments.tau2.benchmark import (
     tau2_server,
 )
 from rollstream.producers.environments.user import SimulatedUser
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.rewards.interface import Score, read_score
 from rollstream.producers.user_code.forks import ForkServer
+from rollstream.producers.user_code.process import Program
 from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
@@ -42,35 +44,32 @@ class Episode:
 
 
 class Environment:
-    def __init__(
-        self,
-        recipe: Recipe,
-        forks: ForkServer,
-        user: SimulatedUser | None,
-        judge: ChatClient | None,
-    ) -> None:
+    """Plays the recipe's episodes, each in an instance of its own."""
+
+    def __init__(self, recipe: Recipe) -> None:
         assert recipe.environment is not None
-        self.settings = recipe.environment
-        self._recipe, self._forks, self._user, self._judge = recipe, forks, user, judge
-        self.sandbox = Sandbox(recipe.sandbox)
+        self.settings, self.sandbox = recipe.environment, Sandbox(recipe.sandbox)
+        self._recipe, self._forks = recipe, environment_server(recipe)
+        self._user: SimulatedUser | None = None
+        self._judge: ChatClient | None = None
 
     @classmethod
     @asynccontextmanager
     async def open(cls, recipe: Recipe, clients: ChatClients | None = None) -> AsyncIterator[Self]:
-        async with AsyncExitStack() as stack:
-            forks = await stack.enter_async_context(environment_server(recipe))
-            clients, user, judge = clients or ChatClients(recipe, stack), None, None
+        self = cls(recipe)
+        async with self._forks, AsyncExitStack() as stack:
+            clients = clients or ChatClients(recipe, stack)
             if recipe.user:
-                user = SimulatedUser(await clients.get("user"), is_script=bool(recipe.user.script))
+                self._user = SimulatedUser(await clients.get("user"), bool(recipe.user.script))
             if recipe.judge and recipe.tau2:
-                judge = await clients.get("judge")
-            yield cls(recipe, forks, user, judge)
+                self._judge = await clients.get("judge")
+            yield self
 
     def instance(self, row: dict[str, Any]) -> AbstractAsyncContextManager[EnvironmentInstance]:
         return EnvironmentInstance.open(self._forks, row, self.settings.tool_timeout)
 
     async def play(self, task: Task, policy: ChatClient) -> Episode:
-        """Raises EpisodeError."""
+        """Raises RolloutFailed."""
         row, score, overflow = task.row, None, None
         async with self.instance(row) as instance:
             agent = PolicyAgent(policy, self.settings, row)
@@ -83,7 +82,7 @@ class Environment:
             except Overflow as limit:
                 overflow = str(limit)
             if overflow and not agent.turns:
-                raise EpisodeError("bad_task", f"{overflow} leaves no room for a first reply")
+                raise RolloutFailed("bad_task", f"{overflow} leaves no room for a first reply")
             if self._recipe.scores_replies and not self._recipe.synth:
                 score = None
             elif self.settings.tau2:
@@ -101,7 +100,7 @@ class Environment:
             try:
                 return read_score(outcome)
             except ValueError as error:
-                raise EpisodeError("environment_error", f"the check {error}") from None
+                raise RolloutFailed("environment_error", f"the check {error}") from None
         elif (actions := reference_actions(row)) is not None:
             passed = await instance.state() == await self._state_after(row, actions)
         elif not (passed := bool(facts_to_tell(row))):
@@ -112,12 +111,12 @@ class Environment:
         async with self.instance(row) as reference:
             for number, result in enumerate(await replay(reference, actions)):
                 if result.failed:  # or doing nothing would pass, and doing right would not
-                    problem = (
-                        f"evaluation_criteria.actions.{number} fails ({one_line(result.text)})"
-                    )
-                    raise EpisodeError("bad_task", problem)
+                    action = f"evaluation_criteria.actions.{number}"
+                    raise RolloutFailed("bad_task", f"{action} fails ({one_line(result.text)})")
             if (state := await reference.state()) is None:
-                raise EpisodeError("bad_task", "its actions need an environment that has a `state`")
+                raise RolloutFailed(
+                    "bad_task", "its actions need an environment that has a `state`"
+                )
             return state
 
     async def _converse(
@@ -129,11 +128,10 @@ class Environment:
         while True:
             reply = await agent.reply()
             for call in reply.get("tool_calls", ()):
-                agent.mind_the_time()
+                agent.check_deadline()
                 function = call["function"]
-                agent.add_result(
-                    call["id"], await instance.call(function["name"], function["arguments"])
-                )
+                result = await instance.call(function["name"], function["arguments"])
+                agent.add_result(call["id"], result)
             if agent.has_unreadable_call(reply):
                 agent.refuse_unreadable_call()
             elif not reply.get("tool_calls") and not await self._hear_user(task, agent):
@@ -147,17 +145,15 @@ class Environment:
             try:
                 messages = agents_prompt(task.row, data)
             except InputError as error:
-                raise EpisodeError("bad_task", str(error)) from None
-        own = (
-            [{"role": "system", "content": instance.instructions}] if instance.instructions else []
-        )
-        return own + messages
+                raise RolloutFailed("bad_task", str(error)) from None
+        own = {"role": "system", "content": instance.instructions}
+        return [own, *messages] if instance.instructions else messages
 
     async def _hear_user(self, task: Task, agent: PolicyAgent) -> bool:
         """Whether the episode goes on."""
         if self._user is None:
             return False
-        with agent.off_the_clock():
+        with agent.deadline_paused():
             words = await self._user.next_words(task.row, agent.messages)
         if words is not None:
             agent.messages.append({"role": "user", "content": words})
@@ -169,7 +165,5 @@ def environment_server(recipe: Recipe) -> ForkServer:
     assert settings is not None and recipe.agent is not None
     if settings.tau2:
         return tau2_server(settings.tau2, user_environment(recipe))
-    named = settings.model_dump(include={"function", "mcp", "check"})
-    return ForkServer(
-        "the environment", _HOST, named | {"dir": recipe.agent.dir}, user_environment(recipe)
-    )
+    named = settings.model_dump(include={"function", "mcp", "check"}) | {"dir": recipe.agent.dir}
+    return ForkServer("the environment", Program(_HOST, named, user_environment(recipe)))

@@ -1,9 +1,6 @@
 """The user's environment as a fork runs it: one task, its tools, and its final state."""
 
-import asyncio
-import inspect
 import json
-from collections.abc import Callable
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from rollstream.producers.environments.tools import FunctionTool
 from rollstream.producers.user_code.function_host import describe_error as describe_error
-from rollstream.producers.user_code.functions import Outcome, returned
+from rollstream.producers.user_code.functions import Outcome, awaited, returned
 from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.user_functions import (
     Contract,
@@ -30,18 +27,6 @@ _REFUSALS = (ValueError, LookupError, ArithmeticError)
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
-def load(settings: dict[str, Any]) -> Callable[[object], "Host"]:
-    make = _load_maker(settings["function"]) if settings["function"] else lambda task: []
-    check = load_function(settings["check"], CHECK) if settings["check"] else None
-    if settings["mcp"]:
-        try:
-            import rollstream.producers.environments.mcp_tools  # noqa: F401
-        except ImportError:
-            raise InputError(f"environment.mcp needs an extra: {to_install('mcp')}") from None
-    FunctionTool(_warm_up)
-    return lambda ask: Host(make, check, settings)
-
-
 def _load_maker(name: str) -> Function:
     found = import_named(name, ENVIRONMENT, lambda each: callable(each) or isinstance(each, list))
     if isinstance(found, list):
@@ -54,21 +39,28 @@ def _warm_up(text: str) -> None:
     """Pydantic imports much at its first use, which the forks are spared."""
 
 
-class Host:
-    def __init__(self, make: Function, check: Function | None, settings: dict[str, Any]) -> None:
-        self._make, self._check, self._settings = make, check, settings
-        self._loop = asyncio.new_event_loop()
+class EnvironmentHost:
+    def __init__(self, settings: dict[str, Any], ask: object) -> None:
+        self._make = _load_maker(settings["function"]) if settings["function"] else lambda task: []
+        self._check = load_function(settings["check"], CHECK) if settings["check"] else None
+        if settings["mcp"]:
+            try:
+                import rollstream.producers.environments.mcp_tools  # noqa: F401
+            except ImportError:
+                raise InputError(f"environment.mcp needs an extra: {to_install('mcp')}") from None
+        FunctionTool(_warm_up)
+        self._settings = settings
         self._stack = ExitStack()
         self._server: Any = None
 
     def begin(self, task: dict[str, Any]) -> dict[str, Any]:
         self._task = task
-        made = self._awaited(self._make(task))
+        made = awaited(self._make(task))
         self._own = SimpleNamespace(tools=made) if isinstance(made, list | tuple) else made
         if not isinstance(functions := getattr(self._own, "tools", None), list | tuple):
             raise InputError("must give a list of functions, or an object with one in `tools`")
         if close := getattr(self._own, "close", None):
-            self._stack.callback(lambda: self._awaited(close()))
+            self._stack.callback(lambda: awaited(close()))
         tools = list(map(FunctionTool, functions))
         self._tools = {tool.name: tool for tool in tools}
         schemas: list[Any] = [tool.schema for tool in tools]
@@ -100,7 +92,7 @@ class Host:
         if (tool := self._tools.get(name)) is None:
             return self._server.call(name, arguments)  # type: ignore[no-any-return]
         try:
-            result = self._awaited(tool(tool.checked(arguments)))
+            result = awaited(tool(tool.checked(arguments)))
         except _REFUSALS as error:
             is_bare_key = isinstance(error, KeyError) and " " not in str(error)
             return f"{error} was not found" if is_bare_key else str(error), True
@@ -113,9 +105,9 @@ class Host:
 
     def check(self, transcript: list[Any]) -> Outcome | None:
         if self._check:
-            return returned(self._awaited(self._check(self._task, self._state(), transcript)))
+            return returned(awaited(self._check(self._task, self._state(), transcript)))
         own = getattr(self._own, "check", None)
-        return returned(self._awaited(own(transcript))) if own else None
+        return returned(awaited(own(transcript))) if own else None
 
     def close(self) -> None:
         self._stack.close()
@@ -123,11 +115,11 @@ class Host:
     def _state(self) -> Any:
         if hasattr(self._own, "state"):
             state = self._own.state
-            return self._awaited(state()) if callable(state) else state
+            return awaited(state()) if callable(state) else state
         return self._server.state() if self._server else None
 
-    def _awaited(self, result: Any) -> Any:
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+load = EnvironmentHost
 
 
 def _ordered(value: Any) -> Any:

@@ -4,20 +4,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, Self
 
-from rollstream.producers.user_code.forks import Answerer, ChildFailed, Fork, ForkServer
+from rollstream.producers.jobs import RolloutFailed
+from rollstream.producers.user_code.forks import ForkServer
+from rollstream.producers.user_code.process import Answerer, ChildFailed, UserProcess
 from rollstream.schemas.conversations import Tool
-from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.user_input import nearest, one_line
 
 _CLOSE_SECONDS = 10
-
-
-class EpisodeError(RollstreamError):
-    """Something else broke the episode, so the policy has no score for it."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
-        self.reason = reason
 
 
 class ToolResult(NamedTuple):
@@ -30,7 +23,7 @@ class EnvironmentInstance:
     tools: list[Tool]
     has_check: bool
 
-    def __init__(self, fork: Fork, timeout: float) -> None:
+    def __init__(self, fork: UserProcess, timeout: float) -> None:
         self._fork, self._timeout = fork, timeout
 
     @classmethod
@@ -38,7 +31,7 @@ class EnvironmentInstance:
     async def open(
         cls, forks: ForkServer, row: dict[str, Any], timeout: float
     ) -> AsyncIterator[Self]:
-        """Raises EpisodeError, as its methods do."""
+        """Raises RolloutFailed, as its methods do."""
         try:
             async with forks.fork() as fork:
                 instance = cls(fork, timeout)
@@ -52,7 +45,7 @@ class EnvironmentInstance:
                         if not fork.busy:
                             await fork.call("close", timeout=_CLOSE_SECONDS)
         except ChildFailed as error:
-            raise EpisodeError("environment_error", f"the environment {error}") from None
+            raise RolloutFailed("environment_error", f"the environment {error}") from None
 
     async def call(self, name: str, arguments: object) -> ToolResult:
         """A wrong call gets an error that the model can act on."""
@@ -60,9 +53,8 @@ class EnvironmentInstance:
             return ToolResult(f"Error: {fault}", True)
         text, failed = await self.run(f"the tool {name}", "call", name, arguments)
         text = text.encode(errors="replace").decode()
-        return ToolResult(
-            f"Error: {text}" if failed and not text.startswith("Error") else text, failed
-        )
+        prefix = "Error: " if failed and not text.startswith("Error") else ""
+        return ToolResult(prefix + text, failed)
 
     async def fault_in_call(self, name: str, arguments: object) -> str | None:
         """What can be told without making it."""
@@ -87,4 +79,4 @@ class EnvironmentInstance:
         try:
             return await self._fork.call(method, *arguments, timeout=self._timeout, answer=answer)
         except ChildFailed as error:
-            raise EpisodeError("environment_error", f"{what} {error}") from None
+            raise RolloutFailed("environment_error", f"{what} {error}") from None

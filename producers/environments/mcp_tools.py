@@ -11,6 +11,7 @@ from anyio.from_thread import start_blocking_portal
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import INVALID_PARAMS, TextContent
 
+from rollstream.producers.environments.tools import function_schema
 from rollstream.producers.user_code.agent_variables import path_with_this_python
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_functions import first_cause
@@ -40,14 +41,7 @@ class McpTools:
             raise InputError(problem) from None
         self.instructions = self._client.instructions or ""
         self.schemas = [
-            {
-                "type": "function",
-                "function": {
-                    "name": tool.name,
-                    "description": tool.description or "",
-                    "parameters": tool.input_schema,
-                },
-            }
+            function_schema(tool.name, tool.description or "", tool.input_schema)
             for tool in self._listed(self._client.list_tools, "tools")
         ]
 

@@ -13,7 +13,8 @@ from rollstream.producers.chat_clients.interface import (
     CompletionRequest,
     ContextFull,
 )
-from rollstream.producers.environments.instance import EpisodeError, ToolResult
+from rollstream.producers.environments.instance import ToolResult
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.recipe.environments import EnvironmentSettings
 from rollstream.text.tool_formats import TOOL_FORMATS
@@ -45,11 +46,11 @@ class PolicyAgent:
         self.cut_replies = 0
 
     async def reply(self) -> Message:
-        """Raises Overflow or EpisodeError."""
+        """Raises Overflow or RolloutFailed."""
         limits = self._limits
         if self.turns >= limits.max_turns:
             raise Overflow(f"environment.max_turns ({limits.max_turns})")
-        self.mind_the_time()
+        self.check_deadline()
         question = CompletionRequest(
             list(self.messages), self.tools, None, self._task, limits.max_tokens
         )
@@ -62,7 +63,7 @@ class PolicyAgent:
         except ContextFull:
             raise Overflow(too_long if limits.max_tokens else "the model's context") from None
         except ChatFailed as error:
-            raise EpisodeError("agent_error", f"the agent's model {error}") from error
+            raise RolloutFailed("agent_error", f"the agent's model {error}") from error
         self.messages.append(answer.message)
         self.cut_replies += answer.cut
         self.turns += 1
@@ -84,12 +85,12 @@ class PolicyAgent:
     def refuse_unreadable_call(self) -> None:
         self.add_result(_NO_CALL, ToolResult(_UNREADABLE, True))
 
-    def mind_the_time(self) -> None:
+    def check_deadline(self) -> None:
         if time.monotonic() >= self._deadline:
             raise self._too_slow()
 
     @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
+    def deadline_paused(self) -> Iterator[None]:
         """A slow user is not the policy's doing."""
         began = time.monotonic()
         try:

@@ -38,8 +38,7 @@ class FunctionTool:
             problem = f"has a type that JSON cannot hold: {one_line(error, 150)}"
             raise InputError(f"the tool {self.name} {problem}") from None
         del parameters["title"], parameters["additionalProperties"]
-        described = {"name": self.name, "description": summary.strip(), "parameters": parameters}
-        self.schema = {"type": "function", "function": described}
+        self.schema = function_schema(self.name, summary.strip(), parameters)
 
     def checked(self, given: dict[str, Any]) -> dict[str, Any]:
         """Raises ValueError, in words for the model."""
@@ -68,6 +67,11 @@ class FunctionTool:
                 about["description"] = " ".join(descriptions[name].split())
             fields[f"field_{len(fields)}"] = (hints[name], Field(**about))
         return create_model(self.name, __config__=_STRICT, **fields)
+
+
+def function_schema(name: str, description: str, parameters: object) -> dict[str, Any]:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def tool_schema(function: Function) -> dict[str, Any]:

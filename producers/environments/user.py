@@ -7,7 +7,7 @@ from typing import Any
 
 from rollstream.data.scenarios import scenario_text
 from rollstream.producers.chat_clients.interface import ChatClient, ChatFailed, CompletionRequest
-from rollstream.producers.environments.instance import EpisodeError
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.schemas.conversations import Message, Tool
 
 ENDINGS = ("###STOP###", "###TRANSFER###", "###OUT-OF-SCOPE###")
@@ -40,7 +40,9 @@ class SimulatedUser:
         if not any(ending in words for ending in ENDINGS):
             return str(words)
         if not heard:
-            raise EpisodeError("user_error", "the simulated user left before it asked for anything")
+            raise RolloutFailed(
+                "user_error", "the simulated user left before it asked for anything"
+            )
         return None
 
     async def speak(
@@ -52,12 +54,12 @@ class SimulatedUser:
         try:
             answer = await self.client.answer(CompletionRequest(view, tools, subject=task))
         except ChatFailed as error:
-            raise EpisodeError("user_error", f"the simulated user {error}") from error
+            raise RolloutFailed("user_error", f"the simulated user {error}") from error
         message = answer.message
         if answer.cut:
-            raise EpisodeError("user_error", "the simulated user was cut off by user.max_tokens")
+            raise RolloutFailed("user_error", "the simulated user was cut off by user.max_tokens")
         if not (message["content"].strip() or (tools and message.get("tool_calls"))):
-            raise EpisodeError("user_error", "the simulated user said nothing")
+            raise RolloutFailed("user_error", "the simulated user said nothing")
         return message
 
 

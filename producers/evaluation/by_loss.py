@@ -51,7 +51,7 @@ class LossHarness:
 
     @classmethod
     async def start(cls, recipe: Recipe, tasks: Sequence[Task]) -> Self:
-        thread = ModelThread("judge", recipe.run.work_timeout)
+        thread = ModelThread("evaluation", recipe.run.work_timeout)
         return await thread.run_untimed(lambda: cls(recipe, tasks, thread))
 
     async def load(self, weights: StoredVersion) -> None:

@@ -15,8 +15,10 @@ from rollstream.log.history import run_files
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.environments.tau2.benchmark import caveat
+from rollstream.producers.evaluation.by_reward import RewardHarness
 from rollstream.producers.evaluation.harness import Harness, NothingMeasured, is_better
 from rollstream.producers.evaluation.promotion import ROLE, run_promoter
+from rollstream.producers.policy.loading import open_policy
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation, Metric, Stop, StoredVersion, Weights
@@ -30,21 +32,21 @@ async def run_evaluator(recipe: Recipe, log: RunLog) -> Stop:
         await run_promoter(recipe, log)
     async with (
         open_harness(recipe, log) as harness,
-        ControlState.open(log) as orders,
+        ControlState.open(log) as control,
         Follower.open(log, recipe) as follower,
     ):
         files = await run_files(log, recipe)
-        return await _Evaluator(recipe, log, files, harness, orders).run(follower)
+        return await _Evaluator(recipe, log, files, harness, control).run(follower)
 
 
 class _Evaluator:
     def __init__(
-        self, recipe: Recipe, log: RunLog, files: RunFiles, harness: Harness, orders: ControlState
+        self, recipe: Recipe, log: RunLog, files: RunFiles, harness: Harness, control: ControlState
     ) -> None:
         self._recipe, self._log, self._files = recipe, log, files
-        self._harness, self._orders = harness, orders
+        self._harness, self._control = harness, control
         self._setup = _setup_digest(recipe)
-        done = [each.version for each in orders.evaluations if each.setup == self._setup]
+        done = [each.version for each in control.evaluations if each.setup == self._setup]
         self._last = max(done, default=-1)
 
     async def run(self, follower: Follower) -> Stop:
@@ -55,8 +57,8 @@ class _Evaluator:
         await self._measure_the_best_anew()
         every = self._recipe.eval.every
         while True:
-            await self._orders.poll(_POLL_SECONDS)
-            ending = self._orders.ending
+            await self._control.poll(_POLL_SECONDS)
+            ending = self._control.ending
             await follower.catch_up()
             newest = follower.newest
             if newest // every > self._last // every or (ending and newest > self._last):
@@ -71,28 +73,27 @@ class _Evaluator:
         # In the run's folder, training may delete the files while they are being measured.
         kept = None if self._files.in_store else await asyncio.to_thread(keep)
         await self._harness.load(kept or event)
-        result, best = await self._measure(event.version), self._orders.best
+        result, best = await self._measure(event.version), self._control.best
         if result and (best is None or best.setup != self._setup or is_better(result, best)):
             kept = kept or await asyncio.to_thread(keep)
             result = result.model_copy(update={"uri": kept.uri, "checksum": kept.checksum})
         if result:
             await self._publish(result)
-        known = [*self._orders.bests, *([kept] if kept else [])]
-        await asyncio.to_thread(delete_superseded, self._files, known, self._orders.needed)
+        known = [*self._control.bests, *([kept] if kept else [])]
+        await asyncio.to_thread(delete_superseded, self._files, known, self._control.needed)
 
     async def _measure_the_best_anew(self) -> None:
         """After a change to the data or the settings, its old score compares with nothing."""
-        if (best := self._orders.best) is None or best.setup == self._setup:
+        if (best := self._control.best) is None or best.setup == self._setup:
             return
         try:
-            await self._harness.load(await fetch_promoted(self._recipe, self._orders.bests[-1]))
+            await self._harness.load(await fetch_promoted(self._recipe, self._control.bests[-1]))
         except WeightsUnreadable as error:
             await self._log.report(ROLE, "notice", f"the best version is lost: {error}")
             return
         if result := await self._measure(best.version):
-            await self._publish(
-                result.model_copy(update=best.model_dump(include={"uri", "checksum"}))
-            )
+            files = best.model_dump(include={"uri", "checksum"})
+            await self._publish(result.model_copy(update=files))
 
     async def _measure(self, version: int) -> Evaluation | None:
         self._last = max(self._last, version)
@@ -116,7 +117,7 @@ class _Evaluator:
         values["version"] = float(result.version)
         metric = Metric(role=ROLE, name="evaluation", values=values, message=result.summary())
         await self._log.write(Topic.METRICS, metric)
-        await self._orders.catch_up()
+        await self._control.catch_up()
 
 
 def _setup_digest(recipe: Recipe) -> str:
@@ -144,15 +145,12 @@ async def open_harness(recipe: Recipe, log: RunLog | None = None) -> AsyncIterat
     """With a log, it is the evaluator of that run."""
     tasks = evaluation_tasks(recipe)
     if recipe.offline:
-        from rollstream.producers.evaluation.by_loss import LossHarness
+        from rollstream.producers.evaluation.by_loss import LossHarness  # needs torch
 
         harness = await LossHarness.start(recipe, tasks)
         if log and harness.notice:
             await log.report("evaluator", "notice", harness.notice)
         yield harness
     else:
-        from rollstream.producers.evaluation.by_reward import RewardHarness
-        from rollstream.producers.policy.loading import open_policy
-
         async with open_policy(recipe, log, "evaluator") as policy:
             yield RewardHarness(recipe, tasks, policy)

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.5
 
 
 class _Unscored(RollstreamError):
-    pass
+    """A rollout failed, so the version has no score."""
 
 
 async def run_promoter(recipe: Recipe, log: RunLog) -> NoReturn:
@@ -35,11 +35,11 @@ async def run_promoter(recipe: Recipe, log: RunLog) -> NoReturn:
     greedy = recipe.model_copy(update={"rollout": rollout})
     async with (
         open_workflow(greedy, reward_runner(recipe), log, ROLE) as workflow,
-        ControlState.open(log) as orders,
+        ControlState.open(log) as control,
         Follower.open(log, recipe) as follower,
     ):
         files = await run_files(log, recipe)
-        await _Promoter(recipe, log, files, workflow, orders, follower).run()
+        await _Promoter(recipe, log, files, workflow, control).run(follower)
 
 
 def shortfall(reward: float, served_reward: float, settings: PromotionSettings) -> str | None:
@@ -58,30 +58,28 @@ class _Promoter:
         log: RunLog,
         files: RunFiles,
         workflow: SingleTurn,
-        orders: ControlState,
-        follower: Follower,
+        control: ControlState,
     ) -> None:
         self._recipe, self._log, self._workflow = recipe, log, workflow
-        self._files, self._orders, self._follower = files, orders, follower
+        self._files, self._control = files, control
         self._tasks = evaluation_tasks(recipe)
         self._served: tuple[int, float] | None = None
         """Scored by this process, since the data or the reward may have changed."""
 
-    async def run(self) -> NoReturn:
+    async def run(self, follower: Follower) -> NoReturn:
         await self._log.report(ROLE, "ready")
         try:
             await self._served_reward()
         except _Unscored as error:
             await self._log.report(ROLE, "notice", str(error))
-        follower = self._follower
         while True:
-            await self._orders.poll(_POLL_SECONDS)
+            await self._control.poll(_POLL_SECONDS)
             await follower.catch_up()
-            served = self._orders.served_version
+            served = self._control.served_version
             if follower.newest >= max(served, follower.loaded) + self._recipe.promotion.every:
-                await follower.load_newest(self._judge)
+                await follower.load_newest(self._consider)
 
-    async def _judge(self, event: Weights) -> None:
+    async def _consider(self, event: Weights) -> None:
         if event.restores is not None:  # the version that it copies is the served one
             return
         kept = await asyncio.to_thread(self._files.keep_for_serving, event, Path(event.uri))
@@ -89,10 +87,10 @@ class _Promoter:
         candidate = Promotion(version=event.version, uri=kept.uri, checksum=event.checksum)
         try:
             reward = await self._score(candidate)
-            await self._orders.catch_up()
+            await self._control.catch_up()
             why_not = shortfall(reward, await self._served_reward(), self._recipe.promotion)
-            await self._orders.catch_up()
-            if event.rollbacks < len(self._orders.rollbacks):
+            await self._control.catch_up()
+            if event.rollbacks < len(self._control.rollbacks):
                 why_not = "but a rollback has given it up"
             verdict = f"version {event.version} scores {reward:.4g}, {why_not or 'and is promoted'}"
         except _Unscored as error:
@@ -101,13 +99,13 @@ class _Promoter:
             await asyncio.to_thread(self._files.promoted.delete, kept.uri)
         else:
             self._served = event.version, reward
-            await self._orders.decide(candidate.model_copy(update={"reward": reward}), self._files)
+            await self._control.decide(candidate.model_copy(update={"reward": reward}), self._files)
         await self._log.report(ROLE, "notice", verdict)
 
     async def _served_reward(self) -> float:
-        version = self._orders.served_version
+        version = self._control.served_version
         if self._served is None or self._served[0] != version:
-            self._served = version, await self._score(self._orders.served)
+            self._served = version, await self._score(self._control.served)
         return self._served[1]
 
     async def _score(self, stored: StoredVersion | None) -> float:

@@ -5,7 +5,6 @@ import random
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from aiohttp import web
 from pydantic import ValidationError
@@ -13,11 +12,10 @@ from pydantic import ValidationError
 from rollstream.images.files import MAX_IMAGES, from_data_url, pixels_in, require_room_for
 from rollstream.images.markers import EDGE, marker
 from rollstream.images.vision import Vision
-from rollstream.producers.gateway.chat_request import ChatRequest
+from rollstream.producers.gateway.chat_request import ChatRequest, Json
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects import messages, responses
-from rollstream.producers.gateway.dialects.interface import Dialect, Json
-from rollstream.producers.gateway.dialects.reading import not_text
+from rollstream.producers.gateway.dialects.interface import Dialect
 from rollstream.producers.gateway.dialects.response_items import has_references, resolve_references
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.exchange import (
@@ -43,18 +41,18 @@ from rollstream.schemas.rollouts import ROLE_PATTERN
 
 _ID_HEADERS = ("x-conversation-id", "x-session-id", "x-claude-code-session-id")
 _MAX_ID = 256
-HEADER, METADATA_KEY, MODEL_MARK = "x-rollstream-role", "rollstream_role", "@role="
+_ROLE_HEADER, _ROLE_KEY, _ROLE_IN_MODEL = "x-rollstream-role", "rollstream_role", "@role="
 
 
 async def complete(dialect: Dialect, http_request: web.Request) -> web.StreamResponse:
     gateway = http_request.app[GATEWAY]
     body, exchanges = await _begin(dialect, http_request)
-    prompts = []
+    prompts = {}
     for exchange in exchanges:
         await admit_call(gateway, exchange.session, http_request.headers)
         if (prompt := await _prompt_for_the_policy(gateway, dialect, exchange)) is None:
             return await forward(dialect, http_request, body, exchange)
-        prompts.append((exchange, prompt))
+        prompts[exchange] = prompt
     return await Responder(dialect, http_request, prompts).send()
 
 
@@ -69,20 +67,12 @@ async def list_models(http_request: web.Request) -> web.Response:
     """In OpenAI's and Anthropic's shapes at once. Any name in a request means this model."""
     await identity_of(http_request, needs_log=False)
     gateway = http_request.app[GATEWAY]
-    name, context = (
-        http_request.match_info.get("name") or gateway.recipe.run.name,
-        gateway.context_length,
-    )
-    model = {
-        "id": name,
-        "object": "model",
-        "created": 0,
-        "owned_by": "rollstream",
-        "max_model_len": context,
-    }
-    model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    name = http_request.match_info.get("name") or gateway.recipe.run.name
+    context = gateway.context_length
     longest_reply = min(gateway.recipe.rollout.max_new_tokens, context)
-    model |= {"max_input_tokens": context, "max_tokens": longest_reply}
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "rollstream"}
+    model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    model |= {"max_model_len": context, "max_input_tokens": context, "max_tokens": longest_reply}
     page = {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
     return json_response(model if "name" in http_request.match_info else page)
 
@@ -105,9 +95,9 @@ async def _begin(dialect: Dialect, http_request: web.Request) -> tuple[Json, lis
     request.role, body = take_role(body, http_request.headers)
     request.size, request.names_stored_items = len(await http_request.read()), refers
     if request.noted_images:
-        await asyncio.to_thread(settle_images, request, gateway.chat.vision)
+        await asyncio.to_thread(_resolve_images, request, gateway.chat.vision)
     else:
-        settle_images(request, gateway.chat.vision)
+        _resolve_images(request, gateway.chat.vision)
     return body, await _exchanges(gateway, identity, request)
 
 
@@ -168,45 +158,42 @@ def _too_long(dialect: Dialect, error: PromptTooLong) -> ApiError:
     return ApiError(400, message, code="context_length_exceeded", param="messages")
 
 
-def take_role(
-    body: dict[str, Any], headers: Mapping[str, str]
-) -> tuple[str | None, dict[str, Any]]:
+def take_role(body: Json, headers: Mapping[str, str]) -> tuple[str | None, Json]:
     """Returns the role, and the body without it, as a provider can take it."""
-    named, body = {HEADER: headers.get(HEADER)}, dict(body)
-    if isinstance(metadata := body.get("metadata"), dict) and METADATA_KEY in metadata:
+    named, body = {_ROLE_HEADER: headers.get(_ROLE_HEADER)}, dict(body)
+    if isinstance(metadata := body.get("metadata"), dict) and _ROLE_KEY in metadata:
         body["metadata"] = rest = dict(metadata)
-        named[f"metadata.{METADATA_KEY}"] = rest.pop(METADATA_KEY)
+        named[f"metadata.{_ROLE_KEY}"] = rest.pop(_ROLE_KEY)
         if not rest:
             del body["metadata"]
-    if isinstance(model := body.get("model"), str) and MODEL_MARK in model:
-        body["model"], _, named["model"] = model.partition(MODEL_MARK)
-    roles = {place: _checked(role, place) for place, role in named.items() if role is not None}
+    if isinstance(model := body.get("model"), str) and _ROLE_IN_MODEL in model:
+        body["model"], _, named["model"] = model.partition(_ROLE_IN_MODEL)
+    roles = {place: _checked_role(role, place) for place, role in named.items() if role is not None}
     if len(set(roles.values())) > 1:
         both = " and ".join(f"{role!r} in {place}" for place, role in roles.items())
         raise ApiError(400, f"a call has one role, and this one names {both}", code="invalid_role")
     return next(iter(roles.values()), None), body
 
 
-def _checked(role: object, place: str) -> str:
+def _checked_role(role: object, place: str) -> str:
     if not isinstance(role, str) or not re.fullmatch(ROLE_PATTERN, role):
         problem = "a role's name is 1 to 64 ASCII letters, digits or _, with . or - after the first"
     elif role == "reward":
         problem = "in a map of rewards that name means the total"
     else:
         return role
-    raise ApiError(
-        400, f"{place}: {role!r:.80} cannot be a role: {problem}", code="invalid_role", param=place
-    )
+    message = f"{place}: {role!r:.80} cannot be a role: {problem}"
+    raise ApiError(400, message, code="invalid_role", param=place)
 
 
-def settle_images(request: ChatRequest, vision: Vision | None) -> None:
+def _resolve_images(request: ChatRequest, vision: Vision | None) -> None:
     """Decoding blocks. Afterwards, only this request's own images have markers in its text."""
     if vision is None and not request.noted_images:
         return
     texts, pixels = {}, 0
     for number, (key, noted) in enumerate(request.noted_images.items()):
         if vision is None:
-            texts[key] = not_text(request, noted.param, noted.kind)
+            texts[key] = request.refuse_part(noted.param, noted.kind)
             continue
         try:
             if number >= MAX_IMAGES:

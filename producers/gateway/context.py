@@ -11,10 +11,11 @@ from typing import Any
 from rollstream.engines.interface import Engine
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.errors import LogDown
-from rollstream.producers.gateway.finalizer import STAGE, Finalizer, passed_over
+from rollstream.producers.gateway.finalizer import STAGE, Finalizer, record_drop
 from rollstream.producers.gateway.keys import Identity, identify
 from rollstream.producers.gateway.redaction import Redactor
 from rollstream.producers.gateway.turn_log import TurnLog
+from rollstream.retry import wait_until
 from rollstream.schemas.base import Record
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import MAX_CALLS, GatewaySettings
@@ -22,6 +23,8 @@ from rollstream.schemas.records import Metric
 from rollstream.text.chat import Chat
 
 _MAX_NOTICES = 100
+# Names that clients make up must not use up all of those.
+_MAX_HINTS = 32
 
 
 @dataclass
@@ -45,8 +48,9 @@ class GatewayContext:
         self.finalizer = Finalizer(self.turn_log, self.settings, self.context_length)
         self.redactor = Redactor(self.settings.redact) if self.settings.redact else None
         self.starting: set[str] = set()
-        """The ids of sessions that are not in the book yet."""
+        """The ids of sessions that are not in the store yet."""
         self._announced: set[str] = set()
+        self._hints: set[str] = set()
         self._reported: Counter[str] = Counter()
         self._background: set[asyncio.Task[None]] = set()
 
@@ -60,8 +64,7 @@ class GatewayContext:
         return identify(self.store, self.admin_digest, key)
 
     async def reach_version(self, version: int) -> None:
-        while self.version < version:
-            await asyncio.sleep(0.02)
+        await wait_until(lambda: self.version >= version, 0.02)
 
     def announce(self, notice: str, *, essential: bool = False) -> None:
         """Tells whoever watches the run, once. An `essential` text must be one of a fixed few."""
@@ -69,15 +72,20 @@ class GatewayContext:
             self._announced.add(notice)
             self._write_soon(Topic.METRICS, Metric(role=STAGE, name="notice", message=notice))
 
+    def announce_hint(self, notice: str) -> None:
+        """Announces a notice that quotes a name of the client's choosing."""
+        if len(self._hints) < _MAX_HINTS:
+            self._hints.add(notice)
+            self.announce(notice)
+
     def drop_turn(self, turn: str, reason: str, detail: str) -> None:
-        self._write_soon(Topic.DROPS, passed_over(turn, reason, detail))
+        self._write_soon(Topic.DROPS, record_drop(turn, reason, detail))
 
     async def report_unrecorded(self) -> None:
         if new := self.unrecorded - self._reported:
             values = {reason: float(count) for reason, count in new.items()}
-            await self.turn_log.write(
-                Topic.METRICS, Metric(role=STAGE, name="unrecorded", values=values)
-            )
+            metric = Metric(role=STAGE, name="unrecorded", values=values)
+            await self.turn_log.write(Topic.METRICS, metric)
             self._reported += new
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -122,18 +122,18 @@ class ConversationStore:
         alike = reversed(self.by_name.get(caller.name or "", []))
         return next((each for each in alike if each.caller == caller and not each.session), None)
 
-    def has_fingerprint(self, mark: str) -> bool:
-        return mark in self._fingerprints
+    def has_fingerprint(self, digest: str) -> bool:
+        return digest in self._fingerprints
 
-    def recognise(self, marks: Fingerprints) -> dict[Node, Message]:
+    def recognise(self, fingerprints: Fingerprints) -> dict[Node, Message]:
         """The turns whose replies a history holds, the last first, each with that message.
 
-        Conversations with the same words so far are twins. The newest is tried first, and goes to
-        the back, so that twins which go on at the same time take one each.
+        Conversations with the same words so far cannot be told apart. The newest is tried first,
+        and goes to the back, so that those which go on at the same time take one each.
         """
         found: dict[Node, Message] = {}
         homes: set[Conversation] = set()
-        for message, alternatives in marks.of_history():
+        for message, alternatives in fingerprints.of_history():
             if holders := next(filter(None, map(self._fingerprints.get, alternatives)), None):
                 duplicates = list(islice(reversed(holders), _DUPLICATES_TRIED))
                 if not found:
@@ -168,8 +168,8 @@ class ConversationStore:
         conversation.held.update(turn.holds)
         conversation.attempts.add(turn.attempt.id if turn.attempt else turn.id)
         self.by_turn[turn.id] = conversation
-        for mark in turn.marks:
-            self._fingerprints.setdefault(mark, OrderedDict())[node] = None
+        for digest in turn.marks:
+            self._fingerprints.setdefault(digest, OrderedDict())[node] = None
         tokens = node.length - turn.shared_tokens
         conversation.tokens += tokens
         routes = sum(each.experts.nbytes for each in turn.segments if each.experts is not None)
@@ -191,10 +191,10 @@ class ConversationStore:
         self.size -= conversation.size
         for node in conversation.nodes:
             del self.by_turn[node.turn.id]
-            for mark in set(node.turn.marks):
-                del self._fingerprints[mark][node]
-                if not self._fingerprints[mark]:
-                    del self._fingerprints[mark]
+            for digest in set(node.turn.marks):
+                del self._fingerprints[digest][node]
+                if not self._fingerprints[digest]:
+                    del self._fingerprints[digest]
         caller, slot = conversation.caller, conversation.slot
         if caller.name:
             self.by_name[caller.name].remove(conversation)

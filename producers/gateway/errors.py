@@ -25,9 +25,8 @@ class LogDown(ApiError):
 
 class StoreDown(ApiError):
     def __init__(self) -> None:
-        super().__init__(
-            503, "the gateway cannot store images: try again", code="store_unavailable"
-        )
+        problem = "the gateway cannot store images: try again"
+        super().__init__(503, problem, code="store_unavailable")
 
 
 def as_api_error(error: InputError) -> ApiError:

@@ -13,7 +13,6 @@ import numpy as np
 from rollstream.images.markers import EDGE
 from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatRequest
 from rollstream.producers.gateway.context import GatewayContext
-from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.errors import ApiError, LogDown, StoreDown
 from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.gateway.matching import ConversationMatch, require_room_for_role
@@ -40,6 +39,8 @@ _LARGE = 20_000
 
 
 class Exchange:
+    """Finds a request's conversation, builds its prompt, and records its replies."""
+
     _fingerprints: Fingerprints
     _earlier: dict[Node, Message]
 
@@ -47,11 +48,11 @@ class Exchange:
         self._gateway, self.request = gateway, request
         self.began = time.time()
         self.attempt: Attempt | None = None
-        self.recording: asyncio.Task[None] | None = None
-        self._match = place = ConversationMatch(
-            gateway.store, identity, request, gateway.settings.rating_window
-        )
-        kept = place.kept_history(request)
+        self._recording: asyncio.Task[None] | None = None
+        window = gateway.settings.rating_window
+        self._match = ConversationMatch(gateway.store, identity, request, window)
+        self.session = self._match.session
+        kept = self._match.kept_history(request)
         lead = int(request.messages[0].get("name") == INSTRUCTIONS)
         self._messages = [*request.messages[:lead], *kept, *request.messages[lead:]]
         self._tools, self._variables = request.tools, request.variables
@@ -59,7 +60,7 @@ class Exchange:
         self._first_choice: Node | None = None
         self._unrecorded: str | None = None
         # Some agents always send it, and a task's rollout is nobody's private conversation.
-        if not request.store and not (place.session and place.session.is_task):
+        if not request.store and not (self.session and self.session.is_task):
             self._unrecorded = "store_false"
             request.notice(UNRECORDED["store_false"])
 
@@ -69,17 +70,6 @@ class Exchange:
         await exchange._recognise()
         require_room_for_role(request.role, exchange._match.home)
         return exchange
-
-    @property
-    def session(self) -> Conversation | None:
-        return self._match.session
-
-    @property
-    def conversation(self) -> Conversation | None:
-        """The one that has its turn or else its history, while the book holds it."""
-        first, home = self._first_choice, self._match.home
-        name = first.turn.conversation if first else home.id if home else ""
-        return self._gateway.store.conversations.get(name)
 
     def announce(self, notice: str) -> None:
         """Tells the run too, since a stream's headers may have left already."""
@@ -111,8 +101,19 @@ class Exchange:
         """Returns once the turn is on the log, or counted as unrecorded. Raises LogDown."""
         if cause := FORWARDED if fields.get("forwarded") else fields.get("untrained"):
             self.announce(cause)
-        self.recording = self._gateway.in_background(self._record(reply, sampled, fields))
-        await asyncio.shield(self.recording)
+        self._recording = self._gateway.in_background(self._record(reply, sampled, fields))
+        await asyncio.shield(self._recording)
+
+    async def mark_undelivered(self) -> None:
+        """Tells the log that the reply did not reach the client."""
+        if self._recording:
+            await asyncio.wait([self._recording])
+        with suppress(LogDown):
+            await self._gateway.turn_log.sync()
+            first, home = self._first_choice, self._match.home
+            name = first.turn.conversation if first else home.id if home else ""
+            if held := self._gateway.store.conversations.get(name):
+                await self._gateway.finalizer.mark(held, "undelivered", attempt=self.attempt)
 
     async def leave_unrecorded(self, reason: str) -> None:
         gateway, caller = self._gateway, self._match.caller
@@ -120,12 +121,8 @@ class Exchange:
         user = None if reason == "forgotten" else caller.user
         if reason == "store_false":
             self.announce(UNRECORDED[reason])
-        note = Unrecorded(
-            conversation=f"none-{secrets.token_hex(8)}",
-            owner=caller.owner,
-            user=user,
-            reason=reason,
-        )
+        name = f"none-{secrets.token_hex(8)}"
+        note = Unrecorded(conversation=name, owner=caller.owner, user=user, reason=reason)
         gateway.store.note_unrecorded(note)
         with suppress(LogDown):
             await gateway.turn_log.append(note)
@@ -135,7 +132,7 @@ class Exchange:
             try:
                 await asyncio.to_thread(self._redact_request, redactor)
             except RedactionFailed as error:
-                self._set_aside(error)
+                self._redaction_failed(error)
         self._fingerprints = await self._compute(self._make_fingerprints)
         self._earlier = self._gateway.store.recognise(self._fingerprints)
         self._match.follow(next(iter(self._earlier), None))
@@ -172,7 +169,7 @@ class Exchange:
             if not self._unrecorded:
                 await self._append(reply, sampled, fields)
         except RedactionFailed as error:
-            self._set_aside(error)
+            self._redaction_failed(error)
         except (LogDown, StoreDown) as error:
             if gateway.settings.when_broker_down == "refuse":
                 raise
@@ -188,20 +185,14 @@ class Exchange:
         caller = self._match.caller
         if self._first_choice is None:
             await self._store_images()
-        fields |= {
-            "reply": reply,
-            "marks": self._fingerprints.of_reply(reply),
-            "attempt": self.attempt,
-        }
+        marks = self._fingerprints.of_reply(reply)
+        fields |= {"reply": reply, "marks": marks, "attempt": self.attempt}
         fields |= {"name": caller.name, "user": caller.user, "role": self.request.role}
         if first := self._first_choice:
             candidates, place = [first], {"conversation": first.turn.conversation}
         elif home := self._match.open_home():
-            nodes = [
-                sampled and sampled[0].follows,
-                next(iter(self._earlier), None),
-                *home.nodes[-1:],
-            ]
+            recognised = next(iter(self._earlier), None)
+            nodes = [sampled and sampled[0].follows, recognised, *home.nodes[-1:]]
             candidates = [node for node in nodes if node and node.turn.id in home.places]
             place = {"conversation": home.id}
             quoted = (node.turn.id for node in self._earlier)
@@ -225,7 +216,7 @@ class Exchange:
             gateway.announce(f"the gateway cannot store images: {error}")
             raise StoreDown from error
 
-    def _set_aside(self, error: RedactionFailed) -> None:
+    def _redaction_failed(self, error: RedactionFailed) -> None:
         self._unrecorded = "redaction_failed"
         self._gateway.announce(f"{error}, so turns are served and not recorded")
         self.request.notice("the redaction hook failed, so this turn is not recorded")
@@ -235,6 +226,11 @@ class Exchange:
 
 
 class PrefilledExchange(Exchange):
+    """For a request whose last message is the beginning of the reply.
+
+    That beginning is part of the prompt, and so context. The turn's record has the whole reply.
+    """
+
     _begun: Message
 
     def _make_fingerprints(self) -> Fingerprints:
@@ -282,13 +278,17 @@ def one_request_each(request: ChatRequest, chat: Chat) -> list[ChatRequest]:
 
 
 class DocumentExchange(Exchange):
+    """For a request to continue a text that no template applies to.
+
+    In its record, what the client wrote is the user's, and what was sampled is the assistant's.
+    """
+
     _text: str
 
     def _make_fingerprints(self) -> Fingerprints:
         self._text = self._messages[0]["content"]
-        return DocumentFingerprints(
-            self._match.scope, self._text, self._gateway.store.has_fingerprint
-        )
+        is_known = self._gateway.store.has_fingerprint
+        return DocumentFingerprints(self._match.scope, self._text, is_known)
 
     def _make_prompt(self) -> Prompt:
         chat, given = self._gateway.chat, self.request.prompt_tokens

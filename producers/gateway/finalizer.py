@@ -16,7 +16,7 @@ from rollstream.algorithms.admission import branch_limit
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.conversation import ClosedTurns, Conversation, Step
 from rollstream.producers.gateway.turn_log import TurnLog
-from rollstream.producers.gateway.untrained import NO_CALL, UNRECORDED, why_untrained
+from rollstream.producers.gateway.untrained import NO_CALL, UNDELIVERED, UNRECORDED, why_untrained
 from rollstream.producers.recorder.returns import (
     Returns,
     bounded,
@@ -32,7 +32,7 @@ from rollstream.schemas.rollouts import MAX_REWARD_PARTS, Failure, Trajectory
 
 _TICK_SECONDS = 0.1
 # The gateway that wrote a conversation's last record gets this long to act first.
-_DEFERENCE_SECONDS = 3
+_HEAD_START_SECONDS = 3
 _AT_ONCE = 64
 STAGE = "gateway"
 
@@ -44,7 +44,7 @@ class Finalizer:
         self._turn_log, self._store = turn_log, turn_log.store
         self._settings = settings
         self._context_length = context_length
-        self._agenda: list[tuple[float, int, str]] = []
+        self._schedule: list[tuple[float, int, str]] = []
         self._planned: dict[str, float] = {}
         self._order = itertools.count()
         self._busy: dict[Conversation, asyncio.Task[None]] = {}
@@ -61,7 +61,7 @@ class Finalizer:
             await asyncio.sleep(0 if len(due) == _AT_ONCE else _TICK_SECONDS)
 
     async def attend(self, conversation: Conversation) -> None:
-        """Does all that is due by the book. It goes on if the caller is cancelled."""
+        """Does all that is due. It goes on if the caller is cancelled."""
         while running := self._busy.get(conversation):
             await asyncio.wait([running])
         task = self._busy[conversation] = asyncio.create_task(self._work_through(conversation))
@@ -70,10 +70,8 @@ class Finalizer:
     async def mark(self, conversation: Conversation, stage: str, **fields: Any) -> None:
         if stage != "released":  # that one stays when the conversation is erased
             fields |= conversation.labels
-        milestone = Milestone.model_validate(
-            {"conversation": conversation.id, "stage": stage} | fields
-        )
-        await self._turn_log.append(milestone)
+        fields |= {"conversation": conversation.id, "stage": stage}
+        await self._turn_log.append(Milestone.model_validate(fields))
         await self._turn_log.sync()
 
     def _take_due(self) -> list[Conversation]:
@@ -81,8 +79,8 @@ class Finalizer:
         now, due = time.time(), list[Conversation]()
         while self._store.changed:
             self._plan(self._store.changed.pop())
-        while self._agenda and self._agenda[0][0] <= now and len(due) < _AT_ONCE:
-            when, _, name = heapq.heappop(self._agenda)
+        while self._schedule and self._schedule[0][0] <= now and len(due) < _AT_ONCE:
+            when, _, name = heapq.heappop(self._schedule)
             if self._planned.get(name) == when:
                 del self._planned[name]
                 if conversation := self._store.conversations.get(name):
@@ -96,11 +94,11 @@ class Finalizer:
         when = self._time_for(conversation)
         if when < self._planned.get(conversation.id, float("inf")):
             self._planned[conversation.id] = when
-            heapq.heappush(self._agenda, (when, next(self._order), conversation.id))
+            heapq.heappush(self._schedule, (when, next(self._order), conversation.id))
 
     def _time_for(self, conversation: Conversation) -> float:
         own = conversation.writer == self._turn_log.writer
-        return conversation.due(self._settings)[0] + (0 if own else _DEFERENCE_SECONDS)
+        return conversation.due(self._settings)[0] + (0 if own else _HEAD_START_SECONDS)
 
     async def _work_through(self, conversation: Conversation) -> None:
         try:
@@ -132,7 +130,9 @@ class Finalizer:
         outputs = await asyncio.to_thread(
             episode_records, conversation, episode, self._settings.discount, self._context_length
         )
-        for topic, record in outputs + lost_records(episode):
+        for id, why in episode.lost.items():
+            outputs.append((Topic.DROPS, record_drop(id, "reply_lost", why)))
+        for topic, record in outputs:
             await self._turn_log.write(topic, record)
         await self.mark(conversation, "sent", turn=turn, group=episode.group)
 
@@ -192,15 +192,11 @@ def episode_records(
     outputs: Outputs = [(Topic.TRAJECTORIES, trajectory)]
     if left := len(nodes) - len(kept):
         detail = f"{left} of its {len(nodes)} turns lie on branches beyond {limit:,} tokens"
-        outputs.append((Topic.DROPS, passed_over(conversation.id, "branches_left_out", detail)))
+        outputs.append((Topic.DROPS, record_drop(conversation.id, "branches_left_out", detail)))
     if returns.unrewarded:
         detail = f"no reward reached {unrewarded_in_words(returns.unrewarded)}: not trained on"
-        outputs.append((Topic.DROPS, passed_over(conversation.id, "role_unrated", detail)))
+        outputs.append((Topic.DROPS, record_drop(conversation.id, "role_unrated", detail)))
     return outputs
-
-
-def lost_records(episode: ClosedTurns) -> Outputs:
-    return [(Topic.DROPS, passed_over(id, "reply_lost", why)) for id, why in episode.lost.items()]
 
 
 def turn_fates(
@@ -210,9 +206,8 @@ def turn_fates(
     episode = conversation.last_episode
     assert episode is not None
     returns = compute_returns(episode.nodes, episode.ratings, discount)
-    kept = set(
-        newest_that_fit(_with_tokens(episode, returns), limit := branch_limit(context_length))
-    )
+    limit = branch_limit(context_length)
+    kept = set(newest_that_fit(_with_tokens(episode, returns), limit))
     masked = any(rating.masked for rating in episode.ratings.values())
 
     def fate(node: Node) -> str | None:
@@ -243,7 +238,7 @@ def release_records(conversation: Conversation, reason: str, detail: str) -> Out
     return [(Topic.DROPS, drop)]
 
 
-def passed_over(name: str, reason: str, detail: str) -> Drop:
+def record_drop(name: str, reason: str, detail: str) -> Drop:
     return Drop(group=name, scope="record", stage=STAGE, reason=reason, detail=detail)
 
 
@@ -277,7 +272,5 @@ def _why_no_tokens(conversation: Conversation, episode: ClosedTurns) -> str | No
     causes = [*(why_untrained(node.turn) for node in episode.nodes), *episode.lost.values()]
     causes.append(UNRECORDED.get(conversation.unrecorded or ""))
     if conversation.undelivered:
-        causes.append(
-            "no reply reached the agent: it hung up, as at a timeout, or the engine failed"
-        )
+        causes.append(UNDELIVERED)
     return next(filter(None, causes), None)

@@ -11,8 +11,9 @@ import aiohttp
 from aiohttp import web
 from pydantic_core import from_json, to_json
 
+from rollstream.producers.gateway.chat_request import Json
 from rollstream.producers.gateway.dialects import messages
-from rollstream.producers.gateway.dialects.interface import Dialect, Json
+from rollstream.producers.gateway.dialects.interface import Dialect
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.transport import GATEWAY, STREAM_HEADERS, encode_event
@@ -43,9 +44,8 @@ async def forward(
         # The provider sees one customer, so it would show one key another's conversation.
         problem = "conversation and item_reference are not forwarded: use previous_response_id"
         raise ApiError(400, problem, code="unsupported_parameter")
-    headers = {
-        name: http_request.headers[name] for name in _PASSED_ON if name in http_request.headers
-    }
+    given = http_request.headers
+    headers = {name: given[name] for name in _PASSED_ON if name in given}
     headers["content-type"] = "application/json"
     url = settings.url.rstrip("/")
     if dialect is messages.DIALECT:
@@ -67,9 +67,8 @@ async def forward(
 
 
 def _unreachable(error: Exception) -> ApiError:
-    return ApiError(
-        502, f"the provider did not answer ({type(error).__name__})", code="provider_unreachable"
-    )
+    problem = f"the provider did not answer ({type(error).__name__})"
+    return ApiError(502, problem, code="provider_unreachable")
 
 
 class _Relay:
@@ -117,18 +116,16 @@ class _Relay:
 
     async def _record(self, response: Callable[[], Json]) -> None:
         try:
-            choices = self._dialect.read_answer(response())
-            id = choices[0].id
+            id = (whole := response())["id"]
+            first, *others = self._dialect.read_answer(whole)
         except _MALFORMED:
             await self._exchange.leave_unrecorded("unreadable_answer")
             return
         if not isinstance(id, str) or not 0 < len(id) <= 200 or id in self._gateway.store.by_turn:
             id = self._dialect.id_prefix + secrets.token_hex(16)
-        for number, choice in enumerate(choices):
-            own = f"{id}.{number}" if number else id
-            await self._exchange.record(
-                choice.message, None, id=own, finish=choice.finish, forwarded=True
-            )
+        for number, (message, cut) in enumerate([first, *others]):
+            own, finish = f"{id}.{number}" if number else id, "length" if cut else "stop"
+            await self._exchange.record(message, None, id=own, finish=finish, forwarded=True)
 
 
 async def _chunks(answer: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -19,6 +19,7 @@ from rollstream.producers.gateway.keys import admin_key, digest_of
 from rollstream.producers.gateway.server import serve
 from rollstream.producers.gateway.task_queue import TaskQueue
 from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
+from rollstream.producers.policy.loading import open_policy
 from rollstream.schemas.errors import StoreUnreachable, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import MAX_CALLS
@@ -27,8 +28,6 @@ from rollstream.text.chat import Chat
 
 
 async def run_gateway(recipe: Recipe, log: RunLog) -> None:
-    from rollstream.producers.policy.loading import open_policy  # the rest needs no torch
-
     async with open_policy(recipe, log, "gateway") as policy:
         opening = open_gateway(recipe, log, policy.chat, policy.context_length, policy.engine)
         async with opening as (_, url):
@@ -51,15 +50,14 @@ async def open_gateway(
         chat.require_tools()
     await limit_age(log, settings.max_age)
     async with KafkaTurnLog.open(log, settings) as turn_log:
-        gateway = GatewayContext(
-            recipe, settings, chat, context_length, engine, turn_log, digest_of(admin_key(recipe))
-        )
+        digest = digest_of(admin_key(recipe))
+        gateway = GatewayContext(recipe, settings, chat, context_length, engine, turn_log, digest)
         task_queue = TaskQueue(gateway) if recipe.agent and recipe.agent.remote else None
         settled = asyncio.Event()
         work: list[Callable[[], Awaitable[object]]] = [
             gateway.finalizer.run,
             gateway.report_unrecorded,
-            partial(follow_versions, gateway, log, settled.set),
+            partial(follow_versions, gateway, log, settled),
         ]
         if task_queue:
             work.append(partial(task_queue.follow, log))
@@ -69,8 +67,8 @@ async def open_gateway(
             work.append(partial(delete_expired, log, settings.max_age))
         async with background_tasks(*work):
             await settled.wait()
-            async with serve(gateway, task_queue) as port:
-                yield gateway, settings.model_copy(update={"port": port}).address
+            async with serve(gateway, task_queue) as url:
+                yield gateway, url
 
 
 @asynccontextmanager
@@ -86,57 +84,37 @@ async def trial_gateway(
     assert recipe.gateway is not None
     local = {"host": "127.0.0.1", "port": 0, "url": None, "forward": None}
     settings = recipe.gateway.model_copy(update=local)
-    gateway = GatewayContext(
-        recipe, settings, chat, context_length, engine, TurnLog(), digest_of(admin)
-    )
+    digest = digest_of(admin)
+    gateway = GatewayContext(recipe, settings, chat, context_length, engine, TurnLog(), digest)
     gateway.default_max_calls = default_max_calls
-    async with serve(gateway) as port:
-        yield gateway.turn_log, settings.model_copy(update={"port": port}).address
+    async with serve(gateway) as url:
+        yield gateway.turn_log, url
 
 
-async def follow_versions(
-    gateway: GatewayContext, log: RunLog, settled: Callable[[], None]
-) -> NoReturn:
-    """`settled` is called whenever the engine has the version that it should."""
+async def follow_versions(gateway: GatewayContext, log: RunLog, settled: asyncio.Event) -> NoReturn:
+    """Keeps the engine on the version that it should serve, and sets `settled` once it has that."""
+    recipe, reads_files = gateway.recipe, gateway.recipe.rollout.engine_reads_files
+
+    async def load(stored: StoredVersion) -> None:
+        await gateway.engine.load(stored)
+        gateway.version = stored.version
+
     try:
         if gateway.settings.serve == "promoted":
-            await _follow_promotions(gateway, log, settled)
-        await _follow_newest(gateway, log, settled)
+            async with ControlState.open(log) as control:
+                while True:
+                    if (served := control.served) and served.version != gateway.version:
+                        await load(await fetch_promoted(recipe, served) if reads_files else served)
+                        await log.report("gateway", "notice", f"serving version {served.version}")
+                    settled.set()
+                    await control.poll(1.0)
+        async with Follower.open(log, recipe, files=reads_files) as follower:
+            follower.loaded = gateway.version
+            while True:
+                await follower.load_newest(load)
+                settled.set()
+                await follower.wait_for_newer()
     except (WeightsUnreadable, StoreUnreachable) as error:
         gateway.announce(f"{error}: it goes on serving version {gateway.version}")
-        settled()
+        settled.set()
         raise
-
-
-async def _follow_newest(
-    gateway: GatewayContext, log: RunLog, settled: Callable[[], None]
-) -> NoReturn:
-    async with Follower.open(
-        log, gateway.recipe, files=gateway.recipe.rollout.engine_reads_files
-    ) as follower:
-        follower.loaded = gateway.version
-        while True:
-            await follower.load_newest(partial(_load, gateway))
-            settled()
-            await follower.wait_for_newer()
-
-
-async def _follow_promotions(
-    gateway: GatewayContext, log: RunLog, settled: Callable[[], None]
-) -> NoReturn:
-    recipe = gateway.recipe
-    async with ControlState.open(log) as orders:
-        while True:
-            if (served := orders.served) and served.version != gateway.version:
-                reads_files = recipe.rollout.engine_reads_files
-                await _load(
-                    gateway, await fetch_promoted(recipe, served) if reads_files else served
-                )
-                await log.report("gateway", "notice", f"serving version {served.version}")
-            settled()
-            await orders.poll(1.0)
-
-
-async def _load(gateway: GatewayContext, stored: StoredVersion) -> None:
-    await gateway.engine.load(stored)
-    gateway.version = stored.version

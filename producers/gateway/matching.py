@@ -111,21 +111,12 @@ def _holder_of_previous(
 ) -> Conversation | None:
     if request.previous is None:
         return None
-    home = store.by_turn.get(request.previous)
+    home = store.by_turn.get(id := request.previous)
     # A request that names no user goes on as the response's.
-    if not (
-        home
-        and identity.may_see(home)
-        and request.user in (None, store.node(request.previous).turn.user)
-    ):
-        message = (
-            f"no response has the id {request.previous!r} under this key and user: "
-            "it may have expired"
-        )
-        raise ApiError(
-            400, message, code="previous_response_not_found", param="previous_response_id"
-        )
-    return home
+    if home and identity.may_see(home) and request.user in (None, store.node(id).turn.user):
+        return home
+    problem = f"no response has the id {id!r} under this key and user: it may have expired"
+    raise ApiError(400, problem, code="previous_response_not_found", param="previous_response_id")
 
 
 def require_room_for_role(role: str | None, conversation: Conversation | None) -> None:

@@ -76,13 +76,10 @@ def find_turn(store: ConversationStore, identity: Identity, target: Target) -> N
             raise ApiError(400, f"no response has the id {turn!r}: {_OR_GONE}", code="unknown_id")
         return store.node(turn)
     if name := target.conversation_id:
-        named = (
-            [store.conversations[name]] if name in store.conversations else store.by_name.get(name)
-        )
-        if not (found := list(filter(fits, named or []))):
-            raise ApiError(
-                400, f"no conversation has the id {name!r}: {_OR_GONE}", code="unknown_id"
-            )
+        by_id = store.conversations.get(name)
+        if not (found := list(filter(fits, [by_id] if by_id else store.by_name.get(name, [])))):
+            problem = f"no conversation has the id {name!r}: {_OR_GONE}"
+            raise ApiError(400, problem, code="unknown_id")
         if len({each.caller for each in found}) > 1:
             raise ApiError(400, f"several keys or users have a conversation {name!r}: name one")
         conversation: Conversation | None = found[-1]
@@ -111,9 +108,8 @@ async def rate(
     """Returns once the rating is on the log and sure to count."""
     node = find_turn(turn_log.store, identity, body)
     turn, conversation = node.turn.id, turn_log.store.by_turn[node.turn.id]
-    late = ApiError(
-        409, f"the rating comes too late: {turn} was closed and handed to training", code="closed"
-    )
+    problem = f"the rating comes too late: {turn} was closed and handed to training"
+    late = ApiError(409, problem, code="closed")
     if not conversation.is_open(turn):
         raise late
     open_nodes = conversation.nodes[conversation.closed_turns :]

@@ -2,16 +2,17 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from operator import attrgetter
 
 from aiohttp import web
 
+from rollstream.concurrency import gather_or_cancel
 from rollstream.producers.gateway.chat_request import ChatReply
-from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects.interface import Dialect, Event
-from rollstream.producers.gateway.errors import LogDown, as_api_error
+from rollstream.producers.gateway.errors import as_api_error
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.sampler import OnPieces, Sampler
 from rollstream.producers.gateway.transport import (
@@ -20,46 +21,44 @@ from rollstream.producers.gateway.transport import (
     count_in,
     encode_event,
     json_response,
-    notice_headers,
 )
 from rollstream.producers.recorder.prompts import Prompt, text_digest
 from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, RETRY_HEADER, Attempt
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_input import one_line
 from rollstream.text.reply_parser import Piece
+
+_MAX_HEADER = 2000
+# Not streaming or the length: clients change both when they retry.
+_SAME_IN_A_RETRY = attrgetter("role", "n", "seed", "temperature", "schema", "tool_choice", "stop")
 
 
 class Responder:
+    """Answers one request from the policy, whole or as a stream."""
+
     def __init__(
-        self,
-        dialect: Dialect,
-        http_request: web.Request,
-        prompts: Sequence[tuple[Exchange, Prompt]],
+        self, dialect: Dialect, http_request: web.Request, prompts: dict[Exchange, Prompt]
     ) -> None:
         """Only a request to Completions has several prompts."""
         self._http_request, self._gateway = http_request, http_request.app[GATEWAY]
-        self._exchanges = [exchange for exchange, _ in prompts]
+        self._exchanges = list(prompts)
         self._request = self._exchanges[0].request
         self._samplers = []
         id = dialect.id_prefix + secrets.token_hex(16)
-        for number, (exchange, prompt) in enumerate(prompts):
+        for number, (exchange, prompt) in enumerate(prompts.items()):
             own = f"{id}-{number}" if number else id
             self._samplers.append(Sampler(self._gateway, exchange, prompt, own))
-            exchange.attempt = attempt_of(
-                self._gateway, exchange, prompt, own, http_request.headers
-            )
-        self._writer = dialect.writer(
-            self._request, id, sum(len(each.tokens) for _, each in prompts)
-        )
+            exchange.attempt = self._attempt(exchange, prompt, own)
+        prompt_tokens = sum(len(each.tokens) for each in prompts.values())
+        self._writer = dialect.writer(self._request, id, prompt_tokens)
 
     async def send(self) -> web.StreamResponse:
         return await (self._stream() if self._request.stream else self._whole())
 
     async def _whole(self) -> web.StreamResponse:
         with self._delivering():
-            body = self._writer.whole(await self._replies(lambda *_: None))
-            response = json_response(
-                body, headers=notice_headers(self._http_request, self._request)
-            )
+            response = json_response(self._writer.whole(await self._replies(lambda *_: None)))
+            self._add_notices(response)
         with suppress(ConnectionError), self._delivering():
             await response.prepare(self._http_request)
             await response.write_eof()
@@ -80,7 +79,7 @@ class Responder:
             with self._delivering():
                 if (new := await sampled.get()) is None:
                     sampling.result()
-                response.headers.update(notice_headers(self._http_request, self._request))
+                self._add_notices(response)
                 await response.prepare(self._http_request)
                 await send(writer.opening())
                 while new is not None:
@@ -106,62 +105,38 @@ class Responder:
         def numbered(prompt: int, choice: int, pieces: list[Piece]) -> None:
             on_pieces(prompt * self._request.n + choice, pieces)
 
-        tasks = [
-            asyncio.create_task(sampler.replies(partial(numbered, number)))
-            for number, sampler in enumerate(self._samplers)
-        ]
-        try:
-            return [reply for replies in await asyncio.gather(*tasks) for reply in replies]
-        finally:
-            for task in tasks:
-                task.cancel()
+        each = (one.replies(partial(numbered, n)) for n, one in enumerate(self._samplers))
+        return [reply for replies in await gather_or_cancel(each) for reply in replies]
+
+    def _add_notices(self, response: web.StreamResponse) -> None:
+        """Puts the request's notices in a header, and announces each once for the run."""
+        notices, hints = self._request.notices, self._request.hints
+        for notice in notices:
+            self._gateway.announce(notice)
+        for hint in hints:
+            self._gateway.announce_hint(hint)
+        if text := "; ".join([*notices, *hints]).encode("unicode_escape").decode():
+            response.headers["x-rollstream-notice"] = one_line(text, _MAX_HEADER)
+
+    def _attempt(self, exchange: Exchange, prompt: Prompt, id: str) -> Attempt:
+        """Describes the call for the log, which tells a retry from a deliberate repeat by it."""
+        headers = self._http_request.headers
+        key = headers.get(IDEMPOTENCY_HEADER)
+        return Attempt(
+            id=id,
+            request=text_digest(ascii((key, _SAME_IN_A_RETRY(exchange.request))) + prompt.text),
+            began=exchange.began,
+            retries=count_in(headers, RETRY_HEADER),
+            keyed=bool(key),
+            gateway_began=self._gateway.began,
+        )
 
     @contextmanager
     def _delivering(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for exchange in self._exchanges:
-                stack.enter_context(delivering(self._gateway, exchange))
+        """Encloses all up to the reply's last byte. If that fails, the log is told."""
+        try:
             yield
-
-
-def attempt_of(
-    gateway: GatewayContext, exchange: Exchange, prompt: Prompt, id: str, headers: Mapping[str, str]
-) -> Attempt:
-    """Streaming and the length are no part of a request: clients change both when they retry."""
-    request, key = exchange.request, headers.get(IDEMPOTENCY_HEADER)
-    settings = (
-        request.role,
-        request.n,
-        request.seed,
-        request.temperature,
-        request.schema,
-        request.tool_choice,
-        request.stop,
-    )
-    return Attempt(
-        id=id,
-        request=text_digest(ascii((key, settings)) + prompt.text),
-        began=exchange.began,
-        retries=count_in(headers, RETRY_HEADER),
-        keyed=bool(key),
-        gateway_began=gateway.began,
-    )
-
-
-@contextmanager
-def delivering(gateway: GatewayContext, exchange: Exchange) -> Iterator[None]:
-    """Encloses all up to the reply's last byte. If that fails, the log is told."""
-    try:
-        yield
-    except BaseException:
-        gateway.in_background(_mark_failed(gateway, exchange))
-        raise
-
-
-async def _mark_failed(gateway: GatewayContext, exchange: Exchange) -> None:
-    if exchange.recording:
-        await asyncio.wait([exchange.recording])
-    with suppress(LogDown):
-        await gateway.turn_log.sync()
-        if conversation := exchange.conversation:
-            await gateway.finalizer.mark(conversation, "undelivered", attempt=exchange.attempt)
+        except BaseException:
+            for exchange in self._exchanges:
+                self._gateway.in_background(exchange.mark_undelivered())
+            raise

@@ -1,6 +1,5 @@
 """The routes under /rl: AReaL's three, and ours for tasks, transcripts and keys."""
 
-from functools import partial
 from typing import Annotated, Self, TypeVar
 
 from aiohttp import web
@@ -11,7 +10,6 @@ from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.task_queue import TaskQueue
 from rollstream.producers.gateway.transport import (
     GATEWAY,
-    announce_hint,
     identity_of,
     json_body,
     json_response,
@@ -70,15 +68,20 @@ async def start_session(request: web.Request) -> web.Response:
     if body.group is not None and body.group_size is not None:
         slot = Slot(group=body.group, group_size=body.group_size, slot=body.slot, floor=body.floor)
     await gateway.reach_version(body.min_version)
-    session = await sessions.start_session(gateway, body.task_id, body.api_key, slot)
-    return json_response(session, headers={"x-rollstream-gateway": gateway.turn_log.writer})
+    response = json_response(
+        await sessions.start_session(gateway, body.task_id, body.api_key, slot)
+    )
+    response.headers["x-rollstream-gateway"] = gateway.turn_log.writer
+    return response
 
 
 async def set_reward(request: web.Request) -> web.Response:
     identity = await identity_of(request)
     body = await _read(request, ratings.RatingBody)
-    turn_log, announce = request.app[GATEWAY].turn_log, partial(announce_hint, request)
-    return json_response(await ratings.rate(turn_log, identity, body, announce))
+    gateway = request.app[GATEWAY]
+    return json_response(
+        await ratings.rate(gateway.turn_log, identity, body, gateway.announce_hint)
+    )
 
 
 async def end_session(request: web.Request) -> web.Response:
@@ -93,9 +96,8 @@ async def end_session(request: web.Request) -> web.Response:
         reason = None if body.error is None else body.reason
         # It goes on to `drops`, which is never erased, so only a task's error is quoted.
         detail = body.error if conversation.is_task else "the agent reported an error"
-        await sessions.end_session(
-            gateway, conversation, reason, ((reason and detail) or "")[:MAX_DETAIL_CHARS]
-        )
+        detail = ((reason and detail) or "")[:MAX_DETAIL_CHARS]
+        await sessions.end_session(gateway, conversation, reason, detail)
     return json_response({"message": "success", "interaction_count": len(conversation.nodes)})
 
 
@@ -143,9 +145,8 @@ async def runaways(request: web.Request) -> web.Response:
 async def create_key(request: web.Request) -> web.Response:
     await _require_admin(request)
     name = (await _read(request, _KeyName)).name
-    return json_response(
-        {"name": name, "api_key": await keys.create_key(request.app[GATEWAY].turn_log, name)}
-    )
+    key = await keys.create_key(request.app[GATEWAY].turn_log, name)
+    return json_response({"name": name, "api_key": key})
 
 
 async def revoke_key(request: web.Request) -> web.Response:
@@ -158,11 +159,8 @@ def error_response(error: ApiError) -> web.Response:
     """In AReaL's shapes."""
     if error.status == 401:
         return web.Response(text=str(error), status=401)
-    problem = {
-        "loc": ["body", *filter(None, [error.param])],
-        "msg": str(error),
-        "type": "value_error",
-    }
+    place = ["body", *filter(None, [error.param])]
+    problem = {"loc": place, "msg": str(error), "type": "value_error"}
     return json_response({"detail": [problem] if error.status == 422 else str(error)}, error.status)
 
 

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from rollstream.concurrency import gather_or_cancel
 from rollstream.engines.interface import Generation, Sampling
 from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
 from rollstream.producers.gateway.context import GatewayContext
-from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.logprobs import TextScorer
-from rollstream.producers.gateway.untrained import GREEDY, why_not_sampled
+from rollstream.producers.gateway.untrained import GREEDY, ONE_SEED, why_not_sampled
 from rollstream.producers.recorder.prompts import Prompt
-from rollstream.schemas.conversations import Tool
+from rollstream.schemas.conversations import Tool, TurnFinish
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.text.chat import Chat
 from rollstream.text.grammars import reply_grammar
@@ -27,7 +27,14 @@ OnPieces = Callable[[int, list[Piece]], None]
 _LOWEST_TEMPERATURE = 1e-4
 
 
+class Limit(NamedTuple):
+    tokens: int
+    name: str
+
+
 class Sampler:
+    """Samples and records all choices for one prompt."""
+
     def __init__(
         self, gateway: GatewayContext, exchange: Exchange, prompt: Prompt, id: str
     ) -> None:
@@ -36,34 +43,26 @@ class Sampler:
         self._tools = [] if request.tool_choice == "none" else request.tools
         if self._tools:
             gateway.chat.require_tools()
-        self._limit = reply_limit(gateway, request, len(prompt.tokens))
-        sampling = sampling_for(gateway, request, exchange.session, self._limit)
-        grammar = self._grammar(sampling.max_new_tokens)
+        self._limit = self._reply_limit()
+        sampling, grammar = self._choose_sampling(), self._grammar(self._limit.tokens)
         self._sampling = replace(sampling, grammar=grammar, top_logprobs=request.top_logprobs)
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[ChatReply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
-        tasks = []
         try:
             images = await self._exchange.images_in(self._prompt)
             self._sampling = replace(self._sampling, images=images)
-            tasks = [
-                asyncio.create_task(self._sample(n, on_pieces)) for n in range(self._request.n)
-            ]
-            choices = await asyncio.gather(*tasks)
+            numbers = range(self._request.n)
+            choices = await gather_or_cancel(self._sample(n, on_pieces) for n in numbers)
         except asyncio.CancelledError:
-            self._gateway.drop_turn(
-                self._id, "client_gone", "the client hung up before the reply ended"
-            )
+            detail = "the client hung up before the reply ended"
+            self._gateway.drop_turn(self._id, "client_gone", detail)
             raise
         except InputError:
             raise
         except RollstreamError as error:
             self._gateway.drop_turn(self._id, "engine_failed", str(error))
             raise ApiError(503, str(error), code="engine_failed") from error
-        finally:
-            for task in tasks:
-                task.cancel()
         engine = self._gateway.recipe.rollout.engine
         for number, (reply, generation) in enumerate(choices):
             await self._exchange.record(
@@ -76,12 +75,10 @@ class Sampler:
         return [reply for reply, _ in choices]
 
     async def _sample(self, number: int, on_pieces: OnPieces) -> tuple[ChatReply, Generation]:
-        request = self._request
+        request, chat = self._request, self._gateway.chat
         one_call = not request.parallel_calls and self._sampling.grammar is None
-        reader = reader_for(
-            self._gateway.chat, self._prompt, request, self._tools, one_call=one_call
-        )
-        scorer = TextScorer(self._gateway.chat, request.top_logprobs)
+        reader = reader_for(chat, self._prompt, request, self._tools, one_call=one_call)
+        scorer = TextScorer(chat, request.top_logprobs)
 
         def watch(token: int) -> bool:
             on_pieces(number, scorer.take(token, reader.feed(token)))
@@ -98,14 +95,79 @@ class Sampler:
             # An engine may have less room than the model has.
             cause = self._limit.name if tokens >= self._limit.tokens else "the engine's context"
             self._exchange.announce(f"a reply was cut at {cause}")
-        reply = ChatReply(
-            scorer.pieces,
-            "stop_string" if reader.stop_string else generation.finish,
-            reader.stop_string,
-            tokens,
-            reader.reasoning_tokens,
+        stop = reader.stop_string
+        finish: TurnFinish = "stop_string" if stop else generation.finish
+        return ChatReply(scorer.pieces, finish, stop, tokens, reader.reasoning_tokens), generation
+
+    def _reply_limit(self) -> Limit:
+        """The tightest limit on the reply. Of equal ones, the one that is hardest to raise."""
+        gateway, request, used = self._gateway, self._request, len(self._prompt.tokens)
+        most, context = gateway.recipe.rollout.max_new_tokens, gateway.context_length
+        limits = [
+            Limit(context - used, f"the end of the model's context ({context} tokens)"),
+            Limit(most, f"rollout.max_new_tokens ({most})"),
+        ]
+        if total := request.max_total_tokens:
+            environment = gateway.recipe.environment
+            ours = environment and environment.max_tokens == total
+            name = f"environment.max_tokens ({total})" if ours else "the request's max_total_tokens"
+            limits.append(Limit(total - used, name))
+        if request.max_tokens:
+            limits.append(Limit(request.max_tokens, "the request's own limit, such as max_tokens"))
+            if request.max_tokens > most:
+                request.notice(f"rollout.max_new_tokens limits a reply to {most} tokens")
+        return min(limits, key=lambda limit: limit.tokens)
+
+    def _choose_sampling(self) -> Sampling:
+        """In a task's rollout the recipe decides. Elsewhere it gives the request's defaults."""
+        gateway, request, session = self._gateway, self._request, self._exchange.session
+        rollout = gateway.recipe.rollout
+        recipes = Sampling(
+            max_new_tokens=self._limit.tokens,
+            temperature=gateway.settings.temperature or rollout.temperature,
+            top_p=rollout.top_p,
+            top_k=rollout.top_k,
+            seed=secrets.randbits(62),
+            routes=gateway.recipe.moe.routing_replay,
         )
-        return reply, generation
+        if session and session.is_task:
+            self._notice_what_is_overruled(recipes)
+            return recipes
+        temperature = recipes.temperature if request.temperature is None else request.temperature
+        if forced := gateway.settings.temperature:
+            if temperature != forced:
+                request.notice(f"gateway.temperature ({forced:g}) overrides the request's")
+            temperature = forced
+        if temperature < _LOWEST_TEMPERATURE:
+            temperature = 0
+            request.notice(GREEDY)
+        if request.seed is not None and session and session.slot and session.slot.group_size > 1:
+            request.notice(ONE_SEED)
+        return replace(
+            recipes,
+            temperature=temperature,
+            top_p=recipes.top_p if request.top_p is None else max(request.top_p, 1e-9),
+            top_k=request.top_k or recipes.top_k,
+            seed=recipes.seed if request.seed is None else request.seed,
+            frequency_penalty=request.frequency_penalty,
+            presence_penalty=request.presence_penalty,
+        )
+
+    def _notice_what_is_overruled(self, used: Sampling) -> None:
+        """The notices leave out the request's values, so that each is announced once."""
+        block = "gateway" if self._gateway.settings.temperature else "rollout"
+        reasons = {
+            "temperature": f"{block}.temperature is {used.temperature:g}",
+            "top_p": f"rollout.top_p is {used.top_p:g}",
+            "top_k": f"rollout.top_k is {used.top_k or 'unset'}",
+            "frequency_penalty": "rollouts have no penalties",
+            "presence_penalty": "rollouts have no penalties",
+            "seed": "it would make a group's rollouts alike",
+        }
+        for name, reason in reasons.items():
+            if getattr(self._request, name) not in (None, getattr(used, name)):
+                notice = f"in a task's rollout, a request's {name} is passed over: {reason}"
+                self._request.notice(notice)
 
     def _grammar(self, limit: int) -> str | None:
         request, required = self._request, self._request.tool_choice == "required"
@@ -116,91 +178,8 @@ class Sampler:
         allowed = request.allowed_tools
         tools = [t for t in self._tools if allowed is None or t["function"]["name"] in allowed]
         schema = None if required else request.schema
-        chat, prompt = self._gateway.chat, self._prompt.text
-        return reply_grammar(
-            chat, prompt, schema, tools, request.parallel_calls, limit, request.notice
-        )
-
-
-class Limit(NamedTuple):
-    tokens: int
-    name: str
-
-
-def reply_limit(gateway: GatewayContext, request: ChatRequest, prompt_tokens: int) -> Limit:
-    """The tightest limit on the reply. Of equal ones, the one that is hardest to raise."""
-    most, context = gateway.recipe.rollout.max_new_tokens, gateway.context_length
-    limits = [
-        Limit(context - prompt_tokens, f"the end of the model's context ({context} tokens)"),
-        Limit(most, f"rollout.max_new_tokens ({most})"),
-    ]
-    if total := request.max_total_tokens:
-        environment = gateway.recipe.environment
-        ours = environment and environment.max_tokens == total
-        name = f"environment.max_tokens ({total})" if ours else "the request's max_total_tokens"
-        limits.append(Limit(total - prompt_tokens, name))
-    if request.max_tokens:
-        limits.append(Limit(request.max_tokens, "the request's own limit, such as max_tokens"))
-        if request.max_tokens > most:
-            request.notice(f"rollout.max_new_tokens limits a reply to {most} tokens")
-    return min(limits, key=lambda limit: limit.tokens)
-
-
-def sampling_for(
-    gateway: GatewayContext, request: ChatRequest, session: Conversation | None, limit: Limit
-) -> Sampling:
-    """In a task's rollout the recipe decides. Elsewhere it gives the request's defaults."""
-    rollout = gateway.recipe.rollout
-    recipes = Sampling(
-        max_new_tokens=limit.tokens,
-        temperature=gateway.settings.temperature or rollout.temperature,
-        top_p=rollout.top_p,
-        top_k=rollout.top_k,
-        seed=secrets.randbits(62),
-        routes=gateway.recipe.moe.routing_replay,
-    )
-    if session and session.is_task:
-        _notice_what_is_overruled(gateway, request, recipes)
-        return recipes
-    temperature = recipes.temperature if request.temperature is None else request.temperature
-    if forced := gateway.settings.temperature:
-        if temperature != forced:
-            request.notice(f"gateway.temperature ({forced:g}) overrides the request's")
-        temperature = forced
-    if temperature < _LOWEST_TEMPERATURE:
-        temperature = 0
-        request.notice(GREEDY)
-    if request.seed is not None and session and session.slot and session.slot.group_size > 1:
-        request.notice(
-            "one seed makes a group's sessions alike: gateway.ignore=seed passes it over"
-        )
-    return replace(
-        recipes,
-        temperature=temperature,
-        top_p=recipes.top_p if request.top_p is None else max(request.top_p, 1e-9),
-        top_k=request.top_k or recipes.top_k,
-        seed=recipes.seed if request.seed is None else request.seed,
-        frequency_penalty=request.frequency_penalty,
-        presence_penalty=request.presence_penalty,
-    )
-
-
-def _notice_what_is_overruled(
-    gateway: GatewayContext, request: ChatRequest, used: Sampling
-) -> None:
-    """The notices leave out the request's values, so that each is announced once."""
-    block = "gateway" if gateway.settings.temperature else "rollout"
-    reasons = {
-        "temperature": f"{block}.temperature is {used.temperature:g}",
-        "top_p": f"rollout.top_p is {used.top_p:g}",
-        "top_k": f"rollout.top_k is {used.top_k or 'unset'}",
-        "frequency_penalty": "rollouts have no penalties",
-        "presence_penalty": "rollouts have no penalties",
-        "seed": "it would make a group's rollouts alike",
-    }
-    for name, reason in reasons.items():
-        if getattr(request, name) not in (None, getattr(used, name)):
-            request.notice(f"in a task's rollout, a request's {name} is passed over: {reason}")
+        chat, prompt, parallel = self._gateway.chat, self._prompt.text, request.parallel_calls
+        return reply_grammar(chat, prompt, schema, tools, parallel, limit, request.notice)
 
 
 def reader_for(

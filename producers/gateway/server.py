@@ -9,15 +9,15 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from rollstream.producers.chat_clients.endpoint import http_session
 from rollstream.producers.gateway import completion_routes, rl_routes
 from rollstream.producers.gateway.context import GatewayContext
-from rollstream.producers.gateway.dialects import chat, messages, responses, text
+from rollstream.producers.gateway.dialects import chat_completions, completions, messages, responses
 from rollstream.producers.gateway.errors import ApiError, LogDown, as_api_error, cannot_listen
 from rollstream.producers.gateway.forwarding import PROVIDER
 from rollstream.producers.gateway.keys import identify
 from rollstream.producers.gateway.task_queue import TaskQueue
-from rollstream.producers.gateway.transport import ANNOUNCED_HINTS, GATEWAY, json_response
-from rollstream.producers.http_client import http_session
+from rollstream.producers.gateway.transport import GATEWAY, json_response
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
@@ -27,13 +27,13 @@ _DRAIN_SECONDS = 3
 
 
 @asynccontextmanager
-async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) -> AsyncIterator[int]:
-    """Yields the port."""
+async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) -> AsyncIterator[str]:
+    """Serves the gateway's routes, and yields its URL."""
     settings = gateway.settings
     app = web.Application(
-        middlewares=[_Guard(gateway).handle], client_max_size=int(settings.max_body_mb * 1e6)
+        middlewares=[_Middleware(gateway).handle], client_max_size=int(settings.max_body_mb * 1e6)
     )
-    app[GATEWAY], app[ANNOUNCED_HINTS] = gateway, set()
+    app[GATEWAY] = gateway
     if task_queue:
         app[rl_routes.TASK_QUEUE] = task_queue
     for prefix in _PREFIXES:
@@ -52,7 +52,7 @@ async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) ->
                 await web.TCPSite(runner, settings.host, settings.port, backlog=2048).start()
             except OSError as error:
                 raise cannot_listen(settings.host, settings.port, error) from None
-            yield int(runner.addresses[0][1])
+            yield settings.model_copy(update={"port": runner.addresses[0][1]}).address
         finally:
             await runner.cleanup()
 
@@ -63,7 +63,7 @@ def _quotes_no_request(record: logging.LogRecord) -> bool:
 
 
 def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
-    for dialect in (chat.DIALECT, responses.DIALECT, messages.DIALECT, text.DIALECT):
+    for dialect in (api.DIALECT for api in (chat_completions, responses, messages, completions)):
         router.add_post(prefix + dialect.path, partial(completion_routes.complete, dialect))
     router.add_post(f"{prefix}/messages/count_tokens", completion_routes.count_tokens)
     router.add_get(f"{prefix}/models", completion_routes.list_models)
@@ -89,7 +89,9 @@ async def _health(request: web.Request) -> web.Response:
     return json_response({"status": status, "workers": 1} | state, 503 if refusing else 200)
 
 
-class _Guard:
+class _Middleware:
+    """Limits how many requests run at once, and gives each error its API's shape."""
+
     def __init__(self, gateway: GatewayContext) -> None:
         self._limit = gateway.settings.max_concurrent
         self._running = 0
@@ -109,9 +111,8 @@ class _Guard:
             return _refusal(request, ApiError(error.status, problem))
         except Exception:
             logging.getLogger("gateway").exception("a request failed")
-            return _refusal(
-                request, ApiError(500, "the gateway has a fault: its log has the cause")
-            )
+            problem = "the gateway has a fault: its log has the cause"
+            return _refusal(request, ApiError(500, problem))
         finally:
             self._running -= 1
 
@@ -121,7 +122,7 @@ def _refusal(request: web.Request, error: ApiError) -> web.Response:
         response = rl_routes.error_response(error)
     else:
         is_anthropic = "/messages" in request.path or "anthropic-version" in request.headers
-        dialect = messages.DIALECT if is_anthropic else chat.DIALECT
+        dialect = messages.DIALECT if is_anthropic else chat_completions.DIALECT
         response = json_response(dialect.error(error), error.status)
     if error.status in (429, 503):
         response.headers["retry-after"] = "1"

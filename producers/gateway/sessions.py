@@ -98,8 +98,7 @@ async def note_overflow(gateway: GatewayContext, session: Conversation | None) -
     """Unless the agent compacts its history and goes on, its rollout counts as a loop."""
     if not (session and session.is_task and session.nodes) or gateway.recipe.environment:
         return
-    gateway.announce(
-        f"a rollout has outgrown the model's context of {gateway.context_length:,} tokens"
-    )
+    tokens = gateway.context_length
+    gateway.announce(f"a rollout has outgrown the model's context of {tokens:,} tokens")
     if not session.overflowed:
         await gateway.finalizer.mark(session, "overflowed")

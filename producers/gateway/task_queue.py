@@ -13,7 +13,7 @@ from rollstream.schemas.conversations import Slot
 
 
 class TaskQueue:
-    """A ticket is done with once each slot has a session: the clerk sees those to their end."""
+    """Hands out the slots of tickets. Once a slot has a session, the finalizer sees to it."""
 
     def __init__(self, gateway: GatewayContext) -> None:
         self._gateway = gateway
@@ -34,9 +34,8 @@ class TaskQueue:
                     self._arrived.set()
                 self._waiting = deque(w for w in self._waiting if w[0].ticket.number >= floor)
                 for claim in list(self._claims):
-                    if claim.ticket.number < floor or all(
-                        self._begun(claim, s) for s in claim.slots
-                    ):
+                    begun = all(self._begun(claim, slot) for slot in claim.slots)
+                    if begun or claim.ticket.number < floor:
                         inbox.finish(claim)
                         self._claims.remove(claim)
 
@@ -47,9 +46,7 @@ class TaskQueue:
         except TimeoutError:
             return {"task": None}
         ticket = claim.ticket
-        place = Slot(
-            group=ticket.group, group_size=ticket.group_size, slot=slot, floor=ticket.floor
-        )
+        place = Slot(slot=slot, **ticket.model_dump(include={"group", "group_size", "floor"}))
         try:
             session = await start_session(self._gateway, ticket.group, slot=place)
         except BaseException:

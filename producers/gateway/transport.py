@@ -8,9 +8,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json, to_json
 
-from rollstream.producers.gateway.chat_request import ChatRequest
+from rollstream.producers.gateway.chat_request import Json
 from rollstream.producers.gateway.context import GatewayContext
-from rollstream.producers.gateway.dialects.interface import Event, Json
+from rollstream.producers.gateway.dialects.interface import Event
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.keys import Identity
 from rollstream.schemas.user_input import one_line
@@ -21,26 +21,19 @@ STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cach
 
 _MAX_VALUES = 250_000
 _BODY_SECONDS = 60
-ANNOUNCED_HINTS = web.AppKey("announced_hints", set[str])
-
-# A run announces only so many notices, and names that clients make up must not use them all.
-_MAX_ANNOUNCED_HINTS = 32
-_MAX_HEADER = 2000
 
 
 async def identity_of(request: web.Request, *, needs_log: bool = True) -> Identity:
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    keys = [
-        bearer.strip() if scheme.lower() == "bearer" else "",
-        request.headers.get("x-api-key", ""),
-    ]
+    bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+    api_key = request.headers.get("x-api-key", "")
     gateway = request.app[GATEWAY]
     try:
-        return await gateway.identify(keys[0] or keys[1], needs_log=needs_log)
+        return await gateway.identify(bearer or api_key, needs_log=needs_log)
     except ApiError as error:
         # Anthropic's SDK sends both if its environment holds a token as well.
-        if error.status == 401 and all(keys):
-            return await gateway.identify(keys[1], needs_log=needs_log)
+        if error.status == 401 and bearer and api_key:
+            return await gateway.identify(api_key, needs_log=needs_log)
         raise
 
 
@@ -76,12 +69,8 @@ def count_in(headers: Mapping[str, str], name: str) -> int:
     return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
-def json_response(
-    body: Any, status: int = 200, headers: dict[str, str] | None = None
-) -> web.Response:
-    return web.Response(
-        body=to_json(body), status=status, headers=headers, content_type="application/json"
-    )
+def json_response(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=to_json(body), status=status, content_type="application/json")
 
 
 def encode_event(event: Event) -> bytes:
@@ -100,20 +89,3 @@ def _too_complex(fields: Json) -> str | None:
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return None
     return f"is nested over {MAX_JSON_DEPTH} levels deep"
-
-
-def announce_hint(http_request: web.Request, notice: str) -> None:
-    """Announces a notice that quotes a name of the client's choosing."""
-    if len(hints := http_request.app[ANNOUNCED_HINTS]) < _MAX_ANNOUNCED_HINTS:
-        hints.add(notice)
-        http_request.app[GATEWAY].announce(notice)
-
-
-def notice_headers(http_request: web.Request, request: ChatRequest) -> dict[str, str]:
-    """Also announces each, once for the run."""
-    for notice in request.notices:
-        http_request.app[GATEWAY].announce(notice)
-    for notice in request.passed_over:
-        announce_hint(http_request, notice)
-    text = "; ".join([*request.notices, *request.passed_over]).encode("unicode_escape").decode()
-    return {"x-rollstream-notice": one_line(text, _MAX_HEADER)} if text else {}

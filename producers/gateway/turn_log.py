@@ -1,9 +1,10 @@
-"""Keeps a book level with the log, and writes to the log within a time limit."""
+"""The gateway's side of the log: it keeps a store level with `turns` and `keys`, and writes."""
 
 import asyncio
+import itertools
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import NoReturn, Self
 
@@ -14,6 +15,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import LogDown
+from rollstream.retry import retry
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import RollstreamError
@@ -24,7 +26,7 @@ _RETRY_SECONDS = 1
 
 
 class TurnLog:
-    """This one lives in memory, for `rollstream try`."""
+    """A log in memory, for `rollstream try` and for evaluation."""
 
     def __init__(self) -> None:
         self.store = ConversationStore()
@@ -34,7 +36,7 @@ class TurnLog:
         self.written: list[tuple[Topic, Record]] = []
 
     async def sync(self) -> None:
-        """Returns once the book has all that was on the log at this call, or raises LogDown."""
+        """Returns once the store has all that was on the log at this call, or raises LogDown."""
 
     async def write(self, topic: Topic, record: Record) -> None:
         """Returns once the broker has the record, or raises LogDown."""
@@ -47,6 +49,8 @@ class TurnLog:
 
 
 class KafkaTurnLog(TurnLog):
+    """The run's log. Each read and write has `gateway.log_timeout` to end."""
+
     def __init__(
         self, log: RunLog, settings: GatewaySettings, readers: dict[Topic, Reader]
     ) -> None:
@@ -103,11 +107,9 @@ class KafkaTurnLog(TurnLog):
             await self._wanted.wait()
             self._wanted.clear()
             served, self._next_sync = self._next_sync, asyncio.Event()
-            ends = None
-            while ends is None:
-                with suppress(RollstreamError):  # those who wait have their own time limit
-                    ends = await self._log.ends_of_each(_FOLLOWED)
-                await asyncio.sleep(0 if ends else _RETRY_SECONDS)
+            # Those who wait have their own time limit.
+            look = partial(self._log.ends_of_each, _FOLLOWED)
+            ends = await retry(look, RollstreamError, pauses=itertools.repeat(_RETRY_SECONDS))
             while any(self._applied[topic] < end for topic, end in ends.items()):
                 self._moved.clear()
                 await self._moved.wait()

@@ -7,6 +7,7 @@ from rollstream.schemas.conversations import Turn
 from rollstream.schemas.rollouts import Segment
 
 GREEDY = "a reply at temperature 0 teaches nothing: gateway.temperature overrides it"
+ONE_SEED = "one seed makes a group's sessions alike: gateway.ignore=seed passes it over"
 REDACTED = "a reply that gateway.redact changes is kept as text only, and teaches nothing"
 FORWARDED = (
     "a reply from the provider teaches nothing: gateway.forward.policy_share is the share of "
@@ -16,6 +17,7 @@ NO_CALL = (
     "the agent made no call that the gateway answered: its client may have a response cache, "
     "which must be off, or use another base URL than it was given"
 )
+UNDELIVERED = "no reply reached the agent: it hung up, as at a timeout, or the engine failed"
 UNRECORDED = {
     "store_false": "a request with store: false is not recorded, so it teaches nothing: "
     "gateway.ignore=store overrides it",

@@ -16,7 +16,6 @@ from rollstream.data.prompts import refuse_templated
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import TokenSequence, token_sequences, whole_text
 from rollstream.producers.offline.targets import reasons
-from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
@@ -40,12 +39,8 @@ class Examples:
             own = self.group(job.task, job.group, job.min_version)[job.slot]
             return own.model_copy(update={"floor": job.floor})
         except InputError as error:
-            return Failure(
-                **job.place,
-                rollout=f"{job.group}-{job.slot}",
-                reason=error.reason if isinstance(error, UnfitRow) else "bad_task",
-                detail=str(error)[:MAX_DETAIL_CHARS],
-            )
+            reason = error.reason if isinstance(error, UnfitRow) else "bad_task"
+            return job.failure(f"{job.group}-{job.slot}", reason, str(error))
 
     def group(self, task: Task, name: str = "row", version: int = 0) -> list[Trajectory]:
         """The chosen reply comes first. Raises UnfitRow, or InputError for a faulty row."""

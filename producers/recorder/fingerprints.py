@@ -1,6 +1,6 @@
 """Digests by which a reply is recognised when a client sends it back in its history.
 
-Clients respell, so marks ignore whitespace, the order of keys, reasoning and system messages.
+Clients respell, so these ignore whitespace, the order of keys, reasoning and system messages.
 They only say which turn a message was. Whether its tokens still fit is decided from the text.
 """
 
@@ -18,7 +18,7 @@ _BLOCK = 32
 
 class Fingerprints:
     def __init__(self, scope: str, messages: list[Message]) -> None:
-        """Marks of different scopes never match."""
+        """Those of different scopes never match."""
         self._scope = scope
         self._messages = messages
         self._gists = [_gist(each) if each["role"] != "system" else "" for each in messages]
@@ -30,21 +30,21 @@ class Fingerprints:
         return self._at(len(self._messages), reply, _gist(reply))
 
     def of_history(self) -> Iterator[tuple[Message, list[str]]]:
-        """For each assistant message, the last first. Each list has the surest mark first."""
+        """For each assistant message, the last first. Each list has the surest one first."""
         for index in reversed(range(len(self._messages))):
             if (message := self._messages[index])["role"] == "assistant":
                 yield message, self._at(index, message, self._gists[index])
 
     def _at(self, index: int, reply: Message, gist: str) -> list[str]:
-        marks = []
+        digests = []
         if calls := reply.get("tool_calls"):
             # Clients fill in default arguments, and take the punctuation out of ids.
             ids = [re.sub(r"[\W_]", "", call["id"]) for call in calls]
-            marks.append(_digest(self._scope, squeezed(reply["content"]), *ids))
-        marks.append(_digest(self._chain[index], gist))
+            digests.append(_digest(self._scope, squeezed(reply["content"]), *ids))
+        digests.append(_digest(self._chain[index], gist))
         if index and len(reply["content"]) >= _TELLING_CHARACTERS:
-            marks.append(_digest(self._scope, self._gists[index - 1], gist))
-        return marks
+            digests.append(_digest(self._scope, self._gists[index - 1], gist))
+        return digests
 
 
 class PrefilledFingerprints(Fingerprints):
@@ -57,14 +57,16 @@ class PrefilledFingerprints(Fingerprints):
         """A client may keep the whole reply, or only what it was sent."""
         index, begun = len(self._messages) - 1, self._messages[-1]["content"]
         sent = reply | {"content": reply["content"].removeprefix(begun)}
-        marks = (mark for each in (reply, sent) for mark in self._at(index, each, _gist(each)))
-        return list(dict.fromkeys(marks))
+        digests = (
+            digest for each in (reply, sent) for digest in self._at(index, each, _gist(each))
+        )
+        return list(dict.fromkeys(digests))
 
 
 class DocumentFingerprints(Fingerprints):
     """Of a text with no messages, in which an earlier prompt and reply may end anywhere.
 
-    A turn has a mark of that whole text, and one of its whole blocks. Only where the second is
+    A turn has a digest of that whole text, and one of its whole blocks. Only where the second is
     known are the places within the next block tried.
     """
 
@@ -80,11 +82,11 @@ class DocumentFingerprints(Fingerprints):
         return [_digest(last, "end", text[len(text) - len(text) % _BLOCK :]), last]
 
     def of_history(self) -> Iterator[tuple[Message, list[str]]]:
-        for number, mark in reversed(list(enumerate(self._chain))):
-            if self._is_known(mark):
+        for number, digest in reversed(list(enumerate(self._chain))):
+            if self._is_known(digest):
                 block = self._text[number * _BLOCK : (number + 1) * _BLOCK - 1]
                 for length in reversed(range(len(block) + 1)):
-                    yield {}, [_digest(mark, "end", block[:length])]
+                    yield {}, [_digest(digest, "end", block[:length])]
 
     @staticmethod
     def _extended(chain: list[str], text: str) -> list[str]:

@@ -65,13 +65,15 @@ def lost_replies(
 def _note_proofs(
     equal: list[_LoggedRequest], held: Collection[str], ratings: Mapping[str, Rating]
 ) -> None:
-    marks = Counter(mark for call in equal for mark in {m for t in call.turns for m in t.marks})
+    digests = Counter(
+        digest for call in equal for digest in {m for t in call.turns for m in t.marks}
+    )
     for call, repeat in zip(equal, [*equal[1:], None], strict=True):
         quoted = [turn for turn in call.turns if turn.id in held]
         rated = [ratings[turn.id] for turn in call.turns if turn.id in ratings]
         call.held = bool(quoted)
         call.received = (
-            any(all(marks[mark] == 1 for mark in turn.marks) for turn in quoted)
+            any(all(digests[digest] == 1 for digest in turn.marks) for turn in quoted)
             or any(rating.by_id for rating in rated)
             # Somebody judged it, and then asked again.
             or any(repeat and rating.time < repeat.attempt.began for rating in rated)

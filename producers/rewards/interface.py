@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, SupportsInt
+from typing import Any, Protocol, SupportsInt
 
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.functions import Outcome
-from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.data import RewardSettings
 from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import MAX_REWARD, MAX_REWARD_PARTS
@@ -33,12 +34,8 @@ class Sampled:
     completion_ids: Iterable[SupportsInt]
 
 
-class RewardFailed(RollstreamError):
-    def __init__(
-        self, reason: Literal["reward_error", "reward_timeout", "judge_error"], message: str
-    ) -> None:
-        super().__init__(message)
-        self.reason = reason
+class RewardFailed(RolloutFailed):
+    """Its reason is `reward_error`, `reward_timeout` or `judge_error`."""
 
 
 class RewardRunner(Protocol):

@@ -90,13 +90,10 @@ def _fits(value: Any, shape: dict[str, Any]) -> bool:
 
 
 def _shown(transcript: Transcript) -> Transcript:
-    """Without reasoning, which a reward would teach to please the judge, and without ids."""
-    return [
-        {"role": each["role"], "content": each.get("content") or ""}
-        | (
-            {"tool_calls": [c["function"] for c in calls]}
-            if (calls := each.get("tool_calls"))
-            else {}
-        )
-        for each in transcript
-    ]
+    """Leaves out ids, and reasoning, which a reward would teach to please the judge."""
+    shown = []
+    for each in transcript:
+        shown.append({"role": each["role"], "content": each.get("content") or ""})
+        if calls := each.get("tool_calls"):
+            shown[-1]["tool_calls"] = [call["function"] for call in calls]
+    return shown

@@ -1,8 +1,6 @@
 """The recipe's whole reward: the function for a task's data set, plus the reward model."""
 
 from contextlib import AsyncExitStack
-from functools import partial
-from typing import Protocol
 
 from rollstream.producers.rewards.interface import (
     RewardFailed,
@@ -18,46 +16,33 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
 
 
-class _Rater(Protocol):
-    async def start(self) -> None: ...
-
-    async def rate(self, task: Task, transcript: Transcript) -> float: ...
-
-    async def close(self) -> None: ...
-
-
 def reward_runner(recipe: Recipe, *, inline: bool = False) -> RewardRunner:
     """`inline` runs the functions in this process, where a breakpoint works."""
-    names = filter(None, [recipe.reward.function, *recipe.data.own_rewards.values()])
-    context = ContextSource(recipe)
-    runner = partial(InlineReward if inline else RewardPool, env=user_environment(recipe))
-    functions: dict[str | None, RewardRunner] = {
-        name: runner(recipe.reward.model_copy(update={"function": name}), context)
-        for name in dict.fromkeys(names)
-    }
-    if recipe.reward.model is None:
-        return _RecipeReward(recipe, functions, None)
-    from rollstream.producers.rewards.model import ModelReward  # needs torch
-
-    return _RecipeReward(recipe, functions, ModelReward(recipe))
+    return _RecipeReward(recipe, InlineReward if inline else RewardPool)
 
 
 class _RecipeReward:
-    def __init__(
-        self, recipe: Recipe, functions: dict[str | None, RewardRunner], model: _Rater | None
-    ) -> None:
-        self._settings = recipe.reward
-        self._own = recipe.data.own_rewards
-        self._functions = functions
-        self._model = model
+    def __init__(self, recipe: Recipe, runner: type[InlineReward | RewardPool]) -> None:
+        self._settings, self._own = recipe.reward, recipe.data.own_rewards
+        context, env = ContextSource(recipe), user_environment(recipe)
+        self._functions: dict[str | None, RewardRunner] = {
+            name: runner(recipe.reward.model_copy(update={"function": name}), context, env)
+            for name in dict.fromkeys([recipe.reward.function, *self._own.values()])
+            if name
+        }
+        self._model = None
+        if recipe.reward.model is not None:
+            from rollstream.producers.rewards.model import ModelReward  # needs torch
+
+            self._model = ModelReward(recipe)
         self._started = AsyncExitStack()
 
     async def start(self) -> None:
-        parts: list[RewardRunner | _Rater] = [*self._functions.values()]
         async with AsyncExitStack() as stack:
-            for part in [*parts, self._model] if self._model else parts:
-                stack.push_async_callback(part.close)
-                await part.start()
+            for part in (*self._functions.values(), self._model):
+                if part:
+                    stack.push_async_callback(part.close)
+                    await part.start()
             self._started = stack.pop_all()
 
     async def close(self) -> None:

@@ -16,10 +16,9 @@ from rollstream.producers.rewards.interface import (
     score_of_parts,
 )
 from rollstream.producers.rewards.judge import ModelJudge
-from rollstream.producers.user_code.forks import ChildFailed, ForkServer
-from rollstream.producers.user_code.function_host import FUNCTION_HOST
+from rollstream.producers.user_code.forks import ForkedFunction
 from rollstream.producers.user_code.functions import returned, show
-from rollstream.producers.user_code.variables import user_environment
+from rollstream.producers.user_code.process import ChildFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
 from rollstream.schemas.user_functions import Contract
@@ -30,7 +29,7 @@ Parts = dict[str, float]
 
 
 @dataclass
-class _Table:
+class _PendingGroup:
     """One group's rollouts, as they end. One that failed has None."""
 
     transcripts: dict[int, Transcript | None] = field(default_factory=dict)
@@ -43,15 +42,12 @@ class Review:
     """By default it adds nothing."""
 
     def __init__(
-        self,
-        judge: ModelJudge | None = None,
-        function: ForkServer | None = None,
-        timeout: float = 0,
+        self, judge: ModelJudge | None = None, function: ForkedFunction | None = None
     ) -> None:
-        self._judge, self._function, self._timeout = judge, function, timeout
+        self._judge, self._function = judge, function
         self._ranks = judge is not None and judge.settings.mode == "rank"
         self._by_group = self._ranks or function is not None
-        self._tables: dict[str, _Table] = {}
+        self._groups: dict[str, _PendingGroup] = {}
 
     @classmethod
     @asynccontextmanager
@@ -62,10 +58,9 @@ class Review:
                 client = await (clients or ChatClients(recipe, stack)).get("judge")
                 judge = ModelJudge(client, recipe.judge)
             if name := recipe.reward.group:
-                env = user_environment(recipe)
-                function = ForkServer(GROUP_REWARD.key, FUNCTION_HOST, [name, GROUP_REWARD], env)
+                function = ForkedFunction(name, GROUP_REWARD, recipe, recipe.reward.timeout)
                 await stack.enter_async_context(function)
-            yield cls(judge, function, recipe.reward.timeout)
+            yield cls(judge, function)
 
     @property
     def active(self) -> bool:
@@ -87,46 +82,46 @@ class Review:
     def leave(self, job: Job) -> None:
         """Every rollout must, however it ends, or the others would wait for it."""
         if self._by_group and job.whole_group:
-            table = self._sit_down(job, None)
-            table.left += 1
-            if table.left == job.group_size:
-                del self._tables[job.group]
-                if table.verdict:
-                    table.verdict.cancel()
+            group = self._join(job, None)
+            group.left += 1
+            if group.left == job.group_size:
+                del self._groups[job.group]
+                if group.verdict:
+                    group.verdict.cancel()
 
     async def _with_the_others(self, job: Job, transcript: Transcript) -> Parts:
         if not job.whole_group:
             problem = "another worker began this group, so its rollouts cannot be compared"
             raise RewardFailed("reward_error", f"{problem}, on {job.task.source}")
-        table = self._sit_down(job, transcript)
-        await table.full.wait()
-        table.verdict = table.verdict or asyncio.create_task(self._compare(job.task, table))
-        return (await asyncio.shield(table.verdict))[job.slot]
+        group = self._join(job, transcript)
+        await group.full.wait()
+        group.verdict = group.verdict or asyncio.create_task(self._compare(job.task, group))
+        return (await asyncio.shield(group.verdict))[job.slot]
 
-    def _sit_down(self, job: Job, transcript: Transcript | None) -> _Table:
-        table = self._tables.setdefault(job.group, _Table())
-        table.transcripts.setdefault(job.slot, transcript)
-        if len(table.transcripts) == job.group_size:
-            table.full.set()
-        return table
+    def _join(self, job: Job, transcript: Transcript | None) -> _PendingGroup:
+        group = self._groups.setdefault(job.group, _PendingGroup())
+        group.transcripts.setdefault(job.slot, transcript)
+        if len(group.transcripts) == job.group_size:
+            group.full.set()
+        return group
 
-    async def _compare(self, task: Task, table: _Table) -> dict[int, Parts]:
-        ended = {s: each for s, each in sorted(table.transcripts.items()) if each is not None}
+    async def _compare(self, task: Task, group: _PendingGroup) -> dict[int, Parts]:
+        ended = {s: each for s, each in sorted(group.transcripts.items()) if each is not None}
         transcripts, scores = list(ended.values()), {}
         if self._judge and self._ranks:
             scores["judge"] = await self._judge.rank(task, transcripts)
         if self._function:
-            scores["group"] = await self._call(self._function, task, transcripts)
+            scores["group"] = await _group_rewards(self._function, task, transcripts)
         return {slot: {k: v[n] for k, v in scores.items()} for n, slot in enumerate(ended)}
 
-    async def _call(
-        self, function: ForkServer, task: Task, transcripts: list[Transcript]
-    ) -> list[float]:
-        try:
-            async with function.fork() as fork:
-                result = await fork.call("call", task.row, transcripts, timeout=self._timeout)
-            if not isinstance(result, list) or len(result) != len(transcripts):
-                raise ValueError(f"returned {show(result)}, not {len(transcripts)} rewards")
-            return [read_score(returned(each)).total for each in result]
-        except (ChildFailed, ValueError) as error:
-            raise RewardFailed("reward_error", f"reward.group {error}, on {task.source}") from None
+
+async def _group_rewards(
+    function: ForkedFunction, task: Task, transcripts: list[Transcript]
+) -> list[float]:
+    try:
+        result = await function.call(task.row, transcripts)
+        if not isinstance(result, list) or len(result) != len(transcripts):
+            raise ValueError(f"returned {show(result)}, not {len(transcripts)} rewards")
+        return [read_score(returned(each)).total for each in result]
+    except (ChildFailed, ValueError) as error:
+        raise RewardFailed("reward_error", f"reward.group {error}, on {task.source}") from None

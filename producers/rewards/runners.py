@@ -21,8 +21,7 @@ from rollstream.producers.rewards.interface import (
 )
 from rollstream.producers.rewards.styles import Context, load_reward
 from rollstream.producers.user_code.functions import REWARD, Outcome, raised, returned
-from rollstream.producers.user_code.pool import CallPool
-from rollstream.producers.user_code.process import UserFunction
+from rollstream.producers.user_code.pool import CallPool, UserFunction
 from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
@@ -91,17 +90,16 @@ class RewardPool(CallPool):
         env: dict[str, str] | None = None,
     ) -> None:
         name, env = function_name(settings), user_environment() if env is None else env
-        super().__init__(UserFunction(name, REWARD, settings.timeout, settings.workers, env))
+        timeout, workers = settings.timeout, settings.workers
+        super().__init__(UserFunction(name, REWARD, timeout, workers, env, load_reward))
         self._settings = settings
         self._context = context or ContextSource()
 
     async def score(
         self, task: Task, transcript: Transcript, sampled: Sampled | None = None
     ) -> Score:
-        arguments: list[object] = [task.row, transcript]
-        if self.foreign:
-            arguments.append(await self._context.of(task, transcript, sampled))
-        return to_score(await self.call(arguments), self._settings, task)
+        context = [await self._context.of(task, transcript, sampled)] if self.foreign else []
+        return to_score(await self.call([task.row, transcript, *context]), self._settings, task)
 
 
 class _Overdue(BaseException):
@@ -138,11 +136,9 @@ class InlineReward:
     async def score(
         self, task: Task, transcript: Transcript, sampled: Sampled | None = None
     ) -> Score:
-        arguments: list[object] = [task.row, transcript]
-        if self._foreign:
-            arguments.append(await self._context.of(task, transcript, sampled))
+        context = [await self._context.of(task, transcript, sampled)] if self._foreign else []
         with _outside_the_event_loop(), _without_variables(self._withheld):
-            outcome = self._call(arguments)
+            outcome = self._call([task.row, transcript, *context])
         return to_score(outcome, self._settings, task)
 
     async def close(self) -> None:

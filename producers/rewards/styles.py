@@ -51,7 +51,6 @@ class RewardCall(NamedTuple):
 
 
 Style = Callable[[Parameters, Row, Messages, Context], RewardCall]
-Combine = Callable[[Sequence[Function], list[object]], object]
 
 
 def load_reward(name: str) -> Loaded:
@@ -62,18 +61,27 @@ def load_reward(name: str) -> Loaded:
     if callable(found) and styles == [ours]:
         return Loaded(found)
 
-    def in_turn(row: dict[str, Any], transcript: list[Any], context: Context) -> object:
-        calls = [
-            style(each, row, transcript, context)
-            for style, each in zip(styles, parameters, strict=True)
-        ]
-        return _run(functions, calls, _alone if callable(found) else _summed)
+    parameters = list(map(Parameters, functions))
+
+    def in_turn(row: Row, transcript: Messages, context: Context) -> object:
+        """Is awaitable only if a result is, so that other functions run outside any event loop."""
+        pairs = zip(styles, parameters, strict=True)
+        calls = [style(each, row, transcript, context) for style, each in pairs]
+        results = [f(*c.arguments, **c.keywords) for f, c in zip(functions, calls, strict=True)]
+
+        def read(results: list[Any]) -> object:
+            scores = [call.read(result) for call, result in zip(calls, results, strict=True)]
+            return _alone(scores[0]) if callable(found) else _summed(functions, scores)
+
+        async def finish() -> object:
+            return read([await each if isinstance(each, Awaitable) else each for each in results])
+
+        return finish() if any(isinstance(each, Awaitable) for each in results) else read(results)
 
     async def together(*arguments: Any) -> object:
         result = in_turn(*arguments)
         return await result if inspect.isawaitable(result) else result
 
-    parameters = list(map(Parameters, functions))
     return Loaded(together if all(map(is_async, functions)) else in_turn, foreign=True)
 
 
@@ -118,25 +126,10 @@ def _checked_style(function: Function, name: str) -> Style:
     return style
 
 
-def _run(functions: Sequence[Function], calls: list[RewardCall], combine: Combine) -> object:
-    """Awaitable only if a function's result is, so that the others run outside any event loop."""
-    results = [
-        f(*call.arguments, **call.keywords) for f, call in zip(functions, calls, strict=True)
-    ]
-
-    def read(results: list[Any]) -> object:
-        return combine(functions, [c.read(r) for c, r in zip(calls, results, strict=True)])
-
-    async def finish() -> object:
-        return read([await each if isinstance(each, Awaitable) else each for each in results])
-
-    return finish() if any(isinstance(each, Awaitable) for each in results) else read(results)
-
-
-def _alone(_: Sequence[Function], scores: list[object]) -> object:
-    if scores[0] is NO_OPINION:
+def _alone(score: object) -> object:
+    if score is NO_OPINION:
         raise CallProblem("returned [None] or [nan], so this reply has no score")
-    return scores[0]
+    return score
 
 
 def _summed(functions: Sequence[Function], scores: list[object]) -> object:

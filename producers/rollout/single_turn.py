@@ -5,7 +5,6 @@ import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import xxhash
 
@@ -19,9 +18,8 @@ from rollstream.producers.policy.loading import open_policy
 from rollstream.producers.recorder.prompts import exact_prompt, require_room
 from rollstream.producers.recorder.turn_tree import stitch
 from rollstream.producers.recorder.turns import record_turn
-from rollstream.producers.rewards.interface import RewardFailed, RewardRunner, Sampled
+from rollstream.producers.rewards.interface import RewardFailed, RewardRunner, Sampled, Transcript
 from rollstream.producers.rewards.review import Review
-from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Failure, Trajectory
@@ -31,7 +29,7 @@ from rollstream.text.chat import Chat
 @dataclass(frozen=True)
 class FinishedRollout:
     record: Trajectory | Failure
-    transcript: list[dict[str, Any]]
+    transcript: Transcript
     turns: Sequence[str | None] = ()
     """For each turn of an agent: None if it is trained, and otherwise why not."""
 
@@ -48,14 +46,13 @@ class SingleTurn:
     async def run(self, job: Job, deadline: float | None) -> FinishedRollout:
         """A fault of this one rollout ends in a Failure. A fault of the engine is raised."""
         rollout = f"{job.group}-{job.slot}-{uuid.uuid4().hex[:8]}"
-        identity: dict[str, Any] = job.place | {"rollout": rollout}
-        transcript: list[dict[str, Any]] = []
+        transcript: Transcript = []
         try:
             transcript += prompt_messages(job.task, self.recipe.data)
             async with asyncio.timeout(deadline):
-                return FinishedRollout(await self._converse(job, identity, transcript), transcript)
+                return FinishedRollout(await self._converse(job, rollout, transcript), transcript)
         except RewardFailed as error:
-            reason, detail = str(error.reason), str(error)
+            reason, detail = error.reason, str(error)
         except InputError as error:
             reason, detail = "bad_task", f"{job.task.source}: {error}"
         except TimeoutError:
@@ -64,12 +61,9 @@ class SingleTurn:
             reason, detail = "expired", f"{job.task.source}: no end within {deadline:g} s"
         finally:
             self.review.leave(job)
-        failure = Failure(**identity, reason=reason, detail=detail[:MAX_DETAIL_CHARS])
-        return FinishedRollout(failure, transcript)
+        return FinishedRollout(job.failure(rollout, reason, detail), transcript)
 
-    async def _converse(
-        self, job: Job, identity: dict[str, Any], transcript: list[dict[str, Any]]
-    ) -> Trajectory:
+    async def _converse(self, job: Job, rollout: str, transcript: Transcript) -> Trajectory:
         refuse_templated(transcript, self.chat.render)
         tools = prompt_tools(job.task, self.recipe.data)
         shown, images = transcript, list[bytes]()
@@ -83,23 +77,16 @@ class SingleTurn:
         reply = await self.engine.generate(prompt.tokens, self._sampling(job, images))
         tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
         message = {"role": "assistant", "content": self.chat.whole_reply(rendered, tokens)}
-        names = {"conversation": identity["rollout"], "id": identity["rollout"]}
-        turn = record_turn(
-            transcript,
-            tools,
-            (prompt.routed(reply.prompt_experts), reply.segments),
-            (),
-            reply=message,
-            finish=reply.finish,
-            **names,
-        )
+        sampled = prompt.routed(reply.prompt_experts), reply.segments
+        fields = {"conversation": rollout, "id": rollout, "reply": message, "finish": reply.finish}
+        turn = record_turn(transcript, tools, sampled, (), **fields)
         transcript.append(message)
-        score = await self.reward.score(
-            job.task, transcript, Sampled(rendered, prompt.tokens, tokens)
-        )
+        ids = Sampled(rendered, prompt.tokens, tokens)
+        score = await self.reward.score(job.task, transcript, ids)
         score = await self.review.add_to(score, job, transcript)
         return Trajectory(
-            **identity,
+            **job.place,
+            rollout=rollout,
             reward=score.total,
             reward_parts=score.parts,
             finish=reply.finish,

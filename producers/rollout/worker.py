@@ -1,11 +1,13 @@
 """The rollout worker: runs each ticket's rollouts, and publishes each as soon as it ends."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NoReturn
 
 from rollstream.engines.follower import Follower
+from rollstream.log.attempts import Attempts, may_be_item_fault
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.agents.workflow import AgentWorkflow
@@ -15,9 +17,12 @@ from rollstream.producers.inbox import Claim, Inbox
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.examples import Examples
 from rollstream.producers.rewards.recipe_reward import reward_runner
-from rollstream.producers.rollout.quarantine import Quarantine
-from rollstream.producers.rollout.single_turn import SingleTurn
+from rollstream.producers.rollout.single_turn import open_workflow
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.rollouts import Failure
+
+# Running alone is slow, and deadlines pass meanwhile, so a chance kill or two must not lead to it.
+SUSPECT_AFTER = 3
 
 
 async def run_worker(recipe: Recipe, log: RunLog) -> None:
@@ -51,17 +56,30 @@ async def _run_agents(recipe: Recipe, log: RunLog) -> None:
 
 
 async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
-    from rollstream.producers.rollout.single_turn import open_workflow
+    """Samples with an engine of its own, which follows the newest version."""
+    loaded = asyncio.Condition()
+
+    async def roll_out(job: Job) -> None:
+        async with loaded:
+            await loaded.wait_for(lambda: follower.loaded >= job.min_version)
+        rollout = await workflow.run(job, recipe.rollout.deadline)
+        await log.write(Topic.TRAJECTORIES, rollout.record)
+
+    async def follow_weights() -> NoReturn:
+        while True:
+            await follower.wait_for_newer()
+            await follower.load_newest(workflow.engine.load)
+            async with loaded:
+                loaded.notify_all()
 
     async with (
         open_workflow(recipe, reward_runner(recipe), log) as workflow,
         Follower.open(log, recipe, files=recipe.rollout.engine_reads_files) as follower,
     ):
         await follower.load_newest(workflow.engine.load)
-        worker = _BuiltInWorker(recipe, log, workflow, follower)
         async with asyncio.TaskGroup() as running:
-            running.create_task(worker.follow_weights())
-            running.create_task(_serve_tickets(recipe, log, worker.roll_out))
+            running.create_task(follow_weights())
+            running.create_task(_serve_tickets(recipe, log, roll_out))
 
 
 async def _serve_tickets(
@@ -88,25 +106,51 @@ async def _serve_tickets(
                 running.create_task(serve(claim))
 
 
-class _BuiltInWorker:
-    def __init__(
-        self, recipe: Recipe, log: RunLog, workflow: SingleTurn, follower: Follower
-    ) -> None:
-        self._recipe = recipe
+class Quarantine:
+    """Finds the task that ends a worker, among all those that the worker runs side by side."""
+
+    def __init__(self, recipe: Recipe, log: RunLog) -> None:
         self._log = log
-        self._workflow = workflow
-        self._follower = follower
-        self._loaded = asyncio.Condition()
+        self._attempts = Attempts(recipe, log, "rollout")
+        self._entrance = asyncio.Lock()
+        self._running = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
 
-    async def follow_weights(self) -> NoReturn:
-        while True:
-            await self._follower.wait_for_newer()
-            await self._follower.load_newest(self._workflow.engine.load)
-            async with self._loaded:
-                self._loaded.notify_all()
+    async def run(self, claim: Claim, roll_out: Callable[[], Awaitable[None]]) -> None:
+        """A ticket that workers keep dying with runs alone. If that ends them too, it fails."""
+        ticket = claim.ticket
+        if not claim.slots:
+            return
+        name = f"the task {ticket.task.source} ({ticket.group})"
+        if fault := await self._attempts.verdict(ticket.group, name):
+            place = ticket.model_dump(include={"group", "floor", "group_size"})
+            for slot in claim.slots:
+                rollout = f"{ticket.group}-{slot}-{fault.reason}"
+                failure = Failure(
+                    **place, slot=slot, rollout=rollout, reason=fault.reason, detail=str(fault)
+                )
+                await self._log.write(Topic.TRAJECTORIES, failure)
+            return
+        alone = self._attempts.failures(ticket.group) >= SUSPECT_AFTER
+        async with self._alone() if alone else self._beside_others():
+            with self._attempts.at(ticket.group, alone=alone, blames=may_be_item_fault):
+                await roll_out()
 
-    async def roll_out(self, job: Job) -> None:
-        async with self._loaded:
-            await self._loaded.wait_for(lambda: self._follower.loaded >= job.min_version)
-        rollout = await self._workflow.run(job, self._recipe.rollout.deadline)
-        await self._log.write(Topic.TRAJECTORIES, rollout.record)
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        async with self._entrance:
+            await self._idle.wait()
+            yield
+
+    @asynccontextmanager
+    async def _beside_others(self) -> AsyncIterator[None]:
+        async with self._entrance:
+            self._running += 1
+            self._idle.clear()
+        try:
+            yield
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._idle.set()

@@ -12,7 +12,8 @@ from rollstream.data.scenarios import facts_to_tell, reference_actions, scenario
 from rollstream.producers.chat_clients.interface import ChatClient, Unavailable
 from rollstream.producers.environments.checks import replay
 from rollstream.producers.environments.episode import Environment
-from rollstream.producers.environments.instance import EnvironmentInstance, EpisodeError, ToolResult
+from rollstream.producers.environments.instance import EnvironmentInstance, ToolResult
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.synth.steps import Data, Rejected
 from rollstream.producers.synth.writer import REVIEW_DIALOGUE, DialogueReview, TaskWriter, leaves
 from rollstream.schemas.conversations import Message
@@ -22,12 +23,10 @@ from rollstream.schemas.user_input import one_line
 from rollstream.text.tool_calls import tool_call
 
 _FREE_TEXT = 40  # characters from which an argument is the agent's own prose
-
-Row = dict[str, Any]
 _SHOWN_CHARS = 2000
 
 
-async def check_task(environment: Environment, row: Row, solved_at: float) -> str:
+async def check_task(environment: Environment, row: Data, solved_at: float) -> str:
     """Returns a digest of the state that its actions lead to, or raises Rejected."""
     actions = reference_actions(row) or []
     opening = [{"role": "user", "content": scenario_text(row)}]
@@ -43,12 +42,10 @@ async def check_task(environment: Environment, row: Row, solved_at: float) -> st
         async with environment.instance(row) as instance:
             # Where there is something to do, words alone must not pass.
             unchanged = digest_of(await instance.state()) == change
-            words = {
-                "role": "assistant",
-                "content": "" if unchanged else " ".join(facts_to_tell(row)),
-            }
+            told = "" if unchanged else " ".join(facts_to_tell(row))
+            words = {"role": "assistant", "content": told}
             idle = await environment.score(row, instance, [*opening, words])
-    except EpisodeError as error:
+    except RolloutFailed as error:
         raise Rejected(error.reason, str(error)) from None
     if done is None or done.total < solved_at:
         raise Rejected("reference_fails", "its own actions do not pass its checker")
@@ -61,7 +58,7 @@ def digest_of(state: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(state, sort_keys=True).encode())
 
 
-def _require_sources(row: Row, instance: EnvironmentInstance, results: list[ToolResult]) -> None:
+def _require_sources(row: Data, instance: EnvironmentInstance, results: list[ToolResult]) -> None:
     """No agent could guess a value that neither the user nor a tool gives it."""
     known = f"{scenario_text(row)}\n{instance.instructions}"
     known += json.dumps(instance.tools, ensure_ascii=False)
@@ -86,11 +83,10 @@ def _stands_in(words: str, text: str) -> bool:
     return bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text, re.IGNORECASE))
 
 
-def _played(row: Row, results: list[ToolResult]) -> list[Message]:
+def _played(row: Data, results: list[ToolResult]) -> list[Message]:
     messages: list[Message] = []
-    for number, (action, result) in enumerate(
-        zip(reference_actions(row) or [], results, strict=True)
-    ):
+    actions = reference_actions(row) or []
+    for number, (action, result) in enumerate(zip(actions, results, strict=True)):
         call = tool_call(f"call_{number}", action["name"], action["arguments"])
         messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": result.text})
@@ -109,7 +105,7 @@ class Dialogues:
             try:
                 episode = await self.environment.play(Task(row=row, source=row["id"]), self.agent)
                 break
-            except EpisodeError as error:
+            except RolloutFailed as error:
                 if isinstance(error.__cause__, Unavailable):
                     raise RollstreamError(str(error)) from None
                 failure = Rejected(error.reason, str(error))
@@ -126,16 +122,11 @@ class Dialogues:
 
     async def check(self, row: Data, evaluation: str, dialogue: Data) -> Data:
         """No review makes a dialogue good that the checker failed. Raises Rejected."""
-        shown = [
-            {"role": each["role"], "content": each["content"][:_SHOWN_CHARS]}
-            | (
-                {"calls": [c["function"] for c in calls]}
-                if (calls := each.get("tool_calls"))
-                else {}
-            )
-            for each in dialogue["messages"]
-            if each["role"] != "system"
-        ]
+        shown = []
+        for each in (each for each in dialogue["messages"] if each["role"] != "system"):
+            shown.append({"role": each["role"], "content": each["content"][:_SHOWN_CHARS]})
+            if calls := each.get("tool_calls"):
+                shown[-1]["calls"] = [call["function"] for call in calls]
         material = {"evaluation": evaluation, "task": row, "dialogue": shown}
         material["solved"] = dialogue["solved"]
         review = await self.writer.ask("dialogue_check", REVIEW_DIALOGUE, material, DialogueReview)
@@ -169,7 +160,7 @@ class DuplicateIndex:
         self._sizes: dict[str, int] = {}
         self._changes: dict[str, str] = {}
 
-    def add(self, name: str, row: Row, change: str | None = None) -> None:
+    def add(self, name: str, row: Data, change: str | None = None) -> None:
         """`change` stands for the state in which its reference actions end."""
         pairs = _word_pairs(row)
         self._sizes[name] = len(pairs)
@@ -178,7 +169,7 @@ class DuplicateIndex:
         if change:
             self._changes.setdefault(change, name)
 
-    def duplicate_of(self, row: Row, change: str | None = None) -> str | None:
+    def duplicate_of(self, row: Data, change: str | None = None) -> str | None:
         if change in self._changes:
             return self._changes[change]
         pairs = _word_pairs(row)
@@ -189,7 +180,7 @@ class DuplicateIndex:
         return None
 
 
-def _word_pairs(row: Row) -> set[tuple[str, str]]:
+def _word_pairs(row: Data) -> set[tuple[str, str]]:
     text = scenario_text(row) or json.dumps(row.get("prompt", ""), ensure_ascii=False)
     # Chinese and Japanese have no spaces, so there each character is a word.
     words = re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text.casefold())

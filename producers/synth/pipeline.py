@@ -1,11 +1,11 @@
 """A round: plans, tasks, their checks, dialogues, their checks. Its failures rewrite the plans."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rollstream.concurrency import gather_or_cancel
 from rollstream.producers.synth import writer
 from rollstream.producers.synth.checks import Dialogues, DuplicateIndex, check_task
 from rollstream.producers.synth.steering import PassRate, advice, shares
@@ -51,10 +51,12 @@ class SynthPipeline:
             for plan, count in enumerate(size["tasks"])
             for number in range(count)
         ]
-        await _together(self._write_and_check(item, plans[item.plan]) for item in items)
-        for item in items:  # in order, so that which of two twins stays is no matter of timing
-            await self._weed_out(item)
-        await _together(self._try_out(item, plans[item.plan], size["dialogues"]) for item in items)
+        await gather_or_cancel(self._write_and_check(item, plans[item.plan]) for item in items)
+        for item in items:  # in order, so that which of two duplicates stays is no matter of timing
+            await self._check_novelty(item)
+        await gather_or_cancel(
+            self._review_and_play(i, plans[i.plan], size["dialogues"]) for i in items
+        )
 
         async def count() -> Data:
             agent = self._settings.agent or self._settings.writer
@@ -106,9 +108,8 @@ class SynthPipeline:
             environment = self._dialogues.environment
             return {"change": await check_task(environment, item.row, self._dialogues.solved_at)}
 
-        if item.passes(
-            draft := await self._once("task", item.name, partial(self._draft, item, plan))
-        ):
+        draft = await self._once("task", item.name, partial(self._draft, item, plan))
+        if item.passes(draft):
             item.row = draft.data
             item.passes(checked := await self._once("task_check", item.name, check))
             item.change = checked.data.get("change")
@@ -134,7 +135,7 @@ class SynthPipeline:
             "evaluation_criteria": draft.model_dump(include={"actions", "communicate_info"}),
         } | draft.model_dump(include={"checker"})
 
-    async def _weed_out(self, item: Candidate) -> None:
+    async def _check_novelty(self, item: Candidate) -> None:
         async def compare() -> Data:
             if original := self._held_out.duplicate_of(item.row, item.change):
                 raise Rejected("in_eval", f"it is like the held-out task {original}")
@@ -145,7 +146,7 @@ class SynthPipeline:
         if not item.rejection and item.passes(await self._once("novelty", item.name, compare)):
             self._written.add(item.name, item.row)
 
-    async def _try_out(self, item: Candidate, plan: Data, count: int) -> None:
+    async def _review_and_play(self, item: Candidate, plan: Data, count: int) -> None:
         async def review() -> Data:
             material = {"evaluation": plan["evaluation"], "task": item.row}
             material["records"] = excerpt(self._state, f"{self._recipe.run.seed}/{item.name}")
@@ -170,12 +171,3 @@ class SynthPipeline:
         self, stage: Stage, item: str, work: Callable[[], Awaitable[Data]]
     ) -> Synthesis:
         return await self._steps.once(len(self.rounds) + 1, stage, item, work)
-
-
-async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for each in work:
-                tasks.create_task(each)
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None

@@ -13,7 +13,7 @@ from rollstream.log.topics import Topic
 from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.environments.checks import replay
 from rollstream.producers.environments.episode import Environment
-from rollstream.producers.environments.instance import EpisodeError
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.synth.checks import Dialogues, DuplicateIndex, digest_of
 from rollstream.producers.synth.pipeline import SynthPipeline
 from rollstream.producers.synth.steering import PassRate
@@ -65,7 +65,7 @@ async def _assemble(
         async with environment.instance(_NO_TASK) as instance:
             state = await instance.state()
         held_out = await _held_out(recipe, environment, digest_of(state), settings.similarity)
-    except EpisodeError as error:
+    except RolloutFailed as error:
         raise InputError(f"synth needs an environment that starts with any task: {error}") from None
     if state is None or not instance.tools:
         raise InputError("synth needs an environment that has tools, and a `state` to check")

@@ -1,28 +1,60 @@
-"""The host for a function of the user's whose result is any JSON, and not just a reward."""
+"""The host by which a child process calls one function of the user's.
+
+Child processes import this, so it stays clear of pydantic and NumPy.
+"""
 
 import asyncio
-import inspect
-from collections.abc import Callable
+import pkgutil
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from rollstream.producers.user_code.functions import raised
+from rollstream.producers.user_code.functions import (
+    Loaded,
+    Outcome,
+    awaited,
+    is_async,
+    raised,
+    returned,
+)
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_functions import Contract, load_function
 
 FUNCTION_HOST = Path(__file__)
 
 
-def load(settings: list[Any]) -> Callable[[object], object]:
-    function = load_function(settings[0], Contract(*settings[1]))
+class FunctionHost:
+    def __init__(self, settings: dict[str, Any], ask: object) -> None:
+        name, loader = settings["name"], settings.get("loader")
+        self._function, foreign = (
+            pkgutil.resolve_name(loader)(name)
+            if loader
+            else Loaded(load_function(name, Contract(*settings["contract"])))
+        )
+        self._timeout = settings.get("timeout")
+        self.traits = {"async": is_async(self._function), "foreign": foreign}
 
-    def call(*arguments: object) -> object:
-        result = function(*arguments)
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+    def result(self, *arguments: object) -> object:
+        # A plain decorator can hide that a function is async.
+        result = awaited(self._function(*arguments))
         return result.tolist() if hasattr(result, "tolist") else result
 
-    return lambda ask: SimpleNamespace(call=call)
+    def outcome(self, *arguments: object) -> Outcome:
+        try:
+            return returned(awaited(self._function(*arguments)))
+        except BaseException as error:
+            return raised(error)
+
+    async def async_outcome(self, *arguments: object) -> Outcome:
+        limit = asyncio.timeout(self._timeout)
+        try:
+            async with limit:
+                outcome = returned(await self._function(*arguments))
+        except BaseException as error:
+            outcome = raised(error)
+        return {"timed_out": True} if limit.expired() else outcome
+
+
+load = FunctionHost
 
 
 def describe_error(error: BaseException) -> str:

@@ -3,9 +3,11 @@
 Child processes import this, so it stays clear of pydantic and NumPy.
 """
 
+import asyncio
 import inspect
 import reprlib
 from collections.abc import Iterable, Mapping
+from functools import cache
 from inspect import Parameter
 from typing import Any, NamedTuple, TypedDict
 
@@ -52,8 +54,16 @@ class CallProblem(Exception):
     """Found by an adapter, and worded to follow the function's name."""
 
 
+_loop = cache(asyncio.new_event_loop)
+
+
 def is_async(function: Function) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def awaited(result: Any) -> Any:
+    """Finishes a result that is awaitable, on the one event loop that this process keeps for it."""
+    return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 def returned(result: object) -> Outcome:

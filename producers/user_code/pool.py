@@ -2,12 +2,21 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from rollstream.producers.user_code.functions import AGENT, Outcome
-from rollstream.producers.user_code.process import CallProcess, UserFunction
+from rollstream.producers.user_code.function_host import FUNCTION_HOST
+from rollstream.producers.user_code.functions import AGENT, Loaded, Outcome
+from rollstream.producers.user_code.process import (
+    ChildFailed,
+    ChildLost,
+    PendingReply,
+    Program,
+    UserProcess,
+)
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.user_functions import Contract
 
 _TICK = 0.1
 _GROW_AFTER = 0.25  # seconds of calls that others queued behind: about the cost of a new process
@@ -15,7 +24,18 @@ _BLOCKED_AFTER = 1.0  # seconds past the time-out in which a working event loop 
 
 
 @dataclass(frozen=True)
-class _Job:
+class UserFunction:
+    name: str
+    contract: Contract
+    timeout: float
+    workers: int
+    """The most processes for calls that cannot share an event loop."""
+    variables: Mapping[str, str] = field(repr=False)
+    loader: Callable[[str], Loaded] | None = None
+    """Loads it in the child, if it may be written for another library."""
+
+
+class _QueuedCall(NamedTuple):
     arguments: list[Any]
     outcome: asyncio.Future[Outcome]
 
@@ -28,10 +48,17 @@ class CallPool:
     """
 
     def __init__(self, function: UserFunction) -> None:
-        self._function = function
-        self._processes: list[CallProcess] = []
-        self._shared: CallProcess | None = None
-        self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
+        self._function, loader = function, function.loader
+        settings = {
+            "name": function.name,
+            "contract": function.contract,
+            "timeout": function.timeout,
+            "loader": loader and f"{loader.__module__}:{loader.__name__}",
+        }
+        self._program = Program(FUNCTION_HOST, settings, function.variables)
+        self._processes: list[UserProcess] = []
+        self._shared: UserProcess | None = None
+        self._queue: asyncio.Queue[_QueuedCall] = asyncio.Queue()
         self._workers: list[asyncio.Task[None]] = []
         self._queued_seconds = 0.0
         self._closed = False
@@ -40,105 +67,106 @@ class CallPool:
         self._ends_cancelled = function.contract == AGENT
 
     async def start(self) -> None:
-        process = self._spawn()
+        """Loads the function, or raises InputError."""
         try:
-            if await process.loaded():
-                self._shared = process
-            self.foreign = process.foreign
+            traits = await self._loaded(process := self._spawn())
         except BaseException:
             await self.close()
             raise
+        self._shared, self.foreign = process if traits["async"] else None, traits["foreign"]
         self._workers.append(asyncio.create_task(self._work(None if self._shared else process)))
 
     async def call(self, arguments: list[Any]) -> Outcome:
-        outcome = await self._call_shared(arguments)
-        if outcome is None:
-            outcome = await self._call_alone(arguments)
-        return outcome
+        return await self._call_shared(arguments) or await self._call_alone(arguments)
 
     async def close(self) -> None:
         """Ends every process. Calls that are still waiting are cancelled."""
         self._closed = True
         for worker in self._workers:
             worker.cancel()
-        while not self._jobs.empty():
-            self._jobs.get_nowait().outcome.cancel()
+        while not self._queue.empty():
+            self._queue.get_nowait().outcome.cancel()
         for process in self._processes:
             if process.open_calls:
                 process.kill()
         await asyncio.gather(*(process.close() for process in self._processes))
 
-    def _spawn(self) -> CallProcess:
-        process = CallProcess(self._function)
+    def _spawn(self) -> UserProcess:
+        process = UserProcess.start(self._program)
         self._processes = [*(other for other in self._processes if not other.ended), process]
         return process
+
+    async def _loaded(self, process: UserProcess) -> dict[str, Any]:
+        try:
+            return await process.loaded()
+        except ChildFailed as error:
+            who = f"importing the {self._function.contract.noun} {self._function.name} "
+            raise InputError(f"{who if isinstance(error, ChildLost) else ''}{error}") from None
+
+    async def _send(self, process: UserProcess, arguments: list[Any]) -> PendingReply:
+        method = "async_outcome" if (await self._loaded(process))["async"] else "outcome"
+        return process.send(method=method, arguments=arguments)
 
     async def _call_shared(self, arguments: list[Any]) -> Outcome | None:
         """The outcome on the shared event loop, or None if the call has to run alone."""
         if self._shared is None or self._closed:
             return None
         try:
-            if not self._shared.alive:
-                self._shared = self._spawn()
-            process = self._shared
-            await process.loaded()
+            process = self._shared = self._shared if self._shared.alive else self._spawn()
+            reply = await self._send(process, arguments)
         except (InputError, OSError) as error:
             return _not_restarted(error)
-        answer = process.call(arguments)
         try:
-            await asyncio.wait([answer], timeout=self._function.timeout)
+            await asyncio.wait([reply], timeout=self._function.timeout)
         except asyncio.CancelledError:
             if self._ends_cancelled:
-                process.cancel(answer)
+                process.cancel(reply)
             raise
-        await asyncio.wait([answer], timeout=_BLOCKED_AFTER)
-        if not answer.done():
+        await asyncio.wait([reply], timeout=_BLOCKED_AFTER)
+        if not reply.done():
             process.kill()
             return {"timed_out": True} if process.open_calls == 1 else None
-        return None if answer.result().lost else answer.result().outcome
+        return reply.result().get("result")
 
     async def _call_alone(self, arguments: list[Any]) -> Outcome:
         if self._closed:
             raise asyncio.CancelledError
-        job = _Job(arguments, asyncio.get_running_loop().create_future())
-        self._jobs.put_nowait(job)
-        return await job.outcome
+        self._queue.put_nowait(call := _QueuedCall(arguments, asyncio.Future()))
+        return await call.outcome
 
-    async def _work(self, process: CallProcess | None) -> None:
+    async def _work(self, process: UserProcess | None) -> None:
         while True:
-            job = await self._jobs.get()
-            if job.outcome.cancelled():
+            call = await self._queue.get()
+            if call.outcome.cancelled():
                 continue
             try:
-                if process is None or not process.alive:
-                    process = self._spawn()
-                    await process.loaded()
-                outcome = await self._watch(process, job)
+                process = process if process and process.alive else self._spawn()
+                outcome = await self._watch(process, call)
             except (InputError, OSError) as error:
                 outcome = _not_restarted(error)
             except BaseException:
-                job.outcome.cancel()
+                call.outcome.cancel()
                 raise
-            if not job.outcome.cancelled():
-                job.outcome.set_result(outcome)
+            if not call.outcome.cancelled():
+                call.outcome.set_result(outcome)
 
-    async def _watch(self, process: CallProcess, job: _Job) -> Outcome:
-        answer = process.call(job.arguments)
+    async def _watch(self, process: UserProcess, call: _QueuedCall) -> Outcome:
+        pending = await self._send(process, call.arguments)
         deadline = time.monotonic() + self._function.timeout
         while True:
             # Looks once more after the deadline, in case it was this event loop that was late.
             overdue = time.monotonic() > deadline
-            await asyncio.wait([answer], timeout=_TICK)
-            if answer.done():
-                self._grow_if_behind(answer.result().seconds)
-                return answer.result().outcome
-            if overdue or (self._ends_cancelled and job.outcome.cancelled()):
+            await asyncio.wait([pending], timeout=_TICK)
+            if pending.done():
+                self._grow_if_behind((reply := pending.result()).get("seconds", 0))
+                return reply.get("result") or {"error": reply["error"]}
+            if overdue or (self._ends_cancelled and call.outcome.cancelled()):
                 process.kill()
                 return {"timed_out": True}
             self._grow_if_behind(_TICK)
 
     def _grow_if_behind(self, seconds: float) -> None:
-        self._queued_seconds = 0.0 if self._jobs.empty() else self._queued_seconds + seconds
+        self._queued_seconds = 0.0 if self._queue.empty() else self._queued_seconds + seconds
         if self._queued_seconds > _GROW_AFTER and len(self._workers) < self._function.workers:
             self._queued_seconds = 0.0
             self._workers.append(asyncio.create_task(self._work(None)))

@@ -1,4 +1,4 @@
-"""The parent's handle on one child process that runs a function of the user's."""
+"""The parent's handle on a process that runs the user's code. `child.py` has the protocol."""
 
 import asyncio
 import itertools
@@ -7,67 +7,88 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
-from rollstream.producers.user_code.functions import Outcome
-from rollstream.producers.user_code.variables import user_environment
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_functions import Contract
+from rollstream.schemas.errors import InputError, RollstreamError
 
 LOAD_TIMEOUT = 300.0
-MAX_ANSWER_BYTES = 16_000_000
+MAX_MESSAGE_BYTES = 128_000_000
 _EXIT_TIMEOUT = 2.0
 _CANCEL_TIMEOUT = 10.0
 _STDERR = 2
+_PROGRAM = Path(__file__).with_name("child.py")
+
+Answerer = Callable[[Any], Awaitable[object]]
+PendingReply = asyncio.Future[dict[str, Any]]
+
+
+class ChildFailed(RollstreamError):
+    """A call raised an error. The message is worded to follow the name of what was called."""
+
+
+class ChildLost(ChildFailed):
+    """The process ended, or gave no answer in time."""
 
 
 @dataclass(frozen=True)
-class UserFunction:
-    name: str
-    contract: Contract
-    timeout: float
-    workers: int
-    """The most processes for calls that cannot share an event loop."""
-    environment: Mapping[str, str] = field(default_factory=user_environment, repr=False)
+class Program:
+    """What a child loads: a host file, and the settings for its `load`."""
+
+    host: Path
+    settings: object
+    variables: Mapping[str, str] = field(repr=False)
+    python: str = sys.executable
 
 
-@dataclass(frozen=True)
-class CallResult:
-    outcome: Outcome
-    seconds: float = 0.0
-    lost: bool = False
-    """The process ended before it answered."""
+class UserProcess:
+    """Every request gets a reply. If the process ends first, it has "error" and "lost"."""
 
-
-class CallProcess:
-    """Starts at once. Every call gets an answer, also when the process dies."""
-
-    def __init__(self, function: UserFunction) -> None:
-        self._name = f"the {function.contract.noun} {function.name}"
-        arguments = [function.name, str(function.timeout), json.dumps(function.contract)]
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            # -P: a file in the working folder must not shadow a module that the child needs.
-            program = [sys.executable, "-P", "-u", "-m", "rollstream.producers.user_code.child"]
-            self._process = subprocess.Popen(
-                [*program, str(theirs.fileno()), *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                env=function.environment,
-                pass_fds=[theirs.fileno()],
-            )
-        self._ids = itertools.count()
-        self._calls: dict[int, asyncio.Future[CallResult]] = {}
-        self._greeting: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
+    def __init__(
+        self,
+        channel: socket.socket,
+        process: subprocess.Popen[bytes] | None = None,
+        settings: object = None,
+    ) -> None:
+        """A fork has only its channel."""
+        self.channel, self._process = channel, process
+        self.busy = False
+        """It has not answered its last `call`, and so can take no other."""
+        self._greeting: PendingReply = asyncio.Future()
+        self._pending = {0: self._greeting}
+        self._ids = itertools.count(1)
         self._killed = False
-        self._listener = asyncio.create_task(self._listen())
+        self._ending = "ended its process"
+        self._listener = asyncio.create_task(self._listen(settings))
+
+    @classmethod
+    def start(cls, program: Program, *, forks: bool = False) -> Self:
+        """Starts a child, which begins to load. Raises InputError."""
+        ours, theirs = socket.socketpair()
+        arguments = [str(theirs.fileno()), str(program.host), "fork" if forks else "serve"]
+        try:
+            with theirs:
+                process = subprocess.Popen(
+                    # -P: no file beside it or in the working folder may shadow a module.
+                    [program.python, "-P", "-u", str(_PROGRAM), *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=_STDERR,
+                    env=program.variables,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=forks,  # Ctrl-C is for the parent to act on
+                )
+        except OSError as error:
+            ours.close()
+            raise InputError(f"cannot start {program.python}: {error.strerror}") from None
+        return cls(ours, process, program.settings)
 
     @property
     def alive(self) -> bool:
-        return not self._killed and self._process.poll() is None
+        exited = self._process and self._process.poll() is not None
+        return not (self._killed or exited or self.ended)
 
     @property
     def ended(self) -> bool:
@@ -75,85 +96,104 @@ class CallProcess:
 
     @property
     def open_calls(self) -> int:
-        return len(self._calls)
+        return len(self._pending)
 
-    @property
-    def foreign(self) -> bool:
-        """Once it is loaded: whether the function was written for another library."""
-        return bool(self._greeting.result()["foreign"])
-
-    async def loaded(self) -> bool:
-        """Waits for the function to be imported, and says whether it is async."""
-        await asyncio.wait([self._greeting], timeout=LOAD_TIMEOUT)
-        if not self._greeting.done():
+    async def loaded(self) -> dict[str, Any]:
+        """Waits until it takes calls, and returns what it says of itself. Raises ChildFailed."""
+        try:
+            return dict(_result_of(await _arrived(self._greeting, LOAD_TIMEOUT)))
+        except ChildFailed:
             self.kill()
-            raise InputError(f"importing {self._name} took over {LOAD_TIMEOUT:g} s")
-        greeting = self._greeting.result()
-        if "error" in greeting:
-            self.kill()
-            raise InputError(greeting["error"])
-        return bool(greeting["async"])
+            raise
 
-    def call(self, arguments: list[Any]) -> asyncio.Future[CallResult]:
-        answer: asyncio.Future[CallResult] = asyncio.get_running_loop().create_future()
-        request = {"id": (number := next(self._ids)), "arguments": arguments}
+    async def call(
+        self, method: str, *arguments: object, timeout: float, answer: Answerer | None = None
+    ) -> Any:
+        """Calls the host's method, or raises ChildFailed. The time in `answer` does not count."""
+        self.busy = True
+        pending = self.send(method=method, arguments=arguments)
+        while "ask" in (reply := await _arrived(pending, timeout)):
+            assert answer is not None
+            pending = self.send(answer=await answer(reply["ask"]))
+        self.busy = "lost" in reply
+        return _result_of(reply)
+
+    def send(self, **request: object) -> PendingReply:
+        """Sends a request without waiting for its reply."""
+        reply: PendingReply = asyncio.Future()
         if self.ended:
-            answer.set_result(self._lost())
+            reply.set_result({"error": self._ending, "lost": True})
         else:
-            self._writer.write(json.dumps(request).encode() + b"\n")
-            self._calls[number] = answer
-        return answer
+            self._write({"id": (number := next(self._ids))} | request)
+            self._pending[number] = reply
+        return reply
 
-    def cancel(self, answer: asyncio.Future[CallResult]) -> None:
+    def cancel(self, reply: PendingReply) -> None:
         """Cancels an async call. One that ignores that takes the process with it."""
-        number = next((number for number, each in self._calls.items() if each is answer), None)
+        number = next((number for number, each in self._pending.items() if each is reply), None)
         if number is not None and self.alive:
-            self._writer.write(json.dumps({"cancel": number}).encode() + b"\n")
-            last_resort = answer.get_loop().call_later(_CANCEL_TIMEOUT, self.kill)
-            answer.add_done_callback(lambda _: last_resort.cancel())
+            self._write({"cancel": number})
+            last_resort = reply.get_loop().call_later(_CANCEL_TIMEOUT, self.kill)
+            reply.add_done_callback(lambda _: last_resort.cancel())
 
     def kill(self) -> None:
         self._killed = True
-        self._process.kill()
+        if self._process:
+            self._process.kill()
         self._hang_up()
 
     async def close(self) -> None:
+        """Hangs up, at which an idle child ends itself, and waits for that."""
         self._hang_up()
         await asyncio.wait([self._listener])
 
     def _hang_up(self) -> None:
         # Unlike close(), this ends the stream even if the function forked and shares the socket.
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.channel.shutdown(socket.SHUT_RDWR)
 
-    async def _listen(self) -> None:
+    def _write(self, message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(json.dumps(message).encode() + b"\n")
+
+    async def _listen(self, settings: object) -> None:
         reader, self._writer = await asyncio.open_connection(
-            sock=self._socket, limit=MAX_ANSWER_BYTES
+            sock=self.channel, limit=MAX_MESSAGE_BYTES
         )
         try:
-            # At the end of the stream, the empty line is not JSON.
-            with suppress(OSError, ValueError):
-                self._greeting.set_result(json.loads(await reader.readline()))
-                while message := json.loads(await reader.readline()):
-                    answer = CallResult(message["outcome"], message["seconds"])
-                    self._calls.pop(message["id"]).set_result(answer)
+            if self._process:
+                self._write(settings)
+            while True:
+                reply = json.loads(await reader.readuntil())
+                self._pending.pop(reply["id"]).set_result(reply)
+        except asyncio.LimitOverrunError:
+            self._ending = f"gave over {MAX_MESSAGE_BYTES // 10**6} MB and {self._ending}"
+        except (EOFError, OSError, ValueError, KeyError):
+            pass
         finally:
             self._writer.transport.abort()
-        await asyncio.to_thread(self._reap)
-        lost = self._lost()
-        if not self._greeting.done():
-            problem = f"importing {self._name} {lost.outcome['error']}"
-            self._greeting.set_result({"error": problem})
-        while self._calls:
-            self._calls.popitem()[1].set_result(lost)
+        if self._process:
+            self._ending += f" ({await asyncio.to_thread(_reap, self._process)})"
+        while self._pending:
+            self._pending.popitem()[1].set_result({"error": self._ending, "lost": True})
 
-    def _reap(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_TIMEOUT)
-        self._process.kill()
-        self._process.wait()
 
-    def _lost(self) -> CallResult:
-        code = self._process.returncode
-        how = f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
-        return CallResult({"error": f"ended its process ({how})"}, lost=True)
+async def _arrived(reply: PendingReply, timeout: float) -> dict[str, Any]:
+    await asyncio.wait([reply], timeout=timeout)
+    late = {"error": f"gave no answer within {timeout:g} s", "lost": True}
+    return reply.result() if reply.done() else late
+
+
+def _result_of(reply: dict[str, Any]) -> Any:
+    if "error" in reply:
+        raise (ChildLost if "lost" in reply else ChildFailed)(reply["error"])
+    return reply["result"]
+
+
+def _reap(process: subprocess.Popen[bytes]) -> str:
+    """Waits for the process to end, and says how it did."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_TIMEOUT)
+    process.kill()
+    code = process.wait()
+    return f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"

@@ -13,7 +13,7 @@ from rollstream.consumers.poison_pills import PoisonPillHandler
 from rollstream.log.attempts import Attempts, attempts_folder
 from rollstream.log.topics import Topic
 from rollstream.producers.inbox import Claim
-from rollstream.producers.rollout.quarantine import Quarantine
+from rollstream.producers.rollout.worker import Quarantine
 from rollstream.schemas.errors import Hung, RollstreamError, RunFailed
 from rollstream.schemas.records import DispatcherState, Span, Task, Ticket
 from rollstream.schemas.rollouts import Segment

@@ -155,8 +155,8 @@ async def in_memory(model, context=4096, **sections):
     opened = GatewayContext(
         recipe, recipe.gateway, chat, context, engine, TurnLog(), digest_of(ADMIN)
     )
-    async with serve(opened) as port, aiohttp.ClientSession() as http:
-        gateway = MemoryGateway(None, opened, f"http://127.0.0.1:{port}", http)
+    async with serve(opened) as url, aiohttp.ClientSession() as http:
+        gateway = MemoryGateway(None, opened, url, http)
         gateway.key = await gateway.new_key("agent")
         try:
             yield gateway

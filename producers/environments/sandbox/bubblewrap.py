@@ -28,19 +28,10 @@ def bubblewrap() -> list[str]:
             "code that a model wrote runs only in a sandbox, and there is none: install "
             f"bubblewrap (Linux only), {_OPT_OUT}"
         )
+    files = [*_system(), "--proc", "/proc", "--dev", "/dev"]
     # Older releases lack the first of these, which closes much of the kernel to the code.
     for extra in (["--disable-userns"], []):
-        start = [
-            program,
-            *_ISOLATION,
-            *_NOBODY,
-            *extra,
-            *_system(),
-            "--proc",
-            "/proc",
-            "--dev",
-            "/dev",
-        ]
+        start = [program, *_ISOLATION, *_NOBODY, *extra, *files]
         probe = subprocess.run([*start, "/bin/sh", "-c", ":"], capture_output=True, text=True)
         if probe.returncode == 0:
             return start

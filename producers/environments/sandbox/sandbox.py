@@ -20,6 +20,7 @@ from rollstream.producers.environments.sandbox.bubblewrap import (
     visible,
 )
 from rollstream.producers.environments.sandbox.folders import MAX_DEPTH, entries, scratch_folder
+from rollstream.retry import wait_until
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.environments import SandboxSettings
 
@@ -118,7 +119,7 @@ class Sandbox:
                 env=self._environment(folder) | dict(env),
                 start_new_session=True,
             )
-        return await self._see_out(process, folder, timeout or settings.timeout, disk_before)
+        return await self._supervise(process, folder, timeout or settings.timeout, disk_before)
 
     @property
     def path(self) -> str:
@@ -130,20 +131,22 @@ class Sandbox:
         # Each of NumPy's threads would take its buffers out of the memory limit.
         return {"PATH": self.path, "HOME": home, "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1"}
 
-    async def _see_out(
+    async def _supervise(
         self, process: asyncio.subprocess.Process, folder: Path, timeout: float, disk_before: float
     ) -> Ran:
-        output = bytearray()
-        flood = asyncio.create_task(_read(process, output, self.settings.max_output))
+        output, most = bytearray(), self.settings.max_output
+        flood = asyncio.create_task(_read(process, output, most))
         excess = asyncio.create_task(first_excess(process.pid, folder, self.settings, disk_before))
         stopped = None
+
+        def exited() -> bool:  # wait() would also wait for whatever holds the pipe
+            return process.returncode is not None
+
         try:
             async with asyncio.timeout(timeout):
-                # wait() would also wait for whatever holds the pipe.
-                while process.returncode is None and not excess.done():
-                    if len(output) > self.settings.max_output:
-                        break
-                    await asyncio.sleep(_POLL_SECONDS)
+                await wait_until(
+                    lambda: exited() or excess.done() or len(output) > most, _POLL_SECONDS
+                )
         except TimeoutError:
             stopped = f"it ran for over {timeout:g} s"
         finally:
@@ -152,12 +155,10 @@ class Sandbox:
             stopped = stopped if excess.cancel() else excess.result()
             await asyncio.wait([flood], timeout=_LAST_OUTPUT_SECONDS)
             flood.cancel()
-        while process.returncode is None:
-            await asyncio.sleep(_POLL_SECONDS)
-        if len(output) > self.settings.max_output:
-            stopped = f"it printed over {self.settings.max_output:,} bytes"
-        text = output[: self.settings.max_output].decode(errors="replace")
-        return Ran(text, process.returncode, stopped)
+        await wait_until(exited, _POLL_SECONDS)
+        if len(output) > most:
+            stopped = f"it printed over {most:,} bytes"
+        return Ran(output[:most].decode(errors="replace"), process.returncode or 0, stopped)
 
 
 async def _read(process: asyncio.subprocess.Process, output: bytearray, limit: int) -> None:

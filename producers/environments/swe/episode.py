@@ -1,32 +1,108 @@
 """One attempt at an issue: the agent works on a copy, and the tests run on another."""
 
+import asyncio
+import re
 import shutil
 import signal
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import aiohttp
+from aiohttp import web
 
 from rollstream.log.ports import free_ports
 from rollstream.producers.environments.sandbox.folders import scratch_folder
 from rollstream.producers.environments.sandbox.sandbox import Ran
-from rollstream.producers.environments.swe.gateway_proxy import GatewayProxy
 from rollstream.producers.environments.swe.grading import Grader
 from rollstream.producers.environments.swe.workspace import Row, Workspace
 from rollstream.producers.user_code.agent_variables import for_rollout, write_settings
 from rollstream.producers.user_code.functions import Outcome
+from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, RETRY_HEADER, RUNAWAY_STATUS
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
 from rollstream.schemas.user_input import one_line
 
+_MAX_BODY_BYTES = 32_000_000
+_ROUTES = re.compile(
+    r"(/v1){0,2}/((chat/)?completions|responses|messages(/count_tokens)?|models(/\w[\w:.-]*)?)"
+)
+_PASSED_ON = (
+    "content-type",
+    "anthropic-version",
+    "anthropic-beta",
+    "x-rollstream-role",
+    RETRY_HEADER,
+    IDEMPOTENCY_HEADER,
+)
 _RELAY = Path(__file__).with_name("relay.py")
 _PORT = 8400
 # Clients write beside their settings, and the folder that brings those in is read-only.
 _WITH_SETTINGS = 'cp -R "$1" "$2" && shift 2 && exec "$@"'
 
 
+class GatewayProxy:
+    """The sandbox's one way out: a Unix socket that leads to the gateway's model routes.
+
+    The session's key stays out here, or the agent could set its own reward.
+    """
+
+    def __init__(self, http: aiohttp.ClientSession, url: str, key: str) -> None:
+        self._http, self._url, self._key = http, url, key
+        self.gateway_failed = False
+        """Whether the last request got no answer, which is none of the agent's doing."""
+        self.used = False
+        self._ending = asyncio.timeout(None)
+
+    @asynccontextmanager
+    async def open(self, socket: Path) -> AsyncIterator[None]:
+        """Raises TimeoutError in its block if the agent keeps calling past `agent.max_calls`."""
+        app = web.Application(client_max_size=_MAX_BODY_BYTES)
+        app.router.add_route("*", "/{path:.*}", self._pass_on)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await web.UnixSite(runner, socket).start()
+            async with self._ending:
+                yield
+        finally:
+            await runner.cleanup()
+
+    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
+        if not _ROUTES.fullmatch(request.path):
+            raise web.HTTPNotFound(text="only the model's routes lead out of the sandbox")
+        headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+        headers["authorization"] = f"Bearer {self._key}"
+        body, response = await request.read(), web.StreamResponse(status=502)
+        self.used = True
+        try:
+            async with self._http.request(
+                request.method,
+                self._url + request.path,
+                data=body,
+                headers=headers,
+                timeout=aiohttp.ClientTimeout(),
+            ) as answer:
+                self.gateway_failed = answer.status >= 500
+                if answer.status == RUNAWAY_STATUS:
+                    with suppress(RuntimeError):  # the block is ending already
+                        self._ending.reschedule(0)
+                response.set_status(answer.status)
+                response.content_type = answer.content_type
+                with suppress(aiohttp.ClientConnectionResetError):  # the agent has hung up
+                    await response.prepare(request)
+                    async for chunk in answer.content.iter_any():
+                        await response.write(chunk)
+        except aiohttp.ClientError:
+            self.gateway_failed = True
+        return response
+
+
 class SweEnvironment:
+    """Runs the agent's command on a task's repository in the sandbox, and grades its work."""
+
     def __init__(self, recipe: Recipe, http: aiohttp.ClientSession) -> None:
         assert recipe.swe and recipe.agent and recipe.agent.command
         self._command, self._http = recipe.agent.command, http
@@ -45,7 +121,7 @@ class SweEnvironment:
     async def _play(self, row: Row, scratch: Path, proxy: GatewayProxy) -> Outcome:
         await self._workspace.check_out(row, work := scratch / "work")
         try:
-            ran = await self._run_agent(row, work, scratch / "door", proxy)
+            ran = await self._run_agent(row, work, scratch / "inputs", proxy)
         except TimeoutError:
             ran = Ran("", -signal.SIGKILL, "it kept calling past agent.max_calls")
         if proxy.gateway_failed or not proxy.used:

@@ -6,7 +6,7 @@ It tells a solution that fails from a task that no solution could pass.
 import asyncio
 import re
 import shutil
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -38,30 +38,19 @@ class Grader:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._sound: set[str] = set()
-        self._looking: dict[str, asyncio.Task[None]] = {}
+        self._checking: dict[str, asyncio.Task[None]] = {}
 
     async def passes(self, row: Row, work: Path) -> bool:
-        """Raises InputError if the fault is the task's."""
-        if passed := _passed(row, await self._test(row, work)):
-            self._sound.add(row["instance_id"])
-        else:
-            await self._once(row["instance_id"], lambda: self._require_sound(row))
+        """Whether the agent's work passes the tests. Raises InputError at a fault of the task."""
+        name, passed = row["instance_id"], _passed(row, await self._test(row, work))
+        if not passed and name not in self._sound:
+            # A group's rollouts share one check. A bad verdict is not kept, since tests may flake.
+            if name not in self._checking:
+                self._checking[name] = asyncio.create_task(self._require_sound(row))
+                self._checking[name].add_done_callback(lambda _: self._checking.pop(name))
+            await asyncio.shield(self._checking[name])
+        self._sound.add(name)
         return passed
-
-    async def _once(self, name: str, look: Callable[[], Awaitable[None]]) -> None:
-        """A group's rollouts share one look. Only a good verdict is kept, since tests may flake."""
-
-        async def remember() -> None:
-            try:
-                await look()
-                self._sound.add(name)
-            finally:
-                del self._looking[name]
-
-        if name not in self._sound:
-            if name not in self._looking:
-                self._looking[name] = asyncio.create_task(remember())
-            await asyncio.shield(self._looking[name])
 
     async def _require_sound(self, row: Row) -> None:
         async with scratch_folder() as scratch:
@@ -79,7 +68,7 @@ class Grader:
         workspace, settings = self._workspace, self._workspace.settings
         files = list(dict.fromkeys(name.partition("::")[0] for name in _listed(row)))
         async with scratch_folder() as scratch:
-            clean, inputs = scratch / "clean", scratch / "door"
+            clean, inputs = scratch / "clean", scratch / "inputs"
             tests = await workspace.check_out(row, clean, row.get("test_patch")) | set(files)
             sources = paths_of(row.get("patch") or "")
             await asyncio.to_thread(carry_over, work, clean, tests, settings.protected, sources)

@@ -1,4 +1,4 @@
-"""Runs in the sandbox: gives the agent a port on its own loopback that leads to the hatch.
+"""Runs in the sandbox: gives the agent a port on its own loopback that leads to the proxy.
 
 python relay.py SOCKET PORT COMMAND
 """

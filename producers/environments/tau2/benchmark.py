@@ -14,12 +14,14 @@ from rollstream.producers.chat_clients.interface import (
     json_in,
 )
 from rollstream.producers.environments.checks import run_checker
-from rollstream.producers.environments.instance import EnvironmentInstance, EpisodeError, ToolResult
+from rollstream.producers.environments.instance import EnvironmentInstance, ToolResult
 from rollstream.producers.environments.policy_agent import Overflow, PolicyAgent
 from rollstream.producers.environments.sandbox.sandbox import Sandbox
 from rollstream.producers.environments.user import SimulatedUser
+from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.rewards.interface import Score
 from rollstream.producers.user_code.forks import ForkServer
+from rollstream.producers.user_code.process import Program
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.environments import EnvironmentSettings, Tau2Settings
@@ -31,7 +33,6 @@ _USUAL_LIMITS = (200, 10)
 _DEFAULTS = EnvironmentSettings.model_fields
 # To the benchmark, a call that cannot be read is one of a tool that it does not have.
 _UNREADABLE = "unreadable_call"
-_LIMITS = {"max_steps": "environment.tau2.max_steps"}
 
 
 def tau2_server(settings: Tau2Settings, env: dict[str, str]) -> ForkServer:
@@ -39,9 +40,8 @@ def tau2_server(settings: Tau2Settings, env: dict[str, str]) -> ForkServer:
     if os.path.isdir(python):  # a virtual environment, or a checkout that holds one
         inside = (os.path.join(python, each, "bin/python") for each in ("", ".venv"))
         python = next(filter(os.path.exists, inside), python)
-    return ForkServer(
-        f"τ²-bench in {python}", _BRIDGE, settings.model_dump(), env | _OFFLINE, python
-    )
+    program = Program(_BRIDGE, settings.model_dump(), env | _OFFLINE, python)
+    return ForkServer(f"τ²-bench in {python}", program)
 
 
 def caveat(recipe: Recipe) -> str | None:
@@ -73,24 +73,24 @@ async def play_benchmark(
     user: SimulatedUser,
     judge: ChatClient | None,
 ) -> Score:
-    """Raises Overflow or EpisodeError."""
+    """Raises Overflow or RolloutFailed."""
 
     async def answer(request: dict[str, Any]) -> Message:
         messages, tools = list(map(_plain, request["messages"])), request["tools"] or []
         if request["who"] == "agent":
             agent.tools = tools
             return as_sent(await _agent_reply(agent, messages))
-        with agent.off_the_clock():
+        with agent.deadline_paused():
             if request["who"] == "user":
                 return as_sent(_readable(await user.speak(row, messages, tools)))
             assert judge is not None
             return await _verdicts(judge, row, messages)
 
     ended = await instance.run("the benchmark", "play", judge is not None, answer=answer)
-    if limit := _LIMITS.get(ended["reason"]):
-        raise Overflow(limit)
+    if ended["reason"] == "max_steps":
+        raise Overflow("environment.tau2.max_steps")
     if ended["reason"] == "user_error":
-        raise EpisodeError("user_error", "the simulated user's tool calls kept failing")
+        raise RolloutFailed("user_error", "the simulated user's tool calls kept failing")
     return Score(ended["reward"], ended["parts"])
 
 
@@ -145,11 +145,11 @@ async def _verdicts(judge: ChatClient, row: dict[str, Any], messages: list[Messa
         reply = await judge.answer(CompletionRequest(messages, subject=row))
         results = json_in(reply.message["content"]).get("results")
     except (ChatFailed, ValueError) as error:
-        raise EpisodeError("judge_error", f"the judge {error}") from None
+        raise RolloutFailed("judge_error", f"the judge {error}") from None
     given = results if isinstance(results, list) else []
     given = [e for e in given if isinstance(e, dict) and isinstance(e.get("metExpectation"), bool)]
     if len(given) < wanted:
-        raise EpisodeError("judge_error", f"the judge gave {len(given)} of {wanted} verdicts")
+        raise RolloutFailed("judge_error", f"the judge gave {len(given)} of {wanted} verdicts")
     whole = [{"expectedOutcome": "", "reasoning": ""} | each for each in given]
     return {"role": "assistant", "content": json.dumps({"results": whole})}
 

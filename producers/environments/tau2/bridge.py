@@ -31,21 +31,16 @@ except ImportError as error:
         "installed from its repository"
     ) from None
 
-Ask = Callable[[object], Any]
 _CONSTRUCTOR = registry.get_env_constructor
 
 
-def load(settings: dict[str, Any]) -> Callable[[Ask], "Benchmark"]:
-    if (domain := settings["domain"]) and domain not in registry.get_domains():
-        raise ValueError(f"it has no domain {domain}, only {', '.join(registry.get_domains())}")
-    litellm.suppress_debug_info = True
-    llm_utils.get_response_cost = lambda response: 0.0
-    evaluator_nl_assertions.DEFAULT_LLM_NL_ASSERTIONS = "judge"
-    return lambda ask: Benchmark(settings, ask)
-
-
 class Benchmark:
-    def __init__(self, settings: dict[str, Any], ask: Ask) -> None:
+    def __init__(self, settings: dict[str, Any], ask: Callable[[object], Any]) -> None:
+        if (domain := settings["domain"]) and domain not in (known := registry.get_domains()):
+            raise ValueError(f"it has no domain {domain}, only {', '.join(known)}")
+        litellm.suppress_debug_info = True
+        llm_utils.get_response_cost = lambda response: 0.0
+        evaluator_nl_assertions.DEFAULT_LLM_NL_ASSERTIONS = "judge"
         self._settings, self._ask = settings, ask
         self._asked = ""
         self._silent = False
@@ -131,6 +126,9 @@ class Benchmark:
             )
         self._started = True
         return self._environment
+
+
+load = Benchmark
 
 
 @cache

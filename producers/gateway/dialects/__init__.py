@@ -1,1 +1,1 @@
-"""The three APIs: each reads its requests into an `Ask`, and writes replies in its own shape."""
+"""The model APIs: each reads a body into a `ChatRequest`, and writes replies in its shape."""

@@ -1,10 +1,8 @@
 """Tools that a client runs and does not describe, since the provider's models know them."""
 
-import re
 from typing import NamedTuple
 
-from rollstream.producers.gateway.chat_request import ChatRequest, safe_name
-from rollstream.producers.gateway.dialects.interface import Json
+from rollstream.producers.gateway.chat_request import Json
 
 
 class Builtin(NamedTuple):
@@ -64,16 +62,3 @@ ANTHROPIC_TOOLS = {
         ),
     ),
 }
-
-
-def undated(kind: str) -> str:
-    return re.sub(r"_\d{8}$", "", kind)
-
-
-def leave_out(request: ChatRequest, kind: str) -> None:
-    """A hosted tool is passed over. An agent cannot do without one that it runs itself."""
-    if kind.startswith(("computer", "browser", "memory")):
-        remedy = "declare it as a function, or add it to gateway.ignore"
-        request.refuse("tools", f"the model does not know the tool {safe_name(kind)}: {remedy}")
-    else:
-        request.pass_over_tool(kind)

@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest, Json
 from rollstream.producers.gateway.errors import ApiError
-from rollstream.schemas.conversations import Message, TurnFinish
+from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Piece, Reasoning, Text, ToolCall
 
-Json = dict[str, Any]
 Event = tuple[str | None, Json | str]
 """A server-sent event's name and data."""
 
@@ -31,15 +30,6 @@ class ResponseWriter(Protocol):
 
 
 @dataclass(frozen=True)
-class Answered:
-    """One choice of a provider's response."""
-
-    id: str
-    message: Message
-    finish: TurnFinish
-
-
-@dataclass(frozen=True)
 class Dialect:
     path: str
     id_prefix: str
@@ -47,7 +37,8 @@ class Dialect:
     writer: Callable[[ChatRequest, str, int], ResponseWriter]
     """From the request, the response's id and the prompt's length."""
     error: Callable[[ApiError], Json]
-    read_answer: Callable[[Json], list[Answered]]
+    read_answer: Callable[[Json], Iterable[tuple[Message, bool]]]
+    """Each choice of a provider's response, and whether it was cut off."""
     assemble: Callable[[list[Json]], Json]
     """A provider's whole response, from its events."""
     is_closing: Callable[[Json], bool]

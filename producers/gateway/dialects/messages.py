@@ -1,20 +1,19 @@
 """Anthropic's Messages."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
-from rollstream.producers.gateway.dialects.builtin_tools import ANTHROPIC_TOOLS, leave_out, undated
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest, Json
+from rollstream.producers.gateway.dialects.builtin_tools import ANTHROPIC_TOOLS
 from rollstream.producers.gateway.dialects.interface import (
-    Answered,
     BlockWriter,
     ContentBlock,
     Dialect,
     Event,
-    Json,
 )
 from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
@@ -23,14 +22,7 @@ from rollstream.producers.gateway.dialects.reading import (
     Shape,
     StopStrings,
     Tokens,
-    as_tool,
-    finish_request,
-    force_tools,
     joined,
-    not_text,
-    note_image,
-    set_thinking,
-    take_prefill,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
@@ -130,14 +122,15 @@ def _read(fields: Json) -> ChatRequest:
     if form := output.format or body.output_format:
         request.schema = form.schema_
     if body.thinking:
-        set_thinking(request, body.thinking.type != "disabled")
+        request.set_thinking(body.thinking.type != "disabled")
     if output.effort or (body.thinking and body.thinking.budget_tokens):
         request.notice("thinking is on or off here: effort and budget_tokens have no effect")
     messages = [{"role": "system", "content": _text(request, body.system)}]
     for given in _with_replies_joined(body.messages):
         messages += _messages(request, given)
-    if finish_request(request, messages).messages[-1]["role"] == "assistant":
-        take_prefill(request, PREFILL)
+    request.set_messages(messages)
+    if request.messages[-1]["role"] == "assistant":
+        request.take_prefill(PREFILL)
     return request
 
 
@@ -152,20 +145,20 @@ def _with_replies_joined(messages: list[_Message]) -> Iterator[_Message]:
 
 def _read_tools(request: ChatRequest, body: _MessagesBody) -> None:
     for tool in _offered(body):
-        builtin = ANTHROPIC_TOOLS.get(undated(kind := tool.type or "custom"))
+        builtin = ANTHROPIC_TOOLS.get(re.sub(r"_\d{8}$", "", kind := tool.type or "custom"))
         if kind != "custom" and not builtin:
-            leave_out(request, kind)
+            request.leave_out_tool(kind)
         elif not tool.name:
             request.refuse("tools", "a tool needs a name")
         else:
             description, schema = builtin or (tool.description, tool.input_schema)
-            request.tools.append(as_tool(tool.name, description, schema, tool.strict))
+            request.add_tool(tool.name, description, schema, tool.strict)
     choice = body.tool_choice or _ToolChoice(type="auto")
     request.parallel_calls = not choice.disable_parallel_tool_use and choice.type != "tool"
     if choice.type == "none":
         request.tool_choice = "none"
     elif choice.type != "auto":
-        force_tools(request, [choice.name] if choice.type == "tool" else None)
+        request.force_tools([choice.name] if choice.type == "tool" else None)
 
 
 def _offered(body: _MessagesBody) -> list[_Tool]:
@@ -185,22 +178,20 @@ def _offered(body: _MessagesBody) -> list[_Tool]:
 
 
 def _text(request: ChatRequest, content: str | list[_Block] | Json | None) -> str:
-    if not isinstance(content, list):
-        return (
-            not_text(request, "messages", "an object")
-            if isinstance(content, dict)
-            else content or ""
-        )
-    return joined(_text_of_block(request, block) for block in content)
+    if isinstance(content, list):
+        return joined(_text_of_block(request, block) for block in content)
+    if isinstance(content, dict):
+        return request.refuse_part("messages", "an object")
+    return content or ""
 
 
 def _text_of_block(request: ChatRequest, block: _Block) -> str:
     if block.type == "tool_reference":
         return block.tool_name
     if block.type != "image" or not isinstance(source := block.source, dict):
-        return block.text if block.type == "text" else not_text(request, "messages", block.type)
+        return block.text if block.type == "text" else request.refuse_part("messages", block.type)
     url = f"data:;base64,{source['data']}" if "data" in source else source.get("url")
-    return note_image(request, "messages", block.type, url)
+    return request.note_image("messages", block.type, url)
 
 
 def _messages(request: ChatRequest, given: _Message) -> Iterator[Message]:
@@ -210,15 +201,11 @@ def _messages(request: ChatRequest, given: _Message) -> Iterator[Message]:
     for block in given.blocks:
         if block.type == "tool_result":
             results += 1
-            yield {
-                "role": "tool",
-                "content": _text(request, block.content),
-                "tool_call_id": block.tool_use_id,
-            }
+            result = _text(request, block.content)
+            yield {"role": "tool", "content": result, "tool_call_id": block.tool_use_id}
         elif block.type == "tool_use":
-            message.setdefault("tool_calls", []).append(
-                tool_call(block.id, block.name, block.input)
-            )
+            call = tool_call(block.id, block.name, block.input)
+            message.setdefault("tool_calls", []).append(call)
         elif block.type == "thinking":
             message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
         elif block.type.endswith(("_tool_use", "_tool_result")):
@@ -261,9 +248,8 @@ class _MessagesWriter(BlockWriter):
 
     def closing(self, replies: list[ChatReply]) -> Iterator[Event]:
         yield from self.end_blocks()
-        yield _event(
-            "message_delta", delta=_ending(replies[0]), usage=self._usage(replies[0].tokens)
-        )
+        (reply,) = replies
+        yield _event("message_delta", delta=_ending(reply), usage=self._usage(reply.tokens))
         yield _event("message_stop")
 
     def failure(self, error: ApiError) -> Event:
@@ -298,20 +284,14 @@ def _ending(reply: ChatReply) -> Json:
 
 
 def _error(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(
-        error.status, "api_error" if error.status >= 500 else "invalid_request_error"
-    )
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-def _read_answer(response: Json) -> list[Answered]:
+def _read_answer(response: Json) -> Iterator[tuple[Message, bool]]:
     given = _Message.model_validate({"role": "assistant", "content": response["content"]})
-    cut = response.get("stop_reason") == "max_tokens"
-    return [
-        Answered(
-            response["id"], next(_messages(ChatRequest(""), given)), "length" if cut else "stop"
-        )
-    ]
+    yield next(_messages(ChatRequest(""), given)), response.get("stop_reason") == "max_tokens"
 
 
 def _assemble(events: list[Json]) -> Json:
@@ -325,10 +305,8 @@ def _assemble(events: list[Json]) -> Json:
             for field in event["delta"].keys() & {"text", "thinking", "partial_json"}:
                 block[field] = block.get(field, "") + event["delta"][field]
     for block in blocks.values():
-        if (
-            isinstance(arguments := parse_arguments(block.pop("partial_json", "")), dict)
-            and arguments
-        ):
+        arguments = parse_arguments(block.pop("partial_json", ""))
+        if arguments and isinstance(arguments, dict):
             block["input"] = arguments
     ending: Json = next(each["delta"] for each in events if each["type"] == "message_delta")
     return message | ending | {"content": list(blocks.values())}

@@ -1,20 +1,14 @@
 """What all dialects share in reading a body into a `ChatRequest`."""
 
 import difflib
-import re
-import secrets
 from collections.abc import Collection, Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from rollstream.images.markers import EDGE
-from rollstream.producers.gateway.chat_request import ChatRequest, NotedImage, safe_name
-from rollstream.producers.gateway.dialects.interface import Json
-from rollstream.producers.gateway.errors import ApiError
+from rollstream.producers.gateway.chat_request import ChatRequest, Json, safe_name
 from rollstream.schemas.base import Id
-from rollstream.schemas.conversations import Message, Tool
-from rollstream.schemas.user_input import one_line
 
 MAX_MESSAGES, MAX_TOOLS, MAX_CHOICES = 20_000, 1024, 128
 
@@ -27,8 +21,6 @@ Whole = Annotated[
 ]
 Tokens = Annotated[Whole, Field(ge=1)]
 
-# Claude Code changes it on every call, so no two prompts would begin alike.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 _MAX_UNREAD = 256
 
 # One dialect reads each of these, so in another it is a mistake.
@@ -84,36 +76,13 @@ class Body(Shape):
             name=labels.conversation_id or labels.session_id,
             variables=dict(self.chat_template_kwargs or {}),
         )
-        judge_unread(request, self.model_extra or {}, type(self).model_fields)
+        _check_unread(request, self.model_extra or {}, type(self).model_fields)
         return request
 
 
 class _Labels(Shape):
     conversation_id: Id | None = None
     session_id: Id | None = None
-
-
-def as_tool(
-    name: str, description: str | None, parameters: Json | None, strict: bool | None
-) -> Tool:
-    function = {
-        "name": name,
-        "description": description or "",
-        "parameters": parameters or {"type": "object", "properties": {}},
-    }
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
-
-
-def not_text(request: ChatRequest, param: str, kind: str) -> str:
-    """Returns what stands for it in a forwarded conversation's record."""
-    kind = one_line(kind, 60)
-    request.refuse(param, f"only text is supported, not {kind}")
-    return f"[{kind}]"
-
-
-def note_image(request: ChatRequest, param: str, kind: str, url: object) -> str:
-    request.noted_images[key := secrets.token_hex(16)] = NotedImage(param, kind, str(url))
-    return f"{EDGE}{key}{EDGE}"
 
 
 def joined(parts: Iterable[str]) -> str:
@@ -125,58 +94,7 @@ def joined(parts: Iterable[str]) -> str:
     return "".join(pieces)
 
 
-def set_thinking(request: ChatRequest, on: bool) -> None:
-    request.variables.setdefault("enable_thinking", on)
-
-
-def set_effort(request: ChatRequest, effort: str | None) -> None:
-    if effort is not None:
-        set_thinking(request, effort not in ("none", "minimal"))
-        request.variables.setdefault("reasoning_effort", effort)
-
-
-def force_tools(request: ChatRequest, names: list[str] | None) -> None:
-    known = {tool["function"]["name"] for tool in request.tools}
-    request.tool_choice, request.allowed_tools = "required", names
-    unknown = [name for name in names or () if name not in known]
-    if request.hosted_tools and (unknown or not known or names == []):
-        wanted = safe_name(unknown[0] if unknown else min(request.hosted_tools))
-        request.refuse(
-            "tool_choice", f"{wanted} is no tool of the client's, and hosted ones never run"
-        )
-    elif not known or names == []:
-        request.refuse("tool_choice", "it needs tools to choose from")
-    elif unknown:
-        request.refuse("tool_choice", f"no tool is named {unknown[0]!r:.100}")
-
-
-def take_prefill(request: ChatRequest, param: str) -> None:
-    """Has the reply go on from the last message."""
-    begun = request.messages[-1]
-    if begun["role"] != "assistant" or len(request.messages) == 1:
-        request.refuse(param, "a prefill is an assistant's message after at least one other")
-    elif begun.get("tool_calls"):
-        request.refuse(param, "a reply cannot go on after a tool call: add the tool's result")
-    elif not (begun["content"] or begun.get("reasoning_content")):
-        request.messages.pop()
-    else:
-        request.prefilled = True
-        if request.schema is not None or request.tool_choice == "required":
-            request.refuse(param, "a prefilled reply cannot have a schema or a forced tool_choice")
-
-
-def finish_request(request: ChatRequest, messages: list[Message]) -> ChatRequest:
-    """Templates know no developer."""
-    for message in messages:
-        if message["role"] in ("system", "developer"):
-            message |= {"role": "system", "content": _BILLING_LINE.sub("", message["content"])}
-    request.messages = [each for each in messages if each["content"] or each["role"] != "system"]
-    if not request.messages:
-        raise next(iter(request.refusals), ApiError(400, "there is no message to answer"))
-    return request
-
-
-def judge_unread(request: ChatRequest, unread: Json, known: Collection[str]) -> None:
+def _check_unread(request: ChatRequest, unread: Json, known: Collection[str]) -> None:
     """`known` are the parameters that the dialect reads."""
     given = {name: value for name, value in unread.items() if value is not None}
     if len(given) > _MAX_UNREAD:
@@ -191,6 +109,6 @@ def judge_unread(request: ChatRequest, unread: Json, known: Collection[str]) -> 
         elif meant := difflib.get_close_matches(name[:60].lower(), misspelt, 1, cutoff=0.9):
             request.refuse(safe_name(name), f"no such parameter: did you mean {meant[0]}?")
         elif name in ("mcp_servers", "web_search_options") and value != []:
-            request.pass_over_tool(name)
+            request.leave_out_tool(name)
         elif value:
-            request.pass_over(f"{safe_name(name)} has no effect here")
+            request.hint(f"{safe_name(name)} has no effect here")

@@ -7,16 +7,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.chat_request import ChatRequest, Declared
-from rollstream.producers.gateway.dialects.interface import Json
-from rollstream.producers.gateway.dialects.openai_shapes import ContentPart, text_of
-from rollstream.producers.gateway.dialects.openai_tools import (
+from rollstream.producers.gateway.chat_request import ChatRequest, Declared, Json
+from rollstream.producers.gateway.dialects.openai_common import (
+    ContentPart,
     OpenAITool,
     add_tools,
     custom_input,
     flat_name,
+    text_of,
 )
-from rollstream.producers.gateway.dialects.reading import MAX_TOOLS, Shape, not_text
+from rollstream.producers.gateway.dialects.reading import MAX_TOOLS, Shape
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
 from rollstream.text.tool_calls import ToolCall, parse_arguments, spell_arguments, tool_call
@@ -97,7 +97,7 @@ def as_messages(request: ChatRequest, items: list[ResponseItem]) -> list[Message
                 {"role": "tool", "content": _result(request, item), "tool_call_id": call}
             )
         elif item.type != "additional_tools":
-            not_text(request, "input", item.type)
+            request.refuse_part("input", item.type)
     return messages
 
 

@@ -8,28 +8,24 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatReply, ChatRequest
+from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatReply, ChatRequest, Json
 from rollstream.producers.gateway.dialects.interface import (
-    Answered,
     BlockWriter,
     ContentBlock,
     Dialect,
     Event,
-    Json,
 )
-from rollstream.producers.gateway.dialects.openai_shapes import (
+from rollstream.producers.gateway.dialects.openai_common import (
     Format,
     ToolsBody,
     logprobs_in,
     openai_error,
+    read_choice,
 )
-from rollstream.producers.gateway.dialects.openai_tools import read_choice
 from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
     Shape,
     Tokens,
-    finish_request,
-    set_effort,
 )
 from rollstream.producers.gateway.dialects.response_items import (
     RESPONSE_PREFIX,
@@ -41,10 +37,15 @@ from rollstream.producers.gateway.dialects.response_items import (
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
+from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Piece, Reasoning, ToolCall
 
 _LOGPROBS = "message.output_text.logprobs"
 _ENDINGS = ("response.completed", "response.incomplete")
+_ECHOED = (
+    *("tools", "tool_choice", "instructions", "metadata", "previous_response_id"),
+    *("temperature", "top_p", "top_logprobs", "max_output_tokens", "text"),
+)
 # For each type of call that is streamed: its field, and the name of its events.
 _STREAMED = {
     "function_call": ("arguments", "function_call_arguments"),
@@ -84,34 +85,23 @@ def _read(fields: Json) -> ChatRequest:
     body.read_shared(request, body.text.format if body.text else None, _LOGPROBS in included)
     if included - {_LOGPROBS}:
         request.notice("include has no effect here, but for log-probs")
-    items = (
-        [ResponseItem(role="user", content=body.input)]
-        if isinstance(body.input, str)
-        else body.input
-    )
+    given = body.input
+    items = [ResponseItem(role="user", content=given)] if isinstance(given, str) else given
     add_tools_of(request, items)
     read_choice(request, body.tool_choice)
     request.max_tokens, request.previous = body.max_output_tokens, body.previous_response_id
     if named := body.conversation:
         request.name, request.resumes = named if isinstance(named, str) else named.id, True
-    set_effort(request, body.reasoning.effort if body.reasoning else None)
+    request.set_effort(body.reasoning.effort if body.reasoning else None)
     if body.text and body.text.verbosity:
         request.notice("verbosity has no effect here")
     if body.truncation == "auto":
         request.notice("truncation has no effect here: a context that is too long is refused")
-    request.echo = {
-        "tools": [],
-        "tool_choice": "auto",
-        "parallel_tool_calls": request.parallel_calls,
-    } | {key: fields[key] for key in _ECHOED if fields.get(key) is not None}
+    defaults = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": request.parallel_calls}
+    request.echo = defaults | {key: fields[key] for key in _ECHOED if fields.get(key) is not None}
     system = [{"role": "system", "name": INSTRUCTIONS, "content": body.instructions or ""}]
-    return finish_request(request, system + as_messages(request, items))
-
-
-_ECHOED = (
-    *("tools", "tool_choice", "instructions", "metadata", "previous_response_id"),
-    *("temperature", "top_p", "top_logprobs", "max_output_tokens", "text"),
-)
+    request.set_messages(system + as_messages(request, items))
+    return request
 
 
 class _ResponsesWriter(BlockWriter):
@@ -221,14 +211,9 @@ def _kind(block: ContentBlock) -> str:
     return "reasoning_text" if isinstance(block.first, Reasoning) else "output_text"
 
 
-def _read_answer(response: Json) -> list[Answered]:
+def _read_answer(response: Json) -> Iterator[tuple[Message, bool]]:
     items = [ResponseItem(role="assistant"), *map(ResponseItem.model_validate, response["output"])]
-    cut = response.get("status") == "incomplete"
-    return [
-        Answered(
-            response["id"], as_messages(ChatRequest(""), items)[0], "length" if cut else "stop"
-        )
-    ]
+    yield as_messages(ChatRequest(""), items)[0], response.get("status") == "incomplete"
 
 
 def _assemble(events: list[Json]) -> Json:

@@ -21,8 +21,7 @@ from rollstream.producers.rewards.interface import RewardRunner
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rewards.review import Review
 from rollstream.producers.user_code.functions import REDACTION
-from rollstream.producers.user_code.pool import CallPool
-from rollstream.producers.user_code.process import UserFunction
+from rollstream.producers.user_code.pool import CallPool, UserFunction
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task

@@ -3,32 +3,31 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
-from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
-from rollstream.producers.gateway.dialects.openai_shapes import (
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest, Json
+from rollstream.producers.gateway.dialects.interface import Dialect, Event
+from rollstream.producers.gateway.dialects.openai_common import (
     ChoicesBody,
     ContentPart,
     Format,
     ToolsBody,
+    assemble_choices,
     closing_chunks,
+    custom_input,
     ends_a_choice,
     logprobs_in,
     openai_error,
+    read_choice,
     text_of,
     usage_of,
-    whole_answer,
 )
-from rollstream.producers.gateway.dialects.openai_tools import custom_input, read_choice
 from rollstream.producers.gateway.dialects.reading import (
     MAX_MESSAGES,
     Shape,
-    finish_request,
-    set_effort,
-    take_prefill,
 )
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
@@ -81,14 +80,14 @@ def _read(fields: Json) -> ChatRequest:
     body.read_shared(request, body.response_format, bool(body.logprobs))
     read_choice(request, body.tool_choice)
     body.read_choices(request)
-    set_effort(request, body.reasoning_effort)
+    request.set_effort(body.reasoning_effort)
     if set(body.modalities or ()) - {"text"}:
         request.refuse("modalities", "only text is supported")
-    finish_request(request, [_message(request, each) for each in body.messages])
+    request.set_messages([_message(request, each) for each in body.messages])
     if body.continue_final_message:
-        take_prefill(request, "continue_final_message")
+        request.take_prefill("continue_final_message")
     elif body.messages[-1].prefix or body.messages[-1].partial:
-        take_prefill(request, "messages")
+        request.take_prefill("messages")
     elif body.add_generation_prompt is False:
         request.refuse("add_generation_prompt", "false needs continue_final_message")
     return request
@@ -182,36 +181,23 @@ def _finish_reason(reply: ChatReply) -> str:
     return "length" if reply.finish == "length" else "tool_calls" if reply.calls else "stop"
 
 
-def _read_answer(response: Json) -> list[Answered]:
-    return [
-        Answered(
-            response["id"],
-            _message(
-                ChatRequest(""),
-                _ChatMessage.model_validate(choice["message"] | {"role": "assistant"}),
-            ),
-            "length" if choice.get("finish_reason") == "length" else "stop",
-        )
-        for choice in response["choices"]
-    ]
+def _read_answer(response: Json) -> Iterator[tuple[Message, bool]]:
+    for choice in response["choices"]:
+        given = _ChatMessage.model_validate(choice["message"] | {"role": "assistant"})
+        yield _message(ChatRequest(""), given), choice.get("finish_reason") == "length"
 
 
-def _assemble(chunks: list[Json]) -> Json:
-    choices: dict[int, Json] = {}
-    for part in (choice for chunk in chunks for choice in chunk.get("choices") or ()):
-        choice = choices.setdefault(part.get("index", 0), {"message": {}, "calls": {}})
-        choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
-        delta = part.get("delta") or {}
-        _extend(choice["message"], delta, ("content", "reasoning_content", "reasoning"))
-        for piece in delta.get("tool_calls") or ():
-            call = choice["calls"].setdefault(piece.get("index", 0), {})
-            call["id"] = piece.get("id") or call.get("id", "")
-            for kind, text in (("function", "arguments"), ("custom", "input")):
-                if piece.get(kind):
-                    _extend(call.setdefault(kind, {}), piece[kind], ("name", text))
-    for choice in choices.values():
-        choice["message"]["tool_calls"] = list(choice["calls"].values())
-    return whole_answer(chunks, choices)
+def _extend_choice(choice: Json, part: Json) -> None:
+    message, calls = choice.setdefault("message", {}), choice.setdefault("calls", {})
+    delta = part.get("delta") or {}
+    _extend(message, delta, ("content", "reasoning_content", "reasoning"))
+    for piece in delta.get("tool_calls") or ():
+        call = calls.setdefault(piece.get("index", 0), {})
+        call["id"] = piece.get("id") or call.get("id", "")
+        for kind, text in (("function", "arguments"), ("custom", "input")):
+            if piece.get(kind):
+                _extend(call.setdefault(kind, {}), piece[kind], ("name", text))
+    message["tool_calls"] = list(calls.values())
 
 
 def _extend(whole: Json, delta: Json, fields: tuple[str, ...]) -> None:
@@ -226,6 +212,6 @@ DIALECT = Dialect(
     writer=_ChatWriter,
     error=openai_error,
     read_answer=_read_answer,
-    assemble=_assemble,
+    assemble=partial(assemble_choices, _extend_choice),
     is_closing=ends_a_choice,
 )

@@ -2,24 +2,26 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
-from rollstream.producers.gateway.dialects.interface import Answered, Dialect, Event, Json
-from rollstream.producers.gateway.dialects.openai_shapes import (
+from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest, Json
+from rollstream.producers.gateway.dialects.interface import Dialect, Event
+from rollstream.producers.gateway.dialects.openai_common import (
     ChoicesBody,
     TopLogprobs,
+    assemble_choices,
     closing_chunks,
     ends_a_choice,
     openai_error,
     usage_of,
-    whole_answer,
 )
 from rollstream.producers.gateway.dialects.reading import MAX_CHOICES, Whole
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.logprobs import logprobs_of
+from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Piece, Text
 
 _Ids = Annotated[list[Annotated[Whole, Field(ge=0)]], Field(min_length=1)]
@@ -106,24 +108,14 @@ class _TextWriter:
         }
 
 
-def _read_answer(response: Json) -> list[Answered]:
-    return [
-        Answered(
-            response["id"],
-            {"role": "assistant", "content": "" + choice["text"]},
-            "length" if choice.get("finish_reason") == "length" else "stop",
-        )
-        for choice in response["choices"]
-    ]
+def _read_answer(response: Json) -> Iterator[tuple[Message, bool]]:
+    for choice in response["choices"]:
+        message = {"role": "assistant", "content": "" + choice["text"]}  # raises unless it is text
+        yield message, choice.get("finish_reason") == "length"
 
 
-def _assemble(chunks: list[Json]) -> Json:
-    choices: dict[int, Json] = {}
-    for part in (choice for chunk in chunks for choice in chunk.get("choices") or ()):
-        choice = choices.setdefault(part.get("index", 0), {"text": ""})
-        choice["text"] += part.get("text") or ""
-        choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
-    return whole_answer(chunks, choices)
+def _extend_choice(choice: Json, part: Json) -> None:
+    choice["text"] = choice.get("text", "") + (part.get("text") or "")
 
 
 DIALECT = Dialect(
@@ -133,6 +125,6 @@ DIALECT = Dialect(
     writer=_TextWriter,
     error=openai_error,
     read_answer=_read_answer,
-    assemble=_assemble,
+    assemble=partial(assemble_choices, _extend_choice),
     is_closing=ends_a_choice,
 )
