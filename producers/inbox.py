@@ -54,7 +54,7 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
             yield inbox
 
     async def on_partitions_revoked(self, revoked: list[TopicPartition]) -> None:
-        """Running rollouts go on: the grouper takes the first attempt that fills a slot."""
+        """Lets running rollouts go on: the grouper takes the first attempt that fills a slot."""
 
     async def on_partitions_assigned(self, assigned: list[TopicPartition]) -> None:
         self._ends_when_assigned = await self._log.ends(Topic.TASKS)
@@ -84,7 +84,7 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
         ]
 
     def _inherited(self, span: Span) -> bool:
-        """It was on the log before this worker got the partition, so another may have begun it."""
+        """Whether another worker may have begun it, before this one got the partition."""
         return span.first < self._ends_when_assigned.get(span.partition, span.first + 1)
 
     def finish(self, claim: Claim) -> None:

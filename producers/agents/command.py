@@ -38,7 +38,7 @@ async def run_command(
     key: str,
     env: dict[str, str],
 ) -> Outcome:
-    """The task is never part of the command line, so no row can be taken for shell code."""
+    """Runs the command for one rollout. The task goes to its input, so no row is shell code."""
     watched, alive = os.pipe()
     async with AsyncExitStack() as stack:
         stack.callback(os.close, alive)

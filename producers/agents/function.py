@@ -69,7 +69,7 @@ def _entry_point(found: Any, name: str) -> Any:
 
 
 def _reads_keywords(run: Function, parameters: Parameters) -> bool:
-    """AReaL's config says how an agent learns its address. Here only the code can tell."""
+    """Whether the agent takes its address from keywords. Here only its code can tell."""
     if "base_url" in parameters.named or parameters.rest is None:
         return "base_url" in parameters.named
     code = getattr(inspect.unwrap(run), "__code__", None)
@@ -81,7 +81,7 @@ def _reads_keywords(run: Function, parameters: Parameters) -> bool:
 
 
 def _by_keywords(run: Function, parameters: Parameters) -> Function:
-    """AReaL's inline mode. The environment's keys are left alone: they may be a judge's."""
+    """Adapts AReaL's inline mode. The environment's keys are left alone: they may be a judge's."""
     new_client = _http_clients()
 
     async def call(row: Row, url: str, key: str, prompt: list[Row] | None) -> object:
@@ -94,7 +94,7 @@ def _by_keywords(run: Function, parameters: Parameters) -> Function:
 
 
 def _by_environment(run: Function, parameters: Parameters) -> Function:
-    """AReaL's subproc mode. The adapter is not async, so each call has a process to itself."""
+    """Adapts AReaL's subproc mode. The adapter is sync, so each call has a process to itself."""
 
     async def call(row: Row, url: str, key: str, prompt: list[Row] | None) -> object:
         lacking = {"api_key": key, "http_client": None}
@@ -106,7 +106,7 @@ def _by_environment(run: Function, parameters: Parameters) -> Function:
 
 
 def _data(row: Row, prompt: list[Row] | None) -> Row:
-    """AReaL's loaders put the prompt under `messages`."""
+    """The row as AReaL's loaders give it, with the prompt under `messages`."""
     return ({"messages": prompt} if prompt else {}) | row
 
 

@@ -71,7 +71,7 @@ class GatewayClient:
 
 
 class CallLimitWatcher:
-    """One question to the gateway covers all of a worker's rollouts."""
+    """Ends the agents that keep calling past `agent.max_calls`. One poll covers all of them."""
 
     def __init__(self, gateway: GatewayClient) -> None:
         self._gateway = gateway

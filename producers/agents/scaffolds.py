@@ -39,7 +39,7 @@ class Workflow(ABC):
     async def run(
         self, task: Row, base_url: str, api_key: str, prompt: Transcript | None = None
     ) -> Chosen:
-        """This makes a workflow an `agent.function`."""
+        """Solves a task against the gateway, which makes a workflow an `agent.function`."""
         async with http_session() as http:
             headers = {ATTEMPTS_HEADER: str(self.attempts)}
             endpoint = Endpoint(
@@ -139,6 +139,6 @@ class Retry(_Repeating):
 
 
 async def _read(reading: Reading, task: Row, attempt: Transcript) -> Any:
-    """A plain function gets a thread, since all rollouts share this event loop."""
+    """Calls a reading. A plain function gets a thread, since all rollouts share this event loop."""
     result = await asyncio.to_thread(reading, task, attempt)
     return await result if inspect.isawaitable(result) else result

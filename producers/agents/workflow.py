@@ -19,12 +19,7 @@ from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.gateway.untrained import NO_CALL
 from rollstream.producers.jobs import Job, RolloutFailed
 from rollstream.producers.recorder.returns import require_every_role
-from rollstream.producers.rewards.interface import (
-    RewardRunner,
-    Score,
-    Transcript,
-    read_score,
-)
+from rollstream.producers.rewards.interface import RewardRunner, Score, Transcript, read_score
 from rollstream.producers.rewards.review import Review
 from rollstream.producers.user_code.functions import Outcome
 from rollstream.schemas.recipe import Recipe
@@ -51,7 +46,7 @@ class _Attempt:
 
     @property
     def last_turns(self) -> dict[str, str]:
-        """By each role that got a reply."""
+        """The last turn of each role that got a reply."""
         calls = zip(self.seen.get("roles", ()), self.seen["interaction_ids"], strict=False)
         return {role: turn for role, turn in calls if role and turn not in self.seen["lost"]}
 
@@ -208,7 +203,7 @@ class AgentWorkflow:
     async def _reviewed(
         self, job: Job, attempt: _Attempt, scores: Scores
     ) -> Scores | RolloutFailed:
-        """The review goes to the last turn, and to every role."""
+        """Adds the review to the last turn's score, and to every role's."""
         if not self.review.active:
             return scores
         last = None if None in scores else attempt.last_turn

@@ -1,4 +1,4 @@
-"""A speaker behind an OpenAI-compatible URL."""
+"""A chat client behind an OpenAI-compatible URL."""
 
 import json
 import secrets
@@ -28,7 +28,7 @@ _TOO_LONG = ("context_length_exceeded", "maximum context length", "context lengt
 
 
 class _Transient(Unavailable):
-    """Another try may work."""
+    """A failure that another try may not have."""
 
 
 @dataclass
@@ -43,14 +43,14 @@ class Endpoint:
     headers: Mapping[str, str] = field(default_factory=dict)
     _unsupported: set[str] = field(default_factory=set)
 
-    async def answer(self, question: CompletionRequest) -> Completion:
+    async def answer(self, request: CompletionRequest) -> Completion:
         headers = {**self.headers, **({"authorization": f"Bearer {self.key}"} if self.key else {})}
         if self.is_gateway:  # so that it can tell a retry from a vote
             headers[IDEMPOTENCY_HEADER] = secrets.token_hex(8)
-        return await retry(lambda: self._ask(question, headers), _Transient, pauses=_PAUSES)
+        return await retry(lambda: self._ask(request, headers), _Transient, pauses=_PAUSES)
 
-    async def _ask(self, question: CompletionRequest, headers: dict[str, str]) -> Completion:
-        body = self._body(question)
+    async def _ask(self, request: CompletionRequest, headers: dict[str, str]) -> Completion:
+        body = self._body(request)
         status, text = await self._post(body, headers)
         if status == 200:
             return _read(text)
@@ -63,21 +63,21 @@ class Endpoint:
         }
         if status in (400, 422) and refused:
             self._unsupported |= refused
-            return await self._ask(question, headers)
+            return await self._ask(request, headers)
         lasting = Unavailable if status in _ACCESS_DENIED else ChatFailed
         raise (_Transient if status in _TRY_AGAIN else lasting)(f"answered {status}: {problem}")
 
-    def _body(self, question: CompletionRequest) -> dict[str, Any]:
-        body = {**self.parameters, "messages": list(map(as_sent, question.messages))}
-        if question.tools:
-            body["tools"] = list(question.tools)
-        if question.schema and "response_format" not in self._unsupported:
-            schema = {"name": "answer", "schema": question.schema}
+    def _body(self, request: CompletionRequest) -> dict[str, Any]:
+        body = {**self.parameters, "messages": list(map(as_sent, request.messages))}
+        if request.tools:
+            body["tools"] = list(request.tools)
+        if request.schema and "response_format" not in self._unsupported:
+            schema = {"name": "answer", "schema": request.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if "max_tokens" in self._unsupported and "max_tokens" in body:
             body["max_completion_tokens"] = body.pop("max_tokens")
-        if self.is_gateway and question.max_total_tokens:
-            body["max_total_tokens"] = question.max_total_tokens
+        if self.is_gateway and request.max_total_tokens:
+            body["max_total_tokens"] = request.max_total_tokens
         return body
 
     async def _post(self, body: dict[str, Any], headers: dict[str, str]) -> tuple[int, str]:
@@ -101,7 +101,7 @@ class Endpoint:
 
 
 def as_sent(message: Message) -> Message:
-    """The API wants a call's arguments as text."""
+    """The message as the API takes it, with a call's arguments as text."""
     calls = []
     for call in message.get("tool_calls") or ():
         spelled = {"arguments": spell_arguments(call["function"]["arguments"])}
@@ -110,7 +110,7 @@ def as_sent(message: Message) -> Message:
 
 
 def as_received(given: Any) -> Message:
-    """Raises ValueError. Arguments that are no JSON stay text, for the caller to refuse."""
+    """Reads a reply, or raises ValueError. Arguments that are no JSON stay text."""
     try:
         message = {"role": "assistant", "content": given.get("content") or ""}
         if reasoning := given.get("reasoning_content"):
@@ -146,5 +146,5 @@ def _read(text: str) -> Completion:
 
 
 def http_session(*, trust_env: bool = False) -> aiohttp.ClientSession:
-    """With no cap on connections, so that slow replies keep no other request waiting."""
+    """A session with no cap on connections, so that slow replies keep no other request waiting."""
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), trust_env=trust_env)

@@ -33,7 +33,7 @@ class Completion:
 
 
 class ChatFailed(RollstreamError):
-    """Worded to follow the speaker's name."""
+    """The model gave no reply. The message is worded to follow the model's name."""
 
 
 class Unavailable(ChatFailed):
@@ -45,8 +45,8 @@ class ContextFull(ChatFailed):
 
 
 class ChatClient(Protocol):
-    async def answer(self, question: CompletionRequest) -> Completion:
-        """Raises ChatFailed."""
+    async def answer(self, request: CompletionRequest) -> Completion:
+        """Gets one reply, or raises ChatFailed."""
 
 
 def json_in(text: str) -> dict[str, Any]:

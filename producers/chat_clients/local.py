@@ -1,4 +1,4 @@
-"""A speaker in this process, on the local engine. Its weights never change."""
+"""A chat client in this process, on the local engine. Its weights never change."""
 
 import asyncio
 import secrets
@@ -15,11 +15,7 @@ from rollstream.producers.chat_clients.interface import (
     Unavailable,
 )
 from rollstream.producers.policy.loading import Policy, open_policy
-from rollstream.producers.recorder.prompts import (
-    PromptTooLong,
-    exact_prompt,
-    require_room,
-)
+from rollstream.producers.recorder.prompts import PromptTooLong, exact_prompt, require_room
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.environments import ChatModelSettings
@@ -34,10 +30,10 @@ class LocalChatClient:
     settings: ChatModelSettings
     model: Policy
 
-    async def answer(self, question: CompletionRequest) -> Completion:
+    async def answer(self, request: CompletionRequest) -> Completion:
         try:
             async with asyncio.timeout(self.settings.timeout):
-                return await self._sample(question)
+                return await self._sample(request)
         except TimeoutError:
             raise Unavailable(f"gave no answer within {self.settings.timeout:g} s") from None
         except PromptTooLong as error:
@@ -45,14 +41,14 @@ class LocalChatClient:
         except RollstreamError as error:
             raise ChatFailed(f"failed: {error}") from None
 
-    async def _sample(self, question: CompletionRequest) -> Completion:
+    async def _sample(self, request: CompletionRequest) -> Completion:
         chat, context = self.model.chat, self.model.context_length
-        context = min(context, question.max_total_tokens or context)
-        text = chat.render(question.messages, question.tools)
+        context = min(context, request.max_total_tokens or context)
+        text = chat.render(request.messages, request.tools)
         require_room(exact := exact_prompt(chat, text, {}, context), context)
         prompt, temperature = exact.tokens, self.settings.temperature
         limit = min(self.settings.max_tokens, context - len(prompt))
-        schema = question.schema
+        schema = request.schema
         sampling = Sampling(
             max_new_tokens=limit,
             temperature=1.0 if temperature is None else temperature,
@@ -61,7 +57,7 @@ class LocalChatClient:
         )
         reply = await self.model.engine.generate(prompt, sampling)
         tokens = [token for segment in reply.segments for token in segment.tokens.tolist()]
-        reader = ReplyReader(chat, text, question.tools)
+        reader = ReplyReader(chat, text, request.tools)
         for token in tokens:
             reader.feed(token)
         reader.finish()

@@ -1,4 +1,4 @@
-"""Opens the speaker that a block of the recipe describes."""
+"""Opens the client that a block of the recipe describes."""
 
 import os
 from collections.abc import AsyncIterator
@@ -22,7 +22,7 @@ from rollstream.schemas.user_functions import Contract
 
 
 class ChatClients:
-    """Opens each block's speaker at its first use. Blocks that name one local model share it."""
+    """Opens each block's client at its first use. Blocks that name one local model share it."""
 
     def __init__(self, recipe: Recipe, stack: AsyncExitStack) -> None:
         self._recipe, self._stack = recipe, stack
@@ -40,7 +40,7 @@ class ChatClients:
 
 @asynccontextmanager
 async def open_chat_client(recipe: Recipe, block: str) -> AsyncIterator[ChatClient]:
-    """`block` is its key, such as `user`. Raises InputError for what can never work."""
+    """Opens the client of a block such as `user`. Raises InputError for what can never work."""
     settings = recipe.chat_models[block]
     if settings.script:
         contract = Contract("script", f"{block}.script", ("task", "messages"))
@@ -66,9 +66,9 @@ class Script:
 
     function: ForkedFunction
 
-    async def answer(self, question: CompletionRequest) -> Completion:
+    async def answer(self, request: CompletionRequest) -> Completion:
         try:
-            said = await self.function.call(dict(question.subject), question.messages)
+            said = await self.function.call(dict(request.subject), request.messages)
             return Completion(as_received({"content": said} if isinstance(said, str) else said))
         except ChildFailed as error:
             raise ChatFailed(str(error)) from None

@@ -93,7 +93,7 @@ class _Dispatcher:
                 self._tickets.on_drop(entry.record)
 
     async def _announce_extent(self, control: ControlState) -> None:
-        """The trainer learns from this how long the run is, and which batch is the last."""
+        """Tells the trainer how long the run is, and which batch is the last."""
         await control.poll(0)
         if control.start and control.start is not self._start:
             # The trainer alone may have been restarted with other epochs.
@@ -105,7 +105,7 @@ class _Dispatcher:
             await control.catch_up()
 
     async def _issue_tickets(self) -> None:
-        """One at a time, so that the highest ticket on the log always holds the whole state."""
+        """Fills the room one ticket at a time, so that the highest one holds the whole state."""
         tickets = self._tickets
         if not tickets.has_room() or await self._is_trained():
             return

@@ -85,7 +85,7 @@ class TicketPolicy:
             self.next_number += 1
 
     def overdue(self, clock: float) -> list[Expiry]:
-        """Repeated until the grouper's drop comes back, since only the grouper decides."""
+        """Expiries for late tickets, repeated until the grouper, which decides, drops them."""
         due = [
             number
             for number, ticket in self.open.items()
@@ -134,7 +134,7 @@ class TicketPolicy:
         return number
 
     def _streak_around(self, number: int) -> list[Drop]:
-        """By ticket number, so that neither the batch size nor a slow trainer makes a streak."""
+        """The drops next to a ticket by number, so that no batch size or slow trainer makes one."""
         first = last = number
         while first - 1 in self._dropped:
             first -= 1

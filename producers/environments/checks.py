@@ -48,7 +48,7 @@ async def replay(instance: EnvironmentInstance, actions: list[dict[str, Any]]) -
 
 
 def was_told(facts: list[str], transcript: list[Message]) -> bool:
-    """Whatever the letter case, and with or without commas in numbers."""
+    """Whether the replies hold every fact, in any letter case and with or without commas."""
 
     def plain(text: str) -> str:
         return text.casefold().replace(",", "")
@@ -58,7 +58,8 @@ def was_told(facts: list[str], transcript: list[Message]) -> bool:
 
 
 async def require_scorable(recipe: Recipe, forks: ForkServer, tasks: Iterable[Task]) -> None:
-    """All are tried in the first one's environment, and a suspect again in its own."""
+    """Raises InputError for a task that the environment could not score. It calls no tool."""
+    # All are tried in the first one's environment, and a suspect again in its own.
     assert recipe.environment is not None
     timeout, rest = recipe.environment.tool_timeout, iter(tasks)
     task = first = next(rest)

@@ -69,7 +69,7 @@ class Environment:
         return EnvironmentInstance.open(self._forks, row, self.settings.tool_timeout)
 
     async def play(self, task: Task, policy: ChatClient) -> Episode:
-        """Raises RolloutFailed."""
+        """Plays and scores one episode, or raises RolloutFailed."""
         row, score, overflow = task.row, None, None
         async with self.instance(row) as instance:
             agent = PolicyAgent(policy, self.settings, row)

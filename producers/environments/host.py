@@ -36,7 +36,7 @@ def _load_maker(name: str) -> Function:
 
 
 def _warm_up(text: str) -> None:
-    """Pydantic imports much at its first use, which the forks are spared."""
+    """Stands in for a tool, since pydantic imports much at its first use. Forks are spared that."""
 
 
 class EnvironmentHost:
@@ -123,7 +123,7 @@ load = EnvironmentHost
 
 
 def _ordered(value: Any) -> Any:
-    """Equal sets may list their members in different orders."""
+    """The value with its sets sorted, since equal sets may list their members differently."""
     if isinstance(value, dict):
         return {key: _ordered(each) for key, each in value.items()}
     if isinstance(value, set | frozenset):

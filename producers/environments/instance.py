@@ -1,4 +1,4 @@
-"""One rollout's environment, in a fork of its own, as the worker sees it."""
+"""The worker's handle on one rollout's environment, which runs in a fork of its own."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -31,7 +31,7 @@ class EnvironmentInstance:
     async def open(
         cls, forks: ForkServer, row: dict[str, Any], timeout: float
     ) -> AsyncIterator[Self]:
-        """Raises RolloutFailed, as its methods do."""
+        """Begins the task in a fresh fork. Raises RolloutFailed, as the other methods do."""
         try:
             async with forks.fork() as fork:
                 instance = cls(fork, timeout)
@@ -48,7 +48,7 @@ class EnvironmentInstance:
             raise RolloutFailed("environment_error", f"the environment {error}") from None
 
     async def call(self, name: str, arguments: object) -> ToolResult:
-        """A wrong call gets an error that the model can act on."""
+        """Calls a tool. A wrong call gets an error that the model can act on."""
         if fault := self._fault_in_form(name, arguments):
             return ToolResult(f"Error: {fault}", True)
         text, failed = await self.run(f"the tool {name}", "call", name, arguments)
@@ -57,7 +57,7 @@ class EnvironmentInstance:
         return ToolResult(prefix + text, failed)
 
     async def fault_in_call(self, name: str, arguments: object) -> str | None:
-        """What can be told without making it."""
+        """What is wrong with a call, as far as can be told without making it."""
         return self._fault_in_form(name, arguments) or await self.run(
             f"the tool {name}", "fault_in_call", name, arguments
         )

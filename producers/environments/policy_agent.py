@@ -46,18 +46,18 @@ class PolicyAgent:
         self.cut_replies = 0
 
     async def reply(self) -> Message:
-        """Raises Overflow or RolloutFailed."""
+        """Gets the policy's next reply, or raises Overflow or RolloutFailed."""
         limits = self._limits
         if self.turns >= limits.max_turns:
             raise Overflow(f"environment.max_turns ({limits.max_turns})")
         self.check_deadline()
-        question = CompletionRequest(
+        request = CompletionRequest(
             list(self.messages), self.tools, None, self._task, limits.max_tokens
         )
         too_long = f"environment.max_tokens ({limits.max_tokens})"
         try:
             async with asyncio.timeout(self._deadline - time.monotonic()):
-                answer = await self._policy.answer(question)
+                answer = await self._policy.answer(request)
         except TimeoutError:
             raise self._too_slow() from None
         except ContextFull:
@@ -91,7 +91,7 @@ class PolicyAgent:
 
     @contextmanager
     def deadline_paused(self) -> Iterator[None]:
-        """A slow user is not the policy's doing."""
+        """Stops the episode's clock, since a slow user is not the policy's doing."""
         began = time.monotonic()
         try:
             yield

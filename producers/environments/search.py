@@ -27,7 +27,7 @@ class Search:
     instructions = "Search the documents for what you need, and then answer the question."
 
     def __init__(self, corpus: str | PathLike[str], hits: int = 3) -> None:
-        """`corpus` is a folder of text files, or a data file with `text` and perhaps `title`."""
+        """Indexes a folder of text files, or a data file with `text` and perhaps `title`."""
         self._hits = hits
         self._index = sqlite3.connect(":memory:")  # which forks share, page by page
         self._index.execute("CREATE VIRTUAL TABLE corpus USING fts5(title, text, tokenize=porter)")
@@ -42,7 +42,7 @@ class Search:
         self.tools = [self.search, self.read]
 
     def __call__(self, task: dict[str, Any]) -> "Search":
-        """This makes it an `environment.function`."""
+        """Gives every task the same tools, which makes it an `environment.function`."""
         return self
 
     def search(self, query: str) -> list[dict[str, Any]] | str:

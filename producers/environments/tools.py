@@ -18,7 +18,7 @@ _STRICT = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
 class _Untitled(GenerateJsonSchema):
-    """Titles repeat the names, at a cost in every prompt."""
+    """Leaves out titles, which repeat the names at a cost in every prompt."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
@@ -41,7 +41,7 @@ class FunctionTool:
         self.schema = function_schema(self.name, summary.strip(), parameters)
 
     def checked(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Raises ValueError, in words for the model."""
+        """Validates a call's arguments. Raises ValueError, in words for the model."""
         try:
             arguments = self._arguments.model_validate(given)
         except ValidationError as error:
@@ -75,5 +75,5 @@ def function_schema(name: str, description: str, parameters: object) -> dict[str
 
 
 def tool_schema(function: Function) -> dict[str, Any]:
-    """As an episode shows it to the model, for the `tools` of demonstrations."""
+    """A tool's schema as an episode shows it to the model, for the `tools` of demonstrations."""
     return FunctionTool(function).schema

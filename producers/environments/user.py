@@ -28,7 +28,7 @@ class SimulatedUser:
     is_script: bool
 
     async def next_words(self, task: dict[str, Any], transcript: list[Message]) -> str | None:
-        """None once the user is done. It sees no tool call, and no text that came with one."""
+        """What the user says next, or None if done. It sees no tool call, nor text beside one."""
         heard = [
             {"role": each["role"], "content": each["content"].strip() or _SILENCE}
             for each, after in zip(transcript, [*transcript[1:], {}], strict=False)
@@ -48,7 +48,8 @@ class SimulatedUser:
     async def speak(
         self, task: dict[str, Any], view: list[Message], tools: Sequence[Tool] = ()
     ) -> Message:
-        """`view` is the model's. A script gets it from the user's first words on, unswapped."""
+        """Gets the user's next message, or raises RolloutFailed."""
+        # `view` is the model's. A script gets it from the user's first words on, unswapped.
         if self.is_script:
             view = _swapped(list(dropwhile(lambda each: each["role"] != "assistant", view)))
         try:

@@ -27,7 +27,7 @@ class RewardHarness:
         await self._policy.engine.load(weights)
 
     async def measure(self) -> Measures:
-        """A task with a failed rollout is left out and counted. It never scores 0."""
+        """Rolls out every task. One with a failed rollout is left out and counted, not scored 0."""
         recipe, samples = self._recipe, self._recipe.eval.samples
         finished: dict[int, list[Trajectory]] = {}
         by_set: dict[str, list[int]] = defaultdict(list)
@@ -71,7 +71,8 @@ class RewardHarness:
 
 
 def _unbiased(recipe: Recipe) -> Recipe:
-    """Leaving out long episodes would flatter a model, and ranks always have the same mean."""
+    """The recipe with every episode scored, and a judge that grades and does not rank."""
+    # Leaving out long episodes would flatter a model, and ranks always have the same mean.
     changes: dict[str, object] = {}
     if recipe.environment:
         changes["environment"] = recipe.environment.model_copy(update={"overflow": "score"})
@@ -81,7 +82,7 @@ def _unbiased(recipe: Recipe) -> Recipe:
 
 
 def _for_evaluation(recipe: Recipe) -> Recipe:
-    """A lone reply is greedy, so that it does not depend on luck. An agent may need to vary."""
+    """Sets the temperature. A lone reply is greedy, to rule out luck. An agent may need to vary."""
     temperature = recipe.eval.temperature
     if recipe.gateway and temperature is not None:
         gateway = recipe.gateway.model_copy(update={"temperature": None})

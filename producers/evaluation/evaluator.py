@@ -50,7 +50,7 @@ class _Evaluator:
         self._last = max(done, default=-1)
 
     async def run(self, follower: Follower) -> Stop:
-        """If training is quicker, versions are passed over. The last one never is."""
+        """Measures versions until training ends. It may pass over some, but never the last."""
         await self._log.report(ROLE, "ready")
         if self._last < 0 and (base := await self._measure(0)):
             await self._publish(base)
@@ -83,7 +83,7 @@ class _Evaluator:
         await asyncio.to_thread(delete_superseded, self._files, known, self._control.needed)
 
     async def _measure_the_best_anew(self) -> None:
-        """After a change to the data or the settings, its old score compares with nothing."""
+        """Measures the best version again if the data or the settings have changed."""
         if (best := self._control.best) is None or best.setup == self._setup:
             return
         try:
@@ -142,7 +142,7 @@ def _setup_digest(recipe: Recipe) -> str:
 
 @asynccontextmanager
 async def open_harness(recipe: Recipe, log: RunLog | None = None) -> AsyncIterator[Harness]:
-    """With a log, it is the evaluator of that run."""
+    """Opens what measures this recipe's versions. With a log, it is that run's evaluator."""
     tasks = evaluation_tasks(recipe)
     if recipe.offline:
         from rollstream.producers.evaluation.by_loss import LossHarness  # needs torch

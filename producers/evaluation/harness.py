@@ -1,4 +1,4 @@
-"""What measures a version, whichever way the run trains."""
+"""The interface by which a version is measured, whichever way the run trains."""
 
 from collections import Counter
 from typing import NamedTuple, Protocol
@@ -19,7 +19,7 @@ class NothingMeasured(RollstreamError):
 
 
 class Harness(Protocol):
-    """It begins with version 0."""
+    """Measures one version at a time on the held-out data. It begins with version 0."""
 
     async def load(self, weights: StoredVersion) -> None: ...
 
@@ -27,7 +27,7 @@ class Harness(Protocol):
 
 
 def is_better(new: Evaluation, best: Evaluation) -> bool:
-    """Of equals the later one, which has seen more data."""
+    """Whether `new` is better. Of equals the later one is, since it has seen more data."""
     if "reward" in new.metrics:
         return new.metrics["reward"].mean >= best.metrics["reward"].mean
     return new.metrics["loss"].mean <= best.metrics["loss"].mean

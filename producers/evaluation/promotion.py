@@ -109,7 +109,7 @@ class _Promoter:
         return self._served[1]
 
     async def _score(self, stored: StoredVersion | None) -> float:
-        """None is version 0, which the engine has at its start."""
+        """A version's mean reward. None is version 0, which the engine has at its start."""
         if stored:
             await self._workflow.engine.load(await fetch_promoted(self._recipe, stored))
         jobs = [Job(task, f"eval-{number}", 1, 0) for number, task in enumerate(self._tasks)]

@@ -29,12 +29,7 @@ from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.gateway.matching import stored_reply
 from rollstream.producers.gateway.responder import Responder
 from rollstream.producers.gateway.sessions import admit_call, note_overflow
-from rollstream.producers.gateway.transport import (
-    GATEWAY,
-    identity_of,
-    json_body,
-    json_response,
-)
+from rollstream.producers.gateway.transport import GATEWAY, identity_of, json_body, json_response
 from rollstream.producers.recorder.prompts import Prompt, PromptTooLong, require_room
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.rollouts import ROLE_PATTERN
@@ -64,7 +59,7 @@ async def count_tokens(http_request: web.Request) -> web.Response:
 
 
 async def list_models(http_request: web.Request) -> web.Response:
-    """In OpenAI's and Anthropic's shapes at once. Any name in a request means this model."""
+    """Lists the model in OpenAI's and Anthropic's shapes at once. Any name means this one."""
     await identity_of(http_request, needs_log=False)
     gateway = http_request.app[GATEWAY]
     name = http_request.match_info.get("name") or gateway.recipe.run.name
@@ -114,7 +109,7 @@ async def _exchanges(
 
 
 def _without(ignored: list[str], body: Json) -> Json:
-    """`gateway.ignore` names parameters, and types of tools."""
+    """The body without the parameters and the types of tools that `gateway.ignore` names."""
     kept = {name: value for name, value in body.items() if name not in ignored}
     if isinstance(tools := kept.get("tools"), list):
         kept["tools"] = [t for t in tools if not (isinstance(t, dict) and t.get("type") in ignored)]
@@ -124,7 +119,7 @@ def _without(ignored: list[str], body: Json) -> Json:
 async def _prompt_for_the_policy(
     gateway: GatewayContext, dialect: Dialect, exchange: Exchange
 ) -> Prompt | None:
-    """None if the provider answers: by the conversation's lot, or since the policy cannot."""
+    """The prompt, or None if the provider answers: by lot, or since the policy cannot."""
     provider, forwarded = gateway.settings.forward, exchange.was_forwarded
     if provider and (random.random() >= provider.policy_share if forwarded is None else forwarded):
         return None
@@ -147,7 +142,7 @@ async def _prompt_for_the_policy(
 
 
 def _too_long(dialect: Dialect, error: PromptTooLong) -> ApiError:
-    """In the words by which each API's clients know to compact their history."""
+    """The refusal, in the words by which each API's clients know to compact their history."""
     tokens, context = error.tokens, error.context_length
     message = (
         f"This model's maximum context length is {context} tokens, with the reply. "
@@ -187,7 +182,7 @@ def _checked_role(role: object, place: str) -> str:
 
 
 def _resolve_images(request: ChatRequest, vision: Vision | None) -> None:
-    """Decoding blocks. Afterwards, only this request's own images have markers in its text."""
+    """Decodes the images, which blocks. Afterwards only those have markers in the text."""
     if vision is None and not request.noted_images:
         return
     texts, pixels = {}, 0

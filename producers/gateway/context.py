@@ -55,7 +55,7 @@ class GatewayContext:
         self._background: set[asyncio.Task[None]] = set()
 
     async def identify(self, key: str, *, needs_log: bool) -> Identity:
-        """Reads to the log's end first: another gateway may have served the turn before."""
+        """Whom a key stands for, as of the log's end: another gateway may have served it before."""
         try:
             await self.turn_log.sync()
         except LogDown:

@@ -118,7 +118,8 @@ class Conversation:
         return self.places.get(turn, -1) >= self.closed_turns and not over
 
     def last_to_close(self) -> str | None:
-        """A session closes whole. Otherwise, turns after the last rated one await their own."""
+        """The turn up to which the conversation closes."""
+        # A session closes whole. Otherwise, turns after the last rated one await their own.
         if self.session:
             return self.nodes[-1].turn.id if self.nodes else None
         return max(self.ratings, key=self.places.__getitem__)

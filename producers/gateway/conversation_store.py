@@ -58,7 +58,7 @@ class ConversationStore:
         return oldest.first_offset if oldest else self._position
 
     def apply(self, record: object, offset: int) -> None:
-        """Passes over records of conversations that were released, or began before its start."""
+        """Applies a record, unless its conversation was released or began before this store did."""
         if isinstance(record, Key):
             self.keys[record.digest] = record
         if not isinstance(record, ConversationRecord):

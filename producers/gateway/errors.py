@@ -34,7 +34,7 @@ def as_api_error(error: InputError) -> ApiError:
 
 
 def invalid_field(error: ValidationError, status: int = 400) -> ApiError:
-    """Of a union's complaints, the one that got furthest is about what the caller meant."""
+    """The refusal of a body. Of a union's complaints it takes the one that got furthest."""
     errors = error.errors(include_url=False, include_input=False)
     first = max(
         (e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"])

@@ -78,7 +78,7 @@ class Exchange:
 
     @property
     def was_forwarded(self) -> bool | None:
-        """Who has answered this conversation so far, if anyone has."""
+        """Whether the provider has answered this conversation so far. None if nobody has."""
         home = self._match.home
         return home.nodes[-1].turn.forwarded if home and home.nodes else None
 
@@ -88,7 +88,7 @@ class Exchange:
         return prompt
 
     async def images_in(self, prompt: Prompt) -> tuple[bytes, ...]:
-        """Those of a history that the gateway keeps come from the store."""
+        """The prompt's images. Those of a history that the gateway keeps come from the store."""
         own, vision = self.request.images, self._gateway.chat.vision
         if not (vision and prompt.images):
             return ()
@@ -146,7 +146,7 @@ class Exchange:
         return exact_prompt(chat, text, self._earlier, self._gateway.context_length)
 
     def _redact_request(self, redactor: Redactor) -> None:
-        """Before the model sees it, since the record must hold exactly what the model saw."""
+        """Redacts before the model sees it, since the record must hold exactly what it saw."""
         messages = list(map(redactor.message, self._messages))
         self._tools, self._variables = redactor.within([self._tools, self._variables])
         self._messages = messages
@@ -204,7 +204,7 @@ class Exchange:
         self._first_choice = first or node
 
     async def _store_images(self) -> None:
-        """As late as can be, since `forget` finds no image of a turn that is not recorded."""
+        """Stores the images as late as can be, since `forget` finds none of an unrecorded turn."""
         gateway = self._gateway
         if not (gateway.chat.vision and self.request.images):
             return
@@ -226,7 +226,7 @@ class Exchange:
 
 
 class PrefilledExchange(Exchange):
-    """For a request whose last message is the beginning of the reply.
+    """An exchange whose last message is the beginning of the reply.
 
     That beginning is part of the prompt, and so context. The turn's record has the whole reply.
     """
@@ -255,7 +255,7 @@ class PrefilledExchange(Exchange):
 
 
 def _with_open_reasoning(chat: Chat, begun: Message) -> Message:
-    """A text that opens the reasoning and does not close it is the beginning of that."""
+    """Takes a text that opens the reasoning, and does not close it, for the beginning of that."""
     text, form = begun["content"].lstrip(), chat.reasoning
     if form and text.startswith(tag := form.opening.strip()) and form.closing not in text:
         thought = text.removeprefix(tag).lstrip()
@@ -264,7 +264,7 @@ def _with_open_reasoning(chat: Chat, begun: Message) -> Message:
 
 
 def one_request_each(request: ChatRequest, chat: Chat) -> list[ChatRequest]:
-    """They share its notices. Its `documents` are all text afterwards."""
+    """A request for each document, with shared notices. `documents` is all text afterwards."""
     requests = []
     for number, given in enumerate(request.documents):
         tokens = None if isinstance(given, str) else given
@@ -278,7 +278,7 @@ def one_request_each(request: ChatRequest, chat: Chat) -> list[ChatRequest]:
 
 
 class DocumentExchange(Exchange):
-    """For a request to continue a text that no template applies to.
+    """An exchange that continues a text to which no template applies.
 
     In its record, what the client wrote is the user's, and what was sampled is the assistant's.
     """
@@ -305,7 +305,7 @@ class DocumentExchange(Exchange):
         return prompt
 
     def _in_turns(self) -> list[Message]:
-        """So that a turn's record holds only what its parent's does not."""
+        """Cuts the text into earlier turns and the rest, so that a record holds only the rest."""
         before = next((node.messages() for node in self._earlier), [])
         known = "".join(message["content"] for message in before)
         if not (before and self._text.startswith(known)):

@@ -75,7 +75,7 @@ class Finalizer:
         await self._turn_log.sync()
 
     def _take_due(self) -> list[Conversation]:
-        """Each conversation has one entry that counts, which may be too early and never late."""
+        """Takes those that are due. Each has one entry that counts: maybe early, never late."""
         now, due = time.time(), list[Conversation]()
         while self._store.changed:
             self._plan(self._store.changed.pop())
@@ -142,7 +142,7 @@ class Finalizer:
         await self.mark(conversation, "released", reason=None if reason == "unrated" else reason)
 
     async def _make_room(self) -> None:
-        """A conversation that has its rating is about to be sent, and is spared."""
+        """Releases the idlest conversations over `gateway.max_open_mb`, but none that is rated."""
         surplus = self._store.size - self._settings.max_open_mb * 1e6
         oldest: list[Conversation] = []
         for conversation in self._store.by_activity:
@@ -158,7 +158,7 @@ class Finalizer:
 def episode_records(
     conversation: Conversation, episode: ClosedTurns, discount: float, context_length: int
 ) -> Outputs:
-    """Whichever gateway sends an episode, and however often, it gives the same ids."""
+    """What closed turns become, with the same ids whichever gateway sends them and how often."""
     slot = conversation.slot or Slot(group=episode.group, group_size=1)
     identity = _identity(conversation, slot)
     returns = compute_returns(episode.nodes, episode.ratings, discount)

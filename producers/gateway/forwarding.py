@@ -86,7 +86,7 @@ class _Relay:
         return web.Response(body=raw, status=answer.status, headers=headers)
 
     async def stream(self, answer: aiohttp.ClientResponse) -> web.StreamResponse:
-        """The events that end the reply are held back until its turn is on the log."""
+        """Relays events. Those that end the reply are held back until its turn is on the log."""
         response = web.StreamResponse(headers=STREAM_HEADERS)
         await response.prepare(self._http_request)
         events: list[Json] = []

@@ -80,7 +80,7 @@ async def trial_gateway(
     admin: str,
     default_max_calls: int = MAX_CALLS,
 ) -> AsyncIterator[tuple[TurnLog, str]]:
-    """On a free port, with its records in memory."""
+    """Serves on a free port, with its records in memory. Yields those and its URL."""
     assert recipe.gateway is not None
     local = {"host": "127.0.0.1", "port": 0, "url": None, "forward": None}
     settings = recipe.gateway.model_copy(update=local)

@@ -43,7 +43,7 @@ def new_key() -> str:
 
 
 def digest_of(key: str) -> str:
-    """Keys are 256 random bits, so a fast hash is safe."""
+    """A key's digest. Keys are 256 random bits, so a fast hash is safe."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
@@ -82,12 +82,12 @@ def live_keys(store: ConversationStore, name: str | None = None) -> list[Key]:
 
 
 def admin_key(recipe: Recipe) -> str:
-    """The recipe's or the environment's, or else the one in the run's folder, made if need be."""
+    """The recipe's or the environment's key, or else the run folder's, made if need be."""
     return given_admin_key(recipe) or ensure_key(recipe.run.folder / ADMIN_KEY_FILE, new_key)
 
 
 def store_admin_key(recipe: Recipe) -> Path:
-    """For the roles that `up` starts, which read a recipe without it."""
+    """Writes the key to the run's folder, for the roles, which read a recipe without it."""
     write_key(path := recipe.run.folder / ADMIN_KEY_FILE, admin_key(recipe))
     return path
 

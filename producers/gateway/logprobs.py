@@ -32,7 +32,7 @@ def logprobs_of(*pieces: Piece) -> list[Logprob]:
 
 
 class TextScorer:
-    """Reasoning, calls, a stop string and the end token are not text, so they get none."""
+    """Gives pieces of text their log-probs. Reasoning, calls and end marks are no text."""
 
     def __init__(self, chat: Chat, top: int | None) -> None:
         """With `top` unset, pieces pass as they are."""
@@ -49,7 +49,7 @@ class TextScorer:
         self._after_text = True
 
     def take(self, token: int, pieces: list[Piece]) -> list[Piece]:
-        """`pieces` are those that this token completed. Returns those that can be sent."""
+        """Takes a token and the pieces that it completed, and returns those that can be sent."""
         if self._top is not None:
             if self._held or not isinstance(token, ScoredToken):
                 self._held.append((token, pieces))

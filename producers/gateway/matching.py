@@ -20,7 +20,7 @@ _RACE_SECONDS = 60
 
 
 class ConversationMatch:
-    """The key's session, or else the caller's own id, or else the history decides."""
+    """A request's conversation: by the key's session, or the caller's own id, or the history."""
 
     def __init__(
         self, store: ConversationStore, identity: Identity, request: ChatRequest, window: float
@@ -71,7 +71,7 @@ class ConversationMatch:
             self.home = self._store.by_turn.get(recognised.turn.id, self.home)
 
     def open_home(self) -> Conversation | None:
-        """One that is too old or too long hands over to another, so that none is held for ever."""
+        """The conversation to add to, unless it is too old or too long: none is held for ever."""
         if self.session:
             return self.session
         if (home := self._store.named(self.caller) or self.home) is None:

@@ -32,7 +32,7 @@ _NUMBER, _MAP = TypeAdapter[float](RewardValue), TypeAdapter[dict[str, float]](R
 
 
 class Target(BaseModel):
-    """With no id, it is the latest conversation of the key, or of the key's `user`."""
+    """Which turn is meant. With no id, the latest of the key, or of the key's `user`."""
 
     # A misspelt id would otherwise rate the latest conversation.
     model_config = ConfigDict(extra="forbid")
@@ -53,7 +53,7 @@ class RatingBody(Target):
     @field_validator("reward", mode="plain")
     @classmethod
     def _a_number_or_a_map(cls, value: object, info: ValidationInfo) -> Any:
-        """Apart, since a union would report each fault twice."""
+        """Validates each form apart, since a union would report each fault twice."""
         if not isinstance(value, dict):
             return _NUMBER.validate_python(value)
         if info.data.get("role"):
@@ -62,7 +62,7 @@ class RatingBody(Target):
 
 
 def find_turn(store: ConversationStore, identity: Identity, target: Target) -> Node:
-    """Another key's turn is refused in the same words as one that does not exist."""
+    """The turn that is meant. Another key's is refused in the same words as an unknown one."""
 
     def fits(conversation: Conversation) -> bool:
         return (

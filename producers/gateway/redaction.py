@@ -39,7 +39,7 @@ class Redactor:
         return redacted
 
     def within(self, value: Any) -> Any:
-        """Every text in it. A number that the hook changes becomes text."""
+        """Redacts every text in a value. A number that the hook changes becomes text."""
         if isinstance(value, dict):
             return {self.within(key): self.within(each) for key, each in value.items()}
         if isinstance(value, list):

@@ -65,7 +65,7 @@ class Responder:
         return response
 
     async def _stream(self) -> web.StreamResponse:
-        """The headers wait for the first token, so that a refusal still has its own status."""
+        """Streams. The headers wait for the first token, so that a refusal has its own status."""
         sampled: asyncio.Queue[tuple[int, list[Piece]] | None] = asyncio.Queue()
         sampling = asyncio.create_task(self._replies(lambda *new: sampled.put_nowait(new)))
         sampling.add_done_callback(lambda _: sampled.put_nowait(None))
@@ -98,7 +98,7 @@ class Responder:
         return response
 
     async def _replies(self, on_pieces: OnPieces) -> list[ChatReply]:
-        """Choices are numbered on from prompt to prompt."""
+        """Samples all choices, which are numbered on from prompt to prompt."""
         if len(self._samplers) == 1:
             return await self._samplers[0].replies(on_pieces)
 

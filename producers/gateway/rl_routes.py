@@ -8,12 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from rollstream.producers.gateway import keys, ratings, sessions
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.task_queue import TaskQueue
-from rollstream.producers.gateway.transport import (
-    GATEWAY,
-    identity_of,
-    json_body,
-    json_response,
-)
+from rollstream.producers.gateway.transport import GATEWAY, identity_of, json_body, json_response
 from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Id, ticket_number
 from rollstream.schemas.conversations import Slot
 from rollstream.schemas.rollouts import GroupSize
@@ -85,7 +80,7 @@ async def set_reward(request: web.Request) -> web.Response:
 
 
 async def end_session(request: web.Request) -> web.Response:
-    """Ending it again is no error, so that a client can retry."""
+    """Ends the key's session. Ending it again is no error, so that a client can retry."""
     gateway, identity = request.app[GATEWAY], await identity_of(request)
     body = await _read(request, _End)
     if (conversation := identity.session) is None:
@@ -156,7 +151,7 @@ async def revoke_key(request: web.Request) -> web.Response:
 
 
 def error_response(error: ApiError) -> web.Response:
-    """In AReaL's shapes."""
+    """The error in AReaL's shapes."""
     if error.status == 401:
         return web.Response(text=str(error), status=401)
     place = ["body", *filter(None, [error.param])]

@@ -119,7 +119,7 @@ class Sampler:
         return min(limits, key=lambda limit: limit.tokens)
 
     def _choose_sampling(self) -> Sampling:
-        """In a task's rollout the recipe decides. Elsewhere it gives the request's defaults."""
+        """The recipe's settings in a task's rollout. Elsewhere they are the request's defaults."""
         gateway, request, session = self._gateway, self._request, self._exchange.session
         rollout = gateway.recipe.rollout
         recipes = Sampling(
@@ -154,7 +154,7 @@ class Sampler:
         )
 
     def _notice_what_is_overruled(self, used: Sampling) -> None:
-        """The notices leave out the request's values, so that each is announced once."""
+        """Says which settings are overruled. Without their values, so each is announced once."""
         block = "gateway" if self._gateway.settings.temperature else "rollout"
         reasons = {
             "temperature": f"{block}.temperature is {used.temperature:g}",
@@ -191,7 +191,7 @@ def reader_for(
 
 
 class _Continuation(ReplyReader):
-    """Starts as if it had read a full stop, so that a space or a tag is not taken for the first."""
+    """Reads a reply that begins in mid-text, as if after a full stop, so that no space is lost."""
 
     def __init__(
         self, chat: Chat, prompt: Prompt, tools: Sequence[Tool], stop: list[str], one_call: bool

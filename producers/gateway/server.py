@@ -58,7 +58,7 @@ async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) ->
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
-    """aiohttp logs a malformed header as it came, with the key in it."""
+    """Filters aiohttp's log, which quotes a malformed header as it came, with the key in it."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
@@ -74,7 +74,7 @@ def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
 
 
 async def _health(request: web.Request) -> web.Response:
-    """Without a key, it tells a load balancer nothing of the run."""
+    """Reports the gateway's state. Without a key, it tells a load balancer nothing of the run."""
     gateway = request.app[GATEWAY]
     state: dict[str, object] = {"gateway": gateway.turn_log.writer}
     if key := request.headers.get("authorization", "").partition(" ")[2].strip():

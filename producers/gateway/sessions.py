@@ -20,7 +20,7 @@ _GRACE_SECONDS, _GRACE_CALLS = 2, 3
 async def start_session(
     gateway: GatewayContext, task_id: str, wanted_key: str | None = None, slot: Slot | None = None
 ) -> dict[str, str]:
-    """A known key is used again, after its live session is ended. Any other is replaced."""
+    """Starts a session. A known key is used again, and its live session ended. Others are new."""
     store, digest = gateway.store, digest_of(wanted_key or "")
     before, stored = store.sessions.get(digest), store.keys.get(digest)
     known = not stored.revoked if stored else before is not None
@@ -95,7 +95,7 @@ async def admit_call(
 
 
 async def note_overflow(gateway: GatewayContext, session: Conversation | None) -> None:
-    """Unless the agent compacts its history and goes on, its rollout counts as a loop."""
+    """Marks a rollout that outgrew the context. Unless it compacts and goes on, it is a loop."""
     if not (session and session.is_task and session.nodes) or gateway.recipe.environment:
         return
     tokens = gateway.context_length

@@ -38,7 +38,7 @@ async def identity_of(request: web.Request, *, needs_log: bool = True) -> Identi
 
 
 async def json_body(request: web.Request, status: int = 400) -> Json:
-    """An empty body is an empty object. `status` is for one that is not JSON."""
+    """Reads the body, where an empty one is `{}`. `status` is for one that is not JSON."""
     megabytes = request.app[GATEWAY].settings.max_body_mb
     too_large = ApiError(413, f"the body is over gateway.max_body_mb ({megabytes:g} MB)")
     if (request.content_length or 0) > request.client_max_size:
@@ -64,7 +64,7 @@ async def json_body(request: web.Request, status: int = 400) -> Json:
 
 
 def count_in(headers: Mapping[str, str], name: str) -> int:
-    """0 if the header is missing, or is no count."""
+    """A header's count, or 0 if it is missing or is no count."""
     text = headers.get(name, "")
     return int(text) if text.isdecimal() and len(text) < 10 else 0
 

@@ -102,7 +102,7 @@ class KafkaTurnLog(TurnLog):
             raise LogDown from error
 
     async def _serve_syncs(self) -> NoReturn:
-        """One look at the topics' ends serves all who asked before it."""
+        """Answers `sync`. One look at the topics' ends serves all who asked before it."""
         while True:
             await self._wanted.wait()
             self._wanted.clear()

@@ -28,7 +28,7 @@ UNRECORDED = {
 
 
 def why_not_sampled(segments: Sequence[Segment], sampling: Sampling, engine: str) -> str | None:
-    """None if some token of the reply is trained on."""
+    """Why a reply teaches nothing, or None if some token of it is trained on."""
     if any(each.sampled for each in segments):
         return None
     if not sampling.temperature:

@@ -36,7 +36,7 @@ class TokenSequence(NamedTuple):
 
 
 def token_sequences(chat: Chat, example: Example) -> list[TokenSequence]:
-    """Several, if the template rewrites earlier turns: each reply follows its own prompt."""
+    """An example's sequences: one, or one for each reply if the template rewrites earlier turns."""
     match example:
         case Tokenized():
             found = [
@@ -99,7 +99,7 @@ def _letters(text: str) -> NDArray[np.int32]:
 
 
 def _up_to_the_end(chat: Chat, text: str, after: int) -> str:
-    """A model writes its end token and no more. It must learn one even if the template has none."""
+    """The text up to its end token, which a model must learn even if the template has none."""
     ends = [at + len(end) for end in chat.end_texts if (at := text.rfind(end, after)) >= 0]
     if not ends:
         return text + chat.text_end

@@ -43,7 +43,7 @@ class Examples:
             return job.failure(f"{job.group}-{job.slot}", reason, str(error))
 
     def group(self, task: Task, name: str = "row", version: int = 0) -> list[Trajectory]:
-        """The chosen reply comes first. Raises UnfitRow, or InputError for a faulty row."""
+        """A row's trajectories, the chosen first. Raises UnfitRow, or InputError at a bad row."""
         try:
             sides = self._sides(task)
             return [
@@ -77,7 +77,7 @@ class Examples:
 
     @cached_property
     def _thinking(self) -> Chat:
-        """A pair's sides need one prompt, and reasoning may need the template's mode for it."""
+        """The chat in thinking mode, which a pair with reasoning may need to share one prompt."""
         if self._chat.thinking_is_set:
             return self._chat
         model = self._recipe.model

@@ -127,7 +127,7 @@ def trained_replies(chat: Chat, example: Dialogue) -> tuple[list[Message], list[
 
 
 def without_end_tokens(chat: Chat, messages: list[Message]) -> list[Message]:
-    """Some data sets end each reply with the token that the template adds too."""
+    """Trims the end token, which some data sets put after each reply, and the template adds too."""
 
     def trimmed(text: str) -> str:
         ends = (end for end in chat.end_texts if end.strip() and text.rstrip().endswith(end))
@@ -140,7 +140,7 @@ def without_end_tokens(chat: Chat, messages: list[Message]) -> list[Message]:
 
 
 def _reasoning_and_answer(reply: Message, own: ReasoningFormat) -> tuple[str, str]:
-    """From its field, or from tags in its text. Data from R1 often lacks the opening one."""
+    """Splits a reply by its field or by tags in its text. R1's data often lacks the opening one."""
     text: str = reply["content"]
     if thought := reply.get("reasoning_content"):
         return str(thought), text
@@ -153,7 +153,7 @@ def _reasoning_and_answer(reply: Message, own: ReasoningFormat) -> tuple[str, st
 
 
 def _answer_in(reply: str, form: ReasoningFormat) -> str:
-    """Without the empty tags that some templates put before it."""
+    """The reply without the empty tags that some templates put before it."""
     empty = rf"\A\s*(?:(?:{re.escape(form.opening)}\s*)?{re.escape(form.closing)}\s*)?"
     return re.sub(empty, "", reply)
 

@@ -1,4 +1,4 @@
-"""Building the policy that a recipe describes, and the workflow around it."""
+"""Loads the policy that a recipe describes: its chat template and its engine."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -29,7 +29,7 @@ class Policy:
 async def open_policy(
     recipe: Recipe, log: RunLog | None = None, role: str = "rollout"
 ) -> AsyncIterator[Policy]:
-    """With a log it is that role of the run: it reports its notices, and may take turns on a GPU.
+    """Loads the policy. With a log it is that role: it reports, and may take turns on a GPU.
 
     SGLang's servers sample for training. For anything else the local engine stands in.
     """

@@ -20,7 +20,7 @@ from rollstream.text.model_files import ModelFacts
 async def open_local_engine(
     recipe: Recipe, folder: Path, facts: ModelFacts, report: Callable[[str], Awaitable[None]] | None
 ) -> AsyncIterator[tuple[Engine, str | None]]:
-    """Yields it, and its notice if it starts on a slower path.
+    """Starts the engine, and yields it with its notice if it has to take a slower path.
 
     Only a role of a run has a `report`, and only such an engine takes turns.
     """

@@ -30,7 +30,7 @@ class Fingerprints:
         return self._at(len(self._messages), reply, _gist(reply))
 
     def of_history(self) -> Iterator[tuple[Message, list[str]]]:
-        """For each assistant message, the last first. Each list has the surest one first."""
+        """Each assistant message with its digests, the last message and the surest digest first."""
         for index in reversed(range(len(self._messages))):
             if (message := self._messages[index])["role"] == "assistant":
                 yield message, self._at(index, message, self._gists[index])
@@ -48,13 +48,13 @@ class Fingerprints:
 
 
 class PrefilledFingerprints(Fingerprints):
-    """Of a history and the beginning of its reply, which may be a recorded reply that was cut."""
+    """For a history and the beginning of its reply, which may be a recorded reply that was cut."""
 
     def __init__(self, scope: str, messages: list[Message], begun: Message) -> None:
         super().__init__(scope, [*messages, begun])
 
     def of_reply(self, reply: Message) -> list[str]:
-        """A client may keep the whole reply, or only what it was sent."""
+        """Digests of the whole reply and of the part that was sent: a client may keep either."""
         index, begun = len(self._messages) - 1, self._messages[-1]["content"]
         sent = reply | {"content": reply["content"].removeprefix(begun)}
         digests = (
@@ -64,7 +64,7 @@ class PrefilledFingerprints(Fingerprints):
 
 
 class DocumentFingerprints(Fingerprints):
-    """Of a text with no messages, in which an earlier prompt and reply may end anywhere.
+    """For a text with no messages, in which an earlier prompt and reply may end anywhere.
 
     A turn has a digest of that whole text, and one of its whole blocks. Only where the second is
     known are the places within the next block tried.

@@ -95,7 +95,7 @@ def _blame_retries(equal: list[_LoggedRequest]) -> None:
 
 
 def _blame_one_of(earlier: list[_LoggedRequest]) -> None:
-    """The retry does not say which it repeats: the latest, or any that ran at the same time."""
+    """Blames the call that a retry repeats: the latest, or any that ran at the same time."""
     most = max((call.attempt.retries for call in earlier), default=0)
     earlier = [call for call in earlier if call.attempt.retries == most]
     if known := next((call for call in reversed(earlier) if call.failed), None):
@@ -113,7 +113,8 @@ def _blame_one_of(earlier: list[_LoggedRequest]) -> None:
 
 
 def _blame_replacements(requests: list[list[_LoggedRequest]]) -> None:
-    """Three equal requests are a vote. So are two, if the agent ever kept an older reply."""
+    """Blames a reply that a later, equal request replaced."""
+    # Three equal requests are a vote. So are two, if the agent ever kept an older reply.
     if any(not equal[-1].held and any(call.held for call in equal) for equal in requests if equal):
         return
     for older, newer in (equal for equal in requests if len(equal) == 2):

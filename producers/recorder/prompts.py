@@ -59,7 +59,8 @@ def text_digest(text: str) -> str:
 def exact_prompt(
     chat: Chat, text: str, earlier: Mapping[Node, Message], context_length: int
 ) -> Prompt:
-    """`earlier` has the turns whose replies are in the history, as they came back, last first."""
+    """A rendered prompt's tokens, in which earlier replies stay as they were sampled."""
+    # `earlier` has the turns whose replies are in the history, as they came back, last first.
     prompt = _tokenised(chat, text, earlier, context_length)
     if chat.vision is None:
         return prompt
@@ -67,7 +68,7 @@ def exact_prompt(
 
 
 def document_prompt(chat: Chat, text: str, earlier: Iterable[Node], context_length: int) -> Prompt:
-    """The same for a text that no template applies to."""
+    """Like `exact_prompt`, for a text that no template applies to."""
     _refuse_flood(chat, text, context_length)
     if (node := _first_followed(text, earlier)) is None:
         return Prompt(text, chat.encode_document(text), within="document")
@@ -103,7 +104,7 @@ def _first_followed(text: str, earlier: Iterable[Node]) -> Node | None:
 def _after(
     chat: Chat, text: str, node: Node, keep: Callable[[list[int]], tuple[int, str]]
 ) -> Prompt:
-    """`keep` says how many of the reply's tokens still apply, and what text follows them."""
+    """A prompt that goes on from a turn. `keep` gives the reply's tokens to keep, and the rest."""
     tokens, start = node.tokens(), node.turn.prompt_tokens
     kept, rest = keep(tokens[start:].tolist())
     known = tokens[: start + kept]
@@ -148,7 +149,7 @@ def _spells(chat: Chat, reply: Message, sampled: str, spelled: str) -> bool:
 
 
 def _unedited(sent: Message, returned: Message) -> bool:
-    """A client may add a tool's default arguments, and change nothing else."""
+    """Whether a reply came back as it was sent, but for default arguments that a client added."""
     thoughts = {squeezed(each.get("reasoning_content", "")) for each in (sent, returned)}
     ours, theirs = ([c["function"] for c in m.get("tool_calls", ())] for m in (sent, returned))
     return (

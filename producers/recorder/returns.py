@@ -1,4 +1,4 @@
-"""Ratings into what each turn earned. Among several agents, each role earns on its own."""
+"""Turns ratings into the return of each turn. Among several agents, each role has its own."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -23,7 +23,7 @@ class Returns:
     """The roles that no rating reached, with None for turns that name none. They are context."""
 
     def own_return(self, node: Node) -> float | None:
-        """None where the trajectory says as much."""
+        """A turn's return, or None where the trajectory's own reward says as much."""
         usual = self.by_role.get(node.turn.role or "", self.total)
         return None if self.by_turn[node] == usual else self.by_turn[node]
 

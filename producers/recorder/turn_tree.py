@@ -74,7 +74,7 @@ class Node:
 
 
 def stitch(trained: Mapping[Node, float | None]) -> list[Segment]:
-    """Takes turns in their order, each with its return. What else they follow is context."""
+    """Joins turns, given in order with their returns, into segments. Other turns are context."""
     cuts = _cuts(trained)
     segments: list[Segment] = []
     ends: dict[tuple[Node, int], int] = {}

@@ -17,7 +17,7 @@ def record_turn(
     candidates: Iterable[Node],
     **fields: Any,
 ) -> Node:
-    """Without `sampled`, it records text only. Its parent is the candidate that shares most."""
+    """Records a turn under the candidate that shares most. Without `sampled`, only its text."""
     parent, shared = None, (0, 0)
     for candidate in dict.fromkeys(candidates):
         tokens = _shared_tokens(candidate, sampled[0]) if sampled else 0
@@ -47,7 +47,7 @@ def record_turn(
 
 
 def _shared_tokens(node: Node, prompt: Prompt) -> int:
-    """Two images may have the same tokens."""
+    """How many tokens they share, up to an image that differs: two may have the same tokens."""
     length = shared_token_count(node.tokens(), prompt.tokens)
     if not prompt.images:
         return length

@@ -41,7 +41,7 @@ _REWRITES = [
 
 
 class _Worker:
-    """Starts at the first comparison, and again after one that ran out of time."""
+    """The child. It starts at the first comparison, and again after one that ran out of time."""
 
     def __init__(self) -> None:
         self.forget()
@@ -92,7 +92,7 @@ os.register_at_fork(after_in_child=_worker.forget)
 
 
 def equivalent(label: str, answer: str) -> bool:
-    """False also if it takes more than CPU_SECONDS to tell, as it does for `9^{9^{9^9}}`."""
+    """Whether they are equal. False if telling takes over CPU_SECONDS, as for `9^{9^{9^9}}`."""
     return _worker.compare(_latex(label), _latex(answer))
 
 

@@ -62,7 +62,7 @@ def _parse(latex: str) -> Any:
 
 
 def _differ_in_scale(expected: Any, given: Any) -> bool:
-    """math-verify rounds to fixed places, so that to it all tiny numbers are equal."""
+    """Whether tiny numbers differ. math-verify rounds to fixed places, and finds them equal."""
     try:
         first, second = (each.doit().evalf(30) for each in (expected, given))
         if first == 0 and sympy.simplify(given) == 0:

@@ -68,7 +68,7 @@ def final_answer(reply: str, *, numeric: bool) -> FinalAnswer:
 
 
 def last_boxed(text: str) -> str:
-    """Boxes side by side are one list. Empty without a box."""
+    """The last box's content, or empty. Boxes side by side are one list."""
     return _joined(_last_list(_BOXED.finditer(text)))
 
 
@@ -104,7 +104,7 @@ def _formula(spans: list[re.Match[str]], sentence: str) -> str:
 
 
 def _marks_a_number(hashes: re.Match[str]) -> bool:
-    """Four hashes also start a Markdown heading."""
+    """Whether four hashes mark a number, and do not start a Markdown heading."""
     if _NUMBERED_HEADING.match(hashes.string, hashes.start()):
         return False
     return numerals.opens_with_number(_claim(hashes))

@@ -35,7 +35,7 @@ class Sampled:
 
 
 class RewardFailed(RolloutFailed):
-    """Its reason is `reward_error`, `reward_timeout` or `judge_error`."""
+    """A reward gave no score. The reason is `reward_error`, `reward_timeout` or `judge_error`."""
 
 
 class RewardRunner(Protocol):
@@ -69,7 +69,7 @@ def to_score(outcome: Outcome, settings: RewardSettings, task: Task) -> Score:
 
 
 def score_of_parts(parts: dict[str, float], task: Task) -> Score:
-    """For parts that were put together here, with their total as `reward`. Raises RewardFailed."""
+    """The score of parts that have their total as `reward`. Raises RewardFailed."""
     try:
         return read_score({"value": parts})
     except ValueError as error:
@@ -77,7 +77,7 @@ def score_of_parts(parts: dict[str, float], task: Task) -> Score:
 
 
 def read_score(outcome: Outcome) -> Score:
-    """Raises ValueError, worded to follow the function's name."""
+    """The score in an outcome. Raises ValueError, worded to follow the function's name."""
     if "error" in outcome:
         raise ValueError(outcome["error"])
     value = outcome["value"]

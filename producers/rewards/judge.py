@@ -36,13 +36,13 @@ class ModelJudge:
     settings: JudgeSettings
 
     async def grade(self, task: Task, transcript: Transcript) -> float:
-        """From 0 to 1."""
+        """Grades one conversation from 0 to 1."""
         shape = {"type": "integer", "minimum": 0, "maximum": TOP_GRADE}
         material = {"conversation": _shown(transcript)}
         return float(await self._ask(task, material, _GRADE, "grade", shape)) / TOP_GRADE
 
     async def rank(self, task: Task, transcripts: list[Transcript]) -> list[float]:
-        """From 0 for the worst to 1 for the best. Equal conversations get equal scores."""
+        """Scores from 0 for the worst to 1 for the best. Equal conversations get equal scores."""
         texts = [json.dumps(_shown(each)) for each in transcripts]
         distinct = list(dict.fromkeys(texts))
         if len(distinct) == 1:
@@ -67,10 +67,10 @@ class ModelJudge:
         ]
         properties = {"reason": _REASON, name: shape}
         schema = {"type": "object", "properties": properties, "required": list(properties)}
-        question = CompletionRequest(messages, schema=schema, subject=material)
+        request = CompletionRequest(messages, schema=schema, subject=material)
         for _ in range(_TRIES):
             try:
-                value = json_in((await self.client.answer(question)).message["content"]).get(name)
+                value = json_in((await self.client.answer(request)).message["content"]).get(name)
                 if _fits(value, shape):
                     return value
                 problem = f"gave the {name} {value!r:.100}"

@@ -24,7 +24,7 @@ _DOUBTS |= {"or", "than", "nicht", "kein", "keine", "pas", "não", "не", "不"
 
 class Labels:
     def __init__(self, spellings: Mapping[str, Iterable[object]]) -> None:
-        """By label, its other spellings. Case, spaces and punctuation need no entry."""
+        """Takes each label's other spellings. Case, spaces and punctuation need no entry."""
         self._by_key: dict[str, str] = {}
         for label, others in spellings.items():
             for spelling in (label, *others):
@@ -42,7 +42,7 @@ class Labels:
         return label
 
     def named_in(self, reply: str) -> str | None:
-        """None if the reply names no label, names several, or denies or hedges the one."""
+        """The one label that a reply names, or None, also if it denies or hedges that."""
         if len(reply) > MAX_REPLY:
             return None
         if whole := self._by_key.get(label_key(reply)):

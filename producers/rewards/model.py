@@ -36,7 +36,7 @@ class ModelReward:
         await self._thread.run(self._load)
 
     async def close(self) -> None:
-        """It holds nothing that outlasts the process."""
+        """Does nothing, since nothing here outlasts the process."""
 
     async def rate(self, task: Task, transcript: Transcript) -> float:
         """Reads the text with its own tokenizer and template, which need not be the policy's."""

@@ -130,7 +130,7 @@ def _gaps(numerals: list[re.Match[str]]) -> list[str]:
 
 
 def _in_a_formula(numeral: re.Match[str]) -> bool:
-    """As the 7 is in `7x`, `x + 7` and `sqrt(7)`."""
+    """Whether it is part of a formula, as the 7 is in `7x`, `x + 7` and `sqrt(7)`."""
     text, (start, end) = numeral.string, numeral.span()
     before = _FORMULA_BEFORE.search(text, max(0, start - 20), start)
     return bool(before or _FORMULA_AFTER.match(text, end))

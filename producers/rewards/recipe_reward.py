@@ -17,7 +17,7 @@ from rollstream.schemas.records import Task
 
 
 def reward_runner(recipe: Recipe, *, inline: bool = False) -> RewardRunner:
-    """`inline` runs the functions in this process, where a breakpoint works."""
+    """The recipe's reward. `inline` runs it in this process, where a breakpoint works."""
     return _RecipeReward(recipe, InlineReward if inline else RewardPool)
 
 

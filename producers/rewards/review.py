@@ -39,7 +39,7 @@ class _PendingGroup:
 
 
 class Review:
-    """By default it adds nothing."""
+    """Adds a judge's verdict and a group reward to a rollout's own score. By default, nothing."""
 
     def __init__(
         self, judge: ModelJudge | None = None, function: ForkedFunction | None = None
@@ -67,7 +67,7 @@ class Review:
         return self._judge is not None or self._function is not None
 
     async def add_to(self, own: Score, job: Job, transcript: Transcript) -> Score:
-        """May wait for the rest of the group. Raises RewardFailed."""
+        """Adds the review, which may wait for the rest of the group. Raises RewardFailed."""
         if not self.active:
             return own
         parts: Parts = {}
@@ -80,7 +80,7 @@ class Review:
         return score_of_parts(own.parts | parts | {"reward": total}, job.task)
 
     def leave(self, job: Job) -> None:
-        """Every rollout must, however it ends, or the others would wait for it."""
+        """Takes a rollout out of its group. Each must, however it ends, or the rest would wait."""
         if self._by_group and job.whole_group:
             group = self._join(job, None)
             group.left += 1

@@ -36,7 +36,7 @@ _LONGEST_TIMER = 1e8  # the most that every system's setitimer takes
 
 
 class ContextSource:
-    """Without a recipe there is no tokenizer, so token ids that the caller lacks are None."""
+    """Gathers what other libraries pass to a reward. Without a recipe, it encodes no text."""
 
     def __init__(self, recipe: Recipe | None = None) -> None:
         self._model = recipe.model if recipe else None
@@ -59,7 +59,7 @@ class ContextSource:
         }
 
     async def _encode(self, task: Task, prompt: Transcript, rest: Transcript) -> Sampled | None:
-        """An agent's tokens stay with the gateway, so its text is encoded again."""
+        """Encodes the text again, since an agent's tokens stay with the gateway."""
         if (model := self._model) is None:
             return None
         async with self._loading:
@@ -75,7 +75,7 @@ class ContextSource:
 
 
 def _prompt_length(prompt: object, transcript: Transcript) -> int:
-    """Up to the first reply that is not one of the row's own examples."""
+    """How many messages precede the first reply that is not one of the row's own examples."""
     given = prompt if isinstance(prompt, list) else []
     examples = sum(isinstance(each, dict) and each.get("role") == "assistant" for each in given)
     replies = [index for index, each in enumerate(transcript) if each["role"] == "assistant"]
@@ -103,7 +103,7 @@ class RewardPool(CallPool):
 
 
 class _Overdue(BaseException):
-    """Not an Exception, which reward functions like to catch."""
+    """The time is up. It is no Exception, which reward functions like to catch."""
 
 
 class _DebuggerQuit(RollstreamError):

@@ -54,7 +54,7 @@ Style = Callable[[Parameters, Row, Messages, Context], RewardCall]
 
 
 def load_reward(name: str) -> Loaded:
-    """One function, or a list of them as in TRL's `reward_funcs`."""
+    """Imports one function, or a list of them as in TRL's `reward_funcs`, and adapts it."""
     found = import_named(name, REWARD, lambda each: callable(each) or _lists_functions(each))
     functions = [found] if callable(found) else list(found)
     styles = [_checked_style(function, name) for function in functions]
@@ -133,7 +133,7 @@ def _alone(score: object) -> object:
 
 
 def _summed(functions: Sequence[Function], scores: list[object]) -> object:
-    """Each function's score is a part, under its name."""
+    """Makes each function's score a part, under its name."""
     parts: dict[str, float] = {}
     for number, (function, score) in enumerate(zip(functions, scores, strict=True), start=1):
         if score is NO_OPINION:
@@ -154,7 +154,7 @@ def ours(_: Parameters, row: Row, transcript: Messages, context: Context) -> Rew
 
 
 def trl(parameters: Parameters, row: Row, transcript: Messages, context: Context) -> RewardCall:
-    """A batch of one. What it gives to `log_metric` becomes named parts."""
+    """Calls with a batch of one. What the function gives to `log_metric` becomes named parts."""
     prompt, completion = _split(transcript, context)
     as_messages = _wants_messages(parameters, context)
     metrics: dict[str, object] = {}
@@ -214,7 +214,7 @@ def _text(messages: Messages) -> str:
 
 
 def _wants_messages(parameters: Parameters, context: Context) -> bool:
-    """In TRL the data decides. A type hint is surer, since here text is made a chat as well."""
+    """Whether it takes messages or text: by its type hint, or else by the data, as in TRL."""
     completions = parameters.named.get("completions")
     hint = str(completions.annotation).lower() if completions else ""
     messages, text = "[dict" in hint.replace("typing.", ""), "list[str]" in hint
@@ -266,7 +266,7 @@ def _verl_score(result: Any) -> object:
 
 
 def _with_extras(score: object, extras: Mapping[Any, object]) -> dict[str, object]:
-    """Extras are only for show, so one that is no number costs no rollout."""
+    """The score with its extras as parts. They are only for show, so non-numbers are left out."""
     numbers = {str(name): as_number(value) for name, value in extras.items()}
     finite = {name: n for name, n in numbers.items() if n is not None and math.isfinite(n)}
     return {**finite, "reward": score}

@@ -31,8 +31,9 @@ async def local_rollouts(
     debugging: bool = False,
     say: Callable[[str], None] = lambda notice: None,
 ) -> AsyncIterator[Run]:
-    """While `debugging`, the reward runs here and nothing has a deadline, so breakpoints work.
+    """Yields a function that makes one rollout in this process.
 
+    While `debugging`, the reward runs here and nothing has a deadline, so breakpoints work.
     An agent then gets few calls, so that a loop does not run for minutes.
     """
     export_settings(recipe.sandbox)

@@ -44,7 +44,7 @@ class SingleTurn:
     review: Review = field(default_factory=Review)
 
     async def run(self, job: Job, deadline: float | None) -> FinishedRollout:
-        """A fault of this one rollout ends in a Failure. A fault of the engine is raised."""
+        """Makes one rollout. Its own fault ends in a Failure, and the engine's is raised."""
         rollout = f"{job.group}-{job.slot}-{uuid.uuid4().hex[:8]}"
         transcript: Transcript = []
         try:
@@ -110,7 +110,7 @@ class SingleTurn:
 async def open_workflow(
     recipe: Recipe, reward: RewardRunner, log: RunLog | None = None, role: str = "rollout"
 ) -> AsyncIterator[SingleTurn]:
-    """`log` and `role` are as for `open_policy`."""
+    """Starts the reward and loads the policy. `log` and `role` are as for `open_policy`."""
     async with AsyncExitStack() as stack:
         stack.push_async_callback(reward.close)
         await reward.start()

@@ -32,7 +32,7 @@ async def run_worker(recipe: Recipe, log: RunLog) -> None:
 
 
 async def _run_offline(recipe: Recipe, log: RunLog) -> None:
-    """The replies are in the data, so this worker has a tokenizer and no model."""
+    """Publishes the data's own replies, for which it needs a tokenizer and no model."""
     examples = await asyncio.to_thread(Examples, recipe)
     turn = asyncio.Lock()
 
@@ -45,7 +45,7 @@ async def _run_offline(recipe: Recipe, log: RunLog) -> None:
 
 
 async def _run_agents(recipe: Recipe, log: RunLog) -> None:
-    """The gateway has the model, and publishes what the agent does."""
+    """Runs agents against the gateway, which has the model and publishes what they do."""
     assert recipe.gateway is not None
     reward = reward_runner(recipe) if recipe.scores_replies else None
     async with AgentWorkflow.open(
@@ -118,7 +118,7 @@ class Quarantine:
         self._idle.set()
 
     async def run(self, claim: Claim, roll_out: Callable[[], Awaitable[None]]) -> None:
-        """A ticket that workers keep dying with runs alone. If that ends them too, it fails."""
+        """Serves a ticket. If workers keep dying with it, it runs alone, and then fails."""
         ticket = claim.ticket
         if not claim.slots:
             return

@@ -59,7 +59,7 @@ def digest_of(state: Any) -> str:
 
 
 def _require_sources(row: Data, instance: EnvironmentInstance, results: list[ToolResult]) -> None:
-    """No agent could guess a value that neither the user nor a tool gives it."""
+    """Rejects a task that needs a value which neither the user nor a tool gives the agent."""
     known = f"{scenario_text(row)}\n{instance.instructions}"
     known += json.dumps(instance.tools, ensure_ascii=False)
     for action, result in zip(reference_actions(row) or [], results, strict=True):
@@ -121,7 +121,7 @@ class Dialogues:
         }
 
     async def check(self, row: Data, evaluation: str, dialogue: Data) -> Data:
-        """No review makes a dialogue good that the checker failed. Raises Rejected."""
+        """Reviews a dialogue, or raises Rejected. No review saves one that the checker failed."""
         shown = []
         for each in (each for each in dialogue["messages"] if each["role"] != "system"):
             shown.append({"role": each["role"], "content": each["content"][:_SHOWN_CHARS]})
@@ -152,7 +152,7 @@ def _flaw_in(dialogue: Data) -> str | None:
 
 
 class DuplicateIndex:
-    """Tasks are alike if they share enough pairs of words, or demand the same change."""
+    """Finds duplicate tasks: they share enough pairs of words, or demand the same change."""
 
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
@@ -161,7 +161,7 @@ class DuplicateIndex:
         self._changes: dict[str, str] = {}
 
     def add(self, name: str, row: Data, change: str | None = None) -> None:
-        """`change` stands for the state in which its reference actions end."""
+        """Adds a task. `change` stands for the state in which its reference actions end."""
         pairs = _word_pairs(row)
         self._sizes[name] = len(pairs)
         for pair in pairs:

@@ -68,7 +68,7 @@ class SynthPipeline:
         return self.rounds[-1]
 
     async def _size(self, pass_rates: Callable[[], Awaitable[Sequence[PassRate]]]) -> Data:
-        """On the log, so that a round stays what it was when the recipe changes."""
+        """The round's size. It is logged, so that it stays the same when the recipe changes."""
         settings, rates = self._settings, await pass_rates()
         return {
             "tasks": shares(rates, settings.plans, settings.plans * settings.tasks_per_plan),
@@ -77,7 +77,7 @@ class SynthPipeline:
         }
 
     async def _plans(self, name: str, size: Data) -> list[Data]:
-        """One after another, so that each can differ from those before."""
+        """Writes the plans one after another, so that each can differ from those before."""
         plans: list[Data] = []
         for number, steering in enumerate(size["steering"]):
             work = partial(self._plan, number, plans, steering)

@@ -56,7 +56,7 @@ async def run_synth(
 async def _assemble(
     recipe: Recipe, steps: Steps, stack: AsyncExitStack
 ) -> tuple[SynthPipeline, DuplicateIndex, list[Tool]]:
-    """With the held-out tasks and the environment's tools."""
+    """Builds the pipeline, and returns it with the held-out tasks and the environment's tools."""
     settings = recipe.synth
     assert settings is not None
     clients = ChatClients(recipe, stack)
@@ -80,7 +80,7 @@ async def _assemble(
 def _kept(
     pipeline: SynthPipeline, held_out: DuplicateIndex, keep_unsolved: bool
 ) -> list[Candidate]:
-    """Against today's held-out tasks, which may be others than when a round was made."""
+    """The tasks to keep, given today's held-out ones, which may have changed since a round."""
     return [
         item
         for each in pipeline.rounds

@@ -42,7 +42,7 @@ def advice(rates: Sequence[PassRate], plan: int) -> Data:
 
 
 def shares(rates: Sequence[PassRate], plans: int, total: int) -> list[int]:
-    """More tasks for the plans whose tasks are neither solved nor hopeless."""
+    """Each plan's number of tasks: more for those whose tasks are neither solved nor hopeless."""
     teaching: dict[int, list[bool]] = defaultdict(list)
     for each in rates:
         if isinstance(plan := each.row.get("plan"), int):

@@ -71,7 +71,7 @@ class Candidate:
         return not step.rejected
 
     def why_dropped(self, keep_unsolved: bool) -> str | None:
-        """A dialogue that solves a task is the proof that it can be solved."""
+        """Why the task is not kept, if so. Only a dialogue that solves it proves that it can be."""
         if self.rejection:
             return self.rejection.rejected
         blames = {verdict.rejected for verdict in self.verdicts}
@@ -100,7 +100,7 @@ def yield_of(items: list[Candidate], keep_unsolved: bool) -> Data:
 
 
 def failures(items: list[Candidate]) -> list[Data]:
-    """For reflection: one of each kind first."""
+    """Some failures to reflect on, one of each kind first."""
     found = [
         (step, item)
         for item in items

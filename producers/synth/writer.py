@@ -89,7 +89,7 @@ class Draft(_Form):
     @field_validator("communicate_info")
     @classmethod
     def _without_blanks(cls, facts: list[str]) -> list[str]:
-        """Models write `[""]` for none."""
+        """Drops empty facts, since models write `[""]` for none."""
         return list(filter(None, facts))
 
 
@@ -108,7 +108,7 @@ class DialogueReview(_Form):
 
 
 def schema_of(form: type[BaseModel], tools: list[Tool]) -> dict[str, Any]:
-    """With every field required, and a task's calls held to the tools' own schemas."""
+    """A form's schema, with every field required and a task's calls held to the tools' own."""
     properties = {
         name: {key: value for key, value in each.items() if key in ("type", "enum", "items")}
         for name, each in form.model_json_schema()["properties"].items()
@@ -134,7 +134,7 @@ class TaskWriter:
     brief: str
 
     async def ask(self, stage: str, request: str, material: Data, form: type[F]) -> F:
-        """Raises Rejected. A writer that is away stops the command, so that no item is wasted."""
+        """Gets a form filled, or raises Rejected. A writer that is away stops the command."""
         tools = "\n".join(_json(tool["function"]) for tool in self.tools)
         domain = DOMAIN.format(instructions=self.instructions, tools=tools, brief=self.brief)
         fields = ", ".join(form.model_fields)

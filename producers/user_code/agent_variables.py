@@ -77,13 +77,13 @@ plugins = false
 
 
 def for_process(inherited: Mapping[str, str], url: str) -> dict[str, str]:
-    """For a process that rollouts share. Its keys and base URLs stay: a judge may use them."""
+    """Variables for a process that rollouts share. Keys and base URLs stay, for a judge."""
     kept = {name: value for name, value in inherited.items() if name not in _DETOURS}
     return _QUIET | kept | _without_proxy(inherited, url)
 
 
 def for_rollout(inherited: Mapping[str, str], url: str, key: str, folder: Path) -> dict[str, str]:
-    """For a process that has one rollout. It finds the files of `write_settings` in `folder`."""
+    """Variables for a process with one rollout. `folder` has the files of `write_settings`."""
     shared = for_process(inherited, url)
     return {name: value for name, value in shared.items() if name not in _OWN_ACCOUNT} | {
         "OPENAI_BASE_URL": f"{url}/v1",
@@ -120,7 +120,7 @@ def write_settings(folder: Path, url: str) -> None:
 
 
 def _without_proxy(inherited: Mapping[str, str], url: str) -> dict[str, str]:
-    """Clients differ in which of the two spellings they read, so both get all the hosts."""
+    """Exempts the gateway from proxies, in both spellings, since clients read either."""
     names = ("no_proxy", "NO_PROXY")
     own = [host.strip() for name in names for host in inherited.get(name, "").split(",")]
     hosts = dict.fromkeys(filter(None, [*own, "localhost", "127.0.0.1", urlsplit(url).hostname]))
@@ -144,5 +144,5 @@ def _opencode_config(url: str) -> str:
 
 
 def path_with_this_python() -> str:
-    """So that `python` is this one, also where its environment was not activated."""
+    """A PATH on which `python` is this one, also where its environment was not activated."""
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])

@@ -85,7 +85,7 @@ class ForkedFunction(ForkServer):
         self._timeout = timeout
 
     async def call(self, *arguments: object) -> Any:
-        """Raises ChildFailed."""
+        """Calls the function, or raises ChildFailed."""
         async with self.fork() as fork:
             return await fork.call("result", *arguments, timeout=self._timeout)
 

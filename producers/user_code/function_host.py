@@ -25,13 +25,12 @@ FUNCTION_HOST = Path(__file__)
 class FunctionHost:
     def __init__(self, settings: dict[str, Any], ask: object) -> None:
         name, loader = settings["name"], settings.get("loader")
-        self._function, foreign = (
-            pkgutil.resolve_name(loader)(name)
-            if loader
-            else Loaded(load_function(name, Contract(*settings["contract"])))
-        )
-        self._timeout = settings.get("timeout")
-        self.traits = {"async": is_async(self._function), "foreign": foreign}
+        if loader:
+            loaded: Loaded = pkgutil.resolve_name(loader)(name)
+        else:
+            loaded = Loaded(load_function(name, Contract(*settings["contract"])))
+        self._function, self._timeout = loaded.function, settings.get("timeout")
+        self.traits = {"async": is_async(self._function), "foreign": loaded.foreign}
 
     def result(self, *arguments: object) -> object:
         # A plain decorator can hide that a function is async.

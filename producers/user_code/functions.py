@@ -51,7 +51,7 @@ class Loaded(NamedTuple):
 
 
 class CallProblem(Exception):
-    """Found by an adapter, and worded to follow the function's name."""
+    """A fault that an adapter found, worded to follow the function's name."""
 
 
 _loop = cache(asyncio.new_event_loop)

@@ -41,7 +41,7 @@ class _QueuedCall(NamedTuple):
 
 
 class CallPool:
-    """Sync calls queue for a process each. Async calls share the event loop of one process.
+    """Calls a function: sync calls queue for a process each, and async ones share a process.
 
     When that shared process blocks or dies, nobody knows which call did it. Its calls then go
     through the queue, alone in a process each, so that only the guilty one fails.

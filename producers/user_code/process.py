@@ -45,7 +45,7 @@ class Program:
 
 
 class UserProcess:
-    """Every request gets a reply. If the process ends first, it has "error" and "lost"."""
+    """A child or a fork. Each request gets a reply, with "error" and "lost" if it ends first."""
 
     def __init__(
         self,

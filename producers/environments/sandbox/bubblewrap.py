@@ -44,7 +44,7 @@ def bubblewrap() -> list[str]:
 def isolating_command(
     settings: SandboxSettings, work: Path, mounts: Mapping[str, str]
 ) -> list[str]:
-    """`mounts` maps places inside to folders outside, which can be read and not changed."""
+    """The words that put a command in the sandbox. `mounts` maps inside to outside, read-only."""
     command = [*bubblewrap()]
     for place in ("/tmp", "/dev/shm"):  # these are memory
         command += ["--size", str(settings.memory_mb * 2**20 // 4), "--tmpfs", place]

@@ -14,7 +14,7 @@ _REMOVE = 'chmod -R u+rwx "$1"; rm -rf "$1"'
 
 
 def entries(root: Path) -> Iterator[tuple[os.DirEntry[str], int]]:
-    """Each with its depth, down to MAX_DEPTH. It follows no link."""
+    """Walks a folder down to MAX_DEPTH, and gives each entry with its depth. It follows no link."""
     unread = [(os.fspath(root), 1)]
     while unread:
         folder, depth = unread.pop()

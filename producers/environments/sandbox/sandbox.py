@@ -47,13 +47,13 @@ class Ran:
         return self.code == 0 and self.stopped is None
 
     def __str__(self) -> str:
-        """As a tool's result."""
+        """The output and how it ended, as a tool's result."""
         ending = f"stopped: {self.stopped}" if self.stopped else f"exit code {self.code}"
         return self.output if self.ok else f"{self.output}\n[{ending}]".lstrip("\n")
 
 
 def export_settings(settings: SandboxSettings) -> None:
-    """So that a `Sandbox()` in the user's code follows the recipe, in any child process too."""
+    """Has a `Sandbox()` in the user's code follow the recipe, in any child process too."""
     os.environ[SETTINGS_VARIABLE] = settings.model_dump_json()
 
 
@@ -94,7 +94,7 @@ class Sandbox:
         env: Mapping[str, str] = {},
         mounts: Mapping[str, str] = {},
     ) -> Ran:
-        """Text is a shell command. It can change `folder` alone: by default a new, empty one."""
+        """Runs words, or text in a shell. It can change `folder` alone: by default an empty one."""
         self.require()
         if folder is None:
             async with scratch_folder() as new:
@@ -189,7 +189,7 @@ async def first_excess(pid: int, work: Path, settings: SandboxSettings, disk_bef
 
 
 def disk_use(folder: Path) -> float:
-    """Infinite where it is nested too deep to be measured."""
+    """The bytes in a folder, or infinity if it is nested too deep to be measured."""
     total = 0.0
     for entry, depth in entries(folder):
         with suppress(OSError):

@@ -58,7 +58,7 @@ class GatewayProxy:
 
     @asynccontextmanager
     async def open(self, socket: Path) -> AsyncIterator[None]:
-        """Raises TimeoutError in its block if the agent keeps calling past `agent.max_calls`."""
+        """Serves the socket. Raises TimeoutError in its block at an agent that keeps calling."""
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", self._pass_on)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
@@ -132,7 +132,7 @@ class SweEnvironment:
         return {"value": float(passed), "counts": {"overflow": float(bool(ran.stopped))}}
 
     async def _run_agent(self, row: Row, work: Path, inputs: Path, proxy: GatewayProxy) -> Ran:
-        """It gets the issue's text alone: the row holds the tests, and often the fix."""
+        """Runs the agent on the issue's text alone: the row holds the tests, and often the fix."""
         workspace, inside = self._workspace, self._workspace.inside(inputs)
         inputs.mkdir()
         shutil.copy(_RELAY, inputs)

@@ -89,7 +89,7 @@ def _passed(row: Row, ran: Ran) -> bool:
 
 
 def _could_pass(row: Row, unfixed: Ran) -> bool:
-    """As far as can be told with no reference fix."""
+    """Whether a solution could pass the tests, as far as can be told with no reference fix."""
     if not _listed(row):
         return unfixed.code not in (126, 127) and not unfixed.stopped
     results = read_results(unfixed.output)
@@ -110,8 +110,9 @@ def carry_over(
     patterns: Collection[str],
     sources: Collection[str] = (),
 ) -> None:
-    """`sources` are paths that are known to be no tests, whatever their folder is called.
+    """Copies an agent's changes to a clean checkout, but none to tests or to what runs them.
 
+    `sources` are paths that are known to be no tests, whatever their folder is called.
     It follows no link, since the agent may have aimed one at the host.
     """
 
@@ -146,7 +147,7 @@ def _plain_files(root: Path) -> Iterator[str]:
 
 
 def read_results(output: str) -> dict[str, bool]:
-    """A test that is reported both ways has failed."""
+    """Which tests passed, by pytest's or unittest's output. One reported both ways has failed."""
     output = _COLOUR.sub("", output)
     reports = [(name, status) for status, name in _PYTEST.findall(output)]
     results: dict[str, bool] = {}

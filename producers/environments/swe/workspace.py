@@ -85,7 +85,7 @@ def find_repository(repos: str, name: str) -> Path:
 
 
 def check_out(repository: Path, commit: str, folder: Path) -> None:
-    """`folder` becomes a new repository with one commit. Raises InputError, as all here do."""
+    """Makes `folder` a new repository with one commit. Raises InputError, as all here do."""
     folder.mkdir()
     store = repository / ".git" if (repository / ".git").exists() else repository
     with tempfile.TemporaryDirectory() as scratch:

@@ -73,7 +73,7 @@ async def play_benchmark(
     user: SimulatedUser,
     judge: ChatClient | None,
 ) -> Score:
-    """Raises Overflow or RolloutFailed."""
+    """Plays an episode that the benchmark leads. Raises Overflow or RolloutFailed."""
 
     async def answer(request: dict[str, Any]) -> Message:
         messages, tools = list(map(_plain, request["messages"])), request["tools"] or []
@@ -111,7 +111,7 @@ async def final_score(
 
 
 async def _agent_reply(agent: PolicyAgent, history: list[Message]) -> Message:
-    """The policy keeps its own history, which has its replies as it wrote them."""
+    """Gets the policy's reply from its own history, which has its replies as it wrote them."""
     replies = [number for number, each in enumerate(history) if each["role"] == "assistant"]
     for message in history[replies[-1] + 1 :] if agent.turns else history:
         if message["role"] != "tool":
@@ -129,7 +129,7 @@ async def _agent_reply(agent: PolicyAgent, history: list[Message]) -> Message:
 
 
 def _readable(reply: Message) -> Message:
-    """The benchmark raises at arguments that are no object, and would lose the whole episode."""
+    """Replaces calls whose arguments are no object, at which the benchmark would raise."""
     nothing = {"name": _UNREADABLE, "arguments": {}}
     calls = [
         call if isinstance(call["function"]["arguments"], dict) else call | {"function": nothing}
@@ -139,7 +139,7 @@ def _readable(reply: Message) -> Message:
 
 
 async def _verdicts(judge: ChatClient, row: dict[str, Any], messages: list[Message]) -> Message:
-    """The benchmark would count a reply with no verdicts in it as a pass."""
+    """Gets all of the judge's verdicts. The benchmark would count a reply with none as a pass."""
     wanted = len(row["evaluation_criteria"]["nl_assertions"])
     try:
         reply = await judge.answer(CompletionRequest(messages, subject=row))

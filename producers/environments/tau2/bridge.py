@@ -67,7 +67,7 @@ class Benchmark:
         return self._in_its_first_state().tools.db.model_dump(mode="json")
 
     def check(self, transcript: object) -> None:
-        """Outside an episode, the reference actions decide."""
+        """Gives no verdict: outside an episode, the reference actions decide."""
 
     def play(self, judged: bool) -> dict[str, Any]:
         llm_utils.completion = self._complete
@@ -103,7 +103,7 @@ class Benchmark:
         return {"reason": reason, "reward": verdict.reward, "parts": parts}
 
     def close(self) -> None:
-        """It holds nothing that outlasts the process."""
+        """Does nothing, since nothing here outlasts the process."""
 
     def _complete(self, model: str, messages: list[Any], tools: Any = None, **_: object) -> Any:
         self._asked = model
@@ -119,7 +119,7 @@ class Benchmark:
         return construct(**options)
 
     def _in_its_first_state(self) -> Any:
-        """An orchestrator does this by itself."""
+        """The environment with the task's initial state, which an orchestrator sets by itself."""
         if not self._started and (start := self._task.initial_state):
             self._environment.set_state(
                 start.initialization_data, start.initialization_actions, start.message_history or []

@@ -25,10 +25,7 @@ from rollstream.producers.gateway.dialects.openai_common import (
     text_of,
     usage_of,
 )
-from rollstream.producers.gateway.dialects.reading import (
-    MAX_MESSAGES,
-    Shape,
-)
+from rollstream.producers.gateway.dialects.reading import MAX_MESSAGES, Shape
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Piece, Reasoning, ToolCall

@@ -51,12 +51,12 @@ def _read(fields: Json) -> ChatRequest:
 
 
 def _count(logprobs: object) -> object:
-    """Clients that speak both APIs send Chat Completions' switch."""
+    """`logprobs` as a count. Clients that speak both APIs send Chat Completions' switch."""
     return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
 
 class _TextWriter:
-    """A prompt's choices follow those of the prompt before it."""
+    """Writes a response, in which a prompt's choices follow those of the prompt before it."""
 
     def __init__(self, request: ChatRequest, id: str, prompt_tokens: int) -> None:
         self._request, self._prompt_tokens = request, prompt_tokens

@@ -22,7 +22,7 @@ class ResponseWriter(Protocol):
     def piece(self, choice: int, piece: Piece) -> Iterable[Event]: ...
 
     def closing(self, replies: list[ChatReply]) -> Iterable[Event]:
-        """Sent only once the turn is on the log."""
+        """The last events, which are sent only once the turn is on the log."""
 
     def failure(self, error: ApiError) -> Event: ...
 
@@ -57,7 +57,9 @@ class ContentBlock:
 
 
 class BlockWriter(ABC):
-    """A block ends when the next begins, so the last one ends only once the turn is recorded."""
+    """Joins pieces into blocks, for the dialects whose replies are a list of them."""
+
+    # A block ends when the next begins, so the last one ends only once the turn is recorded.
 
     def __init__(self) -> None:
         self.blocks: list[ContentBlock] = []

@@ -135,7 +135,7 @@ def _read(fields: Json) -> ChatRequest:
 
 
 def _with_replies_joined(messages: list[_Message]) -> Iterator[_Message]:
-    """Assistant's messages in a row are one turn, such as a prefill and what followed it."""
+    """Joins assistant's messages in a row into one turn, such as a prefill and what followed."""
     for role, run in groupby(messages, lambda message: message.role):
         if role == "assistant":
             yield _Message(role=role, content=[block for each in run for block in each.blocks])
@@ -195,7 +195,7 @@ def _text_of_block(request: ChatRequest, block: _Block) -> str:
 
 
 def _messages(request: ChatRequest, given: _Message) -> Iterator[Message]:
-    """Tool results are messages of their own, before whatever the user says with them."""
+    """Splits a message: tool results come first, each on its own, and then the rest."""
     message: Message = {"role": given.role}
     others, results = [], 0
     for block in given.blocks:

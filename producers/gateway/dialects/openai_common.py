@@ -54,7 +54,7 @@ class OpenAITool(_Function):
 
     @property
     def spec(self) -> _Function:
-        """Chat Completions nests what Responses does not."""
+        """The name and parameters, which Chat Completions nests and Responses does not."""
         return self.function or self.custom or self
 
     @property
@@ -77,7 +77,7 @@ class ToolChoice(OpenAITool):
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    """`functions` is the namespace of tools that have none."""
+    """The name that the model sees. `functions` is the namespace of tools that have none."""
     if not namespace or namespace == "functions":
         return name
     return f"{namespace.removesuffix('__')}__{name}"
@@ -86,7 +86,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 def add_tools(
     request: ChatRequest, tools: Iterable[OpenAITool], within: OpenAITool | None = None
 ) -> None:
-    """A namespace's description comes once, before that of its first tool."""
+    """Adds tools to the request. A namespace's description comes before its first tool's."""
     namespace, preface = (within.name, within.description) if within else (None, None)
     for tool in tools:
         if tool.type == "namespace" and not within:
@@ -132,7 +132,7 @@ def _grammar_of(request: ChatRequest, form: Json) -> str | None:
 
 
 def custom_input(call: ToolCall) -> str:
-    """Arguments of another shape go to the tool as they are, for it to complain of."""
+    """A custom tool's input. Arguments of another shape go as they are, for it to complain of."""
     text = call.arguments.get("input")
     return text if isinstance(text, str) else spell_arguments(call.arguments)
 
@@ -198,7 +198,7 @@ class _OpenAIBody(Body):
 
 
 class ChoicesBody(_OpenAIBody):
-    """Of Chat Completions and Completions."""
+    """The fields that Chat Completions and Completions share."""
 
     max_tokens: Tokens | None = None
     max_completion_tokens: Tokens | None = None
@@ -221,7 +221,7 @@ class ChoicesBody(_OpenAIBody):
 
 
 class ToolsBody(_OpenAIBody):
-    """Of Chat Completions and Responses."""
+    """The fields that Chat Completions and Responses share."""
 
     tools: Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
@@ -269,7 +269,7 @@ def usage_of(prompt: int, replies: list[ChatReply]) -> Json:
 def closing_chunks(
     request: ChatRequest, head: Json, ends: list[Json], usage: Json
 ) -> Iterator[Event]:
-    """The usage comes with the last choice's end, unless the client asks for a chunk of it."""
+    """Ends a stream. The usage is in the last choice's chunk, or by request in one of its own."""
     chunks = [head | {"choices": [end]} for end in ends]
     chunks += [head | {"choices": []}] * request.echo["usage_chunk"]
     chunks[-1]["usage"] = usage

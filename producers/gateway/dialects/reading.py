@@ -86,7 +86,7 @@ class _Labels(Shape):
 
 
 def joined(parts: Iterable[str]) -> str:
-    """Texts go on lines of their own. What surrounds an image is up to the template."""
+    """Joins parts, with texts on lines of their own. What surrounds an image is the template's."""
     pieces: list[str] = []
     for part in parts:
         touches = not pieces or part.startswith(EDGE) or pieces[-1].endswith(EDGE)
@@ -95,7 +95,7 @@ def joined(parts: Iterable[str]) -> str:
 
 
 def _check_unread(request: ChatRequest, unread: Json, known: Collection[str]) -> None:
-    """`known` are the parameters that the dialect reads."""
+    """Refuses parameters outside `known` that would change a reply, and hints at the others."""
     given = {name: value for name, value in unread.items() if value is not None}
     if len(given) > _MAX_UNREAD:
         request.refuse("the body", f"it has over {_MAX_UNREAD} unknown parameters")

@@ -68,7 +68,7 @@ def add_tools_of(request: ChatRequest, items: list[ResponseItem]) -> None:
 
 
 def as_messages(request: ChatRequest, items: list[ResponseItem]) -> list[Message]:
-    """The items of one reply become one message again."""
+    """The items as messages. Those of one reply become one message again."""
     messages: list[Message] = []
 
     def reply() -> Message:
@@ -127,7 +127,7 @@ def _result(request: ChatRequest, item: ResponseItem) -> str:
 
 
 def call_item(request: ChatRequest, call: ToolCall) -> Json:
-    """In the shape of the tool as the client declared it."""
+    """A call as an item, in the shape of the tool as the client declared it."""
     kind, name, namespace = request.declared.get(call.name, Declared("function", call.name))
     item: Json = {"call_id": call.id, "status": "completed"}
     if field := _BUILTIN_ARGUMENTS.get(kind):
@@ -141,7 +141,7 @@ def call_item(request: ChatRequest, call: ToolCall) -> Json:
 
 
 def item_id(kind: str, response: str, number: int) -> str:
-    """`number` counts the response's items of this kind, so the id says where to find it."""
+    """An id that says where the item is: `number` counts the response's items of its kind."""
     return f"{kind}_{response.removeprefix(RESPONSE_PREFIX)}_{number}"
 
 
@@ -150,7 +150,8 @@ def has_references(body: Json) -> bool:
 
 
 def resolve_references(body: Json, reply_of: Callable[[str], Message | None]) -> Json:
-    """A record holds a reply's text in one piece, so the first item that names it brings all."""
+    """Replaces each `item_reference` by the item from a recorded reply."""
+    # A record holds a reply's text in one piece, so the first item that names it brings all.
     items, seen = [], set()
     for given in body["input"]:
         if not _is_reference(given):

@@ -22,11 +22,7 @@ from rollstream.producers.gateway.dialects.openai_common import (
     openai_error,
     read_choice,
 )
-from rollstream.producers.gateway.dialects.reading import (
-    MAX_MESSAGES,
-    Shape,
-    Tokens,
-)
+from rollstream.producers.gateway.dialects.reading import MAX_MESSAGES, Shape, Tokens
 from rollstream.producers.gateway.dialects.response_items import (
     RESPONSE_PREFIX,
     ResponseItem,
