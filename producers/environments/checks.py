@@ -10,7 +10,7 @@ from rollstream.data.scenarios import facts_to_tell, reference_actions
 from rollstream.producers.environments.instance import EnvironmentInstance, ToolResult
 from rollstream.producers.environments.sandbox.sandbox import Sandbox
 from rollstream.producers.jobs import RolloutFailed
-from rollstream.producers.user_code.forks import ForkServer
+from rollstream.producers.user_code.forks import UserForkServer
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -57,7 +57,7 @@ def was_told(facts: list[str], transcript: list[Message]) -> bool:
     return all(any(plain(fact) in text for text in said) for fact in facts)
 
 
-async def require_scorable(recipe: Recipe, forks: ForkServer, tasks: Iterable[Task]) -> None:
+async def require_scorable(recipe: Recipe, forks: UserForkServer, tasks: Iterable[Task]) -> None:
     """Raises InputError for a task that the environment could not score. It calls no tool."""
     # All are tried in the first one's environment, and a suspect again in its own.
     assert recipe.environment is not None

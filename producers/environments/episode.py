@@ -22,7 +22,7 @@ from rollstream.producers.environments.tau2.benchmark import (
 from rollstream.producers.environments.user import SimulatedUser
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.rewards.interface import Score, read_score
-from rollstream.producers.user_code.forks import ForkServer
+from rollstream.producers.user_code.forks import UserForkServer
 from rollstream.producers.user_code.process import Program
 from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.conversations import Message
@@ -160,10 +160,10 @@ class Environment:
         return words is not None
 
 
-def environment_server(recipe: Recipe) -> ForkServer:
+def environment_server(recipe: Recipe) -> UserForkServer:
     settings = recipe.environment
     assert settings is not None and recipe.agent is not None
     if settings.tau2:
         return tau2_server(settings.tau2, user_environment(recipe))
     named = settings.model_dump(include={"function", "mcp", "check"}) | {"dir": recipe.agent.dir}
-    return ForkServer("the environment", Program(_HOST, named, user_environment(recipe)))
+    return UserForkServer("the environment", Program(_HOST, named, user_environment(recipe)))

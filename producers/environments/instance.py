@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, Self
 
 from rollstream.producers.jobs import RolloutFailed
-from rollstream.producers.user_code.forks import ForkServer
+from rollstream.producers.user_code.forks import UserForkServer
 from rollstream.producers.user_code.process import Answerer, ChildFailed, UserProcess
 from rollstream.schemas.conversations import Tool
 from rollstream.schemas.user_input import nearest, one_line
@@ -29,7 +29,7 @@ class EnvironmentInstance:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, forks: ForkServer, row: dict[str, Any], timeout: float
+        cls, forks: UserForkServer, row: dict[str, Any], timeout: float
     ) -> AsyncIterator[Self]:
         """Begins the task in a fresh fork. Raises RolloutFailed, as the other methods do."""
         try:

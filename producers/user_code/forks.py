@@ -23,7 +23,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_functions import Contract
 
 
-class ForkServer:
+class UserForkServer:
     def __init__(self, name: str, program: Program) -> None:
         """`name` is for messages."""
         self._name, self._program = name, program
@@ -76,7 +76,7 @@ class ForkServer:
             raise
 
 
-class ForkedFunction(ForkServer):
+class ForkedFunction(UserForkServer):
     """A function of the user's whose result is any JSON. Each call has a fork to itself."""
 
     def __init__(self, name: str, contract: Contract, recipe: Recipe, timeout: float) -> None:

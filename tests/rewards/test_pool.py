@@ -141,3 +141,11 @@ async def test_a_child_stuck_in_c_dies_with_its_parent(tmp_path):
         child = int(parent.stderr.readline())
         parent.kill()
     await until(lambda: gone(child))
+
+
+async def test_an_answer_over_the_limit_costs_only_its_call(start, monkeypatch):
+    monkeypatch.setattr("rollstream.producers.user_code.process.MAX_MESSAGE_BYTES", 1_000_000)
+    score = await start("def reward(task, transcript): return {'x' * task['length']: 1}")
+    with pytest.raises(RewardFailed, match="gave over 1 MB"):
+        await score(length=2_000_000)
+    assert (await score(length=1)).parts == {"x": 1}

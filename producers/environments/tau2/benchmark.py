@@ -20,7 +20,7 @@ from rollstream.producers.environments.sandbox.sandbox import Sandbox
 from rollstream.producers.environments.user import SimulatedUser
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.rewards.interface import Score
-from rollstream.producers.user_code.forks import ForkServer
+from rollstream.producers.user_code.forks import UserForkServer
 from rollstream.producers.user_code.process import Program
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.recipe import Recipe
@@ -35,13 +35,13 @@ _DEFAULTS = EnvironmentSettings.model_fields
 _UNREADABLE = "unreadable_call"
 
 
-def tau2_server(settings: Tau2Settings, env: dict[str, str]) -> ForkServer:
+def tau2_server(settings: Tau2Settings, env: dict[str, str]) -> UserForkServer:
     python = os.path.expanduser(settings.python)
     if os.path.isdir(python):  # a virtual environment, or a checkout that holds one
         inside = (os.path.join(python, each, "bin/python") for each in ("", ".venv"))
         python = next(filter(os.path.exists, inside), python)
     program = Program(_BRIDGE, settings.model_dump(), env | _OFFLINE, python)
-    return ForkServer(f"τ²-bench in {python}", program)
+    return UserForkServer(f"τ²-bench in {python}", program)
 
 
 def caveat(recipe: Recipe) -> str | None:
