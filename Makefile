@@ -51,7 +51,7 @@ docs: .venv/base.installed
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.quickstart $(ARGS)
 
-# What a GPU host with no network lacks: see docs/guides/gpu.md.
+# What a GPU host with no network lacks: see docs/reference/gpu-bundle.md.
 gpu-bundle: .venv/base.installed
 	$(BIN)/python -m benchmarks.bundle.build $(ARGS)
 

@@ -2,7 +2,7 @@
 #
 #   rollstream up examples/online.yaml
 #   export OPENAI_BASE_URL=http://127.0.0.1:8400/v1 OPENAI_API_KEY=$(rollstream key online me)
-#   python examples/online/chat.py          # or any agent: see docs/start/your-agent.md
+#   python examples/online/chat.py          # or any agent: see docs/guides/online.md
 #   rollstream rate online 1
 
 model:

@@ -1,4 +1,4 @@
-"""Checking and measuring on a GPU host with no network. docs/guides/gpu.md tells how.
+"""Checking and measuring on a GPU host with no network. docs/reference/gpu-bundle.md tells how.
 
 `build` runs where there is a network. `__main__` runs on the host before anything is installed,
 so it and what it imports need only the standard library.

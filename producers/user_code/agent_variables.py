@@ -1,7 +1,7 @@
 """The environment that points an agent's client at the gateway, and keeps it from other hosts.
 
-docs/guides/clients.md lists these variables. Every child process imports this, so it stays clear of
-pydantic and NumPy.
+docs/reference/agent-variables.md lists these variables. Every child process imports this, so it
+stays clear of pydantic and NumPy.
 """
 
 import json

@@ -13,7 +13,7 @@ from rollstream.schemas.recipe.keys import MIX
 _OPENING = """\
 <!-- `make docs` writes this page from the docstrings in schemas/recipe/. -->
 
-# Recipe reference
+# Recipe keys
 
 Every key of [a recipe](recipe.md). Only `model.path` must be set. A block that is *off by default*
 is switched on by `{}` or by any key inside it, and then needs its *required* keys. What is

@@ -103,7 +103,7 @@ class GatewaySettings(Section):
     log_timeout: Positive = 10
     """Seconds that a request waits for the broker."""
     redact: FunctionName | None = None
-    """A function that [redacts](../guides/production.md#customer-data) each text."""
+    """A function that [redacts](../guides/privacy.md#redacting) each text."""
     max_age: Seconds | None = None
     """Seconds after which conversations are deleted. At least 3 times `rating_window`."""
 

@@ -72,7 +72,7 @@ class AdvantageSettings(Section):
     gae_timestep_unit: Literal["token", "turn"] = "token"
     """What GAE takes for one step."""
     function: FunctionName | None = None
-    """[Your own](../concepts/algorithms.md#your-own-advantage-mask-or-loss) scores."""
+    """[Your own](../guides/own-loss.md) scores."""
 
     @property
     def group_relative(self) -> bool:
@@ -152,9 +152,9 @@ class LossSettings(Section):
     beta: Positive = 0.1
     """DPO's and IPO's β."""
     function: FunctionName | None = None
-    """[Your own](../concepts/algorithms.md#your-own-advantage-mask-or-loss) loss."""
+    """[Your own](../guides/own-loss.md) loss."""
     mask_function: FunctionName | None = None
-    """[Your own](../concepts/algorithms.md#your-own-advantage-mask-or-loss) mask."""
+    """[Your own](../guides/own-loss.md) mask."""
 
     @property
     def recomputes_prox(self) -> bool:
@@ -225,7 +225,7 @@ class LoraSettings(Section):
     layers but the output layer."""
     embeddings: bool | None = None
     """Also trains the embedding and the output layer, whole. Unset, they are trained if the run
-    needs [tokens that the model has not learned](models.md#added-tokens)."""
+    needs [tokens that the model has not learned](../guides/lora.md#added-tokens)."""
     quantize: bool = False
-    """[QLoRA](../guides/post-training.md#qlora): holds the frozen model's linear layers in 4 bits.
+    """[QLoRA](../guides/lora.md#qlora): holds the frozen model's linear layers in 4 bits.
     It needs the `qlora` extra, the local engine and ZeRO stage 0, 1 or 2."""

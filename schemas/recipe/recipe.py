@@ -66,13 +66,13 @@ class Recipe(Section):
     """The broker, and [how to reach a cluster](../guides/kafka.md). `partitions` and `replication`
     are fixed once the run has begun."""
     store: StoreSettings = StoreSettings()
-    """Where [weights and checkpoints](../concepts/weights.md) are kept."""
+    """Where [weights and checkpoints](../guides/weight-store.md) are kept."""
     model: ModelSettings
     """The model to train."""
     data: DataSettings = DataSettings()
     """The [rows](data.md) to train and evaluate on."""
     reward: RewardSettings = RewardSettings()
-    """What [scores a reply](../start/your-task.md#reward)."""
+    """What [scores a reply](rewards.md)."""
     rollout: RolloutSettings = RolloutSettings()
     """How replies are sampled."""
     advantage: AdvantageSettings = AdvantageSettings()
@@ -95,13 +95,13 @@ class Recipe(Section):
     critic: CriticSettings | None = None
     """A value model, for [GAE](../concepts/algorithms.md#gae-and-the-critic)."""
     lora: LoraSettings | None = None
-    """Trains [adapters](../guides/post-training.md#lora) in place of the weights."""
+    """Trains [adapters](../guides/lora.md) in place of the weights."""
     moe: MoeSettings = MoeSettings()
     """For [mixtures of experts](../guides/large-models.md#mixtures-of-experts)."""
     train: TrainSettings = TrainSettings()
     """Steps, the optimizer and the trainer's ranks."""
     eval: EvalSettings = EvalSettings()
-    """[Evaluation](../guides/post-training.md#evaluation) on held-out rows."""
+    """[Evaluation](../guides/evaluation.md) on held-out rows."""
     agent: AgentSettings | None = None
     """[Your own agent](../start/your-agent.md). Set one of `command`, `function` and `remote`. It
     switches the gateway on."""
@@ -110,7 +110,7 @@ class Recipe(Section):
     user: ChatModelSettings | None = None
     """The [simulated user](../guides/environments.md#the-simulated-user)."""
     judge: JudgeSettings | None = None
-    """[A model as the reward](../guides/scaffolds.md#a-judge)."""
+    """[A model as the reward](../guides/judges.md)."""
     swe: SweSettings | None = None
     """[Coding tasks](../guides/swe.md)."""
     sandbox: Annotated[SandboxSettings, PerHost] = SandboxSettings()
@@ -126,7 +126,7 @@ class Recipe(Section):
     sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()
     """The [servers](../guides/sglang.md) of `rollout.engine=sglang`."""
     gpus: Annotated[GpuSettings, PerHost] = GpuSettings()
-    """What each process gets of [the GPUs](../guides/clusters.md#placement-on-one-machine)."""
+    """What each process gets of [the GPUs](../guides/gpu.md#placement)."""
     scheduler: Annotated[SchedulerSettings, PerHost] = SchedulerSettings()
     """What starts the roles: this machine, or [a cluster](../guides/clusters.md)."""
     dashboard: Annotated[DashboardSettings | None, PerHost] = DashboardSettings()

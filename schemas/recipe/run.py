@@ -55,7 +55,7 @@ class RunSettings(Section):
     """Seconds for one piece of the trainer's or the masker's work, such as a step or a checkpoint.
     After that the role exits as hung."""
     pass_env: Annotated[list[str], PerHost] = []
-    """[Credentials](../guides/production.md#what-your-code-inherits) that rewards, agents, tools
+    """[Credentials](security.md#what-your-code-inherits) that rewards, agents, tools
     and MCP servers inherit all the same, by their variables' names, such as `[HF_TOKEN]`."""
 
     # A rule of the block, since the message about a single key would repeat its value.
@@ -87,7 +87,7 @@ class ModelSettings(Section):
     path: Text
     """A hub name, or a folder with `config.json`, `tokenizer.json`, safetensors and a chat
     template. A whole copy in the Hugging Face cache is used without asking the hub for a newer
-    one. It may be [a PEFT adapter](models.md#going-on-from-an-adapter)."""
+    one. It may be [a PEFT adapter](../guides/lora.md#going-on-from-an-adapter)."""
     trust_remote_code: Annotated[bool, PerHost] = False
     """Runs [the Python code that comes with a model](models.md#models-with-their-own-code), for
     each of the recipe's models."""
@@ -118,8 +118,8 @@ class ModelSettings(Section):
 
 class RolloutSettings(Section):
     engine: str = "local"
-    """What generates: `local` is torch in the worker's process. Or [`sglang`, or a function of
-    yours](../guides/sglang.md)."""
+    """What generates: `local` is torch in the worker's process. Or [`sglang`](../guides/sglang.md),
+    or [a function of yours](../guides/own-engine.md)."""
     engine_options: dict[str, bool | int | float | str] = {}
     """Settings for an engine of your own: true, false, numbers or text."""
     workers: Annotated[int, Field(ge=1, le=1024)] = 1

@@ -51,7 +51,7 @@ def test_a_proxy_stays_but_not_for_the_gateway(own, hosts):
 
 
 def test_the_manual_names_every_variable(tmp_path):
-    page = (ROOT / "docs/guides/clients.md").read_text()
+    page = (ROOT / "docs/reference/agent-variables.md").read_text()
     assert [name for name in for_rollout({}, URL, "key", tmp_path) if name not in page] == []
 
 

@@ -20,9 +20,9 @@ def test_the_real_model_learns_to_add(tmp_path):
     assert max(e["metrics"]["lag_max"] for e in tail("weights", "quickstart", cwd=tmp_path)) > 0
     assert ledger("quickstart", cwd=tmp_path)["trained_twice"] == 0
     assert asyncio.run(warnings_ever(tmp_path / "runs/quickstart")) == {}
-    readme = (QUICKSTART.parents[1] / "README.md").read_text()
+    page = (QUICKSTART.parents[1] / "docs/start/quickstart.md").read_text()
     said = {}
-    for line in re.findall(r"^rollstream (\w+ runs/quickstart.*)", readme, re.MULTILINE):
+    for line in re.findall(r"^rollstream (\w+ runs/quickstart.*)", page, re.MULTILINE):
         if (words := shlex.split(line, comments=True))[0] != "dashboard":  # which never ends
             said[words[0]] = rollstream(*words, cwd=tmp_path, stdin="What is 3 + 4?\n").stdout
     assert said.keys() == {"tail", "status", "explain", "replay", "ledger", "export", "chat"}

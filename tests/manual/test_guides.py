@@ -10,7 +10,15 @@ import pytest
 from rollstream.cli.arguments import parse
 from rollstream.schemas.recipe.keys import find_key
 from tests.support.areal import CONFIG as AREAL_CONFIG
-from tests.support.pages import PAGES, ROOT, commands_in
+from tests.support.pages import (
+    DOCS,
+    PAGES,
+    ROOT,
+    blocks_in,
+    commands_in,
+    name_of,
+    transcribed_commands_in,
+)
 from tests.support.s3 import s3_on_loopback
 from tests.support.synth import HELD_OUT
 from tests.support.terminal import Terminal
@@ -30,15 +38,16 @@ LEFT_OUT = {
 QUICKSTART = "rollstream up examples/quickstart.yaml"
 # What a page takes for done.
 EARLIER = {
-    "README.md": [QUICKSTART],
-    "commands.md": [QUICKSTART],
-    "dashboard.md": [
+    "docs/guides/dashboard.md": [
         QUICKSTART,
         *(f"rollstream up my.yaml run.name={n}" for n in ("icepop", "kpop")),
     ],
-    "post-training.md": [QUICKSTART, "rollstream up my.yaml", "rollstream up examples/online.yaml"],
-    "production.md": ["rollstream up examples/online.yaml"],
-    "synth.md": ["rollstream synth synth.yaml"],
+    "docs/guides/masks.md": [QUICKSTART],
+    "docs/guides/post-training.md": [QUICKSTART, "rollstream up examples/online.yaml"],
+    "docs/guides/production.md": ["rollstream up examples/online.yaml"],
+    "docs/guides/replay.md": [QUICKSTART],
+    "docs/guides/synth.md": ["rollstream synth synth.yaml"],
+    "docs/reference/commands.md": [QUICKSTART],
 }
 AN_AGENT_IS_USED = (
     "OPENAI_BASE_URL=http://127.0.0.1:8400/v1 OPENAI_API_KEY=$(rollstream key online someone) "
@@ -58,7 +67,7 @@ def write_the_readers_files(folder, page):
     shutil.copytree(
         ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("node_modules")
     )
-    large = page.name in ("README.md", "large-models.md")
+    large = page.name == "large-models.md"
     for name in ("my", "my-rl", "my-run", "recipe"):
         recipe = {
             "model": {"path": "Qwen/Qwen3-235B-A22B" if large else MODEL},
@@ -73,6 +82,8 @@ def write_the_readers_files(folder, page):
     (folder / "pairs.csv").write_text(
         "prompt,chosen,rejected\n" + "".join(f"{q},Yes.,No.\n" for q in asked)
     )
+    (folder / "capitals.csv").write_text(blocks_in(DOCS / "start/your-task.md", "csv")[0])
+    (folder / "ideas.py").write_text(blocks_in(DOCS / "guides/own-loss.md", "python")[0])
     (folder / "lenient.py").write_text(
         "def reward(task, said): return len(set(said[-1]['content']))"
     )
@@ -97,23 +108,23 @@ def write_the_readers_files(folder, page):
     "page",
     # Compose's only other command sets a variable.
     [page for page in PAGES if any("rollstream" in command for command in to_run(page))],
-    ids=lambda page: page.name,
+    ids=name_of,
 )
 def test_the_commands_of_a_page_succeed(page, hub_cache, tmp_path):
     write_the_readers_files(tmp_path, page)
     with Terminal(tmp_path, hub_cache | {"WANDB_MODE": "offline"}) as terminal:
-        if page.name == "weights.md":
+        if page.name == "weight-store.md":
             terminal.env |= terminal.enter_context(s3_on_loopback(tmp_path)).env
-        for command in (*EARLIER.get(page.name, []), *to_run(page)):
+        for command in (*EARLIER.get(name_of(page), []), *to_run(page)):
             terminal.run(command)
             if command == "rollstream up examples/online.yaml":
                 terminal.run(AN_AGENT_IS_USED)
     assert terminal.tracebacks() == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_command_has_flags_and_keys_that_exist(page):
-    for command in commands_in(page):
+    for command in (*commands_in(page), *transcribed_commands_in(page)):
         for arguments in re.findall(r"(?:^|[ (])rollstream ([^&>)]+)", command):
             for override in parse(shlex.split(arguments)).get("overrides", []):
                 assert find_key(override.partition("=")[0]), command

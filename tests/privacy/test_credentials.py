@@ -112,7 +112,7 @@ def test_what_cannot_be_passed_on_is_refused_without_its_value(bench, name):
 
 
 def test_the_manual_names_every_credential():
-    page = (ROOT / "docs/guides/production.md").read_text()
+    page = (ROOT / "docs/reference/security.md").read_text()
     assert [name for name in (*CREDENTIALS, *CREDENTIAL_PREFIXES) if name not in page] == []
 
 
