@@ -5,28 +5,40 @@ WORKERS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt \
 	--compile-bytecode
+LINT := $(BIN)/ruff check && $(BIN)/ruff format --check && $(BIN)/lint-imports --no-logo \
+	&& $(BIN)/mypy
+SPREAD := --dist loadgroup --no-loadscope-reorder
 
-# $(call pytest,TIER,FLAGS) runs a tier's tests, and then its `gpu` ones in a process of their own,
-# since the stand-in device changes torch for good. pytest ends with 5 if it selects nothing, which
-# only one of the two may do. A choice of markers in ARGS takes the place of both.
+# $(call pytest,TIER,FLAGS,GPU_FLAGS) runs a tier's tests, and then its `gpu` ones in processes of
+# their own, since the stand-in device changes torch for good. pytest ends with 5 if it selects
+# nothing, which only one of the two may do. A choice of markers in ARGS takes the place of both.
 ifeq ($(filter -m%,$(ARGS)),)
 pytest = $(BIN)/pytest $(2) -m "$(1) and not gpu" $(ARGS); first=$$?; \
 	case $$first in 2|4) exit $$first;; esac; \
-	$(BIN)/pytest $(2) -m "gpu and $(1)" $(ARGS); \
+	$(BIN)/pytest $(3) -m "gpu and $(1)" $(ARGS); \
 	case $$first$$? in 00|05|50) ;; *) exit 1;; esac
 else
 pytest = $(BIN)/pytest $(2) $(ARGS)
 endif
 
-.PHONY: run test test-slow lint docs bench constraints kafka tools clients test-image gpu-bundle
+.PHONY: run test test-unit test-slow lint docs bench constraints bytecode kafka tools clients \
+	test-image gpu-bundle
 
 run: .venv/base.installed
 	$(BIN)/rollstream up $(RECIPE) $(ARGS)
 
-# With more workers than cores, threads that spin while they wait only hold the others up.
-test: export OMP_WAIT_POLICY := PASSIVE
-test: lint kafka tools
-	$(call pytest,not slow,-n $(WORKERS) --dist loadgroup --no-loadscope-reorder)
+# The workers fill the cores, and a tiny model gains nothing from threads.
+test test-unit: export OMP_NUM_THREADS := 1
+
+# The linters run beside the tests, which leave a core idle now and then.
+test: bytecode kafka tools
+	@{ $(LINT); } & \
+	($(call pytest,not slow,-n $(WORKERS) $(SPREAD),-n 2 $(SPREAD))); tests=$$?; \
+	wait $$! || { echo "The linters failed: see \`make lint\`." >&2; exit 1; }; \
+	exit $$tests
+
+test-unit: bytecode
+	$(BIN)/pytest -n 2 $(SPREAD) -m unit $(ARGS)
 
 test-slow: .venv/dev.installed kafka tools clients
 	$(BIN)/python -c "from rollstream.text.model_files import fetch_model; \
@@ -40,10 +52,7 @@ test-image: .venv/dev.installed kafka
 	$(BIN)/python -m tests.support.compose.build_image $(ARGS)
 
 lint: .venv/dev.installed
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(LINT)
 
 docs: .venv/base.installed
 	$(BIN)/python -m rollstream.config.manual > docs/reference/keys.md
@@ -54,6 +63,10 @@ bench: .venv/bench.installed
 # What a GPU host with no network lacks: see docs/reference/gpu-bundle.md.
 gpu-bundle: .venv/base.installed
 	$(BIN)/python -m benchmarks.bundle.build $(ARGS)
+
+# Where Python is told to write none, as in many images, each process would compile the source anew.
+bytecode: .venv/dev.installed
+	@$(BIN)/python -m compileall -q rollstream schemas producers consumers trainer tests/support
 
 # Tests talk only to loopback, so the broker's jars are fetched first.
 kafka: .venv/dev.installed
@@ -87,9 +100,12 @@ EXTRAS_dev := all,ray,dev
 EXTRAS_bench := hub,s3,bench
 
 # PyTorch's own index has a far smaller build for a machine without a GPU, but not every network
-# reaches it.
+# reaches it. A dry run finds out in silence, so any error that is shown is the installation's own.
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/uv
-	UV_HTTP_RETRIES=1 $(INSTALL) --torch-backend auto --editable '.[$(EXTRAS_$*)]' \
-		|| { echo "If PyTorch's index is out of reach, the default build will do. Trying that."; \
-			$(INSTALL) --editable '.[$(EXTRAS_$*)]'; }
-	touch $@
+	@echo "Installing into .venv"
+	@set -- --editable '.[$(EXTRAS_$*)]'; \
+	if UV_HTTP_RETRIES=1 $(INSTALL) "$$@" --torch-backend auto --dry-run >/dev/null 2>&1; \
+	then set -- "$$@" --torch-backend auto; \
+	else echo "Taking PyTorch's default build, as its own index offers none here"; fi; \
+	$(INSTALL) "$$@"
+	@touch $@

@@ -1,7 +1,9 @@
 import gc
 import os
 import re
+import sys
 import uuid
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from tests import standin
+from tests.support import forking, tiers
 from tests.support.chat_model import write_chat_model
 from tests.support.cli import write_task
 from tests.support.episodes import Bench, need_bubblewrap
@@ -30,13 +33,30 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """What collecting imports lasts to the end, so the garbage collector need never look at it."""
+    # Where bytecode is turned off, as in many images, each worker would rewrite every assertion.
+    dont_write, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    # What collecting imports lasts to the end, so the garbage collector need never look at it.
     gc.disable()
     try:
         return (yield)
     finally:
         gc.freeze()
         gc.enable()
+        sys.dont_write_bytecode = dont_write
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or triton would bury the summary in a report of leaked objects
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.match("test_*.py"):
+        return tiers.selects_nothing_in(collection_path, config.option.markexpr) or None
+    return None
+
+
+def pytest_itemcollected(item):
+    tiers.mark_tier(item)
 
 
 def pytest_collection_modifyitems(items):
@@ -47,7 +67,7 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
     def is_brief(item):
-        return item.path not in with_ranks and item.path.parent.name not in ("e2e", "faults")
+        return item.path not in with_ranks and item.path.parent.name not in tiers.WHOLE_RUNS
 
     items.sort(key=is_brief)  # or one worker would be at the others long after the rest had ended
 
@@ -62,6 +82,7 @@ def pytest_configure(config):
             standin.install()
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -70,6 +91,21 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device, or the stand-in that `pytest -m gpu` brings")
         if item.get_closest_marker("kernels") and standin.is_installed():
             pytest.skip("needs a real GPU's kernels")
+    with tiers.guard(item):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    starts_anew = item.get_closest_marker("slow") or item.get_closest_marker("gpu")
+    with nullcontext() if starts_anew else forking.allowed():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with tiers.guard(item):
+        return (yield)
 
 
 @pytest.fixture

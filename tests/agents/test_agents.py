@@ -22,6 +22,8 @@ from tests.support.cli import alive, wait_until
 from tests.support.gateway import ADMIN, gateway_on, user
 from tests.support.kafka import records, running, wait_for_records
 
+pytestmark = pytest.mark.integration
+
 AGENT = """
 import asyncio, json, os, sys, urllib.request
 

@@ -114,6 +114,7 @@ def test_a_group_of_one_is_refused_with_settings_that_do_learn():
     assert worse < 0 < better
 
 
+@pytest.mark.integration
 def test_only_the_loss_needs_torch():
     imports = "from rollstream.algorithms import advantages, masks, staleness"
     code = f"import sys; {imports}; assert 'torch' not in sys.modules"

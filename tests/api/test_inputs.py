@@ -68,6 +68,7 @@ def test_a_closure_and_rows_are_saved_in_the_runs_own_folder():
     assert recipe.run.folder.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.integration
 def test_a_script_gives_the_same_run_until_its_code_changes_and_needs_none_of_its_files(tmp_path):
     def run(script, bonus, seed):
         (tmp_path / "train.py").write_text(script)

@@ -49,6 +49,7 @@ async def test_it_trains_inside_an_event_loop_and_the_same_call_changes_nothing(
     assert warning.endswith("trained with other settings: train.lr")
 
 
+@pytest.mark.integration
 def test_what_the_checks_refuse_is_raised_by_start(recipe):
     recipe["reward"]["function"] = lambda reply: 1
     with pytest.raises(rollstream.InputError, match=r"test_training.py:\d+: a reward takes \(task"):

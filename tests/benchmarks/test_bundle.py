@@ -155,6 +155,7 @@ def small_bundle(folder, python=PYTHON):
     return [whole_archive(folder / "parts", "core")]
 
 
+@pytest.mark.integration
 def test_the_installation_sees_the_hosts_packages_behind_its_own(tmp_path):
     installation = Installation(tmp_path / "installed")
     installation.install(small_bundle(tmp_path))
@@ -170,6 +171,7 @@ def test_a_bundle_for_another_python_is_refused(tmp_path):
         Installation(tmp_path / "installed").install(small_bundle(tmp_path, "3.99"))
 
 
+@pytest.mark.integration
 def test_the_host_needs_only_the_standard_library_to_hear_of_a_missing_part(tmp_path):
     three_parts(tmp_path / "in")[1].unlink()
     places = [f"--parts={tmp_path / 'in'}", f"--work={tmp_path}"]
@@ -180,6 +182,7 @@ def test_the_host_needs_only_the_standard_library_to_hear_of_a_missing_part(tmp_
         assert (result.stdout + result.stderr).endswith("has 3 parts, and lacks core-2.part\n")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("said", "code", "counted"),
     [
@@ -218,6 +221,7 @@ def test_stages_go_on_after_one_that_hangs_or_fails(tmp_path, monkeypatch, said,
     assert counted.items() <= records[3].items()
 
 
+@pytest.mark.integration
 def test_a_stage_leaves_no_process_behind(tmp_path):
     script = "trap '' INT; sleep 600 & echo $!"
     assert stages.run_limited(["sh", "-c", script], os.environ, tmp_path / "log", 60) == "passed"

@@ -17,6 +17,8 @@ from tests.support.kafka import send_raw
 from tests.support.records import trajectory
 from tests.support.tiny import ALPHABET, CONTEXT, SPECIALS
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def task(tmp_path, tiny_model):

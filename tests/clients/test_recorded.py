@@ -15,6 +15,7 @@ from tests.support.gateway import ADMIN
 from tests.support.pages import ROOT
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", CLIENTS)
 async def test_the_requests_are_served_and_trained(chat_model, name):
     client, engine = CLIENTS[name], GuidedEngine(chat_model)

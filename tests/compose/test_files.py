@@ -22,6 +22,8 @@ from tests.support.compose.dockerfile import ROOT, copy_context, final_image
 from tests.support.compose.model import GPU, copy_checkout, expand
 from tests.support.large import SHAPES
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):

@@ -306,6 +306,7 @@ BAD = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("message", BAD)
 def test_a_bad_config_writes_nothing(run, message):
     with pytest.raises(InputError, match=re.escape(message)):
@@ -313,6 +314,7 @@ def test_a_bad_config_writes_nothing(run, message):
     assert not Path("a.rollstream.yaml").exists()
 
 
+@pytest.mark.integration
 def test_the_command_never_overwrites(tmp_path):
     (tmp_path / "a.yaml").write_text(CONFIG)
     rollstream("import-areal", "a.yaml", "--output", "b.yaml", cwd=tmp_path)

@@ -50,6 +50,7 @@ def test_without_data_it_writes_the_quickstart():
     assert [reward({"answer": 12}, turns("?", text)) for text in ("5 + 7 = 12", "2")] == [1, 0]
 
 
+@pytest.mark.integration
 def test_a_table_of_sums_gets_the_maths_reward(tiny_model, capsys):
     recipe = started(SUMS, "sums ${x}.csv", tiny_model)
     said = capsys.readouterr().out
@@ -63,6 +64,7 @@ def test_a_table_of_sums_gets_the_maths_reward(tiny_model, capsys):
     check.command(Path("new/my task/recipe.yaml"), [])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("row", "algorithm"),
     [
@@ -99,6 +101,7 @@ def test_columns_of_any_name_can_be_picked(tiny_model):
     assert maths.reward(task.row, turns("?", "4")) == 1
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("row", "better", "worse"),
     [
@@ -221,6 +224,7 @@ def test_a_reply_that_is_labelled_bad_is_neither_imitated_nor_taken_as_the_answe
         demonstration(task, recipe.data)
 
 
+@pytest.mark.integration
 def test_it_never_overwrites(tmp_path):
     Path("reward.py").write_text("mine")
     assert "has reward.py already" in rollstream("init", ".", cwd=tmp_path, code=2).stderr
@@ -241,6 +245,7 @@ def test_from_a_table_to_a_conversation(tmp_path, tiny_model):
     assert all(json.loads(row["task"])["Question"] in row["prompt"] for row in rows)
 
 
+@pytest.mark.integration
 def test_a_terminal_that_takes_only_ascii(tmp_path):
     Path("rows.csv").write_text("prompt,answer,Größe\n" + "1 + 1?,2,3\n" * 3)
     env = {"PYTHONIOENCODING": "ascii"}

@@ -358,6 +358,7 @@ train: {lr: 1e-5, steps: 7, betas: [0.5, 0.75]}
     assert load_recipe(values | {"run.name": "own"}, name="other").run.name == "own"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("values", "message"),
     [

@@ -20,6 +20,7 @@ def write_csv(path):
     path.write_text("sep=;\n" + "\n".join(";".join(map(str, row)) for row in ROWS), "cp1252")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "write", "note"),
     [

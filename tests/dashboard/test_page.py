@@ -29,6 +29,8 @@ from tests.support.gateway import ADMIN, chat_for, gateway_on, user
 from tests.support.kafka import open_log, records, running, send_raw
 from tests.support.records import trajectory, weights
 
+pytestmark = pytest.mark.integration
+
 HOSTILE = '<img src=x onerror="window.hit=1"></pre><script>window.hit=1</script>\x1b[31m\u202e'
 SPELLED = HOSTILE[:-6] + r"\x1b[31m\u202e"
 expect.set_options(timeout=60_000)

@@ -59,6 +59,7 @@ def test_only_utf_8_goes_without_a_note(tmp_path, encoding, notes):
     assert load(tmp_path / "a", '{"prompt": "é"}'.encode(encoding)).notes == notes
 
 
+@pytest.mark.integration
 @settings(max_examples=30)
 @example("∑√≤±÷→¬\x01\x85")
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\r")))

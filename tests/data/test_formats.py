@@ -275,6 +275,7 @@ def test_a_folder_gives_its_held_out_split_for_evaluation(tmp_path, names, keys,
     assert [task.source.removesuffix(":2") for task in tasks] == read
 
 
+@pytest.mark.integration
 def test_rows_are_not_held_in_memory(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("prompt,n\n" + "".join(f"{'x' * 20_000},{n}\n" for n in range(1500)))

@@ -6,6 +6,8 @@ from rollstream.schemas.recipe.data import DataSettings
 from tests.support.data import load_tasks
 from tests.support.mock_hub import MockHub
 
+pytestmark = pytest.mark.integration
+
 CARD = b"""---
 configs:
 - config_name: main

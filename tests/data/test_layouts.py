@@ -253,6 +253,7 @@ def test_any_row_is_read_or_refused_cleanly(row, as_chat):
                 assert all(isinstance(each["content"], str) for each in example.messages)
 
 
+@pytest.mark.integration
 def test_the_real_hh_rlhf_pairs(shared):
     recipe = recipe_of("dpo", train=str(shared("data/hh-rlhf/harmless-base-test.jsonl.gz")))
     tasks, odd = training_tasks(recipe), defaultdict(list)

@@ -26,6 +26,7 @@ async def run(task, base_url, api_key):
 """
 
 
+@pytest.mark.slow
 def test_a_function_teaches_the_tiny_model_though_its_gateway_is_killed(task, on_cluster):
     (task / "agent.py").write_text(AGENT)
     settings = [

@@ -49,6 +49,7 @@ async def test_roles_started_one_by_one_train_on_plain_json(log, bootstrap, tiny
     assert counts["rejected_records"] == {"unreadable": 2}
 
 
+@pytest.mark.slow
 async def test_outside_agents_cannot_bypass_the_staleness_limit(log, bootstrap, task):
     for record in (each for group in range(10) for n in (0, 1) for each in rollout(f"g{group}", n)):
         await send_raw(log, Topic.TRAJECTORIES, json.dumps(record).encode())

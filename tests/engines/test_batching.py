@@ -16,6 +16,8 @@ from tests.support.engines import (
 )
 from tests.support.models import ARCHITECTURES, build, count_tokens_fed
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 async def test_each_architecture_is_right_or_falls_back(architecture, start, tmp_path):

@@ -42,6 +42,7 @@ def rollout_of(generation):
     return trajectory(given(PROMPT), *generation.segments)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "settings", [{}, {"temperature": 0.6, "top_p": 0.8}, {"frequency_penalty": 2.0}]
 )

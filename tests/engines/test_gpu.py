@@ -19,7 +19,9 @@ pytestmark = pytest.mark.gpu
     ("architecture", "dtype", "tolerance"),
     [
         *((name, torch.float32, 1e-3) for name in ("llama", "qwen3", "mistral")),
-        *((name, torch.bfloat16, 0.3) for name in ("llama", "qwen3", "mistral")),
+        ("qwen3", torch.bfloat16, 0.3),
+        pytest.param("llama", torch.bfloat16, 0.3, marks=pytest.mark.slow),
+        pytest.param("mistral", torch.bfloat16, 0.3, marks=pytest.mark.slow),
         ("llama", torch.float16, 0.04),
     ],
 )

@@ -19,6 +19,8 @@ from tests.support.engines import (
 )
 from tests.support.models import build, count_tokens_fed
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def recorded(monkeypatch):

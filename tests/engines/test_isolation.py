@@ -12,6 +12,8 @@ from rollstream.schemas.errors import RollstreamError
 from tests.support.engines import PROMPT, ask, assert_sampled_by, held_in_pass, reply
 from tests.support.models import build
 
+pytestmark = pytest.mark.integration
+
 BAD = 43
 FAULTS = {
     "not finite": lambda hidden, bad: hidden.masked_fill(bad[..., None], torch.nan),

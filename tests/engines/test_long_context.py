@@ -13,6 +13,8 @@ from tests.support.models import build, count_tokens_fed
 from tests.support.tensor_bytes import growth
 from tests.support.tiny import VOCAB_SIZE
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize(
     ("architecture", "chunk"),

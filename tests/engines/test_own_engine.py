@@ -91,6 +91,7 @@ def engine(setup):
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
 async def test_experts_come_under_the_names_in_the_models_files(tmp_path, lora):
     folder, got = write_model(tmp_path / "moe", "qwen3_moe"), tmp_path / "got"

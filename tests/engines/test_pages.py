@@ -18,6 +18,8 @@ from tests.support.engines import (
 )
 from tests.support.models import build, count_tokens_fed
 
+pytestmark = pytest.mark.integration
+
 
 def pages_of(engine):
     return engine._scheduler._batch._table

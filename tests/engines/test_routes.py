@@ -24,6 +24,8 @@ from tests.support.architectures import write_model
 from tests.support.engines import PROMPT, ask, held_in_pass
 from tests.support.models import CPU, ids, plain_logprobs, trajectory
 
+pytestmark = pytest.mark.integration
+
 
 async def converse(engine, seed):
     """Two turns, the second from the cache, recorded and sent as the gateway would."""

@@ -13,6 +13,8 @@ from rollstream.schemas.rollouts import sampled_logprobs
 from tests.support.engines import PROMPT, ask, assert_sampled_by, reply
 from tests.support.models import build, fix_logits, given, ids, trajectory
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def phi(tmp_path):

@@ -15,6 +15,8 @@ from tests.support.gateway import ADMIN, assistant, user
 from tests.support.kafka import records
 from tests.support.records import recipe
 
+pytestmark = pytest.mark.integration
+
 
 def test_the_admin_key_is_made_once_and_only_its_owner_can_read_it(tmp_path, monkeypatch):
     monkeypatch.delenv(ADMIN_KEY_VARIABLE, raising=False)

@@ -15,6 +15,8 @@ from tests.support.dialects import (
 )
 from tests.support.gateway import READ_CALL, user
 
+pytestmark = pytest.mark.integration
+
 
 async def test_every_dialect_gives_and_records_the_same_streamed_or_not(gateway):
     for ask, stream in WAYS:

@@ -13,6 +13,8 @@ from tests.support.dialects import EVERYTHING, UNDERSTOOD, WAYS
 from tests.support.gateway import assistant, gateway_on, user
 from tests.support.kafka import open_log, records, wait_for_records
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 async def provider(gateway_recipe, monkeypatch):

@@ -18,6 +18,8 @@ from rollstream.schemas.wire import decode, encode
 from tests.support.gateway import assistant, in_memory, user
 from tests.support.lossy import lossy_proxy
 
+pytestmark = pytest.mark.integration
+
 HI, RETRY = user("hi"), {"x-stainless-retry-count": "1"}
 
 

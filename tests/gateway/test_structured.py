@@ -27,6 +27,8 @@ from tests.support.chat_model import CONTEXT, TEMPLATES
 from tests.support.gateway import READ, READ_CALL, chat_for, user
 from tests.support.scripted import ScriptedEngine, sampled_tokens, trained_tokens
 
+pytestmark = pytest.mark.integration
+
 
 class Sky(BaseModel):
     state: Literal["clear", "grey"]

@@ -17,6 +17,8 @@ from rollstream.schemas.errors import InputError
 from tests.support.cli import rollstream
 from tests.support.records import recipe
 
+pytestmark = pytest.mark.integration
+
 # It answers `--query-gpu=FIELDS --format=csv,noheader` as the real one does.
 TOOL = """#!{python}
 import sys

@@ -130,6 +130,7 @@ def test_each_process_sees_its_own_gpus_among_the_visible_ones(monkeypatch, sgla
         Launcher(recipe(**TASKS, rollout={"engine": "sglang"}, sglang={"args": "--tp-size 2"}))
 
 
+@pytest.mark.integration
 def test_a_gpu_that_torch_cannot_use_is_not_placed(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
     assert Launcher(recipe(train={"ranks": 2})).placement() == []

@@ -170,6 +170,7 @@ def checked(tmp_path, vision_model, monkeypatch, capsys):
     return checked
 
 
+@pytest.mark.integration
 def test_an_image_option_may_be_a_size(checked):
     small = "model.image_options={size: {shortest_edge: 64, longest_edge: 64}}"
     counts = [checked("model.images=true", *own).count("image_pad") for own in ([], [small])]
@@ -178,6 +179,7 @@ def test_an_image_option_may_be_a_size(checked):
         checked("model.images=true", "model.image_options={size: {a: {b: 1}}}")
 
 
+@pytest.mark.integration
 def test_check_says_when_model_images_is_missing(checked, tiny_model):
     with pytest.raises(InputError, match=r"needs model\.images=true"):
         checked("data.columns.unused_image=Image")

@@ -22,7 +22,7 @@ from tests.support.kafka import records, running, wait_for_records
 from tests.support.records import trajectory, weights
 from tests.support.secure_broker import PASSWORD, SESSION_SECONDS, USER
 
-pytestmark = pytest.mark.usefixtures("secrets")
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("secrets")]
 
 
 def login(broker, kind):

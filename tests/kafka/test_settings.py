@@ -24,6 +24,7 @@ def files(tmp_path, monkeypatch):
     Path("empty.pem").touch()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("variables", "problem"),
     [

@@ -20,6 +20,8 @@ from tests.support.kafka import records
 from tests.support.records import recipe as plain_recipe
 from tests.support.secure_broker import USER, secure_broker
 
+pytestmark = pytest.mark.integration
+
 
 def check(recipe):
     for label, text in check_cluster(recipe, note):

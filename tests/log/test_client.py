@@ -31,6 +31,7 @@ def test_the_published_schema_is_current():
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "change",
     [
@@ -98,6 +99,7 @@ async def test_the_client_fetches_whole_versions_from_a_store(log, bootstrap, tm
     assert not folders[1].exists()
 
 
+@pytest.mark.integration
 def test_the_client_imports_no_torch():
     check = "import sys, rollstream.client; assert not {'torch', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

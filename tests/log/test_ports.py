@@ -39,6 +39,7 @@ def test_a_picked_port_is_its_servers_alone_before_and_between_its_starts(monkey
         socket.create_server((ports.LOOPBACK, port)).close()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("which", [0, 1], ids=["client", "controller"])
 async def test_a_broker_whose_port_is_taken_meanwhile_says_so(which, monkeypatch, tmp_path):
     picked = ports.free_ports(2)

@@ -135,6 +135,7 @@ def test_nothing_is_left_out_without_need():
     assert [kind for kind in LEFT_OUT if not any(re.search(kind, c) for c in commands)] == []
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "command", ["false && true", "export KEY=$(rollstream nothing)", "rollstream dashboard nowhere"]
 )

@@ -27,6 +27,8 @@ from tests.support.adapters import PROMPT, logits, trained
 from tests.support.architectures import write_model
 from tests.support.records import recipe, weights
 
+pytestmark = pytest.mark.integration
+
 CPU = torch.device("cpu")
 THIRD_ENGINE = Path(__file__).parents[1] / "support/third_engine.py"
 

@@ -18,6 +18,8 @@ from tests.support.exports import checked, edit, export, policy, run_card
 from tests.support.records import recipe
 from tests.support.tiny import TEMPLATE, write_tiny_model
 
+pytestmark = pytest.mark.integration
+
 DATA = {"system": "be brief", "suffix": " ok?"}
 
 

@@ -18,6 +18,8 @@ from tests.support.scoring import BATCH, assert_matches_plain, gradient
 from tests.support.tensor_bytes import TensorBytes, growth
 from tests.support.tiny import VOCAB_SIZE
 
+pytestmark = pytest.mark.integration
+
 LINEAR = 1.1
 TURN = 64
 

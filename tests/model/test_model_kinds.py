@@ -29,6 +29,8 @@ from tests.support.exports import (
 from tests.support.mock_hub import MockHub
 from tests.support.tiny import TEMPLATE, VOCAB_SIZE, write_tiny_model
 
+pytestmark = pytest.mark.integration
+
 load = AutoModelForCausalLM.from_pretrained
 LORA = {"rank": 2}
 OWN_CODE = """

@@ -57,6 +57,7 @@ def test_a_model_that_overflows_in_float16_is_refused(tmp_path):
         Scorer(model).self_check()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(("which", "name"), list(enumerate(["queries", "keys", "values"])))
 def test_a_wrong_gradient_is_noticed(dtype, which, name, tmp_path, monkeypatch):

@@ -28,6 +28,8 @@ from tests.support.models import CPU
 from tests.support.records import recipe, weights
 from tests.support.tiny import VOCAB_SIZE, write_tiny_model
 
+pytestmark = pytest.mark.integration
+
 QLORA = {"rank": 4, "quantize": True}
 
 

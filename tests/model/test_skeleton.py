@@ -15,6 +15,7 @@ def opened(folder):
     return open_model(folder, torch.float32, "tokens", recipe())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_it_reads_what_transformers_does_and_holds_none_of_it(architecture, tmp_path):
     whole = build(architecture, tmp_path)

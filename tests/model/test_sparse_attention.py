@@ -22,6 +22,8 @@ from rollstream.model.tree import pack, with_filler
 from tests.support.models import CPU
 from tests.support.scoring import batches
 
+pytestmark = pytest.mark.integration
+
 trees = batches.map(pack).map(with_filler)
 windows = st.none() | st.integers(1, 6)
 # Over two tokens, replies also share their beginnings.

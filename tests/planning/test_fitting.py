@@ -33,7 +33,7 @@ SMALL, LARGE = "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 LONGEST_PROMPT = 300
 """GSM8K's longest question has 985 characters, and the template adds some 50 tokens."""
 
-pytestmark = pytest.mark.usefixtures("shapes")
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shapes")]
 
 
 def chooser(gigabytes, *overrides, gpus=1, taken=0):

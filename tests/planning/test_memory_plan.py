@@ -56,6 +56,7 @@ def advised(settings, warning):
     return override_recipe(settings, warning.rpartition(" with ")[2].split())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "billions", "gpus"), [(SMALL, 7.6, 8), (HUGE, 235.1, 80)])
 def test_the_large_examples_fit_their_cards(name, billions, gpus):
     settings = example(name)
@@ -203,6 +204,7 @@ def test_check_and_up_refuse_a_layout_that_a_model_cannot_take(tiny, overrides, 
     assert not (tiny.parent / "runs").exists()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("device", ["cpu", "auto"])
 def test_on_a_cpu_the_checks_of_up_choose_nothing_and_import_no_torch(tiny, device):
     script = """

@@ -96,6 +96,7 @@ def test_servers_that_start_together_get_one_key_which_clients_find(tmp_path, mo
     assert find_api_key(settings) == "mine"
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_server_gets_its_key_as_an_argument_that_ps_does_not_show(
     tmp_path, tiny_model, monkeypatch

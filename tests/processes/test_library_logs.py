@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.integration
+
 COMPLAIN = """
 import logging, pathlib, sys
 from rollstream.processes.library_logs import keep_warnings

@@ -25,6 +25,7 @@ def small_logs(monkeypatch):
     monkeypatch.setattr(log_files, "MAX_LOG_BYTES", LIMIT)
 
 
+@pytest.mark.integration
 async def test_a_flood_never_takes_a_log_past_its_limit_nor_hides_the_last_words(tmp_path):
     log = tmp_path / "rollout-0.log"
     async with Children.open(grace=0) as children:

@@ -9,7 +9,10 @@ from rollstream.planning.placement import inherited_env
 from rollstream.processes.children import Children
 from rollstream.processes.fork_server import Forked, ForkServer
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="roles fork on Linux only")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(sys.platform != "linux", reason="roles fork on Linux only"),
+]
 
 ROLE = """
 import os, sys, time, torch

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -88,6 +89,7 @@ def test_errors_stop_the_run_sooner():
     assert "r.py:3" in stop.message
 
 
+@pytest.mark.integration
 def test_a_hard_task_that_sometimes_has_signal_goes_on():
     policy = make_policy(train={"groups_per_step": 64})
     for number in range(3000):

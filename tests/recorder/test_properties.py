@@ -102,6 +102,7 @@ async def converse(chat, turns):
     return engine.sampled, rendered, replies, wire.decode(wire.encode(trajectory))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("template", TEMPLATES)
 @settings(max_examples=150, phases=[Phase.generate])  # shrinking a conversation takes minutes
 @given(st.lists(TURN, min_size=1, max_size=7))

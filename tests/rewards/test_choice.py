@@ -76,6 +76,7 @@ def model_events(monkeypatch):
     return events
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("inline", [True, False])
 async def test_a_set_has_its_own_function_or_the_recipes(running, inline):
     async with running("general", {"code": "special", "maths": None}, inline) as score:
@@ -101,6 +102,7 @@ async def test_a_reward_model_adds_its_weighted_score(running, model_events):
         assert await score(rating=3.0) == Score(6, {"model": 3, "reward": 6})
 
 
+@pytest.mark.integration
 async def test_a_function_that_does_not_load_leaves_no_process_of_another(running):
     before = set(psutil.Process().children())
     with pytest.raises(InputError, match="has no function absent"):

@@ -9,6 +9,8 @@ from rollstream.producers.rewards.interface import RewardFailed, Score
 from rollstream.producers.rewards.runners import InlineReward, RewardPool
 from rollstream.schemas.errors import InputError
 
+pytestmark = pytest.mark.integration
+
 both_runners = pytest.mark.parametrize("runner", [RewardPool, InlineReward])
 both_kinds = pytest.mark.parametrize("kind", ["def", "async def"])
 

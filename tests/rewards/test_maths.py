@@ -63,6 +63,7 @@ def test_a_right_answer_scores_1(reply, answer):
     assert score(reply, answer) == 1
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("reply", "answers"),
     [
@@ -145,12 +146,14 @@ FORMULAS = [
 ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("label", "equal", "unequal"), FORMULAS)
 def test_a_boxed_formula_is_compared_by_its_value(label, equal, unequal):
     paid = [each for each in equal + unequal if score(rf"So $\boxed{{{each}}}$.", label)]
     assert paid == equal
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "form", ["The answer is ${}$.", "So we get \\({}\\).", "<answer>{}</answer>", "#### ${}$"]
 )
@@ -161,6 +164,7 @@ def test_a_formula_needs_no_box(form):
         assert score(form.format(answer), 7) == 0, answer
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "form", [r"\boxed{{{}}} or \boxed{{{}}}", "The answer is ${}$ or ${}$.", "So x = {} or x = {}"]
 )
@@ -175,11 +179,13 @@ def test_a_choice_in_a_sentence():
     assert score("The correct option is B or C.", "B") == 0
 
 
+@pytest.mark.integration
 def test_boxes_side_by_side_are_one_answer():
     assert score(r"$x = \boxed{1}$ and $x = \boxed{-2}$", "-2, 1") == 1
     assert score("$\\boxed{18}$\n\n$\\boxed{18}$", 18) == 1
 
 
+@pytest.mark.integration
 def test_an_endless_sum_scores_0_in_any_thread_and_the_next_is_graded(monkeypatch):
     monkeypatch.setattr(algebra, "CPU_SECONDS", 0.7)
     algebra._worker.stop()
@@ -191,6 +197,7 @@ def test_an_endless_sum_scores_0_in_any_thread_and_the_next_is_graded(monkeypatc
         assert list(threads.map(score, replies, [7] * 6)) == [1, 0] * 3
 
 
+@pytest.mark.integration
 def test_a_reply_is_never_run(tmp_path):
     code = f"open({str(tmp_path / 'made')!r}, 'w')"
     for answer in (code, rf"\text{{{code}}}", rf"\operatorname{{{code}}}(1)"):
@@ -198,6 +205,7 @@ def test_a_reply_is_never_run(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.integration
 def test_plain_numbers_need_neither_sympy_nor_a_process():
     program = """
 import sys
@@ -231,6 +239,7 @@ def test_a_useless_label_is_an_error_and_not_a_0(answer):
         score("18", answer)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "unit",
     [
@@ -253,6 +262,7 @@ def test_huge_replies_end(unit):
     assert score(f"The answer is 1{unit * (300_000 // len(unit))}", 18) == 0
 
 
+@pytest.mark.integration
 @given(st.lists(st.sampled_from([*"0123,./-e%{}$= \n", "\\boxed{", "\\frac", "####", "answer is"])))
 def test_no_reply_raises(fragments):
     assert score("".join(fragments), 18) == 0
@@ -266,7 +276,8 @@ STYLES = [
 ]
 
 
-@pytest.mark.parametrize("split", ["train", "test"])
+@pytest.mark.integration
+@pytest.mark.parametrize("split", [pytest.param("train", marks=pytest.mark.slow), "test"])
 def test_all_of_gsm8k(shared, split):
     lines = shared(f"data/gsm8k/{split}.jsonl").read_text().rstrip().split("\n")
     assert len(lines) > 1000

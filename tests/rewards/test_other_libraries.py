@@ -73,6 +73,7 @@ def ask(started, reply="18", ids=(7, 8), **row):
     return started.runner.score(task, transcript, Sampled("<user>9*2?", [1, 2, 3], ids))
 
 
+@pytest.mark.integration
 @both_runners
 @both_kinds
 async def test_trl(start, runner, kind):
@@ -96,6 +97,7 @@ async def test_trl(start, runner, kind):
         await ask(started, expected=[[]])
 
 
+@pytest.mark.integration
 @both_runners
 async def test_the_rewards_that_ship_with_trl_as_a_list(start, runner):
     code = """
@@ -121,6 +123,7 @@ async def test_the_rewards_that_ship_with_trl_as_a_list(start, runner):
     assert score.total == 2.75
 
 
+@pytest.mark.integration
 @both_runners
 @both_kinds
 async def test_verl(start, runner, kind):
@@ -156,6 +159,7 @@ async def test_verl_in_batches(start):
     assert (await ask(await start(code, InlineReward), ground_truth="18")).total == 3
 
 
+@pytest.mark.integration
 @both_runners
 async def test_areal(start, runner):
     code = """

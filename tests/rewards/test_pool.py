@@ -9,6 +9,8 @@ import pytest
 from rollstream.producers.rewards.interface import RewardFailed
 from rollstream.schemas.errors import InputError
 
+pytestmark = pytest.mark.integration
+
 EXECUTE = """
 import asyncio, os, pathlib, signal, sys, time
 {kind} reward(task, transcript):

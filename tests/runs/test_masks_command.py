@@ -132,6 +132,7 @@ async def test_a_run_without_scored_tokens_is_told_why(log, make_recipe):
     await refused("masker did not score")
 
 
+@pytest.mark.integration
 def test_neither_masks_nor_best_imports_torch():
     modules = "rollstream.cli.commands.masks, rollstream.cli.commands.results"
     script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"

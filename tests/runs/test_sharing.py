@@ -123,6 +123,7 @@ def test_a_borrower_holds_up_only_its_own_run_and_until_a_second_interrupt(make_
     assert "Traceback" not in (tmp_path / "up.out").read_text()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("other", "message"), [("b", "not a run's folder"), ("./a", "another")])
 def test_a_wrong_run_to_compare_is_refused_before_a_broker_starts(other, message, tmp_path):
     (tmp_path / "a").mkdir()

@@ -10,6 +10,8 @@ from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe.run import RunSettings
 from rollstream.schemas.records import Metric
 
+pytestmark = pytest.mark.integration
+
 CRASH = "import sys; print('error: out of widgets'); sys.exit({})"
 WAIT = "import time; time.sleep(100)"
 STEP = Metric(role="trainer", name="step")

@@ -14,6 +14,8 @@ from rollstream.schemas.recipe.environments import SandboxSettings
 from tests.support.cli import rollstream, wait_until
 from tests.support.episodes import call, ending, in_turn, results
 
+pytestmark = pytest.mark.integration
+
 
 def sandbox(**limits):
     return Sandbox(SandboxSettings(**limits))

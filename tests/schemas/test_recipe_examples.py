@@ -33,6 +33,7 @@ def test_the_gsm8k_recipes_differ_in_their_masks_alone(name, block):
     )
 
 
+@pytest.mark.integration
 async def test_the_quickstart_rewards_the_right_sum():
     recipe = load_recipe(EXAMPLES / "quickstart.yaml")
     tasks = load_tasks(recipe.data)
@@ -63,6 +64,7 @@ def test_an_editor_is_told_what_each_key_means():
             assert key["description"].endswith(".") and "](" not in key["description"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_an_editor_accepts_every_example_and_marks_mistakes(path):
     validator, fields = Draft202012Validator(recipe_schema()), yaml.safe_load(path.read_text())

@@ -50,6 +50,7 @@ def trajectories(draw):
     return trajectory(draw(st.text(min_size=1, max_size=9)), segments=segments, reward_parts=parts)
 
 
+@pytest.mark.integration
 @given(st.lists(trajectories(), min_size=1, max_size=4), st.randoms())
 def test_columns_keep_every_bit(members, rng):
     logprobs = sampled_logprobs(members)

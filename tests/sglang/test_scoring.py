@@ -177,6 +177,7 @@ async def test_the_masker_scores_without_any_weights(
     assert (drop.group, drop.reason, len(server.requests)) == ("warm", "other_temperature", 5)
 
 
+@pytest.mark.integration
 async def test_it_imports_no_torch(teacher, tiny_model):
     settings = recipe(teacher={"path": str(tiny_model), "url": teacher.url}, **SERVED)
     script = (

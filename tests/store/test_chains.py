@@ -125,6 +125,7 @@ async def test_a_promoted_version_outlasts_its_chain(recipe):
     read_tensors(local[2].uri, kept[2].checksum)
 
 
+@pytest.mark.integration
 def test_only_the_copies_of_dead_readers_are_cleared_away(recipe):
     living = Reader(recipe)
     held = living.fetch(Writer(recipe).send(1))
@@ -174,6 +175,7 @@ def test_a_secret_in_the_recipe_is_refused_and_not_repeated(recipe, setting):
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.integration
 def test_an_unknown_protocol_and_a_missing_extra_are_named(recipe):
     with pytest.raises(InputError, match=r"store\.uri: cannot open nope://x"):
         require_usable(override_recipe(recipe, ["store.uri=nope://x"]))

@@ -26,6 +26,7 @@ def as_tensors(specs, contents):
     }
 
 
+@pytest.mark.integration
 @given(
     specs=st.lists(st.tuples(st.sampled_from(DTYPES), SHAPES), min_size=1, max_size=6),
     share=st.sampled_from([0, 0.01, 0.3, 1]),

@@ -12,6 +12,7 @@ from statistics import fmean
 import psutil
 
 from tests import standin
+from tests.support import forking
 
 COMMAND = [sys.executable, "-m", "rollstream"]
 
@@ -41,14 +42,16 @@ def write_task(folder, model):
 
 
 def rollstream(*arguments, cwd, code=0, env=None, stdin=""):
-    result = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        input=stdin,
-        capture_output=True,
-        text=True,
-    )
+    """Runs a command to its end. With `env`, even an empty one, it is never a fork."""
+    command = [*COMMAND, *map(str, arguments)]
+    # A replay sets the number of threads before it imports torch.
+    if env is None and "replay" not in arguments and forking.is_possible():
+        result = forking.run(command, cwd, stdin)
+    else:
+        env = os.environ | (env or {})
+        result = subprocess.run(
+            command, cwd=cwd, env=env, input=stdin, capture_output=True, text=True
+        )
     assert result.returncode == code, result.stdout + result.stderr
     assert "Traceback" not in result.stdout + result.stderr
     return result

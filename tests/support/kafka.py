@@ -20,6 +20,8 @@ def broker_in_background(folder):
             async with embedded_broker(folder, print, fsync=False) as broker:
                 address.set_result(broker.bootstrap)
                 await asyncio.to_thread(finished.wait)
+                # Closing thousands of partitions in good order would take it half a minute.
+                broker.children.kill(broker.children.running)
         except Exception as error:
             address.set_exception(error)
 

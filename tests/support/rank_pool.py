@@ -33,6 +33,7 @@ from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
 from rollstream.trainer.step import Step, train
 from tests import standin
+from tests.support import forking
 from tests.support.trainer_probes import Allocations, Reductions
 
 REPLY_TIMEOUT = 200
@@ -55,17 +56,21 @@ class RankPool:
             env |= {"WORLD_SIZE": str(size), RENDEZVOUS_VARIABLE: str(rendezvous)}
         for rank in range(size):
             ours, theirs = Pipe()
-            with theirs, self.output.open("a") as output:
-                process = subprocess.Popen(
-                    [sys.executable, "-um", __spec__.name, str(theirs.fileno()), device],
-                    cwd=Path(__file__).parents[2],
-                    env=env | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if size > 1 else {}),
-                    pass_fds=[theirs.fileno()],
-                    stdout=output,
-                    stderr=output,
-                )
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if size > 1 else {}
+            with theirs:
+                self.processes.append(self._start_rank(theirs, device, env | place))
             self.pipes.append(ours)
-            self.processes.append(process)
+
+    def _start_rank(self, pipe, device, env):
+        root = Path(__file__).parents[2]
+        if device == "cpu" and forking.is_possible():
+            streams = [os.devnull, self.output, self.output]
+            return forking.Fork(main, pipe, device, cwd=root, env=env, streams=streams)
+        command = [sys.executable, "-um", __spec__.name, str(pipe.fileno()), device]
+        with self.output.open("a") as output:
+            return subprocess.Popen(
+                command, cwd=root, env=env, pass_fds=[pipe.fileno()], stdout=output, stderr=output
+            )
 
     def __getattr__(self, method):
         return partial(self._call, method)
@@ -321,7 +326,12 @@ def serve(pipe, device):
     share_groups_between_layouts()
     rank = Rank(device)
     gc.freeze()  # DeepSpeed collects garbage whenever a learner starts
+    modules = len(sys.modules)
     while True:
+        # Also what was imported since, unless a learner that is never freed would fill a device.
+        if device == "cpu" and len(sys.modules) > modules + 50:
+            gc.freeze()
+            modules = len(sys.modules)
         try:
             method, args, kwargs = pickle.loads(pipe.recv_bytes())
         except EOFError:
@@ -334,7 +344,12 @@ def serve(pipe, device):
         pipe.send_bytes(pickle.dumps(answer))
 
 
-if __name__ == "__main__":
+def main(pipe, device):
+    torch.set_num_threads(1)
     # Off the main thread, as in the trainer.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(serve, Connection(int(sys.argv[1])), sys.argv[2]).result()
+        thread.submit(serve, pipe, device).result()
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])), sys.argv[2])

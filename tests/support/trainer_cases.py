@@ -49,3 +49,8 @@ def layout(text):
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def with_slow(cases, *names):
+    """The cases as parameters, with the named ones in the slow tier."""
+    return [slow(name) if name in names else name for name in cases]

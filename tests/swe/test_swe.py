@@ -200,6 +200,7 @@ def test_a_folder_named_test_may_hold_a_source_file(bench):
     assert [each.name for each in bench.folder.glob("clean/**/*.py")] == ["client.py"]
 
 
+@pytest.mark.integration
 def test_results_are_read_from_pytest_and_from_unittest():
     output = """PASSED t.py::a[x - y]\n\x1b[31mFAILED\x1b[0m t.py::b - assert 1 - 2\nPASSED t.py::b
 test_c (app.Case.test_c) ... ok\ntest_d (app.Case) ... FAIL"""

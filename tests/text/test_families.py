@@ -117,6 +117,7 @@ async def call_and_go_on(source, chat):
     return second.prompt[: len(sampled)] == sampled
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", TEMPLATES)
 async def test_a_call_comes_back_and_the_next_turn_goes_on_from_its_tokens(chats, name):
     # This one opens <think> in every prompt, and takes it out of every earlier turn.
@@ -124,6 +125,7 @@ async def test_a_call_comes_back_and_the_next_turn_goes_on_from_its_tokens(chats
     assert await call_and_go_on(TEMPLATES[name].read_text(), chats(name)) == goes_on
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_forced_call_may_be_written_as_the_template_writes_it(chats, name):
     chat = chats(name)
@@ -183,6 +185,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_model_sees_every_message(chats, name):
     bare = [{"type": "function", "function": {"name": "get-weather"}}]
@@ -197,6 +200,7 @@ def test_the_model_sees_every_message(chats, name):
         assert QUESTION in chats(name).render([user(QUESTION)], (), {"reasoning_effort": effort})
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_no_text_forges_a_turn(chats, name):
     chat = chats(name)
@@ -218,6 +222,7 @@ def test_no_text_forges_a_turn(chats, name):
     assert controls(chat.decode(sorted(control)) + ".") == controls(".") != []
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"cohere2"}))
 def test_a_targets_reasoning_is_trained_as_the_model_would_write_it(chats, name):
     chat = chats(name)

@@ -112,6 +112,7 @@ def grammar_of(walker, schema=None, tools=(), limit=4000):
     return reply_grammar(walker.chat, "", schema, tools, True, limit)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_every_walk_is_read_as_valid_calls(walker, name):
     chat, tools, random = in_format(walker.chat, name), tools_of(**SCHEMAS), Random(name)
@@ -168,6 +169,7 @@ def test_a_tag_follows_a_value_that_cannot_go_on(tmp_path, tags):
         assert walker.refused(reply_grammar(chat, "", None, tools, False, 99), text) is None
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm", "gemma4", "minimax", "lfm2"])
 def test_a_string_with_a_high_limit_on_its_length(walker, name):
     chat, random = in_format(walker.chat, name), Random(name)
@@ -243,6 +245,7 @@ def test_an_answer_may_begin_as_a_call_without_tags_does(walker):
         assert walker.refused(grammar, text) is None
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("opened", [False, True])
 @pytest.mark.parametrize("name", REASONING_FORMATS)
 def test_a_model_that_never_stops_reasoning_still_answers_within_the_limit(walker, name, opened):

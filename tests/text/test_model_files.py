@@ -69,6 +69,7 @@ def test_the_template_may_be_in_the_tokenizers_config(folder):
     assert has_chat_template(folder)
 
 
+@pytest.mark.integration
 def test_a_hub_model_is_fetched_once_and_no_more_of_it_than_needed(folder, tmp_path):
     (folder / "generation_config.json").unlink()
     files = {path.name: path.read_bytes() for path in folder.iterdir()}

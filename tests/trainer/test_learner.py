@@ -16,7 +16,7 @@ from tests.support.rank_pool import SHARDED, RankPool
 from tests.support.reference_trainer import flat, make_batch, relative_error
 from tests.support.tiny import write_tiny_model
 
-IN_THE_SLOW_TIER = [(2, 0, "float32"), (2, 2, "float32"), (2, 3, "bfloat16")]
+IN_THE_SLOW_TIER = [(2, 0, "float32"), (2, 1, "float32"), (2, 2, "float32"), (2, 3, "bfloat16")]
 
 
 def layouts(*cpu, gpu=()):
@@ -211,6 +211,7 @@ def test_loaded_weights_are_published_and_survive_a_step(start, folder, samples,
     assert torch.equal(weights_of(ranks), flat(other))
 
 
+@pytest.mark.integration
 def test_rank_zero_is_heard_by_all_and_its_death_ends_the_wait(tmp_path):
     with closing(RankPool(tmp_path, 2)) as ranks:
         assert ranks.broadcast_own_rank() == [{"from": 0}] * 2

@@ -11,7 +11,7 @@ from tests.support import reference_trainer as reference
 from tests.support.rank_pool import SHARDED
 from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.support.tiny import write_tiny_model
-from tests.support.trainer_cases import CASES, off_policy
+from tests.support.trainer_cases import CASES, off_policy, with_slow
 
 RATE = 0.25
 PLAIN_DESCENT = {"betas": (0, 0), "eps": 1e9, "lr": RATE * 1e9, "max_grad_norm": None}
@@ -63,7 +63,7 @@ def movement(ranks, samples, steps=1):
     return (flat(before) - flat(after)) / RATE, metrics[-1]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", with_slow(CASES, "lora_ppo", "ipo"))
 def test_the_update_does_not_depend_on_the_cut(pool, folder, groups, pairs, name):
     """Two steps, since a new head or adapter lets no gradient through in its first."""
     samples = pairs if name in ("reward_model", "dpo", "ipo") else groups
@@ -189,6 +189,7 @@ def test_lora_names_the_layers_that_it_can_adapt(pool, folder):
         pool(1).start(folder, sections={"lora": {"target_modules": ["lm_head"]}})
 
 
+@pytest.mark.integration
 def test_values_lie_before_each_token_and_at_the_end(folder, groups):
     model = load_model(folder, torch.device("cpu"), torch.float32, "scalar or new")
     torch.nn.init.normal_(model.score.weight)

@@ -19,6 +19,7 @@ from rollstream.schemas.rollouts import Group, Sample, Segment, Trajectory
 from tests.support import reference_trainer as reference
 from tests.support.records import recipe, weights
 from tests.support.tiny import SPECIALS
+from tests.support.trainer_cases import with_slow
 
 STEPS, GROUPS, SIZE, LENGTH = 16, 4, 8, 6
 DIGITS = list(range(len(SPECIALS), len(SPECIALS) + 10))
@@ -26,6 +27,8 @@ CASES = {name: {"algorithm": name} for name in get_args(Reinforcement)}
 # By default its last token would cost six times what a digit earns.
 CASES["dapo"]["advantage"] = {"overlong_penalty_factor": 0.1}
 CASES["lora"] = {"lora": {"rank": 4}}
+# Each differs from another case by a pure function, which tests/algorithms checks.
+VARIANTS = ("dr_grpo", "rloo", "lite_ppo", "reinforce_pp_baseline", "sapo", "cispo", "m2po", "dapo")
 
 
 @pytest.fixture
@@ -97,7 +100,7 @@ async def rollouts_by_step(settings, rank, folder):
     return steps
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", with_slow(CASES, *VARIANTS))
 async def test_the_reward_rises(rank, tiny_model, teacher, tmp_path, name):
     settings = recipe(
         model={"path": str(tiny_model), "device": "cpu"},

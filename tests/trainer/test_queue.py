@@ -43,6 +43,7 @@ def test_tickets_below_the_floor_are_ignored_and_forgotten():
     assert queue.state([4]).trained == ["ticket-4", "ticket-9"]
 
 
+@pytest.mark.integration
 def test_a_repeat_is_remembered_for_as_long_as_it_is_not_stale():
     queue = SampleQueue(FACTS, 8, None, per_step=256)
     for offset in range(8 * 256):

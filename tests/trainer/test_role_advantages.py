@@ -96,6 +96,7 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("advantage", "critic"), list(product(SETTINGS, (False, True))), ids=str)
 def test_a_role_gets_the_targets_that_it_would_get_in_a_run_of_its_own(advantage, critic):
     settings = recipe(advantage=advantage, rollout={"max_new_tokens": 6})
@@ -215,6 +216,7 @@ def test_exports_keep_the_role():
     assert (loser.reward, [each.sampled for each in loser.segments]) == (-1, [0, 0, 0, 1])
 
 
+@pytest.mark.integration
 def test_the_rate_command_reads_a_number_or_one_for_each_role():
     assert read_rewards(["-1"]) == -1
     assert read_rewards(["x=1", "o=-0.5"]) == {"x": 1, "o": -0.5}
