@@ -119,12 +119,17 @@ class Children:
         return child
 
     def fork(
-        self, warm: ForkServer, role: str, command: Sequence[str], log: Path, env: Mapping[str, str]
+        self,
+        server: ForkServer,
+        role: str,
+        command: Sequence[str],
+        log: Path,
+        env: Mapping[str, str],
     ) -> Child:
         """Like `start`, which it falls back on."""
         output = LogPipe(log)
         try:
-            process = warm.fork(command, output.inlet, env)
+            process = server.fork(command, output.inlet, env)
         finally:
             os.close(output.inlet)
         if process is None:

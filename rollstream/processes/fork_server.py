@@ -74,10 +74,10 @@ class ForkServer:
         if not self._ready:
             return None
         assert self._process.stdin is not None
-        order = {"command": list(command), "env": dict(env)}
+        request = {"command": list(command), "env": dict(env)}
         with suppress(OSError, ValueError), _adopting_orphans():
             socket.send_fds(self._outputs, [b"."], [output])
-            self._process.stdin.write(json.dumps(order).encode() + b"\n")
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
             self._process.stdin.flush()
             return Forked(int(self._answer()))
         self.close()

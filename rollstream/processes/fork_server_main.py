@@ -1,4 +1,4 @@
-"""The process behind `WarmStart`. It reads an order from each line, and answers with a pid."""
+"""The process behind `ForkServer`. It reads a request from each line, and answers with a pid."""
 
 import gc
 import importlib
@@ -22,7 +22,7 @@ _MODULES = (
 
 
 def serve() -> dict[str, Any]:
-    """Returns only in a role's process, with its order."""
+    """Returns only in a role's process, with its request."""
     answers, outputs = os.dup(1), socket.socket(fileno=int(sys.argv[1]))
     os.dup2(2, 1)
     gc.disable()  # a third of the imports' time would go into looking for garbage

@@ -27,6 +27,8 @@ _SILENT_SECONDS = 60
 
 
 class Reporter:
+    """Gives a listener an event for each notice, and for each record that is worth a line."""
+
     def __init__(self, recipe: Recipe, listener: Listener) -> None:
         self.recipe = recipe
         self._listener = listener
@@ -102,7 +104,7 @@ class Reporter:
                 self._has_stepped = True
 
     def _break_a_silence(self) -> None:
-        """Ever more rarely, so that a run with long steps is not drowned in it."""
+        """Says that the run still goes, ever more rarely, so that long steps are not drowned."""
         now = time.monotonic()
         if now - self._last_line > max(_SILENT_SECONDS, (now - self._began) / 4):
             self.notice(f"still going: `rollstream status {self._folder}` names the bottleneck")
@@ -145,7 +147,7 @@ class Reporter:
             self.notice(f"warning: {outage:.0f} turns went unrecorded while the broker was away")
 
     def _step_line(self, step: Counter[str]) -> str:
-        """Reward and drops cover every rollout that finished since the line before."""
+        """A step's line. Reward and drops cover all rollouts that finished since the last one."""
         steps = int(step["planned_steps"]) or self.recipe.train.steps
         reasons = ", ".join(f"{count} {reason}" for reason, count in self._drops.most_common())
         columns = [

@@ -1,4 +1,4 @@
-"""Starting a role for `up`: here, or through a local command that stands in for a remote one."""
+"""Starting a role's processes: here, or through a local command that stands in for a remote one."""
 
 import importlib.util
 import math
@@ -58,46 +58,48 @@ class Resources:
 
 
 class Launcher:
+    """Starts a recipe's roles on this machine, on Ray or on Slurm."""
+
     def __init__(self, recipe: Recipe) -> None:
         """Raises InputError if some role could not be started."""
         self._recipe = recipe
-        self._warm: ForkServer | None = None
+        self._forks: ForkServer | None = None
         _require_scheduler(recipe)
         here = local_roles(recipe)
         remote = [role for role in process_counts(recipe) if role not in here]
         self.requests = {role: _request(role, recipe) for role in remote}
-        self._seats = local_assignments(recipe)
+        self._gpus = local_assignments(recipe)
         if "sglang" in here and not recipe.sglang.urls:
             sglang_python(recipe)
-        allotted = ("sglang", 0) in self._seats or "sglang" in self.requests
+        allotted = ("sglang", 0) in self._gpus or "sglang" in self.requests
         if allotted and recipe.sglang.sets_layout and recipe.gpus.sglang is None:
             raise InputError("sglang.args spreads a server over GPUs: say how many in gpus.sglang")
 
     @contextmanager
-    def warming_up(self) -> Iterator[None]:
+    def fork_server(self) -> Iterator[None]:
         """Runs a fork server, but only on a CPU: an import would fix the visible GPUs for all."""
-        has_gpus = self._seats or has_a_driver()
+        has_gpus = self._gpus or has_a_driver()
         on_cpu = self._recipe.model.device in ("auto", "cpu") and not has_gpus
         if sys.platform == "linux" and on_cpu and not self.requests:
-            self._warm = ForkServer(inherited_env())
+            self._forks = ForkServer(inherited_env())
         try:
             yield
         finally:
-            if self._warm:
-                self._warm.close()
-                self._warm = None
+            if self._forks:
+                self._forks.close()
+                self._forks = None
 
     def forks(self, role: str) -> bool:
-        return self._warm is not None and role != "sglang" and holds_a_model(role, self._recipe)
+        return self._forks is not None and role != "sglang" and holds_a_model(role, self._recipe)
 
-    async def wait_until_warm(self) -> None:
-        if self._warm:
-            await self._warm.wait_until_ready(self._recipe.run.hang_timeout)
+    async def wait_for_fork_server(self) -> None:
+        if self._forks:
+            await self._forks.wait_until_ready(self._recipe.run.hang_timeout)
 
     def placement(self) -> list[str]:
         scheduler = self._recipe.scheduler.type
         remote = [f"{role} on {scheduler}: {request}" for role, request in self.requests.items()]
-        return describe(self._seats) + remote
+        return describe(self._gpus) + remote
 
     def start(
         self, role: str, index: int | None, children: Children, folder: RunFolder, bootstrap: str
@@ -118,8 +120,8 @@ class Launcher:
                 children.start(role, command, log=log, env=env, feed=handover.line(), launch=launch)
             ]
         start: Callable[..., Child] = children.start
-        if self._warm and self.forks(role):
-            start = partial(children.fork, self._warm)
+        if self._forks and self.forks(role):
+            start = partial(children.fork, self._forks)
         return [
             start(
                 role,
@@ -133,21 +135,21 @@ class Launcher:
 
     def _overrides(self, role: str, index: int) -> list[str]:
         """Tells an engine its share of a GPU, since it takes all that it is not told to leave."""
-        recipe, seat = self._recipe, self._seats.get((role, index))
+        recipe, given = self._recipe, self._gpus.get((role, index))
         takes_all = engine_of(role, recipe) in ("local", "sglang")
         is_told = recipe.gpus.shares.get(role) is not None
-        shares = seat and 0 < seat.share < 1 and takes_all and not is_told
-        return [f"gpus.{role}={seat.share}"] if seat and shares else []
+        shares = given and 0 < given.share < 1 and takes_all and not is_told
+        return [f"gpus.{role}={given.share}"] if given and shares else []
 
     def _local_env(self, role: str, given: dict[str, str], index: int) -> dict[str, str]:
         env = {ADDRESS_VARIABLE: given.get(ADDRESS_VARIABLE, self._recipe.kafka.host or LOOPBACK)}
-        if (role, index) in self._seats:
+        if (role, index) in self._gpus:
             # A rank finds its own among the trainer's by LOCAL_RANK.
             own = [
-                s for p, s in self._seats.items() if p == (role, index) or p[0] == role == "trainer"
+                s for p, s in self._gpus.items() if p == (role, index) or p[0] == role == "trainer"
             ]
             kind = kind_for(self._recipe.model.device)
-            env |= kind.showing(gpu for seat in own for gpu in seat.gpus)
+            env |= kind.showing(gpu for each in own for gpu in each.gpus)
         return env
 
     def _remote_env(self, role: str, launch: str) -> dict[str, str]:

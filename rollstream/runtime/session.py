@@ -94,6 +94,8 @@ async def _note_ends_if_reachable(log: RunLog, folder: RunFolder, recipe: Recipe
 
 
 class _Session:
+    """One start of all roles: keeps them alive, and watches the disk and the heartbeats."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -142,7 +144,7 @@ class _Session:
         for unit in self._roles:
             if unit not in forked:
                 unit.start()
-        await self._launcher.wait_until_warm()
+        await self._launcher.wait_for_fork_server()
         for unit in forked:
             unit.start()
         self._publish()

@@ -76,6 +76,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class Supervisor:
+    """Decides which unit has hung, and whether one that has ended starts again."""
+
     units: list[Unit]
     settings: RunSettings
     notify: Notify

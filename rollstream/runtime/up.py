@@ -54,7 +54,7 @@ def up(recipe: Recipe, listener: Listener, *, fresh: bool, start_over: str) -> F
             store_admin_key(recipe)
         keep_warnings(folder.logs / "up.log")
         launcher = Launcher(recipe)
-        with launcher.warming_up():
+        with launcher.fork_server():
             work = _run(replace(run, recipe=recipe), progress, launcher, start_over)
             try:
                 return run_until_interrupted(work)

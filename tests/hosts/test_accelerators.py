@@ -76,7 +76,7 @@ def test_ascends_devices_are_listed_in_order(driver):
 def test_no_role_is_forked_beside_an_accelerator(driver):
     driver("npu-smi", "none that torch can use")
     launcher = Launcher(recipe())
-    with launcher.warming_up():
+    with launcher.fork_server():
         assert not launcher.forks("trainer")
 
 

@@ -37,11 +37,11 @@ def fitted_to_containers(recipe: Recipe, inputs: RunInputs, notify: Notify) -> R
     # What is in use may be the server's, which outlasts a run.
     machine = replace(Machine.here(whole), gpu_taken={})
     return recipe.with_choices(
-        fitted(whole, inputs, notify, machine, _seats(whole, assigned)).choices
+        fitted(whole, inputs, notify, machine, _assignments(whole, assigned)).choices
     )
 
 
-def _seats(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process, GpuAssignment]:
+def _assignments(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process, GpuAssignment]:
     counts = process_counts(recipe)
     if len(ranks := assigned.get("trainer", [])) < recipe.train.ranks:
         raise InputError(
