@@ -36,7 +36,10 @@ class Visit(NamedTuple):
 
 
 async def fill(log: RunLog, count: int) -> None:
-    like, state = random_batch(SHAPE, 50_000), TrainerState(offsets=[], floor=0, trained=[])
+    like, state = (
+        random_batch(SHAPE, 50_000),
+        TrainerState(offsets=[], read_to=[], floor=0, trained=[]),
+    )
 
     async def write_group(name: str) -> None:
         own = [each.model_copy(update={"group": name}) for each in like]
@@ -52,7 +55,12 @@ async def fill(log: RunLog, count: int) -> None:
         await asyncio.gather(*map(write_group, names := groups[first : first + GROUPS_PER_STEP]))
         values = {"version": version, "loss": 0.1, "seconds": 1, "tokens": 1000}
         stored = {"uri": "none", "checksum": "none", "spans": [], "trainer": state, "metrics": {}}
-        await log.write(Topic.WEIGHTS, Weights(version=version, groups=names, **stored))
+        await log.write(
+            Topic.WEIGHTS,
+            Weights(
+                version=version, groups=names, recipe_offset=0, rollbacks=0, lr_share=1.0, **stored
+            ),
+        )
         await log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))
 
 

@@ -41,10 +41,21 @@ async def sglang_server(recipe: Recipe) -> AsyncIterator[Serve]:
             raise (await children.first_exit()).failure()
 
         async def serve(stored: StoredVersion) -> str:
-            state = TrainerState(offsets=[], floor=0, trained=[])
+            state = TrainerState(offsets=[], read_to=[], floor=0, trained=[])
             fields = {"version": stored.version + 1, "uri": stored.uri, "checksum": stored.checksum}
             began = time.perf_counter()
-            await commit(Weights(**fields, groups=[], spans=[], trainer=state, metrics={}))
+            await commit(
+                Weights(
+                    **fields,
+                    groups=[],
+                    spans=[],
+                    trainer=state,
+                    metrics={},
+                    recipe_offset=0,
+                    rollbacks=0,
+                    lr_share=1.0,
+                )
+            )
             pause = (await first_to_end(updated(), died())).values["pause_seconds"]
             return f"commit to serving {time.perf_counter() - began:.2f} s  pause {pause:.2f} s"
 

@@ -10,6 +10,15 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from rollstream.api.recipes import (
+        check,
+        evaluate,
+        import_areal,
+        init,
+        schema,
+        synth,
+        try_recipe,
+    )
     from rollstream.api.run import Run, open_run
     from rollstream.api.training import StartedRun, start, train
     from rollstream.events import Event
@@ -21,13 +30,20 @@ __all__ = [
     "RollstreamError",
     "Run",
     "StartedRun",
+    "check",
+    "evaluate",
+    "import_areal",
+    "init",
     "open_run",
+    "schema",
     "start",
+    "synth",
     "train",
+    "try_recipe",
 ]
 
 # Every process of a run imports this package, so each name is imported at its first use.
-_MODULES = ("events", "schemas.errors", "api.run", "api.training")
+_MODULES = ("events", "schemas.errors", "api.run", "api.training", "api.recipes")
 
 
 def __getattr__(name: str) -> Any:

@@ -58,7 +58,7 @@ class Attempt(Part):
     """How often the client says that it has sent it before."""
     keyed: bool = False
     """`request` covers an idempotency key, so only retries share it."""
-    gateway_began: Finite = 0.0
+    gateway_began: Finite
 
 
 class ConversationRecord(Record):

@@ -16,7 +16,7 @@ class InputError(RollstreamError):
 
 
 class CannotResume(InputError):
-    """How to start over depends on how the run was started, so a caller may name another way."""
+    """A run cannot go on under this recipe. `way` is how its user would start over."""
 
     def __init__(self, cause: str, way: str = "add --fresh") -> None:
         super().__init__(f"{cause} {way} to start over")
@@ -70,7 +70,7 @@ class DeleteRefused(RollstreamError):
 
 
 def to_install(extra: str) -> str:
-    """For the message about a missing library."""
+    """Says how to get a missing library."""
     return f"install it with `pip install 'rollstream[{extra}]'`"
 
 

@@ -83,7 +83,7 @@ class TrainerState(Part):
 
     offsets: list[Count]
     """Each partition's lowest offset that is neither trained nor dropped."""
-    read_to: list[Count] = []
+    read_to: list[Count]
     """How far each partition had been read. Trained groups may lie anywhere below."""
     floor: Count
     trained: list[Id]
@@ -105,7 +105,7 @@ class Baseline(Part):
     mean: Finite = 0.0
     variance: Finite = 0.0
     recent: list[LoneReward] | None = None
-    """Unset in steps that earlier releases trained, which put no bound on a score."""
+    """The ratings that it is made of, if it has any."""
     roles: "dict[RoleName, Baseline] | None" = None
     """Each named role's own."""
 
@@ -147,7 +147,7 @@ class Weights(StoredVersion):
     """Each group's place on `samples`, from which the step can be trained again."""
     checkpoint: Checkpoint | None = None
     """The newest optimizer checkpoint at or below this version."""
-    recipe_offset: Count = 0
+    recipe_offset: Count
     """Where on `control` the recipe lies that this step was trained with."""
     trainer: TrainerState
     metrics: dict[str, Finite]
@@ -155,9 +155,9 @@ class Weights(StoredVersion):
     """What this step's lone rollouts were compared with."""
     restores: Count | None = None
     """Set if this is no step, but a rollback to that version's bytes."""
-    rollbacks: Count = 0
+    rollbacks: Count
     """How many of the rollbacks on `control` have been carried out."""
-    lr_share: Finite = 1.0
+    lr_share: Finite
     """What the schedule made of `train.lr` in this step."""
     course: Progress | None = None
     """This step's place in the schedule."""

@@ -159,7 +159,7 @@ class Trajectory(GroupRecord):
 
     @property
     def bulk(self) -> int:
-        """In tokens' worth of room on the log: eight recorded experts take as much as one."""
+        """Its room on the log, in tokens' worth: eight recorded experts take as much as one."""
         experts = (len(each.experts) for each in self.segments if each.experts is not None)
         sets = {each for segment in self.segments for each in segment.allowed or ()}
         constrained = sum(bool(each.forced or each.allowed) for each in self.segments)
@@ -171,7 +171,7 @@ class Trajectory(GroupRecord):
         return sum(len(segment.tokens) for segment in self.segments if segment.sampled)
 
     def turn_lengths(self) -> list[int]:
-        """In sampled tokens. A reply is one turn, however versions or a grammar have cut it."""
+        """Each turn's sampled tokens. A reply is one turn, however versions or a grammar cut it."""
         lengths: list[int] = []
         goes_on = False
         for index, (segment, parent) in enumerate(zip(self.segments, self.parents(), strict=True)):
@@ -192,7 +192,7 @@ class Trajectory(GroupRecord):
 
     @property
     def mean_return(self) -> float:
-        """Over its sampled tokens: the one number with which a rollout enters a baseline."""
+        """The mean over its sampled tokens, with which a rollout enters a baseline."""
         returns = self.returns()
         if len(set(returns)) <= 1:
             return returns[0] if returns else self.reward or 0.0

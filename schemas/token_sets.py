@@ -20,7 +20,7 @@ def pack_set(bits: bytes) -> str:
 
 @lru_cache(256)
 def set_bits(packed: str) -> bytes:
-    """Raises ValueError for anything that `pack_set` cannot have made."""
+    """Unpacks a set. It raises ValueError for anything that `pack_set` cannot have made."""
     reader = zlib.decompressobj()
     try:
         bits = reader.decompress(base64.b64decode(packed, validate=True), MAX_TOKEN_ID // 8 + 1)

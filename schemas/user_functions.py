@@ -126,7 +126,7 @@ def check_signature(function: Function, full_name: str, contract: Contract) -> N
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """A task group's own message says only how many of its tasks failed."""
+    """The first error inside a task group's, whose own message only counts them."""
     return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 

@@ -73,7 +73,7 @@ def encode(record: Record) -> bytes:
 
 
 def decode(data: bytes, *, time: float = 0.0) -> Record:
-    """Raises BadRecord and nothing else. `time` stands in where the record names none."""
+    """Reads a record, or raises BadRecord and nothing else. `time` is for one that names none."""
     fields = _parse(_decompress(data) if data.startswith(_ZSTD_MAGIC) else data)
     stamp, name = fields.get("format"), fields.get("type")
     if type(stamp) is not int or stamp != FORMAT:
@@ -90,7 +90,7 @@ def decode(data: bytes, *, time: float = 0.0) -> Record:
 
 
 def _set_fields(part: Part) -> dict[str, Any]:
-    """Pydantic's own dump is slow to pass over arrays."""
+    """Dumps the fields that are not None. Pydantic's own dump is slow to pass over arrays."""
     fields = {name: value for name, value in vars(part).items() if value is not None}
     for children in fields.keys() & {"trajectories", "segments"}:
         fields[children] = list(map(_set_fields, fields[children]))

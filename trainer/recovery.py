@@ -176,7 +176,9 @@ async def go_on_after(
     """Commits the best state that is left, under the first number that was never used."""
     last, files = history.last, history.files
     starts = [at for _, at in sorted((await history.log.starts(Topic.SAMPLES)).items())]
-    state = last.trainer if last else TrainerState(offsets=starts, floor=0, trained=[])
+    state = (
+        last.trainer if last else TrainerState(offsets=starts, read_to=starts, floor=0, trained=[])
+    )
     # A lost step's checkpoint has replaced the one that the log names.
     if loaded := await _load_lost_checkpoint(history, workers, lost):
         version, place = loaded

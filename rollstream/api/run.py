@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import re
 import secrets
@@ -10,8 +9,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
 from os import PathLike
@@ -21,8 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from rollstream.api.arguments import checked
-from rollstream.concurrency import run_blocking
+from rollstream.api.calls import checked, log_notice, wait, without_kafka_logs
 from rollstream.config.loading import Overrides
 from rollstream.dashboard.standalone import serve_in_background
 from rollstream.data.messages import as_messages
@@ -63,7 +61,7 @@ class Run:
     @checked
     def __init__(self, run: StrPath, bootstrap: str | None = None) -> None:
         name = os.fspath(Path(run).absolute() if bootstrap is None else run)
-        self._ref = RunRef(name, bootstrap, _log, _wait)
+        self._ref = RunRef(name, bootstrap, log_notice, wait)
         self._known: tuple[object, int] | None = None
         """A finished run's version, with the state of its folder when that was read."""
         self._chat: ChatSession | None = None
@@ -188,7 +186,7 @@ class Run:
         """
         other = None if compare is None else open_run(compare, self._ref.bootstrap)._ref.run
         page = serve_in_background(self._ref, other, host, port)
-        self._open.enter_context(_without_kafka_logs())
+        self._open.enter_context(without_kafka_logs())
         url = self._open.enter_context(self._portal.wrap_async_context_manager(page))
         self._open.callback(lambda: self)  # so that the page outlasts the caller's reference
         return url
@@ -221,9 +219,9 @@ class Run:
         with self._chat_lock:
             wanted = version if isinstance(version, int) else (version, self.version)
             if self._chat is None or wanted != self._chat_version:
-                found = _wait(find_version(self._ref, version))
+                found = wait(find_version(self._ref, version))
                 self._chat = self._chat or self._open.enter_context(
-                    self._portal.wrap_async_context_manager(open_chat(found.recipe, _log))
+                    self._portal.wrap_async_context_manager(open_chat(found.recipe, log_notice))
                 )
                 self._chat_version = None
                 self._portal.call(found.load_into, self._chat.policy.engine)
@@ -258,7 +256,7 @@ class Run:
         """
         target = Path(folder).absolute()
         for note in export_model(self._ref, target, version, adapter, dtype, trust_remote_code)[1]:
-            _log(note)
+            log_notice(note)
         return target
 
     @checked
@@ -305,7 +303,7 @@ class Run:
             from openai import OpenAI
         except ImportError:
             raise InputError(f"this needs the openai package: {to_install('openai')}") from None
-        url = _wait(online.gateway_url(self._ref))
+        url = wait(online.gateway_url(self._ref))
         key = self.create_key(f"python-{secrets.token_hex(4)}")
         return OpenAI(base_url=f"{url}/v1", api_key=key)
 
@@ -363,7 +361,7 @@ class Run:
         Returns the number of `conversations`, and a `report` of what was trained on them.
         """
         report: list[str] = []
-        count = _wait(forget(self._ref, conversation, user, report.append))
+        count = wait(forget(self._ref, conversation, user, report.append))
         return {"conversations": count, "report": report}
 
     def close(self) -> None:
@@ -394,7 +392,7 @@ class Run:
             failure = f"`rollstream {name}` exited with {done.returncode}: {notices[-2000:]}"
             raise kind((errors[-1] if errors else failure).strip())
         for line in notices.splitlines():
-            _log(line)
+            log_notice(line)
         return done.stdout.rstrip().rpartition("\n")[2]
 
 
@@ -407,27 +405,6 @@ def open_run(run: StrPath, bootstrap: str | None = None) -> Run:
     opened = Run(find_folder(os.fspath(run)).path if bootstrap is None else run, bootstrap)
     _ = opened.recipe  # raises unless there is such a run
     return opened
-
-
-def _log(line: str) -> None:
-    level = logging.WARNING if line.startswith("warning: ") else logging.INFO
-    logging.getLogger("rollstream").log(level, "%s", line)
-
-
-@contextmanager
-def _without_kafka_logs() -> Iterator[None]:
-    """A client logs each retry. With no handler at all, Python would print those."""
-    logger, handler = logging.getLogger("aiokafka"), logging.NullHandler()
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-
-
-def _wait(work: Coroutine[Any, Any, T]) -> T:
-    with _without_kafka_logs():
-        return run_blocking(work)
 
 
 async def _listed(items: AsyncIterator[T]) -> list[T]:

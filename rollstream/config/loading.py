@@ -43,7 +43,7 @@ def load_recipe(
     for change in _read_overrides(overrides):
         settings = _replace(settings, *change)
     if "run.name" not in settings or settings["run.name"].value is None:
-        settings["run.name"] = Setting(_run_name(name or ""), whole)
+        settings["run.name"] = Setting(as_run_name(name or ""), whole)
     for key in ("agent.command", "environment.mcp"):
         if (command := settings.get(key)) and command.value is not None:
             settings.setdefault("agent.dir", Setting(".", command.place))
@@ -80,6 +80,11 @@ def flatten(recipe: Recipe) -> dict[str, object]:
                 yield prefix + name, value
 
     return dict(walk(recipe.model_dump(mode="json"), ""))
+
+
+def as_run_name(name: str) -> str:
+    """The text, with only what the name of a Kafka topic may hold."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("_-")[:100] or "run"
 
 
 def _read_overrides(overrides: Overrides) -> list[tuple[str, Settings]]:
@@ -138,10 +143,6 @@ def _replace(settings: Settings, name: str, new: Settings) -> Settings:
         return settings | {holder: Setting(merged, given.place)}
     kept = {key: s for key, s in settings.items() if key != name and not key.startswith(name + ".")}
     return kept | new
-
-
-def _run_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("_-")[:100] or "run"
 
 
 def _nest(settings: Settings) -> dict[str, Any]:

@@ -54,7 +54,7 @@ Settings = dict[str, Setting]
 
 
 def read_file(path: Path) -> Settings:
-    document = _Document(str(path), in_file=True)
+    document = Document(str(path), in_file=True)
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), read_text(path))
     root = document.compose(text)
@@ -83,7 +83,7 @@ def read_dict(values: Mapping[str, Any], place: Place) -> Settings:
         ]
         return yaml.MappingNode(_TAG + "map", pairs)
 
-    return _Document(place.name, in_file=False).block("", node("", values, MAX_DEPTH))
+    return Document(place.name, in_file=False).block("", node("", values, MAX_DEPTH))
 
 
 def _scalar_node(name: str, value: object, place: Place) -> yaml.ScalarNode:
@@ -125,7 +125,7 @@ def read_override(override: str) -> tuple[str, Settings]:
         return name, {name: Setting(text[1:-1] if _QUOTED.fullmatch(text) else text, place)}
     if key.kind == "list" and not text.lstrip().startswith(("[", "${")):
         return name, {name: Setting([item.strip() for item in text.split(",")], place)}
-    document = _Document(place.name, in_file=False)
+    document = Document(place.name, in_file=False)
     node = document.compose(text)
     if node is None:
         raise place.error(f"{name} needs a value")
@@ -148,11 +148,16 @@ def read_text(path: Path, noun: str = "recipe") -> str:
 
 
 @dataclass(frozen=True)
-class _Document:
-    """Follows YAML nodes only as far as the recipe has keys, so aliases cannot multiply."""
+class Document:
+    """Reads YAML, with errors that name their line.
+
+    It follows nodes only as far as the recipe has keys, so aliases cannot multiply.
+    """
 
     name: str
     in_file: bool
+    noun: str = "recipe"
+    max_depth: int = MAX_DEPTH
 
     def at(self, line_index: int) -> Place:
         return Place(f"{self.name}:{line_index + 1}" if self.in_file else self.name, self.in_file)
@@ -168,7 +173,7 @@ class _Document:
             line = text.count("\n", 0, control.start()) if control else 0
             raise self.at(line).error("YAML allows no control characters") from None
         if len(nodes) > 1:
-            raise self.at(nodes[1].start_mark.line).error("a recipe is one YAML document")
+            raise self.at(nodes[1].start_mark.line).error(f"a {self.noun} is one YAML document")
         return nodes[0] if nodes else None
 
     def _check_depth(self, text: str) -> None:
@@ -177,9 +182,9 @@ class _Document:
         for event in yaml.parse(text, _Loader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
+            if depth > self.max_depth:
                 line = event.start_mark.line if event.start_mark else 0
-                raise self.at(line).error(f"nested over {MAX_DEPTH} levels deep")
+                raise self.at(line).error(f"nested over {self.max_depth} levels deep")
 
     def _syntax_error(self, text: str, error: yaml.MarkedYAMLError) -> InputError:
         index = error.problem_mark.line if error.problem_mark else 0
@@ -188,7 +193,7 @@ class _Document:
         if re.match(r" *\t", line):
             problem = "indent with spaces, not tabs"
         elif line.startswith("```"):
-            problem = "remove the Markdown fence (```) around the recipe"
+            problem = f"remove the Markdown fence (```) around the {self.noun}"
         elif "escape" in problem:
             problem += ": put text with a backslash in 'single quotes'"
         elif "mapping values" in problem:
@@ -244,7 +249,7 @@ class _Document:
 def _mapping(
     name: str, node: yaml.Node, place: Place, outer: RecipeKey | None = None
 ) -> dict[str, object]:
-    """No key of ours decides the types here, so they are JSON's: `false` is no text."""
+    """Reads names that the user chooses. No key decides their types, so those are JSON's."""
     if not isinstance(node, yaml.MappingNode) or len(node.value) > MAX_LIST_ITEMS:
         raise place.error(
             f"{name} takes up to {MAX_LIST_ITEMS} names with values, as {{name: value}}"

@@ -192,7 +192,7 @@ async def known_ends(log: RunLog) -> dict[str, int]:
         reached(Topic.WEIGHTS, [(0, ticket.dispatcher.weights_offset)])
         reached(Topic.DROPS, enumerate(ticket.dispatcher.drops_offsets))
     if event := await log.newest(Topic.WEIGHTS, Weights):
-        reached(Topic.SAMPLES, enumerate(event.trainer.read_to or event.trainer.offsets))
+        reached(Topic.SAMPLES, enumerate(event.trainer.read_to))
         reached(Topic.CONTROL, [(0, event.recipe_offset + 1)])
     return ends
 

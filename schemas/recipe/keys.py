@@ -68,7 +68,7 @@ _A_SET = RecipeKey("block", nullable=True, default=None, per_host=False)
 
 
 def find_key(name: str) -> RecipeKey | None:
-    """Also knows `data.mix.NAME` and its keys, which no table can list."""
+    """Looks a key up, also `data.mix.NAME` and its keys, which no table can list."""
     if in_a_set := _IN_A_SET.fullmatch(name):
         return SET_KEYS.get(in_a_set[2]) if in_a_set[2] else _A_SET
     return KEYS.get(name)

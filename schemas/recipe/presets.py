@@ -52,7 +52,7 @@ PRESETS: dict[str, dict[str, object]] = {
 
 
 def preset_of(algorithm: object) -> dict[str, object]:
-    """By dotted key. An unknown name has none, and is left for validation to refuse."""
+    """Its defaults by dotted key. An unknown name has none, and validation refuses it."""
     return PRESETS.get(algorithm, {}) if isinstance(algorithm, str) else {}
 
 

@@ -34,7 +34,7 @@ from rollstream.schemas.recipe.hosts import (
 )
 from rollstream.schemas.recipe.kafka import KafkaSettings
 from rollstream.schemas.recipe.presets import Algorithm, Offline, preset_of, with_default
-from rollstream.schemas.recipe.rules import conflicts
+from rollstream.schemas.recipe.rules import conflicts, unwise_settings
 from rollstream.schemas.recipe.run import (
     AGENT_REPLY_TOKENS,
     REPLY_TOKENS,
@@ -47,7 +47,6 @@ from rollstream.schemas.recipe.run import (
 from rollstream.schemas.recipe.sinks import SinkSettings
 from rollstream.schemas.recipe.store import StoreSettings
 from rollstream.schemas.recipe.training import EvalSettings, MoeSettings, TrainSettings
-from rollstream.schemas.recipe.warnings import unwise_settings
 
 NO_LAG_LIMIT = 10**9
 ONLINE_BATCH_WAIT = 60.0
@@ -153,7 +152,7 @@ class Recipe(Section):
         return self.with_choices({})
 
     def is_silent_on(self, key: str) -> bool:
-        """For a recipe as it was loaded from its file: a stored one states every key."""
+        """Whether the user left the key unset. A recipe that was stored states every key."""
         block, name = key.split(".")
         return name not in getattr(self, block).model_fields_set or self._value(key) is None
 
@@ -193,7 +192,7 @@ class Recipe(Section):
 
     @property
     def reference_path(self) -> str | None:
-        """Set if anything is measured against a reference."""
+        """The reference model, if anything is measured against one."""
         needed = self.algorithm in ("dpo", "ipo") or self.advantage.kl_ctl or self.loss.kl_weight
         return (self.reference.path or self.model.path) if needed else None
 
@@ -280,7 +279,7 @@ class Recipe(Section):
 
     @property
     def lag_limit(self) -> int:
-        """Data never ages. A rating may come hours late, so an online run relies on the masks."""
+        # Data never ages. A rating may come hours late, so an online run relies on the masks.
         unlimited = self.offline or (self.online and self.staleness.max_lag is None)
         return NO_LAG_LIMIT if unlimited else self.staleness.lag_limit
 
@@ -291,7 +290,7 @@ class Recipe(Section):
     @model_validator(mode="before")
     @classmethod
     def _an_agent_gets_a_gateway(cls, fields: Any) -> Any:
-        """An environment takes an agent's place."""
+        # An environment takes an agent's place.
         if isinstance(fields, dict) and fields.get("environment") and not fields.get("agent"):
             fields = fields | {"agent": {"remote": False}}
         if isinstance(fields, dict) and fields.get("agent") and fields.get("gateway") is None:

@@ -36,7 +36,7 @@ class SinkSettings(Section):
 
     @property
     def in_use(self) -> list[str]:
-        """Each is named as its key and its extra are."""
+        """The sinks that are switched on, each named as its key and its extra are."""
         switches = {
             "tensorboard": self.tensorboard,
             "wandb": self.wandb.project,

@@ -9,7 +9,7 @@ import pytest
 
 from rollstream.cli.commands import init
 from rollstream.config.loading import load_recipe
-from rollstream.config.starter.spellings import labels_among
+from rollstream.config.starter.labels import labels_among
 from rollstream.data import evaluation_tasks, prompt_messages, training_tasks
 from rollstream.schemas.errors import InputError
 

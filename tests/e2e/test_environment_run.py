@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from rollstream.cli.commands.synth import pass_rates
+from rollstream.runtime.synthesis import pass_rates
 from tests.support import synth as cast
 from tests.support.cli import assert_learned, ledger, rollstream, tail
 from tests.support.synth import CAST
@@ -49,7 +49,7 @@ def test_the_tiny_model_learns_in_an_environment(bubblewrap, task, on_cluster):
     assert (counts["trained"], counts["failed_rollouts"]) == (80, {})
     assert counts["dropped"]["all_masked"] > 0
     assert "a passing fault" in "".join(log.read_text() for log in task.glob("run/logs/rollout*"))
-    rates = asyncio.run(pass_rates(str(task / "run")))
+    rates = asyncio.run(pass_rates(str(task / "run"), print))
     assert sorted(json.dumps(each.row) for each in rates) == sorted(
         (task / "tasks.jsonl").read_text().splitlines()
     )

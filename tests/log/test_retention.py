@@ -75,9 +75,8 @@ class Run:
         self.version += 1
         (folder := self.folder / f"v{self.version}").mkdir()
         self.checkpoint = Checkpoint(version=self.version, uri=str(folder))
-        state = TrainerState(
-            offsets=[self.first_waiting or span.last + 1], floor=number, trained=[name]
-        )
+        offsets = [self.first_waiting or span.last + 1]
+        state = TrainerState(offsets=offsets, read_to=offsets, floor=number, trained=[name])
         fields = {"spans": [span], "checkpoint": self.checkpoint, "trainer": state}
         await log.write(Topic.WEIGHTS, weights(self.version, [name]).model_copy(update=fields))
 

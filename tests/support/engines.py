@@ -87,8 +87,11 @@ def publish(folder, tensors, version=1):
         groups=[],
         spans=[],
         checkpoint=None,
-        trainer=TrainerState(offsets=[], floor=0, trained=[]),
+        trainer=TrainerState(offsets=[], read_to=[], floor=0, trained=[]),
         metrics={},
+        recipe_offset=0,
+        rollbacks=0,
+        lr_share=1.0,
     )
 
 

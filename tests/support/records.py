@@ -30,9 +30,11 @@ def sample(name="g", version=0, floor=0):
 
 
 def weights(version, groups=(), uri="nowhere", checksum="none"):
-    state = TrainerState(offsets=[0, 0], floor=0, trained=[])
+    state = TrainerState(offsets=[0, 0], read_to=[0, 0], floor=0, trained=[])
     fields = {"uri": str(uri), "checksum": checksum, "spans": [], "trainer": state, "metrics": {}}
-    return Weights(version=version, groups=list(groups), **fields)
+    return Weights(
+        version=version, groups=list(groups), recipe_offset=0, rollbacks=0, lr_share=1.0, **fields
+    )
 
 
 def entry(record, offset=0, partition=0, time=0.0):

@@ -84,7 +84,7 @@ async def trainer(log, recipe, workers=None):
 
 async def step(publisher, checkpoint=False):
     batch = [Queued(sample(f"g{publisher.version}"), Span(partition=0, first=0, last=0))]
-    state = TrainerState(offsets=[0, 0], floor=0, trained=[])
+    state = TrainerState(offsets=[0, 0], read_to=[0, 0], floor=0, trained=[])
     await run_step(
         publisher._recipe, publisher._workers, publisher, batch, state, checkpoint=checkpoint
     )

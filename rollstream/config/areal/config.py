@@ -1,15 +1,23 @@
-"""An AReaL config's values: with references resolved, defaults applied and types checked."""
+"""An AReaL config's values: with references resolved, defaults applied and types checked.
+
+OmegaConf evaluates each `${...}`, but the keys are looked up here. Its own look-up has no limit on
+what references expand to, and calls any resolver that the process has registered.
+"""
 
 import math
-import os
 import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from omegaconf import grammar_parser
+from omegaconf.errors import OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
+from omegaconf.resolvers import oc
 from pydantic import TypeAdapter, ValidationError
 
 from rollstream.config.areal.defaults import DEFAULTS, NULLABLE
@@ -18,10 +26,11 @@ from rollstream.config.syntax import MAX_RECIPE_BYTES
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_input import one_line
 
-Key = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 _ABSENT = object()
-_REFERENCE = re.compile(r"\\\$\{|\$\{([^{}]*)\}")
+_ONE_REFERENCE = re.compile(r"\$\{[^{}]*\}")
+_parse = lru_cache(1024)(grammar_parser.parse)  # it takes a millisecond, and references repeat
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _KINDS = {
     bool: "true or false",
@@ -33,19 +42,19 @@ _KINDS = {
 
 
 class _Unresolved(InputError):
-    """Matters only if the recipe needs that value."""
+    """A reference leads nowhere, which matters only if the recipe needs that value."""
 
 
-class Config:
-    """Remembers which keys were asked for, so that the others can be reported."""
+class ArealConfig:
+    """Gives values by dotted key, and remembers which, so that the others can be reported."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._tree = read_config(path)
-        self._resolved: dict[Key, object] = {}
-        self._trail: list[Key] = []
+        self._resolved: dict[KeyPath, object] = {}
+        self._trail: list[KeyPath] = []
         self._room = 4 * MAX_RECIPE_BYTES
-        self.taken: set[Key] = set()
+        self.taken: set[KeyPath] = set()
         self.keys = list(islice(self._leaves(()), MAX_NODES + 1))
         if len(self.keys) > MAX_NODES:
             raise self.error(f"with its references, it has over {MAX_NODES:,} values")
@@ -67,8 +76,6 @@ class Config:
             return None
         if kind is list and isinstance(value, list):
             value = [self._expand(tuple(name.split(".")), item) for item in value]
-        if kind is float and value in (".inf", ".Inf"):
-            return math.inf
         with suppress(ValidationError):
             typed: Any = TypeAdapter(list[str] if kind is list else kind).validate_python(value)
             texts = typed if kind is list else [str(typed)]
@@ -88,7 +95,7 @@ class Config:
         self.taken.add(key)
         return isinstance(value, dict)
 
-    def raw(self, key: Key) -> object:
+    def raw(self, key: KeyPath) -> object:
         """The value as it is written, or as text if its references lead nowhere."""
         try:
             value = self._find(key)
@@ -99,8 +106,8 @@ class Config:
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.path}: {problem}")
 
-    def _leaves(self, key: Key) -> Iterator[Key]:
-        """Resolves each, and so finds circles also among keys that are never asked for."""
+    def _leaves(self, key: KeyPath) -> Iterator[KeyPath]:
+        """Every key with a value. It resolves each, and so finds circles among unused ones too."""
         if len(key) > MAX_DEPTH:
             raise self.error(f"references go in a circle: {key[0]} holds itself")
         value = self.raw(key)
@@ -110,7 +117,7 @@ class Config:
         elif key:
             yield key
 
-    def _find(self, key: Key) -> object:
+    def _find(self, key: KeyPath) -> object:
         if not key:
             return self._tree
         if key in self._resolved:
@@ -134,49 +141,46 @@ class Config:
             self._trail.pop()
         return value
 
-    def _expand(self, key: Key, value: object) -> object:
-        if not isinstance(value, str):
+    def _expand(self, key: KeyPath, value: object) -> object:
+        if not (isinstance(value, str) and "${" in self._spend(key, value)):
             return value
-        self._spend(key, value)
-        if (whole := _REFERENCE.fullmatch(value)) and whole[1] is not None:
-            return self._target(key, whole[1])
 
-        def text(match: re.Match[str]) -> str:
-            target = "${" if match[1] is None else self._target(key, match[1])
-            if isinstance(target, dict | list):
-                raise self._unresolved(key, match[1], "is not a single value")
-            return self._spend(key, str(target))
+        def look_up(reference: Any, memo: object) -> Any:
+            target = self._target(key, reference.raw, reference.relative_dots, reference.parts)
+            if isinstance(target, dict | list) and not _ONE_REFERENCE.fullmatch(value):
+                raise self._unresolved(key, reference.raw, "is not a single value")
+            return self._spend(key, target) if isinstance(target, str) else target
 
-        if re.search(r"(?<!\\)\$\{[^{}]*\{", value):
-            raise self._unresolved(key, "...", "holds another reference")
-        return _REFERENCE.sub(text, value)
+        def call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> str | None:
+            reference = f"{name}:{','.join(args_str)}"
+            if name != "oc.env":
+                raise self._unresolved(key, reference, "needs a resolver other than oc.env")
+            try:
+                return (found := oc.env(*args)) and self._spend(key, found)
+            except (KeyError, TypeError):
+                raise self._unresolved(key, reference, "is not set in the environment") from None
 
-    def _target(self, key: Key, reference: str) -> object:
-        name = reference.strip()
-        if name.startswith("oc.env:"):
-            variable, comma, fallback = name.removeprefix("oc.env:").partition(",")
-            if not (comma or variable in os.environ):
-                raise self._unresolved(key, reference, "is not set in the environment")
-            default = None if fallback.strip() == "null" else fallback.strip(" '\"")
-            return os.environ.get(variable, default)
-        if ":" in name:
-            raise self._unresolved(key, reference, "needs a resolver other than oc.env")
-        dots = len(name) - len(name.lstrip("."))
-        target = (*key[: -dots or 0], *re.findall(r"[^.\[\]]+", name))
-        value = self._find(target) if 0 < len(target) <= MAX_DEPTH else _ABSENT
+        try:
+            return GrammarVisitor(look_up, call, memo=None).visit(_parse(value))
+        except OmegaConfBaseException as error:
+            raise _Unresolved(f"{self.path}: {'.'.join(key)}: {one_line(error)}") from None
+
+    def _target(self, key: KeyPath, reference: str, dots: int, parts: KeyPath) -> object:
+        target = (*key[:-dots], *parts) if dots else parts
+        value = self._find(target) if len(target) <= MAX_DEPTH else _ABSENT
         if value is _ABSENT:
             value = DEFAULTS.get(".".join(target), _ABSENT)
         if value is _ABSENT:
             raise self._unresolved(key, reference, "is not set")
         return None if isinstance(value, type) else value
 
-    def _spend(self, key: Key, text: str) -> str:
+    def _spend(self, key: KeyPath, text: str) -> str:
         """Counts all text that is handled, since references and aliases can multiply it."""
         self._room -= len(text)
         if self._room < 0:
             raise self.error(f"{'.'.join(key)} expands to megabytes of text")
         return text
 
-    def _unresolved(self, key: Key, reference: str, why: str) -> _Unresolved:
+    def _unresolved(self, key: KeyPath, reference: str, why: str) -> _Unresolved:
         name = ".".join(key)
         return _Unresolved(f"{self.path}: {name} uses ${{{one_line(reference, 80)}}}, which {why}")

@@ -51,7 +51,7 @@ def carry_data(draft: RecipeDraft, kind: str) -> None:
 
 
 def training_rows(draft: RecipeDraft) -> int | None:
-    """For the sets that AReaL's own examples use."""
+    """How many rows the data has, if it is a set that AReaL's own examples use."""
     settings = draft.settings
     return None if "data.split" in settings else _TRAINING_ROWS.get(settings.get("data.train", ""))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollstream.config.areal.config import Config
+from rollstream.config.areal.config import ArealConfig
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS, blocks_around
 from rollstream.schemas.recipe.presets import preset_of
@@ -14,7 +14,7 @@ from rollstream.schemas.recipe.run import AGENT_REPLY_TOKENS
 
 
 class RecipeDraft:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ArealConfig) -> None:
         self.config = config
         self.settings: dict[str, Any] = {}
         """By our dotted keys. A block that is switched on is an empty dict."""
@@ -34,7 +34,7 @@ class RecipeDraft:
         return self.settings[ours]
 
     def carry_all(self, ours: str, theirs: str, names: str) -> None:
-        """For the keys that have the same name in both blocks."""
+        """Carries over keys that have the same name in both blocks."""
         for name in names.split():
             self.carry(f"{ours}.{name}", f"{theirs}.{name}")
 
@@ -58,7 +58,7 @@ class RecipeDraft:
             raise self.config.error(problem) from None
 
     def tree(self) -> dict[str, Any]:
-        """Without what the algorithm's defaults already say, and in the manual's order."""
+        """The recipe's blocks in the manual's order, without what its defaults say already."""
         preset = preset_of(self.settings["algorithm"])
         if any(key.startswith(("agent", "gateway")) for key in self.settings | self.stand_ins):
             preset = preset | {"rollout.max_new_tokens": AGENT_REPLY_TOKENS}

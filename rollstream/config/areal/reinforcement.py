@@ -165,7 +165,7 @@ def _teacher(draft: RecipeDraft) -> None:
 
 
 def _nearest_name(settings: dict[str, Any]) -> str:
-    """Only a label, since the recipe states each key in which it differs from that name."""
+    """The nearest preset. It is only a label: the recipe states each key that differs from it."""
     mean, std = (settings.get(f"advantage.reward_norm.{each}_level") for each in ("mean", "std"))
     penalised = settings["advantage.kl_ctl"] and settings["advantage.adv_norm"] is not None
     signs = {

@@ -1,10 +1,10 @@
-"""Carries over what every objective has: the run, the model, the optimiser and LoRA."""
+"""Carries over what every objective has: the run, the model, the optimiser, LoRA and sinks."""
 
 import math
-import re
 import unicodedata
 
 from rollstream.config.areal.draft import RecipeDraft
+from rollstream.config.loading import as_run_name
 
 _OPTIMIZER = {
     "train.lr": "lr",
@@ -14,6 +14,7 @@ _OPTIMIZER = {
     "train.min_lr_ratio": "min_lr_ratio",
     "train.warmup": "warmup_steps_proportion",
 }
+_WANDB = "stats_logger.wandb"
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _MEGATRON_LAYERS = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
@@ -47,7 +48,7 @@ def carry_reference(draft: RecipeDraft) -> None:
 
 
 def carry_warmup(draft: RecipeDraft, rows: int | None) -> None:
-    """Ours is a share of the run, whose length may hang on the number of rows."""
+    """Turns warm-up steps into a share of the run, whose length may hang on the number of rows."""
     settings, warmup = draft.settings, draft.config["actor.optimizer.warmup_steps"]
     if warmup is None:
         return
@@ -68,7 +69,7 @@ def _name(draft: RecipeDraft) -> None:
     given = "-".join(filter(None, (config["experiment_name"], config["trial_name"])))
     letters = unicodedata.normalize("NFKD", given or config.path.stem)
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
-    name = re.sub(r"[^A-Za-z0-9_-]+", "-", plain).strip("_-")[:100] or "run"
+    name = as_run_name(plain)
     draft.settings["run.name"] = name
     if given and name != given:
         draft.notes.append(f"run.name is {name}, since it names topics: letters, digits, - and _")
@@ -110,3 +111,23 @@ def _lora(draft: RecipeDraft) -> None:
             "Megatron's fused layers became Llama's and Qwen's in lora.target_modules"
         )
     draft.settings |= {"lora": {}, "lora.target_modules": [] if "all-linear" in names else layers}
+
+
+def carry_sinks(draft: RecipeDraft) -> None:
+    config = draft.config
+    # Its value is never needed, and often refers to what only the cluster has.
+    if config.raw(path := ("stats_logger", "tensorboard", "path")) is not None:
+        config.taken.add(path)
+        draft.settings["sinks.tensorboard"] = True
+        draft.notes.append("TensorBoard's files are in sinks/tensorboard in the run's folder")
+    if config.raw(("stats_logger", "wandb", "mode")) in (None, "disabled"):
+        return
+    if config.raw(("stats_logger", "wandb", "wandb_base_url")):
+        # Or the run would be sent to W&B's public server.
+        draft.to_do.append("sinks.wandb.project: first point WANDB_BASE_URL at your own server")
+        return
+    project = config[f"{_WANDB}.project"] or config["experiment_name"]
+    draft.derive("sinks.wandb.project", f"{_WANDB}.project", project or draft.settings["run.name"])
+    draft.derive("sinks.wandb.entity", f"{_WANDB}.entity", config[f"{_WANDB}.entity"] or None)
+    mode = config[f"{_WANDB}.mode"]
+    draft.derive("sinks.wandb.mode", f"{_WANDB}.mode", "online" if mode == "shared" else mode)

@@ -1,21 +1,46 @@
-"""From a config to a valid recipe, step by step."""
+"""Turns an AReaL config into a valid recipe, step by step, and writes it."""
 
 from pathlib import Path
 
-from rollstream.config.areal.config import Config
+from rollstream.config.areal.config import ArealConfig
 from rollstream.config.areal.data import carry_data, training_rows
 from rollstream.config.areal.draft import RecipeDraft
 from rollstream.config.areal.reinforcement import carry_reinforcement
-from rollstream.config.areal.sinks import carry_sinks
-from rollstream.config.areal.training import carry_reference, carry_training, carry_warmup
+from rollstream.config.areal.report import report_on
+from rollstream.config.areal.training import (
+    carry_reference,
+    carry_sinks,
+    carry_training,
+    carry_warmup,
+)
 from rollstream.config.paths import resolve_paths
 from rollstream.config.syntax import Place, Setting
+from rollstream.config.writing import WrittenRecipe, as_comments, as_yaml
 from rollstream.schemas.errors import InputError
 
 _PREFERENCE_LOSSES = {"sigmoid": "dpo", "ipo": "ipo"}
+_MAX_COMMENTS = 500  # so that no report outgrows what a recipe may hold
 
 
-def translate(config: Config, recipe_folder: Path) -> RecipeDraft:
+def import_config(config: Path, output: Path | None = None) -> WrittenRecipe:
+    """Writes the matching recipe to a new file, by default in the working folder."""
+    output = output or Path(f"{config.stem}.rollstream.yaml")
+    draft = _translate(ArealConfig(config), output.parent)
+    report = list(report_on(draft))
+    header = as_comments([f"Imported from {config.name}.", *report[:_MAX_COMMENTS]])
+    text = f"{header}\n{as_yaml(draft.tree())}"
+    try:
+        with output.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InputError(f"{output} exists already: name a new file with --output") from None
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    name, algorithm = draft.settings["run.name"], draft.settings["algorithm"]
+    return WrittenRecipe(output, name, algorithm, [output.name], report)
+
+
+def _translate(config: ArealConfig, recipe_folder: Path) -> RecipeDraft:
     if not (config.has("actor") and config["actor.path"]):
         raise config.error("it has no actor.path, so it is not a config for AReaL's trainers")
     draft, kind = RecipeDraft(config), _kind(config)
@@ -36,8 +61,8 @@ def translate(config: Config, recipe_folder: Path) -> RecipeDraft:
     return draft
 
 
-def _kind(config: Config) -> str:
-    """The training script decides in AReaL, so the config only gives signs."""
+def _kind(config: ArealConfig) -> str:
+    """Guesses what is trained. In AReaL the training script decides, not the config."""
     kind = (config["train_dataset.type"] or "").lower()
     if kind in ("rl", "sft", "rw", "dpo"):
         return str(kind)
@@ -56,7 +81,7 @@ def _preferences(draft: RecipeDraft) -> None:
 
 
 def _check_paths(draft: RecipeDraft, recipe_folder: Path) -> None:
-    """A config is often imported far from its cluster, so a missing file is no error yet."""
+    """Lists missing files as things to do, since a config is often imported off its cluster."""
     for key, value in draft.settings.items():
         try:
             resolve_paths({key: Setting(value, Place(key, in_file=True))}, recipe_folder)

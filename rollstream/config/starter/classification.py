@@ -7,14 +7,13 @@ from contextlib import suppress
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
-from rollstream.config.starter.classes import Classes
+from rollstream.config.starter.labels import Classes, Label, labels_among
 from rollstream.config.starter.objective import (
     Choice,
     has_judged_replies,
     is_final_answer,
     prompt_roles,
 )
-from rollstream.config.starter.spellings import Label, labels_among
 from rollstream.config.starter.survey import ANSWER, CHOSEN, CLASS, PROMPT, TEXT, DataSurvey
 from rollstream.data.columns import folded
 from rollstream.data.prompts import CONVERSATIONS
@@ -58,7 +57,7 @@ def classification(data: DataSurvey) -> Choice | None:
 
 
 def _has_replies(data: DataSurvey) -> bool:
-    """Then a label is a verdict on the reply, unless the user says that it is the answer."""
+    """Whether a label is a verdict on a reply. Not if the user says that it is the answer."""
     if ANSWER in data.named:
         return False
     if data.spellings.keys() & {*CONVERSATIONS, "input_ids", "kto_tag", *CHOSEN[0], *CHOSEN[1]}:
@@ -109,7 +108,7 @@ def _plain_columns(data: DataSurvey) -> list[str]:
 
 
 def _labels(data: DataSurvey, column: str, is_text: bool) -> list[Label]:
-    """Empty unless the column has a few values that recur, and are no answers to sums."""
+    """The column's labels, if it has a few values that recur, and are no answers to sums."""
     labels, name = labels_among(data.tally(column)), folded(column)
     rows, count = sum(each.rows for each in labels), len(labels)
     declared = bool(_CLASS_NAME.fullmatch(name))
@@ -152,7 +151,7 @@ def _column_of_names(data: DataSurvey, numbers: str, prompt: dict[str, str]) -> 
 
 
 def _named_by_parquet(data: DataSurvey, column: str, labels: list[Label]) -> list[Label]:
-    """The `datasets` library keeps a ClassLabel's names in the file's metadata."""
+    """Names numbered labels from the file's metadata, where `datasets` keeps a ClassLabel's."""
     with suppress(pa.ArrowException, OSError, LookupError, TypeError, ValueError):
         stored = json.loads(pq.read_schema(data.first_file).metadata[b"huggingface"])
         names = dict(enumerate(stored["info"]["features"][column]["names"]))

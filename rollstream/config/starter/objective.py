@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from rollstream.config.starter.classes import Classes
+from rollstream.config.starter.labels import Classes
 from rollstream.config.starter.survey import ANSWER, CHOSEN, PROMPT, REJECTED, DataSurvey
 from rollstream.data.columns import folded
 from rollstream.data.messages import ROLES
@@ -72,7 +72,7 @@ def choose(data: DataSurvey) -> Choice:
 
 
 def choose_own_reward(data: DataSurvey) -> Choice:
-    """The answers are the user's function's to read, so unclear ones are no reason to refuse."""
+    """Picks RL with the user's function, which reads the answers itself, however unclear."""
     prompt = prompt_roles(data)
     for name in (*CONVERSATIONS, "text"):
         if not prompt and (column := data.spellings.get(name)):

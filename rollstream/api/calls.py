@@ -1,12 +1,15 @@
-"""Checking what a caller passes, as the command line's parser checks what a user types."""
+"""What every call of the API does: it checks its arguments, logs notices and waits for its work."""
 
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from rollstream.concurrency import run_blocking
 from rollstream.schemas.errors import InputError
 
 P = ParamSpec("P")
@@ -30,3 +33,24 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
         return function(*bound.args, **bound.kwargs)
 
     return call
+
+
+def log_notice(line: str) -> None:
+    level = logging.WARNING if line.startswith("warning: ") else logging.INFO
+    logging.getLogger("rollstream").log(level, "%s", line)
+
+
+@contextmanager
+def without_kafka_logs() -> Iterator[None]:
+    """A client logs each retry. With no handler at all, Python would print those."""
+    logger, handler = logging.getLogger("aiokafka"), logging.NullHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def wait(work: Coroutine[Any, Any, T]) -> T:
+    with without_kafka_logs():
+        return run_blocking(work)

@@ -1,13 +1,17 @@
-"""Accounts for every key of the config, also for those that no rule asked for."""
+"""Reports what became of every key of the config, also of those that no rule asked for."""
 
 import re
+import textwrap
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from rollstream.config.areal.config import Config, Key
+from rollstream.config.areal.config import ArealConfig, KeyPath
 from rollstream.config.areal.defaults import DEFAULTS
 from rollstream.config.areal.draft import RecipeDraft
 from rollstream.schemas.user_input import nearest
+from rollstream.terminal import printable
 
 _MODEL = r"(?:actor|ref|critic|teacher(?:\.train)?)"
 _DEPLOYMENT = re.compile(
@@ -61,11 +65,12 @@ _UNSUPPORTED = [
     (r"rollout\.agent\..*", (), "the gateway joins an agent's turns itself, from their tokens"),
     (rf"(?!actor){_MODEL}\..*", (), "this model takes the policy's settings"),
 ]
+_WIDTH = 98
 _BLOCKS = {name.partition(".")[0] for name in DEFAULTS if "." in name}
 
 
 @dataclass
-class Account:
+class _Account:
     carried: list[str] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)
     """They say nothing, or what Rollstream does anyway."""
@@ -74,8 +79,34 @@ class Account:
     lost: dict[str, str] = field(default_factory=dict)
 
 
-def account_for(draft: RecipeDraft) -> Account:
-    account, config = Account(), draft.config
+def report_on(draft: RecipeDraft) -> Iterator[str]:
+    account = _account_for(draft)
+    yield (
+        f"Of {len(draft.config.keys)} keys: {len(account.carried)} carried over, "
+        f"{len(account.lost)} not, {len(account.idle)} without effect, "
+        f"{account.deployment.total()} for deployment."
+    )
+    by_reason: dict[str, list[str]] = {}
+    for key, reason in account.lost.items():
+        by_reason.setdefault(reason, []).append(key)
+    blocks = ", ".join(f"{block} ({count})" for block, count in account.deployment.items())
+    sections = {
+        "Not carried over": [f"{', '.join(keys)}: {reason}" for reason, keys in by_reason.items()],
+        "Without effect, or what Rollstream does anyway": [", ".join(account.idle)],
+        "Deployment (see train.ranks, rollout.engine, gpus and scheduler)": [blocks],
+        "Different here": draft.notes,
+        "You must add or check": draft.to_do,
+    }
+    for title, items in sections.items():
+        if any(items):
+            yield f"{title}:"
+        for item in items:
+            indents: dict[str, Any] = {"initial_indent": "  - ", "subsequent_indent": "    "}
+            yield from textwrap.wrap(printable(item), _WIDTH, break_on_hyphens=False, **indents)
+
+
+def _account_for(draft: RecipeDraft) -> _Account:
+    account, config = _Account(), draft.config
     for key in config.keys:
         name = ".".join(key)
         around = [".".join(key[:length]) for length in range(len(key), 0, -1)]
@@ -97,7 +128,7 @@ def account_for(draft: RecipeDraft) -> Account:
     return account
 
 
-def _why_lost(config: Config, key: Key) -> str | None:
+def _why_lost(config: ArealConfig, key: KeyPath) -> str | None:
     name, value = ".".join(key), config.raw(key)
     original = {"ref": "actor", "critic": "actor", "teacher": "actor", "eval_gconfig": "gconfig"}
     if key[0] in original and value == config.raw((original[key[0]], *key[1:])):

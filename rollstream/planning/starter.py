@@ -1,0 +1,152 @@
+"""Writes a first recipe that works, for the quickstart's task or the user's data."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from rollstream.config.loading import as_run_name, load_recipe
+from rollstream.config.starter.classification import classification
+from rollstream.config.starter.objective import Choice, choose, choose_own_reward
+from rollstream.config.starter.survey import DataSurvey, survey
+from rollstream.config.starter.templates import (
+    QUICKSTART_RECIPE,
+    QUICKSTART_REWARD,
+    held_out,
+    quickstart_rows,
+    reply_tokens,
+    reward_file,
+    settings_for,
+)
+from rollstream.config.writing import WrittenRecipe, as_comments, as_yaml
+from rollstream.data import Tasks, demonstration, evaluation_tasks, preference, training_tasks
+from rollstream.data.examples import UnfitRow
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.user_input import one_line
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPE = "recipe.yaml"
+
+
+def write_starter(
+    folder: Path,
+    notify: Callable[[str], None],
+    data: Path | None = None,
+    model: str | None = None,
+    prompt: str | None = None,
+    answer: str | None = None,
+    own_reward: bool = False,
+) -> WrittenRecipe:
+    if data is None and (prompt or answer):
+        raise InputError("--prompt and --answer name columns of the file in --data")
+    model = DEFAULT_MODEL if model is None else model
+    if os.path.isdir(model):
+        model = _path_from(folder, Path(model))
+    name, choice = as_run_name(folder.resolve().name), None
+    if data is None:
+        report = ["The task is to add two digits. For your own, change data.jsonl and reward.py."]
+        body = QUICKSTART_RECIPE
+        others = {"reward.py": QUICKSTART_REWARD, "data.jsonl": quickstart_rows()}
+    else:
+        seen = survey(data, prompt, answer)
+        choice = classification(seen) or (choose_own_reward if own_reward else choose)(seen)
+        report = list(_report(seen, choice))
+        body = as_yaml(settings_for(choice, _path_from(folder, data), seen.count))
+        others = {"reward.py": reward_file(choice)} if choice.own_reward else {}
+    head = as_yaml({"run": {"name": name}, "model": {"path": model}})
+    files = {RECIPE: f"{as_comments(report)}\n{head}\n{body}"} | others
+    with _naming_columns(choice.roles if choice else {}), _written(folder, files):
+        recipe = load_recipe(folder / RECIPE)
+        _read_rows(recipe, notify)
+    if choice and choice.classes:
+        answers = [task.row["label"] for task in evaluation_tasks(recipe)]
+        report.append(choice.classes.held_out_baseline(answers))
+    return WrittenRecipe(folder / RECIPE, name, recipe.algorithm, list(files), report)
+
+
+def _report(data: DataSurvey, choice: Choice) -> Iterator[str]:
+    yield f"{choice.why}."
+    yield f"Columns: {', '.join(f'{theirs!r} as {ours}' for ours, theirs in choice.roles.items())}."
+    used = {*choice.roles.values(), *(each.partition(".")[0] for each in choice.roles.values())}
+    if others := [each for each in data.columns if each not in used]:
+        yield f"Not mapped: {one_line(', '.join(map(repr, others)), 300)}."
+    yield f"{held_out(choice, data.count):,} of {data.count:,} rows are held out to evaluate on."
+    if choice.algorithm == "grpo":
+        yield (
+            f"A reply may take {reply_tokens(choice)} tokens (rollout.max_new_tokens). On a CPU, "
+            "that sets how long a step takes."
+        )
+    if choice.classes:
+        yield from choice.classes.report()
+    if not choice.own_reward:
+        yield "For RL with a reward function of your own, run init with --own-reward."
+
+
+@contextmanager
+def _naming_columns(roles: dict[str, str]) -> Iterator[None]:
+    """Adds the user's name for a column to an error that names it as the unseen recipe does."""
+    try:
+        yield
+    except InputError as error:
+        for ours, theirs in roles.items():
+            if ours != theirs and f"the field {ours!r}" in str(error):
+                raise InputError(f"{error}. {ours!r} is your column {theirs!r}") from None
+        raise
+
+
+def _path_from(folder: Path, path: Path) -> str:
+    """The path for the recipe: relative if it lies in the folder, so the two can move together."""
+    whole, base = Path(os.path.abspath(path)), Path(os.path.abspath(folder))
+    return f"./{whole.relative_to(base)}" if whole.is_relative_to(base) else str(whole)
+
+
+@contextmanager
+def _written(folder: Path, files: dict[str, str]) -> Iterator[None]:
+    """Writes all the files, and leaves none if one is in the way or the block raises."""
+    if taken := [name for name in files if os.path.lexists(folder / name)]:
+        raise InputError(f"{folder} has {', '.join(taken)} already: name another folder")
+    with ExitStack() as undo:
+        try:
+            for each in reversed([folder, *folder.parents]):
+                if not each.is_dir():
+                    each.mkdir()
+                    undo.callback(_remove_if_empty, each)
+            for name, text in files.items():
+                with (folder / name).open("x", encoding="utf-8") as file:
+                    undo.callback((folder / name).unlink)
+                    file.write(text)
+        except OSError as error:
+            raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+        yield
+        undo.pop_all()
+
+
+def _read_rows(recipe: Recipe, notify: Callable[[str], None]) -> None:
+    """Reads every row as the run will. A model on the hub is left to `check`, which downloads."""
+    if os.path.isdir(recipe.model.path):
+        from rollstream.planning.checks.preflight import read_inputs  # slow to import
+
+        tasks = read_inputs(recipe, notify).tasks
+    else:
+        tasks = training_tasks(recipe)
+    if recipe.offline:
+        _require_a_usable_row(recipe, tasks, "to train on")
+        _require_a_usable_row(recipe, evaluation_tasks(recipe), "that is held out")
+
+
+def _require_a_usable_row(recipe: Recipe, tasks: Tasks, which: str) -> None:
+    # A run passes over an empty row, but in a small file that may be the only one held out.
+    read, first = preference if recipe.on_pairs else demonstration, None
+    for task in tasks:
+        try:
+            read(task, recipe.data)
+            return
+        except UnfitRow as error:
+            first = first or f"{task.source}: {error}"
+    raise InputError(f"{first}, which leaves no usable row {which}: mend or remove such rows")
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
