@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from rollstream.config.syntax import MAX_RECIPE_BYTES, Settings
-from rollstream.schemas.recipe.keys import blocks_around, find_key, key_of, unknown_key
+from rollstream.config.syntax import MAX_RECIPE_BYTES, Settings, unknown_key
+from rollstream.schemas.recipe.keys import blocks_around, find_key, key_of
 from rollstream.schemas.recipe.presets import preset_of
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}")

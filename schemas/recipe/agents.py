@@ -42,7 +42,7 @@ class AgentSettings(Section):
 
     @property
     def ways(self) -> int:
-        """It has none if the recipe's environment takes its place."""
+        """How many of `command`, `function` and `remote` are set. Beside an environment, none."""
         return sum(map(bool, (self.command, self.function, self.remote)))
 
     @model_validator(mode="after")

@@ -85,7 +85,7 @@ class DataSettings(Section):
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """What messages call the training data."""
         return f"the mix of {', '.join(sorted(self.mix))}" if self.mix else str(self.train)
 
     @property
@@ -94,7 +94,7 @@ class DataSettings(Section):
         return {name: each.reward for name, each in self.mix.items()}
 
     def of_set(self, name: str | None) -> "DataSettings":
-        """As if that set were all the data. An open ticket may name one that has left the mix."""
+        """The settings as if that set were all the data. A ticket may name one that has left."""
         if name is None or (chosen := self.mix.get(name)) is None:
             return self
         own = chosen.model_dump(exclude={"path", "weight", "reward"}, exclude_none=True)

@@ -95,7 +95,7 @@ class GpuSettings(Section):
 
     @property
     def shares(self) -> dict[str, float | None]:
-        """By role."""
+        """What one process gets, by role."""
         roles = ("trainer", "sglang", "rollout", "gateway", "masker", "evaluator")
         return {role: getattr(self, role) for role in roles}
 

@@ -10,16 +10,9 @@ from typing import Annotated, Literal, get_args, get_origin
 from rollstream.schemas.recipe.base import PerHost, Section, Text
 from rollstream.schemas.recipe.data import SetSettings
 from rollstream.schemas.recipe.recipe import Recipe
-from rollstream.schemas.user_input import nearest, one_line
 
 MIX = "data.mix"
-# What other libraries call our keys.
-_ELSEWHERE = {
-    "learning_rate": "lr",
-    "num_generations": "group_size",
-    "batch_size": "groups_per_step",
-}
-_IN_A_SET = re.compile(r"(data\.mix\.[^\W_][\w-]{0,63})(?:\.(.+))?")
+IN_A_SET = re.compile(r"(data\.mix\.[^\W_][\w-]{0,63})(?:\.(.+))?")
 
 
 @dataclass(frozen=True)
@@ -69,7 +62,7 @@ _A_SET = RecipeKey("block", nullable=True, default=None, per_host=False)
 
 def find_key(name: str) -> RecipeKey | None:
     """Looks a key up, also `data.mix.NAME` and its keys, which no table can list."""
-    if in_a_set := _IN_A_SET.fullmatch(name):
+    if in_a_set := IN_A_SET.fullmatch(name):
         return SET_KEYS.get(in_a_set[2]) if in_a_set[2] else _A_SET
     return KEYS.get(name)
 
@@ -83,42 +76,3 @@ def key_of(name: str) -> RecipeKey:
 def blocks_around(name: str) -> list[str]:
     """`a.b.c` lies in `a` and in `a.b`."""
     return [name[:index] for index, character in enumerate(name) if character == "."]
-
-
-def _off_by_default(block: str) -> bool:
-    return KEYS[block].nullable and KEYS[block].default is None
-
-
-def unknown_key(name: str) -> str:
-    """Says that there is no such key, and which one may be meant."""
-    if name.startswith(MIX + "."):
-        return _unknown_in_the_mix(name)
-    block, _, last = name.rpartition(".")
-    siblings = {key.rpartition(".")[2]: key for key in KEYS if key.rpartition(".")[0] == block}
-    meant = [key for key in KEYS if key.rpartition(".")[2] == _ELSEWHERE.get(last, last)]
-    # A key of a block that is off by default is the less likely one.
-    meant = [k for k in meant if not any(map(_off_by_default, blocks_around(k)))] or meant
-    if not meant and (sibling := nearest(last, siblings)):
-        meant = [siblings[sibling]]
-    if not meant and not siblings and (anywhere := nearest(name, KEYS)):
-        meant = [anywhere]
-
-    problem = f"unknown key {one_line(repr(name), 100)}"
-    if block == "kafka" and last in ("password", "key_password"):
-        return f"{problem}: a secret comes from the environment, as ROLLSTREAM_KAFKA_{last.upper()}"
-    if name == "train.parallel.data":
-        return f"{problem}: data parallelism takes the train.ranks that the other kinds leave"
-    if meant:
-        return f"{problem}: did you mean {' or '.join(meant)}?"
-    if siblings:
-        return f"{problem}: {block or 'a recipe'} takes {', '.join(siblings)}"
-    return problem
-
-
-def _unknown_in_the_mix(name: str) -> str:
-    problem = f"unknown key {one_line(repr(name), 100)}"
-    if (in_a_set := _IN_A_SET.fullmatch(name)) is None:
-        return f"{problem}: a set's name is 1 to 64 letters, digits, - or _"
-    if meant := nearest(in_a_set[2], SET_KEYS):
-        return f"{problem}: did you mean {in_a_set[1]}.{meant}?"
-    return f"{problem}: a set takes {', '.join(SET_KEYS)}"

@@ -144,7 +144,7 @@ class RolloutSettings(Section):
 
     @property
     def engine_reads_files(self) -> bool:
-        """SGLang's servers get their weights from followers of their own."""
+        """Whether the engine loads versions itself. SGLang's servers have followers for that."""
         return self.engine != "sglang"
 
     @field_validator("engine")

@@ -117,7 +117,7 @@ class TrainSettings(Section):
         return ", ".join(parts + [f"offload {self.offload}"] * (self.offload != "none"))
 
     def planned_steps(self, rows: int) -> int:
-        """Fewer come out if groups are dropped."""
+        """How many steps the run makes on so many rows, unless groups are dropped."""
         by_epochs = math.ceil(self.tickets(rows) / self.groups_per_step) if self.epochs else None
         return min(self.steps, by_epochs or self.steps)
 
