@@ -22,7 +22,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.base import FORMAT
 from rollstream.schemas.errors import BadRecord, InputError, WeightsGone
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.schemas.records import Weights
 from rollstream.store.cache import VersionCache
 from rollstream.store.client import StoreClient

@@ -32,7 +32,7 @@ from rollstream.log.topics import create_topics
 from rollstream.processes.children import Child, Children
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.store.disk import flush_tree
 from rollstream.store.locks import await_lock
 

@@ -24,7 +24,7 @@ from rollstream.log.login import find_password
 from rollstream.log.refusals import find_refusal
 from rollstream.log.security import Security
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 
 OUTAGE_SECONDS = 120
 SESSION_SECONDS = 10

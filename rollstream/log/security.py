@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from rollstream.log.login import USERNAME
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.schemas.user_functions import Contract, describe, load_function
 
 _TOKEN_FUNCTION = Contract("token function", "kafka.token_function", ())

@@ -23,7 +23,7 @@ from rollstream.runs.broker_sharing import borrow, is_offered, lend, while_lent
 from rollstream.runs.moved_project import found_again
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.store.run_folder import RunFolder
 
 T = TypeVar("T")

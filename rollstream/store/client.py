@@ -18,7 +18,7 @@ from rollstream.schemas.errors import (
     to_install,
 )
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.store import StoreSettings
+from rollstream.schemas.recipe.services import StoreSettings
 from rollstream.store.disk import flush, make_private, require_room
 
 T = TypeVar("T")

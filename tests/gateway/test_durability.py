@@ -12,7 +12,7 @@ from rollstream.log.broker import writable_log
 from rollstream.log.positions import open_conversations_from
 from rollstream.log.topics import Topic
 from rollstream.schemas.conversations import Milestone
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 from tests.support.gateway import assistant, gateway_on, user
 from tests.support.kafka import records, wait_for_records
 from tests.support.scripted import sampled_tokens, trained_tokens

@@ -16,7 +16,7 @@ from rollstream.log.rights import needed_rights
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic, create_topics
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 from tests.support.certificates import Authority
 from tests.support.kafka import records, running, wait_for_records
 from tests.support.records import trajectory, weights

@@ -10,7 +10,7 @@ from rollstream.log.cluster import Cluster
 from rollstream.log.control import portable
 from rollstream.log.security import KEY_PASSWORD, PASSWORD, NoToken, OAuthTokens, Security
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 from tests.support.certificates import Authority
 
 

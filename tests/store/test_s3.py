@@ -142,7 +142,7 @@ def test_a_silent_server_is_waited_for_and_never_taken_for_an_empty_one(s3, tmp_
 def test_a_partition_between_two_hosts_is_ridden_out(network):
     server, client = network.host("server"), network.host("client")
     env, uri = start_s3(server)
-    code = "import sys; from rollstream.schemas.recipe.store import StoreSettings\n"
+    code = "import sys; from rollstream.schemas.recipe.services import StoreSettings\n"
     code += "from rollstream.store.client import StoreClient\n"
     code += f"print(StoreClient(StoreSettings(uri={uri.rpartition('/')[0]!r})).read('s3://bucket/ready'))"
     server.cut_off()

@@ -19,7 +19,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.recipe.kafka import KafkaSettings
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.schemas.records import Weights
 from rollstream.schemas.rollouts import Reward
 from tests.support.cli import COMMAND, at_each_start, write_task
