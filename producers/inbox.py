@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
@@ -16,6 +17,7 @@ from rollstream.log.positions import committed_offsets
 from rollstream.log.reader import as_message
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
+from rollstream.producers.jobs import Job
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.records import Span, Ticket
 from rollstream.schemas.rollouts import Expiry, Failure, Trajectory
@@ -27,6 +29,12 @@ class Claim:
     span: Span
     slots: list[int]
     """The rollouts that the log still lacks."""
+
+    @property
+    def jobs(self) -> list[Job]:
+        t, whole = self.ticket, len(self.slots) == self.ticket.group_size
+        job = partial(Job, t.task, t.group, t.group_size)
+        return [job(slot, t.floor, t.min_version, whole) for slot in self.slots]
 
 
 class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]

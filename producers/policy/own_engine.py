@@ -51,6 +51,8 @@ async def start_own_engine(recipe: Recipe, setup: EngineSetup) -> Engine:
 
 @dataclass(frozen=True)
 class _Checked:
+    """Checks each request before the engine gets it, and each reply after."""
+
     name: str
     setup: EngineSetup
     engine: Engine
@@ -84,9 +86,8 @@ class _WithAdapters:
     async def load(self, weights: StoredVersion) -> None:
         folder = self._scratch.path / uuid.uuid4().hex
         checksum = await asyncio.to_thread(self._rewrite, weights, folder)
-        await self._engine.load(
-            weights.model_copy(update={"uri": str(folder), "checksum": checksum})
-        )
+        rewritten = weights.model_copy(update={"uri": str(folder), "checksum": checksum})
+        await self._engine.load(rewritten)
         for old in set(self._scratch.path.glob("*/")) - {folder}:
             shutil.rmtree(old, ignore_errors=True)
 

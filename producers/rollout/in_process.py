@@ -52,9 +52,8 @@ async def local_rollouts(
     admin, discount = new_key(), recipe.gateway.discount
     max_calls = MAX_CALLS_IN_A_TRY if debugging else MAX_CALLS
     async with AsyncExitStack() as stack:
-        turn_log, url = await stack.enter_async_context(
-            trial_gateway(recipe, chat, context, engine, admin, max_calls)
-        )
+        gateway = trial_gateway(recipe, chat, context, engine, admin, max_calls)
+        turn_log, url = await stack.enter_async_context(gateway)
         stack.callback(_say_notices, turn_log, say)  # also after a failure, which one may explain
         agent = await stack.enter_async_context(AgentWorkflow.open(recipe, url, admin, reward))
 
@@ -66,9 +65,8 @@ async def local_rollouts(
             if (record := next(own, None)) is None:
                 raise InputError("the agent ended its session itself, and set no reward")
             session = turn_log.store.conversations.get(record.rollout)
-            return FinishedRollout(
-                record, transcript, turn_fates(session, discount, context) if session else ()
-            )
+            fates = turn_fates(session, discount, context) if session else ()
+            return FinishedRollout(record, transcript, fates)
 
         yield run
 

@@ -19,7 +19,6 @@ from rollstream.producers.offline.examples import Examples
 from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rollout.single_turn import open_workflow
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.rollouts import Failure
 
 # Running alone is slow, and deadlines pass meanwhile, so a chance kill or two must not lead to it.
 SUSPECT_AFTER = 3
@@ -48,9 +47,8 @@ async def _run_agents(recipe: Recipe, log: RunLog) -> None:
     """Runs agents against the gateway, which has the model and publishes what they do."""
     assert recipe.gateway is not None
     reward = reward_runner(recipe) if recipe.scores_replies else None
-    async with AgentWorkflow.open(
-        recipe, recipe.gateway.address, admin_key(recipe), reward
-    ) as agent:
+    url = recipe.gateway.address
+    async with AgentWorkflow.open(recipe, url, admin_key(recipe), reward) as agent:
         await agent.gateway.wait_until_up()
         await _serve_tickets(recipe, log, agent.run)
 
@@ -88,11 +86,8 @@ async def _serve_tickets(
     quarantine = Quarantine(recipe, log)
 
     async def fill(claim: Claim) -> None:
-        t = claim.ticket
-        whole = len(claim.slots) == t.group_size
         async with asyncio.TaskGroup() as rollouts:
-            for slot in claim.slots:
-                job = Job(t.task, t.group, t.group_size, slot, t.floor, t.min_version, whole)
+            for job in claim.jobs:
                 rollouts.create_task(roll_out(job))
 
     async def serve(claim: Claim) -> None:
@@ -124,13 +119,9 @@ class Quarantine:
             return
         name = f"the task {ticket.task.source} ({ticket.group})"
         if fault := await self._attempts.verdict(ticket.group, name):
-            place = ticket.model_dump(include={"group", "floor", "group_size"})
-            for slot in claim.slots:
-                rollout = f"{ticket.group}-{slot}-{fault.reason}"
-                failure = Failure(
-                    **place, slot=slot, rollout=rollout, reason=fault.reason, detail=str(fault)
-                )
-                await self._log.write(Topic.TRAJECTORIES, failure)
+            for job in claim.jobs:
+                rollout, reason = f"{job.group}-{job.slot}-{fault.reason}", fault.reason
+                await self._log.write(Topic.TRAJECTORIES, job.failure(rollout, reason, str(fault)))
             return
         alone = self._attempts.failures(ticket.group) >= SUSPECT_AFTER
         async with self._alone() if alone else self._beside_others():

@@ -60,7 +60,7 @@ class UserProcess:
         self._greeting: PendingReply = asyncio.Future()
         self._pending = {0: self._greeting}
         self._ids = itertools.count(1)
-        self._killed = False
+        self._hung_up = False
         self._ending = "ended its process"
         self._listener = asyncio.create_task(self._listen(settings))
 
@@ -88,7 +88,7 @@ class UserProcess:
     @property
     def alive(self) -> bool:
         exited = self._process and self._process.poll() is not None
-        return not (self._killed or exited or self.ended)
+        return not (self._hung_up or exited)
 
     @property
     def ended(self) -> bool:
@@ -137,7 +137,6 @@ class UserProcess:
             reply.add_done_callback(lambda _: last_resort.cancel())
 
     def kill(self) -> None:
-        self._killed = True
         if self._process:
             self._process.kill()
         self._hang_up()
@@ -148,6 +147,7 @@ class UserProcess:
         await asyncio.wait([self._listener])
 
     def _hang_up(self) -> None:
+        self._hung_up = True
         # Unlike close(), this ends the stream even if the function forked and shares the socket.
         with suppress(OSError):
             self.channel.shutdown(socket.SHUT_RDWR)
@@ -171,6 +171,7 @@ class UserProcess:
         except (EOFError, OSError, ValueError, KeyError):
             pass
         finally:
+            self._hung_up = True
             self._writer.transport.abort()
         if self._process:
             self._ending += f" ({await asyncio.to_thread(_reap, self._process)})"
