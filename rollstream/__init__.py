@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         try_recipe,
     )
     from rollstream.api.run import Run, open_run
-    from rollstream.api.training import StartedRun, start, train
+    from rollstream.api.training import StartedRun, install_sglang, run_role, start, train
     from rollstream.events import Event
     from rollstream.schemas.errors import InputError, RollstreamError
 
@@ -34,7 +34,9 @@ __all__ = [
     "evaluate",
     "import_areal",
     "init",
+    "install_sglang",
     "open_run",
+    "run_role",
     "schema",
     "start",
     "synth",

@@ -1,7 +1,9 @@
 """The table of roles: each kind of process in a run, and what the rest must know about it.
 
 To add a role, write `async def run_x(recipe, log) -> Stop` and give it a row in `ROLES`. The
-commands, the supervisor, the schedulers, `status` and the dashboard all read this table.
+commands, the supervisor, the schedulers, `status` and the dashboard all read this table. Then give
+it a service in compose.yaml. One that holds a model also needs a share in `GpuSettings`, and its
+memory in planning/memory/roles.py.
 """
 
 from __future__ import annotations

@@ -3,13 +3,10 @@
 import asyncio
 import json
 import os
-import re
 import secrets
-import subprocess
-import sys
 import threading
 import weakref
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
@@ -20,7 +17,14 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from rollstream.api.calls import checked, log_notice, wait, without_kafka_logs
+from rollstream.api.calls import (
+    as_words,
+    checked,
+    in_own_process,
+    log_notice,
+    wait,
+    without_kafka_logs,
+)
 from rollstream.config.loading import Overrides
 from rollstream.dashboard.standalone import serve_in_background
 from rollstream.data.messages import as_messages
@@ -38,7 +42,7 @@ from rollstream.runs.masks import read_report
 from rollstream.runs.status import newest_version, read_metrics, read_status, wait_for_version
 from rollstream.runs.tail import as_dict, read_topic
 from rollstream.runs.versions import find_version
-from rollstream.schemas.errors import InputError, RollstreamError, to_install
+from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation
 
@@ -197,7 +201,7 @@ class Run:
 
         `overrides` sets keys of `sinks`, such as `{"sinks.tensorboard": True}`.
         """
-        self._command("sinks", *_words(overrides))
+        self._command("sinks", *as_words(overrides))
 
     # Using its results
 
@@ -236,7 +240,7 @@ class Run:
         `overrides` changes the recipe for this, such as `{"data.eval": "test.jsonl"}`.
         """
         chosen = [] if version is None else [f"--version={version}"]
-        answer = self._command("eval", *_words(overrides), *chosen, "--json")
+        answer = self._command("eval", *as_words(overrides), *chosen, "--json")
         return Evaluation.model_validate_json(answer)
 
     @checked
@@ -289,7 +293,7 @@ class Run:
         It samples nothing: `run.fork("slower", {"train.lr": 1e-6})`. `start` is as in `replay`.
         """
         begin = [] if start is None else [f"--from={start}"]
-        answer = self._command("replay", *_words(overrides), f"--into={name}", *begin, "--json")
+        answer = self._command("replay", *as_words(overrides), f"--into={name}", *begin, "--json")
         return Run(json.loads(answer)["folder"])
 
     # Learning online
@@ -377,23 +381,8 @@ class Run:
         return self._open.enter_context(start_blocking_portal())
 
     def _command(self, name: str, *words: str) -> str:
-        """Runs a command that would change this process, in one of its own. Returns its last line.
-
-        Training sets the environment and torch's threads, and users' code and sinks do anything.
-        """
         cluster = [] if self._ref.bootstrap is None else [f"--bootstrap={self._ref.bootstrap}"]
-        command = [sys.executable, "-P", "-m", "rollstream", name, self._ref.run, *words, *cluster]
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-        )
-        notices, *errors = re.split(r"^(?:rollstream.*: )?error: ", done.stderr, flags=re.MULTILINE)
-        if done.returncode:
-            kind = InputError if done.returncode == InputError.exit_code else RollstreamError
-            failure = f"`rollstream {name}` exited with {done.returncode}: {notices[-2000:]}"
-            raise kind((errors[-1] if errors else failure).strip())
-        for line in notices.splitlines():
-            log_notice(line)
-        return done.stdout.rstrip().rpartition("\n")[2]
+        return in_own_process(name, self._ref.run, *words, *cluster)
 
 
 @checked
@@ -420,21 +409,3 @@ def _conversation(messages: str | list[Row]) -> list[Row]:
     if not turns or turns[-1]["role"] != "user":
         raise InputError("the list of messages must end with one of the role user")
     return turns
-
-
-def _words(overrides: Overrides, prefix: str = "") -> list[str]:
-    """Overrides as the command line has them."""
-    if not isinstance(overrides, Mapping):
-        return list(overrides)
-    words = []
-    for key, value in overrides.items():
-        if isinstance(value, Mapping) and value:
-            words += _words(value, f"{prefix}{key}.")
-        elif isinstance(value, str | PathLike):
-            words.append(f"{prefix}{key}={os.fspath(value)}")
-        else:
-            try:
-                words.append(f"{prefix}{key}={json.dumps(value)}")
-            except TypeError:
-                raise InputError(f"{prefix}{key}: give it as a YAML file would") from None
-    return words

@@ -1,4 +1,4 @@
-"""`train` and `start`: what `rollstream up` does, from Python."""
+"""Starting a run, or one of its roles, from Python."""
 
 import atexit
 import signal
@@ -8,13 +8,17 @@ import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from os import PathLike, fspath
+from pathlib import Path
 from typing import Self
 
+from rollstream.api.calls import as_words, checked, in_own_process, log_notice
 from rollstream.api.inputs import RecipeSource, lasting_recipe
 from rollstream.api.run import Run
 from rollstream.config.loading import Overrides
 from rollstream.events import Event, Listener
 from rollstream.processes.exposure import close_output
+from rollstream.runtime import sglang_install
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.terminal import show_event
@@ -56,6 +60,21 @@ def start(
     if on_event is show_event:
         close_output()  # it gets the dashboard's token
     return StartedRun(lasting_recipe(recipe, overrides), fresh, on_event)
+
+
+@checked
+def run_role(role: str, recipe: str | PathLike[str], overrides: Overrides = ()) -> None:
+    """Runs a single role on this host until the run ends, as `rollstream run` does.
+
+    `recipe` is a YAML file, or the folder of a run that is up.
+    """
+    in_own_process("run", role, fspath(recipe), *as_words(overrides))
+
+
+@checked
+def install_sglang(folder: str | PathLike[str] | None = None) -> Path:
+    """Installs SGLang in an environment of its own, by default in the cache, and returns that."""
+    return sglang_install.install_sglang(None if folder is None else Path(folder), log_notice)
 
 
 class StartedRun(Run):

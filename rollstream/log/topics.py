@@ -37,6 +37,13 @@ from rollstream.schemas.recipe import Recipe
 
 
 class Topic(StrEnum):
+    """A run's topics. Each is `RUN.NAME` on the broker, and `topic_specs` has its settings.
+
+    A new one also needs its record in schemas/, listed in schemas/wire.py, and its name in `TOPICS`
+    of cli/arguments.py for `tail`. Stored runs lack it, so `RunLog.open` must allow that, as it
+    does for `SYNTH`.
+    """
+
     TASKS = "tasks"
     TRAJECTORIES = "trajectories"
     GROUPS = "groups"

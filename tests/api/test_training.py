@@ -105,3 +105,11 @@ def test_no_process_outlives_the_script(task, number):
     if number == signal.SIGINT:
         assert not RunFolder(task / "runs/tiny").is_up()
     wait_until(lambda: not alive(own), 60)
+
+
+@pytest.mark.integration
+def test_a_single_role_and_the_installer_raise_what_their_commands_print(task):
+    with pytest.raises(rollstream.InputError, match="the gateway role has no work in a recipe"):
+        rollstream.run_role("gateway", task / "tiny.yaml", {"train.steps": 1})
+    with pytest.raises(rollstream.InputError, match="is no virtual environment"):
+        rollstream.install_sglang(task)
