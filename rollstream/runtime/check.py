@@ -14,12 +14,14 @@ from rollstream.planning.memory.machine import Machine
 from rollstream.planning.summary import describe_synthesis, describe_training
 from rollstream.roles import local_roles
 from rollstream.runtime.launcher import Launcher
+from rollstream.runtime.resume import with_begun_defaults
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
 
 
 def check_recipe(recipe: Recipe, notify: Callable[[str], None]) -> Iterator[tuple[str, str]]:
     """Yields each label and text of the plan once it is known, since a later check may raise."""
+    recipe = with_begun_defaults(recipe)
     if recipe.synth:
         check_synthesis(recipe, notify)
         yield from describe_synthesis(recipe, recipe.synth).items()

@@ -13,7 +13,7 @@ from rollstream.planning.memory.fitting import fitted
 from rollstream.roles import local_roles
 from rollstream.runs import fingerprints
 from rollstream.runtime.launcher import Launcher
-from rollstream.runtime.resume import begin_or_resume
+from rollstream.runtime.resume import begin_or_resume, with_begun_defaults
 from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder
@@ -42,6 +42,7 @@ def prepare(
     fit: Callable[[Recipe, RunInputs, Notify], Recipe] = fit_to_this_machine,
 ) -> Prepared:
     """Checks the data and the user's code, plans the memory, and only then downloads the models."""
+    recipe = recipe if fresh else with_begun_defaults(recipe)
     inputs = read_inputs(recipe, notify)
     recipe = complete_lora(recipe, inputs.tasks, fresh=fresh)
     had_weights = not what_is_missing(inputs.model, weights=True)

@@ -33,6 +33,12 @@ def renamed(recipe: Recipe, name: str) -> Recipe:
     return recipe.model_copy(update={"run": run})
 
 
+def with_begun_defaults(recipe: Recipe) -> Recipe:
+    """The recipe as it continues the run in its folder, if there is one."""
+    folder = RunFolder(recipe.run.folder)
+    return recipe.continuing(folder.recipe()) if recipe.gateway and folder.exists else recipe
+
+
 def follow_fresh_name(recipe: Recipe) -> Recipe:
     """After `--fresh` on a cluster, the same recipe means the run that its folder now holds."""
     folder = RunFolder(recipe.run.folder)

@@ -39,7 +39,7 @@ from rollstream.roles import ROLES, outlasts_failure, process_counts
 from rollstream.runs import fingerprints
 from rollstream.runtime.handover import Handover
 from rollstream.runtime.rendezvous import after_rendezvous, needs_rendezvous
-from rollstream.runtime.resume import follow_fresh_name
+from rollstream.runtime.resume import follow_fresh_name, with_begun_defaults
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS
@@ -105,7 +105,7 @@ def _recipe(path: Path, overrides: list[str]) -> Recipe:
     if not path.exists() and RunFolder("runs" / path).exists:
         path = "runs" / path
     if not path.is_dir():
-        loaded = load_recipe(path, overrides)
+        loaded = with_begun_defaults(load_recipe(path, overrides))
         return _with_choices_of_up(complete_lora(follow_fresh_name(loaded)))
     keys = (KEYS.get(each.partition("=")[0].strip()) for each in overrides)
     if not all(key and key.per_host for key in keys):
@@ -129,7 +129,7 @@ async def _until_stop(
     await create_topics(cluster, recipe)
     async with RunLog.open(recipe.run.name, cluster) as log:
         # Before the slow import, so that a role of this start never reopens a run that has failed.
-        finished = await _join(role, recipe, log, supervised, notify)
+        recipe, finished = await _join(role, recipe, log, supervised, notify)
         serves_on = outlasts_failure(role, recipe)
         if finished and not (serves_on and finished.outcome == "failed"):
             return finished
@@ -159,16 +159,18 @@ async def _until_stop(
 
 async def _join(
     role: str, recipe: Recipe, log: RunLog, supervised: bool, notify: Notify
-) -> Stop | None:
-    """Begins the run unless a supervisor has. Returns its stop, if it is over."""
+) -> tuple[Recipe, Stop | None]:
+    """Begins the run unless a supervisor has. Returns the recipe in force, and any stop."""
     joins = supervised or JOIN_ONLY_VARIABLE in os.environ
     leads = role == "trainer" and os.environ.get("RANK", "0") == "0"
     losses = [] if supervised else await repair_log(log, recipe, {}, leads=leads)
     for sentence in losses:
         notify(f"warning: {sentence}")
     start, stop, _ = await read_control(log)
+    if start and not joins:  # this host may lack the run's folder
+        recipe = recipe.continuing(logged_recipe(start))
     weights = _moved_weights(start, recipe)
-    return stop if joins and not losses else await begin_run(log, recipe, weights)
+    return recipe, stop if joins and not losses else await begin_run(log, recipe, weights)
 
 
 async def _work(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from rollstream.schemas.recipe.agents import AgentSettings, GatewaySettings, PromotionSettings
 from rollstream.schemas.recipe.algorithm import (
@@ -36,6 +36,7 @@ from rollstream.schemas.recipe.presets import Algorithm, Offline, preset_of, wit
 from rollstream.schemas.recipe.rules import conflicts, unwise_settings
 from rollstream.schemas.recipe.run import (
     AGENT_REPLY_TOKENS,
+    REPLY_TOKENS,
     MaskerSettings,
     ModelSettings,
     RolloutSettings,
@@ -152,6 +153,12 @@ class Recipe(Section):
         """Whether the user left the key unset. A recipe that was stored states every key."""
         block, name = key.split(".")
         return name not in getattr(self, block).model_fields_set or self._value(key) is None
+
+    def continuing(self, begun: "Recipe") -> Self:
+        """Keeps the smaller limit on a reply that a gateway's stored run has, unless one is set."""
+        key = "rollout.max_new_tokens"
+        keeps = begun.gateway and begun._value(key) == REPLY_TOKENS and self.is_silent_on(key)
+        return self._with_values({key: REPLY_TOKENS}) if keeps else self
 
     def _value(self, key: str) -> Any:
         block, name = key.split(".")
@@ -280,14 +287,12 @@ class Recipe(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _agents_get_a_gateway_and_longer_replies(cls, fields: Any) -> Any:
+    def _an_agent_gets_a_gateway(cls, fields: Any) -> Any:
         # An environment takes an agent's place.
         if isinstance(fields, dict) and fields.get("environment") and not fields.get("agent"):
             fields = fields | {"agent": {"remote": False}}
         if isinstance(fields, dict) and fields.get("agent") and fields.get("gateway") is None:
-            fields = fields | {"gateway": {}}
-        if isinstance(fields, dict) and fields.get("gateway") is not None:
-            fields = with_default(fields, "rollout.max_new_tokens", AGENT_REPLY_TOKENS)
+            return fields | {"gateway": {}}
         return fields
 
     @model_validator(mode="before")
@@ -297,6 +302,22 @@ class Recipe(Section):
             for key, value in preset_of(fields.get("algorithm")).items():
                 fields = with_default(fields, key, value)
         return fields
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _agents_get_longer_replies(
+        cls, fields: Any, validate: ModelWrapValidatorHandler[Self]
+    ) -> Self:
+        serves = isinstance(fields, dict) and (
+            fields.get("agent") or fields.get("environment") or fields.get("gateway") is not None
+        )
+        if not serves:
+            return validate(fields)
+        longer = with_default(fields, "rollout.max_new_tokens", AGENT_REPLY_TOKENS)
+        recipe = validate(longer)
+        if longer["rollout"] != fields.get("rollout"):
+            recipe.rollout.model_fields_set.discard("max_new_tokens")  # for `is_silent_on`
+        return recipe
 
     @model_validator(mode="after")
     def _the_sections_fit_together(self) -> Self:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from rollstream.schemas.base import MAX_GROUP_SIZE
 from rollstream.schemas.recipe.base import AtLeastOne, PerHost, Positive, Section, Text
 
-AGENT_REPLY_TOKENS = 4096
+REPLY_TOKENS, AGENT_REPLY_TOKENS = 256, 4096
 
 ToolParser = Literal[
     "hermes",
@@ -126,7 +126,7 @@ class RolloutSettings(Section):
     """Worker processes, each with an engine."""
     group_size: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 8
     """Rollouts for each task."""
-    max_new_tokens: AtLeastOne = 256
+    max_new_tokens: AtLeastOne = REPLY_TOKENS
     """Limit for one reply, within the model's context. With an agent, an environment or a gateway,
     the default is 4,096."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0

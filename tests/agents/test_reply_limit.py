@@ -3,6 +3,8 @@
 import pytest
 
 from rollstream.config.loading import load_recipe, override_recipe
+from rollstream.runtime.resume import with_begun_defaults
+from rollstream.store.run_folder import RunFolder
 
 AGENT = ["agent.command=true", "data.train=tasks.jsonl"]
 
@@ -32,3 +34,17 @@ def test_the_default_is_larger_wherever_a_gateway_serves(load, overrides, limit)
     chosen = recipe.with_choices({"rollout.max_batch": 3})
     for each in (recipe, chosen, chosen.as_stated, override_recipe(recipe, ["train.steps=3"])):
         assert each.rollout.max_new_tokens == limit
+
+
+def test_a_run_that_began_with_the_smaller_default_keeps_it(load, tmp_path):
+    def resumed(*overrides):
+        return with_begun_defaults(load(*AGENT, *overrides)).rollout.max_new_tokens
+
+    assert resumed() == 4096
+    (tmp_path / "run").mkdir()
+    folder = RunFolder(tmp_path / "run")
+    folder.save_recipe(load(*AGENT, "rollout.max_new_tokens=256"))
+    assert folder.recipe().rollout.max_new_tokens == 256
+    assert (resumed(), resumed("rollout.max_new_tokens=4096")) == (256, 4096)
+    folder.save_recipe(load(*AGENT, "rollout.max_new_tokens=10"))
+    assert resumed() == 4096
