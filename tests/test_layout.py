@@ -1,6 +1,5 @@
 """Rules about the source and the tests as a whole, which no linter knows."""
 
-import ast
 import re
 from collections import defaultdict
 
@@ -17,9 +16,8 @@ def python_files(*folders):
 def test_no_class_name_is_defined_twice():
     places = defaultdict(list)
     for path in python_files(*FOLDERS):
-        for node in ast.parse(path.read_bytes()).body:
-            if isinstance(node, ast.ClassDef):
-                places[node.name].append(str(path.relative_to(ROOT)))
+        for name in re.findall(r"^class (\w+)", path.read_text("utf-8"), re.MULTILINE):
+            places[name].append(str(path.relative_to(ROOT)))
     assert "Recipe" in places
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 

@@ -19,6 +19,8 @@ from tests.support.engines import (
 )
 from tests.support.models import build
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -40,7 +42,6 @@ async def test_a_repeated_prompt_is_answered_by_the_new_weights_alone(start, fre
     assert_sampled_by(new, PROMPT, segment)
 
 
-@pytest.mark.integration
 async def test_a_swap_in_mid_generation_starts_a_new_segment(start, fresh, tmp_path, monkeypatch):
     model, old, new = fresh(), fresh(), trained(fresh())
     weights = publish(tmp_path / "1", named_weights(new))
@@ -60,7 +61,6 @@ async def test_a_swap_in_mid_generation_starts_a_new_segment(start, fresh, tmp_p
         assert_sampled_by(new, PROMPT + before.tokens.tolist(), after)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [

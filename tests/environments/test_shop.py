@@ -4,6 +4,7 @@ import json
 import runpy
 from pathlib import Path
 
+import pytest
 import xxhash
 
 from rollstream.config.loading import load_recipe
@@ -16,6 +17,7 @@ def rows(name):
     return [json.loads(line) for line in (SHOP / f"{name}.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.integration
 def test_the_data_is_the_generators_and_the_held_out_tasks_stay_frozen(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(SHOP)
     runpy.run_path(str(SHOP / "make_data.py"))["main"](tmp_path)

@@ -96,6 +96,7 @@ async def test_an_engine_that_gives_only_segments_is_served_from_those_or_refuse
     assert len(await gateway.turns()) == 1
 
 
+@pytest.mark.integration
 def test_the_tokens_with_log_probs_spell_the_text_and_nothing_else(chat_model):
     chat, draw = chat_for(chat_model), random.Random(0)
     words = ["t", "h", "<", ">", "é", "🙂", "\n", " ", "hello", "ST", "k"]

@@ -19,6 +19,8 @@ from tests.support.models import (
 from tests.support.scoring import BATCH, assert_matches_plain, gradient
 from tests.support.tiny import VOCAB_SIZE
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
@@ -32,7 +34,6 @@ def llama(tmp_path):
     return build("llama", tmp_path)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_values_and_gradients_match_plain_passes(architecture, tmp_path):
     scorer = Scorer(build(architecture, tmp_path))
@@ -58,7 +59,6 @@ def test_until_the_check_a_tree_is_used_up_to_the_window_and_no_further(depth, f
     assert counts[0] == fed
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_self_check_notices_a_model_that_discards_the_mask(dtype, tmp_path):
     scorer = Scorer(build("llama", tmp_path, dtype=dtype))

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given as for_all
 from hypothesis import strategies as st
 
@@ -37,6 +38,7 @@ def test_each_predictor_sees_exactly_the_context_of_its_token(batch):
     assert seen == predictions(batch)
 
 
+@pytest.mark.integration
 @for_all(batches)
 def test_each_needed_prefix_is_held_once_and_nothing_else(batch):
     contexts = [context for context, *_ in predictions(batch)]
@@ -44,6 +46,7 @@ def test_each_needed_prefix_is_held_once_and_nothing_else(batch):
     assert len(pack(batch)) == len(prefixes)
 
 
+@pytest.mark.integration
 @for_all(batches, st.integers(1, 30))
 def test_cut_fills_each_piece_up_to_the_budget(batch, budget):
     pieces = cut(batch, budget)

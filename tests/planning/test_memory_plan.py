@@ -97,6 +97,7 @@ def test_a_critic_and_a_sharded_reference_are_the_trainers():
     assert sharded["trainer"].need.device["frozen models"] == pytest.approx(moved / 4)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("targets", [[], ["q_proj", "down_proj"]])
 def test_adapters_are_counted_as_peft_makes_them(tiny_model, targets):
     settings = recipe(lora={"rank": 4, "target_modules": targets})
@@ -105,6 +106,7 @@ def test_adapters_are_counted_as_peft_makes_them(tiny_model, targets):
     assert Sizes.of(skeleton_of(str(tiny_model)), settings.lora).adapters == made
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [

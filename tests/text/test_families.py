@@ -141,6 +141,7 @@ def test_a_forced_call_may_be_written_as_the_template_writes_it(chats, name):
     assert Walker(chat).refused(grammar, reply) is None, reply
 
 
+@pytest.mark.integration
 def test_the_manual_has_the_table_of_families(chats):
     families = defaultdict(list)
     for name, path in TEMPLATES.items():

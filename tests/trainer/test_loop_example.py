@@ -5,9 +5,12 @@ import runpy
 from pathlib import Path
 from statistics import fmean
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples/loop.py"
 
 
+@pytest.mark.integration
 def test_the_reward_rises(tiny_model, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [EXAMPLE.name, str(tiny_model), "--steps=16", "--lr=3e-3"])
     runpy.run_path(str(EXAMPLE), run_name="__main__")

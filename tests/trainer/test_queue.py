@@ -58,6 +58,7 @@ def test_another_kind_of_record_is_rejected():
     assert filled().offer(entry(group())).reason == "wrong_topic"
 
 
+@pytest.mark.integration
 @given(st.randoms(), st.sampled_from(["ticket-", "outside-"]))
 def test_restarts_train_every_group_exactly_once(rng, prefix):
     """With a window of one, only the ids that recovery needs are remembered."""
