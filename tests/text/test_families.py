@@ -155,7 +155,7 @@ def test_the_manual_has_the_table_of_families(chats):
         f"| {', '.join(dict.fromkeys(names))} | {len(names)} | {columns} |\n"
         for columns, names in sorted(families.items(), key=lambda each: each[1])
     )
-    page = (Path(__file__).parents[2] / "docs/reference/templates.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/templates.md").read_text() + "\n"
     assert f"|\n{table}\n" in page, f"docs/reference/templates.md should have these rows:\n{table}"
 
 
