@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
 from rollstream.schemas.errors import RollstreamError
@@ -38,6 +38,37 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         ended.wait()
         raise
     return task.result()
+
+
+class BackgroundLoop:
+    """An event loop on a thread of its own, for what plain code keeps open between calls."""
+
+    def __init__(self) -> None:
+        self.stack = AsyncExitStack()
+        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        running = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return running.result()
+        finally:
+            running.cancel()  # after Ctrl-C
+
+    def enter(self, context: AbstractAsyncContextManager[T]) -> T:
+        """Opens it until `close`."""
+        return self.call(self.stack.enter_async_context(context))
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        if threading.current_thread() is not self._thread:  # the garbage collector runs on any
+            self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
+            runner.run(self.stack.aclose())
 
 
 async def first_to_end(*work: Coroutine[Any, Any, T]) -> T:

@@ -54,21 +54,26 @@ def lasting_recipe(source: RecipeSource, overrides: Overrides = ()) -> Recipe:
     return with_paths(recipe, {key: folder.inputs / path.name for key, path in saved.items()})
 
 
-def _load(source: RecipeSource, overrides: Overrides, folder: Path) -> Recipe:
-    def saved(key: str, value: Any) -> Any:
-        is_plain = value is None or isinstance(value, str | os.PathLike | int | float)
-        if not is_plain and for_any_set(key) in DATA_KEYS:
-            return save_rows(key, value, folder)
-        if isinstance(value, Mapping) and key.count(".") < MAX_DEPTH:
-            return {name: saved(f"{key}.{name}".lstrip("."), each) for name, each in value.items()}
-        if not is_plain and for_any_set(key) in FUNCTION_KEYS:
-            return save_function(key, value, folder)
-        return value
+def with_saved(value: Any, folder: Path, key: str = "") -> Any:
+    """A recipe or overrides, with the name of a file in `folder` for each function and rows."""
+    is_plain = value is None or isinstance(value, str | os.PathLike | int | float)
+    if not is_plain and for_any_set(key) in DATA_KEYS:
+        return save_rows(key, value, folder)
+    if isinstance(value, Mapping) and key.count(".") < MAX_DEPTH:
+        return {
+            name: with_saved(each, folder, f"{key}.{name}".lstrip("."))
+            for name, each in value.items()
+        }
+    if not is_plain and for_any_set(key) in FUNCTION_KEYS:
+        return save_function(key, value, folder)
+    return value
 
+
+def _load(source: RecipeSource, overrides: Overrides, folder: Path) -> Recipe:
     if not isinstance(source, str | os.PathLike | Mapping):
         raise InputError(f"a recipe is a YAML file or a dict, not a {type(source).__name__}")
     name = _UNNAMED if isinstance(source, Mapping) else None
-    source, overrides = saved("", source), saved("", overrides)
+    source, overrides = with_saved(source, folder), with_saved(overrides, folder)
     recipe = load_recipe(source, overrides, name=name)
     if recipe.run.name == _UNNAMED:
         return load_recipe(source, overrides, name=_name_of(recipe, folder))

@@ -6,15 +6,13 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from anyio.from_thread import BlockingPortal, start_blocking_portal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from rollstream.api.calls import (
@@ -25,6 +23,8 @@ from rollstream.api.calls import (
     wait,
     without_kafka_logs,
 )
+from rollstream.api.inputs import with_saved
+from rollstream.concurrency import BackgroundLoop
 from rollstream.config.loading import Overrides
 from rollstream.dashboard.standalone import serve_in_background
 from rollstream.data.messages import as_messages
@@ -35,7 +35,6 @@ from rollstream.runs.attach import AttachedRun, RunRef, find_folder
 from rollstream.runs.best import best_rows
 from rollstream.runs.chat import ChatSession, open_chat, require_temperature
 from rollstream.runs.explain import explain_group, explain_version
-from rollstream.runs.export import export_model
 from rollstream.runs.export.trajectories import export_trajectories
 from rollstream.runs.forget import forget
 from rollstream.runs.masks import read_report
@@ -45,6 +44,7 @@ from rollstream.runs.versions import find_version
 from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation
+from rollstream.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from openai import OpenAI
@@ -71,15 +71,16 @@ class Run:
         self._chat: ChatSession | None = None
         self._chat_version: object = None
         self._chat_lock = threading.Lock()
-        self._open = ExitStack()
-        weakref.finalize(self, self._open.close).atexit = False
+        self._loop: BackgroundLoop | None = None
+        self._close_loop: Callable[[], object] = lambda: None
 
     def __repr__(self) -> str:
         if not (folder := self._ref.folder):
             return f"<Run {self._ref.run} at {self._ref.bootstrap}>"
-        known = self._known and self._known[0] == self._resting_state()
-        version = f", at version {self._known[1]}" if self._known and known else ""
-        return f"<Run {folder.path}: {'up' if folder.is_up() else 'not up'}{version}>"
+        state = "up" if folder.exists and folder.is_up() else "not up"
+        if self._known and self._known[0] == self._resting_state():
+            state += f", at version {self._known[1]}"
+        return f"<Run {folder.path}: {state}>"
 
     # What it is
 
@@ -189,10 +190,10 @@ class Run:
         `compare` names another run, whose curves are laid over this one's.
         """
         other = None if compare is None else open_run(compare, self._ref.bootstrap)._ref.run
-        page = serve_in_background(self._ref, other, host, port)
-        self._open.enter_context(without_kafka_logs())
-        url = self._open.enter_context(self._portal.wrap_async_context_manager(page))
-        self._open.callback(lambda: self)  # so that the page outlasts the caller's reference
+        loop = self._background()
+        loop.stack.enter_context(without_kafka_logs())
+        url = loop.enter(serve_in_background(self._ref, other, host, port))
+        loop.stack.callback(lambda: self)  # so that the page outlasts the caller's reference
         return url
 
     @checked
@@ -221,26 +222,26 @@ class Run:
         require_temperature(temperature)
         *history, question = _conversation(messages)
         with self._chat_lock:
+            loop = self._background()
             wanted = version if isinstance(version, int) else (version, self.version)
             if self._chat is None or wanted != self._chat_version:
                 found = wait(find_version(self._ref, version))
-                self._chat = self._chat or self._open.enter_context(
-                    self._portal.wrap_async_context_manager(open_chat(found.recipe, log_notice))
-                )
-                self._chat_version = None
-                self._portal.call(found.load_into, self._chat.policy.engine)
+                self._chat = self._chat or loop.enter(open_chat(found.recipe, log_notice))
+                self._chat_version = None  # in case loading is interrupted
+                loop.call(found.load_into(self._chat.policy.engine))
                 self._chat_version = wanted
             self._chat.start_over(history)
-            return self._portal.call(self._chat.answer, question["content"], temperature).text
+            return loop.call(self._chat.answer(question["content"], temperature)).text
 
     @checked
     def evaluate(self, overrides: Overrides = (), *, version: Version = None) -> Evaluation:
         """Measures a version on the held-out data: `run.evaluate().metrics["reward"].mean`.
 
-        `overrides` changes the recipe for this, such as `{"data.eval": "test.jsonl"}`.
+        `overrides` changes the recipe for this, such as `{"data.eval": rows}`.
         """
-        chosen = [] if version is None else [f"--version={version}"]
-        answer = self._command("eval", *as_words(overrides), *chosen, "--json")
+        with TemporaryDirectory() as inputs:
+            words = as_words(with_saved(overrides, Path(inputs)))
+            answer = self._command("eval", *words, *_flags(version=version, json=True))
         return Evaluation.model_validate_json(answer)
 
     @checked
@@ -259,8 +260,10 @@ class Run:
         adapter alone, for PEFT. A run on a cluster needs `trust_remote_code` for a model's code.
         """
         target = Path(folder).absolute()
-        for note in export_model(self._ref, target, version, adapter, dtype, trust_remote_code)[1]:
-            log_notice(note)
+        flags = _flags(
+            version=version, adapter=adapter, dtype=dtype, trust_remote_code=trust_remote_code
+        )
+        self._command("export", str(target), *flags)
         return target
 
     @checked
@@ -281,8 +284,7 @@ class Run:
         Raises `RollstreamError` if one differs. It begins after version `start`, or by default as
         early as the log allows.
         """
-        begin = [] if start is None else [f"--from={start}"]
-        return list(json.loads(self._command("replay", *begin, "--json"))["same"])
+        return list(json.loads(self._command("replay", *_flags(from_=start, json=True)))["same"])
 
     @checked
     def fork(
@@ -292,8 +294,10 @@ class Run:
 
         It samples nothing: `run.fork("slower", {"train.lr": 1e-6})`. `start` is as in `replay`.
         """
-        begin = [] if start is None else [f"--from={start}"]
-        answer = self._command("replay", *as_words(overrides), f"--into={name}", *begin, "--json")
+        inputs = RunFolder(self.recipe.run.folder).inputs
+        inputs.mkdir(0o700, parents=True, exist_ok=True)
+        words = as_words(with_saved(overrides, inputs))
+        answer = self._command("replay", *words, *_flags(into=name, from_=start, json=True))
         return Run(json.loads(answer)["folder"])
 
     # Learning online
@@ -371,17 +375,18 @@ class Run:
     def close(self) -> None:
         """Unloads the model of `chat`, and stops the page of `dashboard`. The run is untouched."""
         with self._chat_lock:
-            self._chat = None
-            vars(self).pop("_portal", None)
-            self._open.close()
+            self._chat = self._loop = None
+            self._close_loop()
 
-    @cached_property
-    def _portal(self) -> BlockingPortal:
-        """An event loop on a thread of its own, for what stays open between calls."""
-        return self._open.enter_context(start_blocking_portal())
+    def _background(self) -> BackgroundLoop:
+        if self._loop is None:
+            self._loop = BackgroundLoop()
+            self._close_loop = finalizer = weakref.finalize(self, self._loop.close)
+            finalizer.atexit = False  # by then no thread can be started, and the system frees it
+        return self._loop
 
     def _command(self, name: str, *words: str) -> str:
-        cluster = [] if self._ref.bootstrap is None else [f"--bootstrap={self._ref.bootstrap}"]
+        cluster = _flags(bootstrap=self._ref.bootstrap)
         return in_own_process(name, self._ref.run, *words, *cluster)
 
 
@@ -409,3 +414,11 @@ def _conversation(messages: str | list[Row]) -> list[Row]:
     if not turns or turns[-1]["role"] != "user":
         raise InputError("the list of messages must end with one of the role user")
     return turns
+
+
+def _flags(**values: object) -> list[str]:
+    flags = {f"--{name.strip('_').replace('_', '-')}": value for name, value in values.items()}
+    given = {
+        flag: value for flag, value in flags.items() if value is not None and value is not False
+    }
+    return [flag if value is True else f"{flag}={value}" for flag, value in given.items()]

@@ -200,6 +200,7 @@ def _add_result_commands(add: Add) -> None:
         metavar="VERSION",
         help="where to begin (default: the oldest version that the log reaches back to)",
     )
+    replay.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
 
 def _add_online_commands(add: Add) -> None:

@@ -54,6 +54,8 @@ class Curve:
 
 
 class Curves:
+    """Every curve of one run, by name."""
+
     def __init__(self) -> None:
         self.version = self._first_version = 0
         self.recent_steps: deque[dict[str, float]] = deque(maxlen=_RECENT_STEPS)
@@ -61,7 +63,7 @@ class Curves:
         self._lines: Counter[str] = Counter()
         self._step_times, self._step_versions = array("d"), array("q")
 
-    def hear_metric(self, metric: Metric) -> None:
+    def add_metric(self, metric: Metric) -> None:
         values = metric.values
         version = min(max(int(values.get("version", 0)), 0), 2**62)
         if metric.name == "group":
@@ -84,13 +86,13 @@ class Curves:
             if seconds := values.get("seconds"):
                 self._add("throughput", version, values.get("tokens", 0) / seconds, seconds)
 
-    def hear_drop(self, drop: Drop) -> None:
+    def add_drop(self, drop: Drop) -> None:
         earlier = bisect_left(self._step_times, drop.time)
         version = self._step_versions[earlier - 1] if earlier else self._first_version
         self._add(f"drops/{drop.reason}", version, 1)
 
-    def hear_trajectory(self, trajectory: Trajectory) -> None:
-        """A sampled token's negative log-prob estimates the entropy, at no cost to the trainer."""
+    def add_trajectory(self, trajectory: Trajectory) -> None:
+        """Estimates the entropy by sampled tokens' negative log-probs, which costs no pass."""
         for segment in trajectory.segments:
             if segment.sampled and segment.logprobs is not None and segment.version is not None:
                 known = segment.logprobs[np.isfinite(segment.logprobs)]
@@ -112,7 +114,7 @@ class Curves:
         }
 
     def _begin_at(self, version: int) -> None:
-        """A log that retention has cut, or a fork's, does not begin at version 0."""
+        """Shifts the early points: a log that retention has cut, or a fork's, begins above 0."""
         self._first_version = version
         for name, curve in self._curves.items():
             if name.partition("/")[0] in ("reward", "drops"):

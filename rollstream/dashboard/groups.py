@@ -21,7 +21,7 @@ MAX_ROLLOUTS, MAX_TOKENS = 64, 200_000
 
 
 async def group_view(log: RunLog, index: Index, name: str, decoder: Decoder | None) -> Any:
-    """Raises RecordsGone."""
+    """The group with its rollouts. Raises RecordsGone if the log has none of them."""
     group, rows = index.group(name), index.rollouts_of(name)
     if group is None or not rows:
         raise RecordsGone(f"no rollout of {name!r:.300} has been read from the log")

@@ -25,7 +25,7 @@ CREATE TABLE rollouts (
 
 
 class Filter(BaseModel):
-    """A group fits if one of its rollouts does."""
+    """A search for groups. A group fits if one of its rollouts does."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -57,7 +57,7 @@ class Index:
     def close(self) -> None:
         self._db.close()
 
-    def hear(self, record: object, span: Span) -> None:
+    def add(self, record: object, span: Span) -> None:
         match record:
             case Ticket():
                 task = json.dumps(record.task.row, ensure_ascii=False)[:_TASK_CHARS]
@@ -80,11 +80,11 @@ class Index:
                     self.outcomes.add(record.reason)
 
     def is_ended_by(self, drop: Drop) -> bool:
-        """As in the ledger, a step outranks a drop, and the first drop the later ones."""
+        """Whether this drop ends its group. As in the ledger, a step or an earlier drop wins."""
         outcome = (self.group(drop.group) or {}).get("outcome", "open")
         return drop.scope == "group" and outcome == "open"
 
-    def hear_sample(self, group: str, span: Span) -> None:
+    def add_sample(self, group: str, span: Span) -> None:
         self._set(group, **dict(span))
 
     def group(self, name: str) -> dict[str, Any] | None:
@@ -96,7 +96,7 @@ class Index:
         return list(map(dict, self._db.execute(query, (name,))))
 
     def find(self, wanted: Filter) -> list[dict[str, Any]]:
-        """The newest first, and one more than a page if there are more."""
+        """A page of the groups that fit, the newest first, and one more if there are more."""
         rows = self._db.execute(
             """
             SELECT name, time, source, task, outcome, trained_in FROM groups AS g
@@ -129,7 +129,7 @@ class Index:
         return [RolloutSummary(*row) for row in rows]
 
     def _add_trajectory(self, trajectory: Trajectory, span: Span) -> None:
-        """Of repeats, the first counts."""
+        """Notes where a rollout lies. Of repeats, the first counts."""
         version, cut = next(iter(trajectory.versions), None), trajectory.finish == "length"
         own = trajectory.group, trajectory.rollout, version, trajectory.reward
         self.rollouts += self._db.execute(

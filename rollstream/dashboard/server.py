@@ -11,9 +11,8 @@ from aiohttp import web
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from rollstream.dashboard.flow import flow_of
 from rollstream.dashboard.index import Filter
-from rollstream.dashboard.view import RunView
+from rollstream.dashboard.view import RunView, flow_of
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.keys import (
     ADMIN_KEY_FILE,
@@ -58,12 +57,12 @@ def new_token() -> str:
 async def serve(
     runs: Sequence[AttachedRun], host: str, port: int | None, token: str | None = None
 ) -> AsyncIterator[str]:
-    """Yields its URL, with the token. The curves of the other runs are laid over the first's."""
+    """Serves the first run, with the others' curves laid over it. Yields the URL and its token."""
     token = token or new_token()
-    gate = _gate(token, _key_of(runs[0].recipe), is_loopback(host))
+    authorize = _authorizer(token, _key_of(runs[0].recipe), is_loopback(host))
     async with AsyncExitStack() as stack:
         views = [await stack.enter_async_context(RunView.open(run)) for run in runs]
-        app = web.Application(middlewares=[gate], client_max_size=_MAX_BODY_BYTES)
+        app = web.Application(middlewares=[authorize], client_max_size=_MAX_BODY_BYTES)
         _add_routes(app, views)
         await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
         stack.push_async_callback(runner.cleanup)
@@ -124,15 +123,15 @@ def _add_routes(app: web.Application, views: list[RunView]) -> None:
     app.router.add_static("/page", _PAGE)
 
 
-def _gate(token: str, key: str | None, is_private: bool) -> Any:
-    """The token reads, and the admin key rates too. The page's own files hold nothing of a run."""
+def _authorizer(token: str, key: str | None, is_private: bool) -> Any:
+    """The middleware by which the token may read, and the admin key may rate too."""
 
     def admit(request: web.Request) -> None:
         # Another site's page can point a name of its own at 127.0.0.1.
         if is_private and not is_loopback(request.url.host):
             raise ApiError(403, "on loopback, the dashboard is reached as localhost or by address")
         if request.path == "/" or request.path.startswith("/page/"):
-            return
+            return  # the page's own files hold nothing of a run
         if _matches(request.headers.get("Authorization", "").removeprefix("Bearer "), key):
             return
         if request.method == "POST":
@@ -141,7 +140,7 @@ def _gate(token: str, key: str | None, is_private: bool) -> Any:
             raise ApiError(401, _NEEDS_TOKEN)
 
     @web.middleware
-    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def authorize(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             admit(request)
             response = await handler(request)
@@ -152,7 +151,7 @@ def _gate(token: str, key: str | None, is_private: bool) -> Any:
         response.headers.update(_HEADERS)
         return response
 
-    return gate
+    return authorize
 
 
 def _matches(given: str, secret: str | None) -> bool:

@@ -31,7 +31,7 @@ def warnings_for(recipe: Recipe, curves: Curves, index: Index) -> dict[str, str]
 
 
 def _entropy_collapse(curves: Curves, recipe: Recipe) -> str | None:
-    """A model that has solved its task is rightly sure of itself."""
+    # A model that has solved its task is rightly sure of itself.
     entropy, reward = curves.means("entropy"), curves.means("reward")
     if len(entropy) < 5 or not reward or _is_solved(fmean(reward[-3:]), recipe):
         return None
@@ -90,7 +90,7 @@ def _long_ones_dropped(rollouts: list[RolloutSummary]) -> str | None:
 
 
 def _cut_replies(rollouts: list[RolloutSummary], recipe: Recipe) -> str | None:
-    """A reply that has its reward by the time it is cut has lost nothing."""
+    # A reply that has its reward by the time it is cut has lost nothing.
     cut = [each.reward or 0 for each in rollouts if each.cut]
     if len(cut) < 0.3 * len(rollouts) or fmean(cut) > 0.05 * recipe.reward.solved_at:
         return None

@@ -126,20 +126,29 @@ def model_class(
 
 
 @contextmanager
-def loading(folder: Path) -> Iterator[None]:
-    """Keeps transformers quiet, and names the folder in its errors."""
+def quiet_transformers() -> Iterator[None]:
+    """Turns its warnings and progress bars off, and then back to what the process had."""
     verbosity = logging.get_verbosity()
-    logging.disable_progress_bar()
     logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    """Keeps transformers quiet, and names the folder in its errors."""
+    try:
+        with quiet_transformers():
+            yield
     except InputError:
         raise
     except Exception as error:  # a bad folder surfaces as almost any type
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model in {folder}: {cause}") from error
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def require_whole(

@@ -79,7 +79,7 @@ class RunRef:
             await wait_until(lambda: not folder.is_up(), every=0.2)
             raise _WentDown
 
-        if (folder := self.folder) and folder.is_up():
+        if (folder := self.folder) and folder.exists and folder.is_up():
             with suppress(_WentDown):
                 return cast(T, self.wait(first_to_end(self._ask(question), fail_when_down(folder))))
         return self.ask(question)

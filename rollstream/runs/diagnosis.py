@@ -28,10 +28,10 @@ def role_state(health: Health, role: str) -> str:
 
 
 def bottleneck(health: Health, recipe: Recipe) -> str:
-    return verdict_on(health, recipe).text
+    return diagnose(health, recipe).text
 
 
-def verdict_on(health: Health, recipe: Recipe) -> Diagnosis:
+def diagnose(health: Health, recipe: Recipe) -> Diagnosis:
     if health.stop is not None:
         return Diagnosis(f"the run is over ({health.stop.outcome}): {health.stop.message}")
     states = {role: role_state(health, role) for role in process_counts(recipe)}

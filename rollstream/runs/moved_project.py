@@ -47,13 +47,13 @@ async def found_again(log: RunLog, recipe: Recipe, notify: Callable[[str], None]
 
 
 def _to_the_run(path: Path, run: Path) -> list[Move]:
-    """A folder that is gone may have moved with the run inside it."""
+    """The moves by which a folder that is gone would now hold the run."""
     gone = [folder for folder in reversed(path.parents) if not os.path.exists(folder)]
     return [Move(old, new) for old in gone for new in run.parents]
 
 
 def _renamings(path: Path) -> list[Move]:
-    """Or it may be beside its old place. Not an adapter there, whose base would be fetched."""
+    """The moves to a sibling of its old place, but for an adapter, whose base would be fetched."""
     old = next(each for each in (*reversed(path.parents), path) if not os.path.exists(each))
     try:
         return [
@@ -66,7 +66,7 @@ def _renamings(path: Path) -> list[Move]:
 
 
 def _is_trusted(path: Path, run: Path) -> bool:
-    """It is there, and no other user can have put it there: a reward is code."""
+    """Whether it exists, and no other user can have put it there: a reward is code."""
     try:
         return path.stat().st_uid in (run.stat().st_uid, os.getuid(), 0)
     except OSError:
@@ -74,7 +74,7 @@ def _is_trusted(path: Path, run: Path) -> bool:
 
 
 def _fingerprints(recipe: Recipe, paths: dict[str, Path]) -> dict[str, str]:
-    """Of the inputs that lie at these paths."""
+    """The fingerprints of the inputs that lie at these paths."""
     found, template = {}, recipe.model.chat_template
     if "model.path" in paths:
         own = template if template and os.path.exists(template) else None

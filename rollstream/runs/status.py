@@ -99,7 +99,7 @@ def summary(health: Health, recipe: Recipe) -> dict[str, Any]:
 
 
 def _planned_steps(health: Health, recipe: Recipe) -> int | None:
-    """How many steps the epochs make is on the log from the first one on."""
+    """The run's length. That of `train.epochs` is on the log from the first step on."""
     if not recipe.train.epochs:
         return recipe.train.steps
     planned = health.steps[-1].metrics.get("planned_steps") if health.steps else None
@@ -107,7 +107,7 @@ def _planned_steps(health: Health, recipe: Recipe) -> int | None:
 
 
 def _exists(process: Process) -> bool:
-    """On this machine there is no need to wait for its heartbeats to grow old."""
+    """False for a process of this machine that is gone, however fresh its heartbeat."""
     pid = process.name.rpartition(":")[2]
     if pid.isdecimal() and len(pid) < 10 and process.name == process_name(int(pid)):
         try:

@@ -13,7 +13,7 @@ from playwright.async_api import expect
 
 from rollstream.cli.records import text_renderer
 from rollstream.dashboard.curves import MAX_POINTS, Curve, Curves
-from rollstream.dashboard.following import Following
+from rollstream.dashboard.follower import LogFollower
 from rollstream.dashboard.server import serve
 from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
@@ -157,7 +157,7 @@ async def test_a_group_that_was_trained_is_not_counted_among_the_drops(log, reci
     await log.write(Topic.WEIGHTS, weights(1, ["trained"]))
     for group, reason in (("trained", "expired"), ("dropped", "stale")):
         await log.write(Topic.DROPS, Drop(group=group, stage="grouper", reason=reason))
-    following = Following(log)
+    following = LogFollower(log)
     async with running(following.run()):
         await asyncio.to_thread(wait_until, lambda: following.caught_up)
     assert following.curves.points() == {"drops/stale": [(0, 1)]}
@@ -166,10 +166,10 @@ async def test_a_group_that_was_trained_is_not_counted_among_the_drops(log, reci
 def test_odd_records_spoil_no_other_curve():
     curves = Curves()
     parts = {f"reward/{number}": 1 for number in range(256)}
-    curves.hear_metric(Metric(role="grouper", name="group", values=parts | {"reward": 1}))
-    curves.hear_trajectory(trajectory(version=10**9))
-    curves.hear_drop(Drop(group="g", stage="masker", reason="stale"))
-    curves.hear_metric(step(1e18))
+    curves.add_metric(Metric(role="grouper", name="group", values=parts | {"reward": 1}))
+    curves.add_trajectory(trajectory(version=10**9))
+    curves.add_drop(Drop(group="g", stage="masker", reason="stale"))
+    curves.add_metric(step(1e18))
     assert {"reward", "drops/stale", "entropy"} & curves.points().keys() == {
         "reward",
         "drops/stale",

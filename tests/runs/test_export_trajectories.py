@@ -13,7 +13,7 @@ from rollstream.log.control import begin_run
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
 from rollstream.runs.export import trajectories as table
-from rollstream.runs.export.trajectories import Outcome, Outcomes
+from rollstream.runs.export.trajectories import GroupOutcome, GroupOutcomes
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import DispatcherState, Drop, Erasure, Span, Task, Ticket
 from rollstream.schemas.rollouts import Reward, Segment
@@ -22,7 +22,7 @@ from tests.support.kafka import open_log
 from tests.support.records import trajectory, weights
 from tests.support.tiny import END
 
-OPEN = Outcome("open", "", 0, "{}", "", "")
+OPEN = GroupOutcome("open", "", 0, "{}", "", "")
 
 
 def ticket(number, row):
@@ -127,7 +127,7 @@ def test_jsonl_loads_when_later_rows_fill_what_the_first_left_empty(tmp_path, ti
     with table.FORMATS[".jsonl"](path) as write:
         for _ in range(50):
             write(table.row_of(trajectory(reward=1), OPEN, decoder))
-        write(table.row_of(full, Outcome("dropped", "stale", 0, "{}", "a:1", "a"), decoder))
+        write(table.row_of(full, GroupOutcome("dropped", "stale", 0, "{}", "a:1", "a"), decoder))
     assert load(path, chunksize=2000)[50]["drop_reason"] == "stale"
 
 
@@ -169,10 +169,10 @@ async def test_the_ledger_the_dashboard_and_the_export_agree_on_each_ending(log)
         Drop(group="lost", stage="grouper", reason="no_signal"),
         Drop(group="lost", stage="masker", reason="stale"),
     ]
-    with closing(Index()) as index, Outcomes.open() as outcomes:
+    with closing(Index()) as index, GroupOutcomes.open() as outcomes:
         for record in endings:
             await log.write(Topic.DROPS if isinstance(record, Drop) else Topic.WEIGHTS, record)
-            index.hear(record, Span(partition=0, first=0, last=0))
+            index.add(record, Span(partition=0, first=0, last=0))
         await outcomes.read(log)
         for name in ("late", "early", "twice"):
             shown = index.group(name)
@@ -185,7 +185,7 @@ async def test_the_ledger_the_dashboard_and_the_export_agree_on_each_ending(log)
 
 def test_a_failure_half_way_leaves_no_file(exporter, tmp_path, monkeypatch):
     export = exporter({Topic.TRAJECTORIES: [trajectory(number=n) for n in range(2)]})
-    monkeypatch.setattr(Outcomes, "of", Mock(side_effect=[OPEN, OSError("no space")]))
+    monkeypatch.setattr(GroupOutcomes, "of", Mock(side_effect=[OPEN, OSError("no space")]))
     with pytest.raises(OSError, match="no space"):
         export("rows.jsonl")
     assert not any(tmp_path.iterdir())

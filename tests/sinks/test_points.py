@@ -44,8 +44,8 @@ def test_the_dashboard_has_the_same_reward_curve_wherever_the_log_begins(first):
     ]
     curves = Curves()
     for record in records:
-        curves.hear_metric(record)
-    curves.hear_drop(Drop(group="g", stage="masker", reason="stale", time=1))
+        curves.add_metric(record)
+    curves.add_drop(Drop(group="g", stage="masker", reason="stale", time=1))
     sent = [(version, each["rollout/reward"]) for version, each in points_of(*records) if each]
     assert sent == curves.points()["reward"] == [(first, 0.75), (first + 1, 0.5)]
     assert [version for version, rate in curves.points()["drops/stale"] if rate] == [first]

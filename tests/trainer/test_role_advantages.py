@@ -18,7 +18,7 @@ from rollstream.algorithms.roles import (
 from rollstream.cli.commands.online import read_rewards
 from rollstream.consumers.grouper.group import OpenGroup, close_group
 from rollstream.consumers.masker.masker import apply_masks
-from rollstream.runs.export.trajectories import Outcome, row_of
+from rollstream.runs.export.trajectories import GroupOutcome, row_of
 from rollstream.runs.progress import Reporter
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
@@ -208,7 +208,7 @@ def test_the_terminal_shows_each_roles_mean_over_the_games_that_it_played(capsys
 
 
 def test_exports_keep_the_role():
-    fate = Outcome(*[""] * len(Outcome._fields))
+    fate = GroupOutcome(*[""] * len(GroupOutcome._fields))
     row = row_of(zero_sum(1), fate, SimpleNamespace(decode=str))
     assert [each["role"] for each in row["segments"]] == ["", "x", "", "o"]
     assert row["role_rewards"] == '{"o": -1.0, "x": 1.0}'

@@ -7,7 +7,7 @@ from rollstream.cli.named_run import named_run
 from rollstream.config.loading import load_recipe
 from rollstream.runs.best import best_rows
 from rollstream.runs.evaluate import evaluate_model, evaluate_version
-from rollstream.runs.export import DTYPE_NEEDS_A_MODEL, export_model
+from rollstream.runs.export import export_model
 from rollstream.runs.export.trajectories import export_trajectories
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
@@ -46,14 +46,14 @@ def export(
     dtype: str | None = None,
     trust_remote_code: bool = False,
 ) -> None:
+    if dtype and (adapter or trajectories):
+        raise InputError("--dtype is for a whole model: --adapter and --trajectories take none")
     ref = named_run(run, bootstrap)
     if not trajectories:
         written, notes = export_model(ref, target, version, adapter, dtype, trust_remote_code)
         say(f"wrote version {written} to {target}")
         for each in notes:
             note(each)
-    elif dtype:
-        raise InputError(DTYPE_NEEDS_A_MODEL)
     elif version is not None or adapter:
         raise InputError("--version and --adapter choose a model: --trajectories takes neither")
     else:

@@ -8,8 +8,6 @@ from rollstream.runs.attach import RunRef
 from rollstream.runs.versions import FoundVersion, find_version
 from rollstream.schemas.errors import InputError
 
-DTYPE_NEEDS_A_MODEL = "--dtype is for a whole model: --adapter and --trajectories take none"
-
 
 def export_model(
     ref: RunRef,
@@ -20,8 +18,6 @@ def export_model(
     trust_remote_code: bool,
 ) -> tuple[int, list[str]]:
     """Writes a version to a new folder. Returns its number, and what the user should know of it."""
-    if dtype and adapter:
-        raise InputError(DTYPE_NEEDS_A_MODEL)
     if target.suffix.lower() in (".jsonl", ".parquet") and not target.is_dir():
         raise InputError(
             f"a model is written to a folder: add --trajectories to write the rollouts to {target}"

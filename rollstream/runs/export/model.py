@@ -12,6 +12,7 @@ from rollstream.data.examples import Dialogue, Example, PlainText
 from rollstream.images.vision import vision_for
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import RoundingError, whole_model
+from rollstream.model.loading import quiet_transformers
 from rollstream.producers.offline.encoding import whole_text
 from rollstream.runs.export.model_card import ModelCard
 from rollstream.runs.export.prompt_defaults import PromptDefaults, template_with
@@ -63,7 +64,8 @@ def write_model(
             # transformers would take that token for padding, and score the one before it.
             model.config.pad_token_id = None
         model.generation_config = generation
-        model.save_pretrained(folder)
+        with quiet_transformers():
+            model.save_pretrained(folder)
     if recipe.algorithm != "reward_model":
         generation.save_pretrained(folder)
     if chat.vision:

@@ -96,7 +96,7 @@ def template_with(defaults: PromptDefaults, tokenizer: Any, chat: Chat) -> tuple
 
 
 def _preambles(defaults: PromptDefaults, in_parts: bool) -> Iterator[str]:
-    """With the system message in its own turn, and then at the start of the first user's."""
+    """Candidates: the system message in its own turn, then at the start of the first user's."""
     preamble = "".join(
         _VARIABLE.format(name=name, value=json.dumps(value, ensure_ascii=False))
         for name, value in defaults.variables.items()

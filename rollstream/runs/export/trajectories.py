@@ -88,7 +88,7 @@ def export_trajectories(ref: RunRef, target: Path) -> Counter[str]:
 async def _copy(run: AttachedRun, write: Write) -> Counter[str]:
     model, counts = fetch_model(run.recipe.model.path, weights=False), Counter[str]()
     decoder = Decoder(model)
-    with Outcomes.open() as outcomes:
+    with GroupOutcomes.open() as outcomes:
         async for trajectory in scored_rollouts(run, model):
             if not counts:
                 # Only now is the scan's end fixed, so no rollout is newer than these tickets.
@@ -99,7 +99,7 @@ async def _copy(run: AttachedRun, write: Write) -> Counter[str]:
     return counts
 
 
-class Outcome(NamedTuple):
+class GroupOutcome(NamedTuple):
     outcome: str
     drop_reason: str
     trained_version: int
@@ -108,7 +108,7 @@ class Outcome(NamedTuple):
     dataset: str
 
 
-class Outcomes:
+class GroupOutcomes:
     """Each group's task and ending."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -135,10 +135,10 @@ class Outcomes:
             if isinstance(drop := entry.record, Drop) and drop.scope == "group":
                 self._add("endings", drop.group, "dropped", drop.reason, 0)
 
-    def of(self, group: str) -> Outcome:
+    def of(self, group: str) -> GroupOutcome:
         outcome, reason, version = self._find("endings", group) or ("open", "", 0)
         task, source, dataset = self._find("tasks", group) or ("{}", "", "")
-        return Outcome(outcome, reason, version, task, source, dataset)
+        return GroupOutcome(outcome, reason, version, task, source, dataset)
 
     def _add(self, table: str, *row: str | int) -> None:
         self._database.execute(f"INSERT OR IGNORE INTO {table} VALUES (?, ?, ?, ?)", row)
@@ -148,7 +148,7 @@ class Outcomes:
         return tuple(row[1:]) if row else None
 
 
-def row_of(trajectory: Trajectory, outcome: Outcome, decoder: Decoder) -> Row:
+def row_of(trajectory: Trajectory, outcome: GroupOutcome, decoder: Decoder) -> Row:
     assert trajectory.reward is not None
     segments = [
         {

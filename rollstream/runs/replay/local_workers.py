@@ -20,32 +20,38 @@ if TYPE_CHECKING:
 
 
 def layout_of(recipe: Recipe) -> str:
-    """Steps give the same bits only under the same one."""
+    """The ranks and dtype, in words. Steps give the same bits only under the same layout."""
     return f"{recipe.train.layout}, model.dtype {recipe.model.dtype}"
 
 
 def become_rank_zero(recipe: Recipe) -> list[dict[str, str]]:
-    """Before torch is imported: the number of threads decides how sums are rounded."""
+    """Takes rank 0's environment, and returns those of the other ranks.
+
+    Call it before torch is imported: the number of threads decides how sums are rounded.
+    """
     first, *others = place("trainer", recipe)
     os.environ.update(first.env)
     return [rank.env for rank in others]
 
 
 @asynccontextmanager
-async def local_crew(recipe: Recipe, others: list[dict[str, str]]) -> AsyncIterator["WorkerGroup"]:
+async def local_workers(
+    recipe: Recipe, others: list[dict[str, str]]
+) -> AsyncIterator["WorkerGroup"]:
     from rollstream.trainer.worker_group import WorkerGroup
 
     with tempfile.TemporaryDirectory() as scratch:
         settings = Path(scratch, "recipe.json")
         settings.write_text(recipe.model_dump_json())
         # Not in the run's folder, where a trainer may be at work.
-        meeting = {RENDEZVOUS_VARIABLE: str(Path(scratch, "rendezvous", "ranks"))} if others else {}
-        os.environ.update(meeting)
+        address = str(Path(scratch, "rendezvous", "ranks"))
+        rendezvous = {RENDEZVOUS_VARIABLE: address} if others else {}
+        os.environ.update(rendezvous)
         async with Children.open(grace=0) as ranks:
             for number, env in enumerate(others, 1):
                 command = [sys.executable, "-P", "-m", __name__, str(settings)]
                 ranks.start(
-                    "trainer", command, env=env | meeting, log=Path(scratch, f"{number}.log")
+                    "trainer", command, env=env | rendezvous, log=Path(scratch, f"{number}.log")
                 )
             yield await first_to_end(WorkerGroup.start(recipe), _fail_on_exit(ranks))
 
@@ -54,11 +60,11 @@ async def _fail_on_exit(ranks: Children) -> NoReturn:
     raise (await ranks.first_exit()).failure()
 
 
-async def _obey(recipe: Recipe) -> None:
+async def _serve(recipe: Recipe) -> None:
     from rollstream.trainer.worker_group import WorkerGroup
 
     await (await WorkerGroup.start(recipe)).serve()
 
 
 if __name__ == "__main__":
-    asyncio.run(_obey(Recipe.model_validate_json(Path(sys.argv[1]).read_bytes())))
+    asyncio.run(_serve(Recipe.model_validate_json(Path(sys.argv[1]).read_bytes())))

@@ -38,6 +38,8 @@ class _Logged:
 
 
 class Regrouper:
+    """Does the work of the grouper and the masker for a fork, on its parent's rollouts."""
+
     def __init__(self, history: History, recipe: Recipe, reward: RewardRunner | None) -> None:
         self._history = history
         self._recipe = recipe
@@ -61,7 +63,7 @@ class Regrouper:
             yield cls(history, recipe, reward)
 
     async def batches(self, log: RunLog, after: int, parent: Recipe) -> AsyncIterator[list[Queued]]:
-        """Writes each group's life to `log`. The last batch may be short."""
+        """Yields batches, of which the last may be short. Each group's records go to `log`."""
         batch: list[Queued] = []
         async for logged in self._read(await self._order(after, parent)):
             batch += await self._pass_through(log, logged)
@@ -95,7 +97,7 @@ class Regrouper:
         return {group: span for _, group, span in sorted([*timed, *dropped], key=lambda x: x[0])}
 
     async def _read(self, order: dict[str, Span | None]) -> AsyncIterator[_Logged]:
-        """Holds the places of all records, and the records of one batch."""
+        """Reads the groups in this order. It holds the records of only one batch at a time."""
         log = self._history.log
         tickets = await _places(log, Topic.TASKS, set(order))
         rollouts = await _places(log, Topic.TRAJECTORIES, {g for g in order if not order[g]})
@@ -115,7 +117,7 @@ class Regrouper:
                     yield _Logged(name, ticket, trajectories, sample)
 
     def _join(self, records: list[GroupRecord]) -> list[Trajectory]:
-        """As the parent's grouper did."""
+        """Joins rollouts and their rewards, as the parent's grouper did."""
         group = OpenGroup(0, 0)
         facts = self._facts
         for record in records:
@@ -159,7 +161,7 @@ class Regrouper:
         return []
 
     async def _score(self, logged: _Logged, trajectory: Trajectory) -> Trajectory | Failure:
-        """A group from outside has no task, and so keeps its logged rewards."""
+        """Scores a rollout anew. One from outside has no task, and so keeps its reward."""
         place = {"group_size": len(logged.trajectories), "slot": None, "floor": 0}
         trajectory = trajectory.model_copy(update=place)
         if not (self._reward and self._chat and logged.ticket):
@@ -178,7 +180,7 @@ class Regrouper:
         return trajectory.model_copy(update={"reward": score.total, "reward_parts": score.parts})
 
     def _mask(self, group: Group, logged: Sample | None) -> Sample | Drop:
-        """By the parent masker's scores, where they fit. The trainer adds its own in any case."""
+        """Masks by the parent's scores, where they fit. The trainer adds its own in any case."""
         fits = logged and len(logged.trajectories) == len(group.trajectories)
         if logged is None or not fits or not self._recipe.masker.score:
             return apply_masks(group, None, 0, self._recipe.rejection_sampling)

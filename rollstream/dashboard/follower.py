@@ -1,4 +1,4 @@
-"""Keeps one run's curves and index level with its topics."""
+"""Keeps one run's curves and index up to date with its topics."""
 
 import asyncio
 from collections import defaultdict
@@ -19,7 +19,7 @@ _BETWEEN_PAUSES = 32
 _IDLE_SECONDS = 1
 
 
-class Following:
+class LogFollower:
     def __init__(self, log: RunLog) -> None:
         self._log = log
         self.curves, self.index = Curves(), Index()
@@ -27,7 +27,7 @@ class Following:
         self._assemblers: dict[tuple[Topic, int], Assembler] = defaultdict(Assembler)
 
     async def run(self) -> None:
-        """Ends once `forget` has cut the log, since the index then holds what is gone."""
+        """Follows the log. It ends once `forget` has cut it, as the index then holds too much."""
         control = await self._log.ends(Topic.CONTROL)
         async with AsyncExitStack() as stack:
             readers: dict[Topic, Reader] = {}
@@ -53,21 +53,21 @@ class Following:
             for number, message in enumerate(await reader.poll_messages(1)):
                 for entry in self._assemblers[topic, message.partition].add(message):
                     with suppress(UnicodeError, OverflowError):  # more than SQLite can hold
-                        self.hear(topic, entry)
+                        self.add(topic, entry)
                 if number % _BETWEEN_PAUSES == 0:
                     await asyncio.sleep(0)  # the page is served meanwhile
             if reader.positions == before:  # an open transaction may hold its end back
                 return
 
-    def hear(self, topic: Topic, entry: Entry) -> None:
+    def add(self, topic: Topic, entry: Entry) -> None:
         record = entry.record
         if topic == Topic.SAMPLES:
-            self.index.hear_sample(entry.key, entry.span)
+            self.index.add_sample(entry.key, entry.span)
         elif isinstance(record, Metric):
-            self.curves.hear_metric(record)
+            self.curves.add_metric(record)
         else:
             if isinstance(record, Drop) and self.index.is_ended_by(record):
-                self.curves.hear_drop(record)
+                self.curves.add_drop(record)
             elif isinstance(record, Trajectory):
-                self.curves.hear_trajectory(record)
-            self.index.hear(record, entry.span)
+                self.curves.add_trajectory(record)
+            self.index.add(record, entry.span)
