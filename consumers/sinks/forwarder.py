@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 
 from rollstream.consumers.sinks.sink import Point, Points, Sink
+from rollstream.events import Notify
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -93,7 +94,7 @@ class MetricsForwarder:
         log: RunLog,
         points: Points,
         sinks: Sequence[SinkThread],
-        notify: Callable[[str], None],
+        notify: Notify,
     ) -> None:
         self._log = log
         self._points = points

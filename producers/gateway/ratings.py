@@ -1,10 +1,10 @@
 """Which turn a rating means, and putting it on the log."""
 
-from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_validator
 
+from rollstream.events import Notify
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import ApiError
@@ -103,7 +103,7 @@ async def rate(
     turn_log: TurnLog,
     identity: Identity,
     body: RatingBody,
-    announce: Callable[[str], None] = lambda notice: None,
+    announce: Notify = lambda notice: None,
 ) -> dict[str, str]:
     """Returns once the rating is on the log and sure to count."""
     node = find_turn(turn_log.store, identity, body)

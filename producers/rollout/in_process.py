@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from rollstream.events import Notify
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.environments.sandbox.sandbox import export_settings
 from rollstream.producers.gateway.finalizer import turn_fates
@@ -29,7 +30,7 @@ async def local_rollouts(
     policy: Policy,
     *,
     debugging: bool = False,
-    say: Callable[[str], None] = lambda notice: None,
+    say: Notify = lambda notice: None,
 ) -> AsyncIterator[Run]:
     """Yields a function that makes one rollout in this process.
 
@@ -71,7 +72,7 @@ async def local_rollouts(
         yield run
 
 
-def _say_notices(turn_log: TurnLog, say: Callable[[str], None]) -> None:
+def _say_notices(turn_log: TurnLog, say: Notify) -> None:
     for _, record in turn_log.written:
         if isinstance(record, Metric) and record.name == "notice":
             say(f"gateway: {record.message}")

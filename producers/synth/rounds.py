@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollstream.data import evaluation_tasks
 from rollstream.data.scenarios import reference_actions
+from rollstream.events import Notify
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.chat_clients.opening import ChatClients
@@ -33,7 +34,7 @@ async def run_synth(
     recipe: Recipe,
     log: RunLog,
     pass_rates: Callable[[], Awaitable[Sequence[PassRate]]],
-    say: Callable[[str], None],
+    say: Notify,
 ) -> tuple[int, int]:
     """Returns how many tasks and how many dialogues the sets hold."""
     settings = recipe.synth

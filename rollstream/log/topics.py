@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
@@ -18,6 +18,7 @@ from aiokafka.errors import (
 )
 from aiokafka.partitioner import murmur2
 
+from rollstream.events import Notify
 from rollstream.log.cluster import Cluster
 from rollstream.log.rights import require_rights
 from rollstream.log.topic_settings import (
@@ -138,9 +139,7 @@ def require_safe_topics(recipe: Recipe, found: Mapping[str, FoundTopic]) -> None
         raise InputError(f"these topics are unsafe for a run: {summary(faults)}")
 
 
-async def create_topics(
-    cluster: Cluster, recipe: Recipe, notify: Callable[[str], None] = _logger.warning
-) -> None:
+async def create_topics(cluster: Cluster, recipe: Recipe, notify: Notify = _logger.warning) -> None:
     """Creates what is missing and checks all. Every role may call this, also at the same time."""
     specs, tasks = topic_specs(recipe), f"{recipe.run.name}.{Topic.TASKS}"
     async with cluster.admin() as admin, cluster.bounded("create the run's topics"):

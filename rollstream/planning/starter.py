@@ -1,7 +1,7 @@
 """Writes a first recipe that works, for the quickstart's task or the user's data."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from rollstream.config.starter.templates import (
 from rollstream.config.writing import WrittenRecipe, as_comments, as_yaml
 from rollstream.data import Tasks, demonstration, evaluation_tasks, preference, training_tasks
 from rollstream.data.examples import UnfitRow
+from rollstream.events import Notify
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_input import one_line
@@ -31,7 +32,7 @@ RECIPE = "recipe.yaml"
 
 def write_starter(
     folder: Path,
-    notify: Callable[[str], None],
+    notify: Notify,
     data: Path | None = None,
     model: str | None = None,
     prompt: str | None = None,
@@ -122,7 +123,7 @@ def _written(folder: Path, files: dict[str, str]) -> Iterator[None]:
         undo.pop_all()
 
 
-def _read_rows(recipe: Recipe, notify: Callable[[str], None]) -> None:
+def _read_rows(recipe: Recipe, notify: Notify) -> None:
     """Reads every row as the run will. A model on the hub is left to `check`, which downloads."""
     if os.path.isdir(recipe.model.path):
         from rollstream.planning.checks.preflight import read_inputs  # slow to import

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rollstream.algorithms.advantages import with_lowest_rewards
 from rollstream.algorithms.roles import role_means, some_role_has_signal
+from rollstream.events import Notify
 from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.preflight import read_inputs
 from rollstream.producers.jobs import Job
@@ -50,7 +51,7 @@ class Trial:
     """Why a run would learn nothing from these rollouts."""
 
 
-def trial_tasks(recipe: Recipe, count: int, notify: Callable[[str], None]) -> list[Task]:
+def trial_tasks(recipe: Recipe, count: int, notify: Notify) -> list[Task]:
     """Checks that the recipe can be tried, and returns the tasks of its run's first tickets."""
     if recipe.offline:
         raise InputError(f"{recipe.algorithm} samples nothing: `rollstream check` shows a row")
@@ -68,7 +69,7 @@ def trial_tasks(recipe: Recipe, count: int, notify: Callable[[str], None]) -> li
 async def run_trial(
     recipe: Recipe,
     tasks: Sequence[Task],
-    notify: Callable[[str], None],
+    notify: Notify,
     on_group: Callable[[list[TrialRollout]], None] = lambda rollouts: None,
     *,
     debugging: bool = False,

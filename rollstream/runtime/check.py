@@ -1,8 +1,9 @@
 """Validates a recipe as `up` would, and describes the run without starting it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from rollstream.events import Notify
 from rollstream.planning.checks.cluster import check_cluster
 from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.lora_settings import complete_lora
@@ -19,7 +20,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
 
 
-def check_recipe(recipe: Recipe, notify: Callable[[str], None]) -> Iterator[tuple[str, str]]:
+def check_recipe(recipe: Recipe, notify: Notify) -> Iterator[tuple[str, str]]:
     """Yields each label and text of the plan once it is known, since a later check may raise."""
     recipe = with_begun_defaults(recipe)
     if recipe.synth:
@@ -30,7 +31,7 @@ def check_recipe(recipe: Recipe, notify: Callable[[str], None]) -> Iterator[tupl
     yield from check_cluster(recipe, notify)
 
 
-def _check_training(recipe: Recipe, notify: Callable[[str], None]) -> Iterator[tuple[str, str]]:
+def _check_training(recipe: Recipe, notify: Notify) -> Iterator[tuple[str, str]]:
     inputs = read_inputs(recipe, notify)
     recipe = complete_lora(recipe, inputs.tasks)
     check_user_code(recipe)

@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollstream.concurrency import first_to_end
+from rollstream.events import Notify
 from rollstream.log.broker import writable_log
 from rollstream.log.control import begin_run, logged_recipe, read_control
 from rollstream.log.jars import ensure_jars
@@ -38,7 +39,7 @@ class SynthFiles:
 
 
 @contextmanager
-def synthesis_folder(recipe: Recipe, notify: Callable[[str], None]) -> Iterator[RunFolder]:
+def synthesis_folder(recipe: Recipe, notify: Notify) -> Iterator[RunFolder]:
     """Gets the broker's files, and holds the run's folder."""
     if recipe.kafka.bootstrap is None:
         ensure_jars(notify)
@@ -51,9 +52,7 @@ def synthesis_folder(recipe: Recipe, notify: Callable[[str], None]) -> Iterator[
         yield folder
 
 
-async def synthesise(
-    recipe: Recipe, folder: RunFolder, notify: Callable[[str], None]
-) -> SynthFiles:
+async def synthesise(recipe: Recipe, folder: RunFolder, notify: Notify) -> SynthFiles:
     assert recipe.synth is not None
     steer = recipe.synth.steer
 
@@ -72,7 +71,7 @@ async def synthesise(
     return SynthFiles(tasks, folder.path / RL_FILE, dialogues, folder.path / SFT_FILE)
 
 
-async def pass_rates(run: str, notify: Callable[[str], None]) -> list[PassRate]:
+async def pass_rates(run: str, notify: Notify) -> list[PassRate]:
     """Each task's rate over all finished rollouts, since training drops the solved and hopeless."""
     async with attach(run, None, notify) as attached:
         log, recipe = attached.log, attached.recipe

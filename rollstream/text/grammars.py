@@ -3,9 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from rollstream.events import Notify
 from rollstream.schemas.conversations import Tool
 from rollstream.text.call_grammar import calls, can_write
 from rollstream.text.call_syntax import syntaxes
@@ -31,7 +32,7 @@ def reply_grammar(
     tools: Sequence[Tool],
     parallel: bool,
     limit: int,
-    notice: Callable[[str], None] = lambda _: None,
+    notice: Notify = lambda _: None,
 ) -> str:
     """Allows reasoning, and then an answer that fits the schema or calls of these tools.
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from transformers import PreTrainedModel
@@ -12,6 +12,7 @@ from rollstream.engines.interface import Generation
 from rollstream.engines.local.batch import DecodeBatch
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.sampling import sample
+from rollstream.events import Notify
 from rollstream.model.device import give_back
 from rollstream.model.loading import assign_weights
 from rollstream.schemas.errors import RollstreamError, out_of_memory
@@ -42,7 +43,7 @@ class Scheduler:
         context_length: int,
         max_batch: int,
         version: int,
-        notify: Callable[[str], None],
+        notify: Notify,
     ) -> None:
         self.version = version
         self._model, self._batch, self._device = model, batch, model.device

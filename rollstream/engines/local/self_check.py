@@ -16,6 +16,7 @@ from rollstream.engines.local.paged_batch import PagedBatch
 from rollstream.engines.local.request import Request
 from rollstream.engines.local.routes import RouteRecorder
 from rollstream.engines.local.tiles import tile_length
+from rollstream.events import Notify
 from rollstream.model.accelerator import recorder_for
 from rollstream.model.architecture import (
     experts_in,
@@ -42,7 +43,7 @@ def choose_batch(
     budget: int,
     routes: bool,
     graphs: bool,
-    notify: Callable[[str], None],
+    notify: Notify,
 ) -> tuple[DecodeBatch, str | None]:
     """The fastest batch that is right, and a sentence if there is a faster kind."""
     route_recorder = RouteRecorder(model) if routes and routers_in(model) else None
@@ -112,7 +113,7 @@ def _choose_recording(
     return None, f"{name} cannot run as a CUDA graph ({fault}), so it decodes more slowly."
 
 
-def _notify_once(notify: Callable[[str], None], reported: set[type], error: RuntimeError) -> None:
+def _notify_once(notify: Notify, reported: set[type], error: RuntimeError) -> None:
     if type(error) not in reported:
         reported.add(type(error))
         notify(

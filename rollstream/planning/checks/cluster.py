@@ -1,9 +1,10 @@
 """The part of `rollstream check` for a cluster's administrator: what a run needs there."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from rollstream.concurrency import run_blocking
+from rollstream.events import Notify
 from rollstream.log.cluster import Cluster, Unreachable
 from rollstream.log.rights import group_ids, needed_rights, require_rights, transactional_id
 from rollstream.log.topic_settings import (
@@ -19,7 +20,7 @@ from rollstream.schemas.recipe import Recipe
 _WAIT_SECONDS = 5
 
 
-def check_cluster(recipe: Recipe, notify: Callable[[str], None]) -> Iterator[tuple[str, str]]:
+def check_cluster(recipe: Recipe, notify: Notify) -> Iterator[tuple[str, str]]:
     """Yields what the run needs on its cluster, by label, and then what the cluster has of it."""
     if recipe.kafka.bootstrap is None:
         return
@@ -57,7 +58,7 @@ def _pairs(settings: Mapping[str, str]) -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
-async def _inspect(cluster: Cluster, recipe: Recipe, notify: Callable[[str], None]) -> str:
+async def _inspect(cluster: Cluster, recipe: Recipe, notify: Notify) -> str:
     specs, replicas = topic_specs(recipe), recipe.kafka.replication
     async with cluster.admin() as admin, cluster.bounded("check the run's topics"):
         found = await find_topics(admin, specs)

@@ -1,7 +1,6 @@
 """The checks that cost little, so that a bad input stops a command before anything starts."""
 
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -11,6 +10,7 @@ from rollstream.concurrency import run_blocking
 from rollstream.data import Tasks, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.examples import UnfitRow
 from rollstream.data.prompts import marked_openings, refuse_templated
+from rollstream.events import Notify
 from rollstream.images.vision import vision_for
 from rollstream.log.ports import free_ports
 from rollstream.planning.checks.user_code import check_agents, require_what_rows_need
@@ -41,7 +41,7 @@ class RunInputs:
     facts: ModelFacts
 
 
-def read_inputs(recipe: Recipe, notify: Callable[[str], None], *, trains: bool = True) -> RunInputs:
+def read_inputs(recipe: Recipe, notify: Notify, *, trains: bool = True) -> RunInputs:
     """Reads and checks the data and the models' small files. It downloads no weights."""
     if recipe.synth:
         raise InputError("a recipe with a synth block writes tasks: run it with `rollstream synth`")
@@ -162,7 +162,7 @@ def with_gateway_port(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"gateway": gateway.model_copy(update={"port": port})})
 
 
-def check_synthesis(recipe: Recipe, notify: Callable[[str], None]) -> None:
+def check_synthesis(recipe: Recipe, notify: Notify) -> None:
     """Checks a recipe that writes tasks. It downloads no weights, and asks no model."""
     if recipe.synth is None:
         raise InputError("the recipe has no synth block: set synth.writer.url, path or script")

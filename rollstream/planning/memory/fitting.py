@@ -1,9 +1,10 @@
 """The memory plan as `up`, `check` and Compose use it. Only making a plan imports torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from rollstream.events import Notify
 from rollstream.planning.checks.preflight import RunInputs
 from rollstream.planning.checks.prompts import likely_longest_prompt
 from rollstream.planning.gpus import GpuAssignment, Process, local_assignments, visible_gpus
@@ -35,7 +36,7 @@ class Fit:
 def fitted(
     recipe: Recipe,
     inputs: RunInputs,
-    say: Callable[[str], None],
+    notify: Notify,
     machine: Machine | None = None,
     assignments: Mapping[Process, GpuAssignment] | None = None,
 ) -> Recipe:
@@ -47,11 +48,11 @@ def fitted(
     found = fit(recipe, length, machine, assignments)
     found.require_room()
     if not found.is_planned:
-        say(f"warning: the memory is {found.lines[0]}")
+        notify(f"warning: the memory is {found.lines[0]}")
     if found.chosen:
-        say(f"chosen to fit the GPUs: {found.chosen}")
+        notify(f"chosen to fit the GPUs: {found.chosen}")
     for warning in found.warnings:
-        say(f"warning: {warning}")
+        notify(f"warning: {warning}")
     return found.recipe
 
 
