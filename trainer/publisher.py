@@ -175,7 +175,7 @@ class Publisher:
         if event.groups:
             values = event.metrics | {"version": float(event.version)}
             await self._log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))
-        # A busy trainer always has a delivery under way, so `tidy` would never get to it.
+        # A busy trainer always has a delivery under way, so `trim` would never get to it.
         await self._retention.trim_if_due(self.version, self.checkpoint)
 
     async def _save_checkpoint(self, version: int, state: TrainerState) -> Checkpoint:

@@ -133,7 +133,7 @@ class StoreClient:
 
         def remove() -> None:
             bucket, key, _ = self._fs.split_path(uri)
-            call = partial(self._fs.call_s3, StoreClient=bucket, **self._limit())
+            call = partial(self._fs.call_s3, Bucket=bucket, **self._limit())
             if not call("delete_object", Key=key).get("DeleteMarker"):
                 return
             while True:
