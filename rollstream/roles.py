@@ -1,9 +1,15 @@
 """The table of roles: each kind of process in a run, and what the rest must know about it.
 
-To add a role, write `async def run_x(recipe, log) -> Stop` and give it a row in `ROLES`. The
-commands, the supervisor, the schedulers, `status` and the dashboard all read this table. Then give
-it a service in compose.yaml. One that holds a model also needs a share in `GpuSettings`, and its
-memory in planning/memory/roles.py.
+The commands, the supervisor, the schedulers, `status` and the dashboard all read it. To add a role:
+
+1. Write `async def run_x(recipe, log)`. It calls `await log.report("x", "ready")` once it can work,
+   and goes on until it is cancelled. Heartbeats are written for it. If it returns a `Stop` or
+   raises `RunFailed`, the whole run ends. After any other error it is restarted.
+   producers/dispatcher/dispatcher.py is a short one.
+2. Give it a row in `ROLES`, and a service in compose.yaml.
+3. If it holds a model, add a share to `GpuSettings` and its `shares` (schemas/recipe/hosts.py), its
+   memory to `need` (rollstream/planning/memory/roles.py), and a GPU to compose/gpu.yaml. A key that
+   names a model goes in schemas/recipe/paths.py and in `Recipe.model_paths`.
 """
 
 from __future__ import annotations
@@ -31,9 +37,9 @@ class Role:
     stays_here: Callable[[Recipe], bool] = lambda _: False
     """Whether it runs beside the supervisor even under Ray or Slurm."""
     sole: bool = False
-    """A run has one, so a second supervisor must not start its own."""
+    """Whether a run may have only one, so that a second supervisor must not start its own."""
     serves: bool = False
-    """People's agents depend on it, so in an online run it outlasts a failure of training."""
+    """Whether people's agents depend on it, so that online it outlasts a failure of training."""
     writes: tuple[str, str] | None = None
     """The topic by which its rate is measured, and the unit."""
     backlog: str | None = None
@@ -48,10 +54,10 @@ def _workers(recipe: Recipe) -> int:
 def _servers(recipe: Recipe) -> int:
     if recipe.rollout.engine != "sglang" or not (_workers(recipe) or recipe.gateway):
         return 0
-    return 1 if recipe.sglang.urls else recipe.sglang.servers  # one follows all that run
+    return 1 if recipe.sglang.urls else recipe.sglang.servers  # one watches all given URLs
 
 
-def _own_engine(recipe: Recipe) -> str | None:
+def _engine_in_process(recipe: Recipe) -> str | None:
     return None if recipe.rollout.engine == "sglang" or recipe.offline else recipe.rollout.engine
 
 
@@ -72,7 +78,7 @@ ROLES = {
         "rollstream.producers.rollout.worker:run_worker",
         count=_workers,
         idle_when="without data.train, or with a remote agent",
-        engine=lambda recipe: None if recipe.agent else _own_engine(recipe),
+        engine=lambda recipe: None if recipe.agent else _engine_in_process(recipe),
         other_models=_scores_with_a_model,
         writes=("trajectories", "records"),
         backlog="tickets",
@@ -81,7 +87,7 @@ ROLES = {
         "rollstream.producers.gateway.gateway:run_gateway",
         count=lambda recipe: int(recipe.gateway is not None),
         idle_when="without a gateway block",
-        engine=_own_engine,
+        engine=_engine_in_process,
         stays_here=lambda _: True,  # at the address that agents know
         serves=True,
         writes=("turns", "records"),
@@ -118,7 +124,9 @@ ROLES = {
         "rollstream.producers.evaluation.evaluator:run_evaluator",
         count=lambda recipe: int(recipe.data.has_eval),
         idle_when="without data.eval or data.holdout",
-        engine=lambda recipe: "local" if recipe.rollout.engine == "sglang" else _own_engine(recipe),
+        engine=lambda recipe: (
+            "local" if recipe.rollout.engine == "sglang" else _engine_in_process(recipe)
+        ),
         other_models=lambda _: True,
     ),
 }

@@ -244,7 +244,7 @@ class Erasure(Record):
     """By topic, each partition's first offset that stays."""
 
 
-class Loss(Record):
+class LogLoss(Record):
     """The log had lost its tail. An erasure follows once the repair is complete."""
 
     type: Literal["loss"] = "loss"

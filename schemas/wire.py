@@ -21,7 +21,7 @@ from rollstream.schemas.records import (
     Evaluation,
     Extent,
     Inputs,
-    Loss,
+    LogLoss,
     Metric,
     Promotion,
     RetentionState,
@@ -42,7 +42,7 @@ _CHUNK_BYTES = 2**20
 _WITH_TOKENS = (Trajectory, Group, Sample, Turn)
 _PLAIN = (
     *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
-    *(Start, Stop, Inputs, RetentionState, Promotion, Rollback, Erasure, Loss),
+    *(Start, Stop, Inputs, RetentionState, Promotion, Rollback, Erasure, LogLoss),
     *(Evaluation, Extent, Ending, Synthesis),
     *(Session, Rating, Milestone, Unrecorded, Key),
 )

@@ -43,13 +43,15 @@ async def _lead(recipe: Recipe, log: RunLog, workers: WorkerGroup) -> Stop:
     stored = await asyncio.to_thread(stored_folders, files)
     choices = recipe.choices
     if workers.ranks.device.type != "cpu":
-        # A CPU repeats a logged step's passes, for the same bits. On a GPU only today's surely fit.
+        # Recovery uses a logged step's pass size, for the same bits. On a GPU that may not fit.
         choices = choices | {"train.micro_batch_tokens": recipe.train.micro_batch_tokens}
     async with fence(log) as commit:
         history = (await History.since_checkpoint(log, files)).with_choices(choices)
-        own = max(at for at, each in history.recipes.items() if portable(each) == portable(recipe))
+        offset = max(
+            at for at, each in history.recipes.items() if portable(each) == portable(recipe)
+        )
         retention = await Retention.open(log, recipe.kafka.keep_gb)
-        publisher = Publisher(recipe, own, log, files, workers, commit, retention, history.last)
+        publisher = Publisher(recipe, offset, log, files, workers, commit, retention, history.last)
         try:
             if lost := await lost_versions(log, publisher.version):
                 await go_on_after(lost, history, workers, publisher)
@@ -77,9 +79,10 @@ async def _run_steps(
     async with Intake.open(recipe, history, publisher, workers.vision) as intake:
         await history.log.report("trainer", "ready")
         control, steps = intake.control, recipe.train.steps
+        # If a step fails on its batch, this finds and drops the groups at fault.
         screening = Screening(recipe, history.log, workers, publisher, intake)
         last_erasure = control.last_erasure
-        # `control` may have lost some that were carried out.
+        # A broker that lost its tail may have lost rollbacks that were carried out.
         publisher.rollbacks = min(publisher.rollbacks, len(control.rollbacks))
         while publisher.version < steps:
             batch = await intake.next_batch()

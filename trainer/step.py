@@ -1,13 +1,13 @@
 """One training step, from a batch of samples to a published version. Read it from the top.
 
     run_step        on rank 0: the three parts below
-      schedule        the learning rate, and the baseline for rollouts that have no group
+      schedule        the learning rate, and the baseline for lone rollouts, which have no group
       train           on every rank:
                         1. targets       log-probs of frozen models, values, advantages
                         2. minibatches   whole groups, with their proximal log-probs
-                        and for each minibatch, in as many passes as memory needs:
+                        and for each minibatch, in as many passes (micro-batches) as memory needs:
                         3. forward       log-probs over a prefix tree
-                        4. loss          masks and surrogate (a new loss goes in objective.py)
+                        4. loss          masks and surrogate (for a new one, see objective.py)
                         5. backward      the passes' gradients add up
                         6. optimizer     clipping and AdamW
       publish         the files and the commit, beside the next step's passes (publisher.py)

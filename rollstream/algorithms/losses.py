@@ -5,6 +5,7 @@ the same number however it was cut.
 """
 
 from collections.abc import Callable
+from typing import assert_never
 
 import torch
 from numpy.typing import ArrayLike
@@ -56,6 +57,8 @@ def surrogate_loss(
             losses = -advantage * 4 / tau * torch.sigmoid(tau * (ratio - 1))
         case "cispo":
             losses = -_clip(ratio, settings).detach() * advantage * kept(logprobs)
+        case _:
+            assert_never(settings.type)
     return (kept(weight) * losses).sum() / max(denominator, 1)
 
 

@@ -19,15 +19,10 @@ from rollstream.schemas.errors import BadRecord, InputError
 from rollstream.schemas.records import (
     Drop,
     Ending,
-    Erasure,
     Evaluation,
-    Extent,
-    Inputs,
     Metric,
-    RetentionState,
     Start,
     Stop,
-    StoredVersion,
     Ticket,
     Weights,
 )
@@ -186,6 +181,4 @@ def _summary(record: Record) -> str:
             return (
                 f"{record.conversation}  {record.model_dump_json(include=shown, exclude_none=True)}"
             )
-        case Inputs() | Extent() | RetentionState() | Erasure() | StoredVersion():
-            return record.model_dump_json(exclude={"type", "format", "time"}, exclude_none=True)
-    return record.key()
+    return record.model_dump_json(exclude={"type", "format", "time"}, exclude_none=True)

@@ -1,4 +1,9 @@
-"""What workers and gateways need from an engine."""
+"""What workers and gateways need from an engine.
+
+A new one is a function from an `EngineSetup` to an `Engine`, which a recipe names as
+`module:function`. Its replies are then checked, and LoRA is merged for it. To give it a short name
+too, have `RolloutSettings._names_an_engine` (schemas/recipe/run.py) return the long one for that.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

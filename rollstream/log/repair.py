@@ -35,7 +35,7 @@ from rollstream.schemas.records import (
     Drop,
     Erasure,
     Evaluation,
-    Loss,
+    LogLoss,
     Metric,
     Start,
     StoredVersion,
@@ -82,7 +82,7 @@ async def repair_log(
 
     said = [_in_words(log, short, versions)]
     await _fill(log, Topic.CONTROL, targets)
-    await log.write(Topic.CONTROL, Loss(message=said[0], versions=versions))
+    await log.write(Topic.CONTROL, LogLoss(message=said[0], versions=versions))
     if start and stop and versions:  # the version that it ended with is gone
         await log.write(Topic.CONTROL, Start(recipe=start.recipe, rollstream=__version__))
     for topic in Topic:
@@ -119,9 +119,9 @@ async def _fill(log: RunLog, topic: Topic, targets: Mapping[str, int]) -> None:
 
 async def _was_interrupted(log: RunLog) -> bool:
     marks = [
-        e.record async for e in log.scan(Topic.CONTROL) if isinstance(e.record, Loss | Erasure)
+        e.record async for e in log.scan(Topic.CONTROL) if isinstance(e.record, LogLoss | Erasure)
     ]
-    return bool(marks) and isinstance(marks[-1], Loss)
+    return bool(marks) and isinstance(marks[-1], LogLoss)
 
 
 async def _first_start(log: RunLog, recipe: Recipe) -> Start:
@@ -228,7 +228,7 @@ async def sampling_version(log: RunLog) -> int:
 
 async def lost_versions(log: RunLog, newest: int) -> VersionRange | None:
     """The versions after the newest committed one that a repair has found to be lost."""
-    losses = await log.records(Topic.CONTROL, Loss)
+    losses = await log.records(Topic.CONTROL, LogLoss)
     last = max((each.versions.last for each in losses if each.versions), default=0)
     return VersionRange(first=newest + 1, last=last) if last > newest else None
 

@@ -40,9 +40,13 @@ from rollstream.schemas.recipe import Recipe
 class Topic(StrEnum):
     """A run's topics. Each is `RUN.NAME` on the broker, and `topic_specs` has its settings.
 
-    A new one also needs its record in schemas/, listed in schemas/wire.py, and its name in `TOPICS`
-    of cli/arguments.py for `tail`. Stored runs lack it, so `RunLog.open` must allow that, as it
-    does for `SYNTH`.
+    To add one, besides its member here:
+    1. Define its record in schemas/records.py, and list that in `_PLAIN` of schemas/wire.py.
+    2. Add its name to `TOPICS` in rollstream/cli/arguments.py. `tail` then shows it as JSON, or as
+       `_summary` in rollstream/cli/records.py says.
+    3. Stored runs lack it, so let `RunLog.open` (run_log.py) do without it, as it does for `SYNTH`.
+    4. `kafka.keep_gb` deletes its old records, unless retention.py spares it. If it holds what
+       users wrote, rollstream/runs/forget.py must erase that too.
     """
 
     TASKS = "tasks"

@@ -58,20 +58,20 @@ def prepare(
     return Prepared(recipe, inputs)
 
 
-async def begin(log: RunLog, run: Prepared, notify: Notify, start_over: str) -> bool:
+async def begin(log: RunLog, run: Prepared, notify: Notify, fresh_hint: str) -> bool:
     """Begins or resumes the run, whose folder the caller holds. False if it is already finished.
 
-    `start_over` says how this caller's user starts over, as in "add --fresh".
+    `fresh_hint` says how this caller's user starts over, as in "add --fresh".
     """
     recipe, folder = run.recipe, RunFolder(run.recipe.run.folder)
     found = fingerprints.of_run(recipe, run.inputs.model, run.inputs.tasks)
     try:
         stop = await begin_or_resume(log, recipe, folder, found, notify)
     except CannotResume as error:
-        raise CannotResume(error.cause, start_over) from None
+        raise CannotResume(error.cause, fresh_hint) from None
     if stop:
         notify(f"this run is already finished: {stop.message}")
-        notify(f"raise {recipe.train.length_key} to go on, or {start_over} to start over")
+        notify(f"raise {recipe.train.length_key} to go on, or {fresh_hint} to start over")
     else:
         folder.save_recipe(recipe)
     return stop is None

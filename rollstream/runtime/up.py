@@ -38,7 +38,7 @@ class FinishedRun(NamedTuple):
     has_versions: bool
 
 
-def up(recipe: Recipe, listener: Listener, *, fresh: bool, start_over: str) -> FinishedRun:
+def up(recipe: Recipe, listener: Listener, *, fresh: bool, fresh_hint: str) -> FinishedRun:
     """Raises the cause if the run fails. It handles signals, so it needs the main thread."""
     progress = Reporter(recipe, listener)
     run = prepare(recipe, progress.notice, fresh=fresh)
@@ -55,7 +55,7 @@ def up(recipe: Recipe, listener: Listener, *, fresh: bool, start_over: str) -> F
         keep_warnings(folder.logs / "up.log")
         launcher = Launcher(recipe)
         with launcher.fork_server():
-            work = _run(replace(run, recipe=recipe), progress, launcher, start_over)
+            work = _run(replace(run, recipe=recipe), progress, launcher, fresh_hint)
             try:
                 return run_until_interrupted(work)
             except KeyboardInterrupt:
@@ -73,7 +73,7 @@ def _set_aside(recipe: Recipe, progress: Reporter) -> Recipe:
 
 
 async def _run(
-    run: Prepared, progress: Reporter, launcher: Launcher, start_over: str
+    run: Prepared, progress: Reporter, launcher: Launcher, fresh_hint: str
 ) -> FinishedRun:
     recipe, folder = run.recipe, RunFolder(run.recipe.run.folder)
     if recipe.kafka.bootstrap is None:
@@ -81,7 +81,8 @@ async def _run(
     async with writable_log(recipe, folder.kafka, progress.notice) as (log, broker):
         bootstrap = log.cluster.bootstrap
         progress.notice(f"Kafka is at {bootstrap}, and the run's files are in {folder.path}")
-        if await begin(log, run, progress.notice, start_over):
+        has_work = await begin(log, run, progress.notice, fresh_hint)
+        if has_work:
             folder.publish(log.name, bootstrap, {"broker": [broker.pid]} if broker else {})
             async with _dashboard(AttachedRun(log, recipe, is_up=lambda: True), progress):
                 stop = await run_roles(recipe, folder, log, broker, progress, launcher)

@@ -24,7 +24,7 @@ def serve(parent: Connection) -> None:
 
     try:
         recipe, fresh = parent.recv()
-        up(recipe, send, fresh=fresh, start_over="pass fresh=True")
+        up(recipe, send, fresh=fresh, fresh_hint="pass fresh=True")
     except KeyboardInterrupt:
         pass
     except (RollstreamError, OSError) as error:

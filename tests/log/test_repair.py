@@ -11,7 +11,7 @@ from rollstream.log.topics import Topic, changelog_name
 from rollstream.runtime.resume import begin_or_resume, repair
 from rollstream.runtime.seen_ends import save_ends
 from rollstream.schemas.errors import CannotResume
-from rollstream.schemas.records import Loss, Metric, Snapshot, Start, Stop, VersionRange
+from rollstream.schemas.records import LogLoss, Metric, Snapshot, Start, Stop, VersionRange
 from rollstream.store.folders import weight_folders
 from rollstream.store.run_folder import RunFolder
 from tests.support.kafka import open_log, records
@@ -75,7 +75,7 @@ async def test_only_a_group_whose_output_is_gone_is_dropped(log, recipe):
         ("ticket-2", "lost"),
     ]
 
-    await log.write(Topic.CONTROL, Loss(message="a repair that was cut short"))
+    await log.write(Topic.CONTROL, LogLoss(message="a repair that was cut short"))
     assert await repair_log(log, recipe, {}, leads=False)
 
 
@@ -108,4 +108,4 @@ async def test_the_files_of_another_brokers_run_are_no_sign_of_a_loss(log, recip
     await begin_run(log, recipe)
     await log.write(Topic.WEIGHTS, weights(1))
     await repair(log, recipe, folder, print)
-    assert not [each for each in await records(log, Topic.CONTROL) if isinstance(each, Loss)]
+    assert not [each for each in await records(log, Topic.CONTROL) if isinstance(each, LogLoss)]

@@ -13,7 +13,7 @@ def command(path: Path, overrides: list[str], fresh: bool) -> None:
     close_output()  # it gets the dashboard's token, and some of the model's replies
     loaded = load_recipe(path, overrides)
     try:
-        recipe, has_versions = up(loaded, show_event, fresh=fresh, start_over="add --fresh")
+        recipe, has_versions = up(loaded, show_event, fresh=fresh, fresh_hint="add --fresh")
     except Interrupted:
         say(f"stopped: the same command{' without --fresh' if fresh else ''} goes on from here")
         raise

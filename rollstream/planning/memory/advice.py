@@ -39,7 +39,7 @@ def advise(
     if device.on_cpu and role in ("rollout", "gateway", "evaluator"):
         return "lower rollout.max_batch"
     if role != "sglang":
-        return _OTHERS[role]
+        return _OTHERS.get(role, "give it a GPU of its own, or a smaller model")
     for gpus in (1, 2, 4, 8) if device.memory and not device.on_cpu else ():
         fits = needs.server(gpus, device).on_device <= (device.memory or 0)
         if fits and needs.trained[0].heads % gpus == 0:

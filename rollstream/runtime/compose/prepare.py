@@ -41,7 +41,7 @@ async def _begin(run: Prepared, notify: Notify) -> None:
         with folder.hold():
             folder.claim(recipe)
             # A flag that stayed in ARGS would start over at every `up`, so there is none.
-            if await begin(log, run, notify, start_over="set another run.name"):
+            if await begin(log, run, notify, fresh_hint="set another run.name"):
                 notify(f"the run {log.name} can start, with its files in {folder.path}")
 
 
