@@ -105,7 +105,7 @@ class Baseline(Part):
     mean: Finite = 0.0
     variance: Finite = 0.0
     recent: list[LoneReward] | None = None
-    """The ratings that it is made of, if it has any."""
+    """The ratings that it is made of. The first release stored the moments alone."""
     roles: "dict[RoleName, Baseline] | None" = None
     """Each named role's own."""
 

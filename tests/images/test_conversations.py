@@ -131,7 +131,7 @@ async def test_an_image_token_is_neither_sampled_nor_made_of_text(gateway):
 async def test_the_choices_of_a_request_store_its_images_once(gateway, recipe, monkeypatch):
     puts, put = [], ImageStore.put
     monkeypatch.setattr(
-        ImageStore, "put", lambda shelf, data: puts.append(data) or put(shelf, data)
+        ImageStore, "put", lambda image_store, data: puts.append(data) or put(image_store, data)
     )
     await gateway.openai().chat.completions.create(model="m", messages=[showing("red")], n=3)
     await gateway.context.turn_log.sync()

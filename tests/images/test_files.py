@@ -1,4 +1,4 @@
-"""Images as users bring them: the files, the rows that name them, and the run's shelf."""
+"""Images as users bring them: the files, the rows that name them, and the run's image store."""
 
 import io
 import json
@@ -57,10 +57,10 @@ TEXT = {"type": "text", "text": "what"}
 )
 def test_the_layouts_of_a_row_with_an_image(tmp_path, row, texts):
     task, settings = load(tmp_path, row), recipe_in(tmp_path)
-    shelf, digest = ImageStore(settings), files.digest_of(RED)
-    ticket = with_stored_images(task, shelf)
+    image_store, digest = ImageStore(settings), files.digest_of(RED)
+    ticket = with_stored_images(task, image_store)
     assert "data:" not in json.dumps(ticket.row)
-    assert images_of(task, shelf) == images_of(ticket, shelf) == [RED]
+    assert images_of(task, image_store) == images_of(ticket, image_store) == [RED]
     (message,) = with_markers(prompt_messages(ticket, settings.data), [digest])
     assert around_markers(message["content"]) == (texts, [digest])
 
@@ -151,10 +151,13 @@ def test_the_shelf_holds_each_image_once_and_mends_a_damaged_one(tmp_path, in_st
 
 
 def test_a_conversations_images_come_out_as_a_row_takes_them(tmp_path):
-    shelf = ImageStore(recipe_in(tmp_path))
-    message = {"role": "user", "content": f"is {marker(shelf.put(RED))}{marker(shelf.put(BLUE))}"}
-    task = load(tmp_path, {"messages": [with_image_parts(message, shelf)]})
-    assert images_of(task, shelf) == [RED, BLUE]
+    image_store = ImageStore(recipe_in(tmp_path))
+    message = {
+        "role": "user",
+        "content": f"is {marker(image_store.put(RED))}{marker(image_store.put(BLUE))}",
+    }
+    task = load(tmp_path, {"messages": [with_image_parts(message, image_store)]})
+    assert images_of(task, image_store) == [RED, BLUE]
     assert task.row["messages"][0]["content"] == "is <image><image>"
 
 

@@ -25,8 +25,8 @@ NEVER_FINITE_AFTER_A_STEP = """
 import rollstream.trainer.objective as objective
 
 def policy(model, part, update, _policy=objective.policy):
-    loss, tally = _policy(model, part, update)
-    return loss * (float("nan") if update.version else 1), tally
+    loss, metrics = _policy(model, part, update)
+    return loss * (float("nan") if update.version else 1), metrics
 
 objective.policy = policy
 """
