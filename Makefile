@@ -55,7 +55,7 @@ lint: .venv/dev.installed
 	$(LINT)
 
 docs: .venv/base.installed
-	$(BIN)/python -m rollstream.config.manual > docs/reference/keys.md
+	$(BIN)/python -m tests.support.keys_page > docs/reference/keys.md
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.quickstart $(ARGS)

@@ -20,6 +20,7 @@ from rollstream.schemas.errors import InputError, RollstreamError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+StrPath = str | os.PathLike[str]
 
 
 def checked(function: Callable[P, T]) -> Callable[P, T]:

@@ -12,7 +12,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
-from rollstream.api.calls import checked, log_notice, wait, without_kafka_logs
+from rollstream.api.calls import StrPath, checked, log_notice, wait, without_kafka_logs
 from rollstream.api.inputs import RecipeSource, lasting_recipe, passing_recipe
 from rollstream.config.areal.translate import import_config
 from rollstream.config.json_schema import recipe_schema
@@ -23,13 +23,11 @@ from rollstream.planning.starter import write_starter
 from rollstream.planning.trial import Trial, run_trial, trial_tasks
 from rollstream.producers.environments.sandbox.sandbox import SETTINGS_VARIABLE
 from rollstream.runs.evaluate import evaluate_model
-from rollstream.runtime.check import check_recipe
+from rollstream.runtime.prepare import check_recipe
 from rollstream.runtime.synthesis import SynthFiles, synthesis_folder, synthesise
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Evaluation
 from rollstream.schemas.wire import producer_schema
-
-StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
-from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from rollstream.api.calls import (
+    StrPath,
     as_words,
     checked,
     in_own_process,
@@ -26,7 +26,7 @@ from rollstream.api.calls import (
 from rollstream.api.inputs import with_saved
 from rollstream.concurrency import BackgroundLoop
 from rollstream.config.loading import Overrides
-from rollstream.dashboard.standalone import serve_in_background
+from rollstream.dashboard.server import serve_in_background
 from rollstream.data.messages import as_messages
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
@@ -51,7 +51,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Row = dict[str, Any]
-StrPath = str | PathLike[str]
 Version = PositiveInt | Literal["best"] | None
 
 

@@ -8,15 +8,16 @@ import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from os import PathLike, fspath
+from os import fspath
 from pathlib import Path
 from typing import Self
 
-from rollstream.api.calls import as_words, checked, in_own_process, log_notice
+from rollstream.api.calls import StrPath, as_words, checked, in_own_process, log_notice
 from rollstream.api.inputs import RecipeSource, lasting_recipe
 from rollstream.api.run import Run
 from rollstream.config.loading import Overrides
 from rollstream.events import Event, Listener
+from rollstream.processes.exits import INTERRUPTED
 from rollstream.processes.exposure import close_output
 from rollstream.runtime import sglang_install
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -63,7 +64,7 @@ def start(
 
 
 @checked
-def run_role(role: str, recipe: str | PathLike[str], overrides: Overrides = ()) -> None:
+def run_role(role: str, recipe: StrPath, overrides: Overrides = ()) -> None:
     """Runs a single role on this host until the run ends, as `rollstream run` does.
 
     `recipe` is a YAML file, or the folder of a run that is up.
@@ -72,7 +73,7 @@ def run_role(role: str, recipe: str | PathLike[str], overrides: Overrides = ()) 
 
 
 @checked
-def install_sglang(folder: str | PathLike[str] | None = None) -> Path:
+def install_sglang(folder: StrPath | None = None) -> Path:
     """Installs SGLang in an environment of its own, by default in the cache, and returns that."""
     return sglang_install.install_sglang(None if folder is None else Path(folder), log_notice)
 
@@ -83,6 +84,7 @@ class StartedRun(Run):
     def __init__(self, recipe: Recipe, fresh: bool, on_event: Listener | None) -> None:
         super().__init__(recipe.run.folder)
         self._error: BaseException | None = None
+        self._is_stopping = False
         self._started, self._ended = threading.Event(), threading.Event()
         ours, theirs = Pipe()
         with theirs:
@@ -113,6 +115,7 @@ class StartedRun(Run):
 
     def stop(self) -> None:
         """Stops every process of the run. Starting it again goes on from here."""
+        self._is_stopping = True
         self._process.terminate()
         self._process.wait()
         if threading.current_thread() is not self._follower:
@@ -131,8 +134,11 @@ class StartedRun(Run):
         with child, suppress(EOFError, OSError):
             while True:
                 self._hear(child.recv(), on_event)
-        if (code := self._process.wait()) and code != -signal.SIGTERM:
-            self._error = self._error or RollstreamError(f"the supervisor exited with {code}")
+        if (code := self._process.wait()) and not self._error:
+            if code not in (INTERRUPTED, -signal.SIGTERM):
+                self._error = RollstreamError(f"the supervisor exited with {code}")
+            elif not self._is_stopping:
+                self._error = RollstreamError("a signal has stopped the run: the same call resumes")
         assert self._process.stdin is not None
         self._process.stdin.close()
         atexit.unregister(self.stop)

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rollstream import __version__
 from rollstream.roles import ROLES
@@ -14,7 +15,7 @@ Add = Callable[[str, str, str], argparse.ArgumentParser]
 """Adds a command, given its name, its `module` or `module:function`, and its summary."""
 
 
-def parse(argv: list[str]) -> dict[str, object]:
+def parse(argv: list[str]) -> dict[str, Any]:
     """The command's keyword arguments, and under `module` where it is."""
     parser = _parser()
     # Overrides may stand before and after options, which argparse alone does not allow.
@@ -64,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_preparing_commands(add: Add) -> None:
-    init = add("init", "init", "write a recipe, for a sample task or for your data")
+    init = add("init", "writing:init", "write a recipe, for a sample task or for your data")
     init.add_argument("folder", type=Path, metavar="DIR", help="where to write it")
     init.add_argument("--data", type=Path, metavar="FILE", help="your own rows")
     init.add_argument("--prompt", metavar="COLUMN", help="their prompts (default: found by name)")
@@ -74,24 +75,32 @@ def _add_preparing_commands(add: Add) -> None:
     )
     init.add_argument("--model", help="a hub name or a folder")
 
-    areal = add("import-areal", "import_areal", "write the recipe that matches an AReaL config")
+    areal = add(
+        "import-areal", "writing:import_areal", "write the recipe that matches an AReaL config"
+    )
     areal.add_argument("config", type=Path, metavar="CONFIG", help="AReaL's YAML file")
     areal.add_argument("--output", type=Path, metavar="RECIPE", help="a new file")
 
-    _takes_recipe(add("check", "check", "validate recipe and data, print the plan, start nothing"))
+    _takes_recipe(
+        add("check", "trying:check", "validate recipe and data, print the plan, start nothing")
+    )
 
-    trial = add("try", "trial", "run a few rollouts in this process, to debug a task")
+    trial = add("try", "trying:trial", "run a few rollouts in this process, to debug a task")
     _takes_recipe(trial)
     trial.add_argument("--groups", type=_positive, default=4, help="tasks to try (default 4)")
 
-    _takes_recipe(add("synth", "synth", "write tasks and dialogues; the same command resumes"))
+    _takes_recipe(
+        add("synth", "starting:synth", "write tasks and dialogues; the same command resumes")
+    )
 
-    schema = add("schema", "schema", "print a JSON Schema: of producers' records, or of a recipe")
+    schema = add(
+        "schema", "writing:schema", "print a JSON Schema: of producers' records, or of a recipe"
+    )
     schema.add_argument("what", choices=["records", "recipe"], nargs="?", default="records")
 
 
 def _add_starting_commands(add: Add) -> None:
-    up = add("up", "up", "run every role of a run; the same command resumes")
+    up = add("up", "starting:up", "run every role of a run; the same command resumes")
     _takes_recipe(up)
     up.add_argument("--fresh", action="store_true", help="set the old run aside and start over")
 
@@ -99,7 +108,7 @@ def _add_starting_commands(add: Add) -> None:
     run.add_argument("role", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
     _takes_recipe(run, "a recipe file, or the folder of a run that is up")
 
-    install = add("install", "install", "install SGLang in an environment of its own")
+    install = add("install", "starting:install", "install SGLang in an environment of its own")
     install.add_argument("what", choices=["sglang"])
     install.add_argument(
         "folder", type=Path, nargs="?", metavar="FOLDER", help="default: the cache"

@@ -7,17 +7,16 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from rollstream.processes.exits import INTERRUPTED, report
+from rollstream.processes.exits import exit_code_of
 from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.processes.library_logs import keep_warnings
+from rollstream.processes.log_files import keep_warnings
 from rollstream.roles import ROLES
-from rollstream.schemas.errors import RollstreamError
 from rollstream.terminal import say, show_event
 
 
 def parse(argv: list[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser("python -m rollstream.cli.compose")
-    commands = parser.add_subparsers(required=True, dest="module")
+    commands = parser.add_subparsers(required=True, dest="command")
     prepare = commands.add_parser("prepare", help="begin or resume a run, and make it current")
     prepare.add_argument("path", type=Path, metavar="RECIPE")
     run = commands.add_parser("run", help="become one role of the current run")
@@ -35,10 +34,11 @@ def parse(argv: list[str]) -> dict[str, Any]:
     return vars(parser.parse_args(argv))
 
 
-def run(module: str, **options: Any) -> None:
+def run(command: str, **options: Any) -> None:
     """Imports only what that container needs."""
+    module = "watch" if command == "dashboard" else command
     work = importlib.import_module(f"rollstream.runtime.compose.{module}")
-    match module:
+    match command:
         case "prepare":
             work.prepare_current(**options, notify=say)
         case "run":
@@ -59,15 +59,5 @@ def _serve(work: Coroutine[Any, Any, None]) -> None:
     run_until_interrupted(work)
 
 
-def main() -> int:
-    try:
-        run(**parse(sys.argv[1:]))
-    except (RollstreamError, OSError) as error:
-        return report(error)
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_code_of(lambda: run(**parse(sys.argv[1:]))))

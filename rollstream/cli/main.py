@@ -5,13 +5,14 @@ import importlib
 import io
 import os
 import sys
+from typing import Any
 
 from rollstream.cli.arguments import parse
-from rollstream.processes.exits import INTERRUPTED, report
+from rollstream.processes.exits import INTERRUPTED, exit_code_of
 from rollstream.processes.exposure import hide_admin_key
-from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.errors import InputError
 
-_RUNS = ("up", "role", "synth", "replay")
+_RUNS = ("starting", "role", "replay")
 
 
 def main() -> None:
@@ -26,20 +27,19 @@ def main() -> None:
 
 
 def run_command(argv: list[str]) -> int:
-    options = parse(argv)
-    module, _, function = str(options.pop("module")).partition(":")
+    return exit_code_of(lambda: _call(**parse(argv)))
+
+
+def _call(module: str, **options: Any) -> int:
+    module, _, function = module.partition(":")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if sys.platform == "win32":
+        raise InputError("Rollstream does not run on native Windows: use WSL2")
+    commands = importlib.import_module(f"rollstream.cli.commands.{module}")
     try:
-        if sys.platform == "win32":
-            raise InputError("Rollstream does not run on native Windows: use WSL2")
-        commands = importlib.import_module(f"rollstream.cli.commands.{module}")
         getattr(commands, function or "command")(**options)
     except BrokenPipeError:
         # The reader of a pipe, such as `head`, has seen enough. That cuts a run short.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return INTERRUPTED if module in _RUNS else 0
-    except (RollstreamError, OSError) as error:
-        return report(error)
-    except KeyboardInterrupt:
-        return INTERRUPTED
     return 0

@@ -8,8 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollstream.config.paths import resolve_paths
-from rollstream.config.references import resolve_references
+from rollstream.config.resolving import resolve_paths, resolve_references
 from rollstream.config.syntax import Place, Setting, Settings, read_dict, read_file, read_override
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe

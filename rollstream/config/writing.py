@@ -1,9 +1,10 @@
-"""Writing a recipe's file, for `init` and `import-areal`."""
+"""Writing a recipe's file, for `init`, `import-areal` and a model's card."""
 
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -22,6 +23,18 @@ class WrittenRecipe:
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
+
+
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts dotted keys into their blocks. A block that is switched on may be an empty dict."""
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *blocks, last = key.split(".")
+        parent = tree
+        for block in blocks:
+            parent = parent.setdefault(block, {})
+        parent.setdefault(last, {} if value == {} else value)
+    return tree
 
 
 def as_comments(lines: Iterable[str]) -> str:

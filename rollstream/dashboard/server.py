@@ -1,11 +1,14 @@
-"""The dashboard's routes, and who may use them."""
+"""The dashboard's routes, who may use them, and serving them with or without an `up`."""
 
+import asyncio
 import hmac
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 from aiohttp import web
 from pydantic import ValidationError
@@ -13,6 +16,7 @@ from pydantic_core import to_json
 
 from rollstream.dashboard.index import Filter
 from rollstream.dashboard.view import RunView, flow_of
+from rollstream.processes.interrupts import allow_another_interrupt
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.keys import (
     ADMIN_KEY_FILE,
@@ -21,7 +25,7 @@ from rollstream.producers.gateway.keys import (
     given_admin_key,
 )
 from rollstream.producers.gateway.ratings import RatingBody
-from rollstream.runs.attach import AttachedRun
+from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.schemas.addresses import is_loopback, local_url
 from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError
 from rollstream.schemas.recipe import Recipe
@@ -61,7 +65,9 @@ async def serve(
     token = token or new_token()
     authorize = _authorizer(token, _key_of(runs[0].recipe), is_loopback(host))
     async with AsyncExitStack() as stack:
-        views = [await stack.enter_async_context(RunView.open(run)) for run in runs]
+        views = list(map(RunView, runs))
+        for view in views:
+            stack.push_async_callback(view.close)
         app = web.Application(middlewares=[authorize], client_max_size=_MAX_BODY_BYTES)
         _add_routes(app, views)
         await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
@@ -167,3 +173,63 @@ def _status_of(error: RollstreamError) -> int:
 def _json(value: object, status: int = 200) -> web.Response:
     body = to_json(value, inf_nan_mode="null")
     return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def keep_serving(
+    ref: RunRef,
+    compare: str | None,
+    host: str,
+    port: int | None,
+    announce: Callable[[AttachedRun, str], None],
+) -> NoReturn:
+    """Serves the page until it is cancelled. `announce` is called once, with its URL."""
+    if port is not None and port > 65_535:
+        raise InputError("--port takes a number up to 65535, or 0 for any that is free")
+    refs = [ref, replace(ref, run=compare)] if compare else [ref]
+    # Before any broker is started.
+    folders = [each.folder.recipe().run.folder.resolve() for each in refs if each.folder]
+    if len(set(folders)) < len(folders):
+        raise InputError("--compare takes another run than the one that is shown")
+    announced, token = False, new_token()
+    while True:  # an embedded broker comes and goes with `up`, so the runs are then opened again
+        async with _attach_all(refs) as runs, serve(runs, host, port, token) as url:
+            if not announced:
+                announce(runs[0], url)
+            announced, port = True, urlsplit(url).port
+            # One that is over has a broker of ours, which an `up` that has just begun waits for.
+            were_up = [each.is_up() and not each.is_over() for each in runs]
+            while [each.is_up() for each in runs] == were_up:
+                await asyncio.sleep(0.5)
+
+
+@asynccontextmanager
+async def serve_in_background(
+    ref: RunRef, compare: str | None, host: str, port: int | None
+) -> AsyncIterator[str]:
+    """Yields the URL of `keep_serving`."""
+    url: asyncio.Future[str] = asyncio.Future()
+    serving: asyncio.Future[str] = asyncio.create_task(
+        keep_serving(ref, compare, host, port, lambda _, address: url.set_result(address))
+    )
+    try:
+        await asyncio.wait([serving, url], return_when=asyncio.FIRST_COMPLETED)
+        yield (url if url.done() else serving).result()
+    finally:
+        serving.cancel()
+        await asyncio.wait([serving])
+
+
+@asynccontextmanager
+async def _attach_all(refs: list[RunRef]) -> AsyncIterator[list[AttachedRun]]:
+    """Opens the runs. It closes them side by side, so a borrower holds up only its own run."""
+    stacks = [AsyncExitStack() for _ in refs]
+    runs: list[AttachedRun] = []
+    try:
+        for ref, stack in zip(refs, stacks, strict=True):
+            runs.append(await stack.enter_async_context(ref.attach(stays=True)))
+        yield runs
+    finally:
+        allow_another_interrupt()
+        closed = await asyncio.gather(*(each.aclose() for each in stacks), return_exceptions=True)
+        for error in filter(None, closed):
+            raise error

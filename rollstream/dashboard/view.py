@@ -1,18 +1,21 @@
 """All that the page can ask about one run. Nothing is read until it first does."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
+from numpy.typing import NDArray
+
+from rollstream.algorithms.roles import has_roles, role_means
 from rollstream.dashboard.follower import LogFollower
-from rollstream.dashboard.groups import MAX_ROLLOUTS, group_view
-from rollstream.dashboard.index import PAGE, Filter
+from rollstream.dashboard.index import PAGE, Filter, Index
 from rollstream.dashboard.warnings import warnings_for
 from rollstream.data.messages import as_line
 from rollstream.images.markers import MARKER
+from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.keys import ADMIN
 from rollstream.producers.gateway.ratings import RatingBody, rate
@@ -21,35 +24,34 @@ from rollstream.roles import ROLES
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.diagnosis import diagnose
 from rollstream.runs.status import health_of, summary
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, RecordsGone
+from rollstream.schemas.records import Span
+from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
 
 _CONVERSATIONS, _LAST_MESSAGES, _MESSAGE_CHARS = 20, 6, 4000
 _WINDOW_SECONDS = 60
+MAX_ROLLOUTS, MAX_TOKENS = 64, 200_000
+"""More would stall a browser."""
 
 
 class RunView:
-    def __init__(self, run: AttachedRun, stack: AsyncExitStack) -> None:
+    def __init__(self, run: AttachedRun) -> None:
         self.run = run
-        self._stack = stack
+        self._stack = AsyncExitStack()
         self._reading: tuple[LogFollower, asyncio.Task[Any]] | None = None
         self._turn_log: TurnLog | None = None
         self._decoder: Decoder | None = None
         self._opening = asyncio.Lock()
 
-    @classmethod
-    @asynccontextmanager
-    async def open(cls, run: AttachedRun) -> AsyncIterator[Self]:
-        async with AsyncExitStack() as stack:
-            view = cls(run, stack)
-            try:
-                yield view
-            finally:
-                if view._reading:
-                    view._reading[1].cancel()
-                    await asyncio.gather(view._reading[1], return_exceptions=True)
-                    view._reading[0].index.close()
+    async def close(self) -> None:
+        if self._reading:
+            follower, task = self._reading
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            follower.index.close()
+        await self._stack.aclose()
 
     def overview(self) -> dict[str, Any]:
         follower, recipe = self._follower(), self.run.recipe
@@ -82,7 +84,7 @@ class RunView:
                 self._decoder = await asyncio.to_thread(
                     lambda: Decoder(fetch_model(path, weights=False))
                 )
-        return await group_view(self.run.log, self._follower().index, name, self._decoder)
+        return await _group_view(self.run.log, self._follower().index, name, self._decoder)
 
     async def conversations(self) -> list[dict[str, Any]]:
         """The latest conversations whose last turn can still be rated."""
@@ -145,3 +147,64 @@ async def flow_of(run: AttachedRun) -> dict[str, Any]:
         elif role == "trainer" and (seconds := sum(e.metrics.get("seconds", 0) for e in steps)):
             stage |= {"rate": 60 * len(steps) / seconds, "rate_unit": "steps"}
     return status | {"slowest": diagnose(health, run.recipe).role}
+
+
+async def _group_view(log: RunLog, index: Index, name: str, decoder: Decoder | None) -> Any:
+    """The group with its rollouts. Raises RecordsGone if the log has none of them."""
+    group, rows = index.group(name), index.rollouts_of(name)
+    if group is None or not rows:
+        raise RecordsGone(f"no rollout of {name!r:.300} has been read from the log")
+    sample = None
+    if group["first"] is not None:
+        with suppress(RecordsGone):
+            (sample,) = await log.fetch(Topic.SAMPLES, Sample, [_span(group)])
+    if sample:
+        trajectories, total = sample.trajectories, len(sample.trajectories)
+    else:
+        spans, total = list(map(_span, rows[:MAX_ROLLOUTS])), len(rows)
+        found = await log.fetch(Topic.TRAJECTORIES, Trajectory, spans)
+        rewarded = zip(found, rows, strict=False)
+        trajectories = [each.model_copy(update={"reward": row["reward"]}) for each, row in rewarded]
+    shown = await asyncio.to_thread(_rollouts, trajectories, sample, decoder)
+    scored = {"scored_version": sample.scored_version if sample else None}
+    return group | scored | {"rollouts": shown, "left_out": total - len(shown)}
+
+
+def _rollouts(
+    trajectories: list[Trajectory], sample: Sample | None, decoder: Decoder | None
+) -> list[dict[str, Any]]:
+    shown: list[dict[str, Any]] = []
+    tokens = start = 0
+    scored = all(each.group_size > 1 for each in trajectories) and not has_roles(trajectories)
+    for number, trajectory in enumerate(trajectories[:MAX_ROLLOUTS]):
+        if (tokens := tokens + trajectory.token_count) > MAX_TOKENS:
+            break
+        segments = []
+        for segment, parent in zip(trajectory.segments, trajectory.parents(), strict=True):
+            ids = segment.tokens
+            own: dict[str, Any] = {"parent": parent, "images": len(segment.images or ())}
+            own |= {"forced": bool(segment.forced), "role": segment.role}
+            if segment.sampled and segment.logprobs is not None:
+                place, start = slice(start, start + len(ids)), start + len(ids)
+                own["pieces"] = decoder.pieces(ids) if decoder else [f"{each} " for each in ids]
+                own |= {"version": segment.version, "logprobs": _numbers(segment.logprobs)}
+                if sample:
+                    own["keep"] = sample.keep[place].tolist()
+                if sample and sample.scored_logprobs is not None:
+                    own["ratios"] = _numbers(sample.scored_logprobs[place] - segment.logprobs)
+            else:
+                own["text"] = decoder.decode(ids) if decoder else " ".join(map(str, ids))
+            segments.append(own)
+        about = trajectory.model_dump(include={"rollout", "reward", "reward_parts", "finish"})
+        about["reward_parts"] |= role_means([trajectory])
+        advantage = sample.advantages[number] if sample and scored else None
+        shown.append(about | {"advantage": advantage, "segments": segments})
+    return shown
+
+
+def _numbers(values: NDArray[Any]) -> list[float | None]:
+    return [round(each, 4) if math.isfinite(each) else None for each in values.tolist()]
+
+
+def _span(row: dict[str, Any]) -> Span:
+    return Span(partition=row["partition"], first=row["first"], last=row["last"])

@@ -29,12 +29,8 @@ DEFAULT_ENV = ALLOCATOR_SETTINGS | {
 
 @dataclass(frozen=True)
 class ProcessSpec:
-    role: str
     index: int
     env: dict[str, str]
-
-    def command(self, *arguments: str) -> list[str]:
-        return role_command(self.role, *arguments)
 
 
 def role_command(role: str, *arguments: str) -> list[str]:
@@ -55,12 +51,12 @@ def place(role: str, recipe: Recipe) -> list[ProcessSpec]:
     threads = {"OMP_NUM_THREADS": str(max(1, _cores() // shares))} if shares > 1 else {}
     env = threads | inherited_env()
     if role != "trainer" or count == 1:
-        return [ProcessSpec(role, index, env) for index in range(count)]
+        return [ProcessSpec(index, env) for index in range(count)]
     # A file, since torch's TCP store lets any user of the machine in.
     rendezvous = recipe.run.folder / "ranks" / secrets.token_hex(8)
     env |= {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, RENDEZVOUS_VARIABLE: str(rendezvous)}
     return [
-        ProcessSpec(role, rank, env | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        ProcessSpec(rank, env | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in range(count)
     ]
 
@@ -79,7 +75,7 @@ def place_node(recipe: Recipe) -> list[ProcessSpec]:
     env = DEFAULT_ENV | {"OMP_NUM_THREADS": str(max(1, _cores() // own))} | dict(os.environ)
     env["WORLD_SIZE"] = str(ranks)
     return [
-        ProcessSpec("trainer", rank, env | {"RANK": str(rank), "LOCAL_RANK": str(local)})
+        ProcessSpec(rank, env | {"RANK": str(rank), "LOCAL_RANK": str(local)})
         for local, rank in enumerate(range(int(node) * own, (int(node) + 1) * own))
     ]
 

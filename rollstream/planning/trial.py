@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from rollstream.algorithms.advantages import with_lowest_rewards
 from rollstream.algorithms.roles import role_means, some_role_has_signal
 from rollstream.events import Notify
-from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.preflight import read_inputs
+from rollstream.planning.gpus import require_usable_gpus
 from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import open_policy
 from rollstream.producers.rollout.in_process import local_rollouts

@@ -1,12 +1,17 @@
-"""Opening the log of a run, whether it is up or finished."""
+"""Opening the log of a run, whether it is up or finished.
 
+A command that stays open lends a finished run's broker, so that it keeps no other waiting.
+"""
+
+import asyncio
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
+    contextmanager,
     suppress,
 )
 from dataclasses import dataclass
@@ -14,20 +19,24 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 from rollstream.concurrency import first_to_end, run_blocking
+from rollstream.events import Notify
 from rollstream.log.broker import BrokerInUse, embedded_broker
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import logged_recipe, read_control
 from rollstream.log.run_log import RunLog
 from rollstream.retry import wait_until
-from rollstream.runs.broker_sharing import borrow, is_offered, lend, while_lent
 from rollstream.runs.moved_project import found_again
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.services import KafkaSettings
+from rollstream.store.locks import await_lock, is_free, is_locked, try_lock
 from rollstream.store.run_folder import RunFolder
 
 T = TypeVar("T")
-Notify = Callable[[str], None]
+# The address counts only while it is locked, so a lender that is killed leaves no offer behind.
+_OFFER = "offer"
+_BORROWERS = "borrowers"
+_LENDER = "lender"
 
 
 def _ignore(line: str) -> None:
@@ -161,3 +170,52 @@ def _named_cluster(run: str, bootstrap: str) -> Cluster:
     except ValueError:
         raise InputError(f"--bootstrap takes HOST:PORT, not {bootstrap!r}") from None
     return Cluster.of(settings, str(settings.bootstrap), Path("runs", run))
+
+
+@asynccontextmanager
+async def lend(folder: Path, bootstrap: str, notify: Notify) -> AsyncIterator[None]:
+    """Offers the broker that runs on `folder`, and ends only once its borrowers have."""
+    (folder / _OFFER).write_text(bootstrap)
+    async with await_lock(folder / _LENDER):
+        try:
+            async with await_lock(folder / _OFFER):
+                yield
+        finally:
+            if not is_free(folder / _BORROWERS):
+                run = folder.parent
+                notify(f"waiting for another command that reads {run}; Ctrl-C cuts it off")
+            async with await_lock(folder / _BORROWERS):
+                pass
+
+
+def is_offered(folder: Path) -> bool:
+    return (folder / _OFFER).exists() and is_locked(folder / _OFFER)
+
+
+@contextmanager
+def borrow(folder: Path) -> Iterator[str | None]:
+    """The broker's address, or None if the offer has just been withdrawn."""
+    with try_lock(folder / _BORROWERS, shared=True) as held:
+        yield (folder / _OFFER).read_text() if held and is_offered(folder) else None
+
+
+@asynccontextmanager
+async def while_lent(folder: Path) -> AsyncIterator[None]:
+    """Cuts a borrower off once its lender is gone, since nobody would restart that broker."""
+
+    async def watch() -> None:
+        await wait_until(lambda: not is_locked(folder / _LENDER), every=0.5)
+        cut.reschedule(0)
+
+    watching = asyncio.create_task(watch())
+    try:
+        async with asyncio.timeout(None) as cut:
+            yield
+    except TimeoutError:
+        if not cut.expired():
+            raise
+        raise RollstreamError(
+            f"the dashboard that lent the broker of {folder.parent} has ended: run this again"
+        ) from None
+    finally:
+        watching.cancel()

@@ -12,7 +12,8 @@ import xxhash
 
 from rollstream.algorithms.prefixes import token_paths
 from rollstream.algorithms.roles import role_views
-from rollstream.runs.attach import AttachedRun, Notify, RunRef
+from rollstream.events import Notify
+from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.finished_rollouts import scored_rollouts, scratch_database
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
@@ -95,9 +96,13 @@ def best_rows(ref: RunRef, top: int | None, min_reward: float | None) -> Iterato
     bar = -math.inf if min_reward is None else min_reward
     with Ranking.open(top) as ranking:
         model, highest = ref.ask(lambda run: _rank(run, ranking, bar))
-        if top is None and min_reward is None:
-            bar = _default_bar(ranking, highest)
-        yield from _rows(ranking.best(bar), model, ref.notify)
+        least = ranking.bar_of_best(DEFAULT_SHARE) if top is None and min_reward is None else bar
+        if least is None:
+            raise InputError(
+                f"every distinct rollout is rated {highest:g}, so none is best: "
+                "choose with --top or --min-reward"
+            )
+        yield from _rows(ranking.best(least), model, ref.notify)
 
 
 async def _rank(run: AttachedRun, ranking: Ranking, bar: float) -> tuple[Path, float]:
@@ -117,15 +122,6 @@ async def _rank(run: AttachedRun, ranking: Ranking, bar: float) -> tuple[Path, f
     if highest < bar:
         raise InputError(f"no rollout is rated {bar:g} or more: the best has {highest!r}")
     return model, highest
-
-
-def _default_bar(ranking: Ranking, highest: float) -> float:
-    if (bar := ranking.bar_of_best(DEFAULT_SHARE)) is None:
-        raise InputError(
-            f"every distinct rollout is rated {highest:g}, so none is best: "
-            "choose with --top or --min-reward"
-        )
-    return bar
 
 
 def with_whole_replies(trajectory: Trajectory) -> Trajectory:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rollstream.data.messages import said, text_and_calls
 from rollstream.data.prompts import system_for
 from rollstream.engines.interface import Sampling
+from rollstream.events import Notify
 from rollstream.producers.policy.loading import Policy, open_policy
 from rollstream.producers.recorder.prompts import (
     Prompt,
@@ -17,7 +18,6 @@ from rollstream.producers.recorder.prompts import (
 )
 from rollstream.producers.recorder.turn_tree import Node
 from rollstream.producers.recorder.turns import record_turn
-from rollstream.runs.attach import Notify
 from rollstream.schemas.conversations import Message
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe

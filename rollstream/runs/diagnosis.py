@@ -27,10 +27,6 @@ def role_state(health: Health, role: str) -> str:
     return "up" if any(each.ready for each in alive) else "starting"
 
 
-def bottleneck(health: Health, recipe: Recipe) -> str:
-    return diagnose(health, recipe).text
-
-
 def diagnose(health: Health, recipe: Recipe) -> Diagnosis:
     if health.stop is not None:
         return Diagnosis(f"the run is over ({health.stop.outcome}): {health.stop.message}")

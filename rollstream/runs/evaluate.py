@@ -12,11 +12,6 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Evaluation
 
 
-async def evaluate_model(recipe: Recipe) -> Evaluation:
-    """Measures the recipe's own model, which is version 0."""
-    return await _measure(recipe, None)
-
-
 async def evaluate_version(
     ref: RunRef, version: int | str | None, overrides: Overrides
 ) -> Evaluation:
@@ -28,10 +23,11 @@ async def evaluate_version(
         raise InputError(f"the run's versions do not fit another {change}")
     if holds_out_other_rows(found.recipe, recipe):
         ref.notify(f"warning: {OTHER_HOLDOUT}")
-    return await _measure(recipe, found)
+    return await evaluate_model(recipe, found)
 
 
-async def _measure(recipe: Recipe, found: FoundVersion | None) -> Evaluation:
+async def evaluate_model(recipe: Recipe, found: FoundVersion | None = None) -> Evaluation:
+    """Measures that version, or else the recipe's own model, which is version 0."""
     if not recipe.data.has_eval:
         raise InputError("there is nothing to evaluate on: add data.eval=FILE")
     async with open_harness(recipe) as harness:

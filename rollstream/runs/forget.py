@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rollstream.events import Notify
 from rollstream.images.markers import around_markers
 from rollstream.images.store import ImageStore
 from rollstream.log.erasure import erase_groups, erase_turns
@@ -17,7 +18,7 @@ from rollstream.log.positions import open_conversations_from
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import FLOW, Topic
 from rollstream.producers.gateway.conversation_store import ConversationStore
-from rollstream.runs.attach import AttachedRun, Notify, RunRef, attach
+from rollstream.runs.attach import AttachedRun, RunRef, attach
 from rollstream.runs.replay.lineage import descends_from, original_parent, possible_forks
 from rollstream.schemas.conversations import ConversationRecord, Milestone, Session, Turn
 from rollstream.schemas.errors import InputError, RollstreamError

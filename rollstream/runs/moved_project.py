@@ -1,10 +1,10 @@
 """Finding a run's model and other files again, when no recipe says where they have gone."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from rollstream.events import Notify
 from rollstream.log.control import logged_inputs
 from rollstream.log.run_log import RunLog
 from rollstream.runs import fingerprints
@@ -18,7 +18,7 @@ _REWARDS = {"reward.function", "reward.group", "environment.function"}
 _CHECKED = {"model.path", "model.chat_template", *_REWARDS}
 
 
-async def found_again(log: RunLog, recipe: Recipe, notify: Callable[[str], None]) -> Recipe:
+async def found_again(log: RunLog, recipe: Recipe, notify: Notify) -> Recipe:
     """The recipe, with the new places of those of its files that have moved together."""
     lost = {key: path for key, path in local_paths(recipe).items() if not os.path.exists(path)}
     if not lost:

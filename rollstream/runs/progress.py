@@ -80,8 +80,8 @@ class Reporter:
         match metric.name:
             case "ready":
                 self._on_ready(metric.role, metric.message)
-            case "unrecorded":
-                self._on_unrecorded(values)
+            case "unrecorded" if lost := values["broker_down"]:
+                self.notice(f"warning: {lost:.0f} turns went unrecorded while the broker was away")
             case "heartbeat" if self.recipe.data.has_tasks:
                 self._break_a_silence()
             case "notice":
@@ -115,36 +115,27 @@ class Reporter:
         return shlex.quote(min(os.path.relpath(path), str(path), key=len))
 
     def _on_ready(self, role: str, address: str) -> None:
-        if role == "gateway":
-            self._on_gateway(address)
-        elif role == "trainer" and not (self.recipe.data.has_tasks or self.recipe.online):
-            topic = f"{self.recipe.run.name}.{Topic.TRAJECTORIES}"
-            self.emit(
-                "ready", f"trainer is ready, and waits for outside producers on {topic}", role
-            )
+        recipe, line = self.recipe, f"{role} is ready"
+        has_outside_agents = recipe.online or (recipe.agent and recipe.agent.remote)
+        if role in ("gateway", "sglang"):
+            line += f" at {address}"
+        if role == "trainer" and not (recipe.data.has_tasks or recipe.online):
+            line += f", and waits for outside producers on {recipe.run.name}.{Topic.TRAJECTORIES}"
+        if role == "gateway" and has_outside_agents:
+            self.emit("ready", f"{line}, and waits for agents", role)
+            self._explain_gateway(address)
         else:
-            self.emit(
-                "ready", f"{role} is ready" + (f" at {address}" if role == "sglang" else ""), role
-            )
+            self.emit("ready", line, role)
 
-    def _on_gateway(self, url: str) -> None:
-        recipe, folder = self.recipe, self._folder
-        waits = recipe.online or (recipe.agent and recipe.agent.remote)
-        line = f"gateway is ready at {url}" + (", and waits for agents" if waits else "")
-        self.emit("ready", line, "gateway")
-        if waits and "gateway" not in self._warned:
-            self._warned.add("gateway")
-            self.emit("detail", f"  base_url: {url}/v1")
-            self.emit("detail", f"  api_key:  make one with `rollstream key {folder} NAME`")
-            if recipe.online:
-                self.emit(
-                    "detail",
-                    f"  then rate the latest conversation with `rollstream rate {folder} 1`",
-                )
-
-    def _on_unrecorded(self, counts: Counter[str]) -> None:
-        if outage := counts["broker_down"]:
-            self.notice(f"warning: {outage:.0f} turns went unrecorded while the broker was away")
+    def _explain_gateway(self, url: str) -> None:
+        if "gateway" in self._warned:
+            return
+        self._warned.add("gateway")
+        self.emit("detail", f"  base_url: {url}/v1")
+        self.emit("detail", f"  api_key:  make one with `rollstream key {self._folder} NAME`")
+        if self.recipe.online:
+            command = f"rollstream rate {self._folder} 1"
+            self.emit("detail", f"  then rate the latest conversation with `{command}`")
 
     def _step_line(self, step: Counter[str]) -> str:
         """A step's line. Reward and drops cover all rollouts that finished since the last one."""

@@ -8,10 +8,11 @@ from functools import partial
 from rollstream.config.loading import override_recipe
 from rollstream.consumers.sinks.forwarder import MetricsForwarder, SinkThread
 from rollstream.consumers.sinks.sink import Points, Sink, Source, open_sink
+from rollstream.events import Notify
 from rollstream.log.control import read_control, wait_for_stop
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.runs.attach import AttachedRun, Notify, RunRef
+from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Start

@@ -13,7 +13,7 @@ from rollstream.log.run_log import process_name
 from rollstream.log.topics import Topic
 from rollstream.roles import process_counts
 from rollstream.runs.attach import AttachedRun
-from rollstream.runs.diagnosis import bottleneck, role_state
+from rollstream.runs.diagnosis import diagnose, role_state
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Weights
@@ -94,7 +94,7 @@ def summary(health: Health, recipe: Recipe) -> dict[str, Any]:
         "version": health.steps[-1].version if health.steps else 0,
         "steps": _planned_steps(health, recipe),
         "roles": roles,
-        "bottleneck": bottleneck(health, recipe),
+        "bottleneck": diagnose(health, recipe).text,
     }
 
 

@@ -17,10 +17,7 @@ from rollstream.log.login import find_password
 from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
 from rollstream.model.accelerator import COLLECTIVE_PREFIXES, has_a_driver, kind_for
-from rollstream.planning.gpus import (
-    describe,
-    local_assignments,
-)
+from rollstream.planning.gpus import describe, local_assignments
 from rollstream.planning.placement import DEFAULT_ENV, inherited_env, place, role_command
 from rollstream.processes.children import Child, Children
 from rollstream.processes.fork_server import ForkServer
@@ -125,7 +122,7 @@ class Launcher:
         return [
             start(
                 role,
-                each.command(str(folder.path), *self._overrides(role, each.index)),
+                role_command(role, str(folder.path), *self._overrides(role, each.index)),
                 log=folder.logs / f"{role}-{each.index}.log",
                 env=each.env | self._local_env(role, each.env, each.index),
             )
@@ -173,15 +170,8 @@ class Launcher:
         request, settings = self.requests[role], self._recipe.scheduler
         if settings.type == "ray":
             sizes = map(str, (request.tasks, request.cpus, request.gpus))
-            return [
-                sys.executable,
-                "-P",
-                "-m",
-                "rollstream.runtime.ray_tasks",
-                settings.address,
-                *sizes,
-                role,
-            ]
+            program = [sys.executable, "-P", "-m", "rollstream.runtime.ray_tasks"]
+            return [*program, settings.address, *sizes, role]
         flags = [
             f"--job-name={self._recipe.run.name}.{role}",
             f"--nodes=1-{request.tasks}",

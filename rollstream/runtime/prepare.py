@@ -1,15 +1,20 @@
-"""What happens once before any role starts, alike for `up`, Compose and Python."""
+"""What happens before any role starts, alike for `up`, Compose and Python. `check` is a dry run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from rollstream.events import Notify
 from rollstream.log.run_log import RunLog
-from rollstream.planning.checks.drivers import require_usable_gpus
+from rollstream.planning.checks.cluster import check_cluster
 from rollstream.planning.checks.lora_settings import complete_lora
-from rollstream.planning.checks.preflight import RunInputs, read_inputs
+from rollstream.planning.checks.preflight import RunInputs, check_synthesis, read_inputs
+from rollstream.planning.checks.prompts import describe_prompts
 from rollstream.planning.checks.user_code import check_user_code
-from rollstream.planning.memory.fitting import fitted
+from rollstream.planning.gpus import require_usable_gpus
+from rollstream.planning.memory.fitting import fit, fitted, longest_rollout
+from rollstream.planning.memory.machine import Machine
+from rollstream.planning.summary import describe_synthesis, describe_training
 from rollstream.roles import local_roles
 from rollstream.runs import fingerprints
 from rollstream.runtime.launcher import Launcher
@@ -75,3 +80,38 @@ async def begin(log: RunLog, run: Prepared, notify: Notify, fresh_hint: str) -> 
     else:
         folder.save_recipe(recipe)
     return stop is None
+
+
+def check_recipe(recipe: Recipe, notify: Notify) -> Iterator[tuple[str, str]]:
+    """Yields each label and text of the plan once it is known, since a later check may raise."""
+    recipe = with_begun_defaults(recipe)
+    if recipe.synth:
+        check_synthesis(recipe, notify)
+        yield from describe_synthesis(recipe, recipe.synth).items()
+    else:
+        yield from _check_training(recipe, notify)
+    yield from check_cluster(recipe, notify)
+
+
+def _check_training(recipe: Recipe, notify: Notify) -> Iterator[tuple[str, str]]:
+    inputs = read_inputs(recipe, notify)
+    recipe = complete_lora(recipe, inputs.tasks)
+    check_user_code(recipe)
+    for model in recipe.model_paths:
+        if Path(model).is_dir():
+            fetch_model(model)
+    require_usable_gpus(recipe, local_roles(recipe))
+    from rollstream.planning.checks.models import require_loadable  # imports torch
+
+    require_loadable(recipe)
+    plan = describe_training(recipe, inputs)
+    prompts, longest = describe_prompts(recipe, inputs)
+    yield from (plan | prompts).items()
+    found = fit(recipe, longest_rollout(recipe, inputs, longest), Machine.here(recipe))
+    yield from (("memory", line) for line in found.lines)
+    if found.chosen:
+        yield "chosen", found.chosen
+    for warning in found.warnings:
+        notify(f"warning: {warning}")
+    found.require_room()
+    yield from (("placement", line) for line in Launcher(found.recipe).placement())

@@ -12,7 +12,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollstream.planning.placement import DEFAULT_ENV, role_command
-from rollstream.processes.exits import report
+from rollstream.processes.exits import exit_code_of
 from rollstream.runtime.handover import end_with_input
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.user_input import one_line
@@ -78,7 +78,4 @@ def run(address: str, tasks: int, cpus: int, gpus: float, role: str) -> int:
 
 if __name__ == "__main__":
     _, address, tasks, cpus, gpus, role = sys.argv
-    try:
-        sys.exit(run(address, int(tasks), int(cpus), float(gpus), role))
-    except RollstreamError as error:
-        sys.exit(report(error))
+    sys.exit(exit_code_of(lambda: run(address, int(tasks), int(cpus), float(gpus), role)))

@@ -1,4 +1,4 @@
-"""Which run a recipe means, and whether that run may go on with it."""
+"""Which run a recipe means, and whether that run may go on with it and with its store."""
 
 import asyncio
 import itertools
@@ -6,23 +6,31 @@ import os
 import re
 import socket
 import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
 
 from rollstream.config.loading import flatten
 from rollstream.events import Notify
+from rollstream.log.broker import stored_cluster_id
 from rollstream.log.cluster import Cluster
 from rollstream.log.control import BASE_MODEL, begin_run, logged_recipe, read_control
 from rollstream.log.health import HEARTBEAT_SECONDS, SILENT_SECONDS
+from rollstream.log.history import run_files
 from rollstream.log.repair import repair_log
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.runs.fingerprints import OTHER_HOLDOUT, changes, holds_out_other_rows, log_changes
 from rollstream.runtime.seen_ends import save_ends, seen_ends, with_sinks_places
-from rollstream.runtime.store_claim import claim_store, require_moved_store
+from rollstream.schemas.base import Part
 from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS
 from rollstream.schemas.recipe.moves import moved_like
-from rollstream.schemas.records import Metric, Stop
+from rollstream.schemas.records import Metric, Stop, Weights
+from rollstream.store.client import StoreClient
 from rollstream.store.folders import weight_folders
 from rollstream.store.run_folder import RunFolder
 
@@ -64,9 +72,9 @@ async def begin_or_resume(
     """Logs the recipe, and says what has changed. Returns the stop of a finished run instead."""
     await _refuse_if_up_elsewhere(log, folder)
     if begun := (await read_control(log))[0]:
-        await require_moved_store(log, logged_recipe(begun), recipe)
+        await _require_moved_store(log, logged_recipe(begun), recipe)
         if logged_recipe(begun).store.uri:
-            await claim_store(log, recipe, folder)
+            await _claim_store(log, recipe, folder)
     await repair(log, recipe, folder, notify)
     start, _, _ = await read_control(log)
     if start is None and weight_folders(folder.path).root.exists():
@@ -85,7 +93,7 @@ async def begin_or_resume(
             notify(f"warning: it was trained with other settings: {', '.join(keys)}")
         return finished
     if start is None:
-        await claim_store(log, recipe, folder)
+        await _claim_store(log, recipe, folder)
     else:
         for key, (was, now) in _changed_keys(logged_recipe(start), recipe).items():
             notify(f"{key} has changed from {was} to {now}")
@@ -143,3 +151,41 @@ async def _refuse_if_up_elsewhere(log: RunLog, folder: RunFolder) -> None:
                 f"the run {log.name!r} is already up in {beat.message} (process {beat.process}): "
                 "stop it, or set another run.name"
             )
+
+
+class _Owner(Part):
+    format: Literal[1] = 1
+    folder: Path
+
+
+async def _require_moved_store(log: RunLog, was: Recipe, now: Recipe) -> None:
+    """Refuses another `store.uri`, unless the run's newest version has moved there."""
+    if None in (was.store.uri, now.store.uri) or was.store.uri == now.store.uri:
+        return
+    if event := await log.newest(Topic.WEIGHTS, Weights):
+        files = await run_files(log, now)
+        if not await asyncio.to_thread(files.weights.holding, [event.uri]):
+            raise CannotResume(
+                f"store.uri was {was.store.uri}, and {now.store.uri} lacks the run's version "
+                f"{event.version}: move the store's files there, or"
+            )
+
+
+async def _claim_store(log: RunLog, recipe: Recipe, folder: RunFolder) -> None:
+    """Refuses a copy of a run's folder. Each has its own log, and deletes the other's files."""
+    if recipe.store.uri is None or recipe.kafka.bootstrap is not None:
+        return
+    bucket, uri = StoreClient(recipe.store), f"{(await run_files(log, recipe)).place}/owner.json"
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError, ValidationError):
+        owner = _Owner.model_validate_json(await asyncio.to_thread(bucket.read, uri))
+        other = RunFolder(owner.folder)
+        if other.path.samefile(folder.path):
+            return
+        is_copy = stored_cluster_id(other.kafka) == stored_cluster_id(folder.kafka)
+        if is_copy and other.recipe().store.uri == recipe.store.uri:
+            raise CannotResume(
+                f"{folder.path} is a copy of {other.path}, and the two would delete each other's "
+                f"versions in {recipe.store.uri}: resume that one, or delete or rename it, or"
+            )
+    owner = _Owner(folder=folder.path.resolve())
+    await asyncio.to_thread(bucket.write, uri, owner.model_dump_json().encode())

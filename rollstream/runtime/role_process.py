@@ -28,13 +28,12 @@ from rollstream.log.repair import repair_log
 from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog
 from rollstream.log.security import Security
 from rollstream.log.topics import Topic, create_topics
-from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.checks.lora_settings import complete_lora
-from rollstream.planning.gpus import limit_memory
-from rollstream.planning.placement import place_node
+from rollstream.planning.gpus import limit_memory, require_usable_gpus
+from rollstream.planning.placement import place_node, role_command
 from rollstream.processes.children import Children
 from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.processes.library_logs import keep_warnings
+from rollstream.processes.log_files import keep_warnings
 from rollstream.roles import ROLES, outlasts_failure, process_counts
 from rollstream.runs import fingerprints
 from rollstream.runtime.handover import Handover
@@ -240,7 +239,7 @@ async def _launch_ranks(recipe: Recipe, arguments: list[str], handover: Handover
     async with Children.open(grace=10) as ranks:
         for rank in place_node(recipe):
             feed = handover.line() if handover else None
-            ranks.start("trainer", rank.command(*arguments), env=rank.env, feed=feed)
+            ranks.start("trainer", role_command("trainer", *arguments), env=rank.env, feed=feed)
         ended = await ranks.first_exit()
     if (code := ended.process.returncode or 0) < 0:
         raise ended.failure()

@@ -14,7 +14,7 @@ from rollstream.log.health import HEARTBEAT_SECONDS, read_health
 from rollstream.log.run_log import RunLog
 from rollstream.processes.children import Children
 from rollstream.roles import may_idle, process_counts
-from rollstream.runs.diagnosis import bottleneck
+from rollstream.runs.diagnosis import diagnose
 from rollstream.runs.progress import LogFeed, Reporter
 from rollstream.runtime.launcher import Launcher
 from rollstream.runtime.resume import repair
@@ -34,18 +34,16 @@ _QUEUE_SECONDS = 60
 
 
 async def run_roles(
-    recipe: Recipe,
-    folder: RunFolder,
-    log: RunLog,
-    broker: Broker | None,
-    progress: Reporter,
-    launcher: Launcher,
+    recipe: Recipe, log: RunLog, broker: Broker | None, progress: Reporter, launcher: Launcher
 ) -> Stop:
     """Runs the roles until the run stops. Starts all again if the broker loses its last writes."""
+    folder = RunFolder(recipe.run.folder)
     async with sinks_beside(recipe, folder, progress.notice), AsyncExitStack() as stack:
         while True:
             try:
-                stop = await _run_once(recipe, folder, log, broker, progress, launcher)
+                async with LogFeed.open(log) as feed, Children.open(_ROLE_STOP_SECONDS) as children:
+                    session = _Session(recipe, log, broker, progress, launcher, children)
+                    stop = await session.run(feed)
             except TailLost as error:
                 progress.notice(f"{error}: starting every role again")
                 # The old producer's sequence numbers are ahead of the log too.
@@ -55,42 +53,8 @@ async def run_roles(
                     return finished
             else:
                 with suppress(TailLost):  # the next `up` repairs it
-                    await _note_ends_if_reachable(log, folder, recipe)
+                    await session.note_ends_if_reachable()
                 return stop
-
-
-async def _run_once(
-    recipe: Recipe,
-    folder: RunFolder,
-    log: RunLog,
-    broker: Broker | None,
-    progress: Reporter,
-    launcher: Launcher,
-) -> Stop:
-    async with LogFeed.open(log) as watch, Children.open(_ROLE_STOP_SECONDS) as children:
-        session = _Session(recipe, folder, log, progress, children, broker, launcher)
-        watch.listeners += [progress.show, session.hear]
-        try:
-            stop = await first_to_end(session.run(), wait_for_stop(log), watch.follow())
-        except TailLost:
-            raise
-        except RollstreamError as error:
-            await _note_ends_if_reachable(log, folder, recipe)  # a lost tail may be the cause
-            if not session.can_go_on_serving or (isinstance(error, InputError) and not session.url):
-                raise
-            stop = Stop(outcome="failed", message=str(error))
-        if stop.outcome == "failed" and session.can_go_on_serving:
-            await first_to_end(session.serve_only(stop.message), repeat_forever(watch.follow))
-        await watch.drain()
-        return stop
-
-
-async def _note_ends_if_reachable(log: RunLog, folder: RunFolder, recipe: Recipe) -> None:
-    try:
-        await asyncio.wait_for(note_ends(log, folder, recipe), HEARTBEAT_SECONDS)
-    except (RollstreamError, TimeoutError) as error:
-        if isinstance(error, TailLost):
-            raise
 
 
 class _Session:
@@ -99,29 +63,25 @@ class _Session:
     def __init__(
         self,
         recipe: Recipe,
-        folder: RunFolder,
         log: RunLog,
-        progress: Reporter,
-        children: Children,
         broker: Broker | None,
+        progress: Reporter,
         launcher: Launcher,
+        children: Children,
     ) -> None:
-        self._launcher = launcher
-        self._recipe = recipe
-        self._folder = folder
-        self._log = log
-        self._progress = progress
+        self._recipe, self._log, self._progress, self._launcher = recipe, log, progress, launcher
+        self._folder = RunFolder(recipe.run.folder)
         self._last_step = time.monotonic()
-        self.url: str | None = None
-        """The gateway's, once it serves."""
-        self._gateway_failed = False
+        self._gateway_url: str | None = None
+        self._can_serve = recipe.online
+        """Whether the gateway would outlast a failure, even if it is still starting."""
         self._queued: set[Unit] = set()
         self._patience = 12 if recipe.online else 1  # ratings are rare
         self._roles = [
             Unit(
                 role,
                 children,
-                partial(launcher.start, role, index, children, folder, log.cluster.bootstrap),
+                partial(launcher.start, role, index, children, self._folder, log.cluster.bootstrap),
                 may_idle=may_idle(role, recipe),
             )
             for role, count in process_counts(recipe).items()
@@ -133,7 +93,31 @@ class _Session:
             units.insert(0, Unit("broker", broker.children, broker.start, running, reports=False))
         self._supervisor = Supervisor(units, recipe.run, progress.notice, self._publish)
 
-    async def run(self) -> Stop:
+    async def run(self, feed: LogFeed) -> Stop:
+        feed.listeners += [self._progress.show, self._hear]
+        try:
+            stop = await first_to_end(self._supervise(), wait_for_stop(self._log), feed.follow())
+        except TailLost:
+            raise
+        except RollstreamError as error:
+            await self.note_ends_if_reachable()  # a lost tail may be the cause
+            if not self._can_serve or (isinstance(error, InputError) and not self._gateway_url):
+                raise
+            stop = Stop(outcome="failed", message=str(error))
+        if stop.outcome == "failed" and self._can_serve:
+            await first_to_end(self._serve_only(stop.message), repeat_forever(feed.follow))
+        await feed.drain()
+        return stop
+
+    async def note_ends_if_reachable(self) -> None:
+        try:
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                await note_ends(self._log, self._folder, self._recipe)
+        except (RollstreamError, TimeoutError) as error:
+            if isinstance(error, TailLost):
+                raise
+
+    async def _supervise(self) -> Stop:
         self._progress.emit("started", f"starting {', '.join(process_counts(self._recipe))}")
         for line in self._launcher.placement():
             self._progress.notice(line)
@@ -150,12 +134,7 @@ class _Session:
         self._publish()
         return await first_to_end(*map(self._keep_alive, self._supervisor.units))
 
-    @property
-    def can_go_on_serving(self) -> bool:
-        """Whether the gateway would outlast a failure, even if it is still starting."""
-        return self._recipe.online and not self._gateway_failed
-
-    async def serve_only(self, cause: str) -> NoReturn:
+    async def _serve_only(self, cause: str) -> NoReturn:
         """Ends all roles but those that people's agents depend on."""
         serving = [unit for unit in self._supervisor.units if unit.serves or unit.role == "broker"]
         for unit in self._roles:
@@ -177,11 +156,11 @@ class _Session:
             cause = await self._supervisor.wait_for_exit(unit)
             await self._supervisor.restart(unit, cause)
 
-    def hear(self, record: object) -> None:
+    def _hear(self, record: object) -> None:
         if isinstance(record, Metric):
             self._supervisor.hear(record)
-            if (record.role, record.name) == ("gateway", "ready") and not self.url:
-                self.url = record.message
+            if (record.role, record.name) == ("gateway", "ready") and not self._gateway_url:
+                self._gateway_url = record.message
                 self._publish()
             if record.name == "step":
                 self._last_step = time.monotonic()
@@ -189,7 +168,7 @@ class _Session:
     def _publish(self) -> None:
         require_room(self._folder.path)
         log, pids = self._log, self._supervisor.pids()
-        self._folder.publish(log.name, log.cluster.bootstrap, pids, self.url)
+        self._folder.publish(log.name, log.cluster.bootstrap, pids, self._gateway_url)
 
     async def _keep_alive(self, unit: Unit) -> Stop:
         while True:
@@ -200,7 +179,7 @@ class _Session:
             try:
                 await self._supervisor.restart(unit, cause)
             except RollstreamError:
-                self._gateway_failed = unit.serves
+                self._can_serve &= not unit.serves
                 raise
 
     async def _guard_disk(self) -> NoReturn:
@@ -225,5 +204,5 @@ class _Session:
             self._mention_the_queue()
             if (idle := time.monotonic() - self._last_step) > _STALL_SECONDS * self._patience:
                 self._last_step = time.monotonic()
-                why = bottleneck(await read_health(self._log), self._recipe)
+                why = diagnose(await read_health(self._log), self._recipe).text
                 self._progress.notice(f"no step for another {idle / 60:.0f} minutes: {why}")

@@ -28,9 +28,7 @@ from rollstream.log.ports import LOOPBACK, free_ports
 from rollstream.log.run_log import RunLog
 from rollstream.model.device import memory_of, pick_device
 from rollstream.model.precision import pick_dtype
-from rollstream.planning.checks.models import skeleton_of
 from rollstream.planning.memory.sglang import TOKENS_ON_A_CPU, memory_flags
-from rollstream.planning.memory.sizes import Sizes
 from rollstream.planning.placement import ALLOCATOR_SETTINGS
 from rollstream.processes.children import Children
 from rollstream.runtime.addresses import own_address
@@ -108,10 +106,7 @@ def server_command(
         flags |= {"--attention-backend": "torch_native", "--max-total-tokens": TOKENS_ON_A_CPU}
         env["SGLANG_USE_CPU_ENGINE"] = "1"
     elif share < 1:
-        sizes = Sizes.of(
-            skeleton_of(str(model), trusted=recipe.model.trust_remote_code), recipe.lora
-        )
-        flags |= memory_flags(recipe, sizes, dtype.itemsize, memory_of(device))
+        flags |= memory_flags(recipe, model, dtype.itemsize, memory_of(device))
     elif share > 1 and not recipe.sglang.sets_layout:
         flags["--tp-size"] = int(share)
     if recipe.gateway and has_package(python.parents[1], "llguidance") and _takes_grammars(model):

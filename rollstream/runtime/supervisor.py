@@ -60,7 +60,10 @@ class Unit:
         self.silence = dict.fromkeys(names if self.reports else [], 0.0)
 
     def owns(self, process: str) -> bool:
-        """Whether a process is a member, or the remote one that a member stands in for."""
+        """Whether a process is a member, or the remote one that a member stands in for.
+
+        A remote process is known from its first heartbeat on: until then it may be queued.
+        """
         launch = process.partition("@")[2]
         return process in self.silence or any(each.launch == launch for each in self.members)
 

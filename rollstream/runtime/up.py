@@ -15,7 +15,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.planning.checks.preflight import with_gateway_port
 from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.processes.library_logs import keep_warnings
+from rollstream.processes.log_files import keep_warnings
 from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.before_after import before_and_after
@@ -38,8 +38,8 @@ class FinishedRun(NamedTuple):
     has_versions: bool
 
 
-def up(recipe: Recipe, listener: Listener, *, fresh: bool, fresh_hint: str) -> FinishedRun:
-    """Raises the cause if the run fails. It handles signals, so it needs the main thread."""
+def run_to_end(recipe: Recipe, listener: Listener, fresh: bool, fresh_hint: str) -> FinishedRun:
+    """Runs until the run ends, and raises the cause of a failure. Signals need the main thread."""
     progress = Reporter(recipe, listener)
     run = prepare(recipe, progress.notice, fresh=fresh)
     if recipe.kafka.bootstrap is None:
@@ -85,7 +85,7 @@ async def _run(
         if has_work:
             folder.publish(log.name, bootstrap, {"broker": [broker.pid]} if broker else {})
             async with _dashboard(AttachedRun(log, recipe, is_up=lambda: True), progress):
-                stop = await run_roles(recipe, folder, log, broker, progress, launcher)
+                stop = await run_roles(recipe, log, broker, progress, launcher)
             if stop.outcome == "failed":
                 raise RollstreamError(stop.message)
             progress.emit("finished", stop.message)

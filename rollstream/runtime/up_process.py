@@ -12,8 +12,9 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from rollstream.processes.exits import INTERRUPTED
 from rollstream.runtime.handover import end_with_input
-from rollstream.runtime.up import up
+from rollstream.runtime.up import run_to_end
 from rollstream.schemas.errors import InputError, RollstreamError
 
 
@@ -24,9 +25,9 @@ def serve(parent: Connection) -> None:
 
     try:
         recipe, fresh = parent.recv()
-        up(recipe, send, fresh=fresh, fresh_hint="pass fresh=True")
+        run_to_end(recipe, send, fresh, fresh_hint="pass fresh=True")
     except KeyboardInterrupt:
-        pass
+        sys.exit(INTERRUPTED)
     except (RollstreamError, OSError) as error:
         kind = InputError if isinstance(error, InputError) else RollstreamError
         send(kind(str(error)))

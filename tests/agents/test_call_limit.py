@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from rollstream.algorithms.advantages import with_lowest_rewards
-from rollstream.cli.commands import trial
+from rollstream.cli.commands import trying
 from rollstream.consumers.grouper.group import OpenGroup, close_group
 from rollstream.data import training_tasks
 from rollstream.planning.trial import trial_group
@@ -119,7 +119,7 @@ def test_try_shows_an_answer_that_is_a_call(capsys):
     call = {"function": {"name": "final_result", "arguments": {"response": 4}}}
     transcript = [user("2 + 2?"), {"role": "assistant", "content": "", "tool_calls": [call]}]
     finished = [FinishedRollout(trajectory(), transcript)]
-    trial.show_group(trial_group(0, Task(row={}, source="row 1"), finished, recipe()))
+    trying.show_group(trial_group(0, Task(row={}, source="row 1"), finished, recipe()))
     assert f"1.00  {json.dumps(call['function'])}" in capsys.readouterr().out
 
 
@@ -128,7 +128,7 @@ async def test_try_has_a_small_limit_and_says_what_becomes_of_each_turn(bench, c
     async with local_rollouts(settings, bench.policy(len_of), debugging=True, say=print) as run:
         for number, task in enumerate(training_tasks(settings)):
             finished = [await run(Job(task, f"ticket-{number}", 1, 0))]
-            trial.show_group(trial_group(number, task, finished, settings))
+            trying.show_group(trial_group(number, task, finished, settings))
     output = capsys.readouterr().out
     for words in (
         "the end of the context, with no reward]\n          all 16 turns would be trained",

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -54,6 +55,18 @@ def test_what_the_checks_refuse_is_raised_by_start(recipe):
     recipe["reward"]["function"] = lambda reply: 1
     with pytest.raises(rollstream.InputError, match=r"test_training.py:\d+: a reward takes \(task"):
         rollstream.start(recipe)
+
+
+@pytest.mark.integration
+def test_a_run_that_another_program_stops_does_not_pass_for_finished(recipe):
+    def terminate(event):
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if "rollstream.runtime.up_process" in child.cmdline():
+                    child.terminate()
+
+    with pytest.raises(rollstream.RollstreamError, match="a signal has stopped the run"):
+        rollstream.train(recipe, on_event=terminate)
 
 
 @pytest.mark.slow

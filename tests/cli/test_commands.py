@@ -89,7 +89,7 @@ def test_the_parser_knows_every_topic():
 
 def test_light_commands_and_roles_import_no_torch():
     modules = ["cli.main", "cli.commands.watch"]
-    modules += ["cli.commands.up", "cli.commands.role"]
+    modules += ["cli.commands.starting", "cli.commands.role"]
     modules += [
         "consumers.grouper.grouper",
         "consumers.masker.masker",

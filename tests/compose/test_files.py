@@ -15,8 +15,13 @@ from rollstream.log.login import find_password, read_properties
 from rollstream.planning.checks.preflight import read_inputs
 from rollstream.planning.memory.machine import Machine
 from rollstream.roles import ROLES, process_counts
-from rollstream.runtime.compose import logins, sglang
-from rollstream.runtime.compose.gpus import assigned_gpus, fitted_to_containers
+from rollstream.runtime.compose import logins
+from rollstream.runtime.compose.gpus import (
+    assigned_gpus,
+    describe_server,
+    fitted_to_containers,
+    server_admin_key,
+)
 from rollstream.schemas.recipe.keys import KEYS
 from tests.support.compose.dockerfile import ROOT, copy_context, final_image
 from tests.support.compose.model import GPU, copy_checkout, expand
@@ -169,7 +174,7 @@ def test_every_command_parses_and_every_role_of_its_recipe_has_a_service(service
     recipe = recipe_of(services, checkout)
     assert recipe.warnings() == []
     assert str(recipe.run.folder) == f"/data/runs/{recipe.run.name}"
-    runs = [each for each in commands(services).values() if each["module"] == "run"]
+    runs = [each for each in commands(services).values() if each["command"] == "run"]
     assert {"gateway", *process_counts(recipe)} <= {each["role"] for each in runs}
     for each in runs:
         assert all(KEYS[override.partition("=")[0]].per_host for override in each["overrides"])
@@ -241,19 +246,19 @@ def test_prepare_divides_the_gpus_that_the_containers_see(gpu, prepared):
 
 def test_sglang_is_started_for_the_recipes_adapter(prepared, tmp_path):
     with_lora = override_recipe(prepared, ["lora.rank=8"])
-    sglang.describe_server(with_lora, Path(prepared.model.path))
+    describe_server(with_lora, Path(prepared.model.path))
     assert re.search("--enable-lora .* --max-lora-rank 8", (tmp_path / "sglang.env").read_text())
 
 
 def test_sglang_gets_the_recipes_model_and_the_followers_key(gpu, prepared, tmp_path):
-    sglang.describe_server(prepared, model := Path(prepared.model.path))
-    (key,) = sglang.admin_key().values()
-    sglang.describe_server(prepared, model)
+    describe_server(prepared, model := Path(prepared.model.path))
+    (key,) = server_admin_key().values()
+    describe_server(prepared, model)
     config = tmp_path / "sglang.yaml"
     for file in (tmp_path / "sglang.env", config):
         assert file.stat().st_mode & 0o777 == 0o600
     api_key = (prepared.run.folder / "sglang.key").read_text().strip()
-    assert config.read_text() == f'{{"api-key": "{api_key}"}}'
+    assert config.read_text() == f'{{"api-key": "{api_key}"}}\n'
 
     (python := tmp_path / "python3").write_text(
         '#!/bin/sh\nprintf "%s\\n" "$SGLANG_ADMIN_API_KEY" "$@"'

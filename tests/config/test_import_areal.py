@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rollstream.cli.commands.import_areal import command
+from rollstream.cli.commands.writing import import_areal as command
 from rollstream.config.loading import flatten, load_recipe
 from rollstream.schemas.errors import InputError
 from tests.support.areal import CONFIG

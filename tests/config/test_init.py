@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rollstream.cli.commands import check, init
+from rollstream.cli.commands import trying, writing
 from rollstream.config.loading import flatten, load_recipe
 from rollstream.data import demonstration, evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.examples import UnfitRow
@@ -35,12 +35,12 @@ def started(rows, name="rows.jsonl", model=None, **flags):
         pq.write_table(pa.Table.from_pylist(rows), name)
     else:
         Path(name).write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
-    init.command(Path("new/my task"), Path(name), model and str(model), **flags)
+    writing.init(Path("new/my task"), Path(name), model and str(model), **flags)
     return load_recipe(Path("new/my task/recipe.yaml"))
 
 
 def test_without_data_it_writes_the_quickstart():
-    init.command(Path("mine"), None, None)
+    writing.init(Path("mine"), None, None)
     ours = flatten(load_recipe(Path("mine/recipe.yaml")))
     theirs = flatten(load_recipe(EXAMPLES / "quickstart.yaml"))
     differing = {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
@@ -61,7 +61,7 @@ def test_a_table_of_sums_gets_the_maths_reward(tiny_model, capsys):
     number = tasks[0].row["Id"]
     assert prompt_messages(tasks[0], recipe.data)[0]["content"].startswith(f"what is {number} + 1?")
     assert maths.reward(tasks[0].row, turns("?", str(number + 1))) == 1
-    check.command(Path("new/my task/recipe.yaml"), [])
+    trying.check(Path("new/my task/recipe.yaml"), [])
 
 
 @pytest.mark.integration
@@ -84,7 +84,7 @@ def test_a_table_of_sums_gets_the_maths_reward(tiny_model, capsys):
 )
 def test_the_columns_pick_the_algorithm_and_check_passes(row, algorithm, tiny_model):
     assert started([row] * 3, "rows.parquet", tiny_model).algorithm == algorithm
-    check.command(Path("new/my task/recipe.yaml"), [])
+    trying.check(Path("new/my task/recipe.yaml"), [])
 
 
 @pytest.mark.parametrize("odd", ["n/a", "#DIV/0!", "NaN", "(4)", "4-"])
@@ -120,7 +120,7 @@ def test_a_reward_of_the_users_own_is_written_and_works(row, better, worse, tiny
     assert recipe.algorithm == "grpo" and recipe.reward.function.endswith("task/reward.py:reward")
     assert reward(task.row, turns("?", better)) > reward(task.row, turns("?", worse))
     assert reward(task.row, turns("?", f"<think>{better}")) == 0
-    check.command(Path("new/my task/recipe.yaml"), [])
+    trying.check(Path("new/my task/recipe.yaml"), [])
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_an_empty_row_is_passed_over_unless_it_alone_is_held_out(tiny_model):
         except InputError as error:
             refused.append(str(error).replace(f"rows.jsonl:{empty + 1}", "ROW"))
         else:
-            check.command(Path("new/my task/recipe.yaml"), [])
+            trying.check(Path("new/my task/recipe.yaml"), [])
     assert refused == [
         "ROW: the answer is empty, which leaves no usable row that is held out: "
         "mend or remove such rows"

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rollstream.cli.commands import init
+from rollstream.cli.commands import writing
 from rollstream.config.loading import load_recipe
 from rollstream.config.starter.labels import labels_among
 from rollstream.data import evaluation_tasks, prompt_messages, training_tasks
@@ -22,7 +22,7 @@ def here(tmp_path, monkeypatch):
 def started(rows, name="rows.jsonl", **flags):
     if rows:
         Path(name).write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
-    init.command(Path("new"), Path(name), None, **flags)
+    writing.init(Path("new"), Path(name), None, **flags)
     return load_recipe(Path("new/recipe.yaml"))
 
 

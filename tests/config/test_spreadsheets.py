@@ -1,7 +1,7 @@
 import openpyxl
 import pytest
 
-from rollstream.cli.commands import check, init
+from rollstream.cli.commands import trying, writing
 
 ROWS = [["Sums"], [], ["Question", "Answer"]]
 ROWS += [[f"Où est {n} + 1 à Noël ?", "" if n == 4 else n + 1] for n in range(30)]
@@ -30,9 +30,9 @@ def write_csv(path):
 )
 def test_check_says_how_a_file_from_excel_is_read(tmp_path, tiny_model, capsys, name, write, note):
     write(tmp_path / name)
-    init.command(tmp_path / "task", tmp_path / name, str(tiny_model))
+    writing.init(tmp_path / "task", tmp_path / name, str(tiny_model))
     capsys.readouterr()
-    check.command(tmp_path / "task/recipe.yaml", [])
+    trying.check(tmp_path / "task/recipe.yaml", [])
     said = capsys.readouterr()
     assert said.err.count(note) == 1
     assert "passing over 1 of 30 rows" in said.err

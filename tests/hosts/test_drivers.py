@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from rollstream.model import nvidia
-from rollstream.planning.checks import drivers
-from rollstream.planning.checks.drivers import require_usable_gpus
 from rollstream.planning.gpu_survey import Gpu, GpuSurvey
+from rollstream.planning.gpus import require_usable_gpus
 from rollstream.schemas.errors import InputError
 from tests.support.cli import rollstream
 from tests.support.records import recipe
@@ -66,7 +65,7 @@ def machine(tmp_path, monkeypatch):
         tool = tmp_path / "bin/nvidia-smi"
         tool.write_text(TOOL.format(python=sys.executable, cards=cards, failure=failure))
         tool.chmod(0o755)
-        monkeypatch.setattr(drivers, "survey", lambda: found)
+        monkeypatch.setattr("rollstream.planning.gpus.survey", lambda: found)
 
     return install
 

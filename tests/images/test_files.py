@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from rollstream.cli.commands import check
+from rollstream.cli.commands import trying
 from rollstream.data import prompt_messages, training_tasks
 from rollstream.data.images import images_of, with_image_parts, with_markers, with_stored_images
 from rollstream.images import files
@@ -167,7 +167,7 @@ def checked(tmp_path, vision_model, monkeypatch, capsys):
     load(tmp_path, {"prompt": "what", "Image": "red.png"})
 
     def checked(*overrides):
-        check.command(tmp_path / "tiny.yaml", list(overrides))
+        trying.check(tmp_path / "tiny.yaml", list(overrides))
         return "".join(capsys.readouterr())
 
     return checked

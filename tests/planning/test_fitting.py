@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rollstream.cli.commands import check, up
+from rollstream.cli.commands import starting, trying
 from rollstream.config.loading import flatten, load_recipe
 from rollstream.log.control import portable
 from rollstream.model.accelerator import kind_for
@@ -20,8 +20,7 @@ from rollstream.planning.gpus import assign_gpus, describe
 from rollstream.planning.memory import fitting
 from rollstream.planning.memory.choosing import Chooser
 from rollstream.planning.memory.machine import Machine, _container_limit
-from rollstream.planning.memory.need import DEVICE_CONTEXT, GB
-from rollstream.planning.memory.sharing import Demand, divide, peak
+from rollstream.planning.memory.need import DEVICE_CONTEXT, GB, Demand, divide, peak
 from rollstream.roles import process_counts
 from rollstream.runtime import role_process as role
 from rollstream.runtime.launcher import Launcher
@@ -85,7 +84,7 @@ def test_each_one_card_recipe_fits_its_card_with_a_tenth_to_spare(
 ):
     recipe = load_recipe(GSM8K / f"{name}.yaml")
     assert recipe.model.path == SMALL
-    check.command(GSM8K / f"{name}.yaml", [*real_sizes, *overrides])
+    trying.check(GSM8K / f"{name}.yaml", [*real_sizes, *overrides])
     said, warned = capsys.readouterr()
     length = int(re.search(r"rollouts of up to ([\d,]+)", said)[1].replace(",", ""))
     assert length >= recipe.rollout.max_new_tokens + LONGEST_PROMPT
@@ -239,7 +238,7 @@ def test_ray_is_asked_for_no_gpu_of_the_maskers_own():
 
 def test_check_and_up_refuse_what_cannot_fit_a_schedulers_gpus(real_sizes):
     overrides = [*real_sizes, "scheduler.type=ray", "kafka.host=a", "gpus.memory_gb=16"]
-    for command in (check.command, lambda *given: up.command(*given, fresh=False)):
+    for command in (trying.check, lambda *given: starting.up(*given, fresh=False)):
         with pytest.raises(InputError, match=r"the trainer needs about .* a GPU has 16\.0 GB"):
             command(GSM8K / "grpo.yaml", overrides)
     assert not Path("runs").exists()

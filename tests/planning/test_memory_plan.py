@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollstream.cli.commands import check, up
+from rollstream.cli.commands import starting, trying
 from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import trained_parameters
@@ -170,7 +170,7 @@ def tiny(tmp_path, tiny_model, monkeypatch):
 
 
 def test_check_prints_the_layout_and_the_memory(tiny, capsys):
-    check.command(tiny, ["train.parallel.tensor=2"])
+    trying.check(tiny, ["train.parallel.tensor=2"])
     output = capsys.readouterr().out
     assert "on 4 rank(s) at ZeRO stage 0, tensor 2" in output
     assert "memory     4 x trainer: " in output and "on this host" in output
@@ -180,7 +180,7 @@ def test_a_model_that_cannot_be_planned_passes_check(tiny, tiny_model, capsys):
     config = shutil.copytree(tiny_model, tiny.parent / "odd") / "config.json"
     recurrent = {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 1}
     config.write_text(json.dumps(recurrent | {"vocab_size": 45, "max_position_embeddings": 512}))
-    check.command(tiny, ["model.path=./odd"])
+    trying.check(tiny, ["model.path=./odd"])
     output = capsys.readouterr().out
     assert "not planned: " in output and "the recipe is valid" in output
 
@@ -200,9 +200,9 @@ def test_check_and_up_refuse_a_layout_that_a_model_cannot_take(tiny, overrides, 
     write_model(tiny.parent / "other", "mistral")
     write_model(tiny.parent / "fp8", "llama", quantization_config={"quant_method": "fp8"})
     with pytest.raises(InputError, match=words):
-        check.command(tiny, overrides.split())
+        trying.check(tiny, overrides.split())
     with pytest.raises(InputError, match=words):
-        up.command(tiny, overrides.split(), fresh=False)
+        starting.up(tiny, overrides.split(), fresh=False)
     assert not (tiny.parent / "runs").exists()
 
 
@@ -211,9 +211,9 @@ def test_check_and_up_refuse_a_layout_that_a_model_cannot_take(tiny, overrides, 
 def test_on_a_cpu_the_checks_of_up_choose_nothing_and_import_no_torch(tiny, device):
     script = """
 import sys, pathlib
-from rollstream.cli.commands import up
+from rollstream.cli.commands import starting
 from rollstream.runtime.prepare import fit_to_this_machine, read_inputs
-recipe = up.load_recipe(pathlib.Path("tiny.yaml"), [*sys.argv[1:], "gpus.memory_gb=80"])
+recipe = starting.load_recipe(pathlib.Path("tiny.yaml"), [*sys.argv[1:], "gpus.memory_gb=80"])
 assert fit_to_this_machine(recipe, read_inputs(recipe, print), print) is recipe
 sys.exit("torch" in sys.modules)
 """

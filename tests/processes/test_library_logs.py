@@ -8,7 +8,7 @@ pytestmark = pytest.mark.integration
 
 COMPLAIN = """
 import logging, pathlib, sys
-from rollstream.processes.library_logs import keep_warnings
+from rollstream.processes.log_files import keep_warnings
 
 keep_warnings(pathlib.Path(sys.argv[1]))
 for _ in range(100):

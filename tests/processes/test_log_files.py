@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from rollstream.processes import library_logs, log_files
+from rollstream.processes import log_files
 from rollstream.processes.children import Children
 
 LIMIT = 100_000
@@ -39,7 +39,7 @@ async def test_a_flood_never_takes_a_log_past_its_limit_nor_hides_the_last_words
 
 
 def test_the_warnings_of_up_itself_are_bounded_too(tmp_path):
-    handler = library_logs._ToFile(tmp_path / "up.log")
+    handler = log_files._ToFile(tmp_path / "up.log")
     for _ in range(50):
         handler.handle(logging.makeLogRecord({"msg": "x" * 9_999}))
     assert [file.stat().st_size for file in tmp_path.iterdir()] == [LIMIT, LIMIT]

@@ -6,7 +6,7 @@ import pytest
 from rollstream.log.health import Health, Process, read_health
 from rollstream.log.topics import Topic
 from rollstream.roles import ROLES
-from rollstream.runs.diagnosis import bottleneck
+from rollstream.runs.diagnosis import diagnose
 from rollstream.runs.progress import Reporter
 from rollstream.schemas.records import Drop
 from rollstream.terminal import show_event
@@ -43,7 +43,7 @@ def health(waited=0.9, drops=(), processes=None, **lag):
     ],
 )
 def test_the_bottleneck_is_named(state, words):
-    assert words in bottleneck(state, RECIPE)
+    assert words in diagnose(state, RECIPE).text
 
 
 async def test_lag_and_health_are_read_from_the_log(log):
@@ -63,8 +63,8 @@ def test_an_agents_run_that_makes_no_step_gets_the_cause_and_the_remedy(capsys):
     with_agent = recipe(data={"train": "tasks"}, agent={"command": "true"})
     drop = Drop(group="ticket-0", stage="grouper", reason="no_signal", detail="all got 0")
     stuck = replace(health(drops=["no_signal"]), steps=[], latest_drops={"no_signal": drop})
-    assert "all got 0. The model must sometimes do better" in bottleneck(stuck, with_agent)
-    assert "whether the agent loops" in bottleneck(replace(health(), steps=[]), with_agent)
+    assert "all got 0. The model must sometimes do better" in diagnose(stuck, with_agent).text
+    assert "whether the agent loops" in diagnose(replace(health(), steps=[]), with_agent).text
     progress = Reporter(with_agent, show_event)
     for _ in range(with_agent.train.groups_per_step):
         progress.show(drop)

@@ -7,8 +7,7 @@ import pytest
 
 from rollstream.log.broker import writable_log
 from rollstream.log.topics import Topic
-from rollstream.runs.attach import attach
-from rollstream.runs.broker_sharing import borrow
+from rollstream.runs.attach import attach, borrow
 from rollstream.runs.progress import Reporter
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.records import Drop, Metric

@@ -6,11 +6,11 @@ from jsonschema import Draft202012Validator
 
 from rollstream.config.json_schema import recipe_schema
 from rollstream.config.loading import load_recipe
-from rollstream.config.manual import reference
 from rollstream.producers.rewards.runners import RewardPool
 from rollstream.schemas.recipe.keys import KEYS, SET_KEYS
 from tests.support.data import load_tasks
 from tests.support.examples import EXAMPLES, RECIPES, ROOT
+from tests.support.keys_page import reference
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)

@@ -3,11 +3,11 @@
 import os
 
 from rollstream.cli.named_run import named_run
-from rollstream.dashboard.standalone import keep_serving
+from rollstream.dashboard.server import keep_serving
 from rollstream.processes.exits import report
 from rollstream.processes.exposure import close_output
 from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.processes.library_logs import keep_warnings
+from rollstream.processes.log_files import keep_warnings
 from rollstream.producers.gateway.keys import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
 from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.sinks import send_metrics

@@ -4,16 +4,15 @@ from pathlib import Path
 
 from rollstream.config.areal.config import ArealConfig
 from rollstream.config.areal.data import carry_data, training_rows
-from rollstream.config.areal.draft import RecipeDraft
+from rollstream.config.areal.draft import RecipeDraft, report_on
 from rollstream.config.areal.reinforcement import carry_reinforcement
-from rollstream.config.areal.report import report_on
 from rollstream.config.areal.training import (
     carry_reference,
     carry_sinks,
     carry_training,
     carry_warmup,
 )
-from rollstream.config.paths import resolve_paths
+from rollstream.config.resolving import resolve_paths
 from rollstream.config.syntax import Place, Setting
 from rollstream.config.writing import WrittenRecipe, as_comments, as_yaml
 from rollstream.schemas.errors import InputError

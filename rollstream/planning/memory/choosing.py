@@ -119,11 +119,7 @@ class Chooser:
         if settings.masker_apart and _MASKER in keys:
             choices[_MASKER] = 1.0
             if self.idle_gpus:
-                gpus = [
-                    *dict.fromkeys(
-                        g for assignment in assignments.values() for g in assignment.gpus
-                    )
-                ]
+                gpus = dict.fromkeys(gpu for each in assignments.values() for gpu in each.gpus)
                 apart = recipe.with_choices(choices)
                 assignments = assign_gpus(apart, [*gpus, *self.idle_gpus], local_roles(recipe))
         shares: Choices = {}

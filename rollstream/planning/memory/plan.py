@@ -8,9 +8,17 @@ from dataclasses import dataclass
 from rollstream.planning.gpus import GpuAssignment, Process, assign_gpus, can_take_turns, own_index
 from rollstream.planning.memory.advice import advise
 from rollstream.planning.memory.machine import Machine
-from rollstream.planning.memory.need import DEVICE_CONTEXT, GB, Need, Terms, gigabytes
+from rollstream.planning.memory.need import (
+    DEVICE_CONTEXT,
+    GB,
+    Demand,
+    Need,
+    Terms,
+    divide,
+    gigabytes,
+    peak,
+)
 from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
-from rollstream.planning.memory.sharing import Demand, divide, peak
 from rollstream.roles import engine_of, holds_a_model, local_roles, process_counts
 from rollstream.schemas.recipe import Recipe
 

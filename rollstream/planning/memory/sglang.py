@@ -7,8 +7,10 @@ that many always fit while the others keep to their shares.
 """
 
 import math
+from pathlib import Path
 
 from rollstream.engines.sglang.lora import ADAPTER_SLOTS
+from rollstream.planning.checks.models import skeleton_of
 from rollstream.planning.memory.need import GB, gigabytes
 from rollstream.planning.memory.sizes import Sizes
 from rollstream.schemas.errors import InputError
@@ -35,12 +37,13 @@ def token_bytes(model: Sizes, width: int, ways: int) -> float:
 
 
 def memory_flags(
-    recipe: Recipe, model: Sizes, width: int, memory: float, ways: int = 1
+    recipe: Recipe, folder: Path, width: int, memory: float, ways: int = 1
 ) -> dict[str, object]:
     """Flags for GPUs of `memory` bytes: none if the server has them alone, or the user sizes it."""
     share = recipe.gpus.sglang or 1
     if share >= 1 or recipe.sglang.flags & {"--mem-fraction-static", "--max-total-tokens"}:
         return {}
+    model = Sizes.of(skeleton_of(str(folder), trusted=recipe.model.trust_remote_code), recipe.lora)
     room, weights = share * memory, weight_bytes(model, width, ways)
     working = max(_WORKING_SHARE * room, min(_LEAST_WORKING, room / 3))
     tokens = int((room - working - weights) / token_bytes(model, width, ways))

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from rollstream.config.loading import flatten
+from rollstream.config.writing import nested
 from rollstream.runs.export.prompt_defaults import PromptDefaults
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS, blocks_around
@@ -150,18 +151,14 @@ def _public(recipe: Recipe) -> dict[str, Any]:
     bare: dict[str, Any] = {"algorithm": recipe.algorithm, "run": {"name": recipe.run.name}}
     bare |= {"model": {"path": "?"}} | ({"teacher": {"path": "?"}} if recipe.teacher else {})
     defaults = flatten(Recipe.model_validate(bare))
-    tree: dict[str, Any] = {"algorithm": recipe.algorithm}
+    shown: dict[str, Any] = {"algorithm": recipe.algorithm}
     for key, value in flatten(recipe.as_stated).items():
         per_host = any(KEYS[each].per_host for each in (key, *blocks_around(key)))
         unset = key not in defaults and value in (None, [], {})
         if per_host or unset or _PRIVATE.fullmatch(key) or value == defaults.get(key, ...):
             continue
-        *blocks, last = key.split(".")
-        parent = tree
-        for block in blocks:
-            parent = parent.setdefault(block, {})
-        parent[last] = _without_folders(value, last)
-    return tree
+        shown[key] = _without_folders(value, key.rpartition(".")[2])
+    return nested(shown)
 
 
 def _without_folders(value: Any, key: str = "") -> Any:

@@ -9,12 +9,11 @@ from rollstream.log.health import read_processes
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics
 from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.processes.library_logs import keep_warnings
+from rollstream.processes.log_files import keep_warnings
 from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.roles import ROLES
 from rollstream.runtime.compose.current import cluster_of, current_folder, make_current, open_log
-from rollstream.runtime.compose.gpus import fitted_to_containers
-from rollstream.runtime.compose.sglang import describe_server
+from rollstream.runtime.compose.gpus import describe_server, fitted_to_containers
 from rollstream.runtime.prepare import Prepared, begin, prepare
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder

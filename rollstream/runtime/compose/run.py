@@ -14,10 +14,10 @@ from rollstream.log.health_file import last_sign_of_health
 from rollstream.log.topics import Topic
 from rollstream.planning.placement import place, role_command
 from rollstream.processes.interrupts import run_until_interrupted
-from rollstream.processes.library_logs import keep_warnings
+from rollstream.processes.log_files import keep_warnings
 from rollstream.roles import may_idle, outlasts_failure, process_counts
-from rollstream.runtime.compose import sglang
 from rollstream.runtime.compose.current import current_folder, open_log, prepared_at
+from rollstream.runtime.compose.gpus import server_admin_key
 from rollstream.runtime.role_process import JOIN_ONLY_VARIABLE
 from rollstream.runtime.supervisor import crashes_in_a_row, giving_up
 from rollstream.schemas.recipe import Recipe
@@ -42,7 +42,7 @@ def become_role(role: str, overrides: list[str], notify: Notify) -> None:
 def _environment(role: str, recipe: Recipe) -> dict[str, str]:
     starts_ranks = role == "trainer" and recipe.train.ranks > 1  # and gives each its environment
     env = dict(os.environ) if starts_ranks else place(role, recipe)[0].env
-    return env | {JOIN_ONLY_VARIABLE: "1"} | (sglang.admin_key() if role == "sglang" else {})
+    return env | {JOIN_ONLY_VARIABLE: "1"} | (server_admin_key() if role == "sglang" else {})
 
 
 async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:

@@ -1,4 +1,4 @@
-"""`rollstream try`: a few rollouts with no broker, and the reward here, so breakpoints work."""
+"""`rollstream check` and `try`: whether a recipe works, without starting its run."""
 
 import asyncio
 from collections import defaultdict
@@ -9,20 +9,28 @@ from rollstream.algorithms.roles import in_words
 from rollstream.config.loading import load_recipe
 from rollstream.data.messages import as_line, text_and_calls
 from rollstream.planning.trial import TrialRollout, run_trial, trial_tasks
+from rollstream.runtime.prepare import check_recipe
 from rollstream.terminal import note, say
 
 
-def command(path: Path, overrides: list[str], groups: int) -> None:
+def check(path: Path, overrides: list[str]) -> None:
+    for label, text in check_recipe(load_recipe(path, overrides), note):
+        say(f"{label:<10} {text}")
+    say("the recipe is valid")
+
+
+def trial(path: Path, overrides: list[str], groups: int) -> None:
+    """Runs the reward in this process, so that breakpoints work."""
     recipe = load_recipe(path, overrides)
     tasks = trial_tasks(recipe, groups, note)
-    trial = asyncio.run(run_trial(recipe, tasks, say, show_group, debugging=True))
-    mean, with_signal = f"{trial.mean_reward:.2f}", trial.groups_with_signal
-    if trial.role_rewards:
-        mean += f" ({in_words(trial.role_rewards, '.2f')})"
+    result = asyncio.run(run_trial(recipe, tasks, say, show_group, debugging=True))
+    mean, with_signal = f"{result.mean_reward:.2f}", result.groups_with_signal
+    if result.role_rewards:
+        mean += f" ({in_words(result.role_rewards, '.2f')})"
     share = with_signal / groups
     say(f"mean reward {mean}; {with_signal} of {groups} groups have signal ({share:.0%})")
-    if trial.problem:
-        say(trial.problem)
+    if result.problem:
+        say(result.problem)
 
 
 def show_group(rollouts: list[TrialRollout]) -> None:
