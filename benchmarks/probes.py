@@ -20,8 +20,8 @@ from transformers import PreTrainedModel
 
 from benchmarks.arguments import add_model, at_least
 from rollstream.engines.local.graphs import Recording
+from rollstream.engines.local.plan import Tiles
 from rollstream.engines.local.self_check import fault_of
-from rollstream.engines.local.tiles import Tiles
 from rollstream.model import tree_model
 from rollstream.model.layouts import Form, Layout, lay_out
 from rollstream.model.loading import load_model

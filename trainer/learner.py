@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rollstream.model.loading import fitted
-from rollstream.model.weight_names import LazyTensors, Publication
+from rollstream.model.weight_names import Publication
 from rollstream.schemas.errors import BadBatch, RollstreamError, RunFailed, out_of_memory
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.checkpoints import (
@@ -23,7 +23,13 @@ from rollstream.store.checkpoints import (
     read_loss_scales,
     write_checkpoint,
 )
-from rollstream.store.tensors import checksum_of_stream, read_tensors, write_stream, write_tensors
+from rollstream.store.tensors import (
+    LazyTensors,
+    checksum_of_stream,
+    read_tensors,
+    write_stream,
+    write_tensors,
+)
 from rollstream.text.model_files import fetch_model
 from rollstream.trainer.passes import room_for
 from rollstream.trainer.ranks import Ranks
@@ -207,11 +213,8 @@ class Learner:
         }
 
     def _write_one_by_one(self, folder: Path, shard_bytes: float) -> str:
-        plan, tensors = (
-            self._publication.plan,
-            self._publication.tensors(self.policy.backend.weight),
-        )
-        checksum = ""
+        tensors = self._publication.tensors(self.policy.backend.weight)
+        plan, checksum = self._publication.plan, ""
         try:
             if self._leads:
                 checksum = write_stream(folder, plan, map(_finite, tensors), shard_bytes)

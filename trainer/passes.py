@@ -93,9 +93,8 @@ class Passes:
             current, is_alone = part, collectives != "throughout"
             found = work(model, part)
             if trains and collectives == "backward":
-                self._gather_results(
-                    [], None
-                )  # no rank begins a backward pass that another cannot join
+                # No rank begins a backward pass that another cannot join.
+                self._gather_results([], None)
                 is_alone = False
             return found
 

@@ -237,12 +237,10 @@ async def _drop_trained(
     async for entry in log.scan(Topic.SAMPLES, firsts, ends):
         if not isinstance(sample := entry.record, Sample):
             continue
-        was_open = sample.group not in logged.trained and not below_floor(
-            sample.group, logged.floor
-        )
-        is_passed = entry.span.first < offsets[entry.span.partition]
-        if was_open and (is_passed or sample.group in trained or below_floor(sample.group, floor)):
-            spent.append(sample.group)
+        group, is_passed = sample.group, entry.span.first < offsets[entry.span.partition]
+        was_open = group not in logged.trained and not below_floor(group, logged.floor)
+        if was_open and (is_passed or group in trained or below_floor(group, floor)):
+            spent.append(group)
     detail = "it went into a step whose event the log has lost"
     for group in dict.fromkeys(spent):
         await log.write(Topic.DROPS, Drop(group=group, stage="trainer", reason=LOST, detail=detail))

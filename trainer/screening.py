@@ -108,10 +108,9 @@ class Screening:
 
     async def _last_trained(self) -> Sample | None:
         event = await self._log.newest(Topic.WEIGHTS, Weights)
+        spans = event.spans[-1:] if event else []
         with suppress(RecordsGone):
-            for sample in await self._log.fetch(
-                Topic.SAMPLES, Sample, event.spans[-1:] if event else []
-            ):
+            for sample in await self._log.fetch(Topic.SAMPLES, Sample, spans):
                 return None if untrainable(sample, self._recipe) else sample
         return None
 

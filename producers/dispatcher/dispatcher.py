@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from rollstream.data import Tasks, training_tasks
-from rollstream.data.images import with_stored_images
+from rollstream.data.media import with_stored_images
 from rollstream.images.store import ImageStore
 from rollstream.log.control import ControlState, logged_recipe, logged_recipes
 from rollstream.log.positions import highest_ticket

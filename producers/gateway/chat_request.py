@@ -9,7 +9,8 @@ from rollstream.images.markers import EDGE
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message, Tool, TurnFinish
 from rollstream.schemas.user_input import one_line
-from rollstream.text.reply_parser import Piece, ToolCall
+from rollstream.text.reply_parser import Piece
+from rollstream.text.tool_calls import ToolCall
 
 INSTRUCTIONS = "instructions"
 """The `name` of the system message that holds a Responses request's instructions."""

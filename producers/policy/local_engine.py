@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rollstream.engines.interface import Engine
 from rollstream.engines.local import LocalEngine
-from rollstream.engines.local.engine import EngineInTurns
 from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_device
 from rollstream.model.precision import pick_dtype
@@ -27,7 +26,7 @@ async def open_local_engine(
     device = pick_device(recipe.model.device)
     dtype = pick_dtype(recipe, device)
 
-    def start() -> LocalEngine:
+    def start(turns: Turns) -> LocalEngine:
         return LocalEngine(
             load_policy(recipe, folder, device, dtype),
             end_tokens=facts.end_tokens,
@@ -37,14 +36,14 @@ async def open_local_engine(
             shares_cores=device.type == "cpu",
             routes=recipe.moe.routing_replay,
             report=report,
+            turns=turns,
         )
 
     async with AsyncExitStack() as closing, AsyncExitStack() as sharing:
         turns = await sharing.enter_async_context(take_turns(recipe, device)) if report else Turns()
         async with turns.holding():
-            engine = await asyncio.to_thread(start)
+            engine = await asyncio.to_thread(start, turns)
             closing.push_async_callback(engine.close)
-            in_turns = EngineInTurns(engine, turns)
         if report and engine.notice:
             await report(engine.notice)
-        yield in_turns, engine.notice
+        yield engine, engine.notice

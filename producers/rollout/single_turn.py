@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 from rollstream.data import prompt_messages, prompt_tools
-from rollstream.data.images import images_of, with_markers
+from rollstream.data.media import images_of, with_markers
 from rollstream.data.prompts import refuse_templated
 from rollstream.engines.interface import Engine, Sampling
 from rollstream.log.run_log import RunLog

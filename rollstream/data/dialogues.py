@@ -5,7 +5,7 @@ import re
 from rollstream.algorithms.prefixes import shared_length
 from rollstream.data.columns import Row, how_to_hide, unmapped
 from rollstream.data.examples import Dialogue, Example, PlainText, UnfitRow
-from rollstream.data.loss_flags import take_mask
+from rollstream.data.labels import take_mask
 from rollstream.data.media import refuse_placeholders
 from rollstream.data.messages import REASONING, ROLES, is_transcript, link_calls, parsed
 from rollstream.data.prompts import add_suffix, tools_in, with_system

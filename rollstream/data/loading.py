@@ -10,10 +10,15 @@ from rollstream.data.arrow import read_hub_rows
 from rollstream.data.columns import BlankField, Columns, Row, require
 from rollstream.data.examples import UnfitRow
 from rollstream.data.files import read_rows
-from rollstream.data.images import FIELD, require_places, with_checked_images
 from rollstream.data.labels import LabelSurvey
 from rollstream.data.layouts import demonstration_in, preference_in
-from rollstream.data.media import refuse_media_columns, refuse_placeholders
+from rollstream.data.media import (
+    FIELD,
+    refuse_media_columns,
+    refuse_placeholders,
+    require_places,
+    with_checked_images,
+)
 from rollstream.data.prompts import prompt_in, tools_in
 from rollstream.data.splits import Split, base_folder, files_of
 from rollstream.data.tasks import Spool, Tasks, TaskSet, encode_row, fixed_choice

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from rollstream.data.arrow import without_nulls
 from rollstream.data.columns import Row
-from rollstream.data.loss_flags import KEY, flags_of_part, gather_flags
+from rollstream.data.labels import FLAGS_KEY, flags_of_part, gather_flags
 from rollstream.data.media import kind_of_part, why_not_loaded
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError
@@ -91,7 +91,7 @@ def as_messages(value: object) -> list[Message]:
         last: Message = messages[-1] if messages else {"role": None}
         # ms-swift has a message for each call of one reply.
         joins = given.get("role") == "tool_call" and last["role"] == "assistant"
-        if joins and message.get(KEY, last.get(KEY)) == last.get(KEY):
+        if joins and message.get(FLAGS_KEY, last.get(FLAGS_KEY)) == last.get(FLAGS_KEY):
             last["tool_calls"] = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
         else:
             messages.append(message)

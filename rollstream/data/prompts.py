@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from rollstream.algorithms.prefixes import shared_length
 from rollstream.data.columns import Row, folded, how_to_hide, require, unmapped
-from rollstream.data.loss_flags import KEY
+from rollstream.data.labels import FLAGS_KEY
 from rollstream.data.messages import (
     as_messages,
     as_text,
@@ -76,7 +76,7 @@ def prompt_in(row: Row, settings: DataSettings, *, whole: bool = True) -> list[M
         raise InputError(f"the field {name!r} {problem}")
     link_calls(messages, [])
     for message in messages:
-        message.pop(KEY, None)
+        message.pop(FLAGS_KEY, None)
     if whole:
         complete_question(messages, row, settings)
     add_suffix(messages, settings.suffix)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -43,24 +44,17 @@ def _cache(recipe: Recipe) -> VersionCache:
     return VersionCache(StoreClient(recipe.store), cache_folder(recipe))
 
 
+@dataclass
 class Follower:
     """Follows `weights`, for one task at a time. Version 0 is `model.path`, and has no event."""
 
-    def __init__(
-        self,
-        log: RunLog,
-        reader: Reader,
-        recipe: Recipe,
-        cache: VersionCache | None,
-        newest: Weights | None,
-    ) -> None:
-        self._log = log
-        self._reader = reader
-        self._recipe = recipe
-        self._cache = cache
-        self._in_use: Path | None = None
-        self._newest = newest
-        self.loaded = 0
+    _log: RunLog
+    _reader: Reader
+    _recipe: Recipe
+    _cache: VersionCache | None
+    _newest: Weights | None
+    _in_use: Path | None = None
+    loaded: int = 0
 
     @classmethod
     @asynccontextmanager
@@ -130,8 +124,7 @@ class Follower:
 
     async def _will_be_repaired(self, deadline: float) -> bool:
         """Whether a trainer will rewrite the version: as it recovers, or in a store when asked."""
-        ranks = [
-            each for each in (await read_processes(self._log)).get("trainer", []) if each.alive
-        ]
+        processes = await read_processes(self._log)
+        ranks = [each for each in processes.get("trainer", []) if each.alive]
         asked = self._cache is not None and time.monotonic() < deadline
         return bool(ranks) and (asked or not any(each.ready for each in ranks))

@@ -1,7 +1,6 @@
 """An image's bytes, from a path or a data URL, and the picture in them."""
 
 import base64
-import binascii
 import hashlib
 import io
 import math
@@ -40,7 +39,7 @@ def from_data_url(url: str) -> bytes:
         raise InputError(f"an image {_TOO_LARGE}")
     try:
         return base64.b64decode(text)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise InputError("an image's data URL is not valid base64") from None
 
 

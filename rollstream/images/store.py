@@ -30,7 +30,7 @@ class ImageStore:
         max_age = recipe.gateway.max_age if recipe.gateway else None
         self.grace = min(_GRACE_SECONDS, max_age or _GRACE_SECONDS)
         """Seconds for which an image is kept although no record names it yet."""
-        self._bucket = StoreClient(recipe.store) if recipe.store.uri else None
+        self._client = StoreClient(recipe.store) if recipe.store.uri else None
         self._uri = f"{recipe.store.uri}/{recipe.run.name}/{_LAYOUT}"
         self.get = lru_cache(maxsize=32)(self._read)
 
@@ -42,8 +42,8 @@ class ImageStore:
             if time.time() - (self.stored_at(digest) or 0) < self.grace / 2:
                 self._read(digest)
                 return digest
-        if self._bucket:
-            self._bucket.write(f"{self._uri}/{digest}", data)
+        if self._client:
+            self._client.write(f"{self._uri}/{digest}", data)
             return digest
         require_room(self._folder, len(data))
         try:
@@ -58,25 +58,25 @@ class ImageStore:
         return digest
 
     def digests(self) -> set[str]:
-        stored = self._bucket.files(self._uri) if self._bucket else self._folder.glob("*")
+        stored = self._client.files(self._uri) if self._client else self._folder.glob("*")
         return set(filter(_DIGEST.fullmatch, (Path(file).name for file in stored)))
 
     def stored_at(self, digest: str) -> float | None:
         """When it was last stored, or None if it is not there."""
         with suppress(FileNotFoundError):
-            if self._bucket:
-                return self._bucket.modified(f"{self._uri}/{digest}")
+            if self._client:
+                return self._client.modified(f"{self._uri}/{digest}")
             return (self._folder / digest).stat().st_mtime
         return None
 
     def namesakes_last_write(self, place: str) -> float:
         """When a run of this name last wrote to the store, other than the one at `place`."""
-        assert self._bucket is not None
+        assert self._client is not None
         top, times = place.rpartition("/")[0], [0.0]
-        for uri in (f"{top}/{name}" for name in self._bucket.files(top)):
+        for uri in (f"{top}/{name}" for name in self._client.files(top)):
             if not uri.startswith((f"{place}/", f"{self._uri}/")):
                 with suppress(FileNotFoundError):
-                    times.append(self._bucket.modified(uri))
+                    times.append(self._client.modified(uri))
         return max(times)
 
     def copy_to(self, other: "ImageStore") -> None:
@@ -86,7 +86,7 @@ class ImageStore:
 
     def require_in_reach(self) -> None:
         """Raises unless this host has the images: the log does not say where a run's folder is."""
-        if not (self._bucket or self._folder.is_dir()):
+        if not (self._client or self._folder.is_dir()):
             raise InputError(
                 f"the run's images are not in {self._folder}: name the run by its folder, on the "
                 "host that has it"
@@ -94,8 +94,8 @@ class ImageStore:
 
     def delete(self, digest: str) -> None:
         """Deletes an image for good. Raises DeleteRefused if it stays."""
-        if self._bucket:
-            self._bucket.erase(f"{self._uri}/{digest}")
+        if self._client:
+            self._client.erase(f"{self._uri}/{digest}")
             return
         try:
             with suppress(FileNotFoundError):
@@ -105,10 +105,10 @@ class ImageStore:
             raise DeleteRefused(f"cannot delete {error.filename}: {error.strerror}") from error
 
     def _read(self, digest: str) -> bytes:
-        bucket, place = self._bucket, self._uri if self._bucket else self._folder
+        client, place = self._client, self._uri if self._client else self._folder
         with suppress(FileNotFoundError):
             uri = f"{place}/{digest}"
-            data = bucket.read(uri) if bucket else (self._folder / digest).read_bytes()
+            data = client.read(uri) if client else (self._folder / digest).read_bytes()
             if digest_of(data) == digest:
                 return data
         raise InputError(f"the image {digest} is missing from {place}, or damaged")

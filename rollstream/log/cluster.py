@@ -19,6 +19,8 @@ from aiokafka.errors import (
     TopicAuthorizationFailedError,
     TransactionalIdAuthorizationFailed,
 )
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.types import Schema
 
 from rollstream.log.login import find_password
 from rollstream.log.refusals import find_refusal
@@ -163,6 +165,24 @@ class Cluster:
             f"Kafka at {self.bootstrap} denies access to {resource}: "
             "`rollstream check` lists the rights that a run needs"
         )
+
+
+def request_type(key: int, version: int, fields: Schema, answer: Schema) -> Callable[..., Any]:
+    """A request of Kafka's protocol that aiokafka lacks. Call it with the values of `fields`."""
+    api = {"API_KEY": key, "API_VERSION": version}
+    response = type("Response", (Response,), api | {"SCHEMA": answer})
+    struct = type("Struct", (RequestStruct,), api | {"SCHEMA": fields, "RESPONSE_TYPE": response})
+
+    class Builder(Request[struct]):  # type: ignore[misc,valid-type]
+        API_KEY = key
+
+        def __init__(self, *values: object) -> None:
+            self._values = values
+
+        def build(self, kind: Callable[..., Any]) -> Any:
+            return kind(*self._values)
+
+    return Builder
 
 
 def _repeat_after_hang_up(client: Any) -> None:

@@ -78,6 +78,5 @@ def _fencing_producer(log: RunLog) -> AbstractAsyncContextManager[AIOKafkaProduc
 
 async def require_not_replaced(log: RunLog, own_version: int) -> None:
     """Raises if another trainer has committed. For drops and stops, which no fence guards."""
-    newest = await log.newest(Topic.WEIGHTS, Weights)
-    if newest and newest.version > own_version:
-        raise RollstreamError(f"another trainer has taken over, and is at version {newest.version}")
+    if (newest := await log.newest_version()) > own_version:
+        raise RollstreamError(f"another trainer has taken over, and is at version {newest}")

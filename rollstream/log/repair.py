@@ -144,18 +144,13 @@ async def _unlogged_versions(
             stored = max([stored, *(await asyncio.to_thread(folders.versions)).values()])
     announced = await announced_version(log)
     # After an ordinary crash, the files of one version may lie there that was never committed.
-    if not damaged and max(announced, stored - 1) <= await _newest_version(log):
+    if not damaged and max(announced, stored - 1) <= await log.newest_version():
         return None
     used = max(announced, stored, await sampling_version(log))
-    newest = await _newest_version(log)
+    newest = await log.newest_version()
     if earlier := await lost_versions(log, newest):
         used = max(used, earlier.last)
     return VersionRange(first=newest + 1, last=used) if used > newest else None
-
-
-async def _newest_version(log: RunLog) -> int:
-    event = await log.newest(Topic.WEIGHTS, Weights)
-    return event.version if event else 0
 
 
 def _in_words(log: RunLog, short: Counter[str], versions: VersionRange | None) -> str:

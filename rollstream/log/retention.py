@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from aiokafka import TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
-from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.admin import RecordsToDelete
 from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Int64, Schema, String
 
+from rollstream.log.cluster import request_type
 from rollstream.log.ledger import outcomes_below
 from rollstream.log.positions import (
     Offsets,
@@ -42,6 +42,13 @@ _OWN_GROUPS = {"rollout", *STAGE_SOURCES}
 _TEXT = String("utf-8")
 _REPLICAS = Array(("partition", Int32), ("size", Int64), ("lag", Int64), ("future", Boolean))
 _TOPICS = Array(("name", _TEXT), ("replicas", _REPLICAS))
+_FOLDERS = Array(("error_code", Int16), ("path", _TEXT), ("topics", _TOPICS))
+_DescribeLogDirs = request_type(
+    key=35,
+    version=1,
+    fields=Schema(("topics", Array(("name", _TEXT), ("partitions", Array(Int32))))),
+    answer=Schema(("throttle_time_ms", Int32), ("folders", _FOLDERS)),
+)
 
 
 class Retention:
@@ -57,9 +64,8 @@ class Retention:
 
     @classmethod
     async def open(cls, log: RunLog, keep_gb: float) -> Self:
-        return cls(
-            log, keep_gb * 1e9, await log.newest(Topic.CONTROL, RetentionState) or RetentionState()
-        )
+        state = await log.newest(Topic.CONTROL, RetentionState) or RetentionState()
+        return cls(log, keep_gb * 1e9, state)
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -89,8 +95,7 @@ class Retention:
             return
         if bookmark and bookmark.checkpoint == checkpoint and _is_recent(bookmark):
             return  # a new checkpoint frees far more
-        newest = await self._log.newest(Topic.WEIGHTS, Weights)
-        if newest and newest.version > version:
+        if await self._log.newest_version() > version:
             return  # another trainer has taken over
         here = Bookmark(time=time.time(), checkpoint=checkpoint)
         if bookmark is None:
@@ -131,9 +136,20 @@ class Cut:
 
 
 async def log_bytes(log: RunLog) -> int:
-    partitions = {log.full_name(topic): count for topic, count in log.partitions.items()}
+    """The size on disk of one replica of each of the run's partitions."""
+    topics = [(log.full_name(topic), [*range(count)]) for topic, count in log.partitions.items()]
+    sizes: dict[tuple[str, int], int] = {}
     async with log.cluster.admin() as admin, log.cluster.bounded("measure the run's topics"):
-        return await bytes_on_disk(admin, partitions)
+        for broker in (await admin.describe_cluster())["brokers"]:
+            answer = await admin._send_request(_DescribeLogDirs(topics), broker["node_id"])
+            if not answer.folders:  # how this version of the request is denied
+                raise RollstreamError(
+                    "measuring the topics needs the right Describe on the cluster"
+                )
+            for name, replicas in (topic for *_, found in answer.folders for topic in found):
+                for partition, size, *_ in replicas:
+                    sizes[name, partition] = max(size, sizes.get((name, partition), 0))
+    return sum(sizes.values())
 
 
 async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
@@ -211,41 +227,3 @@ async def delete_below(log: RunLog, offsets: dict[Topic, Offsets]) -> None:
     }
     async with log.cluster.admin() as admin, log.cluster.bounded("delete old records"):
         await admin.delete_records(wanted)
-
-
-class _LogDirsResponse(Response):  # type: ignore[misc]
-    API_KEY, API_VERSION = 35, 1
-    SCHEMA = Schema(
-        ("throttle_time_ms", Int32),
-        ("folders", Array(("error_code", Int16), ("path", _TEXT), ("topics", _TOPICS))),
-    )
-
-
-class _LogDirsRequest(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION = 35, 1
-    RESPONSE_TYPE = _LogDirsResponse
-    SCHEMA = Schema(("topics", Array(("name", _TEXT), ("partitions", Array(Int32)))))
-
-
-class _DescribeLogDirs(Request[_LogDirsRequest]):  # type: ignore[misc]
-    API_KEY = 35
-
-    def __init__(self, partitions: dict[str, int]) -> None:
-        self._topics = [(name, list(range(count))) for name, count in partitions.items()]
-
-    def build(self, kind: type[_LogDirsRequest]) -> _LogDirsRequest:
-        return kind(self._topics)
-
-
-async def bytes_on_disk(admin: AIOKafkaAdminClient, partitions: dict[str, int]) -> int:
-    """The size of one replica of each partition, by a request that aiokafka lacks."""
-    sizes: dict[tuple[str, int], int] = {}
-    for broker in (await admin.describe_cluster())["brokers"]:
-        answer = await admin._send_request(_DescribeLogDirs(partitions), broker["node_id"])
-        if not answer.folders:  # how this version of the request is denied
-            raise RollstreamError("measuring the topics needs the right Describe on the cluster")
-        for _, _, topics in answer.folders:
-            for name, replicas in topics:
-                for partition, size, *_ in replicas:
-                    sizes[name, partition] = max(size, sizes.get((name, partition), 0))
-    return sum(sizes.values())

@@ -9,11 +9,11 @@ from aiokafka.errors import (
     IncompatibleBrokerVersion,
     TransactionalIdAuthorizationFailed,
 )
-from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.group import HeartbeatRequest
 from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Schema, String
 
+from rollstream.log.cluster import request_type
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
@@ -70,7 +70,7 @@ async def require_rights(admin: AIOKafkaAdminClient, recipe: Recipe, topics: Seq
 
 async def _denied_on_topics(admin: AIOKafkaAdminClient, topics: Sequence[str]) -> list[str]:
     try:
-        answer = await admin._send_request(_AuthorizedOperations(topics))
+        answer = await admin._send_request(_Metadata(list(topics), False, False, True))
     except IncompatibleBrokerVersion:
         return []
     allowed = {name: bits for code, name, *_, bits in answer.topics if not code}
@@ -92,36 +92,21 @@ _TOPICS = Array(
     *(("error_code", Int16), ("name", _TEXT), ("internal", Boolean)),
     *(("partitions", _PARTITIONS), ("operations", Int32)),
 )
-
-
-class _AclResponse(Response):  # type: ignore[misc]
-    API_KEY, API_VERSION = 3, 8
-    SCHEMA = Schema(
+_Metadata = request_type(
+    key=3,
+    version=8,
+    fields=Schema(
+        ("topics", Array(_TEXT)),
+        ("create_missing", Boolean),
+        ("with_cluster_operations", Boolean),
+        ("with_topic_operations", Boolean),
+    ),
+    answer=Schema(
         ("throttle_time_ms", Int32),
         ("brokers", Array(("node", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT))),
         ("cluster_id", _TEXT),
         ("controller", Int32),
         ("topics", _TOPICS),
         ("cluster_operations", Int32),
-    )
-
-
-class _AclRequest(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION = 3, 8
-    RESPONSE_TYPE = _AclResponse
-    SCHEMA = Schema(
-        ("topics", Array(_TEXT)),
-        ("create_missing", Boolean),
-        ("with_cluster_operations", Boolean),
-        ("with_topic_operations", Boolean),
-    )
-
-
-class _AuthorizedOperations(Request[_AclRequest]):  # type: ignore[misc]
-    API_KEY = 3
-
-    def __init__(self, topics: Sequence[str]) -> None:
-        self._topics = list(topics)
-
-    def build(self, kind: type[_AclRequest]) -> _AclRequest:
-        return kind(self._topics, False, False, True)
+    ),
+)

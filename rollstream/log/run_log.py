@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
 from typing import Any, Self, TypeVar
@@ -28,7 +29,7 @@ from rollstream.retry import retry
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import InputError, RecordsGone
-from rollstream.schemas.records import Erasure, Metric, Span, Start
+from rollstream.schemas.records import Erasure, Metric, Span, Start, Weights
 
 R = TypeVar("R", bound=Record)
 
@@ -38,22 +39,15 @@ LAUNCH_VARIABLE = "ROLLSTREAM_LAUNCH"
 """By this `up` knows the heartbeats of what it has started on another host."""
 
 
+@dataclass(eq=False)
 class RunLog:
-    def __init__(
-        self,
-        name: str,
-        cluster: Cluster,
-        producer: AIOKafkaProducer,
-        offsets: AIOKafkaConsumer,
-        partitions: Mapping[Topic, int],
-    ) -> None:
-        self.name = name
-        self.cluster = cluster
-        self.partitions = partitions
-        self._producer = producer
-        self._offsets = offsets
-        self._sends = asyncio.Semaphore(_SENDS_IN_FLIGHT)
-        self._ready = False
+    name: str
+    cluster: Cluster
+    _producer: AIOKafkaProducer
+    _offsets: AIOKafkaConsumer
+    partitions: Mapping[Topic, int]
+    _sends: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_SENDS_IN_FLIGHT))
+    _ready: bool = False
 
     @classmethod
     @asynccontextmanager
@@ -230,6 +224,11 @@ class RunLog:
     async def newest(self, topic: Topic, kind: type[R]) -> R | None:
         """The last record of a kind on a topic with one partition."""
         return next(iter(await self.last(topic, kind, await self.ends(topic))), None)
+
+    async def newest_version(self) -> int:
+        """The last version that is committed, or 0."""
+        event = await self.newest(Topic.WEIGHTS, Weights)
+        return event.version if event else 0
 
     def _all_partitions(self, topic: Topic) -> list[TopicPartition]:
         return [TopicPartition(self.full_name(topic), p) for p in range(self.partitions[topic])]

@@ -6,16 +6,12 @@ Everything else goes through `torch.accelerator` and DeepSpeed's accelerator lay
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
-
-Step = Callable[[], "torch.Tensor"]
-Recorder = Callable[[Step], Step]
-"""Returns what repeats a step's kernels. It may run the step meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -134,13 +130,3 @@ def talk_over(interface: str, device_type: str) -> None:
     own = (kind.collectives for kind in KINDS if kind is CUDA or kind.type == device_type)
     for prefix in ("GLOO_", *own):
         os.environ[f"{prefix}SOCKET_IFNAME"] = interface
-
-
-def recorder_for(device: "torch.device") -> Recorder | None:
-    """What records kernels as a graph, or None where each is launched as it comes."""
-    graphs = (kind.graph for kind in KINDS if kind.type == device.type)
-    if (graph_class := next(graphs, None)) is None:
-        return None
-    from rollstream.model.capture import GraphRecorder
-
-    return GraphRecorder(device, graph_class)

@@ -20,20 +20,15 @@ class AdapterLayout:
     """Where a recipe's adapters sit in its model. It reads only the model's config."""
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
-        model: Any = skeleton(
-            folder,
-            torch.float32,
-            head_of(recipe),
-            recipe.model.images,
-            recipe.model.trust_remote_code,
-        )
+        head, trusted = head_of(recipe), recipe.model.trust_remote_code
+        model: Any = skeleton(folder, torch.float32, head, recipe.model.images, trusted)
         self.linear: dict[str, tuple[int, ...]] = {
             name: tuple(layer.weight.shape)[:: -1 if isinstance(layer, Conv1D) else 1]
             for name, layer in model.named_modules()
             if isinstance(layer, torch.nn.Linear | Conv1D)
         }
         """By name, each linear layer's number of outputs and of inputs."""
-        add_adapters(model, recipe, head_of(recipe), folder)
+        add_adapters(model, recipe, head, folder)
         self.shapes = {name: tuple(each.shape) for name, each in named_weights(model).items()}
         """Of a version's tensors."""
         self.adapted = [name.partition(".lora_A.")[0] for name in self.shapes if ".lora_A." in name]

@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import add_adapters
 from rollstream.model.loading import Head, check_files, loading, model_class, require_whole
-from rollstream.model.weight_names import LazyTensors, by_parameter, meta_model_of
+from rollstream.model.weight_names import by_parameter, meta_model_of
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.layout import SINGLE_FILE, shards_in
-from rollstream.store.tensors import TensorFile
+from rollstream.store.tensors import LazyTensors, TensorFile
 from rollstream.text.adapter_folder import adapter_in
 from rollstream.text.model_folder import CONFIG, read_json
 

@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from rollstream.model.architecture import experts_in, vision_of
+from rollstream.store.tensors import LazyTensors
 
 Shapes = Mapping[str, torch.Size]
 
@@ -45,27 +46,6 @@ def meta_model_of(model: PreTrainedModel) -> PreTrainedModel:
 def meta_model_for_names(model: PreTrainedModel) -> PreTrainedModel | None:
     """What translates between the two sets of names, if this model's versions need that."""
     return meta_model_of(model) if is_published_under_file_names(model) else None
-
-
-class LazyTensors(Mapping[str, Tensor]):
-    """Tensors whose shapes are known, and each of which is made when it is asked for."""
-
-    def __init__(self, shapes: Shapes, read: Callable[[str], Tensor]) -> None:
-        self.shapes, self._read = shapes, read
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self.shapes:
-            raise KeyError(name)
-        return self._read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
 
 
 def by_parameter(model: PreTrainedModel, stored: Mapping[str, Tensor]) -> LazyTensors:
@@ -133,8 +113,6 @@ class Publication:
                 yield name, waiting.pop(name).contiguous()
 
     def _renamed(self, block: dict[str, Tensor]) -> dict[str, Tensor]:
-        return (
-            revert_weight_conversion(self._meta_model, block)
-            if self._meta_model and block
-            else block
-        )
+        if self._meta_model and block:
+            return revert_weight_conversion(self._meta_model, block)
+        return block

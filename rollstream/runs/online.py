@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollstream.data.images import with_image_parts
+from rollstream.data.media import with_image_parts
 from rollstream.images.store import ImageStore
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic

@@ -16,13 +16,11 @@ from rollstream.runs.attach import AttachedRun
 from rollstream.runs.diagnosis import diagnose, role_state
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Weights
 from rollstream.store.run_folder import RunFolder
 
 
 async def newest_version(run: AttachedRun) -> int:
-    newest = await run.log.newest(Topic.WEIGHTS, Weights)
-    return newest.version if newest else 0
+    return await run.log.newest_version()
 
 
 async def wait_for_version(run: AttachedRun, version: int) -> int:

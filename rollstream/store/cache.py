@@ -99,6 +99,7 @@ class VersionCache:
         faults.append(broken)
 
     def _follow(self, route: _Route, draft: Path, stored: StoredVersion) -> None:
+        weights = f"the weights at {stored.uri}"
         for file in route.snapshot:
             file.download(self._store, route.start, draft)
         try:
@@ -111,10 +112,6 @@ class VersionCache:
                 path.unlink()
             intact = content_checksum(draft) == stored.checksum
         except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
-            raise WeightsUnreadable(
-                f"the weights at {stored.uri} are unreadable: {error}"
-            ) from error
+            raise WeightsUnreadable(f"{weights} are unreadable: {error}") from error
         if not intact:
-            raise WeightsUnreadable(
-                f"the weights at {stored.uri} do not match their published checksum"
-            )
+            raise WeightsUnreadable(f"{weights} do not match their published checksum")

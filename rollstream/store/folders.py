@@ -58,9 +58,6 @@ class Folders(ABC):
 class VersionFolders(Folders):
     root: Path
 
-    def new(self, version: int) -> Path:
-        return Path(self.new_uri(version))
-
     def locate(self, uri: str) -> str:
         """Where the version is now. This folder's copy comes first, so a moved run still opens."""
         here = self.root / Path(uri).name

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,7 +20,30 @@ _METADATA = {"format": "pt", "rollstream": str(FORMAT)}
 _KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-class TensorFile(Mapping[str, torch.Tensor]):
+class LazyTensors(Mapping[str, torch.Tensor]):
+    """Tensors whose shapes are known, and each of which is made when it is asked for."""
+
+    def __init__(
+        self, shapes: Mapping[str, torch.Size], read: Callable[[str], torch.Tensor]
+    ) -> None:
+        self.shapes, self._read = shapes, read
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self.shapes:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+
+class TensorFile(LazyTensors):
     """Reads a tensor each time it is asked for, so that no second model is ever in memory.
 
     The files stay open, and so stay readable after their version is deleted.
@@ -28,20 +51,9 @@ class TensorFile(Mapping[str, torch.Tensor]):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         files = [safe_open(path, "pt", backend="pread") for path in paths]
-        self._files = {name: file for file in files for name in list(file.keys())}
-        self.shapes = {
-            name: torch.Size(file.get_slice(name).get_shape()) for name, file in self._files.items()
-        }
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        tensor: torch.Tensor = self._files[name].get_tensor(name)
-        return tensor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
+        file_of = {name: file for file in files for name in list(file.keys())}
+        shapes = {n: torch.Size(file.get_slice(n).get_shape()) for n, file in file_of.items()}
+        super().__init__(shapes, lambda name: file_of[name].get_tensor(name))
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
@@ -153,23 +165,16 @@ def inherit_permissions(file: Path) -> None:
 
 
 def read_tensors(uri: str, expected_checksum: str) -> TensorFile:
-    paths = [Path(uri, INDEX)]
+    paths = [place := Path(uri, INDEX)]
     try:
         paths = shards_in(Path(uri))
+        place = paths[0] if len(paths) == 1 else Path(uri)
         tensors = TensorFile(paths)
         intact = checksum(tensors) == expected_checksum
     except (OSError, RuntimeError, SafetensorError, ValueError, KeyError) as error:
         if missing := [path for path in paths if not path.exists()]:
             raise WeightsGone(f"the weights at {missing[0]} are missing") from error
-        raise WeightsUnreadable(
-            f"the weights at {_named(paths)} are unreadable: {error}"
-        ) from error
+        raise WeightsUnreadable(f"the weights at {place} are unreadable: {error}") from error
     if not intact:
-        raise WeightsUnreadable(
-            f"the weights at {_named(paths)} do not match their published checksum"
-        )
+        raise WeightsUnreadable(f"the weights at {place} do not match their published checksum")
     return tensors
-
-
-def _named(paths: list[Path]) -> Path:
-    return paths[0] if len(paths) == 1 else paths[0].parent

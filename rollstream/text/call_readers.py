@@ -9,7 +9,7 @@ from typing import Any
 from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import InputError
 from rollstream.text.json_schemas import Schema, branches
-from rollstream.text.tool_calls import ToolCall, new_call_id, parse_json
+from rollstream.text.tool_calls import ToolCall, json_or_text, new_call_id, parse_json
 
 Reader = Callable[[str, Sequence[Tool]], list[ToolCall]]
 
@@ -39,13 +39,13 @@ _GEMMA_TOKEN = re.compile(
 
 def read_json(text: str, _: Sequence[Tool] = ()) -> list[ToolCall]:
     """An object with a name and arguments, or a list of them."""
-    value, calls = _json_or_text(text), []
+    value, calls = json_or_text(text), []
     for call in value if isinstance(value, list) else [value]:
         if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
             return []
         arguments = call.get("arguments", call.get("parameters", call.get("args", {})))
         if isinstance(arguments, str):
-            arguments = _json_or_text(arguments)
+            arguments = json_or_text(arguments)
         if not isinstance(arguments, dict):
             return []
         # Mistral's models name their calls, and look for that name in the result.
@@ -88,7 +88,7 @@ def read_gemma(text: str, _: Sequence[Tool]) -> list[ToolCall]:
 
     if not (call := re.fullmatch(r"\s*+call:([^\s{]++)(.*)", text, re.DOTALL)):
         return []
-    arguments = _json_or_text(_GEMMA_TOKEN.sub(as_json, call[2]))
+    arguments = json_or_text(_GEMMA_TOKEN.sub(as_json, call[2]))
     return [ToolCall(call[1], arguments)] if isinstance(arguments, dict) else []
 
 
@@ -97,7 +97,7 @@ def json_arguments(call: str) -> Reader:
     pattern = _padded(call)
 
     def read(text: str, _: Sequence[Tool]) -> list[ToolCall]:
-        found = [(m["name"], _json_or_text(m["arguments"])) for m in _in_a_row(pattern, text) or ()]
+        found = [(m["name"], json_or_text(m["arguments"])) for m in _in_a_row(pattern, text) or ()]
         whole = all(isinstance(arguments, dict) for _, arguments in found)
         return [ToolCall(*each) for each in found] if whole else []
 
@@ -188,10 +188,3 @@ def _typed(argument: re.Match[str], types: set[str]) -> Any:
 
 def _json_escape(found: re.Match[str]) -> str:
     return json.dumps(found[1].replace("\\'", "'"))[1:-1] if found[1] else found[0]
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return parse_json(text)
-    except ValueError:
-        return text

@@ -15,8 +15,6 @@ from rollstream.text.reasoning import ReasoningFormat
 from rollstream.text.tool_calls import ToolCall
 from rollstream.text.tool_formats import ToolFormat
 
-__all__ = ["Piece", "Reasoning", "ReplyParser", "Text", "ToolCall"]
-
 
 @dataclass(frozen=True)
 class Text:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.text.chat import Chat
-from rollstream.text.reply_parser import Piece, Reasoning, ReplyParser, Text, ToolCall
-from rollstream.text.tool_calls import tool_call
+from rollstream.text.reply_parser import Piece, Reasoning, ReplyParser, Text
+from rollstream.text.tool_calls import ToolCall, tool_call
 
 _LONGEST_CHARACTER = 8  # tokens to wait for the rest of one
 

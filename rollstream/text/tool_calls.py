@@ -38,6 +38,13 @@ def parse_json(text: str) -> Any:
     return _finite(value)
 
 
+def json_or_text(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError:
+        return text
+
+
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
@@ -51,10 +58,7 @@ def parse_arguments(given: str | dict[str, Any] | None) -> object:
     """A call's arguments as an object. Text that spells none stays as the client wrote it."""
     if not (given and isinstance(given, str)):
         return given or {}
-    try:
-        return value if isinstance(value := parse_json(given), dict) else given
-    except ValueError:
-        return given
+    return value if isinstance(value := json_or_text(given), dict) else given
 
 
 def spell_arguments(arguments: str | Mapping[str, Any]) -> str:

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.engines.local import decode_attention, tiles
-from rollstream.engines.local.plan import upload_together
-from rollstream.engines.local.tiles import Tiles
+from rollstream.engines.local import decode_attention, plan
+from rollstream.engines.local.plan import Tiles, upload_together
 
 HEADS, GROUP, WIDTH = 2, 3, 16
 
@@ -41,7 +40,7 @@ def largest_error(device, dtype, window, bias, cut=Tiles.shared):
 @pytest.mark.parametrize("cut", [Tiles.shared, Tiles.trunks, lambda tiles: [tiles]])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_tiles_add_up_to_plain_attention(window, size, cut, sparse, monkeypatch):
-    monkeypatch.setattr(tiles, "LEAST_TRUNK", 1)
+    monkeypatch.setattr(plan, "LEAST_TRUNK", 1)
     if not sparse:
         monkeypatch.setattr(decode_attention.SparseDecode, "suits", lambda *_: False)
     monkeypatch.setattr(decode_attention, "slice_size", lambda _: size)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 import torch
 
-from rollstream.engines.local import decode_attention, paged_batch, tiles
+from rollstream.engines.local import decode_attention, paged_batch, plan
 from rollstream.engines.local.attention import PrefillAttention
 from rollstream.schemas.errors import RollstreamError
 from tests.support.engines import (
@@ -40,7 +40,7 @@ async def test_rows_that_begin_alike_read_that_once(architecture, start, tmp_pat
     model, seats, make = build(architecture, tmp_path), [], decode_attention._Slice
     engine = start(model)
     monkeypatch.setattr(paged_batch, "tile_length", lambda _: 4)
-    monkeypatch.setattr(tiles, "LEAST_TRUNK", 1)
+    monkeypatch.setattr(plan, "LEAST_TRUNK", 1)
     monkeypatch.setattr(decode_attention, "_Slice", lambda *a: seats.append(a[2]) or make(*a))
     prompts = [[*PROMPT, *range(20 + n, 20 + 2 * n)] for n in range(1, 6)]
     calls = [ask(engine, prompt, 9 - n, seed=n) for n, prompt in enumerate(prompts)]
@@ -82,7 +82,7 @@ async def test_the_self_check_tells_a_wrong_mask_from_rounding(
     wrong, dtype, start, tmp_path, monkeypatch
 ):
     if wrong == "tiles":  # padding is seen
-        monkeypatch.setattr(decode_attention, "tile_mask", lambda *a: tiles.tile_mask(*a).zero_())
+        monkeypatch.setattr(decode_attention, "tile_mask", lambda *a: plan.tile_mask(*a).zero_())
     if wrong == "prefill":  # later tokens are seen
         mask = PrefillAttention._mask
         monkeypatch.setattr(PrefillAttention, "_mask", lambda *a: mask(*a).zero_())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.engines.local import graphs, paged_batch, self_check, tiles
+from rollstream.engines.local import graphs, paged_batch, plan, self_check
 from rollstream.engines.local.graphs import StepGraphs
 from rollstream.engines.local.paged_batch import ForwardPasses
 from tests.support.engines import (
@@ -57,7 +57,7 @@ async def test_a_graph_reads_a_long_shared_prefix_once(start, model, recorded, m
     monkeypatch.setattr(graphs, "LEAST_SAVING", 8)
     replies = await asyncio.gather(*(ask(engine, prompt, seed=seed) for seed in range(8)))
     shapes = engine._scheduler._batch._passes._graphs._graphs
-    assert all(each[-1][1] == tiles.SHARERS for each in shapes)
+    assert all(each[-1][1] == plan.SHARERS for each in shapes)
     for generation in replies:
         assert_sampled_by(model, prompt, *generation.segments)
 
@@ -90,7 +90,7 @@ async def test_most_steps_are_graphs_and_most_of_what_they_read_is_live(
 
     engine, random = start(model, context_length=600, max_batch=32), np.random.default_rng(0)
     recorded.clear()
-    monkeypatch.setattr(graphs, "tile_length", lambda _: tiles.tile_length(torch.device("meta")))
+    monkeypatch.setattr(graphs, "tile_length", lambda _: plan.tile_length(torch.device("meta")))
     spy(ForwardPasses, "run", lambda _, pieces, decoding, ends: steps.append(decoding))
     spy(ForwardPasses, "_run_directly", lambda _, pieces, ends: direct.extend(pieces))
     spy(StepGraphs, "_inputs", note_tiles)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rollstream.engines.local.graphs import recorder_for
 from rollstream.model import accelerator, flex_attention, sparse_attention
 from rollstream.model.device import memory_of, pick_device
 from rollstream.model.loading import load_model
@@ -104,7 +105,7 @@ def test_a_share_caps_the_device_and_none_means_the_cpu(driver, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     limit_memory("masker", recipe(gpus={"masker": 0.25}))
     assert (device := pick_device("auto", 1)) == torch.device("xpu", 1)
-    assert (caps, memory_of(device), accelerator.recorder_for(device)) == ([(0.25, 1)], 64, None)
+    assert (caps, memory_of(device), recorder_for(device)) == ([(0.25, 1)], 64, None)
     assert not any("ALLOC_CONF" in name for name in os.environ)
     limit_memory("masker", recipe(gpus={"masker": 0}))
     assert pick_device("auto").type == "cpu"

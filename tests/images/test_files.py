@@ -10,7 +10,7 @@ from PIL import Image
 
 from rollstream.cli.commands import trying
 from rollstream.data import prompt_messages, training_tasks
-from rollstream.data.images import images_of, with_image_parts, with_markers, with_stored_images
+from rollstream.data.media import images_of, with_image_parts, with_markers, with_stored_images
 from rollstream.images import files
 from rollstream.images.markers import EDGE, around_markers, marker
 from rollstream.images.store import ImageStore

@@ -1,6 +1,7 @@
 """Repairs on a real broker, of logs that the test writes with their last records missing."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,7 @@ async def test_version_numbers_that_anything_names_are_passed_over(log, recipe):
 
     await begin_run(log, recipe)
     await log.write(Topic.WEIGHTS, weights(1))
-    weight_folders(recipe.run.folder).new(2).mkdir(parents=True)
+    Path(weight_folders(recipe.run.folder).new_uri(2)).mkdir(parents=True)
     await log.write(Topic.TRAJECTORIES, trajectory("outside", version=99))
     assert await lost({"metrics/0": 7}) == []  # an attempt that was never committed
     assert await log.ends(Topic.METRICS) == {0: 7}
@@ -93,7 +94,7 @@ async def test_a_lost_recipe_is_logged_again_with_the_runs_place_in_its_store(
 
 async def test_an_empty_log_is_refused_and_not_repaired(log, recipe):
     folder = RunFolder(recipe.run.folder)
-    weight_folders(folder.path).new(19).mkdir(parents=True)
+    Path(weight_folders(folder.path).new_uri(19)).mkdir(parents=True)
     await save_ends(folder, recipe, {"weights/0": 38, "control/0": 2})
     for _ in range(2):
         with pytest.raises(CannotResume, match="knows nothing of"):
@@ -103,7 +104,7 @@ async def test_an_empty_log_is_refused_and_not_repaired(log, recipe):
 
 async def test_the_files_of_another_brokers_run_are_no_sign_of_a_loss(log, recipe, make_recipe):
     folder = RunFolder(recipe.run.folder)
-    weight_folders(folder.path).new(50).mkdir(parents=True)
+    Path(weight_folders(folder.path).new_uri(50)).mkdir(parents=True)
     folder.save_recipe(make_recipe(kafka={"bootstrap": None}))
     await begin_run(log, recipe)
     await log.write(Topic.WEIGHTS, weights(1))

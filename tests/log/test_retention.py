@@ -31,7 +31,7 @@ class Run:
 
     def __init__(self, log, folder):
         self.log, self.folder, self.version, self.checkpoint = log, folder, 0, None
-        self.janitor = Retention(log, 1, RetentionState())
+        self.retention = Retention(log, 1, RetentionState())
         self.first_waiting = self.dispatcher_at = None
 
     async def end(self, topic):
@@ -51,7 +51,7 @@ class Run:
 
     async def trim(self):
         before = await read_ledger(self.log)
-        await self.janitor.trim(self.version, self.checkpoint)
+        await self.retention.trim(self.version, self.checkpoint)
         assert await read_ledger(self.log) == before
 
     async def groups_on(self, topic):
@@ -88,7 +88,7 @@ async def run(make_recipe, tmp_path):
 
 
 async def test_a_log_within_its_limit_is_left_alone(run):
-    run.janitor = Retention(run.log, 1e6, RetentionState())
+    run.retention = Retention(run.log, 1e6, RetentionState())
     for _ in range(2):
         await run.steps(2)
         await run.trim()
@@ -102,7 +102,7 @@ async def test_what_is_left_can_be_replayed_and_the_ledger_stays(run):
     kept = [f"ticket-{number}" for number in range(5, 9)]
     for topic in (Topic.TASKS, Topic.GROUPS, Topic.SAMPLES):
         assert await run.groups_on(topic) == kept
-    assert [checkpoint.version for checkpoint in run.janitor.checkpoints] == [6, 9]
+    assert [checkpoint.version for checkpoint in run.retention.checkpoints] == [6, 9]
     history = await History.whole(run.log, RunFiles(run.folder))
     assert min(await history.starting_points()) <= 6 < 9 == history.last.version
     assert 1 not in history.events
@@ -168,7 +168,7 @@ async def test_a_replaced_trainer_deletes_nothing(run):
     await run.steps(2)
     await run.trim()
     await run.steps(2)
-    await run.janitor.trim(3, Checkpoint(version=3, uri="v3"))
+    await run.retention.trim(3, Checkpoint(version=3, uri="v3"))
     assert len(await run.groups_on(Topic.SAMPLES)) == 4
 
 

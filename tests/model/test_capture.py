@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from rollstream.model.accelerator import recorder_for
+from rollstream.engines.local.graphs import recorder_for
 from rollstream.model.device import give_back
 
 pytestmark = pytest.mark.gpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollstream.model.accelerator import recorder_for
+from rollstream.engines.local.graphs import recorder_for
 from tests.standin import host_syncs
 
 pytestmark = pytest.mark.gpu

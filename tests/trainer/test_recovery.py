@@ -136,7 +136,7 @@ async def test_in_a_store_the_chain_stays_right_after_damage(log, make_recipe, t
 @pytest.mark.slow
 async def test_another_runs_files_are_not_deleted(log, make_recipe):
     recipe = make_recipe()
-    (theirs := weight_folders(recipe.run.folder).new(7)).mkdir(parents=True)
+    (theirs := Path(weight_folders(recipe.run.folder).new_uri(7))).mkdir(parents=True)
     code, output = await train(log, recipe, 1)
     assert code == 1
     assert "holds version 7" in output

@@ -28,9 +28,9 @@ from rollstream.producers.gateway.dialects.openai_common import (
 from rollstream.producers.gateway.dialects.reading import MAX_MESSAGES, Shape
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
-from rollstream.text.reply_parser import Piece, Reasoning, ToolCall
+from rollstream.text.reply_parser import Piece, Reasoning
 from rollstream.text.reply_reader import as_message
-from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
+from rollstream.text.tool_calls import ToolCall, parse_arguments, spell_arguments, tool_call
 
 
 class _Called(Shape):

@@ -8,7 +8,8 @@ from typing import Protocol
 from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest, Json
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
-from rollstream.text.reply_parser import Piece, Reasoning, Text, ToolCall
+from rollstream.text.reply_parser import Piece, Reasoning, Text
+from rollstream.text.tool_calls import ToolCall
 
 Event = tuple[str | None, Json | str]
 """A server-sent event's name and data."""

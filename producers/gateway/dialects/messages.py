@@ -27,8 +27,8 @@ from rollstream.producers.gateway.dialects.reading import (
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Message
-from rollstream.text.reply_parser import Piece, Reasoning, ToolCall
-from rollstream.text.tool_calls import parse_arguments, spell_arguments, tool_call
+from rollstream.text.reply_parser import Piece, Reasoning
+from rollstream.text.tool_calls import ToolCall, parse_arguments, spell_arguments, tool_call
 
 PREFILL = "messages.-1"
 

@@ -34,7 +34,8 @@ from rollstream.producers.gateway.dialects.response_items import (
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.base import Id
 from rollstream.schemas.conversations import Message
-from rollstream.text.reply_parser import Piece, Reasoning, ToolCall
+from rollstream.text.reply_parser import Piece, Reasoning
+from rollstream.text.tool_calls import ToolCall
 
 _LOGPROBS = "message.output_text.logprobs"
 _ENDINGS = ("response.completed", "response.incomplete")

@@ -12,7 +12,8 @@ from rollstream.producers.recorder.prompts import PromptTooLong
 from rollstream.runs.chat import ChatSession, open_chat, require_temperature
 from rollstream.runs.versions import find_version
 from rollstream.terminal import note, printable
-from rollstream.text.reply_parser import Piece, Reasoning, ToolCall
+from rollstream.text.reply_parser import Piece, Reasoning
+from rollstream.text.tool_calls import ToolCall
 
 
 def command(

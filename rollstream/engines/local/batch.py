@@ -1,5 +1,8 @@
 """The scheduler's interface to the running requests, and its plainest implementation."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,9 +12,8 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from rollstream.algorithms.arrays import to_device
-from rollstream.engines.local.request import Request
-from rollstream.engines.local.routes import RouteRecorder, recording_routes
-from rollstream.model.architecture import vision_of
+from rollstream.engines.local.request import Request, Routes
+from rollstream.model.architecture import route_shape, routers_in, vision_of
 
 HEADROOM = 16
 """A request joins only if that leaves room for this many more tokens of each running one."""
@@ -49,6 +51,38 @@ class DecodeBatch(Protocol):
 
     def free(self) -> None:
         """Clears, and lets go of all memory."""
+
+
+class RouteRecorder:
+    """Records which experts each token goes to, so that the trainer can use the same ones."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._routers, self._shape = routers_in(model), route_shape(model)
+        self.width = self._shape[0] * self._shape[1]
+        self._chosen: dict[int, torch.Tensor] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer, router in self._routers.items():
+                hooks.enter_context(router.register_forward_hook(partial(self._note, layer)))
+            yield
+
+    def of_last_pass(self) -> Routes:
+        # Sorted, so that equal routes are equal bytes.
+        chosen = torch.stack(list(self._chosen.values()), 1).sort().values.cpu().numpy()
+        routes = np.full((len(chosen), *self._shape), -1, np.int16)
+        routes[:, list(self._chosen)] = chosen
+        return routes.reshape(len(routes), -1)
+
+    def _note(
+        self, layer: int, _: object, inputs: object, output: tuple[torch.Tensor, ...]
+    ) -> None:
+        self._chosen[layer] = output[2]
+
+
+def recording_routes(recorder: RouteRecorder | None) -> AbstractContextManager[None]:
+    return recorder.recording() if recorder else nullcontext()
 
 
 class PlainBatch:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from rollstream.engines.local.memory import slice_size
-from rollstream.engines.local.tiles import tile_mask
+from rollstream.engines.local.plan import tile_mask
 from rollstream.schemas.user_input import one_line
 
 _LOG = logging.getLogger("engine")

@@ -55,11 +55,13 @@ class LocalEngine:
         graphs: bool = True,
         budget: int | None = None,
         report: Callable[[str], Awaitable[object]] | None = None,
+        turns: Turns | None = None,
     ) -> None:
         """Only grammars need `tokenizer`, the model's folder, and only routing replay `routes`.
 
         `budget` is how many tokens' keys and values it may hold: by default, as many as fit.
         `notice` says if it starts on a slower path, and `report` is told if it takes one later.
+        With `turns` it shares its GPU: replies pause between them, and loads do not.
         """
         self._report = report
         self._notices: deque[str] = deque()
@@ -96,6 +98,8 @@ class LocalEngine:
         self._awake = asyncio.Event()
         self._awake.set()
         self._closed = False
+        self._turns = turns or Turns()
+        self._turns.wake, self._turns.sleep = self.wake, self.sleep
 
     @property
     def version(self) -> int:
@@ -121,7 +125,8 @@ class LocalEngine:
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_called())
         try:
-            return await self._calls[request]
+            with self._turns.wanting():
+                return await self._calls[request]
         finally:
             request.abandoned = True
             del self._calls[request]
@@ -225,26 +230,6 @@ class LocalEngine:
                 error = RollstreamError(message)
                 error.__cause__ = cause
                 call.set_exception(error)
-
-
-class EngineInTurns:
-    """A local engine that shares its GPU in turns. Replies pause between them; loads do not."""
-
-    def __init__(self, engine: LocalEngine, turns: Turns) -> None:
-        self._engine, self._turns = engine, turns
-        turns.wake, turns.sleep = engine.wake, engine.sleep
-
-    async def generate(
-        self, prompt: NDArray[np.int32], sampling: Sampling, watch: Watch | None = None
-    ) -> Generation:
-        with self._turns.wanting():
-            return await self._engine.generate(prompt, sampling, watch)
-
-    async def load(self, weights: StoredVersion) -> None:
-        await self._engine.load(weights)
-
-    async def close(self) -> None:
-        await self._engine.close()
 
 
 class ThreadShare:

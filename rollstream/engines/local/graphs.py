@@ -4,9 +4,11 @@ A graph has fixed shapes and addresses, so the numbers of tokens and of tiles ar
 inputs are copied in. Weights change in place, so a graph outlasts them.
 """
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,9 +22,8 @@ from transformers.integrations.moe import ExpertsInterface
 from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.attention import LineAttention, logits_of
 from rollstream.engines.local.kv_cache import KVCache
-from rollstream.engines.local.plan import Piece, line_of, pack, unpack
-from rollstream.engines.local.tiles import Tiles, tile_length
-from rollstream.model.accelerator import Recorder, Step
+from rollstream.engines.local.plan import Piece, Tiles, line_of, pack, tile_length, unpack
+from rollstream.model.accelerator import KINDS
 
 MOST_TOKENS = 256
 """Prompts are fed within the graph while it has no more tokens than this."""
@@ -33,7 +34,13 @@ LEAST_SAVING = 512
 _MOST_GRAPHS = 64
 
 Shapes = tuple[tuple[int, ...], ...]
+Step = Callable[[], Tensor]
+Recorder = Callable[[Step], Step]
+"""Returns what repeats a step's kernels. It may run the step meanwhile."""
 _IMPLEMENTATION = "rollstream"
+
+# torch allows a process one capture at a time, and a judge or a user may have an engine too.
+_CAPTURING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -65,10 +72,8 @@ class StepGraphs:
     def run(self, pieces: list[Piece], ends: NDArray[np.int64]) -> Tensor:
         """The logits at the places `ends`, valid until the next call."""
         arrays = self._inputs(pieces, ends)
-        shapes, fed = (
-            tuple(each.shape for each in arrays),
-            to_device(pack(arrays), self._kv_cache.device),
-        )
+        shapes = tuple(each.shape for each in arrays)
+        fed = to_device(pack(arrays), self._kv_cache.device)
         if shapes not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
                 self._graphs.clear()  # a recorder frees its graphs only all together
@@ -113,10 +118,9 @@ class StepGraphs:
             return step
 
     def _step(self, output: Tensor, line: Tensor, ends: Tensor, *tiles: Tensor) -> Tensor:
+        attention = LineAttention(self._kv_cache, line[2], tiles)
         with dense_experts(self._model) if self._recording.dense_experts else nullcontext():
-            logits = logits_of(
-                self._model, line, ends, LineAttention(self._kv_cache, line[2], tiles)
-            )
+            logits = logits_of(self._model, line, ends, attention)
         return output[: len(logits)].copy_(logits)
 
 
@@ -144,10 +148,8 @@ def dense_experts(model: PreTrainedModel) -> Iterator[None]:
     or 10. A full batch reaches most experts anyway, and a decode step's time goes into their
     weights.
     """
-    stock, model.config._experts_implementation = (
-        model.config._experts_implementation,
-        _IMPLEMENTATION,
-    )
+    stock = model.config._experts_implementation
+    model.config._experts_implementation = _IMPLEMENTATION
     try:
         yield
     finally:
@@ -171,3 +173,73 @@ def _dense_forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor
 
 
 ExpertsInterface.register(_IMPLEMENTATION, _dense_forward)
+
+
+def recorder_for(device: torch.device) -> Recorder | None:
+    """What records kernels as a graph, or None where each is launched as it comes."""
+    graph_class = next((kind.graph for kind in KINDS if kind.type == device.type), None)
+    return GraphRecorder(device, graph_class) if graph_class else None
+
+
+@dataclass
+class _GraphSet:
+    """Graphs that share their memory, since only one runs at a time.
+
+    They end together, failed ones too. In some torch releases, the end of one frees the cuBLAS work
+    space that all graphs of its stream write to.
+    """
+
+    pool: Any
+    graphs: list[Any] = field(default_factory=list)
+
+
+class GraphRecorder:
+    """Records steps, by torch's rules for their streams and memory.
+
+    Its graphs and their memory go once all that it has returned is gone.
+    """
+
+    def __init__(self, device: torch.device, graph_class: str) -> None:
+        self._device, self._module = device, torch.get_device_module(device.type)
+        self._new_graph = getattr(self._module, graph_class)
+        self._stream = self._module.Stream(device)
+        self._living: Callable[[], _GraphSet | None] = lambda: None
+
+    def __call__(self, step: Step) -> Step:
+        module, stream = self._module, self._stream
+        living = self._living() or _GraphSet(module.graph_pool_handle())
+        self._living, number = weakref.ref(living), len(living.graphs)
+        # The outer stream is restored even by a capture that fails.
+        with _CAPTURING, module.device(self._device), module.stream(module.current_stream()):
+            stream.wait_stream(module.current_stream())
+            with module.stream(stream):
+                step()  # libraries set themselves up on a first call, which cannot be recorded
+            output = self._capture(step, living)
+
+        def replay() -> Tensor:
+            with module.device(self._device):
+                living.graphs[number].replay()
+            return output
+
+        return replay
+
+    def _capture(self, step: Step, living: _GraphSet) -> Tensor:
+        living.graphs.append(graph := self._new_graph())
+        began = False
+        try:
+            # Other threads may be using the GPU, for a reward model or a simulated user.
+            with self._module.graph(
+                graph, living.pool, self._stream, capture_error_mode="thread_local"
+            ):
+                began = True
+                return step()
+        except Exception:
+            if began:
+                self._stop_allocating_to(living.pool)
+            living.pool = self._module.graph_pool_handle()  # the old one may refuse a next capture
+            raise
+
+    def _stop_allocating_to(self, pool: Any) -> None:
+        """Ends a broken capture for the allocator, which up to torch 2.12 would keep its memory."""
+        with suppress(RuntimeError):  # torch has seen to it
+            getattr(torch._C, f"_{self._device.type}_endAllocateToPool")(self._device.index, pool)

@@ -10,14 +10,19 @@ from transformers import PreTrainedModel
 
 from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.engines.local.attention import LineAttention, aligned, logits_of
-from rollstream.engines.local.batch import HEADROOM, Logits
+from rollstream.engines.local.batch import HEADROOM, Logits, RouteRecorder, recording_routes
 from rollstream.engines.local.graphs import Recording, StepGraphs
 from rollstream.engines.local.kv_cache import SPARE, KVCache, PageList, PageTable
 from rollstream.engines.local.memory import CACHE_SHARE, PREFILL_TOKENS
-from rollstream.engines.local.plan import ForwardPlan, Piece, line_of, upload_together
+from rollstream.engines.local.plan import (
+    ForwardPlan,
+    Piece,
+    Tiles,
+    line_of,
+    tile_length,
+    upload_together,
+)
 from rollstream.engines.local.request import Request
-from rollstream.engines.local.routes import RouteRecorder, recording_routes
-from rollstream.engines.local.tiles import Tiles, tile_length
 from rollstream.model.architecture import attention_window
 from rollstream.model.device import memory_of
 

@@ -7,8 +7,10 @@ from numpy.typing import NDArray
 
 from rollstream.engines.grammar import Guide
 from rollstream.engines.interface import Alternatives, Generation, Sampling, ScoredToken
-from rollstream.engines.local.routes import Routes
 from rollstream.schemas.rollouts import Finish, Segment
+
+Routes = NDArray[np.int16]
+"""A row for each token that was fed: the experts of every layer, or -1."""
 
 
 class Request:

@@ -10,14 +10,18 @@ import torch
 from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Sampling
-from rollstream.engines.local.batch import CHUNK_TOKENS, HEADROOM, DecodeBatch, PlainBatch
-from rollstream.engines.local.graphs import Recording
+from rollstream.engines.local.batch import (
+    CHUNK_TOKENS,
+    HEADROOM,
+    DecodeBatch,
+    PlainBatch,
+    RouteRecorder,
+)
+from rollstream.engines.local.graphs import Recording, recorder_for
 from rollstream.engines.local.paged_batch import PagedBatch
+from rollstream.engines.local.plan import tile_length
 from rollstream.engines.local.request import Request
-from rollstream.engines.local.routes import RouteRecorder
-from rollstream.engines.local.tiles import tile_length
 from rollstream.events import Notify
-from rollstream.model.accelerator import recorder_for
 from rollstream.model.architecture import (
     experts_in,
     mixes_by_attention_alone,
@@ -58,9 +62,9 @@ def choose_batch(
             f"The local engine cannot batch {type(model).__name__} ({fault}), "
             "so it computes each reply apart, which is much slower."
         )
-    recording, notice = (
-        _choose_recording(model, context_length, route_recorder) if graphs else (None, None)
-    )
+    recording, notice = None, None
+    if graphs:
+        recording, notice = _choose_recording(model, context_length, route_recorder)
     if recording:
         recording = replace(recording, on_failure=partial(_notify_once, notify, set()))
     sizes = {"max_batch": max_batch, "context_length": context_length, "budget": budget}

@@ -138,11 +138,8 @@ class SGLangEngine:
             )
         if sampling.grammar and not capabilities.grammars:
             raise InputError(f"{server.api} needs --grammar-backend llguidance for a schema")
-        piece = (
-            _next_piece(sampling, room, capabilities.max_prompt - len(context))
-            if api.adapter
-            else room
-        )
+        room_in_prompt = capabilities.max_prompt - len(context)
+        piece = _next_piece(sampling, room, room_in_prompt) if api.adapter else room
         body = {
             "input_ids": context.tolist(),
             "sampling_params": self._parameters(sampling, piece, capabilities.seeded),

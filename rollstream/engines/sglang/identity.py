@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -117,11 +118,9 @@ def _locate(server: str, path: str) -> Path:
 
     if os.path.isdir(path):
         return Path(path)
-    try:
+    with suppress(ValueError):
         if isinstance(cached := try_to_load_from_cache(path, CONFIG), str):
             return Path(cached).parent
-    except ValueError:
-        pass
     raise InputError(
         f"{server} was started from {path}, which is not here: run `rollstream run sglang` "
         "beside the server, where both see the same files under the same absolute paths"

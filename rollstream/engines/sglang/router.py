@@ -93,6 +93,11 @@ class Server:
     requests: set[asyncio.Timeout] = field(default_factory=set)
     probe_now: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def end_requests(self) -> None:
+        for request in self.requests:
+            if not request.expired():
+                request.reschedule(0)
+
 
 class Router:
     def __init__(self, run: str, wait: float, max_batch: int, api_key: Callable[[], str]) -> None:
@@ -200,7 +205,7 @@ class Router:
                 self._set_version(server, None, error)
                 # No connection is told of a lost host or a frozen process.
                 if isinstance(error.__cause__, TimeoutError | OSError):
-                    _give_up(server)
+                    server.end_requests()
             with suppress(TimeoutError):
                 async with asyncio.timeout(PROBE_SECONDS):
                     await server.probe_now.wait()
@@ -213,9 +218,3 @@ class Router:
             server.version = version
             self._news.set()
             self._news = asyncio.Event()
-
-
-def _give_up(server: Server) -> None:
-    for request in server.requests:
-        if not request.expired():
-            request.reschedule(0)

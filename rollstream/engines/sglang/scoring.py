@@ -1,6 +1,5 @@
 """The log-probs of a group's sampled tokens, read off a server's prefills."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.algorithms.prefixes import path_to
+from rollstream.concurrency import gather_or_cancel
 from rollstream.engines.sglang.api import Api, ServerDown, ServerRefused, label_used
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.rollouts import Trajectory
@@ -85,12 +85,7 @@ async def score(
             logprobs[branch.places], label = await _score_branch(api, branch)
             labels.add(label)
 
-    try:
-        async with asyncio.TaskGroup() as requests:
-            for _ in range(min(len(branches), _AT_ONCE)):
-                requests.create_task(work())
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None
+    await gather_or_cancel(work() for _ in range(min(len(branches), _AT_ONCE)))
     return logprobs, labels
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rollstream.data import evaluation_tasks, prompt_messages, prompt_tools
 from rollstream.data.examples import UnfitRow
-from rollstream.data.images import images_of, with_markers
+from rollstream.data.media import images_of, with_markers
 from rollstream.data.prompts import refuse_templated
 from rollstream.images.vision import vision_for
 from rollstream.planning.checks.preflight import RunInputs

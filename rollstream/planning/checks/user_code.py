@@ -8,7 +8,7 @@ from itertools import chain
 
 from rollstream.concurrency import run_blocking
 from rollstream.data import evaluation_tasks, training_tasks
-from rollstream.data.images import FIELD as IMAGES
+from rollstream.data.media import FIELD as IMAGES
 from rollstream.producers.agents.opening import open_agent
 from rollstream.producers.chat_clients.opening import open_chat_client
 from rollstream.producers.environments.checks import require_scorable

@@ -21,7 +21,7 @@ from rollstream.runtime.compose.gpus import server_admin_key
 from rollstream.runtime.role_process import JOIN_ONLY_VARIABLE
 from rollstream.runtime.supervisor import crashes_in_a_row, giving_up
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Stop, Weights
+from rollstream.schemas.records import Stop
 
 
 def become_role(role: str, overrides: list[str], notify: Notify) -> None:
@@ -50,8 +50,7 @@ async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:
         stop = (await read_control(log))[1]
         if stop and not (stop.outcome == "failed" and outlasts_failure(role, recipe)):
             return stop
-        newest = await log.newest(Topic.WEIGHTS, Weights)
-        progress = (newest.version if newest else 0) + culprit_count(recipe, role)
+        progress = await log.newest_version() + culprit_count(recipe, role)
         crashes = _count_crashes(progress, may_idle(role, recipe))
         if crashes <= recipe.run.restarts:
             return None
