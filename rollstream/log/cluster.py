@@ -173,7 +173,7 @@ def request_type(key: int, version: int, fields: Schema, answer: Schema) -> Call
     response = type("Response", (Response,), api | {"SCHEMA": answer})
     struct = type("Struct", (RequestStruct,), api | {"SCHEMA": fields, "RESPONSE_TYPE": response})
 
-    class Builder(Request[struct]):  # type: ignore[misc,valid-type]
+    class Builder(Request[struct]):  # type: ignore[misc]
         API_KEY = key
 
         def __init__(self, *values: object) -> None:

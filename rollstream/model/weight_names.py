@@ -114,5 +114,5 @@ class Publication:
 
     def _renamed(self, block: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._meta_model and block:
-            return revert_weight_conversion(self._meta_model, block)
+            block = revert_weight_conversion(self._meta_model, block)
         return block

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rollstream.model.loading import named_weights
+from rollstream.model.turns import Turns
 from rollstream.schemas.errors import RollstreamError
 from tests.support.engines import (
     PROMPT,
@@ -17,7 +18,7 @@ from tests.support.engines import (
     reply,
     trained,
 )
-from tests.support.models import build, count_tokens_fed
+from tests.support.models import CPU, build, count_tokens_fed
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
@@ -52,6 +53,18 @@ async def test_closing_ends_the_calls_that_wait_for_it_to_wake(start, model):
     for call in (waiting, engine.sleep(), engine.wake()):
         with pytest.raises(RollstreamError, match="closed"):
             await call
+
+
+async def test_a_reply_waits_for_the_engines_turn(start, model, tmp_path):
+    card = tmp_path / "card"
+    async with Turns().sharing(card, CPU) as own, Turns().sharing(card, CPU) as other:
+        async with own.holding():
+            engine = start(model, turns=own)
+        async with other.holding():
+            fed, waiting = count_tokens_fed(model), ask(engine, length=3)
+            await asyncio.sleep(0.05)
+            assert not fed and not waiting.done()
+        assert len(reply(await waiting)) == 3
 
 
 @pytest.mark.gpu

@@ -160,6 +160,7 @@ class LocalEngine:
 
     async def close(self) -> None:
         self._closed = True
+        self._turns.wake = self._turns.sleep = None  # or a cycle would hold the model's memory
         self._fail_calls(_CLOSED)
         self._awake.set()
         if self._stepping is not None:
