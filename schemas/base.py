@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -99,6 +100,8 @@ _EXPERTS = WithJsonSchema({"type": "array", "items": {"type": "integer", "minimu
 ExpertIds = Annotated[NDArray[np.int16], PlainValidator(_expert_ids), _AS_LIST, _EXPERTS]
 Flags = Annotated[NDArray[np.bool_], PlainValidator(_flags), _AS_LIST]
 Id = Annotated[str, Field(min_length=1, max_length=256)]
+Detail = Annotated[str, Field(max_length=MAX_DETAIL_CHARS)]
+Shortened = Annotated[str, AfterValidator(lambda text: text[:MAX_DETAIL_CHARS])]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Finite, Id, Part, Record
+from rollstream.schemas.base import Count, Detail, Finite, Id, Part, Record
 from rollstream.schemas.rollouts import (
     GroupSize,
     RewardParts,
@@ -120,7 +120,7 @@ class Turn(ConversationRecord):
     attempt: Attempt | None = None
     holds: list[Id] = []
     """The turns whose replies its history is the first to hold."""
-    untrained: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] | None = None
+    untrained: Detail | None = None
     """Why its reply has no token to train on."""
 
 
@@ -172,7 +172,7 @@ class Milestone(ConversationRecord):
     """What they were sent as."""
     reason: Id | None = None
     """Why a session failed, or why a conversation was released."""
-    detail: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] = ""
+    detail: Detail = ""
 
     def headers(self) -> dict[str, str]:
         return super().headers() | {"stage": self.stage}

@@ -2,17 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import field_validator
-
-from rollstream.schemas.base import (
-    MAX_DETAIL_CHARS,
-    Count,
-    Finite,
-    GroupRecord,
-    Id,
-    Part,
-    Record,
-)
+from rollstream.schemas.base import Count, Finite, GroupRecord, Id, Part, Record, Shortened
 from rollstream.schemas.rollouts import GroupSize, RoleName
 
 LOST = "lost"
@@ -257,20 +247,15 @@ class Drop(Record):
     """Something left the flow. Only a drop whose scope is `group` closes a group."""
 
     type: Literal["drop"] = "drop"
-    group: str
+    group: Shortened
     scope: Literal["group", "rollout", "record"] = "group"
     stage: str
     reason: str
-    detail: str = ""
+    detail: Shortened = ""
     reward: Finite | None = None
     """The mean reward of a dropped group's finished rollouts."""
     span: Span | None = None
     """Where a rejected record or failed rollout lies, on the topic that the stage reads."""
-
-    @field_validator("group", "detail")
-    @classmethod
-    def _shorten(cls, text: str) -> str:
-        return text[:MAX_DETAIL_CHARS]
 
     def key(self) -> str:
         return self.group

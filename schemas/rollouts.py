@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from rollstream.schemas.base import (
-    MAX_DETAIL_CHARS,
     MAX_GROUP_SIZE,
     MAX_ROUTE_LENGTH,
     MAX_SEGMENTS,
     MAX_TRAJECTORY_TOKENS,
     Count,
+    Detail,
     ExpertIds,
     Finite,
     Flags,
@@ -125,7 +125,7 @@ class Trajectory(GroupRecord):
     """If true, its reward counts in its group's baseline, and none of its tokens is trained on."""
     unscored: bool | None = None
     """If true, it has no reward of its own, and gets the lower of 0 and its group's lowest."""
-    untrained: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] | None = None
+    untrained: Detail | None = None
     """If no segment is sampled, the cause, for its drop."""
     segments: Annotated[list[Segment], Field(min_length=1, max_length=MAX_SEGMENTS)]
 
@@ -225,7 +225,7 @@ class Failure(GroupRecord):
     rollout: Id
     slot: Count | None = None
     reason: Id
-    detail: Annotated[str, Field(max_length=MAX_DETAIL_CHARS)] = ""
+    detail: Detail = ""
 
 
 class Expiry(GroupRecord):

@@ -2,9 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import field_validator
-
-from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Id, Record
+from rollstream.schemas.base import Count, Id, Record, Shortened
 
 Stage = Literal[
     "round", "plan", "task", "task_check", "novelty", "task_review", "dialogue", "dialogue_check",
@@ -22,13 +20,8 @@ class Synthesis(Record):
     """Such as `r2-p0-t5-d0`: round, plan, task and dialogue."""
     rejected: Id | None = None
     """Why the item goes no further."""
-    detail: str = ""
+    detail: Shortened = ""
     data: dict[str, Any] = {}
-
-    @field_validator("detail")
-    @classmethod
-    def _shorten(cls, text: str) -> str:
-        return text[:MAX_DETAIL_CHARS]
 
     def key(self) -> str:
         return self.item

@@ -9,7 +9,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -112,43 +112,35 @@ def apply_masks(
     )
 
 
+@dataclass
 class Masker:
     name, tries = STAGE, 2
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        facts: ModelFacts,
-        follower: Follower,
-        policy: ScoringPolicy | None,
-        closed: ClosedGroups,
-        frozen: FrozenModels | None = None,
-        notify: Callable[[str], Awaitable[None]] | None = None,
-        vision: Vision | None = None,
-    ) -> None:
-        self._recipe = recipe
-        self._facts = facts
-        self._follower = follower
-        self._policy = policy
-        self._closed = closed
-        self._frozen = frozen
-        self._notify = notify
-        self._vision = vision
+    recipe: Recipe
+    facts: ModelFacts
+    follower: Follower
+    policy: ScoringPolicy | None
+    closed: ClosedGroups
+    frozen: FrozenModels | None = None
+    notify: Callable[[str], Awaitable[None]] | None = None
+    vision: Vision | None = None
+
+    def __post_init__(self) -> None:
         self._asked = 0.0
         self._spot_checks = None
-        if policy and recipe.masker.spot_check:
-            rescores = recipe.loss.recomputes_prox
-            self._spot_checks = SpotChecks(policy.rounding, trainer_rescores=rescores)
+        if self.policy and self.recipe.masker.spot_check:
+            rescores = self.recipe.loss.recomputes_prox
+            self._spot_checks = SpotChecks(self.policy.rounding, trainer_rescores=rescores)
 
     async def handle(self, entry: Entry) -> list[Output]:
         group = entry.record
         if not isinstance(group, Group):
             return [(Topic.DROPS, entry.rejection(STAGE, entry.fault()))]
-        if group.group in self._closed:
+        if group.group in self.closed:
             return []
         verdict = await self._judge(group, entry.time)
-        self._closed.raise_floor(group.floor)
-        self._closed.close(group.group, Mark(offset=entry.span.last))
+        self.closed.raise_floor(group.floor)
+        self.closed.close(group.group, Mark(offset=entry.span.last))
         return [(Topic.SAMPLES if isinstance(verdict, Sample) else Topic.DROPS, verdict)]
 
     def first_open_offset(self) -> None:
@@ -161,32 +153,32 @@ class Masker:
         return []
 
     async def _judge(self, group: Group, written: float) -> Sample | Drop:
-        fault = misfit(group.trajectories, self._facts.vocab_size, self._facts.context_length)
-        if self._vision and not fault:
-            fault = await asyncio.to_thread(self._vision.misfit, group.trajectories)
-        if fault := fault or untrainable(group, self._recipe):
+        fault = misfit(group.trajectories, self.facts.vocab_size, self.facts.context_length)
+        if self.vision and not fault:
+            fault = await asyncio.to_thread(self.vision.misfit, group.trajectories)
+        if fault := fault or untrainable(group, self.recipe):
             return group_drop(group, STAGE, fault.reason, str(fault))
-        follower = self._follower
+        follower = self.follower
         # Groups that were all waiting when the broker was last asked share its answer.
         is_recent = written < self._asked < time.time() < self._asked + _ANSWER_SECONDS
         if not is_recent or group.versions[-1] > follower.newest:
             self._asked = time.time()
             await follower.catch_up()
-        if drop := version_drop(group, follower.newest, self._recipe.lag_limit, STAGE):
+        if drop := version_drop(group, follower.newest, self.recipe.lag_limit, STAGE):
             return drop
         scored, version = await self._score(group) or (None, 0)
-        verdict = apply_masks(group, scored, version, self._recipe.rejection_sampling)
+        verdict = apply_masks(group, scored, version, self.recipe.rejection_sampling)
         if self._spot_checks and scored is not None and isinstance(verdict, Drop):
             self._spot_checks.note_wholly_masked()
-        if self._frozen and isinstance(verdict, Sample):
-            return await self._frozen.add_logprobs(verdict)
+        if self.frozen and isinstance(verdict, Sample):
+            return await self.frozen.add_logprobs(verdict)
         return verdict
 
     async def _score(self, group: Group) -> tuple[NDArray[np.float32], int] | None:
-        follower, checks = self._follower, self._spot_checks
-        if self._policy is None or (checks and checks.spares(group, follower.newest)):
+        follower, checks = self.follower, self._spot_checks
+        if self.policy is None or (checks and checks.spares(group, follower.newest)):
             return None
-        scored = await self._policy.score_group(group, follower)
-        if scored and checks and (notice := checks.compare(group, *scored)) and self._notify:
-            await self._notify(notice)
+        scored = await self.policy.score_group(group, follower)
+        if scored and checks and (notice := checks.compare(group, *scored)) and self.notify:
+            await self.notify(notice)
         return scored

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from queue import SimpleQueue
 
 from rollstream.consumers.sinks.sink import Point, Points, Sink
@@ -88,28 +89,24 @@ class SinkThread:
         self._busy_since = None
 
 
+@dataclass
 class MetricsForwarder:
-    def __init__(
-        self,
-        log: RunLog,
-        points: Points,
-        sinks: Sequence[SinkThread],
-        notify: Notify,
-    ) -> None:
-        self._log = log
-        self._points = points
-        self._sinks = sinks
-        self._notify = notify
+    log: RunLog
+    points: Points
+    sinks: Sequence[SinkThread]
+    notify: Notify
+
+    def __post_init__(self) -> None:
         self._reported: set[str] = set()
 
     async def run(self, is_over: Callable[[], bool]) -> None:
         """Forwards until the run is over or no sink is left. A cancel first sends the rest."""
-        starts, deadline = await self._log.starts(Topic.METRICS), math.inf
-        async with self._log.reader(Topic.METRICS, starts, skip_deleted=True) as reader:
+        starts, deadline = await self.log.starts(Topic.METRICS), math.inf
+        async with self.log.reader(Topic.METRICS, starts, skip_deleted=True) as reader:
             try:
-                await self._read_to(reader, await self._log.ends(Topic.METRICS))
+                await self._read_to(reader, await self.log.ends(Topic.METRICS))
                 while self._check_sinks() and not is_over():
-                    self._offer(map(self._points.add, await reader.poll(_POLL_SECONDS)))
+                    self._offer(map(self.points.add, await reader.poll(_POLL_SECONDS)))
                 await self._read_the_rest(reader)
             except asyncio.CancelledError:
                 deadline = time.monotonic() + LEAVE_SECONDS
@@ -121,14 +118,14 @@ class MetricsForwarder:
         points = []
         try:
             async for entry in reader.until(ends):
-                if point := self._points.add(entry):
+                if point := self.points.add(entry):
                     points.append(point)
         finally:  # the reader has moved past them, even if this is cancelled
             self._offer(points)
 
     async def _read_the_rest(self, reader: Reader) -> None:
         try:
-            ends = await asyncio.wait_for(self._log.ends(Topic.METRICS), _BROKER_SECONDS)
+            ends = await asyncio.wait_for(self.log.ends(Topic.METRICS), _BROKER_SECONDS)
         except TimeoutError:  # an embedded broker goes with its `up`, some time after the last step
             return
         try:
@@ -137,22 +134,22 @@ class MetricsForwarder:
             raise RollstreamError("stopped before all of the run's metrics were read") from None
 
     async def _close(self, deadline: float) -> None:
-        for sink in self._sinks:
+        for sink in self.sinks:
             sink.close()
         while self._check_sinks():
             await asyncio.sleep(0.02)
-            for sink in self._sinks if time.monotonic() > deadline else ():
+            for sink in self.sinks if time.monotonic() > deadline else ():
                 sink.give_up(f"it did not finish within {LEAVE_SECONDS} s")
 
     def _offer(self, found: Iterable[Point | None]) -> None:
         points = [point for point in found if point]
-        for sink in self._sinks:
+        for sink in self.sinks:
             sink.offer(points)
 
     def _check_sinks(self) -> bool:
         """Gives up on stuck sinks, reports what is new, and says whether any still works."""
-        working = any(sink.is_working for sink in self._sinks)
-        for sink in self._sinks:
+        working = any(sink.is_working for sink in self.sinks)
+        for sink in self.sinks:
             sink.give_up_if_stuck(HANG_SECONDS)
             if sink.where:
                 self._notify_once(f"{OPEN_PREFIX}{sink.name} at {sink.where}")
@@ -163,4 +160,4 @@ class MetricsForwarder:
     def _notify_once(self, line: str) -> None:
         if line not in self._reported:
             self._reported.add(line)
-            self._notify(line)
+            self.notify(line)

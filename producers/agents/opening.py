@@ -18,7 +18,7 @@ from rollstream.producers.environments.swe.episode import SweEnvironment
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.agent_variables import for_process
 from rollstream.producers.user_code.functions import AGENT, Outcome
-from rollstream.producers.user_code.pool import CallPool, UserFunction
+from rollstream.producers.user_code.pool import CallPool
 from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
@@ -51,7 +51,7 @@ async def open_agent(recipe: Recipe, clients: ChatClients | None = None) -> Asyn
             variables = for_process(user_environment(recipe), recipe.gateway.address)
             variables[FOLDER_VARIABLE] = str(folder)
             name, timeout = settings.function, recipe.rollout.deadline
-            pool = CallPool(UserFunction(name, AGENT, timeout, processes, variables, load_agent))
+            pool = CallPool(name, AGENT, timeout, processes, variables, load_agent)
             stack.push_async_callback(pool.close)
             await pool.start()
             agent = Agent(partial(_call_function, recipe, pool), _CALLS_AT_ONCE)

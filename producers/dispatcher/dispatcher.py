@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
 from rollstream.data import Tasks, training_tasks
 from rollstream.data.media import with_stored_images
@@ -45,50 +46,47 @@ async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
         return await _Dispatcher(recipe, log, tasks, last, weights, drops).run(control)
 
 
+@dataclass
 class _Dispatcher:
-    def __init__(
-        self,
-        recipe: Recipe,
-        log: RunLog,
-        tasks: Tasks,
-        last: Ticket | None,
-        weights: Reader,
-        drops: Reader,
-    ) -> None:
-        self._recipe = recipe
-        self._log = log
-        self._tasks = tasks
+    recipe: Recipe
+    log: RunLog
+    tasks: Tasks
+    last: Ticket | None
+    """The highest ticket on the log at the start."""
+    weights: Reader
+    drops: Reader
+
+    def __post_init__(self) -> None:
+        recipe, last = self.recipe, self.last
         # An agent is handed its row as it is, and sends the images itself.
         self._images = ImageStore(recipe) if recipe.model.images and not recipe.agent else None
-        self._weights = weights
-        self._drops = drops
         self._last_version = recipe.train.steps
         self._start: Start | None = None
-        partitions = min(log.partitions[Topic.TASKS], task_partitions(recipe))
-        self._tickets = TicketPolicy(recipe, partitions, last, len(tasks))
+        partitions = min(self.log.partitions[Topic.TASKS], task_partitions(recipe))
+        self._tickets = TicketPolicy(recipe, partitions, last, len(self.tasks))
         # The clock stands still while no dispatcher is up, so that downtime expires nothing.
         self._epoch = time.monotonic() - (last.dispatcher.clock if last else 0)
 
     async def run(self, control: ControlState) -> Stop:
         await self._catch_up()
         await self._issue_lost_tickets_again()
-        await self._log.report("dispatcher", "ready")
+        await self.log.report("dispatcher", "ready")
         while True:
             await self._announce_extent(control)
             await self._issue_tickets()
             for expiry in self._tickets.overdue(self._clock()):
-                await self._log.write(Topic.TRAJECTORIES, expiry)
-            for event in only(Weights, await self._weights.poll(_POLL_SECONDS)):
+                await self.log.write(Topic.TRAJECTORIES, expiry)
+            for event in only(Weights, await self.weights.poll(_POLL_SECONDS)):
                 self._tickets.on_weights(event)
-            for drop in only(Drop, await self._drops.poll(0)):
+            for drop in only(Drop, await self.drops.poll(0)):
                 if stop := self._tickets.on_drop(drop):
                     return stop
 
     async def _catch_up(self) -> None:
-        async for entry in self._weights.until(await self._log.ends(Topic.WEIGHTS)):
+        async for entry in self.weights.until(await self.log.ends(Topic.WEIGHTS)):
             if isinstance(entry.record, Weights):
                 self._tickets.on_weights(entry.record)
-        async for entry in self._drops.until(await self._log.ends(Topic.DROPS)):
+        async for entry in self.drops.until(await self.log.ends(Topic.DROPS)):
             if isinstance(entry.record, Drop):
                 self._tickets.on_drop(entry.record)
 
@@ -101,7 +99,7 @@ class _Dispatcher:
             self._tickets.follow_epochs(logged_recipe(control.start))
         old, new = control.extent, self._tickets.extent()
         if new and (old is None or (old.tickets, old.remaining) != (new.tickets, new.remaining)):
-            await self._log.write(Topic.CONTROL, new)
+            await self.log.write(Topic.CONTROL, new)
             await control.catch_up()
 
     async def _issue_tickets(self) -> None:
@@ -109,22 +107,22 @@ class _Dispatcher:
         tickets = self._tickets
         if not tickets.has_room() or await self._is_trained():
             return
-        trajectory_ends = await self._log.ends(Topic.TRAJECTORIES)
+        trajectory_ends = await self.log.ends(Topic.TRAJECTORIES)
         while tickets.has_room():
             opened = tickets.issue(self._clock())
-            home = self._log.partition_of(Topic.TRAJECTORIES, ticket_group(opened.number))
+            home = self.log.partition_of(Topic.TRAJECTORIES, ticket_group(opened.number))
             await self._write_ticket(opened, trajectory_ends[home])
 
     async def _issue_lost_tickets_again(self) -> None:
-        agent = self._recipe.agent
-        lost = await unserved(self._log, self._tickets.open, remote=bool(agent and agent.remote))
+        agent = self.recipe.agent
+        lost = await unserved(self.log, self._tickets.open, remote=bool(agent and agent.remote))
         for number, offset in lost.items():
             await self._write_ticket(self._tickets.renew(number, self._clock()), offset)
         if lost:
             message = (
                 f"issued {len(lost):,} open tickets again: the log lost them or their rollouts"
             )
-            await self._log.report("dispatcher", "notice", message)
+            await self.log.report("dispatcher", "notice", message)
 
     async def _write_ticket(self, opened: OpenTicket, trajectories_offset: int) -> None:
         tickets = self._tickets
@@ -133,25 +131,25 @@ class _Dispatcher:
             floor=tickets.floor,
             number=opened.number,
             task=await self._task_of(opened.number),
-            group_size=self._recipe.rollout.group_size,
+            group_size=self.recipe.rollout.group_size,
             min_version=tickets.version,
             deadline=opened.deadline,
             trajectories_offset=trajectories_offset,
             dispatcher=DispatcherState(
                 clock=self._clock(),
                 open=list(tickets.open.values()),
-                weights_offset=self._weights.restart_offsets()[0],
-                drops_offsets=self._drops.restart_offsets(),
+                weights_offset=self.weights.restart_offsets()[0],
+                drops_offsets=self.drops.restart_offsets(),
                 issued=None if tickets.next_number == opened.number + 1 else tickets.next_number,
                 closed_ahead=sorted(tickets.closed_ahead) or None,
             ),
         )
-        await self._log.write(Topic.TASKS, ticket, opened.partition)
+        await self.log.write(Topic.TASKS, ticket, opened.partition)
 
     async def _is_trained(self) -> bool:
         if self._tickets.version >= self._last_version:
             # The trainer alone may have been restarted with more steps.
-            for recipe in (await logged_recipes(self._log)).values():
+            for recipe in (await logged_recipes(self.log)).values():
                 self._last_version = max(self._last_version, recipe.train.steps)
         return self._tickets.version >= self._last_version
 
@@ -159,7 +157,7 @@ class _Dispatcher:
         return time.monotonic() - self._epoch
 
     async def _task_of(self, number: int) -> Task:
-        task = self._tasks.for_ticket(self._recipe.run.seed, number)
+        task = self.tasks.for_ticket(self.recipe.run.seed, number)
         if self._images:
             with suppress(InputError):  # its rollouts will fail with the reason
                 return await asyncio.to_thread(with_stored_images, task, self._images)

@@ -1,6 +1,7 @@
 """The evaluator of a run that serves only promoted versions: it promotes those that pass."""
 
 import asyncio
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import NoReturn
@@ -12,7 +13,7 @@ from rollstream.log.history import run_files
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.recipe_reward import reward_runner
+from rollstream.producers.rewards.runners import reward_runner
 from rollstream.producers.rollout.single_turn import SingleTurn, open_workflow
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
@@ -51,74 +52,72 @@ def shortfall(reward: float, served_reward: float, settings: PromotionSettings) 
     return None
 
 
+@dataclass
 class _Promoter:
-    def __init__(
-        self,
-        recipe: Recipe,
-        log: RunLog,
-        files: RunFiles,
-        workflow: SingleTurn,
-        control: ControlState,
-    ) -> None:
-        self._recipe, self._log, self._workflow = recipe, log, workflow
-        self._files, self._control = files, control
-        self._tasks = evaluation_tasks(recipe)
+    recipe: Recipe
+    log: RunLog
+    files: RunFiles
+    workflow: SingleTurn
+    control: ControlState
+
+    def __post_init__(self) -> None:
+        self._tasks = evaluation_tasks(self.recipe)
         self._served: tuple[int, float] | None = None
         """Scored by this process, since the data or the reward may have changed."""
 
     async def run(self, follower: Follower) -> NoReturn:
-        await self._log.report(ROLE, "ready")
+        await self.log.report(ROLE, "ready")
         try:
             await self._served_reward()
         except _Unscored as error:
-            await self._log.report(ROLE, "notice", str(error))
+            await self.log.report(ROLE, "notice", str(error))
         while True:
-            await self._control.poll(_POLL_SECONDS)
+            await self.control.poll(_POLL_SECONDS)
             await follower.catch_up()
-            served = self._control.served_version
-            if follower.newest >= max(served, follower.loaded) + self._recipe.promotion.every:
+            served = self.control.served_version
+            if follower.newest >= max(served, follower.loaded) + self.recipe.promotion.every:
                 await follower.load_newest(self._consider)
 
     async def _consider(self, event: Weights) -> None:
         if event.restores is not None:  # the version that it copies is the served one
             return
-        kept = await asyncio.to_thread(self._files.keep_for_serving, event, Path(event.uri))
+        kept = await asyncio.to_thread(self.files.keep_for_serving, event, Path(event.uri))
         # Scored from the kept copy, which shows that gateways can load it.
         candidate = Promotion(version=event.version, uri=kept.uri, checksum=event.checksum)
         try:
             reward = await self._score(candidate)
-            await self._control.catch_up()
-            why_not = shortfall(reward, await self._served_reward(), self._recipe.promotion)
-            await self._control.catch_up()
-            if event.rollbacks < len(self._control.rollbacks):
+            await self.control.catch_up()
+            why_not = shortfall(reward, await self._served_reward(), self.recipe.promotion)
+            await self.control.catch_up()
+            if event.rollbacks < len(self.control.rollbacks):
                 why_not = "but a rollback has given it up"
             verdict = f"version {event.version} scores {reward:.4g}, {why_not or 'and is promoted'}"
         except _Unscored as error:
             why_not = verdict = f"version {event.version} is not promoted: {error}"
         if why_not:
-            await asyncio.to_thread(self._files.promoted.delete, kept.uri)
+            await asyncio.to_thread(self.files.promoted.delete, kept.uri)
         else:
             self._served = event.version, reward
-            await self._control.decide(candidate.model_copy(update={"reward": reward}), self._files)
-        await self._log.report(ROLE, "notice", verdict)
+            await self.control.decide(candidate.model_copy(update={"reward": reward}), self.files)
+        await self.log.report(ROLE, "notice", verdict)
 
     async def _served_reward(self) -> float:
-        version = self._control.served_version
+        version = self.control.served_version
         if self._served is None or self._served[0] != version:
-            self._served = version, await self._score(self._control.served)
+            self._served = version, await self._score(self.control.served)
         return self._served[1]
 
     async def _score(self, stored: StoredVersion | None) -> float:
         """A version's mean reward. None is version 0, which the engine has at its start."""
         if stored:
-            await self._workflow.engine.load(await fetch_promoted(self._recipe, stored))
+            await self.workflow.engine.load(await fetch_promoted(self.recipe, stored))
         jobs = [Job(task, f"eval-{number}", 1, 0) for number, task in enumerate(self._tasks)]
-        deadline = self._recipe.rollout.deadline
-        rollouts = await asyncio.gather(*(self._workflow.run(job, deadline) for job in jobs))
+        deadline = self.recipe.rollout.deadline
+        rollouts = await asyncio.gather(*(self.workflow.run(job, deadline) for job in jobs))
         records = [rollout.record for rollout in rollouts]
         if failure := next((each for each in records if isinstance(each, Failure)), None):
             raise _Unscored(f"an evaluation failed: {failure.detail}")
         reward = fmean(each.reward or 0 for each in records if isinstance(each, Trajectory))
         values = {"version": float(stored.version if stored else 0), "reward": reward}
-        await self._log.write(Topic.METRICS, Metric(role=ROLE, name="evaluation", values=values))
+        await self.log.write(Topic.METRICS, Metric(role=ROLE, name="evaluation", values=values))
         return reward

@@ -1,6 +1,6 @@
 """The gateway: OpenAI's and Anthropic's APIs in front of the policy, recording what it samples.
 
-A request goes from `server` and `completion_routes` through one of the `dialects` into an
+A request goes from `gateway` and `completion_routes` through one of the `dialects` into an
 `exchange`, which finds its conversation by `matching`. The `sampler` or `forwarding` answers it,
 and the exchange writes the turn to the `turn_log`, from which the `conversation_store` is built.
 `ratings` come by `rl_routes`, and the `finalizer` publishes a rated conversation as a trajectory.

@@ -52,7 +52,7 @@ class GatewayContext:
         self._announced: set[str] = set()
         self._hints: set[str] = set()
         self._reported: Counter[str] = Counter()
-        self._background: set[asyncio.Task[None]] = set()
+        self.background: set[asyncio.Task[None]] = set()
 
     async def identify(self, key: str, *, needs_log: bool) -> Identity:
         """Whom a key stands for, as of the log's end: another gateway may have served it before."""
@@ -89,13 +89,9 @@ class GatewayContext:
             self._reported += new
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._background.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._background.discard)
+        self.background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.background.discard)
         return task
-
-    async def finish_writes(self) -> None:
-        while self._background:
-            await asyncio.wait(self._background)
 
     def _write_soon(self, topic: Topic, record: Record) -> None:
         async def write() -> None:

@@ -1,10 +1,15 @@
-"""The gateway as a role: it starts the server, and keeps its engine on the right version."""
+"""The gateway as a role: its engine's version, its HTTP server, and the shape of its errors."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import NoReturn
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from rollstream.concurrency import background_tasks
 from rollstream.engines.follower import Follower, fetch_promoted
@@ -13,18 +18,27 @@ from rollstream.log.control import ControlState
 from rollstream.log.erasure import delete_expired, limit_age
 from rollstream.log.image_retention import delete_unused_images
 from rollstream.log.run_log import RunLog
+from rollstream.producers.chat_clients.endpoint import http_session
+from rollstream.producers.gateway import completion_routes, rl_routes
 from rollstream.producers.gateway.context import GatewayContext
-from rollstream.producers.gateway.forwarding import provider_key
-from rollstream.producers.gateway.keys import admin_key, digest_of
-from rollstream.producers.gateway.server import serve
-from rollstream.producers.gateway.task_queue import TaskQueue
+from rollstream.producers.gateway.dialects import chat_completions, completions, messages, responses
+from rollstream.producers.gateway.errors import ApiError, LogDown, as_api_error, cannot_listen
+from rollstream.producers.gateway.forwarding import PROVIDER, provider_key
+from rollstream.producers.gateway.keys import admin_key, digest_of, identify
+from rollstream.producers.gateway.sessions import TaskQueue
+from rollstream.producers.gateway.transport import GATEWAY, json_response
 from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
 from rollstream.producers.policy.loading import open_policy
-from rollstream.schemas.errors import StoreUnreachable, WeightsUnreadable
+from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import MAX_CALLS
 from rollstream.schemas.records import StoredVersion
+from rollstream.schemas.user_input import one_line
 from rollstream.text.chat import Chat
+
+# SDKs disagree on whether a base URL ends in /v1, and Anthropic's adds one of its own.
+_PREFIXES = ("", "/v1", "/v1/v1")
+_DRAIN_SECONDS = 3
 
 
 async def run_gateway(recipe: Recipe, log: RunLog) -> None:
@@ -118,3 +132,106 @@ async def follow_versions(gateway: GatewayContext, log: RunLog, settled: asyncio
         gateway.announce(f"{error}: it goes on serving version {gateway.version}")
         settled.set()
         raise
+
+
+@asynccontextmanager
+async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) -> AsyncIterator[str]:
+    """Serves the gateway's routes, and yields its URL."""
+    settings = gateway.settings
+    app = web.Application(
+        middlewares=[_Middleware(gateway).handle], client_max_size=int(settings.max_body_mb * 1e6)
+    )
+    app[GATEWAY] = gateway
+    if task_queue:
+        app[rl_routes.TASK_QUEUE] = task_queue
+    for prefix in _PREFIXES:
+        _add_routes(app.router, prefix)
+    # No access log: some clients put their key in the query.
+    for name in ("aiohttp.server", "aiohttp.web"):
+        logging.getLogger(name).addFilter(_quotes_no_request)
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=_DRAIN_SECONDS
+    )
+    async with http_session(trust_env=True) as provider:
+        app[PROVIDER] = provider
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, settings.host, settings.port, backlog=2048).start()
+            except OSError as error:
+                raise cannot_listen(settings.host, settings.port, error) from None
+            yield settings.model_copy(update={"port": runner.addresses[0][1]}).address
+        finally:
+            await runner.cleanup()
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """Filters aiohttp's log, which quotes a malformed header as it came, with the key in it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+def _add_routes(router: web.UrlDispatcher, prefix: str) -> None:
+    for dialect in (api.DIALECT for api in (chat_completions, responses, messages, completions)):
+        router.add_post(prefix + dialect.path, partial(completion_routes.complete, dialect))
+    router.add_post(f"{prefix}/messages/count_tokens", completion_routes.count_tokens)
+    router.add_get(f"{prefix}/models", completion_routes.list_models)
+    router.add_get(prefix + "/models/{name:.+}", completion_routes.list_models)
+    router.add_get(f"{prefix}/health", _health)
+    for route in rl_routes.ROUTES:
+        router.add_post(f"{prefix}/rl/{route.__name__}", route)
+
+
+async def _health(request: web.Request) -> web.Response:
+    """Reports the gateway's state. Without a key, it tells a load balancer nothing of the run."""
+    gateway = request.app[GATEWAY]
+    state: dict[str, object] = {"gateway": gateway.turn_log.writer}
+    if key := request.headers.get("authorization", "").partition(" ")[2].strip():
+        with suppress(LogDown):
+            if not gateway.turn_log.down:  # the key may be new
+                await gateway.turn_log.sync()
+        with suppress(ApiError):
+            identify(gateway.store, gateway.admin_digest, key)
+            state |= {"version": gateway.version, "unrecorded": gateway.unrecorded}
+    refusing = gateway.turn_log.down and gateway.settings.when_broker_down == "refuse"
+    status = "log_unavailable" if gateway.turn_log.down else "ok"
+    return json_response({"status": status, "workers": 1} | state, 503 if refusing else 200)
+
+
+class _Middleware:
+    """Limits how many requests run at once, and gives each error its API's shape."""
+
+    def __init__(self, gateway: GatewayContext) -> None:
+        self._limit = gateway.settings.max_concurrent
+        self._running = 0
+
+    @web.middleware
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._running += 1
+        try:
+            if self._running > self._limit and handler is not _health:
+                problem = f"over gateway.max_concurrent ({self._limit}) requests are running"
+                raise ApiError(429, problem, code="rate_limit_exceeded")
+            return await handler(request)
+        except InputError as error:
+            return _refusal(request, as_api_error(error))
+        except web.HTTPException as error:
+            problem = f"{error.reason}: {request.method} {one_line(request.path, 200)}"
+            return _refusal(request, ApiError(error.status, problem))
+        except Exception:
+            logging.getLogger("gateway").exception("a request failed")
+            problem = "the gateway has a fault: its log has the cause"
+            return _refusal(request, ApiError(500, problem))
+        finally:
+            self._running -= 1
+
+
+def _refusal(request: web.Request, error: ApiError) -> web.Response:
+    if "/rl/" in request.path:
+        response = rl_routes.error_response(error)
+    else:
+        is_anthropic = "/messages" in request.path or "anthropic-version" in request.headers
+        dialect = messages.DIALECT if is_anthropic else chat_completions.DIALECT
+        response = json_response(dialect.error(error), error.status)
+    if error.status in (429, 503):
+        response.headers["retry-after"] = "1"
+    return response

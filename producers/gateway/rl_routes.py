@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from rollstream.producers.gateway import keys, ratings, sessions
 from rollstream.producers.gateway.errors import ApiError, invalid_field
-from rollstream.producers.gateway.task_queue import TaskQueue
+from rollstream.producers.gateway.sessions import TaskQueue
 from rollstream.producers.gateway.transport import GATEWAY, identity_of, json_body, json_response
 from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Id, ticket_number
 from rollstream.schemas.conversations import Slot

@@ -1,15 +1,24 @@
-"""Starts, limits and ends sessions: the conversations that have a key of their own."""
+"""Starts, limits and ends sessions: the conversations that have a key of their own.
 
+Remote agents get theirs from a queue of the rollouts that wait for them.
+"""
+
+import asyncio
 import itertools
 import secrets
 import time
+from collections import deque
 from collections.abc import Mapping
+from typing import Any, NoReturn
 
+from rollstream.data.prompts import prompt_if_any
+from rollstream.log.run_log import RunLog
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.keys import digest_of, new_key
 from rollstream.producers.gateway.transport import count_in
+from rollstream.producers.inbox import Claim, Inbox
 from rollstream.schemas.base import ticket_number
 from rollstream.schemas.conversations import ATTEMPTS_HEADER, RUNAWAY_STATUS, Caller, Session, Slot
 
@@ -102,3 +111,63 @@ async def note_overflow(gateway: GatewayContext, session: Conversation | None) -
     gateway.announce(f"a rollout has outgrown the model's context of {tokens:,} tokens")
     if not session.overflowed:
         await gateway.finalizer.mark(session, "overflowed")
+
+
+class TaskQueue:
+    """Hands out the slots of tickets. Once a slot has a session, the finalizer sees to it."""
+
+    def __init__(self, gateway: GatewayContext) -> None:
+        self._gateway = gateway
+        self._waiting: deque[tuple[Claim, int]] = deque()
+        self._claims: list[Claim] = []
+        self._arrived = asyncio.Event()
+
+    async def follow(self, log: RunLog) -> NoReturn:
+        self._waiting.clear()
+        self._claims.clear()
+        floor = 0
+        async with Inbox.open(log) as inbox:
+            while True:
+                for claim in sorted(await inbox.poll(), key=lambda claim: claim.ticket.number):
+                    floor = max(floor, claim.ticket.floor)
+                    self._claims.append(claim)
+                    self._waiting += [(claim, slot) for slot in claim.slots]
+                    self._arrived.set()
+                self._waiting = deque(w for w in self._waiting if w[0].ticket.number >= floor)
+                for claim in list(self._claims):
+                    begun = all(self._begun(claim, slot) for slot in claim.slots)
+                    if begun or claim.ticket.number < floor:
+                        inbox.finish(claim)
+                        self._claims.remove(claim)
+
+    async def next_task(self, seconds: float) -> dict[str, Any]:
+        try:
+            async with asyncio.timeout(seconds):
+                claim, slot = await self._take()
+        except TimeoutError:
+            return {"task": None}
+        ticket = claim.ticket
+        place = Slot(slot=slot, **ticket.model_dump(include={"group", "group_size", "floor"}))
+        try:
+            session = await start_session(self._gateway, ticket.group, slot=place)
+        except BaseException:
+            self._waiting.appendleft((claim, slot))
+            self._arrived.set()
+            raise
+        messages = prompt_if_any(ticket.task, self._gateway.recipe.data)
+        return {"task": ticket.task.row, "messages": messages, **session}
+
+    async def _take(self) -> tuple[Claim, int]:
+        while True:
+            if not self._waiting:
+                self._arrived.clear()
+                await self._arrived.wait()
+            elif self._begun(*self._waiting[0]):
+                self._waiting.popleft()
+            elif (needed := self._waiting[0][0].ticket.min_version) > self._gateway.version:
+                await self._gateway.reach_version(needed)
+            else:
+                return self._waiting.popleft()
+
+    def _begun(self, claim: Claim, slot: int) -> bool:
+        return (claim.ticket.group, slot) in self._gateway.store.slots

@@ -14,8 +14,12 @@ from rollstream.data import demonstration, preference
 from rollstream.data.examples import Dialogue, Example, Tokenized, UnfitRow
 from rollstream.data.prompts import refuse_templated
 from rollstream.producers.jobs import Job
-from rollstream.producers.offline.encoding import TokenSequence, token_sequences, whole_text
-from rollstream.producers.offline.targets import reasons
+from rollstream.producers.offline.encoding import (
+    TokenSequence,
+    reasons,
+    token_sequences,
+    whole_text,
+)
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import shutil
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -49,13 +49,12 @@ async def start_own_engine(recipe: Recipe, setup: EngineSetup) -> Engine:
     return _WithAdapters(recipe, checked, takes_adapters) if recipe.lora else checked
 
 
-@dataclass(frozen=True)
 class _Checked:
     """Checks each request before the engine gets it, and each reply after."""
 
-    name: str
-    setup: EngineSetup
-    engine: Engine
+    def __init__(self, name: str, setup: EngineSetup, engine: Engine) -> None:
+        self.name, self.setup, self.engine = name, setup, engine
+        self.load, self.close = engine.load, engine.close
 
     async def generate(
         self, prompt: NDArray[np.int32], sampling: Sampling, watch: Watch | None = None
@@ -65,12 +64,6 @@ class _Checked:
         if fault := _fault_in(reply, len(prompt), sampling):
             raise RunFailed(f"the engine {self.name} returned {fault}")
         return reply
-
-    async def load(self, weights: StoredVersion) -> None:
-        await self.engine.load(weights)
-
-    async def close(self) -> None:
-        await self.engine.close()
 
 
 class _WithAdapters:

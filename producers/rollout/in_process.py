@@ -12,8 +12,8 @@ from rollstream.producers.gateway.keys import new_key
 from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import Policy
-from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rewards.review import Review
+from rollstream.producers.rewards.runners import reward_runner
 from rollstream.producers.rollout.single_turn import FinishedRollout, SingleTurn
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe

@@ -16,7 +16,7 @@ from rollstream.producers.gateway.keys import admin_key
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.examples import Examples
-from rollstream.producers.rewards.recipe_reward import reward_runner
+from rollstream.producers.rewards.runners import reward_runner
 from rollstream.producers.rollout.single_turn import open_workflow
 from rollstream.schemas.recipe import Recipe
 

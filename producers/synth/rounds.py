@@ -16,8 +16,7 @@ from rollstream.producers.environments.checks import replay
 from rollstream.producers.environments.episode import Environment
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.synth.checks import Dialogues, DuplicateIndex, digest_of
-from rollstream.producers.synth.pipeline import SynthPipeline
-from rollstream.producers.synth.steering import PassRate
+from rollstream.producers.synth.pipeline import PassRate, SynthPipeline
 from rollstream.producers.synth.steps import Candidate, Data, Steps, describe_yield
 from rollstream.producers.synth.writer import TaskWriter
 from rollstream.schemas.conversations import Tool

@@ -22,6 +22,8 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.user_functions import Contract
 
+_FORK_TIMEOUT = 60.0
+
 
 class UserForkServer:
     def __init__(self, name: str, program: Program) -> None:
@@ -46,7 +48,7 @@ class UserForkServer:
             with theirs:
                 await self._hand_over(theirs)
             with suppress(psutil.NoSuchProcess):
-                process = psutil.Process((await fork.loaded())["pid"])
+                process = psutil.Process((await fork.loaded(_FORK_TIMEOUT))["pid"])
             yield fork
         finally:
             if process and fork.busy:

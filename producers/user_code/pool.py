@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollstream.producers.user_code.function_host import FUNCTION_HOST
@@ -23,18 +22,6 @@ _GROW_AFTER = 0.25  # seconds of calls that others queued behind: about the cost
 _BLOCKED_AFTER = 1.0  # seconds past the time-out in which a working event loop reports it itself
 
 
-@dataclass(frozen=True)
-class UserFunction:
-    name: str
-    contract: Contract
-    timeout: float
-    workers: int
-    """The most processes for calls that cannot share an event loop."""
-    variables: Mapping[str, str] = field(repr=False)
-    loader: Callable[[str], Loaded] | None = None
-    """Loads it in the child, if it may be written for another library."""
-
-
 class _QueuedCall(NamedTuple):
     arguments: list[Any]
     outcome: asyncio.Future[Outcome]
@@ -47,15 +34,22 @@ class CallPool:
     through the queue, alone in a process each, so that only the guilty one fails.
     """
 
-    def __init__(self, function: UserFunction) -> None:
-        self._function, loader = function, function.loader
-        settings = {
-            "name": function.name,
-            "contract": function.contract,
-            "timeout": function.timeout,
-            "loader": loader and f"{loader.__module__}:{loader.__name__}",
-        }
-        self._program = Program(FUNCTION_HOST, settings, function.variables)
+    def __init__(
+        self,
+        name: str,
+        contract: Contract,
+        timeout: float,
+        workers: int,
+        variables: Mapping[str, str],
+        loader: Callable[[str], Loaded] | None = None,
+    ) -> None:
+        """The queue gets at most `workers` processes. A `loader` adapts other libraries' forms."""
+        settings = {"name": name, "contract": contract, "timeout": timeout}
+        if loader:
+            settings["loader"] = f"{loader.__module__}:{loader.__name__}"
+        self._program = Program(FUNCTION_HOST, settings, variables)
+        self._name = f"the {contract.noun} {name}"
+        self._timeout, self._max_workers = timeout, workers
         self._processes: list[UserProcess] = []
         self._shared: UserProcess | None = None
         self._queue: asyncio.Queue[_QueuedCall] = asyncio.Queue()
@@ -64,7 +58,7 @@ class CallPool:
         self._closed = False
         self.foreign = False
         # A reward may as well finish. An agent that nobody waits for would go on calling.
-        self._ends_cancelled = function.contract == AGENT
+        self._ends_cancelled = contract == AGENT
 
     async def start(self) -> None:
         """Loads the function, or raises InputError."""
@@ -100,8 +94,8 @@ class CallPool:
         try:
             return await process.loaded()
         except ChildFailed as error:
-            who = f"importing the {self._function.contract.noun} {self._function.name} "
-            raise InputError(f"{who if isinstance(error, ChildLost) else ''}{error}") from None
+            who = f"importing {self._name} " if isinstance(error, ChildLost) else ""
+            raise InputError(f"{who}{error}") from None
 
     async def _send(self, process: UserProcess, arguments: list[Any]) -> PendingReply:
         method = "async_outcome" if (await self._loaded(process))["async"] else "outcome"
@@ -117,7 +111,7 @@ class CallPool:
         except (InputError, OSError) as error:
             return _not_restarted(error)
         try:
-            await asyncio.wait([reply], timeout=self._function.timeout)
+            await asyncio.wait([reply], timeout=self._timeout)
         except asyncio.CancelledError:
             if self._ends_cancelled:
                 process.cancel(reply)
@@ -152,7 +146,7 @@ class CallPool:
 
     async def _watch(self, process: UserProcess, call: _QueuedCall) -> Outcome:
         pending = await self._send(process, call.arguments)
-        deadline = time.monotonic() + self._function.timeout
+        deadline = time.monotonic() + self._timeout
         while True:
             # Looks once more after the deadline, in case it was this event loop that was late.
             overdue = time.monotonic() > deadline
@@ -167,7 +161,7 @@ class CallPool:
 
     def _grow_if_behind(self, seconds: float) -> None:
         self._queued_seconds = 0.0 if self._queue.empty() else self._queued_seconds + seconds
-        if self._queued_seconds > _GROW_AFTER and len(self._workers) < self._function.workers:
+        if self._queued_seconds > _GROW_AFTER and len(self._workers) < self._max_workers:
             self._queued_seconds = 0.0
             self._workers.append(asyncio.create_task(self._work(None)))
 

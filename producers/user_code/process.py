@@ -98,10 +98,10 @@ class UserProcess:
     def open_calls(self) -> int:
         return len(self._pending)
 
-    async def loaded(self) -> dict[str, Any]:
+    async def loaded(self, timeout: float = LOAD_TIMEOUT) -> dict[str, Any]:
         """Waits until it takes calls, and returns what it says of itself. Raises ChildFailed."""
         try:
-            return dict(_result_of(await _arrived(self._greeting, LOAD_TIMEOUT)))
+            return dict(_result_of(await _arrived(self._greeting, timeout)))
         except ChildFailed:
             self.kill()
             raise

@@ -19,8 +19,13 @@ from rollstream.config.syntax import MAX_DEPTH
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import find_key
-from rollstream.schemas.recipe.moves import local_paths, with_paths
-from rollstream.schemas.recipe.paths import DATA_KEYS, FUNCTION_KEYS, for_any_set
+from rollstream.schemas.recipe.paths import (
+    DATA_KEYS,
+    FUNCTION_KEYS,
+    for_any_set,
+    local_paths,
+    with_paths,
+)
 from rollstream.store.run_folder import RunFolder
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]

@@ -16,7 +16,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS
-from rollstream.schemas.recipe.moves import moved_like
+from rollstream.schemas.recipe.paths import moved_like
 from rollstream.schemas.records import (
     Ending,
     Erasure,

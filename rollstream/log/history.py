@@ -10,7 +10,7 @@ from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.recipe import Choices, Recipe
-from rollstream.schemas.recipe.moves import moved_like
+from rollstream.schemas.recipe.paths import moved_like
 from rollstream.schemas.records import Checkpoint, Start, Weights
 from rollstream.store.run_files import RunFiles, StoreFiles
 

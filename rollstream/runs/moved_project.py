@@ -10,7 +10,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.runs import fingerprints
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.moves import Move, local_paths, with_paths
+from rollstream.schemas.recipe.paths import Move, local_paths, with_paths
 from rollstream.text.adapter_folder import ADAPTER_CONFIG
 from rollstream.text.model_files import fetch_model, read_template
 

@@ -28,7 +28,7 @@ from rollstream.schemas.base import Part
 from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS
-from rollstream.schemas.recipe.moves import moved_like
+from rollstream.schemas.recipe.paths import moved_like
 from rollstream.schemas.records import Metric, Stop, Weights
 from rollstream.store.client import StoreClient
 from rollstream.store.folders import weight_folders

@@ -15,8 +15,8 @@ from rollstream.log.control import begin_run, logged_recipe, read_control
 from rollstream.log.jars import ensure_jars
 from rollstream.log.topics import Topic
 from rollstream.planning.summary import describe_synthesis
+from rollstream.producers.synth.pipeline import PassRate
 from rollstream.producers.synth.rounds import RL_FILE, SFT_FILE, run_synth
-from rollstream.producers.synth.steering import PassRate
 from rollstream.runs.attach import attach
 from rollstream.runs.finished_rollouts import finished_rollouts
 from rollstream.schemas.errors import InputError

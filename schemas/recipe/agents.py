@@ -10,12 +10,12 @@ from rollstream.schemas.recipe.base import (
     FunctionName,
     PerHost,
     Positive,
+    Seconds,
     Section,
+    Share,
     Text,
     Url,
 )
-
-Seconds = Annotated[float, Field(gt=0, le=1e9)]
 
 MAX_CALLS, MAX_CALLS_IN_A_TRY = 1000, 16
 
@@ -59,7 +59,7 @@ class ForwardSettings(Section):
     """The environment variable that holds the provider's key."""
     model: Text | None = None
     """The model to ask the provider for. Unset, it is the request's."""
-    policy_share: Annotated[float, Field(ge=0, le=1)] = 0
+    policy_share: Share = 0
     """The share of conversations that the policy answers."""
     timeout: Seconds = 600
     """Seconds for which the provider may be silent."""
@@ -89,7 +89,7 @@ class GatewaySettings(Section):
     forward: ForwardSettings | None = None
     """Has [a provider](../guides/production.md#in-front-of-a-hosted-model) answer."""
 
-    discount: Annotated[float, Field(ge=0, le=1)] = 1
+    discount: Share = 1
     """The discount of [rewards by turn](gateway.md#rewards-by-turn)."""
     settle: Annotated[float, Field(ge=0, le=1e9)] = 5
     """Seconds for which a rating can still be changed."""

@@ -4,12 +4,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollstream.schemas.recipe.base import AtLeastOne, FunctionName, Positive, Section, Text, Url
+from rollstream.schemas.recipe.base import (
+    AtLeastOne,
+    FunctionName,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Url,
+)
 
 Level = Literal["batch", "group"]
 KlEstimator = Literal["k1", "k2", "k3"]
 Weight = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Normalization(Section):

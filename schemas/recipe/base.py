@@ -13,6 +13,8 @@ def _names_a_function(function: str) -> str:
 
 
 Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
 AtLeastOne = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 FunctionName = Annotated[str, AfterValidator(_names_a_function)]

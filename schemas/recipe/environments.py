@@ -4,8 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollstream.schemas.recipe.agents import Seconds
-from rollstream.schemas.recipe.base import AtLeastOne, FunctionName, Section, Text, Url
+from rollstream.schemas.recipe.base import AtLeastOne, FunctionName, Seconds, Section, Text, Url
 
 Megabytes = Annotated[int, Field(ge=1, le=10**7)]
 

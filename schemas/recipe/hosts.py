@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
-from rollstream.schemas.recipe.base import AtLeastOne, Positive, Section, Text, Url
+from rollstream.schemas.recipe.base import AtLeastOne, Positive, Section, Share, Text, Url
 
 _SET_FOR_SGLANG = {
     "--model-path": "it comes from model.path",
@@ -27,7 +27,6 @@ def _splits_into_words(arguments: str) -> str:
 
 
 Arguments = Annotated[str, Field(max_length=16_384), AfterValidator(_splits_into_words)]
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class SGLangSettings(Section):

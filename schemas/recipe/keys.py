@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Literal, get_args, get_origin
@@ -37,22 +38,20 @@ def _walk(
             held = get_args(held)[0]
         default = None if field.is_required() else field.default
         own = in_own_block or PerHost in field.metadata
+        key = partial(RecipeKey, nullable=nullable, default=default, per_host=own)
         if isinstance(held, type) and issubclass(held, Section):
-            yield prefix + name, RecipeKey("block", nullable, default, own)
+            yield prefix + name, key("block")
             yield from _walk(held, f"{prefix}{name}.", own)
         elif get_origin(held) in (list, tuple):
-            yield prefix + name, RecipeKey("list", nullable, default, own)
+            yield prefix + name, key("list")
         elif prefix + name == MIX:
-            yield MIX, RecipeKey("sets", nullable, default, own)
+            yield MIX, key("sets")
         elif get_origin(held) is dict:
             values = get_args(held)[1]
             nests = any(get_origin(each) is dict for each in get_args(values))
-            yield prefix + name, RecipeKey("mapping", nullable, default, own, values == Text, nests)
+            yield prefix + name, key("mapping", of_text=values == Text, nests=nests)
         else:
-            yield (
-                prefix + name,
-                RecipeKey("text" if held in (str, Path) else "scalar", nullable, default, own),
-            )
+            yield prefix + name, key("text" if held in (str, Path) else "scalar")
 
 
 KEYS = dict(_walk(Recipe, ""))

@@ -6,13 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rollstream.schemas.base import MAX_GROUP_SIZE
-from rollstream.schemas.recipe.algorithm import (
-    Share,
-)
-from rollstream.schemas.recipe.base import AtLeastOne, Positive, Section
+from rollstream.schemas.recipe.base import AtLeastOne, Positive, Section, Share
 
 NO_STEP_LIMIT = 10**9
 
+Beta = Annotated[float, Field(ge=0, lt=1)]
 Degree = Annotated[int, Field(ge=1, le=4096)]
 
 
@@ -66,10 +64,7 @@ class TrainSettings(Section):
     """The share of the run over which `lr` rises."""
     min_lr_ratio: Share = 0.0
     """The share of `lr` at which the schedule ends."""
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
-        0.9,
-        0.999,
-    )
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's β₁ and β₂."""
     eps: Positive = 1e-8
     """AdamW's ε."""

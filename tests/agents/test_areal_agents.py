@@ -9,7 +9,7 @@ from rollstream.log.topics import Topic
 from rollstream.producers.agents.function import load_agent
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.recipe_reward import reward_runner
+from rollstream.producers.rewards.runners import reward_runner
 from rollstream.producers.user_code.functions import is_async
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from rollstream.producers.rewards.interface import RewardFailed, Score
-from rollstream.producers.rewards.recipe_reward import reward_runner
+from rollstream.producers.rewards.runners import reward_runner
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings, RewardSettings

@@ -11,7 +11,7 @@ from rollstream.runs import fingerprints
 from rollstream.runs.moved_project import found_again
 from rollstream.runs.versions import _require_same_model
 from rollstream.schemas.errors import CannotResume, InputError
-from rollstream.schemas.recipe.moves import local_paths
+from rollstream.schemas.recipe.paths import local_paths
 from tests.support.cli import write_task
 
 KEYS = ["critic.path=model", "model.chat_template=own.jinja", "loss.function=lib/loss.py:loss"]

@@ -9,9 +9,8 @@ import aiohttp
 
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.context import GatewayContext
-from rollstream.producers.gateway.gateway import open_gateway
+from rollstream.producers.gateway.gateway import open_gateway, serve
 from rollstream.producers.gateway.keys import create_key, digest_of
-from rollstream.producers.gateway.server import serve
 from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.run import ModelSettings
@@ -126,16 +125,20 @@ class MemoryGateway(Gateway):
         return (await self.start_session(group="ticket-0", group_size=8, slot=slot))["api_key"]
 
     async def written(self, kind):
-        await self.context.finish_writes()
+        await self._finish_writes()
         return [each for _, each in self.context.turn_log.written if each.type == kind]
 
     async def finish(self, key, reward=1):
         """Rates a session and ends it. Returns its trajectory or failure."""
-        await self.context.finish_writes()
+        await self._finish_writes()
         await self.rate(reward, key, status=None)
         await self.post("/rl/end_session", key=key)
         written = reversed(self.context.turn_log.written)
         return next(each for topic, each in written if topic == Topic.TRAJECTORIES)
+
+    async def _finish_writes(self):
+        while self.context.background:
+            await asyncio.wait(self.context.background)
 
     def trained(self, trajectory):
         replies = (each.tokens.tolist() for each in trajectory.segments if each.sampled)

@@ -9,8 +9,8 @@ from aiohttp import web
 
 from rollstream.data import demonstration, training_tasks
 from rollstream.log.topics import Topic
+from rollstream.producers.synth.pipeline import PassRate, shares
 from rollstream.producers.synth.rounds import run_synth
-from rollstream.producers.synth.steering import PassRate, shares
 from rollstream.producers.synth.writer import MAX_CHARS, excerpt
 from rollstream.schemas.errors import RollstreamError
 from tests.support import synth

@@ -18,10 +18,10 @@ from rollstream.producers.environments.swe.workspace import find_environment, fi
 from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.policy.own_engine import ENGINE
 from rollstream.producers.rewards.interface import RewardRunner
-from rollstream.producers.rewards.recipe_reward import reward_runner
 from rollstream.producers.rewards.review import Review
+from rollstream.producers.rewards.runners import reward_runner
 from rollstream.producers.user_code.functions import REDACTION
-from rollstream.producers.user_code.pool import CallPool, UserFunction
+from rollstream.producers.user_code.pool import CallPool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
@@ -69,7 +69,7 @@ async def _load_functions(recipe: Recipe) -> None:
 
     def in_a_role(name: str, contract: Contract) -> CallPool:
         # These run inside a role's process, and so with all of its variables.
-        return CallPool(UserFunction(name, contract, 1, 1, dict(os.environ)))
+        return CallPool(name, contract, 1, 1, dict(os.environ))
 
     without_model = recipe.reward.model_copy(update={"model": None})
     await load(reward_runner(recipe.model_copy(update={"reward": without_model})))

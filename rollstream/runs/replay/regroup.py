@@ -17,7 +17,7 @@ from rollstream.log.history import History
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.rewards.interface import RewardFailed, RewardRunner
-from rollstream.producers.rewards.recipe_reward import reward_runner
+from rollstream.producers.rewards.runners import reward_runner
 from rollstream.schemas.base import MAX_DETAIL_CHARS, GroupRecord
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.recipe import Recipe
