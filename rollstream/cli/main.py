@@ -36,6 +36,10 @@ def _call(module: str, **options: Any) -> int:
     if sys.platform == "win32":
         raise InputError("Rollstream does not run on native Windows: use WSL2")
     commands = importlib.import_module(f"rollstream.cli.commands.{module}")
+    if "run" in options:  # a command gets its RUN and --bootstrap as one `ref`
+        from rollstream.cli.named_run import named_run
+
+        options["ref"] = named_run(options.pop("run"), options.pop("bootstrap"))
     try:
         getattr(commands, function or "command")(**options)
     except BrokenPipeError:

@@ -32,6 +32,8 @@ from rollstream.terminal import note, printable
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
 
+Mask = NDArray[np.bool_]
+
 
 @dataclass(frozen=True)
 class TextRenderer:
@@ -75,11 +77,7 @@ class TextRenderer:
             yield from self._segments(trajectory, keep, "    ", prompt)
 
     def _segments(
-        self,
-        trajectory: Trajectory,
-        keep: NDArray[np.bool_] | None,
-        indent: str,
-        shown: Segment | None,
+        self, trajectory: Trajectory, keep: Mask | None, indent: str, shown: Segment | None
     ) -> Iterator[str]:
         for index, segment in enumerate(trajectory.segments):
             if index == 0 and shown and np.array_equal(segment.tokens, shown.tokens):
@@ -94,7 +92,7 @@ class TextRenderer:
                 own, keep = keep[: len(segment.tokens)], keep[len(segment.tokens) :]
             yield f"{indent}{label}: {self._text(segment, own)}"
 
-    def _text(self, segment: Segment, keep: NDArray[np.bool_] | None) -> str:
+    def _text(self, segment: Segment, keep: Mask | None) -> str:
         ids = segment.tokens
         if keep is None or keep.all():
             return printable(self.decoder.decode(ids)) if self.decoder else str(ids.tolist())
@@ -102,11 +100,9 @@ class TextRenderer:
         runs = []
         for kept, run in groupby(zip(keep.tolist(), pieces, strict=True), key=lambda p: p[0]):
             text = printable("".join(piece for _, piece in run))
-            runs.append(text if kept else self._masked(text))
+            marked = f"\x1b[31m⟦{text}⟧\x1b[0m" if self.colour else f"⟦{text}⟧"
+            runs.append(text if kept else marked)
         return "".join(runs)
-
-    def _masked(self, text: str) -> str:
-        return f"\x1b[31m⟦{text}⟧\x1b[0m" if self.colour else f"⟦{text}⟧"
 
 
 def text_renderer(model: str | None) -> TextRenderer:
@@ -165,9 +161,8 @@ def _summary(record: Record) -> str:
         case Ending():
             return record.stop.message
         case Turn():
-            how = (
-                "forwarded" if record.forwarded else f"after {record.shared_tokens:,} known tokens"
-            )
+            known = f"after {record.shared_tokens:,} known tokens"
+            how = "forwarded" if record.forwarded else known
             return f"{record.conversation} {record.id}  {how}"
         case Synthesis():
             made = {name: value for name, value in record.data.items() if name != "messages"}
@@ -178,7 +173,6 @@ def _summary(record: Record) -> str:
             return f"{record.name}{' (revoked)' if record.revoked else ''}"
         case ConversationRecord():
             shown = {"stage", "reason", "turn", "reward", "role_rewards", "slot"}
-            return (
-                f"{record.conversation}  {record.model_dump_json(include=shown, exclude_none=True)}"
-            )
+            fields = record.model_dump_json(include=shown, exclude_none=True)
+            return f"{record.conversation}  {fields}"
     return record.model_dump_json(exclude={"type", "format", "time"}, exclude_none=True)

@@ -22,8 +22,7 @@ from rollstream.producers.gateway.ratings import RatingBody, rate
 from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
 from rollstream.roles import ROLES
 from rollstream.runs.attach import AttachedRun
-from rollstream.runs.diagnosis import diagnose
-from rollstream.runs.status import health_of, summary
+from rollstream.runs.status import diagnose, health_of, summary
 from rollstream.schemas.errors import InputError, RecordsGone
 from rollstream.schemas.records import Span
 from rollstream.schemas.rollouts import Sample, Trajectory

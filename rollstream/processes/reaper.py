@@ -10,11 +10,8 @@ import sys
 from contextlib import suppress
 
 if __name__ == "__main__":
-    groups: dict[int, str] = {}
-    for line in sys.stdin:
-        groups[int(line[1:])] = line[0]
-        if line[0] == "-":
-            del groups[int(line[1:])]
-    for group, kind in groups.items():
-        with suppress(OSError):
-            os.killpg(group, signal.SIGTERM if kind == "~" else signal.SIGKILL)
+    last_signs = {int(line[1:]): line[0] for line in sys.stdin}
+    for group, sign in last_signs.items():
+        if sign != "-":
+            with suppress(OSError):
+                os.killpg(group, signal.SIGTERM if sign == "~" else signal.SIGKILL)

@@ -57,9 +57,8 @@ class Ranking:
         self._added += 1
         if self._limit and self._added % self._limit == 0:
             surplus = f"SELECT rowid FROM rollouts {_BEST_FIRST} LIMIT -1 OFFSET ?"
-            self._database.execute(
-                f"DELETE FROM rollouts WHERE rowid IN ({surplus})", [self._limit]
-            )
+            delete = f"DELETE FROM rollouts WHERE rowid IN ({surplus})"
+            self._database.execute(delete, [self._limit])
 
     def bar_of_best(self, share: float) -> float | None:
         """The least reward among this share of the rollouts, but above the lowest of all.

@@ -66,21 +66,17 @@ async def explain_group(run: AttachedRun, group: str) -> GroupLife:
 
 async def _conversation_lines(log: RunLog, name: str) -> list[str]:
     """What became of a conversation, which may be named by the caller's own id."""
-    lines = {}
+    fates = {}
     async for entry in log.scan(Topic.TURNS):
         record = entry.record
         if isinstance(record, Turn | Milestone) and name in (record.conversation, record.name):
             own = record.conversation
             if isinstance(record, Turn):
-                lines[own, ""] = (
-                    f"{own} has turns that were not sent to training: it needs a rating"
-                )
+                fates[own, ""] = "has turns that were not sent to training: it needs a rating"
             elif record.group:
-                lines.pop((own, ""), None)
-                lines[own, record.group] = (
-                    f"{own} was sent as the group {record.group}: explain that"
-                )
-    return list(lines.values())
+                fates.pop((own, ""), None)
+                fates[own, record.group] = f"was sent as the group {record.group}: explain that"
+    return [f"{own} {fate}" for (own, _), fate in fates.items()]
 
 
 async def _records_of(log: RunLog, topic: Topic, group: str) -> list[Entry]:

@@ -15,7 +15,6 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import CannotResume
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.records import Inputs, Task
 from rollstream.text.adapter_folder import ADAPTER_WEIGHTS, adapter_in
 from rollstream.text.model_files import read_template
@@ -135,16 +134,13 @@ def holds_out_other_rows(was: Recipe, now: Recipe) -> bool:
     """Whether `now` holds out rows that `was` did not. A lower count keeps to a higher one's."""
     if not now.data.holdout:
         return False
-    sources = [
-        [(name, each.train, each.subset, each.split) for name, each in _sets(recipe)]
-        for recipe in (was, now)
-    ]
-    return now.data.holdout > (was.data.holdout or 0) or sources[0] != sources[1]
+    return now.data.holdout > (was.data.holdout or 0) or _sources(was) != _sources(now)
 
 
-def _sets(recipe: Recipe) -> list[tuple[str | None, DataSettings]]:
-    names: list[str | None] = [*sorted(recipe.data.mix)] or [None]
-    return [(name, recipe.data.of_set(name)) for name in names]
+def _sources(recipe: Recipe) -> dict[str | None, object]:
+    names: list[str | None] = [*recipe.data.mix] or [None]
+    sets = {name: recipe.data.of_set(name) for name in names}
+    return {name: (each.train, each.subset, each.split) for name, each in sets.items()}
 
 
 def _digest(values: Iterable[object]) -> str:

@@ -63,8 +63,7 @@ def prompt_and_reply(trajectory: Trajectory, last: int) -> tuple[list[int], list
 
 async def finished_rollouts(log: RunLog, facts: ModelFacts) -> AsyncIterator[Trajectory]:
     """Yields each rollout once, with its reward joined, unless the grouper would refuse it."""
-    control = (entry.record async for entry in log.scan(Topic.CONTROL))
-    erased = {group async for each in control if isinstance(each, Erasure) for group in each.groups}
+    erased = {group for each in await log.records(Topic.CONTROL, Erasure) for group in each.groups}
     partitions: dict[int, _Partition] = defaultdict(_Partition)
     async for entry in log.scan(Topic.TRAJECTORIES):
         record = entry.record

@@ -179,11 +179,9 @@ async def _forget_in_fork(fork: AttachedRun, found: _Found, search: _Search, age
     while await erase_groups(fork.log, found.groups, None):
         had_any = True
     await _delete_images(ImageStore(fork.recipe), found)
-    done = (
-        f"erased their rollouts; {await _trained_versions(fork, found.groups)}"
-        if had_any
-        else "no rollout of theirs"
-    )
+    done = "no rollout of theirs"
+    if had_any:
+        done = f"erased their rollouts; {await _trained_versions(fork, found.groups)}"
     search.report(f"in the fork {fork.recipe.run.folder}: {done}")
     if aged:
         search.report(
@@ -262,10 +260,8 @@ async def _all_at_work(run: AttachedRun) -> bool:
 
 async def _ended(log: RunLog) -> set[str]:
     trained = {g async for e in log.scan(Topic.WEIGHTS) for g in getattr(e.record, "groups", ())}
-    drops = [entry.record async for entry in log.scan(Topic.DROPS)]
-    return trained | {
-        each.group for each in drops if isinstance(each, Drop) and each.scope == "group"
-    }
+    drops = await log.records(Topic.DROPS, Drop)
+    return trained | {drop.group for drop in drops if drop.scope == "group"}
 
 
 async def _trained_versions(run: AttachedRun, groups: set[str]) -> str:

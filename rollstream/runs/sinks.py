@@ -47,9 +47,8 @@ async def _send(run: AttachedRun, recipe: Recipe, report: Notify) -> list[SinkTh
         for name in names:
             held = stack.enter_context(try_lock(source.folder / f".{name}.lock"))
             sinks.append(SinkThread(name, partial(open_sink, name, source) if held else _taken))
-        forwarder = MetricsForwarder(
-            run.log, Points(with_rewards=not recipe.offline), sinks, report
-        )
+        points = Points(with_rewards=not recipe.offline)
+        forwarder = MetricsForwarder(run.log, points, sinks, report)
         await forwarder.run(lambda: _is_over(run, stopped.done() and bool(stopped.result())))
     return sinks
 
@@ -64,7 +63,6 @@ def _taken() -> Sink:
 
 
 async def _id_of(log: RunLog) -> str:
-    starts = [e.record async for e in log.scan(Topic.CONTROL) if isinstance(e.record, Start)]
-    if not starts:
+    if not (starts := await log.records(Topic.CONTROL, Start)):
         raise InputError(f"the run {log.name!r} has not logged its recipe yet")
     return f"{log.name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(starts[0].time))}"

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 
 import psutil
 
@@ -13,20 +14,17 @@ ADDRESS_VARIABLE = "ROLLSTREAM_HOST_ADDRESS"
 
 def own_address(bootstrap: str) -> str:
     """The IPv4 address on the way to the broker, which every host of a run can reach."""
-    given = os.environ.get(ADDRESS_VARIABLE, "").strip()
-    for broker in [] if given else bootstrap.split(","):
+    if given := os.environ.get(ADDRESS_VARIABLE, "").strip():
+        try:
+            free_ports(1, address := socket.gethostbyname(given))
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"{ADDRESS_VARIABLE} ({given}) is not this host's: {error}") from None
+        return address
+    for broker in bootstrap.split(","):
         host, _, port = broker.rpartition(":")
-        with socket.socket(type=socket.SOCK_DGRAM) as probe:
-            try:
-                probe.connect((host, int(port)))  # picks a route, and sends nothing
-            except OSError:
-                continue
+        with socket.socket(type=socket.SOCK_DGRAM) as probe, suppress(OSError):
+            probe.connect((host, int(port)))  # picks a route, and sends nothing
             return str(probe.getsockname()[0])
-    try:
-        if given and free_ports(1, address := socket.gethostbyname(given)):
-            return address
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{ADDRESS_VARIABLE} ({given}) is not this host's: {error}") from None
     raise InputError(f"no IPv4 route leads to {bootstrap}: set {ADDRESS_VARIABLE}")
 
 

@@ -89,9 +89,8 @@ def needs_rendezvous() -> bool:
 
 async def after_rendezvous(log: RunLog, train: Callable[[], Coroutine[Any, Any, T]]) -> T:
     host = await asyncio.to_thread(own_address, log.cluster.bootstrap)
-    async with log.reader(
-        Topic.METRICS, await log.ends(Topic.METRICS), skip_deleted=True
-    ) as reader:
+    ends = await log.ends(Topic.METRICS)
+    async with log.reader(Topic.METRICS, ends, skip_deleted=True) as reader:
         rendezvous = Rendezvous(log, reader, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
         place = await rendezvous.find_place(host)
         os.environ["MASTER_ADDR"], _, os.environ["MASTER_PORT"] = place.rpartition(":")

@@ -132,21 +132,17 @@ def _stem(recipe: Recipe) -> str:
 
 async def _refuse_if_up_elsewhere(log: RunLog, folder: RunFolder) -> None:
     """Refuses a run that is up in another folder or by hand, which the folder's lock cannot see."""
+    here = ("up", socket.gethostname(), os.fspath(folder.path))
 
-    async def heartbeats(starts: dict[int, int]) -> list[Metric]:
-        records = [entry.record async for entry in log.scan(Topic.METRICS, starts)]
-        return [each for each in records if isinstance(each, Metric) and each.name == "heartbeat"]
-
-    def elsewhere(beats: list[Metric]) -> list[Metric]:
-        here = ("up", socket.gethostname(), os.fspath(folder.path))
-        claims = [beat for beat in beats if beat.message]
+    async def claims_of_others(starts: dict[int, int]) -> list[Metric]:
+        metrics = await log.records(Topic.METRICS, Metric, starts)
+        claims = [each for each in metrics if each.name == "heartbeat" and each.message]
         return [b for b in claims if (b.role, b.process.rpartition(":")[0], b.message) != here]
 
-    recent = await heartbeats(await log.offsets_at(Topic.METRICS, time.time() - SILENT_SECONDS))
-    if elsewhere(recent):
+    if await claims_of_others(await log.offsets_at(Topic.METRICS, time.time() - SILENT_SECONDS)):
         ends = await log.ends(Topic.METRICS)
         await asyncio.sleep(2 * HEARTBEAT_SECONDS)
-        for beat in elsewhere(await heartbeats(ends)):
+        for beat in await claims_of_others(ends):
             raise InputError(
                 f"the run {log.name!r} is already up in {beat.message} (process {beat.process}): "
                 "stop it, or set another run.name"

@@ -14,8 +14,8 @@ from rollstream.log.health import HEARTBEAT_SECONDS, read_health
 from rollstream.log.run_log import RunLog
 from rollstream.processes.children import Children
 from rollstream.roles import may_idle, process_counts
-from rollstream.runs.diagnosis import diagnose
 from rollstream.runs.progress import LogFeed, Reporter
+from rollstream.runs.status import diagnose
 from rollstream.runtime.launcher import Launcher
 from rollstream.runtime.resume import repair
 from rollstream.runtime.seen_ends import TailLost, note_ends

@@ -5,12 +5,14 @@ from types import SimpleNamespace
 import pytest
 
 from rollstream.cli.commands import chat
+from rollstream.cli.named_run import named_run
 from rollstream.data.messages import said
 from rollstream.engines.interface import Generation
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.producers.policy.loading import Policy
 from rollstream.producers.recorder.prompts import PromptTooLong
+from rollstream.runs.attach import RunRef
 from rollstream.runs.chat import ChatSession
 from rollstream.schemas.errors import InputError
 from rollstream.store.tensors import write_tensors
@@ -45,7 +47,7 @@ def test_it_talks_as_transformers_does_with_that_version(
     monkeypatch.setattr("logging.disable", lambda: None)
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n"))
     monkeypatch.setattr("rollstream.runs.chat.MIN_REPLY_TOKENS", 20)
-    chat.command(settings.run.name, settings.kafka.bootstrap, None, 0)
+    chat.command(named_run(settings.run.name, settings.kafka.bootstrap), None, 0)
     replies, notes = capsys.readouterr()
 
     model = AutoModelForCausalLM.from_pretrained(trained)
@@ -129,4 +131,4 @@ async def test_a_given_history_keeps_its_own_system_prompt_when_the_context_is_f
 
 def test_a_temperature_out_of_range_is_refused():
     with pytest.raises(InputError, match="--temperature must be"):
-        chat.command("run", None, None, float("nan"))
+        chat.command(RunRef("run"), None, float("nan"))

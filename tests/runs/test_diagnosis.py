@@ -6,8 +6,8 @@ import pytest
 from rollstream.log.health import Health, Process, read_health
 from rollstream.log.topics import Topic
 from rollstream.roles import ROLES
-from rollstream.runs.diagnosis import diagnose
 from rollstream.runs.progress import Reporter
+from rollstream.runs.status import diagnose
 from rollstream.schemas.records import Drop
 from rollstream.terminal import show_event
 from tests.support.records import group, recipe, sample, trajectory, weights

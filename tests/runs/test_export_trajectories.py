@@ -8,10 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollstream.cli.commands.results import export as command
+from rollstream.cli.named_run import named_run
 from rollstream.dashboard.index import Index
 from rollstream.log.control import begin_run
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
+from rollstream.runs.attach import RunRef
 from rollstream.runs.export import trajectories as table
 from rollstream.runs.export.trajectories import GroupOutcome, GroupOutcomes
 from rollstream.schemas.errors import InputError
@@ -60,7 +62,8 @@ def exporter(make_recipe, tmp_path, monkeypatch):
                     await log.write(topic, record)
 
     def export(name, version=None):
-        command(recipe.run.name, recipe.kafka.bootstrap, Path(name), version, False, True)
+        ref = named_run(recipe.run.name, recipe.kafka.bootstrap)
+        command(ref, Path(name), version, False, True)
 
     def logged(records):
         asyncio.run(write(records))
@@ -156,7 +159,7 @@ def test_a_refusal_says_why_and_leaves_no_file(exporter, tmp_path):
 
 def test_a_files_name_without_the_flag_does_not_become_a_models_folder(tmp_path):
     with pytest.raises(InputError, match="add --trajectories"):
-        command("run", None, tmp_path / "rows.jsonl", None, False)
+        command(RunRef("run"), tmp_path / "rows.jsonl", None, False)
 
 
 async def test_the_ledger_the_dashboard_and_the_export_agree_on_each_ending(log):

@@ -6,6 +6,7 @@ import pytest
 
 from rollstream.cli.commands.monitor import sinks
 from rollstream.log.ports import free_ports
+from rollstream.runs.attach import RunRef
 from rollstream.schemas.errors import InputError
 from tests.support.cli import in_background, rollstream, wait_until
 from tests.support.sink_readers import scrape, tensorboard_curves, wandb_curves, wandb_records
@@ -99,5 +100,5 @@ async def test_a_wandb_that_is_disabled_is_not_said_to_have_been_sent_to(run, tm
 
 async def test_bad_input_is_refused(run, tmp_path):
     with pytest.raises(InputError, match=r"only keys of sinks can be set here, not 'train\.lr'"):
-        sinks(str(run.path), None, ["train.lr=1"])
+        sinks(RunRef(str(run.path)), ["train.lr=1"])
     assert "no sink is set" in rollstream("sinks", run.path, cwd=tmp_path, code=2).stderr

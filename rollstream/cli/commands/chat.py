@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack, suppress
 
-from rollstream.cli.named_run import named_run
 from rollstream.producers.recorder.prompts import PromptTooLong
+from rollstream.runs.attach import RunRef
 from rollstream.runs.chat import ChatSession, open_chat, require_temperature
 from rollstream.runs.versions import find_version
 from rollstream.terminal import note, printable
@@ -16,11 +16,8 @@ from rollstream.text.reply_parser import Piece, Reasoning
 from rollstream.text.tool_calls import ToolCall
 
 
-def command(
-    run: str, bootstrap: str | None, version: int | str | None, temperature: float | None
-) -> None:
+def command(ref: RunRef, version: int | str | None, temperature: float | None) -> None:
     require_temperature(temperature)
-    ref = named_run(run, bootstrap)
     found, stack = ref.wait(find_version(ref, version)), AsyncExitStack()
     # The loop rests between turns, so that Ctrl-C also reaches a read that is waiting.
     with asyncio.Runner() as runner:

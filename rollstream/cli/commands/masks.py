@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Iterator
 
 from rollstream.algorithms.mask_survey import MaskSurvey, SurveyedMask, TokenCounts
-from rollstream.cli.named_run import named_run
+from rollstream.runs.attach import RunRef
 from rollstream.runs.masks import MaskReport, read_report
 from rollstream.terminal import say
 
 
-def command(run: str, bootstrap: str | None, as_json: bool) -> None:
-    report = named_run(run, bootstrap).ask(read_report)
+def command(ref: RunRef, as_json: bool) -> None:
+    report = ref.ask(read_report)
     for line in [json.dumps(report.as_dict())] if as_json else _tables(report):
         say(line)
 

@@ -1,24 +1,21 @@
 """`rollstream dashboard` and `sinks`: a run's curves, on our own page or in other tools."""
 
+import logging
 import os
 
-from rollstream.cli.named_run import named_run
 from rollstream.dashboard.server import keep_serving
 from rollstream.processes.exits import report
 from rollstream.processes.exposure import close_output
-from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.log_files import keep_warnings
 from rollstream.producers.gateway.keys import ADMIN_KEY_FILE, ADMIN_KEY_VARIABLE
 from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.sinks import send_metrics
 from rollstream.runtime.sinks_process import SOME_FAILED
 from rollstream.schemas.errors import RollstreamError
-from rollstream.terminal import note, say
+from rollstream.terminal import say
 
 
-def dashboard(
-    run: str, bootstrap: str | None, host: str, port: int | None, compare: str | None
-) -> None:
+def dashboard(ref: RunRef, host: str, port: int | None, compare: str | None) -> None:
     def announce(run: AttachedRun, url: str) -> None:
         close_output()  # it gets the token
         say(f"the dashboard of {run.log.name} is at {url}")
@@ -26,13 +23,13 @@ def dashboard(
             file = run.recipe.run.folder / ADMIN_KEY_FILE
             say(f"rating needs the key in {ADMIN_KEY_VARIABLE}, or if that is unset in {file}")
 
-    ref = named_run(run, bootstrap)
     ref.wait(keep_serving(ref, compare, host, port, announce))
 
 
-def sinks(run: str, bootstrap: str | None, overrides: list[str]) -> None:
+def sinks(ref: RunRef, overrides: list[str]) -> None:
+    logging.disable(logging.NOTSET)  # unlike other commands, this one shows libraries' warnings
     keep_warnings()
-    threads = send_metrics(RunRef(run, bootstrap, note, run_until_interrupted), overrides, say)
+    threads = send_metrics(ref, overrides, say)
     for sink in threads:
         if not sink.failure:
             say(f"{sink.name}: sent {sink.sent:,} new steps and evaluations")

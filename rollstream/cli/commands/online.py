@@ -4,16 +4,14 @@ import json
 import time
 
 from rollstream.algorithms.roles import in_words
-from rollstream.cli.named_run import named_run
 from rollstream.runs import online, promotion
-from rollstream.runs.attach import AttachedRun
+from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.forget import forget as forget_conversations
 from rollstream.schemas.errors import InputError
 from rollstream.terminal import note, say
 
 
-def key(run: str, bootstrap: str | None, name: str | None, revoke: bool) -> None:
-    ref = named_run(run, bootstrap)
+def key(ref: RunRef, name: str | None, revoke: bool) -> None:
     if name is None and revoke:
         raise InputError("--revoke needs the key's name")
     if name is None:
@@ -27,11 +25,9 @@ def key(run: str, bootstrap: str | None, name: str | None, revoke: bool) -> None
         note("this key is shown once: the run keeps only its hash")
 
 
-def rate(
-    run: str, bootstrap: str | None, rewards: list[str], role: str | None, **target: str | None
-) -> None:
+def rate(ref: RunRef, rewards: list[str], role: str | None, **target: str | None) -> None:
     reward = read_rewards(rewards)
-    rated = online.rate(named_run(run, bootstrap), reward, role, **target)
+    rated = online.rate(ref, reward, role, **target)
     given = in_words(reward) if isinstance(reward, dict) else f"{role or ''} {reward:g}".lstrip()
     say(f"gave {given} to {rated['interaction_id']} of {rated['conversation_id']}")
     if notice := rated.get("notice"):
@@ -52,28 +48,27 @@ def read_rewards(words: list[str]) -> float | dict[str, float]:
     return by_role
 
 
-def conversations(run: str, bootstrap: str | None, min_reward: float | None) -> None:
+def conversations(ref: RunRef, min_reward: float | None) -> None:
     async def show(run: AttachedRun) -> None:
         async for row in online.read_conversations(run, min_reward):
             print(json.dumps(row))
 
-    named_run(run, bootstrap).ask(show)
+    ref.ask(show)
 
 
-def promote(run: str, bootstrap: str | None, version: int | None) -> None:
-    promoted = named_run(run, bootstrap).ask(lambda run: promotion.promote(run, version))
+def promote(ref: RunRef, version: int | None) -> None:
+    promoted = ref.ask(lambda run: promotion.promote(run, version))
     say(f"promoted version {promoted}")
 
 
-def rollback(run: str, bootstrap: str | None, version: int | None) -> None:
+def rollback(ref: RunRef, version: int | None) -> None:
     async def order(run: AttachedRun) -> None:
         chosen = await promotion.roll_back(run, version)
         served = "is served again, and " if promotion.serves_promoted(run.recipe) else ""
         say(f"version {chosen} {served}is where the trainer goes on from, under a new number")
 
-    named_run(run, bootstrap).ask(order)
+    ref.ask(order)
 
 
-def forget(run: str, bootstrap: str | None, conversation: str | None, user: str | None) -> None:
-    ref = named_run(run, bootstrap)
+def forget(ref: RunRef, conversation: str | None, user: str | None) -> None:
     ref.wait(forget_conversations(ref, conversation, user, say))

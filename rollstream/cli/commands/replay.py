@@ -3,8 +3,7 @@
 import json
 import shlex
 
-from rollstream.cli.named_run import named_run
-from rollstream.runs.attach import AttachedRun
+from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.replay.compare import compare, starting_point
 from rollstream.runs.replay.fork import fork
 from rollstream.schemas.errors import InputError
@@ -12,12 +11,7 @@ from rollstream.terminal import note, say
 
 
 def command(
-    run: str,
-    bootstrap: str | None,
-    overrides: list[str],
-    into: str | None,
-    start: int | None,
-    as_json: bool,
+    ref: RunRef, overrides: list[str], into: str | None, start: int | None, as_json: bool
 ) -> None:
     if overrides and into is None:
         raise InputError("a replay follows the logged settings: add --into NAME to fork")
@@ -31,6 +25,6 @@ def command(
         report(f"save the model with: rollstream export {shlex.quote(folder)} FOLDER")
         return {"folder": folder}
 
-    result = named_run(run, bootstrap).ask(replay)
+    result = ref.ask(replay)
     if as_json:
         print(json.dumps(result))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rollstream.cli.named_run import named_run
 from rollstream.config.loading import load_recipe
+from rollstream.runs.attach import RunRef
 from rollstream.runs.best import best_rows
 from rollstream.runs.evaluate import evaluate_model, evaluate_version
 from rollstream.runs.export import export_model
@@ -37,8 +38,7 @@ def evaluate(
 
 
 def export(
-    run: str,
-    bootstrap: str | None,
+    ref: RunRef,
     target: Path,
     version: int | str | None,
     adapter: bool,
@@ -48,7 +48,6 @@ def export(
 ) -> None:
     if dtype and (adapter or trajectories):
         raise InputError("--dtype is for a whole model: --adapter and --trajectories take none")
-    ref = named_run(run, bootstrap)
     if not trajectories:
         written, notes = export_model(ref, target, version, adapter, dtype, trust_remote_code)
         say(f"wrote version {written} to {target}")
@@ -62,6 +61,6 @@ def export(
         say(f"wrote {outcomes.total():,} rollouts to {target}: {counts}")
 
 
-def best(run: str, bootstrap: str | None, top: int | None, min_reward: float | None) -> None:
-    for row in best_rows(named_run(run, bootstrap), top, min_reward):
+def best(ref: RunRef, top: int | None, min_reward: float | None) -> None:
+    for row in best_rows(ref, top, min_reward):
         print(json.dumps(row))

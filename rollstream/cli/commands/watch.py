@@ -6,20 +6,19 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from rollstream.cli.named_run import named_run
 from rollstream.cli.records import text_renderer
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import FLOW, Topic
 from rollstream.roles import ROLES
-from rollstream.runs.attach import AttachedRun
+from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.explain import explain_group, explain_version
 from rollstream.runs.status import read_status
 from rollstream.runs.tail import as_dict, read_topic
 from rollstream.terminal import say
 
 
-def status(run: str, bootstrap: str | None, as_json: bool) -> None:
-    status = named_run(run, bootstrap).read(read_status)
+def status(ref: RunRef, as_json: bool) -> None:
+    status = ref.read(read_status)
     if as_json:
         print(json.dumps(status))
         return
@@ -33,8 +32,8 @@ def status(run: str, bootstrap: str | None, as_json: bool) -> None:
     say(status["bottleneck"])
 
 
-def ledger(run: str, bootstrap: str | None, as_json: bool) -> None:
-    ledger = asdict(named_run(run, bootstrap).read(lambda run: read_ledger(run.log)))
+def ledger(ref: RunRef, as_json: bool) -> None:
+    ledger = asdict(ref.read(lambda run: read_ledger(run.log)))
     if as_json:
         print(json.dumps(ledger))
         return
@@ -47,13 +46,7 @@ def ledger(run: str, bootstrap: str | None, as_json: bool) -> None:
 
 
 def tail(
-    run: str,
-    bootstrap: str | None,
-    topic: str,
-    as_json: bool,
-    from_start: bool,
-    follow: bool,
-    group: str | None,
+    ref: RunRef, topic: str, as_json: bool, from_start: bool, follow: bool, group: str | None
 ) -> None:
     async def show(run: AttachedRun) -> None:
         source = Topic(topic)
@@ -62,10 +55,10 @@ def tail(
             # JSON's ASCII output holds nothing that a terminal would act on.
             print(json.dumps(as_dict(entry)) if as_json else render(entry), flush=True)
 
-    named_run(run, bootstrap).ask(show)
+    ref.ask(show)
 
 
-def explain(run: str, bootstrap: str | None, subject: str, group: bool) -> None:
+def explain(ref: RunRef, subject: str, group: bool) -> None:
     async def show_group(run: AttachedRun) -> None:
         life = await explain_group(run, subject)
         for line in life.summary:
@@ -75,7 +68,6 @@ def explain(run: str, bootstrap: str | None, subject: str, group: bool) -> None:
             with_text = any(entry is each for each in life.last_stage)
             print(render(entry) if with_text else render.headline(entry))
 
-    ref = named_run(run, bootstrap)
     if group or not (number := re.fullmatch(r"v?([0-9]{1,18})", subject)):
         ref.ask(show_group)
         return

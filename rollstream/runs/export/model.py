@@ -51,32 +51,30 @@ def write_model(
     tokenizer, notes = _tokenizer(recipe, base, chat, defaults)
     generation = _generation_config(recipe, chat, tokenizer)
     quantize = bool(recipe.lora and recipe.lora.quantize and not stored_quantization(base))
+    scores = recipe.algorithm == "reward_model"
     if adapter:
         (layout := AdapterLayout(recipe, base)).write(tensors, folder)
         origin, of_weights = layout.base, [_NEEDS_QUANTIZED_BASE] * quantize
-        if recipe.algorithm != "reward_model":
+        if not scores:
             of_weights.append(_READS_BASE_SETTINGS)
     else:
         model, of_weights = exported_model(recipe, base, tensors, dtype)
-        if recipe.algorithm == "reward_model" and _may_end_in(
-            model.config.pad_token_id, recipe, chat
-        ):
+        if scores and _may_end_in(model.config.pad_token_id, recipe, chat):
             # transformers would take that token for padding, and score the one before it.
             model.config.pad_token_id = None
         model.generation_config = generation
         with quiet_transformers():
             model.save_pretrained(folder)
-    if recipe.algorithm != "reward_model":
+    if not scores:
         generation.save_pretrained(folder)
     if chat.vision:
         chat.vision.processor.save_pretrained(folder)
     tokenizer.save_pretrained(folder)  # last, since a processor saves a template too
     for file in base.glob("*.py") if has_own_code(base) else ():
         shutil.copyfile(file, folder / file.name)
-    notes = of_weights + notes
     card = ModelCard(recipe, name, origin, version, defaults, evaluations, adapter, quantize)
     (folder / "README.md").write_text(card.text(), "utf-8")
-    return notes
+    return of_weights + notes
 
 
 def exported_model(
@@ -86,7 +84,7 @@ def exported_model(
     narrow = dtype if dtype and dtype != "float32" else "bfloat16"
     rounding = RoundingError(getattr(torch, narrow))
     model, notes = whole_model(recipe, base, tensors, rounding), []
-    if _is_4_bit(recipe, base):
+    if (recipe.lora and recipe.lora.quantize) or stored_quantization(base) == "4-bit":
         notes.append("it is the adapter over the 4-bit model that was trained, dequantised")
     error = f"an error of {rounding.share:.0%} in what was learned"
     if recipe.lora and dtype == narrow:
@@ -99,10 +97,6 @@ def exported_model(
     elif dtype and dtype not in ("float32", published := str(model.dtype).removeprefix("torch.")):
         notes.append(f"warning: rounding from {published} to {dtype} can lose small updates")
     return model.to(getattr(torch, dtype)) if dtype else model, notes
-
-
-def _is_4_bit(recipe: Recipe, base: Path) -> bool:
-    return bool(recipe.lora and recipe.lora.quantize) or stored_quantization(base) == "4-bit"
 
 
 def _tokenizer(

@@ -64,10 +64,8 @@ class ModelCard:
         settings, scores = self.recipe.model, self.recipe.algorithm == "reward_model"
         task = "SequenceClassification" if scores else "CausalLM"
         task = "ImageTextToText" if settings.images else task
-        kind, reader = (
-            f"AutoModelFor{task}",
-            "AutoProcessor" if settings.images else "AutoTokenizer",
-        )
+        kind = f"AutoModelFor{task}"
+        reader = "AutoProcessor" if settings.images else "AutoTokenizer"
         trust = ", trust_remote_code=True" * settings.trust_remote_code
         names, imports = [kind, reader], []
         loads = [f"model = {kind}.from_pretrained(folder{trust})"]

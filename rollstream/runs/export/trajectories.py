@@ -201,23 +201,19 @@ def _parquet(path: Path) -> Iterator[Write]:
     rows: list[Row] = []
     tokens = 0
 
-    def flush() -> None:
-        nonlocal tokens
-        writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
-        rows.clear()
-        tokens = 0
-
     def write(row: Row) -> None:
         nonlocal tokens
         rows.append(row)
         tokens += sum(len(each["tokens"]) for each in row["segments"]) + len(row["task"]) // 64
         if tokens >= _ROW_GROUP_TOKENS:
-            flush()
+            writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
+            rows.clear()
+            tokens = 0
 
     with path.open("wb") as file, pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
         yield write
         if rows:
-            flush()
+            writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
 
 
 FORMATS: dict[str, Callable[[Path], AbstractContextManager[Write]]] = {

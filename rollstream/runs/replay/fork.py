@@ -168,9 +168,8 @@ def _schedule_of(history: History, version: int) -> dict[str, Progress]:
 def _require_reachable(origin: StartingPoint, recipe: Recipe) -> None:
     history, version, checkpoint = origin
     steps = [history.events[each] for each in range(version_of(checkpoint) + 1, version + 1)]
-    others = {layout_of(history.recipes[each.recipe_offset]) for each in steps} - {
-        layout_of(recipe)
-    }
+    layouts = {layout_of(history.recipes[each.recipe_offset]) for each in steps}
+    others = layouts - {layout_of(recipe)}
     if others and not history.has_files(steps[-1]):
         raise InputError(
             f"version {version} is no longer kept, and only {others.pop()} can make it again: "

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from rollstream.log.run_log import RunLog, only
+from rollstream.log.run_log import RunLog
 from rollstream.log.topics import FLOW, Topic
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Start
@@ -42,10 +42,11 @@ def original_parent(fork: RunFolder, folder: RunFolder) -> RunFolder | None:
 
 async def descends_from(log: RunLog, parent: RunLog, conversations: set[str]) -> bool:
     """Whether `log` is a fork of `parent`, or a fork that holds these conversations of it."""
-    fork, run = await _first_start(log), await _first_start(parent)
-    if not (fork and fork.origin):
+    starts = await log.records(Topic.CONTROL, Start)
+    if not (starts and (origin := starts[0].origin)):
         return False
-    if run and fork.origin.run == parent.name and fork.time > run.time:
+    parents = await parent.records(Topic.CONTROL, Start)
+    if parents and origin.run == parent.name and starts[0].time > parents[0].time:
         return True
     # No other run has their ids, so this also finds a fork of a fork that has been deleted.
     for topic in FLOW:
@@ -70,7 +71,3 @@ def _looks_like_a_fork(path: Path) -> bool:
             folder.exists and folder.recipe().gateway and not (folder.logs / "up.log").exists()
         )
     return False
-
-
-async def _first_start(log: RunLog) -> Start | None:
-    return next(iter(only(Start, [entry async for entry in log.scan(Topic.CONTROL)])), None)

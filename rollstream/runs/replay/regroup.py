@@ -4,8 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from rollstream.algorithms.admission import explain_streak, group_drop, misfit
 from rollstream.consumers.grouper.group import STAGE, OpenGroup, close_group
@@ -28,8 +27,7 @@ from rollstream.text.model_files import fetch_model, read_facts
 from rollstream.trainer.queue import Queued
 
 
-@dataclass(frozen=True)
-class _Logged:
+class _Logged(NamedTuple):
     name: str
     ticket: Ticket | None
     trajectories: list[Trajectory]
@@ -88,9 +86,9 @@ class Regrouper:
         since = self._history.events[after].time if after else 0
         dropped = [
             (drop.time, drop.group, None)
-            async for entry in self._history.log.scan(Topic.DROPS)
-            if isinstance(drop := entry.record, Drop)
-            and (drop.scope, drop.reason in reasons) == ("group", True)
+            for drop in await self._history.log.records(Topic.DROPS, Drop)
+            if drop.scope == "group"
+            and drop.reason in reasons
             and since < drop.time < events[-1].time
             and drop.group not in trained
         ]
@@ -171,9 +169,8 @@ class Regrouper:
         prompt = self._chat.decode(trajectory.segments[0].tokens.tolist())
         reply = {"role": "assistant", "content": self._chat.whole_reply(prompt, tokens)}
         try:
-            score = await self._reward.score(
-                task, [*prompt_messages(task, self._recipe.data), reply]
-            )
+            messages = [*prompt_messages(task, self._recipe.data), reply]
+            score = await self._reward.score(task, messages)
         except RewardFailed as error:
             identity = trajectory.model_dump(include={"group", "group_size", "rollout"})
             return Failure(**identity, reason=error.reason, detail=str(error)[:MAX_DETAIL_CHARS])

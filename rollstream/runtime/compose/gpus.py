@@ -42,9 +42,8 @@ def fitted_to_containers(recipe: Recipe, inputs: RunInputs, notify: Notify) -> R
     require_usable_gpus(whole, process_counts(whole))
     # What is in use may be the server's, which outlasts a run.
     machine = replace(Machine.here(whole), gpu_taken={})
-    return recipe.with_choices(
-        fitted(whole, inputs, notify, machine, _assignments(whole, assigned)).choices
-    )
+    planned = fitted(whole, inputs, notify, machine, _assignments(whole, assigned))
+    return recipe.with_choices(planned.choices)
 
 
 def _assignments(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process, GpuAssignment]:
@@ -67,12 +66,9 @@ def _assignments(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process
 
 def describe_server(recipe: Recipe, model: Path) -> None:
     """Writes a file of variables for SGLang's container, whose image cannot read a recipe."""
-    # A server that is still running has the old key.
-    key = (
-        server_admin_key()
-        if _variables_file().exists()
-        else {ADMIN_KEY_VARIABLE: secrets.token_hex(32)}
-    )
+    key = {ADMIN_KEY_VARIABLE: secrets.token_hex(32)}
+    if _variables_file().exists():  # a server that is still running has the old key
+        key = server_admin_key()
     flags = ["--config", str(_config_with_api_key(recipe)), *_server_flags(recipe, model)]
     values = {"MODEL": str(model), "FLAGS": " ".join(flags)} | key
     lines = (f"{name}={shlex.quote(value)}" for name, value in values.items())

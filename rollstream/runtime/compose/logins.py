@@ -22,11 +22,10 @@ def write_logins(folder: Path, services: str, host: str) -> None:
     write_client_file(folder / CLIENT_FILE, host, password)
     write_client_file(folder / "services.properties", services, password)
     write_properties(folder / "server.properties", login_settings(LISTENERS, password))
+    key = "spring.security.user.password"
     ui = {
         "spring.security.user.name": USERNAME,
-        "spring.security.user.password": _kept_or_new(
-            folder / "ui.properties", "spring.security.user.password"
-        ),
+        key: _kept_or_new(folder / "ui.properties", key),
         "rollstream.jaas": jaas_config(password),
     }
     write_properties(folder / "ui.properties", ui)
