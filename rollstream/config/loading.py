@@ -53,7 +53,9 @@ def override_recipe(recipe: Recipe, overrides: Overrides) -> Recipe:
     """Applies overrides to a recipe that is already resolved, such as a run's."""
     logged = Place("the run's recipe", in_file=False)
     choices, recipe = recipe.choices, recipe.as_stated
-    values = flatten(recipe) | {MIX: {}} | _keys_of_sets(recipe)
+    values = flatten(recipe) | {MIX: {}}
+    for name, data_set in recipe.data.mix.items():
+        values |= {f"{MIX}.{name}.{key}": value for key, value in data_set}
     settings = {name: Setting(_quoted(value), logged) for name, value in values.items()}
     changes = _read_overrides(overrides)
     for name, given in changes:
@@ -98,18 +100,9 @@ def _read_overrides(overrides: Overrides) -> list[tuple[str, Settings]]:
     return [(name, {name: setting}) for name, setting in settings.items() if name not in blocks]
 
 
-def _keys_of_sets(recipe: Recipe) -> dict[str, object]:
-    sets = recipe.data.mix.items()
-    return {f"{MIX}.{name}.{key}": value for name, each in sets for key, value in each}
-
-
 def _left_at_default(recipe: Recipe, others: Iterable[str]) -> Iterator[str]:
     """Of its preset's keys and some others, those that the recipe gave no value of its own."""
-    bare: dict[str, object] = {
-        "algorithm": recipe.algorithm,
-        "run": recipe.run,
-        "model": recipe.model,
-    }
+    bare = {key: getattr(recipe, key) for key in ("algorithm", "run", "model")}
     if recipe.algorithm == "distill" and recipe.teacher:
         bare["teacher"] = {"path": recipe.teacher.path}
     own, defaults = flatten(recipe), flatten(Recipe.model_validate(bare))

@@ -4,10 +4,9 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
 
-from rollstream.config.syntax import MAX_RECIPE_BYTES, Place, Settings, unknown_key
-from rollstream.schemas.recipe.keys import blocks_around, find_key, key_of
+from rollstream.config.syntax import MAX_RECIPE_BYTES, Place, Settings
+from rollstream.schemas.recipe.keys import blocks_around, find_key, key_of, unknown_key
 from rollstream.schemas.recipe.paths import (
     FILE_KEYS,
     FUNCTION_KEYS,
@@ -118,27 +117,19 @@ def _resolve(name: str, value: str, place: Place, recipe_folder: Path) -> str:
     folders = [recipe_folder.resolve(), Path.cwd()]
     if not place.in_file:
         folders.reverse()
+    path, colon, function = value, "", ""
     if for_any_set(name) in FUNCTION_KEYS:
-        file, colon, function = value.rpartition(":")
-        if not colon or not (file.lower().endswith(".py") or "/" in file):
+        path, colon, function = value.rpartition(":")
+        if not (path.lower().endswith(".py") or "/" in path):
             return value
-        return f"{_find(file, folders) or _refuse(name, file, place, folders)}:{function}"
 
-    if found := _find(value, folders):
-        return found
+    candidates = [os.path.normpath(folder / os.path.expanduser(path)) for folder in folders]
+    if found := next(filter(os.path.exists, candidates), None):
+        return found + colon + function
     if name == TAU2_KEY:  # looked for when it is started, so that a recipe loads without it
-        return os.path.normpath(folders[0] / os.path.expanduser(value)) if "/" in value else value
+        return candidates[0] if "/" in value else value
     if name not in FILE_KEYS and _HUB_NAME.fullmatch(value) and not _FILE_NAME.fullmatch(value):
         return value
-    return _refuse(name, value, place, folders)
-
-
-def _find(path: str, folders: list[Path]) -> str | None:
-    candidates = (os.path.normpath(folder / os.path.expanduser(path)) for folder in folders)
-    return next(filter(os.path.exists, candidates), None)
-
-
-def _refuse(name: str, path: str, place: Place, folders: list[Path]) -> NoReturn:
     problem = f"{name} names {one_line(path)}, which does not exist"
     if not os.path.isabs(os.path.expanduser(path)):
         problem += " in " + " or ".join(dict.fromkeys(map(str, folders)))

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,8 @@ import numpy as np
 import yaml
 
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe.keys import (
-    IN_A_SET,
-    KEYS,
-    MIX,
-    SET_KEYS,
-    RecipeKey,
-    blocks_around,
-    find_key,
-    key_of,
-)
-from rollstream.schemas.user_input import nearest, one_line
+from rollstream.schemas.recipe.keys import KEYS, MIX, RecipeKey, find_key, unknown_key
+from rollstream.schemas.user_input import one_line
 
 MAX_RECIPE_BYTES = 1_000_000
 MAX_DEPTH = 16
@@ -39,12 +30,6 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 _LINE_START = re.compile(r"^[ \xa0]*+(?:[\w.]++:[ \xa0]*+)?", re.MULTILINE)
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _QUOTED = re.compile(r"""\"[^"]*"|'[^']*'""")
-# What other libraries call our keys.
-_ELSEWHERE = {
-    "learning_rate": "lr",
-    "num_generations": "group_size",
-    "batch_size": "groups_per_step",
-}
 
 
 @dataclass(frozen=True)
@@ -256,14 +241,12 @@ class Document:
             items = [_scalar(f"an item of {name}", item, place) for item in node.value]
             yield name, Setting(items, place)
         elif kind == "mapping":
-            yield name, Setting(_mapping(name, node, place), place)
+            yield name, Setting(_mapping(name, node, place, key), place)
         else:
             yield name, Setting(_scalar(name, node, place), place)
 
 
-def _mapping(
-    name: str, node: yaml.Node, place: Place, outer: RecipeKey | None = None
-) -> dict[str, object]:
+def _mapping(name: str, node: yaml.Node, place: Place, kind: RecipeKey) -> dict[str, object]:
     """Reads names that the user chooses. No key decides their types, so those are JSON's."""
     if not isinstance(node, yaml.MappingNode) or len(node.value) > MAX_LIST_ITEMS:
         raise place.error(
@@ -274,9 +257,9 @@ def _mapping(
         key = _scalar(f"a name in {name}", key_node, place)
         if key in mapping:
             raise place.error(f"{name} sets {one_line(key, 100)} twice")
-        own, kind = f"{name}.{one_line(key, 100)}", outer or key_of(name)
-        if kind.nests and not outer and isinstance(value_node, yaml.MappingNode):
-            mapping[key] = _mapping(own, value_node, place, kind)
+        own = f"{name}.{one_line(key, 100)}"
+        if kind.nests and isinstance(value_node, yaml.MappingNode):
+            mapping[key] = _mapping(own, value_node, place, replace(kind, nests=False))
             continue
         mapping[key] = text = _scalar(own, value_node, place)
         if kind.of_text:
@@ -298,42 +281,3 @@ def _scalar(name: str, node: yaml.Node, place: Place) -> str:
             "escape (\\boxed starts with a backspace): use 'single quotes'"
         )
     return text
-
-
-def unknown_key(name: str) -> str:
-    """Says that there is no such key, and which one may be meant."""
-    if name.startswith(MIX + "."):
-        return _unknown_in_the_mix(name)
-    block, _, last = name.rpartition(".")
-    siblings = {key.rpartition(".")[2]: key for key in KEYS if key.rpartition(".")[0] == block}
-    meant = [key for key in KEYS if key.rpartition(".")[2] == _ELSEWHERE.get(last, last)]
-    # A key of a block that is off by default is the less likely one.
-    meant = [k for k in meant if not any(map(_off_by_default, blocks_around(k)))] or meant
-    if not meant and (sibling := nearest(last, siblings)):
-        meant = [siblings[sibling]]
-    if not meant and not siblings and (anywhere := nearest(name, KEYS)):
-        meant = [anywhere]
-
-    problem = f"unknown key {one_line(repr(name), 100)}"
-    if block == "kafka" and last in ("password", "key_password"):
-        return f"{problem}: a secret comes from the environment, as ROLLSTREAM_KAFKA_{last.upper()}"
-    if name == "train.parallel.data":
-        return f"{problem}: data parallelism takes the train.ranks that the other kinds leave"
-    if meant:
-        return f"{problem}: did you mean {' or '.join(meant)}?"
-    if siblings:
-        return f"{problem}: {block or 'a recipe'} takes {', '.join(siblings)}"
-    return problem
-
-
-def _unknown_in_the_mix(name: str) -> str:
-    problem = f"unknown key {one_line(repr(name), 100)}"
-    if (in_a_set := IN_A_SET.fullmatch(name)) is None:
-        return f"{problem}: a set's name is 1 to 64 letters, digits, - or _"
-    if meant := nearest(in_a_set[2], SET_KEYS):
-        return f"{problem}: did you mean {in_a_set[1]}.{meant}?"
-    return f"{problem}: a set takes {', '.join(SET_KEYS)}"
-
-
-def _off_by_default(block: str) -> bool:
-    return KEYS[block].nullable and KEYS[block].default is None

@@ -139,7 +139,7 @@ class _Allocator:
         return round(self._free(gpu, process[0], self._overlap) / len(self._unsized[gpu]), 3)
 
     def _with_room(self, process: Process, share: float, count: int) -> list[str]:
-        role = process[0]
+        role, index = process
         # Collective libraries refuse two ranks on one GPU.
         ranks = {
             gpu for (other, _), own in self.chosen.items() if other == "trainer" for gpu in own
@@ -149,7 +149,14 @@ class _Allocator:
             found = [g for g in allowed if self._free(g, role, overlap) >= share - _ROUNDING]
             if len(found) >= count:
                 return found
-        raise _no_room(process, self._gpus)
+        if role == "trainer":
+            what, remedy = f"rank {index} of the trainer", "each rank needs a GPU that no other has"
+        else:
+            what, remedy = f"{role} process {index}", f"gpus.{role}=0 puts it on the CPU"
+        raise InputError(
+            f"the {len(self._gpus)} visible GPU(s) have no room for {what}: lower the shares "
+            f"under gpus, or start fewer processes ({remedy})"
+        )
 
     def _free(self, gpu: str, role: str, overlap: bool) -> float:
         def in_turns(each: str) -> bool:
@@ -178,20 +185,6 @@ def limit_memory(role: str, recipe: Recipe) -> None:
         os.environ.update(kind.showing([]))
     elif share is not None and share < 1 and role != "sglang":
         hold_to_share(kind, share)
-
-
-def _no_room(process: Process, gpus: list[str]) -> InputError:
-    role, index = process
-    what = f"rank {index} of the trainer" if role == "trainer" else f"{role} process {index}"
-    remedy = (
-        "each rank needs a GPU that no other has"
-        if role == "trainer"
-        else f"gpus.{role}=0 puts it on the CPU"
-    )
-    return InputError(
-        f"the {len(gpus)} visible GPU(s) have no room for {what}: lower the shares under gpus, "
-        f"or start fewer processes ({remedy})"
-    )
 
 
 def require_usable_gpus(recipe: Recipe, roles: Iterable[str]) -> None:

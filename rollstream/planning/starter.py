@@ -27,7 +27,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE = "recipe.yaml"
 MATHS_REWARD = "rollstream.producers.rewards.maths:reward"
 _FEW_ROWS = 1000
-_SMALL_PASSES: dict[str, Any] = {"micro_batch_tokens": 512}
 
 QUICKSTART_RECIPE = """\
 data:
@@ -241,7 +240,7 @@ def reply_tokens(choice: Choice) -> int:
 
 def settings_for(choice: Choice, path: str, rows: int) -> dict[str, Any]:
     # On a GPU the memory plan chooses these, unless the recipe states them.
-    small_passes = {} if has_a_driver() else _SMALL_PASSES
+    small_passes: dict[str, Any] = {} if has_a_driver() else {"micro_batch_tokens": 512}
     small_batch = {} if has_a_driver() else {"max_batch": 32}
     data: dict[str, Any] = {"train": path, "holdout": held_out(choice, rows)}
     if columns := {ours: theirs for ours, theirs in choice.roles.items() if ours != theirs}:

@@ -33,9 +33,7 @@ def describe_training(recipe: Recipe, inputs: RunInputs) -> dict[str, str]:
         "masks": _describe_masks(recipe.rejection_sampling),
     }
     if recipe.offline:
-        plan = {
-            k: v for k, v in plan.items() if k not in ("engine", "reward", "staleness", "masks")
-        }
+        del plan["engine"], plan["reward"], plan["staleness"], plan["masks"]
         plan["steps"] = f"{steps} of {train.groups_per_step} rows"
     return plan | _describe_gateway(recipe) | _describe_device(recipe)
 

@@ -1,4 +1,4 @@
-"""The recipe's keys as a flat table, read from its models."""
+"""The recipe's keys as a flat table, read from its models, and hints for a misspelt one."""
 
 import re
 from collections.abc import Iterator
@@ -11,9 +11,16 @@ from typing import Annotated, Literal, get_args, get_origin
 from rollstream.schemas.recipe.base import PerHost, Section, Text
 from rollstream.schemas.recipe.data import SetSettings
 from rollstream.schemas.recipe.recipe import Recipe
+from rollstream.schemas.user_input import nearest, one_line
 
 MIX = "data.mix"
 IN_A_SET = re.compile(r"(data\.mix\.[^\W_][\w-]{0,63})(?:\.(.+))?")
+# What other libraries call our keys.
+_ELSEWHERE = {
+    "learning_rate": "lr",
+    "num_generations": "group_size",
+    "batch_size": "groups_per_step",
+}
 
 
 @dataclass(frozen=True)
@@ -75,3 +82,39 @@ def key_of(name: str) -> RecipeKey:
 def blocks_around(name: str) -> list[str]:
     """`a.b.c` lies in `a` and in `a.b`."""
     return [name[:index] for index, character in enumerate(name) if character == "."]
+
+
+def unknown_key(name: str) -> str:
+    """Says that there is no such key, and which one may be meant."""
+    hint = _hint_in_the_mix(name) if name.startswith(MIX + ".") else _hint(name)
+    return f"unknown key {one_line(repr(name), 100)}" + (f": {hint}" if hint else "")
+
+
+def _hint(name: str) -> str | None:
+    block, _, last = name.rpartition(".")
+    if block == "kafka" and last in ("password", "key_password"):
+        return f"a secret comes from the environment, as ROLLSTREAM_KAFKA_{last.upper()}"
+    if name == "train.parallel.data":
+        return "data parallelism takes the train.ranks that the other kinds leave"
+    if meant := [key for key in KEYS if key.rpartition(".")[2] == _ELSEWHERE.get(last, last)]:
+        # A key of a block that is off by default is the less likely one.
+        likely = [key for key in meant if not any(map(_off_by_default, blocks_around(key)))]
+        return f"did you mean {' or '.join(likely or meant)}?"
+    if siblings := {key.rpartition(".")[2]: key for key in KEYS if key.rpartition(".")[0] == block}:
+        if sibling := nearest(last, siblings):
+            return f"did you mean {siblings[sibling]}?"
+        return f"{block or 'a recipe'} takes {', '.join(siblings)}"
+    anywhere = nearest(name, KEYS)
+    return anywhere and f"did you mean {anywhere}?"
+
+
+def _hint_in_the_mix(name: str) -> str:
+    if (in_a_set := IN_A_SET.fullmatch(name)) is None:
+        return "a set's name is 1 to 64 letters, digits, - or _"
+    if meant := nearest(in_a_set[2], SET_KEYS):
+        return f"did you mean {in_a_set[1]}.{meant}?"
+    return f"a set takes {', '.join(SET_KEYS)}"
+
+
+def _off_by_default(block: str) -> bool:
+    return KEYS[block].nullable and KEYS[block].default is None

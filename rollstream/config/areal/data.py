@@ -29,21 +29,21 @@ def carry_data(draft: RecipeDraft, kind: str) -> None:
         draft.carry("data.max_tokens", "train_dataset.max_length")
     elif config["train_dataset.max_length"]:
         draft.lost["train_dataset.max_length"] = "in RL only the model's context limits a prompt"
-    if path := config["train_dataset.path"]:
+    if path := config["train_dataset.path"] or "":
         draft.carry("data.train", "train_dataset.path")
         _split(draft, "data.split", "train_dataset.split", usual="train")
     else:
         draft.stand_ins["data.train"] = "rows.jsonl"
         draft.to_do.append("data.train: the config names no data")
-    if "gsm8k" in (path or "") and kind in ("rl", "sft"):
+    if "gsm8k" in path and kind in ("rl", "sft"):
         _gsm8k(draft, kind)
     elif kind == "rl":
         _unknown_task(draft)
-    elif "hh-rlhf" not in (path or ""):
+    elif "hh-rlhf" not in path:
         draft.notes.append(
             "AReaL reads this data in Python: see with rollstream check that it fits"
         )
-    if any(name in (path or "").lower() for name in _WITH_IMAGES):
+    if any(name in path.lower() for name in _WITH_IMAGES):
         draft.to_do.append("data.train: this set has images, so set model.images=true")
     if kind == "rl":
         _agent(draft)
@@ -93,8 +93,7 @@ def _gsm8k(draft: RecipeDraft, kind: str) -> None:
 
 
 def _unknown_task(draft: RecipeDraft) -> None:
-    prompt = "data.prompt_field: the field with the prompt, unless it is called prompt"
-    draft.to_do.append(prompt)
+    draft.to_do.append("data.prompt_field: the field with the prompt, unless it is called prompt")
     if draft.settings["algorithm"] != "distill":
         draft.stand_ins["reward.function"] = "reward:reward"
         draft.to_do.append(

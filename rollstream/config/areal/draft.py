@@ -4,7 +4,6 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -71,6 +70,7 @@ _UNSUPPORTED = [
     (r"rollout\.agent\..*", (), "the gateway joins an agent's turns itself, from their tokens"),
     (rf"(?!actor){_MODEL}\..*", (), "this model takes the policy's settings"),
 ]
+_CARRIED, _IDLE, _DEPLOYED = "carried over", "without effect", "for deployment"
 _WIDTH = 98
 _BLOCKS = {name.partition(".")[0] for name in DEFAULTS if "." in name}
 
@@ -99,6 +99,11 @@ class RecipeDraft:
         """Carries over keys that have the same name in both blocks."""
         for name in names.split():
             self.carry(f"{ours}.{name}", f"{theirs}.{name}")
+
+    def carry_model(self, ours: str, theirs: str) -> None:
+        """Carries over another model's path, unless it is the policy's."""
+        if self.config[theirs] not in ("", self.settings["model.path"]):
+            self.carry(ours, theirs)
 
     def derive(self, ours: str, theirs: str, value: object) -> None:
         self._origins[ours], self.settings[ours] = theirs, value
@@ -137,30 +142,21 @@ class RecipeDraft:
         return nested({key: self.settings[key] for key in kept})
 
 
-@dataclass
-class _Account:
-    carried: list[str] = field(default_factory=list)
-    idle: list[str] = field(default_factory=list)
-    """They say nothing, or what Rollstream does anyway."""
-    deployment: Counter[str] = field(default_factory=Counter)
-    """How many keys each block has."""
-    lost: dict[str, str] = field(default_factory=dict)
-
-
 def report_on(draft: RecipeDraft) -> Iterator[str]:
-    account = _account_for(draft)
+    by_fate: dict[str, list[KeyPath]] = {}
+    for key in draft.config.keys:
+        by_fate.setdefault(_fate(draft, key), []).append(key)
+    carried, idle, deployed = (by_fate.pop(fate, []) for fate in (_CARRIED, _IDLE, _DEPLOYED))
     yield (
-        f"Of {len(draft.config.keys)} keys: {len(account.carried)} carried over, "
-        f"{len(account.lost)} not, {len(account.idle)} without effect, "
-        f"{account.deployment.total()} for deployment."
+        f"Of {len(draft.config.keys)} keys: {len(carried)} carried over, "
+        f"{sum(map(len, by_fate.values()))} not, {len(idle)} without effect, "
+        f"{len(deployed)} for deployment."
     )
-    by_reason: dict[str, list[str]] = {}
-    for key, reason in account.lost.items():
-        by_reason.setdefault(reason, []).append(key)
-    blocks = ", ".join(f"{block} ({count})" for block, count in account.deployment.items())
+    counts = Counter(key[0] for key in deployed)
+    blocks = ", ".join(f"{block} ({count})" for block, count in counts.items())
     sections = {
-        "Not carried over": [f"{', '.join(keys)}: {reason}" for reason, keys in by_reason.items()],
-        "Without effect, or what Rollstream does anyway": [", ".join(account.idle)],
+        "Not carried over": [f"{_listed(keys)}: {reason}" for reason, keys in by_fate.items()],
+        "Without effect, or what Rollstream does anyway": [_listed(idle)],
         "Deployment (see train.ranks, rollout.engine, gpus and scheduler)": [blocks],
         "Different here": draft.notes,
         "You must add or check": draft.to_do,
@@ -173,27 +169,20 @@ def report_on(draft: RecipeDraft) -> Iterator[str]:
             yield from textwrap.wrap(printable(item), _WIDTH, break_on_hyphens=False, **indents)
 
 
-def _account_for(draft: RecipeDraft) -> _Account:
-    account, config = _Account(), draft.config
-    for key in config.keys:
-        name = ".".join(key)
-        around = [".".join(key[:length]) for length in range(len(key), 0, -1)]
-        if _DEPLOYMENT.match(name) and key not in config.taken:
-            account.deployment[key[0]] += 1
-        elif reason := next(filter(None, map(draft.lost.get, around)), None):
-            if config.raw(key) is None:
-                account.idle.append(name)
-            else:
-                account.lost[name] = reason
-        elif draft.idle.intersection(around):
-            account.idle.append(name)
-        elif key in config.taken:
-            account.carried.append(name)
-        elif reason := _why_lost(config, key):
-            account.lost[name] = reason
-        else:
-            account.idle.append(name)
-    return account
+def _listed(keys: list[KeyPath]) -> str:
+    return ", ".join(map(".".join, keys))
+
+
+def _fate(draft: RecipeDraft, key: KeyPath) -> str:
+    """`_CARRIED`, `_IDLE`, `_DEPLOYED`, or else why the key is lost."""
+    config, around = draft.config, [".".join(key[:length]) for length in range(len(key), 0, -1)]
+    if _DEPLOYMENT.match(".".join(key)) and key not in config.taken:
+        return _DEPLOYED
+    if reason := next(filter(None, map(draft.lost.get, around)), None):
+        return _IDLE if config.raw(key) is None else reason
+    if draft.idle.intersection(around):
+        return _IDLE
+    return _CARRIED if key in config.taken else _why_lost(config, key) or _IDLE
 
 
 def _why_lost(config: ArealConfig, key: KeyPath) -> str | None:
@@ -208,9 +197,9 @@ def _why_lost(config: ArealConfig, key: KeyPath) -> str | None:
         return "this kind of training does not use it"
     if value in (None, {}) and name in {*_BLOCKS, "actor.mb_spec", "rollout.agent"}:
         return None
+    if key[0] not in _BLOCKS:
+        return "not a setting of AReaL's trainer, so probably one for your own script"
     block = ".".join(key[:-1])
     siblings = [each.rpartition(".")[2] for each in DEFAULTS if each.rpartition(".")[0] == block]
-    meant = nearest(key[-1], siblings) if key[0] in _BLOCKS else None
-    if key[0] in _BLOCKS:
-        return "Rollstream has no such setting" + (f" (is it {meant}?)" if meant else "")
-    return "not a setting of AReaL's trainer, so probably one for your own script"
+    meant = nearest(key[-1], siblings)
+    return "Rollstream has no such setting" + (f" (is it {meant}?)" if meant else "")

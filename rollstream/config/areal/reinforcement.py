@@ -3,7 +3,6 @@
 from typing import Any
 
 from rollstream.config.areal.draft import RecipeDraft
-from rollstream.config.areal.training import carry_reference
 
 _MAX_RUN_AHEAD = 1024
 _NO_TOP_K = 1_000_000  # above any vocabulary
@@ -51,7 +50,7 @@ def _advantages(draft: RecipeDraft) -> None:
     if not settings["advantage.kl_ctl"]:
         draft.idle.add("ref")
         return
-    carry_reference(draft)
+    draft.carry_model("reference.path", "ref.path")
     if not config.has("ref"):
         draft.notes.append("kl_ctl is above 0 with no ref, so the starting model is the reference")
 
@@ -137,8 +136,7 @@ def _critic(draft: RecipeDraft) -> None:
         return
     settings["critic"] = {}
     draft.carry("critic.eps_clip", "critic.eps_clip")
-    if config["critic.path"] not in ("", settings["model.path"]):
-        draft.carry("critic.path", "critic.path")
+    draft.carry_model("critic.path", "critic.path")
     if config.has("critic.optimizer"):
         draft.carry("critic.lr", "critic.optimizer.lr")
     if config["critic.ppo_n_minibatches"] != settings["train.minibatches"]:

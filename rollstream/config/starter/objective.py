@@ -94,11 +94,8 @@ def has_judged_replies(data: DataSurvey) -> bool:
     verdicts = {each.strip().casefold() for each in data.tally("label")}
     replies = data.spellings.keys() & {"completion", "response", "output", "reply"}
     bad = verdicts & {"false", "0", "bad"}
-    return bool(replies and bad and verdicts - bad <= {"true", "1", "good"} and not _has_key(data))
-
-
-def _has_key(data: DataSurvey) -> bool:
-    return any(name in data.spellings for rank in ANSWER[:2] for name in rank)
+    has_key = any(name in data.spellings for rank in ANSWER[:2] for name in rank)
+    return bool(replies and bad and verdicts - bad <= {"true", "1", "good"} and not has_key)
 
 
 def _answer_for_own_reward(data: DataSurvey) -> tuple[str | None, str | None]:

@@ -66,7 +66,7 @@ def new_tokens(recipe: Recipe, model: Path, tasks: Sequence[Task]) -> list[str]:
     first_added = tokenizer.get_vocab_size(with_added_tokens=False)
     appended = {name for name in used if ids[name] >= first_added} | closing
     new = {name for name in appended if name not in known and ids[name] not in facts.end_tokens}
-    doubtful = {ids[name] for name in (appended | closing) - new}
+    doubtful = {ids[name] for name in appended - new}
     if doubtful and not what_is_missing(model, weights=True):
         from rollstream.model.token_rows import untrained_tokens  # torch takes seconds to import
 

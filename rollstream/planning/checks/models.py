@@ -24,11 +24,13 @@ from rollstream.text.adapter_folder import adapter_in
 from rollstream.text.model_files import fetch_model, stored_quantization
 from rollstream.text.model_folder import what_is_missing
 
+_cached_skeleton = cache(skeleton)
+
 
 def skeleton_of(
     path: str, head: Head = "tokens", images: bool = False, trusted: bool = False
 ) -> PreTrainedModel:
-    return _skeleton(fetch_model(path, weights=False), head, images, trusted)
+    return _cached_skeleton(fetch_model(path, weights=False), torch.bfloat16, head, images, trusted)
 
 
 def trained_models(recipe: Recipe) -> dict[str, PreTrainedModel]:
@@ -71,11 +73,6 @@ def require_layout(recipe: Recipe) -> None:
         on_mesh += filter(None, [recipe.model.path, recipe.critic.path if recipe.critic else None])
     for path in on_mesh:
         require_shareable(fetch_model(path, weights=False))
-
-
-@cache
-def _skeleton(folder: Path, head: Head, images: bool, trusted: bool) -> PreTrainedModel:
-    return skeleton(folder, torch.bfloat16, head, images, trusted)
 
 
 def require_adapters(recipe: Recipe, model: Path) -> None:

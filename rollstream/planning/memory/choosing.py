@@ -62,29 +62,25 @@ class Chooser:
 
     def plan(self) -> MemoryPlan:
         """The best plan, whose recipe has the choices. Only GPUs of a known size get any."""
-        return self._choose(self.recipe, self._open_keys())
+        return self._choose(self.recipe)
 
     def remedy(self) -> str | None:
         """The least change under which all would fit. These are the user's to make."""
         for overrides in _remedies(self.recipe):
             try:
-                plan = self._choose(override_recipe(self.recipe, overrides), self._open_keys())
+                plan = self._choose(override_recipe(self.recipe, overrides))
             except InputError:  # it is at odds with another setting
                 continue
             if max(plan.loads().values()) <= MOST_LOAD:
                 return " ".join(overrides)
         return None
 
-    def _open_keys(self) -> set[str]:
-        return set(filter(self.recipe.is_silent_on, (_PASS, _BATCH, _RECOMPUTE, _TURNS)))
-
-    def _choose(self, recipe: Recipe, keys: set[str]) -> MemoryPlan:
+    def _choose(self, recipe: Recipe) -> MemoryPlan:
         stated = MemoryPlan(recipe, self.length, self.machine, self.assignments)
-        if not stated.roles_by_gpu or any(
-            not each.device.memory for each in stated.on_gpus.values()
-        ):
+        sizes_are_known = all(each.device.memory for each in stated.on_gpus.values())
+        if not (stated.roles_by_gpu and sizes_are_known):
             return stated
-        keys = keys & _keys_with_effect(stated)
+        keys = set(filter(self.recipe.is_silent_on, _keys_with_effect(stated)))
         if self._has_a_gpu_for_the_masker(stated):
             keys.add(_MASKER)
 

@@ -29,9 +29,8 @@ class Machine:
     @classmethod
     def here(cls, recipe: Recipe) -> Self:
         memory = min(psutil.virtual_memory().total, _container_limit())
-        if not (
-            may_have_gpus(recipe) and any(holds_a_model(r, recipe) for r in local_roles(recipe))
-        ):
+        has_models = any(holds_a_model(role, recipe) for role in local_roles(recipe))
+        if not (has_models and may_have_gpus(recipe)):
             return cls(memory)
         found, only = survey(), own_index(recipe)
         gpus = [gpu for index, gpu in enumerate(found.gpus) if only in (None, index)]

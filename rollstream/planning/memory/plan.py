@@ -112,7 +112,7 @@ class MemoryPlan:
                     f"on GPU {gpu}: {gigabytes(used)} of {self._describe_room(gpu)} for "
                     f"{', '.join(roles)}{', taking turns' if turns else ''}{spare}"
                 )
-        if total := self._on_this_host():
+        if total := sum(self._by_role_on_this_host().values()):
             yield f"on this host: {gigabytes(total)} of {gigabytes(self._machine.memory)}"
         if any(not each.device.memory for each in self.on_gpus.values()):
             yield "set gpus.memory_gb to learn whether that fits the nodes' GPUs"
@@ -135,8 +135,14 @@ class MemoryPlan:
                 yield self._too_large(role, "the shares of the others leave it", each.share)
 
     def warnings(self) -> Iterator[str]:
-        if (total := self._on_this_host()) > self._machine.memory:
-            yield self._crowded_host(total)
+        sizes, memory = self._by_role_on_this_host(), self._machine.memory
+        if (total := sum(sizes.values())) > memory:
+            role = max(sizes, key=sizes.__getitem__)
+            text = f"the roles need about {gigabytes(total)} of this host's {gigabytes(memory)}"
+            if self.planned[role].device.on_cpu:
+                yield f"{text}; for the {role}: {self._advice(role, memory - total + sizes[role])}"
+            else:
+                yield f"{text}, of which the {role} takes {gigabytes(sizes[role])}"
 
     def _plan(self, role: str) -> PlannedProcess:
         recipe, machine = self.recipe, self._machine
@@ -235,14 +241,6 @@ class MemoryPlan:
             f"{self._advice(role, self._room(gpu) - used + self.planned[role].size)}"
         )
 
-    def _crowded_host(self, total: float) -> str:
-        sizes = self._by_role_on_this_host()
-        role, memory = max(sizes, key=sizes.__getitem__), self._machine.memory
-        text = f"the roles need about {gigabytes(total)} of this host's {gigabytes(memory)}"
-        if not self.planned[role].device.on_cpu:
-            return f"{text}, of which the {role} takes {gigabytes(sizes[role])}"
-        return f"{text}; for the {role}: {self._advice(role, memory - total + sizes[role])}"
-
     def _advice(self, role: str, room: float) -> str:
         others = sum(size for r, size in self._by_role_on_this_host().items() if r != role)
         each = self.planned[role]
@@ -254,9 +252,6 @@ class MemoryPlan:
         return {
             r: counts[r] * each.need.on_host for r, each in self.planned.items() if each.is_here
         }
-
-    def _on_this_host(self) -> float:
-        return sum(self._by_role_on_this_host().values())
 
 
 def _listed(terms: Terms) -> str:

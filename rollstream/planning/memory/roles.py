@@ -180,13 +180,9 @@ class RoleMemory:
 
 
 def ways_of(recipe: Recipe, gpus: int) -> int:
-    """Among how many of a server's GPUs each copy of the model is split."""
-    return max(1, gpus // _copies_in(recipe.sglang.args))
-
-
-def _copies_in(arguments: str) -> int:
-    """How many data-parallel copies of the model a server's GPUs hold."""
-    words = [part for word in shlex.split(arguments) for part in word.split("=", 1)]
+    """Among how many of a server's GPUs each data-parallel copy of the model is split."""
+    words = [part for word in shlex.split(recipe.sglang.args) for part in word.split("=", 1)]
     flags = ("--dp", "--dp-size", "--data-parallel-size")
     counts = [int(value) for flag, value in pairwise(words) if flag in flags and value.isdecimal()]
-    return max(counts[-1], 1) if counts and "--enable-dp-attention" not in words else 1
+    copies = max(counts[-1], 1) if counts and "--enable-dp-attention" not in words else 1
+    return max(1, gpus // copies)

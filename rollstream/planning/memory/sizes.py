@@ -35,10 +35,6 @@ class Sizes:
     embedding: int
     largest: int
     """The largest single parameter."""
-    adapters: int
-    """What LoRA would add."""
-    quantized: int
-    """Those of the parameters that QLoRA would hold in 4 bits."""
     outputs: int
     """Logits for each token. A scalar head has none."""
     hidden: int
@@ -52,6 +48,10 @@ class Sizes:
     """The width of the feed-forward block that every token goes through."""
     expert_inner: int
     experts_per_token: int
+    adapters: int = 0
+    """What LoRA would add."""
+    quantized: int = 0
+    """Those of the parameters that QLoRA would hold in 4 bits."""
 
     @property
     def parameters(self) -> int:
@@ -100,8 +100,6 @@ class Sizes:
             rest=_count(model) - in_layers,
             embedding=embedding,
             largest=max(each.numel() for each in model.parameters()),
-            adapters=0,
-            quantized=0,
             outputs=config.vocab_size if model.get_output_embeddings() is not None else 0,
             hidden=hidden,
             heads=heads,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from rollstream.planning.memory.need import Need
 from rollstream.planning.memory.sizes import Sizes, activations, in_a_layer, logits, scores
@@ -13,12 +12,6 @@ from rollstream.trainer.backends.zero import REDUCE_BUCKET
 _PREFETCH = 5e7
 _SUB_GROUP = 1e9
 _ALLREDUCE_BUCKET = 5e8
-
-
-class _Held(NamedTuple):
-    always: Need
-    in_a_pass: Need
-    """Models take turns, so only the largest of these counts."""
 
 
 def rank_need(
@@ -36,14 +29,15 @@ def rank_need(
     `trained` is the policy and any critic, and `tokens` the size of the largest pass.
     `memory` is what the rank may use of its GPU.
     """
-    own, held = tokens / train.parallel.context, []
+    own, need, passes = tokens / train.parallel.context, Need(), []
     for model in trained:
         always, passing = (_on_mesh if train.parallel.in_use else _under_zero)(model, train, width)
         work = {
             "activations": activations(model, width, tokens, train),
             "logits": logits(model, own, True, memory),
         }
-        held.append(_Held(always, passing + Need(work)))
+        need += always
+        passes.append(passing + Need(work))
     for model in frozen:
         weights = {"frozen models": width * _of_a_stage(model, train) / _ranks_of_a_stage(train)}
         work = {
@@ -52,11 +46,10 @@ def rank_need(
             + scores(model, tokens),
             "logits": logits(model, own, False, memory),
         }
-        held.append(
-            _Held(Need(host=weights) if train.offload == "all" else Need(weights), Need(work))
-        )
-    need = sum((each.always for each in held), Need())
-    need += max((each.in_a_pass for each in held), key=lambda each: each.on_device).in_its_turn
+        need += Need(host=weights) if train.offload == "all" else Need(weights)
+        passes.append(Need(work))
+    # Models take turns, so only the largest pass counts.
+    need += max(passes, key=lambda each: each.on_device).in_its_turn
     if not on_cpu:
         # Unless a model is sharded, it is loaded and published whole, by way of the host.
         streams = train.zero_stage == 3 or train.parallel.in_use
@@ -65,7 +58,8 @@ def rank_need(
     return need.as_process(on_cpu)
 
 
-def _under_zero(model: Sizes, train: TrainSettings, width: int) -> _Held:
+def _under_zero(model: Sizes, train: TrainSettings, width: int) -> tuple[Need, Need]:
+    """What a rank always holds of a trained model, and what a pass adds."""
     stage, ranks = max(train.zero_stage, width != 4), train.ranks
     whole, trained = model.parameters + model.adapters, model.adapters or model.parameters
     share = trained / ranks
@@ -91,10 +85,10 @@ def _under_zero(model: Sizes, train: TrainSettings, width: int) -> _Held:
     if stage == 3 and (ranks > 1 or train.offload == "all"):
         gathered = _PREFETCH + max(model.largest, model.experts / model.layers)
         passing["gathered weights"] = width * min(whole, gathered)
-    return _Held(always, Need(passing))
+    return always, Need(passing)
 
 
-def _on_mesh(model: Sizes, train: TrainSettings, width: int) -> _Held:
+def _on_mesh(model: Sizes, train: TrainSettings, width: int) -> tuple[Need, Need]:
     parallel, rest, layer = train.parallel, _rest(model, train), _layer(model, train)
     layers = math.ceil(model.layers / parallel.pipeline)
     unsharded = layers * layer + rest
@@ -114,7 +108,7 @@ def _on_mesh(model: Sizes, train: TrainSettings, width: int) -> _Held:
     }
     if train.zero_stage == 0:  # which adds up its gradients apart, until the last pass
         passing["buffers"] += 4 * trained
-    return _Held(Need(host=state) if train.offload == "all" else Need(state), Need(passing))
+    return (Need(host=state) if train.offload == "all" else Need(state)), Need(passing)
 
 
 def _layer(model: Sizes, train: TrainSettings) -> float:
