@@ -1,12 +1,12 @@
 """Checks the rows of an environment or of coding tasks, whose fields Rollstream itself reads."""
 
-import json
 import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from rollstream.data.columns import Row
+from rollstream.data.messages import parsed
 from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import checked_task, domain_of, has_scenario, ids_of_split
 from rollstream.data.splits import Split, base_folder
@@ -87,11 +87,7 @@ def checked_issue(row: Row) -> Row:
 
 
 def _tests(row: Row, field: str) -> list[str]:
-    tests = row.get(field) or []
-    try:
-        tests = json.loads(tests) if isinstance(tests, str) else tests
-    except (ValueError, RecursionError):
-        tests = None
+    tests = parsed(row.get(field) or [])
     if not isinstance(tests, list) or not all(isinstance(t, str) and t.strip() for t in tests):
         raise InputError(f"{field} must be a list of tests' names, or that list as JSON text")
     return tests

@@ -4,7 +4,7 @@ import re
 
 from rollstream.algorithms.prefixes import shared_length
 from rollstream.data.columns import Row, how_to_hide, unmapped
-from rollstream.data.examples import Dialogue, Example, PlainText, UnfitRow
+from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized, UnfitRow
 from rollstream.data.labels import take_mask
 from rollstream.data.media import refuse_placeholders
 from rollstream.data.messages import REASONING, ROLES, is_transcript, link_calls, parsed
@@ -40,7 +40,8 @@ def dialogue(messages: list[Message], context: int, row: Row, settings: DataSett
                 "and not system, user, assistant or tool"
             )
         message["role"] = role
-    replies, masked = _replies_and_masked(messages, context)
+    replies = _replies(messages, context)
+    masked = {n for n, each in enumerate(messages) if _is_masked(each, n + 1)} & set(replies)
     trained = [n for n in replies if n not in masked]
     if masked and not trained:
         raise UnfitRow("empty", "its flags mask every reply")
@@ -60,26 +61,24 @@ def dialogue(messages: list[Message], context: int, row: Row, settings: DataSett
     return Dialogue(whole, tools, context and context + added, positions)
 
 
-def _replies_and_masked(messages: list[Message], context: int) -> tuple[list[int], set[int]]:
-    """The positions of the replies after the context, and of the masked. Takes all flags off."""
-    replies, masked = [], set()
-    for position, message in enumerate(messages):
-        try:
-            is_masked = take_mask(message)
-            if position >= context and message["role"] == "assistant":
-                replies.append(position)
-                if is_masked:
-                    masked.add(position)
-        except InputError as error:
-            raise InputError(f"a message (number {position + 1}) {error}") from None
-    return replies, masked
+def _replies(messages: list[Message], context: int) -> list[int]:
+    return [n for n in range(context, len(messages)) if messages[n]["role"] == "assistant"]
 
 
-def refuse_broken_calls(example: Dialogue) -> None:
+def _is_masked(message: Message, number: int) -> bool:
+    """Whether its flags mask the message. Takes them off."""
+    try:
+        return take_mask(message)
+    except InputError as error:
+        raise InputError(f"a message (number {number}) {error}") from None
+
+
+def refuse_broken_calls(example: Example) -> None:
     """Refuses a malformed call in a trained reply. A masked one may show a mistake."""
-    for position, reply in enumerate(example.messages):
-        if position < example.context or position in example.masked or reply["role"] != "assistant":
-            continue
+    if not isinstance(example, Dialogue):
+        return
+    replies = _replies(example.messages, example.context)
+    for reply in (example.messages[n] for n in replies if n not in example.masked):
         written = [call["function"]["arguments"] for call in reply.get("tool_calls", ())]
         for each in *written, *_WRITTEN_CALL.findall(reply["content"]):
             if not isinstance(parsed(each), dict):
@@ -110,12 +109,18 @@ def texts_with_one_prompt(sides: list[str]) -> list[PlainText]:
     return [PlainText(side[:cut], side[cut:]) for side in sides]
 
 
-def what_is_empty(example: Dialogue) -> str | None:
-    answer = example.messages[example.context :]
-    last: Message = answer[-1] if answer else {"role": None}
-    if last["role"] != "assistant" or _says_nothing(last):
-        return "answer"
-    return "prompt" if _asks_nothing(example.messages) else None
+def refuse_empty(example: Example, answer: str = "answer") -> None:
+    if isinstance(example, Tokenized):
+        answered = any(example.trained[1:])  # nothing predicts the first token
+    elif isinstance(example, PlainText):
+        answered = bool(example.completion.strip())
+    else:
+        own = example.messages[example.context :]
+        answered = bool(own) and own[-1]["role"] == "assistant" and not _says_nothing(own[-1])
+    if not answered:
+        raise UnfitRow("empty", f"the {answer} is empty")
+    if isinstance(example, Dialogue) and _asks_nothing(example.messages):
+        raise UnfitRow("empty", "the prompt is empty")
 
 
 def _says_nothing(reply: Message) -> bool:
@@ -132,12 +137,10 @@ def add_reasoning(example: Example, row: Row, settings: DataSettings, side: str 
     """Adds a column's reasoning to the last reply. A pair's `reasoning` may be a judge's."""
     names = [f"{side}_{name}" for name in _REASONING_COLUMNS] if side else _REASONING_COLUMNS
     for column in unmapped(row, settings, names).values():
-        steps = row[column] if isinstance(row[column], list) else [row[column]]
-        if (
-            isinstance(row[column], int | float)
-            or str(row[column]).strip().lower() in _REASONING_MODES
-        ):
+        value = row[column]
+        if isinstance(value, int | float) or str(value).strip().lower() in _REASONING_MODES:
             continue
+        steps = value if isinstance(value, list) else [value]
         if not all(isinstance(each, str) for each in steps):
             raise InputError(f"the field {column!r} must be text, or else {how_to_hide(column)}")
         text = "\n".join(steps).strip()

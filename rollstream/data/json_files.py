@@ -14,7 +14,7 @@ SUPPORTED = (
     "a table named .csv or .tsv, or text named .txt, gzipped or not"
 )
 # Files that were joined end to end have a byte-order mark in the middle.
-_GAP = re.compile(r"[\s,\ufeff]*")
+_GAP = re.compile(r"[\s,\ufeff]+")
 _READ_AHEAD = limits.MAX_ROW_BYTES + 16
 
 
@@ -74,12 +74,11 @@ class _Scanner:
 
     def peek(self) -> str:
         """Moves to the next value and returns its first character, or nothing at the end."""
-        while True:
-            self._fill()
-            gap = _GAP.match(self._text, self._position)
-            if not gap or not gap[0]:
-                return self._text[self._position : self._position + 1]
+        self._fill()
+        while gap := _GAP.match(self._text, self._position):
             self.skip(len(gap[0]))
+            self._fill()
+        return self._text[self._position : self._position + 1]
 
     def skip(self, length: int) -> None:
         self._line += self._text.count("\n", self._position, self._position + length)

@@ -9,10 +9,10 @@ from rollstream.data.dialogues import (
     dialogue,
     dialogues_with_one_prompt,
     refuse_broken_calls,
+    refuse_empty,
     texts_with_one_prompt,
-    what_is_empty,
 )
-from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized, UnfitRow
+from rollstream.data.examples import Example, PlainText, Tokenized, UnfitRow
 from rollstream.data.labels import is_kto_row, pass_over_if_bad
 from rollstream.data.media import refuse_media_columns
 from rollstream.data.messages import (
@@ -74,11 +74,9 @@ def demonstration_in(row: Row, settings: DataSettings) -> Example:
             "the row has an 'output' and a 'corrected' one: set data.columns.completion to the "
             f"one to train on, or {how_to_hide('corrected')}"
         )
-    example: Example
+    rejected: Example | None = None
     if name == "chosen":
         example, rejected = _sides(row, settings)
-        add_reasoning(_filled(example), row, settings, "chosen")
-        _refuse_identical(example, rejected)
     elif name == "input_ids":
         example = tokenized_in(row)
     elif name == "text":
@@ -91,10 +89,11 @@ def demonstration_in(row: Row, settings: DataSettings) -> Example:
         example = _answered(prompt, name, row, settings)
     else:
         raise _no_prompt(row, name, settings)
-    _filled(example)
-    if name != "chosen":
-        add_reasoning(example, row, settings)
-    return _sound(example)
+    refuse_empty(example)
+    add_reasoning(example, row, settings, "chosen" if rejected else "")
+    _refuse_identical(example, rejected)
+    refuse_broken_calls(example)
+    return example
 
 
 def preference_in(row: Row, settings: DataSettings) -> tuple[Example, Example]:
@@ -106,9 +105,11 @@ def preference_in(row: Row, settings: DataSettings) -> tuple[Example, Example]:
     pass_over_if_bad(row, settings, None)
     chosen, rejected = _sides(row, settings)
     for name, side in zip(_SIDES, (chosen, rejected), strict=True):
-        add_reasoning(_filled(side, f"{name} "), row, settings, name)
+        refuse_empty(side, f"{name} answer")
+        add_reasoning(side, row, settings, name)
     _refuse_identical(chosen, rejected)
-    return _sound(chosen), rejected  # a broken call may be why the other was rejected
+    refuse_broken_calls(chosen)  # a broken call may be why the other was rejected
+    return chosen, rejected
 
 
 def _last_words(row: Row, name: str) -> str | None:
@@ -136,12 +137,6 @@ def _repeats_the_prompt(row: Row, name: str, settings: DataSettings) -> bool:
     prompt, own = _prompt(row, settings) or [], field(row, name, as_dialogue)
     texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
     return set(texts) <= {each["content"] for each in own}
-
-
-def _sound(example: Example) -> Example:
-    if isinstance(example, Dialogue):
-        refuse_broken_calls(example)
-    return example
 
 
 def _sides(row: Row, settings: DataSettings) -> list[Example]:
@@ -223,23 +218,9 @@ def _refuse_a_blank(row: Row) -> None:
         raise UnfitRow("empty", "the row is empty")
 
 
-def _refuse_identical(chosen: Example, rejected: Example) -> None:
+def _refuse_identical(chosen: Example, rejected: Example | None) -> None:
     if chosen == rejected:
         raise UnfitRow("identical", "the chosen and the rejected answer are the same")
-
-
-def _filled(example: Example, side: str = "") -> Example:
-    empty: str | None
-    if isinstance(example, Tokenized):
-        # Nothing predicts the first token.
-        empty = None if any(example.trained[1:]) else "answer"
-    elif isinstance(example, PlainText):
-        empty = None if example.completion.strip() else "answer"
-    else:
-        empty = what_is_empty(example)
-    if empty:
-        raise UnfitRow("empty", f"the {side * (empty == 'answer')}{empty} is empty")
-    return example
 
 
 def tokenized_in(row: Row) -> Tokenized:
@@ -278,9 +259,7 @@ def _as_whole_numbers(value: object) -> list[int]:
 
 
 def _as_whole_number(value: object) -> int:
-    try:
+    with suppress(ValueError, OverflowError):
         if isinstance(value, str | int | float) and int(value) == float(value):
             return int(value)
-    except (ValueError, OverflowError):
-        pass
     raise InputError(f"must be a list of whole numbers, but holds {one_line(repr(value), 60)}")

@@ -1,6 +1,7 @@
 """Tasks in τ²-bench's layout, which environments share: a user's wishes, and how to check them."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -163,10 +164,6 @@ def _database(path: str, folder: Path) -> str:
     # Not resolved, since the files of a downloaded data set are links into its cache.
     if Path(path).is_absolute() or ".." in Path(path).parts:
         raise InputError(f"db_path must lie within the task file's folder: {one_line(path)}")
-    try:
-        found = (file := folder / path).is_file()
-    except (OSError, ValueError):
-        found = False
-    if not found:
+    if not os.path.isfile(file := folder / path):
         raise InputError(f"db_path names {one_line(path)}, which is not in {folder}")
     return str(file.absolute())

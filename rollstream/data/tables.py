@@ -32,13 +32,12 @@ class NoValue(str):
 class ColumnType:
     """Infers a column's type. It is text unless each cell is a number, flag, list or object."""
 
-    def __init__(self, name: str, *, is_text: bool, is_answer: bool) -> None:
+    def __init__(self, name: str, columns: Columns) -> None:
         """An answer that looks like a list or an object, such as `[1, 2]`, is text."""
         self._name = name
-        self._is_text = is_text
-        self._is_answer = is_answer
-        self._typed = not is_text
-        self._numeric = not is_text
+        self._is_text = folded(name) in columns.text
+        self._is_answer = folded(name) in columns.answers
+        self._typed = self._numeric = not self._is_text
         self._first_comma: tuple[str, str] | None = None
 
     def see(self, cell: str, source: str) -> None:
@@ -144,19 +143,15 @@ def table_rows(
     records: Callable[[], Iterator[Record]], header: Header, name: str, columns: Columns
 ) -> Iterator[tuple[object, str]]:
     """The table's rows. `records` goes through those that are not blank, anew at each call."""
-    names = [each for each in _from_header(records(), header)[0] if each]
+    heads = _names(next(cells for number, cells in records() if number >= header.number))
+    names = [each for each in heads if each]
     for repeated in (each for each, count in Counter(names).items() if count > 1):
         raise InputError(f"{name}:{header.number}: the column {repeated!r} appears twice")
 
     # A column has one type, so all its cells are seen before the first row is made.
-    types = {
-        each: ColumnType(
-            each, is_text=folded(each) in columns.text, is_answer=folded(each) in columns.answers
-        )
-        for each in names
-    }
+    types = {each: ColumnType(each, columns) for each in names}
     first_cell = source = ""
-    for cells, source in _body(records(), name, header):
+    for cells, source in _body(records(), name, header, heads):
         first_cell = next(iter(cells.values()), "")
         for column, cell in cells.items():
             types[column].see(cell, source)
@@ -166,23 +161,17 @@ def table_rows(
         for each in types.values():
             each.refuse_decimal_commas()
     lower_case = {each.lower(): each for each in names if each.lower() not in names}
-    for cells, source in _body(records(), name, header):
+    for cells, source in _body(records(), name, header, heads):
         row = {column: types[column].value(cell, source) for column, cell in cells.items()}
         yield row | {lower: row[own] for lower, own in lower_case.items()}, source
 
 
-def _from_header(records: Iterator[Record], header: Header) -> tuple[list[str], Iterator[Record]]:
-    """The names, and the rows below them."""
-    return _names(next(cells for number, cells in records if number >= header.number)), records
-
-
 def _body(
-    records: Iterator[Record], name: str, header: Header
+    records: Iterator[Record], name: str, header: Header, names: list[str]
 ) -> Iterator[tuple[dict[str, str], str]]:
-    names, records = _from_header(records, header)
     width = max(place for place, each in enumerate(names, start=1) if each or place == 1)
     for number, cells in records:
-        if _names(cells) == names:  # files joined end to end
+        if number < header.number or _names(cells) == names:  # joined files repeat the header
             continue
         # In a sheet no cell can slip into the next column, so one beside the table is a remark.
         if header.separator and (len(cells) < width or any(map(str.strip, cells[width:]))):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rollstream.text.call_readers import LOOKS
@@ -74,10 +74,9 @@ def _spelled(rules: Rules, form: str, name: str = "") -> str:
     parts, escaped = [], json.dumps(name, ensure_ascii=False)[1:-1]
     pieces = [*PATTERN.split(form), "", ""]
     for text, pattern, optional in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
-        parts += [
-            rules.literal(text.replace("NAME", escaped)),
-            pattern and regex(pattern) + optional,
-        ]
+        parts.append(rules.literal(text.replace("NAME", escaped)))
+        if pattern:
+            parts.append(regex(pattern) + optional)
     return " ".join(filter(None, parts))
 
 
@@ -176,11 +175,13 @@ class _Arguments:
         return f'"[" ({item} (/, ?/ {item}){{{max(0, least - 1)},}}){"?" * (not least)} "]"'
 
     def _quoted(self, branch: Schema) -> str | None:
+        rules, stop = self._rules, self._syntax.stop
         if self._syntax.notation == "gemma":
-            return in_gemma(self._rules, branch, self._syntax.stop, self._schema.ignore)
+            text = self._text(branch, f"{stop}|{re.escape(_GEMMA_QUOTE)}")
+            return text and f"{rules.literal(_GEMMA_QUOTE)} {rules.until(text, _GEMMA_QUOTE)}"
         if branch.keys() & {"pattern", "format"} and "enum" not in branch:
             return self._json(branch, ["string"])
-        return in_python(self._rules, branch, self._syntax.stop)
+        return _in_python(rules, branch, stop)
 
     def _raw(self, branch: Schema, others: list[Schema], closing: str) -> str | None:
         """A string, unless the reader would take it for one of the others."""
@@ -195,37 +196,30 @@ class _Arguments:
         if "enum" in branch and (starts or wholes):
             taken = re.compile("|".join([*wholes, *(each + ANYTHING for each in starts)]))
             branch = branch | {"enum": [e for e in branch["enum"] if not taken.fullmatch(e)]}
-        if (text := raw_string(branch, self._syntax.stop, self._schema.ignore)) is None:
+        if (text := self._text(branch, self._syntax.stop)) is None:
             return None
         text += "".join(map(not_beginning, starts)) + "".join(f" & ~{regex(w)}" for w in wholes)
         return self._rules.until(text, closing)
 
-
-def raw_string(branch: Schema, stop: str, on_ignored: Callable[[str], None]) -> str | None:
-    """A terminal for a string between tags, without the pattern `stop`. None if none fits."""
-    if "enum" in branch:
-        return either(json.dumps(each) for each in branch["enum"] if not re.search(stop, each))
-    if not (count := _count(branch)):
-        return None
-    patterns = [f"(?s:.){count}"]
-    if (name := branch.get("format")) in _FORMATS:
-        patterns.append(_FORMATS[name])
-    elif name:
-        on_ignored(f"format {name[:40]}")
-    if pattern := readable_pattern(branch.get("pattern", ""), on_ignored):
-        before, after = ANYTHING * (pattern[0] != "^"), ANYTHING * (pattern[-1] != "$")
-        patterns.append(f"{before}({_ANCHOR.sub(lambda found: found[1] or '', pattern)}){after}")
-    return " & ".join(map(regex, patterns)) + without(stop)
-
-
-def in_gemma(
-    rules: Rules, branch: Schema, stop: str, on_ignored: Callable[[str], None]
-) -> str | None:
-    text = raw_string(branch, f"{stop}|{re.escape(_GEMMA_QUOTE)}", on_ignored)
-    return text and f"{rules.literal(_GEMMA_QUOTE)} {rules.until(text, _GEMMA_QUOTE)}"
+    def _text(self, branch: Schema, stop: str) -> str | None:
+        """A terminal for a string between tags, without the pattern `stop`."""
+        if "enum" in branch:
+            return either(json.dumps(each) for each in branch["enum"] if not re.search(stop, each))
+        if not (count := _count(branch)):
+            return None
+        patterns = [f"(?s:.){count}"]
+        if (name := branch.get("format")) in _FORMATS:
+            patterns.append(_FORMATS[name])
+        elif name:
+            self._schema.ignore(f"format {name[:40]}")
+        if pattern := readable_pattern(branch.get("pattern", ""), self._schema.ignore):
+            before, after = ANYTHING * (pattern[0] != "^"), ANYTHING * (pattern[-1] != "$")
+            unanchored = _ANCHOR.sub(r"\1", pattern)
+            patterns.append(f"{before}({unanchored}){after}")
+        return " & ".join(map(regex, patterns)) + without(stop)
 
 
-def in_python(rules: Rules, branch: Schema, stop: str) -> str | None:
+def _in_python(rules: Rules, branch: Schema, stop: str) -> str | None:
     if "enum" in branch:
         texts = [
             json.dumps(e, ensure_ascii=False) for e in branch["enum"] if not re.search(stop, e)

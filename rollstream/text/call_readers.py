@@ -109,12 +109,13 @@ def tagged_arguments(call: str, argument: str) -> Reader:
     call_pattern, argument_pattern = _padded(call), _padded(argument)
 
     def read(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
         calls = []
         for found in _in_a_row(call_pattern, text) or ():
             if (arguments := _in_a_row(argument_pattern, found["arguments"])) is None:
                 return []
-            types = _types(found["name"], tools)
-            typed = {each["key"]: _typed(each, types(each["key"])) for each in arguments}
+            root = schemas.get(found["name"]) or {}
+            typed = {each["key"]: _typed(each, _types(root, each["key"])) for each in arguments}
             calls.append(ToolCall(found["name"], typed))
         return calls
 
@@ -150,21 +151,15 @@ def _in_a_row(pattern: re.Pattern[str], text: str) -> list[re.Match[str]] | None
     return found
 
 
-def _types(name: str, tools: Sequence[Tool]) -> Callable[[str], set[str]]:
-    """The types that each of a tool's parameters may have. One that is not described is text."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    root = schemas.get(name) or {}
-
-    def of(key: str) -> set[str]:
-        # Only a forced call's schema was checked.
-        with suppress(InputError, RecursionError, TypeError, AttributeError):
-            described = (part for each in branches(root, root) for part in _describing(each, key))
-            found = {each["type"] for part in described for each in branches(part, root)}
-            if found <= {*LOOKS, "string"}:
-                return found
-        return set(LOOKS) | {"string"}
-
-    return of
+def _types(root: Any, key: str) -> set[str]:
+    """The types that a tool's parameter may have. One that is not described is text."""
+    # Only a forced call's schema was checked.
+    with suppress(InputError, RecursionError, TypeError, AttributeError):
+        described = (part for each in branches(root, root) for part in _describing(each, key))
+        found = {each["type"] for part in described for each in branches(part, root)}
+        if found <= {*LOOKS, "string"}:
+            return found
+    return {*LOOKS, "string"}
 
 
 def _describing(branch: Schema, key: str) -> list[Any]:

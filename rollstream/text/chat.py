@@ -21,14 +21,14 @@ from rollstream.text.control_tokens import SEAM, ControlTokens, Escape
 from rollstream.text.model_files import read_facts, template_for
 from rollstream.text.probing import (
     Renderer,
-    first_rewrites,
     known_efforts,
     probe,
+    with_first_rewrites,
     with_known_effort,
     with_turns_in_order,
 )
 from rollstream.text.reasoning import REASONING_FORMATS, reasoning_format_of
-from rollstream.text.rewrites import Rewrite, TemplateInput, one_system_message_first
+from rollstream.text.rewrites import TemplateInput, one_system_message_first
 from rollstream.text.tool_formats import TOOL_FORMATS, ToolFormat, format_of_response_template
 from rollstream.text.tool_probing import ToolProbe, ToolSupport
 
@@ -134,7 +134,7 @@ class Chat:
         trial = ToolProbe(
             self._tool_formats, self.reasoning, self._source, self.added_tokens, self.end_texts
         )
-        return trial.support(self._in_order, self._first_rewrites)
+        return trial.support(self._in_order, self._without_tools.steps)
 
     def require_tools(self) -> ToolFormat:
         """The format of the model's calls. Raises InputError if they would not be read."""
@@ -221,12 +221,8 @@ class Chat:
         return with_turns_in_order(Renderer(self._apply))
 
     @cached_property
-    def _first_rewrites(self) -> list[Rewrite]:
-        return first_rewrites(self._in_order)
-
-    @property
     def _without_tools(self) -> Renderer:
-        return self._in_order.behind(*self._first_rewrites)
+        return with_first_rewrites(self._in_order)
 
     @cached_property
     def _efforts(self) -> list[str]:

@@ -70,16 +70,14 @@ def fetch_model(path: str, *, weights: bool = True) -> Path:
 
 def _locate(path: str, weights: bool) -> Path:
     if os.path.isdir(path):
-        folder = Path(path)
-    elif os.path.exists(path):
+        return Path(path)
+    if os.path.exists(path):
         raise InputError(f"model.path {path} is a file: name the folder that holds {CONFIG}")
-    elif os.path.isabs(path):
+    if os.path.isabs(path):
         raise InputError(f"model.path {path} does not exist")
-    else:
-        from rollstream.text.hub import snapshot  # slow to import
+    from rollstream.text.hub import snapshot  # slow to import
 
-        folder = snapshot(path, weights=weights)
-    return folder
+    return snapshot(path, weights=weights)
 
 
 def read_facts(folder: Path) -> ModelFacts:

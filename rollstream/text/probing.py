@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, Self
 
 from rollstream.schemas.conversations import Message
@@ -45,13 +44,9 @@ class Renderer:
                 return False
         return bool(text) and all(each in text for each in more)
 
-    def needs(self, works: Callable[[Self], bool], *candidates: Rewrite) -> list[Rewrite]:
-        """The first candidate that makes it work, or none if it works already or none helps."""
-        helpful = (each for each in candidates if works(self.behind(each)))
-        return [] if works(self) else list(islice(helpful, 1))
-
     def fixed(self, works: Callable[[Self], bool], *candidates: Rewrite) -> Self:
-        return self.behind(*self.needs(works, *candidates))
+        """Adds the first candidate that makes it work, unless it works already or none helps."""
+        return next(filter(works, [self, *map(self.behind, candidates)]), self)
 
 
 def probe(roles: str) -> TemplateInput:
@@ -77,8 +72,8 @@ def with_turns_in_order(render: Renderer) -> Renderer:
     return render
 
 
-def first_rewrites(render: Renderer) -> list[Rewrite]:
-    """The rewrites for system messages and reasoning, which come before any of tools."""
+def with_first_rewrites(in_order: Renderer) -> Renderer:
+    """Its `steps` are only those for system messages and reasoning, which precede any of tools."""
     later = ["system user assistant system user", "user assistant user system"]
     reasoned = replace(probe("user assistant"), variables=THINKING)
     reasoned.messages[-1]["reasoning_content"] = "probe_thought"
@@ -90,10 +85,9 @@ def first_rewrites(render: Renderer) -> list[Rewrite]:
     def shows_reasoning(each: Renderer) -> bool:
         return each.shows(reasoned, "probe_thought")
 
-    found = render.needs(_showing(later), rewrites.later_system_as_user)
-    found += render.behind(*found).needs(has_a_switch, rewrites.thinking_as_switch)
-    keys = map(rewrites.reasoning_as, ("thinking", "reasoning"))
-    return found + render.behind(*found).needs(shows_reasoning, *keys)
+    render = Renderer(in_order).fixed(_showing(later), rewrites.later_system_as_user)
+    render = render.fixed(has_a_switch, rewrites.thinking_as_switch)
+    return render.fixed(shows_reasoning, *map(rewrites.reasoning_as, ("thinking", "reasoning")))
 
 
 def known_efforts(render: Renderer) -> list[str]:

@@ -63,15 +63,12 @@ class ReplyParser:
                 self._emit(Text if field == "content" else Reasoning, event["text"])
             elif field == "reasoning":
                 self._gap, self._after_tag = "", True
-        if self._gap and (last or not (self._format or self._is_reasoning(events))):
+        is_reasoning = not events or events[-1]["field"] == "reasoning"
+        if self._gap and (last or not (self._format or is_reasoning)):
             self._pieces.append(Text(self._gap))
             self._gap = ""
         pieces, self._pieces = self._pieces, []
         return pieces
-
-    @staticmethod
-    def _is_reasoning(events: list[dict[str, Any]]) -> bool:
-        return not events or events[-1]["field"] == "reasoning"
 
     def _read_calls(self, opening: str, body: str, at_the_end: bool) -> None:
         form = self._format

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from rollstream.images.markers import EDGE
@@ -174,13 +174,11 @@ def results_from_environment(message: Message) -> Message:
 @of_messages
 def results_from_user(messages: list[Message]) -> list[Message]:
     plain: list[Message] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            result = _tagged(message)
-            if before.get("role") == "tool":
-                result = f"{plain.pop()['content']}\n{result}"
-            message = {"role": "user", "content": result}
-        plain.append(message)
+    for role, run in groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            plain.append({"role": "user", "content": "\n".join(map(_tagged, run))})
+        else:
+            plain += run
     return plain
 
 
