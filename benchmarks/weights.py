@@ -29,7 +29,6 @@ from benchmarks.serving import sglang_server
 from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.data import training_tasks
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.runners import RewardPool
 from rollstream.producers.rollout.single_turn import SingleTurn, open_workflow
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion, Task
@@ -103,7 +102,7 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
     # The same weights, in the type that every CPU samples quickly with.
     sampling = override_recipe(recipe, ["model.dtype=float32"])
     async with (
-        open_workflow(sampling, RewardPool(recipe.reward)) as workflow,
+        open_workflow(sampling) as workflow,
         sglang_server(recipe) if sglang else nullcontext() as serve,
     ):
         before = None

@@ -19,8 +19,9 @@ from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.gateway.untrained import NO_CALL
 from rollstream.producers.jobs import Job, RolloutFailed
 from rollstream.producers.recorder.returns import require_every_role
-from rollstream.producers.rewards.interface import RewardRunner, Score, Transcript, read_score
+from rollstream.producers.rewards.interface import Score, Transcript, read_score
 from rollstream.producers.rewards.review import Review
+from rollstream.producers.rewards.runners import RecipeReward, open_reward
 from rollstream.producers.user_code.functions import Outcome
 from rollstream.schemas.recipe import Recipe
 
@@ -69,7 +70,7 @@ class AgentWorkflow:
 
     agent: Agent
     gateway: GatewayClient
-    reward: RewardRunner | None
+    reward: RecipeReward | None
     review: Review
     retries: int
 
@@ -80,17 +81,15 @@ class AgentWorkflow:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, recipe: Recipe, url: str, admin_key: str, reward: RewardRunner | None
+        cls, recipe: Recipe, url: str, admin_key: str, *, inline_reward: bool = False
     ) -> AsyncIterator[Self]:
-        if not recipe.scores_replies:
-            reward = None  # its 0 would overrule the agent
         async with AsyncExitStack() as stack:
             clients = ChatClients(recipe, stack)
             agent = await stack.enter_async_context(open_agent(recipe, clients))
             review = await stack.enter_async_context(Review.open(recipe, clients))
-            if reward is not None:
-                stack.push_async_callback(reward.close)
-                await reward.start()
+            reward = None
+            if recipe.scores_replies:  # or its 0 would overrule the agent
+                reward = await stack.enter_async_context(open_reward(recipe, inline=inline_reward))
             gateway = GatewayClient(await stack.enter_async_context(http_session()), url, admin_key)
             retries = recipe.environment.retries if recipe.environment else 0
             workflow = cls(agent, gateway, reward, review, retries)

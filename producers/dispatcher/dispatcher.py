@@ -119,9 +119,8 @@ class _Dispatcher:
         for number, offset in lost.items():
             await self._write_ticket(self._tickets.renew(number, self._clock()), offset)
         if lost:
-            message = (
-                f"issued {len(lost):,} open tickets again: the log lost them or their rollouts"
-            )
+            why = "the log lost them or their rollouts"
+            message = f"issued {len(lost):,} open tickets again: {why}"
             await self.log.report("dispatcher", "notice", message)
 
     async def _write_ticket(self, opened: OpenTicket, trajectories_offset: int) -> None:

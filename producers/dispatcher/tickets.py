@@ -148,10 +148,8 @@ class TicketPolicy:
         # The median, since a few tasks that are always wrong teach nothing either.
         rewards = [drop.reward or 0.0 for drop in alike]
         if reason == "no_signal" and median(rewards) >= self._recipe.reward.solved_at:
-            message = (
-                f"the task is solved: {len(alike)} groups in a row averaged {fmean(rewards):.3g}"
-            )
-            return Stop(outcome="solved", message=message)
+            why = f"{len(alike)} groups in a row averaged {fmean(rewards):.3g}"
+            return Stop(outcome="solved", message=f"the task is solved: {why}")
         message = explain_streak(len(streak), alike[-1])
         if self._recipe.offline and reason == "too_long":
             message += ". Raise data.max_tokens, up to the model's context"

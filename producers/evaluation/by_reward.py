@@ -13,13 +13,13 @@ from rollstream.producers.policy.loading import Policy
 from rollstream.producers.rollout.in_process import local_rollouts
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import StoredVersion, Task
+from rollstream.schemas.records import Estimate, StoredVersion, Task
 from rollstream.schemas.rollouts import MAX_ROLES, Failure, Trajectory
 
 
 class RewardHarness:
     def __init__(self, recipe: Recipe, tasks: Sequence[Task], policy: Policy) -> None:
-        self._recipe = _for_evaluation(_unbiased(recipe))
+        self._recipe = _for_evaluation(recipe)
         self._tasks = tasks
         self._policy = policy
 
@@ -30,8 +30,6 @@ class RewardHarness:
         """Rolls out every task. One with a failed rollout is left out and counted, not scored 0."""
         recipe, samples = self._recipe, self._recipe.eval.samples
         finished: dict[int, list[Trajectory]] = {}
-        by_set: dict[str, list[int]] = defaultdict(list)
-        by_role: dict[str, dict[int, float]] = defaultdict(dict)
         failures: list[Failure] = []
         unbegun = enumerate(self._tasks)
 
@@ -43,8 +41,6 @@ class RewardHarness:
                     failures.append(failed[0])
                 else:
                     finished[number] = [each for each in records if isinstance(each, Trajectory)]
-                    if task.dataset:
-                        by_set[task.dataset].append(number)
 
         async with local_rollouts(recipe, self._policy) as run, asyncio.TaskGroup() as workers:
             # Enough to fill the engine, and too few to use up their deadlines in its queue.
@@ -52,43 +48,40 @@ class RewardHarness:
                 workers.create_task(work())
         if not finished:
             raise NothingMeasured(failures[0].detail)
+        left_out = Counter(each.reason for each in failures)
+        return Measures(self._metrics(dict(sorted(finished.items()))), len(finished), left_out)
+
+    def _metrics(self, finished: dict[int, list[Trajectory]]) -> dict[str, Estimate]:
+        recipe, samples = self._recipe, self._recipe.eval.samples
         # A rollout that looped and has no reward counts as the lowest of all.
-        every = [each for own in finished.values() for each in own]
-        scored = with_lowest_rewards(every, recipe)
-        rewards: dict[int, list[float]] = {}
+        scored = with_lowest_rewards([each for own in finished.values() for each in own], recipe)
+        table, by_set, by_role = [], defaultdict(list), defaultdict(list)
         for index, number in enumerate(finished):
             own = scored[index * samples : (index + 1) * samples]
-            rewards[number] = [each.reward or 0 for each in own]
+            table.append(rewards := [each.reward or 0 for each in own])
+            if dataset := self._tasks[number].dataset:
+                by_set[f"reward/{dataset}"].append(rewards)
             for role, mean in role_means(own).items():
-                by_role[role][number] = mean
-        table = [rewards[number] for number in sorted(rewards)]
+                by_role[f"reward/role/{role}"].append([mean])
         metrics = reward_estimates(table, recipe.reward.solved_at, every_k=bool(recipe.environment))
-        for name, numbers in sorted(by_set.items()):
-            metrics[f"reward/{name}"] = mean_reward([rewards[each] for each in sorted(numbers)])
-        for role, means in sorted(by_role.items())[:MAX_ROLES]:
-            metrics[f"reward/role/{role}"] = mean_reward([[means[each]] for each in sorted(means)])
-        return Measures(metrics, len(table), Counter(each.reason for each in failures))
-
-
-def _unbiased(recipe: Recipe) -> Recipe:
-    """The recipe with every episode scored, and a judge that grades and does not rank."""
-    # Leaving out long episodes would flatter a model, and ranks always have the same mean.
-    changes: dict[str, object] = {}
-    if recipe.environment:
-        changes["environment"] = recipe.environment.model_copy(update={"overflow": "score"})
-    if recipe.judge:
-        changes["judge"] = recipe.judge.model_copy(update={"mode": "alone"})
-    return recipe.model_copy(update=changes)
+        parts = sorted(by_set.items()) + sorted(by_role.items())[:MAX_ROLES]
+        return metrics | {name: mean_reward(rows) for name, rows in parts}
 
 
 def _for_evaluation(recipe: Recipe) -> Recipe:
-    """Sets the temperature. A lone reply is greedy, to rule out luck. An agent may need to vary."""
-    temperature = recipe.eval.temperature
-    if recipe.gateway and temperature is not None:
-        gateway = recipe.gateway.model_copy(update={"temperature": None})
-        recipe = recipe.model_copy(update={"gateway": gateway})
-    if temperature is None:
-        lone = recipe.eval.samples == 1 and not recipe.agent
-        temperature = 0.0 if lone else recipe.rollout.temperature
-    rollout = recipe.rollout.model_copy(update={"temperature": temperature})
-    return recipe.model_copy(update={"rollout": rollout})
+    """The recipe with every episode scored, a judge that grades, and evaluation's temperature."""
+    # Leaving out long episodes would flatter a model, and ranks always have the same mean.
+    recipe = _changed(recipe, "environment", overflow="score")
+    recipe = _changed(recipe, "judge", mode="alone")
+    if recipe.eval.temperature is not None:
+        recipe = _changed(recipe, "gateway", temperature=None)
+        return _changed(recipe, "rollout", temperature=recipe.eval.temperature)
+    # A lone reply is greedy, to rule out luck. An agent may need to vary.
+    lone = recipe.eval.samples == 1 and not recipe.agent
+    return _changed(recipe, "rollout", temperature=0.0) if lone else recipe
+
+
+def _changed(recipe: Recipe, name: str, **keys: object) -> Recipe:
+    """A copy with these keys in one of its blocks, if it has that block."""
+    block = getattr(recipe, name)
+    return recipe.model_copy(update={name: block and block.model_copy(update=keys)})

@@ -124,16 +124,11 @@ def _setup_digest(recipe: Recipe) -> str:
     sampling = recipe.rollout.model_dump(include={"max_new_tokens", "temperature", "top_p"})
     scoring = recipe.reward.model_dump(exclude={"timeout", "workers", "group"})
     judging = [recipe.algorithm, recipe.loss.beta] if recipe.offline else [sampling, scoring]
-    settings: list[object] = [
-        judging,
-        recipe.eval.model_dump(exclude={"every"}),
-        recipe.data.model_dump(),
-    ]
-    blocks = (recipe.environment, recipe.user, recipe.judge, recipe.swe)
-    settings += [
-        *(block.model_dump() for block in blocks if block),
-        *filter(None, [recipe.reward.group]),
-    ]
+    blocks = (recipe.data, recipe.environment, recipe.user, recipe.judge, recipe.swe)
+    settings: list[object] = [judging, recipe.eval.model_dump(exclude={"every"})]
+    settings += [block.model_dump() for block in blocks if block]
+    if recipe.reward.group:
+        settings.append(recipe.reward.group)
     digest = xxhash.xxh3_64(json.dumps(settings).encode())
     for task in evaluation_tasks(recipe):
         digest.update(json.dumps(task.row).encode())
@@ -149,8 +144,8 @@ async def open_harness(recipe: Recipe, log: RunLog | None = None) -> AsyncIterat
 
         harness = await LossHarness.start(recipe, tasks)
         if log and harness.notice:
-            await log.report("evaluator", "notice", harness.notice)
+            await log.report(ROLE, "notice", harness.notice)
         yield harness
     else:
-        async with open_policy(recipe, log, "evaluator") as policy:
+        async with open_policy(recipe, log, ROLE) as policy:
             yield RewardHarness(recipe, tasks, policy)

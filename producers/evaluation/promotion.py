@@ -13,7 +13,6 @@ from rollstream.log.history import run_files
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.runners import reward_runner
 from rollstream.producers.rollout.single_turn import SingleTurn, open_workflow
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
@@ -35,7 +34,7 @@ async def run_promoter(recipe: Recipe, log: RunLog) -> NoReturn:
     rollout = recipe.rollout.model_copy(update={"temperature": 0.0})
     greedy = recipe.model_copy(update={"rollout": rollout})
     async with (
-        open_workflow(greedy, reward_runner(recipe), log, ROLE) as workflow,
+        open_workflow(greedy, log, ROLE) as workflow,
         ControlState.open(log) as control,
         Follower.open(log, recipe) as follower,
     ):

@@ -22,7 +22,6 @@ from rollstream.text.reasoning import REASONING_FORMATS, ReasoningFormat
 from rollstream.text.rewrites import TemplateInput
 from rollstream.text.tool_rewrites import one_call_at_a_time
 
-_NOTHING = np.empty(0, np.int32)
 _THINK = REASONING_FORMATS["think"]
 _TRAINED = "is_trained"
 _MARK = "end_of_the_earlier_messages"
@@ -50,9 +49,8 @@ def token_sequences(chat: Chat, example: Example) -> list[TokenSequence]:
     """An example's sequences: one, or one for each reply if the template rewrites earlier turns."""
     match example:
         case Tokenized():
-            found = [
-                TokenSequence(np.array(example.ids, np.int32), np.array(example.trained, np.bool_))
-            ]
+            ids, trained = np.array(example.ids, np.int32), np.array(example.trained, np.bool_)
+            found = [TokenSequence(ids, trained)]
         case PlainText():
             found = [_plain(chat, example)]
         case Dialogue():
@@ -62,10 +60,12 @@ def token_sequences(chat: Chat, example: Example) -> list[TokenSequence]:
 
 def whole_text(chat: Chat, example: Example) -> TokenSequence:
     """What a reward model reads: all that the template writes, as other tools would show it."""
-    if not isinstance(example, Dialogue):
-        return TokenSequence.of(_NOTHING, token_sequences(chat, example)[0].ids).from_token(1)
-    text = chat.render(without_end_tokens(chat, example.messages), example.tools, opening=False)
-    return TokenSequence.of(_NOTHING, chat.encode(text)).from_token(1)
+    if isinstance(example, Dialogue):
+        messages = without_end_tokens(chat, example.messages)
+        ids = chat.encode(chat.render(messages, example.tools, opening=False))
+    else:
+        ids = token_sequences(chat, example)[0].ids
+    return TokenSequence.of(ids[:1], ids[1:])
 
 
 def _plain(chat: Chat, example: PlainText) -> TokenSequence:
@@ -74,10 +74,9 @@ def _plain(chat: Chat, example: PlainText) -> TokenSequence:
         reply = chat.encode(example.completion, continues=True)
     else:
         reply = chat.encode_document(example.completion)[len(context) :]
-    ended = len(reply) and reply[-1] in chat.end_tokens
-    return TokenSequence.of(
-        context, reply if ended else np.append(reply, chat.encode(chat.text_end))
-    )
+    if not len(reply) or reply[-1] not in chat.end_tokens:
+        reply = np.append(reply, chat.encode(chat.text_end))
+    return TokenSequence.of(context, reply)
 
 
 def _replies(chat: Chat, example: Dialogue) -> list[TokenSequence]:
@@ -86,9 +85,8 @@ def _replies(chat: Chat, example: Dialogue) -> list[TokenSequence]:
     written = ""
     for end in places:
         prompt, closed = before_and_after(chat, messages[: end + 1], example.tools)
-        closed = _up_to_the_end(
-            chat, closed, after=shared_token_count(*map(_letters, (prompt, closed)))
-        )
+        common = shared_token_count(_letters(prompt), _letters(closed))
+        closed = _up_to_the_end(chat, closed, after=common)
         if not closed.startswith(prompt):  # it opens a reply with text that it later leaves out
             ids = chat.encode(closed)
             shared = shared_token_count(ids, chat.encode(prompt))
@@ -115,9 +113,8 @@ def _up_to_the_end(chat: Chat, text: str, after: int) -> str:
     if not ends:
         return text + chat.text_end
     # Phi-3's ends the turn, and then the text.
-    return text[
-        : min(end for end in ends if text[end : max(ends)].strip() in ("", *chat.end_texts))
-    ]
+    closing = [end for end in ends if text[end : max(ends)].strip() in ("", *chat.end_texts)]
+    return text[: min(closing)]
 
 
 def before_and_after(chat: Chat, messages: list[Message], tools: Sequence[Tool]) -> tuple[str, str]:

@@ -5,7 +5,7 @@ math-verify's own search tries one place after another, and so would pay a list 
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollstream.producers.rewards import numerals
@@ -53,13 +53,13 @@ class FinalAnswer:
 
 def final_answer(reply: str, *, numeric: bool) -> FinalAnswer:
     """The last marked answer, or else the last announced one, or else the reply's end."""
-    boxes = _last_list(_BOXED.finditer(reply))
+    boxes = _last_list(_BOXED, reply)
     hashes = _last(_HASHES, reply, _marks_a_number) if numeric else None
     marked = _latest(boxes[-1] if boxes else None, hashes, _last(_TAGGED, reply))
     if marked and marked.re is _BOXED:
         return _exactly(_joined(boxes))
     if marked and marked.re is _TAGGED and not _WORD.search(marked[1]):
-        return _exactly(_joined(_last_list(_MATHS_MODE.finditer(marked[1]))) or marked[1])
+        return _exactly(_joined(_last_list(_MATHS_MODE, marked[1])) or marked[1])
     if numeric:
         stated = marked or _last(_PHRASE, reply, lambda m: bool(re.search(r"\d", _claim(m))))
     else:
@@ -69,7 +69,7 @@ def final_answer(reply: str, *, numeric: bool) -> FinalAnswer:
 
 def last_boxed(text: str) -> str:
     """The last box's content, or empty. Boxes side by side are one list."""
-    return _joined(_last_list(_BOXED.finditer(text)))
+    return _joined(_last_list(_BOXED, text))
 
 
 def _exactly(text: str) -> FinalAnswer:
@@ -90,7 +90,7 @@ def _in_sentence(stated: re.Match[str]) -> FinalAnswer:
 
 def _at_end(reply: str) -> FinalAnswer:
     end = reply if len(reply) <= MAX_ANSWER else reply[-MAX_ANSWER:].partition("\n")[2]
-    spans = _last_list(_MATHS_MODE.finditer(end))
+    spans = _last_list(_MATHS_MODE, end)
     if spans and re.search(r"\d", end[spans[-1].end() :]):
         spans = []
     whole = reply if end == reply else ""
@@ -120,9 +120,9 @@ def _result(text: str) -> str:
     return text if _SEVERAL_EQUATIONS.search(text) else _EQUALS.split(text)[-1]
 
 
-def _last_list(matches: Iterable[re.Match[str]]) -> list[re.Match[str]]:
+def _last_list(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
     """The last match, with those before it that only commas, `and` or `or` part from it."""
-    found = list(deque(matches, _MAX_CANDIDATES))
+    found = list(deque(pattern.finditer(text), _MAX_CANDIDATES))
     first = len(found) - 1
     while first > 0 and _adjacent(found[first - 1], found[first]):
         first -= 1

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, SupportsInt
+from typing import Any, SupportsInt
 
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.functions import Outcome
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.recipe.data import RewardSettings
 from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import MAX_REWARD, MAX_REWARD_PARTS
 from rollstream.schemas.user_input import one_line
@@ -38,42 +36,12 @@ class RewardFailed(RolloutFailed):
     """A reward gave no score. The reason is `reward_error`, `reward_timeout` or `judge_error`."""
 
 
-class RewardRunner(Protocol):
-    async def start(self) -> None:
-        """Loads the function, or raises InputError."""
-
-    async def score(
-        self, task: Task, transcript: Transcript, sampled: Sampled | None = None
-    ) -> Score:
-        """Calls the function, or raises RewardFailed."""
-
-    async def close(self) -> None: ...
-
-
-def function_name(settings: RewardSettings) -> str:
-    if settings.function is None:
-        raise InputError("reward.function is not set, so there is nothing to score with")
-    return settings.function
-
-
-def to_score(outcome: Outcome, settings: RewardSettings, task: Task) -> Score:
-    """The score of a call, or RewardFailed."""
-    name = function_name(settings).rpartition("/")[2]
-    if "timed_out" in outcome:
-        problem = f"ran longer than reward.timeout ({settings.timeout:g} s)"
-        raise RewardFailed("reward_timeout", f"the reward {name} {problem}, on {task.source}")
+def checked_score(outcome: Outcome, task: Task, who: str = "the reward") -> Score:
+    """The score in an outcome. Raises RewardFailed, which names `who` and the task."""
     try:
         return read_score(outcome)
     except ValueError as error:
-        raise RewardFailed("reward_error", f"the reward {name} {error}, on {task.source}") from None
-
-
-def score_of_parts(parts: dict[str, float], task: Task) -> Score:
-    """The score of parts that have their total as `reward`. Raises RewardFailed."""
-    try:
-        return read_score({"value": parts})
-    except ValueError as error:
-        raise RewardFailed("reward_error", f"the reward {error}, on {task.source}") from None
+        raise RewardFailed("reward_error", f"{who} {error}, on {task.source}") from None
 
 
 def read_score(outcome: Outcome) -> Score:

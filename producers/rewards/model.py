@@ -35,9 +35,6 @@ class ModelReward:
     async def start(self) -> None:
         await self._thread.run(self._load)
 
-    async def close(self) -> None:
-        """Does nothing, since nothing here outlasts the process."""
-
     async def rate(self, task: Task, transcript: Transcript) -> float:
         """Reads the text with its own tokenizer and template, which need not be the policy's."""
         messages = [each | {"content": each.get("content") or ""} for each in transcript]

@@ -20,8 +20,8 @@ from rollstream.producers.rewards.interface import (
     RewardFailed,
     Score,
     Transcript,
+    checked_score,
     read_score,
-    score_of_parts,
 )
 from rollstream.producers.user_code.forks import ForkedFunction
 from rollstream.producers.user_code.functions import returned, show
@@ -167,7 +167,7 @@ class Review:
             parts |= await self._with_the_others(job, transcript)
         weight = self._judge.settings.weight if self._judge else 0
         total = own.total + weight * parts.get("judge", 0) + parts.get("group", 0)
-        return score_of_parts(own.parts | parts | {"reward": total}, job.task)
+        return checked_score({"value": own.parts | parts | {"reward": total}}, job.task)
 
     def leave(self, job: Job) -> None:
         """Takes a rollout out of its group. Each must, however it ends, or the rest would wait."""

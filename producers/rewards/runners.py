@@ -10,19 +10,18 @@ import os
 import signal
 import sys
 from bdb import BdbQuit
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 from rollstream.data import prompt_tools
 from rollstream.producers.rewards.interface import (
     RewardFailed,
-    RewardRunner,
     Sampled,
     Score,
     Transcript,
-    function_name,
-    score_of_parts,
-    to_score,
+    checked_score,
 )
 from rollstream.producers.rewards.styles import Context, load_reward
 from rollstream.producers.user_code.functions import REWARD, Outcome, raised, returned
@@ -87,24 +86,79 @@ def _prompt_length(prompt: object, transcript: Transcript) -> int:
     return replies[min(examples, len(replies) - 1)] if replies else len(transcript)
 
 
-class RewardPool(CallPool):
+class RewardFunction:
+    """One function of the user's. It sees only the variables in `env`."""
+
     def __init__(
         self,
+        name: str,
         settings: RewardSettings,
-        context: ContextSource | None = None,
-        env: dict[str, str] | None = None,
+        context: ContextSource,
+        env: Mapping[str, str],
+        inline: bool = False,
     ) -> None:
-        name, env = function_name(settings), user_environment() if env is None else env
-        timeout, workers = settings.timeout, settings.workers
-        super().__init__(name, REWARD, timeout, workers, env, load_reward)
-        self._settings = settings
-        self._context = context or ContextSource()
+        self._who = f"the reward {name.rpartition('/')[2]}"
+        self._timeout, self._context = settings.timeout, context
+        self.calls: _InlineCalls | CallPool = (
+            _InlineCalls(name, settings.timeout, env)
+            if inline
+            else CallPool(name, REWARD, settings.timeout, settings.workers, env, load_reward)
+        )
 
     async def score(
         self, task: Task, transcript: Transcript, sampled: Sampled | None = None
     ) -> Score:
-        context = [await self._context.of(task, transcript, sampled)] if self.foreign else []
-        return to_score(await self.call([task.row, transcript, *context]), self._settings, task)
+        context = [await self._context.of(task, transcript, sampled)] if self.calls.foreign else []
+        outcome = await self.calls.call([task.row, transcript, *context])
+        if "timed_out" in outcome:
+            problem = f"ran longer than reward.timeout ({self._timeout:g} s)"
+            raise RewardFailed("reward_timeout", f"{self._who} {problem}, on {task.source}")
+        return checked_score(outcome, task, self._who)
+
+
+@dataclass(frozen=True)
+class RecipeReward:
+    recipe: Recipe
+    functions: Mapping[str | None, RewardFunction]
+    rate: Callable[[Task, Transcript], Awaitable[float]] | None
+    """Asks the reward model."""
+
+    async def score(
+        self, task: Task, transcript: Transcript, sampled: Sampled | None = None
+    ) -> Score:
+        """Scores a rollout, or raises RewardFailed."""
+        settings, own = self.recipe.reward, self.recipe.data.own_rewards
+        function = self.functions.get(own.get(task.dataset or "") or settings.function)
+        if function is None and self.functions and self.rate is None:
+            problem = "is in no set with a reward of its own: set reward.function"
+            raise RewardFailed("reward_error", f"{task.source} {problem}")
+        score = await function.score(task, transcript, sampled) if function else Score(0.0, {})
+        if self.rate is None:
+            return score
+        rating = await self.rate(task, transcript)
+        parts = score.parts | ({"function": score.total} if function else {})
+        parts |= {"model": rating, "reward": score.total + settings.model_weight * rating}
+        return checked_score({"value": parts}, task)
+
+
+@asynccontextmanager
+async def open_reward(recipe: Recipe, *, inline: bool = False) -> AsyncIterator[RecipeReward]:
+    """Loads the recipe's reward, or raises InputError. `inline` runs it in this process."""
+    names = filter(None, [recipe.reward.function, *recipe.data.own_rewards.values()])
+    context, env = ContextSource(recipe), user_environment(recipe)
+    functions: dict[str | None, RewardFunction] = {}
+    async with AsyncExitStack() as stack:
+        for name in dict.fromkeys(names):
+            functions[name] = function = RewardFunction(name, recipe.reward, context, env, inline)
+            stack.push_async_callback(function.calls.close)
+            await function.calls.start()
+        model = None
+        if recipe.reward.model is not None:
+            from rollstream.producers.rewards.model import ModelReward  # needs torch
+
+            model = ModelReward(recipe)
+            await model.start()
+        yield RecipeReward(recipe, functions, model.rate if model else None)
 
 
 class _Overdue(BaseException):
@@ -118,44 +172,29 @@ class _DebuggerQuit(RollstreamError):
         super().__init__("the debugger was quit")
 
 
-class InlineReward:
-    """Calls one at a time on the main thread. The caller's event loop stands still meanwhile."""
+class _InlineCalls:
+    """Like a CallPool, but on the main thread. The caller's event loop stands still meanwhile."""
 
-    def __init__(
-        self,
-        settings: RewardSettings,
-        context: ContextSource | None = None,
-        env: Mapping[str, str] | None = None,
-    ) -> None:
-        """`env` holds the variables that the function may see, as in a run."""
-        self._withheld = os.environ.keys() - (os.environ if env is None else env).keys()
-        self._context = context or ContextSource()
-        self._settings = settings
+    def __init__(self, name: str, timeout: float, env: Mapping[str, str]) -> None:
+        self._name, self._timeout = name, timeout
+        self._withheld = os.environ.keys() - env.keys()
         self._loop = asyncio.new_event_loop()
         self._quit = False
 
     async def start(self) -> None:
-        with _outside_the_event_loop(), _without_variables(self._withheld):
-            self._function, self._foreign = load_reward(function_name(self._settings))
-
-    async def score(
-        self, task: Task, transcript: Transcript, sampled: Sampled | None = None
-    ) -> Score:
-        context = [await self._context.of(task, transcript, sampled)] if self._foreign else []
-        with _outside_the_event_loop(), _without_variables(self._withheld):
-            outcome = self._call([task.row, transcript, *context])
-        return to_score(outcome, self._settings, task)
+        with _as_in_a_child(self._withheld):
+            self._function, self.foreign = load_reward(self._name)
 
     async def close(self) -> None:
         self._loop.close()
 
-    def _call(self, arguments: list[object]) -> Outcome:
+    async def call(self, arguments: list[Any]) -> Outcome:
         if self._quit:  # or each of the other rollouts would stop at the breakpoint too
             raise _DebuggerQuit
         # A child process would get copies too.
         arguments = copy.deepcopy(arguments)
         try:
-            with _time_limit(self._settings.timeout):
+            with _as_in_a_child(self._withheld), _time_limit(self._timeout):
                 result = self._function(*arguments)
                 return returned(self._finish(result) if inspect.isawaitable(result) else result)
         except _Overdue:
@@ -175,71 +214,16 @@ class InlineReward:
                 self._loop.run_until_complete(asyncio.wait([call]))
 
 
-def reward_runner(recipe: Recipe, *, inline: bool = False) -> RewardRunner:
-    """The recipe's reward. `inline` runs it in this process, where a breakpoint works."""
-    return _RecipeReward(recipe, InlineReward if inline else RewardPool)
-
-
-class _RecipeReward:
-    def __init__(self, recipe: Recipe, runner: type[InlineReward | RewardPool]) -> None:
-        self._settings, self._own = recipe.reward, recipe.data.own_rewards
-        context, env = ContextSource(recipe), user_environment(recipe)
-        self._functions: dict[str | None, RewardRunner] = {
-            name: runner(recipe.reward.model_copy(update={"function": name}), context, env)
-            for name in dict.fromkeys([recipe.reward.function, *self._own.values()])
-            if name
-        }
-        self._model = None
-        if recipe.reward.model is not None:
-            from rollstream.producers.rewards.model import ModelReward  # needs torch
-
-            self._model = ModelReward(recipe)
-        self._started = AsyncExitStack()
-
-    async def start(self) -> None:
-        async with AsyncExitStack() as stack:
-            for part in (*self._functions.values(), self._model):
-                if part:
-                    stack.push_async_callback(part.close)
-                    await part.start()
-            self._started = stack.pop_all()
-
-    async def close(self) -> None:
-        await self._started.aclose()
-
-    async def score(
-        self, task: Task, transcript: Transcript, sampled: Sampled | None = None
-    ) -> Score:
-        function = self._functions.get(self._own.get(task.dataset or "") or self._settings.function)
-        if function is None and self._functions and self._model is None:
-            problem = "is in no set with a reward of its own: set reward.function"
-            raise RewardFailed("reward_error", f"{task.source} {problem}")
-        score = await function.score(task, transcript, sampled) if function else Score(0.0, {})
-        if self._model is None:
-            return score
-        rating = await self._model.rate(task, transcript)
-        parts = score.parts | ({"function": score.total} if function else {})
-        parts |= {"model": rating, "reward": score.total + self._settings.model_weight * rating}
-        return score_of_parts(parts, task)
-
-
 @contextmanager
-def _outside_the_event_loop() -> Iterator[None]:
-    """Lets the function call asyncio.run(), as it can in a child process."""
+def _as_in_a_child(withheld: Iterable[str]) -> Iterator[None]:
+    """Hides these variables, and the running loop, so that the function can call asyncio.run()."""
     loop = asyncio.get_running_loop()
+    hidden = {name: os.environ.pop(name) for name in withheld if name in os.environ}
     asyncio._set_running_loop(None)
     try:
         yield
     finally:
         asyncio._set_running_loop(loop)
-
-
-@contextmanager
-def _without_variables(names: Iterable[str]) -> Iterator[None]:
-    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
-    try:
-        yield
-    finally:
         os.environ.update(hidden)
 
 

@@ -13,7 +13,7 @@ from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.producers.jobs import Job
 from rollstream.producers.policy.loading import Policy
 from rollstream.producers.rewards.review import Review
-from rollstream.producers.rewards.runners import reward_runner
+from rollstream.producers.rewards.runners import open_reward
 from rollstream.producers.rollout.single_turn import FinishedRollout, SingleTurn
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -39,12 +39,8 @@ async def local_rollouts(
     """
     export_settings(recipe.sandbox)
     chat, context, engine = policy.chat, policy.context_length, policy.engine
-    reward = reward_runner(recipe, inline=debugging)
     if recipe.agent is None:
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(reward.close)
-            await reward.start()
-            review = await stack.enter_async_context(Review.open(recipe))
+        async with open_reward(recipe, inline=debugging) as reward, Review.open(recipe) as review:
             workflow = SingleTurn(recipe, chat, context, engine, reward, review)
             yield lambda job: workflow.run(job, None if debugging else recipe.rollout.deadline)
         return
@@ -56,7 +52,8 @@ async def local_rollouts(
         gateway = trial_gateway(recipe, chat, context, engine, admin, max_calls)
         turn_log, url = await stack.enter_async_context(gateway)
         stack.callback(_say_notices, turn_log, say)  # also after a failure, which one may explain
-        agent = await stack.enter_async_context(AgentWorkflow.open(recipe, url, admin, reward))
+        opening = AgentWorkflow.open(recipe, url, admin, inline_reward=debugging)
+        agent = await stack.enter_async_context(opening)
 
         async def run(job: Job) -> FinishedRollout:
             transcript = await agent.run(job)

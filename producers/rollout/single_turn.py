@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import xxhash
@@ -18,8 +18,9 @@ from rollstream.producers.policy.loading import open_policy
 from rollstream.producers.recorder.prompts import exact_prompt, require_room
 from rollstream.producers.recorder.turn_tree import stitch
 from rollstream.producers.recorder.turns import record_turn
-from rollstream.producers.rewards.interface import RewardFailed, RewardRunner, Sampled, Transcript
+from rollstream.producers.rewards.interface import RewardFailed, Sampled, Transcript
 from rollstream.producers.rewards.review import Review
+from rollstream.producers.rewards.runners import RecipeReward, open_reward
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Failure, Trajectory
@@ -40,7 +41,7 @@ class SingleTurn:
     chat: Chat
     context_length: int
     engine: Engine
-    reward: RewardRunner
+    reward: RecipeReward
     review: Review = field(default_factory=Review)
 
     async def run(self, job: Job, deadline: float | None) -> FinishedRollout:
@@ -108,12 +109,12 @@ class SingleTurn:
 
 @asynccontextmanager
 async def open_workflow(
-    recipe: Recipe, reward: RewardRunner, log: RunLog | None = None, role: str = "rollout"
+    recipe: Recipe, log: RunLog | None = None, role: str = "rollout"
 ) -> AsyncIterator[SingleTurn]:
     """Starts the reward and loads the policy. `log` and `role` are as for `open_policy`."""
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(reward.close)
-        await reward.start()
-        policy = await stack.enter_async_context(open_policy(recipe, log, role))
-        review = await stack.enter_async_context(Review.open(recipe))
+    async with (
+        open_reward(recipe) as reward,
+        open_policy(recipe, log, role) as policy,
+        Review.open(recipe) as review,
+    ):
         yield SingleTurn(recipe, policy.chat, policy.context_length, policy.engine, reward, review)

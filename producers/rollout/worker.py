@@ -16,7 +16,6 @@ from rollstream.producers.gateway.keys import admin_key
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.examples import Examples
-from rollstream.producers.rewards.runners import reward_runner
 from rollstream.producers.rollout.single_turn import open_workflow
 from rollstream.schemas.recipe import Recipe
 
@@ -46,9 +45,7 @@ async def _run_offline(recipe: Recipe, log: RunLog) -> None:
 async def _run_agents(recipe: Recipe, log: RunLog) -> None:
     """Runs agents against the gateway, which has the model and publishes what they do."""
     assert recipe.gateway is not None
-    reward = reward_runner(recipe) if recipe.scores_replies else None
-    url = recipe.gateway.address
-    async with AgentWorkflow.open(recipe, url, admin_key(recipe), reward) as agent:
+    async with AgentWorkflow.open(recipe, recipe.gateway.address, admin_key(recipe)) as agent:
         await agent.gateway.wait_until_up()
         await _serve_tickets(recipe, log, agent.run)
 
@@ -71,7 +68,7 @@ async def _run_built_in(recipe: Recipe, log: RunLog) -> None:
                 loaded.notify_all()
 
     async with (
-        open_workflow(recipe, reward_runner(recipe), log) as workflow,
+        open_workflow(recipe, log) as workflow,
         Follower.open(log, recipe, files=recipe.rollout.engine_reads_files) as follower,
     ):
         await follower.load_newest(workflow.engine.load)

@@ -14,7 +14,6 @@ from rollstream.producers.agents.command import run_command
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.dispatcher.dispatcher import run_dispatcher
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.runners import RewardPool
 from rollstream.schemas.base import ticket_number
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task
@@ -101,7 +100,7 @@ async def test_each_way_that_an_agent_can_end(recipe_with, log, way, monkeypatch
     recipe = recipe_with(way)
     async with (
         gateway_on(recipe, log) as gateway,
-        AgentWorkflow.open(recipe, gateway.url, ADMIN, None) as agent,
+        AgentWorkflow.open(recipe, gateway.url, ADMIN) as agent,
     ):
         await asyncio.gather(*(agent.run(job(plan)) for plan in ENDS))
     ends = {
@@ -119,12 +118,12 @@ async def test_a_reward_function_scores_an_agent_that_gives_none(recipe_with, lo
     recipe = recipe_with("command", reward={"function": f"{tmp_path}/agent.py:reward"})
     async with (
         gateway_on(recipe, log) as gateway,
-        AgentWorkflow.open(recipe, gateway.url, ADMIN, RewardPool(recipe.reward)) as agent,
+        AgentWorkflow.open(recipe, gateway.url, ADMIN) as agent,
     ):
         await agent.run(job("nothing"))
         assert (await gateway.trajectories())[0].reward == 7
         with pytest.raises(InputError, match="not known"):
-            async with AgentWorkflow.open(recipe, gateway.url, "wrong", None) as stranger:
+            async with AgentWorkflow.open(recipe, gateway.url, "wrong") as stranger:
                 await stranger.run(job("number"))
 
 
@@ -133,7 +132,7 @@ async def test_a_rollout_that_a_gateways_death_broke_is_made_again(recipe_with, 
         first = await stack.enter_async_context(gateway_on(recipe_with("function"), log))
         first.engine.gate = asyncio.Semaphore(0)
         recipe = recipe_with("function", port=int(first.url.rpartition(":")[2]))
-        async with AgentWorkflow.open(recipe, first.url, ADMIN, None) as agent:
+        async with AgentWorkflow.open(recipe, first.url, ADMIN) as agent:
             rollout = asyncio.create_task(agent.run(job("number")))
             while not first.engine.samplings:
                 await asyncio.sleep(0.01)

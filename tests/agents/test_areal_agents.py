@@ -9,7 +9,6 @@ from rollstream.log.topics import Topic
 from rollstream.producers.agents.function import load_agent
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.jobs import Job
-from rollstream.producers.rewards.runners import reward_runner
 from rollstream.producers.user_code.functions import is_async
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task
@@ -67,7 +66,7 @@ async def test_each_rollout_gets_its_own_session(
     jobs = [Job(task, "ticket-0", 2, slot) for slot, task in enumerate(tasks)]
     async with (
         gateway_on(recipe, log) as gateway,
-        AgentWorkflow.open(recipe, gateway.url, ADMIN, reward_runner(recipe)) as agent,
+        AgentWorkflow.open(recipe, gateway.url, ADMIN) as agent,
     ):
         transcripts = await asyncio.gather(*map(agent.run, jobs))
     ends = await records(log, Topic.TRAJECTORIES)

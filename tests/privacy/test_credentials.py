@@ -12,7 +12,7 @@ from rollstream.producers.agents.opening import open_agent
 from rollstream.producers.chat_clients.opening import open_chat_client
 from rollstream.producers.environments.episode import environment_server
 from rollstream.producers.rewards.review import Review
-from rollstream.producers.rewards.runners import reward_runner
+from rollstream.producers.rewards.runners import open_reward
 from rollstream.producers.user_code.variables import (
     CREDENTIAL_PREFIXES,
     CREDENTIALS,
@@ -50,8 +50,7 @@ if __name__ == "__main__":
 
 
 async def start_reward(recipe, stack):
-    stack.push_async_callback((runner := reward_runner(recipe)).close)
-    await runner.start()
+    await stack.enter_async_context(open_reward(recipe))
 
 
 async def start_agent(recipe, stack):
@@ -128,8 +127,6 @@ async def test_a_reward_under_try_gets_the_variables_of_a_run(bench, monkeypatch
     settings = bench.recipe(
         [{"prompt": "hi"}], "reward.function=counts.py:f", "run.pass_env=[HF_TOKEN]"
     )
-    runner = reward_runner(settings, inline=True)
-    await runner.start()
-    assert (await runner.score(Task(row={}, source="t:1"), [])).total == 22
-    await runner.close()
+    async with open_reward(settings, inline=True) as runner:
+        assert (await runner.score(Task(row={}, source="t:1"), [])).total == 22
     assert os.environ["WANDB_API_KEY"] == "hush"

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from rollstream.producers.rewards.interface import RewardFailed, Score
-from rollstream.producers.rewards.runners import reward_runner
+from rollstream.producers.rewards.runners import open_reward
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings, RewardSettings
@@ -41,14 +41,10 @@ def running(tmp_path, monkeypatch):
         recipe = Recipe.model_construct(
             run=RunSettings(name="test"), model=ModelSettings(path=policy), reward=settings
         )
-        runner = reward_runner(recipe, inline=inline)
-        await runner.start()
-        try:
+        async with open_reward(recipe, inline=inline) as runner:
             yield lambda dataset=None, transcript=REPLY, **row: runner.score(
                 Task(row=row, source="rows:1", dataset=dataset), transcript
             )
-        finally:
-            await runner.close()
 
     yield run
     for name in ("judges", "_judges_"):
@@ -64,9 +60,6 @@ def model_events(monkeypatch):
 
         async def start(self):
             events.append("start")
-
-        async def close(self):
-            events.append("close")
 
         async def rate(self, task, transcript):
             return task.row["rating"]
@@ -97,7 +90,7 @@ async def test_a_reward_model_adds_its_weighted_score(running, model_events):
         assert await score(rating=-4.0) == Score(1, parts)
         with pytest.raises(RewardFailed, match="nan for the part 'model'"):
             await score(rating=float("nan"))
-    assert model_events == ["start", "close"]
+    assert model_events == ["start"]
     async with running(model="judge", model_weight=2) as score:
         assert await score(rating=3.0) == Score(6, {"model": 3, "reward": 6})
 

@@ -6,12 +6,11 @@ import sys
 import pytest
 
 from rollstream.producers.rewards.interface import RewardFailed, Score
-from rollstream.producers.rewards.runners import InlineReward, RewardPool
 from rollstream.schemas.errors import InputError
 
 pytestmark = pytest.mark.integration
 
-both_runners = pytest.mark.parametrize("runner", [RewardPool, InlineReward])
+both_runners = pytest.mark.parametrize("inline", [False, True], ids=["pool", "inline"])
 both_kinds = pytest.mark.parametrize("kind", ["def", "async def"])
 
 EVALUATE = """
@@ -50,8 +49,8 @@ FAILURES = {
 
 @both_runners
 @both_kinds
-async def test_results_and_failures(start, runner, kind, tmp_path):
-    score = await start(EVALUATE.format(kind=kind), runner)
+async def test_results_and_failures(start, inline, kind, tmp_path):
+    score = await start(EVALUATE.format(kind=kind), inline)
     for code, message in FAILURES.items():
         with pytest.raises(RewardFailed) as failure:
             await score(code=code)
@@ -64,7 +63,7 @@ async def test_results_and_failures(start, runner, kind, tmp_path):
 
 
 @both_runners
-async def test_a_reward_that_needs_the_main_thread_is_not_a_wrong_answer(start, runner):
+async def test_a_reward_that_needs_the_main_thread_is_not_a_wrong_answer(start, inline):
     code = """
         import asyncio, signal
         def reward(task, transcript):
@@ -74,7 +73,7 @@ async def test_a_reward_that_needs_the_main_thread_is_not_a_wrong_answer(start, 
             signal.alarm(0)
             return right
     """
-    assert (await (await start(code, runner))()).total == 1
+    assert (await (await start(code, inline))()).total == 1
 
 
 @both_runners
@@ -82,7 +81,7 @@ async def test_a_reward_that_needs_the_main_thread_is_not_a_wrong_answer(start, 
     ("kind", "wait"),
     [("def", "time.sleep"), ("async def", "await asyncio.sleep"), ("async def", "time.sleep")],
 )
-async def test_the_time_out_ends_one_call(start, runner, kind, wait):
+async def test_the_time_out_ends_one_call(start, inline, kind, wait):
     code = f"""
         import asyncio, time
         {kind} reward(task, transcript):
@@ -92,7 +91,7 @@ async def test_the_time_out_ends_one_call(start, runner, kind, wait):
                 return 0
             return 1
     """
-    score = await start(code, runner, timeout=0.3)
+    score = await start(code, inline, timeout=0.3)
     with pytest.raises(RewardFailed, match=r"reward\.timeout \(0\.3 s\), on train") as failure:
         await score(seconds=1000)
     assert failure.value.reason == "reward_timeout"
@@ -100,10 +99,10 @@ async def test_the_time_out_ends_one_call(start, runner, kind, wait):
 
 
 @both_runners
-async def test_neighbours_and_a_decorated_async_function(start, runner, tmp_path):
+async def test_neighbours_and_a_decorated_async_function(start, inline, tmp_path):
     (tmp_path / "neighbour.py").write_text("async def check(row):\n    return 1 / row.pop()\n")
     code = "from neighbour import check\nreward = lambda task, transcript: check(task['n'])"
-    score = await start(code, runner)
+    score = await start(code, inline)
     divisors = [2]
     assert (await score(n=divisors)).total == 0.5
     assert divisors == [2]
@@ -118,8 +117,8 @@ async def test_a_file_named_like_a_standard_module(start, tmp_path):
 
 
 @both_runners
-async def test_a_module_can_be_named(start, runner):
-    score = await start("", runner, function="rollstream.producers.rewards.maths:reward")
+async def test_a_module_can_be_named(start, inline):
+    score = await start("", inline, function="rollstream.producers.rewards.maths:reward")
     assert (await score(answer=18)).total == 1
     assert (await score(answer=r"\sqrt{324}")).total == 1  # which starts math-verify's process
 
@@ -146,7 +145,7 @@ async def test_a_module_can_be_named(start, runner):
 )
 async def test_a_function_that_cannot_be_loaded(start, code, function, message):
     with pytest.raises(InputError, match=message):
-        await start(code, InlineReward, **({"function": function} if function else {}))
+        await start(code, inline=True, **({"function": function} if function else {}))
 
 
 async def test_inline_the_time_out_waits_for_a_debugger(start, monkeypatch):
@@ -157,4 +156,4 @@ async def test_inline_the_time_out_waits_for_a_debugger(start, monkeypatch):
             pdb.Pdb(nosigint=True, readrc=False).set_trace()
             return 1
     """
-    assert (await (await start(code, InlineReward, timeout=0.2))()).total == 1
+    assert (await (await start(code, inline=True, timeout=0.2))()).total == 1

@@ -6,14 +6,13 @@ import pytest
 
 from rollstream.producers.rewards import styles
 from rollstream.producers.rewards.interface import RewardFailed, Sampled, Score
-from rollstream.producers.rewards.runners import InlineReward, RewardPool
 from rollstream.producers.rewards.styles import style_of
 from rollstream.producers.user_code.functions import Parameters
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task
 from tests.support.cli import rollstream, write_task
 
-both_runners = pytest.mark.parametrize("runner", [RewardPool, InlineReward])
+both_runners = pytest.mark.parametrize("inline", [False, True], ids=["pool", "inline"])
 both_kinds = pytest.mark.parametrize("kind", ["def", "async def"])
 
 QUESTION = {"role": "user", "content": "9*2?"}
@@ -70,20 +69,20 @@ def test_a_signature_tells_the_library(style, parameters):
 def ask(started, reply="18", ids=(7, 8), **row):
     transcript = [QUESTION, {"role": "assistant", "content": reply}]
     task = Task(row={"prompt": "9*2?"} | row, source="train.jsonl:7", dataset="sums")
-    return started.runner.score(task, transcript, Sampled("<user>9*2?", [1, 2, 3], ids))
+    return started.function.score(task, transcript, Sampled("<user>9*2?", [1, 2, 3], ids))
 
 
 @pytest.mark.integration
 @both_runners
 @both_kinds
-async def test_trl(start, runner, kind):
+async def test_trl(start, inline, kind):
     code = f"""
         {kind} reward(prompts, completions, completion_ids, expected, log_metric, **kwargs):
             assert [prompts, completions, completion_ids] == expected[0][:3]
             log_metric("length", 2)
             return expected[0][3]
     """
-    started, parts = await start(code, runner), Score(0.5, {"length": 2, "reward": 0.5})
+    started, parts = await start(code, inline), Score(0.5, {"length": 2, "reward": 0.5})
     texts = [["9*2?"], ["18"], [[7, 8]]]
     assert await ask(started, expected=[*texts, [0.5]]) == parts
     chats = [[[QUESTION]], [[{"role": "assistant", "content": "18"}]], [[7, 8]]]
@@ -99,7 +98,7 @@ async def test_trl(start, runner, kind):
 
 @pytest.mark.integration
 @both_runners
-async def test_the_rewards_that_ship_with_trl_as_a_list(start, runner):
+async def test_the_rewards_that_ship_with_trl_as_a_list(start, inline):
     code = """
         from trl import rewards
         async def abstains(completions, **kwargs):
@@ -113,7 +112,7 @@ async def test_the_rewards_that_ship_with_trl_as_a_list(start, runner):
             lambda task, transcript: {"a": 1, "b": 2},
         ]
     """
-    score = await ask(await start(code, runner), "<think>\nhm\n</think>\n18", [1, 2] * 4)
+    score = await ask(await start(code, inline), "<think>\nhm\n</think>\n18", [1, 2] * 4)
     assert score.parts == {
         "think_format_reward": 1,
         "soft_overlong_punishment_reward": -0.5,
@@ -126,7 +125,7 @@ async def test_the_rewards_that_ship_with_trl_as_a_list(start, runner):
 @pytest.mark.integration
 @both_runners
 @both_kinds
-async def test_verl(start, runner, kind):
+async def test_verl(start, inline, kind):
     code = f"""
         {kind} reward(data_source, solution_str, ground_truth, extra_info=None):
             right = solution_str == ground_truth
@@ -135,7 +134,7 @@ async def test_verl(start, runner, kind):
             shown = dict(acc=right, pred=solution_str, none=None, nan=float("nan"), reward=9)
             return {{extra_info["key"]: 2 * right, **shown}}
     """
-    started = await start(code, runner)
+    started = await start(code, inline)
     row = {"data_source": "gsm8k", "reward_model": {"ground_truth": "18"}}
     score = await ask(started, **row, extra_info={"key": "score"})
     assert score == Score(2, {"acc": 1, "reward": 2})
@@ -148,7 +147,7 @@ async def test_verl(start, runner, kind):
 
 async def test_verl_needs_no_truth_that_it_does_not_take(start):
     code = "def reward(solution_str, **kwargs): return len(solution_str)"
-    assert (await ask(await start(code, InlineReward))).total == 2
+    assert (await ask(await start(code, inline=True))).total == 2
 
 
 async def test_verl_in_batches(start):
@@ -156,19 +155,19 @@ async def test_verl_in_batches(start):
         def reward(data_sources, solution_strs, ground_truths, extra_infos):
             return [{"score": 3 * (a == b)} for a, b in zip(solution_strs, ground_truths)]
     """
-    assert (await ask(await start(code, InlineReward), ground_truth="18")).total == 3
+    assert (await ask(await start(code, inline=True), ground_truth="18")).total == 3
 
 
 @pytest.mark.integration
 @both_runners
-async def test_areal(start, runner):
+async def test_areal(start, inline):
     code = """
         def reward(prompt, completions, prompt_ids, completion_ids, answer, **data):
             assert (prompt, prompt_ids, completion_ids) == ("<user>9*2?", [1, 2, 3], [7, 8])
             assert data == {"messages": [{"role": "user", "content": "9*2?"}]}
             return completions == answer
     """
-    started = await start(code, runner)
+    started = await start(code, inline)
     assert [(await ask(started, answer=each)).total for each in ("18", "19")] == [1, 0]
 
 
@@ -182,7 +181,7 @@ async def test_areal(start, runner):
 )
 async def test_what_cannot_be_called_is_refused_on_loading(start, code, message):
     with pytest.raises(InputError, match=message):
-        await start(code, InlineReward)
+        await start(code, inline=True)
 
 
 @pytest.mark.slow

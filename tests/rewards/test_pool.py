@@ -106,7 +106,7 @@ async def test_closing_ends_children_and_calls(start, source, tmp_path):
     code = f"pathlib.Path('{tmp_path}/running').touch()"
     calls = [asyncio.create_task(score(code=code, seconds=1000)) for _ in range(2)]
     await until((tmp_path / "running").exists)
-    await score.runner.close()
+    await score.function.calls.close()
     await until(lambda: all(call.cancelled() for call in calls))
     assert not psutil.pid_exists(pid)
 
@@ -135,9 +135,10 @@ async def test_a_child_stuck_in_c_dies_with_its_parent(tmp_path):
         "import os, re\nprint(os.getpid())\nre.match('(a+)+b', 'a' * 99)"
     )
     script = (
-        "import asyncio\n"
-        "from rollstream.producers.rewards.runners import RewardPool, RewardSettings\n"
-        f"asyncio.run(RewardPool(RewardSettings(function='{tmp_path}/stuck.py:f')).start())"
+        "import asyncio, os\n"
+        "from rollstream.producers.rewards.runners import RewardFunction, RewardSettings\n"
+        f"name, env = '{tmp_path}/stuck.py:f', dict(os.environ)\n"
+        "asyncio.run(RewardFunction(name, RewardSettings(), None, env).calls.start())"
     )
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as parent:
         child = int(parent.stderr.readline())

@@ -6,7 +6,7 @@ from jsonschema import Draft202012Validator
 
 from rollstream.config.json_schema import recipe_schema
 from rollstream.config.loading import load_recipe
-from rollstream.producers.rewards.runners import RewardPool
+from rollstream.producers.rewards.runners import open_reward
 from rollstream.schemas.recipe.keys import KEYS, SET_KEYS
 from tests.support.data import load_tasks
 from tests.support.examples import EXAMPLES, RECIPES, ROOT
@@ -38,16 +38,12 @@ async def test_the_quickstart_rewards_the_right_sum():
     recipe = load_recipe(EXAMPLES / "quickstart.yaml")
     tasks = load_tasks(recipe.data)
     assert len({task.row["prompt"] for task in tasks}) == 81
-    pool = RewardPool(recipe.reward)
-    await pool.start()
-    try:
+    async with open_reward(recipe) as pool:
         for task in tasks:
             a, b = map(int, re.findall(r"\d", task.row["prompt"]))
             for reply, reward in ((f"{a} + {b} = {a + b}.", 1), (f"{a + b} or 19", 0), ("", 0)):
                 score = await pool.score(task, [{"role": "assistant", "content": reply}])
                 assert score.total == reward
-    finally:
-        await pool.close()
 
 
 def test_the_reference_is_current_and_lists_exactly_the_recipes_keys():

@@ -17,9 +17,8 @@ from rollstream.producers.environments.sandbox.sandbox import Sandbox, export_se
 from rollstream.producers.environments.swe.workspace import find_environment, find_repository
 from rollstream.producers.gateway.forwarding import provider_key
 from rollstream.producers.policy.own_engine import ENGINE
-from rollstream.producers.rewards.interface import RewardRunner
 from rollstream.producers.rewards.review import Review
-from rollstream.producers.rewards.runners import reward_runner
+from rollstream.producers.rewards.runners import open_reward
 from rollstream.producers.user_code.functions import REDACTION
 from rollstream.producers.user_code.pool import CallPool
 from rollstream.schemas.errors import InputError
@@ -61,7 +60,7 @@ def check_user_code(recipe: Recipe) -> None:
 
 
 async def _load_functions(recipe: Recipe) -> None:
-    async def load(pool: CallPool | RewardRunner) -> None:
+    async def load(pool: CallPool) -> None:
         try:
             await pool.start()
         finally:
@@ -72,7 +71,8 @@ async def _load_functions(recipe: Recipe) -> None:
         return CallPool(name, contract, 1, 1, dict(os.environ))
 
     without_model = recipe.reward.model_copy(update={"model": None})
-    await load(reward_runner(recipe.model_copy(update={"reward": without_model})))
+    async with open_reward(recipe.model_copy(update={"reward": without_model})):
+        pass
     for name, contract in named_in(recipe):
         await load(in_a_role(name, contract))
     await check_agents(recipe)

@@ -15,8 +15,8 @@ from rollstream.images.vision import vision_for
 from rollstream.log.history import History
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.producers.rewards.interface import RewardFailed, RewardRunner
-from rollstream.producers.rewards.runners import reward_runner
+from rollstream.producers.rewards.interface import RewardFailed
+from rollstream.producers.rewards.runners import RecipeReward, open_reward
 from rollstream.schemas.base import MAX_DETAIL_CHARS, GroupRecord
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.recipe import Recipe
@@ -38,7 +38,7 @@ class _Logged(NamedTuple):
 class Regrouper:
     """Does the work of the grouper and the masker for a fork, on its parent's rollouts."""
 
-    def __init__(self, history: History, recipe: Recipe, reward: RewardRunner | None) -> None:
+    def __init__(self, history: History, recipe: Recipe, reward: RecipeReward | None) -> None:
         self._history = history
         self._recipe = recipe
         self._reward = reward
@@ -54,10 +54,7 @@ class Regrouper:
     @asynccontextmanager
     async def open(cls, history: History, recipe: Recipe, rescore: bool) -> AsyncIterator[Self]:
         async with AsyncExitStack() as stack:
-            reward = reward_runner(recipe) if rescore else None
-            if reward:
-                stack.push_async_callback(reward.close)
-                await reward.start()
+            reward = await stack.enter_async_context(open_reward(recipe)) if rescore else None
             yield cls(history, recipe, reward)
 
     async def batches(self, log: RunLog, after: int, parent: Recipe) -> AsyncIterator[list[Queued]]:

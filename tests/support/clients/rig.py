@@ -100,7 +100,7 @@ class Rig:
         async with (
             trial_gateway(recipe, engine.chat, CONTEXT, engine, ADMIN) as (turn_log, url),
             self._proxy(url),
-            AgentWorkflow.open(recipe, url, ADMIN, None) as workflow,
+            AgentWorkflow.open(recipe, url, ADMIN) as workflow,
         ):
 
             async def play(replies):
