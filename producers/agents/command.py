@@ -68,8 +68,8 @@ async def _outcome(
     assert process.stdin and process.stdout and process.stderr
     output, errors = bytearray(), bytearray()
     readers = [
-        asyncio.create_task(_keep_end(stream, kept))
-        for stream, kept in ((process.stdout, output), (process.stderr, errors))
+        asyncio.create_task(_keep_end(process.stdout, output)),
+        asyncio.create_task(_keep_end(process.stderr, errors)),
     ]
     try:
         process.stdin.write(json.dumps(task, ensure_ascii=False).encode() + b"\n")

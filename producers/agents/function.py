@@ -31,9 +31,9 @@ def load_agent(name: str) -> Loaded:
     """Imports the agent, and adapts it if it was written for AReaL."""
     sys.meta_path.insert(0, _DspyCacheOff())
     found = import_named(name, AGENT, lambda each: callable(each) or _has_run(each))
-    if getattr(found, "is_scaffold", False) is True:
-        return Loaded(_entry_point(found, name), foreign=True)  # so that it gets the prompt too
     run = _entry_point(found, name)
+    if getattr(found, "is_scaffold", False) is True:
+        return Loaded(run, foreign=True)  # so that it gets the prompt too
     parameters = Parameters(run)
     ours = parameters.take(3) and "http_client" not in parameters.positional[:3]
     keywords = parameters.accepted(dict.fromkeys(("base_url", "api_key", "http_client")))
@@ -52,10 +52,10 @@ def _has_run(found: object) -> bool:
 
 
 def _entry_point(found: Any, name: str) -> Any:
-    if not callable(run := getattr(found, "run", None)):
+    if not _has_run(found):
         return found
     if not inspect.isclass(found):
-        return found if callable(found) and Parameters(found).take(3) else run
+        return found if callable(found) and Parameters(found).take(3) else found.run
     if not Parameters(found).take(0):
         raise InputError(
             f"the agent {name} needs arguments: make one in its file, as "

@@ -27,6 +27,7 @@ class GatewayClient:
         self._http = http
         self.url = url
         self._admin_key = admin_key
+        self._playing: dict[str, asyncio.Timeout] = {}
 
     async def wait_until_up(self) -> str:
         """Returns the id of the gateway's process."""
@@ -41,9 +42,28 @@ class GatewayClient:
             raise InputError(problem) from None
         return session["api_key"], headers.get("x-rollstream-gateway", "")
 
-    async def runaways(self) -> list[str]:
-        """The digests of the keys whose agents keep calling past their limit."""
-        return list((await self.post("runaways", self._admin_key))["keys"])
+    async def unless_runaway(self, key: str, play: Awaitable[Outcome]) -> Outcome:
+        """The outcome of `play`, which is cancelled if `end_runaways` finds its key."""
+        digest, ending = digest_of(key), asyncio.timeout(None)
+        try:
+            async with ending:
+                self._playing[digest] = ending
+                return await play
+        except TimeoutError:
+            if not ending.expired():
+                raise
+            return {"error": "kept calling past agent.max_calls"}
+        finally:
+            self._playing.pop(digest, None)
+
+    async def end_runaways(self) -> NoReturn:
+        """Ends the agents that keep calling past `agent.max_calls`. One poll covers all of them."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if self._playing:
+                for digest in (await self.post("runaways", self._admin_key))["keys"]:
+                    if ending := self._playing.pop(digest, None):
+                        ending.reschedule(0)
 
     async def post(self, route: str, key: str, **fields: object) -> dict[str, Any]:
         return (await self._send("POST", f"rl/{route}", key, fields))[0]
@@ -68,32 +88,3 @@ class GatewayClient:
         except TimeoutError:
             problem = f"no gateway answered at {self.url} within {PATIENCE_SECONDS} s"
             raise RollstreamError(problem) from None
-
-
-class CallLimitWatcher:
-    """Ends the agents that keep calling past `agent.max_calls`. One poll covers all of them."""
-
-    def __init__(self, gateway: GatewayClient) -> None:
-        self._gateway = gateway
-        self._playing: dict[str, asyncio.Timeout] = {}
-
-    async def guard(self, key: str, play: Awaitable[Outcome]) -> Outcome:
-        """Cancels `play` once the gateway reports the key."""
-        digest, ending = digest_of(key), asyncio.timeout(None)
-        try:
-            async with ending:
-                self._playing[digest] = ending
-                return await play
-        except TimeoutError:
-            if not ending.expired():
-                raise
-            return {"error": "kept calling past agent.max_calls"}
-        finally:
-            self._playing.pop(digest, None)
-
-    async def watch(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            for digest in await self._gateway.runaways() if self._playing else ():
-                if ending := self._playing.pop(digest, None):
-                    ending.reschedule(0)

@@ -77,9 +77,8 @@ class _Repeating(Workflow):
         return self.n * self.inner.attempts
 
     async def _solve_all(self, model: Model, task: Row, messages: Transcript) -> list[Transcript]:
-        return await gather_or_cancel(
-            self.inner.solve(model, task, messages) for _ in range(self.n)
-        )
+        attempts = (self.inner.solve(model, task, messages) for _ in range(self.n))
+        return await gather_or_cancel(attempts)
 
 
 @dataclass(frozen=True)

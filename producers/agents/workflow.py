@@ -8,11 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rollstream.concurrency import background_tasks
-from rollstream.producers.agents.gateway_client import (
-    CallLimitWatcher,
-    GatewayClient,
-    GatewayRefused,
-)
+from rollstream.producers.agents.gateway_client import GatewayClient, GatewayRefused
 from rollstream.producers.agents.opening import Agent, open_agent
 from rollstream.producers.chat_clients.endpoint import http_session
 from rollstream.producers.chat_clients.opening import ChatClients
@@ -75,7 +71,6 @@ class AgentWorkflow:
     retries: int
 
     def __post_init__(self) -> None:
-        self._call_limit = CallLimitWatcher(self.gateway)
         self._places = asyncio.Semaphore(self.agent.at_once)
 
     @classmethod
@@ -91,12 +86,11 @@ class AgentWorkflow:
             if recipe.scores_replies:  # or its 0 would overrule the agent
                 reward = await stack.enter_async_context(open_reward(recipe, inline=inline_reward))
             gateway = GatewayClient(await stack.enter_async_context(http_session()), url, admin_key)
-            retries = recipe.environment.retries if recipe.environment else 0
-            workflow = cls(agent, gateway, reward, review, retries)
             # A coding agent is ended by its sandbox, so that what it has done is still tested.
             if not (recipe.environment or recipe.swe):
-                await stack.enter_async_context(background_tasks(workflow._call_limit.watch))
-            yield workflow
+                await stack.enter_async_context(background_tasks(gateway.end_runaways))
+            retries = recipe.environment.retries if recipe.environment else 0
+            yield cls(agent, gateway, reward, review, retries)
 
     async def run(self, job: Job) -> Transcript:
         """Returns the transcript, once the gateway has published the rollout or its failure."""
@@ -143,9 +137,8 @@ class AgentWorkflow:
         key, process = await self.gateway.start_session(
             task_id=job.group, min_version=job.min_version, **job.place
         )
-        outcome = await self._call_limit.guard(
-            key, self.agent.play(job.task, self.gateway.url, key)
-        )
+        play = self.agent.play(job.task, self.gateway.url, key)
+        outcome = await self.gateway.unless_runaway(key, play)
         seen: dict[str, Any] = {"messages": [], "interaction_ids": [], "rated": []}
         with suppress(GatewayRefused):  # it made no call
             seen = await self.gateway.post("transcript", key)
@@ -158,19 +151,21 @@ class AgentWorkflow:
 
     async def _scores(self, job: Job, attempt: _Attempt) -> Scores:
         """Scores an attempt, or raises RolloutFailed. A reward function overrules the agent."""
-        source, turns, outcome = job.task.source, attempt.seen["interaction_ids"], attempt.outcome
+
+        def failed(reason: str, problem: str) -> RolloutFailed:
+            return RolloutFailed(reason, f"{problem}, on {job.task.source}")
+
+        turns, outcome = attempt.seen["interaction_ids"], attempt.outcome
         if attempt.seen.get("limited") and self.reward and "value" not in outcome:
             # The refusal most likely ended it. With no reward at all, the gateway gives the lowest.
             outcome = {"nothing": True}
         if "timed_out" in outcome:
-            raise RolloutFailed(
-                "expired", f"the agent ran longer than rollout.deadline, on {source}"
-            )
+            raise failed("expired", "the agent ran longer than rollout.deadline")
         if "reason" in outcome:
-            raise RolloutFailed(outcome["reason"], f"{outcome['error']}, on {source}")
+            raise failed(outcome["reason"], outcome["error"])
         crashed = "error" in outcome and "nothing" not in outcome
         if not (crashed or turns):
-            raise RolloutFailed("nothing_sampled", f"on {source}, {NO_CALL}")
+            raise RolloutFailed("nothing_sampled", f"on {job.task.source}, {NO_CALL}")
         try:
             if self.reward and not crashed:
                 score = await self.reward.score(job.task, attempt.messages)
@@ -181,7 +176,7 @@ class AgentWorkflow:
             else:
                 score = read_score(outcome)
         except ValueError as error:
-            raise RolloutFailed("agent_error", f"the agent {error}, on {source}") from None
+            raise failed("agent_error", f"the agent {error}") from None
         if score.parts and score.parts.keys() <= set(turns):
             return {turn: Score(reward, {}) for turn, reward in score.parts.items()}
         roles, named = attempt.last_turns.keys(), score.parts.keys()
@@ -190,9 +185,7 @@ class AgentWorkflow:
                 require_every_role(named, roles)
             except ValueError as error:
                 who = "reward" if self.reward else "agent"
-                raise RolloutFailed(
-                    f"{who}_error", f"the {who} gave {error}, on {source}"
-                ) from None
+                raise failed(f"{who}_error", f"the {who} gave {error}") from None
             return {None: Score(0.0, {}, score.parts)}
         if counts := outcome.get("counts"):
             parts = {name: part for name, part in score.parts.items() if name != "reward"}

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from rollstream.data.scenarios import facts_to_tell, reference_actions
-from rollstream.producers.environments.instance import EnvironmentInstance, ToolResult
+from rollstream.producers.environments.instance import EnvironmentInstance
 from rollstream.producers.environments.sandbox.sandbox import Sandbox
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.forks import UserForkServer
@@ -41,10 +41,6 @@ async def run_checker(sandbox: Sandbox, code: str, state: Any, transcript: list[
         return verdict == "1"
     cause = ran.stopped or ran.output.strip().rpartition("\n")[2] or "it gave no verdict"
     raise RolloutFailed("checker_error", f"the task's checker failed: {one_line(cause)}")
-
-
-async def replay(instance: EnvironmentInstance, actions: list[dict[str, Any]]) -> list[ToolResult]:
-    return [await instance.call(each["name"], each.get("arguments") or {}) for each in actions]
 
 
 def was_told(facts: list[str], transcript: list[Message]) -> bool:

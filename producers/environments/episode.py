@@ -10,15 +10,11 @@ from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import facts_to_tell, has_scenario, reference_actions
 from rollstream.producers.chat_clients.interface import ChatClient
 from rollstream.producers.chat_clients.opening import ChatClients
-from rollstream.producers.environments.checks import replay, run_checker, was_told
+from rollstream.producers.environments.checks import run_checker, was_told
 from rollstream.producers.environments.instance import EnvironmentInstance
 from rollstream.producers.environments.policy_agent import Overflow, PolicyAgent
 from rollstream.producers.environments.sandbox.sandbox import Sandbox
-from rollstream.producers.environments.tau2.benchmark import (
-    final_score,
-    play_benchmark,
-    tau2_server,
-)
+from rollstream.producers.environments.tau2.benchmark import play_benchmark, tau2_server
 from rollstream.producers.environments.user import SimulatedUser
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.rewards.interface import Score, read_score
@@ -85,10 +81,14 @@ class Environment:
                 raise RolloutFailed("bad_task", f"{overflow} leaves no room for a first reply")
             if self._recipe.scores_replies and not self._recipe.synth:
                 score = None
-            elif self.settings.tau2:
-                score = await final_score(score, row, instance, agent.messages, self.sandbox)
-            else:
+            elif not self.settings.tau2:
                 score = await self.score(row, instance, agent.messages)
+            elif score is None:
+                score = Score(0.0, {})  # τ²-bench's rule for any episode that is cut short
+            elif score.total and (code := row.get("checker")):  # it can only lower the score
+                state = await instance.state()
+                passed = await run_checker(self.sandbox, code, state, agent.messages)
+                score = Score(score.total * passed, score.parts | {"checker": float(passed)})
         return Episode(agent, score, overflow)
 
     async def score(
@@ -109,15 +109,14 @@ class Environment:
 
     async def _state_after(self, row: dict[str, Any], actions: list[dict[str, Any]]) -> Any:
         async with self.instance(row) as reference:
-            for number, result in enumerate(await replay(reference, actions)):
+            for number, result in enumerate(await reference.replay(actions)):
                 if result.failed:  # or doing nothing would pass, and doing right would not
                     action = f"evaluation_criteria.actions.{number}"
                     raise RolloutFailed("bad_task", f"{action} fails ({one_line(result.text)})")
-            if (state := await reference.state()) is None:
-                raise RolloutFailed(
-                    "bad_task", "its actions need an environment that has a `state`"
-                )
-            return state
+            state = await reference.state()
+        if state is None:
+            raise RolloutFailed("bad_task", "its actions need an environment that has a `state`")
+        return state
 
     async def _converse(
         self, task: Task, instance: EnvironmentInstance, agent: PolicyAgent

@@ -61,7 +61,10 @@ class EnvironmentHost:
             raise InputError("must give a list of functions, or an object with one in `tools`")
         if close := getattr(self._own, "close", None):
             self._stack.callback(lambda: awaited(close()))
-        tools = list(map(FunctionTool, functions))
+        try:
+            tools = list(map(FunctionTool, functions))
+        except InputError as error:
+            raise InputError(f"cannot start: {error}") from None
         self._tools = {tool.name: tool for tool in tools}
         schemas: list[Any] = [tool.schema for tool in tools]
         instructions = getattr(self._own, "instructions", "")

@@ -56,6 +56,9 @@ class EnvironmentInstance:
         prefix = "Error: " if failed and not text.startswith("Error") else ""
         return ToolResult(prefix + text, failed)
 
+    async def replay(self, actions: list[dict[str, Any]]) -> list[ToolResult]:
+        return [await self.call(each["name"], each.get("arguments") or {}) for each in actions]
+
     async def fault_in_call(self, name: str, arguments: object) -> str | None:
         """What is wrong with a call, as far as can be told without making it."""
         return self._fault_in_form(name, arguments) or await self.run(

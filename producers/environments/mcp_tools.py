@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,26 +65,23 @@ class McpTools:
             return None
         state = {}
         for resource in self._listed(self._client.list_resources, "resources"):
-            read = self._portal.call(self._read, str(resource.uri))
+            read = self._uncached(self._client.read_resource, uri := str(resource.uri))
             text = "".join(
                 getattr(part, "text", None) or getattr(part, "blob", "") for part in read.contents
             )
             try:
-                state[str(resource.uri)] = json.loads(text)
+                state[uri] = json.loads(text)
             except ValueError:
-                state[str(resource.uri)] = text
+                state[uri] = text
         return state or None
 
-    async def _read(self, uri: str) -> Any:
-        return await self._client.read_resource(uri, cache_mode="bypass")
-
     def _listed(self, method: Any, field: str) -> list[Any]:
-        async def pages() -> list[Any]:
-            found, cursor = [], None
-            while True:
-                page = await method(cursor=cursor, cache_mode="bypass")
-                found += getattr(page, field)
-                if not (cursor := page.next_cursor):
-                    return found
+        found, cursor = [], None
+        while True:
+            page = self._uncached(method, cursor=cursor)
+            found += getattr(page, field)
+            if not (cursor := page.next_cursor):
+                return found
 
-        return self._portal.call(pages)
+    def _uncached(self, method: Any, *arguments: object, **keywords: object) -> Any:
+        return self._portal.call(partial(method, *arguments, **keywords, cache_mode="bypass"))

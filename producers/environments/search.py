@@ -21,6 +21,7 @@ _TEXT_FILES = (".txt", ".md", ".rst")
 _TEXT_FIELDS = ("text", "contents", "content")
 _SEARCH = """SELECT rowid, title, snippet(corpus, 1, '', '', '...', 48) FROM corpus
 WHERE corpus MATCH ? ORDER BY bm25(corpus, 3, 1) LIMIT ?"""
+_READ = "SELECT text FROM corpus WHERE rowid = ?"
 
 
 class Search:
@@ -55,9 +56,7 @@ class Search:
 
     def read(self, document: int, page: int = 1) -> str:
         """Shows a document that a search has found."""
-        found = self._index.execute(
-            "SELECT text FROM corpus WHERE rowid = ?", [document]
-        ).fetchone()
+        found = self._index.execute(_READ, [document]).fetchone()
         if found is None:
             raise ValueError(f"there is no document {document}")
         pages = max(1, -(-len(found[0]) // _PAGE_CHARS))

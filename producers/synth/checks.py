@@ -10,7 +10,6 @@ import xxhash
 
 from rollstream.data.scenarios import facts_to_tell, reference_actions, scenario_text
 from rollstream.producers.chat_clients.interface import ChatClient, Unavailable
-from rollstream.producers.environments.checks import replay
 from rollstream.producers.environments.episode import Environment
 from rollstream.producers.environments.instance import EnvironmentInstance, ToolResult
 from rollstream.producers.jobs import RolloutFailed
@@ -32,7 +31,7 @@ async def check_task(environment: Environment, row: Data, solved_at: float) -> s
     opening = [{"role": "user", "content": scenario_text(row)}]
     try:
         async with environment.instance(row) as instance:
-            results = await replay(instance, actions)
+            results = await instance.replay(actions)
             for action, result in zip(actions, results, strict=True):
                 if result.failed:
                     raise Rejected("action_fails", f"{action['name']}: {one_line(result.text)}")

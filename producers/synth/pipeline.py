@@ -5,7 +5,6 @@ Its failures rewrite the plans, and a run's pass rates steer them and their shar
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -39,12 +38,10 @@ class PassRate(NamedTuple):
         return "always_solved" if self.passed == self.tried else "sometimes_solved"
 
 
-@dataclass(frozen=True)
-class Round:
+class _Round(NamedTuple):
     plans: list[Data]
     """Empty where the writer gave none."""
     items: list[Candidate]
-    counts: Data
 
 
 class SynthPipeline:
@@ -61,10 +58,11 @@ class SynthPipeline:
         self._dialogues, self._writer = dialogues, dialogues.writer
         self._state, self._held_out = state, held_out
         self._written = DuplicateIndex(recipe.synth.similarity)
-        self.rounds: list[Round] = []
+        self._rounds: list[_Round] = []
 
-    async def next_round(self, pass_rates: Callable[[], Awaitable[Sequence[PassRate]]]) -> Round:
-        name = f"r{len(self.rounds) + 1}"
+    async def next_round(self, pass_rates: Callable[[], Awaitable[Sequence[PassRate]]]) -> Data:
+        """Runs a round, and returns its yield."""
+        name = f"r{len(self._rounds) + 1}"
         size = (await self._once("round", name, partial(self._size, pass_rates))).data
         plans = await self._plans(name, size)
         items = [
@@ -85,8 +83,25 @@ class SynthPipeline:
             cast["user"] = self._recipe.chat_models["user"].name
             return yield_of(items, self._settings.keep_unsolved) | cast
 
-        self.rounds.append(Round(plans, items, (await self._once("yield", name, count)).data))
-        return self.rounds[-1]
+        counted = await self._once("yield", name, count)
+        self._rounds.append(_Round(plans, items))
+        return counted.data
+
+    def datasets(self) -> tuple[list[Data], list[Data]]:
+        """The tasks and dialogues to keep. The held-out tasks may have changed since a round."""
+        kept = [
+            item
+            for each in self._rounds
+            for item in each.items
+            if not item.why_dropped(self._settings.keep_unsolved)
+            and not self._held_out.duplicate_of(item.row, item.change)
+        ]
+        dialogues = [
+            {"id": each.item, "messages": each.data["messages"], "tools": self._writer.tools}
+            for item in kept
+            for each in item.good_dialogues()
+        ]
+        return [item.row for item in kept], dialogues
 
     async def _size(self, pass_rates: Callable[[], Awaitable[Sequence[PassRate]]]) -> Data:
         """The round's size. It is logged, so that it stays the same when the recipe changes."""
@@ -106,10 +121,10 @@ class SynthPipeline:
         return plans
 
     async def _plan(self, number: int, others: list[Data], steering: Data | None) -> Data:
-        last = self.rounds[-1] if self.rounds else None
-        old = last.plans[number] if last and number < len(last.plans) else {}
+        last = self._rounds[-1] if self._rounds else _Round([], [])
+        old = last.plans[number] if number < len(last.plans) else {}
         material: Data = {"steering": steering} if steering else {}
-        if last and old:
+        if old:
             items = [item for item in last.items if item.plan == number]
             material |= {"plan": old, "failures": failures(items)}
             material["yield"] = yield_of(items, self._settings.keep_unsolved)
@@ -191,7 +206,7 @@ class SynthPipeline:
     async def _once(
         self, stage: Stage, item: str, work: Callable[[], Awaitable[Data]]
     ) -> Synthesis:
-        return await self._steps.once(len(self.rounds) + 1, stage, item, work)
+        return await self._steps.once(len(self._rounds) + 1, stage, item, work)
 
 
 def advice(rates: Sequence[PassRate], plan: int) -> Data:

@@ -1,10 +1,8 @@
 """Runs the recipe's rounds, and writes the two sets after each."""
 
 import json
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from functools import partial
-from pathlib import Path
 
 from rollstream.data import evaluation_tasks
 from rollstream.data.scenarios import reference_actions
@@ -12,14 +10,12 @@ from rollstream.events import Notify
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.chat_clients.opening import ChatClients
-from rollstream.producers.environments.checks import replay
 from rollstream.producers.environments.episode import Environment
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.synth.checks import Dialogues, DuplicateIndex, digest_of
 from rollstream.producers.synth.pipeline import PassRate, SynthPipeline
-from rollstream.producers.synth.steps import Candidate, Data, Steps, describe_yield
+from rollstream.producers.synth.steps import Steps, describe_yield
 from rollstream.producers.synth.writer import TaskWriter
-from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.synthesis import Synthesis
@@ -39,24 +35,21 @@ async def run_synth(
     settings = recipe.synth
     assert settings is not None
     logged = [e.record async for e in log.scan(Topic.SYNTH) if isinstance(e.record, Synthesis)]
-    steps = Steps(logged, partial(log.write, Topic.SYNTH), settings.concurrency)
+    steps = Steps(log, logged, settings.concurrency)
     async with AsyncExitStack() as stack:
-        pipeline, held_out, tools = await _assemble(recipe, steps, stack)
+        pipeline = await _open_pipeline(recipe, steps, stack)
         finished = sum(record.stage == "yield" for record in logged)
         for number in range(1, max(settings.rounds, finished) + 1):
-            say(describe_yield(number, (await pipeline.next_round(pass_rates)).counts))
-            kept = _kept(pipeline, held_out, settings.keep_unsolved)
-            shown = _demonstrations(kept, tools)
+            say(describe_yield(number, await pipeline.next_round(pass_rates)))
+            tasks, dialogues = pipeline.datasets()
             if number >= finished:
-                _write_rows(recipe.run.folder / RL_FILE, (item.row for item in kept))
-                _write_rows(recipe.run.folder / SFT_FILE, shown)
-    return len(kept), len(shown)
+                for name, rows in ((RL_FILE, tasks), (SFT_FILE, dialogues)):
+                    lines = (json.dumps(row, ensure_ascii=False) for row in rows)
+                    write_atomically(recipe.run.folder / name, lines)
+    return len(tasks), len(dialogues)
 
 
-async def _assemble(
-    recipe: Recipe, steps: Steps, stack: AsyncExitStack
-) -> tuple[SynthPipeline, DuplicateIndex, list[Tool]]:
-    """Builds the pipeline, and returns it with the held-out tasks and the environment's tools."""
+async def _open_pipeline(recipe: Recipe, steps: Steps, stack: AsyncExitStack) -> SynthPipeline:
     settings = recipe.synth
     assert settings is not None
     clients = ChatClients(recipe, stack)
@@ -74,27 +67,7 @@ async def _assemble(
     )
     agent = await clients.get("synth.agent" if settings.agent else "synth.writer")
     dialogues = Dialogues(environment, agent, writer, recipe.reward.solved_at)
-    return SynthPipeline(recipe, steps, dialogues, state, held_out), held_out, instance.tools
-
-
-def _kept(
-    pipeline: SynthPipeline, held_out: DuplicateIndex, keep_unsolved: bool
-) -> list[Candidate]:
-    """The tasks to keep, given today's held-out ones, which may have changed since a round."""
-    return [
-        item
-        for each in pipeline.rounds
-        for item in each.items
-        if not (item.why_dropped(keep_unsolved) or held_out.duplicate_of(item.row, item.change))
-    ]
-
-
-def _demonstrations(items: list[Candidate], tools: list[Tool]) -> list[Data]:
-    return [
-        {"id": each.item, "messages": each.data["messages"], "tools": tools}
-        for item in items
-        for each in item.good_dialogues()
-    ]
+    return SynthPipeline(recipe, steps, dialogues, state, held_out)
 
 
 async def _held_out(
@@ -105,11 +78,7 @@ async def _held_out(
         change = None
         if actions := reference_actions(task.row):
             async with environment.instance(task.row) as instance:
-                await replay(instance, actions)
+                await instance.replay(actions)
                 change = digest_of(await instance.state())
         held_out.add(task.source, task.row, None if change == untouched else change)
     return held_out
-
-
-def _write_rows(path: Path, rows: Iterable[Data]) -> None:
-    write_atomically(path, (json.dumps(row, ensure_ascii=False) for row in rows))

@@ -4,11 +4,14 @@ Each step is done once: its result goes to the log, and a later start takes it f
 """
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
 from rollstream.schemas.synthesis import Stage, Synthesis
 
 Data = dict[str, Any]
@@ -22,16 +25,11 @@ class Rejected(Exception):
 
 
 class Steps:
-    def __init__(
-        self,
-        logged: Iterable[Synthesis],
-        write: Callable[[Synthesis], Awaitable[object]],
-        at_once: int,
-    ) -> None:
+    def __init__(self, log: RunLog, logged: Iterable[Synthesis], at_once: int) -> None:
         self._done: dict[tuple[Stage, str], Synthesis] = {}
         for record in logged:
             self._done.setdefault((record.stage, record.item), record)
-        self._write = write
+        self._log = log
         self._places = asyncio.Semaphore(at_once)
 
     async def once(
@@ -47,7 +45,7 @@ class Steps:
                 detail = str(no).encode(errors="replace").decode()
                 fields = {"rejected": no.reason, "detail": detail, "data": no.data}
         record = Synthesis(round=round, stage=stage, item=item, **fields)
-        await self._write(record)
+        await self._log.write(Topic.SYNTH, record)
         self._done[stage, item] = record
         return record
 
@@ -101,22 +99,15 @@ def yield_of(items: list[Candidate], keep_unsolved: bool) -> Data:
 
 def failures(items: list[Candidate]) -> list[Data]:
     """Some failures to reflect on, one of each kind first."""
-    found = [
-        (step, item)
+    found: list[Data] = [
+        {"cause": step.rejected, "detail": step.detail[:300], "user": item.row.get("user_scenario")}
         for item in items
         for step in (item.rejection, *item.verdicts)
         if step and step.rejected
     ]
-    seen: Counter[str | None] = Counter()
-
-    def earlier_of_its_kind(pair: tuple[Synthesis, Candidate]) -> int:
-        seen[pair[0].rejected] += 1
-        return seen[pair[0].rejected]
-
-    return [
-        {"cause": step.rejected, "detail": step.detail[:300], "user": item.row.get("user_scenario")}
-        for step, item in sorted(found, key=earlier_of_its_kind)[:_FAILURES_SHOWN]
-    ]
+    ordinals: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    found.sort(key=lambda failure: next(ordinals[failure["cause"]]))
+    return found[:_FAILURES_SHOWN]
 
 
 def describe_yield(number: int, counts: Data) -> str:

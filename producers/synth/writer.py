@@ -21,7 +21,11 @@ from rollstream.producers.synth.steps import Data, Rejected
 from rollstream.schemas.conversations import Tool
 from rollstream.schemas.errors import RollstreamError
 
+F = TypeVar("F", bound=BaseModel)
 MAX_ACTIONS = 50
+MAX_CHARS = 6000
+_FEW = 8
+"""A collection with more entries is taken for a table of records."""
 
 DOMAIN = """You help to make training tasks for an agent that serves users with tools.
 
@@ -60,10 +64,6 @@ clear, and the actions are just what the agent's instructions demand for it."""
 REVIEW_DIALOGUE = """Review this dialogue by the evaluation plan. `solved` says if it passed \
 the check. Put the `blame` on the `task` if that is unclear or its actions are wrong, on the \
 `user` if they strayed from it, on the `agent` if it made a mistake, and else on `nobody`."""
-F = TypeVar("F", bound=BaseModel)
-MAX_CHARS = 6000
-_FEW = 8
-"""A collection with more entries is taken for a table of records."""
 
 
 class _Form(BaseModel):
@@ -149,18 +149,15 @@ class TaskWriter:
                 CompletionRequest(messages, (), schema_of(form, self.tools), subject)
             )
             return form.model_validate(json_in(answer.message["content"]))
-        except Unavailable as error:
-            raise RollstreamError(f"synth.writer {error}") from None
         except ChatFailed as error:
-            if form is Plan and not isinstance(error, ContextFull):  # all else would fail too
+            all_would_fail = form is Plan and not isinstance(error, ContextFull)
+            if isinstance(error, Unavailable) or all_would_fail:
                 raise RollstreamError(f"synth.writer {error}") from None
             raise Rejected("writer_error", f"the writer {error}") from None
         except ValidationError as error:
             first = error.errors()[0]
-            field = ".".join(map(str, first["loc"]))
-            raise Rejected(
-                "unreadable", f"in the writer's {stage}, {field}: {first['msg']}"
-            ) from None
+            fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise Rejected("unreadable", f"in the writer's {stage}, {fault}") from None
         except ValueError as error:
             problem = "was cut off: raise synth.writer.max_tokens" if answer.cut else error
             raise Rejected("unreadable", f"the writer's {stage} {problem}") from None

@@ -39,17 +39,13 @@ CREDENTIAL_PREFIXES = ("AWS_CONTAINER_", "AZURE_STORAGE_", "FSSPEC_")
 
 def user_environment(recipe: Recipe | None = None) -> dict[str, str]:
     """This process's variables, less the run's credentials, but with those in `run.pass_env`."""
-    withheld = {*CREDENTIALS, *(_key_variables(recipe) if recipe else ())}
-    passed = recipe.run.pass_env if recipe else []
+    withheld, passed = set(CREDENTIALS), recipe.run.pass_env if recipe else []
+    if recipe:
+        forward = recipe.gateway.forward if recipe.gateway else None
+        providers = (forward, *recipe.chat_models.values())
+        withheld |= {each.key_env for each in providers if each and each.key_env}
     return {
         name: value
         for name, value in os.environ.items()
         if name in passed or not (name in withheld or name.startswith(CREDENTIAL_PREFIXES))
     }
-
-
-def _key_variables(recipe: Recipe) -> list[str]:
-    forward = recipe.gateway.forward if recipe.gateway else None
-    return [
-        each.key_env for each in (forward, *recipe.chat_models.values()) if each and each.key_env
-    ]

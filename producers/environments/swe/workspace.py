@@ -13,9 +13,9 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe.environments import SandboxSettings, SweSettings
 from rollstream.schemas.user_input import one_line
 
-_OUTPUT_BYTES = 64_000_000
-
 Row = dict[str, Any]
+
+_OUTPUT_BYTES = 64_000_000
 _GIT_SECONDS = 600
 _PLAIN = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 _AUTHOR = ("-c", "user.name=rollstream", "-c", "user.email=rollstream@localhost")
@@ -30,12 +30,9 @@ class Workspace:
 
     async def check_out(self, row: Row, folder: Path, patch: str | None = None) -> set[str]:
         """Returns the paths that the patch touched. Raises InputError."""
-
-        def work() -> set[str]:
-            check_out(find_repository(self.settings.repos, row["repo"]), row["base_commit"], folder)
-            return apply_patch(folder, patch or "")
-
-        return await asyncio.to_thread(work)
+        repository = find_repository(self.settings.repos, row["repo"])
+        await asyncio.to_thread(_check_out, repository, row["base_commit"], folder)
+        return await asyncio.to_thread(_apply_patch, folder, patch or "")
 
     def inside(self, inputs: Path) -> str:
         """Where a command finds the folder of things that we hand it."""
@@ -84,7 +81,7 @@ def find_repository(repos: str, name: str) -> Path:
     raise InputError(f"swe.repos has no clone of {name}: it looked for {' and '.join(names)}")
 
 
-def check_out(repository: Path, commit: str, folder: Path) -> None:
+def _check_out(repository: Path, commit: str, folder: Path) -> None:
     """Makes `folder` a new repository with one commit. Raises InputError, as all here do."""
     folder.mkdir()
     store = repository / ".git" if (repository / ".git").exists() else repository
@@ -99,7 +96,7 @@ def check_out(repository: Path, commit: str, folder: Path) -> None:
     _git(folder, *_AUTHOR, "commit", "--quiet", "--allow-empty", "--message", "Start")
 
 
-def apply_patch(folder: Path, patch: str) -> set[str]:
+def _apply_patch(folder: Path, patch: str) -> set[str]:
     """Returns the paths that it touched. Never for a folder that an agent has had."""
     if not patch.strip():
         return set()

@@ -13,10 +13,8 @@ from rollstream.producers.chat_clients.interface import (
     CompletionRequest,
     json_in,
 )
-from rollstream.producers.environments.checks import run_checker
 from rollstream.producers.environments.instance import EnvironmentInstance, ToolResult
 from rollstream.producers.environments.policy_agent import Overflow, PolicyAgent
-from rollstream.producers.environments.sandbox.sandbox import Sandbox
 from rollstream.producers.environments.user import SimulatedUser
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.rewards.interface import Score
@@ -92,22 +90,6 @@ async def play_benchmark(
     if ended["reason"] == "user_error":
         raise RolloutFailed("user_error", "the simulated user's tool calls kept failing")
     return Score(ended["reward"], ended["parts"])
-
-
-async def final_score(
-    own: Score | None,
-    row: dict[str, Any],
-    instance: EnvironmentInstance,
-    messages: list[Message],
-    sandbox: Sandbox,
-) -> Score:
-    """The benchmark's `own` score, which a task's checker can only take away."""
-    if own is None:
-        return Score(0.0, {})  # its rule for any episode that is cut short
-    if not (own.total and row.get("checker")):
-        return own
-    passed = await run_checker(sandbox, row["checker"], await instance.state(), messages)
-    return Score(own.total * passed, own.parts | {"checker": float(passed)})
 
 
 async def _agent_reply(agent: PolicyAgent, history: list[Message]) -> Message:
