@@ -71,6 +71,10 @@ class Sampling:
     top_logprobs: int | None = None
     """Asks for `ScoredToken`s with this many alternatives. An engine need not give them."""
 
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty)
+
 
 @dataclass(frozen=True)
 class Generation:

@@ -12,6 +12,7 @@ from rollstream.model.adapters import add_adapters, head_of
 from rollstream.model.loading import named_weights
 from rollstream.model.saved_adapter import ADAPTER_NAME, as_saved
 from rollstream.model.skeleton import skeleton
+from rollstream.model.weight_names import shapes_of
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.adapter_folder import ADAPTER_WEIGHTS, adapter_in, base_of
 
@@ -29,7 +30,7 @@ class AdapterLayout:
         }
         """By name, each linear layer's number of outputs and of inputs."""
         add_adapters(model, recipe, head, folder)
-        self.shapes = {name: tuple(each.shape) for name, each in named_weights(model).items()}
+        self.shapes = shapes_of(named_weights(model))
         """Of a version's tensors."""
         self.adapted = [name.partition(".lora_A.")[0] for name in self.shapes if ".lora_A." in name]
         self._config = model.peft_config[ADAPTER_NAME]

@@ -8,7 +8,7 @@ import torch
 
 from rollstream.engines import Sampling
 from rollstream.engines.local import LocalEngine
-from rollstream.engines.sglang.api import Api, open_session, update
+from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.engine import SGLangEngine
 from rollstream.engines.sglang.identity import examine
 from rollstream.model.loading import load_model
@@ -88,7 +88,8 @@ async def test_on_sglang(folder, tmp_path):
         engine = SGLangEngine(settings, read_facts(folder))
         try:
             async with open_session() as session:
-                await update(api := Api(session, url, KEY), folder, f"{RUN}/0", 60)
+                api = Api(session, url, KEY)
+                await api.update(folder, f"{RUN}/0", 60)
                 engine.router.hear((await examine(api, folder)).announce(url, 0))
             await until(lambda: engine.router.versions)
             await assert_the_trainer_agrees(engine, folder)

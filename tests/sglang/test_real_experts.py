@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from rollstream.consumers.masker.masker import run_masker
 from rollstream.consumers.masker.scoring import ServedPolicy
 from rollstream.engines import InputError, Sampling
-from rollstream.engines.sglang.api import Api, open_session, update
+from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.engine import SGLangEngine
 from rollstream.engines.sglang.frozen import FrozenServer
 from rollstream.engines.sglang.identity import examine
@@ -66,7 +66,7 @@ async def serving(url, moe, versions):
         api = Api(session, url, KEY)
 
         async def load(version):
-            await update(api, versions[version % 2][1], f"{RUN}/{version}", 60)
+            await api.update(versions[version % 2][1], f"{RUN}/{version}", 60)
 
         try:
             await load(0)
@@ -94,7 +94,7 @@ async def test_a_teacher_is_scored_until_its_server_follows_a_run(
 ):
     group = branched_group()
     async with open_session() as session:
-        await update(Api(session, url, KEY), moe, "default", 60)
+        await Api(session, url, KEY).update(moe, "default", 60)
     settings = make_recipe(teacher={"path": str(moe), "url": url}, masker={"score": False})
     await log.write(Topic.GROUPS, group)
     async with running(run_masker(settings, log)):

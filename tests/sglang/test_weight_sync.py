@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from rollstream.engines import InputError
 from rollstream.engines.sglang import weight_sync
-from rollstream.engines.sglang.api import Api, open_session, update
+from rollstream.engines.sglang.api import Api, open_session
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.staging import Staging
 from rollstream.log.control import begin_run
@@ -104,14 +104,14 @@ async def test_a_server_that_refuses_an_update_is_not_left_paused(
 async def test_a_follower_that_is_stopped_does_not_hang_up_on_an_update(tmp_path):
     sent, answer, done = asyncio.Event(), asyncio.Event(), []
 
-    class Slow:
+    class Slow(Api):
         async def admin(self, path, *_):
             if path == UPDATE[1]:
                 sent.set()
                 await answer.wait()
             done.append(path)
 
-    task = asyncio.create_task(update(Slow(), tmp_path, "run/1", 60))
+    task = asyncio.create_task(Slow(None, "").update(tmp_path, "run/1", 60))
     await sent.wait()
     task.cancel()
     await asyncio.sleep(0.01)

@@ -59,7 +59,7 @@ class RouteRecorder:
     def __init__(self, model: PreTrainedModel) -> None:
         self._routers, self._shape = routers_in(model), route_shape(model)
         self.width = self._shape[0] * self._shape[1]
-        self._chosen: dict[int, torch.Tensor] = {}
+        self._chosen: dict[int, Tensor] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -75,9 +75,7 @@ class RouteRecorder:
         routes[:, list(self._chosen)] = chosen
         return routes.reshape(len(routes), -1)
 
-    def _note(
-        self, layer: int, _: object, inputs: object, output: tuple[torch.Tensor, ...]
-    ) -> None:
+    def _note(self, layer: int, _: object, inputs: object, output: tuple[Tensor, ...]) -> None:
         self._chosen[layer] = output[2]
 
 
@@ -130,7 +128,7 @@ class PlainBatch:
     def free(self) -> None:
         self.clear()
 
-    def _next_logits(self, request: Request) -> torch.Tensor:
+    def _next_logits(self, request: Request) -> Tensor:
         unseen = request.tokens if self._caches[request] is None else request.tokens[-1:]
         size, routes = self._chunk or len(unseen), []
         for start in range(0, len(unseen), size):
@@ -141,7 +139,7 @@ class PlainBatch:
             request.routes = np.concatenate(routes)
         return logits
 
-    def _feed(self, request: Request, unseen: NDArray[np.int32]) -> torch.Tensor:
+    def _feed(self, request: Request, unseen: NDArray[np.int32]) -> Tensor:
         cache = self._caches[request]
         tokens = to_device(unseen, self._model.device, torch.long)
         inputs: dict[str, Any] = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
@@ -156,5 +154,5 @@ class PlainBatch:
         request.position_shift = base.rope_deltas if shifts else None
         # A model that keeps its state under another name is given all the tokens every time.
         self._caches[request] = output.get("past_key_values")
-        logits: torch.Tensor = output.logits[0, -1]
+        logits: Tensor = output.logits[0, -1]
         return logits

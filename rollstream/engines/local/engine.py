@@ -88,7 +88,6 @@ class LocalEngine:
         self._context_length = context_length
         self._vocab_size: int = model.config.get_text_config().vocab_size
         self._grammars = Grammars(tokenizer, self._vocab_size, end_tokens) if tokenizer else None
-        self._watches: dict[Request, Watch] = {}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._arrivals: list[Request] = []
         self._calls: dict[Request, asyncio.Future[Generation]] = {}
@@ -112,13 +111,11 @@ class LocalEngine:
             raise RollstreamError(_CLOSED)
         check_request(prompt, sampling, self._vocab_size, self._context_length)
         request = Request(prompt, sampling)
-        request.banned = self._banned
+        request.watch, request.banned = watch, self._banned
         if sampling.grammar is not None:
             if self._grammars is None:
                 raise InputError("this engine has no tokenizer, so it cannot follow a grammar")
             request.guide = await asyncio.to_thread(self._grammars.guide, sampling.grammar)
-        if watch is not None:
-            self._watches[request] = watch
         self._calls[request] = asyncio.get_running_loop().create_future()
         self._arrivals.append(request)
         # The task starts after the calls that were made together with this one.
@@ -130,7 +127,6 @@ class LocalEngine:
         finally:
             request.abandoned = True
             del self._calls[request]
-            self._watches.pop(request, None)
 
     async def load(self, weights: StoredVersion) -> None:
         async with self._loading:  # versions take effect in the order of the calls
@@ -213,15 +209,15 @@ class LocalEngine:
     def _show_new_tokens(self) -> dict[Request, Generation]:
         """Shows each watch its new token, between steps, so a reply that it ends gains no more."""
         stopped = {}
-        for request, watch in self._watches.items():
-            if request.shown < request.reply_length and not self._calls[request].done():
+        for request, call in self._calls.items():
+            if request.watch and request.shown < request.reply_length and not call.done():
                 request.shown += 1
                 try:
-                    if watch(request.last_token):
+                    if request.watch(request.last_token):
                         stopped[request] = request.generation("stop")
                 except Exception as error:
-                    self._calls[request].set_exception(error)
-                request.abandoned = request in stopped or self._calls[request].done()
+                    call.set_exception(error)
+                request.abandoned = request in stopped or call.done()
         return stopped
 
     def _fail_calls(self, message: str, cause: Exception | None = None) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.engines.grammar import Guide
-from rollstream.engines.interface import Alternatives, Generation, Sampling, ScoredToken
+from rollstream.engines.interface import Alternatives, Generation, Sampling, ScoredToken, Watch
 from rollstream.schemas.rollouts import Finish, Segment
 
 Routes = NDArray[np.int16]
@@ -25,6 +25,7 @@ class Request:
         self.guide: Guide | None = None
         self.banned: list[int] = []
         self.position_shift: object = None
+        self.watch: Watch | None = None
         self.shown = 0
         """How many of the reply's tokens its watch has seen."""
         self.alternatives: Alternatives = ()

@@ -31,8 +31,7 @@ def sample(
     alike = defaultdict(list)
     for request, row in readers:
         sampling = request.sampling
-        penalized = sampling.frequency_penalty or sampling.presence_penalty
-        steered = request if request.guide or penalized or request.banned else None
+        steered = request if request.guide or sampling.is_penalised or request.banned else None
         alike[sampling.temperature, sampling.top_p, sampling.top_k, steered].append((request, row))
 
     chosen, alternatives = [], {}

@@ -16,7 +16,6 @@ from rollstream.events import Notify
 from rollstream.model.device import give_back
 from rollstream.model.loading import assign_weights
 from rollstream.schemas.errors import RollstreamError, out_of_memory
-from rollstream.schemas.rollouts import Finish
 from rollstream.schemas.user_input import one_line
 
 Outcomes = dict[Request, Generation | RollstreamError]
@@ -143,8 +142,11 @@ class Scheduler:
         self, request: Request, token: int, logprob: float
     ) -> Generation | RollstreamError | None:
         request.append(token, logprob, self.version)
-        if finish := self._finish(request, token):
-            return request.generation(finish)
+        if token in self._end_tokens:
+            return request.generation("stop")
+        full = len(request.tokens) >= self._context_length
+        if full or request.reply_length >= request.sampling.max_new_tokens:
+            return request.generation("length")
         return self._too_long(request) if self._cannot_fit(request) else None
 
     def _isolate(self, failed: list[Request], message: str) -> Outcomes:
@@ -186,12 +188,6 @@ class Scheduler:
                 f"{batch.budget:,} tokens at once, and more replies wait."
             )
         return {}
-
-    def _finish(self, request: Request, token: int) -> Finish | None:
-        if token in self._end_tokens:
-            return "stop"
-        full = len(request.tokens) >= self._context_length
-        return "length" if full or request.reply_length >= request.sampling.max_new_tokens else None
 
     def _cannot_fit(self, request: Request) -> bool:
         return len(request.tokens) > self._most_tokens

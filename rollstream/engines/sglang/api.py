@@ -90,12 +90,6 @@ def version_in(label: object, run: str) -> int | None:
     return int(number) if name == run and number.isdecimal() and len(number) < 19 else None
 
 
-def label_used(label: object, adapter: str | None) -> str:
-    """The label of the weights behind an answer. A request keeps its adapter after an update."""
-    same_base = is_adapter(label) and str(label).split("/")[0] == str(adapter).split("/")[0]
-    return str(adapter if adapter and same_base else label)
-
-
 class Api:
     def __init__(
         self,
@@ -119,6 +113,11 @@ class Api:
         other.adapter = adapter
         return other
 
+    def label_used(self, label: object) -> str:
+        """The label of the weights behind an answer. A request keeps its adapter after updates."""
+        same_run = str(label).split("/")[0] == str(self.adapter).split("/")[0]
+        return self.adapter if self.adapter and is_adapter(label) and same_run else str(label)
+
     async def require_ready(self) -> None:
         async with self._request("/ready", None, ANSWER_SECONDS):
             pass
@@ -127,9 +126,38 @@ class Api:
         async with self._request(path, None, ANSWER_SECONDS) as response:
             return self._parse(await self._read(response))
 
+    async def label(self) -> str:
+        """The label of the weights that it serves now."""
+        return str((await self.get("/model_info")).get("weight_version"))
+
     async def admin(self, path: str, body: Json, seconds: float = ANSWER_SECONDS) -> None:
         async with self._request(path, body, seconds, admin=True):
             pass
+
+    async def update(self, folder: Path, label: str, seconds: float) -> float:
+        """Loads whole weights, and returns how long the server was paused. It always resumes."""
+        began = time.monotonic()
+        try:
+            # Running requests keep their tokens, and are prefilled again under the new weights.
+            await self.admin("/pause_generation", {"mode": "retract"})
+            body = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
+            await _see_through(self.admin("/update_weights_from_disk", body, seconds))
+        finally:
+            await self.admin("/continue_generation", {})
+        return time.monotonic() - began
+
+    async def load_adapter(self, folder: Path, label: str, seconds: float, pinned: bool) -> None:
+        """Loads an adapter, with no pause or flush: the prefix cache keeps adapters' keys apart."""
+        body = {"lora_name": label, "lora_path": str(folder), "pinned": pinned}
+        await _see_through(self.admin("/load_lora_adapter", body, seconds))
+        relabel = {"new_version": label, "abort_all_requests": False}
+        await _see_through(self.admin("/update_weight_version", relabel))
+
+    async def unload_adapters(self, kept: Collection[str], seconds: float) -> None:
+        """Unloads all the followers' adapters but `kept`, once their requests have finished."""
+        for card in (await self.get("/v1/models")).get("data") or []:
+            if card.get("parent") and is_adapter(name := card.get("id")) and name not in kept:
+                await _see_through(self.admin("/unload_lora_adapter", {"lora_name": name}, seconds))
 
     async def complete(self, body: Json) -> Json:
         """A generation that is not streamed."""
@@ -177,12 +205,13 @@ class Api:
     def _failure(self, path: str, status: int, body: bytes, admin: bool) -> RollstreamError:
         if status == 403 and admin:
             return KeyRefused(f"{self} takes no updates: start it with {ADMIN_KEY_VARIABLE} set")
+        if status == 401 and admin:
+            return KeyRefused(f"{self} refused the key: set {ADMIN_KEY_VARIABLE} to the server's")
         if status in (401, 403):
-            variable = ADMIN_KEY_VARIABLE if admin else API_KEY_VARIABLE
-            where = (
-                "" if admin else f". One that the run started has it in <run.dir>/{API_KEY_FILE}"
+            return KeyRefused(
+                f"{self} refused the key: set {API_KEY_VARIABLE} to the server's. "
+                f"One that the run started has it in <run.dir>/{API_KEY_FILE}"
             )
-            return KeyRefused(f"{self} refused the key: set {variable} to the server's{where}")
         if status == 404:
             return ServerRefused(
                 f"{self.url} has no {path}: name an SGLang server itself, without /v1"
@@ -230,34 +259,6 @@ def _message(answer: object) -> str:
     while isinstance(answer, dict) and (inner := next(filter(None, map(answer.get, keys)), None)):
         answer = inner
     return str(answer)
-
-
-async def update(api: Api, folder: Path, label: str, seconds: float) -> float:
-    """Loads whole weights, and returns how long the server was paused. It always resumes."""
-    began = time.monotonic()
-    try:
-        # Running requests keep their tokens, and are prefilled again under the new weights.
-        await api.admin("/pause_generation", {"mode": "retract"})
-        body = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
-        await _see_through(api.admin("/update_weights_from_disk", body, seconds))
-    finally:
-        await api.admin("/continue_generation", {})
-    return time.monotonic() - began
-
-
-async def load_adapter(api: Api, folder: Path, label: str, seconds: float, pinned: bool) -> None:
-    """Loads an adapter, with no pause or flush: the prefix cache keeps adapters' keys apart."""
-    body = {"lora_name": label, "lora_path": str(folder), "pinned": pinned}
-    await _see_through(api.admin("/load_lora_adapter", body, seconds))
-    relabel = {"new_version": label, "abort_all_requests": False}
-    await _see_through(api.admin("/update_weight_version", relabel))
-
-
-async def unload_adapters(api: Api, kept: Collection[str], seconds: float) -> None:
-    """Unloads all the followers' adapters but `kept`, once their requests have finished."""
-    for card in (await api.get("/v1/models")).get("data") or []:
-        if card.get("parent") and is_adapter(name := card.get("id")) and name not in kept:
-            await _see_through(api.admin("/unload_lora_adapter", {"lora_name": name}, seconds))
 
 
 async def _see_through(request: Awaitable[None]) -> None:

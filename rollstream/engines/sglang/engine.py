@@ -16,16 +16,9 @@ from rollstream.concurrency import background_tasks
 from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
 from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown, find_api_key
-from rollstream.engines.sglang.reply import (
-    ReplyRoutes,
-    ServerReply,
-    Token,
-    is_penalised,
-    rescored,
-    segments_of,
-    under_grammar,
-)
+from rollstream.engines.sglang.reply import ReplyRoutes, ServerReply, Token, segments_of
 from rollstream.engines.sglang.router import Router, Server
+from rollstream.engines.sglang.scoring import rescored
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
@@ -93,10 +86,11 @@ class SGLangEngine:
                 return weights.version in now or bool(before and now - before)
             return max(now, default=-1) >= weights.version
 
+        def no_stragglers() -> bool:
+            return not any(router.least_version <= v < weights.version for v in router.versions)
+
         try:
-            async with asyncio.timeout(wait):
-                while not arrived():
-                    await router.news()
+            await router.wait_until(arrived, wait)
         except TimeoutError:
             raise WeightsUnreadable(
                 f"no SGLang server has loaded version {weights.version} in {wait:g} s (sglang.wait)"
@@ -106,9 +100,7 @@ class SGLangEngine:
             return
         # Or the first to load it would get all the work that the version has set free.
         with suppress(TimeoutError):
-            async with asyncio.timeout(STRAGGLER_SECONDS):
-                while any(router.least_version <= v < weights.version for v in router.versions):
-                    await router.news()
+            await router.wait_until(no_stragglers, STRAGGLER_SECONDS)
         router.least_version = weights.version
 
     async def close(self) -> None:
@@ -166,12 +158,20 @@ class SGLangEngine:
         segments = segments_of(tokens, sampling)
         if sampling.grammar and any(each.sampled for each in segments):
             return await asyncio.to_thread(self._under_grammar, segments, sampling.grammar)
-        if is_penalised(sampling) and sampling.temperature == 1 and not sampling.grammar:
+        if sampling.is_penalised and sampling.temperature == 1 and not sampling.grammar:
             return await rescored(self.router, prompt, segments)
         return segments
 
     def _under_grammar(self, segments: list[Segment], grammar: str) -> list[Segment]:
-        return under_grammar(self._grammars.guide(grammar), segments)
+        """Adds each token's allowed set, which a server's log-probs are over but it does not tell.
+
+        The grammar is followed again here. If it forbids what the server sampled, the two read it
+        differently, and the reply is context.
+        """
+        guide = self._grammars.guide(grammar)
+        if all(guide.take(token) for each in segments for token in each.tokens.tolist()):
+            return guide.split(segments)
+        return [each.model_copy(update={"logprobs": None}) for each in segments]
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -226,7 +226,7 @@ class SGLangEngine:
 
 def _next_piece(sampling: Sampling, room: int, room_in_prompt: int) -> int:
     """The tokens to ask one adapter for. Grammars and penalties do not survive a new request."""
-    whole = sampling.grammar or is_penalised(sampling)
+    whole = sampling.grammar or sampling.is_penalised
     return room if whole or room_in_prompt < TOKENS_PER_ADAPTER else min(room, TOKENS_PER_ADAPTER)
 
 

@@ -49,7 +49,7 @@ class FrozenServer:
 
     async def _examine(self, api: Api) -> str | None:
         await api.require_ready()
-        self._require_frozen(api, str((await api.get("/model_info")).get("weight_version")))
+        self._require_frozen(api, await api.label())
         self._max_prompt, doubt = await examine_frozen(api, self._model)
         return doubt and f"{self._key}: {doubt}"
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,11 +30,17 @@ _SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 async def examine(api: Api, model: Path, *, routes: bool = False) -> Capabilities:
     """Checks a server's model by the files it was started from, and returns what it can do."""
     info = await api.get("/server_info")
-    capabilities, paths, overrides = _read(api, info)
-    await asyncio.to_thread(_compare, str(api), model, *paths, overrides)
+    capabilities, path, tokenizer, overrides = _read(api, info)
+    ours = await asyncio.to_thread(_settings, model)
+    theirs = await asyncio.to_thread(_settings, _locate(api, path)) | overrides
+    keys = sorted((ours.keys() | theirs.keys()) - BOOKKEEPING_KEYS - _DEFAULTS)
+    if difference := _difference(keys, theirs, ours, "model.path"):
+        raise InputError(f"{api} has another model, {path}: {difference}")
+    if not await asyncio.to_thread(_same_vocabulary, _locate(api, tokenizer), model):
+        raise InputError(f"{api} has another tokenizer than model.path: {tokenizer}")
     if not routes:
         return capabilities
-    settings = text_settings(await asyncio.to_thread(_settings, model))
+    settings = text_settings(ours)
     layers, experts = settings.get("num_hidden_layers"), settings.get("num_experts_per_tok")
     if not (isinstance(layers, int) and isinstance(experts, int)):
         raise InputError(f"moe.routing_replay needs a mixture of experts, and {model} is none")
@@ -44,7 +51,7 @@ async def examine(api: Api, model: Path, *, routes: bool = False) -> Capabilitie
 
 async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
     """Checks a server that may be far away, without torch. Returns its longest prompt and doubt."""
-    capabilities, (path, tokenizer), _ = _read(api, await api.get("/server_info"))
+    capabilities, path, tokenizer, _ = _read(api, await api.get("/server_info"))
     config = read_json(model / CONFIG)
     kind = (await api.get("/model_info")).get("model_type")
     if kind and kind not in (config.get("model_type"), text_settings(config).get("model_type")):
@@ -54,23 +61,22 @@ async def examine_frozen(api: Api, model: Path) -> tuple[int, str | None]:
         )
     doubt = f"{api} was started from {path}, whose weights are taken to be those of {model}"
     try:
-        folder, words = _locate(str(api), path), _locate(str(api), tokenizer)
+        folder, words = _locate(api, path), _locate(api, tokenizer)
     except InputError:
         return capabilities.max_prompt, doubt
     ours, theirs = text_settings(config), text_settings(read_json(folder / CONFIG))
-    for key in (key for key in _SIZES if ours.get(key) != theirs.get(key)):
-        raise InputError(
-            f"{api} has another model, {path}: its {key} is {one_line(theirs.get(key), 80)}, "
-            f"and {model} has {one_line(ours.get(key), 80)}"
-        )
+    if difference := _difference(_SIZES, theirs, ours, str(model)):
+        raise InputError(f"{api} has another model, {path}: {difference}")
     if not await asyncio.to_thread(_same_vocabulary, words, model):
         raise InputError(f"{api} has another tokenizer than {model}: {tokenizer}")
     return capabilities.max_prompt, None if folder.samefile(model) else doubt
 
 
-def _read(api: Api, info: Json) -> tuple[Capabilities, tuple[str, str], object]:
+def _read(api: Api, info: Json) -> tuple[Capabilities, str, str, Json]:
+    """What it can do, its model's and its tokenizer's path, and what it overrides in the config."""
     try:
-        paths = str(info["model_path"]), str(info.get("tokenizer_path") or info["model_path"])
+        path = str(info["model_path"])
+        tokenizer = str(info.get("tokenizer_path") or path)
         longest = int(info["max_req_input_len"])
         capabilities = Capabilities(
             max_prompt=longest - 1,
@@ -83,27 +89,21 @@ def _read(api: Api, info: Json) -> tuple[Capabilities, tuple[str, str], object]:
         raise ServerRefused(
             f"{api.url} does not describe itself as SGLang does: {error!r}"
         ) from None
-    return capabilities, paths, overrides
+    return capabilities, path, tokenizer, overrides if isinstance(overrides, dict) else {}
 
 
-def _compare(server: str, model: Path, path: str, tokenizer: str, overrides: object) -> None:
-    ours = _settings(model)
-    theirs = _settings(_locate(server, path)) | (overrides if isinstance(overrides, dict) else {})
-    for key in sorted((ours.keys() | theirs.keys()) - BOOKKEEPING_KEYS - _DEFAULTS):
-        if ours.get(key) != theirs.get(key):
-            raise InputError(
-                f"{server} has another model, {path}: its {key} is "
-                f"{one_line(theirs.get(key), 80)}, and model.path has {one_line(ours.get(key), 80)}"
-            )
-    if not _same_vocabulary(_locate(server, tokenizer), model):
-        raise InputError(f"{server} has another tokenizer than model.path: {tokenizer}")
+def _difference(keys: Iterable[str], theirs: Json, ours: Json, our_name: str) -> str | None:
+    for key in keys:
+        if (its := theirs.get(key)) != (own := ours.get(key)):
+            return f"its {key} is {one_line(its, 80)}, and {our_name} has {one_line(own, 80)}"
+    return None
 
 
 def _same_vocabulary(one: Path, other: Path) -> bool:
     return bool(read_tokenizer(one).get_vocab() == read_tokenizer(other).get_vocab())
 
 
-def _settings(folder: Path) -> dict[str, object]:
+def _settings(folder: Path) -> Json:
     """A model's config with its defaults, since releases of transformers write it differently."""
     from transformers import AutoConfig
 
@@ -113,7 +113,7 @@ def _settings(folder: Path) -> dict[str, object]:
         return read_json(folder / CONFIG)
 
 
-def _locate(server: str, path: str) -> Path:
+def _locate(api: Api, path: str) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     if os.path.isdir(path):
@@ -122,6 +122,6 @@ def _locate(server: str, path: str) -> Path:
         if isinstance(cached := try_to_load_from_cache(path, CONFIG), str):
             return Path(cached).parent
     raise InputError(
-        f"{server} was started from {path}, which is not here: run `rollstream run sglang` "
+        f"{api} was started from {path}, which is not here: run `rollstream run sglang` "
         "beside the server, where both see the same files under the same absolute paths"
     )

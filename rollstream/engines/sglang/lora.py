@@ -70,11 +70,6 @@ def takes_adapters(api: Api, info: Json, layout: AdapterLayout) -> bool:
     )
 
 
-def needs_pinning(info: Json) -> bool:
-    """Whether adapters must keep their slots, as under data-parallel attention."""
-    return bool(info.get("enable_dp_attention"))
-
-
 def padded(layout: AdapterLayout, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The adapter, with zeros for the parts of SGLang's joined layers that it does not adapt."""
     dtype = next(iter(tensors.values())).dtype

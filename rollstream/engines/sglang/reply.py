@@ -1,6 +1,5 @@
 """Reading a server's answer into segments: tokens, log-probs, versions and expert routes."""
 
-import asyncio
 import base64
 import math
 from itertools import groupby
@@ -9,20 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.engines.grammar import Guide
 from rollstream.engines.interface import Alternatives, Sampling, ScoredToken
-from rollstream.engines.sglang.api import (
-    ANSWER_SECONDS,
-    Api,
-    Json,
-    ServerDown,
-    ServerRefused,
-    label_used,
-    version_in,
-)
-from rollstream.engines.sglang.router import Router, Server
-from rollstream.engines.sglang.scoring import Branch, score
-from rollstream.schemas.errors import InputError, RollstreamError, RunFailed
+from rollstream.engines.sglang.api import Api, Json, ServerDown, ServerRefused, version_in
+from rollstream.engines.sglang.router import Server
+from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.rollouts import Segment
 
 FLAG = "--enable-return-routed-experts"
@@ -94,19 +83,15 @@ class ServerReply:
             self.tokens[-back] = self.tokens[-back]._replace(top=top)
 
     def _read_label(self, label: object) -> int:
-        if (version := version_in(label_used(label, self._api.adapter), self._run)) is None:
+        if (version := version_in(self._api.label_used(label), self._run)) is None:
             raise ServerDown(f"{self._api} has weights that are not this run's")
         return version
-
-
-def is_penalised(sampling: Sampling) -> bool:
-    return bool(sampling.frequency_penalty or sampling.presence_penalty)
 
 
 def segments_of(tokens: list[Token], sampling: Sampling) -> list[Segment]:
     """One segment for each version, with only such log-probs as the trainer can repeat."""
     # SGLang takes log-probs after penalties, and at top-k 1 with or without the temperature.
-    trainable = sampling.temperature > 0 and not is_penalised(sampling)
+    trainable = sampling.temperature > 0 and not sampling.is_penalised
     trainable &= sampling.top_k != 1 or sampling.temperature == 1
     segments = []
     for version, run in groupby(tokens, lambda token: token.version):
@@ -121,42 +106,6 @@ def segments_of(tokens: list[Token], sampling: Sampling) -> list[Segment]:
             )
         )
     return segments
-
-
-def under_grammar(guide: Guide, segments: list[Segment]) -> list[Segment]:
-    """Adds each token's allowed set, which a server's log-probs are over but it does not tell.
-
-    The grammar is followed again here. If it forbids what the server sampled, the two read it
-    differently, and the reply is context.
-    """
-    if all(guide.take(token) for each in segments for token in each.tokens.tolist()):
-        return guide.split(segments)
-    return [each.model_copy(update={"logprobs": None}) for each in segments]
-
-
-async def rescored(
-    router: Router, prompt: NDArray[np.int32], segments: list[Segment]
-) -> list[Segment]:
-    """The segments with a prefill's log-probs, which have no penalties and the temperature 1.
-
-    Only the segment of the version that the server still has can get them.
-    """
-    tokens = np.concatenate([prompt, *(each.tokens for each in segments)])
-    positions = np.arange(len(prompt), len(tokens))
-    reply = Branch(tokens, positions, positions - len(prompt))
-    try:
-        async with asyncio.timeout(ANSWER_SECONDS), router.lease(tokens) as server:
-            logprobs, (label,) = await score(server.api, [reply], server.capabilities.max_prompt)
-    except (RollstreamError, TimeoutError):  # the reply is worth more than its log-probs
-        return segments
-    version = version_in(label, router.run)
-    parts = np.split(logprobs, np.cumsum([len(each.tokens) for each in segments[:-1]], dtype=int))
-    return [
-        each.model_copy(update={"logprobs": own})
-        if version is not None and each.version == version
-        else each
-        for each, own in zip(segments, parts, strict=True)
-    ]
 
 
 def without_routes(api: Api) -> InputError:

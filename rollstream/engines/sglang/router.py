@@ -132,9 +132,11 @@ class Router:
         if server.version != metric.values.get("version"):
             server.probe_now.set()
 
-    async def news(self) -> None:
-        """Waits until a server has come, gone or changed its version."""
-        await self._news.wait()
+    async def wait_until(self, condition: Callable[[], object], seconds: float) -> None:
+        """Checks it whenever a server comes, goes or changes its version. Raises TimeoutError."""
+        async with asyncio.timeout(seconds):
+            while not condition():
+                await self._news.wait()
 
     @asynccontextmanager
     async def lease(self, prompt: NDArray[np.int32]) -> AsyncIterator[Server]:
@@ -161,14 +163,13 @@ class Router:
 
     async def _choose(self, prompt: NDArray[np.int32]) -> Server:
         try:
-            async with asyncio.timeout(self._wait):
-                while not (usable := self._usable()):
-                    await self.news()
+            await self.wait_until(self._usable, self._wait)
         except TimeoutError:
             cause = f"none has version {self.least_version}" if self.versions else self._last_fault
             raise RollstreamError(
                 f"no SGLang server could be used for {self._wait:g} s (sglang.wait): {cause}"
             ) from None
+        usable = self._usable()
         usable = [each for each in usable if len(prompt) <= each.capabilities.max_prompt] or usable
         # At random among equals, or all workers would begin on the same one.
         chosen = min(usable, key=lambda each: (len(each.requests), random.random()))
@@ -197,7 +198,7 @@ class Router:
         ):
             server.probe_now.clear()
             try:
-                label = (await server.api.get("/model_info")).get("weight_version")
+                label = await server.api.label()
                 server.api = server.api.with_adapter(label if is_adapter(label) else None)
                 foreign = f"{server.api} has weights that are not this run's"
                 self._set_version(server, version_in(label, self.run), foreign)

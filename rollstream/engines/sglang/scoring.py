@@ -1,5 +1,6 @@
-"""The log-probs of a group's sampled tokens, read off a server's prefills."""
+"""The log-probs of sampled tokens, read off a server's prefills."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,9 +10,10 @@ from numpy.typing import NDArray
 
 from rollstream.algorithms.prefixes import path_to
 from rollstream.concurrency import gather_or_cancel
-from rollstream.engines.sglang.api import Api, ServerDown, ServerRefused, label_used
-from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.rollouts import Trajectory
+from rollstream.engines.sglang.api import ANSWER_SECONDS, Api, ServerDown, ServerRefused, version_in
+from rollstream.engines.sglang.router import Router
+from rollstream.schemas.errors import BadRecord, RollstreamError
+from rollstream.schemas.rollouts import Segment, Trajectory
 
 _AT_ONCE = 64
 
@@ -110,6 +112,31 @@ async def _score_branch(api: Api, branch: Branch) -> tuple[NDArray[np.float32], 
         if any(entry[1] not in (token, 0) for entry, token in echoes):
             raise ValueError("it scored other tokens")
         logprobs = np.array([entry[0] for entry in entries], np.float32)
-        return logprobs[branch.positions - start], label_used(meta["weight_version"], api.adapter)
+        return logprobs[branch.positions - start], api.label_used(meta["weight_version"])
     except (LookupError, TypeError, ValueError) as error:
         raise ServerDown(f"{api} sent scores that cannot be read: {error!r}") from None
+
+
+async def rescored(
+    router: Router, prompt: NDArray[np.int32], segments: list[Segment]
+) -> list[Segment]:
+    """The segments with a prefill's log-probs, which have no penalties and the temperature 1.
+
+    Only the segment of the version that the server still has can get them.
+    """
+    tokens = np.concatenate([prompt, *(each.tokens for each in segments)])
+    positions = np.arange(len(prompt), len(tokens))
+    reply = Branch(tokens, positions, positions - len(prompt))
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS), router.lease(tokens) as server:
+            logprobs, (label,) = await score(server.api, [reply], server.capabilities.max_prompt)
+    except (RollstreamError, TimeoutError):  # the reply is worth more than its log-probs
+        return segments
+    version = version_in(label, router.run)
+    parts = np.split(logprobs, np.cumsum([len(each.tokens) for each in segments[:-1]], dtype=int))
+    return [
+        each.model_copy(update={"logprobs": own})
+        if version is not None and each.version == version
+        else each
+        for each, own in zip(segments, parts, strict=True)
+    ]

@@ -14,13 +14,12 @@ from rollstream.engines.sglang.lora import padded
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import whole_model
 from rollstream.model.loading import named_weights, read_config
+from rollstream.model.weight_names import Shapes, shapes_of
 from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion
 from rollstream.store.run_files import link_or_copy
 from rollstream.store.tensors import TensorFile, read_tensors, write_tensors
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Staging:
@@ -36,9 +35,9 @@ class Staging:
             config = read_config(model, trusted)
             self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
         parameters = named_weights(self._skeleton)
-        self._in_memory = _shapes(parameters)
+        self._in_memory = shapes_of(parameters)
         # transformers fuses experts in memory, and SGLang knows only the names in a checkpoint.
-        self._saved = _shapes(revert_weight_conversion(self._skeleton, parameters))
+        self._saved = shapes_of(revert_weight_conversion(self._skeleton, parameters))
         self._require_whole(model)
 
     def prepare(self, weights: StoredVersion) -> Path:
@@ -47,7 +46,7 @@ class Staging:
         try:
             stored = read_tensors(weights.uri, weights.checksum)
             tensors = named_weights(self._merge(stored)) if self._merge else stored
-            found = _shapes(tensors) if self._merge else stored.shapes
+            found = shapes_of(tensors)
             # A merged adapter, and a dense model, have the names of transformers' parameters.
             wanted = self._in_memory if self._merge or found == self._in_memory else self._saved
             _require_fit(weights, wanted, found)
@@ -96,10 +95,6 @@ class Staging:
                 f"the weights in {model} lack {misfit} under that name, so SGLang would not "
                 "take all of an update"
             )
-
-
-def _shapes(tensors: Mapping[str, torch.Tensor]) -> Shapes:
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def _shapes_in(folder: Path) -> Shapes:

@@ -16,14 +16,11 @@ from rollstream.engines.sglang.api import (
     ServerRefused,
     is_adapter,
     label_of,
-    load_adapter,
     new_adapter_label,
-    unload_adapters,
-    update,
     version_in,
 )
 from rollstream.engines.sglang.identity import examine
-from rollstream.engines.sglang.lora import ADAPTERS_KEPT, needs_pinning, takes_adapters
+from rollstream.engines.sglang.lora import ADAPTERS_KEPT, takes_adapters
 from rollstream.engines.sglang.router import ROLE, Capabilities
 from rollstream.engines.sglang.staging import Staging
 from rollstream.log.control import ControlState
@@ -88,7 +85,8 @@ class WeightSync:
         if layout := self._staging.adapter:
             info = await self._api.get("/server_info")
             self._as_adapter = takes_adapters(self._api, info, layout)
-            self._pinned = needs_pinning(info)
+            # Under data-parallel attention, adapters must keep their slots.
+            self._pinned = bool(info.get("enable_dp_attention"))
         follow = self._follow_promotions if self._recipe.promotes else self._follow_newest
         await first_to_end(follow(), self._heartbeat())
 
@@ -129,7 +127,7 @@ class WeightSync:
         await asyncio.to_thread(self._staging.keep_only, folder)
         if self._as_adapter:
             try:
-                await unload_adapters(self._api, self._adapters, self._recipe.run.work_timeout)
+                await self._api.unload_adapters(self._adapters, self._recipe.run.work_timeout)
             except ServerRefused as error:  # the next update tries again
                 await self._notice(str(error))
 
@@ -148,10 +146,10 @@ class WeightSync:
         folder = await asyncio.to_thread(self._staging.prepare_adapter, weights)
         label, seconds = new_adapter_label(self._log.name, version), self._recipe.run.work_timeout
         async with self._updating:
-            has_base = self._has_base and await self._label() == self._loaded
+            has_base = self._has_base and await self._api.label() == self._loaded
             paused = 0.0 if has_base else await self._load_base()
             try:
-                await load_adapter(self._api, folder, label, seconds, self._pinned)
+                await self._api.load_adapter(folder, label, seconds, self._pinned)
             except ServerRefused as error:
                 if weights:
                     raise WeightsUnreadable(str(error)) from None
@@ -170,16 +168,13 @@ class WeightSync:
 
     async def _update(self, folder: Path, label: str, first: bool) -> float:
         try:
-            return await update(self._api, folder, label, self._recipe.run.work_timeout)
+            return await self._api.update(folder, label, self._recipe.run.work_timeout)
         except ServerRefused as error:
-            raise self._explain(error, folder, first) from None
-
-    def _explain(self, error: ServerRefused, folder: Path, first: bool) -> RollstreamError:
-        if "rollback" in str(error).lower():  # it could not put its old weights back
-            return ServerStateError(str(error))
-        if first or "weights iterator" in str(error):
-            return InputError(f"{error}. It must see {folder} under that path")
-        return WeightsUnreadable(str(error))
+            if "rollback" in str(error).lower():  # it could not put its old weights back
+                raise ServerStateError(str(error)) from None
+            if first or "weights iterator" in str(error):
+                raise InputError(f"{error}. It must see {folder} under that path") from None
+            raise WeightsUnreadable(str(error)) from None
 
     async def _keep_old_weights(self, error: WeightsUnreadable) -> None:
         """Goes on serving the old weights until the version is mended or replaced."""
@@ -197,19 +192,16 @@ class WeightSync:
             if self._version is None:
                 continue
             if not self._updating.locked():
-                loaded, label = self._loaded, await self._label()
+                loaded, label = self._loaded, await self._api.label()
                 if label != loaded and loaded == self._loaded and not self._updating.locked():
                     if "/" in label:
                         raise ServerStateError(f"another follower has put {label} on {self._api}")
                     raise ServerDown(f"{self._api} has restarted")
             await self._announce()
 
-    async def _label(self) -> str:
-        return str((await self._api.get("/model_info")).get("weight_version"))
-
     async def _own_label(self) -> str | None:
         """The server's label, if it has a version of this run in the form that this loads."""
-        label = await self._label()
+        label = await self._api.label()
         known = version_in(label, self._log.name) is not None
         return label if known and is_adapter(label) == self._as_adapter else None
 
