@@ -116,9 +116,8 @@ class Vision:
                 )
             except ValueError as error:
                 raise InputError(f"the model cannot take an image: {one_line(error)}") from None
-            seen = _ProcessedImage(
-                np.array(found["input_ids"][0], np.int32), image.width * image.height
-            )
+            tokens = np.array(found["input_ids"][0], np.int32)
+            seen = _ProcessedImage(tokens, image.width * image.height)
         with self._lock:
             self._seen[digest] = seen
             self._seen.move_to_end(digest)

@@ -51,16 +51,17 @@ class Attempts:
         """Records an attempt at these items. `blames` says if an error may be their doing."""
         earlier = {file: _read(file) for file in map(self._file, items)}
 
-        def note(*cause: str) -> None:
+        def note(cause: str | None) -> None:
+            latest = [{"alone": alone, "cause": cause}] if cause else []
             for file, notes in earlier.items():
-                _write(file, [*notes, *({"alone": alone, "cause": each} for each in cause)])
+                _write(file, notes + latest)
 
         note(_KILLED)
         try:
             yield
         except BaseException as error:
             is_evidence = isinstance(error, Exception) and blames(error)
-            note(*[_in_words(error)] * is_evidence)
+            note(_in_words(error) if is_evidence else None)
             raise
         for file in earlier:
             _write(file, [])

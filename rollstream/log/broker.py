@@ -146,15 +146,15 @@ async def embedded_broker(
     # Two brokers on one folder would damage it.
     async with await_lock(folder / "lock", on_busy), AsyncExitStack() as stack:
         children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
-        launch = await asyncio.to_thread(
-            prepare_broker, folder, notify, run_folder / CLIENT_FILE, fsync=fsync, host=host
+        bootstrap, command = await asyncio.to_thread(
+            _prepare_broker, folder, notify, run_folder / CLIENT_FILE, fsync=fsync, host=host
         )
 
         def start() -> list[Child]:
-            return [children.start("broker", launch.command, log=folder / "broker.log", cwd=folder)]
+            return [children.start("broker", command, log=folder / "broker.log", cwd=folder)]
 
         start()
-        broker = Broker(Cluster.of(KafkaSettings(), launch.bootstrap, run_folder), children, start)
+        broker = Broker(Cluster.of(KafkaSettings(), bootstrap, run_folder), children, start)
         await first_to_end(broker.fail_on_exit(), _answers(broker.cluster))
         yield broker
         await stack.aclose()
@@ -188,22 +188,10 @@ async def _answers(cluster: Cluster) -> None:
         pass
 
 
-@dataclass(frozen=True)
-class Launch:
-    command: list[str]
-    """To be run in the broker's folder."""
-    bootstrap: str
-
-
-def prepare_broker(
-    folder: Path,
-    notify: Notify,
-    client_file: Path,
-    *,
-    fsync: bool = True,
-    host: str | None = None,
-) -> Launch:
-    """Sets up a cluster of one, and writes its free port and new password to `client_file`."""
+def _prepare_broker(
+    folder: Path, notify: Notify, client_file: Path, *, fsync: bool, host: str | None
+) -> tuple[str, list[str]]:
+    """The address and command of a cluster of one, whose new login it writes to `client_file`."""
     client, controller = (f"{LOOPBACK}:{port}" for port in free_ports(2))
     if host:
         try:
@@ -217,12 +205,10 @@ def prepare_broker(
     flushing = {"log.flush.interval.messages": 1} if fsync else {}
     password = new_password()
     settings = {**flushing, **login_settings(["CLIENT", "CONTROLLER"], password)}
-    launch = prepare_node(folder, notify, 1, {1: (client, controller)}, new_cluster_id(), settings)
+    nodes = {1: (client, controller)}
+    java, *arguments = prepare_node(folder, notify, 1, nodes, new_cluster_id(), settings)
     write_client_file(client_file, client, password)
-    java, *arguments = launch.command
-    return replace(
-        launch, command=[java, f"{CLIENT_FILE_FLAG}{client_file.absolute()}", *arguments]
-    )
+    return client, [java, f"{CLIENT_FILE_FLAG}{client_file.absolute()}", *arguments]
 
 
 def login_settings(listeners: list[str], password: str) -> dict[str, str]:
@@ -243,8 +229,8 @@ def prepare_node(
     nodes: Mapping[int, tuple[str, str]],
     cluster_id: str,
     settings: Mapping[str, object],
-) -> Launch:
-    """Writes a node's settings and formats its storage. `nodes` has each one's two addresses."""
+) -> list[str]:
+    """Sets a node up, and returns the command to run in `folder`. Each node has two addresses."""
     jars = ensure_jars(notify)
     java = [*_java(jars), *ClassArchive(jars).flags]
     client, controller = nodes[number]
@@ -261,7 +247,7 @@ def prepare_node(
     if not (folder / "data" / "meta.properties").exists():
         _format_storage(java, folder, cluster_id)
         flush_tree(folder)
-    return Launch([*java, "kafka.Kafka", "server.properties"], client)
+    return [*java, "kafka.Kafka", "server.properties"]
 
 
 def archive_classes(folder: Path, notify: Notify) -> None:

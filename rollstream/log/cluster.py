@@ -83,7 +83,7 @@ class Cluster:
     def producer(self, **options: Any) -> AbstractAsyncContextManager[AIOKafkaProducer]:
         # The default batch of 16 kB would hold one trajectory a request.
         options |= {"enable_idempotence": True, "max_batch_size": 900_000}
-        return self._client(AIOKafkaProducer, "stop", options)
+        return self._client(AIOKafkaProducer, options)
 
     def consumer(self, **options: Any) -> AbstractAsyncContextManager[AIOKafkaConsumer]:
         defaults = {
@@ -92,11 +92,11 @@ class Cluster:
             # The default skips ahead silently when records have been deleted.
             "auto_offset_reset": "none",
         }
-        return self._client(AIOKafkaConsumer, "stop", defaults | options)
+        return self._client(AIOKafkaConsumer, defaults | options)
 
     @asynccontextmanager
     async def admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
-        async with self._client(AIOKafkaAdminClient, "close", {}) as admin:
+        async with self._client(AIOKafkaAdminClient, {}) as admin:
             if self.security.mechanism:
                 _repeat_after_hang_up(admin._client)
             yield admin
@@ -114,18 +114,20 @@ class Cluster:
             raise RollstreamError(f"cannot {doing} on {self.bootstrap}: {cause}") from error
 
     @asynccontextmanager
-    async def _client(
-        self, kind: Callable[..., Any], stop: str, options: dict[str, Any]
-    ) -> AsyncIterator[Any]:
-        client = await self._connect(kind, stop, options)
+    async def _client(self, kind: type, options: dict[str, Any]) -> AsyncIterator[Any]:
         try:
-            yield client
+            client = await self._connect(kind, options)
+            try:
+                yield client
+            finally:
+                await _close(client)
         except _DENIED as error:
-            raise self._denied(error, options) from None
-        finally:
-            await _close(client, stop)
+            raise InputError(
+                f"Kafka at {self.bootstrap} denies access to {_denied_resource(error, options)}: "
+                "`rollstream check` lists the rights that a run needs"
+            ) from None
 
-    async def _connect(self, kind: Callable[..., Any], stop: str, options: dict[str, Any]) -> Any:
+    async def _connect(self, kind: type, options: dict[str, Any]) -> Any:
         settings = {"bootstrap_servers": self.bootstrap.split(","), **self.security.options()}
         refusal = None
         # aiokafka takes a rejected token for an accepted one, and starts a client that is useless.
@@ -137,14 +139,12 @@ class Cluster:
                         refusal = await find_refusal(self.bootstrap, self.security)
                     if refusal is None:
                         client = kind(**settings, **options)
-                        if await _start(client, stop):
+                        if await _start(client):
                             return client
                     elif not (self.answered and self.security.is_configured):
                         raise InputError(refusal)
                     ask_first = True
                     await asyncio.sleep(1 if refusal else 0.1)
-        except _DENIED as error:
-            raise self._denied(error, options) from None
         except TimeoutError:
             if refusal:
                 raise RollstreamError(refusal) from None
@@ -152,19 +152,15 @@ class Cluster:
                 f"no Kafka broker answered at {self.bootstrap} within {self.timeout:g} s"
             ) from None
 
-    def _denied(self, error: KafkaError, options: dict[str, Any]) -> InputError:
-        if isinstance(error, TransactionalIdAuthorizationFailed):
-            resource = f"the transactional id {options.get('transactional_id')}"
-        elif isinstance(error, GroupAuthorizationFailedError):
-            resource = f"the group {options.get('group_id')}"
-        elif isinstance(error, TopicAuthorizationFailedError):
-            resource = f"the topic {error.args[0]}" if error.args else "a topic"
-        else:
-            resource = "the cluster"
-        return InputError(
-            f"Kafka at {self.bootstrap} denies access to {resource}: "
-            "`rollstream check` lists the rights that a run needs"
-        )
+
+def _denied_resource(error: KafkaError, options: dict[str, Any]) -> str:
+    if isinstance(error, TransactionalIdAuthorizationFailed):
+        return f"the transactional id {options.get('transactional_id')}"
+    if isinstance(error, GroupAuthorizationFailedError):
+        return f"the group {options.get('group_id')}"
+    if isinstance(error, TopicAuthorizationFailedError):
+        return f"the topic {error.args[0]}" if error.args else "a topic"
+    return "the cluster"
 
 
 def request_type(key: int, version: int, fields: Schema, answer: Schema) -> Callable[..., Any]:
@@ -198,12 +194,12 @@ def _repeat_after_hang_up(client: Any) -> None:
     client.send = send_again
 
 
-async def _start(client: Any, stop: str) -> bool:
+async def _start(client: Any) -> bool:
     before = _starting.set(True)
     try:
         await client.start()
     except BaseException as error:
-        await _close(client, stop)
+        await _close(client)
         if isinstance(error, _DENIED) or not isinstance(error, KafkaError | OSError):
             raise
         return False
@@ -212,8 +208,9 @@ async def _start(client: Any, stop: str) -> bool:
     return True
 
 
-async def _close(client: Any, stop: str) -> None:
+async def _close(client: Any) -> None:
+    close = client.close if isinstance(client, AIOKafkaAdminClient) else client.stop
     # In a task of its own: without its broker, a client may hang or raise CancelledError.
-    closing = asyncio.create_task(getattr(client, stop)())
+    closing = asyncio.create_task(close())
     await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
     closing.cancel()

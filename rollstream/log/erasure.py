@@ -101,7 +101,7 @@ async def delete_expired(log: RunLog, max_age: float) -> None:
 async def erase_turns(log: RunLog, conversations: Collection[str], max_age: float | None) -> int:
     """Erases the conversations' messages, and returns their number once none can be read."""
     count = len(keys := await _message_keys(log, conversations))
-    eager = {"min.cleanable.dirty.ratio": "0", "max.compaction.lag.ms": str(ROLL_MILLISECONDS)}
+    eager = {"min.cleanable.dirty.ratio": "0", _LAG: str(ROLL_MILLISECONDS)}
     try:
         async with (
             short_segments(log, Topic.TURNS, max_age, eager) as segments,
@@ -145,19 +145,16 @@ async def erase_groups(log: RunLog, groups: Collection[str], max_age: float | No
 
 async def _message_keys(log: RunLog, conversations: Collection[str]) -> list[bytes]:
     """The keys of the conversations' messages, with the parts of any unfinished record."""
-    keys: list[bytes] = []
     ends = await log.ends(Topic.TURNS)
     async with log.reader(Topic.TURNS, await log.starts(Topic.TURNS)) as reader:
-        while not reader.reached(ends):
-            keys += [
-                message.key
-                for message in await reader.advance()
-                if message.key and message.value
-                if message.key.rpartition(b"/")[0].decode(errors="replace") in conversations
-                # It names nothing but the id, and tells a gateway that is behind to let go.
-                if ("stage", b"released") not in message.headers
-            ]
-    return keys
+        return [
+            message.key
+            async for message in reader.messages_until(ends)
+            if message.key and message.value
+            if message.key.rpartition(b"/")[0].decode(errors="replace") in conversations
+            # It names nothing but the id, and tells a gateway that is behind to let go.
+            if ("stage", b"released") not in message.headers
+        ]
 
 
 async def _write_needed_again(

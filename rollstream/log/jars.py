@@ -40,11 +40,8 @@ def ensure_jars(notify: Notify) -> list[Path]:
     missing = [name for name in sums if _sha256(paths[name]) != sums[name]]
     if missing:
         notify(f"downloading Apache Kafka {KAFKA_VERSION} into {folder}")
-        pool = ThreadPoolExecutor(8)
-        try:
+        with ThreadPoolExecutor(8) as pool:  # at the first error, `map` cancels the rest
             list(pool.map(lambda name: _download(name, sums[name], paths[name]), missing))
-        finally:
-            pool.shutdown(cancel_futures=True)
     return list(paths.values())
 
 

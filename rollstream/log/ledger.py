@@ -1,9 +1,9 @@
 """What became of every group, worked out from the log alone."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from rollstream.log.positions import Offsets
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import below_floor, ticket_group
@@ -51,11 +51,8 @@ class _Endings:
 
 async def read_ledger(log: RunLog) -> Ledger:
     deleted, ended, unended = await _account(log, 0)
-    return Ledger(
-        version=ended.version,
-        open=len(unended),
-        **_add(deleted.outcomes, ended.outcomes()).model_dump(),
-    )
+    outcomes = _add(deleted.outcomes, ended.outcomes())
+    return Ledger(version=ended.version, open=len(unended), **outcomes.model_dump())
 
 
 async def open_groups(log: RunLog, tickets: int) -> set[str]:
@@ -73,7 +70,7 @@ async def _account(log: RunLog, tickets: int) -> tuple[Deleted, _Endings, set[st
 
 
 async def outcomes_below(
-    log: RunLog, before: Deleted, cut: Mapping[Topic, Mapping[int, int]], floor: int
+    log: RunLog, before: Deleted, cut: dict[Topic, Offsets], floor: int
 ) -> Deleted:
     """The totals that keep the ledger as it is, once the records below `cut` are gone."""
     after = Deleted(
@@ -87,13 +84,11 @@ async def outcomes_below(
     return after.model_copy(update={"outcomes": _add(total, remaining, sign=-1)})
 
 
-async def _ends(log: RunLog) -> dict[Topic, dict[int, int]]:
+async def _ends(log: RunLog) -> dict[Topic, Offsets]:
     return {topic: await log.ends(topic) for topic in (Topic.WEIGHTS, Topic.DROPS)}
 
 
-async def _read_endings(
-    log: RunLog, deleted: Deleted, ends: dict[Topic, dict[int, int]]
-) -> _Endings:
+async def _read_endings(log: RunLog, deleted: Deleted, ends: dict[Topic, Offsets]) -> _Endings:
     ended = _Endings()
     async for entry in log.scan(Topic.WEIGHTS, {0: deleted.weights_below}, ends[Topic.WEIGHTS]):
         if isinstance(entry.record, Weights):

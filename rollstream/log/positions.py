@@ -49,12 +49,10 @@ async def _stage_entries(
     starts = dict.fromkeys(range(log.partitions[STAGE_SOURCES[stage]]), 0)
     ends = await log.ends_of(name, len(starts))
     async with log.cluster.consumer() as consumer:
-        changelog = Reader(log.cluster, consumer, name, starts)
-        while not changelog.reached(ends):
-            for message in await changelog.advance():
-                prefix, key = f"{message.partition}/{kind}/", message.key or b""
-                if message.value and key.startswith(f'"{prefix}'.encode()):
-                    yield message.partition, json.loads(key).removeprefix(prefix), message.value
+        async for message in Reader(log.cluster, consumer, name, starts).messages_until(ends):
+            prefix, key = f"{message.partition}/{kind}/", message.key or b""
+            if message.value and key.startswith(f'"{prefix}'.encode()):
+                yield message.partition, json.loads(key).removeprefix(prefix), message.value
 
 
 async def group_offsets(log: RunLog) -> dict[str, dict[Topic, Offsets]]:

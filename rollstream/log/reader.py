@@ -57,16 +57,16 @@ class Reader:
 
     async def select(self, ends: Mapping[int, int], key: str | None) -> AsyncIterator[Entry]:
         """The entries that end below these offsets and have this key. No other is decoded."""
-        while not self.reached(ends):
-            wanted = [
-                message
-                for message in await self.advance()
-                if message.offset < ends[message.partition]
-                and (key is None or message.key == key.encode())
-            ]
-            for message in wanted:
+        async for message in self.messages_until(ends):
+            has_key = key is None or message.key == key.encode()
+            if has_key and message.offset < ends[message.partition]:
                 for entry in self._assemblers[message.partition].add(message):
                     yield entry
+
+    async def messages_until(self, ends: Mapping[int, int]) -> AsyncIterator[Message]:
+        while not self.reached(ends):
+            for message in await self.advance():
+                yield message
 
     def reached(self, ends: Mapping[int, int]) -> bool:
         return all(self.positions[partition] >= end for partition, end in ends.items())

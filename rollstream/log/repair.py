@@ -27,7 +27,7 @@ from rollstream.log.parts import FILLER
 from rollstream.log.positions import closed_by, committed_offsets, highest_ticket, stage_snapshots
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import STAGE_SOURCES, WITH_CONVERSATIONS, Topic
-from rollstream.schemas.base import GroupRecord, below_floor, ticket_number
+from rollstream.schemas.base import GroupRecord, Record, below_floor, ticket_number
 from rollstream.schemas.conversations import Turn
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import (
@@ -90,9 +90,8 @@ async def repair_log(
     if groups := await stranded_groups(log):
         detail = "the log lost its tail, and with it what had become of this group"
         for group in groups:
-            await log.write(
-                Topic.DROPS, Drop(group=group, stage="repair", reason=LOST, detail=detail)
-            )
+            drop = Drop(group=group, stage="repair", reason=LOST, detail=detail)
+            await log.write(Topic.DROPS, drop)
         said.append(f"groups that were lost with it, and are dropped: {len(groups):,}")
     # A reader that is back at an older position may need records that have been deleted since.
     starts = {topic.value: await log.starts(topic) for topic in Topic if log.partitions[topic]}
@@ -118,9 +117,8 @@ async def _fill(log: RunLog, topic: Topic, targets: Mapping[str, int]) -> None:
 
 
 async def _was_interrupted(log: RunLog) -> bool:
-    marks = [
-        e.record async for e in log.scan(Topic.CONTROL) if isinstance(e.record, LogLoss | Erasure)
-    ]
+    records = await log.records(Topic.CONTROL, Record)
+    marks = [each for each in records if isinstance(each, LogLoss | Erasure)]
     return bool(marks) and isinstance(marks[-1], LogLoss)
 
 
@@ -231,19 +229,16 @@ async def lost_versions(log: RunLog, newest: int) -> VersionRange | None:
 async def stranded_groups(log: RunLog) -> list[str]:
     """The open groups that no role would ever end. It reads whole topics."""
     ticket, event = await highest_ticket(log), await log.newest(Topic.WEIGHTS, Weights)
-    grouper, masker = [await stage_snapshots(log, stage) for stage in ("grouper", "masker")]
+    grouper = (await stage_snapshots(log, "grouper")).values()
+    masker = (await stage_snapshots(log, "masker")).values()
     grouped, masked = await closed_by(log, "grouper"), await closed_by(log, "masker")
 
-    to_group = await _group_floors_from(
-        log, Topic.TRAJECTORIES, [s.position for s in grouper.values()]
-    )
-    to_mask = await _group_floors_from(
-        log, Topic.GROUPS, [each.position for each in masker.values()]
-    )
-    to_train = await _group_floors_from(log, Topic.SAMPLES, event.trainer.offsets if event else [])
+    to_group = await _floors_from(log, Topic.TRAJECTORIES, [each.position for each in grouper])
+    to_mask = await _floors_from(log, Topic.GROUPS, [each.position for each in masker])
+    to_train = await _floors_from(log, Topic.SAMPLES, event.trainer.offsets if event else [])
     passed_on = (grouped - to_mask.keys() | masked) - to_train.keys()
 
-    floors = [each.floor for each in (*grouper.values(), *masker.values())]
+    floors = [each.floor for each in (*grouper, *masker)]
     floors += [*to_group.values(), *to_mask.values(), *to_train.values()]
     floor = max(*floors, event.trainer.floor if event else 0)
 
@@ -262,7 +257,7 @@ async def stranded_groups(log: RunLog) -> list[str]:
     return sorted(filter(is_stranded, await open_groups(log, tickets)))
 
 
-async def _group_floors_from(log: RunLog, topic: Topic, offsets: list[int]) -> dict[str, int]:
+async def _floors_from(log: RunLog, topic: Topic, offsets: list[int]) -> dict[str, int]:
     """The floor of each group on the topic from these offsets on."""
     read_to = dict(enumerate(offsets))
     starts = {p: max(start, read_to.get(p, 0)) for p, start in (await log.starts(topic)).items()}

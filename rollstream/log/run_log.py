@@ -217,9 +217,8 @@ class RunLog:
             self.scan_back(topic, partition, end, lambda entries: any(only(kind, entries)))
             for partition, end in ends.items()
         ]
-        return [
-            last for entries in await asyncio.gather(*scans) for last in only(kind, entries)[-1:]
-        ]
+        found = [only(kind, entries) for entries in await asyncio.gather(*scans)]
+        return [records[-1] for records in found if records]
 
     async def newest(self, topic: Topic, kind: type[R]) -> R | None:
         """The last record of a kind on a topic with one partition."""

@@ -150,10 +150,8 @@ class Security:
     def options(self) -> dict[str, Any]:
         """The keyword arguments for any of aiokafka's clients and connections."""
         transport = "SSL" if self.tls else "PLAINTEXT"
-        if self.mechanism is None:
-            return {"security_protocol": transport, "ssl_context": self.tls}
         return {
-            "security_protocol": f"SASL_{transport}",
+            "security_protocol": f"SASL_{transport}" if self.mechanism else transport,
             "ssl_context": self.tls,
             "sasl_mechanism": self.mechanism,
             "sasl_plain_username": self.username,

@@ -168,7 +168,7 @@ class StoreClient:
         import fsspec
 
         options: dict[str, object] = {}
-        if is_s3 := self._is_s3:
+        if self._is_s3:
             # boto's retries, inside those of s3fs, would take minutes to report a wrong address.
             options = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
             options |= {"endpoint_url": self._endpoint} if self._endpoint else {}
@@ -177,9 +177,9 @@ class StoreClient:
                 self.uri, use_listings_cache=False, skip_instance_cache=True, **options
             )
         except (ImportError, ValueError) as error:
-            cause = f"it needs the s3 extra: {to_install('s3')}" if is_s3 else error
+            cause = f"it needs the s3 extra: {to_install('s3')}" if self._is_s3 else error
             raise InputError(f"store.uri: cannot open {self.uri}: {cause}") from error
-        if is_s3:
+        if self._is_s3:
             fs.retries, fs.max_concurrency = 2, 4
         return fs
 

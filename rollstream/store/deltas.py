@@ -12,7 +12,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from rollstream.store import layout
+from rollstream.store.layout import chunks, open_shards
 
 _STAMP = b"rollstream delta 1\n"
 _GAP, _WORD = np.dtype("<u4"), np.dtype("<u2")
@@ -53,13 +53,11 @@ def apply_delta(delta: Path, folder: Path) -> None:
     with delta.open("rb") as blocks:
         if blocks.read(len(_STAMP)) != _STAMP:
             raise ValueError("it is no delta of format 1")
-        for shard in layout.shards_in(folder):
-            with shard.open("rb+") as file:
-                layout.read_header(file)
-                for chunk in layout.chunks(file, shard.stat().st_size - file.tell()):
-                    frame = blocks.read(int.from_bytes(blocks.read(4), "little"))
-                    file.seek(-len(chunk), 1)
-                    file.write(_patched(chunk, frame))
+        for file, _ in open_shards(folder, "rb+"):
+            for chunk in chunks(file):
+                frame = blocks.read(int.from_bytes(blocks.read(4), "little"))
+                file.seek(-len(chunk), 1)
+                file.write(_patched(chunk, frame))
 
 
 def _patched(chunk: bytes, frame: bytes) -> memoryview:
@@ -84,15 +82,8 @@ def _planes(numbers: NDArray[Any]) -> list[bytes]:
 
 
 def _headers(folder: Path) -> dict[str, dict[str, Any]]:
-    headers = {}
-    for shard in layout.shards_in(folder):
-        with shard.open("rb") as file:
-            headers[shard.name] = layout.read_header(file)
-    return headers
+    return {Path(file.name).name: header for file, header in open_shards(folder)}
 
 
 def _data(folder: Path) -> Iterator[bytes]:
-    for shard in layout.shards_in(folder):
-        with shard.open("rb") as file:
-            layout.read_header(file)
-            yield from layout.chunks(file, shard.stat().st_size - file.tell())
+    return (chunk for file, _ in open_shards(folder) for chunk in chunks(file))

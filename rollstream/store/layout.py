@@ -1,9 +1,10 @@
 """A version's folder as plain bytes: Hugging Face safetensors, in one file or in shards."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import xxhash
 
@@ -30,30 +31,32 @@ def shards_in(folder: Path) -> list[Path]:
     return [folder / Path(name).name for name in sorted(set(names))]
 
 
-def read_header(file: BinaryIO) -> dict[str, Any]:
-    """Each tensor's type, shape and place. It leaves the file where the data begins."""
-    header = dict(json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 10**8))))
-    header.pop("__metadata__", None)
-    return header
+def open_shards(folder: Path, mode: str = "rb") -> Iterator[tuple[IO[bytes], dict[str, Any]]]:
+    """Each shard, open where its data begins, with each tensor's type, shape and place."""
+    for shard in shards_in(folder):
+        with shard.open(mode) as file:
+            header = dict(json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 10**8))))
+            header.pop("__metadata__", None)
+            yield file, header
 
 
-def chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+def chunks(file: IO[bytes], size: int | None = None) -> Iterator[bytes]:
+    """The next `size` bytes, or else the rest of the file."""
+    size = os.path.getsize(file.name) - file.tell() if size is None else size
     for done in range(0, size, CHUNK_BYTES):
         yield file.read(min(CHUNK_BYTES, size - done))
 
 
 def content_checksum(folder: Path) -> str:
     """The same checksum as `tensors.checksum`, without torch and in bounded memory."""
-    places: dict[str, tuple[Path, int, Any]] = {}
-    for shard in shards_in(folder):
-        with shard.open("rb") as file:
-            header = read_header(file)
-            places |= {name: (shard, file.tell(), entry) for name, entry in header.items()}
+    places: dict[str, tuple[str, int, Any]] = {}
+    for file, header in open_shards(folder):
+        places |= {name: (file.name, file.tell(), entry) for name, entry in header.items()}
     digest = xxhash.xxh3_128()
     for name, (shard, data_offset, entry) in sorted(places.items()):
         digest.update(f"{name} torch.{_TORCH_NAMES[entry['dtype']]} {entry['shape']}\n".encode())
         start, end = entry["data_offsets"]
-        with shard.open("rb") as file:
+        with open(shard, "rb") as file:
             file.seek(data_offset + start)
             for chunk in chunks(file, end - start):
                 digest.update(chunk)

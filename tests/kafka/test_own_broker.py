@@ -197,10 +197,10 @@ async def test_a_folder_from_before_passwords_opens_and_each_start_has_a_new_one
         "inter.broker.listener.name": "PLAINTEXT",
     }
     nodes = {1: (client, controller)}
-    launch = prepare_node(folder.kafka, print, 1, nodes, new_cluster_id(), plaintext)
+    command = prepare_node(folder.kafka, print, 1, nodes, new_cluster_id(), plaintext)
     (folder.kafka / "server.properties").chmod(0o644)
     async with Children.open(grace=20) as children:
-        children.start("broker", launch.command, log=tmp_path / "log", cwd=folder.kafka)
+        children.start("broker", command, log=tmp_path / "log", cwd=folder.kafka)
         await create_topics(cluster := Cluster(client, 120), old)
         async with RunLog.open("old", cluster) as log:
             await log.report("trainer", "notice", "from before")

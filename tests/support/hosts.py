@@ -76,11 +76,12 @@ class Host:
         return bool(sockets.strip())
 
     def start_kafka(self):
-        nodes = {1: (f"{self.address}:9092", "127.0.0.1:9093")}
-        launch = prepare_node(self.folder, print, 1, nodes, new_cluster_id(), {})
-        self.start("broker.log", *launch.command)
+        bootstrap = f"{self.address}:9092"
+        nodes = {1: (bootstrap, "127.0.0.1:9093")}
+        command = prepare_node(self.folder, print, 1, nodes, new_cluster_id(), {})
+        self.start("broker.log", *command)
         wait_until(lambda: self.listens_on(9092))
-        return launch.bootstrap
+        return bootstrap
 
     def cut_off(self):
         """Its packets vanish, and no connection is told."""

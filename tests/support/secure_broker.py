@@ -128,15 +128,15 @@ class SecureBroker:
 def secure_broker(folder, **settings):
     broker, cluster_id = SecureBroker(folder), new_cluster_id()
     nodes = {1: (broker.address["PLAINTEXT"], broker.address["CONTROLLER"])}
-    launch = prepare_node(folder, print, 1, nodes, cluster_id, broker._properties() | settings)
+    command = prepare_node(folder, print, 1, nodes, cluster_id, broker._properties() | settings)
     # Once more, now with the users of SCRAM.
     shutil.rmtree(folder / "data")
     users = [f"-SSCRAM-SHA-{bits}=[name={USER},password={PASSWORD}]" for bits in (256, 512)]
     arguments = ["format", f"--cluster-id={cluster_id}", "--config=server.properties", *users]
-    tool = [*launch.command[:-2], "kafka.tools.StorageTool"]
+    tool = [*command[:-2], "kafka.tools.StorageTool"]
     subprocess.run([*tool, *arguments], cwd=folder, check=True)
     with (folder / "broker.log").open("w") as output:
-        process = subprocess.Popen(launch.command, cwd=folder, stdout=output, stderr=output)
+        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
     try:
         asyncio.run(broker.allow([(["Describe"], "topic", "warm-up")]))
         yield broker

@@ -24,8 +24,8 @@ class ThreeBrokers:
         self._children, self._running, self._launches = children, {}, {}
         for number in nodes:
             (own := folder / str(number)).mkdir(parents=True)
-            launch = prepare_node(own, print, number, nodes, cluster_id, REPLICATED)
-            self._launches[number] = (launch.command, own)
+            command = prepare_node(own, print, number, nodes, cluster_id, REPLICATED)
+            self._launches[number] = (command, own)
 
     def start(self, number):
         command, folder = self._launches[number]
