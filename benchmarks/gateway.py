@@ -27,6 +27,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.gateway import open_gateway
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model
@@ -81,7 +82,7 @@ async def _serve(folder: str, bootstrap: str) -> None:
     chat = Chat(fetch_model(MODEL, weights=False))
     engine = InstantEngine(chat)
     async with (
-        RunLog.open("bench", Cluster(bootstrap)) as log,
+        RunLog.open("bench", Cluster.of(KafkaSettings(), bootstrap)) as log,
         open_gateway(_recipe(folder, bootstrap), log, chat, CONTEXT, engine) as (_, url),
     ):
         print(json.dumps([url, f"http://127.0.0.1:{runner.addresses[0][1]}"]), flush=True)

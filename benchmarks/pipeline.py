@@ -28,6 +28,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.schemas.records import Metric
 from rollstream.schemas.rollouts import Group, Trajectory, sampled_logprobs
 from rollstream.text.model_files import ModelFacts
@@ -133,7 +134,8 @@ def _play(stage: Any, flow: Flow) -> None:
     logging.disable(logging.ERROR)  # aiokafka's, while the broker picks a group's coordinator
 
     async def play() -> None:
-        async with RunLog.open(flow.recipe.run.name, Cluster(flow.bootstrap)) as log:
+        cluster = Cluster.of(KafkaSettings(), flow.bootstrap)
+        async with RunLog.open(flow.recipe.run.name, cluster) as log:
             await stage(flow, log)
 
     asyncio.run(play())

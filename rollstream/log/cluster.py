@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -49,8 +49,6 @@ logging.getLogger("aiokafka").addFilter(
 # It would say so at each connection to a run's own broker.
 logging.getLogger("aiokafka.conn").addFilter(lambda record: "in the clear" not in str(record.msg))
 
-_BY_ADDRESS = Security()
-
 
 class Unreachable(RollstreamError):
     """No broker has answered, not even with a refusal."""
@@ -60,13 +58,8 @@ class Unreachable(RollstreamError):
 class Cluster:
     bootstrap: str
     timeout: float = 15
-    security: Security = _BY_ADDRESS
-    """By default the generated login, if the address is that of a run's own broker."""
+    security: Security = field(default_factory=Security)
     answered: bool = False
-
-    def __post_init__(self) -> None:
-        if self.security is _BY_ADDRESS:
-            object.__setattr__(self, "security", self.of(KafkaSettings(), self.bootstrap).security)
 
     @classmethod
     def of(cls, settings: KafkaSettings, bootstrap: str, run_folder: Path | None = None) -> Self:

@@ -11,6 +11,7 @@ from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.store.tensors import checksum
 from tests.support.cli import rollstream, wait_until
 from tests.support.gateway import user
@@ -38,7 +39,7 @@ def test_a_run_on_s3_goes_on_from_an_empty_folder(task, on_cluster, bootstrap, m
     name = on_cluster[1].partition("=")[2]
 
     async def read(topic):
-        async with RunLog.open(name, Cluster(bootstrap)) as log:
+        async with RunLog.open(name, Cluster.of(KafkaSettings(), bootstrap)) as log:
             return await records(log, topic)
 
     def command(verb, *arguments):

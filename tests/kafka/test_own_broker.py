@@ -25,6 +25,7 @@ from rollstream.processes.children import Children
 from rollstream.runs.attach import attach
 from rollstream.runtime.launcher import Launcher
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.store.run_folder import RunFolder
 from tests.support.cli import COMMAND
 from tests.support.kafka import records, wait_for_records
@@ -65,7 +66,7 @@ async def test_each_listener_answers_only_to_the_password(own_broker, listener):
         finally:
             connection.close()
 
-    assert (await ask(Cluster(own_broker.address).security)).resources == []
+    assert (await ask(Cluster.of(KafkaSettings(), own_broker.address).security)).resources == []
     for security in (Security(), Security.generated("wrong")):
         with pytest.raises(KafkaError):
             await ask(security)
@@ -83,7 +84,7 @@ async def test_a_client_without_it_is_told_of_the_file_and_gets_in_by_a_copy(
     monkeypatch.setenv(CLIENT_FILE_VARIABLE, str(copy := tmp_path / "copy"))
     login.write_client_file(copy, own_broker.address, "of-an-earlier-start")
     with pytest.raises(InputError, match=f"rejected the password in {CLIENT_FILE}"):
-        async with Cluster(own_broker.address).patient().admin():
+        async with Cluster.of(KafkaSettings(), own_broker.address).patient().admin():
             pass
     shutil.copy(own_broker.folder / CLIENT_FILE, copy)
     await send()

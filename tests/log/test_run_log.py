@@ -13,6 +13,7 @@ from rollstream.log.run_log import RunLog, send
 from rollstream.log.topics import Topic, create_topics
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.recipe.services import KafkaSettings
 from rollstream.schemas.records import Drop, Span, Start, Stop, Weights
 from rollstream.schemas.rollouts import Segment
 from tests.support.kafka import open_log, records, send_raw
@@ -95,13 +96,14 @@ async def test_tasks_grows_to_an_even_share_for_each_worker(log, make_recipe):
 
 
 async def test_a_refused_topic_is_reported(bootstrap, make_recipe):
+    cluster = Cluster.of(KafkaSettings(), bootstrap)
     with pytest.raises(InputError, match=r"refused to create.*replication factor of 3"):
-        await create_topics(Cluster(bootstrap), make_recipe(kafka={"replication": 3}))
+        await create_topics(cluster, make_recipe(kafka={"replication": 3}))
 
 
 async def test_an_unknown_run_is_named(bootstrap):
     with pytest.raises(InputError, match="no run named 'nobody'"):
-        async with RunLog.open("nobody", Cluster(bootstrap)):
+        async with RunLog.open("nobody", Cluster.of(KafkaSettings(), bootstrap)):
             pass
 
 

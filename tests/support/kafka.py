@@ -9,6 +9,7 @@ from rollstream.log.broker import embedded_broker
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import create_topics
+from rollstream.schemas.recipe.services import KafkaSettings
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def broker_in_background(folder):
 
 @asynccontextmanager
 async def open_log(recipe):
-    cluster = Cluster(recipe.kafka.bootstrap)
+    cluster = Cluster.of(KafkaSettings(), recipe.kafka.bootstrap)
     await create_topics(cluster, recipe)
     async with RunLog.open(recipe.run.name, cluster) as log:
         yield log

@@ -8,6 +8,7 @@ import openai
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog
+from rollstream.schemas.recipe.services import KafkaSettings
 from tests.support.cli import in_background, rollstream, wait_until
 from tests.support.kafka import records
 
@@ -50,7 +51,8 @@ class OnlineRun:
     def on_log(self, read):
         async def opened():
             status = self.status()
-            async with RunLog.open(status["name"], Cluster(status["bootstrap"])) as log:
+            cluster = Cluster.of(KafkaSettings(), status["bootstrap"])
+            async with RunLog.open(status["name"], cluster) as log:
                 return await read(log)
 
         return asyncio.run(opened())
