@@ -13,19 +13,12 @@ from rollstream.images.files import MAX_IMAGES, from_data_url, pixels_in, requir
 from rollstream.images.markers import EDGE, marker
 from rollstream.images.vision import Vision
 from rollstream.producers.gateway.chat_request import ChatRequest, Json
-from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects import messages, responses
 from rollstream.producers.gateway.dialects.interface import Dialect
 from rollstream.producers.gateway.dialects.response_items import has_references, resolve_references
 from rollstream.producers.gateway.errors import ApiError, invalid_field
-from rollstream.producers.gateway.exchange import (
-    DocumentExchange,
-    Exchange,
-    PrefilledExchange,
-    one_request_each,
-)
+from rollstream.producers.gateway.exchange import Exchange, begin_exchanges
 from rollstream.producers.gateway.forwarding import forward
-from rollstream.producers.gateway.keys import Identity
 from rollstream.producers.gateway.matching import stored_reply
 from rollstream.producers.gateway.responder import Responder
 from rollstream.producers.gateway.sessions import admit_call, note_overflow
@@ -40,12 +33,11 @@ _ROLE_HEADER, _ROLE_KEY, _ROLE_IN_MODEL = "x-rollstream-role", "rollstream_role"
 
 
 async def complete(dialect: Dialect, http_request: web.Request) -> web.StreamResponse:
-    gateway = http_request.app[GATEWAY]
     body, exchanges = await _begin(dialect, http_request)
     prompts = {}
     for exchange in exchanges:
-        await admit_call(gateway, exchange.session, http_request.headers)
-        if (prompt := await _prompt_for_the_policy(gateway, dialect, exchange)) is None:
+        await admit_call(exchange.gateway, exchange.session, http_request.headers)
+        if (prompt := await _prompt_for_the_policy(dialect, exchange)) is None:
             return await forward(dialect, http_request, body, exchange)
         prompts[exchange] = prompt
     return await Responder(dialect, http_request, prompts).send()
@@ -93,19 +85,7 @@ async def _begin(dialect: Dialect, http_request: web.Request) -> tuple[Json, lis
         await asyncio.to_thread(_resolve_images, request, gateway.chat.vision)
     else:
         _resolve_images(request, gateway.chat.vision)
-    return body, await _exchanges(gateway, identity, request)
-
-
-async def _exchanges(
-    gateway: GatewayContext, identity: Identity, request: ChatRequest
-) -> list[Exchange]:
-    if not request.documents:
-        kind = PrefilledExchange if request.prefilled else Exchange
-        return [await kind.begin(gateway, identity, request)]
-    if gateway.settings.forward and len(request.documents) > 1:
-        raise ApiError(400, "prompt: with gateway.forward, a request has one", param="prompt")
-    requests = await asyncio.to_thread(one_request_each, request, gateway.chat)
-    return [await DocumentExchange.begin(gateway, identity, each) for each in requests]
+    return body, await begin_exchanges(gateway, identity, request)
 
 
 def _without(ignored: list[str], body: Json) -> Json:
@@ -116,21 +96,20 @@ def _without(ignored: list[str], body: Json) -> Json:
     return kept
 
 
-async def _prompt_for_the_policy(
-    gateway: GatewayContext, dialect: Dialect, exchange: Exchange
-) -> Prompt | None:
+async def _prompt_for_the_policy(dialect: Dialect, exchange: Exchange) -> Prompt | None:
     """The prompt, or None if the provider answers: by lot, or since the policy cannot."""
+    gateway, request = exchange.gateway, exchange.request
     provider, forwarded = gateway.settings.forward, exchange.was_forwarded
     if provider and (random.random() >= provider.policy_share if forwarded is None else forwarded):
         return None
-    if provider and exchange.request.hosted_tools:
+    if provider and request.hosted_tools:
         return None
     try:
-        if exchange.request.refusals:
-            raise exchange.request.refusals[0]
+        if request.refusals:
+            raise request.refusals[0]
         prompt = await exchange.prompt()
         context = gateway.context_length
-        require_room(prompt, min(context, exchange.request.max_total_tokens or context))
+        require_room(prompt, min(context, request.max_total_tokens or context))
     except InputError as error:
         if provider:
             return None

@@ -12,7 +12,6 @@ from rollstream.engines.interface import Engine
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.errors import LogDown
 from rollstream.producers.gateway.finalizer import STAGE, Finalizer, record_drop
-from rollstream.producers.gateway.keys import Identity, identify
 from rollstream.producers.gateway.redaction import Redactor
 from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.retry import wait_until
@@ -40,6 +39,8 @@ class GatewayContext:
     """The one that the engine has."""
     unrecorded: Counter[str] = field(default_factory=Counter)
     """Turns that were served and not recorded, by reason."""
+    running: int = 0
+    """How many requests are being served."""
     default_max_calls: int = MAX_CALLS
     began: float = field(default_factory=time.time)
 
@@ -53,15 +54,6 @@ class GatewayContext:
         self._hints: set[str] = set()
         self._reported: Counter[str] = Counter()
         self.background: set[asyncio.Task[None]] = set()
-
-    async def identify(self, key: str, *, needs_log: bool) -> Identity:
-        """Whom a key stands for, as of the log's end: another gateway may have served it before."""
-        try:
-            await self.turn_log.sync()
-        except LogDown:
-            if needs_log or self.settings.when_broker_down == "refuse":
-                raise
-        return identify(self.store, self.admin_digest, key)
 
     async def reach_version(self, version: int) -> None:
         await wait_until(lambda: self.version >= version, 0.02)

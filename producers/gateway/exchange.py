@@ -11,11 +11,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from rollstream.images.markers import EDGE
-from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatRequest
+from rollstream.producers.gateway.chat_request import INSTRUCTIONS, ChatRequest, Json
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.errors import ApiError, LogDown, StoreDown
 from rollstream.producers.gateway.keys import Identity
-from rollstream.producers.gateway.matching import ConversationMatch, require_room_for_role
+from rollstream.producers.gateway.matching import ConversationMatch
 from rollstream.producers.gateway.redaction import RedactionFailed, Redactor
 from rollstream.producers.gateway.untrained import FORWARDED, REDACTED, UNRECORDED
 from rollstream.producers.recorder.fingerprints import (
@@ -45,7 +45,7 @@ class Exchange:
     _earlier: dict[Node, Message]
 
     def __init__(self, gateway: GatewayContext, identity: Identity, request: ChatRequest) -> None:
-        self._gateway, self.request = gateway, request
+        self.gateway, self.request = gateway, request
         self.began = time.time()
         self.attempt: Attempt | None = None
         self._recording: asyncio.Task[None] | None = None
@@ -64,17 +64,23 @@ class Exchange:
             self._unrecorded = "store_false"
             request.notice(UNRECORDED["store_false"])
 
-    @classmethod
-    async def begin(cls, gateway: GatewayContext, identity: Identity, request: ChatRequest) -> Self:
-        exchange = cls(gateway, identity, request)
-        await exchange._recognise()
-        require_room_for_role(request.role, exchange._match.home)
-        return exchange
+    async def begin(self) -> Self:
+        """Finds the earlier turns that the history holds. It comes before all else."""
+        if redactor := self.gateway.redactor:
+            try:
+                await asyncio.to_thread(self._redact_request, redactor)
+            except RedactionFailed as error:
+                self._redaction_failed(error)
+        self._fingerprints = await self._compute(self._make_fingerprints)
+        self._earlier = self.gateway.store.recognise(self._fingerprints)
+        self._match.follow(next(iter(self._earlier), None))
+        self._match.require_room_for_role(self.request.role)
+        return self
 
     def announce(self, notice: str) -> None:
         """Tells the run too, since a stream's headers may have left already."""
         self.request.notice(notice)
-        self._gateway.announce(notice, essential=True)
+        self.gateway.announce(notice, essential=True)
 
     @property
     def was_forwarded(self) -> bool | None:
@@ -89,7 +95,7 @@ class Exchange:
 
     async def images_in(self, prompt: Prompt) -> tuple[bytes, ...]:
         """The prompt's images. Those of a history that the gateway keeps come from the store."""
-        own, vision = self.request.images, self._gateway.chat.vision
+        own, vision = self.request.images, self.gateway.chat.vision
         if not (vision and prompt.images):
             return ()
         digests = [each.digest for each in prompt.images]
@@ -101,7 +107,7 @@ class Exchange:
         """Returns once the turn is on the log, or counted as unrecorded. Raises LogDown."""
         if cause := FORWARDED if fields.get("forwarded") else fields.get("untrained"):
             self.announce(cause)
-        self._recording = self._gateway.in_background(self._record(reply, sampled, fields))
+        self._recording = self.gateway.in_background(self._record(reply, sampled, fields))
         await asyncio.shield(self._recording)
 
     async def mark_undelivered(self) -> None:
@@ -109,14 +115,14 @@ class Exchange:
         if self._recording:
             await asyncio.wait([self._recording])
         with suppress(LogDown):
-            await self._gateway.turn_log.sync()
+            await self.gateway.turn_log.sync()
             first, home = self._first_choice, self._match.home
             name = first.turn.conversation if first else home.id if home else ""
-            if held := self._gateway.store.conversations.get(name):
-                await self._gateway.finalizer.mark(held, "undelivered", attempt=self.attempt)
+            if held := self.gateway.store.conversations.get(name):
+                await self.gateway.finalizer.mark(held, "undelivered", attempt=self.attempt)
 
     async def leave_unrecorded(self, reason: str) -> None:
-        gateway, caller = self._gateway, self._match.caller
+        gateway, caller = self.gateway, self._match.caller
         gateway.unrecorded[reason] += 1
         user = None if reason == "forgotten" else caller.user
         if reason == "store_false":
@@ -127,23 +133,13 @@ class Exchange:
         with suppress(LogDown):
             await gateway.turn_log.append(note)
 
-    async def _recognise(self) -> None:
-        if redactor := self._gateway.redactor:
-            try:
-                await asyncio.to_thread(self._redact_request, redactor)
-            except RedactionFailed as error:
-                self._redaction_failed(error)
-        self._fingerprints = await self._compute(self._make_fingerprints)
-        self._earlier = self._gateway.store.recognise(self._fingerprints)
-        self._match.follow(next(iter(self._earlier), None))
-
     def _make_fingerprints(self) -> Fingerprints:
         return Fingerprints(self._match.scope, self._messages)
 
     def _make_prompt(self) -> Prompt:
-        chat = self._gateway.chat
+        chat = self.gateway.chat
         text = chat.render(self._messages, self._tools, self._variables)
-        return exact_prompt(chat, text, self._earlier, self._gateway.context_length)
+        return exact_prompt(chat, text, self._earlier, self.gateway.context_length)
 
     def _redact_request(self, redactor: Redactor) -> None:
         """Redacts before the model sees it, since the record must hold exactly what it saw."""
@@ -151,10 +147,8 @@ class Exchange:
         self._tools, self._variables = redactor.within([self._tools, self._variables])
         self._messages = messages
 
-    async def _record(
-        self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
-    ) -> None:
-        gateway = self._gateway
+    async def _record(self, reply: Message, sampled: Sampled | None, fields: Json) -> None:
+        gateway = self.gateway
         if gateway.chat.vision:  # a kept history would bring it back as an image
             reply = reply | {"content": reply["content"].replace(EDGE, "")}
         try:
@@ -179,9 +173,7 @@ class Exchange:
         if self._unrecorded:
             await self.leave_unrecorded(self._unrecorded)
 
-    async def _append(
-        self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
-    ) -> None:
+    async def _append(self, reply: Message, sampled: Sampled | None, fields: Json) -> None:
         caller = self._match.caller
         if self._first_choice is None:
             await self._store_images()
@@ -200,12 +192,12 @@ class Exchange:
         else:
             candidates, place = [], self._match.new_conversation()
         node = record_turn(self._messages, self._tools, sampled, candidates, **fields, **place)
-        await self._gateway.turn_log.append(node.turn)
+        await self.gateway.turn_log.append(node.turn)
         self._first_choice = first or node
 
     async def _store_images(self) -> None:
         """Stores the images as late as can be, since `forget` finds none of an unrecorded turn."""
-        gateway = self._gateway
+        gateway = self.gateway
         if not (gateway.chat.vision and self.request.images):
             return
         await gateway.turn_log.sync()
@@ -218,7 +210,7 @@ class Exchange:
 
     def _redaction_failed(self, error: RedactionFailed) -> None:
         self._unrecorded = "redaction_failed"
-        self._gateway.announce(f"{error}, so turns are served and not recorded")
+        self.gateway.announce(f"{error}, so turns are served and not recorded")
         self.request.notice("the redaction hook failed, so this turn is not recorded")
 
     async def _compute(self, work: Callable[[], T]) -> T:
@@ -235,18 +227,16 @@ class PrefilledExchange(Exchange):
 
     def _make_fingerprints(self) -> Fingerprints:
         *self._messages, begun = self._messages
-        self._begun = _with_open_reasoning(self._gateway.chat, begun)
+        self._begun = _with_open_reasoning(self.gateway.chat, begun)
         return PrefilledFingerprints(self._match.scope, self._messages, self._begun)
 
     def _make_prompt(self) -> Prompt:
-        chat, begun = self._gateway.chat, self._begun
+        chat, begun = self.gateway.chat, self._begun
         text = chat.render_begun(self._messages, begun, self._tools, self._variables)
-        prompt = exact_prompt(chat, text, self._earlier, self._gateway.context_length)
+        prompt = exact_prompt(chat, text, self._earlier, self.gateway.context_length)
         return replace(prompt, within="answer" if begun["content"] else "reasoning")
 
-    async def _record(
-        self, reply: Message, sampled: Sampled | None, fields: dict[str, Any]
-    ) -> None:
+    async def _record(self, reply: Message, sampled: Sampled | None, fields: Json) -> None:
         whole = dict(reply)
         for field in self._begun.keys() & {"content", "reasoning_content"}:
             whole[field] = self._begun[field] + reply.get(field, "")
@@ -263,20 +253,6 @@ def _with_open_reasoning(chat: Chat, begun: Message) -> Message:
     return begun
 
 
-def one_request_each(request: ChatRequest, chat: Chat) -> list[ChatRequest]:
-    """A request for each document, with shared notices. `documents` is all text afterwards."""
-    requests = []
-    for number, given in enumerate(request.documents):
-        tokens = None if isinstance(given, str) else given
-        if tokens and max(tokens) >= chat.vocab_size:
-            problem = f"prompt: {max(tokens)} is outside the vocabulary of {chat.vocab_size} tokens"
-            raise ApiError(400, problem, param="prompt")
-        request.documents[number] = text = given if isinstance(given, str) else chat.decode(given)
-        message = {"role": "user", "content": text.replace(EDGE, "")}
-        requests.append(replace(request, messages=[message], prompt_tokens=tokens))
-    return requests
-
-
 class DocumentExchange(Exchange):
     """An exchange that continues a text to which no template applies.
 
@@ -287,16 +263,16 @@ class DocumentExchange(Exchange):
 
     def _make_fingerprints(self) -> Fingerprints:
         self._text = self._messages[0]["content"]
-        is_known = self._gateway.store.has_fingerprint
+        is_known = self.gateway.store.has_fingerprint
         return DocumentFingerprints(self._match.scope, self._text, is_known)
 
     def _make_prompt(self) -> Prompt:
-        chat, given = self._gateway.chat, self.request.prompt_tokens
+        chat, given = self.gateway.chat, self.request.prompt_tokens
         # Ids stand as they are, unless the redaction hook has changed what they spell.
         if given and self._text == self.request.messages[0]["content"]:
             prompt = Prompt(self._text, np.array(given, np.int32), within="document")
         else:
-            prompt = document_prompt(chat, self._text, self._earlier, self._gateway.context_length)
+            prompt = document_prompt(chat, self._text, self._earlier, self.gateway.context_length)
         if not len(prompt.tokens):
             raise ApiError(400, "prompt: it is empty", param="prompt")
         if chat.vision and np.isin(prompt.tokens, list(chat.vision.reserved)).any():
@@ -312,3 +288,30 @@ class DocumentExchange(Exchange):
             return self._messages
         rest = self._text[len(known) :]
         return [*before, {"role": "user", "content": rest}] if rest else before
+
+
+async def begin_exchanges(
+    gateway: GatewayContext, identity: Identity, request: ChatRequest
+) -> list[Exchange]:
+    """The request's exchange, or one for each of its documents."""
+    if not request.documents:
+        kind = PrefilledExchange if request.prefilled else Exchange
+        return [await kind(gateway, identity, request).begin()]
+    if gateway.settings.forward and len(request.documents) > 1:
+        raise ApiError(400, "prompt: with gateway.forward, a request has one", param="prompt")
+    requests = await asyncio.to_thread(_one_request_each, request, gateway.chat)
+    return [await DocumentExchange(gateway, identity, each).begin() for each in requests]
+
+
+def _one_request_each(request: ChatRequest, chat: Chat) -> list[ChatRequest]:
+    """A request for each document, with shared notices. `documents` is all text afterwards."""
+    requests = []
+    for number, given in enumerate(request.documents):
+        tokens = None if isinstance(given, str) else given
+        if tokens and max(tokens) >= chat.vocab_size:
+            problem = f"prompt: {max(tokens)} is outside the vocabulary of {chat.vocab_size} tokens"
+            raise ApiError(400, problem, param="prompt")
+        request.documents[number] = text = given if isinstance(given, str) else chat.decode(given)
+        message = {"role": "user", "content": text.replace(EDGE, "")}
+        requests.append(replace(request, messages=[message], prompt_tokens=tokens))
+    return requests

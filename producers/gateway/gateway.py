@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -138,9 +138,7 @@ async def follow_versions(gateway: GatewayContext, log: RunLog, settled: asyncio
 async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) -> AsyncIterator[str]:
     """Serves the gateway's routes, and yields its URL."""
     settings = gateway.settings
-    app = web.Application(
-        middlewares=[_Middleware(gateway).handle], client_max_size=int(settings.max_body_mb * 1e6)
-    )
+    app = web.Application(middlewares=[_guard], client_max_size=int(settings.max_body_mb * 1e6))
     app[GATEWAY] = gateway
     if task_queue:
         app[rl_routes.TASK_QUEUE] = task_queue
@@ -152,17 +150,15 @@ async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) ->
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_DRAIN_SECONDS
     )
-    async with http_session(trust_env=True) as provider:
-        app[PROVIDER] = provider
+    async with AsyncExitStack() as stack:
+        app[PROVIDER] = await stack.enter_async_context(http_session(trust_env=True))
         await runner.setup()
+        stack.push_async_callback(runner.cleanup)
         try:
-            try:
-                await web.TCPSite(runner, settings.host, settings.port, backlog=2048).start()
-            except OSError as error:
-                raise cannot_listen(settings.host, settings.port, error) from None
-            yield settings.model_copy(update={"port": runner.addresses[0][1]}).address
-        finally:
-            await runner.cleanup()
+            await web.TCPSite(runner, settings.host, settings.port, backlog=2048).start()
+        except OSError as error:
+            raise cannot_listen(settings.host, settings.port, error) from None
+        yield settings.model_copy(update={"port": runner.addresses[0][1]}).address
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
@@ -197,32 +193,26 @@ async def _health(request: web.Request) -> web.Response:
     return json_response({"status": status, "workers": 1} | state, 503 if refusing else 200)
 
 
-class _Middleware:
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Limits how many requests run at once, and gives each error its API's shape."""
-
-    def __init__(self, gateway: GatewayContext) -> None:
-        self._limit = gateway.settings.max_concurrent
-        self._running = 0
-
-    @web.middleware
-    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._running += 1
-        try:
-            if self._running > self._limit and handler is not _health:
-                problem = f"over gateway.max_concurrent ({self._limit}) requests are running"
-                raise ApiError(429, problem, code="rate_limit_exceeded")
-            return await handler(request)
-        except InputError as error:
-            return _refusal(request, as_api_error(error))
-        except web.HTTPException as error:
-            problem = f"{error.reason}: {request.method} {one_line(request.path, 200)}"
-            return _refusal(request, ApiError(error.status, problem))
-        except Exception:
-            logging.getLogger("gateway").exception("a request failed")
-            problem = "the gateway has a fault: its log has the cause"
-            return _refusal(request, ApiError(500, problem))
-        finally:
-            self._running -= 1
+    gateway = request.app[GATEWAY]
+    gateway.running += 1
+    try:
+        if gateway.running > (limit := gateway.settings.max_concurrent) and handler is not _health:
+            problem = f"over gateway.max_concurrent ({limit}) requests are running"
+            raise ApiError(429, problem, code="rate_limit_exceeded")
+        return await handler(request)
+    except InputError as error:
+        return _refusal(request, as_api_error(error))
+    except web.HTTPException as error:
+        problem = f"{error.reason}: {request.method} {one_line(request.path, 200)}"
+        return _refusal(request, ApiError(error.status, problem))
+    except Exception:
+        logging.getLogger("gateway").exception("a request failed")
+        return _refusal(request, ApiError(500, "the gateway has a fault: its log has the cause"))
+    finally:
+        gateway.running -= 1
 
 
 def _refusal(request: web.Request, error: ApiError) -> web.Response:

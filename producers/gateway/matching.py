@@ -70,6 +70,13 @@ class ConversationMatch:
         if recognised and not (self.session or self.caller.name):
             self.home = self._store.by_turn.get(recognised.turn.id, self.home)
 
+    def require_room_for_role(self, role: str | None) -> None:
+        if role and self.home:
+            others = {node.turn.role for node in self.home.nodes} - {None, role}
+            if len(others) >= MAX_ROLES:
+                problem = f"a conversation has at most {MAX_ROLES} roles, and {role!r} is one more"
+                raise ApiError(400, problem, code="invalid_role")
+
     def open_home(self) -> Conversation | None:
         """The conversation to add to, unless it is too old or too long: none is held for ever."""
         if self.session:
@@ -117,11 +124,3 @@ def _holder_of_previous(
         return home
     problem = f"no response has the id {id!r} under this key and user: it may have expired"
     raise ApiError(400, problem, code="previous_response_not_found", param="previous_response_id")
-
-
-def require_room_for_role(role: str | None, conversation: Conversation | None) -> None:
-    if role and conversation:
-        others = {node.turn.role for node in conversation.nodes} - {None, role}
-        if len(others) >= MAX_ROLES:
-            problem = f"a conversation has at most {MAX_ROLES} roles, and {role!r} is one more"
-            raise ApiError(400, problem, code="invalid_role")

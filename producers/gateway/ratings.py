@@ -100,10 +100,7 @@ def find_turn(store: ConversationStore, identity: Identity, target: Target) -> N
 
 
 async def rate(
-    turn_log: TurnLog,
-    identity: Identity,
-    body: RatingBody,
-    announce: Notify = lambda notice: None,
+    turn_log: TurnLog, identity: Identity, body: RatingBody, announce: Notify = lambda _: None
 ) -> dict[str, str]:
     """Returns once the rating is on the log and sure to count."""
     node = find_turn(turn_log.store, identity, body)
@@ -179,8 +176,8 @@ def _rewards(body: RatingBody, nodes: list[Node]) -> dict[str, Any]:
 
 
 def _still_unrated(conversation: Conversation, nodes: list[Node]) -> str | None:
-    if _roles_of(nodes) and (
-        waiting := compute_returns(nodes, conversation.all_ratings, 1).unrewarded
-    ):
+    if not _roles_of(nodes):
+        return None
+    if waiting := compute_returns(nodes, conversation.all_ratings, 1).unrewarded:
         return f"nothing has rated {unrewarded_in_words(waiting)} yet: unrated, it is not trained"
     return None

@@ -54,10 +54,8 @@ class Redactor:
         try:
             redacted = self._function(text)
         except Exception as error:
-            # Its message may quote the text.
-            raise RedactionFailed(
-                f"gateway.redact raised {describe(error, quoting=False)}"
-            ) from None
+            cause = describe(error, quoting=False)  # its message may quote the text
+            raise RedactionFailed(f"gateway.redact raised {cause}") from None
         if not isinstance(redacted, str):
             raise RedactionFailed(f"gateway.redact returned {type(redacted).__name__}, not text")
         return redacted

@@ -47,7 +47,7 @@ class Responder:
         id = dialect.id_prefix + secrets.token_hex(16)
         for number, (exchange, prompt) in enumerate(prompts.items()):
             own = f"{id}-{number}" if number else id
-            self._samplers.append(Sampler(self._gateway, exchange, prompt, own))
+            self._samplers.append(Sampler(exchange, prompt, own))
             exchange.attempt = self._attempt(exchange, prompt, own)
         prompt_tokens = sum(len(each.tokens) for each in prompts.values())
         self._writer = dialect.writer(self._request, id, prompt_tokens)

@@ -63,20 +63,17 @@ async def start_session(request: web.Request) -> web.Response:
     if body.group is not None and body.group_size is not None:
         slot = Slot(group=body.group, group_size=body.group_size, slot=body.slot, floor=body.floor)
     await gateway.reach_version(body.min_version)
-    response = json_response(
-        await sessions.start_session(gateway, body.task_id, body.api_key, slot)
-    )
+    session = await sessions.start_session(gateway, body.task_id, body.api_key, slot)
+    response = json_response(session)
     response.headers["x-rollstream-gateway"] = gateway.turn_log.writer
     return response
 
 
 async def set_reward(request: web.Request) -> web.Response:
-    identity = await identity_of(request)
+    gateway, identity = request.app[GATEWAY], await identity_of(request)
     body = await _read(request, ratings.RatingBody)
-    gateway = request.app[GATEWAY]
-    return json_response(
-        await ratings.rate(gateway.turn_log, identity, body, gateway.announce_hint)
-    )
+    answer = await ratings.rate(gateway.turn_log, identity, body, gateway.announce_hint)
+    return json_response(answer)
 
 
 async def end_session(request: web.Request) -> web.Response:

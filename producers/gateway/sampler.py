@@ -4,12 +4,10 @@ import asyncio
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from rollstream.concurrency import gather_or_cancel
 from rollstream.engines.interface import Generation, Sampling
 from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest
-from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.producers.gateway.exchange import Exchange
 from rollstream.producers.gateway.logprobs import TextScorer
@@ -27,25 +25,18 @@ OnPieces = Callable[[int, list[Piece]], None]
 _LOWEST_TEMPERATURE = 1e-4
 
 
-class Limit(NamedTuple):
-    tokens: int
-    name: str
-
-
 class Sampler:
     """Samples and records all choices for one prompt."""
 
-    def __init__(
-        self, gateway: GatewayContext, exchange: Exchange, prompt: Prompt, id: str
-    ) -> None:
-        self._gateway, self._exchange, self._prompt, self._id = gateway, exchange, prompt, id
-        self._request = request = exchange.request
-        self._tools = [] if request.tool_choice == "none" else request.tools
+    def __init__(self, exchange: Exchange, prompt: Prompt, id: str) -> None:
+        self._exchange, self._prompt, self._id = exchange, prompt, id
+        self._gateway, self._request = exchange.gateway, exchange.request
+        self._tools = [] if self._request.tool_choice == "none" else self._request.tools
         if self._tools:
-            gateway.chat.require_tools()
-        self._limit = self._reply_limit()
-        sampling, grammar = self._choose_sampling(), self._grammar(self._limit.tokens)
-        self._sampling = replace(sampling, grammar=grammar, top_logprobs=request.top_logprobs)
+            self._gateway.chat.require_tools()
+        self._limit, self._limited_by = self._reply_limit()
+        sampling, grammar = self._choose_sampling(), self._grammar()
+        self._sampling = replace(sampling, grammar=grammar, top_logprobs=self._request.top_logprobs)
 
     async def replies(self, on_pieces: OnPieces = lambda *_: None) -> list[ChatReply]:
         """Returns once every choice is recorded. `on_pieces` is called for each token."""
@@ -93,37 +84,37 @@ class Sampler:
         tokens = sum(len(segment.tokens) for segment in generation.segments)
         if generation.finish == "length" and not reader.stop_string:
             # An engine may have less room than the model has.
-            cause = self._limit.name if tokens >= self._limit.tokens else "the engine's context"
+            cause = self._limited_by if tokens >= self._limit else "the engine's context"
             self._exchange.announce(f"a reply was cut at {cause}")
         stop = reader.stop_string
         finish: TurnFinish = "stop_string" if stop else generation.finish
         return ChatReply(scorer.pieces, finish, stop, tokens, reader.reasoning_tokens), generation
 
-    def _reply_limit(self) -> Limit:
-        """The tightest limit on the reply. Of equal ones, the one that is hardest to raise."""
+    def _reply_limit(self) -> tuple[int, str]:
+        """The tightest limit on the reply, and its name. Of equal ones, the hardest to raise."""
         gateway, request, used = self._gateway, self._request, len(self._prompt.tokens)
         most, context = gateway.recipe.rollout.max_new_tokens, gateway.context_length
         limits = [
-            Limit(context - used, f"the end of the model's context ({context} tokens)"),
-            Limit(most, f"rollout.max_new_tokens ({most})"),
+            (context - used, f"the end of the model's context ({context} tokens)"),
+            (most, f"rollout.max_new_tokens ({most})"),
         ]
         if total := request.max_total_tokens:
             environment = gateway.recipe.environment
             ours = environment and environment.max_tokens == total
             name = f"environment.max_tokens ({total})" if ours else "the request's max_total_tokens"
-            limits.append(Limit(total - used, name))
+            limits.append((total - used, name))
         if request.max_tokens:
-            limits.append(Limit(request.max_tokens, "the request's own limit, such as max_tokens"))
+            limits.append((request.max_tokens, "the request's own limit, such as max_tokens"))
             if request.max_tokens > most:
                 request.notice(f"rollout.max_new_tokens limits a reply to {most} tokens")
-        return min(limits, key=lambda limit: limit.tokens)
+        return min(limits, key=lambda limit: limit[0])
 
     def _choose_sampling(self) -> Sampling:
         """The recipe's settings in a task's rollout. Elsewhere they are the request's defaults."""
         gateway, request, session = self._gateway, self._request, self._exchange.session
         rollout = gateway.recipe.rollout
         recipes = Sampling(
-            max_new_tokens=self._limit.tokens,
+            max_new_tokens=self._limit,
             temperature=gateway.settings.temperature or rollout.temperature,
             top_p=rollout.top_p,
             top_k=rollout.top_k,
@@ -169,7 +160,7 @@ class Sampler:
                 notice = f"in a task's rollout, a request's {name} is passed over: {reason}"
                 self._request.notice(notice)
 
-    def _grammar(self, limit: int) -> str | None:
+    def _grammar(self) -> str | None:
         request, required = self._request, self._request.tool_choice == "required"
         if request.schema is None and not required:
             if any(tool["function"].get("strict") for tool in self._tools):
@@ -179,7 +170,7 @@ class Sampler:
         tools = [t for t in self._tools if allowed is None or t["function"]["name"] in allowed]
         schema = None if required else request.schema
         chat, prompt, parallel = self._gateway.chat, self._prompt.text, request.parallel_calls
-        return reply_grammar(chat, prompt, schema, tools, parallel, limit, request.notice)
+        return reply_grammar(chat, prompt, schema, tools, parallel, self._limit, request.notice)
 
 
 def reader_for(

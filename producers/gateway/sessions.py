@@ -38,9 +38,7 @@ async def start_session(
     key = wanted_key if known and wanted_key else new_key()
 
     names = (f"{task_id}-{number}" for number in itertools.count())
-    name = next(
-        each for each in names if each not in store.by_name and each not in gateway.starting
-    )
+    name = next(n for n in names if n not in store.by_name and n not in gateway.starting)
     session = Session(
         conversation=f"conv-{secrets.token_hex(8)}",
         caller=Caller(owner=digest_of(key), name=name),
@@ -82,9 +80,8 @@ async def admit_call(
     # An environment ends its own episodes, at environment.max_turns.
     if not (session and session.is_task and agent) or gateway.recipe.environment:
         return
-    limit = agent.max_calls or gateway.default_max_calls * max(
-        1, count_in(headers, ATTEMPTS_HEADER)
-    )
+    attempts = max(1, count_in(headers, ATTEMPTS_HEADER))
+    limit = agent.max_calls or gateway.default_max_calls * attempts
     # The log lacks the calls that are under way, and this gateway those that others served.
     session.calls_seen = max(session.calls_seen, len(session.attempts)) + 1
     if session.calls_seen <= limit and session.limited_at is None:
@@ -119,26 +116,25 @@ class TaskQueue:
     def __init__(self, gateway: GatewayContext) -> None:
         self._gateway = gateway
         self._waiting: deque[tuple[Claim, int]] = deque()
-        self._claims: list[Claim] = []
         self._arrived = asyncio.Event()
 
     async def follow(self, log: RunLog) -> NoReturn:
         self._waiting.clear()
-        self._claims.clear()
+        claims: list[Claim] = []
         floor = 0
         async with Inbox.open(log) as inbox:
             while True:
                 for claim in sorted(await inbox.poll(), key=lambda claim: claim.ticket.number):
                     floor = max(floor, claim.ticket.floor)
-                    self._claims.append(claim)
+                    claims.append(claim)
                     self._waiting += [(claim, slot) for slot in claim.slots]
                     self._arrived.set()
                 self._waiting = deque(w for w in self._waiting if w[0].ticket.number >= floor)
-                for claim in list(self._claims):
+                for claim in list(claims):
                     begun = all(self._begun(claim, slot) for slot in claim.slots)
                     if begun or claim.ticket.number < floor:
                         inbox.finish(claim)
-                        self._claims.remove(claim)
+                        claims.remove(claim)
 
     async def next_task(self, seconds: float) -> dict[str, Any]:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
@@ -11,8 +12,8 @@ from pydantic_core import from_json, to_json
 from rollstream.producers.gateway.chat_request import Json
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects.interface import Event
-from rollstream.producers.gateway.errors import ApiError
-from rollstream.producers.gateway.keys import Identity
+from rollstream.producers.gateway.errors import ApiError, LogDown
+from rollstream.producers.gateway.keys import Identity, identify
 from rollstream.schemas.user_input import one_line
 from rollstream.text.tool_calls import MAX_JSON_DEPTH
 
@@ -24,17 +25,20 @@ _BODY_SECONDS = 60
 
 
 async def identity_of(request: web.Request, *, needs_log: bool = True) -> Identity:
+    """Whom the key stands for, as of the log's end: another gateway may have served it before."""
+    gateway = request.app[GATEWAY]
+    try:
+        await gateway.turn_log.sync()
+    except LogDown:
+        if needs_log or gateway.settings.when_broker_down == "refuse":
+            raise
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     bearer = bearer.strip() if scheme.lower() == "bearer" else ""
     api_key = request.headers.get("x-api-key", "")
-    gateway = request.app[GATEWAY]
-    try:
-        return await gateway.identify(bearer or api_key, needs_log=needs_log)
-    except ApiError as error:
-        # Anthropic's SDK sends both if its environment holds a token as well.
-        if error.status == 401 and bearer and api_key:
-            return await gateway.identify(api_key, needs_log=needs_log)
-        raise
+    if bearer and api_key:  # Anthropic's SDK sends both if its environment holds a token as well
+        with suppress(ApiError):
+            return identify(gateway.store, gateway.admin_digest, bearer)
+    return identify(gateway.store, gateway.admin_digest, api_key or bearer)
 
 
 async def json_body(request: web.Request, status: int = 400) -> Json:
@@ -58,8 +62,7 @@ async def json_body(request: web.Request, status: int = 400) -> Json:
         raise ApiError(status, f"the body is not valid JSON: {one_line(error)}") from None
     if not isinstance(fields, dict):
         raise ApiError(status, "the body must be a JSON object")
-    if problem := _too_complex(fields):
-        raise ApiError(status, f"the body {problem}")
+    _require_simple(fields, status)
     return fields
 
 
@@ -79,13 +82,13 @@ def encode_event(event: Event) -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + line
 
 
-def _too_complex(fields: Json) -> str | None:
+def _require_simple(fields: Json, status: int) -> None:
     level: list[Any] = [fields]
     count = 0
     for _ in range(MAX_JSON_DEPTH):
         if (count := count + sum(map(len, level))) > _MAX_VALUES:
-            return f"holds over {_MAX_VALUES:,} values"
+            raise ApiError(status, f"the body holds over {_MAX_VALUES:,} values")
         values = (v for each in level for v in (each.values() if isinstance(each, dict) else each))
         if not (level := [value for value in values if isinstance(value, dict | list)]):
-            return None
-    return f"is nested over {MAX_JSON_DEPTH} levels deep"
+            return
+    raise ApiError(status, f"the body is nested over {MAX_JSON_DEPTH} levels deep")

@@ -51,14 +51,10 @@ class TurnLog:
 class KafkaTurnLog(TurnLog):
     """The run's log. Each read and write has `gateway.log_timeout` to end."""
 
-    def __init__(
-        self, log: RunLog, settings: GatewaySettings, readers: dict[Topic, Reader]
-    ) -> None:
+    def __init__(self, log: RunLog, settings: GatewaySettings) -> None:
         super().__init__()
-        self._log = log
-        self._settings = settings
-        self._readers = readers
-        self._applied = {topic: reader.positions[0] for topic, reader in readers.items()}
+        self._log, self._settings = log, settings
+        self._applied: dict[Topic, int] = {}
         self._moved = asyncio.Event()
         self._wanted = asyncio.Event()
         self._next_sync = asyncio.Event()
@@ -70,12 +66,12 @@ class KafkaTurnLog(TurnLog):
             log.reader(Topic.TURNS, {0: await open_conversations_from(log)}) as turns,
             log.reader(Topic.KEYS, {0: 0}) as keys,
         ):
-            turn_log = cls(log, settings, {Topic.TURNS: turns, Topic.KEYS: keys})
-            for topic, reader in turn_log._readers.items():
+            turn_log, readers = cls(log, settings), {Topic.TURNS: turns, Topic.KEYS: keys}
+            for topic, reader in readers.items():
                 async for entry in reader.until(await log.ends(topic)):
                     turn_log.store.apply(entry.record, entry.span.first)
                 turn_log._applied[topic] = reader.positions[0]
-            following = (partial(turn_log._follow, topic) for topic in _FOLLOWED)
+            following = (partial(turn_log._follow, topic, readers[topic]) for topic in _FOLLOWED)
             async with background_tasks(*following, turn_log._serve_syncs):
                 yield turn_log
 
@@ -116,8 +112,7 @@ class KafkaTurnLog(TurnLog):
             self.down = False
             served.set()
 
-    async def _follow(self, topic: Topic) -> NoReturn:
-        reader = self._readers[topic]
+    async def _follow(self, topic: Topic, reader: Reader) -> NoReturn:
         while True:
             for entry in await reader.poll(1.0):
                 self.store.apply(entry.record, entry.span.first)

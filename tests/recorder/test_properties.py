@@ -84,10 +84,8 @@ async def converse(chat, turns):
         variables = {"enable_thinking": turn["thinking"]}
         request = ChatRequest("m", history, TOOLS, name="c", variables=variables, stop=turn["stop"])
         request.max_tokens = turn["max_tokens"]
-        exchange = await Exchange.begin(context, caller, request)
-        (reply,) = await Sampler(
-            context, exchange, await exchange.prompt(), f"id{number}"
-        ).replies()
+        exchange = await Exchange(context, caller, request).begin()
+        (reply,) = await Sampler(exchange, await exchange.prompt(), f"id{number}").replies()
         rendered.append(chat.render(history, TOOLS, variables))
         replies.append(as_message(reply.pieces))
         assert turn_log.store.node(f"id{number}").messages() == [*history, replies[-1]]

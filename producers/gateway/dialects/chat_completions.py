@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -12,21 +11,19 @@ from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest, Js
 from rollstream.producers.gateway.dialects.interface import Dialect, Event
 from rollstream.producers.gateway.dialects.openai_common import (
     ChoicesBody,
+    ChoicesWriter,
     ContentPart,
     Format,
     ToolsBody,
     assemble_choices,
-    closing_chunks,
     custom_input,
     ends_a_choice,
     logprobs_in,
     openai_error,
     read_choice,
     text_of,
-    usage_of,
 )
 from rollstream.producers.gateway.dialects.reading import MAX_MESSAGES, Shape
-from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message
 from rollstream.text.reply_parser import Piece, Reasoning
 from rollstream.text.reply_reader import as_message
@@ -76,7 +73,6 @@ def _read(fields: Json) -> ChatRequest:
     request = body.begin_request()
     body.read_shared(request, body.response_format, bool(body.logprobs))
     read_choice(request, body.tool_choice)
-    body.read_choices(request)
     request.set_effort(body.reasoning_effort)
     if set(body.modalities or ()) - {"text"}:
         request.refuse("modalities", "only text is supported")
@@ -109,11 +105,11 @@ def _message(request: ChatRequest, given: _ChatMessage) -> Message:
     return message | {key: value for key, value in further.items() if value}
 
 
-class _ChatWriter:
+class _ChatWriter(ChoicesWriter):
+    _chunk_object = "chat.completion.chunk"
+
     def __init__(self, request: ChatRequest, id: str, prompt_tokens: int) -> None:
-        self._request, self._prompt_tokens = request, prompt_tokens
-        self._head = {"id": id, "created": int(time.time()), "model": request.model}
-        self._chunk_head = self._head | {"object": "chat.completion.chunk"}
+        super().__init__(request, id, prompt_tokens)
         self._calls: Counter[int] = Counter()
 
     def opening(self) -> Iterator[Event]:
@@ -139,11 +135,7 @@ class _ChatWriter:
             {"index": index, "delta": {}, "finish_reason": _finish_reason(reply)}
             for index, reply in enumerate(replies)
         ]
-        usage = usage_of(self._prompt_tokens, replies)
-        return closing_chunks(self._request, self._chunk_head, ends, usage)
-
-    def failure(self, error: ApiError) -> Event:
-        return None, openai_error(error)
+        return self._closing(ends, replies)
 
     def whole(self, replies: list[ChatReply]) -> Json:
         choices = []
@@ -154,7 +146,7 @@ class _ChatWriter:
                 message |= {"content": message["content"] or None, "tool_calls": spelled}
             choice = {"index": index, "message": message, "logprobs": self._logprobs(*reply.pieces)}
             choices.append(choice | {"finish_reason": _finish_reason(reply)})
-        usage = usage_of(self._prompt_tokens, replies)
+        usage = self._usage(replies)
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
 
     def _call(self, call: ToolCall) -> Json:
@@ -167,7 +159,7 @@ class _ChatWriter:
         choice = {"index": index, "delta": delta, "finish_reason": None}
         if pieces and (logprobs := self._logprobs(*pieces)):
             choice["logprobs"] = logprobs
-        return None, self._chunk_head | {"choices": [choice]}
+        return None, self._head | {"choices": [choice]}
 
     def _logprobs(self, *pieces: Piece) -> Json | None:
         asked = self._request.top_logprobs is not None

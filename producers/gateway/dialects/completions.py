@@ -1,6 +1,5 @@
 """OpenAI's Completions: a text, or token ids, continued with no chat template."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any
@@ -11,12 +10,11 @@ from rollstream.producers.gateway.chat_request import ChatReply, ChatRequest, Js
 from rollstream.producers.gateway.dialects.interface import Dialect, Event
 from rollstream.producers.gateway.dialects.openai_common import (
     ChoicesBody,
+    ChoicesWriter,
     TopLogprobs,
     assemble_choices,
-    closing_chunks,
     ends_a_choice,
     openai_error,
-    usage_of,
 )
 from rollstream.producers.gateway.dialects.reading import MAX_CHOICES, Whole
 from rollstream.producers.gateway.errors import ApiError
@@ -36,7 +34,6 @@ class _TextBody(ChoicesBody):
 def _read(fields: Json) -> ChatRequest:
     body = _TextBody.model_validate(fields | {"logprobs": _count(fields.get("logprobs"))})
     request = body.begin_request()
-    body.read_choices(request)
     given: Any = body.prompt
     request.documents = [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if len(request.documents) * request.n > MAX_CHOICES:
@@ -44,9 +41,8 @@ def _read(fields: Json) -> ChatRequest:
         raise ApiError(400, problem, param="prompt")
     request.top_logprobs, request.echo["prompt"] = body.logprobs, bool(body.echo)
     if body.echo and body.logprobs is not None:
-        request.refuse(
-            "echo", "the prompt's tokens have no log-probs here: leave out echo or logprobs"
-        )
+        problem = "the prompt's tokens have no log-probs here: leave out echo or logprobs"
+        request.refuse("echo", problem)
     return request
 
 
@@ -55,13 +51,13 @@ def _count(logprobs: object) -> object:
     return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
 
-class _TextWriter:
+class _TextWriter(ChoicesWriter):
     """Writes a response, in which a prompt's choices follow those of the prompt before it."""
 
+    _chunk_object = "text_completion"
+
     def __init__(self, request: ChatRequest, id: str, prompt_tokens: int) -> None:
-        self._request, self._prompt_tokens = request, prompt_tokens
-        self._head = {"id": id, "object": "text_completion", "created": int(time.time())}
-        self._head["model"] = request.model
+        super().__init__(request, id, prompt_tokens)
         self._prompts = [str(each) for each in request.documents for _ in range(request.n)]
         self._offsets = list(map(len, self._prompts))
 
@@ -74,19 +70,14 @@ class _TextWriter:
 
     def closing(self, replies: list[ChatReply]) -> Iterator[Event]:
         ends = [self._choice(index, [], reply) for index, reply in enumerate(replies)]
-        return closing_chunks(
-            self._request, self._head, ends, usage_of(self._prompt_tokens, replies)
-        )
-
-    def failure(self, error: ApiError) -> Event:
-        return None, openai_error(error)
+        return self._closing(ends, replies)
 
     def whole(self, replies: list[ChatReply]) -> Json:
         choices = [self._choice(index, reply.pieces, reply) for index, reply in enumerate(replies)]
         if self._request.echo["prompt"]:
             for choice, prompt in zip(choices, self._prompts, strict=True):
                 choice["text"] = prompt + choice["text"]
-        return self._head | {"choices": choices, "usage": usage_of(self._prompt_tokens, replies)}
+        return self._head | {"choices": choices, "usage": self._usage(replies)}
 
     def _choice(self, index: int, pieces: list[Piece], ended: ChatReply | None = None) -> Json:
         text = "".join(piece.text for piece in pieces if isinstance(piece, Text))

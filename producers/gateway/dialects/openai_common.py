@@ -1,5 +1,6 @@
 """What OpenAI's three APIs share. Each kind of tool is shown to the model as a plain function."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal
 
@@ -143,16 +144,14 @@ def read_choice(request: ChatRequest, choice: str | ToolChoice | None) -> None:
     elif choice == "none":
         request.tool_choice = "none"
     elif isinstance(choice, ToolChoice) and choice.type != "allowed_tools":
-        request.force_tools(_names(request, choice) or [choice.spec.name or choice.type])
+        request.force_tools(_names(request, choice))
         request.parallel_calls = False
     elif isinstance(choice, ToolChoice):
         allowed = choice.allowed_tools or choice
         named = [tool for tool in allowed.tools or () if tool.type not in request.hosted_tools]
         if len(named) > MAX_TOOLS:
             raise ApiError(400, f"tool_choice: it names at most {MAX_TOOLS:,} tools")
-        names = [
-            n for tool in named for n in _names(request, tool) or [tool.spec.name or tool.type]
-        ]
+        names = [name for tool in named for name in _names(request, tool)]
         if allowed.mode == "auto":
             kept = set(names)
             request.tools = [tool for tool in request.tools if tool["function"]["name"] in kept]
@@ -161,13 +160,13 @@ def read_choice(request: ChatRequest, choice: str | ToolChoice | None) -> None:
 
 
 def _names(request: ChatRequest, named: OpenAITool) -> list[str]:
-    """The flat names of the tools that a choice means."""
-    name = named.spec.name or named.type
+    """The flat names of the tools that a choice means, or its own name if it means none."""
+    name, declared = named.spec.name or named.type, request.declared
     if named.type == "namespace":
-        return [flat for flat, tool in request.declared.items() if tool.namespace == name]
-    if (flat := flat_name(named.namespace, name)) in request.declared:
+        return [flat for flat, tool in declared.items() if tool.namespace == name] or [name]
+    if (flat := flat_name(named.namespace, name)) in declared:
         return [flat]
-    return [flat for flat, tool in request.declared.items() if tool.name == name]
+    return [flat for flat, tool in declared.items() if tool.name == name] or [name]
 
 
 class ContentPart(Shape):
@@ -209,7 +208,8 @@ class ChoicesBody(_OpenAIBody):
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
 
-    def read_choices(self, request: ChatRequest) -> None:
+    def begin_request(self) -> ChatRequest:
+        request = super().begin_request()
         request.n, request.seed = self.n or 1, self.seed
         limits = filter(None, (self.max_tokens, self.max_completion_tokens))
         request.max_tokens = min(limits, default=None)
@@ -218,6 +218,7 @@ class ChoicesBody(_OpenAIBody):
         request.frequency_penalty = self.frequency_penalty or 0
         request.presence_penalty = self.presence_penalty or 0
         request.echo["usage_chunk"] = bool((self.stream_options or {}).get("include_usage"))
+        return request
 
 
 class ToolsBody(_OpenAIBody):
@@ -261,20 +262,30 @@ def logprobs_in(*pieces: Piece) -> list[Json]:
     return [entry(e) | {"top_logprobs": list(map(entry, e.top))} for e in logprobs_of(*pieces)]
 
 
-def usage_of(prompt: int, replies: list[ChatReply]) -> Json:
-    sampled = sum(reply.tokens for reply in replies)
-    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
+class ChoicesWriter:
+    """What Chat Completions and Completions write alike."""
 
+    _chunk_object: str
 
-def closing_chunks(
-    request: ChatRequest, head: Json, ends: list[Json], usage: Json
-) -> Iterator[Event]:
-    """Ends a stream. The usage is in the last choice's chunk, or by request in one of its own."""
-    chunks = [head | {"choices": [end]} for end in ends]
-    chunks += [head | {"choices": []}] * request.echo["usage_chunk"]
-    chunks[-1]["usage"] = usage
-    yield from ((None, chunk) for chunk in chunks)
-    yield None, "[DONE]"
+    def __init__(self, request: ChatRequest, id: str, prompt_tokens: int) -> None:
+        self._request, self._prompt_tokens = request, prompt_tokens
+        self._head: Json = {"id": id, "object": self._chunk_object}
+        self._head |= {"created": int(time.time()), "model": request.model}
+
+    def failure(self, error: ApiError) -> Event:
+        return None, openai_error(error)
+
+    def _closing(self, ends: list[Json], replies: list[ChatReply]) -> Iterator[Event]:
+        """Ends a stream. The usage is in the last choice's chunk, or by request in its own."""
+        chunks = [self._head | {"choices": [end]} for end in ends]
+        chunks += [self._head | {"choices": []}] * self._request.echo["usage_chunk"]
+        chunks[-1]["usage"] = self._usage(replies)
+        yield from ((None, chunk) for chunk in chunks)
+        yield None, "[DONE]"
+
+    def _usage(self, replies: list[ChatReply]) -> Json:
+        read, sampled = self._prompt_tokens, sum(reply.tokens for reply in replies)
+        return {"prompt_tokens": read, "completion_tokens": sampled, "total_tokens": read + sampled}
 
 
 def ends_a_choice(chunk: Json) -> bool:

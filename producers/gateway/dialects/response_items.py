@@ -61,12 +61,6 @@ class ResponseItem(Shape):
     tools: Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS)] | None = None
 
 
-def add_tools_of(request: ChatRequest, items: list[ResponseItem]) -> None:
-    for item in items:
-        if item.type in ("additional_tools", "tool_search_output"):
-            add_tools(request, item.tools or ())
-
-
 def as_messages(request: ChatRequest, items: list[ResponseItem]) -> list[Message]:
     """The items as messages. Those of one reply become one message again."""
     messages: list[Message] = []
@@ -92,10 +86,8 @@ def as_messages(request: ChatRequest, items: list[ResponseItem]) -> list[Message
         elif item.type in _CALLS:
             reply().setdefault("tool_calls", []).append(_call(item))
         elif item.type in _RESULTS:
-            call = item.call_id or item.id or ""
-            messages.append(
-                {"role": "tool", "content": _result(request, item), "tool_call_id": call}
-            )
+            result, call = _result(request, item), item.call_id or item.id or ""
+            messages.append({"role": "tool", "content": result, "tool_call_id": call})
         elif item.type != "additional_tools":
             request.refuse_part("input", item.type)
     return messages
@@ -121,9 +113,8 @@ def _result(request: ChatRequest, item: ResponseItem) -> str:
         return item.output or (item.type == "apply_patch_call_output" and item.status) or ""
     if runs := [each.model_dump() for each in item.output if isinstance(each, _ShellOutput)]:
         return json.dumps(runs, ensure_ascii=False)
-    return text_of(
-        request, "input", [each for each in item.output if isinstance(each, ContentPart)]
-    )
+    parts = [each for each in item.output if isinstance(each, ContentPart)]
+    return text_of(request, "input", parts)
 
 
 def call_item(request: ChatRequest, call: ToolCall) -> Json:

@@ -18,6 +18,7 @@ from rollstream.producers.gateway.dialects.interface import (
 from rollstream.producers.gateway.dialects.openai_common import (
     Format,
     ToolsBody,
+    add_tools,
     logprobs_in,
     openai_error,
     read_choice,
@@ -26,7 +27,6 @@ from rollstream.producers.gateway.dialects.reading import MAX_MESSAGES, Shape, T
 from rollstream.producers.gateway.dialects.response_items import (
     RESPONSE_PREFIX,
     ResponseItem,
-    add_tools_of,
     as_messages,
     call_item,
     item_id,
@@ -84,7 +84,9 @@ def _read(fields: Json) -> ChatRequest:
         request.notice("include has no effect here, but for log-probs")
     given = body.input
     items = [ResponseItem(role="user", content=given)] if isinstance(given, str) else given
-    add_tools_of(request, items)
+    for item in items:
+        if item.type in ("additional_tools", "tool_search_output"):
+            add_tools(request, item.tools or ())
     read_choice(request, body.tool_choice)
     request.max_tokens, request.previous = body.max_output_tokens, body.previous_response_id
     if named := body.conversation:
@@ -107,13 +109,8 @@ class _ResponsesWriter(BlockWriter):
         self._request, self._id, self._prompt_tokens = request, id, prompt_tokens
         self._item_ids: list[str] = []
         self._counts: Counter[str] = Counter()
-        head = {
-            "id": id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": request.model,
-        }
-        self._head = request.echo | head | {"error": None, "incomplete_details": None}
+        self._head = request.echo | {"id": id, "object": "response", "created_at": int(time.time())}
+        self._head |= {"model": request.model, "error": None, "incomplete_details": None}
         self._numbers = itertools.count()
 
     def opening(self) -> Iterator[Event]:
