@@ -138,7 +138,7 @@ def _summed(functions: Sequence[Function], scores: list[object]) -> object:
     for number, (function, score) in enumerate(zip(functions, scores, strict=True), start=1):
         if score is NO_OPINION:
             continue
-        name, outcome = getattr(function, "__name__", "function"), returned(score)
+        name, outcome = _name_of(function), returned(score)
         if "error" in outcome:
             raise CallProblem(f"lists {name}, which {outcome['error']}")
         value = outcome["value"]
@@ -270,3 +270,8 @@ def _with_extras(score: object, extras: Mapping[Any, object]) -> dict[str, objec
     numbers = {str(name): as_number(value) for name, value in extras.items()}
     finite = {name: n for name, n in numbers.items() if n is not None and math.isfinite(n)}
     return {**finite, "reward": score}
+
+
+def _name_of(function: Function) -> str:
+    inner = getattr(function, "func", function)  # of a partial
+    return str(getattr(inner, "__name__", type(inner).__name__))

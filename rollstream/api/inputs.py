@@ -12,9 +12,9 @@ from typing import Any
 
 import xxhash
 
+from rollstream.api.saved_functions import save_function
+from rollstream.api.saved_rows import save_rows
 from rollstream.config.loading import Overrides, load_recipe
-from rollstream.config.saved_functions import save_function
-from rollstream.config.saved_rows import save_rows
 from rollstream.config.syntax import MAX_DEPTH
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -71,6 +71,8 @@ def with_saved(value: Any, folder: Path, key: str = "") -> Any:
         }
     if not is_plain and for_any_set(key) in FUNCTION_KEYS:
         return save_function(key, value, folder)
+    if callable(value) and f"{key}.function" in FUNCTION_KEYS:
+        raise InputError(f"{key} is a block: give the function as {key}.function")
     return value
 
 
@@ -78,7 +80,7 @@ def _load(source: RecipeSource, overrides: Overrides, folder: Path) -> Recipe:
     if not isinstance(source, str | os.PathLike | Mapping):
         raise InputError(f"a recipe is a YAML file or a dict, not a {type(source).__name__}")
     name = _UNNAMED if isinstance(source, Mapping) else None
-    source, overrides = with_saved(source, folder), with_saved(overrides, folder)
+    source, overrides = with_saved(source, folder), with_saved(overrides or (), folder)
     recipe = load_recipe(source, overrides, name=name)
     if recipe.run.name == _UNNAMED:
         return load_recipe(source, overrides, name=_name_of(recipe, folder))

@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -68,10 +68,12 @@ class Run:
         self._known: tuple[object, int] | None = None
         """A finished run's version, with the state of its folder when that was read."""
         self._chat: ChatSession | None = None
+        self._chat_source: object = None
         self._chat_version: object = None
         self._chat_lock = threading.Lock()
-        self._loop: BackgroundLoop | None = None
-        self._close_loop: Callable[[], object] = lambda: None
+        self._loops: dict[str, BackgroundLoop] = {}
+        """For what stays open between calls: the chat's model, and the dashboard."""
+        weakref.finalize(self, _close, self._loops).atexit = False  # by then no thread can start
 
     def __repr__(self) -> str:
         if not (folder := self._ref.folder):
@@ -91,11 +93,7 @@ class Run:
     @property
     def recipe(self) -> Recipe:
         """The recipe of its latest start, with every default filled in: `run.recipe.train.lr`."""
-
-        async def logged(run: AttachedRun) -> Recipe:
-            return run.recipe
-
-        return folder.recipe() if (folder := self._ref.folder) else self._ref.ask(logged)
+        return folder.recipe() if (folder := self._ref.folder) else self._ref.ask(_recipe_of)
 
     @property
     def version(self) -> int:
@@ -189,7 +187,7 @@ class Run:
         `compare` names another run, whose curves are laid over this one's.
         """
         other = None if compare is None else open_run(compare, self._ref.bootstrap)._ref.run
-        loop = self._background()
+        loop = self._loop("dashboard")
         loop.stack.enter_context(without_kafka_logs())
         url = loop.enter(serve_in_background(self._ref, other, host, port))
         loop.stack.callback(lambda: self)  # so that the page outlasts the caller's reference
@@ -210,24 +208,31 @@ class Run:
         self,
         messages: str | list[Row],
         *,
-        version: Version = None,
+        version: Version | Literal[0] = None,
         temperature: float | None = None,
     ) -> str:
         """The model's reply to a question, or to a list of messages that ends with the user's.
 
-        `version` is a number or `"best"`, and by default the newest. A `temperature` of 0 is
-        greedy. No call remembers an earlier one. The model stays loaded until `close`.
+        `version` is a number or `"best"`, by default the newest, and 0 is the untrained model. A
+        `temperature` of 0 is greedy. No call remembers another. The model stays until `close`.
         """
         require_temperature(temperature)
         *history, question = _conversation(messages)
+        # Each start over has another model, and version 0 has no files to load.
+        source = len(self._ref.folder.earlier) if self._ref.folder else 0, version == 0
         with self._chat_lock:
-            loop = self._background()
+            if source != self._chat_source:
+                self._chat, self._chat_source = None, source
+                _close(self._loops, "chat")
+            loop = self._loop("chat")
             wanted = version if isinstance(version, int) else (version, self.version)
             if self._chat is None or wanted != self._chat_version:
-                found = wait(find_version(self._ref, version))
-                self._chat = self._chat or loop.enter(open_chat(found.recipe, log_notice))
+                found = None if version == 0 else wait(find_version(self._ref, version))
+                recipe = found.recipe if found else self._ref.ask(_recipe_of)
+                self._chat = self._chat or loop.enter(open_chat(recipe, log_notice))
                 self._chat_version = None  # in case loading is interrupted
-                loop.call(found.load_into(self._chat.policy.engine))
+                if found:
+                    loop.call(found.load_into(self._chat.policy.engine))
                 self._chat_version = wanted
             self._chat.start_over(history)
             return loop.call(self._chat.answer(question["content"], temperature)).text
@@ -374,15 +379,13 @@ class Run:
     def close(self) -> None:
         """Unloads the model of `chat`, and stops the page of `dashboard`. The run is untouched."""
         with self._chat_lock:
-            self._chat = self._loop = None
-            self._close_loop()
+            self._chat = None
+            _close(self._loops)
 
-    def _background(self) -> BackgroundLoop:
-        if self._loop is None:
-            self._loop = BackgroundLoop()
-            self._close_loop = finalizer = weakref.finalize(self, self._loop.close)
-            finalizer.atexit = False  # by then no thread can be started, and the system frees it
-        return self._loop
+    def _loop(self, use: str) -> BackgroundLoop:
+        if use not in self._loops:
+            self._loops[use] = BackgroundLoop()
+        return self._loops[use]
 
     def _command(self, name: str, *words: str) -> str:
         cluster = _flags(bootstrap=self._ref.bootstrap)
@@ -421,3 +424,12 @@ def _flags(**values: object) -> list[str]:
         flag: value for flag, value in flags.items() if value is not None and value is not False
     }
     return [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
+
+
+async def _recipe_of(run: AttachedRun) -> Recipe:
+    return run.recipe
+
+
+def _close(loops: dict[str, BackgroundLoop], only: str | None = None) -> None:
+    for use in [use for use in loops if only in (None, use)]:
+        loops.pop(use).close()

@@ -1,5 +1,6 @@
 """Functions and rows in a dict recipe: how they are saved, and what the run is called."""
 
+import json
 import os
 import random
 import subprocess
@@ -86,6 +87,72 @@ def test_a_script_gives_the_same_run_until_its_code_changes_and_needs_none_of_it
     assert load_function(function, REWARD)({}, [{"content": "4 2"}]) == 104
 
 
+HELPERS = {
+    "mine/__init__.py": "",
+    "mine/scoring.py": "def score():\n    return 1\n",
+    "mine/rewards.py": "from .scoring import score\ndef reward(task, said):\n    return score()\n",
+    "cached.py": "import functools\n@functools.cache\ndef score():\n    return 1\n",
+    "late.py": "def score():\n    return 1\n",
+    "locked.py": "import threading\nLOCK = threading.Lock()\ndef score():\n    with LOCK: return 1\n",
+}
+KINDS = """
+from __future__ import annotations
+import functools, json, typing
+from random import random
+import pydantic, torch
+import cached, locked, mine.rewards
+from rollstream.api.inputs import lasting_recipe
+
+T, WEIGHTS = typing.TypeVar("T"), torch.tensor([1.0])
+
+class Form(pydantic.BaseModel):
+    x: int = pydantic.Field(1, gt=0)
+
+@functools.lru_cache(8)
+def depth(n):
+    return depth(n - 1) if n else 1
+
+def imports_late(task, said):
+    import late
+    return late.score()
+
+def typed(task: Form, said: T):
+    return typing.get_type_hints(typed)["task"]().x
+
+kinds = {
+    "mine/scoring.py": mine.rewards.reward,
+    "cached.py": lambda task, said: cached.score(),
+    "late.py": imports_late,
+    "locked.py": lambda task, said: locked.score(),
+    "gt=0": typed,
+    "[1.0]": lambda task, said: WEIGHTS.item(),
+    "else 1": lambda task, said: depth(3),
+    "< 2": lambda task, said: float(random() < 2),
+}
+given = {"model.path": "a/b", "data.train": [{"prompt": "p"}]}
+saved = {kind: lasting_recipe(given | {"reward.function": each}) for kind, each in kinds.items()}
+print(json.dumps({kind: recipe.reward.function for kind, recipe in saved.items()}))
+"""
+
+
+@pytest.mark.integration
+def test_what_scripts_really_hold_is_saved_stays_the_same_and_shows_an_edit(tmp_path):
+    def run(script, returned):
+        for name, code in HELPERS.items():
+            (tmp_path / name).write_text(code.replace("return 1", f"return {returned}"))
+        (tmp_path / "train.py").write_text(script)
+        return json.loads(subprocess.check_output([sys.executable, "-B", "train.py"]))
+
+    (tmp_path / "mine").mkdir()
+    first = run(KINDS, 1)
+    assert run(KINDS, 1) == first
+    assert [load_function(name, REWARD)({}, []) for name in first.values()] == [1] * 8
+    edited = KINDS
+    for was, now in (("gt=0)", "gt=-1)"), ("([1.0])", "([2.0])"), ("else 1\n", "else 2\n")):
+        edited = edited.replace(was, now)
+    assert [kind for kind, name in run(edited, 2).items() if name == first[kind]] == ["< 2"]
+
+
 def test_only_what_is_learned_changes_the_name_of_a_run():
     def name(*overrides, **blocks):
         return lasting_recipe(given(**blocks), *overrides).run.name
@@ -114,6 +181,17 @@ def test_every_kind_of_table_gives_the_same_rows():
         with passing_recipe(given(each)) as recipe:
             assert rows_of(recipe) == rows
     assert not Path("runs").exists()
+
+
+def test_a_missing_value_is_null_in_every_kind_of_table():
+    import datasets
+    import pandas
+
+    rows = [{"prompt": "a", "n": 1.5, "day": "2026-01-02"}, {"prompt": "b", "n": None, "day": None}]
+    frame = pandas.DataFrame(rows).assign(day=lambda each: pandas.to_datetime(each.day))
+    for each in (frame, datasets.Dataset.from_list(rows).with_format("torch")):
+        with passing_recipe(given(each), None) as recipe:
+            assert rows_of(recipe)[1] == rows[1]
 
 
 def test_images_are_objects_or_paths_from_the_working_folder():
@@ -149,6 +227,8 @@ def holding_a_lock():
         (given([{"prompt": "p", "x": {1}}]), "row 1: the field 'x' cannot travel as JSON"),
         (given([{"prompt": "p" * 5_000_000}]), "row 1: the row is larger than 4 MB"),
         (given({"train": ROWS, "test": ROWS}), "not a dict of .'train', 'test'."),
+        (given(reward=["a:b", print]), "reward.function may be a list of functions"),
+        (given() | {"reward": print}, "give the function as reward.function"),
         (given(print), "data.train takes a path or rows"),
         (given(reward=holding_a_lock()), "reward.function cannot be saved.*It uses `lock`"),
         (given(train={"learning_rate": 1}), "did you mean train.lr"),

@@ -87,8 +87,11 @@ def test_leaving_the_block_stops_it_and_the_next_call_goes_on(recipe):
 
     with pytest.raises(rollstream.InputError, match="pass fresh=True to start over"):
         rollstream.train(recipe, {"run": {"dir": run.folder, "seed": 1}})
-    anew = rollstream.train(recipe, {"run": {"dir": run.folder, "seed": 1}}, fresh=True)
-    assert anew.version == 2
+    untrained, trained = (run.chat("say one", version=v, temperature=0) for v in (0, None))
+    other = {"run": {"dir": run.folder, "seed": 1}, "train": {"steps": reached + 1, "lr": 1e-12}}
+    anew = rollstream.train(recipe, other, fresh=True)
+    assert anew.version == reached + 1
+    assert run.chat("say one", temperature=0) == untrained != trained
 
 
 @pytest.mark.slow

@@ -42,13 +42,19 @@ def save_rows(key: str, rows: Any, folder: Path) -> str:
 def _rows_in(key: str, given: Any) -> Iterable[object]:
     if _is(given, "pandas", "DataFrame"):
         return (without_padding(row) for row in given.to_dict("records"))
+    if _is(given, "datasets", "Dataset") and given.format["type"] != "custom":
+        given = given.with_format(None)  # a tensor would have NaN for a missing value
     if _is(given, "datasets", "Dataset") or _is(given, "datasets", "IterableDataset"):
         return map(without_padding, given)
     if isinstance(given, Mapping):
-        raise InputError(f"{key} takes rows, not a dict of {one_line(list(given))}: pick a split")
-    if not isinstance(given, Iterable):
-        raise InputError(f"{key} takes a path or rows, not a {type(given).__name__}")
-    return given
+        raise InputError(
+            f"{key} takes rows, not a dict of {one_line(list(given))}: pick one if they are "
+            "splits, or give columns as pandas.DataFrame(columns)"
+        )
+    try:
+        return iter(given)
+    except TypeError:
+        raise InputError(f"{key} takes a path or rows, not a {type(given).__name__}") from None
 
 
 def _plain(value: Any, levels: int) -> Any:
@@ -59,6 +65,8 @@ def _plain(value: Any, levels: int) -> Any:
         return {name: _plain(each, levels - 1) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(each, levels - 1) for each in value]
+    if "pandas" in sys.modules and (value is (pd := sys.modules["pandas"]).NaT or value is pd.NA):
+        return None
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if _is(value, "PIL.Image", "Image"):
