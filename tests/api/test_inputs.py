@@ -93,7 +93,7 @@ HELPERS = {
     "mine/rewards.py": "from .scoring import score\ndef reward(task, said):\n    return score()\n",
     "cached.py": "import functools\n@functools.cache\ndef score():\n    return 1\n",
     "late.py": "def score():\n    return 1\n",
-    "locked.py": "import threading\nLOCK = threading.Lock()\ndef score():\n    with LOCK: return 1\n",
+    "locked.py": "import threading\nL = threading.Lock()\ndef score():\n    with L: return 1\n",
 }
 KINDS = """
 from __future__ import annotations
