@@ -29,6 +29,8 @@ run: .venv/base.installed
 
 # The workers fill the cores, and a tiny model gains nothing from threads.
 test test-unit: export OMP_NUM_THREADS := 1
+# An engine sets its own number, and threads that spin while they wait hold the others up.
+test test-unit: export OMP_WAIT_POLICY := PASSIVE
 
 # The linters run beside the tests, which leave a core idle now and then.
 test: bytecode kafka tools

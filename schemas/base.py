@@ -142,3 +142,10 @@ class GroupRecord(Record):
 
     def key(self) -> str:
         return self.group
+
+
+def deeper_than(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(deeper_than(child, levels - 1) for child in children)

@@ -1,6 +1,7 @@
-"""Failures with a known cause. The CLI prints their message alone, with no traceback."""
+"""Failures with a known cause, and words for their messages. The CLI prints the message alone."""
 
-from rollstream.schemas.user_input import one_line
+import difflib
+from collections.abc import Iterable
 
 
 class RollstreamError(Exception):
@@ -84,3 +85,18 @@ def out_of_memory(error: BaseException | None) -> str | None:
             return one_line(f"{type(error).__name__}: {words}", 500)
         error = error.__cause__
     return None
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word[:200].casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def one_line(text: object, limit: int = 300) -> str:
+    """Fits any text into a message."""
+    words = " ".join(str(text)[: 10 * limit].split()).encode(errors="backslashreplace").decode()
+    if len(words) <= limit:
+        return words
+    cut = words.rfind(" ", limit - 20, limit - 2)
+    return words[: cut if cut > 0 else limit - 3] + "..."

@@ -16,8 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import nearest, one_line
+from rollstream.schemas.errors import InputError, nearest, one_line
 
 Function = Callable[..., Any]
 

@@ -14,8 +14,7 @@ from rollstream.events import Notify
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import RollstreamError, one_line
 
 _BATCH = 500  # points to a call, so that a long backlog is not taken for a hang
 WARNING_PREFIX = "warning: "

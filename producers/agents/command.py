@@ -16,7 +16,7 @@ from rollstream.producers.user_code.agent_variables import (
 )
 from rollstream.producers.user_code.functions import Outcome, returned
 from rollstream.retry import wait_until
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import one_line
 
 _KEPT_BYTES = 65_536
 # The pipe closes when the worker dies, however it dies, and the command's folder and processes go.

@@ -17,7 +17,7 @@ from rollstream.producers.chat_clients.interface import (
 )
 from rollstream.retry import retry
 from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, Message
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import one_line
 from rollstream.text.tool_calls import new_call_id, spell_arguments, tool_call
 
 MAX_ANSWER_BYTES = 16_000_000

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rollstream.schemas.conversations import Message, Tool
-from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import RollstreamError, one_line
 
 _MAX_OPENINGS = 200
 

@@ -12,10 +12,9 @@ from rollstream.producers.environments.sandbox.sandbox import Sandbox
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.forks import UserForkServer
 from rollstream.schemas.conversations import Message
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
-from rollstream.schemas.user_input import one_line
 
 # The mark tells the verdict from whatever the checker prints.
 _HARNESS = """

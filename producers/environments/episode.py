@@ -22,10 +22,9 @@ from rollstream.producers.user_code.forks import UserForkServer
 from rollstream.producers.user_code.process import Program
 from rollstream.producers.user_code.variables import user_environment
 from rollstream.schemas.conversations import Message
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
-from rollstream.schemas.user_input import one_line
 
 _HOST = Path(__file__).with_name("host.py")
 

@@ -8,7 +8,7 @@ from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.forks import UserForkServer
 from rollstream.producers.user_code.process import Answerer, ChildFailed, UserProcess
 from rollstream.schemas.conversations import Tool
-from rollstream.schemas.user_input import nearest, one_line
+from rollstream.schemas.errors import nearest, one_line
 
 _CLOSE_SECONDS = 10
 

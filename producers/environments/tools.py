@@ -8,9 +8,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.user_functions import Function
-from rollstream.schemas.user_input import one_line
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
 _ARGUMENT = re.compile(r"^ {2,4}(\w+)(?: \(.*?\))?: (.*(?:\n {5,}.*)*)", re.MULTILINE)

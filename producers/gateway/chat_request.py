@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from rollstream.images.markers import EDGE
 from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.conversations import Message, Tool, TurnFinish
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import one_line
 from rollstream.text.reply_parser import Piece
 from rollstream.text.tool_calls import ToolCall
 

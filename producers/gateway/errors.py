@@ -4,8 +4,7 @@ import os
 
 from pydantic import ValidationError
 
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 
 class ApiError(InputError):

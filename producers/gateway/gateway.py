@@ -29,11 +29,10 @@ from rollstream.producers.gateway.sessions import TaskQueue
 from rollstream.producers.gateway.transport import GATEWAY, json_response
 from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
 from rollstream.producers.policy.loading import open_policy
-from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsUnreadable
+from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsUnreadable, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import MAX_CALLS
 from rollstream.schemas.records import StoredVersion
-from rollstream.schemas.user_input import one_line
 from rollstream.text.chat import Chat
 
 # SDKs disagree on whether a base URL ends in /v1, and Anthropic's adds one of its own.

@@ -24,8 +24,7 @@ from rollstream.producers.gateway.transport import (
 )
 from rollstream.producers.recorder.prompts import Prompt, text_digest
 from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, RETRY_HEADER, Attempt
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.text.reply_parser import Piece
 
 _MAX_HEADER = 2000

@@ -14,7 +14,7 @@ from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects.interface import Event
 from rollstream.producers.gateway.errors import ApiError, LogDown
 from rollstream.producers.gateway.keys import Identity, identify
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import one_line
 from rollstream.text.tool_calls import MAX_JSON_DEPTH
 
 GATEWAY = web.AppKey("gateway", GatewayContext)

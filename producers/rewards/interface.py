@@ -6,9 +6,9 @@ from typing import Any, SupportsInt
 
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.user_code.functions import Outcome
+from rollstream.schemas.errors import one_line
 from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import MAX_REWARD, MAX_REWARD_PARTS
-from rollstream.schemas.user_input import one_line
 
 MAX_PART_NAME = 256
 

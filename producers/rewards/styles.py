@@ -18,9 +18,8 @@ from rollstream.producers.user_code.functions import (
     returned,
     show,
 )
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.user_functions import Function, check_signature, import_named
-from rollstream.schemas.user_input import one_line
 
 _TRL = ("prompts", "completions", "completion_ids")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -16,9 +16,8 @@ from rollstream.producers.jobs import RolloutFailed
 from rollstream.producers.synth.steps import Data, Rejected
 from rollstream.producers.synth.writer import REVIEW_DIALOGUE, DialogueReview, TaskWriter, leaves
 from rollstream.schemas.conversations import Message
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import RollstreamError, one_line
 from rollstream.schemas.records import Task
-from rollstream.schemas.user_input import one_line
 from rollstream.text.tool_calls import tool_call
 
 _FREE_TEXT = 40  # characters from which an argument is the agent's own prose

@@ -11,8 +11,8 @@ from functools import cache
 from inspect import Parameter
 from typing import Any, NamedTuple, TypedDict
 
+from rollstream.schemas.errors import one_line
 from rollstream.schemas.user_functions import Contract, Function, describe
-from rollstream.schemas.user_input import one_line
 
 REWARD = Contract("reward", "reward.function", ("task", "transcript"))
 AGENT = Contract("agent", "agent.function", ("task", "base_url", "api_key"))

@@ -25,8 +25,7 @@ import cloudpickle  # type: ignore[import-untyped]
 import xxhash
 
 from rollstream.runs.fingerprints import of_reward
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 MAX_FUNCTION_BYTES = 2**30
 
@@ -118,7 +117,7 @@ class _Saver(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, BuiltinMethodType | MethodType):
             for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
-                if getattr(module, value.__name__, None) is value:  # or its state would go along
+                if vars(module).get(value.__name__) is value:  # or its state would go along
                     return getattr, (module, value.__name__)
         reduced = super().reducer_override(value)
         if isinstance(value, FunctionType) and reduced is not NotImplemented:

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,7 @@ from rollstream.data.arrow import without_padding
 from rollstream.data.splits import SAVED_ROWS
 from rollstream.data.tasks import encode_row
 from rollstream.images.files import as_data_url
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 
 def save_rows(key: str, rows: Any, folder: Path) -> str:
@@ -39,7 +38,7 @@ def save_rows(key: str, rows: Any, folder: Path) -> str:
     return str(draft.rename(folder / name))
 
 
-def _rows_in(key: str, given: Any) -> Iterable[object]:
+def _rows_in(key: str, given: Any) -> Any:
     if _is(given, "pandas", "DataFrame"):
         return (without_padding(row) for row in given.to_dict("records"))
     if _is(given, "datasets", "Dataset") and given.format["type"] != "custom":

@@ -10,11 +10,10 @@ from pydantic import ValidationError
 
 from rollstream.config.resolving import resolve_paths, resolve_references
 from rollstream.config.syntax import Place, Setting, Settings, read_dict, read_file, read_override
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS, MIX, blocks_around, find_key, key_of
 from rollstream.schemas.recipe.presets import preset_of
-from rollstream.schemas.user_input import one_line
 
 Overrides = Sequence[str] | Mapping[str, Any]
 """As on the command line, `["train.lr=1e-5"]`, or as a part of a recipe, `{"train.lr": 1e-5}`."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollstream.config.syntax import MAX_RECIPE_BYTES, Place, Settings
+from rollstream.schemas.errors import one_line
 from rollstream.schemas.recipe.keys import blocks_around, find_key, key_of, unknown_key
 from rollstream.schemas.recipe.paths import (
     FILE_KEYS,
@@ -15,7 +16,6 @@ from rollstream.schemas.recipe.paths import (
     for_any_set,
 )
 from rollstream.schemas.recipe.presets import preset_of
-from rollstream.schemas.user_input import one_line
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}")
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)

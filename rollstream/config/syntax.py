@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.keys import KEYS, MIX, RecipeKey, find_key, unknown_key
-from rollstream.schemas.user_input import one_line
 
 MAX_RECIPE_BYTES = 1_000_000
 MAX_DEPTH = 16

@@ -10,10 +10,9 @@ from rollstream.data.messages import parsed
 from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import checked_task, domain_of, has_scenario, ids_of_split
 from rollstream.data.splits import Split, base_folder
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, nearest, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings
-from rollstream.schemas.user_input import nearest, one_line
 
 Prepare = Callable[[Row], Row | None]
 """Gives a row as tickets carry it, or None for one of another split."""

@@ -8,8 +8,7 @@ from typing import Any
 
 from rollstream.data.limits import DATA_TOO_LARGE, MAX_DATA_BYTES
 from rollstream.data.splits import Split
-from rollstream.schemas.errors import InputError, to_install
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line, to_install
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 2**20

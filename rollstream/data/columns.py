@@ -4,9 +4,8 @@ from collections.abc import Container
 from functools import lru_cache
 from typing import Any
 
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.data import DataSettings
-from rollstream.schemas.user_input import one_line
 
 Row = dict[str, Any]
 

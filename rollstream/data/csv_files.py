@@ -11,8 +11,7 @@ from rollstream.data import limits
 from rollstream.data.columns import Columns
 from rollstream.data.tables import Header, Record, find_header, table_rows
 from rollstream.data.text_files import lines_of
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\w\n])"?[,;\t ]*\n', re.IGNORECASE)
 _EXCEL_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"}

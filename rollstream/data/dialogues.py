@@ -11,9 +11,8 @@ from rollstream.data.messages import REASONING, ROLES, is_transcript, link_calls
 from rollstream.data.prompts import add_suffix, tools_in, with_system
 from rollstream.data.questions import complete_question
 from rollstream.schemas.conversations import Message
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.data import DataSettings
-from rollstream.schemas.user_input import one_line
 
 _REPLY_MARKER = "\n\nAssistant:"
 _WRITTEN_CALL = re.compile(r"^<tool_call>\s*(\{.*?)(?:</tool_call>|\Z)", re.DOTALL | re.MULTILINE)

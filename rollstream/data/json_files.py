@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from rollstream.data import limits
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 SUPPORTED = (
     "data must be JSONL (one JSON object a line), a JSON array, Parquet, an .xlsx workbook, "

@@ -9,9 +9,8 @@ from typing import Any
 from rollstream.data.columns import Row, folded, unmapped
 from rollstream.data.examples import UnfitRow
 from rollstream.schemas.conversations import Message
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.data import DataSettings
-from rollstream.schemas.user_input import one_line
 
 REASON = "labelled_bad"
 

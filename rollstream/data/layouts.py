@@ -27,10 +27,9 @@ from rollstream.data.messages import (
 from rollstream.data.prompts import CONVERSATIONS, as_dialogue, instruction_in, without_last_reply
 from rollstream.data.questions import complete_question
 from rollstream.schemas.conversations import Message
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.records import Task
-from rollstream.schemas.user_input import one_line
 
 _SIDES = ("chosen", "rejected")
 # In the order in which they count. `rollstream conversations` has an id in `response`.

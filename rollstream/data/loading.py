@@ -22,10 +22,9 @@ from rollstream.data.media import (
 from rollstream.data.prompts import prompt_in, tools_in
 from rollstream.data.splits import Split, base_folder, files_of
 from rollstream.data.tasks import Spool, Tasks, TaskSet, encode_row, fixed_choice
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings
-from rollstream.schemas.user_input import one_line
 
 _FEW_BLANKS = 3
 

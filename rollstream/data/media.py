@@ -20,10 +20,9 @@ from rollstream.images.files import (
 from rollstream.images.markers import EDGE, PLACE, around_markers, marker
 from rollstream.images.store import STORED, ImageStore
 from rollstream.schemas.conversations import Message
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.records import Task
-from rollstream.schemas.user_input import one_line
 
 FIELD = "images"
 _PARTS = ("image", "image_url", "input_image")

@@ -13,8 +13,7 @@ from rollstream.data.columns import Row
 from rollstream.data.labels import FLAGS_KEY, flags_of_part, gather_flags
 from rollstream.data.media import kind_of_part, why_not_loaded
 from rollstream.schemas.conversations import Message, Tool
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -19,10 +19,9 @@ from rollstream.data.messages import (
 )
 from rollstream.data.questions import complete_question
 from rollstream.schemas.conversations import Message, Tool
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.data import DataSettings
 from rollstream.schemas.records import Task
-from rollstream.schemas.user_input import one_line
 
 CONVERSATIONS = ("messages", "conversations")
 _SYSTEM = ("system", "system_prompt", "system_message")

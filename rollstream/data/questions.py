@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from rollstream.data.columns import Row, folded, how_to_hide, unmapped
 from rollstream.data.messages import parsed
 from rollstream.schemas.conversations import Message
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.data import DataSettings
-from rollstream.schemas.user_input import one_line
 
 _PASSAGES = ("passage", "passages", "context", "contexts", "flores_passage")
 # In a row with no other answer, such a text may be what the model is to write.

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rollstream.data.columns import Row
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import nearest, one_line
+from rollstream.schemas.errors import InputError, nearest, one_line
 
 MAX_CHECKER_CHARS = 100_000
 MAX_SPLITS_BYTES = 50_000_000

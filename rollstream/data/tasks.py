@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from rollstream.data import limits
 from rollstream.data.columns import Row
+from rollstream.schemas.base import deeper_than
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Task
-from rollstream.schemas.user_input import deeper_than
 
 _FLUSH_BYTES = 2**20
 Indices = NDArray[np.intp]

@@ -16,8 +16,7 @@ from rollstream.data import limits
 from rollstream.data.columns import Columns, folded
 from rollstream.data.splits import Split
 from rollstream.data.tables import Header, NoValue, Record, find_header, table_rows
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 _WORKBOOK = "xl/workbook.xml"
 _NOT_CALCULATED = re.compile(rb'fullCalcOnLoad="(1|true)"')

@@ -9,10 +9,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.rollouts import Segment
 from rollstream.schemas.token_sets import as_flags, holds, pack_set
-from rollstream.schemas.user_input import one_line
 from rollstream.text.model_folder import read_tokenizer
 
 

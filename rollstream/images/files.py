@@ -8,8 +8,7 @@ import os
 import warnings
 from typing import Any
 
-from rollstream.schemas.errors import InputError, to_install
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line, to_install
 
 MAX_IMAGE_BYTES = 32_000_000
 MAX_PIXELS = 64_000_000

@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 
 from rollstream.images.files import NEEDS_EXTRA, digest_of, picture, require_room_for
 from rollstream.images.store import ImageStore
-from rollstream.schemas.errors import BadRecord, InputError
+from rollstream.schemas.errors import BadRecord, InputError, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import ImageRef, Trajectory
-from rollstream.schemas.user_input import one_line
 
 _REMEMBERED = 16_384
 

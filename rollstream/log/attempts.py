@@ -15,9 +15,8 @@ import xxhash
 
 from rollstream.log.run_log import RunLog
 from rollstream.schemas.base import MAX_DETAIL_CHARS
-from rollstream.schemas.errors import BadRecord, Hung, RollstreamError, RunFailed
+from rollstream.schemas.errors import BadRecord, Hung, RollstreamError, RunFailed, one_line
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.user_input import one_line
 
 # More than chance explains, and few enough for the default of `run.restarts`.
 FAILURES, FAILURES_ALONE = 4, 2

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollstream.model.accelerator import CUDA
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 _DEVICE_FILE = "/dev/nvidiactl"
 _PCI_DEVICES = Path("/sys/bus/pci/devices")

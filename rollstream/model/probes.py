@@ -14,9 +14,8 @@ from rollstream.model.attention_masks import Attention
 from rollstream.model.layouts import dense_mask
 from rollstream.model.sparse_attention import attention_for, attention_in
 from rollstream.model.tree import PrefixTree, pack
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.rollouts import Segment, Trajectory
-from rollstream.schemas.user_input import one_line
 
 # Of the mean gap between log-probs. Rounding alone gives SmolLM2-135M 5e-6 in float32 and 0.07 in
 # bfloat16. float16 and TF32 have three bits more than that. A wrong mask gives about 1.

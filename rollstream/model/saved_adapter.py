@@ -8,8 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.text.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rollstream.text.model_folder import read_json
 

@@ -12,7 +12,7 @@ from functools import cache
 from pydantic import BaseModel, ValidationError
 
 from rollstream.model import accelerator
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import one_line
 
 _SECONDS = 300
 

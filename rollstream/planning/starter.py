@@ -19,9 +19,8 @@ from rollstream.data import Tasks, demonstration, evaluation_tasks, preference, 
 from rollstream.data.examples import UnfitRow
 from rollstream.events import Notify
 from rollstream.model.accelerator import has_a_driver
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.user_input import one_line
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE = "recipe.yaml"

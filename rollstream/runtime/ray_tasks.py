@@ -14,8 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rollstream.planning.placement import DEFAULT_ENV, role_command
 from rollstream.processes.exits import exit_code_of
 from rollstream.runtime.handover import end_with_input
-from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, RollstreamError, one_line
 
 
 class RayTask:

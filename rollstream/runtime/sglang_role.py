@@ -33,9 +33,8 @@ from rollstream.planning.placement import ALLOCATOR_SETTINGS
 from rollstream.processes.children import Children
 from rollstream.runtime.addresses import own_address
 from rollstream.runtime.sglang_install import has_package, sglang_python
-from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.errors import InputError, RollstreamError, one_line
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.user_input import one_line
 from rollstream.store.disk import make_private
 from rollstream.store.locks import ScratchFolder
 from rollstream.store.run_files import cache_folder

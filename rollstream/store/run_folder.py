@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rollstream.schemas.base import FORMAT
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.user_input import one_line
 from rollstream.store.disk import make_private, require_room, write_atomically
 from rollstream.store.locks import is_locked, try_lock
 

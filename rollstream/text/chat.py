@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from rollstream.images.markers import EDGE, around_markers, with_markers_between
 from rollstream.images.vision import Vision
 from rollstream.schemas.conversations import Message, Tool
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.run import ModelSettings
-from rollstream.schemas.user_input import one_line
 from rollstream.text.control_tokens import SEAM, ControlTokens, Escape
 from rollstream.text.model_files import read_facts, template_for
 from rollstream.text.probing import (

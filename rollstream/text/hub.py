@@ -12,8 +12,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.text.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rollstream.text.model_folder import (
     CHAT_TEMPLATE,

@@ -5,8 +5,7 @@ import math
 from typing import Any
 from urllib.parse import unquote
 
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 Schema = dict[str, Any]
 TYPES = ["null", "boolean", "number", "string", "array", "object"]

@@ -9,8 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 MAX_JSON_BYTES = 256_000_000
 

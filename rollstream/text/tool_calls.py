@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from rollstream.schemas.user_input import deeper_than
+from rollstream.schemas.base import deeper_than
 
 MAX_JSON_DEPTH = 64
 

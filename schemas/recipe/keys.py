@@ -8,10 +8,10 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Literal, get_args, get_origin
 
+from rollstream.schemas.errors import nearest, one_line
 from rollstream.schemas.recipe.base import PerHost, Section, Text
 from rollstream.schemas.recipe.data import SetSettings
 from rollstream.schemas.recipe.recipe import Recipe
-from rollstream.schemas.user_input import nearest, one_line
 
 MIX = "data.mix"
 IN_A_SET = re.compile(r"(data\.mix\.[^\W_][\w-]{0,63})(?:\.(.+))?")

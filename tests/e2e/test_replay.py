@@ -42,9 +42,16 @@ def checksums(events):
 
 
 def test_a_trained_group_is_explained_from_ticket_to_step(run):
-    group = run.events[3]["groups"][0]
+    # The masker makes spot checks, so which groups it has scored is a matter of timing.
+    scored = {s["group"] for s in tail("samples", "run", cwd=run.folder) if "scored_version" in s}
+    *_, (group, version) = (
+        (group, event["version"])
+        for event in run.events
+        for group in event["groups"]
+        if group in scored
+    )
     lines = rollstream("explain", "run", group, cwd=run.folder).stdout.splitlines()
-    assert re.fullmatch(rf"{group} was trained into version 4, at a lag of \d", lines[0])
+    assert re.fullmatch(rf"{group} was trained into version {version}, at a lag of \d", lines[0])
     kinds = [line.split()[1] for line in lines[1:] if not line.startswith(" ")]
     assert kinds == ["ticket", *["trajectory"] * 3, "group", "sample", "weights"]
     text = "\n".join(lines)

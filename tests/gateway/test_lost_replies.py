@@ -115,7 +115,7 @@ async def test_a_client_that_hangs_up_while_its_turn_is_written_earns_nothing(ga
     call = asyncio.create_task(ask_chat(gateway.openai(), [HI], stream))
     await writing.wait()
     call.cancel()
-    while len(gateway.context._background) < 2:  # the record, and the mark that waits for it
+    while len(gateway.context.background) < 2:  # the record, and the mark that waits for it
         await asyncio.sleep(0.01)
     gone.set()
     assert await outcome(gateway) == (["0"], ["1"])

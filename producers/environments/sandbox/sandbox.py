@@ -19,9 +19,8 @@ import psutil
 
 from rollstream.producers.environments.sandbox.folders import MAX_DEPTH, entries, scratch_folder
 from rollstream.retry import wait_until
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.environments import SandboxSettings
-from rollstream.schemas.user_input import one_line
 
 SETTINGS_VARIABLE = "ROLLSTREAM_SANDBOX"
 # RLIMIT_DATA, since Node and Java reserve far more address space than they use.

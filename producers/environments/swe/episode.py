@@ -20,10 +20,9 @@ from rollstream.producers.environments.swe.workspace import Row, Workspace
 from rollstream.producers.user_code.agent_variables import for_rollout, write_settings
 from rollstream.producers.user_code.functions import Outcome
 from rollstream.schemas.conversations import IDEMPOTENCY_HEADER, RETRY_HEADER, RUNAWAY_STATUS
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
-from rollstream.schemas.user_input import one_line
 
 _MAX_BODY_BYTES = 32_000_000
 _ROUTES = re.compile(

@@ -14,8 +14,7 @@ from rollstream.data.agent_rows import TEST_LISTS
 from rollstream.producers.environments.sandbox.folders import entries, scratch_folder
 from rollstream.producers.environments.sandbox.sandbox import Ran
 from rollstream.producers.environments.swe.workspace import Row, Workspace
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 # Each is matched against every part of a path.
 _PROTECTED = (

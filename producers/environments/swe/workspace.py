@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rollstream.producers.environments.sandbox.sandbox import Ran, Sandbox
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.environments import SandboxSettings, SweSettings
-from rollstream.schemas.user_input import one_line
 
 Row = dict[str, Any]
 

@@ -24,8 +24,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rollstream.config.areal.defaults import DEFAULTS, NULLABLE
 from rollstream.config.syntax import MAX_RECIPE_BYTES, Document, read_text
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 KeyPath = tuple[str, ...]
 

@@ -11,11 +11,11 @@ from pydantic import ValidationError
 from rollstream.config.areal.config import ArealConfig, KeyPath
 from rollstream.config.areal.defaults import DEFAULTS
 from rollstream.config.writing import nested
+from rollstream.schemas.errors import nearest
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.keys import KEYS
 from rollstream.schemas.recipe.presets import preset_of
 from rollstream.schemas.recipe.run import AGENT_REPLY_TOKENS
-from rollstream.schemas.user_input import nearest
 from rollstream.terminal import printable
 
 _MODEL = r"(?:actor|ref|critic|teacher(?:\.train)?)"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rollstream.producers.rewards.labels import label_key
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import one_line
 
 _YES, _NO = {"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"}
 _SHORT_FOR = {"pos": "positive", "neg": "negative", "neu": "neutral", "neut": "neutral"}

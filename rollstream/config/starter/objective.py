@@ -10,8 +10,7 @@ from rollstream.data.columns import folded
 from rollstream.data.messages import ROLES
 from rollstream.data.prompts import CONVERSATIONS
 from rollstream.producers.rewards import numerals
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 
 _MARKED = re.compile(r"\\boxed ?\{|(?<!#)#### *[-$]?\d[^\n]{0,30}\s*\Z")
 _LETTER = re.compile(r"\(?[A-J]\)?")

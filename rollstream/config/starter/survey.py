@@ -9,9 +9,8 @@ from pathlib import Path
 from rollstream.data.columns import Columns, Row, folded
 from rollstream.data.files import read_rows
 from rollstream.data.splits import Split, files_of
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe.data import DataSettings
-from rollstream.schemas.user_input import one_line
 
 SAMPLE_ROWS = 1000
 _MAX_TALLIED = 1000

@@ -15,7 +15,7 @@ from torch.nn.functional import embedding_bag
 
 from rollstream.engines.local.memory import slice_size
 from rollstream.engines.local.plan import tile_mask
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import one_line
 
 _LOG = logging.getLogger("engine")
 with warnings.catch_warnings(action="ignore"):

@@ -23,7 +23,7 @@ from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.attention import LineAttention, logits_of
 from rollstream.engines.local.kv_cache import KVCache
 from rollstream.engines.local.plan import Piece, Tiles, line_of, pack, tile_length, unpack
-from rollstream.model.accelerator import KINDS
+from rollstream.model import accelerator
 
 MOST_TOKENS = 256
 """Prompts are fed within the graph while it has no more tokens than this."""
@@ -177,7 +177,7 @@ ExpertsInterface.register(_IMPLEMENTATION, _dense_forward)
 
 def recorder_for(device: torch.device) -> Recorder | None:
     """What records kernels as a graph, or None where each is launched as it comes."""
-    graph_class = next((kind.graph for kind in KINDS if kind.type == device.type), None)
+    graph_class = next((kind.graph for kind in accelerator.KINDS if kind.type == device.type), None)
     return GraphRecorder(device, graph_class) if graph_class else None
 
 

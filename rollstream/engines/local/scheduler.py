@@ -15,8 +15,7 @@ from rollstream.engines.local.sampling import sample
 from rollstream.events import Notify
 from rollstream.model.device import give_back
 from rollstream.model.loading import assign_weights
-from rollstream.schemas.errors import RollstreamError, out_of_memory
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import RollstreamError, one_line, out_of_memory
 
 Outcomes = dict[Request, Generation | RollstreamError]
 

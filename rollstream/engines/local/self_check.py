@@ -31,8 +31,7 @@ from rollstream.model.architecture import (
 )
 from rollstream.model.probes import find_fault, mean_gap
 from rollstream.model.sparse_attention import replace_attention, restore_attention, stock_attention
-from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import RollstreamError, one_line
 
 _PROBE_STEPS = 4
 _PROBE_CHUNK = 2

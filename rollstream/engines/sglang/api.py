@@ -15,9 +15,8 @@ from typing import Any, Self
 
 import aiohttp
 
-from rollstream.schemas.errors import InputError, RollstreamError
+from rollstream.schemas.errors import InputError, RollstreamError, one_line
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.user_input import one_line
 from rollstream.store.disk import ensure_key, read_key, write_key
 
 API_KEY_VARIABLE = "SGLANG_API_KEY"

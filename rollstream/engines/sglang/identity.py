@@ -11,8 +11,7 @@ from pathlib import Path
 from rollstream.engines.sglang.api import Api, Json, ServerRefused
 from rollstream.engines.sglang.reply import without_routes
 from rollstream.engines.sglang.router import Capabilities
-from rollstream.schemas.errors import InputError
-from rollstream.schemas.user_input import one_line
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.text.model_folder import (
     BOOKKEEPING_KEYS,
     CONFIG,

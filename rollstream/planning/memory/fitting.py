@@ -9,9 +9,8 @@ from rollstream.planning.checks.preflight import RunInputs
 from rollstream.planning.checks.prompts import likely_longest_prompt
 from rollstream.planning.gpus import GpuAssignment, Process, local_assignments, visible_gpus
 from rollstream.planning.memory.machine import Machine
-from rollstream.schemas.errors import InputError
+from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.user_input import one_line
 
 
 @dataclass(frozen=True)
