@@ -10,6 +10,7 @@ import io
 import marshal
 import os
 import pickle
+import random
 import re
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleT
 from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
+import numpy as np
 import xxhash
 
 from rollstream.runs.fingerprints import of_reward
@@ -116,9 +118,9 @@ class _Saver(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, _CACHED) and value.__module__ in self.own:
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, BuiltinMethodType | MethodType):
-            for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
-                if vars(module).get(value.__name__) is value:  # or its state would go along
-                    return getattr, (module, value.__name__)
+            for module in (random, np.random):
+                if vars(module).get(name := value.__name__) is value:  # or its state would go along
+                    return getattr, (module, name)
         reduced = super().reducer_override(value)
         if isinstance(value, FunctionType) and reduced is not NotImplemented:
             # A tool's types may be strings, which name globals that its code does not use.

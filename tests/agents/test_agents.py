@@ -190,7 +190,8 @@ def test_a_command_does_not_outlive_a_killed_worker(tmp_path):
     program += f"asyncio.run(run_command({SLEEPER!r}, '.', 600, {{}}, 'url', 'key', {{}}))"
     with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path) as worker:
         sleeper = sleeper_in(tmp_path)
-        settings = Path(sleeper.environ()["CODEX_HOME"])
+        # While a process becomes another program, its environment reads as empty.
+        settings = Path(wait_until(lambda: sleeper.environ().get("CODEX_HOME"), 10))
         assert settings.exists()
         worker.kill()
     wait_until(lambda: not alive([sleeper]), 10)
