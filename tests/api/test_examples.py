@@ -14,6 +14,7 @@ from tests.support.cli import wait_until
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/python"
+ENDED = re.compile(r"step 14/14|the task is solved")  # a run that learns fast runs out of signal
 
 
 def first_python_block(page):
@@ -45,8 +46,8 @@ def test_the_quickstart_learns_and_resumes_when_it_is_run_again(tmp_path, real_m
     wait_until(lambda: "step  3/14" in output.read_text() or first.poll() is not None, 400)
     first.send_signal(signal.SIGINT)
     assert first.wait() == -signal.SIGINT
-    steps = [int(n) for n in re.findall(r"step +(\d+)/14", python(script, tmp_path))]
-    assert 3 < steps[0] < 8 and steps[-1] == 14
+    resumed = python(script, tmp_path)
+    assert 3 < int(re.search(r"step +(\d+)/14", resumed)[1]) < 8 and ENDED.search(resumed)
     assert "already finished" in python(script, tmp_path)
     (folder,) = (tmp_path / "runs").iterdir()
     rewards = [row["reward"] for row in rollstream.open_run(folder).metrics() if "reward" in row]
@@ -67,7 +68,7 @@ def test_the_notebook_goes_to_a_chat_in_a_real_kernel(tmp_path, real_model, monk
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     nbclient.execute(notebook, cwd=str(tmp_path))
     _, trained, table, chat = (cell.outputs for cell in cells)
-    assert "step 14/14" in "".join(each.text for each in trained if "text" in each)
+    assert ENDED.search("".join(each.text for each in trained if "text" in each))
     assert "eval/reward" in table[-1].data["text/plain"]
     assert "7" in chat[-1].data["text/plain"]
 
