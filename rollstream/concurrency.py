@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Any, NoReturn, TypeVar
 
 from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.user_functions import first_cause
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ async def first_to_end(*work: Coroutine[Any, Any, T]) -> T:
     try:
         return next(task for task in tasks if task in done).result()
     except ExceptionGroup as group:
-        raise _first_leaf(group) from None
+        raise first_cause(group) from None
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -94,10 +95,6 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
-
-
-def _first_leaf(error: Exception) -> Exception:
-    return _first_leaf(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
 @asynccontextmanager

@@ -20,7 +20,8 @@ from rollstream.schemas.errors import InputError, nearest, one_line
 
 Function = Callable[..., Any]
 
-_LIBRARIES = ("<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES = ("<", *INSTALLED)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _CALLERS = {
     os.path.join(_PACKAGE, name)

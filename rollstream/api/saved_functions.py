@@ -13,7 +13,6 @@ import pickle
 import random
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
@@ -28,10 +27,10 @@ import xxhash
 
 from rollstream.runs.fingerprints import of_reward
 from rollstream.schemas.errors import InputError, one_line
+from rollstream.schemas.user_functions import INSTALLED
 
 MAX_FUNCTION_BYTES = 2**30
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CACHED: Any = type(lru_cache(print))
 _WRITTEN = ("__annotations__", "__doc__")
 _LOADER = '''"""{key}, as it was given to Rollstream in Python."""
@@ -66,7 +65,7 @@ def save_function(key: str, function: object, folder: Path) -> str:
     if len(pickled) > MAX_FUNCTION_BYTES:
         raise InputError(f"{key} holds more than 1 GiB: let it load what it needs from a file")
     file = folder / f"{key.replace('.', '_')}_{digest}.py"
-    path = [os.path.abspath(each) for each in sys.path if not each.startswith(_INSTALLED)]
+    path = [os.path.abspath(each) for each in sys.path if not each.startswith(INSTALLED)]
     file.with_suffix(".pickle").write_bytes(pickled)
     file.write_text(
         _LOADER.format(key=key, python=sys.implementation.cache_tag, path=path), encoding="utf-8"
@@ -96,7 +95,7 @@ def _own_modules(functions: Sequence[object]) -> set[str]:
     return {
         name
         for name, file in files.items()
-        if isinstance(file, str) and not file.startswith(_INSTALLED)
+        if isinstance(file, str) and not file.startswith(INSTALLED)
         if (top := name.partition(".")[0]) != "rollstream" and (top in packages or _is_beside(top))
     }
 
