@@ -90,7 +90,7 @@ def write_the_readers_files(folder, page):
     shutil.copy(ROOT / "examples/addition.py", folder / "strict.py")
     (folder / "gsm8k_grpo.yaml").write_text(AREAL_CONFIG.replace("Qwen3-0.6B", "Qwen3-8B"))
 
-    shutil.copy(ROOT / "tests/support/synth.py", folder)
+    shutil.copy(ROOT / "tests/support/synth.py", folder / "cast.py")
     write("held-out.jsonl", HELD_OUT)
     shop = {
         "model": {"path": MODEL},
