@@ -13,7 +13,7 @@ import pickle
 import random
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from importlib.machinery import PathFinder
@@ -115,7 +115,8 @@ class _Saver(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):  # with its file's name, so that an error can name a line
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, _CACHED) and value.__module__ in self.own:
-            return _cached, (value.__wrapped__, value.cache_parameters())
+            # A lambda is saved whole, so the file names nothing of ours that a release might move.
+            return lambda f, p: lru_cache(**p)(f), (value.__wrapped__, value.cache_parameters())
         if isinstance(value, BuiltinMethodType | MethodType):
             for module in (random, np.random):
                 if vars(module).get(name := value.__name__) is value:  # or its state would go along
@@ -127,10 +128,6 @@ class _Saver(cloudpickle.Pickler):  # type: ignore[misc]
             types = {name: value.__globals__[name] for name in named if name in value.__globals__}
             reduced[2][1]["__globals__"] |= types
         return reduced
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
-    return lru_cache(**parameters)(function)
 
 
 class _Canonical(_Saver):

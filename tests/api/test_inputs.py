@@ -147,6 +147,9 @@ def test_what_scripts_really_hold_is_saved_stays_the_same_and_shows_an_edit(tmp_
     first = run(KINDS, 1)
     assert run(KINDS, 1) == first
     assert [load_function(name, REWARD)({}, []) for name in first.values()] == [1] * 8
+    # A later release may have moved any of our own code.
+    load = "import runpy, sys; sys.modules['rollstream'] = None; runpy.run_path(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", load, first["else 1"].rpartition(":")[0]], check=True)
     edited = KINDS
     for was, now in (("gt=0)", "gt=-1)"), ("([1.0])", "([2.0])"), ("else 1\n", "else 2\n")):
         edited = edited.replace(was, now)
@@ -170,6 +173,7 @@ def test_only_what_is_learned_changes_the_name_of_a_run():
 def test_every_kind_of_table_gives_the_same_rows():
     import datasets
     import pandas
+    import torch
 
     rng = random.Random(0)
     texts = ["a\u2028b", 'say "no"\n', "é😀", "${run.name}", "\\"]
@@ -177,7 +181,9 @@ def test_every_kind_of_table_gives_the_same_rows():
     table = datasets.Dataset.from_list(rows)
     arrays = ({**row, "n": np.int64(row["n"]), "xs": np.array(row["xs"])} for row in rows)
     kinds = [rows, arrays, table, table.to_iterable_dataset(), table.with_format("numpy")]
-    for each in [*kinds, pandas.DataFrame(rows)]:
+    tensors = [{**row, "n": torch.tensor(row["n"]), "xs": torch.tensor(row["xs"])} for row in rows]
+    kinds += [pandas.DataFrame(rows), torch.utils.data.Subset(tensors, range(len(rows)))]
+    for each in kinds:
         with passing_recipe(given(each)) as recipe:
             assert rows_of(recipe) == rows
     assert not Path("runs").exists()
