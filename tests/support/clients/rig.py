@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -14,6 +15,7 @@ from aiohttp import web
 from rollstream.producers.agents.workflow import AgentWorkflow
 from rollstream.producers.gateway.gateway import trial_gateway
 from rollstream.producers.jobs import Job
+from rollstream.producers.user_code import pool
 from rollstream.schemas.records import Task
 from rollstream.schemas.rollouts import Failure, Trajectory
 from tests.support.clients.catalog import INSTALLED, NOTE, PROGRAMS, SECRET, TASK
@@ -86,7 +88,7 @@ class Rig:
             f'#!/bin/sh\nPYTHONPATH={ROOT} exec {self.confined} $ENVIRONMENT/bin/python "$@"'
         )
         python.chmod(0o755)
-        self._monkeypatch.setattr(sys, "executable", str(python))
+        self._monkeypatch.setattr(pool, "Program", partial(pool.Program, python=str(python)))
         return {"function": f"{PROGRAMS}/{name}", "concurrency": 1}
 
     @asynccontextmanager
