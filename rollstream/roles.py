@@ -5,11 +5,13 @@ The commands, the supervisor, the schedulers, `status` and the dashboard all rea
 1. Write `async def run_x(recipe, log)`. It calls `await log.report("x", "ready")` once it can work,
    and goes on until it is cancelled. Heartbeats are written for it. If it returns a `Stop` or
    raises `RunFailed`, the whole run ends. After any other error it is restarted.
-   producers/dispatcher/dispatcher.py is a short one.
-2. Give it a row in `ROLES`, and a service in compose.yaml.
-3. If it holds a model, add a share to `GpuSettings` and its `shares` (schemas/recipe/hosts.py), its
-   memory to `need` (rollstream/planning/memory/roles.py), and a GPU to compose/gpu.yaml. A key that
-   names a model goes in schemas/recipe/paths.py and in `Recipe.model_paths`.
+   producers/dispatcher/dispatcher.py is a short one. Retention spares the records that it has not
+   read only if it commits its offsets, as the group `RUN.x`.
+2. Give it a row in `ROLES`, a service in compose.yaml, and a line in docs/concepts/architecture.md.
+3. If it holds a model, add a share to `GpuSettings` and its `shares` (schemas/recipe/hosts.py), and
+   its memory to `need` (rollstream/planning/memory/roles.py). In compose/gpu.yaml, give it a GPU
+   and a name in `ROLLSTREAM_COMPOSE_GPUS`. A key that names a model goes in schemas/recipe/paths.py
+   and in `Recipe.model_paths`.
 """
 
 from __future__ import annotations
@@ -43,7 +45,7 @@ class Role:
     writes: tuple[str, str] | None = None
     """The topic by which its rate is measured, and the unit."""
     backlog: str | None = None
-    """The unit of the work that waits for it."""
+    """The unit of the work that waits for it, which log/health.py counts."""
 
 
 def _workers(recipe: Recipe) -> int:

@@ -41,10 +41,12 @@ class Topic(StrEnum):
     """A run's topics. Each is `RUN.NAME` on the broker, and `topic_specs` has its settings.
 
     To add one, besides its member here:
-    1. Define its record in schemas/records.py, and list that in `_PLAIN` of schemas/wire.py.
+    1. Define its record in schemas/records.py, and list it in schemas/wire.py: in `_PLAIN`, or in
+       `_WITH_TOKENS` if it holds any. Describe both in docs/reference/topics.md.
     2. Add its name to `TOPICS` in rollstream/cli/arguments.py. `tail` then shows it as JSON, or as
        `_summary` in rollstream/cli/records.py says.
     3. Stored runs lack it, so let `RunLog.open` (run_log.py) do without it, as it does for `SYNTH`.
+       If only some runs need it, leave it out in `topic_specs` too.
     4. `kafka.keep_gb` deletes its old records, unless retention.py spares it. If it holds what
        users wrote, rollstream/runs/forget.py must erase that too.
     """
