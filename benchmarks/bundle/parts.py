@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.bundle import BundleError
 
-PIECE_BYTES = 56_000_000
+PIECE_BYTES = 58_000_000
 
 
 @dataclass(frozen=True)
