@@ -52,7 +52,9 @@ def test_each_roles_running_baseline_outlasts_the_trainer_and_is_replayed(task):
         assert "nothing has rated the role 'o'" in game(3, "--role", "x", "-4")
 
         baselines = run.records(Topic.WEIGHTS)[-1].baseline.roles
-        assert [baselines[role].mean for role in "xo"] == pytest.approx([-1, 0.5], abs=1e-4)
+        # Beside 1 and 0, the -4 is pulled in to -1. A trainer that had lost those would have -4.
+        assert [each.value for each in baselines["x"].recent] == [1, 0, -4]
+        assert [baselines[role].mean for role in "xo"] == pytest.approx([0, 0.5], abs=1e-4)
         explained = run.cli("explain", "2")
         assert re.search(r"as x\n.*\n +advantages +-1.00\n +as o\n.*\n.* \+1.00", explained)
         assert "reward 1.00 (o 2.00, x 0.00)" in run.output()

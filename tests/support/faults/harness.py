@@ -166,6 +166,8 @@ async def run(
             if clients[1:]:
                 await rig.until(lambda: rig.journal("rating") or clients[1].done(), "a rating")
             await recover(rig)
+            if "kafka.fsync=false" in overrides:
+                os.sync()  # or a young run may lose its start too, and is then refused
             for first, *others in rounds:
                 for client in clients:
                     assert not client.done(), client.exception()
