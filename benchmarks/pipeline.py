@@ -72,6 +72,8 @@ class Flow:
 
 
 class Echo:
+    rounding = 1.0
+
     async def score_group(self, group: Group, follower: Follower) -> tuple[Any, int]:
         return sampled_logprobs(group.trajectories) * 1.01, follower.newest
 
