@@ -23,6 +23,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # `--help` lists the roles, and should not wait for pydantic
     from rollstream.schemas.recipe import Recipe
 
+SAVE_SECONDS = 120
+"""How long a role that `saves` may go on after it is asked to stop."""
+
 
 @dataclass(frozen=True)
 class Role:
@@ -42,6 +45,8 @@ class Role:
     """Whether a run may have only one, so that a second supervisor must not start its own."""
     serves: bool = False
     """Whether people's agents depend on it, so that online it outlasts a failure of training."""
+    saves: bool = False
+    """Whether it saves its state at a stop. Its entry then takes a `GracefulStop` too."""
     writes: tuple[str, str] | None = None
     """The topic by which its rate is measured, and the unit."""
     backlog: str | None = None
@@ -120,6 +125,7 @@ ROLES = {
         count=lambda recipe: recipe.train.ranks,
         other_models=lambda _: True,
         sole=True,
+        saves=True,
         backlog="groups",
     ),
     "evaluator": Role(
