@@ -77,6 +77,7 @@ async def visit(log: RunLog, count: int) -> Visit:
             await page.goto(url)
             await page.wait_for_selector("#curves polyline", state="attached")
             first_curve = time.perf_counter() - start
+            await page.get_by_role("link", name="Rollouts").click()
             while await page.inner_text("#count") != f"{count:,}":
                 peak = max(peak, process.memory_info().rss)
                 await asyncio.sleep(0.05)

@@ -1,4 +1,4 @@
-"""The dashboard's routes, who may use them, and serving them with or without an `up`."""
+"""Who may use the dashboard, and serving it with or without an `up`."""
 
 import asyncio
 import hmac
@@ -12,10 +12,13 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 from pydantic import ValidationError
-from pydantic_core import to_json
 
-from rollstream.dashboard.index import Filter
-from rollstream.dashboard.view import RunView, flow_of
+from rollstream.dashboard.area import json_response
+from rollstream.dashboard.conversations import Conversations
+from rollstream.dashboard.flow import Flow
+from rollstream.dashboard.groups import Groups
+from rollstream.dashboard.held_out import HeldOut
+from rollstream.dashboard.view import Overview
 from rollstream.processes.interrupts import allow_another_interrupt
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.keys import (
@@ -24,7 +27,6 @@ from rollstream.producers.gateway.keys import (
     digest_of,
     given_admin_key,
 )
-from rollstream.producers.gateway.ratings import RatingBody
 from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.schemas.addresses import is_loopback, local_url
 from rollstream.schemas.errors import InputError, RecordsGone, RollstreamError
@@ -40,6 +42,7 @@ _NEEDS_TOKEN = (
     "open the whole address that `rollstream up` or `rollstream dashboard` has printed, with its "
     "token, or give the run's admin key"
 )
+_AREAS = (Overview, Flow, Groups, HeldOut, Conversations)
 _PAGE = Path(__file__).with_name("page")
 USUAL_PORT = 8500
 _MAX_BODY_BYTES = 65_536
@@ -65,11 +68,10 @@ async def serve(
     token = token or new_token()
     authorize = _authorizer(token, _key_of(runs[0].recipe), is_loopback(host))
     async with AsyncExitStack() as stack:
-        views = list(map(RunView, runs))
-        for view in views:
-            stack.push_async_callback(view.close)
         app = web.Application(middlewares=[authorize], client_max_size=_MAX_BODY_BYTES)
-        _add_routes(app, views)
+        for area in _AREAS:
+            app.add_routes(area(runs, stack).routes())
+        app.add_routes([web.get("/", _front), web.static("/page", _PAGE)])
         await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
         stack.push_async_callback(runner.cleanup)
         for each in (ports := [USUAL_PORT, 0] if port is None else [port]):
@@ -94,39 +96,8 @@ def _key_of(recipe: Recipe) -> str | None:
         raise InputError(f"the dashboard cannot read {error.filename}: {error.strerror}") from None
 
 
-def _add_routes(app: web.Application, views: list[RunView]) -> None:
-    view = views[0]
-
-    async def overview(_: web.Request) -> web.Response:
-        return _json([each.overview() for each in views])
-
-    async def flow(_: web.Request) -> web.Response:
-        return _json(await flow_of(view.run))
-
-    async def groups(request: web.Request) -> web.Response:
-        wanted = {name: value for name, value in request.query.items() if name != "token"}
-        return _json(view.groups(Filter.model_validate(wanted)))
-
-    async def place(request: web.Request) -> web.Response:
-        return _json(view.place(request.query.get("name", "")))
-
-    async def group(request: web.Request) -> web.Response:
-        return _json(await view.group(request.query.get("name", "")))
-
-    async def conversations(_: web.Request) -> web.Response:
-        return _json(await view.conversations())
-
-    async def rate(request: web.Request) -> web.Response:
-        return _json(await view.rate(RatingBody.model_validate_json(await request.read())))
-
-    async def front(_: web.Request) -> web.FileResponse:
-        return web.FileResponse(_PAGE / "index.html")
-
-    for handler in (overview, flow, groups, place, group, conversations):
-        app.router.add_get(f"/api/{handler.__name__}", handler)
-    app.router.add_post("/api/rate", rate)
-    app.router.add_get("/", front)
-    app.router.add_static("/page", _PAGE)
+async def _front(_: web.Request) -> web.FileResponse:
+    return web.FileResponse(_PAGE / "index.html")
 
 
 def _authorizer(token: str, key: str | None, is_private: bool) -> Any:
@@ -151,9 +122,9 @@ def _authorizer(token: str, key: str | None, is_private: bool) -> Any:
             admit(request)
             response = await handler(request)
         except ValidationError as error:
-            response = _json({"error": str(invalid_field(error))}, 400)
+            response = json_response({"error": str(invalid_field(error))}, 400)
         except RollstreamError as error:
-            response = _json({"error": str(error)}, _status_of(error))
+            response = json_response({"error": str(error)}, _status_of(error))
         response.headers.update(_HEADERS)
         return response
 
@@ -168,11 +139,6 @@ def _status_of(error: RollstreamError) -> int:
     if isinstance(error, ApiError):
         return error.status
     return 404 if isinstance(error, RecordsGone) else 400 if isinstance(error, InputError) else 503
-
-
-def _json(value: object, status: int = 200) -> web.Response:
-    body = to_json(value, inf_nan_mode="null")
-    return web.Response(body=body, status=status, content_type="application/json")
 
 
 async def keep_serving(

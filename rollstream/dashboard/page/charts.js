@@ -1,6 +1,6 @@
 // Line charts in SVG. A second run's lines are dashed.
 
-import { element, figure, fill } from "./shared.js";
+import { byId, element, figure, fill, html, isNew } from "./shared.js";
 
 const CHARTS = {
   reward: "Reward",
@@ -83,9 +83,20 @@ function draw(title, lines) {
   return element("figure", {}, element("figcaption", {}, title), svg, legend);
 }
 
-export function charts(runs) {
+function charts(runs) {
   return Object.entries(CHARTS)
     .map(([chart, title]) => [title, linesOf(chart, runs)])
     .filter(([, lines]) => lines.length)
     .map(([title, lines]) => draw(title, lines));
+}
+
+byId("charts-section").append(html`<h2>Curves <small>by version</small></h2><div id="curves"></div>`);
+
+export const applies = () => true;
+
+export async function refresh(runs) {
+  if (isNew("curves", runs.map((each) => each.curves))) {
+    const drawn = charts(runs);
+    fill(byId("curves"), drawn.length ? drawn : ["Nothing has been measured yet."]);
+  }
 }

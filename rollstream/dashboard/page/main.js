@@ -1,86 +1,67 @@
-// Keeps each part of the page up to date, while somebody looks at it.
+// The header, the warnings and the tabs. It keeps the open tab up to date.
+//
+// A tab's module exports `applies(run)` and `refresh(runs)`. The latter is called after each
+// overview and each change of the address, one call at a time, and returns true to be called soon.
 
-import { charts } from "./charts.js";
-import { listGroups, openGroup } from "./rollouts.js";
-import { ask, attempt, byId, element, figure, fill, isNew } from "./shared.js";
+import * as overview from "./charts.js";
+import * as conversations from "./conversations.js";
+import * as flow from "./flow.js";
+import * as heldOut from "./held_out.js";
+import * as rollouts from "./rollouts.js";
+import { address, ask, attempt, byId, element, fill, isNew, repeat } from "./shared.js";
+import * as tasks from "./tasks.js";
 
-let caughtUp = false;
-let unsentRating = null;
+const TABS = [
+  ["overview", "Overview", overview],
+  ["rollouts", "Rollouts", rollouts],
+  ["tasks", "Tasks", tasks],
+  ["held_out", "Held-out", heldOut],
+  ["conversations", "Conversations", conversations],
+].map(([name, title, module]) => {
+  const link = address.link({ tab: name === "overview" ? "" : name }, title);
+  link.hidden = true;
+  return { name, module, link, busy: false, again: false, soon: false };
+});
+let runs = null;
+let open = null;
+
+// One call at a time, so that a slow answer never replaces a later one.
+async function refresh(tab) {
+  tab.again = true;
+  if (tab.busy) return;
+  tab.busy = true;
+  while (tab.again && tab === open) {
+    tab.again = false;
+    await attempt("tab", async () => (tab.soon = (await tab.module.refresh(runs)) === true));
+  }
+  tab.busy = false;
+}
+
+function showTab() {
+  if (!runs) return;
+  for (const tab of TABS) tab.link.hidden = !tab.module.applies(runs[0]);
+  open = TABS.find((tab) => tab.name === address.get("tab") && !tab.link.hidden) ?? TABS[0];
+  for (const tab of TABS) {
+    byId(`tab-${tab.name}`).hidden = tab !== open;
+    tab.link.ariaCurrent = tab === open ? "page" : null;
+  }
+  refresh(open);
+}
 
 async function showOverview() {
-  const runs = await ask("overview");
+  runs = await ask("overview");
   const [run] = runs;
-  caughtUp = runs.every((each) => each.caught_up);
   document.title = `${run.name} · Rollstream`;
   document.body.dataset.run = run.name;
   fill(byId("name"), [run.name]);
   fill(byId("about"), [`${run.algorithm} on ${run.model}`]);
-  fill(byId("count"), [`${run.rollouts.toLocaleString("en")}${caughtUp ? "" : ", still reading"}`]);
-  byId("online").hidden = !run.online;
   if (isNew("warnings", run.warnings)) {
     fill(byId("warnings"), Object.values(run.warnings).map((text) => element("p", { className: "warning" }, text)));
   }
-  if (isNew("curves", runs.map((each) => each.curves))) {
-    const drawn = charts(runs);
-    fill(byId("curves"), drawn.length ? drawn : ["Nothing has been measured yet."]);
-  }
-  const outcomes = byId("filter").elements.outcome;
-  const listed = [...outcomes.options].map((option) => option.value);
-  for (const value of run.outcomes.filter((each) => !listed.includes(each))) {
-    outcomes.append(element("option", { value }, value));
-  }
-  await attempt("groups", listGroups);
-  if (caughtUp) await attempt("group", openGroup);
-  if (run.online) await showConversations();
+  flow.refresh(runs);
+  showTab();
 }
 
-async function showFlow() {
-  const flow = await ask("flow");
-  fill(byId("verdict"), [`Version ${flow.version} of ${flow.steps ?? "?"}: ${flow.bottleneck}`]);
-  fill(byId("flow"), Object.entries(flow.roles).map(([role, stage]) =>
-    element("li", { className: role === flow.slowest ? "slowest" : "" },
-      element("h3", {}, role),
-      element("p", { className: `state ${stage.state}` }, stage.state, role === flow.slowest && ", the bottleneck"),
-      stage.rate != null && element("p", {}, `${figure(stage.rate)} ${stage.rate_unit}/min`),
-      stage.lag != null && element("p", { className: "faint" }, `${figure(stage.lag)} ${stage.backlog_unit} to do`),
-    )));
-}
-
-function rate(rating) {
-  unsentRating = rating;
-  return attempt("rating", async () => {
-    await ask("rate", rating);
-    unsentRating = null;
-    await showConversations();
-  });
-}
-
-async function showConversations() {
-  const conversations = await ask("conversations");
-  if (!isNew("conversations", conversations)) return;
-  const cards = conversations.map((each) => {
-    const button = (label, reward) =>
-      element("button", { onclick: () => rate({ reward, interaction_id: each.turn }) }, label);
-    const rated = each.reward != null && ` rated ${figure(each.reward)}`;
-    const messages = each.messages.map((text) => element("pre", {}, text));
-    return element("article", {}, element("h3", {}, each.id), messages,
-      element("p", {}, button("Good", 1), " ", button("Bad", -1), rated));
-  });
-  fill(byId("conversations"), cards.length ? cards : ["None is waiting."]);
-}
-
-async function repeat(name, work, pause) {
-  for (;;) {
-    if (!document.hidden) await attempt(name, work);
-    await new Promise((resolve) => setTimeout(resolve, pause()));
-  }
-}
-
-byId("key").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", event.target.elements.key.value.replace(/[^!-~]/g, ""));
-  event.target.hidden = true;
-  if (unsentRating) rate(unsentRating);
-};
-repeat("overview", showOverview, () => (caughtUp ? 2000 : 300));
-repeat("flow", showFlow, () => 4000);
+fill(byId("tabs"), TABS.map((tab) => tab.link));
+addEventListener("hashchange", showTab);
+repeat("overview", showOverview, () => (runs?.every((each) => each.caught_up) && !open.soon ? 2000 : 300));

@@ -1,6 +1,6 @@
 // The list of groups, and one group's rollouts side by side.
 
-import { ask, attempt, byId, element, figure, fill, isNew } from "./shared.js";
+import { address, ask, byId, element, figure, fill, html, isNew } from "./shared.js";
 
 const LEGENDS = {
   ratio: "Blue: the masker's weights find the token likelier than the sampler did. Red: less likely. Full colour is a log-ratio of 1.",
@@ -10,24 +10,58 @@ const LEGENDS = {
 const UNSCORED = "This group has no log-ratios, since the masker did not score it. See masker.score.";
 const TOOL_CALL = /<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>/;
 const LONG_CONTEXT = 600;
-let skip = 0;
 let shown = null;
-let opening = Promise.resolve();
 
-export async function listGroups() {
-  const wanted = [...new FormData(byId("filter")), ["skip", skip]].filter(([, value]) => value);
-  const { groups, next } = await ask(`groups?${new URLSearchParams(wanted)}`);
-  byId("newest").hidden = !skip;
+byId("tab-rollouts").append(html`
+  <section>
+    <h2>Rollouts <small id="count"></small></h2>
+    <form id="filter">
+      <label>Version <input name="version" type="number" min="0"></label>
+      <label>Reward from <input name="min_reward" type="number" step="any"></label>
+      <label>Reward up to <input name="max_reward" type="number" step="any"></label>
+      <label>Outcome <select name="outcome"><option value="">any</option></select></label>
+      <label class="wide">Task or group <input name="task" type="search" maxlength="2000"></label>
+    </form>
+    <div class="scroll">
+      <table>
+        <thead><tr><th>Group<th>Version<th>Reward<th>Outcome<th>Task</thead>
+        <tbody id="groups"></tbody>
+      </table>
+    </div>
+    <p><button id="newest" hidden>Newest</button> <button id="older" hidden>Older</button></p>
+  </section>
+  <section id="group" hidden>
+    <h2 id="group-name"></h2>
+    <p id="group-about"></p>
+    <label>Colour tokens by
+      <select id="colour">
+        <option value="ratio">log-ratio</option>
+        <option value="version">version</option>
+        <option value="mask">mask</option>
+      </select>
+    </label>
+    <p id="legend" class="faint"></p>
+    <div id="prompt"></div>
+    <div id="rollouts" class="cards"></div>
+  </section>`);
+
+async function listGroups() {
+  const names = [...[...byId("filter").elements].map((field) => field.name), "skip"];
+  const wanted = names.map((name) => [name, address.get(name)]).filter(([, value]) => value);
+  const { groups, next, ...read } = await ask(`groups?${new URLSearchParams(wanted)}`);
+  fill(byId("count"), [`${read.rollouts.toLocaleString("en")}${read.caught_up ? "" : ", still reading"}`]);
+  const outcomes = byId("filter").elements.outcome;
+  const listed = [...outcomes.options].map((option) => option.value);
+  for (const value of read.outcomes.filter((each) => !listed.includes(each))) {
+    outcomes.append(element("option", { value }, value));
+  }
+  outcomes.value = address.get("outcome");
+  byId("newest").hidden = !address.get("skip");
   byId("older").hidden = next == null;
-  byId("older").onclick = () => turnTo(next);
-  if (!isNew("groups", groups)) return;
+  byId("older").onclick = () => address.set({ skip: next });
   const none = element("tr", {}, element("td", { colSpan: 5, className: "faint" }, "No group fits."));
-  fill(byId("groups"), groups.length ? groups.map(row) : [none]);
-}
-
-function turnTo(place) {
-  skip = place;
-  attempt("groups", listGroups);
+  if (isNew("groups", groups)) fill(byId("groups"), groups.length ? groups.map(row) : [none]);
+  return read.caught_up;
 }
 
 function outcome(group) {
@@ -35,7 +69,7 @@ function outcome(group) {
 }
 
 function row(group) {
-  const link = element("a", { href: `#${encodeURIComponent(group.name)}` }, group.name);
+  const link = address.link({ group: group.name }, group.name);
   const cells = [link, group.version ?? "–", figure(group.reward), outcome(group), group.task];
   return element("tr", {}, cells.map((cell) => element("td", {}, cell)));
 }
@@ -119,8 +153,8 @@ function drawGroup() {
 }
 
 // Asks again when its row changes, as it does when the group ends or is erased.
-async function openNamedGroup() {
-  const name = decodeURIComponent(location.hash.slice(1));
+async function openGroup() {
+  const name = address.get("group");
   const query = new URLSearchParams({ name });
   const place = name && (await ask(`place?${query}`));
   if (!isNew("group", [name, place]) && shown) return;
@@ -135,12 +169,16 @@ async function openNamedGroup() {
   if (isOther) byId("group").scrollIntoView();
 }
 
-// One at a time, so that a slow answer never replaces a later one.
-export function openGroup() {
-  return (opening = opening.catch(() => {}).then(openNamedGroup));
+export const applies = () => true;
+
+export async function refresh() {
+  if (!(await listGroups())) return true;
+  await openGroup();
 }
 
-byId("filter").oninput = byId("newest").onclick = () => turnTo(0);
+for (const field of byId("filter").elements) address.bind(field);
+address.bind(byId("colour"), "colour", "ratio");
+byId("filter").oninput = () => address.set({ skip: "" }, { replace: true });
+byId("newest").onclick = () => address.set({ skip: "" });
 byId("filter").onsubmit = (event) => event.preventDefault();
-byId("colour").onchange = drawGroup;
-addEventListener("hashchange", () => attempt("group", openGroup));
+addEventListener("hashchange", () => isNew("colour", address.get("colour")) && shown && drawGroup());

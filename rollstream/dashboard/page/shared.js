@@ -23,6 +23,12 @@ export function element(tag, properties = {}, ...children) {
   return fill(Object.assign(document.createElement(tag), properties), children.flat());
 }
 
+// A section's fixed markup: html`<h2>Flow</h2>`. It takes no values, so no text can become markup.
+export function html([markup], ...values) {
+  if (values.length) throw new Error("html takes no values: use element or fill");
+  return Object.assign(document.createElement("template"), { innerHTML: markup }).content;
+}
+
 export function figure(value) {
   if (value == null) return "–";
   const size = Math.abs(value);
@@ -38,12 +44,60 @@ if (given) {
   history.replaceState(null, "", location.pathname + location.hash);
 }
 
+const remembered = () => new URLSearchParams(location.hash.slice(1));
+
+// The page's state, kept after the # so that reload, Back and sharing work. An empty value is left out.
+export const address = {
+  get: (name) => remembered().get(name) ?? "",
+
+  // For a link: this address with some values changed.
+  with(changes) {
+    const state = remembered();
+    for (const [name, value] of Object.entries(changes)) {
+      if (value == null || value === "") state.delete(name);
+      else state.set(name, value);
+    }
+    return `#${state}`;
+  },
+
+  // `replace` adds no entry to the history, as suits typing and dragging.
+  set(changes, { replace = false } = {}) {
+    const next = address.with(changes);
+    if (next === `#${remembered()}`) return;
+    history[replace ? "replaceState" : "pushState"](null, "", next);
+    dispatchEvent(new Event("hashchange"));
+  },
+
+  // A link that changes some values, and keeps the others as they are when it is followed.
+  link(changes, ...children) {
+    const link = element("a", { href: address.with(changes) }, ...children);
+    link.onpointerdown = link.onfocus = link.onclick = () => void (link.href = address.with(changes));
+    return link;
+  },
+
+  // Keeps a field and the address's value of that name alike. `usual` stands for no value.
+  bind(field, name = field.name, usual = "") {
+    const show = () => {
+      const value = address.get(name) || usual;
+      if (field.value !== value) field.value = value;
+    };
+    let isTyping = false;
+    field.addEventListener("input", () => {
+      address.set({ [name]: field.value === usual ? "" : field.value }, { replace: isTyping });
+      isTyping = field.tagName !== "SELECT";
+    });
+    field.addEventListener("change", () => (isTyping = false));
+    addEventListener("hashchange", show);
+    show();
+  },
+};
+
 export async function ask(route, body) {
-  const address = new URL(`api/${route}`, location.href);
-  address.searchParams.set("token", localStorage.getItem("token") ?? "");
+  const url = new URL(`api/${route}`, location.href);
+  url.searchParams.set("token", localStorage.getItem("token") ?? "");
   const headers = { Authorization: `Bearer ${sessionStorage.getItem("key") ?? ""}` };
   const post = body && { method: "POST", body: JSON.stringify(body) };
-  const answer = await fetch(address, { headers, ...post }).catch(() => {
+  const answer = await fetch(url, { headers, ...post }).catch(() => {
     document.body.classList.add("gone");
     const run = document.body.dataset.run ?? "RUN";
     throw new Error(`The run has ended, or its dashboard was stopped, and this is the last that it showed. For the whole run: rollstream dashboard ${run}`);
@@ -71,6 +125,14 @@ export async function attempt(name, work) {
   fill(byId("trouble"), [[...new Set(troubles.values())].join(" ")]).hidden = !troubles.size;
 }
 
+// Does the work again and again, while somebody looks at the page.
+export async function repeat(name, work, pause) {
+  for (;;) {
+    if (!document.hidden) await attempt(name, work);
+    await new Promise((resolve) => setTimeout(resolve, pause()));
+  }
+}
+
 const drawn = new Map();
 
 // Drawing the same again would lose the reader's selection.
@@ -79,3 +141,10 @@ export function isNew(name, data) {
   drawn.set(name, JSON.stringify(data));
   return before !== drawn.get(name);
 }
+
+byId("key").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", event.target.elements.key.value.replace(/[^!-~]/g, ""));
+  event.target.hidden = true;
+  dispatchEvent(new Event("keygiven"));
+};

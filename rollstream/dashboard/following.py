@@ -1,0 +1,96 @@
+"""Following some topics of a run in the background, from when the page first asks."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from typing import Generic, TypeVar
+
+from rollstream.log.parts import Assembler, Entry
+from rollstream.log.reader import Reader
+from rollstream.log.run_log import RunLog, only
+from rollstream.log.topics import Topic
+from rollstream.schemas.records import Erasure
+
+_BETWEEN_PAUSES = 32
+_IDLE_SECONDS = 1
+
+
+class Follower:
+    """Gives each entry of `topics` to `add`, one topic after the other."""
+
+    topics: tuple[Topic, ...]
+
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
+        self.caught_up = False
+        self._assemblers: dict[tuple[Topic, int], Assembler] = defaultdict(Assembler)
+
+    def add(self, topic: Topic, entry: Entry) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Frees what `add` has filled."""
+
+    async def run(self) -> None:
+        """Follows the log. It ends once `forget` has cut it, as it then holds too much."""
+        control = await self._log.ends(Topic.CONTROL)
+        async with AsyncExitStack() as stack:
+            readers: dict[Topic, Reader] = {}
+            while True:
+                for topic in self.topics:
+                    if topic not in readers:
+                        starts = await self._log.starts(topic)
+                        opened = self._log.reader(topic, starts, skip_deleted=True)
+                        readers[topic] = await stack.enter_async_context(opened)
+                    await self._catch_up(topic, readers[topic])
+                self.caught_up = True
+                await asyncio.sleep(_IDLE_SECONDS)
+                before, control = control, await self._log.ends(Topic.CONTROL)
+                news = [each async for each in self._log.scan(Topic.CONTROL, before, control)]
+                if any(each.below for each in only(Erasure, news)):
+                    await asyncio.sleep(_IDLE_SECONDS)  # it is written before the deletion
+                    return
+
+    async def _catch_up(self, topic: Topic, reader: Reader) -> None:
+        ends = await self._log.ends(topic)
+        while not reader.reached(ends):
+            before = dict(reader.positions)
+            for number, message in enumerate(await reader.poll_messages(1)):
+                for entry in self._assemblers[topic, message.partition].add(message):
+                    with suppress(UnicodeError, OverflowError):  # more than SQLite can hold
+                        self.add(topic, entry)
+                if number % _BETWEEN_PAUSES == 0:
+                    await asyncio.sleep(0)  # the page is served meanwhile
+            if reader.positions == before:  # an open transaction may hold its end back
+                return
+
+
+F = TypeVar("F", bound=Follower)
+
+
+class Following(Generic[F]):
+    """Runs a follower until `stack` closes."""
+
+    def __init__(self, make: Callable[[], F], stack: AsyncExitStack) -> None:
+        self._make = make
+        self._reading: tuple[F, asyncio.Task[None]] | None = None
+        stack.push_async_callback(self._close)
+
+    def current(self) -> F:
+        """Starts reading at the first call. After a failure it raises once, and starts anew."""
+        if self._reading and (task := self._reading[1]).done():
+            self._reading[0].close()
+            self._reading = None
+            task.result()
+        if self._reading is None:
+            follower = self._make()
+            self._reading = follower, asyncio.create_task(follower.run())
+        return self._reading[0]
+
+    async def _close(self) -> None:
+        if self._reading:
+            follower, task = self._reading
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            follower.close()
