@@ -23,6 +23,9 @@ class Area:
         """The token may GET them, and only the admin key may POST."""
         raise NotImplementedError
 
+    async def catch_up(self) -> None:
+        """Returns once what the area follows in the background is up to date."""
+
 
 def query_of(request: web.Request, model: type[Query]) -> Query:
     return model.model_validate({k: v for k, v in request.query.items() if k != "token"})

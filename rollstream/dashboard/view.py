@@ -14,17 +14,44 @@ from rollstream.dashboard.warnings import warnings_for
 from rollstream.runs.attach import AttachedRun
 
 
+class RunView:
+    """One run's curves and warnings. It reads nothing until it is first asked."""
+
+    def __init__(self, run: AttachedRun) -> None:
+        self.run, self._stack = run, AsyncExitStack()
+        self.following = Following(partial(LogFollower, run.log), self._stack)
+
+    async def catch_up(self) -> None:
+        await self.following.catch_up()
+
+    async def freeze(self) -> None:
+        """Reads the rest, and answers from memory from then on, so that the log may be closed."""
+        await self.following.catch_up()
+        await self.following.freeze()
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+
 class Overview(Area):
+    """Its routes look at `views` anew for each request, so a run's view may be replaced."""
+
     def __init__(self, runs: Sequence[AttachedRun], stack: AsyncExitStack) -> None:
         super().__init__(runs, stack)
-        self._following = [Following(partial(LogFollower, run.log), stack) for run in runs]
+        self.views = list(map(RunView, runs))
+        for view in self.views:
+            stack.push_async_callback(view.close)
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/api/overview", self.overview)]
 
+    async def catch_up(self) -> None:
+        for view in self.views:
+            if view.following.has_begun:
+                await view.catch_up()
+
     async def overview(self, _: web.Request) -> web.Response:
-        both = zip(self.runs, self._following, strict=True)
-        return json_response([_overview(run, each.current()) for run, each in both])
+        return json_response([_overview(v.run, v.following.current()) for v in self.views])
 
 
 def _overview(run: AttachedRun, follower: LogFollower) -> dict[str, Any]:

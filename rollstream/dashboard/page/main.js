@@ -8,7 +8,7 @@ import * as conversations from "./conversations.js";
 import * as flow from "./flow.js";
 import * as heldOut from "./held_out.js";
 import * as rollouts from "./rollouts.js";
-import { address, ask, attempt, byId, element, fill, isNew, repeat } from "./shared.js";
+import { address, ask, attempt, byId, element, fill, inTurn, isNew, repeat } from "./shared.js";
 import * as tasks from "./tasks.js";
 
 const TABS = [
@@ -20,32 +20,21 @@ const TABS = [
 ].map(([name, title, module]) => {
   const link = address.link({ tab: name === "overview" ? "" : name }, title);
   link.hidden = true;
-  return { name, module, link, busy: false, again: false, soon: false };
+  const refresh = inTurn(() => attempt("tab", async () => (soon = (await module.refresh(runs)) === true)));
+  return { name, module, link, refresh };
 });
 let runs = null;
-let open = null;
-
-// One call at a time, so that a slow answer never replaces a later one.
-async function refresh(tab) {
-  tab.again = true;
-  if (tab.busy) return;
-  tab.busy = true;
-  while (tab.again && tab === open) {
-    tab.again = false;
-    await attempt("tab", async () => (tab.soon = (await tab.module.refresh(runs)) === true));
-  }
-  tab.busy = false;
-}
+let soon = false;
 
 function showTab() {
   if (!runs) return;
   for (const tab of TABS) tab.link.hidden = !tab.module.applies(runs[0]);
-  open = TABS.find((tab) => tab.name === address.get("tab") && !tab.link.hidden) ?? TABS[0];
+  const open = TABS.find((tab) => tab.name === address.get("tab") && !tab.link.hidden) ?? TABS[0];
   for (const tab of TABS) {
     byId(`tab-${tab.name}`).hidden = tab !== open;
     tab.link.ariaCurrent = tab === open ? "page" : null;
   }
-  refresh(open);
+  return open.refresh();
 }
 
 async function showOverview() {
@@ -59,9 +48,9 @@ async function showOverview() {
     fill(byId("warnings"), Object.values(run.warnings).map((text) => element("p", { className: "warning" }, text)));
   }
   flow.refresh(runs);
-  showTab();
+  await showTab();
 }
 
 fill(byId("tabs"), TABS.map((tab) => tab.link));
 addEventListener("hashchange", showTab);
-repeat("overview", showOverview, () => (runs?.every((each) => each.caught_up) && !open.soon ? 2000 : 300));
+repeat("overview", showOverview, () => (runs?.every((each) => each.caught_up) && !soon ? 2000 : 300));

@@ -92,24 +92,22 @@ export const address = {
   },
 };
 
+// An error has the answer's `status`, or 0 if there was none. That of a POST is the caller's to show.
 export async function ask(route, body) {
   const url = new URL(`api/${route}`, location.href);
   url.searchParams.set("token", localStorage.getItem("token") ?? "");
   const headers = { Authorization: `Bearer ${sessionStorage.getItem("key") ?? ""}` };
   const post = body && { method: "POST", body: JSON.stringify(body) };
-  const answer = await fetch(url, { headers, ...post }).catch(() => {
-    document.body.classList.add("gone");
-    const run = document.body.dataset.run ?? "RUN";
-    throw new Error(`The run has ended, or its dashboard was stopped, and this is the last that it showed. For the whole run: rollstream dashboard ${run}`);
-  });
-  document.body.classList.remove("gone");
-  if (answer.status === 401) {
-    byId("key").hidden = false;
-    if (post) byId("key").elements.key.focus(); // the button may be a screen below it
+  const answer = await fetch(url, { headers, ...post }).catch(() => null);
+  if (!post) {
+    document.body.classList.toggle("gone", !answer);
+    if (answer?.ok || answer?.status === 401) byId("key").hidden = answer.ok;
   }
-  const found = await answer.json().catch(() => ({ error: answer.statusText }));
-  if (!answer.ok) throw new Error(found.error);
-  return found;
+  const found = await answer?.json().catch(() => undefined);
+  if (answer?.ok && found !== undefined) return found;
+  const silence = (!post && document.body.dataset.gone) || "The dashboard does not answer.";
+  const message = answer && !answer.ok ? (found?.error ?? answer.statusText) : silence;
+  throw Object.assign(new Error(message), { status: answer && !answer.ok ? answer.status : 0 });
 }
 
 const troubles = new Map();
@@ -125,13 +123,26 @@ export async function attempt(name, work) {
   fill(byId("trouble"), [[...new Set(troubles.values())].join(" ")]).hidden = !troubles.size;
 }
 
+// Wraps `work` so that it runs one call at a time, and a slow answer never replaces a later one.
+// The calls that arrive meanwhile share the next.
+export function inTurn(work) {
+  let [last, waiting] = [Promise.resolve(), null];
+  return () => (waiting ??= last = last.catch(() => {}).then(() => ((waiting = null), work())));
+}
+
+const repeated = new Map();
+
 // Does the work again and again, while somebody looks at the page.
 export async function repeat(name, work, pause) {
+  repeated.set(name, inTurn(() => attempt(name, work)));
   for (;;) {
-    if (!document.hidden) await attempt(name, work);
+    if (!document.hidden) await repeated.get(name)();
     await new Promise((resolve) => setTimeout(resolve, pause()));
   }
 }
+
+// Does all repeated work now, even in a hidden tab. Such work must not wait for this.
+export const refreshAll = () => Promise.all([...repeated.values()].map((work) => work()));
 
 const drawn = new Map();
 
@@ -146,5 +157,5 @@ byId("key").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", event.target.elements.key.value.replace(/[^!-~]/g, ""));
   event.target.hidden = true;
-  dispatchEvent(new Event("keygiven"));
+  refreshAll();
 };
