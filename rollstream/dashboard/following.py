@@ -100,7 +100,8 @@ class Following(Generic[F]):
             task.result()
         if self._reading is None:
             follower = self._make()
-            self._reading = follower, asyncio.create_task(follower.run())
+            work = asyncio.sleep(0) if self._is_frozen else follower.run()
+            self._reading = follower, asyncio.create_task(work)
         return self._reading[0]
 
     @property
@@ -122,8 +123,8 @@ class Following(Generic[F]):
 
     async def freeze(self) -> None:
         """Stops reading, so that the log may be closed. `current` keeps what was read."""
+        self._is_frozen = True
         if self._reading:
-            self._is_frozen = True
             self._reading[1].cancel()
             await asyncio.gather(self._reading[1], return_exceptions=True)
 

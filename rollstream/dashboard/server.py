@@ -18,7 +18,7 @@ from rollstream.dashboard.conversations import Conversations
 from rollstream.dashboard.flow import Flow
 from rollstream.dashboard.groups import Groups
 from rollstream.dashboard.held_out import HeldOut
-from rollstream.dashboard.view import Overview
+from rollstream.dashboard.view import Overview, RunView
 from rollstream.processes.interrupts import allow_another_interrupt
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.keys import (
@@ -42,7 +42,7 @@ _NEEDS_TOKEN = (
     "open the whole address that `rollstream up` or `rollstream dashboard` has printed, with its "
     "token, or give the run's admin key"
 )
-_AREAS = (Overview, Flow, Groups, HeldOut, Conversations)
+_AREAS = (Flow, Groups, HeldOut, Conversations)
 _PAGE = Path(__file__).with_name("page")
 USUAL_PORT = 8500
 _MAX_BODY_BYTES = 65_536
@@ -69,6 +69,10 @@ async def serve(
     authorize = _authorizer(token, _key_of(runs[0].recipe), is_loopback(host))
     async with AsyncExitStack() as stack:
         app = web.Application(middlewares=[authorize], client_max_size=_MAX_BODY_BYTES)
+        views = list(map(RunView, runs))
+        for view in views:
+            stack.push_async_callback(view.close)
+        app.add_routes(Overview(views).routes())
         for area in _AREAS:
             app.add_routes(area(runs, stack).routes())
         app.add_routes([web.get("/", _front), web.static("/page", _PAGE)])

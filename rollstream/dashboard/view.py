@@ -1,13 +1,12 @@
 """The overview of each run: what it is, its curves and its warnings."""
 
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from rollstream.dashboard.area import Area, json_response
+from rollstream.dashboard.area import json_response
 from rollstream.dashboard.follower import LogFollower
 from rollstream.dashboard.following import Following
 from rollstream.dashboard.warnings import warnings_for
@@ -25,30 +24,21 @@ class RunView:
         await self.following.catch_up()
 
     async def freeze(self) -> None:
-        """Reads the rest, and answers from memory from then on, so that the log may be closed."""
-        await self.following.catch_up()
+        """Answers from what it has read from now on, so that the log may be closed."""
         await self.following.freeze()
 
     async def close(self) -> None:
         await self._stack.aclose()
 
 
-class Overview(Area):
+class Overview:
     """Its routes look at `views` anew for each request, so a run's view may be replaced."""
 
-    def __init__(self, runs: Sequence[AttachedRun], stack: AsyncExitStack) -> None:
-        super().__init__(runs, stack)
-        self.views = list(map(RunView, runs))
-        for view in self.views:
-            stack.push_async_callback(view.close)
+    def __init__(self, views: list[RunView]) -> None:
+        self.views = views
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/api/overview", self.overview)]
-
-    async def catch_up(self) -> None:
-        for view in self.views:
-            if view.following.has_begun:
-                await view.catch_up()
 
     async def overview(self, _: web.Request) -> web.Response:
         return json_response([_overview(v.run, v.following.current()) for v in self.views])
