@@ -208,20 +208,24 @@ def turn_fates(
     returns = compute_returns(episode.nodes, episode.ratings, discount)
     limit = branch_limit(context_length)
     kept = set(newest_that_fit(_with_tokens(episode, returns), limit))
-    masked = any(rating.masked for rating in episode.ratings.values())
 
     def fate(node: Node) -> str | None:
-        if cause := episode.lost.get(node.turn.id) or why_untrained(node.turn):
-            return cause
-        if node.turn.role in returns.unrewarded:
-            return f"nothing rated {unrewarded_in_words([node.turn.role])}"
-        if node not in returns.by_turn:
-            return "a rating names another reply to the same prompt by its id"
-        if node not in kept:
-            return f"it lies on a branch beyond {limit:,} tokens"
-        return "its rollout is masked, as by environment.overflow=mask" if masked else None
+        beyond = None if node in kept else f"it lies on a branch beyond {limit:,} tokens"
+        return why_left_out(node, episode, returns) or beyond
 
     return list(map(fate, conversation.nodes))
+
+
+def why_left_out(node: Node, episode: ClosedTurns, returns: Returns) -> str | None:
+    """Why a closed turn is not trained, whatever its length."""
+    if cause := episode.lost.get(node.turn.id) or why_untrained(node.turn):
+        return cause
+    if node.turn.role in returns.unrewarded:
+        return f"nothing rated {unrewarded_in_words([node.turn.role])}"
+    if node not in returns.by_turn:
+        return "a rating names another reply to the same prompt by its id"
+    masked = any(rating.masked for rating in episode.ratings.values())
+    return "its rollout is masked, as by environment.overflow=mask" if masked else None
 
 
 def release_records(conversation: Conversation, reason: str, detail: str) -> Outputs:

@@ -23,6 +23,7 @@ from rollstream.schemas.recipe.agents import GatewaySettings
 
 _FOLLOWED = (Topic.TURNS, Topic.KEYS)
 _RETRY_SECONDS = 1
+_BETWEEN_PAUSES = 32
 
 
 class TurnLog:
@@ -61,19 +62,33 @@ class KafkaTurnLog(TurnLog):
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, log: RunLog, settings: GatewaySettings) -> AsyncIterator[Self]:
+    async def open(
+        cls, log: RunLog, settings: GatewaySettings, archive: ConversationStore | None = None
+    ) -> AsyncIterator[Self]:
+        """`archive` takes the store's place, and gets the released conversations' records too."""
+        start = (
+            (await log.starts(Topic.TURNS))[0] if archive else await open_conversations_from(log)
+        )
         async with (
-            log.reader(Topic.TURNS, {0: await open_conversations_from(log)}) as turns,
+            log.reader(Topic.TURNS, {0: start}) as turns,
             log.reader(Topic.KEYS, {0: 0}) as keys,
         ):
             turn_log, readers = cls(log, settings), {Topic.TURNS: turns, Topic.KEYS: keys}
+            turn_log.store = archive or turn_log.store
             for topic, reader in readers.items():
                 async for entry in reader.until(await log.ends(topic)):
                     turn_log.store.apply(entry.record, entry.span.first)
+                    if entry.span.first % _BETWEEN_PAUSES == 0:
+                        await asyncio.sleep(0)
                 turn_log._applied[topic] = reader.positions[0]
             following = (partial(turn_log._follow, topic, readers[topic]) for topic in _FOLLOWED)
             async with background_tasks(*following, turn_log._serve_syncs):
                 yield turn_log
+
+    @property
+    def position(self) -> int:
+        """The next offset of `turns` that the store will get."""
+        return self._applied[Topic.TURNS]
 
     async def sync(self) -> None:
         self._wanted.set()
