@@ -35,6 +35,10 @@ class Follower:
     def close(self) -> None:
         """Frees what `add` has filled."""
 
+    async def pause(self) -> None:
+        """Comes after every few entries, so that the page is served meanwhile."""
+        await asyncio.sleep(0)
+
     async def run(self) -> None:
         """Follows the log. It ends once `forget` has cut it, as it then holds too much."""
         control = await self._log.ends(Topic.CONTROL)
@@ -75,7 +79,7 @@ class Follower:
                     with suppress(UnicodeError, OverflowError):  # more than SQLite can hold
                         self.add(topic, entry)
                 if number % _BETWEEN_PAUSES == 0:
-                    await asyncio.sleep(0)  # the page is served meanwhile
+                    await self.pause()
             if reader.positions == before:  # an open transaction may hold its end back
                 return
 
