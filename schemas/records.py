@@ -7,6 +7,7 @@ from rollstream.schemas.rollouts import GroupSize, RoleName
 
 LOST = "lost"
 """The reason of a group that is dropped because the log has lost its tail."""
+_SETS_IN_A_SUMMARY = 32
 
 
 class Task(Part):
@@ -16,7 +17,7 @@ class Task(Part):
     source: str
     """Where the row came from, such as `train.jsonl:12`, for messages."""
     dataset: str | None = None
-    """Its set's name in `data.mix`."""
+    """Its set's name in `data.mix` or `data.eval`."""
 
 
 class OpenTicket(Part):
@@ -160,6 +161,15 @@ class Weights(StoredVersion):
         return any(self.version - 1 in each for each in self.lost or ())
 
 
+class SavedCheckpoint(Record):
+    """A checkpoint that was saved at a stop, after its version's commit."""
+
+    type: Literal["checkpoint"] = "checkpoint"
+    checkpoint: Checkpoint
+    weights: str
+    """The URI of that version."""
+
+
 class Promotion(StoredVersion):
     """From now on, gateways that serve only promoted versions serve this one."""
 
@@ -185,22 +195,81 @@ class Estimate(Part):
         return f"{self.mean:.3f} ({self.low:.3f} to {self.high:.3f})"
 
 
+Figure = Literal["reward", "loss"]
+
+
+def gain(figure: Figure, change: float) -> float:
+    """The change of a figure, signed so that more is better."""
+    return change if figure == "reward" else -change
+
+
+class Comparison(Part):
+    """A version against an earlier one, on the rows that both have scored."""
+
+    rows: Count
+    fixed: Count
+    """Rows that pass now, and did not before. `broken` is the reverse."""
+    broken: Count
+    better: Count
+    """Rows whose figure improved without that. `worse` is the reverse."""
+    worse: Count
+    unchanged: Count
+    difference: Estimate
+    """The change of the mean, with a paired interval."""
+    sets: "dict[str, Comparison] | None" = None
+
+    def summary(self, figure: Figure) -> str:
+        counts = f"{self.fixed:,} fixed, {self.broken:,} broken"
+        if self.better or self.worse:
+            counts += f", {self.better:,} better, {self.worse:,} worse"
+        change = self.difference
+        return f"{counts}, {figure} {change.mean:+.3f} ({change.low:+.3f} to {change.high:+.3f})"
+
+
+class LoggedRows(Part):
+    """Where an evaluation's records lie on `held_out`."""
+
+    id: str
+    rows: Span
+    scores: Span
+
+
 class Evaluation(Record):
     """How a version did on the held-out data."""
 
     type: Literal["evaluation"] = "evaluation"
     version: Count
     metrics: dict[str, Estimate]
+    """Over all rows, and as `NAME/SET` over each set's."""
     rows: Count
     left_out: dict[str, Count] = {}
     """By reason, the rows that are not among `rows`."""
+    sets: dict[str, Count] = {}
+    """How many of `rows` each named set has."""
     setup: str = ""
     """A digest of the data and the settings. Evaluations are comparable only if it is equal."""
+    against_base: Comparison | None = None
+    best_version: Count | None = None
+    """The best one up to this evaluation, counting version 0."""
+    logged: LoggedRows | None = None
     uri: str | None = None
     checksum: str | None = None
-    """Set for a version that is the best so far, and is kept there."""
+    """Set for the best of the trained versions so far, which is kept there."""
     caveat: str | None = None
     """Why the figures cannot be set beside a benchmark's published ones."""
+
+    @property
+    def figure(self) -> Figure:
+        """The metric by which versions are ranked and compared."""
+        return "reward" if "reward" in self.metrics else "loss"
+
+    @property
+    def score(self) -> Estimate:
+        return self.metrics[self.figure]
+
+    def of_set(self, name: str) -> dict[str, Estimate]:
+        parts = ((key.partition("/"), each) for key, each in self.metrics.items())
+        return {metric: each for (metric, _, rest), each in parts if rest == name}
 
     def headline(self) -> str:
         left_out = ", ".join(f"{count:,} {reason}" for reason, count in self.left_out.items())
@@ -208,11 +277,28 @@ class Evaluation(Record):
         return f"version {self.version} on {rows}" + (f" ({self.caveat})" if self.caveat else "")
 
     def summary(self) -> str:
-        main: list[str] = [name for name in ("reward", "loss", "accuracy") if name in self.metrics]
-        main += [name for name in self.metrics if name.startswith("pass")][-2:]
-        main += [name for name in self.metrics if name.startswith("reward/")]
-        figures = ", ".join(f"{name} {self.metrics[name]}" for name in main)
-        return f"{self.headline()}: {figures}" + (", the best so far" if self.uri else "")
+        """A line for all rows, and one for each set."""
+        in_sets = tuple(f"/{name}" for name in self.sets)
+        whole = {k: v for k, v in self.metrics.items() if "/role/" in k or not k.endswith(in_sets)}
+        line = f"{self.headline()}: {self._figures(whole, self.against_base)}"
+        if self.best_version == self.version:
+            line += ", the best so far"
+        elif self.best_version is not None:
+            line += f"; the best is version {self.best_version}"
+        lines, paired = [line], (self.against_base and self.against_base.sets) or {}
+        for name, rows in list(self.sets.items())[:_SETS_IN_A_SUMMARY]:
+            figures = self._figures(self.of_set(name), paired.get(name))
+            lines.append(f"  {name}, {rows:,} rows: {figures}")
+        if (more := len(self.sets) - _SETS_IN_A_SUMMARY) > 0:
+            lines.append(f"  and {more} more sets")
+        return "\n".join(lines)
+
+    def _figures(self, metrics: dict[str, Estimate], paired: Comparison | None) -> str:
+        main: list[str] = [name for name in ("reward", "loss", "accuracy") if name in metrics]
+        main += [name for name in metrics if name.startswith("pass")][-2:]
+        main += [name for name in metrics if name.startswith("reward/")]
+        figures = ", ".join(f"{name} {metrics[name]}" for name in main)
+        return figures + (f"; against version 0: {paired.summary(self.figure)}" if paired else "")
 
 
 class Extent(Record):
@@ -343,6 +429,16 @@ class Stop(Record):
     type: Literal["stop"] = "stop"
     outcome: Literal["done", "solved", "failed"]
     message: str
+
+
+class Crash(Record):
+    """A role's process has ended unasked. Its supervisor writes this, without the run's secrets."""
+
+    type: Literal["crash"] = "crash"
+    role: Shortened
+    cause: Shortened
+    trace: Shortened = ""
+    """The end of its traceback, if it left one."""
 
 
 class Ending(Record):

@@ -14,7 +14,9 @@ from rollstream.schemas.base import FORMAT, Part, Record
 from rollstream.schemas.columns import MAGIC, pack_columns, unpack_columns
 from rollstream.schemas.conversations import Key, Milestone, Rating, Session, Turn, Unrecorded
 from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.held_out import HeldOutRow, HeldOutScores
 from rollstream.schemas.records import (
+    Crash,
     Drop,
     Ending,
     Erasure,
@@ -26,6 +28,7 @@ from rollstream.schemas.records import (
     Promotion,
     RetentionState,
     Rollback,
+    SavedCheckpoint,
     Start,
     Stop,
     Ticket,
@@ -42,8 +45,8 @@ _CHUNK_BYTES = 2**20
 _WITH_TOKENS = (Trajectory, Group, Sample, Turn)
 _PLAIN = (
     *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
-    *(Start, Stop, Inputs, RetentionState, Promotion, Rollback, Erasure, LogLoss),
-    *(Evaluation, Extent, Ending, Synthesis),
+    *(Start, Stop, Inputs, RetentionState, Promotion, Rollback, Erasure, LogLoss, Crash),
+    *(Evaluation, HeldOutRow, HeldOutScores, Extent, Ending, Synthesis, SavedCheckpoint),
     *(Session, Rating, Milestone, Unrecorded, Key),
 )
 _TYPES: dict[str, type[Record]] = {

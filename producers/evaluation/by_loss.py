@@ -1,16 +1,16 @@
 """Evaluation on the data's own replies: the loss and the accuracy."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
 
 from rollstream.algorithms import estimates
 from rollstream.algorithms.preferences import compare_pairs
-from rollstream.data.examples import UnfitRow
+from rollstream.data import demonstration, preference
+from rollstream.data.examples import Dialogue, Example, PlainText, UnfitRow
 from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_device
 from rollstream.model.loading import assign_weights, load_model
@@ -18,20 +18,26 @@ from rollstream.model.precision import pick_dtype
 from rollstream.model.scorer import Scorer, ValueScorer
 from rollstream.model.thread import ModelThread
 from rollstream.model.tree import cut
-from rollstream.producers.evaluation.harness import Measures, NothingMeasured
+from rollstream.producers.evaluation.harness import Measures, NothingMeasured, scored_by_set
+from rollstream.producers.evaluation.row_text import shown_prompt, shown_reply, shown_task
 from rollstream.producers.offline.examples import Examples
+from rollstream.schemas.conversations import Message
+from rollstream.schemas.held_out import HeldOutReply, HeldOutRow
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.rules import quantizes
-from rollstream.schemas.records import StoredVersion, Task
+from rollstream.schemas.records import Estimate, StoredVersion, Task
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.store.tensors import read_tensors
+from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
 
 
 class LossHarness:
     def __init__(self, recipe: Recipe, tasks: Sequence[Task], thread: ModelThread) -> None:
         self._recipe, self._thread = recipe, thread
-        self._left_out: Counter[str] = Counter()
+        self._rows: list[HeldOutRow] = []
+        self._scored: list[list[int]] = []
+        """The numbers of each pass's rows."""
         self._passes = self._encode(tasks)
         self._reference: list[torch.Tensor] = []
         self._at_reference = recipe.reference_path == recipe.model.path
@@ -62,19 +68,31 @@ class LossHarness:
         self._at_reference = False
 
     async def measure(self) -> Measures:
+        rows = list(self._rows)
         if not self._passes:
-            raise NothingMeasured(f"they are {' or '.join(self._left_out)}")
-        rows: dict[str, list[float]] = defaultdict(list)
-        for number in range(len(self._passes)):
-            for name, values in (await self._thread.run(partial(self._by_row, number))).items():
-                rows[name] += values.tolist()
-        if not np.isfinite(rows["loss"]).all():
-            raise NothingMeasured("the loss is not finite")
-        tokens = rows.pop("tokens", 1)
-        metrics = {name: estimates.mean(values, tokens) for name, values in rows.items()}
-        if self._recipe.on_pairs:
-            metrics["accuracy"] = estimates.share(rows["accuracy"])
-        return Measures(metrics, len(rows["loss"]), self._left_out)
+            reasons = dict.fromkeys(each.left_out or "" for each in rows)
+            raise NothingMeasured(f"they are {' or '.join(reasons)}")
+        for number, own in enumerate(self._scored):
+            found = await self._thread.run(partial(self._by_row, number))
+            table = np.array([values.tolist() for values in found.values()], np.float64)
+            if not np.isfinite(table).all():
+                raise NothingMeasured("the loss is not finite")
+            for row, values in zip(own, table.T.tolist(), strict=True):
+                figures = dict(zip(found, values, strict=True))
+                update = {"figures": figures, "passed": figures["accuracy"] == 1}
+                rows[row] = rows[row].model_copy(update=update)
+        return Measures(self._metrics(rows), rows)
+
+    def _metrics(self, rows: list[HeldOutRow]) -> dict[str, Estimate]:
+        metrics = {}
+        for ending, own in scored_by_set(rows).items():
+            columns = {n: np.array([each.figures[n] for each in own]) for n in own[0].figures}
+            tokens = columns.pop("tokens", 1)
+            found = {name: estimates.mean(each * tokens, tokens) for name, each in columns.items()}
+            if self._recipe.on_pairs:
+                found["accuracy"] = estimates.share(columns["accuracy"])
+            metrics |= {name + ending: each for name, each in found.items()}
+        return metrics
 
     @torch.no_grad()
     def _by_row(self, number: int) -> dict[str, torch.Tensor]:
@@ -87,16 +105,54 @@ class LossHarness:
             return compare_pairs(logprobs, reference, trajectories, recipe)
         lengths = [t.sampled_count for t in trajectories]
         rows = self._scorer(trajectories, "is_top").double().split(lengths, 1)
-        logprobs, right = torch.stack([row.sum(1) for row in rows], 1)
+        logprobs, right = torch.stack([row.mean(1) for row in rows], 1)
         return {"loss": -logprobs, "accuracy": right, "tokens": torch.tensor(lengths)}
 
     def _encode(self, tasks: Sequence[Task]) -> list[list[Trajectory]]:
-        recipe, examples = self._recipe, Examples(self._recipe)
+        recipe, examples, size = self._recipe, Examples(self._recipe), 1 + self._recipe.on_pairs
+        decoder = Decoder(fetch_model(recipe.model.path, weights=False))
         found: list[Trajectory] = []
-        for task in tasks:
+        owners: list[int] = []
+        for number, task in enumerate(tasks):
+            row = HeldOutRow(row=number, task=shown_task(task), prompt=[], replies=[])
             try:
                 found += examples.group(task)
+                owners += [number] * size
+                self._rows.append(_with_text(row, task, recipe, decoder))
             except UnfitRow as unfit:
-                self._left_out[unfit.reason] += 1
-        pieces = cut(found, recipe.train.micro_batch_tokens, 1 + recipe.on_pairs)
+                reply = HeldOutReply(messages=[], failure=unfit.reason, error=str(unfit))
+                update = {"left_out": unfit.reason, "replies": [reply]}
+                self._rows.append(row.model_copy(update=update))
+        pieces = cut(found, recipe.train.micro_batch_tokens, size)
+        self._scored = [[owners[index] for index in piece[::size]] for piece in pieces]
         return [[found[index] for index in piece] for piece in pieces]
+
+
+def _with_text(row: HeldOutRow, task: Task, recipe: Recipe, decoder: Decoder) -> HeldOutRow:
+    """The row with its prompt and the data's own replies."""
+    sides: dict[Literal["data", "chosen", "rejected"], Example]
+    if recipe.on_pairs:
+        chosen, rejected = preference(task, recipe.data)
+        sides = {"chosen": chosen, "rejected": rejected}
+    else:
+        sides = {"data": demonstration(task, recipe.data)}
+    texts = {label: _messages(each, decoder) for label, each in sides.items()}
+    first, *_ = every = list(texts.values())
+    shared = min(map(len, every)) - 1
+    shared = next((n for n in range(shared) if first[n] != every[-1][n]), shared)
+    replies = [
+        HeldOutReply(label=label, messages=shown_reply(each[shared:], len(texts)))
+        for label, each in texts.items()
+    ]
+    return row.model_copy(update={"prompt": shown_prompt(first[:shared]), "replies": replies})
+
+
+def _messages(example: Example, decoder: Decoder) -> list[Message]:
+    if isinstance(example, Dialogue):
+        return example.messages
+    if isinstance(example, PlainText):
+        prompt, reply = example.prompt, example.completion
+    else:
+        start = example.trained.index(True)
+        prompt, reply = decoder.decode(example.ids[:start]), decoder.decode(example.ids[start:])
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]

@@ -1,16 +1,48 @@
 """The interface by which a version is measured, whichever way the run trains."""
 
+import uuid
 from collections import Counter
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.records import Estimate, Evaluation, StoredVersion
+from rollstream.schemas.held_out import HeldOutRow, HeldOutScores
+from rollstream.schemas.records import Estimate, Evaluation, Figure, StoredVersion
 
 
-class Measures(NamedTuple):
+@dataclass(frozen=True)
+class Measures:
     metrics: dict[str, Estimate]
-    rows: int
-    left_out: Counter[str]
+    rows: list[HeldOutRow]
+    """Every held-out row in order, also those that were left out."""
+
+    @property
+    def figure(self) -> Figure:
+        return "reward" if "reward" in self.metrics else "loss"
+
+    def evaluation(self, version: int, setup: str = "", caveat: str | None = None) -> Evaluation:
+        scored = [each for each in self.rows if not each.left_out]
+        return Evaluation(
+            version=version,
+            metrics=self.metrics,
+            rows=len(scored),
+            left_out=Counter(each.left_out for each in self.rows if each.left_out),
+            sets=_sizes(scored),
+            setup=setup,
+            caveat=caveat,
+        )
+
+    def scores(self, version: int, settings: dict[str, str]) -> HeldOutScores:
+        return HeldOutScores(
+            evaluation=uuid.uuid4().hex,
+            version=version,
+            figure=self.figure,
+            settings=settings,
+            sets=_sizes(self.rows),
+            scores=[each.figures.get(self.figure) for each in self.rows],
+            passed=[bool(each.passed) for each in self.rows],
+            weights=[each.figures.get("tokens", 1) for each in self.rows],
+        )
 
 
 class NothingMeasured(RollstreamError):
@@ -26,8 +58,14 @@ class Harness(Protocol):
     async def measure(self) -> Measures: ...
 
 
-def is_better(new: Evaluation, best: Evaluation) -> bool:
-    """Whether `new` is better. Of equals the later one is, since it has seen more data."""
-    if "reward" in new.metrics:
-        return new.metrics["reward"].mean >= best.metrics["reward"].mean
-    return new.metrics["loss"].mean <= best.metrics["loss"].mean
+def scored_by_set(rows: list[HeldOutRow]) -> dict[str, list[HeldOutRow]]:
+    """The rows that have figures, under the ending of their metrics' names: all, then each set."""
+    found: dict[str, list[HeldOutRow]] = {"": [each for each in rows if not each.left_out]}
+    for each in found[""]:
+        if each.task.dataset:
+            found.setdefault(f"/{each.task.dataset}", []).append(each)
+    return found
+
+
+def _sizes(rows: list[HeldOutRow]) -> dict[str, int]:
+    return dict(Counter(each.task.dataset for each in rows if each.task.dataset))

@@ -3,43 +3,24 @@
 import asyncio
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import NoReturn
 
-from rollstream.data import evaluation_tasks
 from rollstream.engines.follower import Follower, fetch_promoted
 from rollstream.log.control import ControlState
-from rollstream.log.history import run_files
 from rollstream.log.run_log import RunLog
-from rollstream.log.topics import Topic
-from rollstream.producers.jobs import Job
-from rollstream.producers.rollout.single_turn import SingleTurn, open_workflow
+from rollstream.producers.evaluation.harness import Harness, NothingMeasured
+from rollstream.producers.evaluation.results import ROLE, Results
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.agents import PromotionSettings
-from rollstream.schemas.records import Metric, Promotion, StoredVersion, Weights
-from rollstream.schemas.rollouts import Failure, Trajectory
+from rollstream.schemas.records import Promotion, StoredVersion, Weights
 from rollstream.store.run_files import RunFiles
 
-ROLE = "evaluator"
 _POLL_SECONDS = 0.5
 
 
 class _Unscored(RollstreamError):
     """A rollout failed, so the version has no score."""
-
-
-async def run_promoter(recipe: Recipe, log: RunLog) -> NoReturn:
-    # Greedy, so that a version's score does not depend on luck.
-    rollout = recipe.rollout.model_copy(update={"temperature": 0.0})
-    greedy = recipe.model_copy(update={"rollout": rollout})
-    async with (
-        open_workflow(greedy, log, ROLE) as workflow,
-        ControlState.open(log) as control,
-        Follower.open(log, recipe) as follower,
-    ):
-        files = await run_files(log, recipe)
-        await _Promoter(recipe, log, files, workflow, control).run(follower)
 
 
 def shortfall(reward: float, served_reward: float, settings: PromotionSettings) -> str | None:
@@ -52,21 +33,23 @@ def shortfall(reward: float, served_reward: float, settings: PromotionSettings) 
 
 
 @dataclass
-class _Promoter:
+class Promoter:
     recipe: Recipe
     log: RunLog
     files: RunFiles
-    workflow: SingleTurn
+    harness: Harness
     control: ControlState
 
     def __post_init__(self) -> None:
-        self._tasks = evaluation_tasks(self.recipe)
+        self._results = Results(self.recipe, self.log, self.control)
         self._served: tuple[int, float] | None = None
         """Scored by this process, since the data or the reward may have changed."""
 
     async def run(self, follower: Follower) -> NoReturn:
         await self.log.report(ROLE, "ready")
         try:
+            if not await self._results.find_base() and self.control.served:
+                await self._score(None)
             await self._served_reward()
         except _Unscored as error:
             await self.log.report(ROLE, "notice", str(error))
@@ -109,14 +92,14 @@ class _Promoter:
     async def _score(self, stored: StoredVersion | None) -> float:
         """A version's mean reward. None is version 0, which the engine has at its start."""
         if stored:
-            await self.workflow.engine.load(await fetch_promoted(self.recipe, stored))
-        jobs = [Job(task, f"eval-{number}", 1, 0) for number, task in enumerate(self._tasks)]
-        deadline = self.recipe.rollout.deadline
-        rollouts = await asyncio.gather(*(self.workflow.run(job, deadline) for job in jobs))
-        records = [rollout.record for rollout in rollouts]
-        if failure := next((each for each in records if isinstance(each, Failure)), None):
-            raise _Unscored(f"an evaluation failed: {failure.detail}")
-        reward = fmean(each.reward or 0 for each in records if isinstance(each, Trajectory))
-        values = {"version": float(stored.version if stored else 0), "reward": reward}
-        await self.log.write(Topic.METRICS, Metric(role=ROLE, name="evaluation", values=values))
-        return reward
+            await self.harness.load(await fetch_promoted(self.recipe, stored))
+        try:
+            measures = await self.harness.measure()
+        except NothingMeasured as error:
+            raise _Unscored(str(error)) from None
+        result = await self._results.write(stored.version if stored else 0, measures)
+        await self._results.publish(result)
+        errors = (each.error for row in measures.rows for each in row.replies if each.failure)
+        if result.left_out:
+            raise _Unscored(f"an evaluation failed: {next(errors)}")
+        return result.score.mean

@@ -55,3 +55,38 @@ def reward_estimates(
         if k > 1 or every_k:
             found[f"pass^{k}"] = share([math.comb(c, k) / ways for c in passed])
     return found
+
+
+def paired_difference(before: ArrayLike, after: ArrayLike, weights: ArrayLike = 1) -> Estimate:
+    """The weighted mean of `after - before` over the same rows, with Student's interval.
+
+    Where rewards take few values, most rows do not change, and that interval is too narrow: with
+    no change it has no width. So two rows are added, one a whole step up and one down. For rewards
+    of 0 and 1 this is Bonett and Price's interval.
+    """
+    was, now = np.asarray(before, np.float64), np.asarray(after, np.float64)
+    shares = np.broadcast_to(np.asarray(weights, np.float64), was.shape)
+    changes = now - was
+    mean = float(np.average(changes, weights=shares))
+    # Each row's pull on a ratio of sums, which with equal weights is its own change.
+    pulls = mean + (changes - mean) * shares / shares.mean()
+    if len(np.unique(changes.round(9))) <= max(3, len(changes) // 2):
+        step = float(np.ptp([was, now]) or abs(was[0]) or 1)
+        pulls = np.append(pulls, [step, -step])
+        half = _Z * pulls.std() / math.sqrt(len(pulls))
+    else:
+        half = _student(len(pulls) - 1) * pulls.std(ddof=1) / math.sqrt(len(pulls))
+    low, high = float(pulls.mean() - half), float(pulls.mean() + half)
+    if np.all((was >= 0) & (was <= 1) & (now >= 0) & (now <= 1)):
+        low, high = max(low, -1), min(high, 1)
+    return Estimate(mean=mean, low=min(low, mean), high=max(high, mean))
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% quantile of Student's t by Fisher's expansion, within 1% from 3 degrees on."""
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+    )
+    return _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))

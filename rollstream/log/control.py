@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from rollstream import __version__
+from rollstream.log.evaluations import Evaluations
 from rollstream.log.parts import Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
@@ -172,7 +173,7 @@ class ControlState:
         self.start: Start | None = None
         self.extent: Extent | None = None
         """Unset from a change of the recipe or the data until the dispatcher has answered it."""
-        self.evaluations: list[Evaluation] = []
+        self.measured = Evaluations()
         self.ending: Stop | None = None
 
     @classmethod
@@ -193,12 +194,12 @@ class ControlState:
         return self.served.version if self.served else 0
 
     @property
-    def best(self) -> Evaluation | None:
-        return next((each for each in reversed(self.evaluations) if each.uri), None)
+    def evaluations(self) -> list[Evaluation]:
+        return self.measured.all
 
     @property
     def bests(self) -> list[StoredVersion]:
-        """Where each version that has been the best was kept, oldest first."""
+        """Where each version that has been the best trained one was kept, oldest first."""
         kept = [each for each in self.evaluations if each.uri]
         return [StoredVersion(type="best", **each.model_dump(include=_PLACE)) for each in kept]
 
@@ -224,6 +225,7 @@ class ControlState:
             self._apply(entry)
 
     def _apply(self, entry: Entry) -> None:
+        self.measured.add(entry.record)
         match record := entry.record:
             case Promotion():
                 others = [each for each in self.promoted if each.version != record.version]
@@ -237,8 +239,6 @@ class ControlState:
                 self.last_erasure = record.time
             case Extent():
                 self.extent = record
-            case Evaluation():
-                self.evaluations.append(record)
             case Ending():
                 self.ending = self.ending or record.stop
             case Start():

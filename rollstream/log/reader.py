@@ -1,6 +1,6 @@
 """Reading a topic from known offsets, outside any consumer group."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
@@ -8,6 +8,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 from rollstream.log.cluster import Cluster
 from rollstream.log.parts import Assembler, Entry, Message
 from rollstream.schemas.errors import RecordsGone
+from rollstream.schemas.records import Span
 
 
 def as_message(raw: ConsumerRecord) -> Message:
@@ -62,6 +63,18 @@ class Reader:
             if has_key and message.offset < ends[message.partition]:
                 for entry in self._assemblers[message.partition].add(message):
                     yield entry
+
+    async def at(self, partition: int, spans: Sequence[Span]) -> AsyncIterator[Entry]:
+        """The entries in these places, sorted by their first offset. It seeks over the gaps."""
+        wanted, offsets = set(spans), {n for s in spans for n in range(s.first, s.last + 1)}
+        for span in spans:
+            if span.first > self.positions[partition]:
+                self._consumer.seek(TopicPartition(self._topic, partition), span.first)
+                self.positions[partition] = span.first
+            async for message in self.messages_until({partition: span.last + 1}):
+                for entry in self._assemble([message] if message.offset in offsets else []):
+                    if entry.span in wanted:
+                        yield entry
 
     async def messages_until(self, ends: Mapping[int, int]) -> AsyncIterator[Message]:
         while not self.reached(ends):

@@ -187,6 +187,9 @@ async def known_ends(log: RunLog) -> dict[str, int]:
     if event := await log.newest(Topic.WEIGHTS, Weights):
         reached(Topic.SAMPLES, enumerate(event.trainer.read_to))
         reached(Topic.CONTROL, [(0, event.recipe_offset + 1)])
+    for logged in (each.logged for each in await log.records(Topic.CONTROL, Evaluation)):
+        for span in (logged.rows, logged.scores) if logged else ():
+            reached(Topic.HELD_OUT, [(span.partition, span.last + 1)])
     return ends
 
 

@@ -24,12 +24,13 @@ from rollstream.log.positions import (
     stage_snapshots,
 )
 from rollstream.log.run_log import RunLog
-from rollstream.log.topics import STAGE_SOURCES, Topic
+from rollstream.log.topics import HELD_OUT_KEPT, HELD_OUT_TRIMMED, STAGE_SOURCES, Topic
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.records import (
     Bookmark,
     Checkpoint,
     Deleted,
+    Evaluation,
     RetentionState,
     Ticket,
     Weights,
@@ -158,11 +159,14 @@ async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
     tickets, first_issued = await _tickets_from(log, floor)
     # Every group that was trained after the checkpoint keeps its whole life.
     horizon = min(bookmark.time, first_issued)
-    trimmed = [topic for topic in Topic if topic not in (Topic.CONTROL, Topic.KEYS, Topic.SYNTH)]
+    spared = (Topic.CONTROL, Topic.KEYS, Topic.SYNTH)
+    trimmed = [topic for topic in Topic if log.partitions[topic] and topic not in spared]
     cut = Cut({topic: await log.offsets_at(topic, horizon) for topic in trimmed}, floor)
     if bookmark.time - first_issued > _CHECKPOINT_WAIT_SECONDS:
         cut.held_by = f"ticket {floor}, which is still open"
     cut.keep(Topic.TASKS, tickets)
+    if Topic.HELD_OUT in trimmed:
+        cut.keep(Topic.HELD_OUT, await _held_out_from(log, cut.offsets[Topic.HELD_OUT]))
 
     samples = dict(enumerate(anchor.trainer.offsets)) if anchor else await log.starts(Topic.SAMPLES)
     cut.keep(Topic.SAMPLES, samples, "the trainer's next checkpoint")
@@ -206,6 +210,14 @@ async def _tickets_from(log: RunLog, floor: int) -> tuple[Offsets, float]:
             offsets.setdefault(entry.span.partition, entry.span.first)
             issued = min(issued, entry.time)
     return offsets, issued
+
+
+async def _held_out_from(log: RunLog, offsets: Offsets) -> Offsets:
+    """Where to cut `held_out`: between evaluations, and before the newest."""
+    logged = [each.logged for each in await log.records(Topic.CONTROL, Evaluation)]
+    spans = [each.rows for each in logged if each and each.rows.partition == HELD_OUT_TRIMMED]
+    starts = [each.first for each in spans if each.first <= offsets[HELD_OUT_TRIMMED]]
+    return {HELD_OUT_KEPT: 0, HELD_OUT_TRIMMED: max(starts, default=0)}
 
 
 async def _time_of_first(log: RunLog, topic: Topic, offsets: Offsets) -> float:

@@ -19,6 +19,7 @@ from rollstream.log.health_file import show_health
 from rollstream.log.parts import TOMBSTONE, Entry, split
 from rollstream.log.reader import Reader
 from rollstream.log.topics import (
+    OPTIONAL,
     STAGE_SOURCES,
     WITH_CONVERSATIONS,
     Topic,
@@ -52,18 +53,20 @@ class RunLog:
     @classmethod
     @asynccontextmanager
     async def open(cls, name: str, cluster: Cluster) -> AsyncIterator[Self]:
-        async with cluster.admin() as admin, cluster.bounded("list the run's topics"):
-            described = await admin.describe_topics()
-        found = {topic["topic"]: len(topic["partitions"]) for topic in described}
-        partitions = {topic: found.get(f"{name}.{topic}", 0) for topic in Topic}
-        # Only a run that makes its own tasks has `synth`.
-        if not all(count or topic == Topic.SYNTH for topic, count in partitions.items()):
+        partitions = await _partition_counts(name, cluster)
+        if not all(count or topic in OPTIONAL for topic, count in partitions.items()):
             rights = f", or no right to see the topics {name}.*" * cluster.security.is_configured
             raise InputError(f"there is no run named {name!r} on {cluster.bootstrap}{rights}")
         # Uncommitted, so that a topic's end lies beyond a transaction that is still settling.
         offsets = cluster.consumer(isolation_level="read_uncommitted")
         async with cluster.producer() as producer, offsets as consumer:
             yield cls(name, cluster.patient(), producer, consumer, partitions)
+
+    async def find_again(self, topic: Topic) -> bool:
+        """Whether a topic exists by now that the run lacked when its log was opened."""
+        count = (await _partition_counts(self.name, self.cluster))[topic]
+        self.partitions = {**self.partitions, topic: count}
+        return bool(count)
 
     def full_name(self, topic: Topic) -> str:
         return f"{self.name}.{topic}"
@@ -236,6 +239,13 @@ class RunLog:
         # aiokafka gives up on offsets after 40 s, long before an outage is over.
         async with self.cluster.bounded(doing):
             return await retry(partial(request, places), KafkaTimeoutError, pauses=repeat(0))
+
+
+async def _partition_counts(run: str, cluster: Cluster) -> dict[Topic, int]:
+    async with cluster.admin() as admin, cluster.bounded("list the run's topics"):
+        described = await admin.describe_topics()
+    found = {topic["topic"]: len(topic["partitions"]) for topic in described}
+    return {topic: found.get(f"{run}.{topic}", 0) for topic in Topic}
 
 
 def only(kind: type[R], entries: list[Entry]) -> list[R]:

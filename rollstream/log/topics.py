@@ -45,8 +45,8 @@ class Topic(StrEnum):
        `_WITH_TOKENS` if it holds any. Describe both in docs/reference/topics.md.
     2. Add its name to `TOPICS` in rollstream/cli/arguments.py. `tail` then shows it as JSON, or as
        `_summary` in rollstream/cli/records.py says.
-    3. Stored runs lack it, so let `RunLog.open` (run_log.py) do without it, as it does for `SYNTH`.
-       If only some runs need it, leave it out in `topic_specs` too.
+    3. Stored runs lack it, so list it in `OPTIONAL`. If only some runs need it, leave it out in
+       `topic_specs` too.
     4. `kafka.keep_gb` deletes its old records, unless retention.py spares it. If it holds what
        users wrote, rollstream/runs/forget.py must erase that too.
     """
@@ -62,8 +62,13 @@ class Topic(StrEnum):
     TURNS = "turns"
     KEYS = "keys"
     SYNTH = "synth"
+    HELD_OUT = "held_out"
 
 
+OPTIONAL = (Topic.SYNTH, Topic.HELD_OUT)
+# The partitions of `held_out`. Version 0's rows and all scores are never deleted, so that any two
+# versions can be compared however long the run is.
+HELD_OUT_KEPT, HELD_OUT_TRIMMED = 0, 1
 STAGE_SOURCES = {"grouper": Topic.TRAJECTORIES, "masker": Topic.GROUPS}
 FLOW = (Topic.TRAJECTORIES, Topic.GROUPS, Topic.SAMPLES)
 WITH_CONVERSATIONS = (Topic.TURNS, *FLOW)
@@ -109,7 +114,9 @@ def topic_specs(recipe: Recipe) -> dict[str, TopicSpec]:
     tuning = durable | {"segment.bytes": str(segment_bytes), "file.delete.delay.ms": "1000"}
 
     counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: task_partitions(recipe)}
-    counts |= dict.fromkeys(FLOW, keyed)
+    counts |= dict.fromkeys(FLOW, keyed) | {Topic.HELD_OUT: 2}
+    if not recipe.data.has_eval:
+        del counts[Topic.HELD_OUT]
     if recipe.synth is None:
         del counts[Topic.SYNTH]
     # Each message on `turns` has a key of its own, so compaction removes only what is erased.
@@ -151,7 +158,13 @@ async def create_topics(cluster: Cluster, recipe: Recipe, notify: Notify = _logg
     async with cluster.admin() as admin, cluster.bounded("create the run's topics"):
         existing = set(await admin.list_topics())
         missing = {name: spec for name, spec in specs.items() if name not in existing}
-        if changes := await create_within_limits(admin, missing, recipe.kafka.replication):
+        if await _must_do_without_held_out(admin, recipe, missing):
+            del specs[held_out := f"{recipe.run.name}.{Topic.HELD_OUT}"]
+            notify(
+                f"warning: held-out replies are not logged, since the topic {held_out} is missing "
+                "and Kafka denies Create on it: `rollstream check` lists its settings"
+            )
+        elif changes := await create_within_limits(admin, missing, recipe.kafka.replication):
             notify(changes)
         counts = await _partitions_once_led(admin, list(specs))
         if cluster.security.is_configured:
@@ -161,6 +174,17 @@ async def create_topics(cluster: Cluster, recipe: Recipe, notify: Notify = _logg
             await require_room_for_requests(admin)
         if counts[tasks] < specs[tasks].partitions:
             await _grow(admin, tasks, specs[tasks].partitions)
+
+
+async def _must_do_without_held_out(
+    admin: AIOKafkaAdminClient, recipe: Recipe, missing: Mapping[str, TopicSpec]
+) -> bool:
+    """Whether an administrator made the other topics, and a run may not add this one."""
+    if list(missing) != [name := f"{recipe.run.name}.{Topic.HELD_OUT}"]:
+        return False
+    topic = NewTopic(name, missing[name].partitions, recipe.kafka.replication)
+    answer = await admin.create_topics([topic], validate_only=True)
+    return bool(answer.topic_errors[0][1] == TopicAuthorizationFailedError.errno)
 
 
 async def configure_topic(

@@ -5,11 +5,11 @@ from contextlib import suppress
 from rollstream.log.control import ControlState
 from rollstream.log.history import History
 from rollstream.runs.attach import AttachedRun
+from rollstream.runs.versions import write_base_model
 from rollstream.schemas.errors import InputError, WeightsGone
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Promotion, Rollback, StoredVersion
 from rollstream.store.run_files import RunFiles, kept_versions
-from rollstream.text.model_files import fetch_model
 
 
 async def promote(run: AttachedRun, version: int | None) -> int:
@@ -78,12 +78,7 @@ def _keep(recipe: Recipe, control: ControlState, history: History, version: int)
 
 
 def _write_base_model(recipe: Recipe, files: RunFiles) -> tuple[str, str]:
-    import torch
-
-    from rollstream.model.adapters import load_policy, write_version
-
-    model = load_policy(recipe, fetch_model(recipe.model.path), torch.device("cpu"), torch.float32)
     uri = files.promoted.new_uri(0)
-    checksum = write_version(model, files.draft(uri), files.shard_bytes)
+    checksum = write_base_model(recipe, files.draft(uri), files.shard_bytes)
     files.send_promoted(Promotion(version=0, uri=uri, checksum=checksum))
     return uri, checksum

@@ -1,14 +1,19 @@
 """Finding a version of a run, and fetching its weights."""
 
+import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from rollstream.engines.interface import Engine
 from rollstream.log.control import BASE_MODEL, ControlState, logged_inputs
 from rollstream.log.history import COMMAND_STORE_SECONDS, run_files
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.producers.evaluation.harness import Harness, is_better
+from rollstream.producers.evaluation.harness import Harness
 from rollstream.runs import fingerprints
 from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.schemas.errors import InputError, WeightsGone
@@ -27,24 +32,40 @@ _NAME_ITS_PLACE = (
 class FoundVersion:
     recipe: Recipe
     files: RunFiles
-    stored: StoredVersion
+    stored: StoredVersion | None
+    """None is version 0, of which a run keeps no files."""
     evaluations: list[Evaluation]
     newest_of: RunRef | None
     """Set if the newest version was asked for, so that a newer one would do as well."""
 
-    async def load_into(self, model: Engine | Harness) -> int:
-        """Loads the weights, and returns their version."""
-        found = self
+    @property
+    def version(self) -> int:
+        return self.stored.version if self.stored else 0
+
+    async def load_into(self, model: Engine | Harness, *, is_new: bool = False) -> int:
+        """Loads the weights, and returns their version. A model that `is_new` has version 0's."""
+        found, stored = self, self.stored
         # A live run may have moved on, and deleted them, while the model was being built.
-        if self.newest_of and not self.files.weights.holding([self.stored.uri]):
+        if self.newest_of and stored and not self.files.weights.holding([stored.uri]):
             async with self.newest_of.attach() as run:
                 found = replace(self, stored=await _committed(run.log, None))
-        await model.load(found.fetch())
-        return found.stored.version
+        if stored or not is_new:
+            with found.fetched() as weights:
+                await model.load(weights)
+        return found.version
 
-    def fetch(self) -> StoredVersion:
-        """Returns the version with a folder on this host for its `uri`."""
-        files, stored = self.files, self.stored
+    @contextmanager
+    def fetched(self) -> Iterator[StoredVersion]:
+        """The version, with a folder on this host for its `uri`."""
+        if self.stored:
+            yield self._fetch(self.stored)
+            return
+        with TemporaryDirectory() as scratch:
+            checksum = write_base_model(self.recipe, folder := Path(scratch, "v0"))
+            yield StoredVersion(type="base", version=0, uri=str(folder), checksum=checksum)
+
+    def _fetch(self, stored: StoredVersion) -> StoredVersion:
+        files = self.files
         try:
             if not (folder := files.fetch(stored)).exists():
                 raise WeightsGone(f"the weights at {folder} are missing")
@@ -53,10 +74,20 @@ class FoundVersion:
                 raise  # it is kept, but lacks a file
             raise InputError(
                 f"version {stored.version} is no longer in {files.place}: train.keep_versions "
-                f"keeps the newest {self.recipe.train.keep_versions}. "
-                "`rollstream replay --into` can train an older one again"
+                f"keeps the newest {self.recipe.train.keep_versions}, and train.keep_every every "
+                "Nth. `rollstream replay --into` can train an older one again"
             ) from error
         return stored.model_copy(update={"uri": str(folder)})
+
+
+def write_base_model(recipe: Recipe, folder: Path, shard_bytes: float = math.inf) -> str:
+    """Writes version 0 in the form of any other version, and returns its checksum."""
+    import torch
+
+    from rollstream.model.adapters import load_policy, write_version
+
+    model = load_policy(recipe, fetch_model(recipe.model.path), torch.device("cpu"), torch.float32)
+    return write_version(model, folder, shard_bytes)
 
 
 async def find_version(
@@ -65,21 +96,22 @@ async def find_version(
     """Finds a version by its number, or `best`, or for None the newest."""
     async with ref.attach() as run, ControlState.open(run.log) as control:
         log, recipe = run.log, run.recipe
-        await _require_same_model(log, recipe, with_base)
-        files = await run_files(log, recipe, COMMAND_STORE_SECONDS)
+        stored: StoredVersion | None = None
         if isinstance(wanted, str):
             stored = _best(control, run)
         elif control.bests and control.bests[-1].version == wanted:
             stored = control.bests[-1]
-        else:
+        elif wanted != 0:
             stored = await _committed(log, wanted)
+        await _require_same_model(log, recipe, not stored or (with_base and bool(recipe.lora)))
+        files = await run_files(log, recipe, COMMAND_STORE_SECONDS)
         newest_of = ref if wanted is None else None
         return FoundVersion(recipe, files, stored, list(control.evaluations), newest_of)
 
 
-async def _require_same_model(log: RunLog, recipe: Recipe, with_base: bool) -> None:
+async def _require_same_model(log: RunLog, recipe: Recipe, needs_base: bool) -> None:
     """A version is nothing without the run's tokenizer, and an adapter without its base."""
-    path, needs_base = recipe.model.path, with_base and recipe.lora is not None
+    path = recipe.model.path
     if os.path.isabs(path) and not os.path.exists(path):
         raise InputError(f"the run's model is no longer in {path}: {_NAME_ITS_PLACE}")
     now = fingerprints.of_model(fetch_model(path, weights=needs_base))
@@ -92,17 +124,22 @@ async def _require_same_model(log: RunLog, recipe: Recipe, with_base: bool) -> N
             )
 
 
-def _best(control: ControlState, run: AttachedRun) -> StoredVersion:
-    recipe = run.recipe
-    if recipe.promotes and control.served and control.served.version:
-        return control.served
-    if (best := control.best) is None:
-        cause = "none has been evaluated yet" if recipe.data.has_eval else "it has no data.eval"
+def _best(control: ControlState, run: AttachedRun) -> StoredVersion | None:
+    recipe, measured = run.recipe, control.measured
+    if recipe.promotes:
+        if control.served and control.served.version:
+            return control.served
+        run.notify("warning: the best is version 0, the untrained model, since it is served")
+        return None
+    if measured.kept is None:
+        cause = "no trained version has been evaluated yet"
+        cause = cause if recipe.data.has_eval else "it has no data.eval"
         raise InputError(f"the run {recipe.run.name!r} has no best version: {cause}")
-    base = (each for each in control.evaluations if (each.version, each.setup) == (0, best.setup))
-    if not all(is_better(best, each) for each in base):
-        run.notify(f"warning: the untrained model did better than version {best.version}, the best")
-    return control.bests[-1]
+    if measured.best_version:
+        return control.bests[-1]
+    cause = measured.verdict() or "no trained version has beaten it"
+    run.notify(f"warning: the best is version 0, the untrained model, since {cause}")
+    return None
 
 
 async def _committed(log: RunLog, version: int | None) -> Weights:

@@ -70,7 +70,9 @@ async def test_the_best_version_is_kept_and_measured_again_on_new_data(
                 await wait_for(count)
             await publish(5, 2)
             await log.write(Topic.CONTROL, Ending(stop=DONE))
-            assert await evaluator == DONE
+            stop = await evaluator
+            assert stop.outcome == "done"
+            assert stop.message.startswith("trained; the best is version 4: held-out loss")
         found = evaluations(await records(log, Topic.CONTROL))
         assert [(e.version, bool(e.uri)) for e in found] == [(0, 0), (2, 1), (4, 1), (5, 0)]
         assert (found[0].rows, found[0].left_out) == (1, {"empty": 1})
@@ -99,9 +101,16 @@ async def test_a_task_that_fails_is_counted_and_never_scores_0(
 
     (tmp_path / "own.py").write_text(code)
     async with open_harness(settings := on(1, 2, 0)) as judge:
-        metrics, rows, left_out = await judge.measure()
-    assert (len(evaluation_tasks(settings)), rows, left_out) == (3, 2, {reason: 1})
-    means = {name: each.mean for name, each in metrics.items()}
+        measures = await judge.measure()
+    result = measures.evaluation(0)
+    assert (len(evaluation_tasks(settings)), result.rows, result.left_out) == (3, 2, {reason: 1})
+    assert [each.figures.get("reward") for each in measures.rows] == [1, 0.5, None]
+    assert [each.passed for each in measures.rows] == [True, False, None]
+    assert [(each.role, each.content) for each in measures.rows[0].prompt] == [("user", "a")]
+    assert [each.role for each in measures.rows[0].replies[1].messages] == ["assistant"]
+    assert measures.rows[2].replies[0].failure == reason
+    assert "ZeroDivisionError" in measures.rows[2].replies[0].error
+    means = {name: each.mean for name, each in result.metrics.items()}
     assert means == {"reward": 0.75, "pass@1": 0.5, "pass@2": 0.5, "pass^2": 0.5}
     async with open_harness(on(0)) as judge:
         with pytest.raises(NothingMeasured, match="ZeroDivisionError"):

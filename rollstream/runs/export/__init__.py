@@ -35,8 +35,8 @@ def export_model(
     if trust_remote_code:
         model = recipe.model.model_copy(update={"trust_remote_code": True})
         recipe = recipe.model_copy(update={"model": model})
-    stored = found.fetch()
-    tensors = read_tensors(stored.uri, stored.checksum)
+    with found.fetched() as stored:
+        tensors = read_tensors(stored.uri, stored.checksum)
 
     target.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.absolute().parent) as draft:

@@ -135,6 +135,7 @@ class ModelCard:
         if not own:
             return ["The run did not evaluate this version."]
         first = [e for e in self.evaluations if (e.version, e.setup) == (0, own[0].setup)][-1:]
+        first = first if self.version else []
         shown = first + own
         rows = [
             ["Metric", *["Before training"] * len(first), "This model"],
