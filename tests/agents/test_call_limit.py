@@ -111,7 +111,7 @@ async def test_evaluation_counts_a_loop_as_its_lowest_and_samples_by_its_own_set
     settings = with_plans(bench, ["behaves", "raises"], *overrides, "gateway.temperature=0.5")
     judge = RewardHarness(settings, list(training_tasks(settings)), bench.policy(lambda _: "ok"))
     measures = await judge.measure()
-    assert (measures.rows, measures.metrics["reward"].mean) == (2, -2)
+    assert (measures.evaluation(0).rows, measures.metrics["reward"].mean) == (2, -2)
     assert {each.temperature for each in bench.engine.samplings} == {0}
 
 

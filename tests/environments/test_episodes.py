@@ -287,7 +287,7 @@ async def test_overflow_is_dropped_in_training_and_still_counts_in_evaluation(be
     assert list(map(ending, await bench.play(recipe, endless_if_asked))) == ["overflow", 0]
     judge = RewardHarness(recipe, training_tasks(recipe), bench.policy(endless_if_asked))
     measures = await judge.measure()
-    assert (measures.rows, measures.metrics["pass^1"].mean) == (2, 0.5)
+    assert (measures.evaluation(0).rows, measures.metrics["pass^1"].mean) == (2, 0.5)
 
 
 async def test_a_model_plays_the_user_from_the_other_side_and_sees_no_tools(bench, monkeypatch):
