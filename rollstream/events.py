@@ -17,7 +17,7 @@ class Event:
     """Since the start."""
     role: str | None = None
     values: dict[str, float] = field(default_factory=dict)
-    """The numbers of a step or an evaluation."""
+    """The numbers of a step or an evaluation, or how far the run was at a warning."""
 
     def __str__(self) -> str:
         return self.message if self.kind == "detail" else f"[{self.seconds:6.1f} s] {self.message}"

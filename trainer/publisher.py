@@ -17,6 +17,7 @@ from rollstream.log.retention import Retention
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.model.thread import ModelThread
+from rollstream.monitor.steps import report_missing_steps, report_step
 from rollstream.schemas.errors import RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import (
@@ -77,6 +78,7 @@ class Publisher:
     async def running(self) -> AsyncIterator[None]:
         """Surrounds the steps. Even if one fails, the last good version ends up committed."""
         in_store = self._files.in_store
+        await report_missing_steps(self._log)
         try:
             async with background_tasks(self.repair.listen) if in_store else nullcontext():
                 try:
@@ -173,8 +175,7 @@ class Publisher:
         if refusals:
             await self.notify_once("deleting", f"old files pile up: {refusals[0]}")
         if event.groups:
-            values = event.metrics | {"version": float(event.version)}
-            await self._log.write(Topic.METRICS, Metric(role="trainer", name="step", values=values))
+            await report_step(self._log, event)
         # A busy trainer always has a delivery under way, so `trim` would never get to it.
         await self._retention.trim_if_due(self.version, self.checkpoint)
 

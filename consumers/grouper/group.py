@@ -1,23 +1,18 @@
 """One group: collecting its records while it is open, and what it becomes when it closes."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from rollstream.algorithms.admission import SAME_WINNER
 from rollstream.algorithms.advantages import penalised_return, rollout_scores, with_lowest_rewards
-from rollstream.algorithms.roles import (
-    has_roles,
-    in_words,
-    rewards_by_role,
-    role_means,
-    some_role_has_signal,
-)
+from rollstream.algorithms.roles import has_roles, in_words, role_means, some_role_has_signal
 from rollstream.consumers.cursor import Output
 from rollstream.log.topics import Topic
+from rollstream.monitor.groups import group_metric
 from rollstream.schemas.base import MAX_GROUP_SIZE, MAX_GROUP_TOKENS, Record
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Drop, Metric
+from rollstream.schemas.records import Drop, Span
 from rollstream.schemas.rollouts import Failure, Group, Reward, Trajectory
 
 # Attempts and rewards that never complete a slot must not fill the memory.
@@ -33,6 +28,8 @@ class OpenGroup:
     first_time: float
     size: int | None = None
     slots: dict[int | str, Trajectory | Failure] = field(default_factory=dict)
+    spans: dict[str, Span] = field(default_factory=dict)
+    """Where each attempt lies on `trajectories`, if that is known."""
     _attempts: dict[str, Trajectory | Failure] = field(default_factory=dict)
     _rewards: dict[str, Trajectory | Reward] = field(default_factory=dict)
     _tokens: int = 0
@@ -109,7 +106,8 @@ def close_group(name: str, group: OpenGroup, recipe: Recipe) -> list[Output]:
     verdict = _judge(name, group, finished, recipe)
     outputs: list[Output] = [(Topic.GROUPS if isinstance(verdict, Group) else Topic.DROPS, verdict)]
     if finished and not recipe.offline:
-        outputs.append((Topic.METRICS, _reward_metric(finished)))
+        # Dropped groups get one too, or the filter would bias the mean.
+        outputs.append((Topic.METRICS, group_metric(name, finished, group.spans, recipe)))
     return outputs
 
 
@@ -147,7 +145,8 @@ def _judge(name: str, group: OpenGroup, finished: list[Trajectory], recipe: Reci
     if settings.drop_no_signal and group.size != 1 and not some_role_has_signal(usable):
         if means := role_means(usable):
             same = f"each role got the same reward in all its rollouts: {in_words(means)}"
-            return drop("no_signal", same)
+            has_winner = min(means.values()) < recipe.reward.solved_at <= max(means.values())
+            return drop("no_signal", f"{SAME_WINNER}, and {same}" if has_winner else same)
         return drop("no_signal", f"all {len(usable)} rollouts got the reward {usable[0].reward:g}")
     # A rollout with roles has no one score. The trainer works out each role's.
     scores = [0.0] * len(usable)
@@ -164,16 +163,3 @@ def _judge(name: str, group: OpenGroup, finished: list[Trajectory], recipe: Reci
 
 def _rewards(trajectories: list[Trajectory]) -> list[float]:
     return [each.reward for each in trajectories if each.reward is not None]
-
-
-def _reward_metric(finished: list[Trajectory]) -> Metric:
-    """A group's mean rewards. Dropped groups get one too, or the filter would bias the mean."""
-    parts = defaultdict(list)
-    for trajectory in finished:
-        for part, value in trajectory.reward_parts.items():
-            parts[f"reward/{part}"].append(value)
-    values = {"rollouts": float(len(finished)), "reward": fmean(_rewards(finished))}
-    values |= {part: fmean(scores) for part, scores in parts.items()}
-    for role, own in rewards_by_role(finished).items():
-        values |= {f"reward/role/{role}": fmean(own), f"rollouts/role/{role}": float(len(own))}
-    return Metric(role=STAGE, name="group", values=values)

@@ -83,6 +83,8 @@ class Grouper:
         group = self._open.get(record.group) or OpenGroup(entry.span.first, entry.time)
         weight_before = group.weight if record.group in self._open else 0
         is_new = isinstance(record, Expiry) or group.add(record)
+        if is_new and isinstance(record, Trajectory):
+            group.spans[record.rollout] = entry.span
         self._open[record.group] = group
         self._held += group.weight - weight_before
         self._raise_floor(record.floor)

@@ -1,19 +1,20 @@
-"""Reads `metrics` from its start, and forwards the points to each sink on its own thread."""
+"""Reads the log from its start, and forwards the points to each sink on its own thread."""
 
 import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from rollstream.consumers.sinks.sink import Point, Points, Sink
+from rollstream.consumers.sinks.sink import Sink
 from rollstream.events import Notify
-from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.monitor.feed import Monitor, News
+from rollstream.monitor.points import Point
 from rollstream.schemas.errors import RollstreamError, one_line
 
 _BATCH = 500  # points to a call, so that a long backlog is not taken for a hang
@@ -91,7 +92,6 @@ class SinkThread:
 @dataclass
 class MetricsForwarder:
     log: RunLog
-    points: Points
     sinks: Sequence[SinkThread]
     notify: Notify
 
@@ -100,35 +100,35 @@ class MetricsForwarder:
 
     async def run(self, is_over: Callable[[], bool]) -> None:
         """Forwards until the run is over or no sink is left. A cancel first sends the rest."""
-        starts, deadline = await self.log.starts(Topic.METRICS), math.inf
-        async with self.log.reader(Topic.METRICS, starts, skip_deleted=True) as reader:
+        deadline = math.inf
+        async with Monitor.open(self.log) as monitor:
             try:
-                await self._read_to(reader, await self.log.ends(Topic.METRICS))
+                await self._catch_up(monitor)
                 while self._check_sinks() and not is_over():
-                    self._offer(map(self.points.add, await reader.poll(_POLL_SECONDS)))
-                await self._read_the_rest(reader)
+                    self._offer(await monitor.poll(_POLL_SECONDS))
+                await self._read_the_rest(monitor)
             except asyncio.CancelledError:
                 deadline = time.monotonic() + LEAVE_SECONDS
-                await self._read_the_rest(reader)
+                await self._read_the_rest(monitor)
             finally:
                 await self._close(deadline)
 
-    async def _read_to(self, reader: Reader, ends: Mapping[int, int]) -> None:
+    async def _catch_up(self, monitor: Monitor) -> None:
         points = []
         try:
-            async for entry in reader.until(ends):
-                if point := self.points.add(entry):
-                    points.append(point)
-        finally:  # the reader has moved past them, even if this is cancelled
+            async for news in monitor.catch_up():
+                if isinstance(news, Point):
+                    points.append(news)
+        finally:  # the monitor has moved past them, even if this is cancelled
             self._offer(points)
 
-    async def _read_the_rest(self, reader: Reader) -> None:
+    async def _read_the_rest(self, monitor: Monitor) -> None:
         try:
-            ends = await asyncio.wait_for(self.log.ends(Topic.METRICS), _BROKER_SECONDS)
+            await asyncio.wait_for(self.log.ends(Topic.METRICS), _BROKER_SECONDS)
         except TimeoutError:  # an embedded broker goes with its `up`, some time after the last step
             return
         try:
-            await asyncio.wait_for(self._read_to(reader, ends), _BROKER_SECONDS)
+            await asyncio.wait_for(self._catch_up(monitor), _BROKER_SECONDS)
         except TimeoutError:
             raise RollstreamError("stopped before all of the run's metrics were read") from None
 
@@ -140,8 +140,8 @@ class MetricsForwarder:
             for sink in self.sinks if time.monotonic() > deadline else ():
                 sink.give_up(f"it did not finish within {LEAVE_SECONDS} s")
 
-    def _offer(self, found: Iterable[Point | None]) -> None:
-        points = [point for point in found if point]
+    def _offer(self, found: Iterable[News]) -> None:
+        points = [each for each in found if isinstance(each, Point)]
         for sink in self.sinks:
             sink.offer(points)
 

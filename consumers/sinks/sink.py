@@ -1,6 +1,5 @@
-"""What a sink is, the points that it is sent, and how it remembers its place."""
+"""What a sink is, the names that it gets, and how it remembers its place."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -9,71 +8,26 @@ from typing import Literal, Protocol, Self
 
 from pydantic import ValidationError
 
-from rollstream.log.parts import Entry
+from rollstream.monitor.points import Point
 from rollstream.schemas.base import Count, Part
 from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Metric
 from rollstream.store.disk import write_atomically
 
-_SECTIONS = {"step": "train", "evaluation": "eval"}
-_MAX_VERSION = 2**53
+SECTIONS = ("train", "rollout", "drops", "eval")
 _FILE = "sent.json"
 
 
-@dataclass(frozen=True)
-class Point:
-    offset: int
-    """Of its record. A sink knows by this what it already has."""
-    version: int
-    time: float
-    sections: dict[str, dict[str, float]]
+def sink_names(point: Point) -> dict[str, float]:
+    """A point's values, each under one of `SECTIONS`, as in `train/loss` or `rollout/reward`."""
 
-    def version_of(self, section: str) -> int:
-        """The version on a section's axis. Rollouts belong to the one before their step."""
-        return max(self.version - 1, 0) if section == "rollout" else self.version
+    def in_section(name: str) -> str:
+        first, has_more, _ = name.partition("/")
+        if first == "reward":
+            return f"rollout/{name}"
+        return name if has_more and first in SECTIONS else f"train/{name}"
 
-    def named(self, section: str) -> dict[str, float]:
-        return {f"{section}/{name}": value for name, value in self.sections[section].items()}
-
-
-class Points:
-    """Turns the records of `metrics` into points. The same log always gives the same points."""
-
-    def __init__(self, *, with_rewards: bool) -> None:
-        self._with_rewards = with_rewards
-        self._sums: defaultdict[str, float] = defaultdict(float)
-        self._rollouts: defaultdict[str, float] = defaultdict(float)
-
-    def add(self, entry: Entry) -> Point | None:
-        if not isinstance(metric := entry.record, Metric):
-            return None
-        values = dict(metric.values)
-        if metric.name == "group" and self._with_rewards:
-            self._add_group(values)
-        version = values.pop("version", -1)
-        if metric.name not in _SECTIONS or not 0 <= version < _MAX_VERSION:
-            return None
-        sections = {_SECTIONS[metric.name]: values}
-        if metric.name == "step" and self._rollouts:
-            sections["rollout"] = self._take_means()
-        return Point(entry.span.last, int(version), metric.time, sections)
-
-    def _add_group(self, values: dict[str, float]) -> None:
-        if (rollouts := values.pop("rollouts", 0)) > 0 and "reward" in values:
-            for name, mean in values.items():
-                if not name.startswith("rollouts/"):
-                    # A role's mean covers only the rollouts in which it moved.
-                    count = values.get(f"rollouts{name.removeprefix('reward')}") or rollouts
-                    self._sums[name] += mean * count
-                    self._rollouts[name] += count
-
-    def _take_means(self) -> dict[str, float]:
-        means = {name: total / self._rollouts[name] for name, total in self._sums.items()}
-        means["count"] = self._rollouts["reward"]
-        self._sums.clear()
-        self._rollouts.clear()
-        return means
+    return {in_section(name): value for name, value in point.values.items()}
 
 
 @dataclass(frozen=True)
@@ -110,7 +64,8 @@ def open_sink(name: str, source: Source) -> Sink:
 class SinkOffset(Part):
     """How far a sink's files are whole."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """In 1, the curves under `rollout/` lay one version before their step."""
     offset: Count = 0
     """The files hold every point below this offset of `metrics`."""
     size: Count = 0

@@ -11,7 +11,8 @@ from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_serve
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from rollstream.consumers.sinks.sink import Point, Sink, Source
+from rollstream.consumers.sinks.sink import Sink, Source, sink_names
+from rollstream.monitor.points import Point
 from rollstream.schemas.addresses import http_url
 from rollstream.schemas.errors import InputError
 from rollstream.store.disk import ensure_key
@@ -20,7 +21,8 @@ KEY_VARIABLE = "ROLLSTREAM_PROMETHEUS_KEY"
 KEY_FILE = "prometheus.key"
 _HELP = {
     "train": "The newest step's numbers.",
-    "rollout": "Mean rewards of the groups that closed between two steps.",
+    "rollout": "Means over the newest step's rollouts, trained or dropped.",
+    "drops": "The groups that were dropped in the newest step, by reason.",
     "eval": "The newest evaluation on held-out data.",
 }
 
@@ -64,12 +66,14 @@ class _Endpoint(Collector):
         self.where = f"{http_url(host, port)}/metrics (its key is in {holder})"
 
     def send(self, points: Sequence[Point]) -> None:
-        # Replaced whole, since a scrape may be reading it in another thread.
-        self._newest = self._newest | {
-            section: values | {"version": point.version_of(section)}
-            for point in points
-            for section, values in point.sections.items()
-        }
+        newest = dict(self._newest)
+        for point in points:
+            sections: dict[str, dict[str, float]] = {}
+            for name, value in sink_names(point).items():
+                section, _, rest = name.partition("/")
+                sections.setdefault(section, {"version": point.version})[rest] = value
+            newest |= sections
+        self._newest = newest  # replaced whole, since a scrape may be reading it in another thread
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         for section, values in self._newest.items():

@@ -15,12 +15,10 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 import wandb
 
-from rollstream.consumers.sinks.sink import Point, Sink, SinkOffset, Source
+from rollstream.consumers.sinks.sink import SECTIONS, Sink, SinkOffset, Source, sink_names
 from rollstream.log.control import portable
+from rollstream.monitor.points import Point
 from rollstream.schemas.errors import InputError
-
-# A step and the rollouts before it share a row, but not their version.
-_AXES = {"train": "version", "eval": "version", "rollout": "rollout_version"}
 
 
 def open_sink(source: Source) -> Sink:
@@ -57,17 +55,15 @@ class _Run:
             dir=folder,
             config=portable(recipe),
         )
-        for section, axis in _AXES.items():
-            self._run.define_metric(axis)
-            self._run.define_metric(f"{section}/*", step_metric=axis)
+        self._run.define_metric("version")
+        for section in SECTIONS:
+            self._run.define_metric(f"{section}/*", step_metric="version")
         self.resume_at = self._run.step
         self.where = str(folder if self._run.offline else self._run.url)
 
     def send(self, points: Sequence[Point]) -> None:
         for point in points:
-            row: dict[str, float] = {}
-            for section in point.sections:
-                row |= point.named(section) | {_AXES[section]: point.version_of(section)}
+            row = sink_names(point) | {"version": point.version}
             self._run.log(row, step=point.offset, commit=True)
 
     def close(self) -> None:

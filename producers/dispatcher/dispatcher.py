@@ -13,6 +13,7 @@ from rollstream.log.positions import highest_ticket
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic, task_partitions
+from rollstream.monitor.feed import Monitor
 from rollstream.producers.dispatcher.tickets import TicketPolicy
 from rollstream.producers.inbox import unserved
 from rollstream.schemas.base import ticket_group
@@ -30,6 +31,7 @@ from rollstream.schemas.records import (
 )
 
 _POLL_SECONDS = 0.05
+_RECENT_RECORDS = 20_000
 
 
 async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
@@ -44,6 +46,19 @@ async def run_dispatcher(recipe: Recipe, log: RunLog) -> Stop:
         ControlState.open(log) as control,
     ):
         return await _Dispatcher(recipe, log, tasks, last, weights, drops).run(control)
+
+
+async def with_collapse(stop: Stop, log: RunLog) -> Stop:
+    """Names a collapse as the cause. One label for all tasks may earn full reward on most."""
+    async with Monitor.open(log, last=_RECENT_RECORDS) as monitor:
+        async for _ in monitor.catch_up():
+            pass
+    collapse = next((w for w in monitor.reading.warnings() if w.name == "collapse"), None)
+    if collapse is None:
+        return stop
+    if stop.outcome == "solved":
+        return Stop(outcome="failed", message=f"the last groups taught nothing. {collapse.text}")
+    return Stop(outcome="failed", message=f"{stop.message}. {collapse.text}")
 
 
 @dataclass
@@ -80,7 +95,7 @@ class _Dispatcher:
                 self._tickets.on_weights(event)
             for drop in only(Drop, await self.drops.poll(0)):
                 if stop := self._tickets.on_drop(drop):
-                    return stop
+                    return await with_collapse(stop, self.log)
 
     async def _catch_up(self) -> None:
         async for entry in self.weights.until(await self.log.ends(Topic.WEIGHTS)):

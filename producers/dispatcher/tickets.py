@@ -1,9 +1,8 @@
 """The dispatcher's decisions: which ticket comes next, which are overdue, and when to give up."""
 
 from collections import Counter
-from statistics import fmean, median
 
-from rollstream.algorithms.admission import explain_streak
+from rollstream.algorithms.admission import SAME_WINNER, describe_rewards, explain_streak
 from rollstream.algorithms.staleness import capacity
 from rollstream.log.repair import MAX_LOST_TICKETS
 from rollstream.schemas.base import ticket_group, ticket_number
@@ -14,6 +13,8 @@ from rollstream.schemas.rollouts import Expiry
 EXPIRY_REPEAT_SECONDS = 10
 # Groups lost to errors say more than groups without signal do, so fewer of them stop the run.
 ERROR_PATIENCE = 8
+# Not all, since a few tasks that are always wrong teach nothing either.
+SOLVED_SHARE = 0.8
 
 
 class TicketPolicy:
@@ -145,14 +146,30 @@ class TicketPolicy:
     def _verdict(self, streak: list[Drop]) -> Stop:
         reason = Counter(drop.reason for drop in streak).most_common(1)[0][0]
         alike = [drop for drop in streak if drop.reason == reason]
-        # The median, since a few tasks that are always wrong teach nothing either.
-        rewards = [drop.reward or 0.0 for drop in alike]
-        if reason == "no_signal" and median(rewards) >= self._recipe.reward.solved_at:
-            why = f"{len(alike)} groups in a row averaged {fmean(rewards):.3g}"
-            return Stop(outcome="solved", message=f"the task is solved: {why}")
-        message = explain_streak(len(streak), alike[-1])
+        if reason == "no_signal" and (why := self._nothing_left_to_learn(alike)):
+            return Stop(outcome="solved", message=why)
+        message = explain_streak(streak)
         if self._recipe.offline and reason == "too_long":
             message += ". Raise data.max_tokens, up to the model's context"
         if self._limit:
             message += ". Dropped rows count towards train.epochs: --fresh gives them another turn"
         return Stop(outcome="failed", message=message)
+
+    def _nothing_left_to_learn(self, drops: list[Drop]) -> str | None:
+        """Says why these groups without signal are no failure, if they are none."""
+        solved_at, enough = self._recipe.reward.solved_at, SOLVED_SHARE * len(drops)
+        solved = [(drop.reward or 0.0) >= solved_at for drop in drops]
+        if sum(solved) >= enough:
+            return (
+                f"the task is solved: in {sum(solved)} of {len(drops)} groups in a row, every "
+                f"rollout reached reward.solved_at ({describe_rewards(drops)})"
+            )
+        # A game that went the same way before any training was not learned.
+        won = [drop.detail.startswith(SAME_WINNER) for drop in drops]
+        if self.version and sum(map(max, won, solved)) >= enough:
+            return (
+                f"self-play has converged: in {sum(won)} of {len(drops)} groups in a row, the same "
+                "side won every game. The game is mastered, unless both sides repeat the same "
+                "mistakes: held-out games against a fixed opponent (data.eval) tell which"
+            )
+        return None

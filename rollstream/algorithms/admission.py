@@ -1,6 +1,8 @@
 """Whether rollouts may be trained on at all. Every stage asks the same questions."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -14,7 +16,10 @@ from rollstream.schemas.token_sets import holds, set_bits
 MAX_BRANCHED_TOKENS = 32_768
 # Rounding can leave a certain token's log-prob a little above 0: by one step of bfloat16 at most.
 MAX_LOGPROB = 2**-7
+SAME_WINNER = "the same side won every game"
+"""Begins the detail of a `no_signal` drop of self-play."""
 
+_LISTED = 4
 _ADVICE = {
     "no_signal": "The model must sometimes do better and sometimes worse on a task: "
     "look at its replies and rewards with `rollstream try` or `rollstream tail`",
@@ -103,8 +108,32 @@ def group_drop(group: Group | Sample, stage: str, reason: str, detail: str) -> D
     return Drop(group=group.group, stage=stage, reason=reason, detail=detail, reward=reward)
 
 
-def explain_streak(count: int, typical: Drop) -> str:
-    return f"{count} groups were dropped in a row ({typical.reason}): {cause_and_remedy(typical)}"
+def explain_streak(drops: Sequence[Drop], count: int | None = None) -> str:
+    """Describes all of these drops. They may be only the last of `count` in a row."""
+    reasons = Counter(drop.reason for drop in drops).most_common(_LISTED)
+    reason = reasons[0][0]
+    listed = reason if len(reasons) == 1 else ", ".join(f"{n} {each}" for each, n in reasons)
+    alike = [drop for drop in drops if drop.reason == reason]
+    ((cause, times),) = Counter(drop.detail for drop in reversed(alike)).most_common(1)
+    if reason == "no_signal" and times < len(alike):
+        cause = f"within each, all rollouts got the same reward: {describe_rewards(alike)}"
+    elif reason == "no_signal":
+        cause += f", in each of {times:,} groups"
+    elif times < len(drops):
+        cause = f"in {times:,} of them, {cause}" if times > 1 else f"in one of them, {cause}"
+    advice = f". {_ADVICE[reason]}" if reason in _ADVICE else ""
+    return f"{count or len(drops)} groups were dropped in a row ({listed}): {cause}{advice}"
+
+
+def describe_rewards(drops: Sequence[Drop]) -> str:
+    """These groups' rewards, such as `0.1 in 48 groups and 1.1 in 16, 0.35 on average`."""
+    rewards = [drop.reward or 0.0 for drop in drops]
+    counts, mean = Counter(f"{each:.3g}" for each in rewards), f"{fmean(rewards):.3g} on average"
+    if len(counts) > _LISTED:
+        return f"from {min(rewards):.3g} to {max(rewards):.3g}, {mean}"
+    (first, times), *others = counts.most_common()
+    parts = [f"{first} in {times:,} groups", *(f"{each} in {n:,}" for each, n in others)]
+    return f"{', '.join(parts[:-1])} and {parts[-1]}, {mean}" if others else parts[0]
 
 
 def cause_and_remedy(drop: Drop) -> str:

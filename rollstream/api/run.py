@@ -30,6 +30,7 @@ from rollstream.dashboard.server import serve_in_background
 from rollstream.data.messages import as_messages
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
+from rollstream.monitor.feed import read_metrics
 from rollstream.runs import online, promotion
 from rollstream.runs.attach import AttachedRun, RunRef, find_folder
 from rollstream.runs.best import best_rows
@@ -38,7 +39,7 @@ from rollstream.runs.explain import explain_group, explain_version
 from rollstream.runs.export.trajectories import export_trajectories
 from rollstream.runs.forget import forget
 from rollstream.runs.masks import read_report
-from rollstream.runs.status import newest_version, read_metrics, read_status, wait_for_version
+from rollstream.runs.status import newest_version, read_status, wait_for_version
 from rollstream.runs.tail import as_dict, read_topic
 from rollstream.runs.versions import find_version
 from rollstream.schemas.errors import InputError, to_install
@@ -121,7 +122,7 @@ class Run:
         the mean over all `rollout/count` rollouts that finished since the step before, trained or
         not. Held-out figures are `eval/reward` and so on, and give version 0 a row too.
         """
-        return self._ref.read(read_metrics)
+        return self._ref.read(lambda run: read_metrics(run.log))
 
     @checked
     def wait_for(self, version: NonNegativeInt, timeout: NonNegativeFloat | None = None) -> int:

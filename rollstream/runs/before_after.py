@@ -1,4 +1,4 @@
-"""An early and a late reply from the log, to the same prompt where there is one."""
+"""Sample replies from the log: an early and a late one, and the one that shows a warning."""
 
 from collections import defaultdict
 from itertools import takewhile
@@ -7,7 +7,9 @@ from statistics import fmean
 
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.monitor.warnings import RunWarning
 from rollstream.runs.finished_rollouts import prompt_and_reply
+from rollstream.schemas.errors import RecordsGone
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.terminal import clip
 from rollstream.text.decoding import Decoder
@@ -32,14 +34,35 @@ async def before_and_after(log: RunLog, model: Path) -> list[str]:
         # The median rollout, so that the sample flatters nothing.
         typical = sorted(group, key=lambda each: each.reward or 0)[len(group) // 2]
         version, reward = _version(group), fmean(each.reward or 0 for each in group)
-        # Its last branch alone: a vote's attempts in a row would read as one reply.
-        prompt, reply = map(decoder.decode, prompt_and_reply(typical, len(typical.segments) - 1))
-        lines += [
-            f"{label} (version {version}, mean reward {reward:.2f} of {len(group)} replies)",
-            f"  prompt: {clip(prompt, _WIDTH // 2)}",
-            f"  reply:  {clip(reply, _WIDTH)}",
-        ]
+        lines.append(
+            f"{label} (version {version}, mean reward {reward:.2f} of {len(group)} replies)"
+        )
+        lines += exchange_lines(*_exchange(typical, decoder))
     return lines
+
+
+async def sample_of(log: RunLog, warning: RunWarning, decoder: Decoder) -> tuple[str, str] | None:
+    """The prompt and the reply that show a warning, while the log has them."""
+    span = warning.sample
+    if span is None or span.partition >= log.partitions[Topic.TRAJECTORIES]:
+        return None
+    if span.last >= (await log.ends(Topic.TRAJECTORIES))[span.partition]:
+        return None
+    try:
+        (rollout,) = await log.fetch(Topic.TRAJECTORIES, Trajectory, [span])
+    except RecordsGone:
+        return None
+    return _exchange(rollout, decoder)
+
+
+def exchange_lines(prompt: str, reply: str) -> list[str]:
+    return [f"  prompt: {clip(prompt, _WIDTH // 2)}", f"  reply:  {clip(reply, _WIDTH)}"]
+
+
+def _exchange(rollout: Trajectory, decoder: Decoder) -> tuple[str, str]:
+    # Its last branch alone: a vote's attempts in a row would read as one reply.
+    prompt, reply = prompt_and_reply(rollout, len(rollout.segments) - 1)
+    return decoder.decode(prompt), decoder.decode(reply)
 
 
 async def _groups(log: RunLog, starts: dict[int, int], ends: dict[int, int]) -> list[Rollouts]:

@@ -1,29 +1,39 @@
-"""Turns a run's metrics and drops into events: its start-up, then one for each step."""
+"""Turns the reading of a run's log into events: its start-up, its steps and its warnings."""
 
+import asyncio
 import os
 import shlex
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NoReturn, Self
 
 from rollstream.algorithms.admission import cause_and_remedy, explain_streak
-from rollstream.algorithms.roles import in_words
 from rollstream.events import Event, Kind, Listener
-from rollstream.log.parts import Entry
-from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.monitor.feed import Monitor, News
+from rollstream.monitor.points import Point
+from rollstream.monitor.reading import Reading
+from rollstream.monitor.step_line import step_line
+from rollstream.monitor.warnings import Announced, RunWarning
+from rollstream.runs.before_after import exchange_lines, sample_of
 from rollstream.schemas.base import ticket_number
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Drop, Metric
+from rollstream.text.decoding import Decoder
+from rollstream.text.model_files import fetch_model
 
 # A healthy run drops groups for these reasons, so they are counted and not announced.
 _ROUTINE_DROPS = {"no_signal", "stale", "unrated", "forgotten"}
 _MAX_WARNINGS = 100
 _SILENT_SECONDS = 60
+_SAMPLE_SECONDS = 5
+_RESUME_RECORDS = 100_000
+"""How far back a resumed run reads, for the groups that were still on their way to a step."""
 
 
 class Reporter:
@@ -33,10 +43,11 @@ class Reporter:
         self.recipe = recipe
         self._listener = listener
         self._began = self._last_line = time.monotonic()
-        self._reward_sum = self._rollouts = 0.0
-        self._by_role: dict[str, tuple[float, float]] = {}
-        """The sum of each role's rewards, and their number."""
+        self.reading = Reading(recipe)
+        """A feed puts its own here."""
+        self._announced = Announced()
         self._drops: Counter[str] = Counter()
+        self._streak: list[Drop] = []
         self._warned: set[str] = set()
         self._has_stepped = False
 
@@ -49,20 +60,51 @@ class Reporter:
     def notice(self, text: str) -> None:
         self.emit("warning" if text.startswith("warning: ") else "notice", text)
 
-    def show(self, record: object) -> None:
-        if isinstance(record, Drop):
-            self._on_drop(record)
-        elif isinstance(record, Metric):
-            self._on_metric(record)
+    def show(self, news: object) -> None:
+        """Takes a record that the reading has had, or a point that it has made."""
+        if isinstance(news, Drop):
+            self._on_drop(news)
+        elif isinstance(news, Metric):
+            self._on_metric(news)
+        elif isinstance(news, Point) and news.kind == "step":
+            self._on_step(news)
+
+    async def warn(self, log: RunLog) -> None:
+        """Gives each of the reading's warnings once, and again only after it had cleared."""
+        history = self.reading.history
+        for warning in self._announced.new(self.reading.warnings(), history.groups_seen):
+            sample = await self._sample_lines(log, warning)
+            self._announced.add(warning)
+            values = {"version": self.reading.version, "groups": history.groups_seen}
+            self.emit("warning", f"warning: {warning.text}", values=values)
+            for line in sample:
+                self.emit("detail", line)
+
+    async def _sample_lines(self, log: RunLog, warning: RunWarning) -> list[str]:
+        # Users' conversations stay out of up.log, where `forget` could not erase them.
+        if not self.recipe.online:
+            with suppress(RollstreamError, OSError):  # a timeout too: the warning matters more
+                async with asyncio.timeout(_SAMPLE_SECONDS):
+                    decoder = await asyncio.to_thread(self._decoder)
+                    if exchange := await sample_of(log, warning, decoder):
+                        return exchange_lines(*exchange)
+        if not warning.group:
+            return []
+        return [f"  see `rollstream explain {self._folder} {shlex.quote(warning.group)}`"]
+
+    def _decoder(self) -> Decoder:
+        return Decoder(fetch_model(self.recipe.model.path, weights=False))
 
     def _on_drop(self, drop: Drop) -> None:
         if drop.scope == "group":
             self._drops[drop.reason] += 1
             # Without tickets no dispatcher stops the run, so it must not wait in silence.
-            count = self._drops.total() - self._drops["unrated"] - self._drops["forgotten"]
-            counts = drop.reason not in ("unrated", "forgotten")
-            if counts and not self.recipe.data.has_tasks and count % self.recipe.run.patience == 0:
-                self.notice(f"warning: {explain_streak(count, drop)}")
+            if not self.recipe.data.has_tasks and drop.reason not in ("unrated", "forgotten"):
+                self._streak.append(drop)
+                if len(self._streak) == self.recipe.run.patience:
+                    count = self._drops.total() - self._drops["unrated"] - self._drops["forgotten"]
+                    self.notice(f"warning: {explain_streak(self._streak, count)}")
+                    self._streak.clear()
         # Two workers make the same rollout when a ticket changes hands while it is under way.
         if drop.reason in ("late", "second_attempt") and ticket_number(drop.group) is not None:
             return
@@ -88,26 +130,22 @@ class Reporter:
                 self.emit("notice", f"{metric.role}: {metric.message}", metric.role)
             case "evaluation" if metric.message:
                 self.emit("evaluation", metric.message, metric.role, values)
-            case "group":
-                self._reward_sum += values["reward"] * values["rollouts"]
-                self._rollouts += values["rollouts"]
-                for role, count in _under("rollouts/role/", values).items():
-                    total, before = self._by_role.get(role, (0, 0))
-                    total += values[f"reward/role/{role}"] * count
-                    self._by_role[role] = total, before + count
-            case "step":
-                reward = {"reward": self._reward_sum / self._rollouts} if self._rollouts else {}
-                self.emit("step", self._step_line(values), metric.role, {**values, **reward})
-                self._reward_sum = self._rollouts = 0.0
-                self._by_role.clear()
-                self._drops.clear()
-                self._has_stepped = True
+
+    def _on_step(self, step: Point) -> None:
+        values, eta = {"version": float(step.version)} | step.values, self.reading.eta
+        if eta is not None:
+            values["eta_seconds"] = eta
+        self.emit("step", step_line(step, self.recipe, eta), "trainer", values)
+        self._drops.clear()
+        self._streak.clear()
+        self._has_stepped = True
 
     def _break_a_silence(self) -> None:
         """Says that the run still goes, ever more rarely, so that long steps are not drowned."""
         now = time.monotonic()
         if now - self._last_line > max(_SILENT_SECONDS, (now - self._began) / 4):
-            self.notice(f"still going: `rollstream status {self._folder}` names the bottleneck")
+            hint = f"`rollstream status {self._folder}` names the bottleneck"
+            self.notice(f"still going: {self.reading.activity()}. {hint}")
 
     @property
     def _folder(self) -> str:
@@ -137,76 +175,50 @@ class Reporter:
             command = f"rollstream rate {self._folder} 1"
             self.emit("detail", f"  then rate the latest conversation with `{command}`")
 
-    def _step_line(self, step: Counter[str]) -> str:
-        """A step's line. Reward and drops cover all rollouts that finished since the last one."""
-        steps = int(step["planned_steps"]) or self.recipe.train.steps
-        reasons = ", ".join(f"{count} {reason}" for reason, count in self._drops.most_common())
-        columns = [
-            f"step {step['version']:{len(str(steps))}.0f}/{steps}",
-            *self._learning_columns(step),
-            f"{step['tokens'] / (step['seconds'] or 1):,.0f} tokens/s",
-            f"dropped {reasons or 0}",
-        ]
-        if not step["kept_tokens"]:
-            columns.append("(every token was masked, so nothing was learned)")
-        return "  ".join(columns)
-
-    def _learning_columns(self, step: Counter[str]) -> list[str]:
-        if self.recipe.offline:
-            names = [name for name in ("loss", "accuracy", "margin") if name in step]
-            return [f"{name} {step[name]:.3f}" for name in names]
-        reward = _short(self._reward_sum / self._rollouts) if self._rollouts else "   -"
-        means = {role: total / count for role, (total, count) in sorted(self._by_role.items())}
-        if self.recipe.online:  # nothing is filtered, and a step may take ratings from long ago
-            reward = _short(step["trained_reward"])
-            means = _under("trained_reward/role/", step)
-        if means:
-            reward += f" ({in_words(means, '.2f')})"
-        extras = ("reference_kl", "teacher_kl", "critic_loss", "entropy")
-        return [
-            f"reward {reward}",
-            f"lag {step['lag_mean']:.1f}",
-            f"masked {step['masked_share']:.1%}",
-            *(f"{name} {step[name]:.3f}" for name in extras if name in step),
-        ]
-
-
-def _under(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
-    return {name.removeprefix(prefix): v for name, v in values.items() if name.startswith(prefix)}
-
 
 @dataclass
 class LogFeed:
-    """Hands every new metric and drop to its listeners."""
+    """Hands every new metric and drop to its listeners, and has a reporter tell of them."""
 
     log: RunLog
-    readers: dict[Topic, Reader]
+    monitor: Monitor
     listeners: list[Callable[[object], None]] = field(default_factory=list)
+    _reporter: Reporter | None = None
+    _may_warn: bool = False
 
     @classmethod
     @asynccontextmanager
     async def open(cls, log: RunLog) -> AsyncIterator[Self]:
-        async with (
-            log.reader(Topic.DROPS, await log.ends(Topic.DROPS), skip_deleted=True) as drops,
-            log.reader(Topic.METRICS, await log.ends(Topic.METRICS), skip_deleted=True) as metrics,
-        ):
-            yield cls(log, {Topic.DROPS: drops, Topic.METRICS: metrics})
+        async with Monitor.open(log, last=_RESUME_RECORDS) as monitor:
+            async for _ in monitor.catch_up():
+                pass
+            yield cls(log, monitor)
+
+    def report_to(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        reporter.reading = self.monitor.reading
 
     async def follow(self) -> NoReturn:
         while True:
-            for topic, wait in ((Topic.METRICS, 0.2), (Topic.DROPS, 0)):
-                for entry in await self.readers[topic].poll(wait):
-                    self._tell(entry)
+            for news in await self.monitor.poll(0.2):
+                self._tell(news)
+            await self._warn()
 
     async def drain(self) -> None:
-        for topic, reader in self.readers.items():
-            async for entry in reader.until(await self.log.ends(topic)):
-                self._tell(entry)
+        async for news in self.monitor.catch_up():
+            self._tell(news)
+        await self._warn()
 
-    def _tell(self, entry: Entry) -> None:
-        for listener in self.listeners:
-            listener(entry.record)
+    def _tell(self, news: News) -> None:
+        item = news if isinstance(news, Point) else news.record
+        if self._reporter:
+            self._reporter.show(item)
+        if isinstance(item, Metric | Drop):
+            for listener in self.listeners:
+                listener(item)
+        self._may_warn |= not isinstance(item, Metric) or item.name == "group"
 
-
-def _short(reward: float) -> str:
-    return f"{reward:.2f}" if abs(reward) < 1e6 else f"{reward:.2e}"
+    async def _warn(self) -> None:
+        if self._reporter and self._may_warn:
+            await self._reporter.warn(self.log)
+            self._may_warn = False

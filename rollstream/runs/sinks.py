@@ -7,7 +7,7 @@ from functools import partial
 
 from rollstream.config.loading import override_recipe
 from rollstream.consumers.sinks.forwarder import MetricsForwarder, SinkThread
-from rollstream.consumers.sinks.sink import Points, Sink, Source, open_sink
+from rollstream.consumers.sinks.sink import Sink, Source, open_sink
 from rollstream.events import Notify
 from rollstream.log.control import read_control, wait_for_stop
 from rollstream.log.run_log import RunLog
@@ -47,8 +47,7 @@ async def _send(run: AttachedRun, recipe: Recipe, report: Notify) -> list[SinkTh
         for name in names:
             held = stack.enter_context(try_lock(source.folder / f".{name}.lock"))
             sinks.append(SinkThread(name, partial(open_sink, name, source) if held else _taken))
-        points = Points(with_rewards=not recipe.offline)
-        forwarder = MetricsForwarder(run.log, points, sinks, report)
+        forwarder = MetricsForwarder(run.log, sinks, report)
         await forwarder.run(lambda: _is_over(run, stopped.done() and bool(stopped.result())))
     return sinks
 

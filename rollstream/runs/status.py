@@ -7,12 +7,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rollstream.algorithms.admission import cause_and_remedy
-from rollstream.consumers.sinks.sink import Points
 from rollstream.log.control import read_control
 from rollstream.log.health import Health, Process, read_health, read_processes
 from rollstream.log.retention import log_bytes
 from rollstream.log.run_log import process_name
-from rollstream.log.topics import Topic
 from rollstream.roles import process_counts
 from rollstream.runs.attach import AttachedRun
 from rollstream.schemas.errors import RollstreamError
@@ -55,23 +53,6 @@ async def _why_not_training(run: AttachedRun) -> str | None:
         return None
     processes = {} if run.is_over() else await read_processes(run.log)
     return None if any(each.alive for own in processes.values() for each in own) else "is not up"
-
-
-async def read_metrics(run: AttachedRun) -> list[dict[str, float]]:
-    """A row for each version: its step, the rollouts since the step before, and its evaluation."""
-    points = Points(with_rewards=not run.recipe.offline)
-    rows: dict[int, dict[str, float]] = {}
-    async for entry in run.log.scan(Topic.METRICS):
-        if point := points.add(entry):
-            row = rows.setdefault(point.version, {"version": point.version})
-            for section, values in point.sections.items():
-                row |= {_column(section, name): value for name, value in values.items()}
-    return [rows[version] for version in sorted(rows)]
-
-
-def _column(section: str, name: str) -> str:
-    is_plain = section == "train" or (section == "rollout" and name.startswith("reward"))
-    return name if is_plain else f"{section}/{name}"
 
 
 async def read_status(run: AttachedRun) -> dict[str, Any]:

@@ -94,7 +94,8 @@ class _Session:
         self._supervisor = Supervisor(units, recipe.run, progress.notice, self._publish)
 
     async def run(self, feed: LogFeed) -> Stop:
-        feed.listeners += [self._progress.show, self._hear]
+        feed.report_to(self._progress)
+        feed.listeners.append(self._hear)
         try:
             stop = await first_to_end(self._supervise(), wait_for_stop(self._log), feed.follow())
         except TailLost:

@@ -62,7 +62,9 @@ def test_sampling_ran_ahead_of_training(trained):
 
 
 def test_up_shows_a_line_a_step_and_a_sample(trained):
-    line = r"step +(\d+)/12  reward +\S+  lag \S+  masked \S+%  \S+ tokens/s  dropped"
+    line = (
+        r"step +(\d+)/12  reward [\d.]+  lag \S+  masked \S+%  entropy \S+  \S+ tokens/s  dropped"
+    )
     assert re.findall(line, trained.output) == [str(step) for step in range(1, 13)]
     assert re.search(r"before \(version 0,.*after \(version .*say", trained.output, re.DOTALL)
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollstream.consumers.grouper.group import OpenGroup, close_group
 from rollstream.producers.dispatcher.tickets import (
     ERROR_PATIENCE,
     EXPIRY_REPEAT_SECONDS,
@@ -11,7 +12,8 @@ from rollstream.producers.dispatcher.tickets import (
 )
 from rollstream.schemas.base import ticket_group
 from rollstream.schemas.records import Drop
-from tests.support.records import recipe, weights
+from rollstream.schemas.rollouts import Segment
+from tests.support.records import recipe, trajectory, weights
 
 
 def make_policy(partitions=1, **sections):
@@ -79,6 +81,57 @@ def test_a_reward_that_is_always_zero_stops_the_run_with_the_cause():
 def test_a_solved_task_is_no_failure():
     assert drop_until_stop(make_policy(), reward=1.0)[1].outcome == "solved"
     assert drop_until_stop(make_policy(reward={"solved_at": 2}), reward=1.0)[1].outcome == "failed"
+
+
+def stop_after(policy, fields_of):
+    stop = None
+    while stop is None:
+        fill(policy)
+        stop = policy.on_drop(drop(policy.floor, **fields_of(policy.floor)))
+    return stop
+
+
+@pytest.mark.parametrize(
+    ("rewards", "said"),
+    [
+        ([0.1, 0.1, 0.1, 1.1], "0.1 in 48 groups and 1.1 in 16, 0.35 on average"),
+        ([1, 1, 1, 0], "1 in 48 groups and 0 in 16, 0.75 on average"),
+        ([n / 10 for n in range(8)], "from 0 to 0.7, 0.35 on average"),
+    ],
+)
+def test_a_stop_describes_all_the_groups_and_not_the_last(rewards, said):
+    def fields_of(number):
+        reward = rewards[number % len(rewards)]
+        return {"reward": reward, "detail": f"all 8 rollouts got the reward {reward}"}
+
+    stop = stop_after(make_policy(), fields_of)
+    assert stop.outcome == "failed"
+    assert said in stop.message
+    assert "all 8" not in stop.message
+
+
+def test_a_stop_counts_each_reason():
+    stop = stop_after(make_policy(), lambda n: {"reason": "stale" if n % 4 else "no_signal"})
+    assert "64 groups were dropped in a row (48 stale, 16 no_signal)" in stop.message
+
+
+@pytest.mark.parametrize(
+    ("trained", "rewards", "outcome"),
+    [(True, (1, -1), "solved"), (False, (1, -1), "failed"), (True, (0, 0), "failed")],
+)
+def test_a_game_that_one_side_has_learned_to_win_is_no_failure(trained, rewards, outcome):
+    turns = [Segment(tokens=[8], logprobs=[-1.0], version=0, role=role) for role in "xo"]
+    fields = {
+        "segments": [Segment(tokens=[2]), *turns],
+        "role_rewards": dict(zip("xo", rewards, strict=True)),
+    }
+    games = {n: trajectory("g", n, 0.0, **fields) for n in range(2)}
+    (_, dropped), _ = close_group("g", OpenGroup(0, 0, size=2, slots=games), recipe())
+    policy = make_policy()
+    policy.on_weights(weights(int(trained)))
+    stop = stop_after(policy, lambda _: {"detail": dropped.detail})
+    assert stop.outcome == outcome
+    assert ("self-play has converged" in stop.message) == (outcome == "solved")
 
 
 def test_errors_stop_the_run_sooner():

@@ -26,7 +26,7 @@ async def test_every_point_is_sent_once_across_a_kill_and_a_restart(run, tmp_pat
         key = (run.path / "sinks/prometheus.key").read_text().strip()
         assert wait_until(lambda: scrape(port, key).get(("rollstream_eval", "pass@4")), 30) == 0.5
         assert scrape(port, key)["rollstream_rollout", "reward"] == 0.75
-        assert scrape(port, key)["rollstream_rollout", "version"] == 0
+        assert scrape(port, key)["rollstream_rollout", "version"] == 1
         assert scrape(port, key)["rollstream_train", "version"] == 1
         assert scrape(port, "") == scrape(port, key[:-1]) == {}
         process = psutil.Process(live.pid)
@@ -48,8 +48,9 @@ async def test_every_point_is_sent_once_across_a_kill_and_a_restart(run, tmp_pat
 
     expected = {
         "train/loss": [(1, 4), (2, 3), (3, 2)],
-        "rollout/reward": [(0, 0.75), (1, 0.5)],
-        "rollout/count": [(0, 8), (1, 4)],
+        "rollout/reward": [(1, 0.75), (2, 0.5)],
+        "rollout/count": [(1, 8), (2, 4)],
+        "train/dropped": [(1, 0), (2, 0), (3, 0)],
         "eval/pass@4": [(0, 0.5)],
     }
     assert tensorboard_curves(run.path) == expected
@@ -74,7 +75,7 @@ async def test_a_missing_library_and_a_taken_port_leave_the_other_sink_working(r
     assert out.read_text().count("warning: ") == 2
     assert "pip install 'rollstream[wandb]'" in out.read_text()
     assert f"cannot listen on 127.0.0.1:{port}" in out.read_text()
-    assert tensorboard_curves(run.path) == {"train/loss": [(1, 4), (2, 3)]}
+    assert tensorboard_curves(run.path)["train/loss"] == [(1, 4), (2, 3)]
 
 
 @pytest.mark.slow
@@ -87,7 +88,7 @@ async def test_a_run_is_found_by_name_and_a_deleted_event_file_is_written_again(
     assert "nothing to serve" in said.stdout
     next(folder.glob("sinks/tensorboard/*/events*")).unlink()
     rollstream(*words, "sinks.tensorboard=true", cwd=tmp_path)
-    assert tensorboard_curves(folder) == {"train/loss": [(1, 4)]}
+    assert tensorboard_curves(folder) == {"train/loss": [(1, 4)], "train/dropped": [(1, 0)]}
 
 
 @pytest.mark.slow

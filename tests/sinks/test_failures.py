@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from rollstream.consumers.sinks.forwarder import HANG_SECONDS, MetricsForwarder, SinkThread
-from rollstream.consumers.sinks.sink import Point, Points, Source, open_sink
+from rollstream.consumers.sinks.sink import Source, open_sink
+from rollstream.monitor.points import Point
 from rollstream.runtime.sinks_process import sinks_beside
-from tests.support.cli import alive, rollstream
+from tests.support.cli import alive, rollstream, wait_until
 from tests.support.sink_readers import tensorboard_curves, wandb_curves
 
 
@@ -29,7 +30,10 @@ def warnings_in(lines):
 
 
 def sinks_process(run):
-    (found,) = [p for p in alive(psutil.Process().children()) if str(run.path) in p.cmdline()]
+    def matching():  # for a moment, a process that has just started has no command line
+        return [p for p in alive(psutil.Process().children()) if str(run.path) in p.cmdline()]
+
+    (found,) = wait_until(matching, 10)
     return found
 
 
@@ -45,7 +49,7 @@ async def test_a_sink_that_hangs_holds_up_no_other(run, monkeypatch, limit, why)
         SinkThread("stuck", release.wait),
         SinkThread("tensorboard", partial(open_sink, "tensorboard", source)),
     ]
-    forwarder = MetricsForwarder(run.log, Points(with_rewards=True), threads, said.append)
+    forwarder = MetricsForwarder(run.log, threads, said.append)
     task = asyncio.create_task(forwarder.run(lambda: False))
     await run.write("step", version=1, loss=4)
     await until(lambda: threads[1].sent and (limit == "LEAVE_SECONDS" or warnings_in(said)))
@@ -55,7 +59,10 @@ async def test_a_sink_that_hangs_holds_up_no_other(run, monkeypatch, limit, why)
     release.set()
     (warning,) = warnings_in(said)
     assert f"the stuck sink is off: it {why}" in warning
-    assert tensorboard_curves(run.path) == {"train/loss": [(1, 4), (2, 3)]}
+    assert tensorboard_curves(run.path) == {
+        "train/loss": [(1, 4), (2, 3)],
+        "train/dropped": [(1, 0), (2, 0)],
+    }
 
 
 async def test_a_long_backlog_is_not_taken_for_a_hang(monkeypatch):
@@ -67,7 +74,7 @@ async def test_a_long_backlog_is_not_taken_for_a_hang(monkeypatch):
         thread.give_up_if_stuck(HANG_SECONDS)
 
     thread = SinkThread("slow", lambda: Mock(resume_at=0, send=send))
-    thread.offer([Point(n, n, 0, {}) for n in range(20_000)])
+    thread.offer([Point("step", n, {}, 0, n) for n in range(20_000)])
     thread.close()
     await until(lambda: not thread.is_working)
     assert (thread.failure, thread.sent) == (None, 20_000)

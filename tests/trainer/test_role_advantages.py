@@ -22,12 +22,12 @@ from rollstream.runs.export.trajectories import GroupOutcome, row_of
 from rollstream.runs.progress import Reporter
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.records import Metric
 from rollstream.schemas.rollouts import Segment, Trajectory
 from rollstream.terminal import show_event
 from rollstream.trainer.advantages import with_advantages
 from rollstream.trainer.batch import Batch
 from rollstream.trainer.objective import Update, policy
+from tests.support.monitor import Story
 from tests.support.records import recipe, weights
 
 
@@ -200,10 +200,11 @@ def test_only_the_baselines_of_the_latest_roles_are_kept():
 
 
 def test_the_terminal_shows_each_roles_mean_over_the_games_that_it_played(capsys):
-    progress, forfeit = Reporter(recipe(), show_event), game([("x", 1)], {"x": -1})
-    for games in ([zero_sum(1), zero_sum(1), zero_sum(1)], [zero_sum(-1), forfeit, forfeit]):
-        progress.show(closed(games, recipe())[1])
-    progress.show(Metric(role="trainer", name="step", values={"version": 1}))
+    story, forfeit = Story(reporter=Reporter(recipe(), show_event)), game([("x", 1)], {"x": -1})
+    for name, games in {"a": [zero_sum(1)] * 3, "b": [zero_sum(-1), forfeit, forfeit]}.items():
+        metric = closed(games, recipe())[1]
+        story.add(metric.model_copy(update={"message": name}))
+    story.step("a", "b")
     assert "reward -0.33 (o -0.50, x 0.00)" in capsys.readouterr().out
 
 

@@ -104,7 +104,7 @@ async def fork(
             publisher.baseline = history.events[version].baseline
             await publisher.publish_starting_point(version, await _state(log))
         feed = await stack.enter_async_context(LogFeed.open(log))
-        feed.listeners.append(reporter.show)
+        feed.report_to(reporter)
         # The schedule goes with the data, so that it fits any batch size.
         schedule = {} if limited else _schedule_of(history, version)
         position = next(iter(schedule.values()), None)

@@ -1,7 +1,7 @@
 """A run's logged rollouts, put through a fork's reward, grouper and masks in their old order."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple, Self
@@ -47,7 +47,7 @@ class Regrouper:
         self._chat = Chat(model, recipe.model) if reward else None
         self._vision = vision_for(recipe, model)
         self._frozen = FrozenModels(recipe)
-        self._last_drop: Drop | None = None
+        self._last_drops: deque[Drop] = deque(maxlen=recipe.run.patience)
         self._dropped = 0
 
     @classmethod
@@ -69,8 +69,7 @@ class Regrouper:
             yield batch
 
     def why_nothing(self) -> str:
-        assert self._last_drop is not None
-        return f"the fork trained nothing: {explain_streak(self._dropped, self._last_drop)}"
+        return f"the fork trained nothing: {explain_streak(self._last_drops, self._dropped)}"
 
     async def _order(self, after: int, parent: Recipe) -> dict[str, Span | None]:
         """The trained groups with their samples, and among them those worth a second look."""
@@ -133,6 +132,7 @@ class Regrouper:
         for record in await asyncio.gather(*scoring):
             group.add(record)
             span = await log.write(Topic.TRAJECTORIES, record)
+            group.spans[record.rollout] = span
             if isinstance(record, Failure):
                 cause = record.model_dump(include={"group", "reason", "detail"})
                 await log.write(Topic.DROPS, Drop(scope="rollout", stage=STAGE, span=span, **cause))
@@ -152,7 +152,8 @@ class Regrouper:
         if isinstance(verdict, Sample):
             return [Queued(verdict, spans[-1])]
         assert isinstance(verdict, Drop)
-        self._last_drop, self._dropped = verdict, self._dropped + 1
+        self._last_drops.append(verdict)
+        self._dropped += 1
         return []
 
     async def _score(self, logged: _Logged, trajectory: Trajectory) -> Trajectory | Failure:

@@ -28,7 +28,7 @@ async def watch_current(listener: Listener) -> NoReturn:
             LogFeed.open(log) as watch,
             sinks_beside(recipe, folder, progress.notice),
         ):
-            watch.listeners.append(progress.show)
+            watch.report_to(progress)
             await first_to_end(_narrate(log, watch, progress), _until_begun_again(log, begun))
 
 
