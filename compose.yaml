@@ -55,7 +55,8 @@ services:
   rollout: { <<: *prepared, command: run rollout }
   grouper: { <<: *prepared, command: run grouper }
   masker: { <<: *prepared, command: run masker }
-  trainer: { <<: *prepared, command: run trainer, shm_size: 1gb }
+  # At a stop it saves a checkpoint. Kafka, on which it depends through `prepare`, stops after it.
+  trainer: { <<: *prepared, command: run trainer, shm_size: 1gb, stop_grace_period: 130s }
   evaluator: { <<: *prepared, command: run evaluator }
 
   gateway:

@@ -114,10 +114,15 @@ class StartedRun(Run):
         return self
 
     def stop(self) -> None:
-        """Stops every process of the run. Starting it again goes on from here."""
+        """Stops the run, which saves a checkpoint first. Starting it again goes on from here."""
         self._is_stopping = True
         self._process.terminate()
-        self._process.wait()
+        try:
+            self._process.wait()
+        except KeyboardInterrupt:  # it skips the checkpoint
+            self._process.terminate()
+            self._process.wait()
+            raise
         if threading.current_thread() is not self._follower:
             self._ended.wait()
         self.close()

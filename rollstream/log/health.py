@@ -2,19 +2,26 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rollstream.log.control import read_control
 from rollstream.log.parts import Entry
 from rollstream.log.positions import group_offsets, stage_snapshots
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import STAGE_SOURCES, Topic
 from rollstream.schemas.base import below_floor
-from rollstream.schemas.records import Drop, Metric, Stop, Weights
+from rollstream.schemas.records import Crash, Drop, Metric, Start, Stop, Weights
 
 HEARTBEAT_SECONDS = 3
 SILENT_SECONDS = 15
+SUPERVISOR = "up"
+"""The role under which `up` writes. Its heartbeat has the values `stopping` and `down/ROLE`."""
+STOPPING, DOWN_PREFIX = "stopping", "down/"
+EXIT = "exit"
+"""The metric by which `up` says that a process has ended."""
 _RECENT_STEPS = 8
+TIMED_STEPS = 21
+"""As many as the estimate of the time left takes."""
 _HEARTBEAT_WINDOW_SECONDS = 120
 
 
@@ -23,10 +30,13 @@ class Process:
     name: str
     silent_seconds: float
     ready: bool
+    exited: bool = False
+    values: Mapping[str, float] = field(default_factory=dict)
+    """Those of its last heartbeat."""
 
     @property
     def alive(self) -> bool:
-        return self.silent_seconds < SILENT_SECONDS
+        return self.silent_seconds < SILENT_SECONDS and not self.exited
 
 
 @dataclass(frozen=True)
@@ -44,32 +54,57 @@ class Health:
     """Whether an `up` is known to be starting whatever is down."""
     latest_drops: dict[str, Drop] = field(default_factory=dict)
     """The last of `drops` for each reason."""
+    start: Start | None = None
+    crashes: list[Crash] = field(default_factory=list)
+    """Those since `start`, which a resume after a failure writes anew."""
+    step_seconds: list[float] = field(default_factory=list)
+    """How long each of the last steps took."""
+
+    def supervisor_says(self, value: str) -> bool:
+        ups = self.processes.get(SUPERVISOR, [])
+        return any(each.values.get(value) for each in ups if each.alive)
 
 
 async def read_health(log: RunLog) -> Health:
     def enough(entries: list[Entry]) -> bool:
-        return len(only(Weights, entries)) >= _RECENT_STEPS
+        return len(only(Weights, entries)) >= TIMED_STEPS
 
     end = (await log.ends(Topic.WEIGHTS))[0]
-    steps = only(Weights, await log.scan_back(Topic.WEIGHTS, 0, end, enough))[-_RECENT_STEPS:]
+    timed = only(Weights, await log.scan_back(Topic.WEIGHTS, 0, end, enough))[-TIMED_STEPS:]
+    steps = timed[-_RECENT_STEPS:]
+    seconds = [each.metrics["seconds"] for each in timed if "seconds" in each.metrics]
     since = steps[0].time - steps[0].metrics.get("seconds", 0) if steps else 0
     drops = await log.records(Topic.DROPS, Drop, await log.offsets_at(Topic.DROPS, since))
     dropped = {drop.group: drop.reason for drop in drops if drop.scope == "group"}
     lag = await _lag_of_groups(log) | {"trainer": await _waiting_samples(log, steps, dropped)}
-    stop = (await read_control(log))[1]
+    start, stop, crashes = await _since_last_start(log)
     latest = {drop.reason: drop for drop in drops if drop.scope == "group"}
     processes = await read_processes(log)
-    return Health(stop, processes, lag, steps, Counter(dropped.values()), latest_drops=latest)
+    supervised = any(each.alive for each in processes.get(SUPERVISOR, []))
+    reasons = Counter(dropped.values())
+    return Health(stop, processes, lag, steps, reasons, supervised, latest, start, crashes, seconds)
+
+
+async def _since_last_start(log: RunLog) -> tuple[Start | None, Stop | None, list[Crash]]:
+    end = (await log.ends(Topic.CONTROL))[0]
+    entries = await log.scan_back(Topic.CONTROL, 0, end, lambda found: any(only(Start, found)))
+    starts = [number for number, entry in enumerate(entries) if isinstance(entry.record, Start)]
+    since = entries[max(starts, default=0) :]
+    start, stop = next(iter(only(Start, since)), None), next(iter(only(Stop, since)), None)
+    return start, stop, only(Crash, since)
 
 
 async def read_processes(log: RunLog) -> dict[str, list[Process]]:
     recent = await log.offsets_at(Topic.METRICS, time.time() - _HEARTBEAT_WINDOW_SECONDS)
     metrics = await log.records(Topic.METRICS, Metric, recent)
     last = {(each.role, each.process): each for each in metrics if each.name == "heartbeat"}
+    signs = (each for each in metrics if each.name in ("heartbeat", EXIT))
+    exited = {(each.role, each.process): each.name == EXIT for each in signs}
     now = time.time()
     processes: dict[str, list[Process]] = {}
     for (role, name), beat in last.items():
-        process = Process(name, max(0, now - beat.time), bool(beat.values.get("ready")))
+        silence, is_ready = max(0, now - beat.time), bool(beat.values.get("ready"))
+        process = Process(name, silence, is_ready, exited[role, name], beat.values)
         processes.setdefault(role, []).append(process)
     return processes
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from rollstream.processes.exits import ERROR_PREFIX
+from rollstream.processes.exits import last_traceback, own_error
 from rollstream.processes.fork_server import Forked, ForkServer
 from rollstream.processes.log_files import LogPipe
 from rollstream.retry import wait_until
@@ -20,6 +20,7 @@ from rollstream.schemas.errors import InputError, RollstreamError
 
 _POLL_SECONDS = 0.05
 _CANCEL_SECONDS = 5
+_FATAL_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGILL)
 
 
 @dataclass(frozen=True)
@@ -43,23 +44,39 @@ class Child:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
+    def ask_to_stop(self) -> None:
+        """Sends SIGTERM. A stand-in would cancel its job at that, so its input is closed."""
+        if self.launch and self.process.stdin:
+            self.process.stdin.close()
+        else:
+            self.process.terminate()
+
     def failure(self) -> RollstreamError:
         """Why it ended: in its own words, if it had time for any."""
-        code, lines = self.process.returncode or 0, self.last_lines()
+        code, lines = self._code, self.last_lines()
         where = f" (see {self.log})" if self.log else ""
         if code < 0:
             name = signal.Signals(-code).name
             hint = ", perhaps for lack of memory" if name == "SIGKILL" else ""
             return RollstreamError(f"the {self.role} process was killed by {name}{hint}{where}")
-        own = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
-        if own:
+        if own := own_error(lines):
             kind = InputError if code == InputError.exit_code else RollstreamError
-            return kind(f"{self.role}: {own[-1]}")
+            return kind(f"{self.role}: {own}")
         # Java's frames say nothing, and its warnings may come after the cause.
         causes = [line for line in lines if line.startswith("Caused by: ")]
         said = causes or [line for line in lines if not line.startswith("\t")]
         last_words = f": {said[-1]}" if said else ""
         return RollstreamError(f"the {self.role} process exited with {code}{last_words}{where}")
+
+    def trace(self) -> str:
+        """The traceback that it ended with, if any."""
+        return last_traceback(self.last_lines()) if self._code > 0 else ""
+
+    @property
+    def _code(self) -> int:
+        """Negative for a signal, which a stand-in reports as a shell would."""
+        code = self.process.returncode or 0
+        return 128 - code if self.launch and code - 128 in _FATAL_SIGNALS else code
 
     def last_lines(self) -> list[str]:
         tail = self.output.drain() if self.output else b""

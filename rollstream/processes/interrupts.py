@@ -33,7 +33,10 @@ def run_until_interrupted(work: Coroutine[Any, Any, T]) -> T:
             loop.remove_signal_handler(number)
 
 
-def allow_another_interrupt() -> None:
-    """Lets the next signal cancel a clean-up that waits for others, and so may take for ever."""
-    if task := asyncio.current_task():
+def allow_another_interrupt(task: asyncio.Task[Any] | None = None) -> None:
+    """Lets the next signal cancel a clean-up that waits for others, and so may take for ever.
+
+    `task` is the one that signals cancel, if that is not the current one.
+    """
+    if task := task or asyncio.current_task():
         task.uncancel()

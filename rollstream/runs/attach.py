@@ -123,6 +123,7 @@ async def attach(
         address, is_over = recipe.kafka.bootstrap, lambda: False
         if address is None:
             address, is_over = await _reach_embedded(folder, stack, notify, stays)
+            recipe = folder.recipe()  # an `up` that was starting has saved its own by now
         cluster = Cluster.of(recipe.kafka, address, folder.path)
         if recipe.kafka.bootstrap is None:
             cluster = cluster.patient()  # `up` may be restarting it

@@ -16,6 +16,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Choices, Recipe
 
 MAX_HANDOVER_BYTES = 16 * 2**20
+GRACE_SECONDS = 15
 
 
 class Handover(BaseModel):
@@ -27,6 +28,8 @@ class Handover(BaseModel):
     password: str | None = Field(None, repr=False)
     """That of the run's own broker. It is not in `env`, so no child of the role inherits it."""
     env: dict[str, str]
+    grace: float = GRACE_SECONDS
+    """Seconds that the role has for stopping, once its input has closed."""
 
     def line(self) -> bytes:
         return self.model_dump_json().encode() + b"\n"
@@ -41,11 +44,11 @@ class Handover(BaseModel):
                 "a RECIPE of - is for the launchers of `rollstream up`, of this same release"
             ) from None
         os.environ.update(handover.env)
-        end_with_input()
+        end_with_input(handover.grace)
         return handover
 
 
-def end_with_input(grace: float = 15) -> None:
+def end_with_input(grace: float = GRACE_SECONDS) -> None:
     """Stops this process when its input closes, and ends it `grace` seconds later."""
 
     def wait() -> None:

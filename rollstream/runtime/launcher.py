@@ -22,9 +22,9 @@ from rollstream.planning.placement import DEFAULT_ENV, inherited_env, place, rol
 from rollstream.processes.children import Child, Children
 from rollstream.processes.fork_server import ForkServer
 from rollstream.producers.gateway.keys import ADMIN_KEY_VARIABLE, admin_key
-from rollstream.roles import engine_of, holds_a_model, local_roles, process_counts
+from rollstream.roles import SAVE_SECONDS, engine_of, holds_a_model, local_roles, process_counts
 from rollstream.runtime.addresses import ADDRESS_VARIABLE
-from rollstream.runtime.handover import Handover
+from rollstream.runtime.handover import GRACE_SECONDS, Handover
 from rollstream.runtime.sglang_install import sglang_python
 from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
@@ -110,6 +110,7 @@ class Launcher:
                 bootstrap=bootstrap,
                 password=find_password(bootstrap, folder.path),
                 env=self._remote_env(role, launch),
+                grace=SAVE_SECONDS if role == "trainer" else GRACE_SECONDS,
             )
             log = folder.logs / f"{role}-{index or 0}.log"
             command, env = self._stand_in(role), DEFAULT_ENV | dict(os.environ)

@@ -1,19 +1,22 @@
 """What srun is to Slurm, for Ray: runs a role's tasks, and passes on their output and exit code.
 
-Ray ends a driver's actors when the driver ends, and a role ends when its input closes.
+Ray ends a driver's actors when the driver ends. A role stops when its input closes, as it does when
+the driver's has.
 """
 
 import os
 import select
 import subprocess
 import sys
+import threading
+import time
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollstream.planning.placement import DEFAULT_ENV, role_command
-from rollstream.processes.exits import exit_code_of
-from rollstream.runtime.handover import end_with_input
+from rollstream.processes.exits import INTERRUPTED, exit_code_of
+from rollstream.roles import SAVE_SECONDS
 from rollstream.schemas.errors import InputError, RollstreamError, one_line
 
 
@@ -31,20 +34,22 @@ class RayTask:
         self._process.stdin.write(feed)
         self._process.stdin.flush()
 
-    def next(self) -> bytes | int:
-        """Some output, or at last the exit code."""
-        assert self._process.stdout is not None
+    def next(self, stop: bool) -> bytes | int:
+        """Some output, if any comes soon, or at last the exit code."""
+        assert self._process.stdin is not None and self._process.stdout is not None
+        if stop:
+            self._process.stdin.close()
         output = self._process.stdout.fileno()
         # A child of the role may hold the pipe open after the role has died.
-        while not select.select([output], [], [], 0.5)[0]:
-            if self._process.poll() is not None:
-                return self._process.returncode
+        if not select.select([output], [], [], 0.5)[0]:
+            return b"" if self._process.poll() is None else self._process.returncode
         return os.read(output, 65_536) or self._process.wait()
 
 
 def run(address: str, tasks: int, cpus: int, gpus: float, role: str) -> int:
     feed = sys.stdin.buffer.readline()
-    end_with_input()
+    input_closed = threading.Event()
+    threading.Thread(target=_watch_input, args=[input_closed], daemon=True).start()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         ray.init(address, log_to_driver=False, logging_level="error")
@@ -61,18 +66,27 @@ def run(address: str, tasks: int, cpus: int, gpus: float, role: str) -> int:
         kind = ray.remote(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=place)(RayTask)
         env = DEFAULT_ENV | {"NODE_RANK": str(number)}
         task = kind.remote(role_command(role, "-"), env, os.getcwd(), feed)
-        running[task.next.remote()] = task
+        running[task.next.remote(input_closed.is_set())] = task
     while True:
         (done,), _ = ray.wait(list(running))
         try:
             news = ray.get(done)
         except ray.exceptions.RayError as error:
             raise RollstreamError(f"Ray has lost the process: {one_line(error)}") from None
-        if isinstance(news, int):
-            return news if news >= 0 else 128 - news
-        os.write(sys.stdout.fileno(), news)
         task = running.pop(done)
-        running[task.next.remote()] = task
+        if isinstance(news, bytes):
+            os.write(sys.stdout.fileno(), news)
+            running[task.next.remote(input_closed.is_set())] = task
+        elif not (running and input_closed.is_set() and news == INTERRUPTED):  # others still save
+            return int(news if news >= 0 else 128 - news)
+
+
+def _watch_input(closed: threading.Event) -> None:
+    while os.read(0, 4096):
+        pass
+    closed.set()
+    time.sleep(SAVE_SECONDS)
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from rollstream.events import Notify
 from rollstream.log.attempts import CULPRIT_METRIC
+from rollstream.log.health import SILENT_SECONDS
 from rollstream.log.run_log import process_name
 from rollstream.processes.children import Child, Children
 from rollstream.roles import ROLES
@@ -51,6 +52,8 @@ class Unit:
     """Seconds since each member's last heartbeat."""
     hung: bool = False
     started: float = 0.0
+    trace: str = ""
+    """The traceback with which it last ended."""
 
     def start(self) -> None:
         self.members = self.launch()
@@ -72,6 +75,12 @@ class Unit:
         return self.role in ROLES and ROLES[self.role].serves
 
     @property
+    def is_down(self) -> bool:
+        """Whether it waits for its restart, or has been ready and fallen silent."""
+        is_silent = self.ready and max(self.silence.values(), default=0) >= SILENT_SECONDS
+        return is_silent or (self.started > 0 and not self.members)
+
+    @property
     def queued_seconds(self) -> float:
         queued = self.reports and self.members and not self.silence
         return time.monotonic() - self.started if queued else 0
@@ -85,12 +94,17 @@ class Supervisor:
     settings: RunSettings
     notify: Notify
     on_change: Callable[[], None]
+    on_exit: Callable[[str, list[str]], None] = lambda role, processes: None
 
     def pids(self) -> dict[str, list[int]]:
         pids: dict[str, list[int]] = {unit.role: [] for unit in self.units}
         for unit in self.units:
             pids[unit.role] += [member.process.pid for member in unit.members]
         return pids
+
+    def down_roles(self) -> set[str]:
+        at_work = {unit.role for unit in self.units if not unit.is_down}
+        return {unit.role for unit in self.units} - at_work
 
     def hear(self, metric: Metric) -> None:
         for unit in self.units:
@@ -115,7 +129,8 @@ class Supervisor:
         """Ends the rest of the unit, and returns the cause."""
         ended = await unit.owner.first_exit(unit.members)
         unit.owner.kill(unit.members)
-        unit.members, unit.silence = [], {}
+        self.on_exit(unit.role, list(unit.silence))
+        unit.members, unit.silence, unit.trace = [], {}, "" if unit.hung else ended.trace()
         self.on_change()
         if unit.hung:
             timeout = self.settings.hang_timeout

@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from rollstream.dashboard.server import serve
+from rollstream.dashboard.site import Site
 from rollstream.events import Listener
 from rollstream.log.broker import writable_log
 from rollstream.log.cluster import Cluster
@@ -14,6 +15,7 @@ from rollstream.log.ledger import read_ledger
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.planning.checks.preflight import with_gateway_port
+from rollstream.processes.exits import ERROR_PREFIX
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.log_files import keep_warnings
 from rollstream.producers.gateway.keys import store_admin_key
@@ -22,8 +24,10 @@ from rollstream.runs.before_after import before_and_after
 from rollstream.runs.progress import Reporter
 from rollstream.runtime.launcher import Launcher
 from rollstream.runtime.prepare import Prepared, begin, prepare
+from rollstream.runtime.redaction import without_secrets
 from rollstream.runtime.resume import follow_fresh_name, with_unused_name
 from rollstream.runtime.session import run_roles
+from rollstream.runtime.up_log import UpLog
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder
@@ -40,7 +44,7 @@ class FinishedRun(NamedTuple):
 
 def run_to_end(recipe: Recipe, listener: Listener, fresh: bool, fresh_hint: str) -> FinishedRun:
     """Runs until the run ends, and raises the cause of a failure. Signals need the main thread."""
-    progress = Reporter(recipe, listener)
+    progress = Reporter(recipe, up_log := UpLog(listener))
     run = prepare(recipe, progress.notice, fresh=fresh)
     if recipe.kafka.bootstrap is None:
         ensure_jars(progress.notice)  # here, where Ctrl-C need not wait for the download
@@ -52,14 +56,18 @@ def run_to_end(recipe: Recipe, listener: Listener, fresh: bool, fresh_hint: str)
         folder.claim(recipe)
         if recipe.gateway:
             store_admin_key(recipe)
-        keep_warnings(folder.logs / "up.log")
+        keep_warnings(up_log.open(recipe))
         launcher = Launcher(recipe)
         with launcher.fork_server():
             work = _run(replace(run, recipe=recipe), progress, launcher, fresh_hint)
             try:
                 return run_until_interrupted(work)
             except KeyboardInterrupt:
+                up_log.write("stopped by a signal")
                 raise Interrupted from None
+            except Exception as error:
+                up_log.write(f"{ERROR_PREFIX}{error}")
+                raise
 
 
 def _set_aside(recipe: Recipe, progress: Reporter) -> Recipe:
@@ -103,11 +111,21 @@ async def _dashboard(run: AttachedRun, progress: Reporter) -> AsyncIterator[None
     async with AsyncExitStack() as stack:
         if settings := run.recipe.dashboard:
             try:
-                url = await stack.enter_async_context(serve([run], settings.host, settings.port))
-                progress.notice(f"the dashboard is at {url}")
+                site = await stack.enter_async_context(Site.open(settings.host, settings.port))
+                await stack.enter_async_context(site.showing(run))
             except InputError as error:
                 progress.notice(f"warning: {error}")
+            else:
+                stack.push_async_exit(partial(_finish_pages, site, run.recipe))
+                progress.notice(f"the dashboard is at {site.url}")
         yield
+
+
+async def _finish_pages(
+    site: Site, recipe: Recipe, kind: object, error: BaseException | None, trace: object
+) -> None:
+    has_failed = isinstance(error, Exception)
+    await site.finish(without_secrets(str(error), recipe) if has_failed else None)
 
 
 async def _row_counts(log: RunLog) -> str:

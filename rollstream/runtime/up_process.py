@@ -13,6 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from rollstream.processes.exits import INTERRUPTED
+from rollstream.roles import SAVE_SECONDS
 from rollstream.runtime.handover import end_with_input
 from rollstream.runtime.up import run_to_end
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -40,5 +41,5 @@ if __name__ == "__main__":
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(100_000)  # the checks may import torch
-    end_with_input(grace=60)
+    end_with_input(grace=SAVE_SECONDS + 60)
     serve(Connection(descriptor))

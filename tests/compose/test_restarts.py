@@ -10,12 +10,15 @@ import pytest
 from rollstream.log.attempts import Attempts
 from rollstream.log.control import begin_run, read_control
 from rollstream.log.topics import Topic
+from rollstream.processes.exits import FAILURE_FILE_VARIABLE, exit_code_of, report_bug
+from rollstream.roles import SAVE_SECONDS
 from rollstream.runtime.compose import run
 from rollstream.runtime.compose.current import make_current
-from rollstream.schemas.errors import BadRecord
-from rollstream.schemas.records import Stop
+from rollstream.schemas.errors import BadRecord, InputError
+from rollstream.schemas.records import Crash, Stop
 from rollstream.store.run_folder import RunFolder
 from tests.support.compose.model import copy_checkout, expand
+from tests.support.compose.stack import grace_seconds
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +54,33 @@ async def test_a_crash_loop_fails_the_run(log, make_recipe):
     first, second, third = [await run._reason_to_stay_down("masker", recipe) for _ in range(3)]
     assert (first, second) == (None, None) and "masker failed 2 times" in third.message
     assert (await read_control(log))[1].outcome == "failed"
+
+
+async def test_each_crash_is_logged_with_what_its_process_left(log, make_recipe, monkeypatch):
+    def fail(error):
+        raise error
+
+    await begin_run(log, recipe := make_recipe(run={"restarts": 3}))
+    monkeypatch.setenv("HF_TOKEN", "hush-hush")
+    monkeypatch.setenv(FAILURE_FILE_VARIABLE, str(run._failure_file()))
+    await run._reason_to_stay_down("masker", recipe)
+    for error in (None, KeyboardInterrupt(), InputError("no widget"), KeyError("hush-hush")):
+        try:
+            exit_code_of(lambda error=error: error and fail(error))
+        except KeyError:
+            report_bug()
+        stop = await run._reason_to_stay_down("masker", recipe)
+    killed, stopped, refused, bug = await log.records(Topic.CONTROL, Crash)
+    assert "was killed" in killed.cause and "stopped by a signal" in stopped.cause
+    assert (refused.cause, refused.trace) == ("masker: no widget", "")
+    assert "in fail" in bug.trace and bug.trace.endswith("KeyError: '[secret]'")
+    assert "failed 4 times in a row: the masker process exited with 1: KeyError" in stop.message
+
+
+@pytest.mark.integration
+def test_the_trainer_has_time_to_save_at_a_stop(tmp_path):
+    trainer = expand(copy_checkout(tmp_path / "checkout"))["services"]["trainer"]
+    assert grace_seconds(trainer) > SAVE_SECONDS
 
 
 async def test_only_an_online_gateway_comes_back_after_a_failure(log, make_recipe):

@@ -31,7 +31,7 @@ def roles_on(*hosts):
 
 
 def exercise(task, head, nodes, *settings):
-    """Kills a rank, then `up` itself, and lets the same command finish. Returns the first roles."""
+    """Kills a rank, stops `up`, kills it, and lets the same command finish. Returns its roles."""
     command = ["up", task / "tiny.yaml", "run.dir=run", f"kafka.host={head.address}", *SETTINGS]
     up = head.start("up.out", *COMMAND, *command, *settings, "train.steps=1000")
     said = (head.folder / "up.out").read_text
@@ -49,6 +49,16 @@ def exercise(task, head, nodes, *settings):
     wait_until(lambda: steps() > before)
     assert "bit for bit" not in said()
     assert said().count("restarting it") == 1
+    (crash,) = json.loads(head.rollstream("status", "run", "--json").stdout)["crashes"]
+    assert crash["role"] == "trainer" and crash["cause"] in said()
+
+    up.terminate()
+    assert up.wait(180) == 130
+    assert "saved a checkpoint of version" in said()
+    wait_until(lambda: not roles_on(head, *nodes), seconds=60)
+    up = head.start("up.out", *COMMAND, *command, *settings, "train.steps=1000")
+    before = steps()
+    wait_until(lambda: steps() > before, seconds=400)
 
     up.kill()
     wait_until(lambda: not roles_on(head, *nodes), seconds=60)

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from rollstream.processes.children import Children
+from rollstream.runtime.shutdown import SAVING, wait_for_save
 from rollstream.runtime.supervisor import Supervisor, Unit
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe.run import RunSettings
@@ -92,3 +93,38 @@ async def test_a_java_trace_is_told_by_its_cause(tmp_path):
     async with supervised(tmp_path, trace, restarts=0) as (supervisor, unit, _):
         with pytest.raises(RollstreamError, match="exited with 1: Caused by: a taken port"):
             await crash(supervisor, unit)
+
+
+async def test_a_unit_is_down_while_it_is_silent_and_until_its_restart(tmp_path):
+    async with supervised(tmp_path, WAIT) as (supervisor, unit, _):
+        supervisor.pass_time(20)
+        assert supervisor.down_roles() == set()  # an import may hold its heartbeats up
+        supervisor.hear(from_member(unit, "ready"))
+        supervisor.pass_time(20)
+        assert supervisor.down_roles() == {"masker"}
+        supervisor.hear(from_member(unit, "heartbeat"))
+        assert supervisor.down_roles() == set()
+        unit.members[0].process.kill()
+        await supervisor.wait_for_exit(unit)
+        assert supervisor.down_roles() == {"masker"}
+
+
+async def test_a_unit_keeps_the_traceback_that_it_ended_with(tmp_path):
+    async with supervised(tmp_path, "print('a reply', flush=True); {}[7]") as (supervisor, unit, _):
+        await supervisor.wait_for_exit(unit)
+    assert unit.trace.startswith("Traceback") and unit.trace.endswith("KeyError: 7")
+
+
+async def test_a_signal_is_named_though_a_stand_in_reports_it_as_a_code():
+    async with Children.open(grace=0) as children:
+        children.start("trainer", ["sh", "-c", "exit 137"], launch="remote")
+        assert "killed by SIGKILL" in str((await children.first_exit()).failure())
+
+
+async def test_a_stand_in_is_stopped_through_its_input_and_waited_for():
+    async with Children.open(grace=0) as children:
+        saves = ["sh", "-c", "cat >/dev/null; sleep 0.2; exit 7"]
+        ranks, said = [children.start("trainer", saves, feed=b"", launch="remote")], []
+        ranks[0].ask_to_stop()
+        await wait_for_save(ranks, said.append, quiet_seconds=0)
+        assert (ranks[0].process.poll(), said) == (7, [SAVING])

@@ -2,11 +2,10 @@
 
 import os
 import sys
-import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from rollstream.processes.exits import exit_code_of
+from rollstream.processes.exits import exit_code_of, report_bug
 from rollstream.runtime.role_process import run_role
 from rollstream.schemas.errors import RollstreamError
 from rollstream.terminal import say
@@ -16,8 +15,7 @@ def command(role: str, path: Path, overrides: list[str]) -> NoReturn:
     try:
         code = exit_code_of(lambda: _run(role, path, overrides))
     except Exception:
-        traceback.print_exc()
-        code = 1
+        code = report_bug()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # a thread may be in the middle of a pass, and the log has all that matters

@@ -12,7 +12,7 @@ from rollstream.log.topics import FLOW, Topic
 from rollstream.roles import ROLES
 from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.explain import explain_group, explain_version
-from rollstream.runs.status import read_status
+from rollstream.runs.status import crash_lines, headline, read_status
 from rollstream.runs.tail import as_dict, read_topic
 from rollstream.terminal import say
 
@@ -22,14 +22,12 @@ def status(ref: RunRef, as_json: bool) -> None:
     if as_json:
         print(json.dumps(status))
         return
-    say(
-        f"{status['name']}: version {status['version']} of {status['steps'] or '?'}, "
-        f"{status['log_bytes'] / 1e6:,.1f} MB of topics"
-    )
+    say(f"{status['name']}: {headline(status)}, {status['log_bytes'] / 1e6:,.1f} MB of topics")
     for role, each in status["roles"].items():
         lag = "" if each["lag"] is None else f"{ROLES[role].backlog} to do: {each['lag']:,}"
         say(f"  {role:<12}{each['state']:<10}{lag:<24}{' '.join(each['processes'])}".rstrip())
-    say(status["bottleneck"])
+    for line in (*crash_lines(status), status["bottleneck"]):
+        say(line)
 
 
 def ledger(ref: RunRef, as_json: bool) -> None:

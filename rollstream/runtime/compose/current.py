@@ -6,13 +6,14 @@ from pathlib import Path
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.run_log import RunLog
+from rollstream.runs.status import CURRENT_RUN_VARIABLE
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder
 
 
 def link() -> Path:
-    return Path(os.environ.get("ROLLSTREAM_CURRENT_RUN", "runs/current"))
+    return Path(os.environ.get(CURRENT_RUN_VARIABLE, "runs/current"))
 
 
 def make_current(folder: RunFolder) -> None:

@@ -13,15 +13,22 @@ from rollstream.log.control import read_control
 from rollstream.log.health_file import last_sign_of_health
 from rollstream.log.topics import Topic
 from rollstream.planning.placement import place, role_command
+from rollstream.processes.exits import (
+    FAILURE_FILE_VARIABLE,
+    INTERRUPTED_LINE,
+    last_traceback,
+    own_error,
+)
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.log_files import keep_warnings
 from rollstream.roles import may_idle, outlasts_failure, process_counts
 from rollstream.runtime.compose.current import current_folder, open_log, prepared_at
 from rollstream.runtime.compose.gpus import server_admin_key
 from rollstream.runtime.role_process import JOIN_ONLY_VARIABLE
+from rollstream.runtime.state_writer import crash_record
 from rollstream.runtime.supervisor import crashes_in_a_row, giving_up
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Stop
+from rollstream.schemas.records import Crash, Stop
 
 
 def become_role(role: str, overrides: list[str], notify: Notify) -> None:
@@ -42,7 +49,8 @@ def become_role(role: str, overrides: list[str], notify: Notify) -> None:
 def _environment(role: str, recipe: Recipe) -> dict[str, str]:
     starts_ranks = role == "trainer" and recipe.train.ranks > 1  # and gives each its environment
     env = dict(os.environ) if starts_ranks else place(role, recipe)[0].env
-    return env | {JOIN_ONLY_VARIABLE: "1"} | (server_admin_key() if role == "sglang" else {})
+    env |= {JOIN_ONLY_VARIABLE: "1", FAILURE_FILE_VARIABLE: os.fspath(_failure_file())}
+    return env | (server_admin_key() if role == "sglang" else {})
 
 
 async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:
@@ -52,11 +60,36 @@ async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:
             return stop
         progress = await log.newest_version() + culprit_count(recipe, role)
         crashes = _count_crashes(progress, may_idle(role, recipe))
+        crash = _last_crash(role, recipe)
+        if crashes:
+            await log.write(Topic.CONTROL, crash)
         if crashes <= recipe.run.restarts:
             return None
-        message = giving_up(role, crashes, "see its logs")
+        message = giving_up(role, crashes, crash.cause)
         await log.write(Topic.CONTROL, stop := Stop(outcome="failed", message=message))
         return stop
+
+
+def _failure_file() -> Path:
+    return Path(tempfile.gettempdir(), "rollstream-failure.txt")
+
+
+def _last_crash(role: str, recipe: Recipe) -> Crash:
+    """How this container's last process ended, from the file that it left. Deletes that file."""
+    file, lines = _failure_file(), []
+    with suppress(FileNotFoundError):
+        lines = file.read_text(errors="replace").splitlines()
+        file.unlink()
+    where, trace = f"(see `docker compose logs {role}`)", last_traceback(lines)
+    if not lines:
+        cause = f"the {role} process was killed, perhaps for lack of memory {where}"
+    elif lines == [INTERRUPTED_LINE]:
+        cause = f"the {role} process was stopped by a signal"
+    elif own := own_error(lines):
+        cause = f"{role}: {own}"
+    else:
+        cause = f"the {role} process exited with 1: {lines[-1]} {where}"
+    return crash_record(recipe, role, cause, trace)
 
 
 def _count_crashes(progress: int, may_idle: bool) -> int:

@@ -4,7 +4,7 @@ import asyncio
 from typing import NoReturn
 
 from rollstream.concurrency import first_to_end
-from rollstream.dashboard.server import USUAL_PORT, serve
+from rollstream.dashboard.site import USUAL_PORT, Site
 from rollstream.events import Listener, Notify
 from rollstream.log.control import wait_for_stop
 from rollstream.log.health import HEARTBEAT_SECONDS
@@ -14,15 +14,18 @@ from rollstream.log.topics import Topic
 from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.progress import LogFeed, Reporter
+from rollstream.runs.status import resume_hint
 from rollstream.runtime.compose.current import current_folder, open_log, prepared_at
 from rollstream.runtime.sinks_process import sinks_beside
+from rollstream.runtime.up_log import UpLog
 
 
 async def watch_current(listener: Listener) -> NoReturn:
     while True:
         begun, folder = _begun_at(), current_folder()
         recipe = folder.recipe()
-        progress = Reporter(recipe, listener)
+        progress = Reporter(recipe, up_log := UpLog(listener))
+        up_log.open(recipe)
         async with (
             open_log(recipe) as log,
             LogFeed.open(log) as watch,
@@ -37,7 +40,7 @@ async def _narrate(log: RunLog, watch: LogFeed, progress: Reporter) -> NoReturn:
     await watch.drain()
     progress.emit("finished", f"the run is over ({stop.outcome}): {stop.message}")
     if stop.outcome == "failed":
-        progress.notice("`docker compose up` goes on from here")
+        progress.notice(resume_hint())
     else:
         export = f"docker compose exec cli rollstream export {log.name} FOLDER"
         progress.notice(f"save the model with: {export}")
@@ -56,15 +59,17 @@ async def _until_begun_again(log: RunLog, begun: int) -> None:
 
 
 async def serve_current(notify: Notify) -> NoReturn:
-    while True:
-        prepared, recipe = prepared_at(), current_folder().recipe()
-        key = store_admin_key(recipe)
-        # Other containers reach this address too, so it asks for the key.
-        async with (
-            open_log(recipe) as log,
-            serve([AttachedRun(log, recipe)], "0.0.0.0", USUAL_PORT),
-        ):
-            notify(f"the dashboard of {log.name} is up; its key: docker compose exec cli cat {key}")
-            while prepared_at() == prepared:
-                show_health()
-                await asyncio.sleep(HEARTBEAT_SECONDS / 3)
+    # Other containers reach this address too, so it asks for the key.
+    async with Site.open("0.0.0.0", USUAL_PORT) as site:
+        while True:
+            await _serve_until_prepared_again(site, notify)
+
+
+async def _serve_until_prepared_again(site: Site, notify: Notify) -> None:
+    prepared, recipe = prepared_at(), current_folder().recipe()
+    key = store_admin_key(recipe)
+    async with open_log(recipe) as log, site.showing(AttachedRun(log, recipe)):
+        notify(f"the dashboard of {log.name} is up; its key: docker compose exec cli cat {key}")
+        while prepared_at() == prepared:
+            show_health()
+            await asyncio.sleep(HEARTBEAT_SECONDS / 3)

@@ -1,5 +1,6 @@
 """What `docker compose` would do with the expanded files, on hosts of the test's own."""
 
+import re
 import shutil
 import signal
 import sys
@@ -10,6 +11,12 @@ from pathlib import Path
 from tests.support.compose.containers import Container
 from tests.support.compose.images import kafka_image, rollstream_image
 from tests.support.compose.model import copy_checkout, expand
+
+
+def grace_seconds(service):
+    """Compose writes it as `2m10s`."""
+    parts = re.findall(r"(\d+)([ms])", service.get("stop_grace_period", "10s"))
+    return sum(int(number) * (60 if unit == "m" else 1) for number, unit in parts)
 
 
 class Stack:
@@ -78,7 +85,7 @@ class Stack:
             if (container := self[name]).process:
                 container.stopped = True
                 container.signal(signal.SIGTERM)
-                container.process.wait(int(container.service.get("stop_grace_period", "10s")[:-1]))
+                container.process.wait(grace_seconds(container.service))
 
     def exec(self, name, *command):
         result = self[name].exec(*command)

@@ -1,0 +1,57 @@
+"""Taking a run's secrets out of what a process has printed, before it is stored or shown."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from rollstream.engines.sglang.api import API_KEY_FILE
+from rollstream.log.login import CLIENT_FILE, CLIENT_FILE_VARIABLE, read_properties
+from rollstream.producers.gateway.keys import ADMIN_KEY_FILE, given_admin_key
+from rollstream.producers.user_code.variables import user_environment
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+from rollstream.store.disk import read_key
+
+MARK = "[secret]"
+_SHORTEST = 6
+"""Replacing a shorter value would spoil ordinary words and numbers."""
+_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|JWT)(_|$)", re.I)
+_SHAPES = re.compile(
+    r"""
+      (?P<before>
+          \b(?:Bearer|Basic)\ (?=[\w.~+/=-]{16})
+        | ://[^\s/:@]{0,256}:(?=[^\s/@]{1,512}@)
+        | [?&][\w-]{0,32}(?:token|key|sig|signature|credential)=
+        | (?:password|secret|api[_-]?key)["']?\ ?[=:]\ ?["']
+      )[^\s"'&@]+
+    | \b(?:rs-[\w-]{43}|sk-[\w-]{20,}|hf_[a-z0-9]{30,}|eyJ[\w-]{8,512}\.[\w-]+\.[\w-]*)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def without_secrets(text: str, recipe: Recipe) -> str:
+    """Replaces the credentials that the run is known to have, and what has the shape of one."""
+    for secret in sorted(_secrets(recipe), key=len, reverse=True):
+        for form in (secret, repr(secret)[1:-1], quote(os.fsencode(secret), safe="")):
+            text = text.replace(form, MARK)
+    return _SHAPES.sub(lambda found: (found["before"] or "") + MARK, text)
+
+
+def _secrets(recipe: Recipe) -> set[str]:
+    harmless = user_environment(recipe).keys() - set(recipe.run.pass_env)
+    names = (name for name in os.environ if name not in harmless or _SECRET_NAME.search(name))
+    # Some name the file that holds the secret, which an error about it should show.
+    found = [os.environ[name] for name in names if not os.path.exists(os.environ[name])]
+    found.append(given_admin_key(recipe) or "")
+    folder = recipe.run.folder
+    for name in (ADMIN_KEY_FILE, API_KEY_FILE):
+        with suppress(OSError, InputError):
+            found.append(read_key(folder / name) or "")
+    for path in (folder / CLIENT_FILE, Path(os.environ.get(CLIENT_FILE_VARIABLE, "").strip())):
+        with suppress(OSError, InputError):
+            found.append(read_properties(path).get("sasl.password", ""))
+    lines = (line.strip() for each in found for line in each.splitlines())
+    return {line for line in lines if len(line) >= _SHORTEST}
