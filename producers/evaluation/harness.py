@@ -27,7 +27,7 @@ class Measures:
             metrics=self.metrics,
             rows=len(scored),
             left_out=Counter(each.left_out for each in self.rows if each.left_out),
-            sets=_sizes(scored),
+            sets=dict.fromkeys(_sizes(self.rows), 0) | _sizes(scored),
             setup=setup,
             caveat=caveat,
         )

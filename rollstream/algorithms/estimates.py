@@ -61,8 +61,8 @@ def paired_difference(before: ArrayLike, after: ArrayLike, weights: ArrayLike = 
     """The weighted mean of `after - before` over the same rows, with Student's interval.
 
     Where rewards take few values, most rows do not change, and that interval is too narrow: with
-    no change it has no width. So two rows are added, one a whole step up and one down. For rewards
-    of 0 and 1 this is Bonett and Price's interval.
+    no change it has no width. So two rows are added, which go up and down by the widest gap between
+    two values. For rewards of 0 and 1 this is Bonett and Price's interval.
     """
     was, now = np.asarray(before, np.float64), np.asarray(after, np.float64)
     shares = np.broadcast_to(np.asarray(weights, np.float64), was.shape)
@@ -71,7 +71,7 @@ def paired_difference(before: ArrayLike, after: ArrayLike, weights: ArrayLike = 
     # Each row's pull on a ratio of sums, which with equal weights is its own change.
     pulls = mean + (changes - mean) * shares / shares.mean()
     if len(np.unique(changes.round(9))) <= max(3, len(changes) // 2):
-        step = float(np.ptp([was, now]) or abs(was[0]) or 1)
+        step = float(np.diff(np.unique([was, now]).round(9)).max(initial=0) or abs(was[0]) or 1)
         pulls = np.append(pulls, [step, -step])
         half = _Z * pulls.std() / math.sqrt(len(pulls))
     else:

@@ -13,12 +13,12 @@ from typing import Any
 import xxhash
 
 from rollstream.api.saved_functions import save_function
-from rollstream.api.saved_rows import save_rows
+from rollstream.api.saved_rows import has_sets, save_rows
 from rollstream.config.loading import Overrides, load_recipe
 from rollstream.config.syntax import MAX_DEPTH
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.keys import find_key
+from rollstream.schemas.recipe.keys import EVAL, find_key, unknown_key
 from rollstream.schemas.recipe.paths import (
     DATA_KEYS,
     FUNCTION_KEYS,
@@ -62,7 +62,9 @@ def lasting_recipe(source: RecipeSource, overrides: Overrides = ()) -> Recipe:
 def with_saved(value: Any, folder: Path, key: str = "") -> Any:
     """A recipe or overrides, with the name of a file in `folder` for each function and rows."""
     is_plain = value is None or isinstance(value, str | os.PathLike | int | float)
-    if not is_plain and for_any_set(key) in DATA_KEYS:
+    if not is_plain and for_any_set(key) in DATA_KEYS and not (key == EVAL and has_sets(value)):
+        if find_key(key) is None:  # the key is a part of the file's name
+            raise InputError(unknown_key(key))
         return save_rows(key, value, folder)
     if isinstance(value, Mapping) and key.count(".") < MAX_DEPTH:
         return {

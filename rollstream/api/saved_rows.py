@@ -38,6 +38,12 @@ def save_rows(key: str, rows: Any, folder: Path) -> str:
     return str(draft.rename(folder / name))
 
 
+def has_sets(given: Any) -> bool:
+    """Whether these are named sets, and not all splits of a data set, of which one trains."""
+    is_splits = any(_is(given, "datasets", each) for each in ("DatasetDict", "IterableDatasetDict"))
+    return isinstance(given, Mapping) and not (is_splits and "train" in given)
+
+
 def _rows_in(key: str, given: Any) -> Any:
     if _is(given, "pandas", "DataFrame"):
         return (without_padding(row) for row in given.to_dict("records"))

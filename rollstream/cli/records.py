@@ -3,9 +3,10 @@
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from rollstream.log.parts import Entry
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord, Key, Turn
 from rollstream.schemas.errors import BadRecord, InputError
+from rollstream.schemas.held_out import HeldOutRow
 from rollstream.schemas.records import (
     Drop,
     Ending,
@@ -53,6 +55,10 @@ class TextRenderer:
             lines += [printable(f"  {as_line(each)}") for each in (*record.messages, record.reply)]
         elif isinstance(record, Synthesis):
             lines += [printable(f"  {as_line(each)}") for each in record.data.get("messages", ())]
+        elif isinstance(record, Evaluation):
+            lines += map(printable, record.summary().split("\n")[1:])
+        elif isinstance(record, HeldOutRow):
+            lines += held_out_lines(record.as_dict())[1:]
         return "\n".join(lines)
 
     def headline(self, entry: Entry) -> str:
@@ -116,6 +122,30 @@ def text_renderer(model: str | None) -> TextRenderer:
     return TextRenderer(decoder, colour=sys.stdout.isatty())
 
 
+def held_out_lines(row: Mapping[str, Any]) -> list[str]:
+    """A row as `runs.held_out` gives it: a headline, the prompt, and each reply."""
+    lines = [_held_out_headline(row), *(f"  {as_line(each)}" for each in row["prompt"])]
+    for reply in row["replies"]:
+        facts = [reply["label"]] if reply["label"] and len(row["replies"]) > 1 else []
+        if reply["reward"] is not None and (len(row["replies"]) > 1 or reply["reward_parts"]):
+            parts = ", ".join(f"{name} {each:g}" for name, each in reply["reward_parts"].items())
+            facts.append(f"reward {reply['reward']:g}" + (f" ({parts})" if parts else ""))
+        if reply["finish"] == "length":
+            facts.append("cut at the length limit")
+        if reply["failure"]:
+            facts.append(f"{reply['failure']}: {reply['error']}")
+        lines += [f"  [{'; '.join(facts)}]"] if facts else []
+        lines += [f"  {as_line(each)}" for each in reply["messages"]]
+    return list(map(printable, lines))
+
+
+def _held_out_headline(row: Mapping[str, Any]) -> str:
+    figures = [f"{name} {each:.4g}" for name, each in row["figures"].items() if name != "tokens"]
+    outcome = "passed" if row["passed"] else "not passed"
+    outcome = f"left out ({row['left_out']})" if row["left_out"] else outcome
+    return "  ".join([f"v{row['version']} row {row['row']}", row["source"], *figures, outcome])
+
+
 def _by_role(trajectories: list[Trajectory]) -> str:
     return f" ({in_words(means, '.3g')})" if (means := role_means(trajectories)) else ""
 
@@ -157,7 +187,9 @@ def _summary(record: Record) -> str:
         case Stop():
             return f"{record.outcome}: {record.message}"
         case Evaluation():
-            return record.summary()
+            return record.summary().partition("\n")[0]
+        case HeldOutRow():
+            return _held_out_headline(record.as_dict())
         case Ending():
             return record.stop.message
         case Turn():

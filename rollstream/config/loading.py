@@ -12,7 +12,7 @@ from rollstream.config.resolving import resolve_paths, resolve_references
 from rollstream.config.syntax import Place, Setting, Settings, read_dict, read_file, read_override
 from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.recipe.keys import KEYS, MIX, blocks_around, find_key, key_of
+from rollstream.schemas.recipe.keys import EVAL, KEYS, MIX, blocks_around, find_key, key_of
 from rollstream.schemas.recipe.presets import preset_of
 
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -55,6 +55,8 @@ def override_recipe(recipe: Recipe, overrides: Overrides) -> Recipe:
     values = flatten(recipe) | {MIX: {}}
     for name, data_set in recipe.data.mix.items():
         values |= {f"{MIX}.{name}.{key}": value for key, value in data_set}
+    if isinstance(sets := recipe.data.eval, dict):
+        values |= {EVAL: {}} | {f"{EVAL}.{name}": source for name, source in sets.items()}
     settings = {name: Setting(_quoted(value), logged) for name, value in values.items()}
     changes = _read_overrides(overrides)
     for name, given in changes:
@@ -138,18 +140,22 @@ def _replace(settings: Settings, name: str, new: Settings) -> Settings:
 
 def _nest(settings: Settings) -> dict[str, Any]:
     tree: dict[str, Any] = {"model": {}}
-    # A block sorts before its keys, so a key switches a null block on again.
+    # A block sorts before its keys, so a key switches a null block on again, and a named set takes
+    # the place of data.eval's one source.
     for name, setting in sorted(settings.items()):
         *blocks, last = name.split(".")
-        parent = tree
+        key, value, parent = key_of(name), setting.value, tree
+        if value is None and name.startswith(EVAL + "."):
+            continue  # a set that is left out
         for block in blocks:
-            parent[block] = parent.get(block) or {}
+            parent[block] = parent[block] if isinstance(parent.get(block), dict) else {}
             parent = parent[block]
-        key, value = key_of(name), setting.value
         if value is None and name.startswith(MIX + "."):
             continue  # a set that is left out, or a key of it that follows `data`
         if key.kind in ("block", "sets"):
             parent[last] = None if value is None and key.nullable else {}
+        elif name == EVAL and value == {}:
+            parent[last] = None  # until one of its sets follows
         elif key.kind == "mapping":
             parent[last] = value or {}
         elif key.kind == "list" and not isinstance(value, list | tuple):
@@ -162,6 +168,7 @@ def _nest(settings: Settings) -> dict[str, Any]:
 def _explain(invalid: ValidationError, settings: Settings, whole_file: Place) -> InputError:
     error = invalid.errors()[0]
     name = ".".join(part for part in error["loc"] if isinstance(part, str))
+    name = EVAL if name.startswith(EVAL + ".") else name  # which of its two forms was tried
     rule = error["msg"].removeprefix("Value error, ")
     if name in ("", "store", "sglang"):  # the override itself may hold a secret
         return whole_file.error(rule)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollstream.config.syntax import MAX_RECIPE_BYTES, Place, Settings
 from rollstream.schemas.errors import one_line
-from rollstream.schemas.recipe.keys import blocks_around, find_key, key_of, unknown_key
+from rollstream.schemas.recipe.keys import EVAL, blocks_around, find_key, key_of, unknown_key
 from rollstream.schemas.recipe.paths import (
     FILE_KEYS,
     FUNCTION_KEYS,
@@ -88,7 +88,8 @@ class _Resolver:
             raise place.error(f"{name} refers to the {unknown_key(target)} ($${{ is a plain ${{)")
         if target == "gateway.admin_key":
             raise place.error(f"{name} refers to {target}, which must stay off the log")
-        if key.kind in ("block", "sets", "mapping"):
+        has_sets = target == EVAL and any(each.startswith(EVAL + ".") for each in self._settings)
+        if has_sets or key.kind in ("block", "sets", "mapping"):
             raise place.error(f"{name} refers to {target}, which is a block and not a value")
         return self.value(target)
 

@@ -16,7 +16,7 @@ import numpy as np
 import yaml
 
 from rollstream.schemas.errors import InputError, one_line
-from rollstream.schemas.recipe.keys import KEYS, MIX, RecipeKey, find_key, unknown_key
+from rollstream.schemas.recipe.keys import EVAL, KEYS, MIX, RecipeKey, find_key, unknown_key
 
 MAX_RECIPE_BYTES = 1_000_000
 MAX_DEPTH = 16
@@ -120,7 +120,7 @@ def read_override(override: str) -> tuple[str, Settings]:
 
     if text == "null" or (not text and (key.nullable or key.kind != "text")):
         return name, {name: Setting(None, place)}
-    if key.kind == "text":
+    if key.kind == "text" and not (name == EVAL and text.startswith("{")):
         return name, {name: Setting(text[1:-1] if _QUOTED.fullmatch(text) else text, place)}
     if key.kind == "list" and not text.lstrip().startswith(("[", "${")):
         return name, {name: Setting([item.strip() for item in text.split(",")], place)}
@@ -223,12 +223,16 @@ class Document:
     def entry(self, name: str, node: yaml.Node, place: Place) -> Iterator[tuple[str, Setting]]:
         if (key := find_key(name)) is None:
             raise place.error(unknown_key(name))
-        kind = key.kind
+        kind = "sets" if name == EVAL and not isinstance(node, yaml.ScalarNode) else key.kind
+        if name.startswith(EVAL + ".") and not _names_a_source(node, self.in_file):
+            raise place.error(f"{name} takes one file, folder or hub data set")
         if node.tag == _TAG + "null":
             yield name, Setting(None, place)
         elif kind in ("block", "sets") and isinstance(node, yaml.MappingNode):
             yield name, Setting({}, place)
             yield from self.block(name + ".", node).items()
+        elif name == EVAL and kind == "sets":
+            raise place.error(f"{EVAL} takes several sets by name, as {{easy: a.csv, hard: b.csv}}")
         elif kind == "sets":
             raise place.error(f"{MIX} takes named sets, as {{maths: {{path: maths.jsonl}}}}")
         elif kind == "block":
@@ -243,6 +247,13 @@ class Document:
             yield name, Setting(_mapping(name, node, place, key), place)
         else:
             yield name, Setting(_scalar(name, node, place), place)
+
+
+def _names_a_source(node: yaml.Node, in_file: bool) -> bool:
+    """An override may leave a set out with null. In a file, that is a line left unfinished."""
+    if node.tag == _TAG + "null":
+        return not in_file
+    return isinstance(node, yaml.ScalarNode) and bool(node.value)
 
 
 def _mapping(name: str, node: yaml.Node, place: Place, kind: RecipeKey) -> dict[str, object]:

@@ -23,6 +23,7 @@ from rollstream.data.prompts import prompt_in, tools_in
 from rollstream.data.splits import Split, base_folder, files_of
 from rollstream.data.tasks import Spool, Tasks, TaskSet, encode_row, fixed_choice
 from rollstream.schemas.errors import InputError, one_line
+from rollstream.schemas.held_out import MAX_HELD_OUT_ROWS
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.data import DataSettings
 
@@ -101,6 +102,10 @@ def evaluation_tasks(recipe: Recipe) -> Tasks:
     if sets and recipe.eval.max_rows:
         sizes = {each.name: len(each) for each in sets}
         sets = list(map(TaskSet.only, sets, fixed_choice("eval", sizes, recipe.eval.max_rows)))
+    if (count := sum(map(len, sets))) > MAX_HELD_OUT_ROWS:
+        raise InputError(
+            f"{count:,} held-out rows are more than {MAX_HELD_OUT_ROWS:,}: set eval.max_rows"
+        )
     return Tasks(sets)
 
 
@@ -118,19 +123,26 @@ def _hold_out(sets: list[TaskSet], data: DataSettings) -> tuple[list[TaskSet], l
 
 
 def _sets(recipe: Recipe, *, held_out: bool) -> list[TaskSet]:
+    data = recipe.data
     # By name, so that the order in which the recipe lists them changes nothing.
-    names: list[str | None] = [*sorted(recipe.data.mix)] or [None]
-    sets = []
-    for name in names:
-        settings = recipe.data.of_set(name)
-        if path := settings.eval if held_out else settings.train:
-            split = Split(settings.eval_split if held_out else settings.split, held_out)
-            check = RowCheck(recipe, settings, Path(path), split)
-            label = f"{name}/" if name else ""  # the sets of a mix are often each a train.jsonl
-            notes: list[str] = []
-            rows = _read(path, split, settings.subset, check.columns, label, notes)
-            sets.append(TaskSet(name, _spooled(path, split, rows, check, notes), notes=notes))
-    return sets
+    names: list[str | None] = [*sorted(data.mix)] or [None]
+    sources = data.eval_sources if held_out else {name: data.of_set(name).train for name in names}
+    return [_set(recipe, name, path, held_out) for name, path in sources.items() if path]
+
+
+def _set(recipe: Recipe, name: str | None, path: str, held_out: bool) -> TaskSet:
+    settings = recipe.data.of_set(name)
+    split = Split(settings.eval_split if held_out else settings.split, held_out)
+    label = f"{name}/" if name else ""  # named sets are often each a train.jsonl
+    notes: list[str] = []
+    try:
+        check = RowCheck(recipe, settings, Path(path), split)
+        rows = _read(path, split, settings.subset, check.columns, label, notes)
+        return TaskSet(name, _spooled(path, split, rows, check, notes), notes=notes)
+    except InputError as error:
+        if name and not str(error).startswith(label):
+            error.args = (f"the set {name}: {error}",)
+        raise
 
 
 def _spooled(

@@ -53,6 +53,12 @@ class Evaluations:
                 self._promotes = (record.recipe.get("gateway") or {}).get("serve") == "promoted"
 
     @property
+    def standing(self) -> list[Evaluation]:
+        """All but those that were measured again with the same setup, in the log's order."""
+        newest = {(each.version, each.setup): each for each in self.all}
+        return [each for each in self.all if newest[each.version, each.setup] is each]
+
+    @property
     def by_version(self) -> dict[int, Evaluation]:
         """Each version's newest evaluation, whatever its setup."""
         return dict(sorted({each.version: each for each in self.all}.items()))

@@ -64,13 +64,9 @@ async def rows(
     page = _page(offset, limit)
     _require_one_of("order", order, ORDERS)
     _require_one_of("only", only, OUTCOMES)
-    if len(search) > MAX_SEARCH_CHARS:
-        raise InputError(f"a search has at most {MAX_SEARCH_CHARS:,} characters")
     scores = await _scores_with_replies(log, _find(await Evaluations.read(log), version))
     numbers = [n for n in _rows_of(scores, set_name) if only in (None, _outcome(scores, n))]
-    if wanted := search.casefold():
-        found = _read(log, scores, numbers)
-        numbers = sorted([each.row async for each in found if _mentions(each, wanted)])
+    numbers = await _search(log, [scores], numbers, search)
     if order == "worst":
         numbers = worst_first(scores, numbers)
     elif order == "best":
@@ -117,6 +113,7 @@ async def compare(
     after: Version,
     *,
     set_name: str | None = None,
+    search: str = "",
     change: str | None = None,
     offset: int = 0,
     limit: int = 20,
@@ -129,6 +126,7 @@ async def compare(
         raise InputError(f"no row was scored under both version {was.version} and {now.version}")
     changes = {n: kind for n in _rows_of(now, set_name) if (kind := change_of(was, now, n))}
     numbers = [number for number, kind in changes.items() if change in (None, kind)]
+    numbers = await _search(log, [was, now], numbers, search)
     numbers.sort(key=lambda n: (CHANGES.index(changes[n]), -abs(_merit(now, n) - _merit(was, n))))
     spans = {each.span(number) for each in (was, now) for number in numbers[page]}
     found = _rows_at(log, spans, {was.evaluation, now.evaluation})
@@ -251,6 +249,20 @@ def _outcome(scores: HeldOutScores, row: int) -> str:
     if scores.scores[row] is None:
         return "left_out"
     return "passed" if scores.passed[row] else "not_passed"
+
+
+async def _search(
+    log: RunLog, versions: list[HeldOutScores], numbers: list[int], text: str
+) -> list[int]:
+    """Those of the rows that hold the text under any of the versions."""
+    if len(text) > MAX_SEARCH_CHARS:
+        raise InputError(f"a search has at most {MAX_SEARCH_CHARS:,} characters")
+    if not (wanted := text.casefold()):
+        return numbers
+    found = set()
+    for scores in versions:
+        found |= {row.row async for row in _read(log, scores, numbers) if _mentions(row, wanted)}
+    return sorted(found)
 
 
 def _mentions(row: HeldOutRow, wanted: str) -> bool:

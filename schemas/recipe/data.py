@@ -46,8 +46,9 @@ class DataSettings(Section):
     producers supply rollouts."""
     mix: dict[str, SetSettings] = {}
     """[Named sets with weights](data.md#a-mix-of-sets), in place of `data.train`."""
-    eval: Text | None = None
-    """A file, a folder or a hub data set to evaluate on."""
+    eval: Text | dict[str, Text] | None = None
+    """A file, a folder or a hub data set to evaluate on, or [several by
+    name](../guides/evaluation.md#several-sets), as `{easy: easy.jsonl, hard: hard.jsonl}`."""
     holdout: AtLeastOne | None = None
     """In place of `data.eval`: so many training rows are evaluated on and never train. A hash of
     their positions picks them, whatever `run.seed` is. So a resume with other data or another count
@@ -84,6 +85,14 @@ class DataSettings(Section):
         return bool(self.eval or self.holdout or any(each.eval for each in self.mix.values()))
 
     @property
+    def eval_sources(self) -> dict[str | None, str]:
+        """What is evaluated on, by its set's name. With `holdout` there is none."""
+        if isinstance(self.eval, dict):
+            return dict(sorted(self.eval.items()))
+        own = {name: self.mix[name].eval for name in sorted(self.mix)}
+        return {name: path for name, path in [(None, self.eval), *own.items()] if path}
+
+    @property
     def name(self) -> str:
         """What messages call the training data."""
         return f"the mix of {', '.join(sorted(self.mix))}" if self.mix else str(self.train)
@@ -110,6 +119,8 @@ class DataSettings(Section):
             raise ValueError("holdout and a set's eval both say what to evaluate on: set one")
         if len(self.mix) > MAX_SETS:
             raise ValueError(f"a mix holds at most {MAX_SETS} sets")
+        if len(self.eval_sources) > MAX_SETS:
+            raise ValueError(f"eval names at most {MAX_SETS} sets")
         return self
 
 
@@ -130,6 +141,6 @@ class RewardSettings(Section):
     """Most processes that run a sync reward, for each rollout worker. They start when calls queue
     up."""
     solved_at: float = 1.0
-    """When `run.patience` stops the run and the dropped groups' median reward is at least this, the
-    task counts as solved and the exit code is 0. In an evaluation, a rollout passes with this
-    reward."""
+    """In an evaluation, a rollout passes with this reward. When `run.patience` stops the run, the
+    task counts as solved, and the exit code is 0, if at least 80% of the dropped groups reached it
+    and the model has not collapsed to one reply."""

@@ -14,7 +14,12 @@ from rollstream.schemas.recipe.data import SetSettings
 from rollstream.schemas.recipe.recipe import Recipe
 
 MIX = "data.mix"
-IN_A_SET = re.compile(r"(data\.mix\.[^\W_][\w-]{0,63})(?:\.(.+))?")
+EVAL = "data.eval"
+"""It holds one source, or is a block of named ones."""
+_SET_NAME = r"[^\W_][\w-]{0,63}"
+_NAME_RULE = "a set's name is 1 to 64 letters, digits, - or _"
+IN_A_SET = re.compile(rf"(data\.mix\.{_SET_NAME})(?:\.(.+))?")
+_AN_EVAL_SET = re.compile(rf"data\.eval\.{_SET_NAME}")
 # What other libraries call our keys.
 _ELSEWHERE = {
     "learning_rate": "lr",
@@ -67,10 +72,10 @@ _A_SET = RecipeKey("block", nullable=True, default=None, per_host=False)
 
 
 def find_key(name: str) -> RecipeKey | None:
-    """Looks a key up, also `data.mix.NAME` and its keys, which no table can list."""
+    """Looks a key up, also those under `data.mix` and `data.eval`, which no table can list."""
     if in_a_set := IN_A_SET.fullmatch(name):
         return SET_KEYS.get(in_a_set[2]) if in_a_set[2] else _A_SET
-    return KEYS.get(name)
+    return KEYS.get(EVAL if _AN_EVAL_SET.fullmatch(name) else name)
 
 
 def key_of(name: str) -> RecipeKey:
@@ -92,6 +97,8 @@ def unknown_key(name: str) -> str:
 
 def _hint(name: str) -> str | None:
     block, _, last = name.rpartition(".")
+    if name.startswith(EVAL + "."):
+        return _NAME_RULE
     if block == "kafka" and last in ("password", "key_password"):
         return f"a secret comes from the environment, as ROLLSTREAM_KAFKA_{last.upper()}"
     if name == "train.parallel.data":
@@ -110,7 +117,7 @@ def _hint(name: str) -> str | None:
 
 def _hint_in_the_mix(name: str) -> str:
     if (in_a_set := IN_A_SET.fullmatch(name)) is None:
-        return "a set's name is 1 to 64 letters, digits, - or _"
+        return _NAME_RULE
     if meant := nearest(in_a_set[2], SET_KEYS):
         return f"did you mean {in_a_set[1]}.{meant}?"
     return f"a set takes {', '.join(SET_KEYS)}"

@@ -13,7 +13,7 @@ FILE_KEYS = (
     *("swe.repos", "swe.environments", "synth.steer"),
 )
 _CHAT_MODELS = ("user", "judge", "synth.writer", "synth.agent")
-DATA_KEYS = ("data.train", "data.eval", "data.mix.*.path", "data.mix.*.eval")
+DATA_KEYS = ("data.train", "data.eval", "data.eval.*", "data.mix.*.path", "data.mix.*.eval")
 _FILES_OR_HUB_NAMES = (
     *("model.path", "reference.path", "teacher.path", "critic.path", "reward.model"),
     *DATA_KEYS,
@@ -36,7 +36,7 @@ FUNCTION_KEYS = (
 )
 TAU2_KEY = "environment.tau2.python"
 PATH_KEYS = ("run.dir", TAU2_KEY, *FILE_KEYS, *_FILES_OR_HUB_NAMES, *FUNCTION_KEYS)
-_SET_NAME = re.compile(r"(?<=^data\.mix\.)[^.]+")
+_SET_NAME = re.compile(r"((?<=^data\.mix\.)|(?<=^data\.eval\.))[^.]+")
 
 
 def split_path(name: str, value: str) -> tuple[str, str] | None:

@@ -11,6 +11,8 @@ from rollstream.log.ledger import read_ledger
 from rollstream.log.repair import repair_log
 from rollstream.log.retention import Retention
 from rollstream.log.topics import STAGE_SOURCES, Topic, changelog_name
+from rollstream.runs import held_out
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import (
     Checkpoint,
     DispatcherState,
@@ -22,6 +24,7 @@ from rollstream.schemas.records import (
     TrainerState,
 )
 from rollstream.store.run_files import RunFiles
+from tests.support.held_out import log_evaluation
 from tests.support.kafka import open_log, records
 from tests.support.records import group, sample, trajectory, weights
 
@@ -108,6 +111,23 @@ async def test_what_is_left_can_be_replayed_and_the_ledger_stays(run):
     assert 1 not in history.events
     ledger = await read_ledger(run.log)
     assert (ledger.trained, ledger.dropped, ledger.open) == (9, {"expired": 9}, 0)
+
+
+async def test_old_held_out_replies_go_but_not_version_0s_or_any_scores(make_recipe, tmp_path):
+    settings = make_recipe(kafka={"partitions": 1}, algorithm="sft", data={"eval": "held.jsonl"})
+    async with open_log(settings) as log:
+        run = Run(log, tmp_path)
+        await log_evaluation(log, 0, [0, 0])
+        for rewards in ([1, 0], [1, 1], [0, 1], [0, 1]):
+            await run.steps(2)
+            await log_evaluation(log, run.version, rewards)
+            await run.trim()
+        found = await held_out.measured(log)
+        assert [each["version"] for each in found if not each["has_replies"]] == [2]
+        (row, *_) = (await held_out.compare(log, 0, 2))["rows"]
+        assert (row["change"], row["before"]["version"], row["after"]) == ("fixed", 0, None)
+        with pytest.raises(InputError, match=r"kafka\.keep_gb has deleted"):
+            await held_out.rows(log, 2)
 
 
 async def test_a_stage_that_is_behind_keeps_its_records(run):

@@ -14,6 +14,7 @@ from rollstream.log.control import begin_run
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
 from rollstream.runs.attach import RunRef
+from rollstream.runs.export import tables
 from rollstream.runs.export import trajectories as table
 from rollstream.runs.export.trajectories import GroupOutcome, GroupOutcomes
 from rollstream.schemas.errors import InputError
@@ -127,7 +128,7 @@ def test_both_formats_hold_every_rollout_with_what_became_of_it(exporter, tmp_pa
 def test_jsonl_loads_when_later_rows_fill_what_the_first_left_empty(tmp_path, tiny_model):
     decoder, path = Decoder(tiny_model), tmp_path / "rows.jsonl"
     full = trajectory(reward=0.5, finish="stop", masked=True, reward_parts={"a": 1})
-    with table.FORMATS[".jsonl"](path) as write:
+    with tables.new_table(path, table.SCHEMA, table.size_of) as write:
         for _ in range(50):
             write(table.row_of(trajectory(reward=1), OPEN, decoder))
         write(table.row_of(full, GroupOutcome("dropped", "stale", 0, "{}", "a:1", "a"), decoder))
@@ -135,8 +136,8 @@ def test_jsonl_loads_when_later_rows_fill_what_the_first_left_empty(tmp_path, ti
 
 
 def test_parquet_is_written_as_the_rows_come(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(table, "_ROW_GROUP_TOKENS", 10)
-    with table.FORMATS[".parquet"](tmp_path / "rows.parquet") as write:
+    monkeypatch.setattr(tables, "_ROW_GROUP_TOKENS", 10)
+    with tables.new_table(tmp_path / "rows.parquet", table.SCHEMA, table.size_of) as write:
         for number in range(5):
             write(table.row_of(trajectory(number=number), OPEN, Decoder(tiny_model)))
     written = pq.read_metadata(tmp_path / "rows.parquet")

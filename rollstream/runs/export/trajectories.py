@@ -1,33 +1,25 @@
 """Writing every finished rollout to a file that `datasets` loads."""
 
 import json
-import os
 import sqlite3
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa  # type: ignore[import-untyped]
-import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from rollstream.algorithms.roles import role_means
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.runs.attach import AttachedRun, RunRef
+from rollstream.runs.export.tables import Row, Write, new_table
 from rollstream.runs.finished_rollouts import prompt_and_reply, scored_rollouts, scratch_database
-from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Drop, Ticket, Weights
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model
-
-Row = dict[str, Any]
-Write = Callable[[Row], object]
-
-_ROW_GROUP_TOKENS = 2**18  # bounds the memory
 
 # Nothing is ever null, and what differs between runs is JSON text: `datasets` takes a JSONL file's
 # types from its first rows, and fails on a column that changes later.
@@ -71,18 +63,12 @@ CREATE TABLE endings (name TEXT PRIMARY KEY, outcome TEXT, reason TEXT, version 
 
 def export_trajectories(ref: RunRef, target: Path) -> Counter[str]:
     """Writes the file whole or not at all. Returns the number of rollouts with each outcome."""
-    if (open_file := FORMATS.get(target.suffix.lower())) is None:
-        raise InputError(f"{target} must end in {' or '.join(FORMATS)}, which picks the format")
-    if os.path.lexists(target):
-        raise InputError(f"{target} exists already: name a new file")
-    folder = target.absolute().parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch:
-        draft = Path(scratch, target.name)
-        with open_file(draft) as write:
-            counts = ref.ask(lambda run: _copy(run, write))
-        draft.rename(target)
-    return counts
+    with new_table(target, SCHEMA, size_of) as write:
+        return ref.ask(lambda run: _copy(run, write))
+
+
+def size_of(row: Row) -> int:
+    return sum(len(each["tokens"]) for each in row["segments"]) + len(row["task"]) // 64
 
 
 async def _copy(run: AttachedRun, write: Write) -> Counter[str]:
@@ -188,35 +174,3 @@ def _last_reply(trajectory: Trajectory) -> int:
     while last + 1 < len(segments) and segments[last + 1].forced and parents[last + 1] == last:
         last += 1
     return last
-
-
-@contextmanager
-def _jsonl(path: Path) -> Iterator[Write]:
-    with path.open("w", encoding="utf-8") as file:
-        yield lambda row: file.write(json.dumps(row) + "\n")
-
-
-@contextmanager
-def _parquet(path: Path) -> Iterator[Write]:
-    rows: list[Row] = []
-    tokens = 0
-
-    def write(row: Row) -> None:
-        nonlocal tokens
-        rows.append(row)
-        tokens += sum(len(each["tokens"]) for each in row["segments"]) + len(row["task"]) // 64
-        if tokens >= _ROW_GROUP_TOKENS:
-            writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
-            rows.clear()
-            tokens = 0
-
-    with path.open("wb") as file, pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
-        yield write
-        if rows:
-            writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
-
-
-FORMATS: dict[str, Callable[[Path], AbstractContextManager[Write]]] = {
-    ".jsonl": _jsonl,
-    ".parquet": _parquet,
-}
