@@ -96,7 +96,7 @@ class Promoter:
         try:
             measures = await self.harness.measure()
         except NothingMeasured as error:
-            raise _Unscored(str(error)) from None
+            raise _Unscored(f"an evaluation failed: {error}") from None
         result = await self._results.write(stored.version if stored else 0, measures)
         await self._results.publish(result)
         errors = (each.error for row in measures.rows for each in row.replies if each.failure)

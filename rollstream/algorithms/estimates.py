@@ -62,7 +62,7 @@ def paired_difference(before: ArrayLike, after: ArrayLike, weights: ArrayLike = 
 
     Where rewards take few values, most rows do not change, and that interval is too narrow: with
     no change it has no width. So two rows are added, which go up and down by the widest gap between
-    two values. For rewards of 0 and 1 this is Bonett and Price's interval.
+    two values, as Bonett and Price's interval does for rewards of 0 and 1.
     """
     was, now = np.asarray(before, np.float64), np.asarray(after, np.float64)
     shares = np.broadcast_to(np.asarray(weights, np.float64), was.shape)
@@ -73,9 +73,7 @@ def paired_difference(before: ArrayLike, after: ArrayLike, weights: ArrayLike = 
     if len(np.unique(changes.round(9))) <= max(3, len(changes) // 2):
         step = float(np.diff(np.unique([was, now]).round(9)).max(initial=0) or abs(was[0]) or 1)
         pulls = np.append(pulls, [step, -step])
-        half = _Z * pulls.std() / math.sqrt(len(pulls))
-    else:
-        half = _student(len(pulls) - 1) * pulls.std(ddof=1) / math.sqrt(len(pulls))
+    half = _student(len(pulls) - 1) * pulls.std(ddof=1) / math.sqrt(len(pulls))
     low, high = float(pulls.mean() - half), float(pulls.mean() + half)
     if np.all((was >= 0) & (was <= 1) & (now >= 0) & (now <= 1)):
         low, high = max(low, -1), min(high, 1)

@@ -66,13 +66,15 @@ class Reader:
 
     async def at(self, partition: int, spans: Sequence[Span]) -> AsyncIterator[Entry]:
         """The entries in these places, sorted by their first offset. It seeks over the gaps."""
-        wanted, offsets = set(spans), {n for s in spans for n in range(s.first, s.last + 1)}
+        wanted, firsts = set(spans), {span.first for span in spans}
+        assembler = self._assemblers[partition]
         for span in spans:
             if span.first > self.positions[partition]:
                 self._consumer.seek(TopicPartition(self._topic, partition), span.first)
                 self.positions[partition] = span.first
             async for message in self.messages_until({partition: span.last + 1}):
-                for entry in self._assemble([message] if message.offset in offsets else []):
+                is_part = any(name == "part" for name, _ in message.headers)
+                for entry in assembler.add(message) if is_part or message.offset in firsts else ():
                     if entry.span in wanted:
                         yield entry
 

@@ -123,7 +123,7 @@ async def test_old_held_out_replies_go_but_not_version_0s_or_any_scores(make_rec
             await log_evaluation(log, run.version, rewards)
             await run.trim()
         found = await held_out.measured(log)
-        assert [each["version"] for each in found if not each["has_replies"]] == [2]
+        assert [each["version"] for each in found if not each["has_replies"]] == [2, 4]
         (row, *_) = (await held_out.compare(log, 0, 2))["rows"]
         assert (row["change"], row["before"]["version"], row["after"]) == ("fixed", 0, None)
         with pytest.raises(InputError, match=r"kafka\.keep_gb has deleted"):

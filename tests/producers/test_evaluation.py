@@ -1,17 +1,32 @@
 """The evaluator on a real broker, with versions that the test publishes."""
 
+import asyncio
 import json
+import re
 
 import pytest
 import torch
 
+from rollstream.algorithms.comparison import compare_scores
 from rollstream.data import evaluation_tasks
+from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
 from rollstream.producers.evaluation.evaluator import open_harness, run_evaluator
 from rollstream.producers.evaluation.harness import NothingMeasured
-from rollstream.schemas.records import Ending, Evaluation, Start, Stop
-from rollstream.store.tensors import write_tensors
+from rollstream.producers.evaluation.results import Results
+from rollstream.producers.evaluation.row_text import (
+    MAX_REPLY_CHARS,
+    MAX_TASK_CHARS,
+    shown_reply,
+    shown_task,
+)
+from rollstream.runs import held_out
+from rollstream.runs.attach import RunRef
+from rollstream.runs.evaluate import evaluate_version
+from rollstream.runs.export import export_model
+from rollstream.schemas.records import Ending, Evaluation, Start, Stop, Task
+from rollstream.store.tensors import checksum, write_tensors
 from tests.support import reference_trainer as reference
 from tests.support.kafka import open_log, records, running, wait_for_records
 from tests.support.records import weights
@@ -42,6 +57,77 @@ def evaluations(found):
     return [each for each in found if isinstance(each, Evaluation)]
 
 
+def scaled(model_folder, folder, version, loudness):
+    """A version's event. The louder a random model is, the larger its loss."""
+    model = reference.load(model_folder)
+    with torch.no_grad():
+        model.model.norm.weight *= loudness
+    uri = folder / f"run/weights/v{version}"
+    return weights(version, uri=uri, checksum=write_tensors(uri, named_weights(model)))
+
+
+async def test_the_best_is_version_0_everywhere_if_none_beats_it_also_after_a_crash(
+    make_recipe, tiny_model, tmp_path, monkeypatch
+):
+    rows = [{"prompt": "say", "completion": each} for each in ("123", "abc")]
+    settings = make_recipe(algorithm="sft", data={"eval": write_rows(tmp_path / "h.jsonl", rows)})
+    publish = Results.publish
+
+    async def crash_at_version_1(results, result):
+        if result.version:
+            raise SystemError
+        await publish(results, result)
+
+    async with open_log(settings) as log:
+        await begin_run(log, settings)
+        await log.write(Topic.WEIGHTS, scaled(tiny_model, tmp_path, 1, 3))
+        await log.write(Topic.CONTROL, Ending(stop=DONE))
+        with monkeypatch.context() as patch, pytest.raises(SystemError):
+            patch.setattr(Results, "publish", crash_at_version_1)
+            await run_evaluator(settings, log)
+        stop = await run_evaluator(settings, log)
+        base, worse = evaluations(await records(log, Topic.CONTROL))
+        line = (await records(log, Topic.METRICS))[-1].message
+        assert (await held_out.rows(log, 1))["total"] == 2
+        compared = await held_out.compare(log, 0, 1)
+    assert stop.message.startswith("trained; no trained version beat version 0")
+    against = r"; against version 0: 0 fixed, 0 broken, 0 better, 2 worse, loss \+\d.*"
+    assert re.search(against + "; the best is version 0$", line)
+    assert compared["all"]["difference"] == worse.against_base.difference.model_dump()
+
+    said = []
+    ref = RunRef(settings.run.name, settings.kafka.bootstrap, said.append)
+    shown = []
+    again = await evaluate_version(ref, "best", (), shown.append)
+    assert (again.version, again.metrics) == (0, base.metrics)
+    assert shown[0]["figures"]["loss"] > shown[1]["figures"]["loss"]
+    assert "the best is version 0, the untrained model" in said[0]
+    arguments = (ref, tmp_path / "out", "best", False, None, False)
+    assert (await asyncio.to_thread(export_model, *arguments))[0] == 0
+    exported, own = (named_weights(reference.load(each)) for each in (tmp_path / "out", tiny_model))
+    assert checksum(exported) == checksum(own)
+
+
+async def test_the_promoter_logs_its_evaluations_and_their_rows(make_recipe, tiny_model, tmp_path):
+    (tmp_path / "own.py").write_text(REWARD)
+    settings = make_recipe(
+        gateway={"serve": "promoted"},
+        data={"eval": write_rows(tmp_path / "h.jsonl", [{"prompt": "a", "divisor": 2}])},
+        reward={"function": f"{tmp_path}/own.py:reward"},
+        rollout={"max_new_tokens": 2},
+        promotion={"every": 1},
+    )
+    async with open_log(settings) as log:
+        await begin_run(log, settings)
+        await log.write(Topic.WEIGHTS, scaled(tiny_model, tmp_path, 1, 3))
+        async with running(run_evaluator(settings, log)):
+            await wait_for_records(log, Topic.CONTROL, lambda all: all[-1].type == "promotion")
+        found = await held_out.measured(log)
+        assert [(each["version"], each["best"]) for each in found] == [(0, False), (1, True)]
+        assert found[1]["against_base"]["unchanged"] == 1
+        assert (await held_out.rows(log, "best"))["rows"][0]["figures"] == {"reward": 0.5}
+
+
 async def test_the_best_version_is_kept_and_measured_again_on_new_data(
     make_recipe, tiny_model, tmp_path
 ):
@@ -51,13 +137,7 @@ async def test_the_best_version_is_kept_and_measured_again_on_new_data(
         return make_recipe(algorithm="sft", data=data, eval={"every": 2})
 
     async def publish(version, loudness):
-        """The louder a random model is, the larger its loss."""
-        model = reference.load(tiny_model)
-        with torch.no_grad():
-            model.model.norm.weight *= loudness
-        uri = tmp_path / f"run/weights/v{version}"
-        checksum = write_tensors(uri, named_weights(model))
-        await log.write(Topic.WEIGHTS, weights(version, uri=uri, checksum=checksum))
+        await log.write(Topic.WEIGHTS, scaled(tiny_model, tmp_path, version, loudness))
 
     async def wait_for(count):
         await wait_for_records(log, Topic.CONTROL, lambda found: len(evaluations(found)) >= count)
@@ -127,8 +207,49 @@ async def test_each_set_of_a_mix_has_its_own_figure(make_recipe, tmp_path):
         mix[name] = {"path": file, "eval": file, "reward": f"{tmp_path}/own.py:reward"}
     async with open_harness(make_recipe(data={"mix": mix}, rollout={"max_new_tokens": 2})) as judge:
         metrics = (await judge.measure()).metrics
-    assert [metrics[name].mean for name in ("reward", "reward/one", "reward/two")] == [
-        0.625,
-        1,
-        0.5,
-    ]
+    names = ("reward", "reward/one", "reward/two", "pass@1", "pass@1/one", "pass@1/two")
+    assert [metrics[name].mean for name in names] == [0.625, 1, 0.5, 0.25, 1, 0]
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "dpo", "reward_model"])
+async def test_outside_rl_each_row_has_its_figures_and_each_set_its_own(
+    make_recipe, tiny_model, tmp_path, algorithm
+):
+    def rows(name, *answers):
+        made = [{"prompt": "say", "chosen": each, "rejected": "no"} for each in answers]
+        plain = [{"prompt": "say", "completion": each} for each in answers]
+        return write_rows(tmp_path / f"{name}.jsonl", plain if algorithm == "sft" else made)
+
+    sets = {"a": rows("a", "1", "12345 678"), "b": rows("b", "1" * 200, "xy")}
+    settings = make_recipe(algorithm=algorithm, data={"eval": sets, "max_tokens": 100})
+    async with open_harness(settings) as judge:
+        before = await judge.measure()
+        if algorithm != "reward_model":
+            await judge.load(scaled(tiny_model, tmp_path, 1, 3))
+        after = await judge.measure()
+    assert [each.left_out for each in after.rows] == [None, None, "too_long", None]
+    last = after.rows[3]
+    shown = {each.label: each.messages[0].content for each in last.replies}
+    assert shown == ({"data": "xy"} if algorithm == "sft" else {"chosen": "xy", "rejected": "no"})
+    assert [each.content for each in last.prompt] == ["say"]
+    own = {name: each.mean for name, each in after.evaluation(1).of_set("b").items()}
+    assert own == pytest.approx({k: v for k, v in last.figures.items() if k != "tokens"})
+    paired = compare_scores(before.scores(0, {}), after.scores(1, {}))
+    for ending, found in (("", paired), ("/a", paired.sets["a"])):
+        change = after.metrics["loss" + ending].mean - before.metrics["loss" + ending].mean
+        assert found.difference.mean == pytest.approx(change)
+        assert (change != 0) == (algorithm != "reward_model")
+
+
+def test_a_rows_text_is_cut_to_its_limit_with_a_mark_and_keeps_its_end():
+    call = {"function": {"name": "f", "arguments": "{}"}}
+    short = {"role": "assistant", "content": None, "tool_calls": [call]}
+    long = {"role": "tool", "content": "\ud83d" + "x" * MAX_REPLY_CHARS + "the end"}
+    first, second = shown_reply([short, long], 4)
+    assert first.content == json.dumps(call["function"])
+    assert re.fullmatch(r"\?x+ \[[\d,]+ characters cut\] x+the end", second.content)
+    assert len(second.content) < MAX_REPLY_CHARS / 4 + 50
+    assert sum(len(each.content) for each in shown_reply([long] * 99, 1024)) < 1000
+    row = shown_task(Task(row={"answer": 4, "images": ["y" * 10**6]}, source="s")).row
+    assert row["answer"] == 4
+    assert len(row["images"]) < MAX_TASK_CHARS + 50

@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-
 import pyarrow.parquet as pq
 import pytest
 
