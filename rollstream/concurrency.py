@@ -3,8 +3,14 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
 from typing import Any, NoReturn, TypeVar
 
 from rollstream.schemas.errors import RollstreamError
@@ -70,6 +76,30 @@ class BackgroundLoop:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._closing.wait())
             runner.run(self.stack.aclose())
+
+
+class GracefulStop:
+    """Lets work finish what it has begun, before it is cancelled."""
+
+    def __init__(self) -> None:
+        self.is_requested = False
+        self._may_stop = asyncio.Event()
+        self._may_stop.set()
+
+    @contextmanager
+    def postponed(self) -> Iterator[None]:
+        """Surrounds work that looks at `is_requested`, and then ends by itself."""
+        self._may_stop.clear()
+        try:
+            yield
+        finally:
+            self._may_stop.set()
+
+    async def request(self, seconds: float) -> None:
+        """Waits until nothing postpones the stop, for at most that long."""
+        self.is_requested = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._may_stop.wait(), seconds)
 
 
 async def first_to_end(*work: Coroutine[Any, Any, T]) -> T:

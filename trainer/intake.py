@@ -9,6 +9,7 @@ from typing import Self
 
 from rollstream.algorithms.admission import untrainable
 from rollstream.algorithms.schedule import progress_at
+from rollstream.concurrency import GracefulStop
 from rollstream.images.vision import Vision
 from rollstream.log.commits import require_not_replaced
 from rollstream.log.control import ControlState
@@ -71,13 +72,13 @@ class Intake:
         closed = max(self._queue.closed_tickets - len(batch), 0)
         return progress_at(self._publisher.version, closed, self._recipe.train, self.control.extent)
 
-    async def next_batch(self) -> list[Queued]:
-        """Waits for a batch. It is empty if a rollback comes first, or the end of the data."""
+    async def next_batch(self, stop: GracefulStop) -> list[Queued]:
+        """Waits for a batch. It is empty if a rollback comes first, a stop, or the data's end."""
         recipe, queue, size = self._recipe, self._queue, self._recipe.train.groups_per_step
         # All the tickets that can be open fit, and a flood of outside groups stays on the log.
         enough = (recipe.staleness.run_ahead + 1) * size
         wait, empty_at = 0.0, time.monotonic()
-        while True:
+        while not stop.is_requested:
             await self._publisher.trim()
             entries = await self._samples.poll(wait) if len(queue) < enough else []
             await self.control.poll(0)
@@ -94,6 +95,7 @@ class Intake:
             if is_full or (len(queue) and overdue) or self._data_has_ended():
                 return queue.take(size)
             wait = _POLL_SECONDS if len(queue) < size else 0.0
+        return []
 
     def put_back(self, batch: list[Queued]) -> None:
         self._queue.put_back(batch)

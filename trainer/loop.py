@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
+from rollstream.concurrency import GracefulStop
 from rollstream.log.commits import fence, require_not_replaced
 from rollstream.log.control import portable
 from rollstream.log.history import History, run_files
@@ -25,15 +26,17 @@ from rollstream.trainer.step import run_step
 from rollstream.trainer.worker_group import WorkerGroup
 
 
-async def run_trainer(recipe: Recipe, log: RunLog) -> Stop:
+async def run_trainer(recipe: Recipe, log: RunLog, stop: GracefulStop | None = None) -> Stop:
+    stop = stop or GracefulStop()
     async with take_turns(recipe, own_device(recipe.model.device)) as turns:
         workers = await WorkerGroup.start(recipe, turns)
         if workers.ranks.rank > 0:
-            await workers.serve()
-        return await _lead(recipe, log, workers)
+            with stop.postponed():  # until rank 0 has saved, and exits
+                await workers.serve()
+        return await _lead(recipe, log, workers, stop)
 
 
-async def _lead(recipe: Recipe, log: RunLog, workers: WorkerGroup) -> Stop:
+async def _lead(recipe: Recipe, log: RunLog, workers: WorkerGroup, stop: GracefulStop) -> Stop:
     """Rank 0's part: fences earlier trainers, recovers, and trains."""
     if notice := workers.learner.notice:
         await log.report("trainer", "notice", notice)
@@ -57,8 +60,13 @@ async def _lead(recipe: Recipe, log: RunLog, workers: WorkerGroup) -> Stop:
                 await go_on_after(lost, history, workers, publisher)
                 history = (await History.since_checkpoint(log, files)).with_choices(choices)
             exact = lost is not None or await recover(history, workers, stored)
-            async with publisher.running():
-                await _run_steps(recipe, history, workers, publisher, exact)
+            with stop.postponed():
+                async with publisher.running():
+                    is_done = await _run_steps(recipe, history, workers, publisher, exact, stop)
+                if not is_done:
+                    await publisher.save_at_stop()
+            if not is_done:
+                await asyncio.Event().wait()  # the run is not over, so this returns no `Stop`
         except RunFailed:
             await require_not_replaced(log, publisher.version)
             raise
@@ -73,9 +81,17 @@ async def _lead(recipe: Recipe, log: RunLog, workers: WorkerGroup) -> Stop:
 
 
 async def _run_steps(
-    recipe: Recipe, history: History, workers: WorkerGroup, publisher: Publisher, exact: bool
-) -> None:
-    """Runs a step on each batch. `exact` is whether logged steps lead to the learner's state."""
+    recipe: Recipe,
+    history: History,
+    workers: WorkerGroup,
+    publisher: Publisher,
+    exact: bool,
+    stop: GracefulStop,
+) -> bool:
+    """Runs a step on each batch. False if a stop came before the last.
+
+    `exact` is whether logged steps lead to the learner's state.
+    """
     async with Intake.open(recipe, history, publisher, workers.vision) as intake:
         await history.log.report("trainer", "ready")
         control, steps = intake.control, recipe.train.steps
@@ -85,13 +101,13 @@ async def _run_steps(
         # A broker that lost its tail may have lost rollbacks that were carried out.
         publisher.rollbacks = min(publisher.rollbacks, len(control.rollbacks))
         while publisher.version < steps:
-            batch = await intake.next_batch()
+            batch = await intake.next_batch(stop)
             state = intake.state()
             if intake.rollback_is_due:
                 await _roll_back(control.rollbacks, state, history, workers, publisher)
                 continue
             if not batch:
-                return
+                return not stop.is_requested
             # An erasure may have taken a logged step's samples, so a checkpoint must replace them.
             exact &= last_erasure == control.last_erasure
             checkpoint = not exact or publisher.version + 1 == steps or intake.is_exhausted
@@ -102,6 +118,7 @@ async def _run_steps(
             async with workers.turns.holding():  # or the version would wait for the next turn
                 if await screening.attempt(batch, step):
                     exact, last_erasure = True, control.last_erasure
+    return True
 
 
 async def _roll_back(

@@ -12,18 +12,21 @@ from typing import NoReturn
 
 from rollstream.concurrency import background_tasks
 from rollstream.engines.follower import UNREADABLE
-from rollstream.log.commits import Commit
+from rollstream.log.commits import Commit, require_not_replaced
+from rollstream.log.control import logged_recipes
+from rollstream.log.history import version_of
 from rollstream.log.retention import Retention
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.model.thread import ModelThread
 from rollstream.monitor.steps import report_missing_steps, report_step
-from rollstream.schemas.errors import RunFailed
+from rollstream.schemas.errors import RollstreamError, RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import (
     Checkpoint,
     Metric,
     Progress,
+    SavedCheckpoint,
     TrainerState,
     Weights,
 )
@@ -63,6 +66,8 @@ class Publisher:
         self._delivery: asyncio.Task[None] | None = None
         self._published_at = time.monotonic()
         self._told: set[str] = set()
+        self._kept: list[str] | None = None
+        """The URIs of the versions that `train.keep_every` keeps."""
         self.checkpoint = last.checkpoint if last else None
         self.version = last.version if last else 0
         """Of the learner's weights. It is the committed one after `settle`."""
@@ -112,7 +117,9 @@ class Publisher:
         await self.settle()
         files = self._files
         uri = files.weights.new_uri(version)
-        newest = await self._save_checkpoint(version, state) if checkpoint else self.checkpoint
+        newest = self.checkpoint
+        if checkpoint:
+            await self._save(newest := self._new_checkpoint(version), state)
         draft = files.draft(uri)
         write = await self._workers.execute(Learner.begin_writing, draft, files.shard_bytes)
         event = Weights(
@@ -144,6 +151,28 @@ class Publisher:
         await self.settle()
         await self._retention.replay_from(self.checkpoint)
 
+    async def save_at_stop(self) -> None:
+        """Saves a checkpoint of the committed version, so that a resume trains no step again."""
+        await self.settle()
+        event, files = self.repair.newest, self._files
+        if event is None or version_of(self.checkpoint) == event.version:
+            return
+        await require_not_replaced(self._log, event.version)
+        checkpoint = self._new_checkpoint(event.version)
+        try:
+            await self._save(checkpoint, event.trainer)
+            await asyncio.to_thread(files.send_checkpoint, checkpoint)
+        except RollstreamError as error:  # the run has not failed for that
+            await asyncio.to_thread(files.checkpoints.delete, checkpoint.uri)
+            notice = f"saved no checkpoint, so a resume trains the last steps again: {error}"
+        else:
+            saved = SavedCheckpoint(checkpoint=checkpoint, weights=event.uri)
+            await self._log.write(Topic.CONTROL, saved)
+            self.checkpoint = checkpoint
+            await asyncio.to_thread(self._delete_old_checkpoints)
+            notice = f"saved a checkpoint of version {event.version}"
+        await self._log.report("trainer", "notice", notice)
+
     async def notify_once(self, subject: str, notice: str) -> None:
         if subject not in self._told:
             self._told.add(subject)
@@ -170,7 +199,7 @@ class Publisher:
             await self._commit(event)
             self.version, self.checkpoint = event.version, event.checkpoint
             self.repair.newest = event
-            await asyncio.to_thread(self._delete_old_files)
+            await asyncio.to_thread(self._delete_old_files, await self._kept_with(event))
         refusals = [*self._files.weights.refusals, *self._files.checkpoints.refusals]
         if refusals:
             await self.notify_once("deleting", f"old files pile up: {refusals[0]}")
@@ -179,19 +208,35 @@ class Publisher:
         # A busy trainer always has a delivery under way, so `trim` would never get to it.
         await self._retention.trim_if_due(self.version, self.checkpoint)
 
-    async def _save_checkpoint(self, version: int, state: TrainerState) -> Checkpoint:
-        uri = self._files.checkpoints.new_uri(version)
-        await self._workers.execute(Learner.save_checkpoint, self._files.draft(uri))
-        write_trainer_state(self._files.draft(uri), state)
-        return Checkpoint(version=version, uri=uri)
+    def _new_checkpoint(self, version: int) -> Checkpoint:
+        return Checkpoint(version=version, uri=self._files.checkpoints.new_uri(version))
 
-    def _delete_old_files(self) -> None:
-        """Keeps what recovery and replay need.
+    async def _save(self, checkpoint: Checkpoint, state: TrainerState) -> None:
+        draft = self._files.draft(checkpoint.uri)
+        await self._workers.execute(Learner.save_checkpoint, draft)
+        write_trainer_state(draft, state)
+
+    async def _kept_with(self, event: Weights) -> list[str]:
+        """The versions to keep for good, by this recipe's `train.keep_every` or an earlier one."""
+        if self._kept is None:
+            recipes = (await logged_recipes(self._log)).values()
+            intervals = {every for each in recipes if (every := each.train.keep_every)}
+            self._kept = await asyncio.to_thread(self._files.whole_multiples, intervals)
+        if (every := self._recipe.train.keep_every) and event.version % every == 0:
+            self._kept.append(event.uri)
+        return self._kept
+
+    def _delete_old_files(self, kept: Sequence[str]) -> None:
+        """Keeps those versions, and what recovery and replay need.
 
         A follower whose version is gone takes a newer one.
         """
         self._files.release()
-        self._files.delete_versions_below(self.version - self._recipe.train.keep_versions + 1)
+        oldest = self.version - self._recipe.train.keep_versions + 1
+        self._files.delete_versions_below(oldest, kept)
+        self._delete_old_checkpoints()
+
+    def _delete_old_checkpoints(self) -> None:
         if self.checkpoint:
             for_replay = [checkpoint.uri for checkpoint in self._retention.checkpoints]
             self._files.checkpoints.delete_below(self.checkpoint.version, for_replay)

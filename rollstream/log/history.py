@@ -11,7 +11,7 @@ from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.recipe import Choices, Recipe
 from rollstream.schemas.recipe.paths import moved_like
-from rollstream.schemas.records import Checkpoint, Start, Weights
+from rollstream.schemas.records import Checkpoint, SavedCheckpoint, Start, Weights
 from rollstream.store.run_files import RunFiles, StoreFiles
 
 RUN_ID = "%Y%m%d-%H%M%S-%f"
@@ -33,7 +33,7 @@ class History:
     log: RunLog
     files: RunFiles
     events: dict[int, Weights]
-    """By version, oldest first."""
+    """By version, oldest first. One at which a stop saved a checkpoint names that."""
     recipes: dict[int, Recipe]
 
     @classmethod
@@ -60,6 +60,12 @@ class History:
     @classmethod
     async def _of(cls, log: RunLog, files: RunFiles, entries: list[Entry]) -> Self:
         events = {event.version: event for event in only(Weights, entries)}
+        for saved in await log.records(Topic.CONTROL, SavedCheckpoint):
+            version = saved.checkpoint.version
+            if version in events and events[version].uri == saved.weights:
+                events[version] = events[version].model_copy(
+                    update={"checkpoint": saved.checkpoint}
+                )
         recipes = await logged_recipes(log)
         # Where `control` has lost a step's recipe, the next one stands in for it.
         for offset in {event.recipe_offset for event in events.values()} - recipes.keys():

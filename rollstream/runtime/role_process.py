@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rollstream.concurrency import first_to_end, repeat_forever
+from rollstream.concurrency import GracefulStop, first_to_end, repeat_forever
 from rollstream.config.loading import load_recipe, override_recipe
 from rollstream.data import training_tasks
 from rollstream.events import Notify
@@ -34,7 +34,7 @@ from rollstream.planning.placement import place_node, role_command
 from rollstream.processes.children import Children
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.log_files import keep_warnings
-from rollstream.roles import ROLES, outlasts_failure, process_counts
+from rollstream.roles import ROLES, SAVE_SECONDS, outlasts_failure, process_counts
 from rollstream.runs import fingerprints
 from rollstream.runtime.handover import Handover
 from rollstream.runtime.rendezvous import after_rendezvous, needs_rendezvous
@@ -137,8 +137,13 @@ async def _until_stop(
         notify(f"this {role} process ({os.getpid()}) is joining {log.name} on {cluster.bootstrap}")
         if not supervised or role != "dispatcher":  # `up` has just read the data
             await _report_changes(log, role, recipe)
-        work = _work(role, recipe, log, pkgutil.resolve_name(ROLES[role].entry))
+        entry, graceful = pkgutil.resolve_name(ROLES[role].entry), GracefulStop()
+        if ROLES[role].saves:
+            entry = partial(entry, stop=graceful)
+        work = _work(role, recipe, log, entry)
         try:
+            if ROLES[role].saves:
+                return await _save_at_the_stop(work, graceful, log, _beat(log, role, claim))
             if serves_on:
                 beat = repeat_forever(partial(_beat, log, role, claim))
                 beside_up = supervised and LAUNCH_VARIABLE not in os.environ
@@ -154,6 +159,31 @@ async def _until_stop(
             if role == "trainer" and (stop := (await read_control(log))[1]):
                 return stop
             raise
+
+
+async def _save_at_the_stop(
+    work: Coroutine[Any, Any, Stop],
+    graceful: GracefulStop,
+    log: RunLog,
+    beat: Coroutine[Any, Any, NoReturn],
+) -> Stop:
+    """Gives the work time to save at a signal or the run's stop, but not after an error."""
+    working = asyncio.create_task(first_to_end(work, beat))
+
+    async def outcome() -> Stop:
+        return await asyncio.shield(working)
+
+    try:
+        try:
+            stop = await first_to_end(outcome(), wait_for_stop(log))
+        except asyncio.CancelledError:
+            await graceful.request(SAVE_SECONDS)
+            raise
+        await graceful.request(SAVE_SECONDS)
+        return stop
+    finally:
+        working.cancel()
+        await asyncio.gather(working, return_exceptions=True)
 
 
 async def _join(
@@ -236,11 +266,13 @@ async def _beat(log: RunLog, role: str, claim: str) -> NoReturn:
 
 async def _launch_ranks(recipe: Recipe, arguments: list[str], handover: Handover | None) -> int:
     """Runs this host's ranks until one exits. If it was not killed, it has said why."""
-    async with Children.open(grace=10) as ranks:
+    async with Children.open(grace=SAVE_SECONDS + 10) as ranks:
         for rank in place_node(recipe):
             feed = handover.line() if handover else None
             ranks.start("trainer", role_command("trainer", *arguments), env=rank.env, feed=feed)
         ended = await ranks.first_exit()
+        if ended.process.returncode:
+            ranks.kill(ranks.running)  # they cannot save without it
     if (code := ended.process.returncode or 0) < 0:
         raise ended.failure()
     return code

@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -87,8 +87,17 @@ class RunFiles:
         """Replaces a version's files with this host's own copy. False if there is none."""
         return False
 
-    def delete_versions_below(self, version: int) -> None:
-        self.weights.delete_below(version)
+    def delete_versions_below(self, version: int, spare: Collection[str] = ()) -> None:
+        self.weights.delete_below(version, spare)
+
+    def whole_multiples(self, intervals: Collection[int]) -> list[str]:
+        """The URIs of the versions that `train.keep_every` has kept, at any of these values."""
+        stored = self.weights.versions() if intervals else {}
+        multiples = (uri for uri, own in stored.items() if any(own % n == 0 for n in intervals))
+        return list(filter(self._is_whole, multiples))
+
+    def _is_whole(self, uri: str) -> bool:
+        return True
 
     def keep_for_serving(self, stored: StoredVersion, source: Path) -> StoredVersion:
         """A copy that training does not delete: links to the files, where that is possible."""
@@ -138,6 +147,7 @@ class StoreFiles(RunFiles):
         self._store = store = StoreClient(recipe.store, timeout)
         self._cache = VersionCache(store, cache_folder(recipe))
         self._snapshot_every = recipe.store.snapshot_every
+        self._keep_every = recipe.train.keep_every
         self.shard_bytes = recipe.store.shard_gb * 1e9
         self.place = f"{store.uri}/{recipe.run.name}/{run_id}"
         self.weights = StoreFolders(f"{self.place}/weights", store)
@@ -172,6 +182,7 @@ class StoreFiles(RunFiles):
         patch = folder.with_name("delta")
         delta, chain_from = self._delta(folder, patch, stored.version)
         whole = delta is None or stored.version - chain_from >= self._snapshot_every
+        whole |= bool(self._keep_every and stored.version % self._keep_every == 0)
         manifest = Manifest(
             snapshot=snapshot_of(folder) if whole else [],
             delta=delta,
@@ -214,7 +225,7 @@ class StoreFiles(RunFiles):
         self.replace(stored, held)
         return True
 
-    def delete_versions_below(self, version: int) -> None:
+    def delete_versions_below(self, version: int, spare: Collection[str] = ()) -> None:
         """Deletes older versions, but for the snapshot and the deltas that lead to this one."""
         needed = []
         for uri, own in self.weights.versions().items():
@@ -222,7 +233,12 @@ class StoreFiles(RunFiles):
                 with suppress(WeightsUnreadable):
                     needed.append(Manifest.read(self._store, uri).chain_from)
         if needed:
-            self.weights.delete_below(min(version, *needed))
+            self.weights.delete_below(min(version, *needed), spare)
+
+    def _is_whole(self, uri: str) -> bool:
+        with suppress(WeightsUnreadable):
+            return bool(Manifest.read(self._store, uri).snapshot)
+        return True  # what cannot be read now is not deleted for that
 
     def _delta(self, folder: Path, patch: Path, version: int) -> tuple[Delta | None, int]:
         """The delta from the version that is held, and the version at which its chain begins."""

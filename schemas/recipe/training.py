@@ -95,6 +95,9 @@ class TrainSettings(Section):
     again."""
     keep_versions: Annotated[int, Field(ge=2)] = 3
     """Newest weight versions kept on disk. At least 2."""
+    keep_every: AtLeastOne | None = None
+    """Also keeps each version whose number is a multiple of this, for `eval`, `chat` and `export`.
+    Those stay when the setting changes."""
 
     @property
     def length_key(self) -> str:

@@ -58,6 +58,31 @@ def test_ctrl_c_stops_everything_and_the_same_command_goes_on(task):
     assert len(slots) == len(set(slots))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_after_ctrl_c_no_step_is_trained_again_and_the_run_replays(task, ranks):
+    settings = ["tiny.yaml", *ENDLESS, "train.checkpoint_every=1000", f"train.ranks={ranks}"]
+    with in_background("up", *settings, "train.keep_every=2", cwd=task) as up:
+        wait_until(printed(task, " 7/100000"))
+        up.send_signal(signal.SIGINT)
+        assert up.wait(60) == 130
+    last = ledger("runs/tiny", cwd=task)["version"]
+    output = rollstream("up", *settings, f"train.steps={last + 2}", cwd=task).stdout
+    assert f"resuming at version {last}; logged steps to train again: 0" in output
+    replayed = json.loads(rollstream("replay", "runs/tiny", "--json", cwd=task).stdout)
+    assert replayed["same"] == list(range(1, last + 3))
+    rollstream("export", "runs/tiny", "second", "--version", "2", cwd=task)
+    rollstream("export", "runs/tiny", "third", "--version", "3", cwd=task, code=2)
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_early_has_a_checkpoint_of_its_last_version(task):
+    rollstream("up", "tiny.yaml", "train.steps=1000", "train.checkpoint_every=1000", cwd=task)
+    last = ledger("runs/tiny", cwd=task)["version"]
+    (checkpoint,) = (task / "runs/tiny/checkpoints").iterdir()
+    assert last < 1000 and checkpoint.name.startswith(f"v{last:06}")
+
+
 def test_no_process_outlives_a_killed_supervisor(task):
     with in_background("up", "tiny.yaml", *ENDLESS, cwd=task) as up:
         wait_until(printed(task, "rollout is ready"))

@@ -12,7 +12,7 @@ import torch
 from rollstream.engines.follower import Follower
 from rollstream.log.commits import fence
 from rollstream.log.control import begin_run
-from rollstream.log.history import run_files
+from rollstream.log.history import History, run_files
 from rollstream.log.retention import Retention
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RunFailed, StoreUnreachable, WeightsUnreadable
@@ -73,10 +73,11 @@ def uploads(monkeypatch):
 @asynccontextmanager
 async def trainer(log, recipe, workers=None):
     (files := await run_files(log, recipe)).prepare()
+    last = (await History.since_checkpoint(log, files)).last
     async with fence(log) as commit:
         retention = await Retention.open(log, 10)
         publisher = Publisher(
-            recipe, 0, log, files, workers or ScriptedWorkers(), commit, retention, None
+            recipe, 0, log, files, workers or ScriptedWorkers(), commit, retention, last
         )
         async with publisher.running():
             yield publisher
@@ -105,6 +106,54 @@ async def test_the_next_step_runs_during_an_upload_and_the_commit_needs_no_batch
     assert (first.version, last.version, last.checkpoint) == (1, 2, first.checkpoint)
     assert Path(first.checkpoint.uri, "state").exists()
     assert last.metrics["delta_bytes"] > last.metrics["snapshot_bytes"] == 0
+
+
+@pytest.mark.parametrize("in_store", [False, True])
+async def test_every_nth_version_is_kept_whole_also_after_the_setting_has_changed(
+    log, make_recipe, tmp_path, in_store
+):
+    (tmp_path / "store").mkdir()
+    store = {"uri": str(tmp_path / "store"), "snapshot_every": 4} if in_store else {}
+    workers = ScriptedWorkers()
+    for every, last in ((3, 7), (None, 16)):
+        recipe = make_recipe(store=store, train={"keep_every": every, "keep_versions": 2})
+        await begin_run(log, recipe)
+        async with trainer(log, recipe, workers) as publisher:
+            while publisher.version < last:
+                await step(publisher)
+    files = await run_files(log, recipe)
+    assert {own for own in files.weights.versions().values() if own < 12} == {3, 6}
+    for event in (await records(log, Topic.WEIGHTS))[2:6:3]:
+        assert read_tensors(str(files.fetch(event)), event.checksum)
+
+
+async def test_a_stop_saves_a_checkpoint_once_and_the_next_step_names_it(log, recipe):
+    async with trainer(log, recipe) as publisher:
+        await publisher.save_at_stop()  # of nothing
+        await step(publisher, checkpoint=True)
+        await step(publisher)
+        await publisher.save_at_stop()
+        await publisher.save_at_stop()
+    async with trainer(log, recipe) as publisher:
+        await step(publisher)
+    saved = (await records(log, Topic.WEIGHTS))[-1].checkpoint
+    assert (await run_files(log, recipe)).checkpoints.versions() == {saved.uri: 2}
+    notices = [m.message for m in await records(log, Topic.METRICS) if m.name == "notice"]
+    assert notices == ["saved a checkpoint of version 2"]
+
+
+async def test_a_checkpoint_that_fails_at_a_stop_leaves_the_one_before(log, recipe):
+    def full(folder):
+        raise RunFailed("no room")
+
+    async with trainer(log, recipe, workers := ScriptedWorkers()) as publisher:
+        await step(publisher, checkpoint=True)
+        await step(publisher)
+        workers.save_checkpoint = full
+        await publisher.save_at_stop()
+    history = await History.since_checkpoint(log, await run_files(log, recipe))
+    assert history.files.checkpoints.versions() == {history.last.checkpoint.uri: 1}
+    assert "saved no checkpoint" in (await records(log, Topic.METRICS))[-1].message
 
 
 async def test_smaller_passes_are_announced_once(log, recipe):

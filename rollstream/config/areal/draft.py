@@ -62,7 +62,7 @@ _UNSUPPORTED = [
     (r"\w+_dataset\.dataset_kwargs.*", (), "they are for AReaL's loader: see the data block"),
     (r"total_train_n_seqs", (), "set train.steps or train.epochs"),
     (r"evaluator\.eval_before_train", _OFF, "eval.every alone says when to evaluate"),
-    (r"saver\..*", (), "rollstream export writes a model; see train.keep_versions"),
+    (r"saver\..*", (), "rollstream export writes a model; see train.keep_every"),
     (r"recover\..*", (), "a run can always resume; train.checkpoint_every counts steps"),
     (r"rollout\.agent\.admin_api_key", (), "secrets are not copied: set ROLLSTREAM_ADMIN_KEY"),
     (r"rollout\.agent\.\w+_parser", (), "model.tool_parser and reasoning_parser are detected"),
