@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from rollstream.algorithms.admission import NO_SIGNAL_ADVICE
 from rollstream.data import Tasks, training_tasks
 from rollstream.data.media import with_stored_images
 from rollstream.images.store import ImageStore
@@ -56,9 +57,10 @@ async def with_collapse(stop: Stop, log: RunLog) -> Stop:
     collapse = next((w for w in monitor.reading.warnings() if w.name == "collapse"), None)
     if collapse is None:
         return stop
+    groups = stop.message.replace(f". {NO_SIGNAL_ADVICE}", "")
     if stop.outcome == "solved":
-        return Stop(outcome="failed", message=f"the last groups taught nothing. {collapse.text}")
-    return Stop(outcome="failed", message=f"{stop.message}. {collapse.text}")
+        groups = "the last groups taught nothing"
+    return Stop(outcome="failed", message=f"{groups}. {collapse.text}")
 
 
 @dataclass

@@ -18,11 +18,14 @@ MAX_BRANCHED_TOKENS = 32_768
 MAX_LOGPROB = 2**-7
 SAME_WINNER = "the same side won every game"
 """Begins the detail of a `no_signal` drop of self-play."""
+NO_SIGNAL_ADVICE = (
+    "The model must sometimes do better and sometimes worse on a task: "
+    "look at its replies and rewards with `rollstream try` or `rollstream tail`"
+)
 
 _LISTED = 4
 _ADVICE = {
-    "no_signal": "The model must sometimes do better and sometimes worse on a task: "
-    "look at its replies and rewards with `rollstream try` or `rollstream tail`",
+    "no_signal": NO_SIGNAL_ADVICE,
     "stale": "Raise staleness.max_lag",
     "all_masked": "Sampler and trainer disagree: widen the bounds of rejection_sampling",
     "expired": "Raise rollout.deadline, or see whether the producers are alive",

@@ -207,6 +207,7 @@ class LogFeed:
     async def drain(self) -> None:
         async for news in self.monitor.catch_up():
             self._tell(news)
+        self._may_warn = True  # the last evaluation's record may have come after its metric
         await self._warn()
 
     def _tell(self, news: News) -> None:
@@ -216,7 +217,8 @@ class LogFeed:
         if isinstance(item, Metric | Drop):
             for listener in self.listeners:
                 listener(item)
-        self._may_warn |= not isinstance(item, Metric) or item.name == "group"
+        is_group = isinstance(item, Metric) and item.name == "group"
+        self._may_warn |= is_group or isinstance(item, Point | Drop)
 
     async def _warn(self) -> None:
         if self._reporter and self._may_warn:

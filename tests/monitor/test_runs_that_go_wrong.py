@@ -4,17 +4,18 @@ import asyncio
 import json
 import re
 from collections import defaultdict
+from contextlib import chdir
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 
+from rollstream import train
 from rollstream.log.topics import Topic
-from rollstream.schemas.records import Metric
+from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.rollouts import Segment
 from tests.support.cli import in_background, rollstream, tail, wait_until
 from tests.support.kafka import open_log, wait_for_records
-from tests.support.monitor import Story
 from tests.support.records import trajectory
 from tests.support.tiny import ALPHABET, SPECIALS
 
@@ -35,7 +36,7 @@ SURE = "train.lr=1e-2 train.steps=30 advantage.drop_no_signal=false staleness.ru
             "train.lr=0 train.steps=8",
             "rollout.max_new_tokens",
         ),
-        ("collapsed to one reply", "reply.count('7') / 12", SURE, "loss.entropy_bonus"),
+        ("Entropy has fallen", "reply.count('7') / 12", SURE, "loss.entropy_bonus"),
         ("trainer disagree", "len(reply)", f"train.steps=1 {OWN_ENGINE}", "model.dtype"),
     ],
 )
@@ -62,25 +63,25 @@ def test_a_collapse_to_one_of_four_labels_is_told_within_three_steps_worth(task,
     (task / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (task / "reward.py").write_text(LABELS)
     settings = ["rollout.max_new_tokens=1", "train.lr=1e-2", "train.steps=200"]
-    ended = rollstream("up", "tiny.yaml", *on_cluster, *settings, cwd=task, code=1)
-    said = ended.stdout
-    pattern = r"warning: The model has collapsed.*train\.lr.*\n  prompt: .*text.*\n  reply:  (.)\n"
-    (label,) = re.findall(pattern, said)
-    assert "0.1 in" in ended.stderr and "1.1 in" in ended.stderr
-    assert "collapsed to one reply" in ended.stderr
+    events = []
+    with chdir(task), pytest.raises(RollstreamError, match="collapsed to one reply") as stop:
+        train("tiny.yaml", [*on_cluster, *settings], on_event=events.append)
+    assert re.search(r"0\.1 in \d+ groups and 1\.1 in \d+, 0\.\d+ on average", str(stop.value))
+    (at,) = [n for n, each in enumerate(events) if "collapsed" in each.message]
+    warning, prompt, reply = events[at : at + 3]
+    assert (warning.kind, "train.lr, which is 0.01" in warning.message) == ("warning", True)
+    assert "text" in prompt.message
 
-    # By the rollouts themselves: from which group on do they hardly ever say anything else?
-    token, replies = len(SPECIALS) + ALPHABET.index(label), defaultdict(list)
+    # By the rollouts themselves: from which group on do they hardly say anything else?
+    token, replies = len(SPECIALS) + ALPHABET.index(reply.message[-1]), defaultdict(list)
     for each in tail("trajectories", "run", cwd=task):
         replies[each["group"]].append(each["segments"][-1]["tokens"] == [token])
-    story, told_at, shares = Story(), None, []
-    for each in tail("metrics", "run", cwd=task):
-        if each["name"] == "group":
-            shares.append(fmean(replies[each["message"]]))
-            story.add(Metric.model_validate(each))
-            told_at = told_at or ("collapse" in story.warnings() and len(shares))
-    began = next(n for n in range(len(shares)) if fmean(shares[n : n + 4]) == 1)
-    assert 0 < told_at <= began + 3 * 4
+    closed = [e["message"] for e in tail("metrics", "run", cwd=task) if e["name"] == "group"]
+    shares = [fmean(replies[group]) for group in closed]
+    began = next(n for n in range(len(shares)) if fmean(shares[n : n + 12]) >= 0.95)
+    told = int(warning.values["groups"])
+    assert told <= began + 3 * 4
+    assert fmean(shares[told - 10 : told]) >= 0.85
 
 
 async def test_a_producer_whose_long_rollouts_come_late(task, make_recipe, bootstrap):
