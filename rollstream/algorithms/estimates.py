@@ -70,10 +70,12 @@ def paired_difference(before: ArrayLike, after: ArrayLike, weights: ArrayLike = 
     mean = float(np.average(changes, weights=shares))
     # Each row's pull on a ratio of sums, which with equal weights is its own change.
     pulls = mean + (changes - mean) * shares / shares.mean()
-    if len(np.unique(changes.round(9))) <= max(3, len(changes) // 2):
+    takes_few_values = len(np.unique(changes.round(9))) <= max(3, len(changes) // 2)
+    if takes_few_values:
         step = float(np.diff(np.unique([was, now]).round(9)).max(initial=0) or abs(was[0]) or 1)
         pulls = np.append(pulls, [step, -step])
-    half = _student(len(pulls) - 1) * pulls.std(ddof=1) / math.sqrt(len(pulls))
+    spread = pulls.std(ddof=0 if takes_few_values else 1)
+    half = _student(len(pulls) - 1) * spread / math.sqrt(len(pulls))
     low, high = float(pulls.mean() - half), float(pulls.mean() + half)
     if np.all((was >= 0) & (was <= 1) & (now >= 0) & (now <= 1)):
         low, high = max(low, -1), min(high, 1)

@@ -138,6 +138,21 @@ async def test_each_missing_right_is_named(broker, make_recipe, secrets):
         await create_topics(cluster, recipe)
 
 
+async def test_a_run_goes_on_without_held_out_if_it_may_not_create_it(broker, make_recipe, secrets):
+    kafka = broker.settings("SASL", sasl="PLAIN", username=USER)
+    recipe = make_recipe(kafka=kafka, algorithm="sft", data={"eval": "held.jsonl"})
+    run, cluster, said = recipe.run.name, cluster_of(recipe), []
+    await broker.create({k: v for k, v in required(recipe).items() if k != f"{run}.held_out"})
+    await broker.allow(needed_rights(recipe))
+    await create_topics(cluster, recipe, said.append)
+    assert f"{run}.held_out is missing and Kafka denies Create" in said.pop()
+    async with RunLog.open(run, cluster) as log:
+        assert not log.partitions[Topic.HELD_OUT]
+        await broker.allow([(["Create"], "topic", f"{run}.*")])
+        await create_topics(cluster, recipe, said.append)
+        assert (await log.find_again(Topic.HELD_OUT), said) == (True, [])
+
+
 @pytest.fixture
 def small_broker(tmp_path):
     limits = {"message.max.bytes": 500_000, "socket.request.max.bytes": 600_000}
