@@ -1,130 +1,116 @@
-"""A run's numbers by version, in memory that does not grow with the run."""
+"""Every step's exact numbers, in memory that does not grow with the run."""
 
+import sqlite3
 from array import array
-from bisect import bisect_left
-from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rollstream.schemas.records import Drop, Metric
-from rollstream.schemas.rollouts import Trajectory
-
-MAX_POINTS = 600
-MAX_LINES = 50
-"""In one chart. Outside producers choose the names of rewards' parts and of failures."""
-_RECENT_STEPS = 8
-_UNREPORTED_STEPS = 100
-"""A version further ahead of the last step is a producer's mistake."""
-_OF_A_STEP = ("loss", "grad_norm", "lag_mean", "masked_share", "logprob_gap_mean", "accuracy")
+MAX_NAMES = 2048
+"""Outside producers choose the names of rewards' parts."""
+MAX_POINTS = 800
+"""That are drawn of one curve, besides those at its two ends."""
+_CHUNK = 256
 
 
-class Curve:
-    """Weighted means. Neighbouring versions are merged once there are too many."""
+class Curve(NamedTuple):
+    """One metric's values, by rising version."""
 
-    def __init__(self) -> None:
-        self.width = 1
-        self._sums: dict[int, tuple[float, float]] = {}
+    versions: NDArray[np.int64]
+    values: NDArray[np.float64]
 
-    def add(self, version: int, value: float, weight: float = 1) -> None:
-        self._put(version // self.width, value * weight, weight)
-        while len(self._sums) > MAX_POINTS:
-            finer, self._sums, self.width = self._sums, {}, 2 * self.width
-            for place, sums in finer.items():
-                self._put(place // 2, *sums)
+    @classmethod
+    def of(cls, points: Mapping[int, float]) -> Self:
+        versions = sorted(points)
+        return cls(np.array(versions, np.int64), np.array([points[v] for v in versions], float))
 
-    def shift(self, versions: int) -> None:
-        self._sums = {place + versions // self.width: sums for place, sums in self._sums.items()}
+    def points(self) -> list[tuple[int, float]]:
+        return list(zip(self.versions.tolist(), self.values.tolist(), strict=True))
 
-    def means(self) -> list[tuple[int, float]]:
-        filled = sorted((place, sums) for place, sums in self._sums.items() if sums[1] > 0)
-        return [(place * self.width, total / weight) for place, (total, weight) in filled]
+    def at(self, version: int) -> tuple[int, float] | None:
+        """The point at this version, or else the last one before it."""
+        after = int(self.versions.searchsorted(version, "right"))
+        return self._part(slice(after - 1, after)).points()[0] if after else None
 
-    def rates(self, newest: int) -> list[tuple[int, float]]:
-        """Sums for each version, with 0 where nothing was added."""
-        step = max(1, newest // self.width // MAX_POINTS)
-        totals = dict.fromkeys(range(newest // self.width // step + 1), 0.0)
-        for place, (total, _) in self._sums.items():
-            totals[place // step] = totals.get(place // step, 0) + total
-        span = step * self.width
-        return [(place * span, total / span) for place, total in sorted(totals.items())]
+    def between(self, first: int, last: int) -> Self:
+        """With one more point on each side, so that the line reaches a chart's edges."""
+        start = int(self.versions.searchsorted(first, "right"))
+        end = int(self.versions.searchsorted(last, "left"))
+        return self._part(slice(max(start - 1, 0), end + 1))
 
-    def _put(self, place: int, total: float, weight: float) -> None:
-        before = self._sums.get(place, (0.0, 0.0))
-        self._sums[place] = before[0] + total, before[1] + weight
+    def smoothed(self, weight: float) -> Self:
+        """The exponential moving average, corrected so that it begins at the first value."""
+        sums, reach = self.values * (1 - weight), 1
+        while reach < len(sums) and weight**reach > 1e-18:
+            sums[reach:] += weight**reach * sums[:-reach]
+            reach *= 2
+        return self._replace(values=sums / (1 - weight ** np.arange(1.0, len(sums) + 1)))
+
+    def thinned(self) -> Self:
+        """Few enough of its own points to draw: each stretch's lowest and highest, and the ends."""
+        if (count := len(self.versions)) <= MAX_POINTS:
+            return self
+        # Stretches are aligned powers of two, so that a growing curve keeps its older points.
+        span = int(self.versions[-2] - self.versions[1])
+        stretches = self.versions[1:-1] >> (span // (MAX_POINTS // 2 - 1)).bit_length()
+        edges = [1, *(np.flatnonzero(np.diff(stretches)) + 2).tolist(), count - 1]
+        kept = {0, count - 1}
+        for start, end in pairwise(edges):
+            own = self.values[start:end]
+            kept |= {start + int(own.argmin()), start + int(own.argmax())}
+        return self._part(sorted(kept))
+
+    def _part(self, which: slice | list[int]) -> Self:
+        return type(self)(self.versions[which], self.values[which])
 
 
 class Curves:
-    """Every curve of one run, by name."""
+    """The curves of one run's steps, by name."""
 
     def __init__(self) -> None:
-        self.version = self._first_version = 0
-        self.recent_steps: deque[dict[str, float]] = deque(maxlen=_RECENT_STEPS)
-        self._curves: dict[str, Curve] = {}
-        self._lines: Counter[str] = Counter()
-        self._step_times, self._step_versions = array("d"), array("q")
+        # Without a name SQLite keeps it in a temporary file, and 2 MB of it in memory.
+        self._db = sqlite3.connect("")
+        self._db.executescript(
+            "PRAGMA journal_mode = OFF; CREATE TABLE chunks (name INTEGER, points BLOB);"
+            "CREATE INDEX by_name ON chunks (name);"
+        )
+        self._newest: dict[str, tuple[int, array[float]]] = {}
+        """Each name's number, and its versions and values in turn that fill no chunk yet."""
 
-    def add_metric(self, metric: Metric) -> None:
-        values = metric.values
-        version = min(max(int(values.get("version", 0)), 0), 2**62)
-        if metric.name == "group":
-            # Of every finished rollout, and not of trained ones alone, which filtering biases.
-            for name in (each for each in values if each.partition("/")[0] == "reward"):
-                count = values.get(f"rollouts{name.removeprefix('reward')}")
-                self._add(name, self.version, values[name], count or values.get("rollouts", 1))
-        elif metric.name == "evaluation":
-            for name in values.keys() & {"reward", "loss", "accuracy"}:
-                self._add(f"evaluation/{name}", version, values[name])
-        elif metric.name == "step":
-            if not self._step_versions:
-                self._begin_at(max(version - 1, 0))
-            self.version = version
-            self.recent_steps.append(values)
-            self._step_times.append(metric.time)
-            self._step_versions.append(version)
-            for name in values.keys() & _OF_A_STEP:
-                self._add(name, version, values[name])
-            if seconds := values.get("seconds"):
-                self._add("throughput", version, values.get("tokens", 0) / seconds, seconds)
-
-    def add_drop(self, drop: Drop) -> None:
-        earlier = bisect_left(self._step_times, drop.time)
-        version = self._step_versions[earlier - 1] if earlier else self._first_version
-        self._add(f"drops/{drop.reason}", version, 1)
-
-    def add_trajectory(self, trajectory: Trajectory) -> None:
-        """Estimates the entropy by sampled tokens' negative log-probs, which costs no pass."""
-        for segment in trajectory.segments:
-            if segment.sampled and segment.logprobs is not None and segment.version is not None:
-                known = segment.logprobs[np.isfinite(segment.logprobs)]
-                if len(known) and segment.version <= self.version + _UNREPORTED_STEPS:
-                    mean = float(known.sum(dtype=np.float64)) / len(known)
-                    self._add("entropy", segment.version, -mean, len(known))
-
-    def means(self, name: str) -> list[float]:
-        return [value for _, value in self._curves.get(name, Curve()).means()]
+    def close(self) -> None:
+        self._db.close()
 
     @property
-    def has_roles(self) -> bool:
-        return any(name.startswith("reward/role/") for name in self._curves)
+    def names(self) -> Iterable[str]:
+        return self._newest.keys()
 
-    def points(self) -> dict[str, list[tuple[int, float]]]:
-        return {
-            name: curve.rates(self.version) if name.startswith("drops/") else curve.means()
-            for name, curve in self._curves.items()
-        }
+    def add(self, version: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            if name not in self._newest:
+                # Half of the names are kept for those that the trainer may yet write.
+                if len(self._newest) >= (
+                    MAX_NAMES // 2 if name.startswith("reward/") else MAX_NAMES
+                ):
+                    continue
+                self._newest[name] = len(self._newest), array("d")
+            number, points = self._newest[name]
+            points.extend((version, value))
+            if len(points) == 2 * _CHUNK:
+                self._db.execute("INSERT INTO chunks VALUES (?, ?)", (number, points.tobytes()))
+                del points[:]
 
-    def _begin_at(self, version: int) -> None:
-        """Shifts the early points: a log that retention has cut, or a fork's, begins above 0."""
-        self._first_version = version
-        for name, curve in self._curves.items():
-            if name.partition("/")[0] in ("reward", "drops"):
-                curve.shift(version)
-
-    def _add(self, name: str, version: int, value: float, weight: float = 1) -> None:
-        if name not in self._curves:
-            chart, is_part, _ = name.partition("/")
-            if is_part and self._lines[chart] >= MAX_LINES:
-                return
-            self._curves[name] = Curve()
-            self._lines[chart] += 1
-        self._curves[name].add(version, value, weight)
+    def get(self, name: str) -> Curve:
+        """Of two values for one version, the later counts."""
+        number, newest = self._newest.get(name, (-1, array("d")))
+        rows = self._db.execute(
+            "SELECT points FROM chunks WHERE name = ? ORDER BY rowid", (number,)
+        )
+        points = np.frombuffer(b"".join([*(row[0] for row in rows), newest.tobytes()]))
+        versions, values = points[::2].astype(np.int64), points[1::2]
+        if (np.diff(versions) <= 0).any():
+            versions, places = np.unique(versions[::-1], return_index=True)
+            values = values[::-1][places]
+        return Curve(versions, values)

@@ -16,7 +16,7 @@ _BETWEEN_PAUSES = 32
 _IDLE_SECONDS = 1
 
 
-class Follower:
+class TopicFollower:
     """Gives each entry of `topics` to `add`, one topic after the other."""
 
     topics: tuple[Topic, ...]
@@ -84,7 +84,8 @@ class Follower:
                 return
 
 
-F = TypeVar("F", bound=Follower)
+Follower = TopicFollower
+F = TypeVar("F", bound=TopicFollower)
 
 
 class Following(Generic[F]):

@@ -1,7 +1,7 @@
 """Headless Chromium, which reaches loopback only."""
 
 import shutil
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import pytest
 from playwright.async_api import async_playwright
@@ -10,12 +10,21 @@ QUIET = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0
 
 
 @asynccontextmanager
-async def open_page(url, **options):
-    """Fails if a script raises, or if the page asks any other server for anything."""
+async def open_browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on PATH")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program, args=QUIET)
+        try:
+            yield browser
+        finally:
+            await browser.close()
+
+
+@asynccontextmanager
+async def open_page(url, browser=None, **options):
+    """Fails if a script raises, or if the page asks any other server for anything."""
+    async with nullcontext(browser) if browser else open_browser() as browser:
         page, faults = await browser.new_page(**options), []
         page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: faults.append(error))
@@ -25,5 +34,5 @@ async def open_page(url, **options):
             await page.goto(url)
             yield page
         finally:
-            await browser.close()
+            await page.context.close()
         assert faults == []

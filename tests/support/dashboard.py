@@ -4,11 +4,8 @@ from contextlib import asynccontextmanager
 
 from playwright.async_api import expect
 
-from rollstream.dashboard.follower import TOPICS, LogFollower
 from rollstream.dashboard.server import serve
-from rollstream.dashboard.warnings import warnings_for
-from rollstream.log.topics import Topic
-from rollstream.runs.attach import AttachedRun, attach
+from rollstream.runs.attach import AttachedRun
 from rollstream.schemas.records import Metric
 from tests.support.browser import open_page
 
@@ -29,14 +26,3 @@ async def page_of(*runs, at="", **options):
 
 def step(version, **values):
     return Metric(role="trainer", name="step", values={"version": version} | values)
-
-
-async def warnings_ever(folder):
-    async with attach(str(folder), None) as run:
-        entries = [(topic, entry) for topic in TOPICS async for entry in run.log.scan(topic)]
-    follower, found = LogFollower(run.log), {}
-    for topic, entry in sorted(entries, key=lambda each: each[1].time):
-        follower.add(topic, entry)
-        if topic in (Topic.METRICS, Topic.DROPS, Topic.WEIGHTS):
-            found |= warnings_for(run.recipe, follower.curves, follower.index)
-    return found

@@ -1,102 +1,169 @@
-// Line charts in SVG. A second run's lines are dashed.
+// The overview's charts, with their zoom, smoothing and added metrics, which the address keeps.
 
-import { byId, element, figure, fill, html, isNew } from "./shared.js";
+import { Chart } from "./chart.js";
+import { Cursor } from "./chart_input.js";
+import { makePicker } from "./chart_picker.js";
+import { showComparison } from "./comparison.js";
+import { address, ask, attempt, byId, element, fill, html, inTurn, isNew } from "./shared.js";
 
-const CHARTS = {
-  reward: "Reward",
-  evaluation: "Evaluation",
-  loss: "Loss",
-  accuracy: "Accuracy",
-  entropy: "Entropy of sampled tokens",
-  lag_mean: "Lag, in versions",
-  masked_share: "Masked share",
-  logprob_gap_mean: "Log-prob gap to the sampler",
-  drops: "Dropped groups a step",
-  throughput: "Tokens a second",
-  grad_norm: "Gradient norm",
-};
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 140, 46, 292, 8, 120];
-const COLOURS = 6;
+const WEIGHTS = [0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999];
+const MOST_ADDED = 24;
 
-function shape(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  return fill(node, children);
+byId("charts-section").append(html`
+  <div id="chart-tools">
+    <h2>Curves <small id="chart-state"></small></h2>
+    <label>Smoothing <input id="smooth" type="range" min="0" max="10" value="0"><output id="smooth-value"></output></label>
+    <div>
+      <label>Steps <input id="first" type="number" min="0" aria-label="First step"></label>
+      <label>to <input id="last" type="number" min="0" aria-label="Last step"></label>
+      <button id="unzoom">All</button>
+    </div>
+    <div id="picker">
+      <input id="metric" role="combobox" aria-controls="metrics" aria-expanded="false" aria-label="Add a metric"
+        placeholder="Add a metric" maxlength="1000" autocomplete="off" spellcheck="false">
+      <ul id="metrics" role="listbox" aria-label="Metrics" hidden></ul>
+    </div>
+  </div>
+  <p id="chart-help" class="faint" hidden>
+    <span class="for-mouse">Click to pin a step, drag to zoom, and double-click for all steps.
+      Keys: ← → move, with Shift further; + − zoom; 0 shows all; Esc unpins.</span>
+    <span class="for-touch">Tap or slide to read a step, and pinch to zoom.</span>
+  </p>
+  <p id="no-curves" class="faint" hidden></p>
+  <div id="curves"></div>`);
+
+const cursor = new Cursor();
+const charts = new Map();
+let drawing = { charts: [], names: [], extent: null };
+let drawnFor = null;
+let values = { step: null, runs: [], drawnFor };
+
+// A list in the address has commas between its names.
+const listIn = (key) => address.get(key).split(",").filter(Boolean).map((name) => name.replace(/%2C|%25/g, decodeURIComponent));
+
+function toggle(key, name) {
+  const names = listIn(key).includes(name) ? listIn(key).filter((each) => each !== name) : [name, ...listIn(key)];
+  address.set({ [key]: names.map((each) => each.replace(/[,%]/g, encodeURIComponent)).join(",") });
 }
 
-function linesOf(chart, runs) {
-  return runs.flatMap((run, number) =>
-    Object.entries(run.curves)
-      .filter(([name, points]) => name.split("/")[0] === chart && points.length)
-      .sort(([a], [b]) => a.localeCompare(b))
-      .slice(0, COLOURS)
-      .map(([name, points]) => ({
-        label: [runs.length > 1 && run.name, name.slice(chart.length + 1)].filter(Boolean).join(" "),
-        points,
-        other: number > 0,
-      })),
-  );
+const stepIn = (text) => (/^\d{1,15}$/.test(text) ? Number(text) : null);
+
+// Either end may be open, and an open last end follows a live run.
+function zoom() {
+  const [first, last] = address.get("zoom").split("-").map(stepIn);
+  return [first, last > (first ?? 0) ? last : null];
 }
 
-function draw(title, lines) {
-  const all = lines.flatMap((line) => line.points);
-  const last = Math.max(1, ...all.map(([version]) => version));
-  const low = Math.min(0, ...all.map(([, value]) => value));
-  const highest = Math.max(...all.map(([, value]) => value));
-  const high = highest > low ? highest : low + 1;
-  const x = (version) => LEFT + ((RIGHT - LEFT) * version) / last;
-  const y = (value) => BOTTOM - ((BOTTOM - TOP) * (value - low)) / (high - low);
-  const style = (line, number) => `c${number % COLOURS}${line.other ? " other" : ""}`;
+function setZoom(first, last) {
+  address.set({ zoom: first == null && last == null ? "" : `${first ?? ""}-${last ?? ""}` });
+}
 
-  const svg = shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title });
-  for (const value of [low, (low + high) / 2, high]) {
-    svg.append(
-      shape("line", { x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
-      shape("text", { x: LEFT - 5, y: y(value) + 3, "text-anchor": "end" }, figure(value)),
-    );
-  }
-  for (const [version, anchor] of [[0, "start"], [last, "end"]]) {
-    svg.append(shape("text", { x: x(version), y: HEIGHT - 5, "text-anchor": anchor }, version));
-  }
-  lines.forEach((line, number) => {
-    const places = line.points.map(([version, value]) => `${x(version)},${y(value)}`);
-    // The first place twice, so that a lone point shows as a dot.
-    const kind = `${style(line, number)} ${places.length === 1 ? "lone" : ""}`;
-    svg.append(shape("polyline", { points: [places[0], ...places].join(" "), class: kind }));
+function whole() {
+  const [first, last] = drawing.extent ?? [0, 1];
+  return [first > 1 ? first : 0, last];
+}
+
+const range = () => zoom().map((end, side) => end ?? whole()[side]);
+
+function zoomTo(first, last) {
+  const [start, end] = whole();
+  setZoom(first <= start ? null : Math.min(first, end - 1), last >= end ? null : last);
+}
+
+const weight = () => WEIGHTS.findLast((each) => each <= Number(address.get("smooth"))) ?? 0;
+
+function query([first, last]) {
+  const added = JSON.stringify(listIn("metric").slice(0, MOST_ADDED));
+  return new URLSearchParams(Object.entries({ first, last, smooth: weight(), added }).filter(([, value]) => value != null));
+}
+
+// A long curve is drawn by some of its points, so the server is asked for those at the cursor.
+const readValues = inTurn(async () => {
+  const asked = { step: cursor.within(...range()) ?? zoom()[1], drawnFor };
+  const isKnown = asked.step === values.step && drawnFor === values.drawnFor;
+  if (asked.step == null || isKnown || !drawing.charts.some((chart) => chart.lines.some((line) => line.is_thinned))) return;
+  values = { ...asked, runs: await ask(`values?${query([null, asked.step])}`) };
+  for (const chart of charts.values()) chart.showCursor();
+});
+
+function readAt(line, step) {
+  const point = line.points.at(-1);
+  if (step >= point[0] && point[0] === line.extent[1]) return { point, smooth: line.smooth?.at(-1) };
+  return step === values.step ? values.runs[line.run]?.[line.name] : undefined;
+}
+
+function newChart({ id, title, is_added }) {
+  const log = element("button", { className: "log", title: "Logarithmic axis", onclick: () => toggle("log", id) }, "log");
+  const remove = is_added && element("button", { ariaLabel: `Remove ${title}`, onclick: () => toggle("metric", title) }, "×");
+  const chart = new Chart({ title, tools: [log, remove], cursor, onZoom: zoomTo });
+  chart.node.dataset.chart = id;
+  return Object.assign(chart, { log });
+}
+
+function drawCharts(runs) {
+  const keyOf = (each) => `${each.id} ${each.title}`;
+  const keys = drawing.charts.map(keyOf);
+  for (const [key, chart] of charts) if (!keys.includes(key) && charts.delete(key)) chart.remove();
+  // A chart that is in its place is not moved, which would take the focus from it.
+  drawing.charts.forEach((each, place) => {
+    if (!charts.has(keys[place])) charts.set(keys[place], newChart(each));
+    const [{ node }, there] = [charts.get(keys[place]), byId("curves").children[place]];
+    if (node !== there) byId("curves").insertBefore(node, there ?? null);
   });
-
-  const legend = element("p", { className: "legend" });
-  function read(version) {
-    fill(legend, lines.map((line, number) => {
-      const [at, value] = line.points.findLast(([each]) => each <= version) ?? line.points[0];
-      const text = `${line.label} ${figure(value)} at ${at}`.trim();
-      return element("span", { className: style(line, number) }, text);
+  for (const each of drawing.charts) {
+    const lines = each.lines.map((line) => ({
+      ...line,
+      ...(runs.length > 1 && { label: runs[line.run]?.label, colour: line.run }),
+      readAt: line.is_thinned && ((step) => readAt(line, step)),
     }));
+    const [chart, log] = [charts.get(keyOf(each)), listIn("log").includes(each.id)];
+    const more = each.left_out > 0 && `${each.left_out} more are under “Add a metric”.`;
+    chart.log.ariaPressed = log;
+    chart.draw(lines, { range: range(), log, note: lines.length ? more : "No step has this metric yet." });
   }
-  svg.onpointermove = (event) => {
-    const box = svg.getBoundingClientRect();
-    const place = ((event.clientX - box.left) * WIDTH) / box.width;
-    read(Math.round(((place - LEFT) * last) / (RIGHT - LEFT)));
-  };
-  svg.onpointerleave = () => read(last);
-  read(last);
-  return element("figure", {}, element("figcaption", {}, title), svg, legend);
 }
 
-function charts(runs) {
-  return Object.entries(CHARTS)
-    .map(([chart, title]) => [title, linesOf(chart, runs)])
-    .filter(([, lines]) => lines.length)
-    .map(([title, lines]) => draw(title, lines));
+function showTools() {
+  byId("smooth").value = WEIGHTS.indexOf(weight());
+  fill(byId("smooth-value"), [weight() || "off"]);
+  const isChanged = isNew("zoom", zoom());
+  ["first", "last"].forEach((id, side) => {
+    if (isChanged) byId(id).value = zoom()[side] ?? "";
+    byId(id).placeholder = whole()[side];
+  });
+  byId("unzoom").disabled = !address.get("zoom");
 }
-
-byId("charts-section").append(html`<h2>Curves <small>by version</small></h2><div id="curves"></div>`);
 
 export const applies = () => true;
 
 export async function refresh(runs) {
-  if (isNew("curves", runs.map((each) => each.curves))) {
-    const drawn = charts(runs);
-    fill(byId("curves"), drawn.length ? drawn : ["Nothing has been measured yet."]);
+  const wanted = query(zoom());
+  const state = JSON.stringify([`${wanted}`, runs.map((run) => [run.reading, run.revision, run.label])]);
+  const isChanged = state !== drawnFor;
+  if (isChanged) {
+    drawing = await ask(`curves?${wanted}`);
+    drawnFor = state;
   }
+  if (isNew("log", address.get("log")) || isChanged) drawCharts(runs);
+  const isRead = runs.every((run) => run.caught_up);
+  fill(byId("chart-state"), [!isRead && "still reading"]);
+  fill(byId("no-curves"), ["Nothing has been measured yet."]).hidden = charts.size > 0 || !isRead;
+  byId("chart-help").hidden = !charts.size;
+  showTools();
+  await attempt("values", readValues);
+  await showComparison(runs);
 }
+
+byId("smooth").oninput = (event) => address.set({ smooth: WEIGHTS[event.target.value] || "" }, { replace: true });
+byId("first").onchange = byId("last").onchange = () => setZoom(stepIn(byId("first").value), stepIn(byId("last").value));
+byId("unzoom").onclick = () => setZoom(null, null);
+makePicker(byId("metric"), byId("metrics"), () => drawing.names.filter((name) => !listIn("metric").includes(name)), (name) => toggle("metric", name));
+
+cursor.addEventListener("move", () => attempt("values", readValues));
+
+// Not at each move: browsers limit how often the address may change, and a held key repeats.
+const keepCursor = () => address.set({ step: cursor.pinned }, { replace: true });
+byId("curves").onkeyup = byId("curves").onpointerup = keepCursor;
+const restoreCursor = () => isNew("step", address.get("step")) && cursor.pin(stepIn(address.get("step")));
+addEventListener("hashchange", restoreCursor);
+restoreCursor();

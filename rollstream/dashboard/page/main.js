@@ -1,4 +1,4 @@
-// The header, the warnings and the tabs. It keeps the open tab up to date.
+// The header and the tabs. It keeps the open tab up to date.
 //
 // A tab's module exports `applies(run)` and `refresh(runs)`. The latter is called after each
 // overview and each change of the address, one call at a time, and returns true to be called soon.
@@ -8,8 +8,9 @@ import * as conversations from "./conversations.js";
 import * as flow from "./flow.js";
 import * as heldOut from "./held_out.js";
 import * as rollouts from "./rollouts.js";
-import { address, ask, attempt, byId, element, fill, inTurn, isNew, repeat } from "./shared.js";
+import { address, ask, attempt, byId, fill, inTurn, repeat } from "./shared.js";
 import * as tasks from "./tasks.js";
+import { showWarnings } from "./warnings.js";
 
 const TABS = [
   ["overview", "Overview", overview],
@@ -40,13 +41,11 @@ function showTab() {
 async function showOverview() {
   runs = await ask("overview");
   const [run] = runs;
-  document.title = `${run.name} · Rollstream`;
+  document.title = `${run.label} · Rollstream`;
   document.body.dataset.run = run.name;
-  fill(byId("name"), [run.name]);
+  fill(byId("name"), [run.label]);
   fill(byId("about"), [`${run.algorithm} on ${run.model}`]);
-  if (isNew("warnings", run.warnings)) {
-    fill(byId("warnings"), Object.values(run.warnings).map((text) => element("p", { className: "warning" }, text)));
-  }
+  showWarnings(run, runs.length > 1);
   flow.refresh(runs);
   await showTab();
 }
