@@ -1,11 +1,13 @@
 """What became of a group, and what went into a version."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from rollstream.algorithms.advantages import turn_scores
-from rollstream.algorithms.roles import baseline_of, has_roles, role_groups
+from rollstream.algorithms.roles import Role, baseline_of, has_roles, role_groups
 from rollstream.config.loading import flatten
 from rollstream.log.control import read_control
 from rollstream.log.history import History
@@ -13,6 +15,7 @@ from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.runs.attach import AttachedRun
+from rollstream.runs.drop_reasons import meaning_of
 from rollstream.schemas.base import below_floor, ticket_number
 from rollstream.schemas.conversations import Milestone, Turn
 from rollstream.schemas.errors import InputError, StoreUnreachable
@@ -27,17 +30,32 @@ _WAITING_FOR = {
     Topic.TRAJECTORIES: "the grouper, or for its other rollouts and rewards",
     Topic.TASKS: "a rollout worker",
 }
-_TRIMMED = "forget, gateway.max_age or kafka.keep_gb has deleted the oldest records"
+TRIMMED = "forget, gateway.max_age or kafka.keep_gb has deleted the oldest records"
 
 
 @dataclass(frozen=True)
 class GroupLife:
     summary: list[str]
-    """What became of the group. A conversation may have a sentence for each of its groups."""
+    """What became of the group, and what a drop's reason means. A conversation may have a
+    sentence for each of its groups."""
     entries: list[Entry]
     """Its records on every topic, by time."""
     last_stage: list[Entry]
     """Those of them from the last stage that it reached."""
+
+
+class MaskedGroup(Sample):
+    """A record of `groups` of which the masker kept no token, so that it wrote no sample."""
+
+    type: Literal["group"] = "group"  # type: ignore[assignment]
+
+
+def with_mask(group: Group | Sample, outcome: str | None) -> Group | Sample:
+    """The group with the mask that its outcome implies."""
+    if outcome != "all_masked" or isinstance(group, Sample):
+        return group
+    keep = np.zeros(sum(each.sampled_count for each in group.trajectories), np.bool_)
+    return MaskedGroup(**dict(group), keep=keep)
 
 
 async def explain_group(run: AttachedRun, group: str) -> GroupLife:
@@ -51,14 +69,20 @@ async def explain_group(run: AttachedRun, group: str) -> GroupLife:
     if not any(life.values()):
         if lines := await _conversation_lines(log, group):
             return GroupLife(lines, [], [])
-        trimmed = f": {_TRIMMED}" if any((await log.starts(Topic.TRAJECTORIES)).values()) else ""
+        trimmed = f": {TRIMMED}" if any((await log.starts(Topic.TRAJECTORIES)).values()) else ""
         unlike_a_ticket = run.recipe.data.has_tasks and ticket_number(group) is None
         hint = ": a ticket's group is named like ticket-6" if unlike_a_ticket else ""
         raise InputError(f"the log of {log.name!r} has no group {group!r:.300}{trimmed or hint}")
 
     floor = (await log.newest(Topic.CONTROL, RetentionState) or RetentionState()).deleted.floor
+    summary = [f"{group} {_outcome(life, has_ended=below_floor(group, floor))}"]
+    if drop := _ending_drop(life):
+        summary.append(meaning_of(drop.reason))
+        for place, entry in enumerate(groups := life[Topic.GROUPS]):
+            if isinstance(entry.record, Group):
+                groups[place] = replace(entry, record=with_mask(entry.record, drop.reason))
     return GroupLife(
-        [f"{group} {_outcome(life, has_ended=below_floor(group, floor))}"],
+        summary,
         sorted(chain(*life.values()), key=lambda entry: entry.time),
         next((life[topic] for topic in _WAITING_FOR if life[topic]), []),
     )
@@ -90,16 +114,20 @@ async def _records_of(log: RunLog, topic: Topic, group: str) -> list[Entry]:
     return [entry async for entry in entries if getattr(entry.record, "group", entry.key) == group]
 
 
+def _ending_drop(life: dict[Topic, list[Entry]]) -> Drop | None:
+    drops = (each for each in only(Drop, life[Topic.DROPS]) if each.scope == "group")
+    return None if life[Topic.WEIGHTS] else next(drops, None)
+
+
 def _outcome(life: dict[Topic, list[Entry]], has_ended: bool) -> str:
     for event in only(Weights, life[Topic.WEIGHTS]):
         samples = [entry for entry in life[Topic.SAMPLES] if entry.span in event.spans]
         lags = [f", at a lag of {_lag(each, event)}" for each in only(Sample, samples)]
         return f"was trained into version {event.version}{''.join(lags)}"
-    for drop in only(Drop, life[Topic.DROPS]):
-        if drop.scope == "group":
-            return f"was dropped by the {drop.stage} ({drop.reason}): {drop.detail}"
+    if drop := _ending_drop(life):
+        return f"was dropped by the {drop.stage} ({drop.reason}): {drop.detail}"
     if has_ended:
-        return f"has ended, but the log no longer says how: {_TRIMMED}"
+        return f"has ended, but the log no longer says how: {TRIMMED}"
     waits = (who for topic, who in _WAITING_FOR.items() if life[topic])
     return f"is open, and waits for {next(waits, 'its rollouts')}"
 
@@ -123,7 +151,7 @@ async def explain_version(run: AttachedRun, version: int) -> dict[str, Any]:
         origin, step = f"is version {version - 1} after one step", await _step(history, event)
     else:
         newest = history.last.version if history.last else 0
-        cause = f"the newest is {newest}" if version > newest else _TRIMMED
+        cause = f"the newest is {newest}" if version > newest else TRIMMED
         raise InputError(f"the log of {run.log.name!r} has no version {version}: {cause}")
     return {"summary": f"version {version} {origin}"} | step
 
@@ -159,7 +187,7 @@ async def _step(history: History, event: Weights) -> dict[str, Any]:
 
 def _trained(name: str, sample: Sample | None, event: Weights, recipe: Recipe) -> dict[str, Any]:
     if sample is None:
-        return {"group": name, "missing": _TRIMMED}
+        return {"group": name, "missing": TRIMMED}
     group = {
         "group": name,
         "versions": sample.versions,
@@ -168,21 +196,26 @@ def _trained(name: str, sample: Sample | None, event: Weights, recipe: Recipe) -
         "masked_tokens": int((~sample.keep).sum()),
         "scored": sample.scored_logprobs is not None,
     }
-    if not has_roles(sample.trajectories):
-        return group | _scores(sample, recipe, event.baseline)
     roles = {
-        role: _scores(own, recipe, baseline_of(event.baseline, role))
-        for role, own in role_groups(sample.trajectories, recipe).items()
+        role: {"rewards": list(own.rewards), "advantages": list(own.advantages)}
+        for role, own in scored_roles(sample, recipe, event.baseline).items()
     }
-    return group | {"roles": roles}
+    return group | ({"roles": roles} if has_roles(sample.trajectories) else roles[None])
 
 
-def _scores(group: Group | Sample, recipe: Recipe, baseline: Baseline | None) -> dict[str, Any]:
-    scores = group.advantages
-    if len(scores) == 1 and baseline:
-        value, rater = [group.trajectories[0].mean_return], [group.trajectories[0].rater]
-        scores = turn_scores(value, [1], [1], [1], recipe.advantage, baseline, rater).tolist()
-    return {"rewards": list(group.rewards), "advantages": list(scores)}
+def scored_roles(
+    group: Group | Sample, recipe: Recipe, baseline: Baseline | None
+) -> dict[Role, Group | Sample]:
+    """Each role's rollouts, with the advantages that a step with this baseline gives them."""
+    roles: dict[Role, Group | Sample] = {None: group}
+    if has_roles(group.trajectories):
+        roles = {**role_groups(group.trajectories, recipe)}
+    for role, own in roles.items():
+        if len(own.trajectories) == 1 and (running := baseline_of(baseline, role)):
+            value, rater = [own.trajectories[0].mean_return], [own.trajectories[0].rater]
+            scores = turn_scores(value, [1], [1], [1], recipe.advantage, running, rater)
+            roles[role] = own.model_copy(update={"advantages": scores.tolist()})
+    return roles
 
 
 def _lag(sample: Sample, event: Weights) -> int:

@@ -156,7 +156,7 @@ async def test_who_may_read(log, recipe, monkeypatch):
             assert await status("socket/guessed") == 401
             assert await status(f"api/rate?{token}", "POST") == 401
             assert await status(f"api/groups?{token}", Host="rebound.invalid") == 403
-            assert await status(f"api/groups?{token}&version={2**70}") == 400
+            assert await status(f"api/groups?{token}&from_version={2**70}") == 400
             assert await status(f"api/group?{token}&name=none") == 404
             with pytest.raises(InputError, match="cannot listen"):
                 await serve(runs, "127.0.0.1", urlsplit(url).port).__aenter__()
@@ -190,7 +190,7 @@ async def test_a_real_run_while_it_is_up_and_afterwards(task):
                 await expect(page.locator(".state.down")).to_have_count(5)
                 await page.get_by_role("link", name="Rollouts").click()
                 await page.select_option("[name=outcome]", "trained")
-                await page.fill("[name=task]", "say six")
+                await page.fill("[name=search]", "say six")
                 await expect(page.locator("#groups tr").first).to_contain_text("say six")
                 await page.locator("#groups a").first.click()
                 await expect(page.locator("#prompt")).to_contain_text("<user>say six<end>")

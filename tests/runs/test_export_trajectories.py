@@ -9,7 +9,6 @@ import pytest
 
 from rollstream.cli.commands.results import export as command
 from rollstream.cli.named_run import named_run
-from rollstream.dashboard.index import Index
 from rollstream.log.control import begin_run
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
@@ -17,12 +16,14 @@ from rollstream.runs.attach import RunRef
 from rollstream.runs.export import tables
 from rollstream.runs.export import trajectories as table
 from rollstream.runs.export.trajectories import GroupOutcome, GroupOutcomes
+from rollstream.runs.group_search import group_row
+from rollstream.runs.index import GroupIndex
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.records import DispatcherState, Drop, Erasure, Span, Task, Ticket
+from rollstream.schemas.records import DispatcherState, Drop, Erasure, Task, Ticket
 from rollstream.schemas.rollouts import Reward, Segment
 from rollstream.text.decoding import Decoder
 from tests.support.kafka import open_log
-from tests.support.records import trajectory, weights
+from tests.support.records import entry, recipe, trajectory, weights
 from tests.support.tiny import END
 
 OPEN = GroupOutcome("open", "", 0, "{}", "", "")
@@ -173,16 +174,18 @@ async def test_the_ledger_the_dashboard_and_the_export_agree_on_each_ending(log)
         Drop(group="lost", stage="grouper", reason="no_signal"),
         Drop(group="lost", stage="masker", reason="stale"),
     ]
-    with closing(Index()) as index, GroupOutcomes.open() as outcomes:
+    with closing(GroupIndex.for_log(log, recipe())) as index, GroupOutcomes.open() as outcomes:
         for record in endings:
-            await log.write(Topic.DROPS if isinstance(record, Drop) else Topic.WEIGHTS, record)
-            index.add(record, Span(partition=0, first=0, last=0))
+            topic = Topic.DROPS if isinstance(record, Drop) else Topic.WEIGHTS
+            await log.write(topic, record)
+            index.add(topic, entry(record))
         await outcomes.read(log)
         for name in ("late", "early", "twice"):
-            shown = index.group(name)
+            shown = await index.ask(group_row, name)
             assert (shown["outcome"], "", shown["trained_in"]) == outcomes.of(name)[:3]
             assert outcomes.of(name)[:3] == ("trained", "", 1)
-        assert index.group("lost")["outcome"] == outcomes.of("lost").drop_reason == "no_signal"
+        shown = await index.ask(group_row, "lost")
+        assert shown["outcome"] == outcomes.of("lost").drop_reason == "no_signal"
     ledger = await read_ledger(log)
     assert (ledger.trained, ledger.dropped) == (3, {"no_signal": 1})
 
