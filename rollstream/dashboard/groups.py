@@ -11,7 +11,7 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
 from rollstream.dashboard.area import Area, json_response, query_of
-from rollstream.dashboard.following import Follower, Following
+from rollstream.dashboard.following import Following, TopicFollower
 from rollstream.dashboard.group_view import group_view
 from rollstream.dashboard.index import Index as FirstIndex
 from rollstream.log.parts import Entry
@@ -27,7 +27,7 @@ from rollstream.runs.tasks import TaskReport
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 
 
-class IndexFollower(Follower):
+class IndexFollower(TopicFollower):
     topics = TOPICS
 
     def __init__(self, log: RunLog) -> None:
@@ -41,7 +41,7 @@ class IndexFollower(Follower):
         self.index.close()
 
 
-class GroupFollower(Follower):
+class GroupFollower(TopicFollower):
     topics = TOPICS
 
     def __init__(self, run: AttachedRun) -> None:

@@ -4,6 +4,7 @@ import re
 from contextlib import asynccontextmanager
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import expect
 
 from rollstream.cli.records import text_renderer
@@ -15,13 +16,14 @@ from rollstream.runs.explain import explain_group
 from rollstream.runs.group_search import PAGE
 from rollstream.schemas.records import Drop, Erasure
 from rollstream.schemas.rollouts import Expiry, Reward, Sample, Segment
+from tests.support.browser import open_browser
 from tests.support.dashboard import HOSTILE, SPELLED, page_of
 from tests.support.gateway import chat_for
-from tests.support.kafka import send_raw
+from tests.support.kafka import open_log, send_raw
 from tests.support.records import trajectory, weights
 from tests.support.rollout_logs import Script, ticket
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, pytest.mark.asyncio(loop_scope="module")]
 
 PAIR = [("no", 0), ("yes", 1)]
 
@@ -29,6 +31,36 @@ PAIR = [("no", 0), ("yes", 1)]
 @pytest.fixture
 def recipe(make_recipe, chat_model):
     return make_recipe(model={"path": str(chat_model)})
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with open_browser() as opened:
+        yield opened
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def log(recipe):
+    async with open_log(recipe) as opened:
+        yield opened
+
+
+@pytest.fixture
+def script(log, recipe, chat_model):
+    return Script.for_log(log, recipe, chat_for(chat_model).encode)
+
+
+@pytest.fixture
+def rollouts(browser, script, log, recipe):
+    """Writes the script to the log, and opens the tab."""
+
+    @asynccontextmanager
+    async def open_tab(at=""):
+        await script.write(log)
+        async with page_of((log, recipe), at=f"tab=rollouts&{at}", browser=browser) as page:
+            yield page
+
+    return open_tab
 
 
 async def write_run(log, chat_model):
@@ -52,7 +84,7 @@ async def write_run(log, chat_model):
     await log.write(Topic.DROPS, Drop(group="late", stage="masker", reason="stale", detail=HOSTILE))
 
 
-async def test_a_constrained_reply_is_one_block_under_its_role(log, recipe, chat_model):
+async def test_a_constrained_reply_is_one_block_under_its_role(log, rollouts, chat_model):
     encode = chat_for(chat_model).encode
 
     def free(text):
@@ -66,7 +98,7 @@ async def test_a_constrained_reply_is_one_block_under_its_role(log, recipe, chat
     segments = [Segment(tokens=encode("ok?")), forced('{"a":'), free("1"), forced(',"b":')]
     segments += [free("2"), forced("}"), Segment(tokens=encode("why?")), free("So.")]
     await log.write(Topic.TRAJECTORIES, trajectory("game", segments=segments))
-    async with page_of((log, recipe), at="tab=rollouts") as page:
+    async with rollouts() as page:
         await page.get_by_role("link", name="game").click()
         await expect(page.locator(".reply pre")).to_have_text(['{"a":1,"b":2}', "So."])
         await expect(page.locator(".reply .faint")).to_have_text(['{"a":', ',"b":', "}"])
@@ -78,9 +110,9 @@ async def test_a_constrained_reply_is_one_block_under_its_role(log, recipe, chat
         await expect(page.locator("#rollouts summary")).to_have_text(labels)
 
 
-async def test_rollouts_are_found_coloured_and_shown_as_text(log, recipe, chat_model):
+async def test_rollouts_are_found_coloured_and_shown_as_text(log, rollouts, chat_model):
     await write_run(log, chat_model)
-    async with page_of((log, recipe), at="tab=rollouts") as page:
+    async with rollouts() as page:
         links = page.locator("#groups a")
         await expect(page.locator("#count")).to_have_text("3")
         await expect(links).to_have_text(["late", SPELLED])
@@ -133,30 +165,18 @@ async def test_rollouts_are_found_coloured_and_shown_as_text(log, recipe, chat_m
         await expect(page.locator("#count")).to_have_text("0")
 
 
-@pytest.fixture
-def script(log, recipe, chat_model):
-    return Script.for_log(log, recipe, chat_for(chat_model).encode)
-
-
-@asynccontextmanager
-async def rollouts_of(script, log, recipe, at=""):
-    await script.write(log)
-    async with page_of((log, recipe), at=f"tab=rollouts&{at}") as page:
-        yield page
-
-
 def names(page):
     return page.locator("#groups a")
 
 
-async def test_reward_error_finds_the_groups_and_shows_their_error(script, log, recipe):
+async def test_reward_error_finds_the_groups_and_shows_their_error(script, rollouts):
     error = f"ValueError: {HOSTILE}"
     failed = [await script.group(f"sum {n}", [error, error]) for n in range(7)]
     await script.group("fine", PAIR, trained=True)
     partly = await script.group("partly", [*PAIR, "KeyError: 'answer'"], 1, trained=True)
     script.put(Topic.TASKS, ticket(20, {"prompt": "nobody came"}, version=4))
     await script.send(Expiry(group="ticket-20"))
-    async with rollouts_of(script, log, recipe) as page:
+    async with rollouts() as page:
         await page.select_option("[name=outcome]", label="reward_error (8)")
         await expect(names(page)).to_have_text([partly, *reversed(failed)])
         errors = ["KeyError: 'answer'", *[f"ValueError: {SPELLED}"] * 7]
@@ -182,10 +202,10 @@ async def test_reward_error_finds_the_groups_and_shows_their_error(script, log, 
 
 
 async def test_an_all_masked_group_has_the_advantages_and_masks_of_explain(
-    script, log, recipe, chat_model
+    script, rollouts, log, recipe, chat_model
 ):
     name = await script.group("hi", [("no", 0), ("yes", 1), ("so", 0.25)], masked=True)
-    async with rollouts_of(script, log, recipe, f"group={name}") as page:
+    async with rollouts(f"group={name}") as page:
         life = await explain_group(AttachedRun(log, recipe), name)
         (printed,) = map(text_renderer(str(chat_model)), life.last_stage)
         await expect(page.locator("#group-outcome")).to_have_text("all_masked")
@@ -196,8 +216,8 @@ async def test_an_all_masked_group_has_the_advantages_and_masks_of_explain(
             for text in (shown, printed)
         )
         assert on_page == in_terminal == [-0.8, 1.12, -0.32]
-        script = "all => all.map(one => [...one.querySelectorAll('.masked')].map(e => e.innerText))"
-        masked = await page.locator("#rollouts article").evaluate_all(script)
+        struck = "all => all.map(one => [...one.querySelectorAll('.masked')].map(e => e.innerText))"
+        masked = await page.locator("#rollouts article").evaluate_all(struck)
         assert list(map("".join, masked)) == re.findall(": ⟦(.*)⟧", printed) == ["no", "yes", "so"]
         count = sum(map(len, masked))
         assert f"{count} of {count} tokens" in printed
@@ -207,7 +227,7 @@ async def test_an_all_masked_group_has_the_advantages_and_masks_of_explain(
         await expect(page.locator("#group")).not_to_contain_text("did not score")
 
 
-async def test_reload_back_and_a_shared_address_keep_the_filters_and_colouring(script, log, recipe):
+async def test_reload_back_and_a_shared_address_keep_the_filters_and_colouring(script, rollouts):
     first, second = [await script.group("add", PAIR, n, trained=True) for n in (1, 2)]
     await script.group("add", PAIR, 0, trained=True)
     await script.group("add", [("no", 0)] * 2, 1)
@@ -224,7 +244,7 @@ async def test_reload_back_and_a_shared_address_keep_the_filters_and_colouring(s
         green = re.compile(r"rgba\(34, 195, 88")
         await expect(page.locator(".reply span").first).to_have_css("background-color", green)
 
-    async with rollouts_of(script, log, recipe) as page:
+    async with rollouts() as page:
         for field, value in fields.items():
             await page.fill(field, value)
         await page.select_option("[name=outcome]", "trained")
@@ -248,15 +268,14 @@ async def test_reload_back_and_a_shared_address_keep_the_filters_and_colouring(s
         other = await page.context.browser.new_page()
         await other.goto(page.url.replace("#", f"?token={token}#"))
         await expect_all(other)
+        await other.context.close()
 
 
-async def test_a_task_with_quotes_a_backslash_or_an_accent_is_found_and_readable(
-    script, log, recipe
-):
+async def test_a_task_with_quotes_a_backslash_or_an_accent_is_found_and_readable(script, rollouts):
     prompts = ['Say "yes"', "What is \\frac{1}{2}?", "Émile's\nsecond line"]
     rows = [{"prompt": [{"role": "user", "content": each}], "answer": 4} for each in prompts]
     groups = [await script.group("hi", PAIR, row=row) for row in rows]
-    async with rollouts_of(script, log, recipe) as page:
+    async with rollouts() as page:
         await expect(page.locator("#groups .rest")).to_have_text(prompts[::-1])
         for search, number in (
             ('say "YES"', 0),
@@ -275,14 +294,14 @@ async def test_a_task_with_quotes_a_backslash_or_an_accent_is_found_and_readable
         await expect(page.locator("#groups")).to_have_text("No group fits.")
 
 
-async def test_the_worst_rollouts_are_sorted_first_within_a_range_of_versions(script, log, recipe):
+async def test_the_worst_rollouts_are_sorted_first_within_a_range_of_versions(script, rollouts):
     rewards = [(0, -9), (1, -3), (-2, -1), (1, 0), (0, -8)]
     groups = [
         await script.group("hi", [("so", high), ("no", low)], version)
         for version, (high, low) in enumerate(rewards)
     ]
     later = [await script.group("hi", PAIR, 5) for _ in range(PAGE)]
-    async with rollouts_of(script, log, recipe) as page:
+    async with rollouts() as page:
         await expect(names(page)).to_have_text(later[::-1])
         await page.get_by_role("button", name="Next").click()
         await expect(names(page)).to_have_text(groups[::-1])
