@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         synth,
         try_recipe,
     )
-    from rollstream.api.run import Run, open_run
+    from rollstream.api.run import Run, compare, open_run
     from rollstream.api.training import StartedRun, install_sglang, run_role, start, train
     from rollstream.events import Event
     from rollstream.schemas.errors import InputError, RollstreamError
@@ -31,6 +31,7 @@ __all__ = [
     "Run",
     "StartedRun",
     "check",
+    "compare",
     "evaluate",
     "import_areal",
     "init",

@@ -6,8 +6,9 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -31,16 +32,19 @@ from rollstream.data.messages import as_messages
 from rollstream.log.ledger import read_ledger
 from rollstream.log.topics import Topic
 from rollstream.monitor.feed import read_metrics
-from rollstream.runs import online, promotion
+from rollstream.runs import held_out, online, promotion
 from rollstream.runs.attach import AttachedRun, RunRef, find_folder
 from rollstream.runs.best import best_rows
 from rollstream.runs.chat import ChatSession, open_chat, require_temperature
+from rollstream.runs.compare import compare_runs
 from rollstream.runs.explain import explain_group, explain_version
+from rollstream.runs.export.held_out import export_held_out
 from rollstream.runs.export.trajectories import export_trajectories
 from rollstream.runs.forget import forget
 from rollstream.runs.masks import read_report
 from rollstream.runs.status import newest_version, read_status, wait_for_version
 from rollstream.runs.tail import as_dict, read_topic
+from rollstream.runs.tasks import TaskReport
 from rollstream.runs.versions import find_version
 from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
@@ -52,7 +56,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Row = dict[str, Any]
-Version = PositiveInt | Literal["best"] | None
+Version = NonNegativeInt | Literal["best"] | None
 
 
 class Run:
@@ -179,18 +183,19 @@ class Run:
     def dashboard(
         self,
         *,
-        compare: StrPath | None = None,
+        compare: StrPath | Sequence[StrPath] | None = None,
         host: str = "127.0.0.1",
         port: NonNegativeInt | None = None,
     ) -> str:
         """Serves the page of curves and rollouts until `close`, and returns its URL.
 
-        `compare` names another run, whose curves are laid over this one's.
+        `compare` names one other run or several, whose curves are laid over this one's.
         """
-        other = None if compare is None else open_run(compare, self._ref.bootstrap)._ref.run
+        named = [compare] if isinstance(compare, str | os.PathLike) else compare or ()
+        others = [open_run(each, self._ref.bootstrap)._ref.run for each in named]
         loop = self._loop("dashboard")
         loop.stack.enter_context(without_kafka_logs())
-        url = loop.enter(serve_in_background(self._ref, other, host, port))
+        url = loop.enter(serve_in_background(self._ref, others, host, port))
         loop.stack.callback(lambda: self)  # so that the page outlasts the caller's reference
         return url
 
@@ -202,6 +207,56 @@ class Run:
         """
         self._command("sinks", *as_words(overrides))
 
+    # Whether it learns
+
+    @checked
+    def held_out(self, version: Version = None) -> list[Row]:
+        """A version's held-out rows, each with its `task`, `prompt`, `replies` and `figures`.
+
+        `version` is a number or `"best"`, and by default the newest that was measured.
+        """
+        return self._ref.read(lambda run: _listed(held_out.every_row(run.log, version)))
+
+    @checked
+    def compare_versions(self, before: Version = 0, after: Version = None) -> Row:
+        """Two versions on the same held-out rows: by default version 0, and the newest measured.
+
+        `all` counts the rows that are `fixed` and `broken`, and has the mean `difference` with its
+        paired 95% interval. `sets` has the same for each set, and `rows` each row's two results.
+        """
+
+        async def ask(run: AttachedRun) -> Row:
+            named = await held_out.compare(run.log, before, after, limit=0)  # a live run moves on
+            page = partial(held_out.compare, run.log, named["before"], named["after"])
+            return await _all_pages(page, "rows", held_out.MAX_PAGE)
+
+        return self._ref.read(ask)
+
+    @checked
+    def tasks(
+        self,
+        solved: Literal["never", "sometimes", "always"] | None = None,
+        *,
+        role: str | None = None,
+    ) -> list[Row]:
+        """Each training task's `id`, `row`, `pass_rate` and its `history`, the hardest first."""
+
+        async def ask(run: AttachedRun) -> list[Row]:
+            async with TaskReport.read(run) as report:
+                return await _listed(report.every(status=solved, role=role))
+
+        return self._ref.read(ask)
+
+    @checked
+    def task(self, task: str, *, role: str | None = None) -> Row:
+        """One `task`, by its id or as `train.jsonl:12`, and its `groups` of replies by version."""
+
+        async def ask(run: AttachedRun) -> Row:
+            async with TaskReport.read(run) as report:
+                return await _all_pages(partial(report.replies, task, role=role), "groups", 20)
+
+        return self._ref.read(ask)
+
     # Using its results
 
     @checked
@@ -209,7 +264,7 @@ class Run:
         self,
         messages: str | list[Row],
         *,
-        version: Version | Literal[0] = None,
+        version: Version = None,
         temperature: float | None = None,
     ) -> str:
         """The model's reply to a question, or to a list of messages that ends with the user's.
@@ -275,6 +330,12 @@ class Run:
     def export_trajectories(self, file: StrPath) -> Path:
         """Writes every finished rollout to a new .jsonl or .parquet file, and returns its path."""
         export_trajectories(self._ref, target := Path(file).absolute())
+        return target
+
+    @checked
+    def export_held_out(self, file: StrPath, *, version: Version = None) -> Path:
+        """Writes the held-out replies of one version, or of all, in the same way."""
+        export_held_out(self._ref, target := Path(file).absolute(), version)
         return target
 
     @checked
@@ -402,6 +463,20 @@ def open_run(run: StrPath, bootstrap: str | None = None) -> Run:
     opened = Run(find_folder(os.fspath(run)).path if bootstrap is None else run, bootstrap)
     _ = opened.recipe  # raises unless there is such a run
     return opened
+
+
+def compare(runs: Sequence[Run | StrPath]) -> list[Row]:
+    """A row for each run: its `name`, its figures, and the `settings` in which the runs differ."""
+    if isinstance(runs, str | os.PathLike | Run):
+        raise InputError("compare takes a list of runs")
+    return compare_runs([(each if isinstance(each, Run) else open_run(each))._ref for each in runs])
+
+
+async def _all_pages(page: Callable[..., Awaitable[Row]], items: str, size: int) -> Row:
+    whole = await page(offset=0, limit=size)
+    for offset in range(size, whole["total"], size):
+        whole[items] += (await page(offset=offset, limit=size))[items]
+    return {name: value for name, value in whole.items() if name not in ("offset", "total")}
 
 
 async def _listed(items: AsyncIterator[T]) -> list[T]:

@@ -9,7 +9,7 @@ from rollstream import __version__
 from rollstream.roles import ROLES
 
 TOPICS = ["tasks", "trajectories", "groups", "samples", "weights", "drops", "metrics", "control"]
-TOPICS += ["turns", "keys", "synth"]
+TOPICS += ["turns", "keys", "synth", "held_out"]
 
 Add = Callable[[str, str, str], argparse.ArgumentParser]
 """Adds a command, given its name, its `module` or `module:function`, and its summary."""
@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         ("prepare a recipe", _add_preparing_commands),
         ("start a run", _add_starting_commands),
         ("watch a run", _add_watching_commands),
+        ("see whether it learns", _add_learning_commands),
         ("use the results", _add_result_commands),
         ("learn online", _add_online_commands),
     ):
@@ -118,9 +119,12 @@ def _add_starting_commands(add: Add) -> None:
 def _add_watching_commands(add: Add) -> None:
     dashboard = add("dashboard", "monitor:dashboard", "serve a web page with curves and rollouts")
     _takes_run(dashboard)
+    dashboard.add_argument("others", nargs="*", metavar="RUN", help="runs to compare it with")
     dashboard.add_argument("--port", type=_whole, help="default: 8500, or any if that is taken")
     dashboard.add_argument("--host", default="127.0.0.1", help="where to listen")
-    dashboard.add_argument("--compare", metavar="RUN", help="lay another run's curves over it")
+    dashboard.add_argument(
+        "--compare", action="append", default=[], metavar="RUN", help="a run to compare it with"
+    )
 
     status = add("status", "watch:status", "show each role's health and lag, and the bottleneck")
     _takes_run(status)
@@ -154,6 +158,31 @@ def _add_watching_commands(add: Add) -> None:
     sinks.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="of `sinks`")
 
 
+def _add_learning_commands(add: Add) -> None:
+    held = add("held-out", "held_out", "read held-out replies, or compare two versions row by row")
+    _takes_run(held)
+    held.add_argument("--version", type=_version, help="or best (default: the newest measured)")
+    held.add_argument(
+        "--against", type=_version, metavar="VERSION", help="show what changed since it, such as 0"
+    )
+    held.add_argument("--row", type=_whole, metavar="N", help="this row, under every version")
+    _takes_page(held, "rows")
+
+    tasks = add("tasks", "tasks", "list tasks by pass rate, or show how one's replies changed")
+    _takes_run(tasks)
+    tasks.add_argument("task", nargs="?", metavar="TASK", help="its id, or as train.jsonl:12")
+    tasks.add_argument(
+        "--solved", dest="status", choices=["never", "sometimes", "always"], help="only those"
+    )
+    tasks.add_argument("--role", help="go by this role's rewards")
+    _takes_page(tasks, "tasks")
+
+    compare = add("compare", "compare", "set runs side by side, with the settings that differ")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="such as runs/*")
+    compare.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the runs")
+    compare.add_argument("--json", action="store_true", dest="as_json", help="one object a line")
+
+
 def _add_result_commands(add: Add) -> None:
     chat = add("chat", "chat", "talk to a run's version")
     _takes_run(chat)
@@ -166,6 +195,10 @@ def _add_result_commands(add: Add) -> None:
     _takes_recipe(evaluate, "a recipe file, a run's folder, or a run's name with --bootstrap")
     evaluate.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
     evaluate.add_argument("--version", type=_version, help="a run's, or best (default: the newest)")
+    evaluate.add_argument("--show", type=_whole, default=0, metavar="N", help="the N worst rows")
+    evaluate.add_argument(
+        "--save", type=Path, metavar="FILE", help="every row, as .jsonl or .parquet"
+    )
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
 
     export = add("export", "results:export", "write a version for from_pretrained, or the rollouts")
@@ -187,6 +220,9 @@ def _add_result_commands(add: Add) -> None:
     )
     export.add_argument(
         "--trajectories", action="store_true", help="the rollouts, to a .jsonl or .parquet file"
+    )
+    export.add_argument(
+        "--held-out", action="store_true", help="the same for held-out rows, of --version or all"
     )
 
     best = add("best", "results:best", "print a run's best-rated trajectories as rows for SFT")
@@ -267,6 +303,16 @@ def _takes_run(command: argparse.ArgumentParser) -> None:
     command.add_argument("--bootstrap", metavar="HOST:PORT", help="the cluster that holds the run")
 
 
+def _takes_page(command: argparse.ArgumentParser, what: str) -> None:
+    command.add_argument("--set", dest="set_name", metavar="NAME", help=f"only this set's {what}")
+    command.add_argument("--search", default="", metavar="TEXT", help=f"only {what} that hold it")
+    command.add_argument("--limit", type=_whole, default=10, metavar="N", help="default: 10")
+    command.add_argument(
+        "--skip", type=_whole, default=0, metavar="N", help="leave out the first N"
+    )
+    command.add_argument("--json", action="store_true", dest="as_json", help="one JSON object")
+
+
 def _whole(text: str) -> int:
     if not text.isdecimal() or len(text) > 18:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
@@ -274,7 +320,7 @@ def _whole(text: str) -> int:
 
 
 def _version(text: str) -> int | str:
-    return text if text == "best" else _positive(text)
+    return text if text == "best" else _whole(text)
 
 
 def _positive(text: str) -> int:

@@ -38,7 +38,6 @@ async def keep_serving(
     """Serves the page until it is cancelled. Once all runs are open, `announce` gets its URL."""
     if port is not None and port > 65_535:
         raise InputError("--port takes a number up to 65535, or 0 for any that is free")
-    compare = [compare] if isinstance(compare, str) else compare or ()
     others = [replace(ref, run=each) for each in compare]
     _require_distinct([ref, *others])  # before any broker is started
     runs: dict[int, AttachedRun] = {}

@@ -174,13 +174,12 @@ async def _save_at_the_stop(
         return await asyncio.shield(working)
 
     try:
-        try:
-            stop = await first_to_end(outcome(), wait_for_stop(log))
-        except asyncio.CancelledError:
-            await graceful.request(SAVE_SECONDS)
-            raise
+        stop = await first_to_end(outcome(), wait_for_stop(log))
         await graceful.request(SAVE_SECONDS)
         return stop
+    except asyncio.CancelledError:  # a supervisor's signal also follows the run's stop
+        await graceful.request(SAVE_SECONDS)
+        raise
     finally:
         working.cancel()
         await asyncio.gather(working, return_exceptions=True)

@@ -38,7 +38,7 @@ def test_no_two_runs_get_one_name(runs):
 def test_only_settings_that_change_what_is_learned_differ():
     def run(folder, **sections):
         reward = {"function": f"{folder}/inputs/reward-1f.py:reward"}
-        return in_folder(folder, folder[1:], reward=reward, **sections)
+        return in_folder(folder, folder[1:], reward=reward, data={"train": "/rows.csv"}, **sections)
 
     first = run("/one", train={"lr": 1e-5}, kafka={"bootstrap": "localhost:1"})
     found = differing_settings([first, run("/two", train={"lr": 2e-5}, lora={"rank": 4})])

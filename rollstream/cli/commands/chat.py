@@ -23,7 +23,7 @@ def command(ref: RunRef, version: int | str | None, temperature: float | None) -
     with asyncio.Runner() as runner:
         try:
             session = runner.run(stack.enter_async_context(open_chat(found.recipe, note)))
-            loaded = runner.run(found.load_into(session.policy.engine))
+            loaded = runner.run(found.load_into(session.policy.engine, is_new=True))
             note(f"talking to version {loaded} of {found.recipe.run.name}; Ctrl-D ends")
             for line in _lines():
                 runner.run(answer(session, line, temperature))

@@ -15,7 +15,9 @@ from rollstream.schemas.errors import RollstreamError
 from rollstream.terminal import say
 
 
-def dashboard(ref: RunRef, host: str, port: int | None, compare: str | None) -> None:
+def dashboard(
+    ref: RunRef, others: list[str], compare: list[str], host: str, port: int | None
+) -> None:
     def announce(run: AttachedRun, url: str) -> None:
         close_output()  # it gets the token
         say(f"the dashboard of {run.log.name} is at {url}")
@@ -23,7 +25,7 @@ def dashboard(ref: RunRef, host: str, port: int | None, compare: str | None) -> 
             file = run.recipe.run.folder / ADMIN_KEY_FILE
             say(f"rating needs the key in {ADMIN_KEY_VARIABLE}, or if that is unset in {file}")
 
-    ref.wait(keep_serving(ref, compare, host, port, announce))
+    ref.wait(keep_serving(ref, [*others, *compare], host, port, announce))
 
 
 def sinks(ref: RunRef, overrides: list[str]) -> None:

@@ -1,0 +1,12 @@
+"""Rows of text as aligned columns."""
+
+from collections.abc import Sequence
+
+from rollstream.terminal import printable, say
+
+
+def say_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
