@@ -62,7 +62,7 @@ def paired_difference(before: ArrayLike, after: ArrayLike, weights: ArrayLike = 
 
     Where rewards take few values, most rows do not change, and that interval is too narrow: with
     no change it has no width. So two rows are added, which go up and down by the widest gap between
-    two values, as Bonett and Price's interval does for rewards of 0 and 1.
+    two values. For rewards of 0 and 1 this is Bonett and Price's interval.
     """
     was, now = np.asarray(before, np.float64), np.asarray(after, np.float64)
     shares = np.broadcast_to(np.asarray(weights, np.float64), was.shape)
@@ -70,12 +70,14 @@ def paired_difference(before: ArrayLike, after: ArrayLike, weights: ArrayLike = 
     mean = float(np.average(changes, weights=shares))
     # Each row's pull on a ratio of sums, which with equal weights is its own change.
     pulls = mean + (changes - mean) * shares / shares.mean()
-    takes_few_values = len(np.unique(changes.round(9))) <= max(3, len(changes) // 2)
-    if takes_few_values:
-        step = float(np.diff(np.unique([was, now]).round(9)).max(initial=0) or abs(was[0]) or 1)
+    if len(np.unique(changes.round(9))) <= max(3, len(changes) // 2):
+        values = np.unique(np.round([was, now], 9))
+        step = float(np.diff(values).max(initial=0) or abs(values[0]) or 1)
         pulls = np.append(pulls, [step, -step])
-    spread = pulls.std(ddof=0 if takes_few_values else 1)
-    half = _student(len(pulls) - 1) * spread / math.sqrt(len(pulls))
+        quantile = _Z if len(values) <= 2 else _student(len(pulls) - 1)
+        half = quantile * pulls.std() / math.sqrt(len(pulls))
+    else:
+        half = _student(len(pulls) - 1) * pulls.std(ddof=1) / math.sqrt(len(pulls))
     low, high = float(pulls.mean() - half), float(pulls.mean() + half)
     if np.all((was >= 0) & (was <= 1) & (now >= 0) & (now <= 1)):
         low, high = max(low, -1), min(high, 1)

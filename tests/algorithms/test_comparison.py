@@ -65,8 +65,8 @@ def test_the_interval_has_the_textbook_values():
     after = [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
     found = paired_difference(before, after)
     assert (found.mean, found.low, found.high) == pytest.approx((1.58, 0.7001, 2.4599), abs=1e-3)
-    # No change in 18 rows still leaves doubt: t(19) √(2/20 / 20).
-    assert paired_difference([1] * 18, [1] * 18).high == pytest.approx(0.1480, abs=1e-4)
+    # Bonett and Price, with no change in 18 rows: 0 ± 1.96 √(2/20 / 20).
+    assert paired_difference([1] * 18, [1] * 18).high == pytest.approx(0.1386, abs=1e-4)
 
 
 def test_each_row_that_both_scored_has_one_change_in_all_and_in_its_set():
