@@ -11,6 +11,7 @@ from rollstream.log.control import ControlState
 from rollstream.log.evaluations import is_better
 from rollstream.log.history import run_files
 from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
 from rollstream.producers.evaluation.by_reward import RewardHarness
 from rollstream.producers.evaluation.harness import Harness, NothingMeasured
 from rollstream.producers.evaluation.promotion import Promoter
@@ -81,8 +82,11 @@ class _Evaluator:
         await asyncio.to_thread(delete_superseded, self._files, known, self._control.needed)
 
     async def _measure_the_best_anew(self) -> None:
-        """Measures the best trained version again if the data or the settings have changed."""
-        if (best := self._control.measured.kept) is None or best.setup == self._results.setup:
+        """Measures the kept version again if the setup is new, or its rows are not logged."""
+        if (best := self._control.measured.kept) is None:
+            return
+        lacks_rows = self._log.partitions[Topic.HELD_OUT] and not best.logged
+        if best.setup == self._results.setup and not lacks_rows:
             return
         try:
             await self._harness.load(await fetch_promoted(self._recipe, self._control.bests[-1]))

@@ -14,7 +14,7 @@ from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
 from rollstream.producers.evaluation.evaluator import open_harness, run_evaluator
 from rollstream.producers.evaluation.harness import NothingMeasured
-from rollstream.producers.evaluation.results import Results
+from rollstream.producers.evaluation.results import Results, setup_digests
 from rollstream.producers.evaluation.row_text import (
     MAX_REPLY_CHARS,
     MAX_TASK_CHARS,
@@ -25,7 +25,8 @@ from rollstream.runs import held_out
 from rollstream.runs.attach import RunRef
 from rollstream.runs.evaluate import evaluate_version
 from rollstream.runs.export import export_model
-from rollstream.schemas.records import Ending, Evaluation, Start, Stop, Task
+from rollstream.runs.versions import find_version
+from rollstream.schemas.records import Ending, Estimate, Evaluation, Start, Stop, Task
 from rollstream.store.tensors import checksum, write_tensors
 from tests.support import reference_trainer as reference
 from tests.support.kafka import open_log, records, running, wait_for_records
@@ -106,6 +107,25 @@ async def test_the_best_is_version_0_everywhere_if_none_beats_it_also_after_a_cr
     assert (await asyncio.to_thread(export_model, *arguments))[0] == 0
     exported, own = (named_weights(reference.load(each)) for each in (tmp_path / "out", tiny_model))
     assert checksum(exported) == checksum(own)
+
+
+async def test_a_run_of_the_first_release_gains_rows_and_the_right_best(
+    make_recipe, tiny_model, tmp_path
+):
+    data = {"eval": write_rows(tmp_path / "h.jsonl", [{"prompt": "say", "completion": "1"}])}
+    settings, worse = make_recipe(algorithm="sft", data=data), scaled(tiny_model, tmp_path, 1, 3)
+    async with open_log(settings) as log:
+        await begin_run(log, settings)
+        await log.write(Topic.WEIGHTS, worse)
+        for version, files in enumerate([{}, {"uri": worse.uri, "checksum": worse.checksum}]):
+            loss = Estimate(mean=4.0 + version, low=0.0, high=9.0)
+            fields = {"rows": 1, "setup": setup_digests(settings)[0], "metrics": {"loss": loss}}
+            await log.write(Topic.CONTROL, Evaluation(version=version, **fields, **files))
+        ref = RunRef(settings.run.name, settings.kafka.bootstrap)
+        assert [(await find_version(ref, each)).version for each in ("best", 1)] == [0, 1]
+        await log.write(Topic.CONTROL, Ending(stop=DONE))
+        await run_evaluator(settings, log)
+        assert (await held_out.compare(log, 0, 1))["all"]["worse"] == 1
 
 
 async def test_the_promoter_logs_its_evaluations_and_their_rows(make_recipe, tiny_model, tmp_path):
