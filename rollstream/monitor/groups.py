@@ -19,6 +19,8 @@ from rollstream.schemas.records import Metric, Span
 from rollstream.schemas.rollouts import Segment, Trajectory, sampled_logprobs
 
 _PLACE = ("partition", "first", "last")
+_DIGESTS = 2**16
+"""Enough to tell a few groups apart, and too few to recover a text that `forget` has erased."""
 _FAR_BELOW = 0.69
 """A reward that falls short of `reward.solved_at` by this share is at most one for the format."""
 
@@ -63,11 +65,12 @@ def _replies(
         key=lambda p: (counts[p[0]], (p[1].finish == "length") == mostly_cut, p[1].reward or 0),
     )
     same = [each.reward or 0.0 for d, each in zip(digests, rollouts, strict=True) if d == digest]
+    prompt = takewhile(lambda segment: not segment.sampled, sample.segments)
     values = {
         "tokens": float(sum(each.sampled_count for each in rollouts)),
         "cut": float(len(cut)),
-        "prompt_digest": _digest(takewhile(lambda s: not s.sampled, sample.segments)),
-        "sample_digest": digest,
+        "prompt_digest": float(_digest(prompt) % _DIGESTS),
+        "sample_digest": float(digest % _DIGESTS),
         "sample_count": float(len(same)),
         "sample_reward": fmean(same),
         "sample_cut": float(sample.finish == "length"),
@@ -85,13 +88,13 @@ def _replies(
     return values
 
 
-def _digest(segments: Iterable[Segment]) -> float:
+def _digest(segments: Iterable[Segment]) -> int:
     digest = xxhash.xxh3_64()
     for segment in segments:
         digest.update(segment.tokens.tobytes())
         for image in segment.images or ():
             digest.update(image.digest.encode())
-    return float(digest.intdigest() >> 11)  # as many bits as a float holds exactly
+    return digest.intdigest()
 
 
 @dataclass(slots=True)

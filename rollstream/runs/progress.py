@@ -129,7 +129,10 @@ class Reporter:
             case "notice":
                 self.emit("notice", f"{metric.role}: {metric.message}", metric.role)
             case "evaluation" if metric.message:
-                self.emit("evaluation", metric.message, metric.role, values)
+                first, *sets = metric.message.split("\n")
+                self.emit("evaluation", first, metric.role, values)
+                for line in sets:
+                    self.emit("detail", line)
 
     def _on_step(self, step: Point) -> None:
         values, eta = {"version": float(step.version)} | step.values, self.reading.eta

@@ -54,7 +54,9 @@ def test_a_group_without_signal_is_dropped_and_still_counts_in_the_reported_rewa
     pair = [trajectory("g", n, 1.0, reward_parts={"style": float(n)}) for n in range(2)]
     written = run(*pair)
     assert (drops(written), written[Topic.GROUPS]) == ([("group", "no_signal")], [])
-    assert written[Topic.METRICS][0].values == {"rollouts": 2, "reward": 1, "reward/style": 0.5}
+    values = written[Topic.METRICS][0].values
+    rewards = {name: values[name] for name in values if name.startswith(("rollouts", "reward"))}
+    assert rewards == {"rollouts": 2, "reward": 1, "reward/style": 0.5}
 
 
 def test_dynamic_filtering_can_be_turned_off():

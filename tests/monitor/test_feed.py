@@ -16,7 +16,7 @@ from rollstream.producers.dispatcher.dispatcher import with_collapse
 from rollstream.runs.progress import LogFeed, Reporter
 from rollstream.schemas.records import Drop, Estimate, Evaluation, Metric, Stop
 from rollstream.schemas.rollouts import Trajectory
-from tests.support.monitor import rollouts
+from tests.support.monitor import Story, rollouts
 from tests.support.records import FACTS, recipe, weights
 
 
@@ -122,3 +122,13 @@ async def test_a_resumed_terminal_knows_the_groups_from_before_and_repeats_no_li
         await feed.drain()
     (step,) = events
     assert (step.values["version"], step.values["reward"]) == (2, 0.75)
+
+
+async def test_an_online_runs_warning_names_a_group_and_quotes_no_user(log):
+    events, settings = [], recipe(gateway={})
+    story = Story(settings, Reporter(settings, events.append))
+    for task in range(12):
+        story.group([float(task % 4 == 0)], [[29]], task=task, name=f"conv-{task}")
+    await story.reporter.warn(log)
+    assert [each.kind for each in events] == ["warning", "detail"]
+    assert events[1].message.endswith(" conv-11`") and "rollstream explain" in events[1].message

@@ -10,6 +10,7 @@ from rollstream.monitor import steps
 from rollstream.monitor.eta import in_time_units
 from rollstream.monitor.groups import group_metric
 from rollstream.monitor.step_line import step_line
+from rollstream.runs.progress import Reporter
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.records import Drop, Metric, Start, Stop
 from tests.support.monitor import Story, rollouts
@@ -180,3 +181,11 @@ def test_the_activity_says_what_becomes_of_the_groups():
         "since step 1, 6 groups have finished; 5 dropped (5 no_signal); "
         "1 on the way to the trainer, and a step takes 4"
     )
+
+
+def test_an_evaluation_of_several_sets_is_one_event_with_a_detail_for_each():
+    events = []
+    story = Story(reporter=Reporter(recipe(), events.append))
+    story.add(Metric(role="evaluator", name="evaluation", message="all\n  easy\n  hard"))
+    said = [(each.kind, each.message) for each in events]
+    assert said == [("evaluation", "all"), ("detail", "  easy"), ("detail", "  hard")]
