@@ -84,7 +84,7 @@ class LossHarness:
         return Measures(self._metrics(rows), rows)
 
     def _metrics(self, rows: list[HeldOutRow]) -> dict[str, Estimate]:
-        metrics = {}
+        metrics: dict[str, Estimate] = {}
         for ending, own in scored_by_set(rows).items():
             columns = {n: np.array([each.figures[n] for each in own]) for n in own[0].figures}
             tokens = columns.pop("tokens", 1)

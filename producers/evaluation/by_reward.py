@@ -86,7 +86,7 @@ class RewardHarness:
         )
 
     def _metrics(self, rows: list[HeldOutRow]) -> dict[str, Estimate]:
-        recipe, metrics = self._recipe, {}
+        recipe, metrics = self._recipe, dict[str, Estimate]()
         for ending, own in scored_by_set(rows).items():
             table = [[each.reward or 0 for each in row.replies] for row in own]
             found = reward_estimates(

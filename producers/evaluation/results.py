@@ -41,7 +41,7 @@ class Results:
 
     async def find_base(self) -> bool:
         """Reads version 0's scores. Without them, it must be measured again."""
-        self._base_scores = self.base and await read_scores(self._log, self.base)
+        self._base_scores = await read_scores(self._log, self.base) if self.base else None
         return self._base_scores is not None
 
     async def write(self, version: int, measures: Measures) -> Evaluation:
