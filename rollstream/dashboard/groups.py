@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from sqlite3 import Connection
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,7 +24,7 @@ from rollstream.runs.group_reading import Order
 from rollstream.runs.group_search import PAGE, GroupQuery, drops_of, find_groups, group_row
 from rollstream.runs.index import TOPICS, GroupIndex
 from rollstream.runs.task_queries import RepliesQuery, TaskQuery, task_and_groups
-from rollstream.runs.tasks import TaskReport
+from rollstream.runs.tasks import TaskReport, is_trimmed
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 
 
@@ -47,12 +48,18 @@ class GroupFollower(TopicFollower):
     def __init__(self, run: AttachedRun) -> None:
         super().__init__(run.log)
         self.index = GroupIndex.for_log(run.log, run.recipe)
+        self.report = TaskReport(run.log, self.index, trimmed=False)
         self._id = secrets.token_hex(4)
 
     @property
     def state(self) -> dict[str, Any]:
         """`reading` changes when the log is read anew, and the page must drop what it has."""
         return {"reading": self._id, "caught_up": self.caught_up}
+
+    async def run(self) -> None:
+        self.report = replace(self.report, trimmed=await is_trimmed(self.report.log))
+        await super().run()
+        self.close()  # it holds what `forget` has erased, and no page may be open to ask again
 
     def add(self, topic: Topic, entry: Entry) -> None:
         self.index.add(topic, entry)
@@ -130,8 +137,7 @@ class Groups(Area):
 
     async def tasks(self, request: web.Request) -> web.Response:
         wanted, follower = query_of(request, TaskQuery), self._following.current()
-        report = TaskReport(self.run.log, follower.index)
-        return json_response(follower.state | await report.find(**dict(wanted)))
+        return json_response(follower.state | await follower.report.find(**dict(wanted)))
 
     async def task(self, request: web.Request) -> web.Response:
         """As `replies`, but from the index alone, so that the page may ask often."""
@@ -139,5 +145,5 @@ class Groups(Area):
         return json_response(follower.state | await follower.index.ask(task_and_groups, wanted))
 
     async def replies(self, request: web.Request) -> web.Response:
-        report = TaskReport(self.run.log, self._following.current().index)
+        report = self._following.current().report
         return json_response(await report.replies(**dict(query_of(request, RepliesQuery))))

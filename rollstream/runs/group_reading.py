@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import Any, Literal, TypeVar, cast
 
-from rollstream.log.parts import Entry
+from rollstream.log.parts import Assembler, Entry
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.runs.explain import TRIMMED, with_mask
@@ -15,7 +15,7 @@ from rollstream.runs.index import GroupIndex
 from rollstream.runs.index_writer import joined_group
 from rollstream.runs.joined_group import JoinedRollout, Noted
 from rollstream.schemas.errors import RecordsGone
-from rollstream.schemas.records import Span, Weights
+from rollstream.schemas.records import Weights
 from rollstream.schemas.rollouts import Failure, Group, Reward, Sample, Trajectory
 
 MAX_ROLLOUTS, MAX_TOKENS = 64, 200_000
@@ -65,9 +65,9 @@ async def read_group(index: GroupIndex, log: RunLog, name: str, order: Order = "
 async def read_judged(log: RunLog, row: dict[str, Any]) -> Group | Sample | None:
     """The group as the last stage had it that scored it, if it got past the grouper."""
     name, stage = row["name"], row["stage"]
-    if not row["rollouts"] or stage in ("grouper", "gateway"):
-        return None
     is_sample = stage == "trainer" or row["trained_in"] is not None
+    if stage in ("grouper", "gateway") or not (row["closed"] or is_sample):
+        return None
     topics = [Topic.GROUPS] if stage == "masker" else [Topic.SAMPLES, Topic.GROUPS]
     for topic in topics[: 1 if is_sample else 2]:
         home = log.partition_of(topic, name)
@@ -103,12 +103,16 @@ async def _fetch(log: RunLog, home: int, noted: list[Noted]) -> dict[int, object
     if not noted:
         return {}
     start = (await log.starts(Topic.TRAJECTORIES))[home]
-    spans = {Span(partition=home, first=n.first, last=n.last) for n in noted if n.first >= start}
-    if not spans:
+    if not (places := {(each.first, each.last) for each in noted if each.first >= start}):
         return {}
-    first, end = min(each.first for each in spans), max(each.last for each in spans) + 1
-    entries = log.scan(Topic.TRAJECTORIES, {home: first}, {home: end})
-    return {entry.span.first: entry.record async for entry in entries if entry.span in spans}
+    found: dict[int, object] = {}
+    assembler, end = Assembler(), max(last for _, last in places) + 1
+    async with log.reader(Topic.TRAJECTORIES, {home: min(places)[0]}) as reader:
+        async for message in reader.messages_until({home: end}):
+            # Many other groups may lie between, and decoding them would hold up the event loop.
+            if any(first <= message.offset <= last for first, last in places):
+                found |= {entry.span.first: entry.record for entry in assembler.add(message)}
+    return found
 
 
 def _in_order(rollouts: list[JoinedRollout], order: Order) -> list[JoinedRollout]:

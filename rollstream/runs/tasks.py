@@ -42,6 +42,8 @@ class TaskReport:
 
     log: RunLog
     index: GroupIndex
+    trimmed: bool
+    """Whether the oldest rollouts were already deleted when the index was filled."""
 
     @classmethod
     @asynccontextmanager
@@ -52,6 +54,7 @@ class TaskReport:
             raise InputError(
                 f"{recipe.algorithm} trains on the replies in its data, so no task has a pass rate"
             )
+        trimmed = await is_trimmed(log)
         with closing(GroupIndex.for_log(log, recipe)) as index:
             for topic in TOPICS:
                 async for entry in log.scan(topic):
@@ -59,13 +62,12 @@ class TaskReport:
                     await index.keep_up()
             if recipe.online and not await index.ask(has_tasks):
                 raise InputError(f"{log.name!r} learns from conversations, and has no tasks")
-            yield cls(log, index)
+            yield cls(log, index, trimmed)
 
     async def find(self, **query: Any) -> dict[str, Any]:
         """A page of tasks, the `counts` of each status, and the pass rate `over_time`."""
         found = await self.index.ask(find_tasks, _checked(TaskQuery, query))
-        trimmed = any((await self.log.starts(Topic.TRAJECTORIES)).values())
-        return {"solved_at": self.index.recipe.reward.solved_at, "trimmed": trimmed} | found
+        return {"solved_at": self.index.recipe.reward.solved_at, "trimmed": self.trimmed} | found
 
     async def every(self, **query: Any) -> AsyncIterator[dict[str, Any]]:
         """All the tasks that fit, each with its `row` of the data."""
@@ -103,6 +105,10 @@ class TaskReport:
                 reply |= {"text": text_of(tokens, decoder), "finish": record.finish}
             replies.setdefault(tuple(reply.values()), reply | {"count": 0})["count"] += 1
         return list(replies.values())
+
+
+async def is_trimmed(log: RunLog) -> bool:
+    return any((await log.starts(Topic.TRAJECTORIES)).values())
 
 
 def _checked(model: type[Query], arguments: dict[str, Any]) -> Query:

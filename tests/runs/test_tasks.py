@@ -178,6 +178,8 @@ async def test_a_report_reads_the_log_and_a_tasks_replies(log, make_recipe, chat
         await delete_below(log, {Topic.TRAJECTORIES: await log.ends(Topic.TRAJECTORIES)})
         (group,) = (await report.replies("a.jsonl:10", limit=1))["groups"]
         assert group["replies"] == [] and "deleted" in group["missing"]
+        assert not (await report.find())["trimmed"]  # it has counted them all
+    async with TaskReport.read(AttachedRun(log, own)) as report:
         assert (await report.find())["trimmed"]
 
 

@@ -81,7 +81,7 @@ export class Listing {
   }
 
   // `question` is what was asked. While it stays, rows do not change under a moving pointer.
-  draw({ rows, total, size, question, isOpen, none }) {
+  draw({ rows, total, size = 1, question, isOpen, none }) {
     const isOther = isNew(`question of ${this.id}`, question);
     if (!isOther && performance.now() - this.movedAt < STEADY_MS) return this.mark(isOpen);
     this.columns.forEach(({ sort }, place) => {
@@ -99,7 +99,7 @@ export class Listing {
   }
 
   clear() {
-    this.draw({ rows: [], total: 0, size: 1, question: null, none: "Reading…" });
+    this.draw({ rows: [], total: 0, question: null, none: "Reading…" });
   }
 
   row(row) {

@@ -68,10 +68,10 @@ function heading(rollout, run) {
 }
 
 // `firstOwn` is 1 if the prompt is shown above the cards.
-export function card(rollout, firstOwn, run) {
+export function card(rollout, firstOwn, { group, run }) {
   const title = rollout.rollout;
   if (rollout.reason) {
-    const about = element("p", { className: "faint" }, rollout.meaning);
+    const about = rollout.reason !== group.outcome && element("p", { className: "faint" }, rollout.meaning);
     return element("article", { className: "failed" }, element("h3", { title }, `Failed: ${rollout.reason}`), about, element("pre", {}, rollout.detail));
   }
   const scores = [

@@ -92,7 +92,7 @@ function draw({ group, run }) {
   byId("group-colour").hidden = !prompt || run.offline;
   fill(byId("legend"), [legend(group), group.mask?.masked ? " Masked tokens are struck through." : ""]);
   fill(byId("prompt"), shared ? [part([prompt], 0)] : []);
-  fill(byId("rollouts"), group.cards.map((rollout) => card(rollout, shared ? 1 : 0, run)));
+  fill(byId("rollouts"), group.cards.map((rollout) => card(rollout, shared ? 1 : 0, { group, run })));
 }
 
 export function clear() {

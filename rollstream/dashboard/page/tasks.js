@@ -33,7 +33,7 @@ const listing = new Listing({
     number("Failed", "-failed", "Rollouts that got no reward, and so do not count", (task) => (task.failed ? whole(task.failed) : "–")),
   ],
 });
-const chart = new Chart({ title: "Pass rate by the version that sampled" });
+const chart = new Chart({ title: "Pass rate by version", unit: "version" });
 const tiles = Object.entries(STATUSES).map(([status, { title, tone }]) => {
   const onclick = () => address.set({ task_status: address.get("task_status") === status ? "" : status, task_skip: "" });
   const [count, share] = [element("strong"), element("small")];

@@ -7,7 +7,7 @@ import { percent, rateLine, statusTag } from "./tasks_rates.js";
 
 const GROUPS = 8;
 const PARTS = ["task-name", "task-status", "task-about", "task-text", "task-replies", "task-pages"];
-const chart = new Chart({ title: "This task's pass rate" });
+const chart = new Chart({ title: "This task's pass rate", unit: "version" });
 const cards = new Map();
 let shown = null;
 
