@@ -58,7 +58,7 @@ _RELEASED = {
 }
 
 
-class Search(BaseModel):
+class ConversationSearch(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     user: str = Field("", max_length=1024)
@@ -131,7 +131,9 @@ class ConversationIndex(ConversationStore):
                 break
             self._release(oldest)
 
-    async def find(self, search: Search, limit: int, since: int = 0) -> list[tuple[str, int]]:
+    async def find(
+        self, search: ConversationSearch, limit: int, since: int = 0
+    ) -> list[tuple[str, int]]:
         """The id and the last turn's offset of those that fit, the most recently active first."""
         wanted = dict(search) | {"text": search.text.strip().casefold()}
         high = self.end if search.before is None else search.before

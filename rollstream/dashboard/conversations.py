@@ -11,9 +11,9 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, Json
 
 from rollstream.dashboard.area import Area, json_response, query_of
-from rollstream.dashboard.conversation_index import ConversationIndex, Search
-from rollstream.dashboard.following import Follower, Following
-from rollstream.dashboard.groups import IndexFollower
+from rollstream.dashboard.conversation_index import ConversationIndex, ConversationSearch
+from rollstream.dashboard.following import Following, TopicFollower
+from rollstream.dashboard.groups import outcomes_of
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.errors import ApiError, LogDown
@@ -35,8 +35,10 @@ _UNCONFIRMED = (
     "reply will then show it"
 )
 
+States = list[dict[str, Any]]
 
-class _Watch(Search):
+
+class _Watch(ConversationSearch):
     """The search of a page that is open, and what it shows."""
 
     shown: Json[list[Id]] = Field(max_length=PAGE)
@@ -50,7 +52,7 @@ class _Further(BaseModel):
     start: Count
 
 
-class TurnFollower(Follower):
+class TurnFollower(TopicFollower):
     """Keeps an index level with `turns`, and drops from it what the log has deleted."""
 
     def __init__(self, log: RunLog, settings: GatewaySettings) -> None:
@@ -83,7 +85,6 @@ class Conversations(Area):
     def __init__(self, runs: Sequence[AttachedRun], stack: AsyncExitStack) -> None:
         super().__init__(runs, stack)
         self._turns = Following(lambda: TurnFollower(self.run.log, self._settings()), stack)
-        self._groups = Following(lambda: IndexFollower(self.run.log), stack)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -95,13 +96,14 @@ class Conversations(Area):
 
     async def conversations(self, request: web.Request) -> web.Response:
         """A page of those that fit, each with its first turns. Null while the log is being read."""
-        search = query_of(request, Search)
+        search = query_of(request, ConversationSearch)
         if (index := self._index()) is None:
             return json_response(None)
         since, found = index.end, await index.find(search, PAGE + 1)
+        states = await self._states(index, [name for name, _ in found[:PAGE]])
         cards = [
-            about | {"turns": index.read(name, 0, FIRST_CHARS), "state": self._state(index, name)}
-            for name, _ in found[:PAGE]
+            about | {"turns": index.read(name, 0, FIRST_CHARS), "state": state}
+            for name, state in states.items()
             if (about := index.about(name))
         ]
         older = found[PAGE - 1][1] if found[PAGE:] else None
@@ -114,7 +116,7 @@ class Conversations(Area):
             return json_response(None)
         newer = await index.find(watch.model_copy(update={"before": None}), _MAX_NEWS, watch.since)
         new = len({name for name, _ in newer} - set(watch.shown))
-        states = {name: self._state(index, name) for name in watch.shown}
+        states = await self._states(index, watch.shown)
         return json_response({"states": states, "new": new, "more": len(newer) == _MAX_NEWS})
 
     async def further_turns(self, request: web.Request) -> web.Response:
@@ -122,7 +124,8 @@ class Conversations(Area):
         if (index := self._index()) is None:
             raise ApiError(503, "the dashboard is still reading the conversations: try again")
         turns = index.read(wanted.id, wanted.start, FURTHER_CHARS)
-        return json_response({"turns": turns, "state": self._state(index, wanted.id)})
+        states = await self._states(index, [wanted.id])
+        return json_response({"turns": turns, "state": states[wanted.id]})
 
     async def rate(self, request: web.Request) -> web.Response:
         """Rates now or refuses. It never waits for the log to be read."""
@@ -138,8 +141,10 @@ class Conversations(Area):
             answer = await rate(turn_log, ADMIN, body)
         except LogDown:
             raise ApiError(504, _UNCONFIRMED) from None
-        state = self._state(follower.index, answer["conversation_id"])
-        return json_response(answer | {"state": state})
+        # Nothing more may fail here, or a rating that counts would be told as refused.
+        return json_response(
+            answer | {"state": _in_runs(follower.index, answer["conversation_id"])}
+        )
 
     def _settings(self) -> GatewaySettings:
         if not (self.run.recipe.online and (settings := self.run.recipe.gateway)):
@@ -150,16 +155,17 @@ class Conversations(Area):
         follower = self._turns.current()
         return follower.index if follower.turn_log else None
 
-    def _state(self, index: ConversationIndex, name: str) -> list[dict[str, Any]]:
-        """What became of its turns, with a `count` of equal ones in a row. Empty if it is gone."""
-        return [
-            state | {"count": len(list(equal)), "group": self._group(state["sent_as"])}
-            for state, equal in groupby(index.states(name))
-        ]
+    async def _states(self, index: ConversationIndex, names: list[str]) -> dict[str, States]:
+        """Their turns' states, each with its `group` once the groups' index has been read."""
+        states = {name: _in_runs(index, name) for name in names}
+        if sent := [each for own in states.values() for each in own if each["sent_as"]]:
+            groups = await outcomes_of(self.run, self.stack, list({e["sent_as"] for e in sent}))
+            if groups is not None:
+                for each in sent:
+                    each["group"] = groups.get(each["sent_as"], {"outcome": "unsent"})
+        return states
 
-    def _group(self, name: str | None) -> dict[str, Any] | None:
-        if name is None or not (follower := self._groups.current()).caught_up:
-            return None
-        group = follower.index.group(name) or {"outcome": "open"}
-        about = {field: group.get(field) for field in ("outcome", "detail", "trained_in")}
-        return about | {"on_log": bool(follower.index.rollouts_of(name))}
+
+def _in_runs(index: ConversationIndex, name: str) -> States:
+    """Its turns' states, with a `count` of equal ones in a row. Empty if it is gone."""
+    return [state | {"count": len(list(equal))} for state, equal in groupby(index.states(name))]

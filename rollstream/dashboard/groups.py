@@ -14,9 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from rollstream.dashboard.area import Area, json_response, query_of
 from rollstream.dashboard.following import Following, TopicFollower
 from rollstream.dashboard.group_view import group_view
-from rollstream.dashboard.index import Index as FirstIndex
 from rollstream.log.parts import Entry
-from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.runs import group_search
 from rollstream.runs.attach import AttachedRun
@@ -26,20 +24,6 @@ from rollstream.runs.index import TOPICS, GroupIndex
 from rollstream.runs.task_queries import RepliesQuery, TaskQuery, task_and_groups
 from rollstream.runs.tasks import TaskReport, is_trimmed
 from rollstream.schemas.base import MAX_DETAIL_CHARS
-
-
-class IndexFollower(TopicFollower):
-    topics = TOPICS
-
-    def __init__(self, log: RunLog) -> None:
-        super().__init__(log)
-        self.index = FirstIndex()
-
-    def add(self, topic: Topic, entry: Entry) -> None:
-        self.index.add(entry.record, entry.span)
-
-    def close(self) -> None:
-        self.index.close()
 
 
 class GroupFollower(TopicFollower):

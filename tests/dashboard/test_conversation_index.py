@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.dashboard.conversation_index import ConversationIndex, Search
+from rollstream.dashboard.conversation_index import ConversationIndex, ConversationSearch
 from rollstream.images.markers import marker
 from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.recorder.turn_tree import Node
@@ -45,7 +45,7 @@ def index():
 
 
 def found(index, **search):
-    return [name for name, _ in asyncio.run(index.find(Search(**search), 100))]
+    return [name for name, _ in asyncio.run(index.find(ConversationSearch(**search), 100))]
 
 
 @given(st.lists(st.tuples(st.sampled_from("ttrcx"), st.integers(0, 5)), max_size=25))
@@ -148,6 +148,6 @@ def test_pages_of_a_long_log_hold_each_conversation_once(index):
     for number in range(25):
         index.apply(turn(str(number), user("a"), conversation=str(number)).turn, 700 * number)
     seen, before = [], None
-    while page := asyncio.run(index.find(Search(before=before), 10)):
+    while page := asyncio.run(index.find(ConversationSearch(before=before), 10)):
         seen, before = seen + [name for name, _ in page], page[-1][1]
     assert seen == [str(number) for number in reversed(range(25))]

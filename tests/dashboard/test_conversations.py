@@ -15,6 +15,7 @@ from rollstream.runs.forget import forget
 from rollstream.schemas.conversations import Milestone
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.records import Drop, Start
+from tests.support.browser import poll_often
 from tests.support.dashboard import HOSTILE, SPELLED, page_of, step
 from tests.support.gateway import ADMIN, READ, READ_CALL, assistant, gateway_on, user
 from tests.support.kafka import records
@@ -23,7 +24,6 @@ from tests.support.records import weights
 pytestmark = pytest.mark.integration
 
 PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
-POLL_OFTEN = "() => { const at = setTimeout; setTimeout = (f, ms) => at(f, ms > 999 ? 150 : ms) }"
 RECORD_PLACES = """button => {
     window.places = new Set();
     const look = () => {
@@ -57,7 +57,7 @@ async def gateway(recipe, log):
 @asynccontextmanager
 async def conversations_of(log, recipe, key=ADMIN, **options):
     async with page_of((log, recipe), at="tab=conversations", **options) as page:
-        await page.evaluate(POLL_OFTEN)
+        await poll_often(page)
         await page.evaluate("key => sessionStorage.setItem('key', key)", key)
         yield page
 

@@ -36,3 +36,11 @@ async def open_page(url, browser=None, **options):
         finally:
             await page.context.close()
         assert faults == []
+
+
+async def poll_often(page):
+    """Shortens the page's pauses between questions, until it is loaded again."""
+    await page.evaluate("""() => {
+        const real = setTimeout;
+        window.setTimeout = (work, ms) => real(work, ms >= 1000 ? 150 : ms);
+    }""")

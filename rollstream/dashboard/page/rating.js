@@ -16,8 +16,8 @@ function fate({ open, reward, why_not: whyNot, group }) {
   if (whyNot) return `Not trained: ${whyNot}`;
   if (!group) return "Closed";
   if (group.outcome === "trained") return `Trained in version ${group.trained_in}`;
-  if (group.outcome === "open") return "Waits for a training step";
-  return `Not trained: ${[group.outcome, group.detail].filter(Boolean).join(": ")}`;
+  if (["unsent", "open"].includes(group.outcome)) return "Waits for a training step";
+  return `Not trained: ${[group.outcome, group.detail || group.meaning].filter(Boolean).join(": ")}`;
 }
 
 export class RatingRow {
@@ -39,8 +39,9 @@ export class RatingRow {
     this.node.addEventListener("keydown", (event) => event.key === "Escape" && this.#clear());
   }
 
-  show(state = this.#state) {
-    this.#state = state;
+  // A state that has no group yet keeps the one that is known.
+  show(news = {}) {
+    const state = (this.#state = { ...this.#state, ...news });
     this.#buttons.forEach((button, number) => {
       // Not `disabled`, which would take the keyboard's focus away.
       button.ariaDisabled = state.open && !this.#isSending ? null : "true";
@@ -48,7 +49,7 @@ export class RatingRow {
     });
     const rated = state.reward == null ? state.open && "Not rated" : `Rated ${figure(state.reward)}`;
     const text = this.#isSending ? "Sending…" : [rated, fate(state)].filter(Boolean).join(" · ");
-    const group = !this.#isSending && state.group?.on_log && state.sent_as;
+    const group = !this.#isSending && state.group && state.group.outcome !== "unsent" && state.sent_as;
     if (this.#drawn === `${text} ${group}`) return;
     this.#drawn = `${text} ${group}`;
     fill(this.#status, [text, group && " · ", group && address.link({ tab: "rollouts", group }, "its group")]);
