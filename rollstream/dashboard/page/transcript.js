@@ -20,9 +20,9 @@ export function folded(text, limit = FOLD_CHARS) {
 
 const asText = (details) => (typeof details === "string" ? details : JSON.stringify(details, null, 2));
 
-// `about` follows the speaker's name. A reply is what gets rated, so it is never folded.
-export function message({ role, name, reasoning, content, calls = [] }, { isReply = false, about = [] } = {}) {
-  const limit = isReply ? Infinity : FOLD_CHARS;
+// `about` follows the speaker's name. A reply may get rated, so it is whole unless it `folds`.
+export function message({ role, name, reasoning, content, calls = [] }, { isReply = false, folds = !isReply, about = [] } = {}) {
+  const limit = folds ? FOLD_CHARS : Infinity;
   const part = (className, label, text) => element("div", { className }, element("h5", {}, label), folded(text, limit));
   return element("div", { className: isReply ? "message replied" : "message" },
     element("h4", {}, role, element("small", {}, [name, ...about].filter(Boolean).map((each) => ` · ${each}`))),
