@@ -101,6 +101,7 @@ async def test_the_page_and_status_follow_a_run_through_crashes_and_a_resume(log
         await beat(log, recipe, up, down={"trainer"})
         status = await shows("waiting", "down", "which is down: it gives no heartbeat")
         assert status["eta_seconds"] is None
+        await expect(page.locator("#flow li.down")).not_to_contain_text("steps/min")
 
         await beat(log, recipe, up, stopping=True)
         await shows("stopping", "up", "saves a checkpoint")

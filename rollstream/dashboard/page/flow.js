@@ -32,9 +32,10 @@ function drawState() {
 
 function crashItem(crash, isLast) {
   const time = new Date(crash.time * 1000);
+  const cause = crash.cause.startsWith(`${crash.role}: `) ? crash.cause.slice(crash.role.length + 2) : crash.cause;
   const when = time.toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
   return element("li", {},
-    element("p", {}, element("time", { dateTime: time.toISOString() }, when), element("b", {}, crash.role), withCode(crash.cause)),
+    element("p", {}, element("time", { dateTime: time.toISOString() }, when), element("b", {}, crash.role), withCode(cause)),
     crash.trace !== "" && element("details", { open: isLast }, element("summary", {}, "Traceback"), element("pre", {}, crash.trace)));
 }
 
@@ -50,13 +51,15 @@ function drawCrashes() {
 }
 
 function drawRoles() {
+  const hasEnded = ENDED.includes(flow.state);
   fill(byId("flow"), Object.entries(flow.roles).map(([role, stage]) => {
     const state = failure && !flow.cause ? "stopped" : stage.state;
     const holdsUp = role === flow.slowest && !failure;
     return element("li", { className: `${holdsUp ? "slowest" : ""} ${state}` },
       element("h3", {}, role),
       element("p", { className: `state ${state}` }, state, holdsUp && state === "up" && ", the bottleneck"),
-      stage.rate != null && element("p", {}, `${figure(stage.rate)} ${stage.rate_unit}/min`),
+      stage.rate != null && (hasEnded || state === "up") &&
+        element("p", {}, `${figure(stage.rate)} ${stage.rate_unit}/min`, hasEnded && element("small", {}, " at the end")),
       stage.lag != null && element("p", { className: "faint" }, `${figure(stage.lag)} ${stage.backlog_unit} to do`),
     );
   }));
