@@ -14,7 +14,7 @@ from tests.support.secure_broker import USER
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-EVERYTHING = ["Read", "Write", "Create", "Delete", "Alter", "Describe"]
+EVERYTHING = ["Read", "Write", "Create", "Delete", "Alter", "Describe", "DescribeConfigs"]
 
 
 async def test_a_page_follows_a_run_through_a_stop_and_a_resume_with_other_settings(
@@ -23,7 +23,7 @@ async def test_a_page_follows_a_run_through_a_stop_and_a_resume_with_other_setti
     name, keys = f"page-{uuid.uuid4().hex[:8]}", broker.settings("SASL", sasl="SCRAM-SHA-512")
     keys |= {"username": USER}
     rights = [(EVERYTHING, kind, f"{name}*") for kind in ("topic", "group", "transactional-id")]
-    await broker.allow([*rights, (["Describe"], "cluster", "kafka-cluster")])
+    await broker.allow([*rights, (["Describe", "DescribeConfigs"], "cluster", "kafka-cluster")])
     arguments = ["up", "tiny.yaml", f"run.name={name}", "run.dir=run", *QUICK, *ENDLESS]
     arguments += [f"kafka.{key}={value}" for key, value in keys.items()]
     (elsewhere := task / "elsewhere").mkdir()
