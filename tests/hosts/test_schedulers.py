@@ -31,7 +31,7 @@ def roles_on(*hosts):
 
 
 def exercise(task, head, nodes, *settings):
-    """Kills a rank, stops `up`, kills it, and lets the same command finish. Returns its roles."""
+    """Kills a rank, kills `up`, stops it, and lets the same command finish. Returns its roles."""
     command = ["up", task / "tiny.yaml", "run.dir=run", f"kafka.host={head.address}", *SETTINGS]
     up = head.start("up.out", *COMMAND, *command, *settings, "train.steps=1000")
     said = (head.folder / "up.out").read_text
@@ -52,15 +52,15 @@ def exercise(task, head, nodes, *settings):
     (crash,) = json.loads(head.rollstream("status", "run", "--json").stdout)["crashes"]
     assert crash["role"] == "trainer" and crash["cause"] in said()
 
+    up.kill()
+    wait_until(lambda: not roles_on(head, *nodes), seconds=60)
+    seldom = ["train.steps=1000", "train.checkpoint_every=1000"]  # so that the stop must save one
+    up = head.start("up.out", *COMMAND, *command, *settings, *seldom)
+    before = steps()
+    wait_until(lambda: steps() > before, seconds=400)
     up.terminate()
     assert up.wait(180) == 130
     assert "saved a checkpoint of version" in said()
-    wait_until(lambda: not roles_on(head, *nodes), seconds=60)
-    up = head.start("up.out", *COMMAND, *command, *settings, "train.steps=1000")
-    before = steps()
-    wait_until(lambda: steps() > before, seconds=400)
-
-    up.kill()
     wait_until(lambda: not roles_on(head, *nodes), seconds=60)
     version = json.loads(head.rollstream("ledger", "run", "--json").stdout)["version"]
     output = head.rollstream(*command, *settings, f"train.steps={version + 2}").stdout
