@@ -288,7 +288,8 @@ class Evaluation(Record):
         lines, paired = [line], (self.against_base and self.against_base.sets) or {}
         for name, rows in list(self.sets.items())[:_SETS_IN_A_SUMMARY]:
             figures = self._figures(self.of_set(name), paired.get(name))
-            lines.append(f"  {name}, {rows:,} rows: {figures or 'all were left out'}")
+            size = f"{rows:,} row{'s' * (rows != 1)}"
+            lines.append(f"  {name}, {size}: {figures or 'all were left out'}")
         if (more := len(self.sets) - _SETS_IN_A_SUMMARY) > 0:
             lines.append(f"  and {more} more sets")
         return "\n".join(lines)

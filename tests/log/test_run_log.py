@@ -79,14 +79,15 @@ async def test_a_reader_whose_records_were_deleted_stops(log):
         _ = [entry async for entry in log.scan(Topic.WEIGHTS, {0: 0})]
 
 
-async def test_topics_never_expire(log):
-    resources = [
-        ConfigResource(ConfigResourceType.TOPIC, log.full_name(topic), {"retention.ms": None})
-        for topic in Topic
-        if topic != Topic.SYNTH
-    ]
-    async with log.cluster.admin() as admin:
-        (response,) = await admin.describe_configs(resources)
+async def test_topics_never_expire(make_recipe):
+    async with open_log(make_recipe(algorithm="sft", data={"eval": "held.jsonl"})) as log:
+        resources = [
+            ConfigResource(ConfigResourceType.TOPIC, log.full_name(topic), {"retention.ms": None})
+            for topic in Topic
+            if topic != Topic.SYNTH
+        ]
+        async with log.cluster.admin() as admin:
+            (response,) = await admin.describe_configs(resources)
     assert [resource[4][0][1] for resource in response.resources] == ["-1"] * (len(Topic) - 1)
 
 
