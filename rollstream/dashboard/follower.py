@@ -1,11 +1,11 @@
 """Keeps what the monitor reads of one run, so that the page can ask for any part of it."""
 
 import secrets
+from collections import defaultdict
 from contextlib import AsyncExitStack
 
 from rollstream.dashboard.curves import Curve, Curves
 from rollstream.dashboard.following import TopicFollower
-from rollstream.dashboard.layout import EVAL
 from rollstream.monitor.feed import Monitor
 from rollstream.monitor.points import Point
 from rollstream.monitor.reading import Reading
@@ -28,6 +28,7 @@ class MetricsFollower(TopicFollower):
         self._first_recipe = run.recipe
         self._steps = Curves()
         self._monitor: Monitor | None = None
+        self._evaluated: tuple[int, dict[str, Curve]] = (-1, {})
 
     def close(self) -> None:
         self._steps.close()
@@ -54,11 +55,17 @@ class MetricsFollower(TopicFollower):
         return newest.model_copy(update={"run": run})
 
     def names(self) -> set[str]:
-        evaluated = self.reading.evaluation_values().values()
-        return {*self._steps.names, *(name for values in evaluated for name in values)}
+        return {*self._steps.names, *self._evaluations()}
 
     def curve(self, name: str) -> Curve:
-        if not name.startswith(EVAL):
-            return self._steps.get(name)
-        evaluated = self.reading.evaluation_values().items()
-        return Curve.of({version: own[name] for version, own in evaluated if name in own})
+        return self._evaluations().get(name) or self._steps.get(name)
+
+    def _evaluations(self) -> dict[str, Curve]:
+        """Taken from the reading anew after each change, since a measurement may be replaced."""
+        if self._evaluated[0] != self.revision:
+            points: dict[str, dict[int, float]] = defaultdict(dict)
+            for version, values in self.reading.evaluation_values().items():
+                for name, value in values.items():
+                    points[name][version] = value
+            self._evaluated = self.revision, {name: Curve.of(own) for name, own in points.items()}
+        return self._evaluated[1]

@@ -75,8 +75,12 @@ def _line(run: MetricsFollower, name: str, curve: Curve, wanted: Wanted) -> dict
         line["smooth"] = smooth.between(wanted.first, wanted.last).thinned().points()
     if name.startswith(EVAL):
         figure, best = name.removeprefix(EVAL), run.reading.best
-        estimates = ((each.version, each.metrics.get(figure)) for each in run.reading.evaluations)
-        line["intervals"] = [(version, e.low, e.high) for version, e in estimates if e]
+        drawn = set(shown.versions.tolist())
+        line["intervals"] = [
+            (each.version, estimate.low, estimate.high)
+            for each in run.reading.evaluations
+            if each.version in drawn and (estimate := each.metrics.get(figure))
+        ]
         # The best is chosen by one figure over all rows, and another line may peak elsewhere.
         if best and figure == best.figure:
             line["best"] = best.version
