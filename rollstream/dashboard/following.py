@@ -84,7 +84,6 @@ class TopicFollower:
                 return
 
 
-Follower = TopicFollower
 F = TypeVar("F", bound=TopicFollower)
 
 

@@ -27,7 +27,7 @@ class Wanted(BaseModel):
 def drawing(runs: Sequence[MetricsFollower], wanted: Wanted) -> dict[str, Any]:
     """Every chart with its lines, and the names of all metrics."""
     names, charts = _charts(runs, wanted)
-    drawn = []
+    drawn: list[dict[str, Any]] = []
     for chart in charts:
         lines = [
             {"run": number, "name": name, "label": label} | _line(run, name, curve, wanted)

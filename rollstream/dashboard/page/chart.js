@@ -50,8 +50,8 @@ export class Chart {
   #sizes = new ResizeObserver(() => this.#drawLines());
 
   // `onZoom` is called with the first and last step that the reader asks for.
-  constructor({ title, tools = [], cursor = new Cursor(), onZoom = null }) {
-    Object.assign(this, { title, cursor, onZoom });
+  constructor({ title, unit = "step", tools = [], cursor = new Cursor(), onZoom = null }) {
+    Object.assign(this, { title, unit, cursor, onZoom });
     this.svg = shape("svg", { "aria-hidden": true });
     this.plot = element("div", { className: "plot", tabIndex: 0, role: "slider", ariaLabel: title }, this.svg);
     this.at = element("span", { className: "at" });
@@ -141,7 +141,7 @@ export class Chart {
     const [outerWidth, outerHeight] = [this.plot.clientWidth || 300, this.plot.clientHeight || 170];
     const height = outerHeight - TOP - BOTTOM;
     const values = this.#valueScale(Math.max(2, Math.round(height / 40)));
-    const left = Math.round(10 + CHARACTER * Math.max(4, ...values.ticks.map(([, label]) => label.length)));
+    const left = Math.round(10 + CHARACTER * Math.max(this.unit.length, ...values.ticks.map(([, label]) => label.length)));
     const width = Math.max(outerWidth - left - RIGHT, 20);
     const steps = stepScale(...this.range, Math.max(2, width / (this.range[1] < 1000 ? 60 : 85)));
     const x = (step) => Math.round(10 * (left + width * steps.share(step))) / 10;
@@ -164,7 +164,7 @@ export class Chart {
     fill(this.svg, [
       ...across.flat(), ...along.flat(),
       shape("line", { x1: left, x2: left + width, y1: floor, y2: floor, class: "axis" }),
-      shape("text", { x: 0, y: floor + 17, class: "unit" }, "step"),
+      shape("text", { x: 0, y: floor + 17, class: "unit" }, this.unit),
       shape("svg", clip, this.lines.map((line) => this.#line(line)).reverse()),
       ...this.lines.map((line) => this.#best(line)),
       this.selection, this.marks,
@@ -220,8 +220,8 @@ export class Chart {
     });
     const rule = shape("line", { x1: x(step), x2: x(step), y1: TOP, y2: TOP + height, class: step === this.cursor.pinned ? "pinned" : "" });
     fill(this.marks, pointed == null ? [] : [rule, ...dots]);
-    fill(this.at, [`step ${step.toLocaleString("en")}`]);
-    fill(this.legend, this.lines.map((line, number) => entry(line, readings[number], step)));
+    fill(this.at, [`${this.unit} ${step.toLocaleString("en")}`]);
+    fill(this.legend, this.lines.map((line, number) => entry(line, readings[number], step, this.unit)));
     this.legend.classList.toggle("columns", this.lines.length > 3 && !this.lines.some((line) => line.intervals || line.smooth));
     const text = [this.at, ...this.legend.children].map((each) => each.textContent).join(", ");
     Object.assign(this.plot, { ariaValueMin: first, ariaValueMax: last, ariaValueNow: step, ariaValueText: text });
@@ -229,11 +229,11 @@ export class Chart {
 }
 
 // A value of an earlier step says so.
-function entry(line, reading, step) {
+function entry(line, reading, step, unit) {
   const [at, value] = reading?.point ?? [];
   const interval = line.intervals?.find(([each]) => each === at);
   const notes = [
-    at != null && at !== step && `at step ${at.toLocaleString("en")}`,
+    at != null && at !== step && `at ${unit} ${at.toLocaleString("en")}`,
     at != null && at === line.best && "best",
     interval && `95%: ${interval.slice(1).map((each) => exact(Number(each.toPrecision(3)))).join(" to ")}`,
     reading?.smooth && `smoothed ${exact(Number(reading.smooth[1].toPrecision(3)))}`,
