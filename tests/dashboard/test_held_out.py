@@ -66,13 +66,14 @@ async def test_rows_are_read_worst_first_searched_and_paged(log, recipe):
         await expect(page.locator("#tab-overview")).to_be_visible()
         await expect(page.get_by_role("link", name="Held-out", exact=True)).to_be_hidden()
 
-        await evaluate(log, 0, {3: 0.25, 21: 0, 7: None})
+        await evaluate(log, 0, {3: 0.5, 21: 0.25, 7: None})
         cards, headings = page.locator("#held-out-rows article"), page.locator("#held-out-rows h3")
         await expect(headings).to_have_text(numbers(7, 21, 3, 0, 1, 2, 4, 5, 6, 8))
         await expect(cards.first.locator(".error")).to_have_text(f"reward_error: {SPELLED}")
-        for text in ('question 3 "É"', "reply 3 of version 0", "reward 0.25", "format 0.5"):
+        for text in ('question 3 "É"', "reply 3 of version 0", "reward 0.5", "format 0.5"):
             await expect(cards.nth(2)).to_contain_text(text)
         await expect(page.locator("#held-out-figures")).to_contain_text("Left out: 1 reward_error")
+        await expect(page.locator("#held-out-figures tr").last).to_contain_text(f"{0.8125:.3f} (")
         assert await page.evaluate("window.hit ?? document.images.length") == 0
 
         await page.get_by_role("button", name="Next").click()

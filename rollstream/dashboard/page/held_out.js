@@ -84,7 +84,7 @@ function showChoices(versions, { isPair, version }) {
 function showChanges(found) {
   const counts = chosen("set") ? found?.sets[chosen("set")] : found?.all;
   const label = (name) => (counts ? `${name} (${counts[name].toLocaleString("en")})` : name);
-  offer("change", [["", "all, broken first"], ...CHANGES.map((name) => [name, label(name)])]);
+  offer("change", [["", "all"], ...CHANGES.map((name) => [name, label(name)])]);
 }
 
 function showPages({ offset, total, page, rows }, { isPair, before, version }) {

@@ -3,8 +3,10 @@
 import { address, element } from "./shared.js";
 
 const whole = (count) => count.toLocaleString("en");
-const fixed = (value) => value.toFixed(3);
-const signed = (value) => `${value < 0 ? "" : "+"}${fixed(value)}`;
+// As the terminal prints it. Only sixteenths lie exactly between two results, and go to the even one.
+const TIES = { minimumFractionDigits: 3, maximumFractionDigits: 3, roundingMode: "halfEven", useGrouping: false };
+const fixed = (value) => (Number.isInteger(value * 16) ? value.toLocaleString("en", TIES) : value.toFixed(3));
+const signed = (value) => `${value < 0 ? "-" : "+"}${fixed(Math.abs(value))}`;
 
 function estimate(found, format = fixed) {
   if (!found) return "–";
@@ -62,5 +64,5 @@ export function pairFigures({ before, after, figure, all, sets, measured }, chos
   return element("div", {},
     element("p", { className: "verdict" }, `Version ${after} ${verdict} version ${before} on ${where}`),
     table(headings, rows),
-    element("p", { className: "faint" }, "A fixed row passes now and did not before, and a broken one is the reverse. In brackets is the 95% interval, paired for the change."));
+    element("p", { className: "faint" }, "A fixed row passes now and did not before, and a broken one is the reverse. In brackets is the 95% interval. The change is paired, over the rows that both versions scored."));
 }
