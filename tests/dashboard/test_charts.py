@@ -42,6 +42,10 @@ def new_run(make_recipe):
     return begin
 
 
+def titles_on(page):
+    return page.locator("#curves figcaption")
+
+
 async def test_the_cursor_reads_the_step_under_it_and_stays_there_as_the_run_goes_on(
     browser, new_run
 ):
@@ -107,7 +111,7 @@ async def test_keyboard_zoom_smoothing_and_added_metrics_are_kept_in_the_address
 
         await page.reload()
         titles = ["clamped_share", f"a,{SPELLED}", "Reward", "Loss"]
-        await expect(page.locator("figcaption")).to_have_text(titles)
+        await expect(titles_on(page)).to_have_text(titles)
         await reward.shows(2, "0.2")
         await expect(reward.notes).to_have_text("smoothed 0.167")
         await expect(reward.node.locator(".x")).to_have_text(list("23456"))
@@ -115,7 +119,7 @@ async def test_keyboard_zoom_smoothing_and_added_metrics_are_kept_in_the_address
         assert await page.evaluate("window.hit ?? document.images.length") == 0
 
         await page.get_by_role("button", name="Remove clamped_share").click()
-        await expect(page.locator("figcaption")).to_have_text(titles[1:])
+        await expect(titles_on(page)).to_have_text(titles[1:])
         for key, last in (("0", "11"), ("+", "7")):
             await reward.plot.press(key)
             await expect(reward.plot).to_have_attribute("aria-valuemax", last)
@@ -206,9 +210,7 @@ async def test_an_offline_run_shows_only_what_applies(browser, new_run, algorith
         await write_metrics(log, [group(0), step(1, loss=0.6, grad_norm=2, **own)])
         async with page_of((log, recipe), browser=browser) as page:
             titles = ["Accuracy", "Margin", "Implicit rewards"] if own else []
-            await expect(page.locator("figcaption")).to_have_text(
-                ["Loss", *titles, "Gradient norm"]
-            )
+            await expect(titles_on(page)).to_have_text(["Loss", *titles, "Gradient norm"])
             await ChartOnPage(page, "loss").shows(1, "0.6")
             if own:
                 await ChartOnPage(page, "margin").shows(1, "0.5")
@@ -257,7 +259,7 @@ async def test_compared_runs_each_have_one_colour_and_their_settings_in_a_table(
         titles = ["Reward", "Reward parts: format", "Reward parts: style"]
         reward, style = ChartOnPage(page, "reward"), ChartOnPage(page, "reward/style")
         await reward.shows(1, "0.1", "0.2", "0.3")
-        await expect(page.locator("figcaption")).to_have_text(titles)
+        await expect(titles_on(page)).to_have_text(titles)
         names = [log.name for log, _ in runs]
         await expect(reward.labels).to_have_text(names)
         await expect(style.labels).to_have_text(names[1:])
