@@ -16,7 +16,7 @@ from rollstream.schemas.errors import InputError
 
 MAX_COMPARED = 100
 BROKERS_AT_ONCE = 3
-"""Of the compared runs that are finished. Each takes about 300 MB while its curves are read."""
+"""Of the compared runs that are finished. Each takes over 200 MB while its curves are read."""
 
 
 @asynccontextmanager

@@ -81,7 +81,7 @@ class Site:
             self._list_compared()
             self._areas = [area([run], stack) for area in _AREAS]
             routes = Overview(self._views).routes() + [r for a in self._areas for r in a.routes()]
-            self._routes = {(each.method, each.path): each.handler for each in routes}  # type: ignore[misc]
+            self._routes = {(each.method, each.path): each.handler for each in routes}
             self._has_closed = asyncio.Event()
             self._is_open.set()
             try:

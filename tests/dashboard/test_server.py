@@ -32,6 +32,7 @@ from tests.support.pages_of_runs import (
     HIDE,
     QUICK,
     eventually,
+    pid_of,
     screenshot,
     url_in,
 )
@@ -202,6 +203,7 @@ async def test_a_real_run_while_it_is_up_and_afterwards(task):
 async def test_the_page_of_up_shows_a_stop_and_then_the_end_though_it_is_hidden(task):
     said = task / "up.out"
     arguments = ["up", "tiny.yaml", "run.dir=my run", *QUICK, *ENDLESS]
+    arguments.append("train.checkpoint_every=1000")
     with in_background(*arguments, cwd=task) as up:
         async with open_page(await url_in(said)) as page:
             await expect(page.locator("#eta")).to_contain_text("left", timeout=240_000)
@@ -215,15 +217,20 @@ async def test_the_page_of_up_shows_a_stop_and_then_the_end_though_it_is_hidden(
     assert f"saved a checkpoint of version {last}" in said.read_text()
 
     with in_background(*arguments, f"train.steps={last + 6}", cwd=task) as up:
-        async with open_page(url := await url_in(said)) as page:
-            await expect(page.locator("#run-state")).to_have_text("Starting")
+        url = await url_in(said)
+        trainer = psutil.Process(await eventually(lambda: pid_of(task / "my run", "trainer")))
+        trainer.suspend()  # or the run might end before the browser has started
+        async with open_page(url) as page:
+            await expect(page.locator("#version")).to_have_text(f"Version {last} of {last + 6}")
             await page.evaluate(HIDE)
+            trainer.resume()
             assert await asyncio.to_thread(up.wait, 240) == 0
             await expect(page.locator("#run-state")).to_have_text("Done")
             await expect(page.locator("#version")).to_have_text(f"Version {last + 6} of {last + 6}")
             reward = re.findall(r"step .* reward (\S+)", said.read_text())[-1]
             shown = await page.locator("figure", has_text="Reward").first.inner_text()
-            assert reward in [f"{float(each):.2f}" for each in re.findall(r"\d\.\d+", shown)]
+            assert f"step {last + 6}" in shown
+            assert float(shown.split()[-1]) == pytest.approx(float(reward), abs=0.0051)
             banner = await page.locator("#trouble").inner_text()
             await screenshot(page, "real-done")
 
