@@ -186,9 +186,10 @@ class IndexWriter:
         attempts = [each.attempt for each in joined.rollouts]
         rewards = [each.reward for each in joined.rollouts if each.reward is not None]
         versions = [v for a in attempts for v in (a.version, a.last_version) if v is not None]
+        version = min(versions, default=before["ticket_version"])
         figures = {
             "time": max((each.time for each in attempts), default=before["time"]),
-            "version": min(versions, default=before["ticket_version"]),
+            "version": version,
             "last_version": max(versions, default=before["ticket_version"]),
             "rollouts": len(attempts),
             "failed": sum(each.failed for each in joined.rollouts),
@@ -211,7 +212,7 @@ class IndexWriter:
         # As in the terminal, a group counts once the grouper has closed it.
         if joined.closed and before["task"] and not self._recipe.offline:
             failed = (joined.size or before["ticket_size"] or 0) - len(rewards)
-            self._score(name, before["task"], figures["version"] or 0, joined, max(failed, 0))
+            self._score(name, before["task"], version or 0, joined, max(failed, 0))
 
     def _score(self, name: str, task: str, version: int, joined: JoinedGroup, failed: int) -> None:
         by_role: dict[str, list[float]] = defaultdict(list, {"": []})

@@ -30,7 +30,7 @@ const listing = new Listing({
     number("Change", "change", "From its first version's pass rate to its last, in percentage points", change),
     number("Reward", "reward", "The mean of its rollouts' rewards", (task) => figure(task.reward)),
     number("Groups", "-groups", "How often it was drawn", (task) => whole(task.groups)),
-    number("Failed", "-failed", "Rollouts that got no reward, and so do not count", (task) => (task.failed ? whole(task.failed) : "–")),
+    number("Failed", "-failed", "Rollouts that got no reward, and so do not count", (task) => task.failed > 0 && whole(task.failed)),
   ],
 });
 const chart = new Chart({ title: "Pass rate by version", unit: "version" });
