@@ -1,4 +1,4 @@
-"""Taking a run's secrets out of what a process has printed, before it is stored or shown."""
+"""Taking secrets and users' text out of what a process has printed, before it is stored."""
 
 import os
 import re
@@ -30,6 +30,27 @@ _SHAPES = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_LAST_WORDS = re.compile(
+    r"(?P<start>process exited with \d+)(?P<kind>: [\w.]+(?:Error|Exception)\b)?(?::.*?)?"
+    r"(?P<end> \(see [^()]*\)(?:; restarting it[\w ]*)?)?$",
+    re.MULTILINE,
+)
+_FRAME = re.compile(r'^[ |]*  File "[^"\n]+", line \d+, in [\w<>]+$', re.MULTILINE)
+
+
+def storable(text: str, recipe: Recipe) -> str:
+    """The text without secrets, and online without a crash's message.
+
+    That may quote a conversation, and `forget` reaches neither `control` nor `up.log`.
+    """
+    text = without_secrets(text, recipe)
+    return _LAST_WORDS.sub(r"\g<start>\g<kind>\g<end>", text) if recipe.online else text
+
+
+def storable_trace(trace: str, recipe: Recipe) -> str:
+    """The same for a traceback, of which an online run keeps only the places in the code."""
+    trace = without_secrets(trace, recipe)
+    return "\n".join(_FRAME.findall(trace)) if recipe.online else trace
 
 
 def without_secrets(text: str, recipe: Recipe) -> str:

@@ -8,7 +8,7 @@ from rollstream.log.control import read_control
 from rollstream.log.health import DOWN_PREFIX, EXIT, STOPPING, SUPERVISOR
 from rollstream.log.run_log import RunLog, process_name
 from rollstream.log.topics import Topic
-from rollstream.runtime.redaction import without_secrets
+from rollstream.runtime.redaction import storable, storable_trace
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Crash, Metric, Stop
@@ -19,7 +19,7 @@ _TRACE_LINES = 13
 
 def crash_record(recipe: Recipe, role: str, cause: str, trace: str) -> Crash:
     """Keeps the end of the trace. Secrets go first, so that no cut leaves a part of one."""
-    cause, trace = (without_secrets(text, recipe) for text in (cause, trace))
+    cause, trace = storable(cause, recipe), storable_trace(trace, recipe)
     lines = [line for line in trace.splitlines() if line.strip(" |^~")]  # without the carets
     end = "\n".join(lines[-_TRACE_LINES:])[2 - MAX_DETAIL_CHARS :]
     return Crash(role=role, cause=cause, trace=end if end == "\n".join(lines) else f"…\n{end}")
@@ -62,5 +62,5 @@ class StateWriter:
         """Stops the run with this cause, unless it has stopped already. A resume lifts that."""
         await self.flush(log)
         if (await read_control(log))[1] is None:
-            message = without_secrets(cause, self._recipe)
+            message = storable(cause, self._recipe)
             await log.write(Topic.CONTROL, Stop(outcome="failed", message=message))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollstream.events import Event, Listener
 from rollstream.processes.log_files import append
-from rollstream.runtime.redaction import without_secrets
+from rollstream.runtime.redaction import storable
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder
 from rollstream.terminal import printable
@@ -40,7 +40,7 @@ class UpLog:
 
     def _flush(self, recipe: Recipe) -> None:
         # The dashboard's token goes with the other secrets.
-        lines = (printable(without_secrets(line, recipe)) for line in self._waiting)
+        lines = (printable(storable(line, recipe)) for line in self._waiting)
         append(_file(recipe), "".join(f"{line}\n" for line in lines).encode())
         self._waiting.clear()
 

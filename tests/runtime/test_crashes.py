@@ -11,7 +11,7 @@ from rollstream.log.login import write_client_file
 from rollstream.processes.exits import last_traceback
 from rollstream.producers.gateway.keys import admin_key, new_key
 from rollstream.runs.status import crash_lines
-from rollstream.runtime.redaction import MARK, without_secrets
+from rollstream.runtime.redaction import MARK, storable, without_secrets
 from rollstream.runtime.state_writer import crash_record
 from rollstream.schemas.base import MAX_DETAIL_CHARS
 from tests.support.records import recipe
@@ -83,12 +83,25 @@ def test_an_agents_key_goes_and_ordinary_words_stay(run, tmp_path, monkeypatch):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, 3000), st.integers(1960, 2040), st.sampled_from([" ", "\n"]))
-def test_a_cut_leaves_the_end_and_no_part_of_a_secret(run, monkeypatch, before, after, gap):
+def test_a_cut_leaves_the_end_and_no_part_of_a_secret(monkeypatch, before, after, gap):
     monkeypatch.setenv("HF_TOKEN", "Z" * 40)
     text = gap.join(["a" * before, "Z" * 40, "b" * after, "KeyError: 1"])
-    crash = crash_record(run, "trainer", text, text)
+    crash = crash_record(recipe(), "trainer", text, text)
     assert "Z" not in crash.cause + crash.trace
     assert crash.trace.endswith("KeyError: 1") and len(crash.trace) <= MAX_DETAIL_CHARS
+
+
+@pytest.mark.parametrize("said", ["ann's pin", "ann (see her pin)", "one\n  ann's pin"])
+def test_an_online_runs_crash_keeps_its_place_and_kind_but_no_conversation(run, said):
+    lines = trace_of(ValueError(said))
+    cause = f"the gateway process exited with 1: {lines[-1]} (see /logs/gateway-0.log)"
+    crash = crash_record(run, "gateway", cause, "\n".join(lines))
+    notice = storable(f"{cause}; restarting it in 3 s", run)
+    assert "pin" not in crash.cause + crash.trace + notice
+    assert crash.trace.endswith("in trace_of") and notice.endswith("log); restarting it in 3 s")
+    kind = "" if "\n" in said else ": ValueError"
+    assert crash.cause == f"the gateway process exited with 1{kind} (see /logs/gateway-0.log)"
+    assert "pin" in crash_record(recipe(), "trainer", cause, "\n".join(lines)).trace
 
 
 def test_status_shows_each_crash_and_a_repeated_traceback_once():
