@@ -234,6 +234,15 @@ class LoggedRows(Part):
     scores: Span
 
 
+class RepeatedReply(Part):
+    """The reply that most held-out rows got."""
+
+    rows: Count
+    passed: Count
+    text: str | None = None
+    """Its beginning. Unset online, where a model may repeat what users have said."""
+
+
 class Evaluation(Record):
     """How a version did on the held-out data."""
 
@@ -251,6 +260,7 @@ class Evaluation(Record):
     against_base: Comparison | None = None
     best_version: Count | None = None
     """The best one up to this evaluation, counting version 0."""
+    commonest_reply: RepeatedReply | None = None
     logged: LoggedRows | None = None
     uri: str | None = None
     checksum: str | None = None

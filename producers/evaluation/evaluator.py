@@ -33,16 +33,23 @@ async def run_evaluator(recipe: Recipe, log: RunLog) -> Stop:
     ):
         files = await run_files(log, recipe)
         role = Promoter if recipe.promotes else _Evaluator
-        return await role(recipe, log, files, harness, control).run(follower)
+        results = await Results.open(recipe, log, control)
+        return await role(recipe, log, files, harness, control, results).run(follower)
 
 
 class _Evaluator:
     def __init__(
-        self, recipe: Recipe, log: RunLog, files: RunFiles, harness: Harness, control: ControlState
+        self,
+        recipe: Recipe,
+        log: RunLog,
+        files: RunFiles,
+        harness: Harness,
+        control: ControlState,
+        results: Results,
     ) -> None:
         self._recipe, self._log, self._files = recipe, log, files
         self._harness, self._control = harness, control
-        self._results = Results(recipe, log, control)
+        self._results = results
         self._last = max((each.version for each in self._results.earlier), default=0)
 
     async def run(self, follower: Follower) -> Stop:

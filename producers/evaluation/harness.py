@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Protocol
 
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import RollstreamError, one_line
 from rollstream.schemas.held_out import HeldOutRow, HeldOutScores
-from rollstream.schemas.records import Estimate, Evaluation, Figure, StoredVersion
+from rollstream.schemas.records import Estimate, Evaluation, Figure, RepeatedReply, StoredVersion
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,17 @@ class Measures:
             setup=setup,
             caveat=caveat,
         )
+
+    def commonest_reply(self, *, with_text: bool) -> RepeatedReply | None:
+        """Among each row's first rollout. None outside RL, where the replies are the data's."""
+        rows = [each for each in self.rows if "reward" in each.figures and each.replies]
+        texts = [" ".join(said.content for said in each.replies[0].messages) for each in rows]
+        if not texts:
+            return None
+        ((text, count),) = Counter(texts).most_common(1)
+        passed = sum(bool(row.passed) for row, own in zip(rows, texts, strict=True) if own == text)
+        shown = one_line(text, 100) if with_text else None
+        return RepeatedReply(rows=count, passed=passed, text=shown)
 
     def scores(self, version: int, settings: dict[str, str]) -> HeldOutScores:
         return HeldOutScores(

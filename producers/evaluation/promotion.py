@@ -39,16 +39,16 @@ class Promoter:
     files: RunFiles
     harness: Harness
     control: ControlState
+    results: Results
 
     def __post_init__(self) -> None:
-        self._results = Results(self.recipe, self.log, self.control)
         self._served: tuple[int, float] | None = None
         """Scored by this process, since the data or the reward may have changed."""
 
     async def run(self, follower: Follower) -> NoReturn:
         await self.log.report(ROLE, "ready")
         try:
-            if not await self._results.find_base() and self.control.served:
+            if not await self.results.find_base() and self.control.served:
                 await self._score(None)
             await self._served_reward()
         except _Unscored as error:
@@ -97,8 +97,8 @@ class Promoter:
             measures = await self.harness.measure()
         except NothingMeasured as error:
             raise _Unscored(f"an evaluation failed: {error}") from None
-        result = await self._results.write(stored.version if stored else 0, measures)
-        await self._results.publish(result)
+        result = await self.results.write(stored.version if stored else 0, measures)
+        await self.results.publish(result)
         errors = (each.error for row in measures.rows for each in row.replies if each.failure)
         if result.left_out:
             raise _Unscored(f"an evaluation failed: {next(errors)}")

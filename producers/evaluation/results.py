@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from collections.abc import Mapping
+from typing import Self
 
 import xxhash
 
@@ -12,11 +14,13 @@ from rollstream.log.evaluations import Evaluations
 from rollstream.log.held_out import read_scores, write_rows
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.producers import fingerprints
 from rollstream.producers.environments.tau2.benchmark import caveat
 from rollstream.producers.evaluation.harness import Measures
 from rollstream.schemas.held_out import HeldOutScores
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Evaluation, Metric
+from rollstream.schemas.records import Evaluation, Inputs, Metric
+from rollstream.text.model_files import fetch_model
 
 ROLE = "evaluator"
 _BLOCKS = ("data", "environment", "user", "judge", "swe")
@@ -25,10 +29,16 @@ _BLOCKS = ("data", "environment", "user", "judge", "swe")
 class Results:
     """Turns measures into records. Nothing counts until `publish` has written to `control`."""
 
-    def __init__(self, recipe: Recipe, log: RunLog, control: ControlState) -> None:
+    def __init__(
+        self, recipe: Recipe, log: RunLog, control: ControlState, edited: Mapping[str, str]
+    ) -> None:
         self._recipe, self._log, self._control = recipe, log, control
-        self.setup, self._settings = setup_digests(recipe)
+        self.setup, self._settings = setup_digests(recipe, edited)
         self._base_scores: HeldOutScores | None = None
+
+    @classmethod
+    async def open(cls, recipe: Recipe, log: RunLog, control: ControlState) -> Self:
+        return cls(recipe, log, control, await _edited_inputs(recipe, log))
 
     @property
     def earlier(self) -> list[Evaluation]:
@@ -54,7 +64,9 @@ class Results:
         if self._log.partitions[Topic.HELD_OUT]:
             logged = await write_rows(self._log, measures.rows, scores)
         result = measures.evaluation(version, self.setup, caveat(self._recipe))
-        return result.model_copy(update={"against_base": paired, "logged": logged})
+        repeated = measures.commonest_reply(with_text=not self._recipe.online)
+        update = {"against_base": paired, "logged": logged, "commonest_reply": repeated}
+        return result.model_copy(update=update)
 
     async def publish(self, result: Evaluation) -> None:
         if result.version and self.base and not self._recipe.promotes:
@@ -69,7 +81,17 @@ class Results:
         await self._control.catch_up()
 
 
-def setup_digests(recipe: Recipe) -> tuple[str, dict[str, str]]:
+async def _edited_inputs(recipe: Recipe, log: RunLog) -> dict[str, str]:
+    """The fingerprints of the reward's code and the template, if the run began with others."""
+    first: dict[str, str] = {}
+    for each in await log.records(Topic.CONTROL, Inputs):
+        first = each.fingerprints | first
+    model = fetch_model(recipe.model.path, weights=False)
+    now = fingerprints.of_model(model, recipe.model.chat_template) | fingerprints.of_rewards(recipe)
+    return {name: now[name] for name in fingerprints.changed(first, now)}
+
+
+def setup_digests(recipe: Recipe, edited: Mapping[str, str] = {}) -> tuple[str, dict[str, str]]:
     """A digest of all that an evaluation depends on, and by name one of each part of that."""
     sampling = recipe.rollout.model_dump(include={"max_new_tokens", "temperature", "top_p"})
     scoring = recipe.reward.model_dump(exclude={"timeout", "workers", "group"})
@@ -77,7 +99,7 @@ def setup_digests(recipe: Recipe) -> tuple[str, dict[str, str]]:
     blocks = {name: block.model_dump() for name in _BLOCKS if (block := getattr(recipe, name))}
     # Stored runs have this digest, so its form stays.
     judging = [recipe.algorithm, recipe.loss.beta] if recipe.offline else [sampling, scoring]
-    settings = [judging, own, *blocks.values(), *filter(None, [recipe.reward.group])]
+    settings = [judging, own, *blocks.values(), *filter(None, [recipe.reward.group, edited])]
     whole, rows = xxhash.xxh3_64(json.dumps(settings).encode()), xxhash.xxh3_64()
     for task in evaluation_tasks(recipe):
         whole.update(encoded := json.dumps(task.row).encode())
@@ -88,4 +110,4 @@ def setup_digests(recipe: Recipe) -> tuple[str, dict[str, str]]:
     keys = {f"{name}.{key}": value for name, each in blocks.items() for key, value in each.items()}
     keys |= {"algorithm": recipe.algorithm} if recipe.offline else {}
     parts = {key: xxhash.xxh32_hexdigest(json.dumps(value).encode()) for key, value in keys.items()}
-    return whole.hexdigest(), {"rows": rows.hexdigest()} | parts
+    return whole.hexdigest(), {"rows": rows.hexdigest()} | parts | dict(edited)

@@ -25,7 +25,7 @@ import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 import xxhash
 
-from rollstream.runs.fingerprints import of_reward
+from rollstream.producers.fingerprints import of_reward
 from rollstream.schemas.errors import InputError, one_line
 from rollstream.schemas.user_functions import INSTALLED
 

@@ -16,7 +16,7 @@ from rollstream.data.messages import as_line
 from rollstream.log.parts import Entry
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord, Key, Turn
-from rollstream.schemas.errors import BadRecord, InputError
+from rollstream.schemas.errors import BadRecord, InputError, one_line
 from rollstream.schemas.held_out import HeldOutRow
 from rollstream.schemas.records import (
     Drop,
@@ -125,6 +125,10 @@ def text_renderer(model: str | None) -> TextRenderer:
 def held_out_lines(row: Mapping[str, Any]) -> list[str]:
     """A row as `runs.held_out` gives it: a headline, the prompt, and each reply."""
     lines = [_held_out_headline(row), *(f"  {as_line(each)}" for each in row["prompt"])]
+    said = " ".join(each["content"] for each in row["prompt"])
+    # What the prompt does not show, such as the expected answer.
+    if others := [f"{k}: {v}" for k, v in row["task"].items() if _is_aside(v, said)]:
+        lines.append(f"  ({one_line('; '.join(others), 200)})")
     for reply in row["replies"]:
         facts = [reply["label"]] if reply["label"] and len(row["replies"]) > 1 else []
         if reply["reward"] is not None and (len(row["replies"]) > 1 or reply["reward_parts"]):
@@ -137,6 +141,12 @@ def held_out_lines(row: Mapping[str, Any]) -> list[str]:
         lines += [f"  [{'; '.join(facts)}]"] if facts else []
         lines += [f"  {as_line(each)}" for each in reply["messages"]]
     return list(map(printable, lines))
+
+
+def _is_aside(value: object, prompt: str) -> bool:
+    """A short value counts even if the prompt has it, since a prompt may list all the labels."""
+    is_plain = isinstance(value, str | int | float)
+    return is_plain and not (" " in str(value) and str(value) in prompt)
 
 
 def _held_out_headline(row: Mapping[str, Any]) -> str:

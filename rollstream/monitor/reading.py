@@ -84,7 +84,11 @@ class Reading:
 
     def warnings(self) -> list[RunWarning]:
         """The signs, as of now, that the run is going wrong."""
-        return warnings_for(self.recipe, self.history, self.evaluations) if self.recipe else []
+        # What was measured before the recipe changed is no reason to change it again.
+        measured = self.evaluations
+        if measured and measured[-1].time < self._began:
+            measured = []
+        return warnings_for(self.recipe, self.history, measured) if self.recipe else []
 
     def activity(self) -> str:
         """What has happened to the groups since the last step."""

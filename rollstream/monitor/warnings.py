@@ -106,12 +106,14 @@ def warnings_for(
 ) -> list[RunWarning]:
     if recipe.offline:
         return []
-    found = [collapse := _collapse(history, recipe)]
+    collapse = _collapse(history, recipe) or _one_held_out_reply(evaluations, recipe)
+    found = [collapse]
     if len(groups := history.latest(RECENT_GROUPS)) >= _ENOUGH_GROUPS:
         if not collapse:  # which is the cause of both
             found += [_low_entropy(history, recipe), _no_signal(groups, history, recipe)]
         found += [_cut_replies(groups, recipe), _long_ones_dropped(history)]
-    found += [_disagreement(history), _held_out_falls(history, evaluations, recipe)]
+    found.append(_disagreement(history))
+    found.append(None if collapse else _held_out_falls(history, evaluations, recipe))
     return [each for each in found if each]
 
 
@@ -151,11 +153,39 @@ def _one_reply(
         earned += f" and {_mean(right, 'sample_reward'):.3g} in {len(right)}"
     text = (
         f"The model has collapsed to one reply: {times:,} of the last {rollouts:,.0f} rollouts "
-        f"are the same, across {tasks} different tasks. It earns {earned}. Start over with "
-        f"a lower train.lr, which is {recipe.train.lr:g}, or with a higher loss.entropy_bonus or "
-        "rollout.temperature."
+        f"are the same, across {tasks} different tasks. It earns {earned}."
     )
-    return _warning("collapse", text, wrong[0])
+    return _warning("collapse", f"{text} {_start_over(recipe)}", wrong[0])
+
+
+def _one_held_out_reply(evaluations: Sequence[Evaluation], recipe: Recipe) -> RunWarning | None:
+    """The same among held-out rows, where greedy replies show it sooner than sampled ones."""
+
+    def is_one(each: Evaluation) -> bool:
+        return bool(each.commonest_reply and each.commonest_reply.rows >= 0.85 * each.rows)
+
+    # If the first one measured was like that too, training is not the cause.
+    if not evaluations or is_one(evaluations[0]) or not is_one(last := evaluations[-1]):
+        return None
+    reply = last.commonest_reply
+    assert reply is not None
+    wrong = reply.rows - reply.passed
+    is_no_gain = last.score.mean < max(each.score.mean for each in evaluations)
+    if wrong < max(4, 0.3 * reply.rows) or not (reply.passed or is_no_gain):
+        return None
+    text = (
+        f"The model has collapsed to one reply: version {last.version} gives {reply.rows:,} of "
+        f"{last.rows:,} held-out rows the same{f', {reply.text!r}' if reply.text else ' one'}, "
+        f"which fails {wrong:,} of them."
+    )
+    return RunWarning("collapse", f"{text} {_start_over(recipe)}")
+
+
+def _start_over(recipe: Recipe) -> str:
+    return (
+        f"Start over with a lower train.lr, which is {recipe.train.lr:g}, or with a higher "
+        "loss.entropy_bonus or rollout.temperature."
+    )
 
 
 def _low_entropy(history: RecentHistory, recipe: Recipe) -> RunWarning | None:
@@ -189,6 +219,9 @@ def _no_signal(groups: Groups, history: RecentHistory, recipe: Recipe) -> RunWar
         remedy = "Raise rollout.group_size, give partial credit, or begin with easier tasks."
     if len(stuck) <= 0.7 * len(groups) or not recipe.advantage.group_relative:
         return None
+    # With the groups stuck, fewer equal replies are enough to name the cause.
+    if collapse := _one_reply(history, recipe, len(groups), same=0.6, wrong_share=0.3):
+        return collapse
     text = f"In {len(stuck)} of the last {len(groups)} groups {what}, so they teach nothing."
     return _warning("no_signal", f"{text} {remedy}", stuck[0])
 
@@ -259,7 +292,7 @@ def _held_out_falls(
     if was.mean - now.mean <= hypot(was.mean - was.low, now.high - now.mean) and not is_below_base:
         return None
     rewards = [r for version, r in history.rewards if peak.version < version <= last.version + 1]
-    if not (third := (len(rewards) + 1) // 3):
+    if (third := (len(rewards) + 1) // 3) < 2:  # one step's reward is mostly noise
         return None
     before, after = fmean(rewards[:third]), fmean(rewards[-third:])
     if after - before <= 0.05 * max(abs(before), abs(after)):

@@ -122,9 +122,6 @@ def as_table(runs: Sequence[Row]) -> list[list[str]]:
 
 def _cells(run: Row) -> Iterator[tuple[str, str]]:
     yield "run", run["name"]
-    for key, value in run["settings"].items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        yield key, clip(text, _SETTING_CHARS) or '""'
     yield "outcome", run["outcome"] or "unfinished"
     yield "steps", f"{run['version']}/{run['steps'] or '?'}"
     yield "time", in_time_units(run["seconds"]) if run["seconds"] else ""
@@ -134,6 +131,9 @@ def _cells(run: Row) -> Iterator[tuple[str, str]]:
         for label in ("base", "best"):
             yield f"{label} held-out {figure}", _estimate(run, f"{label}/{figure}")
     yield "best version", str(run.get("best/version", ""))
+    for key, value in run["settings"].items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        yield key, clip(text, _SETTING_CHARS) or '""'
 
 
 def _estimate(run: Row, name: str) -> str:

@@ -7,8 +7,8 @@ from rollstream.config.loading import Overrides, override_recipe
 from rollstream.log.control import other_weights
 from rollstream.producers.environments.tau2.benchmark import caveat
 from rollstream.producers.evaluation.evaluator import open_harness
+from rollstream.producers.fingerprints import OTHER_HOLDOUT, holds_out_other_rows
 from rollstream.runs.attach import RunRef
-from rollstream.runs.fingerprints import OTHER_HOLDOUT, holds_out_other_rows
 from rollstream.runs.held_out import worst_first
 from rollstream.runs.versions import FoundVersion, find_version
 from rollstream.schemas.errors import InputError

@@ -193,7 +193,8 @@ async def _comparable(
         cause = "on other rows" if "rows" in other else f"with another {', '.join(other)}"
         raise InputError(
             f"versions {was.version} and {now.version} cannot be compared, since they were "
-            f"measured {cause}: `rollstream eval RUN --version N` measures a kept version again"
+            f"measured {cause}: `rollstream eval RUN --version N` gives a kept version's score "
+            "under the present settings"
         )
     return was, now
 

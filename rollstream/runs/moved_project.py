@@ -7,7 +7,7 @@ from pathlib import Path
 from rollstream.events import Notify
 from rollstream.log.control import logged_inputs
 from rollstream.log.run_log import RunLog
-from rollstream.runs import fingerprints
+from rollstream.producers import fingerprints
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.paths import Move, local_paths, with_paths

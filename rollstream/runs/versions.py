@@ -13,8 +13,8 @@ from rollstream.log.control import BASE_MODEL, ControlState, logged_inputs
 from rollstream.log.history import COMMAND_STORE_SECONDS, run_files
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
+from rollstream.producers import fingerprints
 from rollstream.producers.evaluation.harness import Harness
-from rollstream.runs import fingerprints
 from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.schemas.errors import InputError, WeightsGone
 from rollstream.schemas.recipe import Recipe

@@ -15,8 +15,8 @@ from rollstream.planning.gpus import require_usable_gpus
 from rollstream.planning.memory.fitting import fit, fitted, longest_rollout
 from rollstream.planning.memory.machine import Machine
 from rollstream.planning.summary import describe_synthesis, describe_training
+from rollstream.producers import fingerprints
 from rollstream.roles import local_roles
-from rollstream.runs import fingerprints
 from rollstream.runtime.launcher import Launcher
 from rollstream.runtime.resume import begin_or_resume, with_begun_defaults
 from rollstream.schemas.errors import CannotResume

@@ -22,7 +22,12 @@ from rollstream.log.history import run_files
 from rollstream.log.repair import repair_log
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.runs.fingerprints import OTHER_HOLDOUT, changes, holds_out_other_rows, log_changes
+from rollstream.producers.fingerprints import (
+    OTHER_HOLDOUT,
+    changes,
+    holds_out_other_rows,
+    log_changes,
+)
 from rollstream.runtime.seen_ends import save_ends, seen_ends, with_sinks_places
 from rollstream.schemas.base import Part
 from rollstream.schemas.errors import CannotResume, InputError

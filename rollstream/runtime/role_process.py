@@ -34,8 +34,8 @@ from rollstream.planning.placement import place_node, role_command
 from rollstream.processes.children import Children
 from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.log_files import keep_warnings
+from rollstream.producers import fingerprints
 from rollstream.roles import ROLES, SAVE_SECONDS, outlasts_failure, process_counts
-from rollstream.runs import fingerprints
 from rollstream.runtime.handover import Handover
 from rollstream.runtime.rendezvous import after_rendezvous, needs_rendezvous
 from rollstream.runtime.resume import follow_fresh_name, with_begun_defaults

@@ -102,8 +102,8 @@ async def test_runs_are_compared(log, recipe, command):
         await begin_run(second, other)
         await second.write(Topic.METRICS, step(1, seconds=3))
     headings, *rows = map(str.split, (await command("compare", second.name)).splitlines())
-    assert headings[:2] == ["run", "train.lr"]
-    assert [row[:2] for row in rows] == [[log.name, "1e-06"], [second.name, "0.5"]]
+    assert (headings[0], headings[-1]) == ("run", "train.lr")
+    assert [[row[0], row[-1]] for row in rows] == [[log.name, "1e-06"], [second.name, "0.5"]]
 
     runs = [rollstream.Run(each.name, log.cluster.bootstrap) for each in (log, second)]
     printed = (await command("compare", second.name, "--json")).splitlines()

@@ -269,7 +269,9 @@ async def test_compared_runs_each_have_one_colour_and_their_settings_in_a_table(
         table = page.locator("#comparison")
         await expect(table.locator("tbody th")).to_have_text(names)
         await expect(table.locator(".setting")).to_have_text(["train.lr", "0.01", "0.02", "0.03"])
-        await expect(table.locator("td:last-child")).to_have_text(["0.100", "0.200", "0.300"])
+        await expect(table.locator("td:nth-last-child(2)")).to_have_text(
+            ["0.100", "0.200", "0.300"]
+        )
 
 
 async def test_two_runs_of_one_name_are_told_apart(browser, new_run, make_recipe, tmp_path):

@@ -265,8 +265,11 @@ async def test_reload_back_and_a_shared_address_keep_the_filters_and_colouring(s
 
         token = await page.evaluate("localStorage.token")
         assert token not in page.url
+        links = []
+        page.on("dialog", lambda asked: links.append(asked.default_value) or asked.dismiss())
+        await page.get_by_role("button", name="Share this view").click()
         other = await page.context.browser.new_page()
-        await other.goto(page.url.replace("#", f"?token={token}#"))
+        await other.goto(links[0])
         await expect_all(other)
         await other.context.close()
 

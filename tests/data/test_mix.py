@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rollstream.data import evaluation_tasks, prompt_messages, training_tasks
 from rollstream.data.tasks import shuffle, whose_turn
-from rollstream.runs import fingerprints
+from rollstream.producers import fingerprints
 from rollstream.schemas.errors import InputError
 from tests.support.data import chat, recipe_of, write_jsonl
 

@@ -7,6 +7,7 @@ import pytest
 from rollstream.log.control import portable
 from rollstream.monitor.warnings import Announced, RunWarning
 from rollstream.schemas.records import Estimate, Evaluation, Start
+from tests.support.held_out import held_out_row, measures_of
 from tests.support.monitor import Story
 from tests.support.records import recipe
 
@@ -150,3 +151,28 @@ def test_a_warning_comes_again_only_after_it_had_cleared():
             announced.add(each)
             given.append(groups)
     assert given == [10, 601]
+
+
+@pytest.mark.parametrize(
+    ("base_varies", "rewards", "warns"),
+    [(True, [1, 0, 0, 0] * 3, True), (True, [1] * 12, False), (False, [1, 0, 0, 0] * 3, False)],
+)
+def test_one_reply_to_all_held_out_rows_is_a_collapse_until_the_recipe_changes(
+    base_varies, rewards, warns
+):
+    story = Story()
+    for version, reply in ((0, None if base_varies else "city"), (4, "city")):
+        measures = measures_of([held_out_row(*each, reply=reply) for each in enumerate(rewards)])
+        update = {"commonest_reply": measures.commonest_reply(with_text=True)}
+        story.add(measures.evaluation(version).model_copy(update=update))
+    said = "version 4 gives 12 of 12 held-out rows the same, 'city', which fails 9 of them"
+    assert [said in each for each in story.warnings().values()] == [True] * warns
+    story.add(Start(recipe=portable(recipe()), rollstream="1"))
+    assert not story.warnings()
+
+
+def test_groups_that_are_stuck_on_mostly_one_reply_are_a_collapse_and_not_too_hard():
+    story = Story()
+    for task in range(32):
+        story.group([0] * 4, [[7]] * 3 + [[100 + task]], task=task)
+    assert story.warnings().keys() == {"collapse"}

@@ -12,6 +12,7 @@ from rollstream.data import evaluation_tasks
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.loading import named_weights
+from rollstream.producers import fingerprints
 from rollstream.producers.evaluation.evaluator import open_harness, run_evaluator
 from rollstream.producers.evaluation.harness import NothingMeasured
 from rollstream.producers.evaluation.results import Results, setup_digests
@@ -146,6 +147,24 @@ async def test_the_promoter_logs_its_evaluations_and_their_rows(make_recipe, tin
         assert [(each["version"], each["best"]) for each in found] == [(0, False), (1, True)]
         assert found[1]["against_base"]["unchanged"] == 1
         assert (await held_out.rows(log, "best"))["rows"][0]["figures"] == {"reward": 0.5}
+
+
+async def test_after_the_rewards_code_is_edited_the_base_and_the_best_are_measured_again(
+    make_recipe, tiny_model, tmp_path
+):
+    rows, code = write_rows(tmp_path / "rows.jsonl", [{"prompt": "say"}]), tmp_path / "reward.py"
+    sections = {"reward": {"function": f"{code}:reward"}, "rollout": {"max_new_tokens": 1}}
+    settings = make_recipe(data={"train": rows, "eval": rows}, **sections)
+    async with open_log(settings) as log:
+        await log.write(Topic.WEIGHTS, scaled(tiny_model, tmp_path, 1, 1))
+        await log.write(Topic.CONTROL, Ending(stop=DONE))
+        for reward in (1, -20, -20):
+            code.write_text(f"def reward(task, transcript):\n    return {reward}")
+            await fingerprints.log_changes(log, fingerprints.of_rewards(settings))
+            await run_evaluator(settings, log)
+        found = evaluations(await records(log, Topic.CONTROL))
+    assert [(e.version, e.score.mean) for e in found] == [(0, 1), (1, 1), (0, -20), (1, -20)]
+    assert found[-1].against_base.difference.mean == 0
 
 
 async def test_the_best_version_is_kept_and_measured_again_on_new_data(

@@ -7,7 +7,7 @@ import pytest
 
 from rollstream.config.loading import load_recipe
 from rollstream.log.control import BASE_MODEL, begin_run, logged_recipes
-from rollstream.runs import fingerprints
+from rollstream.producers import fingerprints
 from rollstream.runs.moved_project import found_again
 from rollstream.runs.versions import _require_same_model
 from rollstream.schemas.errors import CannotResume, InputError

@@ -1,7 +1,7 @@
 import pytest
 
 from rollstream.config.loading import override_recipe
-from rollstream.runs.fingerprints import holds_out_other_rows
+from rollstream.producers.fingerprints import holds_out_other_rows
 from tests.support.records import recipe
 
 

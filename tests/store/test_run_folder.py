@@ -1,7 +1,7 @@
 import shutil
 
 from rollstream.config.loading import override_recipe
-from rollstream.runs import fingerprints
+from rollstream.producers import fingerprints
 from rollstream.store.run_folder import RunFolder
 from tests.support.records import recipe
 

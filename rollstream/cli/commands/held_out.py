@@ -44,7 +44,7 @@ def command(
         print(json.dumps(found))
         return
     show(found)
-    if (more := found["total"] - skip - limit) > 0:
+    if limit and (more := found["total"] - skip - limit) > 0:
         say(f"{more:,} more: add --skip {skip + limit}")
 
 

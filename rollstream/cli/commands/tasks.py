@@ -40,7 +40,7 @@ def command(
         print(json.dumps(found))
         return
     (_show_tasks if task is None else _show_replies)(found)
-    if (more := found["total"] - skip - limit) > 0:
+    if limit and (more := found["total"] - skip - limit) > 0:
         say(f"{more:,} more: add --skip {skip + limit}")
 
 

@@ -13,7 +13,7 @@ export async function showComparison(runs) {
   const { table, settings } = await ask("comparison");
   if (!isNew("comparison", table)) return;
   const [headings, ...rows] = table;
-  const kind = (column) => (column > 0 && column <= settings ? "setting" : "");
+  const kind = (column) => (column >= headings.length - settings ? "setting" : "");
   const row = ([name, ...cells], number) =>
     element("tr", {},
       element("th", { scope: "row", title: name }, swatch(number), " ", name),

@@ -159,3 +159,9 @@ byId("key").onsubmit = (event) => {
   event.target.hidden = true;
   refreshAll();
 };
+
+byId("share").onclick = () => {
+  const link = new URL(location.href);
+  link.searchParams.set("token", localStorage.getItem("token") ?? "");
+  prompt("Whoever has this link can read the run, until its dashboard stops.", link);
+};

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rollstream.events import Notify
 from rollstream.log.history import History
-from rollstream.runs import fingerprints
+from rollstream.producers import fingerprints
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.replay.local_workers import become_rank_zero, layout_of, local_workers
 from rollstream.schemas.errors import InputError, RollstreamError

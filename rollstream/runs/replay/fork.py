@@ -16,7 +16,7 @@ from rollstream.log.history import History, run_files, version_of
 from rollstream.log.retention import Retention
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.runs import fingerprints
+from rollstream.producers import fingerprints
 from rollstream.runs.attach import AttachedRun
 from rollstream.runs.progress import LogFeed, Reporter
 from rollstream.runs.replay.compare import StartingPoint
