@@ -7,12 +7,15 @@ import pytest
 
 from rollstream.config.loading import load_recipe
 from rollstream.log.control import BASE_MODEL, begin_run, logged_recipes
+from rollstream.log.topics import Topic
 from rollstream.producers import fingerprints
+from rollstream.runs.attach import RunRef
 from rollstream.runs.moved_project import found_again
-from rollstream.runs.versions import _require_same_model
+from rollstream.runs.versions import find_version
 from rollstream.schemas.errors import CannotResume, InputError
 from rollstream.schemas.recipe.paths import local_paths
 from tests.support.cli import write_task
+from tests.support.records import weights
 
 KEYS = ["critic.path=model", "model.chat_template=own.jinja", "loss.function=lib/loss.py:loss"]
 
@@ -86,13 +89,17 @@ async def test_commands_find_its_files_and_take_no_other_projects(log, tiny_mode
 @pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
 async def test_a_version_is_not_put_on_another_base_or_tokenizer(log, tiny_model, tmp_path, lora):
     folder = project(tmp_path / "project", tiny_model)
-    recipe = await begin(log, load(folder, tmp_path / "run", lora))
-    await _require_same_model(log, recipe, with_base=True)
+    await begin(log, load(folder, tmp_path / "run", lora))
+    await log.write(Topic.WEIGHTS, weights(1))
+    ref = RunRef(log.name, log.cluster.bootstrap)
+    await find_version(ref, 1, with_base=True)
     with_other_weights(folder)
-    await _require_same_model(log, recipe, with_base=False)
+    await find_version(ref, 1, with_base=False)
     with pytest.raises(InputError, match=r"base model in .* is not") if lora else nullcontext():
-        await _require_same_model(log, recipe, with_base=True)
+        await find_version(ref, 1, with_base=True)
+    with pytest.raises(InputError, match=r"base model in .* is not"):
+        await find_version(ref, 0)
     file = folder / "model/tokenizer.json"
     file.write_text(file.read_text().replace('"a"', '"å"'))
     with pytest.raises(InputError, match=r"tokenizer in .* is not the one"):
-        await _require_same_model(log, recipe, with_base=False)
+        await find_version(ref, 1, with_base=False)

@@ -46,6 +46,7 @@ class ChartOnPage:
 
     async def place_of(self, step):
         """Where a step lies on the screen, going by the labelled ticks as a reader would."""
+        await self.page.locator("#flow li").first.wait_for()  # or it would push the charts down
         await self.plot.scroll_into_view_if_needed()
         box = await self.plot.bounding_box()
         script = """plot => [...plot.querySelectorAll('.x')].map(label =>
