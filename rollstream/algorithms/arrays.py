@@ -68,7 +68,14 @@ def over_rollouts(
     zeros = values.new_zeros(len(counts))
     if kind == "max":
         return zeros.scatter_reduce(0, rollout, values, "amax", include_self=False)[rollout]
-    totals = zeros.index_add(0, rollout, values)
+    totals = added_at(zeros, rollout, values)
     if kind == "mean":
-        totals = totals / zeros.index_add(0, rollout, among.to(values.dtype)).clamp(min=1)
+        totals = totals / added_at(zeros, rollout, among.to(values.dtype)).clamp(min=1)
     return totals[rollout]
+
+
+def added_at(start: Array, rows: Array, values: Array) -> Array:
+    """torch's `index_add` in a fixed order, which a replay needs. On a GPU its own has none."""
+    if start.is_cpu:
+        return start.index_add(0, rows, values)
+    return start.index_put((rows,), values, accumulate=True)

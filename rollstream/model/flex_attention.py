@@ -37,13 +37,18 @@ class FlexAttention:
     def __call__(self, qkv: Qkv, scale: float | None, window: int | None) -> Tensor:
         length, width = qkv[0].shape[2:]
         scale, mask = scale or width**-0.5, self.mask(window)
-        padding = (0, max(_LEAST_WIDTH - width, 0), 0, mask.shape[-1] - length)
-        padded = [pad(each, padding).contiguous() for each in qkv]
+        padding = (0, max(_LEAST_WIDTH - width, 0), 0, 0, 0, mask.shape[-1] - length)
+        # With tokens before heads, as the model has them, nothing else needs a copy.
+        padded = [pad(each.transpose(1, 2), padding) for each in qkv]
+        # With shared key heads, the backward kernel has too few programs, and takes twice as long.
+        copies = padded[0].shape[2] // padded[1].shape[2]
+        padded[1:] = [
+            each[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for each in padded[1:]
+        ]
+        padded = [each.contiguous().transpose(1, 2) for each in padded]
         options = _SMALL_BLOCKS if qkv[0].dtype == torch.float32 and width > 64 else None
         with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
-            output = _kernel()(
-                *padded, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options
-            )
+            output = _kernel()(*padded, block_mask=mask, scale=scale, kernel_options=options)
         return output[:, :, :length, :width]
 
 
@@ -89,5 +94,7 @@ def _block_mask(tree: PrefixTree, device: torch.device, window: int | None) -> B
 
 @cache
 def _kernel() -> Callable[..., Tensor]:
-    kernel: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False)
+    kernel: Callable[..., Tensor] = torch.compile(
+        flex_attention, dynamic=False, options={"deterministic": True}
+    )
     return kernel

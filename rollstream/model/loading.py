@@ -20,6 +20,7 @@ from transformers import (
 from transformers.utils import logging
 
 from rollstream.images.vision import Vision
+from rollstream.model.fusion import fuse_norms
 from rollstream.model.products import keep_angles_exact, use_fast_products
 from rollstream.model.quantization import (
     as_plain_model,
@@ -94,6 +95,7 @@ def load_model(
     model.image_reader = vision
     use_fast_products(model.to(device).eval())
     keep_angles_exact(model)
+    fuse_norms(model)
     return cast(PreTrainedModel, model)
 
 

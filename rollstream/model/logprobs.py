@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollstream.algorithms.arrays import to_device
+from rollstream.algorithms.arrays import added_at, to_device
 from rollstream.model.device import allowed_memory
 from rollstream.model.products import product
 from rollstream.model.tree import PrefixTree
@@ -55,6 +55,8 @@ class Targets:
     predictors: NDArray[np.int64]
     """It stays on the host."""
     temperatures: Tensor
+    is_tempered: bool
+    """Whether any is not 1."""
     allowed: NDArray[np.int64]
     """The place in `token_sets`. It stays on the host."""
     token_sets: Sequence[str | None]
@@ -76,6 +78,7 @@ class Targets:
         return cls(
             predictors=tree.predictors[firsts],
             temperatures=to_device(tree.temperatures[firsts], device)[:, None],
+            is_tempered=bool((tree.temperatures != 1).any()),
             allowed=tree.allowed[firsts],
             token_sets=tree.token_sets,
             rows=to_device(rows, device),
@@ -84,17 +87,20 @@ class Targets:
             edges=np.append(0, np.bincount(rows).cumsum()),
         )
 
-    def restrict(self, logits: Tensor, span: slice = slice(None)) -> Tensor:
-        """Takes the tokens that a grammar forbade out of these rows' logits, in place."""
+    def as_sampled(self, logits: Tensor, span: slice = slice(None)) -> Tensor:
+        """These rows' logits at their temperatures, without the tokens that a grammar forbade.
+
+        They are float32, unless there is nothing to change.
+        """
         if not self.allowed[span].any():
-            return logits
+            return logits / self.temperatures[span] if self.is_tempered else logits
         places, of_row = np.unique(self.allowed[span], return_inverse=True)
         forbidden = np.zeros((len(places), logits.shape[1]), np.bool_)
         for flags, place in zip(forbidden, places, strict=True):
             if packed := self.token_sets[place]:
                 flags[:] = ~as_flags(set_bits(packed), len(flags))
         mask = to_device(forbidden, logits.device)[to_device(of_row, logits.device)]
-        return logits.masked_fill_(mask, _FORBIDDEN)
+        return (logits / self.temperatures[span]).masked_fill_(mask, _FORBIDDEN)
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor]]]:
         """Yields a span of rows, its sampled tokens, and their cells in that span's logits."""
@@ -162,7 +168,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for span, chosen, cells in ctx.chunks:
             logits = _logits(hidden[span], weight, bias, scale, cap)
             ctx.kept.append(logits)
-            table = targets.restrict(logits / targets.temperatures[span], span).log_softmax(-1)
+            table = targets.as_sampled(logits, span).log_softmax(-1, dtype=torch.float32)
             found[:, chosen] = read_off(table, cells, extra)
         return found
 
@@ -176,15 +182,15 @@ class _ChunkedLogprobs(torch.autograd.Function):
         bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for span, chosen, cells in reversed(ctx.chunks):
             logits = ctx.kept.pop() if ctx.kept else _logits(hidden[span], weight, bias, scale, cap)
-            temperatures = targets.temperatures[span]
             cap_slope = 1 - (logits / cap).square_() if cap else None
+            logits = targets.as_sampled(logits, span)
 
             # The slope of a log-prob in its row's logits is one-hot minus the probabilities.
-            slopes = upstream[:, chosen] * scale / temperatures[cells[0], 0]
-            row_slopes = slopes.new_zeros(len(slopes), len(logits)).index_add_(1, cells[0], slopes)
-            grad = targets.restrict(logits.div_(temperatures), span).softmax(-1)
+            slopes = upstream[:, chosen] * scale / targets.temperatures[span][cells[0], 0]
+            row_slopes = added_at(slopes.new_zeros(len(logits), len(slopes)), cells[0], slopes.T).T
+            grad = logits.softmax(-1, dtype=torch.float32)
             if extra == "entropy":  # whose slope is -p (log p + entropy)
-                table = logits.log_softmax(-1)
+                table = logits.log_softmax(-1, dtype=torch.float32)
                 surprise = table + _entropy(table)[:, None]
                 grad *= surprise.mul_(-row_slopes[1, :, None]).sub_(row_slopes[0, :, None])
             else:
@@ -212,7 +218,11 @@ def _entropy(table: Tensor) -> Tensor:
 def _logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None
 ) -> Tensor:
-    logits = product(hidden, weight).float()
+    """They stay in the weight's type where they can: on a GPU each pass over them is felt."""
+    logits = product(hidden, weight)
+    if bias is None and scale == 1 and not cap:
+        return logits
+    logits = logits.float()
     if bias is not None:
         logits += bias
     if scale != 1:

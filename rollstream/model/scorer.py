@@ -106,8 +106,8 @@ class Scorer(TreeModel):
         targets = Targets.of(view.tree, self.device)
         if self._stock_logits:
             logits = self._outputs_at(view.tree, targets.predictors, self._logits)
-            tempered = targets.restrict(logits.float() / targets.temperatures)
-            found = read_off(tempered.log_softmax(-1), (targets.rows, targets.tokens), extra)
+            table = targets.as_sampled(logits).log_softmax(-1, dtype=torch.float32)
+            found = read_off(table, (targets.rows, targets.tokens), extra)
         else:
             hidden = self._outputs_at(view.tree, targets.predictors, self._states)
             found = self.head(hidden, targets, extra)

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from rollstream.algorithms.arrays import to_device
 from rollstream.model.architecture import attention_window, routers_in, vision_of
 from rollstream.model.attention_masks import Attention
+from rollstream.model.fusion import compile_layers, fuse_norms
 from rollstream.model.layouts import (
     Form,
     Layout,
@@ -76,6 +77,7 @@ class TreeModel(torch.nn.Module):
         super().__init__()
         self.model = model
         keep_angles_exact(model)
+        fuse_norms(model)
         self.routing = Routing(model) if routers_in(model) else None
         self.split: ContextSplit | None = None
         self.agree: Callable[[bool], bool] = bool
@@ -246,6 +248,8 @@ class TreeModel(torch.nn.Module):
                 "a pass grows with the square of train.micro_batch_tokens."
             )
         if form == "sparse":
+            if self.device.type != "cpu":  # where FlexAttention has shown that the compiler works
+                compile_layers(self.model)
             return None
         if self.split:
             raise InputError(

@@ -73,7 +73,9 @@ def test_the_reward_rises_with_a_gpus_defaults(task):
 def test_it_rises_in_float16_while_trainer_and_engines_take_turns(task):
     settings = ["model.device=auto", "model.dtype=float16", "gpus.take_turns=true"]
     settings += ["data.eval=tasks.jsonl", "eval.every=4"]
-    env = sabotage(task, "run", WATCH)
+    # On an H100, torch's workspaces for matrix products are far larger than the tiny model.
+    no_workspace = {"CUBLAS_WORKSPACE_CONFIG": ":0:0", "CUBLASLT_WORKSPACE_SIZE": "0"}
+    env = sabotage(task, "run", WATCH) | no_workspace
     rollstream("up", "tiny.yaml", *settings, cwd=task, env=env)
     assert_learned(tail("trajectories", RUN, cwd=task))
     assert number_types(task / RUN) == {torch.float16}
@@ -83,7 +85,6 @@ def test_it_rises_in_float16_while_trainer_and_engines_take_turns(task):
     assert len({process for _, _, process, _, _ in work}) == 3
     assert all(one[1] <= after[0] for one, after in pairwise(work) if one[2] != after[2])
     awake = min(held for *_, name, held in work if name == "wake")
-    # torch keeps a workspace for matrix products on a real GPU.
     assert max(held for *_, name, held in work if name == "sleep") < awake
 
 

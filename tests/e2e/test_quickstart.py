@@ -23,6 +23,15 @@ def test_the_real_model_learns_to_add(tmp_path):
     for line in re.findall(r"^rollstream (\w+ runs/quickstart.*)", page, re.MULTILINE):
         if (words := shlex.split(line, comments=True))[0] != "dashboard":  # which never ends
             said[words[0]] = rollstream(*words, cwd=tmp_path, stdin="What is 3 + 4?\n").stdout
-    assert said.keys() == {"tail", "status", "explain", "replay", "ledger", "export", "chat"}
+    assert said.keys() == {
+        "tasks",
+        "tail",
+        "status",
+        "explain",
+        "replay",
+        "ledger",
+        "export",
+        "chat",
+    }
     assert all(said.values()) and "bit for bit" in said["replay"]
     assert greedy_accuracy(tmp_path / "model") >= 0.9

@@ -24,6 +24,7 @@ def test_a_graph_outlasts_one_that_is_dropped_and_captures_that_fail(gpu):
     for step in (out_of_memory, lambda: x * x.sum().item()):
         with pytest.raises(RuntimeError, match="captur"):
             record(step)
+        assert torch.rand(1, device=gpu).item() < 1
     gc.collect()
     give_back(gpu)
     last = record(lambda: x @ x + 1)

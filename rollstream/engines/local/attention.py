@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
-from rollstream.engines.local.decode_attention import DecodeAttention
+from rollstream.engines.local.decode_attention import DecodeAttention, kernel_for
 from rollstream.engines.local.kv_cache import SPARE, KVCache, PageList
 
 # A GPU's kernel copies a mask whose rows do not begin at a multiple of this.
@@ -110,7 +110,7 @@ class LineAttention:
         """The sliding windows that layers have asked for."""
         self._kv_cache, self._pages, self._prefills = kv_cache, pages, prefills
         self._singles = len(pages) - sum(length for _, length, _ in prefills)
-        self._decode = DecodeAttention(tiles)
+        self._decode = (kernel_for(kv_cache) or DecodeAttention)(tiles)
         self._prefill = PrefillAttention(kv_cache, max((len(c) for *_, c in prefills), default=1))
 
     def __call__(

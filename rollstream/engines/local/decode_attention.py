@@ -6,16 +6,23 @@ softmax. Scores and sums are in float32 whatever the model's type, as in a fused
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from rollstream.algorithms.arrays import to_device
+from rollstream.engines.local.kv_cache import KVCache
 from rollstream.engines.local.memory import slice_size
-from rollstream.engines.local.plan import tile_mask
+from rollstream.engines.local.plan import Tiles, tile_length, tile_mask, upload_together
+from rollstream.model.probes import attempt
 from rollstream.schemas.errors import one_line
+
+Decode = Callable[[Sequence[Tensor]], Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]]
+"""Makes one pass's attention from its tiles."""
 
 _LOG = logging.getLogger("engine")
 with warnings.catch_warnings(action="ignore"):
@@ -100,6 +107,40 @@ class DecodeAttention:
         for start in range(0, tiles, most):
             pages, readers, offsets = (each[start : start + most] for each in fields)
             self._slices.append(_Slice(pages, readers, offsets, heads))
+
+
+def kernel_for(kv_cache: KVCache) -> Decode | None:
+    """The Triton kernel, if it builds here and is right. It takes tiles with one reader each."""
+    heads = kv_cache.query_heads, kv_cache.heads, kv_cache.width
+    return _tried_kernel(kv_cache.device, kv_cache.dtype, *heads)
+
+
+@cache
+def _tried_kernel(
+    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
+) -> Decode | None:
+    if device.type != "cuda":
+        return None
+    kernels: list[Decode] = []
+
+    def compare() -> str | None:
+        from rollstream.engines.local.decode_kernel import KernelDecode
+
+        kernels.append(KernelDecode)
+        random = np.random.default_rng(0)
+        tiles = Tiles.of([np.arange(1, 4), np.arange(99, 0, -1)], tile_length(device))
+        fields = upload_together(tiles, device)
+        shapes = (2, heads, width), *[(100, key_heads, width)] * 2
+        query, keys, values = (to_device(random.normal(size=s), device, dtype) for s in shapes)
+        ours, plain = (
+            each(fields)(query, keys, values, width**-0.5, None)
+            for each in (KernelDecode, DecodeAttention)
+        )
+        return None if torch.allclose(ours, plain, 0.02, 0.02) else "its results are wrong"
+
+    if fault := attempt(compare):
+        _LOG.warning("Decoding gathers keys and values, since its kernel fails here: %s", fault)
+    return None if fault else kernels[0]
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

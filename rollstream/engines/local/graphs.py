@@ -21,6 +21,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.attention import LineAttention, logits_of
+from rollstream.engines.local.decode_attention import kernel_for
 from rollstream.engines.local.kv_cache import KVCache
 from rollstream.engines.local.plan import Piece, Tiles, line_of, pack, tile_length, unpack
 from rollstream.model import accelerator
@@ -95,11 +96,10 @@ class StepGraphs:
         rows = _rows_for(line.shape[1])
         contexts = [p.context[: end + 1] for p in pieces for end in range(p.start, len(p.context))]
         tiles = Tiles.of(contexts, tile_length(self._kv_cache.device))
-        own, shared = tiles.shared()
-        if own.size + shared.size <= min(tiles.size // 2, tiles.size - LEAST_SAVING):
-            sets = [
-                each.padded(_power_of_two(max(each.size, rows)), rows) for each in (own, shared)
-            ]
+        # The kernel finds a shared prefix in the GPU's own cache.
+        parts = [tiles] if kernel_for(self._kv_cache) else tiles.shared()
+        if sum(each.size for each in parts) <= min(tiles.size // 2, tiles.size - LEAST_SAVING):
+            sets = [each.padded(_power_of_two(max(each.size, rows)), rows) for each in parts]
         else:
             sets = [tiles.padded(_tiles_for(max(tiles.size, rows)), rows)]
         return [
@@ -236,6 +236,7 @@ class GraphRecorder:
         except Exception:
             if began:
                 self._stop_allocating_to(living.pool)
+                self._free_the_generator(living)
             living.pool = self._module.graph_pool_handle()  # the old one may refuse a next capture
             raise
 
@@ -243,3 +244,10 @@ class GraphRecorder:
         """Ends a broken capture for the allocator, which up to torch 2.12 would keep its memory."""
         with suppress(RuntimeError):  # torch has seen to it
             getattr(torch._C, f"_{self._device.type}_endAllocateToPool")(self._device.index, pool)
+
+    def _free_the_generator(self, living: _GraphSet) -> None:
+        """Makes a capture that ends well. Until then, torch 2.11 refuses every random draw."""
+        living.graphs.append(graph := self._new_graph())
+        pool = self._module.graph_pool_handle()
+        with self._module.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            torch.zeros(1, device=self._device)

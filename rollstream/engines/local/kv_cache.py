@@ -96,7 +96,7 @@ class KVCache:
     """The pages' keys and values. Each layer has two tensors, so growing copies one at a time."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        _, self.heads, self.width = head_shape(model)
+        self.query_heads, self.heads, self.width = head_shape(model)
         self.device, self.dtype = model.device, model.dtype
         self._count = 2 * model.config.get_text_config().num_hidden_layers
         self._states: list[Tensor] = []

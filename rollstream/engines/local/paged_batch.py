@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.engines.local.attention import LineAttention, aligned, logits_of
 from rollstream.engines.local.batch import HEADROOM, Logits, RouteRecorder, recording_routes
+from rollstream.engines.local.decode_attention import kernel_for
 from rollstream.engines.local.graphs import Recording, StepGraphs
 from rollstream.engines.local.kv_cache import SPARE, KVCache, PageList, PageTable
 from rollstream.engines.local.memory import CACHE_SHARE, PREFILL_TOKENS
@@ -218,7 +219,8 @@ class ForwardPasses:
         arrays = [line, np.argsort(order)[ends], *(aligned(piece.context) for piece in prefills)]
         if singles:
             every = Tiles.of([each.context for each in singles], tile_length(device))
-            arrays += chain(*(every.trunks() if device.type == "cpu" else every.shared()))
+            cut = every.trunks if device.type == "cpu" else every.shared
+            arrays += every if kernel_for(self.kv_cache) else chain(*cut())
         fed, kept, *rest = upload_together(arrays, device)
         attention = LineAttention(
             self.kv_cache,
