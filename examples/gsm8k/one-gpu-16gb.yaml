@@ -2,8 +2,8 @@
 #
 #   rollstream up examples/gsm8k/one-gpu-16gb.yaml
 #
-# It computes in float16, which a T4 has. It is planned with `rollstream check`, and has not been
-# run on a GPU.
+# It computes in float16, which a T4 has. It has run only with random weights, on an H100 that
+# was held to the shares of such a card.
 
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct
