@@ -113,7 +113,8 @@ def test_a_bad_recipe_starts_nothing_and_a_failed_run_rests_until_the_next_up(st
         return stack.up(RECIPE="mine/tiny.yaml", ARGS=f"gateway=null run.restarts=1 {arguments}")
 
     def starts_on_the_log():
-        lines = stack.exec("cli", "rollstream", "tail", "tiny", "control", "--json", "--no-follow")
+        flags = ["--json", "--no-follow", "--from-start"]
+        lines = stack.exec("cli", "rollstream", "tail", "tiny", "control", *flags)
         return [json.loads(line)["type"] for line in lines.splitlines()].count("start")
 
     assert not up("train.stpes=1")

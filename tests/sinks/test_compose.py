@@ -21,4 +21,5 @@ async def test_watch_starts_the_sinks(run, tmp_path):
         finally:
             watch.terminate()
     assert "warning" not in out.read_text()
-    assert tensorboard_curves(run.path) == {"train/loss": [(1, 4), (2, 3)]}
+    expected = {"train/loss": [(1, 4), (2, 3)], "train/dropped": [(1, 0), (2, 0)]}
+    assert tensorboard_curves(run.path) == expected
