@@ -10,6 +10,7 @@ from rollstream.log.parts import Assembler, Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
+from rollstream.monitor.feed import BATCH_LIMIT
 from rollstream.schemas.records import Erasure
 
 _BETWEEN_PAUSES = 32
@@ -68,6 +69,7 @@ class TopicFollower:
             if topic not in self._readers:
                 opened = self._log.reader(topic, await self._log.starts(topic), skip_deleted=True)
                 self._readers[topic] = await stack.enter_async_context(opened)
+                self._readers[topic].batch_limit = BATCH_LIMIT
             await self._catch_up(topic, self._readers[topic])
 
     async def _catch_up(self, topic: Topic, reader: Reader) -> None:

@@ -32,6 +32,8 @@ class Reader:
         self._assemblers = {partition: Assembler() for partition in starts}
         self.positions = dict(starts)
         """The next offset to be read in each partition."""
+        self.batch_limit: int | None = None
+        """The most messages that one poll gives. One fetch of small ones unpacks to far more."""
         # Once a partition's records have lain unread this long, aiokafka fetches the others alone.
         # If those are empty, that fetch waits out its time and holds up the busy one's next.
         consumer._fetcher._prefetch_backoff = 3600
@@ -97,7 +99,9 @@ class Reader:
 
     async def poll_messages(self, timeout: float) -> list[Message]:
         try:
-            batches = await self._consumer.getmany(timeout_ms=int(timeout * 1000))
+            batches = await self._consumer.getmany(
+                timeout_ms=int(timeout * 1000), max_records=self.batch_limit
+            )
         except OffsetOutOfRangeError as error:
             if await self._pass_over_erased():
                 return []

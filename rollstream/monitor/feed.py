@@ -18,6 +18,7 @@ News = Entry | Point
 """A record, or the point that the record before it has made."""
 
 _TOPICS = (Topic.CONTROL, Topic.DROPS, Topic.METRICS)
+BATCH_LIMIT = 512
 
 
 class Monitor:
@@ -44,6 +45,7 @@ class Monitor:
                     start = max(start, (await log.ends(topic))[0] - last)
                 opened = log.reader(topic, {0: start}, skip_deleted=True)
                 readers[topic] = await stack.enter_async_context(opened)
+                readers[topic].batch_limit = BATCH_LIMIT
             yield cls(log, readers)
 
     async def catch_up(self) -> AsyncIterator[News]:

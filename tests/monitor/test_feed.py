@@ -8,7 +8,7 @@ from rollstream.consumers.closed import ClosedGroups
 from rollstream.consumers.grouper.grouper import Grouper
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
-from rollstream.monitor.feed import Monitor, read_metrics
+from rollstream.monitor.feed import BATCH_LIMIT, Monitor, read_metrics
 from rollstream.monitor.groups import group_metric
 from rollstream.monitor.points import Point
 from rollstream.monitor.steps import report_missing_steps, report_step
@@ -132,3 +132,14 @@ async def test_an_online_runs_warning_names_a_group_and_quotes_no_user(log):
     await story.reporter.warn(log)
     assert [each.kind for each in events] == ["warning", "detail"]
     assert events[1].message.endswith(" conv-11`") and "rollstream explain" in events[1].message
+
+
+async def test_a_long_log_is_decoded_a_batch_at_a_time_and_nothing_is_passed_over(log):
+    versions = range(1, 3 * BATCH_LIMIT)
+    steps = (Metric(role="trainer", name="step", values={"version": n}) for n in versions)
+    await asyncio.gather(*(log.write(Topic.METRICS, each) for each in steps))
+    async with Monitor.open(log) as monitor:
+        first = points_in(await monitor.poll(30))
+        rest = points_in([each async for each in monitor.catch_up()])
+    assert 0 < len(first) <= BATCH_LIMIT
+    assert sorted(each.version for each in first + rest) == list(versions)
