@@ -96,10 +96,13 @@ async def _since_last_start(log: RunLog) -> tuple[Start | None, Stop | None, lis
 
 async def read_processes(log: RunLog) -> dict[str, list[Process]]:
     recent = await log.offsets_at(Topic.METRICS, time.time() - _HEARTBEAT_WINDOW_SECONDS)
-    metrics = await log.records(Topic.METRICS, Metric, recent)
-    last = {(each.role, each.process): each for each in metrics if each.name == "heartbeat"}
-    signs = (each for each in metrics if each.name in ("heartbeat", EXIT))
-    exited = {(each.role, each.process): each.name == EXIT for each in signs}
+    last: dict[tuple[str, str], Metric] = {}
+    exited: dict[tuple[str, str], bool] = {}
+    async for entry in log.scan(Topic.METRICS, recent):  # a busy run's would fill the memory
+        if isinstance(sign := entry.record, Metric) and sign.name in ("heartbeat", EXIT):
+            exited[sign.role, sign.process] = sign.name == EXIT
+            if sign.name == "heartbeat":
+                last[sign.role, sign.process] = sign
     now = time.time()
     processes: dict[str, list[Process]] = {}
     for (role, name), beat in last.items():
