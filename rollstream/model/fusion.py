@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
+from rollstream.model.accelerator import CUDA
+
 LEAST_COMPILED = 2**21
 """In numbers. On fewer, a compiled kernel would never earn back the seconds of its build."""
 
@@ -90,7 +92,7 @@ def _gives(expected: Tensor, layer: nn.Module, hidden: Tensor, **parts: Any) -> 
 
 
 def _compiled_if_large(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    is_large = args and args[0].is_cuda and args[0].numel() >= LEAST_COMPILED
+    is_large = args and args[0].device.type == CUDA.type and args[0].numel() >= LEAST_COMPILED
     return (_compiled(function) if is_large else function)(*args, **kwargs)
 
 

@@ -88,7 +88,8 @@ async def test_without_scoring_it_masks_missing_logprobs_alone(log, make_recipe)
     for each in (group("repeat"), group("repeat"), group_with("gap", [-9.0, None] + [-9.0] * 5)):
         await log.write(Topic.GROUPS, each, partition=0)
     async with running(run_masker(make_recipe(masker={"score": False}), log)):
-        found = await wait_for_records(log, Topic.SAMPLES, lambda s: "gap" in {x.group for x in s})
+        await wait_for_records(log, Topic.SAMPLES, lambda s: "gap" in {x.group for x in s})
+        found = await records(log, Topic.SAMPLES)  # anew, since they lie in two partitions
     samples = sorted(found, key=lambda sample: sample.group)
     assert [sample.group for sample in samples] == ["gap", "repeat"]
     assert samples[0].keep.tolist() == [True, False] + [True] * 5

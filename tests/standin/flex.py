@@ -19,7 +19,7 @@ def plug_in(flex_attention):
     flex_attention._kernel = lambda: kernel
 
 
-def attend(query, key, value, block_mask, scale, enable_gqa, kernel_options=None):
+def attend(query, key, value, block_mask, scale, enable_gqa=False, kernel_options=None):
     if not all(map(is_ours, (key, value, block_mask.kv_indices))):
         raise RuntimeError("Expected all tensors to be on the same device: flex_attention")
     if block_mask not in _rows_of:

@@ -18,6 +18,7 @@ from rollstream.algorithms.arrays import to_device
 from rollstream.engines.local.kv_cache import KVCache
 from rollstream.engines.local.memory import slice_size
 from rollstream.engines.local.plan import Tiles, tile_length, tile_mask, upload_together
+from rollstream.model.accelerator import CUDA
 from rollstream.model.probes import attempt
 from rollstream.schemas.errors import one_line
 
@@ -119,7 +120,7 @@ def kernel_for(kv_cache: KVCache) -> Decode | None:
 def _tried_kernel(
     device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
 ) -> Decode | None:
-    if device.type != "cuda":
+    if device.type != CUDA.type:
         return None
     kernels: list[Decode] = []
 

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollstream.model.accelerator import CUDA, uses_tf32
+
 _PROGRAMS = 1024
 """Contexts get as many splits as bring a launch to this many programs."""
 _MOST_SPLITS = 32
@@ -39,7 +41,7 @@ class KernelDecode:
         parts = query.new_empty(rows, heads, splits, width, dtype=torch.float32)
         log_totals = query.new_empty(rows, heads, splits, dtype=torch.float32)
         output = query.new_empty(rows, heads, width)
-        with torch.cuda.device(query.device):
+        with torch.get_device_module(CUDA.type).device(query.device):
             _attend_to_split[rows, key_heads, splits](
                 query.to(keys.dtype).contiguous(),
                 keys,
@@ -55,7 +57,7 @@ class KernelDecode:
                 QUERIES=_side(heads // key_heads),
                 FEATURES=features,
                 KEYS=_side(min(_BLOCK_BYTES // (features * keys.itemsize), 64)),
-                PRECISION="tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee",
+                PRECISION="tf32" if uses_tf32(keys.device, keys.dtype) else "ieee",
                 num_stages=2,
             )
             _join_splits[(rows * heads,)](
