@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from rollstream.cli.records import held_out_lines
-from rollstream.cli.tables import say_table
+from rollstream.cli.tables import say_next_page, say_table
 from rollstream.runs import held_out
 from rollstream.runs.attach import RunRef
 from rollstream.schemas.errors import InputError
@@ -44,8 +44,7 @@ def command(
         print(json.dumps(found))
         return
     show(found)
-    if limit and (more := found["total"] - skip - limit) > 0:
-        say(f"{more:,} more: add --skip {skip + limit}")
+    say_next_page(found["total"], skip, limit)
 
 
 def _show_version(found: Data) -> None:

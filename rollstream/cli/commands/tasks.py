@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rollstream.cli.tables import say_table
+from rollstream.cli.tables import say_next_page, say_table
 from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.tasks import TaskReport
 from rollstream.schemas.errors import InputError
@@ -40,8 +40,7 @@ def command(
         print(json.dumps(found))
         return
     (_show_tasks if task is None else _show_replies)(found)
-    if limit and (more := found["total"] - skip - limit) > 0:
-        say(f"{more:,} more: add --skip {skip + limit}")
+    say_next_page(found["total"], skip, limit)
 
 
 def _show_tasks(found: Data) -> None:
