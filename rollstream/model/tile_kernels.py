@@ -16,7 +16,7 @@ from rollstream.model.tile_plan import TilePlan
 
 _TILE_BYTES = 2**14
 """Of one head. More would not fit in the 99 kB of shared memory that consumer cards have."""
-_LEAST_SIDE = 16  # of a matrix that Triton multiplies
+_LEAST_SIDE = 16
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _ROWS = 8
 """Of a tile, that one program adds up the parts of."""
@@ -27,10 +27,10 @@ _ROOMY = 2**17
 
 
 def tile_side(key: Tensor) -> int:
-    side = min(_TILE_BYTES // (_side(key.shape[-1]) * key.itemsize), 64)
+    side = min(_TILE_BYTES // (matrix_side(key.shape[-1]) * key.itemsize), 64)
     is_exact = key.dtype == torch.float32 and not uses_tf32(key.device, key.dtype)
     # Without tensor cores, Triton unrolls each product, and large ones take it minutes to build.
-    return _side(side // 2 if is_exact or _shared_memory(key.device) <= _OLD else side)
+    return matrix_side(side // 2 if is_exact or _shared_memory(key.device) <= _OLD else side)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, plan: TilePlan, scale: float) -> Tensor:
@@ -38,7 +38,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: TilePlan, scale: flo
     return output
 
 
-def _side(count: int) -> int:
+def matrix_side(count: int) -> int:
+    """The least side that holds so many, of a matrix that Triton can multiply."""
     return max(1 << (count - 1).bit_length(), _LEAST_SIDE)
 
 
@@ -58,7 +59,7 @@ class _TileKernels(torch.autograd.Function):
         output = torch.empty_like(query)
         log_totals = query.new_empty(heads, length, dtype=torch.float32)
         ctx.plan, ctx.given = plan, (plan.subtree_ends, plan.window_starts, length, scale)
-        ctx.sizes = {"KEY_HEADS": key.shape[1], "WIDTH": width, "FEATURES": _side(width)}
+        ctx.sizes = {"KEY_HEADS": key.shape[1], "WIDTH": width, "FEATURES": matrix_side(width)}
         precision = "tf32" if uses_tf32(key.device, key.dtype) else "ieee"
         ctx.constants = ctx.sizes | {"HEADS": heads, "SIDE": plan.side, "PRECISION": precision}
         with torch.accelerator.device_index(query.device.index):

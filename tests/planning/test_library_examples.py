@@ -31,3 +31,11 @@ def test_the_example_is_planned_within_8_gb(library, tmp_path):
     inputs = SimpleNamespace(facts=SimpleNamespace(context_length=8192))
     found = fit(recipe, longest_rollout(recipe, inputs, 0), Machine(8 * GB), {})
     assert found.is_planned and not found.warnings, found.lines
+
+
+@pytest.mark.parametrize(("limit", "planned"), [(300, 300), (7000, 7000), (10**6, 8192)])
+def test_an_episodes_limit_is_the_length_that_is_planned_for(limit, planned):
+    overrides = [f"environment.max_tokens={limit}"]
+    recipe = load_recipe(EXAMPLES / "libraries/textarena.yaml", overrides)
+    inputs = SimpleNamespace(facts=SimpleNamespace(context_length=8192))
+    assert longest_rollout(recipe, inputs, 0) == planned

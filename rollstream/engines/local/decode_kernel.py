@@ -12,13 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rollstream.model.accelerator import CUDA, uses_tf32
+from rollstream.model.tile_kernels import matrix_side
 
 _PROGRAMS = 1024
 """Contexts get as many splits as bring a launch to this many programs."""
 _MOST_SPLITS = 32
 _BLOCK_BYTES = 2**14
 """Of the keys that a program holds at once. More would not fit in a small card's shared memory."""
-_LEAST_SIDE = 16  # of a matrix that Triton multiplies
 
 
 class KernelDecode:
@@ -37,7 +37,7 @@ class KernelDecode:
         if self._spans is None:
             self._spans = _spans(readers[:, 0], offsets[:, 0], pages.shape[1], rows)
         splits = min(triton.cdiv(_PROGRAMS, rows * key_heads), _MOST_SPLITS)
-        features = _side(width)
+        features = matrix_side(width)
         parts = query.new_empty(rows, heads, splits, width, dtype=torch.float32)
         log_totals = query.new_empty(rows, heads, splits, dtype=torch.float32)
         output = query.new_empty(rows, heads, width)
@@ -54,9 +54,9 @@ class KernelDecode:
                 window or 2**30,
                 GROUP=heads // key_heads,
                 WIDTH=width,
-                QUERIES=_side(heads // key_heads),
+                QUERIES=matrix_side(heads // key_heads),
                 FEATURES=features,
-                KEYS=_side(min(_BLOCK_BYTES // (features * keys.itemsize), 64)),
+                KEYS=matrix_side(min(_BLOCK_BYTES // (features * keys.itemsize), 64)),
                 PRECISION="tf32" if uses_tf32(keys.device, keys.dtype) else "ieee",
                 num_stages=2,
             )
@@ -64,10 +64,6 @@ class KernelDecode:
                 parts, log_totals, output, splits, WIDTH=width, FEATURES=features, MOST=_MOST_SPLITS
             )
         return output
-
-
-def _side(count: int) -> int:
-    return max(1 << (count - 1).bit_length(), _LEAST_SIDE)
 
 
 def _spans(readers: Tensor, offsets: Tensor, tile: int, rows: int) -> Tensor:

@@ -93,6 +93,8 @@ def longest_rollout(recipe: Recipe, inputs: RunInputs, prompt: int) -> int:
     length = prompt + recipe.rollout.max_new_tokens
     if recipe.offline:
         length = recipe.data.max_tokens or recipe.train.micro_batch_tokens
+    elif recipe.environment and recipe.environment.max_tokens:
+        length = recipe.environment.max_tokens
     elif recipe.gateway or not prompt:
         length = max(length, recipe.train.micro_batch_tokens)
     return min(length, inputs.facts.context_length)
