@@ -78,6 +78,7 @@ class _TileKernels(torch.autograd.Function):
         query_grad, key_grad, value_grad = map(torch.empty_like, (query, key, value))
         mean_slopes = torch.empty_like(log_totals)
         partial = log_totals.new_empty(parts, key_heads, 2, plan.side, ctx.sizes["FEATURES"])
+        tile_bytes = plan.side * ctx.sizes["FEATURES"] * key.itemsize
         shared = query, key, value, upstream.contiguous(), log_totals, mean_slopes
         with torch.accelerator.device_index(query.device.index):
             _query_gradient[tiles, query.shape[1]](
@@ -85,8 +86,9 @@ class _TileKernels(torch.autograd.Function):
                 num_stages=2,
             )  # fmt: skip
             _key_gradient_parts[parts, key_heads](
-                *shared, partial, *plan.of_keys, *ctx.given, **ctx.constants, num_stages=2
-            )
+                *shared, partial, *plan.of_keys, *ctx.given, **ctx.constants, num_stages=2,
+                RELOADS=4 * tile_bytes >= _shared_memory(query.device),
+            )  # fmt: skip
             _add_parts[tiles * plan.side // _ROWS, key_heads](
                 partial, key_grad, value_grad, plan.first_parts, length, **ctx.sizes,
                 SIDE=plan.side, ROWS=_ROWS,
@@ -253,8 +255,12 @@ def _key_gradient_parts(
     FEATURES: tl.constexpr,
     SIDE: tl.constexpr,
     PRECISION: tl.constexpr,
+    RELOADS: tl.constexpr,
 ) -> None:
-    """What some tiles of queries give to the gradients of one tile's keys and values."""
+    """What some tiles of queries give to the gradients of one tile's keys and values.
+
+    With `RELOADS` it reads the queries twice, so that shared memory holds three tiles and not four.
+    """
     span, key_head = spans + 4 * tl.program_id(0), tl.program_id(1)
     own = tl.load(span)
     group: tl.constexpr = HEADS // KEY_HEADS
@@ -282,6 +288,9 @@ def _key_gradient_parts(
             value_grad = tl.dot(shares.to(keys.dtype), above, value_grad, input_precision=PRECISION)
             mean = tl.load(mean_slopes + head * length + others, others < length, 0.0)
             slopes = shares * (tl.dot(values, above.T, input_precision=PRECISION) - mean)
+            if RELOADS:
+                at, there = _cells(query, tile, head, length, HEADS, SIDE, WIDTH, FEATURES)
+                asking = tl.load(at, there, 0.0, volatile=True)
             key_grad = tl.dot(slopes.to(keys.dtype), asking, key_grad, input_precision=PRECISION)
     stored = partial + (tl.program_id(0).to(tl.int64) * KEY_HEADS + key_head) * 2 * SIDE * FEATURES
     stored += tl.arange(0, SIDE)[:, None] * FEATURES + tl.arange(0, FEATURES)[None, :]
