@@ -111,8 +111,10 @@ def write_the_readers_files(folder, page):
     [page for page in PAGES if any("rollstream" in command for command in to_run(page))],
     ids=name_of,
 )
-def test_the_commands_of_a_page_succeed(page, hub_cache, tmp_path):
+def test_the_commands_of_a_page_succeed(page, hub_cache, tmp_path, request):
     write_the_readers_files(tmp_path, page)
+    if page.name == "code.md":
+        request.getfixturevalue("bubblewrap")
     with Terminal(tmp_path, hub_cache | {"WANDB_MODE": "offline"}) as terminal:
         if page.name == "weight-store.md":
             terminal.env |= terminal.enter_context(s3_on_loopback(tmp_path)).env
