@@ -39,8 +39,12 @@ class Vision:
         )
         self.token = str(self.processor.image_token)
         self._token_id = int(self.processor.tokenizer.convert_tokens_to_ids(self.token))
+        # In Gemma 3 the template's token only begins an image, and another holds its features.
+        own = [each for each in self.processor.image_token_ids if each is not None]
+        self._feature_id = self._token_id if self._token_id in own or not own else own[0]
         others = (*self.processor.video_token_ids, *self.processor.audio_token_ids)
-        self.reserved: list[int] = [self._token_id, *(each for each in others if each is not None)]
+        replaced = dict.fromkeys((self._token_id, self._feature_id, *others))
+        self.reserved: list[int] = [each for each in replaced if each is not None]
         """Tokens that the model replaces, so that none may be sampled."""
         self.store = ImageStore(recipe)
         self._seen: OrderedDict[str, _ProcessedImage] = OrderedDict()
@@ -59,8 +63,9 @@ class Vision:
         """Where each of the images begins. Raises InputError unless the tokens are just theirs."""
         self._require_room(digests)
         places = np.flatnonzero(np.isin(tokens, self.reserved))
-        counts = [int((self.tokens_of(each) == self._token_id).sum()) for each in digests]
-        if len(places) != sum(counts) or (tokens[places] != self._token_id).any():
+        expected = [own[np.isin(own, self.reserved)] for own in map(self.tokens_of, digests)]
+        counts = [len(each) for each in expected]
+        if not np.array_equal(tokens[places], np.concatenate([tokens[:0], *expected])):
             raise InputError(
                 f"{len(digests)} image(s) need {sum(counts):,} of the token {self.token}, and "
                 f"{len(places):,} such tokens are there"
@@ -90,7 +95,9 @@ class Vision:
         if not (pictures := [list(map(decoded, row)) for row in rows if row]):
             return {}
         found = dict(self.processor.image_processor(images=pictures, return_tensors="pt"))
-        found["mm_token_type_ids"] = (tokens == self._token_id).long()
+        found["mm_token_type_ids"] = (tokens == self._feature_id).long()
+        if model.config.model_type == "gemma3":  # by which an image's tokens see each other
+            found["token_type_ids"] = found["mm_token_type_ids"]
         names = inspect.signature(type(model.base_model).forward).parameters
         return {name: value.to(tokens.device) for name, value in found.items() if name in names}
 

@@ -1,5 +1,7 @@
 """What kind of model this is: its attention, its windows, and its experts and their routers."""
 
+from typing import Any
+
 import torch
 from transformers import PreTrainedModel
 
@@ -21,17 +23,53 @@ def has_known_layers(model: PreTrainedModel) -> bool:
     return _layer_types(model) <= _ATTENTION_LAYERS | _OTHER_LAYERS
 
 
+def is_blind_to_padding(model: PreTrainedModel, context_length: int) -> bool:
+    """False where a row's padding or its neighbours matter only beyond a short probe's length."""
+    rescales = (rescaling_length(model) or context_length) < context_length
+    return has_known_layers(model) and not (rescales or "chunked_attention" in _layer_types(model))
+
+
+def recurrent_numbers(model: PreTrainedModel) -> int:
+    """About how many numbers the layers that have a short convolution keep for a sequence."""
+    total = 0
+    for layer in model.modules():
+        if isinstance(convolution := getattr(layer, "conv1d", None), torch.nn.Conv1d):
+            # The state is a matrix: a delta rule's keys by values, or Mamba's state by channels.
+            rows = getattr(layer, "head_k_dim", 0) or getattr(layer, "ssm_state_size", 0)
+            columns = getattr(layer, "value_dim", 0) or convolution.in_channels
+            total += rows * columns + convolution.in_channels * convolution.kernel_size[0]
+    return total
+
+
 def vision_of(model: torch.nn.Module) -> Vision | None:
     """The image processor of a model that was loaded to read images."""
     return getattr(model, "image_reader", None)
 
 
 def head_shape(model: PreTrainedModel) -> tuple[int, int, int]:
-    """How many query heads and key heads there are, and how wide each is."""
+    """How many query heads and key heads there are, and how wide each is, in the widest layer."""
     config = model.config.get_text_config()
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    return max(map(_head_shape, layers), key=lambda shape: shape[1] * shape[2])
+
+
+def _head_shape(config: Any) -> tuple[int, int, int]:
     heads = config.num_attention_heads
     width = getattr(config, "head_dim", 0) or config.hidden_size // heads
     return heads, getattr(config, "num_key_value_heads", None) or heads, width
+
+
+def feed_forward_width(model: PreTrainedModel) -> int:
+    """Of the widest layer."""
+    config = model.config.get_text_config()
+    width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    return int(max(width) if isinstance(width, list) else width)
+
+
+def experts_per_token(model: PreTrainedModel) -> int:
+    config = model.config.get_text_config()
+    counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts"))
+    return next(filter(None, counts), 1)
 
 
 def attention_window(model: PreTrainedModel) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
@@ -133,9 +134,20 @@ def _attend(
             raise NotImplementedError("attention with biases, or with values unlike its keys")
         else:
             output = attention(qkv, *settings)
+    elif stock is sdpa_attention_forward and _is_padded_step(query, attention_mask, is_biased):
+        # Query heads that share keys go in as tokens. With a mask, the keys would be repeated.
+        grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
+        output = scaled_dot_product_attention(
+            grouped, key, value, attention_mask, scale=options.get("scaling")
+        ).reshape(*query.shape[:-1], -1)
     else:
         output = own(*qkv, attention_mask)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _is_padded_step(query: Tensor, mask: Tensor | None, is_biased: bool) -> bool:
+    """Whether each row has one query, and one mask for all of its heads."""
+    return query.shape[2] == 1 and mask is not None and mask.shape[1:3] == (1, 1) and not is_biased
 
 
 def _causal(

@@ -1,10 +1,11 @@
-"""A tiny random Qwen2-VL, whose positions depend on its images' shapes, and images for it."""
+"""Tiny random vision-language models, and images. Qwen's positions depend on images' shapes."""
 
 import io
 
 from PIL import Image
 
-from rollstream.images.files import as_data_url
+from rollstream.images.files import as_data_url, picture
+from tests.support.architectures import OWN_SETTINGS
 from tests.support.tiny import SETTINGS, write_tiny_model
 
 TEMPLATE = (
@@ -24,7 +25,8 @@ def url(colour, size=(16, 16)):
     return as_data_url(png(colour, size))
 
 
-def write_vision_model(folder):
+def write_vision_model(folder, hybrid=False):
+    """A Qwen2-VL, or with `hybrid` a Qwen3.5."""
     import torch
     from transformers import (
         AutoTokenizer,
@@ -33,6 +35,8 @@ def write_vision_model(folder):
         Qwen2VLImageProcessor,
         Qwen2VLProcessor,
         Qwen2VLVideoProcessor,
+        Qwen3_5Config,
+        Qwen3_5ForConditionalGeneration,
     )
 
     tokenizer = AutoTokenizer.from_pretrained(write_tiny_model(folder))
@@ -44,23 +48,25 @@ def write_vision_model(folder):
     Qwen2VLProcessor(*parts, chat_template=TEMPLATE).save_pretrained(folder)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
     text = SETTINGS | {"vocab_size": len(tokenizer), "rope_parameters": rope}
-    config = Qwen2VLConfig(
+    tower = {"depth": 1, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1}
+    if hybrid:
+        kind, settings = Qwen3_5ForConditionalGeneration, Qwen3_5Config
+        text |= OWN_SETTINGS["qwen3_5_text"] | {"head_dim": 64}
+        tower |= {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
+        tower |= {"num_position_embeddings": 16}
+    else:
+        kind, settings = Qwen2VLForConditionalGeneration, Qwen2VLConfig
+        tower |= {"embed_dim": 32, "hidden_size": 64}
+    config = settings(
         text_config=text,
-        vision_config={
-            "depth": 1,
-            "embed_dim": 32,
-            "hidden_size": 64,
-            "num_heads": 2,
-            "patch_size": 4,
-            "initializer_range": 0.1,
-        },
+        vision_config=tower,
         image_token_id=image,
         video_token_id=video,
         vision_start_token_id=start,
         vision_end_token_id=end,
     )
     torch.manual_seed(0)
-    Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
+    kind(config).save_pretrained(folder)
     return folder
 
 
@@ -89,3 +95,72 @@ def write_smol_vision_model(folder):
     torch.manual_seed(0)
     transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
     return folder
+
+
+def write_gemma_vision_model(folder):
+    """A Gemma 3, in which an image's tokens see each other."""
+    import torch
+    import transformers
+
+    special = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        write_tiny_model(folder), extra_special_tokens=special
+    )
+    transformers.Gemma3Processor(
+        transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16}),
+        tokenizer,
+        image_seq_length=4,
+        chat_template=TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<boi>"),
+    ).save_pretrained(folder)
+    text = SETTINGS | OWN_SETTINGS["gemma3_text"] | {"head_dim": 16, "vocab_size": len(tokenizer)}
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=text,
+        vision_config=tower | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
+        mm_tokens_per_image=4,
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+        image_token_index=tokenizer.image_token_id,
+    )
+    torch.manual_seed(0)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_vision_model(folder, device="cpu"):
+    import torch
+
+    from rollstream.model.adapters import load_policy
+    from rollstream.schemas.recipe import Recipe
+
+    recipe = Recipe(run={"name": "vision"}, model={"path": str(folder), "images": True})
+    return load_policy(recipe, folder, torch.device(device), torch.float32)
+
+
+def processed(model, text, images):
+    """What the model's own processor makes of a question about the images."""
+    parts = [{"type": "image", "image": picture(each)} for each in images]
+    return model.image_reader.processor.apply_chat_template(
+        [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+
+
+def own_logprobs(model, inputs, reply):
+    """Of a reply to those inputs, from one pass of the stock model."""
+    import torch
+
+    from rollstream.model.sparse_attention import stock_attention
+
+    reply = torch.tensor([reply], dtype=torch.long)
+    inputs = {name: each for name, each in inputs.items() if name != "attention_mask"}
+    for name in inputs.keys() & {"input_ids", "token_type_ids", "mm_token_type_ids"}:
+        inputs[name] = torch.cat([inputs[name], reply * (name == "input_ids")], 1)
+    with torch.no_grad(), stock_attention(model):
+        logits = model(**{name: each.to(model.device) for name, each in inputs.items()}).logits
+    return logits[0, -reply.shape[1] - 1 : -1].cpu().log_softmax(-1).gather(1, reply.T)[:, 0]

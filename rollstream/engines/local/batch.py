@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -83,21 +84,76 @@ def recording_routes(recorder: RouteRecorder | None) -> AbstractContextManager[N
     return recorder.recording() if recorder else nullcontext()
 
 
-class PlainBatch:
-    """One stock forward pass for each request: slow, and right for any architecture."""
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    """What a model has computed for the beginning of one sequence."""
+
+    tokens: NDArray[np.int32]
+    images: tuple[bytes, ...]
+    cache: Cache | None
+    shift: Tensor | None
+    """By how much the images move the positions of later tokens, as in Qwen's models."""
+    logits: Tensor
+    """Of the next token."""
+    routes: Routes | None
+
+
+class StockPasses:
+    """Runs a model as transformers does, with the model's own kind of cache."""
 
     def __init__(
         self,
         model: PreTrainedModel,
-        budget: int,
         recorder: RouteRecorder | None = None,
         chunk: int | None = None,
     ) -> None:
-        """With `chunk`, a prompt is fed that many tokens at a time."""
+        """With `chunk`, the model can go on from its cache, and takes that many tokens at once."""
+        self.model, self.chunk = model, chunk
+        self._recorder, self._vision = recorder, vision_of(model)
+
+    def feed(
+        self, tokens: NDArray[np.int32], images: tuple[bytes, ...], known: Prefix | None = None
+    ) -> Prefix:
+        """Computes what follows `known`, which has all the images, and whose cache is used up."""
+        # A model that keeps its state under another name is given all the tokens every time.
+        if known and known.cache is None:
+            known = None
+        start = len(known.tokens) if known else 0
+        cache, shift = (known.cache, known.shift) if known else (None, None)
+        routes = [known.routes if known else None]
+        size = len(tokens) if images and not known else self.chunk or len(tokens)
+        for first in range(start, len(tokens), size):
+            ids = to_device(tokens[None, first : first + size], self.model.device, torch.long)
+            seen = self._vision and not first and self._vision.inputs(self.model, ids, [images])
+            logits, cache, own = self.run(ids, cache, shift, **seen or {})
+            shift = getattr(self.model.base_model, "rope_deltas", None)
+            routes.append(own)
+        recorded = [each for each in routes if each is not None]
+        whole = np.concatenate(recorded) if recorded else None
+        return Prefix(tokens, images, cache, shift, logits[0].clone(), whole)
+
+    def run(
+        self, ids: Tensor, cache: Cache | None, shift: Tensor | None, **inputs: Any
+    ) -> tuple[Tensor, Cache | None, Routes | None]:
+        """One pass. Returns each row's next logits, the cache, and the route of each token."""
+        base: Any = self.model.base_model
+        if hasattr(base, "rope_deltas"):  # the model keeps the last prompt's on itself
+            base.rope_deltas = shift
+        with recording_routes(self._recorder):
+            output = self.model(
+                input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1, **inputs
+            )
+        routes = self._recorder.of_last_pass() if self._recorder else None
+        return output.logits[:, -1], output.get("past_key_values"), routes
+
+
+class PlainBatch:
+    """One stock forward pass for each request: slow, and right for any architecture."""
+
+    def __init__(self, passes: StockPasses, budget: int) -> None:
         self.requests: list[Request] = []
-        self.budget, self._chunk = budget, chunk
-        self._model, self._recorder, self._vision = model, recorder, vision_of(model)
-        self._caches: dict[Request, Cache | None] = {}
+        self.budget, self._passes = budget, passes
+        self._known: dict[Request, Prefix] = {}
 
     @property
     def tokens(self) -> int:
@@ -105,7 +161,7 @@ class PlainBatch:
 
     def leave(self, request: Request) -> None:
         self.requests.remove(request)
-        del self._caches[request]
+        self._known.pop(request, None)
 
     def overflows(self) -> bool:
         return self.tokens > self.budget
@@ -115,7 +171,6 @@ class PlainBatch:
         if self.requests and len(request.tokens) > room:
             return False
         self.requests.append(request)
-        self._caches[request] = None
         return True
 
     def forward(self) -> Logits:
@@ -123,36 +178,12 @@ class PlainBatch:
         return logits, [(request, row) for row, request in enumerate(self.requests)]
 
     def clear(self) -> None:
-        self.requests, self._caches = [], {}
+        self.requests, self._known = [], {}
 
     def free(self) -> None:
         self.clear()
 
     def _next_logits(self, request: Request) -> Tensor:
-        unseen = request.tokens if self._caches[request] is None else request.tokens[-1:]
-        size, routes = self._chunk or len(unseen), []
-        for start in range(0, len(unseen), size):
-            logits = self._feed(request, unseen[start : start + size])
-            if self._recorder:
-                routes.append(self._recorder.of_last_pass())
-        if routes:
-            request.routes = np.concatenate(routes)
-        return logits
-
-    def _feed(self, request: Request, unseen: NDArray[np.int32]) -> Tensor:
-        cache = self._caches[request]
-        tokens = to_device(unseen, self._model.device, torch.long)
-        inputs: dict[str, Any] = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
-        if self._vision and cache is None:
-            inputs |= self._vision.inputs(self._model, tokens[None], [request.sampling.images])
-        base: Any = self._model.base_model
-        # Qwen's models keep on themselves by how much a prompt's images shift later positions.
-        if shifts := hasattr(base, "rope_deltas"):
-            base.rope_deltas = None if cache is None else request.position_shift
-        with recording_routes(self._recorder):
-            output = self._model(input_ids=tokens[None], **inputs)
-        request.position_shift = base.rope_deltas if shifts else None
-        # A model that keeps its state under another name is given all the tokens every time.
-        self._caches[request] = output.get("past_key_values")
-        logits: Tensor = output.logits[0, -1]
-        return logits
+        fed = self._passes.feed(request.tokens, request.sampling.images, self._known.get(request))
+        request.routes, self._known[request] = fed.routes, replace(fed, routes=None)
+        return fed.logits

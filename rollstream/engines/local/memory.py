@@ -7,7 +7,13 @@ from typing import Self
 import torch
 from transformers import PreTrainedModel
 
-from rollstream.model.architecture import experts_in, head_shape
+from rollstream.model.architecture import (
+    experts_in,
+    experts_per_token,
+    feed_forward_width,
+    head_shape,
+    recurrent_numbers,
+)
 from rollstream.model.device import allowed_memory
 
 PREFILL_TOKENS = 2048
@@ -33,6 +39,8 @@ class Footprint:
     """A live token's keys and values, and its part of the one layer that a prefill gathers."""
     activations: int
     logits: int
+    state: int
+    """What a running reply's recurrent layers keep, whatever its length."""
 
     @classmethod
     def of(cls, model: PreTrainedModel, width: int, max_batch: int, on_cpu: bool) -> Self:
@@ -40,10 +48,10 @@ class Footprint:
         config = model.config.get_text_config()
         hidden, attends = config.hidden_size, hasattr(config, "num_attention_heads")
         heads, key_heads, head_width = head_shape(model) if attends else (0, 0, 0)
-        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        inner = feed_forward_width(model)
         if experts := experts_in(model):  # each of a token's experts has a copy of it
             own = sum(each[0].numel() for each in experts[0].parameters()) // (3 * hidden)
-            inner = max(inner, getattr(config, "num_experts_per_tok", 1) * (own + hidden))
+            inner = max(inner, experts_per_token(model) * (own + hidden))
         fed = width * (4 * inner + 4 * heads * head_width + 4 * hidden) + 8 * hidden
         return cls(
             # The mask of a prefill takes up to a sixteenth as much as the keys and values.
@@ -51,6 +59,7 @@ class Footprint:
             activations=(PREFILL_TOKENS + max_batch) * fed + 16 * slice_size(on_cpu),
             # Sampling with top-p sorts them in float32, with 8 bytes for each index.
             logits=max_batch * config.vocab_size * (2 * width + 28),
+            state=4 * recurrent_numbers(model),
         )
 
     def tokens_within(self, allowed: float, weights: float) -> int:

@@ -24,7 +24,6 @@ class Request:
         self.abandoned = False
         self.guide: Guide | None = None
         self.banned: list[int] = []
-        self.position_shift: object = None
         self.watch: Watch | None = None
         self.shown = 0
         """How many of the reply's tokens its watch has seen."""
@@ -39,6 +38,10 @@ class Request:
     @property
     def reply_length(self) -> int:
         return len(self._versions)
+
+    @property
+    def prompt(self) -> NDArray[np.int32]:
+        return self.tokens[: len(self.tokens) - self.reply_length]
 
     @property
     def last_token(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
@@ -27,16 +27,18 @@ def sample(
     """
     if not readers:
         return []
-    alike: defaultdict[tuple[float, float, int | None, Request | None], list[tuple[Request, int]]]
-    alike = defaultdict(list)
+    alike: defaultdict[Hashable, list[tuple[Request, int]]] = defaultdict(list)
     for request, row in readers:
         sampling = request.sampling
-        steered = request if request.guide or sampling.is_penalised or request.banned else None
-        alike[sampling.temperature, sampling.top_p, sampling.top_k, steered].append((request, row))
+        steering = request if request.guide or sampling.is_penalised else tuple(request.banned)
+        alike[sampling.temperature, sampling.top_p, sampling.top_k, steering].append((request, row))
 
     chosen, alternatives = [], {}
-    for (temperature, top_p, top_k, steered), members in alike.items():
+    for members in alike.values():
         requests, rows = zip(*members, strict=True)
+        first, sampling = requests[0], requests[0].sampling
+        temperature, top_p, top_k = sampling.temperature, sampling.top_p, sampling.top_k
+        steered = first if first.guide or sampling.is_penalised or first.banned else None
         distinct, own_rows = upload_together(np.unique(rows, return_inverse=True), logits.device)
         scores = logits[distinct].float()
         if steered and steered.guide:
@@ -51,7 +53,9 @@ def sample(
             allowed = _steer(scores, steered)
             tokens = _draw(allowed.exp(), own_rows, to_device(draws, scores.device), top_p, top_k)
             if steered:  # a GPU's running sum can rise by rounding at a token that is forbidden
-                tokens = tokens.where(allowed[own_rows, tokens] > -math.inf, allowed.argmax(-1))
+                tokens = tokens.where(
+                    allowed[own_rows, tokens] > -math.inf, allowed.argmax(-1)[own_rows]
+                )
         # The log-probs travel beside the tokens, as their bits.
         chosen.append(torch.stack([tokens.int(), scores[own_rows, tokens].view(torch.int32)]))
         if count := max(request.sampling.top_logprobs or 0 for request in requests):
@@ -78,7 +82,7 @@ def _hand_out(requests: Sequence[Request], received: NDArray[np.int32]) -> None:
 
 
 def _steer(scores: Tensor, request: Request | None) -> Tensor:
-    """One row of log-probs, after the request's penalties and banned tokens."""
+    """Log-probs after the request's penalties and banned tokens. With penalties, of one row."""
     if request is None:
         return scores
     sampling, penalties = request.sampling, np.zeros(scores.shape[-1], np.float32)

@@ -1,5 +1,6 @@
-"""Deciding at start-up whether the paged batch, its kernel and its graphs are right for a model."""
+"""Deciding at start-up which batch, which kernel and which graphs are right for a model."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from rollstream.engines.interface import Sampling
@@ -17,14 +19,17 @@ from rollstream.engines.local.batch import (
     DecodeBatch,
     PlainBatch,
     RouteRecorder,
+    StockPasses,
 )
 from rollstream.engines.local.graphs import Recording, recorder_for
+from rollstream.engines.local.padded_batch import PaddedBatch
 from rollstream.engines.local.paged_batch import PagedBatch
 from rollstream.engines.local.plan import tile_length
 from rollstream.engines.local.request import Request
 from rollstream.events import Notify
 from rollstream.model.architecture import (
     experts_in,
+    is_blind_to_padding,
     mixes_by_attention_alone,
     rescaling_length,
     routers_in,
@@ -61,10 +66,8 @@ def choose_batch(
     else:
         fault = fault_of(model, context_length)
     if fault:
-        return _plain_batch(model, budget, route_recorder), (
-            f"The local engine cannot batch {type(model).__name__} ({fault}), "
-            "so it computes each reply apart, which is much slower."
-        )
+        passes = _stock_passes(model, route_recorder)
+        return _unpaged_batch(passes, fault, max_batch, context_length, budget)
     recording, notice = None, None
     if graphs:
         recording, notice = _choose_recording(model, context_length, route_recorder)
@@ -84,30 +87,98 @@ def choose_batch(
     return paged(recording=recording, recorder=route_recorder), notice
 
 
-def _plain_batch(
-    model: PreTrainedModel, budget: int, route_recorder: RouteRecorder | None
-) -> PlainBatch:
-    """A plain batch, with sparse attention and chunked prompts where each suits the model."""
+def _stock_passes(model: PreTrainedModel, route_recorder: RouteRecorder | None) -> StockPasses:
+    """Passes with sparse attention and chunked prompts, where each suits the model."""
     if replace_attention(model) and _fault_in(partial(_plain_gap, model, None), model):
         restore_attention(model)
-    # An image must be fed whole, and LongRoPE encodes a position by the length of its pass.
-    whole = vision_of(model) or rescaling_length(model)
-    in_chunks = not (whole or _fault_in(partial(_plain_gap, model, _PROBE_CHUNK), model))
-    return PlainBatch(model, budget, route_recorder, CHUNK_TOKENS if in_chunks else None)
+    # LongRoPE encodes a position by the length of its pass.
+    whole = rescaling_length(model) or _fault_in(partial(_plain_gap, model, _PROBE_CHUNK), model)
+    return StockPasses(model, route_recorder, None if whole else CHUNK_TOKENS)
 
 
-def _plain_gap(model: PreTrainedModel, chunk: int | None, seed: int) -> float:
-    """How far the plain batch is from the model's own forward pass, on a prompt of three chunks."""
+def _unpaged_batch(
+    passes: StockPasses, why: str, max_batch: int, context_length: int, budget: int
+) -> tuple[DecodeBatch, str]:
+    """The fastest batch over the model's own cache that is right. `why` it can have no pages."""
+    model, name = passes.model, type(passes.model).__name__
+    padded = partial(PaddedBatch, passes, max_batch=max_batch, budget=budget)
+    if not is_blind_to_padding(model, context_length):
+        fault: str | None = "padding would change its results on long sequences"
+    elif not (fault := _fault_in(partial(_padded_gap, passes, True), model)):
+        return padded(pads=True), (
+            f"The local engine batches {name} in padded rows ({why}), "
+            "which is slower than its shared pages."
+        )
+    if not (worse := _fault_in(partial(_padded_gap, passes, False), model)):
+        return padded(pads=False), (
+            f"The local engine cannot pad {name} ({fault}), "
+            "so it batches only replies that begin together on one prompt, which is slower."
+        )
+    return PlainBatch(passes, budget), (
+        f"The local engine cannot batch {name} ({worse}), "
+        "so it computes each reply apart, which is much slower."
+    )
+
+
+def _random_text(model: PreTrainedModel, seed: int, *shape: int) -> NDArray[np.int32]:
     vocab_size = model.config.get_text_config().vocab_size
     if vision := vision_of(model):
         vocab_size = max(min(vision.reserved), 1)
-    tokens = np.random.default_rng(seed).integers(vocab_size, size=3 * _PROBE_CHUNK, dtype=np.int32)
-    batch = PlainBatch(model, len(tokens), chunk=chunk)
-    batch.join(Request(tokens, Sampling(1)))
-    ours, _ = batch.forward()
+    return np.random.default_rng(seed).integers(vocab_size, size=shape, dtype=np.int32)
+
+
+def _plain_gap(model: PreTrainedModel, chunk: int | None, seed: int) -> float:
+    """How far stock passes are from the model's own forward pass, on a prompt of three chunks."""
+    tokens = _random_text(model, seed, 3 * _PROBE_CHUNK)
+    ours = StockPasses(model, chunk=chunk).feed(tokens, ()).logits
+    return mean_gap(_logprobs([ours]), _logprobs([_own_logits(model, tokens)[-1]]), model.dtype)
+
+
+def _padded_gap(passes: StockPasses, pads: bool, seed: int) -> float:
+    """How far the padded batch is from the model's own forward pass, on the seed's random tokens.
+
+    Two replies to a short prompt decode while a long one joins and leaves, and then a fourth joins.
+    """
+    model = passes.model
+    short, twin, long, late = _random_text(model, seed, 4, 24)
+    twin[:3] = short[:3]
+    images: tuple[bytes, ...] = ()
+    # Only where it moves positions: other models' smallest image can take a thousand tokens.
+    if (vision := vision_of(model)) and hasattr(model.base_model, "rope_deltas"):
+        images, long = (vision.blank[0],), np.insert(long, 2, vision.blank[1])
+    paths = {
+        Request(path[:length], Sampling(1, images=own)): (path, steps)
+        for path, length, own, steps in (
+            (short, 3, (), range(6)),
+            (twin, 3, (), range(5)),
+            (long, len(long) - 3, images, range(1, 4)),
+            (late, 5, (), range(4, 6)),
+        )
+    }
+    batch = PaddedBatch(passes, max_batch=len(paths), budget=sys.maxsize, pads=pads)
+    ours: dict[Request, list[torch.Tensor]] = {request: [] for request in paths}
+    for step in range(6):
+        for request, (_, steps) in paths.items():
+            if step == steps.start:
+                batch.join(request)
+            elif step == steps.stop:
+                batch.leave(request)
+        logits, readers = batch.forward()
+        for request, row in readers:
+            ours[request].append(logits[row])
+            request.append(paths[request][0][len(request.tokens)], logprob=0, version=0)
+    plain = [_own_logits(model, r.tokens[:-1], r.sampling.images)[-r.reply_length :] for r in paths]
+    return mean_gap(_logprobs([*chain(*ours.values())]), _logprobs([*chain(*plain)]), model.dtype)
+
+
+def _own_logits(
+    model: PreTrainedModel, tokens: NDArray[np.int32], images: tuple[bytes, ...] = ()
+) -> torch.Tensor:
+    ids = torch.tensor(tokens[None], dtype=torch.long, device=model.device)
+    inputs = vision.inputs(model, ids, [images]) if (vision := vision_of(model)) else {}
     with stock_attention(model):
-        plain = model(torch.tensor(tokens[None], dtype=torch.long, device=model.device)).logits
-    return mean_gap(_logprobs([ours[0]]), _logprobs([plain[0, -1]]), model.dtype)
+        logits: torch.Tensor = model(input_ids=ids, **inputs).logits[0]
+    return logits
 
 
 def _choose_recording(

@@ -12,7 +12,12 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from rollstream.model.architecture import experts_in, head_shape
+from rollstream.model.architecture import (
+    experts_in,
+    experts_per_token,
+    feed_forward_width,
+    head_shape,
+)
 from rollstream.model.logprobs import logit_bytes
 from rollstream.model.quantization import BYTES_PER_QUANTIZED, quantized_parameters
 from rollstream.model.recomputed_attention import score_bytes
@@ -86,11 +91,12 @@ class Sizes:
         embedding = _count(model.get_input_embeddings())
         in_layers = sum(map(_count, blocks)) or _count(model.base_model) - embedding
         experts = experts_in(model)
-        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        inner = feed_forward_width(model)
         expert_inner = 0
         if experts:  # each has a gate, an up and a down projection
             expert_inner = _count(experts[0]) // (3 * hidden * len(next(experts[0].parameters())))
-            inner = getattr(config, "shared_expert_intermediate_size", 0)
+            if not getattr(config, "enable_moe_block", False):  # Gemma 4 keeps its dense layer
+                inner = getattr(config, "shared_expert_intermediate_size", 0)
         in_experts = sum(map(_count, experts))
         heads, key_heads, head_width = head_shape(model)
         return Sizes(
@@ -109,7 +115,7 @@ class Sizes:
             norms_heads=any(name.endswith("q_norm") for name, _ in model.named_modules()),
             inner=int(inner),
             expert_inner=expert_inner,
-            experts_per_token=config.num_experts_per_tok if experts else 0,
+            experts_per_token=experts_per_token(model) if experts else 0,
         )
 
 
