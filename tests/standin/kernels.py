@@ -25,7 +25,7 @@ def register():
     _libraries.extend([everything, own])
     everything.fallback(run, "PrivateUse1")
     names = {*torch._C._dispatch_get_registrations_for_dispatch_key("CPU")}
-    for name in names | {"aten::copy_", "aten::_to_copy", "aten::_grouped_mm"}:
+    for name in names | {"aten::copy_", "aten::_to_copy", "aten::_grouped_mm", "aten::convolution"}:
         if name.startswith("aten::"):
             own.impl(name, partial(_run_by_name, name), "PrivateUse1")
     with warnings.catch_warnings(action="ignore"):
