@@ -142,6 +142,8 @@ def _add_new_adapters(model: PreTrainedModel, recipe: Recipe) -> None:
         name.rpartition(".")[2]: layer
         for name, layer in model.base_model.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D)
+        # One in a list goes by its number, which PEFT would take for a decoder layer's too.
+        if not name.rpartition(".")[2].isdigit()
     }
     for name in sorted(set(settings.target_modules) - layers.keys()):
         raise InputError(

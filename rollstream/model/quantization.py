@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from rollstream.model.architecture import experts_in
 from rollstream.schemas.errors import InputError, to_install
@@ -56,6 +58,32 @@ def loading_options(dtype: torch.dtype) -> dict[str, Any]:
         bnb_4bit_use_double_quant=False,
     )
     return {"quantization_config": config, "dtype": torch.float32, "device_map": {"": "cpu"}}
+
+
+def layers_to_quantize(skeleton: PreTrainedModel) -> list[torch.nn.Module]:
+    """Those that `from_pretrained` quantises under `loading_options`."""
+    kept = HfQuantizer.get_modules_to_not_convert(skeleton, None, skeleton._keep_in_fp32_modules)
+    return [
+        layer
+        for name, layer in skeleton.named_modules()
+        if isinstance(layer, Conv1D) or type(layer) is torch.nn.Linear
+        if should_convert_module(name, kept)
+    ]
+
+
+def rounded_to_4_bits(
+    weight: torch.Tensor, layer: torch.nn.Module, dtype: torch.dtype
+) -> torch.Tensor:
+    """The weight that the layer computes with in `dtype`, once it is quantised."""
+    require_bitsandbytes("lora.quantize")
+    from bitsandbytes.functional import dequantize_4bit
+    from bitsandbytes.nn import Params4bit
+
+    rows = (weight.T if isinstance(layer, Conv1D) else weight).float()
+    packed: Any = Params4bit(rows, compress_statistics=False, quant_type="nf4").to("cpu")
+    packed.quant_state.dtype = dtype
+    rounded: torch.Tensor = dequantize_4bit(packed.data, packed.quant_state)
+    return rounded.T if isinstance(layer, Conv1D) else rounded
 
 
 def misshapen_in(model: PreTrainedModel, skeleton: PreTrainedModel) -> set[str]:

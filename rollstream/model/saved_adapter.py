@@ -13,6 +13,7 @@ from rollstream.text.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rollstream.text.model_folder import read_json
 
 ADAPTER_NAME = "default"
+Compare = Callable[[torch.Tensor, torch.Tensor], None]
 
 # The other ways to begin, such as PiSSA, change the base model's weights too.
 _PLAIN_BEGINNINGS = (True, False, "gaussian", "eva", "orthogonal")
@@ -77,24 +78,33 @@ def embedding_layers(model: Any) -> list[Any]:
     return [each for each in layers if each is not None]
 
 
-@torch.no_grad()
-def merge_adapters(
-    model: Any, compare: Callable[[torch.Tensor, torch.Tensor], None] | None = None
-) -> None:
+def merge_adapters(model: Any, compare: Compare | None = None) -> None:
     """Merges each adapter into its layer. `compare` gets each weight before and after."""
+    for layer, weight in unwrap_adapters(model):
+        merge_adapter(layer, weight, compare)
+
+
+@torch.no_grad()
+def merge_adapter(layer: Any, weight: torch.Tensor, compare: Compare | None) -> None:
+    before = weight.clone()
+    layer.merge()
+    if compare:
+        compare(before, weight)
+
+
+def unwrap_adapters(model: Any) -> list[tuple[Any, torch.nn.Parameter]]:
+    """Takes the adapters out of the model. Returns each with the weight that it changes."""
     from peft.tuners.lora import LoraLayer  # takes seconds
 
+    adapters = []
     # Innermost first: the adapters of fused experts wrap each other.
     for name, layer in reversed(list(model.named_modules())):
         if isinstance(layer, LoraLayer):
             base = layer.get_base_layer()
-            weight = base.get_parameter(getattr(layer, "parameter_name", "weight"))
-            before = weight.clone()
-            layer.merge()
-            if compare:
-                compare(before, weight)
+            adapters.append((layer, base.get_parameter(getattr(layer, "parameter_name", "weight"))))
             model.set_submodule(name, base)
     del model.peft_config
+    return adapters
 
 
 def _require_supported(config: dict[str, Any], model: Any, named: str) -> None:

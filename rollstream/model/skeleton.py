@@ -47,9 +47,7 @@ def open_model(
     model: Any = skeleton(folder, dtype, head, recipe.model.images, recipe.model.trust_remote_code)
     model.image_reader = vision_for(recipe, folder)
     require_shareable(folder)
-    # Those that transformers would read. A folder may hold other copies of the weights.
-    files = [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else shards_in(folder)
-    stored = by_parameter(meta_model_of(model), TensorFile(files))
+    stored = by_parameter(meta_model_of(model), stored_tensors(folder))
     own, sources = model.state_dict(keep_vars=True), dict[int, str]()
     for name, tensor in own.items():
         if name in stored:  # a tied weight may be stored under either name
@@ -70,6 +68,12 @@ def open_model(
     names = {n: sources[id(p)] for n, p in parameters.items() if id(p) in sources}
     shapes = {name: stored.shapes[source] for name, source in names.items()}
     return model, ChainMap(new, cast(Any, LazyTensors(shapes, lambda name: stored[names[name]])))
+
+
+def stored_tensors(folder: Path) -> TensorFile:
+    """Those that transformers would read. A folder may hold other copies of the weights."""
+    single = folder / SINGLE_FILE
+    return TensorFile([single] if single.exists() else shards_in(folder))
 
 
 def why_unshareable(folder: Path) -> str | None:

@@ -18,7 +18,7 @@ from rollstream.model.loading import assign_weights, named_weights
 from rollstream.producers.policy import local_engine
 from rollstream.producers.policy.loading import open_policy
 from rollstream.producers.policy.own_engine import start_own_engine
-from rollstream.runs.export.model import exported_model
+from rollstream.runs.export.model import write_weights
 from rollstream.runs.promotion import _write_base_model
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import checksum, write_tensors
@@ -89,7 +89,7 @@ def test_the_adapters_of_fused_experts_are_merged(tmp_path):
     own = recipe(model={"path": str(folder)}, lora={"rank": 2})
     model, _ = trained(own, tmp_path, 1)
     assert any(".experts." in name for name in named_weights(model))
-    exported_model(own, folder, named_weights(model), None)[0].save_pretrained(tmp_path / "merged")
+    write_weights(own, folder, named_weights(model), tmp_path / "merged", None)
     merged = reference.load(tmp_path / "merged")
     torch.testing.assert_close(logits(merged), logits(model), atol=1e-4, rtol=0)
 
@@ -115,14 +115,12 @@ def error_in_update(model, trained, before):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_an_export_keeps_a_small_update_or_says_what_is_lost(settings, tiny_model, tmp_path, dtype):
     tensors, trained, before = slightly_trained(settings(), getattr(torch, dtype))
-    model, (said,) = exported_model(settings(), tiny_model, tensors, None)
-    model.save_pretrained(tmp_path / "merged")
+    (said,) = write_weights(settings(), tiny_model, tensors, tmp_path / "merged", None)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert error_in_update(loaded, trained, before) < 0.02
     assert "merged in float32" in said
 
-    model, (said,) = exported_model(settings(), tiny_model, tensors, dtype)
-    model.save_pretrained(tmp_path / "narrow")
+    (said,) = write_weights(settings(), tiny_model, tensors, tmp_path / "narrow", dtype)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "narrow")
     assert loaded.dtype == getattr(torch, dtype)
     told = re.fullmatch(rf"warning: rounding to {dtype} has made an error of (\d+)% .*", said)

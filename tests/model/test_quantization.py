@@ -18,7 +18,7 @@ from rollstream.model.loading import load_model, named_weights
 from rollstream.model.skeleton import skeleton
 from rollstream.planning.checks.preflight import read_inputs
 from rollstream.producers.policy.loading import open_policy
-from rollstream.runs.export.model import exported_model
+from rollstream.runs.export.model import write_weights
 from rollstream.schemas.recipe.rules import quantizes
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
 from tests.support import reference_trainer as reference
@@ -157,8 +157,7 @@ def test_an_export_is_the_adapter_over_the_4_bit_model(tmp_path, architecture):
         )
         GPT2LMHeadModel(config).save_pretrained(folder)
     model, _ = trained(own := settings(folder), tmp_path, 1)
-    merged, notes = exported_model(own, folder, named_weights(model), None)
-    merged.save_pretrained(tmp_path / "merged")
+    notes = write_weights(own, folder, named_weights(model), tmp_path / "merged", None)
     assert "4-bit model" in notes[0]
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
     torch.testing.assert_close(

@@ -24,7 +24,7 @@ class TensorBytes(TorchDispatchMode):
         return result
 
     def _note(self, storage):
-        if id(storage) not in self._alive:
+        if id(storage) not in self._alive and storage.device.type != "meta":
             self._alive.add(id(storage))
             self._total += (size := storage.nbytes())
             self.largest, self.peak = max(self.largest, size), max(self.peak, self._total)

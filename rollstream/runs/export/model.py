@@ -1,7 +1,8 @@
 """Writing a version as a folder that behaves under plain transformers as it did in the run."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from rollstream.images.vision import vision_for
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import RoundingError, whole_model
 from rollstream.model.loading import quiet_transformers
+from rollstream.model.skeleton import why_unshareable
+from rollstream.model.streamed import StreamedModel
 from rollstream.producers.offline.encoding import whole_text
 from rollstream.runs.export.model_card import ModelCard
 from rollstream.runs.export.prompt_defaults import PromptDefaults, template_with
@@ -58,13 +61,9 @@ def write_model(
         if not scores:
             of_weights.append(_READS_BASE_SETTINGS)
     else:
-        model, of_weights = exported_model(recipe, base, tensors, dtype)
-        if scores and _may_end_in(model.config.pad_token_id, recipe, chat):
-            # transformers would take that token for padding, and score the one before it.
-            model.config.pad_token_id = None
-        model.generation_config = generation
-        with quiet_transformers():
-            model.save_pretrained(folder)
+        # transformers would take a text's last token for padding, and score the one before it.
+        ends_texts = partial(_may_end_in, recipe=recipe, chat=chat) if scores else None
+        of_weights = write_weights(recipe, base, tensors, folder, dtype, ends_texts)
     if not scores:
         generation.save_pretrained(folder)
     if chat.vision:
@@ -77,13 +76,33 @@ def write_model(
     return of_weights + notes
 
 
-def exported_model(
-    recipe: Recipe, base: Path, tensors: Mapping[str, torch.Tensor], dtype: str | None
-) -> tuple[PreTrainedModel, list[str]]:
-    """The whole model, and what the user should know about how it differs from the version."""
+def write_weights(
+    recipe: Recipe,
+    base: Path,
+    tensors: Mapping[str, torch.Tensor],
+    folder: Path,
+    dtype: str | None,
+    ends_texts: Callable[[int | None], bool] | None = None,
+) -> list[str]:
+    """Writes the whole model and its config. Returns how it differs from the version.
+
+    A padding token that `ends_texts` is left out of the config.
+    """
     narrow = dtype if dtype and dtype != "float32" else "bfloat16"
     rounding = RoundingError(getattr(torch, narrow))
-    model, notes = whole_model(recipe, base, tensors, rounding), []
+    source: StreamedModel | PreTrainedModel
+    if why_unshareable(base):  # only transformers reads it, and every role has held it whole
+        source = model = whole_model(recipe, base, tensors, rounding)
+    else:
+        model = (source := StreamedModel(recipe, base, tensors, rounding)).model
+    published, notes = str(model.dtype).removeprefix("torch."), []
+    if dtype:
+        model.to(getattr(torch, dtype))
+    if ends_texts and ends_texts(model.config.pad_token_id):
+        model.config.pad_token_id = None
+    model.generation_config = GenerationConfig()  # the base's may be invalid
+    with quiet_transformers():
+        source.save_pretrained(folder)
     if (recipe.lora and recipe.lora.quantize) or stored_quantization(base) == "4-bit":
         notes.append("it is the adapter over the 4-bit model that was trained, dequantised")
     error = f"an error of {rounding.share:.0%} in what was learned"
@@ -94,9 +113,9 @@ def exported_model(
             f"the adapter is merged in float32. Loading that in bfloat16 would make {error}: "
             "to serve in 16 bits, use --adapter"
         )
-    elif dtype and dtype not in ("float32", published := str(model.dtype).removeprefix("torch.")):
+    elif dtype and dtype not in ("float32", published):
         notes.append(f"warning: rounding from {published} to {dtype} can lose small updates")
-    return model.to(getattr(torch, dtype)) if dtype else model, notes
+    return notes
 
 
 def _tokenizer(
