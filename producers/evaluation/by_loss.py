@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from rollstream.algorithms import estimates
 from rollstream.algorithms.preferences import compare_pairs
 from rollstream.data import demonstration, preference
 from rollstream.data.examples import Dialogue, Example, PlainText, UnfitRow
+from rollstream.data.media import images_of
 from rollstream.model.adapters import load_policy
 from rollstream.model.device import pick_device
 from rollstream.model.loading import assign_weights, load_model
@@ -38,7 +39,8 @@ class LossHarness:
         self._rows: list[HeldOutRow] = []
         self._scored: list[list[int]] = []
         """The numbers of each pass's rows."""
-        self._passes = self._encode(tasks)
+        examples = Examples(recipe)
+        self._passes = self._encode(tasks, examples)
         self._reference: list[torch.Tensor] = []
         self._at_reference = recipe.reference_path == recipe.model.path
         device = pick_device(recipe.model.device)
@@ -46,12 +48,17 @@ class LossHarness:
         if path := recipe.reference_path:
             folder, own = fetch_model(path), pick_dtype(recipe, device, path)
             quantize, trusted = quantizes(recipe, path), recipe.model.trust_remote_code
-            reference = Scorer(load_model(folder, device, own, quantize=quantize, trusted=trusted))
+            reference = Scorer(
+                load_model(
+                    folder, device, own, vision=examples.vision, quantize=quantize, trusted=trusted
+                )
+            )
             reference.self_check()
             with torch.no_grad():
                 self._reference = list(map(reference, self._passes))
             del reference
-        model = load_policy(recipe, fetch_model(recipe.model.path), device, dtype)
+        model: Any = load_policy(recipe, fetch_model(recipe.model.path), device, dtype)
+        model.image_reader = examples.vision  # which holds the rows' images
         self._scorer = (ValueScorer if recipe.algorithm == "reward_model" else Scorer)(model)
         self.notice = self._scorer.self_check()
 
@@ -108,8 +115,8 @@ class LossHarness:
         logprobs, right = torch.stack([row.mean(1) for row in rows], 1)
         return {"loss": -logprobs, "accuracy": right, "tokens": torch.tensor(lengths)}
 
-    def _encode(self, tasks: Sequence[Task]) -> list[list[Trajectory]]:
-        recipe, examples, size = self._recipe, Examples(self._recipe), 1 + self._recipe.on_pairs
+    def _encode(self, tasks: Sequence[Task], examples: Examples) -> list[list[Trajectory]]:
+        recipe, size = self._recipe, 1 + self._recipe.on_pairs
         decoder = Decoder.of_model(recipe.model.path)
         found: list[Trajectory] = []
         owners: list[int] = []
@@ -118,6 +125,9 @@ class LossHarness:
             try:
                 found += examples.group(task)
                 owners += [number] * size
+                if vision := examples.vision:
+                    for image in images_of(task, vision.store):
+                        vision.store.hold(image)
                 self._rows.append(_with_text(row, task, recipe, decoder))
             except UnfitRow as unfit:
                 reply = HeldOutReply(messages=[], failure=unfit.reason, error=str(unfit))
@@ -132,10 +142,10 @@ def _with_text(row: HeldOutRow, task: Task, recipe: Recipe, decoder: Decoder) ->
     """The row with its prompt and the data's own replies."""
     sides: dict[Literal["data", "chosen", "rejected"], Example]
     if recipe.on_pairs:
-        chosen, rejected = preference(task, recipe.data)
+        chosen, rejected = preference(task, recipe.data, recipe.model.images)
         sides = {"chosen": chosen, "rejected": rejected}
     else:
-        sides = {"data": demonstration(task, recipe.data)}
+        sides = {"data": demonstration(task, recipe.data, recipe.model.images)}
     texts = {label: _messages(each, decoder) for label, each in sides.items()}
     first, *_ = every = list(texts.values())
     shared = min(map(len, every)) - 1

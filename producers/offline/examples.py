@@ -4,7 +4,9 @@ The data counts as a policy that was certain of every token, so its log-probs ar
 the records are those of any rollout.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +14,9 @@ from rollstream.algorithms.admission import misfit
 from rollstream.algorithms.prefixes import shared_token_count
 from rollstream.data import demonstration, preference
 from rollstream.data.examples import Dialogue, Example, Tokenized, UnfitRow
+from rollstream.data.media import example_with_markers, images_of
 from rollstream.data.prompts import refuse_templated
+from rollstream.images.vision import vision_for
 from rollstream.producers.jobs import Job
 from rollstream.producers.offline.encoding import (
     TokenSequence,
@@ -23,7 +27,7 @@ from rollstream.producers.offline.encoding import (
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Task
-from rollstream.schemas.rollouts import Failure, Segment, Trajectory
+from rollstream.schemas.rollouts import Failure, ImageRef, Segment, Trajectory
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import fetch_model, read_facts, vocabulary_digest
 
@@ -32,7 +36,8 @@ class Examples:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         folder = fetch_model(recipe.model.path, weights=False)
-        self._chat = Chat(folder, recipe.model)
+        self.vision = vision_for(recipe, folder)
+        self._chat = Chat(folder, recipe.model, vision=self.vision)
         self._facts = read_facts(folder)
         self._vocabulary = vocabulary_digest(folder)
         context = self._facts.context_length
@@ -49,9 +54,10 @@ class Examples:
     def group(self, task: Task, name: str = "row", version: int = 0) -> list[Trajectory]:
         """A row's trajectories, the chosen first. Raises UnfitRow, or InputError at a bad row."""
         try:
-            sides = self._sides(task)
+            examples, images = zip(*self._examples(task), strict=True)
+            sides = self._sides(examples)
             return [
-                self._trajectory(side, name, slot, len(sides), version)
+                self._trajectory(side, images[slot], name, slot, len(sides), version)
                 for slot, side in enumerate(sides)
             ]
         except InputError as error:
@@ -59,11 +65,20 @@ class Examples:
                 error.args = (f"{task.source}: {error}",)
             raise
 
-    def _sides(self, task: Task) -> list[list[TokenSequence]]:
+    def _examples(self, task: Task) -> list[tuple[Example, list[str]]]:
+        """The demonstration or the pair, each with the digests of its images."""
+        recipe, vision = self._recipe, self.vision
+        given = task, recipe.data, recipe.model.images
+        found = map(self._own, preference(*given) if recipe.on_pairs else [demonstration(*given)])
+        if not vision:
+            return [(each, []) for each in found]
+        digests = list(map(vision.admit, images_of(task, vision.store)))
+        return [example_with_markers(each, digests) for each in found]
+
+    def _sides(self, pair: Sequence[Example]) -> list[list[TokenSequence]]:
         recipe, chat = self._recipe, self._chat
         if not recipe.on_pairs:
-            return [token_sequences(chat, self._own(demonstration(task, recipe.data)))]
-        pair = list(map(self._own, preference(task, recipe.data)))
+            return [token_sequences(chat, pair[0])]
         if recipe.algorithm == "reward_model":
             sides = [[whole_text(chat, example)] for example in pair]
         else:
@@ -87,7 +102,7 @@ class Examples:
         model = self._recipe.model
         variables = model.chat_template_kwargs | {"enable_thinking": True, "thinking": True}
         settings = model.model_copy(update={"chat_template_kwargs": variables})
-        return Chat(fetch_model(model.path, weights=False), settings)
+        return Chat(fetch_model(model.path, weights=False), settings, vision=self.vision)
 
     def _own(self, example: Example) -> Example:
         if isinstance(example, Dialogue):
@@ -100,12 +115,21 @@ class Examples:
         return example
 
     def _trajectory(
-        self, side: list[TokenSequence], name: str, slot: int, size: int, version: int
+        self,
+        side: list[TokenSequence],
+        images: list[str],
+        name: str,
+        slot: int,
+        size: int,
+        version: int,
     ) -> Trajectory:
         if not any(sequence.trained.any() for sequence in side):
             raise UnfitRow("empty", "it has no reply to train on")
         if (length := max(len(sequence.ids) for sequence in side)) > self._limit:
             raise UnfitRow("too_long", f"it has {length:,} tokens, over {self._limit:,}")
+        found = [self.vision.locate_first(images, each.ids) if self.vision else [] for each in side]
+        if any(each.trained[ref.at] for each, own in zip(side, found, strict=True) for ref in own):
+            raise InputError("an image is part of a reply, and a model cannot write one")
         try:
             trajectory = Trajectory(
                 group=name,
@@ -113,7 +137,11 @@ class Examples:
                 slot=slot,
                 rollout=f"{name}-{slot}",
                 reward=1.0 - slot,
-                segments=[segment for sequence in side for segment in _segments(sequence, version)],
+                segments=[
+                    segment
+                    for each in zip(side, found, strict=True)
+                    for segment in _segments(*each, version)
+                ],
             )
         except ValueError:
             raise UnfitRow("too_long", "its turns together are too many for one record") from None
@@ -122,12 +150,16 @@ class Examples:
         return trajectory
 
 
-def _segments(sequence: TokenSequence, version: int) -> list[Segment]:
-    edges = np.flatnonzero(np.diff(sequence.trained)) + 1
-    runs = zip(np.split(sequence.ids, edges), sequence.trained[np.append(0, edges)], strict=True)
-    return [
-        Segment(tokens=ids, logprobs=np.zeros(len(ids), np.float32), version=version)
-        if trained
-        else Segment(tokens=ids, parent=None if number else -1)
-        for number, (ids, trained) in enumerate(runs)
-    ]
+def _segments(sequence: TokenSequence, images: list[ImageRef], version: int) -> list[Segment]:
+    edges = (np.flatnonzero(np.diff(sequence.trained)) + 1).tolist()
+    segments = []
+    for start, stop in pairwise([0, *edges, len(sequence.ids)]):
+        ids = sequence.ids[start:stop]
+        if sequence.trained[start]:
+            zeros = np.zeros(len(ids), np.float32)
+            segments.append(Segment(tokens=ids, logprobs=zeros, version=version))
+        else:
+            inside = (each for each in images if start <= each.at < stop)
+            own = [ImageRef(digest=each.digest, at=each.at - start) for each in inside]
+            segments.append(Segment(tokens=ids, parent=None if start else -1, images=own or None))
+    return segments

@@ -6,7 +6,7 @@ from rollstream.algorithms.prefixes import shared_length
 from rollstream.data.columns import Row, how_to_hide, unmapped
 from rollstream.data.examples import Dialogue, Example, PlainText, Tokenized, UnfitRow
 from rollstream.data.labels import take_mask
-from rollstream.data.media import refuse_placeholders
+from rollstream.data.media import lists_images, refuse_placeholders
 from rollstream.data.messages import REASONING, ROLES, is_transcript, link_calls, parsed
 from rollstream.data.prompts import add_suffix, tools_in, with_system
 from rollstream.data.questions import complete_question
@@ -48,7 +48,8 @@ def dialogue(messages: list[Message], context: int, row: Row, settings: DataSett
     messages = messages[: max([context, *(n + 1 for n in trained)])]
     # A turn that went missing must not teach the model to say nothing.
     masked |= {n for n in trained[:-1] if _says_nothing(messages[n])}
-    refuse_placeholders(messages)
+    if not lists_images(row):
+        refuse_placeholders(messages)
     tools = tools_in(row, settings)
     link_calls(messages, tools)
     if not _asks_nothing(messages):

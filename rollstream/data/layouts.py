@@ -14,7 +14,7 @@ from rollstream.data.dialogues import (
 )
 from rollstream.data.examples import Example, PlainText, Tokenized, UnfitRow
 from rollstream.data.labels import is_kto_row, pass_over_if_bad
-from rollstream.data.media import refuse_media_columns
+from rollstream.data.media import lists_images, refuse_media_columns
 from rollstream.data.messages import (
     ROLES,
     as_messages,
@@ -43,18 +43,19 @@ _IGNORED = -100
 _MASKS = ("completion_mask", "assistant_masks")
 
 
-def demonstration(task: Task, settings: DataSettings) -> Example:
-    return demonstration_in(task.row, settings.of_set(task.dataset))
+def demonstration(task: Task, settings: DataSettings, images: bool = False) -> Example:
+    """With `images` the model reads the row's images, and its messages keep their `<image>`."""
+    return demonstration_in(task.row, settings.of_set(task.dataset), images)
 
 
-def preference(task: Task, settings: DataSettings) -> tuple[Example, Example]:
+def preference(task: Task, settings: DataSettings, images: bool = False) -> tuple[Example, Example]:
     """The chosen side and the rejected one."""
-    return preference_in(task.row, settings.of_set(task.dataset))
+    return preference_in(task.row, settings.of_set(task.dataset), images)
 
 
-def demonstration_in(row: Row, settings: DataSettings) -> Example:
+def demonstration_in(row: Row, settings: DataSettings, images: bool = False) -> Example:
     _refuse_a_blank(row)
-    refuse_media_columns(row, settings)
+    refuse_media_columns(row, settings, has_images=images and lists_images(row))
     if row.get("completion") and "rejected" not in row and isinstance(row.get("chosen"), list):
         # Axolotl's KTO rows have their prompt there.
         row = {settings.prompt_field: row["chosen"]} | {k: row[k] for k in row if k != "chosen"}
@@ -95,9 +96,11 @@ def demonstration_in(row: Row, settings: DataSettings) -> Example:
     return example
 
 
-def preference_in(row: Row, settings: DataSettings) -> tuple[Example, Example]:
+def preference_in(
+    row: Row, settings: DataSettings, images: bool = False
+) -> tuple[Example, Example]:
     _refuse_a_blank(row)
-    refuse_media_columns(row, settings)
+    refuse_media_columns(row, settings, has_images=images and lists_images(row))
     for name in _SIDES:
         if name not in row:
             raise InputError(f"the row has no field {name!r} ({_MAP_THEM}); {listed(row)}")

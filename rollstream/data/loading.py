@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from rollstream.data import limits
@@ -104,7 +105,8 @@ class RowCheck:
 def _reading(recipe: Recipe) -> Callable[[Row, DataSettings], object] | None:
     """The function that reads a row in the run. None for an agent, which gets the row whole."""
     if recipe.offline:
-        return preference_in if recipe.on_pairs else demonstration_in
+        read = preference_in if recipe.on_pairs else demonstration_in
+        return partial(read, images=recipe.model.images)
     return None if recipe.agent else prompt_in
 
 

@@ -4,11 +4,12 @@ Only images can be loaded. A checked row has them in `images`, as absolute paths
 """
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rollstream.data.columns import Row, folded, how_to_hide, unmapped
-from rollstream.data.examples import UnfitRow
+from rollstream.data.examples import Dialogue, Example, UnfitRow
 from rollstream.images.files import (
     MAX_IMAGES,
     as_data_url,
@@ -61,6 +62,11 @@ def with_checked_images(row: Row, folder: Path) -> Row:
     return row | {FIELD: [source for source, _ in checked]}
 
 
+def lists_images(row: Row) -> bool:
+    """Whether it has images in the form of a checked row."""
+    return isinstance(row.get(FIELD), list) and bool(row[FIELD])
+
+
 def images_of(task: Task, store: ImageStore) -> list[bytes]:
     def read(source: str) -> bytes:
         if source.startswith(STORED):
@@ -88,6 +94,31 @@ def with_markers(messages: list[Message], digests: list[str]) -> list[Message]:
         first, *others = message["content"].split(PLACE)
         message["content"] = first + "".join(next(markers) + each for each in others)
     return shown
+
+
+def example_with_markers(example: Example, digests: list[str]) -> tuple[Example, list[str]]:
+    """`with_markers` for an example, and the images that it shows. In a reply `<image>` is text."""
+    if not isinstance(example, Dialogue):
+        if digests:
+            raise InputError("a row with images needs messages, or a prompt under data.chat=true")
+        return example, []
+    given = {n: each for n, each in enumerate(example.messages) if each["role"] != "assistant"}
+    places = sum(each["content"].count(PLACE) for each in given.values())
+    if places and digests == digests[:places] * 2:  # both sides of a pair repeat the prompt's parts
+        digests = digests[:places]
+    if digests and not places:
+        if any(PLACE in each["content"] for each in example.messages):
+            raise InputError(f"only a reply has {PLACE}, and a model cannot write an image")
+        if all(each["role"] != "user" for each in given.values()):
+            raise InputError("the row has images, but no user's message to show them in")
+    shown = (
+        dict(zip(given, with_markers([*given.values()], digests), strict=True)) if digests else {}
+    )
+    messages = [
+        shown.get(number) or each | {"content": each["content"].replace(EDGE, "")}
+        for number, each in enumerate(example.messages)
+    ]
+    return replace(example, messages=messages), digests
 
 
 def with_image_parts(message: Message, store: ImageStore) -> Message:
@@ -149,7 +180,7 @@ def _checked(given: object, folder: Path) -> tuple[str, int]:
 
 def why_not_loaded(kind: str) -> str:
     if kind == "image":
-        return "images are loaded only in RL, with model.images=true"
+        return "images are loaded only with model.images=true, from `images` or a message's parts"
     return f"{kind} is never loaded"
 
 

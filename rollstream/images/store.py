@@ -32,7 +32,15 @@ class ImageStore:
         """Seconds for which an image is kept although no record names it yet."""
         self._client = StoreClient(recipe.store) if recipe.store.uri else None
         self._uri = f"{recipe.store.uri}/{recipe.run.name}/{_LAYOUT}"
-        self.get = lru_cache(maxsize=32)(self._read)
+        self._recent = lru_cache(maxsize=32)(self._read)
+        self._held: dict[str, bytes] = {}
+
+    def get(self, digest: str) -> bytes:
+        return self._held.get(digest) or self._recent(digest)
+
+    def hold(self, data: bytes) -> None:
+        """Keeps an image that no record will name, such as a held-out row's, in memory."""
+        self._held[digest_of(data)] = data
 
     def put(self, data: bytes) -> str:
         """Stores an image so that it outlasts a crash, and returns its digest."""

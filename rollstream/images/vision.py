@@ -73,6 +73,12 @@ class Vision:
         firsts = places[np.cumsum([0, *counts])[:-1]].tolist()
         return [ImageRef(digest=each, at=at) for each, at in zip(digests, firsts, strict=True)]
 
+    def locate_first(self, digests: Sequence[str], tokens: NDArray[np.int32]) -> list[ImageRef]:
+        """`locate` for a conversation's beginning, which may end before the later images."""
+        sizes = (np.isin(self.tokens_of(each), self.reserved).sum() for each in digests)
+        there = np.isin(tokens, self.reserved).sum()
+        return self.locate(digests[: sum(end <= there for end in accumulate(sizes))], tokens)
+
     def misfit(self, trajectories: Sequence[Trajectory]) -> BadRecord | None:
         """Why the model cannot take their images, if it cannot."""
         try:

@@ -62,7 +62,8 @@ def loading_options(dtype: torch.dtype) -> dict[str, Any]:
 
 def layers_to_quantize(skeleton: PreTrainedModel) -> list[torch.nn.Module]:
     """Those that `from_pretrained` quantises under `loading_options`."""
-    kept = HfQuantizer.get_modules_to_not_convert(skeleton, None, skeleton._keep_in_fp32_modules)
+    wide = list(skeleton._keep_in_fp32_modules or ())
+    kept = HfQuantizer.get_modules_to_not_convert(skeleton, None, wide)
     return [
         layer
         for name, layer in skeleton.named_modules()
@@ -77,10 +78,11 @@ def rounded_to_4_bits(
     """The weight that the layer computes with in `dtype`, once it is quantised."""
     require_bitsandbytes("lora.quantize")
     from bitsandbytes.functional import dequantize_4bit
-    from bitsandbytes.nn import Params4bit
+    from bitsandbytes.nn.modules import Params4bit
 
     rows = (weight.T if isinstance(layer, Conv1D) else weight).float()
-    packed: Any = Params4bit(rows, compress_statistics=False, quant_type="nf4").to("cpu")
+    packed: Any = Params4bit(rows, compress_statistics=False, quant_type="nf4")
+    packed = packed.to("cpu")  # which quantises it
     packed.quant_state.dtype = dtype
     rounded: torch.Tensor = dequantize_4bit(packed.data, packed.quant_state)
     return rounded.T if isinstance(layer, Conv1D) else rounded

@@ -110,7 +110,7 @@ async def _rank(run: AttachedRun, ranking: Ranking, bar: float) -> tuple[Path, f
     if recipe.offline:
         raise InputError(f"the run {name!r} is offline ({recipe.algorithm}): it has no rollouts")
     if recipe.model.images:
-        raise InputError(f"the run {name!r} has images, and rows for SFT are text only")
+        raise InputError(f"the run {name!r} has images, and the rows of `best` are text only")
     model, highest = fetch_model(recipe.model.path, weights=False), -math.inf
     async for trajectory in scored_rollouts(run, model):
         for view in role_views(trajectory).values():  # or a loser's moves would be imitated too

@@ -132,8 +132,8 @@ def _images(recipe: "Recipe") -> Iterator[str]:
         if recipe.model.image_options:
             yield "model.image_options needs model.images=true"
         return
-    if recipe.offline:
-        yield f"model.images is for RL, and algorithm {recipe.algorithm} takes text only"
+    if recipe.algorithm == "reward_model":
+        yield "a reward model reads text only, so it excludes model.images"
     if recipe.critic:
         yield "a critic reads text only, so it excludes model.images"
     if recipe.rollout.engine == "sglang":

@@ -15,7 +15,7 @@ IMAGES = {"model": {"path": "m", "images": True}}
         ({"train": {"offload": "optimizer"}}, "needs train.zero_stage 1"),
         ({"train": {"ranks": 2, "offload": "optimizer", "parallel": {"tensor": 2}}}, "FSDP"),
         ({"algorithm": "sft", "moe": {"routing_replay": True}}, "unset moe.routing_replay"),
-        (IMAGES | {"algorithm": "sft"}, "takes text only"),
+        (IMAGES | {"algorithm": "reward_model"}, "a reward model reads text only"),
         (IMAGES | {"algorithm": "ppo"}, "a critic reads text only"),
         (IMAGES | {"rollout": {"engine": "sglang"}}, "not given images"),
         ({"model": {"path": "m", "image_options": {"do_resize": False}}}, "needs model.images"),
