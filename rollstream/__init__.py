@@ -20,7 +20,14 @@ if TYPE_CHECKING:
         try_recipe,
     )
     from rollstream.api.run import Run, compare, open_run
-    from rollstream.api.training import StartedRun, install_sglang, run_role, start, train
+    from rollstream.api.training import (
+        StartedRun,
+        install_sglang,
+        install_vllm,
+        run_role,
+        start,
+        train,
+    )
     from rollstream.events import Event
     from rollstream.schemas.errors import InputError, RollstreamError
 
@@ -36,6 +43,7 @@ __all__ = [
     "import_areal",
     "init",
     "install_sglang",
+    "install_vllm",
     "open_run",
     "run_role",
     "schema",

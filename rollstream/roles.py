@@ -58,14 +58,24 @@ def _workers(recipe: Recipe) -> int:
     return recipe.rollout.workers if has_work else 0
 
 
-def _servers(recipe: Recipe) -> int:
-    if recipe.rollout.engine != "sglang" or not (_workers(recipe) or recipe.gateway):
-        return 0
-    return 1 if recipe.sglang.urls else recipe.sglang.servers  # one watches all given URLs
+def _server_role(engine: str) -> Role:
+    def count(recipe: Recipe) -> int:
+        if recipe.rollout.engine != engine or not (_workers(recipe) or recipe.gateway):
+            return 0
+        return 1 if recipe.servers.urls else recipe.servers.servers  # one watches all given URLs
+
+    return Role(
+        f"rollstream.runtime.{engine}_role:run_{engine}",
+        count=count,
+        idle_when=f"without rollout.engine={engine}",
+        engine=lambda recipe: None if recipe.servers.urls else engine,
+        stays_here=lambda recipe: bool(recipe.servers.urls),  # running servers read files from here
+        serves=True,
+    )
 
 
 def _engine_in_process(recipe: Recipe) -> str | None:
-    return None if recipe.rollout.engine == "sglang" or recipe.offline else recipe.rollout.engine
+    return None if recipe.rollout.on_servers or recipe.offline else recipe.rollout.engine
 
 
 def _scores_with_a_model(recipe: Recipe) -> bool:
@@ -99,14 +109,8 @@ ROLES = {
         serves=True,
         writes=("turns", "records"),
     ),
-    "sglang": Role(
-        "rollstream.runtime.sglang_role:run_sglang",
-        count=_servers,
-        idle_when="without rollout.engine=sglang",
-        engine=lambda recipe: None if recipe.sglang.urls else "sglang",
-        stays_here=lambda recipe: bool(recipe.sglang.urls),  # running servers read files from here
-        serves=True,
-    ),
+    "sglang": _server_role("sglang"),
+    "vllm": _server_role("vllm"),
     "grouper": Role(
         "rollstream.consumers.grouper.grouper:run_grouper",
         count=lambda _: 1,
@@ -132,9 +136,7 @@ ROLES = {
         "rollstream.producers.evaluation.evaluator:run_evaluator",
         count=lambda recipe: int(recipe.data.has_eval),
         idle_when="without data.eval or data.holdout",
-        engine=lambda recipe: (
-            "local" if recipe.rollout.engine == "sglang" else _engine_in_process(recipe)
-        ),
+        engine=lambda recipe: "local" if recipe.rollout.on_servers else _engine_in_process(recipe),
         other_models=lambda _: True,
     ),
 }

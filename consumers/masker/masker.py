@@ -25,7 +25,7 @@ from rollstream.consumers.masker.scoring import FrozenModels, ServedPolicy
 from rollstream.consumers.masker.spot_checks import SpotChecks
 from rollstream.consumers.poison_pills import PoisonPillHandler
 from rollstream.engines.follower import Follower
-from rollstream.engines.sglang.engine import open_sglang
+from rollstream.engines.remote import open_servers
 from rollstream.images.vision import Vision, vision_for
 from rollstream.log.attempts import Attempts
 from rollstream.log.parts import Entry
@@ -67,7 +67,7 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
             policy = local = await asyncio.to_thread(LocalPolicy, recipe)
             notices += [local.notice] if local.notice else []
         elif recipe.masker_scores:
-            engine = await stack.enter_async_context(open_sglang(recipe, facts, log))
+            engine = await stack.enter_async_context(open_servers(recipe, facts, log))
             policy = ServedPolicy(recipe, engine.router, notify)
         if recipe.frozen_in_masker:
             frozen = await asyncio.to_thread(FrozenModels, recipe)

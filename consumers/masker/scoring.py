@@ -1,4 +1,4 @@
-"""Scoring groups with the policy on SGLang servers, and with the reference and the teacher."""
+"""Scoring groups with the policy on its servers, and with the reference and the teacher."""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from rollstream.algorithms.admission import group_drop
 from rollstream.consumers.masker.spot_checks import rounding_bound
 from rollstream.engines.follower import Follower
-from rollstream.engines.sglang.api import KeyRefused, ServerDown, ServerRefused, version_in
-from rollstream.engines.sglang.engine import MAX_ATTEMPTS
+from rollstream.engines.servers.client import KeyRefused, ServerDown, ServerRefused
+from rollstream.engines.servers.engine import MAX_ATTEMPTS
+from rollstream.engines.servers.labels import version_in
+from rollstream.engines.servers.router import Router
+from rollstream.engines.servers.scoring import Branch, branches_of, score
 from rollstream.engines.sglang.frozen import FrozenServer
-from rollstream.engines.sglang.router import Router
-from rollstream.engines.sglang.scoring import Branch, branches_of, score
 from rollstream.schemas.errors import BadRecord, RunFailed
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Drop
@@ -22,7 +23,7 @@ from rollstream.text.model_files import fetch_model
 
 
 class ServedPolicy:
-    """The run's own model as its SGLang servers have it, so that the masker need hold none."""
+    """The run's own model as its servers have it, so that the masker need hold none."""
 
     def __init__(
         self, recipe: Recipe, router: Router, notify: Callable[[str], Awaitable[None]]

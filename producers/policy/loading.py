@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from rollstream.engines.interface import Engine, EngineSetup
-from rollstream.engines.sglang.engine import open_sglang
+from rollstream.engines.remote import open_servers
 from rollstream.images.vision import vision_for
 from rollstream.log.run_log import RunLog
 from rollstream.producers.policy.own_engine import start_own_engine
@@ -31,17 +31,17 @@ async def open_policy(
 ) -> AsyncIterator[Policy]:
     """Loads the policy. With a log it is that role: it reports, and may take turns on a GPU.
 
-    SGLang's servers sample for training. For anything else the local engine stands in.
+    Servers sample for training. For anything else the local engine stands in.
     """
-    remote = log is not None and recipe.rollout.engine == "sglang" and role != "evaluator"
+    remote = log is not None and recipe.rollout.on_servers and role != "evaluator"
     folder = fetch_model(recipe.model.path, weights=not remote)
     facts, chat = read_facts(folder), Chat(folder, recipe.model, vision=vision_for(recipe, folder))
     async with AsyncExitStack() as stack:
         engine: Engine
         notice = None
         if remote and log:
-            engine = await stack.enter_async_context(open_sglang(recipe, facts, log))
-        elif recipe.rollout.engine in ("local", "sglang"):
+            engine = await stack.enter_async_context(open_servers(recipe, facts, log))
+        elif recipe.rollout.engine == "local" or recipe.rollout.on_servers:
             # Only an engine in this process pays for torch.
             from rollstream.producers.policy.local_engine import open_local_engine
 

@@ -19,7 +19,7 @@ from rollstream.config.loading import Overrides
 from rollstream.events import Event, Listener
 from rollstream.processes.exits import INTERRUPTED
 from rollstream.processes.exposure import close_output
-from rollstream.runtime import sglang_install
+from rollstream.runtime import server_install
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.recipe import Recipe
 from rollstream.terminal import show_event
@@ -75,7 +75,18 @@ def run_role(role: str, recipe: StrPath, overrides: Overrides = ()) -> None:
 @checked
 def install_sglang(folder: StrPath | None = None) -> Path:
     """Installs SGLang in an environment of its own, by default in the cache, and returns that."""
-    return sglang_install.install_sglang(None if folder is None else Path(folder), log_notice)
+    return _install("sglang", folder)
+
+
+@checked
+def install_vllm(folder: StrPath | None = None) -> Path:
+    """Installs vLLM in an environment of its own, by default in the cache, and returns that."""
+    return _install("vllm", folder)
+
+
+def _install(engine: str, folder: StrPath | None) -> Path:
+    target = None if folder is None else Path(folder)
+    return server_install.install_server(engine, target, log_notice)
 
 
 class StartedRun(Run):

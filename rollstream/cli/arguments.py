@@ -109,8 +109,10 @@ def _add_starting_commands(add: Add) -> None:
     run.add_argument("role", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
     _takes_recipe(run, "a recipe file, or the folder of a run that is up")
 
-    install = add("install", "starting:install", "install SGLang in an environment of its own")
-    install.add_argument("what", choices=["sglang"])
+    install = add(
+        "install", "starting:install", "install SGLang or vLLM in an environment of its own"
+    )
+    install.add_argument("what", choices=["sglang", "vllm"])
     install.add_argument(
         "folder", type=Path, nargs="?", metavar="FOLDER", help="default: the cache"
     )

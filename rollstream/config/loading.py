@@ -170,7 +170,7 @@ def _explain(invalid: ValidationError, settings: Settings, whole_file: Place) ->
     name = ".".join(part for part in error["loc"] if isinstance(part, str))
     name = EVAL if name.startswith(EVAL + ".") else name  # which of its two forms was tried
     rule = error["msg"].removeprefix("Value error, ")
-    if name in ("", "store", "sglang"):  # the override itself may hold a secret
+    if name in ("", "store", "sglang", "vllm"):  # the override itself may hold a secret
         return whole_file.error(rule)
     if find_key(name) is None:  # one entry of a mapping
         name = next(filter(find_key, reversed(blocks_around(name))))

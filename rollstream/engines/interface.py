@@ -3,7 +3,7 @@
 A new one is a function from an `EngineSetup` to an `Engine`, which a recipe names as
 `module:function`. Its replies are then checked, and LoRA is merged for it. To give it a short name
 too, have `RolloutSettings._names_an_engine` (schemas/recipe/run.py) return the long one for that.
-One with servers of its own needs a role too, like `sglang` in roles.py and producers/policy/.
+One with servers of its own needs a role too, like `vllm` in roles.py, and an `Api` in remote.py.
 """
 
 from collections.abc import Callable, Mapping

@@ -27,8 +27,8 @@ def choose_dtype(recipe: Recipe, *, on_cpu: bool, path: str | None = None) -> to
     if on_cpu:
         return torch.float32
     parameters, architecture = _survey(path or recipe.model.path, recipe.model.trust_remote_code)
-    # SGLang's attention kernels for a GPU take 16 bits only.
-    if parameters <= MOST_FOR_FLOAT32 and recipe.rollout.engine != "sglang":
+    # Servers' attention kernels for a GPU take 16 bits only.
+    if parameters <= MOST_FOR_FLOAT32 and not recipe.rollout.on_servers:
         return torch.float32
     return torch.bfloat16 if architecture.startswith(_OVERFLOWING) else torch.float16
 

@@ -13,6 +13,7 @@ from rollstream.planning.gpu_survey import GpuSurvey, survey
 from rollstream.roles import engine_of, holds_a_model, local_roles, process_counts
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.hosts import SERVER_ENGINES
 
 Process = tuple[str, int]
 """A role, and the number of its process or rank."""
@@ -183,7 +184,7 @@ def limit_memory(role: str, recipe: Recipe) -> None:
     share, kind = recipe.gpus.shares.get(role), kind_for(recipe.model.device)
     if share == 0:
         os.environ.update(kind.showing([]))
-    elif share is not None and share < 1 and role != "sglang":
+    elif share is not None and share < 1 and role not in SERVER_ENGINES:
         hold_to_share(kind, share)
 
 

@@ -61,7 +61,7 @@ def trial_tasks(recipe: Recipe, count: int, notify: Notify) -> list[Task]:
     if recipe.agent and recipe.agent.remote:
         raise InputError("a remote agent comes to a run that is up: `try` has none to start")
     require_usable_gpus(recipe, ["evaluator"])  # which samples as this does
-    if recipe.rollout.engine == "sglang":
+    if recipe.rollout.on_servers:
         notify("`try` starts no server, so it samples with the local engine")
     return [tasks.for_ticket(recipe.run.seed, number) for number in range(count)]
 

@@ -23,6 +23,7 @@ from rollstream.runs.before_after import exchange_lines, sample_of
 from rollstream.schemas.base import ticket_number
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.hosts import SERVER_ENGINES
 from rollstream.schemas.records import Drop, Metric
 from rollstream.text.decoding import Decoder
 
@@ -157,7 +158,7 @@ class Reporter:
     def _on_ready(self, role: str, address: str) -> None:
         recipe, line = self.recipe, f"{role} is ready"
         has_outside_agents = recipe.online or (recipe.agent and recipe.agent.remote)
-        if role in ("gateway", "sglang"):
+        if role in ("gateway", *SERVER_ENGINES):
             line += f" at {address}"
         if role == "trainer" and not (recipe.data.has_tasks or recipe.online):
             line += f", and waits for outside producers on {recipe.run.name}.{Topic.TRAJECTORIES}"

@@ -305,8 +305,8 @@ def _slowest_stage(health: Health, recipe: Recipe) -> Diagnosis:
         return Diagnosis(f"the run waits for outside producers on {recipe.run.name}.trajectories")
     share = f", and the trainer waits {waits:.0%} of its time" if seconds else ""
     advice = "add a worker with `rollstream run rollout RUN`"
-    if recipe.rollout.engine == "sglang":
-        advice = "add a server with `rollstream run sglang RUN`"
+    if recipe.rollout.on_servers:
+        advice = f"add a server with `rollstream run {recipe.rollout.engine} RUN`"
     if recipe.staleness.run_ahead == 0:
         advice = "with staleness.run_ahead at 0, sampling and training take turns"
     if recipe.agent and not trained:

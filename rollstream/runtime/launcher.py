@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from rollstream.engines.sglang.api import API_KEY_VARIABLE, store_api_key
+from rollstream.engines.servers.keys import api_key_variable, store_api_key
 from rollstream.log.login import find_password
 from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
@@ -32,14 +32,16 @@ from rollstream.roles import (
 )
 from rollstream.runtime.addresses import ADDRESS_VARIABLE
 from rollstream.runtime.handover import GRACE_SECONDS, Handover
-from rollstream.runtime.sglang_install import sglang_python
+from rollstream.runtime.server_install import server_python
 from rollstream.schemas.errors import InputError, to_install
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.hosts import SERVER_ENGINES
 from rollstream.store.run_folder import RunFolder
 
 _FORWARDED = (
     "ROLLSTREAM_",
     "SGLANG_",
+    "VLLM_",
     "AWS_",
     "FSSPEC_",
     "HF_",
@@ -74,11 +76,12 @@ class Launcher:
         remote = [role for role in process_counts(recipe) if role not in here]
         self.requests = {role: _request(role, recipe) for role in remote}
         self._gpus = local_assignments(recipe)
-        if "sglang" in here and not recipe.sglang.urls:
-            sglang_python(recipe)
-        allotted = ("sglang", 0) in self._gpus or "sglang" in self.requests
-        if allotted and recipe.sglang.sets_layout and recipe.gpus.sglang is None:
-            raise InputError("sglang.args spreads a server over GPUs: say how many in gpus.sglang")
+        servers, name = recipe.servers, recipe.servers.engine
+        if name in here and not servers.urls:
+            server_python(recipe)
+        allotted = (name, 0) in self._gpus or name in self.requests
+        if allotted and servers.sets_layout and recipe.gpus.shares[name] is None:
+            raise InputError(f"{name}.args spreads a server over GPUs: say how many in gpus.{name}")
 
     def fork_from(self, server: ForkServer | None) -> None:
         """Forks the roles from this server, or ends it if the recipe has no use for one."""
@@ -90,7 +93,7 @@ class Launcher:
 
     def forks(self, role: str) -> bool:
         """A role that serves people's agents waits for torch only if it needs it."""
-        if self._forks is None or role == "sglang":
+        if self._forks is None or role in SERVER_ENGINES:
             return False
         return holds_a_model(role, self._recipe) or not ROLES[role].serves
 
@@ -141,7 +144,7 @@ class Launcher:
     def _overrides(self, role: str, index: int) -> list[str]:
         """Tells an engine its share of a GPU, since it takes all that it is not told to leave."""
         recipe, given = self._recipe, self._gpus.get((role, index))
-        takes_all = engine_of(role, recipe) in ("local", "sglang")
+        takes_all = engine_of(role, recipe) in ("local", *SERVER_ENGINES)
         is_told = recipe.gpus.shares.get(role) is not None
         shares = given and 0 < given.share < 1 and takes_all and not is_told
         return [f"gpus.{role}={given.share}"] if given and shares else []
@@ -165,8 +168,8 @@ class Launcher:
             if name.startswith(_FORWARDED) or name in (*recipe.scheduler.env, *recipe.run.pass_env)
         }
         env |= {ADMIN_KEY_VARIABLE: admin_key(recipe) if recipe.agent and role == "rollout" else ""}
-        if recipe.rollout.engine == "sglang" and role in ("sglang", "rollout", "masker"):
-            env[API_KEY_VARIABLE] = store_api_key(recipe)
+        if recipe.rollout.on_servers and role in (*SERVER_ENGINES, "rollout", "masker"):
+            env[api_key_variable(recipe.rollout.engine)] = store_api_key(recipe)
         threads = recipe.scheduler.cpus if holds_a_model(role, recipe) else 1
         return env | {
             LAUNCH_VARIABLE: launch,

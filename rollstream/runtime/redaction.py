@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from rollstream.engines.sglang.api import API_KEY_FILE
+from rollstream.engines.servers.keys import api_key_file
 from rollstream.log.login import CLIENT_FILE, CLIENT_FILE_VARIABLE, read_properties
 from rollstream.producers.gateway.keys import ADMIN_KEY_FILE, given_admin_key
 from rollstream.producers.user_code.variables import user_environment
@@ -68,7 +68,7 @@ def _secrets(recipe: Recipe) -> set[str]:
     found = [os.environ[name] for name in names if not os.path.exists(os.environ[name])]
     found.append(given_admin_key(recipe) or "")
     folder = recipe.run.folder
-    for name in (ADMIN_KEY_FILE, API_KEY_FILE):
+    for name in (ADMIN_KEY_FILE, api_key_file(recipe).name):
         with suppress(OSError, InputError):
             found.append(read_key(folder / name) or "")
     for path in (folder / CLIENT_FILE, Path(os.environ.get(CLIENT_FILE_VARIABLE, "").strip())):

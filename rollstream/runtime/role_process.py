@@ -57,7 +57,7 @@ def run_role(role: str, path: Path, overrides: list[str], notify: Notify) -> Sto
     recipe = (
         handover.recipe.with_choices(handover.choices) if handover else _recipe(path, overrides)
     )
-    extra_server = role == "sglang" and recipe.rollout.engine == "sglang"
+    extra_server = recipe.rollout.on_servers and role == recipe.rollout.engine
     if role not in process_counts(recipe) and not extra_server:
         raise InputError(f"the {role} role has no work in a recipe {ROLES[role].idle_when}")
     supervised = handover.bootstrap if handover else _broker_of_up(recipe)

@@ -1,90 +1,40 @@
-"""The `sglang` role: a server of its own, or running ones, each with its follower."""
+"""The `sglang` role, and the command that starts its server."""
 
-import asyncio
-import os
-import re
-import secrets
 import shlex
-import socket
-from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import NoReturn
 
-from rollstream.concurrency import first_to_end
 from rollstream.engines.grammar import Grammars
-from rollstream.engines.sglang.api import (
-    ADMIN_KEY_VARIABLE,
-    API_KEY_VARIABLE,
-    Api,
-    find_api_key,
-    open_session,
-    store_api_key,
-)
+from rollstream.engines.servers.reply import ROUTES_FLAG
 from rollstream.engines.sglang.lora import server_flags
-from rollstream.engines.sglang.reply import FLAG as ROUTES_FLAG
-from rollstream.engines.sglang.staging import Staging
-from rollstream.engines.sglang.weight_sync import WeightSync
-from rollstream.log.ports import LOOPBACK, free_ports
+from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import RunLog
 from rollstream.model.device import memory_of, pick_device
 from rollstream.model.precision import pick_dtype
-from rollstream.planning.memory.sglang import TOKENS_ON_A_CPU, memory_flags
-from rollstream.processes.children import Children
-from rollstream.processes.environment import ALLOCATOR_SETTINGS
-from rollstream.runtime.addresses import own_address
-from rollstream.runtime.sglang_install import has_package, sglang_python
-from rollstream.schemas.errors import InputError, RollstreamError, one_line
+from rollstream.planning.memory.servers import TOKENS_ON_A_CPU, memory_flags
+from rollstream.runtime.server_install import has_package, server_python
+from rollstream.runtime.server_role import run_servers, server_environment
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.disk import make_private
-from rollstream.store.locks import ScratchFolder
-from rollstream.store.run_files import cache_folder
-from rollstream.store.run_folder import RunFolder
-from rollstream.text.model_files import fetch_model, read_facts
+from rollstream.text.model_files import read_facts
 
-_STOP_SECONDS = 3
-_BAD_ARGUMENTS = 2
 # `python -m MODULE`, but for two things. SGLang takes its API key only as an argument, which `ps`
 # would show. And its processes unpickle what comes over their sockets in /tmp.
 _LAUNCH = (
     "import os, runpy, sys; os.umask(0o077); "
-    f"sys.argv.append('--api-key=' + os.environ['{API_KEY_VARIABLE}']); "
+    "sys.argv.append('--api-key=' + os.environ['SGLANG_API_KEY']); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 
 
 async def run_sglang(recipe: Recipe, log: RunLog) -> NoReturn:
-    model = await asyncio.to_thread(fetch_model, recipe.model.path)
-    key = os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
-    async with AsyncExitStack() as stack:
-        session = await stack.enter_async_context(open_session())
-
-        async def follow(url: str, key: str, starting: bool = False) -> NoReturn:
-            api_key = find_api_key(recipe)
-            api = Api(session, url, key, lambda: api_key)
-            with closing(ScratchFolder(cache_folder(recipe))) as scratch:
-                staging = await asyncio.to_thread(Staging, model, scratch.path, recipe)
-                await WeightSync(recipe, log, api, model, staging).run(starting=starting)
-
-        if recipe.sglang.urls:
-            await first_to_end(*(follow(url, key) for url in recipe.sglang.urls))
-        children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
-        host, key = own_address(log.cluster.bootstrap), key or secrets.token_hex(32)
-        (port,) = free_ports(1, host)
-        make_private(recipe.run.folder)
-        (logs := RunFolder(recipe.run.folder).logs).mkdir(exist_ok=True)
-        scratch = stack.enter_context(closing(ScratchFolder(cache_folder(recipe)))).path
-        command, env = await asyncio.to_thread(server_command, recipe, model, host, port, scratch)
-        output = logs / f"sglang-server-{socket.gethostname()}-{port}.log"
-        env |= {ADMIN_KEY_VARIABLE: key, API_KEY_VARIABLE: store_api_key(recipe)}
-        children.start("SGLang", command, env=env, log=output)
-        await first_to_end(follow(f"http://{host}:{port}", key, True), _fail_on_exit(children))
-    raise AssertionError("a follower ends only with an error")
+    await run_servers(recipe, log, server_command)
 
 
 def server_command(
     recipe: Recipe, model: Path, host: str, port: int, scratch: Path
 ) -> tuple[list[str], dict[str, str]]:
-    python, device = sglang_python(recipe), pick_device(recipe.model.device)
+    python, device = server_python(recipe), pick_device(recipe.model.device)
     dtype = pick_dtype(recipe, device)
     flags: dict[str, object] = {
         "--model-path": model,
@@ -95,10 +45,8 @@ def server_command(
         "--max-running-requests": recipe.rollout.max_batch,
         "--log-level": "warning",
     }
-    # Our Python's paths and allocator are not its own, and log-probs must follow the temperature.
-    unwanted = {"PYTHONPATH", "SGLANG_RETURN_ORIGINAL_LOGPROB", *ALLOCATOR_SETTINGS}
-    env = {name: value for name, value in os.environ.items() if name not in unwanted}
-    env["PATH"] = os.pathsep.join([str(python.parent), env.get("PATH", os.defpath)])
+    env = server_environment(python)
+    env.pop("SGLANG_RETURN_ORIGINAL_LOGPROB", None)  # log-probs must follow the temperature
     share = recipe.gpus.sglang or 1
     if device.type == "cpu":
         # Left alone, its cache takes most of the machine's memory.
@@ -134,14 +82,3 @@ def _takes_grammars(model: Path) -> bool:
     except InputError:
         return False
     return True
-
-
-async def _fail_on_exit(children: Children) -> NoReturn:
-    ended = await children.first_exit()
-    if ended.process.returncode == _BAD_ARGUMENTS:
-        raise InputError(f"sglang.args: {ended.failure()}")
-    # When one of its processes raises, the others kill themselves.
-    raised = [line for line in ended.last_lines() if re.match(r"[\w.]+(Error|Exception): ", line)]
-    if raised:
-        raise RollstreamError(f"SGLang ended with {one_line(raised[-1], 500)} (see {ended.log})")
-    raise ended.failure()

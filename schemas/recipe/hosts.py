@@ -1,20 +1,20 @@
-"""The recipe's sections for where things run: SGLang servers, GPUs and the scheduler."""
+"""The recipe's sections for where things run: servers, GPUs and the scheduler."""
 
 import shlex
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
 from rollstream.schemas.recipe.base import AtLeastOne, Positive, Section, Share, Text, Url
 
-_SET_FOR_SGLANG = {
-    "--model-path": "it comes from model.path",
+SERVER_ENGINES = ("sglang", "vllm")
+"""Engines whose servers are a role of the same name."""
+VLLM_TEMPERATURES = (0.01, 2.0)
+"""vLLM raises a lower one to the least, and refuses a higher one."""
+_SET_FOR_SERVERS = {
     "--model": "it comes from model.path",
-    "--tokenizer-path": "it comes from model.path",
     "--host": "set ROLLSTREAM_HOST_ADDRESS",
     "--port": "each server takes a free one",
-    "--api-key": "set SGLANG_API_KEY",
-    "--admin-api-key": "set SGLANG_ADMIN_API_KEY",
 }
 
 
@@ -29,17 +29,19 @@ def _splits_into_words(arguments: str) -> str:
 Arguments = Annotated[str, Field(max_length=16_384), AfterValidator(_splits_into_words)]
 
 
-class SGLangSettings(Section):
+class ServerSettings(Section):
+    engine: ClassVar[str]
+    """Its name in `rollout.engine`, and that of its block and its role."""
+    title: ClassVar[str]
+    refused_flags: ClassVar[dict[str, str]]
+    layout_flags: ClassVar[tuple[str, ...]]
+
     servers: Annotated[int, Field(ge=0, le=1024)] = 1
     """Servers that `up` starts. With 0, it waits for ones that you start."""
     urls: list[Url] = []
     """Running servers to attach to, in place of starting any."""
     args: Arguments = ""
-    """Flags for the servers, as in a shell: `sglang.args="--chunked-prefill-size 4096"`. They
-    override ours. Address, model and keys are refused here. Up to 16,384 characters."""
     environment: Text | None = None
-    """A virtual environment with SGLang. Unset, it is `ROLLSTREAM_SGLANG`, or where `install` puts
-    it."""
     wait: Positive = 600
     """Seconds without a usable server, or without one that has the newest version, after which a
     worker exits with the cause, which counts as a [crash](../concepts/recovery.md#restarts). A
@@ -51,15 +53,55 @@ class SGLangSettings(Section):
 
     @property
     def sets_layout(self) -> bool:
-        layouts = ("--tp", "--dp", "--pp", "--tensor-p", "--data-p", "--pipeline-p")
-        return any(flag.startswith(layouts) for flag in self.flags)
+        return any(flag.startswith(self.layout_flags) for flag in self.flags)
 
     def model_post_init(self, context: object) -> None:
         # A rule of the block, since an error about the key would quote its value, secrets and all.
-        for flag in sorted(self.flags & _SET_FOR_SGLANG.keys()):
-            raise ValueError(f"args must not hold {flag}: {_SET_FOR_SGLANG[flag]}")
+        for flag in sorted(self.flags & self.refused_flags.keys()):
+            raise ValueError(f"args must not hold {flag}: {self.refused_flags[flag]}")
         if len({url.rstrip("/") for url in self.urls}) < len(self.urls):
             raise ValueError("urls names a server twice")
+
+
+class SGLangSettings(ServerSettings):
+    engine, title = "sglang", "SGLang"
+    refused_flags = _SET_FOR_SERVERS | {
+        "--model-path": "it comes from model.path",
+        "--tokenizer-path": "it comes from model.path",
+        "--api-key": "set SGLANG_API_KEY",
+        "--admin-api-key": "set SGLANG_ADMIN_API_KEY",
+    }
+    layout_flags = ("--tp", "--dp", "--pp", "--tensor-p", "--data-p", "--pipeline-p")
+
+    args: Arguments = ""
+    """Flags for the servers, as in a shell: `sglang.args="--chunked-prefill-size 4096"`. They
+    override ours. Address, model and keys are refused here. Up to 16,384 characters."""
+    environment: Text | None = None
+    """A virtual environment with SGLang. Unset, it is `ROLLSTREAM_SGLANG`, or where `install` puts
+    it."""
+
+
+class VllmSettings(ServerSettings):
+    engine, title = "vllm", "vLLM"
+    refused_flags = _SET_FOR_SERVERS | {
+        "--tokenizer": "it comes from model.path",
+        "--api-key": "set VLLM_API_KEY",
+        "--logprobs-mode": "training needs log-probs after the temperature and before top-p",
+        "--worker-extension-cls": "Rollstream's own loads the versions",
+    }
+    layout_flags = ("-tp", "-pp", "--tensor-p", "--pipeline-p")
+
+    args: Arguments = ""
+    """Flags for the servers, as in a shell: `vllm.args="--max-model-len 8192"`. They override
+    ours. Address, model, keys and the kind of log-probs are refused here. Up to 16,384
+    characters."""
+    environment: Text | None = None
+    """A virtual environment with vLLM. Unset, it is `ROLLSTREAM_VLLM`, or where `install` puts
+    it."""
+
+    @property
+    def flags(self) -> set[str]:
+        return {flag.replace("_", "-") for flag in super().flags}  # vLLM takes either
 
 
 class GpuSettings(Section):
@@ -72,6 +114,8 @@ class GpuSettings(Section):
     sglang: Annotated[float, Field(ge=0, le=64)] | None = None
     """The share for each SGLang server, or a whole number of GPUs, which becomes its
     `--tp-size`."""
+    vllm: Annotated[float, Field(ge=0, le=64)] | None = None
+    """The same for each vLLM server, and its `--tensor-parallel-size`."""
     rollout: Share | None = None
     """The share for each rollout worker."""
     gateway: Share | None = None
@@ -95,10 +139,10 @@ class GpuSettings(Section):
     @property
     def shares(self) -> dict[str, float | None]:
         """What one process gets, by role."""
-        roles = ("trainer", "sglang", "rollout", "gateway", "masker", "evaluator")
+        roles = ("trainer", "sglang", "vllm", "rollout", "gateway", "masker", "evaluator")
         return {role: getattr(self, role) for role in roles}
 
-    @field_validator("sglang")
+    @field_validator("sglang", "vllm")
     @classmethod
     def _whole_above_one(cls, gpus: float | None) -> float | None:
         if gpus is not None and gpus > 1 and not gpus.is_integer():

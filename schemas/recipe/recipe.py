@@ -32,7 +32,9 @@ from rollstream.schemas.recipe.hosts import (
     DashboardSettings,
     GpuSettings,
     SchedulerSettings,
+    ServerSettings,
     SGLangSettings,
+    VllmSettings,
 )
 from rollstream.schemas.recipe.presets import Algorithm, Offline, preset_of, with_default
 from rollstream.schemas.recipe.rules import conflicts, unwise_settings
@@ -124,6 +126,8 @@ class Recipe(Section):
     `gateway.serve=promoted`."""
     sglang: Annotated[SGLangSettings, PerHost] = SGLangSettings()
     """The [servers](../guides/sglang.md) of `rollout.engine=sglang`."""
+    vllm: Annotated[VllmSettings, PerHost] = VllmSettings()
+    """The [servers](../guides/vllm.md) of `rollout.engine=vllm`."""
     gpus: Annotated[GpuSettings, PerHost] = GpuSettings()
     """What each process gets of [the GPUs](../guides/gpu.md#placement)."""
     scheduler: Annotated[SchedulerSettings, PerHost] = SchedulerSettings()
@@ -222,6 +226,11 @@ class Recipe(Section):
         blocks = {"reference_logprobs": self.reference, "teacher_logprobs": self.teacher}
         urls = {field: block.url for field, block in blocks.items() if block and block.url}
         return {field: url for field, url in urls.items() if field in self.frozen_in_masker}
+
+    @property
+    def servers(self) -> ServerSettings:
+        """The block of `rollout.engine`, if that has servers."""
+        return self.vllm if self.rollout.engine == "vllm" else self.sglang
 
     @property
     def model_paths(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rollstream.schemas.recipe.generators import generators_in, names_generators
+from rollstream.schemas.recipe.hosts import VLLM_TEMPERATURES
 
 if TYPE_CHECKING:
     from rollstream.schemas.recipe.recipe import Recipe
@@ -23,6 +24,7 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
     yield from _layout(recipe)
     yield from _images(recipe)
     yield from _scoring_servers(recipe)
+    yield from _vllm(recipe)
     yield from _quantization(recipe)
     if recipe.offline:
         yield from _offline(recipe)
@@ -75,10 +77,10 @@ def _layout(recipe: "Recipe") -> Iterator[str]:
 
 def _scoring_servers(recipe: "Recipe") -> Iterator[str]:
     keys = []
-    if recipe.masker.engine == "sglang":
-        keys.append("masker.engine=sglang")
-        if recipe.rollout.engine != "sglang":
-            yield "masker.engine=sglang scores on the run's servers: set rollout.engine=sglang"
+    if (engine := recipe.masker.engine) != "local":
+        keys.append(f"masker.engine={engine}")
+        if recipe.rollout.engine != engine:
+            yield f"masker.engine={engine} scores on the run's servers: set rollout.engine={engine}"
         if recipe.moe.routing_replay:
             yield (
                 "a server would not replay the routes of moe.routing_replay as it scores: "
@@ -96,13 +98,26 @@ def _scoring_servers(recipe: "Recipe") -> Iterator[str]:
                 )
     if keys and recipe.model.images:
         yield f"{keys[0]} gives a server only tokens to score, so it excludes model.images"
-    temperatures = {
+    for key, temperature in _temperatures(recipe).items():
+        if keys and temperature not in (None, 1):
+            server = "vLLM" if engine == "vllm" else "SGLang"
+            yield f"{keys[0]} needs {key}=1, not {temperature:g}: {server} scores at no other"
+
+
+def _vllm(recipe: "Recipe") -> Iterator[str]:
+    if recipe.rollout.engine != "vllm":
+        return
+    least, most = VLLM_TEMPERATURES
+    for key, temperature in _temperatures(recipe).items():
+        if temperature and not least <= temperature <= most:
+            yield f"{key} is {temperature:g}, and vLLM samples only from {least:g} to {most:g}"
+
+
+def _temperatures(recipe: "Recipe") -> dict[str, float | None]:
+    return {
         "rollout.temperature": recipe.rollout.temperature,
         "gateway.temperature": recipe.gateway.temperature if recipe.gateway else None,
     }
-    for key, temperature in temperatures.items():
-        if keys and temperature not in (None, 1):
-            yield f"{keys[0]} needs {key}=1, not {temperature:g}: SGLang scores at no other"
 
 
 def _quantization(recipe: "Recipe") -> Iterator[str]:
@@ -136,8 +151,11 @@ def _images(recipe: "Recipe") -> Iterator[str]:
         yield "a reward model reads text only, so it excludes model.images"
     if recipe.critic:
         yield "a critic reads text only, so it excludes model.images"
-    if recipe.rollout.engine == "sglang":
-        yield "SGLang is not given images, so model.images needs rollout.engine=local, or your own"
+    if recipe.rollout.on_servers:
+        yield (
+            f"{recipe.servers.title} is not given images, so model.images needs "
+            "rollout.engine=local, or your own"
+        )
 
 
 def _offline(recipe: "Recipe") -> Iterator[str]:
@@ -276,8 +294,9 @@ def unwise_settings(recipe: "Recipe") -> Iterator[str]:
     for key in ("path", "sharded") if not recipe.reference_path else ():
         if getattr(recipe.reference, key):
             yield f"reference.{key} has no effect without advantage.kl_ctl or loss.kl_weight"
-    if recipe.sglang.urls and recipe.rollout.engine != "sglang":
-        yield "sglang.urls has no effect without rollout.engine=sglang"
+    for block in (recipe.sglang, recipe.vllm):
+        if block.urls and recipe.rollout.engine != block.engine:
+            yield f"{block.engine}.urls has no effect without rollout.engine={block.engine}"
     if recipe.sandbox.type == "unsafe":
         yield "sandbox.type is unsafe: code that a model writes runs with your rights"
     if spread and recipe.store.uri is None:

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from rollstream.schemas.base import MAX_GROUP_SIZE
 from rollstream.schemas.recipe.base import AtLeastOne, PerHost, Positive, Section, Text
+from rollstream.schemas.recipe.hosts import SERVER_ENGINES
 
 REPLY_TOKENS, AGENT_REPLY_TOKENS = 256, 4096
 
@@ -95,7 +96,7 @@ class ModelSettings(Section):
     """A torch device, such as `cpu` or `cuda`."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     """`auto` is float32 on a CPU. On a GPU it is float32 with TF32 up to 500 million parameters.
-    Beyond that, or with SGLang, it is float16, or bfloat16 for models that overflow in it. See
+    Beyond that, or on servers, it is float16, or bfloat16 for models that overflow in it. See
     [number types](../guides/gpu.md#number-types)."""
     chat_template: Text | None = None
     """A Jinja file to use in place of the model's template."""
@@ -119,7 +120,7 @@ class ModelSettings(Section):
 class RolloutSettings(Section):
     engine: str = "local"
     """What generates: `local` is torch in the worker's process. Or [`sglang`](../guides/sglang.md),
-    or [a function of yours](../guides/own-engine.md)."""
+    [`vllm`](../guides/vllm.md), or [a function of yours](../guides/own-engine.md)."""
     engine_options: dict[str, bool | int | float | str] = {}
     """Settings for an engine of your own: true, false, numbers or text."""
     workers: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -143,16 +144,20 @@ class RolloutSettings(Section):
     """Seconds until a ticket expires, or an outside group, counted from its first record."""
 
     @property
+    def on_servers(self) -> bool:
+        return self.engine in SERVER_ENGINES
+
+    @property
     def engine_reads_files(self) -> bool:
-        """Whether the engine loads versions itself. SGLang's servers have followers for that."""
-        return self.engine != "sglang"
+        """Whether the engine loads versions itself. Servers have followers for that."""
+        return not self.on_servers
 
     @field_validator("engine")
     @classmethod
     def _names_an_engine(cls, engine: str) -> str:
         source, _, function = engine.rpartition(":")
-        if engine not in ("local", "sglang") and not (source and function.isidentifier()):
-            raise ValueError("must be local, sglang, or file.py:function for one of your own")
+        if engine not in ("local", *SERVER_ENGINES) and not (source and function.isidentifier()):
+            raise ValueError("must be local, sglang, vllm, or file.py:function for one of your own")
         return engine
 
 
@@ -193,9 +198,9 @@ class MaskerSettings(Section):
     score: bool = True
     """The masker scores groups with its own copy of the model. False saves that copy and leaves
     masking to the trainer."""
-    engine: Literal["local", "sglang"] = "local"
-    """`sglang` scores the policy on the run's own servers. It needs `rollout.engine=sglang`, and
-    excludes `moe.routing_replay`, since a server replays no routes."""
+    engine: Literal["local", "sglang", "vllm"] = "local"
+    """`sglang` or `vllm` scores the policy on the run's own servers. It needs the same
+    `rollout.engine`, and excludes `moe.routing_replay`, since a server replays no routes."""
     spot_check: bool = True
     """Scores only [one group in eight](../guides/masks.md#spot-checks) while those show nothing
     amiss, and leaves the others to the trainer's masks. False scores every group."""

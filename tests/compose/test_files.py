@@ -181,8 +181,8 @@ def test_every_command_parses_and_every_role_of_its_recipe_has_a_service(service
         override_recipe(recipe, each["overrides"])
 
 
-def test_there_is_a_service_for_every_role(gpu):
-    assert {each.get("role") for each in commands(gpu).values()} == {None, *ROLES}
+def test_there_is_a_service_for_every_role_but_vllm_which_compose_refuses(gpu):
+    assert {each.get("role") for each in commands(gpu).values()} == {None, *ROLES} - {"vllm"}
 
 
 def test_dot_env_picks_the_recipe_and_reaches_the_roles_alone(tmp_path, cpu):

@@ -251,7 +251,7 @@ def test_a_node_starts_its_own_ranks(monkeypatch):
         (["scheduler.type=slurm", "kafka.host=a"], "needs srun"),
         (["scheduler.type=ray", "kafka.host=a", "scheduler.env=UNSET_ONE"], "names UNSET_ONE"),
         (["rollout.engine=sglang", "sglang.environment=/none"], "rollstream install sglang"),
-        (["rollout.engine=vllm"], "must be local, sglang, or file.py:function"),
+        (["rollout.engine=other"], "must be local, sglang, vllm, or file.py:function"),
         (["train.ranks=3", "train.nodes=2"], "must be a multiple of nodes"),
         (["gpus.sglang=1.5"], "a fraction of one GPU, or a whole number"),
         (["sglang.args='--tp-size 2"], "no closing quotation"),

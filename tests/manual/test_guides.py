@@ -30,6 +30,7 @@ LEFT_OUT = {
     r"docker compose|^RECIPE=|^ARGS=": "needs Docker; see tests/compose",
     r"^kcat ": "needs kcat and a run that is up; see tests/kafka",
     r"sglang|up .*one-gpu|SGLANG": "needs a GPU, or the set-up of tests/sglang",
+    r"vllm|VLLM": "needs a GPU, or the set-up of tests/vllm",
     r"=slurm|run (masker|trainer) my\.yaml": "needs a cluster; see tests/hosts",
     r"examples/tau2/": "needs a user's model behind an API; see tests/tau2",
     r"environment\.python=": "needs what the line before installs; see test_library_runs.py",

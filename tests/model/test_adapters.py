@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rollstream.engines import EngineSetup, Sampling
-from rollstream.engines.sglang.staging import Staging
+from rollstream.engines.servers.staging import Staging
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import load_policy, whole_model
 from rollstream.model.loading import assign_weights, named_weights

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollstream.engines.sglang.api import find_api_key, store_api_key
+from rollstream.engines.servers.keys import find_api_key, store_api_key
 from rollstream.images.store import ImageStore
 from rollstream.producers.gateway.keys import admin_key
 from rollstream.runtime import sglang_role
@@ -101,7 +101,7 @@ def test_servers_that_start_together_get_one_key_which_clients_find(tmp_path, mo
 def test_a_server_gets_its_key_as_an_argument_that_ps_does_not_show(
     tmp_path, tiny_model, monkeypatch
 ):
-    monkeypatch.setattr(sglang_role, "sglang_python", lambda _: tmp_path / "bin/python")
+    monkeypatch.setattr(sglang_role, "server_python", lambda _: tmp_path / "bin/python")
     monkeypatch.setenv("SGLANG_API_KEY", "-hush")
     settings = run_in(tmp_path, model={"path": str(tiny_model), "device": "cpu"})
     command, env = sglang_role.server_command(settings, tiny_model, "127.0.0.1", 1, tmp_path)

@@ -9,11 +9,13 @@ import torch
 
 from rollstream.consumers.masker.scoring import ServedPolicy
 from rollstream.engines import InputError, Sampling
-from rollstream.engines.sglang import engine as engine_module
-from rollstream.engines.sglang import router, weight_sync
-from rollstream.engines.sglang.api import Api, new_adapter_label, open_session, version_in
+from rollstream.engines.servers import engine as engine_module
+from rollstream.engines.servers import router, weight_sync
+from rollstream.engines.servers.client import open_session
+from rollstream.engines.servers.labels import new_adapter_label, version_in
+from rollstream.engines.servers.staging import Staging
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.engines.sglang.lora import server_flags, takes_adapters
-from rollstream.engines.sglang.staging import Staging
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.adapter_files import AdapterLayout
@@ -82,7 +84,10 @@ def following(log, make_recipe, server, tiny_model, tmp_path, monkeypatch):
         if begins:
             await begin_run(log, settings)
         async with open_session() as session:
-            api, staging = Api(session, server.url), Staging(tiny_model, tmp_path / "s", settings)
+            api, staging = (
+                SGLangApi(session, server.url),
+                Staging(tiny_model, tmp_path / "s", settings),
+            )
             async with running(
                 weight_sync.WeightSync(settings, log, api, tiny_model, staging).run()
             ):
@@ -195,7 +200,7 @@ def test_a_server_of_our_own_gets_flags_in_16_bits_or_is_refused(tiny_model, tmp
 
 
 def test_the_role_starts_its_server_with_those_flags(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(sglang_role, "sglang_python", lambda _: tmp_path / "bin/python")
+    monkeypatch.setattr(sglang_role, "server_python", lambda _: tmp_path / "bin/python")
     monkeypatch.setattr(sglang_role, "pick_device", lambda _: torch.device("cuda", 0))
     model, args = {"path": str(tiny_model)}, "--max-lora-rank 64"
     settings = recipe(model=model, lora=LORA, rollout={"engine": "sglang"}, sglang={"args": args})
@@ -220,7 +225,7 @@ def test_layers_that_sglang_cannot_adapt_are_refused_before_a_run_starts(tmp_pat
 async def move_on(engine, server, version):
     server.label = new_adapter_label(RUN, version)
     server.adapters[server.label] = {}
-    engine.router.hear(ABLE.announce(server.url, version))
+    engine.router.hear(ABLE.announce(server.url, version, "sglang"))
     await until(lambda: engine.router.versions == [version])
 
 

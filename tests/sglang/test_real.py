@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rollstream.engines import Sampling
-from rollstream.engines.sglang.engine import open_sglang
+from rollstream.engines.remote import open_servers
 from rollstream.log.topics import Topic
 from rollstream.model.loading import assign_weights, load_model
 from rollstream.schemas.conversations import Turn
@@ -59,7 +59,7 @@ async def sample_beside(recipe, model):
     """A reply that spans an update, a greedy one after it, and the log by then."""
     async with (
         open_log(recipe) as log,
-        open_sglang(recipe, read_facts(model), log) as engine,
+        open_servers(recipe, read_facts(model), log) as engine,
         asyncio.timeout(300),
     ):
         spanning = None

@@ -8,8 +8,9 @@ import torch
 
 from rollstream.engines import Sampling
 from rollstream.engines.local import LocalEngine
-from rollstream.engines.sglang.api import Api, open_session
-from rollstream.engines.sglang.engine import SGLangEngine
+from rollstream.engines.servers.client import open_session
+from rollstream.engines.servers.engine import ServerEngine
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.engines.sglang.identity import examine
 from rollstream.model.loading import load_model
 from rollstream.model.scorer import Scorer
@@ -85,12 +86,12 @@ async def test_on_the_local_engine(folder):
 async def test_on_sglang(folder, tmp_path):
     settings = recipe(run={"name": RUN}, model={"path": str(folder)})
     with real_server(folder, tmp_path) as url:
-        engine = SGLangEngine(settings, read_facts(folder))
+        engine = ServerEngine(SGLangApi, settings, read_facts(folder))
         try:
             async with open_session() as session:
-                api = Api(session, url, KEY)
+                api = SGLangApi(session, url, KEY)
                 await api.update(folder, f"{RUN}/0", 60)
-                engine.router.hear((await examine(api, folder)).announce(url, 0))
+                engine.router.hear((await examine(api, folder)).announce(url, 0, "sglang"))
             await until(lambda: engine.router.versions)
             await assert_the_trainer_agrees(engine, folder)
         finally:

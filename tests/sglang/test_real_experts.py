@@ -12,11 +12,12 @@ from transformers import AutoModelForCausalLM
 from rollstream.consumers.masker.masker import run_masker
 from rollstream.consumers.masker.scoring import ServedPolicy
 from rollstream.engines import InputError, Sampling
-from rollstream.engines.sglang.api import Api, open_session
-from rollstream.engines.sglang.engine import SGLangEngine
+from rollstream.engines.servers.client import open_session
+from rollstream.engines.servers.engine import ServerEngine
+from rollstream.engines.servers.staging import Staging
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.engines.sglang.frozen import FrozenServer
 from rollstream.engines.sglang.identity import examine
-from rollstream.engines.sglang.staging import Staging
 from rollstream.log.topics import Topic
 from rollstream.schemas.rollouts import Group, Segment, sampled_logprobs
 from rollstream.store.run_folder import RunFolder
@@ -61,16 +62,16 @@ def versions(moe):
 @asynccontextmanager
 async def serving(url, moe, versions):
     """An engine on version 0, and a function that loads another."""
-    engine = SGLangEngine(recipe(run={"name": RUN}), read_facts(moe))
+    engine = ServerEngine(SGLangApi, recipe(run={"name": RUN}), read_facts(moe))
     async with open_session() as session:
-        api = Api(session, url, KEY)
+        api = SGLangApi(session, url, KEY)
 
         async def load(version):
             await api.update(versions[version % 2][1], f"{RUN}/{version}", 60)
 
         try:
             await load(0)
-            engine.router.hear((await examine(api, moe, routes=True)).announce(url, 0))
+            engine.router.hear((await examine(api, moe, routes=True)).announce(url, 0, "sglang"))
             await until(lambda: engine.router.versions)
             yield engine, load
         finally:
@@ -94,7 +95,7 @@ async def test_a_teacher_is_scored_until_its_server_follows_a_run(
 ):
     group = branched_group()
     async with open_session() as session:
-        await Api(session, url, KEY).update(moe, "default", 60)
+        await SGLangApi(session, url, KEY).update(moe, "default", 60)
     settings = make_recipe(teacher={"path": str(moe), "url": url}, masker={"score": False})
     await log.write(Topic.GROUPS, group)
     async with running(run_masker(settings, log)):

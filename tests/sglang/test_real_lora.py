@@ -11,11 +11,13 @@ import torch
 from rollstream.consumers.masker.scoring import ServedPolicy
 from rollstream.engines import Sampling
 from rollstream.engines.follower import Follower
-from rollstream.engines.sglang.api import Api, ServerDown, open_session, version_in
-from rollstream.engines.sglang.engine import open_sglang
+from rollstream.engines.remote import open_servers
+from rollstream.engines.servers.client import ServerDown, open_session
+from rollstream.engines.servers.labels import version_in
+from rollstream.engines.servers.staging import Staging
+from rollstream.engines.servers.weight_sync import WeightSync
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.engines.sglang.lora import server_flags
-from rollstream.engines.sglang.staging import Staging
-from rollstream.engines.sglang.weight_sync import WeightSync
 from rollstream.log.control import begin_run
 from rollstream.model.adapters import load_policy
 from rollstream.model.loading import named_weights
@@ -62,7 +64,7 @@ def url(model):
 async def serving(url, model, log, settings, folder):
     """An engine, and a function that trains and publishes a version and returns its model."""
     await begin_run(log, settings)
-    async with open_session() as session, open_sglang(settings, read_facts(model), log) as engine:
+    async with open_session() as session, open_servers(settings, read_facts(model), log) as engine:
 
         async def train(version, std):
             policy = load_policy(settings, model, CPU, torch.float32)
@@ -75,7 +77,7 @@ async def serving(url, model, log, settings, folder):
             await until(lambda: engine.router.versions == [version])
             return policy
 
-        api = Api(session, url, KEY)
+        api = SGLangApi(session, url, KEY)
         staging = Staging(model, folder / "staged", settings)
         async with running(WeightSync(settings, log, api, model, staging).run()):
             await until(lambda: engine.router.versions == [0])

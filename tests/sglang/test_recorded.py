@@ -7,7 +7,8 @@ import re
 import pytest
 
 from rollstream.engines import InputError, Sampling
-from rollstream.engines.sglang.api import Api, KeyRefused, ServerRefused, open_session
+from rollstream.engines.servers.client import KeyRefused, ServerRefused, open_session
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.text.model_files import ModelFacts
 from tests.support.record_sglang import CASES, FACTS, PROMPT, RECORDED
 from tests.support.sglang import Stub, engine_on, spans_of, tokens_of
@@ -61,7 +62,7 @@ async def test_a_wrong_admin_key_is_named(tmp_path):
     server.canned["/pause_generation"] = recorded("wrong key")["answer"]
     async with open_session() as session:
         with pytest.raises(KeyRefused, match="set SGLANG_ADMIN_API_KEY"):
-            await Api(session, server.url).update(tmp_path, "run/1", 5)
+            await SGLangApi(session, server.url).update(tmp_path, "run/1", 5)
     await server.stop()
 
 
@@ -110,6 +111,6 @@ async def test_after_a_failed_update_the_server_is_told_to_go_on(capture, tmp_pa
     server.canned["/update_weights_from_disk"] = capture("21-error-checkpoint", 1)
     async with open_session() as session:
         with pytest.raises(ServerRefused, match="incomplete metadata"):
-            await Api(session, server.url).update(tmp_path, "run/1", 5)
+            await SGLangApi(session, server.url).update(tmp_path, "run/1", 5)
     await server.stop()
     assert server.calls[-1][0] == "/continue_generation"

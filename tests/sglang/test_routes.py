@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from rollstream.engines import InputError, Sampling
-from rollstream.engines.sglang.api import Api, open_session
+from rollstream.engines.servers.capabilities import Capabilities
+from rollstream.engines.servers.client import open_session
+from rollstream.engines.servers.reply import ROUTES_FLAG
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.engines.sglang.identity import examine
-from rollstream.engines.sglang.reply import FLAG
-from rollstream.engines.sglang.router import Capabilities
 from rollstream.runtime import sglang_role
 from rollstream.schemas.errors import RunFailed
 from tests.support.architectures import write_model
@@ -86,7 +87,7 @@ async def test_a_reply_that_its_watch_stops_asks_for_its_routes_and_does_without
 
 async def test_routes_of_another_shape_or_none_at_all_are_an_error():
     deeper = Capabilities(**vars(ROUTING) | {"route_layers": 3})
-    for able, error, words in [(deeper, RunFailed, "do not fit"), (ABLE, InputError, FLAG)]:
+    for able, error, words in [(deeper, RunFailed, "do not fit"), (ABLE, InputError, ROUTES_FLAG)]:
         async with engine_on(Stub(), able=able) as engine:
             with pytest.raises(error, match=words):
                 await engine.generate(PROMPT, SAMPLING)
@@ -96,8 +97,8 @@ async def test_a_server_must_have_been_started_to_record_experts(tmp_path, tiny_
     moe = write_model(tmp_path / "moe", "qwen3_moe", num_hidden_layers=3)
     server = await Stub("default", moe).start()
     async with open_session() as session:
-        api = Api(session, server.url)
-        with pytest.raises(InputError, match=FLAG):
+        api = SGLangApi(session, server.url)
+        with pytest.raises(InputError, match=ROUTES_FLAG):
             await examine(api, moe, routes=True)
         server.info["enable_return_routed_experts"] = True
         able = await examine(api, moe, routes=True)
@@ -106,18 +107,18 @@ async def test_a_server_must_have_been_started_to_record_experts(tmp_path, tiny_
             await examine(api, tiny_model, routes=True)
     await server.stop()
     assert (able.route_layers, able.route_experts) == (3, 2)
-    assert Capabilities.announced(able.announce(server.url, 0)) == able
+    assert Capabilities.announced(able.announce(server.url, 0, "sglang"), "sglang") == able
 
 
 def test_an_incomplete_announcement_is_ignored():
-    metric = ABLE.announce("url", 0)
+    metric = ABLE.announce("url", 0, "sglang")
     values = {name: value for name, value in metric.values.items() if "route" not in name}
-    assert Capabilities.announced(metric.model_copy(update={"values": values})) is None
+    assert Capabilities.announced(metric.model_copy(update={"values": values}), "sglang") is None
 
 
 @pytest.mark.parametrize("replay", [False, True])
 def test_our_own_server_gets_the_flag(tiny_model, tmp_path, monkeypatch, replay):
-    monkeypatch.setattr(sglang_role, "sglang_python", lambda _: tmp_path / "bin" / "python")
+    monkeypatch.setattr(sglang_role, "server_python", lambda _: tmp_path / "bin" / "python")
     settings = recipe(moe={"routing_replay": replay})
     command, _ = sglang_role.server_command(settings, tiny_model, "127.0.0.1", 1, tmp_path)
-    assert (FLAG in command) == replay
+    assert (ROUTES_FLAG in command) == replay

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.engines import InputError, RollstreamError, Sampling
-from rollstream.engines.sglang import api, router
-from rollstream.engines.sglang import engine as engine_module
-from rollstream.engines.sglang.router import Affinity
+from rollstream.engines.servers import client, router
+from rollstream.engines.servers import engine as engine_module
+from rollstream.engines.servers.router import Affinity
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.text.model_files import read_facts
 from rollstream.text.model_folder import read_tokenizer
@@ -92,12 +92,12 @@ async def test_a_reply_goes_on_elsewhere_when_its_server(fault, streamed, monkey
         if fault == "dies":
             await first.stop()
         else:
-            monkeypatch.setattr(api, "ANSWER_SECONDS", 0.2)
+            monkeypatch.setattr(client, "ANSWER_SECONDS", 0.2)
             await asyncio.sleep(0.1)  # for a probe that began with the long limit
             first.frozen = True
         await until(lambda: not engine.router.versions)
         monkeypatch.undo()
-        engine.router.hear(ABLE.announce((await late.start()).url, 1))
+        engine.router.hear(ABLE.announce((await late.start()).url, 1, "sglang"))
         reply = await call
         await late.stop()
     assert tokens_of(reply) == [11, 12, 13, 14]
@@ -115,7 +115,7 @@ async def test_what_a_restarted_server_samples_from_other_weights_is_never_used(
         await until(lambda: not engine.router.versions)
         assert not seen
         server.label = "run/5"
-        engine.router.hear(ABLE.announce(server.url, 5))
+        engine.router.hear(ABLE.announce(server.url, 5, "sglang"))
         assert spans_of(await call) == [(5, 4)]
 
 

@@ -11,7 +11,8 @@ import pytest
 from rollstream.consumers.masker.masker import apply_masks, run_masker
 from rollstream.consumers.masker.scoring import FrozenModels, ServedPolicy
 from rollstream.engines import InputError, RollstreamError
-from rollstream.engines.sglang import frozen, router
+from rollstream.engines.servers import router
+from rollstream.engines.sglang import frozen
 from rollstream.log.topics import Topic
 from tests.support.kafka import running, wait_for_records
 from tests.support.records import recipe, weights
@@ -165,7 +166,7 @@ async def test_the_masker_scores_without_any_weights(
     settings = make_recipe(model={"path": str(bare)}, **SERVED, **frozen_model)
     server = await Stub(f"{log.name}/1").start()
     await log.write(Topic.WEIGHTS, weights(1))
-    await log.write(Topic.METRICS, ABLE.announce(server.url, 1))
+    await log.write(Topic.METRICS, ABLE.announce(server.url, 1, "sglang"))
     for group in (GROUP, branched_group("warm", temperature=0.7)):
         await log.write(Topic.GROUPS, group)
     async with running(run_masker(settings, log)):

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
-from rollstream.engines.sglang.staging import Staging
+from rollstream.engines.servers.staging import Staging
 from rollstream.schemas.errors import WeightsUnreadable
 from tests.support.architectures import write_model
 from tests.support.sglang_weights import published

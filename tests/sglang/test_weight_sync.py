@@ -10,10 +10,11 @@ import torch
 from safetensors import safe_open
 
 from rollstream.engines import InputError
-from rollstream.engines.sglang import weight_sync
-from rollstream.engines.sglang.api import Api, open_session
+from rollstream.engines.servers import weight_sync
+from rollstream.engines.servers.client import open_session
+from rollstream.engines.servers.staging import Staging
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.engines.sglang.identity import examine
-from rollstream.engines.sglang.staging import Staging
 from rollstream.log.control import begin_run
 from rollstream.log.topics import Topic
 from rollstream.model.loading import load_model, named_weights
@@ -49,7 +50,7 @@ def following(log, make_recipe, server, tiny_model, tmp_path, monkeypatch):
     async def follow(**sections):
         await begin_run(log, recipe := make_recipe(**sections))
         async with open_session() as session:
-            api, staging = Api(session, server.url), Staging(tiny_model, tmp_path / "staged")
+            api, staging = SGLangApi(session, server.url), Staging(tiny_model, tmp_path / "staged")
             async with running(weight_sync.WeightSync(recipe, log, api, tiny_model, staging).run()):
                 yield
 
@@ -104,7 +105,7 @@ async def test_a_server_that_refuses_an_update_is_not_left_paused(
 async def test_a_follower_that_is_stopped_does_not_hang_up_on_an_update(tmp_path):
     sent, answer, done = asyncio.Event(), asyncio.Event(), []
 
-    class Slow(Api):
+    class Slow(SGLangApi):
         async def admin(self, path, *_):
             if path == UPDATE[1]:
                 sent.set()
@@ -163,9 +164,9 @@ async def test_another_model_or_tokenizer_is_refused_by_name(server, tiny_model,
         ]:
             server.info = right | info
             with pytest.raises(InputError, match=words):
-                await examine(Api(session, server.url), tiny_model)
+                await examine(SGLangApi(session, server.url), tiny_model)
         server.info = right | {"model_path": str(write_tiny_model(tmp_path / "other", seed=1))}
-        assert (await examine(Api(session, server.url), tiny_model)).max_total == 512
+        assert (await examine(SGLangApi(session, server.url), tiny_model)).max_total == 512
     assert not server.calls
 
 

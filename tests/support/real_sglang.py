@@ -11,7 +11,7 @@ import torch
 
 from rollstream.engines import InputError
 from rollstream.log.ports import free_ports
-from rollstream.runtime.sglang_install import sglang_python
+from rollstream.runtime.server_install import server_python
 from rollstream.runtime.sglang_role import server_command
 from tests.support.cli import wait_until
 from tests.support.records import recipe
@@ -69,7 +69,7 @@ sys.meta_path.insert(0, Unpin())
 
 def require_sglang():
     try:
-        sglang_python(recipe())
+        server_python(recipe())
     except InputError:
         pytest.skip("needs SGLang: ROLLSTREAM_SGLANG names its environment")
 

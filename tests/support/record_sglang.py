@@ -8,7 +8,7 @@ from pathlib import Path
 import aiohttp
 
 from rollstream.engines import Sampling
-from rollstream.engines.sglang.api import Api
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.text.model_files import ModelFacts
 from tests.support.chat_model import CONTEXT, write_chat_model
 from tests.support.real_sglang import KEY, real_server
@@ -46,7 +46,7 @@ async def record(url, model):
         return {"request": body, "answer": answer}
 
     async with aiohttp.ClientSession() as session:
-        await Api(session, url, KEY).update(model, "run/0", 60)
+        await SGLangApi(session, url, KEY).update(model, "run/0", 60)
         cases = {
             name: await exchange("/generate", await request_for(*case))
             for name, case in CASES.items()

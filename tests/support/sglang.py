@@ -12,8 +12,9 @@ import numpy as np
 from aiohttp import web
 from safetensors.torch import load_file
 
-from rollstream.engines.sglang.engine import SGLangEngine
-from rollstream.engines.sglang.router import Capabilities
+from rollstream.engines.servers.capabilities import Capabilities
+from rollstream.engines.servers.engine import ServerEngine
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.schemas.rollouts import Group, Segment
 from tests.support.records import FACTS, recipe, trajectory
 from tests.support.tiny import CONTEXT, VOCAB_SIZE
@@ -210,10 +211,10 @@ class Stub:
 @asynccontextmanager
 async def engine_on(*servers, facts=FACTS, able=ABLE, **sections):
     """The servers are started, and known to the engine."""
-    engine = SGLangEngine(recipe(run={"name": RUN}, **sections), facts)
+    engine = ServerEngine(SGLangApi, recipe(run={"name": RUN}, **sections), facts)
     try:
         for server in servers:
-            engine.router.hear(able.announce((await server.start()).url, 0))
+            engine.router.hear(able.announce((await server.start()).url, 0, "sglang"))
         await until(lambda: len(engine.router.versions) == len(servers))
         yield engine
     finally:

@@ -60,8 +60,8 @@ def synth(path: Path, overrides: list[str]) -> None:
 
 
 def install(what: str, folder: Path | None) -> None:
-    from rollstream.runtime.sglang_install import default_environment, install_sglang
+    from rollstream.runtime.server_install import default_environment, install_server
 
-    folder = install_sglang(folder, say)
-    setting = "" if folder == default_environment() else f" sglang.environment={folder}"
-    say(f"installed: use it with rollout.engine=sglang{setting}")
+    folder = install_server(what, folder, say)
+    setting = "" if folder == default_environment(what) else f" {what}.environment={folder}"
+    say(f"installed: use it with rollout.engine={what}{setting}")

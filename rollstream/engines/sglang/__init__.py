@@ -1,1 +1,1 @@
-"""Sampling from SGLang servers, and keeping each of them on the right version."""
+"""SGLang's side of `engines.servers`."""

@@ -1,271 +1,151 @@
-"""The part of SGLang's HTTP API that a run uses, and the key that it is called with."""
+"""The part of SGLang's HTTP API that a run uses."""
 
-import asyncio
-import copy
-import json
-import os
-import re
-import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING
 
-import aiohttp
+import numpy as np
+from numpy.typing import NDArray
 
-from rollstream.schemas.errors import InputError, RollstreamError, one_line
-from rollstream.schemas.recipe import Recipe
-from rollstream.store.disk import ensure_key, read_key, write_key
+from rollstream.engines.interface import Sampling
+from rollstream.engines.servers.api import Api, ServerRequest
+from rollstream.engines.servers.capabilities import Capabilities
+from rollstream.engines.servers.client import (
+    ANSWER_SECONDS,
+    Json,
+    ServerDown,
+    ServerRefused,
+    ServerStateError,
+    see_through,
+)
+from rollstream.engines.servers.labels import is_adapter
+from rollstream.engines.sglang.identity import examine
+from rollstream.engines.sglang.reply import SGLangReply
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.recipe.hosts import SGLangSettings
 
-API_KEY_VARIABLE = "SGLANG_API_KEY"
-API_KEY_FILE = "sglang.key"
-ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
-ANSWER_SECONDS = 30
-MAX_ANSWER_BYTES = 2**28
-
-_ADAPTER = re.compile(r"[^/]+/[0-9a-f]{8}/\d+")
-
-Json = dict[str, Any]
-
-
-def given_api_key() -> str:
-    return os.environ.get(API_KEY_VARIABLE, "").strip()
-
-
-def find_api_key(recipe: Recipe) -> str:
-    """The key that a client of the run's servers sends. Empty if there is none."""
-    return given_api_key() or read_key(api_key_file(recipe)) or ""
+if TYPE_CHECKING:
+    from rollstream.model.adapter_files import AdapterLayout
 
 
-def store_api_key(recipe: Recipe) -> str:
-    """Saves the key for a server that is about to start: the environment's, or a new one."""
-    if given := given_api_key():
-        write_key(api_key_file(recipe), given)
-    return ensure_key(api_key_file(recipe), partial(secrets.token_hex, 32))
-
-
-def api_key_file(recipe: Recipe) -> Path:
-    return recipe.run.folder / API_KEY_FILE
-
-
-class ServerDown(RollstreamError):
-    """The server gave no usable answer, and may be back later."""
-
-
-class ServerRefused(InputError):
-    """The server refused a request, and would refuse it again."""
-
-
-class KeyRefused(InputError):
-    pass
-
-
-def open_session() -> aiohttp.ClientSession:
-    # SGLang closes an idle connection after 5 s.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    return aiohttp.ClientSession(connector=connector)
-
-
-def label_of(run: str, version: int) -> str:
-    """What a server calls a whole version. Weights without the run's labels are not the run's."""
-    return f"{run}/{version}"
-
-
-def new_adapter_label(run: str, version: int) -> str:
-    """Names an adapter, and the server whose newest it is. No two loads share one."""
-    return f"{run}/{secrets.token_hex(4)}/{version}"
-
-
-def is_adapter(label: object) -> bool:
-    return bool(_ADAPTER.fullmatch(str(label)))
-
-
-def version_in(label: object, run: str) -> int | None:
-    name, _, number = str(label).rpartition("/")
-    if is_adapter(label):
-        name = name.partition("/")[0]
-    return int(number) if name == run and number.isdecimal() and len(number) < 19 else None
-
-
-class Api:
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        url: str,
-        admin_key: str = "",
-        api_key: Callable[[], str] = given_api_key,
-    ) -> None:
-        self.url = url.rstrip("/")
-        self.adapter: str | None = None
-        """Every generation asks for it."""
-        self._session = session
-        self._admin_key, self._api_key = admin_key, api_key
-
-    def __str__(self) -> str:
-        return f"the SGLang server at {self.url}"
-
-    def with_adapter(self, adapter: str | None) -> Self:
-        """A copy, so that requests which are under way still know their own."""
-        other = copy.copy(self)
-        other.adapter = adapter
-        return other
-
-    def label_used(self, label: object) -> str:
-        """The label of the weights behind an answer. A request keeps its adapter after updates."""
-        same_run = str(label).split("/")[0] == str(self.adapter).split("/")[0]
-        return self.adapter if self.adapter and is_adapter(label) and same_run else str(label)
+class SGLangApi(Api):
+    kind, reply = SGLangSettings, SGLangReply
+    generate_path, adapter_field = "/generate", "lora_path"
+    grammar_flags = "--grammar-backend llguidance"
+    _pins_adapters = False
 
     async def require_ready(self) -> None:
         async with self._request("/ready", None, ANSWER_SECONDS):
             pass
 
-    async def get(self, path: str) -> Json:
-        async with self._request(path, None, ANSWER_SECONDS) as response:
-            return self._parse(await self._read(response))
-
     async def label(self) -> str:
-        """The label of the weights that it serves now."""
         return str((await self.get("/model_info")).get("weight_version"))
 
-    async def admin(self, path: str, body: Json, seconds: float = ANSWER_SECONDS) -> None:
-        async with self._request(path, body, seconds, admin=True):
-            pass
+    def body_of(self, request: ServerRequest) -> Json:
+        sampling = request.sampling
+        parameters: Json = {
+            "max_new_tokens": request.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": sampling.frequency_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "stop_token_ids": sorted(request.end_tokens),
+        }
+        # A seed slows sampling, but a deterministic server would give all requests the same one.
+        parameters |= {"sampling_seed": sampling.seed % 2**63} if request.seeded else {}
+        parameters |= {"ebnf": sampling.grammar} if sampling.grammar else {}
+        body = {
+            "input_ids": request.context.tolist(),
+            "sampling_params": parameters,
+            "return_logprob": True,
+            "stream": request.stream,
+        }
+        body |= {} if request.routes_from is None else _routes_from(request.routes_from)
+        return body | ({"top_logprobs_num": sampling.top_logprobs} if sampling.top_logprobs else {})
+
+    @classmethod
+    def gives_logprobs(cls, sampling: Sampling) -> bool:
+        # It takes them after penalties, and at top-k 1 with or without the temperature.
+        return not sampling.is_penalised and (sampling.top_k != 1 or sampling.temperature == 1)
+
+    async def score(self, tokens: NDArray[np.int32], start: int) -> tuple[NDArray[np.float32], str]:
+        body = {
+            "input_ids": tokens.tolist(),
+            "sampling_params": {"max_new_tokens": 0, "temperature": 0},
+            "return_logprob": True,
+            "logprob_start_len": start,
+        }
+        meta = (await self.complete(body))["meta_info"]
+        if (reason := meta["finish_reason"])["type"] == "abort":
+            kind = ServerRefused if reason.get("status_code") == 400 else ServerDown
+            raise kind(f"{self} aborted a request: {reason.get('message')}")
+        entries = meta["input_token_logprobs"]
+        # It scores the vocabulary's last token rightly, but echoes it as 0.
+        echoes = zip(entries, tokens[start:].tolist(), strict=True)
+        if any(entry[1] not in (token, 0) for entry, token in echoes):
+            raise ValueError("it scored other tokens")
+        # The first entry has no number.
+        return np.array([entry[0] for entry in entries[1:]], np.float32), meta["weight_version"]
+
+    async def routes_of(self, context: NDArray[np.int32], start: int) -> object:
+        body = {
+            "input_ids": context.tolist(),
+            "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+        }
+        meta = (await self.complete(body | _routes_from(start))).get("meta_info")
+        return meta.get("routed_experts") if isinstance(meta, dict) else None
+
+    async def examine(self, model: Path, *, routes: bool = False) -> Capabilities:
+        return await examine(self, model, routes=routes)
+
+    async def takes_adapters(self, layout: "AdapterLayout") -> bool:
+        from rollstream.engines.sglang.lora import takes_adapters  # and with it torch
+
+        info = await self.get("/server_info")
+        # Under data-parallel attention, adapters must keep their slots.
+        self._pins_adapters = bool(info.get("enable_dp_attention"))
+        return takes_adapters(self, info, layout)
 
     async def update(self, folder: Path, label: str, seconds: float) -> float:
-        """Loads whole weights, and returns how long the server was paused. It always resumes."""
         began = time.monotonic()
         try:
             # Running requests keep their tokens, and are prefilled again under the new weights.
             await self.admin("/pause_generation", {"mode": "retract"})
             body = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
-            await _see_through(self.admin("/update_weights_from_disk", body, seconds))
+            await see_through(self.admin("/update_weights_from_disk", body, seconds))
+        except ServerRefused as error:
+            if "rollback" in str(error).lower():  # it could not put its old weights back
+                raise ServerStateError(str(error)) from None
+            raise
         finally:
-            await self.admin("/continue_generation", {})
+            await self.resume()
         return time.monotonic() - began
 
-    async def load_adapter(self, folder: Path, label: str, seconds: float, pinned: bool) -> None:
-        """Loads an adapter, with no pause or flush: the prefix cache keeps adapters' keys apart."""
-        body = {"lora_name": label, "lora_path": str(folder), "pinned": pinned}
-        await _see_through(self.admin("/load_lora_adapter", body, seconds))
+    async def resume(self) -> None:
+        await self.admin("/continue_generation", {})
+
+    async def load_adapter(self, folder: Path, label: str, seconds: float) -> None:
+        body = {"lora_name": label, "lora_path": str(folder), "pinned": self._pins_adapters}
+        await see_through(self.admin("/load_lora_adapter", body, seconds))
         relabel = {"new_version": label, "abort_all_requests": False}
-        await _see_through(self.admin("/update_weight_version", relabel))
+        await see_through(self.admin("/update_weight_version", relabel))
 
     async def unload_adapters(self, kept: Collection[str], seconds: float) -> None:
-        """Unloads all the followers' adapters but `kept`, once their requests have finished."""
         for card in (await self.get("/v1/models")).get("data") or []:
             if card.get("parent") and is_adapter(name := card.get("id")) and name not in kept:
-                await _see_through(self.admin("/unload_lora_adapter", {"lora_name": name}, seconds))
-
-    async def complete(self, body: Json) -> Json:
-        """A generation that is not streamed."""
-        async with self._request("/generate", body, None) as response:
-            return self._parse(await self._read(response))
-
-    async def generate(self, body: Json) -> AsyncGenerator[Json]:
-        """A stream's events, or else the one reply. Closing this ends the generation."""
-        if not body["stream"]:
-            yield await self.complete(body)
-            return
-        async with self._request("/generate", body, None) as response:
-            rest = bytearray()
-            async for chunk in response.content.iter_any():
-                rest += chunk
-                # An event with experts has many chunks, and is searched only once.
-                *lines, rest = rest.split(b"\n") if b"\n" in chunk else [rest]
-                self._limit(len(rest))
-                for line in lines:
-                    if line.startswith(b"data: {"):
-                        yield self._event(self._parse(line.removeprefix(b"data: ")))
-
-    @asynccontextmanager
-    async def _request(
-        self, path: str, body: Json | None, seconds: float | None, *, admin: bool = False
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        key = self._admin_key if admin else self._api_key()
-        if self.adapter and body and path == "/generate":
-            body = body | {"lora_path": self.adapter}
-        try:
-            async with self._session.request(
-                "GET" if body is None else "POST",
-                self.url + path,
-                json=body,
-                headers={"Authorization": f"Bearer {key}"} if key else None,
-                timeout=aiohttp.ClientTimeout(seconds, sock_connect=10),
-                allow_redirects=False,
-            ) as response:
-                if response.status != 200:
-                    raise self._failure(path, response.status, await self._read(response), admin)
-                yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerDown(f"{self} does not answer: {str(error) or 'timed out'}") from error
+                await see_through(self.admin("/unload_lora_adapter", {"lora_name": name}, seconds))
 
     def _failure(self, path: str, status: int, body: bytes, admin: bool) -> RollstreamError:
-        if status == 403 and admin:
-            return KeyRefused(f"{self} takes no updates: start it with {ADMIN_KEY_VARIABLE} set")
-        if status == 401 and admin:
-            return KeyRefused(f"{self} refused the key: set {ADMIN_KEY_VARIABLE} to the server's")
-        if status in (401, 403):
-            return KeyRefused(
-                f"{self} refused the key: set {API_KEY_VARIABLE} to the server's. "
-                f"One that the run started has it in <run.dir>/{API_KEY_FILE}"
-            )
         if status == 404:
             return ServerRefused(
                 f"{self.url} has no {path}: name an SGLang server itself, without /v1"
             )
-        try:
-            cause = _message(json.loads(body))
-        except ValueError:
-            cause = body.decode(errors="replace")
-        kind = self._kind_of(status, cause)
-        return kind(f"{self} answered {path} with {status}: {one_line(cause, 500)}")
-
-    def _event(self, event: Json) -> Json:
-        """Raises for an event that holds an error, since a stream answers 200 whatever is wrong."""
-        if error := event.get("error"):
-            cause = _message(event)
-            kind = self._kind_of(error.get("code") if isinstance(error, dict) else None, cause)
-            raise kind(f"{self} ended a reply: {one_line(cause, 500)}")
-        return event
-
-    def _kind_of(self, status: object, cause: str) -> type[RollstreamError]:
-        """The error for a status. A server without the adapter has restarted or moved on."""
-        lacks_adapter = self.adapter is not None and self.adapter in cause
-        return ServerRefused if status == 400 and not lacks_adapter else ServerDown
-
-    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
-        body = bytearray()
-        async for chunk in response.content.iter_any():
-            body += chunk
-            self._limit(len(body))
-        return bytes(body)
-
-    def _limit(self, size: int) -> None:
-        if size > MAX_ANSWER_BYTES:
-            raise ServerDown(f"{self} sent an answer of over {MAX_ANSWER_BYTES >> 20} MB")
-
-    def _parse(self, text: bytes | bytearray) -> Json:
-        try:
-            return dict(json.loads(text))
-        except (ValueError, TypeError):
-            raise ServerDown(f"{self} sent something that is no JSON object") from None
+        return super()._failure(path, status, body, admin)
 
 
-def _message(answer: object) -> str:
-    keys = ("error", "error_message", "message")
-    while isinstance(answer, dict) and (inner := next(filter(None, map(answer.get, keys)), None)):
-        answer = inner
-    return str(answer)
-
-
-async def _see_through(request: Awaitable[None]) -> None:
-    """Awaits an update even when cancelled, for a while: SGLang dies if its client hangs up."""
-    task = asyncio.ensure_future(request)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        with suppress(RollstreamError, TimeoutError):
-            await asyncio.wait_for(task, ANSWER_SECONDS)
-        raise
+def _routes_from(start: int) -> Json:
+    return {"return_routed_experts": True, "routed_experts_start_len": start}

@@ -9,9 +9,11 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.engines.sglang.api import Api, ServerDown, open_session
+from rollstream.engines.servers.api import Api
+from rollstream.engines.servers.client import ServerDown, open_session
+from rollstream.engines.servers.scoring import branches_of, score
+from rollstream.engines.sglang.api import SGLangApi
 from rollstream.engines.sglang.identity import examine_frozen
-from rollstream.engines.sglang.scoring import branches_of, score
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.rollouts import Trajectory
 
@@ -69,7 +71,7 @@ class FrozenServer:
             async with asyncio.timeout(self._wait), open_session() as session:
                 while True:
                     try:
-                        return await attempt(Api(session, self._url))
+                        return await attempt(SGLangApi(session, self._url))
                     except ServerDown as error:
                         fault, self._max_prompt = str(error), None
                     await asyncio.sleep(RETRY_SECONDS)

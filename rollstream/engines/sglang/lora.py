@@ -3,35 +3,19 @@
 A merge in 16 bits would round small updates away, so only a server in float32 gets merged weights.
 """
 
-import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 
-from rollstream.engines.sglang.api import Api, Json
+from rollstream.engines.servers.adapters import ADAPTER_SLOTS, FLOAT32, joined_with
+from rollstream.engines.servers.client import Json, ServerClient
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
-ADAPTERS_KEPT = 3
-"""The newest, and two before it for the requests that are still running."""
-ADAPTER_SLOTS = ADAPTERS_KEPT + 2
-"""On the device: also one for the adapter that arrives, and one that SGLang keeps for the base."""
-
-# Each group is one layer in SGLang, whose adapter needs all of the parts.
-_GROUPS = (
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"),
-    ("mlp.gate_proj", "mlp.up_proj"),
-    *((f"self_attn.{name}",) for name in ("qkv_proj", "o_proj", "q_b_proj", "kv_b_proj")),
-    ("mlp.gate_up_proj",),
-    ("mlp.down_proj",),
-)
-_LAYER = re.compile(r"(.*\.layers\.\d+)\.(.+)")
-_FLOAT32 = ("float32", "float")
 _OR_MERGE = (
     "or set model.dtype=float32, in which the adapter is merged without loss (on a GPU, with "
     "--attention-backend torch_native in sglang.args)"
@@ -42,7 +26,7 @@ def server_flags(recipe: Recipe, model: Path, dtype: torch.dtype, *, on_cpu: boo
     """The LoRA flags for a server that we start. Refuses what it could not serve."""
     words = [part for word in shlex.split(recipe.sglang.args) for part in word.split("=", 1)]
     given = dict(pairwise(words))
-    if not recipe.lora or given.get("--dtype", str(dtype).removeprefix("torch.")) in _FLOAT32:
+    if not recipe.lora or given.get("--dtype", str(dtype).removeprefix("torch.")) in FLOAT32:
         return []
     if on_cpu:
         raise InputError(f"SGLang serves LoRA adapters only on a GPU; {_OR_MERGE}")
@@ -58,23 +42,16 @@ def server_flags(recipe: Recipe, model: Path, dtype: torch.dtype, *, on_cpu: boo
     return _flags(layout)
 
 
-def takes_adapters(api: Api, info: Json, layout: AdapterLayout) -> bool:
+def takes_adapters(api: ServerClient, info: Json, layout: AdapterLayout) -> bool:
     """Whether the server gets adapters, or else merged weights. Raises if those would round."""
     if (fault := next(_faults(info, layout), None)) is None:
         return True
-    if info.get("dtype") in _FLOAT32 and not info.get("quantization"):
+    if info.get("dtype") in FLOAT32 and not info.get("quantization"):
         return False
     raise InputError(
         f"{api} cannot serve the run's LoRA adapter: {fault}. Merged weights would round small "
         "updates away, so only a server with --dtype float32 is given them"
     )
-
-
-def padded(layout: AdapterLayout, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The adapter, with zeros for the parts of SGLang's joined layers that it does not adapt."""
-    dtype = next(iter(tensors.values())).dtype
-    parts = {part for layer in layout.adapted for part in _joined_with(layer, layout)}
-    return layout.zeros(parts - set(layout.adapted), dtype) | dict(tensors)
 
 
 def _faults(info: Json, layout: AdapterLayout) -> Iterator[str]:
@@ -103,22 +80,12 @@ def _layer_fault(layout: AdapterLayout) -> str | None:
             "lora.embeddings trains for tokens that the model has not learned, so use "
             "rollout.engine=local, or lora.embeddings=false if it knows them"
         )
-    if not (unfit := [each for each in layout.adapted if not _joined_with(each, layout)]):
+    if not (unfit := [each for each in layout.adapted if not joined_with(each, layout)]):
         return None
-    others = _last_names([n for n in (*layout.linear, *unfit) if not _joined_with(n, layout)])
+    others = _last_names([n for n in (*layout.linear, *unfit) if not joined_with(n, layout)])
     fit = [name for name in _last_names(layout.adapted) if name not in others]
     advice = f"set lora.target_modules={','.join(fit)}" if fit else "use rollout.engine=local"
     return f"SGLang has no adapter for {unfit[-1]}, so {advice}"
-
-
-def _joined_with(layer: str, layout: AdapterLayout) -> list[str]:
-    """The layers that are one with it in SGLang, itself included. None, if it takes no adapter."""
-    if match := _LAYER.fullmatch(layer):
-        for group in (each for each in _GROUPS if match[2] in each):
-            parts = [f"{match[1]}.{name}" for name in group]
-            if all(part in layout.linear for part in parts):
-                return parts
-    return []
 
 
 def _last_names(layers: list[str]) -> list[str]:

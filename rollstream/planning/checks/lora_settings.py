@@ -44,7 +44,7 @@ def complete_lora(
         if new_tokens(recipe, model, tasks):
             lora = lora.model_copy(update={"embeddings": True})
     completed = recipe.model_copy(update={"lora": lora})
-    if lora.embeddings and recipe.rollout.engine == "sglang":
+    if lora.embeddings and recipe.rollout.on_servers:
         from rollstream.planning.checks.models import require_adapters  # imports torch
 
         require_adapters(completed, model)

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from rollstream.engines.sglang.lora import server_flags
+from rollstream.engines.sglang import lora as sglang_lora
+from rollstream.engines.vllm import lora as vllm_lora
 from rollstream.model.adapters import add_adapters, head_of
 from rollstream.model.loading import Head, check_files, require_whole
 from rollstream.model.precision import choose_dtype
@@ -76,14 +77,15 @@ def require_layout(recipe: Recipe) -> None:
 
 
 def require_adapters(recipe: Recipe, model: Path) -> None:
-    """Refuses LoRA settings that the model cannot take, or that SGLang could not serve."""
+    """Refuses LoRA settings that the model cannot take, or that its servers could not serve."""
     if recipe.lora and recipe.lora.quantize:
         for each in trained_models(recipe).values():
             require_quantizable(each)
     # An attached server is asked what it can do, by its follower.
-    if recipe.rollout.engine == "sglang" and not (recipe.sglang.urls or recipe.offline):
+    if recipe.rollout.on_servers and not (recipe.servers.urls or recipe.offline):
         on_cpu = _samples_on_cpu(recipe)
-        server_flags(recipe, model, choose_dtype(recipe, on_cpu=on_cpu), on_cpu=on_cpu)
+        lora = vllm_lora if recipe.rollout.engine == "vllm" else sglang_lora
+        lora.server_flags(recipe, model, choose_dtype(recipe, on_cpu=on_cpu), on_cpu=on_cpu)
 
 
 def _samples_on_cpu(recipe: Recipe) -> bool:

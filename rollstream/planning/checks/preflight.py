@@ -72,7 +72,7 @@ def read_inputs(recipe: Recipe, notify: Notify, *, trains: bool = True) -> RunIn
         from rollstream.planning.checks.models import require_layout  # imports torch
 
         require_layout(recipe)
-    if trains and recipe.lora and (recipe.lora.quantize or recipe.rollout.engine == "sglang"):
+    if trains and recipe.lora and (recipe.lora.quantize or recipe.rollout.on_servers):
         from rollstream.planning.checks.models import require_adapters
 
         require_adapters(recipe, model)

@@ -146,7 +146,7 @@ def _keys_with_effect(plan: MemoryPlan) -> set[str]:
         if recipe.train.ranks == 1 and any(engine_of(r, recipe) == "local" for r in beside):
             keys.add(_TURNS)
     engines = [role for role in plan.planned if engine_of(role, recipe)]
-    if engines and not recipe.sglang.urls and all(role in plan.on_gpus for role in engines):
+    if engines and not recipe.servers.urls and all(role in plan.on_gpus for role in engines):
         keys.add(_BATCH)
     return keys
 

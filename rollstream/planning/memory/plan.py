@@ -21,6 +21,7 @@ from rollstream.planning.memory.need import (
 from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
 from rollstream.roles import engine_of, holds_a_model, local_roles, process_counts
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.hosts import SERVER_ENGINES
 
 _WORTH_NAMING = 0.05 * GB
 _SHARE_STEPS = 1000
@@ -223,7 +224,8 @@ class MemoryPlan:
         return gigabytes(self._room(gpu)) + others
 
     def _too_large(self, role: str, limit: str, share: float) -> str:
-        each, name = self.planned[role], "SGLang" if role == "sglang" else f"the {role}"
+        each = self.planned[role]
+        name = self.recipe.servers.title if role in SERVER_ENGINES else f"the {role}"
         room, context = share * (each.device.memory or 0), DEVICE_CONTEXT * (share < 1)
         return (
             f"{name} needs about {gigabytes(each.size - context)}, but "
@@ -233,7 +235,7 @@ class MemoryPlan:
 
     def _crowded_gpu(self, gpu: str) -> str:
         roles, used = self.roles_by_gpu[gpu], self._peak(gpu)
-        role = max(roles, key=lambda each: (each != "sglang", self.planned[each].size))
+        role = max(roles, key=lambda each: (each not in SERVER_ENGINES, self.planned[each].size))
         needs = "need about {} together" if len(roles) > 1 else "needs about {}"
         return (
             f"{', '.join(roles)} {needs.format(gigabytes(used))} on GPU {gpu}, which has "

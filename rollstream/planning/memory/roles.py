@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 from rollstream.engines.local.memory import CACHE_SHARE, LEAST_TOKENS, Footprint
 from rollstream.model.precision import choose_dtype
 from rollstream.planning.checks.models import sharded_models, skeleton_of, trained_models
-from rollstream.planning.memory import sglang as sglang_memory
+from rollstream.planning.memory import servers as server_memory
 from rollstream.planning.memory.need import Need
 from rollstream.planning.memory.sizes import Sizes, in_a_layer, logits, scores
 from rollstream.planning.memory.trainer import rank_need
 from rollstream.roles import engine_of
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.recipe.hosts import SERVER_ENGINES
 from rollstream.schemas.recipe.rules import quantizes
 from rollstream.schemas.recipe.training import TrainSettings
 
@@ -32,7 +33,7 @@ class DeviceSpec:
     memory: float | None
     """All of it, if that is known."""
     gpus: int = 1
-    """How many an SGLang server has."""
+    """How many a server has."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class RoleMemory:
     def need(self, role: str, device: DeviceSpec) -> Need:
         if role == "trainer":
             return self.rank(self.recipe.train, device)
-        if role == "sglang":
+        if role in SERVER_ENGINES:
             return self.server(device.gpus, device)
         recipe, parts, own = self.recipe, [], self.recipe.model.path
         if role == "masker":
@@ -96,15 +97,15 @@ class RoleMemory:
         )
 
     def server(self, gpus: int, device: DeviceSpec) -> Need:
-        """The least that an SGLang server needs. It fills the rest of its share with more cache."""
+        """The least that a server needs. It fills the rest of its share with more cache."""
         model, width = self.trained[0], self._width(device)
         ways = ways_of(self.recipe, gpus)
-        tokens = sglang_memory.TOKENS_ON_A_CPU if device.on_cpu else self._live_tokens(device)
+        tokens = server_memory.TOKENS_ON_A_CPU if device.on_cpu else self._live_tokens(device)
         static = {
-            "weights": sglang_memory.weight_bytes(model, width, ways),
-            "cache": tokens * sglang_memory.token_bytes(model, width, ways),
+            "weights": server_memory.weight_bytes(model, width, ways),
+            "cache": tokens * server_memory.token_bytes(model, width, ways),
         }
-        working = {"working room": sglang_memory.working_room(sum(static.values()))}
+        working = {"working room": server_memory.working_room(sum(static.values()))}
         merges = model.adapters and width == 4
         merging = {"merged weights": float(width * model.parameters)} if merges else {}
         return Need(static | working, merging).as_process(device.on_cpu)
@@ -113,6 +114,9 @@ class RoleMemory:
         width, tokens = self._width(device, path), self._live_tokens(device)
         batch = self.recipe.rollout.max_batch
         footprint = Footprint.of(self._skeleton(path), width, batch, device.on_cpu)
+        # Each running reply of a hybrid model also holds a recurrent state.
+        states = min(batch, self.open_rollouts) * footprint.state
+        tokens += math.ceil(states / max(footprint.token, 1))
         weights = model.weight_bytes(width) + width * model.adapters
         terms = {
             "weights": weights,
@@ -181,7 +185,7 @@ class RoleMemory:
 
 def ways_of(recipe: Recipe, gpus: int) -> int:
     """Among how many of a server's GPUs each data-parallel copy of the model is split."""
-    words = [part for word in shlex.split(recipe.sglang.args) for part in word.split("=", 1)]
+    words = [part for word in shlex.split(recipe.servers.args) for part in word.split("=", 1)]
     flags = ("--dp", "--dp-size", "--data-parallel-size")
     counts = [int(value) for flag, value in pairwise(words) if flag in flags and value.isdecimal()]
     copies = max(counts[-1], 1) if counts and "--enable-dp-attention" not in words else 1

@@ -7,7 +7,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from rollstream.engines.sglang.api import ADMIN_KEY_VARIABLE, api_key_file
+from rollstream.engines.servers.keys import admin_key_variable, api_key_file
 from rollstream.events import Notify
 from rollstream.planning.checks.preflight import RunInputs
 from rollstream.planning.gpus import GpuAssignment, Process, require_usable_gpus
@@ -66,7 +66,7 @@ def _assignments(recipe: Recipe, assigned: dict[str, list[str]]) -> dict[Process
 
 def describe_server(recipe: Recipe, model: Path) -> None:
     """Writes a file of variables for SGLang's container, whose image cannot read a recipe."""
-    key = {ADMIN_KEY_VARIABLE: secrets.token_hex(32)}
+    key = {admin_key_variable("sglang"): secrets.token_hex(32)}
     if _variables_file().exists():  # a server that is still running has the old key
         key = server_admin_key()
     flags = ["--config", str(_config_with_api_key(recipe)), *_server_flags(recipe, model)]
@@ -78,7 +78,7 @@ def describe_server(recipe: Recipe, model: Path) -> None:
 def server_admin_key() -> dict[str, str]:
     """The server's admin key, as a variable for its follower."""
     values = dict(line.split("=", 1) for line in shlex.split(_variables_file().read_text()))
-    return {ADMIN_KEY_VARIABLE: values[ADMIN_KEY_VARIABLE]}
+    return {admin_key_variable("sglang"): values[admin_key_variable("sglang")]}
 
 
 def _config_with_api_key(recipe: Recipe) -> Path:
@@ -95,7 +95,7 @@ def _server_flags(recipe: Recipe, model: Path) -> list[str]:
     from rollstream.engines.sglang.lora import server_flags
     from rollstream.model.precision import choose_dtype
     from rollstream.planning.memory.roles import ways_of
-    from rollstream.planning.memory.sglang import memory_flags  # torch takes seconds to import
+    from rollstream.planning.memory.servers import memory_flags  # torch takes seconds to import
 
     recipe, dtype = _with_the_server(recipe), choose_dtype(recipe, on_cpu=False)
     flags: dict[str, object] = {

@@ -15,12 +15,18 @@ from rollstream.roles import ROLES
 from rollstream.runtime.compose.current import cluster_of, current_folder, make_current, open_log
 from rollstream.runtime.compose.gpus import describe_server, fitted_to_containers
 from rollstream.runtime.prepare import Prepared, begin, prepare
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder
 
 
 def prepare_current(path: Path, overrides: list[str], notify: Notify) -> None:
-    run = prepare(load_recipe(path, overrides), notify, fit=fitted_to_containers)
+    recipe = load_recipe(path, overrides)
+    if recipe.rollout.engine == "vllm":
+        raise InputError(
+            "Compose has no service for vLLM: use `rollstream up`, or rollout.engine=sglang"
+        )
+    run = prepare(recipe, notify, fit=fitted_to_containers)
     keep_warnings()
     run_until_interrupted(_begin(run, notify))
     if run.recipe.gateway:

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from rollstream.algorithms.prefixes import path_to
 from rollstream.concurrency import gather_or_cancel
-from rollstream.engines.sglang.api import ANSWER_SECONDS, Api, ServerDown, ServerRefused, version_in
-from rollstream.engines.sglang.router import Router
+from rollstream.engines.servers.api import Api
+from rollstream.engines.servers.client import ANSWER_SECONDS, ServerDown
+from rollstream.engines.servers.labels import version_in
+from rollstream.engines.servers.router import Router
 from rollstream.schemas.errors import BadRecord, RollstreamError
 from rollstream.schemas.rollouts import Segment, Trajectory
 
@@ -30,7 +32,7 @@ class Branch:
 
 
 def branches_of(trajectories: Sequence[Trajectory]) -> list[Branch]:
-    """The requests that score a group. Raises BadRecord for tokens that SGLang gets wrong."""
+    """The requests that score a group. Raises BadRecord for tokens that a server gets wrong."""
     for segment in (s for each in trajectories for s in each.segments):
         if segment.images:
             raise BadRecord(
@@ -39,11 +41,11 @@ def branches_of(trajectories: Sequence[Trajectory]) -> list[Branch]:
         if segment.sampled and segment.temperature != 1:
             raise BadRecord(
                 "other_temperature",
-                f"it was sampled at temperature {segment.temperature:g}, and SGLang scores at 1",
+                f"it was sampled at temperature {segment.temperature:g}, and a server scores at 1",
             )
         if segment.sampled and segment.allowed:
             raise BadRecord(
-                "constrained", "it was sampled under a grammar, and SGLang scores without one"
+                "constrained", "it was sampled under a grammar, and a server scores without one"
             )
     firsts = accumulate((each.sampled_count for each in trajectories), initial=0)
     return [b for t, first in zip(trajectories, firsts, strict=False) for b in _branches(t, first)]
@@ -92,27 +94,10 @@ async def score(
 
 
 async def _score_branch(api: Api, branch: Branch) -> tuple[NDArray[np.float32], str]:
-    start = int(branch.positions[0]) - 1  # the first entry has no number
-    answer = await api.complete(
-        {
-            "input_ids": branch.tokens.tolist(),
-            "sampling_params": {"max_new_tokens": 0, "temperature": 0},
-            "return_logprob": True,
-            "logprob_start_len": start,
-        }
-    )
+    start = int(branch.positions[0]) - 1
     try:
-        meta = answer["meta_info"]
-        if (reason := meta["finish_reason"])["type"] == "abort":
-            kind = ServerRefused if reason.get("status_code") == 400 else ServerDown
-            raise kind(f"{api} aborted a request: {reason.get('message')}")
-        entries = meta["input_token_logprobs"]
-        # It scores the vocabulary's last token rightly, but echoes it as 0.
-        echoes = zip(entries, branch.tokens[start:].tolist(), strict=True)
-        if any(entry[1] not in (token, 0) for entry, token in echoes):
-            raise ValueError("it scored other tokens")
-        logprobs = np.array([entry[0] for entry in entries], np.float32)
-        return logprobs[branch.positions - start], api.label_used(meta["weight_version"])
+        logprobs, label = await api.score(branch.tokens, start)
+        return logprobs[branch.positions - start - 1], api.label_used(label)
     except (LookupError, TypeError, ValueError) as error:
         raise ServerDown(f"{api} sent scores that cannot be read: {error!r}") from None
 

@@ -10,19 +10,12 @@ from typing import NoReturn
 
 from rollstream.concurrency import first_to_end
 from rollstream.engines.follower import Follower, fetch_promoted
-from rollstream.engines.sglang.api import (
-    Api,
-    ServerDown,
-    ServerRefused,
-    is_adapter,
-    label_of,
-    new_adapter_label,
-    version_in,
-)
-from rollstream.engines.sglang.identity import examine
-from rollstream.engines.sglang.lora import ADAPTERS_KEPT, takes_adapters
-from rollstream.engines.sglang.router import ROLE, Capabilities
-from rollstream.engines.sglang.staging import Staging
+from rollstream.engines.servers.adapters import ADAPTERS_KEPT
+from rollstream.engines.servers.api import Api
+from rollstream.engines.servers.capabilities import Capabilities
+from rollstream.engines.servers.client import ServerDown, ServerRefused, ServerStateError
+from rollstream.engines.servers.labels import is_adapter, label_of, new_adapter_label, version_in
+from rollstream.engines.servers.staging import Staging
 from rollstream.log.control import ControlState
 from rollstream.log.health import HEARTBEAT_SECONDS
 from rollstream.log.run_log import RunLog
@@ -33,11 +26,6 @@ from rollstream.schemas.records import Metric, StoredVersion
 
 RETRY_SECONDS = 5.0
 _POLL_SECONDS = 0.25
-_LOG = logging.getLogger(ROLE)
-
-
-class ServerStateError(RollstreamError):
-    """The server's weights can no longer be trusted."""
 
 
 class WeightSync:
@@ -45,10 +33,12 @@ class WeightSync:
         self, recipe: Recipe, log: RunLog, api: Api, model: Path, staging: Staging
     ) -> None:
         self._recipe, self._log, self._api = recipe, log, api
+        self._role = api.kind.engine
+        self._logger = logging.getLogger(self._role)
         self._model, self._staging = model, staging
         self._loaded: str | None = None
         """The label of what this follower has loaded since the server last started."""
-        self._as_adapter = self._pinned = self._has_base = False
+        self._as_adapter = self._has_base = False
         self._adapters: deque[str] = deque(maxlen=ADAPTERS_KEPT)
         self._has_served = False
         self._updating = asyncio.Lock()
@@ -60,7 +50,7 @@ class WeightSync:
             try:
                 await self._api.require_ready()
                 routes = self._recipe.moe.routing_replay
-                await self._serve(await examine(self._api, self._model, routes=routes))
+                await self._serve(await self._api.examine(self._model, routes=routes))
             except ServerDown as error:
                 if self._has_served or not starting:
                     await self._notice(f"waiting, since {error}")
@@ -72,7 +62,7 @@ class WeightSync:
             except (ServerStateError, RunFailed):
                 raise
             except RollstreamError as error:  # the server goes on while the broker is away
-                _LOG.warning("%s", error)
+                self._logger.warning("%s", error)
                 await asyncio.sleep(RETRY_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -83,10 +73,7 @@ class WeightSync:
     async def _serve(self, capabilities: Capabilities) -> None:
         self._capabilities, self._loaded, self._has_base = capabilities, None, False
         if layout := self._staging.adapter:
-            info = await self._api.get("/server_info")
-            self._as_adapter = takes_adapters(self._api, info, layout)
-            # Under data-parallel attention, adapters must keep their slots.
-            self._pinned = bool(info.get("enable_dp_attention"))
+            self._as_adapter = await self._api.takes_adapters(layout)
         follow = self._follow_promotions if self._recipe.promotes else self._follow_newest
         await first_to_end(follow(), self._heartbeat())
 
@@ -121,7 +108,7 @@ class WeightSync:
         await self._announce()
         values = {"version": float(version), "pause_seconds": paused}
         values |= {"since_commit_seconds": time.time() - weights.time} if weights else {}
-        metric = Metric(role=ROLE, name="update", message=self._api.url, values=values)
+        metric = Metric(role=self._role, name="update", message=self._api.url, values=values)
         await self._log.write(Topic.METRICS, metric)
         # Files first: asked for an adapter that it has unloaded, SGLang would read it again.
         await asyncio.to_thread(self._staging.keep_only, folder)
@@ -149,7 +136,7 @@ class WeightSync:
             has_base = self._has_base and await self._api.label() == self._loaded
             paused = 0.0 if has_base else await self._load_base()
             try:
-                await self._api.load_adapter(folder, label, seconds, self._pinned)
+                await self._api.load_adapter(folder, label, seconds)
             except ServerRefused as error:
                 if weights:
                     raise WeightsUnreadable(str(error)) from None
@@ -170,8 +157,6 @@ class WeightSync:
         try:
             return await self._api.update(folder, label, self._recipe.run.work_timeout)
         except ServerRefused as error:
-            if "rollback" in str(error).lower():  # it could not put its old weights back
-                raise ServerStateError(str(error)) from None
             if first or "weights iterator" in str(error):
                 raise InputError(f"{error}. It must see {folder} under that path") from None
             raise WeightsUnreadable(str(error)) from None
@@ -180,7 +165,7 @@ class WeightSync:
         """Goes on serving the old weights until the version is mended or replaced."""
         if self._version is None:
             async with self._updating:
-                await self._api.admin("/continue_generation", {})  # a follower may have died
+                await self._api.resume()  # a follower may have died
                 self._loaded = await self._own_label()
             await (self._load(None) if self._version is None else self._announce())
         await self._notice(f"{error}: {self._api} goes on serving version {self._version}")
@@ -207,17 +192,17 @@ class WeightSync:
 
     async def _announce(self) -> None:
         assert self._version is not None
-        announcement = self._capabilities.announce(self._api.url, self._version)
+        announcement = self._capabilities.announce(self._api.url, self._version, self._role)
         await self._log.write(Topic.METRICS, announcement)
         if not self._has_served:
             self._has_served = True
-            await self._log.report(ROLE, "ready", self._api.url)
+            await self._log.report(self._role, "ready", self._api.url)
         elif self._last_notice.startswith("waiting"):
             await self._notice(f"{self._api} is back, on version {self._version}")
 
     async def _notice(self, message: str) -> None:
         if message != self._last_notice:
             self._last_notice = message
-            _LOG.warning("%s", message)
+            self._logger.warning("%s", message)
             with suppress(RollstreamError):
-                await self._log.report(ROLE, "notice", message)
+                await self._log.report(self._role, "notice", message)

@@ -1,9 +1,9 @@
-"""The engine that samples from a run's SGLang servers."""
+"""The engine that samples from a run's SGLang or vLLM servers."""
 
 import asyncio
 import resource
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from rollstream.concurrency import background_tasks
 from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
-from rollstream.engines.sglang.api import ANSWER_SECONDS, Json, KeyRefused, ServerDown, find_api_key
-from rollstream.engines.sglang.reply import ReplyRoutes, ServerReply, Token, segments_of
-from rollstream.engines.sglang.router import Router, Server
-from rollstream.engines.sglang.scoring import rescored
+from rollstream.engines.servers.api import Api, ServerRequest
+from rollstream.engines.servers.client import ANSWER_SECONDS, Json, KeyRefused, ServerDown
+from rollstream.engines.servers.keys import find_api_key
+from rollstream.engines.servers.reply import ReplyRoutes, ServerReply, Token, segments_of
+from rollstream.engines.servers.router import Router, Server
+from rollstream.engines.servers.scoring import rescored
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
@@ -34,10 +36,13 @@ TOKENS_PER_ADAPTER = 512
 """A request keeps its adapter, so a reply is asked for in pieces, each from the newest."""
 
 
-class SGLangEngine:
-    def __init__(self, recipe: Recipe, facts: ModelFacts) -> None:
+class ServerEngine:
+    def __init__(self, api: type[Api], recipe: Recipe, facts: ModelFacts) -> None:
         key = partial(find_api_key, recipe)
-        self.router = Router(recipe.run.name, recipe.sglang.wait, recipe.rollout.max_batch, key)
+        self.router = Router(
+            api, recipe.run.name, recipe.servers.wait, recipe.rollout.max_batch, key
+        )
+        self._api = api
         self._recipe = recipe
         self._facts = facts
 
@@ -47,7 +52,9 @@ class SGLangEngine:
         """Samples a reply. If its server gives it up, it goes on from its last token on any."""
         check_request(prompt, sampling, self._facts.vocab_size, self._facts.context_length)
         if sampling.images:
-            raise InputError("SGLang is given only tokens: images need rollout.engine=local")
+            raise InputError(
+                f"{self._api.kind.title} is given only tokens: images need rollout.engine=local"
+            )
         tokens: list[Token] = []
         routes = ReplyRoutes() if sampling.routes else None
         fruitless = 0
@@ -75,7 +82,7 @@ class SGLangEngine:
 
     async def load(self, weights: StoredVersion) -> None:
         """Waits for the servers' followers to load the version, and then uses only those."""
-        router, wait = self.router, self._recipe.sglang.wait
+        router, wait = self.router, self._recipe.servers.wait
         promoted = self._recipe.promotes
         before = set(router.versions)
 
@@ -92,8 +99,10 @@ class SGLangEngine:
         try:
             await router.wait_until(arrived, wait)
         except TimeoutError:
+            kind = self._api.kind
             raise WeightsUnreadable(
-                f"no SGLang server has loaded version {weights.version} in {wait:g} s (sglang.wait)"
+                f"no {kind.title} server has loaded version {weights.version} in {wait:g} s "
+                f"({kind.engine}.wait)"
             ) from None
         if promoted:
             router.promoted = weights.version
@@ -129,23 +138,24 @@ class SGLangEngine:
                 f"that {server.api} takes"
             )
         if sampling.grammar and not capabilities.grammars:
-            raise InputError(f"{server.api} needs --grammar-backend llguidance for a schema")
+            raise InputError(f"{api} needs {api.grammar_flags} for a schema")
         room_in_prompt = capabilities.max_prompt - len(context)
         piece = _next_piece(sampling, room, room_in_prompt) if api.adapter else room
-        body = {
-            "input_ids": context.tolist(),
-            "sampling_params": self._parameters(sampling, piece, capabilities.seeded),
-            "return_logprob": True,
-            "stream": watch is not None,
-        }
-        body |= routes.request(server) if routes else {}
-        body |= {"top_logprobs_num": sampling.top_logprobs} if sampling.top_logprobs else {}
-        reply = ServerReply(api, self.router.run, server.version, sampling.top_logprobs)
-        stopped = await _receive(api.generate(body), reply, watch, tokens)
+        request = ServerRequest(
+            context,
+            sampling,
+            max_new_tokens=piece,
+            end_tokens=self._facts.end_tokens,
+            stream=watch is not None,
+            seeded=capabilities.seeded,
+            routes_from=routes.first_missing(api, capabilities) if routes else None,
+        )
+        reply = api.reply(api, self.router.run, server.version, sampling.top_logprobs)
+        stopped = await _receive(api, api.body_of(request), reply, watch, tokens)
         if routes:
             # An abort may come between a token and its route.
             with suppress(RunFailed) if reply.finish == "abort" else nullcontext():
-                routes.take(server.api, reply.experts, len(context) + len(reply.tokens))
+                routes.take(api, reply, len(context) + len(reply.tokens))
         if stopped or (tokens and reply.finish == "stop"):
             return "stop"
         if reply.finish is None:
@@ -155,10 +165,11 @@ class SGLangEngine:
     async def _segments(
         self, prompt: NDArray[np.int32], tokens: list[Token], sampling: Sampling
     ) -> list[Segment]:
-        segments = segments_of(tokens, sampling)
+        given = self._api.gives_logprobs(sampling)
+        segments = segments_of(tokens, sampling, given and sampling.temperature > 0)
         if sampling.grammar and any(each.sampled for each in segments):
             return await asyncio.to_thread(self._under_grammar, segments, sampling.grammar)
-        if sampling.is_penalised and sampling.temperature == 1 and not sampling.grammar:
+        if not given and sampling.temperature == 1 and not sampling.grammar:
             return await rescored(self.router, prompt, segments)
         return segments
 
@@ -176,7 +187,8 @@ class SGLangEngine:
     @cached_property
     def _grammars(self) -> Grammars:
         folder = fetch_model(self._recipe.model.path, weights=False)
-        return Grammars(folder, self._facts.vocab_size, self._facts.end_tokens)
+        ends = self._api.grammar_ends(folder, self._facts.end_tokens)
+        return Grammars(folder, self._facts.vocab_size, ends)
 
     async def _with_routes(
         self, prompt: NDArray[np.int32], reply: Generation, routes: ReplyRoutes
@@ -197,31 +209,11 @@ class SGLangEngine:
     async def _read_routes(self, tokens: NDArray[np.int32], routes: ReplyRoutes) -> None:
         """Gets by one prefill the routes that a stream which was left early has not told."""
         async with self.router.lease(tokens) as server:
-            context = tokens[:-1][: server.capabilities.max_prompt]
-            body = {
-                "input_ids": context.tolist(),
-                "sampling_params": {"max_new_tokens": 1, "temperature": 0},
-            }
-            meta = (await server.api.complete(body | routes.request(server))).get("meta_info")
-            if isinstance(meta, dict):
-                routes.take(server.api, meta.get("routed_experts"), len(context) + 1)
-
-    def _parameters(self, sampling: Sampling, room: int, seeded: bool) -> Json:
-        """Every sampling parameter, since a server would fill in the model's own defaults."""
-        parameters: Json = {
-            "max_new_tokens": room,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "frequency_penalty": sampling.frequency_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "stop_token_ids": sorted(self._facts.end_tokens),
-        }
-        # A seed slows sampling, but a deterministic server would give all requests the same one.
-        parameters |= {"sampling_seed": sampling.seed % 2**63} if seeded else {}
-        return parameters | ({"ebnf": sampling.grammar} if sampling.grammar else {})
+            api, context = server.api, tokens[:-1][: server.capabilities.max_prompt]
+            reply = api.reply(api, self.router.run, server.version)
+            start = routes.first_missing(api, server.capabilities)
+            reply.experts = await api.routes_of(context, start)
+            routes.take(api, reply, len(context) + 1)
 
 
 def _next_piece(sampling: Sampling, room: int, room_in_prompt: int) -> int:
@@ -231,17 +223,19 @@ def _next_piece(sampling: Sampling, room: int, room_in_prompt: int) -> int:
 
 
 async def _receive(
-    events: AsyncGenerator[Json], reply: ServerReply, watch: Watch | None, tokens: list[Token]
+    api: Api, body: Json, reply: ServerReply, watch: Watch | None, tokens: list[Token]
 ) -> bool:
     """Adds what the watch has seen to `tokens`, also when it fails. True if the watch ended it."""
     shown, stopped = 0, False
     try:
-        async with aclosing(events):
+        async with aclosing(api.generate(body)) as events:
             async for event in events:
                 reply.take(event)
                 while shown < len(reply.tokens) and not stopped:
                     shown += 1
                     stopped = bool(watch and watch(reply.tokens[shown - 1].for_watch))
+                    if stopped and reply.finish is None:
+                        await api.cut_short(reply)
                 # Across an update, only the end of the stream tells each token's version.
                 if stopped and reply.tokens[shown - 1].version is not None:
                     break
@@ -254,11 +248,11 @@ async def _receive(
 
 
 @asynccontextmanager
-async def open_sglang(
-    recipe: Recipe, facts: ModelFacts, log: RunLog
-) -> AsyncIterator[SGLangEngine]:
+async def open_engine(
+    api: type[Api], recipe: Recipe, facts: ModelFacts, log: RunLog
+) -> AsyncIterator[ServerEngine]:
     _allow_many_connections()
-    engine = SGLangEngine(recipe, facts)
+    engine = ServerEngine(api, recipe, facts)
     try:
         # Known servers stay in use while the broker is away.
         async with background_tasks(partial(_hear_announcements, log, engine.router)):

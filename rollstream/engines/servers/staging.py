@@ -1,4 +1,4 @@
-"""Laying a version out for SGLang, which loads an incomplete checkpoint without a word."""
+"""Laying a version out for a server, which loads an incomplete checkpoint without a word."""
 
 import shutil
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollstream.engines.sglang.lora import padded
+from rollstream.engines.servers.adapters import padded
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import whole_model
 from rollstream.model.loading import named_weights, read_config
@@ -28,6 +28,7 @@ class Staging:
     def __init__(self, model: Path, folder: Path, recipe: Recipe | None = None) -> None:
         """With a `recipe` that has LoRA, versions are adapters, which `prepare` merges."""
         self._folder = folder
+        self._server = recipe.servers.title if recipe else "the server"
         self.adapter = AdapterLayout(recipe, model) if recipe and recipe.lora else None
         self._merge = partial(whole_model, recipe, model) if recipe and recipe.lora else None
         trusted = bool(recipe and recipe.model.trust_remote_code)
@@ -36,7 +37,7 @@ class Staging:
             self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
         parameters = named_weights(self._skeleton)
         self._in_memory = shapes_of(parameters)
-        # transformers fuses experts in memory, and SGLang knows only the names in a checkpoint.
+        # transformers fuses experts in memory, and a server knows only the names in a checkpoint.
         self._saved = shapes_of(revert_weight_conversion(self._skeleton, parameters))
         self._require_whole(model)
 
@@ -59,7 +60,9 @@ class Staging:
             if misfit := _first_misfit(self._saved, _shapes_in(target)):
                 raise WeightsGone(f"the weights at {weights.uri} have lost {misfit}")
         except (OSError, SafetensorError) as error:
-            raise WeightsUnreadable(f"cannot prepare {weights.uri} for SGLang: {error}") from error
+            raise WeightsUnreadable(
+                f"cannot prepare {weights.uri} for {self._server}: {error}"
+            ) from error
         return target
 
     def prepare_adapter(self, weights: StoredVersion | None) -> Path:
@@ -75,7 +78,7 @@ class Staging:
                 _require_fit(weights, layout.shapes, stored.shapes)
             layout.write(padded(layout, tensors), target)
         except (OSError, SafetensorError) as error:
-            raise WeightsUnreadable(f"cannot write {target} for SGLang: {error}") from error
+            raise WeightsUnreadable(f"cannot write {target} for {self._server}: {error}") from error
         return target
 
     def keep_only(self, loaded: Path) -> None:
@@ -92,8 +95,8 @@ class Staging:
         found |= {f"{self._skeleton.base_model_prefix}.{name}": s for name, s in found.items()}
         if (misfit := _first_misfit(self._saved, found)) and _first_misfit(self._in_memory, found):
             raise InputError(
-                f"the weights in {model} lack {misfit} under that name, so SGLang would not "
-                "take all of an update"
+                f"the weights in {model} lack {misfit} under that name, so {self._server} would "
+                "not take all of an update"
             )
 
 

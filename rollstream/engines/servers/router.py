@@ -5,18 +5,20 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field, fields
-from typing import Any, Generic, Self, TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.engines.sglang.api import Api, ServerDown, is_adapter, open_session, version_in
+from rollstream.engines.servers.api import Api
+from rollstream.engines.servers.capabilities import Capabilities
+from rollstream.engines.servers.client import ServerDown, open_session
+from rollstream.engines.servers.labels import is_adapter, version_in
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.records import Metric
 
 T = TypeVar("T")
-ROLE = "sglang"
 PROBE_SECONDS = 2.0
 _FOLLOWED_SECONDS = 15
 _FORGET_SECONDS = 600
@@ -57,31 +59,6 @@ def _running_hashes(tokens: NDArray[np.int32]) -> NDArray[np.uint64]:
     return np.cumsum((tokens.astype(np.uint64) + np.uint64(1)) * factors, dtype=np.uint64)
 
 
-@dataclass(frozen=True)
-class Capabilities:
-    """What a follower has found out about its server."""
-
-    max_prompt: int
-    max_total: int
-    grammars: bool
-    seeded: bool
-    route_layers: int = 0
-    route_experts: int = 0
-    """The shape of a token's route, if it records experts."""
-
-    def announce(self, url: str, version: int) -> Metric:
-        values = {name: float(value) for name, value in vars(self).items()} | {"version": version}
-        return Metric(role=ROLE, name="server", message=url, values=values)
-
-    @classmethod
-    def announced(cls, metric: Metric) -> Self | None:
-        """Reads an announcement. None for any other metric."""
-        types: dict[str, Any] = {each.name: each.type for each in fields(cls)}
-        if (metric.role, metric.name) != (ROLE, "server") or types.keys() - metric.values.keys():
-            return None
-        return cls(**{name: kind(metric.values[name]) for name, kind in types.items()})
-
-
 @dataclass(eq=False)
 class Server:
     api: Api
@@ -100,9 +77,12 @@ class Server:
 
 
 class Router:
-    def __init__(self, run: str, wait: float, max_batch: int, api_key: Callable[[], str]) -> None:
+    def __init__(
+        self, api: type[Api], run: str, wait: float, max_batch: int, api_key: Callable[[], str]
+    ) -> None:
         """`api_key` is asked at each announcement, since a server makes its key as it starts."""
         self._find_key, self._key = api_key, ""
+        self._api, self._kind = api, api.kind
         self.run = run
         self.least_version = 0
         self.promoted: int | None = None
@@ -113,18 +93,18 @@ class Router:
         self._probes: set[asyncio.Task[None]] = set()
         self._affinity: Affinity[tuple[Server, int | None]] = Affinity()
         self._news = asyncio.Event()
-        self._last_fault = "none has been announced by a `rollstream run sglang`"
+        self._last_fault = f"none has been announced by a `rollstream run {api.kind.engine}`"
 
     @property
     def versions(self) -> list[int]:
         return [each.version for each in self._servers.values() if each.version is not None]
 
     def hear(self, metric: Metric) -> None:
-        if (capabilities := Capabilities.announced(metric)) is None:
+        if (capabilities := Capabilities.announced(metric, self._kind.engine)) is None:
             return
         self._key = self._find_key()
         if (server := self._servers.get(url := metric.message)) is None:
-            api = Api(self._session, url, api_key=lambda: self._key)
+            api = self._api(self._session, url, api_key=lambda: self._key)
             server = self._servers[url] = Server(api, capabilities)
             self._probes.add(probe := asyncio.create_task(self._probe(url, server)))
             probe.add_done_callback(self._probes.discard)
@@ -167,7 +147,8 @@ class Router:
         except TimeoutError:
             cause = f"none has version {self.least_version}" if self.versions else self._last_fault
             raise RollstreamError(
-                f"no SGLang server could be used for {self._wait:g} s (sglang.wait): {cause}"
+                f"no {self._kind.title} server could be used for {self._wait:g} s "
+                f"({self._kind.engine}.wait): {cause}"
             ) from None
         usable = self._usable()
         usable = [each for each in usable if len(prompt) <= each.capabilities.max_prompt] or usable
