@@ -243,7 +243,7 @@ def test_a_broken_call_is_refused_only_where_it_would_be_imitated(broken):
         ({"messages": Q + A, "Audio": {"path": "a"}}, "audio is never loaded"),
         ({"prompt": "Q", "completion": "A", "video": "a.MP4"}, "video is never loaded"),
         ({"messages": [{"role": "user", "content": [part("a", "video_url")]}, *A]}, "video is"),
-        ({"messages": [Q[0] | {"images": ["a.png"]}, *A]}, "images are loaded only with model.images"),
+        ({"messages": [Q[0] | {"images": ["a.png"]}, *A]}, "only with model.images=true"),
         ({"segments": [{"label": True, "text": "a"}]}, "masks pieces of a text"),
         ({"instruction": "Q", "output": "B", "corrected": "A"}, "a 'corrected' one"),
     ],

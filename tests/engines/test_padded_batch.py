@@ -14,7 +14,7 @@ from rollstream.engines.local.request import Request
 from rollstream.model.loading import load_model, named_weights
 from rollstream.planning.memory.sizes import Sizes
 from tests.support import vision
-from tests.support.architectures import write_model
+from tests.support.architectures import OWN_SETTINGS, write_model
 from tests.support.engines import (
     PROMPT,
     ask,
@@ -79,6 +79,44 @@ async def test_other_kinds_of_layers_are_padded_too(architecture, start, tmp_pat
     engine = start(model)
     assert PADDED in engine.notice
     await assert_conversations_are_right(engine, model, 6)
+
+
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "changes", "path"),
+    [
+        ("mamba", {}, "each reply apart"),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}, PADDED),
+        ("bamba", _MAMBA | {"attn_layer_indices": [1]}, PADDED),
+        ("granitemoehybrid", _MAMBA | {"layer_types": ["mamba", "attention"]}, PADDED),
+        ("olmo_hybrid", {}, PADDED),
+        ("gptj", {"rotary_dim": 8}, PADDED),
+        ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 32}, "cannot pad"),
+        ("qwen4_exp_text", OWN_SETTINGS["qwen3_next"] | _INDEXER, "cannot pad"),
+    ],
+)
+async def test_other_families_take_the_path_that_is_right(
+    architecture, changes, path, start, tmp_path
+):
+    model = load(architecture, tmp_path, **changes)
+    engine = start(model)
+    assert path in engine.notice
+    await assert_conversations_are_right(engine, model, 3)
+
+
+async def test_replies_that_outgrow_the_budget_wait_and_go_on(start, tmp_path):
+    model = load("gemma2", tmp_path, layer_types=["full_attention"] * 2)
+    engine, fed = start(model, budget=100), count_tokens_fed(model)
+    prompts = [[20 + n] * (2 + n) for n in range(4)]
+    replies = await asyncio.gather(*(ask(engine, each, 30) for each in prompts))
+    assert max(fed) > 15  # a reply was computed again
+    for prompt, generation in zip(prompts, replies, strict=True):
+        assert_sampled_by(model, prompt, *generation.segments)
 
 
 async def assert_images_are_seen(engine, model, tolerance=1e-4):

@@ -146,7 +146,7 @@ class PaddedBatch:
         self._select(block.cache, rows)
 
     def _select(self, cache: Cache, rows: list[int]) -> None:
-        cache.reorder_cache(to_device(np.array(rows), self._device, torch.long))  # type: ignore[arg-type]
+        row_cache.select(cache, to_device(np.array(rows), self._device, torch.long))
 
     def _join_blocks(self) -> None:
         """Joins blocks of similar width, where their padding is cheap and the budget holds it."""

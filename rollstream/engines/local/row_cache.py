@@ -35,6 +35,13 @@ def copied(cache: Cache) -> Cache:
     return copy.deepcopy(cache, clones)
 
 
+def select(cache: Any, rows: Tensor) -> None:
+    """Keeps these rows, as beam search does. One may be named several times."""
+    cache.reorder_cache(rows)
+    if hasattr(cache, "position_ids"):  # Qwen's sparse attention keeps them beside the layers
+        cache.position_ids = cache.position_ids.index_select(1, rows)
+
+
 def compact(cache: Cache) -> None:
     """Frees the keys and values that a sliding window has passed, which its view keeps alive."""
     for layer in _attention_layers(cache):
