@@ -3,10 +3,8 @@
 import argparse
 import asyncio
 import math
-import pickle
 import time
 from collections.abc import Callable
-from functools import partial
 
 from benchmarks.harness import machine, with_roles_allocator
 from benchmarks.pipeline import FACTS, Load, carry
@@ -15,7 +13,6 @@ from rollstream.consumers.masker.masker import apply_masks
 from rollstream.schemas import wire
 from rollstream.schemas.records import DispatcherState, OpenTicket, Task, Ticket
 from rollstream.schemas.rollouts import Group, sampled_logprobs
-from rollstream.trainer.batch import divide
 
 # A long conversation with tools, in AReaL-SEA's groups.
 SHAPE = Shape(system=4000, question=200, reply=400, turns=20, observation=200, group_size=16)
@@ -69,14 +66,6 @@ def main() -> None:
         issuing = seconds(lambda t=ticket: [wire.encode(t) for _ in range(100)]) / 100
         ticket_bytes = len(wire.encode(ticket))
         print(f"a ticket: {ticket_bytes / 1e3:.0f} kB, encoded in {1e3 * issuing:.1f} ms")
-        samples = [wire.decode(wire.encode(sample)) for _ in range(per_step // size)]
-        pickled = pickle.dumps(samples)
-        serial = seconds(lambda s=samples: pickle.loads(pickle.dumps(s)))
-        serial += seconds(partial(divide, samples, minibatches=1, budget=32_768, ranks=gpus // 2))
-        print(
-            f"every rank gets the batch ({len(pickled) / 1e6:.0f} MB) and divides it: "
-            f"{serial:.1f} s, or {serial / step:.0%} of a step"
-        )
 
 
 if __name__ == "__main__":

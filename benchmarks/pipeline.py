@@ -123,8 +123,8 @@ async def trainer(flow: Flow, log: RunLog) -> None:
                     assert queue.offer(entry) is None
             samples = [each.sample for each in queue.take(size)]
             queue.state(reader.restart_offsets())
-            with_advantages(Batch.of(samples), samples, recipe, None, None)
-            divide(samples, minibatches=1, budget=32_768, ranks=1)
+            batch = with_advantages(Batch.of(samples), samples, recipe, None, None)
+            divide(batch, [[slice(0, len(batch.trajectories))]], 0, budget=32_768)
             trained |= {sample.group for sample in samples}
             while ticket_group(flow.floor.value) in trained:
                 trained.remove(ticket_group(flow.floor.value))

@@ -49,6 +49,9 @@ class BadRecord(RollstreamError):
         super().__init__(detail)
         self.reason = reason
 
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.reason, str(self))  # it passes between the trainer's ranks
+
 
 class RecordsGone(RollstreamError):
     """Records that a reader needs have been deleted from their topic."""

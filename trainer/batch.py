@@ -1,18 +1,19 @@
 """A step's rollouts with per-token columns, and their division into minibatches and passes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.algorithms.arrays import Numbers
 from rollstream.algorithms.staleness import token_versions
-from rollstream.model.tree import cut, packed_size
+from rollstream.model.tree import cut
 from rollstream.schemas.rollouts import Sample, Trajectory, sampled_logprobs
+from rollstream.trainer.outline import SampleOutline
 
 FILLER = slice(0, 0)
 """A pass over no rollouts."""
@@ -30,6 +31,8 @@ class Batch:
     """The masker's verdict."""
     reference: Numbers | None = None
     teacher: Numbers | None = None
+    scores: Numbers | None = None
+    """All that is earned from each token on, beside its group. Advantages are made of these."""
     advantages: Numbers | None = None
     values: Numbers | None = None
     returns: Numbers | None = None
@@ -46,6 +49,16 @@ class Batch:
             _joined([sample.reference_logprobs for sample in samples]),
             _joined([sample.teacher_logprobs for sample in samples]),
         )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self], columns: Collection[str]) -> Self:
+        """The parts, of which there may be none, one after another. Only these columns are kept."""
+        empty = {"keep": np.empty(0, np.bool_)} | dict.fromkeys(columns, np.empty(0))
+        whole: dict[str, Any] = {
+            name: np.concatenate([start, *(getattr(part, name) for part in parts)])
+            for name, start in empty.items()
+        }
+        return cls([t for part in parts for t in part.trajectories], **whole)
 
     def __getitem__(self, rollouts: slice) -> Self:
         tokens = slice(self._starts[rollouts.start], self._starts[rollouts.stop])
@@ -85,64 +98,66 @@ def _joined(columns: list[NDArray[np.float32] | None]) -> Numbers | None:
 
 
 class MinibatchPlan(NamedTuple):
+    """One share's part of a minibatch."""
+
     rollouts: slice
-    """Its place among the step's."""
-    passes: list[list[slice]]
-    """Each rank's slices of it. All have equally many: under ZeRO, one that sat out would hang."""
+    """Its place among the share's own."""
+    passes: list[slice]
     budget: int
     unit: int
+    whole: slice
+    """The whole minibatch's place among the step's rollouts."""
 
-    def within(self, limit: int | None, trajectories: Sequence[Trajectory]) -> list[list[slice]]:
-        """The passes, cut anew if `limit` is below the budget. Each rank keeps its rollouts."""
+    def within(self, limit: int | None, trajectories: Sequence[Trajectory]) -> list[slice]:
+        """The passes, cut anew if `limit` is below the budget."""
         if limit is None or limit >= self.budget:
             return self.passes
-        shares = [slice(own[0].start, max(each.stop for each in own)) for own in self.passes]
-        return _passes(trajectories, shares, limit, self.unit)
+        return _passes(trajectories, limit, self.unit)
+
+
+def minibatch_groups(groups: int, minibatches: int) -> list[slice]:
+    """Each minibatch's place among a step's groups."""
+    count = min(minibatches, groups)
+    return [slice(groups * n // count, groups * (n + 1) // count) for n in range(count)]
+
+
+def share_out(
+    outlines: Sequence[SampleOutline], *, minibatches: int, shares: int, unit: int = 1
+) -> list[list[slice]]:
+    """For each minibatch of whole groups, each share's place among the step's rollouts.
+
+    Shares are about equal in packed tokens. Every `unit` consecutive rollouts stay in one.
+    """
+    starts = np.cumsum([0, *(len(each.sizes) for each in outlines)]).tolist()
+    places = []
+    for groups in minibatch_groups(len(outlines), minibatches):
+        edges = [starts[groups.start], starts[groups.stop]]
+        if shares > 1:
+            costs = np.concatenate(list(map(_costs, outlines[groups]))).reshape(-1, unit).sum(1)
+            middles = costs.cumsum() - costs / 2
+            cuts = np.searchsorted(middles, np.linspace(0, costs.sum(), shares + 1))
+            edges = (edges[0] + unit * cuts).tolist()
+        places.append([slice(*pair) for pair in pairwise(edges)])
+    return places
 
 
 def divide(
-    samples: Sequence[Sample], *, minibatches: int, budget: int, ranks: int, unit: int = 1
+    own: Batch, places: list[list[slice]], share: int, *, budget: int, unit: int = 1
 ) -> list[MinibatchPlan]:
-    """Plans the minibatches, each of whole groups. Every rank works out the same plans.
-
-    Every `unit` consecutive rollouts stay in one pass.
-    """
-    count = min(minibatches, len(samples))
-    edges = [len(samples) * number // count for number in range(count + 1)]
-    starts = np.cumsum([0, *(len(sample.trajectories) for sample in samples)]).tolist()
-    plan = []
-    for a, b in pairwise(edges):
-        trajectories = [t for sample in samples[a:b] for t in sample.trajectories]
-        passes = _passes(trajectories, _shares(samples[a:b], ranks, unit), budget, unit)
-        plan.append(MinibatchPlan(slice(starts[a], starts[b]), passes, budget, unit))
-    return plan
+    """Cuts one share's rollouts into its parts of the minibatches, and those into passes."""
+    plans, start = [], 0
+    for of_shares in places:
+        rollouts = slice(start, start := start + of_shares[share].stop - of_shares[share].start)
+        passes = _passes(own.trajectories[rollouts], budget, unit)
+        whole = slice(of_shares[0].start, of_shares[-1].stop)
+        plans.append(MinibatchPlan(rollouts, passes, budget, unit, whole))
+    return plans
 
 
-def _passes(
-    trajectories: Sequence[Trajectory], shares: list[slice], budget: int, unit: int
-) -> list[list[slice]]:
-    passes = [
-        [
-            slice(share.start + piece[0], share.start + piece[-1] + 1)
-            for piece in cut(trajectories[share], budget, unit)
-        ]
-        for share in shares
-    ]
-    most = max(map(len, passes))
-    return [own + [FILLER] * (most - len(own)) for own in passes]
+def _passes(trajectories: Sequence[Trajectory], budget: int, unit: int) -> list[slice]:
+    return [slice(piece[0], piece[-1] + 1) for piece in cut(trajectories, budget, unit)]
 
 
-def _shares(samples: Sequence[Sample], ranks: int, unit: int) -> list[slice]:
-    """Consecutive rollouts for each rank, about equal in packed tokens. Few groups are parted."""
-    if ranks == 1:
-        return [slice(0, None)]
-    costs = np.concatenate([_costs(sample) for sample in samples]).reshape(-1, unit).sum(1)
-    middles = costs.cumsum() - costs / 2
-    edges = (unit * np.searchsorted(middles, np.linspace(0, costs.sum(), ranks + 1))).tolist()
-    return [slice(*pair) for pair in pairwise(edges)]
-
-
-def _costs(sample: Sample) -> Numbers:
+def _costs(outline: SampleOutline) -> Numbers:
     """The group's packed tokens, charged to its rollouts by their length."""
-    sizes = np.array([t.token_count for t in sample.trajectories], np.float64)
-    return sizes * (packed_size(sample.trajectories) / sample.token_count)
+    return np.array(outline.sizes, np.float64) * (outline.packed / outline.token_count)

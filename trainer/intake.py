@@ -1,9 +1,10 @@
 """Reading `samples` and `control` until there is a batch to train on."""
 
+import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,13 +19,16 @@ from rollstream.log.parts import Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
-from rollstream.schemas.errors import BadRecord
+from rollstream.schemas.errors import BadRecord, RecordsGone
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import LOST, Progress, TrainerState, VersionRange
+from rollstream.schemas.records import LOST, Progress, Span, TrainerState, VersionRange
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import fetch_model, read_facts
+from rollstream.trainer.outline import SampleOutline
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued, SampleQueue
+from rollstream.trainer.reading import DividedReader, read_logged
+from rollstream.trainer.worker_group import WorkerGroup
 
 _POLL_SECONDS = 1.0
 
@@ -33,7 +37,7 @@ _POLL_SECONDS = 1.0
 class Intake:
     _recipe: Recipe
     _log: RunLog
-    _samples: Reader
+    _samples: Reader | DividedReader
     control: ControlState
     _queue: SampleQueue
     _publisher: Publisher
@@ -45,7 +49,9 @@ class Intake:
     ) -> AsyncIterator[Self]:
         """Goes on where the last committed step left off."""
 
-        def unfit(sample: Sample) -> BadRecord | None:
+        def unfit(sample: Sample | SampleOutline) -> BadRecord | None:
+            if isinstance(sample, SampleOutline):  # the rank that read it has checked the rest
+                return _sampled_by_lost(sample, publisher.lost)
             fault = untrainable(sample, recipe) or _sampled_by_lost(sample, publisher.lost)
             return fault or (vision.misfit(sample.trajectories) if vision else None)
 
@@ -53,7 +59,16 @@ class Intake:
         facts = read_facts(fetch_model(recipe.model.path))
         queue = SampleQueue(facts, recipe.lag_limit, state, recipe.train.groups_per_step, unfit)
         starts = dict(enumerate(state.offsets)) if state else await log.starts(Topic.SAMPLES)
-        async with log.reader(Topic.SAMPLES, starts) as samples, ControlState.open(log) as control:
+        workers = publisher._workers
+        async with AsyncExitStack() as stack:
+            samples: Reader | DividedReader
+            if workers.reader:
+                samples = DividedReader(
+                    recipe, facts, log, starts, workers.read, lambda: queue.spans
+                )
+            else:
+                samples = await stack.enter_async_context(log.reader(Topic.SAMPLES, starts))
+            control = await stack.enter_async_context(ControlState.open(log))
             yield cls(recipe, log, samples, control, queue, publisher)
 
     @property
@@ -100,7 +115,7 @@ class Intake:
     def put_back(self, batch: list[Queued]) -> None:
         self._queue.put_back(batch)
 
-    async def _queue_or_drop(self, entries: list[Entry]) -> None:
+    async def _queue_or_drop(self, entries: Sequence[Entry | Queued]) -> None:
         """Queues new samples, and drops those that are unfit, erased or stale, waiting ones too."""
         queue, publisher = self._queue, self._publisher
         drops = [drop for entry in entries if (drop := queue.offer(entry))]
@@ -116,7 +131,22 @@ class Intake:
         return remaining is not None and self._queue.has_had(remaining)
 
 
-def _sampled_by_lost(sample: Sample, lost: list[VersionRange] | None) -> BadRecord | None:
+async def logged_samples(
+    log: RunLog, workers: WorkerGroup, recipe: Recipe, spans: Sequence[Span]
+) -> Sequence[Sample | SampleOutline]:
+    """The batch of a step that is to be trained again. Raises RecordsGone if it cannot be."""
+    if workers.reader:
+        return await read_logged(recipe, spans, workers.reader.shares, workers.read)
+    samples = await log.fetch(Topic.SAMPLES, Sample, spans)
+    rollouts = [each for sample in samples for each in sample.trajectories]
+    if workers.vision and (fault := await asyncio.to_thread(workers.vision.misfit, rollouts)):
+        raise RecordsGone(str(fault))
+    return samples
+
+
+def _sampled_by_lost(
+    sample: Sample | SampleOutline, lost: list[VersionRange] | None
+) -> BadRecord | None:
     for versions in lost or ():
         if any(version in versions for version in sample.versions):
             return BadRecord(LOST, f"the log has lost {versions}, by which it was sampled")

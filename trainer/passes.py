@@ -23,7 +23,7 @@ from rollstream.schemas.errors import (
     out_of_memory,
 )
 from rollstream.trainer.backends.base import Backend, T, Work
-from rollstream.trainer.batch import Batch, MinibatchPlan
+from rollstream.trainer.batch import FILLER, Batch, MinibatchPlan
 from rollstream.trainer.ranks import Ranks
 
 R = TypeVar("R")
@@ -61,9 +61,11 @@ class Passes:
         read: Callable[[list[T]], list[R]],
         trains: bool,
     ) -> list[R]:
-        """Returns all ranks' results, in order. `read` brings one rank's to the host."""
+        """Returns this rank's results, which `read` brings to the host."""
         while True:
-            own = plan.within(self.limit, minibatch.trajectories)[self._backend.share]
+            own = plan.within(self.limit, minibatch.trajectories)
+            # All ranks run equally many: under ZeRO, one that sat out would hang.
+            own = own + [FILLER] * (max(self._ranks.gather(len(own))) - len(own))
             try:
                 return self._attempt([minibatch[each] for each in own], work, read, trains)
             except _RanOut as error:
@@ -94,7 +96,7 @@ class Passes:
             found = work(model, part)
             if trains and collectives == "backward":
                 # No rank begins a backward pass that another cannot join.
-                self._gather_results([], None)
+                self._raise_any(None)
                 is_alone = False
             return found
 
@@ -109,14 +111,13 @@ class Passes:
                 # No smaller pass helps one rollout, which a few restarts will find and drop.
                 kind = RollstreamError if len(rollouts) == 1 else RunFailed
                 raise kind(self._among_others(shortage)) from error
-        return self._gather_results(results, shortage)
+        self._raise_any(shortage)
+        return results
 
-    def _gather_results(self, results: list[R], shortage: _Shortage | None) -> list[R]:
-        """Shares results. A rank that ran out of memory meets the others at their next call."""
-        answers = self._ranks.gather((results, shortage))
-        if shortages := [each for _, each in answers if each]:
+    def _raise_any(self, shortage: _Shortage | None) -> None:
+        """Raises on all ranks if one ran out of memory. It meets the others at their next call."""
+        if shortages := [each for each in self._ranks.gather(shortage) if each]:
             raise _RanOut(shortages)
-        return [each for of_rank, _ in answers for each in of_rank]
 
     def _make_room(self, shortages: list[_Shortage], unit: int, trains: bool) -> None:
         if whole := [each for each in shortages if each.rollouts <= unit]:

@@ -11,6 +11,7 @@ from rollstream.schemas.recipe import NO_LAG_LIMIT
 from rollstream.schemas.records import Drop, Span, TrainerState
 from rollstream.schemas.rollouts import Sample
 from rollstream.text.model_files import ModelFacts
+from rollstream.trainer.outline import SampleOutline
 
 STAGE = "trainer"
 # Repeats of an outside group come from a masker's restart, so they are never far behind it.
@@ -19,7 +20,8 @@ OUTSIDE_WINDOW, MAX_OUTSIDE_WINDOW = 1_000, 10_000
 
 @dataclass(frozen=True)
 class Queued:
-    sample: Sample
+    sample: Sample | SampleOutline
+    """An outline, if the ranks read the log between them."""
     span: Span
 
 
@@ -30,7 +32,7 @@ class SampleQueue:
         max_lag: int,
         state: TrainerState | None,
         per_step: int = 0,
-        untrainable: Callable[[Sample], BadRecord | None] = lambda _: None,
+        untrainable: Callable[[Sample | SampleOutline], BadRecord | None] = lambda _: None,
     ) -> None:
         # A repeat that is older than `max_lag` steps is stale, and needs no remembering.
         steps = 1 if max_lag == NO_LAG_LIMIT else max_lag + 1  # every event carries these ids
@@ -47,16 +49,26 @@ class SampleQueue:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def offer(self, entry: Entry) -> Drop | None:
-        sample = entry.record
-        if not isinstance(sample, Sample):
+    @property
+    def spans(self) -> set[Span]:
+        return {queued.span for queued in self._waiting.values()}
+
+    def offer(self, entry: Entry | Queued) -> Drop | None:
+        if isinstance(entry, Queued):
+            sample = entry.sample
+        elif isinstance(entry.record, Sample):
+            sample = entry.record
+        else:
             return entry.rejection(STAGE, entry.fault())
         if sample.group in self._trained:
             self._trained[sample.group] = entry.span
             return None
         if sample.group in self._waiting or below_floor(sample.group, self._floor):
             return None
-        fault = misfit(sample.trajectories, self._facts.vocab_size, self._facts.context_length)
+        if isinstance(sample, SampleOutline):
+            fault = sample.fault
+        else:
+            fault = misfit(sample.trajectories, self._facts.vocab_size, self._facts.context_length)
         if fault := fault or self._untrainable(sample):
             return group_drop(sample, STAGE, fault.reason, str(fault))
         self._waiting[sample.group] = Queued(sample, entry.span)

@@ -21,6 +21,7 @@ from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import read_trainer_state
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import read_tensors
+from rollstream.trainer.intake import logged_samples
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.step import Step, train
@@ -62,11 +63,8 @@ async def reach(
 
 
 async def train_again(history: History, workers: WorkerGroup, event: Weights) -> None:
-    samples = await history.log.fetch(Topic.SAMPLES, Sample, event.spans)
-    rollouts = [each for sample in samples for each in sample.trajectories]
-    if workers.vision and (fault := await asyncio.to_thread(workers.vision.misfit, rollouts)):
-        raise RecordsGone(str(fault))
     recipe = history.recipes[event.recipe_offset]
+    samples = await logged_samples(history.log, workers, recipe, event.spans)
     step = Step(recipe, samples, event.version - 1, event.baseline, event.lr_share)
     await workers.execute(train, step)
 

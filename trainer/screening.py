@@ -19,10 +19,13 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Drop, Progress, Weights
 from rollstream.schemas.rollouts import Sample
 from rollstream.trainer.intake import Intake
+from rollstream.trainer.outline import SampleOutline, outline_of
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import STAGE, Queued
 from rollstream.trainer.step import schedule, train
 from rollstream.trainer.worker_group import WorkerGroup
+
+Suspect = Sample | SampleOutline
 
 # If so many groups fail and nothing is known to work, the fault is the recipe's or the model's.
 _TOO_MANY = 4
@@ -61,7 +64,7 @@ class Screening:
             return False
         return True
 
-    async def _drop_culprits(self, batch: list[Queued], suspects: list[Sample]) -> bool:
+    async def _drop_culprits(self, batch: list[Queued], suspects: list[Suspect]) -> bool:
         # With no version on its way, a crash from here on is a trial's and not a delivery's.
         await self._publisher.settle()
         await require_not_replaced(self._log, self._publisher.version)
@@ -73,12 +76,12 @@ class Screening:
             self._intake.put_back([each for each in batch if each.sample.group not in faults])
         return bool(faults)
 
-    async def _culprits(self, suspects: list[Sample]) -> dict[str, BadRecord]:
+    async def _culprits(self, suspects: list[Suspect]) -> dict[str, BadRecord]:
         attempts = self._attempts
         known: dict[str, BadRecord] = {}
-        failed: list[tuple[Sample, BadBatch]] = []
+        failed: list[tuple[Suspect, BadBatch]] = []
         for sample in suspects:
-            if fault := await attempts.verdict(sample.group, _name(sample)):
+            if fault := await attempts.verdict(sample.group, self._name(sample)):
                 known[sample.group] = fault
                 continue
             try:
@@ -95,16 +98,21 @@ class Screening:
         for sample, failed_with in failed:
             fault = BadRecord(failed_with.reason, str(failed_with))
             known[sample.group] = await attempts.blame(
-                sample.group, _name(sample), fault, weight=int(none_passed)
+                sample.group, self._name(sample), fault, weight=int(none_passed)
             )
         return known
 
-    async def _trial(self, sample: Sample) -> None:
+    async def _trial(self, sample: Suspect) -> None:
         """Raises what a step on this group alone would, and changes nothing."""
         version, baseline = self._publisher.version, self._publisher.baseline
         progress = Progress(done=version, total=self._recipe.train.steps)
         step = schedule(self._recipe, [sample], version, baseline, progress)
         await self._workers.execute(train, replace(step, trial=True))
+
+    def _name(self, sample: Suspect) -> str:
+        longest = max(outline_of(sample, self._recipe).sizes)
+        rewards = f"rewards {min(sample.rewards):g} to {max(sample.rewards):g}"
+        return f"the group {sample.group} (rollouts of up to {longest:,} tokens, {rewards})"
 
     async def _last_trained(self) -> Sample | None:
         event = await self._log.newest(Topic.WEIGHTS, Weights)
@@ -117,9 +125,3 @@ class Screening:
 
 def _ends_trainer(error: Exception) -> bool:
     return not isinstance(error, BadBatch)
-
-
-def _name(sample: Sample) -> str:
-    longest = max(each.token_count for each in sample.trajectories)
-    rewards = f"rewards {min(sample.rewards):g} to {max(sample.rewards):g}"
-    return f"the group {sample.group} (rollouts of up to {longest:,} tokens, {rewards})"

@@ -21,6 +21,7 @@ from rollstream.trainer import loss_scale
 from rollstream.trainer.backends.base import Backend, Work
 from rollstream.trainer.backends.zero import ZeroBackend
 from rollstream.trainer.batch import Batch, MinibatchPlan
+from rollstream.trainer.batch_shares import BatchShares
 from rollstream.trainer.load_balance import LoadBalance
 from rollstream.trainer.metrics import Metrics, add_up, on_host
 from rollstream.trainer.objective import Model
@@ -77,6 +78,7 @@ class ShardedModel:
         self.notice = self.backend.self_check(trains=not frozen)
         self.passes = Passes(self._scorer, self.backend, ranks, purpose)
         ranks.wait_for_all()  # or its compiler
+        self.shares = BatchShares.join(ranks, self.backend.share)
 
     def replay_routes(self, on: bool) -> None:
         self._scorer.replay_routes(on)
@@ -86,8 +88,10 @@ class ShardedModel:
             self.loss_scale = stored or loss_scale.FIRST
 
     def infer(self, minibatch: Batch, plan: MinibatchPlan) -> list[Numbers]:
-        """Each of the model's outputs over the whole minibatch, without gradients."""
+        """Each of the model's outputs over this share of the minibatch, without gradients."""
         passes = self.passes.run(minibatch, plan, _outputs, _joined_on_host, trains=False)
+        if self.shares.count < self._ranks.size:  # only one rank of each share has them
+            (passes,) = self.shares.deliver({self.shares.own: passes} if passes else {})
         return [np.concatenate(column, dtype=np.float64) for column in zip(*passes, strict=True)]
 
     def accumulate_gradient(
@@ -103,7 +107,8 @@ class ShardedModel:
             self.backend.scale_loss(scale.value)
         balance = LoadBalance(self._scorer, self.backend, self._ranks)
         with balance.watching(recipe.moe.aux_loss_weight, partial(self.infer, minibatch, plan)):
-            whole = add_up(self.passes.run(minibatch, plan, forward_and_loss, on_host, trains=True))
+            own = self.passes.run(minibatch, plan, forward_and_loss, on_host, trains=True)
+        whole = add_up(each for of_rank in self._ranks.gather(own) for each in of_rank)
         metrics = {"loss": whole.counts.pop("loss")} | balance.metrics
         whole.means |= {name: (value, 1) for name, value in metrics.items()}
         return whole

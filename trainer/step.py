@@ -2,7 +2,7 @@
 
     run_step        on rank 0: the three parts below
       schedule        the learning rate, and the baseline for lone rollouts, which have no group
-      train           on every rank:
+      train           on every rank, with only its own share of the rollouts (own_share.py):
                         1. targets       log-probs of frozen models, values, advantages
                         2. minibatches   whole groups, with their proximal log-probs
                         and for each minibatch, in as many passes (micro-batches) as memory needs:
@@ -19,6 +19,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -26,20 +27,22 @@ import numpy as np
 from torch import Tensor
 
 from rollstream.algorithms.admission import lag_of
-from rollstream.algorithms.masks import m2po_survivors
-from rollstream.algorithms.roles import role_means, updated_baselines
+from rollstream.algorithms.masks import m2po_survivors, m2po_survivors_of_share
+from rollstream.algorithms.roles import updated_baselines
 from rollstream.algorithms.schedule import lr_scale
 from rollstream.model.tree import packed_size
-from rollstream.schemas.errors import BadBatch, RunFailed
+from rollstream.schemas.errors import BadBatch
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Baseline, Progress, TrainerState
-from rollstream.schemas.rollouts import Sample
+from rollstream.schemas.rollouts import MAX_ROLES, Sample
 from rollstream.trainer import loss_scale
-from rollstream.trainer.advantages import with_advantages
-from rollstream.trainer.batch import Batch, MinibatchPlan, divide
+from rollstream.trainer.advantages import with_credit
+from rollstream.trainer.batch import Batch, MinibatchPlan, divide, minibatch_groups
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.metrics import Metrics, add_up
 from rollstream.trainer.objective import Model, Objective, Update, objective_of, value
+from rollstream.trainer.outline import SampleOutline, outline_of
+from rollstream.trainer.own_share import own_share
 from rollstream.trainer.passes import room_for, shortage_metrics, shortage_notices
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued
@@ -47,7 +50,7 @@ from rollstream.trainer.sharded_model import ShardedModel
 from rollstream.trainer.worker_group import WorkerGroup
 
 Minibatch = tuple[Batch, MinibatchPlan]
-"""One update's rollouts, and how they are cut into passes."""
+"""This share's rollouts of one update, and how they are cut into passes."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Step:
     """All that decides a step's result, beside the weights and the optimizer's state."""
 
     recipe: Recipe
-    samples: list[Sample]
+    samples: Sequence[Sample | SampleOutline]
+    """An outline stands for a sample that one of the ranks has read."""
     version: int = 0
     """The one that is trained. The step makes the next."""
     baseline: Baseline | None = None
@@ -77,11 +81,13 @@ async def run_step(
     """Trains on the batch, and starts to publish the result. By default, progress is by steps."""
     waited, version = publisher.seconds_since_last, publisher.version
     progress = progress or Progress(done=version, total=recipe.train.steps)
-    step = schedule(recipe, [each.sample for each in batch], version, publisher.baseline, progress)
+    outlines = [outline_of(each.sample, recipe) for each in batch]
+    step = schedule(recipe, outlines, version, publisher.baseline, progress)
+    batch = _by_holder(batch, outlines, recipe)
 
-    metrics = await workers.execute(train, step)
+    metrics = await workers.execute(train, replace(step, samples=[each.sample for each in batch]))
 
-    metrics |= _batch_metrics(step, progress) | {"waited_seconds": waited}
+    metrics |= _batch_metrics(step, outlines, progress) | {"waited_seconds": waited}
     for subject, notice in shortage_notices(metrics):
         await publisher.notify_once(subject, notice)
     publisher.baseline = step.baseline
@@ -98,16 +104,30 @@ async def run_step(
 
 def schedule(
     recipe: Recipe,
-    samples: list[Sample],
+    samples: Sequence[Sample | SampleOutline],
     version: int,
     baseline: Baseline | None,
     progress: Progress,
 ) -> Step:
     """Sets the step's learning rate, and moves the running baseline on by its lone rollouts."""
     if not recipe.offline:
-        baseline = updated_baselines(baseline, [each.trajectories for each in samples], recipe)
+        lone = [outline_of(each, recipe).lone for each in samples]
+        baseline = updated_baselines(baseline, lone, recipe)
     scale = lr_scale(progress.done, progress.total, recipe.train)
     return Step(recipe, samples, version, baseline, scale)
+
+
+def _by_holder(
+    batch: Sequence[Queued], outlines: list[SampleOutline], recipe: Recipe
+) -> list[Queued]:
+    """Orders each minibatch so that most samples fall to the share of the rank that has them."""
+    if any(each.lone for each in outlines):
+        return list(batch)  # their order moves the baseline, which must not depend on the layout
+    return [
+        batch[place]
+        for groups in minibatch_groups(len(batch), recipe.train.minibatches)
+        for place in sorted(range(len(batch))[groups], key=lambda at: outlines[at].share)
+    ]
 
 
 def train(learner: Learner, step: Step) -> dict[str, float]:
@@ -121,18 +141,18 @@ def train(learner: Learner, step: Step) -> dict[str, float]:
 def _train(learner: Learner, step: Step) -> dict[str, float]:
     recipe, settings = step.recipe, step.recipe.train
     learner.policy.replay_routes(recipe.moe.routing_replay)
-    plans = divide(
-        step.samples,
-        minibatches=settings.minibatches,
-        budget=settings.micro_batch_tokens,
-        ranks=learner.data_parallel_size,
-        unit=2 if recipe.on_pairs else 1,
-    )
+    shares, unit = learner.policy.shares, 2 if recipe.on_pairs else 1
+    batch, places, groups, roles = own_share(shares, step.samples, recipe, step.baseline)
+    plans = divide(batch, places, shares.own, budget=settings.micro_batch_tokens, unit=unit)
 
-    # 1. Targets, over the whole batch.
-    batch = _with_frozen_logprobs(learner, Batch.of(step.samples), plans, recipe)
+    # 1. Targets, for all minibatches.
+    batch, final_values = _with_frozen_logprobs(learner, batch, plans, recipe), None
     if not recipe.offline:
-        batch = _with_values_and_advantages(learner, batch, plans, step)
+        if learner.critic:
+            values, final_values = _infer(learner.critic, batch, plans)
+            batch = replace(batch, values=values)
+        count = len(step.samples)
+        batch = with_credit(batch, groups, count, roles, recipe, final_values, shares.total)
 
     # 2. Minibatches. All get their proximal log-probs before the first update changes the weights.
     minibatches = [(batch[plan.rollouts], plan) for plan in plans]
@@ -156,21 +176,8 @@ def _with_frozen_logprobs(
     return replace(batch, **{column: scored[path] for column, path in paths.items()})
 
 
-def _with_values_and_advantages(
-    learner: Learner, batch: Batch, plans: list[MinibatchPlan], step: Step
-) -> Batch:
-    final_values = None
-    if learner.critic:
-        values, final_values = _infer(learner.critic, batch, plans)
-        batch = replace(batch, values=values)
-    try:
-        return with_advantages(batch, step.samples, step.recipe, step.baseline, final_values)
-    except RunFailed as error:  # of the user's function, which every rank calls on all groups
-        raise BadBatch(str(error)) from error
-
-
 def _infer(model: ShardedModel, batch: Batch, plans: list[MinibatchPlan]) -> list[Any]:
-    """Each of the model's outputs over the whole batch, without gradients."""
+    """Each of the model's outputs over this share of the batch, without gradients."""
     outputs = [model.infer(batch[plan.rollouts], plan) for plan in plans]
     return [np.concatenate(column) for column in zip(*outputs, strict=True)]
 
@@ -180,11 +187,16 @@ def _with_prox(learner: Learner, minibatch: Batch, plan: MinibatchPlan, recipe: 
 
     The first minibatch gets them from its own forward pass, unless M2PO must choose tokens first.
     """
-    is_first, threshold = plan.rollouts.start == 0, recipe.loss.m2_threshold
+    is_first, threshold = plan.whole.start == 0, recipe.loss.m2_threshold
     if recipe.offline or not recipe.loss.recomputes_prox or (is_first and not threshold):
         return minibatch
     (prox,) = learner.policy.infer(minibatch, plan)
-    counted = m2po_survivors(prox, minibatch.behaviour, threshold) if threshold else None
+    counted, shares = None, learner.policy.shares
+    if threshold and shares.count > 1:
+        place = shares.total, shares.own, shares.count
+        counted = m2po_survivors_of_share(prox, minibatch.behaviour, threshold, *place)
+    elif threshold:
+        counted = m2po_survivors(prox, minibatch.behaviour, threshold)
     return replace(minibatch, prox=prox, counted=counted)
 
 
@@ -199,9 +211,8 @@ def _update(
     model: ShardedModel, objective: Objective, minibatch: Batch, plan: MinibatchPlan, step: Step
 ) -> Metrics:
     """Takes one optimizer step on the whole minibatch's gradient."""
-    update = Update(
-        step.recipe, step.version, minibatch.counted_tokens, len(minibatch.trajectories)
-    )
+    (tokens,) = model.shares.total(np.array([minibatch.counted_tokens])).tolist()
+    update = Update(step.recipe, step.version, tokens, plan.whole.stop - plan.whole.start)
 
     def forward_and_loss(scorer: Model, part: Batch) -> tuple[Tensor, Metrics]:
         # 3 and 4. The objective calls the scorer on one pass's rollouts, and makes their loss.
@@ -246,11 +257,11 @@ def _diverged(model: ShardedModel, what: str) -> BadBatch:
     return BadBatch(message, "not_finite")
 
 
-def _batch_metrics(step: Step, progress: Progress) -> dict[str, float]:
-    samples = step.samples
-    rollouts = [each for sample in samples for each in sample.trajectories]
+def _batch_metrics(
+    step: Step, samples: list[SampleOutline], progress: Progress
+) -> dict[str, float]:
     metrics = {
-        "rollouts": float(len(rollouts)),
+        "rollouts": float(sum(len(sample.sizes) for sample in samples)),
         "tokens": float(sum(sample.token_count for sample in samples)),
         "lr": step.recipe.train.lr * step.lr_scale,
         "planned_steps": float(step.version + progress.total - progress.done),
@@ -258,9 +269,12 @@ def _batch_metrics(step: Step, progress: Progress) -> dict[str, float]:
     if step.recipe.offline:
         return metrics
     lags = [max(0, lag_of(sample, step.version)) for sample in samples]
+    roles = sorted({role for sample in samples for role in sample.role_rewards})[:MAX_ROLES]
+    for role in roles:
+        rewards = chain.from_iterable(sample.role_rewards.get(role, ()) for sample in samples)
+        metrics[f"trained_reward/role/{role}"] = fmean(rewards)
     return metrics | {
         "lag_mean": fmean(lags),
         "lag_max": float(max(lags)),
         "trained_reward": fmean(reward for sample in samples for reward in sample.rewards),
-        **{f"trained_reward/role/{role}": mean for role, mean in role_means(rollouts).items()},
     }

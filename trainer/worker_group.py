@@ -1,5 +1,6 @@
-"""The ranks in lockstep. Rank 0 alone talks to Kafka, and tells the others what to run."""
+"""The ranks in lockstep. Rank 0 alone writes to Kafka, and tells the others what to run."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rollstream.images.vision import Vision, vision_for
+from rollstream.log.stripes import Stripes
 from rollstream.model.thread import ModelThread
 from rollstream.model.turns import Turns
 from rollstream.schemas.errors import BadBatch
@@ -14,6 +16,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.reading import RankReader, ReadReport, ReadRequest
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,19 +30,33 @@ class WorkerGroup:
     turns: Turns
     _thread: ModelThread
     """It does all the work, since a device and a process group belong to their thread."""
+    reader: RankReader | None = None
+    """Set if the ranks read `samples` between them."""
 
     @classmethod
-    async def start(cls, recipe: Recipe, turns: Turns | None = None) -> "WorkerGroup":
+    async def start(
+        cls, recipe: Recipe, turns: Turns | None = None, stripes: Stripes | None = None
+    ) -> "WorkerGroup":
         """Joins the other ranks, and loads this one's share of the models."""
         thread, turns = ModelThread("learner", recipe.run.work_timeout), turns or Turns()
+        loop = asyncio.get_running_loop()
 
         def build() -> "WorkerGroup":
             ranks, folder = Ranks.join(recipe.model.device), fetch_model(recipe.model.path)
-            learner = Learner(recipe, folder, ranks)
-            return cls(ranks, learner, vision_for(recipe, folder), turns, thread)
+            learner, vision = Learner(recipe, folder, ranks), vision_for(recipe, folder)
+            reader = RankReader(stripes, loop, learner.policy.shares, vision) if stripes else None
+            return cls(ranks, learner, vision, turns, thread, reader)
 
         async with turns.holding():
             return await thread.run(build)
+
+    async def read(self, request: ReadRequest) -> list[ReadReport]:
+        """On rank 0: has every rank read its stripes, for which none needs a turn on its GPU."""
+        return await self._thread.run(lambda: self._read(self.ranks.broadcast(request)))
+
+    def _read(self, request: ReadRequest) -> list[ReadReport]:
+        assert self.reader
+        return self.reader.answer(request)
 
     async def execute(
         self, job: Callable[Concatenate[Learner, P], T], *args: P.args, **kwargs: P.kwargs
@@ -60,6 +77,9 @@ class WorkerGroup:
         """On the other ranks: runs what rank 0 executes, until the process is ended."""
         while True:
             call: Any = await self._thread.run_untimed(partial(self.ranks.broadcast, None))
+            if isinstance(call, ReadRequest):
+                await self._thread.run_untimed(partial(self._read, call))
+                continue
             job, args, kwargs = call
             async with self.turns.holding():
                 with suppress(BadBatch):  # rank 0 has it too, and decides

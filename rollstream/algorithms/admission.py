@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Protocol
 
 import numpy as np
 
@@ -33,6 +34,17 @@ _ADVICE = {
     "abandoned": "An agent must set a reward and end its session, within agent.idle_timeout",
     "nothing_sampled": "`rollstream try` shows which turns would be trained",
 }
+
+
+class ScoredGroup(Protocol):
+    """A group, a sample, or the outline of one."""
+
+    @property
+    def group(self) -> str: ...
+    @property
+    def versions(self) -> list[int]: ...
+    @property
+    def mean_reward(self) -> float: ...
 
 
 def misfit(
@@ -94,12 +106,12 @@ def branch_limit(context_length: int) -> int:
     return max(context_length, MAX_BRANCHED_TOKENS)
 
 
-def lag_of(group: Group | Sample, version: int) -> int:
+def lag_of(group: ScoredGroup, version: int) -> int:
     """Versions since the group's oldest sampled token."""
     return version - group.versions[0]
 
 
-def version_drop(group: Group | Sample, version: int, max_lag: int, stage: str) -> Drop | None:
+def version_drop(group: ScoredGroup, version: int, max_lag: int, stage: str) -> Drop | None:
     """Drops a group that is too old for `version`, or claims a version that does not exist."""
     if (claimed := group.versions[-1]) > version:
         detail = f"it claims version {claimed}, and the newest is {version}"
@@ -109,7 +121,7 @@ def version_drop(group: Group | Sample, version: int, max_lag: int, stage: str) 
     return None
 
 
-def group_drop(group: Group | Sample, stage: str, reason: str, detail: str) -> Drop:
+def group_drop(group: ScoredGroup, stage: str, reason: str, detail: str) -> Drop:
     reward = group.mean_reward
     return Drop(group=group.group, stage=stage, reason=reason, detail=detail, reward=reward)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rollstream.algorithms.arrays import Numbers
+from rollstream.algorithms.arrays import Numbers, Total
 from rollstream.algorithms.baseline import MAX_DEVIATIONS, baseline_for, within_reach
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.algorithm import AdvantageSettings, Level, Normalization
@@ -114,16 +114,20 @@ def normalize(
     group_sizes: ArrayLike,
     settings: Normalization | None,
     lengths: ArrayLike | None = None,
+    total: Total = np.asarray,
 ) -> Numbers:
-    """Centres and scales values: one for each rollout or, given `lengths`, for each token."""
+    """Centres and scales values: one for each rollout or, given `lengths`, for each token.
+
+    For a share of a batch, `group_sizes` counts the share's own rollouts in each of all groups.
+    """
     result = np.asarray(values, np.float64)
     if settings is None:
         return result
     if settings.mean_level is not None:
-        pools = _Pools(settings.mean_level, group_sizes, lengths)
+        pools = _Pools(settings.mean_level, group_sizes, lengths, total)
         result = result - pools.mean(result, settings.mean_leave1out)
     if settings.std_level is not None:
-        pools = _Pools(settings.std_level, group_sizes, lengths)
+        pools = _Pools(settings.std_level, group_sizes, lengths, total)
         result = result / (pools.deviation(result, settings.std_unbiased) + settings.eps)
     return result
 
@@ -131,15 +135,22 @@ def normalize(
 class _Pools:
     """Statistics of each value's group, or of the whole batch, with one entry for each value."""
 
-    def __init__(self, level: Level, group_sizes: ArrayLike, lengths: ArrayLike | None) -> None:
+    def __init__(
+        self,
+        level: Level,
+        group_sizes: ArrayLike,
+        lengths: ArrayLike | None,
+        total: Total = np.asarray,
+    ) -> None:
         sizes = np.asarray(group_sizes, np.intp)
         group = np.repeat(np.arange(len(sizes)), sizes)
         if lengths is not None:
             group = np.repeat(group, np.asarray(lengths, np.intp))
         self._pool = group if level == "group" else np.zeros_like(group)
-        self._size = np.bincount(self._pool)[self._pool]
+        self._count, self._total = len(sizes) if level == "group" else 1, total
+        self._size = total(np.bincount(self._pool, minlength=self._count))[self._pool]
         self._others = np.maximum(self._size - 1, 1)
-        self._lone_rollout = (sizes[group] == 1) & (level == "group")
+        self._lone_rollout = (total(sizes)[group] == 1) & (level == "group")
 
     def mean(self, values: Numbers, leave_one_out: bool) -> Numbers:
         if not leave_one_out:
@@ -154,7 +165,8 @@ class _Pools:
         return np.where(undefined, 1.0, np.sqrt(squares / self._others))
 
     def _sum(self, values: Numbers) -> Numbers:
-        return np.asarray(np.bincount(self._pool, values)[self._pool], np.float64)
+        sums = np.bincount(self._pool, values, self._count).astype(np.float64)
+        return np.asarray(self._total(sums)[self._pool], np.float64)
 
 
 def with_lowest_rewards(trajectories: Sequence[Trajectory], recipe: Recipe) -> list[Trajectory]:

@@ -3,6 +3,7 @@
 Nothing here makes the host wait for a device.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 Array = Any
 """A NumPy array or a torch tensor."""
 Numbers = NDArray[np.float64]
+Total = Callable[[NDArray[Any]], NDArray[Any]]
+"""Adds up a small array over all the shares of a batch, each of which calls it with its own."""
 
 
 def is_tensor(values: object) -> bool:

@@ -9,7 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rollstream.algorithms.arrays import Array, Numbers, count_true, library_of, over_rollouts
+from rollstream.algorithms.arrays import (
+    Array,
+    Numbers,
+    Total,
+    count_true,
+    library_of,
+    over_rollouts,
+)
 from rollstream.schemas.recipe.algorithm import RejectionSampling
 
 ICEPOP = RejectionSampling(metric="ratio", lower=0.5, upper=5)
@@ -74,6 +81,38 @@ def m2po_survivors(prox: Numbers, behaviour: Numbers, threshold: float) -> NDArr
         means = squares[smallest_first].cumsum() / np.arange(1, len(squares) + 1)
     survivors = np.zeros(len(squares), np.bool_)
     survivors[smallest_first[: max(np.count_nonzero(means < threshold), 1)]] = True
+    return survivors
+
+
+def m2po_survivors_of_share(
+    prox: Numbers, behaviour: Numbers, threshold: float, total: Total, share: int, shares: int
+) -> NDArray[np.bool_]:
+    """One share's part of `m2po_survivors` over all shares' tokens, none of which is exchanged.
+
+    The squares are ordered as their bits are, so eight histograms find the cut, a byte at a time.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        squares = np.nan_to_num(np.square(prox - behaviour, dtype=np.float64), nan=np.inf)
+        survivors, undecided = np.zeros(len(squares), np.bool_), np.arange(len(squares))
+        count = mass = 0.0
+        for shift in range(56, -1, -8):
+            digits = squares[undecided].view(np.int64) >> shift & 255
+            own = [np.bincount(digits, weights, 256) for weights in (None, squares[undecided])]
+            counts, sums = total(np.array(own, np.float64))
+            means = (mass + sums.cumsum()) / np.maximum(count + counts.cumsum(), 1)
+            cut = next(iter(np.flatnonzero((counts > 0) & (means >= threshold))), 256)
+            survivors[undecided[digits < cut]] = True
+            if cut == 256:
+                return survivors
+            undecided = undecided[digits == cut]
+            count, mass = count + counts[:cut].sum(), mass + sums[:cut].sum()
+
+        # Those that are left are equal. Of them the last ones survive, as many as fit.
+        taken = np.arange(1, counts[cut] + 1)
+        means = (mass + sums[cut] / counts[cut] * taken) / (count + taken)
+    fitting = max(np.count_nonzero(means < threshold), int(not count))
+    later = total(len(undecided) * (np.arange(shares) == share))[share + 1 :].sum()
+    survivors[undecided[::-1][: max(fitting - later, 0)]] = True
     return survivors
 
 

@@ -23,6 +23,8 @@ from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import MAX_ROLES, Group, Trajectory
 
 Role = str | None
+LoneRatings = dict[Role, tuple[float, str | None]]
+"""For each role that is alone in a group, its shaped reward and who gave that."""
 
 MAX_BASELINES = 256
 
@@ -126,16 +128,22 @@ def baseline_of(baseline: Baseline | None, role: Role) -> Baseline | None:
     return baseline if baseline is None or role is None else (baseline.roles or {}).get(role)
 
 
+def lone_ratings(group: Sequence[Trajectory], recipe: Recipe) -> LoneRatings:
+    lone = {role: views[0] for role, views in by_role(group).items() if len(views) == 1}
+    return {
+        role: (float(shaped_rewards(penalised_return(view, recipe), recipe.advantage)), view.rater)
+        for role, view in lone.items()
+    }
+
+
 def updated_baselines(
-    baseline: Baseline | None, groups: Iterable[Sequence[Trajectory]], recipe: Recipe
+    baseline: Baseline | None, groups: Iterable[LoneRatings], recipe: Recipe
 ) -> Baseline | None:
     """Updates the baseline of each role that is alone in a group. Only the latest are kept."""
     lone, window = defaultdict(list), recipe.advantage.baseline_window
-    for group in groups:
-        for role, views in by_role(group).items():
-            if len(views) == 1:
-                reward = shaped_rewards(penalised_return(views[0], recipe), recipe.advantage)
-                lone[role].append((float(reward), views[0].rater))
+    for ratings in groups:
+        for role, rating in ratings.items():
+            lone[role].append(rating)
     roles = dict(baseline.roles or {}) if baseline else {}
     for role, returns in lone.items():
         if role and (new := updated_baseline(roles.pop(role, None), returns, window)):

@@ -93,23 +93,24 @@ class Assembler:
         """The offset of the oldest incomplete record, from which a restart must read."""
         return min((each.first.offset for each in self._unfinished.values()), default=None)
 
-    def add(self, message: Message) -> list[Entry]:
+    def add(self, message: Message, *, may_begin: bool = True) -> list[Entry]:
+        """Without `may_begin`, a record that begins with this message is left to another reader."""
         # In this order, so that a record whose last part comes late is still whole.
-        return self._add(message) + self._abandon(message)
+        return self._add(message, may_begin) + self._abandon(message)
 
-    def _add(self, message: Message) -> list[Entry]:
+    def _add(self, message: Message, may_begin: bool) -> list[Entry]:
         if message.value is None and TOMBSTONE in message.headers:
             return []
         header = next((value for name, value in message.headers if name == "part"), None)
         if header is None:
-            return [_entry(message, message, message.value or b"")]
+            return [_entry(message, message, message.value or b"")] if may_begin else []
         match = _PART_HEADER.fullmatch(header)
         if not match or not 1 <= int(match[1]) <= int(match[2]) <= MAX_PARTS:
             fault = BadRecord("invalid", f"its part header is not 'i/n id' with n <= {MAX_PARTS}")
-            return [_entry(message, message, fault)]
+            return [_entry(message, message, fault)] if may_begin else []
 
         number, count, whole = int(match[1]), int(match[2]), match[3]
-        if number == 1:
+        if number == 1 and may_begin:
             self._unfinished.setdefault(whole, _Unfinished(message))
         record = self._unfinished.get(whole)
         # Otherwise it is a repeat, or the rest of a record that began before this reader did.

@@ -176,6 +176,9 @@ class Rank:
     def step(self, samples, baseline=None, version=0, **options):
         return train(self.learner, Step(self.recipe, samples, version, baseline, **options))
 
+    def call(self, function, *args):
+        return function(self, *args)
+
     def step_with_half_the_denominator(self, samples):
         def halved(model, part, update):
             return policy(model, part, replace(update, tokens=update.tokens / 2))

@@ -9,7 +9,8 @@ from rollstream.model.tree import pack
 from rollstream.schemas.records import Baseline
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
 from rollstream.trainer.advantages import with_advantages
-from rollstream.trainer.batch import Batch, divide
+from rollstream.trainer.batch import Batch, divide, share_out
+from rollstream.trainer.outline import SampleOutline
 from tests.support.records import recipe
 
 
@@ -40,12 +41,20 @@ def whole(samples, baseline=None, **sections):
     return with_advantages(Batch.of(samples), samples, recipe(**sections), baseline)
 
 
-def parts(samples, minibatches=1, **layout):
-    batch, plan = whole(samples), divide(samples, minibatches=minibatches, **layout)
-    for _, passes, *_ in plan:
-        assert len(passes) == layout["ranks"]
-        assert len({len(own) for own in passes}) == 1
-    return [batch[each.rollouts][part] for each in plan for own in each.passes for part in own]
+def parts(samples, minibatches=1, *, ranks, budget, unit=1):
+    """Every pass, by minibatch and then by rank."""
+    outlines = [SampleOutline.of(each, recipe(), divided=True) for each in samples]
+    places = share_out(outlines, minibatches=minibatches, shares=ranks, unit=unit)
+    assert {len(of_shares) for of_shares in places} == {ranks}
+    batch, columns = whole(samples), ["advantages"]
+    shares = [Batch.joined([batch[each[n]] for each in places], columns) for n in range(ranks)]
+    plans = [divide(own, places, n, budget=budget, unit=unit) for n, own in enumerate(shares)]
+    return [
+        own[plan.rollouts][part]
+        for of_ranks in zip(*plans, strict=True)
+        for own, plan in zip(shares, of_ranks, strict=True)
+        for part in plan.passes
+    ]
 
 
 def advantages(samples, **settings):

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from rollstream.model.tree import pack
-from rollstream.trainer.batch import FILLER, divide
+from rollstream.model.tree import cut, pack
+from rollstream.trainer.batch import Batch, share_out
+from rollstream.trainer.outline import SampleOutline
 from tests.support import reference_trainer as reference
 from tests.support.gradients import PLAIN_DESCENT, TOLERANCE, applied_gradient, check
 from tests.support.rank_pool import SHARDED
+from tests.support.records import recipe
 from tests.support.reference_trainer import flat, make_batch, make_sample, relative_error
 from tests.support.tiny import write_tiny_model
 
@@ -88,8 +90,9 @@ def test_a_planted_factor_of_two_fails_the_check(pool, folder, model, stale, siz
 )
 def test_a_rank_with_less_work_or_none(pool, folder, model, stage, groups, work):
     samples = [make_sample(model, seed, replies) for seed, replies in enumerate(groups)]
-    ((_, passes, *_),) = divide(samples, minibatches=1, budget=14, ranks=2)
-    assert [sum(part != FILLER for part in own) for own in passes] == work
+    outlines = [SampleOutline.of(each, recipe(), divided=True) for each in samples]
+    (places,) = share_out(outlines, minibatches=1, shares=2)
+    assert [len(cut(Batch.of(samples).trajectories[own], 14)) for own in places] == work
     ranks = pool(2)
     ranks.start(folder, zero_stage=stage, micro_batch_tokens=14, **PLAIN_DESCENT)
     check(ranks, model, samples)

@@ -10,6 +10,7 @@ import torch
 
 from rollstream.algorithms.roles import (
     MAX_BASELINES,
+    lone_ratings,
     role_means,
     role_views,
     token_roles,
@@ -56,10 +57,14 @@ def closed(games, settings):
     return [wire.decode(wire.encode(record)) for _, record in close_group("g", group, settings)]
 
 
+def baselines_after(baseline, groups, settings):
+    return updated_baselines(baseline, [lone_ratings(each, settings) for each in groups], settings)
+
+
 def targets(groups, settings, final=None, **columns):
     """Through the grouper, the masker and the running baseline, as in a run."""
     samples = [apply_masks(closed(each, settings)[0], None, 0, None) for each in groups]
-    baseline = updated_baselines(None, [each.trajectories for each in samples], settings)
+    baseline = baselines_after(None, [each.trajectories for each in samples], settings)
     return with_advantages(
         replace(Batch.of(samples), **columns), samples, settings, baseline, final
     )
@@ -184,19 +189,19 @@ def test_gspo_takes_each_roles_tokens_for_a_sequence():
 def test_each_role_has_a_running_baseline_that_the_log_keeps():
     settings, games = recipe(), [[zero_sum(won)] for won in (1, 1, -1, 1, 1)]
     games.insert(1, [game([("", 1)], 7.0)])
-    event = weights(1).model_copy(update={"baseline": updated_baselines(None, games[:3], settings)})
-    resumed = updated_baselines(wire.decode(wire.encode(event)).baseline, games[3:], settings)
-    assert resumed == updated_baselines(None, games, settings)
+    event = weights(1).model_copy(update={"baseline": baselines_after(None, games[:3], settings)})
+    resumed = baselines_after(wire.decode(wire.encode(event)).baseline, games[3:], settings)
+    assert resumed == baselines_after(None, games, settings)
     means = [resumed.mean, resumed.roles["x"].mean, resumed.roles["o"].mean]
     assert means == pytest.approx([7, 0.6, -0.6], abs=0.01)
-    assert updated_baselines(None, games[1:2], settings).roles is None
+    assert baselines_after(None, games[1:2], settings).roles is None
 
 
 def test_only_the_baselines_of_the_latest_roles_are_kept():
     baseline, settings = None, recipe()
     for first in range(0, MAX_BASELINES + 50, 50):
         names = ["x", *map(str, range(first, first + 50))]
-        baseline = updated_baselines(baseline, [[game([(n, 1)], {n: 1})] for n in names], settings)
+        baseline = baselines_after(baseline, [[game([(n, 1)], {n: 1})] for n in names], settings)
     assert len(baseline.roles) == MAX_BASELINES
     assert "0" not in baseline.roles
     assert baseline.roles["x"].weight > 6

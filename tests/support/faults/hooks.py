@@ -17,6 +17,7 @@ from pathlib import Path
 VARIABLE = "FAULT_FOLDER"
 POINTS = {
     "trainer": [
+        "while_getting_share",
         "before_storing",
         "while_storing",
         "while_checkpointing",
@@ -142,6 +143,7 @@ def install(role):
 
         around(commits, "send", before=lambda *_: reach("before_publishing"), after=published)
         around(AIOKafkaProducer, "commit_transaction", after=committed)
+        hook_batch(reach)
         hook_storage(reach)
 
 
@@ -169,6 +171,19 @@ def hook_storage(reach):
     client.StoreClient.put = put_and_stop
     tensors.save_file = save_in_two_halves
     folders.Folders.delete_below = delete
+
+
+def hook_batch(reach):
+    from rollstream.log.stripes import Stripes
+    from rollstream.trainer.batch_shares import BatchShares
+
+    def stop_and_deliver(*arguments, deliver=BatchShares.deliver):
+        reach("while_getting_share")
+        return deliver(*arguments)
+
+    BatchShares.deliver = stop_and_deliver
+    # Not among POINTS, since only a run with several ranks comes here.
+    around(Stripes, "_fetch", after=lambda *_: reach("while_reading_samples"))
 
 
 def around(owner, name, before=lambda *_: None, after=lambda *_: None):
