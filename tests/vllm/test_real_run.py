@@ -27,6 +27,7 @@ TRAINING = [
     "train.keep_versions=1000",
     "run.dir=run",
 ]
+ADAPTERS = ["lora.rank=4", "vllm.args=--enable-lora --max-loras 5"]
 
 
 async def read(recipe):
@@ -34,11 +35,12 @@ async def read(recipe):
         return await records(log, Topic.WEIGHTS), await records(log, Topic.SAMPLES)
 
 
-def test_a_model_with_tied_embeddings_trains_with_the_maskers_logprobs(tmp_path):
+@pytest.mark.parametrize("lora", [[], ADAPTERS], ids=["whole", "adapters"])
+def test_a_model_with_tied_embeddings_trains_with_the_maskers_logprobs(tmp_path, lora):
     with without_network(), broker_in_background(tmp_path / "kafka") as bootstrap:
         task = write_task(tmp_path, write_tied_model(tmp_path / "model"))
         said = (task / "up.out").read_text
-        settings = [*TRAINING, f"kafka.bootstrap={bootstrap}"]
+        settings = [*TRAINING, *lora, f"kafka.bootstrap={bootstrap}"]
         with in_background("up", "tiny.yaml", *settings, cwd=task) as up:
 
             def steps():
@@ -54,6 +56,9 @@ def test_a_model_with_tied_embeddings_trains_with_the_maskers_logprobs(tmp_path)
             assert up.wait(60) == 130
         events, samples = asyncio.run(read(RunFolder(task / "run").recipe()))
 
+    assert bool(lora) == (
+        "Loaded new LoRA adapter" in next(task.glob("run/logs/vllm-server*")).read_text()
+    )
     assert len({event.checksum for event in events}) >= 5
     gaps = {}
     for sample in samples:
