@@ -2,8 +2,12 @@
 
 The gateway runs in a process of its own, on a real broker, with SmolLM2's tokenizer and template.
 Beside it, in the same process, a bare server gives a fixed reply: the difference is the gateway's.
+
+With `--gateways N`, that many share `turns`, and each request goes to any of them, as from a load
+balancer. It then gives each one's share of the bytes, and the CPU time of a turn.
 """
 
+import argparse
 import asyncio
 import json
 import logging
@@ -11,6 +15,7 @@ import random
 import sys
 import tempfile
 import time
+from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
@@ -36,12 +41,14 @@ MODEL, ADMIN = "HuggingFaceTB/SmolLM2-135M-Instruct", "benchmark"
 CONVERSATIONS, TURNS_EACH, LONG_TURNS = 500, 8, 200
 REPLY_TOKENS, CONTEXT = 32, 32_768
 MAX_ADDED_MS, MAX_GROWTH = 15, 1.1
+MAX_SHARE = 1.4
+"""Times an even share of the bytes."""
 
 _WORDS = Path(__file__).parents[1].joinpath("LICENSE").read_text().split()
 
 
-def _recipe(folder: str, bootstrap: str | None = None) -> Recipe:
-    gateway = {"port": 0, "admin_key": ADMIN, "settle": 0}
+def _recipe(folder: str, bootstrap: str | None = None, partitions: int = 1) -> Recipe:
+    gateway = {"port": 0, "admin_key": ADMIN, "settle": 0, "partitions": partitions}
     sections = {"model": {"path": MODEL}, "kafka": {"bootstrap": bootstrap}, "gateway": gateway}
     return Recipe.model_validate({"run": {"name": "bench", "dir": folder}} | sections)
 
@@ -75,7 +82,11 @@ async def _serve(folder: str, bootstrap: str) -> None:
         await request.json()
         return web.json_response({"choices": [{"message": {"role": "assistant", "content": "ok"}}]})
 
+    async def cpu(_: web.Request) -> web.Response:
+        return web.json_response(time.process_time())
+
     app = web.Application()
+    app.router.add_post("/cpu", cpu)
     app.router.add_post("/chat/completions", bare)
     await (runner := web.AppRunner(app)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -90,13 +101,21 @@ async def _serve(folder: str, bootstrap: str) -> None:
 
 
 class Client:
-    def __init__(self, http: aiohttp.ClientSession, url: str, key: str) -> None:
-        self._http, self.url, self._key = http, url, key
+    def __init__(self, http: aiohttp.ClientSession, urls: list[str], key: str) -> None:
+        self._http, self.urls, self._key = http, urls, key
+
+    async def health(self) -> list[Any]:
+        async def of(url: str) -> Any:
+            headers = {"authorization": f"Bearer {self._key}"}
+            async with self._http.get(f"{url}/health", headers=headers) as answer:
+                return await answer.json()
+
+        return await asyncio.gather(*map(of, self.urls))
 
     async def post(self, path: str, body: object, url: str | None = None) -> Any:
         headers = {"authorization": f"Bearer {self._key}"}
         async with self._http.post(
-            f"{url or self.url}{path}", json=body, headers=headers
+            f"{url or random.choice(self.urls)}{path}", json=body, headers=headers
         ) as answer:
             answer.raise_for_status()
             return await answer.json()
@@ -121,18 +140,22 @@ class Client:
         return ids, times
 
 
-async def _crowd(client: Client, log: RunLog) -> bool:
+async def _crowd(client: Client, log: RunLog, bares: list[str]) -> bool:
+    async def cpu_seconds() -> float:
+        return float(sum([await client.post("/cpu", None, each) for each in bares]))
+
     async def rated() -> list[float]:
         ids, times = await client.converse(TURNS_EACH)
         await client.post("/rl/set_reward", {"reward": 1, "interaction_id": ids[-1]})
         return times
 
-    began = time.monotonic()
+    cpu_before, began = await cpu_seconds(), time.monotonic()
     results = await asyncio.gather(*(rated() for _ in range(CONVERSATIONS)), return_exceptions=True)
     seconds = time.monotonic() - began
     times = [each for result in results if isinstance(result, list) for each in result]
     errors = sum(isinstance(result, BaseException) for result in results)
     await asyncio.sleep(5)
+    cpu_ms = 1000 * (await cpu_seconds() - cpu_before) / max(len(times), 1)
     sent = [
         e.record async for e in log.scan(Topic.TRAJECTORIES) if isinstance(e.record, Trajectory)
     ]
@@ -141,7 +164,23 @@ async def _crowd(client: Client, log: RunLog) -> bool:
         f"{CONVERSATIONS} conversations at once, {TURNS_EACH} turns each: {errors} errors, {whole} "
         f"whole trajectories, {len(times) / seconds:.0f} turns/s, median {median(times):.0f} ms"
     )
+    print(f"CPU time of all gateways: {cpu_ms:.2f} ms a turn, with its rating and trajectory")
     return not errors and whole == CONVERSATIONS
+
+
+async def _shares(client: Client, log: RunLog) -> bool:
+    async with log.reader(Topic.TURNS, await log.starts(Topic.TURNS)) as reader:
+        messages = reader.messages_until(await log.ends(Topic.TURNS))
+        total = sum([len(message.value or b"") async for message in messages])
+    shares = [each["turn_bytes"] / total for each in await client.health()]
+    print(f"of {total:,} bytes on turns, the gateways read", *(f"{each:.1%}" for each in shares))
+    return max(shares) <= MAX_SHARE / len(shares)
+
+
+async def _wait_until_divided(client: Client, partitions: int) -> None:
+    async with asyncio.timeout(60):
+        while sum(len(each["partitions"]) for each in await client.health()) != partitions:
+            await asyncio.sleep(0.2)
 
 
 async def _lone(client: Client, bare: str) -> bool:
@@ -165,37 +204,49 @@ async def _long(client: Client, log: RunLog, bare: str) -> bool:
     return growth < MAX_GROWTH
 
 
-async def _measure(folder: str) -> bool:
-    async with writable_log(_recipe(folder), Path(folder, "kafka"), print) as (log, _):
-        command = [sys.executable, "-m", "benchmarks.gateway", folder, log.cluster.bootstrap]
-        server = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
-        try:
-            assert server.stdout is not None
-            url, bare = json.loads(await server.stdout.readline())
-            async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-                key = (await Client(http, url, ADMIN).post("/rl/create_key", {"name": "a"}))[
-                    "api_key"
-                ]
-                client = Client(http, url, key)
-                return all(
-                    [
-                        await _lone(client, bare),
-                        await _crowd(client, log),
-                        await _long(client, log, bare),
-                    ]
-                )
-        finally:
-            server.kill()
-            await server.wait()
+async def _start_gateway(stack: AsyncExitStack, folder: str, log: RunLog) -> list[str]:
+    """Its URL, and that of the bare server beside it."""
+    command = [sys.executable, "-m", "benchmarks.gateway", "--serve", folder, log.cluster.bootstrap]
+    server = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    stack.push_async_callback(server.wait)
+    stack.callback(server.kill)
+    assert server.stdout is not None
+    return list(json.loads(await server.stdout.readline()))
+
+
+async def _measure(folder: str, gateways: int, partitions: int) -> bool:
+    recipe = _recipe(folder, partitions=partitions)
+    async with (
+        writable_log(recipe, Path(folder, "kafka"), print) as (log, _),
+        AsyncExitStack() as stack,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
+    ):
+        started = [await _start_gateway(stack, folder, log) for _ in range(gateways)]
+        urls, bares = [url for url, _ in started], [bare for _, bare in started]
+        key = (await Client(http, urls, ADMIN).post("/rl/create_key", {"name": "a"}))["api_key"]
+        client = Client(http, urls, key)
+        if gateways > 1 and partitions > 1:
+            await _wait_until_divided(client, partitions)
+            return all([await _crowd(client, log, bares), await _shares(client, log)])
+        lone, crowd = await _lone(client, bares[0]), await _crowd(client, log, bares)
+        return all([lone, crowd, await _long(client, log, bares[0])])
 
 
 def main() -> None:
-    if len(sys.argv) > 1:
-        asyncio.run(_serve(*sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gateways", type=int, default=1)
+    parser.add_argument(
+        "--partitions", type=int, help="by default 1 for one gateway, or 3 for each"
+    )
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.serve:
+        asyncio.run(_serve(*given.serve))
     logging.disable()
     print(machine())
+    partitions = given.partitions or (3 * given.gateways if given.gateways > 1 else 1)
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(not asyncio.run(_measure(folder)))
+        sys.exit(not asyncio.run(_measure(folder, given.gateways, partitions)))
 
 
 if __name__ == "__main__":

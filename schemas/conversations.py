@@ -66,7 +66,7 @@ class ConversationRecord(Record):
     writer: str = ""
     """The gateway that wrote it, which is the first to close the conversation when that is due."""
     reread_from: Count = 0
-    """No conversation that the writer held began before this offset."""
+    """No open conversation of its partition began before this offset."""
     name: Id | None = None
     user: UserId | None = None
     """On every record, so that `forget` finds what is left after the first ones are deleted."""
@@ -187,12 +187,26 @@ class Unrecorded(ConversationRecord):
 
 
 class Key(Record):
-    """An agent's long-lived key. The newest record for a digest holds."""
+    """An agent's long-lived key. The newest record for a digest holds, until one revokes it."""
 
     type: Literal["key"] = "key"
     digest: Id
     name: Id
     revoked: bool = False
+    has_sessions: bool | None = None
+    """A session was started under it, so a request must look in that session's partition first."""
 
     def key(self) -> str:
         return self.digest
+
+
+class GatewayAddress(Record):
+    """Where other gateways reach one, if `turns` has several partitions. The newest one holds."""
+
+    type: Literal["gateway"] = "gateway"
+    id: Id
+    url: Detail | None = None
+    """Unset, it has ended, or has not answered for a long time."""
+
+    def key(self) -> str:
+        return self.id

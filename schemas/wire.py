@@ -14,7 +14,15 @@ from pydantic_core import from_json
 
 from rollstream.schemas.base import FORMAT, Part, Record
 from rollstream.schemas.columns import MAGIC, pack_columns, unpack_columns
-from rollstream.schemas.conversations import Key, Milestone, Rating, Session, Turn, Unrecorded
+from rollstream.schemas.conversations import (
+    GatewayAddress,
+    Key,
+    Milestone,
+    Rating,
+    Session,
+    Turn,
+    Unrecorded,
+)
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.held_out import HeldOutRow, HeldOutScores
 from rollstream.schemas.records import (
@@ -49,7 +57,7 @@ _PLAIN = (
     *(Reward, Failure, Expiry, Ticket, Weights, Drop, Metric),
     *(Start, Stop, Inputs, RetentionState, Promotion, Rollback, Erasure, LogLoss, Crash),
     *(Evaluation, HeldOutRow, HeldOutScores, Extent, Ending, Synthesis, SavedCheckpoint),
-    *(Session, Rating, Milestone, Unrecorded, Key),
+    *(Session, Rating, Milestone, Unrecorded, Key, GatewayAddress),
 )
 _TYPES: dict[str, type[Record]] = {
     kind.model_fields["type"].default: kind for kind in (*_WITH_TOKENS, *_PLAIN)

@@ -15,14 +15,19 @@ from rollstream.images.vision import Vision
 from rollstream.producers.gateway.chat_request import ChatRequest, Json
 from rollstream.producers.gateway.dialects import messages, responses
 from rollstream.producers.gateway.dialects.interface import Dialect
-from rollstream.producers.gateway.dialects.response_items import has_references, resolve_references
+from rollstream.producers.gateway.dialects.response_items import (
+    has_references,
+    referenced_responses,
+    resolve_references,
+)
 from rollstream.producers.gateway.errors import ApiError, invalid_field
 from rollstream.producers.gateway.exchange import Exchange, begin_exchanges
 from rollstream.producers.gateway.forwarding import forward
 from rollstream.producers.gateway.matching import stored_reply
 from rollstream.producers.gateway.responder import Responder
+from rollstream.producers.gateway.routing import ROUTE
 from rollstream.producers.gateway.sessions import admit_call, note_overflow
-from rollstream.producers.gateway.transport import GATEWAY, identity_of, json_body, json_response
+from rollstream.producers.gateway.transport import GATEWAY, json_body, json_response
 from rollstream.producers.recorder.prompts import Prompt, PromptTooLong, require_room
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.rollouts import ROLE_PATTERN
@@ -52,7 +57,7 @@ async def count_tokens(http_request: web.Request) -> web.Response:
 
 async def list_models(http_request: web.Request) -> web.Response:
     """Lists the model in OpenAI's and Anthropic's shapes at once. Any name means this one."""
-    await identity_of(http_request, needs_log=False)
+    await ROUTE.get().verify(needs_log=False)
     gateway = http_request.app[GATEWAY]
     name = http_request.match_info.get("name") or gateway.recipe.run.name
     context = gateway.context_length
@@ -65,11 +70,14 @@ async def list_models(http_request: web.Request) -> web.Response:
 
 
 async def _begin(dialect: Dialect, http_request: web.Request) -> tuple[Json, list[Exchange]]:
-    gateway = http_request.app[GATEWAY]
-    identity = await identity_of(http_request, needs_log=False)
+    gateway, route = http_request.app[GATEWAY], ROUTE.get()
+    identity = await route.identity(needs_log=False)
     body = await json_body(http_request)
     fields = _without(gateway.settings.ignore, body)
     if refers := dialect is responses.DIALECT and has_references(fields):
+        await route.to_references(
+            identity, referenced_responses(fields), body.get("previous_response_id")
+        )
         fields = resolve_references(fields, partial(stored_reply, gateway.store, identity, body))
     try:
         request = dialect.read(fields)
@@ -81,11 +89,17 @@ async def _begin(dialect: Dialect, http_request: web.Request) -> tuple[Json, lis
         request.name = request.name or named
     request.role, body = take_role(body, http_request.headers)
     request.size, request.names_stored_items = len(await http_request.read()), refers
+    partition = await route.to_conversation(identity, request)
     if request.noted_images:
         await asyncio.to_thread(_resolve_images, request, gateway.chat.vision)
     else:
         _resolve_images(request, gateway.chat.vision)
-    return body, await begin_exchanges(gateway, identity, request)
+    exchanges = await begin_exchanges(gateway, identity, request, partition)
+    await route.keep(exchanges)
+    if await route.to_history(exchanges[0]):
+        exchanges = await begin_exchanges(gateway, identity, request, partition)
+        await route.keep(exchanges)
+    return body, exchanges
 
 
 def _without(ignored: list[str], body: Json) -> Json:

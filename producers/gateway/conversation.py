@@ -38,6 +38,8 @@ class Conversation:
     caller: Caller
     first_offset: int
     began: float
+    partition: int = 0
+    """Of `turns`. All of its records lie there."""
     session: Session | None = None
     nodes: list[Node] = field(default_factory=list)
     places: dict[str, int] = field(default_factory=dict)
@@ -76,6 +78,10 @@ class Conversation:
     @property
     def slot(self) -> Slot | None:
         return self.session.slot if self.session else None
+
+    @property
+    def last_used(self) -> float:
+        return self.nodes[-1].turn.time if self.nodes else self.began
 
     @property
     def labels(self) -> dict[str, Any]:

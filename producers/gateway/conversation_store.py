@@ -1,11 +1,12 @@
 """The open conversations and the keys: a pure function of `turns` and `keys`.
 
-Every gateway applies the same records in the same order, so all agree, and one that starts later
-rebuilds what a dead one held.
+A conversation lies in one partition of `turns`. Every gateway that reads it applies the same
+records in the same order, so all agree, and one that starts later rebuilds what a dead one held.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from itertools import islice
+from operator import attrgetter, itemgetter
 
 from pydantic_core import to_json
 
@@ -15,6 +16,7 @@ from rollstream.producers.recorder.turn_tree import Node
 from rollstream.schemas.conversations import (
     Caller,
     ConversationRecord,
+    GatewayAddress,
     Key,
     Message,
     Milestone,
@@ -32,7 +34,10 @@ _BYTES_A_RECORD, _BYTES_A_TOKEN = 6_000, 12
 class ConversationStore:
     def __init__(self) -> None:
         self.keys: dict[str, Key] = {}
+        self.gateways: dict[str, GatewayAddress] = {}
+        """By id, those that may be alive."""
         self.conversations: dict[str, Conversation] = {}
+        self.by_partition: dict[int, dict[str, Conversation]] = defaultdict(dict)
         """In the order in which they began."""
         self.by_activity: OrderedDict[Conversation, None] = OrderedDict()
         """The one that was idle longest comes first."""
@@ -47,28 +52,26 @@ class ConversationStore:
         self.runaways: set[Conversation] = set()
         """The sessions whose agents keep calling past their limit."""
         self.size = 0
-        self.last_released = ""
-        """The last conversation that was released before its time."""
+        self.last_released: dict[int, str] = {}
+        """By partition, the last conversation that was released before its time."""
         self._fingerprints: dict[str, OrderedDict[Node, None]] = {}
-        self._position = 0
+        self._positions: dict[int, int] = {}
 
-    @property
-    def reread_from(self) -> int:
-        oldest = next(iter(self.conversations.values()), None)
-        return oldest.first_offset if oldest else self._position
+    def reread_from(self, partition: int) -> int:
+        oldest = next(iter(self.by_partition[partition].values()), None)
+        return oldest.first_offset if oldest else self._positions.get(partition, 0)
 
-    def apply(self, record: object, offset: int) -> None:
+    def apply(self, record: object, offset: int, partition: int = 0) -> None:
         """Applies a record, unless its conversation was released or began before this store did."""
-        if isinstance(record, Key):
-            self.keys[record.digest] = record
         if not isinstance(record, ConversationRecord):
+            self._apply_from_keys(record)
             return
-        self._position = offset
+        self._positions[partition] = offset
         if isinstance(record, Unrecorded):
             self.note_unrecorded(record)
         conversation = self.conversations.get(record.conversation)
         if conversation is None and isinstance(record, Session | Turn) and record.caller:
-            conversation = self._open(record, record.caller, offset)
+            conversation = self._open(record, record.caller, offset, partition)
         if conversation is None:
             return
         conversation.writer = record.writer or conversation.writer
@@ -103,13 +106,48 @@ class ConversationStore:
             case Milestone(stage="released"):
                 conversation.forgotten = record.reason == "forgotten"
                 self._release(conversation)
-                self.last_released = conversation.id if record.reason else self.last_released
+                if record.reason:
+                    self.last_released[partition] = conversation.id
+
+    def absorb(self, other: "ConversationStore") -> None:
+        """Takes over the conversations of a store that has read other partitions."""
+        self.conversations |= other.conversations
+        self.by_partition |= other.by_partition
+        self.by_activity |= other.by_activity
+        self.by_turn |= other.by_turn
+        self.sessions |= other.sessions
+        self.slots |= other.slots
+        self.changed |= other.changed
+        self.runaways |= other.runaways
+        self.size += other.size
+        self.last_released |= other.last_released
+        self._positions |= other._positions
+        for name, conversations in other.by_name.items():
+            self.by_name.setdefault(name, []).extend(conversations)
+        for digest, nodes in other._fingerprints.items():
+            self._fingerprints.setdefault(digest, OrderedDict()).update(nodes)
+        notes = [*self.last_unrecorded.items(), *other.last_unrecorded.items()]
+        self.last_unrecorded = OrderedDict(sorted(notes, key=itemgetter(1)))
+        self.sort_by_activity()
+
+    def sort_by_activity(self) -> None:
+        """Restores that order after partitions were read one after another."""
+        self.by_activity = OrderedDict.fromkeys(
+            sorted(self.by_activity, key=attrgetter("last_used"))
+        )
+
+    def drop(self, partition: int) -> None:
+        """Lets go of a partition's conversations, which stay open on the log."""
+        for conversation in list(self.by_partition[partition].values()):
+            self._release(conversation)
+        self._positions.pop(partition, None)
+        self.last_released.pop(partition, None)
 
     def note_unrecorded(self, record: Unrecorded) -> None:
         if session := self.sessions.get(record.owner):
             session.unrecorded = record.reason
         for caller in {(key, user) for key in (None, record.owner) for user in (None, record.user)}:
-            self.last_unrecorded[caller] = record.time
+            self.last_unrecorded[caller] = max(record.time, self.last_unrecorded.get(caller, 0))
             self.last_unrecorded.move_to_end(caller)
         while len(self.last_unrecorded) > _UNRECORDED_CALLERS:
             self.last_unrecorded.popitem(last=False)
@@ -124,6 +162,10 @@ class ConversationStore:
 
     def has_fingerprint(self, digest: str) -> bool:
         return digest in self._fingerprints
+
+    def holder_of_fingerprint(self, digest: str) -> Conversation | None:
+        nodes = self._fingerprints.get(digest)
+        return self.by_turn[next(reversed(nodes)).turn.id] if nodes else None
 
     def recognise(self, fingerprints: Fingerprints) -> dict[Node, Message]:
         """The turns whose replies a history holds, the last first, each with that message.
@@ -144,9 +186,21 @@ class ConversationStore:
                         found.setdefault(node, message)
         return found
 
-    def _open(self, record: Session | Turn, caller: Caller, offset: int) -> Conversation:
-        conversation = Conversation(record.conversation, caller, offset, record.time)
+    def _apply_from_keys(self, record: object) -> None:
+        match record:
+            case Key() if not ((before := self.keys.get(record.digest)) and before.revoked):
+                self.keys[record.digest] = record
+            case GatewayAddress(url=None):
+                self.gateways.pop(record.id, None)
+            case GatewayAddress():
+                self.gateways[record.id] = record
+
+    def _open(
+        self, record: Session | Turn, caller: Caller, offset: int, partition: int
+    ) -> Conversation:
+        conversation = Conversation(record.conversation, caller, offset, record.time, partition)
         self.conversations[conversation.id] = conversation
+        self.by_partition[partition][conversation.id] = conversation
         if caller.name:
             self.by_name.setdefault(caller.name, []).append(conversation)
         if isinstance(record, Session):
@@ -186,6 +240,7 @@ class ConversationStore:
 
     def _release(self, conversation: Conversation) -> None:
         del self.conversations[conversation.id], self.by_activity[conversation]
+        del self.by_partition[conversation.partition][conversation.id]
         self.changed.discard(conversation)
         self.runaways.discard(conversation)
         self.size -= conversation.size

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice, takewhile
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -36,6 +37,7 @@ Sampled = tuple[Prompt, Sequence[Segment]]
 
 # Above this many bytes, a request is prepared off the event loop.
 _LARGE = 20_000
+_DIGESTS_SOUGHT = 1024
 
 
 class Exchange:
@@ -44,8 +46,11 @@ class Exchange:
     _fingerprints: Fingerprints
     _earlier: dict[Node, Message]
 
-    def __init__(self, gateway: GatewayContext, identity: Identity, request: ChatRequest) -> None:
-        self.gateway, self.request = gateway, request
+    def __init__(
+        self, gateway: GatewayContext, identity: Identity, request: ChatRequest, partition: int = 0
+    ) -> None:
+        """`partition` of `turns` takes the conversation if it is a new one."""
+        self.gateway, self.request, self._partition = gateway, request, partition
         self.began = time.time()
         self.attempt: Attempt | None = None
         self._recording: asyncio.Task[None] | None = None
@@ -76,6 +81,23 @@ class Exchange:
         self._match.follow(next(iter(self._earlier), None))
         self._match.require_room_for_role(self.request.role)
         return self
+
+    @property
+    def partition(self) -> int:
+        """Where its turn goes."""
+        return home.partition if (home := self._match.home) else self._partition
+
+    @property
+    def quoted_partitions(self) -> set[int]:
+        """Where the turns lie that its history holds. The prompt may go on from any of them."""
+        holders = (self.gateway.store.by_turn.get(node.turn.id) for node in self._earlier)
+        return {each.partition for each in holders if each}
+
+    def unknown_digests(self) -> list[str]:
+        """The history's digests that would count before any that the store has, in that order."""
+        is_known = self.gateway.store.has_fingerprint
+        digests = (each for _, own in self._fingerprints.of_history() for each in own)
+        return list(takewhile(lambda each: not is_known(each), islice(digests, _DIGESTS_SOUGHT)))
 
     def announce(self, notice: str) -> None:
         """Tells the run too, since a stream's headers may have left already."""
@@ -131,7 +153,7 @@ class Exchange:
         note = Unrecorded(conversation=name, owner=caller.owner, user=user, reason=reason)
         gateway.store.note_unrecorded(note)
         with suppress(LogDown):
-            await gateway.turn_log.append(note)
+            await gateway.turn_log.append(note, self.partition)
 
     def _make_fingerprints(self) -> Fingerprints:
         return Fingerprints(self._match.scope, self._messages)
@@ -190,9 +212,9 @@ class Exchange:
             quoted = (node.turn.id for node in self._earlier)
             fields["holds"] = [id for id in quoted if id in home.places and id not in home.held]
         else:
-            candidates, place = [], self._match.new_conversation()
+            candidates, place = [], self._match.new_conversation(self.partition)
         node = record_turn(self._messages, self._tools, sampled, candidates, **fields, **place)
-        await self.gateway.turn_log.append(node.turn)
+        await self.gateway.turn_log.append(node.turn, self.partition)
         self._first_choice = first or node
 
     async def _store_images(self) -> None:
@@ -291,16 +313,16 @@ class DocumentExchange(Exchange):
 
 
 async def begin_exchanges(
-    gateway: GatewayContext, identity: Identity, request: ChatRequest
+    gateway: GatewayContext, identity: Identity, request: ChatRequest, partition: int
 ) -> list[Exchange]:
     """The request's exchange, or one for each of its documents."""
     if not request.documents:
         kind = PrefilledExchange if request.prefilled else Exchange
-        return [await kind(gateway, identity, request).begin()]
+        return [await kind(gateway, identity, request, partition).begin()]
     if gateway.settings.forward and len(request.documents) > 1:
         raise ApiError(400, "prompt: with gateway.forward, a request has one", param="prompt")
     requests = await asyncio.to_thread(_one_request_each, request, gateway.chat)
-    return [await DocumentExchange(gateway, identity, each).begin() for each in requests]
+    return [await DocumentExchange(gateway, identity, each, partition).begin() for each in requests]
 
 
 def _one_request_each(request: ChatRequest, chat: Chat) -> list[ChatRequest]:

@@ -71,7 +71,7 @@ class Finalizer:
         if stage != "released":  # that one stays when the conversation is erased
             fields |= conversation.labels
         fields |= {"conversation": conversation.id, "stage": stage}
-        await self._turn_log.append(Milestone.model_validate(fields))
+        await self._turn_log.append(Milestone.model_validate(fields), conversation.partition)
         await self._turn_log.sync()
 
     def _take_due(self) -> list[Conversation]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -18,14 +18,19 @@ from rollstream.log.control import ControlState
 from rollstream.log.erasure import delete_expired, limit_age
 from rollstream.log.image_retention import delete_unused_images
 from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
 from rollstream.producers.chat_clients.endpoint import http_session
 from rollstream.producers.gateway import completion_routes, rl_routes
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects import chat_completions, completions, messages, responses
 from rollstream.producers.gateway.errors import ApiError, LogDown, as_api_error, cannot_listen
 from rollstream.producers.gateway.forwarding import PROVIDER, provider_key
-from rollstream.producers.gateway.keys import admin_key, digest_of, identify
+from rollstream.producers.gateway.keys import admin_key, digest_of
+from rollstream.producers.gateway.peers import QUESTION_PATH
+from rollstream.producers.gateway.routing import ROUTE, Route
 from rollstream.producers.gateway.sessions import TaskQueue
+from rollstream.producers.gateway.share import SHARE, Share
+from rollstream.producers.gateway.shared_routing import SharedRoute, answer_peer
 from rollstream.producers.gateway.transport import GATEWAY, json_response
 from rollstream.producers.gateway.turn_log import KafkaTurnLog, TurnLog
 from rollstream.producers.policy.loading import open_policy
@@ -62,7 +67,10 @@ async def open_gateway(
     if recipe.offers_tools:
         chat.require_tools()
     await limit_age(log, settings.max_age)
-    async with KafkaTurnLog.open(log, settings) as turn_log:
+    divided = log.partitions[Topic.TURNS] > 1
+    async with (KafkaTurnLog.open_keys if divided else KafkaTurnLog.open)(
+        log, settings
+    ) as turn_log:
         digest = digest_of(admin_key(recipe))
         gateway = GatewayContext(recipe, settings, chat, context_length, engine, turn_log, digest)
         task_queue = TaskQueue(gateway) if recipe.agent and recipe.agent.remote else None
@@ -78,9 +86,10 @@ async def open_gateway(
             work.append(partial(delete_unused_images, recipe, log, "gateway"))
         if settings.max_age and not log.cluster.security.is_generated:
             work.append(partial(delete_expired, log, settings.max_age))
-        async with background_tasks(*work):
+        sharing = Share.open(gateway, turn_log, log) if divided else nullcontext()
+        async with background_tasks(*work), sharing as share:
             await settled.wait()
-            async with serve(gateway, task_queue) as url:
+            async with serve(gateway, task_queue, share) as url:
                 yield gateway, url
 
 
@@ -134,13 +143,18 @@ async def follow_versions(gateway: GatewayContext, log: RunLog, settled: asyncio
 
 
 @asynccontextmanager
-async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) -> AsyncIterator[str]:
+async def serve(
+    gateway: GatewayContext, task_queue: TaskQueue | None = None, share: Share | None = None
+) -> AsyncIterator[str]:
     """Serves the gateway's routes, and yields its URL."""
     settings = gateway.settings
     app = web.Application(middlewares=[_guard], client_max_size=int(settings.max_body_mb * 1e6))
     app[GATEWAY] = gateway
     if task_queue:
         app[rl_routes.TASK_QUEUE] = task_queue
+    if share:
+        app[SHARE] = share
+        app.router.add_post(QUESTION_PATH, answer_peer)
     for prefix in _PREFIXES:
         _add_routes(app.router, prefix)
     # No access log: some clients put their key in the query.
@@ -157,7 +171,10 @@ async def serve(gateway: GatewayContext, task_queue: TaskQueue | None = None) ->
             await web.TCPSite(runner, settings.host, settings.port, backlog=2048).start()
         except OSError as error:
             raise cannot_listen(settings.host, settings.port, error) from None
-        yield settings.model_copy(update={"port": runner.addresses[0][1]}).address
+        port = runner.addresses[0][1]
+        if share:
+            await stack.enter_async_context(share.peers.announced(port))
+        yield settings.model_copy(update={"port": port}).address
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
@@ -183,10 +200,15 @@ async def _health(request: web.Request) -> web.Response:
     if key := request.headers.get("authorization", "").partition(" ")[2].strip():
         with suppress(LogDown):
             if not gateway.turn_log.down:  # the key may be new
-                await gateway.turn_log.sync()
+                await ROUTE.get().sync()
         with suppress(ApiError):
-            identify(gateway.store, gateway.admin_digest, key)
+            await ROUTE.get().holder_of(key)
             state |= {"version": gateway.version, "unrecorded": gateway.unrecorded}
+            if share := request.app.get(SHARE):
+                state |= {
+                    "partitions": sorted(share.turn_log.positions),
+                    "turn_bytes": share.turn_log.bytes_read,
+                }
     refusing = gateway.turn_log.down and gateway.settings.when_broker_down == "refuse"
     status = "log_unavailable" if gateway.turn_log.down else "ok"
     return json_response({"status": status, "workers": 1} | state, 503 if refusing else 200)
@@ -198,10 +220,12 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     gateway = request.app[GATEWAY]
     gateway.running += 1
     try:
-        if gateway.running > (limit := gateway.settings.max_concurrent) and handler is not _health:
+        limit = gateway.settings.max_concurrent
+        if gateway.running > limit and handler not in (_health, answer_peer):
             problem = f"over gateway.max_concurrent ({limit}) requests are running"
             raise ApiError(429, problem, code="rate_limit_exceeded")
-        return await handler(request)
+        ROUTE.set(route := (SharedRoute if SHARE in request.app else Route)(request))
+        return await route.serve(handler)
     except InputError as error:
         return _refusal(request, as_api_error(error))
     except web.HTTPException as error:

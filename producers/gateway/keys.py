@@ -15,6 +15,7 @@ from rollstream.processes.environment import ADMIN_KEY_VARIABLE as ADMIN_KEY_VAR
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.errors import ApiError
+from rollstream.producers.gateway.placement import partition_of_digest
 from rollstream.producers.gateway.turn_log import TurnLog
 from rollstream.schemas.conversations import Key
 from rollstream.schemas.recipe import Recipe
@@ -40,6 +41,13 @@ ADMIN = Identity(None)
 
 def new_key() -> str:
     return f"rs-{secrets.token_urlsafe(32)}"
+
+
+def new_key_in(partition: int, count: int) -> str:
+    """A key whose sessions lie in this partition of `turns`."""
+    while partition_of_digest(digest_of(key := new_key()), count) != partition:
+        pass
+    return key
 
 
 def digest_of(key: str) -> str:

@@ -87,14 +87,15 @@ class ConversationMatch:
         young = time.time() - home.began < _SHARE_OF_WINDOW * self._window
         return home if held and young and not home.full else None
 
-    def new_conversation(self) -> dict[str, Any]:
+    def new_conversation(self, partition: int) -> dict[str, Any]:
         """The fields of the turn that opens it."""
         before = self.home or self._source
         continues, suffix = before.id if before else None, secrets.token_hex(8)
         if self.caller.name:
             # First turns that race, perhaps on two gateways, then open the same conversation.
             moment = time.time() // min(_RACE_SECONDS, self._window / 2)
-            origin = repr((self.caller, continues, moment, self._store.last_released))
+            released = self._store.last_released.get(partition, "")
+            origin = repr((self.caller, continues, moment, released))
             suffix = blake2b(origin.encode(), digest_size=8).hexdigest()
         return {"conversation": f"conv-{suffix}", "caller": self.caller, "continues": continues}
 

@@ -1,5 +1,7 @@
 """Which turn a rating means, and putting it on the log."""
 
+from collections.abc import Collection
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_validator
@@ -61,8 +63,10 @@ class RatingBody(Target):
         return _MAP.validate_python(value)
 
 
-def find_turn(store: ConversationStore, identity: Identity, target: Target) -> Node:
-    """The turn that is meant. Another key's is refused in the same words as an unknown one."""
+def conversations_meant(
+    store: ConversationStore, identity: Identity, target: Target
+) -> list[Conversation]:
+    """Those in the store that the target may mean, the likeliest last."""
 
     def fits(conversation: Conversation) -> bool:
         return (
@@ -72,31 +76,48 @@ def find_turn(store: ConversationStore, identity: Identity, target: Target) -> N
         )
 
     if turn := target.interaction_id:
-        if turn not in store.by_turn or not fits(store.by_turn[turn]):
+        holder = store.by_turn.get(turn)
+        return [holder] if holder and fits(holder) else []
+    if name := target.conversation_id:
+        by_id = store.conversations.get(name)
+        return list(filter(fits, [by_id] if by_id else store.by_name.get(name, [])))
+    latest = filter(fits, reversed(store.by_activity))
+    if target.role:
+        latest = filter(lambda each: target.role in _roles_of(each.nodes), latest)
+    return [identity.session] if identity.session else list(islice(latest, 1))
+
+
+def require_one_caller(name: str, callers: Collection[object]) -> None:
+    if len(callers) > 1:
+        raise ApiError(400, f"several keys or users have a conversation {name!r}: name one")
+
+
+def require_recorded(latest: float, unrecorded_at: float) -> None:
+    if unrecorded_at > latest:
+        problem = "the latest turn was not recorded, as with store: false: name an earlier one's id"
+        raise ApiError(400, problem, code="not_recorded")
+
+
+def find_turn(store: ConversationStore, identity: Identity, target: Target) -> Node:
+    """The turn that is meant. Another key's is refused in the same words as an unknown one."""
+    found = conversations_meant(store, identity, target)
+    if turn := target.interaction_id:
+        if not found:
             raise ApiError(400, f"no response has the id {turn!r}: {_OR_GONE}", code="unknown_id")
         return store.node(turn)
     if name := target.conversation_id:
-        by_id = store.conversations.get(name)
-        if not (found := list(filter(fits, [by_id] if by_id else store.by_name.get(name, [])))):
+        if not found:
             problem = f"no conversation has the id {name!r}: {_OR_GONE}"
             raise ApiError(400, problem, code="unknown_id")
-        if len({each.caller for each in found}) > 1:
-            raise ApiError(400, f"several keys or users have a conversation {name!r}: name one")
-        conversation: Conversation | None = found[-1]
-    else:
-        latest = filter(fits, reversed(store.by_activity))
-        if target.role:
-            latest = filter(lambda each: target.role in _roles_of(each.nodes), latest)
-        conversation = identity.session or next(latest, None)
-    if conversation is None or not conversation.nodes:
+        require_one_caller(name, {each.caller for each in found})
+    if not (found and found[-1].nodes):
         whose = f" of the role {target.role!r}" if target.role else ""
         problem = f"there is no recorded interaction{whose} to rate"
         raise ApiError(400, problem, code="no_interactions")
-    unrecorded_at = store.last_unrecorded.get((identity.owner, target.user), 0)
-    if not (name or identity.session) and unrecorded_at > conversation.nodes[-1].turn.time:
-        problem = "the latest turn was not recorded, as with store: false: name an earlier one's id"
-        raise ApiError(400, problem, code="not_recorded")
-    return conversation.latest
+    if not (name or identity.session):
+        unrecorded_at = store.last_unrecorded.get((identity.owner, target.user), 0)
+        require_recorded(found[-1].last_used, unrecorded_at)
+    return found[-1].latest
 
 
 async def rate(
@@ -119,7 +140,7 @@ async def rate(
         by_id=body.interaction_id is not None,
         **conversation.labels,
     )
-    await turn_log.append(rating)
+    await turn_log.append(rating, conversation.partition)
     await turn_log.sync()
     # Another gateway may have closed it in the meantime.
     if conversation.rated_at.get(turn, 0) < rating.time:

@@ -1,7 +1,6 @@
 """Sends the policy's replies to the client, and tells the log if they did not arrive."""
 
 import asyncio
-import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,6 +13,7 @@ from rollstream.producers.gateway.chat_request import ChatReply
 from rollstream.producers.gateway.dialects.interface import Dialect, Event
 from rollstream.producers.gateway.errors import as_api_error
 from rollstream.producers.gateway.exchange import Exchange
+from rollstream.producers.gateway.placement import new_id_in
 from rollstream.producers.gateway.sampler import OnPieces, Sampler
 from rollstream.producers.gateway.transport import (
     GATEWAY,
@@ -43,7 +43,8 @@ class Responder:
         self._exchanges = list(prompts)
         self._request = self._exchanges[0].request
         self._samplers = []
-        id = dialect.id_prefix + secrets.token_hex(16)
+        count = self._gateway.turn_log.partitions
+        id = dialect.id_prefix + new_id_in(self._exchanges[0].partition, count)
         for number, (exchange, prompt) in enumerate(prompts.items()):
             own = f"{id}-{number}" if number else id
             self._samplers.append(Sampler(exchange, prompt, own))

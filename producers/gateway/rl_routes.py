@@ -7,8 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from rollstream.producers.gateway import keys, ratings, sessions
 from rollstream.producers.gateway.errors import ApiError, invalid_field
+from rollstream.producers.gateway.questions import Question
+from rollstream.producers.gateway.relay import GATEWAY_HEADER
+from rollstream.producers.gateway.routing import ROUTE
 from rollstream.producers.gateway.sessions import TaskQueue
-from rollstream.producers.gateway.transport import GATEWAY, identity_of, json_body, json_response
+from rollstream.producers.gateway.transport import GATEWAY, json_body, json_response
 from rollstream.schemas.base import MAX_DETAIL_CHARS, Count, Id, ticket_number
 from rollstream.schemas.conversations import Slot
 from rollstream.schemas.rollouts import GroupSize
@@ -62,23 +65,25 @@ async def start_session(request: web.Request) -> web.Response:
     slot = None
     if body.group is not None and body.group_size is not None:
         slot = Slot(group=body.group, group_size=body.group_size, slot=body.slot, floor=body.floor)
+    partition = await ROUTE.get().to_new_session(body.api_key, body.group)
     await gateway.reach_version(body.min_version)
-    session = await sessions.start_session(gateway, body.task_id, body.api_key, slot)
+    session = await sessions.start_session(gateway, partition, body.task_id, body.api_key, slot)
     response = json_response(session)
-    response.headers["x-rollstream-gateway"] = gateway.turn_log.writer
+    response.headers[GATEWAY_HEADER] = gateway.turn_log.writer
     return response
 
 
 async def set_reward(request: web.Request) -> web.Response:
-    gateway, identity = request.app[GATEWAY], await identity_of(request)
+    gateway, identity = request.app[GATEWAY], await ROUTE.get().identity()
     body = await _read(request, ratings.RatingBody)
+    await ROUTE.get().to_target(identity, body)
     answer = await ratings.rate(gateway.turn_log, identity, body, gateway.announce_hint)
     return json_response(answer)
 
 
 async def end_session(request: web.Request) -> web.Response:
     """Ends the key's session. Ending it again is no error, so that a client can retry."""
-    gateway, identity = request.app[GATEWAY], await identity_of(request)
+    gateway, identity = request.app[GATEWAY], await ROUTE.get().identity()
     body = await _read(request, _End)
     if (conversation := identity.session) is None:
         raise ApiError(401, "this key has no session to end")
@@ -94,18 +99,19 @@ async def end_session(request: web.Request) -> web.Response:
 
 
 async def next_task(request: web.Request) -> web.Response:
-    identity = await identity_of(request)
+    identity = await ROUTE.get().verify()
     if identity.owner is not None and not identity.long_lived:
         raise ApiError(401, "a session's key cannot ask for tasks: use the agent's own")
     body = await _read(request, _Next)
     if (task_queue := request.app.get(TASK_QUEUE)) is None:
         raise ApiError(404, "this run hands out no tasks: its recipe needs agent.remote")
-    return json_response(await task_queue.next_task(body.wait))
+    return json_response(await task_queue.next_task(body.wait, ROUTE.get()))
 
 
 async def transcript(request: web.Request) -> web.Response:
-    store, identity = request.app[GATEWAY].store, await identity_of(request)
+    store, identity = request.app[GATEWAY].store, await ROUTE.get().identity()
     target = await _read(request, ratings.Target)
+    await ROUTE.get().to_target(identity, target)
     node = ratings.find_turn(store, identity, target)
     conversation = store.by_turn[node.turn.id]
     lost = conversation.lost_replies()
@@ -130,8 +136,8 @@ async def transcript(request: web.Request) -> web.Response:
 async def runaways(request: web.Request) -> web.Response:
     """The digests of the keys whose agents keep calling past `agent.max_calls`."""
     await _require_admin(request)
-    sessions = request.app[GATEWAY].store.runaways
-    return json_response({"keys": [each.caller.owner for each in sessions if not each.ended]})
+    found = await ROUTE.get().ask(Question(runaways=True))
+    return json_response({"keys": list(dict.fromkeys(each.label for each in found))})
 
 
 async def create_key(request: web.Request) -> web.Response:
@@ -157,7 +163,7 @@ def error_response(error: ApiError) -> web.Response:
 
 
 async def _require_admin(request: web.Request) -> None:
-    if await identity_of(request) is not keys.ADMIN:
+    if await ROUTE.get().verify() is not keys.ADMIN:
         raise ApiError(401, "this needs the admin key")
 
 

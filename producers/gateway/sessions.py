@@ -13,21 +13,34 @@ from typing import Any, NoReturn
 
 from rollstream.data.prompts import prompt_if_any
 from rollstream.log.run_log import RunLog
+from rollstream.log.topics import Topic
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.conversation import Conversation
 from rollstream.producers.gateway.errors import ApiError
-from rollstream.producers.gateway.keys import digest_of, new_key
+from rollstream.producers.gateway.keys import digest_of, new_key_in
+from rollstream.producers.gateway.routing import Route
 from rollstream.producers.gateway.transport import count_in
 from rollstream.producers.inbox import Claim, Inbox
 from rollstream.schemas.base import ticket_number
-from rollstream.schemas.conversations import ATTEMPTS_HEADER, RUNAWAY_STATUS, Caller, Session, Slot
+from rollstream.schemas.conversations import (
+    ATTEMPTS_HEADER,
+    RUNAWAY_STATUS,
+    Caller,
+    Key,
+    Session,
+    Slot,
+)
 
 # Calls that were under way together, or a last try at a summary, do not make a runaway.
 _GRACE_SECONDS, _GRACE_CALLS = 2, 3
 
 
 async def start_session(
-    gateway: GatewayContext, task_id: str, wanted_key: str | None = None, slot: Slot | None = None
+    gateway: GatewayContext,
+    partition: int,
+    task_id: str,
+    wanted_key: str | None = None,
+    slot: Slot | None = None,
 ) -> dict[str, str]:
     """Starts a session. A known key is used again, and its live session ended. Others are new."""
     store, digest = gateway.store, digest_of(wanted_key or "")
@@ -35,9 +48,15 @@ async def start_session(
     known = not stored.revoked if stored else before is not None
     if known and before and not before.ended:
         await end_session(gateway, before)
-    key = wanted_key if known and wanted_key else new_key()
+    count = gateway.turn_log.partitions
+    key = wanted_key if known and wanted_key else new_key_in(partition, count)
+    if count > 1 and known and stored and not stored.has_sessions:
+        await gateway.turn_log.write(
+            Topic.KEYS, Key(digest=digest, name=stored.name, has_sessions=True)
+        )
 
-    names = (f"{task_id}-{number}" for number in itertools.count())
+    # Each partition has numbers of its own, so no two gateways give out the same name.
+    names = (f"{task_id}-{number}" for number in itertools.count(partition, count))
     name = next(n for n in names if n not in store.by_name and n not in gateway.starting)
     session = Session(
         conversation=f"conv-{secrets.token_hex(8)}",
@@ -47,7 +66,7 @@ async def start_session(
     )
     gateway.starting.add(name)
     try:
-        await gateway.turn_log.append(session)
+        await gateway.turn_log.append(session, partition)
         await gateway.turn_log.sync()
     finally:
         gateway.starting.discard(name)
@@ -117,6 +136,8 @@ class TaskQueue:
         self._gateway = gateway
         self._waiting: deque[tuple[Claim, int]] = deque()
         self._arrived = asyncio.Event()
+        self._known_begun: dict[tuple[str, int], int] = {}
+        """Each with its ticket's number. The store lacks those in other gateways' partitions."""
 
     async def follow(self, log: RunLog) -> NoReturn:
         self._waiting.clear()
@@ -130,28 +151,38 @@ class TaskQueue:
                     self._waiting += [(claim, slot) for slot in claim.slots]
                     self._arrived.set()
                 self._waiting = deque(w for w in self._waiting if w[0].ticket.number >= floor)
+                self._known_begun = {s: n for s, n in self._known_begun.items() if n >= floor}
                 for claim in list(claims):
                     begun = all(self._begun(claim, slot) for slot in claim.slots)
                     if begun or claim.ticket.number < floor:
                         inbox.finish(claim)
                         claims.remove(claim)
 
-    async def next_task(self, seconds: float) -> dict[str, Any]:
-        try:
-            async with asyncio.timeout(seconds):
-                claim, slot = await self._take()
-        except TimeoutError:
-            return {"task": None}
+    async def next_task(self, seconds: float, route: Route) -> dict[str, Any]:
+        deadline, session = asyncio.get_running_loop().time() + seconds, None
+        while session is None:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    claim, slot = await self._take()
+            except TimeoutError:
+                return {"task": None}
+            try:
+                session = await self._start(claim, slot, route)
+            except BaseException:
+                self._waiting.appendleft((claim, slot))
+                self._arrived.set()
+                raise
+            self._known_begun[claim.ticket.group, slot] = claim.ticket.number
+        messages = prompt_if_any(claim.ticket.task, self._gateway.recipe.data)
+        return {"task": claim.ticket.task.row, "messages": messages, **session}
+
+    async def _start(self, claim: Claim, slot: int, route: Route) -> dict[str, str] | None:
+        """Starts the slot's session, unless another gateway has."""
         ticket = claim.ticket
+        if await route.is_begun_elsewhere(ticket.group, slot):
+            return None
         place = Slot(slot=slot, **ticket.model_dump(include={"group", "group_size", "floor"}))
-        try:
-            session = await start_session(self._gateway, ticket.group, slot=place)
-        except BaseException:
-            self._waiting.appendleft((claim, slot))
-            self._arrived.set()
-            raise
-        messages = prompt_if_any(ticket.task, self._gateway.recipe.data)
-        return {"task": ticket.task.row, "messages": messages, **session}
+        return await start_session(self._gateway, await route.stay(), ticket.group, slot=place)
 
     async def _take(self) -> tuple[Claim, int]:
         while True:
@@ -166,4 +197,5 @@ class TaskQueue:
                 return self._waiting.popleft()
 
     def _begun(self, claim: Claim, slot: int) -> bool:
-        return (claim.ticket.group, slot) in self._gateway.store.slots
+        place = claim.ticket.group, slot
+        return place in self._gateway.store.slots or place in self._known_begun

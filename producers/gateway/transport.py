@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
@@ -12,8 +11,7 @@ from pydantic_core import from_json, to_json
 from rollstream.producers.gateway.chat_request import Json
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.dialects.interface import Event
-from rollstream.producers.gateway.errors import ApiError, LogDown
-from rollstream.producers.gateway.keys import Identity, identify
+from rollstream.producers.gateway.errors import ApiError
 from rollstream.schemas.errors import one_line
 from rollstream.text.tool_calls import MAX_JSON_DEPTH
 
@@ -24,38 +22,33 @@ _MAX_VALUES = 250_000
 _BODY_SECONDS = 60
 
 
-async def identity_of(request: web.Request, *, needs_log: bool = True) -> Identity:
-    """Whom the key stands for, as of the log's end: another gateway may have served it before."""
-    gateway = request.app[GATEWAY]
-    try:
-        await gateway.turn_log.sync()
-    except LogDown:
-        if needs_log or gateway.settings.when_broker_down == "refuse":
-            raise
+def keys_in(request: web.Request) -> list[str]:
+    """The request's keys, of which the first valid one counts."""
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     bearer = bearer.strip() if scheme.lower() == "bearer" else ""
-    api_key = request.headers.get("x-api-key", "")
-    if bearer and api_key:  # Anthropic's SDK sends both if its environment holds a token as well
-        with suppress(ApiError):
-            return identify(gateway.store, gateway.admin_digest, bearer)
-    return identify(gateway.store, gateway.admin_digest, api_key or bearer)
+    # Anthropic's SDK sends both if its environment holds a token as well.
+    return list(filter(None, [bearer, request.headers.get("x-api-key", "")])) or [""]
 
 
-async def json_body(request: web.Request, status: int = 400) -> Json:
-    """Reads the body, where an empty one is `{}`. `status` is for one that is not JSON."""
+async def read_body(request: web.Request) -> bytes:
     megabytes = request.app[GATEWAY].settings.max_body_mb
     too_large = ApiError(413, f"the body is over gateway.max_body_mb ({megabytes:g} MB)")
     if (request.content_length or 0) > request.client_max_size:
         raise too_large
     try:
         async with asyncio.timeout(_BODY_SECONDS):
-            raw = (await request.read()).removeprefix(b"\xef\xbb\xbf")
+            return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
     except (web.RequestPayloadError, HttpProcessingError) as error:
         raise ApiError(400, f"the body cannot be read: {one_line(error)}") from None
+
+
+async def json_body(request: web.Request, status: int = 400) -> Json:
+    """Reads the body, where an empty one is `{}`. `status` is for one that is not JSON."""
+    raw = (await read_body(request)).removeprefix(b"\xef\xbb\xbf")
     try:
         fields = from_json(raw.strip() or b"{}")
     except ValueError as error:

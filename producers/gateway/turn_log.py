@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import NoReturn, Self
 
 from rollstream.concurrency import background_tasks
-from rollstream.log.positions import open_conversations_from
+from rollstream.log.positions import Offsets, open_conversations_from
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
@@ -21,7 +21,6 @@ from rollstream.schemas.conversations import ConversationRecord
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe.agents import GatewaySettings
 
-_FOLLOWED = (Topic.TURNS, Topic.KEYS)
 _RETRY_SECONDS = 1
 _BETWEEN_PAUSES = 32
 
@@ -32,6 +31,8 @@ class TurnLog:
     def __init__(self) -> None:
         self.store = ConversationStore()
         self.writer = secrets.token_hex(4)
+        self.partitions = 1
+        """How many `turns` has."""
         self.down = False
         """Whether the log was out of reach at the last try."""
         self.written: list[tuple[Topic, Record]] = []
@@ -44,18 +45,27 @@ class TurnLog:
         self.store.apply(record, len(self.written))
         self.written.append((topic, record))
 
-    async def append(self, record: ConversationRecord) -> None:
-        stamp = {"writer": self.writer, "reread_from": self.store.reread_from}
-        await self.write(Topic.TURNS, record.model_copy(update=stamp))
+    async def append(self, record: ConversationRecord, partition: int = 0) -> None:
+        await self.write(Topic.TURNS, self._stamped(record, partition))
+
+    def _stamped(self, record: ConversationRecord, partition: int) -> ConversationRecord:
+        stamp = {"writer": self.writer, "reread_from": self.store.reread_from(partition)}
+        return record.model_copy(update=stamp)
 
 
 class KafkaTurnLog(TurnLog):
-    """The run's log. Each read and write has `gateway.log_timeout` to end."""
+    """The run's log, or some partitions of it. A read or a write has `gateway.log_timeout`."""
 
     def __init__(self, log: RunLog, settings: GatewaySettings) -> None:
         super().__init__()
+        self.partitions = log.partitions[Topic.TURNS]
+        self.take_ups = 0
+        """How often the store has got further partitions."""
+        self.bytes_read = 0
+        """Of `turns`."""
         self._log, self._settings = log, settings
-        self._applied: dict[Topic, int] = {}
+        self._readers: dict[tuple[Topic, int], Reader] = {}
+        self._applied: dict[tuple[Topic, int], int] = {}
         self._moved = asyncio.Event()
         self._wanted = asyncio.Event()
         self._next_sync = asyncio.Event()
@@ -65,30 +75,51 @@ class KafkaTurnLog(TurnLog):
     async def open(
         cls, log: RunLog, settings: GatewaySettings, archive: ConversationStore | None = None
     ) -> AsyncIterator[Self]:
-        """`archive` takes the store's place, and gets the released conversations' records too."""
-        start = (
-            (await log.starts(Topic.TURNS))[0] if archive else await open_conversations_from(log)
-        )
+        """Follows all partitions. `archive` is the store, and gets released conversations too."""
+        starts = await log.starts(Topic.TURNS) if archive else await open_conversations_from(log)
         async with (
-            log.reader(Topic.TURNS, {0: start}) as turns,
-            log.reader(Topic.KEYS, {0: 0}) as keys,
+            cls.open_keys(log, settings, archive) as turn_log,
+            turn_log._following(Topic.TURNS, starts),
         ):
-            turn_log, readers = cls(log, settings), {Topic.TURNS: turns, Topic.KEYS: keys}
-            turn_log.store = archive or turn_log.store
-            for topic, reader in readers.items():
-                async for entry in reader.until(await log.ends(topic)):
-                    turn_log.store.apply(entry.record, entry.span.first)
-                    if entry.span.first % _BETWEEN_PAUSES == 0:
-                        await asyncio.sleep(0)
-                turn_log._applied[topic] = reader.positions[0]
-            following = (partial(turn_log._follow, topic, readers[topic]) for topic in _FOLLOWED)
-            async with background_tasks(*following, turn_log._serve_syncs):
-                yield turn_log
+            if len(starts) > 1:
+                turn_log.store.sort_by_activity()
+            yield turn_log
+
+    @classmethod
+    @asynccontextmanager
+    async def open_keys(
+        cls, log: RunLog, settings: GatewaySettings, store: ConversationStore | None = None
+    ) -> AsyncIterator[Self]:
+        """Follows `keys`, and as yet no partition of `turns`."""
+        turn_log = cls(log, settings)
+        turn_log.store = store or turn_log.store
+        async with (
+            turn_log._following(Topic.KEYS, {0: 0}),
+            background_tasks(turn_log._serve_syncs),
+        ):
+            yield turn_log
+
+    @asynccontextmanager
+    async def taking_up(self, partitions: Collection[int]) -> AsyncIterator[None]:
+        """Follows these partitions too. The store gets them only once they are read to the end."""
+        starts = await open_conversations_from(self._log, partitions)
+        async with self._following(Topic.TURNS, starts, apart=True):
+            yield
+
+    def let_go(self, partition: int) -> None:
+        place = Topic.TURNS, partition
+        self._readers.pop(place).pause(partition)
+        del self._applied[place]
+        self.store.drop(partition)
+        self._moved.set()
+
+    def holds(self, partition: int) -> bool:
+        return (Topic.TURNS, partition) in self._applied
 
     @property
-    def position(self) -> int:
-        """The next offset of `turns` that the store will get."""
-        return self._applied[Topic.TURNS]
+    def positions(self) -> Offsets:
+        """For each partition of `turns` that it holds, the next offset that the store will get."""
+        return {p: at for (topic, p), at in self._applied.items() if topic == Topic.TURNS}
 
     async def sync(self) -> None:
         self._wanted.set()
@@ -98,6 +129,12 @@ class KafkaTurnLog(TurnLog):
     async def write(self, topic: Topic, record: Record) -> None:
         async with self._in_time():
             await self._log.write(topic, record)
+
+    async def append(self, record: ConversationRecord, partition: int = 0) -> None:
+        if not self.holds(partition):  # its stamp would hide that partition's open conversations
+            raise LogDown
+        async with self._in_time():
+            await self._log.write(Topic.TURNS, self._stamped(record, partition), partition)
 
     @asynccontextmanager
     async def _in_time(self) -> AsyncIterator[None]:
@@ -119,17 +156,46 @@ class KafkaTurnLog(TurnLog):
             self._wanted.clear()
             served, self._next_sync = self._next_sync, asyncio.Event()
             # Those who wait have their own time limit.
-            look = partial(self._log.ends_of_each, _FOLLOWED)
+            look = partial(self._log.ends_at, list(self._applied))
             ends = await retry(look, RollstreamError, pauses=itertools.repeat(_RETRY_SECONDS))
-            while any(self._applied[topic] < end for topic, end in ends.items()):
+            while any(self._applied.get(place, end) < end for place, end in ends.items()):
                 self._moved.clear()
                 await self._moved.wait()
             self.down = False
             served.set()
 
+    @asynccontextmanager
+    async def _following(
+        self, topic: Topic, starts: Offsets, *, apart: bool = False
+    ) -> AsyncIterator[None]:
+        """Reads to the end, perhaps `apart` from the store, and then keeps the store level."""
+        store = ConversationStore() if apart else self.store
+        async with self._log.reader(topic, starts) as reader:
+            ends = await self._log.ends(topic)
+            async for entry in reader.until({partition: ends[partition] for partition in starts}):
+                store.apply(entry.record, entry.span.first, entry.span.partition)
+                if entry.span.first % _BETWEEN_PAUSES == 0:
+                    await asyncio.sleep(0)
+            if apart:
+                self.store.absorb(store)
+                self.take_ups += 1
+            del store  # or its conversations would stay in memory after their release
+            self._readers |= {(topic, partition): reader for partition in starts}
+            self._note_progress(topic, reader)
+            async with background_tasks(partial(self._follow, topic, reader)):
+                yield
+
     async def _follow(self, topic: Topic, reader: Reader) -> NoReturn:
         while True:
             for entry in await reader.poll(1.0):
-                self.store.apply(entry.record, entry.span.first)
-            self._applied[topic] = reader.positions[0]
-            self._moved.set()
+                if self._readers.get((topic, entry.span.partition)) is reader:
+                    self.store.apply(entry.record, entry.span.first, entry.span.partition)
+            self._note_progress(topic, reader)
+
+    def _note_progress(self, topic: Topic, reader: Reader) -> None:
+        for partition, position in reader.positions.items():
+            if self._readers.get((topic, partition)) is reader:
+                self._applied[topic, partition] = position
+        if topic == Topic.TURNS:
+            self.bytes_read, reader.bytes_read = self.bytes_read + reader.bytes_read, 0
+        self._moved.set()

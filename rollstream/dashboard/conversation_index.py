@@ -16,7 +16,7 @@ from rollstream.producers.recorder.returns import compute_returns
 from rollstream.schemas.base import Count
 from rollstream.schemas.conversations import ConversationRecord, Milestone, Rating, Turn
 
-_OFFSETS_AT_ONCE = 2000
+_SEARCHED_AT_ONCE = 2000
 _FORGOTTEN = ("released", "forgotten")
 _TABLES = """
 PRAGMA journal_mode = OFF;
@@ -24,9 +24,9 @@ PRAGMA secure_delete = ON;
 PRAGMA foreign_keys = ON;
 CREATE TABLE conversations (
     id TEXT PRIMARY KEY, name TEXT, user TEXT, owner TEXT, continues TEXT,
-    first INTEGER, began REAL, active INTEGER, turns INTEGER
+    part INTEGER, first INTEGER, began REAL, active INTEGER, turns INTEGER
 );
-CREATE INDEX by_first ON conversations (first);
+CREATE INDEX by_first ON conversations (part, first);
 CREATE INDEX by_began ON conversations (began);
 CREATE INDEX by_active ON conversations (active);
 CREATE TABLE turns (
@@ -37,7 +37,7 @@ CREATE TABLE texts (
     conversation TEXT REFERENCES conversations ON DELETE CASCADE, number INTEGER,
     searchable TEXT, readable TEXT, PRIMARY KEY (conversation, number)
 );
-CREATE TABLE forgotten (id TEXT PRIMARY KEY, first INTEGER);
+CREATE TABLE forgotten (id TEXT PRIMARY KEY, part INTEGER, first INTEGER);
 """
 _FIND = """
 SELECT id, active FROM conversations AS c WHERE active >= :low AND active < :high
@@ -50,6 +50,11 @@ AND (:rated != 'waiting' OR EXISTS (SELECT 1 FROM turns
 AND (:text = ''
     OR EXISTS (SELECT 1 FROM texts WHERE conversation = c.id AND instr(searchable, :text)))
 ORDER BY active DESC LIMIT :limit
+"""
+_NEXT_WINDOW = """
+SELECT min(active) FROM (
+    SELECT active FROM conversations WHERE active >= ? AND active < ? ORDER BY active DESC LIMIT ?
+)
 """
 _RELEASED = {
     None: "no rating came within gateway.rating_window",
@@ -67,7 +72,7 @@ class ConversationSearch(BaseModel):
     """Part of an id, of a user's name or of what was said, in any case."""
     rated: Literal["", "yes", "waiting"] = ""
     before: Count | None = None
-    """Only those whose last turn lies before this offset."""
+    """Only those whose last turn comes before this place in the index's order."""
 
 
 class ConversationIndex(ConversationStore):
@@ -77,19 +82,20 @@ class ConversationIndex(ConversationStore):
     to take a rating, and to say by the gateway's own rules what became of each turn.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, partitions: int = 1) -> None:
         super().__init__()
+        self._partitions = partitions
         # Without a name SQLite keeps it in a file that no folder lists, and 2 MB of it in memory.
         self._db = sqlite3.connect("", isolation_level=None)
         self._db.row_factory = sqlite3.Row
         self._db.executescript(_TABLES)
         self.end = 0
-        """The offset after the newest turn."""
+        """The place after the newest turn: an offset, or a time if there are several partitions."""
 
     def close(self) -> None:
         self._db.close()
 
-    def apply(self, record: object, offset: int) -> None:
+    def apply(self, record: object, offset: int, partition: int = 0) -> None:
         if not isinstance(record, ConversationRecord):
             super().apply(record, offset)
             return
@@ -99,16 +105,21 @@ class ConversationIndex(ConversationStore):
         held = self.conversations.get(name)
         count, closed = (len(held.nodes), held.closed_turns) if held else (0, 0)
         episode = held and held.last_episode
-        super().apply(_without_content(record) if isinstance(record, Turn) else record, offset)
+        super().apply(
+            _without_content(record) if isinstance(record, Turn) else record, offset, partition
+        )
         self.changed.clear()
         if isinstance(record, Milestone) and (record.stage, record.reason) == _FORGOTTEN:
-            self._db.execute("INSERT OR IGNORE INTO forgotten VALUES (?, ?)", (name, offset))
+            self._db.execute(
+                "INSERT OR IGNORE INTO forgotten VALUES (?, ?, ?)", (name, partition, offset)
+            )
             self._db.execute("DELETE FROM conversations WHERE id = ?", (name,))
             return
         if not (conversation := held or self.conversations.get(name)):
             return
         if isinstance(record, Turn) and len(conversation.nodes) > count:
-            self._add_turn_rows(conversation, record, offset)
+            place = offset if self._partitions == 1 else int(record.time * 1e6)
+            self._add_turn_rows(conversation, record, place)
         elif isinstance(record, Rating) and conversation.is_open(record.turn):
             number = conversation.places[record.turn]
             reward = conversation.ratings[record.turn].of(conversation.nodes[number].turn.role)
@@ -122,11 +133,12 @@ class ConversationIndex(ConversationStore):
                 (_RELEASED.get(record.reason, record.reason), name),
             )
 
-    def drop_older(self, offset: int = 0, time: float = 0) -> None:
-        """Drops each conversation that began before the offset or the time, whole."""
-        self._db.execute("DELETE FROM forgotten WHERE first < ?", (offset,))
-        self._db.execute("DELETE FROM conversations WHERE first < ? OR began < ?", (offset, time))
-        while oldest := next(iter(self.conversations.values()), None):
+    def drop_older(self, offset: int = 0, time: float = 0, partition: int = 0) -> None:
+        """Drops each conversation that began before the time, or the partition's offset, whole."""
+        below, place = "part = ? AND first < ?", (partition, offset)
+        self._db.execute(f"DELETE FROM forgotten WHERE {below}", place)
+        self._db.execute(f"DELETE FROM conversations WHERE ({below}) OR began < ?", (*place, time))
+        while oldest := next(iter(self.by_partition[partition].values()), None):
             if oldest.first_offset >= offset:
                 break
             self._release(oldest)
@@ -134,15 +146,14 @@ class ConversationIndex(ConversationStore):
     async def find(
         self, search: ConversationSearch, limit: int, since: int = 0
     ) -> list[tuple[str, int]]:
-        """The id and the last turn's offset of those that fit, the most recently active first."""
+        """The id and the last turn's place of those that fit, the most recently active first."""
         wanted = dict(search) | {"text": search.text.strip().casefold()}
         high = self.end if search.before is None else search.before
         found: list[tuple[str, int]] = []
         while len(found) < limit:
-            (top,) = self._one("SELECT max(active) FROM conversations WHERE active < ?", high)
-            if top is None or top < since:
+            (low,) = self._one(_NEXT_WINDOW, since, high, _SEARCHED_AT_ONCE)
+            if low is None:
                 break
-            low = max(top - _OFFSETS_AT_ONCE, since)
             window = {"low": low, "high": high, "limit": limit - len(found)}
             found += map(tuple, self._db.execute(_FIND, wanted | window))
             high = low
@@ -173,22 +184,25 @@ class ConversationIndex(ConversationStore):
         rows = self._db.execute(f"{query} ORDER BY number", (name,))
         return [dict(row) | {"open": bool(row["open"])} for row in rows]
 
-    def _add_turn_rows(self, conversation: Conversation, turn: Turn, offset: int) -> None:
+    def _add_turn_rows(self, conversation: Conversation, turn: Turn, place: int) -> None:
         name, number, caller = conversation.id, conversation.places[turn.id], conversation.caller
         user = conversation.labels["user"]
         if not number:
             self._db.execute("DELETE FROM conversations WHERE id = ?", (name,))
-            start = turn.continues, conversation.first_offset, conversation.began
+            start = (
+                turn.continues,
+                conversation.partition,
+                conversation.first_offset,
+                conversation.began,
+            )
             self._db.execute(
-                "INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, 0, 0)",
+                "INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, 0)",
                 (name, caller.name, user, caller.owner, *start),
             )
         update = "UPDATE conversations SET user = coalesce(?, user), active = ?, turns = ?"
-        if not self._db.execute(
-            f"{update} WHERE id = ?", (user, offset, number + 1, name)
-        ).rowcount:
+        if not self._db.execute(f"{update} WHERE id = ?", (user, place, number + 1, name)).rowcount:
             return  # it is past its age
-        self.end, parent = offset + 1, None
+        self.end, parent = max(self.end, place + 1), None
         if node := conversation.nodes[number].parent:
             # The first turn that has all the shared messages is where a reader sees the branch.
             while node.parent and node.turn.shared_messages >= turn.shared_messages:

@@ -58,7 +58,7 @@ class TurnFollower(TopicFollower):
     def __init__(self, log: RunLog, settings: GatewaySettings) -> None:
         super().__init__(log)
         self._settings = settings
-        self._index = ConversationIndex()
+        self._index = ConversationIndex(log.partitions[Topic.TURNS])
         self.turn_log: KafkaTurnLog | None = None
         """Set once all is read. Before that, the index may hold what was forgotten later."""
 
@@ -72,8 +72,11 @@ class TurnFollower(TopicFollower):
     async def run(self) -> None:
         """Ends if records were deleted before it had read them."""
         async with KafkaTurnLog.open(self._log, self._settings, self._index) as turn_log:
-            while (start := (await self._log.starts(Topic.TURNS))[0]) <= turn_log.position:
-                self.index.drop_older(offset=start)
+            while True:
+                for partition, start in (await self._log.starts(Topic.TURNS)).items():
+                    if start > turn_log.positions[partition]:
+                        return
+                    self.index.drop_older(offset=start, partition=partition)
                 self.turn_log = turn_log
                 await asyncio.sleep(_CHECK_SECONDS)
 

@@ -100,7 +100,8 @@ async def delete_expired(log: RunLog, max_age: float) -> None:
 
 async def erase_turns(log: RunLog, conversations: Collection[str], max_age: float | None) -> int:
     """Erases the conversations' messages, and returns their number once none can be read."""
-    count = len(keys := await _message_keys(log, conversations))
+    keys = await _message_keys(log, conversations)
+    count = sum(map(len, keys.values()))
     eager = {"min.cleanable.dirty.ratio": "0", _LAG: str(ROLL_MILLISECONDS)}
     try:
         async with (
@@ -108,8 +109,9 @@ async def erase_turns(log: RunLog, conversations: Collection[str], max_age: floa
             asyncio.timeout(_COMPACTION_SECONDS),
         ):
             while keys:
-                await log.write_tombstones(Topic.TURNS, 0, keys)
-                await segments.begin(0)
+                for partition, own in keys.items():
+                    await log.write_tombstones(Topic.TURNS, partition, own)
+                    await segments.begin(partition)
                 await asyncio.sleep(1)
                 keys = await _message_keys(log, conversations)
     except TimeoutError:
@@ -143,18 +145,21 @@ async def erase_groups(log: RunLog, groups: Collection[str], max_age: float | No
     return found
 
 
-async def _message_keys(log: RunLog, conversations: Collection[str]) -> list[bytes]:
-    """The keys of the conversations' messages, with the parts of any unfinished record."""
+async def _message_keys(log: RunLog, conversations: Collection[str]) -> dict[int, list[bytes]]:
+    """By partition, the keys of the conversations' messages, with an unfinished record's parts."""
     ends = await log.ends(Topic.TURNS)
+    keys: dict[int, list[bytes]] = {}
     async with log.reader(Topic.TURNS, await log.starts(Topic.TURNS)) as reader:
-        return [
-            message.key
-            async for message in reader.messages_until(ends)
-            if message.key and message.value
-            if message.key.rpartition(b"/")[0].decode(errors="replace") in conversations
-            # It names nothing but the id, and tells a gateway that is behind to let go.
-            if ("stage", b"released") not in message.headers
-        ]
+        async for message in reader.messages_until(ends):
+            if (
+                message.key
+                and message.value
+                and message.key.rpartition(b"/")[0].decode(errors="replace") in conversations
+                # It names nothing but the id, and tells a gateway that is behind to let go.
+                and ("stage", b"released") not in message.headers
+            ):
+                keys.setdefault(message.partition, []).append(message.key)
+    return keys
 
 
 async def _write_needed_again(

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from aiokafka import TopicPartition
 
@@ -49,10 +49,15 @@ def _order(ticket: Ticket) -> tuple[int, float]:
     return ticket.next_number, ticket.dispatcher.clock
 
 
-async def open_conversations_from(log: RunLog) -> int:
-    """Where on `turns` a new gateway starts to read."""
-    newest = await log.newest(Topic.TURNS, ConversationRecord)
-    return max((await log.starts(Topic.TURNS))[0], newest.reread_from if newest else 0)
+async def open_conversations_from(log: RunLog, partitions: Iterable[int] | None = None) -> Offsets:
+    """Where a new gateway starts to read these partitions of `turns`, by default all."""
+    starts, ends = await log.starts(Topic.TURNS), await log.ends(Topic.TURNS)
+
+    async def start_of(partition: int) -> tuple[int, int]:
+        newest = await log.last(Topic.TURNS, ConversationRecord, {partition: ends[partition]})
+        return partition, max([starts[partition], *(each.reread_from for each in newest)])
+
+    return dict(await asyncio.gather(*map(start_of, starts if partitions is None else partitions)))
 
 
 async def stage_snapshots(log: RunLog, stage: str) -> dict[int, Snapshot]:

@@ -34,6 +34,7 @@ class Reader:
         """The next offset to be read in each partition."""
         self.batch_limit: int | None = None
         """The most messages that one poll gives. One fetch of small ones unpacks to far more."""
+        self.bytes_read = 0
         # Once a partition's records have lain unread this long, aiokafka fetches the others alone.
         # If those are empty, that fetch waits out its time and holds up the busy one's next.
         consumer._fetcher._prefetch_backoff = 3600
@@ -47,6 +48,10 @@ class Reader:
             position if (first := self._assemblers[partition].first_unfinished) is None else first
             for partition, position in sorted(self.positions.items())
         ]
+
+    def pause(self, partition: int) -> None:
+        """Fetches no more of this partition."""
+        self._consumer.pause(TopicPartition(self._topic, partition))
 
     async def poll(self, timeout: float) -> list[Entry]:
         """Whatever has arrived, after waiting up to `timeout` seconds for something."""
@@ -114,7 +119,9 @@ class Reader:
             ) from error
         for assigned in self._consumer.assignment():
             self.positions[assigned.partition] = await self._consumer.position(assigned)
-        return [as_message(raw) for batch in batches.values() for raw in batch]
+        messages = [as_message(raw) for batch in batches.values() for raw in batch]
+        self.bytes_read += sum(len(message.value or b"") for message in messages)
+        return messages
 
     async def _pass_over_erased(self) -> bool:
         erased = await self._erased_below() if self._erased_below else {}

@@ -177,7 +177,7 @@ async def plan_cut(log: RunLog, bookmark: Bookmark) -> Cut:
         cut.keep(Topic.DROPS, dict(enumerate(ticket.dispatcher.drops_offsets)), "the dispatcher")
         for _, span in await history_tickets(log, ticket):
             cut.keep(Topic.TASKS, {span.partition: span.first})
-    cut.keep(Topic.TURNS, {0: await open_conversations_from(log)}, "open conversations")
+    cut.keep(Topic.TURNS, await open_conversations_from(log), "open conversations")
     for stage, source in STAGE_SOURCES.items():
         snapshots = await stage_snapshots(log, stage)
         cut.keep(source, {p: each.reread_from for p, each in snapshots.items()}, f"the {stage}")

@@ -127,8 +127,13 @@ class RunLog:
 
     async def ends_of_each(self, topics: Sequence[Topic]) -> dict[Topic, int]:
         """The ends of topics with one partition, in one request."""
-        places = {TopicPartition(self.full_name(topic), 0): topic for topic in topics}
-        doing = f"find the end of {self.full_name(topics[0])}"
+        ends = await self.ends_at([(topic, 0) for topic in topics])
+        return {topic: end for (topic, _), end in ends.items()}
+
+    async def ends_at(self, wanted: Sequence[tuple[Topic, int]]) -> dict[tuple[Topic, int], int]:
+        """The ends of these partitions, in one request."""
+        places = {TopicPartition(self.full_name(topic), p): (topic, p) for topic, p in wanted}
+        doing = f"find the end of {self.full_name(wanted[0][0])}"
         offsets = await self._ask(doing, self._offsets.end_offsets, list(places))
         return {places[each]: offset for each, offset in offsets.items()}
 

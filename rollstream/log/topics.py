@@ -115,6 +115,8 @@ def topic_specs(recipe: Recipe) -> dict[str, TopicSpec]:
 
     counts = dict.fromkeys(Topic, 1) | {Topic.TASKS: task_partitions(recipe)}
     counts |= dict.fromkeys(FLOW, keyed) | {Topic.HELD_OUT: 2}
+    if recipe.gateway:
+        counts[Topic.TURNS] = recipe.gateway.partitions
     if not recipe.data.has_eval:
         del counts[Topic.HELD_OUT]
     if recipe.synth is None:
@@ -147,6 +149,11 @@ def require_safe_topics(recipe: Recipe, found: Mapping[str, FoundTopic]) -> None
         if gateway and name in aging and (gateway.max_age or has_age_limit(topic.settings)):
             required = {k: v for k, v in spec.required.items() if k != "retention.ms"}
             spec = replace(spec, required=required)
+        if gateway and name == f"{run}.{Topic.TURNS}" and topic.partitions != spec.partitions:
+            raise InputError(
+                f"gateway.partitions is {spec.partitions}, and {name} has {topic.partitions}. "
+                "A run keeps the number that it began with: set that, or start a new run"
+            )
         faults[name] = unsafe_settings(spec, topic)
     if any(faults.values()):
         raise InputError(f"these topics are unsafe for a run: {summary(faults)}")

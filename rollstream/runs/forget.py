@@ -37,6 +37,8 @@ class _Found:
     """What is to be erased."""
 
     conversations: set[str] = field(default_factory=set)
+    partitions: dict[str, int] = field(default_factory=dict)
+    """Where on `turns` each conversation lies."""
     groups: set[str] = field(default_factory=set)
     images: set[str] = field(default_factory=set)
     """Those that no other conversation on the log has."""
@@ -114,10 +116,14 @@ async def _forget_in(run: AttachedRun, search: _Search) -> int:
     while new := found.conversations - released:
         reread_from = await open_conversations_from(log)
         for name in new:
+            partition = found.partitions[name]
             release = Milestone(
-                conversation=name, stage="released", reason=REASON, reread_from=reread_from
+                conversation=name,
+                stage="released",
+                reason=REASON,
+                reread_from=reread_from[partition],
             )
-            await log.write(Topic.TURNS, release)
+            await log.write(Topic.TURNS, release, partition)
         released |= new
         await asyncio.sleep(_SETTLE_SECONDS)  # for a gateway that was just writing one of them
         found = await _find(log, conversation, user)
@@ -199,7 +205,7 @@ async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Fou
     """Finds the conversations, those linked to them by a handover, and their groups and images."""
     store, found = ConversationStore(), _Found()
     groups: dict[str, set[str]] = {}
-    links: list[set[str]] = []
+    links: dict[str, set[str]] = defaultdict(set)
     shown_in: dict[str, set[str]] = defaultdict(set)
     async for entry in log.scan(Topic.TURNS):
         record = entry.record
@@ -208,6 +214,7 @@ async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Fou
         if not isinstance(record, ConversationRecord):
             continue
         own = groups.setdefault(record.conversation, set())
+        found.partitions[record.conversation] = entry.span.partition
         if isinstance(record, Milestone) and record.group:
             own.add(record.group)
         if held := store.conversations.get(record.conversation):
@@ -224,10 +231,12 @@ async def _find(log: RunLog, conversation: str | None, user: str | None) -> _Fou
             for digest in around_markers(message["content"])[1]:
                 shown_in[digest].add(record.conversation)
         if isinstance(record, Turn) and record.continues:
-            links.append({record.conversation, record.continues})
-    for link in (*links, *reversed(links), *links):
-        if link & found.conversations:
-            found.conversations |= link
+            links[record.conversation].add(record.continues)
+            links[record.continues].add(record.conversation)
+            found.partitions.setdefault(record.continues, entry.span.partition)  # if it is deleted
+    new = found.conversations
+    while new := {linked for name in new for linked in links[name]} - found.conversations:
+        found.conversations |= new
     found.groups = {group for name in found.conversations for group in groups.get(name, ())}
     found.images = {digest for digest, own in shown_in.items() if own <= found.conversations}
     found.others_images = shown_in.keys() - found.images

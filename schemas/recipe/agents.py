@@ -79,6 +79,10 @@ class GatewaySettings(Section):
     """The [admin key](../guides/production.md#keys). Unset, it is `ROLLSTREAM_ADMIN_KEY`, or else
     one is generated. It is never logged."""
 
+    partitions: Annotated[int, Field(ge=1, le=256)] = 1
+    """Partitions of `turns`, which [several gateways](../guides/production.md#many-gateways)
+    divide. It cannot change during a run."""
+
     temperature: Annotated[float, Field(ge=0.01, le=100)] | None = None
     """Overrides every request's temperature."""
     ignore: list[str] = []
@@ -112,7 +116,7 @@ class GatewaySettings(Section):
     max_concurrent: AtLeastOne = 2048
     """The limit on requests at once."""
     max_open_mb: Positive = 1024
-    """The limit on the estimated memory of open conversations."""
+    """The limit on the estimated memory of one gateway's open conversations."""
 
     @property
     def address(self) -> str:

@@ -71,7 +71,7 @@ def test_a_turn_takes_a_rating_exactly_when_a_gateway_would_take_it(events):
         ("c" in store.conversations and conversation.is_open(id), rewards.get(id))
         for id in conversation.places
     ]
-    assert index.reread_from == store.reread_from
+    assert index.reread_from(0) == store.reread_from(0)
     index.close()
 
 

@@ -79,7 +79,7 @@ async def test_a_new_gateway_reads_no_further_back_than_the_oldest_open_conversa
         await gateway.say(user("hi"))
     await wait_for_records(log, Topic.TURNS, 10)
     await gateway.start_session()
-    assert await open_conversations_from(log) == 9
+    assert await open_conversations_from(log) == {0: 9}
 
 
 @contextmanager

@@ -140,6 +140,13 @@ def has_references(body: Json) -> bool:
     return isinstance(items := body.get("input"), list) and any(map(_is_reference, items))
 
 
+def referenced_responses(body: Json) -> list[str]:
+    names = (
+        _ITEM_ID.fullmatch(str(each.get("id"))) for each in filter(_is_reference, body["input"])
+    )
+    return [RESPONSE_PREFIX + name[2] for name in names if name]
+
+
 def resolve_references(body: Json, reply_of: Callable[[str], Message | None]) -> Json:
     """Replaces each `item_reference` by the item from a recorded reply."""
     # A record holds a reply's text in one piece, so the first item that names it brings all.
