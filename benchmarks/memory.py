@@ -25,7 +25,9 @@ from rollstream.planning.memory.trainer import rank_need
 from rollstream.planning.placement import place
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import StoredVersion
 from rollstream.schemas.rollouts import Sample
+from rollstream.store.run_files import RunFiles
 from rollstream.text.model_files import fetch_model, read_facts
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
@@ -66,7 +68,8 @@ def be_a_rank(recipe: Recipe, folder: Path) -> None:
         )
         assert metrics["grad_norm"] > 0
     peaks.append(peak())
-    learner.write_version(folder / "version")
+    draft = StoredVersion(type="weights", version=1, uri=str(folder / "version"), checksum="")
+    learner.begin_storing(RunFiles(folder), draft).durable()
     (folder / f"{ranks.rank}.json").write_text(json.dumps([*peaks, peak()]))
     ranks.gather(None)
 

@@ -34,7 +34,6 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion, Task
 from rollstream.schemas.rollouts import Sample, Trajectory
 from rollstream.store.client import StoreClient
-from rollstream.store.deltas import write_delta
 from rollstream.store.run_files import StoreFiles
 from rollstream.store.tensors import read_tensors
 from rollstream.trainer.learner import Learner
@@ -105,30 +104,26 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
         open_workflow(sampling) as workflow,
         sglang_server(recipe) if sglang else nullcontext() as serve,
     ):
-        before = None
         try:
             for version in range(steps + 1):
                 if version:
                     await workers.execute(
                         train_in_float32, Step(recipe, await batch_of(recipe, workflow, order))
                     )
-                draft = trainer.draft(uri := trainer.weights.new_uri(version))
-                checksum = await workers.execute(Learner.write_version, draft, trainer.shard_bytes)
-                stored = StoredVersion(type="weights", version=version, uri=uri, checksum=checksum)
-                full = sum(file.stat().st_size for file in draft.iterdir())
-                encoding = (
-                    timed(write_delta, before, draft, draft.with_name("x"))[1] if before else 0
-                )
-                sent = trainer.send_version(stored)
-                trainer.release()
+                uri = trainer.weights.new_uri(version)
+                draft = StoredVersion(type="weights", version=version, uri=uri, checksum="")
+                storing = await workers.execute(Learner.begin_storing, trainer, draft)
+                checksum, writing = timed(storing.written)
+                stored, sent = draft.model_copy(update={"checksum": checksum}), storing.durable()
                 before, fetching = timed(follower.fetch, stored)
+                full = sum(file.stat().st_size for file in before.iterdir())
                 weights = await workers.execute(Learner.weights)
                 assert weights and same_bits(before, stored, weights)
                 size = sent["snapshot_bytes"] or sent["delta_bytes"]
                 print(
                     f"{f'step {version}' if version else 'whole':8}{size / 1e6:8.2f} MB "
-                    f"{full / size:6.0f} times smaller  bit-identical  encode {encoding:.2f} s  "
-                    f"encode and upload {sent['upload_seconds']:.2f} s  "
+                    f"{full / size:6.0f} times smaller  bit-identical  "
+                    f"write and encode {writing:.2f} s  upload {sent['upload_seconds']:.2f} s  "
                     f"fetch, apply and verify {fetching:.2f} s",
                     await serve(stored) if serve else "",
                     flush=True,

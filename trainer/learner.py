@@ -2,38 +2,28 @@
 
 import ctypes
 import gc
-import math
 import platform
-import shutil
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from rollstream.model.loading import fitted
-from rollstream.model.weight_names import Publication
-from rollstream.schemas.errors import BadBatch, RollstreamError, RunFailed, out_of_memory
+from rollstream.schemas.errors import BadBatch, RunFailed, WeightsUnreadable, out_of_memory
 from rollstream.schemas.recipe import Recipe
-from rollstream.store.checkpoints import (
-    ParameterState,
-    read_checkpoint,
-    read_loss_scales,
-    write_checkpoint,
-)
-from rollstream.store.tensors import (
-    LazyTensors,
-    checksum_of_stream,
-    read_tensors,
-    write_stream,
-    write_tensors,
-)
+from rollstream.schemas.records import Checkpoint, StoredVersion, TrainerState
+from rollstream.store.checkpoints import CheckpointUnreadable
+from rollstream.store.checksums import SERIAL, TREE
+from rollstream.store.run_files import RunFiles
+from rollstream.store.tensors import checksum_of_stream
+from rollstream.store.versions import open_share
 from rollstream.text.model_files import fetch_model
+from rollstream.trainer import restoring
 from rollstream.trainer.passes import room_for
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.saving import Saver, Storing
 from rollstream.trainer.sharded_model import Purpose, ShardedModel
+from rollstream.trainer.state import TrainedState
 
 T = TypeVar("T")
 
@@ -43,26 +33,25 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 class Learner:
     """The policy, and any critic and frozen models, in the recipe's layout. `step.train` trains it.
 
-    All ranks call every method, in one order and from the thread that built the learner. Only
-    rank 0 opens a folder, so the ranks need no disk in common.
+    All ranks call every method, in one order and from the thread that built the learner. Each
+    reads and writes its own share of the files, and a fault in any is raised on all.
     """
 
     def __init__(self, recipe: Recipe, model_folder: Path, ranks: Ranks) -> None:
         self._recipe, self._ranks = recipe, ranks
         self._models: dict[tuple[Purpose, str], ShardedModel] = {}
-        self._leads = ranks.rank == 0
         self.data_parallel_size = ranks.size // recipe.train.parallel.ranks_per_copy
         if recipe.train.zero_stage == 3 and ranks.device.type == "cpu":
             _give_freed_memory_back()
         self.policy = self._load("policy", recipe.model.path, model_folder)
-        self._publication = Publication(self.policy.published, self.policy.meta_model)
         self.critic: ShardedModel | None = None
-        self._trained = {"": self.policy}
-        """By the prefix of their names in a checkpoint."""
+        trained = {"": self.policy}
         if recipe.critic:
             path = recipe.critic.path
             critic = self._load("critic", path or recipe.model.path, None if path else model_folder)
-            self.critic = self._trained["critic."] = critic
+            self.critic = trained["critic."] = critic
+        self._state = TrainedState(trained, ranks)
+        self._saver = Saver(self._state, max(1, ranks.size // recipe.train.nodes))
         for path in recipe.frozen_in_trainer.values():
             self.frozen(path)
         self.notice = " ".join(dict.fromkeys(filter(None, (m.notice for m in self.models)))) or None
@@ -109,90 +98,71 @@ class Learner:
         found = {name: self.policy.backend.weight(name) for name in self.policy.published}
         return {name: whole for name, whole in found.items() if whole is not None} or None
 
-    def checksum(self) -> str:
-        """On rank 0, the checksum that the weights would be published with."""
-        return checksum_of_stream(self._publication.tensors(self.policy.backend.weight))
+    def checksum(self, like: str = TREE) -> str:
+        """On rank 0, the checksum that the weights would have, by the scheme of `like`."""
+        if like.startswith(SERIAL):
+            tensors = self._state.publication.tensors(self.policy.backend.weight)
+            return checksum_of_stream(tensors, like)
+        return self._saver.checksum()
 
-    def write_version(self, folder: Path, shard_bytes: float = math.inf) -> str:
-        """Writes the weights into a new folder. On rank 0 it returns their checksum."""
-        return self.begin_writing(folder, shard_bytes)()
+    def begin_storing(
+        self,
+        files: RunFiles,
+        version: StoredVersion | None,
+        checkpoint: Checkpoint | None = None,
+        place: TrainerState | None = None,
+    ) -> Storing:
+        """Starts to store a version, a checkpoint or both, beside the next step."""
+        return self._saver.begin(files, version, checkpoint, place)
 
-    def begin_writing(self, folder: Path, shard_bytes: float) -> Callable[[], str]:
-        """Returns a function that ends `write_version`, and may run beside the next step's passes.
+    def begin_repair(self, files: RunFiles, stored: StoredVersion) -> Callable[[], bool]:
+        return self._saver.begin_repair(files, stored)
 
-        That step's update waits for it. Weights that must be gathered or renamed are written now.
-        """
-        backend = self.policy.backend
-        if backend.is_sharded or self.policy.meta_model:
-            checksum = self._write_one_by_one(folder, shard_bytes)
-            return lambda: checksum
-        if (weights := self.weights()) is None:
-            return lambda: ""
-        backend.may_change.clear()
-
-        def write() -> str:
-            try:
-                return write_finite(folder, weights, shard_bytes)
-            finally:
-                backend.may_change.set()
-
-        return write
+    def rewrite_if_damaged(self, files: RunFiles, stored: StoredVersion, draft_uri: str) -> bool:
+        """Verifies the files of the weights' own version, and writes them again if need be."""
+        try:
+            open_share(files, stored, self._state.shard_plan(files.shard_bytes), self._ranks)
+        except WeightsUnreadable:
+            self._saver.rewrite(files, stored, draft_uri)
+            return True
+        return False
 
     def load_weights(self, tensors: Mapping[str, Tensor], keep_low_bits: bool = False) -> None:
         """Overwrites the weights and their master copies. The optimizer's moments stay.
 
         With `keep_low_bits`, a master moves no further than it must to round to the new weight.
         """
-        policy = self.policy
-        policy.backend.assign(fitted(tensors, policy.published, policy.meta_model), keep_low_bits)
+        restoring.load_weights(self._state, tensors, keep_low_bits)
 
-    def load_version(self, folder: Path, checksum: str, keep_low_bits: bool = False) -> None:
-        """Like `load_weights`, from files whose tensors rank 0 hands to the others one by one."""
-        ranks, file = self._ranks, read_tensors(str(folder), checksum) if self._leads else None
-        shapes = ranks.broadcast({} if file is None else file.shapes)
+    def load_version(
+        self, files: RunFiles, stored: StoredVersion, keep_low_bits: bool = False
+    ) -> None:
+        """Like `load_weights`, from files. If it raises WeightsUnreadable, nothing has changed."""
+        restoring.load_version(self._state, files, stored, keep_low_bits)
 
-        def relay(name: str) -> Tensor:
-            return ranks.broadcast(torch.empty(0) if file is None else file[name])
-
-        self.load_weights(LazyTensors(shapes, relay), keep_low_bits)
-
-    def roll_back(self, folder: Path, checksum: str) -> None:
+    def roll_back(self, files: RunFiles, stored: StoredVersion) -> None:
         """Loads an old version, and clears the moments, which would lead straight back."""
-        self.load_version(folder, checksum)
+        self.load_version(files, stored)
         self.clear_moments()
 
     def clear_moments(self) -> None:
-        for model in self._trained.values():
+        for model in self._state.models:
             model.backend.clear_moments()
 
-    def save_checkpoint(self, folder: Path) -> None:
-        """Writes weights and optimizer state, in a form that any layout can load."""
-
-        def states() -> Iterator[tuple[str, ParameterState]]:
-            for name, (model, own) in self._parameters().items():
-                self._ranks.wait_for_all()  # rank 0 may be writing a part
-                yield name, model.backend.state_of(own)
-
-        if self._leads:
-            scales = {m.purpose: m.loss_scale for m in self._trained.values() if m.loss_scale}
-            write_checkpoint(folder, states(), scales)
-        else:
-            deque(states(), maxlen=0)  # takes part in each gathering
-        self._ranks.wait_for_all()
-
-    def load_checkpoint(self, folder: Path) -> None:
-        """Restores weights and optimizer state. A failure leaves a new optimizer."""
-        parameters = self._parameters()
+    def load_checkpoint(self, files: RunFiles, checkpoint: Checkpoint) -> None:
+        """Restores weights and optimizer state. CheckpointUnreadable leaves a new optimizer."""
         try:
-            for name, state in _relayed_checkpoint(self._ranks, folder, parameters.keys()):
-                model, own = parameters[name]
-                model.backend.restore(own, state)
-        except RunFailed:
+            restoring.load_checkpoint(self._state, files, checkpoint)
+        except CheckpointUnreadable:
             self.clear_moments()
+            self._follow_masters()
             raise
-        scales = self._ranks.broadcast(read_loss_scales(folder) if self._leads else {})
-        for model in self._trained.values():
-            model.restore_loss_scale(scales.get(model.purpose))
+        self._follow_masters()
+
+    def _follow_masters(self) -> None:
+        self._ranks.wait_for_all()
+        for model in self._state.models:
+            model.backend.follow_masters()
 
     def _load(self, purpose: Purpose, path: str, folder: Path | None = None) -> ShardedModel:
         folder = folder or fetch_model(path)
@@ -203,60 +173,6 @@ class Learner:
 
     def _updates(self) -> int:
         return sum(model.updates for model in self.models)
-
-    def _parameters(self) -> dict[str, tuple[ShardedModel, str]]:
-        """By its name in a checkpoint, each optimized parameter's model and its name there."""
-        return {
-            prefix + name: (model, name)
-            for prefix, model in self._trained.items()
-            for name in model.optimized
-        }
-
-    def _write_one_by_one(self, folder: Path, shard_bytes: float) -> str:
-        tensors = self._publication.tensors(self.policy.backend.weight)
-        plan, checksum = self._publication.plan, ""
-        try:
-            if self._leads:
-                checksum = write_stream(folder, plan, map(_finite, tensors), shard_bytes)
-        except RollstreamError:
-            deque(tensors, maxlen=0)  # or the other ranks would wait for ever
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        deque(tensors, maxlen=0)  # the other ranks take part in each gathering
-        return checksum
-
-
-def write_finite(folder: Path, weights: Mapping[str, Tensor], shard_bytes: float = math.inf) -> str:
-    """Writes weights and returns their checksum. If one is not finite, nothing is written."""
-    return write_tensors(folder, dict(map(_finite, weights.items())), shard_bytes)
-
-
-def _finite(named: tuple[str, Tensor]) -> tuple[str, Tensor]:
-    # A finite gradient can still overflow in the update. One bad number spoils the sum, which is
-    # quick to take. In float16 good numbers can spoil it too.
-    if not (named[1].sum().isfinite() or named[1].isfinite().all()):
-        raise RunFailed(
-            f"the update made {named[0]} not finite, so it was not published: lower train.lr"
-        )
-    return named
-
-
-def _relayed_checkpoint(
-    ranks: Ranks, folder: Path, names: Collection[str]
-) -> Iterator[tuple[str, ParameterState]]:
-    """Yields on every rank what rank 0 reads. All raise a fault in the files at one parameter."""
-    states = read_checkpoint(folder, names) if ranks.rank == 0 else iter(())
-    for _ in names:
-        name, state, fault = "", ParameterState({}, 0), None
-        try:
-            name, state = next(states, (name, state))
-        except RunFailed as error:
-            fault = str(error)
-        name, kinds, steps, fault = ranks.broadcast((name, list(state.tensors), state.steps, fault))
-        if fault:
-            raise RunFailed(fault)
-        tensors = {kind: ranks.broadcast(state.tensors.get(kind, torch.empty(0))) for kind in kinds}
-        yield name, ParameterState(tensors, steps)
 
 
 def _give_freed_memory_back() -> None:

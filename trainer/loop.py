@@ -16,11 +16,12 @@ from rollstream.model.turns import take_turns
 from rollstream.schemas.errors import RunFailed, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Rollback, Stop, TrainerState
+from rollstream.store.run_files import close_received_files
 from rollstream.trainer.intake import Intake
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.ranks import own_device
-from rollstream.trainer.recovery import go_on_after, recover, stored_folders, verified_copy
+from rollstream.trainer.recovery import go_on_after, recover, stored_folders
 from rollstream.trainer.screening import Screening
 from rollstream.trainer.step import run_step
 from rollstream.trainer.worker_group import WorkerGroup
@@ -32,7 +33,10 @@ async def run_trainer(recipe: Recipe, log: RunLog, stop: GracefulStop | None = N
         workers = await WorkerGroup.start(recipe, turns)
         if workers.ranks.rank > 0:
             with stop.postponed():  # until rank 0 has saved, and exits
-                await workers.serve()
+                try:
+                    await workers.serve()
+                finally:
+                    close_received_files()
         return await _lead(recipe, log, workers, stop)
 
 
@@ -134,8 +138,7 @@ async def _roll_back(
     publisher.rollbacks = count
     try:
         async with publisher.repair.lock:
-            folder = await verified_copy(history.files, wanted)
-            await workers.execute(Learner.roll_back, folder, wanted.checksum)
+            await workers.execute_on(history.files, Learner.roll_back, wanted)
     except WeightsUnreadable as fault:
         message = f"cannot roll back to version {wanted.version}: {fault}"
     else:

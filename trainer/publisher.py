@@ -1,12 +1,13 @@
 """Storing and committing each version, in an order that survives a crash at any point.
 
-A version is written, uploaded and committed while the next step runs. Only one is ever on its
-way, so commits keep their order, and a crash loses no more than steps that were not committed.
+While the next step runs, each rank writes and uploads its share (saving.py), and then rank 0
+commits. Only one version is ever on its way, so commits keep their order, and a crash loses no
+more than steps that were not committed.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from typing import NoReturn
 
@@ -27,13 +28,14 @@ from rollstream.schemas.records import (
     Metric,
     Progress,
     SavedCheckpoint,
+    StoredVersion,
     TrainerState,
     Weights,
 )
-from rollstream.store.checkpoints import write_trainer_state
 from rollstream.store.run_files import RunFiles
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.queue import Queued
+from rollstream.trainer.saving import Storing
 from rollstream.trainer.worker_group import WorkerGroup
 
 # Every follower reports a fault, and does so again until it sees the repair.
@@ -61,7 +63,7 @@ class Publisher:
         self._commit = commit
         self._retention = retention
         self._files = files
-        self.repair = WeightRepair(log, files, last)
+        self.repair = WeightRepair(log, files, workers, last)
         self._writer = ModelThread("writer", recipe.run.work_timeout)
         self._delivery: asyncio.Task[None] | None = None
         self._published_at = time.monotonic()
@@ -113,15 +115,15 @@ class Publisher:
         progress: Progress | None = None,
         restores: int | None = None,
     ) -> None:
-        """Writes any checkpoint, and starts to deliver the learner's weights as `version`."""
+        """Starts to deliver the learner's weights as `version`, and any checkpoint with them."""
         await self.settle()
         files = self._files
         uri = files.weights.new_uri(version)
-        newest = self.checkpoint
-        if checkpoint:
-            await self._save(newest := self._new_checkpoint(version), state)
-        draft = files.draft(uri)
-        write = await self._workers.execute(Learner.begin_writing, draft, files.shard_bytes)
+        new = self._new_checkpoint(version) if checkpoint else None
+        draft = StoredVersion(type="weights", version=version, uri=uri, checksum="")
+        storing = await self._workers.execute(
+            Learner.begin_storing, files, draft, new, state if new else None
+        )
         event = Weights(
             version=version,
             uri=uri,
@@ -129,7 +131,7 @@ class Publisher:
             groups=[queued.sample.group for queued in batch],
             rewards=[queued.sample.mean_reward for queued in batch],
             spans=[queued.span for queued in batch],
-            checkpoint=newest,
+            checkpoint=new or self.checkpoint,
             recipe_offset=self._recipe_offset,
             trainer=state,
             metrics=(metrics or {}) | {"seconds": self.seconds_since_last},
@@ -141,7 +143,7 @@ class Publisher:
             lost=self.lost,
         )
         self._published_at = time.monotonic()
-        self._delivery = asyncio.create_task(self._deliver(event, write))
+        self._delivery = asyncio.create_task(self._deliver(event, storing))
         self.version = version
 
     async def publish_starting_point(
@@ -161,8 +163,11 @@ class Publisher:
         await require_not_replaced(self._log, event.version)
         checkpoint = self._new_checkpoint(event.version)
         try:
-            await self._save(checkpoint, event.trainer)
-            await asyncio.to_thread(files.send_checkpoint, checkpoint)
+            storing = await self._workers.execute(
+                Learner.begin_storing, files, None, checkpoint, event.trainer
+            )
+            await self._writer.run(storing.written)
+            await asyncio.to_thread(storing.durable)
         except RollstreamError as error:  # the run has not failed for that
             await asyncio.to_thread(files.checkpoints.delete, checkpoint.uri)
             notice = f"saved no checkpoint, so a resume trains the last steps again: {error}"
@@ -185,24 +190,17 @@ class Publisher:
             await self.settle()
             await self._retention.trim_if_due(self.version, self.checkpoint)
 
-    async def _deliver(self, event: Weights, write: Callable[[], str]) -> None:
+    async def _deliver(self, event: Weights, storing: Storing) -> None:
         """Stores the weights, stores a checkpoint, commits, and only then deletes old files."""
-
-        def write_in_freed_cache() -> str:
-            self._files.free_cache_for(event.version)
-            return write()
-
         try:
-            checksum = await self._writer.run(write_in_freed_cache)
-            event = event.model_copy(update={"checksum": checksum})
+            checksum = await self._writer.run(storing.written)
+            sent = await asyncio.to_thread(storing.durable)
         except RunFailed:
             self.version = event.version - 1  # or a successor's commit would pass for our own
             raise
         async with self.repair.lock:
-            metrics = event.metrics | await asyncio.to_thread(self._files.send_version, event)
-            if event.checkpoint and event.checkpoint != self.checkpoint:
-                await asyncio.to_thread(self._files.send_checkpoint, event.checkpoint)
-            event = event.model_copy(update={"metrics": metrics, "time": time.time()})
+            known = {"checksum": checksum, "metrics": event.metrics | sent, "time": time.time()}
+            event = event.model_copy(update=known)
             await self._commit(event)
             self.version, self.checkpoint = event.version, event.checkpoint
             self.repair.newest = event
@@ -217,11 +215,6 @@ class Publisher:
 
     def _new_checkpoint(self, version: int) -> Checkpoint:
         return Checkpoint(version=version, uri=self._files.checkpoints.new_uri(version))
-
-    async def _save(self, checkpoint: Checkpoint, state: TrainerState) -> None:
-        draft = self._files.draft(checkpoint.uri)
-        await self._workers.execute(Learner.save_checkpoint, draft)
-        write_trainer_state(draft, state)
 
     async def _kept_with(self, event: Weights) -> list[str]:
         """The versions to keep for good, by this recipe's `train.keep_every` or an earlier one."""
@@ -238,7 +231,6 @@ class Publisher:
 
         A follower whose version is gone takes a newer one.
         """
-        self._files.release()
         oldest = self.version - self._recipe.train.keep_versions + 1
         self._files.delete_versions_below(oldest, kept)
         self._delete_old_checkpoints()
@@ -255,11 +247,14 @@ class WeightRepair:
     Waiting for the next snapshot would not do: the next batch may need that very version.
     """
 
-    def __init__(self, log: RunLog, files: RunFiles, newest: Weights | None) -> None:
+    def __init__(
+        self, log: RunLog, files: RunFiles, workers: WorkerGroup, newest: Weights | None
+    ) -> None:
         self._log = log
         self._files = files
+        self._workers = workers
         self.lock = asyncio.Lock()
-        """Held by whatever changes this host's copies of versions."""
+        """Held by a repair, and by whatever must not run beside one: a commit, or a rollback."""
         self._quiet_until = 0.0
         self._repaired = ""
         self.newest = newest
@@ -277,7 +272,8 @@ class WeightRepair:
             event = self.newest
             if not event or (event.uri == self._repaired and time.monotonic() < self._quiet_until):
                 return
-            if await asyncio.to_thread(self._files.repair, event):
+            repaired = await self._workers.begin_repair(self._files, event)
+            if await asyncio.to_thread(repaired):
                 self._repaired, self._quiet_until = event.uri, time.monotonic() + _QUIET_SECONDS
                 message = f"{fault}: stored version {event.version} whole again"
                 await self._log.report("trainer", "notice", message)

@@ -3,9 +3,9 @@
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Self, TypeVar
@@ -45,6 +45,8 @@ class Ranks:
     device: torch.device
     _messages: dist.ProcessGroup
     """A group on the CPU, so that a waiting rank neither spins nor trips a device's watchdog."""
+    _background: dist.ProcessGroup
+    """Another, for the thread that stores files while the ranks train."""
 
     @classmethod
     def join(cls, device_setting: str) -> Self:
@@ -72,7 +74,13 @@ class Ranks:
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
         messages = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         assert isinstance(messages, dist.ProcessGroup)
-        return cls(rank, size, device, messages)
+        background = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT) if size > 1 else messages
+        assert isinstance(background, dist.ProcessGroup)
+        return cls(rank, size, device, messages, background)
+
+    def in_background(self) -> Self:
+        """The same ranks for one other thread, whose calls have an order of their own."""
+        return replace(self, _messages=self._background)
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
@@ -89,6 +97,22 @@ class Ranks:
             with _peers_alive():
                 dist.all_gather_object(values, value, group=self._messages)
         return values
+
+    def exchange(
+        self,
+        sends: Mapping[int, Sequence[torch.Tensor]],
+        receives: Mapping[int, Sequence[torch.Tensor]],
+    ) -> None:
+        """Sends and fills contiguous CPU tensors, by rank. Both ends list them in one order."""
+        with _peers_alive():
+            started = [
+                start(tensor.view(-1).view(torch.uint8), rank, self._messages, tag)
+                for start, tensors in ((dist.irecv, receives), (dist.isend, sends))
+                for rank, own in tensors.items()
+                for tag, tensor in enumerate(own)
+            ]
+            for work in filter(None, started):
+                work.wait()
 
     def wait_for_all(self) -> None:
         """A barrier for after anything slow: in a device's collective the others would time out."""

@@ -12,15 +12,13 @@ from rollstream.schemas.records import (
     LOST,
     Checkpoint,
     Drop,
-    StoredVersion,
     TrainerState,
     VersionRange,
     Weights,
 )
 from rollstream.schemas.rollouts import Sample
-from rollstream.store.checkpoints import read_trainer_state
+from rollstream.store.checkpoints import CheckpointUnreadable, read_trainer_state
 from rollstream.store.run_files import RunFiles
-from rollstream.store.tensors import read_tensors
 from rollstream.trainer.intake import logged_samples
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.publisher import Publisher
@@ -73,26 +71,16 @@ async def _load_checkpoint(
     files: RunFiles, workers: WorkerGroup, checkpoint: Checkpoint
 ) -> tuple[str | None, TrainerState | None]:
     """Loads it on every rank. Returns any fault in its files, and its place on `samples`."""
-    folder = await asyncio.to_thread(files.fetch_checkpoint, checkpoint)
-    fault = await workers.execute(_try_checkpoint, folder)
-    place = None if fault else read_trainer_state(folder)
-    await asyncio.to_thread(files.release)
-    return fault and fault.replace(str(folder), checkpoint.uri), place
-
-
-def _try_checkpoint(learner: Learner, folder: Path) -> str | None:
-    """Returns a fault, since one that was raised would end the other ranks."""
     try:
-        learner.load_checkpoint(folder)
-    except RunFailed as error:
-        return str(error)
-    return None
+        await workers.execute_on(files, Learner.load_checkpoint, checkpoint)
+    except CheckpointUnreadable as error:
+        return str(error), None
+    return None, await asyncio.to_thread(read_trainer_state, files, checkpoint)
 
 
 async def _adopt(files: RunFiles, workers: WorkerGroup, event: Weights) -> None:
     """Gives published weights to a learner that is at or near that version already."""
-    folder = await verified_copy(files, event)
-    await workers.execute(Learner.load_version, folder, event.checksum, keep_low_bits=True)
+    await workers.execute_on(files, Learner.load_version, event, keep_low_bits=True)
 
 
 def _uncommitted(stored_before_fence: dict[str, int], history: History) -> list[str]:
@@ -142,7 +130,10 @@ async def _train_up_to(
             await train_again(history, workers, history.events[each])
     except RecordsGone as error:
         return f"the steps since the checkpoint cannot be trained again ({error}, as after forget)"
-    if version == 0 or await workers.execute(Learner.checksum) == history.events[version].checksum:
+    if version == 0:
+        return None
+    published = history.events[version].checksum
+    if await workers.execute(Learner.checksum, published) == published:
         return None
     return (
         f"training again did not give version {version} bit for bit, as happens on another layout, "
@@ -150,22 +141,9 @@ async def _train_up_to(
     )
 
 
-async def verified_copy(files: RunFiles, stored: StoredVersion) -> Path:
-    """Fetches a version and checks its bytes. Raises WeightsUnreadable, but not for an outage."""
-    folder = await asyncio.to_thread(files.fetch, stored)
-    await asyncio.to_thread(read_tensors, str(folder), stored.checksum)
-    return folder
-
-
 async def _rewrite_if_damaged(files: RunFiles, workers: WorkerGroup, event: Weights) -> bool:
-    try:
-        await verified_copy(files, event)
-    except WeightsUnreadable:
-        draft = files.draft(files.weights.new_uri(event.version))
-        await workers.execute(Learner.write_version, draft, files.shard_bytes)
-        await asyncio.to_thread(files.replace, event, draft)
-        return True
-    return False
+    draft_uri = files.weights.new_uri(event.version)
+    return await workers.execute_on(files, Learner.rewrite_if_damaged, event, draft_uri)
 
 
 async def go_on_after(

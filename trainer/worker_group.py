@@ -11,8 +11,11 @@ from rollstream.images.vision import Vision, vision_for
 from rollstream.log.stripes import Stripes
 from rollstream.model.thread import ModelThread
 from rollstream.model.turns import Turns
-from rollstream.schemas.errors import BadBatch
+from rollstream.schemas.errors import BadBatch, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import StoredVersion
+from rollstream.store.checkpoints import CheckpointUnreadable
+from rollstream.store.run_files import RunFiles
 from rollstream.text.model_files import fetch_model
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.ranks import Ranks
@@ -73,6 +76,28 @@ class WorkerGroup:
         async with self.turns.holding():
             return await self._thread.run(run)
 
+    async def execute_on(
+        self,
+        files: RunFiles,
+        job: Callable[Concatenate[Learner, RunFiles, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Like `execute`, for a job that reads `files`. A store has time limits of its own."""
+
+        def run() -> T:
+            self.ranks.broadcast((job, (files, *args), kwargs))
+            return job(self.learner, files, *args, **kwargs)
+
+        async with self.turns.holding():
+            return await (self._thread.run_untimed if files.in_store else self._thread.run)(run)
+
+    async def begin_repair(self, files: RunFiles, stored: StoredVersion) -> Callable[[], bool]:
+        """One rank begins at once. Several hear of it when their step has ended."""
+        if self.ranks.size == 1:
+            return self.learner.begin_repair(files, stored)
+        return await self.execute_on(files, Learner.begin_repair, stored)
+
     async def serve(self) -> None:
         """On the other ranks: runs what rank 0 executes, until the process is ended."""
         while True:
@@ -82,5 +107,6 @@ class WorkerGroup:
                 continue
             job, args, kwargs = call
             async with self.turns.holding():
-                with suppress(BadBatch):  # rank 0 has it too, and decides
+                # Rank 0 has these too, and decides.
+                with suppress(BadBatch, CheckpointUnreadable, WeightsUnreadable):
                     await self._thread.run_untimed(partial(job, self.learner, *args, **kwargs))

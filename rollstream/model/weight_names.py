@@ -92,11 +92,12 @@ class Publication:
         for name, tensor in plan.items():
             # Neighbours may share a tensor in the files, as queries, keys and values do.
             blocks[name.rsplit(".", 2)[0] if meta_model else name][name] = tensor
-        self._made_of: dict[str, tuple[str, ...]] = {}
+        self.made_of: dict[str, tuple[str, ...]] = {}
+        """By tensor, the parameters that are converted together with it."""
         found: dict[str, Tensor] = {}
         for block in blocks.values():
             found |= (renamed := self._renamed(block))
-            self._made_of |= dict.fromkeys(renamed, tuple(block))
+            self.made_of |= dict.fromkeys(renamed, tuple(block))
         self.plan = dict(sorted(found.items()))
 
     def tensors(self, gather: Callable[[str], Tensor | None]) -> Iterator[tuple[str, Tensor]]:
@@ -104,7 +105,7 @@ class Publication:
         waiting: dict[str, Tensor] = {}
         gathered: set[str] = set()
         for name in self.plan:
-            if (parameters := self._made_of[name])[0] not in gathered:
+            if (parameters := self.made_of[name])[0] not in gathered:
                 gathered.add(parameters[0])
                 waiting |= self._renamed(
                     {each: whole for each in parameters if (whole := gather(each)) is not None}

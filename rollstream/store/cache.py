@@ -1,19 +1,29 @@
 """One reader's own copies of what a store holds, as whole and verified folders."""
 
 import shutil
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.records import StoredVersion
+from rollstream.store.checksums import (
+    SERIAL,
+    Digests,
+    combined,
+    content_checksum,
+    note_verified,
+    shard_digests,
+)
 from rollstream.store.client import StoreClient
 from rollstream.store.deltas import apply_delta
 from rollstream.store.disk import require_room
-from rollstream.store.layout import content_checksum
+from rollstream.store.layout import INDEX, shards_in
 from rollstream.store.locks import ScratchFolder
 from rollstream.store.manifest import Delta, Manifest, StoredFile
+from rollstream.store.threads import in_parallel
 
 
 class _Route(NamedTuple):
@@ -24,7 +34,7 @@ class _Route(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(each.size for each in [*self.snapshot, *(d.file for _, d in self.deltas)])
+        return sum(each.size for each in self.snapshot) + sum(each.size for _, each in self.deltas)
 
 
 class VersionCache:
@@ -44,16 +54,19 @@ class VersionCache:
     def folder(self) -> Path:
         return self._scratch.path
 
-    def fetch(self, stored: StoredVersion) -> Path:
-        """Downloads a version by the route with the fewest bytes that gives its checksum."""
+    def fetch(self, stored: StoredVersion, only: Mapping[str, str] | None = None) -> Path:
+        """Downloads a version by the route with the fewest bytes that gives its checksum.
+
+        With `only`, which has checksums by shard, the folder gets those shards and no others.
+        """
         target = self.folder / Path(stored.uri).name
-        if target == self.held:
+        if target == self.held and _has_all(target, only):
             return target
         faults: list[WeightsUnreadable] = []
         for route in self._routes(self._store.locate(stored.uri), faults):
             draft = self.folder / "draft"
             try:
-                self._follow(route, draft, stored)
+                self._follow(route, draft, stored, only)
                 shutil.rmtree(target, ignore_errors=True)
                 self.held = draft.rename(target)
                 return target
@@ -98,20 +111,68 @@ class VersionCache:
         yield from sorted(found, key=lambda route: route.size)
         faults.append(broken)
 
-    def _follow(self, route: _Route, draft: Path, stored: StoredVersion) -> None:
+    def _follow(
+        self, route: _Route, draft: Path, stored: StoredVersion, only: Mapping[str, str] | None
+    ) -> None:
         weights = f"the weights at {stored.uri}"
-        for file in route.snapshot:
-            file.download(self._store, route.start, draft)
         try:
-            if not route.snapshot:
-                assert self.held is not None
-                require_room(draft, sum(file.stat().st_size for file in self.held.iterdir()))
-                shutil.copytree(self.held, draft)
+            known = self._start(route, draft, only)
+            shards = shards_in(draft) if only is None else [draft / name for name in only]
             for uri, delta in route.deltas:
-                apply_delta(path := delta.file.download(self._store, uri, draft), draft)
-                path.unlink()
-            intact = content_checksum(draft) == stored.checksum
+                known = {}
+                if delta.file:
+                    self._patch(uri, draft, (delta.file, shards))
+                else:
+                    patches = [(delta.files[shard.name], [shard]) for shard in shards]
+                    in_parallel(partial(self._patch, uri, draft), patches)
+            if stored.checksum.startswith(SERIAL):
+                intact = content_checksum(draft, stored.checksum) == stored.checksum
+            else:
+                found = in_parallel(
+                    lambda each: known.get(each.name) or shard_digests(each), shards
+                )
+                if only is None:
+                    intact = combined(*found) == stored.checksum
+                else:
+                    intact = list(map(combined, found)) == list(only.values())
         except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
             raise WeightsUnreadable(f"{weights} are unreadable: {error}") from error
         if not intact:
             raise WeightsUnreadable(f"{weights} do not match their published checksum")
+        if only is None:
+            note_verified(shards, stored.checksum)
+
+    def _start(
+        self, route: _Route, draft: Path, only: Mapping[str, str] | None
+    ) -> dict[str, Digests | None]:
+        """Fills the draft with what the deltas apply to. Returns any digests that this took."""
+
+        def is_wanted(name: str) -> bool:
+            return only is None or name in only or name == INDEX
+
+        draft.mkdir()
+        if route.snapshot:
+            files = {each.name: each for each in route.snapshot if is_wanted(each.name)}
+            require_room(draft, sum(each.size for each in files.values()))
+            found = in_parallel(
+                lambda f: f.download(self._store, route.start, draft), files.values()
+            )
+            return dict(zip(files, found, strict=True))
+        assert self.held is not None
+        held = [each for each in self.held.iterdir() if is_wanted(each.name)]
+        require_room(draft, sum(each.stat().st_size for each in held))
+        in_parallel(partial(shutil.copy, dst=draft), held)
+        return {}
+
+    def _patch(self, uri: str, draft: Path, patch: tuple[StoredFile, list[Path]]) -> None:
+        file, shards = patch
+        file.download(self._store, uri, draft)
+        apply_delta(draft / file.name, shards)
+        (draft / file.name).unlink()
+
+
+def _has_all(folder: Path, only: Mapping[str, str] | None) -> bool:
+    with suppress(OSError, ValueError, LookupError):
+        shards = shards_in(folder) if only is None else [folder / name for name in only]
+        return all(map(Path.exists, shards))
+    return False

@@ -2,20 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import xxhash
+from safetensors import SafetensorError
+
+from rollstream.schemas.errors import WeightsGone, WeightsUnreadable
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHUNK_BYTES = 2**23
-_HASHED_BYTES = 2**19
-"""Read and hashed at a time. So few are still in the processor's cache after the read."""
 
-_TORCH_NAMES = {
+TORCH_NAMES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -34,24 +34,42 @@ def shards_in(folder: Path) -> list[Path]:
     return [folder / Path(name).name for name in sorted(set(names))]
 
 
-def open_shards(folder: Path, mode: str = "rb") -> Iterator[tuple[IO[bytes], dict[str, Any]]]:
-    """Each shard, open where its data begins, with each tensor's type, shape and place."""
-    for shard in shards_in(folder):
-        with shard.open(mode) as file:
-            yield file, _read_header(file)
+@contextmanager
+def reading(folder: Path, paths: Sequence[Path]) -> Iterator[None]:
+    """Raises any failure to read these files of a version as WeightsUnreadable."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError, ValueError, LookupError, TypeError) as error:
+        if missing := [path for path in paths if not path.exists()]:
+            raise WeightsGone(f"the weights at {missing[0]} are missing") from error
+        place = paths[0] if len(paths) == 1 else folder
+        raise WeightsUnreadable(f"the weights at {place} are unreadable: {error}") from error
 
 
-def _read_header(file: IO[bytes]) -> dict[str, Any]:
+def read_header(file: IO[bytes]) -> dict[str, Any]:
+    """Each tensor's type, shape and place. The file is left where its data begins."""
     header = dict(json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 10**8))))
     header.pop("__metadata__", None)
     return header
 
 
-def chunks(file: IO[bytes], size: int | None = None) -> Iterator[bytes]:
-    """The next `size` bytes, or else the rest of the file."""
-    size = os.path.getsize(file.name) - file.tell() if size is None else size
-    for done in range(0, size, CHUNK_BYTES):
-        yield file.read(min(CHUNK_BYTES, size - done))
+def chunks(file: IO[bytes]) -> Iterator[bytes]:
+    """The rest of the file."""
+    for _ in range(file.tell(), os.path.getsize(file.name), CHUNK_BYTES):
+        yield file.read(CHUNK_BYTES)
+
+
+def chunks_of(tensors: Iterable[memoryview]) -> Iterator[bytes]:
+    """The `chunks` of a file with these tensors' bytes."""
+    waiting, room = list[memoryview](), CHUNK_BYTES
+    for rest in tensors:
+        while len(rest) >= room:
+            yield b"".join([*waiting, rest[:room]])
+            rest, waiting, room = rest[room:], [], CHUNK_BYTES
+        waiting.append(rest)
+        room -= len(rest)
+    if room < CHUNK_BYTES:
+        yield b"".join(waiting)
 
 
 class StoredTensor(NamedTuple):
@@ -77,26 +95,15 @@ def tensors_in(files: Iterable[IO[bytes]]) -> dict[str, StoredTensor]:
     """The tensors of safetensors files that were just opened, and must stay so."""
     tensors = {}
     for file in files:
-        for name, entry in _read_header(file).items():
+        for name, entry in read_header(file).items():
             (start, end), kind = entry["data_offsets"], entry["dtype"]
-            dtype = f"torch.{_TORCH_NAMES.get(kind, kind)}"
+            dtype = f"torch.{TORCH_NAMES.get(kind, kind)}"
             place = file.fileno(), file.tell() + start, end - start
             tensors[name] = StoredTensor(*place, dtype, entry["shape"])
     return tensors
 
 
-def stored_checksum(tensors: Mapping[str, StoredTensor]) -> str:
-    """The same checksum as `tensors.checksum`, without torch and in bounded memory."""
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_HASHED_BYTES))
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}\n".encode())
-        for done in range(0, tensor.size, len(buffer)):
-            tensor.read_into(chunk := buffer[: tensor.size - done], done)
-            digest.update(chunk)
-    return f"xxh3-128:{digest.hexdigest()}"
-
-
-def content_checksum(folder: Path) -> str:
+@contextmanager
+def opened_tensors(paths: Iterable[Path]) -> Iterator[dict[str, StoredTensor]]:
     with ExitStack() as stack:
-        files = [stack.enter_context(shard.open("rb")) for shard in shards_in(folder)]
-        return stored_checksum(tensors_in(files))
+        yield tensors_in([stack.enter_context(path.open("rb")) for path in paths])

@@ -4,17 +4,19 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from rollstream.schemas.errors import RollstreamError, WeightsGone, WeightsUnreadable
+from rollstream.schemas.errors import RollstreamError, RunFailed, WeightsGone, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Checkpoint, StoredVersion
 from rollstream.store.cache import VersionCache
+from rollstream.store.checksums import SERIAL
 from rollstream.store.client import StoreClient
-from rollstream.store.deltas import write_delta
-from rollstream.store.disk import flush_tree, make_private, require_room, uncache
+from rollstream.store.deltas import delta_of, write_deltas
+from rollstream.store.disk import flush, flush_tree, make_private, require_room, uncache
 from rollstream.store.folders import (
     Folders,
     StoreFolders,
@@ -22,16 +24,27 @@ from rollstream.store.folders import (
     promoted_folders,
     weight_folders,
 )
-from rollstream.store.layout import content_checksum
+from rollstream.store.layout import INDEX, reading, shards_in
 from rollstream.store.manifest import Delta, Manifest, StoredFile, snapshot_of
+from rollstream.store.peers import ALONE, Peers, on_each, on_first
+from rollstream.store.shares import VersionShare, verified_shares
+from rollstream.store.threads import in_parallel
 
 KEPT_PROMOTIONS = 4
 # A younger folder may be a candidate that is still being evaluated.
 _CANDIDATE_SECONDS = 86_400
 
+Sizes = dict[str, int]
+"""Of files, by their paths below a version's or a checkpoint's folder."""
+Choose = Callable[[list[str]], list[str]]
+"""Picks a rank's shards from a version's."""
+
 
 class RunFiles:
-    """A run's versions and checkpoints in its own folder, used as they lie. Its methods block."""
+    """A run's versions and checkpoints in its own folder, used as they lie.
+
+    Its methods block. Those that take `peers` are collective, and fail on all ranks alike.
+    """
 
     in_store = False
     shard_bytes = math.inf
@@ -52,9 +65,30 @@ class RunFiles:
         in_weights = weight_folders(self._folder).locate(stored.uri)
         return Path(promoted_folders(self._folder).locate(in_weights))
 
-    def fetch_checkpoint(self, checkpoint: Checkpoint) -> Path:
-        """The checkpoint's folder on this host, until `release`. It may be incomplete."""
-        return Path(checkpoint_folders(self._folder).locate(checkpoint.uri))
+    @contextmanager
+    def fetching_share(
+        self, stored: StoredVersion, choose: Choose, peers: Peers
+    ) -> Iterator[tuple[Path, list[str]]]:
+        """Yields a folder on this host, and this rank's shards in it, for the block to verify."""
+        yield on_each(peers, lambda: self._fetch_share(stored, choose, peers))[peers.rank]
+
+    def _fetch_share(
+        self, stored: StoredVersion, choose: Choose, peers: Peers
+    ) -> tuple[Path, list[str]]:
+        with reading(folder := self.fetch(stored), [folder / INDEX]):
+            shards = [each.name for each in shards_in(folder)]
+        if stored.checksum.startswith(SERIAL):  # which only one rank can compute
+            return folder, [] if peers.rank else shards
+        return folder, choose(shards)
+
+    def read(self, checkpoint: Checkpoint, name: str) -> bytes:
+        """One of a checkpoint's small files."""
+        return Path(checkpoint_folders(self._folder).locate(checkpoint.uri), name).read_bytes()
+
+    @contextmanager
+    def fetching_part(self, checkpoint: Checkpoint, name: str) -> Iterator[Path]:
+        """Yields a part's folder on this host. It may be incomplete."""
+        yield Path(checkpoint_folders(self._folder).locate(checkpoint.uri), name)
 
     def release(self) -> None:
         """Deletes this host's copies, but for the version that the next delta builds on."""
@@ -75,25 +109,66 @@ class RunFiles:
             if own == version - 2:
                 uncache(Path(uri))
 
-    def send_version(self, stored: StoredVersion) -> dict[str, float]:
-        """Makes a draft durable at its URI, and returns metrics."""
-        _flush(Path(stored.uri), "weights")
+    def write_delta(
+        self, folder: Path, shards: Mapping[str, Mapping[str, memoryview]]
+    ) -> Delta | None:
+        """Adds deltas to these shards of a draft, if that saves their readers bytes."""
+        return None
+
+    def send_version(
+        self, stored: StoredVersion, shares: Sequence[VersionShare], peers: Peers = ALONE
+    ) -> dict[str, float]:
+        """Makes every rank's draft durable at its URI, and returns metrics."""
+        self._send(Path(stored.uri), stored.uri, [_sizes(each.files) for each in shares], peers)
         return {}
 
-    def send_checkpoint(self, checkpoint: Checkpoint) -> None:
-        _flush(Path(checkpoint.uri), "a checkpoint")
+    def send_checkpoint(
+        self, checkpoint: Checkpoint, shares: Sequence[Sizes], peers: Peers = ALONE
+    ) -> None:
+        self._send(self.draft(checkpoint.uri), checkpoint.uri, shares, peers)
+
+    def _send(self, folder: Path, uri: str, shares: Sequence[Sizes], peers: Peers) -> None:
+        """Makes each rank's files durable, and checks that all lie where a reader will look."""
+
+        def flush_own() -> None:
+            paths = [folder / name for name in shares[peers.rank]] if peers.rank else []
+            with _flushing(folder):
+                flush(*paths, *{path.parent for path in paths})
+
+        def flush_all() -> None:
+            with _flushing(folder):
+                paths = {name: folder / name for share in shares for name in share}
+                found = {name: path.stat().st_size for name, path in paths.items() if path.exists()}
+                _require_all(uri, shares, found)
+                flush_tree(folder)
+
+        on_each(peers, flush_own)
+        on_first(peers, flush_all)
 
     def send_promoted(self, stored: StoredVersion) -> None:
-        _flush(Path(stored.uri), "weights")
+        with _flushing(folder := Path(stored.uri)):
+            flush_tree(folder)
 
-    def replace(self, stored: StoredVersion, folder: Path) -> None:
+    def replace(
+        self,
+        stored: StoredVersion,
+        folder: Path,
+        shares: Sequence[VersionShare],
+        peers: Peers = ALONE,
+    ) -> None:
         """Puts a sound copy in the place of a committed version's files."""
-        target = weight_folders(self._folder).root / Path(stored.uri).name
-        shutil.rmtree(target, ignore_errors=True)
-        _flush(folder.rename(target), "weights")
 
-    def repair(self, stored: StoredVersion) -> bool:
-        """Replaces a version's files with this host's own copy. False if there is none."""
+        def swap() -> None:
+            target = weight_folders(self._folder).root / Path(stored.uri).name
+            shutil.rmtree(target, ignore_errors=True)
+            with _flushing(target):
+                flush_tree(folder.rename(target))
+
+        self._send(folder, str(folder), [_sizes(each.files) for each in shares], peers)
+        on_first(peers, swap)
+
+    def repair(self, stored: StoredVersion, peers: Peers = ALONE) -> bool:
+        """Replaces a version's files with the ranks' own copies. False if there are none."""
         return False
 
     def delete_versions_below(self, version: int, spare: Collection[str] = ()) -> None:
@@ -125,12 +200,26 @@ class RunFiles:
         return kept
 
 
-def _flush(folder: Path, what: str) -> None:
-    """Flushes a folder before a record names it, or a power cut could leave it without files."""
+@contextmanager
+def _flushing(folder: Path) -> Iterator[None]:
+    """A folder is flushed before a record names it, or a power cut could leave it without files."""
     try:
-        flush_tree(folder)
+        yield
     except OSError as error:
-        raise RollstreamError(f"cannot write {what} to {folder}: {error}") from error
+        raise RollstreamError(f"cannot write to {folder}: {error}") from error
+
+
+def _sizes(files: Iterable[StoredFile]) -> Sizes:
+    return {each.name: each.size for each in files}
+
+
+def _require_all(uri: str, shares: Sequence[Sizes], found: Sizes) -> None:
+    for rank, share in enumerate(shares[1:], 1):
+        if not share.items() <= found.items():
+            raise RunFailed(
+                f"rank 0 does not find what rank {rank} has written to {uri}: ranks on several "
+                "hosts need a store.uri that all reach, or run.dir on a shared disk"
+            )
 
 
 def link_or_copy(source: str, target: str) -> None:
@@ -153,6 +242,7 @@ class StoreFiles(RunFiles):
     in_store = True
 
     def __init__(self, recipe: Recipe, run_id: str, timeout: float | None = None) -> None:
+        self._arguments = recipe, run_id, timeout
         self._store = store = StoreClient(recipe.store, timeout)
         self._cache = VersionCache(store, cache_folder(recipe))
         self._snapshot_every = recipe.store.snapshot_every
@@ -163,6 +253,10 @@ class StoreFiles(RunFiles):
         self.checkpoints = StoreFolders(f"{self.place}/checkpoints", store)
         self.promoted = StoreFolders(f"{self.place}/promoted", store)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank that is sent this object gets its own, with its own copies."""
+        return _opened_once, self._arguments
+
     def prepare(self) -> None:
         self._store.write_marker()
 
@@ -171,10 +265,44 @@ class StoreFiles(RunFiles):
         self.release()
         return folder
 
-    def fetch_checkpoint(self, checkpoint: Checkpoint) -> Path:
-        with suppress(FileNotFoundError):
-            self._store.get_folder(self._store.locate(checkpoint.uri), self.draft(checkpoint.uri))
-        return self.draft(checkpoint.uri)
+    @contextmanager
+    def fetching_share(
+        self, stored: StoredVersion, choose: Choose, peers: Peers
+    ) -> Iterator[tuple[Path, list[str]]]:
+        before = self._cache.held
+        try:
+            with super().fetching_share(stored, choose, peers) as fetched:
+                yield fetched
+        except WeightsUnreadable:
+            self._cache.held = before
+            raise
+        finally:
+            self.release()
+
+    def _fetch_share(
+        self, stored: StoredVersion, choose: Choose, peers: Peers
+    ) -> tuple[Path, list[str]]:
+        if peers.size > 1 and not stored.checksum.startswith(SERIAL):
+            shards = Manifest.read(self._store, self._store.locate(stored.uri)).shards
+            own = choose(list(shards))
+            return self._cache.fetch(stored, {name: shards[name] for name in own}), own
+        if peers.rank:
+            return self._cache.folder, []
+        folder = self._cache.fetch(stored)
+        return folder, [each.name for each in shards_in(folder)]
+
+    def read(self, checkpoint: Checkpoint, name: str) -> bytes:
+        return self._store.read(f"{self._store.locate(checkpoint.uri)}/{name}")
+
+    @contextmanager
+    def fetching_part(self, checkpoint: Checkpoint, name: str) -> Iterator[Path]:
+        folder = self.draft(checkpoint.uri) / name
+        try:
+            with suppress(FileNotFoundError):
+                self._store.get_folder(f"{self._store.locate(checkpoint.uri)}/{name}", folder)
+            yield folder
+        finally:
+            self.release()
 
     def release(self) -> None:
         self._cache.keep_only(self._cache.held)
@@ -188,53 +316,72 @@ class StoreFiles(RunFiles):
     def free_cache_for(self, version: int) -> None:
         """Does nothing, since this host keeps no version before last."""
 
-    def send_version(self, stored: StoredVersion) -> dict[str, float]:
+    def write_delta(
+        self, folder: Path, shards: Mapping[str, Mapping[str, memoryview]]
+    ) -> Delta | None:
+        if (base := self._cache.held) and write_deltas(base, folder, shards):
+            files = {name: StoredFile.of(delta_of(folder / name)) for name in shards}
+            return Delta(base=base.name, files=files)
+        return None
+
+    def send_version(
+        self, stored: StoredVersion, shares: Sequence[VersionShare], peers: Peers = ALONE
+    ) -> dict[str, float]:
         """Uploads a delta, and at times a snapshot too: who keeps up needs only deltas."""
         began, folder = time.monotonic(), self.draft(stored.uri)
-        patch = folder.with_name("delta")
-        delta, chain_from = self._delta(folder, patch, stored.version)
-        whole = delta is None or stored.version - chain_from >= self._snapshot_every
-        whole |= bool(self._keep_every and stored.version % self._keep_every == 0)
-        manifest = Manifest(
-            snapshot=snapshot_of(folder) if whole else [],
-            delta=delta,
-            chain_from=stored.version if whole else chain_from,
-        )
-        manifest.write(self._store, stored.uri)
-        if delta:
-            self._store.put(patch, f"{stored.uri}/{patch.name}")
-        if whole:
-            self._store.put_folder(folder, stored.uri)
+        manifest = on_first(peers, lambda: self._manifest(stored.version, shares))
+
+        def to_send(share: VersionShare) -> Sizes:
+            deltas = share.delta.files.values() if manifest.delta and share.delta else ()
+            return _sizes([*deltas, *(share.files if manifest.snapshot else ())])
+
+        self._send(folder, stored.uri, list(map(to_send, shares)), peers)
+        on_first(peers, lambda: manifest.write(self._store, stored.uri))
         # A trainer whose commit fails ends, so no delta is ever built on an uncommitted version.
-        self._cache.held = folder.rename(self._cache.folder / folder.name)
+        on_each(peers, lambda: self._hold(folder, stored))
         return {
-            "delta_bytes": float(delta.file.size if delta else 0),
+            "delta_bytes": float(manifest.delta.size if manifest.delta else 0),
             "snapshot_bytes": float(sum(file.size for file in manifest.snapshot)),
             "upload_seconds": time.monotonic() - began,
         }
 
-    def send_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self._store.put_folder(self.draft(checkpoint.uri), checkpoint.uri)
+    def _send(self, folder: Path, uri: str, shares: Sequence[Sizes], peers: Peers) -> None:
+        def put(name: str) -> None:
+            self._store.put(folder / name, f"{uri}/{name}")
+
+        on_each(peers, lambda: in_parallel(put, shares[peers.rank]))
+        if peers.size > 1:
+            on_first(peers, lambda: _require_all(uri, shares, self._store.files(uri)))
 
     def send_promoted(self, stored: StoredVersion) -> None:
         folder = self.draft(stored.uri)
         # The manifest first: by its time, an upload that was cut short is cleared away.
-        _whole(folder, stored).write(self._store, stored.uri)
+        Manifest.whole(snapshot_of(folder), stored.version).write(self._store, stored.uri)
         self._store.put_folder(folder, stored.uri)
         shutil.rmtree(folder)
 
-    def replace(self, stored: StoredVersion, folder: Path) -> None:
+    def replace(
+        self,
+        stored: StoredVersion,
+        folder: Path,
+        shares: Sequence[VersionShare],
+        peers: Peers = ALONE,
+    ) -> None:
         """Uploads the copy as a snapshot, so that nothing before it matters any more."""
         uri = self._store.locate(stored.uri)
-        self._store.put_folder(folder, uri)
-        _whole(folder, stored).write(self._store, uri)
-        self._cache.held = folder.rename(self._cache.folder / Path(stored.uri).name)
+        self._send(folder, uri, [_sizes(each.files) for each in shares], peers)
+        manifest = Manifest.whole((file for each in shares for file in each.files), stored.version)
+        on_first(peers, lambda: manifest.write(self._store, uri))
+        on_each(peers, lambda: self._hold(folder, stored))
 
-    def repair(self, stored: StoredVersion) -> bool:
-        held = self._cache.held
-        if held is None or content_checksum(held) != stored.checksum:
+    def repair(self, stored: StoredVersion, peers: Peers = ALONE) -> bool:
+        folder = self._cache.folder / Path(stored.uri).name
+        own = sorted(each.name for each in folder.glob("*.safetensors"))
+        try:
+            shares = verified_shares(folder, own, stored.checksum, peers)
+        except WeightsUnreadable:
             return False
-        self.replace(stored, held)
+        self.replace(stored, folder, shares, peers)
         return True
 
     def delete_versions_below(self, version: int, spare: Collection[str] = ()) -> None:
@@ -252,18 +399,49 @@ class StoreFiles(RunFiles):
             return bool(Manifest.read(self._store, uri).snapshot)
         return True  # what cannot be read now is not deleted for that
 
-    def _delta(self, folder: Path, patch: Path, version: int) -> tuple[Delta | None, int]:
-        """The delta from the version that is held, and the version at which its chain begins."""
-        if base := self._cache.held:
-            with suppress(WeightsUnreadable):
-                before = Manifest.read(self._store, f"{self.weights.root}/{base.name}")
-                if write_delta(base, folder, patch):
-                    return Delta(base=base.name, file=StoredFile.of(patch)), before.chain_from
-        return None, version
+    def _manifest(self, version: int, shares: Sequence[VersionShare]) -> Manifest:
+        """It has a delta if each rank that has shards has one, against one stored version."""
+        whole = Manifest.whole((file for each in shares for file in each.files), version)
+        deltas = [each.delta for each in shares if each.delta and each.delta.files]
+        files = {name: file for each in deltas for name, file in each.files.items()}
+        if files.keys() != whole.shards.keys() or len({each.base for each in deltas}) != 1:
+            return whole
+        try:
+            before = Manifest.read(self._store, f"{self.weights.root}/{deltas[0].base}")
+        except WeightsUnreadable:
+            return whole
+        if before.shards.keys() != files.keys():
+            return whole
+        changes: dict[str, object] = {"delta": Delta(base=deltas[0].base, files=files)}
+        is_kept = self._keep_every and version % self._keep_every == 0
+        if not is_kept and version - before.chain_from < self._snapshot_every:
+            changes |= {"snapshot": [], "chain_from": before.chain_from}
+        return whole.model_copy(update=changes)
+
+    def _hold(self, folder: Path, stored: StoredVersion) -> None:
+        """Keeps this rank's shards of the version, for the next delta and for a repair."""
+        target = self._cache.folder / Path(stored.uri).name
+        folder.mkdir(parents=True, exist_ok=True)
+        for shard in list(folder.glob("*.safetensors")):
+            delta_of(shard).unlink(missing_ok=True)
+        if folder != target:
+            shutil.rmtree(target, ignore_errors=True)
+        self._cache.held = folder.rename(target)
 
 
-def _whole(folder: Path, stored: StoredVersion) -> Manifest:
-    return Manifest(snapshot=snapshot_of(folder), chain_from=stored.version)
+_opened: dict[tuple[str | None, str, str], StoreFiles] = {}
+
+
+def _opened_once(recipe: Recipe, run_id: str, timeout: float | None) -> StoreFiles:
+    if (key := (recipe.store.uri, recipe.run.name, run_id)) not in _opened:
+        _opened[key] = StoreFiles(recipe, run_id, timeout)
+    return _opened[key]
+
+
+def close_received_files() -> None:
+    """Deletes this process's copies for the files that rank 0 has sent it."""
+    while _opened:
+        _opened.popitem()[1].close()
 
 
 def kept_versions(files: RunFiles) -> list[int]:

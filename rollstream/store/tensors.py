@@ -8,17 +8,17 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from rollstream.schemas.base import FORMAT
-from rollstream.schemas.errors import RollstreamError, WeightsGone, WeightsUnreadable
+from rollstream.schemas.errors import RollstreamError, WeightsUnreadable
+from rollstream.store.checksums import TREE, Content, Digests, checksum_of, digests_of, has_checksum
 from rollstream.store.disk import require_room
-from rollstream.store.layout import INDEX, SINGLE_FILE, shards_in, stored_checksum, tensors_in
+from rollstream.store.layout import INDEX, SINGLE_FILE, TORCH_NAMES, reading, shards_in, tensors_in
 
 _METADATA = {"format": "pt", "rollstream": str(FORMAT)}
-_KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_KINDS = {getattr(torch, name): kind for kind, name in TORCH_NAMES.items()}
 
 
 class LazyTensors(Mapping[str, torch.Tensor]):
@@ -65,23 +65,23 @@ class TensorFile(LazyTensors):
         stored = self.stored[name]
         is_alike = (str(target.dtype), list(target.shape)) == (stored.dtype, stored.shape)
         if is_alike and target.is_cpu and target.is_contiguous():
-            stored.read_into(_bytes(target))
+            stored.read_into(bytes_of(target))
         else:
             target.copy_(self[name])
 
 
-def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
-    """A digest of names, types, shapes and bytes, which does not depend on the file layout."""
-    return checksum_of_stream((name, tensors[name]) for name in sorted(tensors))
+def checksum(tensors: Mapping[str, torch.Tensor], like: str = TREE) -> str:
+    """A digest of names, types, shapes and bytes, by the scheme of the checksum `like`."""
+    return checksum_of_stream(((name, tensors[name]) for name in sorted(tensors)), like)
 
 
-def checksum_of_stream(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+def checksum_of_stream(tensors: Iterable[tuple[str, torch.Tensor]], like: str = TREE) -> str:
     """The `checksum` of tensors that come in the order of their names."""
-    digest = xxhash.xxh3_128()
-    for name, tensor in tensors:
-        digest.update(f"{_label(name, tensor)}\n".encode())
-        digest.update(_bytes(tensor))
-    return f"xxh3-128:{digest.hexdigest()}"
+    return checksum_of(map(_content, tensors), like)
+
+
+def digests(tensors: Mapping[str, torch.Tensor]) -> Digests:
+    return digests_of(map(_content, tensors.items()))
 
 
 def write_tensors(
@@ -90,9 +90,21 @@ def write_tensors(
     """Writes the tensors into a new folder and returns their checksum."""
     with _new_folder(folder, tensors, shard_bytes) as shards:
         for file, shard in shards.items():
-            save_file(shard, folder / file, _METADATA)
-            inherit_permissions(folder / file)
+            write_shard(folder / file, shard)
     return checksum(tensors)
+
+
+def write_shard(file: Path, tensors: dict[str, torch.Tensor]) -> None:
+    save_file(tensors, file, _METADATA)
+    inherit_permissions(file)
+
+
+def write_index(folder: Path, shards: Mapping[str, Iterable[str]], size: int) -> None:
+    """Says which file has each tensor, if there are several."""
+    if len(shards) > 1:
+        places = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index))
 
 
 def write_stream(
@@ -111,7 +123,7 @@ def write_stream(
                     # The checksum is of the tensors, and would pass a file with a wrong header.
                     if (found := _label(*each)) != _label(*planned):
                         raise RollstreamError(f"cannot write {found} as {_label(*planned)}")
-                    file.write(_bytes(each[1]))
+                    file.write(bytes_of(each[1]))
                     yield each
 
     with _new_folder(folder, plan, shard_bytes) as shards:
@@ -123,14 +135,18 @@ def _new_folder(
     folder: Path, tensors: Mapping[str, torch.Tensor], shard_bytes: float
 ) -> Iterator[dict[str, dict[str, torch.Tensor]]]:
     require_room(folder, size := sum(tensor.nbytes for tensor in tensors.values()))
-    shards = _sharded(tensors, shard_bytes)
-    try:
+    batches = in_batches(tensors, shard_bytes) or [{}]
+    shards = dict(zip(shard_names(len(batches)), batches, strict=True))
+    with writing(folder):
         folder.mkdir(parents=True)
         yield shards
-        if len(shards) > 1:
-            places = {name: file for file, shard in shards.items() for name in shard}
-            index = {"metadata": {"total_size": size}, "weight_map": places}
-            (folder / INDEX).write_text(json.dumps(index))
+        write_index(folder, shards, size)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError) as error:
         raise RollstreamError(f"cannot write weights to {folder}: {error}") from error
 
@@ -152,26 +168,33 @@ def _label(name: str, tensor: torch.Tensor) -> str:
     return f"{name} {tensor.dtype} {list(tensor.shape)}"
 
 
-def _bytes(tensor: torch.Tensor) -> memoryview:
+def _content(named: tuple[str, torch.Tensor]) -> Content:
+    name, tensor = named
+    return name, str(tensor.dtype), tensor.shape, [bytes_of(tensor)]
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
     flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8).numpy().data
 
 
-def _sharded(
-    tensors: Mapping[str, torch.Tensor], limit: float
-) -> dict[str, dict[str, torch.Tensor]]:
-    """Splits tensors into files, by file name. One above the limit has a file to itself."""
-    shards: list[dict[str, torch.Tensor]] = [{}]
+def in_batches(tensors: Mapping[str, torch.Tensor], limit: float) -> list[dict[str, torch.Tensor]]:
+    """Splits tensors into files of `limit` bytes. A larger one has a file to itself."""
+    batches: list[dict[str, torch.Tensor]] = []
     size = 0
     for name, tensor in tensors.items():
-        if shards[-1] and size + tensor.nbytes > limit:
-            shards.append({})
+        if not batches or size + tensor.nbytes > limit:
+            batches.append({})
             size = 0
-        shards[-1][name] = tensor
+        batches[-1][name] = tensor
         size += tensor.nbytes
-    if len(shards) == 1:
-        return {SINGLE_FILE: shards[0]}
-    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": s for n, s in enumerate(shards, 1)}
+    return batches
+
+
+def shard_names(count: int) -> list[str]:
+    if count == 1:
+        return [SINGLE_FILE]
+    return [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
 
 
 def inherit_permissions(file: Path) -> None:
@@ -180,16 +203,12 @@ def inherit_permissions(file: Path) -> None:
 
 
 def read_tensors(uri: str, expected_checksum: str) -> TensorFile:
-    paths = [place := Path(uri, INDEX)]
-    try:
-        paths = shards_in(Path(uri))
-        place = paths[0] if len(paths) == 1 else Path(uri)
+    with reading(folder := Path(uri), [folder / INDEX]):
+        paths = shards_in(folder)
+    with reading(folder, paths):
         tensors = TensorFile(paths)
-        intact = stored_checksum(tensors.stored) == expected_checksum
-    except (OSError, RuntimeError, SafetensorError, ValueError, KeyError) as error:
-        if missing := [path for path in paths if not path.exists()]:
-            raise WeightsGone(f"the weights at {missing[0]} are missing") from error
-        raise WeightsUnreadable(f"the weights at {place} are unreadable: {error}") from error
+        intact = has_checksum(tensors.stored, expected_checksum)
     if not intact:
+        place = paths[0] if len(paths) == 1 else folder
         raise WeightsUnreadable(f"the weights at {place} do not match their published checksum")
     return tensors

@@ -40,8 +40,11 @@ def test_a_mixture_of_experts_learns_on_a_mesh_and_its_steps_replay(tmp_path, on
     assert [each["replayed_share"] for each in metrics] == pytest.approx([1] * 16)
     assert metrics[0]["rerouted_share"] == 0 < max(each["rerouted_share"] for each in metrics)
     assert metrics[0]["logprob_gap_max"] < 1e-4
-    published = load_file(max(tmp_path.glob("run/weights/*/model.safetensors")))
-    assert published.keys() == load_file(model / "model.safetensors").keys()
+    shards = list(max(tmp_path.glob("run/weights/*")).glob("*.safetensors"))
+    assert len(shards) == 2
+    assert {name for shard in shards for name in load_file(shard)} == load_file(
+        model / "model.safetensors"
+    ).keys()
 
     rollstream("replay", "run", cwd=tmp_path)
     rollstream("export", "run", "exported", cwd=tmp_path)

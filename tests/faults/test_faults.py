@@ -13,7 +13,7 @@ from tests.support.cli import rollstream
 from tests.support.faults import disk, harness
 from tests.support.faults.checker import summary, violations
 from tests.support.faults.harness import POWER, Fault
-from tests.support.faults.hooks import POINTS
+from tests.support.faults.hooks import POINTS, SHARE_POINTS
 from tests.support.faults.people import COMMANDS, ONLINE
 from tests.support.faults.rig import Rig
 from tests.support.three_brokers import three_brokers
@@ -159,6 +159,27 @@ async def test_a_trainer_that_dies_on_its_way_to_a_store_loses_and_repeats_nothi
     assert "whole again" not in output
     names = [path.name[:7] for path in store.glob("*/*/weights/*")]
     assert 3 <= len(names) == len(set(names)) <= 8
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_ranks_killed_in_the_middle_of_their_shares(tmp_path, tiny_model, on_cluster):
+    (store := tmp_path / "store").mkdir()
+    settings = ["train.ranks=2", "train.zero_stage=3", "train.checkpoint_every=2", "train.lr=1e-5"]
+    settings += [f"store.uri={store}", "model.dtype=bfloat16", "masker.score=false"]
+    async with Rig.start(tmp_path, tiny_model, *on_cluster, *settings) as rig:
+        for point in SHARE_POINTS:
+            if point != "while_restoring":  # which the kill before it leads to
+                await rig.steps(2)
+            os.kill(await rig.freeze_at("trainer-1", point), signal.SIGKILL)
+        await rig.steps(3)
+        evidence = await rig.evidence()
+    assert harness.findings(evidence, rig.output) == []
+    assert rig.output.count("resuming at version") >= len(SHARE_POINTS)
+    assert "whole again" not in rig.output and "state is lost" not in rig.output
+    for kind in ("weights", "checkpoints"):
+        names = [path.name[:7] for path in store.glob(f"*/*/{kind}/*")]
+        assert len(names) == len(set(names))
 
 
 @pytest.mark.slow

@@ -19,8 +19,9 @@ from rollstream.planning.gpu_survey import Gpu, GpuSurvey
 from rollstream.planning.gpus import assign_gpus, describe
 from rollstream.planning.memory import fitting
 from rollstream.planning.memory.choosing import Chooser
-from rollstream.planning.memory.machine import Machine, _container_limit
+from rollstream.planning.memory.machine import Machine
 from rollstream.planning.memory.need import DEVICE_CONTEXT, GB, Demand, divide, peak
+from rollstream.processes.limits import container_limit
 from rollstream.roles import process_counts
 from rollstream.runtime import role_process as role
 from rollstream.runtime.launcher import Launcher
@@ -286,10 +287,10 @@ def test_up_runs_on_a_gpu_with_the_choices_that_it_prints(gpu, task):
 
 
 def test_the_hosts_memory_is_the_least_limit_above_the_process(tmp_path):
-    assert _container_limit(tmp_path) == float("inf")
+    assert container_limit(tmp_path) == float("inf")
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text("1:net_cls:/\n0::/slurm/job_7/step_0\n")
     (step := tmp_path / "sys/fs/cgroup/slurm/job_7/step_0").mkdir(parents=True)
     for group, limit in zip([step, *step.parents], ["max", "4000", "9000"], strict=False):
         (group / "memory.max").write_text(f"{limit}\n")
-    assert _container_limit(tmp_path) == 4000
+    assert container_limit(tmp_path) == 4000

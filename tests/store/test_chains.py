@@ -1,5 +1,7 @@
 """Snapshots and deltas in a store that is a plain folder."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,9 +14,12 @@ import torch
 from rollstream.config.loading import override_recipe
 from rollstream.engines.follower import fetch_promoted
 from rollstream.schemas.errors import InputError, StoreUnreachable, WeightsGone, WeightsUnreadable
+from rollstream.schemas.records import StoredVersion
+from rollstream.store import checksums
 from rollstream.store.cache import VersionCache
 from rollstream.store.client import StoreClient, require_usable
 from rollstream.store.tensors import read_tensors
+from tests.support.first_release import unpack_store
 from tests.support.stores import Writer, random_bits, store_recipe, weights_of
 
 
@@ -34,7 +39,7 @@ class Reader(VersionCache):
         """For example, `5s 6d` for the snapshot of 5 and the delta of 6."""
         self.files = []
         read_tensors(str(self.fetch(stored)), stored.checksum)
-        kinds = (f"{int(f.parent.name[1:7])}{'ds'[f.name != 'delta']}" for f in self.files)
+        kinds = (f"{int(f.parent.name[1:7])}{'ds'[f.suffix != '.delta']}" for f in self.files)
         return " ".join(dict.fromkeys(kinds))
 
 
@@ -51,9 +56,8 @@ def test_a_snapshot_wins_over_deltas_that_add_up_to_more(recipe):
     writer, tensors, versions = Writer(recipe), weights_of(0), {}
     generator = torch.Generator().manual_seed(0)
     for version in range(1, 6):
-        tensors["abc"[version % 3]] = random_bits(torch.bfloat16, [4000], generator).view(
-            torch.bfloat16
-        )
+        noise = random_bits(torch.bfloat16, [4000], generator).view(torch.bfloat16)
+        tensors["abc"[version % 3]] = noise.nan_to_num()
         versions[version] = writer.send(version, tensors)
     assert writer.metrics["delta_bytes"] > writer.metrics["snapshot_bytes"] / 4
     reader = Reader(recipe)
@@ -61,7 +65,7 @@ def test_a_snapshot_wins_over_deltas_that_add_up_to_more(recipe):
     assert reader.downloads(versions[5]) == "5s"
 
 
-@pytest.mark.parametrize("name", ["delta", "version.json"])
+@pytest.mark.parametrize("name", ["model-00002-of-00003.delta", "version.json"])
 @pytest.mark.parametrize(
     ("damage", "error"),
     [
@@ -95,6 +99,36 @@ def test_the_result_is_checked_and_not_just_the_files(recipe):
     forged = Writer(recipe).send_up_to(2)[2].model_copy(update={"checksum": "xxh3-128:0"})
     with pytest.raises(WeightsUnreadable, match="do not match their published checksum"):
         Reader(recipe).fetch(forged)
+
+
+def test_a_fetched_version_is_hashed_once_unless_it_changes(recipe, monkeypatch):
+    versions, reader, hashed = Writer(recipe).send_up_to(2), Reader(recipe), []
+    hash_tensors = checksums._hashed
+    monkeypatch.setattr(
+        checksums, "_hashed", lambda each: (hashed.append(each[0][0]), hash_tensors(each))[1]
+    )
+    assert [reader.downloads(each) for each in versions.values()] == ["1s", "2d"]
+    assert sorted(hashed) == list("aabbcc")
+    shard = next(reader.held.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-2] + b"??")
+    os.utime(shard, (0, 0))  # the clock of files may not have moved yet
+    with pytest.raises(WeightsUnreadable, match="do not match"):
+        read_tensors(str(reader.held), versions[2].checksum)
+
+
+def test_a_chain_of_the_first_release_is_followed_and_continued(recipe, tmp_path):
+    root = Path(unpack_store(tmp_path / "old"))
+    recipe = override_recipe(recipe, [f"store.uri={root}"])
+    versions = [StoredVersion(**each) for each in json.loads((root / "events.json").read_text())]
+    reader, writer = Reader(recipe), Writer(recipe)
+    for stored in versions:
+        found = read_tensors(str(reader.fetch(stored)), stored.checksum)
+        torch.testing.assert_close(dict(found), weights_of(stored.version), rtol=0, atol=0)
+    assert reader.files[-1].name == "delta"
+    writer.files.fetch(versions[-1])
+    assert writer.files.repair(versions[-1])
+    assert Reader(recipe).downloads(versions[-1]) == "3s"
+    assert reader.downloads(writer.send(4)) == "4d"
 
 
 def test_use_levels_off_and_every_kept_version_stays_readable(recipe):

@@ -11,12 +11,24 @@ from transformers import AutoModelForCausalLM
 
 from rollstream.model.loading import named_weights
 from rollstream.store import layout
-from rollstream.store.deltas import apply_delta, write_delta
-from rollstream.store.tensors import checksum, read_tensors, write_tensors
+from rollstream.store.checksums import content_checksum
+from rollstream.store.deltas import apply_delta, delta_of, write_deltas
+from rollstream.store.tensors import TensorFile, bytes_of, checksum, read_tensors, write_tensors
 from tests.support.stores import random_bits
 
-DTYPES = [getattr(torch, name) for name in layout._TORCH_NAMES.values()]
+DTYPES = [getattr(torch, name) for name in layout.TORCH_NAMES.values()]
 SHAPES = st.lists(st.integers(0, 7), max_size=3)
+
+
+def write_delta(base, new, *limit):
+    files = {shard.name: TensorFile([shard]) for shard in layout.shards_in(new)}
+    data = {name: {n: bytes_of(t) for n, t in file.items()} for name, file in files.items()}
+    return write_deltas(base, new, data, *limit)
+
+
+def apply_deltas(new, folder):
+    for shard in layout.shards_in(folder):
+        apply_delta(delta_of(new / shard.name), [shard])
 
 
 def as_tensors(specs, contents):
@@ -48,9 +60,9 @@ def test_a_chain_of_deltas_gives_the_same_bits(specs, share, shard_bytes, chunk_
         for version in (1, 2):
             contents = list(map(changed, contents, specs))
             published = write_tensors(root / str(version), as_tensors(specs, contents), shard_bytes)
-            assert write_delta(root / str(version - 1), root / str(version), root / "delta", 1e9)
-            apply_delta(root / "delta", follower)
-            assert layout.content_checksum(follower) == published
+            assert write_delta(root / str(version - 1), root / str(version), 1e9)
+            apply_deltas(root / str(version), follower)
+            assert content_checksum(follower) == published
             read = read_tensors(str(follower), published)
             for n, bits in enumerate(contents):
                 assert read[f"t{n}"].reshape(-1).view(torch.uint8).tolist() == bits.tolist()
@@ -61,9 +73,9 @@ def test_a_change_that_numbers_would_not_show_is_carried(tmp_path):
     before[1], after[1], after[2] = 0x7FC0, 0x7FC1, -0x8000  # another NaN, and minus zero
     old = write_tensors(tmp_path / "old", {"w": before.view(torch.bfloat16)})
     new = write_tensors(tmp_path / "new", {"w": after.view(torch.bfloat16)})
-    assert write_delta(tmp_path / "old", tmp_path / "new", tmp_path / "delta")
-    apply_delta(tmp_path / "delta", tmp_path / "old")
-    assert old != layout.content_checksum(tmp_path / "old") == new
+    assert write_delta(tmp_path / "old", tmp_path / "new")
+    apply_deltas(tmp_path / "new", tmp_path / "old")
+    assert old != content_checksum(tmp_path / "old") == new
 
 
 @pytest.mark.parametrize(
@@ -78,8 +90,8 @@ def test_a_change_that_numbers_would_not_show_is_carried(tmp_path):
 def test_there_is_no_delta_that_is_large_or_to_another_layout(tmp_path, other):
     write_tensors(tmp_path / "old", {"w": torch.zeros(1000)})
     write_tensors(tmp_path / "new", other)
-    assert not write_delta(tmp_path / "old", tmp_path / "new", tmp_path / "delta")
-    assert not (tmp_path / "delta").exists()
+    assert not write_delta(tmp_path / "old", tmp_path / "new")
+    assert not list(tmp_path.rglob("*.delta"))
 
 
 @pytest.mark.parametrize(
@@ -88,10 +100,11 @@ def test_there_is_no_delta_that_is_large_or_to_another_layout(tmp_path, other):
 def test_a_delta_that_is_cut_short_or_of_a_later_format_is_refused(tmp_path, damage):
     write_tensors(tmp_path / "old", {"w": torch.zeros(1000)})
     write_tensors(tmp_path / "new", {"w": torch.eye(1, 1000)[0]})
-    write_delta(tmp_path / "old", tmp_path / "new", delta := tmp_path / "delta")
+    write_delta(tmp_path / "old", tmp_path / "new")
+    delta = tmp_path / "new/model.delta"
     delta.write_bytes(damage(delta.read_bytes()))
     with pytest.raises(ValueError):
-        apply_delta(delta, tmp_path / "old")
+        apply_deltas(tmp_path / "new", tmp_path / "old")
 
 
 def test_transformers_loads_shards_with_tied_embeddings(tmp_path, tiny_model):

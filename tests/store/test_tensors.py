@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollstream.schemas.errors import RollstreamError, WeightsGone
-from rollstream.store import layout
+from rollstream.store import checksums
 from rollstream.store.tensors import read_tensors, write_stream, write_tensors
 
 TENSORS = {"b": torch.arange(6.0).reshape(2, 3), "a": torch.tensor(7, dtype=torch.bfloat16)}
@@ -45,7 +45,8 @@ def test_a_damaged_version_is_refused(tmp_path, damage, message):
 @pytest.mark.parametrize("seed", range(5))
 def test_tensors_are_checked_in_chunks_and_copied_to_any_target(tmp_path, seed, monkeypatch):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(layout, "_HASHED_BYTES", int(random.integers(1, 40)))
+    monkeypatch.setattr(checksums, "_HASHED_BYTES", int(random.integers(1, 40)))
+    monkeypatch.setattr(checksums, "_PARALLEL_FROM_BYTES", seed % 2 * 10**6)
     shapes = [(), (0, 3), *random.integers(1, 6, (4, 2)).tolist()]
     kinds = cycle([torch.float32, torch.bfloat16, torch.float16])
     tensors = {

@@ -19,3 +19,9 @@ from pathlib import Path
 def unpack_project(folder):
     shutil.unpack_archive(Path(__file__).with_suffix(".tar.xz"), folder, filter="data")
     return folder
+
+
+def unpack_store(folder):
+    """A store in which that commit's test `Writer` has sent the three versions of `events.json`."""
+    shutil.unpack_archive(Path(__file__).with_name("first_store.tar.xz"), folder, filter="data")
+    return folder

@@ -1,7 +1,7 @@
 """Real trainer ranks in subprocesses, which outlive a test because starting one is slow."""
 
+import errno
 import gc
-import math
 import os
 import pickle
 import subprocess
@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -25,7 +25,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollstream.model.device import memory_of
 from rollstream.schemas.addresses import RENDEZVOUS_VARIABLE
+from rollstream.schemas.errors import StoreUnreachable
 from rollstream.schemas.recipe import Recipe
+from rollstream.schemas.records import Checkpoint, StoredVersion
+from rollstream.store import tensors
+from rollstream.store.run_files import RunFiles, close_received_files
 from rollstream.store.tensors import TensorFile, write_tensors
 from rollstream.trainer.backends.zero import ZeroBackend
 from rollstream.trainer.learner import Learner
@@ -259,36 +263,92 @@ class Rank:
         weights = self.learner.weights()
         return weights and write_tensors(folder, weights)
 
+    def store(self, files, version, checkpoint=None):
+        """Returns any version with its checksum, and the metrics."""
+        storing = self.learner.begin_storing(files, version, checkpoint)
+        known = {"checksum": storing.written()}
+        return version and version.model_copy(update=known), storing.durable()
+
+    def store_with_a_fault_on_the_last_rank(self, fault, files, *what):
+        elsewhere = Path(f"{files.place}-elsewhere")
+
+        def flush_and_move(*paths):  # as if the same path were on a disk of its own
+            for path in filter(Path.is_file, paths):
+                path.rename(elsewhere)
+
+        faults = {
+            "full disk": ("shutil.disk_usage", lambda _: SimpleNamespace(free=0)),
+            "own disk": ("rollstream.store.run_files.flush", flush_and_move),
+            "outage": (
+                "rollstream.store.client.StoreClient.put",
+                mock.Mock(side_effect=StoreUnreachable("no answer")),
+            ),
+            "failed write": (
+                "rollstream.store.tensors.save_file",
+                mock.Mock(side_effect=OSError(errno.EIO, "")),
+            ),
+        }
+        with ExitStack() as stack:
+            if self.ranks.rank == self.ranks.size - 1:
+                stack.enter_context(mock.patch(*faults[fault]))
+            return self.store(files, *what)
+
     def publish_in_shards(self, folder, shard_bytes):
-        return self.learner.write_version(folder, shard_bytes)
+        (files := RunFiles(folder)).shard_bytes = shard_bytes
+        return self.store(files, _version_in(folder))[0].checksum
+
+    def save_checkpoint(self, folder):
+        self.store(RunFiles(folder), None, _checkpoint_in(folder))
+
+    def load_stored(self, files, stored):
+        is_checkpoint = isinstance(stored, Checkpoint)
+        (self.learner.load_checkpoint if is_checkpoint else self.learner.load_version)(
+            files, stored
+        )
+
+    def load_checkpoint(self, folder):
+        self.load_stored(RunFiles(folder), _checkpoint_in(folder))
+
+    def load_version(self, folder, checksum):
+        self.load_stored(RunFiles(folder), _version_in(folder, checksum))
 
     def adopt(self, folder, checksum):
-        self.learner.load_version(folder, checksum, keep_low_bits=True)
+        stored = _version_in(folder, checksum)
+        self.learner.load_version(RunFiles(folder), stored, keep_low_bits=True)
+
+    def roll_back(self, folder, checksum):
+        self.learner.roll_back(RunFiles(folder), _version_in(folder, checksum))
+
+    def repair(self, files, stored):
+        return self.learner.begin_repair(files, stored)()
+
+    def forget_copies(self):
+        close_received_files()
+
+    def count_shares(self, folder):
+        from benchmarks.shares import count_shares, files_in
+
+        files = files_in(folder, self.recipe, in_store=True)
+        return count_shares(self.learner, self.ranks, files, step=lambda: None)
 
     def most_bytes_of_whole_tensors(self, method, *args, **kwargs):
-        """Of those that were read from a file or gathered, and are in memory at one time."""
+        """Of those that were read from a file or written to one, and are in memory at one time."""
         seen, most = [], 0
+        read, write = TensorFile.__getitem__, tensors.save_file
 
-        def watched(original):
-            def call(*args):
-                nonlocal most
-                found = original(*args)
-                for tensor in found.tensors.values() if hasattr(found, "tensors") else [found]:
-                    if tensor is not None:
-                        seen.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
-                most = max(most, sum(size for storage, size in seen if not storage.expired()))
-                return found
+        def note(tensor):
+            nonlocal most
+            seen.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
+            most = max(most, sum(size for storage, size in seen if not storage.expired()))
+            return tensor
 
-            return call
+        def save(content, *rest):
+            write({name: note(tensor) for name, tensor in content.items()}, *rest)
 
-        from rollstream.trainer.backends.mesh.backend import MeshBackend
-
-        backends = ZeroBackend, MeshBackend
-        sources = [(TensorFile, "__getitem__"), *product(backends, ("weight", "state_of"))]
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch("rollstream.store.checkpoints._PART_BYTES", 1))
-            for owner, name in sources:
-                stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
+        with (
+            mock.patch.object(TensorFile, "__getitem__", lambda *called: note(read(*called))),
+            mock.patch.object(tensors, "save_file", save),
+        ):
             getattr(self, method)(*args, **kwargs)
         return most
 
@@ -297,30 +357,48 @@ class Rank:
         shares = (p.ds_tensor if hasattr(p, "ds_tensor") else p.to_local() for p in parameters)
         return sum(share.numel() for share in shares)
 
-    def publish_slowly_beside_a_step(self, folder, samples):
+    def publish_slowly_beside_a_step(self, folder, samples, checkpoint=None):
         """Writes only once the step has had its last backward pass, and ample time to update."""
-        write = self.learner.begin_writing(folder, math.inf)
-        passed, backward = threading.Event(), ZeroBackend.backward
+        backend, passed = self.learner.policy.backend, threading.Event()
 
-        def note(engine, loss, *, last):
-            backward(engine, loss, last=last)
-            if last:
-                passed.set()
+        def note(update=backend.update):
+            passed.set()
+            return update()
 
-        with ThreadPoolExecutor(1) as writer, mock.patch.object(ZeroBackend, "backward", note):
-            written = writer.submit(lambda: passed.wait(60) and (time.sleep(0.3) or write()))
+        def late(*args, save_file=tensors.save_file):
+            assert passed.wait(60)
+            time.sleep(0.3)
+            save_file(*args)
+
+        what = _version_in(folder), checkpoint and _checkpoint_in(checkpoint)
+        with (
+            mock.patch.object(backend, "update", note),
+            mock.patch.object(tensors, "save_file", late),
+        ):
+            storing = self.learner.begin_storing(RunFiles(folder), *what)
             self.step(samples)
-        return written.result()
+            storing.durable()
+        return storing.written()
 
-    def with_rank_zeros_disk(self, method, folder, *args):
-        """As on several hosts, the other ranks have no such folder."""
-        getattr(self.learner, method)(folder / "absent" if self.ranks.rank else folder, *args)
+    def save_beside_a_step(self, folder, samples, has_room):
+        with mock.patch("rollstream.trainer.saving._host_has_room", lambda _: has_room):
+            storing = self.learner.begin_storing(RunFiles(folder), None, _checkpoint_in(folder))
+        self.step(samples)
+        storing.durable()
 
     def set_compiler_stance(self, stance):
         torch.compiler.set_stance(stance)
 
     def broadcast_own_rank(self):
         return self.ranks.broadcast({"from": self.ranks.rank})
+
+
+def _version_in(folder, checksum=""):
+    return StoredVersion(type="weights", version=1, uri=str(folder), checksum=checksum)
+
+
+def _checkpoint_in(folder):
+    return Checkpoint(version=1, uri=str(folder))
 
 
 def share_groups_between_layouts():

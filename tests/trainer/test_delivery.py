@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,13 +20,14 @@ from rollstream.schemas.errors import InputError, RunFailed, StoreUnreachable, W
 from rollstream.schemas.records import Span, TrainerState
 from rollstream.store.client import StoreClient
 from rollstream.store.tensors import read_tensors
-from rollstream.trainer.learner import write_finite
 from rollstream.trainer.publisher import Publisher
 from rollstream.trainer.queue import Queued
 from rollstream.trainer.step import run_step
 from tests.support.kafka import records, wait_for_records
 from tests.support.records import sample
-from tests.support.stores import weights_of
+from tests.support.stores import saver_of, weights_of
+
+PART = "part-0/model.safetensors"
 
 
 class ScriptedWorkers:
@@ -36,6 +36,8 @@ class ScriptedWorkers:
     def __init__(self):
         self.steps, self.fails_at, self.metrics = 0, None, {}
         self.weights = weights_of
+        saver = saver_of(lambda: self.weights(self.steps))
+        self.begin_storing, self._begin_repair = saver.begin, saver.begin_repair
 
     async def execute(self, job, *arguments):
         return getattr(self, job.__name__)(*arguments)
@@ -46,12 +48,8 @@ class ScriptedWorkers:
             raise RunFailed("diverged")
         return dict(self.metrics)
 
-    def begin_writing(self, folder, shard_bytes):
-        return partial(write_finite, folder, self.weights(self.steps), shard_bytes)
-
-    def save_checkpoint(self, folder):
-        folder.mkdir(parents=True)
-        (folder / "state").touch()
+    async def begin_repair(self, files, stored):
+        return self._begin_repair(files, stored)
 
 
 @pytest.fixture
@@ -106,7 +104,7 @@ async def test_the_next_step_runs_during_an_upload_and_the_commit_needs_no_batch
         await second
         first, last = await wait_for_records(log, Topic.WEIGHTS, 2)
     assert (first.version, last.version, last.checkpoint) == (1, 2, first.checkpoint)
-    assert Path(first.checkpoint.uri, "state").exists()
+    assert Path(first.checkpoint.uri, PART).exists()
     assert last.metrics["delta_bytes"] > last.metrics["snapshot_bytes"] == 0
 
 
@@ -163,14 +161,15 @@ async def test_a_stop_saves_a_checkpoint_once_and_the_next_step_names_it(log, re
     assert notices == ["saved a checkpoint of version 2"]
 
 
-async def test_a_checkpoint_that_fails_at_a_stop_leaves_the_one_before(log, recipe):
-    def full(folder):
+async def test_a_checkpoint_that_fails_at_a_stop_leaves_the_one_before(log, recipe, monkeypatch):
+    def full(*_):
         raise RunFailed("no room")
 
-    async with trainer(log, recipe, workers := ScriptedWorkers()) as publisher:
+    async with trainer(log, recipe, ScriptedWorkers()) as publisher:
         await step(publisher, checkpoint=True)
         await step(publisher)
-        workers.save_checkpoint = full
+        await publisher.settle()
+        monkeypatch.setattr("rollstream.store.checkpoints.write_shard", full)
         await publisher.save_at_stop()
     history = await History.since_checkpoint(log, await run_files(log, recipe))
     assert history.files.checkpoints.versions() == {history.last.checkpoint.uri: 1}
@@ -200,7 +199,7 @@ async def test_a_step_that_fails_leaves_the_one_before_committed(log, recipe, up
 
 async def test_a_version_that_cannot_be_written_does_not_count(log, recipe):
     workers = ScriptedWorkers()
-    workers.weights = lambda _: {"head": torch.tensor([torch.nan])}
+    workers.weights = lambda _: {name: each * torch.nan for name, each in weights_of(0).items()}
     with pytest.raises(RunFailed, match="not finite"):
         async with trainer(log, recipe, workers) as publisher:
             await step(publisher)
@@ -215,7 +214,7 @@ async def test_files_in_the_runs_folder_are_flushed_before_their_commit(
     monkeypatch.setattr("rollstream.store.disk.flush", lambda *paths: flushed.extend(paths))
 
     async def commit(event):
-        for file in (Path(event.checkpoint.uri, "state"), Path(event.uri, "model.safetensors")):
+        for file in (Path(event.checkpoint.uri, PART), Path(event.uri, "model.safetensors")):
             assert {file, *file.parents} <= set(flushed)
 
     async with trainer(log, recipe) as publisher:
@@ -228,7 +227,7 @@ async def test_an_upload_that_fails_commits_nothing_and_ends_the_wait(log, recip
     def refuse(*_):
         raise StoreUnreachable("no answer")
 
-    monkeypatch.setattr(StoreClient, "put_folder", refuse)
+    monkeypatch.setattr(StoreClient, "put", refuse)
     with pytest.raises(StoreUnreachable):
         async with trainer(log, recipe) as publisher, asyncio.timeout(60):
             await step(publisher)
@@ -259,7 +258,8 @@ async def test_a_follower_gets_whole_folders_and_has_a_broken_chain_mended(
         await train_and_catch_up(2)
         await follower.load_newest(load)
         await train_and_catch_up(2)
-        (delta := Path((await records(log, Topic.WEIGHTS))[2].uri, "delta")).write_bytes(b"?")
+        delta = max(Path((await records(log, Topic.WEIGHTS))[2].uri).glob("*.delta"))
+        delta.write_bytes(b"?")
         await log.report("trainer", "ready")
         await log.report("trainer", "heartbeat")
         await follower.load_newest(load)

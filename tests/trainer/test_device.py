@@ -76,7 +76,7 @@ def test_a_checkpoint_goes_from_layout_to_layout(start, case, tmp_path):
         ranks.save_checkpoint(folder := tmp_path / str(number))
         expected = after_steps(ranks, batch) - saved
         ranks = start("dense", size, parallel, ADAMW, zero_stage=1, dtype="float16")
-        ranks.with_rank_zeros_disk("load_checkpoint", folder)
+        ranks.load_checkpoint(folder)
         assert weights_of(ranks).equal(saved)
         moved = after_steps(ranks, batch) - saved
         assert relative_error(moved, expected) < 0.1

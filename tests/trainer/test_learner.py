@@ -180,15 +180,15 @@ def test_an_unusable_checkpoint_is_named(start, tmp_path):
 
 
 @layouts((2, 3, "bfloat16"))
-def test_only_rank_zero_needs_the_files(start, samples, tmp_path):
+def test_sharded_ranks_load_a_checkpoint_and_a_version_of_one_file(start, samples, tmp_path):
     ranks = start()
     first = after_steps(ranks, samples)
     ranks.save_checkpoint(tmp_path / "checkpoint")
     second = after_steps(ranks, samples)
     checksum, _ = ranks.publish(tmp_path / "version")
-    ranks.with_rank_zeros_disk("load_checkpoint", tmp_path / "checkpoint")
+    ranks.load_checkpoint(tmp_path / "checkpoint")
     assert torch.equal(weights_of(ranks), first)
-    ranks.with_rank_zeros_disk("load_version", tmp_path / "version", checksum)
+    ranks.load_version(tmp_path / "version", checksum)
     assert torch.equal(weights_of(ranks), second)
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rollstream.schemas.errors import InputError, RunFailed
-from rollstream.store.layout import content_checksum
+from rollstream.store.checksums import content_checksum
 from tests.support import reference_trainer as reference
 from tests.support.architectures import write_model
 from tests.support.gradients import (
@@ -184,7 +184,7 @@ def test_a_checkpoint_goes_from_layout_to_layout(start, case, name, layouts, tmp
     alone.save_checkpoint(tmp_path / "0")
     for number, (size, parallel) in enumerate(layouts):
         ranks = start(name, size, parallel, ADAMW)
-        ranks.with_rank_zeros_disk("load_checkpoint", tmp_path / str(number))
+        ranks.load_checkpoint(tmp_path / str(number))
         before, plain = weights_of(ranks), weights_of(alone)
         # The size of the step shows the moments, the step count and the clipping.
         moved = after_steps(ranks, batch[number % 3 :]) - before
@@ -219,7 +219,7 @@ def test_published_weights_load_in_plain_transformers(start, case, name, size, p
     assert torch.equal(flat(reference.weights(loaded)), trained)
 
     assert not torch.equal(after_steps(ranks, batch), trained)
-    ranks.with_rank_zeros_disk("load_version", version, checksum)
+    ranks.load_version(version, checksum)
     assert torch.equal(weights_of(ranks), trained)
 
 
@@ -230,7 +230,7 @@ def test_weights_that_are_not_finite_leave_no_files_and_no_rank_waiting(start, c
     first, second = ranks.attempt("publish_in_shards", tmp_path / "version", 100_000)
     assert isinstance(first, RunFailed)
     assert "up_proj.weight not finite" in str(first)
-    assert second == ""
+    assert (type(second), str(second)) == (RunFailed, str(first))
     assert not list(tmp_path.iterdir())
 
 
@@ -275,7 +275,7 @@ def test_parameters_of_another_type_or_without_a_gradient(start, case, stage, pa
         ("load_checkpoint", tmp_path / "checkpoint"),
     ):
         assert not torch.equal(after_steps(ranks, case("ernie")[2]), trained)
-        ranks.with_rank_zeros_disk(method, *arguments)
+        getattr(ranks, method)(*arguments)
         assert torch.equal(weights_of(ranks), trained)
 
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from rollstream.schemas.errors import RunFailed
-from rollstream.store.checkpoints import LossScale
-from rollstream.store.layout import content_checksum
-from rollstream.store.tensors import write_tensors
+from rollstream.store.checkpoints import Block, LossScale
+from rollstream.store.checksums import content_checksum
+from rollstream.store.tensors import read_tensors, write_tensors
 from rollstream.trainer import loss_scale
 from rollstream.trainer.backends.base import reconciled
 from tests.support import reference_trainer as reference
@@ -74,8 +74,14 @@ def times(samples, factor):
 
 def masters_of(ranks, folder):
     ranks.save_checkpoint(folder)
-    stored = load_file(folder / "part-0/model.safetensors")
-    return {n.removesuffix("/weight"): t for n, t in stored.items() if n.endswith("/weight")}
+    masters = {name: each.float() * torch.nan for name, each in ranks.weights()[0].items()}
+    for part in folder.glob("part-*/model.safetensors"):
+        for name, block in load_file(part).items():
+            name, kind, start = Block.parse(name)
+            if kind == "weight":
+                place = (slice(at, at + size) for at, size in zip(start, block.shape, strict=False))
+                masters[name][tuple(place)] = block
+    return masters
 
 
 def scale_of_a_right_step(start, model, samples, factor=1, **train):
@@ -153,7 +159,7 @@ def test_a_float16_version_is_published_even_if_its_sum_overflows(start, tmp_pat
     ranks.load_weights(weights)
     checksum = ranks.publish_in_shards(tmp_path / "version", 1e9)[0]
     assert checksum == content_checksum(tmp_path / "version")
-    stored = load_file(tmp_path / "version/model.safetensors")
+    stored = dict(read_tensors(str(tmp_path / "version"), checksum))
     torch.testing.assert_close(stored, weights, rtol=0, atol=0)
 
 

@@ -5,7 +5,12 @@ import torch
 
 from rollstream.schemas.errors import RunFailed
 from rollstream.store import disk
-from rollstream.trainer.learner import write_finite
+from rollstream.store.run_files import RunFiles
+from rollstream.store.versions import ShardPlan, write_shares
+
+
+def write_finite(folder, tensors):
+    return write_shares(RunFiles(folder), str(folder), ShardPlan.of([tensors], 1e9), tensors)
 
 
 def weights(*values):

@@ -125,7 +125,7 @@ async def test_in_a_store_the_chain_stays_right_after_damage(log, make_recipe, t
         return event, output
 
     second, _ = await train_and_fetch(2)
-    Path(second.uri, "delta").unlink()
+    Path(second.uri, "model.delta").unlink()
     third, output = await train_and_fetch(3)
     assert "the files of version 2 were lost or damaged: wrote them again" in output
     Path(third.checkpoint.uri, "part-0/model.safetensors").write_bytes(b"")

@@ -1,17 +1,18 @@
 """The interface of a backend, and the arithmetic of float32 master weights that both share."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from rollstream.schemas.recipe.training import TrainSettings
-from rollstream.store.checkpoints import ParameterState
 from rollstream.trainer.batch import Batch
+from rollstream.trainer.pieces import Pieces
 
 T = TypeVar("T")
+PUBLISHED, WEIGHT = "published", "weight"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 Work = Callable[[Callable[..., Any], Batch], tuple[Tensor, T]]
@@ -20,15 +21,13 @@ _CHUNK = 2**22
 
 
 class Backend(Protocol):
-    """Holds a model's shards and its optimizer. Every method is collective.
+    """Holds a model's shards and its optimizer. All ranks call every method, in one order.
 
     Parameters go by their names in the whole model.
     """
 
     may_change: threading.Event
-    """While it is clear, another thread is reading the weights."""
-    is_sharded: bool
-    """Whether no rank has all the weights."""
+    """While it is clear, another thread is reading the weights or the moments."""
     share: int
     """Which share of a batch this rank works on."""
     loss_factor: float
@@ -64,16 +63,20 @@ class Backend(Protocol):
         It is a copy only if it must be.
         """
 
-    def assign(self, tensors: Mapping[str, Tensor], keep_low_bits: bool) -> None:
-        """Overwrites the trained weights and their master copies, one at a time.
+    def pieces(self, name: str, kind: str) -> Pieces:
+        """Views of what this rank holds of a parameter. It needs no other rank.
 
-        With `keep_low_bits`, a master moves no further than it must to round to the new weight.
+        The `kind` is one of `MOMENTS`; `WEIGHT`, for the master weight if there is one; or
+        `PUBLISHED`, for numbers that round to the weight in the compute type.
         """
 
-    def state_of(self, name: str) -> ParameterState:
-        """A weight and its moments on rank 0, whole and in float32, whatever the layout."""
+    def follow_masters(self) -> None:
+        """Updates the weights that the model computes with, after `WEIGHT` pieces were written."""
 
-    def restore(self, name: str, state: ParameterState) -> None: ...
+    def steps(self, name: str) -> int:
+        """AdamW's count of a parameter's updates. It needs no other rank."""
+
+    def set_steps(self, name: str, steps: int) -> None: ...
 
     def clear_moments(self) -> None: ...
 

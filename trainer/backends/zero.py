@@ -4,7 +4,7 @@ import io
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
+from contextlib import redirect_stdout
 from typing import Any, Literal
 
 import torch
@@ -14,9 +14,9 @@ from rollstream.model.products import use_fast_products
 from rollstream.model.skeleton import replace
 from rollstream.model.tree_model import TreeModel
 from rollstream.schemas.recipe.training import TrainSettings
-from rollstream.store.checkpoints import ParameterState
-from rollstream.trainer.backends.base import MOMENTS, Backend, T, Work, reconciled
+from rollstream.trainer.backends.base import MOMENTS, PUBLISHED, WEIGHT, Backend, T, Work
 from rollstream.trainer.batch import Batch
+from rollstream.trainer.pieces import Box, Pieces, flat_pieces
 from rollstream.trainer.ranks import Ranks
 
 REDUCE_BUCKET = 50_000_000
@@ -49,10 +49,9 @@ class ZeroBackend(Backend):
         # At stage 0 DeepSpeed would add up 16-bit gradients in 16 bits, and count one step that
         # never happened. Stage 1 does neither, and differs only in sharing out the optimizer.
         self._stage = max(settings.zero_stage, dtype != torch.float32)
-        self.is_sharded = self._stage == 3
         self.collectives = "none"
         if ranks.size > 1 and self._stage > 1:
-            self.collectives = "throughout" if self.is_sharded else "backward"
+            self.collectives = "throughout" if self._stage == 3 else "backward"
         config = self._config(dtype, settings.offload)
         if values is not None:
             self._load_in_shares(values, config)
@@ -135,48 +134,55 @@ class ZeroBackend(Backend):
             return self.update()
 
     def weight(self, name: str) -> torch.Tensor | None:
-        with self._gathered([parameter := self._parameters[name]], modifier_rank=None):
+        parameter = self._parameters[name]
+        with self._deepspeed.zero.GatheredParameters([parameter], enabled=self._stage == 3):
             if self._ranks.rank == 0:
-                whole = parameter.detach().to("cpu", self._module.dtype, copy=self.is_sharded)
+                whole = parameter.detach().to("cpu", self._module.dtype, copy=self._stage == 3)
                 return whole.contiguous()
         return None
 
-    def assign(self, tensors: Mapping[str, torch.Tensor], keep_low_bits: bool) -> None:
-        self.may_change.wait()
-        for name, parameter in self._parameters.items():
-            whole = tensors[name].to(self._ranks.device)
-            if keep_low_bits and parameter.requires_grad:
-                whole = reconciled(self._master(parameter), whole)
-            self._set_weight(parameter, whole)
+    def pieces(self, name: str, kind: str) -> Pieces:
+        parameter: Any = self._parameters[name]
+        moment = None if kind in (PUBLISHED, WEIGHT) else kind
+        is_optimizers = self._stage > 0 and kind != PUBLISHED and parameter.requires_grad
+        if self._stage == 3:
+            flat = parameter.ds_tensor
+            if is_optimizers:  # the public getters copy what is offloaded to the device
+                flat, _ = self._engine.optimizer._get_fp32_opt_state_partition(
+                    parameter, release_swap_buffers=False, optim_state_key=moment
+                )
+            return flat_pieces(parameter.ds_shape, self._ranks.rank * len(flat), flat.data)
+        if not is_optimizers:
+            whole = self._adamw.state[parameter][moment] if moment else parameter.data
+            return {Box.whole(whole.shape): whole}
+        if (mapping := parameter._hp_mapping) is None:
+            return {}
+        first = mapping.lp_fragment_address.start
+        return flat_pieces(parameter.shape, first, mapping.get_hp_fragment(moment).data)
 
-    def state_of(self, name: str) -> ParameterState:
-        parameter = self._parameters[name]
-        if self._stage == 0:
-            moments = self._adamw.state[parameter]
-            tensors = {"weight": parameter.detach()} | {key: moments[key] for key in MOMENTS}
-            return ParameterState(tensors, int(moments["step"]))
-        tools = self._deepspeed.utils
-        tensors = {"weight": self._master(parameter)}
-        tensors |= {key: tools.safe_get_full_optimizer_state(parameter, key) for key in MOMENTS}
-        return ParameterState(tensors, int(self._adamw.state[self._masters()[0]]["step"]))
+    def follow_masters(self) -> None:
+        for name, parameter in self._parameters.items() if self._stage else ():
+            masters = self.pieces(name, WEIGHT)
+            if self._stage == 3:
+                for box, piece in self.pieces(name, PUBLISHED).items():
+                    piece.copy_(masters[box])
+                parameter.partition()  # type: ignore[attr-defined]  # small ones stay gathered
+            elif parameter.requires_grad:
+                whole = parameter.data.zero_()
+                for box, piece in masters.items():
+                    whole[box.within(Box.whole(whole.shape))].copy_(piece)
+                if self._ranks.size > 1:  # as bytes, since a sum of numbers would lose minus zero
+                    torch.distributed.all_reduce(whole.view(-1).view(torch.uint8))
 
-    def restore(self, name: str, state: ParameterState) -> None:
-        parameter = self._parameters[name]
-        self.may_change.wait()
-        tensors = {key: value.to(self._ranks.device) for key, value in state.tensors.items()}
-        self._set_weight(parameter, tensors["weight"])
-        for master in [parameter] if self._stage == 0 else self._masters():
-            self._adamw.state[master]["step"].fill_(state.steps)
-        tools = self._deepspeed.utils
-        for key in MOMENTS:
-            if self._stage == 0:
-                self._adamw.state[parameter][key].copy_(tensors[key])
-            elif self._stage < 3:
-                tools.safe_set_full_optimizer_state(parameter, tensors[key], key)
-            else:
-                tools.safe_set_local_optimizer_state(parameter, self._share(tensors[key]), key)
+    def steps(self, name: str) -> int:
+        return int(self._step_counts(name)[0])
+
+    def set_steps(self, name: str, steps: int) -> None:
+        for count in self._step_counts(name):
+            count.fill_(steps)
 
     def clear_moments(self) -> None:
+        self.may_change.wait()
         for master in self._masters():
             for tensor in self._adamw.state[master].values():
                 tensor.zero_()
@@ -198,23 +204,9 @@ class ZeroBackend(Backend):
             buffer.data = buffer.to(self._ranks.device)
         use_fast_products(self._module)
 
-    def _master(self, parameter: torch.nn.Parameter) -> torch.Tensor:
-        """The float32 master weight, whole, on every rank."""
-        if self._stage == 0:
-            return parameter.detach()
-        whole: torch.Tensor = self._deepspeed.utils.safe_get_full_fp32_param(parameter)
-        return whole
-
-    def _set_weight(self, parameter: torch.nn.Parameter, whole: torch.Tensor) -> None:
-        """Overwrites a weight, and its master if it has one."""
-        with self._gathered([parameter], modifier_rank=0):
-            parameter.data.copy_(whole)
-        if self._stage == 0 or not parameter.requires_grad:
-            return
-        if self._stage < 3:
-            self._deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
-        else:  # the setters of whole tensors fail on one that does not divide among the ranks
-            self._deepspeed.utils.safe_set_local_fp32_param(parameter, self._share(whole))
+    def _step_counts(self, name: str) -> list[torch.Tensor]:
+        masters = self._masters() if self._stage else [self._parameters[name]]
+        return [self._adamw.state[master]["step"] for master in masters]
 
     def _masters(self) -> list[torch.Tensor]:
         """The float32 tensors that AdamW updates."""
@@ -229,18 +221,6 @@ class ZeroBackend(Backend):
             self._adamw.state[master] = moments | {"step": torch.zeros((), device=master.device)}
         if self._stage in (1, 2):
             self._engine.optimizer._relink_hp_params_optimizer_state()
-
-    def _share(self, whole: torch.Tensor) -> torch.Tensor:
-        padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self._ranks.size))
-        return padded.view(self._ranks.size, -1)[self._ranks.rank]
-
-    def _gathered(
-        self, parameters: list[torch.nn.Parameter], modifier_rank: int | None
-    ) -> AbstractContextManager[None]:
-        context: AbstractContextManager[None] = self._deepspeed.zero.GatheredParameters(
-            parameters, modifier_rank, enabled=self._stage == 3
-        )
-        return context
 
     def _config(self, dtype: torch.dtype, offload: str) -> dict[str, Any]:
         host = {"device": "cpu", "pin_memory": self._ranks.device.type != "cpu"}

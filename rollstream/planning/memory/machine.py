@@ -1,10 +1,7 @@
 """The machine that `check` or `up` runs on. Importing this does not import torch."""
 
-import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 import psutil
@@ -13,6 +10,7 @@ from rollstream.model.accelerator import kind_for
 from rollstream.planning.gpu_survey import survey
 from rollstream.planning.gpus import may_have_gpus, own_index, visible_gpus
 from rollstream.planning.memory.need import DEVICE_CONTEXT
+from rollstream.processes.limits import container_limit
 from rollstream.roles import holds_a_model, local_roles
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.run_folder import RunFolder
@@ -28,7 +26,7 @@ class Machine:
 
     @classmethod
     def here(cls, recipe: Recipe) -> Self:
-        memory = min(psutil.virtual_memory().total, _container_limit())
+        memory = min(psutil.virtual_memory().total, container_limit())
         has_models = any(holds_a_model(role, recipe) for role in local_roles(recipe))
         if not (has_models and may_have_gpus(recipe)):
             return cls(memory)
@@ -46,14 +44,3 @@ class Machine:
             if gpu.used > DEVICE_CONTEXT and not is_ours
         }
         return cls(memory, min(gpu.memory for gpu in gpus), taken)
-
-
-def _container_limit(root: Path = Path("/")) -> float:
-    """The least `memory.max` of this process's cgroup and those above it."""
-    limits = [math.inf]
-    with suppress(OSError):
-        own = Path((root / "proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-        for group in (own, *own.parents):
-            with suppress(OSError, ValueError):  # it has none, or `max`
-                limits.append(int((root / "sys/fs/cgroup" / group / "memory.max").read_text()))
-    return min(limits)

@@ -51,9 +51,13 @@ def rank_need(
     # Models take turns, so only the largest pass counts.
     need += max(passes, key=lambda each: each.on_device).in_its_turn
     if not on_cpu:
-        # Unless a model is sharded, it is loaded and published whole, by way of the host.
+        # Unless a model is sharded, it is loaded whole, by way of the host. A sharded one's share
+        # of a version is there twice: in this rank's pieces, and as the tensors that it writes.
         streams = train.zero_stage == 3 or train.parallel.in_use
-        passing_through = (12 * m.largest if streams else width * m.parameters for m in trained)
+        share = 2 * width * (trained[0].adapters or trained[0].parameters) / train.ranks
+        passing_through = (
+            max(12 * m.largest, share) if streams else width * m.parameters for m in trained
+        )
         need += Need(host={"files": max(passing_through)})
     return need.as_process(on_cpu)
 

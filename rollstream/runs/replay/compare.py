@@ -97,7 +97,7 @@ async def _train_and_compare(
     for event in steps:
         if on_track:
             await train_again(history, workers, event)
-            checksum = await workers.execute(Learner.checksum)
+            checksum = await workers.execute(Learner.checksum, event.checksum)
             if on_track := checksum == event.checksum:
                 report(f"version {event.version}  same  {event.checksum}")
             else:

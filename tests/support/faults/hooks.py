@@ -33,6 +33,15 @@ POINTS = {
     "gateway": ["after_turn", "after_rating", "after_closing", "after_acknowledgement"],
 }
 
+SHARE_POINTS = [
+    "while_exchanging",
+    "while_storing",
+    "while_uploading",
+    "while_checkpointing",
+    "while_restoring",
+]
+"""Of every rank, in a run with a store and sharded weights. Rank 1's role is `trainer-1`."""
+
 
 def digest(trajectory):
     content = [(each.tokens.tolist(), each.version) for each in trajectory.segments]
@@ -94,8 +103,9 @@ def install(role):
     signal.signal(signal.SIGUSR1, lambda *_: journal_waits(folder))
 
     def reach(point):
+        rank = os.getenv("RANK", "0") if role == "trainer" else "0"
         with suppress(FileNotFoundError):
-            (folder / f"armed.{role}.{point}").unlink()
+            (folder / f"armed.{role if rank == '0' else f'{role}-{rank}'}.{point}").unlink()
             journal(folder, "frozen", point=point)
             os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -149,6 +159,7 @@ def install(role):
 
 def hook_storage(reach):
     from rollstream.store import client, folders, tensors
+    from rollstream.trainer import ranks, restoring
 
     save_file, delete_below = tensors.save_file, folders.Folders.delete_below
 
@@ -168,6 +179,22 @@ def hook_storage(reach):
         put(*arguments)
         reach("while_uploading")  # not among POINTS, since only a run with a store comes here
 
+    def exchange_in_two_halves(self, sends, receives, exchange=ranks.Ranks.exchange):
+        halves = [
+            [{rank: own[half::2] for rank, own in each.items()} for each in (sends, receives)]
+            for half in (0, 1)
+        ]
+        exchange(self, *halves[0])
+        reach("while_exchanging")
+        exchange(self, *halves[1])
+
+    def read_and_stop(*arguments, read_part=restoring.read_part):
+        part = read_part(*arguments)
+        reach("while_restoring")
+        return part
+
+    ranks.Ranks.exchange = exchange_in_two_halves
+    restoring.read_part = read_and_stop
     client.StoreClient.put = put_and_stop
     tensors.save_file = save_in_two_halves
     folders.Folders.delete_below = delete

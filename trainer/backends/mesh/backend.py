@@ -19,19 +19,18 @@ from rollstream.model.loading import trained_parameters
 from rollstream.model.skeleton import replace
 from rollstream.model.tree_model import TreeModel
 from rollstream.schemas.recipe.training import TrainSettings
-from rollstream.store.checkpoints import ParameterState
-from rollstream.trainer.backends.base import MOMENTS, Backend, T, Work, reconciled
+from rollstream.trainer.backends.base import MOMENTS, Backend, T, Work
 from rollstream.trainer.backends.mesh.pipeline import Pipeline
 from rollstream.trainer.backends.mesh.sharding import meshes_for, shard_model
 from rollstream.trainer.batch import Batch
+from rollstream.trainer.pieces import Box, Pieces
 from rollstream.trainer.ranks import Ranks
 
-# It advises on each gathering over two axes, which only publishing and checkpoints do.
+# It advises on each gathering over two axes, which only `weight` does.
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
 class MeshBackend(Backend):
-    is_sharded = True
     loss_factor = 1.0
     collectives = "throughout"
 
@@ -134,6 +133,7 @@ class MeshBackend(Backend):
         if (factor := (limit / norm if norm > limit else 1) / self.loss_factor) != 1:
             for gradient in gradients.values():
                 gradient.mul_(factor)
+        self.may_change.wait()
         adamw(
             weights,
             list(gradients.values()),
@@ -157,31 +157,42 @@ class MeshBackend(Backend):
         return self._take_gradients()[1]
 
     def weight(self, name: str) -> Tensor | None:
-        own = self._local(name) if name in self._own else None
-        return self._on_rank_zero(name, own, self._scorer.dtype)
-
-    def assign(self, tensors: Mapping[str, Tensor], keep_low_bits: bool) -> None:
-        for name in self._shapes:
-            whole = tensors[name]  # on every stage, since rank 0 may be handing it round
-            if name in self._own:
-                own, share = self._local(name), self._share_of(name, whole)
-                is_master = name in self._moments
-                own.copy_(reconciled(own, share) if keep_low_bits and is_master else share)
-
-    def state_of(self, name: str) -> ParameterState:
-        own = [self._local(name), *self._moments[name]] if name in self._own else [None] * 3
-        wholes = (self._on_rank_zero(name, each, torch.float32) for each in own)
-        kinds = zip(("weight", *MOMENTS), wholes, strict=True)
-        return ParameterState({k: whole for k, whole in kinds if whole is not None}, self._steps)
-
-    def restore(self, name: str, state: ParameterState) -> None:
-        self._steps = state.steps
+        ranks, source, dtype = self._ranks, self._holders[name][0], self._scorer.dtype
+        if self._pipeline:
+            ranks.wait_for_all()  # NCCL would time out while rank 0 hashes the earlier stages
         if name in self._own:
-            own = self._local(name), *self._moments[name]
-            for kind, share in zip(("weight", *MOMENTS), own, strict=True):
-                share.copy_(self._share_of(name, state.tensors[kind]))
+            like = self._own[name]
+            whole = DTensor.from_local(
+                self._local(name).to(ranks.device, dtype, copy=True),
+                like.device_mesh,
+                like.placements,
+                shape=like.shape,
+                stride=like.stride(),
+            ).full_tensor()
+            if ranks.rank == source != 0:
+                dist.send(whole.contiguous(), 0)
+        elif ranks.rank == 0:
+            whole = torch.empty(self._shapes[name], dtype=dtype, device=ranks.device)
+            dist.recv(whole, source)
+        return whole.cpu().contiguous() if ranks.rank == 0 else None
+
+    def pieces(self, name: str, kind: str) -> Pieces:
+        if name not in self._own:
+            return {}
+        own = self._moments[name][MOMENTS.index(kind)] if kind in MOMENTS else self._local(name)
+        return {_box_of(self._own[name]): own} if own.numel() else {}
+
+    def follow_masters(self) -> None:
+        """Does nothing, since each pass gathers the masters themselves."""
+
+    def steps(self, name: str) -> int:
+        return self._steps
+
+    def set_steps(self, name: str, steps: int) -> None:
+        self._steps = steps
 
     def clear_moments(self) -> None:
+        self.may_change.wait()
         self._steps = 0
         for moments in self._moments.values():
             for moment in moments:
@@ -220,26 +231,6 @@ class MeshBackend(Backend):
         cut = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
         return cut.to_local()
 
-    def _on_rank_zero(self, name: str, own: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-        ranks, source = self._ranks, self._holders[name][0]
-        if self._pipeline:
-            ranks.wait_for_all()  # NCCL would time out while rank 0 writes the earlier stages
-        if own is not None:
-            like = self._own[name]
-            whole = DTensor.from_local(
-                own.to(ranks.device, dtype, copy=True),
-                like.device_mesh,
-                like.placements,
-                shape=like.shape,
-                stride=like.stride(),
-            ).full_tensor()
-            if ranks.rank == source != 0:
-                dist.send(whole.contiguous(), 0)
-        elif ranks.rank == 0:
-            whole = torch.empty(self._shapes[name], dtype=dtype, device=ranks.device)
-            dist.recv(whole, source)
-        return whole.cpu().contiguous() if ranks.rank == 0 else None
-
     def _all_of_stage(self, verdict: bool) -> bool:
         agreed = torch.tensor(int(verdict), device=self._ranks.device)
         for group in self._meshes.for_the_rest.get_all_groups():
@@ -262,3 +253,16 @@ class MeshBackend(Backend):
         for module in self._scorer.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+
+def _box_of(parameter: Any) -> Box:
+    """Where this rank's shard lies. FSDP, on the earlier axes, cuts what the last axis has left."""
+    start, shape, mesh = [0] * parameter.ndim, list(parameter.shape), parameter.device_mesh
+    axes = zip(parameter.placements, mesh.shape, mesh.get_coordinate(), strict=True)
+    for placement, ways, index in reversed(list(axes)):
+        if not placement.is_replicate():
+            size = math.ceil(shape[placement.dim] / ways)
+            start[placement.dim] += index * size
+            shape[placement.dim] = max(0, min(size, shape[placement.dim] - index * size))
+    assert tuple(shape) == parameter.data.to_local().shape
+    return Box(tuple(start), tuple(shape))

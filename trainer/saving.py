@@ -1,0 +1,190 @@
+"""Each rank's part in storing versions and checkpoints, on a thread beside the next step.
+
+The step waits only while the rank copies its share from its device. On a CPU nothing is copied,
+and the next update waits until the files are written.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor
+
+from rollstream.processes.limits import container_limit
+from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.records import Checkpoint, StoredVersion, TrainerState
+from rollstream.store.checkpoints import Block, CheckpointShare, write_checkpoint
+from rollstream.store.checksums import combined
+from rollstream.store.run_files import RunFiles, Sizes
+from rollstream.store.shares import VersionShare, checksum_of_shares
+from rollstream.store.tensors import digests
+from rollstream.store.versions import write_shares
+from rollstream.trainer.backends.base import PUBLISHED
+from rollstream.trainer.pieces import Box, Pieces, redistribute
+from rollstream.trainer.state import KINDS, TrainedState
+
+
+class Storing(NamedTuple):
+    """Each waits for a stage to end on all ranks, and raises the failure of any."""
+
+    written: Callable[[], str]
+    """Returns the version's checksum."""
+    durable: Callable[[], dict[str, float]]
+    """Returns metrics."""
+
+
+class Saver:
+    """All ranks call every method, in one order and from the learner's thread."""
+
+    def __init__(self, state: TrainedState, ranks_on_host: int) -> None:
+        self._state, self._ranks_on_host = state, ranks_on_host
+        self._peers = state.ranks.in_background()
+        self._on_cpu = state.ranks.device.type == "cpu"
+        self._thread = ThreadPoolExecutor(1, "saver")
+
+    def begin(
+        self,
+        files: RunFiles,
+        version: StoredVersion | None,
+        checkpoint: Checkpoint | None = None,
+        place: TrainerState | None = None,
+    ) -> Storing:
+        """Starts to write the weights and the optimizer's state as they are now, and to send them.
+
+        `place` is what the checkpoint was trained on. The version's checksum is not read.
+        """
+        peers, shares, parts = self._peers, list[VersionShare](), list[Sizes]()
+        with ExitStack() as stack:
+            for model in self._state.models if self._on_cpu else ():
+                model.backend.may_change.wait()
+                model.backend.may_change.clear()
+                stack.callback(model.backend.may_change.set)
+            weights = self._take_weights() if version else {}
+            share, is_on_device = self._take_checkpoint() if checkpoint else (None, False)
+            reading = stack.pop_all()
+
+        def write() -> str:
+            nonlocal share
+            with reading:
+                if version:
+                    if peers.rank == 0:
+                        files.free_cache_for(version.version)
+                    shares.extend(self._write_version(files, version.uri, weights))
+                if checkpoint and share:
+                    parts.extend(write_checkpoint(files, checkpoint.uri, share, place, peers))
+                    share = None  # frees the copy before the upload
+            return checksum_of_shares(shares)
+
+        def send() -> dict[str, float]:
+            written.result()
+            metrics = files.send_version(version, shares, peers) if version else {}
+            if checkpoint:
+                files.send_checkpoint(checkpoint, parts, peers)
+            files.release()
+            return metrics
+
+        written = self._thread.submit(write)
+        written.add_done_callback(_log_unexpected)
+        durable = self._thread.submit(send)
+        if checkpoint and not self._on_cpu:
+            wait([written] if is_on_device else [])
+            self._state.ranks.wait_for_all()
+        return Storing(written.result, durable.result)
+
+    def begin_repair(self, files: RunFiles, stored: StoredVersion) -> Callable[[], bool]:
+        """Starts to store a version whole again from the ranks' own copies, if they have them."""
+        return self._thread.submit(files.repair, stored, self._peers).result
+
+    def rewrite(self, files: RunFiles, stored: StoredVersion, draft_uri: str) -> None:
+        """Puts the weights in the place of a committed version's files."""
+        weights = self._take_weights()
+
+        def write() -> None:
+            shares = self._write_version(files, draft_uri, weights)
+            files.replace(stored, files.draft(draft_uri), shares, self._peers)
+
+        self._thread.submit(write).result()
+
+    def checksum(self) -> str:
+        """The checksum that the weights would be published with."""
+        weights = self._take_weights()
+
+        def hash_own() -> str:
+            return combined(*self._peers.gather(digests(self._own_tensors(weights))))
+
+        return self._thread.submit(hash_own).result()
+
+    def _take_weights(self) -> dict[str, Pieces]:
+        """This rank's pieces of the policy on its host, but for those that their owner has."""
+        state, policy = self._state, self._state.policy
+        weights: dict[str, Pieces] = {}
+        for name, holders in state.published.items():
+            owner, dtype = state.owners[name], policy.published[name].dtype
+            weights[name] = {
+                box: piece.to("cpu", dtype, copy=not self._on_cpu)
+                for box, piece in policy.backend.pieces(name, PUBLISHED).items()
+                if owner == self._peers.rank or owner not in holders[box]
+            }
+        return weights
+
+    def _write_version(
+        self, files: RunFiles, uri: str, weights: dict[str, Pieces]
+    ) -> list[VersionShare]:
+        plan = self._state.shard_plan(files.shard_bytes)
+        return write_shares(files, uri, plan, self._own_tensors(weights), self._peers)
+
+    def _own_tensors(self, weights: dict[str, Pieces]) -> dict[str, Tensor]:
+        """Brings each parameter to its owner, and returns this rank's. Empties `weights`."""
+        state, like = self._state, self._state.policy.published
+        boxes = {name: Box.whole(tensor.shape) for name, tensor in like.items()}
+        wholes, into = dict[str, Tensor](), dict[str, Pieces]()
+        for name, box in boxes.items():
+            if state.owners[name] != self._peers.rank:
+                continue
+            if box in weights[name]:
+                wholes[name] = weights[name][box]
+            else:
+                wholes[name] = torch.empty(box.shape, dtype=like[name].dtype)
+                into[name] = {box: wholes[name]}
+        targets = {name: {box: [state.owners[name]]} for name, box in boxes.items()}
+        dtypes = {name: tensor.dtype for name, tensor in like.items()}
+        redistribute(self._peers, state.published, targets, own=weights, into=into, dtypes=dtypes)
+        weights.clear()
+        return dict(state.publication.tensors(lambda name: wholes.pop(name, None)))
+
+    def _take_checkpoint(self) -> tuple[CheckpointShare, bool]:
+        """This rank's share, and whether it is still on the device, as the host has no room."""
+        state, blocks = self._state, {}
+        everywhere = [(name, box) for name in state.parameters for box in state.masters[name]]
+        loads: Counter[int] = Counter()
+        for name, box in sorted(everywhere, key=lambda each: -each[1].numel):
+            writer = min(state.masters[name][box], key=loads.__getitem__)
+            loads[writer] += box.numel
+            if writer == self._peers.rank:
+                model, own = state.parameters[name]
+                start = () if box.shape == model.published[own].shape else box.start
+                for kind in KINDS:
+                    blocks[Block(name, kind, start)] = model.backend.pieces(own, kind)[box]
+        size = sum(each.nbytes for each in blocks.values())
+        is_on_device = not (self._on_cpu or _host_has_room(size * self._ranks_on_host))
+        if not (self._on_cpu or is_on_device):
+            blocks = {block: each.to("cpu", copy=True) for block, each in blocks.items()}
+        steps = {name: model.backend.steps(own) for name, (model, own) in state.parameters.items()}
+        scales = {model.purpose: model.loss_scale for model in state.models if model.loss_scale}
+        return CheckpointShare(blocks, steps, scales), is_on_device
+
+
+def _host_has_room(size: int) -> bool:
+    """The memory plan counts no such copy, so it may take only what is clearly spare."""
+    return bool(size <= min(psutil.virtual_memory().available / 2, container_limit() / 4))
+
+
+def _log_unexpected(job: Future[Any]) -> None:
+    """Only rank 0 asks for a result, and it hears only of the failures that ranks agree on."""
+    if (error := job.exception()) and not isinstance(error, RollstreamError):
+        logging.getLogger("trainer").error("cannot write this rank's share", exc_info=error)
