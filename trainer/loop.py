@@ -11,6 +11,7 @@ from rollstream.log.history import History, run_files
 from rollstream.log.repair import lost_versions
 from rollstream.log.retention import Retention
 from rollstream.log.run_log import RunLog
+from rollstream.log.stripes import Stripes
 from rollstream.log.topics import Topic
 from rollstream.model.turns import take_turns
 from rollstream.schemas.errors import RunFailed, WeightsUnreadable
@@ -29,8 +30,11 @@ from rollstream.trainer.worker_group import WorkerGroup
 
 async def run_trainer(recipe: Recipe, log: RunLog, stop: GracefulStop | None = None) -> Stop:
     stop = stop or GracefulStop()
-    async with take_turns(recipe, own_device(recipe.model.device)) as turns:
-        workers = await WorkerGroup.start(recipe, turns)
+    async with (
+        take_turns(recipe, own_device(recipe.model.device)) as turns,
+        Stripes.open(log, recipe.train.ranks > 1) as stripes,
+    ):
+        workers = await WorkerGroup.start(recipe, turns, stripes)
         if workers.ranks.rank > 0:
             with stop.postponed():  # until rank 0 has saved, and exits
                 try:

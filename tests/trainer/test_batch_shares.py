@@ -15,6 +15,8 @@ from rollstream.schemas import wire
 from rollstream.schemas.errors import BadBatch, RecordsGone
 from rollstream.schemas.records import Baseline, Span
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
+from tests.support.faults import harness
+from tests.support.faults.harness import Fault
 from tests.support.gradients import PLAIN_DESCENT, TOLERANCE, weights_of
 from tests.support.kafka import records, send_raw
 from tests.support.rank_reading import logged_step, new_step, on_the_log
@@ -199,3 +201,13 @@ def test_m2po_leaves_the_same_tokens_however_they_are_shared_out(seed):
     with ThreadPoolExecutor(shares) as threads:
         found = np.concatenate(list(threads.map(survivors, range(shares))))
     assert found.tolist() == m2po_survivors(gaps, 0, threshold).tolist()
+
+
+@pytest.mark.slow
+async def test_a_rank_that_is_killed_while_it_gets_its_share_loses_nothing(tmp_path, tiny_model):
+    points = ("while_reading_samples", "while_getting_share")
+    rounds = [[Fault("trainer", None, point=("trainer", point))] for point in points]
+    overrides = ["train.ranks=2", "train.zero_stage=2", "masker.score=false"]
+    evidence, output = await harness.run(tmp_path, tiny_model, rounds, overrides, extras=())
+    assert harness.findings(evidence, output) == []
+    assert output.count("resuming at version") >= 2
