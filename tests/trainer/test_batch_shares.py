@@ -9,11 +9,12 @@ import pytest
 
 from rollstream.algorithms.masks import m2po_survivors, m2po_survivors_of_share
 from rollstream.log import parts
+from rollstream.log.retention import delete_below
 from rollstream.log.stripes import Stripes
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.errors import BadBatch, RecordsGone
-from rollstream.schemas.records import Baseline, Span
+from rollstream.schemas.records import Baseline, Erasure, Span
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
 from tests.support.faults import harness
 from tests.support.faults.harness import Fault
@@ -139,6 +140,18 @@ async def test_each_record_is_read_once_wherever_stripes_cut_its_parts(log, monk
                     found += await reader.read({0: stripes[number::3]}, {0: end}, positions[number])
             found.sort(key=lambda each: each.span.last)
             assert [(each.span, each.record.group) for each in found] == expected
+
+
+async def test_stripes_pass_over_what_was_erased_and_over_nothing_else(log):
+    for name in "abc":
+        await log.write(Topic.SAMPLES, sample(name), 0)
+    await delete_below(log, {Topic.SAMPLES: {0: 2}})
+    async with Stripes.open(log) as stripes:
+        with pytest.raises(RecordsGone):
+            await stripes.read({0: [range(3)]}, {0: 3}, {})
+        await log.write(Topic.CONTROL, Erasure(below={"samples": [2, 0]}))
+        found = await stripes.read({0: [range(1), range(2, 3)]}, {0: 3}, {})
+    assert [each.record.group for each in found] == ["c"]
 
 
 @pytest.mark.parametrize(
