@@ -170,7 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens-per-gpu", type=float, default=2000, help="assumed, a second")
     parser.add_argument(
-        "--turn-ms", type=float, default=4, help="of CPU, as `benchmarks.gateway` prints it"
+        "--turn-ms", type=float, default=5.4, help="CPU, from `benchmarks.gateway --gateways 4`"
     )
     options = parser.parse_args()
     with_roles_allocator()
