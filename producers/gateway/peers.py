@@ -75,7 +75,7 @@ class PeerGateway:
         return None
 
 
-class Peers:
+class PeerGateways:
     def __init__(self, gateway: GatewayContext, bootstrap: str) -> None:
         self._gateway, self._bootstrap = gateway, bootstrap
         self._id = gateway.turn_log.writer

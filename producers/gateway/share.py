@@ -20,7 +20,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.errors import LogDown
-from rollstream.producers.gateway.peers import PeerGateway, Peers
+from rollstream.producers.gateway.peers import PeerGateway, PeerGateways
 from rollstream.producers.gateway.placement import divide
 from rollstream.producers.gateway.turn_log import KafkaTurnLog
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -34,7 +34,9 @@ _RETRY_SECONDS = 1
 
 
 class Share:
-    def __init__(self, gateway: GatewayContext, turn_log: KafkaTurnLog, peers: Peers) -> None:
+    def __init__(
+        self, gateway: GatewayContext, turn_log: KafkaTurnLog, peers: PeerGateways
+    ) -> None:
         self.turn_log, self.peers = turn_log, peers
         self.assigned: list[int] = []
         """Its part, if the partitions are divided among those that it can reach."""
@@ -55,7 +57,7 @@ class Share:
     ) -> AsyncIterator[Self]:
         """Yields once it has read its own partitions."""
         await _require_first_count(log)
-        share = cls(gateway, turn_log, Peers(gateway, log.cluster.bootstrap))
+        share = cls(gateway, turn_log, PeerGateways(gateway, log.cluster.bootstrap))
         try:
             await share.peers.discover()
             share.redivide()

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from rollstream.model.loading import named_weights
-from rollstream.schemas.errors import RollstreamError
-from rollstream.store.tensors import WeightsGone
+from rollstream.schemas.errors import RollstreamError, WeightsGone
 from tests.support.engines import (
     PROMPT,
     ask,

@@ -63,7 +63,10 @@ class PaddedBatch:
 
     @property
     def tokens(self) -> int:
-        running = max(self._taken() / self._token_bytes, sum(len(r.tokens) for r in self.requests))
+        running: float = sum(len(r.tokens) for r in self.requests)
+        # A lone request runs if its length fits: no smaller budget would spare its working copies.
+        if len(self.requests) > 1:
+            running = max(running, self._taken() / self._token_bytes)
         return math.ceil(running + self._kept() / self._token_bytes)
 
     def leave(self, request: Request) -> None:
