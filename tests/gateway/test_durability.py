@@ -13,23 +13,14 @@ from rollstream.log.positions import open_conversations_from
 from rollstream.log.topics import Topic
 from rollstream.schemas.conversations import Milestone
 from rollstream.schemas.recipe.services import KafkaSettings
-from tests.support.gateway import assistant, gateway_on, user
+from tests.support.gateway import assistant, gateway_on, talk_to_each_in_turn, user
 from tests.support.kafka import records, wait_for_records
 from tests.support.scripted import sampled_tokens, trained_tokens
 
 
 async def test_quick_turns_that_alternate_between_gateways_stay_one_conversation(start):
     gateways = [await start(), await start()]
-
-    async def talk(number):
-        history = []
-        for turn in range(4):
-            history.append(user(f"{number} {turn}"))
-            reply = await gateways[(number + turn) % 2].say(*history)
-            history.append(reply["choices"][0]["message"])
-        await gateways[0].rate(1, interaction_id=reply["id"])
-
-    await asyncio.gather(*map(talk, range(20)))
+    await asyncio.gather(*(talk_to_each_in_turn(gateways, number) for number in range(20)))
     trajectories = await gateways[0].trajectories(20)
     assert len({each.group for each in trajectories}) == 20
     trained = [

@@ -14,7 +14,7 @@ from rollstream.producers.gateway.ratings import RatingBody, rate
 from rollstream.producers.gateway.turn_log import KafkaTurnLog
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Start
-from tests.support.gateway import ADMIN, assistant, gateway_on, user
+from tests.support.gateway import ADMIN, assistant, gateway_on, talk_to_each_in_turn, user
 from tests.support.kafka import open_log, records
 from tests.support.scripted import sampled_tokens, trained_tokens
 
@@ -179,16 +179,7 @@ async def test_gateways_that_cannot_reach_each_other_each_read_all_and_still_agr
     monkeypatch.setattr(peers.PeerGateway, "_ask", refuse)
     gateways = [await start(), await start()]
     assert held(gateways[0]) == held(gateways[1]) == [*range(PARTITIONS)]
-
-    async def talk(number):
-        history = []
-        for turn in range(4):
-            history.append(user(f"{number} {turn}"))
-            reply = await gateways[(number + turn) % 2].say(*history)
-            history.append(reply["choices"][0]["message"])
-        await gateways[0].rate(1, interaction_id=reply["id"])
-
-    await asyncio.gather(*map(talk, range(12)))
+    await asyncio.gather(*(talk_to_each_in_turn(gateways, number) for number in range(12)))
     sent = {each.group: each for each in await gateways[0].trajectories(12)}
     trained = [token for each in sent.values() for token in trained_tokens(each.segments)]
     assert sorted(trained) == sampled_tokens(call for g in gateways for call in g.engine.sampled)

@@ -165,3 +165,13 @@ async def in_memory(model, context=4096, **sections):
             yield gateway
         finally:
             await asyncio.gather(*(client.close() for client in gateway._clients))
+
+
+async def talk_to_each_in_turn(gateways, number):
+    """Holds and rates a conversation of four turns, which alternate between two gateways."""
+    history = []
+    for turn in range(4):
+        history.append(user(f"{number} {turn}"))
+        reply = await gateways[(number + turn) % 2].say(*history)
+        history.append(reply["choices"][0]["message"])
+    await gateways[0].rate(1, interaction_id=reply["id"])

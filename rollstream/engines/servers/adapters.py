@@ -40,3 +40,12 @@ def joined_with(layer: str, layout: AdapterLayout) -> list[str]:
             if all(part in layout.linear for part in parts):
                 return parts
     return []
+
+
+def whole_layer_refusal(server: str, layout: AdapterLayout) -> str:
+    """Why that kind of server cannot take an adapter that has `whole_layers`, and what to do."""
+    return (
+        f"{server} loads no adapter that holds all of {layout.whole_layers[0]}, which "
+        "lora.embeddings trains for tokens that the model has not learned, so use "
+        "rollout.engine=local, or lora.embeddings=false if it knows them"
+    )

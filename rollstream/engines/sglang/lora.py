@@ -10,7 +10,12 @@ from pathlib import Path
 
 import torch
 
-from rollstream.engines.servers.adapters import ADAPTER_SLOTS, FLOAT32, joined_with
+from rollstream.engines.servers.adapters import (
+    ADAPTER_SLOTS,
+    FLOAT32,
+    joined_with,
+    whole_layer_refusal,
+)
 from rollstream.engines.servers.client import Json, ServerClient
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.schemas.errors import InputError
@@ -75,11 +80,7 @@ def _flags(layout: AdapterLayout) -> list[str]:
 
 def _layer_fault(layout: AdapterLayout) -> str | None:
     if layout.whole_layers:
-        return (
-            f"SGLang loads no adapter that holds all of {layout.whole_layers[0]}, which "
-            "lora.embeddings trains for tokens that the model has not learned, so use "
-            "rollout.engine=local, or lora.embeddings=false if it knows them"
-        )
+        return whole_layer_refusal("SGLang", layout)
     if not (unfit := [each for each in layout.adapted if not joined_with(each, layout)]):
         return None
     others = _last_names([n for n in (*layout.linear, *unfit) if not joined_with(n, layout)])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from rollstream.engines.servers.adapters import ADAPTER_SLOTS, FLOAT32
+from rollstream.engines.servers.adapters import ADAPTER_SLOTS, FLOAT32, whole_layer_refusal
 from rollstream.engines.servers.client import Json, ServerClient
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.schemas.errors import InputError
@@ -55,11 +55,7 @@ def _flags(layout: AdapterLayout) -> list[str]:
 
 def _layer_fault(layout: AdapterLayout) -> str | None:
     if layout.whole_layers:
-        return (
-            f"vLLM loads no adapter that holds all of {layout.whole_layers[0]}, which "
-            "lora.embeddings trains for tokens that the model has not learned, so use "
-            "rollout.engine=local, or lora.embeddings=false if it knows them"
-        )
+        return whole_layer_refusal("vLLM", layout)
     if unfit := [each for each in layout.adapted if each not in layout.linear]:
         return f"vLLM is given no adapter for {unfit[-1]}, so leave it out of lora.target_modules"
     if layout.rank > _RANKS[-1]:
