@@ -31,6 +31,7 @@ from rollstream.model.quantization import (
     require_quantizable,
 )
 from rollstream.model.saved_adapter import load_saved_adapter
+from rollstream.model.vision_tower import share_repeated_images
 from rollstream.model.weight_names import by_parameter, is_published_under_file_names, shapes_of
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.store.tensors import TensorFile
@@ -94,6 +95,8 @@ def load_model(
     if with_adapter and (adapter := adapter_in(folder)):
         load_saved_adapter(model, adapter)
     model.image_reader = vision
+    if vision:
+        share_repeated_images(model)
     use_fast_products(model.to(device).eval())
     keep_angles_exact(model)
     fuse_norms(model)

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import add_adapters
 from rollstream.model.loading import Head, check_files, loading, model_class, require_whole
+from rollstream.model.vision_tower import share_repeated_images
 from rollstream.model.weight_names import by_parameter, meta_model_of
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -46,6 +47,8 @@ def open_model(
     check_files(folder)
     model: Any = skeleton(folder, dtype, head, recipe.model.images, recipe.model.trust_remote_code)
     model.image_reader = vision_for(recipe, folder)
+    if model.image_reader:
+        share_repeated_images(model)
     require_shareable(folder)
     stored = by_parameter(meta_model_of(model), stored_tensors(folder))
     own, sources = model.state_dict(keep_vars=True), dict[int, str]()

@@ -1,7 +1,6 @@
 """Models that cannot use pages, in rows of their own cache, against their own forward pass."""
 
 import asyncio
-from functools import partial
 
 import numpy as np
 import pytest
@@ -32,12 +31,6 @@ PADDED = "in padded rows"
 PAGED = ("gemma3_text", "gemma3n_text")
 OTHERS = ("qwen3_5_moe_text", "qwen3_next", "gemma2", "falcon_h1", *PAGED)
 MOE_SIZES = {"num_experts": 4, "moe_intermediate_size": 8}
-VISION = {
-    "qwen3_5": partial(vision.write_vision_model, hybrid=True),
-    "gemma3": vision.write_gemma_vision_model,
-    "qwen2_vl": vision.write_vision_model,
-    "smolvlm": vision.write_smol_vision_model,
-}
 
 
 def slow(*names):
@@ -142,7 +135,7 @@ async def assert_images_are_seen(engine, model, tolerance=1e-4):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", *slow("qwen2_vl", "smolvlm")])
 async def test_a_groups_images_are_computed_once_and_as_the_processor_says(family, start, tmp_path):
-    model = vision.load_vision_model(VISION[family](tmp_path))
+    model = vision.load_vision_model(vision.WRITERS[family](tmp_path))
     engine = start(model)
     assert PADDED in engine.notice
     await assert_images_are_seen(engine, model)

@@ -1,6 +1,7 @@
 """Tiny random vision-language models, and images. Qwen's positions depend on images' shapes."""
 
 import io
+from functools import partial
 
 from PIL import Image
 
@@ -127,6 +128,14 @@ def write_gemma_vision_model(folder):
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
     model.save_pretrained(folder)
     return folder
+
+
+WRITERS = {
+    "qwen3_5": partial(write_vision_model, hybrid=True),
+    "gemma3": write_gemma_vision_model,
+    "qwen2_vl": write_vision_model,
+    "smolvlm": write_smol_vision_model,
+}
 
 
 def load_vision_model(folder, device="cpu"):
