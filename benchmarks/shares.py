@@ -155,7 +155,7 @@ def waits(learner: Learner, ranks: Ranks, files: RunFiles, step: Callable[[], ob
 
 
 def costs(megabytes: int = 64) -> dict[str, float]:
-    """CPU seconds for each GB of a rank's share. Of these, a step waits only for `copy`.
+    """CPU seconds for each GB of a rank's share. Only `copy` must end before the next update.
 
     `commit_per_tensor` is what every rank spends on each tensor of the whole model.
     """

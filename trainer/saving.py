@@ -1,7 +1,7 @@
 """Each rank's part in storing versions and checkpoints, on a thread beside the next step.
 
-The step waits only while the rank copies its share from its device. On a CPU nothing is copied,
-and the next update waits until the files are written.
+That step's passes run at once. Its update waits until the rank has copied its share from its
+device, or on a CPU, where nothing is copied, until the files are written.
 """
 
 import logging
@@ -46,6 +46,9 @@ class Saver:
         self._peers = state.ranks.in_background()
         self._on_cpu = state.ranks.device.type == "cpu"
         self._thread = ThreadPoolExecutor(1, "saver")
+        self._device = torch.get_device_module(state.ranks.device.type)
+        self._stream = self._device.Stream(state.ranks.device)
+        """Copies on it do not queue behind the next step's kernels."""
 
     def begin(
         self,
@@ -60,17 +63,24 @@ class Saver:
         """
         peers, shares, parts = self._peers, list[VersionShare](), list[Sizes]()
         with ExitStack() as stack:
-            for model in self._state.models if self._on_cpu else ():
+            for model in self._state.models:
                 model.backend.may_change.wait()
                 model.backend.may_change.clear()
                 stack.callback(model.backend.may_change.set)
-            weights = self._take_weights() if version else {}
-            share, is_on_device = self._take_checkpoint() if checkpoint else (None, False)
+            views = self._weight_views() if version else {}
+            share = self._checkpoint_views() if checkpoint else None
+            in_place = self._on_cpu or not (share is None or self._has_room_for(share))
+            self._stream.wait_stream(self._device.current_stream())
             reading = stack.pop_all()
 
         def write() -> str:
             nonlocal share
             with reading:
+                with self._device.stream(self._stream):
+                    weights = self._on_host(views)
+                    if not in_place:
+                        share = share and _copied_to_host(share)
+                        reading.close()
                 if version:
                     if peers.rank == 0:
                         files.free_cache_for(version.version)
@@ -92,7 +102,7 @@ class Saver:
         written.add_done_callback(_log_unexpected)
         durable = self._thread.submit(send)
         if checkpoint and not self._on_cpu:
-            wait([written] if is_on_device else [])
+            wait([written] if in_place else [])
             self._state.ranks.wait_for_all()
         return Storing(written.result, durable.result)
 
@@ -102,7 +112,7 @@ class Saver:
 
     def rewrite(self, files: RunFiles, stored: StoredVersion, draft_uri: str) -> None:
         """Puts the weights in the place of a committed version's files."""
-        weights = self._take_weights()
+        weights = self._on_host(self._weight_views())
 
         def write() -> None:
             shares = self._write_version(files, draft_uri, weights)
@@ -112,25 +122,31 @@ class Saver:
 
     def checksum(self) -> str:
         """The checksum that the weights would be published with."""
-        weights = self._take_weights()
+        weights = self._on_host(self._weight_views())
 
         def hash_own() -> str:
             return combined(*self._peers.gather(digests(self._own_tensors(weights))))
 
         return self._thread.submit(hash_own).result()
 
-    def _take_weights(self) -> dict[str, Pieces]:
-        """This rank's pieces of the policy on its host, but for those that their owner has."""
-        state, policy = self._state, self._state.policy
-        weights: dict[str, Pieces] = {}
+    def _weight_views(self) -> dict[str, Pieces]:
+        """This rank's pieces of the policy, but for those that their owner has."""
+        state, views = self._state, {}
         for name, holders in state.published.items():
-            owner, dtype = state.owners[name], policy.published[name].dtype
-            weights[name] = {
-                box: piece.to("cpu", dtype, copy=not self._on_cpu)
-                for box, piece in policy.backend.pieces(name, PUBLISHED).items()
+            owner = state.owners[name]
+            views[name] = {
+                box: piece
+                for box, piece in state.policy.backend.pieces(name, PUBLISHED).items()
                 if owner == self._peers.rank or owner not in holders[box]
             }
-        return weights
+        return views
+
+    def _on_host(self, views: dict[str, Pieces]) -> dict[str, Pieces]:
+        like, copy = self._state.policy.published, not self._on_cpu
+        return {
+            name: {box: each.to("cpu", like[name].dtype, copy=copy) for box, each in own.items()}
+            for name, own in views.items()
+        }
 
     def _write_version(
         self, files: RunFiles, uri: str, weights: dict[str, Pieces]
@@ -157,8 +173,7 @@ class Saver:
         weights.clear()
         return dict(state.publication.tensors(lambda name: wholes.pop(name, None)))
 
-    def _take_checkpoint(self) -> tuple[CheckpointShare, bool]:
-        """This rank's share, and whether it is still on the device, as the host has no room."""
+    def _checkpoint_views(self) -> CheckpointShare:
         state, blocks = self._state, {}
         everywhere = [(name, box) for name in state.parameters for box in state.masters[name]]
         loads: Counter[int] = Counter()
@@ -170,13 +185,18 @@ class Saver:
                 start = () if box.shape == model.published[own].shape else box.start
                 for kind in KINDS:
                     blocks[Block(name, kind, start)] = model.backend.pieces(own, kind)[box]
-        size = sum(each.nbytes for each in blocks.values())
-        is_on_device = not (self._on_cpu or _host_has_room(size * self._ranks_on_host))
-        if not (self._on_cpu or is_on_device):
-            blocks = {block: each.to("cpu", copy=True) for block, each in blocks.items()}
         steps = {name: model.backend.steps(own) for name, (model, own) in state.parameters.items()}
         scales = {model.purpose: model.loss_scale for model in state.models if model.loss_scale}
-        return CheckpointShare(blocks, steps, scales), is_on_device
+        return CheckpointShare(blocks, steps, scales)
+
+    def _has_room_for(self, share: CheckpointShare) -> bool:
+        size = sum(each.nbytes for each in share.blocks.values())
+        return _host_has_room(size * self._ranks_on_host)
+
+
+def _copied_to_host(share: CheckpointShare) -> CheckpointShare:
+    blocks = {block: each.to("cpu", copy=True) for block, each in share.blocks.items()}
+    return share._replace(blocks=blocks)
 
 
 def _host_has_room(size: int) -> bool:

@@ -35,6 +35,7 @@ from rollstream.trainer.backends.zero import ZeroBackend
 from rollstream.trainer.learner import Learner
 from rollstream.trainer.objective import policy
 from rollstream.trainer.ranks import Ranks
+from rollstream.trainer.saving import Saver
 from rollstream.trainer.step import Step, train
 from tests import standin
 from tests.support import forking
@@ -357,23 +358,28 @@ class Rank:
         shares = (p.ds_tensor if hasattr(p, "ds_tensor") else p.to_local() for p in parameters)
         return sum(share.numel() for share in shares)
 
-    def publish_slowly_beside_a_step(self, folder, samples, checkpoint=None):
-        """Writes only once the step has had its last backward pass, and ample time to update."""
+    def publish_slowly_beside_a_step(self, folder, samples, checkpoint=None, copying=False):
+        """Writes only once the step has had its last backward pass, and ample time to update.
+
+        With `copying`, it is the copy from the device that begins so late.
+        """
         backend, passed = self.learner.policy.backend, threading.Event()
 
         def note(update=backend.update):
             passed.set()
             return update()
 
-        def late(*args, save_file=tensors.save_file):
+        delayed = (Saver, "_on_host") if copying else (tensors, "save_file")
+
+        def late(*args, call=getattr(*delayed)):  # noqa: B008
             assert passed.wait(60)
             time.sleep(0.3)
-            save_file(*args)
+            return call(*args)
 
         what = _version_in(folder), checkpoint and _checkpoint_in(checkpoint)
         with (
             mock.patch.object(backend, "update", note),
-            mock.patch.object(tensors, "save_file", late),
+            mock.patch.object(*delayed, late),
         ):
             storing = self.learner.begin_storing(RunFiles(folder), *what)
             self.step(samples)

@@ -221,3 +221,17 @@ def test_a_devices_checkpoint_needs_no_room_on_the_host(
     ranks.load_checkpoint(tmp_path)
     assert torch.equal(weights_of(ranks), saved)
     assert torch.equal(after_steps(ranks, samples), expected)
+
+
+@pytest.mark.gpu
+def test_a_devices_copy_is_made_beside_the_next_passes_and_before_their_update(
+    pool_on, folder, samples, tmp_path
+):
+    (ranks := pool_on(2, "gpu")).start(folder, zero_stage=2, dtype="bfloat16", **ADAMW)
+    saved, before = after_steps(ranks, samples), ranks.checksum()
+    late = ranks.publish_slowly_beside_a_step(
+        tmp_path / "version", samples, tmp_path / "checkpoint", copying=True
+    )
+    assert late == before != ranks.checksum()
+    ranks.load_checkpoint(tmp_path / "checkpoint")
+    assert torch.equal(weights_of(ranks), saved)
