@@ -178,6 +178,23 @@ class StoredVersion(Record):
         return super().headers() | {"version": str(self.version)}
 
 
+class ShareSource(Part):
+    """Where a trainer rank serves its share of a version."""
+
+    host: Id
+    port: Count
+    size: Count
+    """Of the share, in bytes."""
+
+
+class Offer(Part):
+    """How to get a version from the trainer's memory, until the next but one is written."""
+
+    key: Id
+    """It is of use only while that trainer lives."""
+    ranks: list[ShareSource]
+
+
 class Weights(StoredVersion):
     """The commit of one step."""
 
@@ -205,6 +222,7 @@ class Weights(StoredVersion):
     """This step's place in the schedule."""
     lost: list[VersionRange] | None = None
     """The numbers that the run has passed over, because the log lost their events."""
+    offer: Offer | None = None
 
     @property
     def follows_loss(self) -> bool:

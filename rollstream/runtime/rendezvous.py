@@ -12,11 +12,11 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 from rollstream.concurrency import first_to_end
+from rollstream.log.addresses import interface_of, own_address
 from rollstream.log.ports import free_ports
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog, only
 from rollstream.log.topics import Topic
-from rollstream.runtime.addresses import interface_of, own_address
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.records import Metric
 

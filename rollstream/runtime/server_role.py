@@ -21,11 +21,11 @@ from rollstream.engines.servers.keys import (
 )
 from rollstream.engines.servers.staging import Staging
 from rollstream.engines.servers.weight_sync import WeightSync
+from rollstream.log.addresses import own_address
 from rollstream.log.ports import free_ports
 from rollstream.log.run_log import RunLog
 from rollstream.processes.children import Children
 from rollstream.processes.environment import ALLOCATOR_SETTINGS
-from rollstream.runtime.addresses import own_address
 from rollstream.schemas.errors import InputError, RollstreamError, one_line
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.recipe.hosts import ServerSettings

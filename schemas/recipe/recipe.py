@@ -308,6 +308,11 @@ class Recipe(Section):
         return self.gateway is not None and self.gateway.serve == "promoted"
 
     @property
+    def offers_shares(self) -> bool:
+        """Whether each trainer rank keeps its share of two versions in memory, for servers."""
+        return self.rollout.on_servers and not (self.lora or self.promotes)
+
+    @property
     def follows_waits(self) -> bool:
         """Whether more tickets are opened while rollouts wait."""
         has_workers = self.data.has_tasks and not (self.agent and self.agent.remote)

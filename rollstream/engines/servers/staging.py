@@ -7,13 +7,12 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollstream.engines.servers.adapters import padded
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.model.adapters import whole_model
-from rollstream.model.loading import named_weights, read_config
+from rollstream.model.loading import model_class, named_weights
 from rollstream.model.weight_names import Shapes, shapes_of
 from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
@@ -32,9 +31,10 @@ class Staging:
         self.adapter = AdapterLayout(recipe, model) if recipe and recipe.lora else None
         self._merge = partial(whole_model, recipe, model) if recipe and recipe.lora else None
         trusted = bool(recipe and recipe.model.trust_remote_code)
+        images = bool(recipe and recipe.model.images)
+        kind, config, options = model_class(model, "tokens", images, trusted)
         with torch.device("meta"):
-            config = read_config(model, trusted)
-            self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
+            self._skeleton = kind.from_config(config, **options)
         parameters = named_weights(self._skeleton)
         self._in_memory = shapes_of(parameters)
         # transformers fuses experts in memory, and a server knows only the names in a checkpoint.
