@@ -68,7 +68,7 @@ async def run_masker(recipe: Recipe, log: RunLog) -> None:
             notices += [local.notice] if local.notice else []
         elif recipe.masker_scores:
             engine = await stack.enter_async_context(open_servers(recipe, facts, log))
-            policy = ServedPolicy(recipe, engine.router, notify)
+            policy = ServedPolicy(recipe, engine.router, notify, engine.images)
         if recipe.frozen_in_masker:
             frozen = await asyncio.to_thread(FrozenModels, recipe)
             notices += await frozen.check()

@@ -1,5 +1,6 @@
 """Scoring groups with the policy on its servers, and with the reference and the teacher."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from rollstream.consumers.masker.spot_checks import rounding_bound
 from rollstream.engines.follower import Follower
 from rollstream.engines.servers.client import KeyRefused, ServerDown, ServerRefused
 from rollstream.engines.servers.engine import MAX_ATTEMPTS
+from rollstream.engines.servers.images import ServerImages, server_images
 from rollstream.engines.servers.labels import version_in
 from rollstream.engines.servers.router import Router
 from rollstream.engines.servers.scoring import Branch, branches_of, score
@@ -26,12 +28,17 @@ class ServedPolicy:
     """The run's own model as its servers have it, so that the masker need hold none."""
 
     def __init__(
-        self, recipe: Recipe, router: Router, notify: Callable[[str], Awaitable[None]]
+        self,
+        recipe: Recipe,
+        router: Router,
+        notify: Callable[[str], Awaitable[None]],
+        images: ServerImages | None = None,
     ) -> None:
         self.rounding = rounding_bound(recipe.model.dtype, on_cpu=recipe.model.device == "cpu")
         self._promoted = recipe.promotes
         self._router = router
         self._notify = notify
+        self._images = images
         self._reported: set[str] = set()
 
     async def score_group(
@@ -41,7 +48,8 @@ class ServedPolicy:
         if not self._promoted:  # or the servers may never get the newest
             self._router.least_version = follower.newest
         try:
-            logprobs, version = await self._score(branches_of(group.trajectories))
+            branches = await asyncio.to_thread(branches_of, group.trajectories, self._images)
+            logprobs, version = await self._score(branches)
         except BadRecord as fault:
             if fault.reason not in self._reported:
                 self._reported.add(fault.reason)
@@ -106,7 +114,8 @@ class FrozenModels:
     def _open(self, recipe: Recipe, field: str, path: str, url: str | None) -> _Model:
         if url:
             key, folder = field.replace("_logprobs", ".url"), fetch_model(path, weights=False)
-            self._servers.append(server := FrozenServer(key, url, folder, recipe.sglang.wait))
+            server = FrozenServer(key, url, folder, recipe.sglang.wait, server_images(recipe))
+            self._servers.append(server)
             return server
         from rollstream.consumers.masker.local_policy import LocalPolicy  # and with it torch
 

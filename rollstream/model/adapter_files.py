@@ -29,6 +29,10 @@ class AdapterLayout:
             if isinstance(layer, torch.nn.Linear | Conv1D)
         }
         """By name, each linear layer's number of outputs and of inputs."""
+        decoder = set((model.get_decoder() if recipe.model.images else model).modules())
+        outside = {name for name, layer in model.named_modules() if layer not in decoder}
+        self.vision = [name for name in self.linear if name in outside and name != "lm_head"]
+        """The linear layers that read images."""
         add_adapters(model, recipe, head, folder)
         self.shapes = shapes_of(named_weights(model))
         """Of a version's tensors."""

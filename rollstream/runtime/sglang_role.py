@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from rollstream.engines.grammar import Grammars
 from rollstream.engines.servers.reply import ROUTES_FLAG
+from rollstream.engines.sglang.images import image_flags
 from rollstream.engines.sglang.lora import server_flags
 from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import RunLog
@@ -69,6 +70,7 @@ def server_command(
     words += ["--sleep-on-idle"] if device.type == "cpu" else []  # it shares the cores
     words += ["--trust-remote-code"] if recipe.model.trust_remote_code else []
     words += [ROUTES_FLAG] if recipe.moe.routing_replay else []
+    words += image_flags(recipe, model) if recipe.model.images else []
     words += server_flags(recipe, model, dtype, on_cpu=device.type == "cpu")
     words += ["--incremental-streaming-output", *shlex.split(recipe.sglang.args)]
     return [str(python), "-P", "-c", _LAUNCH, "sglang.launch_server", *words], env

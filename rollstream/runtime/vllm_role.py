@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollstream.engines.servers.reply import ROUTES_FLAG
+from rollstream.engines.vllm.images import image_flags
 from rollstream.engines.vllm.lora import server_flags
 from rollstream.engines.vllm.requirements import FLAGS, GRAMMAR_FLAGS, VARIABLES
 from rollstream.log.ports import LOOPBACK
@@ -68,6 +69,7 @@ def server_command(
     words += ["--enforce-eager"] if on_cpu else []  # compiling takes minutes
     words += ["--trust-remote-code"] if recipe.model.trust_remote_code else []
     words += [ROUTES_FLAG] if recipe.moe.routing_replay else []
+    words += image_flags(recipe, model) if recipe.model.images else []
     words += server_flags(recipe, model, dtype, on_cpu=on_cpu)
     # Of two equal flags the later one counts, so the user's come last.
     words += shlex.split(recipe.vllm.args)

@@ -96,8 +96,6 @@ def _scoring_servers(recipe: "Recipe") -> Iterator[str]:
                     f"{name}.url is among sglang.urls, which follow the run's versions: "
                     "a frozen model needs a server of its own"
                 )
-    if keys and recipe.model.images:
-        yield f"{keys[0]} gives a server only tokens to score, so it excludes model.images"
     for key, temperature in _temperatures(recipe).items():
         if keys and temperature not in (None, 1):
             server = "vLLM" if engine == "vllm" else "SGLang"
@@ -151,11 +149,6 @@ def _images(recipe: "Recipe") -> Iterator[str]:
         yield "a reward model reads text only, so it excludes model.images"
     if recipe.critic:
         yield "a critic reads text only, so it excludes model.images"
-    if recipe.rollout.on_servers:
-        yield (
-            f"{recipe.servers.title} is not given images, so model.images needs "
-            "rollout.engine=local, or your own"
-        )
 
 
 def _offline(recipe: "Recipe") -> Iterator[str]:

@@ -17,7 +17,6 @@ IMAGES = {"model": {"path": "m", "images": True}}
         ({"algorithm": "sft", "moe": {"routing_replay": True}}, "unset moe.routing_replay"),
         (IMAGES | {"algorithm": "reward_model"}, "a reward model reads text only"),
         (IMAGES | {"algorithm": "ppo"}, "a critic reads text only"),
-        (IMAGES | {"rollout": {"engine": "sglang"}}, "not given images"),
         ({"model": {"path": "m", "image_options": {"do_resize": False}}}, "needs model.images"),
     ],
 )

@@ -200,7 +200,6 @@ async def test_it_imports_no_torch(teacher, tiny_model):
         ({"reference": {"url": URL}, "rollout": {"temperature": 0.7}}, "url needs rollout.temp"),
         ({"teacher": {"path": "t", "url": URL, "sharded": True}}, "teacher.url and teacher.shard"),
         ({"reference": {"url": URL}, "sglang": {"urls": [f"{URL}/"]}}, "is among sglang.urls"),
-        ({"reference": {"url": URL}, "model": {"path": "m", "images": True}}, "only tokens"),
     ],
 )
 def test_a_recipe_that_would_get_wrong_scores_is_refused(sections, words):

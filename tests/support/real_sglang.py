@@ -75,10 +75,12 @@ def require_sglang():
 
 
 @contextmanager
-def real_server(model, folder, **sections):
+def real_server(model, folder, images=(), **sections):
+    """`images` are settings under `model`."""
     require_sglang()
     (port,) = free_ports(1)
-    settings = recipe(model={"path": str(model), "dtype": "float32"}, gateway={}, **sections)
+    own = {"path": str(model), "dtype": "float32", **dict(images)}
+    settings = recipe(model=own, gateway={}, **sections)
     command, env = server_command(settings, model, "127.0.0.1", port, folder)
     if settings.moe.routing_replay or "--enable-lora" in command:
         (site := folder / "site").mkdir()

@@ -35,9 +35,10 @@ def without_network():
 
 
 @contextmanager
-def real_server(model, folder, **sections):
+def real_server(model, folder, images=(), **sections):
+    """`images` are settings under `model`."""
     (port,) = free_ports(1)
-    on_cpu = {"path": str(model), "device": "cpu"}
+    on_cpu = {"path": str(model), "device": "cpu", **dict(images)}
     settings = recipe(model=on_cpu, rollout={"engine": "vllm"}, **sections)
     command, env = server_command(settings, model, "127.0.0.1", port, folder)
     env |= {"VLLM_API_KEY": API_KEY, "VLLM_ADMIN_API_KEY": ADMIN_KEY}

@@ -1,11 +1,14 @@
 """Tiny random vision-language models, and images. Qwen's positions depend on images' shapes."""
 
 import io
+import random
 from functools import partial
 
+import numpy as np
 from PIL import Image
 
 from rollstream.images.files import as_data_url, picture
+from rollstream.schemas.rollouts import Segment
 from tests.support.architectures import OWN_SETTINGS
 from tests.support.tiny import SETTINGS, write_tiny_model
 
@@ -26,8 +29,8 @@ def url(colour, size=(16, 16)):
     return as_data_url(png(colour, size))
 
 
-def write_vision_model(folder, hybrid=False):
-    """A Qwen2-VL, or with `hybrid` a Qwen3.5."""
+def write_vision_model(folder, hybrid=False, wide=False, seed=0):
+    """A Qwen2-VL, or with `hybrid` a Qwen3.5. `wide` heads are what vLLM's kernels need."""
     import torch
     from transformers import (
         AutoTokenizer,
@@ -50,6 +53,9 @@ def write_vision_model(folder, hybrid=False):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
     text = SETTINGS | {"vocab_size": len(tokenizer), "rope_parameters": rope}
     tower = {"depth": 1, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1}
+    if wide:
+        text |= {"num_attention_heads": 2, "rope_parameters": rope | {"mrope_section": [4, 6, 6]}}
+        tower |= {"num_heads": 1, "in_chans": 3}  # as published, and as SGLang reads it
     if hybrid:
         kind, settings = Qwen3_5ForConditionalGeneration, Qwen3_5Config
         text |= OWN_SETTINGS["qwen3_5_text"] | {"head_dim": 64}
@@ -66,7 +72,7 @@ def write_vision_model(folder, hybrid=False):
         vision_start_token_id=start,
         vision_end_token_id=end,
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     kind(config).save_pretrained(folder)
     return folder
 
@@ -173,3 +179,23 @@ def own_logprobs(model, inputs, reply):
     with torch.no_grad(), stock_attention(model):
         logits = model(**{name: each.to(model.device) for name, each in inputs.items()}).logits
     return logits[0, -reply.shape[1] - 1 : -1].cpu().log_softmax(-1).gather(1, reply.T)[:, 0]
+
+
+def noise(seed, size=(40, 28), mode="RGB", format="PNG", **options):
+    """An image that any other way to decode or resize it would change."""
+    values = random.Random(seed).randbytes(size[0] * size[1] * len(mode))
+    Image.frombytes(mode, size, values).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def asking(vision, *files, text="what"):
+    """A prompt about the images, as a segment. They are kept where a scorer finds them."""
+    parts = [*({"type": "image"} for _ in files), {"type": "text", "text": text}]
+    question = vision.processor.apply_chat_template(
+        [{"role": "user", "content": parts}], add_generation_prompt=True
+    )
+    pictures = [[*map(picture, files)]] if files else None
+    tokens = np.array(vision.processor(text=[question], images=pictures)["input_ids"][0], np.int32)
+    return Segment(
+        tokens=tokens, images=vision.locate([*map(vision.store.put, files)], tokens) or None
+    )

@@ -49,3 +49,14 @@ def whole_layer_refusal(server: str, layout: AdapterLayout) -> str:
         "lora.embeddings trains for tokens that the model has not learned, so use "
         "rollout.engine=local, or lora.embeddings=false if it knows them"
     )
+
+
+def vision_refusal(server: str, layout: AdapterLayout) -> str | None:
+    """Why that kind of server cannot take the adapter, if it has a part in the vision tower."""
+    if not (unfit := [each for each in layout.adapted if each in layout.vision]):
+        return None
+    shared = {each.rpartition(".")[2] for each in layout.vision}
+    names = dict.fromkeys(each.rpartition(".")[2] for each in layout.adapted)
+    fit = ",".join(name for name in names if name not in shared)
+    advice = f"set lora.target_modules={fit}" if fit else "use rollout.engine=local"
+    return f"{server} has no adapter for {unfit[-1]}, which reads images, so {advice}"

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from rollstream.engines.interface import Sampling
 from rollstream.engines.servers.capabilities import Capabilities
 from rollstream.engines.servers.client import Json, ServerClient
+from rollstream.engines.servers.images import PromptImages
 from rollstream.engines.servers.reply import ServerReply
+from rollstream.schemas.recipe import Recipe
 
 if TYPE_CHECKING:  # only a follower pays for torch
     from rollstream.model.adapter_files import AdapterLayout
@@ -27,12 +29,22 @@ class ServerRequest:
     stream: bool
     seeded: bool
     routes_from: int | None
+    images: PromptImages | None = None
+    banned: Collection[int] = ()
+
+    @property
+    def logit_bias(self) -> Json:
+        return {"logit_bias": {str(each): -100.0 for each in self.banned}} if self.banned else {}
 
 
 class Api(ServerClient, ABC):
     reply: ClassVar[type[ServerReply]]
     grammar_flags: ClassVar[str]
     """What makes it follow grammars with llguidance."""
+    bans_after_logprobs: ClassVar[bool]
+    """Whether a ban leaves the other tokens' log-probs as they are."""
+    streams_echo: ClassVar[bool]
+    """Whether a stream is asked for its prompt's tokens. If not, `check_prompt` comes first."""
 
     @abstractmethod
     async def require_ready(self) -> None: ...
@@ -60,15 +72,32 @@ class Api(ServerClient, ABC):
         return end_tokens
 
     @abstractmethod
-    async def score(self, tokens: NDArray[np.int32], start: int) -> tuple[NDArray[np.float32], str]:
+    async def score(
+        self, tokens: NDArray[np.int32], start: int, images: PromptImages | None = None
+    ) -> tuple[NDArray[np.float32], str]:
         """The log-probs of the tokens after position `start`, and the label of the weights.
 
         Raises LookupError, TypeError or ValueError for an answer that cannot be read.
         """
 
     @abstractmethod
-    async def routes_of(self, context: NDArray[np.int32], start: int) -> object:
+    async def routes_of(
+        self, context: NDArray[np.int32], start: int, images: PromptImages | None = None
+    ) -> object:
         """The routes of one prefill from position `start` on, as `ServerReply.experts`."""
+
+    @abstractmethod
+    async def check_prompt(self, tokens: NDArray[np.int32], images: PromptImages) -> None:
+        """Raises ServerRefused unless the server makes just these tokens of the prompt."""
+
+    @staticmethod
+    @abstractmethod
+    def image_flags(recipe: Recipe, model: Path) -> list[str]:
+        """What makes a server process images as the run does."""
+
+    @abstractmethod
+    async def image_settings(self, model: Path) -> tuple[str, Json]:
+        """The path that its image processor is from, and the settings that it overrides."""
 
     @abstractmethod
     async def examine(self, model: Path, *, routes: bool = False) -> Capabilities:

@@ -1,9 +1,10 @@
 """The engine that samples from a run's SGLang or vLLM servers."""
 
 import asyncio
+import math
 import resource
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -17,6 +18,7 @@ from rollstream.engines.grammar import Grammars
 from rollstream.engines.interface import Generation, Sampling, Watch, check_request
 from rollstream.engines.servers.api import Api, ServerRequest
 from rollstream.engines.servers.client import ANSWER_SECONDS, Json, KeyRefused, ServerDown
+from rollstream.engines.servers.images import PromptImages, server_images
 from rollstream.engines.servers.keys import find_api_key
 from rollstream.engines.servers.reply import ReplyRoutes, ServerReply, Token, segments_of
 from rollstream.engines.servers.router import Router, Server
@@ -34,10 +36,15 @@ MAX_ATTEMPTS = 8
 STRAGGLER_SECONDS = 10.0
 TOKENS_PER_ADAPTER = 512
 """A request keeps its adapter, so a reply is asked for in pieces, each from the newest."""
+DRAWS_BEFORE_A_BAN = 4
+"""A reply ends at a token that stands for an image, which is then drawn again. Where a ban would
+change the log-probs, it comes only after so many draws, and for one token."""
 
 
 class ServerEngine:
     def __init__(self, api: type[Api], recipe: Recipe, facts: ModelFacts) -> None:
+        self.images = server_images(recipe)
+        self._reserved = frozenset(self.images.vision.reserved if self.images else ())
         key = partial(find_api_key, recipe)
         self.router = Router(
             api, recipe.run.name, recipe.servers.wait, recipe.rollout.max_batch, key
@@ -51,10 +58,11 @@ class ServerEngine:
     ) -> Generation:
         """Samples a reply. If its server gives it up, it goes on from its last token on any."""
         check_request(prompt, sampling, self._facts.vocab_size, self._facts.context_length)
-        if sampling.images:
-            raise InputError(
-                f"{self._api.kind.title} is given only tokens: images need rollout.engine=local"
-            )
+        images = None
+        if self.images:
+            images = await asyncio.to_thread(self.images.in_prompt, prompt, sampling.images)
+        elif sampling.images:
+            raise InputError("a prompt has images, and model.images is not set")
         tokens: list[Token] = []
         routes = ReplyRoutes() if sampling.routes else None
         fruitless = 0
@@ -63,10 +71,16 @@ class ServerEngine:
             before = len(tokens)
             try:
                 async with self.router.lease(context) as server:
-                    finish = await self._ask(server, context, sampling, watch, tokens, routes)
+                    stuck = fruitless >= DRAWS_BEFORE_A_BAN
+                    finish = await self._ask(
+                        server, context, images, sampling, watch, tokens, routes, stuck
+                    )
                 if finish:
-                    reply = Generation(await self._segments(prompt, tokens, sampling), finish)
-                    return await self._with_routes(prompt, reply, routes) if routes else reply
+                    segments = await self._segments(prompt, images, tokens, sampling)
+                    reply = Generation(segments, finish)
+                    return (
+                        await self._with_routes(prompt, images, reply, routes) if routes else reply
+                    )
                 fault = f"{server.api} aborted it"
             except ServerDown as error:
                 fault = str(error)
@@ -119,10 +133,12 @@ class ServerEngine:
         self,
         server: Server,
         context: NDArray[np.int32],
+        images: PromptImages | None,
         sampling: Sampling,
         watch: Watch | None,
         tokens: list[Token],
         routes: ReplyRoutes | None,
+        stuck: bool,
     ) -> Finish | None:
         """Sends one request and adds to `tokens`, also when it fails. None if the reply goes on."""
         api, capabilities = server.api, server.capabilities
@@ -141,21 +157,39 @@ class ServerEngine:
             raise InputError(f"{api} needs {api.grammar_flags} for a schema")
         room_in_prompt = capabilities.max_prompt - len(context)
         piece = _next_piece(sampling, room, room_in_prompt) if api.adapter else room
+        reserved = self._reserved
+        biased = bool(reserved) and stuck and not (api.bans_after_logprobs or sampling.grammar)
+        piece = 1 if biased else piece
         request = ServerRequest(
             context,
             sampling,
             max_new_tokens=piece,
-            end_tokens=self._facts.end_tokens,
+            end_tokens=self._facts.end_tokens | reserved,
             stream=watch is not None,
             seeded=capabilities.seeded,
             routes_from=routes.first_missing(api, capabilities) if routes else None,
+            images=images,
+            banned=reserved if biased or api.bans_after_logprobs else (),
         )
         reply = api.reply(api, self.router.run, server.version, sampling.top_logprobs)
-        stopped = await _receive(api, api.body_of(request), reply, watch, tokens)
+        if images and request.stream and not api.streams_echo:
+            await api.check_prompt(context, images)
+        elif images:
+            reply.unconfirmed = context
+        before = len(tokens)
+        try:
+            stopped = await _receive(api, api.body_of(request), reply, watch, tokens, reserved)
+        finally:
+            if biased:  # the masks set a token without a number aside
+                tokens[before:] = [each._replace(logprob=math.nan) for each in tokens[before:]]
         if routes:
             # An abort may come between a token and its route.
             with suppress(RunFailed) if reply.finish == "abort" else nullcontext():
                 routes.take(api, reply, len(context) + len(reply.tokens))
+        if not stopped and (taken := len(tokens) - before) < len(reply.tokens):  # a reserved one
+            if routes:
+                routes.keep(len(context) + taken)
+            return None
         if stopped or (tokens and reply.finish == "stop"):
             return "stop"
         if reply.finish is None:
@@ -163,14 +197,18 @@ class ServerEngine:
         return "length" if tokens and reply.finish == "length" and piece == room else None
 
     async def _segments(
-        self, prompt: NDArray[np.int32], tokens: list[Token], sampling: Sampling
+        self,
+        prompt: NDArray[np.int32],
+        images: PromptImages | None,
+        tokens: list[Token],
+        sampling: Sampling,
     ) -> list[Segment]:
         given = self._api.gives_logprobs(sampling)
         segments = segments_of(tokens, sampling, given and sampling.temperature > 0)
         if sampling.grammar and any(each.sampled for each in segments):
             return await asyncio.to_thread(self._under_grammar, segments, sampling.grammar)
         if not given and sampling.temperature == 1 and not sampling.grammar:
-            return await rescored(self.router, prompt, segments)
+            return await rescored(self.router, prompt, segments, images)
         return segments
 
     def _under_grammar(self, segments: list[Segment], grammar: str) -> list[Segment]:
@@ -191,14 +229,18 @@ class ServerEngine:
         return Grammars(folder, self._facts.vocab_size, ends)
 
     async def _with_routes(
-        self, prompt: NDArray[np.int32], reply: Generation, routes: ReplyRoutes
+        self,
+        prompt: NDArray[np.int32],
+        images: PromptImages | None,
+        reply: Generation,
+        routes: ReplyRoutes,
     ) -> Generation:
         tokens = np.concatenate([prompt, *(each.tokens for each in reply.segments)])
         if not routes.covers(len(tokens)) and self.router.versions:
             # The reply is worth more than its routes.
             with suppress(RollstreamError, TimeoutError):
                 async with asyncio.timeout(ANSWER_SECONDS):
-                    await self._read_routes(tokens, routes)
+                    await self._read_routes(tokens, images, routes)
         edges = accumulate((len(each.tokens) for each in reply.segments), initial=len(prompt))
         segments = [
             segment.model_copy(update={"experts": routes.of(*span)})
@@ -206,13 +248,15 @@ class ServerEngine:
         ]
         return Generation(segments, reply.finish, routes.of(0, len(prompt)))
 
-    async def _read_routes(self, tokens: NDArray[np.int32], routes: ReplyRoutes) -> None:
+    async def _read_routes(
+        self, tokens: NDArray[np.int32], images: PromptImages | None, routes: ReplyRoutes
+    ) -> None:
         """Gets by one prefill the routes that a stream which was left early has not told."""
         async with self.router.lease(tokens) as server:
             api, context = server.api, tokens[:-1][: server.capabilities.max_prompt]
             reply = api.reply(api, self.router.run, server.version)
             start = routes.first_missing(api, server.capabilities)
-            reply.experts = await api.routes_of(context, start)
+            reply.experts = await api.routes_of(context, start, images)
             routes.take(api, reply, len(context) + 1)
 
 
@@ -223,7 +267,12 @@ def _next_piece(sampling: Sampling, room: int, room_in_prompt: int) -> int:
 
 
 async def _receive(
-    api: Api, body: Json, reply: ServerReply, watch: Watch | None, tokens: list[Token]
+    api: Api,
+    body: Json,
+    reply: ServerReply,
+    watch: Watch | None,
+    tokens: list[Token],
+    reserved: Collection[int],
 ) -> bool:
     """Adds what the watch has seen to `tokens`, also when it fails. True if the watch ended it."""
     shown, stopped = 0, False
@@ -232,6 +281,8 @@ async def _receive(
             async for event in events:
                 reply.take(event)
                 while shown < len(reply.tokens) and not stopped:
+                    if reply.tokens[shown].id in reserved:
+                        break
                     shown += 1
                     stopped = bool(watch and watch(reply.tokens[shown - 1].for_watch))
                     if stopped and reply.finish is None:
@@ -252,6 +303,7 @@ async def open_engine(
     api: type[Api], recipe: Recipe, facts: ModelFacts, log: RunLog
 ) -> AsyncIterator[ServerEngine]:
     _allow_many_connections()
+    await asyncio.to_thread(server_images, recipe)  # the processor takes seconds to load, once
     engine = ServerEngine(api, recipe, facts)
     try:
         # Known servers stay in use while the broker is away.

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rollstream.engines.interface import Alternatives, Sampling, ScoredToken
 from rollstream.engines.servers.capabilities import Capabilities
 from rollstream.engines.servers.client import Json, ServerClient, ServerDown
+from rollstream.engines.servers.images import ECHO, require_same_tokens
 from rollstream.engines.servers.labels import version_in
 from rollstream.schemas.errors import InputError, RunFailed
 from rollstream.schemas.rollouts import Segment
@@ -47,6 +48,8 @@ class ServerReply(ABC):
         """The server's name for the request, if it can be ended by that."""
         self.experts: object = None
         """Still encoded. They come with the last event."""
+        self.unconfirmed: NDArray[np.int32] | None = None
+        """A prompt with images, until the server has said that it has just these tokens."""
         self._api, self._run, self._version, self._top = api, run, version, top
 
     def take(self, event: Json) -> None:
@@ -54,6 +57,9 @@ class ServerReply(ABC):
             self._take(event)
         except (LookupError, TypeError, ValueError) as error:
             raise ServerDown(f"{self._api} sent a reply that cannot be read: {error!r}") from None
+        if self.unconfirmed is not None and (self.tokens or event.get(ECHO)):
+            require_same_tokens(self._api, self.unconfirmed, event.get(ECHO))
+            self.unconfirmed = None
 
     @staticmethod
     @abstractmethod

@@ -12,9 +12,10 @@ from rollstream.algorithms.prefixes import path_to
 from rollstream.concurrency import gather_or_cancel
 from rollstream.engines.servers.api import Api
 from rollstream.engines.servers.client import ANSWER_SECONDS, ServerDown
+from rollstream.engines.servers.images import PromptImages, ServerImages
 from rollstream.engines.servers.labels import version_in
 from rollstream.engines.servers.router import Router
-from rollstream.schemas.errors import BadRecord, RollstreamError
+from rollstream.schemas.errors import BadRecord, InputError, RollstreamError
 from rollstream.schemas.rollouts import Segment, Trajectory
 
 _AT_ONCE = 64
@@ -29,15 +30,16 @@ class Branch:
     """Ascending: its sampled tokens that no other branch scores."""
     places: NDArray[np.int64]
     """Where those stand in the order of `sampled_logprobs`."""
+    images: PromptImages | None = None
 
 
-def branches_of(trajectories: Sequence[Trajectory]) -> list[Branch]:
+def branches_of(
+    trajectories: Sequence[Trajectory], images: ServerImages | None = None
+) -> list[Branch]:
     """The requests that score a group. Raises BadRecord for tokens that a server gets wrong."""
     for segment in (s for each in trajectories for s in each.segments):
-        if segment.images:
-            raise BadRecord(
-                "bad_image", "it has images, and a server is given only tokens to score"
-            )
+        if segment.images and not images:
+            raise BadRecord("bad_image", "it has images, and model.images is not set")
         if segment.sampled and segment.temperature != 1:
             raise BadRecord(
                 "other_temperature",
@@ -48,10 +50,11 @@ def branches_of(trajectories: Sequence[Trajectory]) -> list[Branch]:
                 "constrained", "it was sampled under a grammar, and a server scores without one"
             )
     firsts = accumulate((each.sampled_count for each in trajectories), initial=0)
-    return [b for t, first in zip(trajectories, firsts, strict=False) for b in _branches(t, first)]
+    pairs = zip(trajectories, firsts, strict=False)
+    return [branch for each, first in pairs for branch in _branches(each, first, images)]
 
 
-def _branches(trajectory: Trajectory, first: int) -> list[Branch]:
+def _branches(trajectory: Trajectory, first: int, images: ServerImages | None) -> list[Branch]:
     segments, parents = trajectory.segments, trajectory.parents()
     places = list(accumulate((len(s.tokens) * s.sampled for s in segments), initial=first))
     unscored = {index for index, segment in enumerate(segments) if segment.sampled}
@@ -62,14 +65,26 @@ def _branches(trajectory: Trajectory, first: int) -> list[Branch]:
         starts = accumulate((len(segments[index].tokens) for index in path), initial=0)
         own = [(i, start) for i, start in zip(path, starts, strict=False) if i in unscored]
         unscored.difference_update(path)
+        tokens = np.concatenate([segments[index].tokens for index in path])
+        digests = [each.digest for index in path for each in segments[index].images or ()]
         branches.append(
             Branch(
-                np.concatenate([segments[index].tokens for index in path]),
+                tokens,
                 np.concatenate([start + np.arange(len(segments[i].tokens)) for i, start in own]),
                 np.concatenate([np.arange(places[i], places[i + 1]) for i, _ in own]),
+                _stored_images(images, tokens, digests) if images else None,
             )
         )
     return branches
+
+
+def _stored_images(
+    images: ServerImages, tokens: NDArray[np.int32], digests: list[str]
+) -> PromptImages | None:
+    try:
+        return images.in_prompt(tokens, [*map(images.vision.store.get, digests)])
+    except InputError as error:
+        raise BadRecord("bad_image", str(error)) from None
 
 
 async def score(
@@ -96,14 +111,14 @@ async def score(
 async def _score_branch(api: Api, branch: Branch) -> tuple[NDArray[np.float32], str]:
     start = int(branch.positions[0]) - 1
     try:
-        logprobs, label = await api.score(branch.tokens, start)
+        logprobs, label = await api.score(branch.tokens, start, branch.images)
         return logprobs[branch.positions - start - 1], api.label_used(label)
     except (LookupError, TypeError, ValueError) as error:
         raise ServerDown(f"{api} sent scores that cannot be read: {error!r}") from None
 
 
 async def rescored(
-    router: Router, prompt: NDArray[np.int32], segments: list[Segment]
+    router: Router, prompt: NDArray[np.int32], segments: list[Segment], images: PromptImages | None
 ) -> list[Segment]:
     """The segments with a prefill's log-probs, which have no penalties and the temperature 1.
 
@@ -111,7 +126,7 @@ async def rescored(
     """
     tokens = np.concatenate([prompt, *(each.tokens for each in segments)])
     positions = np.arange(len(prompt), len(tokens))
-    reply = Branch(tokens, positions, positions - len(prompt))
+    reply = Branch(tokens, positions, positions - len(prompt), images)
     try:
         async with asyncio.timeout(ANSWER_SECONDS), router.lease(tokens) as server:
             logprobs, (label,) = await score(server.api, [reply], server.capabilities.max_prompt)

@@ -14,6 +14,7 @@ from rollstream.engines.servers.adapters import ADAPTERS_KEPT
 from rollstream.engines.servers.api import Api
 from rollstream.engines.servers.capabilities import Capabilities
 from rollstream.engines.servers.client import ServerDown, ServerRefused, ServerStateError
+from rollstream.engines.servers.image_check import examine_images
 from rollstream.engines.servers.labels import is_adapter, label_of, new_adapter_label, version_in
 from rollstream.engines.servers.staging import Staging
 from rollstream.log.control import ControlState
@@ -50,7 +51,9 @@ class WeightSync:
             try:
                 await self._api.require_ready()
                 routes = self._recipe.moe.routing_replay
-                await self._serve(await self._api.examine(self._model, routes=routes))
+                capabilities = await self._api.examine(self._model, routes=routes)
+                await examine_images(self._api, self._recipe, self._model)
+                await self._serve(capabilities)
             except ServerDown as error:
                 if self._has_served or not starting:
                     await self._notice(f"waiting, since {error}")

@@ -19,8 +19,10 @@ from rollstream.engines.servers.client import (
     ServerStateError,
     see_through,
 )
+from rollstream.engines.servers.images import ECHO, PromptImages, require_same_tokens
 from rollstream.engines.servers.labels import is_adapter
 from rollstream.engines.sglang.identity import examine
+from rollstream.engines.sglang.images import image_flags, image_settings
 from rollstream.engines.sglang.reply import SGLangReply
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe.hosts import SGLangSettings
@@ -33,6 +35,9 @@ class SGLangApi(Api):
     kind, reply = SGLangSettings, SGLangReply
     generate_path, adapter_field = "/generate", "lora_path"
     grammar_flags = "--grammar-backend llguidance"
+    image_flags = staticmethod(image_flags)
+    bans_after_logprobs = False
+    streams_echo = False  # it would repeat the whole prompt with every token
     _pins_adapters = False
 
     async def require_ready(self) -> None:
@@ -58,9 +63,8 @@ class SGLangApi(Api):
         # A seed slows sampling, but a deterministic server would give all requests the same one.
         parameters |= {"sampling_seed": sampling.seed % 2**63} if request.seeded else {}
         parameters |= {"ebnf": sampling.grammar} if sampling.grammar else {}
-        body = {
-            "input_ids": request.context.tolist(),
-            "sampling_params": parameters,
+        body = _prompt(request.context, request.images, echo=not request.stream) | {
+            "sampling_params": parameters | request.logit_bias,
             "return_logprob": True,
             "stream": request.stream,
         }
@@ -72,17 +76,11 @@ class SGLangApi(Api):
         # It takes them after penalties, and at top-k 1 with or without the temperature.
         return not sampling.is_penalised and (sampling.top_k != 1 or sampling.temperature == 1)
 
-    async def score(self, tokens: NDArray[np.int32], start: int) -> tuple[NDArray[np.float32], str]:
-        body = {
-            "input_ids": tokens.tolist(),
-            "sampling_params": {"max_new_tokens": 0, "temperature": 0},
-            "return_logprob": True,
-            "logprob_start_len": start,
-        }
-        meta = (await self.complete(body))["meta_info"]
-        if (reason := meta["finish_reason"])["type"] == "abort":
-            kind = ServerRefused if reason.get("status_code") == 400 else ServerDown
-            raise kind(f"{self} aborted a request: {reason.get('message')}")
+    async def score(
+        self, tokens: NDArray[np.int32], start: int, images: PromptImages | None = None
+    ) -> tuple[NDArray[np.float32], str]:
+        asked = {"return_logprob": True, "logprob_start_len": start}
+        meta = await self._prefill(tokens, images, asked)
         entries = meta["input_token_logprobs"]
         # It scores the vocabulary's last token rightly, but echoes it as 0.
         echoes = zip(entries, tokens[start:].tolist(), strict=True)
@@ -91,13 +89,17 @@ class SGLangApi(Api):
         # The first entry has no number.
         return np.array([entry[0] for entry in entries[1:]], np.float32), meta["weight_version"]
 
-    async def routes_of(self, context: NDArray[np.int32], start: int) -> object:
-        body = {
-            "input_ids": context.tolist(),
-            "sampling_params": {"max_new_tokens": 1, "temperature": 0},
-        }
-        meta = (await self.complete(body | _routes_from(start))).get("meta_info")
-        return meta.get("routed_experts") if isinstance(meta, dict) else None
+    async def routes_of(
+        self, context: NDArray[np.int32], start: int, images: PromptImages | None = None
+    ) -> object:
+        meta = await self._prefill(context, images, _routes_from(start), new_tokens=1)
+        return meta.get("routed_experts")
+
+    async def check_prompt(self, tokens: NDArray[np.int32], images: PromptImages) -> None:
+        await self._prefill(tokens, images, {}, new_tokens=1)
+
+    async def image_settings(self, model: Path) -> tuple[str, Json]:
+        return image_settings(await self.get("/server_info"), model)
 
     async def examine(self, model: Path, *, routes: bool = False) -> Capabilities:
         return await examine(self, model, routes=routes)
@@ -139,12 +141,41 @@ class SGLangApi(Api):
             if card.get("parent") and is_adapter(name := card.get("id")) and name not in kept:
                 await see_through(self.admin("/unload_lora_adapter", {"lora_name": name}, seconds))
 
+    async def _prefill(
+        self,
+        tokens: NDArray[np.int32],
+        images: PromptImages | None,
+        asked: Json,
+        new_tokens: int = 0,
+    ) -> Json:
+        """Returns the answer's `meta_info`."""
+        parameters = {"sampling_params": {"max_new_tokens": new_tokens, "temperature": 0}}
+        answer = await self.complete(_prompt(tokens, images) | parameters | asked)
+        if not isinstance(meta := answer.get("meta_info"), dict):
+            raise ServerDown(f"{self} sent an answer that cannot be read")
+        if isinstance(reason := meta.get("finish_reason"), dict) and reason.get("type") == "abort":
+            kind = ServerRefused if reason.get("status_code") == 400 else ServerDown
+            raise kind(f"{self} aborted a request: {reason.get('message')}")
+        if images:
+            require_same_tokens(self, tokens, answer.get(ECHO))
+        return meta
+
     def _failure(self, path: str, status: int, body: bytes, admin: bool) -> RollstreamError:
         if status == 404:
             return ServerRefused(
                 f"{self.url} has no {path}: name an SGLang server itself, without /v1"
             )
         return super()._failure(path, status, body, admin)
+
+
+def _prompt(tokens: NDArray[np.int32], images: PromptImages | None, echo: bool = True) -> Json:
+    if not images:
+        return {"input_ids": tokens.tolist()}
+    return {
+        "input_ids": images.collapse(tokens),
+        "image_data": images.urls,
+        "return_prompt_token_ids": echo,
+    }
 
 
 def _routes_from(start: int) -> Json:

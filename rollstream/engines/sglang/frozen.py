@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from rollstream.engines.servers.api import Api
 from rollstream.engines.servers.client import ServerDown, open_session
+from rollstream.engines.servers.image_check import require_same_images
+from rollstream.engines.servers.images import ServerImages
 from rollstream.engines.servers.scoring import branches_of, score
 from rollstream.engines.sglang.api import SGLangApi
 from rollstream.engines.sglang.identity import examine_frozen
@@ -23,9 +25,12 @@ T = TypeVar("T")
 
 
 class FrozenServer:
-    def __init__(self, key: str, url: str, model: Path, wait: float) -> None:
+    def __init__(
+        self, key: str, url: str, model: Path, wait: float, images: ServerImages | None = None
+    ) -> None:
         """`key` is the recipe's for `url`. `model` needs no weights."""
         self._key, self._url, self._model, self._wait = key, url, model, wait
+        self._images = images
         self._label: str | None = None
         self._max_prompt: int | None = None
         """Unset until the server has been examined since it was last away."""
@@ -36,7 +41,7 @@ class FrozenServer:
 
     async def score(self, trajectories: Sequence[Trajectory]) -> NDArray[np.float32]:
         """The rollouts' log-probs. Raises BadRecord only for those that it will never score."""
-        branches = branches_of(trajectories)
+        branches = await asyncio.to_thread(branches_of, trajectories, self._images)
 
         async def attempt(api: Api) -> NDArray[np.float32]:
             if self._max_prompt is None:
@@ -52,7 +57,10 @@ class FrozenServer:
     async def _examine(self, api: Api) -> str | None:
         await api.require_ready()
         self._require_frozen(api, await api.label())
-        self._max_prompt, doubt = await examine_frozen(api, self._model)
+        max_prompt, doubt = await examine_frozen(api, self._model)
+        if self._images:
+            await require_same_images(api, self._images, self._model)
+        self._max_prompt = max_prompt
         return doubt and f"{self._key}: {doubt}"
 
     def _require_frozen(self, api: Api, label: str) -> None:

@@ -14,6 +14,7 @@ from rollstream.engines.servers.adapters import (
     ADAPTER_SLOTS,
     FLOAT32,
     joined_with,
+    vision_refusal,
     whole_layer_refusal,
 )
 from rollstream.engines.servers.client import Json, ServerClient
@@ -81,6 +82,8 @@ def _flags(layout: AdapterLayout) -> list[str]:
 def _layer_fault(layout: AdapterLayout) -> str | None:
     if layout.whole_layers:
         return whole_layer_refusal("SGLang", layout)
+    if refusal := vision_refusal("SGLang", layout):
+        return refusal
     if not (unfit := [each for each in layout.adapted if not joined_with(each, layout)]):
         return None
     others = _last_names([n for n in (*layout.linear, *unfit) if not joined_with(n, layout)])

@@ -17,9 +17,11 @@ from rollstream.engines.servers.client import (
     ServerRefused,
     ServerStateError,
 )
+from rollstream.engines.servers.images import ECHO, PromptImages, require_same_tokens
 from rollstream.engines.servers.labels import is_adapter
 from rollstream.engines.servers.reply import ServerReply
 from rollstream.engines.vllm.extension.rollstream_guard import READY
+from rollstream.engines.vllm.images import image_flags, image_settings
 from rollstream.engines.vllm.reply import VllmReply, number_in
 from rollstream.engines.vllm.requirements import (
     GRAMMAR_FLAGS,
@@ -42,6 +44,8 @@ class VllmApi(Api):
     kind, reply = VllmSettings, VllmReply
     generate_path, adapter_field = "/inference/v1/generate", "model"
     grammar_flags = f"{' '.join(GRAMMAR_FLAGS)} and no --reasoning-parser"
+    image_flags = staticmethod(image_flags)
+    bans_after_logprobs = streams_echo = True
 
     async def require_ready(self) -> None:
         async with self._request(READY, None, ANSWER_SECONDS):
@@ -75,9 +79,8 @@ class VllmApi(Api):
         }
         if sampling.grammar:
             parameters["structured_outputs"] = {"grammar": sampling.grammar}
-        return {
-            "token_ids": request.context.tolist(),
-            "sampling_params": parameters,
+        return _prompt(request.context, request.images) | {
+            "sampling_params": parameters | request.logit_bias,
             "stream": request.stream,
         }
 
@@ -94,8 +97,10 @@ class VllmApi(Api):
         token = read_tokenizer(model).token_to_id(word) if isinstance(word, str) else None
         return end_tokens if token is None else frozenset({token})
 
-    async def score(self, tokens: NDArray[np.int32], start: int) -> tuple[NDArray[np.float32], str]:
-        answer = await self._prefill(tokens, {"prompt_logprobs": 0})
+    async def score(
+        self, tokens: NDArray[np.int32], start: int, images: PromptImages | None = None
+    ) -> tuple[NDArray[np.float32], str]:
+        answer = await self._prefill(tokens, {"prompt_logprobs": 0}, images)
         (choice,) = answer["choices"]
         if not choice["weight_versions"]:
             raise ServerDown(f"{self} aborted a request")
@@ -103,9 +108,17 @@ class VllmApi(Api):
         logprobs = np.array([number_in(entry[str(token)]) for entry, token in pairs], np.float32)
         return logprobs, choice["weight_versions"][0]["version"]
 
-    async def routes_of(self, context: NDArray[np.int32], start: int) -> object:
-        answer = await self._prefill(context, {"routed_experts_prompt_start": start})
+    async def routes_of(
+        self, context: NDArray[np.int32], start: int, images: PromptImages | None = None
+    ) -> object:
+        answer = await self._prefill(context, {"routed_experts_prompt_start": start}, images)
         return (answer.get("choices") or [{}])[0].get("routed_experts")
+
+    async def check_prompt(self, tokens: NDArray[np.int32], images: PromptImages) -> None:
+        await self._prefill(tokens, {}, images)
+
+    async def image_settings(self, model: Path) -> tuple[str, Json]:
+        return image_settings(await self._describe())
 
     async def examine(self, model: Path, *, routes: bool = False) -> Capabilities:
         capabilities = await capabilities_of(self, await self._describe(), model, routes)
@@ -161,9 +174,14 @@ class VllmApi(Api):
     async def _relabel(self, label: str) -> None:
         await self.admin("/update_weight_version", {"new_version": label})
 
-    async def _prefill(self, tokens: NDArray[np.int32], parameters: Json) -> Json:
+    async def _prefill(
+        self, tokens: NDArray[np.int32], parameters: Json, images: PromptImages | None = None
+    ) -> Json:
         parameters = {"max_tokens": 1, "temperature": 0, "detokenize": False} | parameters
-        return await self.complete({"token_ids": tokens.tolist(), "sampling_params": parameters})
+        answer = await self.complete(_prompt(tokens, images) | {"sampling_params": parameters})
+        if images:
+            require_same_tokens(self, tokens, answer.get(ECHO))
+        return answer
 
     async def _logprob_fault(self) -> str | None:
         """At temperature 2, the gaps between log-probs must be halved, whatever top-k cuts off."""
@@ -221,3 +239,13 @@ class VllmApi(Api):
             f"{self.url} lacks {lacking}: name a vLLM server itself, without /v1, that was started "
             f"as `{HOW_TO_START}`, and for LoRA with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         )
+
+
+def _prompt(tokens: NDArray[np.int32], images: PromptImages | None) -> Json:
+    if not images:
+        return {"token_ids": tokens.tolist()}
+    return {
+        "token_ids": images.collapse(tokens),
+        "content_parts": [{"type": "image_url", "url": each} for each in images.urls],
+        "return_token_ids": True,
+    }

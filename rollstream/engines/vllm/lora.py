@@ -6,7 +6,12 @@ from pathlib import Path
 
 import torch
 
-from rollstream.engines.servers.adapters import ADAPTER_SLOTS, FLOAT32, whole_layer_refusal
+from rollstream.engines.servers.adapters import (
+    ADAPTER_SLOTS,
+    FLOAT32,
+    vision_refusal,
+    whole_layer_refusal,
+)
 from rollstream.engines.servers.client import Json, ServerClient
 from rollstream.model.adapter_files import AdapterLayout
 from rollstream.schemas.errors import InputError
@@ -56,6 +61,8 @@ def _flags(layout: AdapterLayout) -> list[str]:
 def _layer_fault(layout: AdapterLayout) -> str | None:
     if layout.whole_layers:
         return whole_layer_refusal("vLLM", layout)
+    if refusal := vision_refusal("vLLM", layout):
+        return refusal
     if unfit := [each for each in layout.adapted if each not in layout.linear]:
         return f"vLLM is given no adapter for {unfit[-1]}, so leave it out of lora.target_modules"
     if layout.rank > _RANKS[-1]:

@@ -73,7 +73,8 @@ def vllm_memory_flags(
 
 
 def _sizes(recipe: Recipe, folder: Path) -> Sizes:
-    return Sizes.of(skeleton_of(str(folder), trusted=recipe.model.trust_remote_code), recipe.lora)
+    images, trusted = recipe.model.images, recipe.model.trust_remote_code
+    return Sizes.of(skeleton_of(str(folder), images=images, trusted=trusted), recipe.lora)
 
 
 def _cache_tokens(

@@ -49,6 +49,8 @@ class WorkerExtension:
             "data_parallel": config.parallel_config.data_parallel_size,
             "routes": config.aux_output_config.enable_return_routed_experts,
             "max_lora_rank": lora.max_lora_rank if lora else 0,
+            "image_settings": getattr(model.multimodal_config, "mm_processor_kwargs", None) or {},
+            "normalizes_itself": getattr(model.multimodal_config, "mm_device_do_normalize", False),
         }
 
     @_reporting

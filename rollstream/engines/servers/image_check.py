@@ -1,0 +1,82 @@
+"""Making sure that a server sees images as the trainer does, before it is used."""
+
+import asyncio
+import io
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.engines.servers.api import Api
+from rollstream.engines.servers.client import Json, ServerRefused
+from rollstream.engines.servers.identity import first_difference, locate
+from rollstream.engines.servers.images import PromptImages, ServerImages
+from rollstream.images.vision import Vision
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
+
+_NO_EFFECT = {"processor_class", "_processor_class", "device"}
+
+
+async def examine_images(api: Api, recipe: Recipe, model: Path) -> None:
+    """For one of the run's own servers. Does nothing in a run without images."""
+    if recipe.model.images:
+        await api.resume()  # a follower may have died
+        await require_same_images(api, await asyncio.to_thread(ServerImages, recipe, model), model)
+
+
+async def require_same_images(api: Api, images: ServerImages, model: Path) -> None:
+    """Compares the server's image processor with the run's, and tries it on a prompt.
+
+    `model` stands in for the server's own files where those are out of reach.
+    """
+    path, given = await api.image_settings(model)
+    try:
+        folder = locate(api, path)
+    except InputError:
+        folder = model
+    flags = shlex.join(await asyncio.to_thread(api.image_flags, images.recipe, model))
+    if difference := await asyncio.to_thread(_difference, images, folder, given):
+        raise InputError(
+            f"{api} would see other pixels than the trainer: {difference}. "
+            f"Start it from model.path, with {flags}"
+        )
+    try:
+        await api.check_prompt(*await asyncio.to_thread(_trial, images))
+    except ServerRefused as error:
+        raise InputError(
+            f"{error}. It needs {flags}. If it has those, it cannot take this model's images "
+            "with our tokens: use another rollout.engine"
+        ) from None
+
+
+def _difference(images: ServerImages, folder: Path, given: Json) -> str | None:
+    plain = images.recipe.model.model_copy(update={"image_options": {}})
+    its_own = Vision(images.recipe.model_copy(update={"model": plain}), folder)
+    theirs, ours = _settings(its_own) | given, _settings(images.vision)
+    keys = sorted((theirs.keys() | ours.keys()) - _NO_EFFECT)
+    return first_difference(keys, theirs, ours, "the run's image processor")
+
+
+def _settings(vision: Vision) -> Json:
+    return dict(json.loads(vision.processor.image_processor.to_json_string()))
+
+
+def _trial(images: ServerImages) -> tuple[NDArray[np.int32], PromptImages]:
+    """An image among words that are spelled letter by letter, which encoding again would join."""
+    from PIL import Image
+
+    vision, processor = images.vision, images.vision.processor
+    Image.new("RGB", (45, 30), "red").save(file := io.BytesIO(), "PNG")
+    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
+    before, _, after = processor.apply_chat_template(question).partition(vision.token)
+    head, *tail = (
+        np.array(processor.tokenizer.encode(each, add_special_tokens=False), np.int32)
+        for each in (before, after, *"the")
+    )
+    tokens = np.concatenate([head, vision.tokens_of(vision.admit(file.getvalue())), *tail])
+    shown = images.in_prompt(tokens, [file.getvalue()])
+    assert shown is not None
+    return tokens, shown
