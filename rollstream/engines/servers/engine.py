@@ -302,7 +302,7 @@ async def _receive(
 async def open_engine(
     api: type[Api], recipe: Recipe, facts: ModelFacts, log: RunLog
 ) -> AsyncIterator[ServerEngine]:
-    _allow_many_connections()
+    allow_many_connections()
     await asyncio.to_thread(server_images, recipe)  # the processor takes seconds to load, once
     engine = ServerEngine(api, recipe, facts)
     try:
@@ -321,7 +321,7 @@ async def _hear_announcements(log: RunLog, router: Router) -> NoReturn:
                 router.hear(metric)
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """Raises the limit on open files: each reply takes one, and 1,024 is below a GPU's batch."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
