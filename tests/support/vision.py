@@ -77,7 +77,7 @@ def write_vision_model(folder, hybrid=False, wide=False, seed=0):
     return folder
 
 
-def write_smol_vision_model(folder):
+def write_smol_vision_model(folder, **text):
     """An Idefics3, as SmolVLM is. It cuts an image into tiles, unless told not to."""
     import torch
     import transformers
@@ -94,7 +94,7 @@ def write_smol_vision_model(folder):
     ).save_pretrained(folder)
     tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     config = transformers.Idefics3Config(
-        text_config=SETTINGS | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        text_config=SETTINGS | {"model_type": "llama", "vocab_size": len(tokenizer)} | text,
         vision_config=tower | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=SETTINGS["pad_token_id"],

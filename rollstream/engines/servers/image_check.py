@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import json
 import shlex
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from rollstream.engines.servers.api import Api
 from rollstream.engines.servers.client import Json, ServerRefused
 from rollstream.engines.servers.identity import first_difference, locate
-from rollstream.engines.servers.images import PromptImages, ServerImages
+from rollstream.engines.servers.images import PromptImages, ServerImages, settings_of
 from rollstream.images.vision import Vision
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -55,13 +54,9 @@ async def require_same_images(api: Api, images: ServerImages, model: Path) -> No
 def _difference(images: ServerImages, folder: Path, given: Json) -> str | None:
     plain = images.recipe.model.model_copy(update={"image_options": {}})
     its_own = Vision(images.recipe.model_copy(update={"model": plain}), folder)
-    theirs, ours = _settings(its_own) | given, _settings(images.vision)
+    theirs, ours = settings_of(its_own) | given, settings_of(images.vision)
     keys = sorted((theirs.keys() | ours.keys()) - _NO_EFFECT)
     return first_difference(keys, theirs, ours, "the run's image processor")
-
-
-def _settings(vision: Vision) -> Json:
-    return dict(json.loads(vision.processor.image_processor.to_json_string()))
 
 
 def _trial(images: ServerImages) -> tuple[NDArray[np.int32], PromptImages]:

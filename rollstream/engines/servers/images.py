@@ -5,6 +5,7 @@ A server puts each image's tokens back itself, so it is asked which tokens it ha
 
 import base64
 import io
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.engines.servers.client import ServerClient, ServerRefused
+from rollstream.engines.servers.client import Json, ServerClient, ServerRefused
 from rollstream.images.files import picture
 from rollstream.images.vision import Vision
 from rollstream.schemas.errors import InputError
@@ -74,6 +75,16 @@ def server_images(recipe: Recipe) -> ServerImages | None:
     if not recipe.model.images:
         return None
     return ServerImages(recipe, fetch_model(recipe.model.path, weights=False))
+
+
+def settings_of(vision: Vision) -> Json:
+    """All of its image processor's."""
+    return dict(json.loads(vision.processor.image_processor.to_json_string()))
+
+
+def as_flag(settings: Json) -> str:
+    """Without spaces, at which Compose's shell would split it."""
+    return json.dumps(settings, separators=(",", ":"))
 
 
 def require_same_tokens(api: ServerClient, tokens: NDArray[np.int32], echo: object) -> None:

@@ -1,10 +1,9 @@
 """How SGLang is told to process images, and how it says that it does."""
 
-import json
 from pathlib import Path
 
 from rollstream.engines.servers.client import Json
-from rollstream.engines.servers.images import NO_DOWNLOADS
+from rollstream.engines.servers.images import NO_DOWNLOADS, as_flag, settings_of
 from rollstream.images.vision import Vision
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_folder import CONFIG, read_json
@@ -14,12 +13,12 @@ _OWN_SETTINGS = {"qwen2_vl": {"size": {"shortest_edge": 3136, "longest_edge": 10
 
 
 def image_flags(recipe: Recipe, model: Path) -> list[str]:
-    ours = json.loads(Vision(recipe, model).processor.image_processor.to_json_string())
+    ours = settings_of(Vision(recipe, model))
     settings = {name: ours[name] for name in (*_own_settings(model), *recipe.model.image_options)}
     return [
         # Its other processors decode a prompt, and may encode it again.
         *("--enable-multimodal", "--enable-token-space-processor"),
-        *("--mm-process-config", json.dumps({"image": settings})),
+        *("--mm-process-config", as_flag({"image": settings})),
         *(*NO_DOWNLOADS, "--no-allow-local-media-files"),
     ]
 

@@ -1,10 +1,9 @@
 """How vLLM is told to process images, and how it says that it does."""
 
-import json
 from pathlib import Path
 
 from rollstream.engines.servers.client import Json
-from rollstream.engines.servers.images import NO_DOWNLOADS
+from rollstream.engines.servers.images import NO_DOWNLOADS, as_flag
 from rollstream.images.files import MAX_IMAGES
 from rollstream.schemas.recipe import Recipe
 
@@ -17,8 +16,8 @@ def image_flags(recipe: Recipe, model: Path) -> list[str]:
     return [
         *NO_DOWNLOADS,
         # It would set memory aside for the longest video.
-        *("--limit-mm-per-prompt", json.dumps({"image": MAX_IMAGES, "video": 0, "audio": 0})),
-        *("--mm-processor-kwargs", json.dumps(options)),
+        *("--limit-mm-per-prompt", as_flag({"image": MAX_IMAGES, "video": 0, "audio": 0})),
+        *("--mm-processor-kwargs", as_flag(options)),
         *(["--no-mm-device-do-normalize"] if _NORMALIZATION & options.keys() else []),
     ]
 
