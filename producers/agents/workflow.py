@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rollstream.concurrency import background_tasks
+from rollstream.images.markers import MARKER, PLACE
 from rollstream.producers.activity import QUEUED
 from rollstream.producers.agents.gateway_client import GatewayClient, GatewayRefused
 from rollstream.producers.agents.opening import Agent, open_agent
@@ -40,7 +41,12 @@ class _Attempt:
 
     @property
     def messages(self) -> Transcript:
-        return list(self.outcome.get("transcript") or self.seen["messages"])
+        """The transcript, with `<image>` where the gateway saw an image."""
+        if own := self.outcome.get("transcript"):
+            return list(own)
+        return [
+            each | {"content": MARKER.sub(PLACE, each["content"])} for each in self.seen["messages"]
+        ]
 
     @property
     def last_turns(self) -> dict[str, str]:

@@ -61,7 +61,9 @@ async def require_scorable(recipe: Recipe, forks: UserForkServer, tasks: Iterabl
     timeout, rest = recipe.environment.tool_timeout, iter(tasks)
     task = first = next(rest)
     try:
-        async with EnvironmentInstance.open(forks, first.row, timeout) as usual:
+        async with EnvironmentInstance.open(
+            forks, first.row, timeout, recipe.model.images
+        ) as usual:
             if usual.steps:
                 await usual.reset(seed_of(first.row))
             if usual.steps or recipe.tau2 or recipe.environment.verifiers:

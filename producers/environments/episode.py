@@ -6,11 +6,17 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass
 from typing import Any, Self
 
+from rollstream.data.media import lists_images
 from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import facts_to_tell, has_scenario, reference_actions
 from rollstream.producers.chat_clients.interface import ChatClient
 from rollstream.producers.chat_clients.opening import ChatClients
 from rollstream.producers.environments.checks import run_checker, was_told
+from rollstream.producers.environments.inline_images import (
+    as_text_only,
+    row_images,
+    with_row_images,
+)
 from rollstream.producers.environments.instance import EnvironmentInstance
 from rollstream.producers.environments.policy_agent import Overflow, PolicyAgent
 from rollstream.producers.environments.servers import environment_server, library_sandbox
@@ -61,28 +67,32 @@ class Environment:
             yield self
 
     def instance(self, row: dict[str, Any]) -> AbstractAsyncContextManager[EnvironmentInstance]:
-        return EnvironmentInstance.open(self._forks, row, self.settings.tool_timeout)
+        timeout, images = self.settings.tool_timeout, self._recipe.model.images
+        return EnvironmentInstance.open(self._forks, row, timeout, images)
 
     async def play(self, task: Task, policy: ChatClient) -> Episode:
         """Plays and scores one episode, or raises RolloutFailed."""
         row, score, overflow = task.row, None, None
+        max_body_mb = self._recipe.gateway.max_body_mb if self._recipe.gateway else None
         async with self.instance(row) as instance:
-            agent, stepped = PolicyAgent(policy, self.settings, row), None
+            agent, stepped = PolicyAgent(policy, self.settings, row, max_body_mb), None
             try:
                 if self.settings.tau2:
                     assert self._user is not None
                     judge = self._others.get("judge")
                     score = await play_benchmark(instance, agent, row, self._user, judge)
                 elif self.settings.verifiers:
-                    led = VerifiersEpisode(row, agent, self._others, library_sandbox(self._recipe))
+                    sandbox, images = library_sandbox(self._recipe), self._recipe.model.images
+                    led = VerifiersEpisode(row, agent, self._others, sandbox, images)
                     score, overflow = await led.play(instance), led.overflow
                 elif instance.steps:
                     stepped = SteppedEpisode(self._recipe, task, instance, agent, self._user)
-                    await stepped.play(self._waiting)
+                    await stepped.play(self._waiting, await self._row_images(row))
                 else:
                     await self._converse(task, instance, agent)
             except Overflow as limit:
                 overflow = str(limit)
+            agent.messages = as_text_only(agent.messages)
             if overflow and not agent.turns:
                 raise RolloutFailed("bad_task", f"{overflow} leaves no room for a first reply")
             if self._recipe.scores_replies and not self._recipe.synth:
@@ -129,9 +139,12 @@ class Environment:
     async def _converse(
         self, task: Task, instance: EnvironmentInstance, agent: PolicyAgent
     ) -> None:
-        agent.tools, agent.messages = instance.tools, self._opening(task, instance)
+        images = await self._row_images(task.row)
+        agent.tools, agent.messages = instance.tools, self._opening(task, instance, images)
         if has_scenario(task.row) and not any(each["role"] == "user" for each in agent.messages):
             await self._hear_user(task, agent)
+            if images:
+                agent.messages[-1]["content"] = "".join(images) + agent.messages[-1]["content"]
         while True:
             reply = await agent.reply()
             for call in reply.get("tool_calls", ()):
@@ -144,13 +157,21 @@ class Environment:
             elif not reply.get("tool_calls") and not await self._hear_user(task, agent):
                 return
 
-    def _opening(self, task: Task, instance: EnvironmentInstance) -> list[Message]:
+    async def _row_images(self, row: dict[str, Any]) -> list[str]:
+        # A row that a model has just written for `synth` is unchecked, and must name no file.
+        if not (self._recipe.model.images and lists_images(row)) or self._recipe.synth:
+            return []
+        return await asyncio.to_thread(row_images, row)
+
+    def _opening(
+        self, task: Task, instance: EnvironmentInstance, images: list[str]
+    ) -> list[Message]:
         data = self._recipe.data.of_set(task.dataset)
         if self._user and has_scenario(task.row) and task.row.get(data.prompt_field) is None:
             messages = [{"role": "system", "content": data.system}] if data.system else []
         else:
             try:
-                messages = agents_prompt(task.row, data)
+                messages = with_row_images(agents_prompt(task.row, data), images)
             except InputError as error:
                 raise RolloutFailed("bad_task", str(error)) from None
         own = {"role": "system", "content": instance.instructions}

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
+from rollstream.producers.environments.image_parts import as_json, load_decoders
 from rollstream.producers.environments.stepping.stepper import (
     Stepper,
     has_steps,
@@ -70,6 +71,9 @@ class EnvironmentHost:
             except ImportError:
                 raise InputError(f"environment.mcp needs an extra: {to_install('mcp')}") from None
         FunctionTool(_warm_up)
+        self._images = bool(settings.get("images"))
+        if self._images:
+            load_decoders()
         self._settings = settings
         self._stack = ExitStack()
         self._server: Any = None
@@ -85,7 +89,7 @@ class EnvironmentHost:
         if has_steps(self._own):
             if self._settings["mcp"] or self._check:
                 raise InputError("has reset and step, so unset environment.mcp and check")
-            stepper = Stepper(self._own, task)
+            stepper = Stepper(self._own, task, self._images)
             self.reset, self.step = stepper.reset, stepper.step
             return {"steps": True}
         if not isinstance(functions := getattr(self._own, "tools", None), list | tuple):
@@ -122,17 +126,18 @@ class EnvironmentHost:
             return str(error)
         return None
 
-    def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """The result's text, and whether it is an error."""
+    def call(self, name: str, arguments: dict[str, Any]) -> tuple[Any, bool]:
+        """The result as text or as JSON data, and whether it is an error."""
         if (tool := self._tools.get(name)) is None:
-            return self._server.call(name, arguments)  # type: ignore[no-any-return]
+            return self._server.call(name, arguments, self._images)  # type: ignore[no-any-return]
         try:
             result = awaited(tool(tool.checked(arguments)))
         except REFUSALS as error:
             return refusal(error), True
-        if not isinstance(result, str):
-            result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
-        return result, False
+        if isinstance(result, str):
+            return result, False
+        data = as_json(result, self._images, str)
+        return json.dumps(data, ensure_ascii=False) if isinstance(data, str) else data, False
 
     def state(self) -> Any:
         return to_jsonable_python(_ordered(_ANY.dump_python(self._state())), inf_nan_mode="strings")

@@ -10,7 +10,7 @@ from typing import Any
 
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, MCPError, StdioServerParameters
-from mcp.types import INVALID_PARAMS, TextContent
+from mcp.types import INVALID_PARAMS, ImageContent, TextContent
 
 from rollstream.producers.environments.tools import function_schema
 from rollstream.producers.user_code.agent_variables import path_with_this_python
@@ -46,8 +46,11 @@ class McpTools:
             for tool in self._listed(self._client.list_tools, "tools")
         ]
 
-    def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """The result's text, and whether it is an error."""
+    def call(self, name: str, arguments: dict[str, Any], images: bool) -> tuple[Any, bool]:
+        """The result's text or parts, and whether it is an error.
+
+        Without `images`, an image is only named, since many servers add one to their text unasked.
+        """
         try:
             result = self._portal.call(self._client.call_tool, name, arguments)
         except MCPError as error:
@@ -55,6 +58,12 @@ class McpTools:
                 raise
             return error.message, True
         parts = [p.text if isinstance(p, TextContent) else f"[{p.type}]" for p in result.content]
+        if images and any(isinstance(each, ImageContent) for each in result.content):
+            shown = [
+                each.model_dump(mode="json") if isinstance(each, ImageContent) else text
+                for each, text in zip(result.content, parts, strict=True)
+            ]
+            return shown, bool(result.is_error)
         if not parts and result.structured_content is not None:
             parts = [json.dumps(result.structured_content, ensure_ascii=False)]
         return "\n".join(parts), bool(result.is_error)

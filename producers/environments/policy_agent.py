@@ -1,18 +1,21 @@
 """The policy's side of an episode: what it has seen and said, and the limits on that."""
 
 import asyncio
+import json
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rollstream.producers.chat_clients.endpoint import as_sent
 from rollstream.producers.chat_clients.interface import (
     ChatClient,
     ChatFailed,
     CompletionRequest,
     ContextFull,
 )
+from rollstream.producers.environments.inline_images import as_taken_by, shortened
 from rollstream.producers.environments.instance import ToolResult
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.schemas.conversations import Message, Tool
@@ -27,6 +30,7 @@ _LEFT_OF_A_CALL = re.compile(
 )
 _UNREADABLE = "Error: that tool call is malformed or cut off. It needs a name, and whole arguments."
 _NO_CALL = "malformed"
+_REST_OF_A_BODY = 500  # bytes beside the messages and tools
 
 
 class Overflow(Exception):
@@ -35,8 +39,14 @@ class Overflow(Exception):
 
 class PolicyAgent:
     def __init__(
-        self, policy: ChatClient, limits: EnvironmentSettings, task: Mapping[str, Any]
+        self,
+        policy: ChatClient,
+        limits: EnvironmentSettings,
+        task: Mapping[str, Any],
+        max_body_mb: float | None = None,
     ) -> None:
+        """`max_body_mb` is the gateway's, which gets all of an episode's images at each turn."""
+        self._max_body_mb = max_body_mb
         self._policy, self._limits, self._task = policy, limits, task
         self._deadline = time.monotonic() + limits.max_seconds
         self.messages: list[Message] = []
@@ -51,9 +61,9 @@ class PolicyAgent:
         if self.turns >= limits.max_turns:
             raise Overflow(f"environment.max_turns ({limits.max_turns})")
         self.check_deadline()
-        request = CompletionRequest(
-            list(self.messages), self.tools, None, self._task, limits.max_tokens, role
-        )
+        messages = as_taken_by(self._policy, self.messages)
+        self._check_size(messages)
+        request = CompletionRequest(messages, self.tools, None, self._task, limits.max_tokens, role)
         too_long = f"environment.max_tokens ({limits.max_tokens})"
         try:
             async with asyncio.timeout(self._deadline - time.monotonic()):
@@ -72,10 +82,7 @@ class PolicyAgent:
         return answer.message
 
     def add_result(self, call_id: str, result: ToolResult) -> None:
-        text, limit = result.text, self._limits.max_tool_output
-        if len(text) > limit:
-            head, tail = text[: limit // 2], text[-(limit // 2) :]
-            text = f"{head}\n[{len(text) - 2 * len(head):,} characters left out]\n{tail}"
+        text = shortened(result.text, self._limits.max_tool_output)
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
         self.tool_errors += result.failed
 
@@ -97,6 +104,12 @@ class PolicyAgent:
             yield
         finally:
             self._deadline += time.monotonic() - began
+
+    def _check_size(self, messages: list[Message]) -> None:
+        if self._max_body_mb and any(isinstance(each.get("content"), list) for each in messages):
+            size = len(json.dumps([*map(as_sent, messages), *self.tools])) + _REST_OF_A_BODY
+            if size > self._max_body_mb * 1e6:
+                raise Overflow(f"gateway.max_body_mb ({self._max_body_mb:g})")
 
     def _too_slow(self) -> Overflow:
         return Overflow(f"environment.max_seconds ({self._limits.max_seconds:g})")

@@ -33,19 +33,20 @@ async def environment_server(recipe: Recipe) -> AsyncIterator[UserForkServer]:
     """Loads the environment, or raises InputError."""
     settings, variables = recipe.environment, user_environment(recipe) | _SAME_HASHES
     assert settings is not None and recipe.agent is not None
+    images = {"images": recipe.model.images}
     async with scratch_folder() as folder:
         if settings.tau2:
             server = tau2_server(settings.tau2, variables)
         elif settings.sandboxed:
             server = UserForkServer("the environment", _in_sandbox(recipe, folder, variables))
         elif settings.openenv:
-            named = {"url": settings.openenv, "options": settings.options}
+            named = {"url": settings.openenv, "options": settings.options} | images
             server = UserForkServer(
                 "the environment", Program(_BRIDGES["openenv"], named, variables)
             )
         else:
             keys = {"function", "textarena", "options", "mcp", "check"}
-            named = settings.model_dump(include=keys) | {"dir": recipe.agent.dir}
+            named = settings.model_dump(include=keys) | {"dir": recipe.agent.dir} | images
             server = UserForkServer("the environment", Program(_HERE / "host.py", named, variables))
         async with server:
             yield server
@@ -72,5 +73,5 @@ def _in_sandbox(recipe: Recipe, folder: Path, variables: dict[str, str]) -> Prog
     mounts = {each: os.path.realpath(each) for each in (*found.sources, str(CHILD), str(bridge))}
     own = _SAME_HASHES if sandbox.isolates else variables
     own = sandbox.environment(folder) | own | _NO_UPLOADS
-    named = found._asdict() | {"options": settings.options}
+    named = found._asdict() | {"options": settings.options, "images": recipe.model.images}
     return Program(bridge, named, own, found.python, sandbox.command([], folder, mounts))

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollstream.data.scenarios import scenario_text
 from rollstream.producers.chat_clients.interface import ChatClient, ChatFailed, CompletionRequest
+from rollstream.producers.environments.inline_images import as_taken_by, as_text_only
 from rollstream.producers.jobs import RolloutFailed
 from rollstream.schemas.conversations import Message, Tool
 
@@ -31,7 +32,7 @@ class SimulatedUser:
         """What the user says next, or None if done. It sees no tool call, nor text beside one."""
         heard = [
             {"role": each["role"], "content": each["content"].strip() or _SILENCE}
-            for each, after in zip(transcript, [*transcript[1:], {}], strict=False)
+            for each, after in zip(as_text_only(transcript), [*transcript[1:], {}], strict=False)
             if each["role"] in _SWAPPED and after.get("role") != "tool"
         ]
         part = {"role": "system", "content": _PART.format(scenario=scenario_text(task))}
@@ -47,8 +48,9 @@ class SimulatedUser:
 
     async def move(self, task: dict[str, Any], view: list[Message]) -> Message:
         """Its reply as an opponent in a game, which judges an empty or cut one for itself."""
+        request = CompletionRequest(as_taken_by(self.client, view), subject=task)
         try:
-            return (await self.client.answer(CompletionRequest(list(view), subject=task))).message
+            return (await self.client.answer(request)).message
         except ChatFailed as error:
             raise RolloutFailed("user_error", f"the opponent {error}") from error
 

@@ -73,7 +73,10 @@ class Examples:
         if not vision:
             return [(each, []) for each in found]
         digests = list(map(vision.admit, images_of(task, vision.store)))
-        return [example_with_markers(each, digests) for each in found]
+        shown = [example_with_markers(each, digests) for each in found]
+        if isinstance(example := shown[0][0], Tokenized):  # it must have the tokens of them all
+            vision.locate(digests, np.array(example.ids, np.int32))
+        return shown
 
     def _sides(self, pair: Sequence[Example]) -> list[list[TokenSequence]]:
         recipe, chat = self._recipe, self._chat

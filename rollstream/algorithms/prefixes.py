@@ -26,6 +26,8 @@ def shared_token_count(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
 class TokenPath:
     tokens: NDArray[np.int32]
     trained: NDArray[np.bool_]
+    images: list[str]
+    """Their digests, in order."""
 
 
 def token_paths(trajectory: Trajectory) -> Iterator[TokenPath]:
@@ -40,7 +42,9 @@ def token_paths(trajectory: Trajectory) -> Iterator[TokenPath]:
         if any(trained := [index in untrained for index in path]):
             untrained -= set(path)
             parts = [segments[index].tokens for index in path]
-            yield TokenPath(np.concatenate(parts), np.repeat(trained, list(map(len, parts))))
+            mask = np.repeat(trained, list(map(len, parts)))
+            images = [each.digest for index in path for each in segments[index].images or ()]
+            yield TokenPath(np.concatenate(parts), mask, images)
 
 
 def path_to(segment: int, parents: list[int]) -> list[int]:

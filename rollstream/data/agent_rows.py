@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from rollstream.data.columns import Row
+from rollstream.data.media import FIELD, lists_images, require_places
 from rollstream.data.messages import parsed
 from rollstream.data.prompts import agents_prompt
 from rollstream.data.scenarios import checked_task, domain_of, has_scenario, ids_of_split
@@ -44,7 +45,9 @@ def _checked_environment_row(recipe: Recipe, data: DataSettings, row: Row) -> Ro
     if user and not user.script:
         checked_task(row, needed=("user_scenario",))
     if not has_scenario(row) or row.get(data.prompt_field) is not None:
-        agents_prompt(row, data)
+        messages = agents_prompt(row, data)
+        if recipe.model.images and lists_images(row):
+            require_places(messages, len(row[FIELD]))
     return row
 
 

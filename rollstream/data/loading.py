@@ -50,7 +50,8 @@ class RowCheck:
     def __init__(self, recipe: Recipe, name: str | None, path: Path, split: Split) -> None:
         """For the rows at `path`, which are the set of that name."""
         settings, self._has_tests = recipe.data.of_set(name), scored_by_tests(recipe, name)
-        self._settings, self._images = settings, recipe.model.images
+        read_by_library = bool(recipe.environment and recipe.environment.verifiers)
+        self._settings, self._images = settings, recipe.model.images and not read_by_library
         self._folder = base_folder(path)
         self._reading = reading = _reading(recipe)
         self._labels = LabelSurvey(settings)
@@ -62,10 +63,10 @@ class RowCheck:
         if not isinstance(given, dict):
             raise InputError(f"a row must be a JSON object, not {one_line(given, 60)}")
         named = self.columns.named(given)
+        if self._images:
+            named = with_checked_images(named, self._folder)
         if (row := self.prepare(named) if self.prepare else named) is None:
             return None
-        if self._images:
-            row = with_checked_images(row, self._folder)
         if self._reading:  # before encoding, which would stop at an image's bytes
             refuse_media_columns(row, self._settings, has_images=bool(self._images and row[FIELD]))
         if self._has_tests:

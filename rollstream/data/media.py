@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollstream.data.columns import Row, folded, how_to_hide, unmapped
-from rollstream.data.examples import Dialogue, Example, UnfitRow
+from rollstream.data.examples import Dialogue, Example, Tokenized, UnfitRow
 from rollstream.images.files import (
     MAX_IMAGES,
     as_data_url,
@@ -67,11 +67,16 @@ def lists_images(row: Row) -> bool:
     return isinstance(row.get(FIELD), list) and bool(row[FIELD])
 
 
+def image_bytes(source: str) -> bytes:
+    """Reads one of a checked row's `images`."""
+    return from_data_url(source) if source.startswith("data:") else from_file(source)
+
+
 def images_of(task: Task, store: ImageStore) -> list[bytes]:
     def read(source: str) -> bytes:
         if source.startswith(STORED):
             return store.get(source.removeprefix(STORED))
-        return from_data_url(source) if source.startswith("data:") else from_file(source)
+        return image_bytes(source)
 
     sources: Any = task.row.get(FIELD) or []
     return list(map(read, sources))
@@ -84,20 +89,26 @@ def with_stored_images(task: Task, store: ImageStore) -> Task:
 
 
 def with_markers(messages: list[Message], digests: list[str]) -> list[Message]:
-    """Puts each image's marker where the next `<image>` is, or else before the first question."""
+    return with_places_filled(messages, list(map(marker, digests)))
+
+
+def with_places_filled(messages: list[Message], images: list[str]) -> list[Message]:
+    """Puts each image's text where the next `<image>` is, or else before the first question."""
     shown = [each | {"content": each["content"].replace(EDGE, "")} for each in messages]
-    if not require_places(shown, len(digests)):
+    if not require_places(shown, len(images)):
         question = next(each for each in shown if each["role"] == "user")
-        question["content"] = PLACE * len(digests) + question["content"]
-    markers = map(marker, digests)
+        question["content"] = PLACE * len(images) + question["content"]
+    rest = iter(images)
     for message in shown:
         first, *others = message["content"].split(PLACE)
-        message["content"] = first + "".join(next(markers) + each for each in others)
+        message["content"] = first + "".join(next(rest) + each for each in others)
     return shown
 
 
 def example_with_markers(example: Example, digests: list[str]) -> tuple[Example, list[str]]:
     """`with_markers` for an example, and the images that it shows. In a reply `<image>` is text."""
+    if isinstance(example, Tokenized):
+        return example, digests
     if not isinstance(example, Dialogue):
         if digests:
             raise InputError("a row with images needs messages, or a prompt under data.chat=true")

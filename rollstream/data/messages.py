@@ -12,6 +12,7 @@ from rollstream.data.arrow import without_nulls
 from rollstream.data.columns import Row
 from rollstream.data.labels import FLAGS_KEY, flags_of_part, gather_flags
 from rollstream.data.media import kind_of_part, why_not_loaded
+from rollstream.images.markers import MARKER, PLACE
 from rollstream.schemas.conversations import Message, Tool
 from rollstream.schemas.errors import InputError, one_line
 
@@ -54,7 +55,7 @@ def text_and_calls(message: Message) -> str:
     calls = [
         json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
     ]
-    return " ".join(filter(None, [message["content"], *calls]))
+    return " ".join(filter(None, [MARKER.sub(PLACE, message["content"] or ""), *calls]))
 
 
 def as_text(value: object) -> str:

@@ -1,7 +1,9 @@
 """A run's best-rated trajectories, as rows of exact tokens for SFT."""
 
+import json
 import math
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +14,15 @@ import xxhash
 
 from rollstream.algorithms.prefixes import token_paths
 from rollstream.algorithms.roles import role_views
+from rollstream.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rollstream.events import Notify
+from rollstream.images.files import as_data_url
+from rollstream.images.store import ImageStore
 from rollstream.runs.attach import AttachedRun, RunRef
 from rollstream.runs.finished_rollouts import scored_rollouts, scratch_database
 from rollstream.schemas import wire
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.rollouts import Trajectory
 from rollstream.text.decoding import Decoder
 from rollstream.text.model_files import fetch_model, vocabulary_digest
@@ -83,7 +89,10 @@ class Ranking:
 
 def _digest(trajectory: Trajectory) -> bytes:
     """Hashes whole paths, since a weight swap may cut equal replies into unlike segments."""
-    paths = (xxhash.xxh3_128_digest(path.tokens.tobytes()) for path in token_paths(trajectory))
+    paths = (
+        xxhash.xxh3_128_digest(path.tokens.tobytes() + "".join(path.images).encode())
+        for path in token_paths(trajectory)
+    )
     roles = {each.role.encode() for each in trajectory.segments if each.role}
     return xxhash.xxh3_128_digest(b"".join([*sorted(paths), *sorted(roles)]))
 
@@ -94,23 +103,21 @@ def best_rows(ref: RunRef, top: int | None, min_reward: float | None) -> Iterato
         raise InputError("--min-reward must be a number")
     bar = -math.inf if min_reward is None else min_reward
     with Ranking.open(top) as ranking:
-        model, highest = ref.ask(lambda run: _rank(run, ranking, bar))
+        recipe, model, highest = ref.ask(lambda run: _rank(run, ranking, bar))
         least = ranking.bar_of_best(DEFAULT_SHARE) if top is None and min_reward is None else bar
         if least is None:
             raise InputError(
                 f"every distinct rollout is rated {highest:g}, so none is best: "
                 "choose with --top or --min-reward"
             )
-        yield from _rows(ranking.best(least), model, ref.notify)
+        yield from _rows(ranking.best(least), recipe, model, ref.notify)
 
 
-async def _rank(run: AttachedRun, ranking: Ranking, bar: float) -> tuple[Path, float]:
-    """Fills the ranking. Returns the model's folder, and the highest reward."""
+async def _rank(run: AttachedRun, ranking: Ranking, bar: float) -> tuple[Recipe, Path, float]:
+    """Fills the ranking. Returns the recipe, the model's folder, and the highest reward."""
     name, recipe = run.log.name, run.recipe
     if recipe.offline:
         raise InputError(f"the run {name!r} is offline ({recipe.algorithm}): it has no rollouts")
-    if recipe.model.images:
-        raise InputError(f"the run {name!r} has images, and the rows of `best` are text only")
     model, highest = fetch_model(recipe.model.path, weights=False), -math.inf
     async for trajectory in scored_rollouts(run, model):
         for view in role_views(trajectory).values():  # or a loser's moves would be imitated too
@@ -120,7 +127,7 @@ async def _rank(run: AttachedRun, ranking: Ranking, bar: float) -> tuple[Path, f
                 ranking.add(view)
     if highest < bar:
         raise InputError(f"no rollout is rated {bar:g} or more: the best has {highest!r}")
-    return model, highest
+    return recipe, model, highest
 
 
 def with_whole_replies(trajectory: Trajectory) -> Trajectory:
@@ -135,13 +142,27 @@ def with_whole_replies(trajectory: Trajectory) -> Trajectory:
     return trajectory.model_copy(update={"segments": segments})
 
 
-def _rows(trajectories: Iterable[Trajectory], model: Path, notify: Notify) -> Iterator[Row]:
+def _with_images(row: Row, digests: list[str], store: ImageStore) -> Row:
+    """Adds the images themselves, since the run's go with its records. Raises InputError."""
+    try:
+        row = row | {"images": [as_data_url(store.get(each)) for each in digests]}
+    except InputError:
+        raise InputError("an image is no longer stored") from None
+    if len(json.dumps(row)) > MAX_ROW_BYTES:
+        raise InputError(f"with its images {ROW_TOO_LARGE}")
+    return row
+
+
+def _rows(
+    trajectories: Iterable[Trajectory], recipe: Recipe, model: Path, notify: Notify
+) -> Iterator[Row]:
     decoder, tokenizer = Decoder(model), vocabulary_digest(model)
     rollouts = rows = cut_short = 0
-    lowest = None
+    lowest, left_out = None, Counter[str]()
+    store = ImageStore(recipe) if recipe.model.images else None
     for trajectory in trajectories:
         for path in token_paths(with_whole_replies(trajectory)):
-            yield {
+            row = {
                 "input_ids": path.tokens.tolist(),
                 "completion_mask": path.trained.astype(int).tolist(),
                 "tokenizer": tokenizer,
@@ -149,10 +170,20 @@ def _rows(trajectories: Iterable[Trajectory], model: Path, notify: Notify) -> It
                 "rollout": trajectory.rollout,
                 "decoded": decoder.decode(path.tokens),
             }
+            if store and path.images:
+                store.require_in_reach()
+                try:
+                    row = _with_images(row, path.images, store)
+                except InputError as error:
+                    left_out[str(error)] += 1
+                    continue
+            yield row
             rows += 1
         rollouts += 1
         cut_short += trajectory.finish == "length"
         lowest = trajectory.reward
     notify(f"rollouts: {rollouts:,}, rated {lowest:g} or more; rows: {rows:,}")
+    for cause, count in left_out.items():
+        notify(f"rows left out because {cause}: {count:,}")
     if cut_short:
         notify(f"cut at the length limit, and so without an end token: {cut_short:,}")

@@ -2,7 +2,8 @@
 
 A host answers `reset(seed)` and `step(action)` with an object that has any of these:
 
-    observation    text, other JSON, or a list of messages that replaces the conversation
+    observation    text, other JSON, or a list of messages that replaces the conversation.
+                   An image in it is a content part.
     reward, done   the reward is a number, named parts, or a number for each player
     players        all their names, after a reset, and `player`, the one who is to move
     instructions   the system message, after a reset
@@ -12,11 +13,12 @@ A host answers `reset(seed)` and `step(action)` with an object that has any of t
 """
 
 import asyncio
-import json
 from collections import defaultdict
 from typing import Any
 
+from rollstream.data.messages import said
 from rollstream.data.prompts import prompt_if_any
+from rollstream.producers.environments.inline_images import as_text, has_image, with_row_images
 from rollstream.producers.environments.instance import EnvironmentInstance, ToolResult
 from rollstream.producers.environments.policy_agent import Overflow, PolicyAgent
 from rollstream.producers.environments.stepping.stepper import seed_of
@@ -70,12 +72,15 @@ class SteppedEpisode:
         faces_one = self._opponent and len(self._players) > 1
         return self._players[self._seed % len(self._players)] if faces_one else None
 
-    async def play(self, waiting: asyncio.Lock) -> None:
-        """Raises Overflow or RolloutFailed. Episodes queue at `waiting` for a server's room."""
+    async def play(self, waiting: asyncio.Lock, images: list[str]) -> None:
+        """Raises Overflow or RolloutFailed. Episodes queue at `waiting` for a server's room.
+
+        `images` are the row's.
+        """
         with self._agent.deadline_paused():
             step = await self._reset(waiting)
         self._players, self._agent.tools = step.get("players", []), step.get("tools", [])
-        self._opening = self._opening_messages(step.get("instructions"))
+        self._opening = self._opening_messages(step, images)
         if self._agent.tools:
             self._agent.messages = self._observe(None, step["observation"])
             await self._call_tools()
@@ -137,7 +142,7 @@ class SteppedEpisode:
                 return
 
     async def _step(self, player: str | None, action: object) -> Step:
-        step: Step = await self._instance.run("the environment's step", "step", action)
+        step: Step = await self._instance.step(action)
         self._refusals = self._refusals + 1 if "refused" in step else 0
         if "refused" in step:
             self._agent.tool_errors += isinstance(action, str) and self._seat in (None, player)
@@ -161,12 +166,15 @@ class SteppedEpisode:
         for name, share in shares.items():
             self._rewards[name] += share
 
-    def _opening_messages(self, instructions: str | None) -> list[Message]:
+    def _opening_messages(self, first: Step, images: list[str]) -> list[Message]:
         system = self._data.of_set(self._task.dataset).system
-        messages = prompt_if_any(self._task, self._data) or []
-        if not messages and system:
-            messages = [{"role": "system", "content": system}]
-        return _joined([{"role": "system", "content": instructions or ""}, *messages])
+        if messages := prompt_if_any(self._task, self._data):
+            messages = with_row_images(messages, images)
+        else:
+            # An environment that opens with an image has most likely made it of the row's.
+            shown = "" if has_image(first.get("observation")) else "".join(images)
+            messages = [said("system", system or ""), said("user", shown)]
+        return _joined([said("system", first.get("instructions") or ""), *messages])
 
     def _observe(self, player: str | None, observation: object) -> list[Message]:
         """Adds an observation to what the player has seen and said, and returns all that."""
@@ -174,9 +182,9 @@ class SteppedEpisode:
             assert isinstance(observation, list)
             view = _joined([*self._opening, *observation])
         else:
-            said = {"role": "user", "content": _as_text(observation)}
+            seen = said("user", _as_text(observation))
             view = self._views.get(player, self._opening)
-            view = [*view, said] if player in self._views else _joined([*view, said])
+            view = [*view, seen] if player in self._views else _joined([*view, seen])
         if not any(message["role"] == "user" for message in view):
             view.append({"role": "user", "content": "Begin."})
         self._views[player] = view
@@ -192,9 +200,7 @@ def _is_conversation(observation: object) -> bool:
 
 
 def _as_text(observation: object) -> str:
-    if observation is None or isinstance(observation, str):
-        return (observation or "").encode(errors="replace").decode()
-    return _as_text(json.dumps(observation, ensure_ascii=False))
+    return "" if observation is None else as_text(observation)
 
 
 def _joined(messages: list[Message]) -> list[Message]:

@@ -4,12 +4,15 @@ It may run in OpenEnv's own Python, where nothing of ours can be imported. It an
 `episode.py` describes.
 """
 
+import base64
 import importlib
 import json
 import random
 import re
+import struct
 import sys
 import urllib.request
+import zlib
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -18,6 +21,10 @@ _SECONDS = 30
 _FENCED = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
 _NUMBER = re.compile(r"-?[0-9]{1,18}(?:\.[0-9]+)?")
 _MAX_OPENINGS = 200
+_IMAGE_FIELD = re.compile("screenshot|image|frame|pixels")
+_BASE64_IMAGE = ("iVBORw0KGgo", "/9j/")  # how a PNG and a JPEG begin
+_PNG_COLOURS = {3: 2, 4: 6}  # by the number of channels
+_LEAST_SIDE = 32  # a smaller array may well be a board
 
 
 class ServerFault(Exception):
@@ -27,7 +34,7 @@ class ServerFault(Exception):
 class OpenEnvHost:
     def __init__(self, settings: dict[str, Any], ask: object) -> None:
         self._options, self._url = settings["options"], settings.get("url", "").rstrip("/")
-        self._stack = ExitStack()
+        self._images, self._stack = settings["images"], ExitStack()
         schema = self._served_schema() if self._url else self._own_schema(settings)
         self._schema = schema["action"]
         self._fields = self._schema.get("properties", {})
@@ -49,10 +56,10 @@ class OpenEnvHost:
         if answer.get("code") == "CAPACITY_REACHED":
             self.close()
             return {"full": True}
-        first = _step(answer) | {"reward": None}
+        first = self._observed(answer) | {"reward": None}
         if not self._by_tools:
             return first | {"instructions": self._instructions()}
-        listed = _step(self._exchange("step", {"type": "list_tools"}), whole=True)["observation"]
+        listed = _step(self._exchange("step", {"type": "list_tools"}))["observation"]
         return first | {"tools": list(map(_function, listed["tools"]))}
 
     def step(self, action: Any) -> dict[str, Any]:
@@ -66,10 +73,33 @@ class OpenEnvHost:
         if answer.get("code") == "VALIDATION_ERROR":
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in answer["errors"][:5])
             return {"refused": "; ".join(faults)}
-        return _tool_step(answer) if self._by_tools else _step(answer)
+        return _tool_step(answer, self._images) if self._by_tools else self._observed(answer)
 
     def close(self) -> None:
         self._stack.close()
+
+    def _observed(self, answer: dict[str, Any]) -> dict[str, Any]:
+        step = _step(answer)
+        # Metadata is for the trainer, and may hold the answer. Some have nothing else to show.
+        notes = step["observation"].pop("metadata", None)
+        fields = step["observation"].items()
+        seen = {name: each for name, each in fields if each not in (None, "", [], {})}
+        seen = seen or notes or {"": ""}
+        parts = {name: part for name in seen if (part := self._image_part(name, seen[name]))}
+        first, *others = (seen := seen | parts).values()
+        alone = not others and (parts or isinstance(first, str))
+        return step | {"observation": first if alone else seen}
+
+    def _image_part(self, name: str, value: object) -> dict[str, Any] | None:
+        """A field such as `screenshot`, if it holds a file in base64 or rows of pixels."""
+        if not _IMAGE_FIELD.search(name.lower()):
+            return None
+        if isinstance(value, list):
+            value = _png(value, 1 if self._images else _LEAST_SIDE)
+        if isinstance(value, str) and value.startswith(_BASE64_IMAGE):
+            value = f"data:image/*;base64,{value}"
+        is_image = isinstance(value, str) and value.startswith("data:image/")
+        return {"type": "image_url", "image_url": {"url": value}} if is_image else None
 
     def _served_schema(self) -> Any:
         import websockets.sync.client  # noqa: F401  # once, and not in each fork
@@ -157,27 +187,40 @@ def describe_error(error: BaseException) -> str:
     return str(error) if isinstance(error, ServerFault) else f"raised {error!r}"
 
 
-def _step(answer: dict[str, Any], *, whole: bool = False) -> dict[str, Any]:
+def _step(answer: dict[str, Any]) -> dict[str, Any]:
     if "observation" not in answer:
         raise ServerFault(f"failed on the server: {answer.get('message', answer)}")
     seen = answer["observation"]
-    if not whole:
-        # Metadata is for the trainer, and may hold the answer. Some have nothing else to show.
-        notes = seen.pop("metadata", None)
-        seen = {name: each for name, each in seen.items() if each not in (None, "", [], {})}
-        first, *others = (seen := seen or notes or {"": ""}).values()
-        if isinstance(first, str) and not others:
-            seen = first
     return {"observation": seen, "reward": answer.get("reward"), "done": bool(answer.get("done"))}
 
 
-def _tool_step(answer: dict[str, Any]) -> dict[str, Any]:
-    step = _step(answer, whole=True)
+def _png(rows: list[Any], least_side: int) -> str | None:
+    """Rows of RGB or RGBA pixels as a PNG in base64, or None for other data. It needs no Pillow."""
+    try:
+        (width,), (channels,) = set(map(len, rows)), {len(each) for row in rows for each in row}
+        header = struct.pack(">IIBB3x", width, len(rows), 8, _PNG_COLOURS[channels])
+        lines = b"".join(b"\0" + b"".join(map(bytes, row)) for row in rows)
+    except (TypeError, ValueError, KeyError):
+        return None
+    if min(width, len(rows)) < least_side:
+        return None
+    file = b"\x89PNG\r\n\x1a\n"
+    for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND"):
+        file += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return base64.b64encode(file).decode()
+
+
+def _tool_step(answer: dict[str, Any], images: bool) -> dict[str, Any]:
+    step = _step(answer)
     if error := step["observation"].get("error"):
         return step | {"observation": f"Error: {error['message']}", "failed": True}
     result = step["observation"].get("result")
     if isinstance(result, dict) and isinstance(result.get("content"), list):
-        result = "\n".join(part.get("text", "") for part in result["content"])
+        parts = [
+            part if images and part.get("type") == "image" else part.get("text", "")
+            for part in result["content"]
+        ]
+        result = "\n".join(parts) if all(isinstance(each, str) for each in parts) else parts
     return step | {"observation": result}
 
 

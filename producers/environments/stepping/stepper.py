@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from rollstream.producers.environments.image_parts import as_json
 from rollstream.producers.user_code.functions import Parameters, awaited, show
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.user_functions import describe
@@ -41,8 +42,8 @@ def seed_globals(seed: int) -> None:
 class Stepper:
     """Answers as `stepping/episode.py` describes."""
 
-    def __init__(self, own: Any, task: dict[str, Any]) -> None:
-        self._own, self._task = own, task
+    def __init__(self, own: Any, task: dict[str, Any], images: bool) -> None:
+        self._own, self._task, self._images = own, task, images
         self._choices: range | None = None
         space = getattr(own, "action_space", None)
         if (kind := type(space).__name__) == "Discrete":
@@ -81,7 +82,7 @@ class Stepper:
             raise InputError(f"returned {show(result)}, not {_FORMS}, with True or False as flags")
         if isinstance(reward, Mapping):
             reward = {_name(player): each for player, each in reward.items()}
-        ending = {"reward": _plain(reward), "done": any(flags)}
+        ending = {"reward": to_jsonable_python(reward, fallback=_plain), "done": any(flags)}
         return ending if ending["done"] else ending | self._seen(observation)
 
     def _action(self, reply: str) -> str | int:
@@ -103,7 +104,7 @@ class Stepper:
         player = _name(self._own.player) if self._players() else None
         if player and player not in self._players():
             raise InputError(f"left the move to {show(player)}, who is not in `players`")
-        return {"observation": _plain(observation), "player": player}
+        return {"observation": as_json(observation, self._images, _plain), "player": player}
 
 
 def _name(player: object) -> str:
@@ -114,12 +115,10 @@ def _is_flag(value: object) -> bool:
     return isinstance(value.tolist() if hasattr(value, "tolist") else value, bool)
 
 
-def _plain(value: object) -> Any:
-    def fallback(other: Any) -> Any:
-        if hasattr(other, "tolist"):
-            return other.tolist()
-        if (text := str(other)) == object.__repr__(other):
-            raise InputError(f"returned a {type(other).__name__}, which has no text or JSON form")
-        return text
-
-    return to_jsonable_python(value, fallback=fallback)
+def _plain(other: Any) -> Any:
+    """What stands for a value that has no JSON form of its own."""
+    if hasattr(other, "tolist"):
+        return other.tolist()
+    if (text := str(other)) == object.__repr__(other):
+        raise InputError(f"returned a {type(other).__name__}, which has no text or JSON form")
+    return text

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollstream.producers.chat_clients.endpoint import as_received, as_sent
 from rollstream.producers.chat_clients.interface import ChatClient, ChatFailed, CompletionRequest
+from rollstream.producers.environments.image_parts import NEEDS_IMAGES
 from rollstream.producers.environments.instance import EnvironmentInstance
 from rollstream.producers.environments.policy_agent import Overflow, PolicyAgent
 from rollstream.producers.jobs import RolloutFailed
@@ -31,9 +32,11 @@ class VerifiersEpisode:
         agent: PolicyAgent,
         others: Mapping[str, ChatClient],
         sandbox: Sandbox,
+        images: bool,
     ) -> None:
         """`others` are the recipe's `user` and `judge`, if it has them."""
         self._row, self._agent, self._others, self._sandbox = row, agent, others, sandbox
+        self._images = images
         self._folders: dict[str, Path] = {}
         self._stack = AsyncExitStack()
         self.overflow: str | None = None
@@ -69,6 +72,8 @@ class VerifiersEpisode:
         return {"message": as_sent(answer.message), "cut": answer.cut}
 
     async def _reply(self, messages: list[Message], tools: list[Any], role: str | None) -> object:
+        if not self._images and any(map(_has_image_part, messages)):
+            raise RolloutFailed("environment_error", f"the environment {NEEDS_IMAGES}")
         agent, cut_before = self._agent, self._agent.cut_replies
         agent.messages, agent.tools = messages, tools
         try:
@@ -95,6 +100,11 @@ class VerifiersEpisode:
         stdout, _, stderr = ran.output.partition(mark)
         stopped = f"[stopped: {ran.stopped}]" if ran.stopped else ""
         return {"code": 137 if stopped else ran.code, "stdout": stdout, "stderr": stderr + stopped}
+
+
+def _has_image_part(message: Message) -> bool:
+    parts = message.get("content")
+    return isinstance(parts, list) and any(each.get("type") == "image_url" for each in parts)
 
 
 def _plain(message: Message) -> Message:

@@ -42,11 +42,8 @@ def require_what_rows_need(recipe: Recipe, tasks: Iterable[Task]) -> None:
         if task.row.get("checker"):
             needs_sandbox()
         try:
-            if recipe.model.images and task.row.get(IMAGES):
-                raise InputError(
-                    "an environment shows the policy no images: use an agent, which sends them "
-                    "itself, or a reward function alone"
-                )
+            if recipe.model.images and task.row.get(IMAGES) and (recipe.swe or recipe.tau2):
+                raise InputError("a coding task or a task of τ²-bench can have no images")
             if recipe.swe:
                 find_repository(recipe.swe.repos, task.row["repo"])
                 find_environment(recipe.swe, task.row)
