@@ -172,6 +172,11 @@ class Viewer:
     def check(self, transcript):
         return float(transcript[2]["content"] == "Not <image> but:<image>")
 
+def customer(task, messages):
+    if len(messages) < 2:
+        return "My <image>"
+    return "###STOP###" if len(messages) > 2 else messages[0]["content"]
+
 class Game:
     def reset(self, task):
         return Image.open(task["images"][0]) if task.get("opens") else "Go."
@@ -220,6 +225,14 @@ async def test_a_rows_images_and_a_tools_reach_the_model(own):
     result = "Not <image> but:[red]"
     assert [seen for _, seen in played] == [["Is [red] red?", result], ["See[red]", result]]
     assert [episode.score.total for episode, _ in played] == [1, 1]
+
+
+@pytest.mark.slow
+async def test_a_scenarios_images_come_with_the_users_first_words(own):
+    settings = "environment.function=own.py:Viewer", "user.script=own.py:customer", IMAGES
+    recipe = own.recipe([{"user_scenario": "Ask.", "image": "red.png"}], *settings)
+    ((_, seen),) = await episodes(recipe, "Yes?")
+    assert seen == ["[red]My <image>", "<image>My <image>"]
 
 
 def test_a_row_needs_an_image_for_each_place(own):

@@ -95,10 +95,12 @@ def test_a_rows_pixels_are_limited_in_all(tmp_path, monkeypatch):
         load(tmp_path, {"prompt": "what", "images": ["red.png", url("red")]})
 
 
-def test_an_environment_refuses_the_images_that_it_would_not_show(tmp_path):
+def test_only_a_benchmark_refuses_the_images_that_it_would_not_show(tmp_path):
     task = load(tmp_path, {"prompt": "what", "image": "red.png"})
-    with pytest.raises(InputError, match=r"tasks\.jsonl:1: an environment shows"):
-        require_what_rows_need(recipe_in(tmp_path, environment={"function": "e.py:e"}), [task])
+    require_what_rows_need(recipe_in(tmp_path, environment={"function": "e.py:e"}), [task])
+    benchmark = {"environment": {"tau2": {"path": "tau2"}}, "user": {"script": "u.py:u"}}
+    with pytest.raises(InputError, match=r"tasks\.jsonl:1: .*τ²-bench can have no images"):
+        require_what_rows_need(recipe_in(tmp_path, **benchmark), [task])
 
 
 def test_text_cannot_pass_for_an_image():
