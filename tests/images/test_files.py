@@ -98,7 +98,7 @@ def test_a_rows_pixels_are_limited_in_all(tmp_path, monkeypatch):
 def test_only_a_benchmark_refuses_the_images_that_it_would_not_show(tmp_path):
     task = load(tmp_path, {"prompt": "what", "image": "red.png"})
     require_what_rows_need(recipe_in(tmp_path, environment={"function": "e.py:e"}), [task])
-    benchmark = {"environment": {"tau2": {"path": "tau2"}}, "user": {"script": "u.py:u"}}
+    benchmark = {"environment": {"tau2": {"python": "tau2"}}, "user": {"script": "u.py:u"}}
     with pytest.raises(InputError, match=r"tasks\.jsonl:1: .*τ²-bench can have no images"):
         require_what_rows_need(recipe_in(tmp_path, **benchmark), [task])
 
