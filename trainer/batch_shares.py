@@ -26,7 +26,7 @@ class BatchShares:
     of_ranks: list[int]
     """Each rank's share."""
     held: dict[Span, Sample] = field(default_factory=dict)
-    """The samples that this rank has read from the log, and that a step may ask it for."""
+    """The samples that this rank has read or been handed, and that a step may ask it for."""
 
     @classmethod
     def join(cls, ranks: Ranks, own: int) -> Self:

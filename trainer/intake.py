@@ -141,7 +141,7 @@ async def logged_samples(
     rollouts = [each for sample in samples for each in sample.trajectories]
     if workers.vision and (fault := await asyncio.to_thread(workers.vision.misfit, rollouts)):
         raise RecordsGone(str(fault))
-    return samples
+    return [e.sample for e in await workers.hand_out(recipe, list(map(Queued, samples, spans)))]
 
 
 def _sampled_by_lost(

@@ -13,7 +13,13 @@ from rollstream.algorithms.admission import misfit, untrainable
 from rollstream.images.vision import Vision
 from rollstream.log.parts import Entry
 from rollstream.log.run_log import RunLog
-from rollstream.log.stripes import StripePosition, Stripes
+from rollstream.log.stripes import (
+    BATCHES_IN_A_STRIPE,
+    StripePosition,
+    Stripes,
+    samples_in_a_batch,
+    samples_in_a_share,
+)
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import BadRecord, RecordsGone, RollstreamError
 from rollstream.schemas.recipe import Recipe
@@ -161,9 +167,10 @@ class DividedReader:
         of_a_step = self._in_a_record * train.groups_per_step / partitions
         # Single messages are dealt most evenly. Where they come in runs, what lies across the edge
         # of a stripe is fetched twice, so stripes are longer, while each rank still gets its turn.
-        run = max(self._in_a_record, self._in_a_fetch)
-        longest = max(self._in_a_record, of_a_step / train.ranks / train.minibatches)
-        width = round(min(1 + 4 * (run - 1), longest))
+        run = max(self._in_a_record, self._in_a_fetch, samples_in_a_batch(self._recipe, self._log))
+        longest = self._in_a_record * max(1, samples_in_a_share(self._recipe, self._log))
+        # A whole number of stripes to a share, or some ranks would get one more.
+        width = round(longest / max(1, longest // (1 + BATCHES_IN_A_STRIPE * (run - 1))))
         reach = max(round(of_a_step), width * train.ranks)
         ends = {p: min(end, self._positions[p] + reach) for p, end in ends.items()}
         stripes: dict[int, dict[int, list[range]]] = {}
@@ -187,16 +194,18 @@ class DividedReader:
         return sorted(found, key=lambda each: (each.span.partition, each.span.last))
 
 
+def likely_holders(recipe: Recipe, samples: int, shares: BatchShares) -> list[int]:
+    """For each of a batch's samples, a rank of the share that it will probably fall to."""
+    ranks = sorted(range(shares.ranks.size), key=shares.of_ranks.__getitem__)
+    sizes = (each.stop - each.start for each in minibatch_groups(samples, recipe.train.minibatches))
+    return [ranks[number * len(ranks) // size] for size in sizes for number in range(size)]
+
+
 async def read_logged(
     recipe: Recipe, spans: Sequence[Span], shares: BatchShares, read: Read
 ) -> list[SampleOutline]:
     """Has the ranks read a logged step's samples, each those that are likely to be its own."""
-    ranks = sorted(range(shares.ranks.size), key=shares.of_ranks.__getitem__)
-    holders = {
-        span: ranks[number * len(ranks) // len(spans[groups])]
-        for groups in minibatch_groups(len(spans), recipe.train.minibatches)
-        for number, span in enumerate(spans[groups])
-    }
+    holders = dict(zip(spans, likely_holders(recipe, len(spans), shares), strict=True))
     stripes: dict[int, dict[int, list[range]]] = {}
     ends: dict[int, int] = {}
     for span in sorted(holders, key=lambda each: each.first):

@@ -109,9 +109,13 @@ def schedule(
     baseline: Baseline | None,
     progress: Progress,
 ) -> Step:
-    """Sets the step's learning rate, and moves the running baseline on by its lone rollouts."""
+    """Sets the step's learning rate, and moves the running baseline on by its lone rollouts.
+
+    Those count in the order of their age, since the batch's own order depends on the layout.
+    """
     if not recipe.offline:
-        lone = [outline_of(each, recipe).lone for each in samples]
+        by_age = sorted(samples, key=lambda each: (each.versions[0], each.time, each.group))
+        lone = [outline_of(each, recipe).lone for each in by_age]
         baseline = updated_baselines(baseline, lone, recipe)
     scale = lr_scale(progress.done, progress.total, recipe.train)
     return Step(recipe, samples, version, baseline, scale)
@@ -121,8 +125,6 @@ def _by_holder(
     batch: Sequence[Queued], outlines: list[SampleOutline], recipe: Recipe
 ) -> list[Queued]:
     """Orders each minibatch so that most samples fall to the share of the rank that has them."""
-    if any(each.lone for each in outlines):
-        return list(batch)  # their order moves the baseline, which must not depend on the layout
     return [
         batch[place]
         for groups in minibatch_groups(len(batch), recipe.train.minibatches)

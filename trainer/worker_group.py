@@ -1,28 +1,35 @@
 """The ranks in lockstep. Rank 0 alone writes to Kafka, and tells the others what to run."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from rollstream.images.vision import Vision, vision_for
 from rollstream.log.stripes import Stripes
 from rollstream.model.thread import ModelThread
 from rollstream.model.turns import Turns
+from rollstream.schemas import wire
 from rollstream.schemas.errors import BadBatch, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import StoredVersion
+from rollstream.schemas.records import Span, StoredVersion
+from rollstream.schemas.rollouts import Sample
 from rollstream.store.checkpoints import CheckpointUnreadable
 from rollstream.store.run_files import RunFiles
 from rollstream.text.model_files import fetch_model
+from rollstream.trainer.batch_shares import BatchShares
 from rollstream.trainer.learner import Learner
+from rollstream.trainer.outline import outline_of
+from rollstream.trainer.queue import Queued
 from rollstream.trainer.ranks import Ranks
-from rollstream.trainer.reading import RankReader, ReadReport, ReadRequest
+from rollstream.trainer.reading import RankReader, ReadReport, ReadRequest, likely_holders
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_HAND_OUT = "hand out"
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,34 @@ class WorkerGroup:
     def _read(self, request: ReadRequest) -> list[ReadReport]:
         assert self.reader
         return self.reader.answer(request)
+
+    async def hand_out(self, recipe: Recipe, batch: Sequence[Queued]) -> list[Queued]:
+        """On rank 0, which has these samples: sends each to one rank, and returns outlines."""
+        if self.ranks.size == 1:
+            return list(batch)
+        shares, outlined = self.learner.policy.shares, []
+        by_rank: dict[int, dict[Span, bytes]] = {}
+        for place, rank in enumerate(likely_holders(recipe, len(batch), shares)):
+            # Not its own span, which a broker may leave out when a write was repeated.
+            each, key = batch[place], Span(partition=0, first=place, last=place)
+            assert isinstance(each.sample, Sample)
+            by_rank.setdefault(rank, {})[key] = wire.encode(each.sample)  # smaller than a pickle
+            outline = outline_of(each.sample, recipe, divided=True)
+            outline = replace(outline, holder=rank, share=shares.of_ranks[rank], span=key)
+            outlined.append(Queued(outline, each.span))
+
+        def run() -> None:
+            self.ranks.broadcast(_HAND_OUT)
+            self._take_samples(by_rank)
+
+        await self._thread.run(run)
+        return outlined
+
+    def _take_samples(self, by_rank: dict[int, dict[Span, bytes]]) -> None:
+        held, each_alone = self.learner.policy.shares.held, list(range(self.ranks.size))
+        held.clear()
+        for own in BatchShares(self.ranks, each_alone).deliver(by_rank):
+            held.update({key: cast(Sample, wire.decode(data)) for key, data in own.items()})
 
     async def execute(
         self, job: Callable[Concatenate[Learner, P], T], *args: P.args, **kwargs: P.kwargs
@@ -104,6 +139,9 @@ class WorkerGroup:
             call: Any = await self._thread.run_untimed(partial(self.ranks.broadcast, None))
             if isinstance(call, ReadRequest):
                 await self._thread.run_untimed(partial(self._read, call))
+                continue
+            if call == _HAND_OUT:
+                await self._thread.run_untimed(partial(self._take_samples, {}))
                 continue
             job, args, kwargs = call
             async with self.turns.holding():

@@ -35,6 +35,8 @@ class Reader:
         self.batch_limit: int | None = None
         """The most messages that one poll gives. One fetch of small ones unpacks to far more."""
         self.bytes_read = 0
+        self.passes_over_erased = True
+        """Otherwise it raises RecordsGone there too."""
         # Once a partition's records have lain unread this long, aiokafka fetches the others alone.
         # If those are empty, that fetch waits out its time and holds up the busy one's next.
         consumer._fetcher._prefetch_backoff = 3600
@@ -52,6 +54,21 @@ class Reader:
     def pause(self, partition: int) -> None:
         """Fetches no more of this partition."""
         self._consumer.pause(TopicPartition(self._topic, partition))
+
+    def go_on_from(self, other: "Reader") -> None:
+        """Takes over another reader's places, and the records that it has in part."""
+        self._assemblers |= other._assemblers
+        for partition, offset in other.positions.items():
+            self._seek(partition, offset)
+
+    async def fetch_at(self, partition: int, offset: int) -> list[Message]:
+        """What one fetch from there gives, for a reader whose partitions are all paused."""
+        self._seek(partition, offset)
+        self._consumer.resume(TopicPartition(self._topic, partition))
+        try:
+            return await self.advance()
+        finally:
+            self.pause(partition)  # before the consumer can fetch ahead
 
     async def poll(self, timeout: float) -> list[Entry]:
         """Whatever has arrived, after waiting up to `timeout` seconds for something."""
@@ -77,8 +94,7 @@ class Reader:
         assembler = self._assemblers[partition]
         for span in spans:
             if span.first > self.positions[partition]:
-                self._consumer.seek(TopicPartition(self._topic, partition), span.first)
-                self.positions[partition] = span.first
+                self._seek(partition, span.first)
             async for message in self.messages_until({partition: span.last + 1}):
                 is_part = any(name == "part" for name, _ in message.headers)
                 for entry in assembler.add(message) if is_part or message.offset in firsts else ():
@@ -108,7 +124,7 @@ class Reader:
                 timeout_ms=int(timeout * 1000), max_records=self.batch_limit
             )
         except OffsetOutOfRangeError as error:
-            if await self._pass_over_erased():
+            if self.passes_over_erased and await self._pass_over_erased():
                 return []
             places = ", ".join(
                 f"{at} in partition {p.partition}" for p, at in error.args[0].items()
@@ -127,9 +143,12 @@ class Reader:
         erased = await self._erased_below() if self._erased_below else {}
         ahead = {p: erased[p] for p, at in self.positions.items() if erased.get(p, 0) > at}
         for partition, offset in ahead.items():
-            self._consumer.seek(TopicPartition(self._topic, partition), offset)
-        self.positions |= ahead
+            self._seek(partition, offset)
         return bool(ahead)
+
+    def _seek(self, partition: int, offset: int) -> None:
+        self._consumer.seek(TopicPartition(self._topic, partition), offset)
+        self.positions[partition] = offset
 
     def _assemble(self, messages: list[Message]) -> list[Entry]:
         return [e for m in messages for e in self._assemblers[m.partition].add(m)]

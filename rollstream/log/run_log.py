@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
@@ -49,6 +49,7 @@ class RunLog:
     partitions: Mapping[Topic, int]
     _sends: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_SENDS_IN_FLIGHT))
     _ready: bool = False
+    _places: dict[tuple[Topic, int], asyncio.Semaphore] = field(default_factory=dict)
 
     @classmethod
     @asynccontextmanager
@@ -74,11 +75,17 @@ class RunLog:
     def partition_of(self, topic: Topic, key: str) -> int:
         return partition_of(key, self.partitions[topic])
 
+    def limit_batches(self, topic: Topic, records: int) -> None:
+        """Puts at most so many records in one Kafka batch, which a reader can only fetch whole."""
+        for partition in range(self.partitions[topic]):
+            self._places[topic, partition] = asyncio.Semaphore(records)
+
     async def write(self, topic: Topic, record: Record, partition: int | None = None) -> Span:
         """Appends a record, and returns its place once the broker has all of it."""
         if partition is None:
             partition = self.partition_of(topic, record.key())
-        async with self._sends, self.cluster.bounded(f"write to {self.full_name(topic)}"):
+        place = self._places.get((topic, partition), nullcontext())
+        async with place, self._sends, self.cluster.bounded(f"write to {self.full_name(topic)}"):
             return await send(self._producer, self.full_name(topic), partition, record)
 
     async def write_tombstones(self, topic: Topic, partition: int, keys: Sequence[bytes]) -> int:
@@ -157,12 +164,15 @@ class RunLog:
 
     @asynccontextmanager
     async def reader(
-        self, topic: Topic, starts: Mapping[int, int], *, skip_deleted: bool = False
+        self, topic: Topic, starts: Mapping[int, int], *, skip_deleted: bool = False, **options: Any
     ) -> AsyncIterator[Reader]:
-        """Opens a reader. `skip_deleted` is only for one that wants nothing but the news."""
+        """Opens a reader. `skip_deleted` is only for one that wants nothing but the news.
+
+        `options` are those of aiokafka's consumer.
+        """
         reset = "earliest" if skip_deleted else "none"
         erased = partial(self._erased_below, topic)
-        async with self.cluster.consumer(auto_offset_reset=reset) as consumer:
+        async with self.cluster.consumer(auto_offset_reset=reset, **options) as consumer:
             yield Reader(self.cluster, consumer, self.full_name(topic), starts, erased)
 
     async def _erased_below(self, topic: Topic) -> dict[int, int]:

@@ -8,12 +8,31 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
-from aiokafka import AIOKafkaConsumer
-
-from rollstream.log.parts import Assembler, Entry, Message
+from rollstream.log.parts import Assembler, Entry
 from rollstream.log.reader import Reader
 from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
+from rollstream.schemas.recipe import Recipe
+
+BATCHES_IN_A_STRIPE = 16
+"""The Kafka batch across a stripe's edge is fetched twice, so a stripe should hold this many."""
+
+
+def samples_in_a_share(recipe: Recipe, log: RunLog) -> float:
+    """How many of one partition go into one rank's part of a minibatch."""
+    train = recipe.train
+    return train.groups_per_step / (log.partitions[Topic.SAMPLES] * train.ranks * train.minibatches)
+
+
+def samples_in_a_batch(recipe: Recipe, log: RunLog) -> int:
+    """The most that one Kafka batch may hold, so that no rank fetches much of the others'."""
+    return max(1, int(samples_in_a_share(recipe, log) / BATCHES_IN_A_STRIPE))
+
+
+def write_for_stripes(recipe: Recipe, log: RunLog) -> None:
+    """Keeps the Kafka batches small that this log writes to `samples`, if ranks divide those."""
+    if recipe.train.ranks > 1:
+        log.limit_batches(Topic.SAMPLES, samples_in_a_batch(recipe, log))
 
 
 @dataclass
@@ -25,10 +44,10 @@ class StripePosition:
 
 
 class Stripes:
-    def __init__(self, reader: Reader, consumer: AIOKafkaConsumer) -> None:
-        self._reader, self._consumer = reader, consumer
-        self._partitions = {each.partition: each for each in consumer.assignment()}
-        consumer.pause(*self._partitions.values())
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        for partition in reader.positions:
+            reader.pause(partition)
         self.fetches = self.messages = 0
 
     @classmethod
@@ -38,10 +57,9 @@ class Stripes:
             yield None
             return
         starts = dict.fromkeys(range(log.partitions[Topic.SAMPLES]), 0)
-        async with log.reader(Topic.SAMPLES, starts) as reader:
-            # A broker then answers with the one batch of messages that holds the offset.
-            reader._consumer._fetcher._max_partition_fetch_bytes = 1
-            yield cls(reader, reader._consumer)
+        # A broker then answers with the one batch of messages that holds the offset.
+        async with log.reader(Topic.SAMPLES, starts, max_partition_fetch_bytes=1) as reader:
+            yield cls(reader)
 
     async def read(
         self,
@@ -63,21 +81,11 @@ class Stripes:
                         at.offset = max(at.offset, stripe.start)
                     if at.offset >= stripe.stop:
                         break
-                    for message in await self._fetch(partition, at.offset):
+                    messages = await self._reader.fetch_at(partition, at.offset)
+                    self.fetches, self.messages = self.fetches + 1, self.messages + len(messages)
+                    for message in messages:
                         if message.offset < end:
                             is_own = any(message.offset in each for each in own)
                             entries += at.assembler.add(message, may_begin=is_own)
                     at.offset = min(self._reader.positions[partition], end)
         return entries
-
-    async def _fetch(self, partition: int, offset: int) -> list[Message]:
-        place, reader = self._partitions[partition], self._reader
-        self._consumer.seek(place, offset)
-        reader.positions[partition] = offset
-        self._consumer.resume(place)
-        try:
-            messages = await reader.advance()
-        finally:
-            self._consumer.pause(place)  # before the consumer can fetch ahead
-        self.fetches, self.messages = self.fetches + 1, self.messages + len(messages)
-        return messages

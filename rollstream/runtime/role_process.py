@@ -27,6 +27,7 @@ from rollstream.log.image_retention import delete_unused_images
 from rollstream.log.repair import repair_log
 from rollstream.log.run_log import LAUNCH_VARIABLE, RunLog, process_name
 from rollstream.log.security import Security
+from rollstream.log.stripes import write_for_stripes
 from rollstream.log.topics import Topic, create_topics
 from rollstream.planning.checks.lora_settings import complete_lora
 from rollstream.planning.gpus import limit_memory, require_usable_gpus
@@ -134,6 +135,7 @@ async def _until_stop(
         serves_on = outlasts_failure(role, recipe)
         if finished and not (serves_on and finished.outcome == "failed"):
             return finished
+        write_for_stripes(recipe, log)
         claim = os.fspath(recipe.run.folder) if ROLES[role].sole and not supervised else ""
         await log.report(role, "heartbeat", claim)
         notify(f"this {role} process ({os.getpid()}) is joining {log.name} on {cluster.bootstrap}")

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 from collections import Counter
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -52,18 +53,28 @@ def on_the_log(rank, recipe, lead, *arguments):
 
 
 async def new_step(log, workers, recipe):
-    """Returns the batch's places as its event would list them, and the trainer's state."""
+    """Returns the batch's places as its event would list them, the state and the baseline."""
     publisher = mock.create_autospec(Publisher, instance=True)
     publisher.configure_mock(version=0, baseline=None, lost=None, rollbacks=0, _workers=workers)
     publisher.seconds_since_last = 0.0
     async with Intake.open(recipe, SimpleNamespace(log=log, last=None), publisher, None) as intake:
         batch = await intake.next_batch(GracefulStop())
         await run_step(recipe, workers, publisher, batch, state := intake.state())
-    return [each.span for each in publisher.publish.call_args.kwargs["batch"]], state
+    return (
+        [each.span for each in publisher.publish.call_args.kwargs["batch"]],
+        state,
+        publisher.baseline,
+    )
 
 
-async def logged_step(log, workers, recipe, spans):
-    await workers.execute(train, Step(recipe, await logged_samples(log, workers, recipe, spans)))
+async def logged_step(log, workers, recipe, spans, baseline=None):
+    samples = await logged_samples(log, workers, recipe, spans)
+    await workers.execute(train, Step(recipe, samples, baseline=baseline))
+
+
+async def replayed_step(log, workers, *arguments):
+    """As in `replay`, whose other ranks do not read the log."""
+    await logged_step(log, replace(workers, reader=None), *arguments)
 
 
 @asynccontextmanager

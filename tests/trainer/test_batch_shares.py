@@ -1,8 +1,10 @@
 """Each rank reads and trains on its own share of a batch, and the result is that of the whole."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,17 +12,18 @@ import pytest
 from rollstream.algorithms.masks import m2po_survivors, m2po_survivors_of_share
 from rollstream.log import parts
 from rollstream.log.retention import delete_below
-from rollstream.log.stripes import Stripes
+from rollstream.log.stripes import Stripes, write_for_stripes
 from rollstream.log.topics import Topic
 from rollstream.schemas import wire
 from rollstream.schemas.errors import BadBatch, RecordsGone
-from rollstream.schemas.records import Baseline, Erasure, Span
+from rollstream.schemas.records import Baseline, Erasure, Progress, Span
 from rollstream.schemas.rollouts import Sample, Segment, Trajectory
+from rollstream.trainer.step import schedule
 from tests.support.faults import harness
 from tests.support.faults.harness import Fault
 from tests.support.gradients import PLAIN_DESCENT, TOLERANCE, weights_of
 from tests.support.kafka import records, send_raw
-from tests.support.rank_reading import logged_step, new_step, on_the_log
+from tests.support.rank_reading import logged_step, new_step, on_the_log, replayed_step
 from tests.support.records import group, sample
 from tests.support.reference_trainer import relative_error
 from tests.support.tiny import VOCAB_SIZE
@@ -62,30 +65,49 @@ def change_by(ranks, recipe, step):
     return step(), weights_of(ranks) - before
 
 
-async def test_no_rank_of_four_reads_or_sends_much_more_than_a_quarter(log, make_recipe, pool):
+@pytest.mark.parametrize(
+    ("count", "size", "experts"),
+    [
+        pytest.param(64, 4, 256, id="groups"),
+        pytest.param(64, 1, 1024, id="lone", marks=pytest.mark.slow),
+        pytest.param(256, 1, 512, id="many", marks=pytest.mark.slow),
+    ],
+)
+async def test_no_rank_of_four_reads_or_sends_much_more_than_a_quarter(
+    log, make_recipe, pool, count, size, experts
+):
     """Replies differ in length by a factor of 3, and carry the routes of a mixture of experts."""
-    train = {"groups_per_step": 64, "micro_batch_tokens": 1024} | PLAIN_DESCENT
+    train = {"groups_per_step": count, "micro_batch_tokens": 1024} | PLAIN_DESCENT
     one, four = (make_recipe(train=train | {"ranks": n}, rejection_sampling=None) for n in (1, 4))
-    samples = [random_sample(seed, lengths=(30, 90), experts=256) for seed in range(64)]
-    written = {await log.write(Topic.SAMPLES, each): each for each in samples}
+    samples = [random_sample(seed, size, (30, 90), experts=experts) for seed in range(count)]
+    write_for_stripes(four, log)
+    # All at once, as from a masker that is behind.
+    places = await asyncio.gather(*(log.write(Topic.SAMPLES, each) for each in samples))
+    written = dict(zip(places, samples, strict=True))
     quarter = sum(len(wire.encode(each)) for each in samples) / 4
     ranks = pool(4)
 
     answers, change = change_by(ranks, four, lambda: ranks.call(on_the_log, four, new_step))
-    (spans, state), _ = answers[0]
-    assert (len(spans), set(spans)) == (64, set(written))
+    (spans, state, baseline), _ = answers[0]
+    assert (len(spans), set(spans)) == (count, set(written))
     assert state.offsets == [end for _, end in sorted((await log.ends(Topic.SAMPLES)).items())]
-    again, same = change_by(ranks, four, lambda: ranks.call(on_the_log, four, logged_step, spans))
-    for _, counts in (*answers, *again):
-        print({name: round(count / quarter, 2) for name, count in counts.items()})
+    logged = [written[each] for each in spans]
+    for order in (samples, logged):  # one rank's, and a fork's
+        assert baseline == schedule(one, order, 0, None, Progress(done=0, total=1)).baseline
+
+    # Recovery has the ranks read the logged batch. In a replay, rank 0 reads it and hands it out.
+    (again, same), (replay, replayed) = (
+        change_by(ranks, four, partial(ranks.call, on_the_log, four, step, spans, baseline))
+        for step in (logged_step, replayed_step)
+    )
+    for _, counts in (*answers, *again, *replay):
+        print({name: round(bytes / quarter, 2) for name, bytes in counts.items()})
+    for _, counts in (*answers, *again, *replay[1:]):
         assert 0.7 * quarter < counts["read"] <= 1.3 * quarter
         assert counts["sent"] <= 1.3 * quarter
-
-    # Recovery has the ranks read the logged batch, and a replay hands it to them whole.
-    _, replayed = change_by(ranks, four, lambda: ranks.step([written[each] for each in spans]))
-    assert change.equal(same)
-    assert change.equal(replayed)
-    _, alone = change_by(pool(1), one, lambda: pool(1).step(samples))
+    _, whole = change_by(ranks, four, lambda: ranks.step(logged, baseline))
+    assert change.equal(same) and change.equal(replayed) and change.equal(whole)
+    _, alone = change_by(pool(1), one, lambda: pool(1).step(samples, baseline))
     assert relative_error(change, alone) < TOLERANCE
 
 
@@ -100,7 +122,7 @@ async def test_ranks_that_read_between_them_drop_what_one_rank_would(log, make_r
     ranks = pool(2)
     ranks.begin(recipe)
 
-    ((trained, state), _), _ = ranks.call(on_the_log, recipe, new_step)
+    ((trained, state, _), _), _ = ranks.call(on_the_log, recipe, new_step)
     assert set(trained) == {spans[0], spans[-1]}
     assert (state.offsets, sorted(state.trained)) == ([7, 0], ["a", "b"])
     assert {drop.group: drop.reason for drop in await records(log, Topic.DROPS)} == {

@@ -111,7 +111,8 @@ async def fork(
         async for batch in regrouper.batches(log, version, parent.recipe):
             known = (schedule.get(queued.sample.group) for queued in batch)
             position = next(filter(None, known), position)
-            await run_step(recipe, workers, publisher, batch, await _state(log), position)
+            handed = await workers.hand_out(recipe, batch)
+            await run_step(recipe, workers, publisher, handed, await _state(log), position)
             await feed.drain()
             if publisher.version >= last_version:
                 break

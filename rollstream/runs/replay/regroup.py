@@ -147,6 +147,8 @@ class Regrouper:
                 verdict = self._mask(verdict, logged.sample)
             if isinstance(verdict, Sample):
                 verdict = await self._frozen.add_logprobs(verdict)
+                if logged.sample:  # lone rollouts move the baseline in the order of their times
+                    verdict = verdict.model_copy(update={"time": logged.sample.time})
             outputs.append((Topic.SAMPLES if isinstance(verdict, Sample) else Topic.DROPS, verdict))
         spans = [await log.write(topic, record) for topic, record in outputs]
         if isinstance(verdict, Sample):
