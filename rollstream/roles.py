@@ -25,6 +25,8 @@ if TYPE_CHECKING:  # `--help` lists the roles, and should not wait for pydantic
 
 SAVE_SECONDS = 120
 """How long a role that `saves` may go on after it is asked to stop."""
+PRIVATE_SERVER = "rollstream.runtime.private_server:open_private_server"
+"""Starts a server for the evaluator or a command, as a server's role does for a run."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Role:
     idle_when: str = ""
     """Completes "has no work in a recipe ...", if the count can be 0."""
     engine: Callable[[Recipe], str | None] = lambda _: None
-    """What samples from the policy in its process, as `rollout.engine` would name it."""
+    """What samples from the policy in its process or a child, as `rollout.engine` names it."""
     other_models: Callable[[Recipe], bool] = lambda _: False
     """Whether it holds a model apart from that engine."""
     stays_here: Callable[[Recipe], bool] = lambda _: False
@@ -76,6 +78,18 @@ def _server_role(engine: str) -> Role:
 
 def _engine_in_process(recipe: Recipe) -> str | None:
     return None if recipe.rollout.on_servers or recipe.offline else recipe.rollout.engine
+
+
+def _evaluators_engine(recipe: Recipe) -> str | None:
+    """A server of its own, if the run starts servers or gives it several GPUs."""
+    servers, gpus = recipe.servers, recipe.gpus.evaluator
+    if recipe.offline or not recipe.rollout.on_servers:
+        return _engine_in_process(recipe)
+    if servers.eval_url:
+        return None
+    # Where others start the servers, none need be installed. Their usual builds need a GPU.
+    starts = servers.servers and not servers.urls and gpus != 0
+    return servers.engine if starts or (gpus or 0) > 1 else "local"
 
 
 def _scores_with_a_model(recipe: Recipe) -> bool:
@@ -136,8 +150,10 @@ ROLES = {
         "rollstream.producers.evaluation.evaluator:run_evaluator",
         count=lambda recipe: int(recipe.data.has_eval),
         idle_when="without data.eval or data.holdout",
-        engine=lambda recipe: "local" if recipe.rollout.on_servers else _engine_in_process(recipe),
-        other_models=lambda _: True,
+        engine=_evaluators_engine,
+        other_models=lambda recipe: recipe.offline or _scores_with_a_model(recipe),
+        # That server reads files from here.
+        stays_here=lambda recipe: recipe.rollout.on_servers and bool(recipe.servers.eval_url),
     ),
 }
 

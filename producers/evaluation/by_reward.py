@@ -21,6 +21,7 @@ from rollstream.schemas.held_out import HeldOutReply, HeldOutRow
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Estimate, StoredVersion, Task
 from rollstream.schemas.rollouts import MAX_ROLES, Failure, Trajectory
+from rollstream.schemas.user_functions import first_cause
 
 
 class RewardHarness:
@@ -35,6 +36,8 @@ class RewardHarness:
     async def measure(self) -> Measures:
         """Rolls out every task. One with a failed rollout is left out and counted, not scored 0."""
         made = await self._roll_out()
+        if self._policy.require_held:  # or an agent's rows would be left out for a server's fault
+            await self._policy.require_held()
         records = [[each.record for each in own] for own in made]
         trajectories = [each for own in records for each in own if isinstance(each, Trajectory)]
         failures = list(filter(None, map(_failure, records)))
@@ -59,10 +62,13 @@ class RewardHarness:
                 jobs = (Job(task, ticket_group(number), samples, slot) for slot in range(samples))
                 made[number] = await asyncio.gather(*map(run, jobs))
 
-        async with local_rollouts(recipe, self._policy) as run, asyncio.TaskGroup() as workers:
-            # Enough to fill the engine, and too few to use up their deadlines in its queue.
-            for _ in range(2 * recipe.rollout.max_batch // samples + 1):
-                workers.create_task(work())
+        try:
+            async with local_rollouts(recipe, self._policy) as run, asyncio.TaskGroup() as workers:
+                # Enough to fill the engine, and too few to use up their deadlines in its queue.
+                for _ in range(2 * recipe.rollout.max_batch // samples + 1):
+                    workers.create_task(work())
+        except ExceptionGroup as group:
+            raise first_cause(group) from None
         return made
 
     def _row(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rollstream.data import evaluation_tasks
 from rollstream.engines.follower import Follower, fetch_promoted
+from rollstream.events import Notify
 from rollstream.log.control import ControlState
 from rollstream.log.evaluations import is_better
 from rollstream.log.history import run_files
@@ -115,7 +116,9 @@ class _Evaluator:
 
 
 @asynccontextmanager
-async def open_harness(recipe: Recipe, log: RunLog | None = None) -> AsyncIterator[Harness]:
+async def open_harness(
+    recipe: Recipe, log: RunLog | None = None, notify: Notify = lambda notice: None
+) -> AsyncIterator[Harness]:
     """Opens what measures this recipe's versions. With a log, it is that run's evaluator."""
     tasks = evaluation_tasks(recipe)
     if recipe.offline:
@@ -126,5 +129,5 @@ async def open_harness(recipe: Recipe, log: RunLog | None = None) -> AsyncIterat
             await log.report(ROLE, "notice", harness.notice)
         yield harness
     else:
-        async with open_policy(recipe, log, ROLE) as policy:
+        async with open_policy(recipe, log, ROLE, notify) as policy:
             yield RewardHarness(recipe, tasks, policy)

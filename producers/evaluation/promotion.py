@@ -67,6 +67,8 @@ class Promoter:
         # Scored from the kept copy, which shows that gateways can load it.
         candidate = Promotion(version=event.version, uri=kept.uri, checksum=event.checksum)
         try:
+            if self._served is None:  # version 0 cannot be scored once another has been loaded
+                await self._served_reward()
             reward = await self._score(candidate)
             await self.control.catch_up()
             why_not = shortfall(reward, await self._served_reward(), self.recipe.promotion)

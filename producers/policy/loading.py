@@ -1,19 +1,25 @@
 """Loads the policy that a recipe describes: its chat template and its engine."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollstream.engines.interface import Engine, EngineSetup
 from rollstream.engines.remote import open_servers
+from rollstream.events import Notify
 from rollstream.images.vision import vision_for
 from rollstream.log.run_log import RunLog
 from rollstream.producers.policy.own_engine import start_own_engine
+from rollstream.roles import engine_of
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.chat import Chat
 from rollstream.text.model_files import ModelFacts, fetch_model, read_facts
+
+if TYPE_CHECKING:
+    from rollstream.producers.policy.held_server import HeldServer
 
 
 @dataclass(frozen=True)
@@ -23,15 +29,20 @@ class Policy:
     engine: Engine
     notice: str | None = None
     """Set if the engine had to take a slower path."""
+    require_held: Callable[[], Awaitable[None]] | None = None
+    """For an engine in another process. It raises if that has died, or lost its version."""
 
 
 @asynccontextmanager
 async def open_policy(
-    recipe: Recipe, log: RunLog | None = None, role: str = "rollout"
+    recipe: Recipe,
+    log: RunLog | None = None,
+    role: str = "rollout",
+    notify: Notify = lambda notice: None,
 ) -> AsyncIterator[Policy]:
     """Loads the policy. With a log it is that role: it reports, and may take turns on a GPU.
 
-    Servers sample for training. For anything else the local engine stands in.
+    The run's servers sample for training. The evaluator and a command each hold one of their own.
     """
     remote = log is not None and recipe.rollout.on_servers and role != "evaluator"
     folder = fetch_model(recipe.model.path, weights=not remote)
@@ -41,6 +52,9 @@ async def open_policy(
         notice = None
         if remote and log:
             engine = await stack.enter_async_context(open_servers(recipe, facts, log))
+        elif held := await _held_server(recipe, facts, stack, log is not None, notify):
+            yield Policy(chat, facts.context_length, held, require_held=held.require_held)
+            return
         elif recipe.rollout.engine == "local" or recipe.rollout.on_servers:
             # Only an engine in this process pays for torch.
             from rollstream.producers.policy.local_engine import open_local_engine
@@ -52,6 +66,23 @@ async def open_policy(
             engine = await start_own_engine(recipe, _setup_for_own_engine(recipe, folder, facts))
             stack.push_async_callback(engine.close)
         yield Policy(chat, facts.context_length, engine, notice)
+
+
+async def _held_server(
+    recipe: Recipe, facts: ModelFacts, stack: AsyncExitStack, evaluates: bool, notify: Notify
+) -> "HeldServer | None":
+    """None if this process samples by itself."""
+    if not recipe.rollout.on_servers or (evaluates and engine_of("evaluator", recipe) == "local"):
+        return None
+    from rollstream.producers.policy import servers  # and with it torch
+
+    if evaluates:
+        return await stack.enter_async_context(servers.evaluators_server(recipe, facts))
+    try:
+        return await stack.enter_async_context(servers.commands_server(recipe, facts, notify))
+    except servers.CannotStart as error:
+        notify(f"warning: the local engine samples, with the whole model, since {error}")
+        return None
 
 
 def _setup_for_own_engine(recipe: Recipe, folder: Path, facts: ModelFacts) -> EngineSetup:

@@ -99,7 +99,7 @@ def evaluate(recipe: RecipeSource, overrides: Overrides = ()) -> Evaluation:
     `Run.evaluate` measures a trained version.
     """
     with passing_recipe(recipe, overrides) as loaded, _restoring_settings():
-        return wait(evaluate_model(loaded))
+        return wait(evaluate_model(loaded, log_notice))
 
 
 def synth(recipe: RecipeSource, overrides: Overrides = ()) -> SynthFiles:

@@ -60,9 +60,7 @@ def trial_tasks(recipe: Recipe, count: int, notify: Notify) -> list[Task]:
         raise InputError("there is nothing to try: the recipe has no data.train")
     if recipe.agent and recipe.agent.remote:
         raise InputError("a remote agent comes to a run that is up: `try` has none to start")
-    require_usable_gpus(recipe, ["evaluator"])  # which samples as this does
-    if recipe.rollout.on_servers:
-        notify("`try` starts no server, so it samples with the local engine")
+    require_usable_gpus(recipe, ["evaluator"])  # which samples much as this does
     return [tasks.for_ticket(recipe.run.seed, number) for number in range(count)]
 
 
@@ -81,7 +79,7 @@ async def run_trial(
     size = recipe.rollout.group_size
     rollouts, groups = [], []
     async with (
-        open_policy(recipe) as policy,
+        open_policy(recipe, notify=notify) as policy,
         local_rollouts(recipe, policy, debugging=debugging, say=notify) as run,
     ):
         if policy.notice:

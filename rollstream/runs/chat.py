@@ -43,7 +43,7 @@ async def open_chat(recipe: Recipe, notify: Notify) -> AsyncIterator["ChatSessio
     """Loads the recipe's model. A version's weights go into the session's `policy.engine`."""
     if recipe.algorithm == "reward_model":
         raise InputError(f"the run {recipe.run.name!r} trained a reward model, which cannot talk")
-    async with open_policy(recipe) as policy:
+    async with open_policy(recipe, notify=notify) as policy:
         yield ChatSession(recipe, policy, notify)
 
 

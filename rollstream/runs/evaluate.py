@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollstream.config.loading import Overrides, override_recipe
+from rollstream.events import Notify
 from rollstream.log.control import other_weights
 from rollstream.producers.environments.tau2.benchmark import caveat
 from rollstream.producers.evaluation.evaluator import open_harness
@@ -29,16 +30,16 @@ async def evaluate_version(
         raise InputError(f"the run's versions do not fit another {change}")
     if holds_out_other_rows(found.recipe, recipe):
         ref.notify(f"warning: {OTHER_HOLDOUT}")
-    return await evaluate_model(recipe, found, on_row)
+    return await evaluate_model(recipe, ref.notify, found, on_row)
 
 
 async def evaluate_model(
-    recipe: Recipe, found: FoundVersion | None = None, on_row: OnRow | None = None
+    recipe: Recipe, notify: Notify, found: FoundVersion | None = None, on_row: OnRow | None = None
 ) -> Evaluation:
     """Measures that version, or else the recipe's own model. `on_row` gets the worst row first."""
     if not recipe.data.has_eval:
         raise InputError("there is nothing to evaluate on: add data.eval=FILE")
-    async with open_harness(recipe) as harness:
+    async with open_harness(recipe, notify=notify) as harness:
         version = await found.load_into(harness, is_new=True) if found else 0
         measures = await harness.measure()
     if on_row:

@@ -49,7 +49,9 @@ class FoundVersion:
         if self.newest_of and stored and not self.files.weights.holding([stored.uri]):
             async with self.newest_of.attach() as run:
                 found = replace(self, stored=await _committed(run.log, None))
-        if stored or not is_new:
+        if not (stored or is_new) and (load_base := getattr(model, "load_base", None)):
+            await load_base()  # a server reads model.path itself
+        elif stored or not is_new:
             with found.fetched() as weights:
                 await model.load(weights)
         return found.version

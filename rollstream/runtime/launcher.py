@@ -77,7 +77,7 @@ class Launcher:
         self.requests = {role: _request(role, recipe) for role in remote}
         self._gpus = local_assignments(recipe)
         servers, name = recipe.servers, recipe.servers.engine
-        if name in here and not servers.urls:
+        if any(engine_of(role, recipe) == name for role in here):
             server_python(recipe)
         allotted = (name, 0) in self._gpus or name in self.requests
         if allotted and servers.sets_layout and recipe.gpus.shares[name] is None:

@@ -17,6 +17,13 @@ _SET_FOR_SERVERS = {
     "--port": "each server takes a free one",
 }
 
+_SIZING_FLAGS = (
+    *("--ep", "--expert-p", "--enable-expert-p", "--enable-dp", "--moe-a2a", "--base-gpu-id"),
+    *("--nnodes", "--node-rank", "--dist-init-addr", "--nccl-port"),
+    *("--mem-fraction-static", "--max-total-tokens", "--gpu-memory-util", "--kv-cache-memory"),
+)
+"""How the flags begin that, like the layout's, suit only the GPUs that they were written for."""
+
 
 def _splits_into_words(arguments: str) -> str:
     try:
@@ -40,6 +47,9 @@ class ServerSettings(Section):
     """Servers that `up` starts. With 0, it waits for ones that you start."""
     urls: list[Url] = []
     """Running servers to attach to, in place of starting any."""
+    eval_url: Url | None = None
+    """A running server for [the evaluator](../guides/evaluation.md#on-servers) alone, in place of
+    one that it starts. It has no follower."""
     args: Arguments = ""
     environment: Text | None = None
     wait: Positive = 600
@@ -55,12 +65,24 @@ class ServerSettings(Section):
     def sets_layout(self) -> bool:
         return any(flag.startswith(self.layout_flags) for flag in self.flags)
 
+    @property
+    def args_for_any_gpus(self) -> str:
+        """`args` without the flags for a server's layout and memory."""
+        kept, keeps = [], True
+        for word in shlex.split(self.args):
+            if word.startswith("-"):
+                keeps = not word.replace("_", "-").startswith(self.layout_flags + _SIZING_FLAGS)
+            kept += [word] * keeps
+        return shlex.join(kept)
+
     def model_post_init(self, context: object) -> None:
         # A rule of the block, since an error about the key would quote its value, secrets and all.
         for flag in sorted(self.flags & self.refused_flags.keys()):
             raise ValueError(f"args must not hold {flag}: {self.refused_flags[flag]}")
         if len({url.rstrip("/") for url in self.urls}) < len(self.urls):
             raise ValueError("urls names a server twice")
+        if self.eval_url and self.eval_url.rstrip("/") in {url.rstrip("/") for url in self.urls}:
+            raise ValueError("eval_url is in urls, whose servers move on with each version")
 
 
 class SGLangSettings(ServerSettings):
@@ -122,8 +144,9 @@ class GpuSettings(Section):
     """The gateway's share."""
     masker: Share | None = None
     """The masker's share."""
-    evaluator: Share | None = None
-    """The evaluator's share."""
+    evaluator: Annotated[float, Field(ge=0, le=64)] | None = None
+    """The evaluator's share. In a run on servers, it may be a whole number of GPUs for
+    [its own server](../guides/evaluation.md#on-servers)."""
     take_turns: bool | None = None
     """The trainer and the local engines on its GPU work one at a time, and each gives up memory
     while it waits. Unset, they do so only if they would not fit together."""
@@ -142,7 +165,7 @@ class GpuSettings(Section):
         roles = ("trainer", "sglang", "vllm", "rollout", "gateway", "masker", "evaluator")
         return {role: getattr(self, role) for role in roles}
 
-    @field_validator("sglang", "vllm")
+    @field_validator("sglang", "vllm", "evaluator")
     @classmethod
     def _whole_above_one(cls, gpus: float | None) -> float | None:
         if gpus is not None and gpus > 1 and not gpus.is_integer():

@@ -232,6 +232,20 @@ class Recipe(Section):
         """The block of `rollout.engine`, if that has servers."""
         return self.vllm if self.rollout.engine == "vllm" else self.sglang
 
+    def with_servers(self, gpus: float | None, **keys: object) -> Self:
+        """A copy whose servers each get `gpus`, and have these keys in their block."""
+        engine = self.servers.engine
+        shares = self.gpus.model_copy(update={engine: gpus})
+        return self.model_copy(
+            update={engine: self.servers.model_copy(update=keys), "gpus": shares}
+        )
+
+    def for_evaluators_server(self) -> Self:
+        """A copy whose servers are like the one that the evaluator starts."""
+        servers, gpus = self.servers, self.gpus.evaluator
+        is_alike = gpus is not None and gpus == self.gpus.shares[servers.engine]
+        return self.with_servers(gpus, args=servers.args if is_alike else servers.args_for_any_gpus)
+
     @property
     def model_paths(self) -> list[str]:
         """The path of every model that the run loads."""

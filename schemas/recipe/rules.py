@@ -25,6 +25,8 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
     yield from _images(recipe)
     yield from _scoring_servers(recipe)
     yield from _vllm(recipe)
+    if (recipe.gpus.evaluator or 0) > 1 and (recipe.offline or not recipe.rollout.on_servers):
+        yield "gpus.evaluator is above 1, but only an evaluator that samples on a server spans GPUs"
     yield from _quantization(recipe)
     if recipe.offline:
         yield from _offline(recipe)
@@ -106,7 +108,8 @@ def _vllm(recipe: "Recipe") -> Iterator[str]:
     if recipe.rollout.engine != "vllm":
         return
     least, most = VLLM_TEMPERATURES
-    for key, temperature in _temperatures(recipe).items():
+    temperatures = _temperatures(recipe) | {"eval.temperature": recipe.eval.temperature}
+    for key, temperature in temperatures.items():
         if temperature and not least <= temperature <= most:
             yield f"{key} is {temperature:g}, and vLLM samples only from {least:g} to {most:g}"
 

@@ -142,6 +142,15 @@ def test_the_other_roles_get_advice_of_their_own():
     assert "gpus.masker leaves it 8.0 GB" in share
 
 
+def test_a_huge_model_is_evaluated_on_a_server_across_gpus():
+    (misfit,) = plan(example(HUGE, "data.holdout=64")).misfits()
+    assert misfit.startswith("the evaluator needs") and misfit.endswith("gpus.evaluator=4")
+    assert not list(plan(example(HUGE, "data.holdout=64", "gpus.evaluator=4")).misfits())
+    attached = ["data.holdout=64", "sglang.urls=http://gpu-7:30000"]
+    assert next(plan(example(HUGE, *attached)).misfits()).endswith("in sglang.eval_url")
+    assert not list(plan(example(HUGE, *attached, "sglang.eval_url=http://gpu-8:1")).misfits())
+
+
 def test_roles_that_fit_alone_may_not_fit_together():
     settings = example(SMALL, "rollout.engine=local", "train.ranks=1", "lora.rank=8")
     machine = Machine(1000 * GB, 48 * GB)

@@ -38,7 +38,7 @@ def evaluate(
     if bootstrap is not None or not (path.is_file() or path.suffix in (".yaml", ".yml")):
         result = ref.wait(evaluate_version(ref, version, overrides, on_row))
     elif version is None:
-        result = ref.wait(evaluate_model(load_recipe(path, overrides), on_row=on_row))
+        result = ref.wait(evaluate_model(load_recipe(path, overrides), note, on_row=on_row))
     else:
         raise InputError("--version is for a run: name its folder in place of the recipe")
     if save:

@@ -8,6 +8,7 @@ from typing import Any
 from rollstream.planning.checks.models import faults
 from rollstream.planning.memory.need import gigabytes
 from rollstream.planning.memory.roles import DeviceSpec, RoleMemory
+from rollstream.roles import engine_of
 from rollstream.schemas.recipe.hosts import SERVER_ENGINES
 from rollstream.schemas.recipe.rules import conflicts
 from rollstream.schemas.recipe.training import ParallelSettings, TrainSettings
@@ -39,12 +40,17 @@ def advise(
         return _for_the_trainer(needs, device, room, host_room)
     if device.on_cpu and role in ("rollout", "gateway", "evaluator"):
         return "lower rollout.max_batch"
-    if role not in SERVER_ENGINES:
+    recipe, engine = needs.recipe, engine_of(role, needs.recipe)
+    if role == "evaluator" and engine == "local" and recipe.rollout.on_servers:
+        return f"name a running server for it in {recipe.servers.engine}.eval_url"
+    if engine not in SERVER_ENGINES:
         return _OTHERS.get(role, "give it a GPU of its own, or a smaller model")
     for gpus in (1, 2, 4, 8) if device.memory and not device.on_cpu else ():
-        fits = needs.server(gpus, device).on_device <= (device.memory or 0)
+        fits = needs.server(gpus, device, role).on_device <= (device.memory or 0)
         if fits and needs.trained[0].heads % gpus == 0:
             return f"it fits with gpus.{role}={gpus}"
+    if role == "evaluator":
+        return f"start a server on a larger machine or across several, for {engine}.eval_url"
     return f"start servers on larger machines or across several, and name them in {role}.urls"
 
 

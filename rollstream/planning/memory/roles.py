@@ -23,6 +23,9 @@ from rollstream.schemas.recipe.training import TrainSettings
 
 _PAGES_ON_A_CPU = 1.2
 """There an engine takes pages as it needs them, and some ahead."""
+_STATIC_FLAGS = {"sglang": "--mem-fraction-static", "vllm": "--gpu-memory-utilization"}
+_STATIC_SHARE = 0.85
+"""About what a server takes for weights and cache on GPUs that it has alone."""
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,26 @@ class RoleMemory:
             parts.append(self._scoring(role, models, device))
         elif recipe.offline:  # the evaluator, which is done with a reference before it loads
             parts.append(self._scoring(role, [(own, self.trained[0])], device))
+        elif engine_of(role, recipe) in SERVER_ENGINES:
+            server = self.server(device.gpus, device, role)
+            others = self.scorers(role, device)
+            # Beside the server, its own process uses the GPU only for those.
+            return server + others.as_process(device.on_cpu or not others.device)
         elif engine_of(role, recipe):
             parts.append(self._engine(own, self.trained[0], device).in_its_turn)
         if role in ("rollout", "evaluator"):
-            paths = (each.path for each in recipe.chat_models.values() if each.path)
-            parts += [self._engine(path, self._frozen(path), device) for path in paths]
-            if path := recipe.reward.model:
-                rater = skeleton_of(path, "scalar", trusted=recipe.model.trust_remote_code)
-                parts.append(self._scoring(role, [(path, Sizes.of(rater))], device))
+            parts.append(self.scorers(role, device))
         return sum(parts, Need()).as_process(device.on_cpu)
+
+    def scorers(self, role: str, device: DeviceSpec) -> Need:
+        """The reward model, the judge and the simulated user of a process that makes rollouts."""
+        recipe = self.recipe
+        paths = (each.path for each in recipe.chat_models.values() if each.path)
+        parts = [self._engine(path, self._frozen(path), device) for path in paths]
+        if path := recipe.reward.model:
+            rater = skeleton_of(path, "scalar", trusted=recipe.model.trust_remote_code)
+            parts.append(self._scoring(role, [(path, Sizes.of(rater))], device))
+        return sum(parts, Need())
 
     def rank(self, train: TrainSettings, device: DeviceSpec) -> Need:
         return rank_need(
@@ -96,10 +110,11 @@ class RoleMemory:
             memory=self._allowed("trainer", device),
         )
 
-    def server(self, gpus: int, device: DeviceSpec) -> Need:
+    def server(self, gpus: int, device: DeviceSpec, role: str | None = None) -> Need:
         """The least that a server needs. It fills the rest of its share with more cache."""
         model, width = self.trained[0], self._width(device)
-        ways = ways_of(self.recipe, gpus)
+        own = self.recipe.for_evaluators_server() if role == "evaluator" else self.recipe
+        ways = ways_of(own, gpus)
         tokens = server_memory.TOKENS_ON_A_CPU if device.on_cpu else self._live_tokens(device)
         static = {
             "weights": server_memory.weight_bytes(model, width, ways),
@@ -181,6 +196,19 @@ class RoleMemory:
         recipe = self.recipe
         images = recipe.model.images and path in (recipe.model.path, *recipe.frozen_paths.values())
         return skeleton_of(path, images=images, trusted=recipe.model.trust_remote_code)
+
+
+def beside_scorers(recipe: Recipe, memory: float) -> Recipe:
+    """A copy whose server leaves room for `RoleMemory.scorers` on its GPU of `memory` bytes."""
+    engine, length = recipe.servers.engine, recipe.train.micro_batch_tokens
+    needs = RoleMemory(recipe, max(recipe.rollout.max_new_tokens, length), 1)
+    if not (others := needs.scorers("evaluator", DeviceSpec(False, memory))).device:
+        return recipe
+    share, taken = recipe.gpus.shares[engine] or 1, others.as_process(False).on_device / memory
+    if share <= 1:
+        return recipe.with_servers(max(share - taken, 0.01))
+    flag = f"{_STATIC_FLAGS[engine]} {max(_STATIC_SHARE - taken, 0.01):.3f}"
+    return recipe.with_servers(share, args=f"{flag} {recipe.servers.args}")
 
 
 def ways_of(recipe: Recipe, gpus: int) -> int:

@@ -53,7 +53,7 @@ def memory_flags(
 
 
 def vllm_memory_flags(
-    recipe: Recipe, folder: Path, width: int, memory: float | None
+    recipe: Recipe, folder: Path, width: int, memory: float | None, ways: int = 1
 ) -> dict[str, object]:
     """The same for vLLM. `memory` is None on a CPU, where it would take most of the machine's."""
     share = recipe.gpus.vllm or 1
@@ -62,10 +62,10 @@ def vllm_memory_flags(
         return {}
     model = _sizes(recipe, folder)
     tokens = (
-        _cache_tokens(recipe, model, width, share * memory, 1)[0] if memory else TOKENS_ON_A_CPU
+        _cache_tokens(recipe, model, width, share * memory, ways)[0] if memory else TOKENS_ON_A_CPU
     )
     flags: dict[str, object] = {
-        "--kv-cache-memory-bytes": int(tokens * token_bytes(model, width, 1))
+        "--kv-cache-memory-bytes": int(tokens * token_bytes(model, width, ways))
     }
     # It does not start unless this part of the GPU is free.
     shared = {"--gpu-memory-utilization": share, "--max-num-batched-tokens": _PREFILL_TOKENS}
